@@ -1,0 +1,134 @@
+"""The routes. A generation request is checked and tokenized here, before any actor sees it."""
+
+import asyncio
+import time
+from dataclasses import asdict
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+
+from tandem.cluster.api.replies import ChatReply, CompletionReply, Json, Reply, error_body
+from tandem.cluster.api.requests import ChatBody, CompletionBody
+from tandem.cluster.api.response import GenerationResponse
+from tandem.cluster.dispatcher import Dispatcher
+from tandem.cluster.generation import Generation
+from tandem.cluster.metrics import Metrics
+from tandem.cluster.router import Unavailable
+from tandem.core.errors import RequestError, brief
+from tandem.core.request import Limits
+from tandem.text.prompter import Prompter
+
+MAX_BODY_BYTES = 16 << 20
+
+
+class UnknownModel(RequestError):
+    pass
+
+
+class Api:
+    def __init__(
+        self, model_name: str, prompter: Prompter, dispatcher: Dispatcher, metrics: Metrics
+    ) -> None:
+        self._model_name = model_name
+        self._prompter = prompter
+        self._dispatcher = dispatcher
+        self._metrics = metrics
+        self._created = int(time.time())
+
+        self.app = FastAPI(title="Tandem", openapi_url=None)
+        self.app.post("/v1/chat/completions")(self.chat)
+        self.app.post("/v1/completions")(self.complete)
+        self.app.get("/v1/models")(self.models)
+        self.app.get("/health")(self.health)
+        self.app.get("/cluster")(self.cluster)
+        self.app.get("/metrics")(self.metrics)
+        for kind in (RequestError, Unavailable, HTTPException):
+            self.app.add_exception_handler(kind, _error_response)
+
+    async def chat(self, request: Request) -> Response:
+        return await self._generate(request, ChatBody)
+
+    async def complete(self, request: Request) -> Response:
+        return await self._generate(request, CompletionBody)
+
+    async def models(self) -> Json:
+        limits = self._limits()
+        model = {
+            "id": self._model_name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "tandem",
+            "max_model_len": min(limits.max_model_len, limits.pool_tokens),
+        }
+        return {"object": "list", "data": [model]}
+
+    async def health(self) -> Json:
+        self._dispatcher.pool_tokens()  # raises if no request could be served
+        return {"status": "ok"}
+
+    async def cluster(self) -> Json:
+        infos = self._dispatcher.infos
+        actors = [
+            {
+                "id": actor,
+                "role": load.role,
+                "node": infos[actor].node,
+                "pid": infos[actor].pid,
+                "running": load.report.running,
+                "waiting": load.report.waiting,
+                "blocks": asdict(load.report.blocks),
+            }
+            for actor, load in sorted(self._dispatcher.loads.items())
+        ]
+        return {"actors": actors}
+
+    async def metrics(self) -> Response:
+        text = self._metrics.render(self._dispatcher.loads)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    def _limits(self) -> Limits:
+        return self._prompter.limits(self._dispatcher.pool_tokens())
+
+    async def _generate(self, request: Request, kind: type[ChatBody | CompletionBody]) -> Response:
+        data = await _read_body(request)
+        # On a thread, so that a long prompt does not hold up other clients' tokens.
+        reply = await asyncio.to_thread(self._prepare, kind, data, self._limits())
+        return GenerationResponse(self._dispatcher, reply)
+
+    def _prepare(self, kind: type[ChatBody | CompletionBody], data: bytes, limits: Limits) -> Reply:
+        body, params = kind.parse(data)
+        if body.model and body.model != self._model_name:
+            raise UnknownModel(
+                "model", f"model {brief(body.model)} is not served here; {self._model_name!r} is"
+            )
+        prompter = self._prompter
+        if isinstance(body, ChatBody):
+            request = limits.make_request(prompter.encode_chat(body.messages), params, "messages")
+        else:
+            request = limits.make_request(prompter.encode(body.prompt, params), params)
+        reply = ChatReply if isinstance(body, ChatBody) else CompletionReply
+        generation = Generation(request, prompter.tokenizer)
+        return reply(body, generation, self._model_name, prompter.tokenizer)
+
+
+async def _read_body(request: Request) -> bytes:
+    data = bytearray()
+    async for piece in request.stream():
+        data += piece
+        if len(data) > MAX_BODY_BYTES:
+            raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+    return bytes(data)
+
+
+async def _error_response(request: Request, error: Exception) -> Response:
+    match error:
+        case UnknownModel():
+            return JSONResponse(error_body(404, str(error), error.field, "model_not_found"), 404)
+        case RequestError():
+            return JSONResponse(error_body(400, str(error), error.field), 400)
+        case HTTPException(status_code=status):
+            return JSONResponse(error_body(status, error.detail), status, error.headers)
+        case _:
+            return JSONResponse(error_body(503, str(error)), 503)

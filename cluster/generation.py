@@ -1,0 +1,75 @@
+"""One request as the ingress follows it, across the actors that work on it."""
+
+import asyncio
+import time
+import uuid
+from dataclasses import dataclass, replace
+
+from tandem.core.messages import Tokens
+from tandem.core.request import FinishReason, Request
+from tandem.text.output import Output
+from tandem.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Delta:
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: FinishReason | None
+
+
+class Generation:
+    """Keeps every token received, so that the request can go on anywhere."""
+
+    def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
+        self.request = request
+        self.output = Output(request, tokenizer)  # what the caller has been given
+        self.arrived = time.monotonic()
+        self.last_token: float | None = None  # when it came
+        self._ids: list[int] = []
+        self._logprobs: list[float] = []
+        self.finish_reason: FinishReason | None = None  # as an actor reported it
+        self._error: Exception | None = None
+        self._has_news = asyncio.Event()
+
+    def next_attempt(self, ingress: str) -> Request:
+        tokens = (*self.request.tokens, *self._ids)
+        return replace(self.request, id=uuid.uuid4().hex, tokens=tokens, ingress=ingress)
+
+    def receive(self, tokens: Tokens) -> int | None:
+        """Returns how many tokens were new, or None if the sender contradicts earlier ones.
+
+        A first token comes from both actors. They can differ on a GPU, when a failed hand-off makes
+        the decode actor compute it again.
+        """
+        known = self._ids[tokens.index : tokens.index + len(tokens.ids)]
+        if tokens.index > len(self._ids) or known != tokens.ids[: len(known)]:
+            return None
+        self._ids += tokens.ids[len(known) :]
+        self._logprobs += tokens.logprobs[len(known) :]
+        self.finish_reason = tokens.finish_reason
+        if len(known) < len(tokens.ids):
+            self._has_news.set()
+        return len(tokens.ids) - len(known)
+
+    def fail(self, error: Exception) -> None:
+        self._error = error
+        self._has_news.set()
+
+    async def next(self) -> Delta:
+        """All that has come since the last call: a reader that lags gets fewer, larger deltas."""
+        output, given = self.output, len(self.output.token_ids)
+        while given == len(self._ids):
+            if self._error:
+                raise self._error
+            self._has_news.clear()
+            await self._has_news.wait()
+        ids, logprobs = self._ids[given:], self._logprobs[given:]
+        output.extend(Tokens(self.request.id, given, ids, logprobs, self.finish_reason))
+        return Delta(
+            output.take_text(),
+            output.token_ids[given:],
+            output.logprobs[given:],
+            output.finish_reason,
+        )

@@ -1,0 +1,61 @@
+"""An ordered, one-way connection to a worker, which also notices when the worker is gone."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+import ray
+from ray.exceptions import RayActorError
+
+logger = logging.getLogger(__name__)
+
+NAMESPACE = "tandem"
+
+Listener = Callable[[Any], Coroutine[Any, Any, None]]
+
+
+async def until_death(handle: Any) -> None:
+    """A pending call fails as soon as Ray sees that its actor died."""
+    await handle.watch.remote()
+
+
+class Link:
+    """Ray may reorder calls to an async actor, so only one is under way at a time. Whatever
+    gathers meanwhile goes in the next. Use it on the event loop only."""
+
+    def __init__(
+        self,
+        actor: str,
+        sender: str | None,  # a worker's own id, so that the other side can link back
+        on_lost: Callable[[str], None],
+        listen: Listener = until_death,
+    ) -> None:
+        self._messages: list[object] = []
+        self._has_messages = asyncio.Event()
+        self._task = asyncio.create_task(self._run(actor, sender, on_lost, listen))
+
+    def send(self, message: object) -> None:
+        self._messages.append(message)
+        self._has_messages.set()
+
+    async def _run(
+        self, actor: str, sender: str | None, on_lost: Callable[[str], None], listen: Listener
+    ) -> None:
+        try:
+            handle = await asyncio.to_thread(ray.get_actor, actor, NAMESPACE)
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._push(handle, sender))
+                tasks.create_task(listen(handle))
+        except* (RayActorError, ValueError):  # ValueError: no actor has that name any more
+            logger.warning("%s is gone", actor)
+        except* Exception:
+            logger.exception("the link to %s failed", actor)
+        on_lost(actor)
+
+    async def _push(self, handle: Any, sender: str | None) -> None:
+        while True:
+            await self._has_messages.wait()
+            self._has_messages.clear()
+            messages, self._messages = self._messages, []
+            await handle.deliver.remote(sender, messages)

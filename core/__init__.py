@@ -1,0 +1,1 @@
+"""Configuration, request and message types, and block accounting. No tensors."""

@@ -1,0 +1,90 @@
+"""The settings of an engine and of a cluster. Each field is also a flag of `tandem serve`."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from tandem.core.errors import TandemError, first_fault
+
+DeviceName = Literal["cpu", "cuda"]
+LibraryName = Literal["paddle", "torch"]
+
+
+class EngineConfig(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    model: str = Field(min_length=1, description="A Hugging Face name or a folder.")
+    load_format: Literal["auto", "safetensors", "dummy"] = Field(
+        default="auto", description="dummy makes seeded random weights from config.json alone."
+    )
+    device: DeviceName | None = Field(
+        default=None, description="Default: cuda if the tensor library and the machine have it."
+    )
+    tensor_library: LibraryName | None = Field(
+        default=None, description="Default: paddle if it is installed, else torch."
+    )
+    block_size: int = Field(default=16, ge=1, le=256, description="Tokens in a KV block.")
+    num_blocks: int | None = Field(
+        default=None, ge=1, description="KV blocks per actor. Default: from free memory."
+    )
+    kv_cache_ratio: float = Field(
+        default=0.9,
+        gt=0,
+        le=1,
+        description="The share of a pool open to new prompts; the rest is room to grow.",
+    )
+    max_model_len: int | None = Field(
+        default=None, ge=2, description="Prompt and output tokens. Default: the model's limit."
+    )
+    max_num_seqs: int | None = Field(
+        default=None,
+        ge=1,
+        le=4096,
+        description="Requests that an actor runs at once. Default: 256 on a GPU, 64 on the CPU.",
+    )
+    max_num_batched_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        le=65536,
+        description="Tokens in a step. Default: 8192 on a GPU, 256 on the CPU.",
+    )
+    gpu_memory_utilization: float = Field(
+        default=0.9, gt=0, le=1, description="The share of a card that its actors divide."
+    )
+    num_threads: int | None = Field(
+        default=None, ge=1, le=1024, description="CPU threads per actor. Default: from the cores."
+    )
+
+    @field_validator("block_size")
+    @classmethod
+    def _power_of_two(cls, size: int) -> int:
+        if size & (size - 1):
+            raise ValueError("it must be a power of two")
+        return size
+
+    @classmethod
+    def checked(cls, **settings: Any) -> Self:
+        """Like the constructor, but a fault is one sentence that names the flag."""
+        try:
+            return cls(**settings)
+        except ValidationError as error:
+            field, fault = first_fault(error)
+            flag = "MODEL" if field == "model" else f"--{field.replace('_', '-')}"
+            raise TandemError(f"{flag} {fault}") from None
+
+
+class ServeConfig(EngineConfig):
+    host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(default=8000, ge=1, le=65535, description="The port to listen on.")
+    prefill: int = Field(
+        default=1, ge=0, description="Prefill actors. With 0, decode actors run all prompts."
+    )
+    decode: int = Field(default=1, ge=1, description="Decode actors.")
+    min_remote_prefill: int = Field(
+        default=64,
+        ge=0,
+        description="A decode actor runs a prompt itself if fewer tokens than this are uncached.",
+    )
+    served_model_name: str | None = Field(
+        default=None, min_length=1, description="The name that clients use. Default: MODEL."
+    )

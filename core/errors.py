@@ -1,0 +1,38 @@
+"""Errors whose message is written for the user, and needs no traceback."""
+
+from pydantic import ValidationError
+
+
+class TandemError(Exception):
+    """Something that the user can put right: a setting, a model file, a missing tool."""
+
+
+class RequestError(TandemError, ValueError):
+    """One request cannot be served. `field` names the part of it that is at fault."""
+
+    def __init__(self, field: str | None, message: str) -> None:
+        super().__init__(field, message)
+        self.field = field
+        self.message = message
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def brief(value: object, limit: int = 60) -> str:
+    """A value as it should appear in a message: quoted, on one line and not too long."""
+    text = repr(value)
+    return text if len(text) <= limit else text[:limit] + "..."
+
+
+def first_fault(error: ValidationError) -> tuple[str, str]:
+    """The top-level field of the first fault, and what is wrong with it."""
+    fault = error.errors()[0]
+    field = str(fault["loc"][0]) if fault["loc"] else ""
+    if fault["type"] == "missing":
+        inner = f"needs {fault['loc'][-1]!r}"
+        return field, "is required" if len(fault["loc"]) == 1 else inner
+    if fault["type"] == "extra_forbidden":
+        return field, "is not a known setting"
+    reason = fault["msg"].removeprefix("Value error, ")
+    return field, f"is invalid: {reason[0].lower()}{reason[1:]}; got {brief(fault['input'])}"

@@ -1,0 +1,25 @@
+"""What two actors must have in common before one may use the other's KV blocks."""
+
+from dataclasses import dataclass, fields
+
+from tandem.core.errors import TandemError
+
+
+class FingerprintMismatch(TandemError):
+    pass
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    block_size: int
+    kv_dtype: str
+    kv_shape: str  # layers, heads and head size
+    model_config: str  # a hash of everything in it that affects the arithmetic
+    weights: str  # a hash of the checkpoint's bytes
+    kernels: str  # the build, which covers the sources and the instruction set
+
+    def require_same(self, theirs: "Fingerprint") -> None:
+        for field in fields(self):
+            here, there = getattr(self, field.name), getattr(theirs, field.name)
+            if here != there:
+                raise FingerprintMismatch(f"{field.name} is {here} here but {there} at the sender")

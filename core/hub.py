@@ -1,0 +1,64 @@
+"""Finding a model's files, in a folder or on Hugging Face."""
+
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from tandem.core.errors import TandemError
+from tandem.core.files import read_json
+
+INDEX = "model.safetensors.index.json"
+WHOLE = "model.safetensors"
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer.model",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    INDEX,
+)
+
+
+def find_folder(model: str) -> Path:
+    """The model's folder. Of a hub model, only the small files have been fetched so far."""
+    path = Path(model).expanduser()
+    if path.is_file():
+        raise TandemError(f"{model} is a file; name the folder that holds config.json")
+    folder = path.absolute() if path.is_dir() else _download(model, list(_SMALL_FILES))
+    if not (folder / "config.json").exists():
+        raise TandemError(f"{model} has no config.json, so it is not a model that Tandem can load")
+    return folder
+
+
+def fetch_weights(model: str, folder: Path) -> Path:
+    """The folder again, now with its weights. Shows progress while it downloads."""
+    if Path(model).expanduser().is_dir():
+        return folder
+    return _download(model, [*_SMALL_FILES, *(indexed_shards(folder) or [WHOLE])])
+
+
+def indexed_shards(folder: Path) -> list[str]:
+    weight_map = read_json(folder / INDEX).get("weight_map", {})
+    if not isinstance(weight_map, dict):
+        raise TandemError(f"{folder / INDEX}: weight_map must be an object")
+    for name in weight_map.values():
+        if not isinstance(name, str) or Path(name).name != name:
+            raise TandemError(f"{folder / INDEX} names {name!r}, which is not a file beside it")
+    return sorted(set(weight_map.values()))
+
+
+def _download(model: str, files: list[str]) -> Path:
+    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise TandemError(f"there is no folder {model}")
+    try:
+        return Path(snapshot_download(model, allow_patterns=files))
+    except Exception as error:  # the hub client's, its HTTP library's or the file system's
+        reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
+        raise TandemError(
+            f"{model!r} is not a folder, and Hugging Face did not supply it ({reason}); "
+            "check the name, and set HF_TOKEN for a private or gated model"
+        ) from error

@@ -1,0 +1,66 @@
+"""A model's config.json, as older and newer versions of transformers save it."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
+
+from tandem.core.errors import TandemError, first_fault
+from tandem.core.files import read_json
+
+
+class ModelFile(BaseModel):
+    """Typed settings from one of a model's JSON files. Null means the same as absent."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, settings: dict[str, Any], source: object) -> Self:
+        try:
+            return cls.model_validate({k: v for k, v in settings.items() if v is not None})
+        except ValidationError as error:
+            raise TandemError("{}: {} {}".format(source, *first_fault(error))) from None
+
+
+class ModelConfig(ModelFile):
+    """The keys that the supported families share. Each family's file sets its own defaults."""
+
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    max_position_embeddings: PositiveInt = 2048
+    rms_norm_eps: PositiveFloat = 1e-6
+    hidden_act: str = "silu"
+    tie_word_embeddings: bool = False
+    rope_theta: PositiveFloat = 10000.0
+    rope_scaling: dict[str, Any] = {}
+    rope_parameters: dict[str, Any] = {}
+    original_max_position_embeddings: PositiveInt | None = None
+    partial_rotary_factor: float = 1.0
+    use_sliding_window: bool = False
+    quantization_config: dict[str, Any] = {}
+
+    @property
+    def kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def head_size(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+
+class _EndTokens(ModelFile):
+    eos_token_id: list[int] | int = []
+
+
+def configured_end_tokens(folder: Path) -> set[int]:
+    """Chat models often name their end-of-turn token in only one of these files."""
+    tokens: set[int] = set()
+    for path in (folder / "config.json", folder / "generation_config.json"):
+        named = _EndTokens.parse(read_json(path), path).eos_token_id
+        tokens.update(named if isinstance(named, list) else [named])
+    return tokens

@@ -1,0 +1,44 @@
+"""What passes between the scheduler and the device in one step."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from tandem.core.request import Request
+
+
+class RowStatus(IntEnum):
+    EMPTY = 0
+    RUNNING = 1
+    PAUSED = 2  # it needs a block, and the device's free list had none
+    STOPPED = 3
+    AT_LENGTH = 4
+
+
+@dataclass(frozen=True)
+class RowStart:
+    row: int
+    request: Request
+    tokens: tuple[int, ...]  # the request's, and what it made before a preemption
+    computed: int  # how many of them are in the blocks already
+    blocks: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All the host's input to a step. A row that no entry names is left alone."""
+
+    starts: tuple[RowStart, ...]
+    clear_free_list: bool  # the host has taken back what was on it
+    refill: tuple[int, ...]  # blocks to append to it
+    entries: tuple[tuple[int, int], ...]  # (row, the most tokens it may run)
+    decodes: int  # the first entries decode, and the rest are prompt chunks
+    sampled: int  # the first entries reach their last known token; at most one chunk does not
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    """The device's answer, entry by entry."""
+
+    reports: list[list[int]]  # [accepted tokens, RowStatus, blocks taken from the free list]
+    tokens: list[list[int]]  # k + 1 each, of which the accepted ones count
+    logprobs: list[list[float]]

@@ -1,0 +1,91 @@
+"""A request as the engine sees it, and the checks that stand before it."""
+
+import secrets
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Literal
+
+from tandem.core.errors import RequestError, brief
+from tandem.core.sampling import SamplingParams
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that an actor needs to go on with a generation, from its start or from anywhere in it."""
+
+    id: str  # new for each attempt, so that a late message cannot be taken for a current one
+    tokens: tuple[int, ...]  # the prompt, then any output that exists already
+    prompt_length: int
+    max_length: int  # prompt and output together
+    seed: int
+    end_tokens: tuple[int, ...]
+    params: SamplingParams
+    ingress: str = ""  # who gets the tokens
+
+
+@dataclass(frozen=True)
+class Limits:
+    vocab_size: int
+    end_tokens: frozenset[int]
+    max_model_len: int
+    pool_tokens: int  # what one whole KV pool holds
+
+    def make_request(
+        self, prompt: Sequence[int], params: SamplingParams, prompt_field: str = "prompt"
+    ) -> Request:
+        """Refuses whatever could stall or crash a batch."""
+        max_length = self._max_length(len(prompt), params.max_tokens, prompt_field)
+        if params.min_tokens > max_length - len(prompt):
+            raise RequestError(
+                "min_tokens",
+                f"min_tokens is {params.min_tokens:,} but at most {max_length - len(prompt):,} "
+                "tokens may be generated; lower it or raise max_tokens",
+            )
+        self._check_ids(prompt_field, prompt)
+        self._check_ids("logit_bias", params.logit_bias)
+        self._check_ids("stop_token_ids", params.stop_token_ids)
+        self._check_ids("stop_token_sequences", chain(*params.stop_token_sequences))
+        self._check_ids("bad_token_sequences", chain(*params.bad_token_sequences))
+        end_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self.end_tokens)}
+        return Request(
+            id=uuid.uuid4().hex,
+            tokens=tuple(prompt),
+            prompt_length=len(prompt),
+            max_length=max_length,
+            seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
+            end_tokens=tuple(sorted(end_tokens)),
+            params=params,
+        )
+
+    def _max_length(self, prompt: int, max_tokens: int | None, field: str) -> int:
+        limit, name, flag = self.max_model_len, "max_model_len is", "--max-model-len"
+        if self.pool_tokens < limit:
+            limit, name, flag = self.pool_tokens, "the KV pool holds", "--num-blocks"
+        if prompt == 0:
+            raise RequestError(field, f"{field} has no tokens")
+        if prompt >= limit:
+            raise RequestError(
+                field,
+                f"{field} has {prompt:,} tokens but {name} {limit:,}, output included; "
+                f"shorten it or raise {flag}",
+            )
+        if max_tokens is not None and prompt + max_tokens > limit:
+            raise RequestError(
+                "max_tokens",
+                f"max_tokens is {brief(max_tokens)} and {field} has {prompt:,} tokens, but {name} "
+                f"{limit:,}; ask for at most {limit - prompt:,} or raise {flag}",
+            )
+        return limit if max_tokens is None else prompt + max_tokens
+
+    def _check_ids(self, field: str, ids: Iterable[int]) -> None:
+        for token in ids:
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    field,
+                    f"{field} has token id {brief(token)}, but ids run from 0 to "
+                    f"{self.vocab_size - 1}",
+                )

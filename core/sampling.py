@@ -1,0 +1,53 @@
+"""What a caller may ask of a generation."""
+
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+# The room for these in a row of the batch; csrc/batch.h has the same numbers.
+MAX_END_TOKENS = 128
+MAX_BIASES = 512
+MAX_PHRASE_TOKENS = 512
+
+Phrases = tuple[Annotated[tuple[int, ...], Field(min_length=1)], ...]
+StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+
+
+class SamplingParams(BaseModel):
+    """docs/api.md describes each field."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    max_tokens: int | None = Field(default=16, ge=1)  # None: as many as fit
+    min_tokens: int = Field(default=0, ge=0)
+    seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)
+    temperature: float = Field(default=1.0, ge=0, le=100)
+    top_k: int = Field(default=0, ge=-1, lt=2**31)
+    top_p: float = Field(default=1.0, ge=0, le=1)
+    min_p: float = Field(default=0.0, ge=0, le=1)
+    top_n_sigma: float = Field(default=0.0, ge=0, le=1000)
+    repetition_penalty: float = Field(default=1.0, ge=0.01, le=100)
+    frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
+    presence_penalty: float = Field(default=0.0, ge=-2, le=2)
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
+        default={}, max_length=MAX_BIASES
+    )
+    bad_token_sequences: Phrases = ()
+    stop: tuple[StopString, ...] = Field(default=(), max_length=64)
+    stop_token_ids: tuple[int, ...] = Field(default=(), max_length=MAX_END_TOKENS // 2)
+    stop_token_sequences: Phrases = ()
+    ignore_eos: bool = False
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: object) -> object:
+        if isinstance(stop, str):
+            return (stop,) if stop else ()
+        return () if stop is None else stop
+
+    @field_validator("bad_token_sequences", "stop_token_sequences")
+    @classmethod
+    def _fits_a_row(cls, phrases: Phrases) -> Phrases:
+        if sum(len(phrase) + 1 for phrase in phrases) > MAX_PHRASE_TOKENS:
+            raise ValueError(f"tokens and sequences together may number {MAX_PHRASE_TOKENS}")
+        return phrases

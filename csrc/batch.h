@@ -1,0 +1,93 @@
+// The state that a step works on. ops/batch.py owns the buffers and documents their shapes.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define HOST_DEVICE __host__ __device__ inline
+#else
+#define HOST_DEVICE inline
+#endif
+
+namespace tandem {
+
+// Mirrors core.plan.RowStatus.
+enum Status : int { kEmpty, kRunning, kPaused, kStopped, kAtLength };
+
+// Mirror the limits in core.sampling.
+constexpr int kMaxEndTokens = 128;
+constexpr int kMaxBiases = 512;
+constexpr int kMaxPhraseTokens = 512;
+
+// Token sequences laid end to end, each as its length and then its tokens.
+struct Phrases {
+  int size;
+  int data[kMaxPhraseTokens];
+};
+
+// What stays fixed while a request runs. Mirrors ops.batch.SETTINGS.
+struct Settings {
+  uint64_t seed;
+  int prompt_length;
+  int max_length;  // prompt and output together
+  int min_tokens;
+  int top_k;  // 0 for no limit
+  float temperature, top_p, min_p, top_n_sigma;
+  float repetition_penalty, frequency_penalty, presence_penalty;
+  int penalized;  // whether `penalize` has anything to do
+  int num_end_tokens, num_biases;
+  int end_tokens[kMaxEndTokens];
+  int bias_tokens[kMaxBiases];
+  float bias_values[kMaxBiases];
+  Phrases stop_sequences, bad_words;
+};
+
+// One row per request; lives from step to step.
+struct Batch {
+  int max_rows, max_length, max_blocks, block_size, free_capacity;
+  int width;  // k + 1: the most tokens that a decoding row handles in a step
+  const Settings* settings;
+  int *tokens, *length, *computed, *num_drafts, *status;
+  int *block_table, *num_blocks;
+  int *free_blocks, *free_head, *free_tail;
+
+  HOST_DEVICE int* tokens_of(int row) const { return tokens + int64_t{row} * max_length; }
+  HOST_DEVICE int* blocks_of(int row) const { return block_table + int64_t{row} * max_blocks; }
+};
+
+struct Entry {
+  int row;    // -1 pads a graph's batch
+  int count;  // the most tokens that the row may run
+};
+
+struct Report {
+  int accepted, status, blocks_taken;
+};
+
+// One step's inputs and outputs. Entry e samples into slots e * width to (e + 1) * width.
+struct Step {
+  int max_tokens;
+  const Entry* entries;
+  int *offsets, *token_ids, *token_rows, *positions, *slot_tokens, *sampled;
+  float* logprobs;
+  Report* reports;
+};
+
+struct State {
+  Batch batch;
+  Step step;
+};
+
+HOST_DEVICE int least(int a, int b) { return a < b ? a : b; }
+HOST_DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// Whether `phrase` ends right before `end` without reaching back past `begin`.
+HOST_DEVICE bool ends_with(const int* tokens, int begin, int end, const int* phrase, int size) {
+  if (end - size < begin) return false;
+  for (int i = 0; i < size; ++i) {
+    if (tokens[end - size + i] != phrase[i]) return false;
+  }
+  return true;
+}
+
+}  // namespace tandem

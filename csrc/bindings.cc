@@ -1,0 +1,277 @@
+// The functions that Python calls, for either back end: check the tensors, then launch.
+#include <tvm/ffi/container/map.h>
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/dtype.h>
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/optional.h>
+
+#include <cstring>
+#include <initializer_list>
+#include <type_traits>
+
+#include "kernels.h"
+
+namespace tandem::binding {
+
+namespace ffi = tvm::ffi;
+using ffi::Bytes;
+using ffi::Optional;
+using ffi::Tensor;
+using Fields = ffi::Map<ffi::String, Tensor>;
+
+#ifdef TANDEM_CUDA
+constexpr DLDeviceType kDevice = kDLCUDA;
+#else
+constexpr DLDeviceType kDevice = kDLCPU;
+#endif
+
+#define REQUIRE(condition) TVM_FFI_CHECK(condition, ValueError)
+
+template <class T>
+constexpr DLDataType dtype_of() {
+  if (std::is_same_v<T, int>) return {kDLInt, 32, 1};
+  if (std::is_same_v<T, float>) return {kDLFloat, 32, 1};
+  if (std::is_same_v<T, Bf16>) return {kDLBfloat, 16, 1};
+  return {kDLUInt, 8, 1};
+}
+
+// A tensor's data. Buffers are allocated for the largest step, so the first dimension may be larger
+// than `shape` says; the others must match.
+template <class T>
+T* data(const char* name, const Tensor& tensor, std::initializer_list<int64_t> shape,
+        DLDeviceType device = kDevice) {
+  REQUIRE(tensor.device().device_type == device) << name << " is on the wrong device";
+  REQUIRE(tensor.IsContiguous()) << name << " is not contiguous";
+  REQUIRE(tensor.dtype() == dtype_of<T>())
+      << name << " is " << tensor.dtype() << ", not " << dtype_of<T>();
+  REQUIRE(tensor.ndim() == static_cast<int>(shape.size())) << name << " has the wrong rank";
+  int axis = 0;
+  for (const int64_t size : shape) {
+    REQUIRE(axis == 0 ? 0 <= size && size <= tensor.size(0) : size == tensor.size(axis))
+        << name << " has " << tensor.size(axis) << " along axis " << axis << ", not " << size;
+    ++axis;
+  }
+  return reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset());
+}
+
+template <class T>
+T* data(const char* name, const Optional<Tensor>& tensor, std::initializer_list<int64_t> shape) {
+  return tensor.has_value() ? data<T>(name, tensor.value(), shape) : nullptr;
+}
+
+int size(const Tensor& tensor, int axis) { return static_cast<int>(tensor.size(axis)); }
+
+int padded(int rows) { return ceil_div(rows, row_multiple()) * row_multiple(); }
+
+Matrix matrix(const Tensor& weight, int rows, int columns) {
+  return {data<Bf16>("weight", weight, {padded(rows), columns}), rows, columns};
+}
+
+Workspace scratch(const Tensor& workspace) {
+  return {data<char>("workspace", workspace, {0}), static_cast<size_t>(workspace.size(0))};
+}
+
+Cache cache(const State& s, const Tensor& pool, int layer) {
+  const int blocks = size(pool, 1), heads = size(pool, 3), head_dim = size(pool, 5);
+  Act* all = data<Act>("pool", pool, {layer + 1, blocks, 2, heads, s.batch.block_size, head_dim});
+  return {all + layer * (pool.numel() / pool.size(0)), heads, s.batch.block_size, head_dim};
+}
+
+// Checks the buffers of an InputBatch and a StepBuffers once, and returns their addresses in a form
+// that the ops below take in place of twenty tensors.
+Bytes bind(Fields fields, int block_size, int width) {
+  const auto ints = [&](const char* name, std::initializer_list<int64_t> shape) {
+    return data<int>(name, fields.at(name), shape);
+  };
+  State s{};
+  Batch& b = s.batch;
+  const int rows = b.max_rows = size(fields.at("tokens"), 0);
+  b.max_length = size(fields.at("tokens"), 1);
+  b.max_blocks = size(fields.at("block_table"), 1);
+  b.free_capacity = size(fields.at("free_blocks"), 0);
+  b.block_size = block_size;
+  b.width = width;
+  REQUIRE(block_size > 0 && (block_size & (block_size - 1)) == 0) << "block size " << block_size;
+  b.settings = reinterpret_cast<Settings*>(
+      data<char>("settings", fields.at("settings"), {rows, sizeof(Settings)}));
+  b.tokens = ints("tokens", {rows, b.max_length});
+  b.length = ints("length", {rows});
+  b.computed = ints("computed", {rows});
+  b.num_drafts = ints("num_drafts", {rows});
+  b.status = ints("status", {rows});
+  b.block_table = ints("block_table", {rows, b.max_blocks});
+  b.num_blocks = ints("num_blocks", {rows});
+  b.free_blocks = ints("free_blocks", {b.free_capacity});
+  b.free_head = ints("free_head", {1});
+  b.free_tail = ints("free_tail", {1});
+
+  Step& t = s.step;
+  t.max_tokens = size(fields.at("token_ids"), 0);
+  t.entries = reinterpret_cast<Entry*>(ints("entries", {rows, 2}));
+  t.offsets = ints("offsets", {rows + 1});
+  t.token_ids = ints("token_ids", {t.max_tokens});
+  t.token_rows = ints("token_rows", {t.max_tokens});
+  t.positions = ints("positions", {t.max_tokens});
+  t.slot_tokens = ints("slot_tokens", {rows * width});
+  t.sampled = ints("sampled", {rows * width});
+  t.logprobs = data<float>("logprobs", fields.at("logprobs"), {rows * width});
+  t.reports = reinterpret_cast<Report*>(ints("reports", {rows, 3}));
+  return Bytes(reinterpret_cast<const char*>(&s), sizeof s);
+}
+
+State unbind(const Bytes& bound, int entries, int tokens = 1) {
+  State s;
+  REQUIRE(bound.size() == sizeof s) << "not a bound batch";
+  std::memcpy(&s, bound.data(), sizeof s);
+  REQUIRE(0 < entries && entries <= s.batch.max_rows) << entries << " entries";
+  REQUIRE(0 < tokens && tokens <= s.step.max_tokens) << tokens << " tokens";
+  return s;
+}
+
+void pack(Bytes bound, int entries, int tokens) {
+  tandem::pack(unbind(bound, entries, tokens), entries, tokens);
+}
+
+template <auto Op>
+void on_logits(Bytes bound, Tensor logits, Tensor scores, int entries) {
+  const State s = unbind(bound, entries);
+  const int vocab = size(logits, 1), slots = entries * s.batch.width;
+  Op(s, data<float>("logits", logits, {slots, vocab}),
+     data<float>("scores", scores, {slots, vocab}), vocab, slots);
+}
+
+template <auto Op>
+void on_entries(Bytes bound, int entries) {
+  Op(unbind(bound, entries), entries);
+}
+
+void embed(Tensor ids, Tensor table, Tensor out, int tokens) {
+  const int width = size(out, 1);
+  tandem::embed(data<int>("ids", ids, {tokens}), matrix(table, size(table, 0), width),
+                data<Act>("out", out, {tokens, width}), tokens);
+}
+
+void gather(Tensor indices, Tensor x, Tensor out, int count) {
+  const int width = size(out, 1);
+  tandem::gather(data<int>("indices", indices, {count}), data<Act>("x", x, {1, width}),
+                 data<Act>("out", out, {count, width}), width, count);
+}
+
+void rms_norm(Tensor residual, Optional<Tensor> delta, Tensor weight, float eps, Tensor out,
+              int tokens) {
+  const int width = size(out, 1);
+  tandem::rms_norm(data<Act>("residual", residual, {tokens, width}),
+                   data<Act>("delta", delta, {tokens, width}),
+                   data<Bf16>("weight", weight, {width}), eps,
+                   data<Act>("out", out, {tokens, width}), width, tokens);
+}
+
+void swiglu(Tensor gate_up, Tensor out, int tokens) {
+  const int width = size(out, 1);
+  tandem::swiglu(data<Act>("gate_up", gate_up, {tokens, 2 * width}),
+                 data<Act>("out", out, {tokens, width}), width, tokens);
+}
+
+void matmul(Tensor x, Tensor weight, Optional<Tensor> bias, Tensor out, int tokens,
+            Tensor workspace) {
+  const int rows = size(out, 1), columns = size(x, 1);
+  const bool out_is_float = out.dtype() == dtype_of<float>();
+  void* target = out_is_float ? static_cast<void*>(data<float>("out", out, {tokens, rows}))
+                              : data<Act>("out", out, {tokens, rows});
+  REQUIRE(!bias.has_value() || out.dtype() == dtype_of<Act>()) << "logits take no bias";
+  tandem::matmul(data<Act>("x", x, {tokens, columns}), matrix(weight, rows, columns),
+                 data<Bf16>("bias", bias, {rows}), target, out_is_float, tokens,
+                 scratch(workspace));
+}
+
+void rope_cache(Bytes bound, Tensor qkv, Tensor frequencies, float scale, bool interleaved,
+                Optional<Tensor> q_norm, Optional<Tensor> k_norm, float eps, Tensor pool, int layer,
+                int tokens) {
+  const State s = unbind(bound, 1, tokens);
+  const Cache c = cache(s, pool, layer);
+  const int heads = size(qkv, 1) / c.head_dim - 2 * c.heads;
+  const Rope rope{data<float>("frequencies", frequencies, {c.head_dim / 2}),
+                  scale,
+                  interleaved,
+                  data<Bf16>("q_norm", q_norm, {c.head_dim}),
+                  data<Bf16>("k_norm", k_norm, {c.head_dim}),
+                  eps};
+  tandem::rope_cache(s, data<Act>("qkv", qkv, {tokens, (heads + 2 * c.heads) * c.head_dim}), heads,
+                     rope, c, tokens);
+}
+
+void attention(Bytes bound, Tensor qkv, Tensor pool, int layer, Tensor out, int entries,
+               int decodes, int tokens, Tensor workspace) {
+  const State s = unbind(bound, entries, tokens);
+  const Cache c = cache(s, pool, layer);
+  const int heads = size(out, 1) / c.head_dim;
+  REQUIRE(heads % c.heads == 0) << heads << " query heads for " << c.heads << " KV heads";
+  REQUIRE(0 <= decodes && decodes <= entries) << decodes << " decoding entries";
+  tandem::attention(
+      {s, data<Act>("qkv", qkv, {tokens, (heads + 2 * c.heads) * c.head_dim}),
+       data<Act>("out", out, {tokens, heads * c.head_dim}), c, heads, entries, decodes, tokens},
+      scratch(workspace));
+}
+
+void copy_blocks(Tensor from, Tensor from_ids, Tensor to, Tensor to_ids) {
+  const int count = size(from_ids, 0), layers = size(from, 0);
+  const auto list = [&](const Tensor& pool, const Tensor& ids) {
+    Act* start = data<Act>("pool", pool,
+                           {layers, pool.size(1), 2, from.size(3), from.size(4), from.size(5)});
+    const int* blocks = data<int>("ids", ids, {count}, kDLCPU);
+    for (int i = 0; i < count; ++i) {
+      REQUIRE(0 <= blocks[i] && blocks[i] < pool.size(1)) << "no block " << blocks[i];
+    }
+    return BlockList{reinterpret_cast<char*>(start), pool.size(1), blocks};
+  };
+  tandem::copy_blocks(list(from, from_ids), list(to, to_ids), count, layers,
+                      from.numel() / layers / from.size(1) * sizeof(Act));
+}
+
+struct Borrow {
+  void* address;
+  void AllocData(DLTensor* tensor) { tensor->data = address; }
+  void FreeData(DLTensor*) {}
+};
+
+// A tensor of activations over memory that the caller keeps alive.
+Tensor view(int64_t address, ffi::Shape shape) {
+  return Tensor::FromNDAlloc(Borrow{reinterpret_cast<void*>(address)}, shape, dtype_of<Act>(),
+                             DLDevice{kDevice, 0});
+}
+
+#ifndef TANDEM_CUDA
+void arrange(Tensor plain, Tensor arranged) {
+  const int rows = size(plain, 0), columns = size(plain, 1);
+  tandem::arrange(data<Bf16>("plain", plain, {rows, columns}), rows, columns,
+                  data<Bf16>("arranged", arranged, {padded(rows), columns}));
+}
+#endif
+
+}  // namespace tandem::binding
+
+#define EXPORT TVM_FFI_DLL_EXPORT_TYPED_FUNC
+namespace binding = tandem::binding;
+
+EXPORT(bind, binding::bind)
+EXPORT(pack, binding::pack)
+EXPORT(penalize, binding::on_logits<tandem::penalize>)
+EXPORT(sample, binding::on_logits<tandem::sample>)
+EXPORT(verify, binding::on_entries<tandem::verify>)
+EXPORT(stop, binding::on_entries<tandem::stop>)
+EXPORT(update, binding::on_entries<tandem::update>)
+EXPORT(step, binding::on_entries<tandem::step>)
+EXPORT(embed, binding::embed)
+EXPORT(gather, binding::gather)
+EXPORT(rms_norm, binding::rms_norm)
+EXPORT(swiglu, binding::swiglu)
+EXPORT(matmul, binding::matmul)
+EXPORT(rope_cache, binding::rope_cache)
+EXPORT(attention, binding::attention)
+EXPORT(copy_blocks, binding::copy_blocks)
+EXPORT(view, binding::view)
+#ifndef TANDEM_CUDA
+EXPORT(padded_rows, binding::padded)
+EXPORT(arrange, binding::arrange)
+EXPORT(set_threads, tandem::set_threads)
+#endif

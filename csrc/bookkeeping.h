@@ -1,0 +1,189 @@
+// pack, verify, stop, update and step, written once for both back ends.
+//
+// Each op is a functor that a team runs: one thread on the CPU (cpu/team.cc), one thread block on a
+// GPU (cuda/team.cu). The members of a team share out the entries by rank.
+#pragma once
+
+#include "batch.h"
+
+namespace tandem {
+
+// The host plans a step before it knows how the last one ended, so a row may run fewer tokens than
+// planned, or none.
+HOST_DEVICE int tokens_to_run(const Batch& batch, Entry entry) {
+  const int row = entry.row;
+  if (row < 0 || batch.status[row] != kRunning) return 0;
+  const int room = batch.settings[row].max_length - batch.length[row] - 1;
+  const int drafts = least(batch.num_drafts[row], room);
+  return least(entry.count, batch.length[row] + drafts - batch.computed[row]);
+}
+
+// The entry that owns a packed token: the last one whose offset is not past it.
+HOST_DEVICE int entry_of_token(const int* offsets, int entries, int token) {
+  int low = 0, high = entries;
+  while (high - low > 1) {
+    const int middle = (low + high) / 2;
+    (offsets[middle] <= token ? low : high) = middle;
+  }
+  return low;
+}
+
+struct Pack {
+  Batch batch;
+  Step step;
+  int entries, tokens;
+
+  template <class Team>
+  HOST_DEVICE void operator()(const Team& team, int) const {
+    int total = 0;
+    for (int first = 0; first < entries; first += team.size) {
+      const int e = first + team.rank;
+      const int count = e < entries ? tokens_to_run(batch, step.entries[e]) : 0;
+      const int offset = team.running_sum(count, total);
+      if (e < entries) place_entry(e, offset, count);
+    }
+    if (team.rank == 0) step.offsets[entries] = total;
+    team.sync();
+    for (int t = team.rank; t < tokens; t += team.size) place_token(t, t < total);
+  }
+
+  HOST_DEVICE void place_entry(int e, int offset, int count) const {
+    step.offsets[e] = offset;
+    const int row = step.entries[e].row;
+    // Only the last known token and the drafts after it have logits worth sampling.
+    const int last_known = count ? batch.length[row] - 1 - batch.computed[row] : 0;
+    for (int j = 0; j < batch.width; ++j) {
+      step.slot_tokens[e * batch.width + j] = last_known + j < count ? offset + last_known + j : -1;
+    }
+  }
+
+  HOST_DEVICE void place_token(int t, bool real) const {
+    int row = -1, position = 0, id = 0;
+    if (real) {
+      const int e = entry_of_token(step.offsets, entries, t);
+      row = step.entries[e].row;
+      position = batch.computed[row] + t - step.offsets[e];
+      id = batch.tokens_of(row)[position];
+    }
+    step.token_rows[t] = row;
+    step.positions[t] = position;
+    step.token_ids[t] = id;
+  }
+};
+
+// Accepts the target's samples up to and including the first that differs from its draft.
+HOST_DEVICE void verify_entry(const Batch& batch, const Step& step, int e) {
+  const int row = step.entries[e].row, slot = e * batch.width;
+  int accepted = step.slot_tokens[slot] >= 0;
+  while (accepted && accepted < batch.width && step.slot_tokens[slot + accepted] >= 0 &&
+         step.sampled[slot + accepted - 1] ==
+             batch.tokens_of(row)[batch.length[row] + accepted - 1]) {
+    ++accepted;
+  }
+  step.reports[e].accepted = accepted;
+}
+
+// The row's status if `token` follows tokens[0:position].
+HOST_DEVICE int status_after(const Settings& settings, const int* tokens, int position, int token) {
+  for (int i = 0; i < settings.num_end_tokens; ++i) {
+    if (settings.end_tokens[i] == token) return kStopped;
+  }
+  if (position + 1 - settings.prompt_length > settings.min_tokens) {
+    const Phrases& stops = settings.stop_sequences;
+    for (const int* p = stops.data; p < stops.data + stops.size; p += *p + 1) {
+      if (p[*p] == token && ends_with(tokens, settings.prompt_length, position, p + 1, *p - 1)) {
+        return kStopped;
+      }
+    }
+  }
+  return position + 1 >= settings.max_length ? kAtLength : kRunning;
+}
+
+// Cuts the accepted tokens after the one that ends the request. Accepted drafts already lie in the
+// history, so each token sees the ones before it.
+HOST_DEVICE void stop_entry(const Batch& batch, const Step& step, int e) {
+  const int row = step.entries[e].row;
+  for (int j = 0; j < step.reports[e].accepted; ++j) {
+    const int status = status_after(batch.settings[row], batch.tokens_of(row),
+                                    batch.length[row] + j, step.sampled[e * batch.width + j]);
+    if (status != kRunning) {
+      batch.status[row] = status;
+      step.reports[e].accepted = j + 1;
+    }
+  }
+}
+
+HOST_DEVICE void update_entry(const Batch& batch, const Step& step, int e) {
+  const int row = step.entries[e].row, accepted = step.reports[e].accepted;
+  if (row < 0) return;
+  if (accepted == 0) {
+    batch.computed[row] += step.offsets[e + 1] - step.offsets[e];
+    return;
+  }
+  for (int j = 0; j < accepted; ++j) {
+    batch.tokens_of(row)[batch.length[row] + j] = step.sampled[e * batch.width + j];
+  }
+  batch.length[row] += accepted;
+  batch.computed[row] = batch.length[row] - 1;
+  batch.num_drafts[row] = 0;
+}
+
+template <void (*Apply)(const Batch&, const Step&, int)>
+struct EachEntry {
+  Batch batch;
+  Step step;
+  int entries;
+
+  template <class Team>
+  HOST_DEVICE void operator()(const Team& team, int) const {
+    for (int e = team.rank; e < entries; e += team.size) Apply(batch, step, e);
+  }
+};
+
+// The `step` op. Rows take blocks in entry order, so the host can tell from the counts alone which
+// ones went where. Finished rows take none and run no more tokens; the host frees what they hold.
+struct TakeBlocks {
+  Batch batch;
+  Step step;
+  int entries;
+
+  template <class Team>
+  HOST_DEVICE void operator()(const Team& team, int) const {
+    const int head = *batch.free_head, capacity = batch.free_capacity;
+    const int available = (*batch.free_tail - head + capacity) % capacity;
+    int wanted = 0, taken = 0;
+    for (int first = 0; first < entries; first += team.size) {
+      const int e = first + team.rank;
+      const int row = e < entries ? step.entries[e].row : -1;
+      const int need = is_live(row) ? blocks_needed(row) : 0;
+      const int before = team.running_sum(need, wanted);
+      const int granted = before + need <= available ? need : 0;
+      for (int i = 0; i < granted; ++i) {
+        const int block = batch.free_blocks[(head + before + i) % capacity];
+        batch.blocks_of(row)[batch.num_blocks[row]++] = block;
+      }
+      if (is_live(row)) batch.status[row] = granted == need ? kRunning : kPaused;
+      if (e < entries) {
+        step.reports[e].status = row < 0 ? kEmpty : batch.status[row];
+        step.reports[e].blocks_taken = granted;
+      }
+      taken += granted;
+    }
+    taken = team.sum(taken);
+    if (team.rank == 0) *batch.free_head = (head + taken) % capacity;
+  }
+
+  HOST_DEVICE bool is_live(int row) const {
+    return row >= 0 && (batch.status[row] == kRunning || batch.status[row] == kPaused);
+  }
+
+  HOST_DEVICE int blocks_needed(int row) const {
+    // A request's very last token is never run, so it needs no place in the cache.
+    const int positions =
+        least(batch.length[row] + batch.width - 1, batch.settings[row].max_length - 1);
+    const int need = ceil_div(positions, batch.block_size) - batch.num_blocks[row];
+    return need > 0 ? need : 0;
+  }
+};
+
+}  // namespace tandem

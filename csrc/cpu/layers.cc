@@ -1,0 +1,78 @@
+// The ops that treat each token by itself, one task per token.
+#include <cmath>
+#include <vector>
+
+#include "threads.h"
+#include "vec.h"
+
+namespace tandem {
+namespace {
+
+void normalize(const float* x, const Bf16* weight, float eps, float* out, int width) {
+  const float scale = 1 / std::sqrt(dot(x, x, width) / width + eps);
+  for (int i = 0; i < width; ++i) out[i] = x[i] * scale * widen(weight[i]);
+}
+
+void rotate(float* head, const float* cos, const float* sin, int pairs, bool interleaved) {
+  for (int i = 0; i < pairs; ++i) {
+    float& a = head[interleaved ? 2 * i : i];
+    float& b = head[interleaved ? 2 * i + 1 : i + pairs];
+    const float x = a, y = b;
+    a = x * cos[i] - y * sin[i];
+    b = y * cos[i] + x * sin[i];
+  }
+}
+
+}  // namespace
+
+void gather(const int* indices, const float* x, float* out, int width, int count) {
+  for (int64_t i = 0; i < count; ++i) {
+    if (indices[i] >= 0) std::memcpy(out + i * width, x + int64_t{indices[i]} * width, 4u * width);
+  }
+}
+
+void rms_norm(float* residual, const float* delta, const Bf16* weight, float eps, float* out,
+              int width, int tokens) {
+  parallel_for(tokens, [&](int64_t t) {
+    float* x = residual + t * width;
+    for (int i = 0; delta && i < width; ++i) x[i] += delta[t * width + i];
+    normalize(x, weight, eps, out + t * width, width);
+  });
+}
+
+void swiglu(const float* gate_up, float* out, int width, int tokens) {
+  parallel_for(tokens, [&](int64_t t) {
+    const float* gates = gate_up + t * 2 * width;
+    for (int i = 0; i < width; i += kLanes) {
+      const Vec gate = load(gates + i, width - i), up = load(gates + width + i, width - i);
+      store(out + t * width + i, gate / (1 + exponential(-gate)) * up, width - i);
+    }
+  });
+}
+
+void rope_cache(const State& s, float* qkv, int heads, Rope rope, Cache cache, int tokens) {
+  const int dim = cache.head_dim, pairs = dim / 2;
+  parallel_for(tokens, [&](int64_t t) {
+    const int row = s.step.token_rows[t], position = s.step.positions[t];
+    if (row < 0) return;
+    std::vector<float> cos(pairs), sin(pairs);
+    for (int i = 0; i < pairs; ++i) {
+      const float angle = position * rope.frequencies[i];
+      cos[i] = std::cos(angle) * rope.scale;
+      sin[i] = std::sin(angle) * rope.scale;
+    }
+    const int block = s.batch.blocks_of(row)[position / cache.block_size];
+    for (int h = 0; h < heads + cache.heads; ++h) {
+      float* head = qkv + (t * (heads + 2 * cache.heads) + h) * dim;
+      const Bf16* norm = h < heads ? rope.q_norm : rope.k_norm;
+      if (norm) normalize(head, norm, rope.eps, head, dim);
+      rotate(head, cos.data(), sin.data(), pairs, rope.interleaved);
+      if (h < heads) continue;
+      float* key = cache.key(block, h - heads, position % cache.block_size);
+      std::memcpy(key, head, 4u * dim);
+      std::memcpy(key + cache.key_to_value(), head + cache.heads * dim, 4u * dim);
+    }
+  });
+}
+
+}  // namespace tandem

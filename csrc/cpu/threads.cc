@@ -1,0 +1,92 @@
+// A pool whose caller never waits for a thread that has not started. Actors share cores, and an
+// OpenMP barrier would stall each of a step's hundreds of ops on whichever thread is descheduled.
+#include "threads.h"
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "../kernels.h"
+
+namespace tandem {
+namespace {
+
+// Long enough to bridge the Python between two ops.
+constexpr std::chrono::microseconds kStayAwake{300};
+
+struct Job {
+  const std::function<void(int)>& task;
+  int count;
+  std::atomic<int> next{0};
+
+  void help() {
+    for (int i = next++; i < count; i = next++) task(i);
+  }
+};
+
+class Pool {
+ public:
+  void resize(int threads) {
+    const std::lock_guard<std::mutex> one_caller(caller_);
+    wanted_ = threads - 1;
+    for (; started_ < wanted_; ++started_) std::thread(&Pool::work, this, started_).detach();
+  }
+
+  void run(Job& job) {
+    const std::lock_guard<std::mutex> one_caller(caller_);
+    job_ = &job;
+    {
+      const std::lock_guard<std::mutex> lock(sleep_);
+      ++round_;
+    }
+    wake_.notify_all();
+    job.help();
+    job_ = nullptr;
+    while (helpers_ > 0) std::this_thread::yield();
+  }
+
+ private:
+  void work(int index) {
+    for (uint64_t seen = 0;;) {
+      const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
+      while (round_ == seen && std::chrono::steady_clock::now() < bedtime) {
+        std::this_thread::yield();
+      }
+      if (round_ == seen || index >= wanted_) {
+        std::unique_lock<std::mutex> lock(sleep_);
+        wake_.wait(lock, [&] { return round_ != seen && index < wanted_; });
+      }
+      seen = round_;
+      ++helpers_;  // before the job is read, so that it stays alive while we use it
+      if (Job* job = job_) job->help();
+      --helpers_;
+    }
+  }
+
+  std::mutex caller_, sleep_;
+  std::condition_variable wake_;
+  std::atomic<Job*> job_{nullptr};
+  std::atomic<uint64_t> round_{0};
+  std::atomic<int> helpers_{0}, wanted_{0};
+  int started_ = 0;
+};
+
+// Never destroyed: its threads may still be asleep when the process exits.
+Pool& pool() {
+  static Pool& instance = *new Pool;
+  return instance;
+}
+
+}  // namespace
+
+void set_threads(int count) { pool().resize(std::max(count, 1)); }
+
+void parallel_for(int count, const std::function<void(int)>& task) {
+  Job job{task, count};
+  count > 1 ? pool().run(job) : job.help();
+}
+
+}  // namespace tandem

@@ -1,0 +1,90 @@
+// Float vectors of the widest kind that the build targets.
+//
+// The build forbids contraction and reordering, so each result depends only on the operations as
+// written here, and not on where in a batch or a loop it was computed.
+#pragma once
+
+#include <cstring>
+#include <initializer_list>
+
+#include "../kernels.h"
+
+#if defined(__AVX2__) && defined(__FMA__)
+#include <immintrin.h>
+#endif
+
+namespace tandem {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__) && defined(__FMA__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+
+inline Vec multiply_add(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__) && defined(__FMA__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+inline Vec splat(float x) { return x - Vec{}; }
+
+// Lanes from `count` on are zero.
+inline Vec load(const float* from, int count = kLanes) {
+  Vec v{};
+  count >= kLanes ? std::memcpy(&v, from, sizeof v) : std::memcpy(&v, from, 4u * count);
+  return v;
+}
+
+inline void store(float* to, Vec v, int count = kLanes) {
+  count >= kLanes ? std::memcpy(to, &v, sizeof v) : std::memcpy(to, &v, 4u * count);
+}
+
+inline float sum_lanes(Vec v) {
+  typedef float Quad __attribute__((vector_size(16)));
+  Quad quads[kLanes / 4];
+  std::memcpy(quads, &v, sizeof v);
+  for (int i = 1; i < kLanes / 4; ++i) quads[0] += quads[i];
+  return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
+}
+
+inline float dot(const float* a, const float* b, int size) {
+  Vec sum{};
+  int i = 0;
+  for (; i + kLanes <= size; i += kLanes) sum = multiply_add(load(a + i), load(b + i), sum);
+  if (i < size) sum = multiply_add(load(a + i, size - i), load(b + i, size - i), sum);
+  return sum_lanes(sum);
+}
+
+// e^x = 2^n * e^r with |r| <= ln(2) / 2, to about 2e-7. x is clamped to where e^x is a normal float.
+inline Vec exponential(Vec x) {
+  x = x < splat(-87) ? splat(-87) : x > splat(88) ? splat(88) : x;
+  const Vec rounder = splat(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
+  const Vec shifted = multiply_add(x, splat(1.44269504f), rounder);
+  const Vec n = shifted - rounder;
+  Vec r = multiply_add(n, splat(-0.693359375f), x);  // ln 2 in two parts, the first exact
+  r = multiply_add(n, splat(2.12194440e-4f), r);
+  Vec series = splat(1.0f / 720);
+  for (const float term : {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) {
+    series = multiply_add(series, r, splat(term));
+  }
+  return series * (Vec)(((Bits)shifted + 127) << 23);
+}
+
+inline float widen(Bf16 x) {
+  const uint32_t bits = uint32_t{x.bits} << 16;
+  float value;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+}  // namespace tandem

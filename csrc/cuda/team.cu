@@ -1,0 +1,62 @@
+// The shared ops on a GPU, where a team is one thread block. Every member must reach each call to
+// sync, reduce, sum and running_sum.
+#include <cub/block/block_reduce.cuh>
+#include <cub/block/block_scan.cuh>
+
+#include "launch.cuh"
+
+namespace tandem {
+
+struct Team {
+  static constexpr int size = 1024;
+  int rank;
+
+  __device__ void sync() const { __syncthreads(); }
+  __device__ void store(float* target, float value) const { atomicExch(target, value); }
+  __device__ void add(float* target, float value) const { atomicAdd(target, value); }
+
+  // Every member gets the result.
+  template <class T, class Op>
+  __device__ T reduce(T value, Op op) const {
+    using Reduce = cub::BlockReduce<T, size>;
+    __shared__ typename Reduce::TempStorage storage;
+    __shared__ T result;
+    value = Reduce(storage).Reduce(value, op);
+    if (rank == 0) result = value;
+    sync();
+    value = result;
+    sync();
+    return value;
+  }
+
+  template <class T>
+  __device__ T sum(T value) const {
+    return reduce(value, [](T a, T b) { return a + b; });
+  }
+
+  // Returns `total` plus the values of the lower ranks, and adds all the values to `total`.
+  __device__ int running_sum(int value, int& total) const {
+    using Scan = cub::BlockScan<int, size, cub::BLOCK_SCAN_WARP_SCANS>;
+    __shared__ typename Scan::TempStorage storage;
+    int before, all;
+    Scan(storage).ExclusiveSum(value, before, all);
+    sync();
+    before += total;
+    total += all;
+    return before;
+  }
+};
+
+template <class Op>
+__global__ void __launch_bounds__(Team::size, 1) team_kernel(const Op op) {
+  op(Team{static_cast<int>(threadIdx.x)}, blockIdx.x);
+}
+
+template <class Op>
+void run_teams(int count, const Op& op) {
+  launch(team_kernel<Op>, count, Team::size, 0, op);
+}
+
+}  // namespace tandem
+
+#include "../team_ops.h"

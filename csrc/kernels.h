@@ -1,0 +1,96 @@
+// What a back end implements, on raw pointers. bindings.cc has checked every shape.
+// CUDA launchers queue their work on the calling thread's own stream and return at once.
+#pragma once
+
+#include <cstddef>
+
+#include "batch.h"
+
+namespace tandem {
+
+struct Bf16 {
+  uint16_t bits;
+};
+
+// Weights are always bfloat16. Act is the type of activations and of the KV cache.
+#ifdef TANDEM_CUDA
+using Act = Bf16;
+#else
+using Act = float;
+#endif
+
+// A weight of `rows` outputs and `columns` inputs, in the layout that `arrange` gives it.
+struct Matrix {
+  const Bf16* data;
+  int rows, columns;
+};
+
+// Scratch memory, whose content does not outlast an op.
+struct Workspace {
+  void* data;
+  size_t bytes;
+};
+
+// One layer of the KV pool: [blocks, 2, heads, block_size, head_dim], keys before values.
+struct Cache {
+  Act* data;
+  int heads, block_size, head_dim;
+
+  HOST_DEVICE Act* key(int block, int head, int slot) const {
+    return data + ((int64_t{block} * 2 * heads + head) * block_size + slot) * head_dim;
+  }
+  HOST_DEVICE int key_to_value() const { return heads * block_size * head_dim; }
+};
+
+struct Rope {
+  const float* frequencies;  // [head_dim / 2], radians per position
+  float scale;
+  bool interleaved;             // pairs are (2i, 2i + 1), not (i, i + head_dim / 2)
+  const Bf16 *q_norm, *k_norm;  // RMSNorm of each head before the rotation, or null
+  float eps;
+};
+
+struct Attention {
+  State state;
+  const Act* qkv;  // [tokens, heads + 2 * cache.heads, head_dim]; only the queries are read
+  Act* out;        // [tokens, heads, head_dim]
+  Cache cache;
+  int heads;
+  int entries, decodes, tokens;  // the first `decodes` entries run at most `width` tokens each
+};
+
+// A pool seen as bytes, [layers, blocks, block_bytes], and the blocks to copy from it or to it.
+struct BlockList {
+  char* data;
+  int64_t blocks;
+  const int* ids;  // on the host
+};
+
+void pack(const State& s, int entries, int tokens);
+void penalize(const State& s, const float* logits, float* scores, int vocab, int slots);
+void sample(const State& s, const float* logits, const float* scores, int vocab, int slots);
+void verify(const State& s, int entries);
+void stop(const State& s, int entries);
+void update(const State& s, int entries);
+void step(const State& s, int entries);
+
+void embed(const int* ids, Matrix table, Act* out, int tokens);
+void gather(const int* indices, const Act* x, Act* out, int width, int count);
+void rms_norm(Act* residual, const Act* delta, const Bf16* weight, float eps, Act* out, int width,
+              int tokens);
+void swiglu(const Act* gate_up, Act* out, int width, int tokens);
+void rope_cache(const State& s, Act* qkv, int heads, Rope rope, Cache cache, int tokens);
+void attention(const Attention& a, Workspace workspace);
+void matmul(const Act* x, Matrix weight, const Bf16* bias, void* out, bool out_is_float, int tokens,
+            Workspace workspace);
+void copy_blocks(BlockList from, BlockList to, int count, int layers, int64_t block_bytes);
+
+// An arranged matrix has its rows padded to a multiple of this.
+int row_multiple();
+
+#ifndef TANDEM_CUDA
+void arrange(const Bf16* plain, int rows, int columns, Bf16* arranged);
+void set_threads(int count);
+#endif
+
+}  // namespace tandem

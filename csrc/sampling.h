@@ -1,0 +1,229 @@
+// penalize and sample, written once for both back ends. One team handles one slot, and its members
+// share out the vocabulary by rank.
+#pragma once
+
+#include <cmath>
+
+#include "batch.h"
+
+#ifdef __CUDA_ARCH__
+#define TANDEM_UNROLL _Pragma("unroll 8")  // keeps several loads in flight
+#else
+#define TANDEM_UNROLL
+#endif
+#define FOR_EACH_TOKEN(v) TANDEM_UNROLL for (int v = team.rank; v < vocab; v += team.size)
+
+namespace tandem {
+
+// Writes adjusted logits to `scores`, for the rows that ask for it. `logits` stays as the model
+// made it, because logprobs are reported from there.
+struct Penalize {
+  Batch batch;
+  Step step;
+  const float* logits;
+  float* scores;
+  int vocab;
+
+  template <class Team>
+  HOST_DEVICE void operator()(const Team& team, int slot) const {
+    if (step.slot_tokens[slot] < 0) return;
+    const int row = step.entries[slot / batch.width].row;
+    const Settings& settings = batch.settings[row];
+    if (!settings.penalized) return;
+    const int* history = batch.tokens_of(row);
+    const int position = batch.length[row] + slot % batch.width;
+    const float* in = logits + int64_t{slot} * vocab;
+    float* out = scores + int64_t{slot} * vocab;
+
+    // `out` first tallies the history: 1 for each use in the output, 0.5 once for the prompt.
+    FOR_EACH_TOKEN(v) out[v] = 0;
+    team.sync();
+    for (int i = team.rank; i < settings.prompt_length; i += team.size) {
+      team.store(out + history[i], 0.5f);
+    }
+    team.sync();
+    for (int i = settings.prompt_length + team.rank; i < position; i += team.size) {
+      team.add(out + history[i], 1.0f);
+    }
+    team.sync();
+    FOR_EACH_TOKEN(v) out[v] = penalized(settings, in[v], out[v]);
+    team.sync();
+    for (int i = team.rank; i < settings.num_biases; i += team.size) {
+      out[settings.bias_tokens[i]] += settings.bias_values[i];
+    }
+    team.sync();
+    if (team.rank == 0) forbid(settings, history, position, out);
+  }
+
+  static HOST_DEVICE float penalized(const Settings& settings, float logit, float tally) {
+    if (tally == 0) return logit;
+    logit = logit > 0 ? logit / settings.repetition_penalty : logit * settings.repetition_penalty;
+    const float uses = floorf(tally);
+    return logit - uses * settings.frequency_penalty - (uses > 0 ? settings.presence_penalty : 0);
+  }
+
+  static HOST_DEVICE void forbid(const Settings& settings, const int* history, int position,
+                                 float* out) {
+    if (position - settings.prompt_length < settings.min_tokens) {
+      for (int i = 0; i < settings.num_end_tokens; ++i) out[settings.end_tokens[i]] = -INFINITY;
+    }
+    const Phrases& words = settings.bad_words;
+    for (const int* p = words.data; p < words.data + words.size; p += *p + 1) {
+      if (ends_with(history, settings.prompt_length, position, p + 1, *p - 1)) {
+        out[p[*p]] = -INFINITY;
+      }
+    }
+  }
+};
+
+// SplitMix64's output function.
+HOST_DEVICE uint64_t mix(uint64_t x) {
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ull;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111ebull;
+  return x ^ (x >> 31);
+}
+
+constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15ull;
+
+HOST_DEVICE uint64_t noise_key(uint64_t seed, int position) {
+  return mix(mix(seed) + kGoldenRatio * (position + 1));
+}
+
+// Gumbel noise. Large values come from small uniforms, where a float is finest.
+HOST_DEVICE float noise(uint64_t key, int token) {
+  const auto bits = static_cast<uint32_t>(mix(key + kGoldenRatio * (token + 1)) >> 32);
+  const float uniform = fminf((static_cast<float>(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
+  return -logf(-log1pf(-uniform));
+}
+
+// The noise lies between -2.9 and 22.9, so a token this far behind the best one cannot win.
+constexpr float kNoiseSpan = 26;
+
+struct Candidate {
+  float value;
+  int token;
+};
+
+struct Better {
+  HOST_DEVICE Candidate operator()(Candidate a, Candidate b) const {
+    return b.value > a.value || (b.value == a.value && b.token < a.token) ? b : a;
+  }
+};
+
+// Passes over one slot's scores. Every filter keeps the tokens at or above some floor, which is why
+// nothing needs sorting. Tokens that tie at a floor all stay.
+template <class Team>
+struct Scores {
+  const Team& team;
+  const float* score;
+  int vocab;
+
+  // Token 0 if no score is above minus infinity, so the result is a valid id even after NaNs.
+  HOST_DEVICE Candidate best() const {
+    Candidate best{-INFINITY, 0};
+    FOR_EACH_TOKEN(v) best = Better{}(best, {score[v], v});
+    return team.reduce(best, Better{});
+  }
+
+  HOST_DEVICE int count_from(float floor) const {
+    int count = 0;
+    FOR_EACH_TOKEN(v) count += score[v] >= floor;
+    return team.sum(count);
+  }
+
+  HOST_DEVICE double mass_from(float floor, float top, float temperature) const {
+    const float scale = 1 / temperature;
+    double mass = 0;
+    FOR_EACH_TOKEN(v) {
+      const float x = score[v];
+      mass += x >= floor ? expf((x - top) * scale) : 0.0f;
+    }
+    return team.sum(mass);
+  }
+
+  // Standard deviation of the tokens that are not masked.
+  HOST_DEVICE float deviation(float top) const {
+    double count = 0, sum = 0, squares = 0;
+    FOR_EACH_TOKEN(v) {
+      const double x = score[v] - top;
+      if (x > -INFINITY) count += 1, sum += x, squares += x * x;
+    }
+    count = team.sum(count);
+    const double mean = team.sum(sum) / count;
+    return sqrt(fmax(team.sum(squares) / count - mean * mean, 0.0));
+  }
+
+  // Raises `floor` until k tokens are left, by bisection.
+  HOST_DEVICE float top_k_floor(int k, float floor, float top) const {
+    if (count_from(floor) <= k) return floor;
+    float ceiling = nextafterf(top, INFINITY);
+    for (;;) {
+      const float middle = floor / 2 + ceiling / 2;
+      if (!(floor < middle && middle < ceiling)) return floor;
+      const int count = count_from(middle);
+      if (count == k) return middle;
+      (count > k ? floor : ceiling) = middle;
+    }
+  }
+
+  // The Gumbel-max draw among the tokens at or above `floor`.
+  HOST_DEVICE int draw(float floor, Candidate top, float temperature, uint64_t key) const {
+    const float scale = 1 / temperature;
+    Candidate winner{-INFINITY, top.token};
+    FOR_EACH_TOKEN(v) {
+      const float x = score[v];
+      if (x >= floor) winner = Better{}(winner, {(x - top.value) * scale + noise(key, v), v});
+    }
+    return team.reduce(winner, Better{}).token;
+  }
+
+  HOST_DEVICE int choose(const Settings& settings, Candidate top, int position) const {
+    const float temperature = settings.temperature;
+    if (temperature == 0 || !(fabsf(top.value) < INFINITY)) return top.token;
+    float floor = top.value - kNoiseSpan * temperature;
+    if (settings.top_n_sigma > 0) {
+      floor = fmaxf(floor, top.value - settings.top_n_sigma * deviation(top.value));
+    }
+    if (settings.top_k > 0) floor = top_k_floor(settings.top_k, floor, top.value);
+    const bool use_top_p = settings.top_p < 1;
+    const double nucleus = use_top_p ? settings.top_p * mass_from(floor, top.value, temperature) : 0;
+    if (settings.min_p > 0) floor = fmaxf(floor, top.value + temperature * logf(settings.min_p));
+
+    // A winner outside the nucleus rules out all tokens that are no likelier, and the draw repeats
+    // with the same noise. That ends on the winner of the nucleus, mostly in the first round.
+    for (;;) {
+      const int token = draw(floor, top, temperature, noise_key(settings.seed, position));
+      if (!use_top_p || score[token] == top.value) return token;
+      floor = nextafterf(score[token], INFINITY);
+      if (mass_from(floor, top.value, temperature) < nucleus) return token;
+    }
+  }
+};
+
+struct Sample {
+  Batch batch;
+  Step step;
+  const float *logits, *scores;
+  int vocab;
+
+  template <class Team>
+  HOST_DEVICE void operator()(const Team& team, int slot) const {
+    if (step.slot_tokens[slot] < 0) return;
+    const int row = step.entries[slot / batch.width].row;
+    const Settings& settings = batch.settings[row];
+    const int64_t start = int64_t{slot} * vocab;
+    const Scores<Team> raw{team, logits + start, vocab};
+    const Scores<Team> adjusted{team, (settings.penalized ? scores : logits) + start, vocab};
+
+    const Candidate top = raw.best();
+    const double total = raw.mass_from(-INFINITY, top.value, 1);
+    const int token = adjusted.choose(settings, settings.penalized ? adjusted.best() : top,
+                                      batch.length[row] + slot % batch.width);
+    if (team.rank == 0) {
+      step.sampled[slot] = token;
+      step.logprobs[slot] = raw.score[token] - top.value - log(total);
+    }
+  }
+};
+
+}  // namespace tandem

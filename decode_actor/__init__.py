@@ -1,0 +1,1 @@
+"""The decode role: takes hand-offs and generates tokens."""

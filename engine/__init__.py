@@ -1,0 +1,1 @@
+"""What both roles run: the scheduler, the KV pool and the step."""

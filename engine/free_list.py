@@ -1,0 +1,41 @@
+"""The host's copy of the device's free list."""
+
+from collections import deque
+
+from tandem.core.blocks import BlockPool
+
+
+def blocks_per_row(width: int, block_size: int) -> int:
+    """The most that a row takes in two steps: the one in flight and the one being planned."""
+    return -(-2 * width // block_size)
+
+
+class FreeList:
+    """Blocks lent to the device, so that rows can grow without waiting for the host.
+
+    The device takes them in order, so a count tells the host which ones are gone.
+    """
+
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool = pool
+        self.blocks: deque[int] = deque()
+        self._reclaimed = False
+
+    def top_up(self, target: int) -> tuple[int, ...]:
+        count = min(max(target - len(self.blocks), 0), self._pool.available)
+        added = self._pool.allocate(count)
+        self.blocks.extend(added)
+        return tuple(added)
+
+    def take(self, count: int) -> list[int]:
+        return [self.blocks.popleft() for _ in range(count)]
+
+    def reclaim(self) -> None:
+        """Returns all to the pool. No step may be in flight."""
+        self._reclaimed |= bool(self.blocks)
+        self._pool.release(self.take(len(self.blocks)))
+
+    def pop_reclaimed(self) -> bool:
+        """Whether the device has yet to hear of a `reclaim`."""
+        reclaimed, self._reclaimed = self._reclaimed, False
+        return reclaimed

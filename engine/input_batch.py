@@ -1,0 +1,131 @@
+"""Allocating the device's batch, and writing the host's plan into it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tandem.core.plan import Plan, RowStart, RowStatus
+from tandem.core.request import Request
+from tandem.engine.free_list import blocks_per_row
+from tandem.engine.scheduler import BatchLimits
+from tandem.ops.batch import SETTINGS, BoundBatch, InputBatch, StepBuffers
+from tandem.ops.device import Device, HostArray
+from tandem.ops.tensor import Tensor
+
+_LOWEST_TEMPERATURE = 1e-5  # below this, sampling is greedy
+
+
+def allocate_batch(device: Device, limits: BatchLimits) -> BoundBatch:
+    rows, slots, tokens = limits.max_rows, limits.max_rows * limits.width, limits.max_tokens
+
+    def ints(*shape: int) -> Tensor:
+        return device.zeros(shape, "int32")
+
+    batch = InputBatch(
+        settings=device.zeros([rows, SETTINGS.itemsize], "uint8"),
+        tokens=ints(rows, limits.max_length + limits.width),
+        length=ints(rows),
+        computed=ints(rows),
+        num_drafts=ints(rows),
+        status=ints(rows),
+        block_table=ints(rows, limits.blocks_for(limits.max_length)),
+        num_blocks=ints(rows),
+        free_blocks=ints(rows * blocks_per_row(limits.width, limits.block_size) + 1),
+        free_head=ints(1),
+        free_tail=ints(1),
+    )
+    buffers = StepBuffers(
+        entries=ints(rows, 2),
+        offsets=ints(rows + 1),
+        token_ids=ints(tokens),
+        token_rows=ints(tokens),
+        positions=ints(tokens),
+        slot_tokens=ints(slots),
+        sampled=ints(slots),
+        logprobs=device.zeros([slots], "float32"),
+        reports=ints(rows, 3),
+    )
+    return device.kernels.bind(batch, buffers, limits.block_size, limits.width)
+
+
+class BatchWriter:
+    """The only host code that writes to the batch. The writes queue up behind the last step."""
+
+    def __init__(self, device: Device, bound: BoundBatch) -> None:
+        self._device = device
+        self._batch = bound.batch
+        self._entries = bound.buffers.entries
+        self._free_tail = 0
+
+    def apply(self, plan: Plan, padded_entries: int) -> None:
+        for start in plan.starts:
+            self._start(start)
+        if plan.clear_free_list:
+            self._free_tail = 0
+            self._write(self._batch.free_head, 0, [0])
+        if plan.clear_free_list or plan.refill:
+            self._refill(plan.refill)
+        padding = ((-1, 0),) * (padded_entries - len(plan.entries))
+        self._device.write(self._entries, np.array(plan.entries + padding, np.int32))
+
+    def _start(self, start: RowStart) -> None:
+        batch, row = self._batch, start.row
+        self._device.write(batch.settings, _settings(start.request), row * SETTINGS.itemsize)
+        self._write(batch.tokens, row * batch.tokens.shape[1], start.tokens)
+        self._write(batch.block_table, row * batch.block_table.shape[1], start.blocks)
+        self._write(batch.length, row, [len(start.tokens)])
+        self._write(batch.computed, row, [start.computed])
+        self._write(batch.num_drafts, row, [0])
+        self._write(batch.num_blocks, row, [len(start.blocks)])
+        self._write(batch.status, row, [RowStatus.RUNNING])
+
+    def _refill(self, blocks: Sequence[int]) -> None:
+        ring = self._batch.free_blocks
+        room = ring.shape[0] - self._free_tail
+        self._write(ring, self._free_tail, blocks[:room])
+        self._write(ring, 0, blocks[room:])
+        self._free_tail = (self._free_tail + len(blocks)) % ring.shape[0]
+        self._write(self._batch.free_tail, 0, [self._free_tail])
+
+    def _write(self, tensor: Tensor, index: int, values: Sequence[int]) -> None:
+        if values:
+            self._device.write(tensor, np.array(values, np.int32), 4 * index)
+
+
+def _settings(request: Request) -> HostArray:
+    params = request.params
+    settings = np.zeros(1, SETTINGS)
+    row = settings[0]
+    row["seed"] = request.seed
+    row["prompt_length"] = request.prompt_length
+    row["max_length"] = request.max_length
+    row["min_tokens"] = params.min_tokens
+    row["temperature"] = params.temperature if params.temperature >= _LOWEST_TEMPERATURE else 0
+    row["top_k"] = max(params.top_k, 0)
+    row["top_p"] = params.top_p
+    row["min_p"] = params.min_p
+    row["top_n_sigma"] = params.top_n_sigma
+    row["repetition_penalty"] = params.repetition_penalty
+    row["frequency_penalty"] = params.frequency_penalty
+    row["presence_penalty"] = params.presence_penalty
+    row["penalized"] = bool(
+        params.repetition_penalty != 1
+        or params.frequency_penalty
+        or params.presence_penalty
+        or params.logit_bias
+        or params.bad_token_sequences
+        or params.min_tokens
+    )
+    row["num_end_tokens"] = len(request.end_tokens)
+    row["end_tokens"][: len(request.end_tokens)] = request.end_tokens
+    row["num_biases"] = len(params.logit_bias)
+    row["bias_tokens"][: len(params.logit_bias)] = list(params.logit_bias)
+    row["bias_values"][: len(params.logit_bias)] = list(params.logit_bias.values())
+    for field, phrases in (
+        ("stop_sequences", params.stop_token_sequences),
+        ("bad_words", params.bad_token_sequences),
+    ):
+        data = [number for phrase in phrases for number in (len(phrase), *phrase)]
+        row[field]["size"] = len(data)
+        row[field]["data"][: len(data)] = data
+    return settings

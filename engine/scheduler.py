@@ -1,0 +1,286 @@
+"""Decides what runs in each step and who holds which block. Plain logic: no tensors, no clock."""
+
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from tandem.core.blocks import BlockCounts, BlockPool, block_hash
+from tandem.core.messages import Counters, Tokens
+from tandem.core.plan import Plan, RowStart, RowStatus, StepOutput
+from tandem.core.request import FinishReason, Request
+from tandem.engine.free_list import FreeList, blocks_per_row
+from tandem.engine.sequence import Phase, Sequence
+
+_FINISH_REASONS: dict[int, FinishReason] = {
+    RowStatus.STOPPED: "stop",
+    RowStatus.AT_LENGTH: "length",
+}
+
+
+@dataclass(frozen=True)
+class BatchLimits:
+    max_rows: int
+    max_length: int  # of one request
+    token_budget: int  # of one step; decoding rows all run even if they exceed it
+    block_size: int
+    width: int = 1  # k + 1
+
+    @property
+    def max_tokens(self) -> int:
+        return max(self.token_budget, self.max_rows * self.width)
+
+    def blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size)
+
+
+class Scheduler:
+    """A request goes through add, admit and start; then `plan` and `complete` go round.
+
+    Up to two steps may be planned and not yet complete. Each pins its sequences, and a sequence
+    that ends or is preempted keeps its row and blocks until nothing pins it.
+    """
+
+    def __init__(self, limits: BatchLimits, num_blocks: int, admission_ratio: float) -> None:
+        self.limits = limits
+        self.admission_ratio = admission_ratio  # new prompts may fill the pool up to this share
+        self.pool = BlockPool(num_blocks)
+        self.free_list = FreeList(self.pool)
+        self.counters = Counters()
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.running: dict[Sequence, None] = {}  # in the order that they started
+        self._free_rows = list(reversed(range(limits.max_rows)))
+        self._leaving: set[Sequence] = set()  # no longer running, but pinned
+        self._in_flight: deque[tuple[Plan, list[Sequence]]] = deque()
+        self._starts: dict[Sequence, RowStart] = {}
+        self._unplanned = 0  # summed over the running sequences
+        self._any_paused = False
+
+    @property
+    def admitted(self) -> int:
+        return self.limits.max_rows - len(self._free_rows)
+
+    def block_counts(self) -> BlockCounts:
+        counts, lent = self.pool.counts(), len(self.free_list.blocks)
+        return replace(counts, free=counts.free + lent, used=counts.used - lent)
+
+    # A sequence's way in and out.
+
+    def add(self, request: Request, prefill_only: bool = False) -> Sequence:
+        sequence = Sequence(request, list(request.tokens), prefill_only)
+        self.waiting[sequence] = None
+        return sequence
+
+    def admit(self) -> Iterator[Sequence]:
+        """Reserves a row and blocks for each waiting sequence in turn, while there is room.
+
+        It stops at a step's worth of prompts, so that the later ones can find the blocks of the
+        earlier ones in the cache.
+        """
+        while self.waiting and self._free_rows and not self._any_paused:
+            sequence = next(iter(self.waiting))
+            backlog = self._unplanned >= self.limits.token_budget
+            if backlog or sequence.pins or not self._reserve(sequence):
+                return
+            del self.waiting[sequence]
+            yield sequence
+
+    def start(self, sequence: Sequence) -> None:
+        """Lets a reserved sequence run, from its first token that is not computed."""
+        assert sequence.phase is Phase.RESERVED and sequence.row is not None
+        uncomputed = len(sequence.tokens) - sequence.computed
+        sequence.unplanned = uncomputed if uncomputed > 1 or sequence.prefill_only else 0
+        sequence.phase = Phase.RUNNING
+        self._unplanned += sequence.unplanned
+        self.running[sequence] = None
+        self._starts[sequence] = RowStart(
+            sequence.row,
+            sequence.request,
+            tuple(sequence.tokens),
+            sequence.computed,
+            tuple(sequence.blocks),
+        )
+
+    def end(self, sequence: Sequence) -> None:
+        """In any phase."""
+        self.waiting.pop(sequence, None)
+        self._leave(sequence, Phase.DONE)
+
+    def pin(self, sequence: Sequence) -> None:
+        sequence.pins += 1
+
+    def unpin(self, sequence: Sequence) -> None:
+        sequence.pins -= 1
+        if sequence in self._leaving:
+            self._release(sequence)
+
+    def advance(self, sequence: Sequence, computed: int) -> None:
+        """Notes that more tokens are in the blocks, and offers the full ones to later prompts."""
+        size = self.limits.block_size
+        for index in range(sequence.computed // size, computed // size):
+            self.pool.publish(sequence.blocks[index], self._hash(sequence, index))
+        sequence.computed = computed
+
+    # Steps.
+
+    def plan(self) -> Plan | None:
+        """The next step, or None if nothing can run now."""
+        if self._is_starved():
+            if len(self.running) == 1:
+                return None  # the other blocks are reserved for hand-offs, which will end
+            self._preempt(min(self.running, key=lambda sequence: sequence.computed))
+        limits = self.limits
+        sequences = [s for s in self.running if not s.unplanned and self._wants_token(s)]
+        counts = [limits.width] * len(sequences)
+        decodes = sampled = len(sequences)
+        budget = limits.token_budget - sum(counts)
+        for sequence in self.running if self._unplanned else ():
+            if sequence.unplanned and budget > 0:
+                count = min(sequence.unplanned, budget)
+                budget -= count
+                sequence.unplanned -= count
+                self._unplanned -= count
+                sampled += sequence.unplanned == 0
+                sequences.append(sequence)
+                counts.append(count)
+        if not sequences:
+            return None
+
+        growing = sum(not sequence.prefill_only for sequence in self.running)
+        plan = Plan(
+            starts=tuple(self._starts.values()),
+            clear_free_list=self.free_list.pop_reclaimed(),
+            refill=self.free_list.top_up(growing * blocks_per_row(limits.width, limits.block_size)),
+            entries=tuple(zip(map(_row, sequences), counts, strict=True)),
+            decodes=decodes,
+            sampled=sampled,
+        )
+        self._starts.clear()
+        for sequence in sequences:
+            sequence.pins += 1
+        self._in_flight.append((plan, sequences))
+        return plan
+
+    def complete(self, output: StepOutput) -> list[tuple[Sequence, Tokens]]:
+        """Takes in the oldest step in flight, and returns the tokens that it made."""
+        plan, sequences = self._in_flight[0]
+        made = []
+        for index, sequence in enumerate(sequences):
+            accepted, status, blocks_taken = output.reports[index]
+            if blocks_taken:
+                sequence.blocks += self.free_list.take(blocks_taken)
+            sequence.paused = status == RowStatus.PAUSED
+            if index >= plan.decodes:
+                self.counters.prefill_tokens += plan.entries[index][1]
+            if sequence.phase is Phase.DONE:
+                pass
+            elif accepted:
+                ids, logprobs = output.tokens[index][:accepted], output.logprobs[index][:accepted]
+                made.append((sequence, self._append(sequence, ids, logprobs, status)))
+            elif index >= plan.sampled:
+                self.advance(sequence, sequence.computed + plan.entries[index][1])
+            self.unpin(sequence)
+        self._in_flight.popleft()
+        self._any_paused = any(sequence.paused for sequence in self.running)
+        self._reclaim_if_idle()
+        return made
+
+    def _append(
+        self, sequence: Sequence, ids: list[int], logprobs: list[float], status: int
+    ) -> Tokens:
+        request = sequence.request
+        index = len(sequence.tokens) - request.prompt_length
+        sequence.tokens += ids
+        self.advance(sequence, len(sequence.tokens) - 1)
+        finish_reason = _FINISH_REASONS.get(status)
+        if finish_reason or sequence.prefill_only:
+            self.end(sequence)
+        return Tokens(request.id, index, ids, logprobs, finish_reason)
+
+    @staticmethod
+    def _wants_token(sequence: Sequence) -> bool:
+        """False if the steps in flight are expected to finish it."""
+        expected = len(sequence.tokens) + sequence.pins
+        return not sequence.prefill_only and expected < sequence.request.max_length
+
+    # Blocks.
+
+    def _reserve(self, sequence: Sequence) -> bool:
+        limits, length = self.limits, len(sequence.tokens)
+        # The last token must run to give logits, and a shared block must not be written.
+        full_blocks = range((length - 1) // limits.block_size)
+        hits = self.pool.match(self._hash(sequence, index) for index in full_blocks)
+        # Enough for the step after the prompt as well, which then never starts paused.
+        positions = min(length + limits.width, sequence.request.max_length - 1)
+        fresh = limits.blocks_for(positions) - len(hits)
+        taken = fresh + sum(self.pool.holders(block) == 0 for block in hits)
+        over = self.block_counts().used + taken > self.admission_ratio * self.pool.total
+        if taken > self.pool.available or (over and self.admitted):
+            return False
+
+        self.pool.hold(hits)
+        sequence.blocks = hits + self.pool.allocate(fresh)
+        sequence.computed = len(hits) * limits.block_size
+        sequence.row = self._free_rows.pop()
+        sequence.phase = Phase.RESERVED
+        if not sequence.preempted:
+            self.counters.prefix_cache_queries += length
+            self.counters.prefix_cache_hits += sequence.computed
+        return True
+
+    def _hash(self, sequence: Sequence, index: int) -> bytes:
+        hashes, size = sequence.hashes, self.limits.block_size
+        while len(hashes) <= index:
+            tokens = sequence.tokens[len(hashes) * size : (len(hashes) + 1) * size]
+            hashes.append(block_hash(hashes[-1] if hashes else b"", tokens))
+        return hashes[index]
+
+    def _is_starved(self) -> bool:
+        """Whether a row is paused, and no block is on its way to the device."""
+        return (
+            self._any_paused
+            and self.pool.available == 0
+            and not self._leaving
+            and not any(plan.refill for plan, _ in self._in_flight)
+        )
+
+    def _preempt(self, sequence: Sequence) -> None:
+        """The victim has the least work done, so the oldest request always finishes."""
+        self.counters.preemptions += 1
+        sequence.preempted = True
+        self._leave(sequence, Phase.WAITING)
+        # It resumes before anything new, and after the earlier victims.
+        earlier = list(takewhile(lambda other: other.preempted, self.waiting))
+        self.waiting[sequence] = None
+        for victim in reversed([*earlier, sequence]):
+            self.waiting.move_to_end(victim, last=False)
+
+    def _leave(self, sequence: Sequence, phase: Phase) -> None:
+        sequence.phase = phase
+        self.running.pop(sequence, None)
+        self._starts.pop(sequence, None)
+        self._unplanned -= sequence.unplanned
+        sequence.unplanned = 0
+        if sequence.paused:
+            self._any_paused = any(other.paused for other in self.running)
+        if sequence.row is not None:
+            self._leaving.add(sequence)
+            self._release(sequence)
+        self._reclaim_if_idle()
+
+    def _release(self, sequence: Sequence) -> None:
+        if sequence.pins:
+            return
+        self._leaving.remove(sequence)
+        self.pool.release(sequence.blocks)
+        self._free_rows.append(_row(sequence))
+        sequence.row, sequence.blocks, sequence.computed, sequence.paused = None, [], 0, False
+
+    def _reclaim_if_idle(self) -> None:
+        if not self.running and not self._in_flight:
+            self.free_list.reclaim()
+
+
+def _row(sequence: Sequence) -> int:
+    assert sequence.row is not None
+    return sequence.row

@@ -1,0 +1,139 @@
+"""From a config to an engine, in two halves.
+
+`prepare` finds every fault that it can without a tensor library, so that a command line fails
+before any cluster starts. `load_engine` then runs wherever the model is to live.
+"""
+
+import hashlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from tandem.core.config import EngineConfig
+from tandem.core.errors import TandemError
+from tandem.core.fingerprint import Fingerprint
+from tandem.core.hub import fetch_weights, find_folder
+from tandem.engine.engine import Engine
+from tandem.engine.kv_pool import KVLayout, KVPool
+from tandem.engine.runner import Runner
+from tandem.engine.scheduler import BatchLimits, Scheduler
+from tandem.models.architecture import Architecture
+from tandem.models.checkpoint import Checkpoint, DummyWeights, WeightSource
+from tandem.models.registry import read_architecture
+from tandem.models.rope import RopeConfig
+from tandem.ops.backend import Backend
+from tandem.ops.device import Device
+from tandem.text.prompter import Prompter
+
+_MIB = 1 << 20
+_GPU_UNMEASURED = 1024 * _MIB  # the CUDA context, made before we measure, and the graphs, after
+_CPU_POOL = 512 * _MIB  # other programs need memory too, and a CPU runs few requests at once
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A config with its defaults settled and its model found."""
+
+    config: EngineConfig
+    backend: Backend
+    folder: Path
+    architecture: Architecture
+    weights: WeightSource
+    limits: BatchLimits
+
+    def prompter(self) -> Prompter:
+        return Prompter(self.folder, self.architecture.config.vocab_size, self.limits.max_length)
+
+
+def prepare(config: EngineConfig) -> Blueprint:
+    backend = Backend.choose(config.device, config.tensor_library)
+    folder = find_folder(config.model)
+    architecture = read_architecture(folder)
+    architecture.check(backend.device)
+    on_gpu = backend.device == "cuda"
+    limits = BatchLimits(
+        max_rows=config.max_num_seqs or (256 if on_gpu else 64),
+        max_length=_max_length(config, architecture),
+        token_budget=config.max_num_batched_tokens or (8192 if on_gpu else 256),
+        block_size=config.block_size,
+    )
+    weights: WeightSource = DummyWeights(architecture.weight_shapes())
+    if config.load_format != "dummy":
+        folder = fetch_weights(config.model, folder)
+        weights = Checkpoint(folder, architecture.weight_shapes())
+    backend.build()
+    return Blueprint(config, backend, folder, architecture, weights, limits)
+
+
+def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
+    """`sharers` is the number of engines, this one included, on the same card or cores."""
+    config, limits, model = blueprint.config, blueprint.limits, blueprint.architecture.config
+    device = blueprint.backend.open(config.num_threads or _default_threads(sharers))
+    layout = KVLayout(
+        model.num_hidden_layers,
+        model.kv_heads,
+        limits.block_size,
+        model.head_size,
+        device.activations,
+    )
+    with device.exclusive():
+        free_before, _ = device.memory()
+        runner = Runner(device, blueprint.architecture, blueprint.weights, limits)
+        if device.asynchronous:  # the CPU's kernels take no memory of their own
+            runner.warm_up(KVPool(device, layout, 1))
+        pool = KVPool(device, layout, _pool_blocks(blueprint, device, layout, free_before, sharers))
+        if device.asynchronous:
+            runner.record_graphs(pool)
+    fingerprint = Fingerprint(
+        block_size=layout.block_size,
+        kv_dtype=layout.dtype,
+        kv_shape=f"{layout.layers}x{layout.heads}x{layout.head_dim}",
+        model_config=hashlib.sha256(repr(blueprint.architecture).encode()).hexdigest()[:16],
+        weights=blueprint.weights.digest(device.library),
+        kernels=device.build_key,
+    )
+    scheduler = Scheduler(limits, pool.num_blocks, config.kv_cache_ratio)
+    return Engine(scheduler, runner, pool, fingerprint, overlap=device.asynchronous)
+
+
+def _max_length(config: EngineConfig, architecture: Architecture) -> int:
+    model = architecture.config
+    limit = RopeConfig.of(model).max_length(model.max_position_embeddings)
+    if config.max_model_len and config.max_model_len > limit:
+        raise TandemError(
+            f"--max-model-len is {config.max_model_len:,} but the model has {limit:,} positions"
+        )
+    return config.max_model_len or limit
+
+
+def _default_threads(sharers: int) -> int:
+    """A fair share, but two at least: one actor is often idle while the other works."""
+    cores = len(os.sched_getaffinity(0))
+    return min(max(cores // sharers, 2), cores, 32)
+
+
+def _pool_blocks(
+    blueprint: Blueprint, device: Device, layout: KVLayout, free_before: int, sharers: int
+) -> int:
+    config, limits = blueprint.config, blueprint.limits
+    free, total = device.memory()
+    if config.num_blocks:
+        if (size := config.num_blocks * layout.block_bytes) > free:
+            raise TandemError(
+                f"--num-blocks {config.num_blocks} takes {size // _MIB:,} MiB "
+                f"but {free // _MIB:,} MiB are free"
+            )
+        return config.num_blocks
+
+    one_request = limits.blocks_for(limits.max_length) * layout.block_bytes
+    if device.name == "cuda":
+        share = int(total * config.gpu_memory_utilization / sharers)
+        room = min(share - (free_before - free), free) - _GPU_UNMEASURED
+    else:
+        room = min(free // 2 // sharers, max(_CPU_POOL, one_request))
+    if room < layout.block_bytes:
+        raise TandemError(
+            f"no memory is left for KV blocks beside the model ({(free_before - free) // _MIB:,} "
+            "MiB an actor); use fewer actors or raise --gpu-memory-utilization"
+        )
+    return room // layout.block_bytes

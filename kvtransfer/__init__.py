@@ -1,0 +1,1 @@
+"""Moving a request and its KV blocks from one actor to another."""

@@ -1,0 +1,55 @@
+"""Blocks straight from a peer's GPU memory, on the same host."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from tandem.core.messages import Endpoint
+from tandem.engine.kv_pool import KVPool
+from tandem.ops import cuda
+from tandem.ops.device import Memory
+from tandem.ops.tensor import Tensor
+
+logger = logging.getLogger(__name__)
+
+
+class CudaIpc:
+    name = "cuda_ipc"
+
+    def __init__(self, pool: KVPool) -> None:
+        self._pool = pool
+        self._host = Path("/proc/sys/kernel/random/boot_id").read_text()
+        self._peers: dict[str, tuple[Memory, Tensor] | None] = {}  # None: out of reach
+        self.address: bytes = msgpack.packb([self._host, cuda.card(), cuda.share(pool.memory)])
+
+    def connect(self, peer: Endpoint) -> bool:
+        if peer.id not in self._peers:
+            self._peers[peer.id] = self._open(peer)
+        return self._peers[peer.id] is not None
+
+    def disconnect(self, peer: str) -> None:
+        """Closes the handle. Until then, a dead peer's pool stays allocated."""
+        self._peers.pop(peer, None)
+
+    def export(self, blocks: Sequence[int]) -> object:
+        return tuple(blocks)
+
+    def pull(self, peer: str, ticket: Any, blocks: Sequence[int]) -> None:
+        opened = self._peers.get(peer)
+        if opened is None:
+            raise RuntimeError(f"the pool of {peer} is not open")
+        self._pool.copy_from(opened[1], ticket, blocks)
+
+    def _open(self, peer: Endpoint) -> tuple[Memory, Tensor] | None:
+        host, card, handle = msgpack.unpackb(peer.addresses[self.name])
+        if host != self._host:
+            return None
+        try:
+            memory = cuda.open_shared(handle)
+        except RuntimeError as error:
+            logger.warning("no IPC from card %s to %s on %s: %s", cuda.card(), peer.id, card, error)
+            return None
+        return memory, self._pool.view(memory, peer.num_blocks)

@@ -1,0 +1,48 @@
+"""Keeps offered blocks unchanged for a reader, but not for ever."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tandem.core.blocks import BlockPool
+
+LEASE_SECONDS = 30.0
+
+
+@dataclass(frozen=True)
+class Lease:
+    request_id: str
+    reader: str
+    blocks: tuple[int, ...]
+    deadline: float
+
+
+class Leases:
+    """Only this side's clock counts. A reader learns whether it was in time from `settle`."""
+
+    def __init__(self, pool: BlockPool, clock: Callable[[], float]) -> None:
+        self._pool = pool
+        self._clock = clock
+        self._ids = itertools.count()
+        self.open: dict[int, Lease] = {}
+
+    def grant(self, request_id: str, reader: str, blocks: Sequence[int]) -> int:
+        self._pool.hold(blocks)
+        lease = next(self._ids)
+        self.open[lease] = Lease(request_id, reader, tuple(blocks), self._clock() + LEASE_SECONDS)
+        return lease
+
+    def settle(self, lease: int) -> bool:
+        """Ends a lease, and says whether it held until now."""
+        if lease not in self.open:
+            return False
+        self._pool.release(self.open.pop(lease).blocks)
+        return True
+
+    def revoke(self, which: Callable[[Lease], bool]) -> None:
+        for lease in [number for number, lease in self.open.items() if which(lease)]:
+            self.settle(lease)
+
+    def expire(self) -> None:
+        now = self._clock()
+        self.revoke(lambda lease: lease.deadline <= now)

@@ -1,0 +1,67 @@
+"""Ways of getting blocks from a peer's pool into one's own. Nobody writes to a peer's pool."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from tandem.core.messages import Endpoint
+from tandem.engine.kv_pool import KVPool
+
+
+class Transport(Protocol):
+    name: str
+    address: bytes  # what a peer's `connect` needs
+
+    def connect(self, peer: Endpoint) -> bool:
+        """Whether this transport can pull from the peer. Cheap after the first call."""
+
+    def disconnect(self, peer: str) -> None: ...
+
+    def export(self, blocks: Sequence[int]) -> object:
+        """A ticket for some of our own blocks."""
+
+    def pull(self, peer: str, ticket: Any, blocks: Sequence[int]) -> None:
+        """Fills our `blocks` from a peer's ticket, and returns when they are written."""
+
+
+@dataclass(frozen=True)
+class Transfers:
+    """An actor's transports, the best first, and the thread on which they copy."""
+
+    transports: Sequence[Transport]
+    in_background: Callable[[Callable[[], None]], object]  # runs jobs one by one, in order
+
+    def addresses(self) -> dict[str, bytes]:
+        return {transport.name: transport.address for transport in self.transports}
+
+    def named(self, name: str) -> Transport:
+        return next(transport for transport in self.transports if transport.name == name)
+
+    def reaching(self, peer: Endpoint) -> Transport | None:
+        return next(
+            (t for t in self.transports if t.name in peer.addresses and t.connect(peer)), None
+        )
+
+
+class ObjectStore:
+    """Through host memory and a store that every actor can reach."""
+
+    name = "object_store"
+    address = b""
+
+    def __init__(self, pool: KVPool, put: Callable[[Any], Any], get: Callable[[Any], Any]) -> None:
+        self._pool = pool
+        self._put = put
+        self._get = get
+
+    def connect(self, peer: Endpoint) -> bool:
+        return True
+
+    def disconnect(self, peer: str) -> None:
+        pass
+
+    def export(self, blocks: Sequence[int]) -> object:
+        return self._put(self._pool.read(blocks))
+
+    def pull(self, peer: str, ticket: Any, blocks: Sequence[int]) -> None:
+        self._pool.write(blocks, self._get(ticket))

@@ -1,0 +1,1 @@
+"""One file per architecture, the layers that they share, and checkpoint loading."""

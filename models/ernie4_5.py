@@ -1,0 +1,23 @@
+"""Dense ERNIE-4.5: Llama that rotates neighbouring pairs, with one switch for all biases."""
+
+from typing import Any
+
+from pydantic import PositiveFloat, PositiveInt
+
+from tandem.core.model_config import ModelConfig
+from tandem.models.architecture import Architecture
+
+
+class ErnieConfig(ModelConfig):
+    head_dim: PositiveInt = 128
+    max_position_embeddings: PositiveInt = 131072
+    rms_norm_eps: PositiveFloat = 1e-5
+    rope_theta: PositiveFloat = 500000.0
+    tie_word_embeddings: bool = True
+    use_bias: bool = False
+
+
+def describe(settings: dict[str, Any]) -> Architecture:
+    config = ErnieConfig.parse(settings, "config.json")
+    bias = config.use_bias
+    return Architecture(config, qkv_bias=bias, output_bias=bias, mlp_bias=bias, interleaved=True)

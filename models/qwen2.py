@@ -1,0 +1,16 @@
+"""Qwen2 and Qwen2.5: Llama with a bias on queries, keys and values."""
+
+from typing import Any
+
+from pydantic import PositiveInt
+
+from tandem.core.model_config import ModelConfig
+from tandem.models.architecture import Architecture
+
+
+class Qwen2Config(ModelConfig):
+    max_position_embeddings: PositiveInt = 32768
+
+
+def describe(settings: dict[str, Any]) -> Architecture:
+    return Architecture(Qwen2Config.parse(settings, "config.json"), qkv_bias=True)

@@ -1,0 +1,26 @@
+"""Which file serves which model."""
+
+from pathlib import Path
+
+from tandem.core.errors import TandemError, brief
+from tandem.core.files import read_json
+from tandem.models import ernie4_5, llama, qwen2, qwen3
+from tandem.models.architecture import Architecture
+
+_FAMILIES = {
+    "llama": llama.describe,
+    "qwen2": qwen2.describe,
+    "qwen3": qwen3.describe,
+    "ernie4_5": ernie4_5.describe,
+}
+
+
+def read_architecture(folder: Path) -> Architecture:
+    path = folder / "config.json"
+    settings = read_json(path)
+    family = settings.get("model_type")
+    if not isinstance(family, str) or family not in _FAMILIES:
+        raise TandemError(
+            f"{path}: model_type {brief(family)} is not supported; these are: {', '.join(_FAMILIES)}"
+        )
+    return _FAMILIES[family](settings)

@@ -1,0 +1,85 @@
+"""The device's buffers for a batch. csrc/batch.h is the kernels' view of the same."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tandem.core.sampling import MAX_BIASES, MAX_END_TOKENS, MAX_PHRASE_TOKENS
+from tandem.ops.tensor import Tensor
+
+_PHRASES = np.dtype([("size", "i4"), ("data", "i4", MAX_PHRASE_TOKENS)])
+SETTINGS = np.dtype(
+    [
+        ("seed", "u8"),
+        ("prompt_length", "i4"),
+        ("max_length", "i4"),
+        ("min_tokens", "i4"),
+        ("top_k", "i4"),
+        ("temperature", "f4"),
+        ("top_p", "f4"),
+        ("min_p", "f4"),
+        ("top_n_sigma", "f4"),
+        ("repetition_penalty", "f4"),
+        ("frequency_penalty", "f4"),
+        ("presence_penalty", "f4"),
+        ("penalized", "i4"),
+        ("num_end_tokens", "i4"),
+        ("num_biases", "i4"),
+        ("end_tokens", "i4", MAX_END_TOKENS),
+        ("bias_tokens", "i4", MAX_BIASES),
+        ("bias_values", "f4", MAX_BIASES),
+        ("stop_sequences", _PHRASES),
+        ("bad_words", _PHRASES),
+    ],
+    align=True,
+)
+
+
+@dataclass(frozen=True)
+class InputBatch:
+    """One row per request. The host writes a row when it starts; from then on the device owns it."""
+
+    settings: Tensor  # [rows, SETTINGS.itemsize] uint8
+    tokens: Tensor  # [rows, max_length] int32: the prompt, the output, then the drafts
+    length: Tensor  # [rows] int32, tokens in the prompt and the output
+    computed: Tensor  # [rows] int32, tokens whose keys and values are in the cache
+    num_drafts: Tensor  # [rows] int32, at most k
+    status: Tensor  # [rows] int32, a RowStatus
+    block_table: Tensor  # [rows, max_blocks] int32, valid up to num_blocks
+    num_blocks: Tensor  # [rows] int32
+    free_blocks: Tensor  # [capacity] int32, a ring
+    free_head: Tensor  # [1] int32, where the device takes from it
+    free_tail: Tensor  # [1] int32, where the host adds to it
+
+
+@dataclass(frozen=True)
+class StepBuffers:
+    """Overwritten by every step. Entry e has the k + 1 slots from e * (k + 1)."""
+
+    entries: Tensor  # [rows, 2] int32: the row or -1, and the most tokens that it may run
+    offsets: Tensor  # [rows + 1] int32, where each entry's packed tokens start
+    token_ids: Tensor  # [tokens] int32
+    token_rows: Tensor  # [tokens] int32, -1 past the last packed token
+    positions: Tensor  # [tokens] int32
+    slot_tokens: Tensor  # [slots] int32: the packed token whose logits a slot samples, or -1
+    sampled: Tensor  # [slots] int32
+    logprobs: Tensor  # [slots] float32
+    reports: Tensor  # [rows, 3] int32: accepted tokens, RowStatus, blocks taken
+
+
+@dataclass(frozen=True)
+class BoundBatch:
+    batch: InputBatch
+    buffers: StepBuffers
+    width: int  # k + 1
+    addresses: bytes  # of all the buffers above, in the form that kernels take
+
+
+@dataclass(frozen=True)
+class StepShape:
+    """The sizes that a step is launched with. Upper bounds: the device may run fewer tokens."""
+
+    entries: int
+    decodes: int
+    sampled: int
+    tokens: int

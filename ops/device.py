@@ -1,0 +1,129 @@
+"""Memory and execution on a back end, and the CPU's version of it."""
+
+import ctypes
+import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from tandem.core.config import DeviceName
+from tandem.ops.build import Target, build
+from tandem.ops.kernels import Kernels
+from tandem.ops.libraries import Array, Library
+from tandem.ops.tensor import DType, Tensor, from_dlpack, load_module, size_in_bytes
+
+HostArray = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Raw memory, which lives as long as this object."""
+
+    address: int
+    owner: object = None
+
+
+class Device(ABC):
+    """Work runs in the order in which a thread asks for it, but maybe after the call returns."""
+
+    name: DeviceName
+    activations: DType  # and the KV cache
+    asynchronous: bool
+
+    def __init__(self, library: Library, target: Target, workspace_bytes: int) -> None:
+        self.library = library
+        self.build_key = target.key()
+        self._module = load_module(str(build(target)))
+        self.kernels = Kernels(self._module, self.zeros([workspace_bytes], "uint8"))
+
+    def wrap(self, array: Array) -> Tensor:
+        self.library.settle()  # the library has its own stream
+        return from_dlpack(array)
+
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        return self.wrap(self.library.zeros(shape, dtype))
+
+    def write(self, tensor: Tensor, values: HostArray, offset: int = 0) -> None:
+        """Copies the bytes of `values` to a tensor, `offset` bytes into it."""
+        if not 0 <= offset <= size_in_bytes(tensor) - values.nbytes:
+            raise ValueError(f"{values.nbytes} bytes at {offset} do not fit into {tensor.shape}")
+        self._upload(tensor.data_ptr() + offset, np.ascontiguousarray(values))
+
+    @abstractmethod
+    def _upload(self, address: int, values: HostArray) -> None: ...
+
+    @abstractmethod
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[HostArray]]:
+        """Snapshots the tensors' bytes after the work so far. The result waits for them."""
+
+    @abstractmethod
+    def matrix(self, array: Array) -> Tensor:
+        """A bfloat16 weight of [outputs, inputs], laid out for `matmul` and `embed`."""
+
+    @abstractmethod
+    def allocate(self, size: int) -> Memory:
+        """Uninitialized bytes, outside the library's allocator."""
+
+    @abstractmethod
+    def staging(self, size: int) -> HostArray:
+        """Bytes on the host that kernels can reach."""
+
+    @abstractmethod
+    def memory(self) -> tuple[int, int]:
+        """Free and total bytes."""
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """A faster way to repeat `work`, which must do nothing but launch kernels."""
+        return work
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Waits for the calling thread's work."""
+
+    def exclusive(self) -> AbstractContextManager[object]:
+        """Keeps other engines from allocating while this one measures what it uses."""
+        return nullcontext()
+
+
+def host_bytes(address: int, size: int) -> HostArray:
+    return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (size,))
+
+
+class CpuDevice(Device):
+    name = "cpu"
+    activations = "float32"
+    asynchronous = False
+
+    def __init__(self, library: Library, threads: int) -> None:
+        super().__init__(library, Target.cpu(), workspace_bytes=1)
+        self._module.set_threads(threads)
+
+    def _upload(self, address: int, values: HostArray) -> None:
+        ctypes.memmove(address, values.ctypes.data, values.nbytes)
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[HostArray]]:
+        copies = [host_bytes(t.data_ptr(), size_in_bytes(t)).copy() for t in tensors]
+        return lambda: copies
+
+    def matrix(self, array: Array) -> Tensor:
+        rows, columns = array.shape
+        arranged = self.zeros([self._module.padded_rows(rows), columns], "bfloat16")
+        self._module.arrange(self.wrap(array), arranged)
+        return arranged
+
+    def allocate(self, size: int) -> Memory:
+        # Pages cost nothing until they are written.
+        pages = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
+        return Memory(pages.ctypes.data, pages)
+
+    def staging(self, size: int) -> HostArray:
+        return np.empty(size, np.uint8)
+
+    def memory(self) -> tuple[int, int]:
+        state = psutil.virtual_memory()
+        return state.available, state.total

@@ -1,0 +1,131 @@
+"""The ops of csrc/, the same on both back ends. Callers own the outputs.
+
+Buffers are sized for the largest step, and `tokens` says how many of their rows to use.
+Activations are float32 on the CPU and bfloat16 on a GPU; weights are bfloat16.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tandem.ops.batch import BoundBatch, InputBatch, StepBuffers, StepShape
+from tandem.ops.tensor import Module, Tensor, from_dlpack
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """What `rope_cache` does to one layer's query and key heads."""
+
+    frequencies: Tensor  # [head_dim / 2] float32, radians per position
+    scale: float
+    interleaved: bool  # pairs are (2i, 2i + 1), not (i, i + head_dim / 2)
+    q_norm: Tensor | None = None  # [head_dim], an RMSNorm before the rotation
+    k_norm: Tensor | None = None
+    eps: float = 1e-6
+
+
+class Kernels:
+    def __init__(self, module: Module, workspace: Tensor) -> None:
+        self._c = module
+        self._workspace = workspace  # [bytes] uint8
+
+    # Bookkeeping and sampling: csrc/bookkeeping.h and csrc/sampling.h.
+
+    def bind(
+        self, batch: InputBatch, buffers: StepBuffers, block_size: int, width: int
+    ) -> BoundBatch:
+        addresses = self._c.bind(vars(batch) | vars(buffers), block_size, width)
+        return BoundBatch(batch, buffers, width, bytes(addresses))
+
+    def pack(self, bound: BoundBatch, entries: int, tokens: int) -> None:
+        """Lays the entries' input tokens end to end, with their rows and positions."""
+        self._c.pack(bound.addresses, entries, tokens)
+
+    def penalize(self, bound: BoundBatch, logits: Tensor, scores: Tensor, entries: int) -> None:
+        """Writes `scores` for the rows with penalties, biases or masks. [slots, vocab] float32."""
+        self._c.penalize(bound.addresses, logits, scores, entries)
+
+    def sample(self, bound: BoundBatch, logits: Tensor, scores: Tensor, entries: int) -> None:
+        """Draws a token for each slot, and gives its logprob under the unadjusted logits."""
+        self._c.sample(bound.addresses, logits, scores, entries)
+
+    def verify(self, bound: BoundBatch, entries: int) -> None:
+        """Counts the samples that stand: up to the first that differs from its draft."""
+        self._c.verify(bound.addresses, entries)
+
+    def stop(self, bound: BoundBatch, entries: int) -> None:
+        """Finishes rows at an end token, a stop sequence or their length, and cuts there."""
+        self._c.stop(bound.addresses, entries)
+
+    def update(self, bound: BoundBatch, entries: int) -> None:
+        """Appends the accepted tokens and advances the lengths."""
+        self._c.update(bound.addresses, entries)
+
+    def step(self, bound: BoundBatch, entries: int) -> None:
+        """Gives each live row the blocks for its next step, or pauses it, and reports."""
+        self._c.step(bound.addresses, entries)
+
+    # The model.
+
+    def embed(self, ids: Tensor, table: Tensor, out: Tensor, tokens: int) -> None:
+        """`table` comes from Device.matrix."""
+        self._c.embed(ids, table, out, tokens)
+
+    def gather(self, indices: Tensor, x: Tensor, out: Tensor, count: int) -> None:
+        """out[i] = x[indices[i]], except where the index is negative."""
+        self._c.gather(indices, x, out, count)
+
+    def rms_norm(
+        self,
+        residual: Tensor,
+        delta: Tensor | None,
+        weight: Tensor,
+        eps: float,
+        out: Tensor,
+        tokens: int,
+    ) -> None:
+        """residual += delta; out = norm(residual) * weight."""
+        self._c.rms_norm(residual, delta, weight, eps, out, tokens)
+
+    def matmul(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tokens: int
+    ) -> None:
+        """out = x @ weight.T + bias. `weight` comes from Device.matrix; `out` may be float32."""
+        self._c.matmul(x, weight, bias, out, tokens, self._workspace)
+
+    def swiglu(self, gate_up: Tensor, out: Tensor, tokens: int) -> None:
+        """out = silu(first half) * second half."""
+        self._c.swiglu(gate_up, out, tokens)
+
+    def rope_cache(
+        self, bound: BoundBatch, qkv: Tensor, how: Rotation, pool: Tensor, layer: int, tokens: int
+    ) -> None:
+        """Rotates the queries in place, and writes the rotated keys and the values to the pool."""
+        rotation = (how.frequencies, how.scale, how.interleaved, how.q_norm, how.k_norm, how.eps)
+        self._c.rope_cache(bound.addresses, qkv, *rotation, pool, layer, tokens)
+
+    def attention(
+        self,
+        bound: BoundBatch,
+        qkv: Tensor,
+        pool: Tensor,
+        layer: int,
+        out: Tensor,
+        shape: StepShape,
+    ) -> None:
+        """Causal attention of the queries in `qkv` over the pool."""
+        sizes = (shape.entries, shape.decodes, shape.tokens)
+        self._c.attention(bound.addresses, qkv, pool, layer, out, *sizes, self._workspace)
+
+    # KV pools: [layers, blocks, 2, kv_heads, block_size, head_dim].
+
+    def view(self, address: int, shape: Sequence[int]) -> Tensor:
+        """Activations at an address that the caller keeps alive."""
+        return self._c.view(address, tuple(shape))
+
+    def copy_blocks(
+        self, source: Tensor, source_ids: Sequence[int], target: Tensor, target_ids: Sequence[int]
+    ) -> None:
+        ids = [from_dlpack(np.array(side, np.int32)) for side in (source_ids, target_ids)]
+        self._c.copy_blocks(source, ids[0], target, ids[1])

@@ -1,0 +1,109 @@
+"""The little that Tandem asks of a tensor library, from Paddle or from PyTorch.
+
+They allocate and prepare weights and buffers. No step calls them. Importing either takes seconds,
+so only a process that runs a model does.
+"""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from safetensors import safe_open
+
+from tandem.core.config import DeviceName, LibraryName
+from tandem.ops.tensor import DType
+
+Array = Any  # the library's own tensor
+
+
+class Library(Protocol):
+    name: LibraryName
+
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Array: ...
+
+    def normal(self, shape: Sequence[int], mean: float, deviation: float, seed: int) -> Array: ...
+
+    def read(self, path: Path, name: str) -> Array:
+        """One tensor of a safetensors file, on the host."""
+
+    def join(self, arrays: Sequence[Array]) -> Array:
+        """A bfloat16 copy on the device, of the arrays end to end along the first axis."""
+
+    def equal(self, a: Array, b: Array) -> bool: ...
+
+    def settle(self) -> None:
+        """Waits for the library's work, and returns the memory that it holds in reserve."""
+
+
+class Paddle:
+    name: LibraryName = "paddle"
+
+    def __init__(self, device: DeviceName) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="No ccache found")
+            import paddle
+
+        self._paddle: Any = paddle
+        self._on_gpu = device == "cuda"
+        self._place = "gpu:0" if self._on_gpu else "cpu"
+        paddle.set_device(self._place)
+
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Array:
+        return self._paddle.zeros(list(shape), dtype)
+
+    def normal(self, shape: Sequence[int], mean: float, deviation: float, seed: int) -> Array:
+        self._paddle.seed(seed)
+        return self._paddle.normal(mean, deviation, list(shape))
+
+    def read(self, path: Path, name: str) -> Array:
+        with safe_open(path, framework="paddle") as file:
+            return file.get_tensor(name)
+
+    def join(self, arrays: Sequence[Array]) -> Array:
+        parts = [array.to(self._place).astype("bfloat16") for array in arrays]
+        return self._paddle.concat(parts) if len(parts) > 1 else parts[0].clone()
+
+    def equal(self, a: Array, b: Array) -> bool:
+        return bool(self._paddle.equal_all(a.astype("float32"), b.astype("float32")))
+
+    def settle(self) -> None:
+        if self._on_gpu:
+            self._paddle.device.synchronize()
+            self._paddle.device.cuda.empty_cache()
+
+
+class Torch:
+    name: LibraryName = "torch"
+
+    def __init__(self, device: DeviceName) -> None:
+        import torch
+
+        self._torch: Any = torch
+        self._device = device
+
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Array:
+        return self._torch.zeros(shape, dtype=getattr(self._torch, dtype), device=self._device)
+
+    def normal(self, shape: Sequence[int], mean: float, deviation: float, seed: int) -> Array:
+        generator = self._torch.Generator(self._device).manual_seed(seed)
+        return self._torch.normal(mean, deviation, shape, generator=generator, device=self._device)
+
+    def read(self, path: Path, name: str) -> Array:
+        with safe_open(path, framework="pt") as file:
+            return file.get_tensor(name)
+
+    def join(self, arrays: Sequence[Array]) -> Array:
+        return self._torch.cat([array.to(self._device, self._torch.bfloat16) for array in arrays])
+
+    def equal(self, a: Array, b: Array) -> bool:
+        return bool(self._torch.equal(a.float(), b.float()))
+
+    def settle(self) -> None:
+        if self._device == "cuda":
+            self._torch.cuda.synchronize()
+            self._torch.cuda.empty_cache()
+
+
+def open_library(name: LibraryName, device: DeviceName) -> Library:
+    return Paddle(device) if name == "paddle" else Torch(device)

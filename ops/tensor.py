@@ -1,0 +1,23 @@
+"""The tensor that kernels take: a DLPack view that keeps its owner alive."""
+
+import sys
+from typing import Literal
+
+# tvm_ffi imports PyTorch wherever it finds it, for a shortcut that we do not use. That would cost
+# every process 2 s and 200 MB, and put a second CUDA framework beside Paddle.
+_hide_torch = "torch" not in sys.modules
+if _hide_torch:
+    sys.modules["torch"] = None  # type: ignore[assignment]
+try:
+    from tvm_ffi import Module, Tensor, from_dlpack, libinfo, load_module
+finally:
+    if _hide_torch:
+        del sys.modules["torch"]
+
+__all__ = ["DType", "Module", "Tensor", "from_dlpack", "libinfo", "load_module", "size_in_bytes"]
+
+DType = Literal["uint8", "int32", "float32", "bfloat16"]
+
+
+def size_in_bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.dtype.itemsize

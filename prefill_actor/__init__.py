@@ -1,0 +1,1 @@
+"""The prefill role: runs prompts and offers their blocks."""

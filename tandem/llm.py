@@ -1,0 +1,124 @@
+"""Batch generation in one process: the decode role with local prefill, and no Ray."""
+
+import operator
+import os
+import threading
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from tandem.core.config import EngineConfig
+from tandem.core.errors import RequestError
+from tandem.core.messages import Abort, StepMessage, Submit, Tokens
+from tandem.core.request import FinishReason, Request
+from tandem.core.sampling import SamplingParams
+from tandem.decode_actor.role import DecodeRole
+from tandem.engine.setup import load_engine, prepare
+from tandem.kvtransfer.transport import Transfers
+from tandem.text.chat import Message
+from tandem.text.output import Output
+
+# Text, token ids, or {"prompt_token_ids": ids}.
+Prompt = str | Sequence[int] | Mapping[str, Sequence[int]]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+@dataclass(frozen=True)
+class CompletionOutput:
+    text: str
+    token_ids: list[int]
+    token_logprobs: list[float]  # the model's own, before penalties and temperature
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+
+
+class _Inbox:
+    def __init__(self) -> None:
+        self.tokens: deque[Tokens] = deque()
+
+    def to_ingress(self, ingress: str, message: StepMessage) -> None:
+        self.tokens.extend(message.tokens)
+
+    def to_actor(self, actor: str, message: object) -> None:
+        raise AssertionError("a local engine has no peers")
+
+
+class LLM:
+    """`settings` are the fields of EngineConfig: the flags of `tandem serve`, with underscores."""
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        blueprint = prepare(EngineConfig.checked(model=os.fspath(model), **settings))
+        self._prompter = blueprint.prompter()
+        engine = load_engine(blueprint)
+        self._limits = self._prompter.limits(engine.pool.num_blocks * blueprint.limits.block_size)
+        self._inbox = _Inbox()
+        self._role = DecodeRole("local", engine, self._inbox, Transfers((), lambda job: job()))
+        self._one_caller = threading.Lock()
+
+    def generate(
+        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
+    ) -> list[RequestOutput]:
+        """One result per prompt, in order. A bad prompt raises before any of them runs."""
+        items: Any = prompts
+        if isinstance(items, str | Mapping) or (len(items) and isinstance(items[0], Integral)):
+            items = [items]
+        requests = [
+            self._limits.make_request(self._prompter.encode(_plain(prompt), params), params)
+            for prompt, params in zip(items, _for_each(sampling_params, len(items)), strict=True)
+        ]
+        return self._run(requests)
+
+    def chat(
+        self, messages: Conversation | Sequence[Conversation], sampling_params: Params = None
+    ) -> list[RequestOutput]:
+        """Like `generate`, for one conversation or several, through the model's chat template."""
+        chats: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
+        prompts = [self._prompter.encode_chat([Message(**m) for m in chat]) for chat in chats]
+        return self.generate(prompts, sampling_params)
+
+    def _run(self, requests: list[Request]) -> list[RequestOutput]:
+        outputs = {request.id: Output(request, self._prompter.tokenizer) for request in requests}
+        unfinished = dict(outputs)
+        with self._one_caller:
+            for request in requests:
+                self._role.handle(Submit(request))
+            while self._role.step():
+                while self._inbox.tokens:
+                    tokens = self._inbox.tokens.popleft()
+                    if output := unfinished.get(tokens.request_id):
+                        output.extend(tokens)
+                        if output.finish_reason:  # perhaps by a stop string, which only we see
+                            del unfinished[tokens.request_id]
+                            self._role.handle(Abort(tokens.request_id))
+        return [_result(request, outputs[request.id]) for request in requests]
+
+
+def _plain(prompt: Prompt) -> str | list[int]:
+    try:
+        ids = prompt["prompt_token_ids"] if isinstance(prompt, Mapping) else prompt
+        return ids if isinstance(ids, str) else [operator.index(token) for token in ids]
+    except (KeyError, TypeError):
+        raise RequestError("prompt", "prompt must be text or a list of token ids") from None
+
+
+def _for_each(params: Params, count: int) -> Sequence[SamplingParams]:
+    if params is None or isinstance(params, SamplingParams):
+        return [params or SamplingParams()] * count
+    if len(params) != count:
+        raise RequestError("sampling_params", f"{len(params)} sampling_params for {count} prompts")
+    return params
+
+
+def _result(request: Request, output: Output) -> RequestOutput:
+    assert output.finish_reason is not None
+    text = output.take_text()
+    completion = CompletionOutput(text, output.token_ids, output.logprobs, output.finish_reason)
+    return RequestOutput(list(request.tokens), [completion])

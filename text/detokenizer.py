@@ -1,0 +1,50 @@
+"""Turning tokens into text one at a time."""
+
+from collections.abc import Sequence
+
+from tandem.text.tokenizer import Tokenizer
+
+_UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
+_CONTEXT_TOKENS = 8
+_MAX_WINDOW = 256  # bounds the work per token when a model emits nothing but broken bytes
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours: a character can span tokens, and a leading space
+    is dropped at the start of a text. So each token is decoded together with the ones before it,
+    back to the last point where the text was whole."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._start_after(self._context(prompt))
+
+    def add(self, token: int) -> str:
+        """The text that this token completes."""
+        if token in self._tokenizer.special_ids:
+            return ""
+        self._window.append(token)
+        text = self._tokenizer.decode(self._window)
+        whole = text.rstrip(_UNFINISHED) if len(self._window) < _MAX_WINDOW else text
+        new = whole[self._given :]
+        self._given += len(new)
+        if new and whole == text:
+            self._start_after(self._window[self._context_size :])
+        return new
+
+    def flush(self) -> str:
+        """What was held back for a character that will not be completed now."""
+        return self._tokenizer.decode(self._window)[self._given :]
+
+    def _start_after(self, context: list[int]) -> None:
+        self._window = context
+        self._context_size = len(context)
+        self._given = len(self._tokenizer.decode(context))
+
+    def _context(self, prompt: Sequence[int]) -> list[int]:
+        """The shortest end of the prompt that is whole characters."""
+        tail = [t for t in prompt[-_CONTEXT_TOKENS:] if t not in self._tokenizer.special_ids]
+        for start in reversed(range(len(tail))):
+            text = self._tokenizer.decode(tail[start:])
+            if text and _UNFINISHED not in text:
+                return tail[start:]
+        return []

@@ -1,0 +1,118 @@
+"""Text to token ids and back, from tokenizer.json or from a SentencePiece model alone."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Protocol
+
+import sentencepiece
+import tokenizers
+
+from tandem.core.errors import TandemError
+from tandem.core.files import read_text
+from tandem.text.config import TokenizerConfig
+
+
+class Tokenizer(Protocol):
+    special_ids: frozenset[int]  # these never show in generated text
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Ids that the tokenizer lacks give no text; a model's vocabulary is often padded."""
+
+    def token_id(self, token: str) -> int | None: ...
+
+
+def load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer | None:
+    for name, kind in (("tokenizer.json", JsonTokenizer), ("tokenizer.model", PieceTokenizer)):
+        if (folder / name).exists():
+            try:
+                return kind(folder / name, config)
+            except TandemError:
+                raise
+            except Exception as error:  # tokenizers raises the base class
+                raise TandemError(f"{folder / name} is damaged: {error}") from error
+    return None
+
+
+class JsonTokenizer:
+    def __init__(self, path: Path, config: TokenizerConfig) -> None:
+        self._tokenizer = tokenizers.Tokenizer.from_str(read_text(path))
+        # Left over from training in many files, and they would change prompts silently.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        added = self._tokenizer.get_added_tokens_decoder()
+        named = (self.token_id(token) for token in config.named_tokens().values())
+        self.special_ids = frozenset(
+            {i for i, token in added.items() if token.special} | {i for i in named if i in added}
+        )
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch form releases the GIL.
+        [encoding] = self._tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
+        return encoding.ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+    def token_id(self, token: str) -> int | None:
+        return self._tokenizer.token_to_id(token)
+
+
+class PieceTokenizer:
+    """SentencePiece never reads control tokens from text, so we cut those and added ones out."""
+
+    def __init__(self, path: Path, config: TokenizerConfig) -> None:
+        self._pieces = pieces = sentencepiece.SentencePieceProcessor(model_file=str(path))
+        self._continuation = sentencepiece.SentencePieceProcessor(model_file=str(path))
+        if not config.legacy:
+            self._continuation.override_normalizer_spec(add_dummy_prefix=False)
+        self._size = pieces.vocab_size()
+
+        control = {pieces.id_to_piece(i): i for i in range(self._size) if pieces.is_control(i)}
+        added = {token.content: i for i, token in config.added_tokens_decoder.items()}
+        self._whole = control | config.added_tokens | added
+        special = {*control, *config.named_tokens().values(), *config.additional_special_tokens}
+        special |= {
+            token.content for token in config.added_tokens_decoder.values() if token.special
+        }
+        special_ids = {t: i for t in special if (i := self.token_id(t)) is not None}
+        self._whole |= special_ids
+        self.special_ids = frozenset(special_ids.values())
+        self._text_of = {i: token for token, i in self._whole.items()}
+        longest_first = sorted(filter(None, self._whole), key=len, reverse=True)
+        self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+        bos = self.token_id(config.bos_token) if config.bos_token else pieces.bos_id()
+        self._start = [bos] if config.add_bos_token and bos is not None and bos >= 0 else []
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        ids = list(self._start) if add_special_tokens else []
+        for index, part in enumerate(self._splitter.split(text)):
+            if index % 2:
+                ids.append(self._whole[part])
+            else:
+                ids += (self._continuation if index else self._pieces).encode(part)
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        text = ""
+        for is_whole, run in groupby(ids, self._text_of.__contains__):
+            if is_whole:
+                text += "".join(self._text_of[i] for i in run)
+                continue
+            known = [i for i in run if i < self._size]
+            # SentencePiece drops a leading space, which is right only at the very start.
+            anchor = [self._pieces.unk_id()] if text else []
+            text += self._pieces.decode(anchor + known)[len(self._pieces.decode(anchor)) :]
+        return text
+
+    def token_id(self, token: str) -> int | None:
+        if token in self._whole:
+            return self._whole[token]
+        found = self._pieces.piece_to_id(token)
+        return found if self._pieces.id_to_piece(found) == token else None
