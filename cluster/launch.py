@@ -10,6 +10,8 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from typing import Any
+from unittest.mock import patch
 
 import psutil
 
@@ -65,23 +67,26 @@ def _private_ray() -> Iterator[str]:
 
     _on_stop_signals(signal.default_int_handler)
     try:
-        context = ray.init(
-            address="local",
-            _node_ip_address="127.0.0.1",
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-        )
+        # Without the dashboard, all that its process does is gather usage statistics. Even with
+        # those off, it queries cloud metadata addresses, and Ray has no setting to leave it out.
+        with patch("ray._private.node.Node.start_api_server"):
+            context: Any = ray.init(
+                address="local",
+                _node_ip_address="127.0.0.1",
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+            )
         _on_stop_signals(signal.default_int_handler)  # Ray has put in its own
-        yield f"{context['session_dir']}/logs"
+        yield f"{context.address_info['session_dir']}/logs"
     finally:
         _on_stop_signals(signal.SIG_IGN)
         _kill_descendants()
 
 
-def _on_stop_signals(handler: signal.Handlers | object) -> None:
+def _on_stop_signals(handler: Any) -> None:
     for number in _STOP_SIGNALS:
-        signal.signal(number, handler)  # type: ignore[arg-type]
+        signal.signal(number, handler)
 
 
 def _kill_descendants() -> None:
@@ -101,6 +106,7 @@ def _deploy(config: ServeConfig, blueprint: Blueprint, logs: str) -> None:
 
     from tandem.cluster.application import APPLICATION, CONTROLLER, application
 
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     try:
         serve.start(http_options={"host": config.host, "port": config.port}, logging_config=quiet)

@@ -1,8 +1,10 @@
 """Finding a model's files, in a folder or on Hugging Face."""
 
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
 
 from tandem.core.errors import TandemError
 from tandem.core.files import read_json
@@ -28,17 +30,19 @@ def find_folder(model: str) -> Path:
     path = Path(model).expanduser()
     if path.is_file():
         raise TandemError(f"{model} is a file; name the folder that holds config.json")
-    folder = path.absolute() if path.is_dir() else _download(model, list(_SMALL_FILES))
+    folder = path.absolute() if path.is_dir() else _fetch_small_files(model)
     if not (folder / "config.json").exists():
         raise TandemError(f"{model} has no config.json, so it is not a model that Tandem can load")
     return folder
 
 
-def fetch_weights(model: str, folder: Path) -> Path:
-    """The folder again, now with its weights. Shows progress while it downloads."""
+def fetch_weights(model: str, folder: Path) -> None:
+    """Adds a hub model's weights to its folder, and shows the progress."""
     if Path(model).expanduser().is_dir():
-        return folder
-    return _download(model, [*_SMALL_FILES, *(indexed_shards(folder) or [WHOLE])])
+        return
+    missing = [name for name in indexed_shards(folder) or [WHOLE] if not (folder / name).exists()]
+    if missing:
+        _download(model, allow_patterns=missing, revision=folder.name)
 
 
 def indexed_shards(folder: Path) -> list[str]:
@@ -51,11 +55,20 @@ def indexed_shards(folder: Path) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def _download(model: str, files: list[str]) -> Path:
+class _Silent(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options | {"disable": True})
+
+
+def _fetch_small_files(model: str) -> Path:
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise TandemError(f"there is no folder {model}")
+    return _download(model, allow_patterns=list(_SMALL_FILES), tqdm_class=_Silent)
+
+
+def _download(model: str, **options: Any) -> Path:
     try:
-        return Path(snapshot_download(model, allow_patterns=files))
+        return Path(snapshot_download(model, **options))
     except Exception as error:  # the hub client's, its HTTP library's or the file system's
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise TandemError(

@@ -27,7 +27,7 @@ from tandem.text.prompter import Prompter
 
 _MIB = 1 << 20
 _GPU_UNMEASURED = 1024 * _MIB  # the CUDA context, made before we measure, and the graphs, after
-_CPU_POOL = 512 * _MIB  # other programs need memory too, and a CPU runs few requests at once
+_CPU_POOL = 384 * _MIB  # other programs need memory too, and a CPU runs few requests at once
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def prepare(config: EngineConfig) -> Blueprint:
     )
     weights: WeightSource = DummyWeights(architecture.weight_shapes())
     if config.load_format != "dummy":
-        folder = fetch_weights(config.model, folder)
+        fetch_weights(config.model, folder)
         weights = Checkpoint(folder, architecture.weight_shapes())
     backend.build()
     return Blueprint(config, backend, folder, architecture, weights, limits)

@@ -21,6 +21,7 @@ def read_architecture(folder: Path) -> Architecture:
     family = settings.get("model_type")
     if not isinstance(family, str) or family not in _FAMILIES:
         raise TandemError(
-            f"{path}: model_type {brief(family)} is not supported; these are: {', '.join(_FAMILIES)}"
+            f"{path}: model_type {brief(family)} is not supported; "
+            f"these are: {', '.join(_FAMILIES)}"
         )
     return _FAMILIES[family](settings)

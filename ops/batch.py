@@ -37,7 +37,7 @@ SETTINGS = np.dtype(
 
 @dataclass(frozen=True)
 class InputBatch:
-    """One row per request. The host writes a row when it starts; from then on the device owns it."""
+    """One row per request. The host writes a row when it starts, and then the device owns it."""
 
     settings: Tensor  # [rows, SETTINGS.itemsize] uint8
     tokens: Tensor  # [rows, max_length] int32: the prompt, the output, then the drafts

@@ -88,17 +88,24 @@ class LLM:
         outputs = {request.id: Output(request, self._prompter.tokenizer) for request in requests}
         unfinished = dict(outputs)
         with self._one_caller:
-            for request in requests:
-                self._role.handle(Submit(request))
-            while self._role.step():
-                while self._inbox.tokens:
-                    tokens = self._inbox.tokens.popleft()
-                    if output := unfinished.get(tokens.request_id):
-                        output.extend(tokens)
-                        if output.finish_reason:  # perhaps by a stop string, which only we see
-                            del unfinished[tokens.request_id]
-                            self._role.handle(Abort(tokens.request_id))
+            try:
+                for request in requests:
+                    self._role.handle(Submit(request))
+                while self._role.step():
+                    self._deliver(unfinished)
+            finally:  # after Ctrl-C, the next call should not have to finish these
+                for request_id in unfinished:
+                    self._role.handle(Abort(request_id))
         return [_result(request, outputs[request.id]) for request in requests]
+
+    def _deliver(self, unfinished: dict[str, Output]) -> None:
+        while self._inbox.tokens:
+            tokens = self._inbox.tokens.popleft()
+            if output := unfinished.get(tokens.request_id):
+                output.extend(tokens)
+                if output.finish_reason:  # perhaps by a stop string, which only we see
+                    del unfinished[tokens.request_id]
+                    self._role.handle(Abort(tokens.request_id))
 
 
 def _plain(prompt: Prompt) -> str | list[int]:

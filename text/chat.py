@@ -85,7 +85,7 @@ class ChatTemplate:
 class _GenerationTag(Extension):
     """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
 
-    tags = {"generation"}  # noqa: RUF012
+    tags = {"generation"}
 
     def parse(self, parser: Parser) -> list[Node]:
         next(parser.stream)

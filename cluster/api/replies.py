@@ -102,7 +102,7 @@ class ChatReply(Reply):
         message = ({"role": "assistant"} if is_first else {}) | {"content": delta.text}
         logprobs = None
         if self.body.logprobs:
-            entries = [
+            entries: list[Json] = [
                 {"token": token, "logprob": value, "bytes": None, "top_logprobs": []}
                 for token, value in self._scored(delta)
             ]

@@ -1,0 +1,1 @@
+"""Long runs that measure speed. They are no part of the test suite."""

@@ -1,0 +1,130 @@
+"""A real `tandem serve` for tests."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.error
+import urllib.request
+
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def eventually(condition, seconds=10):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still not true after {seconds} s"
+        time.sleep(0.02)
+    return result
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Server:
+    def __init__(self, model, flags="", env=None, cwd=None):
+        self.model, self.port = str(model), free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        command = ["-m", "tandem", "serve", self.model, "--port", str(self.port), *flags.split()]
+        self._began = time.monotonic()
+        self.process = subprocess.Popen(
+            [sys.executable, *command],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+            cwd=cwd,
+            start_new_session=True,
+        )
+        self.client = openai.OpenAI(
+            base_url=f"{self.url}/v1", api_key="-", max_retries=0, timeout=90
+        )
+
+    def __enter__(self):
+        try:
+            eventually(lambda: "is ready" in self.log() or self.process.poll() is not None, 240)
+            assert self.process.poll() is None, self.log()
+        except BaseException:
+            self.stop()
+            raise
+        self.start_seconds = time.monotonic() - self._began
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 20, 0).decode()
+
+    def processes(self):
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def stop(self):
+        """As a terminal does on Ctrl-C: the signal goes to the whole process group."""
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGINT)
+        return self.process.wait(60)
+
+    def request(self, path, body=None):
+        """The status and the text. `body` is bytes, or an object to send as JSON."""
+        data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
+        request = urllib.request.Request(
+            self.url + path, data, {"content-type": "application/json"}
+        )
+        try:
+            with urllib.request.urlopen(request, timeout=90) as response:
+                return response.status, response.read().decode()
+        except urllib.error.HTTPError as error:
+            return error.code, error.read().decode()
+
+    def actors(self, role=None):
+        actors = json.loads(self.request("/cluster")[1])["actors"]
+        return [actor for actor in actors if role in (None, actor["role"])]
+
+    def metric(self, name, **labels):
+        samples = [
+            sample
+            for family in text_string_to_metric_families(self.request("/metrics")[1])
+            for sample in family.samples
+            if sample.name == f"tandem:{name}" and labels.items() <= sample.labels.items()
+        ]
+        assert samples, f"no metric {name}"
+        return sum(sample.value for sample in samples)
+
+    def wait_until_idle(self, seconds=10):
+        def idle():
+            return not any(
+                a["blocks"]["used"] or a["running"] or a["waiting"] for a in self.actors()
+            )
+
+        eventually(idle, seconds)
+
+    def stream(self, prompt, **fields):
+        """A completion as a stream of (token id, logprob)."""
+        with self.client.completions.create(
+            model=self.model,
+            prompt=prompt,
+            logprobs=0,
+            stream=True,
+            extra_body={"return_token_ids": True, "ignore_eos": True} | fields,
+        ) as chunks:
+            for chunk in chunks:
+                [choice] = chunk.choices
+                yield from zip(choice.token_ids, choice.logprobs.token_logprobs, strict=True)

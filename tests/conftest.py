@@ -1,0 +1,30 @@
+import pytest
+from hypothesis import settings
+
+from tandem.ops.backend import Backend
+from tests.tiny import SMOLLM, save_random_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def backend():
+    """A GPU where there is one. Tests of the CPU's own promises ask for the CPU by name."""
+    return Backend.choose(None, None)
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    save_random_model(folder, "llama")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def smollm_folder():
+    from tandem.core.hub import fetch_weights, find_folder
+
+    folder = find_folder(SMOLLM)
+    fetch_weights(SMOLLM, folder)
+    return folder

@@ -1,0 +1,102 @@
+"""Tandem against transformers in float32."""
+
+import random
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tandem import LLM, SamplingParams
+from tests.tiny import SMOLLM, VOCAB, save_random_model
+
+# The largest difference in a logprob. A GPU keeps activations and the cache in bfloat16.
+TOLERANCE = {"cpu": 2e-4, "cuda": 0.1}
+
+
+def assert_agrees(reference, results, tolerance):
+    """Each token is the reference's best, or ties with it, and has the reference's logprob."""
+    worst = 0.0
+    for result in results:
+        prompt, output = result.prompt_token_ids, result.outputs[0]
+        with torch.no_grad():
+            logits = reference(torch.tensor([prompt + output.token_ids])).logits[0]
+        logprobs = logits[len(prompt) - 1 : -1].double().log_softmax(-1).numpy()
+        chosen = logprobs[np.arange(len(logprobs)), output.token_ids]
+        assert (logprobs.max(-1) - chosen).max() <= tolerance
+        worst = max(worst, np.abs(chosen - output.token_logprobs).max())
+    print(f"largest logprob difference: {worst:.2g}")
+    assert worst <= tolerance
+
+
+def rope(kind, **fields):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 5000.0, **fields}}
+
+
+ORIGINAL = {"original_max_position_embeddings": 128}
+MODELS = {
+    "llama": ("llama", {}),
+    "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 128}),
+    "llama, tied": ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
+    "linear rope": ("llama", rope("linear", factor=3.0)),
+    "llama3 rope": (
+        "llama",
+        rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL),
+    ),
+    "qwen2": ("qwen2", {"num_attention_heads": 7, "num_key_value_heads": 1}),
+    "qwen2 with yarn": ("qwen2", rope("yarn", factor=4.0, **ORIGINAL)),
+    "qwen3": ("qwen3", {"head_dim": 128}),
+    "qwen3 with tuned yarn": (
+        "qwen3",
+        rope(
+            "yarn", factor=4.0, beta_fast=8, truncate=False, mscale=2, mscale_all_dim=1, **ORIGINAL
+        ),
+    ),
+    "ernie4_5": ("ernie4_5", {"head_dim": 128}),
+    "ernie4_5 with biases": ("ernie4_5", {"use_bias": True, "tie_word_embeddings": False}),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_random_model_agrees(name, tmp_path, backend):
+    family, overrides = MODELS[name]
+    reference = save_random_model(tmp_path, family, **overrides)
+    rng = random.Random(0)
+    prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 15, 16, 17, 150, 300)]
+    llm = LLM(tmp_path, num_blocks=64, max_num_batched_tokens=100, max_num_seqs=8)
+    results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=24, ignore_eos=True))
+    assert_agrees(reference, results, TOLERANCE[backend.device])
+
+
+def test_preempted_requests_agree(tmp_path, backend):
+    reference = save_random_model(tmp_path, "llama")
+    llm = LLM(tmp_path, num_blocks=24, kv_cache_ratio=1)
+    params = SamplingParams(temperature=0, max_tokens=150, ignore_eos=True)
+    results = llm.generate([[i, i + 1, i + 2] for i in range(32)], params)
+    assert [len(result.outputs[0].token_ids) for result in results] == [150] * 32
+    assert llm._role.report().counters.preemptions > 10
+    assert_agrees(reference, results, TOLERANCE[backend.device])
+
+
+@pytest.mark.parametrize("library", ["paddle", "torch"])
+def test_smollm_agrees(library):
+    questions = [
+        "What is the capital of France?",
+        "Write a Python function that reverses a string.",
+        "Sum up this text. " + "The river rose all night, and the town moved uphill. " * 25,
+    ]
+    chats = [[{"role": "user", "content": question}] for question in questions]
+    llm = LLM(SMOLLM, device="cpu", tensor_library=library)
+    results = llm.chat(chats, SamplingParams(temperature=0, max_tokens=48))
+
+    reference = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(SMOLLM)
+    assert_agrees(reference, results, TOLERANCE["cpu"])
+    for chat, result in zip(chats, results, strict=True):
+        inputs = tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_tensors="pt"
+        )
+        [tokens] = reference.generate(**inputs, do_sample=False, max_new_tokens=48).tolist()
+        [output] = result.outputs
+        assert result.prompt_token_ids + output.token_ids == tokens
+        assert output.text == tokenizer.decode(output.token_ids, skip_special_tokens=True)

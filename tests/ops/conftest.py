@@ -1,0 +1,26 @@
+import platform
+
+import numpy as np
+import pytest
+
+from tandem.ops.backend import Backend
+from tests.ops.rig import Rig
+
+
+@pytest.fixture(scope="session", params=["default", "portable"])
+def device(request):
+    if request.param == "default":
+        return Backend.choose(None, None).open(threads=2)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TANDEM_CPU_FLAGS", "-march=x86-64" if platform.machine() == "x86_64" else "")
+        return Backend.choose("cpu", None).open(threads=3)
+
+
+@pytest.fixture
+def rig(device):
+    return Rig(device)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

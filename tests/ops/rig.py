@@ -1,0 +1,105 @@
+"""Moves NumPy arrays to a device and back, and sets up batches by hand."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tandem.core.plan import Plan, RowStart, RowStatus
+from tandem.core.request import Request
+from tandem.core.sampling import SamplingParams
+from tandem.engine.input_batch import BatchWriter, allocate_batch
+from tandem.engine.scheduler import BatchLimits
+
+
+def bfloat16_bits(values):
+    bits = np.asarray(values, np.float32).view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+
+
+def from_bits(bits):
+    return (bits.astype(np.uint32) << 16).view(np.float32)
+
+
+def normal(rng, *shape, scale=1.0):
+    """Random values that bfloat16 holds exactly."""
+    return from_bits(bfloat16_bits(rng.normal(0, scale, shape))).astype(np.float64)
+
+
+@dataclass
+class Row:
+    tokens: list
+    computed: int = 0
+    prompt_length: int | None = None
+    max_length: int | None = None
+    blocks: list = field(default_factory=list)
+    drafts: list = field(default_factory=list)
+    status: RowStatus = RowStatus.RUNNING
+    end_tokens: tuple = ()
+    seed: int = 0
+    params: SamplingParams = field(default_factory=SamplingParams)
+
+    def __post_init__(self):
+        self.prompt_length = self.prompt_length or len(self.tokens)
+        self.max_length = self.max_length or len(self.tokens) + 8
+
+
+class Rig:
+    def __init__(self, device):
+        self.device = device
+        self.kernels = device.kernels
+
+    def put(self, values, dtype=None):
+        dtype = dtype or self.device.activations
+        tensor = self.device.zeros(np.shape(values), dtype)
+        self.set(tensor, values)
+        return tensor
+
+    def set(self, tensor, values):
+        dtype = str(tensor.dtype)
+        data = bfloat16_bits(values) if dtype == "bfloat16" else np.asarray(values, dtype)
+        self.device.write(tensor, data)
+
+    def poisoned(self, *shape, dtype=None):
+        return self.put(np.full(shape, np.nan), dtype)
+
+    def matrix(self, values):
+        array = self.device.library.zeros(values.shape, "bfloat16")
+        self.set(self.device.wrap(array), values)
+        return self.device.matrix(array)
+
+    def get(self, tensor):
+        [data] = self.device.download([tensor])()
+        dtype = str(tensor.dtype)
+        values = from_bits(data.view(np.uint16)) if dtype == "bfloat16" else data.view(dtype)
+        return values.reshape(tensor.shape)
+
+    def assert_close(self, actual, expected):
+        """Row by row, so that one wrong row cannot hide among many right ones."""
+        tolerance = 2e-5 if self.device.name == "cpu" else 8e-3
+        error = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+        assert error.max() < tolerance
+
+    def batch(self, rows, entries, width=1, block_size=16, free=()):
+        """Row i of the batch is rows[i]."""
+        limits = BatchLimits(
+            max_rows=max(len(rows), len(entries)),
+            max_length=max(row.max_length for row in rows),
+            token_budget=sum(count for _, count in entries) + 3,
+            block_size=block_size,
+            width=width,
+        )
+        bound = allocate_batch(self.device, limits)
+        starts = []
+        for index, row in enumerate(rows):
+            request = Request(
+                "", (), row.prompt_length, row.max_length, row.seed, row.end_tokens, row.params
+            )
+            tokens = (*row.tokens, *row.drafts)
+            starts.append(RowStart(index, request, tokens, row.computed, tuple(row.blocks)))
+        plan = Plan(tuple(starts), False, tuple(free), tuple(entries), 0, 0)
+        BatchWriter(self.device, bound).apply(plan, len(entries))
+        self.set(bound.batch.length, [len(row.tokens) for row in rows])
+        self.set(bound.batch.num_drafts, [len(row.drafts) for row in rows])
+        self.set(bound.batch.status, [row.status for row in rows])
+        self.kernels.pack(bound, len(entries), limits.token_budget)
+        return bound

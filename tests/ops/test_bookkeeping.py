@@ -1,0 +1,106 @@
+import random
+
+import pytest
+
+from tandem.core.plan import RowStatus
+from tandem.core.sampling import SamplingParams
+from tests.ops import oracles
+from tests.ops.rig import Row
+
+BLOCK = 4
+
+
+def random_row(rng, width):
+    """Few token ids and short lengths, so that drafts match and stops fire often."""
+
+    def tokens(count):
+        return [rng.randrange(4) for _ in range(count)]
+
+    known = tokens(rng.randint(1, 14))
+    decoding = rng.random() < 0.7
+    max_length = len(known) + rng.randint(1, 9)
+    return Row(
+        known,
+        computed=len(known) - 1 if decoding else rng.randrange(len(known)),
+        prompt_length=rng.randint(1, len(known)),
+        max_length=max_length,
+        blocks=[1000 + i for i in range(-(-min(len(known) + width - 1, max_length - 1) // BLOCK))],
+        drafts=tokens(rng.randrange(width)) if decoding else [],
+        status=rng.choices(list(RowStatus)[1:], [12, 1, 1, 1])[0],
+        end_tokens=tuple(tokens(rng.choice([0, 0, 1]))),
+        params=SamplingParams(
+            stop_token_sequences=[tokens(rng.randint(2, 3)) for _ in range(rng.randrange(3))],
+            min_tokens=rng.choice([0, 0, 4]),
+        ),
+    )
+
+
+def random_step(rig, count, width):
+    rng = random.Random(count + width)
+    rows = [random_row(rng, width) for _ in range(count)]
+    entries = [
+        (i, width if row.computed == len(row.tokens) - 1 else rng.randint(1, 9))
+        for i, row in enumerate(rows)
+    ] + [(-1, 0)] * 2
+    rng.shuffle(entries)
+    free = rng.sample(range(1000), count // 40)
+    bound = rig.batch(rows, entries, width, BLOCK, free)
+    return rng, bound, [(i, rows[i] if i >= 0 else None, n) for i, n in entries], free
+
+
+SIZES = pytest.mark.parametrize(("count", "width"), [(1, 1), (37, 1), (300, 3), (1100, 5)])
+
+
+@SIZES
+def test_pack_lays_tokens_end_to_end(rig, count, width):
+    _, bound, entries, _ = random_step(rig, count, width)
+    packed, offsets, slots = [], [], []
+    for index, row, most in entries:
+        offsets.append(len(packed))
+        positions = oracles.positions_to_run(row, most)
+        wanted = [len(packed) + i for i, p in enumerate(positions) if p >= len(row.tokens) - 1]
+        slots += wanted + [-1] * (width - len(wanted))
+        packed += [(index, p, (row.tokens + row.drafts)[p]) for p in positions]
+
+    buffers = bound.buffers
+    columns = [rig.get(t) for t in (buffers.token_rows, buffers.positions, buffers.token_ids)]
+    assert list(zip(*columns, strict=True))[: len(packed) + 3] == packed + [(-1, 0, 0)] * 3
+    assert rig.get(buffers.offsets).tolist() == [*offsets, len(packed)]
+    assert rig.get(buffers.slot_tokens).tolist() == slots
+
+
+@SIZES
+def test_verify_stop_update_and_step_advance_each_row(rig, count, width):
+    rng, bound, entries, free = random_step(rig, count, width)
+    samples = []
+    for _, row, _ in entries:
+        drafts = [*(row.drafts if row else []), *[0] * width][:width]
+        samples.append([d if rng.random() < 0.7 else rng.randrange(4) for d in drafts])
+    rig.set(bound.buffers.sampled, samples)
+
+    for op in (rig.kernels.verify, rig.kernels.stop, rig.kernels.update, rig.kernels.step):
+        op(bound, len(entries))
+
+    batch = {name: rig.get(tensor).tolist() for name, tensor in vars(bound.batch).items()}
+    reports, wanted, seen = rig.get(bound.buffers.reports).tolist(), 0, set()
+    for (i, row, most), sampled, report in zip(entries, samples, reports, strict=True):
+        if row is None:
+            assert report == [0, RowStatus.EMPTY, 0]
+            continue
+        accepted, status = oracles.accept(row, most, sampled)
+        tokens, taken = row.tokens + accepted, []
+        if status in (RowStatus.RUNNING, RowStatus.PAUSED):
+            need = -(-min(len(tokens) + width - 1, row.max_length - 1) // BLOCK) - len(row.blocks)
+            wanted += need
+            taken = free[wanted - need : wanted] if wanted <= len(free) else []
+            status = RowStatus.RUNNING if len(taken) == need else RowStatus.PAUSED
+        ran = len(oracles.positions_to_run(row, most))
+        assert report == [len(accepted), status, len(taken)]
+        assert batch["tokens"][i][: batch["length"][i]] == tokens
+        assert batch["computed"][i] == (len(tokens) - 1 if accepted else row.computed + ran)
+        assert batch["block_table"][i][: batch["num_blocks"][i]] == row.blocks + taken
+        assert batch["status"][i] == status
+        seen |= {(len(accepted) > 1, status)} if accepted else set()
+    assert batch["free_head"] == [sum(report[2] for report in reports)]
+    if count > 100:  # the random rows reached every outcome, inside accepted drafts too
+        assert len(seen) == 8

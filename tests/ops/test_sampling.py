@@ -1,0 +1,107 @@
+import numpy as np
+import pytest
+
+from tandem.core.sampling import SamplingParams
+from tests.ops import oracles
+from tests.ops.rig import Row, normal
+
+FILTERS = [
+    {"temperature": 0},
+    {"temperature": 1},
+    {"temperature": 0.3},
+    {"temperature": 2, "top_k": 1},
+    {"temperature": 2, "top_k": 7},
+    {"top_k": 10**6},
+    {"top_p": 0},
+    {"temperature": 1.5, "top_p": 0.4},
+    {"temperature": 2, "min_p": 0.2},
+    {"temperature": 5, "top_n_sigma": 1},
+    {"temperature": 3, "top_k": 20, "top_p": 0.6, "min_p": 0.05, "top_n_sigma": 3},
+]
+
+
+def decoding(tokens, **fields):
+    return Row(tokens, computed=len(tokens) - 1, **fields)
+
+
+def run(rig, rows, logits, width=1):
+    bound = rig.batch(rows, [(i, width) for i in range(len(rows))], width)
+    raw, scores = rig.put(logits, "float32"), rig.poisoned(*logits.shape, dtype="float32")
+    rig.kernels.penalize(bound, raw, scores, len(rows))
+    rig.kernels.sample(bound, raw, scores, len(rows))
+    return rig.get(scores), rig.get(bound.buffers.sampled), rig.get(bound.buffers.logprobs)
+
+
+@pytest.mark.parametrize("vocab", [3, 331, 50_001])
+def test_sample_draws_what_sorting_would(rig, rng, vocab):
+    rows = [
+        decoding([0] * (1 + seed), seed=2**64 - 1 - seed * 977, params=SamplingParams(**filters))
+        for filters in FILTERS
+        for seed in range(6)
+    ]
+    logits = normal(rng, len(rows), vocab, scale=3)  # coarse enough to have many ties
+    _, tokens, logprobs = run(rig, rows, logits)
+    expected = [
+        oracles.sample(x, row, len(row.tokens)) for x, row in zip(logits, rows, strict=True)
+    ]
+    assert tokens.tolist() == expected
+    exact = np.log(oracles.softmax(logits)[np.arange(len(rows)), tokens])
+    np.testing.assert_allclose(logprobs, exact, atol=1e-5)
+
+
+@pytest.mark.parametrize("vary", ["seed", "position"])
+def test_samples_follow_the_distribution(rig, rng, vary):
+    params, draws = SamplingParams(temperature=1.3, top_k=12, top_p=0.9), 1500
+    logits = normal(rng, 40)
+    rows = [
+        decoding([0], seed=i, params=params)
+        if vary == "seed"
+        else decoding([0] * (i + 1), params=params)
+        for i in range(draws)
+    ]
+    _, tokens, _ = run(rig, rows, np.tile(logits, (draws, 1)))
+    expected, counts = (
+        draws * oracles.distribution(logits, params),
+        np.bincount(tokens, minlength=40),
+    )
+    kept = expected > 0
+    assert counts[~kept].sum() == 0
+    chi_square = ((counts - expected)[kept] ** 2 / expected[kept]).sum()
+    assert chi_square < 31.3  # exceeded once in 1,000 times with 11 degrees of freedom
+
+
+def test_penalties_count_drafts_as_history_and_leave_logprobs_alone(rig, rng):
+    settings = [
+        {"repetition_penalty": 1.7},
+        {"frequency_penalty": 0.8, "presence_penalty": -0.3},
+        {"logit_bias": {3: 9.5, 1330: -100}},
+        {"min_tokens": 4},
+        {"bad_token_sequences": [(9,), (7, 8), (7, 5, 4), (6, 5, 5, 7, 11)]},
+        {"repetition_penalty": 0.6, "frequency_penalty": 2, "min_tokens": 9, "top_k": 5},
+    ]
+    rows = [
+        decoding(
+            [1, 6, 1, 6, 5, 5, 7],
+            prompt_length=4,
+            drafts=[5, 1],
+            end_tokens=(2, 30),
+            params=SamplingParams(**fields),
+        )
+        for fields in settings
+    ]
+    logits = normal(rng, 3 * len(rows), 1331, scale=2)
+    scores, tokens, logprobs = run(rig, rows, logits, width=3)
+    for slot, raw in enumerate(logits):
+        row, drafts_before = rows[slot // 3], slot % 3
+        expected = oracles.penalize(raw, row, drafts_before)
+        np.testing.assert_allclose(scores[slot], expected, atol=1e-5)
+        assert tokens[slot] == oracles.sample(expected, row, 7 + drafts_before)
+        assert logprobs[slot] == pytest.approx(np.log(oracles.softmax(raw)[tokens[slot]]), abs=1e-5)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 0.0, 3e38])
+def test_hopeless_logits_still_give_a_token_of_the_vocabulary(rig, value):
+    rows = [decoding([0], params=SamplingParams(**filters)) for filters in FILTERS]
+    logits = np.full((len(rows), 100), value)
+    _, tokens, _ = run(rig, rows, logits)
+    assert all(0 <= token < 100 for token in tokens)
