@@ -27,8 +27,9 @@ class Detokenizer:
         whole = text.rstrip(_UNFINISHED) if len(self._window) < _MAX_WINDOW else text
         new = whole[self._given :]
         self._given += len(new)
-        if new and whole == text:
-            self._start_after(self._window[self._context_size :])
+        context = self._window[self._context_size :]
+        if whole == text and (self._tokenizer.decode(context) or len(context) >= _MAX_WINDOW):
+            self._start_after(context)
         return new
 
     def flush(self) -> str:

@@ -13,6 +13,9 @@ from tandem.core.errors import TandemError
 from tandem.core.files import read_text
 from tandem.text.config import TokenizerConfig
 
+# normalizer_spec { add_dummy_prefix: false }. Appending to a protocol buffer overrides its fields.
+_NO_LEADING_SPACE = b"\x1a\x02\x18\x00"
+
 
 class Tokenizer(Protocol):
     special_ids: frozenset[int]  # these never show in generated text
@@ -68,9 +71,9 @@ class PieceTokenizer:
 
     def __init__(self, path: Path, config: TokenizerConfig) -> None:
         self._pieces = pieces = sentencepiece.SentencePieceProcessor(model_file=str(path))
-        self._continuation = sentencepiece.SentencePieceProcessor(model_file=str(path))
-        if not config.legacy:
-            self._continuation.override_normalizer_spec(add_dummy_prefix=False)
+        self._continuation = sentencepiece.SentencePieceProcessor(  # for text after such a token
+            model_proto=path.read_bytes() + (b"" if config.legacy else _NO_LEADING_SPACE)
+        )
         self._size = pieces.vocab_size()
 
         control = {pieces.id_to_piece(i): i for i in range(self._size) if pieces.is_control(i)}

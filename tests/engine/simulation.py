@@ -1,0 +1,126 @@
+"""Real roles, engines and kernels in one thread. A seed decides what happens in which order."""
+
+import random
+from collections import defaultdict, deque
+from dataclasses import replace
+from functools import partial
+
+from tandem.cluster.generation import Generation
+from tandem.core.config import EngineConfig
+from tandem.core.messages import Abort, Endpoint, PeerLost, Submit
+from tandem.decode_actor.role import DecodeRole
+from tandem.engine.setup import load_engine, prepare
+from tandem.kvtransfer.transport import ObjectStore, Transfers
+from tandem.prefill_actor.role import PrefillRole
+from tests.engine.ownership import check_blocks, check_idle
+
+
+def make_engine(folder, overlap=False, **settings):
+    config = EngineConfig(model=str(folder), **{"device": "cpu", "num_threads": 1} | settings)
+    return replace(load_engine(prepare(config)), overlap=overlap)
+
+
+class Direct(ObjectStore):
+    """Reads the sender's pool at the moment of the pull, as CUDA IPC does."""
+
+    def export(self, blocks):
+        return partial(self._pool.read, blocks)
+
+
+class Actor:
+    def __init__(self, cluster, name, engine):
+        self.cluster, self.name, self.engine = cluster, name, engine
+        self.jobs, self.sequences = deque(), []
+        transport = Direct(engine.pool, None, lambda ticket: ticket())
+        self.transfers = Transfers([transport], self.jobs.append)
+        self.endpoint = Endpoint(
+            name, engine.fingerprint, engine.pool.num_blocks, self.transfers.addresses()
+        )
+        add = engine.scheduler.add
+
+        def tracked(*args, **options):
+            self.sequences.append(add(*args, **options))
+            return self.sequences[-1]
+
+        engine.scheduler.add = tracked
+
+    def to_actor(self, actor, message):
+        self.cluster.sent.append(message)
+        self.cluster.links[self.name, actor].append(message)
+
+    def to_ingress(self, ingress, message):
+        self.cluster.links[self.name, "ingress"].append(message)
+
+    def check(self):
+        leases = self.role.leases.open.values() if isinstance(self.role, PrefillRole) else ()
+        check_blocks(self.engine.scheduler, self.sequences, [b for x in leases for b in x.blocks])
+
+
+class Cluster:
+    def __init__(self, prefill_engine, decode_engine, seed=0, min_remote_prefill=0):
+        self.rng, self.now = random.Random(seed), 0.0
+        self.links, self.sent, self.generations = defaultdict(deque), [], {}
+        self.prefill = p = Actor(self, "prefill", prefill_engine)
+        self.decode = d = Actor(self, "decode", decode_engine)
+        p.role = PrefillRole(p.engine, p, p.transfers, lambda: self.now)
+        d.role = DecodeRole(d.name, d.engine, d, d.transfers, min_remote_prefill)
+        self.alive = {"prefill": p, "decode": d}
+
+    def submit(self, request, remote=True):
+        self.generations[request.id] = Generation(request, None)
+        prefill = self.prefill.endpoint if remote and "prefill" in self.alive else None
+        self.links["ingress", "decode"].append(Submit(request, prefill))
+
+    def abort(self, request):
+        self.links["ingress", "decode"].append(Abort(request.id))
+
+    def answer(self, request):
+        generation = self.generations[request.id]
+        return generation._ids, generation._logprobs, generation.finish_reason
+
+    def kill(self, name):
+        """What it had not yet delivered is lost with it."""
+        del self.alive[name]
+        for (sender, _), messages in self.links.items():
+            if sender == name:
+                messages.clear()
+        for other in self.alive:
+            self.links["ingress", other].append(PeerLost(name))
+
+    def events(self):
+        """All that could happen next. Each returns False if it had nothing to do."""
+        events = [partial(self.deliver, *link) for link, mail in self.links.items() if mail]
+        for actor in self.alive.values():
+            events += [actor.role.step] + [lambda a=actor: a.jobs.popleft()()] * bool(actor.jobs)
+        return events
+
+    def deliver(self, sender, receiver):
+        message = self.links[sender, receiver].popleft()
+        if receiver == "ingress":
+            for tokens in message.tokens:
+                assert self.generations[tokens.request_id].receive(tokens) is not None
+        elif receiver in self.alive:
+            self.alive[receiver].role.handle(message)
+
+    def happen(self, event=None):
+        result = (event or self.rng.choice(self.events()))()
+        for actor in self.alive.values():
+            actor.check()
+        return result is not False
+
+    def run_until(self, condition):
+        for _ in range(5000):
+            if condition():
+                return
+            self.happen()
+        raise AssertionError("it never came to that")
+
+    def settle(self):
+        def is_quiet():
+            events = self.events()
+            self.rng.shuffle(events)
+            return not any(map(self.happen, events)) and len(self.events()) == len(self.alive)
+
+        assert any(is_quiet() for _ in range(20_000)), "it spins"
+        for actor in self.alive.values():
+            check_idle(actor.engine.scheduler)

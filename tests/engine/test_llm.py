@@ -1,0 +1,87 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tandem import LLM, RequestError, SamplingParams, TandemError
+from tests.tiny import VOCAB
+
+GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_llama):
+    return LLM(tiny_llama, device="cpu", num_blocks=8)
+
+
+def tokens(llm, prompt, **fields):
+    return llm.generate(prompt, SamplingParams(**dict(GREEDY) | fields))[0].outputs[0].token_ids
+
+
+def test_prompts_come_in_several_forms(llm):
+    results = llm.generate([[5, 6], np.array([5, 6]), {"prompt_token_ids": (5, 6)}], GREEDY)
+    assert results == llm.generate([5, 6], GREEDY) * 3
+    assert llm.generate([]) == []
+
+
+def test_unseeded_requests_differ_and_do_not_disturb_a_seeded_one(llm):
+    seeded, unseeded = SamplingParams(seed=-7, ignore_eos=True), SamplingParams(ignore_eos=True)
+    first, second, third = llm.generate([[1]] * 3, [unseeded, seeded, unseeded])
+    assert second == llm.generate([1], seeded)[0]
+    assert first != third
+
+
+def test_stop_tokens_and_sequences_end_the_output_and_are_kept(llm):
+    free = tokens(llm, [9], repetition_penalty=50)
+    assert tokens(llm, [9], repetition_penalty=50, stop_token_ids=[free[4]]) == free[:5]
+    assert tokens(llm, [9], repetition_penalty=50, stop_token_sequences=[free[2:6]]) == free[:6]
+    assert len(tokens(llm, [9], stop_token_ids=[7], logit_bias={7: 100}, min_tokens=3)) == 4
+
+
+def test_with_no_max_tokens_the_output_fills_the_pool(llm):
+    assert len(tokens(llm, [3] * 100, max_tokens=None)) == 8 * 16 - 100
+
+
+@pytest.mark.parametrize(
+    ("prompt", "fields", "field"),
+    [
+        ([], {}, "prompt"),
+        ([VOCAB], {}, "prompt"),
+        ([-1], {}, "prompt"),
+        ([1.5], {}, "prompt"),
+        ([1] * 128, {}, "prompt"),
+        ("text without a tokenizer", {}, "prompt"),
+        ([1], {"stop": "x"}, "stop"),
+        ([1], {"max_tokens": 128}, "max_tokens"),
+        ([1], {"min_tokens": 17}, "min_tokens"),
+        ([1], {"logit_bias": {VOCAB: 1}}, "logit_bias"),
+        ([1], {"stop_token_ids": [2**40]}, "stop_token_ids"),
+        ([1], {"stop_token_sequences": [[1, VOCAB]]}, "stop_token_sequences"),
+        ([1], {"bad_token_sequences": [[-1]]}, "bad_token_sequences"),
+    ],
+)
+def test_a_bad_request_is_refused_by_field_before_anything_runs(llm, prompt, fields, field):
+    before = llm._role.report()
+    with pytest.raises(RequestError, match=field) as refusal:
+        llm.generate([[1, 2], prompt], [GREEDY, SamplingParams(**fields)])
+    assert refusal.value.field == field
+    assert llm._role.report() == before
+
+
+def test_a_pool_larger_than_memory_is_refused(tiny_llama):
+    with pytest.raises(TandemError, match="--num-blocks 10000000000 takes"):
+        LLM(tiny_llama, num_blocks=10**10)
+
+
+def test_dummy_weights_are_the_same_in_another_process_which_imports_no_ray(tiny_llama, backend):
+    script = f"""
+import sys
+from tandem import LLM, SamplingParams
+llm = LLM({str(tiny_llama)!r}, load_format="dummy", device="cpu", num_blocks=8)
+print(llm.generate([1, 2], SamplingParams(seed=0)))
+print([name for name in ("ray", "paddle", "torch") if name in sys.modules])
+"""
+    lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    here = LLM(tiny_llama, load_format="dummy", device="cpu", num_blocks=8)
+    assert lines == [str(here.generate([1, 2], SamplingParams(seed=0))), str([backend.library])]

@@ -1,0 +1,213 @@
+"""The scheduler alone, against a pretend device that knows what every KV slot holds."""
+
+import random
+import zlib
+from collections import Counter, deque
+from types import SimpleNamespace
+
+import pytest
+
+from tandem.core.plan import RowStatus, StepOutput
+from tandem.core.request import Limits
+from tandem.core.sampling import SamplingParams
+from tandem.engine.scheduler import BatchLimits, Scheduler
+from tandem.engine.sequence import Phase
+from tests.engine.ownership import check_blocks, check_idle
+
+END = 0
+
+
+def next_token(tokens):
+    return zlib.crc32(bytes(tokens)) % 40
+
+
+def expected_tokens(request):
+    tokens = list(request.tokens)
+    while len(tokens) < request.max_length:
+        tokens.append(next_token(tokens))
+        if tokens[-1] in request.end_tokens:
+            break
+    return tokens
+
+
+class PretendDevice:
+    def __init__(self, limits, rng):
+        self.limits, self.rng = limits, rng
+        self.rows, self.slots, self.free = {}, {}, deque()
+
+    def run(self, plan):
+        for start in plan.starts:
+            self.rows[start.row] = SimpleNamespace(
+                request=start.request,
+                tokens=list(start.tokens),
+                computed=start.computed,
+                blocks=list(start.blocks),
+                status=RowStatus.RUNNING,
+            )
+        if plan.clear_free_list:
+            self.free.clear()
+        self.free.extend(plan.refill)
+        rows = [self.rows[row] for row, _ in plan.entries]
+        made = [self.advance(row, n) for row, (_, n) in zip(rows, plan.entries, strict=True)]
+        assert not any(made[plan.sampled :])
+        taken = [self.take_blocks(row) for row in rows]
+        reports = [[len(m), r.status, t] for m, r, t in zip(made, rows, taken, strict=True)]
+        return StepOutput(reports, made, [[0.0] * len(tokens) for tokens in made])
+
+    def advance(self, row, count):
+        size, made = self.limits.block_size, []
+        while count and row.status == RowStatus.RUNNING:
+            for position in range(row.computed + 1):
+                slot, context = (row.blocks[position // size], position % size), position + 1
+                if position == row.computed:
+                    self.slots[slot] = row.tokens[:context]
+                assert self.slots[slot] == row.tokens[:context], "attended to foreign KV"
+            row.computed, count = row.computed + 1, count - 1
+            if row.computed == len(row.tokens):
+                made.append(next_token(row.tokens))
+                row.tokens.append(made[-1])
+                if made[-1] in row.request.end_tokens:
+                    row.status = RowStatus.STOPPED
+                elif len(row.tokens) == row.request.max_length:
+                    row.status = RowStatus.AT_LENGTH
+                elif self.rng.random() < 0.3:  # the next draft was wrong
+                    break
+        return made
+
+    def take_blocks(self, row):
+        if row.status not in (RowStatus.RUNNING, RowStatus.PAUSED):
+            return 0
+        positions = min(len(row.tokens) + self.limits.width - 1, row.request.max_length - 1)
+        need = max(self.limits.blocks_for(positions) - len(row.blocks), 0)
+        row.status = RowStatus.RUNNING if need <= len(self.free) else RowStatus.PAUSED
+        taken = [self.free.popleft() for _ in range(need if need <= len(self.free) else 0)]
+        row.blocks += taken
+        return len(taken)
+
+
+def make_request(prompt, max_tokens, ignore_eos=True):
+    params = SamplingParams(max_tokens=max_tokens, ignore_eos=ignore_eos)
+    return Limits(40, frozenset([END]), 1000, 1000).make_request(prompt, params)
+
+
+class Loop:
+    def __init__(self, limits, blocks, ratio=1.0, depth=2, seed=0):
+        self.scheduler = Scheduler(limits, blocks, ratio)
+        self.device = PretendDevice(limits, random.Random(seed))
+        self.depth, self.outputs, self.sequences, self.plans, self.admissions = (
+            depth,
+            [],
+            [],
+            [],
+            [],
+        )
+
+    def add(self, request):
+        self.sequences.append(self.scheduler.add(request))
+        return self.sequences[-1]
+
+    def step(self):
+        for sequence in self.scheduler.admit():
+            self.admissions.append(sequence)
+            self.scheduler.start(sequence)
+        if plan := self.scheduler.plan():
+            self.plans.append(plan)
+            self.outputs.append(self.device.run(plan))
+        check_blocks(self.scheduler, self.sequences)
+        busy = bool(self.outputs)
+        if busy and (not plan or len(self.outputs) == self.depth):
+            self.scheduler.complete(self.outputs.pop(0))
+            check_blocks(self.scheduler, self.sequences)
+        return busy
+
+    def finish(self):
+        assert any(not self.step() for _ in range(5000)), "it spins"
+        check_idle(self.scheduler)
+
+
+def random_history(seed):
+    rng = random.Random(seed)
+    limits = BatchLimits(
+        max_rows=rng.randint(1, 8),
+        max_length=40,
+        token_budget=rng.choice([1, 5, 16, 64]),
+        block_size=rng.choice([1, 2, 4, 8]),
+        width=rng.choice([1, 1, 2, 4]),
+    )
+    blocks = limits.blocks_for(40) + rng.choice([0, 1, 5, 30])
+    loop = Loop(limits, blocks, rng.choice([0.5, 0.9, 1]), rng.choice([1, 2]), seed)
+    stems, aborted = [rng.choices(range(40), k=20) for _ in range(2)], set()
+    for _ in range(80):
+        if rng.random() < 0.25:
+            prompt = rng.choice(stems)[: rng.randint(1, 20)] + [1] * rng.randrange(3)
+            loop.add(make_request(prompt, rng.randint(1, 40 - len(prompt)), rng.random() < 0.7))
+        elif loop.sequences and rng.random() < 0.08:
+            aborted.add(sequence := rng.choice(loop.sequences))
+            loop.scheduler.end(sequence)
+        else:
+            loop.step()
+    loop.finish()
+    for sequence in loop.sequences:
+        expected = expected_tokens(sequence.request)
+        assert sequence.tokens == expected[: len(sequence.tokens) if sequence in aborted else None]
+    return loop.scheduler.counters
+
+
+@pytest.mark.parametrize("first_seed", range(0, 1000, 250))
+def test_random_histories_finish_with_the_right_tokens_and_every_block_back(first_seed):
+    totals = Counter()
+    for seed in range(first_seed, first_seed + 250):
+        totals.update(vars(random_history(seed)))
+    assert totals["preemptions"] > 100
+    assert totals["prefix_cache_hits"] > 1000
+
+
+def test_a_long_prompt_runs_in_chunks_beside_decoding_rows():
+    loop = Loop(BatchLimits(4, 100, 10, 4), 50, depth=1)
+    loop.add(make_request([1, 2], 20))
+    loop.step()
+    loop.add(make_request([3] * 25, 1))
+    loop.finish()
+    assert [[count for _, count in plan.entries] for plan in loop.plans[:5]] == [
+        [2],
+        [1, 9],
+        [1, 9],
+        [1, 7],
+        [1],
+    ]
+
+
+def test_prompts_that_arrive_together_share_their_prefix():
+    loop = Loop(BatchLimits(8, 100, 32, 4), 200, depth=1)
+    for last in range(8):
+        loop.add(make_request([5] * 32 + [last], 2))
+    loop.finish()
+    assert loop.scheduler.counters.prefix_cache_hits == 7 * 32
+
+
+def test_the_victim_has_done_least_and_resumes_before_new_requests():
+    loop = Loop(BatchLimits(2, 100, 64, 4), 10)
+    short, long, late = (loop.add(make_request([n] * n, 20)) for n in (3, 14, 4))
+    loop.finish()
+    assert loop.admissions[:4] == [short, long, short, late]
+    assert not long.preempted
+
+
+def test_the_ratio_keeps_room_for_running_requests_but_admits_a_lone_large_one():
+    loop = Loop(BatchLimits(4, 100, 100, 4), 10, ratio=0.5)
+    large, small = loop.add(make_request([1] * 30, 3)), loop.add(make_request([2], 3))
+    loop.step()
+    assert (large.phase, small.phase) == (Phase.RUNNING, Phase.WAITING)
+    loop.finish()
+
+
+def test_a_paused_row_waits_without_spinning_for_blocks_that_a_hand_off_holds():
+    loop = Loop(BatchLimits(2, 100, 100, 4), 4)
+    reserved = loop.add(make_request([1] * 10, 2))
+    assert list(loop.scheduler.admit()) == [reserved]
+    growing = loop.add(make_request([2], 12))
+    assert any(not loop.step() for _ in range(20))
+    assert growing.paused
+    loop.scheduler.end(reserved)
+    loop.finish()
+    assert growing.tokens == expected_tokens(growing.request)

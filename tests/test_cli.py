@@ -1,0 +1,102 @@
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from tests.cluster.server import Server, eventually, free_port, is_alive
+from tests.tiny import edit_json
+
+
+def refusal(*arguments, **env):
+    command = [sys.executable, "-m", "tandem", "serve", "--port", free_port(), *arguments]
+    result = subprocess.run(
+        list(map(str, command)), capture_output=True, text=True, env=os.environ | env, timeout=120
+    )
+    assert result.returncode != 0
+    assert "Traceback" not in result.stdout + result.stderr
+    return result.stderr
+
+
+def one_line(text):
+    [line] = text.splitlines()
+    return line
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--block-size 12", "--block-size is invalid: it must be a power of two; got 12"),
+        ("--decode 0", "--decode is invalid"),
+        ("--kv-cache-ratio nan", "--kv-cache-ratio is invalid"),
+        ("--max-model-len 513", "--max-model-len is 513 but the model has 512 positions"),
+    ],
+)
+def test_a_wrong_value(tiny_llama, flags, message):
+    assert message in one_line(refusal(tiny_llama, *flags.split()))
+
+
+def test_an_unknown_flag(tiny_llama):
+    assert "No such option" in refusal(tiny_llama, "--prefil", "2")
+
+
+@pytest.mark.parametrize("name", ["./no/such/folder", "nobody/no-such-model", "not a name"])
+def test_a_missing_model(name):
+    assert name in one_line(refusal(name, HF_HUB_OFFLINE="1"))
+
+
+def test_an_unsupported_or_damaged_model(tiny_llama, tmp_path):
+    assert "has no config.json" in one_line(refusal(tmp_path))
+    shutil.copytree(tiny_llama, tmp_path, dirs_exist_ok=True)
+    os.truncate(tmp_path / "model.safetensors", 5000)
+    assert "model.safetensors is damaged" in one_line(refusal(tmp_path))
+    edit_json(tmp_path / "config.json", model_type="bert")
+    assert "'bert' is not supported" in one_line(refusal(tmp_path))
+
+
+def test_a_port_in_use(tiny_llama):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"port {port}: Address already in use" in one_line(
+            refusal(tiny_llama, "--port", port)
+        )
+
+
+def test_a_missing_compiler(tiny_llama, tmp_path):
+    message = refusal(tiny_llama, TANDEM_CACHE_DIR=str(tmp_path), PATH=str(tmp_path), CXX="")
+    assert "need a C++ compiler" in one_line(message)
+
+
+def test_a_fault_that_only_an_actor_can_find(tiny_llama):
+    message = refusal(tiny_llama, "--prefill", 0, "--num-blocks", 10**10)
+    assert message.splitlines()[-1].startswith("error: --num-blocks 10000000000 takes")
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_a_stop_during_start_up_leaves_nothing_running(tiny_llama, how):
+    server = Server(tiny_llama)
+    # Early, while Ray itself starts; or later, while Serve does.
+    eventually(lambda: len(server.processes()) > (1 if how == signal.SIGINT else 7), 120)
+    server.process.send_signal(how)
+    assert server.process.wait(60) == 0
+    assert "Traceback" not in server.log()
+
+    def is_ours(process):
+        try:
+            return os.getsid(process.pid) == server.process.pid and is_alive(process)
+        except ProcessLookupError:
+            return False
+
+    assert not any(map(is_ours, psutil.process_iter()))
+
+
+def test_neither_the_command_nor_the_ingress_imports_a_tensor_library():
+    script = """
+import sys, tandem.cli, tandem.cluster.launch, tandem.cluster.application
+sys.exit(len({"paddle", "torch"} & set(sys.modules)))
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
