@@ -79,10 +79,8 @@ def main() -> None:
         parser.error("this needs a GPU and a CUDA build of PyTorch")
 
     bandwidth, flops = ceilings()
-    card = torch.cuda.get_device_name()
-    print(
-        f"{card}, PyTorch {torch.__version__}: {bandwidth / 1e12:.2f} TB/s, {flops / 1e12:.0f} TFLOP/s"
-    )
+    card = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
+    print(f"{card}: {bandwidth / 1e12:.2f} TB/s, {flops / 1e12:.0f} TFLOP/s")
     print(f"Best of {RUNS} runs. The peer, mini-SGLang, was measured in another run on an H100.\n")
     print("| shape | workload | tokens/s | share | peer, tokens/s | peer's share | target | goal |")
     print("| --- " * 8 + "|")

@@ -1,5 +1,6 @@
 """`tandem serve`: a private Ray cluster on this machine, from first check to last process."""
 
+import ctypes
 import http.client
 import logging
 import os
@@ -7,10 +8,11 @@ import secrets
 import signal
 import socket
 import sys
+import threading
 import time
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from typing import Any
+from contextlib import closing, suppress
+from queue import SimpleQueue
+from typing import Any, NoReturn
 from unittest.mock import patch
 
 import psutil
@@ -19,16 +21,42 @@ from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.engine.setup import Blueprint, prepare
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _HEALTH_SECONDS = 60
+_PR_SET_CHILD_SUBREAPER = 36
 
 
-def serve_until_stopped(config: ServeConfig) -> None:
+def serve_until_stopped(config: ServeConfig) -> NoReturn:
+    """Ray runs on a thread of its own, because it crashes if a signal interrupts its start. The
+    cluster keeps nothing worth saving, so a stop kills its processes and leaves at once."""
     _check_address(config)
     blueprint = prepare(config)
     if blueprint.prompter().tokenizer is None:
         print("The model has no tokenizer, so prompts must be token ids.", file=sys.stderr)
-    with suppress(KeyboardInterrupt), _private_ray() as logs:
+
+    outcome: SimpleQueue[str | None] = SimpleQueue()  # what went wrong, or None for a signal
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, lambda *_: outcome.put(None))
+    threading.Thread(target=_run, args=(config, blueprint, outcome), daemon=True).start()
+    fault = _wait(outcome)
+    try:
+        if fault:
+            print(f"error: {fault}", file=sys.stderr, flush=True)
+        _kill_descendants()
+    finally:
+        os._exit(1 if fault else 0)
+
+
+def _wait(outcome: SimpleQueue[str | None]) -> str | None:
+    # Polls, because a signal that lands on one of Ray's threads would not end a blocking wait.
+    while outcome.empty():
+        time.sleep(0.1)
+    return outcome.get()
+
+
+def _run(config: ServeConfig, blueprint: Blueprint, outcome: SimpleQueue[str | None]) -> None:
+    try:
+        logs = _start_ray()
         _deploy(config, blueprint, logs)
         backend, host = blueprint.backend, f"[{config.host}]" if ":" in config.host else config.host
         print(
@@ -37,8 +65,11 @@ def serve_until_stopped(config: ServeConfig) -> None:
             f"Logs are in {logs}. Ctrl-C stops it.",
             flush=True,
         )
-        while True:
-            time.sleep(3600)
+    except TandemError as error:
+        outcome.put(str(error))
+    except Exception as error:
+        outcome.put(f"Ray did not start: {_last_line(error)}")
+    threading.Event().wait()  # Ray's processes die with the thread that started them
 
 
 def _check_address(config: ServeConfig) -> None:
@@ -54,51 +85,45 @@ def _check_address(config: ServeConfig) -> None:
         ) from None
 
 
-@contextmanager
-def _private_ray() -> Iterator[str]:
-    """Yields the folder of its logs. Ray reads these variables when it is imported."""
+def _start_ray() -> str:
+    """Returns the folder of its logs. Ray reads these variables when it is imported."""
     os.environ.update(
         RAY_USAGE_STATS_ENABLED="0",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # despite the name, it keeps the node on loopback
         RAY_AUTH_MODE="token",  # some of Ray's ports listen on all interfaces regardless
         RAY_AUTH_TOKEN=secrets.token_hex(32),
+        RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1",  # it would take SIGTERM for a crash
     )
     import ray
 
-    _on_stop_signals(signal.default_int_handler)
-    try:
-        # Without the dashboard, all that its process does is gather usage statistics. Even with
-        # those off, it queries cloud metadata addresses, and Ray has no setting to leave it out.
-        with patch("ray._private.node.Node.start_api_server"):
-            context: Any = ray.init(
-                address="local",
-                _node_ip_address="127.0.0.1",
-                include_dashboard=False,
-                log_to_driver=False,
-                logging_level=logging.ERROR,
-            )
-        _on_stop_signals(signal.default_int_handler)  # Ray has put in its own
-        yield f"{context.address_info['session_dir']}/logs"
-    finally:
-        _on_stop_signals(signal.SIG_IGN)
-        _kill_descendants()
-
-
-def _on_stop_signals(handler: Any) -> None:
-    for number in _STOP_SIGNALS:
-        signal.signal(number, handler)
+    # Without the dashboard, all that its process does is gather usage statistics. Even with those
+    # off, it queries cloud metadata addresses, and Ray has no setting to leave it out.
+    with patch("ray._private.node.Node.start_api_server"):
+        context: Any = ray.init(
+            address="local",
+            _node_ip_address="127.0.0.1",
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
+    return f"{context.address_info['session_dir']}/logs"
 
 
 def _kill_descendants() -> None:
-    import ray
-
-    # Listed first, because the actors lose their parent when Ray stops.
-    descendants = psutil.Process().children(recursive=True)
-    ray.shutdown()
-    for process in descendants:
+    # All are frozen first, so that none can start another behind our back.
+    frozen: set[psutil.Process] = set()
+    while found := set(psutil.Process().children(recursive=True)) - frozen:
+        for process in found:
+            with suppress(psutil.NoSuchProcess):
+                process.suspend()
+        frozen |= found
+    for stream in (sys.stdout, sys.stderr):  # Ray would report each death
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that we can wait for grandchildren
+    for process in frozen:
         with suppress(psutil.NoSuchProcess):
             process.kill()
-    psutil.wait_procs(descendants, timeout=2)
+    psutil.wait_procs(frozen, timeout=10)
 
 
 def _deploy(config: ServeConfig, blueprint: Blueprint, logs: str) -> None:
@@ -113,7 +138,7 @@ def _deploy(config: ServeConfig, blueprint: Blueprint, logs: str) -> None:
         serve.run(application(config, blueprint), name=APPLICATION, logging_config=quiet)
         fault = serve.get_deployment_handle(CONTROLLER, APPLICATION).start_fault.remote().result()
     except Exception as error:
-        reason = (str(error).strip().splitlines() or [repr(error)])[-1]
+        reason = _last_line(error)
         raise TandemError(f"Ray Serve did not start: {reason} (logs are in {logs})") from error
     if fault:
         raise TandemError(fault)
@@ -122,6 +147,11 @@ def _deploy(config: ServeConfig, blueprint: Blueprint, logs: str) -> None:
         if time.monotonic() > deadline:
             raise TandemError(f"the ingress did not become healthy (logs are in {logs})")
         time.sleep(0.1)
+
+
+def _last_line(error: Exception) -> str:
+    """Ray puts whole tracebacks into its messages, and the cause at their end."""
+    return (str(error).strip().splitlines() or [repr(error)])[-1]
 
 
 def _is_healthy(config: ServeConfig) -> bool:

@@ -2,11 +2,14 @@
 
 import os
 import random
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
+from pathlib import Path
 
 import pytest
+import torch
 
 from tandem import CompletionOutput, RequestOutput
 from tandem.ops.backend import Backend
@@ -48,4 +51,18 @@ def test_requests_go_through_a_prefill_actor_and_cuda_ipc(tmp_path):
         eventually(lambda: not server.actors("prefill"))
         results.append(generate(prompts[0] * 50))
         assert_agrees(reference, results, TOLERANCE["cuda"])
+        server.wait_until_idle()
+
+
+def test_two_actors_on_dummy_weights_divide_the_card(tmp_path):
+    shutil.copy(
+        Path(__file__).parents[2] / "benchmarks/shapes/qwen3-0.6b.json", tmp_path / "config.json"
+    )
+    free_before, total = torch.cuda.mem_get_info()
+    with Server(tmp_path, "--load-format dummy --gpu-memory-utilization 0.5") as server:
+        assert 0.45 < (free_before - torch.cuda.mem_get_info()[0]) / total <= 0.5
+        first, second = (actor["blocks"]["total"] for actor in server.actors())
+        assert first == pytest.approx(second, rel=0.1)
+        assert len(list(server.stream(list(range(4096)), max_tokens=64))) == 64
+        assert server.metric("handoffs_total") == 1
         server.wait_until_idle()

@@ -254,4 +254,4 @@ def test_ctrl_c_leaves_nothing_running_even_mid_stream(server):
     assert server.stop() == os.EX_OK
     assert time.monotonic() - began < 15
     assert not any(map(is_alive, processes))
-    assert "Traceback" not in server.log()
+    assert server.log().endswith("Ctrl-C stops it.\n")

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Runs the op tests and a whole engine on a GPU under each of compute-sanitizer's tools, side by side.
+# Exits with 1 if any reports an error. Logs go to the folder named by the argument.
+set -u
+cd "$(dirname "$0")/.."
+logs=${1:-$(mktemp -d)}
+tests=(tests/ops 'tests/models/test_agreement.py::test_random_model_agrees[qwen3]')
+
+# Each tensor gets its own allocation, so that an access just past its end is seen.
+export PYTORCH_NO_CUDA_MEMORY_CACHING=1
+declare -A jobs
+for tool in memcheck racecheck synccheck initcheck; do
+  only=(--kernel-name kns=tandem)
+  # initcheck must also watch the kernels that fill our inputs.
+  [[ $tool == initcheck ]] && only=()
+  compute-sanitizer --tool $tool --error-exitcode 1 "${only[@]}" \
+    python -m pytest -q -p no:cacheprovider -k 'not portable' "${tests[@]}" >"$logs/$tool.log" 2>&1 &
+  jobs[$tool]=$!
+done
+status=0
+for tool in "${!jobs[@]}"; do
+  wait "${jobs[$tool]}" || status=1
+  echo "$tool: $(grep -hE 'SUMMARY| (passed|failed)' "$logs/$tool.log" | tr '\n' ' ')"
+done
+echo "Logs are in $logs"
+exit $status
