@@ -47,11 +47,11 @@ class Dispatcher:
         self._discovery = asyncio.create_task(self._discover(list_actors))
 
     def pool_tokens(self) -> int:
-        """The longest request that some decode actor can hold."""
+        """The longest request that every decode actor can hold."""
         pools = [load.endpoint.pool_tokens for load in self.loads.values() if load.role == "decode"]
         if not pools or not self._ready:
             raise Unavailable("no decode actor is available")
-        return max(pools)
+        return min(pools)
 
     @contextmanager
     def running(self, generation: Generation) -> Iterator[None]:

@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 MAX_END_TOKENS = 128
 MAX_BIASES = 512
 MAX_PHRASE_TOKENS = 512
+_MOST_ITEMS = max(MAX_BIASES, MAX_PHRASE_TOKENS)
 
 Phrases = tuple[Annotated[tuple[int, ...], Field(min_length=1)], ...]
 StopString = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -37,6 +38,17 @@ class SamplingParams(BaseModel):
     stop_token_ids: tuple[int, ...] = Field(default=(), max_length=MAX_END_TOKENS // 2)
     stop_token_sequences: Phrases = ()
     ignore_eos: bool = False
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _not_huge(cls, value: object) -> object:
+        """Pydantic would first make an error for each bad item, and hold the GIL meanwhile."""
+        if isinstance(value, list | tuple | dict) and (
+            len(value) > _MOST_ITEMS
+            or sum(len(item) for item in value if isinstance(item, list | tuple)) > _MOST_ITEMS
+        ):
+            raise ValueError("it has too many items")
+        return value
 
     @field_validator("stop", mode="before")
     @classmethod

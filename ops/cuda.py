@@ -22,6 +22,7 @@ from tandem.ops.tensor import Tensor, size_in_bytes
 _STREAM = runtime.cudaStream_t(runtime.cudaStreamPerThread)
 _ANY_DIRECTION = runtime.cudaMemcpyKind.cudaMemcpyDefault
 _RING_BYTES = 32 << 20
+_HANDLE_BYTES = 64  # CUDA_IPC_HANDLE_SIZE; only some versions of cuda-bindings expose the field
 
 
 def _call(result: tuple[Any, ...]) -> Any:
@@ -135,13 +136,14 @@ def _copy(target: int, source: int, size: int) -> None:
 
 def share(memory: Memory) -> bytes:
     """A handle by which another process on this host can open memory from `allocate`."""
-    return bytes(_call(runtime.cudaIpcGetMemHandle(memory.address)).reserved)
+    handle = _call(runtime.cudaIpcGetMemHandle(memory.address))
+    return host_bytes(handle.getPtr(), _HANDLE_BYTES).tobytes()
 
 
 def open_shared(shared: bytes) -> Memory:
     """Raises RuntimeError if this card cannot reach it. It stays open while the result lives."""
     handle = runtime.cudaIpcMemHandle_t()
-    handle.reserved = shared
+    host_bytes(handle.getPtr(), _HANDLE_BYTES)[:] = np.frombuffer(shared, np.uint8)
     flags = runtime.cudaIpcMemLazyEnablePeerAccess
     memory = Memory(_call(runtime.cudaIpcOpenMemHandle(handle, flags)))
     weakref.finalize(memory, runtime.cudaIpcCloseMemHandle, memory.address)

@@ -2,15 +2,17 @@
 
 import operator
 import os
+import signal
 import threading
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 from tandem.core.config import EngineConfig
-from tandem.core.errors import RequestError
+from tandem.core.errors import RequestError, TandemError
 from tandem.core.messages import Abort, StepMessage, Submit, Tokens
 from tandem.core.request import FinishReason, Request
 from tandem.core.sampling import SamplingParams
@@ -62,6 +64,7 @@ class LLM:
         self._inbox = _Inbox()
         self._role = DecodeRole("local", engine, self._inbox, Transfers((), lambda job: job()))
         self._one_caller = threading.Lock()
+        self._broken = False  # a step cut short leaves the host and the device at odds
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
@@ -87,15 +90,17 @@ class LLM:
     def _run(self, requests: list[Request]) -> list[RequestOutput]:
         outputs = {request.id: Output(request, self._prompter.tokenizer) for request in requests}
         unfinished = dict(outputs)
-        with self._one_caller:
-            try:
-                for request in requests:
-                    self._role.handle(Submit(request))
-                while self._role.step():
-                    self._deliver(unfinished)
-            finally:  # after Ctrl-C, the next call should not have to finish these
-                for request_id in unfinished:
-                    self._role.handle(Abort(request_id))
+        with self._one_caller, _deferred_interrupt() as interrupted:
+            if self._broken:
+                raise TandemError("an earlier call failed inside a step; make a new LLM")
+            self._broken = True
+            for request in requests:
+                self._role.handle(Submit(request))
+            while self._role.step():
+                self._deliver(unfinished)
+                while interrupted and unfinished:
+                    self._role.handle(Abort(unfinished.popitem()[0]))
+            self._broken = False
         return [_result(request, outputs[request.id]) for request in requests]
 
     def _deliver(self, unfinished: dict[str, Output]) -> None:
@@ -106,6 +111,24 @@ class LLM:
                 if output.finish_reason:  # perhaps by a stop string, which only we see
                     del unfinished[tokens.request_id]
                     self._role.handle(Abort(tokens.request_id))
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[list[int]]:
+    """Notes Ctrl-C in the list, and lets it take effect when the block ends."""
+    received: list[int] = []
+    handler = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+        yield received
+        return
+    signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    try:
+        yield received
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if received:
+        handler(signal.SIGINT, None)
+        raise KeyboardInterrupt  # even if the handler does not: the requests are gone
 
 
 def _plain(prompt: Prompt) -> str | list[int]:

@@ -23,6 +23,11 @@ _NOT_SUPPORTED: dict[str, tuple[object, ...]] = {
     "functions": ([],),
     "response_format": ({"type": "text"},),
     "structured_outputs": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "allowed_token_ids": (),
     "bad_words": ([],),
     "cache_salt": (),
     "chat_template_kwargs": ({},),
@@ -83,12 +88,12 @@ class CompletionBody(Body):
             raise ValueError("it must be one text or one list of token ids")
         return prompt
 
-    @field_validator("logprobs")
+    @field_validator("logprobs", mode="plain")
     @classmethod
-    def _no_alternatives(cls, count: int) -> int:
+    def _no_alternatives(cls, count: Any) -> int | None:
         if count != 0:
             raise ValueError("only 0 is supported, which gives the chosen tokens' logprobs")
-        return count
+        return None if count is False else 0
 
 
 class ChatBody(Body):

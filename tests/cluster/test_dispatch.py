@@ -47,6 +47,16 @@ def start():
     return dispatcher, Generation(request, None), sent
 
 
+def test_a_request_of_the_longest_allowed_length_can_go_to_any_decode_actor():
+    async def scenario():
+        dispatcher, _, _ = start()
+        dispatcher.loads["larger"], dispatcher._ready = load("decode", "larger", 11, used=11), True
+        decode, _ = route(dispatcher.loads.values(), 1, dispatcher.pool_tokens())
+        assert decode.endpoint.id == "d"
+
+    asyncio.run(scenario())
+
+
 def test_a_router_that_raises_fails_the_request_at_once(monkeypatch):
     monkeypatch.setattr(dispatching, "route", lambda *_: 1 / 0)
 

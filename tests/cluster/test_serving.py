@@ -151,6 +151,7 @@ BAD_FIELDS = [
     ("logit_bias", {"word": 1}),
     ("repetition_penalty", 0),
     ("n", 2),
+    ("guided_choice", ["yes", "no"]),
     ("logprobs", 5),
     ("stream_options", []),
     ("messages", []),

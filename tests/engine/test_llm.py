@@ -1,3 +1,4 @@
+import signal
 import subprocess
 import sys
 
@@ -5,6 +6,7 @@ import numpy as np
 import pytest
 
 from tandem import LLM, RequestError, SamplingParams, TandemError
+from tandem.ops.kernels import Kernels
 from tests.tiny import VOCAB
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
@@ -67,6 +69,32 @@ def test_a_bad_request_is_refused_by_field_before_anything_runs(llm, prompt, fie
         llm.generate([[1, 2], prompt], [GREEDY, SamplingParams(**fields)])
     assert refusal.value.field == field
     assert llm._role.report() == before
+
+
+def test_ctrl_c_inside_a_step_leaves_later_answers_right(llm, monkeypatch):
+    expected, sample = tokens(llm, [4, 5]), Kernels.sample
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(
+            Kernels, "sample", lambda *a: (signal.raise_signal(signal.SIGINT), sample(*a))
+        )
+        tokens(llm, [6, 7])
+    assert llm._role.report().blocks.used == 0
+    assert tokens(llm, [4, 5]) == expected
+
+
+def test_an_engine_that_failed_inside_a_step_refuses_further_calls(tiny_llama, monkeypatch):
+    llm = LLM(tiny_llama, device="cpu", num_blocks=8)
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Kernels, "sample", lambda *_: 1 / 0)
+        tokens(llm, [6, 7])
+    with pytest.raises(TandemError, match="make a new LLM"):
+        tokens(llm, [6, 7])
+
+
+@pytest.mark.parametrize("value", [[1] * 10**6, [["x"] * 10**6]])
+def test_a_huge_field_gives_one_error_and_not_one_per_item(value):
+    with pytest.raises(ValueError, match=r"^1 validation error"):
+        SamplingParams(bad_token_sequences=value)
 
 
 def test_a_pool_larger_than_memory_is_refused(tiny_llama):
