@@ -148,7 +148,7 @@ void on_entries(Bytes bound, int entries) {
 void embed(Tensor ids, Tensor table, Tensor out, int tokens) {
   const int width = size(out, 1);
   tandem::embed(data<int>("ids", ids, {tokens}), matrix(table, size(table, 0), width),
-                data<Act>("out", out, {tokens, width}), tokens);
+                data<float>("out", out, {tokens, width}), tokens);
 }
 
 void gather(Tensor indices, Tensor x, Tensor out, int count) {
@@ -160,7 +160,7 @@ void gather(Tensor indices, Tensor x, Tensor out, int count) {
 void rms_norm(Tensor residual, Optional<Tensor> delta, Tensor weight, float eps, Tensor out,
               int tokens) {
   const int width = size(out, 1);
-  tandem::rms_norm(data<Act>("residual", residual, {tokens, width}),
+  tandem::rms_norm(data<float>("residual", residual, {tokens, width}),
                    data<Act>("delta", delta, {tokens, width}),
                    data<Bf16>("weight", weight, {width}), eps,
                    data<Act>("out", out, {tokens, width}), width, tokens);

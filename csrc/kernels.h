@@ -12,7 +12,8 @@ struct Bf16 {
   uint16_t bits;
 };
 
-// Weights are always bfloat16. Act is the type of activations and of the KV cache.
+// Weights are bfloat16 and the residual stream is float32. Act is the type of the other activations
+// and of the KV cache.
 #ifdef TANDEM_CUDA
 using Act = Bf16;
 #else
@@ -74,9 +75,9 @@ void stop(const State& s, int entries);
 void update(const State& s, int entries);
 void step(const State& s, int entries);
 
-void embed(const int* ids, Matrix table, Act* out, int tokens);
+void embed(const int* ids, Matrix table, float* out, int tokens);
 void gather(const int* indices, const Act* x, Act* out, int width, int count);
-void rms_norm(Act* residual, const Act* delta, const Bf16* weight, float eps, Act* out, int width,
+void rms_norm(float* residual, const Act* delta, const Bf16* weight, float eps, Act* out, int width,
               int tokens);
 void swiglu(const Act* gate_up, Act* out, int width, int tokens);
 void rope_cache(const State& s, Act* qkv, int heads, Rope rope, Cache cache, int tokens);

@@ -16,7 +16,7 @@ from tandem.ops.tensor import Tensor
 class Activations:
     """Shared by all layers."""
 
-    residual: Tensor  # [tokens, hidden]
+    residual: Tensor  # [tokens, hidden] float32: rounding here would add up over the layers
     normed: Tensor  # [tokens, hidden]
     branch: Tensor  # [tokens, hidden], what the next norm adds to the residual
     qkv: Tensor  # [tokens, (heads + 2 * kv_heads) * head_dim]
@@ -32,7 +32,7 @@ class Activations:
             return device.zeros([tokens, width], device.activations)
 
         return cls(
-            residual=rows(c.hidden_size),
+            residual=device.zeros([tokens, c.hidden_size], "float32"),
             normed=rows(c.hidden_size),
             branch=rows(c.hidden_size),
             qkv=rows((c.num_attention_heads + 2 * c.kv_heads) * c.head_size),

@@ -1,7 +1,8 @@
 """The ops of csrc/, the same on both back ends. Callers own the outputs.
 
 Buffers are sized for the largest step, and `tokens` says how many of their rows to use.
-Activations are float32 on the CPU and bfloat16 on a GPU; weights are bfloat16.
+Weights are bfloat16 and the residual stream is float32. Other activations are float32 on the CPU
+and bfloat16 on a GPU.
 """
 
 from collections.abc import Sequence
@@ -69,7 +70,7 @@ class Kernels:
     # The model.
 
     def embed(self, ids: Tensor, table: Tensor, out: Tensor, tokens: int) -> None:
-        """`table` comes from Device.matrix."""
+        """Starts the residual stream. `table` comes from Device.matrix."""
         self._c.embed(ids, table, out, tokens)
 
     def gather(self, indices: Tensor, x: Tensor, out: Tensor, count: int) -> None:

@@ -14,20 +14,35 @@ __global__ void gather_kernel(const int* indices, const Octet* x, Octet* out, in
   for (int i = threadIdx.x; i < octets; i += kThreads) out[to * octets + i] = x[from * octets + i];
 }
 
+// Eight values of the residual stream.
+struct alignas(16) WideOctet {
+  float at[8];
+};
+
+__global__ void embed_kernel(const int* ids, const Octet* table, WideOctet* out, int octets) {
+  const int64_t from = ids[blockIdx.x], to = blockIdx.x;
+  for (int i = threadIdx.x; i < octets; i += kThreads) {
+    const Octet stored = table[from * octets + i];
+    WideOctet x;
+    for (int j = 0; j < 8; ++j) x.at[j] = widen(stored.at[j]);
+    out[to * octets + i] = x;
+  }
+}
+
 // Each thread reads back, in the second pass, only what it wrote in the first.
 constexpr int kNormThreads = 512;
-__global__ void rms_norm_kernel(Octet* residual, const Octet* delta, const Octet* weight, float eps,
-                                Octet* out, int octets) {
+__global__ void rms_norm_kernel(WideOctet* residual, const Octet* delta, const Octet* weight,
+                                float eps, Octet* out, int octets) {
   const int64_t start = int64_t{blockIdx.x} * octets;
   float squares = 0;
   for (int i = threadIdx.x; i < octets; i += kNormThreads) {
-    Octet x = residual[start + i];
+    WideOctet x = residual[start + i];
     if (delta) {
       const Octet d = delta[start + i];
-      for (int j = 0; j < 8; ++j) x.at[j] = narrow(widen(x.at[j]) + widen(d.at[j]));
+      for (int j = 0; j < 8; ++j) x.at[j] += widen(d.at[j]);
       residual[start + i] = x;
     }
-    for (int j = 0; j < 8; ++j) squares += widen(x.at[j]) * widen(x.at[j]);
+    for (int j = 0; j < 8; ++j) squares += x.at[j] * x.at[j];
   }
   using Reduce = cub::BlockReduce<float, kNormThreads>;
   __shared__ Reduce::TempStorage storage;
@@ -36,10 +51,10 @@ __global__ void rms_norm_kernel(Octet* residual, const Octet* delta, const Octet
   if (threadIdx.x == 0) scale = rsqrtf(squares / (8 * octets) + eps);
   __syncthreads();
   for (int i = threadIdx.x; i < octets; i += kNormThreads) {
-    Octet x = residual[start + i];
-    const Octet w = weight[i];
-    for (int j = 0; j < 8; ++j) x.at[j] = narrow(widen(x.at[j]) * scale * widen(w.at[j]));
-    out[start + i] = x;
+    const WideOctet x = residual[start + i];
+    Octet y = weight[i];
+    for (int j = 0; j < 8; ++j) y.at[j] = narrow(x.at[j] * scale * widen(y.at[j]));
+    out[start + i] = y;
   }
 }
 
@@ -104,6 +119,7 @@ __global__ void rope_cache_kernel(State s, Octet* qkv, int heads, Rope rope, Cac
 
 Octet* octets(Bf16* x) { return reinterpret_cast<Octet*>(x); }
 const Octet* octets(const Bf16* x) { return reinterpret_cast<const Octet*>(x); }
+WideOctet* octets(float* x) { return reinterpret_cast<WideOctet*>(x); }
 
 }  // namespace
 
@@ -112,11 +128,13 @@ void gather(const int* indices, const Bf16* x, Bf16* out, int width, int count) 
   launch(gather_kernel, count, kThreads, 0, indices, octets(x), octets(out), width / 8);
 }
 
-void embed(const int* ids, Matrix table, Bf16* out, int tokens) {
-  gather(ids, table.data, out, table.columns, tokens);
+void embed(const int* ids, Matrix table, float* out, int tokens) {
+  require_octets(table.columns);
+  launch(embed_kernel, tokens, kThreads, 0, ids, octets(table.data), octets(out),
+         table.columns / 8);
 }
 
-void rms_norm(Bf16* residual, const Bf16* delta, const Bf16* weight, float eps, Bf16* out,
+void rms_norm(float* residual, const Bf16* delta, const Bf16* weight, float eps, Bf16* out,
               int width, int tokens) {
   require_octets(width);
   launch(rms_norm_kernel, tokens, kNormThreads, 0, octets(residual), octets(delta), octets(weight),

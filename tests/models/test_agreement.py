@@ -16,7 +16,7 @@ TOLERANCE = {"cpu": 2e-4, "cuda": 0.1}
 
 def assert_agrees(reference, results, tolerance):
     """Each token is the reference's best, or ties with it, and has the reference's logprob."""
-    worst = 0.0
+    errors = []
     for result in results:
         prompt, output = result.prompt_token_ids, result.outputs[0]
         with torch.no_grad():
@@ -24,9 +24,9 @@ def assert_agrees(reference, results, tolerance):
         logprobs = logits[len(prompt) - 1 : -1].double().log_softmax(-1).numpy()
         chosen = logprobs[np.arange(len(logprobs)), output.token_ids]
         assert (logprobs.max(-1) - chosen).max() <= tolerance
-        worst = max(worst, np.abs(chosen - output.token_logprobs).max())
-    print(f"largest logprob difference: {worst:.2g}")
-    assert worst <= tolerance
+        errors += list(np.abs(chosen - output.token_logprobs))
+    print(f"logprob difference: largest {max(errors):.2g}, mean {np.mean(errors):.2g}")
+    assert np.max(errors) <= tolerance
 
 
 def rope(kind, **fields):

@@ -23,10 +23,10 @@ def test_matmul(rig, rng, tokens, outputs, inputs, kind):
 @pytest.mark.parametrize("with_delta", [False, True])
 def test_rms_norm_adds_to_the_residual_first(rig, rng, width, with_delta):
     x, delta, weight = normal(rng, 5, width), normal(rng, 5, width), normal(rng, width)
-    residual, out = rig.put(x), rig.poisoned(5, width)
+    residual, out = rig.put(x, "float32"), rig.poisoned(5, width)
     added = rig.put(delta) if with_delta else None
     rig.kernels.rms_norm(residual, added, rig.put(weight, "bfloat16"), 0.1, out, 5)
-    rig.assert_close(rig.get(residual), x + with_delta * delta)
+    assert (rig.get(residual) == (x + with_delta * delta).astype(np.float32)).all()
     rig.assert_close(rig.get(out), oracles.rms_norm(x + with_delta * delta, weight, 0.1))
 
 
@@ -40,9 +40,9 @@ def test_swiglu(rig, rng, width):
 
 def test_embed_and_gather_pick_rows(rig, rng):
     table, ids = normal(rng, 331, 72), [330, 0, 17, 17, 64]
-    embedded, picked = rig.poisoned(5, 72), rig.put(np.ones((3, 72)))
+    embedded, picked = rig.poisoned(5, 72, dtype="float32"), rig.put(np.ones((3, 72)))
     rig.kernels.embed(rig.put(ids, "int32"), rig.matrix(table), embedded, 5)
-    rig.kernels.gather(rig.put([4, -1, 0], "int32"), embedded, picked, 3)
+    rig.kernels.gather(rig.put([4, -1, 0], "int32"), rig.put(table[ids]), picked, 3)
     assert (rig.get(embedded) == table[ids]).all()
     assert (rig.get(picked) == [table[64], np.ones(72), table[330]]).all()
 
