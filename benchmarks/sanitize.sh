@@ -9,11 +9,9 @@ tests=(tests/ops 'tests/models/test_agreement.py::test_random_model_agrees[qwen3
 # Each tensor gets its own allocation, so that an access just past its end is seen.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 declare -A jobs
+# No --kernel-name filter: racecheck crashes in some cuBLASLt kernels when it is told to skip them.
 for tool in memcheck racecheck synccheck initcheck; do
-  only=(--kernel-name kns=tandem)
-  # initcheck must also watch the kernels that fill our inputs.
-  [[ $tool == initcheck ]] && only=()
-  compute-sanitizer --tool $tool --error-exitcode 1 "${only[@]}" \
+  compute-sanitizer --tool $tool --error-exitcode 1 \
     python -m pytest -q -p no:cacheprovider -k 'not portable' "${tests[@]}" >"$logs/$tool.log" 2>&1 &
   jobs[$tool]=$!
 done
