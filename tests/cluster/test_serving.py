@@ -232,6 +232,12 @@ def test_it_fits_in_4_gb_with_both_pools_full(server):
     assert resident + untouched < 4e9
 
 
+def test_serving_prints_nothing_after_the_ready_message(server):
+    """Comes before any process is killed, since Ray reports that."""
+    assert chat(server).choices[0].message.content == ANSWER
+    assert server.log().endswith("Ctrl-C stops it.\n")
+
+
 def test_a_dead_ingress_gives_its_blocks_back_and_is_replaced(server):
     [ingress] = [p for p in server.processes() if "tandem:ingress" in " ".join(p.cmdline())]
     decode = psutil.Process(server.actors("decode")[0]["pid"])
@@ -251,8 +257,8 @@ def test_ray_runs_no_usage_statistics_process(server):
 def test_ctrl_c_leaves_nothing_running_even_mid_stream(server):
     stream = server.stream("Count:", max_tokens=4000)
     assert len(list(islice(stream, 2))) == 2
-    processes, began = server.processes(), time.monotonic()
+    processes, log, began = server.processes(), server.log(), time.monotonic()
     assert server.stop() == os.EX_OK
     assert time.monotonic() - began < 15
     assert not any(map(is_alive, processes))
-    assert server.log().endswith("Ctrl-C stops it.\n")
+    assert server.log() == log
