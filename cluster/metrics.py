@@ -19,6 +19,11 @@ _ACTOR_COUNTERS = {  # metric: (field of Counters, help)
     "handoffs": ("handoffs", "Requests taken over from a prefill actor."),
     "handoff_failures": ("handoff_failures", "Hand-offs replaced by local prefill."),
 }
+_DRAFT_COUNTERS = {  # field of DraftCounts: help
+    "drafts": "Steps of a request in which it had drafts.",
+    "draft_tokens": "Tokens drafted.",
+    "accepted_tokens": "Drafted tokens that saved a step.",
+}
 
 
 class Metrics:
@@ -103,3 +108,20 @@ class _Actors(Collector):
             for labels, report in self._reports:
                 family.add_metric(labels, getattr(report.counters, field))
             yield family
+        yield from self._speculation(names)
+
+    def _speculation(self, names: list[str]) -> Iterator[Metric]:
+        for field, text in _DRAFT_COUNTERS.items():
+            family = CounterMetricFamily(f"tandem:spec_decode_num_{field}", text, labels=names)
+            for labels, report in self._reports:
+                family.add_metric(labels, getattr(report.drafts, field))
+            yield family
+        family = CounterMetricFamily(
+            "tandem:spec_decode_num_accepted_tokens_per_pos",
+            "Accepted tokens by their place among a step's drafts, from 0.",
+            labels=[*names, "position"],
+        )
+        for labels, report in self._reports:
+            for position, count in enumerate(report.drafts.accepted_by_position):
+                family.add_metric([*labels, str(position)], count)
+        yield family

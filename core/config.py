@@ -1,8 +1,9 @@
 """The settings of an engine and of a cluster. Each field is also a flag of `tandem serve`."""
 
+from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from tandem.core.errors import TandemError, first_fault
 
@@ -10,7 +11,9 @@ DeviceName = Literal["cpu", "cuda"]
 LibraryName = Literal["paddle", "torch"]
 
 
-class EngineConfig(BaseModel):
+class ModelSettings(BaseModel):
+    """Which model to run, and where."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     model: str = Field(min_length=1, description="A Hugging Face name or a folder.")
@@ -23,6 +26,19 @@ class EngineConfig(BaseModel):
     tensor_library: LibraryName | None = Field(
         default=None, description="Default: paddle if it is installed, else torch."
     )
+
+    @classmethod
+    def checked(cls, **settings: Any) -> Self:
+        """Like the constructor, but a fault is one sentence that names the flag."""
+        try:
+            return cls(**settings)
+        except ValidationError as error:
+            field, fault = first_fault(error)
+            flag = "MODEL" if field == "model" else f"--{field.replace('_', '-')}"
+            raise TandemError(f"{flag} {fault}") from None
+
+
+class EngineConfig(ModelSettings):
     block_size: int = Field(default=16, ge=1, le=256, description="Tokens in a KV block.")
     num_blocks: int | None = Field(
         default=None, ge=1, description="KV blocks per actor. Default: from free memory."
@@ -54,6 +70,39 @@ class EngineConfig(BaseModel):
     num_threads: int | None = Field(
         default=None, ge=1, le=1024, description="CPU threads per actor. Default: from the cores."
     )
+    speculative: Literal["ngram", "mtp"] | None = Field(
+        default=None, description="Draft tokens from the request's own text, or with an MTP head."
+    )
+    num_speculative_tokens: int | None = Field(
+        default=None,
+        ge=1,
+        le=4,
+        description="The most drafts in a step. Default: 2 for mtp, 4 for ngram.",
+    )
+    adaptive_speculation: bool = Field(
+        default=True, description="Use fewer drafts, or none, where they would not pay."
+    )
+    mtp_weights: Path | None = Field(
+        default=None, description="The head's folder or file. Default: the model's own."
+    )
+
+    @property
+    def max_drafts(self) -> int:
+        return self.num_speculative_tokens or {None: 0, "mtp": 2, "ngram": 4}[self.speculative]
+
+    @field_validator("num_speculative_tokens")
+    @classmethod
+    def _needs_a_proposer(cls, count: int | None, info: ValidationInfo) -> int | None:
+        if count and not info.data.get("speculative"):
+            raise ValueError("it needs --speculative")
+        return count
+
+    @field_validator("mtp_weights")
+    @classmethod
+    def _needs_mtp(cls, path: Path | None, info: ValidationInfo) -> Path | None:
+        if path and info.data.get("speculative") != "mtp":
+            raise ValueError("it needs --speculative mtp")
+        return path
 
     @field_validator("block_size")
     @classmethod
@@ -61,16 +110,6 @@ class EngineConfig(BaseModel):
         if size & (size - 1):
             raise ValueError("it must be a power of two")
         return size
-
-    @classmethod
-    def checked(cls, **settings: Any) -> Self:
-        """Like the constructor, but a fault is one sentence that names the flag."""
-        try:
-            return cls(**settings)
-        except ValidationError as error:
-            field, fault = first_fault(error)
-            flag = "MODEL" if field == "model" else f"--{field.replace('_', '-')}"
-            raise TandemError(f"{flag} {fault}") from None
 
 
 class ServeConfig(EngineConfig):

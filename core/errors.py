@@ -1,5 +1,7 @@
 """Errors whose message is written for the user, and needs no traceback."""
 
+import os
+
 from pydantic import ValidationError
 
 
@@ -21,7 +23,7 @@ class RequestError(TandemError, ValueError):
 
 def brief(value: object, limit: int = 60) -> str:
     """A value as it should appear in a message: quoted, on one line and not too long."""
-    text = repr(value)
+    text = repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
     return text if len(text) <= limit else text[:limit] + "..."
 
 

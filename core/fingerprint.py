@@ -12,6 +12,7 @@ class FingerprintMismatch(TandemError):
 @dataclass(frozen=True)
 class Fingerprint:
     block_size: int
+    mtp_head: str  # a hash of its weights, or "none"; its entries are in the blocks too
     kv_dtype: str
     kv_shape: str  # layers, heads and head size
     model_config: str  # a hash of everything in it that affects the arithmetic

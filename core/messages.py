@@ -72,12 +72,31 @@ class Counters:
 
 
 @dataclass(frozen=True)
+class DraftCounts:
+    """An actor's speculation since it started."""
+
+    drafts: int = 0  # one for each step of each request that had any
+    draft_tokens: int = 0
+    accepted_by_position: tuple[int, ...] = ()
+    steps: int = 0  # one for each decoding step of each request, with drafts or without
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_by_position)
+
+    @property
+    def tokens_per_step(self) -> float:
+        return 1 + self.accepted_tokens / max(self.steps, 1)
+
+
+@dataclass(frozen=True)
 class ActorReport:
     running: int
     waiting: int
     blocks: BlockCounts
     counters: Counters
     transfer_bytes: dict[str, int]  # received, by transport
+    drafts: DraftCounts = DraftCounts()
 
 
 class Post(Protocol):

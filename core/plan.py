@@ -33,12 +33,13 @@ class Plan:
     entries: tuple[tuple[int, int], ...]  # (row, the most tokens it may run)
     decodes: int  # the first entries decode, and the rest are prompt chunks
     sampled: int  # the first entries reach their last known token; at most one chunk does not
+    width: int = 1  # k + 1, for k drafts a decoding row
 
 
 @dataclass(frozen=True)
 class StepOutput:
     """The device's answer, entry by entry."""
 
-    reports: list[list[int]]  # [accepted tokens, RowStatus, blocks taken from the free list]
+    reports: list[list[int]]  # [accepted tokens, RowStatus, blocks taken, drafts verified]
     tokens: list[list[int]]  # k + 1 each, of which the accepted ones count
     logprobs: list[list[float]]

@@ -45,7 +45,7 @@ struct Settings {
 // One row per request; lives from step to step.
 struct Batch {
   int max_rows, max_length, max_blocks, block_size, free_capacity;
-  int width;  // k + 1: the most tokens that a decoding row handles in a step
+  int max_width;  // the most tokens that a decoding row handles in any step
   const Settings* settings;
   int *tokens, *length, *computed, *num_drafts, *status;
   int *block_table, *num_blocks;
@@ -53,6 +53,10 @@ struct Batch {
 
   HOST_DEVICE int* tokens_of(int row) const { return tokens + int64_t{row} * max_length; }
   HOST_DEVICE int* blocks_of(int row) const { return block_table + int64_t{row} * max_blocks; }
+  // A step ends on a token of the target's own, which must fit too.
+  HOST_DEVICE int room_for_drafts(int row) const {
+    return settings[row].max_length - length[row] - 1;
+  }
 };
 
 struct Entry {
@@ -61,12 +65,13 @@ struct Entry {
 };
 
 struct Report {
-  int accepted, status, blocks_taken;
+  int accepted, status, blocks_taken, drafts;
 };
 
 // One step's inputs and outputs. Entry e samples into slots e * width to (e + 1) * width.
 struct Step {
   int max_tokens;
+  int width;  // k + 1, for this step's k drafts a row
   const Entry* entries;
   int *offsets, *token_ids, *token_rows, *positions, *slot_tokens, *sampled;
   float* logprobs;
@@ -76,6 +81,16 @@ struct Step {
 struct State {
   Batch batch;
   Step step;
+};
+
+// The tokens that some logits are for. Without `ids` and `places`, all of the model's.
+struct Vocabulary {
+  int size;
+  const int* ids;     // [size], ascending
+  const int* places;  // [the model's vocabulary], the inverse of ids, or -1
+
+  HOST_DEVICE int token(int place) const { return ids ? ids[place] : place; }
+  HOST_DEVICE int place(int token) const { return places ? places[token] : token; }
 };
 
 HOST_DEVICE int least(int a, int b) { return a < b ? a : b; }

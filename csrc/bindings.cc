@@ -90,7 +90,8 @@ Bytes bind(Fields fields, int block_size, int width) {
   b.max_blocks = size(fields.at("block_table"), 1);
   b.free_capacity = size(fields.at("free_blocks"), 0);
   b.block_size = block_size;
-  b.width = width;
+  b.max_width = size(fields.at("sampled"), 0) / rows;
+  REQUIRE(0 < width && width <= b.max_width) << "width " << width;
   REQUIRE(block_size > 0 && (block_size & (block_size - 1)) == 0) << "block size " << block_size;
   b.settings = reinterpret_cast<Settings*>(
       data<char>("settings", fields.at("settings"), {rows, sizeof(Settings)}));
@@ -107,6 +108,7 @@ Bytes bind(Fields fields, int block_size, int width) {
 
   Step& t = s.step;
   t.max_tokens = size(fields.at("token_ids"), 0);
+  t.width = width;
   t.entries = reinterpret_cast<Entry*>(ints("entries", {rows, 2}));
   t.offsets = ints("offsets", {rows + 1});
   t.token_ids = ints("token_ids", {t.max_tokens});
@@ -115,7 +117,7 @@ Bytes bind(Fields fields, int block_size, int width) {
   t.slot_tokens = ints("slot_tokens", {rows * width});
   t.sampled = ints("sampled", {rows * width});
   t.logprobs = data<float>("logprobs", fields.at("logprobs"), {rows * width});
-  t.reports = reinterpret_cast<Report*>(ints("reports", {rows, 3}));
+  t.reports = reinterpret_cast<Report*>(ints("reports", {rows, 4}));
   return Bytes(reinterpret_cast<const char*>(&s), sizeof s);
 }
 
@@ -132,17 +134,70 @@ void pack(Bytes bound, int entries, int tokens) {
   tandem::pack(unbind(bound, entries, tokens), entries, tokens);
 }
 
-template <auto Op>
-void on_logits(Bytes bound, Tensor logits, Tensor scores, int entries) {
+Vocabulary vocabulary(const Tensor& logits, const Optional<Tensor>& ids,
+                      const Optional<Tensor>& places) {
+  const int vocab = size(logits, 1);
+  REQUIRE(ids.has_value() == places.has_value()) << "ids and places go together";
+  return {vocab, data<int>("ids", ids, {vocab}), data<int>("places", places, {vocab})};
+}
+
+void penalize(Bytes bound, Tensor logits, Tensor scores, int entries, Optional<Tensor> ids,
+              Optional<Tensor> places) {
   const State s = unbind(bound, entries);
-  const int vocab = size(logits, 1), slots = entries * s.batch.width;
-  Op(s, data<float>("logits", logits, {slots, vocab}),
-     data<float>("scores", scores, {slots, vocab}), vocab, slots);
+  const int vocab = size(logits, 1), slots = entries * s.step.width;
+  tandem::penalize(s, data<float>("logits", logits, {slots, vocab}),
+                   data<float>("scores", scores, {slots, vocab}), vocabulary(logits, ids, places),
+                   slots);
+}
+
+void sample(Bytes bound, Tensor logits, Tensor scores, int entries) {
+  const State s = unbind(bound, entries);
+  const int vocab = size(logits, 1), slots = entries * s.step.width;
+  tandem::sample(s, data<float>("logits", logits, {slots, vocab}),
+                 data<float>("scores", scores, {slots, vocab}), vocab, slots);
 }
 
 template <auto Op>
 void on_entries(Bytes bound, int entries) {
   Op(unbind(bound, entries), entries);
+}
+
+void begin_drafts(Bytes target, Bytes proposer, int entries) {
+  tandem::begin_drafts(unbind(target, entries), unbind(proposer, entries), entries);
+}
+
+void draft(Bytes target, Bytes proposer, Tensor logits, Tensor scores, int entries,
+           Optional<Tensor> ids, Optional<Tensor> places) {
+  const State own = unbind(proposer, entries);
+  const int vocab = size(logits, 1);
+  REQUIRE(own.step.width == 1) << "a proposer samples one token at a time";
+  tandem::draft(unbind(target, entries), own, data<float>("logits", logits, {entries, vocab}),
+                data<float>("scores", scores, {entries, vocab}), vocabulary(logits, ids, places),
+                entries);
+}
+
+void recall_states(Bytes bound, Tensor hidden, Tensor states, Tensor out, int tokens) {
+  const int width = size(out, 1);
+  tandem::recall_states(unbind(bound, 1, tokens), data<Act>("hidden", hidden, {tokens, width}),
+                        data<Act>("states", states, {1, width}),
+                        data<Act>("out", out, {tokens, width}), width, tokens);
+}
+
+void keep_states(Bytes bound, Tensor hidden, Tensor states, int tokens) {
+  const int width = size(hidden, 1);
+  tandem::keep_states(unbind(bound, 1, tokens), data<Act>("hidden", hidden, {tokens, width}),
+                      data<Act>("states", states, {1, width}), width, tokens);
+}
+
+void join_normed(Tensor left, Tensor right, Tensor left_weight, Tensor right_weight, float eps,
+                 Tensor out, int tokens) {
+  const int width = size(left, 1);
+  tandem::join_normed(
+      {data<float>("left", left, {tokens, width}), data<Act>("right", right, {tokens, width}),
+       data<Bf16>("left_weight", left_weight, {width}),
+       data<Bf16>("right_weight", right_weight, {width}), eps,
+       data<Act>("out", out, {tokens, 2 * width}), width},
+      tokens);
 }
 
 void embed(Tensor ids, Tensor table, Tensor out, int tokens) {
@@ -201,23 +256,24 @@ void rope_cache(Bytes bound, Tensor qkv, Tensor frequencies, float scale, bool i
 }
 
 void attention(Bytes bound, Tensor qkv, Tensor pool, int layer, Tensor out, int entries,
-               int decodes, int tokens, Tensor workspace) {
+               int decodes, int tokens, int first_key, Tensor workspace) {
   const State s = unbind(bound, entries, tokens);
   const Cache c = cache(s, pool, layer);
   const int heads = size(out, 1) / c.head_dim;
   REQUIRE(heads % c.heads == 0) << heads << " query heads for " << c.heads << " KV heads";
   REQUIRE(0 <= decodes && decodes <= entries) << decodes << " decoding entries";
+  REQUIRE(first_key == 0 || first_key == 1) << "first key " << first_key;
   tandem::attention(
       {s, data<Act>("qkv", qkv, {tokens, (heads + 2 * c.heads) * c.head_dim}),
-       data<Act>("out", out, {tokens, heads * c.head_dim}), c, heads, entries, decodes, tokens},
+       data<Act>("out", out, {tokens, heads * c.head_dim}), c, heads, entries, decodes, tokens,
+       first_key},
       scratch(workspace));
 }
 
 void copy_blocks(Tensor from, Tensor from_ids, Tensor to, Tensor to_ids) {
   const int count = size(from_ids, 0), layers = size(from, 0);
   const auto list = [&](const Tensor& pool, const Tensor& ids) {
-    Act* start = data<Act>("pool", pool,
-                           {layers, pool.size(1), 2, from.size(3), from.size(4), from.size(5)});
+    Act* start = data<Act>("pool", pool, {layers, pool.size(1), from.size(2)});
     const int* blocks = data<int>("ids", ids, {count}, kDLCPU);
     for (int i = 0; i < count; ++i) {
       REQUIRE(0 <= blocks[i] && blocks[i] < pool.size(1)) << "no block " << blocks[i];
@@ -225,7 +281,7 @@ void copy_blocks(Tensor from, Tensor from_ids, Tensor to, Tensor to_ids) {
     return BlockList{reinterpret_cast<char*>(start), pool.size(1), blocks};
   };
   tandem::copy_blocks(list(from, from_ids), list(to, to_ids), count, layers,
-                      from.numel() / layers / from.size(1) * sizeof(Act));
+                      from.size(2) * sizeof(Act));
 }
 
 struct Borrow {
@@ -255,12 +311,18 @@ namespace binding = tandem::binding;
 
 EXPORT(bind, binding::bind)
 EXPORT(pack, binding::pack)
-EXPORT(penalize, binding::on_logits<tandem::penalize>)
-EXPORT(sample, binding::on_logits<tandem::sample>)
+EXPORT(penalize, binding::penalize)
+EXPORT(sample, binding::sample)
 EXPORT(verify, binding::on_entries<tandem::verify>)
 EXPORT(stop, binding::on_entries<tandem::stop>)
 EXPORT(update, binding::on_entries<tandem::update>)
 EXPORT(step, binding::on_entries<tandem::step>)
+EXPORT(draft_ngram, binding::on_entries<tandem::draft_ngram>)
+EXPORT(begin_drafts, binding::begin_drafts)
+EXPORT(draft, binding::draft)
+EXPORT(recall_states, binding::recall_states)
+EXPORT(keep_states, binding::keep_states)
+EXPORT(join_normed, binding::join_normed)
 EXPORT(embed, binding::embed)
 EXPORT(gather, binding::gather)
 EXPORT(rms_norm, binding::rms_norm)

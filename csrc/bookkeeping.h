@@ -13,8 +13,7 @@ namespace tandem {
 HOST_DEVICE int tokens_to_run(const Batch& batch, Entry entry) {
   const int row = entry.row;
   if (row < 0 || batch.status[row] != kRunning) return 0;
-  const int room = batch.settings[row].max_length - batch.length[row] - 1;
-  const int drafts = least(batch.num_drafts[row], room);
+  const int drafts = least(batch.num_drafts[row], batch.room_for_drafts(row));
   return least(entry.count, batch.length[row] + drafts - batch.computed[row]);
 }
 
@@ -52,8 +51,8 @@ struct Pack {
     const int row = step.entries[e].row;
     // Only the last known token and the drafts after it have logits worth sampling.
     const int last_known = count ? batch.length[row] - 1 - batch.computed[row] : 0;
-    for (int j = 0; j < batch.width; ++j) {
-      step.slot_tokens[e * batch.width + j] = last_known + j < count ? offset + last_known + j : -1;
+    for (int j = 0; j < step.width; ++j) {
+      step.slot_tokens[e * step.width + j] = last_known + j < count ? offset + last_known + j : -1;
     }
   }
 
@@ -73,14 +72,15 @@ struct Pack {
 
 // Accepts the target's samples up to and including the first that differs from its draft.
 HOST_DEVICE void verify_entry(const Batch& batch, const Step& step, int e) {
-  const int row = step.entries[e].row, slot = e * batch.width;
-  int accepted = step.slot_tokens[slot] >= 0;
-  while (accepted && accepted < batch.width && step.slot_tokens[slot + accepted] >= 0 &&
-         step.sampled[slot + accepted - 1] ==
-             batch.tokens_of(row)[batch.length[row] + accepted - 1]) {
-    ++accepted;
+  const int row = step.entries[e].row, slot = e * step.width;
+  int drafts = 0, matches = 0;
+  while (drafts + 1 < step.width && step.slot_tokens[slot + drafts + 1] >= 0) ++drafts;
+  while (matches < drafts &&
+         step.sampled[slot + matches] == batch.tokens_of(row)[batch.length[row] + matches]) {
+    ++matches;
   }
-  step.reports[e].accepted = accepted;
+  step.reports[e].accepted = step.slot_tokens[slot] < 0 ? 0 : matches + 1;
+  step.reports[e].drafts = drafts;
 }
 
 // The row's status if `token` follows tokens[0:position].
@@ -105,7 +105,7 @@ HOST_DEVICE void stop_entry(const Batch& batch, const Step& step, int e) {
   const int row = step.entries[e].row;
   for (int j = 0; j < step.reports[e].accepted; ++j) {
     const int status = status_after(batch.settings[row], batch.tokens_of(row),
-                                    batch.length[row] + j, step.sampled[e * batch.width + j]);
+                                    batch.length[row] + j, step.sampled[e * step.width + j]);
     if (status != kRunning) {
       batch.status[row] = status;
       step.reports[e].accepted = j + 1;
@@ -121,7 +121,7 @@ HOST_DEVICE void update_entry(const Batch& batch, const Step& step, int e) {
     return;
   }
   for (int j = 0; j < accepted; ++j) {
-    batch.tokens_of(row)[batch.length[row] + j] = step.sampled[e * batch.width + j];
+    batch.tokens_of(row)[batch.length[row] + j] = step.sampled[e * step.width + j];
   }
   batch.length[row] += accepted;
   batch.computed[row] = batch.length[row] - 1;
@@ -180,7 +180,7 @@ struct TakeBlocks {
   HOST_DEVICE int blocks_needed(int row) const {
     // A request's very last token is never run, so it needs no place in the cache.
     const int positions =
-        least(batch.length[row] + batch.width - 1, batch.settings[row].max_length - 1);
+        least(batch.length[row] + batch.max_width - 1, batch.settings[row].max_length - 1);
     const int need = ceil_div(positions, batch.block_size) - batch.num_blocks[row];
     return need > 0 ? need : 0;
   }

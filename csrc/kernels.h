@@ -20,6 +20,8 @@ using Act = Bf16;
 using Act = float;
 #endif
 
+HOST_DEVICE float widen(float x) { return x; }  // for code that is written for either Act
+
 // A weight of `rows` outputs and `columns` inputs, in the layout that `arrange` gives it.
 struct Matrix {
   const Bf16* data;
@@ -58,6 +60,17 @@ struct Attention {
   Cache cache;
   int heads;
   int entries, decodes, tokens;  // the first `decodes` entries run at most `width` tokens each
+  int first_key;                 // 0 or 1: no query sees a position before it
+};
+
+// Two RMSNorms side by side: [tokens, width] twice in, [tokens, 2 * width] out.
+struct NormedPair {
+  const float* left;
+  const Act* right;
+  const Bf16 *left_weight, *right_weight;
+  float eps;
+  Act* out;
+  int width;
 };
 
 // A pool seen as bytes, [layers, blocks, block_bytes], and the blocks to copy from it or to it.
@@ -68,12 +81,21 @@ struct BlockList {
 };
 
 void pack(const State& s, int entries, int tokens);
-void penalize(const State& s, const float* logits, float* scores, int vocab, int slots);
+void penalize(const State& s, const float* logits, float* scores, Vocabulary v, int slots);
 void sample(const State& s, const float* logits, const float* scores, int vocab, int slots);
 void verify(const State& s, int entries);
 void stop(const State& s, int entries);
 void update(const State& s, int entries);
 void step(const State& s, int entries);
+
+void draft_ngram(const State& s, int entries);
+void begin_drafts(const State& target, const State& proposer, int entries);
+void draft(const State& target, const State& proposer, const float* logits, const float* scores,
+           Vocabulary v, int entries);
+void recall_states(const State& s, const Act* hidden, const Act* states, Act* out, int width,
+                   int tokens);
+void keep_states(const State& s, const Act* hidden, Act* states, int width, int tokens);
+void join_normed(const NormedPair& pair, int tokens);
 
 void embed(const int* ids, Matrix table, float* out, int tokens);
 void gather(const int* indices, const Act* x, Act* out, int width, int count);

@@ -11,7 +11,7 @@
 #else
 #define TANDEM_UNROLL
 #endif
-#define FOR_EACH_TOKEN(v) TANDEM_UNROLL for (int v = team.rank; v < vocab; v += team.size)
+#define FOR_EACH_TOKEN(v) TANDEM_UNROLL for (int v = team.rank; v < vocabulary.size; v += team.size)
 
 namespace tandem {
 
@@ -22,34 +22,35 @@ struct Penalize {
   Step step;
   const float* logits;
   float* scores;
-  int vocab;
+  Vocabulary vocabulary;
 
   template <class Team>
   HOST_DEVICE void operator()(const Team& team, int slot) const {
     if (step.slot_tokens[slot] < 0) return;
-    const int row = step.entries[slot / batch.width].row;
+    const int row = step.entries[slot / step.width].row;
     const Settings& settings = batch.settings[row];
     if (!settings.penalized) return;
     const int* history = batch.tokens_of(row);
-    const int position = batch.length[row] + slot % batch.width;
-    const float* in = logits + int64_t{slot} * vocab;
-    float* out = scores + int64_t{slot} * vocab;
+    const int position = batch.length[row] + slot % step.width;
+    const float* in = logits + int64_t{slot} * vocabulary.size;
+    float* out = scores + int64_t{slot} * vocabulary.size;
 
     // `out` first tallies the history: 1 for each use in the output, 0.5 once for the prompt.
     FOR_EACH_TOKEN(v) out[v] = 0;
     team.sync();
     for (int i = team.rank; i < settings.prompt_length; i += team.size) {
-      team.store(out + history[i], 0.5f);
+      if (const int v = vocabulary.place(history[i]); v >= 0) team.store(out + v, 0.5f);
     }
     team.sync();
     for (int i = settings.prompt_length + team.rank; i < position; i += team.size) {
-      team.add(out + history[i], 1.0f);
+      if (const int v = vocabulary.place(history[i]); v >= 0) team.add(out + v, 1.0f);
     }
     team.sync();
     FOR_EACH_TOKEN(v) out[v] = penalized(settings, in[v], out[v]);
     team.sync();
     for (int i = team.rank; i < settings.num_biases; i += team.size) {
-      out[settings.bias_tokens[i]] += settings.bias_values[i];
+      const int v = vocabulary.place(settings.bias_tokens[i]);
+      if (v >= 0) out[v] += settings.bias_values[i];
     }
     team.sync();
     if (team.rank == 0) forbid(settings, history, position, out);
@@ -62,16 +63,17 @@ struct Penalize {
     return logit - uses * settings.frequency_penalty - (uses > 0 ? settings.presence_penalty : 0);
   }
 
-  static HOST_DEVICE void forbid(const Settings& settings, const int* history, int position,
-                                 float* out) {
+  HOST_DEVICE void forbid(const Settings& settings, const int* history, int position,
+                          float* out) const {
+    const auto mask = [&](int token) {
+      if (const int v = vocabulary.place(token); v >= 0) out[v] = -INFINITY;
+    };
     if (position - settings.prompt_length < settings.min_tokens) {
-      for (int i = 0; i < settings.num_end_tokens; ++i) out[settings.end_tokens[i]] = -INFINITY;
+      for (int i = 0; i < settings.num_end_tokens; ++i) mask(settings.end_tokens[i]);
     }
     const Phrases& words = settings.bad_words;
     for (const int* p = words.data; p < words.data + words.size; p += *p + 1) {
-      if (ends_with(history, settings.prompt_length, position, p + 1, *p - 1)) {
-        out[p[*p]] = -INFINITY;
-      }
+      if (ends_with(history, settings.prompt_length, position, p + 1, *p - 1)) mask(p[*p]);
     }
   }
 };
@@ -111,12 +113,12 @@ struct Better {
 };
 
 // Passes over one slot's scores. Every filter keeps the tokens at or above some floor, which is why
-// nothing needs sorting. Tokens that tie at a floor all stay.
+// nothing needs sorting. Tokens that tie at a floor all stay. Results are places in `vocabulary`.
 template <class Team>
 struct Scores {
   const Team& team;
   const float* score;
-  int vocab;
+  Vocabulary vocabulary;
 
   // Token 0 if no score is above minus infinity, so the result is a valid id even after NaNs.
   HOST_DEVICE Candidate best() const {
@@ -172,7 +174,9 @@ struct Scores {
     Candidate winner{-INFINITY, top.token};
     FOR_EACH_TOKEN(v) {
       const float x = score[v];
-      if (x >= floor) winner = Better{}(winner, {(x - top.value) * scale + noise(key, v), v});
+      if (x >= floor) {
+        winner = Better{}(winner, {(x - top.value) * scale + noise(key, vocabulary.token(v)), v});
+      }
     }
     return team.reduce(winner, Better{}).token;
   }
@@ -204,21 +208,21 @@ struct Sample {
   Batch batch;
   Step step;
   const float *logits, *scores;
-  int vocab;
+  Vocabulary vocabulary;
 
   template <class Team>
   HOST_DEVICE void operator()(const Team& team, int slot) const {
     if (step.slot_tokens[slot] < 0) return;
-    const int row = step.entries[slot / batch.width].row;
+    const int row = step.entries[slot / step.width].row;
     const Settings& settings = batch.settings[row];
-    const int64_t start = int64_t{slot} * vocab;
-    const Scores<Team> raw{team, logits + start, vocab};
-    const Scores<Team> adjusted{team, (settings.penalized ? scores : logits) + start, vocab};
+    const int64_t start = int64_t{slot} * vocabulary.size;
+    const Scores<Team> raw{team, logits + start, vocabulary};
+    const Scores<Team> adjusted{team, (settings.penalized ? scores : logits) + start, vocabulary};
 
     const Candidate top = raw.best();
     const double total = raw.mass_from(-INFINITY, top.value, 1);
     const int token = adjusted.choose(settings, settings.penalized ? adjusted.best() : top,
-                                      batch.length[row] + slot % batch.width);
+                                      batch.length[row] + slot % step.width);
     if (team.rank == 0) {
       step.sampled[slot] = token;
       step.logprobs[slot] = raw.score[token] - top.value - log(total);

@@ -3,7 +3,9 @@
 #pragma once
 
 #include "bookkeeping.h"
+#include "drafting.h"
 #include "kernels.h"
+#include "mtp.h"
 #include "sampling.h"
 
 namespace tandem {
@@ -12,12 +14,12 @@ void pack(const State& s, int entries, int tokens) {
   run_teams(1, Pack{s.batch, s.step, entries, tokens});
 }
 
-void penalize(const State& s, const float* logits, float* scores, int vocab, int slots) {
-  run_teams(slots, Penalize{s.batch, s.step, logits, scores, vocab});
+void penalize(const State& s, const float* logits, float* scores, Vocabulary v, int slots) {
+  run_teams(slots, Penalize{s.batch, s.step, logits, scores, v});
 }
 
 void sample(const State& s, const float* logits, const float* scores, int vocab, int slots) {
-  run_teams(slots, Sample{s.batch, s.step, logits, scores, vocab});
+  run_teams(slots, Sample{s.batch, s.step, logits, scores, {vocab}});
 }
 
 void verify(const State& s, int entries) {
@@ -33,5 +35,27 @@ void update(const State& s, int entries) {
 }
 
 void step(const State& s, int entries) { run_teams(1, TakeBlocks{s.batch, s.step, entries}); }
+
+void draft_ngram(const State& s, int entries) { run_teams(entries, DraftNgram{s.batch, s.step}); }
+
+void begin_drafts(const State& target, const State& proposer, int entries) {
+  run_teams(1, BeginDrafts{target.batch, proposer.batch, proposer.step, entries});
+}
+
+void draft(const State& target, const State& proposer, const float* logits, const float* scores,
+           Vocabulary v, int entries) {
+  run_teams(entries, Draft{target.batch, proposer.batch, proposer.step, logits, scores, v});
+}
+
+void recall_states(const State& s, const Act* hidden, const Act* states, Act* out, int width,
+                   int tokens) {
+  run_teams(tokens, RecallStates{s.batch, s.step, hidden, states, out, width});
+}
+
+void keep_states(const State& s, const Act* hidden, Act* states, int width, int tokens) {
+  run_teams(tokens, KeepStates{s.batch, s.step, hidden, states, width});
+}
+
+void join_normed(const NormedPair& pair, int tokens) { run_teams(tokens, JoinNormed{pair}); }
 
 }  // namespace tandem

@@ -43,6 +43,7 @@ class Engine:
             blocks=scheduler.block_counts(),
             counters=replace(scheduler.counters),
             transfer_bytes=dict(transfer_bytes),
+            drafts=scheduler.drafts,
         )
 
 

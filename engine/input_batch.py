@@ -43,7 +43,7 @@ def allocate_batch(device: Device, limits: BatchLimits) -> BoundBatch:
         slot_tokens=ints(slots),
         sampled=ints(slots),
         logprobs=device.zeros([slots], "float32"),
-        reports=ints(rows, 3),
+        reports=ints(rows, 4),
     )
     return device.kernels.bind(batch, buffers, limits.block_size, limits.width)
 

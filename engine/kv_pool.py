@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from tandem.ops.device import Device, HostArray, Memory
-from tandem.ops.tensor import DType, Tensor
+from tandem.ops.tensor import DType, Tensor, size_in_bytes
 
 _STAGING_BYTES = 16 << 20
 
@@ -20,6 +20,7 @@ class KVLayout:
     block_size: int
     head_dim: int
     dtype: DType
+    state_size: int = 0  # of the hidden state that each block keeps for an MTP head
 
     def shape(self, blocks: int) -> tuple[int, ...]:
         """Layer first, so that one attention kernel touches few pages."""
@@ -27,7 +28,11 @@ class KVLayout:
 
     @property
     def block_bytes(self) -> int:
-        return math.prod(self.shape(1)) * {"float32": 4, "bfloat16": 2}[self.dtype]
+        values = math.prod(self.shape(1)) + self.state_size
+        return values * {"float32": 4, "bfloat16": 2}[self.dtype]
+
+
+Regions = list[Tensor]  # a pool as copies see it: parts of [layers, blocks, values]
 
 
 class KVPool:
@@ -38,42 +43,57 @@ class KVPool:
         self.layout = layout
         self.num_blocks = num_blocks
         self.memory = device.allocate(num_blocks * layout.block_bytes)
-        self.tensor = self.view(self.memory, num_blocks)
+        self.tensor = device.kernels.view(self.memory.address, layout.shape(num_blocks))
+        self.states = device.kernels.view(
+            self.memory.address + size_in_bytes(self.tensor), (num_blocks, layout.state_size)
+        )
+        self._regions = self.view(self.memory, num_blocks)
 
-    def view(self, memory: Memory, num_blocks: int) -> Tensor:
-        """Some memory as a pool with this one's layout."""
-        return self.device.kernels.view(memory.address, self.layout.shape(num_blocks))
+    def view(self, memory: Memory, num_blocks: int) -> Regions:
+        """Some memory as a pool with this one's layout: keys and values, then any states."""
+        layout, view = self.layout, self.device.kernels.view
+        cache = view(memory.address, (layout.layers, num_blocks, math.prod(layout.shape(1)[2:])))
+        states = view(memory.address + size_in_bytes(cache), (1, num_blocks, layout.state_size))
+        return [cache, states] if layout.state_size else [cache]
 
-    def copy_from(self, source: Tensor, source_ids: Sequence[int], ids: Sequence[int]) -> None:
-        self.device.kernels.copy_blocks(source, source_ids, self.tensor, ids)
-        self.device.synchronize()
+    def copy_from(self, source: Regions, source_ids: Sequence[int], ids: Sequence[int]) -> None:
+        self._copy(source, source_ids, self._regions, ids)
 
     def read(self, ids: Sequence[int]) -> HostArray:
-        """[layers, len(ids), bytes] uint8."""
-        layers = self.layout.layers
-        data = np.empty((layers, len(ids), self.layout.block_bytes // layers), np.uint8)
-        for part, staged, tensor in self._in_parts(len(ids)):
-            self.device.kernels.copy_blocks(self.tensor, ids[part], tensor, range(len(ids[part])))
-            self.device.synchronize()
-            data[:, part] = staged
+        """Bytes for `write` on a pool of the same layout."""
+        data = np.empty(len(ids) * self.layout.block_bytes, np.uint8)
+        for part, span, staged, regions in self._in_parts(ids):
+            self._copy(self._regions, part, regions, range(len(part)))
+            data[span] = staged
         return data
 
     def write(self, ids: Sequence[int], data: HostArray) -> None:
         if data.nbytes != len(ids) * self.layout.block_bytes:
             raise ValueError(f"{data.nbytes} bytes are not {len(ids)} blocks")
-        for part, staged, tensor in self._in_parts(len(ids)):
-            staged[:] = data[:, part]
-            self.copy_from(tensor, range(len(ids[part])), ids[part])
+        for part, span, staged, regions in self._in_parts(ids):
+            staged[:] = data[span]
+            self.copy_from(regions, range(len(part)), part)
+
+    def _copy(
+        self, source: Regions, source_ids: Sequence[int], target: Regions, ids: Sequence[int]
+    ) -> None:
+        for there, here in zip(source, target, strict=True):
+            self.device.kernels.copy_blocks(there, source_ids, here, ids)
+        self.device.synchronize()
 
     @cached_property
     def _staging(self) -> HostArray:
         return self.device.staging(max(_STAGING_BYTES, self.layout.block_bytes))
 
-    def _in_parts(self, count: int) -> Iterator[tuple[slice, HostArray, Tensor]]:
-        """As many blocks at a time as the staging memory holds, and that memory in two guises."""
-        most = len(self._staging) // self.layout.block_bytes
-        for first in range(0, count, most):
-            size = min(most, count - first)
-            staged = self._staging[: size * self.layout.block_bytes]
-            tensor = self.view(Memory(staged.ctypes.data), size)
-            yield slice(first, first + size), staged.reshape(self.layout.layers, size, -1), tensor
+    def _in_parts(
+        self, ids: Sequence[int]
+    ) -> Iterator[tuple[Sequence[int], slice, HostArray, Regions]]:
+        """As many blocks at a time as the staging memory holds: their ids, their span of the
+        data, and that memory in two guises."""
+        size = self.layout.block_bytes
+        most = len(self._staging) // size
+        for first in range(0, len(ids), most):
+            part = ids[first : first + most]
+            staged = self._staging[: len(part) * size]
+            span = slice(first * size, (first + len(part)) * size)
+            yield part, span, staged, self.view(Memory(staged.ctypes.data), len(part))

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from tandem.core.blocks import BlockCounts, BlockPool, block_hash
-from tandem.core.messages import Counters, Tokens
+from tandem.core.messages import Counters, DraftCounts, Tokens
 from tandem.core.plan import Plan, RowStart, RowStatus, StepOutput
 from tandem.core.request import FinishReason, Request
+from tandem.engine.draft_length import DraftLength
 from tandem.engine.free_list import FreeList, blocks_per_row
 from tandem.engine.sequence import Phase, Sequence
 
@@ -24,7 +25,7 @@ class BatchLimits:
     max_length: int  # of one request
     token_budget: int  # of one step; decoding rows all run even if they exceed it
     block_size: int
-    width: int = 1  # k + 1
+    width: int = 1  # k + 1, for the most drafts that a step may have
 
     @property
     def max_tokens(self) -> int:
@@ -41,12 +42,20 @@ class Scheduler:
     that ends or is preempted keeps its row and blocks until nothing pins it.
     """
 
-    def __init__(self, limits: BatchLimits, num_blocks: int, admission_ratio: float) -> None:
+    def __init__(
+        self,
+        limits: BatchLimits,
+        num_blocks: int,
+        admission_ratio: float,
+        draft_length: DraftLength | None = None,
+    ) -> None:
         self.limits = limits
         self.admission_ratio = admission_ratio  # new prompts may fill the pool up to this share
         self.pool = BlockPool(num_blocks)
         self.free_list = FreeList(self.pool)
         self.counters = Counters()
+        self.drafts = DraftCounts(accepted_by_position=(0,) * (limits.width - 1))
+        self._draft_length = draft_length  # without one, every step has the most drafts
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # in the order that they started
         self._free_rows = list(reversed(range(limits.max_rows)))
@@ -131,8 +140,9 @@ class Scheduler:
             self._preempt(min(self.running, key=lambda sequence: sequence.computed))
         limits = self.limits
         sequences = [s for s in self.running if not s.unplanned and self._wants_token(s)]
-        counts = [limits.width] * len(sequences)
         decodes = sampled = len(sequences)
+        width = self._width(decodes)
+        counts = [width] * decodes
         budget = limits.token_budget - sum(counts)
         for sequence in self.running if self._unplanned else ():
             if sequence.unplanned and budget > 0:
@@ -154,6 +164,7 @@ class Scheduler:
             entries=tuple(zip(map(_row, sequences), counts, strict=True)),
             decodes=decodes,
             sampled=sampled,
+            width=width,
         )
         self._starts.clear()
         for sequence in sequences:
@@ -166,7 +177,7 @@ class Scheduler:
         plan, sequences = self._in_flight[0]
         made = []
         for index, sequence in enumerate(sequences):
-            accepted, status, blocks_taken = output.reports[index]
+            accepted, status, blocks_taken, _ = output.reports[index]
             if blocks_taken:
                 sequence.blocks += self.free_list.take(blocks_taken)
             sequence.paused = status == RowStatus.PAUSED
@@ -181,6 +192,8 @@ class Scheduler:
                 self.advance(sequence, sequence.computed + plan.entries[index][1])
             self.unpin(sequence)
         self._in_flight.popleft()
+        if plan.decodes and self.limits.width > 1:
+            self._count_drafts(output.reports[: plan.decodes], plan.width)
         self._any_paused = any(sequence.paused for sequence in self.running)
         self._reclaim_if_idle()
         return made
@@ -196,6 +209,26 @@ class Scheduler:
         if finish_reason or sequence.prefill_only:
             self.end(sequence)
         return Tokens(request.id, index, ids, logprobs, finish_reason)
+
+    def _width(self, decodes: int) -> int:
+        if decodes and self._draft_length:
+            return 1 + self._draft_length.choose(decodes)
+        return self.limits.width if decodes else 1
+
+    def _count_drafts(self, reports: list[list[int]], width: int) -> None:
+        made, _, _, drafts = zip(*reports, strict=True)
+        rows_by_tokens, so_far = [made.count(count + 1) for count in range(width)], self.drafts
+        self.drafts = DraftCounts(
+            drafts=so_far.drafts + len(drafts) - drafts.count(0),
+            draft_tokens=so_far.draft_tokens + sum(drafts),
+            accepted_by_position=tuple(
+                count + sum(rows_by_tokens[position + 1 :])
+                for position, count in enumerate(so_far.accepted_by_position)
+            ),
+            steps=so_far.steps + sum(rows_by_tokens),
+        )
+        if self._draft_length:
+            self._draft_length.observe(rows_by_tokens)
 
     @staticmethod
     def _wants_token(sequence: Sequence) -> bool:

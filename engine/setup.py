@@ -13,12 +13,19 @@ from tandem.core.config import EngineConfig
 from tandem.core.errors import TandemError
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.hub import fetch_weights, find_folder
+from tandem.engine.draft_length import DraftLength
 from tandem.engine.engine import Engine
+from tandem.engine.input_batch import allocate_batch
 from tandem.engine.kv_pool import KVLayout, KVPool
+from tandem.engine.mtp_proposer import MtpProposer
+from tandem.engine.proposer import NgramProposer, Proposer
 from tandem.engine.runner import Runner
 from tandem.engine.scheduler import BatchLimits, Scheduler
 from tandem.models.architecture import Architecture
 from tandem.models.checkpoint import Checkpoint, DummyWeights, WeightSource
+from tandem.models.decoder import Decoder
+from tandem.models.mtp import MtpHead
+from tandem.models.mtp_weights import MtpWeights
 from tandem.models.registry import read_architecture
 from tandem.models.rope import RopeConfig
 from tandem.ops.backend import Backend
@@ -40,6 +47,7 @@ class Blueprint:
     architecture: Architecture
     weights: WeightSource
     limits: BatchLimits
+    head: MtpWeights | None
 
     def prompter(self) -> Prompter:
         return Prompter(self.folder, self.architecture.config.vocab_size, self.limits.max_length)
@@ -56,29 +64,38 @@ def prepare(config: EngineConfig) -> Blueprint:
         max_length=_max_length(config, architecture),
         token_budget=config.max_num_batched_tokens or (8192 if on_gpu else 256),
         block_size=config.block_size,
+        width=config.max_drafts + 1,
     )
+    head = None
+    if config.mtp_weights:  # before a download, which may take long
+        head = MtpWeights.open(config.mtp_weights.expanduser().absolute(), architecture)
     weights: WeightSource = DummyWeights(architecture.weight_shapes())
     if config.load_format != "dummy":
         fetch_weights(config.model, folder)
         weights = Checkpoint(folder, architecture.weight_shapes())
+    if config.speculative == "mtp" and head is None:
+        is_dummy = config.load_format == "dummy"
+        head = MtpWeights.dummy(architecture) if is_dummy else MtpWeights.open(folder, architecture)
     backend.build()
-    return Blueprint(config, backend, folder, architecture, weights, limits)
+    return Blueprint(config, backend, folder, architecture, weights, limits, head)
 
 
 def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
     """`sharers` is the number of engines, this one included, on the same card or cores."""
     config, limits, model = blueprint.config, blueprint.limits, blueprint.architecture.config
     device = blueprint.backend.open(config.num_threads or _default_threads(sharers))
+    head = blueprint.head
     layout = KVLayout(
-        model.num_hidden_layers,
+        model.num_hidden_layers + bool(head),
         model.kv_heads,
         limits.block_size,
         model.head_size,
         device.activations,
+        state_size=model.hidden_size if head else 0,
     )
     with device.exclusive():
         free_before, _ = device.memory()
-        runner = Runner(device, blueprint.architecture, blueprint.weights, limits)
+        runner = _load_runner(blueprint, device)
         if device.asynchronous:  # the CPU's kernels take no memory of their own
             runner.warm_up(KVPool(device, layout, 1))
         pool = KVPool(device, layout, _pool_blocks(blueprint, device, layout, free_before, sharers))
@@ -86,14 +103,31 @@ def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
             runner.record_graphs(pool)
     fingerprint = Fingerprint(
         block_size=layout.block_size,
+        mtp_head=head.source.digest(device.library) if head else "none",
         kv_dtype=layout.dtype,
         kv_shape=f"{layout.layers}x{layout.heads}x{layout.head_dim}",
         model_config=hashlib.sha256(repr(blueprint.architecture).encode()).hexdigest()[:16],
         weights=blueprint.weights.digest(device.library),
         kernels=device.build_key,
     )
-    scheduler = Scheduler(limits, pool.num_blocks, config.kv_cache_ratio)
+    draft_length = None
+    if config.speculative and config.adaptive_speculation:
+        cost = head.draft_cost(blueprint.architecture) if head else 0
+        draft_length = DraftLength(config.max_drafts, cost, device.ridge_tokens)
+    scheduler = Scheduler(limits, pool.num_blocks, config.kv_cache_ratio, draft_length)
     return Engine(scheduler, runner, pool, fingerprint, overlap=device.asynchronous)
+
+
+def _load_runner(blueprint: Blueprint, device: Device) -> Runner:
+    limits = blueprint.limits
+    bound = allocate_batch(device, limits)
+    model = Decoder(device, blueprint.architecture, blueprint.weights, limits.max_tokens)
+    proposer: Proposer | None = None
+    if blueprint.head:
+        proposer = MtpProposer(device, MtpHead(device, model, blueprint.head), bound)
+    elif blueprint.config.speculative == "ngram":
+        proposer = NgramProposer(device.kernels)
+    return Runner(device, model, bound, proposer)
 
 
 def _max_length(config: EngineConfig, architecture: Architecture) -> int:

@@ -8,10 +8,9 @@ from typing import Any
 import msgpack
 
 from tandem.core.messages import Endpoint
-from tandem.engine.kv_pool import KVPool
+from tandem.engine.kv_pool import KVPool, Regions
 from tandem.ops import cuda
 from tandem.ops.device import Memory
-from tandem.ops.tensor import Tensor
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +21,7 @@ class CudaIpc:
     def __init__(self, pool: KVPool) -> None:
         self._pool = pool
         self._host = Path("/proc/sys/kernel/random/boot_id").read_text()
-        self._peers: dict[str, tuple[Memory, Tensor] | None] = {}  # None: out of reach
+        self._peers: dict[str, tuple[Memory, Regions] | None] = {}  # None: out of reach
         self.address: bytes = msgpack.packb([self._host, cuda.card(), cuda.share(pool.memory)])
 
     def connect(self, peer: Endpoint) -> bool:
@@ -43,7 +42,7 @@ class CudaIpc:
             raise RuntimeError(f"the pool of {peer} is not open")
         self._pool.copy_from(opened[1], ticket, blocks)
 
-    def _open(self, peer: Endpoint) -> tuple[Memory, Tensor] | None:
+    def _open(self, peer: Endpoint) -> tuple[Memory, Regions] | None:
         host, card, handle = msgpack.unpackb(peer.addresses[self.name])
         if host != self._host:
             return None

@@ -8,6 +8,7 @@ from tandem.core.model_config import ModelConfig
 from tandem.models.rope import RopeConfig
 
 EMBEDDING = "model.embed_tokens.weight"
+FINAL_NORM = "model.norm.weight"
 OUTPUT = "lm_head.weight"
 
 Shapes = dict[str, tuple[int, ...]]
@@ -49,6 +50,15 @@ class Architecture:
 
     def weight_shapes(self) -> Shapes:
         c = self.config
+        shapes: Shapes = {EMBEDDING: (c.vocab_size, c.hidden_size), FINAL_NORM: (c.hidden_size,)}
+        if not c.tie_word_embeddings:
+            shapes[OUTPUT] = shapes[EMBEDDING]
+        for index in range(c.num_hidden_layers):
+            shapes |= self.layer_shapes(f"model.layers.{index}")
+        return shapes
+
+    def layer_shapes(self, prefix: str) -> Shapes:
+        c = self.config
         hidden, inner = c.hidden_size, c.intermediate_size
         queries, keys = c.num_attention_heads * c.head_size, c.kv_heads * c.head_size
         layer: Shapes = {
@@ -69,10 +79,4 @@ class Architecture:
                 layer[f"{name}.bias"] = (outputs,)
         if self.head_norm:
             layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (c.head_size,)
-
-        shapes: Shapes = {EMBEDDING: (c.vocab_size, hidden), "model.norm.weight": (hidden,)}
-        if not c.tie_word_embeddings:
-            shapes[OUTPUT] = shapes[EMBEDDING]
-        for index in range(c.num_hidden_layers):
-            shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
-        return shapes
+        return {f"{prefix}.{name}": shape for name, shape in layer.items()}

@@ -25,7 +25,7 @@ class WeightSource(Protocol):
 
 
 @dataclass(frozen=True)
-class _Stored:
+class Stored:
     path: Path
     name: str
     shape: tuple[int, ...]
@@ -35,17 +35,19 @@ class _Stored:
 class Checkpoint:
     """Opening it reads only the headers, and checks them against the model."""
 
-    def __init__(self, folder: Path, shapes: Shapes) -> None:
-        self._paths = _weight_files(folder)
-        stored = {tensor.name: tensor for path in self._paths for tensor in _header(path)}
-        if OUTPUT in stored and OUTPUT not in shapes:  # tied, and saved twice or under this name
+    def __init__(self, location: Path, shapes: Shapes) -> None:
+        stored = stored_tensors(location)
+        is_tied = EMBEDDING in shapes and OUTPUT not in shapes
+        if is_tied and OUTPUT in stored:  # saved twice, or only under this name
             stored.setdefault(EMBEDDING, stored[OUTPUT])
             shapes = shapes | {OUTPUT: shapes[EMBEDDING]}
-        self._tensors: dict[str, _Stored] = {}
+        self._tensors: dict[str, Stored] = {}
         for name, shape in shapes.items():
             tensor = stored.get(name) or stored.get(name.removeprefix("model."))
             if tensor is None:
-                raise TandemError(f"the checkpoint in {folder} lacks {name}")
+                raise TandemError(
+                    f"the checkpoint in {location} lacks {name} of shape {list(shape)}"
+                )
             if tensor.shape != shape:
                 raise TandemError(
                     f"{tensor.path}: {name} has shape {list(tensor.shape)}, "
@@ -63,7 +65,7 @@ class Checkpoint:
 
     def digest(self, library: Library) -> str:
         digest = xxhash.xxh3_128()
-        for path in self._paths:
+        for path in sorted({tensor.path for tensor in self._tensors.values()}):
             with path.open("rb") as file:
                 while piece := file.read(1 << 20):
                     digest.update(piece)
@@ -81,13 +83,19 @@ class DummyWeights:
 
     def read(self, library: Library, name: str) -> Array:
         shape = self._shapes[name]
-        mean = 1.0 if name.endswith("norm.weight") else 0.0
+        mean = 1.0 if "norm" in name else 0.0
         return library.normal(shape, mean, shape[-1] ** -0.5, zlib.crc32(name.encode()) >> 1)
 
     def digest(self, library: Library) -> str:
         return (
             f"dummy-{library.name}-{hashlib.sha256(repr(self._shapes).encode()).hexdigest()[:16]}"
         )
+
+
+def stored_tensors(location: Path) -> dict[str, Stored]:
+    """What a safetensors file holds, or those of a model's folder."""
+    paths = _weight_files(location) if location.is_dir() else [location]
+    return {tensor.name: tensor for path in paths for tensor in _header(path)}
 
 
 def _weight_files(folder: Path) -> list[Path]:
@@ -102,14 +110,12 @@ def _weight_files(folder: Path) -> list[Path]:
     return paths
 
 
-def _header(path: Path) -> list[_Stored]:
+def _header(path: Path) -> list[Stored]:
     if not path.exists():
         raise TandemError(f"{path} is missing; download the model again")
     try:
         with safe_open(path, framework="numpy") as file:
             slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return [
-                _Stored(path, n, tuple(s.get_shape()), s.get_dtype()) for n, s in slices.items()
-            ]
+            return [Stored(path, n, tuple(s.get_shape()), s.get_dtype()) for n, s in slices.items()]
     except (SafetensorError, OSError) as error:
         raise TandemError(f"{path} is damaged ({error}); download it again") from error

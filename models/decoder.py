@@ -43,9 +43,10 @@ class Activations:
 
 
 class DecoderLayer:
-    def __init__(self, load: Loader, index: int, rotation: Rotation) -> None:
+    def __init__(self, load: Loader, index: int, rotation: Rotation, first_key: int = 0) -> None:
         self.kernels = load.device.kernels
-        self.index = index
+        self.index = index  # in the KV pool
+        self.first_key = first_key
         self.attention_norm = load.norm("input_layernorm", rotation.eps)
         self.qkv = load.linear("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
         self.rotation = replace(
@@ -68,10 +69,8 @@ class DecoderLayer:
     ) -> Tensor:
         """Takes and returns what is still to be added to the residual."""
         tokens = shape.tokens
-        self.attention_norm(x.residual, delta, x.normed, tokens)
-        self.qkv(x.normed, x.qkv, tokens)
-        self.kernels.rope_cache(batch, x.qkv, self.rotation, pool, self.index, tokens)
-        self.kernels.attention(batch, x.qkv, pool, self.index, x.attended, shape)
+        self.fill_cache(x, delta, batch, pool, tokens)
+        self.kernels.attention(batch, x.qkv, pool, self.index, x.attended, shape, self.first_key)
         self.output(x.attended, x.branch, tokens)
 
         self.mlp_norm(x.residual, x.branch, x.normed, tokens)
@@ -79,6 +78,14 @@ class DecoderLayer:
         self.kernels.swiglu(x.gate_up, x.gated, tokens)
         self.down(x.gated, x.branch, tokens)
         return x.branch
+
+    def fill_cache(
+        self, x: Activations, delta: Tensor | None, batch: BoundBatch, pool: Tensor, tokens: int
+    ) -> None:
+        """Writes the tokens' keys and values, and leaves their queries in `x.qkv`."""
+        self.attention_norm(x.residual, delta, x.normed, tokens)
+        self.qkv(x.normed, x.qkv, tokens)
+        self.kernels.rope_cache(batch, x.qkv, self.rotation, pool, self.index, tokens)
 
 
 class Decoder:
@@ -89,15 +96,16 @@ class Decoder:
         rope = RopeConfig.of(config)
         frequencies = device.zeros([config.head_size // 2], "float32")
         device.write(frequencies, rope.frequencies(config.head_size))
-        rotation = Rotation(
+        self.rotation = Rotation(
             frequencies, rope.scale(), architecture.interleaved, eps=config.rms_norm_eps
         )
 
         self._kernels = device.kernels
-        self._x = Activations.allocate(device, architecture, max_tokens)
+        self.x = Activations.allocate(device, architecture, max_tokens)
+        self.vocab_size = config.vocab_size
         self.embedding = load.linear("model.embed_tokens")
         self.layers = [
-            DecoderLayer(load.under(f"model.layers.{index}"), index, rotation)
+            DecoderLayer(load.under(f"model.layers.{index}"), index, self.rotation)
             for index in range(config.num_hidden_layers)
         ]
         self.norm = load.norm("model.norm", config.rms_norm_eps)
@@ -107,7 +115,7 @@ class Decoder:
 
     def __call__(self, batch: BoundBatch, pool: Tensor, shape: StepShape) -> Tensor:
         """Runs the packed tokens. Returns their final hidden states, [tokens, hidden]."""
-        x = self._x
+        x = self.x
         self._kernels.embed(
             batch.buffers.token_ids, self.embedding.weight, x.residual, shape.tokens
         )

@@ -64,14 +64,15 @@ class StepBuffers:
     slot_tokens: Tensor  # [slots] int32: the packed token whose logits a slot samples, or -1
     sampled: Tensor  # [slots] int32
     logprobs: Tensor  # [slots] float32
-    reports: Tensor  # [rows, 3] int32: accepted tokens, RowStatus, blocks taken
+    reports: Tensor  # [rows, 4] int32: accepted tokens, RowStatus, blocks taken, drafts verified
 
 
 @dataclass(frozen=True)
 class BoundBatch:
     batch: InputBatch
     buffers: StepBuffers
-    width: int  # k + 1
+    block_size: int
+    width: int  # k + 1; the buffers may have room for more
     addresses: bytes  # of all the buffers above, in the form that kernels take
 
 

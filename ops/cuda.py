@@ -47,6 +47,7 @@ class CudaDevice(Device):
     name = "cuda"
     activations = "bfloat16"
     asynchronous = True
+    ridge_tokens = 250
 
     def __init__(self, library: Library) -> None:
         super().__init__(library, Target.cuda(capability()), workspace_bytes=64 << 20)

@@ -35,6 +35,7 @@ class Device(ABC):
     name: DeviceName
     activations: DType  # and the KV cache
     asynchronous: bool
+    ridge_tokens: int  # about this many tokens' arithmetic takes as long as reading the weights
 
     def __init__(self, library: Library, target: Target, workspace_bytes: int) -> None:
         self.library = library
@@ -48,6 +49,11 @@ class Device(ABC):
 
     def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
         return self.wrap(self.library.zeros(shape, dtype))
+
+    def put(self, ids: NDArray[np.int32]) -> Tensor:
+        tensor = self.zeros(ids.shape, "int32")
+        self.write(tensor, ids)
+        return tensor
 
     def write(self, tensor: Tensor, values: HostArray, offset: int = 0) -> None:
         """Copies the bytes of `values` to a tensor, `offset` bytes into it."""
@@ -98,6 +104,7 @@ class CpuDevice(Device):
     name = "cpu"
     activations = "float32"
     asynchronous = False
+    ridge_tokens = 5
 
     def __init__(self, library: Library, threads: int) -> None:
         super().__init__(library, Target.cpu(), workspace_bytes=1)

@@ -26,6 +26,18 @@ class Rotation:
     eps: float = 1e-6
 
 
+@dataclass(frozen=True)
+class Vocabulary:
+    """The tokens that a proposer's logits are for, if not all of the model's."""
+
+    ids: Tensor  # [size] int32, ascending
+    places: Tensor  # [the model's vocabulary] int32: where each is in `ids`, or -1
+
+
+def _parts(vocabulary: Vocabulary | None) -> tuple[Tensor | None, Tensor | None]:
+    return (vocabulary.ids, vocabulary.places) if vocabulary else (None, None)
+
+
 class Kernels:
     def __init__(self, module: Module, workspace: Tensor) -> None:
         self._c = module
@@ -37,15 +49,22 @@ class Kernels:
         self, batch: InputBatch, buffers: StepBuffers, block_size: int, width: int
     ) -> BoundBatch:
         addresses = self._c.bind(vars(batch) | vars(buffers), block_size, width)
-        return BoundBatch(batch, buffers, width, bytes(addresses))
+        return BoundBatch(batch, buffers, block_size, width, bytes(addresses))
 
     def pack(self, bound: BoundBatch, entries: int, tokens: int) -> None:
         """Lays the entries' input tokens end to end, with their rows and positions."""
         self._c.pack(bound.addresses, entries, tokens)
 
-    def penalize(self, bound: BoundBatch, logits: Tensor, scores: Tensor, entries: int) -> None:
+    def penalize(
+        self,
+        bound: BoundBatch,
+        logits: Tensor,
+        scores: Tensor,
+        entries: int,
+        vocabulary: Vocabulary | None = None,
+    ) -> None:
         """Writes `scores` for the rows with penalties, biases or masks. [slots, vocab] float32."""
-        self._c.penalize(bound.addresses, logits, scores, entries)
+        self._c.penalize(bound.addresses, logits, scores, entries, *_parts(vocabulary))
 
     def sample(self, bound: BoundBatch, logits: Tensor, scores: Tensor, entries: int) -> None:
         """Draws a token for each slot, and gives its logprob under the unadjusted logits."""
@@ -66,6 +85,50 @@ class Kernels:
     def step(self, bound: BoundBatch, entries: int) -> None:
         """Gives each live row the blocks for its next step, or pauses it, and reports."""
         self._c.step(bound.addresses, entries)
+
+    # Drafting: csrc/drafting.h and csrc/mtp.h. `states` is [blocks, hidden].
+
+    def draft_ngram(self, bound: BoundBatch, entries: int) -> None:
+        """Drafts what followed each row's last tokens where they stood before."""
+        self._c.draft_ngram(bound.addresses, entries)
+
+    def begin_drafts(self, target: BoundBatch, proposer: BoundBatch, entries: int) -> None:
+        """Copies the rows' lengths to the proposer's batch, and marks those that can draft."""
+        self._c.begin_drafts(target.addresses, proposer.addresses, entries)
+
+    def draft(
+        self,
+        target: BoundBatch,
+        proposer: BoundBatch,
+        logits: Tensor,
+        scores: Tensor,
+        entries: int,
+        vocabulary: Vocabulary | None,
+    ) -> None:
+        """Samples one more draft a row, and advances the proposer past it."""
+        batches = (target.addresses, proposer.addresses)
+        self._c.draft(*batches, logits, scores, entries, *_parts(vocabulary))
+
+    def recall_states(
+        self, bound: BoundBatch, hidden: Tensor, states: Tensor, out: Tensor, tokens: int
+    ) -> None:
+        """out[t] = the hidden state before packed token t, from this step or from its block."""
+        self._c.recall_states(bound.addresses, hidden, states, out, tokens)
+
+    def keep_states(self, bound: BoundBatch, hidden: Tensor, states: Tensor, tokens: int) -> None:
+        """Gives each block the state of its last computed token. Comes after `update`."""
+        self._c.keep_states(bound.addresses, hidden, states, tokens)
+
+    def join_normed(
+        self,
+        halves: tuple[Tensor, Tensor],
+        weights: tuple[Tensor, Tensor],
+        eps: float,
+        out: Tensor,
+        tokens: int,
+    ) -> None:
+        """out = the RMSNorms of both halves, side by side. The first half is float32."""
+        self._c.join_normed(*halves, *weights, eps, out, tokens)
 
     # The model.
 
@@ -114,9 +177,10 @@ class Kernels:
         layer: int,
         out: Tensor,
         shape: StepShape,
+        first_key: int = 0,
     ) -> None:
-        """Causal attention of the queries in `qkv` over the pool."""
-        sizes = (shape.entries, shape.decodes, shape.tokens)
+        """Causal attention of the queries in `qkv` over the pool, from position 0 or 1 on."""
+        sizes = (shape.entries, shape.decodes, shape.tokens, first_key)
         self._c.attention(bound.addresses, qkv, pool, layer, out, *sizes, self._workspace)
 
     # KV pools: [layers, blocks, 2, kv_heads, block_size, head_dim].
@@ -128,5 +192,6 @@ class Kernels:
     def copy_blocks(
         self, source: Tensor, source_ids: Sequence[int], target: Tensor, target_ids: Sequence[int]
     ) -> None:
+        """Between two views of [layers, blocks, values]."""
         ids = [from_dlpack(np.array(side, np.int32)) for side in (source_ids, target_ids)]
         self._c.copy_blocks(source, ids[0], target, ids[1])

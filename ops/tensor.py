@@ -3,6 +3,9 @@
 import sys
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 # tvm_ffi imports PyTorch wherever it finds it, for a shortcut that we do not use. That would cost
 # every process 2 s and 200 MB, and put a second CUDA framework beside Paddle.
 _hide_torch = "torch" not in sys.modules
@@ -21,3 +24,10 @@ DType = Literal["uint8", "int32", "float32", "bfloat16"]
 
 def size_in_bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.dtype.itemsize
+
+
+def floats_of(tensor: Tensor, data: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """The values in the downloaded bytes of a float32 or bfloat16 tensor."""
+    if tensor.dtype.itemsize == 2:
+        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(tensor.shape)
+    return data.view(np.float32).reshape(tensor.shape)

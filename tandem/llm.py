@@ -13,7 +13,7 @@ from typing import Any
 
 from tandem.core.config import EngineConfig
 from tandem.core.errors import RequestError, TandemError
-from tandem.core.messages import Abort, StepMessage, Submit, Tokens
+from tandem.core.messages import Abort, DraftCounts, StepMessage, Submit, Tokens
 from tandem.core.request import FinishReason, Request
 from tandem.core.sampling import SamplingParams
 from tandem.decode_actor.role import DecodeRole
@@ -86,6 +86,10 @@ class LLM:
         chats: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
         prompts = [self._prompter.encode_chat([Message(**m) for m in chat]) for chat in chats]
         return self.generate(prompts, sampling_params)
+
+    def draft_counts(self) -> DraftCounts:
+        """What speculation has done in all calls so far."""
+        return self._role.report().drafts
 
     def _run(self, requests: list[Request]) -> list[RequestOutput]:
         outputs = {request.id: Output(request, self._prompter.tokenizer) for request in requests}

@@ -41,12 +41,15 @@ class Prompter:
         return prompt
 
     def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+        # The template writes the BOS token if the model wants one.
+        return self._encode("messages", self.render_chat(messages), add_special_tokens=False)
+
+    def render_chat(self, messages: Sequence[Message]) -> str:
         if self._template is None:
             raise RequestError(
                 "messages", "messages need a chat template and the model has none; send a prompt"
             )
-        # The template writes the BOS token if the model wants one.
-        return self._encode("messages", self._template.render(messages), add_special_tokens=False)
+        return self._template.render(messages)
 
     def _encode(self, field: str, text: str, add_special_tokens: bool) -> list[int]:
         # Tokenizing takes about a second a megabyte, so hopeless texts are refused before it.

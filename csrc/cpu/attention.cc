@@ -70,6 +70,7 @@ void attend(const Attention& a, int64_t token, int kv_head) {
     for (int i = 0; i < count; ++i) score[i] = dot(queries + g * dim, keys + i * dim, dim);
   });
   for (int g = 0; g < group; ++g) {
+    std::fill_n(scores + g * context, a.first_key, -INFINITY);
     totals[g] = exponentiate(scores + g * context, context, 1 / std::sqrt(float(dim)));
   }
   std::fill(out, out + group * dim, 0.0f);

@@ -1,7 +1,10 @@
 // The shared ops on the CPU, where a team is one thread.
 #include "threads.h"
+#include "vec.h"
 
 namespace tandem {
+
+inline Act narrow(float x) { return x; }
 
 struct Team {
   static constexpr int rank = 0, size = 1;

@@ -134,6 +134,7 @@ __global__ void __launch_bounds__(S::kThreads)
 
   const int row_warp = threadIdx.x / 32 / S::kKeyWarps, key_warp = threadIdx.x / 32 % S::kKeyWarps;
   WarpAttention<kDim> warp;
+  warp.first_key = a.first_key;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     // Rows past the end repeat the last one and are not written.
@@ -208,7 +209,7 @@ template <int Dim>
 void attend(const Attention& a, Workspace workspace) {
   using Prompt = Shape<Dim, false>;
   using Decode = Shape<Dim, true>;
-  const int group = a.heads / a.cache.heads, width = a.state.batch.width;
+  const int group = a.heads / a.cache.heads, width = a.state.step.width;
   if (a.entries > a.decodes) {
     run<Prompt>(a, a.tokens * group / Prompt::kRows + a.entries - a.decodes, 1, nullptr);
   }

@@ -62,6 +62,7 @@ struct RowSums {
 template <int Dim>
 struct WarpAttention {
   uint32_t query[Dim / 16][4];
+  int first_key;    // the first key that any row may see
   int position[2];  // the last key that each of this lane's rows may see
   float out[Dim / 8][4] = {};
   float top[2] = {kLowest, kLowest};
@@ -94,11 +95,11 @@ struct WarpAttention {
         multiply(scores[2 * k + 1], query[d], b[2], b[3]);
       }
     }
-    if (first + Keys - 1 > min(position[0], position[1])) {
+    if (first < first_key || first + Keys - 1 > min(position[0], position[1])) {
 #pragma unroll
       for (int i = 0; i < Keys / 2; ++i) {
         const int key = first + i / 4 * 8 + lane % 4 * 2 + i % 2;
-        if (key > position[i % 4 / 2]) scores[i / 4][i % 4] = -INFINITY;
+        if (key < first_key || key > position[i % 4 / 2]) scores[i / 4][i % 4] = -INFINITY;
       }
     }
     exponentiate<Keys>(scores, 0);

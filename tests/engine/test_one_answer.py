@@ -2,17 +2,12 @@
 
 import random
 from collections import Counter
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from tandem import LLM, SamplingParams
-from tandem.core.config import EngineConfig
 from tandem.core.request import Limits
-from tandem.engine.runner import Runner
-from tandem.engine.scheduler import Scheduler
-from tandem.engine.setup import prepare
 from tandem.kvtransfer.leases import LEASE_SECONDS
 from tests.engine.simulation import Cluster, make_engine
 from tests.tiny import EOS, VOCAB
@@ -99,11 +94,9 @@ def test_batching_splitting_caching_preemption_and_failures_change_no_bit(
 @pytest.mark.parametrize("right_share", [0, 0.6, 1])
 def test_a_step_of_several_tokens_a_row_changes_no_bit(tiny_llama, answers, right_share):
     """The test is the proposer: it writes three drafts into each decoding row between steps."""
-    engine = make_engine(tiny_llama, num_blocks=500, block_size=4)
-    blueprint = prepare(EngineConfig(model=str(tiny_llama), device="cpu", block_size=4))
-    limits, device = replace(blueprint.limits, width=4), engine.pool.device
-    engine.runner = Runner(device, blueprint.architecture, blueprint.weights, limits)
-    engine.scheduler = scheduler = Scheduler(limits, 500, 1)
+    fixed = {"speculative": "ngram", "num_speculative_tokens": 3, "adaptive_speculation": False}
+    engine = make_engine(tiny_llama, num_blocks=500, block_size=4, **fixed)
+    engine.runner.proposer, scheduler, device = None, engine.scheduler, engine.pool.device
     batch, rng = engine.runner.bound.batch, random.Random(0)
     expected = {scheduler.add(request): answer for request, answer in answers}
     got, sizes = {sequence: ([], []) for sequence in expected}, set()

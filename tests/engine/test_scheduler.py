@@ -51,7 +51,7 @@ class PretendDevice:
         made = [self.advance(row, n) for row, (_, n) in zip(rows, plan.entries, strict=True)]
         assert not any(made[plan.sampled :])
         taken = [self.take_blocks(row) for row in rows]
-        reports = [[len(m), r.status, t] for m, r, t in zip(made, rows, taken, strict=True)]
+        reports = [[len(m), r.status, t, 0] for m, r, t in zip(made, rows, taken, strict=True)]
         return StepOutput(reports, made, [[0.0] * len(tokens) for tokens in made])
 
     def advance(self, row, count):

@@ -85,7 +85,7 @@ def test_verify_stop_update_and_step_advance_each_row(rig, count, width):
     reports, wanted, seen = rig.get(bound.buffers.reports).tolist(), 0, set()
     for (i, row, most), sampled, report in zip(entries, samples, reports, strict=True):
         if row is None:
-            assert report == [0, RowStatus.EMPTY, 0]
+            assert report == [0, RowStatus.EMPTY, 0, 0]
             continue
         accepted, status = oracles.accept(row, most, sampled)
         tokens, taken = row.tokens + accepted, []
@@ -95,7 +95,8 @@ def test_verify_stop_update_and_step_advance_each_row(rig, count, width):
             taken = free[wanted - need : wanted] if wanted <= len(free) else []
             status = RowStatus.RUNNING if len(taken) == need else RowStatus.PAUSED
         ran = len(oracles.positions_to_run(row, most))
-        assert report == [len(accepted), status, len(taken)]
+        drafts = max(row.computed + ran - len(row.tokens), 0)
+        assert report == [len(accepted), status, len(taken), drafts]
         assert batch["tokens"][i][: batch["length"][i]] == tokens
         assert batch["computed"][i] == (len(tokens) - 1 if accepted else row.computed + ran)
         assert batch["block_table"][i][: batch["num_blocks"][i]] == row.blocks + taken

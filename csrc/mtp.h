@@ -1,0 +1,78 @@
+// What an MTP head needs besides the decoder's ops, written once for both back ends. One team
+// handles one packed token. The including file has defined widen and narrow for Act.
+//
+// The head pairs each token with the target's hidden state of the token before. Between steps that
+// state waits in `states`, [blocks, width]: each block keeps that of its last computed token.
+#pragma once
+
+#include <cmath>
+
+#include "kernels.h"
+
+namespace tandem {
+
+HOST_DEVICE int64_t block_of(const Batch& batch, int row, int position) {
+  return batch.blocks_of(row)[position / batch.block_size];
+}
+
+// out[t] = the state before token t: from `hidden` if this step ran that token too, else from its
+// block. Zeros at position 0.
+struct RecallStates {
+  Batch batch;
+  Step step;
+  const Act *hidden, *states;
+  Act* out;
+  int width;
+
+  template <class Team>
+  HOST_DEVICE void operator()(const Team& team, int64_t t) const {
+    const int row = step.token_rows[t], position = step.positions[t];
+    const Act* from = nullptr;
+    if (row >= 0 && position > 0) {
+      const bool ran_too = t > 0 && step.token_rows[t - 1] == row;
+      from = ran_too ? hidden + (t - 1) * width : states + block_of(batch, row, position - 1) * width;
+    }
+    for (int i = team.rank; i < width; i += team.size) out[t * width + i] = from ? from[i] : Act{};
+  }
+};
+
+// Runs after `update`, which has settled how many of the step's tokens stand.
+struct KeepStates {
+  Batch batch;
+  Step step;
+  const Act* hidden;
+  Act* states;
+  int width;
+
+  template <class Team>
+  HOST_DEVICE void operator()(const Team& team, int64_t t) const {
+    const int row = step.token_rows[t], position = step.positions[t];
+    if (row < 0 || position >= batch.computed[row]) return;
+    if (position + 1 < batch.computed[row] && (position + 1) % batch.block_size) return;
+    Act* to = states + block_of(batch, row, position) * width;
+    for (int i = team.rank; i < width; i += team.size) to[i] = hidden[t * width + i];
+  }
+};
+
+struct JoinNormed {
+  NormedPair pair;
+
+  template <class Team>
+  HOST_DEVICE void operator()(const Team& team, int64_t t) const {
+    Act* out = pair.out + 2 * t * pair.width;
+    normalize(team, pair.left + t * pair.width, pair.left_weight, out);
+    normalize(team, pair.right + t * pair.width, pair.right_weight, out + pair.width);
+  }
+
+  template <class Team, class T>
+  HOST_DEVICE void normalize(const Team& team, const T* x, const Bf16* weight, Act* out) const {
+    float squares = 0;
+    for (int i = team.rank; i < pair.width; i += team.size) squares += widen(x[i]) * widen(x[i]);
+    const float scale = 1 / sqrtf(team.sum(squares) / pair.width + pair.eps);
+    for (int i = team.rank; i < pair.width; i += team.size) {
+      out[i] = narrow(widen(x[i]) * scale * widen(weight[i]));
+    }
+  }
+};
+
+}  // namespace tandem

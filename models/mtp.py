@@ -1,0 +1,68 @@
+"""The MTP head: one more decoder layer, which predicts the token after the target's next one.
+
+Its cache slot i is made from token i and the target's hidden state i - 1. So a full block depends
+only on the tokens up to its end, and slot 0, which has no such state, is never attended to.
+"""
+
+import numpy as np
+
+from tandem.models.decoder import Decoder, DecoderLayer
+from tandem.models.layers import Linear, Loader
+from tandem.models.mtp_weights import BLOCK, EMBEDDING_NORM, HIDDEN_NORM, PROJECTION, MtpWeights
+from tandem.ops.batch import BoundBatch, StepShape
+from tandem.ops.device import Device, HostArray
+from tandem.ops.kernels import Vocabulary
+from tandem.ops.tensor import Tensor
+
+
+class MtpHead:
+    """It shares the target's embedding, final norm, output matrix and activation buffers."""
+
+    def __init__(self, device: Device, target: Decoder, weights: MtpWeights) -> None:
+        load, eps = Loader(device, weights.source), target.norm.eps
+        tokens, self.hidden_size = target.x.normed.shape
+        self._kernels = device.kernels
+        self._target = target
+        self._joined = device.zeros([tokens, 2 * self.hidden_size], device.activations)
+        self._norms = (load.norm(EMBEDDING_NORM, eps).weight, load.norm(HIDDEN_NORM, eps).weight)
+        self._projection = load.linear(PROJECTION)
+        self._layer = DecoderLayer(
+            load.under(BLOCK), len(target.layers), target.rotation, first_key=1
+        )
+        self.lm_head, self.vocab_size = target.lm_head, target.vocab_size
+        self.vocabulary: Vocabulary | None = None
+        if weights.vocabulary is not None:
+            self._reduce_vocabulary(device, weights.vocabulary)
+
+    def __call__(
+        self, batch: BoundBatch, previous: Tensor, pool: Tensor, shape: StepShape
+    ) -> Tensor:
+        """Runs the packed tokens, each on the hidden state before it. Returns the head's own."""
+        x = self._target.x
+        self._combine(batch, previous, shape.tokens)
+        delta = self._layer(x, None, batch, pool, shape)
+        self._target.norm(x.residual, delta, x.normed, shape.tokens)
+        return x.normed
+
+    def fill_cache(self, batch: BoundBatch, previous: Tensor, pool: Tensor, tokens: int) -> None:
+        """With one layer, keys and values need neither attention nor the network after it."""
+        self._combine(batch, previous, tokens)
+        self._layer.fill_cache(self._target.x, None, batch, pool, tokens)
+
+    def _combine(self, batch: BoundBatch, previous: Tensor, tokens: int) -> None:
+        target, residual = self._target, self._target.x.residual
+        self._kernels.embed(batch.buffers.token_ids, target.embedding.weight, residual, tokens)
+        self._kernels.join_normed(
+            (residual, previous), self._norms, target.norm.eps, self._joined, tokens
+        )
+        self._projection(self._joined, residual, tokens)
+
+    def _reduce_vocabulary(self, device: Device, ids: HostArray) -> None:
+        places = np.full(self.vocab_size, -1, np.int32)
+        places[ids] = np.arange(len(ids))
+        self.vocabulary = Vocabulary(device.put(ids), device.put(places))
+        self.vocab_size = len(ids)
+        rows = device.library.zeros([len(ids), self.hidden_size], "float32")
+        self._kernels.embed(self.vocabulary.ids, self.lm_head.weight, device.wrap(rows), len(ids))
+        device.synchronize()
+        self.lm_head = Linear(self._kernels, device.matrix(device.library.join([rows])), None)

@@ -1,0 +1,120 @@
+"""An MTP head's weights in ERNIE-4.5's layout: finding, checking and saving them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from tandem.core.errors import TandemError, brief
+from tandem.models.architecture import Architecture, Shapes
+from tandem.models.checkpoint import Checkpoint, DummyWeights, Stored, WeightSource, stored_tensors
+
+FILE = "mtp.safetensors"
+FORMAT_VERSION = "1"
+EMBEDDING_NORM = "model.mtp_emb_norm.0"
+HIDDEN_NORM = "model.mtp_hidden_norm.0"
+PROJECTION = "model.mtp_linear_proj.0"
+BLOCK = "model.mtp_block.0"
+VOCABULARY = "model.mtp_vocabulary"  # our addition
+_VERSION_KEY = "tandem_mtp_version"
+
+
+def head_shapes(architecture: Architecture) -> Shapes:
+    hidden = architecture.config.hidden_size
+    return {
+        f"{EMBEDDING_NORM}.weight": (hidden,),
+        f"{HIDDEN_NORM}.weight": (hidden,),
+        f"{PROJECTION}.weight": (hidden, 2 * hidden),
+    } | architecture.layer_shapes(BLOCK)
+
+
+@dataclass(frozen=True)
+class MtpWeights:
+    source: WeightSource
+    vocabulary: NDArray[np.int32] | None = None  # the only tokens that it drafts, ascending
+
+    @classmethod
+    def dummy(cls, architecture: Architecture) -> "MtpWeights":
+        return cls(DummyWeights(head_shapes(architecture)))
+
+    @classmethod
+    def open(cls, location: Path, architecture: Architecture) -> "MtpWeights":
+        """From a file, or a folder with a head or a whole model. Refuses what does not fit."""
+        if not location.exists():
+            raise TandemError(f"there is no file or folder {location}")
+        if (location / FILE).exists():
+            location /= FILE
+        stored = {
+            f"model.{name.removeprefix('model.')}": tensor
+            for name, tensor in stored_tensors(location).items()
+            if name.removeprefix("model.").startswith("mtp_")
+        }
+        if not stored:
+            raise TandemError(
+                f"{location} has no MTP head; name one with --mtp-weights, "
+                "or make one with `tandem train-mtp`"
+            )
+        for path in {tensor.path for tensor in stored.values()}:
+            _check_version(path)
+        shapes = head_shapes(architecture)
+        source = Checkpoint(location, shapes)
+        for name, tensor in stored.items():
+            if name not in shapes and name != VOCABULARY:
+                raise TandemError(
+                    f"{tensor.path}: {name} of shape {list(tensor.shape)} has no place in a head "
+                    "for this model"
+                )
+        ids = stored.get(VOCABULARY)
+        return cls(source, _read_vocabulary(ids, architecture.config.vocab_size) if ids else None)
+
+    def draft_cost(self, architecture: Architecture) -> float:
+        """The weights that one draft reads, as a share of those that the target reads."""
+        c = architecture.config
+        tokens = c.vocab_size if self.vocabulary is None else len(self.vocabulary)
+        head = sum(map(math.prod, head_shapes(architecture).values())) + tokens * c.hidden_size
+        layer = sum(map(math.prod, architecture.layer_shapes(BLOCK).values()))
+        return head / (c.num_hidden_layers * layer + c.vocab_size * c.hidden_size)
+
+
+def save_head(
+    folder: Path, weights: Mapping[str, NDArray[np.float32]], vocabulary: NDArray[np.int32]
+) -> Path:
+    """An earlier head stays whole until the new one is."""
+    path, unfinished = folder / FILE, folder / f".{FILE}.part"
+    tensors = {name: np.ascontiguousarray(values) for name, values in weights.items()}
+    try:
+        save_file(tensors | {VOCABULARY: vocabulary}, unfinished, {_VERSION_KEY: FORMAT_VERSION})
+        return unfinished.replace(path)
+    except (SafetensorError, OSError) as error:
+        unfinished.unlink(missing_ok=True)
+        raise TandemError(f"cannot write {path}: {error}") from error
+
+
+def _check_version(path: Path) -> None:
+    """A head from elsewhere has none."""
+    with safe_open(path, framework="numpy") as file:
+        version = (file.metadata() or {}).get(_VERSION_KEY, FORMAT_VERSION)
+    if version != FORMAT_VERSION:
+        raise TandemError(
+            f"{path} has format version {brief(version)}, but this Tandem reads "
+            f"{FORMAT_VERSION}; upgrade Tandem"
+        )
+
+
+def _read_vocabulary(tensor: Stored, vocab_size: int) -> NDArray[np.int32]:
+    what = f"{tensor.path}: {tensor.name} of shape {list(tensor.shape)}"
+    if tensor.dtype not in ("I32", "I64") or len(tensor.shape) != 1 or tensor.shape == (0,):
+        raise TandemError(f"{what} must be a list of token ids")
+    with safe_open(tensor.path, framework="numpy") as file:
+        ids = np.unique(file.get_tensor(tensor.name))
+    if ids[0] < 0 or ids[-1] >= vocab_size:
+        raise TandemError(
+            f"{what} has ids from {ids[0]} to {ids[-1]}, but the model's run from 0 to "
+            f"{vocab_size - 1}"
+        )
+    return ids.astype(np.int32)

@@ -1,0 +1,1 @@
+"""Training an MTP head for a frozen model."""

@@ -1,0 +1,151 @@
+"""The head of models/mtp.py once more, in a form that can be differentiated."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tandem.models.architecture import Architecture
+from tandem.models.mtp_weights import BLOCK, EMBEDDING_NORM, HIDDEN_NORM, PROJECTION, head_shapes
+from tandem.models.rope import RopeConfig
+from tandem.ops.device import HostArray
+from tandem.ops.libraries import Array
+from tandem.training.frameworks import Framework
+from tandem.training.teacher import Passage
+
+_ATTENTION = f"{BLOCK}.self_attn"
+
+
+@dataclass(frozen=True)
+class Frozen:
+    """What the head borrows from the target, in float32."""
+
+    embedding: HostArray  # [vocab, hidden]
+    final_norm: HostArray  # [hidden]
+    output: HostArray  # [vocab, hidden]
+
+
+@dataclass(frozen=True)
+class Guess:
+    """The head's states at one depth of drafting, for the positions that count."""
+
+    states: Array  # [count, hidden]
+    wanted: HostArray  # [count, hidden], the target's
+    counted: HostArray  # [passages, origins] bool: where they are from
+
+
+def initial_weights(architecture: Architecture, frozen: Frozen, seed: int) -> dict[str, HostArray]:
+    rng, weights = np.random.default_rng(seed), {}
+    for name, shape in head_shapes(architecture).items():
+        if len(shape) == 1:
+            weights[name] = np.full(shape, "norm" in name, np.float32)
+        else:
+            deviation = 0.0 if "o_proj" in name or "down_proj" in name else 0.5 / shape[1] ** 0.5
+            weights[name] = rng.standard_normal(shape, np.float32) * np.float32(deviation)
+    return weights
+
+
+class Student:
+    def __init__(
+        self,
+        framework: Framework,
+        architecture: Architecture,
+        frozen: Frozen,
+        weights: dict[str, HostArray],
+    ) -> None:
+        self.weights = {name: framework.variable(framework.array(w)) for name, w in weights.items()}
+        self._f = framework
+        self._config = config = architecture.config
+        self._embedding = frozen.embedding
+        self._final_norm = framework.array(frozen.final_norm)
+        rope, pairs = RopeConfig.of(config), np.arange(config.head_size // 2)
+        first, second = (
+            (2 * pairs, 2 * pairs + 1) if architecture.interleaved else (pairs, pairs + len(pairs))
+        )
+        self._rope_scale = rope.scale()
+        self._frequencies = np.empty(config.head_size, np.float32)
+        self._frequencies[first] = self._frequencies[second] = rope.frequencies(config.head_size)
+        quarter_turn = np.zeros((config.head_size,) * 2, np.float32)
+        quarter_turn[first, second], quarter_turn[second, first] = 1, -1
+        self._quarter_turn = framework.array(quarter_turn)
+
+    def guess(self, passages: Sequence[Passage], depths: int) -> Iterator[Guess]:
+        """Drafts from every position at once, and feeds in the passage's tokens as the drafts.
+
+        Origin i starts from the target's state i. At depth d, from 0, it is in cache slot i + 1 + d,
+        and sees the first-depth entries up to its origin and its own since.
+        """
+        count, length = len(passages), max(len(passage.tokens) for passage in passages)
+        origins, hidden = length - 1, self._config.hidden_size
+        tokens, counts = np.zeros((2, count, origins + depths), np.int32)
+        states = np.zeros((count, origins + depths, hidden), np.float32)
+        for row, passage in enumerate(passages):
+            size = len(passage.tokens)
+            tokens[row, :size], states[row, :size] = passage.tokens, passage.states
+            counts[row, passage.start : size] = True
+
+        previous = self._f.array(states[:, :origins].reshape(-1, hidden))
+        cache: list[tuple[Array, Array]] = []
+        for depth in range(depths):
+            slots = slice(depth + 1, depth + 1 + origins)
+            previous = self._layer(tokens[:, slots], previous, cache)
+            counted = counts[:, slots] & counts[:, 1:length] == 1
+            chosen = previous[self._f.array(np.flatnonzero(counted))]
+            yield Guess(chosen, states[:, slots][counted], counted)
+
+    def _layer(self, tokens: HostArray, previous: Array, cache: list[tuple[Array, Array]]) -> Array:
+        """Arrays between the sublayers are [passages * origins, hidden]."""
+        embedded = self._f.array(self._embedding[tokens.reshape(-1)])
+        halves = [self._norm(embedded, EMBEDDING_NORM), self._norm(previous, HIDDEN_NORM)]
+        x = self._linear(self._f.join(halves), PROJECTION)
+        x = x + self._attention(self._norm(x, f"{BLOCK}.input_layernorm"), len(tokens), cache)
+        normed = self._norm(x, f"{BLOCK}.post_attention_layernorm")
+        gate, up = (self._linear(normed, f"{BLOCK}.mlp.{part}_proj") for part in ("gate", "up"))
+        x = x + self._linear(self._f.silu(gate) * up, f"{BLOCK}.mlp.down_proj")
+        return self._unit(x) * self._final_norm
+
+    def _attention(self, x: Array, count: int, cache: list[tuple[Array, Array]]) -> Array:
+        f, size, origins = self._f, self._config.head_size, x.shape[0] // count
+        angles = np.outer(np.arange(origins, dtype=np.float32) + 1 + len(cache), self._frequencies)
+        cos, sin = (f.array(wave(angles) * self._rope_scale) for wave in (np.cos, np.sin))
+
+        def heads(name: str) -> Array:
+            """[passages, KV heads, heads that share one, origins, head size]"""
+            y = self._linear(x, f"{_ATTENTION}.{name}_proj")
+            y = y.reshape([count, origins, self._config.kv_heads, -1, size]).permute(0, 2, 3, 1, 4)
+            y = y.contiguous()
+            if f"{_ATTENTION}.{name}_norm.weight" in self.weights:
+                y = self._norm(y, f"{_ATTENTION}.{name}_norm")
+            if name == "v":
+                return y
+            turned = f.matmul(y.reshape([-1, size]), self._quarter_turn).reshape(y.shape)
+            return y * cos + turned * sin
+
+        def with_first(a: Array, b: Array, transposed: bool) -> Array:
+            a2, b2 = (y.reshape([*y.shape[:2], -1, y.shape[-1]]) for y in (a, b))
+            return f.matmul(a2, b2, transposed).reshape([*a.shape[:-1], -1])
+
+        queries = heads("q") / math.sqrt(size)
+        cache.append((heads("k"), heads("v")))
+        (keys, values), *later = cache
+        future = f.array(np.triu(np.full((origins, origins), -1e9, np.float32), 1))
+        scores = with_first(queries, keys, transposed=True) + future
+        if later:
+            scores = f.join([scores, *((queries * k).sum(-1, keepdim=True) for k, _ in later)])
+        shares = f.softmax(scores)
+        out = with_first(shares[..., :origins], values, transposed=False)
+        for index, (_, own) in enumerate(later, origins):
+            out = out + shares[..., index : index + 1] * own
+        out = out.permute(0, 3, 1, 2, 4).reshape([count * origins, -1])
+        return self._linear(out, f"{_ATTENTION}.o_proj")
+
+    def _linear(self, x: Array, name: str) -> Array:
+        y = self._f.matmul(x, self.weights[f"{name}.weight"], transposed=True)
+        return y + self.weights[f"{name}.bias"] if f"{name}.bias" in self.weights else y
+
+    def _norm(self, x: Array, name: str) -> Array:
+        return self._unit(x) * self.weights[f"{name}.weight"]
+
+    def _unit(self, x: Array) -> Array:
+        return x * ((x * x).mean(-1, keepdim=True) + self._config.rms_norm_eps).rsqrt()

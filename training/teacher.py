@@ -1,0 +1,98 @@
+"""Runs the frozen model through the engine, and keeps its hidden state for every token."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tandem.core.request import Limits
+from tandem.core.sampling import SamplingParams
+from tandem.engine.engine import Engine
+from tandem.engine.sequence import Sequence
+from tandem.ops.tensor import floats_of
+
+
+@dataclass(frozen=True)
+class Task:
+    prompt: list[int]
+    new_tokens: int = 0  # the most that the model adds; with none, the prompt is the lesson
+    temperature: float = 0.7
+    held_out: bool = False
+    then: Callable[[list[int]], "Task"] | None = None  # makes the real task from this one's output
+
+
+@dataclass(frozen=True)
+class Passage:
+    tokens: NDArray[np.int32]  # [length]
+    states: NDArray[np.float16]  # [length, hidden], after the final norm
+    start: int  # the tokens before this one are only context
+    held_out: bool
+
+
+class Teacher:
+    def __init__(self, engine: Engine, limits: Limits, tasks: Iterator[Task], seed: int) -> None:
+        self._engine = replace(engine, overlap=False)  # each step's states are read before the next
+        self._limits = limits
+        self._tasks = tasks
+        self._rng = np.random.default_rng(seed)
+        self._open: dict[Sequence, Task] = {}
+        # Kept by KV block, so that a prefix which the cache supplies has its states too.
+        pool, hidden = engine.pool, engine.runner.model.x.normed.shape[1]
+        self._states = np.zeros((pool.num_blocks, pool.layout.block_size, hidden), np.float16)
+
+    def step(self) -> list[Passage] | None:
+        """The passages that one more step completes, or None if all tasks are done."""
+        scheduler = self._engine.scheduler
+        while len(self._open) < scheduler.limits.max_rows and (task := next(self._tasks, None)):
+            self._add(task)
+        for sequence in scheduler.admit():
+            scheduler.start(sequence)
+        rows = {sequence: sequence.row for sequence in scheduler.running}
+        tables = {sequence.row: sequence.blocks for sequence in scheduler.running}
+        made = self._engine.step()
+        if made is None:
+            return None
+        self._keep_states(tables)
+        passages = []
+        for sequence in (sequence for sequence, tokens in made if tokens.finish_reason):
+            task = self._open.pop(sequence)
+            if task.then:
+                self._add(task.then(sequence.tokens[len(task.prompt) :]))
+            else:
+                blocks = tables[rows[sequence]]
+                passages.append(self._passage(task, sequence.tokens[:-1], blocks))
+        return passages
+
+    def unfinished(self) -> list[Passage]:
+        """What the running tasks have so far."""
+        return [
+            self._passage(task, sequence.tokens[: sequence.computed], sequence.blocks)
+            for sequence, task in self._open.items()
+            if not task.then
+        ]
+
+    def _add(self, task: Task) -> None:
+        params = SamplingParams(
+            max_tokens=min(task.new_tokens + 1, self._limits.max_model_len - len(task.prompt)),
+            temperature=0 if task.held_out else task.temperature,
+            seed=int(self._rng.integers(2**63)),
+        )
+        request = self._limits.make_request(task.prompt, params)
+        self._open[self._engine.scheduler.add(request)] = task
+
+    def _keep_states(self, tables: dict[int | None, list[int]]) -> None:
+        runner, size = self._engine.runner, self._states.shape[1]
+        buffers, hidden = runner.bound.buffers, runner.model.x.normed
+        wanted = [buffers.token_rows, buffers.positions, hidden]
+        rows, positions, states = self._engine.pool.device.download(wanted)()
+        count = runner.shape.tokens
+        rows, positions = rows.view(np.int32)[:count], positions.view(np.int32)[:count]
+        ran = np.flatnonzero(rows >= 0)
+        blocks = [tables[int(rows[t])][positions[t] // size] for t in ran]
+        self._states[blocks, positions[ran] % size] = floats_of(hidden, states)[ran]
+
+    def _passage(self, task: Task, tokens: list[int], blocks: list[int]) -> Passage:
+        states = self._states[blocks].reshape(-1, self._states.shape[2])[: len(tokens)]
+        start = len(task.prompt) if task.new_tokens else 1
+        return Passage(np.array(tokens, np.int32), states, start, task.held_out)
