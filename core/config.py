@@ -1,4 +1,4 @@
-"""The settings of an engine and of a cluster. Each field is also a flag of `tandem serve`."""
+"""The settings of an engine, a cluster and a training run. Each field is also a flag."""
 
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -127,3 +127,21 @@ class ServeConfig(EngineConfig):
     served_model_name: str | None = Field(
         default=None, min_length=1, description="The name that clients use. Default: MODEL."
     )
+
+
+class TrainConfig(ModelSettings):
+    out: Path = Field(description="The folder for the head.")
+    minutes: float = Field(default=10, gt=0, le=1e6, description="The time for the whole run.")
+    data: Path | None = Field(
+        default=None, description="Plain text or JSON Lines. Default: the model writes its own."
+    )
+    draft_vocab_size: int | None = Field(
+        default=None,
+        ge=1,
+        description="The tokens that the head may draft. Default: a sixth, and 4096 at least.",
+    )
+    num_blocks: int | None = Field(
+        default=None, ge=1, description="KV blocks. Default: enough for the texts made at once."
+    )
+    seed: int = Field(default=0, ge=0, description="For the texts and the first weights.")
+    overwrite: bool = Field(default=False, description="Replace a head that is in the folder.")

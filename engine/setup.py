@@ -61,7 +61,7 @@ def prepare(config: EngineConfig) -> Blueprint:
     on_gpu = backend.device == "cuda"
     limits = BatchLimits(
         max_rows=config.max_num_seqs or (256 if on_gpu else 64),
-        max_length=_max_length(config, architecture),
+        max_length=max_length(config.max_model_len, architecture),
         token_budget=config.max_num_batched_tokens or (8192 if on_gpu else 256),
         block_size=config.block_size,
         width=config.max_drafts + 1,
@@ -130,14 +130,12 @@ def _load_runner(blueprint: Blueprint, device: Device) -> Runner:
     return Runner(device, model, bound, proposer)
 
 
-def _max_length(config: EngineConfig, architecture: Architecture) -> int:
+def max_length(wanted: int | None, architecture: Architecture) -> int:
     model = architecture.config
     limit = RopeConfig.of(model).max_length(model.max_position_embeddings)
-    if config.max_model_len and config.max_model_len > limit:
-        raise TandemError(
-            f"--max-model-len is {config.max_model_len:,} but the model has {limit:,} positions"
-        )
-    return config.max_model_len or limit
+    if wanted and wanted > limit:
+        raise TandemError(f"--max-model-len is {wanted:,} but the model has {limit:,} positions")
+    return wanted or limit
 
 
 def _default_threads(sharers: int) -> int:

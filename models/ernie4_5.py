@@ -9,7 +9,7 @@ from tandem.models.architecture import Architecture
 
 
 class ErnieConfig(ModelConfig):
-    head_dim: PositiveInt = 128
+    head_dim: PositiveInt | None = 128
     max_position_embeddings: PositiveInt = 131072
     rms_norm_eps: PositiveFloat = 1e-5
     rope_theta: PositiveFloat = 500000.0
@@ -18,6 +18,9 @@ class ErnieConfig(ModelConfig):
 
 
 def describe(settings: dict[str, Any]) -> Architecture:
-    config = ErnieConfig.parse(settings, "config.json")
+    return architecture(ErnieConfig.parse(settings, "config.json"))
+
+
+def architecture(config: ErnieConfig) -> Architecture:
     bias = config.use_bias
     return Architecture(config, qkv_bias=bias, output_bias=bias, mlp_bias=bias, interleaved=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from tandem.core.errors import TandemError, brief
 from tandem.core.files import read_json
-from tandem.models import ernie4_5, llama, qwen2, qwen3
+from tandem.models import ernie4_5, ernie4_5_moe, llama, qwen2, qwen3
 from tandem.models.architecture import Architecture
 
 _FAMILIES = {
@@ -12,6 +12,7 @@ _FAMILIES = {
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
     "ernie4_5": ernie4_5.describe,
+    "ernie4_5_moe": ernie4_5_moe.describe,
 }
 
 

@@ -26,8 +26,11 @@ def size_in_bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.dtype.itemsize
 
 
-def floats_of(tensor: Tensor, data: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """The values in the downloaded bytes of a float32 or bfloat16 tensor."""
-    if tensor.dtype.itemsize == 2:
-        return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(tensor.shape)
-    return data.view(np.float32).reshape(tensor.shape)
+def floats_of(
+    matrix: Tensor, data: NDArray[np.uint8], rows: NDArray[np.intp]
+) -> NDArray[np.float32]:
+    """Some rows, from the downloaded bytes of a float32 or bfloat16 matrix."""
+    chosen = data.reshape(matrix.shape[0], -1)[rows]
+    if matrix.dtype.itemsize == 2:
+        return (chosen.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    return chosen.view(np.float32)

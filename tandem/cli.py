@@ -2,16 +2,43 @@
 
 import inspect
 import sys
+import time
+from collections.abc import Callable
+from shlex import quote
 from typing import Annotated, Any
 
 import typer
 
-from tandem.core.config import DeviceName, ServeConfig
+from tandem.core.config import DeviceName, ModelSettings, ServeConfig, TrainConfig
 from tandem.core.errors import TandemError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
+Command = Callable[..., None]
 
+
+def _command_with_flags_of(config: type[ModelSettings]) -> Callable[[Command], Command]:
+    parameters = [
+        inspect.Parameter(
+            name,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=inspect.Parameter.empty if field.is_required() else field.default,
+            annotation=Annotated[
+                field.annotation,
+                (typer.Argument if name == "model" else typer.Option)(help=field.description),
+            ],
+        )
+        for name, field in config.model_fields.items()
+    ]
+
+    def register(command: Command) -> Command:
+        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        return app.command()(command)
+
+    return register
+
+
+@_command_with_flags_of(ServeConfig)
 def serve(**flags: Any) -> None:
     """Start a cluster on this machine, and serve MODEL until Ctrl-C."""
     config = ServeConfig.checked(**flags)
@@ -20,23 +47,15 @@ def serve(**flags: Any) -> None:
     serve_until_stopped(config)
 
 
-def _flags_of_config() -> inspect.Signature:
-    parameters = []
-    for name, field in ServeConfig.model_fields.items():
-        kind = typer.Argument if field.is_required() else typer.Option
-        parameters.append(
-            inspect.Parameter(
-                name,
-                inspect.Parameter.KEYWORD_ONLY,
-                default=inspect.Parameter.empty if field.is_required() else field.default,
-                annotation=Annotated[field.annotation, kind(help=field.description)],
-            )
-        )
-    return inspect.Signature(parameters)
+@_command_with_flags_of(TrainConfig)
+def train_mtp(**flags: Any) -> None:
+    """Train an MTP head for MODEL, to use with --speculative mtp."""
+    began, config = time.monotonic(), TrainConfig.checked(**flags)
+    from tandem.training.run import train_head
 
-
-serve.__signature__ = _flags_of_config()  # type: ignore[attr-defined]
-app.command()(serve)
+    path, acceptance = train_head(config, began)
+    print(acceptance)
+    print(f"Saved {path}. Use it with: --speculative mtp --mtp-weights {quote(str(path.parent))}")
 
 
 @app.command()

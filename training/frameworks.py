@@ -18,6 +18,9 @@ class Framework(Protocol):
 
     def host(self, array: Array) -> HostArray: ...
 
+    def floats(self, array: Array) -> HostArray:
+        """On the host, in float32."""
+
     def variable(self, array: Array) -> Array:
         """The same values with no history, as something that `gradients` can be asked about."""
 
@@ -46,6 +49,9 @@ class Paddle:
 
     def host(self, array: Array) -> HostArray:
         return array.numpy()
+
+    def floats(self, array: Array) -> HostArray:
+        return self.host(array.astype("float32"))
 
     def variable(self, array: Array) -> Array:
         array = array.detach()
@@ -114,6 +120,9 @@ class Torch:
 
     def host(self, array: Array) -> HostArray:
         return array.detach().cpu().numpy()
+
+    def floats(self, array: Array) -> HostArray:
+        return self.host(array.float())
 
     def variable(self, array: Array) -> Array:
         return array.detach().requires_grad_()

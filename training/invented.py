@@ -3,12 +3,13 @@
 import itertools
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from tandem.core.errors import RequestError
 from tandem.text.chat import Message
 from tandem.text.prompter import Prompter
-from tandem.training.teacher import Task
+from tandem.training.teacher import HELD_OUT_EVERY, Task
 
 # Left alone, a model asks much the same kind of question every time.
 _OPENINGS = (
@@ -24,23 +25,29 @@ _MARK = "\ue000"  # a private character that stands for the question in a render
 
 
 def invented_tasks(prompter: Prompter, vocab_size: int, length: int, seed: int) -> Iterator[Task]:
-    """Endless. A model with no chat template continues text, and one with no tokenizer an id."""
-    rng, tokenizer = random.Random(seed), prompter.tokenizer
+    """Endless."""
+    for index, task in enumerate(_tasks(prompter, vocab_size, length, random.Random(seed))):
+        yield replace(task, held_out=index % HELD_OUT_EVERY == 0)
+
+
+def _tasks(prompter: Prompter, vocab_size: int, length: int, rng: random.Random) -> Iterator[Task]:
+    """A model with no chat template continues text, and one with no tokenizer an id."""
+    tokenizer = prompter.tokenizer
     if tokenizer is None:
         return (Task([rng.randrange(vocab_size)], length) for _ in itertools.count())
     openings = (rng.choice(_OPENINGS) for _ in itertools.count())
     try:
-        before, _, _ = prompter.render_chat([Message(role="user", content=_MARK)]).partition(_MARK)
+        chat = prompter.render_chat([Message(role="user", content=_MARK)])
     except RequestError:
         return (Task(tokenizer.encode(opening, True), length, 0.9) for opening in openings)
+    before, _, after = chat.partition(_MARK)
 
     def answer(opening: str, ids: list[int]) -> Task:
         question = opening + tokenizer.decode([i for i in ids if i not in tokenizer.special_ids])
         whole_sentences = question[: max(map(question.rfind, ".?!")) + 1]
         if len(whole_sentences) > len(opening):
             question = whole_sentences
-        prompt = prompter.encode_chat([Message(role="user", content=question)])
-        return Task(prompt, length // 2)
+        return Task(tokenizer.encode(before + question + after, False), length // 2)
 
     return (
         Task(

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tandem.models.architecture import Architecture
-from tandem.models.mtp_weights import BLOCK, EMBEDDING_NORM, HIDDEN_NORM, PROJECTION, head_shapes
+from tandem.models.mtp_weights import BLOCK, EMBEDDING_NORM, HIDDEN_NORM, PROJECTION
 from tandem.models.rope import RopeConfig
 from tandem.ops.device import HostArray
 from tandem.ops.libraries import Array
@@ -23,7 +23,6 @@ class Frozen:
 
     embedding: HostArray  # [vocab, hidden]
     final_norm: HostArray  # [hidden]
-    output: HostArray  # [vocab, hidden]
 
 
 @dataclass(frozen=True)
@@ -32,18 +31,6 @@ class Guess:
 
     states: Array  # [count, hidden]
     wanted: HostArray  # [count, hidden], the target's
-    counted: HostArray  # [passages, origins] bool: where they are from
-
-
-def initial_weights(architecture: Architecture, frozen: Frozen, seed: int) -> dict[str, HostArray]:
-    rng, weights = np.random.default_rng(seed), {}
-    for name, shape in head_shapes(architecture).items():
-        if len(shape) == 1:
-            weights[name] = np.full(shape, "norm" in name, np.float32)
-        else:
-            deviation = 0.0 if "o_proj" in name or "down_proj" in name else 0.5 / shape[1] ** 0.5
-            weights[name] = rng.standard_normal(shape, np.float32) * np.float32(deviation)
-    return weights
 
 
 class Student:
@@ -73,8 +60,8 @@ class Student:
     def guess(self, passages: Sequence[Passage], depths: int) -> Iterator[Guess]:
         """Drafts from every position at once, and feeds in the passage's tokens as the drafts.
 
-        Origin i starts from the target's state i. At depth d, from 0, it is in cache slot i + 1 + d,
-        and sees the first-depth entries up to its origin and its own since.
+        Origin i starts from the target's state i. At depth d, from 0, it is in cache slot
+        i + 1 + d, and sees the first-depth entries up to its origin and its own since.
         """
         count, length = len(passages), max(len(passage.tokens) for passage in passages)
         origins, hidden = length - 1, self._config.hidden_size
@@ -92,7 +79,7 @@ class Student:
             previous = self._layer(tokens[:, slots], previous, cache)
             counted = counts[:, slots] & counts[:, 1:length] == 1
             chosen = previous[self._f.array(np.flatnonzero(counted))]
-            yield Guess(chosen, states[:, slots][counted], counted)
+            yield Guess(chosen, states[:, slots][counted])
 
     def _layer(self, tokens: HostArray, previous: Array, cache: list[tuple[Array, Array]]) -> Array:
         """Arrays between the sublayers are [passages * origins, hidden]."""

@@ -1,6 +1,6 @@
 """Runs the frozen model through the engine, and keeps its hidden state for every token."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,13 +12,15 @@ from tandem.engine.engine import Engine
 from tandem.engine.sequence import Sequence
 from tandem.ops.tensor import floats_of
 
+HELD_OUT_EVERY = 16  # one task in so many
+
 
 @dataclass(frozen=True)
 class Task:
     prompt: list[int]
     new_tokens: int = 0  # the most that the model adds; with none, the prompt is the lesson
     temperature: float = 0.7
-    held_out: bool = False
+    held_out: bool = False  # then the model writes greedily, and the head is tested on that
     then: Callable[[list[int]], "Task"] | None = None  # makes the real task from this one's output
 
 
@@ -41,41 +43,43 @@ class Teacher:
         pool, hidden = engine.pool, engine.runner.model.x.normed.shape[1]
         self._states = np.zeros((pool.num_blocks, pool.layout.block_size, hidden), np.float16)
 
-    def step(self) -> list[Passage] | None:
-        """The passages that one more step completes, or None if all tasks are done."""
+    def step(self) -> list[Passage]:
+        """The passages that one more step completes."""
         scheduler = self._engine.scheduler
-        while len(self._open) < scheduler.limits.max_rows and (task := next(self._tasks, None)):
-            self._add(task)
+        while len(self._open) < scheduler.limits.max_rows:
+            self._add(next(self._tasks))
         for sequence in scheduler.admit():
             scheduler.start(sequence)
         rows = {sequence: sequence.row for sequence in scheduler.running}
         tables = {sequence.row: sequence.blocks for sequence in scheduler.running}
         made = self._engine.step()
-        if made is None:
-            return None
+        assert made is not None, "the tasks are endless"
         self._keep_states(tables)
         passages = []
         for sequence in (sequence for sequence, tokens in made if tokens.finish_reason):
             task = self._open.pop(sequence)
             if task.then:
-                self._add(task.then(sequence.tokens[len(task.prompt) :]))
+                following = task.then(sequence.tokens[len(task.prompt) :])
+                self._add(replace(following, held_out=task.held_out))
             else:
                 blocks = tables[rows[sequence]]
                 passages.append(self._passage(task, sequence.tokens[:-1], blocks))
-        return passages
+        return _useful(passages)
 
     def unfinished(self) -> list[Passage]:
         """What the running tasks have so far."""
-        return [
+        return _useful(
             self._passage(task, sequence.tokens[: sequence.computed], sequence.blocks)
             for sequence, task in self._open.items()
-            if not task.then
-        ]
+        )
 
     def _add(self, task: Task) -> None:
+        limit = self._limits.max_model_len
+        if len(task.prompt) >= limit:
+            task = replace(task, prompt=task.prompt[-(limit // 2) :])
         params = SamplingParams(
-            max_tokens=min(task.new_tokens + 1, self._limits.max_model_len - len(task.prompt)),
-            temperature=0 if task.held_out else task.temperature,
+            max_tokens=min(task.new_tokens + 1, limit - len(task.prompt)),
+            temperature=0 if task.held_out and not task.then else task.temperature,
             seed=int(self._rng.integers(2**63)),
         )
         request = self._limits.make_request(task.prompt, params)
@@ -90,9 +94,14 @@ class Teacher:
         rows, positions = rows.view(np.int32)[:count], positions.view(np.int32)[:count]
         ran = np.flatnonzero(rows >= 0)
         blocks = [tables[int(rows[t])][positions[t] // size] for t in ran]
-        self._states[blocks, positions[ran] % size] = floats_of(hidden, states)[ran]
+        self._states[blocks, positions[ran] % size] = floats_of(hidden, states, ran)
 
     def _passage(self, task: Task, tokens: list[int], blocks: list[int]) -> Passage:
         states = self._states[blocks].reshape(-1, self._states.shape[2])[: len(tokens)]
         start = len(task.prompt) if task.new_tokens else 1
         return Passage(np.array(tokens, np.int32), states, start, task.held_out)
+
+
+def _useful(passages: Iterable[Passage]) -> list[Passage]:
+    """Those with room for two drafts."""
+    return [passage for passage in passages if len(passage.tokens) >= passage.start + 3]

@@ -25,6 +25,10 @@ STYLES = [
 
 @pytest.fixture(scope="module")
 def answers(tiny_llama):
+    return plain_answers(tiny_llama)
+
+
+def plain_answers(folder):
     """Requests with shared prefixes, and the answer of each when alone, whole and cold."""
     rng = random.Random(0)
     stems, pairs = [rng.choices(range(VOCAB), k=50) for _ in range(3)], []
@@ -33,14 +37,14 @@ def answers(tiny_llama):
         params = SamplingParams(
             seed=seed, max_tokens=rng.choice([1, 2, 30, 44]), **STYLES[seed % 6]
         )
-        [output] = LLM(tiny_llama, device="cpu", num_blocks=8).generate(prompt, params)[0].outputs
+        [output] = LLM(folder, device="cpu", num_blocks=8).generate(prompt, params)[0].outputs
         answer = (output.token_ids, output.token_logprobs, output.finish_reason)
         pairs.append((LIMITS.make_request(prompt, params), answer))
     assert {answer[2] for _, answer in pairs} == {"stop", "length"}
     return pairs
 
 
-def random_history(folder, answers, seed):
+def random_history(folder, answers, seed, **settings):
     rng = random.Random(seed)
     block_size = rng.choice([1, 4, 16])
     engines = [
@@ -53,6 +57,7 @@ def random_history(folder, answers, seed):
             max_num_seqs=rng.choice([2, 8, 16]),
             max_num_batched_tokens=rng.choice([3, 16, 33, 200]),
             num_threads=rng.choice([1, 2]),
+            **settings,
         )
         for _ in range(2)
     ]
@@ -78,7 +83,7 @@ def random_history(folder, answers, seed):
             assert got[:2] == (ids[: len(got[0])], logprobs[: len(got[0])])
         else:
             assert got == (ids, logprobs, finish_reason)
-    return engines[1].scheduler.counters
+    return engines[1].scheduler
 
 
 @pytest.mark.parametrize("first_seed", [0, 40])
@@ -87,7 +92,7 @@ def test_batching_splitting_caching_preemption_and_failures_change_no_bit(
 ):
     totals = Counter()
     for seed in range(first_seed, first_seed + 40):
-        totals.update(vars(random_history(tiny_llama, answers, seed)))
+        totals.update(vars(random_history(tiny_llama, answers, seed).counters))
     assert min(totals.values()) >= 10, f"the histories missed a path: {totals}"
 
 

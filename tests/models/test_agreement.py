@@ -54,6 +54,7 @@ MODELS = {
     ),
     "ernie4_5": ("ernie4_5", {"head_dim": 128}),
     "ernie4_5 with biases": ("ernie4_5", {"use_bias": True, "tie_word_embeddings": False}),
+    "ernie4_5_moe with dense layers": ("ernie4_5_moe", {"moe_layer_start_index": 2}),
 }
 
 

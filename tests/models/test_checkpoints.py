@@ -102,6 +102,7 @@ def test_a_config_saved_on_windows_loads(tiny_llama, folder, encoding):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
+        ({"model_type": "ernie4_5_moe"}, "layer 1 has experts, which are not supported"),
         ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported; these are: llama, "),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is invalid.*'longrope'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is invalid.*'dynamic'"),

@@ -119,3 +119,14 @@ def sample(scores, row, position):
     with np.errstate(divide="ignore"):
         logprobs = np.log(distribution(scores, row.params))
     return (logprobs + noise(row.seed, position, len(scores))).argmax()
+
+
+def ngram_drafts(row, count):
+    tokens = row.tokens
+    if row.status != RowStatus.RUNNING:
+        return []
+    for size in range(8, 0, -1):
+        for end in range(len(tokens) - 1, size - 1, -1):
+            if tokens[end - size : end] == tokens[-size:]:
+                return (tokens[end:] * count)[: min(count, row.max_length - len(tokens) - 1)]
+    return []

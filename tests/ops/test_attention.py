@@ -76,13 +76,20 @@ BATCHES = {
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "block_size"),
-    [(9, 3, 64, 16), (8, 2, 128, 16), (7, 1, 128, 4), (3, 3, 64, 128), (20, 1, 64, 1)],
+    ("heads", "kv_heads", "dim", "block_size", "first_key"),
+    [
+        (9, 3, 64, 16, 0),
+        (8, 2, 128, 16, 0),
+        (7, 1, 128, 4, 0),
+        (3, 3, 64, 128, 0),
+        (20, 1, 64, 1, 0),
+        (8, 2, 128, 16, 1),
+    ],
 )
 @pytest.mark.parametrize("name", BATCHES)
-def test_attention(rig, rng, name, heads, kv_heads, dim, block_size):
+def test_attention(rig, rng, name, heads, kv_heads, dim, block_size, first_key):
     width, decodes, prompts = BATCHES[name]
-    spans = decodes + prompts
+    spans = [(context + first_key, new) for context, new in decodes + prompts]
     rows, blocks = scattered_rows(rng, spans, block_size)
     entries = [(i, width if i < len(decodes) else new) for i, (_, new) in enumerate(spans)]
     if decodes:  # a finished row and a graph's padding run nothing
@@ -97,11 +104,13 @@ def test_attention(rig, rng, name, heads, kv_heads, dim, block_size):
         block, slot = places(row, block_size)
         keys, values = normal(rng, 2, context, kv_heads, dim)
         cache[LAYER, block, 0, :, slot], cache[LAYER, block, 1, :, slot] = keys, values
-        expected += list(oracles.attention(x[len(expected) :][:new, :heads], keys, values))
+        queries = x[len(expected) :][:new, :heads]
+        expected += list(oracles.attention(queries, keys[first_key:], values[first_key:]))
     out = rig.poisoned(tokens, heads * dim)
 
     shape = StepShape(len(entries), len(entries) - len(prompts), 0, tokens)
-    rig.kernels.attention(bound, rig.put(x.reshape(tokens, -1)), rig.put(cache), LAYER, out, shape)
+    qkv = rig.put(x.reshape(tokens, -1))
+    rig.kernels.attention(bound, qkv, rig.put(cache), LAYER, out, shape, first_key)
 
     result = rig.get(out).reshape(tokens, heads, dim)
     rig.assert_close(result[: len(expected)], np.array(expected))

@@ -47,16 +47,21 @@ def test_embed_and_gather_pick_rows(rig, rng):
     assert (rig.get(picked) == [table[64], np.ones(72), table[330]]).all()
 
 
-def test_blocks_survive_a_trip_through_the_host_and_a_copy_between_pools(device, rng):
-    layout = KVLayout(layers=3, heads=3, block_size=16, head_dim=128, dtype=device.activations)
+@pytest.mark.parametrize("state_size", [0, 72])
+def test_blocks_survive_a_trip_through_the_host_and_a_copy_between_pools(rig, rng, state_size):
+    device = rig.device
+    layout = KVLayout(3, 3, 16, 128, device.activations, state_size)
     first, second = KVPool(device, layout, 310), KVPool(device, layout, 400)
     here, there = rng.permutation(310)[:300].tolist(), rng.permutation(400)[:300].tolist()
-    data = rng.integers(0, 256, (3, 300, layout.block_bytes // 3), np.uint8)
+    data = rng.integers(0, 127, 300 * layout.block_bytes, np.uint8)  # no NaN among them
     first.write(here, data)
-    second.copy_from(first.tensor, here, there)
-    assert (second.read(there[::-1]) == data[:, ::-1]).all()
+    regions = second.view(first.memory, 310)
+    second.copy_from(regions, here, there)
+    assert (second.read(there) == data).all()
+    for source, target in zip(regions, second.view(second.memory, 400), strict=True):
+        assert (rig.get(source)[:, here] == rig.get(target)[:, there]).all()
     with pytest.raises(ValueError, match="no block 400"):
-        second.copy_from(first.tensor, [0], [400])
+        second.copy_from(regions, [0], [400])
 
 
 def test_a_wrong_shape_or_type_is_refused_by_name(rig):

@@ -1,0 +1,22 @@
+"""Sees what an MTP head makes of each context."""
+
+import numpy as np
+
+from tandem.ops.kernels import Kernels
+from tests.ops.rig import Rig
+
+
+def watch_drafts(monkeypatch, device, see):
+    """Calls `see(context, drafts, logits)` for each draft. A context ends in so many drafts."""
+    draft, get = Kernels.draft, Rig(device).get
+
+    def watched(kernels, target, own, logits, scores, count, vocabulary):
+        lengths = get(own.batch.length)
+        draft(kernels, target, own, logits, scores, count, vocabulary)
+        rows, known = get(own.buffers.entries)[:count, 0].tolist(), get(target.batch.length)
+        tokens, values = get(own.batch.tokens), get(logits)
+        for row in np.flatnonzero(get(own.batch.length) > lengths):
+            context = tuple(tokens[row, : lengths[row]].tolist())
+            see(context, int(lengths[row] - known[row]), values[rows.index(row)])
+
+    monkeypatch.setattr(Kernels, "draft", watched)

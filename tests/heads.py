@@ -1,0 +1,47 @@
+"""MTP heads for the small random models."""
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from tandem.models.mtp_weights import BLOCK, PROJECTION, head_shapes
+from tandem.models.registry import read_architecture
+from tests.ops.rig import bfloat16_bits, from_bits, normal
+from tests.tiny import save_random_model
+
+
+def random_head(folder):
+    """Weights for the model in `folder`, as far from their usual start as that model's."""
+    rng, head = np.random.default_rng(0), {}
+    for name, shape in head_shapes(read_architecture(folder)).items():
+        if "norm" in name:
+            head[name] = np.float32(rng.integers(32, 96, shape) / 64)
+        else:
+            scale = 0.5 if "bias" in name else 1.2 * shape[-1] ** -0.5
+            head[name] = np.float32(normal(rng, *shape, scale=scale))
+    return head
+
+
+def save_predictable_model(folder, blur):
+    """A model with a head in its own checkpoint, which is the more often right the less `blur`.
+
+    Both run the same network on the last token. All else that they see is scaled by `blur`.
+    """
+    reference = save_random_model(folder, "llama")
+    model, head = load_file(folder / "model.safetensors"), random_head(folder)
+    model["model.embed_tokens.weight"] = np.sign(model["model.embed_tokens.weight"])  # normed
+    model["lm_head.weight"] *= 2
+    model["model.layers.0.mlp.down_proj.weight"] *= blur
+    for weights, layer in ((model, "model.layers.0"), (model, "model.layers.1"), (head, BLOCK)):
+        weights[f"{layer}.self_attn.o_proj.weight"] *= blur
+    for name in head:
+        if "mlp" in name or "post_attention" in name:
+            head[name] = model[name.replace(BLOCK, "model.layers.1")]
+    hidden = len(head[f"{PROJECTION}.weight"])
+    head["model.mtp_emb_norm.0.weight"][:] = 1
+    head[f"{PROJECTION}.weight"][:, :hidden] = np.eye(hidden)
+    head[f"{PROJECTION}.weight"][:, hidden:] *= blur
+    model = {name: from_bits(bfloat16_bits(values)) for name, values in (model | head).items()}
+    save_file(model, folder / "model.safetensors")
+    for name, weight in reference.named_parameters():
+        weight.data = weight.new_tensor(model[name])
+    return reference

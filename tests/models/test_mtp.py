@@ -1,0 +1,136 @@
+import os
+import random
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from safetensors.numpy import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from tandem import LLM, SamplingParams, TandemError
+from tandem.models.mtp_weights import BLOCK, FILE, VOCABULARY, save_head
+from tests.engine.draft_spy import watch_drafts
+from tests.heads import random_head, save_predictable_model
+from tests.models.test_agreement import TOLERANCE, assert_agrees
+from tests.tiny import VOCAB, save_random_model
+
+FIXED = {"speculative": "mtp", "adaptive_speculation": False, "num_blocks": 64, "max_num_seqs": 8}
+QUERY = f"{BLOCK}.self_attn.q_proj.weight"
+
+
+def reference_logits(model, head, tokens, drafts):
+    """What transformers' head makes of the tokens, the last `drafts` of which are its own."""
+    from transformers.cache_utils import MtpCache
+
+    ids, known = torch.tensor([tokens]), len(tokens) - drafts
+    states, cache = model.model(ids[:, : known - 1]).last_hidden_state, MtpCache(config=head.config)
+    for span in (slice(1, known), *(slice(i, i + 1) for i in range(known, len(tokens)))):
+        positions = torch.arange(len(tokens))[None, span]
+        states = head.forward_layer(0, states, positions, cache, input_ids=ids[:, span])[:, -1:]
+    return head.shared_head(states)[0, 0]
+
+
+@pytest.mark.parametrize("reduced", [False, True])
+def test_the_heads_logits_agree_with_transformers(tmp_path, backend, monkeypatch, reduced):
+    pytest.importorskip("transformers", "5.27")
+    from transformers.modeling_layers import MtpModel
+
+    save_random_model(tmp_path, "ernie4_5_moe", moe_layer_start_index=9, num_mtp_layers=1)
+    weights, head, settings = tmp_path / "model.safetensors", random_head(tmp_path), FIXED
+    save_file(load_file(weights) | head, weights, {"format": "pt"})
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
+    reference, ids = MtpModel.from_pretrained(model), np.arange(VOCAB, dtype=np.int32)
+    if reduced:
+        ids = ids[::3].copy()
+        settings = FIXED | {"mtp_weights": save_head(tmp_path, head, ids)}
+    llm = LLM(tmp_path, num_speculative_tokens=3, max_num_batched_tokens=50, **settings)
+
+    seen, engine, rng = [], llm._role._engine, random.Random(0)
+    engine.runner._graphs.clear()  # a graph would go past the spy
+    watch_drafts(monkeypatch, engine.pool.device, lambda *draft: seen.append(draft))
+    prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 15, 16, 17, 150)]
+    llm.generate(prompts, SamplingParams(temperature=0, max_tokens=8, ignore_eos=True))
+
+    assert {drafts for _, drafts, _ in seen} == {0, 1, 2}
+    with torch.no_grad():
+        expected = [reference_logits(model, reference, *draft[:2])[ids] for draft in seen]
+    error = np.abs(np.array([draft[2] for draft in seen]) - torch.stack(expected).numpy()).max()
+    print(f"largest difference in a logit: {error:.2g}")
+    assert error <= TOLERANCE[backend.device]
+
+
+@pytest.mark.parametrize("speculative", ["mtp", "ngram"])
+def test_drafting_requests_agree_with_transformers(tmp_path, backend, speculative):
+    """On a GPU, through graphs of every width, with preemption."""
+    reference = save_predictable_model(tmp_path, blur=0.1)
+    llm = LLM(tmp_path, speculative=speculative, num_speculative_tokens=4, num_blocks=24)
+    params = SamplingParams(temperature=0, max_tokens=100, ignore_eos=True)
+    results = llm.generate([[i, i + 1, i + 2] for i in range(12)], params)
+    results += llm.generate(results[0].prompt_token_ids + results[0].outputs[0].token_ids, params)
+    assert_agrees(reference, results, TOLERANCE[backend.device])
+    assert min(llm.draft_counts().accepted_by_position[:2]) > 10
+    assert llm._role.report().counters.preemptions > 0
+
+
+def test_a_head_that_is_always_right_has_every_draft_accepted(tmp_path):
+    save_predictable_model(tmp_path, blur=0)
+    llm = LLM(tmp_path, num_speculative_tokens=4, **FIXED)
+    llm.generate([[3, 4], [5] * 40], SamplingParams(max_tokens=41, ignore_eos=True, seed=1))
+    assert llm.draft_counts().accepted_by_position == (16, 16, 16, 16)
+
+
+def test_a_head_loads_from_a_folder_or_a_file_however_it_was_saved(tmp_path):
+    save_predictable_model(tmp_path / "whole", blur=0.1)
+    tensors = load_file(tmp_path / "whole/model.safetensors")
+    head = {name: values for name, values in tensors.items() if "mtp" in name}
+    shutil.copytree(tmp_path / "whole", tmp_path / "bare")
+    save_file(
+        {n: v for n, v in tensors.items() if n not in head}, tmp_path / "bare/model.safetensors"
+    )
+    save_head(tmp_path, head, np.arange(VOCAB, dtype=np.int32))
+    rounded = {n.removeprefix("model."): torch.tensor(v).bfloat16() for n, v in head.items()}
+    safetensors.torch.save_file(rounded, tmp_path / "other.safetensors")
+
+    def counts(model, location):
+        llm = LLM(tmp_path / model, mtp_weights=location, **FIXED)
+        llm.generate([3, 4], SamplingParams(max_tokens=60, ignore_eos=True, seed=1))
+        return llm.draft_counts()
+
+    own = counts("whole", None)
+    assert own.accepted_tokens > 10
+    for location in ("", FILE, "other.safetensors", "whole"):
+        assert counts("bare", tmp_path / location) == own
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({QUERY: np.zeros((64, 128), np.float32)}, rf"{QUERY} has shape \[64, 128\].*\[256, 128\]"),
+        ({QUERY: None}, rf"lacks {QUERY} of shape \[256, 128\]"),
+        ({f"{BLOCK}.mlp.up_proj.bias": np.zeros(200)}, r"up_proj.bias of shape \[200\] has no"),
+        ({VOCABULARY: np.int32([0, VOCAB])}, f"has ids from 0 to {VOCAB}"),
+        ({VOCABULARY: np.float32([0, 1])}, "must be a list of token ids"),
+    ],
+)
+def test_a_head_that_does_not_fit_is_refused(tiny_llama, tmp_path, change, message):
+    head = random_head(tiny_llama) | change
+    save_file({name: x for name, x in head.items() if x is not None}, tmp_path / FILE)
+    with pytest.raises(TandemError, match=message):
+        LLM(tiny_llama, mtp_weights=tmp_path, **FIXED)
+
+
+def test_a_missing_damaged_or_newer_head_is_refused(tiny_llama, tmp_path):
+    def refusal(location):
+        with pytest.raises(TandemError) as error:
+            LLM(tiny_llama, mtp_weights=location, **FIXED)
+        return str(error.value)
+
+    assert "has no MTP head; name one with --mtp-weights" in refusal(None)
+    assert "there is no file or folder" in refusal(tmp_path / "nowhere")
+    assert str(tmp_path) in refusal(tmp_path)
+    save_file(random_head(tiny_llama), tmp_path / FILE, {"tandem_mtp_version": "2"})
+    assert "has format version '2'" in refusal(tmp_path)
+    os.truncate(tmp_path / FILE, 5000)
+    assert "is damaged" in refusal(tmp_path)

@@ -1,0 +1,144 @@
+"""Tasks from the user's own text: a plain file, or JSON Lines."""
+
+import itertools
+import json
+import random
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import BaseModel, Field, StrictInt, ValidationError
+
+from tandem.core.errors import RequestError, TandemError, first_fault
+from tandem.core.files import read_text
+from tandem.text.chat import Message
+from tandem.text.prompter import Prompter
+from tandem.training.teacher import HELD_OUT_EVERY, Task
+
+MAX_BYTES = 256 << 20
+_JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
+
+
+class _Record(BaseModel):
+    """Other keys, such as an id or a source, are passed over."""
+
+    messages: list[Message] | None = Field(default=None, min_length=1, fail_fast=True)
+    prompt: str | None = None
+    completion: str | None = None
+    text: str | None = None
+    token_ids: list[StrictInt] | None = Field(default=None, fail_fast=True)
+
+
+@dataclass(frozen=True)
+class _Piece:
+    content: str | list[int]
+    is_prompt: bool = False  # the model writes what follows it
+    is_chat: bool = False  # so it has its special tokens already
+
+
+class Corpus:
+    """Opening it checks every record. Text is tokenized only when its turn comes."""
+
+    def __init__(self, path: Path, prompter: Prompter, vocab_size: int, length: int) -> None:
+        self._prompter, self._vocab_size, self._length = prompter, vocab_size, length
+        documents = []
+        for place, record in _records(path):
+            try:
+                documents.append(self._document(record))
+            except RequestError as error:
+                raise TandemError(f"{place}: {error}") from None
+        total = sum(len(document.content) for document in documents)
+        size = min(max(total // HELD_OUT_EVERY, 64), 8 * length)
+        self._pieces = [piece for document in documents for piece in _cut(document, size)]
+        if len(self._pieces) < 2:
+            raise TandemError(f"{path} has too little text to learn from and to hold some out")
+
+    def tasks(self, seed: int) -> Iterator[Task]:
+        """Endless: once the model has read everything, it goes on from places in the text."""
+        rng, length = random.Random(seed), self._length
+        pieces = rng.sample(self._pieces, len(self._pieces))
+        for lap, (index, piece) in (
+            (lap, item) for lap in itertools.count() for item in enumerate(pieces)
+        ):
+            tokens, held_out = self._tokens(piece), index % HELD_OUT_EVERY == 0
+            if not (lap or held_out or piece.is_prompt):
+                for start in range(0, len(tokens), length - 1):
+                    yield Task(tokens[start : start + length - 1])
+            elif not (lap and held_out):
+                end = len(tokens) if piece.is_prompt else rng.randint(1, len(tokens))
+                yield Task(tokens[:end][-(length // 2) :], length // 2, held_out=held_out)
+
+    def _document(self, record: _Record) -> _Piece:
+        if record.token_ids is not None:
+            if not all(0 <= token < self._vocab_size for token in record.token_ids):
+                raise RequestError(None, f"token_ids must run from 0 to {self._vocab_size - 1}")
+            return _Piece(record.token_ids)
+        if self._prompter.tokenizer is None:
+            raise RequestError(None, "the model has no tokenizer; give records with token_ids")
+        if record.messages:
+            text = self._prompter.render_chat(record.messages)
+            return _Piece(text, is_prompt=record.messages[-1].role != "assistant", is_chat=True)
+        if record.text is not None:
+            return _Piece(record.text)
+        if record.prompt is not None:
+            return _Piece(record.prompt + (record.completion or ""), not record.completion)
+        raise RequestError(None, "a record needs text, messages, prompt or token_ids")
+
+    def _tokens(self, piece: _Piece) -> list[int]:
+        tokenizer = self._prompter.tokenizer
+        if isinstance(piece.content, list):
+            return piece.content
+        assert tokenizer is not None
+        text = piece.content.encode(errors="replace").decode()  # JSON allows half an emoji
+        return tokenizer.encode(text, add_special_tokens=not piece.is_chat) or [0]
+
+
+def _records(path: Path) -> Iterator[tuple[str, _Record]]:
+    """Each with its place, for messages."""
+    if path.is_file() and (size := path.stat().st_size) > MAX_BYTES:
+        raise TandemError(f"{path} has {size:,} bytes; give a part of at most {MAX_BYTES:,}")
+    text = re.sub("\r\n?", "\n", read_text(path))
+    if "\0" in text:
+        raise TandemError(f"{path} is not UTF-8 text (it has zero bytes); save it so")
+    if path.suffix.lower() not in _JSON_SUFFIXES and not re.match(r'\s*\{\s*"', text):
+        yield str(path), _Record(text=text)
+        return
+    for line, value in _json_values(path, text):
+        for item in value if isinstance(value, list) else [value]:
+            place = f"{path}, line {line}"
+            if not isinstance(item, str | dict):
+                raise TandemError(f"{place}: a record must be an object or a string")
+            try:
+                yield place, _Record(text=item) if isinstance(item, str) else _Record(**item)
+            except ValidationError as error:
+                raise TandemError("{}: {} {}".format(place, *first_fault(error))) from None
+
+
+def _json_values(path: Path, text: str) -> Iterator[tuple[int, object]]:
+    """One value a line, or values over several lines, with the line on which each starts."""
+    decoder, start_of_value = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")
+    line, counted, end = 1, 0, 0
+    while found := start_of_value.search(text, end):
+        line, counted = line + text.count("\n", counted, found.start()), found.start()
+        try:
+            value, end = decoder.raw_decode(text, found.start())
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", error)
+            raise TandemError(f"{path}, line {line}: not valid JSON ({reason})") from None
+        yield line, value
+
+
+def _cut(document: _Piece, size: int) -> Iterator[_Piece]:
+    """Into parts of at most `size` characters or ids, before a space where there is one."""
+    content, start = document.content, 0
+    if document.is_prompt:
+        content = content[-max(size, 4096) :]
+        size = len(content)
+    while start < len(content):
+        end = start + size
+        if isinstance(content, str) and end < len(content):
+            end = max(content.rfind(" ", start + size // 2, end), 0) or end
+        part, start = content[start:end], end
+        if not (isinstance(part, str) and part.isspace()):
+            yield _Piece(part, document.is_prompt, document.is_chat)

@@ -1,0 +1,169 @@
+"""`tandem train-mtp`: the model writes or reads for a while, then the head learns from that."""
+
+import itertools
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from tandem.core.config import EngineConfig, ModelSettings, TrainConfig
+from tandem.core.errors import TandemError
+from tandem.core.hub import find_folder
+from tandem.engine.setup import Blueprint, load_engine, max_length, prepare
+from tandem.models.mtp_weights import FILE, save_head
+from tandem.models.registry import read_architecture
+from tandem.ops.backend import Backend
+from tandem.training.corpus import Corpus
+from tandem.training.invented import invented_tasks
+from tandem.training.learner import Acceptance, Learner
+from tandem.training.teacher import Passage, Task, Teacher
+
+_TEACHING_SHARE = 0.55  # of the time
+_MOST_HELD_OUT = 64  # passages
+_MOST_BYTES = 4 << 30  # of hidden states in one round
+
+
+class _Clock:
+    """Counts from the start of the command, and shows progress."""
+
+    def __init__(self, began: float, seconds: float) -> None:
+        self.total = seconds
+        self._began = began
+        self._next_line = 0.0
+
+    @property
+    def used(self) -> float:
+        return time.monotonic() - self._began
+
+    def show(self, text: str, now: bool = False) -> None:
+        if now or self.used >= self._next_line:
+            self._next_line = self.used + min(self.total / 20, 15)
+            used, total = (f"{int(s) // 60}:{int(s) % 60:02}" for s in (self.used, self.total))
+            print(f"{used} of {total}  {text}", file=sys.stderr, flush=True)
+
+
+class _Training:
+    def __init__(self, config: TrainConfig, clock: _Clock) -> None:
+        blueprint = prepare(_engine_config(config))
+        tasks = _with_few_held_out(_tasks(config, blueprint))
+        engine = load_engine(blueprint)
+        limits = blueprint.prompter().limits(engine.pool.num_blocks * blueprint.limits.block_size)
+        self.learner: Learner | None = None
+        self.held_out: list[Passage] = []
+        self._teacher = Teacher(engine, limits, tasks, config.seed)
+        self._new_learner = partial(Learner, blueprint, engine.pool.device.library, config)
+        self._clock = clock
+        self._tokens = 0
+
+    def run(self, until: float) -> None:
+        """One round, or several if the hidden states would not fit in memory at once."""
+        clock, learned = self._clock, 0.0
+        to_learn = (until - clock.used) * (1 - _TEACHING_SHARE)
+        is_last = to_learn <= 0
+        while not is_last:
+            began = clock.used
+            passages, is_last = self._teach(until - (to_learn - learned))
+            seconds = (clock.used - began) * (1 - _TEACHING_SHARE) / _TEACHING_SHARE
+            began, end = clock.used, until if is_last else min(clock.used + seconds, until)
+            if passages:
+                self._learn(passages, end, finish=began + to_learn - learned, seconds=to_learn)
+            learned += clock.used - began
+
+    def _learn(self, passages: list[Passage], until: float, finish: float, seconds: float) -> None:
+        """With no more teaching, all the `seconds` of learning would be over at `finish`."""
+        clock, last_step = self._clock, 0.0
+        self.learner = learner = self.learner or self._new_learner(passages)
+        for batch in learner.batches(passages):
+            began = clock.used
+            if began + last_step >= until:
+                return
+            learner.learn(batch, progress=1 - (finish - began) / seconds)
+            last_step = clock.used - began
+            clock.show(
+                f"training: step {learner.steps:,}, {learner.agreement:.0%} right on this text"
+            )
+
+    def _teach(self, until: float) -> tuple[list[Passage], bool]:
+        """New passages to learn from, and whether they are the last."""
+        passages: list[Passage] = []
+        room, is_last = min(psutil.virtual_memory().available // 2, _MOST_BYTES), False
+        while room > 0 and not is_last:
+            made = self._teacher.step()
+            if is_last := self._clock.used >= until:
+                made += self._teacher.unfinished()
+            for passage in made:
+                (self.held_out if passage.held_out else passages).append(passage)
+                room -= passage.states.nbytes
+                self._tokens += len(passage.tokens) - passage.start
+            self._clock.show(f"running the model: {self._tokens:,} tokens", now=is_last)
+        return passages, is_last
+
+
+def train_head(config: TrainConfig, began: float) -> tuple[Path, Acceptance]:
+    """Ends `config.minutes` after `began`, a time.monotonic(). Ctrl-C keeps what was learned."""
+    clock, folder = _Clock(began, 60 * config.minutes), config.out.expanduser()
+    _check_folder(folder, config.overwrite)
+    training = _Training(config, clock)
+    loading = clock.used
+    closing = min(3 + clock.total / 100, 20)  # for saving, measuring and exiting
+    try:
+        training.run(until=clock.total - closing)
+    except KeyboardInterrupt:
+        if not training.learner:
+            raise
+        clock.show("interrupted; saving the head as it is", now=True)
+    if not (learner := training.learner):
+        raise TandemError(
+            f"--minutes {config.minutes:g} left no time to train, as loading took "
+            f"{loading:.0f} s; raise it"
+        )
+    path = save_head(folder, learner.weights(), learner.vocabulary)
+    end, acceptance = min(clock.used + closing, clock.total) - 2, Acceptance()
+    for passage in training.held_out:
+        acceptance += learner.acceptance(passage)
+        if clock.used >= end:
+            break
+    return path, acceptance
+
+
+def _check_folder(folder: Path, overwrite: bool) -> None:
+    """Now, and not after the training."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise TandemError(f"--out: cannot write into {folder}: {error.strerror}") from error
+    if (folder / FILE).exists() and not overwrite:
+        raise TandemError(f"{folder / FILE} exists; choose another --out, or add --overwrite")
+
+
+def _engine_config(config: TrainConfig) -> EngineConfig:
+    on_gpu = Backend.choose(config.device, config.tensor_library).device == "cuda"
+    # On a CPU, many texts at once are cheaper by the token, but a short run would finish none.
+    rows = 128 if on_gpu else int(np.clip(10 * config.minutes, 8, 48))
+    limit = max_length(None, read_architecture(find_folder(config.model)))
+    length = min(512 if on_gpu else 320, limit, 16 * (config.num_blocks or limit))
+    return EngineConfig.checked(
+        **config.model_dump(include=set(ModelSettings.model_fields)),
+        max_model_len=length,
+        max_num_seqs=rows,
+        max_num_batched_tokens=512 if on_gpu else 256,
+        num_blocks=config.num_blocks or rows * -(-length // 16),
+    )
+
+
+def _tasks(config: TrainConfig, blueprint: Blueprint) -> Iterator[Task]:
+    sizes = (blueprint.architecture.config.vocab_size, blueprint.limits.max_length)
+    if config.data:
+        return Corpus(config.data.expanduser(), blueprint.prompter(), *sizes).tasks(config.seed)
+    return invented_tasks(blueprint.prompter(), *sizes, config.seed)
+
+
+def _with_few_held_out(tasks: Iterator[Task]) -> Iterator[Task]:
+    held_out = itertools.count()
+    return (task for task in tasks if not task.held_out or next(held_out) < _MOST_HELD_OUT)
