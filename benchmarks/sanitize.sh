@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Runs the op tests and a whole engine on a GPU under each of compute-sanitizer's tools, side by side.
+# Runs the op tests and whole engines on a GPU under each of compute-sanitizer's tools, side by side.
 # Exits with 1 if any reports an error. Logs go to the folder named by the argument.
 set -u
 cd "$(dirname "$0")/.."
 logs=${1:-$(mktemp -d)}
-tests=(tests/ops 'tests/models/test_agreement.py::test_random_model_agrees[qwen3]')
+tests=(tests/ops 'tests/models/test_agreement.py::test_random_model_agrees[qwen3]'
+  tests/models/test_mtp.py::test_a_head_that_is_always_right_has_every_draft_accepted)
 
 # Each tensor gets its own allocation, so that an access just past its end is seen.
 export PYTORCH_NO_CUDA_MEMORY_CACHING=1

@@ -4,6 +4,8 @@
 
 #include <cstddef>
 
+#include <string.h>
+
 #include "batch.h"
 
 namespace tandem {
@@ -19,6 +21,13 @@ using Act = Bf16;
 #else
 using Act = float;
 #endif
+
+HOST_DEVICE float widen(Bf16 x) {
+  const uint32_t bits = uint32_t{x.bits} << 16;
+  float value;
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
 
 HOST_DEVICE float widen(float x) { return x; }  // for code that is written for either Act
 

@@ -1,5 +1,5 @@
 // What an MTP head needs besides the decoder's ops, written once for both back ends. One team
-// handles one packed token. The including file has defined widen and narrow for Act.
+// handles one packed token. The including file has defined narrow for Act.
 //
 // The head pairs each token with the target's hidden state of the token before. Between steps that
 // state waits in `states`, [blocks, width]: each block keeps that of its last computed token.

@@ -1,6 +1,6 @@
 // The shared ops on the CPU, where a team is one thread.
+#include "../kernels.h"
 #include "threads.h"
-#include "vec.h"
 
 namespace tandem {
 

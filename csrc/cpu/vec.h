@@ -80,11 +80,4 @@ inline Vec exponential(Vec x) {
   return series * (Vec)(((Bits)shifted + 127) << 23);
 }
 
-inline float widen(Bf16 x) {
-  const uint32_t bits = uint32_t{x.bits} << 16;
-  float value;
-  std::memcpy(&value, &bits, sizeof value);
-  return value;
-}
-
 }  // namespace tandem

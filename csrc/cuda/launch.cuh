@@ -24,8 +24,6 @@ void launch(void (*kernel)(Parameters...), dim3 grid, int threads, int shared_by
   check(cudaGetLastError());
 }
 
-__device__ inline float widen(Bf16 x) { return __uint_as_float(uint32_t{x.bits} << 16); }
-
 __device__ inline Bf16 narrow(float x) { return {__bfloat16_as_ushort(__float2bfloat16(x))}; }
 
 // Eight activations: one 16-byte access.

@@ -1,3 +1,4 @@
+import itertools
 import os
 import random
 import shutil
@@ -17,6 +18,8 @@ from tests.models.test_agreement import TOLERANCE, assert_agrees
 from tests.tiny import VOCAB, save_random_model
 
 FIXED = {"speculative": "mtp", "adaptive_speculation": False, "num_blocks": 64, "max_num_seqs": 8}
+# A third draft has been through five layers in bfloat16, and every logit counts, not only the best.
+LOGIT_TOLERANCE = TOLERANCE | {"cuda": 0.25}
 QUERY = f"{BLOCK}.self_attn.q_proj.weight"
 
 
@@ -32,33 +35,53 @@ def reference_logits(model, head, tokens, drafts):
     return head.shared_head(states)[0, 0]
 
 
+def drafts_seen(folder, **settings):
+    """(context, drafts at its end, logits) of each draft, over prompts that cross every edge."""
+    llm = LLM(folder, num_speculative_tokens=3, max_num_batched_tokens=50, **FIXED, **settings)
+    seen, engine, rng = [], llm._role._engine, random.Random(0)
+    engine.runner._graphs.clear()  # a graph would go past the spy
+    prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 15, 16, 17, 150)]
+    with pytest.MonkeyPatch.context() as patch:
+        watch_drafts(patch, engine.pool.device, lambda *draft: seen.append(draft))
+        llm.generate(prompts, SamplingParams(temperature=0, max_tokens=8, ignore_eos=True))
+    assert {drafts for _, drafts, _ in seen} == {0, 1, 2}
+    return seen
+
+
+def assert_close(logits, expected, tolerance):
+    error = np.abs(np.array(logits) - np.array(expected)).max()
+    print(f"largest difference in a logit: {error:.2g}")
+    assert error <= tolerance
+
+
 @pytest.mark.parametrize("reduced", [False, True])
-def test_the_heads_logits_agree_with_transformers(tmp_path, backend, monkeypatch, reduced):
+def test_the_heads_logits_agree_with_transformers(tmp_path, backend, reduced):
     pytest.importorskip("transformers", "5.27")
     from transformers.modeling_layers import MtpModel
 
     save_random_model(tmp_path, "ernie4_5_moe", moe_layer_start_index=9, num_mtp_layers=1)
-    weights, head, settings = tmp_path / "model.safetensors", random_head(tmp_path), FIXED
+    weights, head = tmp_path / "model.safetensors", random_head(tmp_path)
     save_file(load_file(weights) | head, weights, {"format": "pt"})
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    reference, ids = MtpModel.from_pretrained(model), np.arange(VOCAB, dtype=np.int32)
-    if reduced:
-        ids = ids[::3].copy()
-        settings = FIXED | {"mtp_weights": save_head(tmp_path, head, ids)}
-    llm = LLM(tmp_path, num_speculative_tokens=3, max_num_batched_tokens=50, **settings)
-
-    seen, engine, rng = [], llm._role._engine, random.Random(0)
-    engine.runner._graphs.clear()  # a graph would go past the spy
-    watch_drafts(monkeypatch, engine.pool.device, lambda *draft: seen.append(draft))
-    prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 15, 16, 17, 150)]
-    llm.generate(prompts, SamplingParams(temperature=0, max_tokens=8, ignore_eos=True))
-
-    assert {drafts for _, drafts, _ in seen} == {0, 1, 2}
+    reference = MtpModel.from_pretrained(model)
+    ids = np.arange(0, VOCAB, 3 if reduced else 1, dtype=np.int32)
+    seen = drafts_seen(tmp_path, mtp_weights=save_head(tmp_path, head, ids) if reduced else None)
     with torch.no_grad():
-        expected = [reference_logits(model, reference, *draft[:2])[ids] for draft in seen]
-    error = np.abs(np.array([draft[2] for draft in seen]) - torch.stack(expected).numpy()).max()
-    print(f"largest difference in a logit: {error:.2g}")
-    assert error <= TOLERANCE[backend.device]
+        expected = [reference_logits(model, reference, *draft[:2]).numpy()[ids] for draft in seen]
+    assert_close([draft[2] for draft in seen], expected, LOGIT_TOLERANCE[backend.device])
+
+
+def test_a_gpus_head_agrees_with_the_cpus(tiny_llama, tmp_path, backend):
+    if backend.device != "cuda":
+        pytest.skip("needs a GPU")
+    head = save_head(tmp_path, random_head(tiny_llama), np.arange(0, VOCAB, 3, dtype=np.int32))
+    gpu, cpu = (
+        {draft[:2]: draft[2] for draft in drafts_seen(tiny_llama, mtp_weights=head, device=device)}
+        for device in ("cuda", "cpu")
+    )
+    both = gpu.keys() & cpu.keys()  # a near tie may send them different ways
+    assert len(both) > len(cpu) / 2
+    assert_close([gpu[key] for key in both], [cpu[key] for key in both], LOGIT_TOLERANCE["cuda"])
 
 
 @pytest.mark.parametrize("speculative", ["mtp", "ngram"])
@@ -66,11 +89,13 @@ def test_drafting_requests_agree_with_transformers(tmp_path, backend, speculativ
     """On a GPU, through graphs of every width, with preemption."""
     reference = save_predictable_model(tmp_path, blur=0.1)
     llm = LLM(tmp_path, speculative=speculative, num_speculative_tokens=4, num_blocks=24)
+    widths = itertools.cycle([5, 3, 1, 4, 2])
+    llm._role._scheduler._width = lambda decodes: next(widths) if decodes else 1
     params = SamplingParams(temperature=0, max_tokens=100, ignore_eos=True)
     results = llm.generate([[i, i + 1, i + 2] for i in range(12)], params)
     results += llm.generate(results[0].prompt_token_ids + results[0].outputs[0].token_ids, params)
     assert_agrees(reference, results, TOLERANCE[backend.device])
-    assert min(llm.draft_counts().accepted_by_position[:2]) > 10
+    assert min(llm.draft_counts().accepted_by_position) > 10
     assert llm._role.report().counters.preemptions > 0
 
 

@@ -1,0 +1,99 @@
+import json
+import random
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from safetensors import safe_open
+
+from tandem import LLM, SamplingParams
+from tandem.core.config import TrainConfig
+from tandem.models.mtp_weights import FILE, VOCABULARY
+from tandem.training import run
+from tests.heads import save_predictable_model
+from tests.tiny import VOCAB
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Its next token depends mostly on the last, which a head can learn in seconds."""
+    folder = tmp_path_factory.mktemp("model")
+    save_predictable_model(folder, blur=0.1)
+    return folder
+
+
+def start(*arguments):
+    return subprocess.Popen(
+        [sys.executable, "-m", "tandem", "train-mtp", *map(str, arguments)],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+
+
+def served_tokens_per_step(folder, head):
+    llm = LLM(
+        folder, speculative="mtp", mtp_weights=head, adaptive_speculation=False, num_blocks=99
+    )
+    llm.generate([[i] for i in range(100)], SamplingParams(temperature=0, max_tokens=100))
+    return llm.draft_counts().tokens_per_step
+
+
+def test_a_run_ends_in_time_with_a_head_that_serves_as_it_reported(folder, tmp_path):
+    began, process = time.monotonic(), start(folder, "--out", tmp_path / "a b", "--minutes", 0.5)
+    report, progress = process.communicate()
+    assert process.returncode == 0, progress
+    assert 22 < time.monotonic() - began < 30
+    assert "of 0:30  running the model" in progress and "of 0:30  training: step" in progress
+    assert f"--mtp-weights '{tmp_path}/a b'" in report
+    with safe_open(tmp_path / "a b" / FILE, "numpy") as file:
+        assert file.metadata() == {"tandem_mtp_version": "1"}
+    reported = float(re.search(r"([\d.]+) tokens a step", report)[1])
+    assert reported > 2
+    assert served_tokens_per_step(folder, tmp_path / "a b") == pytest.approx(reported, rel=0.15)
+
+
+def test_pytorch_learns_from_data_in_several_rounds(folder, tmp_path, monkeypatch, capsys):
+    rng, data = random.Random(0), tmp_path / "data.jsonl"
+    records = [{"token_ids": rng.choices(range(VOCAB), k=200)} for _ in range(100)]
+    data.write_text("\n".join(map(json.dumps, records)))
+    monkeypatch.setattr(run, "_MOST_BYTES", 1 << 20)
+    settings = {"tensor_library": "torch", "minutes": 0.25, "draft_vocab_size": 300}
+    config = TrainConfig(model=str(folder), out=tmp_path, data=data, **settings)
+    path, _ = run.train_head(config, time.monotonic())
+    assert re.search("training.*running.*training", capsys.readouterr().err, re.DOTALL)
+    with safe_open(path, "numpy") as file:
+        assert file.get_tensor(VOCABULARY).shape == (300,)
+    assert served_tokens_per_step(folder, path) > 1.8
+
+
+def test_ctrl_c_keeps_what_was_learned(folder, tmp_path):
+    (tmp_path / FILE).write_text("an old head")
+    process = start(folder, "--out", tmp_path, "--minutes", 0.5, "--overwrite")
+    next(line for line in process.stderr if "training: step" in line)
+    process.send_signal(signal.SIGINT)
+    assert "interrupted" in process.communicate()[1] and process.returncode == 0
+    assert served_tokens_per_step(folder, tmp_path) > 1.2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--out {}/new --minutes 0", "--minutes is invalid"),
+        ("--out {}/new --minutes 0.01", "--minutes 0.01 left no time to train"),
+        ("--out {}/new --data {}/none.txt", "none.txt: No such file"),
+        ("--out {}/new --data {}/mtp.safetensors", "the model has no tokenizer"),
+        ("--out {}", "exists; choose another --out, or add --overwrite"),
+        ("--out {}/mtp.safetensors/below", "--out: cannot write into"),
+    ],
+)
+def test_a_fault_is_one_line_and_loses_nothing(folder, tmp_path, flags, message):
+    (tmp_path / FILE).write_text("an old head")
+    process = start(folder, *flags.replace("{}", str(tmp_path)).split())
+    [line] = process.communicate(timeout=60)[1].splitlines()
+    assert process.returncode == 1 and message in line
+    assert (tmp_path / FILE).read_text() == "an old head"
