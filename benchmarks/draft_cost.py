@@ -61,7 +61,7 @@ def main() -> None:
             "mtp, always 2, a sixth of the vocabulary": (sixth | fixed, ["single"]),
             "mtp, always 2, the whole vocabulary": (whole | fixed, ["single"]),
             "mtp, the whole vocabulary": (whole, both),
-            "ngram": ({"speculative": "ngram"}, both),
+            "ngram": ({"speculative": "ngram"}, ["mixed"]),  # greedy, a random model loops
         }
         off: dict[str, float] = {}
         for way, (settings, names) in ways.items():

@@ -18,8 +18,6 @@ from tests.models.test_agreement import TOLERANCE, assert_agrees
 from tests.tiny import VOCAB, save_random_model
 
 FIXED = {"speculative": "mtp", "adaptive_speculation": False, "num_blocks": 64, "max_num_seqs": 8}
-# A third draft has been through five layers in bfloat16, and every logit counts, not only the best.
-LOGIT_TOLERANCE = TOLERANCE | {"cuda": 0.25}
 QUERY = f"{BLOCK}.self_attn.q_proj.weight"
 
 
@@ -68,7 +66,7 @@ def test_the_heads_logits_agree_with_transformers(tmp_path, backend, reduced):
     seen = drafts_seen(tmp_path, mtp_weights=save_head(tmp_path, head, ids) if reduced else None)
     with torch.no_grad():
         expected = [reference_logits(model, reference, *draft[:2]).numpy()[ids] for draft in seen]
-    assert_close([draft[2] for draft in seen], expected, LOGIT_TOLERANCE[backend.device])
+    assert_close([draft[2] for draft in seen], expected, TOLERANCE[backend.device])
 
 
 def test_a_gpus_head_agrees_with_the_cpus(tiny_llama, tmp_path, backend):
@@ -81,7 +79,7 @@ def test_a_gpus_head_agrees_with_the_cpus(tiny_llama, tmp_path, backend):
     )
     both = gpu.keys() & cpu.keys()  # a near tie may send them different ways
     assert len(both) > len(cpu) / 2
-    assert_close([gpu[key] for key in both], [cpu[key] for key in both], LOGIT_TOLERANCE["cuda"])
+    assert_close([gpu[key] for key in both], [cpu[key] for key in both], TOLERANCE["cuda"])
 
 
 @pytest.mark.parametrize("speculative", ["mtp", "ngram"])
