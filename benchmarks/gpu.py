@@ -1,6 +1,6 @@
 """Times the four standard workloads through tandem.LLM, against this card's roofline.
 
-python -m benchmarks.gpu [--shapes llama-8b] [--workloads single mixed]
+python -m benchmarks.gpu [--shapes llama-8b] [--workloads single mixed] [--deterministic]
 """
 
 import argparse
@@ -48,12 +48,18 @@ def run_seconds(llm: LLM, load: Workload, vocab: int, rng: random.Random) -> flo
     return seconds
 
 
-def measure(shape: str, names: list[str], bandwidth: float, flops: float) -> None:
+def measure(shape: str, options: argparse.Namespace, bandwidth: float, flops: float) -> None:
     config, rng = json.loads((SHAPES / f"{shape}.json").read_text()), random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(SHAPES / f"{shape}.json", Path(folder) / "config.json")
-        llm = LLM(folder, load_format="dummy", device="cuda", tensor_library="torch")
-    for name in names:
+        llm = LLM(
+            folder,
+            load_format="dummy",
+            device="cuda",
+            tensor_library="torch",
+            deterministic=options.deterministic,
+        )
+    for name in options.workloads:
         load = workloads()[name]
         seconds = min(run_seconds(llm, load, config["vocab_size"], rng) for _ in range(RUNS))
         side, unit = (0, "in") if name == "prefill" else (1, "out")
@@ -74,6 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=shapes, default=shapes)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
+    parser.add_argument("--deterministic", action="store_true")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU and a CUDA build of PyTorch")
@@ -85,7 +92,7 @@ def main() -> None:
     print("| shape | workload | tokens/s | share | peer, tokens/s | peer's share | target | goal |")
     print("| --- " * 8 + "|")
     for shape in options.shapes:
-        measure(shape, options.workloads, bandwidth, flops)
+        measure(shape, options, bandwidth, flops)
         gc.collect()  # the next model needs this one's memory
 
 

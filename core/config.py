@@ -70,6 +70,9 @@ class EngineConfig(ModelSettings):
     num_threads: int | None = Field(
         default=None, ge=1, le=1024, description="CPU threads per actor. Default: from the cores."
     )
+    deterministic: bool = Field(
+        default=False, description="On a GPU, give the same bits whatever the batch, as a CPU does."
+    )
     speculative: Literal["ngram", "mtp"] | None = Field(
         default=None, description="Draft tokens from the request's own text, or with an MTP head."
     )

@@ -2,7 +2,7 @@
 
 import secrets
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Literal
@@ -48,8 +48,8 @@ class Limits:
         self._check_ids(prompt_field, prompt)
         self._check_ids("logit_bias", params.logit_bias)
         self._check_ids("stop_token_ids", params.stop_token_ids)
-        self._check_ids("stop_token_sequences", chain(*params.stop_token_sequences))
-        self._check_ids("bad_token_sequences", chain(*params.bad_token_sequences))
+        self._check_ids("stop_token_sequences", [*chain(*params.stop_token_sequences)])
+        self._check_ids("bad_token_sequences", [*chain(*params.bad_token_sequences)])
         end_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self.end_tokens)}
         return Request(
             id=uuid.uuid4().hex,
@@ -81,8 +81,8 @@ class Limits:
             )
         return limit if max_tokens is None else prompt + max_tokens
 
-    def _check_ids(self, field: str, ids: Iterable[int]) -> None:
-        for token in ids:
+    def _check_ids(self, field: str, ids: Collection[int]) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
             if not 0 <= token < self.vocab_size:
                 raise RequestError(
                     field,

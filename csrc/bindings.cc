@@ -67,8 +67,11 @@ Matrix matrix(const Tensor& weight, int rows, int columns) {
   return {data<Bf16>("weight", weight, {padded(rows), columns}), rows, columns};
 }
 
-Workspace scratch(const Tensor& workspace) {
-  return {data<char>("workspace", workspace, {0}), static_cast<size_t>(workspace.size(0))};
+Workspace scratch(const Tensor& workspace, bool deterministic) {
+  constexpr int kCounterBytes = 256;  // keeps the rest aligned
+  char* start = data<char>("workspace", workspace, {kCounterBytes});
+  return {start + kCounterBytes, static_cast<size_t>(workspace.size(0) - kCounterBytes),
+          reinterpret_cast<unsigned*>(start), deterministic};
 }
 
 Cache cache(const State& s, const Tensor& pool, int layer) {
@@ -228,7 +231,7 @@ void swiglu(Tensor gate_up, Tensor out, int tokens) {
 }
 
 void matmul(Tensor x, Tensor weight, Optional<Tensor> bias, Tensor out, int tokens,
-            Tensor workspace) {
+            Tensor workspace, bool deterministic) {
   const int rows = size(out, 1), columns = size(x, 1);
   const bool out_is_float = out.dtype() == dtype_of<float>();
   void* target = out_is_float ? static_cast<void*>(data<float>("out", out, {tokens, rows}))
@@ -236,7 +239,7 @@ void matmul(Tensor x, Tensor weight, Optional<Tensor> bias, Tensor out, int toke
   REQUIRE(!bias.has_value() || out.dtype() == dtype_of<Act>()) << "logits take no bias";
   tandem::matmul(data<Act>("x", x, {tokens, columns}), matrix(weight, rows, columns),
                  data<Bf16>("bias", bias, {rows}), target, out_is_float, tokens,
-                 scratch(workspace));
+                 scratch(workspace, deterministic));
 }
 
 void rope_cache(Bytes bound, Tensor qkv, Tensor frequencies, float scale, bool interleaved,
@@ -256,18 +259,17 @@ void rope_cache(Bytes bound, Tensor qkv, Tensor frequencies, float scale, bool i
 }
 
 void attention(Bytes bound, Tensor qkv, Tensor pool, int layer, Tensor out, int entries,
-               int decodes, int tokens, int first_key, Tensor workspace) {
+               int decodes, int tokens, int first_key, Tensor workspace, bool deterministic) {
   const State s = unbind(bound, entries, tokens);
   const Cache c = cache(s, pool, layer);
   const int heads = size(out, 1) / c.head_dim;
   REQUIRE(heads % c.heads == 0) << heads << " query heads for " << c.heads << " KV heads";
   REQUIRE(0 <= decodes && decodes <= entries) << decodes << " decoding entries";
   REQUIRE(first_key == 0 || first_key == 1) << "first key " << first_key;
-  tandem::attention(
-      {s, data<Act>("qkv", qkv, {tokens, (heads + 2 * c.heads) * c.head_dim}),
-       data<Act>("out", out, {tokens, heads * c.head_dim}), c, heads, entries, decodes, tokens,
-       first_key},
-      scratch(workspace));
+  tandem::attention({s, data<Act>("qkv", qkv, {tokens, (heads + 2 * c.heads) * c.head_dim}),
+                     data<Act>("out", out, {tokens, heads * c.head_dim}), c, heads, entries,
+                     decodes, tokens, first_key},
+                    scratch(workspace, deterministic));
 }
 
 void copy_blocks(Tensor from, Tensor from_ids, Tensor to, Tensor to_ids) {

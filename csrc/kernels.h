@@ -3,8 +3,7 @@
 #pragma once
 
 #include <cstddef>
-
-#include <string.h>
+#include <cstring>
 
 #include "batch.h"
 
@@ -37,10 +36,12 @@ struct Matrix {
   int rows, columns;
 };
 
-// Scratch memory, whose content does not outlast an op.
+// What the ops that have a choice of method may use.
 struct Workspace {
-  void* data;
+  void* data;  // scratch memory, whose content does not outlast an op
   size_t bytes;
+  unsigned* counter;   // zero between ops
+  bool deterministic;  // only methods whose result does not depend on the batch
 };
 
 // One layer of the KV pool: [blocks, 2, heads, block_size, head_dim], keys before values.

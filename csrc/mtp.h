@@ -30,7 +30,8 @@ struct RecallStates {
     const Act* from = nullptr;
     if (row >= 0 && position > 0) {
       const bool ran_too = t > 0 && step.token_rows[t - 1] == row;
-      from = ran_too ? hidden + (t - 1) * width : states + block_of(batch, row, position - 1) * width;
+      from =
+          ran_too ? hidden + (t - 1) * width : states + block_of(batch, row, position - 1) * width;
     }
     for (int i = team.rank; i < width; i += team.size) out[t * width + i] = from ? from[i] : Act{};
   }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstring>
 
 #include "batch.h"
 
@@ -91,11 +92,19 @@ HOST_DEVICE uint64_t noise_key(uint64_t seed, int position) {
   return mix(mix(seed) + kGoldenRatio * (position + 1));
 }
 
-// Gumbel noise. Large values come from small uniforms, where a float is finest.
-HOST_DEVICE float noise(uint64_t key, int token) {
+HOST_DEVICE float uniform(uint64_t key, int token) {
   const auto bits = static_cast<uint32_t>(mix(key + kGoldenRatio * (token + 1)) >> 32);
-  const float uniform = fminf((static_cast<float>(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
-  return -logf(-log1pf(-uniform));
+  return fminf((static_cast<float>(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
+}
+
+// Gumbel noise. Large values come from small uniforms, where a float is finest.
+HOST_DEVICE float noise(float uniform) { return -logf(-log1pf(-uniform)); }
+
+// More than the noise, and far cheaper: that is below -ln(u), and a float's bits are nearly log2.
+HOST_DEVICE float noise_ceiling(float uniform) {
+  int bits;
+  memcpy(&bits, &uniform, sizeof bits);
+  return (0x3f800000 - bits) * (0.6932f * 0x1p-23f) + 0.01f;
 }
 
 // The noise lies between -2.9 and 22.9, so a token this far behind the best one cannot win.
@@ -171,11 +180,13 @@ struct Scores {
   // The Gumbel-max draw among the tokens at or above `floor`.
   HOST_DEVICE int draw(float floor, Candidate top, float temperature, uint64_t key) const {
     const float scale = 1 / temperature;
-    Candidate winner{-INFINITY, top.token};
+    Candidate winner{noise(uniform(key, vocabulary.token(top.token))), top.token};
     FOR_EACH_TOKEN(v) {
       const float x = score[v];
-      if (x >= floor) {
-        winner = Better{}(winner, {(x - top.value) * scale + noise(key, vocabulary.token(v)), v});
+      if (!(x >= floor)) continue;
+      const float behind = (x - top.value) * scale, u = uniform(key, vocabulary.token(v));
+      if (behind + noise_ceiling(u) >= winner.value) {
+        winner = Better{}(winner, {behind + noise(u), v});
       }
     }
     return team.reduce(winner, Better{}).token;
@@ -190,7 +201,8 @@ struct Scores {
     }
     if (settings.top_k > 0) floor = top_k_floor(settings.top_k, floor, top.value);
     const bool use_top_p = settings.top_p < 1;
-    const double nucleus = use_top_p ? settings.top_p * mass_from(floor, top.value, temperature) : 0;
+    const double nucleus =
+        use_top_p ? settings.top_p * mass_from(floor, top.value, temperature) : 0;
     if (settings.min_p > 0) floor = fmaxf(floor, top.value + temperature * logf(settings.min_p));
 
     // A winner outside the nucleus rules out all tokens that are no likelier, and the draw repeats

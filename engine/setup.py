@@ -16,6 +16,7 @@ from tandem.core.hub import fetch_weights, find_folder
 from tandem.engine.draft_length import DraftLength
 from tandem.engine.engine import Engine
 from tandem.engine.input_batch import allocate_batch
+from tandem.engine.invariance import check_invariance
 from tandem.engine.kv_pool import KVLayout, KVPool
 from tandem.engine.mtp_proposer import MtpProposer
 from tandem.engine.proposer import NgramProposer, Proposer
@@ -83,7 +84,8 @@ def prepare(config: EngineConfig) -> Blueprint:
 def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
     """`sharers` is the number of engines, this one included, on the same card or cores."""
     config, limits, model = blueprint.config, blueprint.limits, blueprint.architecture.config
-    device = blueprint.backend.open(config.num_threads or _default_threads(sharers))
+    threads = config.num_threads or _default_threads(sharers)
+    device = blueprint.backend.open(threads, config.deterministic)
     head = blueprint.head
     layout = KVLayout(
         model.num_hidden_layers + bool(head),
@@ -98,6 +100,8 @@ def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
         runner = _load_runner(blueprint, device)
         if device.asynchronous:  # the CPU's kernels take no memory of their own
             runner.warm_up(KVPool(device, layout, 1))
+            if config.deterministic:
+                check_invariance(device, runner.model, limits)
         pool = KVPool(device, layout, _pool_blocks(blueprint, device, layout, free_before, sharers))
         if device.asynchronous:
             runner.record_graphs(pool)

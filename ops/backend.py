@@ -39,13 +39,13 @@ class Backend:
         capability = gpu_capability() if self.device == "cuda" else None
         return build(Target.cuda(capability) if capability else Target.cpu())
 
-    def open(self, threads: int) -> Device:
+    def open(self, threads: int, deterministic: bool = False) -> Device:
         library = open_library(self.library, self.device)
         if self.device == "cpu":
             return CpuDevice(library, threads)
         from tandem.ops.cuda import CudaDevice
 
-        return CudaDevice(library)
+        return CudaDevice(library, deterministic)
 
 
 def gpu_capability() -> tuple[int, int] | None:

@@ -48,7 +48,9 @@ class Target:
     def cuda(cls, capability: tuple[int, int]) -> "Target":
         if capability < (8, 0):
             raise TandemError(f"the GPU has compute capability {capability}; 8.0 is the least")
-        return cls("cuda", ("-arch=sm_{}{}".format(*capability),))
+        arch = os.environ.get("TANDEM_CUDA_ARCH") or "{}{}".format(*capability)
+        code = "-gencode=arch=compute_90a,code=sm_90a" if arch == "90" else f"-arch=sm_{arch}"
+        return cls("cuda", (code, f"-DTANDEM_ARCH={arch}"))
 
     def sources(self) -> list[Path]:
         files = [*SOURCES.iterdir(), *(SOURCES / self.folder).iterdir()]

@@ -49,8 +49,8 @@ class CudaDevice(Device):
     asynchronous = True
     ridge_tokens = 250
 
-    def __init__(self, library: Library) -> None:
-        super().__init__(library, Target.cuda(capability()), workspace_bytes=64 << 20)
+    def __init__(self, library: Library, deterministic: bool) -> None:
+        super().__init__(library, Target.cuda(capability()), 64 << 20, deterministic)
         # Copies are asynchronous only through pinned memory.
         self._ring = self.staging(_RING_BYTES)  # uploads take turns in it
         self._ring_used = 0

@@ -37,11 +37,13 @@ class Device(ABC):
     asynchronous: bool
     ridge_tokens: int  # about this many tokens' arithmetic takes as long as reading the weights
 
-    def __init__(self, library: Library, target: Target, workspace_bytes: int) -> None:
+    def __init__(
+        self, library: Library, target: Target, workspace_bytes: int, deterministic: bool
+    ) -> None:
         self.library = library
-        self.build_key = target.key()
+        self.build_key = target.key() + "-deterministic" * deterministic
         self._module = load_module(str(build(target)))
-        self.kernels = Kernels(self._module, self.zeros([workspace_bytes], "uint8"))
+        self.kernels = Kernels(self._module, self.zeros([workspace_bytes], "uint8"), deterministic)
 
     def wrap(self, array: Array) -> Tensor:
         self.library.settle()  # the library has its own stream
@@ -107,7 +109,7 @@ class CpuDevice(Device):
     ridge_tokens = 5
 
     def __init__(self, library: Library, threads: int) -> None:
-        super().__init__(library, Target.cpu(), workspace_bytes=1)
+        super().__init__(library, Target.cpu(), workspace_bytes=256, deterministic=True)
         self._module.set_threads(threads)
 
     def _upload(self, address: int, values: HostArray) -> None:

@@ -39,9 +39,9 @@ def _parts(vocabulary: Vocabulary | None) -> tuple[Tensor | None, Tensor | None]
 
 
 class Kernels:
-    def __init__(self, module: Module, workspace: Tensor) -> None:
+    def __init__(self, module: Module, workspace: Tensor, deterministic: bool) -> None:
         self._c = module
-        self._workspace = workspace  # [bytes] uint8
+        self._workspace = (workspace, deterministic)  # [bytes] uint8
 
     # Bookkeeping and sampling: csrc/bookkeeping.h and csrc/sampling.h.
 
@@ -156,7 +156,7 @@ class Kernels:
         self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tokens: int
     ) -> None:
         """out = x @ weight.T + bias. `weight` comes from Device.matrix; `out` may be float32."""
-        self._c.matmul(x, weight, bias, out, tokens, self._workspace)
+        self._c.matmul(x, weight, bias, out, tokens, *self._workspace)
 
     def swiglu(self, gate_up: Tensor, out: Tensor, tokens: int) -> None:
         """out = silu(first half) * second half."""
@@ -181,7 +181,7 @@ class Kernels:
     ) -> None:
         """Causal attention of the queries in `qkv` over the pool, from position 0 or 1 on."""
         sizes = (shape.entries, shape.decodes, shape.tokens, first_key)
-        self._c.attention(bound.addresses, qkv, pool, layer, out, *sizes, self._workspace)
+        self._c.attention(bound.addresses, qkv, pool, layer, out, *sizes, *self._workspace)
 
     # KV pools: [layers, blocks, 2, kv_heads, block_size, head_dim].
 

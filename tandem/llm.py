@@ -138,7 +138,7 @@ def _deferred_interrupt() -> Iterator[list[int]]:
 def _plain(prompt: Prompt) -> str | list[int]:
     try:
         ids = prompt["prompt_token_ids"] if isinstance(prompt, Mapping) else prompt
-        return ids if isinstance(ids, str) else [operator.index(token) for token in ids]
+        return ids if isinstance(ids, str) else list(map(operator.index, ids))
     except (KeyError, TypeError):
         raise RequestError("prompt", "prompt must be text or a list of token ids") from None
 

@@ -15,6 +15,7 @@ struct Side {
 
 __global__ void copy_kernel(const __grid_constant__ Side from, const __grid_constant__ Side to,
                             int64_t words) {
+  follow_earlier_kernels();
   const uint4* source = from.data + (blockIdx.y * from.blocks + from.ids[blockIdx.x]) * words;
   uint4* target = to.data + (blockIdx.y * to.blocks + to.ids[blockIdx.x]) * words;
 #pragma unroll 4
@@ -32,7 +33,7 @@ Side side(BlockList list, int first, int count) {
 void copy_blocks(BlockList from, BlockList to, int count, int layers, int64_t block_bytes) {
   for (int first = 0; first < count; first += kBlocksPerLaunch) {
     const int n = least(kBlocksPerLaunch, count - first);
-    launch(copy_kernel, dim3(n, layers), kThreads, 0, side(from, first, n), side(to, first, n),
+    launch(copy_kernel, dim3(n, layers), kThreads, side(from, first, n), side(to, first, n),
            block_bytes / 16);
   }
 }

@@ -17,11 +17,39 @@ inline void check(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
 }
 
-template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes,
-            const Arguments&... arguments) {
-  kernel<<<grid, threads, shared_bytes, cudaStreamPerThread>>>(arguments...);
-  check(cudaGetLastError());
+inline int multiprocessors() {
+  static const int count = [] {
+    int count;
+    check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, 0));
+    return count;
+  }();
+  return count;
+}
+
+// From Hopper on, a kernel starts while those before it still run. Every thread must call this
+// before it writes, or reads what another kernel writes. It lets the next kernel start too.
+__device__ inline void follow_earlier_kernels() {
+#if TANDEM_ARCH >= 90
+  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+template <int SharedBytes = 0, class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), dim3 grid, int threads, const Arguments&... arguments) {
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+  early.val.programmaticStreamSerializationAllowed = TANDEM_ARCH >= 90;
+  const cudaLaunchConfig_t config{grid, dim3(threads), SharedBytes, cudaStreamPerThread, &early, 1};
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+// For a kernel that needs more shared memory than the usual 48 KB.
+template <auto Kernel, int SharedBytes, class... Arguments>
+void launch_with_memory(dim3 grid, int threads, const Arguments&... arguments) {
+  static const cudaError_t allowed =
+      cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, SharedBytes);
+  check(allowed);
+  launch<SharedBytes>(Kernel, grid, threads, arguments...);
 }
 
 __device__ inline Bf16 narrow(float x) { return {__bfloat16_as_ushort(__float2bfloat16(x))}; }

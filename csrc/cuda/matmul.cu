@@ -1,15 +1,20 @@
-// Matmul through cuBLASLt. It thinks in columns, so out = x * weight^T is asked for as
-// out^T = weight * x^T. Weights keep the checkpoint's layout.
+// Matmul through cuBLASLt, for all but a few tokens. It thinks in columns, so out = x * weight^T is
+// asked for as out^T = weight * x^T. Weights keep the checkpoint's layout.
 #include <cublasLt.h>
 
+#include <cmath>
 #include <map>
 #include <mutex>
 #include <tuple>
+#include <vector>
 
+#include "few_tokens.cuh"
 #include "launch.cuh"
 
 namespace tandem {
 namespace {
+
+using Algorithm = cublasLtMatmulAlgo_t;
 
 void check(cublasStatus_t status) {
   if (status != CUBLAS_STATUS_SUCCESS) {
@@ -17,58 +22,133 @@ void check(cublasStatus_t status) {
   }
 }
 
-struct Recipe {
-  cublasLtMatmulDesc_t operation;
-  cublasLtMatrixLayout_t weight, x, out;
-  cublasLtMatmulAlgo_t algorithm;
-
-  template <class T>
-  void set(cublasLtMatmulDescAttributes_t attribute, T value) {
-    check(cublasLtMatmulDescSetAttribute(operation, attribute, &value, sizeof value));
-  }
-};
-
-Recipe make_recipe(cublasLtHandle_t handle, Matrix weight, const Bf16* bias, bool out_is_float,
-                   int tokens, size_t workspace_bytes) {
-  const int rows = weight.rows, columns = weight.columns;
-  Recipe r;
-  check(cublasLtMatmulDescCreate(&r.operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-  r.set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
-  if (bias) {
-    r.set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
-    r.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
-  }
-  check(cublasLtMatrixLayoutCreate(&r.weight, CUDA_R_16BF, columns, rows, columns));
-  check(cublasLtMatrixLayoutCreate(&r.x, CUDA_R_16BF, columns, tokens, columns));
-  check(cublasLtMatrixLayoutCreate(&r.out, out_is_float ? CUDA_R_32F : CUDA_R_16BF, rows, tokens,
-                                   rows));
-
-  cublasLtMatmulPreference_t preference;
-  check(cublasLtMatmulPreferenceCreate(&preference));
-  check(cublasLtMatmulPreferenceSetAttribute(preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-                                             &workspace_bytes, sizeof workspace_bytes));
-  // Partial sums stay in float32.
-  const uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
-  check(cublasLtMatmulPreferenceSetAttribute(
-      preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, &reductions, sizeof reductions));
-  cublasLtMatmulHeuristicResult_t best;
-  int found = 0;
-  const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-      handle, r.operation, r.weight, r.x, r.out, r.out, preference, 1, &best, &found);
-  cublasLtMatmulPreferenceDestroy(preference);
-  check(found ? status : CUBLAS_STATUS_NOT_SUPPORTED);
-  r.algorithm = best.algo;
-  return r;
+cublasLtHandle_t handle() {
+  static const cublasLtHandle_t made = [] {
+    cublasLtHandle_t handle;
+    check(cublasLtCreate(&handle));
+    return handle;
+  }();
+  return made;
 }
 
-struct Library {
-  std::mutex mutex;
-  cublasLtHandle_t handle;
-  // At most one recipe per weight shape and token count, kept for the life of the process.
-  std::map<std::tuple<int, int, int, bool, bool>, Recipe> recipes;
+// A product's shapes as cuBLASLt takes them.
+class Recipe {
+ public:
+  Recipe(const Product& p, int tokens) {
+    const int rows = p.weight.rows, columns = p.weight.columns;
+    check(cublasLtMatmulDescCreate(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+    if (p.bias) {
+      set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+      set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
+    }
+    check(cublasLtMatrixLayoutCreate(&weight_, CUDA_R_16BF, columns, rows, columns));
+    check(cublasLtMatrixLayoutCreate(&x_, CUDA_R_16BF, columns, tokens, columns));
+    const cudaDataType type = p.out_is_float ? CUDA_R_32F : CUDA_R_16BF;
+    check(cublasLtMatrixLayoutCreate(&out_, type, rows, tokens, rows));
+  }
+  Recipe(const Recipe&) = delete;
+  ~Recipe() {
+    for (const auto layout : {weight_, x_, out_}) cublasLtMatrixLayoutDestroy(layout);
+    cublasLtMatmulDescDestroy(operation_);
+  }
 
-  Library() { check(cublasLtCreate(&handle)); }
+  // The library's own favourites, best first.
+  std::vector<Algorithm> suggestions(int most, Workspace workspace) const {
+    cublasLtMatmulPreference_t preference;
+    check(cublasLtMatmulPreferenceCreate(&preference));
+    const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
+      check(cublasLtMatmulPreferenceSetAttribute(preference, attribute, &value, sizeof value));
+    };
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace.bytes);
+    // If a sum is split at all, its parts stay in float32.
+    prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+           uint32_t(workspace.deterministic ? CUBLASLT_REDUCTION_SCHEME_NONE
+                                            : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
+    std::vector<cublasLtMatmulHeuristicResult_t> results(most);
+    int found = 0;
+    const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
+        handle(), operation_, weight_, x_, out_, out_, preference, most, results.data(), &found);
+    cublasLtMatmulPreferenceDestroy(preference);
+    check(found ? status : CUBLAS_STATUS_NOT_SUPPORTED);
+    std::vector<Algorithm> algorithms;
+    for (int i = 0; i < found; ++i) algorithms.push_back(results[i].algo);
+    return algorithms;
+  }
+
+  bool allows(const Algorithm& algorithm, Workspace workspace) const {
+    cublasLtMatmulHeuristicResult_t result;
+    return cublasLtMatmulAlgoCheck(handle(), operation_, weight_, x_, out_, out_, &algorithm,
+                                   &result) == CUBLAS_STATUS_SUCCESS &&
+           result.workspaceSize <= workspace.bytes;
+  }
+
+  void run(const Product& p, const Algorithm& algorithm, Workspace workspace) {
+    if (p.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
+    const float one = 1, zero = 0;
+    check(cublasLtMatmul(handle(), operation_, &one, p.weight.data, weight_, p.x.data, x_, &zero,
+                         p.out, out_, p.out, out_, &algorithm, workspace.data, workspace.bytes,
+                         cudaStreamPerThread));
+  }
+
+  Algorithm chosen;
+
+ private:
+  template <class T>
+  void set(cublasLtMatmulDescAttributes_t attribute, T value) {
+    check(cublasLtMatmulDescSetAttribute(operation_, attribute, &value, sizeof value));
+  }
+
+  cublasLtMatmulDesc_t operation_;
+  cublasLtMatrixLayout_t weight_, x_, out_;
 };
+
+// In a real step the weights come from memory, so the workspace is read over them in the cache.
+__global__ void evict_kernel(uint4* data) {
+  follow_earlier_kernels();
+  const uint4 word = data[int64_t{blockIdx.x} * blockDim.x + threadIdx.x];
+  if (word.x == 1 && word.y == 2) data->x = word.z + word.w;  // or the read would be left out
+}
+
+float milliseconds(Recipe& recipe, const Product& p, const Algorithm& algorithm, Workspace w) {
+  constexpr int kRuns = 3;
+  cudaEvent_t events[kRuns][2];
+  for (auto& [start, end] : events) {
+    tandem::check(cudaEventCreate(&start));
+    tandem::check(cudaEventCreate(&end));
+    launch(evict_kernel, w.bytes / sizeof(uint4) / 256, 256, static_cast<uint4*>(w.data));
+    tandem::check(cudaEventRecord(start, cudaStreamPerThread));
+    recipe.run(p, algorithm, w);
+    tandem::check(cudaEventRecord(end, cudaStreamPerThread));
+  }
+  tandem::check(cudaStreamSynchronize(cudaStreamPerThread));
+  float best = INFINITY, time;
+  for (auto& [start, end] : events) {
+    tandem::check(cudaEventElapsedTime(&time, start, end));
+    best = std::min(best, time);
+    cudaEventDestroy(start), cudaEventDestroy(end);
+  }
+  return best;
+}
+
+// The sizes of the decode graphs are timed, on first use. For them the library's favourite is often
+// not the fastest, and may be beaten by one that it suggests for a larger batch.
+Algorithm choose(Recipe& recipe, const Product& p, Workspace workspace) {
+  const int tokens = p.x.rows;
+  if (tokens > 256 || tokens % 8) return recipe.suggestions(1, workspace)[0];
+  std::vector<Algorithm> candidates = recipe.suggestions(8, workspace);
+  for (const Algorithm& other :
+       Recipe(p, ceil_div(tokens + 1, 64) * 64).suggestions(4, workspace)) {
+    if (recipe.allows(other, workspace)) candidates.push_back(other);
+  }
+  Algorithm best = candidates[0];
+  float to_beat = INFINITY;
+  for (const Algorithm& candidate : candidates) {
+    const float time = milliseconds(recipe, p, candidate, workspace);
+    if (time < to_beat) best = candidate, to_beat = 0.98f * time;
+  }
+  return best;
+}
 
 }  // namespace
 
@@ -76,19 +156,22 @@ int row_multiple() { return 1; }
 
 void matmul(const Bf16* x, Matrix weight, const Bf16* bias, void* out, bool out_is_float,
             int tokens, Workspace workspace) {
-  static Library library;
-  const std::lock_guard<std::mutex> lock(library.mutex);
-  const std::tuple key{weight.rows, weight.columns, tokens, bias != nullptr, out_is_float};
-  if (!library.recipes.count(key)) {
-    library.recipes[key] =
-        make_recipe(library.handle, weight, bias, out_is_float, tokens, workspace.bytes);
-  }
-  Recipe& r = library.recipes[key];
-  if (bias) r.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias);
-  const float one = 1, zero = 0;
-  check(cublasLtMatmul(library.handle, r.operation, &one, weight.data, r.weight, x, r.x, &zero, out,
-                       r.out, out, r.out, &r.algorithm, workspace.data, workspace.bytes,
-                       cudaStreamPerThread));
+  const Product p{{x, tokens, weight.columns}, weight, bias, out, out_is_float};
+  // Without split sums cuBLASLt is slow for a few tokens more, and with an odd number of outputs
+  // it falls back on kernels that sum in another order.
+  const bool suits_few = workspace.deterministic ? tokens <= 32 || weight.rows % 8 : tokens <= 16;
+  if (suits_few) return multiply_few_tokens(p);
+
+  // One recipe for each weight shape and token count, kept for the life of the process.
+  static auto& recipes = *new std::map<std::tuple<int, int, int, bool, bool, bool>, Recipe>;
+  static std::mutex mutex;
+  const std::lock_guard<std::mutex> lock(mutex);
+  const auto [entry, is_new] = recipes.try_emplace(
+      {weight.rows, weight.columns, tokens, bias != nullptr, out_is_float, workspace.deterministic},
+      p, tokens);
+  Recipe& recipe = entry->second;
+  if (is_new) recipe.chosen = choose(recipe, p, workspace);
+  recipe.run(p, recipe.chosen, workspace);
 }
 
 }  // namespace tandem

@@ -49,12 +49,13 @@ struct Team {
 
 template <class Op>
 __global__ void __launch_bounds__(Team::size, 1) team_kernel(const Op op) {
+  follow_earlier_kernels();
   op(Team{static_cast<int>(threadIdx.x)}, blockIdx.x);
 }
 
 template <class Op>
 void run_teams(int count, const Op& op) {
-  launch(team_kernel<Op>, count, Team::size, 0, op);
+  launch(team_kernel<Op>, count, Team::size, op);
 }
 
 }  // namespace tandem

@@ -28,7 +28,7 @@ def answers(tiny_llama):
     return plain_answers(tiny_llama)
 
 
-def plain_answers(folder):
+def plain_answers(folder, device="cpu"):
     """Requests with shared prefixes, and the answer of each when alone, whole and cold."""
     rng = random.Random(0)
     stems, pairs = [rng.choices(range(VOCAB), k=50) for _ in range(3)], []
@@ -37,7 +37,8 @@ def plain_answers(folder):
         params = SamplingParams(
             seed=seed, max_tokens=rng.choice([1, 2, 30, 44]), **STYLES[seed % 6]
         )
-        [output] = LLM(folder, device="cpu", num_blocks=8).generate(prompt, params)[0].outputs
+        llm = LLM(folder, device=device, deterministic=True, num_blocks=8, max_num_seqs=1)
+        [output] = llm.generate(prompt, params)[0].outputs
         answer = (output.token_ids, output.token_logprobs, output.finish_reason)
         pairs.append((LIMITS.make_request(prompt, params), answer))
     assert {answer[2] for _, answer in pairs} == {"stop", "length"}

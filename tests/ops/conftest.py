@@ -6,11 +6,13 @@ import pytest
 from tandem.ops.backend import Backend
 from tests.ops.rig import Rig
 
+ON_GPU = Backend.choose(None, None).device == "cuda"
 
-@pytest.fixture(scope="session", params=["default", "portable"])
+
+@pytest.fixture(scope="session", params=["default", "portable", *["deterministic"] * ON_GPU])
 def device(request):
-    if request.param == "default":
-        return Backend.choose(None, None).open(threads=2)
+    if request.param != "portable":
+        return Backend.choose(None, None).open(2, request.param == "deterministic")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TANDEM_CPU_FLAGS", "-march=x86-64" if platform.machine() == "x86_64" else "")
         return Backend.choose("cpu", None).open(threads=3)

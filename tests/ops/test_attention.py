@@ -33,18 +33,19 @@ def places(row, block_size, start=0):
 def test_rope_rotates_queries_and_fills_the_cache(
     rig, rng, dim, interleaved, normed, heads, kv_heads
 ):
-    spans = [(1, 1), (37, 20), (2000, 3)]
+    spans = [(1, 1), (137, 20 if heads == 9 else 120), (2000, 3)]
+    tokens = sum(new for _, new in spans) + 2  # the last two are padding
     rows, blocks = scattered_rows(rng, spans, 16)
     bound = rig.batch(rows, [(i, new) for i, (_, new) in enumerate(spans)])
-    x = normal(rng, 26, heads + 2 * kv_heads, dim)  # the last two tokens are padding
+    x = normal(rng, tokens, heads + 2 * kv_heads, dim)
     frequencies, norms = 1e4 ** -np.linspace(0, 1, dim // 2), normal(rng, 2, dim)
     weights = [rig.put(norm, "bfloat16") if normed else None for norm in norms]
     rotation = Rotation(rig.put(frequencies, "float32"), 1.25, interleaved, *weights, eps=0.1)
-    qkv, pool = rig.put(x.reshape(26, -1)), rig.poisoned(2, blocks, 2, kv_heads, 16, dim)
+    qkv, pool = rig.put(x.reshape(tokens, -1)), rig.poisoned(2, blocks, 2, kv_heads, 16, dim)
 
-    rig.kernels.rope_cache(bound, qkv, rotation, pool, LAYER, 26)
+    rig.kernels.rope_cache(bound, qkv, rotation, pool, LAYER, tokens)
 
-    queries, keys, values = np.split(x[:24], [heads, heads + kv_heads], axis=1)
+    queries, keys, values = np.split(x[:-2], [heads, heads + kv_heads], axis=1)
     positions = [p for context, new in spans for p in range(context - new, context)]
     queries, keys = (
         1.25
@@ -58,7 +59,7 @@ def test_rope_rotates_queries_and_fills_the_cache(
     )
     block, slot = np.concatenate([places(row, 16, row.computed) for row in rows], axis=1)
     cache = rig.get(pool)
-    rig.assert_close(rig.get(qkv).reshape(x.shape)[:24, :heads], queries)
+    rig.assert_close(rig.get(qkv).reshape(x.shape)[:-2, :heads], queries)
     rig.assert_close(cache[LAYER, block, 0, :, slot], keys)
     assert (cache[LAYER, block, 1, :, slot] == values).all()
     assert np.isfinite(cache).sum() == keys.size + values.size
@@ -71,6 +72,7 @@ BATCHES = {
     "many decodes": (1, [(1 + 7 * i % 90, 1) for i in range(370)], []),
     "drafts": (5, [(130, 5), (5, 5), (66, 4), (700, 1)], []),
     "prompts": (1, [], [(1, 1), (129, 129), (64, 64), (400, 77), (300, 2)]),
+    "long prompts": (1, [], [(1500, 700), (900, 900)]),
     "mixed": (3, [(17, 3), (513, 2)], [(33, 33), (260, 131)]),
 }
 

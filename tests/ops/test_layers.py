@@ -6,8 +6,8 @@ from tests.ops import oracles
 from tests.ops.rig import normal
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(8, 8), (331, 200), (1000, 1032)])
-@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 7, 101])
+@pytest.mark.parametrize(("outputs", "inputs"), [(8, 8), (331, 200), (1000, 1800)])
+@pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 7, 13, 29, 40, 101])
 @pytest.mark.parametrize("kind", ["plain", "bias", "logits"])
 def test_matmul(rig, rng, tokens, outputs, inputs, kind):
     x, weight = normal(rng, tokens + 1, inputs), normal(rng, outputs, inputs)

@@ -1,0 +1,199 @@
+// Prompt attention on Hopper. Each multiprocessor has one thread block, which takes tiles of 128
+// rows until none is left.
+//
+// Its first four warps only load: they draw the next tile, and stream 128 keys, then their values,
+// and so on, through six stages of shared memory. Two more groups of four warps take 64 rows each.
+// While the tensor cores add up one stage's values, a group runs the softmax of the next keys.
+#if TANDEM_ARCH == 90
+#include "attention_tiles.cuh"
+#include "hopper.cuh"
+
+namespace tandem {
+namespace {
+
+constexpr int kKeys = 128, kStages = 6, kGroupThreads = 128, kThreads = 3 * kGroupThreads;
+
+// Stages and tiles are numbered from the start of the kernel, and so are the barriers' rounds.
+template <int Dim>
+struct Shared {
+  Octet stages[kStages][kKeys * Dim / 8];
+  Octet queries[kPromptRows * Dim / 8];  // they land with a tile's first stage
+  Barrier filled[kStages], drained[kStages], posted, taken;
+  RowTile tile;
+
+  __device__ void prepare() {
+    for (int s = 0; s < kStages; ++s) filled[s].expect(kGroupThreads), drained[s].expect(8);
+    posted.expect(1), taken.expect(kThreads / 32);
+  }
+  __device__ RowTile await_tile(int number) {
+    posted.await(number);
+    return tile;
+  }
+  __device__ uint64_t await_stage(int stage) {
+    filled[stage % kStages].await(stage / kStages);
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+    return describe<kKeys>(stages[stage % kStages]);
+  }
+  __device__ void release(int stage) { drained[stage % kStages].arrive_as_warp(); }
+};
+
+// A block's first ticket is its index. Every ticket leads to one more draw, so the counter wraps
+// round to zero with the last.
+__device__ RowTile draw_tile(const Attention& a, unsigned* counter, bool is_first) {
+  const unsigned tickets = prompt_tiles(a) * a.cache.heads;
+  for (;; is_first = false) {
+    const unsigned ticket = is_first ? blockIdx.x : gridDim.x + atomicInc(counter, tickets - 1);
+    if (ticket >= tickets) return {};
+    const RowTile tile = prompt_tile(a, ticket / a.cache.heads, ticket % a.cache.heads);
+    if (tile.rows > 0) return tile;
+  }
+}
+
+// Each lane finds one row, and a warp copies its 32 a few at a time.
+template <int Dim>
+__device__ void fetch_queries(const Attention& a, const RowTile& tile, Octet* queries) {
+  constexpr int kParts = Dim / 8;
+  const int part = threadIdx.x % kParts, first = threadIdx.x / 32 * 32;
+  const auto own = reinterpret_cast<uint64_t>(tile.query(a, threadIdx.x));
+#pragma unroll 4
+  for (int lane = threadIdx.x % 32 / kParts; lane < 32; lane += 32 / kParts) {
+    const auto* query = reinterpret_cast<const Bf16*>(__shfl_sync(kFullWarp, own, lane));
+    Octet* target = queries + tile_index<kPromptRows>(first + lane, part);
+    if (first + lane < tile.rows) copy_async(target, query + 8 * part, true);
+  }
+}
+
+template <int Dim>
+__device__ void load(const Attention& a, unsigned* counter, Shared<Dim>& shared) {
+  for (int number = 0, stage = 0;; ++number) {
+    if (threadIdx.x == 0) {
+      const RowTile next = draw_tile(a, counter, number == 0);
+      shared.taken.await(number - 1);
+      shared.tile = next;
+      shared.posted.arrive();
+    }
+    __syncwarp();
+    const RowTile tile = shared.await_tile(number);
+    if (tile.rows <= 0) break;
+    shared.taken.arrive_as_warp();
+    fetch_queries<Dim>(a, tile, shared.queries);
+    for (int first = 0, end = tile.context(); first < end; first += kKeys) {
+      const KeyCopy<Dim, kKeys, kGroupThreads> copy(a.cache, tile, first, end);
+#pragma unroll
+      for (int is_value = 0; is_value < 2; ++is_value, ++stage) {
+        shared.drained[stage % kStages].await(stage / kStages - 1);
+        copy.start(shared.stages[stage % kStages], is_value * a.cache.key_to_value());
+        shared.filled[stage % kStages].arrive_after_copies();
+      }
+    }
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// Runs `count` pairs of stages, from `stage` on, past a warp of a group.
+template <int Dim>
+__device__ void attend(WarpAttention<Dim>& warp, Shared<Dim>& shared, int stage, int count) {
+  float scores[kKeys / 8][4], decay[2];
+  uint32_t weights[kKeys / 16][4];
+  const auto start_scores = [&](int i) {
+    const uint64_t keys = shared.await_stage(stage + 2 * i);
+    open_products(scores);
+#pragma unroll
+    for (int d = 0; d < Dim / 16; ++d) {
+      start_product<false>(scores, warp.query[d], keys + tile_index<kKeys>(0, 2 * d), d > 0);
+    }
+    close_products();
+  };
+  const auto start_values = [&](int i) {
+    const uint64_t values = shared.await_stage(stage + 2 * i + 1);
+    open_products(warp.out);
+#pragma unroll
+    for (int k = 0; k < kKeys / 16; ++k) {
+      start_product<true>(warp.out, weights[k], values + tile_index<kKeys>(16 * k, 0), true);
+    }
+    close_products();
+  };
+
+  start_scores(0);
+  await_products<0>(scores);
+  shared.release(stage);
+  warp.weigh(scores, 0, decay);
+  narrow_weights(scores, weights);
+  for (int i = 1; i < count; ++i) {
+    start_scores(i);
+    start_values(i - 1);
+    await_products<1>(scores);
+    shared.release(stage + 2 * i);
+    warp.weigh(scores, i * kKeys, decay);
+    await_products<0>(warp.out);
+    shared.release(stage + 2 * i - 1);
+    warp.rescale(decay);
+    narrow_weights(scores, weights);
+  }
+  start_values(count - 1);
+  await_products<0>(warp.out);
+  shared.release(stage + 2 * count - 1);
+}
+
+template <int Dim>
+__device__ void compute(const Attention& a, Shared<Dim>& shared) {
+  // The shuffle tells the compiler that a warp's lanes agree.
+  const int first = __shfl_sync(kFullWarp, (threadIdx.x - kGroupThreads) / 32 * 16, 0);
+  for (int number = 0, stage = 0;; ++number) {
+    const RowTile tile = shared.await_tile(number);
+    if (tile.rows <= 0) return;
+    const int count = ceil_div(tile.context(), kKeys), lane = threadIdx.x % 32;
+    WarpAttention<Dim> warp;
+    set_positions(warp, a, tile, first);
+    shared.await_stage(stage);
+#pragma unroll
+    for (int d = 0; d < Dim / 16; ++d) {
+      const int index = tile_index<kPromptRows>(first + lane % 16, 2 * d + lane / 16);
+      load_matrices<false>(warp.query[d], shared.queries + index);
+    }
+    shared.taken.arrive_as_warp();
+    if (first / 64 * 64 < tile.rows) {
+      attend(warp, shared, stage, count);
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int row = first + half * 8 + lane / 4;
+        warp.finish(half, a.out + tile.index(a, row) * Dim, row < tile.rows);
+      }
+    } else {
+      for (int i = 0; i < 2 * count; ++i) shared.await_stage(stage + i), shared.release(stage + i);
+    }
+    stage += 2 * count;
+  }
+}
+
+template <int Dim>
+__global__ void __launch_bounds__(kThreads, 1)
+    hopper_attention_kernel(const __grid_constant__ Attention a, unsigned* counter) {
+  extern __shared__ __align__(1024) char memory[];
+  auto& shared = *reinterpret_cast<Shared<Dim>*>(memory);
+  if (threadIdx.x == 0) shared.prepare();
+  __syncthreads();
+  follow_earlier_kernels();
+  if (threadIdx.x < kGroupThreads) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    load(a, counter, shared);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    compute(a, shared);
+  }
+}
+
+}  // namespace
+
+template <int Dim>
+void attend_prompts_on_hopper(const Attention& a, Workspace workspace) {
+  const int blocks = least(prompt_tiles(a) * a.cache.heads, multiprocessors());
+  launch_with_memory<hopper_attention_kernel<Dim>, sizeof(Shared<Dim>)>(blocks, kThreads, a,
+                                                                        workspace.counter);
+}
+
+template void attend_prompts_on_hopper<64>(const Attention&, Workspace);
+template void attend_prompts_on_hopper<128>(const Attention&, Workspace);
+
+}  // namespace tandem
+#endif

@@ -1,0 +1,131 @@
+// Matmul for a few tokens, where all that counts is to keep the weights streaming in.
+//
+// A thread block takes 32 outputs. Its first eight warps pass their weights and the tokens through
+// shared memory, 256 inputs at a time, and ask for the first weights while earlier kernels still
+// run.
+//
+// Each other warp sums 16 outputs for 8 tokens over all the inputs in order. cuBLASLt does the same
+// when it may not split them, so the two give the same bits.
+#include "few_tokens.cuh"
+#include "tiles.cuh"
+
+namespace tandem {
+namespace {
+
+constexpr int kOutputs = 32, kInputs = 256, kLoaders = 8;
+constexpr int kSharedBytes = 100 << 10;  // two blocks, or this kernel and the next, share an SM
+
+template <int Tokens>
+struct Shape {
+  static constexpr int kTokens = Tokens, kThreads = 32 * (kLoaders + Tokens / 4);
+  static constexpr int kRows = kOutputs + Tokens;  // of a tile: weights, then tokens
+  static constexpr int kTileOctets = kRows * kInputs / 8;
+  static constexpr int kStages = kSharedBytes / (kTileOctets * sizeof(Octet));
+};
+
+// Unlike __syncthreads, it may be reached at different places in the code.
+template <class S>
+__device__ void meet() {
+  asm volatile("bar.sync 1, %0;" ::"n"(S::kThreads) : "memory");
+}
+
+// Starts copying `Count` rows of `from` into a tile, from its row `at` on. A lane takes an octet.
+// Rows that `from` lacks stay as they are, and so spoil only sums that are not written.
+template <class S, int Count>
+__device__ void fetch(Octet* tile, int at, Matrix from, int first_column) {
+  if (first_column >= from.columns) return;
+  const int warp = threadIdx.x / 32, octet = threadIdx.x % 32, column = first_column + 8 * octet;
+  const bool exists = column < from.columns;
+  Octet* target = tile + tile_index<S::kRows>(at + warp, octet);
+#pragma unroll
+  for (int row = 0; row < Count; row += kLoaders) {
+    const Bf16* source = from.data + ((row + warp) * from.columns + (exists ? column : 0));
+    if (row + warp < from.rows) copy_async(target + 8 * row, source, exists);
+  }
+}
+
+template <class S>
+__device__ void load(Octet* shared, Matrix weight, Matrix x) {
+  const auto tile = [&](int chunk) { return shared + chunk % S::kStages * S::kTileOctets; };
+  const auto fetch_weights = [&](int chunk) {
+    fetch<S, kOutputs>(tile(chunk), 0, weight, chunk * kInputs);
+  };
+  const auto fetch_tokens = [&](int chunk) {
+    fetch<S, S::kTokens>(tile(chunk), kOutputs, x, chunk * kInputs);
+    close_copy_group();
+  };
+  for (int chunk = 0; chunk < S::kStages - 1; ++chunk) fetch_weights(chunk);
+  follow_earlier_kernels();
+  for (int chunk = 0; chunk < S::kStages - 1; ++chunk) fetch_tokens(chunk);
+  for (int chunk = 0; chunk * kInputs < weight.columns; ++chunk) {
+    await_copy_groups<S::kStages - 2>();
+    meet<S>();  // this chunk has landed, and the one before is summed
+    fetch_weights(chunk + S::kStages - 1);
+    fetch_tokens(chunk + S::kStages - 1);
+  }
+}
+
+template <class S>
+__device__ void accumulate(float (&sums)[4], const Octet* tile, int output, int token) {
+  const int lane = threadIdx.x % 32;
+  uint32_t weights[kInputs / 16][4], x[kInputs / 32][4];
+#pragma unroll
+  for (int k = 0; k < kInputs / 16; ++k) {
+    const int own_token = kOutputs + token + lane % 8, own_output = output + lane % 16;
+    if (k % 2 == 0) {
+      load_matrices<false>(x[k / 2], tile + tile_index<S::kRows>(own_token, 2 * k + lane / 8));
+    }
+    load_matrices<false>(weights[k], tile + tile_index<S::kRows>(own_output, 2 * k + lane / 16));
+    multiply(sums, weights[k], x[k / 2][k % 2 * 2], x[k / 2][k % 2 * 2 + 1]);
+  }
+}
+
+template <int Tokens>
+__global__ void __launch_bounds__(Shape<Tokens>::kThreads, 2) few_tokens_kernel(const Product p) {
+  using S = Shape<Tokens>;
+  extern __shared__ Octet shared[];
+  const int first = blockIdx.x * kOutputs, warp = threadIdx.x / 32 - kLoaders;
+  const int first_token = blockIdx.y * Tokens;
+  if (warp < 0) {
+    const Matrix x{p.x.data + int64_t{first_token} * p.x.columns, p.x.rows - first_token,
+                   p.x.columns};
+    const Bf16* own = p.weight.data + int64_t{first} * p.weight.columns;
+    return load<S>(shared, {own, p.weight.rows - first, p.weight.columns}, x);
+  }
+  follow_earlier_kernels();
+  const int lane = threadIdx.x % 32, output = warp % 2 * 16, token = warp / 2 * 8;
+  float sums[4] = {};
+  for (int chunk = 0; chunk * kInputs < p.weight.columns; ++chunk) {
+    meet<S>();
+    accumulate<S>(sums, shared + chunk % S::kStages * S::kTileOctets, output, token);
+  }
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int row = first + output + lane / 4 + i / 2 * 8;
+    const int64_t own_token = first_token + token + lane % 4 * 2 + i % 2;
+    const int64_t at = own_token * p.weight.rows + row;
+    if (row >= p.weight.rows || own_token >= p.x.rows) continue;
+    if (p.out_is_float) {
+      static_cast<float*>(p.out)[at] = sums[i];
+    } else {
+      static_cast<Bf16*>(p.out)[at] = narrow(p.bias ? sums[i] + widen(p.bias[row]) : sums[i]);
+    }
+  }
+}
+
+template <int Tokens>
+void run(const Product& p) {
+  using S = Shape<Tokens>;
+  constexpr int kBytes = S::kStages * S::kTileOctets * sizeof(Octet);
+  const dim3 grid(ceil_div(p.weight.rows, kOutputs), ceil_div(p.x.rows, Tokens));
+  launch_with_memory<few_tokens_kernel<Tokens>, kBytes>(grid, S::kThreads, p);
+}
+
+}  // namespace
+
+void multiply_few_tokens(const Product& p) {
+  require_octets(p.weight.columns);
+  p.x.rows <= 8 ? run<8>(p) : p.x.rows <= 16 ? run<16>(p) : run<32>(p);
+}
+
+}  // namespace tandem

@@ -1,0 +1,103 @@
+// Hopper's own instructions: barriers in shared memory, and products by groups of four warps.
+#pragma once
+
+#include "tiles.cuh"
+
+namespace tandem {
+
+// Completes a round each time that the expected number of arrivals is in.
+struct Barrier {
+  uint64_t state;
+
+  __device__ void expect(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+  __device__ void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+  __device__ void arrive_as_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive();
+  }
+  // Once this thread's copies so far have landed.
+  __device__ void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+  // Rounds count from 0, and round -1 is complete at the start.
+  __device__ void await(int round) {
+    for (int complete = 0; !complete;) {
+      asm volatile(
+          "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+          : "=r"(complete)
+          : "r"(address()), "r"(round & 1)
+          : "memory");
+    }
+  }
+  __device__ uint32_t address() const { return shared_address(this); }
+};
+
+// How wgmma finds an operand in a tile of `Rows` rows, which must start at a multiple of 1,024
+// bytes.
+template <int Rows>
+__device__ inline uint64_t describe(const Octet* tile) {
+  constexpr uint64_t kPanel = Rows * 8, kEightRows = 64, kSwizzle128 = 1;  // strides in octets
+  return shared_address(tile) / 16 | kPanel << 16 | kEightRows << 32 | kSwizzle128 << 62;
+}
+
+#define TANDEM_4(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
+#define TANDEM_16(i) TANDEM_4(i), TANDEM_4(i + 1), TANDEM_4(i + 2), TANDEM_4(i + 3)
+#define TANDEM_FIRST_32                                                                        \
+  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24," \
+  "%25,%26,%27,%28,%29,%30,%31"
+#define TANDEM_INPUTS \
+  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), "n"(int{BHasRowsOfN})
+
+// Starts c[64 x N] = a[64 x 16] * b[16 x N], plus c if `add`. Each warp has 16 rows of a and c,
+// laid out as for `multiply`. The rows of b's tile run along the 16, unless `BHasRowsOfN`.
+template <bool BHasRowsOfN, int Octets>
+__device__ inline void start_product(float (&c)[Octets][4], const uint32_t (&a)[4], uint64_t b,
+                                     bool add) {
+  static_assert(Octets == 8 || Octets == 16);
+  if constexpr (Octets == 8) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %37, 0;"
+        "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" TANDEM_FIRST_32
+        "}, {%32,%33,%34,%35}, %36, p, 1, 1, %38; }"
+        : TANDEM_16(0), TANDEM_16(4)
+        : TANDEM_INPUTS);
+  } else {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %69, 0;"
+        "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" TANDEM_FIRST_32
+        ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,"
+        "%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, p, 1, 1, %70; }"
+        : TANDEM_16(0), TANDEM_16(4), TANDEM_16(8), TANDEM_16(12)
+        : TANDEM_INPUTS);
+  }
+}
+
+// Keeps the compiler from moving its own use of these registers across this point.
+template <int Octets>
+__device__ inline void pin(float (&c)[Octets][4]) {
+#pragma unroll
+  for (int i = 0; i < Octets; ++i) asm volatile("" : TANDEM_4(i)::"memory");
+}
+
+template <int Octets>
+__device__ inline void open_products(float (&c)[Octets][4]) {
+  pin(c);
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+__device__ inline void close_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Until `c` is complete, and at most `Pending` later groups of products are not.
+template <int Pending, int Octets>
+__device__ inline void await_products(float (&c)[Octets][4]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+  pin(c);
+}
+
+}  // namespace tandem

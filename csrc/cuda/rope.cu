@@ -1,0 +1,103 @@
+// RoPE and the cache write. Queries are rotated in place; keys and values go to the cache.
+//
+// blockIdx.x is the token. Dim / 8 neighbouring lanes hold a head, an octet each, and take a few
+// heads in turn with the same angles.
+#include "launch.cuh"
+
+namespace tandem {
+namespace {
+
+constexpr int kThreads = 128;
+
+template <int Dim>
+struct Turn {
+  static constexpr int kParts = Dim / 8;
+  float cos[8], sin[8];  // of this lane's values; the sine is negated for the first of a pair
+
+  __device__ Turn(const Rope& rope, int position) {
+    constexpr int kPairs = Dim / 2;
+    __shared__ float all_cos[kPairs], all_sin[kPairs];
+    if (const int i = threadIdx.x; i < kPairs) {
+      sincosf(position * rope.frequencies[i], all_sin + i, all_cos + i);
+    }
+    __syncthreads();
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const int d = threadIdx.x % kParts * 8 + j, pair = rope.interleaved ? d / 2 : d % kPairs;
+      const bool is_first = rope.interleaved ? j % 2 == 0 : d < kPairs;
+      cos[j] = all_cos[pair] * rope.scale;
+      sin[j] = all_sin[pair] * (is_first ? -rope.scale : rope.scale);
+    }
+  }
+
+  // All lanes of a warp must call it, with a norm or all without.
+  __device__ Octet operator()(Octet octet, const Rope& rope, const Bf16* norm) const {
+    float x[8], squares = 0;
+    for (int j = 0; j < 8; ++j) x[j] = widen(octet.at[j]), squares = fmaf(x[j], x[j], squares);
+    if (norm) {
+      const float scale = rsqrtf(lane_sum<kParts>(squares) / Dim + rope.eps);
+      const Octet weight = reinterpret_cast<const Octet*>(norm)[threadIdx.x % kParts];
+      for (int j = 0; j < 8; ++j) x[j] *= scale * widen(weight.at[j]);
+    }
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      const float partner =
+          rope.interleaved ? x[j ^ 1] : __shfl_xor_sync(kFullWarp, x[j], kParts / 2);
+      octet.at[j] = narrow(fmaf(x[j], cos[j], partner * sin[j]));
+    }
+    return octet;
+  }
+};
+
+template <int Dim, int Turns>
+__global__ void rope_cache_kernel(State s, Octet* qkv, int heads, Rope rope, Cache cache) {
+  constexpr int kParts = Dim / 8, kStride = kThreads / kParts;
+  follow_earlier_kernels();
+  const int all_heads = heads + 2 * cache.heads, part = threadIdx.x % kParts;
+  const int first = blockIdx.y * Turns * kStride + threadIdx.x / kParts;
+  Octet* own = qkv + int64_t{blockIdx.x} * all_heads * kParts + part;
+  Octet octets[Turns] = {};
+#pragma unroll
+  for (int i = 0; i < Turns; ++i) {
+    if (const int head = first + i * kStride; head < all_heads) octets[i] = own[head * kParts];
+  }
+  const int row = s.step.token_rows[blockIdx.x], position = s.step.positions[blockIdx.x];
+  if (row < 0) return;
+  const int block = s.batch.blocks_of(row)[position / cache.block_size];
+  const Turn<Dim> turn(rope, position);
+#pragma unroll
+  for (int i = 0; i < Turns; ++i) {
+    const int head = first + i * kStride;
+    const bool is_value = head >= heads + cache.heads;
+    if (!__all_sync(kFullWarp, is_value)) {
+      const Octet turned = turn(octets[i], rope, head < heads ? rope.q_norm : rope.k_norm);
+      if (!is_value) octets[i] = turned;
+    }
+    if (head < heads) {
+      own[head * kParts] = octets[i];
+    } else if (head < all_heads) {
+      // A block's value heads follow its key heads, as they do in qkv.
+      Bf16* target = cache.key(block, head - heads, position % cache.block_size);
+      reinterpret_cast<Octet*>(target)[part] = octets[i];
+    }
+  }
+}
+
+// A few tokens are done soonest with a thread for each octet, and many with more loads in flight.
+template <int Dim>
+void run(const State& s, Bf16* qkv, int heads, Rope rope, Cache cache, int tokens) {
+  const int turns = tokens <= 64 ? 1 : 6;
+  const dim3 grid(tokens, ceil_div((heads + 2 * cache.heads) * Dim / 8, turns * kThreads));
+  launch(turns == 1 ? rope_cache_kernel<Dim, 1> : rope_cache_kernel<Dim, 6>, grid, kThreads, s,
+         reinterpret_cast<Octet*>(qkv), heads, rope, cache);
+}
+
+}  // namespace
+
+void rope_cache(const State& s, Bf16* qkv, int heads, Rope rope, Cache cache, int tokens) {
+  if (cache.head_dim == 64) return run<64>(s, qkv, heads, rope, cache, tokens);
+  if (cache.head_dim == 128) return run<128>(s, qkv, heads, rope, cache, tokens);
+  throw std::invalid_argument("the head size must be 64 or 128");
+}
+
+}  // namespace tandem

@@ -1,0 +1,40 @@
+"""The one thing that --deterministic takes from a library without a promise, checked at start.
+
+With split sums forbidden, cuBLASLt has given a row the same bits at every batch size, and the same
+as our kernel for few tokens. Nothing says that the next release or card will.
+"""
+
+from tandem.core.errors import TandemError
+from tandem.engine.scheduler import BatchLimits
+from tandem.models.decoder import Decoder
+from tandem.models.layers import Linear
+from tandem.ops.device import Device
+from tandem.ops.tensor import DType, size_in_bytes
+
+_ROWS = 16  # compared; with fewer, rounding to bfloat16 could hide a difference
+
+
+def check_invariance(device: Device, model: Decoder, limits: BatchLimits) -> None:
+    layer = model.layers[0]
+    for linear in (layer.qkv, layer.output, layer.gate_up, layer.down):
+        _check(device, linear, device.activations, limits.max_tokens)
+    _check(device, model.lm_head, "float32", limits.max_rows * limits.width)
+
+
+def _check(device: Device, linear: Linear, dtype: DType, most: int) -> None:
+    if most <= _ROWS:
+        return
+    (outputs, inputs), library = linear.weight.shape, device.library
+    x = device.wrap(library.join([library.normal([most, inputs], 0, 1, seed=0)]))
+    out = device.zeros([most, outputs], dtype)
+    top = device.kernels.view(out.data_ptr(), (size_in_bytes(out) // most * _ROWS // 2,))
+    sizes = {*range(24, 257, 8), *(int(33 * 1.3**i) for i in range(30)), most}
+    expected = None
+    for tokens in [_ROWS, *sorted(size for size in sizes if size <= most)]:
+        linear(x, out, tokens)
+        got = device.download([top])()[0].tobytes()
+        if got != (expected := expected or got):
+            raise TandemError(
+                f"--deterministic cannot hold with this card and cuBLASLt: a {outputs} x {inputs} "
+                f"matmul gives other bits for {tokens} tokens than for {_ROWS}"
+            )
