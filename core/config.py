@@ -1,5 +1,6 @@
 """The settings of an engine, a cluster and a training run. Each field is also a flag."""
 
+import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -26,6 +27,11 @@ class ModelSettings(BaseModel):
     tensor_library: LibraryName | None = Field(
         default=None, description="Default: paddle if it is installed, else torch."
     )
+
+    @field_validator("*")
+    @classmethod
+    def _from_home(cls, value: object) -> object:
+        return Path(os.path.expanduser(value)) if isinstance(value, Path) else value
 
     @classmethod
     def checked(cls, **settings: Any) -> Self:

@@ -7,13 +7,6 @@
 
 #include "batch.h"
 
-#ifdef __CUDA_ARCH__
-#define TANDEM_UNROLL _Pragma("unroll 8")  // keeps several loads in flight
-#else
-#define TANDEM_UNROLL
-#endif
-#define FOR_EACH_TOKEN(v) TANDEM_UNROLL for (int v = team.rank; v < vocabulary.size; v += team.size)
-
 namespace tandem {
 
 // Writes adjusted logits to `scores`, for the rows that ask for it. `logits` stays as the model
@@ -37,7 +30,7 @@ struct Penalize {
     float* out = scores + int64_t{slot} * vocabulary.size;
 
     // `out` first tallies the history: 1 for each use in the output, 0.5 once for the prompt.
-    FOR_EACH_TOKEN(v) out[v] = 0;
+    for (int v = team.rank; v < vocabulary.size; v += team.size) out[v] = 0;
     team.sync();
     for (int i = team.rank; i < settings.prompt_length; i += team.size) {
       if (const int v = vocabulary.place(history[i]); v >= 0) team.store(out + v, 0.5f);
@@ -47,7 +40,8 @@ struct Penalize {
       if (const int v = vocabulary.place(history[i]); v >= 0) team.add(out + v, 1.0f);
     }
     team.sync();
-    FOR_EACH_TOKEN(v) out[v] = penalized(settings, in[v], out[v]);
+    team.each(in, vocabulary.size,
+              [&](int v, float x) { out[v] = penalized(settings, x, out[v]); });
     team.sync();
     for (int i = team.rank; i < settings.num_biases; i += team.size) {
       const int v = vocabulary.place(settings.bias_tokens[i]);
@@ -129,36 +123,37 @@ struct Scores {
   const float* score;
   Vocabulary vocabulary;
 
+  template <class Visit>
+  HOST_DEVICE void each(Visit visit) const {
+    team.each(score, vocabulary.size, visit);
+  }
+
   // Token 0 if no score is above minus infinity, so the result is a valid id even after NaNs.
   HOST_DEVICE Candidate best() const {
     Candidate best{-INFINITY, 0};
-    FOR_EACH_TOKEN(v) best = Better{}(best, {score[v], v});
+    each([&](int v, float x) {
+      if (x > best.value) best = {x, v};
+    });
     return team.reduce(best, Better{});
   }
 
   HOST_DEVICE int count_from(float floor) const {
     int count = 0;
-    FOR_EACH_TOKEN(v) count += score[v] >= floor;
+    each([&](int, float x) { count += x >= floor; });
     return team.sum(count);
   }
 
   HOST_DEVICE double mass_from(float floor, float top, float temperature) const {
-    const float scale = 1 / temperature;
-    double mass = 0;
-    FOR_EACH_TOKEN(v) {
-      const float x = score[v];
-      mass += x >= floor ? expf((x - top) * scale) : 0.0f;
-    }
-    return team.sum(mass);
+    return team.sum_exponentials(score, vocabulary.size, floor, top, 1 / temperature);
   }
 
   // Standard deviation of the tokens that are not masked.
   HOST_DEVICE float deviation(float top) const {
     double count = 0, sum = 0, squares = 0;
-    FOR_EACH_TOKEN(v) {
-      const double x = score[v] - top;
+    each([&](int, float value) {
+      const double x = value - top;
       if (x > -INFINITY) count += 1, sum += x, squares += x * x;
-    }
+    });
     count = team.sum(count);
     const double mean = team.sum(sum) / count;
     return sqrt(fmax(team.sum(squares) / count - mean * mean, 0.0));
@@ -181,14 +176,12 @@ struct Scores {
   HOST_DEVICE int draw(float floor, Candidate top, float temperature, uint64_t key) const {
     const float scale = 1 / temperature;
     Candidate winner{noise(uniform(key, vocabulary.token(top.token))), top.token};
-    FOR_EACH_TOKEN(v) {
-      const float x = score[v];
-      if (!(x >= floor)) continue;
+    each([&](int v, float x) {
+      if (!(x >= floor)) return;
       const float behind = (x - top.value) * scale, u = uniform(key, vocabulary.token(v));
-      if (behind + noise_ceiling(u) >= winner.value) {
+      if (behind + noise_ceiling(u) >= winner.value)
         winner = Better{}(winner, {behind + noise(u), v});
-      }
-    }
+    });
     return team.reduce(winner, Better{}).token;
   }
 

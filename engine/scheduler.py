@@ -4,6 +4,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
+from operator import attrgetter
 
 from tandem.core.blocks import BlockCounts, BlockPool, block_hash
 from tandem.core.messages import Counters, DraftCounts, Tokens
@@ -140,6 +141,8 @@ class Scheduler:
             self._preempt(min(self.running, key=lambda sequence: sequence.computed))
         limits = self.limits
         sequences = [s for s in self.running if not s.unplanned and self._wants_token(s)]
+        # A GPU's attention starts from the end, and so is not left with one long row to finish.
+        sequences.sort(key=attrgetter("computed"))
         decodes = sampled = len(sequences)
         width = self._width(decodes)
         counts = [width] * decodes

@@ -69,7 +69,7 @@ def prepare(config: EngineConfig) -> Blueprint:
     )
     head = None
     if config.mtp_weights:  # before a download, which may take long
-        head = MtpWeights.open(config.mtp_weights.expanduser().absolute(), architecture)
+        head = MtpWeights.open(config.mtp_weights.absolute(), architecture)
     weights: WeightSource = DummyWeights(architecture.weight_shapes())
     if config.load_format != "dummy":
         fetch_weights(config.model, folder)

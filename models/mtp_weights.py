@@ -49,9 +49,10 @@ class MtpWeights:
             raise TandemError(f"there is no file or folder {location}")
         if (location / FILE).exists():
             location /= FILE
+        is_empty = location.is_dir() and not any(location.glob("*.safetensors*"))
         stored = {
             f"model.{name.removeprefix('model.')}": tensor
-            for name, tensor in stored_tensors(location).items()
+            for name, tensor in ({} if is_empty else stored_tensors(location)).items()
             if name.removeprefix("model.").startswith("mtp_")
         }
         if not stored:

@@ -2,17 +2,16 @@
 
 import operator
 import os
-import signal
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
 from tandem.core.config import EngineConfig
 from tandem.core.errors import RequestError, TandemError
+from tandem.core.interrupts import deferred_interrupt
 from tandem.core.messages import Abort, DraftCounts, StepMessage, Submit, Tokens
 from tandem.core.request import FinishReason, Request
 from tandem.core.sampling import SamplingParams
@@ -94,7 +93,7 @@ class LLM:
     def _run(self, requests: list[Request]) -> list[RequestOutput]:
         outputs = {request.id: Output(request, self._prompter.tokenizer) for request in requests}
         unfinished = dict(outputs)
-        with self._one_caller, _deferred_interrupt() as interrupted:
+        with self._one_caller, deferred_interrupt() as interrupted:
             if self._broken:
                 raise TandemError("an earlier call failed inside a step; make a new LLM")
             self._broken = True
@@ -115,24 +114,6 @@ class LLM:
                 if output.finish_reason:  # perhaps by a stop string, which only we see
                     del unfinished[tokens.request_id]
                     self._role.handle(Abort(tokens.request_id))
-
-
-@contextmanager
-def _deferred_interrupt() -> Iterator[list[int]]:
-    """Notes Ctrl-C in the list, and lets it take effect when the block ends."""
-    received: list[int] = []
-    handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
-        yield received
-        return
-    signal.signal(signal.SIGINT, lambda number, _: received.append(number))
-    try:
-        yield received
-    finally:
-        signal.signal(signal.SIGINT, handler)
-    if received:
-        handler(signal.SIGINT, None)
-        raise KeyboardInterrupt  # even if the handler does not: the requests are gone
 
 
 def _plain(prompt: Prompt) -> str | list[int]:

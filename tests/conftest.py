@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from hypothesis import settings
 
@@ -28,3 +30,11 @@ def smollm_folder():
     folder = find_folder(SMOLLM)
     fetch_weights(SMOLLM, folder)
     return folder
+
+
+@pytest.fixture
+def interruptible():
+    """A shell starts its background jobs with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)

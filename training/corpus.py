@@ -4,7 +4,7 @@ import itertools
 import json
 import random
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ from tandem.core.errors import RequestError, TandemError, first_fault
 from tandem.core.files import read_text
 from tandem.text.chat import Message
 from tandem.text.prompter import Prompter
-from tandem.training.teacher import HELD_OUT_EVERY, Task
+from tandem.training.teacher import HELD_OUT_EVERY, Task, is_held_out
 
 MAX_BYTES = 256 << 20
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
@@ -23,7 +23,7 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 class _Record(BaseModel):
     """Other keys, such as an id or a source, are passed over."""
 
-    messages: list[Message] | None = Field(default=None, min_length=1, fail_fast=True)
+    messages: list[Message] | None = Field(default=None, fail_fast=True)
     prompt: str | None = None
     completion: str | None = None
     text: str | None = None
@@ -40,7 +40,14 @@ class _Piece:
 class Corpus:
     """Opening it checks every record. Text is tokenized only when its turn comes."""
 
-    def __init__(self, path: Path, prompter: Prompter, vocab_size: int, length: int) -> None:
+    def __init__(
+        self,
+        path: Path,
+        prompter: Prompter,
+        vocab_size: int,
+        length: int,
+        may_go_on: Callable[[int], bool] = lambda records: True,
+    ) -> None:
         self._prompter, self._vocab_size, self._length = prompter, vocab_size, length
         documents = []
         for place, record in _records(path):
@@ -48,6 +55,8 @@ class Corpus:
                 documents.append(self._document(record))
             except RequestError as error:
                 raise TandemError(f"{place}: {error}") from None
+            if len(documents) % 1000 == 0 and not may_go_on(len(documents)):
+                break
         total = sum(len(document.content) for document in documents)
         size = min(max(total // HELD_OUT_EVERY, 64), 8 * length)
         self._pieces = [piece for document in documents for piece in _cut(document, size)]
@@ -58,10 +67,10 @@ class Corpus:
         """Endless: once the model has read everything, it goes on from places in the text."""
         rng, length = random.Random(seed), self._length
         pieces = rng.sample(self._pieces, len(self._pieces))
-        for lap, (index, piece) in (
-            (lap, item) for lap in itertools.count() for item in enumerate(pieces)
-        ):
-            tokens, held_out = self._tokens(piece), index % HELD_OUT_EVERY == 0
+        for turn in itertools.count():
+            lap, index = divmod(turn, len(pieces))
+            piece = pieces[index]
+            tokens, held_out = self._tokens(piece), is_held_out(index)
             if not (lap or held_out or piece.is_prompt):
                 for start in range(0, len(tokens), length - 1):
                     yield Task(tokens[start : start + length - 1])
@@ -70,7 +79,7 @@ class Corpus:
                 yield Task(tokens[:end][-(length // 2) :], length // 2, held_out=held_out)
 
     def _document(self, record: _Record) -> _Piece:
-        if record.token_ids is not None:
+        if record.token_ids:
             if not all(0 <= token < self._vocab_size for token in record.token_ids):
                 raise RequestError(None, f"token_ids must run from 0 to {self._vocab_size - 1}")
             return _Piece(record.token_ids)
@@ -79,11 +88,11 @@ class Corpus:
         if record.messages:
             text = self._prompter.render_chat(record.messages)
             return _Piece(text, is_prompt=record.messages[-1].role != "assistant", is_chat=True)
-        if record.text is not None:
+        if record.text:
             return _Piece(record.text)
-        if record.prompt is not None:
-            return _Piece(record.prompt + (record.completion or ""), not record.completion)
-        raise RequestError(None, "a record needs text, messages, prompt or token_ids")
+        if not record.model_fields_set:
+            raise RequestError(None, "a record needs text, messages, prompt or token_ids")
+        return _Piece((record.prompt or "") + (record.completion or ""), not record.completion)
 
     def _tokens(self, piece: _Piece) -> list[int]:
         tokenizer = self._prompter.tokenizer
@@ -105,8 +114,8 @@ def _records(path: Path) -> Iterator[tuple[str, _Record]]:
         yield str(path), _Record(text=text)
         return
     for line, value in _json_values(path, text):
-        for item in value if isinstance(value, list) else [value]:
-            place = f"{path}, line {line}"
+        for number, item in enumerate(value, 1) if isinstance(value, list) else [(0, value)]:
+            place = f"{path}, line {line}" + (f", item {number}" if number else "")
             if not isinstance(item, str | dict):
                 raise TandemError(f"{place}: a record must be an object or a string")
             try:

@@ -9,7 +9,7 @@ from functools import partial
 from tandem.core.errors import RequestError
 from tandem.text.chat import Message
 from tandem.text.prompter import Prompter
-from tandem.training.teacher import HELD_OUT_EVERY, Task
+from tandem.training.teacher import Task, is_held_out
 
 # Left alone, a model asks much the same kind of question every time.
 _OPENINGS = (
@@ -27,7 +27,7 @@ _MARK = "\ue000"  # a private character that stands for the question in a render
 def invented_tasks(prompter: Prompter, vocab_size: int, length: int, seed: int) -> Iterator[Task]:
     """Endless."""
     for index, task in enumerate(_tasks(prompter, vocab_size, length, random.Random(seed))):
-        yield replace(task, held_out=index % HELD_OUT_EVERY == 0)
+        yield replace(task, held_out=is_held_out(index))
 
 
 def _tasks(prompter: Prompter, vocab_size: int, length: int, rng: random.Random) -> Iterator[Task]:

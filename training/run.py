@@ -1,6 +1,5 @@
 """`tandem train-mtp`: the model writes or reads for a while, then the head learns from that."""
 
-import itertools
 import sys
 import tempfile
 import time
@@ -14,6 +13,7 @@ import psutil
 from tandem.core.config import EngineConfig, ModelSettings, TrainConfig
 from tandem.core.errors import TandemError
 from tandem.core.hub import find_folder
+from tandem.core.interrupts import deferred_interrupt
 from tandem.engine.setup import Blueprint, load_engine, max_length, prepare
 from tandem.models.mtp_weights import FILE, save_head
 from tandem.models.registry import read_architecture
@@ -24,7 +24,7 @@ from tandem.training.learner import Acceptance, Learner
 from tandem.training.teacher import Passage, Task, Teacher
 
 _TEACHING_SHARE = 0.55  # of the time
-_MOST_HELD_OUT = 64  # passages
+_READING_SHARE = 0.2  # at most, for checking the records of --data
 _MOST_BYTES = 4 << 30  # of hidden states in one round
 
 
@@ -50,7 +50,7 @@ class _Clock:
 class _Training:
     def __init__(self, config: TrainConfig, clock: _Clock) -> None:
         blueprint = prepare(_engine_config(config))
-        tasks = _with_few_held_out(_tasks(config, blueprint))
+        tasks = _tasks(config, blueprint, clock)
         engine = load_engine(blueprint)
         limits = blueprint.prompter().limits(engine.pool.num_blocks * blueprint.limits.block_size)
         self.learner: Learner | None = None
@@ -59,6 +59,7 @@ class _Training:
         self._new_learner = partial(Learner, blueprint, engine.pool.device.library, config)
         self._clock = clock
         self._tokens = 0
+        self._step_seconds = 0.0
 
     def run(self, until: float) -> None:
         """One round, or several if the hidden states would not fit in memory at once."""
@@ -76,14 +77,15 @@ class _Training:
 
     def _learn(self, passages: list[Passage], until: float, finish: float, seconds: float) -> None:
         """With no more teaching, all the `seconds` of learning would be over at `finish`."""
-        clock, last_step = self._clock, 0.0
+        clock = self._clock
         self.learner = learner = self.learner or self._new_learner(passages)
         for batch in learner.batches(passages):
             began = clock.used
-            if began + last_step >= until:
+            if began + self._step_seconds >= until:
                 return
-            learner.learn(batch, progress=1 - (finish - began) / seconds)
-            last_step = clock.used - began
+            with deferred_interrupt():  # Paddle would make another error of it
+                learner.learn(batch, progress=1 - (finish - began) / seconds)
+            self._step_seconds = clock.used - began
             clock.show(
                 f"training: step {learner.steps:,}, {learner.agreement:.0%} right on this text"
             )
@@ -106,7 +108,7 @@ class _Training:
 
 def train_head(config: TrainConfig, began: float) -> tuple[Path, Acceptance]:
     """Ends `config.minutes` after `began`, a time.monotonic(). Ctrl-C keeps what was learned."""
-    clock, folder = _Clock(began, 60 * config.minutes), config.out.expanduser()
+    clock, folder = _Clock(began, 60 * config.minutes), config.out
     _check_folder(folder, config.overwrite)
     training = _Training(config, clock)
     loading = clock.used
@@ -114,10 +116,10 @@ def train_head(config: TrainConfig, began: float) -> tuple[Path, Acceptance]:
     try:
         training.run(until=clock.total - closing)
     except KeyboardInterrupt:
-        if not training.learner:
+        if not (training.learner and training.learner.steps):
             raise
         clock.show("interrupted; saving the head as it is", now=True)
-    if not (learner := training.learner):
+    if not ((learner := training.learner) and learner.steps):
         raise TandemError(
             f"--minutes {config.minutes:g} left no time to train, as loading took "
             f"{loading:.0f} s; raise it"
@@ -157,13 +159,15 @@ def _engine_config(config: TrainConfig) -> EngineConfig:
     )
 
 
-def _tasks(config: TrainConfig, blueprint: Blueprint) -> Iterator[Task]:
+def _tasks(config: TrainConfig, blueprint: Blueprint, clock: _Clock) -> Iterator[Task]:
     sizes = (blueprint.architecture.config.vocab_size, blueprint.limits.max_length)
-    if config.data:
-        return Corpus(config.data.expanduser(), blueprint.prompter(), *sizes).tasks(config.seed)
-    return invented_tasks(blueprint.prompter(), *sizes, config.seed)
+    if not config.data:
+        return invented_tasks(blueprint.prompter(), *sizes, config.seed)
+    until = clock.used + _READING_SHARE * clock.total
 
+    def may_go_on(records: int) -> bool:
+        is_late = clock.used > until
+        clock.show(f"reading: {records:,} records" + "; no time for more" * is_late, now=is_late)
+        return not is_late
 
-def _with_few_held_out(tasks: Iterator[Task]) -> Iterator[Task]:
-    held_out = itertools.count()
-    return (task for task in tasks if not task.held_out or next(held_out) < _MOST_HELD_OUT)
+    return Corpus(config.data, blueprint.prompter(), *sizes, may_go_on).tasks(config.seed)

@@ -12,7 +12,12 @@ from tandem.engine.engine import Engine
 from tandem.engine.sequence import Sequence
 from tandem.ops.tensor import floats_of
 
-HELD_OUT_EVERY = 16  # one task in so many
+HELD_OUT_EVERY = 16
+_MOST_HELD_OUT = 64
+
+
+def is_held_out(index: int) -> bool:
+    return index % HELD_OUT_EVERY == 0 and index < HELD_OUT_EVERY * _MOST_HELD_OUT
 
 
 @dataclass(frozen=True)

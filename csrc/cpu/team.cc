@@ -1,6 +1,8 @@
 // The shared ops on the CPU, where a team is one thread.
-#include "../kernels.h"
+#include <cmath>
+
 #include "threads.h"
+#include "vec.h"
 
 namespace tandem {
 
@@ -12,6 +14,27 @@ struct Team {
   void sync() const {}
   void store(float* target, float value) const { *target = value; }
   void add(float* target, float value) const { *target += value; }
+
+  template <class Visit>
+  void each(const float* values, int count, Visit visit) const {
+    for (int i = 0; i < count; ++i) visit(i, values[i]);
+  }
+
+  double sum_exponentials(const float* values, int count, float floor, float top,
+                          float scale) const {
+    constexpr int kRun = 32 * kLanes;  // summed in floats
+    double total = 0;
+    for (int first = 0; first < count; first += kRun) {
+      Vec sums{};
+      for (int i = first; i < least(first + kRun, count); i += kLanes) {
+        Vec x = load(values + i, count - i);
+        for (int lane = count - i; lane < kLanes; ++lane) x[lane] = NAN;  // below every floor
+        sums += x >= splat(floor) ? exponential((x - top) * scale) : Vec{};
+      }
+      total += sum_lanes(sums);
+    }
+    return total;
+  }
 
   template <class T, class Op>
   T reduce(T value, Op) const {

@@ -29,8 +29,8 @@ struct Shape {
 template <class S>
 __device__ RowTile find_tile(const Attention& a) {
   if constexpr (S::kDecoding) {
-    const int tiles = gridDim.y / a.decodes;
-    return row_tile(a, blockIdx.y / tiles, blockIdx.x, blockIdx.y % tiles * S::kRows, S::kRows);
+    const int tiles = gridDim.y / a.decodes, entry = a.decodes - 1 - blockIdx.y / tiles;
+    return row_tile(a, entry, blockIdx.x, blockIdx.y % tiles * S::kRows, S::kRows);
   } else {
     return prompt_tile(a, blockIdx.y, blockIdx.x);
   }

@@ -131,8 +131,8 @@ float milliseconds(Recipe& recipe, const Product& p, const Algorithm& algorithm,
   return best;
 }
 
-// The sizes of the decode graphs are timed, on first use. For them the library's favourite is often
-// not the fastest, and may be beaten by one that it suggests for a larger batch.
+// The usual sizes of decode graphs are timed, on first use. For them the library's favourite is
+// often not the fastest, and may be beaten by one that it suggests for a larger batch.
 Algorithm choose(Recipe& recipe, const Product& p, Workspace workspace) {
   const int tokens = p.x.rows;
   if (tokens > 256 || tokens % 8) return recipe.suggestions(1, workspace)[0];

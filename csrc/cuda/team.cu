@@ -15,6 +15,29 @@ struct Team {
   __device__ void store(float* target, float value) const { atomicExch(target, value); }
   __device__ void add(float* target, float value) const { atomicAdd(target, value); }
 
+  // Calls visit(i, values[i]) for this member's share, in order, with several loads in flight.
+  template <class Visit>
+  __device__ void each(const float* values, int count, Visit visit) const {
+    constexpr int kAtOnce = 8;
+    int first = rank;
+    for (; first + (kAtOnce - 1) * size < count; first += kAtOnce * size) {
+      float loaded[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) loaded[i] = values[first + i * size];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) visit(first + i * size, loaded[i]);
+    }
+    for (; first < count; first += size) visit(first, values[first]);
+  }
+
+  // Of e^((x - top) * scale), over the values at or above `floor`.
+  __device__ double sum_exponentials(const float* values, int count, float floor, float top,
+                                     float scale) const {
+    float own = 0;
+    each(values, count, [&](int, float x) { own += x >= floor ? __expf((x - top) * scale) : 0; });
+    return sum(double{own});
+  }
+
   // Every member gets the result.
   template <class T, class Op>
   __device__ T reduce(T value, Op op) const {

@@ -71,14 +71,6 @@ def test_a_bad_request_is_refused_by_field_before_anything_runs(llm, prompt, fie
     assert llm._role.report() == before
 
 
-@pytest.fixture
-def interruptible():
-    """A shell starts its background jobs with SIGINT ignored."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)
-
-
 @pytest.mark.usefixtures("interruptible")
 def test_ctrl_c_inside_a_step_leaves_later_answers_right(llm, monkeypatch):
     expected, sample = tokens(llm, [4, 5]), Kernels.sample

@@ -152,7 +152,7 @@ def test_a_missing_damaged_or_newer_head_is_refused(tiny_llama, tmp_path):
 
     assert "has no MTP head; name one with --mtp-weights" in refusal(None)
     assert "there is no file or folder" in refusal(tmp_path / "nowhere")
-    assert str(tmp_path) in refusal(tmp_path)
+    assert f"{tmp_path} has no MTP head" in refusal(tmp_path)
     save_file(random_head(tiny_llama), tmp_path / FILE, {"tandem_mtp_version": "2"})
     assert "has format version '2'" in refusal(tmp_path)
     os.truncate(tmp_path / FILE, 5000)

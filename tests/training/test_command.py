@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 from safetensors import safe_open
 
@@ -13,6 +14,7 @@ from tandem import LLM, SamplingParams
 from tandem.core.config import TrainConfig
 from tandem.models.mtp_weights import FILE, VOCABULARY
 from tandem.training import run
+from tandem.training.frameworks import Paddle
 from tests.heads import save_predictable_model
 from tests.tiny import VOCAB
 
@@ -31,7 +33,6 @@ def start(*arguments):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 
@@ -71,12 +72,24 @@ def test_pytorch_learns_from_data_in_several_rounds(folder, tmp_path, monkeypatc
     assert served_tokens_per_step(folder, path) > 1.8
 
 
-def test_ctrl_c_keeps_what_was_learned(folder, tmp_path):
+@pytest.mark.usefixtures("interruptible")
+def test_ctrl_c_inside_a_backward_pass_keeps_what_was_learned(
+    folder, tmp_path, monkeypatch, capsys
+):
+    gradients, matmul = Paddle.gradients, np.matmul
+
+    def interrupted(*arguments):
+        with monkeypatch.context() as patch:
+            patch.setattr(
+                np, "matmul", lambda *a, **k: (signal.raise_signal(signal.SIGINT), matmul(*a, **k))
+            )
+            return gradients(*arguments)
+
+    monkeypatch.setattr(Paddle, "gradients", interrupted)
     (tmp_path / FILE).write_text("an old head")
-    process = start(folder, "--out", tmp_path, "--minutes", 0.5, "--overwrite")
-    next(line for line in process.stderr if "training: step" in line)
-    process.send_signal(signal.SIGINT)
-    assert "interrupted" in process.communicate()[1] and process.returncode == 0
+    settings = {"tensor_library": "paddle", "device": "cpu", "minutes": 0.2, "overwrite": True}
+    run.train_head(TrainConfig(model=str(folder), out=tmp_path, **settings), time.monotonic())
+    assert "interrupted" in capsys.readouterr().err
     assert served_tokens_per_step(folder, tmp_path) > 1.2
 
 
@@ -85,6 +98,7 @@ def test_ctrl_c_keeps_what_was_learned(folder, tmp_path):
     [
         ("--out {}/new --minutes 0", "--minutes is invalid"),
         ("--out {}/new --minutes 0.01", "--minutes 0.01 left no time to train"),
+        ("--out {}/new --data ~nobody-at-all", "~nobody-at-all: No such file"),
         ("--out {}/new --data {}/none.txt", "none.txt: No such file"),
         ("--out {}/new --data {}/mtp.safetensors", "the model has no tokenizer"),
         ("--out {}", "exists; choose another --out, or add --overwrite"),

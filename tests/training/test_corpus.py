@@ -78,7 +78,7 @@ def test_the_model_answers_prompts_and_reads_answers(tasks_of, prompter):
     assert chat.endswith("Why?<|im_end|>\n<|im_start|>assistant\n") and new_tokens
     [(chat, new_tokens)] = kinds({"messages": [question, answer]})
     assert "assistant\nSo.<|im_end|>" in chat and not new_tokens
-    assert kinds({"prompt": "Why?"}) == {("Why?", LENGTH // 2)}
+    assert kinds({"text": "", "token_ids": [], "prompt": "Why?"}) == {("Why?", LENGTH // 2)}
     assert kinds({"prompt": "Why?", "completion": " So \ud83d"}) == {("Why? So ?", 0)}
     assert kinds({"token_ids": prompter.tokenizer.encode("A b c d", False)}) == {("A b c d", 0)}
 
@@ -92,6 +92,7 @@ def test_the_model_answers_prompts_and_reads_answers(tasks_of, prompter):
         ("\n7", "line 2: a record must be an object or a string"),
         ('{"messages": [{"content": "x"}]}', "line 1: messages needs 'role'"),
         ('{"token_ids": [49152]}', "line 1: token_ids must run from 0 to 49151"),
+        ('["a",\n 7]', "line 1, item 2: a record must be"),
         ("[" * 100_000, "line 1: not valid JSON"),
         ("caf\u00e9".encode("cp1252"), "is not UTF-8 text"),
         ("text".encode("utf-16-le"), "is not UTF-8 text"),
@@ -102,6 +103,13 @@ def test_the_model_answers_prompts_and_reads_answers(tasks_of, prompter):
 def test_a_bad_file_is_refused_with_its_line(tasks_of, data, message):
     with pytest.raises(TandemError, match=rf"data\.jsonl,? {message}"):
         tasks_of(data)
+
+
+def test_reading_stops_when_there_is_no_time_for_more(prompter, tmp_path):
+    (tmp_path / "data.jsonl").write_text(LINES * 50 + "not reached")
+    asked = []
+    Corpus(tmp_path / "data.jsonl", prompter, VOCAB, LENGTH, asked.append)
+    assert asked == [1000]
 
 
 def test_a_huge_file_is_refused_unread(prompter, tmp_path):

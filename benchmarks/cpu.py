@@ -1,0 +1,55 @@
+"""Times three workloads over HTTP on the CPU, beside llama.cpp if it is given.
+
+python -m benchmarks.cpu [--peer 'llama-server --model smollm2-f16.gguf']
+"""
+
+import argparse
+import os
+import random
+import shlex
+import statistics
+import sys
+from contextlib import ExitStack
+
+from benchmarks.load import seconds_for, serving
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RUNS = 7
+WORKLOADS = {  # name: (clients, prompt tokens, output tokens, target, goal)
+    "single": (1, 32, 128, 1.0, 1.5),
+    "batch": (16, 128, 64, 1.2, 1.7),
+    "prefill": (1, 1024, 1, 1.1, 1.5),
+}
+
+
+def rates(urls: list[str], name: str, rng: random.Random) -> list[float]:
+    """The servers take turns, on new prompts each run, so that no prefix cache can help."""
+    clients, prompt, output, _, _ = WORKLOADS[name]
+    runs = []
+    for _ in range(1 + RUNS):
+        prompts = [rng.choices(range(1000, 40000), k=prompt) for _ in range(clients)]
+        runs.append([seconds_for(url, prompts, output) for url in urls])
+    tokens = clients * (prompt if name == "prefill" else output)
+    return [tokens / statistics.median(seconds) for seconds in zip(*runs[1:], strict=True)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--peer", type=shlex.split, help="llama-server, with the same weights")
+    peer, cores = parser.parse_args().peer, len(os.sched_getaffinity(0))
+    commands = [[sys.executable, "-m", "tandem", "serve", MODEL, "--device=cpu", "--prefill=0"]]
+    if peer:
+        commands.append([*peer, "--threads", str(cores), "--parallel", "16", "--ctx-size", "20480"])
+    print(f"{cores} cores. The median of {RUNS} runs, after one to warm up.\n")
+    print("| workload | tokens/s | peer, tokens/s | ratio | target | goal |\n" + "| --- " * 6 + "|")
+    with ExitStack() as servers:
+        urls, rng = [servers.enter_context(serving(c)) for c in commands], random.Random(0)
+        for name, (*_, target, goal) in WORKLOADS.items():
+            ours, *theirs = rates(urls, name, rng)
+            against = f"{theirs[0]:.0f} | {ours / theirs[0]:.2f}" if theirs else " | "
+            unit = "in" if name == "prefill" else "out"
+            print(f"| {name} | {ours:.0f} {unit} | {against} | {target} | {goal} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
