@@ -9,9 +9,10 @@ import random
 import shlex
 import statistics
 import sys
+import time
 from contextlib import ExitStack
 
-from benchmarks.load import seconds_for, serving
+from benchmarks.load import Server, seconds_for, serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS = 7
@@ -22,13 +23,22 @@ WORKLOADS = {  # name: (clients, prompt tokens, output tokens, target, goal)
 }
 
 
-def rates(urls: list[str], name: str, rng: random.Random) -> list[float]:
+def alone(server: Server, servers: list[Server], prompts: list[list[int]], output: int) -> float:
+    with ExitStack() as others:
+        for other in servers:
+            if other is not server:
+                others.enter_context(other.frozen())
+        time.sleep(0.5)  # it may just have been thawed, with timers to catch up on
+        return seconds_for(server.url, prompts, output)
+
+
+def rates(servers: list[Server], name: str, rng: random.Random) -> list[float]:
     """The servers take turns, on new prompts each run, so that no prefix cache can help."""
     clients, prompt, output, _, _ = WORKLOADS[name]
     runs = []
     for _ in range(1 + RUNS):
         prompts = [rng.choices(range(1000, 40000), k=prompt) for _ in range(clients)]
-        runs.append([seconds_for(url, prompts, output) for url in urls])
+        runs.append([alone(server, servers, prompts, output) for server in servers])
     tokens = clients * (prompt if name == "prefill" else output)
     return [tokens / statistics.median(seconds) for seconds in zip(*runs[1:], strict=True)]
 
@@ -42,10 +52,10 @@ def main() -> None:
         commands.append([*peer, "--threads", str(cores), "--parallel", "16", "--ctx-size", "20480"])
     print(f"{cores} cores. The median of {RUNS} runs, after one to warm up.\n")
     print("| workload | tokens/s | peer, tokens/s | ratio | target | goal |\n" + "| --- " * 6 + "|")
-    with ExitStack() as servers:
-        urls, rng = [servers.enter_context(serving(c)) for c in commands], random.Random(0)
+    with ExitStack() as stack:
+        servers, rng = [stack.enter_context(serving(c)) for c in commands], random.Random(0)
         for name, (*_, target, goal) in WORKLOADS.items():
-            ours, *theirs = rates(urls, name, rng)
+            ours, *theirs = rates(servers, name, rng)
             against = f"{theirs[0]:.0f} | {ours / theirs[0]:.2f}" if theirs else " | "
             unit = "in" if name == "prefill" else "out"
             print(f"| {name} | {ours:.0f} {unit} | {against} | {target} | {goal} |", flush=True)

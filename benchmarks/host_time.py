@@ -48,7 +48,7 @@ def main() -> None:
     print("| rows | ms a step | with 10,000 requests waiting |\n" + "| --- " * 3 + "|")
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(TOY))
-        for rows in (1, 16, 64, 256, 1024):
+        for rows in (16, 64, 256, 1024):
             times = [min(step_seconds(folder, rows, n) for _ in range(3)) for n in (0, 10_000)]
             print(f"| {rows:,} | {1e3 * times[0]:.2f} | {1e3 * times[1]:.2f} |", flush=True)
 

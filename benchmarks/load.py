@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import socket
 import subprocess
 import tempfile
@@ -9,13 +10,37 @@ import time
 import urllib.request
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 import aiohttp
+import psutil
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: psutil.Process
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        """Even an idle server takes some of the cores from another that is being timed."""
+        processes = [self.process, *self.process.children(recursive=True)]
+        try:
+            _signal(processes, signal.SIGSTOP)
+            yield
+        finally:
+            _signal(processes, signal.SIGCONT)
+
+
+def _signal(processes: list[psutil.Process], number: int) -> None:
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
 
 
 @contextmanager
-def serving(command: Sequence[str]) -> Iterator[str]:
-    """Gives the command a free port on loopback, and yields its URL once /health answers."""
+def serving(command: Sequence[str]) -> Iterator[Server]:
+    """Gives the command a free port on loopback, and yields once /health answers."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, flags = f"http://127.0.0.1:{port}", ["--host", "127.0.0.1", "--port", str(port)]
@@ -27,7 +52,7 @@ def serving(command: Sequence[str]) -> Iterator[str]:
                     log.seek(0)
                     raise RuntimeError(f"{command[0]} ended:\n{log.read()[-2000:]}")
                 time.sleep(0.2)
-            yield url
+            yield Server(url, psutil.Process(process.pid))
         finally:
             process.terminate()
             process.wait()

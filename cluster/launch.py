@@ -23,6 +23,12 @@ from tandem.engine.setup import Blueprint, prepare
 
 _HEALTH_SECONDS = 60
 _PR_SET_CHILD_SUBREAPER = 36
+_QUIET_RAY = {  # nobody reads a private cluster's records, and a CPU's steps need the cores
+    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
+    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
+    "RAY_enable_metrics_collection": "0",
+    "RAY_task_events_report_interval_ms": "0",
+}
 
 
 def serve_until_stopped(config: ServeConfig) -> NoReturn:
@@ -94,6 +100,8 @@ def _start_ray() -> str:
         RAY_AUTH_TOKEN=secrets.token_hex(32),
         RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1",  # it would take SIGTERM for a crash
     )
+    for name, value in _QUIET_RAY.items():
+        os.environ.setdefault(name, value)
     import ray
 
     # Without the dashboard, all that its process does is gather usage statistics. Even with those

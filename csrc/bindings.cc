@@ -1,4 +1,5 @@
 // The functions that Python calls, for either back end: check the tensors, then launch.
+#include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/map.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/dtype.h>
@@ -8,6 +9,7 @@
 #include <cstring>
 #include <initializer_list>
 #include <type_traits>
+#include <vector>
 
 #include "kernels.h"
 
@@ -292,9 +294,10 @@ struct Borrow {
   void FreeData(DLTensor*) {}
 };
 
-// A tensor of activations over memory that the caller keeps alive.
+// A tensor over memory that the caller keeps alive.
+template <class T>
 Tensor view(int64_t address, ffi::Shape shape) {
-  return Tensor::FromNDAlloc(Borrow{reinterpret_cast<void*>(address)}, shape, dtype_of<Act>(),
+  return Tensor::FromNDAlloc(Borrow{reinterpret_cast<void*>(address)}, shape, dtype_of<T>(),
                              DLDevice{kDevice, 0});
 }
 
@@ -303,6 +306,16 @@ void arrange(Tensor plain, Tensor arranged) {
   const int rows = size(plain, 0), columns = size(plain, 1);
   tandem::arrange(data<Bf16>("plain", plain, {rows, columns}), rows, columns,
                   data<Bf16>("arranged", arranged, {padded(rows), columns}));
+}
+
+// Each call is a function and then its arguments.
+void replay(ffi::Array<ffi::Array<ffi::Any>> calls) {
+  for (const ffi::Array<ffi::Any>& call : calls) {
+    const std::vector<ffi::Any> items(call.begin(), call.end());
+    const std::vector<ffi::AnyView> arguments(items.begin() + 1, items.end());
+    ffi::Any result;
+    items[0].cast<ffi::Function>().CallPacked(arguments.data(), arguments.size(), &result);
+  }
 }
 #endif
 
@@ -333,8 +346,10 @@ EXPORT(matmul, binding::matmul)
 EXPORT(rope_cache, binding::rope_cache)
 EXPORT(attention, binding::attention)
 EXPORT(copy_blocks, binding::copy_blocks)
-EXPORT(view, binding::view)
+EXPORT(view, binding::view<tandem::Act>)
 #ifndef TANDEM_CUDA
+EXPORT(view_weights, binding::view<tandem::Bf16>)
+EXPORT(replay, binding::replay)
 EXPORT(padded_rows, binding::padded)
 EXPORT(arrange, binding::arrange)
 EXPORT(set_threads, tandem::set_threads)

@@ -49,10 +49,9 @@ class Runner:
         self._device.synchronize()
 
     def record_graphs(self, pool: KVPool) -> None:
-        """Decode steps then replay the smallest graph that is large enough."""
+        """Decode steps then replay the smallest graph that is large enough, if one is."""
         rows = self._rows
-        sizes = [1, 2, 4, *range(8, 256, 8), *range(256, rows, 32)]
-        self._graph_sizes = [size for size in sizes if size < rows] + [rows]
+        self._graph_sizes = self._device.graph_sizes(rows)
         self._writer.apply(_EMPTY_PLAN, rows)
         for size, (width, bound) in product(self._graph_sizes, self._by_width.items()):
             step = partial(self._run, pool, bound, StepShape(size, size, size, size * width))
@@ -62,7 +61,7 @@ class Runner:
     def launch(self, pool: KVPool, plan: Plan) -> Callable[[], StepOutput]:
         """Starts a step. The result waits for its output."""
         entries, width = len(plan.entries), plan.width
-        if plan.decodes == entries and self._graphs:
+        if plan.decodes == entries and self._graphs and entries <= self._graph_sizes[-1]:
             size = self._graph_sizes[bisect_left(self._graph_sizes, entries)]
             self.shape = StepShape(size, size, size, size * width)
             self._writer.apply(plan, size)

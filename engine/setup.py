@@ -103,8 +103,7 @@ def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
             if config.deterministic:
                 check_invariance(device, runner.model, limits)
         pool = KVPool(device, layout, _pool_blocks(blueprint, device, layout, free_before, sharers))
-        if device.asynchronous:
-            runner.record_graphs(pool)
+        runner.record_graphs(pool)
     fingerprint = Fingerprint(
         block_size=layout.block_size,
         mtp_head=head.source.digest(device.library) if head else "none",

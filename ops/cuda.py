@@ -124,6 +124,10 @@ class CudaDevice(Device):
         weakref.finalize(replay, runtime.cudaGraphExecDestroy, executable)
         return replay
 
+    def graph_sizes(self, rows: int) -> list[int]:
+        sizes = [1, 2, 4, *range(8, 256, 8), *range(256, rows, 32)]
+        return [size for size in sizes if size < rows] + [rows]
+
     def synchronize(self) -> None:
         _call(runtime.cudaStreamSynchronize(_STREAM))
 

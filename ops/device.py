@@ -1,11 +1,13 @@
 """Memory and execution on a back end, and the CPU's version of it."""
 
 import ctypes
+import math
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,11 @@ from tandem.core.config import DeviceName
 from tandem.ops.build import Target, build
 from tandem.ops.kernels import Kernels
 from tandem.ops.libraries import Array, Library
-from tandem.ops.tensor import DType, Tensor, from_dlpack, load_module, size_in_bytes
+from tandem.ops.tensor import DType, Tensor, convert, from_dlpack, load_module, size_in_bytes
 
 HostArray = NDArray[Any]
+
+_ARENA_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -86,9 +90,13 @@ class Device(ABC):
     def memory(self) -> tuple[int, int]:
         """Free and total bytes."""
 
+    @abstractmethod
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         """A faster way to repeat `work`, which must do nothing but launch kernels."""
-        return work
+
+    @abstractmethod
+    def graph_sizes(self, rows: int) -> list[int]:
+        """The decode batches, of at most `rows`, that are worth recording. Ascending."""
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for the calling thread's work."""
@@ -111,6 +119,8 @@ class CpuDevice(Device):
     def __init__(self, library: Library, threads: int) -> None:
         super().__init__(library, Target.cpu(), workspace_bytes=256, deterministic=True)
         self._module.set_threads(threads)
+        self._arenas: list[Memory] = []  # the matrices lie end to end in these
+        self._spare = range(0)  # addresses in the last
 
     def _upload(self, address: int, values: HostArray) -> None:
         ctypes.memmove(address, values.ctypes.data, values.nbytes)
@@ -120,14 +130,22 @@ class CpuDevice(Device):
         return lambda: copies
 
     def matrix(self, array: Array) -> Tensor:
-        rows, columns = array.shape
-        arranged = self.zeros([self._module.padded_rows(rows), columns], "bfloat16")
+        shape = (self._module.padded_rows(array.shape[0]), array.shape[1])
+        size = 2 * math.prod(shape)
+        if size > len(self._spare):
+            self._arenas.append(arena := self.allocate(room := max(size, _ARENA_BYTES)))
+            self._spare = range(arena.address, arena.address + room)
+        arranged = self._module.view_weights(self._spare.start, shape)
+        self._spare = self._spare[size:]
         self._module.arrange(self.wrap(array), arranged)
         return arranged
 
     def allocate(self, size: int) -> Memory:
         # Pages cost nothing until they are written.
-        pages = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
+        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+        with suppress(OSError):  # a step streams through far more than small pages' TLB covers
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+        pages = np.frombuffer(mapping, np.uint8)
         return Memory(pages.ctypes.data, pages)
 
     def staging(self, size: int) -> HostArray:
@@ -136,3 +154,11 @@ class CpuDevice(Device):
     def memory(self) -> tuple[int, int]:
         state = psutil.virtual_memory()
         return state.available, state.total
+
+    def record(self, work: Callable[[], None]) -> Callable[[], None]:
+        """One call, which needs no GIL. So the actor's other threads do not hold up a step."""
+        return partial(self._module.replay, convert(self.kernels.calls_of(work)))
+
+    def graph_sizes(self, rows: int) -> list[int]:
+        """With no gaps, since padding costs a CPU as much as real rows do."""
+        return list(range(1, min(rows, 4) + 1))

@@ -5,8 +5,9 @@ Weights are bfloat16 and the residual stream is float32. Other activations are f
 and bfloat16 on a GPU.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -38,10 +39,31 @@ def _parts(vocabulary: Vocabulary | None) -> tuple[Tensor | None, Tensor | None]
     return (vocabulary.ids, vocabulary.places) if vocabulary else (None, None)
 
 
+class _Notebook:
+    """Stands in for the compiled module, and notes the calls to it."""
+
+    def __init__(self, module: Module) -> None:
+        self._module = module
+        self.calls: list[tuple[object, ...]] = []
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        return lambda *arguments: self.calls.append((getattr(self._module, name), *arguments))
+
+
 class Kernels:
     def __init__(self, module: Module, workspace: Tensor, deterministic: bool) -> None:
-        self._c = module
+        self._c: Any = module
         self._workspace = (workspace, deterministic)  # [bytes] uint8
+
+    def calls_of(self, work: Callable[[], None]) -> list[tuple[object, ...]]:
+        """The functions that `work` would call, each with its arguments. None of them runs."""
+        module = self._c
+        self._c = notebook = _Notebook(module)
+        try:
+            work()
+        finally:
+            self._c = module
+        return notebook.calls
 
     # Bookkeeping and sampling: csrc/bookkeeping.h and csrc/sampling.h.
 

@@ -12,12 +12,21 @@ _hide_torch = "torch" not in sys.modules
 if _hide_torch:
     sys.modules["torch"] = None  # type: ignore[assignment]
 try:
-    from tvm_ffi import Module, Tensor, from_dlpack, libinfo, load_module
+    from tvm_ffi import Module, Tensor, convert, from_dlpack, libinfo, load_module
 finally:
     if _hide_torch:
         del sys.modules["torch"]
 
-__all__ = ["DType", "Module", "Tensor", "from_dlpack", "libinfo", "load_module", "size_in_bytes"]
+__all__ = [
+    "DType",
+    "Module",
+    "Tensor",
+    "convert",
+    "from_dlpack",
+    "libinfo",
+    "load_module",
+    "size_in_bytes",
+]
 
 DType = Literal["uint8", "int32", "float32", "bfloat16"]
 

@@ -14,8 +14,20 @@
 namespace tandem {
 namespace {
 
-// Long enough to bridge the Python between two ops.
-constexpr std::chrono::microseconds kStayAwake{300};
+// Long enough to bridge the Python between two ops. A longer wait most likely means that the other
+// thread has lost its core, and the kernel will move it to ours only if ours is idle.
+constexpr std::chrono::microseconds kStayAwake{80};
+
+// False if the condition still does not hold after kStayAwake.
+template <class Condition>
+bool spin_until(Condition holds) {
+  const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
+  while (!holds()) {
+    if (std::chrono::steady_clock::now() > bedtime) return false;
+    std::this_thread::yield();
+  }
+  return true;
+}
 
 struct Job {
   const std::function<void(int)>& task;
@@ -45,29 +57,33 @@ class Pool {
     wake_.notify_all();
     job.help();
     job_ = nullptr;
-    while (helpers_ > 0) std::this_thread::yield();
+    const auto is_done = [&] { return helpers_ == 0; };
+    if (!spin_until(is_done)) {
+      std::unique_lock<std::mutex> lock(sleep_);
+      done_.wait(lock, is_done);
+    }
   }
 
  private:
   void work(int index) {
     for (uint64_t seen = 0;;) {
-      const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
-      while (round_ == seen && std::chrono::steady_clock::now() < bedtime) {
-        std::this_thread::yield();
-      }
-      if (round_ == seen || index >= wanted_) {
+      const auto has_work = [&] { return round_ != seen && index < wanted_; };
+      if (!spin_until(has_work)) {
         std::unique_lock<std::mutex> lock(sleep_);
-        wake_.wait(lock, [&] { return round_ != seen && index < wanted_; });
+        wake_.wait(lock, has_work);
       }
       seen = round_;
       ++helpers_;  // before the job is read, so that it stays alive while we use it
       if (Job* job = job_) job->help();
-      --helpers_;
+      if (--helpers_ == 0) {
+        const std::lock_guard<std::mutex> lock(sleep_);
+        done_.notify_one();
+      }
     }
   }
 
   std::mutex caller_, sleep_;
-  std::condition_variable wake_;
+  std::condition_variable wake_, done_;
   std::atomic<Job*> job_{nullptr};
   std::atomic<uint64_t> round_{0};
   std::atomic<int> helpers_{0}, wanted_{0};

@@ -2,13 +2,14 @@
 
 import numpy as np
 
+from tandem.engine.runner import Runner
 from tandem.ops.kernels import Kernels
 from tests.ops.rig import Rig
 
 
 def watch_drafts(monkeypatch, device, see):
     """Calls `see(context, drafts, logits)` for each draft. A context ends in so many drafts."""
-    draft, get = Kernels.draft, Rig(device).get
+    draft, launch, get = Kernels.draft, Runner.launch, Rig(device).get
 
     def watched(kernels, target, own, logits, scores, count, vocabulary):
         lengths = get(own.batch.length)
@@ -19,4 +20,9 @@ def watch_drafts(monkeypatch, device, see):
             context = tuple(tokens[row, : lengths[row]].tolist())
             see(context, int(lengths[row] - known[row]), values[rows.index(row)])
 
+    def eagerly(runner, pool, plan):  # a graph would go past the spy
+        runner._graphs.clear()
+        return launch(runner, pool, plan)
+
+    monkeypatch.setattr(Runner, "launch", eagerly)
     monkeypatch.setattr(Kernels, "draft", watched)

@@ -103,6 +103,7 @@ def test_a_step_of_several_tokens_a_row_changes_no_bit(tiny_llama, answers, righ
     fixed = {"speculative": "ngram", "num_speculative_tokens": 3, "adaptive_speculation": False}
     engine = make_engine(tiny_llama, num_blocks=500, block_size=4, **fixed)
     engine.runner.proposer, scheduler, device = None, engine.scheduler, engine.pool.device
+    engine.runner.record_graphs(engine.pool)  # again, with no proposer in them
     batch, rng = engine.runner.bound.batch, random.Random(0)
     expected = {scheduler.add(request): answer for request, answer in answers}
     got, sizes = {sequence: ([], []) for sequence in expected}, set()

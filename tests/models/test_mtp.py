@@ -37,7 +37,6 @@ def drafts_seen(folder, **settings):
     """(context, drafts at its end, logits) of each draft, over prompts that cross every edge."""
     llm = LLM(folder, num_speculative_tokens=3, max_num_batched_tokens=50, **FIXED, **settings)
     seen, engine, rng = [], llm._role._engine, random.Random(0)
-    engine.runner._graphs.clear()  # a graph would go past the spy
     prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 15, 16, 17, 150)]
     with pytest.MonkeyPatch.context() as patch:
         watch_drafts(patch, engine.pool.device, lambda *draft: seen.append(draft))
