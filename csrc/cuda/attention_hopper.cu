@@ -23,7 +23,7 @@ struct Shared {
 
   __device__ void prepare() {
     for (int s = 0; s < kStages; ++s) filled[s].expect(kGroupThreads), drained[s].expect(8);
-    posted.expect(1), taken.expect(kThreads / 32);
+    posted.expect(1), taken.expect(kThreads);
   }
   __device__ RowTile await_tile(int number) {
     posted.await(number);
@@ -75,7 +75,7 @@ __device__ void load(const Attention& a, unsigned* counter, Shared<Dim>& shared)
     __syncwarp();
     const RowTile tile = shared.await_tile(number);
     if (tile.rows <= 0) break;
-    shared.taken.arrive_as_warp();
+    shared.taken.arrive();
     fetch_queries<Dim>(a, tile, shared.queries);
     for (int first = 0, end = tile.context(); first < end; first += kKeys) {
       const KeyCopy<Dim, kKeys, kGroupThreads> copy(a.cache, tile, first, end);
@@ -151,7 +151,7 @@ __device__ void compute(const Attention& a, Shared<Dim>& shared) {
       const int index = tile_index<kPromptRows>(first + lane % 16, 2 * d + lane / 16);
       load_matrices<false>(warp.query[d], shared.queries + index);
     }
-    shared.taken.arrive_as_warp();
+    shared.taken.arrive();
     if (first / 64 * 64 < tile.rows) {
       attend(warp, shared, stage, count);
 #pragma unroll

@@ -17,16 +17,14 @@ constexpr int kSharedBytes = 100 << 10;  // two blocks, or this kernel and the n
 
 template <int Tokens>
 struct Shape {
-  static constexpr int kTokens = Tokens, kThreads = 32 * (kLoaders + Tokens / 4);
+  static constexpr int kThreads = 32 * (kLoaders + Tokens / 4);
   static constexpr int kRows = kOutputs + Tokens;  // of a tile: weights, then tokens
   static constexpr int kTileOctets = kRows * kInputs / 8;
   static constexpr int kStages = kSharedBytes / (kTileOctets * sizeof(Octet));
 };
 
-// Unlike __syncthreads, it may be reached at different places in the code.
-template <class S>
-__device__ void meet() {
-  asm volatile("bar.sync 1, %0;" ::"n"(S::kThreads) : "memory");
+__device__ Matrix rows_from(Matrix all, int first) {
+  return {all.data + int64_t{first} * all.columns, all.rows - first, all.columns};
 }
 
 // Starts copying `Count` rows of `from` into a tile, from its row `at` on. A lane takes an octet.
@@ -41,27 +39,6 @@ __device__ void fetch(Octet* tile, int at, Matrix from, int first_column) {
   for (int row = 0; row < Count; row += kLoaders) {
     const Bf16* source = from.data + ((row + warp) * from.columns + (exists ? column : 0));
     if (row + warp < from.rows) copy_async(target + 8 * row, source, exists);
-  }
-}
-
-template <class S>
-__device__ void load(Octet* shared, Matrix weight, Matrix x) {
-  const auto tile = [&](int chunk) { return shared + chunk % S::kStages * S::kTileOctets; };
-  const auto fetch_weights = [&](int chunk) {
-    fetch<S, kOutputs>(tile(chunk), 0, weight, chunk * kInputs);
-  };
-  const auto fetch_tokens = [&](int chunk) {
-    fetch<S, S::kTokens>(tile(chunk), kOutputs, x, chunk * kInputs);
-    close_copy_group();
-  };
-  for (int chunk = 0; chunk < S::kStages - 1; ++chunk) fetch_weights(chunk);
-  follow_earlier_kernels();
-  for (int chunk = 0; chunk < S::kStages - 1; ++chunk) fetch_tokens(chunk);
-  for (int chunk = 0; chunk * kInputs < weight.columns; ++chunk) {
-    await_copy_groups<S::kStages - 2>();
-    meet<S>();  // this chunk has landed, and the one before is summed
-    fetch_weights(chunk + S::kStages - 1);
-    fetch_tokens(chunk + S::kStages - 1);
   }
 }
 
@@ -86,19 +63,33 @@ __global__ void __launch_bounds__(Shape<Tokens>::kThreads, 2) few_tokens_kernel(
   extern __shared__ Octet shared[];
   const int first = blockIdx.x * kOutputs, warp = threadIdx.x / 32 - kLoaders;
   const int first_token = blockIdx.y * Tokens;
-  if (warp < 0) {
-    const Matrix x{p.x.data + int64_t{first_token} * p.x.columns, p.x.rows - first_token,
-                   p.x.columns};
-    const Bf16* own = p.weight.data + int64_t{first} * p.weight.columns;
-    return load<S>(shared, {own, p.weight.rows - first, p.weight.columns}, x);
-  }
-  follow_earlier_kernels();
   const int lane = threadIdx.x % 32, output = warp % 2 * 16, token = warp / 2 * 8;
+  const bool loads = warp < 0;
+  const Matrix weights = rows_from(p.weight, first), x = rows_from(p.x, first_token);
+  const auto tile = [&](int chunk) { return shared + chunk % S::kStages * S::kTileOctets; };
+  const auto fetch_weights = [&](int chunk) {
+    fetch<S, kOutputs>(tile(chunk), 0, weights, chunk * kInputs);
+  };
+  const auto fetch_tokens = [&](int chunk) {
+    fetch<S, Tokens>(tile(chunk), kOutputs, x, chunk * kInputs);
+    close_copy_group();
+  };
+  for (int chunk = 0; loads && chunk < S::kStages - 1; ++chunk) fetch_weights(chunk);
+  follow_earlier_kernels();
+  for (int chunk = 0; loads && chunk < S::kStages - 1; ++chunk) fetch_tokens(chunk);
+
   float sums[4] = {};
-  for (int chunk = 0; chunk * kInputs < p.weight.columns; ++chunk) {
-    meet<S>();
-    accumulate<S>(sums, shared + chunk % S::kStages * S::kTileOctets, output, token);
+  for (int chunk = 0; chunk * kInputs < weights.columns; ++chunk) {
+    await_copy_groups<S::kStages - 2>();
+    __syncthreads();  // this chunk has landed, and the one before is summed
+    if (loads) {
+      fetch_weights(chunk + S::kStages - 1);
+      fetch_tokens(chunk + S::kStages - 1);
+    } else {
+      accumulate<S>(sums, tile(chunk), output, token);
+    }
   }
+  if (loads) return;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     const int row = first + output + lane / 4 + i / 2 * 8;

@@ -17,7 +17,7 @@ from tandem.core.sampling import SamplingParams
 
 
 def load(role, name, blocks=10, used=0, queued=0):
-    endpoint = Endpoint(name, Fingerprint(16, "", "", "", "", ""), blocks, {})
+    endpoint = Endpoint(name, Fingerprint(16, "", "", "", "", "", ""), blocks, {})
     report = ActorReport(0, 0, BlockCounts(blocks, blocks - used, 0, used), Counters(), {})
     return Load(role, endpoint, report, queued)
 

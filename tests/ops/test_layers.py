@@ -58,6 +58,9 @@ def test_blocks_survive_a_trip_through_the_host_and_a_copy_between_pools(rig, rn
     regions = second.view(first.memory, 310)
     second.copy_from(regions, here, there)
     assert (second.read(there) == data).all()
+    for pool, used in ((first, here), (second, there)):  # so that all of each may be read
+        rest = sorted(set(range(pool.num_blocks)) - set(used))
+        pool.write(rest, np.zeros(len(rest) * layout.block_bytes, np.uint8))
     for source, target in zip(regions, second.view(second.memory, 400), strict=True):
         assert (rig.get(source)[:, here] == rig.get(target)[:, there]).all()
     with pytest.raises(ValueError, match="no block 400"):
