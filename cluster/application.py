@@ -37,5 +37,7 @@ def application(config: ServeConfig, blueprint: Blueprint) -> Any:
         "max_ongoing_requests": 100_000,  # the actors do the queueing
     }
     controller = deployment(Controller, name=CONTROLLER, **options).bind(config, blueprint)
-    ingress = deployment(serve.ingress()(Ingress), name="ingress", **options)
+    ingress = deployment(
+        serve.ingress()(Ingress), name="ingress", num_replicas=config.api_server_count, **options
+    )
     return ingress.bind(config, blueprint, controller)

@@ -4,31 +4,28 @@ import ctypes
 import http.client
 import logging
 import os
-import secrets
+import shutil
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import time
 from contextlib import closing, suppress
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, NoReturn
 from unittest.mock import patch
 
 import psutil
 
+from tandem.cluster.ray_settings import configure_ray
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.engine.setup import Blueprint, prepare
 
 _HEALTH_SECONDS = 60
 _PR_SET_CHILD_SUBREAPER = 36
-_QUIET_RAY = {  # nobody reads a private cluster's records, and a CPU's steps need the cores
-    "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
-    "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
-    "RAY_enable_metrics_collection": "0",
-    "RAY_task_events_report_interval_ms": "0",
-}
 
 
 def serve_until_stopped(config: ServeConfig) -> NoReturn:
@@ -43,12 +40,15 @@ def serve_until_stopped(config: ServeConfig) -> NoReturn:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, lambda *_: outcome.put(None))
+    scratch = Path(tempfile.mkdtemp(prefix="tandem-", dir="/tmp"))
+    configure_ray(config.host, scratch)
     threading.Thread(target=_run, args=(config, blueprint, outcome), daemon=True).start()
     fault = _wait(outcome)
     try:
         if fault:
             print(f"error: {fault}", file=sys.stderr, flush=True)
         _kill_descendants()
+        shutil.rmtree(scratch, ignore_errors=True)
     finally:
         os._exit(1 if fault else 0)
 
@@ -92,16 +92,7 @@ def _check_address(config: ServeConfig) -> None:
 
 
 def _start_ray() -> str:
-    """Returns the folder of its logs. Ray reads these variables when it is imported."""
-    os.environ.update(
-        RAY_USAGE_STATS_ENABLED="0",
-        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # despite the name, it keeps the node on loopback
-        RAY_AUTH_MODE="token",  # some of Ray's ports listen on all interfaces regardless
-        RAY_AUTH_TOKEN=secrets.token_hex(32),
-        RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1",  # it would take SIGTERM for a crash
-    )
-    for name, value in _QUIET_RAY.items():
-        os.environ.setdefault(name, value)
+    """Returns the folder of its logs."""
     import ray
 
     # Without the dashboard, all that its process does is gather usage statistics. Even with those

@@ -128,6 +128,9 @@ class ServeConfig(EngineConfig):
         default=1, ge=0, description="Prefill actors. With 0, decode actors run all prompts."
     )
     decode: int = Field(default=1, ge=1, description="Decode actors.")
+    api_server_count: int = Field(
+        default=1, ge=1, le=64, description="Ingress replicas, which share the port."
+    )
     min_remote_prefill: int = Field(
         default=64,
         ge=0,

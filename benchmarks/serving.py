@@ -1,0 +1,161 @@
+"""Times `tandem serve` on one GPU with streaming clients, split and colocated, beside tandem.LLM.
+
+python -m benchmarks.serving [--setups default split-4096] [--plot gaps.svg]
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import shutil
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from multiprocessing import get_context
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from tokenizers import Tokenizer, models
+
+from benchmarks.gpu import SHAPES, run_seconds
+from benchmarks.load import Client, serving, with_client
+from benchmarks.roofline import Workload, workloads
+from tandem import LLM
+
+SHAPE = SHAPES / "llama-8b.json"
+VOCAB = json.loads(SHAPE.read_text())["vocab_size"]
+MIXED = workloads()["mixed"]
+MIXED_TOKENS = sum(output for _, output in MIXED.lengths)
+SHORT, LONG = 128, 4096  # prompt tokens
+STREAMS, STREAM_TOKENS, LONG_PROMPTS_A_SECOND = 32, 1024, 4
+IDLE_RUNS, IDLE_SECONDS = 21, 0.05
+
+SETUPS = {
+    "default": "--prefill 0",
+    "colocated-4096": "--prefill 0 --max-num-batched-tokens 4096 --api-server-count 4",
+    "split-4096": "--prefill 1 --max-num-batched-tokens 4096 --api-server-count 4",
+    "colocated-512": "--prefill 0 --max-num-batched-tokens 512 --api-server-count 4",
+    "split-512": "--prefill 1 --max-num-batched-tokens 512 --api-server-count 4",
+}
+
+
+@dataclass(frozen=True)
+class Figures:
+    mixed_rate: float
+    tokens_a_chunk: float  # in `mixed`; above 1, the ingress merged tokens to keep up
+    first_token: float
+    hand_off: float
+    gaps: list[float]  # of the streams, while long prompts arrive
+    stream_rate: float
+    long_first_token: float
+
+
+def fresh(length: int) -> list[int]:
+    return random.choices(range(VOCAB), k=length)
+
+
+def without_serve(folder: str) -> tuple[float, float]:
+    """Tokens a second in `mixed`, and the seconds to an idle first token."""
+    llm, rng = LLM(folder, load_format="dummy", device="cuda"), random.Random(0)
+    firsts = []
+    for _ in range(IDLE_RUNS):
+        time.sleep(IDLE_SECONDS)
+        firsts.append(run_seconds(llm, Workload(0, [(SHORT, 1)]), VOCAB, rng))
+    return MIXED_TOKENS / run_seconds(llm, MIXED, VOCAB, rng), median(firsts)
+
+
+def save_tokenizer(folder: str) -> None:
+    """One word for each id, so that the ingress has text to make, as it does in real use."""
+    words = models.WordLevel({f"w{token}": token for token in range(VOCAB)}, unk_token="w0")
+    Tokenizer(words).save(f"{folder}/tokenizer.json")
+
+
+async def measure(client: Client) -> Figures:
+    firsts, hand_offs = [], []
+    for _ in range(IDLE_RUNS):
+        await asyncio.sleep(IDLE_SECONDS)
+        firsts.append((await client.stream(fresh(SHORT), 1)).first_token)
+        # The second token waits for the hand-off and a step, and later ones for a step alone.
+        second, *later = (await client.stream(fresh(LONG), 8)).gaps
+        hand_offs.append(second - median(later))
+
+    prompts, start = [fresh(length) for length, _ in MIXED.lengths], time.perf_counter()
+    mixed = await asyncio.gather(
+        *(
+            client.stream(prompt, output, MIXED.temperature)
+            for prompt, (_, output) in zip(prompts, MIXED.lengths, strict=True)
+        )
+    )
+    mixed_rate = MIXED_TOKENS / (time.perf_counter() - start)
+
+    streams = asyncio.gather(*(client.stream(fresh(SHORT), STREAM_TOKENS) for _ in range(STREAMS)))
+    start, arriving = time.perf_counter(), []
+    while not (await asyncio.wait([streams], timeout=1 / LONG_PROMPTS_A_SECOND))[0]:
+        arriving.append(asyncio.create_task(client.stream(fresh(LONG), 8)))
+    stream_rate = STREAMS * STREAM_TOKENS / (time.perf_counter() - start)
+    return Figures(
+        mixed_rate=mixed_rate,
+        tokens_a_chunk=MIXED_TOKENS / sum(len(stream.arrivals) for stream in mixed),
+        first_token=median(firsts),
+        hand_off=median(hand_offs),
+        gaps=[gap for stream in streams.result() for gap in stream.gaps],
+        stream_rate=stream_rate,
+        long_first_token=median(stream.first_token for stream in await asyncio.gather(*arriving)),
+    )
+
+
+def plot(results: dict[str, Figures], path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes, shares = figure.subplots(), np.geomspace(1e-3, 1, 200)
+    for name, figures in results.items():
+        gaps = 1e3 * np.quantile(figures.gaps, 1 - shares)
+        axes.semilogy(gaps, shares, "-" if "split" in name else "--", label=name)
+    axes.axhline(0.01, color="grey", linewidth=0.5)
+    axes.set(xlabel="gap between tokens, ms", ylabel="share of gaps that are longer", xlim=0)
+    axes.set_title(f"{STREAMS} streams while {LONG:,}-token prompts arrive")
+    axes.legend(frameon=False)
+    with rc_context({"svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--setups", nargs="+", choices=SETUPS, default=list(SETUPS))
+    parser.add_argument("--plot", type=Path, help="a file for the gaps' distribution")
+    options, results = parser.parse_args(), {}
+    with tempfile.TemporaryDirectory() as folder:
+        shutil.copy(SHAPE, f"{folder}/config.json")
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:  # its end frees the card
+            rate, first = process.submit(without_serve, folder).result()
+        print(f"tandem.LLM: mixed {rate:,.0f} tokens/s, idle first token {1e3 * first:.1f} ms\n")
+        print(
+            "| setup | ready, s | mixed, tokens/s | of LLM's | tokens a chunk | first token, ms "
+            "added | hand-off, ms | p99 gap, ms | streams, tokens/s | long first token, ms |\n"
+            + "| --- " * 10
+            + "|\n| target | 60 | | 0.90 | | 15 | 10 | split: half of colocated, at 4096 | | |"
+        )
+        save_tokenizer(folder)
+        serve = [sys.executable, "-m", "tandem", "serve", folder, "--load-format=dummy"]
+        for name in options.setups:
+            with serving([*serve, "--device=cuda", *SETUPS[name].split()]) as server:
+                got = results[name] = with_client(server.url, measure)
+            print(
+                f"| {name} | {server.start_seconds:.0f} | {got.mixed_rate:,.0f} "
+                f"| {got.mixed_rate / rate:.2f} | {got.tokens_a_chunk:.2f} "
+                f"| {1e3 * (got.first_token - first):.1f} | {1e3 * got.hand_off:.1f} "
+                f"| {1e3 * np.quantile(got.gaps, 0.99):.1f} | {got.stream_rate:,.0f} "
+                f"| {1e3 * got.long_first_token:.0f} |",
+                flush=True,
+            )
+    if options.plot:
+        plot({name: got for name, got in results.items() if name != "default"}, options.plot)
+
+
+if __name__ == "__main__":
+    main()
