@@ -40,4 +40,5 @@ $(BIN)/python:
 
 .venv/.dev: .venv/.serve
 	$(INSTALL) --editable '.[cpu,torch,dev]'
+	$(INSTALL) --editable '.[mooncake]' || echo 'Mooncake did not install; its tests will skip.' >&2
 	touch $@

@@ -1,0 +1,241 @@
+"""Blocks read from a peer's pool by Mooncake Transfer Engine, over RDMA or TCP.
+
+A read cannot be cancelled, and one that has failed or timed out may still land. So reads go to a
+staging area and not into the pool, and an area whose read went wrong is never used again.
+
+Mooncake listens on every interface and asks for no credential: whoever reaches its ports can read
+and write the pool.
+"""
+
+import json
+import logging
+import math
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
+from typing import Any, Literal, NamedTuple
+
+import msgpack
+
+from tandem.core.errors import TandemError
+from tandem.core.messages import Endpoint
+from tandem.engine.kv_pool import KVPool, Regions
+from tandem.ops.device import Memory
+from tandem.ops.tensor import size_in_bytes
+
+logger = logging.getLogger(__name__)
+
+_STAGING_BYTES = 16 << 20
+_MAX_SET_ASIDE = 8  # staging areas
+_BATCH_PIECES = 1024  # over TCP, Mooncake refuses a batch of much more than twice this
+_NO_BATCH = (0, 2**64 - 1)  # what a refused submission returns in place of a pointer
+
+
+class _Piece(NamedTuple):
+    target: int  # an address here
+    source: int  # an address at the peer
+    size: int
+
+
+@dataclass
+class _Peer:
+    segment: str  # host:port, Mooncake's name for it
+    num_blocks: int
+    regions: Regions  # in the peer's address space
+    answering: bool = False  # as last seen by the transfer thread
+
+
+class Mooncake:
+    """`timeout` is how many seconds a peer may take over one batch of reads."""
+
+    name = "mooncake"
+
+    def __init__(
+        self, pool: KVPool, host: str, protocol: Literal["rdma", "tcp"], timeout: float = 10.0
+    ) -> None:
+        if pool.device.name == "cuda" and any(
+            metadata.distributions(name="mooncake-transfer-engine-non-cuda")
+        ):
+            raise TandemError(
+                "this build of Mooncake cannot reach GPU memory; uninstall "
+                f"mooncake-transfer-engine-non-cuda and install {_extra_for(pool)}"
+            )
+        self._pool = pool
+        self._protocol = protocol
+        self._timeout = timeout
+        self._engine = _start_engine(host, protocol, timeout, _extra_for(pool))
+        self._peers: dict[str, _Peer] = {}
+        self._first_at: dict[str, str] = {}  # peer ids, by segment
+        self._set_aside = 0
+
+        # The engine may touch these for as long as it lives, and an abandoned call keeps it alive.
+        self._registered: list[Memory] = []
+        weakref.finalize(self._engine, self._registered.clear).atexit = False
+
+        self._register(pool.memory, pool.num_blocks)
+        self._staging_blocks = max(1, _STAGING_BYTES // pool.layout.block_bytes)
+        self._staging: Memory | None = self._new_staging()
+        segment = f"{f'[{host}]' if ':' in host else host}:{self._engine.get_rpc_port()}"
+        self.address: bytes = msgpack.packb(
+            [protocol, segment, pool.memory.address, pool.num_blocks]
+        )
+
+    def connect(self, peer: Endpoint) -> bool:
+        """Sends nothing: the first pull shakes hands."""
+        if self._set_aside >= _MAX_SET_ASIDE:
+            return False
+        if peer.id not in self._peers:
+            protocol, segment, address, num_blocks = msgpack.unpackb(peer.addresses[self.name])
+            # Mooncake caches a segment's details for good, so it would mistake a later actor that
+            # drew the same port for the earlier one.
+            if protocol != self._protocol or self._first_at.setdefault(segment, peer.id) != peer.id:
+                return False
+            regions = self._pool.view(Memory(address), num_blocks)
+            self._peers[peer.id] = _Peer(segment, num_blocks, regions)
+        return True
+
+    def disconnect(self, peer: str) -> None:
+        self._peers.pop(peer, None)
+
+    def export(self, blocks: Sequence[int]) -> object:
+        return tuple(blocks)
+
+    def pull(self, peer: str, ticket: Any, blocks: Sequence[int]) -> None:
+        """If it raises, some of `blocks` may have been written, but none will be later."""
+        source = self._peers.get(peer)
+        if source is None:
+            raise RuntimeError(f"the pool of {peer} is not open")
+        if len(ticket) != len(blocks):
+            raise ValueError(f"a ticket for {len(ticket)} blocks cannot fill {len(blocks)}")
+        for block in ticket:
+            if not 0 <= block < source.num_blocks:
+                raise ValueError(f"{peer} has {source.num_blocks} blocks, and no block {block}")
+        self._greet(source)
+        pairs = sorted(zip(ticket, blocks, strict=True))  # for longer runs
+        for first in range(0, len(pairs), self._staging_blocks):
+            theirs, ours = zip(*pairs[first : first + self._staging_blocks], strict=True)
+            self._pool.copy_from(self._stage(source, theirs), range(len(ours)), ours)
+
+    def _greet(self, peer: _Peer) -> None:
+        """Asks a new or doubtful peer for a sign of life, which puts no staging area at risk.
+
+        Mooncake's own handshake holds a lock while it waits, so with a frozen peer it would hold
+        up the reads from all the others.
+        """
+        if not peer.answering:
+            self._wait_for(peer, lambda: self._engine.send_probe(peer.segment) == 0)
+            peer.answering = True
+
+    def _stage(self, peer: _Peer, blocks: Sequence[int]) -> Regions:
+        """Reads the peer's blocks into the staging area, as a pool of just those."""
+        if self._set_aside >= _MAX_SET_ASIDE:
+            raise RuntimeError(f"Mooncake is out of use after {self._set_aside} failed reads")
+        self._staging = self._staging or self._new_staging()
+        staged = self._pool.view(self._staging, len(blocks))
+        pieces = list(_pieces(peer.regions, blocks, staged))
+        try:
+            for first in range(0, len(pieces), _BATCH_PIECES):
+                batch = pieces[first : first + _BATCH_PIECES]
+                self._wait_for(peer, partial(self._read, peer.segment, batch))
+        except BaseException:
+            self._staging = None
+            self._set_aside += 1
+            peer.answering = False
+            if self._set_aside == _MAX_SET_ASIDE:
+                logger.warning("giving up on Mooncake after %d failed reads", self._set_aside)
+            raise
+        return staged
+
+    def _read(self, segment: str, pieces: Sequence[_Piece]) -> bool:
+        # The synchronous call retries, so it could succeed with an earlier try still in flight.
+        targets, sources, sizes = map(list, zip(*pieces, strict=True))
+        batch = self._engine.batch_transfer_async_read(segment, targets, sources, sizes)
+        return batch not in _NO_BATCH and self._engine.get_batch_transfer_status([batch]) == 0
+
+    def _wait_for(self, peer: _Peer, call: Callable[[], bool]) -> None:
+        """Mooncake's calls can outlast any timeout of ours, so each gets a thread to abandon."""
+        succeeded: Future[bool] = Future()
+
+        def run() -> None:
+            try:
+                succeeded.set_result(call())
+            except Exception as error:
+                succeeded.set_exception(error)
+
+        threading.Thread(target=run, name="mooncake", daemon=True).start()
+        try:
+            if not succeeded.result(self._timeout):
+                raise ConnectionError(f"Mooncake could not read from {peer.segment}")
+        except TimeoutError:
+            raise TimeoutError(f"{peer.segment} did not answer in {self._timeout:g} s") from None
+
+    def _new_staging(self) -> Memory:
+        memory = self._pool.device.allocate(self._staging_blocks * self._pool.layout.block_bytes)
+        self._register(memory, self._staging_blocks)
+        return memory
+
+    def _register(self, memory: Memory, blocks: int) -> None:
+        size = blocks * self._pool.layout.block_bytes
+        if self._engine.register_memory(memory.address, size) != 0:
+            raise TandemError(
+                f"Mooncake could not register {size:,} bytes of {self._pool.device.name} memory; "
+                "RDMA needs `ulimit -l` to allow that much, and on a GPU it needs GPUDirect RDMA"
+            )
+        self._registered.append(memory)
+
+
+def _pieces(source: Regions, blocks: Sequence[int], target: Regions) -> Iterator[_Piece]:
+    """One for each layer and run of consecutive `blocks`. The target holds them end to end."""
+    starts = [i for i, block in enumerate(blocks) if i == 0 or block != blocks[i - 1] + 1]
+    runs = list(zip(starts, [*starts[1:], len(blocks)], strict=True))
+    for there, here in zip(source, target, strict=True):
+        layers, num_blocks, _ = there.shape
+        size = size_in_bytes(there) // (layers * num_blocks)  # of one block in one layer
+        for layer in range(layers):
+            theirs = there.data_ptr() + layer * num_blocks * size
+            ours = here.data_ptr() + layer * len(blocks) * size
+            for start, end in runs:
+                yield _Piece(
+                    ours + start * size, theirs + blocks[start] * size, (end - start) * size
+                )
+
+
+def _extra_for(pool: KVPool) -> str:
+    if pool.device.name == "cuda":
+        return "Tandem with the extra mooncake-cuda12 or mooncake-cuda13"
+    return "Tandem with the extra mooncake"
+
+
+def _start_engine(host: str, protocol: str, timeout: float, extra: str) -> Any:
+    # Mooncake takes its settings from the environment.
+    os.environ.setdefault("MC_LOG_LEVEL", "WARNING")  # or it logs every batch
+    # An abandoned read spins on a core until this many seconds are over. Ours must run out first.
+    os.environ["MC_TRANSFER_TIMEOUT"] = str(math.ceil(timeout) + 1)
+    if protocol == "tcp":  # whatever it is asked for, it takes RDMA if it can and TCP if not
+        os.environ["MC_FORCE_TCP"] = "1"
+    try:
+        from mooncake.engine import TransferEngine
+    except ModuleNotFoundError as error:
+        raise TandemError(f"Mooncake is not installed; install {extra}") from error
+    except ImportError as error:
+        raise TandemError(
+            f"Mooncake cannot be loaded: {error}; it needs the system packages libibverbs1, "
+            "libnuma1 and libcurl4, and a CUDA build also ibverbs-providers and its CUDA runtime"
+        ) from error
+
+    engine = TransferEngine()
+    if protocol == "rdma":
+        topology = json.loads(engine.get_local_topology("")) or {}  # lists of devices, by place
+        if not any(devices for place in topology.values() for devices in place):
+            raise TandemError(
+                "Mooncake found no RDMA device; check that ibv_devinfo lists an active port "
+                "(its driver is in ibverbs-providers), or use Mooncake over TCP"
+            )
+    if engine.initialize(host, "P2PHANDSHAKE", protocol, "") != 0:
+        raise TandemError(f"Mooncake could not start {protocol} on {host}; its log says why")
+    return engine

@@ -1,0 +1,183 @@
+"""Mooncake over TCP between real processes. It is imported only inside a network namespace."""
+
+import sys
+import time
+from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import msgpack
+import numpy as np
+import pytest
+
+from tandem.core.errors import TandemError
+from tandem.engine.kv_pool import KVLayout
+from tandem.kvtransfer import mooncake
+from tandem.ops.backend import Backend
+from tandem.ops.device import host_bytes
+from tests.kvtransfer.peers import Node, Peer
+from tests.namespace import in_namespace, run_in_namespace
+
+PLAIN = KVLayout(layers=8, heads=1, block_size=16, head_dim=16, dtype="float32")
+WITH_STATES = replace(PLAIN, state_size=24)
+STAGED = mooncake._STAGING_BYTES // WITH_STATES.block_bytes  # blocks in a staging area
+TIMEOUT = 0.5
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _prerequisites():
+    done = run_in_namespace([sys.executable, "-c", "import mooncake.engine"])
+    if done.returncode:
+        fault = done.stdout.strip().rpartition("\n")[2]
+        pytest.skip(f"needs the extra mooncake and libibverbs1: {fault}")
+    Backend("cpu", "paddle").build()  # here, where it has no deadline
+
+
+def check_pull(node, peer, theirs, ours):
+    expected = node.blocks()
+    expected[ours] = peer.blocks[theirs]
+    node.pull(peer, theirs, ours)
+    assert np.array_equal(node.blocks(), expected)
+
+
+@contextmanager
+def before_each_copy(node, action):
+    """Acts in the middle of a pull: a staging area is full, and not yet copied to the pool."""
+    copy_from = node.pool.copy_from
+    with patch.object(node.pool, "copy_from", lambda *args: (action(), copy_from(*args))):
+        yield
+
+
+@contextmanager
+def raises_in_time(error):
+    start = time.monotonic()
+    with pytest.raises(error):
+        yield
+    assert time.monotonic() - start < TIMEOUT + 2
+
+
+@in_namespace
+def test_scattered_blocks_arrive_exactly_and_others_are_untouched():
+    node = Node(PLAIN, 20)
+    with Peer(PLAIN, 50, seed=1) as peer:
+        check_pull(node, peer, [49, 3, 4, 5, 0, 30, 29, 3], [2, 19, 7, 8, 11, 0, 5, 13])
+        check_pull(node, peer, [], [])
+        with patch.object(node.transport, "_read", wraps=node.transport._read) as read:
+            check_pull(node, peer, [12, 10, 11, 40, 41], [1, 3, 5, 7, 9])
+        [((_, pieces), _)] = read.call_args_list
+        assert len(pieces) == 2 * PLAIN.layers  # two runs
+
+
+@in_namespace
+def test_a_pull_of_many_batches_and_staging_areas_brings_the_states_too():
+    count, rng = STAGED + 100, np.random.default_rng(0)
+    assert STAGED * WITH_STATES.layers > 4096
+    node = Node(WITH_STATES, 2 * count + 77)
+    with Peer(WITH_STATES, 2 * count, seed=1) as peer:
+        theirs = 2 * rng.permutation(count) + 1  # no two adjacent, and the very last among them
+        ours = rng.permutation(node.pool.num_blocks)[:count]
+        check_pull(node, peer, theirs.tolist(), ours.tolist())
+
+
+@in_namespace
+def test_a_read_that_lands_after_its_timeout_harms_nothing():
+    count = STAGED + 10
+    node = Node(WITH_STATES, count, timeout=3 * TIMEOUT)
+    everything = list(range(count))
+    area = host_bytes(node.transport._staging.address, 10 * WITH_STATES.block_bytes)
+    with Peer(WITH_STATES, count, seed=1) as slow, Peer(WITH_STATES, 10, seed=2) as other:
+        with before_each_copy(node, slow.freeze), raises_in_time(TimeoutError):
+            node.pull(slow, everything, everything)
+
+        def let_it_land():
+            before = area[-64:].copy()
+            slow.thaw()
+            deadline = time.monotonic() + 5
+            while np.array_equal(area[-64:], before):
+                assert time.monotonic() < deadline, "the late read never came"
+                time.sleep(0.01)
+            time.sleep(0.1)
+
+        # At the worst moment: another pull has staged its blocks.
+        with before_each_copy(node, let_it_land):
+            check_pull(node, other, everything[:10], everything[:10])
+        check_pull(node, slow, everything[::-1], everything)
+
+
+@in_namespace
+def test_a_peer_that_is_frozen_from_the_start_holds_up_no_other():
+    node = Node(PLAIN, 4, timeout=TIMEOUT)
+    with Peer(PLAIN, 4, seed=1) as frozen, Peer(PLAIN, 4, seed=2) as other:
+        frozen.freeze()
+        with raises_in_time(TimeoutError):
+            node.pull(frozen, [0], [0])
+        check_pull(node, other, [1], [2])
+        frozen.thaw()
+        check_pull(node, frozen, [3], [1])
+
+
+@in_namespace
+def test_a_killed_peer_is_an_error_and_costs_one_staging_area():
+    node = Node(PLAIN, 4, timeout=TIMEOUT)
+    with Peer(PLAIN, 4, seed=1) as dead, Peer(PLAIN, 4, seed=2) as other:
+        check_pull(node, dead, [0], [0])
+        dead.kill()
+        before = node.blocks()
+        for _ in range(mooncake._MAX_SET_ASIDE + 1):
+            with raises_in_time((ConnectionError, TimeoutError)):
+                node.pull(dead, [1], [1])
+        assert np.array_equal(node.blocks(), before)
+        check_pull(node, other, [1], [1])
+
+
+@in_namespace
+def test_after_too_many_failed_reads_it_gives_way_to_the_next_transport():
+    node = Node(PLAIN, 4)
+    with Peer(PLAIN, 4, seed=1) as peer:
+        for _ in range(mooncake._MAX_SET_ASIDE):
+            check_pull(node, peer, [0], [1])
+            failing = patch.object(node.transport, "_read", return_value=False)
+            with failing, pytest.raises(ConnectionError):
+                node.pull(peer, [0], [1])
+        assert not node.transport.connect(peer)
+        with pytest.raises(RuntimeError, match="out of use"):
+            node.transport.pull(peer.id, (0,), [1])
+
+
+@in_namespace
+def test_bad_tickets_and_unfit_peers_are_refused():
+    node = Node(PLAIN, 4)
+    with Peer(PLAIN, 4, seed=1) as peer:
+        for theirs in [4], [-1], [0, 1]:
+            with pytest.raises(ValueError, match="block"):
+                node.pull(peer, theirs, [0])
+
+        with before_each_copy(node, lambda: node.transport.disconnect(peer.id)):
+            check_pull(node, peer, [2], [3])
+        with pytest.raises(RuntimeError, match="not open"):
+            node.transport.pull(peer.id, (0,), [0])
+
+        successor = SimpleNamespace(id="on the same port", addresses=peer.addresses)
+        assert not node.transport.connect(successor)
+        _, *rest = msgpack.unpackb(peer.addresses["mooncake"])
+        on_rdma = SimpleNamespace(
+            id=peer.id, addresses={"mooncake": msgpack.packb(["rdma", *rest])}
+        )
+        assert not node.transport.connect(on_rdma)
+        assert node.transport.connect(peer)
+
+
+@in_namespace
+def test_it_says_what_it_lacks_to_start():
+    absent = patch.dict(sys.modules, {"mooncake.engine": None})
+    with absent, pytest.raises(TandemError, match="the extra mooncake"):
+        Node(PLAIN, 4)
+    on_gpu = SimpleNamespace(device=SimpleNamespace(name="cuda"))
+    without_cuda = patch.object(mooncake.metadata, "distributions", return_value=["non-cuda"])
+    with without_cuda, pytest.raises(TandemError, match="cannot reach GPU memory"):
+        mooncake.Mooncake(on_gpu, "127.0.0.1", "tcp")
+    # The filter hides any real device.
+    hidden = patch.dict("os.environ", MC_TE_FILTERS="none")
+    with hidden, pytest.raises(TandemError, match="no RDMA device"):
+        Node(PLAIN, 4, protocol="rdma")

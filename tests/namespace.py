@@ -1,0 +1,57 @@
+"""Running things in a fresh network namespace, where there is only loopback.
+
+For servers that listen on every interface. Needs `unshare` and `ip`, but not root.
+"""
+
+import subprocess
+import sys
+from functools import cache, wraps
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+
+# With process ids of its own too, so that nothing outlives the command, even if it is stopped.
+UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child"]
+LOOPBACK_UP = ["sh", "-c", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"', "sh"]
+
+
+def run_in_namespace(command, timeout=60):
+    """The finished process, with its output as text. Skips the test if there are no namespaces."""
+    if obstacle := _obstacle():
+        pytest.skip(f"cannot make a network namespace: {obstacle}")
+    return _run(command, timeout)
+
+
+def in_namespace(test):
+    """Runs a test, which takes no fixtures, in a new interpreter in a namespace of its own."""
+
+    @wraps(test)
+    def outside():
+        script = f"from {test.__module__} import {test.__name__} as test; test.__wrapped__()"
+        done = run_in_namespace([sys.executable, "-c", script])
+        if done.returncode:
+            pytest.fail(f"exit code {done.returncode}\n{done.stdout[-6000:]}", pytrace=False)
+
+    return outside
+
+
+@cache
+def _obstacle():
+    try:
+        done = _run(["true"], timeout=10)
+    except FileNotFoundError:
+        return "unshare is not installed"
+    return (done.stdout.strip() or "unshare failed") if done.returncode else None
+
+
+def _run(command, timeout):
+    return subprocess.run(
+        [*UNSHARE, *LOOPBACK_UP, *map(str, command)],
+        cwd=ROOT,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=timeout,
+    )
