@@ -7,8 +7,8 @@ from ray import serve
 
 from tandem.cluster.api.routes import Api
 from tandem.cluster.controller import Controller
-from tandem.cluster.dispatcher import Dispatcher
-from tandem.cluster.metrics import Metrics
+from tandem.cluster.fleet import Share
+from tandem.cluster.outpost import Outpost
 from tandem.core.config import ServeConfig
 from tandem.engine.setup import Blueprint
 
@@ -20,10 +20,7 @@ class Ingress:
     async def __init__(  # type: ignore[misc]
         self, config: ServeConfig, blueprint: Blueprint, controller: Any
     ) -> None:
-        name = config.served_model_name or config.model
-        metrics = Metrics(name)
-        dispatcher = Dispatcher(controller.actors.remote, metrics)
-        self._api = Api(name, blueprint.prompter(), dispatcher, metrics)
+        self._api = Api(config, blueprint.prompter(), Outpost(config, controller.exchange.remote))
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api.app
@@ -32,12 +29,15 @@ class Ingress:
 def application(config: ServeConfig, blueprint: Blueprint) -> Any:
     deployment: Any = serve.deployment
     options = {
-        "ray_actor_options": {"num_cpus": 0},
+        "ray_actor_options": {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
         "logging_config": {"enable_access_log": False},
-        "max_ongoing_requests": 100_000,  # the actors do the queueing
+        "max_ongoing_requests": 100_000,  # the dispatcher has its own limit
+        "health_check_period_s": 2,
+        "health_check_timeout_s": 10,
     }
-    controller = deployment(Controller, name=CONTROLLER, **options).bind(config, blueprint)
+    controller = deployment(Controller, name=CONTROLLER, **options)
     ingress = deployment(
         serve.ingress()(Ingress), name="ingress", num_replicas=config.api_server_count, **options
     )
-    return ingress.bind(config, blueprint, controller)
+    share = Share.of(config, blueprint)
+    return ingress.bind(config, blueprint, controller.bind(config, blueprint, share))

@@ -1,76 +1,100 @@
-"""Starts the prefill and decode actors, and knows which of them are alive."""
+"""Applies the policy to the fleet, and tells each ingress who is there. No token passes it."""
 
 import asyncio
-import math
-from contextlib import suppress
-from typing import Any
+import logging
+import time
+import uuid
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import cast
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray import serve
 
-from tandem.cluster.link import NAMESPACE, until_death
-from tandem.cluster.worker import ActorInfo, Worker
+from tandem.cluster.fleet import Fleet, Share
+from tandem.cluster.policy.decide import TICK_SECONDS, Memory, decide
+from tandem.cluster.policy.terms import Bounds, Decision, Seen
+from tandem.cluster.totals import Ledger, absorb, snapshot
 from tandem.core.config import ServeConfig
-from tandem.core.errors import TandemError
-from tandem.core.messages import RoleName
+from tandem.core.messages import Drain, RoleName
 from tandem.engine.setup import Blueprint
+
+logger = logging.getLogger("ray.serve.tandem")  # Serve writes it to the replica's log
+logger.setLevel(logging.INFO)
+
+
+@dataclass(frozen=True)
+class Board:
+    actors: list[Seen]
+    is_complete: bool  # no actor is starting
+    fault: str | None
+    ledger: Ledger
 
 
 class Controller:
-    """The actors are detached and named, so a restarted controller finds them again."""
+    def __init__(self, config: ServeConfig, blueprint: Blueprint, share: Share) -> None:
+        self._bounds = Bounds.of(config)
+        self._fleet = Fleet(config, blueprint, share)
+        self._counts: defaultdict[tuple[str, str | int], float] = defaultdict(float)
+        self._ledger: Ledger = {f"controller-{uuid.uuid4().hex[:8]}": self._counts}
+        self._application = serve.get_replica_context().app_name
+        self._board: asyncio.Future[Board] = asyncio.get_running_loop().create_future()
+        self._ticking = asyncio.create_task(self._tick())
 
-    def __init__(self, config: ServeConfig, blueprint: Blueprint) -> None:
-        roles: list[RoleName] = ["prefill"] * config.prefill
-        roles += ["decode"] * config.decode
-        cards = (
-            int(ray.cluster_resources().get("GPU", 0)) if blueprint.backend.device == "cuda" else 0
-        )
-        sharers = math.ceil(len(roles) / max(cards, 1))
-        self._handles: dict[str, Any] = {}
-        for index, role in enumerate(roles):
-            name = f"actor-{index}"
-            worker: Any = ray.remote(Worker).options(
-                name=name,
-                namespace=NAMESPACE,
-                lifetime="detached",
-                get_if_exists=True,
-                num_cpus=0,
-                num_gpus=math.floor(1e4 / sharers) / 1e4 if cards else 0,
-                max_concurrency=100_000,  # each peer keeps a call waiting
-            )
-            self._handles[name] = worker.remote(
-                name, role, blueprint, sharers, config.min_remote_prefill
-            )
-        self._live: dict[str, ActorInfo] = {}
-        self._watchers: set[asyncio.Task[None]] = set()
-        self._started = asyncio.gather(*map(self._await_start, self._handles))
+    async def exchange(self, ledger: Ledger) -> Board:
+        """Waits for the next tick, so that every ingress replica gets the same answer."""
+        absorb(self._ledger, ledger)
+        return await asyncio.shield(self._board)
 
     async def start_fault(self) -> str | None:
-        """Waits until every actor has loaded the model, or failed to."""
-        return next(filter(None, await asyncio.shield(self._started)), None)
+        """Waits until every actor has loaded the model, or one has failed to."""
+        while not (board := await self.exchange({})).is_complete and not board.fault:
+            pass
+        return board.fault
 
-    async def actors(self) -> list[ActorInfo]:
-        await self.start_fault()
-        return [self._live[name] for name in self._handles if name in self._live]
+    async def check_health(self) -> None:
+        """Serve replaces a controller whose loop has failed."""
+        if self._ticking.done():
+            self._ticking.result()
 
-    async def _await_start(self, name: str) -> str | None:
-        try:
-            self._live[name] = await self._handles[name].info.remote()
-        except RayTaskError as error:
-            if isinstance(error.cause, TandemError):
-                return str(error.cause)
-            return f"{name} could not load the model: {error.cause!r}"
-        except RayActorError:
-            return f"{name} died while it loaded the model, perhaps for lack of memory"
-        self._watchers.add(asyncio.create_task(self._watch(name)))
-        return None
+    async def _tick(self) -> None:
+        fleet, memory = self._fleet, cast(Memory | None, None)
+        await fleet.adopt()
+        while True:
+            for decision in await self._evacuations():
+                self._apply(decision)
+            actors, now = list(fleet.actors.values()), time.monotonic()
+            memory, decisions = decide(self._bounds, memory, actors, dict(fleet.starting), now)
+            for decision in decisions:
+                self._apply(decision)
+            self._counts["actors_lost", ""] = fleet.losses
+            board, self._board = self._board, asyncio.get_running_loop().create_future()
+            actors, ledger = list(fleet.actors.values()), snapshot(self._ledger)
+            board.set_result(Board(actors, not fleet.starting, fleet.fault, ledger))
+            await asyncio.sleep(TICK_SECONDS)
 
-    async def _watch(self, name: str) -> None:
-        with suppress(RayActorError):
-            await until_death(self._handles[name])
-        del self._live[name]
+    async def _evacuations(self) -> list[Decision]:
+        """Ray announces a node's shutdown, be it the autoscaler's, a cloud's or an operator's."""
+        nodes = await asyncio.to_thread(ray._private.state.state.get_draining_nodes)
+        return [
+            Decision("drain", actor.id, "its node is shutting down", Drain())
+            for actor in self._fleet.actors.values()
+            if actor.info.node_id in nodes and actor.counts_as
+        ]
 
-    def __del__(self) -> None:
-        """Serve calls this when the application is deleted."""
-        for handle in self._handles.values():
-            ray.kill(handle)
+    def _apply(self, decision: Decision) -> None:
+        logger.info("%s", decision)
+        self._counts["controller_decisions", decision.kind] += 1
+        if decision.kind == "start":
+            self._fleet.start(cast(RoleName, decision.message))
+        elif decision.kind == "stop":
+            self._fleet.stop(decision.actor)
+        else:
+            self._fleet.send(decision.actor, decision.message)
+
+    async def __del__(self) -> None:
+        """Serve calls this when it deletes the application, and when it replaces this replica."""
+        self._ticking.cancel()
+        ours = (await asyncio.to_thread(serve.status)).applications.get(self._application)
+        if ours is None or ours.status == "DELETING":
+            self._fleet.stop_all()

@@ -1,146 +1,221 @@
-"""An ingress's side of the cluster: it places requests on actors and brings their tokens back."""
+"""An ingress's side of the cluster: it places requests on actors and brings their tokens back.
 
-import asyncio
+A request runs as one attempt, or as two while it migrates. Whenever it has none left, it is
+submitted again with the tokens so far. No threads, sockets or Ray.
+"""
+
+import itertools
 import logging
-import uuid
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field
 
 from tandem.cluster.generation import Generation
-from tandem.cluster.link import Link
-from tandem.cluster.metrics import Metrics
-from tandem.cluster.router import Load, Unavailable, route
-from tandem.cluster.worker import ActorInfo
-from tandem.core.messages import Abort, StepMessage, Submit
+from tandem.cluster.refusals import CrashesActors, Overloaded, Refusal, Unavailable
+from tandem.cluster.router import Load, Router
+from tandem.cluster.totals import IngressTotals
+from tandem.core.messages import Abort, Move, StepMessage, Submit, Tokens, Trial
 
 logger = logging.getLogger(__name__)
 
-_DISCOVERY_SECONDS = 2.0
-_MAX_ATTEMPTS = 3  # so that a request which crashes actors cannot go through them all
+PATIENCE_SECONDS = 300.0  # for a decode actor to come; a large model takes minutes to load
+SUSPECT_AT = 2  # crashes
+_TRIAL_TOKENS = 8  # more than an actor can have made and not sent when it crashed
 
 
-@dataclass
+@dataclass(eq=False)
+class _Course:
+    generation: Generation
+    attempts: list["_Attempt"] = field(default_factory=list)
+    crashes: int = 0  # that it was present at, since its last trial
+
+
+@dataclass(eq=False)
 class _Attempt:
     id: str
-    number: int
-    generation: Generation
-    decode: str
-    queued_at: list[Load]  # until the first token
-    prompt_tokens: int
+    course: _Course
+    decode: Load
+    queued_at: list[Load]  # until its first token
+    length: int  # at its start
+    on_trial: bool = False
+    made: int = 0
 
 
 class Dispatcher:
     def __init__(
-        self, list_actors: Callable[[], Awaitable[list[ActorInfo]]], metrics: Metrics
+        self,
+        ingress_id: str,
+        router: Router,
+        send: Callable[[str, object], None],
+        totals: IngressTotals,
+        max_requests: int,
+        clock: Callable[[], float],
     ) -> None:
-        self.infos: dict[str, ActorInfo] = {}
-        self.loads: dict[str, Load] = {}  # the actors that have answered and are alive
-        self._id = f"ingress-{uuid.uuid4().hex[:8]}"
-        self._metrics = metrics
-        self._links: dict[str, Link] = {}
+        self._id = ingress_id
+        self._router = router
+        self._send = send
+        self._totals = totals
+        self._max_requests = max_requests
+        self._clock = clock
+        self._numbers = itertools.count()
+        self._courses: dict[Generation, _Course] = {}
         self._attempts: dict[str, _Attempt] = {}
-        self._current: dict[Generation, _Attempt] = {}
-        self._ready = False  # once all the actors that the cluster began with have answered
-        self._discovery = asyncio.create_task(self._discover(list_actors))
+        self._parked: dict[_Course, float] = {}  # no decode actor has served since that time
 
-    def pool_tokens(self) -> int:
-        """The longest request that every decode actor can hold."""
-        pools = [load.endpoint.pool_tokens for load in self.loads.values() if load.role == "decode"]
-        if not pools or not self._ready:
-            raise Unavailable("no decode actor is available")
-        return min(pools)
+    def require_room(self) -> None:
+        if len(self._courses) >= self._max_requests:
+            self._totals.rejected()
+            raise Overloaded(
+                f"{self._max_requests:,} requests are in flight, which is --max-num-queued-reqs; "
+                "try again later"
+            )
 
     @contextmanager
     def running(self, generation: Generation) -> Iterator[None]:
         """However the block ends, the request's blocks come back."""
-        self._submit(generation, 1)
+        self.require_room()
+        course = self._courses[generation] = _Course(generation)
         try:
+            self._place(course)
             yield
         finally:
-            if attempt := self._current.get(generation):
-                self._end(attempt)
-            self._metrics.request_ended(generation)
+            self._end_all(course)
+            self._parked.pop(self._courses.pop(generation), None)
+            self._totals.request_ended(generation)
 
-    def _submit(self, generation: Generation, number: int) -> None:
-        request = generation.next_attempt(self._id)
+    def receive(self, sender: str, message: StepMessage) -> None:
+        for tokens in message.tokens:
+            if attempt := self._attempts.get(tokens.request_id):
+                self._tokens_came(attempt, sender, tokens)
+            elif not tokens.finish_reason:  # perhaps our Abort was lost with a link
+                self._send(sender, Abort(tokens.request_id))
+        for request_id in message.dropped:
+            if attempt := self._attempts.get(request_id):
+                self._end(attempt, abort=False)
+                self._resume(attempt.course)
+        for move in message.moves:
+            if attempt := self._attempts.get(move.request_id):
+                self._move(attempt, move)
+        if message.trial in self._attempts:
+            self._attempts[message.trial].on_trial = True
+            self._send(sender, Trial(message.trial, begins=True))
+        elif message.trial:
+            self._send(sender, Abort(message.trial))
+
+    def lost(self, actor: str) -> None:
+        load = self._router.loads[actor]
+        self._router.remove(actor)
+        for attempt in [a for a in self._attempts.values() if load in (a.decode, *a.queued_at)]:
+            course = attempt.course
+            course.crashes += 1
+            if attempt.on_trial:
+                self._fail(course, CrashesActors("the request crashed an actor while it ran alone"))
+            elif course.crashes == SUSPECT_AT:
+                self._end_all(course)
+                self._resume(course)
+            elif attempt.decode is load:
+                self._end(attempt)
+                self._resume(course)
+
+    def unpark(self, fault: str | None = None) -> None:
+        """Call it now and then. `fault` is why no actor can be started."""
+        for course, since in list(self._parked.items()):
+            self._place(course)
+            if course in self._parked and (fault or self._clock() - since > PATIENCE_SECONDS):
+                self._fail(
+                    course, Unavailable(f"no decode actor is available: {fault or 'none came'}")
+                )
+
+    def _place(self, course: _Course) -> None:
+        generation, router = course.generation, self._router
+        suspect, landmarks = course.crashes >= SUSPECT_AT, generation.landmarks
         try:
-            decode, prefill = route(self.loads.values(), len(request.tokens), request.max_length)
-        except Unavailable as error:
-            generation.fail(error)
-            return
+            decode = router.decode_for(generation.request.max_length, landmarks)
+            prefill = None if suspect else router.prefill_for(generation.length, landmarks)
         except Exception:
             logger.exception("the router failed")
-            generation.fail(Unavailable("the request could not be routed"))
+            self._fail(course, Unavailable("the request could not be routed"))
             return
-        queued_at = [decode, prefill] if prefill else [decode]
+        if decode is None and router.serving["decode"]:
+            self._fail(course, Unavailable("no decode actor has a pool that large any more"))
+        elif decode is None:
+            self._parked.setdefault(course, self._clock())
+        else:
+            self._parked.pop(course, None)
+            self._submit(course, decode, prefill)
+
+    def _submit(
+        self, course: _Course, decode: Load, source: Load | None, continues: str | None = None
+    ) -> None:
+        request = course.generation.next_attempt(f"{self._id}-{next(self._numbers)}", self._id)
+        queued_at = [decode, source] if source and not continues else [decode]
         for load in queued_at:
             load.queued_tokens += len(request.tokens)
-        attempt = _Attempt(
-            request.id, number, generation, decode.endpoint.id, queued_at, len(request.tokens)
-        )
-        self._attempts[request.id] = self._current[generation] = attempt
-        self._links[attempt.decode].send(Submit(request, prefill.endpoint if prefill else None))
+        attempt = _Attempt(request.id, course, decode, queued_at, len(request.tokens))
+        self._attempts[request.id] = attempt
+        course.attempts.append(attempt)
+        endpoint = source.info.endpoint if source else None
+        self._send(decode.id, Submit(request, endpoint, continues, course.crashes >= SUSPECT_AT))
+
+    def _tokens_came(self, attempt: _Attempt, sender: str, tokens: Tokens) -> None:
+        course = attempt.course
+        new = course.generation.receive(tokens)
+        if new is None:
+            self._end_all(course)
+            self._resume(course)
+            return
+        self._dequeue(attempt)
+        self._totals.tokens_came(course.generation, new)
+        attempt.made += new
+        if tokens.finish_reason:
+            self._end(attempt, abort=sender != attempt.decode.id)
+            self._end_all(course)
+        elif attempt.on_trial and attempt.made >= _TRIAL_TOKENS:
+            attempt.on_trial, course.crashes = False, 0
+            self._send(sender, Trial(attempt.id, begins=False))
+
+    def _move(self, attempt: _Attempt, move: Move) -> None:
+        course, generation = attempt.course, attempt.course.generation
+        if move.target:
+            target = self._router.loads.get(move.target)
+        else:
+            target = self._router.decode_for(generation.request.max_length, generation.landmarks)
+        if (
+            target not in self._router.serving["decode"]
+            or target is attempt.decode
+            or target.info.endpoint.pool_tokens < generation.request.max_length
+            or len(course.attempts) > 1
+            or course.crashes >= SUSPECT_AT
+        ):
+            return
+        if move.is_running:
+            self._submit(course, target, attempt.decode, attempt.id)
+        else:
+            self._end(attempt)
+            prefill = self._router.prefill_for(generation.length, generation.landmarks)
+            self._submit(course, target, prefill)
+
+    def _resume(self, course: _Course) -> None:
+        if not course.attempts:
+            self._totals.replayed()
+            self._place(course)
+
+    def _fail(self, course: _Course, error: Refusal) -> None:
+        self._end_all(course)
+        self._parked.pop(course, None)
+        course.generation.fail(error)
 
     def _dequeue(self, attempt: _Attempt) -> None:
         while attempt.queued_at:
-            attempt.queued_at.pop().queued_tokens -= attempt.prompt_tokens
+            attempt.queued_at.pop().queued_tokens -= attempt.length
 
     def _end(self, attempt: _Attempt, abort: bool = True) -> None:
         self._dequeue(attempt)
-        del self._attempts[attempt.id], self._current[attempt.generation]
-        if abort and attempt.decode in self._links:
-            self._links[attempt.decode].send(Abort(attempt.id))
+        del self._attempts[attempt.id]
+        attempt.course.attempts.remove(attempt)
+        if abort and attempt.decode.id in self._router.loads:
+            self._send(attempt.decode.id, Abort(attempt.id))
 
-    def _replay(self, attempt: _Attempt) -> None:
-        self._end(attempt)
-        if attempt.number == _MAX_ATTEMPTS:
-            attempt.generation.fail(Unavailable(f"the request was cut off {_MAX_ATTEMPTS} times"))
-        else:
-            self._metrics.replayed()
-            self._submit(attempt.generation, attempt.number + 1)
-
-    def _receive(self, sender: str, message: StepMessage) -> None:
-        for tokens in message.tokens:
-            if attempt := self._attempts.get(tokens.request_id):
-                new = attempt.generation.receive(tokens)
-                if new is None:
-                    self._replay(attempt)
-                    continue
-                self._dequeue(attempt)
-                self._metrics.tokens_came(attempt.generation, new)
-                if tokens.finish_reason:
-                    self._end(attempt, abort=sender != attempt.decode)
-        for request_id in message.dropped:
-            if attempt := self._attempts.get(request_id):
-                self._replay(attempt)
-
-    async def _discover(self, list_actors: Callable[[], Awaitable[list[ActorInfo]]]) -> None:
-        while True:
-            try:
-                for info in await list_actors():
-                    if (actor := info.endpoint.id) not in self._links:
-                        self.infos[actor] = info
-                        listen = partial(self._collect, info)
-                        self._links[actor] = Link(actor, None, self._lost, listen)
-            except Exception as error:  # serving goes on without the controller
-                logger.warning("the controller did not answer: %r", error)
-            await asyncio.sleep(_DISCOVERY_SECONDS)
-
-    async def _collect(self, info: ActorInfo, handle: Any) -> None:
-        _, report = await handle.collect.remote(self._id, False)
-        load = self.loads[info.endpoint.id] = Load(info.role, info.endpoint, report)
-        self._ready |= len(self.loads) == len(self._links)
-        while True:
-            messages, load.report = await handle.collect.remote(self._id, True)
-            for message in messages:
-                self._receive(info.endpoint.id, message)
-
-    def _lost(self, actor: str) -> None:
-        del self._links[actor], self.infos[actor]
-        self.loads.pop(actor, None)
-        self._ready |= len(self.loads) == len(self._links)
-        for attempt in [a for a in self._attempts.values() if a.decode == actor]:
-            self._replay(attempt)
+    def _end_all(self, course: _Course) -> None:
+        while course.attempts:
+            self._end(course.attempts[0])

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tandem.core.messages import Tokens
@@ -22,8 +22,14 @@ class Delta:
 class Generation:
     """Keeps every token received, so that the request can go on anywhere."""
 
-    def __init__(self, request: Request, tokenizer: Tokenizer | None) -> None:
+    def __init__(
+        self,
+        request: Request,
+        tokenizer: Tokenizer | None,
+        landmarks: Sequence[tuple[int, int]] = (),
+    ) -> None:
         self.request = request
+        self.landmarks = landmarks  # of the prompt, for the router
         self.output = Output(request, tokenizer)  # what the caller has been given
         self.arrived = time.monotonic()
         self.last_token: float | None = None  # when it came
@@ -33,9 +39,13 @@ class Generation:
         self._error: Exception | None = None
         self._has_news = asyncio.Event()
 
-    def next_attempt(self, ingress: str) -> Request:
+    @property
+    def length(self) -> int:
+        return len(self.request.tokens) + len(self._ids)
+
+    def next_attempt(self, attempt_id: str, ingress: str) -> Request:
         tokens = (*self.request.tokens, *self._ids)
-        return replace(self.request, id=uuid.uuid4().hex, tokens=tokens, ingress=ingress)
+        return replace(self.request, id=attempt_id, tokens=tokens, ingress=ingress)
 
     def receive(self, tokens: Tokens) -> int | None:
         """Returns how many tokens were new, or None if the sender contradicts earlier ones.

@@ -142,7 +142,7 @@ def _deploy(config: ServeConfig, blueprint: Blueprint, logs: str) -> None:
     if fault:
         raise TandemError(fault)
     deadline = time.monotonic() + _HEALTH_SECONDS
-    while not _is_healthy(config):
+    while not all(_is_healthy(config) for _ in range(config.api_server_count)):  # in turn
         if time.monotonic() > deadline:
             raise TandemError(f"the ingress did not become healthy (logs are in {logs})")
         time.sleep(0.1)

@@ -1,4 +1,4 @@
-"""An ordered, one-way connection to a worker, which also notices when the worker is gone."""
+"""An ordered connection to a worker, which also notices when the worker is dead or silent."""
 
 import asyncio
 import logging
@@ -11,8 +11,22 @@ from ray.exceptions import RayActorError
 logger = logging.getLogger(__name__)
 
 NAMESPACE = "tandem"
+SILENCE_SECONDS = 8  # Ray would let a call to a frozen or cut-off actor hang far longer
 
 Listener = Callable[[Any], Coroutine[Any, Any, None]]
+
+
+async def answer(call: Any) -> Any:
+    """Counts seconds one by one, so that a caller that was frozen itself blames nobody."""
+    future = asyncio.wrap_future(call.future())
+    try:
+        for _ in range(SILENCE_SECONDS):
+            await asyncio.wait([future], timeout=1)
+            if future.done():
+                return future.result()
+        raise TimeoutError
+    finally:
+        future.add_done_callback(lambda done: done.cancelled() or done.exception())
 
 
 async def until_death(handle: Any) -> None:
@@ -49,6 +63,8 @@ class Link:
                 tasks.create_task(listen(handle))
         except* (RayActorError, ValueError):  # ValueError: no actor has that name any more
             logger.warning("%s is gone", actor)
+        except* TimeoutError:
+            logger.warning("%s has been silent for %d s", actor, SILENCE_SECONDS)
         except* Exception:
             logger.exception("the link to %s failed", actor)
         on_lost(actor)
@@ -58,4 +74,4 @@ class Link:
             await self._has_messages.wait()
             self._has_messages.clear()
             messages, self._messages = self._messages, []
-            await handle.deliver.remote(sender, messages)
+            await answer(handle.deliver.remote(sender, messages))

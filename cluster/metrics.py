@@ -1,16 +1,37 @@
-"""The cluster's Prometheus metrics. A scrape reads the actors' latest reports and calls nobody."""
+"""The cluster's Prometheus metrics. A scrape reads what has been reported, and calls nobody."""
 
-import time
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.registry import Collector
 
-from tandem.cluster.generation import Generation
-from tandem.cluster.router import Load
+from tandem.cluster.policy.terms import KINDS, Seen
+from tandem.cluster.totals import SECONDS, Counts, Ledger
 
-_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]
+_COUNTERS = {
+    "prompt_tokens": "Prompt tokens served.",
+    "generation_tokens": "Tokens generated.",
+    "replays": "Requests resumed from their tokens.",
+    "admission_rejections": "Requests refused with 429.",
+    "actors_lost": "Actors that died or fell silent.",
+}
+_LABELLED_COUNTERS = {  # metric: (label, its values, help)
+    "request_success": ("finished_reason", ("stop", "length", "abort"), "Requests that ended."),
+    "controller_decisions": ("kind", KINDS, "What the controller has decided."),
+}
+_HISTOGRAMS = {
+    "time_to_first_token": "From tokenized prompt to first token.",
+    "inter_token_latency": "Between a request's steps.",
+    "e2e_request_latency": "From tokenized prompt to last token.",
+}
 _ACTOR_COUNTERS = {  # metric: (field of Counters, help)
     "prefill_tokens": ("prefill_tokens", "Prompt tokens that this actor computed."),
     "prefix_cache_queries": ("prefix_cache_queries", "Prompt tokens looked up in the cache."),
@@ -18,6 +39,7 @@ _ACTOR_COUNTERS = {  # metric: (field of Counters, help)
     "num_preemptions": ("preemptions", "Requests that gave up their blocks for a while."),
     "handoffs": ("handoffs", "Requests taken over from a prefill actor."),
     "handoff_failures": ("handoff_failures", "Hand-offs replaced by local prefill."),
+    "migrations": ("migrations", "Running requests taken over from another decode actor."),
 }
 _DRAFT_COUNTERS = {  # field of DraftCounts: help
     "drafts": "Steps of a request in which it had drafts.",
@@ -26,61 +48,42 @@ _DRAFT_COUNTERS = {  # field of DraftCounts: help
 }
 
 
-class Metrics:
-    def __init__(self, model_name: str) -> None:
-        self._model_name = model_name
-        self._registry = CollectorRegistry()
+def render(model_name: str, ledger: Ledger, actors: Sequence[Seen]) -> bytes:
+    return generate_latest(_Totals(model_name, ledger)) + generate_latest(
+        _Actors(model_name, actors)
+    )
 
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(f"tandem:{name}", text, ["model_name", *labels], registry=self._registry)
 
-        def seconds(name: str, text: str) -> Histogram:
-            family = Histogram(
-                f"tandem:{name}_seconds",
-                text,
-                ["model_name"],
-                registry=self._registry,
-                buckets=_SECONDS,
-            )
-            return family.labels(model_name)
+class _Totals(Collector):
+    def __init__(self, model_name: str, ledger: Ledger) -> None:
+        self._model = model_name
+        self._counts: Counts = defaultdict(float)
+        for counts in ledger.values():
+            for key, count in counts.items():
+                self._counts[key] += count
 
-        self._prompt_tokens = counter("prompt_tokens", "Prompt tokens served.").labels(model_name)
-        self._tokens = counter("generation_tokens", "Tokens generated.").labels(model_name)
-        self._replays = counter("replays", "Requests resumed from their tokens.").labels(model_name)
-        ended = counter("request_success", "Requests that have ended.", "finished_reason")
-        self._ended = {why: ended.labels(model_name, why) for why in ("stop", "length", "abort")}
-        self._first_token = seconds("time_to_first_token", "From tokenized prompt to first token.")
-        self._between_tokens = seconds("inter_token_latency", "Between a request's steps.")
-        self._latency = seconds("e2e_request_latency", "From tokenized prompt to last token.")
-
-    def tokens_came(self, generation: Generation, count: int) -> None:
-        if count == 0:
-            return
-        now = time.monotonic()
-        if generation.last_token is None:
-            self._first_token.observe(now - generation.arrived)
-            self._prompt_tokens.inc(generation.request.prompt_length)
-        else:
-            self._between_tokens.observe(now - generation.last_token)
-        generation.last_token = now
-        self._tokens.inc(count)
-
-    def request_ended(self, generation: Generation) -> None:
-        reason = generation.output.finish_reason
-        self._ended[reason or "abort"].inc()
-        if reason:
-            self._latency.observe(time.monotonic() - generation.arrived)
-
-    def replayed(self) -> None:
-        self._replays.inc()
-
-    def render(self, loads: Mapping[str, Load]) -> bytes:
-        return generate_latest(self._registry) + generate_latest(_Actors(self._model_name, loads))
+    def collect(self) -> Iterator[Metric]:
+        model, counts = self._model, self._counts
+        for name, text in _COUNTERS.items():
+            family = CounterMetricFamily(f"tandem:{name}", text, labels=["model_name"])
+            family.add_metric([model], counts[name, ""])
+            yield family
+        for name, (label, values, text) in _LABELLED_COUNTERS.items():
+            family = CounterMetricFamily(f"tandem:{name}", text, labels=["model_name", label])
+            for value in values:
+                family.add_metric([model, value], counts[name, value])
+            yield family
+        for name, text in _HISTOGRAMS.items():
+            histogram = HistogramMetricFamily(f"tandem:{name}_seconds", text, labels=["model_name"])
+            edges = [*map(str, SECONDS), "+Inf"]
+            below = accumulate(counts[name, bucket] for bucket in range(len(edges)))
+            histogram.add_metric([model], list(zip(edges, below, strict=True)), counts[name, "sum"])
+            yield histogram
 
 
 class _Actors(Collector):
-    def __init__(self, model_name: str, loads: Mapping[str, Load]) -> None:
-        self._reports = [([model_name, i, load.role], load.report) for i, load in loads.items()]
+    def __init__(self, model_name: str, actors: Sequence[Seen]) -> None:
+        self._reports = [([model_name, a.id, a.status.role], a.status.report) for a in actors]
 
     def collect(self) -> Iterator[Metric]:
         names = ["model_name", "actor", "role"]

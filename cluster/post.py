@@ -1,44 +1,52 @@
 """A worker's mail: the queue into its engine thread, and the ways out to the cluster."""
 
 import asyncio
-import time
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from tandem.cluster.link import Link
-from tandem.core.messages import ActorReport, PeerLost, StepMessage
+from tandem.core.messages import PeerLost, Status, StepMessage
 
 _HEARTBEAT_SECONDS = 1.0
-_INGRESS_SILENCE_SECONDS = 10.0  # an ingress that collects nothing for so long counts as dead
-_FORGET_SECONDS = 600.0
+_NEWS_SECONDS = 0.02  # a status waits so long for tokens to ride with, and out of their way
+_SILENT_BEATS = 10  # an ingress that collects nothing for so long counts as dead
+_FORGOTTEN_BEATS = 600
+
+Mail = tuple[list[StepMessage], Status, frozenset[int] | None]  # the landmarks, if they changed
 
 
 @dataclass
 class _Mailbox:
     messages: list[StepMessage] = field(default_factory=list)
     has_news: asyncio.Event = field(default_factory=asyncio.Event)
-    last_seen: float = field(default_factory=time.monotonic)
+    silent_beats: int = 0
+    link: int = -1  # the ingress's latest; a call over an earlier one gets nothing
+    landmarks: frozenset[int] | None = None
 
 
 class WorkerPost:
     """Actors are pushed to. An ingress is a Serve replica with no name, so it collects instead.
 
-    `to_ingress`, `to_actor` and `publish` are for any thread; the rest runs on the event loop.
+    `to_ingress` and `flush` are for the engine thread, `to_actor` is for any, and the rest runs on
+    the event loop.
     """
+
+    status: Status  # from the first `flush` on
 
     def __init__(self, actor_id: str) -> None:
         self.inbox: SimpleQueue[object] = SimpleQueue()
+        self.outbox: list[tuple[str, StepMessage]] = []
+        self.landmarks: frozenset[int] = frozenset()
         self._id = actor_id
         self._loop = asyncio.get_running_loop()
         self._links: dict[str, Link] = {}
         self._mailboxes: defaultdict[str, _Mailbox] = defaultdict(_Mailbox)
-        self._report: ActorReport | None = None
         self._sweeper = asyncio.create_task(self._sweep())
 
     def to_ingress(self, ingress: str, message: StepMessage) -> None:
-        self._loop.call_soon_threadsafe(self._file, ingress, message)
+        self.outbox.append((ingress, message))
 
     def to_actor(self, actor: str, message: object) -> None:
         if actor == self._id:
@@ -46,11 +54,12 @@ class WorkerPost:
         else:
             self._loop.call_soon_threadsafe(lambda: self._link(actor).send(message))
 
-    def publish(self, report: ActorReport, urgent: bool) -> None:
-        """A report rides along with the next tokens or heartbeat, unless it is urgent."""
-        self._report = report
-        if urgent:
-            self._loop.call_soon_threadsafe(self._wake_all)
+    def flush(self, status: Status, is_news: bool = False) -> None:
+        """A status rides along with the next tokens or heartbeat, unless it is news."""
+        self.status = status
+        if self.outbox or is_news:
+            outbox, self.outbox = self.outbox, []
+            self._loop.call_soon_threadsafe(self._file, outbox, is_news)
 
     def deliver(self, sender: str | None, messages: list[object]) -> None:
         for message in messages:
@@ -58,22 +67,28 @@ class WorkerPost:
         if sender:
             self._link(sender)  # to hear of its death
 
-    async def collect(self, ingress: str, wait: bool) -> tuple[list[StepMessage], ActorReport]:
+    async def collect(self, ingress: str, link: int) -> Mail:
         mailbox = self._mailboxes[ingress]
-        mailbox.last_seen = time.monotonic()
-        if wait:
+        mailbox.silent_beats = 0
+        if link > mailbox.link:
+            mailbox.link, mailbox.landmarks = link, None
+        else:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HEARTBEAT_SECONDS):
                     await mailbox.has_news.wait()
+        if link < mailbox.link:
+            return [], self.status, None
         mailbox.has_news.clear()
         messages, mailbox.messages = mailbox.messages, []
-        assert self._report is not None
-        return messages, self._report
+        known, mailbox.landmarks = mailbox.landmarks, self.landmarks
+        return messages, self.status, None if known is mailbox.landmarks else mailbox.landmarks
 
-    def _file(self, ingress: str, message: StepMessage) -> None:
-        mailbox = self._mailboxes[ingress]
-        mailbox.messages.append(message)
-        mailbox.has_news.set()
+    def _file(self, outbox: list[tuple[str, StepMessage]], is_news: bool) -> None:
+        for ingress, message in outbox:
+            self._mailboxes[ingress].messages.append(message)
+            self._mailboxes[ingress].has_news.set()
+        if is_news:
+            self._loop.call_later(_NEWS_SECONDS, self._wake_all)
 
     def _wake_all(self) -> None:
         for mailbox in self._mailboxes.values():
@@ -92,8 +107,8 @@ class WorkerPost:
         while True:
             await asyncio.sleep(_HEARTBEAT_SECONDS)
             for ingress, mailbox in list(self._mailboxes.items()):
-                silence = time.monotonic() - mailbox.last_seen
-                if silence > _FORGET_SECONDS:
+                mailbox.silent_beats += 1
+                if mailbox.silent_beats > _FORGOTTEN_BEATS:
                     del self._mailboxes[ingress]
-                elif silence > _INGRESS_SILENCE_SECONDS:
+                elif mailbox.silent_beats > _SILENT_BEATS:
                     self.inbox.put(PeerLost(ingress))

@@ -1,4 +1,4 @@
-"""The Ray actor that hosts an engine in either role.
+"""The Ray actor that hosts a member of the cluster.
 
 The event loop carries messages, one thread steps the engine, and one copies KV blocks.
 """
@@ -7,101 +7,130 @@ import asyncio
 import logging
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from queue import Empty
+from typing import NoReturn
 
 import ray
 
-from tandem.cluster.post import WorkerPost
-from tandem.core.messages import ActorReport, Endpoint, Role, RoleName, StepMessage
-from tandem.decode_actor.role import DecodeRole
+from tandem.cluster.link import SILENCE_SECONDS
+from tandem.cluster.member import Member
+from tandem.cluster.post import Mail, WorkerPost
+from tandem.cluster.pulse import Pulse
+from tandem.core.config import ServeConfig
+from tandem.core.messages import ActorInfo, Endpoint, RoleName, Status
+from tandem.engine.engine import Engine
 from tandem.engine.kv_pool import KVPool
 from tandem.engine.setup import Blueprint, load_engine
-from tandem.kvtransfer.leases import LEASE_SECONDS
 from tandem.kvtransfer.transport import ObjectStore, Transfers, Transport
-from tandem.prefill_actor.role import PrefillRole
 
 logger = logging.getLogger(__name__)
 
-_IDLE_SECONDS = 1.0  # leases run out even when no message comes
-
-
-@dataclass(frozen=True)
-class ActorInfo:
-    role: RoleName
-    node: str
-    pid: int
-    endpoint: Endpoint
+_IDLE_SECONDS = 0.25  # leases run out even when no message comes
+_LANDMARK_SECONDS = 0.2
 
 
 class Worker:
     def __init__(
-        self, actor_id: str, role: RoleName, blueprint: Blueprint, sharers: int, min_remote: int
+        self, actor_id: str, role: RoleName, config: ServeConfig, blueprint: Blueprint, sharers: int
     ) -> None:
+        self._id = actor_id
+        self._first_role = role
+        self._config = config
         self._post = WorkerPost(actor_id)
-        self._started = asyncio.create_task(
-            asyncio.to_thread(self._start, actor_id, role, blueprint, sharers, min_remote)
-        )
+        self._node_id = ray.get_runtime_context().get_node_id()
+        self._started = asyncio.create_task(self._start(blueprint, sharers))
+
+    async def first_role(self) -> RoleName:
+        return self._first_role
 
     async def info(self) -> ActorInfo:
         """Waits for the model to load."""
-        return await self._started
+        return await asyncio.shield(self._started)
+
+    async def status(self) -> Status:
+        return self._post.status
 
     async def deliver(self, sender: str | None, messages: list[object]) -> None:
         self._post.deliver(sender, messages)
 
-    async def collect(self, ingress: str, wait: bool) -> tuple[list[StepMessage], ActorReport]:
-        return await self._post.collect(ingress, wait)
+    async def collect(self, ingress: str, link: int) -> Mail:
+        return await self._post.collect(ingress, link)
 
     async def watch(self) -> None:
         """Never returns, so that the caller learns of this actor's death."""
         await asyncio.Event().wait()
 
-    def _start(
-        self, actor_id: str, name: RoleName, blueprint: Blueprint, sharers: int, min_remote: int
-    ) -> ActorInfo:
-        engine = load_engine(blueprint, sharers)
-        transfers = Transfers(_transports(engine.pool), ThreadPoolExecutor(1, "transfers").submit)
-        role: Role = (
-            PrefillRole(engine, self._post, transfers)
-            if name == "prefill"
-            else DecodeRole(actor_id, engine, self._post, transfers, min_remote)
+    async def _start(self, blueprint: Blueprint, sharers: int) -> ActorInfo:
+        engine = await asyncio.to_thread(load_engine, blueprint, sharers)
+        node = ray.util.get_node_ip_address()
+        transports = await asyncio.to_thread(_transports, engine.pool, self._config, node)
+        transfers = Transfers(transports, ThreadPoolExecutor(1, "transfers").submit)
+        least = self._config.min_remote_prefill
+        member = Member(
+            self._id, self._first_role, engine, self._post, transfers, least, time.monotonic
         )
-        self._post.publish(role.report(), urgent=False)
-        threading.Thread(target=self._run, args=(role,), name="engine", daemon=True).start()
-        addresses = transfers.addresses()
-        endpoint = Endpoint(actor_id, engine.fingerprint, engine.pool.num_blocks, addresses)
-        return ActorInfo(name, ray.util.get_node_ip_address(), os.getpid(), endpoint)
+        self._post.flush(member.status())
+        pulse = Pulse(engine)
+        threading.Thread(
+            target=self._run, args=(member, engine, pulse), name="engine", daemon=True
+        ).start()
+        self._watchdog = asyncio.create_task(_die_if_hung(pulse))
+        pool_blocks, rows = engine.pool.num_blocks, blueprint.limits.max_rows
+        endpoint = Endpoint(self._id, engine.fingerprint, pool_blocks, transfers.addresses())
+        return ActorInfo(node, os.getpid(), endpoint, rows, self._node_id)
 
-    def _run(self, role: Role) -> None:
-        inbox, busy, last = self._post.inbox, False, role.report()
+    def _run(self, member: Member, engine: Engine, pulse: Pulse) -> None:
+        post, inbox, landmarks = self._post, self._post.inbox, engine.scheduler.pool.landmarks
+        busy, compared = False, 0.0
         try:
             while True:
                 with suppress(Empty):
-                    role.handle(inbox.get(block=not busy, timeout=_IDLE_SECONDS))
+                    member.handle(inbox.get(block=not busy, timeout=_IDLE_SECONDS))
                 for _ in range(inbox.qsize()):
-                    role.handle(inbox.get())
-                was_busy, busy = busy, role.step()
-                report = role.report()
-                self._post.publish(report, urgent=not busy and (was_busy or report != last))
-                last = report
+                    member.handle(inbox.get())
+                if post.outbox:
+                    post.flush(member.status())
+                was_busy, busy = busy, member.step()
+                pulse.turns += 1
+                if (was_busy and not busy) or time.monotonic() - compared > _LANDMARK_SECONDS:
+                    compared = time.monotonic()
+                    if landmarks != post.landmarks:
+                        post.landmarks = frozenset(landmarks)
+                last, status = post.status, member.status()
+                has_changed = (status.role, status.state) != (last.role, last.state)
+                post.flush(status, has_changed or (not busy and status != last))
         except BaseException:
-            # Its state cannot be trusted now. Dying tells everybody to go on without it.
             logger.exception("the engine failed")
-            os._exit(1)
+            _die()
 
 
-def _transports(pool: KVPool) -> list[Transport]:
-    store = ObjectStore(pool, ray.put, partial(ray.get, timeout=LEASE_SECONDS))
-    if pool.device.name != "cuda":
-        return [store]
-    from tandem.kvtransfer.cuda_ipc import CudaIpc
+async def _die_if_hung(pulse: Pulse) -> None:
+    while not pulse.has_stopped():
+        await asyncio.sleep(1)
+    logger.error("the engine has hung")
+    _die()
 
-    try:
-        return [CudaIpc(pool), store]
-    except RuntimeError as error:
-        logger.warning("this host has no CUDA IPC: %s", error)
-        return [store]
+
+def _die() -> NoReturn:
+    """Its state cannot be trusted now. Dying tells everybody to go on without it."""
+    os._exit(1)
+
+
+def _transports(pool: KVPool, config: ServeConfig, node: str) -> list[Transport]:
+    transports: list[Transport] = []
+    if pool.device.name == "cuda":
+        from tandem.kvtransfer.cuda_ipc import CudaIpc
+
+        try:
+            transports.append(CudaIpc(pool))
+        except RuntimeError as error:
+            logger.warning("this host has no CUDA IPC: %s", error)
+    if config.kv_transport != "auto":
+        from tandem.kvtransfer.mooncake import Mooncake
+
+        transports.append(Mooncake(pool, node, "tcp" if "tcp" in config.kv_transport else "rdma"))
+    return [*transports, ObjectStore(pool, ray.put, partial(ray.get, timeout=SILENCE_SECONDS))]

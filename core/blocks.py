@@ -20,6 +20,25 @@ def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
 
+def is_landmark(depth: int) -> bool:
+    """Routers know a cached prefix only at these depths: 1 to 8 blocks, 10, 12, 14, 16, 20, ..."""
+    return depth % (1 << max(depth.bit_length() - 3, 0)) == 0
+
+
+def landmark(digest: bytes) -> int:
+    return int.from_bytes(digest[:7])
+
+
+def landmarks(tokens: Sequence[int], block_size: int) -> list[tuple[int, int]]:
+    """A prompt's landmarks, each with the tokens up to it."""
+    digest, found = b"", []
+    for depth in range(1, (len(tokens) - 1) // block_size + 1):
+        digest = block_hash(digest, tokens[(depth - 1) * block_size : depth * block_size])
+        if is_landmark(depth):
+            found.append((landmark(digest), depth * block_size))
+    return found
+
+
 class BlockPool:
     """Each block is free, cached or held. One with a hash is full and is never written again."""
 
@@ -30,6 +49,7 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self.landmarks: set[int] = set()
 
     @property
     def available(self) -> int:
@@ -79,13 +99,17 @@ class BlockPool:
             else:
                 self._free.append(block)
 
-    def publish(self, block: int, digest: bytes) -> None:
+    def publish(self, block: int, digest: bytes, depth: int = 1) -> None:
         """Lets later prompts find a held block that has been filled. The first of its kind wins."""
         if digest not in self._by_hash:
             self._by_hash[digest] = block
             self._hash_of[block] = digest
+            if is_landmark(depth):
+                self.landmarks.add(landmark(digest))
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
-        del self._by_hash[self._hash_of.pop(block)]
+        digest = self._hash_of.pop(block)
+        del self._by_hash[digest]
+        self.landmarks.discard(landmark(digest))
         return block

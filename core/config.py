@@ -136,9 +136,47 @@ class ServeConfig(EngineConfig):
         ge=0,
         description="A decode actor runs a prompt itself if fewer tokens than this are uncached.",
     )
+    max_num_queued_reqs: int = Field(
+        default=2048, ge=1, description="Requests in flight for each ingress replica; more get 429."
+    )
+    kv_transport: Literal["auto", "mooncake-rdma", "mooncake-tcp"] = Field(
+        default="auto", description="What to try after CUDA IPC and before Ray's object store."
+    )
+    rebalance: bool = Field(
+        default=True, description="Let the controller move watermarks, requests and actors."
+    )
+    min_prefill: int = Field(default=1, ge=1, description="The fewest prefill actors, if any.")
+    max_prefill: int | None = Field(default=None, ge=1, description="The most prefill actors.")
+    min_decode: int = Field(default=1, ge=1, description="The fewest decode actors.")
+    max_decode: int | None = Field(default=None, ge=1, description="The most decode actors.")
+    min_actors: int | None = Field(
+        default=None, ge=1, description="The fewest actors in all. Default: as at launch."
+    )
+    max_actors: int | None = Field(
+        default=None, ge=1, description="The most actors in all. Default: as at launch."
+    )
+    actors_per_device: int | None = Field(
+        default=None,
+        ge=1,
+        le=1000,
+        description="Actors that share a GPU, or a machine's cores. Default: so that all fit.",
+    )
     served_model_name: str | None = Field(
         default=None, min_length=1, description="The name that clients use. Default: MODEL."
     )
+
+    @field_validator(
+        *(f"{end}_{of}" for end in ("min", "max") for of in ("prefill", "decode", "actors"))
+    )
+    @classmethod
+    def _admits_the_launch(cls, bound: int | None, info: ValidationInfo) -> int | None:
+        end, of = str(info.field_name).split("_")
+        roles = ("prefill", "decode") if of == "actors" else (of,)
+        count = sum(info.data.get(role, 0) for role in roles)
+        if bound and count and (bound > count if end == "min" else bound < count):
+            flags = " and ".join(f"--{role}" for role in roles)
+            raise ValueError(f"it must allow the {count} of {flags}")
+        return bound
 
 
 class TrainConfig(ModelSettings):

@@ -1,4 +1,4 @@
-"""What an ingress and an actor say to each other. kvtransfer/messages.py has the hand-off's."""
+"""What an actor, an ingress and the controller say. kvtransfer/messages.py has the transfers'."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -8,6 +8,9 @@ from tandem.core.fingerprint import Fingerprint
 from tandem.core.request import FinishReason, Request
 
 RoleName = Literal["prefill", "decode"]
+OTHER_ROLE: dict[RoleName, RoleName] = {"prefill": "decode", "decode": "prefill"}
+# Only a serving actor is given new work. A switching one takes the other role once it is empty.
+State = Literal["serving", "switching", "draining", "drained"]
 
 
 @dataclass(frozen=True)
@@ -27,12 +30,45 @@ class Endpoint:
 @dataclass(frozen=True)
 class Submit:
     request: Request
-    prefill: Endpoint | None = None  # who runs the prompt, unless little of it is uncached
+    source: Endpoint | None = None  # who runs the prompt, unless little of it is uncached
+    continues: str | None = None  # a migration: the id under which it runs at the source
+    suspect: bool = False  # of crashing actors, so it begins with a trial
 
 
 @dataclass(frozen=True)
 class Abort:
     request_id: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A suspect may begin to run alone, or has run alone for long enough."""
+
+    request_id: str
+    begins: bool
+
+
+@dataclass(frozen=True)
+class SetHeadroom:
+    tokens: int
+
+
+@dataclass(frozen=True)
+class Shed:
+    """Move requests of so many blocks to the target. By default all, to wherever there is room."""
+
+    blocks: int | None = None
+    target: str | None = None
+
+
+@dataclass(frozen=True)
+class Switch:
+    role: RoleName
+
+
+@dataclass(frozen=True)
+class Drain:
+    pass
 
 
 @dataclass(frozen=True)
@@ -52,11 +88,20 @@ class Tokens:
 
 
 @dataclass(frozen=True)
+class Move:
+    request_id: str
+    target: str | None
+    is_running: bool  # if not, there is nothing to copy
+
+
+@dataclass(frozen=True)
 class StepMessage:
     """One step's tokens for all the requests of one ingress."""
 
     tokens: tuple[Tokens, ...] = ()
-    dropped: tuple[str, ...] = ()  # requests given up because the ingress seemed to be gone
+    dropped: tuple[str, ...] = ()  # requests that the sender no longer answers for
+    moves: tuple[Move, ...] = ()
+    trial: str | None = None  # a suspect that is ready to run alone
 
 
 @dataclass
@@ -69,6 +114,8 @@ class Counters:
     preemptions: int = 0
     handoffs: int = 0
     handoff_failures: int = 0
+    migrations: int = 0  # received
+    finished: int = 0
 
 
 @dataclass(frozen=True)
@@ -91,29 +138,42 @@ class DraftCounts:
 
 @dataclass(frozen=True)
 class ActorReport:
-    running: int
+    running: int  # requests that hold blocks
     waiting: int
     blocks: BlockCounts
     counters: Counters
     transfer_bytes: dict[str, int]  # received, by transport
     drafts: DraftCounts = DraftCounts()
+    queued_tokens: int = 0  # of prompts that no step has been given yet
+    reserved: int = 0  # running requests that wait for a transfer
+    reserved_blocks: int = 0
+    longest_output: int = 0  # so far, of a running request
+    headroom: int | None = None
+
+
+@dataclass(frozen=True)
+class Status:
+    role: RoleName
+    state: State
+    report: ActorReport
+    busy_seconds: float = 0
+
+
+@dataclass(frozen=True)
+class ActorInfo:
+    """What stays the same for all of an actor's life."""
+
+    node: str
+    pid: int
+    endpoint: Endpoint
+    max_rows: int
+    node_id: str = ""
 
 
 class Post(Protocol):
-    """How a role sends. Any thread may call it, and one sender's messages arrive in order."""
+    """How a role sends. One sender's messages arrive in order, unless the two are cut off."""
 
     def to_ingress(self, ingress: str, message: StepMessage) -> None: ...
 
     def to_actor(self, actor: str, message: object) -> None:
-        """`actor` may be the sender itself."""
-
-
-class Role(Protocol):
-    """What a worker runs, on one thread."""
-
-    def handle(self, message: object) -> None: ...
-
-    def step(self) -> bool:
-        """Does some work. False means that there is none until a message or the clock brings it."""
-
-    def report(self) -> ActorReport: ...
+        """Any thread may call this. `actor` may be the sender itself."""

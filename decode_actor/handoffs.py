@@ -1,174 +1,216 @@
-"""The receiving side of hand-offs: from reserved blocks to a sequence that can run.
+"""The receiving side of transfers: from reserved blocks to a sequence that runs.
 
-Whatever goes wrong, the sequence keeps the blocks that were confirmed, and this actor computes the
-rest of the prompt itself.
+A sequence starts as soon as its last blocks are copied. Until the sender has confirmed that every
+lease held, its tokens are withheld and its blocks stay out of the cache.
 """
 
 import logging
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tandem.core.errors import TandemError
 from tandem.core.messages import Endpoint, Post, Tokens
-from tandem.engine.engine import Engine, send_tokens
-from tandem.engine.sequence import Phase, Sequence
-from tandem.kvtransfer.messages import Cancel, Confirm, Confirmed, Offer, Prefill, Refused
+from tandem.core.request import Request
+from tandem.decode_actor.requests import Requests
+from tandem.engine.engine import Engine, Made
+from tandem.engine.sequence import Sequence
+from tandem.kvtransfer.messages import Awaited, Cancel, Confirm, Confirmed, Fetch, Offer, Refused
 from tandem.kvtransfer.record import HandoffRecord
 from tandem.kvtransfer.transport import Transfers, Transport
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(eq=False)
+class _Handoff:
+    sequence: Sequence  # pinned while this is open, and once more for each pull
+    sender: str
+    is_migration: bool
+    transport: Transport | None
+    next_block: int
+    record: HandoffRecord | None = None
+    offers: dict[int, Offer] = field(default_factory=dict)  # by lease, until they are confirmed
+    withheld: Made = field(default_factory=list)
+    is_open: bool = True
+
+
 @dataclass(frozen=True)
 class Pulled:
     """From this actor's transfer thread to its engine thread."""
 
-    request_id: str
-    lease: int
+    handoff: _Handoff
+    offer: Offer
     error: str | None
 
 
-@dataclass
-class _Handoff:
-    sequence: Sequence
-    prefill: str
-    transport: Transport
-    offers: dict[int, Offer] = field(default_factory=dict)  # by lease, until they are confirmed
-    pulls: int = 0  # under way; each pins the sequence
-    given_up: bool = False
-
-
 class Handoffs:
-    def __init__(self, actor_id: str, engine: Engine, post: Post, transfers: Transfers) -> None:
+    def __init__(
+        self, actor_id: str, engine: Engine, post: Post, transfers: Transfers, requests: Requests
+    ) -> None:
         self._id = actor_id
         self._engine = engine
         self._scheduler = engine.scheduler
         self._post = post
         self._transfers = transfers
+        self._requests = requests
         self._open: dict[str, _Handoff] = {}
         self.bytes_received = Counter({transport.name: 0 for transport in transfers.transports})
 
-    def begin(self, sequence: Sequence, prefill: Endpoint) -> None:
-        """Asks a prefill actor to fill a reserved sequence's blocks."""
-        request = sequence.request
+    def begin(self, sequence: Sequence, sender: Endpoint, continues: str | None = None) -> None:
+        """Asks a peer to fill a reserved sequence's blocks."""
+        request, has_blocks = sequence.request, sequence.published
+        handoff = _Handoff(sequence, sender.id, continues is not None, None, has_blocks)
+        self._open[request.id] = handoff
+        self._scheduler.pin(sequence)
+        sequence.confirmed = False
         try:
-            self._engine.fingerprint.require_same(prefill.fingerprint)
-            transport = self._transfers.reaching(prefill)
+            self._engine.fingerprint.require_same(sender.fingerprint)
+            handoff.transport = transport = self._transfers.reaching(sender)
             if transport is None:
                 raise TandemError("no transport reaches it")
         except TandemError as error:
-            self._note_failure(request.id, prefill.id, str(error))
-            self._scheduler.start(sequence)
-            return
-        self._open[request.id] = _Handoff(sequence, prefill.id, transport)
-        has_blocks = sequence.computed // self._scheduler.limits.block_size
-        self._post.to_actor(prefill.id, Prefill(request, self._id, has_blocks, transport.name))
+            self._fail(handoff, str(error))
+        else:
+            order = Fetch(request, self._id, has_blocks, transport.name, continues)
+            self._post.to_actor(sender.id, order)
+            self._scheduler.hash_ahead(sequence)
 
     def handle(self, message: Offer | Pulled | Confirmed | Refused) -> None:
-        handoff = self._open.get(message.request_id)
-        if handoff is None:
-            return
         if isinstance(message, Pulled):
-            self._pulled(handoff, message)
-        elif handoff.given_up:
-            return
-        elif isinstance(message, Offer):
-            self._offered(handoff, message)
-        elif isinstance(message, Confirmed):
-            self._confirmed(handoff, message)
-        else:
-            self._fail(handoff, message.reason)
+            self._pulled(message)
+        elif handoff := self._open.get(message.request_id):
+            match message:
+                case Offer():
+                    self._offered(handoff, message)
+                case Confirmed():
+                    self._confirmed(handoff, message)
+                case Refused():
+                    self._fail(handoff, message.reason)
+
+    def passing(self, made: Made) -> Made:
+        """The tokens that may go out. The others are kept until they are confirmed."""
+        for pair in made if self._open else ():
+            if not pair[0].confirmed:
+                self._open[pair[1].request_id].withheld.append(pair)
+        return [pair for pair in made if pair[0].confirmed] if self._open else made
+
+    def remind(self) -> None:
+        """A sender that is frozen or cut off shows only when something is sent to it."""
+        by_sender: dict[str, list[str]] = {}
+        for request_id, handoff in self._open.items():
+            by_sender.setdefault(handoff.sender, []).append(request_id)
+        for sender, request_ids in by_sender.items():
+            self._post.to_actor(sender, Awaited(tuple(request_ids), self._id))
 
     def cancel(self, request_id: str) -> None:
         """For a sequence that has ended."""
         if handoff := self._open.get(request_id):
-            self._give_up(handoff)
+            self._post.to_actor(handoff.sender, Cancel(request_id))
+            self._close(handoff)
 
     def peer_lost(self, peer: str) -> None:
-        for handoff in [h for h in self._open.values() if h.prefill == peer]:
+        for handoff in [h for h in self._open.values() if h.sender == peer]:
             self._fail(handoff, "it is gone")
-        for transport in self._transfers.transports:
-            transport.disconnect(peer)
 
     def _offered(self, handoff: _Handoff, offer: Offer) -> None:
-        sequence = handoff.sequence
-        if offer.record is not None:
-            try:
-                record = HandoffRecord.unpack(offer.record, self._engine.fingerprint)
-            except TandemError as error:
-                self._fail(handoff, str(error))
-                return
-            self._adopt(sequence, record)
-            if record.finish_reason:
-                self._scheduler.counters.handoffs += 1
-                self._scheduler.end(sequence)
-                self._give_up(handoff)
-                return
-        blocks = sequence.blocks[offer.blocks.start : offer.blocks.stop]
+        if handoff.record or offer.blocks.start < handoff.next_block:
+            return  # a repeat
+        if offer.blocks.start > handoff.next_block:
+            self._fail(handoff, "an offer was lost")
+        elif offer.record is None or self._adopt(handoff, offer.record):
+            handoff.next_block = offer.blocks.stop
+            handoff.offers[offer.lease] = offer
+            self._pull(handoff, offer)
+
+    def _adopt(self, handoff: _Handoff, packed: bytes) -> bool:
+        """Takes over the sender's tokens, and says whether its blocks are still wanted. The tokens
+        go to the ingress again, in case the sender's own message is late or lost."""
+        sequence, request = handoff.sequence, handoff.sequence.request
+        try:
+            handoff.record = record = HandoffRecord.unpack(packed, self._engine.fingerprint)
+        except TandemError as error:
+            self._fail(handoff, str(error))
+            return False
+        index = len(sequence.tokens) - request.prompt_length
+        ids, logprobs = list(record.request.tokens[len(sequence.tokens) :]), list(record.logprobs)
+        sequence.tokens += ids
+        sequence.logprobs += logprobs
+        if ids:
+            tokens = Tokens(request.id, index, ids, logprobs, record.finish_reason)
+            self._requests.send([(sequence, tokens)])
+        if record.finish_reason:
+            self._scheduler.counters.handoffs += 1
+            self.cancel(request.id)
+        elif not self._scheduler.grow(sequence):
+            self._fail(handoff, "there is no room for its latest tokens")
+        return handoff.is_open
+
+    def _pull(self, handoff: _Handoff, offer: Offer) -> None:
+        blocks = handoff.sequence.blocks[offer.blocks.start : offer.blocks.stop]
 
         def pull() -> None:
             fault = None
             try:
-                handoff.transport.pull(handoff.prefill, offer.ticket, blocks)
+                if handoff.is_open and handoff.transport and blocks:
+                    handoff.transport.pull(handoff.sender, offer.ticket, blocks)
             except Exception as error:  # the engine thread must hear of it, to drop the pin
                 fault = f"the copy failed: {error}"
-            self._post.to_actor(self._id, Pulled(offer.request_id, offer.lease, fault))
+            self._post.to_actor(self._id, Pulled(handoff, offer, fault))
 
-        handoff.offers[offer.lease] = offer
-        handoff.pulls += 1
-        self._scheduler.pin(sequence)
+        self._scheduler.pin(handoff.sequence)
         self._transfers.in_background(pull)
 
-    def _adopt(self, sequence: Sequence, record: HandoffRecord) -> None:
-        """Takes over the sender's tokens. They go to the ingress again, in case the sender's own
-        message comes after our next one, or never."""
-        request = sequence.request
-        index = len(sequence.tokens) - request.prompt_length
-        ids = list(record.request.tokens[len(sequence.tokens) :])
-        sequence.tokens += ids
-        tokens = Tokens(request.id, index, ids, list(record.logprobs), record.finish_reason)
-        send_tokens(self._post, [(sequence, tokens)])
-
-    def _pulled(self, handoff: _Handoff, pulled: Pulled) -> None:
-        handoff.pulls -= 1
+    def _pulled(self, pulled: Pulled) -> None:
+        handoff, offer = pulled.handoff, pulled.offer
         self._scheduler.unpin(handoff.sequence)
-        if handoff.given_up:
-            self._close_when_quiet(handoff)
-        elif pulled.error:
+        if handoff.is_open and pulled.error:
             self._fail(handoff, pulled.error)
-        else:
-            size = len(handoff.offers[pulled.lease].blocks) * self._engine.pool.layout.block_bytes
+        elif handoff.is_open and handoff.transport:
+            size = len(offer.blocks) * self._engine.pool.layout.block_bytes
             self.bytes_received[handoff.transport.name] += size
-            self._post.to_actor(handoff.prefill, Confirm(pulled.request_id, pulled.lease, self._id))
+            self._post.to_actor(handoff.sender, Confirm(offer.request_id, offer.lease, self._id))
+            if offer.record is not None:  # pulls run in order, so all the others are done
+                handoff.sequence.computed = offer.computed
+                self._scheduler.start(handoff.sequence)
 
     def _confirmed(self, handoff: _Handoff, confirmed: Confirmed) -> None:
-        if not confirmed.held:
+        if confirmed.lease not in handoff.offers:
+            return  # a repeat
+        if not confirmed.held or confirmed.lease != next(iter(handoff.offers)):
             self._fail(handoff, "its lease ran out")
             return
-        offer = handoff.offers.pop(confirmed.lease)
-        self._scheduler.advance(handoff.sequence, offer.computed)
-        if offer.record is not None:
-            self._scheduler.counters.handoffs += 1
-            self._close_when_quiet(handoff)
+        sequence, offer = handoff.sequence, handoff.offers.pop(confirmed.lease)
+        sequence.confirmed = offer.record is not None
+        sequence.computed = max(sequence.computed, offer.computed)
+        self._scheduler.publish(sequence, offer.computed)
+        if sequence.confirmed:
+            counters = self._scheduler.counters
+            counters.migrations += handoff.is_migration
+            counters.handoffs += not handoff.is_migration
+            self._close(handoff)
+            self._requests.send(handoff.withheld)
 
     def _fail(self, handoff: _Handoff, reason: str) -> None:
-        if not handoff.given_up:
-            self._note_failure(handoff.sequence.request.id, handoff.prefill, reason)
-            self._give_up(handoff)
-
-    def _note_failure(self, request_id: str, prefill: str, reason: str) -> None:
+        """The request starts over in other blocks, since a pull may still be writing to these.
+        It finds the confirmed ones in the cache."""
+        sequence, request = handoff.sequence, handoff.sequence.request
+        self._scheduler.end(sequence)
+        self.cancel(request.id)
+        if handoff.is_migration and not handoff.record:  # it still runs at the sender
+            logger.info("no migration of %s from %s: %s", request.id, handoff.sender, reason)
+            self._requests.drop(sequence)
+            return
+        logger.warning("no hand-off of %s from %s: %s", request.id, handoff.sender, reason)
         self._scheduler.counters.handoff_failures += 1
-        logger.warning("no hand-off of %s from %s: %s", request_id, prefill, reason)
+        self._requests[request.id] = self._scheduler.add(_trusted(handoff), resumed=True)
 
-    def _give_up(self, handoff: _Handoff) -> None:
-        if not handoff.given_up:
-            handoff.given_up = True
-            self._post.to_actor(handoff.prefill, Cancel(handoff.sequence.request.id))
-            self._close_when_quiet(handoff)
+    def _close(self, handoff: _Handoff) -> None:
+        handoff.is_open = False
+        del self._open[handoff.sequence.request.id]
+        self._scheduler.unpin(handoff.sequence)
 
-    def _close_when_quiet(self, handoff: _Handoff) -> None:
-        """A block has one writer, so no step may run on it while a pull could."""
-        if handoff.pulls == 0:
-            del self._open[handoff.sequence.request.id]
-            if handoff.sequence.phase is Phase.RESERVED:
-                self._scheduler.start(handoff.sequence)
+
+def _trusted(handoff: _Handoff) -> Request:
+    """Without the tokens that were made from unconfirmed blocks."""
+    request = handoff.sequence.request
+    return replace(request, tokens=handoff.record.request.tokens) if handoff.record else request

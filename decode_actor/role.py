@@ -1,23 +1,14 @@
-"""Owns requests from their arrival to their last token."""
+"""Owns requests from their arrival to their last token, or until they move on."""
 
-import logging
-
-from tandem.core.messages import (
-    Abort,
-    ActorReport,
-    Endpoint,
-    PeerLost,
-    Post,
-    StepMessage,
-    Submit,
-)
+from tandem.core.messages import Abort, Endpoint, PeerLost, Post, Shed, StepMessage, Submit, Trial
 from tandem.decode_actor.handoffs import Handoffs, Pulled
-from tandem.engine.engine import Engine, send_tokens
-from tandem.engine.sequence import Phase, Sequence
-from tandem.kvtransfer.messages import Confirmed, Offer, Refused
+from tandem.decode_actor.migrations import Migrations
+from tandem.decode_actor.requests import Requests
+from tandem.decode_actor.trials import Trials
+from tandem.engine.engine import Engine
+from tandem.kvtransfer.messages import Awaited, Cancel, Confirm, Confirmed, Fetch, Offer, Refused
+from tandem.kvtransfer.offers import Offers
 from tandem.kvtransfer.transport import Transfers
-
-logger = logging.getLogger(__name__)
 
 
 class DecodeRole:
@@ -27,63 +18,80 @@ class DecodeRole:
         engine: Engine,
         post: Post,
         transfers: Transfers,
+        offers: Offers,
         min_remote_prefill: int = 0,
     ) -> None:
         self._engine = engine
         self._scheduler = engine.scheduler
         self._post = post
+        self._offers = offers
         self._min_remote_prefill = min_remote_prefill
-        self._handoffs = Handoffs(actor_id, engine, post, transfers)
-        self._sequences: dict[str, Sequence] = {}
         self._prefill_of: dict[str, Endpoint] = {}  # until a request's first admission
+        self.requests = Requests(engine.scheduler, post)
+        self.handoffs = Handoffs(actor_id, engine, post, transfers, self.requests)
+        self._migrations = Migrations(engine.scheduler, offers, self.requests)
+        self._trials = Trials(engine.scheduler, post)
 
     def handle(self, message: object) -> None:
         match message:
-            case Submit(request, prefill):
-                self._sequences[request.id] = self._scheduler.add(request)
-                if prefill:
-                    self._prefill_of[request.id] = prefill
+            case Submit(request) if request.id not in self.requests:
+                self._submit(message)
             case Abort(request_id):
                 self._abort(request_id)
             case Offer() | Pulled() | Confirmed() | Refused():
-                self._handoffs.handle(message)
-                sequence = self._sequences.get(message.request_id)
-                if sequence and sequence.phase is Phase.DONE:  # at its first token
-                    del self._sequences[message.request_id]
+                self.handoffs.handle(message)
+            case Shed():
+                self._migrations.shed(message)
+            case Fetch():
+                self._migrations.fetch(message)
+            case Confirm() | Cancel() | Awaited():
+                self._offers.handle(message)
+            case Trial():
+                self._trials.handle(message)
             case PeerLost(peer):
+                self._offers.handle(message)
                 self._peer_lost(peer)
-            case _:
-                logger.warning("a decode actor has no use for %s", type(message).__name__)
 
     def step(self) -> bool:
+        self._offers.leases.expire()
+        self._migrations.step()
+        self._trials.step()
         for sequence in self._scheduler.admit():
             prefill = self._prefill_of.pop(sequence.request.id, None)
-            uncached = len(sequence.tokens) - sequence.computed
-            if prefill and uncached >= self._min_remote_prefill:
-                self._handoffs.begin(sequence, prefill)
+            if sequence is self._trials.current:
+                self._trials.announce(sequence)
+            elif prefill and len(sequence.tokens) - sequence.computed >= self._min_remote_prefill:
+                self.handoffs.begin(sequence, prefill)
             else:
                 self._scheduler.start(sequence)
         made = self._engine.step()
-        send_tokens(self._post, made or [])
-        for _, tokens in made or []:
-            if tokens.finish_reason:
-                del self._sequences[tokens.request_id]
+        self.requests.send(self.handoffs.passing(made or []))
         return made is not None
 
-    def report(self) -> ActorReport:
-        return self._engine.report(self._handoffs.bytes_received)
+    def _submit(self, order: Submit) -> None:
+        request = order.request
+        if order.suspect:
+            self.requests[request.id] = self._trials.add(request)
+        elif order.source and order.continues:
+            if sequence := self._scheduler.admit_now(request):
+                self.requests[request.id] = sequence
+                self.handoffs.begin(sequence, order.source, order.continues)
+            else:
+                self._post.to_ingress(request.ingress, StepMessage(dropped=(request.id,)))
+        else:
+            has_begun = len(request.tokens) > request.prompt_length
+            self.requests[request.id] = self._scheduler.add(request, resumed=has_begun)
+            if order.source:
+                self._prefill_of[request.id] = order.source
 
     def _abort(self, request_id: str) -> None:
-        if sequence := self._sequences.pop(request_id, None):
-            self._prefill_of.pop(request_id, None)
-            self._scheduler.end(sequence)
-            self._handoffs.cancel(request_id)
+        self._prefill_of.pop(request_id, None)
+        self.requests.end(request_id)
+        self.handoffs.cancel(request_id)
 
     def _peer_lost(self, peer: str) -> None:
-        self._handoffs.peer_lost(peer)
+        self.handoffs.peer_lost(peer)
         self._prefill_of = {i: there for i, there in self._prefill_of.items() if there.id != peer}
-        orphans = tuple(i for i, s in self._sequences.items() if s.request.ingress == peer)
-        for request_id in orphans:
-            self._abort(request_id)
-        if orphans:
-            self._post.to_ingress(peer, StepMessage(dropped=orphans))
+        for orphan in [s for s in self.requests.values() if s.request.ingress == peer]:
+            self._abort(orphan.request.id)
+            self.requests.drop(orphan)

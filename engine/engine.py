@@ -35,6 +35,11 @@ class Engine:
             return None
         return self.scheduler.complete(self._launched.popleft()())
 
+    @property
+    def progress(self) -> int:
+        """Rises during a long step too, on a device whose kernels run as they are called."""
+        return self.runner.model.layers_run
+
     def report(self, transfer_bytes: dict[str, int]) -> ActorReport:
         scheduler = self.scheduler
         return ActorReport(
@@ -44,6 +49,13 @@ class Engine:
             counters=replace(scheduler.counters),
             transfer_bytes=dict(transfer_bytes),
             drafts=scheduler.drafts,
+            queued_tokens=scheduler.queued_tokens,
+            reserved=len(scheduler.reserved),
+            reserved_blocks=sum(len(sequence.blocks) for sequence in scheduler.reserved),
+            longest_output=max(
+                (len(s.tokens) - s.request.prompt_length for s in scheduler.running), default=0
+            ),
+            headroom=scheduler.watermark.headroom,
         )
 
 

@@ -1,9 +1,9 @@
 """Decides what runs in each step and who holds which block. Plain logic: no tensors, no clock."""
 
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import chain
 from operator import attrgetter
 
 from tandem.core.blocks import BlockCounts, BlockPool, block_hash
@@ -13,6 +13,8 @@ from tandem.core.request import FinishReason, Request
 from tandem.engine.draft_length import DraftLength
 from tandem.engine.free_list import FreeList, blocks_per_row
 from tandem.engine.sequence import Phase, Sequence
+from tandem.engine.waiting import WaitingLine
+from tandem.engine.watermark import Watermark
 
 _FINISH_REASONS: dict[int, FinishReason] = {
     RowStatus.STOPPED: "stop",
@@ -51,14 +53,16 @@ class Scheduler:
         draft_length: DraftLength | None = None,
     ) -> None:
         self.limits = limits
-        self.admission_ratio = admission_ratio  # new prompts may fill the pool up to this share
+        self.watermark = Watermark(admission_ratio)
         self.pool = BlockPool(num_blocks)
         self.free_list = FreeList(self.pool)
         self.counters = Counters()
         self.drafts = DraftCounts(accepted_by_position=(0,) * (limits.width - 1))
         self._draft_length = draft_length  # without one, every step has the most drafts
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting = WaitingLine()
+        self.reserved: set[Sequence] = set()
         self.running: dict[Sequence, None] = {}  # in the order that they started
+        self.solo: Sequence | None = None  # while there is one, nothing else runs
         self._free_rows = list(reversed(range(limits.max_rows)))
         self._leaving: set[Sequence] = set()  # no longer running, but pinned
         self._in_flight: deque[tuple[Plan, list[Sequence]]] = deque()
@@ -70,15 +74,23 @@ class Scheduler:
     def admitted(self) -> int:
         return self.limits.max_rows - len(self._free_rows)
 
+    @property
+    def queued_tokens(self) -> int:
+        return self.waiting.tokens + self._unplanned
+
+    @property
+    def tokens_in_flight(self) -> int:
+        return sum(count for plan, _ in list(self._in_flight) for _, count in plan.entries)
+
     def block_counts(self) -> BlockCounts:
         counts, lent = self.pool.counts(), len(self.free_list.blocks)
         return replace(counts, free=counts.free + lent, used=counts.used - lent)
 
     # A sequence's way in and out.
 
-    def add(self, request: Request, prefill_only: bool = False) -> Sequence:
-        sequence = Sequence(request, list(request.tokens), prefill_only)
-        self.waiting[sequence] = None
+    def add(self, request: Request, prefill_only: bool = False, resumed: bool = False) -> Sequence:
+        sequence = Sequence(request, list(request.tokens), prefill_only, resumed=resumed)
+        self.waiting.join(sequence)
         return sequence
 
     def admit(self) -> Iterator[Sequence]:
@@ -87,13 +99,31 @@ class Scheduler:
         It stops at a step's worth of prompts, so that the later ones can find the blocks of the
         earlier ones in the cache.
         """
+        kept = self._kept_tokens() if self.waiting and self._free_rows else 0
         while self.waiting and self._free_rows and not self._any_paused:
             sequence = next(iter(self.waiting))
             backlog = self._unplanned >= self.limits.token_budget
-            if backlog or sequence.pins or not self._reserve(sequence):
+            kept += self.watermark.growth(sequence)
+            if backlog or sequence.pins or not self._reserve(sequence, kept):
                 return
-            del self.waiting[sequence]
+            self.waiting.leave(sequence)
             yield sequence
+
+    def admit_now(self, request: Request) -> Sequence | None:
+        """Ahead of those that wait, or not at all."""
+        sequence = Sequence(request, list(request.tokens), resumed=True)
+        kept = self._kept_tokens() + self.watermark.growth(sequence)
+        is_open = self._free_rows and not self._any_paused
+        return sequence if is_open and self._reserve(sequence, kept) else None
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Gives a reserved sequence the blocks for tokens that were added to it, if it can."""
+        # One token fewer: the blocks are for a step from the last token, not for one after it.
+        missing = max(self._blocks_to_run(sequence, -1) - len(sequence.blocks), 0)
+        if missing > self.pool.available:
+            return False
+        sequence.blocks += self.pool.allocate(missing)
+        return True
 
     def start(self, sequence: Sequence) -> None:
         """Lets a reserved sequence run, from its first token that is not computed."""
@@ -101,6 +131,7 @@ class Scheduler:
         uncomputed = len(sequence.tokens) - sequence.computed
         sequence.unplanned = uncomputed if uncomputed > 1 or sequence.prefill_only else 0
         sequence.phase = Phase.RUNNING
+        self.reserved.remove(sequence)
         self._unplanned += sequence.unplanned
         self.running[sequence] = None
         self._starts[sequence] = RowStart(
@@ -111,9 +142,14 @@ class Scheduler:
             tuple(sequence.blocks),
         )
 
+    def suspend(self, sequence: Sequence) -> None:
+        """Plans no more steps for a running sequence. It keeps its row and blocks."""
+        self._stop(sequence, Phase.RESERVED)
+        self.reserved.add(sequence)
+
     def end(self, sequence: Sequence) -> None:
         """In any phase."""
-        self.waiting.pop(sequence, None)
+        self.waiting.leave(sequence)
         self._leave(sequence, Phase.DONE)
 
     def pin(self, sequence: Sequence) -> None:
@@ -124,12 +160,17 @@ class Scheduler:
         if sequence in self._leaving:
             self._release(sequence)
 
-    def advance(self, sequence: Sequence, computed: int) -> None:
-        """Notes that more tokens are in the blocks, and offers the full ones to later prompts."""
-        size = self.limits.block_size
-        for index in range(sequence.computed // size, computed // size):
-            self.pool.publish(sequence.blocks[index], self._hash(sequence, index))
-        sequence.computed = computed
+    def publish(self, sequence: Sequence, tokens: int) -> None:
+        """Offers the full blocks among its first so many tokens to later prompts."""
+        while sequence.published < tokens // self.limits.block_size:
+            index = sequence.published
+            sequence.published += 1
+            self.pool.publish(sequence.blocks[index], self._hash(sequence, index), index + 1)
+
+    def hash_ahead(self, sequence: Sequence) -> None:
+        """Does some of `publish`'s work while there is time."""
+        if full := len(sequence.tokens) // self.limits.block_size:
+            self._hash(sequence, full - 1)
 
     # Steps.
 
@@ -138,16 +179,16 @@ class Scheduler:
         if self._is_starved():
             if len(self.running) == 1:
                 return None  # the other blocks are reserved for hand-offs, which will end
-            self._preempt(min(self.running, key=lambda sequence: sequence.computed))
-        limits = self.limits
-        sequences = [s for s in self.running if not s.unplanned and self._wants_token(s)]
+            self._preempt(min(self.running, key=lambda s: (s is self.solo, s.computed)))
+        limits, running = self.limits, [self.solo] if self.solo else self.running
+        sequences = [s for s in running if not s.unplanned and self._wants_token(s)]
         # A GPU's attention starts from the end, and so is not left with one long row to finish.
         sequences.sort(key=attrgetter("computed"))
         decodes = sampled = len(sequences)
         width = self._width(decodes)
         counts = [width] * decodes
         budget = limits.token_budget - sum(counts)
-        for sequence in self.running if self._unplanned else ():
+        for sequence in running if self._unplanned else ():
             if sequence.unplanned and budget > 0:
                 count = min(sequence.unplanned, budget)
                 budget -= count
@@ -192,7 +233,7 @@ class Scheduler:
                 ids, logprobs = output.tokens[index][:accepted], output.logprobs[index][:accepted]
                 made.append((sequence, self._append(sequence, ids, logprobs, status)))
             elif index >= plan.sampled:
-                self.advance(sequence, sequence.computed + plan.entries[index][1])
+                self._advance(sequence, sequence.computed + plan.entries[index][1])
             self.unpin(sequence)
         self._in_flight.popleft()
         if plan.decodes and self.limits.width > 1:
@@ -207,11 +248,18 @@ class Scheduler:
         request = sequence.request
         index = len(sequence.tokens) - request.prompt_length
         sequence.tokens += ids
-        self.advance(sequence, len(sequence.tokens) - 1)
+        sequence.logprobs += logprobs
+        self._advance(sequence, len(sequence.tokens) - 1)
         finish_reason = _FINISH_REASONS.get(status)
         if finish_reason or sequence.prefill_only:
+            self.counters.finished += 1
             self.end(sequence)
         return Tokens(request.id, index, ids, logprobs, finish_reason)
+
+    def _advance(self, sequence: Sequence, computed: int) -> None:
+        sequence.computed = computed
+        if sequence.confirmed:
+            self.publish(sequence, computed)
 
     def _width(self, decodes: int) -> int:
         if decodes and self._draft_length:
@@ -241,25 +289,33 @@ class Scheduler:
 
     # Blocks.
 
-    def _reserve(self, sequence: Sequence) -> bool:
+    def _kept_tokens(self) -> float:
+        pool_tokens = self.pool.total * self.limits.block_size
+        return self.watermark.kept_tokens(pool_tokens, chain(self.running, self.reserved))
+
+    def _blocks_to_run(self, sequence: Sequence, more: int = 0) -> int:
+        """Enough for the step after the prompt as well, which then never starts paused."""
+        positions = len(sequence.tokens) + more + self.limits.width
+        return self.limits.blocks_for(min(positions, sequence.request.max_length - 1))
+
+    def _reserve(self, sequence: Sequence, kept_tokens: float) -> bool:
         limits, length = self.limits, len(sequence.tokens)
         # The last token must run to give logits, and a shared block must not be written.
         full_blocks = range((length - 1) // limits.block_size)
         hits = self.pool.match(self._hash(sequence, index) for index in full_blocks)
-        # Enough for the step after the prompt as well, which then never starts paused.
-        positions = min(length + limits.width, sequence.request.max_length - 1)
-        fresh = limits.blocks_for(positions) - len(hits)
+        fresh = self._blocks_to_run(sequence) - len(hits)
         taken = fresh + sum(self.pool.holders(block) == 0 for block in hits)
-        over = self.block_counts().used + taken > self.admission_ratio * self.pool.total
-        if taken > self.pool.available or (over and self.admitted):
+        over = self.block_counts().used + taken + kept_tokens / limits.block_size > self.pool.total
+        if taken > self.pool.available or (over and self.admitted and not sequence.prefill_only):
             return False
 
         self.pool.hold(hits)
         sequence.blocks = hits + self.pool.allocate(fresh)
-        sequence.computed = len(hits) * limits.block_size
+        sequence.computed, sequence.published = len(hits) * limits.block_size, len(hits)
         sequence.row = self._free_rows.pop()
         sequence.phase = Phase.RESERVED
-        if not sequence.preempted:
+        self.reserved.add(sequence)
+        if not sequence.resumed:
             self.counters.prefix_cache_queries += length
             self.counters.prefix_cache_hits += sequence.computed
         return True
@@ -283,15 +339,11 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         """The victim has the least work done, so the oldest request always finishes."""
         self.counters.preemptions += 1
-        sequence.preempted = True
+        sequence.resumed = True
         self._leave(sequence, Phase.WAITING)
-        # It resumes before anything new, and after the earlier victims.
-        earlier = list(takewhile(lambda other: other.preempted, self.waiting))
-        self.waiting[sequence] = None
-        for victim in reversed([*earlier, sequence]):
-            self.waiting.move_to_end(victim, last=False)
+        self.waiting.join(sequence)
 
-    def _leave(self, sequence: Sequence, phase: Phase) -> None:
+    def _stop(self, sequence: Sequence, phase: Phase) -> None:
         sequence.phase = phase
         self.running.pop(sequence, None)
         self._starts.pop(sequence, None)
@@ -299,10 +351,16 @@ class Scheduler:
         sequence.unplanned = 0
         if sequence.paused:
             self._any_paused = any(other.paused for other in self.running)
+        self._reclaim_if_idle()
+
+    def _leave(self, sequence: Sequence, phase: Phase) -> None:
+        self._stop(sequence, phase)
+        self.reserved.discard(sequence)
+        if sequence is self.solo:
+            self.solo = None
         if sequence.row is not None:
             self._leaving.add(sequence)
             self._release(sequence)
-        self._reclaim_if_idle()
 
     def _release(self, sequence: Sequence) -> None:
         if sequence.pins:

@@ -8,7 +8,7 @@ from tandem.core.request import Request
 
 class Phase(Enum):
     WAITING = auto()
-    RESERVED = auto()  # it has a row and blocks, which a hand-off may be filling
+    RESERVED = auto()  # it has a row and blocks, and waits for a transfer or its trial
     RUNNING = auto()
     DONE = auto()
 
@@ -25,7 +25,10 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)  # of the full blocks of tokens, so far
     computed: int = 0  # tokens whose keys and values are in the blocks
+    published: int = 0  # blocks that have been offered to the cache
+    confirmed: bool = True  # if not, its blocks came from a peer and may be wrong
+    logprobs: list[float] = field(default_factory=list)  # of the tokens after the request's
     unplanned: int = 0  # prompt tokens that no step has been given yet
     paused: bool = False
-    preempted: bool = False  # ever
+    resumed: bool = False  # it has been admitted before, here or elsewhere
     pins: int = 0  # steps and transfers that may still touch the blocks

@@ -1,13 +1,14 @@
-"""What the two sides of a hand-off say.
+"""What the two sides of a transfer say. The sender is a prefill actor, or in a migration another
+decode actor.
 
-    decode                        prefill
-      Prefill       ------>
+    reader                        sender
+      Fetch         ------>
                     <------       Offer, for each chunk; the last has the record
       (pulls the blocks)
       Confirm       ------>       (ends the lease)
                     <------       Confirmed
 
-Either side can give up: the decode actor with Cancel, the prefill actor with Refused.
+Either side can give up: the reader with Cancel, the sender with Refused. A repeat does no harm.
 """
 
 from dataclasses import dataclass
@@ -16,11 +17,20 @@ from tandem.core.request import Request
 
 
 @dataclass(frozen=True)
-class Prefill:
+class Fetch:
     request: Request
-    decode: str
+    reader: str
     has_blocks: int  # the first so many need not be sent
     transport: str
+    continues: str | None = None  # in a migration, the id under which it runs at the sender
+
+
+@dataclass(frozen=True)
+class Awaited:
+    """Sent now and then, so that a reader does not wait for a sender that has forgotten it."""
+
+    request_ids: tuple[str, ...]
+    reader: str
 
 
 @dataclass(frozen=True)
@@ -48,7 +58,7 @@ class Offer:
 class Confirm:
     request_id: str
     lease: int
-    decode: str
+    reader: str
 
 
 @dataclass(frozen=True)

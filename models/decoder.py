@@ -103,6 +103,7 @@ class Decoder:
         self._kernels = device.kernels
         self.x = Activations.allocate(device, architecture, max_tokens)
         self.vocab_size = config.vocab_size
+        self.layers_run = 0
         self.embedding = load.linear("model.embed_tokens")
         self.layers = [
             DecoderLayer(load.under(f"model.layers.{index}"), index, self.rotation)
@@ -122,6 +123,7 @@ class Decoder:
         delta = None
         for layer in self.layers:
             delta = layer(x, delta, batch, pool, shape)
+            self.layers_run += 1
         self.norm(x.residual, delta, x.normed, shape.tokens)
         return x.normed
 

@@ -3,6 +3,7 @@
 import operator
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from tandem.core.request import FinishReason, Request
 from tandem.core.sampling import SamplingParams
 from tandem.decode_actor.role import DecodeRole
 from tandem.engine.setup import load_engine, prepare
+from tandem.kvtransfer.offers import Offers
 from tandem.kvtransfer.transport import Transfers
 from tandem.text.chat import Message
 from tandem.text.output import Output
@@ -61,7 +63,9 @@ class LLM:
         engine = load_engine(blueprint)
         self._limits = self._prompter.limits(engine.pool.num_blocks * blueprint.limits.block_size)
         self._inbox = _Inbox()
-        self._role = DecodeRole("local", engine, self._inbox, Transfers((), lambda job: job()))
+        self._scheduler, transfers = engine.scheduler, Transfers((), lambda job: job())
+        offers = Offers(engine, self._inbox, transfers, time.monotonic)
+        self._role = DecodeRole("local", engine, self._inbox, transfers, offers)
         self._one_caller = threading.Lock()
         self._broken = False  # a step cut short leaves the host and the device at odds
 
@@ -88,7 +92,7 @@ class LLM:
 
     def draft_counts(self) -> DraftCounts:
         """What speculation has done in all calls so far."""
-        return self._role.report().drafts
+        return self._scheduler.drafts
 
     def _run(self, requests: list[Request]) -> list[RequestOutput]:
         outputs = {request.id: Output(request, self._prompter.tokenizer) for request in requests}

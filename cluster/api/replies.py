@@ -17,6 +17,7 @@ def error_body(
     status: int, message: str, field: str | None = None, code: str | None = None
 ) -> Json:
     kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = "rate_limit_error" if status == 429 else kind
     return {"error": {"message": message, "type": kind, "param": field, "code": code}}
 
 

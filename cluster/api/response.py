@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 from tandem.cluster.api.replies import Json, Reply, error_body
 from tandem.cluster.dispatcher import Dispatcher
 from tandem.cluster.generation import Delta
-from tandem.cluster.router import Unavailable
+from tandem.cluster.refusals import Refusal
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -50,8 +50,8 @@ class GenerationResponse(Response):
             output = generation.output
             whole = Delta("".join(texts), output.token_ids, output.logprobs, delta.finish_reason)
             response = JSONResponse(self._reply.whole(whole))
-        except Unavailable as error:
-            response = JSONResponse(error_body(503, str(error)), 503)
+        except Refusal as error:
+            response = refusal_response(error)
         await response(scope, receive, send)
 
     async def _stream(self, delta: Delta, send: Send) -> None:
@@ -65,9 +65,13 @@ class GenerationResponse(Response):
             ending = _event(reply.chunk(delta))
             if reply.body.stream_options.include_usage:
                 ending += _event(reply.usage_chunk())
-        except Unavailable as error:
-            ending = _event(error_body(503, str(error)))
+        except Refusal as error:
+            ending = _event(error_body(error.status, str(error)))
         await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+
+
+def refusal_response(error: Refusal) -> JSONResponse:
+    return JSONResponse(error_body(error.status, str(error)), error.status, error.headers)
 
 
 def _event(data: Json) -> bytes:

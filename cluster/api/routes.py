@@ -11,11 +11,14 @@ from starlette.exceptions import HTTPException
 
 from tandem.cluster.api.replies import ChatReply, CompletionReply, Json, Reply, error_body
 from tandem.cluster.api.requests import ChatBody, CompletionBody
-from tandem.cluster.api.response import GenerationResponse
-from tandem.cluster.dispatcher import Dispatcher
+from tandem.cluster.api.response import GenerationResponse, refusal_response
 from tandem.cluster.generation import Generation
-from tandem.cluster.metrics import Metrics
-from tandem.cluster.router import Unavailable
+from tandem.cluster.metrics import render
+from tandem.cluster.outpost import Outpost
+from tandem.cluster.refusals import Refusal
+from tandem.cluster.router import Load
+from tandem.core.blocks import landmarks
+from tandem.core.config import ServeConfig
 from tandem.core.errors import RequestError, brief
 from tandem.core.request import Limits
 from tandem.text.prompter import Prompter
@@ -28,13 +31,11 @@ class UnknownModel(RequestError):
 
 
 class Api:
-    def __init__(
-        self, model_name: str, prompter: Prompter, dispatcher: Dispatcher, metrics: Metrics
-    ) -> None:
-        self._model_name = model_name
+    def __init__(self, config: ServeConfig, prompter: Prompter, outpost: Outpost) -> None:
+        self._model_name = config.served_model_name or config.model
+        self._block_size = config.block_size
         self._prompter = prompter
-        self._dispatcher = dispatcher
-        self._metrics = metrics
+        self._outpost = outpost
         self._created = int(time.time())
 
         self.app = FastAPI(title="Tandem", openapi_url=None)
@@ -43,8 +44,9 @@ class Api:
         self.app.get("/v1/models")(self.models)
         self.app.get("/health")(self.health)
         self.app.get("/cluster")(self.cluster)
+        self.app.post("/cluster/actors/{actor}/drain")(self.drain)
         self.app.get("/metrics")(self.metrics)
-        for kind in (RequestError, Unavailable, HTTPException):
+        for kind in (RequestError, Refusal, HTTPException):
             self.app.add_exception_handler(kind, _error_response)
 
     async def chat(self, request: Request) -> Response:
@@ -65,37 +67,34 @@ class Api:
         return {"object": "list", "data": [model]}
 
     async def health(self) -> Json:
-        self._dispatcher.pool_tokens()  # raises if no request could be served
+        self._outpost.require_health()
         return {"status": "ok"}
 
     async def cluster(self) -> Json:
-        infos = self._dispatcher.infos
-        actors = [
-            {
-                "id": actor,
-                "role": load.role,
-                "node": infos[actor].node,
-                "pid": infos[actor].pid,
-                "running": load.report.running,
-                "waiting": load.report.waiting,
-                "blocks": asdict(load.report.blocks),
-            }
-            for actor, load in sorted(self._dispatcher.loads.items())
-        ]
-        return {"actors": actors}
+        loads = sorted(
+            self._outpost.router.loads.values(), key=lambda x: (x.status.role == "decode", x.id)
+        )
+        return {"actors": [_described(load) for load in loads]}
+
+    async def drain(self, actor: str) -> Json:
+        if actor not in self._outpost.router.loads:
+            raise HTTPException(404, f"no live actor has the id {brief(actor)}; see /cluster")
+        self._outpost.drain(actor)
+        return _described(self._outpost.router.loads[actor])
 
     async def metrics(self) -> Response:
-        text = self._metrics.render(self._dispatcher.loads)
+        text = render(self._model_name, *self._outpost.counts())
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     def _limits(self) -> Limits:
-        return self._prompter.limits(self._dispatcher.pool_tokens())
+        return self._prompter.limits(self._outpost.pool_tokens())
 
     async def _generate(self, request: Request, kind: type[ChatBody | CompletionBody]) -> Response:
+        self._outpost.dispatcher.require_room()
         data = await _read_body(request)
         # On a thread, so that a long prompt does not hold up other clients' tokens.
         reply = await asyncio.to_thread(self._prepare, kind, data, self._limits())
-        return GenerationResponse(self._dispatcher, reply)
+        return GenerationResponse(self._outpost.dispatcher, reply)
 
     def _prepare(self, kind: type[ChatBody | CompletionBody], data: bytes, limits: Limits) -> Reply:
         body, params = kind.parse(data)
@@ -109,8 +108,23 @@ class Api:
         else:
             request = limits.make_request(prompter.encode(body.prompt, params), params)
         reply = ChatReply if isinstance(body, ChatBody) else CompletionReply
-        generation = Generation(request, prompter.tokenizer)
+        marks = landmarks(request.tokens, self._block_size)
+        generation = Generation(request, prompter.tokenizer, marks)
         return reply(body, generation, self._model_name, prompter.tokenizer)
+
+
+def _described(load: Load) -> Json:
+    report = load.status.report
+    return {
+        "id": load.id,
+        "role": load.status.role,
+        "state": load.status.state,
+        "node": load.info.node,
+        "pid": load.info.pid,
+        "running": report.running,
+        "waiting": report.waiting,
+        "blocks": asdict(report.blocks),
+    }
 
 
 async def _read_body(request: Request) -> bytes:
@@ -131,4 +145,5 @@ async def _error_response(request: Request, error: Exception) -> Response:
         case HTTPException(status_code=status):
             return JSONResponse(error_body(status, error.detail), status, error.headers)
         case _:
-            return JSONResponse(error_body(503, str(error)), 503)
+            assert isinstance(error, Refusal)
+            return refusal_response(error)

@@ -10,6 +10,7 @@ from tandem.core.config import EngineConfig
 from tandem.core.messages import Abort, Endpoint, PeerLost, Submit
 from tandem.decode_actor.role import DecodeRole
 from tandem.engine.setup import load_engine, prepare
+from tandem.kvtransfer.offers import Offers
 from tandem.kvtransfer.transport import ObjectStore, Transfers
 from tandem.prefill_actor.role import PrefillRole
 from tests.engine.ownership import check_blocks, check_idle
@@ -36,6 +37,7 @@ class Actor:
         self.endpoint = Endpoint(
             name, engine.fingerprint, engine.pool.num_blocks, self.transfers.addresses()
         )
+        self.offers = Offers(engine, self, self.transfers, lambda: cluster.now)
         add = engine.scheduler.add
 
         def tracked(*args, **options):
@@ -52,7 +54,7 @@ class Actor:
         self.cluster.links[self.name, "ingress"].append(message)
 
     def check(self):
-        leases = self.role.leases.open.values() if isinstance(self.role, PrefillRole) else ()
+        leases = self.offers.leases.open.values()
         check_blocks(self.engine.scheduler, self.sequences, [b for x in leases for b in x.blocks])
 
 
@@ -62,8 +64,8 @@ class Cluster:
         self.links, self.sent, self.generations = defaultdict(deque), [], {}
         self.prefill = p = Actor(self, "prefill", prefill_engine)
         self.decode = d = Actor(self, "decode", decode_engine)
-        p.role = PrefillRole(p.engine, p, p.transfers, lambda: self.now)
-        d.role = DecodeRole(d.name, d.engine, d, d.transfers, min_remote_prefill)
+        p.role = PrefillRole(p.engine, p, p.offers)
+        d.role = DecodeRole(d.name, d.engine, d, d.transfers, d.offers, min_remote_prefill)
         self.alive = {"prefill": p, "decode": d}
 
     def submit(self, request, remote=True):

@@ -9,7 +9,7 @@ from tandem import LLM, SamplingParams, TandemError
 from tandem.core.messages import PeerLost
 from tandem.core.request import Limits
 from tandem.kvtransfer.leases import LEASE_SECONDS
-from tandem.kvtransfer.messages import Confirmed, Offer, Prefill
+from tandem.kvtransfer.messages import Confirmed, Fetch, Offer
 from tandem.kvtransfer.record import HandoffRecord
 from tests.engine.simulation import Cluster, make_engine
 from tests.tiny import VOCAB, edit_json
@@ -71,7 +71,7 @@ def test_only_blocks_that_the_decode_actor_lacks_move(cluster, colocated):
     cluster.settle()
     assert [place for offer in sent(cluster, Offer) for place in offer.blocks] == [5, 6, 7]
     size = 3 * cluster.decode.engine.pool.layout.block_bytes
-    assert cluster.decode.role.report().transfer_bytes == {"object_store": size}
+    assert cluster.decode.role.handoffs.bytes_received == {"object_store": size}
     assert cluster.answer(request) == colocated(request)
 
 
@@ -80,7 +80,7 @@ def test_a_short_uncached_remainder_stays_on_the_decode_actor(tiny_llama):
     for length in (9, 40, 45):
         cluster.submit(make_request(length))
         cluster.settle()
-    assert [len(order.request.tokens) for order in sent(cluster, Prefill)] == [40]
+    assert [len(order.request.tokens) for order in sent(cluster, Fetch)] == [40]
 
 
 @pytest.mark.parametrize("mishap", ["hang-up", "ingress dies", "prefill dies", "decode dies"])
@@ -113,7 +113,7 @@ def test_a_reader_that_outlives_its_lease_discards_what_it_read(cluster, colocat
     slow_pull = decode.jobs.popleft()
     cluster.now += LEASE_SECONDS
     prefill.role.step()
-    assert prefill.role.report().blocks.used == 0
+    assert prefill.engine.scheduler.block_counts().used == 0
     pool = prefill.engine.pool
     pool.write(range(40), pool.read(range(40)) * 0)  # as if other prompts had reused the blocks
     slow_pull()
@@ -152,7 +152,7 @@ def test_actors_that_differ_refuse_by_name(tiny_llama, tmp_path, colocated, fiel
     cluster.submit(request := make_request(10))
     cluster.settle()
     assert f"{field} is " in caplog.text
-    assert not sent(cluster, Prefill)
+    assert not sent(cluster, Fetch)
     assert cluster.answer(request) == colocated(request)
 
     record = HandoffRecord(other.fingerprint, request, (), None).pack()

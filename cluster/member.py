@@ -1,0 +1,95 @@
+"""An actor as the cluster knows it: an engine whose role is state. No threads, sockets or Ray."""
+
+import math
+from collections.abc import Callable
+
+from tandem.core.messages import (
+    OTHER_ROLE,
+    Drain,
+    PeerLost,
+    Post,
+    RoleName,
+    SetHeadroom,
+    Shed,
+    State,
+    Status,
+    Switch,
+)
+from tandem.decode_actor.role import DecodeRole
+from tandem.engine.engine import Engine
+from tandem.kvtransfer.offers import Offers
+from tandem.kvtransfer.transport import Transfers
+from tandem.prefill_actor.role import PrefillRole
+
+_REMIND_SECONDS = 1.0
+_SHED_SECONDS = 0.25  # a request that found no room elsewhere is offered again
+
+
+class Member:
+    def __init__(
+        self,
+        actor_id: str,
+        role: RoleName,
+        engine: Engine,
+        post: Post,
+        transfers: Transfers,
+        min_remote_prefill: int,
+        clock: Callable[[], float],
+    ) -> None:
+        self.role = role
+        self.state: State = "serving"
+        self.offers = Offers(engine, post, transfers, clock)
+        self._engine = engine
+        self._transfers = transfers
+        self._clock = clock
+        self._prefill = PrefillRole(engine, post, self.offers)
+        self._decode = DecodeRole(
+            actor_id, engine, post, transfers, self.offers, min_remote_prefill
+        )
+        self._busy_seconds = 0.0
+        self._busy_since: float | None = None
+        self._reminded = self._shed = -math.inf
+
+    def handle(self, message: object) -> None:
+        match message:
+            case SetHeadroom(tokens):
+                self._engine.scheduler.watermark.headroom = tokens
+            case Switch(role):
+                if self.state == "serving" and role != self.role:
+                    self.state = "switching"
+            case Drain():
+                self.state = "draining"
+            case _:
+                self._role().handle(message)
+        if isinstance(message, PeerLost):
+            for transport in self._transfers.transports:
+                transport.disconnect(message.peer)
+
+    def step(self) -> bool:
+        """Does some work. False means that there is none until a message or the clock brings it."""
+        now = self._clock()
+        if now - self._reminded >= _REMIND_SECONDS:
+            self._reminded = now
+            self._decode.handoffs.remind()
+        if self.state != "serving" and now - self._shed >= _SHED_SECONDS:
+            self._shed = now
+            self._decode.handle(Shed())
+        busy = self._role().step()
+        if self._busy_since is not None:
+            self._busy_seconds += now - self._busy_since
+        self._busy_since = now if busy else None
+        if self.state == "switching" and self._is_empty():
+            self.role, self.state = OTHER_ROLE[self.role], "serving"
+        return busy
+
+    def status(self) -> Status:
+        state = "drained" if self.state == "draining" and self._is_empty() else self.state
+        report = self._engine.report(self._decode.handoffs.bytes_received)
+        return Status(self.role, state, report, self._busy_seconds)
+
+    def _role(self) -> PrefillRole | DecodeRole:
+        return self._prefill if self.role == "prefill" else self._decode
+
+    def _is_empty(self) -> bool:
+        scheduler = self._engine.scheduler
+        return self.offers.is_idle and not (scheduler.admitted or self._decode.requests)

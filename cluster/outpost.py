@@ -1,0 +1,120 @@
+"""An ingress replica's connections: to every worker, and to the controller for the list of them."""
+
+import asyncio
+import itertools
+import logging
+import random
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from tandem.cluster.controller import Board
+from tandem.cluster.dispatcher import Dispatcher
+from tandem.cluster.link import SILENCE_SECONDS, Link, answer
+from tandem.cluster.policy.decide import TICK_SECONDS
+from tandem.cluster.policy.terms import Seen
+from tandem.cluster.refusals import Unavailable
+from tandem.cluster.router import Router
+from tandem.cluster.totals import IngressTotals, Ledger, absorb, snapshot
+from tandem.core.config import ServeConfig
+from tandem.core.messages import ActorInfo, Drain
+
+logger = logging.getLogger(__name__)
+
+
+class Outpost:
+    def __init__(self, config: ServeConfig, exchange: Callable[[Ledger], Awaitable[Board]]) -> None:
+        self._id = f"ingress-{uuid.uuid4().hex[:8]}"
+        totals, limit = IngressTotals(), config.max_num_queued_reqs
+        self.router = Router(random.Random())
+        self.dispatcher = Dispatcher(
+            self._id, self.router, self._send, totals, limit, time.monotonic
+        )
+        self._ledger: Ledger = {self._id: totals.counts}
+        self._is_alone = config.api_server_count == 1
+        self._board = Board([], False, None, {})
+        self._pool_tokens: int | None = None
+        self._links: dict[str, Link] = {}
+        self._link_numbers = itertools.count()
+        self._tasks = asyncio.gather(self._follow(exchange), self._relink())
+
+    def pool_tokens(self) -> int:
+        """The longest request that any actor could hold."""
+        if self._pool_tokens is None:
+            raise Unavailable("no decode actor has loaded the model yet")
+        return self._pool_tokens
+
+    def require_health(self) -> None:
+        self.pool_tokens()
+        if not self.router.serving["decode"]:
+            raise Unavailable("no decode actor is available")
+
+    def drain(self, actor: str) -> None:
+        self._send(actor, Drain())
+        self.router.update(actor, replace(self.router.loads[actor].status, state="draining"))
+
+    def counts(self) -> tuple[Ledger, list[Seen]]:
+        """Replicas take turns at being scraped, and a count that fell would look like a restart.
+        So if there are several, all give the controller's figures and not their own later ones."""
+        if self._is_alone:
+            return self._ledger, [Seen(x.info, x.status) for x in self.router.loads.values()]
+        return self._board.ledger, self._board.actors
+
+    def _send(self, actor: str, message: object) -> None:
+        self._links[actor].send(message)
+
+    async def _follow(self, exchange: Callable[[Ledger], Awaitable[Board]]) -> None:
+        while True:
+            try:
+                async with asyncio.timeout(SILENCE_SECONDS):
+                    board = await exchange(snapshot(self._ledger))
+            except Exception as error:  # serving goes on without the controller
+                logger.warning("the controller did not answer: %r", error)
+                await asyncio.sleep(TICK_SECONDS)
+            else:
+                absorb(self._ledger, board.ledger)
+                absorb(board.ledger, self._board.ledger)  # a new controller starts from nothing
+                self._board = board
+                self._link_all()
+
+    async def _relink(self) -> None:
+        while True:
+            await asyncio.sleep(2 * TICK_SECONDS)
+            self._link_all()
+            self.dispatcher.unpark(self._board.fault)
+
+    def _link_all(self) -> None:
+        for seen in self._board.actors:
+            if seen.id not in self._links:
+                listen = partial(self._collect, seen.info, next(self._link_numbers))
+                self._links[seen.id] = Link(seen.id, None, self._lost, listen)
+        self._note_pools()
+
+    def _note_pools(self) -> None:
+        loads = self.router.loads.values()
+        has_all = self._board.is_complete and len(loads) == len(self._links)
+        # A replica that starts while others serve does not wait for actors that may never come.
+        has_served = any(("prompt_tokens", "") in counts for counts in self._ledger.values())
+        if loads and (self._pool_tokens or has_all or has_served):
+            self._pool_tokens = min(load.info.endpoint.pool_tokens for load in loads)
+
+    async def _collect(self, info: ActorInfo, link: int, handle: Any) -> None:
+        actor, router = info.endpoint.id, self.router
+        while True:
+            messages, status, landmarks = await answer(handle.collect.remote(self._id, link))
+            if actor not in router.loads:
+                router.add(info, status)
+                self._note_pools()
+            router.update(actor, status, landmarks)
+            for message in messages:
+                self.dispatcher.receive(actor, message)
+            if (status.role, status.state) == ("decode", "serving"):
+                self.dispatcher.unpark()
+
+    def _lost(self, actor: str) -> None:
+        if actor in self.router.loads:
+            self.dispatcher.lost(actor)
+        del self._links[actor]

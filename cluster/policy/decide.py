@@ -1,0 +1,57 @@
+"""All three ranges together."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tandem.cluster.policy.moves import balance
+from tandem.cluster.policy.sizes import Sizes, resize
+from tandem.cluster.policy.staffing import staff
+from tandem.cluster.policy.terms import ROLES, Bounds, Decision, Seen
+from tandem.cluster.policy.watermarks import Turnover, adjust
+from tandem.core.messages import RoleName
+
+TICK_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Only for damping. A new controller makes do without its predecessor's."""
+
+    sizes: Sizes
+    turnovers: dict[str, Turnover] = field(default_factory=dict)
+    last_moves: dict[str, float] = field(default_factory=dict)
+
+
+def decide(
+    bounds: Bounds,
+    memory: Memory | None,
+    actors: Sequence[Seen],
+    starting: Mapping[str, RoleName],
+    now: float,
+) -> tuple[Memory, list[Decision]]:
+    memory = memory or Memory(Sizes(_as_found(bounds, actors, starting), now))
+    if not bounds.rebalance:
+        return memory, list(staff(bounds.launch, actors, starting, may_switch=False))
+
+    sizes = resize(bounds, memory.sizes, actors, now)
+    decisions = list(staff(sizes.wanted, actors, starting, may_switch=True))
+    leaving = {decision.actor for decision in decisions}
+    staying = [actor for actor in actors if actor.serves("decode") and actor.id not in leaving]
+    last_moves, moves = balance(staying, memory.last_moves, now)
+    turnovers = {}
+    for actor in staying:
+        turnovers[actor.id], decision = adjust(actor, memory.turnovers.get(actor.id))
+        decisions += [decision] if decision else []
+    return Memory(sizes, turnovers, last_moves), decisions + moves
+
+
+def _as_found(
+    bounds: Bounds, actors: Sequence[Seen], starting: Mapping[str, RoleName]
+) -> dict[RoleName, int]:
+    """The split that an earlier controller left, or the launch's if that is out of bounds."""
+    found = Counter([*starting.values(), *(actor.counts_as for actor in actors)])
+    wanted = {role: found[role] for role in ROLES}
+    fits = all(bounds.fewest[role] <= wanted[role] <= bounds.most[role] for role in ROLES)
+    in_all = bounds.fewest_in_all <= sum(wanted.values()) <= bounds.most_in_all
+    return wanted if fits and in_all else bounds.launch

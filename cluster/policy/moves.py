@@ -1,0 +1,45 @@
+"""Between decode actors: the fullest gives requests to the emptiest, and so on inwards."""
+
+from collections.abc import Mapping, Sequence
+
+from tandem.cluster.policy.terms import Decision, Seen
+from tandem.core.messages import Shed
+
+REST_SECONDS = 2.0  # for both actors' reports to show the last move
+_CROWDED = 0.75
+_GAP = 0.25  # half of it is moved, so a move cannot cause its own reverse
+
+
+def balance(
+    actors: Sequence[Seen], last_moves: Mapping[str, float], now: float
+) -> tuple[dict[str, float], list[Decision]]:
+    resting = {actor: when for actor, when in last_moves.items() if now - when < REST_SECONDS}
+    ranked = sorted((a for a in actors if a.serves("decode") and a.id not in resting), key=_demand)
+    decisions = []
+    for target, source in zip(ranked[: len(ranked) // 2], reversed(ranked), strict=False):
+        gap = _demand(source) - _demand(target)
+        is_crowded = _demand(source) > _CROWDED or source.status.report.waiting
+        if gap < _GAP or not is_crowded or target.status.report.waiting:
+            continue
+        report = source.status.report
+        blocks = min(gap / 2, _CROWDED - target.usage) / _demand(source) * _blocks_wanted(source)
+        if blocks >= 1:
+            reason = (
+                f"{source.usage:.0%} in use and {report.waiting} waiting, against "
+                f"{target.usage:.0%} on {target.id}"
+            )
+            decisions.append(Decision("move", source.id, reason, Shed(int(blocks), target.id)))
+            resting[source.id] = resting[target.id] = now
+    return resting, decisions
+
+
+def _blocks_wanted(actor: Seen) -> float:
+    report = actor.status.report
+    return report.blocks.used + report.queued_tokens / actor.info.endpoint.fingerprint.block_size
+
+
+def _demand(actor: Seen) -> float:
+    """Its usage if all that wait were admitted."""
+    report = actor.status.report
+    by_rows = (report.running + report.waiting) / actor.info.max_rows
+    return max(_blocks_wanted(actor) / report.blocks.total, by_rows)

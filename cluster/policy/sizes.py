@@ -1,0 +1,97 @@
+"""Between roles: how many actors each should have.
+
+A role's load is the number of actors that it would just fill. For prefill that comes from the time
+they work and their queued prompt tokens, and for decode from the blocks that are not free.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tandem.cluster.policy.terms import ROLES, Bounds, Seen
+from tandem.core.messages import OTHER_ROLE, RoleName
+
+_SMOOTHING_SECONDS = 4.0
+_REST_SECONDS = 4.0  # after a change, for the loads to show it
+_CALM_SECONDS = 60.0  # before an actor is given up
+_BACKLOG_SECONDS = 5.0  # in which queued prompts should be worked off
+_HIGH, _AIM, _LOW = 0.8, 0.7, 0.5  # load for each actor
+_MARGIN = 0.8  # a role gives an actor only if it stays this much calmer than the other was
+
+
+@dataclass(frozen=True)
+class Sizes:
+    wanted: dict[RoleName, int]
+    at: float
+    changed: float = -math.inf
+    load: dict[RoleName, float] = field(default_factory=lambda: dict.fromkeys(ROLES, 0.0))
+    calm_since: dict[RoleName, float] = field(default_factory=dict)
+    work: dict[str, tuple[float, int]] = field(default_factory=dict)  # seconds, tokens by actor
+    seconds_a_token: float = 0.0  # of prefill
+
+
+def resize(bounds: Bounds, sizes: Sizes, actors: Sequence[Seen], now: float) -> Sizes:
+    if now <= sizes.at:
+        return sizes
+    sizes = _observe(sizes, actors, now)
+    if now - sizes.changed < _REST_SECONDS:
+        return sizes
+    wanted, load = dict(sizes.wanted), sizes.load
+    for role in sorted(ROLES, key=lambda role: -load[role] / max(wanted[role], 1)):
+        if load[role] > _HIGH * wanted[role]:
+            _grow(bounds, wanted, load, role)
+        elif now - sizes.calm_since.get(role, now) >= _CALM_SECONDS:
+            spare = min(math.ceil(wanted[role] / 4), sum(wanted.values()) - bounds.fewest_in_all)
+            fewest = max(math.ceil(load[role] / _LOW), bounds.fewest[role], wanted[role] - spare)
+            wanted[role] = min(wanted[role], fewest)
+    if wanted == sizes.wanted:
+        return sizes
+    return replace(sizes, wanted=wanted, changed=now, calm_since={})
+
+
+def _grow(
+    bounds: Bounds, wanted: dict[RoleName, int], load: dict[RoleName, float], role: RoleName
+) -> None:
+    other = OTHER_ROLE[role]
+    while wanted[role] < min(load[role] / _AIM, bounds.most[role]):
+        can_give = wanted[other] > bounds.fewest[other]
+        after = load[other] / (wanted[other] - 1) if can_give else math.inf
+        is_full = sum(wanted.values()) >= bounds.most_in_all
+        if after < _LOW or (is_full and after < _MARGIN * load[role] / wanted[role]):
+            wanted[other] -= 1
+        elif is_full:
+            return
+        wanted[role] += 1
+
+
+def _observe(sizes: Sizes, actors: Sequence[Seen], now: float) -> Sizes:
+    prefills = [actor for actor in actors if actor.status.role == "prefill"]
+    work = {
+        a.id: (a.status.busy_seconds, a.status.report.counters.prefill_tokens) for a in prefills
+    }
+    spans = [(done, sizes.work[actor]) for actor, done in work.items() if actor in sizes.work]
+    seconds, tokens = (sum(after[i] - before[i] for after, before in spans) for i in (0, 1))
+    weight = 1 - math.exp((sizes.at - now) / _SMOOTHING_SECONDS)
+    pace = sizes.seconds_a_token
+    if tokens:
+        pace += (seconds / tokens - pace) * (weight if pace else 1)
+    backlog = pace * sum(actor.status.report.queued_tokens for actor in prefills)
+    latest: dict[RoleName, float] = {
+        "prefill": seconds / (now - sizes.at) + backlog / _BACKLOG_SECONDS,
+        "decode": sum(_decode_load(actor) for actor in actors if actor.status.role == "decode"),
+    }
+    load = {role: old + weight * (latest[role] - old) for role, old in sizes.load.items()}
+    calm_since = {
+        role: sizes.calm_since.get(role, now)
+        for role in ROLES
+        if load[role] <= _LOW * (sizes.wanted[role] - 1)
+    }
+    return replace(sizes, at=now, load=load, calm_since=calm_since, work=work, seconds_a_token=pace)
+
+
+def _decode_load(actor: Seen) -> float:
+    """Requests that wait for a prefill actor hold blocks here, and those are not decode's load."""
+    report = actor.status.report
+    by_blocks = (report.blocks.used - report.reserved_blocks) / report.blocks.total
+    by_rows = (report.running - report.reserved) / actor.info.max_rows
+    return max(by_blocks, by_rows, 0) * (1 + min(report.waiting / max(report.running, 1), 1))

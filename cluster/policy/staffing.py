@@ -1,0 +1,54 @@
+"""From the number of actors that each role should have to starts, switches, drains and stops."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from tandem.cluster.policy.terms import ROLES, Decision, Seen
+from tandem.core.messages import OTHER_ROLE, Drain, RoleName, Switch
+
+
+def staff(
+    wanted: Mapping[RoleName, int],
+    actors: Sequence[Seen],
+    starting: Mapping[str, RoleName],
+    may_switch: bool,
+) -> Iterator[Decision]:
+    yield from (
+        Decision("stop", a.id, "it is empty") for a in actors if a.status.state == "drained"
+    )
+    have = Counter([*starting.values(), *(actor.counts_as for actor in actors)])
+    idlest = {
+        role: sorted((actor for actor in actors if actor.serves(role)), key=lambda a: -a.usage)
+        for role in ROLES
+    }
+
+    def switch(role: RoleName, reason: str) -> Decision:
+        have[role] += 1
+        have[OTHER_ROLE[role]] -= 1
+        return Decision("switch", idlest[OTHER_ROLE[role]].pop().id, reason, Switch(role))
+
+    def can_spare(role: RoleName) -> bool:
+        return have[role] > wanted[role] and len(idlest[role]) > 1
+
+    if may_switch and idlest["prefill"] and all(a.counts_as != "decode" for a in actors):
+        yield switch("decode", "to decode, since no actor does")
+    for role in ROLES:
+        while have[role] < wanted[role]:
+            reason = f"{role} has {have[role]} of {wanted[role]} actors"
+            other = OTHER_ROLE[role]
+            if may_switch and can_spare(other):
+                yield switch(role, reason)
+            elif may_switch and have[other] > wanted[other]:
+                break  # the other role can spare one as soon as its new actors serve
+            else:
+                have[role] += 1
+                yield Decision("start", "", reason, role)
+    for role in (role for role in ROLES if have[OTHER_ROLE[role]] >= wanted[OTHER_ROLE[role]]):
+        unborn = [actor for actor, its_role in starting.items() if its_role == role]
+        while have[role] > wanted[role] and (unborn or can_spare(role)):
+            reason = f"{role} has {have[role]} actors and needs {wanted[role]}"
+            have[role] -= 1
+            if unborn:
+                yield Decision("stop", unborn.pop(), reason)
+            else:
+                yield Decision("drain", idlest[role].pop().id, reason, Drain())

@@ -1,0 +1,49 @@
+"""Inside a decode actor: how much room each running request keeps to grow.
+
+A preemption doubles it. It shrinks only after a whole turnover of requests in which some waited
+and the pool never filled, since that is how long a change takes to show.
+"""
+
+from dataclasses import dataclass, replace
+
+from tandem.cluster.policy.terms import Decision, Seen
+from tandem.core.messages import SetHeadroom
+
+_FULL = 0.9
+_LEAST_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Turnover:
+    preemptions: int  # the actor's counts at its start
+    finished: int
+    peak: float = 0
+    some_waited: bool = False
+
+
+def adjust(actor: Seen, turnover: Turnover | None) -> tuple[Turnover, Decision | None]:
+    report = actor.status.report
+    counters, headroom = report.counters, report.headroom
+    fresh = Turnover(counters.preemptions, counters.finished)
+    if turnover is None:
+        return fresh, None
+    if preempted := counters.preemptions - turnover.preemptions:
+        # No request has shown a need for more than twice the longest output.
+        wanted = max(
+            min(2 * (headroom or report.longest_output), 2 * report.longest_output), _LEAST_TOKENS
+        )
+        is_more = wanted > (headroom or 0)
+        return fresh, _set(actor, wanted, f"{preempted} preemptions") if is_more else None
+
+    peak, some_waited = max(turnover.peak, actor.usage), turnover.some_waited or report.waiting > 0
+    if counters.finished - turnover.finished <= report.running:
+        return replace(turnover, peak=peak, some_waited=some_waited), None
+    if headroom and headroom > _LEAST_TOKENS and some_waited and peak < _FULL:
+        wanted = max(int(headroom * max(peak / _FULL, 0.7)), _LEAST_TOKENS)
+        return fresh, _set(actor, wanted, f"requests waited with {peak:.0%} in use at most")
+    return fresh, None
+
+
+def _set(actor: Seen, tokens: int, why: str) -> Decision:
+    reason = f"{why}, so each request keeps {tokens} tokens to grow"
+    return Decision("watermark", actor.id, reason, SetHeadroom(tokens))

@@ -1,0 +1,23 @@
+"""Tells an engine thread that hangs from one that is in a long step."""
+
+from tandem.engine.engine import Engine
+
+_STILL_SECONDS = 10
+_SECONDS_A_TOKEN = 0.001  # a GPU shows no progress within a step
+
+
+class Pulse:
+    def __init__(self, engine: Engine) -> None:
+        self.turns = 0  # of the engine thread's loop, which counts them
+        self._engine = engine
+        self._last = (-1, -1)
+        self._still = 0
+
+    def has_stopped(self) -> bool:
+        """Call it once a second. It counts calls, so time spent frozen does not count."""
+        engine = self._engine
+        progress = (self.turns, engine.progress)
+        self._still = self._still + 1 if progress == self._last else 0
+        self._last = progress
+        unseen = engine.scheduler.tokens_in_flight if engine.overlap else 0
+        return self._still >= _STILL_SECONDS + unseen * _SECONDS_A_TOKEN

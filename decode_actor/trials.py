@@ -1,0 +1,43 @@
+"""Runs requests that may be what crashes actors: one at a time, while all others pause.
+
+The ingress hears of a trial before it begins, so it knows whom to blame if this actor dies.
+"""
+
+from collections import deque
+
+from tandem.core.messages import Post, StepMessage, Trial
+from tandem.core.request import Request
+from tandem.engine.scheduler import Scheduler
+from tandem.engine.sequence import Phase, Sequence
+
+
+class Trials:
+    def __init__(self, scheduler: Scheduler, post: Post) -> None:
+        self._scheduler = scheduler
+        self._post = post
+        self._next: deque[Sequence] = deque()  # with no blocks, which the current one may need
+        self.current: Sequence | None = None
+
+    def add(self, request: Request) -> Sequence:
+        self._next.append(Sequence(request, list(request.tokens), resumed=True))
+        return self._next[-1]
+
+    def step(self) -> None:
+        while (self.current is None or self.current.phase is Phase.DONE) and self._next:
+            self.current = self._next.popleft()
+            if self.current.phase is Phase.WAITING:
+                self._scheduler.waiting.join(self.current)
+
+    def announce(self, sequence: Sequence) -> None:
+        """For the current one, once it has its blocks."""
+        self._post.to_ingress(sequence.request.ingress, StepMessage(trial=sequence.request.id))
+
+    def handle(self, trial: Trial) -> None:
+        sequence = self.current
+        if sequence is None or sequence.request.id != trial.request_id:
+            return
+        if not trial.begins:
+            self.current = self._scheduler.solo = None
+        elif sequence.phase is Phase.RESERVED:
+            self._scheduler.solo = sequence
+            self._scheduler.start(sequence)
