@@ -70,10 +70,10 @@ class Member:
         now = self._clock()
         if now - self._reminded >= _REMIND_SECONDS:
             self._reminded = now
-            self._decode.handoffs.remind()
+            self._decode.remind()
         if self.state != "serving" and now - self._shed >= _SHED_SECONDS:
             self._shed = now
-            self._decode.handle(Shed())
+            self._role().handle(Shed())
         busy = self._role().step()
         if self._busy_since is not None:
             self._busy_seconds += now - self._busy_since

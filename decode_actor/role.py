@@ -59,7 +59,7 @@ class DecodeRole:
         for sequence in self._scheduler.admit():
             prefill = self._prefill_of.pop(sequence.request.id, None)
             if sequence is self._trials.current:
-                self._trials.announce(sequence)
+                self._trials.announce()
             elif prefill and len(sequence.tokens) - sequence.computed >= self._min_remote_prefill:
                 self.handoffs.begin(sequence, prefill)
             else:
@@ -67,6 +67,11 @@ class DecodeRole:
         made = self._engine.step()
         self.requests.send(self.handoffs.passing(made or []))
         return made is not None
+
+    def remind(self) -> None:
+        """Asks again for what it waits for, in case a link has failed."""
+        self.handoffs.remind()
+        self._trials.announce()
 
     def _submit(self, order: Submit) -> None:
         request = order.request

@@ -28,9 +28,11 @@ class Trials:
             if self.current.phase is Phase.WAITING:
                 self._scheduler.waiting.join(self.current)
 
-    def announce(self, sequence: Sequence) -> None:
-        """For the current one, once it has its blocks."""
-        self._post.to_ingress(sequence.request.ingress, StepMessage(trial=sequence.request.id))
+    def announce(self) -> None:
+        """If the current one has its blocks and waits for the word."""
+        if self.current and self.current.phase is Phase.RESERVED:
+            request = self.current.request
+            self._post.to_ingress(request.ingress, StepMessage(trial=request.id))
 
     def handle(self, trial: Trial) -> None:
         sequence = self.current

@@ -1,84 +1,113 @@
 """The ingress's logic, for what a real cluster cannot be made to do on cue."""
 
 import asyncio
-from types import SimpleNamespace
+import random
+import time
+from dataclasses import replace
 
 import pytest
 
-from tandem.cluster import dispatcher as dispatching
+from tandem.cluster.dispatcher import Dispatcher
 from tandem.cluster.generation import Generation
-from tandem.cluster.metrics import Metrics
-from tandem.cluster.router import Load, Unavailable, route
-from tandem.core.blocks import BlockCounts
-from tandem.core.fingerprint import Fingerprint
-from tandem.core.messages import Abort, ActorReport, Counters, Endpoint, StepMessage, Tokens
+from tandem.cluster.refusals import Overloaded, Unavailable
+from tandem.cluster.router import Router
+from tandem.cluster.totals import IngressTotals, absorb
+from tandem.core.blocks import BlockPool, block_hash, landmarks
+from tandem.core.messages import Abort, StepMessage, Tokens
 from tandem.core.request import Limits
 from tandem.core.sampling import SamplingParams
+from tests.cluster.reports import seen
 
 
-def load(role, name, blocks=10, used=0, queued=0):
-    endpoint = Endpoint(name, Fingerprint(16, "", "", "", "", "", ""), blocks, {})
-    report = ActorReport(0, 0, BlockCounts(blocks, blocks - used, 0, used), Counters(), {})
-    return Load(role, endpoint, report, queued)
+def router_of(*actors):
+    router = Router(random.Random(0))
+    for actor in actors:
+        router.add(actor.info, actor.status)
+    return router
 
 
 def test_the_router_picks_the_most_room_and_the_shortest_queue_that_fit():
-    loads = [
-        load("decode", "full", used=8),
-        load("decode", "promised", queued=100),
-        load("decode", "roomy", used=5),
-        load("decode", "too small", blocks=6),
-        load("prefill", "busy", queued=900),
-        load("prefill", "calm", queued=30),
-        load("prefill", "too small", blocks=2),
-    ]
-    assert [chosen.endpoint.id for chosen in route(loads, 40, 100)] == ["roomy", "calm"]
-    assert route(loads[:4], 40, 100)[1] is None
+    router = router_of(
+        seen("full", used=80),
+        seen("promised", queued_tokens=1000),
+        seen("out of rows", running=60),
+        seen("roomy", used=50),
+        seen("too small", blocks=60),
+        seen("leaving", state="draining"),
+        seen("busy", "prefill", queued_tokens=900),
+        seen("calm", "prefill", queued_tokens=30),
+        seen("too small as well", "prefill", blocks=2),
+    )
+    assert (router.decode_for(1000, ()).id, router.prefill_for(40, ()).id) == ("roomy", "calm")
+    assert router_of(seen("only")).prefill_for(40, ()) is None
 
 
-def start():
-    async def no_actors():
-        return []
+@pytest.mark.parametrize("others", [1, 500])
+def test_a_cached_prefix_wins_until_its_actor_is_much_busier(others):
+    router = router_of(*(seen(f"cold-{i}", "prefill") for i in range(others)))
+    warm, marks = seen("warm", "prefill", queued_tokens=300), landmarks(range(400), 16)
+    router.add(warm.info, warm.status)
+    router.update("warm", warm.status, frozenset(mark for mark, _ in marks))
+    assert router.prefill_for(400, marks).id == "warm"
+    assert router.prefill_for(400, landmarks(range(1, 401), 16)).id != "warm"
+    router.loads["warm"].queued_tokens = 400
+    assert router.prefill_for(400, marks).id != "warm"
+    router.remove("warm")
+    assert not router._holders
 
-    dispatcher, sent = dispatching.Dispatcher(no_actors, Metrics("model")), []
-    dispatcher.loads["d"] = load("decode", "d")
-    dispatcher._links["d"] = SimpleNamespace(send=sent.append)
+
+def test_a_pools_landmarks_are_a_prompts_and_go_with_their_blocks():
+    pool, tokens, digest = BlockPool(40), range(161), b""
+    for index, block in enumerate(blocks := pool.allocate(40)):
+        digest = block_hash(digest, tokens[4 * index : 4 * index + 4])
+        pool.publish(block, digest, index + 1)
+    marks = landmarks(tokens, 4)
+    assert [depth // 4 for _, depth in marks][7:] == [8, 10, 12, 14, 16, 20, 24, 28, 32, 40]
+    assert pool.landmarks == {mark for mark, _ in marks}
+    pool.release(blocks)
+    pool.allocate(30)
+    assert pool.landmarks == {mark for mark, depth in marks if depth <= 40}
+
+
+def start(limit=9):
+    router, sent = router_of(seen("d")), []
+    send = lambda _, message: sent.append(message)  # noqa: E731
+    dispatcher = Dispatcher("i", router, send, IngressTotals(), limit, time.monotonic)
     request = Limits(10, frozenset(), 99, 99).make_request([1, 2], SamplingParams())
-    return dispatcher, Generation(request, None), sent
+    return dispatcher, router, Generation(request, None), sent
 
 
-def test_a_request_of_the_longest_allowed_length_can_go_to_any_decode_actor():
-    async def scenario():
-        dispatcher, _, _ = start()
-        dispatcher.loads["larger"], dispatcher._ready = load("decode", "larger", 11, used=11), True
-        decode, _ = route(dispatcher.loads.values(), 1, dispatcher.pool_tokens())
-        assert decode.endpoint.id == "d"
+@pytest.mark.parametrize("fault", ["routed", "pool that large"])
+def test_a_request_that_cannot_be_routed_fails_at_once(fault):
+    dispatcher, router, generation, _ = start()
+    if fault == "routed":
+        router.decode_for = lambda *_: 1 / 0
+    generation.request = replace(generation.request, max_length=10**6)
+    with dispatcher.running(generation), pytest.raises(Unavailable, match=fault):
+        asyncio.run(asyncio.wait_for(generation.next(), 1))
 
-    asyncio.run(scenario())
 
-
-def test_a_router_that_raises_fails_the_request_at_once(monkeypatch):
-    monkeypatch.setattr(dispatching, "route", lambda *_: 1 / 0)
-
-    async def scenario():
-        dispatcher, generation, _ = start()
-        with dispatcher.running(generation), pytest.raises(Unavailable, match="routed"):
-            await asyncio.wait_for(generation.next(), 1)
-
-    asyncio.run(scenario())
+def test_a_request_past_the_limit_is_refused_until_another_ends():
+    dispatcher, _, generation, _ = start(limit=1)
+    with dispatcher.running(generation), pytest.raises(Overloaded):
+        dispatcher.require_room()
+    dispatcher.require_room()
 
 
 def test_a_repeat_is_dropped_and_a_contradiction_resumes_from_what_the_client_has():
-    async def scenario():
-        dispatcher, generation, sent = start()
-        with dispatcher.running(generation):
-            first = sent[0].request.id
-            for index, token in [(0, 5), (0, 5), (0, 6), (1, 7)]:
-                dispatcher._receive("d", StepMessage((Tokens(first, index, [token], [0.0], None),)))
-            assert (await generation.next()).token_ids == [5]
-            assert sent[1] == Abort(first)
-            assert (sent[2].request.tokens, sent[2].request.prompt_length) == ((1, 2, 5), 2)
-        assert sent[3:] == [Abort(sent[2].request.id)]
-        assert dispatcher.loads["d"].queued_tokens == 0
+    dispatcher, router, generation, sent = start()
+    with dispatcher.running(generation):
+        first = sent[0].request.id
+        for index, token in [(0, 5), (0, 5), (0, 6)]:
+            dispatcher.receive("d", StepMessage((Tokens(first, index, [token], [0.0], None),)))
+        assert asyncio.run(generation.next()).token_ids == [5]
+        assert sent[1] == Abort(first)
+        assert (sent[2].request.tokens, sent[2].request.prompt_length) == ((1, 2, 5), 2)
+    assert sent[3:] == [Abort(sent[2].request.id)]
+    assert router.loads["d"].queued_tokens == 0
 
-    asyncio.run(scenario())
+
+def test_an_old_copy_of_the_counts_lowers_none():
+    ledger = {"a": {("x", ""): 5}}
+    absorb(ledger, {"a": {("x", ""): 3, ("y", ""): 1}, "b": {("x", ""): 2}})
+    assert ledger == {"a": {("x", ""): 5, ("y", ""): 1}, "b": {("x", ""): 2}}

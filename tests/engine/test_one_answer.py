@@ -94,7 +94,7 @@ def test_batching_splitting_caching_preemption_and_failures_change_no_bit(
     totals = Counter()
     for seed in range(first_seed, first_seed + 40):
         totals.update(vars(random_history(tiny_llama, answers, seed).counters))
-    del totals["migrations"]  # tests/policy/test_histories.py has those
+    del totals["migrations"]  # tests/histories/test_histories.py has those
     assert min(totals.values()) >= 10, f"the histories missed a path: {totals}"
 
 

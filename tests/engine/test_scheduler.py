@@ -190,7 +190,7 @@ def test_the_victim_has_done_least_and_resumes_before_new_requests():
     short, long, late = (loop.add(make_request([n] * n, 20)) for n in (3, 14, 4))
     loop.finish()
     assert loop.admissions[:4] == [short, long, short, late]
-    assert not long.preempted
+    assert not long.resumed
 
 
 def test_the_ratio_keeps_room_for_running_requests_but_admits_a_lone_large_one():

@@ -1,0 +1,16 @@
+"""Actors as a router or a policy sees them."""
+
+from tandem.cluster.policy.terms import Seen
+from tandem.core.blocks import BlockCounts
+from tandem.core.fingerprint import Fingerprint
+from tandem.core.messages import ActorInfo, ActorReport, Counters, Endpoint, Status
+
+
+def seen(name, role="decode", state="serving", blocks=100, used=0, busy=0, **fields):
+    endpoint = Endpoint(name, Fingerprint(16, "", "", "", "", "", ""), blocks, {})
+    counters = Counters(**{key: fields.pop(key) for key in vars(Counters()) if key in fields})
+    fields = {"running": 0, "waiting": 0, "transfer_bytes": {}} | fields
+    report = ActorReport(
+        blocks=BlockCounts(blocks, blocks - used, 0, used), counters=counters, **fields
+    )
+    return Seen(ActorInfo("", 0, endpoint, 64), Status(role, state, report, busy))

@@ -1,0 +1,140 @@
+"""The controller's decisions, on made-up reports."""
+
+import copy
+import random
+from collections import Counter
+
+import pytest
+
+from tandem import TandemError
+from tandem.cluster.policy.decide import TICK_SECONDS, decide
+from tandem.cluster.policy.terms import Bounds
+from tandem.core.config import ServeConfig
+from tandem.core.messages import SetHeadroom, Shed
+from tests.cluster.reports import seen
+
+
+def bounds(**flags):
+    return Bounds.of(ServeConfig(model="-", **flags))
+
+
+def decisions_over(reports, **flags):
+    memory, made = None, []
+    for tick, actors in enumerate(reports):
+        memory, decisions = decide(bounds(**flags), memory, actors, {}, tick * TICK_SECONDS)
+        made.append(decisions)
+    return made
+
+
+def splits(loads, noise=0.0, **flags):
+    """Obeys the policy. Each of `loads` is a tick's work for each role, in actors."""
+    rng, memory, roles, busy, history = random.Random(0), None, {}, Counter(), []
+    for tick, (prefill, decode) in enumerate(loads):
+        count, actors = Counter(roles.values()), []
+        for name, role in roles.items():
+            share = (prefill if role == "prefill" else decode) / count[role]
+            share *= 1 + rng.uniform(-noise, noise)
+            busy[name] += min(share, 1) * TICK_SECONDS
+            fields = {"used": int(100 * min(share, 1))}
+            if role == "prefill":
+                fields = {"queued_tokens": int(1e5 * max(share - 1, 0))}
+            tokens = int(1e4 * busy[name])
+            actors.append(seen(name, role, busy=busy[name], prefill_tokens=tokens, **fields))
+        memory, decisions = decide(bounds(**flags), memory, actors, {}, tick * TICK_SECONDS)
+        for number, decision in enumerate(decisions):
+            if decision.kind == "start":
+                roles[f"{tick}-{number}"] = decision.message
+            elif decision.kind == "switch":
+                roles[decision.actor] = decision.message.role
+            elif decision.kind == "drain":
+                del roles[decision.actor]
+        split = (Counter(roles.values())["prefill"], Counter(roles.values())["decode"])
+        history += [split] * (split not in history[-1:])
+    return history
+
+
+def test_roles_follow_the_load_and_noise_does_not_swing_them():
+    history = splits([(5.0, 1.6)] * 600 + [(1.6, 5.0)] * 600, noise=0.4, prefill=4, decode=4)
+    prefills = [prefill for prefill, _ in history]
+    turn = prefills.index(6)
+    assert prefills[:turn] == sorted(prefills[:turn])
+    assert prefills[turn:] == sorted(prefills[turn:], reverse=True)
+    assert history[-1] == (2, 6) and all(sum(split) == 8 for split in history)
+
+
+@pytest.mark.parametrize("load", [(0, 0), (2.8, 2.8), (3.6, 3.6), (9, 9)])
+def test_an_even_load_changes_nothing(load):
+    assert splits([load] * 600, noise=0.3, prefill=4, decode=4) == [(4, 4)]
+
+
+def test_each_role_scales_on_its_own_signal_between_its_limits():
+    limits = {"max_actors": 20, "max_prefill": 3, "decode": 2, "min_decode": 2}
+    assert splits([(9, 0.1)] * 200, **limits)[-1] == (3, 2)
+    prefill, decode = splits([(0.1, 6)] * 200, **limits)[-1]
+    assert prefill == 1 and 7 <= decode <= 10
+    assert splits([(0.1, 90)] * 400, **limits)[-1] == (1, 19)
+    assert splits([(9, 6)] * 200 + [(0, 0)] * 80, **limits)[-1][1] >= 7
+    assert splits([(9, 6)] * 200 + [(0, 0)] * 2000, **limits)[-1] == (1, 2)
+
+
+def test_without_rebalancing_actors_are_only_replaced():
+    assert splits([(9, 0)] * 200, prefill=2, decode=2, max_actors=9, rebalance=False) == [(2, 2)]
+    [[decision]] = decisions_over([[seen("p", "prefill")]], rebalance=False)
+    assert (decision.kind, decision.message) == ("start", "decode")
+
+
+def test_a_new_controller_keeps_the_split_that_it_finds():
+    actors = [seen("p", "prefill"), seen("a"), seen("b"), seen("c")]
+    assert decisions_over([actors], prefill=2, decode=2) == [[]]
+
+
+def test_the_fullest_gives_to_the_emptiest_and_then_both_rest():
+    actors = [seen("middle", used=50), seen("full", used=90), seen("empty", used=10)]
+    made = decisions_over([actors] * 5, prefill=0, decode=3)
+    assert [(d.actor, d.message) for d in made[0]] == [("full", Shed(40, "empty"))]
+    assert made[1:] == [[], [], [], made[0]]
+
+
+@pytest.mark.parametrize("used", [(60, 0), (90, 70)])
+def test_nothing_moves_without_both_a_crowd_and_a_gap(used):
+    assert decisions_over([[seen("a", used=used[0]), seen("b", used=used[1])]], prefill=0, decode=2) == [[]]
+
+
+def test_headroom_rises_with_preemptions_and_falls_only_after_a_calm_turnover():
+    def actor(**fields):
+        return [seen("d", **{"running": 8, "longest_output": 300, "used": 70} | fields)]
+
+    made = decisions_over(
+        [
+            actor(),
+            actor(preemptions=2, longest_output=50),
+            actor(preemptions=3, headroom=100),
+            actor(preemptions=3, headroom=200, waiting=4, finished=8),
+            actor(preemptions=3, headroom=200, waiting=4, finished=9),
+            actor(preemptions=3, headroom=155, finished=30),
+        ],
+        prefill=0,
+    )
+    wanted = [[], [100], [200], [], [155], []]
+    assert [[d.message for d in ds] for ds in made] == [list(map(SetHeadroom, w)) for w in wanted]
+
+
+def test_a_decision_changes_none_of_its_inputs():
+    actors = [seen("a", used=99, preemptions=1), seen("b"), seen("p", "prefill", busy=1)]
+    memory, _ = decide(bounds(decode=2), None, actors, {}, 0)
+    before = copy.deepcopy(memory)
+    assert decide(bounds(decode=2), memory, actors, {}, 9) == decide(bounds(decode=2), memory, actors, {}, 9)
+    assert memory == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ({"max_actors": 1}, "--max-actors is invalid: it must allow the 2 of --prefill and --decode"),
+        ({"min_decode": 2}, "--min-decode is invalid: it must allow the 1 of --decode"),
+        ({"prefill": 3, "max_prefill": 2}, "--max-prefill"),
+    ],
+)
+def test_limits_must_allow_the_launch(flags, message):
+    with pytest.raises(TandemError, match=message):
+        ServeConfig.checked(model="-", **flags)

@@ -1,0 +1,110 @@
+"""An engine with the real scheduler and no model. A KV slot holds a hash of its token and of all the
+slots before it, and the next token and its logprob come from that. So one wrong slot shows."""
+
+from collections import deque
+from types import SimpleNamespace
+
+from tandem.core.fingerprint import Fingerprint
+from tandem.core.plan import RowStatus, StepOutput
+from tandem.engine.engine import Engine
+from tandem.engine.scheduler import Scheduler
+
+VOCAB, END, POISON = 40, 0, 41  # a step that runs POISON crashes
+
+
+class Crash(Exception):
+    pass
+
+
+def slot_value(token, earlier):
+    return hash((token, *earlier)) % 1_000_003
+
+
+def expected_answer(request):
+    tokens, slots, logprobs = list(request.tokens), [], []
+    while True:
+        slots.append(slot_value(tokens[len(slots)], slots))
+        if len(slots) == len(tokens):
+            tokens.append(slots[-1] % VOCAB)
+            logprobs.append(float(slots[-1]))
+            if tokens[-1] in request.end_tokens or len(tokens) == request.max_length:
+                reason = "stop" if tokens[-1] in request.end_tokens else "length"
+                return tokens[request.prompt_length :], logprobs, reason
+
+
+class Pool:
+    layout = SimpleNamespace(block_bytes=1)
+
+    def __init__(self, blocks, block_size):
+        self.num_blocks, self.slots = blocks, [[-1] * block_size for _ in range(blocks)]
+
+    def read(self, ids):
+        return [list(self.slots[block]) for block in ids]
+
+    def write(self, ids, data):
+        for block, values in zip(ids, data, strict=True):
+            self.slots[block] = values
+
+
+class Runner:
+    def __init__(self, limits, rng):
+        self.limits, self.rng, self.rows, self.free = limits, rng, {}, deque()
+
+    def launch(self, pool, plan):
+        for start in plan.starts:
+            self.rows[start.row] = SimpleNamespace(
+                request=start.request,
+                tokens=list(start.tokens),
+                computed=start.computed,
+                blocks=list(start.blocks),
+                status=RowStatus.RUNNING,
+            )
+        if plan.clear_free_list:
+            self.free.clear()
+        self.free.extend(plan.refill)
+        rows = [(self.rows[row], count) for row, count in plan.entries]
+        made = [self.advance(pool, row, count) for row, count in rows]
+        assert not any(made[plan.sampled :])
+        taken = [self.take_blocks(row) for row, _ in rows]
+        output = StepOutput(
+            [[len(m), row.status, t, 0] for m, (row, _), t in zip(made, rows, taken, strict=True)],
+            [[value % VOCAB for value in values] for values in made],
+            [[float(value) for value in values] for values in made],
+        )
+        return lambda: output
+
+    def advance(self, pool, row, count):
+        size, made = self.limits.block_size, []
+        earlier = [value for block in row.blocks for value in pool.slots[block]][: row.computed]
+        while count and row.status == RowStatus.RUNNING:
+            if row.tokens[row.computed] == POISON:
+                raise Crash
+            earlier.append(value := slot_value(row.tokens[row.computed], earlier))
+            pool.slots[row.blocks[row.computed // size]][row.computed % size] = value
+            row.computed, count = row.computed + 1, count - 1
+            if row.computed == len(row.tokens):
+                made.append(value)
+                row.tokens.append(value % VOCAB)
+                if row.tokens[-1] in row.request.end_tokens:
+                    row.status = RowStatus.STOPPED
+                elif len(row.tokens) == row.request.max_length:
+                    row.status = RowStatus.AT_LENGTH
+                elif self.rng.random() < 0.3:  # the next draft was wrong
+                    break
+        return made
+
+    def take_blocks(self, row):
+        if row.status not in (RowStatus.RUNNING, RowStatus.PAUSED):
+            return 0
+        positions = min(len(row.tokens) + self.limits.width - 1, row.request.max_length - 1)
+        need = max(self.limits.blocks_for(positions) - len(row.blocks), 0)
+        row.status = RowStatus.RUNNING if need <= len(self.free) else RowStatus.PAUSED
+        taken = [self.free.popleft() for _ in range(need if need <= len(self.free) else 0)]
+        row.blocks += taken
+        return len(taken)
+
+
+def pretend_engine(limits, blocks, rng, ratio=1.0, overlap=False):
+    fingerprint = Fingerprint(limits.block_size, "", "", "", "", "", "")
+    scheduler, pool = Scheduler(limits, blocks, ratio), Pool(blocks, limits.block_size)
+    return Engine(scheduler, Runner(limits, rng), pool, fingerprint, overlap)

@@ -1,0 +1,138 @@
+"""Promises 1 to 4 through random histories. TANDEM_HISTORIES=10000 runs more of them."""
+
+import os
+import random
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from tandem import SamplingParams
+from tandem.cluster.refusals import CrashesActors
+from tandem.core.messages import Drain, SetHeadroom, Shed, Switch
+from tandem.core.request import Limits
+from tandem.engine.scheduler import BatchLimits
+from tests.engine.simulation import make_engine
+from tests.engine.test_one_answer import plain_answers
+from tests.heads import save_predictable_model
+from tests.histories.pretend import END, POISON, VOCAB, expected_answer, pretend_engine
+from tests.histories.world import INGRESS, World, answer
+
+HISTORIES, BATCH = int(os.environ.get("TANDEM_HISTORIES", 200)), 200
+LONGEST = 64
+
+
+def mishap(world, rng):
+    if not world.actors:
+        return
+    name, other = rng.choices(list(world.actors), k=2)
+    actor, tell = world.actors[name], lambda message: world.send("controller", name, message)
+    link = rng.choice([(name, other), (name, INGRESS), (INGRESS, name), *world.links])
+    match rng.choice(["kill", "freeze", "thaw", "cut", "delay", "slow pull", "order", "other"]):
+        case "kill":
+            world.kill(name)
+        case "freeze" if actor.frozen_at is None:
+            actor.frozen_at = world.now
+            world.tick(rng.choice([0, 9, 31]))
+        case "freeze" | "thaw":
+            for frozen in world.actors:
+                world.thaw(frozen) if world.actors[frozen].frozen_at is not None else None
+        case "cut" if link[0] != link[1] and link[0] not in ("ray", "controller"):
+            world.cut(*link)
+        case "delay":
+            world.slow_links[link] = world.now + rng.choice([1, 5])
+        case "slow pull":
+            world.slow_links[name] = world.now + 31
+            world.happen(rng.choice([10, 60]))
+            world.tick(30)
+        case "order":
+            tell(rng.choice([Drain(), Switch("prefill"), Switch("decode"), Shed(), Shed(9, other)]))
+        case _:
+            tell(rng.choice([SetHeadroom(rng.choice([1, 30])), Shed(), Shed()]))
+            world.memory = None if rng.random() < 0.3 else world.memory  # a new controller
+
+
+def play(world, rng, cases):
+    """`cases` are requests with their right answers, or with None if they crash any actor."""
+    world.start_seconds, pending, hung_up = rng.choice([0, 2, 10]), {}, set()
+    trouble = rng.choice([0.1, 0.4])
+    for request, right in cases:
+        pending[world.submit(request)] = right
+        for _ in range(2):
+            world.happen(rng.choice([0, 3, 10, 40]))
+            if rng.random() < trouble:
+                mishap(world, rng)
+        for actor in [actor for actor in world.actors.values() if actor.scheduler.running]:
+            world.send("controller", actor.name, Shed())
+            world.happen(rng.choice([5, 15, 40]))
+        if rng.random() < 0.15:
+            hung_up.add(victim := rng.choice(list(world.clients)))
+            world.hang_up(victim)
+    world.settle()
+    for generation, right in pending.items():
+        ids, logprobs, _ = got = answer(generation)
+        if generation._error:
+            assert isinstance(generation._error, CrashesActors) and generation in world.blamed
+            world.seen["poison failed" if right is None else "killed on trial"] += 1
+        elif generation not in hung_up:
+            assert got == right
+        assert not ids or (ids, logprobs) == (right[0][: len(ids)], right[1][: len(ids)])
+    return world.seen
+
+
+def pretend_history(seed):
+    rng = random.Random(seed)
+    size, width = rng.choice([2, 4, 8]), rng.choice([1, 1, 3])
+    limits = BatchLimits(rng.choice([2, 8]), LONGEST, rng.choice([5, 16, 64]), size, width)
+    blocks, ratio = rng.choice([64, 80, 160, 240]) // size, rng.choice([0.7, 1])
+    world = World(
+        rng,
+        lambda: pretend_engine(limits, blocks, rng, ratio, overlap=rng.random() < 0.5),
+        repeats=rng.choice([0, 0.1]),
+        block_size=size,
+        prefill=rng.choice([0, 1, 1, 2]),
+        decode=rng.choice([1, 2, 2, 3]),
+        max_actors=rng.choice([None, 6]),
+        min_remote_prefill=rng.choice([0, 0, 8]),
+    )
+    stems, cases = [rng.choices(range(VOCAB), k=24) for _ in range(2)], []
+    for _ in range(8):
+        prompt = rng.choice(stems)[: rng.randint(1, 24)] + rng.choices(range(VOCAB), k=2)
+        params = SamplingParams(max_tokens=rng.choice([1, 2, 12, 38, 38]), ignore_eos=seed % 2)
+        request = Limits(VOCAB, frozenset([END]), LONGEST, LONGEST).make_request(prompt, params)
+        if rng.random() < 0.02:
+            cases.append((replace(request, tokens=(*prompt[:-1], POISON)), None))
+        else:
+            cases.append((request, expected_answer(request)))
+    return play(world, rng, cases)
+
+
+@pytest.mark.parametrize("first", range(0, HISTORIES, BATCH))
+def test_crashes_delays_repeats_and_aborts_lose_no_stream_or_block_and_change_no_answer(first):
+    seen = Counter()
+    for seed in range(first, first + BATCH):
+        try:
+            seen.update(pretend_history(seed))
+        except Exception as error:
+            error.add_note(f"in history {seed}")
+            raise
+    print(dict(seen))
+    paths = ["handoffs", "handoff_failures", "migrations", "preemptions", "replays", "Trial"]
+    paths += ["poison failed", "thawed after its dismissal", "start", "stop", "switch", "move"]
+    assert min(seen[path] for path in [*paths, "watermark"]) >= 5, "the histories missed a path"
+
+
+@pytest.mark.parametrize("speculative", [None, "mtp"])
+def test_with_real_kernels_migrations_and_replays_change_no_bit(tmp_path, speculative):
+    save_predictable_model(tmp_path, blur=0.15)
+    answers, seen = plain_answers(tmp_path), Counter()
+    settings = {"block_size": 4, "num_blocks": 50, "max_num_seqs": 8, "speculative": speculative}
+    for seed in range(12):
+        rng = random.Random(seed)
+
+        def engine(rng=rng):
+            return make_engine(tmp_path, rng.random() < 0.5, max_num_batched_tokens=33, **settings)
+
+        world = World(rng, engine, block_size=4, decode=2)
+        seen.update(play(world, rng, rng.sample(answers, 12)))
+    assert min(seen["migrations"], seen["replays"], seen["handoffs"]) >= 5, seen

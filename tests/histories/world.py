@@ -1,0 +1,247 @@
+"""A whole cluster in one thread: real members, dispatcher, router and policy, on a pretend network.
+
+A seed decides what happens in which order, and ownership is checked after every event.
+"""
+
+import itertools
+from collections import Counter, defaultdict, deque
+from contextlib import ExitStack
+from functools import partial
+
+from tandem.cluster.dispatcher import Dispatcher
+from tandem.cluster.generation import Generation
+from tandem.cluster.link import SILENCE_SECONDS
+from tandem.cluster.member import Member
+from tandem.cluster.policy.decide import TICK_SECONDS, decide
+from tandem.cluster.policy.terms import Bounds, Seen
+from tandem.cluster.router import Router
+from tandem.cluster.totals import IngressTotals
+from tandem.core.blocks import landmarks
+from tandem.core.config import ServeConfig
+from tandem.core.messages import ActorInfo, Endpoint, PeerLost
+from tandem.kvtransfer.transport import Transfers
+from tests.engine.ownership import check_blocks, check_idle
+from tests.engine.simulation import Direct
+from tests.histories.pretend import Crash
+
+INGRESS = "ingress"
+
+
+class Actor:
+    def __init__(self, world, name, role):
+        self.world, self.name, self.engine = world, name, world.make_engine()
+        self.jobs, self.sequences, self.awake, self.frozen_at = deque(), [], True, None
+        transport = Direct(self.engine.pool, None, lambda ticket: ticket())
+        transfers, least = Transfers([transport], self.jobs.append), world.config.min_remote_prefill
+        self.member = Member(name, role, self.engine, self, transfers, least, lambda: world.now)
+        scheduler = self.scheduler = self.engine.scheduler
+        addresses = transfers.addresses()
+        endpoint = Endpoint(name, self.engine.fingerprint, scheduler.pool.total, addresses)
+        self.info = ActorInfo("", 0, endpoint, scheduler.limits.max_rows)
+        reserve = scheduler._reserve
+
+        def tracked(sequence, kept):
+            self.sequences = [s for s in self.sequences if s.row is not None] + [sequence]
+            return reserve(sequence, kept)
+
+        scheduler._reserve = tracked
+
+    def to_actor(self, actor, message):
+        self.world.send(self.name, actor, message)
+
+    def to_ingress(self, ingress, message):
+        self.world.send(self.name, INGRESS, message)
+
+    def handle(self, message):
+        self.member.handle(message)
+        self.awake = True
+        self.check()
+
+    def step(self):
+        try:
+            self.awake = self.member.step()
+        except Crash:
+            self.world.kill(self.name)
+        else:
+            self.check()
+
+    def check(self):
+        leased = [b for lease in self.member.offers.leases.open.values() for b in lease.blocks]
+        check_blocks(self.scheduler, self.sequences, leased)
+
+
+class World:
+    def __init__(self, rng, make_engine, repeats=0.0, **flags):
+        self.rng, self.make_engine, self.repeats, self.now = rng, make_engine, repeats, 0.0
+        self.config = ServeConfig(model="-", **{"min_remote_prefill": 0} | flags)
+        self.links, self.slow_links, self.seen = defaultdict(deque), {}, Counter()
+        self.actors, self.starting, self.dismissed, self.memory = {}, {}, set(), None
+        self.router, self.totals, self.clients = Router(rng), IngressTotals(), {}
+        send, clock = partial(self.send, INGRESS), lambda: self.now
+        self.dispatcher = Dispatcher(INGRESS, self.router, send, self.totals, 1000, clock)
+        self.numbers, self.start_seconds, self.blamed = itertools.count(), 0.0, set()
+        self.tick()
+        self.tick()
+
+    # Clients.
+
+    def submit(self, request):
+        generation = Generation(request, None, landmarks(request.tokens, self.config.block_size))
+        self.clients[generation] = client = ExitStack()
+        client.enter_context(self.dispatcher.running(generation))
+        return generation
+
+    def hang_up(self, generation):
+        self.clients.pop(generation).close()
+
+    # The network.
+
+    def send(self, sender, receiver, message):
+        self.seen[type(message).__name__] += 1
+        link = self.links[sender, receiver]
+        link.append(message)
+        if sender != receiver and self.rng.random() < self.repeats:
+            again = self.rng.choice(link) if self.rng.random() < 0.5 else message
+            link.append(again)
+
+    def deliver(self, sender, receiver):
+        message = self.links[sender, receiver].popleft()
+        if not self.links[sender, receiver]:
+            del self.links[sender, receiver]
+        if receiver == INGRESS and isinstance(message, PeerLost):
+            self.lose(message.peer)
+        elif receiver == INGRESS:
+            if sender in self.router.loads:
+                if sender in self.actors:
+                    self.report(self.actors[sender])
+                self.dispatcher.receive(sender, message)
+        elif receiver in self.actors:
+            self.actors[receiver].handle(message)
+        elif sender in self.actors:
+            self.send(sender, sender, PeerLost(receiver))
+
+    def lose(self, name):
+        if name in self.router.loads:
+            attempts = self.dispatcher._attempts.values()
+            on_trial = [a for a in attempts if a.on_trial and a.decode.id == name]
+            self.blamed.update(attempt.course.generation for attempt in on_trial)
+            self.dispatcher.lost(name)
+
+    def report(self, actor):
+        marks = frozenset(actor.scheduler.pool.landmarks)
+        self.router.update(actor.name, actor.member.status(), marks)
+
+    # Faults.
+
+    def kill(self, name):
+        """Some of what it had sent is lost with it."""
+        self.seen.update(vars(self.actors.pop(name).scheduler.counters))
+        for (sender, _), messages in self.links.items():
+            while sender == name and len(messages) > 1 and self.rng.random() < 0.7:
+                messages.pop()
+        self.announce(name)
+
+    def announce(self, name):
+        for other in [INGRESS, *self.actors]:
+            if other != name:
+                self.links["ray", other].append(PeerLost(name))
+
+    def cut(self, sender, receiver):
+        """The link fails with all that is on it. Only the end that keeps it notices."""
+        self.links.pop((sender, receiver), None)
+        if INGRESS in (sender, receiver):
+            self.lose(receiver if sender == INGRESS else sender)
+        else:
+            self.send(sender, sender, PeerLost(receiver))
+
+    def thaw(self, name):
+        self.actors[name].frozen_at = None
+        self.seen["thawed after its dismissal"] += name in self.dismissed
+
+    # Time, and the controller.
+
+    def tick(self, seconds=TICK_SECONDS):
+        self.now += seconds
+        for name, (role, since) in list(self.starting.items()):
+            if self.now - since >= self.start_seconds:
+                self.actors[name] = Actor(self, name, role)
+                del self.starting[name]
+        for name, actor in self.actors.items():
+            actor.awake = True
+            if name in self.dismissed:
+                continue
+            if actor.frozen_at is None:
+                if name not in self.router.loads:
+                    self.router.add(actor.info, actor.member.status())
+                self.report(actor)
+            elif self.now - actor.frozen_at > SILENCE_SECONDS:
+                self.dismissed.add(name)  # it may still thaw before it is killed
+                self.announce(name)
+        self.control()
+        self.dispatcher.unpark()
+
+    def control(self):
+        living = [actor for name, actor in self.actors.items() if name not in self.dismissed]
+        seen = [Seen(actor.info, actor.member.status()) for actor in living]
+        starting = {name: role for name, (role, _) in self.starting.items()}
+        self.memory, decisions = decide(Bounds.of(self.config), self.memory, seen, starting, self.now)
+        for decision in decisions:
+            self.seen[decision.kind] += 1
+            if decision.kind == "start":
+                self.starting[f"actor-{next(self.numbers)}"] = (decision.message, self.now)
+            elif decision.kind != "stop":
+                self.send("controller", decision.actor, decision.message)
+            elif not self.starting.pop(decision.actor, None):
+                self.kill(decision.actor)
+
+    def events(self):
+        frozen = {name for name, actor in self.actors.items() if actor.frozen_at is not None}
+        events = [
+            partial(self.deliver, *link)
+            for link in self.links
+            if link[1] not in frozen and self.slow_links.get(link, 0) <= self.now
+        ]
+        for name, actor in self.actors.items():
+            if name not in frozen and actor.awake:
+                events.append(actor.step)
+            if name not in frozen and actor.jobs and self.slow_links.get(name, 0) <= self.now:
+                events.append(lambda jobs=actor.jobs: jobs.popleft()())
+        return events
+
+    def happen(self, count=1):
+        for _ in range(count):
+            events = self.events()
+            self.seen["events"] += 1
+            (self.rng.choice(events) if events and self.rng.random() > 0.02 else self.tick)()
+
+    def run_until(self, condition):
+        for _ in range(20_000):
+            if condition():
+                return
+            self.happen()
+        raise AssertionError("it never came to that")
+
+    def settle(self):
+        """Ends the faults, and runs until every request has ended and every block is back."""
+        self.slow_links.clear()
+        for name in list(self.actors):
+            self.kill(name) if name in self.dismissed else self.thaw(name)
+        self.run_until(lambda: all(g.finish_reason or g._error for g in self.clients))
+        for generation in list(self.clients):
+            self.hang_up(generation)
+        for _ in range(100):
+            self.run_until(lambda: not self.events())
+            if all(actor.member._is_empty() for actor in self.actors.values()):
+                break
+            self.tick(10)  # for the leases of repeats and of lost messages
+        for actor in self.actors.values():
+            check_idle(actor.scheduler)
+            assert actor.member._is_empty()
+            self.seen.update(vars(actor.scheduler.counters))
+        assert not self.dispatcher._attempts
+        assert not any(load.queued_tokens for load in self.router.loads.values())
+        self.seen["replays"] += self.totals.counts["replays", ""]
+
+
+def answer(generation):
+    return generation._ids, generation._logprobs, generation.finish_reason
