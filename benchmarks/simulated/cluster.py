@@ -1,0 +1,68 @@
+"""Simulated actors, one to a GPU, under the real policy."""
+
+from collections.abc import Iterable, Iterator
+
+from benchmarks.simulated.actors import Actor, Ingress
+from benchmarks.simulated.agenda import Agenda
+from benchmarks.simulated.batch import Job
+from benchmarks.simulated.gpu import Card
+from benchmarks.simulated.traffic import Arrival
+from tandem.cluster.policy.decide import TICK_SECONDS, Memory, decide
+from tandem.cluster.policy.terms import ROLES, Bounds, Decision, Seen
+from tandem.core.config import ServeConfig
+from tandem.core.messages import SetHeadroom, Shed, Switch
+
+_STALE_SECONDS = TICK_SECONDS / 2  # the mean age of what the controller has polled
+
+
+class Cluster:
+    def __init__(self, card: Card, config: ServeConfig) -> None:
+        self.agenda = Agenda()
+        self.ingress = Ingress()
+        self.switches = 0
+        self._bounds = Bounds.of(config)
+        self._memory: Memory | None = None
+        self._seen: list[Seen] = []
+        for role in ROLES:
+            for number in range(self._bounds.launch[role]):
+                Actor(f"{role}-{number}", role, card, config, self.agenda, self.ingress)
+        self.agenda.add(0, self._poll)
+
+    def serve(self, arrivals: Iterable[Arrival]) -> Iterator[Job]:
+        """Yields the requests as they end."""
+        agenda, ingress, unfinished = self.agenda, self.ingress, 0
+        for arrival in arrivals:
+            agenda.run_until(arrival.at)
+            job = Job(*arrival)
+            ingress.submit(job, ingress.decode_for(job))
+            unfinished += 1 - len(ingress.ended)
+            yield from ingress.ended
+            ingress.ended.clear()
+        while unfinished:
+            agenda.run_until(agenda.now + TICK_SECONDS)
+            unfinished -= len(ingress.ended)
+            yield from ingress.ended
+            ingress.ended.clear()
+
+    def _poll(self) -> None:
+        self._seen = [Seen(load.info, load.status) for load in self.ingress.router.loads.values()]
+        self.agenda.add(self.agenda.now + _STALE_SECONDS, self._tick)
+
+    def _tick(self) -> None:
+        now = self.agenda.now
+        self._memory, decisions = decide(self._bounds, self._memory, self._seen, {}, now)
+        for decision in decisions:
+            self._apply(decision)
+        self.agenda.add(now + TICK_SECONDS - _STALE_SECONDS, self._poll)
+
+    def _apply(self, decision: Decision) -> None:
+        match decision.message:
+            case SetHeadroom(tokens):
+                self.ingress.actors[decision.actor].gpu.headroom = tokens
+            case Shed() as order:
+                self.ingress.actors[decision.actor].shed(order)
+            case Switch():
+                self.switches += 1
+                self.ingress.actors[decision.actor].switch()
+            case _:
+                raise NotImplementedError(f"the number of actors is fixed, but got: {decision}")
