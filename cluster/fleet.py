@@ -42,7 +42,8 @@ class Share:
         devices = sum(node.get("GPU", 0) if on_gpu else 1 for node in nodes)
         most = config.max_actors or config.prefill + config.decode
         sharers = config.actors_per_device or math.ceil(most / max(devices, 1))
-        whole = min(devices, 1) if on_gpu else min(node.get("CPU", 0) for node in nodes)
+        card = int(bool(devices or config.actors_per_device))  # or else Ray sees none, now or later
+        whole = card if on_gpu else min(node.get("CPU", 0) for node in nodes)
         part = whole // sharers or math.floor(1e4 * whole / sharers) / 1e4  # as Ray wants it
         return cls(sharers, {"num_cpus": 0, "num_gpus": part} if on_gpu else {"num_cpus": part})
 

@@ -13,7 +13,7 @@ import pytest
 ROOT = Path(__file__).parent.parent
 
 # With process ids of its own too, so that nothing outlives the command, even if it is stopped.
-UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child"]
+UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 LOOPBACK_UP = ["sh", "-c", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"', "sh"]
 
 

@@ -37,50 +37,12 @@ def is_alive(process):
         return False
 
 
-class Server:
-    def __init__(self, model, flags="", env=None, cwd=None):
-        self.model, self.port = str(model), free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        command = ["-m", "tandem", "serve", self.model, "--port", str(self.port), *flags.split()]
-        self._began = time.monotonic()
-        self.process = subprocess.Popen(
-            [sys.executable, *command],
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            env=os.environ | (env or {}),
-            cwd=cwd,
-            start_new_session=True,
-        )
+class Client:
+    def __init__(self, model, port):
+        self.model, self.port, self.url = str(model), port, f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1", api_key="-", max_retries=0, timeout=90
         )
-
-    def __enter__(self):
-        try:
-            eventually(lambda: "is ready" in self.log() or self.process.poll() is not None, 240)
-            assert self.process.poll() is None, self.log()
-        except BaseException:
-            self.stop()
-            raise
-        self.start_seconds = time.monotonic() - self._began
-        return self
-
-    def __exit__(self, *_):
-        self.stop()
-
-    def log(self):
-        return os.pread(self._log.fileno(), 1 << 20, 0).decode()
-
-    def processes(self):
-        root = psutil.Process(self.process.pid)
-        return [root, *root.children(recursive=True)]
-
-    def stop(self):
-        """As a terminal does on Ctrl-C: the signal goes to the whole process group."""
-        if self.process.poll() is None:
-            os.killpg(self.process.pid, signal.SIGINT)
-        return self.process.wait(60)
 
     def request(self, path, body=None):
         """The status and the text. `body` is bytes, or an object to send as JSON."""
@@ -128,3 +90,53 @@ class Server:
             for chunk in chunks:
                 [choice] = chunk.choices
                 yield from zip(choice.token_ids, choice.logprobs.token_logprobs, strict=True)
+
+
+class Server(Client):
+    def __init__(self, model, flags="", env=None, cwd=None):
+        super().__init__(model, free_port())
+        self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        command = ["-m", "tandem", "serve", self.model, "--port", str(self.port), *flags.split()]
+        self._began = time.monotonic()
+        self.process = subprocess.Popen(
+            [sys.executable, *command],
+            stdout=self._log,
+            stderr=subprocess.STDOUT,
+            env=os.environ | (env or {}),
+            cwd=cwd,
+            start_new_session=True,
+        )
+
+    def __enter__(self):
+        try:
+            eventually(lambda: "is ready" in self.log() or self.process.poll() is not None, 240)
+            assert self.process.poll() is None, self.log()
+        except BaseException:
+            self.stop()
+            raise
+        self.start_seconds = time.monotonic() - self._began
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def log(self):
+        return os.pread(self._log.fileno(), 1 << 20, 0).decode()
+
+    def processes(self):
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def stop(self):
+        """As a terminal does on Ctrl-C: the signal goes to the whole process group."""
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGINT)
+        return self.process.wait(60)
+
+
+def open_request(server, **fields):
+    body = json.dumps({"max_tokens": 4000, "ignore_eos": True} | fields).encode()
+    connection = socket.create_connection(("127.0.0.1", server.port))
+    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+    connection.sendall(head.encode() + body)
+    return connection

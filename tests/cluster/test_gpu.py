@@ -46,9 +46,12 @@ def test_requests_go_through_a_prefill_actor_and_cuda_ipc(tmp_path):
         # The decode actor has the prefill actor's pool open when that dies.
         stream = server.stream(prompts[-1], temperature=0, max_tokens=200)
         start = list(islice(stream, 3))
-        os.kill(server.actors("prefill")[0]["pid"], signal.SIGKILL)
+        [prefill] = server.actors("prefill")
+        os.kill(prefill["pid"], signal.SIGKILL)
         results = [as_result(prompts[-1], start + list(stream))]
-        eventually(lambda: not server.actors("prefill"))
+        eventually(
+            lambda: [a["id"] != prefill["id"] for a in server.actors("prefill")] == [True], 90
+        )
         results.append(generate(prompts[0] * 50))
         assert_agrees(reference, results, TOLERANCE["cuda"])
         server.wait_until_idle()

@@ -35,7 +35,8 @@ def splits(loads, noise=0.0, **flags):
             share = (prefill if role == "prefill" else decode) / count[role]
             share *= 1 + rng.uniform(-noise, noise)
             busy[name] += min(share, 1) * TICK_SECONDS
-            fields = {"used": int(100 * min(share, 1))}
+            fields = {"used": int(100 * min(share, 1)), "running": 10}
+            fields["waiting"] = int(10 * max(share - 1, 0))
             if role == "prefill":
                 fields = {"queued_tokens": int(1e5 * max(share - 1, 0))}
             tokens = int(1e4 * busy[name])
@@ -97,7 +98,9 @@ def test_the_fullest_gives_to_the_emptiest_and_then_both_rest():
 
 @pytest.mark.parametrize("used", [(60, 0), (90, 70)])
 def test_nothing_moves_without_both_a_crowd_and_a_gap(used):
-    assert decisions_over([[seen("a", used=used[0]), seen("b", used=used[1])]], prefill=0, decode=2) == [[]]
+    assert decisions_over(
+        [[seen("a", used=used[0]), seen("b", used=used[1])]], prefill=0, decode=2
+    ) == [[]]
 
 
 def test_headroom_rises_with_preemptions_and_falls_only_after_a_calm_turnover():
@@ -123,14 +126,19 @@ def test_a_decision_changes_none_of_its_inputs():
     actors = [seen("a", used=99, preemptions=1), seen("b"), seen("p", "prefill", busy=1)]
     memory, _ = decide(bounds(decode=2), None, actors, {}, 0)
     before = copy.deepcopy(memory)
-    assert decide(bounds(decode=2), memory, actors, {}, 9) == decide(bounds(decode=2), memory, actors, {}, 9)
+    assert decide(bounds(decode=2), memory, actors, {}, 9) == decide(
+        bounds(decode=2), memory, actors, {}, 9
+    )
     assert memory == before
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ({"max_actors": 1}, "--max-actors is invalid: it must allow the 2 of --prefill and --decode"),
+        (
+            {"max_actors": 1},
+            "--max-actors is invalid: it must allow the 2 of --prefill and --decode",
+        ),
         ({"min_decode": 2}, "--min-decode is invalid: it must allow the 1 of --decode"),
         ({"prefill": 3, "max_prefill": 2}, "--max-prefill"),
     ],

@@ -3,7 +3,6 @@
 import json
 import os
 import random
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
@@ -14,7 +13,7 @@ import pytest
 
 from tandem import LLM, SamplingParams
 from tandem.ops.backend import Backend
-from tests.cluster.server import Server, eventually, is_alive
+from tests.cluster.server import Server, eventually, is_alive, open_request
 from tests.tiny import SMOLLM
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
@@ -189,14 +188,6 @@ def test_bad_requests_get_a_4xx_and_leave_a_running_one_alone(server):
         server.client.completions.create(model=SMOLLM, prompt="a" * (16 << 20))
     assert refusal.value.status_code == 413
     assert start + list(bystander) == list(server.stream("Once upon a time", **fields))
-
-
-def open_request(server, **fields):
-    body = json.dumps({"max_tokens": 4000, "ignore_eos": True} | fields).encode()
-    connection = socket.create_connection(("127.0.0.1", server.port))
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
-    connection.sendall(head.encode() + body)
-    return connection
 
 
 @pytest.mark.parametrize("stream", [False, True])

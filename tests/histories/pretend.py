@@ -1,4 +1,4 @@
-"""An engine with the real scheduler and no model. A KV slot holds a hash of its token and of all the
+"""An engine with the real scheduler and no model. A KV slot holds a hash of its token and of all
 slots before it, and the next token and its logprob come from that. So one wrong slot shows."""
 
 from collections import deque

@@ -19,13 +19,17 @@ from tests.histories.world import World, answer
 
 def make_world(seed=0, blocks=200, **flags):
     rng, limits = random.Random(seed), BatchLimits(8, 800, 64, 4)
-    world = World(rng, lambda: pretend_engine(limits, blocks, rng, overlap=True), block_size=4, **flags)
+    world = World(
+        rng, lambda: pretend_engine(limits, blocks, rng, overlap=True), block_size=4, **flags
+    )
     return world, *world.actors.values()
 
 
 def make_request(length=40, max_tokens=100, first=1):
     prompt = random.Random(first).choices(range(VOCAB), k=length)
-    return Limits(VOCAB, frozenset(), 800, 800).make_request(prompt, SamplingParams(max_tokens=max_tokens))
+    return Limits(VOCAB, frozenset(), 800, 800).make_request(
+        prompt, SamplingParams(max_tokens=max_tokens)
+    )
 
 
 def finishes_right(world, *generations):
@@ -116,7 +120,9 @@ def test_a_suspect_runs_with_no_other_request_in_its_steps():
     other = world.submit(make_request(first=2))
     world.run_until(lambda: any(actor.scheduler.solo for actor in world.actors.values()))
     [actor], before = world.actors.values(), suspect.length
-    [neighbour] = [s for s in actor.member._decode.requests.values() if s is not actor.scheduler.solo]
+    [neighbour] = [
+        s for s in actor.member._decode.requests.values() if s is not actor.scheduler.solo
+    ]
     at_most = len(neighbour.tokens) + neighbour.pins
     world.run_until(lambda: not actor.scheduler.solo)
     assert suspect.length >= before + 8 and len(neighbour.tokens) <= at_most
@@ -154,7 +160,9 @@ def test_a_request_does_not_wait_for_ever_for_a_decode_actor(seconds, fault):
     assert not generation._error
     world.now += seconds
     world.dispatcher.unpark(fault)
-    assert isinstance(generation._error, Unavailable) and (fault or "none") in str(generation._error)
+    assert isinstance(generation._error, Unavailable) and (fault or "none") in str(
+        generation._error
+    )
 
 
 def test_a_prompt_goes_to_the_actors_that_have_its_prefix():

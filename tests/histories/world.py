@@ -184,7 +184,9 @@ class World:
         living = [actor for name, actor in self.actors.items() if name not in self.dismissed]
         seen = [Seen(actor.info, actor.member.status()) for actor in living]
         starting = {name: role for name, (role, _) in self.starting.items()}
-        self.memory, decisions = decide(Bounds.of(self.config), self.memory, seen, starting, self.now)
+        self.memory, decisions = decide(
+            Bounds.of(self.config), self.memory, seen, starting, self.now
+        )
         for decision in decisions:
             self.seen[decision.kind] += 1
             if decision.kind == "start":
