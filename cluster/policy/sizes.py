@@ -11,12 +11,13 @@ from dataclasses import dataclass, field, replace
 from tandem.cluster.policy.terms import ROLES, Bounds, Seen
 from tandem.core.messages import OTHER_ROLE, RoleName
 
-_SMOOTHING_SECONDS = 4.0
-_REST_SECONDS = 4.0  # after a change, for the loads to show it
+_SMOOTHING_SECONDS = 2.0
+_REST_SECONDS = 1.0  # after a change, for the loads to show it
 _CALM_SECONDS = 60.0  # before an actor is given up
-_BACKLOG_SECONDS = 5.0  # in which queued prompts should be worked off
+_BACKLOG_SECONDS = 2.0  # in which queued prompts should be worked off
 _HIGH, _AIM, _LOW = 0.8, 0.7, 0.5  # load for each actor
 _MARGIN = 0.8  # a role gives an actor only if it stays this much calmer than the other was
+_RESERVED = 0.2  # of a decode actor's blocks, for the prompts that are under way
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,9 @@ def _grow(
         can_give = wanted[other] > bounds.fewest[other]
         after = load[other] / (wanted[other] - 1) if can_give else math.inf
         is_full = sum(wanted.values()) >= bounds.most_in_all
-        if after < _LOW or (is_full and after < _MARGIN * load[role] / wanted[role]):
+        # However long this role's queue is, it gains nothing by starting one in the other.
+        bearable = min(_MARGIN * load[role] / wanted[role], 1)
+        if after < _LOW or (is_full and after < bearable):
             wanted[other] -= 1
         elif is_full:
             return
@@ -90,8 +93,10 @@ def _observe(sizes: Sizes, actors: Sequence[Seen], now: float) -> Sizes:
 
 
 def _decode_load(actor: Seen) -> float:
-    """Requests that wait for a prefill actor hold blocks here, and those are not decode's load."""
+    """Requests that wait for a prefill actor hold blocks here. Decode needs room for some of them
+    even when prefill keeps up; more than that is prefill's backlog, and not decode's load."""
     report = actor.status.report
-    by_blocks = (report.blocks.used - report.reserved_blocks) / report.blocks.total
+    backlog = max(report.reserved_blocks - _RESERVED * report.blocks.total, 0)
+    by_blocks = (report.blocks.used - backlog) / report.blocks.total
     by_rows = (report.running - report.reserved) / actor.info.max_rows
     return max(by_blocks, by_rows, 0) * (1 + min(report.waiting / max(report.running, 1), 1))
