@@ -8,6 +8,7 @@ import numpy as np
 from benchmarks.simulated.measured import Step
 
 _KNOTS = (1, 32, 64, 128, 192, 256, 512, 1024, 2048, 4096, 8192)  # tokens in a step
+_REWEIGHTINGS = 20
 
 
 @dataclass(frozen=True)
@@ -29,12 +30,15 @@ class Costs:
 
     @classmethod
     def fit(cls, steps: Sequence[Step]) -> "Costs":
-        """By least squares of the relative errors."""
+        """By least absolute relative errors, so that a stall in one timing does not bend it."""
         rows, context, chunk, before, seconds = np.array(steps).T
         hats = [np.interp(rows + chunk, _KNOTS, unit) for unit in np.eye(len(_KNOTS))]
         pairs = [attended(*lengths) for lengths in zip(chunk, before, strict=True)]
         terms = np.array([*hats, rows, rows * context, pairs, chunk > 0]) / seconds
-        weights = np.linalg.lstsq(terms.T, np.ones(len(steps)))[0].tolist()
+        trust = np.ones(len(steps))
+        for _ in range(_REWEIGHTINGS):
+            weights = np.linalg.lstsq((terms * trust).T, trust)[0].tolist()
+            trust = np.maximum(abs(weights @ terms - 1), 0.01) ** -0.5
         by_tokens = np.interp(range(_KNOTS[-1] + 1), _KNOTS, weights[: len(_KNOTS)])
         return cls(by_tokens.tolist(), *weights[len(_KNOTS) :])
 
