@@ -26,7 +26,7 @@ class Ingress:
         return self._api.app
 
 
-def application(config: ServeConfig, blueprint: Blueprint) -> Any:
+def application(config: ServeConfig, blueprint: Blueprint, share: Share) -> Any:
     deployment: Any = serve.deployment
     options = {
         "ray_actor_options": {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
@@ -39,5 +39,4 @@ def application(config: ServeConfig, blueprint: Blueprint) -> Any:
     ingress = deployment(
         serve.ingress()(Ingress), name="ingress", num_replicas=config.api_server_count, **options
     )
-    share = Share.of(config, blueprint)
     return ingress.bind(config, blueprint, controller.bind(config, blueprint, share))

@@ -70,7 +70,7 @@ class Controller:
             self._counts["actors_lost", ""] = fleet.losses
             board, self._board = self._board, asyncio.get_running_loop().create_future()
             actors, ledger = list(fleet.actors.values()), snapshot(self._ledger)
-            board.set_result(Board(actors, not fleet.starting, fleet.fault, ledger))
+            board.set_result(Board(actors, not fleet.starting, fleet.fault(), ledger))
             await asyncio.sleep(TICK_SECONDS)
 
     async def _evacuations(self) -> list[Decision]:

@@ -57,23 +57,30 @@ class Dispatcher:
         self._totals = totals
         self._max_requests = max_requests
         self._clock = clock
+        self._preparing = 0
         self._numbers = itertools.count()
         self._courses: dict[Generation, _Course] = {}
         self._attempts: dict[str, _Attempt] = {}
         self._parked: dict[_Course, float] = {}  # no decode actor has served since that time
 
-    def require_room(self) -> None:
-        if len(self._courses) >= self._max_requests:
+    @contextmanager
+    def preparing(self) -> Iterator[None]:
+        """A request counts as in flight while it is read and tokenized."""
+        if len(self._courses) + self._preparing >= self._max_requests:
             self._totals.rejected()
             raise Overloaded(
                 f"{self._max_requests:,} requests are in flight, which is --max-num-queued-reqs; "
                 "try again later"
             )
+        self._preparing += 1
+        try:
+            yield
+        finally:
+            self._preparing -= 1
 
     @contextmanager
     def running(self, generation: Generation) -> Iterator[None]:
         """However the block ends, the request's blocks come back."""
-        self.require_room()
         course = self._courses[generation] = _Course(generation)
         try:
             self._place(course)

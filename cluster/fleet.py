@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import RayTaskError
 
 from tandem.cluster.link import NAMESPACE, answer
 from tandem.cluster.policy.decide import TICK_SECONDS
@@ -20,12 +20,14 @@ from tandem.cluster.policy.terms import Seen
 from tandem.cluster.worker import Worker
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
-from tandem.core.messages import Drain, RoleName, Switch
+from tandem.core.messages import ActorInfo, Drain, RoleName, Status, Switch
 from tandem.engine.setup import Blueprint
 
 logger = logging.getLogger("ray.serve.tandem")
 
 _LONGEST_BACK_OFF_SECONDS = 60
+_LOADING_SILENCE_SECONDS = 45  # imports hold the GIL
+_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -33,33 +35,47 @@ class Share:
     """What an actor asks of Ray. One that fits on no node makes Ray's autoscaler add a node."""
 
     sharers: int
+    devices: int  # that the cluster has now
     resources: dict[str, float]
 
     @classmethod
     def of(cls, config: ServeConfig, blueprint: Blueprint) -> "Share":
-        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         on_gpu = blueprint.backend.device == "cuda"
-        devices = sum(node.get("GPU", 0) if on_gpu else 1 for node in nodes)
+        counts = [
+            n["Resources"].get("GPU" if on_gpu else "CPU", 0) for n in ray.nodes() if n["Alive"]
+        ]
+        devices = int(sum(counts if on_gpu else map(bool, counts)))
         most = config.max_actors or config.prefill + config.decode
         sharers = config.actors_per_device or math.ceil(most / max(devices, 1))
-        card = int(bool(devices or config.actors_per_device))  # or else Ray sees none, now or later
-        whole = card if on_gpu else min(node.get("CPU", 0) for node in nodes)
+        if on_gpu:
+            whole = int(bool(devices or config.actors_per_device))
+        else:  # cores are shared freely, unless the flag says otherwise
+            whole = min(filter(None, counts), default=1) if config.actors_per_device else 0
         part = whole // sharers or math.floor(1e4 * whole / sharers) / 1e4  # as Ray wants it
-        return cls(sharers, {"num_cpus": 0, "num_gpus": part} if on_gpu else {"num_cpus": part})
+        return cls(sharers, devices, {"num_cpus": 0, "num_gpus" if on_gpu else "num_cpus": part})
 
 
 class Fleet:
     def __init__(self, config: ServeConfig, blueprint: Blueprint, share: Share) -> None:
         self.actors: dict[str, Seen] = {}
         self.starting: dict[str, RoleName] = {}
-        self.fault: str | None = None  # why the latest start failed, if it did
         self.losses = 0
-        self._arguments = (config, blueprint, share.sharers)
-        self._resources = share.resources
+        self._config = config
+        self._blueprint = blueprint
+        self._share = share
+        self._noted: dict[str, tuple[Status, object]] = {}  # a status, and the order to change it
         self._handles: dict[str, Any] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._failures = 0  # in a row
-        self._any_loaded = False
+        self._fault: str | None = None
+        self._pool_blocks: int | None = None  # the fewest of any actor so far
+
+    def fault(self) -> str | None:
+        """Why starts fail, once there is little hope that the next will not."""
+        if not self.starting:
+            self._failures = 0
+        tries = _TRIES if self._pool_blocks else 1
+        return self._fault if self._failures >= tries else None
 
     async def adopt(self) -> None:
         """Finds an earlier controller's actors, and waits for those that can answer."""
@@ -74,13 +90,21 @@ class Fleet:
             namespace=NAMESPACE,
             lifetime="detached",
             max_concurrency=100_000,  # each peer keeps a call waiting
-            **self._resources,
+            **self._share.resources,
         )
-        self._follow(name, role, worker.remote(name, role, *self._arguments))
+        blueprint = self._blueprint
+        if self._pool_blocks and self._failures < _TRIES:
+            # Free memory is no guide while a dead actor's may be held, and requests must still fit.
+            pinned = blueprint.config.model_copy(update={"num_blocks": self._pool_blocks})
+            blueprint = replace(blueprint, config=pinned)
+        self._follow(
+            name, role, worker.remote(name, role, self._config, blueprint, self._share.sharers)
+        )
 
     def send(self, name: str, message: object) -> None:
         if isinstance(message, Drain | Switch):  # or the next tick might pick another actor too
             seen = self.actors[name]
+            self._noted[name] = seen.status, message
             status = replace(seen.status, state="draining" if message == Drain() else "switching")
             self.actors[name] = replace(seen, status=status)
         self._handles[name].deliver.remote(None, [message])
@@ -88,6 +112,7 @@ class Fleet:
     def stop(self, name: str) -> None:
         self.actors.pop(name, None)
         self.starting.pop(name, None)
+        self._noted.pop(name, None)
         if handle := self._handles.pop(name, None):
             ray.kill(handle)
 
@@ -97,12 +122,12 @@ class Fleet:
 
     async def _adopt(self, name: str) -> None:
         role: RoleName = "decode"  # a guess for one that waits for a node
-        with suppress(ValueError, RayActorError):
+        with suppress(ValueError):  # it has just died
             handle = await asyncio.to_thread(ray.get_actor, name, NAMESPACE)
-            with suppress(TimeoutError):
-                role = await asyncio.wait_for(_call(handle.first_role), 2)
-                info = await asyncio.wait_for(_call(handle.info), 2)
-                self.actors[name] = Seen(info, await answer(handle.status.remote()))
+            with suppress(Exception):  # `_watch` will meet the same, and deal with it
+                role = await answer(handle.first_role.remote(), 2)
+                info = await answer(handle.info.remote(), 2)
+                self.actors[name] = Seen(info, await answer(handle.status.remote(), 2))
             self._follow(name, role, handle)
 
     def _follow(self, name: str, role: RoleName, handle: Any) -> None:
@@ -115,19 +140,24 @@ class Fleet:
 
     async def _watch(self, name: str, handle: Any) -> None:
         try:
-            info = await handle.info.remote()
+            info = await _loaded(handle)
         except Exception as error:
             if name in self._handles:
                 await self._back_off(name, error)
             return
-        self.fault, self._failures, self._any_loaded = None, 0, True
+        blocks = info.endpoint.num_blocks
+        self._failures, self._pool_blocks = 0, min(self._pool_blocks or blocks, blocks)
         try:
             while True:
-                before, status = self.actors.get(name), await answer(handle.status.remote())
+                status = await answer(handle.status.remote())
                 if name not in self._handles:
                     return
-                if self.actors.get(name) is before:  # else it is older than what `send` noted
+                old, order = self._noted.get(name, (None, None))
+                if old and (old.role, old.state) == (status.role, status.state):
+                    handle.deliver.remote(None, [order])  # it is in a long step, or never heard
+                else:
                     self.actors[name] = Seen(info, status)
+                    self._noted.pop(name, None)
                 self.starting.pop(name, None)
                 await asyncio.sleep(TICK_SECONDS)
         except Exception as error:
@@ -142,17 +172,23 @@ class Fleet:
         """It counts as starting for a while, which delays the next try."""
         cause = error.cause if isinstance(error, RayTaskError) else None
         if isinstance(cause, TandemError):
-            self.fault = str(cause)
+            self._fault = str(cause)
         elif cause:
-            self.fault = f"{name} could not load the model: {cause!r}"
-        logger.error(self.fault if cause else f"{name} died while it loaded the model")
+            self._fault = f"{name} could not load the model: {cause!r}"
+        else:
+            self._fault = f"{name} died while it loaded the model, perhaps for lack of memory"
+        logger.error(self._fault)
         self._failures += 1
-        if not cause and (self._failures > 2 or not self._any_loaded):
-            self.fault = f"{name} died while it loaded the model, perhaps for lack of memory"
         ray.kill(self._handles[name])
         await asyncio.sleep(min(2**self._failures, _LONGEST_BACK_OFF_SECONDS))
         self.stop(name)
 
 
-async def _call(method: Any) -> Any:
-    return await method.remote()
+async def _loaded(handle: Any) -> ActorInfo:
+    """It may wait for a node for any time. Once it has one, it must keep answering."""
+    loading = asyncio.wrap_future(handle.info.remote().future())
+    while not (await asyncio.wait([loading], timeout=2))[0]:
+        entry = await asyncio.to_thread(ray._private.state.actors, handle._actor_id.hex())
+        if entry.get("State") == "ALIVE":
+            await answer(handle.first_role.remote(), _LOADING_SILENCE_SECONDS)
+    return loading.result()

@@ -129,12 +129,20 @@ def _deploy(config: ServeConfig, blueprint: Blueprint, logs: str) -> None:
     from ray import serve
 
     from tandem.cluster.application import APPLICATION, CONTROLLER, application
+    from tandem.cluster.fleet import Share
+
+    share, actors = Share.of(config, blueprint), config.prefill + config.decode
+    if config.actors_per_device and actors > share.sharers * share.devices:  # no node will come
+        raise TandemError(
+            f"--actors-per-device {share.sharers} leaves room for {share.sharers * share.devices} "
+            f"actors on this machine, and there are {actors}; raise it or start fewer"
+        )
 
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     try:
         serve.start(http_options={"host": config.host, "port": config.port}, logging_config=quiet)
-        serve.run(application(config, blueprint), name=APPLICATION, logging_config=quiet)
+        serve.run(application(config, blueprint, share), name=APPLICATION, logging_config=quiet)
         fault = serve.get_deployment_handle(CONTROLLER, APPLICATION).start_fault.remote().result()
     except Exception as error:
         reason = _last_line(error)

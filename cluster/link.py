@@ -16,11 +16,11 @@ SILENCE_SECONDS = 8  # Ray would let a call to a frozen or cut-off actor hang fa
 Listener = Callable[[Any], Coroutine[Any, Any, None]]
 
 
-async def answer(call: Any) -> Any:
+async def answer(call: Any, seconds: int = SILENCE_SECONDS) -> Any:
     """Counts seconds one by one, so that a caller that was frozen itself blames nobody."""
     future = asyncio.wrap_future(call.future())
     try:
-        for _ in range(SILENCE_SECONDS):
+        for _ in range(seconds):
             await asyncio.wait([future], timeout=1)
             if future.done():
                 return future.result()

@@ -3,7 +3,7 @@
 from tandem.engine.engine import Engine
 
 _STILL_SECONDS = 10
-_SECONDS_A_TOKEN = 0.001  # a GPU shows no progress within a step
+_SECONDS_A_TOKEN = 0.00025  # a GPU shows no progress within a step
 
 
 class Pulse:

@@ -12,6 +12,7 @@ import logging
 import math
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
@@ -31,6 +32,7 @@ from tandem.ops.tensor import size_in_bytes
 logger = logging.getLogger(__name__)
 
 _STAGING_BYTES = 16 << 20
+_SHUN_SECONDS = 60
 _MAX_SET_ASIDE = 8  # staging areas
 _BATCH_PIECES = 1024  # over TCP, Mooncake refuses a batch of much more than twice this
 _NO_BATCH = (0, 2**64 - 1)  # what a refused submission returns in place of a pointer
@@ -48,6 +50,7 @@ class _Peer:
     num_blocks: int
     regions: Regions  # in the peer's address space
     answering: bool = False  # as last seen by the transfer thread
+    shunned_until: float = 0  # after a greeting failed, so that another transport gets its turn
 
 
 class Mooncake:
@@ -97,7 +100,7 @@ class Mooncake:
                 return False
             regions = self._pool.view(Memory(address), num_blocks)
             self._peers[peer.id] = _Peer(segment, num_blocks, regions)
-        return True
+        return time.monotonic() >= self._peers[peer.id].shunned_until
 
     def disconnect(self, peer: str) -> None:
         self._peers.pop(peer, None)
@@ -128,7 +131,11 @@ class Mooncake:
         up the reads from all the others.
         """
         if not peer.answering:
-            self._wait_for(peer, lambda: self._engine.send_probe(peer.segment) == 0)
+            try:
+                self._wait_for(peer, lambda: self._engine.send_probe(peer.segment) == 0)
+            except OSError:
+                peer.shunned_until = time.monotonic() + _SHUN_SECONDS
+                raise
             peer.answering = True
 
     def _stage(self, peer: _Peer, blocks: Sequence[int]) -> Regions:

@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -36,6 +38,7 @@ class Api:
         self._block_size = config.block_size
         self._prompter = prompter
         self._outpost = outpost
+        self._threads = ThreadPoolExecutor()  # so that a long prompt holds up no stream and no link
         self._created = int(time.time())
 
         self.app = FastAPI(title="Tandem", openapi_url=None)
@@ -90,10 +93,9 @@ class Api:
         return self._prompter.limits(self._outpost.pool_tokens())
 
     async def _generate(self, request: Request, kind: type[ChatBody | CompletionBody]) -> Response:
-        self._outpost.dispatcher.require_room()
-        data = await _read_body(request)
-        # On a thread, so that a long prompt does not hold up other clients' tokens.
-        reply = await asyncio.to_thread(self._prepare, kind, data, self._limits())
+        with self._outpost.dispatcher.preparing():
+            prepare = partial(self._prepare, kind, await _read_body(request), self._limits())
+            reply = await asyncio.get_running_loop().run_in_executor(self._threads, prepare)
         return GenerationResponse(self._outpost.dispatcher, reply)
 
     def _prepare(self, kind: type[ChatBody | CompletionBody], data: bytes, limits: Limits) -> Reply:

@@ -49,9 +49,11 @@ def decide(
 def _as_found(
     bounds: Bounds, actors: Sequence[Seen], starting: Mapping[str, RoleName]
 ) -> dict[RoleName, int]:
-    """The split that an earlier controller left, or the launch's if that is out of bounds."""
+    """The split that an earlier controller left, with the actors that have died since."""
     found = Counter([*starting.values(), *(actor.counts_as for actor in actors)])
-    wanted = {role: found[role] for role in ROLES}
-    fits = all(bounds.fewest[role] <= wanted[role] <= bounds.most[role] for role in ROLES)
-    in_all = bounds.fewest_in_all <= sum(wanted.values()) <= bounds.most_in_all
-    return wanted if fits and in_all else bounds.launch
+    wanted = {r: min(max(found[r], bounds.fewest[r]), bounds.most[r]) for r in ROLES}
+    while sum(wanted.values()) < bounds.fewest_in_all:
+        wanted[min(ROLES, key=lambda role: wanted[role] - bounds.launch[role])] += 1
+    while sum(wanted.values()) > bounds.most_in_all:
+        wanted[max(ROLES, key=lambda role: wanted[role] - bounds.launch[role])] -= 1
+    return wanted

@@ -1,7 +1,7 @@
 """Inside a decode actor: how much room each running request keeps to grow.
 
-A preemption doubles it. It shrinks only after a whole turnover of requests in which some waited
-and the pool never filled, since that is how long a change takes to show.
+A preemption doubles it. It shrinks slowly, after turnovers of requests in which some waited and
+the pool stayed well short of full, since a change takes a long request's life to show.
 """
 
 from dataclasses import dataclass, replace
@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from tandem.cluster.policy.terms import Decision, Seen
 from tandem.core.messages import SetHeadroom
 
-_FULL = 0.9
+_FULL = 0.85
+_TURNOVERS = 3
+_STEP = 0.85  # a smaller change is not worth a decision
 _LEAST_TOKENS = 16
 
 
@@ -32,14 +34,14 @@ def adjust(actor: Seen, turnover: Turnover | None) -> tuple[Turnover, Decision |
         wanted = max(
             min(2 * (headroom or report.longest_output), 2 * report.longest_output), _LEAST_TOKENS
         )
-        is_more = wanted > (headroom or 0)
+        is_more = _STEP * wanted > (headroom or 0)
         return fresh, _set(actor, wanted, f"{preempted} preemptions") if is_more else None
 
     peak, some_waited = max(turnover.peak, actor.usage), turnover.some_waited or report.waiting > 0
-    if counters.finished - turnover.finished <= report.running:
+    if counters.finished - turnover.finished <= _TURNOVERS * max(report.running, 8):
         return replace(turnover, peak=peak, some_waited=some_waited), None
     if headroom and headroom > _LEAST_TOKENS and some_waited and peak < _FULL:
-        wanted = max(int(headroom * max(peak / _FULL, 0.7)), _LEAST_TOKENS)
+        wanted = max(int(headroom * min(max(peak / _FULL, 0.5), _STEP)), _LEAST_TOKENS)
         return fresh, _set(actor, wanted, f"requests waited with {peak:.0%} in use at most")
     return fresh, None
 

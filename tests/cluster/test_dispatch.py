@@ -89,9 +89,9 @@ def test_a_request_that_cannot_be_routed_fails_at_once(fault):
 
 def test_a_request_past_the_limit_is_refused_until_another_ends():
     dispatcher, _, generation, _ = start(limit=1)
-    with dispatcher.running(generation), pytest.raises(Overloaded):
-        dispatcher.require_room()
-    dispatcher.require_room()
+    for first in (dispatcher.running(generation), dispatcher.preparing(), dispatcher.preparing()):
+        with first, pytest.raises(Overloaded):
+            dispatcher.preparing().__enter__()
 
 
 def test_a_repeat_is_dropped_and_a_contradiction_resumes_from_what_the_client_has():

@@ -83,6 +83,7 @@ def check(folder):
 
     from tandem import LLM, SamplingParams
     from tandem.cluster.application import APPLICATION, application
+    from tandem.cluster.fleet import Share
     from tandem.core.config import ServeConfig
     from tandem.engine.setup import prepare
 
@@ -100,7 +101,8 @@ def check(folder):
     server, llm = Client(folder, free_port()), LLM(folder, **settings)
     ray.init("127.0.0.1:6379")
     serve.start(http_options={"host": "127.0.0.1", "port": server.port})
-    serve.run(application(config, prepare(config)), name=APPLICATION)
+    blueprint = prepare(config)
+    serve.run(application(config, blueprint, Share.of(config, blueprint)), name=APPLICATION)
     eventually(lambda: server.request("/health")[0] == 200, 120)
     prefill, decode = server.actors()
     assert node_of(prefill) != node_of(decode)

@@ -87,6 +87,8 @@ def test_without_rebalancing_actors_are_only_replaced():
 def test_a_new_controller_keeps_the_split_that_it_finds():
     actors = [seen("p", "prefill"), seen("a"), seen("b"), seen("c")]
     assert decisions_over([actors], prefill=2, decode=2) == [[]]
+    [[decision]] = decisions_over([actors[1:]], max_actors=9)
+    assert (decision.kind, decision.message) == ("start", "prefill")
 
 
 def test_the_fullest_gives_to_the_emptiest_and_then_both_rest():
@@ -103,7 +105,7 @@ def test_nothing_moves_without_both_a_crowd_and_a_gap(used):
     ) == [[]]
 
 
-def test_headroom_rises_with_preemptions_and_falls_only_after_a_calm_turnover():
+def test_headroom_rises_with_preemptions_and_falls_only_after_calm_turnovers():
     def actor(**fields):
         return [seen("d", **{"running": 8, "longest_output": 300, "used": 70} | fields)]
 
@@ -112,13 +114,13 @@ def test_headroom_rises_with_preemptions_and_falls_only_after_a_calm_turnover():
             actor(),
             actor(preemptions=2, longest_output=50),
             actor(preemptions=3, headroom=100),
-            actor(preemptions=3, headroom=200, waiting=4, finished=8),
-            actor(preemptions=3, headroom=200, waiting=4, finished=9),
-            actor(preemptions=3, headroom=155, finished=30),
+            actor(preemptions=3, headroom=200, waiting=4, finished=24),
+            actor(preemptions=3, headroom=200, waiting=4, finished=25),
+            actor(preemptions=3, headroom=164, finished=90),
         ],
         prefill=0,
     )
-    wanted = [[], [100], [200], [], [155], []]
+    wanted = [[], [100], [200], [], [164], []]
     assert [[d.message for d in ds] for ds in made] == [list(map(SetHeadroom, w)) for w in wanted]
 
 

@@ -128,6 +128,7 @@ def test_a_killed_peer_is_an_error_and_costs_one_staging_area():
             with raises_in_time((ConnectionError, TimeoutError)):
                 node.pull(dead, [1], [1])
         assert np.array_equal(node.blocks(), before)
+        assert not node.transport.connect(dead) and node.transport.connect(other)
         check_pull(node, other, [1], [1])
 
 
