@@ -48,7 +48,6 @@ class Faults:
         while actor["id"] in [a["id"] for a in await self._crowd.actors()]:
             await asyncio.sleep(0.02)
         self.seconds[kind].append(time.monotonic() - began)
-        # Requests that have now seen two crashes run alone, and a third then would count as theirs.
         await asyncio.sleep(1.5)
         if kind == "freeze" and self._rng.random() < 0.5:
             with suppress(psutil.NoSuchProcess):

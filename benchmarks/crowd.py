@@ -123,7 +123,7 @@ class Crowd:
             wanted = rng.randint(1, len(case.answer)) if rng.random() < hang_ups else None
             try:
                 got = await self._stream(case, wanted)
-            except (aiohttp.ClientError, TimeoutError, KeyError) as error:
+            except (aiohttp.ClientError, TimeoutError) as error:
                 print(f"a stream was lost: {error!r}", file=sys.stderr)
                 self.outcomes["lost"] += 1
                 continue
@@ -141,7 +141,9 @@ class Crowd:
             async for line in response.content:
                 if not line.startswith(b"data: {"):
                     continue
-                [choice] = json.loads(line.removeprefix(b"data: "))["choices"]  # or an error event
+                if "error" in (event := json.loads(line.removeprefix(b"data: "))):
+                    raise aiohttp.ClientError(event["error"]["message"])
+                [choice] = event["choices"]
                 got += zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
                 self.tokens += len(choice["token_ids"])
                 self.longest_wait = max(self.longest_wait, time.monotonic() - last)

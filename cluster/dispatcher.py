@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 300.0  # for a decode actor to come; a large model takes minutes to load
 SUSPECT_AT = 2  # crashes
+_GUILTY_AT = 2  # crashes while it ran alone, since one may have been somebody's kill -9
 _TRIAL_TOKENS = 8  # more than an actor can have made and not sent when it crashed
 
 
@@ -27,7 +28,8 @@ _TRIAL_TOKENS = 8  # more than an actor can have made and not sent when it crash
 class _Course:
     generation: Generation
     attempts: list["_Attempt"] = field(default_factory=list)
-    crashes: int = 0  # that it was present at, since its last trial
+    crashes: int = 0  # that it was present at, since it last passed a trial
+    crashes_alone: int = 0  # of those
 
 
 @dataclass(eq=False)
@@ -115,8 +117,9 @@ class Dispatcher:
         for attempt in [a for a in self._attempts.values() if load in (a.decode, *a.queued_at)]:
             course = attempt.course
             course.crashes += 1
-            if attempt.on_trial:
-                self._fail(course, CrashesActors("the request crashed an actor while it ran alone"))
+            course.crashes_alone += attempt.on_trial
+            if course.crashes_alone == _GUILTY_AT:
+                self._fail(course, CrashesActors("the request crashed actors while it ran alone"))
             elif course.crashes == SUSPECT_AT:
                 self._end_all(course)
                 self._resume(course)
@@ -178,7 +181,7 @@ class Dispatcher:
             self._end(attempt, abort=sender != attempt.decode.id)
             self._end_all(course)
         elif attempt.on_trial and attempt.made >= _TRIAL_TOKENS:
-            attempt.on_trial, course.crashes = False, 0
+            attempt.on_trial, course.crashes, course.crashes_alone = False, 0, 0
             self._send(sender, Trial(attempt.id, begins=False))
 
     def _move(self, attempt: _Attempt, move: Move) -> None:

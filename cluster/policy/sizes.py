@@ -13,9 +13,10 @@ from tandem.core.messages import OTHER_ROLE, RoleName
 
 _SMOOTHING_SECONDS = 2.0
 _REST_SECONDS = 1.0  # after a change, for the loads to show it
+_REVERSAL_SECONDS = 30.0  # before a role that gave an actor takes one back, unless it is overfull
 _CALM_SECONDS = 60.0  # before an actor is given up
 _BACKLOG_SECONDS = 2.0  # in which queued prompts should be worked off
-_HIGH, _AIM, _LOW = 0.8, 0.7, 0.5  # load for each actor
+_OVERFULL, _HIGH, _AIM, _LOW = 1.2, 0.8, 0.7, 0.5  # load for each actor
 _MARGIN = 0.8  # a role gives an actor only if it stays this much calmer than the other was
 _RESERVED = 0.2  # of a decode actor's blocks, for the prompts that are under way
 
@@ -25,6 +26,7 @@ class Sizes:
     wanted: dict[RoleName, int]
     at: float
     changed: float = -math.inf
+    shrank: dict[RoleName, float] = field(default_factory=dict)  # when each role last did
     load: dict[RoleName, float] = field(default_factory=lambda: dict.fromkeys(ROLES, 0.0))
     calm_since: dict[RoleName, float] = field(default_factory=dict)
     work: dict[str, tuple[float, int]] = field(default_factory=dict)  # seconds, tokens by actor
@@ -39,7 +41,8 @@ def resize(bounds: Bounds, sizes: Sizes, actors: Sequence[Seen], now: float) -> 
         return sizes
     wanted, load = dict(sizes.wanted), sizes.load
     for role in sorted(ROLES, key=lambda role: -load[role] / max(wanted[role], 1)):
-        if load[role] > _HIGH * wanted[role]:
+        has_just_shrunk = now - sizes.shrank.get(role, -math.inf) < _REVERSAL_SECONDS
+        if load[role] > (_OVERFULL if has_just_shrunk else _HIGH) * wanted[role]:
             _grow(bounds, wanted, load, role)
         elif now - sizes.calm_since.get(role, now) >= _CALM_SECONDS:
             spare = min(math.ceil(wanted[role] / 4), sum(wanted.values()) - bounds.fewest_in_all)
@@ -47,7 +50,8 @@ def resize(bounds: Bounds, sizes: Sizes, actors: Sequence[Seen], now: float) -> 
             wanted[role] = min(wanted[role], fewest)
     if wanted == sizes.wanted:
         return sizes
-    return replace(sizes, wanted=wanted, changed=now, calm_since={})
+    shrank = sizes.shrank | {role: now for role in ROLES if wanted[role] < sizes.wanted[role]}
+    return replace(sizes, wanted=wanted, changed=now, shrank=shrank, calm_since={})
 
 
 def _grow(

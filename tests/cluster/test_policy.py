@@ -148,3 +148,9 @@ def test_a_decision_changes_none_of_its_inputs():
 def test_limits_must_allow_the_launch(flags, message):
     with pytest.raises(TandemError, match=message):
         ServeConfig.checked(model="-", **flags)
+
+
+def test_a_role_that_gave_an_actor_does_not_take_it_straight_back():
+    bursts = ([(2, 0.85)] * 10 + [(0.1, 0.85)] * 10) * 2
+    assert splits(bursts, decode=2) == [(1, 2), (2, 1)]
+    assert splits(bursts + [(0.1, 0.85)] * 60, decode=2) == [(1, 2), (2, 1), (1, 2)]

@@ -101,7 +101,7 @@ def test_blocks_that_a_pull_may_still_write_are_not_reused():
 
 @pytest.mark.parametrize("prefill", [0, 1])
 @pytest.mark.parametrize("seed", range(5))
-def test_a_request_that_crashes_actors_fails_at_the_third_and_its_neighbours_finish(seed, prefill):
+def test_a_request_that_crashes_actors_fails_at_the_fourth_and_its_neighbours_finish(seed, prefill):
     world, *_ = make_world(seed, prefill=prefill, decode=1)
     neighbours = [world.submit(make_request(first=first, max_tokens=300)) for first in range(5)]
     world.run_until(lambda: all(generation.length > 42 for generation in neighbours))
@@ -109,7 +109,7 @@ def test_a_request_that_crashes_actors_fails_at_the_third_and_its_neighbours_fin
     poison = world.submit(replace(request, tokens=(*request.tokens[:-1], POISON)))
     assert finishes_right(world, *neighbours)
     assert isinstance(poison._error, CrashesActors)
-    assert world.seen["start"] == 1 + prefill + 3
+    assert world.seen["start"] == 1 + prefill + 4
 
 
 def test_a_suspect_runs_with_no_other_request_in_its_steps():
@@ -127,6 +127,15 @@ def test_a_suspect_runs_with_no_other_request_in_its_steps():
     world.run_until(lambda: not actor.scheduler.solo)
     assert suspect.length >= before + 8 and len(neighbour.tokens) <= at_most
     assert finishes_right(world, suspect, other)
+
+
+def test_a_suspect_survives_one_kill_during_its_trial():
+    world, _ = make_world(prefill=0)
+    suspect = world.submit(make_request())
+    for _ in range(3):
+        actor = running_on(world)[0]
+        world.kill(actor.name)
+    assert actor.scheduler.solo and finishes_right(world, suspect)
 
 
 def test_the_prefill_actor_takes_over_from_the_only_decode_actor():

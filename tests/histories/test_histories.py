@@ -72,7 +72,7 @@ def play(world, rng, cases):
     for generation, right in pending.items():
         ids, logprobs, _ = got = answer(generation)
         if generation._error:
-            assert isinstance(generation._error, CrashesActors) and generation in world.blamed
+            assert isinstance(generation._error, CrashesActors) and world.blamed[generation] > 1
             world.seen["poison failed" if right is None else "killed on trial"] += 1
         elif generation not in hung_up:
             assert got == right

@@ -79,7 +79,7 @@ class World:
         self.router, self.totals, self.clients = Router(rng), IngressTotals(), {}
         send, clock = partial(self.send, INGRESS), lambda: self.now
         self.dispatcher = Dispatcher(INGRESS, self.router, send, self.totals, 1000, clock)
-        self.numbers, self.start_seconds, self.blamed = itertools.count(), 0.0, set()
+        self.numbers, self.start_seconds, self.blamed = itertools.count(), 0.0, Counter()
         self.tick()
         self.tick()
 

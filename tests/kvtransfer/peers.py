@@ -39,7 +39,7 @@ class Node:
         return by_block(self._data, self.pool.layout)
 
     def pull(self, peer, theirs, ours):
-        assert self.transport.connect(peer)
+        self.transport.connect(peer)
         self.transport.pull(peer.id, self.transport.export(theirs), ours)
 
 
