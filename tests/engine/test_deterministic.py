@@ -24,6 +24,7 @@ def test_no_history_changes_a_bit(tmp_path):
         settings = {"speculative": [None, "mtp", "ngram"][seed % 3], "deterministic": True}
         scheduler = random_history(tmp_path, answers, seed, device="cuda", **settings)
         totals.update(vars(scheduler.counters), accepted=scheduler.drafts.accepted_tokens)
+    del totals["migrations"]  # there is one decode actor
     assert min(totals.values()) > 0, f"the histories missed a path: {totals}"
 
 

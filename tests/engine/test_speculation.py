@@ -47,7 +47,8 @@ def test_no_history_changes_a_bit_of_the_answers_or_of_the_heads_logits(
         drafts = scheduler.drafts
         totals.update(vars(scheduler.counters), accepted=drafts.accepted_tokens)
         totals["refused"] += drafts.draft_tokens - drafts.accepted_tokens
-    assert len(totals) == 8 + (proposer == "mtp")
+    del totals["migrations"]  # there is one decode actor
+    assert len(totals) == 9 + (proposer == "mtp")
     assert min(totals.values()) >= 10, f"the histories missed a path: {totals}"
 
 
