@@ -135,7 +135,7 @@ def _deploy(config: ServeConfig, blueprint: Blueprint, logs: str) -> None:
     if config.actors_per_device and actors > share.sharers * share.devices:  # no node will come
         raise TandemError(
             f"--actors-per-device {share.sharers} leaves room for {share.sharers * share.devices} "
-            f"actors on this machine, and there are {actors}; raise it or start fewer"
+            f"of the {actors} actors on this machine; raise it or start fewer"
         )
 
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)

@@ -45,6 +45,9 @@ def mishap(world, rng):
             world.slow_links[name] = world.now + 31
             world.happen(rng.choice([10, 60]))
             world.tick(30)
+            for sender in world.actors.values():
+                sender.member.offers.leases.expire()
+                sender.reuse_blocks()
         case "order":
             tell(rng.choice([Drain(), Switch("prefill"), Switch("decode"), Shed(), Shed(9, other)]))
         case _:

@@ -55,7 +55,15 @@ class Actor:
     def handle(self, message):
         self.member.handle(message)
         self.awake = True
+        if isinstance(message, PeerLost) and self.world.rng.random() < 0.5:
+            self.reuse_blocks()
         self.check()
+
+    def reuse_blocks(self):
+        """As other prompts would, while a peer may still think that it has a lease."""
+        blocks = self.scheduler.pool.allocate(self.scheduler.pool.available)
+        self.engine.pool.write(blocks, self.engine.pool.read(blocks[::-1]))
+        self.scheduler.pool.release(blocks)
 
     def step(self):
         try:
