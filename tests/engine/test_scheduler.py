@@ -2,8 +2,7 @@
 
 import random
 import zlib
-from collections import Counter, deque
-from types import SimpleNamespace
+from collections import Counter
 
 import pytest
 
@@ -13,6 +12,7 @@ from tandem.core.sampling import SamplingParams
 from tandem.engine.scheduler import BatchLimits, Scheduler
 from tandem.engine.sequence import Phase
 from tests.engine.ownership import check_blocks, check_idle
+from tests.histories.pretend import Runner
 
 END = 0
 
@@ -30,23 +30,15 @@ def expected_tokens(request):
     return tokens
 
 
-class PretendDevice:
+class PretendDevice(Runner):
+    """Fails at the first wrong slot, where the other only gives a wrong token."""
+
     def __init__(self, limits, rng):
-        self.limits, self.rng = limits, rng
-        self.rows, self.slots, self.free = {}, {}, deque()
+        super().__init__(limits, rng)
+        self.slots = {}
 
     def run(self, plan):
-        for start in plan.starts:
-            self.rows[start.row] = SimpleNamespace(
-                request=start.request,
-                tokens=list(start.tokens),
-                computed=start.computed,
-                blocks=list(start.blocks),
-                status=RowStatus.RUNNING,
-            )
-        if plan.clear_free_list:
-            self.free.clear()
-        self.free.extend(plan.refill)
+        self.apply(plan)
         rows = [self.rows[row] for row, _ in plan.entries]
         made = [self.advance(row, n) for row, (_, n) in zip(rows, plan.entries, strict=True)]
         assert not any(made[plan.sampled :])
@@ -73,16 +65,6 @@ class PretendDevice:
                 elif self.rng.random() < 0.3:  # the next draft was wrong
                     break
         return made
-
-    def take_blocks(self, row):
-        if row.status not in (RowStatus.RUNNING, RowStatus.PAUSED):
-            return 0
-        positions = min(len(row.tokens) + self.limits.width - 1, row.request.max_length - 1)
-        need = max(self.limits.blocks_for(positions) - len(row.blocks), 0)
-        row.status = RowStatus.RUNNING if need <= len(self.free) else RowStatus.PAUSED
-        taken = [self.free.popleft() for _ in range(need if need <= len(self.free) else 0)]
-        row.blocks += taken
-        return len(taken)
 
 
 def make_request(prompt, max_tokens, ignore_eos=True):

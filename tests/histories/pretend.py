@@ -50,7 +50,7 @@ class Runner:
     def __init__(self, limits, rng):
         self.limits, self.rng, self.rows, self.free = limits, rng, {}, deque()
 
-    def launch(self, pool, plan):
+    def apply(self, plan):
         for start in plan.starts:
             self.rows[start.row] = SimpleNamespace(
                 request=start.request,
@@ -62,6 +62,9 @@ class Runner:
         if plan.clear_free_list:
             self.free.clear()
         self.free.extend(plan.refill)
+
+    def launch(self, pool, plan):
+        self.apply(plan)
         rows = [(self.rows[row], count) for row, count in plan.entries]
         made = [self.advance(pool, row, count) for row, count in rows]
         assert not any(made[plan.sampled :])
