@@ -11,7 +11,10 @@ from dataclasses import dataclass, field, replace
 from tandem.cluster.policy.terms import ROLES, Bounds, Seen
 from tandem.core.messages import OTHER_ROLE, RoleName
 
-_SMOOTHING_SECONDS = 2.0
+_SMOOTHING_SECONDS = 2.0  # doubled for each swing after the first
+_SWING_SECONDS = 60.0  # a large change that is undone so soon was noise
+_MOST_SWINGS = 7
+_STEADY_SECONDS = 600.0  # with no swing, after which one is forgotten
 _REST_SECONDS = 1.0  # after a change, for the loads to show it
 _REVERSAL_SECONDS = 30.0  # before a role that gave an actor takes one back, unless it is overfull
 _CALM_SECONDS = 60.0  # before an actor is given up
@@ -27,6 +30,8 @@ class Sizes:
     at: float
     changed: float = -math.inf
     shrank: dict[RoleName, float] = field(default_factory=dict)  # when each role last did
+    swings: int = 0
+    swung: float = -math.inf  # when their number last changed
     load: dict[RoleName, float] = field(default_factory=lambda: dict.fromkeys(ROLES, 0.0))
     calm_since: dict[RoleName, float] = field(default_factory=dict)
     work: dict[str, tuple[float, int]] = field(default_factory=dict)  # seconds, tokens by actor
@@ -48,10 +53,22 @@ def resize(bounds: Bounds, sizes: Sizes, actors: Sequence[Seen], now: float) -> 
             spare = min(math.ceil(wanted[role] / 4), sum(wanted.values()) - bounds.fewest_in_all)
             fewest = max(math.ceil(load[role] / _LOW), bounds.fewest[role], wanted[role] - spare)
             wanted[role] = min(wanted[role], fewest)
+    sizes = _count_swings(sizes, wanted, now)
     if wanted == sizes.wanted:
         return sizes
     shrank = sizes.shrank | {role: now for role in ROLES if wanted[role] < sizes.wanted[role]}
     return replace(sizes, wanted=wanted, changed=now, shrank=shrank, calm_since={})
+
+
+def _count_swings(sizes: Sizes, wanted: dict[RoleName, int], now: float) -> Sizes:
+    """A few actors' load is bursty, and how much so shows only in the changes that get undone."""
+    for role in ROLES:
+        is_large = 3 * (wanted[role] - sizes.wanted[role]) >= max(min(sizes.wanted.values()), 1)
+        if is_large and now - sizes.shrank.get(role, -math.inf) < _SWING_SECONDS:
+            return replace(sizes, swings=min(sizes.swings + 1, _MOST_SWINGS), swung=now)
+    if sizes.swings and now - sizes.swung > _STEADY_SECONDS:
+        return replace(sizes, swings=sizes.swings - 1, swung=now)
+    return sizes
 
 
 def _grow(
@@ -78,7 +95,7 @@ def _observe(sizes: Sizes, actors: Sequence[Seen], now: float) -> Sizes:
     }
     spans = [(done, sizes.work[actor]) for actor, done in work.items() if actor in sizes.work]
     seconds, tokens = (sum(after[i] - before[i] for after, before in spans) for i in (0, 1))
-    weight = 1 - math.exp((sizes.at - now) / _SMOOTHING_SECONDS)
+    weight = 1 - math.exp((sizes.at - now) / (_SMOOTHING_SECONDS * 2 ** max(sizes.swings - 1, 0)))
     pace = sizes.seconds_a_token
     if tokens:
         pace += (seconds / tokens - pace) * (weight if pace else 1)

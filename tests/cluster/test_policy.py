@@ -154,3 +154,11 @@ def test_a_role_that_gave_an_actor_does_not_take_it_straight_back():
     bursts = ([(2, 0.85)] * 10 + [(0.1, 0.85)] * 10) * 2
     assert splits(bursts, decode=2) == [(1, 2), (2, 1)]
     assert splits(bursts + [(0.1, 0.85)] * 60, decode=2) == [(1, 2), (2, 1), (1, 2)]
+
+
+def test_bursts_that_keep_undoing_a_switch_are_smoothed_away_and_a_real_shift_is_not():
+    bursts = ([(1.6, 1.75)] * 6 + [(0.4, 1.75)] * 34) * 15  # five minutes
+    early = splits(bursts, decode=3)
+    assert 3 < len(early) < 10
+    assert splits(bursts * 2, decode=3) == early
+    assert splits(bursts + [(2.4, 0.3)] * 240, decode=3)[-1] == (3, 1)
