@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -51,7 +52,8 @@ def serving(command: Sequence[str]) -> Iterator[Server]:
     url, flags = f"http://127.0.0.1:{port}", ["--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryFile("w+") as log:
         began = time.monotonic()
-        process = subprocess.Popen([*command, *flags], stdout=log, stderr=log)
+        env = {"RAY_SERVE_ENABLE_HA_PROXY": "1"} | dict(os.environ)
+        process = subprocess.Popen([*command, *flags], stdout=log, stderr=log, env=env)
         try:
             while not _is_healthy(url):
                 if process.poll() is not None:

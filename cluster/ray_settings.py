@@ -8,6 +8,8 @@ from pathlib import Path
 # HAProxy reaches the ingress replicas at the node's address, and they listen on --host.
 _HOSTS_WITH_LOOPBACK = ("127.0.0.1", "localhost", "0.0.0.0")
 
+_HAPROXY = "RAY_SERVE_ENABLE_HA_PROXY"
+
 _TUNING = {
     # Nobody reads a private cluster's records, and a CPU's steps need the cores.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
@@ -29,7 +31,10 @@ def configure_ray(host: str, scratch: Path) -> None:
         RAY_AUTH_TOKEN=secrets.token_hex(32),
         RAY_DISABLE_FAILURE_SIGNAL_HANDLER="1",  # it would take SIGTERM for a crash
     )
-    haproxy = _haproxy(scratch) if host in _HOSTS_WITH_LOOPBACK else {}
+    # Not the default, since HAProxy does not pass on a hang-up while a response is silent.
+    wanted = os.environ.get(_HAPROXY) == "1" and host in _HOSTS_WITH_LOOPBACK
+    os.environ[_HAPROXY] = str(int(wanted))
+    haproxy = _haproxy(scratch) if wanted else {}
     for name, value in (_TUNING | haproxy).items():
         os.environ.setdefault(name, value)
 
@@ -49,6 +54,5 @@ def _haproxy(scratch: Path) -> dict[str, str]:
         "METRICS_PORT": 0,
     }
     return {f"RAY_SERVE_HAPROXY_{name}": str(value) for name, value in own.items()} | {
-        "RAY_SERVE_ENABLE_HA_PROXY": "1",
         "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(free_port),
     }

@@ -31,7 +31,8 @@ def folder(tmp_path_factory):
 def server(folder):
     flags = "--device cpu --prefill 2 --decode 2 --min-remote-prefill 20 --num-blocks 256"
     flags += " --num-threads 1 --min-prefill 2 --min-decode 2"
-    with Server(folder, flags + " --api-server-count 2 --max-num-queued-reqs 24") as server:
+    flags += " --api-server-count 2 --max-num-queued-reqs 24"
+    with Server(folder, flags, env={"RAY_SERVE_ENABLE_HA_PROXY": "1"}) as server:
         yield server
 
 
