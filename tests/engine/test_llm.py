@@ -64,11 +64,11 @@ def test_with_no_max_tokens_the_output_fills_the_pool(llm):
     ],
 )
 def test_a_bad_request_is_refused_by_field_before_anything_runs(llm, prompt, fields, field):
-    before = llm._role.report()
+    before = llm._role._engine.report({})
     with pytest.raises(RequestError, match=field) as refusal:
         llm.generate([[1, 2], prompt], [GREEDY, SamplingParams(**fields)])
     assert refusal.value.field == field
-    assert llm._role.report() == before
+    assert llm._role._engine.report({}) == before
 
 
 @pytest.mark.usefixtures("interruptible")
@@ -79,7 +79,7 @@ def test_ctrl_c_inside_a_step_leaves_later_answers_right(llm, monkeypatch):
             Kernels, "sample", lambda *a: (signal.raise_signal(signal.SIGINT), sample(*a))
         )
         tokens(llm, [6, 7])
-    assert llm._role.report().blocks.used == 0
+    assert llm._role._engine.report({}).blocks.used == 0
     assert tokens(llm, [4, 5]) == expected
 
 
