@@ -93,7 +93,7 @@ def test_drafting_requests_agree_with_transformers(tmp_path, backend, speculativ
     results += llm.generate(results[0].prompt_token_ids + results[0].outputs[0].token_ids, params)
     assert_agrees(reference, results, TOLERANCE[backend.device])
     assert min(llm.draft_counts().accepted_by_position) > 10
-    assert llm._role.report().counters.preemptions > 0
+    assert llm._role._engine.report({}).counters.preemptions > 0
 
 
 def test_a_head_that_is_always_right_has_every_draft_accepted(tmp_path):
