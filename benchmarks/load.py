@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import signal
 import socket
 import subprocess
@@ -52,8 +51,7 @@ def serving(command: Sequence[str]) -> Iterator[Server]:
     url, flags = f"http://127.0.0.1:{port}", ["--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryFile("w+") as log:
         began = time.monotonic()
-        env = {"RAY_SERVE_ENABLE_HA_PROXY": "1"} | dict(os.environ)
-        process = subprocess.Popen([*command, *flags], stdout=log, stderr=log, env=env)
+        process = subprocess.Popen([*command, *flags], stdout=log, stderr=log)
         try:
             while not _is_healthy(url):
                 if process.poll() is not None:

@@ -41,7 +41,7 @@ def serve_until_stopped(config: ServeConfig) -> NoReturn:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, lambda *_: outcome.put(None))
     scratch = Path(tempfile.mkdtemp(prefix="tandem-", dir="/tmp"))
-    configure_ray(config.host, scratch)
+    configure_ray(config.host, scratch, config.api_server_count * config.max_num_queued_reqs)
     threading.Thread(target=_run, args=(config, blueprint, outcome), daemon=True).start()
     fault = _wait(outcome)
     try:

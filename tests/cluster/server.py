@@ -138,5 +138,7 @@ def open_request(server, **fields):
     body = json.dumps({"max_tokens": 4000, "ignore_eos": True} | fields).encode()
     connection = socket.create_connection(("127.0.0.1", server.port))
     head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
-    connection.sendall(head.encode() + body)
+    connection.sendall(head.encode())
+    time.sleep(0.01)  # as from a real client, whose late body a proxy may treat otherwise
+    connection.sendall(body)
     return connection

@@ -31,8 +31,7 @@ def folder(tmp_path_factory):
 def server(folder):
     flags = "--device cpu --prefill 2 --decode 2 --min-remote-prefill 20 --num-blocks 256"
     flags += " --num-threads 1 --min-prefill 2 --min-decode 2"
-    flags += " --api-server-count 2 --max-num-queued-reqs 24"
-    with Server(folder, flags, env={"RAY_SERVE_ENABLE_HA_PROXY": "1"}) as server:
+    with Server(folder, flags + " --api-server-count 2 --max-num-queued-reqs 24") as server:
         yield server
 
 
@@ -73,7 +72,7 @@ def test_requests_past_the_limit_get_a_quick_429(server):
     with ExitStack() as clients:
         for _ in range(48):
             clients.enter_context(open_request(server, prompt=[1]))
-            time.sleep(0.02)
+            time.sleep(0.01)
         began = time.monotonic()
         with pytest.raises(openai.RateLimitError, match="max-num-queued-reqs") as refusal:
             list(server.stream([1], max_tokens=1))

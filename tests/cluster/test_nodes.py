@@ -60,8 +60,7 @@ def start_head(scratch):
     """The namespace has no way out, and all its processes end with this one."""
     from tandem.cluster.ray_settings import configure_ray
 
-    os.environ["RAY_SERVE_ENABLE_HA_PROXY"] = "1"
-    configure_ray("127.0.0.1", scratch)
+    configure_ray("127.0.0.1", scratch, max_requests=100)
     os.environ.update(
         RAY_FAKE_CLUSTER="1", AUTOSCALER_UPDATE_INTERVAL_S="1", RAY_TMPDIR=str(scratch)
     )

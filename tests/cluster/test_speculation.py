@@ -22,7 +22,8 @@ def test_a_split_cluster_drafts_as_one_engine_does_and_counts_it(tmp_path, backe
     reference, rng = save_predictable_model(tmp_path, blur=0.15), random.Random(0)
     prompts = [rng.choices(range(VOCAB), k=n) for n in (1, 15, 16, 17, 63, 64, 65, 300) * 2]
     fields, name = {"temperature": 0, "max_tokens": 40}, "spec_decode_num_{}_total".format
-    with Server(tmp_path, FLAGS, cwd=tmp_path) as server:
+    python_proxy = {"RAY_SERVE_ENABLE_HA_PROXY": "0"}  # the other servers have HAProxy
+    with Server(tmp_path, FLAGS, python_proxy, cwd=tmp_path) as server:
         assert server.metric(name("accepted_tokens_per_pos"), position="2") == 0
         with ThreadPoolExecutor(4) as pool:
             results = list(pool.map(lambda p: as_result(p, server.stream(p, **fields)), prompts))
