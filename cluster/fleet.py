@@ -14,7 +14,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayTaskError
 
-from tandem.cluster.link import NAMESPACE, answer
+from tandem.cluster.link import NAMESPACE, answer, worker_names
 from tandem.cluster.policy.decide import TICK_SECONDS
 from tandem.cluster.policy.terms import Seen
 from tandem.cluster.worker import Worker
@@ -79,9 +79,7 @@ class Fleet:
 
     async def adopt(self) -> None:
         """Finds an earlier controller's actors, and waits for those that can answer."""
-        named = await asyncio.to_thread(ray.util.list_named_actors, all_namespaces=True)
-        names = [actor["name"] for actor in named if actor["namespace"] == NAMESPACE]
-        await asyncio.gather(*map(self._adopt, names))
+        await asyncio.gather(*map(self._adopt, await worker_names()))
 
     def start(self, role: RoleName) -> None:
         name = f"actor-{secrets.token_hex(4)}"  # never one that peers have seen die

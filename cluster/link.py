@@ -29,6 +29,12 @@ async def answer(call: Any, seconds: int = SILENCE_SECONDS) -> Any:
         future.add_done_callback(lambda done: done.cancelled() or done.exception())
 
 
+async def worker_names() -> list[str]:
+    """Those that Ray does not count as dead."""
+    named = await asyncio.to_thread(ray.util.list_named_actors, all_namespaces=True)
+    return [actor["name"] for actor in named if actor["namespace"] == NAMESPACE]
+
+
 async def until_death(handle: Any) -> None:
     """A pending call fails as soon as Ray sees that its actor died."""
     await handle.watch.remote()

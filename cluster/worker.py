@@ -16,7 +16,7 @@ from typing import NoReturn
 
 import ray
 
-from tandem.cluster.link import SILENCE_SECONDS
+from tandem.cluster.link import SILENCE_SECONDS, worker_names
 from tandem.cluster.member import Member
 from tandem.cluster.post import Mail, WorkerPost
 from tandem.cluster.pulse import Pulse
@@ -42,6 +42,8 @@ class Worker:
         self._config = config
         self._post = WorkerPost(actor_id)
         self._node_id = ray.get_runtime_context().get_node_id()
+        self._polled = time.monotonic()
+        self._fence = asyncio.create_task(self._die_if_given_up())
         self._started = asyncio.create_task(self._start(blueprint, sharers))
 
     async def first_role(self) -> RoleName:
@@ -52,6 +54,7 @@ class Worker:
         return await asyncio.shield(self._started)
 
     async def status(self) -> Status:
+        self._polled = time.monotonic()
         return self._post.status
 
     async def deliver(self, sender: str | None, messages: list[object]) -> None:
@@ -63,6 +66,16 @@ class Worker:
     async def watch(self) -> None:
         """Never returns, so that the caller learns of this actor's death."""
         await asyncio.Event().wait()
+
+    async def _die_if_given_up(self) -> None:
+        """Ray's order to exit does not reach an actor that is cut off, and is not sent again."""
+        while True:
+            await asyncio.sleep(2)
+            if time.monotonic() - self._polled > SILENCE_SECONDS:
+                with suppress(Exception):  # it may still be cut off
+                    if self._id not in await worker_names():
+                        logger.error("the controller has given this actor up")
+                        _die()
 
     async def _start(self, blueprint: Blueprint, sharers: int) -> ActorInfo:
         engine = await asyncio.to_thread(load_engine, blueprint, sharers)

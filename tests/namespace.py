@@ -3,11 +3,15 @@
 For servers that listen on every interface. Needs `unshare` and `ip`, but not root.
 """
 
+import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from functools import cache, wraps
+from itertools import permutations
 from pathlib import Path
 
+import psutil
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -35,6 +39,30 @@ def in_namespace(test):
             pytest.fail(f"exit code {done.returncode}\n{done.stdout[-6000:]}", pytrace=False)
 
     return outside
+
+
+@contextmanager
+def cut_off(pid):
+    """Drops every packet of a process's present connections and listeners, in a namespace."""
+
+    def rules(*lines):
+        path = {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
+        batch = "".join(f"rule {line}\n" for line in lines)
+        subprocess.run(["ip", "-batch", "-"], input=batch, text=True, check=True, env=path)
+
+    assert os.getpid() == 1, "it must be the first process of a namespace"
+    holes = {
+        f"{own} {link.laddr.port}" + (f" {far} {link.raddr.port}" if link.raddr else "")
+        for link in psutil.Process(pid).net_connections()
+        for own, far in permutations(("sport", "dport"))
+    }
+    rules(
+        "add pref 2 lookup local", "del pref 0", *(f"add pref 1 {hole} blackhole" for hole in holes)
+    )
+    try:
+        yield
+    finally:
+        rules(*["del pref 1"] * len(holes), "add pref 0 lookup local", "del pref 2")
 
 
 @cache

@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from pathlib import Path
 
+import psutil
 import pytest
 
-from tests.cluster.server import Client, eventually, free_port
-from tests.namespace import run_in_namespace
+from tests.cluster.server import Client, eventually, free_port, is_alive
+from tests.namespace import cut_off, run_in_namespace
 from tests.tiny import save_random_model
 
 RAY = [str(Path(sys.executable).parent / "ray")]
@@ -49,7 +50,7 @@ CLUSTER = {
 
 
 @pytest.mark.timeout(400)
-def test_the_autoscaler_supplies_nodes_and_streams_leave_one_that_shuts_down(tmp_path):
+def test_the_autoscaler_supplies_nodes_and_streams_outlive_a_shutdown_and_a_cut_link(tmp_path):
     save_random_model(tmp_path, "qwen3", max_position_embeddings=8192, num_hidden_layers=4)
     script = f"from {__name__} import scenario; scenario({str(tmp_path)!r})"
     done = run_in_namespace([sys.executable, "-c", script], timeout=380)
@@ -129,9 +130,24 @@ def check(folder):
     eventually(lambda: [a["state"] for a in server.actors()] == ["serving"] * 2, 120)
     assert len(ray.nodes()) == 3
     server.wait_until_idle()
+    check_cut_off(server, alone)
 
     serve.delete(APPLICATION, _blocking=False)
     eventually(lambda: not any(a["namespace"] == "tandem" for a in named(ray)), 90)
+
+
+def check_cut_off(server, alone):
+    """The actor runs on, but nothing reaches it and nothing leaves it."""
+    [decode], prompt, fields = server.actors("decode"), [9] * 200, {"seed": 3, "max_tokens": 2000}
+    process, stream = psutil.Process(decode["pid"]), server.stream(prompt, **fields)
+    start = list(islice(stream, 5))
+    with cut_off(decode["pid"]):
+        eventually(lambda: decode["id"] not in [actor["id"] for actor in server.actors()], 15)
+        assert start + list(stream) == alone(prompt, **fields)
+    assert (server.metric("replays_total"), server.metric("actors_lost_total")) == (1, 1)
+    eventually(lambda: not is_alive(process), 30)
+    eventually(lambda: [a["state"] for a in server.actors()] == ["serving"] * 2, 120)
+    server.wait_until_idle()
 
 
 def named(ray):
