@@ -20,7 +20,8 @@ class Ingress:
     async def __init__(  # type: ignore[misc]
         self, config: ServeConfig, blueprint: Blueprint, controller: Any
     ) -> None:
-        self._api = Api(config, blueprint.prompter(), Outpost(config, controller.exchange.remote))
+        outpost = Outpost(config, blueprint.limits.token_budget, controller.exchange.remote)
+        self._api = Api(config, blueprint.prompter(), outpost)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api.app

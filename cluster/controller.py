@@ -13,7 +13,7 @@ from ray import serve
 
 from tandem.cluster.fleet import Fleet, Share
 from tandem.cluster.policy.decide import TICK_SECONDS, Memory, decide
-from tandem.cluster.policy.terms import Bounds, Decision, Seen
+from tandem.cluster.policy.terms import Bounds, Decision, Held, Seen
 from tandem.cluster.totals import Ledger, absorb, snapshot
 from tandem.core.config import ServeConfig
 from tandem.core.messages import Drain, RoleName
@@ -29,6 +29,7 @@ class Board:
     is_complete: bool  # no actor is starting
     fault: str | None
     ledger: Ledger
+    held: Held
 
 
 class Controller:
@@ -37,18 +38,20 @@ class Controller:
         self._fleet = Fleet(config, blueprint, share)
         self._counts: defaultdict[tuple[str, str | int], float] = defaultdict(float)
         self._ledger: Ledger = {f"controller-{uuid.uuid4().hex[:8]}": self._counts}
+        self._held = Held()  # of the replicas that have called since the last tick
         self._application = serve.get_replica_context().app_name
         self._board: asyncio.Future[Board] = asyncio.get_running_loop().create_future()
         self._ticking = asyncio.create_task(self._tick())
 
-    async def exchange(self, ledger: Ledger) -> Board:
+    async def exchange(self, ledger: Ledger, held: Held) -> Board:
         """Waits for the next tick, so that every ingress replica gets the same answer."""
         absorb(self._ledger, ledger)
+        self._held += held
         return await asyncio.shield(self._board)
 
     async def start_fault(self) -> str | None:
         """Waits until every actor has loaded the model, or one has failed to."""
-        while not (board := await self.exchange({})).is_complete and not board.fault:
+        while not (board := await self.exchange({}, Held())).is_complete and not board.fault:
             pass
         return board.fault
 
@@ -64,13 +67,14 @@ class Controller:
             for decision in await self._evacuations():
                 self._apply(decision)
             actors, now = list(fleet.actors.values()), time.monotonic()
-            memory, decisions = decide(self._bounds, memory, actors, dict(fleet.starting), now)
+            starting, held, self._held = dict(fleet.starting), self._held, Held()
+            memory, decisions = decide(self._bounds, memory, actors, starting, held, now)
             for decision in decisions:
                 self._apply(decision)
             self._counts["actors_lost", ""] = fleet.losses
             board, self._board = self._board, asyncio.get_running_loop().create_future()
             actors, ledger = list(fleet.actors.values()), snapshot(self._ledger)
-            board.set_result(Board(actors, not fleet.starting, fleet.fault(), ledger))
+            board.set_result(Board(actors, not fleet.starting, fleet.fault(), ledger, held))
             await asyncio.sleep(TICK_SECONDS)
 
     async def _evacuations(self) -> list[Decision]:

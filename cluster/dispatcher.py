@@ -11,8 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tandem.cluster.generation import Generation
+from tandem.cluster.line import Line
 from tandem.cluster.refusals import CrashesActors, Overloaded, Refusal, Unavailable
-from tandem.cluster.router import Load, Router
+from tandem.cluster.router import Load, Route, Router
 from tandem.cluster.totals import IngressTotals
 from tandem.core.messages import Abort, Move, StepMessage, Submit, Tokens, Trial
 
@@ -37,8 +38,7 @@ class _Attempt:
     id: str
     course: _Course
     decode: Load
-    queued_at: list[Load]  # until its first token
-    length: int  # at its start
+    route: Route | None  # until its first token
     on_trial: bool = False
     made: int = 0
 
@@ -53,6 +53,7 @@ class Dispatcher:
         max_requests: int,
         clock: Callable[[], float],
     ) -> None:
+        self.line: Line[_Course] = Line(router)
         self._id = ingress_id
         self._router = router
         self._send = send
@@ -85,12 +86,20 @@ class Dispatcher:
         """However the block ends, the request's blocks come back."""
         course = self._courses[generation] = _Course(generation)
         try:
-            self._place(course)
+            if not self.line.holds(course, generation.length, generation.landmarks):
+                self._place(course)
             yield
         finally:
+            self.line.leave(course)
             self._end_all(course)
             self._parked.pop(self._courses.pop(generation), None)
             self._totals.request_ended(generation)
+            self.release()
+
+    def release(self) -> None:
+        """Call it after an actor's news."""
+        for course in self.line.released():
+            self._place(course)
 
     def receive(self, sender: str, message: StepMessage) -> None:
         for tokens in message.tokens:
@@ -114,7 +123,8 @@ class Dispatcher:
     def lost(self, actor: str) -> None:
         load = self._router.loads[actor]
         self._router.remove(actor)
-        for attempt in [a for a in self._attempts.values() if load in (a.decode, *a.queued_at)]:
+        attempts = self._attempts.values()
+        for attempt in [a for a in attempts if load in (a.decode, a.route and a.route.prefill)]:
             course = attempt.course
             course.crashes += 1
             course.crashes_alone += attempt.on_trial
@@ -126,6 +136,7 @@ class Dispatcher:
             elif attempt.decode is load:
                 self._end(attempt)
                 self._resume(course)
+        self.release()
 
     def unpark(self, fault: str | None = None) -> None:
         """Call it now and then. `fault` is why no actor can be started."""
@@ -158,10 +169,9 @@ class Dispatcher:
         self, course: _Course, decode: Load, source: Load | None, continues: str | None = None
     ) -> None:
         request = course.generation.next_attempt(f"{self._id}-{next(self._numbers)}", self._id)
-        queued_at = [decode, source] if source and not continues else [decode]
-        for load in queued_at:
-            load.queued_tokens += len(request.tokens)
-        attempt = _Attempt(request.id, course, decode, queued_at, len(request.tokens))
+        prefill, landmarks = None if continues else source, course.generation.landmarks
+        route = self._router.enter(decode, prefill, len(request.tokens), landmarks)
+        attempt = _Attempt(request.id, course, decode, route)
         self._attempts[request.id] = attempt
         course.attempts.append(attempt)
         endpoint = source.info.endpoint if source else None
@@ -216,8 +226,9 @@ class Dispatcher:
         course.generation.fail(error)
 
     def _dequeue(self, attempt: _Attempt) -> None:
-        while attempt.queued_at:
-            attempt.queued_at.pop().queued_tokens -= attempt.length
+        if attempt.route:
+            self._router.leave(attempt.route)
+            attempt.route = None
 
     def _end(self, attempt: _Attempt, abort: bool = True) -> None:
         self._dequeue(attempt)

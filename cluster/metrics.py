@@ -13,7 +13,7 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from tandem.cluster.policy.terms import KINDS, Seen
+from tandem.cluster.policy.terms import KINDS, Held, Seen
 from tandem.cluster.totals import SECONDS, Counts, Ledger
 
 _COUNTERS = {
@@ -48,9 +48,9 @@ _DRAFT_COUNTERS = {  # field of DraftCounts: help
 }
 
 
-def render(model_name: str, ledger: Ledger, actors: Sequence[Seen]) -> bytes:
+def render(model_name: str, ledger: Ledger, actors: Sequence[Seen], held: Held) -> bytes:
     return generate_latest(_Totals(model_name, ledger)) + generate_latest(
-        _Actors(model_name, actors)
+        _Actors(model_name, actors, held)
     )
 
 
@@ -82,8 +82,9 @@ class _Totals(Collector):
 
 
 class _Actors(Collector):
-    def __init__(self, model_name: str, actors: Sequence[Seen]) -> None:
+    def __init__(self, model_name: str, actors: Sequence[Seen], held: Held) -> None:
         self._reports = [([model_name, a.id, a.status.role], a.status.report) for a in actors]
+        self._held = [model_name, "ingress", "ingress"], held.requests
 
     def collect(self) -> Iterator[Metric]:
         names = ["model_name", "actor", "role"]
@@ -91,13 +92,14 @@ class _Actors(Collector):
             GaugeMetricFamily(f"tandem:{name}", text, labels=names)
             for name, text in (
                 ("num_requests_running", "Requests that hold blocks."),
-                ("num_requests_waiting", "Requests that wait for blocks."),
+                ("num_requests_waiting", "Requests that hold no blocks yet."),
                 ("kv_cache_usage_perc", "The share of the KV pool in use, from 0 to 1."),
             )
         )
         received = CounterMetricFamily(
             "tandem:kv_transfer_bytes", "Bytes of KV blocks received.", labels=[*names, "transport"]
         )
+        waiting.add_metric(*self._held)
         for labels, report in self._reports:
             running.add_metric(labels, report.running)
             waiting.add_metric(labels, report.waiting)

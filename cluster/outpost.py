@@ -15,7 +15,7 @@ from tandem.cluster.controller import Board
 from tandem.cluster.dispatcher import Dispatcher
 from tandem.cluster.link import SILENCE_SECONDS, Link, answer
 from tandem.cluster.policy.decide import TICK_SECONDS
-from tandem.cluster.policy.terms import Seen
+from tandem.cluster.policy.terms import Held, Seen
 from tandem.cluster.refusals import Unavailable
 from tandem.cluster.router import Router
 from tandem.cluster.totals import IngressTotals, Ledger, absorb, snapshot
@@ -24,18 +24,20 @@ from tandem.core.messages import ActorInfo, Drain
 
 logger = logging.getLogger(__name__)
 
+Exchange = Callable[[Ledger, Held], Awaitable[Board]]
+
 
 class Outpost:
-    def __init__(self, config: ServeConfig, exchange: Callable[[Ledger], Awaitable[Board]]) -> None:
+    def __init__(self, config: ServeConfig, step_tokens: int, exchange: Exchange) -> None:
         self._id = f"ingress-{uuid.uuid4().hex[:8]}"
         totals, limit = IngressTotals(), config.max_num_queued_reqs
-        self.router = Router(random.Random())
+        self.router = Router(random.Random(), step_tokens, config.min_remote_prefill)
         self.dispatcher = Dispatcher(
             self._id, self.router, self._send, totals, limit, time.monotonic
         )
         self._ledger: Ledger = {self._id: totals.counts}
         self._is_alone = config.api_server_count == 1
-        self._board = Board([], False, None, {})
+        self._board = Board([], False, None, {}, Held())
         self._pool_tokens: int | None = None
         self._links: dict[str, Link] = {}
         self._link_numbers = itertools.count()
@@ -56,21 +58,22 @@ class Outpost:
         self._send(actor, Drain())
         self.router.update(actor, replace(self.router.loads[actor].status, state="draining"))
 
-    def counts(self) -> tuple[Ledger, list[Seen]]:
+    def counts(self) -> tuple[Ledger, list[Seen], Held]:
         """Replicas take turns at being scraped, and a count that fell would look like a restart.
         So if there are several, all give the controller's figures and not their own later ones."""
         if self._is_alone:
-            return self._ledger, [Seen(x.info, x.status) for x in self.router.loads.values()]
-        return self._board.ledger, self._board.actors
+            actors = [Seen(load.info, load.status) for load in self.router.loads.values()]
+            return self._ledger, actors, self.dispatcher.line.held
+        return self._board.ledger, self._board.actors, self._board.held
 
     def _send(self, actor: str, message: object) -> None:
         self._links[actor].send(message)
 
-    async def _follow(self, exchange: Callable[[Ledger], Awaitable[Board]]) -> None:
+    async def _follow(self, exchange: Exchange) -> None:
         while True:
             try:
                 async with asyncio.timeout(SILENCE_SECONDS):
-                    board = await exchange(snapshot(self._ledger))
+                    board = await exchange(snapshot(self._ledger), self.dispatcher.line.held)
             except Exception as error:  # serving goes on without the controller
                 logger.warning("the controller did not answer: %r", error)
                 await asyncio.sleep(TICK_SECONDS)
@@ -113,6 +116,7 @@ class Outpost:
                 self.dispatcher.receive(actor, message)
             if (status.role, status.state) == ("decode", "serving"):
                 self.dispatcher.unpark()
+            self.dispatcher.release()
 
     def _lost(self, actor: str) -> None:
         if actor in self.router.loads:

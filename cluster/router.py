@@ -11,6 +11,7 @@ Landmarks = Sequence[tuple[int, int]]  # see core/blocks.py
 
 _CANDIDATES = 16  # in a larger pool, so many are drawn at random, and so many for their cache
 _CACHE_WORTH = 4  # of a cached token, in free ones: it saves both a slot and its prefill
+_STEPS_AHEAD = 2  # of work, with which a prefill actor never waits for the next prompt
 
 
 @dataclass(eq=False)
@@ -20,6 +21,7 @@ class Load:
     info: ActorInfo
     status: Status
     queued_tokens: int = 0  # of our prompts there that have no first token yet
+    ordered: int = 0  # by a decode actor for those prompts: the `work` of their routes
     landmarks: frozenset[int] = frozenset()
 
     @property
@@ -40,12 +42,25 @@ class Load:
         return endpoint.pool_tokens - used - self.backlog
 
 
+@dataclass(frozen=True)
+class Route:
+    """A request's, until its first token."""
+
+    decode: Load
+    prefill: Load | None
+    tokens: int
+    work: int  # for the prefill actor; a step's at most, so that one long prompt holds up no other
+
+
 class Router:
-    def __init__(self, rng: random.Random) -> None:
+    def __init__(self, rng: random.Random, step_tokens: int, min_remote_prefill: int) -> None:
         self.loads: dict[str, Load] = {}  # the actors that have answered and are alive
         self.serving: dict[RoleName, list[Load]] = {"prefill": [], "decode": []}
         self._holders: defaultdict[int, dict[Load, None]] = defaultdict(dict)  # by landmark
         self._rng = rng
+        self._step_tokens = step_tokens
+        self._min_remote_prefill = min_remote_prefill
+        self._under_way = 0  # `_counted`, summed over the loads
 
     def add(self, info: ActorInfo, status: Status) -> None:
         self.loads[info.endpoint.id] = Load(info, status)
@@ -53,7 +68,9 @@ class Router:
 
     def update(self, actor: str, status: Status, landmarks: frozenset[int] | None = None) -> None:
         load = self.loads[actor]
+        self._under_way -= self._counted(load)
         before, load.status = load.status, status
+        self._under_way += self._counted(load)
         if (before.role, before.state) != (status.role, status.state):
             self._sort()
         if landmarks is not None:
@@ -62,6 +79,27 @@ class Router:
     def remove(self, actor: str) -> None:
         self._index(self.loads.pop(actor), frozenset())
         self._sort()
+
+    def enter(self, decode: Load, prefill: Load | None, tokens: int, marks: Landmarks) -> Route:
+        work = 0
+        if prefill and not self.seems_local(tokens, marks):
+            cached = max((depth for mark, depth in marks if mark in prefill.landmarks), default=0)
+            work = min(tokens - cached, self._step_tokens)
+        self._count(route := Route(decode, prefill, tokens, work), 1)
+        return route
+
+    def leave(self, route: Route) -> None:
+        self._count(route, -1)
+
+    @property
+    def prefill_is_full(self) -> bool:
+        return 0 < self._most_under_way() <= self._under_way
+
+    def seems_local(self, prompt: int, landmarks: Landmarks) -> bool:
+        """Whether a decode actor is likely to run the prompt itself."""
+        holders = self._holders.get(landmarks[-1][0], {}) if landmarks else {}
+        is_cached = any(load.status.role == "decode" for load in holders)
+        return (0 if is_cached else prompt) < self._min_remote_prefill
 
     def decode_for(self, max_length: int, landmarks: Landmarks) -> Load | None:
         return self._best(
@@ -89,10 +127,28 @@ class Router:
         fitting = (load for load in cached if load.info.endpoint.pool_tokens >= tokens)
         return max(fitting, key=lambda load: worth(load, cached[load]), default=None)
 
+    def _most_under_way(self) -> int:
+        return len(self.serving["prefill"]) * _STEPS_AHEAD * self._step_tokens
+
+    def _counted(self, load: Load) -> int:
+        """A decode actor that has run out of blocks must not use up the others' shares."""
+        if not load.status.report.waiting:
+            return load.ordered
+        return min(load.ordered, -(-self._most_under_way() // max(len(self.serving["decode"]), 1)))
+
+    def _count(self, route: Route, sign: int) -> None:
+        for load in filter(None, (route.decode, route.prefill)):
+            load.queued_tokens += sign * route.tokens
+        if self.loads.get(route.decode.id) is route.decode:
+            self._under_way -= self._counted(route.decode)
+            route.decode.ordered += sign * route.work
+            self._under_way += self._counted(route.decode)
+
     def _sort(self) -> None:
         serving = [load for load in self.loads.values() if load.status.state == "serving"]
         for role in self.serving:
             self.serving[role] = [load for load in serving if load.status.role == role]
+        self._under_way = sum(map(self._counted, self.loads.values()))
 
     def _index(self, load: Load, landmarks: frozenset[int]) -> None:
         for mark in landmarks - load.landmarks:

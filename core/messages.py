@@ -145,8 +145,6 @@ class ActorReport:
     transfer_bytes: dict[str, int]  # received, by transport
     drafts: DraftCounts = DraftCounts()
     queued_tokens: int = 0  # of prompts that no step has been given yet
-    reserved: int = 0  # running requests that wait for a transfer
-    reserved_blocks: int = 0
     longest_output: int = 0  # so far, of a running request
     headroom: int | None = None
 

@@ -50,8 +50,6 @@ class Engine:
             transfer_bytes=dict(transfer_bytes),
             drafts=scheduler.drafts,
             queued_tokens=scheduler.queued_tokens,
-            reserved=len(scheduler.reserved),
-            reserved_blocks=sum(len(sequence.blocks) for sequence in scheduler.reserved),
             longest_output=max(
                 (len(s.tokens) - s.request.prompt_length for s in scheduler.running), default=0
             ),

@@ -7,7 +7,8 @@ from functools import partial
 from benchmarks.simulated.agenda import Agenda
 from benchmarks.simulated.batch import Job
 from benchmarks.simulated.gpu import Card, Gpu
-from tandem.cluster.router import Load, Router
+from tandem.cluster.line import Line
+from tandem.cluster.router import Load, Route, Router
 from tandem.core.config import ServeConfig
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.messages import OTHER_ROLE, ActorInfo, Endpoint, RoleName, Shed, State, Status
@@ -18,12 +19,25 @@ REPORT_SECONDS = 0.1  # of a decode actor; a real one reports with every step, w
 _SHED_SECONDS = 0.25
 
 
+def token_budget(card: Card, config: ServeConfig) -> int:
+    return config.max_num_batched_tokens or len(card.costs.by_tokens) - 1
+
+
 class Ingress:
-    def __init__(self) -> None:
-        self.router = Router(random.Random(0))
+    def __init__(self, step_tokens: int, min_remote_prefill: int) -> None:
+        self.router = Router(random.Random(0), step_tokens, min_remote_prefill)
+        self.line: Line[Job] = Line(self.router)
         self.actors: dict[str, Actor] = {}
         self.ended: list[Job] = []
-        self._queued: dict[Job, tuple[int, list[Load]]] = {}
+        self._routes: dict[Job, Route] = {}
+
+    def arrive(self, job: Job) -> None:
+        if not self.line.holds(job, job.length, ()):
+            self.submit(job, self.decode_for(job))
+
+    def release(self) -> None:
+        for job in self.line.released():
+            self.submit(job, self.decode_for(job))
 
     def decode_for(self, job: Job) -> "Actor":
         load = self.router.decode_for(job.length, ())
@@ -32,19 +46,16 @@ class Ingress:
 
     def submit(self, job: Job, decode: "Actor") -> None:
         prefill = self.router.prefill_for(job.length, ())
-        self.enqueue(job, job.length, [decode.load, prefill] if prefill else [decode.load])
+        self.enqueue(job, job.length, decode.load, prefill)
         decode.submit(job, self.actors[prefill.id] if prefill else None)
 
-    def enqueue(self, job: Job, tokens: int, loads: list[Load]) -> None:
+    def enqueue(self, job: Job, tokens: int, decode: Load, prefill: Load | None = None) -> None:
         self.dequeue(job)
-        self._queued[job] = tokens, loads
-        for load in loads:
-            load.queued_tokens += tokens
+        self._routes[job] = self.router.enter(decode, prefill, tokens, ())
 
     def dequeue(self, job: Job) -> None:
-        tokens, loads = self._queued.pop(job, (0, ()))
-        for load in loads:
-            load.queued_tokens -= tokens
+        if route := self._routes.pop(job, None):
+            self.router.leave(route)
 
 
 class Actor:
@@ -59,8 +70,7 @@ class Actor:
     ) -> None:
         self.role = role
         self.state: State = "serving"
-        budget = config.max_num_batched_tokens or len(card.costs.by_tokens) - 1
-        self.gpu = Gpu(card, budget, config.kv_cache_ratio, agenda, self)
+        self.gpu = Gpu(card, token_budget(card, config), config.kv_cache_ratio, agenda, self)
         self._card, self._min_remote = card, config.min_remote_prefill
         self._agenda, self._ingress = agenda, ingress
         self._sources: dict[Job, Actor] = {}  # until a request's first admission
@@ -142,7 +152,7 @@ class Actor:
                 self._sources.pop(job, None)
                 ingress.submit(job, target)
             elif target.gpu.reserve(job, tokens):
-                ingress.enqueue(job, tokens, [target.load])
+                ingress.enqueue(job, tokens, target.load)
                 self._readers[job] = target
                 self._agenda.add(self._copy(tokens, target), partial(self._hand_over, job))
         gpu.admit()
@@ -183,3 +193,5 @@ class Actor:
     def _report(self) -> None:
         self._reported = self._agenda.now
         self._ingress.router.update(self.load.id, self._status())
+        if self._ingress.line.held.requests:
+            self._agenda.add(self._agenda.now + MESSAGE_SECONDS, self._ingress.release)

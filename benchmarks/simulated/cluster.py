@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 
-from benchmarks.simulated.actors import Actor, Ingress
+from benchmarks.simulated.actors import Actor, Ingress, token_budget
 from benchmarks.simulated.agenda import Agenda
 from benchmarks.simulated.batch import Job
 from benchmarks.simulated.gpu import Card
 from benchmarks.simulated.traffic import Arrival
 from tandem.cluster.policy.decide import TICK_SECONDS, Memory, decide
-from tandem.cluster.policy.terms import ROLES, Bounds, Decision, Seen
+from tandem.cluster.policy.terms import ROLES, Bounds, Decision, Held, Seen
 from tandem.core.config import ServeConfig
 from tandem.core.messages import SetHeadroom, Shed, Switch
 
@@ -18,11 +18,12 @@ _STALE_SECONDS = TICK_SECONDS / 2  # the mean age of what the controller has pol
 class Cluster:
     def __init__(self, card: Card, config: ServeConfig) -> None:
         self.agenda = Agenda()
-        self.ingress = Ingress()
+        self.ingress = Ingress(token_budget(card, config), config.min_remote_prefill)
         self.switches = 0
         self._bounds = Bounds.of(config)
         self._memory: Memory | None = None
         self._seen: list[Seen] = []
+        self._held = Held()  # at the last tick, as from a real ingress
         for role in ROLES:
             for number in range(self._bounds.launch[role]):
                 Actor(f"{role}-{number}", role, card, config, self.agenda, self.ingress)
@@ -33,8 +34,7 @@ class Cluster:
         agenda, ingress, unfinished = self.agenda, self.ingress, 0
         for arrival in arrivals:
             agenda.run_until(arrival.at)
-            job = Job(*arrival)
-            ingress.submit(job, ingress.decode_for(job))
+            ingress.arrive(Job(*arrival))
             unfinished += 1 - len(ingress.ended)
             yield from ingress.ended
             ingress.ended.clear()
@@ -49,8 +49,8 @@ class Cluster:
         self.agenda.add(self.agenda.now + _STALE_SECONDS, self._tick)
 
     def _tick(self) -> None:
-        now = self.agenda.now
-        self._memory, decisions = decide(self._bounds, self._memory, self._seen, {}, now)
+        now, held, self._held = self.agenda.now, self._held, self.ingress.line.held
+        self._memory, decisions = decide(self._bounds, self._memory, self._seen, {}, held, now)
         for decision in decisions:
             self._apply(decision)
         self.agenda.add(now + TICK_SECONDS - _STALE_SECONDS, self._poll)

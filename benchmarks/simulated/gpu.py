@@ -58,7 +58,7 @@ class Gpu:
         self._agenda, self._role = agenda, role
         self._prompts: deque[Job] = deque()
         self._joining: list[Job] = []  # to the batch, once their blocks have come
-        self._held_tokens = self._waiting_tokens = self._unplanned = self._prompt_tokens = 0
+        self._held_tokens = self._waiting_tokens = self._unplanned = 0
         self._prefill_tokens = self._preemptions = self._finished = 0
         self._began, self._due, self._steps = 0.0, math.inf, 0
         self._chunks: list[tuple[Job, int]] = []
@@ -80,8 +80,6 @@ class Gpu:
             ),
             transfer_bytes={},
             queued_tokens=self._waiting_tokens + self._unplanned,
-            reserved=len(self.held) - len(self._prompts),
-            reserved_blocks=(self._held_tokens - self._prompt_tokens) // size,
             longest_output=self.batch.made(next(iter(rows))) if rows else 0,
             headroom=self.headroom,
         )
@@ -121,7 +119,6 @@ class Gpu:
     def prefill(self, job: Job) -> None:
         job.unplanned = job.length
         self._unplanned += job.unplanned
-        self._prompt_tokens += job.unplanned
         self._prompts.append(job)
         self._wake(job.ready)
 
@@ -179,7 +176,6 @@ class Gpu:
             self._prefill_tokens += chunk
             if not job.unplanned:
                 self._prompts.remove(job)
-                self._prompt_tokens -= job.length
                 job.made += 1
                 self._role.prefilled(job, chunk)
         batch = self.batch

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tandem.cluster.policy.loads import Loads, observe
 from tandem.cluster.policy.moves import balance
 from tandem.cluster.policy.sizes import Sizes, resize
 from tandem.cluster.policy.staffing import staff
-from tandem.cluster.policy.terms import ROLES, Bounds, Decision, Seen
+from tandem.cluster.policy.terms import ROLES, Bounds, Decision, Held, Seen
 from tandem.cluster.policy.watermarks import Turnover, adjust
 from tandem.core.messages import RoleName
 
@@ -19,6 +20,7 @@ class Memory:
     """Only for damping. A new controller makes do without its predecessor's."""
 
     sizes: Sizes
+    loads: Loads
     turnovers: dict[str, Turnover] = field(default_factory=dict)
     last_moves: dict[str, float] = field(default_factory=dict)
 
@@ -28,13 +30,15 @@ def decide(
     memory: Memory | None,
     actors: Sequence[Seen],
     starting: Mapping[str, RoleName],
+    held: Held,
     now: float,
 ) -> tuple[Memory, list[Decision]]:
-    memory = memory or Memory(Sizes(_as_found(bounds, actors, starting), now))
+    memory = memory or Memory(Sizes(_as_found(bounds, actors, starting)), Loads(now))
     if not bounds.rebalance:
         return memory, list(staff(bounds.launch, actors, starting, may_switch=False))
 
-    sizes = resize(bounds, memory.sizes, actors, now)
+    loads = observe(memory.loads, actors, held, now) if now > memory.loads.at else memory.loads
+    sizes = resize(bounds, memory.sizes, loads)
     decisions = list(staff(sizes.wanted, actors, starting, may_switch=True))
     leaving = {decision.actor for decision in decisions}
     staying = [actor for actor in actors if actor.serves("decode") and actor.id not in leaving]
@@ -43,7 +47,7 @@ def decide(
     for actor in staying:
         turnovers[actor.id], decision = adjust(actor, memory.turnovers.get(actor.id))
         decisions += [decision] if decision else []
-    return Memory(sizes, turnovers, last_moves), decisions + moves
+    return Memory(sizes, loads, turnovers, last_moves), decisions + moves
 
 
 def _as_found(

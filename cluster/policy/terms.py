@@ -38,6 +38,17 @@ class Seen:
 
 
 @dataclass(frozen=True)
+class Held:
+    """What ingress replicas keep back from the prefill actors; see cluster/line.py."""
+
+    requests: int = 0
+    tokens: int = 0
+
+    def __add__(self, other: "Held") -> "Held":
+        return Held(self.requests + other.requests, self.tokens + other.tokens)
+
+
+@dataclass(frozen=True)
 class Decision:
     kind: Kind
     actor: str  # empty for a start

@@ -9,6 +9,8 @@ import pytest
 
 from tandem.cluster.dispatcher import Dispatcher
 from tandem.cluster.generation import Generation
+from tandem.cluster.line import Line
+from tandem.cluster.policy.terms import Held
 from tandem.cluster.refusals import Overloaded, Unavailable
 from tandem.cluster.router import Router
 from tandem.cluster.totals import IngressTotals, absorb
@@ -20,7 +22,7 @@ from tests.cluster.reports import seen
 
 
 def router_of(*actors):
-    router = Router(random.Random(0))
+    router = Router(random.Random(0), step_tokens=100, min_remote_prefill=10)
     for actor in actors:
         router.add(actor.info, actor.status)
     return router
@@ -67,6 +69,50 @@ def test_a_pools_landmarks_are_a_prompts_and_go_with_their_blocks():
     pool.release(blocks)
     pool.allocate(30)
     assert pool.landmarks == {mark for mark, depth in marks if depth <= 40}
+
+
+def fill(router, decode="d", prompts=(100, 100)):
+    loads = router.loads
+    return [router.enter(loads[decode], loads["p"], tokens, ()) for tokens in prompts]
+
+
+def test_prompts_past_two_steps_of_work_wait_in_order_for_room_or_a_new_actor():
+    router = router_of(seen("d"), seen("p", "prefill"))
+    line, routes = Line(router), fill(router)
+    assert all(line.holds(name, 100, ()) for name in ("first", "hung up", "second", "third"))
+    line.leave("hung up")
+    assert (line.held, list(line.released())) == (Held(3, 300), [])
+    router.leave(routes[0])
+    assert line.holds("late", 100, ())
+    assert [name for name in line.released() if fill(router, prompts=[100])] == ["first"]
+    router.add((new := seen("new", "prefill")).info, new.status)
+    assert [name for name in line.released() if fill(router, prompts=[100])] == ["second", "third"]
+    router.remove("p"), router.remove("new")
+    assert (list(line.released()), line.held) == (["late"], Held())
+
+
+def test_a_prompt_that_needs_no_prefill_actor_neither_waits_nor_makes_others_wait():
+    router, marks = router_of(seen("d"), seen("p", "prefill")), landmarks(range(400), 16)
+    router.update("d", router.loads["d"].status, frozenset(mark for mark, _ in marks))
+    for _ in range(9):
+        router.enter(router.loads["d"], router.loads["p"], 400, marks)
+    assert not router.prefill_is_full
+    fill(router)
+    line = Line(router)
+    assert not line.holds("short", 9, ()) and not line.holds("cached", 400, marks)
+    assert line.holds("new", 400, landmarks(range(1, 401), 16))
+
+
+def test_neither_one_long_prompt_nor_one_full_decode_actor_holds_up_the_rest():
+    router = router_of(seen("d"), seen("other"), seen("p", "prefill"))
+    fill(router, prompts=[100_000])
+    assert not router.prefill_is_full
+    fill(router, prompts=[100])
+    assert router.prefill_is_full
+    router.update("d", seen("d", waiting=2).status)
+    assert not router.prefill_is_full
+    fill(router, "other", [100])
+    assert router.prefill_is_full
 
 
 def start(limit=9):

@@ -8,7 +8,7 @@ import pytest
 
 from tandem import TandemError
 from tandem.cluster.policy.decide import TICK_SECONDS, decide
-from tandem.cluster.policy.terms import Bounds
+from tandem.cluster.policy.terms import Bounds, Held
 from tandem.core.config import ServeConfig
 from tandem.core.messages import SetHeadroom, Shed
 from tests.cluster.reports import seen
@@ -18,10 +18,14 @@ def bounds(**flags):
     return Bounds.of(ServeConfig(model="-", **flags))
 
 
+def tick_at(now, memory, actors, held=None, **flags):
+    return decide(bounds(**flags), memory, actors, {}, held or Held(), now)
+
+
 def decisions_over(reports, **flags):
     memory, made = None, []
     for tick, actors in enumerate(reports):
-        memory, decisions = decide(bounds(**flags), memory, actors, {}, tick * TICK_SECONDS)
+        memory, decisions = tick_at(tick * TICK_SECONDS, memory, actors, **flags)
         made.append(decisions)
     return made
 
@@ -41,7 +45,7 @@ def splits(loads, noise=0.0, **flags):
                 fields = {"queued_tokens": int(1e5 * max(share - 1, 0))}
             tokens = int(1e4 * busy[name])
             actors.append(seen(name, role, busy=busy[name], prefill_tokens=tokens, **fields))
-        memory, decisions = decide(bounds(**flags), memory, actors, {}, tick * TICK_SECONDS)
+        memory, decisions = tick_at(tick * TICK_SECONDS, memory, actors, **flags)
         for number, decision in enumerate(decisions):
             if decision.kind == "start":
                 roles[f"{tick}-{number}"] = decision.message
@@ -126,11 +130,9 @@ def test_headroom_rises_with_preemptions_and_falls_only_after_calm_turnovers():
 
 def test_a_decision_changes_none_of_its_inputs():
     actors = [seen("a", used=99, preemptions=1), seen("b"), seen("p", "prefill", busy=1)]
-    memory, _ = decide(bounds(decode=2), None, actors, {}, 0)
+    memory, _ = tick_at(0, None, actors, decode=2)
     before = copy.deepcopy(memory)
-    assert decide(bounds(decode=2), memory, actors, {}, 9) == decide(
-        bounds(decode=2), memory, actors, {}, 9
-    )
+    assert tick_at(9, memory, actors, decode=2) == tick_at(9, memory, actors, decode=2)
     assert memory == before
 
 
@@ -150,15 +152,27 @@ def test_limits_must_allow_the_launch(flags, message):
         ServeConfig.checked(model="-", **flags)
 
 
-def test_a_role_that_gave_an_actor_does_not_take_it_straight_back():
+def test_a_role_keeps_an_actor_until_its_bursts_have_been_over_for_a_while():
     bursts = ([(2, 0.85)] * 10 + [(0.1, 0.85)] * 10) * 2
     assert splits(bursts, decode=2) == [(1, 2), (2, 1)]
-    assert splits(bursts + [(0.1, 0.85)] * 60, decode=2) == [(1, 2), (2, 1), (1, 2)]
+    assert splits(bursts + [(0.1, 0.85)] * 240, decode=2) == [(1, 2), (2, 1), (1, 2)]
 
 
-def test_bursts_that_keep_undoing_a_switch_are_smoothed_away_and_a_real_shift_is_not():
-    bursts = ([(1.6, 1.75)] * 6 + [(0.4, 1.75)] * 34) * 15  # five minutes
-    early = splits(bursts, decode=3)
-    assert 3 < len(early) < 10
-    assert splits(bursts * 2, decode=3) == early
-    assert splits(bursts + [(2.4, 0.3)] * 240, decode=3)[-1] == (3, 1)
+def test_bursts_switch_an_actor_once_and_a_real_shift_takes_it_back_within_seconds():
+    bursts = ([(1.6, 1.75)] * 6 + [(0.4, 1.75)] * 34) * 90  # half an hour
+    assert splits(bursts, decode=3) == [(1, 3), (2, 2)]
+    assert splits(bursts + [(0.4, 2.8)] * 10, decode=3) == [(1, 3), (2, 2), (1, 3)]
+
+
+@pytest.mark.parametrize(("waiting", "role"), [(0, "prefill"), (1, "decode")])
+def test_what_an_ingress_holds_back_is_load_for_the_role_that_keeps_it(waiting, role):
+    def started(held):
+        memory, roles = None, set()
+        for tick in range(20):
+            prefill = seen("p", "prefill", busy=0.3 * tick, prefill_tokens=3000 * tick)
+            actors = [prefill, seen("d", used=60, running=20, waiting=waiting)]
+            memory, decisions = tick_at(tick * TICK_SECONDS, memory, actors, held, max_actors=9)
+            roles |= {decision.message for decision in decisions if decision.kind == "start"}
+        return roles
+
+    assert (started(Held()), started(Held(30, 30_000))) == (set(), {role})

@@ -194,14 +194,16 @@ def test_bad_requests_get_a_4xx_and_leave_a_running_one_alone(server):
 def test_clients_that_hang_up_in_the_queue_or_in_prefill_free_their_blocks(server, stream):
     before = server.metric("prefill_tokens_total")
     connections = [
-        open_request(server, prompt=random_prompt(3500, f"{stream}{i}"), stream=stream)
+        open_request(server, prompt=random_prompt(4100, f"{stream}{i}"), stream=stream)
         for i in range(4)
     ]
-    eventually(lambda: server.actors("decode")[0]["waiting"] == 2)
+    eventually(lambda: server.metric("num_requests_waiting", role="decode") == 1)
+    eventually(lambda: server.metric("num_requests_waiting", role="ingress") == 2)
     eventually(lambda: server.actors("prefill")[0]["blocks"]["used"])
     for connection in connections:
         connection.close()
     server.wait_until_idle()
+    assert server.metric("num_requests_waiting") == 0
     assert server.metric("prefill_tokens_total") - before < 3500
 
 

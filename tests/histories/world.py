@@ -13,7 +13,7 @@ from tandem.cluster.generation import Generation
 from tandem.cluster.link import SILENCE_SECONDS
 from tandem.cluster.member import Member
 from tandem.cluster.policy.decide import TICK_SECONDS, decide
-from tandem.cluster.policy.terms import Bounds, Seen
+from tandem.cluster.policy.terms import Bounds, Held, Seen
 from tandem.cluster.router import Router
 from tandem.cluster.totals import IngressTotals
 from tandem.core.blocks import landmarks
@@ -84,7 +84,9 @@ class World:
         self.config = ServeConfig(model="-", **{"min_remote_prefill": 0} | flags)
         self.links, self.slow_links, self.seen = defaultdict(deque), {}, Counter()
         self.actors, self.starting, self.dismissed, self.memory = {}, {}, set(), None
-        self.router, self.totals, self.clients = Router(rng), IngressTotals(), {}
+        step_tokens = make_engine().scheduler.limits.token_budget
+        self.router = Router(rng, step_tokens, self.config.min_remote_prefill)
+        self.totals, self.clients = IngressTotals(), {}
         send, clock = partial(self.send, INGRESS), lambda: self.now
         self.dispatcher = Dispatcher(INGRESS, self.router, send, self.totals, 1000, clock)
         self.numbers, self.start_seconds, self.blamed = itertools.count(), 0.0, Counter()
@@ -123,6 +125,7 @@ class World:
                 if sender in self.actors:
                     self.report(self.actors[sender])
                 self.dispatcher.receive(sender, message)
+                self.dispatcher.release()
         elif receiver in self.actors:
             self.actors[receiver].handle(message)
         elif sender in self.actors:
@@ -187,14 +190,15 @@ class World:
                 self.announce(name)
         self.control()
         self.dispatcher.unpark()
+        self.dispatcher.release()
 
     def control(self):
         living = [actor for name, actor in self.actors.items() if name not in self.dismissed]
         seen = [Seen(actor.info, actor.member.status()) for actor in living]
         starting = {name: role for name, (role, _) in self.starting.items()}
-        self.memory, decisions = decide(
-            Bounds.of(self.config), self.memory, seen, starting, self.now
-        )
+        bounds, held = Bounds.of(self.config), self.dispatcher.line.held
+        self.seen["held at a tick"] += held.requests
+        self.memory, decisions = decide(bounds, self.memory, seen, starting, held, self.now)
         for decision in decisions:
             self.seen[decision.kind] += 1
             if decision.kind == "start":
@@ -249,7 +253,8 @@ class World:
             assert actor.member._is_empty()
             self.seen.update(vars(actor.scheduler.counters))
         assert not self.dispatcher._attempts
-        assert not any(load.queued_tokens for load in self.router.loads.values())
+        assert not any(load.queued_tokens or load.ordered for load in self.router.loads.values())
+        assert not self.router._under_way and self.dispatcher.line.held == Held()
         self.seen["replays"] += self.totals.counts["replays", ""]
 
 

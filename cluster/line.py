@@ -1,0 +1,43 @@
+"""The new requests that an ingress holds back while the prefill actors have enough to do.
+
+A request that has been routed reserves blocks and is tied to its two actors. One that is still here
+holds nothing, and can go to an actor that has only just started or changed its role.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+from tandem.cluster.policy.terms import Held
+from tandem.cluster.router import Landmarks, Router
+
+Item = TypeVar("Item")
+
+
+class Line(Generic[Item]):
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._lengths: OrderedDict[Item, int] = OrderedDict()
+        self._tokens = 0
+
+    @property
+    def held(self) -> Held:
+        return Held(len(self._lengths), self._tokens)
+
+    def holds(self, item: Item, length: int, landmarks: Landmarks) -> bool:
+        """Takes it in, if it has to wait."""
+        router = self._router
+        if not (self._lengths or router.prefill_is_full) or router.seems_local(length, landmarks):
+            return False
+        self._lengths[item] = length
+        self._tokens += length
+        return True
+
+    def leave(self, item: Item) -> None:
+        self._tokens -= self._lengths.pop(item, 0)
+
+    def released(self) -> Iterator[Item]:
+        """Route each before asking for the next."""
+        while self._lengths and not self._router.prefill_is_full:
+            self.leave(item := next(iter(self._lengths)))
+            yield item

@@ -1,0 +1,62 @@
+"""Each role's load: the number of actors that it would just fill.
+
+For prefill that comes from the time they work and their queued prompt tokens, and for decode from
+the blocks that are not free.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tandem.cluster.policy.terms import ROLES, Held, Seen
+from tandem.core.messages import RoleName
+
+_SMOOTHING_SECONDS = 2.0
+_BACKLOG_SECONDS = 2.0  # in which queued prompts should be worked off
+_PEAK_SECONDS = 120.0  # in which a peak fades by two thirds
+_BURST = 1.0  # actors; a load that falls further below its peak has really changed
+
+ByRole = dict[RoleName, float]
+
+
+@dataclass(frozen=True)
+class Loads:
+    at: float
+    mean: ByRole = field(default_factory=lambda: dict.fromkeys(ROLES, 0.0))
+    peak: ByRole = field(default_factory=lambda: dict.fromkeys(ROLES, 0.0))  # of the mean
+    work: dict[str, tuple[float, int]] = field(default_factory=dict)  # seconds, tokens by actor
+    seconds_a_token: float = 0.0  # of prefill
+
+
+def observe(loads: Loads, actors: Sequence[Seen], held: Held, now: float) -> Loads:
+    prefills = [actor for actor in actors if actor.status.role == "prefill"]
+    decodes = [actor for actor in actors if actor.status.role == "decode"]
+    elapsed = now - loads.at
+    weight, fade = 1 - math.exp(-elapsed / _SMOOTHING_SECONDS), math.exp(-elapsed / _PEAK_SECONDS)
+
+    work = {
+        a.id: (a.status.busy_seconds, a.status.report.counters.prefill_tokens) for a in prefills
+    }
+    spans = [(done, loads.work[actor]) for actor, done in work.items() if actor in loads.work]
+    seconds, tokens = (sum(after[i] - before[i] for after, before in spans) for i in (0, 1))
+    pace = loads.seconds_a_token
+    if tokens:
+        pace += (seconds / tokens - pace) * (weight if pace else 1)
+
+    # What is held back waits for decode where that has a queue, and else for prefill.
+    share = 1 / max(len(decodes), 1)
+    blocked = share * sum(actor.status.report.waiting > 0 for actor in decodes)
+    queued = (1 - blocked) * held.tokens + sum(a.status.report.queued_tokens for a in prefills)
+    latest: ByRole = {
+        "prefill": seconds / elapsed + pace * queued / _BACKLOG_SECONDS,
+        "decode": sum(_decode_load(actor, share * held.requests) for actor in decodes),
+    }
+    mean = {role: old + weight * (latest[role] - old) for role, old in loads.mean.items()}
+    peak = {r: min(max(fade * loads.peak[r], mean[r]), mean[r] + _BURST) for r in ROLES}
+    return Loads(now, mean, peak, work, pace)
+
+
+def _decode_load(actor: Seen, held: float) -> float:
+    report = actor.status.report
+    waiting = report.waiting + held if report.waiting else 0
+    return actor.usage * (1 + min(waiting / max(report.running, 1), 1))
