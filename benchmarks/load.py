@@ -3,7 +3,6 @@
 import asyncio
 import json
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -16,6 +15,8 @@ from typing import TypeVar
 
 import aiohttp
 import psutil
+
+from tandem.cluster.ray_settings import free_port
 
 Result = TypeVar("Result")
 
@@ -46,8 +47,7 @@ def _signal(processes: list[psutil.Process], number: int) -> None:
 @contextmanager
 def serving(command: Sequence[str]) -> Iterator[Server]:
     """Gives the command a free port on loopback, and yields once /health answers."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     url, flags = f"http://127.0.0.1:{port}", ["--host", "127.0.0.1", "--port", str(port)]
     with tempfile.TemporaryFile("w+") as log:
         began = time.monotonic()

@@ -1,11 +1,15 @@
 """The variables for a private Ray cluster. Ray reads them when it is imported."""
 
 import os
+import random
 import resource
 import secrets
 import shlex
 import socket
+from contextlib import suppress
 from pathlib import Path
+
+from tandem.core.errors import TandemError
 
 # HAProxy reaches the ingress replicas at the node's address, and they listen on --host.
 _HOSTS_WITH_LOOPBACK = ("127.0.0.1", "localhost", "0.0.0.0")
@@ -40,12 +44,18 @@ def configure_ray(host: str, scratch: Path, max_requests: int) -> None:
         os.environ.setdefault(name, value)
 
 
+def free_port() -> int:
+    """Below those that the kernel hands out, of which Ray's processes take many as they start."""
+    for port in random.sample(range(12000, 16000), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise TandemError("no port from 12000 to 15999 is free on 127.0.0.1")
+
+
 def _haproxy(scratch: Path, max_requests: int) -> dict[str, str]:
     """In place of Serve's Python proxy. With its default paths and ports, two clusters collide."""
     if not _write_starter(starter := scratch / "haproxy"):
         return {}
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        free_port = probe.getsockname()[1]
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     own = {
         "BINARY_PATH": starter,
@@ -61,7 +71,7 @@ def _haproxy(scratch: Path, max_requests: int) -> dict[str, str]:
         "METRICS_PORT": 0,
     }
     return {f"RAY_SERVE_HAPROXY_{name}": str(value) for name, value in own.items()} | {
-        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(free_port),
+        "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT": str(free_port()),
     }
 
 

@@ -8,7 +8,8 @@ import sys
 import psutil
 import pytest
 
-from tests.cluster.server import Server, eventually, free_port, is_alive
+from tandem.cluster.ray_settings import free_port
+from tests.cluster.server import Server, eventually, is_alive
 from tests.tiny import edit_json
 
 

@@ -15,11 +15,7 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+from tandem.cluster.ray_settings import free_port
 
 
 def eventually(condition, seconds=10):

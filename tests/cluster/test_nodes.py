@@ -14,7 +14,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.cluster.server import Client, eventually, free_port, is_alive
+from tandem.cluster.ray_settings import configure_ray, free_port
+from tests.cluster.server import Client, eventually, is_alive
 from tests.namespace import cut_off, run_in_namespace
 from tests.tiny import save_random_model
 
@@ -59,8 +60,6 @@ def test_the_autoscaler_supplies_nodes_and_streams_outlive_a_shutdown_and_a_cut_
 
 def start_head(scratch):
     """The namespace has no way out, and all its processes end with this one."""
-    from tandem.cluster.ray_settings import configure_ray
-
     configure_ray("127.0.0.1", scratch, max_requests=100)
     os.environ.update(
         RAY_FAKE_CLUSTER="1", AUTOSCALER_UPDATE_INTERVAL_S="1", RAY_TMPDIR=str(scratch)
