@@ -37,7 +37,7 @@ def decide(
     if not bounds.rebalance:
         return memory, list(staff(bounds.launch, actors, starting, may_switch=False))
 
-    loads = observe(memory.loads, actors, held, now) if now > memory.loads.at else memory.loads
+    loads = observe(memory.loads, actors, held, now, memory.sizes.swings.smoothing_seconds)
     sizes = resize(bounds, memory.sizes, loads)
     decisions = list(staff(sizes.wanted, actors, starting, may_switch=True))
     leaving = {decision.actor for decision in decisions}

@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from tandem.cluster.policy.terms import ROLES, Held, Seen
 from tandem.core.messages import RoleName
 
-_SMOOTHING_SECONDS = 2.0
 _BACKLOG_SECONDS = 2.0  # in which queued prompts should be worked off
 _PEAK_SECONDS = 120.0  # in which a peak fades by two thirds
 _BURST = 1.0  # actors; a load that falls further below its peak has really changed
@@ -28,11 +27,15 @@ class Loads:
     seconds_a_token: float = 0.0  # of prefill
 
 
-def observe(loads: Loads, actors: Sequence[Seen], held: Held, now: float) -> Loads:
+def observe(
+    loads: Loads, actors: Sequence[Seen], held: Held, now: float, smoothing_seconds: float
+) -> Loads:
+    if now <= loads.at:
+        return loads
     prefills = [actor for actor in actors if actor.status.role == "prefill"]
     decodes = [actor for actor in actors if actor.status.role == "decode"]
     elapsed = now - loads.at
-    weight, fade = 1 - math.exp(-elapsed / _SMOOTHING_SECONDS), math.exp(-elapsed / _PEAK_SECONDS)
+    weight, fade = 1 - math.exp(-elapsed / smoothing_seconds), math.exp(-elapsed / _PEAK_SECONDS)
 
     work = {
         a.id: (a.status.busy_seconds, a.status.report.counters.prefill_tokens) for a in prefills

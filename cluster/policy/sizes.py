@@ -7,6 +7,9 @@ from tandem.cluster.policy.loads import Loads
 from tandem.cluster.policy.terms import ROLES, Bounds
 from tandem.core.messages import OTHER_ROLE, RoleName
 
+_SMOOTHING_SECONDS = 2.0  # of the loads, and doubled by each swing
+_MOST_SWINGS = 6
+_SWING_SECONDS = 900.0  # a trade that is undone sooner was a swing, and so long is one remembered
 _REST_SECONDS = 1.0  # after a change, for the loads to show it
 _CALM_SECONDS = 60.0  # before an actor is given up
 _OVERFULL, _HIGH, _AIM, _LOW = 1.2, 0.8, 0.7, 0.5  # load for each actor
@@ -15,8 +18,31 @@ _BEARABLE = 0.9  # and never goes above this, since one queue is no better than 
 
 
 @dataclass(frozen=True)
+class Swings:
+    """How bursty a few actors' load is shows only when one of them goes back and forth."""
+
+    count: int = 0
+    at: float = -math.inf  # of the last trade, or of the last swing forgotten
+    run: int = 0  # actors that have gone to prefill in a row; below 0, to decode
+
+    @property
+    def smoothing_seconds(self) -> float:
+        return _SMOOTHING_SECONDS * 2**self.count
+
+    def after(self, traded: int, now: float) -> "Swings":
+        if not traded:
+            is_old = now - self.at > _SWING_SECONDS
+            return Swings(max(self.count - 1, 0), now) if is_old else self
+        run = traded + (self.run if self.run * traded > 0 else 0)
+        if abs(run) > 1:  # the load has really shifted
+            return Swings(0, now, run)
+        return Swings(min(self.count + (run == -self.run), _MOST_SWINGS), now, run)
+
+
+@dataclass(frozen=True)
 class Sizes:
     wanted: dict[RoleName, int]
+    swings: Swings = Swings()
     changed: float = -math.inf
     calm_since: dict[RoleName, float] = field(default_factory=dict)
 
@@ -34,12 +60,15 @@ def resize(bounds: Bounds, sizes: Sizes, loads: Loads) -> Sizes:
                 _grow(bounds, wanted, loads, role)
             elif now - calm_since.get(role, now) >= _CALM_SECONDS:
                 _shrink(bounds, wanted, load[role], role)
-    return replace(sizes, calm_since=calm_since) if wanted == sizes.wanted else Sizes(wanted, now)
+    to_prefill, to_decode = (wanted[role] - sizes.wanted[role] for role in ("prefill", "decode"))
+    swings = sizes.swings.after(to_prefill if to_prefill * to_decode < 0 else 0, now)
+    if wanted == sizes.wanted:
+        return replace(sizes, swings=swings, calm_since=calm_since)
+    return Sizes(wanted, swings, now)
 
 
 def _grow(bounds: Bounds, wanted: dict[RoleName, int], loads: Loads, role: RoleName) -> None:
-    """The other role keeps what its recent bursts have needed, unless this one is overfull. That
-    is what keeps a few busy actors from trading one back and forth."""
+    """The other role keeps what its recent bursts have needed, unless this one is overfull."""
     other, load = OTHER_ROLE[role], loads.mean[role]
     need = (loads.mean if load > _OVERFULL * wanted[role] else loads.peak)[other]
     while wanted[role] < min(load / _AIM, bounds.most[role]):

@@ -176,3 +176,12 @@ def test_what_an_ingress_holds_back_is_load_for_the_role_that_keeps_it(waiting, 
         return roles
 
     assert (started(Held()), started(Held(30, 30_000))) == (set(), {role})
+
+
+def test_bursts_that_overfill_each_role_in_turn_are_smoothed_away_and_a_real_shift_is_not():
+    bursts = [(1.8, 1.6)] * 8 + [(0.4, 1.6)] * 32 + [(0.4, 2.9)] * 10 + [(0.4, 1.6)] * 30  # 40 s
+    early = splits(bursts * 6, decode=3)
+    assert len(early) > 2 and splits(bursts * 24, decode=3) == early
+    # Each quarter of an hour it tries again, and finds the bursts still there.
+    assert len(splits(bursts * 90, decode=3)) <= len(early) + 2 * 3
+    assert splits(bursts * 15 + [(2.4, 0.3)] * 240, decode=3)[-1] == (3, 1)

@@ -122,7 +122,7 @@ def test_crashes_delays_repeats_and_aborts_lose_no_stream_or_block_and_change_no
     print(dict(seen))
     paths = ["handoffs", "handoff_failures", "migrations", "preemptions", "replays", "Trial"]
     paths += ["poison failed", "thawed after its dismissal", "start", "stop", "switch", "move"]
-    paths += ["watermark", "held at a tick"]
+    paths += ["watermark", "held back"]
     assert min(seen[path] for path in paths) >= 5, "the histories missed a path"
 
 

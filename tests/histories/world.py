@@ -84,7 +84,7 @@ class World:
         self.config = ServeConfig(model="-", **{"min_remote_prefill": 0} | flags)
         self.links, self.slow_links, self.seen = defaultdict(deque), {}, Counter()
         self.actors, self.starting, self.dismissed, self.memory = {}, {}, set(), None
-        step_tokens = make_engine().scheduler.limits.token_budget
+        step_tokens = rng.choice([1, 16])  # the fewer, the more requests the ingress holds back
         self.router = Router(rng, step_tokens, self.config.min_remote_prefill)
         self.totals, self.clients = IngressTotals(), {}
         send, clock = partial(self.send, INGRESS), lambda: self.now
@@ -99,6 +99,7 @@ class World:
         generation = Generation(request, None, landmarks(request.tokens, self.config.block_size))
         self.clients[generation] = client = ExitStack()
         client.enter_context(self.dispatcher.running(generation))
+        self.seen["held back"] += self.dispatcher.line.held.requests > 0
         return generation
 
     def hang_up(self, generation):
@@ -197,7 +198,6 @@ class World:
         seen = [Seen(actor.info, actor.member.status()) for actor in living]
         starting = {name: role for name, (role, _) in self.starting.items()}
         bounds, held = Bounds.of(self.config), self.dispatcher.line.held
-        self.seen["held at a tick"] += held.requests
         self.memory, decisions = decide(bounds, self.memory, seen, starting, held, self.now)
         for decision in decisions:
             self.seen[decision.kind] += 1
