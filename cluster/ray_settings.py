@@ -61,6 +61,8 @@ def _haproxy(scratch: Path, max_requests: int) -> dict[str, str]:
         "BINARY_PATH": starter,
         # A connection past this waits unanswered. HAProxy refuses to start without files for all.
         "MAXCONN": min(max(2 * max_requests, 4096), most_files // 3),
+        # When any replica changes, HAProxy starts anew, and cuts all its old streams this late.
+        "HARD_STOP_AFTER_S": 6 * 3600,
         "CONFIG_FILE_LOC": scratch / "haproxy.cfg",
         "SOCKET_PATH": scratch / "admin.sock",
         "EXPORTER_SOCKET_PATH": scratch / "exporter.sock",
