@@ -9,7 +9,8 @@ from tandem.core.messages import OTHER_ROLE, RoleName
 
 _SMOOTHING_SECONDS = 2.0  # of the loads, and doubled by each swing
 _MOST_SWINGS = 6
-_SWING_SECONDS = 900.0  # a trade that is undone sooner was a swing, and so long is one remembered
+_SWING_SECONDS = 120.0  # a trade that is undone sooner, the smoothing's lag aside, was a swing
+_STEADY_SECONDS = 900.0  # with no trade, after which a swing is forgotten
 _REST_SECONDS = 1.0  # after a change, for the loads to show it
 _CALM_SECONDS = 60.0  # before an actor is given up
 _OVERFULL, _HIGH, _AIM, _LOW = 1.2, 0.8, 0.7, 0.5  # load for each actor
@@ -31,12 +32,13 @@ class Swings:
 
     def after(self, traded: int, now: float) -> "Swings":
         if not traded:
-            is_old = now - self.at > _SWING_SECONDS
+            is_old = now - self.at > _STEADY_SECONDS
             return Swings(max(self.count - 1, 0), now) if is_old else self
         run = traded + (self.run if self.run * traded > 0 else 0)
         if abs(run) > 1:  # the load has really shifted
             return Swings(0, now, run)
-        return Swings(min(self.count + (run == -self.run), _MOST_SWINGS), now, run)
+        is_swing = run == -self.run and now - self.at < _SWING_SECONDS + 8 * self.smoothing_seconds
+        return Swings(min(self.count + is_swing, _MOST_SWINGS), now, run)
 
 
 @dataclass(frozen=True)

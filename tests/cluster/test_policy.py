@@ -185,3 +185,8 @@ def test_bursts_that_overfill_each_role_in_turn_are_smoothed_away_and_a_real_shi
     # Each quarter of an hour it tries again, and finds the bursts still there.
     assert len(splits(bursts * 90, decode=3)) <= len(early) + 2 * 3
     assert splits(bursts * 15 + [(2.4, 0.3)] * 240, decode=3)[-1] == (3, 1)
+
+
+def test_shifts_that_are_minutes_apart_are_followed_as_quickly_as_the_first():
+    shifts = ([(1.6, 0.3)] * 600 + [(0.3, 1.6)] * 600) * 4
+    assert splits(shifts + [(1.6, 0.3)] * 10, decode=2) == [(1, 2), (2, 1)] * 5
