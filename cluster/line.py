@@ -27,7 +27,7 @@ class Line(Generic[Item]):
     def holds(self, item: Item, length: int, landmarks: Landmarks) -> bool:
         """Takes it in, if it has to wait."""
         router = self._router
-        if not (self._lengths or router.prefill_is_full) or router.seems_local(length, landmarks):
+        if not (self._lengths or router.prefill_is_full) or router.is_local(length, landmarks):
             return False
         self._lengths[item] = length
         self._tokens += length

@@ -31,7 +31,9 @@ class Outpost:
     def __init__(self, config: ServeConfig, step_tokens: int, exchange: Exchange) -> None:
         self._id = f"ingress-{uuid.uuid4().hex[:8]}"
         totals, limit = IngressTotals(), config.max_num_queued_reqs
-        self.router = Router(random.Random(), step_tokens, config.min_remote_prefill)
+        self.router = Router(
+            random.Random(), step_tokens, config.min_remote_prefill, config.api_server_count
+        )
         self.dispatcher = Dispatcher(
             self._id, self.router, self._send, totals, limit, time.monotonic
         )
@@ -41,7 +43,7 @@ class Outpost:
         self._pool_tokens: int | None = None
         self._links: dict[str, Link] = {}
         self._link_numbers = itertools.count()
-        self._tasks = asyncio.gather(self._follow(exchange), self._relink())
+        self._tasks = asyncio.gather(self._follow(exchange), self._each_second())
 
     def pool_tokens(self) -> int:
         """The longest request that any actor could hold."""
@@ -83,11 +85,13 @@ class Outpost:
                 self._board = board
                 self._link_all()
 
-    async def _relink(self) -> None:
+    async def _each_second(self) -> None:
         while True:
-            await asyncio.sleep(2 * TICK_SECONDS)
+            await asyncio.sleep(1)
             self._link_all()
+            self.router.second_passed()
             self.dispatcher.unpark(self._board.fault)
+            self.dispatcher.release()
 
     def _link_all(self) -> None:
         for seen in self._board.actors:

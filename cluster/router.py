@@ -1,5 +1,6 @@
 """Which actors a request goes to: by load, and by how much of its prompt each has cached."""
 
+import math
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -12,6 +13,7 @@ Landmarks = Sequence[tuple[int, int]]  # see core/blocks.py
 _CANDIDATES = 16  # in a larger pool, so many are drawn at random, and so many for their cache
 _CACHE_WORTH = 4  # of a cached token, in free ones: it saves both a slot and its prefill
 _STEPS_AHEAD = 2  # of work, with which a prefill actor never waits for the next prompt
+_LATE_SECONDS = 2  # an actor reports every second at least
 
 
 @dataclass(eq=False)
@@ -23,10 +25,15 @@ class Load:
     queued_tokens: int = 0  # of our prompts there that have no first token yet
     ordered: int = 0  # by a decode actor for those prompts: the `work` of their routes
     landmarks: frozenset[int] = frozenset()
+    silent_seconds: int = 0
 
     @property
     def id(self) -> str:
         return self.info.endpoint.id
+
+    @property
+    def is_late(self) -> bool:
+        return self.silent_seconds >= _LATE_SECONDS
 
     @property
     def backlog(self) -> int:
@@ -53,13 +60,16 @@ class Route:
 
 
 class Router:
-    def __init__(self, rng: random.Random, step_tokens: int, min_remote_prefill: int) -> None:
+    def __init__(
+        self, rng: random.Random, step_tokens: int, min_remote_prefill: int, replicas: int = 1
+    ) -> None:
         self.loads: dict[str, Load] = {}  # the actors that have answered and are alive
         self.serving: dict[RoleName, list[Load]] = {"prefill": [], "decode": []}
         self._holders: defaultdict[int, dict[Load, None]] = defaultdict(dict)  # by landmark
         self._rng = rng
         self._step_tokens = step_tokens
         self._min_remote_prefill = min_remote_prefill
+        self._replicas = replicas  # of the ingress, which divide the prefill actors' time
         self._under_way = 0  # `_counted`, summed over the loads
 
     def add(self, info: ActorInfo, status: Status) -> None:
@@ -69,12 +79,17 @@ class Router:
     def update(self, actor: str, status: Status, landmarks: frozenset[int] | None = None) -> None:
         load = self.loads[actor]
         self._under_way -= self._counted(load)
-        before, load.status = load.status, status
+        before, load.status, load.silent_seconds = load.status, status, 0
         self._under_way += self._counted(load)
         if (before.role, before.state) != (status.role, status.state):
             self._sort()
         if landmarks is not None:
             self._index(load, landmarks)
+
+    def second_passed(self) -> None:
+        for load in self.loads.values():
+            load.silent_seconds += 1
+        self._sort()
 
     def remove(self, actor: str) -> None:
         self._index(self.loads.pop(actor), frozenset())
@@ -82,8 +97,9 @@ class Router:
 
     def enter(self, decode: Load, prefill: Load | None, tokens: int, marks: Landmarks) -> Route:
         work = 0
-        if prefill and not self.seems_local(tokens, marks):
-            cached = max((depth for mark, depth in marks if mark in prefill.landmarks), default=0)
+        if prefill:
+            known = (prefill.landmarks, decode.landmarks)
+            cached = max((n for mark, n in marks if any(mark in k for k in known)), default=0)
             work = min(tokens - cached, self._step_tokens)
         self._count(route := Route(decode, prefill, tokens, work), 1)
         return route
@@ -95,11 +111,11 @@ class Router:
     def prefill_is_full(self) -> bool:
         return 0 < self._most_under_way() <= self._under_way
 
-    def seems_local(self, prompt: int, landmarks: Landmarks) -> bool:
-        """Whether a decode actor is likely to run the prompt itself."""
-        holders = self._holders.get(landmarks[-1][0], {}) if landmarks else {}
-        is_cached = any(load.status.role == "decode" for load in holders)
-        return (0 if is_cached else prompt) < self._min_remote_prefill
+    def is_local(self, prompt: int, landmarks: Landmarks) -> bool:
+        """Whether a decode actor is known to lack so little of it that it would run it itself."""
+        mark, depth = landmarks[-1] if landmarks else (0, 0)
+        is_cached = any(load.status.role == "decode" for load in self._holders.get(mark, ()))
+        return prompt - depth * is_cached < self._min_remote_prefill
 
     def decode_for(self, max_length: int, landmarks: Landmarks) -> Load | None:
         return self._best(
@@ -125,16 +141,20 @@ class Router:
                 ):
                     cached[load] = cached.get(load) or depth
         fitting = (load for load in cached if load.info.endpoint.pool_tokens >= tokens)
-        return max(fitting, key=lambda load: worth(load, cached[load]), default=None)
+        return max(fitting, key=lambda x: (not x.is_late, worth(x, cached[x])), default=None)
 
     def _most_under_way(self) -> int:
-        return len(self.serving["prefill"]) * _STEPS_AHEAD * self._step_tokens
+        tokens = len(self.serving["prefill"]) * _STEPS_AHEAD * self._step_tokens
+        return math.ceil(tokens / self._replicas)
 
     def _counted(self, load: Load) -> int:
-        """A decode actor that has run out of blocks must not use up the others' shares."""
+        """A decode actor that is frozen or out of blocks must not use up the others' shares."""
+        if load.is_late:
+            return 0
         if not load.status.report.waiting:
             return load.ordered
-        return min(load.ordered, -(-self._most_under_way() // max(len(self.serving["decode"]), 1)))
+        share = self._most_under_way() / max(len(self.serving["decode"]), 1)
+        return min(load.ordered, math.ceil(share))
 
     def _count(self, route: Route, sign: int) -> None:
         for load in filter(None, (route.decode, route.prefill)):

@@ -21,8 +21,8 @@ from tandem.core.sampling import SamplingParams
 from tests.cluster.reports import seen
 
 
-def router_of(*actors):
-    router = Router(random.Random(0), step_tokens=100, min_remote_prefill=10)
+def router_of(*actors, replicas=1):
+    router = Router(random.Random(0), step_tokens=100, min_remote_prefill=20, replicas=replicas)
     for actor in actors:
         router.add(actor.info, actor.status)
     return router
@@ -101,6 +101,7 @@ def test_a_prompt_that_needs_no_prefill_actor_neither_waits_nor_makes_others_wai
     line = Line(router)
     assert not line.holds("short", 9, ()) and not line.holds("cached", 400, marks)
     assert line.holds("new", 400, landmarks(range(1, 401), 16))
+    assert line.holds("with a tail past its last landmark", 440, landmarks(range(440), 16))
 
 
 def test_neither_one_long_prompt_nor_one_full_decode_actor_holds_up_the_rest():
@@ -112,6 +113,26 @@ def test_neither_one_long_prompt_nor_one_full_decode_actor_holds_up_the_rest():
     router.update("d", seen("d", waiting=2).status)
     assert not router.prefill_is_full
     fill(router, "other", [100])
+    assert router.prefill_is_full
+
+
+def test_a_decode_actor_that_is_late_with_its_report_is_passed_over():
+    router = router_of(seen("d"), seen("fuller", used=50), seen("p", "prefill"))
+    fill(router)
+    for is_late in False, True:
+        router.second_passed()
+        router.update("fuller", router.loads["fuller"].status)
+        assert router.prefill_is_full != is_late
+        assert router.decode_for(9, ()).id == ("fuller" if is_late else "d")
+    router.update("d", router.loads["d"].status)
+    assert router.prefill_is_full and router.decode_for(9, ()).id == "d"
+
+
+def test_ingress_replicas_divide_the_work_that_may_be_under_way():
+    router = router_of(seen("d"), seen("p", "prefill"), replicas=4)
+    fill(router, prompts=[49])
+    assert not router.prefill_is_full
+    fill(router, prompts=[1])
     assert router.prefill_is_full
 
 

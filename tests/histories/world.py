@@ -174,6 +174,7 @@ class World:
 
     def tick(self, seconds=TICK_SECONDS):
         self.now += seconds
+        self.router.second_passed()
         for name, (role, since) in list(self.starting.items()):
             if self.now - since >= self.start_seconds:
                 self.actors[name] = Actor(self, name, role)
