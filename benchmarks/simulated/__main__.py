@@ -53,12 +53,10 @@ def compare(card: Card, gpus: int, seed: Row | None, seconds: float) -> Row:
         Found(Setup(2, 1, may_switch=True), FIRST_RUNG),
     )
     colocated = search.highest(guess(seed.colocated))
-    if is_coarse:  # the seed's chunk and proportions are kept
-        fixed = search.highest(guess(seed.fixed))
-    else:
+    if not is_coarse:  # else the seed's chunk is kept
         others = [budget for budget in BUDGETS if budget != colocated.setup.token_budget]
         colocated = search.best(colocated, (Setup(gpus, 0, token_budget=b) for b in others))
-        fixed = search.best_split(guess(seed.fixed), step=max(gpus // 64, 1))
+    fixed = search.best_split(guess(seed.fixed), step=max(gpus // 64, 1))
     return Row(colocated, fixed, search.highest(guess(seed.controller)))
 
 
