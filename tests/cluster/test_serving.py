@@ -5,6 +5,7 @@ import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 
 import openai
@@ -231,12 +232,26 @@ def test_serving_prints_nothing_after_the_ready_message(server):
     assert server.log().endswith("Ctrl-C stops it.\n")
 
 
+def ingresses(server):
+    found = []
+    for process in server.processes():
+        with suppress(psutil.NoSuchProcess):
+            if "tandem:ingress" in " ".join(process.cmdline()):
+                found.append(process)
+    return found
+
+
 def test_a_dead_ingress_gives_its_blocks_back_and_is_replaced(server):
-    [ingress] = [p for p in server.processes() if "tandem:ingress" in " ".join(p.cmdline())]
+    [ingress] = ingresses(server)
     decode = psutil.Process(server.actors("decode")[0]["pid"])
     with open_request(server, prompt="Count:", stream=True) as connection:
         connection.recv(1)
         ingress.kill()
+        connection.settimeout(10)  # the stream must end, not hang
+        with suppress(ConnectionResetError):
+            assert b"[DONE]" not in b"".join(iter(lambda: connection.recv(1 << 16), b""))
+    # No request yet: HAProxy could send it down a connection to the dead process.
+    eventually(lambda: set(ingresses(server)) - {ingress}, seconds=60)
     eventually(lambda: server.request("/health")[0] == 200, seconds=60)
     server.wait_until_idle(seconds=20)
     assert is_alive(decode)
