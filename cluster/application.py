@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import FastAPI
 from ray import serve
 
+from tandem.cluster.api.journal import open_journal
 from tandem.cluster.api.routes import Api
 from tandem.cluster.controller import Controller
 from tandem.cluster.fleet import Share
@@ -20,8 +21,11 @@ class Ingress:
     async def __init__(  # type: ignore[misc]
         self, config: ServeConfig, blueprint: Blueprint, controller: Any
     ) -> None:
+        open_journal(config.enable_log_requests)
+        prompter = blueprint.prompter()
+        _ = prompter.vocabulary  # now, and not while it has streams
         outpost = Outpost(config, blueprint.limits.token_budget, controller.exchange.remote)
-        self._api = Api(config, blueprint.prompter(), outpost)
+        self._api = Api(config, prompter, outpost)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api.app

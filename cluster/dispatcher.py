@@ -15,7 +15,8 @@ from tandem.cluster.line import Line
 from tandem.cluster.refusals import CrashesActors, Overloaded, Refusal, Unavailable
 from tandem.cluster.router import Load, Route, Router
 from tandem.cluster.totals import IngressTotals
-from tandem.core.messages import Abort, Move, StepMessage, Submit, Tokens, Trial
+from tandem.core.messages import Abort, Move, StepMessage, Submit, Trial
+from tandem.core.tokens import Tokens
 
 logger = logging.getLogger(__name__)
 

@@ -5,17 +5,19 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tandem.core.messages import Tokens
+from tandem.cluster.refusals import GrammarFailed
 from tandem.core.request import FinishReason, Request
+from tandem.core.tokens import PromptReport, Tokens, Top
 from tandem.text.output import Output
-from tandem.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Delta:
+    reasoning: str
     text: str
     token_ids: list[int]
     logprobs: list[float]
+    tops: list[Top]
     finish_reason: FinishReason | None
 
 
@@ -25,16 +27,19 @@ class Generation:
     def __init__(
         self,
         request: Request,
-        tokenizer: Tokenizer | None,
+        output: Output | None,
         landmarks: Sequence[tuple[int, int]] = (),
     ) -> None:
         self.request = request
         self.landmarks = landmarks  # of the prompt, for the router
-        self.output = Output(request, tokenizer)  # what the caller has been given
+        self.output = output or Output(request, None)
         self.arrived = time.monotonic()
         self.last_token: float | None = None  # when it came
         self._ids: list[int] = []
         self._logprobs: list[float] = []
+        self._tops: list[Top] = []
+        self._prompt: PromptReport | None = None
+        self._taken = 0
         self.finish_reason: FinishReason | None = None  # as an actor reported it
         self._error: Exception | None = None
         self._has_news = asyncio.Event()
@@ -58,6 +63,8 @@ class Generation:
             return None
         self._ids += tokens.ids[len(known) :]
         self._logprobs += tokens.logprobs[len(known) :]
+        self._tops += tokens.tops[len(known) :]
+        self._prompt = self._prompt or tokens.prompt
         self.finish_reason = tokens.finish_reason
         if len(known) < len(tokens.ids):
             self._has_news.set()
@@ -67,19 +74,30 @@ class Generation:
         self._error = error
         self._has_news.set()
 
-    async def next(self) -> Delta:
-        """All that has come since the last call: a reader that lags gets fewer, larger deltas."""
-        output, given = self.output, len(self.output.token_ids)
+    async def advance(self) -> None:
+        """Waits for tokens, and puts all that have come into the output."""
+        given = len(self.output.token_ids)
         while given == len(self._ids):
             if self._error:
                 raise self._error
             self._has_news.clear()
             await self._has_news.wait()
-        ids, logprobs = self._ids[given:], self._logprobs[given:]
-        output.extend(Tokens(self.request.id, given, ids, logprobs, self.finish_reason))
+        news = (self._ids[given:], self._logprobs[given:], self.finish_reason, self._tops[given:])
+        self.output.extend(Tokens(self.request.id, given, *news, self._prompt))
+        if self.output.finish_reason == "error":
+            raise GrammarFailed(
+                "the grammar became too complex to follow; simplify the schema or the pattern"
+            )
+
+    def take(self) -> Delta:
+        """What the output has gained since the last call: a reader that lags gets larger deltas."""
+        output, new = self.output, slice(self._taken, None)
+        self._taken = len(output.token_ids)
         return Delta(
+            output.take_reasoning(),
             output.take_text(),
-            output.token_ids[given:],
-            output.logprobs[given:],
+            output.token_ids[new],
+            output.logprobs[new],
+            output.tops[new],
             output.finish_reason,
         )

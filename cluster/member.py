@@ -8,6 +8,7 @@ from tandem.core.messages import (
     Drain,
     PeerLost,
     Post,
+    ResetCache,
     RoleName,
     SetHeadroom,
     Shed,
@@ -46,6 +47,7 @@ class Member:
         self._decode = DecodeRole(
             actor_id, engine, post, transfers, self.offers, min_remote_prefill
         )
+        self._cache_resets = 0
         self._busy_seconds = 0.0
         self._busy_since: float | None = None
         self._reminded = self._shed = -math.inf
@@ -59,6 +61,9 @@ class Member:
                     self.state = "switching"
             case Drain():
                 self.state = "draining"
+            case ResetCache():
+                self._engine.scheduler.pool.forget()
+                self._cache_resets += 1
             case _:
                 self._role().handle(message)
         if isinstance(message, PeerLost):
@@ -85,7 +90,7 @@ class Member:
     def status(self) -> Status:
         state = "drained" if self.state == "draining" and self._is_empty() else self.state
         report = self._engine.report(self._decode.handoffs.bytes_received)
-        return Status(self.role, state, report, self._busy_seconds)
+        return Status(self.role, state, report, self._busy_seconds, self._cache_resets)
 
     def _role(self) -> PrefillRole | DecodeRole:
         return self._prefill if self.role == "prefill" else self._decode

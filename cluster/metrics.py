@@ -24,7 +24,11 @@ _COUNTERS = {
     "actors_lost": "Actors that died or fell silent.",
 }
 _LABELLED_COUNTERS = {  # metric: (label, its values, help)
-    "request_success": ("finished_reason", ("stop", "length", "abort"), "Requests that ended."),
+    "request_success": (
+        "finished_reason",
+        ("stop", "length", "abort", "error"),
+        "Requests that ended.",
+    ),
     "controller_decisions": ("kind", KINDS, "What the controller has decided."),
 }
 _HISTOGRAMS = {

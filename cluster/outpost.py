@@ -20,7 +20,7 @@ from tandem.cluster.refusals import Unavailable
 from tandem.cluster.router import Router
 from tandem.cluster.totals import IngressTotals, Ledger, absorb, snapshot
 from tandem.core.config import ServeConfig
-from tandem.core.messages import ActorInfo, Drain
+from tandem.core.messages import ActorInfo, Drain, ResetCache
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +59,15 @@ class Outpost:
     def drain(self, actor: str) -> None:
         self._send(actor, Drain())
         self.router.update(actor, replace(self.router.loads[actor].status, state="draining"))
+
+    async def reset_caches(self) -> None:
+        """Returns when each actor has done it, or is gone."""
+        loads = self.router.loads
+        wanted = {load: load.status.cache_resets + 1 for load in loads.values()}
+        for load in wanted:
+            self._send(load.id, ResetCache())
+        while any(loads.get(x.id) is x and x.status.cache_resets < n for x, n in wanted.items()):
+            await asyncio.sleep(0.01)
 
     def counts(self) -> tuple[Ledger, list[Seen], Held]:
         """Replicas take turns at being scraped, and a count that fell would look like a restart.

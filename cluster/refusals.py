@@ -16,3 +16,7 @@ class Overloaded(Refusal):
 
 class CrashesActors(Refusal):
     status, headers = 500, {"x-should-retry": "false"}  # OpenAI's clients obey it
+
+
+class GrammarFailed(Refusal):
+    status, headers = 400, {}

@@ -79,6 +79,7 @@ class Worker:
 
     async def _start(self, blueprint: Blueprint, sharers: int) -> ActorInfo:
         engine = await asyncio.to_thread(load_engine, blueprint, sharers)
+        await asyncio.to_thread(engine.guides.vocabulary)  # now, and not while it has streams
         node = ray.util.get_node_ip_address()
         transports = await asyncio.to_thread(_transports, engine.pool, self._config, node)
         transfers = Transfers(transports, ThreadPoolExecutor(1, "transfers").submit)
@@ -115,6 +116,7 @@ class Worker:
                         post.landmarks = frozenset(landmarks)
                 last, status = post.status, member.status()
                 has_changed = (status.role, status.state) != (last.role, last.state)
+                has_changed |= status.cache_resets != last.cache_resets
                 post.flush(status, has_changed or (not busy and status != last))
         except BaseException:
             logger.exception("the engine failed")

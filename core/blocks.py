@@ -15,6 +15,11 @@ class BlockCounts:
     used: int
 
 
+def root_hash(salt: str | None) -> bytes:
+    """The parent of a prompt's first block. Only prompts with the same salt share blocks."""
+    return hashlib.blake2s(salt.encode(errors="surrogatepass")).digest() if salt else b""
+
+
 def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full block by all the tokens up to its end. Users choose them, hence SHA-256."""
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
@@ -29,9 +34,11 @@ def landmark(digest: bytes) -> int:
     return int.from_bytes(digest[:7])
 
 
-def landmarks(tokens: Sequence[int], block_size: int) -> list[tuple[int, int]]:
+def landmarks(
+    tokens: Sequence[int], block_size: int, salt: str | None = None
+) -> list[tuple[int, int]]:
     """A prompt's landmarks, each with the tokens up to it."""
-    digest, found = b"", []
+    digest, found = root_hash(salt), []
     for depth in range(1, (len(tokens) - 1) // block_size + 1):
         digest = block_hash(digest, tokens[(depth - 1) * block_size : depth * block_size])
         if is_landmark(depth):
@@ -106,6 +113,12 @@ class BlockPool:
             self._hash_of[block] = digest
             if is_landmark(depth):
                 self.landmarks.add(landmark(digest))
+
+    def forget(self) -> None:
+        """Empties the cache. Held blocks stay with their holders, and are found no more."""
+        self._free += self._cached
+        for known in (self._cached, self._by_hash, self._hash_of, self.landmarks):
+            known.clear()
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)

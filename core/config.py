@@ -1,6 +1,7 @@
 """The settings of an engine, a cluster and a training run. Each field is also a flag."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -41,6 +42,7 @@ class ModelSettings(BaseModel):
         except ValidationError as error:
             field, fault = first_fault(error)
             flag = "MODEL" if field == "model" else f"--{field.replace('_', '-')}"
+            fault = fault.partition("; got")[0] if field.endswith("api_key") else fault
             raise TandemError(f"{flag} {fault}") from None
 
 
@@ -93,6 +95,9 @@ class EngineConfig(ModelSettings):
     )
     mtp_weights: Path | None = Field(
         default=None, description="The head's folder or file. Default: the model's own."
+    )
+    chat_template: Path | None = Field(
+        default=None, description="A Jinja file to use in place of the model's chat template."
     )
 
     @property
@@ -164,6 +169,29 @@ class ServeConfig(EngineConfig):
     served_model_name: str | None = Field(
         default=None, min_length=1, description="The name that clients use. Default: MODEL."
     )
+    tool_call_parser: Literal["hermes", "llama3_json", "ernie45"] | None = Field(
+        default=None, description="The format of tool calls. Default: from the chat template."
+    )
+    api_key: str | None = Field(
+        default=None, repr=False, description="Guards all routes but /health and /metrics."
+    )
+    admin_api_key: str | None = Field(
+        default=None,
+        repr=False,
+        description="Guards administrative routes. Beyond loopback, they are off without it.",
+    )
+    enable_log_requests: bool = Field(
+        default=False, description="Write each request's body, prompts and all, to the log."
+    )
+
+    @field_validator("api_key", "admin_api_key")
+    @classmethod
+    def _fit_for_a_header(cls, key: str | None, info: ValidationInfo) -> str | None:
+        if key is not None and not re.fullmatch("[!-~]+", key):
+            raise ValueError("it must be ASCII with no spaces, and not empty")
+        if key is not None and key == info.data.get("api_key"):
+            raise ValueError("it must differ from --api-key")
+        return key
 
     @field_validator(
         *(f"{end}_{of}" for end in ("min", "max") for of in ("prefill", "decode", "actors"))

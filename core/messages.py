@@ -1,11 +1,13 @@
 """What an actor, an ingress and the controller say. kvtransfer/messages.py has the transfers'."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from tandem.core.blocks import BlockCounts
 from tandem.core.fingerprint import Fingerprint
-from tandem.core.request import FinishReason, Request
+from tandem.core.request import Request
+from tandem.core.tokens import Tokens
 
 RoleName = Literal["prefill", "decode"]
 OTHER_ROLE: dict[RoleName, RoleName] = {"prefill": "decode", "decode": "prefill"}
@@ -72,19 +74,15 @@ class Drain:
 
 
 @dataclass(frozen=True)
+class ResetCache:
+    pass
+
+
+@dataclass(frozen=True)
 class PeerLost:
     """An actor or an ingress is gone."""
 
     peer: str
-
-
-@dataclass(frozen=True, slots=True)
-class Tokens:
-    request_id: str
-    index: int  # of the first of these in the output
-    ids: list[int]
-    logprobs: list[float]
-    finish_reason: FinishReason | None
 
 
 @dataclass(frozen=True)
@@ -135,6 +133,18 @@ class DraftCounts:
     def tokens_per_step(self) -> float:
         return 1 + self.accepted_tokens / max(self.steps, 1)
 
+    def after_step(self, drafts: Sequence[int], rows_by_tokens: Sequence[int]) -> "DraftCounts":
+        """Each row had so many drafts, and rows_by_tokens[i] rows made i + 1 tokens."""
+        return DraftCounts(
+            drafts=self.drafts + len(drafts) - drafts.count(0),
+            draft_tokens=self.draft_tokens + sum(drafts),
+            accepted_by_position=tuple(
+                count + sum(rows_by_tokens[position + 1 :])
+                for position, count in enumerate(self.accepted_by_position)
+            ),
+            steps=self.steps + sum(rows_by_tokens),
+        )
+
 
 @dataclass(frozen=True)
 class ActorReport:
@@ -155,6 +165,7 @@ class Status:
     state: State
     report: ActorReport
     busy_seconds: float = 0
+    cache_resets: int = 0
 
 
 @dataclass(frozen=True)

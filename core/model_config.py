@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, Validati
 
 from tandem.core.errors import TandemError, first_fault
 from tandem.core.files import read_json
+from tandem.core.sampling import SamplingParams
 
 
 class ModelFile(BaseModel):
@@ -64,3 +65,20 @@ def configured_end_tokens(folder: Path) -> set[int]:
         named = _EndTokens.parse(read_json(path), path).eos_token_id
         tokens.update(named if isinstance(named, list) else [named])
     return tokens
+
+
+def configured_sampling(folder: Path) -> dict[str, Any]:
+    """The fields of SamplingParams for which generation_config.json has a default."""
+    path = folder / "generation_config.json"
+    settings = {k: v for k, v in read_json(path).items() if v is not None}
+    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    given = {name: settings[name] for name in names if name in settings}
+    if settings.get("do_sample") is False:
+        given["temperature"] = 0
+    if "max_new_tokens" in settings:
+        given["max_tokens"] = settings["max_new_tokens"]
+    try:
+        return SamplingParams(**given).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        field, fault = first_fault(error)
+        raise TandemError(f"{path}: {field.replace('max_', 'max_new_')} {fault}") from None

@@ -1,9 +1,10 @@
 """What passes between the scheduler and the device in one step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from tandem.core.request import Request
+from tandem.core.tokens import Score
 
 
 class RowStatus(IntEnum):
@@ -34,6 +35,9 @@ class Plan:
     decodes: int  # the first entries decode, and the rest are prompt chunks
     sampled: int  # the first entries reach their last known token; at most one chunk does not
     width: int = 1  # k + 1, for k drafts a decoding row
+    guided: tuple[int, ...] = ()  # the sampled entries that have a grammar
+    ranked: tuple[tuple[int, int], ...] = ()  # (sampled entry, the top logprobs that it wants)
+    scored: tuple[tuple[int, int, int], ...] = ()  # (entry, prompt logprobs, top logprobs of each)
 
 
 @dataclass(frozen=True)
@@ -43,3 +47,5 @@ class StepOutput:
     reports: list[list[int]]  # [accepted tokens, RowStatus, blocks taken, drafts verified]
     tokens: list[list[int]]  # k + 1 each, of which the accepted ones count
     logprobs: list[list[float]]
+    ranked: dict[int, list[Score]] = field(default_factory=dict)  # k + 1 each
+    scored: dict[int, list[Score]] = field(default_factory=dict)

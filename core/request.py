@@ -8,9 +8,10 @@ from itertools import chain
 from typing import Literal
 
 from tandem.core.errors import RequestError, brief
+from tandem.core.reasoning import Reasoning
 from tandem.core.sampling import SamplingParams
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "error"]  # the last, when a grammar proved too complex
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,9 @@ class Request:
     end_tokens: tuple[int, ...]
     params: SamplingParams
     ingress: str = ""  # who gets the tokens
+    name: str = ""  # the id that its client knows, for logs
+    reasoning: Reasoning | None = None
+    grammar: str | None = None  # for the answer, in llguidance's form
 
 
 @dataclass(frozen=True)
@@ -45,11 +49,11 @@ class Limits:
                 f"min_tokens is {params.min_tokens:,} but at most {max_length - len(prompt):,} "
                 "tokens may be generated; lower it or raise max_tokens",
             )
-        self._check_ids(prompt_field, prompt)
-        self._check_ids("logit_bias", params.logit_bias)
-        self._check_ids("stop_token_ids", params.stop_token_ids)
-        self._check_ids("stop_token_sequences", [*chain(*params.stop_token_sequences)])
-        self._check_ids("bad_token_sequences", [*chain(*params.bad_token_sequences)])
+        self.check_ids(prompt_field, prompt)
+        self.check_ids("logit_bias", params.logit_bias)
+        self.check_ids("stop_token_ids", params.stop_token_ids)
+        self.check_ids("stop_token_sequences", [*chain(*params.stop_token_sequences)])
+        self.check_ids("bad_token_sequences", [*chain(*params.bad_token_sequences)])
         end_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else self.end_tokens)}
         return Request(
             id=uuid.uuid4().hex,
@@ -60,6 +64,10 @@ class Limits:
             end_tokens=tuple(sorted(end_tokens)),
             params=params,
         )
+
+    @property
+    def max_length(self) -> int:
+        return min(self.max_model_len, self.pool_tokens)
 
     def _max_length(self, prompt: int, max_tokens: int | None, field: str) -> int:
         limit, name, flag = self.max_model_len, "max_model_len is", "--max-model-len"
@@ -81,7 +89,7 @@ class Limits:
             )
         return limit if max_tokens is None else prompt + max_tokens
 
-    def _check_ids(self, field: str, ids: Collection[int]) -> None:
+    def check_ids(self, field: str, ids: Collection[int]) -> None:
         for token in (min(ids), max(ids)) if ids else ():
             if not 0 <= token < self.vocab_size:
                 raise RequestError(

@@ -1,17 +1,42 @@
 """What a caller may ask of a generation."""
 
-from typing import Annotated
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic_core import from_json
 
 # The room for these in a row of the batch; csrc/batch.h has the same numbers.
 MAX_END_TOKENS = 128
 MAX_BIASES = 512
-MAX_PHRASE_TOKENS = 512
+MAX_PHRASE_TOKENS = 2048
+MAX_TOP_LOGPROBS = 20
 _MOST_ITEMS = max(MAX_BIASES, MAX_PHRASE_TOKENS)
 
 Phrases = tuple[Annotated[tuple[int, ...], Field(min_length=1)], ...]
-StopString = Annotated[str, Field(min_length=1, max_length=1024)]
+ShortText = Annotated[str, Field(min_length=1, max_length=1024)]
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+
+
+class StructuredOutputs(BaseModel):
+    """What the answer must look like. Exactly one field is set."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    json_schema: dict[str, Any] | None = Field(default=None, alias="json")
+    json_object: bool | None = None
+    regex: str | None = None
+    choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _as_object(cls, schema: object) -> object:
+        return from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if sum(value not in (None, False) for _, value in self) != 1:
+            raise ValueError("it needs exactly one of json, json_object, regex and choice")
+        return self
 
 
 class SamplingParams(BaseModel):
@@ -34,10 +59,19 @@ class SamplingParams(BaseModel):
         default={}, max_length=MAX_BIASES
     )
     bad_token_sequences: Phrases = ()
-    stop: tuple[StopString, ...] = Field(default=(), max_length=64)
+    bad_words: tuple[ShortText, ...] = ()
+    stop: tuple[ShortText, ...] = Field(default=(), max_length=64)
     stop_token_ids: tuple[int, ...] = Field(default=(), max_length=MAX_END_TOKENS // 2)
     stop_token_sequences: Phrases = ()
     ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    logprobs: TopCount | None = None
+    prompt_logprobs: TopCount | None = None
+    cache_salt: ShortText | None = None
+    enable_thinking: bool | None = None
+    reasoning_max_tokens: int | None = Field(default=None, ge=0)
+    structured_outputs: StructuredOutputs | None = None
 
     @field_validator("*", mode="before")
     @classmethod
@@ -61,5 +95,5 @@ class SamplingParams(BaseModel):
     @classmethod
     def _fits_a_row(cls, phrases: Phrases) -> Phrases:
         if sum(len(phrase) + 1 for phrase in phrases) > MAX_PHRASE_TOKENS:
-            raise ValueError(f"tokens and sequences together may number {MAX_PHRASE_TOKENS}")
+            raise ValueError(f"tokens and sequences together may number {MAX_PHRASE_TOKENS:,}")
         return phrases

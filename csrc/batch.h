@@ -17,12 +17,19 @@ enum Status : int { kEmpty, kRunning, kPaused, kStopped, kAtLength };
 // Mirror the limits in core.sampling.
 constexpr int kMaxEndTokens = 128;
 constexpr int kMaxBiases = 512;
-constexpr int kMaxPhraseTokens = 512;
+constexpr int kMaxPhraseTokens = 2048;
+constexpr int kRanked = 1 + 20;  // a target token and the top logprobs
 
 // Token sequences laid end to end, each as its length and then its tokens.
 struct Phrases {
   int size;
   int data[kMaxPhraseTokens];
+};
+
+// Mirrors core.reasoning.Reasoning.
+struct Reasoning {
+  int opening, closing;  // -1 for a request that has none
+  int has_begun, max_tokens;
 };
 
 // What stays fixed while a request runs. Mirrors ops.batch.SETTINGS.
@@ -35,11 +42,20 @@ struct Settings {
   float temperature, top_p, min_p, top_n_sigma;
   float repetition_penalty, frequency_penalty, presence_penalty;
   int penalized;  // whether `penalize` has anything to do
+  int guided;     // whether its slots have masks
+  Reasoning reasoning;
   int num_end_tokens, num_biases;
   int end_tokens[kMaxEndTokens];
   int bias_tokens[kMaxBiases];
   float bias_values[kMaxBiases];
   Phrases stop_sequences, bad_words;
+
+  HOST_DEVICE bool ends_at(int token) const {
+    for (int i = 0; i < num_end_tokens; ++i) {
+      if (end_tokens[i] == token) return true;
+    }
+    return false;
+  }
 };
 
 // One row per request; lives from step to step.
@@ -91,6 +107,15 @@ struct Vocabulary {
 
   HOST_DEVICE int token(int place) const { return ids ? ids[place] : place; }
   HOST_DEVICE int place(int token) const { return places ? places[token] : token; }
+};
+
+// What `rank` works on. Row r of the results gets its target, then its counts[r] likeliest tokens.
+struct Ranking {
+  const float* logits;  // [rows, vocab]
+  int vocab;
+  const int *targets, *counts;  // [rows]; a negative count skips the row
+  int* tokens;                  // [rows, kRanked], -1 where the vocabulary has run out
+  float* logprobs;
 };
 
 HOST_DEVICE int least(int a, int b) { return a < b ? a : b; }

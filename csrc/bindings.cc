@@ -147,12 +147,14 @@ Vocabulary vocabulary(const Tensor& logits, const Optional<Tensor>& ids,
 }
 
 void penalize(Bytes bound, Tensor logits, Tensor scores, int entries, Optional<Tensor> ids,
-              Optional<Tensor> places) {
+              Optional<Tensor> places, Optional<Tensor> masks) {
   const State s = unbind(bound, entries);
   const int vocab = size(logits, 1), slots = entries * s.step.width;
+  REQUIRE(!ids.has_value() || !masks.has_value()) << "masks are for the whole vocabulary";
+  const int* bits = data<int>("masks", masks, {slots, ceil_div(vocab, 32)});
   tandem::penalize(s, data<float>("logits", logits, {slots, vocab}),
                    data<float>("scores", scores, {slots, vocab}), vocabulary(logits, ids, places),
-                   slots);
+                   reinterpret_cast<const uint32_t*>(bits), slots);
 }
 
 void sample(Bytes bound, Tensor logits, Tensor scores, int entries) {
@@ -160,6 +162,22 @@ void sample(Bytes bound, Tensor logits, Tensor scores, int entries) {
   const int vocab = size(logits, 1), slots = entries * s.step.width;
   tandem::sample(s, data<float>("logits", logits, {slots, vocab}),
                  data<float>("scores", scores, {slots, vocab}), vocab, slots);
+}
+
+void pick_prompt(Bytes bound, int entry, int first, Tensor packed, Tensor targets, int count) {
+  tandem::pick_prompt(unbind(bound, entry + 1, first + count), entry, first,
+                      data<int>("packed", packed, {count}), data<int>("targets", targets, {count}),
+                      count);
+}
+
+void rank(Tensor logits, Tensor targets, Tensor counts, Tensor tokens, Tensor logprobs, int first,
+          int rows) {
+  const int vocab = size(logits, 1), skipped = first * kRanked;
+  tandem::rank({data<float>("logits", logits, {rows, vocab}), vocab,
+                data<int>("targets", targets, {rows}), data<int>("counts", counts, {rows}),
+                data<int>("tokens", tokens, {first + rows, kRanked}) + skipped,
+                data<float>("logprobs", logprobs, {first + rows, kRanked}) + skipped},
+               rows);
 }
 
 template <auto Op>
@@ -332,6 +350,8 @@ EXPORT(verify, binding::on_entries<tandem::verify>)
 EXPORT(stop, binding::on_entries<tandem::stop>)
 EXPORT(update, binding::on_entries<tandem::update>)
 EXPORT(step, binding::on_entries<tandem::step>)
+EXPORT(pick_prompt, binding::pick_prompt)
+EXPORT(rank, binding::rank)
 EXPORT(draft_ngram, binding::on_entries<tandem::draft_ngram>)
 EXPORT(begin_drafts, binding::begin_drafts)
 EXPORT(draft, binding::draft)

@@ -85,9 +85,7 @@ HOST_DEVICE void verify_entry(const Batch& batch, const Step& step, int e) {
 
 // The row's status if `token` follows tokens[0:position].
 HOST_DEVICE int status_after(const Settings& settings, const int* tokens, int position, int token) {
-  for (int i = 0; i < settings.num_end_tokens; ++i) {
-    if (settings.end_tokens[i] == token) return kStopped;
-  }
+  if (settings.ends_at(token)) return kStopped;
   if (position + 1 - settings.prompt_length > settings.min_tokens) {
     const Phrases& stops = settings.stop_sequences;
     for (const int* p = stops.data; p < stops.data + stops.size; p += *p + 1) {
@@ -117,7 +115,9 @@ HOST_DEVICE void update_entry(const Batch& batch, const Step& step, int e) {
   const int row = step.entries[e].row, accepted = step.reports[e].accepted;
   if (row < 0) return;
   if (accepted == 0) {
-    batch.computed[row] += step.offsets[e + 1] - step.offsets[e];
+    // If the host has struck out the row's slots, its last token must run again.
+    const int ran = step.offsets[e + 1] - step.offsets[e];
+    batch.computed[row] = least(batch.computed[row] + ran, batch.length[row] - 1);
     return;
   }
   for (int j = 0; j < accepted; ++j) {

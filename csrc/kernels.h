@@ -91,12 +91,15 @@ struct BlockList {
 };
 
 void pack(const State& s, int entries, int tokens);
-void penalize(const State& s, const float* logits, float* scores, Vocabulary v, int slots);
+void penalize(const State& s, const float* logits, float* scores, Vocabulary v,
+              const uint32_t* masks, int slots);
 void sample(const State& s, const float* logits, const float* scores, int vocab, int slots);
 void verify(const State& s, int entries);
 void stop(const State& s, int entries);
 void update(const State& s, int entries);
 void step(const State& s, int entries);
+void pick_prompt(const State& s, int entry, int first, int* packed, int* targets, int count);
+void rank(const Ranking& job, int rows);
 
 void draft_ngram(const State& s, int entries);
 void begin_drafts(const State& target, const State& proposer, int entries);

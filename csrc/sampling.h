@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "batch.h"
+#include "thinking.h"
 
 namespace tandem {
 
@@ -17,6 +18,7 @@ struct Penalize {
   const float* logits;
   float* scores;
   Vocabulary vocabulary;
+  const uint32_t* masks;  // [slots, vocabulary / 32], a bit for each token that a grammar allows
 
   template <class Team>
   HOST_DEVICE void operator()(const Team& team, int slot) const {
@@ -49,6 +51,29 @@ struct Penalize {
     }
     team.sync();
     if (team.rank == 0) forbid(settings, history, position, out);
+    if (settings.guided && masks) {
+      team.sync();
+      apply_mask(team, masks + int64_t{slot} * ceil_div(vocabulary.size, 32), in, out);
+    }
+  }
+
+  // If the grammar allows only what `forbid` has masked, the grammar wins.
+  template <class Team>
+  HOST_DEVICE void apply_mask(const Team& team, const uint32_t* mask, const float* in,
+                              float* out) const {
+    const auto allows = [&](int v) { return mask[v / 32] >> v % 32 & 1; };
+    int left = 0;
+    team.each(out, vocabulary.size, [&](int v, float x) {
+      if (allows(v)) {
+        left += x > -INFINITY;
+      } else {
+        out[v] = -INFINITY;
+      }
+    });
+    if (team.sum(left) > 0) return;
+    team.each(in, vocabulary.size, [&](int v, float x) {
+      if (allows(v)) out[v] = x;
+    });
   }
 
   static HOST_DEVICE float penalized(const Settings& settings, float logit, float tally) {
@@ -209,6 +234,9 @@ struct Scores {
   }
 };
 
+// `total` sums e^(x - top) over all the logits.
+HOST_DEVICE float logprob(float logit, float top, double total) { return logit - top - log(total); }
+
 struct Sample {
   Batch batch;
   Step step;
@@ -226,11 +254,13 @@ struct Sample {
 
     const Candidate top = raw.best();
     const double total = raw.mass_from(-INFINITY, top.value, 1);
-    const int token = adjusted.choose(settings, settings.penalized ? adjusted.best() : top,
-                                      batch.length[row] + slot % step.width);
+    const int position = batch.length[row] + slot % step.width;
+    const int drawn =
+        adjusted.choose(settings, settings.penalized ? adjusted.best() : top, position);
+    const int token = think(team, settings, batch.tokens_of(row), position, drawn);
     if (team.rank == 0) {
       step.sampled[slot] = token;
-      step.logprobs[slot] = raw.score[token] - top.value - log(total);
+      step.logprobs[slot] = logprob(raw.score[token], top.value, total);
     }
   }
 };

@@ -6,6 +6,7 @@
 #include "drafting.h"
 #include "kernels.h"
 #include "mtp.h"
+#include "ranking.h"
 #include "sampling.h"
 
 namespace tandem {
@@ -14,8 +15,9 @@ void pack(const State& s, int entries, int tokens) {
   run_teams(1, Pack{s.batch, s.step, entries, tokens});
 }
 
-void penalize(const State& s, const float* logits, float* scores, Vocabulary v, int slots) {
-  run_teams(slots, Penalize{s.batch, s.step, logits, scores, v});
+void penalize(const State& s, const float* logits, float* scores, Vocabulary v,
+              const uint32_t* masks, int slots) {
+  run_teams(slots, Penalize{s.batch, s.step, logits, scores, v, masks});
 }
 
 void sample(const State& s, const float* logits, const float* scores, int vocab, int slots) {
@@ -35,6 +37,12 @@ void update(const State& s, int entries) {
 }
 
 void step(const State& s, int entries) { run_teams(1, TakeBlocks{s.batch, s.step, entries}); }
+
+void pick_prompt(const State& s, int entry, int first, int* packed, int* targets, int count) {
+  run_teams(1, PickPrompt{s.batch, s.step, entry, first, count, packed, targets});
+}
+
+void rank(const Ranking& job, int rows) { run_teams(rows, Rank{job}); }
 
 void draft_ngram(const State& s, int entries) { run_teams(entries, DraftNgram{s.batch, s.step}); }
 

@@ -9,7 +9,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from tandem.core.errors import TandemError
-from tandem.core.messages import Endpoint, Post, Tokens
+from tandem.core.messages import Endpoint, Post
 from tandem.core.request import Request
 from tandem.decode_actor.requests import Requests
 from tandem.engine.engine import Engine, Made
@@ -131,14 +131,10 @@ class Handoffs:
         except TandemError as error:
             self._fail(handoff, str(error))
             return False
-        index = len(sequence.tokens) - request.prompt_length
-        ids, logprobs = list(record.request.tokens[len(sequence.tokens) :]), list(record.logprobs)
-        sequence.tokens += ids
-        sequence.logprobs += logprobs
-        if ids:
-            tokens = Tokens(request.id, index, ids, logprobs, record.finish_reason)
-            self._requests.send([(sequence, tokens)])
-        if record.finish_reason:
+        if record.made.ids:
+            sequence.adopt(record.made)
+            self._requests.send([(sequence, record.made)])
+        if record.made.finish_reason:
             self._scheduler.counters.handoffs += 1
             self.cancel(request.id)
         elif not self._scheduler.grow(sequence):
@@ -197,12 +193,13 @@ class Handoffs:
         self._scheduler.end(sequence)
         self.cancel(request.id)
         if handoff.is_migration and not handoff.record:  # it still runs at the sender
-            logger.info("no migration of %s from %s: %s", request.id, handoff.sender, reason)
+            logger.info("no migration of %s from %s: %s", request.name, handoff.sender, reason)
             self._requests.drop(sequence)
             return
-        logger.warning("no hand-off of %s from %s: %s", request.id, handoff.sender, reason)
+        logger.warning("no hand-off of %s from %s: %s", request.name, handoff.sender, reason)
         self._scheduler.counters.handoff_failures += 1
-        self._requests[request.id] = self._scheduler.add(_trusted(handoff), resumed=True)
+        self._requests[request.id] = again = self._scheduler.add(_trusted(handoff), resumed=True)
+        again.cached_tokens = sequence.cached_tokens
 
     def _close(self, handoff: _Handoff) -> None:
         handoff.is_open = False

@@ -64,8 +64,7 @@ class Migrations:
         elif job.cancelled:
             self._requests.drop(sequence)
         else:
-            unknown = len(sequence.tokens) - len(job.order.request.tokens)
-            self._offers.hand_off(job, sequence.logprobs[len(sequence.logprobs) - unknown :], None)
+            self._offers.hand_off(job, None)
             self._requests.drop(sequence)
 
     def _choose(self, order: Shed) -> Iterator[Move]:

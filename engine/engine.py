@@ -1,16 +1,19 @@
 """A scheduler and a runner, stepped together."""
 
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from tandem.core.fingerprint import Fingerprint
-from tandem.core.messages import ActorReport, Post, StepMessage, Tokens
-from tandem.core.plan import StepOutput
+from tandem.core.messages import ActorReport, Post, StepMessage
+from tandem.core.plan import Plan, StepOutput
+from tandem.core.tokens import Tokens
+from tandem.engine.guides import Guides
 from tandem.engine.kv_pool import KVPool
 from tandem.engine.runner import Runner
 from tandem.engine.scheduler import Scheduler
-from tandem.engine.sequence import Sequence
+from tandem.engine.sequence import Phase, Sequence
 
 Made = list[tuple[Sequence, Tokens]]
 
@@ -22,17 +25,41 @@ class Engine:
     pool: KVPool
     fingerprint: Fingerprint
     overlap: bool  # launch the next step before reading the last one
+    guides: Guides
     _launched: deque[Callable[[], StepOutput]] = field(default_factory=deque)
 
     def step(self) -> Made | None:
         """Launches a step, reads one, or both. None means that there was nothing to do."""
-        plan = self.scheduler.plan()
+        scheduler = self.scheduler
+        scheduler.held = self.guides.unready(scheduler.guided)
+        plan = scheduler.plan()
+        if plan and plan.guided:
+            made = self._launch_guided(plan)
+            return made if self.overlap else self._complete()
         if plan:
             self._launched.append(self.runner.launch(self.pool, plan))
             if self.overlap and len(self._launched) == 1:
                 return []
-        if not self._launched:
-            return None
+        if self._launched:
+            return self._complete()
+        if scheduler.held:
+            self.guides.wait_a_little()
+            return []
+        return None
+
+    def _launch_guided(self, plan: Plan) -> Made:
+        """Masks follow from the last step's tokens, so that step is read halfway through this."""
+        began, drafts = time.monotonic(), self.runner.launch_to_logits(self.pool, plan)
+        made = self._complete() if self._launched else []
+        drafted, planned = drafts(), {e: self.scheduler.planned(e) for e in plan.guided}
+        live = {e: s for e, s in planned.items() if s.phase is not Phase.DONE}
+        wanted = {sequence: drafted[entry] for entry, sequence in live.items()}
+        masks = self.guides.masks(wanted, began, self.pool.device.is_busy)
+        by_entry = {entry: masks[sequence] for entry, sequence in live.items()}
+        self._launched.append(self.runner.launch_rest(self.pool, plan, by_entry))
+        return made
+
+    def _complete(self) -> Made:
         return self.scheduler.complete(self._launched.popleft()())
 
     @property

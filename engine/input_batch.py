@@ -6,8 +6,8 @@ import numpy as np
 
 from tandem.core.plan import Plan, RowStart, RowStatus
 from tandem.core.request import Request
+from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.free_list import blocks_per_row
-from tandem.engine.scheduler import BatchLimits
 from tandem.ops.batch import SETTINGS, BoundBatch, InputBatch, StepBuffers
 from tandem.ops.device import Device, HostArray
 from tandem.ops.tensor import Tensor
@@ -115,7 +115,10 @@ def _settings(request: Request) -> HostArray:
         or params.logit_bias
         or params.bad_token_sequences
         or params.min_tokens
+        or request.grammar
     )
+    row["guided"] = bool(request.grammar)
+    row["reasoning"] = request.reasoning or -1
     row["num_end_tokens"] = len(request.end_tokens)
     row["end_tokens"][: len(request.end_tokens)] = request.end_tokens
     row["num_biases"] = len(params.logit_bias)

@@ -5,7 +5,7 @@ as our kernel for few tokens. Nothing says that the next release or card will.
 """
 
 from tandem.core.errors import TandemError
-from tandem.engine.scheduler import BatchLimits
+from tandem.engine.batch_limits import BatchLimits
 from tandem.models.decoder import Decoder
 from tandem.models.layers import Linear
 from tandem.ops.device import Device

@@ -11,11 +11,14 @@ from tandem.core.plan import Plan, StepOutput
 from tandem.engine.input_batch import BatchWriter
 from tandem.engine.kv_pool import KVPool
 from tandem.engine.proposer import Proposer
+from tandem.engine.ranker import Ranker, Scores
 from tandem.models.decoder import Decoder
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 
 _EMPTY_PLAN = Plan(starts=(), clear_free_list=False, refill=(), entries=(), decodes=0, sampled=0)
+
+Masks = dict[int, list[bytes]]  # by entry, for its first slots
 
 
 class Runner:
@@ -38,8 +41,13 @@ class Runner:
         self._hidden = device.zeros([slots, model.x.normed.shape[1]], device.activations)
         self._logits = device.zeros([slots, model.vocab_size], "float32")
         self._scores = device.zeros([slots, model.vocab_size], "float32")  # after penalties
+        self._masks = device.zeros([slots, -(-model.vocab_size // 32)], "int32")
+        tokens = bound.buffers.token_ids.shape[0]
+        self._ranker = Ranker(device, model.lm_head, self._hidden, self._logits, tokens)
+        self._prompt_scores: Scores = dict  # of the step that is being launched
         self._graph_sizes: list[int] = []
         self._graphs: dict[tuple[int, int], Callable[[], None]] = {}  # by size and width
+        self._half_graphs: dict[tuple[int, int], Callable[[], None]] = {}  # up to the logits
 
     def warm_up(self, pool: KVPool) -> None:
         """Runs the largest step with no row in it, so that libraries take the memory they need."""
@@ -59,46 +67,106 @@ class Runner:
         self._device.synchronize()
 
     def launch(self, pool: KVPool, plan: Plan) -> Callable[[], StepOutput]:
-        """Starts a step. The result waits for its output."""
-        entries, width = len(plan.entries), plan.width
+        """Starts a step that needs no mask. The result waits for its output."""
+        if size := self._write(plan):
+            self._graphs[size, plan.width]()
+        else:
+            self._run(pool, self._by_width[plan.width], self.shape, plan)
+        return self._collect(plan)
+
+    def launch_to_logits(self, pool: KVPool, plan: Plan) -> Callable[[], dict[int, list[int]]]:
+        """Starts a step that `launch_rest` will end. The result waits only for the drafts, and
+        gives those of the guided entries."""
+        size, bound = self._write(plan), self._by_width[plan.width]
+        self._prepare(pool, bound, self.shape)
+        download = self._device.download([bound.buffers.offsets, bound.buffers.token_ids])
+        forward = partial(self._forward, pool, bound, self.shape, plan)
+        if size and (size, plan.width) not in self._half_graphs:
+            self._half_graphs[size, plan.width] = self._device.record(forward)
+        self._half_graphs.get((size, plan.width), forward)()
+
+        def drafts() -> dict[int, list[int]]:
+            offsets, ids = (array.view(np.int32) for array in download())
+            return {
+                e: ids[offsets[e] + 1 : offsets[e + 1]].tolist() if e < plan.decodes else []
+                for e in plan.guided
+            }
+
+        return drafts
+
+    def launch_rest(self, pool: KVPool, plan: Plan, masks: Masks) -> Callable[[], StepOutput]:
+        """A guided entry's slots that have no mask are struck out, and give no token."""
+        bound, width = self._by_width[plan.width], plan.width
+        for entry, ready in masks.items():
+            if ready:
+                data = np.frombuffer(b"".join(ready), np.uint8)
+                self._device.write(self._masks, data, entry * width * len(ready[0]))
+            if len(ready) < width:
+                struck = np.full(width - len(ready), -1, np.int32)
+                first = entry * width + len(ready)
+                self._device.write(bound.buffers.slot_tokens, struck, 4 * first)
+        self._conclude(pool, bound, self.shape)
+        return self._collect(plan)
+
+    def _write(self, plan: Plan) -> int:
+        """Writes the plan to the device. Returns the size of the graph for it, or 0."""
+        entries, size = len(plan.entries), 0
         if plan.decodes == entries and self._graphs and entries <= self._graph_sizes[-1]:
             size = self._graph_sizes[bisect_left(self._graph_sizes, entries)]
-            self.shape = StepShape(size, size, size, size * width)
-            self._writer.apply(plan, size)
-            self._graphs[size, width]()
+            self.shape = StepShape(size, size, size, size * plan.width)
         else:
             tokens = sum(count for _, count in plan.entries)
             self.shape = StepShape(entries, plan.decodes, plan.sampled, tokens)
-            self._writer.apply(plan, entries)
-            self._run(pool, self._by_width[width], self.shape)
-        buffers, slots = self.bound.buffers, entries * width
+        self._writer.apply(plan, size or entries)
+        self._prompt_scores = dict
+        return size
+
+    def _run(
+        self, pool: KVPool, bound: BoundBatch, shape: StepShape, plan: Plan = _EMPTY_PLAN
+    ) -> None:
+        self._prepare(pool, bound, shape)
+        self._forward(pool, bound, shape, plan)
+        self._conclude(pool, bound, shape)
+
+    def _prepare(self, pool: KVPool, bound: BoundBatch, shape: StepShape) -> None:
+        if self.proposer and shape.decodes and bound.width > 1:
+            self.proposer.propose(bound, pool, shape.decodes)
+        self._device.kernels.pack(bound, shape.entries, shape.tokens)
+
+    def _forward(self, pool: KVPool, bound: BoundBatch, shape: StepShape, plan: Plan) -> None:
+        hidden = self.model(bound, pool.tensor, shape)
+        if plan.scored:
+            self._prompt_scores = self._ranker.score_prompts(bound, plan, hidden)
+        if slots := shape.sampled * bound.width:
+            self._device.kernels.gather(bound.buffers.slot_tokens, hidden, self._hidden, slots)
+            self.model.lm_head(self._hidden, self._logits, slots)
+
+    def _conclude(self, pool: KVPool, bound: BoundBatch, shape: StepShape) -> None:
+        kernels = self._device.kernels
+        if shape.sampled:
+            kernels.penalize(bound, self._logits, self._scores, shape.sampled, masks=self._masks)
+            kernels.sample(bound, self._logits, self._scores, shape.sampled)
+        kernels.verify(bound, shape.entries)
+        kernels.stop(bound, shape.entries)
+        kernels.update(bound, shape.entries)
+        kernels.step(bound, shape.entries)
+        if self.proposer:
+            self.proposer.observe(bound, pool, self.model.x.normed, shape.tokens)
+
+    def _collect(self, plan: Plan) -> Callable[[], StepOutput]:
+        buffers, entries, width = self.bound.buffers, len(plan.entries), plan.width
+        ranked = self._ranker.rank_samples(self.bound, plan) if plan.ranked else dict
+        scored = self._prompt_scores
         download = self._device.download([buffers.reports, buffers.sampled, buffers.logprobs])
 
         def wait() -> StepOutput:
             reports, tokens, logprobs = download()
             return StepOutput(
                 reports.view(np.int32).reshape(buffers.reports.shape)[:entries].tolist(),
-                tokens.view(np.int32)[:slots].reshape(-1, width).tolist(),
-                logprobs.view(np.float32)[:slots].reshape(-1, width).tolist(),
+                tokens.view(np.int32)[: entries * width].reshape(-1, width).tolist(),
+                logprobs.view(np.float32)[: entries * width].reshape(-1, width).tolist(),
+                ranked(),
+                scored(),
             )
 
         return wait
-
-    def _run(self, pool: KVPool, bound: BoundBatch, shape: StepShape) -> None:
-        kernels, proposer = self._device.kernels, self.proposer
-        if proposer and shape.decodes and bound.width > 1:
-            proposer.propose(bound, pool, shape.decodes)
-        kernels.pack(bound, shape.entries, shape.tokens)
-        hidden = self.model(bound, pool.tensor, shape)
-        if shape.sampled:
-            slots = shape.sampled * bound.width
-            kernels.gather(bound.buffers.slot_tokens, hidden, self._hidden, slots)
-            self.model.lm_head(self._hidden, self._logits, slots)
-            kernels.penalize(bound, self._logits, self._scores, shape.sampled)
-            kernels.sample(bound, self._logits, self._scores, shape.sampled)
-        kernels.verify(bound, shape.entries)
-        kernels.stop(bound, shape.entries)
-        kernels.update(bound, shape.entries)
-        kernels.step(bound, shape.entries)
-        if proposer:
-            proposer.observe(bound, pool, hidden, shape.tokens)

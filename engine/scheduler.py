@@ -2,40 +2,27 @@
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from operator import attrgetter
 
-from tandem.core.blocks import BlockCounts, BlockPool, block_hash
-from tandem.core.messages import Counters, DraftCounts, Tokens
+from tandem.core.blocks import BlockCounts, BlockPool
+from tandem.core.messages import Counters, DraftCounts
 from tandem.core.plan import Plan, RowStart, RowStatus, StepOutput
 from tandem.core.request import FinishReason, Request
+from tandem.core.tokens import Tokens
+from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.draft_length import DraftLength
 from tandem.engine.free_list import FreeList, blocks_per_row
 from tandem.engine.sequence import Phase, Sequence
 from tandem.engine.waiting import WaitingLine
 from tandem.engine.watermark import Watermark
+from tandem.engine.wishes import take_logprobs, with_wishes
 
 _FINISH_REASONS: dict[int, FinishReason] = {
     RowStatus.STOPPED: "stop",
     RowStatus.AT_LENGTH: "length",
 }
-
-
-@dataclass(frozen=True)
-class BatchLimits:
-    max_rows: int
-    max_length: int  # of one request
-    token_budget: int  # of one step; decoding rows all run even if they exceed it
-    block_size: int
-    width: int = 1  # k + 1, for the most drafts that a step may have
-
-    @property
-    def max_tokens(self) -> int:
-        return max(self.token_budget, self.max_rows * self.width)
-
-    def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.block_size)
 
 
 class Scheduler:
@@ -63,6 +50,9 @@ class Scheduler:
         self.reserved: set[Sequence] = set()
         self.running: dict[Sequence, None] = {}  # in the order that they started
         self.solo: Sequence | None = None  # while there is one, nothing else runs
+        self.guided: set[Sequence] = set()  # the running ones that have a grammar
+        self.held: set[Sequence] = set()  # of those, the ones that sit out until a mask is ready
+        self._ranked: set[Sequence] = set()  # the running ones that want more logprobs
         self._free_rows = list(reversed(range(limits.max_rows)))
         self._leaving: set[Sequence] = set()  # no longer running, but pinned
         self._in_flight: deque[tuple[Plan, list[Sequence]]] = deque()
@@ -102,7 +92,8 @@ class Scheduler:
         kept = self._kept_tokens() if self.waiting and self._free_rows else 0
         while self.waiting and self._free_rows and not self._any_paused:
             sequence = next(iter(self.waiting))
-            backlog = self._unplanned >= self.limits.token_budget
+            stuck = sum(held.unplanned for held in self.held)
+            backlog = self._unplanned - stuck >= self.limits.token_budget
             kept += self.watermark.growth(sequence)
             if backlog or sequence.pins or not self._reserve(sequence, kept):
                 return
@@ -134,6 +125,10 @@ class Scheduler:
         self.reserved.remove(sequence)
         self._unplanned += sequence.unplanned
         self.running[sequence] = None
+        if sequence.request.grammar:
+            self.guided.add(sequence)
+        if sequence.request.params.logprobs or sequence.scores_prompt:
+            self._ranked.add(sequence)
         self._starts[sequence] = RowStart(
             sequence.row,
             sequence.request,
@@ -162,15 +157,16 @@ class Scheduler:
 
     def publish(self, sequence: Sequence, tokens: int) -> None:
         """Offers the full blocks among its first so many tokens to later prompts."""
-        while sequence.published < tokens // self.limits.block_size:
+        size = self.limits.block_size
+        while sequence.published < tokens // size:
             index = sequence.published
             sequence.published += 1
-            self.pool.publish(sequence.blocks[index], self._hash(sequence, index), index + 1)
+            self.pool.publish(sequence.blocks[index], sequence.block_hash(index, size), index + 1)
 
     def hash_ahead(self, sequence: Sequence) -> None:
         """Does some of `publish`'s work while there is time."""
         if full := len(sequence.tokens) // self.limits.block_size:
-            self._hash(sequence, full - 1)
+            sequence.block_hash(full - 1, self.limits.block_size)
 
     # Steps.
 
@@ -181,6 +177,8 @@ class Scheduler:
                 return None  # the other blocks are reserved for hand-offs, which will end
             self._preempt(min(self.running, key=lambda s: (s is self.solo, s.computed)))
         limits, running = self.limits, [self.solo] if self.solo else self.running
+        if self.held:
+            running = [sequence for sequence in running if sequence not in self.held]
         sequences = [s for s in running if not s.unplanned and self._wants_token(s)]
         # A GPU's attention starts from the end, and so is not left with one long row to finish.
         sequences.sort(key=attrgetter("computed"))
@@ -210,16 +208,23 @@ class Scheduler:
             sampled=sampled,
             width=width,
         )
+        if self.guided or self._ranked:
+            plan = with_wishes(plan, sequences)
         self._starts.clear()
         for sequence in sequences:
             sequence.pins += 1
         self._in_flight.append((plan, sequences))
         return plan
 
+    def planned(self, entry: int) -> Sequence:
+        """Of the latest plan."""
+        return self._in_flight[-1][1][entry]
+
     def complete(self, output: StepOutput) -> list[tuple[Sequence, Tokens]]:
         """Takes in the oldest step in flight, and returns the tokens that it made."""
         plan, sequences = self._in_flight[0]
         made = []
+        take_logprobs(output, sequences)
         for index, sequence in enumerate(sequences):
             accepted, status, blocks_taken, _ = output.reports[index]
             if blocks_taken:
@@ -230,8 +235,9 @@ class Scheduler:
             if sequence.phase is Phase.DONE:
                 pass
             elif accepted:
-                ids, logprobs = output.tokens[index][:accepted], output.logprobs[index][:accepted]
-                made.append((sequence, self._append(sequence, ids, logprobs, status)))
+                sequence.tokens += output.tokens[index][:accepted]
+                sequence.logprobs += output.logprobs[index][:accepted]
+                made.append((sequence, sequence.latest(accepted, self._settle(sequence, status))))
             elif index >= plan.sampled:
                 self._advance(sequence, sequence.computed + plan.entries[index][1])
             self.unpin(sequence)
@@ -242,19 +248,13 @@ class Scheduler:
         self._reclaim_if_idle()
         return made
 
-    def _append(
-        self, sequence: Sequence, ids: list[int], logprobs: list[float], status: int
-    ) -> Tokens:
-        request = sequence.request
-        index = len(sequence.tokens) - request.prompt_length
-        sequence.tokens += ids
-        sequence.logprobs += logprobs
+    def _settle(self, sequence: Sequence, status: int) -> FinishReason | None:
         self._advance(sequence, len(sequence.tokens) - 1)
         finish_reason = _FINISH_REASONS.get(status)
         if finish_reason or sequence.prefill_only:
             self.counters.finished += 1
             self.end(sequence)
-        return Tokens(request.id, index, ids, logprobs, finish_reason)
+        return "error" if finish_reason and sequence.grammar_failed else finish_reason
 
     def _advance(self, sequence: Sequence, computed: int) -> None:
         sequence.computed = computed
@@ -268,16 +268,8 @@ class Scheduler:
 
     def _count_drafts(self, reports: list[list[int]], width: int) -> None:
         made, _, _, drafts = zip(*reports, strict=True)
-        rows_by_tokens, so_far = [made.count(count + 1) for count in range(width)], self.drafts
-        self.drafts = DraftCounts(
-            drafts=so_far.drafts + len(drafts) - drafts.count(0),
-            draft_tokens=so_far.draft_tokens + sum(drafts),
-            accepted_by_position=tuple(
-                count + sum(rows_by_tokens[position + 1 :])
-                for position, count in enumerate(so_far.accepted_by_position)
-            ),
-            steps=so_far.steps + sum(rows_by_tokens),
-        )
+        rows_by_tokens = [made.count(count + 1) for count in range(width)]
+        self.drafts = self.drafts.after_step(drafts, rows_by_tokens)
         if self._draft_length:
             self._draft_length.observe(rows_by_tokens)
 
@@ -300,9 +292,9 @@ class Scheduler:
 
     def _reserve(self, sequence: Sequence, kept_tokens: float) -> bool:
         limits, length = self.limits, len(sequence.tokens)
-        # The last token must run to give logits, and a shared block must not be written.
-        full_blocks = range((length - 1) // limits.block_size)
-        hits = self.pool.match(self._hash(sequence, index) for index in full_blocks)
+        # A token must run to give logits, and a shared block must not be written.
+        full_blocks = range(0 if sequence.scores_prompt else (length - 1) // limits.block_size)
+        hits = self.pool.match(sequence.block_hash(i, limits.block_size) for i in full_blocks)
         fresh = self._blocks_to_run(sequence) - len(hits)
         taken = fresh + sum(self.pool.holders(block) == 0 for block in hits)
         over = self.block_counts().used + taken + kept_tokens / limits.block_size > self.pool.total
@@ -315,17 +307,13 @@ class Scheduler:
         sequence.row = self._free_rows.pop()
         sequence.phase = Phase.RESERVED
         self.reserved.add(sequence)
+        if sequence.scores_prompt:
+            sequence.prompt_scores.clear()  # those from before a preemption
         if not sequence.resumed:
+            sequence.cached_tokens = sequence.computed
             self.counters.prefix_cache_queries += length
             self.counters.prefix_cache_hits += sequence.computed
         return True
-
-    def _hash(self, sequence: Sequence, index: int) -> bytes:
-        hashes, size = sequence.hashes, self.limits.block_size
-        while len(hashes) <= index:
-            tokens = sequence.tokens[len(hashes) * size : (len(hashes) + 1) * size]
-            hashes.append(block_hash(hashes[-1] if hashes else b"", tokens))
-        return hashes[index]
 
     def _is_starved(self) -> bool:
         """Whether a row is paused, and no block is on its way to the device."""
@@ -347,6 +335,8 @@ class Scheduler:
         sequence.phase = phase
         self.running.pop(sequence, None)
         self._starts.pop(sequence, None)
+        for group in (self.guided, self.held, self._ranked):
+            group.discard(sequence)
         self._unplanned -= sequence.unplanned
         sequence.unplanned = 0
         if sequence.paused:

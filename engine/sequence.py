@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from tandem.core.request import Request
+from tandem.core.blocks import block_hash, root_hash
+from tandem.core.request import FinishReason, Request
+from tandem.core.tokens import PromptReport, Score, Tokens, Top
 
 
 class Phase(Enum):
@@ -28,7 +30,43 @@ class Sequence:
     published: int = 0  # blocks that have been offered to the cache
     confirmed: bool = True  # if not, its blocks came from a peer and may be wrong
     logprobs: list[float] = field(default_factory=list)  # of the tokens after the request's
+    tops: list[Top] = field(default_factory=list)  # likewise, if it asks for them
+    cached_tokens: int = 0  # of the prompt, when it was first admitted
+    prompt_scores: list[Score] = field(default_factory=list)
+    grammar_failed: bool = False
     unplanned: int = 0  # prompt tokens that no step has been given yet
     paused: bool = False
     resumed: bool = False  # it has been admitted before, here or elsewhere
     pins: int = 0  # steps and transfers that may still touch the blocks
+
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether the prompt's logprobs are still owed. They go out with the first token."""
+        request = self.request
+        is_new = len(self.tokens) == request.prompt_length
+        return is_new and request.params.prompt_logprobs is not None
+
+    def block_hash(self, index: int, size: int) -> bytes:
+        hashes = self.hashes
+        while len(hashes) <= index:
+            parent = hashes[-1] if hashes else root_hash(self.request.params.cache_salt)
+            start = len(hashes) * size
+            hashes.append(block_hash(parent, self.tokens[start : start + size]))
+        return hashes[index]
+
+    def latest(self, count: int, finish_reason: FinishReason | None) -> Tokens:
+        """Its last so many tokens, all of which came after the request's."""
+        start, first = len(self.tokens) - count, len(self.logprobs) - count
+        index = start - self.request.prompt_length
+        prompt = None if index else PromptReport(self.cached_tokens, tuple(self.prompt_scores))
+        ids, logprobs, tops = self.tokens[start:], self.logprobs[first:], self.tops[first:]
+        return Tokens(self.request.id, index, ids, logprobs, finish_reason, tops, prompt)
+
+    def adopt(self, tokens: Tokens) -> None:
+        """Goes on from tokens that another actor made."""
+        self.tokens += tokens.ids
+        self.logprobs += tokens.logprobs
+        self.tops += tokens.tops
+        if tokens.prompt:
+            self.cached_tokens = tokens.prompt.cached_tokens
+            self.prompt_scores = list(tokens.prompt.scores)

@@ -11,17 +11,20 @@ from pathlib import Path
 
 from tandem.core.config import EngineConfig
 from tandem.core.errors import TandemError
+from tandem.core.files import read_text
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.hub import fetch_weights, find_folder
+from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.draft_length import DraftLength
 from tandem.engine.engine import Engine
+from tandem.engine.guides import Guides
 from tandem.engine.input_batch import allocate_batch
 from tandem.engine.invariance import check_invariance
 from tandem.engine.kv_pool import KVLayout, KVPool
 from tandem.engine.mtp_proposer import MtpProposer
 from tandem.engine.proposer import NgramProposer, Proposer
 from tandem.engine.runner import Runner
-from tandem.engine.scheduler import BatchLimits, Scheduler
+from tandem.engine.scheduler import Scheduler
 from tandem.models.architecture import Architecture
 from tandem.models.checkpoint import Checkpoint, DummyWeights, WeightSource
 from tandem.models.decoder import Decoder
@@ -49,13 +52,16 @@ class Blueprint:
     weights: WeightSource
     limits: BatchLimits
     head: MtpWeights | None
+    chat_template: str | None  # the text, in place of the model's own
 
     def prompter(self) -> Prompter:
-        return Prompter(self.folder, self.architecture.config.vocab_size, self.limits.max_length)
+        vocab_size, template = self.architecture.config.vocab_size, self.chat_template
+        return Prompter(self.folder, vocab_size, self.limits.max_length, template)
 
 
 def prepare(config: EngineConfig) -> Blueprint:
     backend = Backend.choose(config.device, config.tensor_library)
+    template = read_text(config.chat_template) if config.chat_template else None
     folder = find_folder(config.model)
     architecture = read_architecture(folder)
     architecture.check(backend.device)
@@ -78,7 +84,7 @@ def prepare(config: EngineConfig) -> Blueprint:
         is_dummy = config.load_format == "dummy"
         head = MtpWeights.dummy(architecture) if is_dummy else MtpWeights.open(folder, architecture)
     backend.build()
-    return Blueprint(config, backend, folder, architecture, weights, limits, head)
+    return Blueprint(config, backend, folder, architecture, weights, limits, head, template)
 
 
 def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
@@ -118,7 +124,8 @@ def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
         cost = head.draft_cost(blueprint.architecture) if head else 0
         draft_length = DraftLength(config.max_drafts, cost, device.ridge_tokens)
     scheduler = Scheduler(limits, pool.num_blocks, config.kv_cache_ratio, draft_length)
-    return Engine(scheduler, runner, pool, fingerprint, overlap=device.asynchronous)
+    guides = Guides(lambda: blueprint.prompter().vocabulary)
+    return Engine(scheduler, runner, pool, fingerprint, device.asynchronous, guides)
 
 
 def _load_runner(blueprint: Blueprint, device: Device) -> Runner:

@@ -1,6 +1,6 @@
 """The sending side of a transfer, for a prompt's blocks and for a running request's alike."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tandem.core.messages import PeerLost, Post
@@ -69,13 +69,12 @@ class Offers:
         full = tokens // size
         return self._offer(job, full, full * size, None) if full > job.offered else None
 
-    def hand_off(
-        self, job: Job, logprobs: Iterable[float], finish_reason: FinishReason | None
-    ) -> None:
+    def hand_off(self, job: Job, finish_reason: FinishReason | None) -> None:
         """Offers the rest, and the record. No step may write to the sequence any more."""
         sequence = job.sequence
         request = replace(job.order.request, tokens=tuple(sequence.tokens))
-        record = HandoffRecord(self._engine.fingerprint, request, tuple(logprobs), finish_reason)
+        made = sequence.latest(len(request.tokens) - len(job.order.request.tokens), finish_reason)
+        record = HandoffRecord(self._engine.fingerprint, request, made)
         # A request that has finished already has no use for its last blocks.
         filled = self._engine.scheduler.limits.blocks_for(sequence.computed)
         self._offer(job, job.offered if finish_reason else filled, sequence.computed, record)

@@ -1,15 +1,18 @@
 """The hand-off record: all that an actor needs, besides the blocks, to go on with a request."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import msgpack
 
 from tandem.core.errors import TandemError
 from tandem.core.fingerprint import Fingerprint
-from tandem.core.request import FinishReason, Request
+from tandem.core.reasoning import Reasoning
+from tandem.core.request import Request
 from tandem.core.sampling import SamplingParams
+from tandem.core.tokens import PromptReport, Tokens
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -18,14 +21,17 @@ class HandoffRecord:
 
     fingerprint: Fingerprint
     request: Request  # its tokens end with those that the sender made
-    logprobs: tuple[float, ...]  # of the tokens that the sender made
-    finish_reason: FinishReason | None
+    made: Tokens  # those
 
     def pack(self) -> bytes:
-        request = vars(self.request) | {"params": self.request.params.model_dump()}
+        made = self.made
         return msgpack.packb(
-            vars(self)
-            | {"version": VERSION, "fingerprint": asdict(self.fingerprint), "request": request}
+            {
+                "version": VERSION,
+                "fingerprint": asdict(self.fingerprint),
+                "request": vars(self.request) | {"params": self.request.params.model_dump()},
+                "made": [made.index, made.logprobs, made.finish_reason, made.tops, made.prompt],
+            }
         )
 
     @classmethod
@@ -36,8 +42,23 @@ class HandoffRecord:
             if (version := fields["version"]) != VERSION:
                 raise TandemError(f"version is {VERSION} here but {version!r} at the sender")
             own.require_same(Fingerprint(**fields["fingerprint"]))
-            params = SamplingParams(**fields["request"]["params"])
-            request = Request(**fields["request"] | {"params": params})
-            return cls(own, request, fields["logprobs"], fields["finish_reason"])
+            request = _request(fields["request"])
+            return cls(own, request, _tokens(request, *fields["made"]))
         except (ValueError, TypeError, KeyError) as error:
             raise TandemError(f"the hand-off record is damaged ({type(error).__name__})") from error
+
+
+def _request(fields: dict[str, Any]) -> Request:
+    reasoning = fields["reasoning"] and Reasoning(*fields["reasoning"])
+    params = SamplingParams(**fields["params"])
+    return replace(Request(**fields), params=params, reasoning=reasoning)
+
+
+def _tokens(
+    request: Request, index: int, logprobs: Any, finish_reason: Any, tops: Any, prompt: Any
+) -> Tokens:
+    ids, report = (
+        list(request.tokens[request.prompt_length + index :]),
+        prompt and PromptReport(*prompt),
+    )
+    return Tokens(request.id, index, ids, list(logprobs), finish_reason, list(tops), report)

@@ -23,6 +23,8 @@ SETTINGS = np.dtype(
         ("frequency_penalty", "f4"),
         ("presence_penalty", "f4"),
         ("penalized", "i4"),
+        ("guided", "i4"),
+        ("reasoning", "i4", 4),
         ("num_end_tokens", "i4"),
         ("num_biases", "i4"),
         ("end_tokens", "i4", MAX_END_TOKENS),

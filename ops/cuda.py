@@ -131,6 +131,9 @@ class CudaDevice(Device):
     def synchronize(self) -> None:
         _call(runtime.cudaStreamSynchronize(_STREAM))
 
+    def is_busy(self) -> bool:
+        return runtime.cudaStreamQuery(_STREAM)[0] == runtime.cudaError_t.cudaErrorNotReady
+
     def exclusive(self) -> AbstractContextManager[object]:
         return FileLock(cache_folder() / f"card-{card()}.lock")
 

@@ -101,6 +101,10 @@ class Device(ABC):
     def synchronize(self) -> None:  # noqa: B027
         """Waits for the calling thread's work."""
 
+    def is_busy(self) -> bool:
+        """Whether any of the calling thread's work is unfinished."""
+        return False
+
     def exclusive(self) -> AbstractContextManager[object]:
         """Keeps other engines from allocating while this one measures what it uses."""
         return nullcontext()

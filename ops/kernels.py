@@ -65,7 +65,7 @@ class Kernels:
             self._c = module
         return notebook.calls
 
-    # Bookkeeping and sampling: csrc/bookkeeping.h and csrc/sampling.h.
+    # Bookkeeping and sampling: csrc/bookkeeping.h, csrc/sampling.h and csrc/thinking.h.
 
     def bind(
         self, batch: InputBatch, buffers: StepBuffers, block_size: int, width: int
@@ -84,12 +84,14 @@ class Kernels:
         scores: Tensor,
         entries: int,
         vocabulary: Vocabulary | None = None,
+        masks: Tensor | None = None,  # [slots, vocab / 32] int32, for the rows with a grammar
     ) -> None:
         """Writes `scores` for the rows with penalties, biases or masks. [slots, vocab] float32."""
-        self._c.penalize(bound.addresses, logits, scores, entries, *_parts(vocabulary))
+        self._c.penalize(bound.addresses, logits, scores, entries, *_parts(vocabulary), masks)
 
     def sample(self, bound: BoundBatch, logits: Tensor, scores: Tensor, entries: int) -> None:
-        """Draws a token for each slot, and gives its logprob under the unadjusted logits."""
+        """Draws a token for each slot, lets `think` replace it, and gives its logprob under the
+        unadjusted logits."""
         self._c.sample(bound.addresses, logits, scores, entries)
 
     def verify(self, bound: BoundBatch, entries: int) -> None:
@@ -107,6 +109,26 @@ class Kernels:
     def step(self, bound: BoundBatch, entries: int) -> None:
         """Gives each live row the blocks for its next step, or pauses it, and reports."""
         self._c.step(bound.addresses, entries)
+
+    # Logprobs on request: csrc/ranking.h.
+
+    def pick_prompt(
+        self, bound: BoundBatch, entry: int, first: int, packed: Tensor, targets: Tensor, count: int
+    ) -> None:
+        """For an entry's tokens from its `first` on: their places in the pack, and their next."""
+        self._c.pick_prompt(bound.addresses, entry, first, packed, targets, count)
+
+    def rank(
+        self,
+        logits: Tensor,
+        targets: Tensor,
+        counts: Tensor,
+        out: tuple[Tensor, Tensor],  # tokens and logprobs, [any, 1 + MAX_TOP_LOGPROBS] each
+        first: int,
+        rows: int,
+    ) -> None:
+        """out[first + r] = targets[r], then the counts[r] likeliest tokens. -1 skips a row."""
+        self._c.rank(logits, targets, counts, *out, first, rows)
 
     # Drafting: csrc/drafting.h and csrc/mtp.h. `states` is [blocks, hidden].
 

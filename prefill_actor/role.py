@@ -39,7 +39,7 @@ class PrefillRole:
         send_tokens(self._post, made or [])
         for _, first in made or []:
             job = self._admitted[first.request_id]
-            self._offers.hand_off(job, first.logprobs, first.finish_reason)
+            self._offers.hand_off(job, first.finish_reason)
             self._end(job)
         for job in self._admitted.values():
             self._offers.offer_full_blocks(job, job.sequence.computed)

@@ -17,6 +17,11 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 Command = Callable[..., None]
 
 
+def _variable_for(name: str) -> str | None:
+    """Other users of a machine can read a command line."""
+    return f"TANDEM_{name.upper()}" if name.endswith("api_key") else None
+
+
 def _command_with_flags_of(config: type[ModelSettings]) -> Callable[[Command], Command]:
     parameters = [
         inspect.Parameter(
@@ -25,7 +30,9 @@ def _command_with_flags_of(config: type[ModelSettings]) -> Callable[[Command], C
             default=inspect.Parameter.empty if field.is_required() else field.default,
             annotation=Annotated[
                 field.annotation,
-                (typer.Argument if name == "model" else typer.Option)(help=field.description),
+                (typer.Argument if name == "model" else typer.Option)(
+                    help=field.description, envvar=_variable_for(name)
+                ),
             ],
         )
         for name, field in config.model_fields.items()

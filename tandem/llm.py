@@ -6,21 +6,23 @@ import threading
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
 from tandem.core.config import EngineConfig
 from tandem.core.errors import RequestError, TandemError
 from tandem.core.interrupts import deferred_interrupt
-from tandem.core.messages import Abort, DraftCounts, StepMessage, Submit, Tokens
+from tandem.core.messages import Abort, DraftCounts, StepMessage, Submit
 from tandem.core.request import FinishReason, Request
 from tandem.core.sampling import SamplingParams
+from tandem.core.tokens import Score, Tokens, Top
 from tandem.decode_actor.role import DecodeRole
 from tandem.engine.setup import load_engine, prepare
 from tandem.kvtransfer.offers import Offers
 from tandem.kvtransfer.transport import Transfers
-from tandem.text.chat import Message
+from tandem.text.composer import Composer
+from tandem.text.conversation import ChatOptions, Message
 from tandem.text.output import Output
 
 # Text, token ids, or {"prompt_token_ids": ids}.
@@ -35,12 +37,16 @@ class CompletionOutput:
     token_ids: list[int]
     token_logprobs: list[float]  # the model's own, before penalties and temperature
     finish_reason: FinishReason
+    reasoning_content: str = ""  # of a chat
+    top_logprobs: list[Top] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
+    prompt_logprobs: list[Score] = field(default_factory=list)  # from the second token on
+    num_cached_tokens: int = field(default=0, compare=False)
 
 
 class _Inbox:
@@ -60,6 +66,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         blueprint = prepare(EngineConfig.checked(model=os.fspath(model), **settings))
         self._prompter = blueprint.prompter()
+        self._composer = Composer(self._prompter)
         engine = load_engine(blueprint)
         self._limits = self._prompter.limits(engine.pool.num_blocks * blueprint.limits.block_size)
         self._inbox = _Inbox()
@@ -77,25 +84,35 @@ class LLM:
         if isinstance(items, str | Mapping) or (len(items) and isinstance(items[0], Integral)):
             items = [items]
         requests = [
-            self._limits.make_request(self._prompter.encode(_plain(prompt), params), params)
+            self._composer.completion(self._prompter.encode(_plain(prompt)), params, self._limits)
             for prompt, params in zip(items, _for_each(sampling_params, len(items)), strict=True)
         ]
-        return self._run(requests)
+        return self._run(requests, markers=None)
 
     def chat(
-        self, messages: Conversation | Sequence[Conversation], sampling_params: Params = None
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or several, through the model's chat template."""
         chats: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
-        prompts = [self._prompter.encode_chat([Message(**m) for m in chat]) for chat in chats]
-        return self.generate(prompts, sampling_params)
+        options = ChatOptions(chat_template_kwargs=dict(chat_template_kwargs or {}))
+        requests = [
+            self._composer.chat([Message(**m) for m in chat], options, params, self._limits)
+            for chat, params in zip(chats, _for_each(sampling_params, len(chats)), strict=True)
+        ]
+        return self._run(requests, markers=frozenset())
 
     def draft_counts(self) -> DraftCounts:
         """What speculation has done in all calls so far."""
         return self._scheduler.drafts
 
-    def _run(self, requests: list[Request]) -> list[RequestOutput]:
-        outputs = {request.id: Output(request, self._prompter.tokenizer) for request in requests}
+    def _run(self, requests: list[Request], markers: frozenset[int] | None) -> list[RequestOutput]:
+        for request in requests:
+            self._composer.check(request, "structured_outputs")
+        tokenizer = self._prompter.tokenizer
+        outputs = {request.id: Output(request, tokenizer, markers) for request in requests}
         unfinished = dict(outputs)
         with self._one_caller, deferred_interrupt() as interrupted:
             if self._broken:
@@ -138,6 +155,13 @@ def _for_each(params: Params, count: int) -> Sequence[SamplingParams]:
 
 def _result(request: Request, output: Output) -> RequestOutput:
     assert output.finish_reason is not None
-    text = output.take_text()
-    completion = CompletionOutput(text, output.token_ids, output.logprobs, output.finish_reason)
-    return RequestOutput(list(request.tokens), [completion])
+    completion = CompletionOutput(
+        output.take_text(),
+        output.token_ids,
+        output.logprobs,
+        output.finish_reason,
+        output.take_reasoning(),
+        output.tops,
+    )
+    cached_tokens, scores = output.prompt
+    return RequestOutput(list(request.tokens), [completion], list(scores), cached_tokens)

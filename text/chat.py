@@ -1,38 +1,25 @@
-"""Chat messages, and the model's template that turns them into a prompt."""
+"""The model's template, which turns a chat into a prompt."""
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from pydantic import BaseModel, Field, field_validator
+from pydantic_core import from_json
 
 from tandem.core.errors import RequestError, TandemError
 from tandem.core.files import read_text
 from tandem.text.config import TokenizerConfig
+from tandem.text.conversation import ChatOptions, Message
 
-
-class Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
-    name: str | None = None
-    tool_calls: list[dict[str, Any]] | None = Field(default=None, fail_fast=True)
-    tool_call_id: str | None = None
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _as_text(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return "" if content is None else content
-        if not all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            raise ValueError("only text parts are supported")
-        return "\n".join(part["text"] for part in content)
+_END = "\U000f0000"  # marks the end of a message that is to be continued; of private use
 
 
 class ChatTemplate:
@@ -50,36 +37,78 @@ class ChatTemplate:
             raise TandemError(
                 f"the model's chat template is damaged at line {error.lineno}: {error.message}"
             ) from error
-        self._knows_developer = "developer" in source
+        self.source = source
 
     @classmethod
-    def load(cls, folder: Path, config: TokenizerConfig) -> "ChatTemplate | None":
+    def load(
+        cls, folder: Path, config: TokenizerConfig, name: str = "default"
+    ) -> "ChatTemplate | None":
+        """Some models have a second template, named tool_use."""
         source = config.chat_template
-        if (folder / "chat_template.jinja").exists():
-            source = read_text(folder / "chat_template.jinja")
-        elif isinstance(source, list):
-            source = next((named.template for named in source if named.name == "default"), None)
+        if isinstance(source, list):
+            source = next((named.template for named in source if named.name == name), None)
+        elif name != "default":
+            source = None
+        own = "chat_template" if name == "default" else f"additional_chat_templates/{name}"
+        if (path := folder / f"{own}.jinja").exists():
+            source = read_text(path)
         return cls(source, config.named_tokens()) if source else None
 
-    def render(self, messages: Sequence[Message]) -> str:
-        try:
-            return self._template.render(
-                messages=[self._plain(message) for message in messages],
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-            )
-        except Exception as error:  # a template can raise anything on messages it did not expect
+    def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
+        plain = [self._plain(message) for message in messages]
+        tools = [{"type": "function"} | t.model_dump(exclude_unset=True) for t in options.offered]
+        continues = options.continue_final_message
+        if continues:
+            plain[-1]["content"] += _END
+        variables: dict[str, Any] = {"documents": None} | options.chat_template_kwargs
+        variables["add_generation_prompt"] = options.add_generation_prompt is not False
+        variables["add_generation_prompt"] &= not continues
+        text = self._render(variables | {"messages": plain, "tools": tools or None})
+        if tools and not self._shows_tools(text, variables | {"messages": plain, "tools": None}):
             raise RequestError(
-                "messages", f"the model's chat template refused messages: {error}"
+                "tools",
+                "the model's chat template ignores tools; serve it with a --chat-template that "
+                "shows them",
+            )
+        if continues and _END not in text:
+            field = "continue_final_message"
+            raise RequestError(field, f"{field} is set, but the template drops the last message")
+        return text.rpartition(_END)[0] if continues else text
+
+    def _shows_tools(self, text: str, without: dict[str, Any]) -> bool:
+        try:
+            return self._render(without) != text
+        except RequestError:  # it cannot do without them
+            return True
+
+    def _render(self, variables: dict[str, Any]) -> str:
+        try:
+            return self._template.render(variables)
+        except Exception as error:  # a template can raise anything on messages it did not expect
+            reason = str(error)[:200].encode(errors="replace").decode()
+            raise RequestError(
+                "messages", f"the model's chat template refused messages: {reason}"
             ) from error
 
     def _plain(self, message: Message) -> dict[str, Any]:
         # Templates test for the presence of keys, so the empty ones must go.
         plain = {key: value for key, value in message if value or key == "content"}
-        if message.role == "developer" and not self._knows_developer:
+        if message.role == "developer" and "developer" not in self.source:
             plain["role"] = "system"
+        if message.reasoning_content:
+            plain["thoughts"] = message.reasoning_content  # ERNIE's name for it
+        if message.tool_calls:
+            plain["tool_calls"] = [_with_parsed_arguments(call) for call in message.tool_calls]
         return plain
+
+
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """Clients send them as JSON text, and templates expect an object. A call that was cut off
+    keeps its text."""
+    with suppress(KeyError, TypeError, ValueError):
+        arguments = from_json(call["function"]["arguments"] or "{}", allow_inf_nan=False)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+    return call
 
 
 class _GenerationTag(Extension):

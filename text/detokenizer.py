@@ -14,13 +14,14 @@ class Detokenizer:
     is dropped at the start of a text. So each token is decoded together with the ones before it,
     back to the last point where the text was whole."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: frozenset[int]) -> None:
         self._tokenizer = tokenizer
+        self._hidden = hidden
         self._start_after(self._context(prompt))
 
     def add(self, token: int) -> str:
         """The text that this token completes."""
-        if token in self._tokenizer.special_ids:
+        if token in self._hidden:
             return ""
         self._window.append(token)
         text = self._tokenizer.decode(self._window)

@@ -1,26 +1,38 @@
 """A model's text side in one place: from what a caller sends to token ids."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 
+from llguidance import LLTokenizer
+
 from tandem.core.errors import RequestError, TandemError
-from tandem.core.model_config import configured_end_tokens
+from tandem.core.model_config import configured_end_tokens, configured_sampling
 from tandem.core.request import Limits
-from tandem.core.sampling import MAX_END_TOKENS, SamplingParams
-from tandem.text.chat import ChatTemplate, Message
+from tandem.core.sampling import MAX_END_TOKENS
+from tandem.text.chat import ChatTemplate
 from tandem.text.config import TokenizerConfig
+from tandem.text.conversation import ChatOptions, Message
 from tandem.text.tokenizer import Tokenizer, load_tokenizer
+from tandem.text.tool_formats import detect_tool_format
 
 _MOST_CHARACTERS_PER_TOKEN = 32  # on average over a prompt; prose has about 4
+_PLAIN = ChatOptions()
 
 
 class Prompter:
     """A model with no tokenizer still serves token ids."""
 
-    def __init__(self, folder: Path, vocab_size: int, max_model_len: int) -> None:
+    def __init__(
+        self, folder: Path, vocab_size: int, max_model_len: int, template: str | None = None
+    ) -> None:
         config = TokenizerConfig.read(folder)
         self.tokenizer = load_tokenizer(folder, config)
-        self._template = ChatTemplate.load(folder, config)
+        self.sampling_defaults = configured_sampling(folder)
+        own = ChatTemplate(template, config.named_tokens()) if template else None
+        self._template = own or ChatTemplate.load(folder, config)
+        self._for_tools = own or ChatTemplate.load(folder, config, "tool_use") or self._template
+        self.tool_format = detect_tool_format(self._for_tools.source if self._for_tools else "")
         self._vocab_size = vocab_size
         self._max_model_len = max_model_len
         ends: set[int | None] = {*configured_end_tokens(folder)}
@@ -33,23 +45,48 @@ class Prompter:
     def limits(self, pool_tokens: int) -> Limits:
         return Limits(self._vocab_size, self._end_tokens, self._max_model_len, pool_tokens)
 
-    def encode(self, prompt: str | Sequence[int], params: SamplingParams) -> Sequence[int]:
-        if params.stop:
-            self._tokenizer_for("stop")
+    @cached_property
+    def vocabulary(self) -> LLTokenizer | None:
+        """The tokens as llguidance needs them. It takes up to seconds, and holds the GIL."""
+        if self.tokenizer is None or not self._end_tokens:
+            return None
+        try:
+            source, ends = self.tokenizer.for_grammars(self._vocab_size), sorted(self._end_tokens)
+            return LLTokenizer(source, self._vocab_size if isinstance(source, str) else None, ends)
+        except ValueError:  # a kind of tokenizer that it does not know
+            return None
+
+    def token_bytes(self, token: int) -> bytes:
+        """They may be a part of a character."""
+        if self.vocabulary and not self.vocabulary.is_special_token(token):
+            return self.vocabulary.decode_bytes([token])
+        return self.tokenizer_for("logprobs").decode([token]).encode()
+
+    def token_ids(self, tokens: Sequence[str]) -> dict[str, int]:
+        """Of those that are one token of the model's."""
+        found = {t: self.tokenizer.token_id(t) for t in tokens} if self.tokenizer else {}
+        return {token: i for token, i in found.items() if i is not None and i < self._vocab_size}
+
+    def template_reads(self, variable: str) -> bool:
+        return self._template is not None and variable in self._template.source
+
+    def encode(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Sequence[int]:
         if isinstance(prompt, str):
-            return self._encode("prompt", prompt, add_special_tokens=True)
+            return self._encode("prompt", prompt, add_special_tokens)
         return prompt
 
-    def encode_chat(self, messages: Sequence[Message]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message], options: ChatOptions = _PLAIN) -> list[int]:
         # The template writes the BOS token if the model wants one.
-        return self._encode("messages", self.render_chat(messages), add_special_tokens=False)
+        text = self.render_chat(messages, options)
+        return self._encode("messages", text, add_special_tokens=False)
 
-    def render_chat(self, messages: Sequence[Message]) -> str:
-        if self._template is None:
+    def render_chat(self, messages: Sequence[Message], options: ChatOptions = _PLAIN) -> str:
+        template = self._for_tools if options.offered else self._template
+        if template is None:
             raise RequestError(
                 "messages", "messages need a chat template and the model has none; send a prompt"
             )
-        return self._template.render(messages)
+        return template.render(messages, options)
 
     def _encode(self, field: str, text: str, add_special_tokens: bool) -> list[int]:
         # Tokenizing takes about a second a megabyte, so hopeless texts are refused before it.
@@ -63,11 +100,11 @@ class Prompter:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(field, f"{field} has a lone surrogate at {error.start}") from None
-        return self._tokenizer_for(field).encode(text, add_special_tokens)
+        return self.tokenizer_for(field).encode(text, add_special_tokens)
 
-    def _tokenizer_for(self, field: str) -> Tokenizer:
+    def tokenizer_for(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(
-                field, f"{field} is text, but the model has no tokenizer; use token ids"
+                field, f"{field} needs a tokenizer, but the model has none; use token ids"
             )
         return self.tokenizer

@@ -1,13 +1,15 @@
 """Text to token ids and back, from tokenizer.json or from a SentencePiece model alone."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 from typing import Protocol
 
 import sentencepiece
 import tokenizers
+from llguidance import TokenizerWrapper
 
 from tandem.core.errors import TandemError
 from tandem.core.files import read_text
@@ -22,10 +24,16 @@ class Tokenizer(Protocol):
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
+    def encode_inner(self, text: str) -> list[int]:
+        """As in the middle of a text, where no space is put before it."""
+
     def decode(self, ids: Sequence[int]) -> str:
         """Ids that the tokenizer lacks give no text; a model's vocabulary is often padded."""
 
     def token_id(self, token: str) -> int | None: ...
+
+    def for_grammars(self, vocab_size: int) -> str | TokenizerWrapper:
+        """What llguidance builds its own tokenizer from."""
 
 
 def load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer | None:
@@ -59,8 +67,17 @@ class JsonTokenizer:
         )
         return encoding.ids
 
+    def encode_inner(self, text: str) -> list[int]:
+        lead, ids = self.encode("\x02", False), self.encode(f"\x02{text}", False)
+        return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text, False)
+
     def decode(self, ids: Sequence[int]) -> str:
+        if len(ids) > 1024:
+            return self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0]
         return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+    def for_grammars(self, vocab_size: int) -> str:
+        return self._tokenizer.to_str()
 
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
@@ -71,9 +88,9 @@ class PieceTokenizer:
 
     def __init__(self, path: Path, config: TokenizerConfig) -> None:
         self._pieces = pieces = sentencepiece.SentencePieceProcessor(model_file=str(path))
-        self._continuation = sentencepiece.SentencePieceProcessor(  # for text after such a token
-            model_proto=path.read_bytes() + (b"" if config.legacy else _NO_LEADING_SPACE)
-        )
+        bare = path.read_bytes() + _NO_LEADING_SPACE
+        self._inner = sentencepiece.SentencePieceProcessor(model_proto=bare)
+        self._continuation = pieces if config.legacy else self._inner  # after such a token
         self._size = pieces.vocab_size()
 
         control = {pieces.id_to_piece(i): i for i in range(self._size) if pieces.is_control(i)}
@@ -102,6 +119,9 @@ class PieceTokenizer:
                 ids += (self._continuation if index else self._pieces).encode(part)
         return ids
 
+    def encode_inner(self, text: str) -> list[int]:
+        return self._inner.encode(text)
+
     def decode(self, ids: Sequence[int]) -> str:
         text = ""
         for is_whole, run in groupby(ids, self._text_of.__contains__):
@@ -119,3 +139,28 @@ class PieceTokenizer:
             return self._whole[token]
         found = self._pieces.piece_to_id(token)
         return found if self._pieces.id_to_piece(found) == token else None
+
+    def for_grammars(self, vocab_size: int) -> TokenizerWrapper:
+        return TokenizerWrapper(_Spelled([*map(self._bytes, range(vocab_size))], self.encode_inner))
+
+    def _bytes(self, token: int) -> bytes:
+        pieces = self._pieces
+        if token in self._text_of or token >= self._size or pieces.is_unknown(token):
+            return b"\xff" + self._text_of.get(token, f"<[{token}]>").encode()  # not for literals
+        piece = pieces.id_to_piece(token)
+        return (
+            bytes.fromhex(piece[3:5]) if pieces.is_byte(token) else piece.replace("▁", " ").encode()
+        )
+
+
+@dataclass
+class _Spelled:
+    """The form in which llguidance takes a tokenizer that it cannot read itself."""
+
+    tokens: list[bytes]
+    encode: Callable[[str], list[int]]
+    eos_token_id: int = 0  # the real ones are given apart
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self.encode(text.decode())

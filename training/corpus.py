@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from tandem.core.errors import RequestError, TandemError, first_fault
 from tandem.core.files import read_text
-from tandem.text.chat import Message
+from tandem.text.conversation import Message
 from tandem.text.prompter import Prompter
 from tandem.training.teacher import HELD_OUT_EVERY, Task, is_held_out
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from tandem.core.errors import RequestError
-from tandem.text.chat import Message
+from tandem.text.conversation import Message
 from tandem.text.prompter import Prompter
 from tandem.training.teacher import Task, is_held_out
 

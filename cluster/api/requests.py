@@ -1,43 +1,90 @@
-"""The bodies of OpenAI's two generation requests."""
+"""The bodies of requests. Those that generate also have the fields of SamplingParams."""
 
-from typing import Any, ClassVar, Self
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validator
-from pydantic_core import from_json
 
 from tandem.core.errors import RequestError, brief, first_fault
-from tandem.core.sampling import SamplingParams
-from tandem.text.chat import Message
+from tandem.core.sampling import SamplingParams, TopCount
+from tandem.text.conversation import MAX_MESSAGES, ChatOptions, Message
+
+MAX_N = 128
+MAX_CHOICES = 1024  # n for each of the prompts
 
 # Fields that would change the answer, and the values with which they do not. Ignoring them would be
 # worse than refusing them. Fields that we do not know at all are ignored, as clients expect.
-_NOT_SUPPORTED: dict[str, tuple[object, ...]] = {
-    "n": (1,),
-    "best_of": (1,),
-    "echo": (False,),
-    "suffix": ("",),
-    "top_logprobs": (0,),
-    "prompt_logprobs": (),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
+Harmless = dict[str, tuple[object, ...]]
+_NOT_SUPPORTED: Harmless = {
     "allowed_token_ids": (),
-    "bad_words": ([],),
-    "cache_salt": (),
-    "chat_template_kwargs": ({},),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-    "include_stop_str_in_output": (False,),
-    "skip_special_tokens": (True,),
+    "audio": (),
+    "chat_template": (),
+    "documents": ([],),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "guided_grammar": (),
+    "guided_whitespace_pattern": (),
+    "include_reasoning": (True,),
+    "kv_transfer_params": (),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "logprob_token_ids": ([],),
+    "mm_processor_kwargs": ({},),
+    "modalities": (["text"],),
+    "priority": (0,),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "spaces_between_special_tokens": (True,),
+    "store": (False,),
+    "structural_tag": (),
+    "suffix": ("",),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    "web_search_options": (),
 }
+SAMPLING_FIELDS = [name for name in SamplingParams.model_fields if "logprobs" not in name]
+
+Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+
+
+@contextmanager
+def _faults_by_field(**renamed: str) -> Iterator[None]:
+    try:
+        yield
+    except ValidationError as error:
+        field, fault = first_fault(error)
+        field = renamed.get(field, field)
+        raise RequestError(field, f"{field} {fault}") from None
+
+
+class Body(BaseModel):
+    not_supported: ClassVar[Harmless] = {}
+
+    model: str | None = None
+
+    @classmethod
+    def parse(cls, fields: dict[str, Any]) -> Self:
+        for name, harmless in cls.not_supported.items():
+            if name in fields and fields[name] not in harmless:
+                raise RequestError(name, f"{name} is not supported; got {brief(fields[name])}")
+        with _faults_by_field():
+            return cls.model_validate(fields)
+
+
+class TokenizeBody(Body, ChatOptions):
+    not_supported = {"chat_template": ()}
+
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool = True  # to a prompt
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Body):
+    tokens: Ids
 
 
 class StreamOptions(BaseModel):
@@ -45,70 +92,123 @@ class StreamOptions(BaseModel):
     continuous_usage_stats: bool | None = None
 
 
-class Body(BaseModel):
-    default_max_tokens: ClassVar[int | None]
+class NamedSchema(BaseModel):
+    definition: dict[str, Any] = Field(alias="schema")
 
-    model: str | None = None
+
+class ResponseFormat(BaseModel):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    def as_structured_outputs(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"json_object": True} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise RequestError("response_format", "response_format needs 'json_schema'")
+        return {"json": self.json_schema.definition}
+
+
+class GenerationBody(Body):
+    n: int = Field(default=1, ge=1, le=MAX_N)
+    best_of: int | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     max_completion_tokens: int | None = Field(default=None, ge=1)
+    thinking_token_budget: int | None = Field(default=None, ge=0)
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    guided_json: dict[str, Any] | str | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = Field(default=None, fail_fast=True)
 
+    def sampling(self, fields: dict[str, Any]) -> tuple[SamplingParams, str]:
+        """Also returns the field that is to blame for a bad grammar."""
+        if self.best_of not in (None, 1, self.n):
+            raise RequestError("best_of", f"best_of must equal n; got {brief(self.best_of)}")
+        shapes = {
+            "response_format": self.response_format.as_structured_outputs(),
+            "structured_outputs": fields.get("structured_outputs"),
+        }
+        for kind in ("json", "regex", "choice"):
+            value = getattr(self, f"guided_{kind}")
+            shapes[f"guided_{kind}"] = None if value is None else {kind: value}
+        given = [name for name, shape in shapes.items() if shape is not None]
+        if len(given) > 1:
+            raise RequestError(given[1], f"{given[1]} cannot go with {given[0]}")
+        field = given[0] if given else "tools"
+        aliases = {
+            "max_tokens": self.max_completion_tokens,
+            "reasoning_max_tokens": self.thinking_token_budget,
+            "structured_outputs": shapes.get(field),
+        }
+        sampling = {name: fields[name] for name in SAMPLING_FIELDS if name in fields}
+        sampling |= {name: value for name, value in aliases.items() if value is not None}
+        with _faults_by_field(structured_outputs=field):
+            return SamplingParams.model_validate(self._adjusted(sampling)), field
+
+    def _adjusted(self, sampling: dict[str, Any]) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class CompletionBody(GenerationBody):
+    not_supported = _NOT_SUPPORTED | {
+        "chat_template_kwargs": ({},),
+        "reasoning_effort": (),
+        "tool_choice": ("none", "auto"),
+        "tools": ([],),
+        "top_logprobs": (0,),
+    }
+
+    prompt: list[str | Ids]
+    logprobs: TopCount | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+    max_tokens: int | None = None
+
+    @property
+    def only_echoes(self) -> bool:
+        return self.echo and self.max_tokens == 0 and not self.max_completion_tokens
+
+    @field_validator("prompt", mode="plain", json_schema_input_type=str | Ids | list[str | Ids])
     @classmethod
-    def parse(cls, data: bytes) -> tuple[Self, SamplingParams]:
-        fields = _json_object(data)
-        for name, harmless in _NOT_SUPPORTED.items():
-            if name in fields and fields[name] not in harmless:
-                raise RequestError(name, f"{name} is not supported; got {brief(fields[name])}")
-        sampling = {name: fields[name] for name in SamplingParams.model_fields if name in fields}
-        try:
-            body = cls.model_validate(fields)
-            sampling.setdefault("max_tokens", cls.default_max_tokens)
-            if body.max_completion_tokens:
-                sampling["max_tokens"] = body.max_completion_tokens
-            return body, SamplingParams.model_validate(sampling)
-        except ValidationError as error:
-            field, fault = first_fault(error)
-            raise RequestError(field, f"{field} {fault}") from None
+    def _one_or_many(cls, prompts: Any) -> Any:
+        if not (isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)):
+            prompts = [prompts]
+        if len(prompts) > MAX_CHOICES:
+            raise ValueError(f"it may hold {MAX_CHOICES:,} prompts")
+        for prompt in prompts:
+            is_ids = isinstance(prompt, list) and set(map(type, prompt)) <= {int}
+            if not is_ids and not isinstance(prompt, str):
+                raise ValueError("it must be a text, a list of token ids, or a list of those")
+        return prompts
 
-
-class CompletionBody(Body):
-    default_max_tokens = 16
-
-    prompt: str | list[StrictInt]
-    logprobs: int | None = None
-
-    @field_validator("prompt", mode="plain")
+    @field_validator("logprobs", mode="before")
     @classmethod
-    def _one_prompt(cls, prompt: Any) -> Any:
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-            prompt = prompt[0]
-        is_ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
-        if not is_ids and not isinstance(prompt, str):
-            raise ValueError("it must be one text or one list of token ids")
-        return prompt
+    def _false_is_none(cls, count: Any) -> Any:
+        return None if count is False else count
 
-    @field_validator("logprobs", mode="plain")
-    @classmethod
-    def _no_alternatives(cls, count: Any) -> int | None:
-        if count != 0:
-            raise ValueError("only 0 is supported, which gives the chosen tokens' logprobs")
-        return None if count is False else 0
+    def _adjusted(self, sampling: dict[str, Any]) -> dict[str, Any]:
+        if self.n * len(self.prompt) > MAX_CHOICES:
+            raise RequestError("n", f"n for each prompt may make {MAX_CHOICES:,} choices in all")
+        if self.only_echoes:
+            sampling["max_tokens"] = 1  # which is not shown
+        scored = self.logprobs if self.echo else None
+        return sampling | {"logprobs": self.logprobs, "prompt_logprobs": scored}
 
 
-class ChatBody(Body):
-    default_max_tokens = None
+class ChatBody(GenerationBody, ChatOptions):
+    not_supported = _NOT_SUPPORTED | {"echo": (False,), "add_special_tokens": (False,)}
 
-    messages: list[Message] = Field(min_length=1, fail_fast=True)
+    messages: Messages
     logprobs: bool = False
+    top_logprobs: TopCount = 0
+    reasoning_effort: str | None = None
 
-
-def _json_object(data: bytes) -> dict[str, Any]:
-    """Null means the same as absent."""
-    try:
-        fields = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
-    except ValueError as error:
-        raise RequestError(None, f"the body is not valid JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise RequestError(None, "the body must be a JSON object")
-    return {name: value for name, value in fields.items() if value is not None}
+    def _adjusted(self, sampling: dict[str, Any]) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true")
+        if self.reasoning_effort == "none":
+            sampling.setdefault("enable_thinking", False)
+        count = self.top_logprobs if self.logprobs else None
+        return {"max_tokens": None, "logprobs": count} | sampling

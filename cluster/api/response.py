@@ -1,12 +1,16 @@
-"""The HTTP response that runs a generation, for exactly as long as its client listens."""
+"""The HTTP response that runs a reply's generations, for exactly as long as its client listens."""
 
 import asyncio
 import json
+from contextlib import ExitStack
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from tandem.cluster.api.replies import Json, Reply, error_body
+from tandem.cluster.api.choices import Choice
+from tandem.cluster.api.journal import log_reply
+from tandem.cluster.api.logprobs import Json
+from tandem.cluster.api.replies import Reply, error_body
 from tandem.cluster.dispatcher import Dispatcher
 from tandem.cluster.generation import Delta
 from tandem.cluster.refusals import Refusal
@@ -15,59 +19,104 @@ _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
 ]
+_DONE = b"data: [DONE]\n\n"
 
 
 class GenerationResponse(Response):
+    """Nothing is sent before the first token, so a failure until then has its own status."""
+
     def __init__(self, dispatcher: Dispatcher, reply: Reply) -> None:
         super().__init__()
         self._dispatcher = dispatcher
         self._reply = reply
+        self._running: dict[Choice, ExitStack] = {}
+        self._unfinished = len(reply.choices)
+        self._one_sender = asyncio.Lock()
+        self._is_streaming = False
+        self._outcome = "ended early"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._dispatcher.running(self._reply.generation):
-            answering = asyncio.create_task(self._answer(scope, receive, send))
-            hang_up = asyncio.create_task(_until_hang_up(receive))
-            try:
-                await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
-                if answering.done():
-                    answering.result()
-            finally:
-                answering.cancel()
-                hang_up.cancel()
+        answering = asyncio.create_task(self._answer(scope, receive, send))
+        hang_up = asyncio.create_task(_until_hang_up(receive))
+        try:
+            for first in self._reply.choices[:: self._reply.body.n]:
+                self._start(first)
+            await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            if answering.done():
+                answering.result()
+        finally:
+            self._unfinished = 0
+            answering.cancel()
+            hang_up.cancel()
+            for running in reversed(self._running.values()):  # those still in line leave it first
+                running.close()
+            log_reply(self._reply, self._outcome)
+
+    def _start(self, choice: Choice) -> None:
+        self._running[choice] = ExitStack()
+        self._running[choice].enter_context(self._dispatcher.running(choice.generation))
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        generation = self._reply.generation
+        refusal = None
         try:
-            # Nothing is sent before the first token, so a failure until then has its own status.
-            delta = await generation.next()
-            if self._reply.body.stream:
-                await self._stream(delta, send)
-                return
-            texts = [delta.text]
-            while not delta.finish_reason:
-                delta = await generation.next()
-                texts.append(delta.text)
-            output = generation.output
-            whole = Delta("".join(texts), output.token_ids, output.logprobs, delta.finish_reason)
-            response = JSONResponse(self._reply.whole(whole))
-        except Refusal as error:
-            response = refusal_response(error)
-        await response(scope, receive, send)
+            async with asyncio.TaskGroup() as tasks:
+                for first in self._running:
+                    tasks.create_task(self._follow(first, tasks, send))
+        except* Refusal as errors:
+            refusal = errors.exceptions[0]
+        if isinstance(refusal, Refusal):
+            self._outcome = f"failed with {refusal.status}"
+            if self._is_streaming:
+                await self._send(send, _event(error_body(refusal.status, str(refusal))) + _DONE)
+            else:
+                await refusal_response(refusal)(scope, receive, send)
+        elif not self._is_streaming:
+            await (await self._whole())(scope, receive, send)
 
-    async def _stream(self, delta: Delta, send: Send) -> None:
-        reply = self._reply
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        try:
-            while not delta.finish_reason:
-                event = _event(reply.chunk(delta))
-                await send({"type": "http.response.body", "body": event, "more_body": True})
-                delta = await reply.generation.next()
-            ending = _event(reply.chunk(delta))
-            if reply.body.stream_options.include_usage:
-                ending += _event(reply.usage_chunk())
-        except Refusal as error:
-            ending = _event(error_body(error.status, str(error)))
-        await send({"type": "http.response.body", "body": ending + b"data: [DONE]\n\n"})
+    async def _follow(self, choice: Choice, tasks: asyncio.TaskGroup, send: Send) -> None:
+        reply, generation = self._reply, choice.generation
+        await generation.advance()
+        if choice.index % reply.body.n == 0 and self._unfinished:
+            # The prompt's other choices find it in the cache now.
+            for other in reply.choices[choice.index + 1 : choice.index + reply.body.n]:
+                self._start(other)
+                tasks.create_task(self._follow(other, tasks, send))
+        is_heavy = reply.choices[0].generation.request.params.prompt_logprobs is not None
+        while not generation.output.finish_reason:
+            if reply.body.stream:
+                event = await self._chunk(choice, generation.take(), is_heavy)
+                await self._send(send, event, more=True)
+                is_heavy = False
+            await generation.advance()
+        self._running[choice].close()
+        event = await self._chunk(choice, generation.take(), is_heavy) if reply.body.stream else b""
+        self._unfinished -= 1
+        if not self._unfinished:
+            self._outcome = "finished"
+            if event and reply.body.stream_options.include_usage:
+                event += _event(reply.usage_chunk())
+        if event:
+            more = self._unfinished > 0
+            await self._send(send, event if more else event + _DONE, more)
+
+    async def _chunk(self, choice: Choice, delta: Delta, is_heavy: bool) -> bytes:
+        if is_heavy:
+            return await asyncio.to_thread(lambda: _event(self._reply.chunk(choice, delta)))
+        return _event(self._reply.chunk(choice, delta))
+
+    async def _whole(self) -> Response:
+        """Spelling out thousands of logprobs would hold up the streams."""
+        if self._reply.choices[0].generation.request.params.logprobs is None:
+            return JSONResponse(self._reply.whole())
+        return await asyncio.to_thread(lambda: JSONResponse(self._reply.whole()))
+
+    async def _send(self, send: Send, events: bytes, more: bool = False) -> None:
+        async with self._one_sender:
+            if not self._is_streaming:
+                self._is_streaming = True
+                start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+                await send(start)
+            await send({"type": "http.response.body", "body": events, "more_body": more})
 
 
 def refusal_response(error: Refusal) -> JSONResponse:

@@ -2,117 +2,155 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
-from functools import partial
+from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
-from tandem.cluster.api.replies import ChatReply, CompletionReply, Json, Reply, error_body
-from tandem.cluster.api.requests import ChatBody, CompletionBody
+from tandem.cluster.api.desk import Desk, UnknownModel
+from tandem.cluster.api.intake import read_body
+from tandem.cluster.api.journal import log_body, log_refusal, request_id
+from tandem.cluster.api.keys import KeyGuard, require_admin
+from tandem.cluster.api.logprobs import Json
+from tandem.cluster.api.openapi import describe
+from tandem.cluster.api.replies import error_body
+from tandem.cluster.api.requests import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from tandem.cluster.api.response import GenerationResponse, refusal_response
-from tandem.cluster.generation import Generation
 from tandem.cluster.metrics import render
 from tandem.cluster.outpost import Outpost
 from tandem.cluster.refusals import Refusal
 from tandem.cluster.router import Load
-from tandem.core.blocks import landmarks
 from tandem.core.config import ServeConfig
 from tandem.core.errors import RequestError, brief
 from tandem.core.request import Limits
+from tandem.core.version import VERSION
 from tandem.text.prompter import Prompter
 
-MAX_BODY_BYTES = 16 << 20
+Result = TypeVar("Result")
 
-
-class UnknownModel(RequestError):
-    pass
+_LARGE_BODY_BYTES = 256 << 10
+_BODIES: dict[str, type[Body]] = {
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
 
 
 class Api:
     def __init__(self, config: ServeConfig, prompter: Prompter, outpost: Outpost) -> None:
-        self._model_name = config.served_model_name or config.model
-        self._block_size = config.block_size
+        self._config = config
         self._prompter = prompter
+        self._desk = Desk(config, prompter)
         self._outpost = outpost
-        self._threads = ThreadPoolExecutor()  # so that a long prompt holds up no stream and no link
         self._created = int(time.time())
+        # Threads keep text work off the event loop. No ordinary request queues behind slow ones.
+        self._threads = ThreadPoolExecutor()
+        self._for_large_bodies = ThreadPoolExecutor()
+        self._for_grammars = ThreadPoolExecutor()
 
-        self.app = FastAPI(title="Tandem", openapi_url=None)
-        self.app.post("/v1/chat/completions")(self.chat)
-        self.app.post("/v1/completions")(self.complete)
-        self.app.get("/v1/models")(self.models)
-        self.app.get("/health")(self.health)
-        self.app.get("/cluster")(self.cluster)
-        self.app.post("/cluster/actors/{actor}/drain")(self.drain)
-        self.app.get("/metrics")(self.metrics)
-        for kind in (RequestError, Refusal, HTTPException):
-            self.app.add_exception_handler(kind, _error_response)
+        self.app = app = FastAPI(title="Tandem", version=VERSION, redoc_url=None)
+        app.post("/v1/chat/completions")(self.chat)
+        app.post("/v1/completions")(self.complete)
+        app.get("/v1/models")(self.models)
+        app.post("/tokenize")(self.tokenize)
+        app.post("/detokenize")(self.detokenize)
+        app.get("/version")(self.version)
+        app.get("/health")(self.health)
+        app.get("/metrics", response_class=Response)(self.metrics)
+        app.get("/cluster")(self.cluster)
+        app.post("/cluster/actors/{actor}/drain")(self.drain)
+        app.post("/reset_prefix_cache")(self.reset_prefix_cache)
+        describe(app, _BODIES)
+        for kind in (RequestError, Refusal, HTTPException, ClientDisconnect):
+            app.add_exception_handler(kind, _error_response)
+        if config.api_key:
+            app.add_middleware(KeyGuard, config)
 
     async def chat(self, request: Request) -> Response:
+        """Answers a conversation, whole or as server-sent events."""
         return await self._generate(request, ChatBody)
 
     async def complete(self, request: Request) -> Response:
+        """Continues one prompt or several, whole or as server-sent events."""
         return await self._generate(request, CompletionBody)
 
     async def models(self) -> Json:
-        limits = self._limits()
         model = {
-            "id": self._model_name,
+            "id": self._desk.model_name,
             "object": "model",
             "created": self._created,
             "owned_by": "tandem",
-            "max_model_len": min(limits.max_model_len, limits.pool_tokens),
+            "max_model_len": self._limits().max_length,
         }
         return {"object": "list", "data": [model]}
 
+    async def tokenize(self, request: Request) -> Response:
+        """Gives the token ids of a prompt, or of messages in the chat template."""
+        limits, work = self._limits(), self._desk.tokenize
+        return await self._on_body(request, lambda data: JSONResponse(work(data, limits)))
+
+    async def detokenize(self, request: Request) -> Response:
+        """Gives the text of token ids, special ones included."""
+        limits, work = self._limits(), self._desk.detokenize
+        return await self._on_body(request, lambda data: JSONResponse(work(data, limits)))
+
+    async def version(self) -> Json:
+        return {"version": VERSION}
+
     async def health(self) -> Json:
+        """Answers 200 while a decode actor serves."""
         self._outpost.require_health()
         return {"status": "ok"}
 
+    async def metrics(self) -> Response:
+        """Gives Prometheus text for the whole cluster."""
+        text = render(self._desk.model_name, *self._outpost.counts())
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
     async def cluster(self) -> Json:
+        """Lists the live actors."""
         loads = sorted(
             self._outpost.router.loads.values(), key=lambda x: (x.status.role == "decode", x.id)
         )
         return {"actors": [_described(load) for load in loads]}
 
-    async def drain(self, actor: str) -> Json:
+    async def drain(self, request: Request, actor: str) -> Json:
+        """Moves an actor's requests away, and replaces it. Administrative."""
+        require_admin(self._config, request)
         if actor not in self._outpost.router.loads:
             raise HTTPException(404, f"no live actor has the id {brief(actor)}; see /cluster")
         self._outpost.drain(actor)
         return _described(self._outpost.router.loads[actor])
 
-    async def metrics(self) -> Response:
-        text = render(self._model_name, *self._outpost.counts())
-        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    async def reset_prefix_cache(self, request: Request) -> Json:
+        """Empties every actor's prefix cache. Running requests go on. Administrative."""
+        require_admin(self._config, request)
+        await self._outpost.reset_caches()
+        return {"status": "ok"}
 
     def _limits(self) -> Limits:
         return self._prompter.limits(self._outpost.pool_tokens())
 
     async def _generate(self, request: Request, kind: type[ChatBody | CompletionBody]) -> Response:
+        name, limits, desk = request_id(request), self._limits(), self._desk
         with self._outpost.dispatcher.preparing():
-            prepare = partial(self._prepare, kind, await _read_body(request), self._limits())
-            reply = await asyncio.get_running_loop().run_in_executor(self._threads, prepare)
+            reply, field = await self._on_body(request, lambda d: desk.reply(kind, d, name, limits))
+            if (first := reply.choices[0].generation.request).grammar:  # all have the same
+                loop = asyncio.get_running_loop()
+                await loop.run_in_executor(self._for_grammars, desk.composer.check, first, field)
         return GenerationResponse(self._outpost.dispatcher, reply)
 
-    def _prepare(self, kind: type[ChatBody | CompletionBody], data: bytes, limits: Limits) -> Reply:
-        body, params = kind.parse(data)
-        if body.model and body.model != self._model_name:
-            raise UnknownModel(
-                "model", f"model {brief(body.model)} is not served here; {self._model_name!r} is"
-            )
-        prompter = self._prompter
-        if isinstance(body, ChatBody):
-            request = limits.make_request(prompter.encode_chat(body.messages), params, "messages")
-        else:
-            request = limits.make_request(prompter.encode(body.prompt, params), params)
-        reply = ChatReply if isinstance(body, ChatBody) else CompletionReply
-        marks = landmarks(request.tokens, self._block_size)
-        generation = Generation(request, prompter.tokenizer, marks)
-        return reply(body, generation, self._model_name, prompter.tokenizer)
+    async def _on_body(self, request: Request, work: Callable[[bytes], Result]) -> Result:
+        log_body(request_id(request), data := await read_body(request))
+        threads = self._for_large_bodies if len(data) > _LARGE_BODY_BYTES else self._threads
+        return await asyncio.get_running_loop().run_in_executor(threads, work, data)
 
 
 def _described(load: Load) -> Json:
@@ -129,23 +167,18 @@ def _described(load: Load) -> Json:
     }
 
 
-async def _read_body(request: Request) -> bytes:
-    data = bytearray()
-    async for piece in request.stream():
-        data += piece
-        if len(data) > MAX_BODY_BYTES:
-            raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
-    return bytes(data)
-
-
 async def _error_response(request: Request, error: Exception) -> Response:
     match error:
         case UnknownModel():
-            return JSONResponse(error_body(404, str(error), error.field, "model_not_found"), 404)
+            body = error_body(404, str(error), error.field, "model_not_found")
+            response = JSONResponse(body, 404)
         case RequestError():
-            return JSONResponse(error_body(400, str(error), error.field), 400)
+            response = JSONResponse(error_body(400, str(error), error.field), 400)
         case HTTPException(status_code=status):
-            return JSONResponse(error_body(status, error.detail), status, error.headers)
+            response = JSONResponse(error_body(status, error.detail), status, error.headers)
+        case Refusal():
+            response = refusal_response(error)
         case _:
-            assert isinstance(error, Refusal)
-            return refusal_response(error)
+            response = JSONResponse(error_body(400, "the body did not arrive whole"), 400)
+    log_refusal(request_id(request), response.status_code, getattr(error, "field", None))
+    return response

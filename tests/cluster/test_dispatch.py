@@ -15,9 +15,10 @@ from tandem.cluster.refusals import Overloaded, Unavailable
 from tandem.cluster.router import Router
 from tandem.cluster.totals import IngressTotals, absorb
 from tandem.core.blocks import BlockPool, block_hash, landmarks
-from tandem.core.messages import Abort, StepMessage, Tokens
+from tandem.core.messages import Abort, StepMessage
 from tandem.core.request import Limits
 from tandem.core.sampling import SamplingParams
+from tandem.core.tokens import Tokens
 from tests.cluster.reports import seen
 
 
@@ -151,7 +152,7 @@ def test_a_request_that_cannot_be_routed_fails_at_once(fault):
         router.decode_for = lambda *_: 1 / 0
     generation.request = replace(generation.request, max_length=10**6)
     with dispatcher.running(generation), pytest.raises(Unavailable, match=fault):
-        asyncio.run(asyncio.wait_for(generation.next(), 1))
+        asyncio.run(asyncio.wait_for(generation.advance(), 1))
 
 
 def test_a_request_past_the_limit_is_refused_until_another_ends():
@@ -167,7 +168,7 @@ def test_a_repeat_is_dropped_and_a_contradiction_resumes_from_what_the_client_ha
         first = sent[0].request.id
         for index, token in [(0, 5), (0, 5), (0, 6)]:
             dispatcher.receive("d", StepMessage((Tokens(first, index, [token], [0.0], None),)))
-        assert asyncio.run(generation.next()).token_ids == [5]
+        assert asyncio.run(generation.advance()).token_ids == [5]
         assert sent[1] == Abort(first)
         assert (sent[2].request.tokens, sent[2].request.prompt_length) == ((1, 2, 5), 2)
     assert sent[3:] == [Abort(sent[2].request.id)]

@@ -133,7 +133,8 @@ BAD_FIELDS = [
     ("prompt", [2**70]),
     ("prompt", [1.5]),
     ("prompt", [True]),
-    ("prompt", ["two", "prompts"]),
+    ("prompt", ["text", 7]),
+    ("prompt", ["a"] * 1025),
     ("prompt", [1] * 8192),
     ("prompt", "word " * 10**6),
     ("max_tokens", 0),
@@ -150,17 +151,39 @@ BAD_FIELDS = [
     ("logit_bias", {"49152": 1}),
     ("logit_bias", {"word": 1}),
     ("repetition_penalty", 0),
-    ("n", 2),
-    ("guided_choice", ["yes", "no"]),
-    ("logprobs", 5),
+    ("n", 0),
+    ("n", 129),
+    ("best_of", 2),
+    ("logprobs", 21),
+    ("stop", ["a"] * 65),
+    ("stop", ["a" * 1025]),
+    ("bad_words", [f"word{i}" for i in range(1000)]),
+    ("cache_salt", ""),
+    ("suffix", "the end"),
+    ("use_beam_search", True),
+    ("enable_thinking", True),
+    ("reasoning_max_tokens", 10),
+    ("guided_choice", []),
+    ("guided_regex", "(a"),
+    ("guided_json", "{"),
+    ("guided_json", {"type": "giraffe"}),
+    ("guided_json", {"enum": ["a" * (1 << 20)]}),
+    ("guided_grammar", "start: A"),
+    ("structured_outputs", {"regex": "a", "choice": ["b"]}),
+    ("response_format", {"type": "json_schema"}),
     ("stream_options", []),
     ("messages", []),
     ("messages", "hello"),
     ("messages", [{"content": "no role"}]),
     ("messages", [{"role": "wizard", "content": "hi"}]),
     ("messages", [{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]),
-    ("tools", [{"type": "function", "function": {"name": "f"}}]),
+    ("tools", [{"type": "function", "function": {"name": "f"}}]),  # its template ignores them
+    ("tool_choice", "required"),
+    ("top_logprobs", 3),
+    ("reasoning_effort", "high"),
+    ("chat_template_kwargs", {"messages": []}),
 ]
+CHAT_FIELDS = [field for field, _ in BAD_FIELDS[-10:]]
 
 
 def test_bad_requests_get_a_4xx_and_leave_a_running_one_alone(server):
@@ -168,7 +191,7 @@ def test_bad_requests_get_a_4xx_and_leave_a_running_one_alone(server):
     bystander = server.stream("Once upon a time", **fields)
     start = [next(bystander)]
     for field, value in BAD_FIELDS:
-        path = "/v1/chat/completions" if field in ("messages", "tools") else "/v1/completions"
+        path = "/v1/chat/completions" if field in CHAT_FIELDS else "/v1/completions"
         status, text = server.request(path, {"prompt": "hi", "messages": QUESTION, field: value})
         error = json.loads(text)["error"]
         assert (status, error["param"], error["type"]) == (400, field, "invalid_request_error")
@@ -180,6 +203,9 @@ def test_bad_requests_get_a_4xx_and_leave_a_running_one_alone(server):
         (b'{"prompt": "\\ud800"}', 400),
         (b'{"prompt": "a", "temperature": NaN}', 400),
         (b'{"prompt": ' + b"[" * 10**5, 400),
+        (b'{"prompt": "a", "extra": ' + b"[" * 201 + b"]" * 201 + b"}", 400),
+        (b'{"prompt": [' + b"1," * 2_000_001 + b"1]}", 413),
+        (b'{"prompt": [' + b"[]," * 500_000 + b"[]]}", 413),
         (b'{"prompt": "a", "model": "another"}', 404),
         (None, 405),
     ]:

@@ -7,7 +7,9 @@ from safetensors.torch import load_file, save_file
 
 from tandem import LLM, SamplingParams, TandemError
 from tandem.core.messages import PeerLost
+from tandem.core.reasoning import Reasoning
 from tandem.core.request import Limits
+from tandem.core.tokens import PromptReport, Tokens
 from tandem.kvtransfer.leases import LEASE_SECONDS
 from tandem.kvtransfer.messages import Confirmed, Fetch, Offer
 from tandem.kvtransfer.record import HandoffRecord
@@ -155,7 +157,7 @@ def test_actors_that_differ_refuse_by_name(tiny_llama, tmp_path, colocated, fiel
     assert not sent(cluster, Fetch)
     assert cluster.answer(request) == colocated(request)
 
-    record = HandoffRecord(other.fingerprint, request, (), None).pack()
+    record = HandoffRecord(other.fingerprint, request, Tokens("", 0, [], [], None)).pack()
     with pytest.raises(TandemError, match=f"{field} is "):
         HandoffRecord.unpack(record, cluster.decode.engine.fingerprint)
 
@@ -163,10 +165,13 @@ def test_actors_that_differ_refuse_by_name(tiny_llama, tmp_path, colocated, fiel
 def test_a_record_round_trips_and_other_bytes_are_refused(cluster):
     fingerprint = cluster.decode.engine.fingerprint
     request = make_request(5, logit_bias={3: -1.5}, stop="ü", stop_token_sequences=[[1, 2]])
-    record = HandoffRecord(fingerprint, replace(request, seed=2**64 - 1), (-0.25,), "stop")
+    more = {"reasoning": Reasoning(3, 4, True, 9), "grammar": "start: /a/", "seed": 2**64 - 1}
+    top = ((7, -0.25), (8, -2.0))
+    made = Tokens(request.id, 0, [7], [-0.25], "stop", [top], PromptReport(16, ((-1.0, top),)))
+    record = HandoffRecord(fingerprint, replace(request, tokens=(*request.tokens, 7), **more), made)
     assert HandoffRecord.unpack(record.pack(), fingerprint) == record
-    with pytest.raises(TandemError, match="version is 1 here but 2"):
-        HandoffRecord.unpack(msgpack.packb({"version": 2}), fingerprint)
+    with pytest.raises(TandemError, match="version is 2 here but 1"):
+        HandoffRecord.unpack(msgpack.packb({"version": 1}), fingerprint)
     with pytest.raises(TandemError, match="damaged"):
         HandoffRecord.unpack(record.pack()[:-9], fingerprint)
 

@@ -9,7 +9,8 @@ import pytest
 from tandem.core.plan import RowStatus, StepOutput
 from tandem.core.request import Limits
 from tandem.core.sampling import SamplingParams
-from tandem.engine.scheduler import BatchLimits, Scheduler
+from tandem.engine.batch_limits import BatchLimits
+from tandem.engine.scheduler import Scheduler
 from tandem.engine.sequence import Phase
 from tests.engine.ownership import check_blocks, check_idle
 from tests.histories.pretend import Runner

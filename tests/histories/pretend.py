@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.plan import RowStatus, StepOutput
 from tandem.engine.engine import Engine
+from tandem.engine.guides import Guides
 from tandem.engine.scheduler import Scheduler
 
 VOCAB, END, POISON = 40, 0, 41  # a step that runs POISON crashes
@@ -110,4 +111,4 @@ class Runner:
 def pretend_engine(limits, blocks, rng, ratio=1.0, overlap=False):
     fingerprint = Fingerprint(limits.block_size, "", "", "", "", "", "")
     scheduler, pool = Scheduler(limits, blocks, ratio), Pool(blocks, limits.block_size)
-    return Engine(scheduler, Runner(limits, rng), pool, fingerprint, overlap)
+    return Engine(scheduler, Runner(limits, rng), pool, fingerprint, overlap, Guides(lambda: None))

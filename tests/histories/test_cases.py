@@ -10,7 +10,7 @@ from tandem.cluster.dispatcher import PATIENCE_SECONDS
 from tandem.cluster.refusals import CrashesActors, Unavailable
 from tandem.core.messages import Drain, Switch
 from tandem.core.request import Limits
-from tandem.engine.scheduler import BatchLimits
+from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.sequence import Phase
 from tandem.kvtransfer.leases import LEASE_SECONDS
 from tests.histories.pretend import POISON, VOCAB, expected_answer, pretend_engine

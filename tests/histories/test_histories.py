@@ -11,7 +11,7 @@ from tandem import SamplingParams
 from tandem.cluster.refusals import CrashesActors
 from tandem.core.messages import Drain, SetHeadroom, Shed, Switch
 from tandem.core.request import Limits
-from tandem.engine.scheduler import BatchLimits
+from tandem.engine.batch_limits import BatchLimits
 from tests.engine.simulation import make_engine
 from tests.engine.test_one_answer import plain_answers
 from tests.heads import save_predictable_model

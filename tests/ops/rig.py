@@ -7,8 +7,8 @@ import numpy as np
 from tandem.core.plan import Plan, RowStart, RowStatus
 from tandem.core.request import Request
 from tandem.core.sampling import SamplingParams
+from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.input_batch import BatchWriter, allocate_batch
-from tandem.engine.scheduler import BatchLimits
 
 
 def bfloat16_bits(values):

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tandem.core.messages import Tokens
 from tandem.core.sampling import SamplingParams
+from tandem.core.tokens import Tokens
 from tandem.text.output import Output
 from tandem.text.prompter import Prompter
 

@@ -4,8 +4,8 @@ import shutil
 import pytest
 import sentencepiece
 
-from tandem import RequestError, SamplingParams
-from tandem.text.chat import Message
+from tandem import RequestError
+from tandem.text.conversation import Message
 from tandem.text.prompter import Prompter
 from tests.tiny import edit_json
 
@@ -29,7 +29,7 @@ def folder(piece_folder, tmp_path):
 def test_a_sentencepiece_model_alone_tokenizes_as_its_library_does(piece_folder):
     pieces = sentencepiece.SentencePieceProcessor(model_file=str(piece_folder / "tokenizer.model"))
     prompter, text = load(piece_folder), "Hello  lazy 🦜"
-    assert prompter.encode(text, SamplingParams()) == [pieces.bos_id(), *pieces.encode(text)]
+    assert prompter.encode(text) == [pieces.bos_id(), *pieces.encode(text)]
     assert prompter.limits(100).end_tokens == {330}
 
 
@@ -66,7 +66,7 @@ def test_a_template_that_writes_bos_gives_one_and_nothing_is_truncated(metaspace
     edit_json(tmp_path / "tokenizer_config.json", chat_template=TEMPLATE)
     prompter = load(tmp_path)
     assert prompter.tokenizer.decode(prompter.encode_chat(HELLO)) == "<s>user:Hello;"
-    assert prompter.encode("Hello", SamplingParams()).count(0) == 1
+    assert prompter.encode("Hello").count(0) == 1
 
 
 def test_messages_in_their_looser_forms_render_sensibly(folder):
@@ -97,4 +97,4 @@ def test_a_template_that_is_absent_or_objects_is_the_requests_fault(folder, temp
 @pytest.mark.parametrize(("text", "message"), [("a" * 3201, "3,201 char"), ("\ud800", "surrogate")])
 def test_hopeless_text_is_refused_before_it_is_tokenized(piece_folder, text, message):
     with pytest.raises(RequestError, match=message):
-        load(piece_folder).encode(text, SamplingParams())
+        load(piece_folder).encode(text)

@@ -1,0 +1,147 @@
+"""The work on a request's text, which runs in threads: checking, templating and tokenizing."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TypeVar
+
+from tandem.cluster.api.choices import ChatChoice, Choice, CompletionChoice
+from tandem.cluster.api.intake import json_object
+from tandem.cluster.api.logprobs import Json, Speller
+from tandem.cluster.api.replies import Reply
+from tandem.cluster.api.requests import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    GenerationBody,
+    TokenizeBody,
+)
+from tandem.cluster.generation import Generation
+from tandem.core.blocks import landmarks
+from tandem.core.config import ServeConfig
+from tandem.core.errors import RequestError, brief
+from tandem.core.request import Limits, Request
+from tandem.core.sampling import SamplingParams
+from tandem.text.composer import Composer
+from tandem.text.output import Output
+from tandem.text.prompter import Prompter
+from tandem.text.tool_parser import ToolParser
+
+Kind = TypeVar("Kind", bound=Body)
+
+_MOST_CONTEXTS = 8  # times max_model_len, in tokens to detokenize
+
+
+class UnknownModel(RequestError):
+    pass
+
+
+class Desk:
+    def __init__(self, config: ServeConfig, prompter: Prompter) -> None:
+        self.model_name = config.served_model_name or config.model
+        self.composer = Composer(prompter, config.tool_call_parser)
+        self._block_size = config.block_size
+        self._prompter = prompter
+
+    def reply(
+        self, kind: type[ChatBody | CompletionBody], data: bytes, name: str, limits: Limits
+    ) -> tuple[Reply, str]:
+        """Also returns the field that is to blame for a bad grammar."""
+        body = self._parse(kind, fields := json_object(data))
+        params, field = body.sampling(fields)
+        if isinstance(body, ChatBody):
+            choices = self._chat(body, params, name, limits)
+        else:
+            assert isinstance(body, CompletionBody)
+            choices = self._completions(body, params, name, limits)
+        return Reply(name, self.model_name, body, list(choices)), field
+
+    def tokenize(self, data: bytes, limits: Limits) -> Json:
+        body, prompter = self._parse(TokenizeBody, json_object(data)), self._prompter
+        if (body.prompt is None) == (body.messages is None):
+            raise RequestError("prompt", "either prompt or messages is required")
+        if body.messages:
+            tokens = prompter.encode_chat(body.messages, body)
+        else:
+            tokens = list(prompter.encode(body.prompt or "", body.add_special_tokens))
+        speller = Speller(prompter.token_bytes)
+        names = list(map(speller.name, tokens)) if body.return_token_strs else None
+        sizes = {"count": len(tokens), "max_model_len": limits.max_length}
+        return sizes | {"tokens": tokens, "token_strs": names}
+
+    def detokenize(self, data: bytes, limits: Limits) -> Json:
+        tokens = self._parse(DetokenizeBody, json_object(data)).tokens
+        if len(tokens) > (most := _MOST_CONTEXTS * limits.max_model_len):
+            raise RequestError("tokens", f"tokens has {len(tokens):,} ids; the limit is {most:,}")
+        limits.check_ids("tokens", tokens)
+        return {"prompt": self._prompter.tokenizer_for("tokens").decode(tokens)}
+
+    def _parse(self, kind: type[Kind], fields: Json) -> Kind:
+        body = kind.parse(fields)
+        if body.model and body.model != self.model_name:
+            raise UnknownModel(
+                "model", f"model {brief(body.model)} is not served here; {self.model_name!r} is"
+            )
+        return body
+
+    def _chat(
+        self, body: ChatBody, params: SamplingParams, name: str, limits: Limits
+    ) -> Iterator[Choice]:
+        if body.reasoning_effort not in (None, "none"):
+            if not self._prompter.template_reads("reasoning_effort"):
+                raise RequestError(
+                    "reasoning_effort",
+                    "reasoning_effort can only be 'none', since the chat template does not read "
+                    "it; use reasoning_max_tokens",
+                )
+            variables = body.chat_template_kwargs | {"reasoning_effort": body.reasoning_effort}
+            body = body.model_copy(update={"chat_template_kwargs": variables})
+        request = self.composer.chat(body.messages, body, params, limits)
+        form, names = self.composer.tool_format, {tool.function.name for tool in body.offered}
+        if not (names or (form and form.wrapper and not request.grammar)):
+            form = None
+        shown, speller = self.composer.markers if form else frozenset(), self._speller(body)
+        for index, generation in enumerate(self._generations(request, name, body.n, shown)):
+            parser = ToolParser(form, names, body.parallel_tool_calls) if form else None
+            yield ChatChoice(index, generation, speller, body, parser)
+
+    def _completions(
+        self, body: CompletionBody, params: SamplingParams, name: str, limits: Limits
+    ) -> Iterator[Choice]:
+        tokenizer, speller = self._prompter.tokenizer, self._speller(body)
+        for place, prompt in enumerate(body.prompt):
+            tokens = self._prompter.encode(prompt, body.add_special_tokens)
+            request = self.composer.completion(tokens, params, limits)
+            generations, echo = self._generations(request, name, body.n), None
+            if body.echo and isinstance(prompt, str):
+                echo = (prompt, generations[0])
+            elif body.echo:
+                echo = (tokenizer.decode(tokens) if tokenizer else "", generations[0])
+            for index, generation in enumerate(generations, place * body.n):
+                yield CompletionChoice(index, generation, speller, body, echo)
+
+    def _generations(
+        self, request: Request, name: str, count: int, markers: frozenset[int] | None = None
+    ) -> list[Generation]:
+        """Choice i has the seed plus i. Only the first scores the prompt."""
+        marks = landmarks(request.tokens, self._block_size, request.params.cache_salt)
+        requests = [replace(request, name=name)]
+        for index in range(1, count):
+            params = request.params.model_copy(update={"prompt_logprobs": None})
+            requests.append(
+                replace(requests[0], seed=(request.seed + index) % 2**64, params=params)
+            )
+        tokenizer = self._prompter.tokenizer
+        return [
+            Generation(own, Output(own, tokenizer, markers), marks * (not _scores(own)))
+            for own in requests
+        ]
+
+    def _speller(self, body: GenerationBody) -> Speller:
+        has_text = self._prompter.tokenizer and not body.return_tokens_as_token_ids
+        return Speller(self._prompter.token_bytes if has_text else None)
+
+
+def _scores(request: Request) -> bool:
+    """Such a request runs its whole prompt, so a cached prefix is no reason to choose an actor."""
+    return request.params.prompt_logprobs is not None

@@ -1,0 +1,40 @@
+"""Request ids, and the log's line for each request. Users' text stays out unless asked for."""
+
+import logging
+import re
+import uuid
+
+from fastapi import Request
+
+from tandem.cluster.api.replies import Reply
+
+logger = logging.getLogger("tandem.requests")
+
+
+def open_journal(with_bodies: bool) -> None:
+    """Ray keeps each process's standard error in a file."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.DEBUG if with_bodies else logging.INFO)
+
+
+def request_id(request: Request) -> str:
+    """Ray Serve gives this header to a request that has none, and copies it to the response."""
+    given = request.headers.get("x-request-id", "")
+    return given if re.fullmatch(r"[\w.:=+/@-]{1,200}", given, re.ASCII) else uuid.uuid4().hex
+
+
+def log_body(request_id: str, data: bytes) -> None:
+    logger.debug("request %s has the body %r", request_id, data)
+
+
+def log_refusal(request_id: str, status: int, field: str | None) -> None:
+    """Not the message, which may quote the request."""
+    logger.info("request %s refused with %d%s", request_id, status, f" for {field}" * bool(field))
+
+
+def log_reply(reply: Reply, outcome: str) -> None:
+    usage = reply.usage()
+    counts = (usage["prompt_tokens"], usage["completion_tokens"])
+    logger.info("request %s %s: %d prompt and %d output tokens", reply.id, outcome, *counts)

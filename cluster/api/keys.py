@@ -1,0 +1,56 @@
+"""Who may call what."""
+
+import hmac
+import ipaddress
+from dataclasses import dataclass
+
+from fastapi import HTTPException, Request
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from tandem.cluster.api.journal import log_refusal, request_id
+from tandem.cluster.api.replies import error_body
+from tandem.core.config import ServeConfig
+
+OPEN_PATHS = ("/health", "/metrics")
+
+
+@dataclass(frozen=True)
+class KeyGuard:
+    """Middleware, so that it also covers paths that have no route. Either key will do."""
+
+    app: ASGIApp
+    config: ServeConfig
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app, keys = self.app, (self.config.api_key, self.config.admin_api_key)
+        is_guarded = scope["type"] == "http" and scope["path"] not in OPEN_PATHS
+        if is_guarded and not any(_shows(Request(scope), key) for key in keys):
+            log_refusal(request_id(Request(scope)), 401, None)
+            message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
+            body = error_body(401, message, code="invalid_api_key")
+            app = JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})
+        await app(scope, receive, send)
+
+
+def require_admin(config: ServeConfig, request: Request) -> None:
+    if config.admin_api_key and not _shows(request, config.admin_api_key):
+        raise HTTPException(403, "this route needs the key of --admin-api-key")
+    if not config.admin_api_key and not is_loopback(config.host):
+        raise HTTPException(
+            403, "this route is off: the server listens beyond loopback and has no --admin-api-key"
+        )
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _shows(request: Request, key: str | None) -> bool:
+    scheme, _, shown = request.headers.get("authorization", "").partition(" ")
+    if key is None or scheme.lower() != "bearer":
+        return False
+    return hmac.compare_digest(shown.strip().encode(), key.encode())

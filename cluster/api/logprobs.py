@@ -1,0 +1,71 @@
+"""Logprobs in OpenAI's two forms."""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from tandem.core.tokens import Top
+
+Json = dict[str, Any]
+
+_LOWEST_LOGPROB = -9999.0  # JSON has neither infinity nor NaN
+
+
+class Scored(NamedTuple):
+    token: int
+    logprob: float | None  # a prompt's first token has none
+    top: Top
+
+
+class Speller:
+    """Names tokens by their text if it has `token_bytes`, and otherwise by their ids."""
+
+    def __init__(self, token_bytes: Callable[[int], bytes] | None) -> None:
+        self._token_bytes = token_bytes
+
+    def for_chat(self, entries: Iterable[Scored]) -> Json:
+        content = [
+            self._entry(token, logprob or 0) | {"top_logprobs": [self._entry(*t) for t in top]}
+            for token, logprob, top in entries
+        ]
+        return {"content": content, "refusal": None}
+
+    def for_completion(self, entries: Sequence[Scored], offsets: list[int]) -> Json:
+        """The chosen token is always among the top ones."""
+        return {
+            "tokens": [self.name(entry.token) for entry in entries],
+            "token_logprobs": [None if p is None else _finite(p) for _, p, _ in entries],
+            "top_logprobs": [
+                None if p is None else {self.name(t): _finite(x) for t, x in (*top, (token, p))}
+                for token, p, top in entries
+            ],
+            "text_offset": offsets,
+        }
+
+    def offsets(self, tokens: Iterable[int], start: int, hidden: frozenset[int]) -> list[int]:
+        """Where each token begins in the text, and where the last one ends."""
+        spell = self._token_bytes
+        widths = (
+            sum(byte & 0xC0 != 0x80 for byte in spell(token))
+            if spell and token not in hidden
+            else 0
+            for token in tokens
+        )
+        return list(accumulate(widths, initial=start))
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        data = list(self._token_bytes(token)) if self._token_bytes else None
+        return {"token": self.name(token), "logprob": _finite(logprob), "bytes": data}
+
+    def name(self, token: int) -> str:
+        if self._token_bytes is None:
+            return f"token_id:{token}"
+        data = self._token_bytes(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:  # as OpenAI writes a part of a character
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB

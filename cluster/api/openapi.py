@@ -1,0 +1,37 @@
+"""The bodies' schemas for /openapi.json. FastAPI cannot see them, since we parse in threads."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from tandem.cluster.api.keys import OPEN_PATHS
+from tandem.cluster.api.requests import SAMPLING_FIELDS, Body, GenerationBody
+from tandem.core.sampling import SamplingParams
+
+_REFERENCE = "#/components/schemas/{model}"
+
+
+def describe(app: FastAPI, bodies: dict[str, type[Body]]) -> None:
+    """Call it once the routes are in place."""
+    document = app.openapi()
+    models: list[type[BaseModel]] = [SamplingParams, *bodies.values()]
+    _, found = models_json_schema([(m, "validation") for m in models], ref_template=_REFERENCE)
+    schemas: dict[str, Any] = found["$defs"]
+    sampling = schemas.pop("SamplingParams")["properties"]
+    for path, body in bodies.items():
+        if issubclass(body, GenerationBody):
+            own = schemas[body.__name__]["properties"]
+            for name in SAMPLING_FIELDS:  # their defaults depend on the model and the route
+                own.setdefault(name, {k: v for k, v in sampling[name].items() if k != "default"})
+        content = {"application/json": {"schema": {"$ref": _REFERENCE.format(model=body.__name__)}}}
+        document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
+    components = document.setdefault("components", {})
+    components.setdefault("schemas", {}).update(schemas)
+    components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    for path, operations in document["paths"].items():
+        for operation in operations.values():
+            operation["security"] = [] if path in OPEN_PATHS else [{"key": []}]
+            operation["responses"].pop("422", None)
+            operation["responses"]["default"] = {"description": "An error in OpenAI's form"}

@@ -1,0 +1,90 @@
+"""Top logprobs and prompt logprobs. They run outside the graphs, in the steps that want them."""
+
+from collections.abc import Callable
+from itertools import accumulate
+
+import numpy as np
+
+from tandem.core.plan import Plan
+from tandem.core.sampling import MAX_TOP_LOGPROBS
+from tandem.core.tokens import Score
+from tandem.models.layers import Linear
+from tandem.ops.batch import BoundBatch
+from tandem.ops.device import Device
+from tandem.ops.tensor import Tensor
+
+Scores = Callable[[], dict[int, list[Score]]]  # waits for them, and gives them by entry
+
+_COLUMNS = 1 + MAX_TOP_LOGPROBS  # the target, then the likeliest tokens
+
+
+class Ranker:
+    """`hidden` and `logits` are the runner's, with a row for each slot."""
+
+    def __init__(
+        self, device: Device, lm_head: Linear, hidden: Tensor, logits: Tensor, max_tokens: int
+    ) -> None:
+        self._device = device
+        self._lm_head = lm_head
+        self._hidden = hidden
+        self._logits = logits
+        self._slots = slots = logits.shape[0]
+        self._packed = device.zeros([slots], "int32")
+        self._targets = device.zeros([slots], "int32")
+        self._counts = device.zeros([slots], "int32")
+        self._of_slots = _table(device, slots)
+        self._of_prompts = _table(device, max_tokens)
+
+    def score_prompts(self, bound: BoundBatch, plan: Plan, states: Tensor) -> Scores:
+        """Overwrites the logits. It takes as many tokens at a time as there are slots."""
+        kernels, spans = self._device.kernels, {}
+        starts = accumulate((tokens for _, tokens, _ in plan.scored), initial=0)
+        for (entry, tokens, count), start in zip(plan.scored, starts, strict=False):
+            spans[entry] = (slice(start, start + tokens), count)
+            self._device.write(self._counts, np.full(self._slots, count, np.int32))
+            for first in range(0, tokens, self._slots):
+                size = min(self._slots, tokens - first)
+                kernels.pick_prompt(bound, entry, first, self._packed, self._targets, size)
+                kernels.gather(self._packed, states, self._hidden, size)
+                self._lm_head(self._hidden, self._logits, size)
+                inputs = (self._logits, self._targets, self._counts)
+                kernels.rank(*inputs, self._of_prompts, start + first, size)
+        return self._download(self._of_prompts, spans)
+
+    def rank_samples(self, bound: BoundBatch, plan: Plan) -> Scores:
+        width = plan.width
+        spans = {e: (slice(e * width, (e + 1) * width), count) for e, count in plan.ranked}
+        counts = np.full(plan.sampled * width, -1, np.int32)
+        for slots, count in spans.values():
+            counts[slots] = count
+        self._device.write(self._counts, counts)
+        inputs = (self._logits, bound.buffers.sampled, self._counts)
+        self._device.kernels.rank(*inputs, self._of_slots, 0, len(counts))
+        return self._download(self._of_slots, spans)
+
+    def _download(
+        self, table: tuple[Tensor, Tensor], spans: dict[int, tuple[slice, int]]
+    ) -> Scores:
+        download = self._device.download(table)
+
+        def wait() -> dict[int, list[Score]]:
+            tokens, logprobs = download()
+            tokens = tokens.view(np.int32).reshape(-1, _COLUMNS)
+            logprobs = logprobs.view(np.float32).reshape(-1, _COLUMNS)
+            return {
+                entry: list(
+                    map(_score, *(x[rows, : 1 + count].tolist() for x in (tokens, logprobs)))
+                )
+                for entry, (rows, count) in spans.items()
+            }
+
+        return wait
+
+
+def _table(device: Device, rows: int) -> tuple[Tensor, Tensor]:
+    return device.zeros([rows, _COLUMNS], "int32"), device.zeros([rows, _COLUMNS], "float32")
+
+
+def _score(tokens: list[int], logprobs: list[float]) -> Score:
+    top = tuple(zip(tokens[1:], logprobs[1:], strict=True))
+    return logprobs[0], top[: len(top) - tokens.count(-1)]

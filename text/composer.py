@@ -1,0 +1,152 @@
+"""Puts a request together: the prompt, the model's defaults, and all that needs its tokenizer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tandem.core.errors import RequestError
+from tandem.core.reasoning import Reasoning
+from tandem.core.request import Limits, Request
+from tandem.core.sampling import MAX_PHRASE_TOKENS, SamplingParams
+from tandem.text.conversation import ChatOptions, Message
+from tandem.text.grammar import answer_rules, check_grammar, constrains_calls, tool_rules
+from tandem.text.prompter import Prompter
+from tandem.text.tool_formats import TOOL_FORMATS
+
+_THINK_TAGS = ("<think>", "</think>")
+
+
+class Composer:
+    """A request with a grammar must also pass `check`, which is apart because it may be slow."""
+
+    def __init__(self, prompter: Prompter, tool_format: str | None = None) -> None:
+        self._prompter = prompter
+        self.tool_format = TOOL_FORMATS[tool_format] if tool_format else prompter.tool_format
+        self._think_ids = prompter.token_ids(_THINK_TAGS)
+        self._marker_ids = prompter.token_ids(self.tool_format.markers if self.tool_format else ())
+        self.markers = frozenset(self._marker_ids.values())
+
+    def completion(self, prompt: Sequence[int], params: SamplingParams, limits: Limits) -> Request:
+        """Plain text is left to the model, unless the caller says something of reasoning."""
+        request = self._request(prompt, params, limits, "prompt")
+        asked = params.enable_thinking is not None or params.reasoning_max_tokens is not None
+        wanted = params.structured_outputs
+        return replace(
+            request,
+            reasoning=self._reasoning(request, is_mid_turn=True) if asked else None,
+            grammar=answer_rules(wanted) if wanted else None,
+        )
+
+    def chat(
+        self,
+        messages: Sequence[Message],
+        options: ChatOptions,
+        params: SamplingParams,
+        limits: Limits,
+    ) -> Request:
+        options, params = self._agreed(options, params)
+        prompt = self._prompter.encode_chat(messages, options)
+        request = self._request(prompt, params, limits, "messages")
+        reasoning = self._reasoning(request, options.continue_final_message)
+        return replace(request, reasoning=reasoning, grammar=self._chat_grammar(options, params))
+
+    def check(self, request: Request, field: str) -> None:
+        if request.grammar is None:
+            return
+        if (vocabulary := self._prompter.vocabulary) is None:
+            raise RequestError(
+                field, f"{field} needs an end token and a tokenizer that llguidance can read"
+            )
+        if request.params.ignore_eos:
+            raise RequestError("ignore_eos", f"ignore_eos cannot go with {field}, which must end")
+        check_grammar(vocabulary, request.grammar, field)
+
+    def _agreed(
+        self, options: ChatOptions, params: SamplingParams
+    ) -> tuple[ChatOptions, SamplingParams]:
+        """Clients set enable_thinking in either place. Both the template and the device obey."""
+        variables = options.chat_template_kwargs
+        if params.enable_thinking is not None:
+            variables = variables | {"enable_thinking": params.enable_thinking}
+            return options.model_copy(update={"chat_template_kwargs": variables}), params
+        if variables.get("enable_thinking") is False:
+            return options, params.model_copy(update={"enable_thinking": False})
+        return options, params
+
+    def _request(
+        self, prompt: Sequence[int], params: SamplingParams, limits: Limits, field: str
+    ) -> Request:
+        if params.stop:
+            self._prompter.tokenizer_for("stop")
+        defaults = self._prompter.sampling_defaults
+        changes: dict[str, Any] = {
+            name: value for name, value in defaults.items() if name not in params.model_fields_set
+        }
+        if most := defaults.get("max_tokens"):
+            changes["max_tokens"] = params.max_tokens
+            if params.max_tokens is None or "max_tokens" not in params.model_fields_set:
+                most = max(most, params.min_tokens)
+                changes["max_tokens"] = max(min(most, limits.max_length - len(prompt)), 1)
+        if params.bad_words:
+            changes["bad_token_sequences"] = self._bad_sequences(params)
+        changes |= {"bad_words": (), "structured_outputs": None}  # no actor needs these
+        return limits.make_request(prompt, params.model_copy(update=changes), field)
+
+    def _bad_sequences(self, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
+        """A word has other tokens after a space than at the start of a line."""
+        encode = self._prompter.tokenizer_for("bad_words").encode_inner
+        phrases, size = dict.fromkeys(params.bad_token_sequences), 0
+        for word in params.bad_words:
+            for text in filter(None, (word.lstrip(" "), f" {word.lstrip(' ')}")):
+                phrases[tuple(encode(text))] = None
+            if (size := sum(len(phrase) + 1 for phrase in phrases)) > MAX_PHRASE_TOKENS:
+                raise RequestError(
+                    "bad_words",
+                    f"bad_words make {size:,} tokens and sequences or more, with and without a "
+                    f"space before them, and the limit is {MAX_PHRASE_TOKENS:,}",
+                )
+        return tuple(filter(None, phrases))
+
+    def _reasoning(self, request: Request, is_mid_turn: bool) -> Reasoning | None:
+        params = request.params
+        if len(self._think_ids) < len(_THINK_TAGS):
+            if params.enable_thinking or params.reasoning_max_tokens:
+                field = "enable_thinking" if params.enable_thinking else "reasoning_max_tokens"
+                raise RequestError(field, f"{field} needs a model with <think> and </think> tokens")
+            return None
+        opening, closing = self._think_ids.values()
+        last = self._last_tag(request.tokens, is_mid_turn)
+        if last == closing:
+            return None
+        most = 0 if params.enable_thinking is False else params.reasoning_max_tokens
+        most = request.max_length if most is None else min(most, request.max_length)
+        return Reasoning(opening, closing, last == opening, most)
+
+    def _last_tag(self, prompt: Sequence[int], is_mid_turn: bool) -> int | None:
+        """Of the turn to be continued. Tags in earlier messages are only their text."""
+        tokenizer, tags = self._prompter.tokenizer_for("prompt"), self._think_ids.values()
+        for token in reversed(prompt):
+            if token in tags:
+                return token
+            is_text = not is_mid_turn and tokenizer.decode([token]).strip()
+            if is_text or token in tokenizer.special_ids:
+                break
+        return None
+
+    def _chat_grammar(self, options: ChatOptions, params: SamplingParams) -> str | None:
+        wanted = params.structured_outputs
+        if not options.offered:
+            return answer_rules(wanted) if wanted else None
+        if self.tool_format is None:
+            raise RequestError(
+                "tools",
+                "tools need a known format for calls, and the chat template shows none; "
+                "name one with --tool-call-parser",
+            )
+        if not wanted and not constrains_calls(options):
+            return None
+        vocabulary, ids = self._prompter.vocabulary, self._marker_ids
+        special = {
+            tag: i for tag, i in ids.items() if vocabulary and vocabulary.is_special_token(i)
+        }
+        return tool_rules(options, self.tool_format, special, wanted)

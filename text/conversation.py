@@ -1,0 +1,96 @@
+"""A chat as a caller states it: the messages, the tools, and what the template is to do."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+
+MAX_MESSAGES = 16_384
+MAX_TOOLS = 1024
+
+# Variables that we set ourselves.
+_RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
+
+
+class Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = Field(default=None, fail_fast=True)
+    tool_call_id: str | None = None
+
+    @field_validator("content", mode="before", json_schema_input_type=str | list[Any] | None)
+    @classmethod
+    def _as_text(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return "" if content is None else content
+        return "\n".join(map(_text_of_part, content))
+
+
+def _text_of_part(part: Any) -> str:
+    if isinstance(part, dict):
+        part = part.get("refusal" if part.get("type") == "refusal" else "text")
+    if not isinstance(part, str):
+        raise ValueError("only text parts are supported")
+    return part
+
+
+class Function(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    name: str = Field(pattern=r"^[\w.:/-]{1,128}$")
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(BaseModel):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ChatOptions(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    tools: list[Tool] = Field(default=[], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = {}
+    add_generation_prompt: bool | None = None  # by default, unless the last message is continued
+    continue_final_message: bool = False
+
+    @property
+    def offered(self) -> list[Tool]:
+        """Those that the model is told of."""
+        return [] if self.tool_choice == "none" else self.tools
+
+    @field_validator("tools")
+    @classmethod
+    def _distinct(cls, tools: list[Tool]) -> list[Tool]:
+        if len({tool.function.name for tool in tools}) < len(tools):
+            raise ValueError("two of them have the same name")
+        return tools
+
+    @field_validator("tool_choice")
+    @classmethod
+    def _among_the_tools(cls, choice: str | Tool, info: ValidationInfo) -> str | Tool:
+        names = [tool.function.name for tool in info.data.get("tools", ())]
+        if choice == "required" and not names:
+            raise ValueError("it needs tools")
+        if isinstance(choice, Tool) and choice.function.name not in names:
+            raise ValueError("no tool has that name")
+        return choice
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _not_ours(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        if taken := [name for name in _RESERVED if name in variables]:
+            raise ValueError(f"it cannot set {taken[0]}")
+        return variables
+
+    @field_validator("continue_final_message")
+    @classmethod
+    def _no_new_turn(cls, continues: bool, info: ValidationInfo) -> bool:
+        if continues and info.data.get("add_generation_prompt"):
+            raise ValueError("it rules out add_generation_prompt")
+        return continues
