@@ -28,7 +28,7 @@ def answer_rules(wanted: StructuredOutputs, rule: str = "start") -> str:
     if wanted.choice:
         return f"{rule}: CHOICE\nCHOICE: {' | '.join(map(_literal, wanted.choice))}\n"
     if wanted.regex is not None:
-        return f"{rule}: /({regex_to_lark(wanted.regex, 'dw')})/\n"
+        return f"{rule}: /{regex_to_lark(wanted.regex or '()', 'dw')}/\n"
     return f"{rule}: {_json({'type': 'object'} if wanted.json_object else wanted.json_schema)}\n"
 
 
@@ -68,7 +68,8 @@ def tool_rules(
     elif not form.opening:
         rules.append("start: call | TEXT\nTEXT: /\\s*[^{\\s](?s:.*)/")
     elif form.opening in tags:
-        rules.append(f"start: TEXT (call more)?\nTEXT: {_ANY_TEXT}")
+        wrapper = [f"(<[{tags[tag]}]> TEXT)?" for tag in form.wrapper or () if tag in tags]
+        rules.append(f"start: TEXT {' '.join(wrapper)} (call more)?\nTEXT: {_ANY_TEXT}")
     else:
         lead = f"lead[lazy]: TEXT {opening}"
         rules.append(f"start: TEXT | lead tail more\n{lead}\nTEXT: {_ANY_TEXT}")

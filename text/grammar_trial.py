@@ -3,15 +3,18 @@
 It has less stack than the threads that will compile the grammar after it.
 """
 
+import re
 import resource
 import sys
 import threading
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLTokenizer
 
 
 def _compile(grammar: str) -> None:
-    LLMatcher.validate_grammar(grammar)
+    # Loading the model's tokenizer would take far longer. Any special token stands in for its own.
+    grammar = re.sub(r"<\[\d+\]>", "<[256]>", grammar)
+    LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
     print("survived")
 
 

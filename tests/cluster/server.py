@@ -34,18 +34,20 @@ def is_alive(process):
 
 
 class Client:
-    def __init__(self, model, port):
+    def __init__(self, model, port, key="-"):
+        self.key = key
         self.model, self.port, self.url = str(model), port, f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(
-            base_url=f"{self.url}/v1", api_key="-", max_retries=0, timeout=90
+            base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=90
         )
 
-    def request(self, path, body=None):
+    def request(self, path, body=None, key=None):
         """The status and the text. `body` is bytes, or an object to send as JSON."""
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.url + path, data, {"content-type": "application/json"}
-        )
+        headers = {"content-type": "application/json"}
+        if key != "":
+            headers["authorization"] = f"Bearer {key or self.key}"
+        request = urllib.request.Request(self.url + path, data, headers)
         try:
             with urllib.request.urlopen(request, timeout=90) as response:
                 return response.status, response.read().decode()
@@ -89,8 +91,8 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, model, flags="", env=None, cwd=None):
-        super().__init__(model, free_port())
+    def __init__(self, model, flags="", env=None, cwd=None, key="-"):
+        super().__init__(model, free_port(), key)
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         command = ["-m", "tandem", "serve", self.model, "--port", str(self.port), *flags.split()]
         self._began = time.monotonic()

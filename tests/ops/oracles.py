@@ -130,3 +130,19 @@ def ngram_drafts(row, count):
             if tokens[end - size : end] == tokens[-size:]:
                 return (tokens[end:] * count)[: min(count, row.max_length - len(tokens) - 1)]
     return []
+
+
+def think(row, drafts_before, drawn):
+    """Walks through the output, where the op searches it."""
+    opening, closing, is_on, most = row.reasoning
+    spent = 0
+    for index, token in enumerate((row.tokens + row.drafts[:drafts_before])[row.prompt_length :]):
+        if is_on and token == closing:
+            return drawn
+        spent += is_on
+        is_on = is_on or (index == 0 and token == opening)
+    return closing if is_on and (spent >= most or drawn in row.end_tokens) else drawn
+
+
+def likeliest(logits, count):
+    return np.argsort(-logits, kind="stable")[:count].tolist()

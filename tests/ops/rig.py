@@ -1,6 +1,6 @@
 """Moves NumPy arrays to a device and back, and sets up batches by hand."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -37,6 +37,8 @@ class Row:
     end_tokens: tuple = ()
     seed: int = 0
     params: SamplingParams = field(default_factory=SamplingParams)
+    reasoning: tuple | None = None
+    grammar: str | None = None
 
     def __post_init__(self):
         self.prompt_length = self.prompt_length or len(self.tokens)
@@ -94,6 +96,7 @@ class Rig:
             request = Request(
                 "", (), row.prompt_length, row.max_length, row.seed, row.end_tokens, row.params
             )
+            request = replace(request, reasoning=row.reasoning, grammar=row.grammar)
             tokens = (*row.tokens, *row.drafts)
             starts.append(RowStart(index, request, tokens, row.computed, tuple(row.blocks)))
         plan = Plan(tuple(starts), False, tuple(free), tuple(entries), 0, 0)

@@ -24,10 +24,10 @@ def decoding(tokens, **fields):
     return Row(tokens, computed=len(tokens) - 1, **fields)
 
 
-def run(rig, rows, logits, width=1):
+def run(rig, rows, logits, width=1, masks=None):
     bound = rig.batch(rows, [(i, width) for i in range(len(rows))], width)
     raw, scores = rig.put(logits, "float32"), rig.poisoned(*logits.shape, dtype="float32")
-    rig.kernels.penalize(bound, raw, scores, len(rows))
+    rig.kernels.penalize(bound, raw, scores, len(rows), masks=masks)
     rig.kernels.sample(bound, raw, scores, len(rows))
     return rig.get(scores), rig.get(bound.buffers.sampled), rig.get(bound.buffers.logprobs)
 

@@ -1,0 +1,218 @@
+"""Reasoning, grammars and logprobs on a small random model, on a GPU if there is one."""
+
+import json
+import random
+import re
+import threading
+import time
+from collections import Counter
+
+import jsonschema
+import pytest
+import torch
+
+from tandem import LLM, SamplingParams
+from tandem.engine.guides import Guides
+from tandem.text.composer import Composer
+from tandem.text.guide import Guide
+from tandem.text.prompter import Prompter
+from tests.chatty import END_THINK, THINK, WEATHER, add_tokenizer
+from tests.engine.simulation import make_engine
+from tests.heads import save_predictable_model
+from tests.histories.test_histories import play
+from tests.histories.world import World
+from tests.models.test_agreement import TOLERANCE
+from tests.tiny import EOS, VOCAB
+
+HELLO = [{"role": "user", "content": "Is <think> a tag?"}]
+PATTERN = r"(ab|yes|é){9,12}\d"
+FEATURES = [
+    {"structured_outputs": {"json": WEATHER}},
+    {"structured_outputs": {"regex": PATTERN}, "logprobs": 2},
+    {"structured_outputs": {"regex": PATTERN}, "reasoning_max_tokens": 7},
+    {"structured_outputs": {"json_object": True}, "prompt_logprobs": 0, "temperature": 0},
+    {"reasoning_max_tokens": 11, "logprobs": 20},
+    {"enable_thinking": True, "logit_bias": {EOS: 5}},
+    {"prompt_logprobs": 3, "logprobs": 1, "cache_salt": "a"},
+    {"prompt_logprobs": 1, "max_tokens": 1},
+]
+SMALL = {"deterministic": True, "num_blocks": 200, "max_num_seqs": 8}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("chatty")
+    reference = save_predictable_model(folder, blur=0.15)
+    return add_tokenizer(folder), reference
+
+
+@pytest.fixture(scope="module")
+def llm(model):
+    return LLM(model[0], **SMALL)
+
+
+@pytest.fixture(scope="module")
+def cases(llm):
+    """Prompts and parameters, and the result of each when it runs alone."""
+    rng = random.Random(0)
+    stem, cases = rng.choices(range(9, 270), k=50), []
+    for seed in range(32):
+        prompt = stem[: rng.choice([1, 2, 16, 17, 33, 50])] + [THINK] * (seed % 3 > 0)
+        params = SamplingParams(**{"seed": seed, "max_tokens": 44} | FEATURES[seed % 8])
+        cases.append((prompt, params, *llm.generate(prompt, params)))
+    return cases
+
+
+def chat(llm, think, **fields):
+    params = SamplingParams(**{"seed": 0, "max_tokens": 150} | fields)
+    return llm.chat(HELLO, params, {"think": think})[0].outputs[0]
+
+
+@pytest.mark.parametrize("speculative", [None, "ngram", "mtp"])
+def test_a_batch_with_drafts_and_a_small_pool_changes_no_bit(model, cases, speculative):
+    settings = SMALL | {"num_blocks": 12, "max_num_batched_tokens": 20, "kv_cache_ratio": 1}
+    llm = LLM(model[0], speculative=speculative, adaptive_speculation=False, **settings)
+    prompts, params, expected = zip(*cases, strict=True)
+    assert llm.generate(prompts, params) == list(expected)
+    assert llm._scheduler.counters.preemptions
+    if speculative:
+        before = llm.draft_counts().accepted_tokens
+        forced = SamplingParams(structured_outputs={"regex": "(ab)+"}, min_tokens=40, max_tokens=40)
+        llm.generate(prompts, forced)
+        assert llm.draft_counts().accepted_tokens > before, "no draft stood under a grammar"
+
+
+@pytest.mark.parametrize("speculative", [None, "mtp"])
+def test_hand_offs_migrations_and_replays_change_no_bit(model, cases, backend, speculative):
+    prompter = Prompter(model[0], VOCAB, 100)
+    composer, limits, seen = Composer(prompter), prompter.limits(100), Counter()
+    settings = SMALL | {"block_size": 4, "num_blocks": 60, "max_num_batched_tokens": 16}
+    for seed in range(8):
+        rng, pairs, rest, generations = random.Random(seed), [], [], []
+        for prompt, params, result in rng.sample(cases, 12):
+            [output] = result.outputs
+            answer = (output.token_ids, output.token_logprobs, output.finish_reason)
+            pairs.append((composer.completion(prompt, params, limits), answer))
+            rest.append((output.top_logprobs, tuple(result.prompt_logprobs)))
+
+        def engine(rng=rng):
+            more = {"device": backend.device, "speculative": speculative}
+            return make_engine(model[0], rng.random() < 0.5, **settings | more)
+
+        world = World(rng, engine, block_size=4, decode=2)
+        submit = world.submit
+        world.submit = lambda r, g=generations, submit=submit: g.append(submit(r)) or g[-1]
+        seen.update(play(world, rng, pairs))
+        for generation, (tops, scores) in zip(generations, rest, strict=True):
+            assert generation._tops == tops[: len(generation._ids)]
+            assert not generation._ids or generation._prompt.scores == scores
+    assert min(seen["migrations"], seen["replays"], seen["handoffs"]) >= 1, seen
+
+
+def test_prompt_and_top_logprobs_are_the_models_also_when_the_prompt_is_cached(model, llm, backend):
+    prompt = random.Random(5).choices(range(VOCAB), k=70)
+    params = SamplingParams(seed=0, max_tokens=5, ignore_eos=True, logprobs=4, prompt_logprobs=4)
+    [cold], [plain], [warm] = (llm.generate(prompt, p) for p in (params, None, params))
+    assert (warm, warm.num_cached_tokens, plain.num_cached_tokens) == (cold, 0, 64)
+    [output] = cold.outputs
+    tokens = prompt + output.token_ids
+    with torch.no_grad():
+        exact = model[1](torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+    scores = [*cold.prompt_logprobs, *zip(output.token_logprobs, output.top_logprobs, strict=True)]
+    for token, (logprob, top), row in zip(tokens[1:], scores, exact, strict=True):
+        got = [logprob, *(value for _, value in top), *(row[t].item() for t, _ in top)]
+        expected = [row[token].item(), *row.topk(4).values.tolist() * 2]
+        assert got == pytest.approx(expected, abs=2 * TOLERANCE[backend.device])
+    # What was generated scores the same as a prompt.
+    assert llm.generate(tokens, params)[0].prompt_logprobs == scores
+
+
+def test_only_prompts_with_the_same_salt_share_blocks(llm):
+    prompt = random.Random(6).choices(range(VOCAB), k=40)
+    results = [
+        llm.generate(prompt, SamplingParams(seed=0, cache_salt=salt))[0]
+        for salt in ("a", "b", None, "a", None)
+    ]
+    assert [result.num_cached_tokens for result in results] == [0, 0, 0, 32, 32]
+    assert all(result == results[0] for result in results)
+
+
+@pytest.mark.parametrize("budget", [0, 1, 9])
+@pytest.mark.parametrize("think", ["open", "left to the model"])
+def test_reasoning_ends_at_its_budget(llm, think, budget):
+    opens_itself = think != "open"
+    bias = {THINK: 100 * opens_itself, END_THINK: -100, EOS: -100}
+    output = chat(llm, think, reasoning_max_tokens=budget, max_tokens=14, logit_bias=bias)
+    assert output.token_ids.index(END_THINK) == budget + opens_itself
+    assert output.token_ids.count(END_THINK) == 1
+    assert bool(output.reasoning_content) == bool(budget)
+
+
+def test_an_end_token_closes_the_reasoning_and_the_next_ends_the_answer(llm):
+    assert chat(llm, "open", logit_bias={EOS: 100}).token_ids == [END_THINK, EOS]
+    assert chat(llm, "closed", logit_bias={EOS: 100}).token_ids == [EOS]
+    assert chat(llm, "neither", logit_bias={EOS: 100}).token_ids == [EOS]
+
+
+def test_thinking_is_switched_off_even_if_the_template_insists(llm):
+    assert chat(llm, "always", enable_thinking=False).token_ids[0] == END_THINK
+    assert chat(llm, "open", enable_thinking=False) == chat(llm, "closed")
+
+
+@pytest.mark.parametrize("think", ["open", "closed", "left to the model"])
+def test_a_grammar_holds_for_the_answer_and_leaves_the_reasoning_free(llm, think):
+    for seed in range(6):
+        bias = {THINK: 30, END_THINK: -100, EOS: -20}
+        fields = {"seed": seed, "reasoning_max_tokens": 5, "logit_bias": bias}
+        schema, regex, choice = (
+            chat(llm, think, structured_outputs=shape, **fields)
+            for shape in ({"json": WEATHER}, {"regex": PATTERN}, {"choice": ["yes", '"\n🦜']})
+        )
+        jsonschema.validate(json.loads(schema.text), WEATHER)
+        assert re.fullmatch(PATTERN, regex.text) and choice.text in ("yes", '"\n🦜')
+        assert {output.finish_reason for output in (schema, regex, choice)} == {"stop"}
+        assert bool(schema.reasoning_content) == (think != "closed")
+
+
+def test_a_bad_word_is_banned_with_a_space_before_it_and_without(llm):
+    def text(**fields):
+        params = {"max_tokens": 400, "seed": 0, "structured_outputs": {"regex": "[ab ]{300}"}}
+        return llm.generate("x", SamplingParams(**params | fields))[0].outputs[0].text
+
+    assert "ab" in text() and "ab" not in text(bad_words=["ab"])
+
+
+def test_a_mask_that_does_not_come_holds_up_only_its_own_request(model, cases, monkeypatch):
+    """It is stuck halfway through the request, until the other request has ended."""
+    llm, others_done = LLM(model[0], speculative="mtp", **SMALL), threading.Event()
+    mask_after, waits = Guide.mask_after, []
+
+    def stuck(guide, tokens):
+        if guide._index >= 2 and not waits:
+            waits.append(others_done.wait(60))
+        return mask_after(guide, tokens)
+
+    def watch(guides, running, unready=Guides.unready):
+        if llm._scheduler.counters.finished:
+            others_done.set()
+        return unready(guides, running)
+
+    monkeypatch.setattr(Guide, "mask_after", stuck)
+    monkeypatch.setattr(Guides, "unready", watch)
+    prompt, params, expected = cases[1]
+    bystander = SamplingParams(max_tokens=400, ignore_eos=True)
+    assert llm.generate([prompt, prompt], [params, bystander])[0] == expected
+    assert waits == [True]
+
+
+def test_masks_that_are_always_late_change_no_bit(model, cases, monkeypatch):
+    mask = Guide._mask
+    monkeypatch.setattr(Guide, "_mask", lambda guide: time.sleep(0.005) or mask(guide))
+    prompts, params, expected = zip(*cases[:12], strict=True)
+    assert LLM(model[0], speculative="mtp", **SMALL).generate(prompts, params) == list(expected)
+
+
+def test_a_grammar_that_proves_too_complex_ends_in_an_error_and_not_in_stop(llm):
+    shape = {"regex": "[xy]{3}a{100000000}"}
+    output = chat(llm, "closed", structured_outputs=shape)
+    assert output.finish_reason == "error" and len(output.token_ids) > 1

@@ -1,0 +1,106 @@
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tandem import RequestError, SamplingParams, TandemError
+from tandem.core.tokens import Tokens
+from tandem.text.composer import Composer
+from tandem.text.conversation import ChatOptions, Message
+from tandem.text.output import Output
+from tandem.text.prompter import Prompter
+from tests.chatty import TEMPLATE, WEATHER, add_tokenizer, tool
+from tests.tiny import VOCAB, edit_json
+
+HELLO = [{"role": "user", "content": "Is this a tag? <think>"}]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return add_tokenizer(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def prompter(tmp_path_factory):
+    return Prompter(add_tokenizer(tmp_path_factory.mktemp("tags")), VOCAB, 900)
+
+
+def compose(prompter, messages=HELLO, options=None, **fields):
+    messages, options = [Message(**m) for m in messages], ChatOptions(**options or {})
+    params = SamplingParams(**fields)
+    return Composer(prompter).chat(messages, options, params, prompter.limits(900))
+
+
+def read(prompter, request, text, cuts=()):
+    """The reasoning and the answer, when the tokens come in groups."""
+    ids, output = prompter.tokenizer.encode(text, False), Output(request, prompter.tokenizer, set())
+    edges, reasoning, answer = sorted({0, len(ids), *(c % len(ids) for c in cuts)}), "", ""
+    for start, end in pairwise(edges):
+        reason = "length" if end == len(ids) else None
+        output.extend(Tokens("", start, ids[start:end], [0.0] * (end - start), reason))
+        reasoning, answer = reasoning + output.take_reasoning(), answer + output.take_text()
+    return reasoning, answer
+
+
+@pytest.mark.parametrize(
+    ("think", "text", "expected"),
+    [
+        ("open", "hm 🦜</think>\n\nYes</think>", ("hm 🦜", "Yes</think>")),
+        ("open", "never ends", ("never ends", "")),
+        ("open", "STOP here</think>a STOP b", ("STOP here", "a ")),
+        ("closed", "<think>a</think>b", ("", "<think>a</think>b")),
+        ("neither", "<think>a<think></think>\nb\n", ("a<think>", "b\n")),
+        ("neither", "\nIt is <think>.", ("", "\nIt is <think>.")),
+    ],
+)
+@given(cuts=st.lists(st.integers(0, 40)))
+def test_reasoning_starts_in_the_prompts_state_however_it_is_cut(
+    prompter, think, text, expected, cuts
+):
+    request = compose(prompter, options={"chat_template_kwargs": {"think": think}}, stop="STOP")
+    assert read(prompter, request, text, cuts) == expected
+
+
+def test_a_message_can_be_continued_in_the_middle_of_its_reasoning(prompter):
+    messages = [*HELLO, {"role": "assistant", "content": "<think>Let me "}]
+    request = compose(prompter, messages, {"continue_final_message": True})
+    assert prompter.tokenizer.decode(request.tokens).endswith("assistant\n<think>Let me ")
+    assert read(prompter, request, "see</think>Yes") == ("see", "Yes")
+
+
+def test_earlier_calls_reach_the_template_as_objects(prompter):
+    calls = [{"function": {"name": "f", "arguments": text}} for text in ('{"a":"é"}', '{"cut')]
+    messages = [*HELLO, {"role": "assistant", "content": None, "tool_calls": calls}]
+    request = compose(prompter, messages, {"tools": [tool("f", WEATHER)]})
+    text = prompter.tokenizer.decode(request.tokens)
+    assert '"arguments": {"a": "é"}}' in text and '"arguments": "{\\"cut"}' in text
+    assert '{"name": "f", "parameters": {"type": "object"' in text
+
+
+def test_tools_need_a_template_that_shows_them_and_a_known_format(folder):
+    options = {"tools": [tool("f")]}
+    for template, reason in [("{{ messages }}", "ignores"), ("{{ tools }}", "--tool-call-parser")]:
+        prompter = Prompter(folder, VOCAB, 900, template)
+        with pytest.raises(RequestError, match=reason):
+            compose(prompter, options=options)
+        assert compose(prompter, options=options | {"tool_choice": "none"}).grammar is None
+    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": TEMPLATE}]
+    edit_json(folder / "tokenizer_config.json", chat_template=named)
+    prompter = Prompter(folder, VOCAB, 900)
+    assert len(compose(prompter).tokens) < 9 < len(compose(prompter, options=options).tokens)
+
+
+def test_defaults_come_from_the_generation_config_and_a_request_overrides_them(folder):
+    path = folder / "generation_config.json"
+    edit_json(path, temperature=0.6, top_k=20, top_p=None, max_new_tokens=2000, num_beams=1)
+    prompter = Prompter(folder, VOCAB, 900)
+    usual, own = compose(prompter), compose(prompter, temperature=1, max_tokens=5)
+    assert (usual.params.temperature, usual.params.top_k, usual.max_length) == (0.6, 20, 900)
+    assert (own.params.temperature, own.params.top_k, own.params.max_tokens) == (1, 20, 5)
+    edit_json(path, do_sample=False, max_new_tokens=30)
+    params = compose(Prompter(folder, VOCAB, 900), max_tokens=None).params
+    assert (params.temperature, params.max_tokens) == (0, 30)
+    edit_json(path, top_p="high")
+    with pytest.raises(TandemError, match=r"generation_config\.json: top_p is invalid"):
+        Prompter(folder, VOCAB, 900)

@@ -1,0 +1,144 @@
+"""Whatever a grammar lets through must parse as what was asked for."""
+
+import json
+import random
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+
+from tandem.core.errors import RequestError
+from tandem.core.sampling import SamplingParams
+from tandem.core.tokens import Tokens
+from tandem.text import grammar
+from tandem.text.composer import Composer
+from tandem.text.conversation import ChatOptions, Message
+from tandem.text.guide import Guide
+from tandem.text.output import Output
+from tandem.text.prompter import Prompter
+from tandem.text.tool_formats import TOOL_FORMATS
+from tandem.text.tool_parser import ToolParser
+from tests.chatty import TEMPLATE, WEATHER, add_tokenizer, tool
+from tests.tiny import VOCAB
+
+TOOLS = [tool("weather", WEATHER), tool("weather.now"), tool("日付")]
+
+
+@pytest.fixture(scope="module", params=["tokens", "text", "pieces"])
+def prompter(request, tmp_path_factory, piece_folder):
+    """With tool tags that are special tokens, with plain ones, and with SentencePiece alone."""
+    if request.param == "pieces":
+        return Prompter(piece_folder, 340, 4000, TEMPLATE)
+    folder = add_tokenizer(tmp_path_factory.mktemp("tags"), tool_tokens=request.param == "tokens")
+    return Prompter(folder, VOCAB, 4000)
+
+
+def compose(prompter, form=None, shape=None, **options):
+    composer, params = Composer(prompter, form), SamplingParams(structured_outputs=shape)
+    messages = [Message(role="user", content="Hello")]
+    options = ChatOptions(chat_template_kwargs={"think": "closed"}, **options)
+    request = composer.chat(messages, options, params, prompter.limits(4000))
+    composer.check(request, "shape")
+    return composer, request
+
+
+def wander(prompter, composer, request, seed):
+    """The text of a random walk through the masks."""
+    guide, rng, ids = Guide(prompter.vocabulary, request), random.Random(seed), []
+    while not ids or ids[-1] not in request.end_tokens:
+        bits = np.unpackbits(np.frombuffer(guide.mask_after(ids[-1:]), np.uint8), bitorder="little")
+        ids.append(int(rng.choice(np.flatnonzero(bits))))
+    assert not guide.has_failed
+    output = Output(request, prompter.tokenizer, composer.markers)
+    output.extend(Tokens("", 0, ids, [0.0] * len(ids), "stop"))
+    return output.take_text()
+
+
+def allows(prompter, request, text):
+    guide = Guide(prompter.vocabulary, request)
+    ids = prompter.tokenizer.encode_inner(text)
+    mask, end = guide.mask_after(ids), request.end_tokens[0]
+    return not guide.has_failed and bool(mask[end // 8] >> end % 8 & 1)
+
+
+@pytest.mark.parametrize("form", TOOL_FORMATS)
+@pytest.mark.parametrize("choice", ["required", tool("weather")])
+def test_forced_calls_parse_and_fit_their_schemas(prompter, form, choice):
+    composer, request = compose(prompter, form, tools=TOOLS, tool_choice=choice)
+    names, counts = set(), set()
+    for seed in range(30):
+        parser = ToolParser(TOOL_FORMATS[form], [t["function"]["name"] for t in TOOLS])
+        content, calls = parser.feed(wander(prompter, composer, request, seed), final=True)
+        assert content == "" and len(calls) == parser.complete_calls > 0
+        for call in calls:
+            schema = WEATHER if call.name == "weather" else {"const": {}}
+            jsonschema.validate(json.loads(call.arguments), schema)
+        names.update(call.name for call in calls)
+        counts.add(len(calls))
+    assert len(names) == (3 if choice == "required" else 1)
+    assert (max(counts) > 1) == (choice == "required" and form != "llama3_json")
+
+
+@pytest.mark.parametrize("form", TOOL_FORMATS)
+def test_a_strict_tool_leaves_text_free_and_holds_calls_to_the_schema(prompter, form):
+    assert compose(prompter, form, tools=TOOLS)[1].grammar is None
+    tools = [tool("weather", WEATHER, strict=True), tool("loose", WEATHER)]
+    _, request = compose(prompter, form, tools=tools, parallel_tool_calls=False)
+    _, with_shape = compose(prompter, form, {"choice": ["yes"]}, tools=tools)
+    tags = TOOL_FORMATS[form]
+
+    def call(name, **arguments):
+        body = json.dumps({"name": name, tags.arguments_key: arguments})
+        return f"{tags.opening}\n{body}\n{tags.closing}".strip()
+
+    good = call("weather", city="Oslo", days=2)
+    for text in ("Hello, <b>world</b>", good, call("loose", any=1)):
+        assert allows(prompter, request, text), text
+    for text in (call("weather", city="Oslo"), call("other"), f"{good}\n{good}"):
+        assert not allows(prompter, request, text), text
+    assert [allows(prompter, with_shape, text) for text in (good, "yes", "no")] == [1, 1, 0]
+    if tags.opening:
+        assert allows(prompter, request, f"Let me look.\n{good}")
+    if tags.wrapper:
+        assert allows(prompter, request, "<response>\nHello\n</response>")
+
+
+@pytest.mark.parametrize("pattern", [r"^\d{3}/\w$", "a|b\nc", "", r"[\]/]\\", " é🦜"])
+def test_a_pattern_means_what_it_says(prompter, pattern):
+    composer, request = compose(prompter, shape={"regex": pattern})
+    for seed in range(5):
+        assert re.fullmatch(pattern, wander(prompter, composer, request, seed), re.ASCII)
+
+
+def test_choices_are_only_text(prompter):
+    choices = ["", '" | /.*/', "a\\", "<think>", "\x7f\x00\n"]
+    composer, request = compose(prompter, shape={"choice": choices})
+    assert {wander(prompter, composer, request, seed) for seed in range(60)} == set(choices)
+
+
+def chain_of_references(length):
+    links = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(length)}
+    return {"$defs": links | {f"a{length}": {"type": "string"}}, "$ref": "#/$defs/a0"}
+
+
+@pytest.mark.parametrize("prompter", ["tokens"], indirect=True)
+@pytest.mark.parametrize(
+    ("shape", "reason"),
+    [
+        ({"json": chain_of_references(6000)}, "nested too deeply"),  # crashes llguidance
+        ({"regex": "a?" * 30_000}, "more than 1 s"),
+        ({"json": {"enum": []}}, "Unsatisfiable"),
+        ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json": {"$ref": "file:///nowhere.json"}}, "not present"),
+        ({"regex": "(a"}, "unclosed group"),
+        ({"regex": "a)|(b"}, "unopened group"),
+    ],
+)
+def test_a_grammar_that_cannot_be_followed_is_refused(prompter, monkeypatch, shape, reason):
+    monkeypatch.setattr(grammar, "_TRIAL_SECONDS", 1)
+    with pytest.raises(RequestError, match=f"shape cannot be enforced: .*{reason}"):
+        compose(prompter, shape=shape)
+    with pytest.raises(RequestError, match=reason):
+        compose(prompter, shape=shape, tools=TOOLS)
+    compose(prompter, shape={"json": chain_of_references(30)})
