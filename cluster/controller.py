@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 import uuid
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass
 from typing import cast
 
@@ -22,6 +22,8 @@ from tandem.engine.setup import Blueprint
 logger = logging.getLogger("ray.serve.tandem")  # Serve writes it to the replica's log
 logger.setLevel(logging.INFO)
 
+_DECISIONS_SHOWN = 30
+
 
 @dataclass(frozen=True)
 class Board:
@@ -30,6 +32,7 @@ class Board:
     fault: str | None
     ledger: Ledger
     held: Held
+    decisions: tuple[tuple[float, Decision], ...] = ()  # the latest, each with its Unix time
 
 
 class Controller:
@@ -39,6 +42,7 @@ class Controller:
         self._counts: defaultdict[tuple[str, str | int], float] = defaultdict(float)
         self._ledger: Ledger = {f"controller-{uuid.uuid4().hex[:8]}": self._counts}
         self._held = Held()  # of the replicas that have called since the last tick
+        self._decisions: deque[tuple[float, Decision]] = deque(maxlen=_DECISIONS_SHOWN)
         self._application = serve.get_replica_context().app_name
         self._board: asyncio.Future[Board] = asyncio.get_running_loop().create_future()
         self._ticking = asyncio.create_task(self._tick())
@@ -74,7 +78,8 @@ class Controller:
             self._counts["actors_lost", ""] = fleet.losses
             board, self._board = self._board, asyncio.get_running_loop().create_future()
             actors, ledger = list(fleet.actors.values()), snapshot(self._ledger)
-            board.set_result(Board(actors, not fleet.starting, fleet.fault(), ledger, held))
+            latest = tuple(self._decisions)
+            board.set_result(Board(actors, not fleet.starting, fleet.fault(), ledger, held, latest))
             await asyncio.sleep(TICK_SECONDS)
 
     async def _evacuations(self) -> list[Decision]:
@@ -88,6 +93,7 @@ class Controller:
 
     def _apply(self, decision: Decision) -> None:
         logger.info("%s", decision)
+        self._decisions.append((time.time(), decision))
         self._counts["controller_decisions", decision.kind] += 1
         if decision.kind == "start":
             self._fleet.start(cast(RoleName, decision.message))

@@ -52,7 +52,9 @@ _DRAFT_COUNTERS = {  # field of DraftCounts: help
 }
 
 
-def render(model_name: str, ledger: Ledger, actors: Sequence[Seen], held: Held) -> bytes:
+def render(
+    prefix: str, model_name: str, ledger: Ledger, actors: Sequence[Seen], held: Held
+) -> bytes:
     return generate_latest(_Totals(model_name, ledger)) + generate_latest(
         _Actors(model_name, actors, held)
     )

@@ -15,7 +15,7 @@ from tandem.cluster.controller import Board
 from tandem.cluster.dispatcher import Dispatcher
 from tandem.cluster.link import SILENCE_SECONDS, Link, answer
 from tandem.cluster.policy.decide import TICK_SECONDS
-from tandem.cluster.policy.terms import Held, Seen
+from tandem.cluster.policy.terms import Decision, Held, Seen
 from tandem.cluster.refusals import Unavailable
 from tandem.cluster.router import Router
 from tandem.cluster.totals import IngressTotals, Ledger, absorb, snapshot
@@ -44,6 +44,10 @@ class Outpost:
         self._links: dict[str, Link] = {}
         self._link_numbers = itertools.count()
         self._tasks = asyncio.gather(self._follow(exchange), self._each_second())
+
+    @property
+    def decisions(self) -> tuple[tuple[float, Decision], ...]:
+        return self._board.decisions
 
     def pool_tokens(self) -> int:
         """The longest request that any actor could hold."""

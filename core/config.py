@@ -2,6 +2,8 @@
 
 import os
 import re
+from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -35,15 +37,35 @@ class ModelSettings(BaseModel):
         return Path(os.path.expanduser(value)) if isinstance(value, Path) else value
 
     @classmethod
-    def checked(cls, **settings: Any) -> Self:
-        """Like the constructor, but a fault is one sentence that names the flag."""
+    def checked(cls, places: Mapping[str, str] | None = None, /, **settings: Any) -> Self:
+        """Like the constructor, but a fault is one sentence that names the flag. `places` says
+        what to call the settings that were not given as flags."""
+
+        def name_of(field: str) -> str:
+            flag = "MODEL" if field == "model" else f"--{field.replace('_', '-')}"
+            return (places or {}).get(field, flag)
+
+        for field in (field for field in settings if field not in cls.model_fields):
+            nearest = get_close_matches(field.lower(), cls.model_fields, 1, cutoff=0.5)
+            spelled = [
+                n.replace("_", "-") if "_" not in name_of(field)[-len(field) :] else n
+                for n in nearest
+            ]
+            hint = f"; did you mean {spelled[0]}?" if nearest else ""
+            raise TandemError(f"{name_of(field)} is not a known setting{hint}")
         try:
             return cls(**settings)
         except ValidationError as error:
             field, fault = first_fault(error)
-            flag = "MODEL" if field == "model" else f"--{field.replace('_', '-')}"
             fault = fault.partition("; got")[0] if field.endswith("api_key") else fault
-            raise TandemError(f"{flag} {fault}") from None
+            raise TandemError(f"{name_of(field)} {fault}") from None
+
+    @classmethod
+    def from_mapping(cls, settings: Mapping[str, Any]) -> Self:
+        """Keys may have dashes or underscores, and null means the same as absent."""
+        places = {str(key).replace("-", "_"): str(key) for key in settings}
+        given = {str(k).replace("-", "_"): v for k, v in settings.items() if v is not None}
+        return cls.checked({"model": "model"} | places, **given)
 
 
 class EngineConfig(ModelSettings):
@@ -129,6 +151,11 @@ class EngineConfig(ModelSettings):
 class ServeConfig(EngineConfig):
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(default=8000, ge=1, le=65535, description="The port to listen on.")
+    address: str | None = Field(
+        default=None,
+        min_length=1,
+        description="A Ray cluster to join, as HOST:PORT or auto. Default: start a private one.",
+    )
     prefill: int = Field(
         default=1, ge=0, description="Prefill actors. With 0, decode actors run all prompts."
     )
@@ -168,6 +195,11 @@ class ServeConfig(EngineConfig):
     )
     served_model_name: str | None = Field(
         default=None, min_length=1, description="The name that clients use. Default: MODEL."
+    )
+    metrics_prefix: str = Field(
+        default="tandem",
+        pattern="^[a-zA-Z_][a-zA-Z0-9_]*$",
+        description="What metric names start with. vllm suits vLLM's dashboards and gateways.",
     )
     tool_call_parser: Literal["hermes", "llama3_json", "ernie45"] | None = Field(
         default=None, description="The format of tool calls. Default: from the chat template."

@@ -4,17 +4,20 @@ import inspect
 import sys
 import time
 from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
 from shlex import quote
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import typer
 
-from tandem.core.config import DeviceName, ModelSettings, ServeConfig, TrainConfig
+from tandem.core.config import DeviceName, LibraryName, ModelSettings, ServeConfig, TrainConfig
 from tandem.core.errors import TandemError
+from tandem.core.settings_file import read_settings
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-Command = Callable[..., None]
+Settings = TypeVar("Settings", bound=ModelSettings)
 
 
 def _variable_for(name: str) -> str | None:
@@ -22,42 +25,53 @@ def _variable_for(name: str) -> str | None:
     return f"TANDEM_{name.upper()}" if name.endswith("api_key") else None
 
 
-def _command_with_flags_of(config: type[ModelSettings]) -> Callable[[Command], Command]:
-    parameters = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=inspect.Parameter.empty if field.is_required() else field.default,
-            annotation=Annotated[
-                field.annotation,
-                (typer.Argument if name == "model" else typer.Option)(
-                    help=field.description, envvar=_variable_for(name)
-                ),
-            ],
-        )
-        for name, field in config.model_fields.items()
-    ]
+def _command_with_flags_of(kind: type[Settings]) -> Callable[[Callable[[Settings], None]], object]:
+    """The command gets its settings from flags, and those that no flag gives from --config."""
 
-    def register(command: Command) -> Command:
-        command.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        return app.command()(command)
+    def parameter(name: str, default: object, annotation: object) -> inspect.Parameter:
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        return inspect.Parameter(name, keyword, default=default, annotation=annotation)
+
+    from_file = typer.Option(help="A YAML file of these settings. Flags override it.")
+    parameters = [
+        parameter("context", inspect.Parameter.empty, typer.Context),
+        parameter("config", None, Annotated[Path | None, from_file]),
+    ]
+    for name, field in kind.model_fields.items():
+        style = typer.Argument if name == "model" else typer.Option
+        details = style(help=field.description, envvar=_variable_for(name))
+        default = None if field.is_required() else field.default
+        parameters.append(parameter(name, default, Annotated[field.annotation, details]))
+
+    def register(command: Callable[[Settings], None]) -> object:
+        @wraps(command)
+        def run(context: typer.Context, config: Path | None, **flags: Any) -> None:
+            values, places = read_settings(config.expanduser()) if config else ({}, {})
+            for name, value in flags.items():
+                if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
+                    values[name] = value
+                    places.pop(name, None)
+            command(kind.checked(places, **values))
+
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {}
+        return app.command()(run)
 
     return register
 
 
 @_command_with_flags_of(ServeConfig)
-def serve(**flags: Any) -> None:
-    """Start a cluster on this machine, and serve MODEL until Ctrl-C."""
-    config = ServeConfig.checked(**flags)
+def serve(config: ServeConfig) -> None:
+    """Serve MODEL until Ctrl-C, on this machine or on the Ray cluster at --address."""
     from tandem.cluster.launch import serve_until_stopped  # so that --help does not wait for Ray
 
     serve_until_stopped(config)
 
 
 @_command_with_flags_of(TrainConfig)
-def train_mtp(**flags: Any) -> None:
+def train_mtp(config: TrainConfig) -> None:
     """Train an MTP head for MODEL, to use with --speculative mtp."""
-    began, config = time.monotonic(), TrainConfig.checked(**flags)
+    began = time.monotonic()
     from tandem.training.run import train_head
 
     path, acceptance = train_head(config, began)
@@ -80,6 +94,17 @@ def build(
         print(Backend.choose(device, None).build())
     else:
         print(builder.build(builder.Target.cuda(divmod(cuda_arch, 10))))
+
+
+@app.command()
+def doctor(
+    device: Annotated[DeviceName | None, typer.Option(help="Default: as for serve.")] = None,
+    tensor_library: Annotated[LibraryName | None, typer.Option(help="Likewise.")] = None,
+) -> None:
+    """Check this machine, then run each op and a tiny model on its device."""
+    from tandem.commands.doctor import examine
+
+    raise typer.Exit(0 if examine(device, tensor_library) else 1)
 
 
 def main() -> None:

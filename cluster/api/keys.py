@@ -1,7 +1,9 @@
 """Who may call what."""
 
+import base64
 import hmac
 import ipaddress
+from contextlib import suppress
 from dataclasses import dataclass
 
 from fastapi import HTTPException, Request
@@ -29,7 +31,9 @@ class KeyGuard:
             log_refusal(request_id(Request(scope)), 401, None)
             message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
             body = error_body(401, message, code="invalid_api_key")
-            app = JSONResponse(body, 401, {"WWW-Authenticate": "Bearer"})
+            is_browser = "text/html" in Request(scope).headers.get("accept", "")
+            challenge = 'Basic realm="Tandem"' if is_browser else "Bearer"
+            app = JSONResponse(body, 401, {"WWW-Authenticate": challenge})
         await app(scope, receive, send)
 
 
@@ -50,7 +54,16 @@ def is_loopback(host: str) -> bool:
 
 
 def _shows(request: Request, key: str | None) -> bool:
+    return key is not None and hmac.compare_digest(_shown_key(request), key.encode())
+
+
+def _shown_key(request: Request) -> bytes:
     scheme, _, shown = request.headers.get("authorization", "").partition(" ")
-    if key is None or scheme.lower() != "bearer":
-        return False
-    return hmac.compare_digest(shown.strip().encode(), key.encode())
+    if scheme.lower() == "bearer":
+        return shown.strip().encode()
+    # A browser gives the key as a password, even for another site's form. No form can send JSON.
+    is_json = request.headers.get("content-type", "").startswith("application/json")
+    if scheme.lower() == "basic" and (request.method == "GET" or is_json):
+        with suppress(ValueError):
+            return base64.b64decode(shown).partition(b":")[2]
+    return b""

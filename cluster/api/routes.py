@@ -24,6 +24,7 @@ from tandem.cluster.api.requests import Body, ChatBody, CompletionBody, Detokeni
 from tandem.cluster.api.response import GenerationResponse, refusal_response
 from tandem.cluster.metrics import render
 from tandem.cluster.outpost import Outpost
+from tandem.cluster.page.routes import add_page
 from tandem.cluster.refusals import Refusal
 from tandem.cluster.router import Load
 from tandem.core.config import ServeConfig
@@ -67,6 +68,7 @@ class Api:
         app.get("/cluster")(self.cluster)
         app.post("/cluster/actors/{actor}/drain")(self.drain)
         app.post("/reset_prefix_cache")(self.reset_prefix_cache)
+        add_page(app, config.metrics_prefix)
         describe(app, _BODIES)
         for kind in (RequestError, Refusal, HTTPException, ClientDisconnect):
             app.add_exception_handler(kind, _error_response)
@@ -111,15 +113,19 @@ class Api:
 
     async def metrics(self) -> Response:
         """Gives Prometheus text for the whole cluster."""
-        text = render(self._desk.model_name, *self._outpost.counts())
+        text = render(self._config.metrics_prefix, self._desk.model_name, *self._outpost.counts())
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def cluster(self) -> Json:
-        """Lists the live actors."""
+        """Lists the live actors, and the controller's latest decisions."""
         loads = sorted(
             self._outpost.router.loads.values(), key=lambda x: (x.status.role == "decode", x.id)
         )
-        return {"actors": [_described(load) for load in loads]}
+        decisions = [
+            {"time": when, "kind": d.kind, "actor": d.actor or d.message, "reason": d.reason}
+            for when, d in self._outpost.decisions
+        ]
+        return {"actors": [_described(load) for load in loads], "decisions": decisions}
 
     async def drain(self, request: Request, actor: str) -> Json:
         """Moves an actor's requests away, and replaces it. Administrative."""

@@ -1,0 +1,22 @@
+import pytest
+
+from tests.chatty import add_tokenizer
+from tests.cluster.server import Server
+from tests.tiny import save_random_model
+
+KEY, ADMIN_KEY = "users-key", "admins-key"
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    """One cluster for all of these tests. Each leaves it idle, and with all its actors."""
+    folder = tmp_path_factory.mktemp("watched")
+    save_random_model(folder, "llama", max_position_embeddings=4096)
+    flags = (
+        "--device cpu --num-threads 1 --decode 2 --min-decode 2 --api-server-count 2 "
+        "--min-remote-prefill 20 --num-blocks 256 --speculative ngram --no-adaptive-speculation "
+        f"--served-model-name tiny --api-key {KEY} --admin-api-key {ADMIN_KEY}"
+    )
+    with Server(add_tokenizer(folder), flags, key=KEY) as server:
+        server.model = "tiny"
+        yield server
