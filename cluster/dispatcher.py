@@ -67,15 +67,20 @@ class Dispatcher:
         self._attempts: dict[str, _Attempt] = {}
         self._parked: dict[_Course, float] = {}  # no decode actor has served since that time
 
+    def require_room(self, choices: int) -> None:
+        """Each counts as a request. An idle ingress takes any number, or some could never run."""
+        in_flight = len(self._courses) + self._preparing
+        if in_flight and in_flight + choices > self._max_requests:
+            self._totals.rejected()
+            raise Overloaded(
+                f"{in_flight:,} requests are in flight, and {choices:,} more would pass the "
+                f"{self._max_requests:,} of --max-num-queued-reqs; try again later"
+            )
+
     @contextmanager
     def preparing(self) -> Iterator[None]:
         """A request counts as in flight while it is read and tokenized."""
-        if len(self._courses) + self._preparing >= self._max_requests:
-            self._totals.rejected()
-            raise Overloaded(
-                f"{self._max_requests:,} requests are in flight, which is --max-num-queued-reqs; "
-                "try again later"
-            )
+        self.require_room(1)
         self._preparing += 1
         try:
             yield

@@ -65,12 +65,13 @@ class Outpost:
         self.router.update(actor, replace(self.router.loads[actor].status, state="draining"))
 
     async def reset_caches(self) -> None:
-        """Returns when each actor has done it, or is gone."""
-        loads = self.router.loads
-        wanted = {load: load.status.cache_resets + 1 for load in loads.values()}
+        """Returns when each actor has done it."""
+        wanted = {load: load.status.cache_resets + 1 for load in self.router.loads.values()}
         for load in wanted:
             self._send(load.id, ResetCache())
-        while any(loads.get(x.id) is x and x.status.cache_resets < n for x, n in wanted.items()):
+        while waiting := [load for load, n in wanted.items() if load.status.cache_resets < n]:
+            if lost := [load.id for load in waiting if self.router.loads.get(load.id) is not load]:
+                raise Unavailable(f"{lost[0]} was lost before it confirmed the reset; try again")
             await asyncio.sleep(0.01)
 
     def counts(self) -> tuple[Ledger, list[Seen], Held]:

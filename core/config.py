@@ -45,14 +45,14 @@ class ModelSettings(BaseModel):
             flag = "MODEL" if field == "model" else f"--{field.replace('_', '-')}"
             return (places or {}).get(field, flag)
 
-        for field in (field for field in settings if field not in cls.model_fields):
-            nearest = get_close_matches(field.lower(), cls.model_fields, 1, cutoff=0.5)
-            spelled = [
-                n.replace("_", "-") if "_" not in name_of(field)[-len(field) :] else n
-                for n in nearest
-            ]
-            hint = f"; did you mean {spelled[0]}?" if nearest else ""
-            raise TandemError(f"{name_of(field)} is not a known setting{hint}")
+        if unknown := [f for f in (*settings, *(places or ())) if f not in cls.model_fields]:
+            name, hint = name_of(unknown[0]), ""
+            for nearest in get_close_matches(unknown[0].lower(), cls.model_fields, 1, cutoff=0.5):
+                has_underscores = "_" in name.rpartition(" ")[2]
+                hint = (
+                    f"; did you mean {nearest if has_underscores else nearest.replace('_', '-')}?"
+                )
+            raise TandemError(f"{name} is not a known setting{hint}")
         try:
             return cls(**settings)
         except ValidationError as error:

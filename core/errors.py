@@ -35,6 +35,7 @@ def first_fault(error: ValidationError) -> tuple[str, str]:
         inner = f"needs {fault['loc'][-1]!r}"
         return field, "is required" if len(fault["loc"]) == 1 else inner
     if fault["type"] == "extra_forbidden":
-        return field, "is not a known setting"
+        inner = f"does not support {brief(fault['loc'][-1])}"
+        return field, "is not a known setting" if len(fault["loc"]) == 1 else inner
     reason = fault["msg"].removeprefix("Value error, ")
     return field, f"is invalid: {reason[0].lower()}{reason[1:]}; got {brief(fault['input'])}"

@@ -70,7 +70,7 @@ class SamplingParams(BaseModel):
     prompt_logprobs: TopCount | None = None
     cache_salt: ShortText | None = None
     enable_thinking: bool | None = None
-    reasoning_max_tokens: int | None = Field(default=None, ge=0)
+    reasoning_max_tokens: int | None = Field(default=None, ge=0, lt=2**31)
     structured_outputs: StructuredOutputs | None = None
 
     @field_validator("*", mode="before")

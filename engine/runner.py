@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
-from itertools import product
+from itertools import groupby, product
 
 import numpy as np
 
@@ -97,10 +97,14 @@ class Runner:
     def launch_rest(self, pool: KVPool, plan: Plan, masks: Masks) -> Callable[[], StepOutput]:
         """A guided entry's slots that have no mask are struck out, and give no token."""
         bound, width = self._by_width[plan.width], plan.width
+        blank = bytes(size := 4 * self._masks.shape[1])
+        # One copy for each run of neighbouring entries.
+        for _, run in groupby(enumerate(masks), lambda pair: pair[1] - pair[0]):
+            entries = [entry for _, entry in run]
+            data = b"".join(m for e in entries for m in (*masks[e], *[blank] * width)[:width])
+            offset = entries[0] * width * size
+            self._device.write(self._masks, np.frombuffer(data, np.uint8), offset)
         for entry, ready in masks.items():
-            if ready:
-                data = np.frombuffer(b"".join(ready), np.uint8)
-                self._device.write(self._masks, data, entry * width * len(ready[0]))
             if len(ready) < width:
                 struck = np.full(width - len(ready), -1, np.int32)
                 first = entry * width + len(ready)

@@ -76,7 +76,7 @@ def build(target: Target) -> Path:
 
 
 def _compile(target: Target, work: Path) -> Path:
-    cxx = _cxx()
+    cxx = find_cxx()
     host = [*cxx, *_COMMON, "-fPIC", "-fvisibility=hidden", "-pthread"]
     host += [f"-I{path}" for path in libinfo.include_paths()]
     # tvm_ffi has loaded its library by the time that ours needs it, so no path is recorded.
@@ -85,7 +85,7 @@ def _compile(target: Target, work: Path) -> Path:
         compilers = {".cc": [*host, *target.flags]}
         linker = [*cxx, "-pthread"]
     else:
-        linker = [_nvcc(), *target.flags]
+        linker = [find_nvcc(), *target.flags]
         headers, cublas = _cublas()
         device = [*linker, *_COMMON, "-Xcompiler=-fPIC,-fvisibility=hidden", *headers]
         compilers = {".cc": [*host, "-DTANDEM_CUDA"], ".cu": [*device, "-DTANDEM_CUDA"]}
@@ -107,7 +107,7 @@ def _run(command: list[str]) -> None:
         raise TandemError(f"this command failed:\n{shlex.join(command)}\n{result.stderr[-4000:]}")
 
 
-def _cxx() -> list[str]:
+def find_cxx() -> list[str]:
     chosen = shlex.split(os.environ.get("CXX", ""))
     for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):
@@ -116,7 +116,7 @@ def _cxx() -> list[str]:
     raise TandemError(f"the kernels need a C++ compiler, and {lack}; install g++ or set CXX")
 
 
-def _nvcc() -> str:
+def find_nvcc() -> str:
     home = os.environ.get("CUDA_HOME")
     for command in [f"{home}/bin/nvcc"] * bool(home) + ["nvcc", "/usr/local/cuda/bin/nvcc"]:
         if shutil.which(command):

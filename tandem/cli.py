@@ -102,7 +102,7 @@ def doctor(
     tensor_library: Annotated[LibraryName | None, typer.Option(help="Likewise.")] = None,
 ) -> None:
     """Check this machine, then run each op and a tiny model on its device."""
-    from tandem.commands.doctor import examine
+    from tandem.commands.doctor.report import examine
 
     raise typer.Exit(0 if examine(device, tensor_library) else 1)
 

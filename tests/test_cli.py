@@ -7,8 +7,11 @@ import sys
 
 import psutil
 import pytest
+from fastapi import HTTPException, Request
 
+from tandem.cluster.api.keys import require_admin
 from tandem.cluster.ray_settings import free_port
+from tandem.core.config import ServeConfig
 from tests.cluster.server import Server, eventually, is_alive
 from tests.tiny import edit_json
 
@@ -101,3 +104,19 @@ import sys, tandem.cli, tandem.cluster.launch, tandem.cluster.application
 sys.exit(len({"paddle", "torch"} & set(sys.modules)))
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("host", "status"), [("127.0.0.1", None), ("::1", None), ("localhost", None), ("0.0.0.0", 403)]
+)
+def test_administrative_routes_are_off_beyond_loopback_without_their_own_key(host, status):
+    def status_with(key, **keys):
+        request = Request({"type": "http", "method": "POST", "headers": [(b"authorization", key)]})
+        try:
+            return require_admin(ServeConfig(model="-", host=host, **keys), request)
+        except HTTPException as error:
+            return error.status_code
+
+    assert status_with(b"Bearer user", api_key="user") == status
+    assert status_with(b"Bearer user", api_key="user", admin_api_key="admin") == 403
+    assert status_with(b"Bearer admin", api_key="user", admin_api_key="admin") is None

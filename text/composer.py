@@ -1,15 +1,20 @@
 """Puts a request together: the prompt, the model's defaults, and all that needs its tokenizer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 from tandem.core.errors import RequestError
 from tandem.core.reasoning import Reasoning
 from tandem.core.request import Limits, Request
 from tandem.core.sampling import MAX_PHRASE_TOKENS, SamplingParams
 from tandem.text.conversation import ChatOptions, Message
-from tandem.text.grammar import answer_rules, check_grammar, constrains_calls, tool_rules
+from tandem.text.grammar import (
+    answer_rules,
+    check_grammar,
+    check_size,
+    constrains_calls,
+    tool_rules,
+)
 from tandem.text.prompter import Prompter
 from tandem.text.tool_formats import TOOL_FORMATS
 
@@ -26,16 +31,20 @@ class Composer:
         self._marker_ids = prompter.token_ids(self.tool_format.markers if self.tool_format else ())
         self.markers = frozenset(self._marker_ids.values())
 
-    def completion(self, prompt: Sequence[int], params: SamplingParams, limits: Limits) -> Request:
+    def completions(
+        self, prompts: Iterable[Sequence[int]], params: SamplingParams, limits: Limits
+    ) -> Iterator[Request]:
         """Plain text is left to the model, unless the caller says something of reasoning."""
-        request = self._request(prompt, params, limits, "prompt")
         asked = params.enable_thinking is not None or params.reasoning_max_tokens is not None
-        wanted = params.structured_outputs
-        return replace(
-            request,
-            reasoning=self._reasoning(request, is_mid_turn=True) if asked else None,
-            grammar=answer_rules(wanted) if wanted else None,
-        )
+        grammar = answer_rules(params.structured_outputs) if params.structured_outputs else None
+        params = self._resolved(params)
+        for prompt in prompts:
+            request = self._request(prompt, params, limits, "prompt")
+            reasoning = self._reasoning(request, is_mid_turn=True) if asked else None
+            yield replace(request, reasoning=reasoning, grammar=grammar)
+
+    def completion(self, prompt: Sequence[int], params: SamplingParams, limits: Limits) -> Request:
+        return next(self.completions([prompt], params, limits))
 
     def chat(
         self,
@@ -44,15 +53,19 @@ class Composer:
         params: SamplingParams,
         limits: Limits,
     ) -> Request:
-        options, params = self._agreed(options, params)
+        # Clients set enable_thinking in either place. Both the template and the device obey.
+        options = options.with_variables(enable_thinking=params.enable_thinking)
+        if options.chat_template_kwargs.get("enable_thinking") is False:
+            params = params.model_copy(update={"enable_thinking": False})
         prompt = self._prompter.encode_chat(messages, options)
-        request = self._request(prompt, params, limits, "messages")
+        request = self._request(prompt, self._resolved(params), limits, "messages")
         reasoning = self._reasoning(request, options.continue_final_message)
         return replace(request, reasoning=reasoning, grammar=self._chat_grammar(options, params))
 
-    def check(self, request: Request, field: str) -> None:
+    def check(self, request: Request, field: str, choices: int = 1) -> None:
         if request.grammar is None:
             return
+        check_size(request.grammar, field, choices)
         if (vocabulary := self._prompter.vocabulary) is None:
             raise RequestError(
                 field, f"{field} needs an end token and a tokenizer that llguidance can read"
@@ -61,36 +74,24 @@ class Composer:
             raise RequestError("ignore_eos", f"ignore_eos cannot go with {field}, which must end")
         check_grammar(vocabulary, request.grammar, field)
 
-    def _agreed(
-        self, options: ChatOptions, params: SamplingParams
-    ) -> tuple[ChatOptions, SamplingParams]:
-        """Clients set enable_thinking in either place. Both the template and the device obey."""
-        variables = options.chat_template_kwargs
-        if params.enable_thinking is not None:
-            variables = variables | {"enable_thinking": params.enable_thinking}
-            return options.model_copy(update={"chat_template_kwargs": variables}), params
-        if variables.get("enable_thinking") is False:
-            return options, params.model_copy(update={"enable_thinking": False})
-        return options, params
+    def _resolved(self, params: SamplingParams) -> SamplingParams:
+        """With the model's defaults but for the length, and without what no actor needs."""
+        if params.stop:
+            self._prompter.tokenizer_for("stop")
+        given = {*params.model_fields_set, "max_tokens"}
+        changes = {k: v for k, v in self._prompter.sampling_defaults.items() if k not in given}
+        if params.bad_words:
+            changes["bad_token_sequences"] = self._bad_sequences(params)
+        return params.model_copy(update=changes | {"bad_words": (), "structured_outputs": None})
 
     def _request(
         self, prompt: Sequence[int], params: SamplingParams, limits: Limits, field: str
     ) -> Request:
-        if params.stop:
-            self._prompter.tokenizer_for("stop")
-        defaults = self._prompter.sampling_defaults
-        changes: dict[str, Any] = {
-            name: value for name, value in defaults.items() if name not in params.model_fields_set
-        }
-        if most := defaults.get("max_tokens"):
-            changes["max_tokens"] = params.max_tokens
-            if params.max_tokens is None or "max_tokens" not in params.model_fields_set:
-                most = max(most, params.min_tokens)
-                changes["max_tokens"] = max(min(most, limits.max_length - len(prompt)), 1)
-        if params.bad_words:
-            changes["bad_token_sequences"] = self._bad_sequences(params)
-        changes |= {"bad_words": (), "structured_outputs": None}  # no actor needs these
-        return limits.make_request(prompt, params.model_copy(update=changes), field)
+        is_open = params.max_tokens is None or "max_tokens" not in params.model_fields_set
+        if is_open and (usual := self._prompter.sampling_defaults.get("max_tokens")):
+            most = min(max(usual, params.min_tokens), limits.max_length - len(prompt))
+            params = params.model_copy(update={"max_tokens": max(most, 1)})
+        return limits.make_request(prompt, params, field)
 
     def _bad_sequences(self, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
         """A word has other tokens after a space than at the start of a line."""

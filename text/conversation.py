@@ -1,8 +1,8 @@
 """A chat as a caller states it: the messages, the tools, and what the template is to do."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
@@ -15,7 +15,9 @@ class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(
+        default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
+    )
     tool_calls: list[dict[str, Any]] | None = Field(default=None, fail_fast=True)
     tool_call_id: str | None = None
 
@@ -63,6 +65,11 @@ class ChatOptions(BaseModel):
     def offered(self) -> list[Tool]:
         """Those that the model is told of."""
         return [] if self.tool_choice == "none" else self.tools
+
+    def with_variables(self, **variables: object) -> Self:
+        """For the template. Those that are None are left as they are."""
+        merged = self.chat_template_kwargs | {k: v for k, v in variables.items() if v is not None}
+        return self.model_copy(update={"chat_template_kwargs": merged})
 
     @field_validator("tools")
     @classmethod

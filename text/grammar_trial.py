@@ -1,26 +1,31 @@
-"""A script that compiles the grammar on its input, and prints a line if it lives to the end.
+"""A script that compiles the grammar on its input. If it lives, it prints any fault, as JSON.
 
 It has less stack than the threads that will compile the grammar after it.
 """
 
+import json
 import re
 import resource
 import sys
 import threading
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 
 def _compile(grammar: str) -> None:
-    # Loading the model's tokenizer would take far longer. Any special token stands in for its own.
-    grammar = re.sub(r"<\[\d+\]>", "<[256]>", grammar)
-    LLMatcher(LLTokenizer("byte"), grammar, log_level=0).compute_bitmask()
-    print("survived")
+    # Loading the model's tokenizer would take far longer, so any special token stands in for its
+    # own. Those have lines to themselves, and a caller's text never begins a line.
+    grammar = re.sub(r"(?m)^(\w+): <\[\d+\]>$", r"\1: <[256]>", grammar)
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits)
+    matcher.compute_bitmask()
+    print(json.dumps(matcher.get_error()))
 
 
 if __name__ == "__main__":
+    seconds = int(sys.argv[1])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    resource.setrlimit(resource.RLIMIT_CPU, (int(sys.argv[1]),) * 2)
-    resource.setrlimit(resource.RLIMIT_DATA, (1 << 30,) * 2)
+    resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds + 1))
+    resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
     threading.stack_size(1 << 20)
     threading.Thread(target=_compile, args=(sys.stdin.buffer.read().decode(),)).start()

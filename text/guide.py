@@ -1,9 +1,11 @@
-"""Follows one request's output through its grammar, and says which tokens may come next."""
+"""Follows requests' outputs through their grammar, and says which tokens may come next."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+import numpy as np
+from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.numpy import fill_next_token_bitmask_par
 
 from tandem.core.request import Request
 
@@ -14,37 +16,56 @@ def compile_grammar(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
 
 
 class Guide:
-    """A mask has bit t of byte t // 8 set if token t is allowed. The reasoning is left free."""
+    """A mask has bit t % 8 of byte t // 8 set if token t is allowed. The reasoning is left free."""
 
     def __init__(self, vocabulary: LLTokenizer, request: Request) -> None:
-        self.has_failed = False  # the grammar went past llguidance's limits
+        self.words = -(-vocabulary.vocab_size // 32)  # in a mask
         self._vocabulary = vocabulary
         self._request = request
-        self._anything = b"\xff" * (4 * -(-vocabulary.vocab_size // 32))
+        self._answer: list[int] = []
         self._index = 0  # in the output
         self._is_reasoning = bool(request.reasoning and request.reasoning.has_begun)
-
-    def mask_after(self, tokens: Sequence[int]) -> bytes:
-        """`tokens` is what the output has gained since the last call."""
-        self._matcher.consume_tokens([token for token in tokens if self._advance(token)])
-        return self._mask()
-
-    def masks_along(self, mask: bytes, drafts: Sequence[int]) -> Iterator[bytes]:
-        """From the present mask, the one after each draft, as far as the drafts could stand."""
-        before, consumed = (self._index, self._is_reasoning), 0
-        for token in drafts:
-            if token in self._request.end_tokens or not mask[token // 8] >> token % 8 & 1:
-                break
-            if self._advance(token):
-                consumed += self._matcher.consume_token(token)
-            yield (mask := self._mask())
-        self._index, self._is_reasoning = before
-        if consumed:
-            self._matcher.rollback(consumed)
+        self._before_drafts = (self._index, self._is_reasoning)
+        self._drafts_consumed = 0
 
     @cached_property
-    def _matcher(self) -> LLMatcher:
-        return compile_grammar(self._vocabulary, self._request.grammar or "")
+    def matcher(self) -> LLMatcher:
+        """Not a copy of another request's: copies share a lexer, with its lock and its faults."""
+        matcher = compile_grammar(self._vocabulary, self._request.grammar or "")
+        matcher.consume_tokens(self._answer)
+        return matcher
+
+    def take(self, tokens: Sequence[int]) -> None:
+        """What the output has gained since the last call."""
+        answer = [token for token in tokens if self._advance(token)]
+        self.matcher.consume_tokens(answer)
+        self._answer += answer
+        self._before_drafts = (self._index, self._is_reasoning)
+
+    def try_draft(self, token: int, mask: bytes) -> bool:
+        """Goes past a draft, if the present mask lets it stand and anything can follow it."""
+        if token in self._request.end_tokens or not mask[token // 8] >> token % 8 & 1:
+            return False
+        if self._advance(token):
+            self._drafts_consumed += self.matcher.consume_token(token)
+        return True
+
+    def drop_drafts(self) -> None:
+        self._index, self._is_reasoning = self._before_drafts
+        consumed, self._drafts_consumed = self._drafts_consumed, 0
+        if self.matcher.is_error():  # which is for good, though the output may not go that way
+            del self.matcher
+        elif consumed:
+            self.matcher.rollback(consumed)
+
+    def mask_from(self, grammars: bytes) -> bytes:
+        reasoning = self._request.reasoning
+        if self._is_reasoning:
+            return b"\xff" * len(grammars)
+        if self._index == 0 and reasoning and reasoning.max_tokens:
+            bits = int.from_bytes(grammars, "little") | 1 << reasoning.opening
+            return bits.to_bytes(len(grammars), "little")
+        return grammars
 
     def _advance(self, token: int) -> bool:
         """Returns whether the token belongs to the answer."""
@@ -53,12 +74,11 @@ class Guide:
         self._index += 1
         return not was_on and not self._is_reasoning
 
-    def _mask(self) -> bytes:
-        if self._is_reasoning:
-            return self._anything
-        mask, reasoning = self._matcher.compute_bitmask(), self._request.reasoning
-        self.has_failed = self._matcher.is_error()
-        if self._index == 0 and reasoning and reasoning.max_tokens:
-            bits = int.from_bytes(mask, "little") | 1 << reasoning.opening
-            mask = bits.to_bytes(len(mask), "little")
-        return mask[: len(self._anything)]
+
+def next_masks(guides: Sequence[Guide], executor: LLExecutor) -> list[bytes]:
+    """All in one call, since handing the GIL over costs more than a usual mask."""
+    if not guides:
+        return []
+    table = np.empty((len(guides), guides[0].words), np.int32)
+    fill_next_token_bitmask_par(executor, [(g.matcher, i) for i, g in enumerate(guides)], table)
+    return [guide.mask_from(row.tobytes()) for guide, row in zip(guides, table, strict=True)]

@@ -74,8 +74,9 @@ class Output:
         return True
 
     def _answer(self, detokenizer: Detokenizer, token: int) -> None:
-        text = self._held
-        if token not in self._request.end_tokens:
+        text, params = self._held, self._request.params
+        is_kept = params.include_stop_str_in_output and token in params.stop_token_ids
+        if is_kept or token not in self._request.end_tokens:
             text += detokenizer.add(token)
         if self.finish_reason:
             text += detokenizer.flush()
@@ -83,7 +84,6 @@ class Output:
             text = text.lstrip("\n")
             self._follows_reasoning = not text
 
-        params = self._request.params
         stops = params.stop if len(self.token_ids) > params.min_tokens else ()
         if found := [(start, len(stop)) for stop in stops if (start := text.find(stop)) >= 0]:
             self.finish_reason = "stop"

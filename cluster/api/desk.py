@@ -23,12 +23,14 @@ from tandem.core.errors import RequestError, brief
 from tandem.core.request import Limits, Request
 from tandem.core.sampling import SamplingParams
 from tandem.text.composer import Composer
+from tandem.text.conversation import ChatOptions
 from tandem.text.output import Output
 from tandem.text.prompter import Prompter
 from tandem.text.tool_parser import ToolParser
 
 Kind = TypeVar("Kind", bound=Body)
 
+MAX_PROMPT_LOGPROBS = 2_000_000
 _MOST_CONTEXTS = 8  # times max_model_len, in tokens to detokenize
 
 
@@ -49,6 +51,7 @@ class Desk:
         """Also returns the field that is to blame for a bad grammar."""
         body = self._parse(kind, fields := json_object(data))
         params, field = body.sampling(fields)
+        name = body.request_id or name
         if isinstance(body, ChatBody):
             choices = self._chat(body, params, name, limits)
         else:
@@ -60,10 +63,14 @@ class Desk:
         body, prompter = self._parse(TokenizeBody, json_object(data)), self._prompter
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("prompt", "either prompt or messages is required")
+        if body.messages and body.add_special_tokens:
+            field = "add_special_tokens"
+            raise RequestError(field, f"{field} is for a prompt; a chat template adds its own")
         if body.messages:
-            tokens = prompter.encode_chat(body.messages, body)
+            options = self._with_effort(body).with_variables(enable_thinking=body.thinks)
+            tokens = prompter.encode_chat(body.messages, options)
         else:
-            tokens = list(prompter.encode(body.prompt or "", body.add_special_tokens))
+            tokens = list(prompter.encode(body.prompt or "", body.add_special_tokens is not False))
         speller = Speller(prompter.token_bytes)
         names = list(map(speller.name, tokens)) if body.return_token_strs else None
         sizes = {"count": len(tokens), "max_model_len": limits.max_length}
@@ -84,19 +91,21 @@ class Desk:
             )
         return body
 
+    def _with_effort(self, body: ChatBody | TokenizeBody) -> ChatOptions:
+        if body.reasoning_effort in (None, "none"):
+            return body
+        if not self._prompter.template_reads("reasoning_effort"):
+            raise RequestError(
+                "reasoning_effort",
+                "reasoning_effort can only be 'none', since the chat template does not read it; "
+                "use reasoning_max_tokens",
+            )
+        return body.with_variables(reasoning_effort=body.reasoning_effort)
+
     def _chat(
         self, body: ChatBody, params: SamplingParams, name: str, limits: Limits
     ) -> Iterator[Choice]:
-        if body.reasoning_effort not in (None, "none"):
-            if not self._prompter.template_reads("reasoning_effort"):
-                raise RequestError(
-                    "reasoning_effort",
-                    "reasoning_effort can only be 'none', since the chat template does not read "
-                    "it; use reasoning_max_tokens",
-                )
-            variables = body.chat_template_kwargs | {"reasoning_effort": body.reasoning_effort}
-            body = body.model_copy(update={"chat_template_kwargs": variables})
-        request = self.composer.chat(body.messages, body, params, limits)
+        request = self.composer.chat(body.messages, self._with_effort(body), params, limits)
         form, names = self.composer.tool_format, {tool.function.name for tool in body.offered}
         if not (names or (form and form.wrapper and not request.grammar)):
             form = None
@@ -109,9 +118,18 @@ class Desk:
         self, body: CompletionBody, params: SamplingParams, name: str, limits: Limits
     ) -> Iterator[Choice]:
         tokenizer, speller = self._prompter.tokenizer, self._speller(body)
-        for place, prompt in enumerate(body.prompt):
-            tokens = self._prompter.encode(prompt, body.add_special_tokens)
-            request = self.composer.completion(tokens, params, limits)
+        prompts = (self._prompter.encode(prompt, body.add_special_tokens) for prompt in body.prompt)
+        requests, scores = self.composer.completions(prompts, params, limits), 0
+        for place, (prompt, request) in enumerate(zip(body.prompt, requests, strict=True)):
+            tokens = request.tokens
+            if params.prompt_logprobs is not None:
+                scores += body.n * len(tokens) * (1 + params.prompt_logprobs)
+            if scores > MAX_PROMPT_LOGPROBS:
+                raise RequestError(
+                    "logprobs",
+                    f"logprobs with echo would give more than {MAX_PROMPT_LOGPROBS:,} values; "
+                    "lower it or n, or send fewer prompts",
+                )
             generations, echo = self._generations(request, name, body.n), None
             if body.echo and isinstance(prompt, str):
                 echo = (prompt, generations[0])

@@ -7,6 +7,7 @@ import uuid
 from fastapi import Request
 
 from tandem.cluster.api.replies import Reply
+from tandem.cluster.api.requests import REQUEST_ID
 
 logger = logging.getLogger("tandem.requests")
 
@@ -22,7 +23,7 @@ def open_journal(with_bodies: bool) -> None:
 def request_id(request: Request) -> str:
     """Ray Serve gives this header to a request that has none, and copies it to the response."""
     given = request.headers.get("x-request-id", "")
-    return given if re.fullmatch(r"[\w.:=+/@-]{1,200}", given, re.ASCII) else uuid.uuid4().hex
+    return given if re.fullmatch(REQUEST_ID, given) else uuid.uuid4().hex
 
 
 def log_body(request_id: str, data: bytes) -> None:

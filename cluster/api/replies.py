@@ -1,5 +1,6 @@
 """OpenAI's answers, whole and in chunks."""
 
+import json
 import time
 from collections.abc import Sequence
 
@@ -7,6 +8,11 @@ from tandem.cluster.api.choices import Choice
 from tandem.cluster.api.logprobs import Json
 from tandem.cluster.api.requests import ChatBody, GenerationBody
 from tandem.cluster.generation import Delta
+
+
+def encode(data: Json) -> bytes:
+    # ASCII only: some clients split lines at U+2028 and its like.
+    return json.dumps(data, separators=(",", ":")).encode()
 
 
 def error_body(
@@ -34,9 +40,10 @@ class Reply:
             "model": model,
         }
 
-    def whole(self) -> Json:
-        choices = [choice.render(choice.generation.take()) for choice in self.choices]
-        return self._head | {"choices": choices, "usage": self.usage()}
+    def whole(self) -> bytes:
+        """Choice by choice, since the encoder holds the GIL."""
+        choices = b",".join(encode(c.render(c.generation.take())) for c in self.choices)
+        return b'%s,"choices":[%s]}' % (encode(self._head | {"usage": self.usage()})[:-1], choices)
 
     def chunk(self, choice: Choice, delta: Delta) -> Json:
         chunk, options = self._head | {"choices": [choice.render(delta)]}, self.body.stream_options

@@ -12,6 +12,7 @@ from tandem.text.conversation import MAX_MESSAGES, ChatOptions, Message
 
 MAX_N = 128
 MAX_CHOICES = 1024  # n for each of the prompts
+REQUEST_ID = "[A-Za-z0-9_.:=+/@-]{1,200}"
 
 # Fields that would change the answer, and the values with which they do not. Ignoring them would be
 # worse than refusing them. Fields that we do not know at all are ignored, as clients expect.
@@ -79,8 +80,15 @@ class TokenizeBody(Body, ChatOptions):
 
     prompt: str | None = None
     messages: Messages | None = None
-    add_special_tokens: bool = True  # to a prompt
+    add_special_tokens: bool | None = None  # by default to a prompt
     return_token_strs: bool = False
+    enable_thinking: bool | None = None
+    reasoning_effort: str | None = None
+
+    @property
+    def thinks(self) -> bool | None:
+        is_off = self.enable_thinking is None and self.reasoning_effort == "none"
+        return False if is_off else self.enable_thinking
 
 
 class DetokenizeBody(Body):
@@ -110,13 +118,14 @@ class ResponseFormat(BaseModel):
 
 class GenerationBody(Body):
     n: int = Field(default=1, ge=1, le=MAX_N)
+    request_id: str | None = Field(default=None, pattern=f"^{REQUEST_ID}$")
     best_of: int | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     max_completion_tokens: int | None = Field(default=None, ge=1)
-    thinking_token_budget: int | None = Field(default=None, ge=0)
+    thinking_token_budget: int | None = Field(default=None, ge=0, lt=2**31)
     response_format: ResponseFormat = ResponseFormat(type="text")
     guided_json: dict[str, Any] | str | None = None
     guided_regex: str | None = None

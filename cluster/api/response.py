@@ -1,7 +1,6 @@
 """The HTTP response that runs a reply's generations, for exactly as long as its client listens."""
 
 import asyncio
-import json
 from contextlib import ExitStack
 
 from starlette.responses import JSONResponse, Response
@@ -10,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 from tandem.cluster.api.choices import Choice
 from tandem.cluster.api.journal import log_reply
 from tandem.cluster.api.logprobs import Json
-from tandem.cluster.api.replies import Reply, error_body
+from tandem.cluster.api.replies import Reply, encode, error_body
 from tandem.cluster.dispatcher import Dispatcher
 from tandem.cluster.generation import Delta
 from tandem.cluster.refusals import Refusal
@@ -106,9 +105,10 @@ class GenerationResponse(Response):
 
     async def _whole(self) -> Response:
         """Spelling out thousands of logprobs would hold up the streams."""
-        if self._reply.choices[0].generation.request.params.logprobs is None:
-            return JSONResponse(self._reply.whole())
-        return await asyncio.to_thread(lambda: JSONResponse(self._reply.whole()))
+        reply = self._reply
+        is_light = reply.choices[0].generation.request.params.logprobs is None
+        body = reply.whole() if is_light else await asyncio.to_thread(reply.whole)
+        return Response(body, media_type="application/json")
 
     async def _send(self, send: Send, events: bytes, more: bool = False) -> None:
         async with self._one_sender:
@@ -124,8 +124,7 @@ def refusal_response(error: Refusal) -> JSONResponse:
 
 
 def _event(data: Json) -> bytes:
-    # ASCII only: some clients split lines at U+2028 and its like.
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n".encode()
+    return b"data: %s\n\n" % encode(data)
 
 
 async def _until_hang_up(receive: Receive) -> None:

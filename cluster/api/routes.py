@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
+from functools import partial
 from typing import TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -148,9 +149,12 @@ class Api:
         name, limits, desk = request_id(request), self._limits(), self._desk
         with self._outpost.dispatcher.preparing():
             reply, field = await self._on_body(request, lambda d: desk.reply(kind, d, name, limits))
-            if (first := reply.choices[0].generation.request).grammar:  # all have the same
-                loop = asyncio.get_running_loop()
-                await loop.run_in_executor(self._for_grammars, desk.composer.check, first, field)
+            first, choices = reply.choices[0].generation.request, len(reply.choices)
+            if first.grammar:  # all have the same
+                check = partial(desk.composer.check, first, field, choices)
+                await asyncio.get_running_loop().run_in_executor(self._for_grammars, check)
+        if choices > 1:
+            self._outpost.dispatcher.require_room(choices)
         return GenerationResponse(self._outpost.dispatcher, reply)
 
     async def _on_body(self, request: Request, work: Callable[[bytes], Result]) -> Result:

@@ -168,7 +168,8 @@ def test_a_repeat_is_dropped_and_a_contradiction_resumes_from_what_the_client_ha
         first = sent[0].request.id
         for index, token in [(0, 5), (0, 5), (0, 6)]:
             dispatcher.receive("d", StepMessage((Tokens(first, index, [token], [0.0], None),)))
-        assert asyncio.run(generation.advance()).token_ids == [5]
+        asyncio.run(generation.advance())
+        assert generation.take().token_ids == [5]
         assert sent[1] == Abort(first)
         assert (sent[2].request.tokens, sent[2].request.prompt_length) == ((1, 2, 5), 2)
     assert sent[3:] == [Abort(sent[2].request.id)]
@@ -179,3 +180,13 @@ def test_an_old_copy_of_the_counts_lowers_none():
     ledger = {"a": {("x", ""): 5}}
     absorb(ledger, {"a": {("x", ""): 3, ("y", ""): 1}, "b": {("x", ""): 2}})
     assert ledger == {"a": {("x", ""): 5, ("y", ""): 1}, "b": {("x", ""): 2}}
+
+
+def test_each_choice_counts_as_a_request_unless_the_ingress_is_idle():
+    dispatcher, _, generation, _ = start()
+    most = dispatcher._max_requests
+    dispatcher.require_room(most + 1)
+    with dispatcher.running(generation):
+        dispatcher.require_room(most - 1)
+        with pytest.raises(Overloaded):
+            dispatcher.require_room(most)

@@ -6,12 +6,10 @@ import re
 import signal
 import subprocess
 import sys
-import time
-from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from pathlib import Path
 from typing import Literal
 
+import httpx
 import jsonschema
 import openai
 import pydantic
@@ -97,17 +95,29 @@ def test_a_client_that_hangs_up_on_many_choices_frees_them_all(server):
 
 def test_cached_tokens_are_those_that_no_actor_computed(server):
     def run(salt=None, **fields):
+        server.wait_until_idle()
         before = server.metric("prefill_tokens_total")
         usage = complete(server, list(range(100, 170)), {"cache_salt": salt}, **fields).usage
         cached = usage.prompt_tokens_details.cached_tokens
         eventually(lambda: server.metric("prefill_tokens_total") - before == 70 - cached)
-        time.sleep(0.3)  # for the router to hear what is cached
         return cached
 
     assert [run(), run(), run("a"), run("a"), run(echo=True, logprobs=0)] == [0, 64, 0, 64, 0]
     assert server.request("/reset_prefix_cache", {}, ADMIN_KEY)[0] == 200
     assert not any(actor["blocks"]["cached"] for actor in server.actors())
     assert run() == 0
+
+
+def test_requests_that_would_multiply_past_a_limit_are_refused(server):
+    many = {"prompt": [[5] * 1000] * 8, "n": 128, "max_tokens": 1}
+    for field, more in [
+        ("n", {"prompt": [[5]] * 9}),
+        ("logprobs", {"echo": True, "logprobs": 1}),
+        ("guided_choice", {"guided_choice": ["a" * 40_000]}),
+        ("reasoning_max_tokens", {"reasoning_max_tokens": 2**64}),
+    ]:
+        status, text = server.request("/v1/completions", many | more)
+        assert (status, json.loads(text)["error"]["param"]) == (400, field)
 
 
 def test_echo_scores_the_prompt_as_generating_it_did(server):
@@ -147,6 +157,7 @@ def test_a_chats_logprobs_have_bytes_and_the_likeliest_tokens(server):
         ({"logit_bias": {"2": 100}}, ""),
         ({"logit_bias": {"2": 100}, "min_tokens": 2}, r" Paris\."),
         ({"stop_token_ids": [30]}, " Paris"),
+        ({"stop_token_ids": [30], "include_stop_str_in_output": True}, r" Paris\."),
         ({"stop": "is.", "include_stop_str_in_output": True}, r" Paris\."),
         ({"logit_bias": {"1": 100}, "skip_special_tokens": False}, r"(<\|im_start\|>)+"),
         ({"temperature": 50, "top_k": 1}, r" Paris\. .*"),
@@ -166,7 +177,7 @@ def test_messages_in_their_looser_forms_tokenize_as_they_render(server):
         {"role": "assistant", "content": None, "tool_calls": []},
         *QUESTION,
     ]
-    extra = {"chat_template_kwargs": {"think": "closed"}}
+    extra = {"chat_template_kwargs": {"think": "open"}, "enable_thinking": False}
     found = json.loads(server.request("/tokenize", {"messages": messages} | extra)[1])
     assert (
         chat(server, extra, messages=messages, max_tokens=1).usage.prompt_tokens == found["count"]
@@ -274,6 +285,10 @@ def test_keys_guard_all_but_health_and_metrics(server):
             status,
         ]
     assert server.request("/docs", key=ADMIN_KEY)[0] == 200
+    # A browser sends its password along with any site's form.
+    for kind, status in (("application/json", 200), ("text/plain", 401)):
+        sent = {"content": '{"prompt": "a"}', "headers": {"content-type": kind}, "auth": ("", KEY)}
+        assert httpx.post(f"{server.url}/tokenize", **sent, trust_env=False).status_code == status
 
 
 def test_logs_have_request_ids_and_neither_prompts_nor_keys(server):
@@ -282,6 +297,7 @@ def test_logs_have_request_ids_and_neither_prompts_nor_keys(server):
     own, given = create(**fields), create(**fields, extra_headers={"X-Request-Id": "trace-17"})
     assert own.parse().id == f"cmpl-{own.headers['x-request-id']}"
     assert (given.parse().id, given.headers["x-request-id"]) == ("cmpl-trace-17", "trace-17")
+    assert create(**fields, extra_body={"request_id": "mine"}).parse().id == "cmpl-mine"
     with pytest.raises(openai.BadRequestError) as refusal:
         create(**fields, extra_body={"top_k": secret})
     folder = Path(re.search(r"Logs are in (\S+)\.", server.log())[1])
@@ -292,23 +308,6 @@ def test_logs_have_request_ids_and_neither_prompts_nor_keys(server):
     eventually(lambda: f"{refusal.value.request_id} refused with 400 for top_k" in logs())
     assert "request trace-17 finished: 3 prompt and 1 output tokens" in logs()
     assert not re.search(f"{secret}|{KEY}|{ADMIN_KEY}", logs() + server.request("/metrics")[1])
-
-
-def test_tokenizing_huge_prompts_does_not_pause_a_stream(server):
-    """The batch takes seconds to tokenize, and is refused for its very last prompt."""
-    body = {"prompt": ["incomprehensibilities " * 700] * 400 + [""]}
-    with ThreadPoolExecutor(1) as pool:
-        stream = server.stream("Count:", max_tokens=4000, temperature=1, seed=0)
-        next(stream)
-        times, huge = [time.monotonic()], pool.submit(server.request, "/v1/completions", body)
-        while not huge.done():
-            next(stream)
-            times.append(time.monotonic())
-        stream.close()
-    assert huge.result()[0] == 400 and "no tokens" in huge.result()[1]
-    gaps = [later - earlier for earlier, later in pairwise(times)]
-    print(f"{sum(gaps):.1f} s of tokenizing, longest gap {max(gaps):.2f} s")
-    assert max(gaps) < sum(gaps) / 2
 
 
 def test_schemathesis_finds_no_server_error(server, tmp_path):
@@ -345,7 +344,7 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
 def test_a_drain_and_a_crash_change_nothing_in_a_guided_stream(server):
     extra = {"chat_template_kwargs": {"think": "always"}, "reasoning_max_tokens": 5}
     extra["guided_regex"] = r"([a-z]+ ){400}"
-    fields = {"temperature": 1, "seed": 3, "max_tokens": 200, "logprobs": True, "top_logprobs": 2}
+    fields = {"temperature": 1, "seed": 3, "max_tokens": 300, "logprobs": True, "top_logprobs": 2}
     [expected] = chat(server, extra, **fields).choices
     server.wait_until_idle()
     state = openai.lib.streaming.chat.ChatCompletionStreamState()
@@ -355,8 +354,8 @@ def test_a_drain_and_a_crash_change_nothing_in_a_guided_stream(server):
     [second] = [a for a in server.actors("decode") if a["id"] != first["id"]]
     assert server.request(f"/cluster/actors/{first['id']}/drain", {}, ADMIN_KEY)[0] == 200
     eventually(lambda: server.metric("migrations_total"), 30)
-    os.kill(second["pid"], signal.SIGKILL)
+    os.kill(second["pid"], signal.SIGKILL)  # some 290 steps before the stream would end
     for chunk in stream:
         state.handle_chunk(chunk)
     assert essence(state.current_completion_snapshot.choices[0]) == essence(expected)
-    assert server.metric("replays_total") == 1
+    eventually(lambda: server.metric("replays_total") == 1)

@@ -77,7 +77,8 @@ def test_a_batch_with_drafts_and_a_small_pool_changes_no_bit(model, cases, specu
     assert llm._scheduler.counters.preemptions
     if speculative:
         before = llm.draft_counts().accepted_tokens
-        forced = SamplingParams(structured_outputs={"regex": "(ab)+"}, min_tokens=40, max_tokens=40)
+        pattern = "(ab){99}" if speculative == "ngram" else "[ -~]{99}"
+        forced = SamplingParams(structured_outputs={"regex": pattern}, max_tokens=40)
         llm.generate(prompts, forced)
         assert llm.draft_counts().accepted_tokens > before, "no draft stood under a grammar"
 
@@ -183,36 +184,41 @@ def test_a_bad_word_is_banned_with_a_space_before_it_and_without(llm):
 
 
 def test_a_mask_that_does_not_come_holds_up_only_its_own_request(model, cases, monkeypatch):
-    """It is stuck halfway through the request, until the other request has ended."""
+    """It is stuck halfway through the request, until the other two have ended."""
     llm, others_done = LLM(model[0], speculative="mtp", **SMALL), threading.Event()
-    mask_after, waits = Guide.mask_after, []
+    take, waits = Guide.take, []
 
     def stuck(guide, tokens):
-        if guide._index >= 2 and not waits:
+        if guide._request.seed == 1 and guide._index >= 2 and not waits:
             waits.append(others_done.wait(60))
-        return mask_after(guide, tokens)
+        return take(guide, tokens)
 
-    def watch(guides, running, unready=Guides.unready):
-        if llm._scheduler.counters.finished:
+    def watch(self, running, unready=Guides.unready):
+        if llm._scheduler.counters.finished == 2:
             others_done.set()
-        return unready(guides, running)
+        return unready(self, running)
 
-    monkeypatch.setattr(Guide, "mask_after", stuck)
+    monkeypatch.setattr(Guide, "take", stuck)
     monkeypatch.setattr(Guides, "unready", watch)
     prompt, params, expected = cases[1]
-    bystander = SamplingParams(max_tokens=400, ignore_eos=True)
-    assert llm.generate([prompt, prompt], [params, bystander])[0] == expected
+    plain = SamplingParams(max_tokens=400, ignore_eos=True)
+    guided = SamplingParams(max_tokens=400, seed=0, structured_outputs={"regex": "[ab]{400}"})
+    assert llm.generate([prompt] * 3, [params, plain, guided])[0] == expected
     assert waits == [True]
 
 
 def test_masks_that_are_always_late_change_no_bit(model, cases, monkeypatch):
-    mask = Guide._mask
-    monkeypatch.setattr(Guide, "_mask", lambda guide: time.sleep(0.005) or mask(guide))
+    take = Guide.take
+    monkeypatch.setattr(Guide, "take", lambda *arguments: time.sleep(0.005) or take(*arguments))
     prompts, params, expected = zip(*cases[:12], strict=True)
     assert LLM(model[0], speculative="mtp", **SMALL).generate(prompts, params) == list(expected)
 
 
-def test_a_grammar_that_proves_too_complex_ends_in_an_error_and_not_in_stop(llm):
-    shape = {"regex": "[xy]{3}a{100000000}"}
-    output = chat(llm, "closed", structured_outputs=shape)
-    assert output.finish_reason == "error" and len(output.token_ids) > 1
+def test_a_grammar_that_proves_too_complex_ends_only_that_request_and_not_in_stop(llm):
+    shape, ids = {"regex": "y[bc]a{100000000}|z[bc]{80}"}, llm._prompter.token_ids("yz").values()
+    params = [
+        SamplingParams(structured_outputs=shape, max_tokens=99, logit_bias={token: 100})
+        for token in ids
+    ]
+    failed, other = (result.outputs[0] for result in llm.generate(["a", "a"], params))
+    assert (failed.finish_reason, other.finish_reason, len(other.text)) == ("error", "stop", 81)

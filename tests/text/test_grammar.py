@@ -1,12 +1,17 @@
 """Whatever a grammar lets through must parse as what was asked for."""
 
+import datetime
 import json
 import random
 import re
+from pathlib import Path
+from urllib.parse import quote
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
+from llguidance import LLExecutor
 
 from tandem.core.errors import RequestError
 from tandem.core.sampling import SamplingParams
@@ -14,7 +19,7 @@ from tandem.core.tokens import Tokens
 from tandem.text import grammar
 from tandem.text.composer import Composer
 from tandem.text.conversation import ChatOptions, Message
-from tandem.text.guide import Guide
+from tandem.text.guide import Guide, next_masks
 from tandem.text.output import Output
 from tandem.text.prompter import Prompter
 from tandem.text.tool_formats import TOOL_FORMATS
@@ -22,6 +27,7 @@ from tandem.text.tool_parser import ToolParser
 from tests.chatty import TEMPLATE, WEATHER, add_tokenizer, tool
 from tests.tiny import VOCAB
 
+EXECUTOR = LLExecutor(1)
 TOOLS = [tool("weather", WEATHER), tool("weather.now"), tool("日付")]
 
 
@@ -43,13 +49,20 @@ def compose(prompter, form=None, shape=None, **options):
     return composer, request
 
 
+def mask_after(guide, tokens):
+    guide.take(tokens)
+    return next_masks([guide], EXECUTOR)[0]
+
+
 def wander(prompter, composer, request, seed):
     """The text of a random walk through the masks."""
     guide, rng, ids = Guide(prompter.vocabulary, request), random.Random(seed), []
     while not ids or ids[-1] not in request.end_tokens:
-        bits = np.unpackbits(np.frombuffer(guide.mask_after(ids[-1:]), np.uint8), bitorder="little")
+        bits = np.unpackbits(
+            np.frombuffer(mask_after(guide, ids[-1:]), np.uint8), bitorder="little"
+        )
         ids.append(int(rng.choice(np.flatnonzero(bits))))
-    assert not guide.has_failed
+    assert not guide.matcher.is_error()
     output = Output(request, prompter.tokenizer, composer.markers)
     output.extend(Tokens("", 0, ids, [0.0] * len(ids), "stop"))
     return output.take_text()
@@ -58,8 +71,8 @@ def wander(prompter, composer, request, seed):
 def allows(prompter, request, text):
     guide = Guide(prompter.vocabulary, request)
     ids = prompter.tokenizer.encode_inner(text)
-    mask, end = guide.mask_after(ids), request.end_tokens[0]
-    return not guide.has_failed and bool(mask[end // 8] >> end % 8 & 1)
+    mask, end = mask_after(guide, ids), request.end_tokens[0]
+    return not guide.matcher.is_error() and bool(mask[end // 8] >> end % 8 & 1)
 
 
 @pytest.mark.parametrize("form", TOOL_FORMATS)
@@ -117,9 +130,39 @@ def test_choices_are_only_text(prompter):
     assert {wander(prompter, composer, request, seed) for seed in range(60)} == set(choices)
 
 
-def chain_of_references(length):
+class Generated(pydantic.BaseModel):
+    id: pydantic.UUID4
+    format: Path
+    day: datetime.date
+
+
+def test_annotations_do_not_stand_in_the_way_and_only_a_loose_tool_may_skip_a_rule(prompter):
+    schema = Generated.model_json_schema() | {"propertyNames": {"type": "string"}}
+    _, request = compose(prompter, shape={"json": schema})
+    texts = [f'{{"id": "1", "format": "a", "day": "{day}"}}' for day in ("2020-01-31", "soon")]
+    assert [allows(prompter, request, text) for text in texts] == [True, False]
+    unique = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
+    compose(prompter, tools=[tool("f", unique)], tool_choice="required")
+    with pytest.raises(RequestError, match="uniqueItems"):
+        compose(prompter, tools=[tool("f", unique, strict=True)])
+
+
+def test_a_draft_that_is_too_much_for_the_grammar_does_not_end_it(prompter):
+    _, request = compose(prompter, shape={"regex": "x(y[bc]a{100000000}|z[bc]{4})"})
+    guide, encode = Guide(prompter.vocabulary, request), prompter.tokenizer.encode_inner
+    before = mask = mask_after(guide, encode("x"))
+    for draft in encode("y") + encode("c") + encode("a"):
+        assert guide.try_draft(draft, mask)
+        [mask] = next_masks([guide], EXECUTOR)
+    assert guide.matcher.is_error()
+    guide.drop_drafts()
+    assert mask_after(guide, []) == before and not guide.matcher.is_error()
+
+
+def chain_of_references(length, first="a0"):
     links = {f"a{i}": {"$ref": f"#/$defs/a{i + 1}"} for i in range(length)}
-    return {"$defs": links | {f"a{length}": {"type": "string"}}, "$ref": "#/$defs/a0"}
+    links |= {first: links["a0"], f"a{length}": {"type": "string"}}
+    return {"$defs": links, "$ref": f"#/$defs/{quote(first)}"}
 
 
 @pytest.mark.parametrize("prompter", ["tokens"], indirect=True)
@@ -127,6 +170,7 @@ def chain_of_references(length):
     ("shape", "reason"),
     [
         ({"json": chain_of_references(6000)}, "nested too deeply"),  # crashes llguidance
+        ({"json": chain_of_references(6000, "<[1]>")}, "nested too deeply"),
         ({"regex": "a?" * 30_000}, "more than 1 s"),
         ({"json": {"enum": []}}, "Unsatisfiable"),
         ({"json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),

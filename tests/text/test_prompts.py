@@ -1,5 +1,8 @@
 import json
 import shutil
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import pytest
 import sentencepiece
@@ -98,3 +101,16 @@ def test_a_template_that_is_absent_or_objects_is_the_requests_fault(folder, temp
 def test_hopeless_text_is_refused_before_it_is_tokenized(piece_folder, text, message):
     with pytest.raises(RequestError, match=message):
         load(piece_folder).encode(text)
+
+
+@pytest.mark.parametrize("kind", ["smollm_folder", "piece_folder"])
+def test_other_threads_run_while_a_huge_prompt_is_tokenized(kind, request):
+    prompter = Prompter(request.getfixturevalue(kind), 50_000, 1 << 20)
+    with ThreadPoolExecutor(1) as pool:
+        times, work = [time.monotonic()], pool.submit(prompter.encode, "the lazy dogs " * 150_000)
+        while not work.done():
+            time.sleep(0.001)
+            times.append(time.monotonic())
+    gaps = [later - earlier for earlier, later in pairwise([*times, time.monotonic()])]
+    print(f"{sum(gaps):.2f} s of tokenizing, longest gap {max(gaps):.3f} s")
+    assert len(work.result()) > 400_000 and max(gaps) < sum(gaps) / 2

@@ -1,0 +1,106 @@
+"""The ops that need no batch, each by itself against NumPy."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+
+from tandem.commands.doctor.reference import Floats, coarse, require, rms_norm, silu
+from tandem.engine.kv_pool import KVLayout, KVPool
+from tandem.ops.backend import Backend
+from tandem.ops.device import Device
+from tandem.ops.tensor import DType, Tensor
+
+_WIDTH = 256
+
+
+class OpChecks:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._rng = np.random.default_rng(0)
+
+    def by_name(self) -> dict[str, Callable[[], str]]:
+        checks = (
+            self.embed,
+            self.gather,
+            self.rms_norm,
+            self.matmul,
+            self.swiglu,
+            self.copy_blocks,
+        )
+        return {check.__name__: check for check in checks}
+
+    def embed(self) -> str:
+        table, ids = coarse(self._rng, 40, _WIDTH), np.array([39, 0, 7], np.int32)
+        out = self._device.zeros([3, _WIDTH], "float32")
+        self._device.kernels.embed(self._device.put(ids), self._matrix(table), out, 3)
+        return self._compare((out, table[ids]))
+
+    def gather(self) -> str:
+        x, ids = coarse(self._rng, 9, _WIDTH), np.array([8, 2], np.int32)
+        out = self._put(np.zeros((2, _WIDTH)))
+        self._device.kernels.gather(self._device.put(ids), self._put(x), out, 2)
+        return self._compare((out, x[ids]))
+
+    def rms_norm(self) -> str:
+        (x, delta), weight = coarse(self._rng, 2, 5, _WIDTH), coarse(self._rng, _WIDTH)
+        inputs = (self._put(x, "float32"), self._put(delta), self._put(weight, "bfloat16"))
+        self._device.kernels.rms_norm(*inputs, 1e-6, out := self._put(0 * x), 5)
+        return self._compare((out, rms_norm(x + delta, weight)))
+
+    def matmul(self) -> str:
+        weight, results = coarse(self._rng, 512, _WIDTH), []
+        for tokens in (
+            3,
+            100,
+        ):  # a GPU has a kernel of ours for the one, and cuBLASLt for the other
+            x, out = coarse(self._rng, tokens, _WIDTH), self._put(np.zeros((tokens, 512)))
+            self._device.kernels.matmul(self._put(x), self._matrix(weight), None, out, tokens)
+            results.append((out, x @ weight.T))
+        return self._compare(*results)
+
+    def swiglu(self) -> str:
+        gate, up = coarse(self._rng, 2, 3, _WIDTH)
+        self._device.kernels.swiglu(self._put(np.hstack([gate, up])), out := self._put(0 * up), 3)
+        return self._compare((out, silu(gate) * up))
+
+    def copy_blocks(self) -> str:
+        layout = KVLayout(2, 2, 16, 64, self._device.activations, 0)
+        source, target = KVPool(self._device, layout, 4), KVPool(self._device, layout, 4)
+        data = self._rng.integers(0, 127, 2 * layout.block_bytes, np.uint8)
+        source.write([3, 1], data)
+        target.copy_from(target.view(source.memory, 4), [3, 1], [0, 2])
+        require(np.array_equal(target.read([0, 2]), data), "the blocks did not arrive as they left")
+        return "blocks pass from the host to a pool, to another, and back"
+
+    @cached_property
+    def _device(self) -> Device:
+        return self._backend.open(threads=2)
+
+    def _put(self, values: Floats, dtype: DType | None = None) -> Tensor:
+        return self._fill(
+            self._device.zeros(values.shape, dtype or self._device.activations), values
+        )
+
+    def _matrix(self, values: Floats) -> Tensor:
+        array = self._device.library.zeros(values.shape, "bfloat16")
+        self._fill(self._device.wrap(array), values)
+        return self._device.matrix(array)
+
+    def _fill(self, tensor: Tensor, values: Floats) -> Tensor:
+        bits = values.astype(np.float32).view(np.uint32)
+        is_short = str(tensor.dtype) == "bfloat16"
+        self._device.write(tensor, (bits >> 16).astype(np.uint16) if is_short else bits)
+        return tensor
+
+    def _compare(self, *pairs: tuple[Tensor, Floats]) -> str:
+        errors = []
+        for tensor, expected in pairs:
+            [data] = self._device.download([tensor])()
+            if str(tensor.dtype) == "bfloat16":
+                data = data.view(np.uint16).astype(np.uint32) << 16
+            gaps = np.linalg.norm(data.view(np.float32).reshape(expected.shape) - expected, axis=-1)
+            errors += list(gaps / np.linalg.norm(expected, axis=-1))
+        text = f"differs from NumPy by {np.max(errors):.1e} of a row's length"
+        require(np.max(errors) < (1e-2 if self._backend.device == "cuda" else 1e-4), text)
+        return text

@@ -1,0 +1,49 @@
+import subprocess
+import sys
+from collections import namedtuple
+
+import pytest
+
+from tandem.commands.doctor import machine
+from tandem.commands.doctor.report import examine
+from tandem.ops.kernels import Kernels
+
+OPS = {name for name in vars(Kernels) if name[0] != "_"} - {"calls_of", "bind", "view"}
+# Without one of these an engine never ends a request, or reads outside its buffers.
+VITAL = {"pack", "verify", "stop", "update", "step", "begin_drafts"}
+UNCHECKED = {"keep_states", "recall_states"}  # they run, but the doctor's head ignores the states
+
+
+def test_it_runs_every_op_and_finds_all_well(monkeypatch, capsys):
+    called = set()
+    for name in OPS:
+
+        def spy(*arguments, name=name, op=getattr(Kernels, name), **options):  # noqa: B008
+            called.add(name)
+            return op(*arguments, **options)
+
+        monkeypatch.setattr(Kernels, name, spy)
+    assert examine(None, None)
+    assert called == OPS and "Tandem works on" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("op", sorted(OPS - VITAL - UNCHECKED))
+def test_an_op_that_does_nothing_is_found(monkeypatch, capsys, op):
+    monkeypatch.setattr(Kernels, op, lambda *_, **__: None)
+    assert not examine("cpu", None)
+    assert "FAILED" in capsys.readouterr().out
+
+
+def test_a_missing_compiler_is_named_and_fails_the_command(monkeypatch, tmp_path):
+    monkeypatch.setenv("TANDEM_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    command = [sys.executable, "-m", "tandem", "doctor", "--device", "cpu"]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 1 and "Traceback" not in run.stderr
+    assert "FAILED  the kernels need a C++ compiler" in run.stdout
+
+
+def test_a_containers_small_shared_memory_gets_advice(monkeypatch):
+    monkeypatch.setattr("shutil.disk_usage", lambda _: namedtuple("Usage", "free")(64 << 20))
+    with pytest.raises(machine.Advice, match="--shm-size"):
+        machine.shared_memory()
