@@ -17,7 +17,8 @@ def read_text(path: Path) -> str:
     except OSError as error:
         raise TandemError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
-        raise TandemError(f"{path} is not UTF-8 text (byte {error.start}); save it so") from error
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise TandemError(f"{path} is not UTF-8 text (line {line}); save it so") from error
 
 
 def read_json(path: Path) -> dict[str, Any]:

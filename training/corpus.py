@@ -1,7 +1,6 @@
 """Tasks from the user's own text: a plain file, or JSON Lines."""
 
 import itertools
-import json
 import random
 import re
 from collections.abc import Callable, Iterator
@@ -11,7 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from tandem.core.errors import RequestError, TandemError, first_fault
-from tandem.core.files import read_text
+from tandem.core.records import json_records, read_lines, refuse_misspellings
 from tandem.text.conversation import Message
 from tandem.text.prompter import Prompter
 from tandem.training.teacher import HELD_OUT_EVERY, Task, is_held_out
@@ -107,35 +106,23 @@ def _records(path: Path) -> Iterator[tuple[str, _Record]]:
     """Each with its place, for messages."""
     if path.is_file() and (size := path.stat().st_size) > MAX_BYTES:
         raise TandemError(f"{path} has {size:,} bytes; give a part of at most {MAX_BYTES:,}")
-    text = re.sub("\r\n?", "\n", read_text(path))
-    if "\0" in text:
-        raise TandemError(f"{path} is not UTF-8 text (it has zero bytes); save it so")
+    text = read_lines(path)
     if path.suffix.lower() not in _JSON_SUFFIXES and not re.match(r'\s*\{\s*"', text):
         yield str(path), _Record(text=text)
         return
-    for line, value in _json_values(path, text):
-        for number, item in enumerate(value, 1) if isinstance(value, list) else [(0, value)]:
-            place = f"{path}, line {line}" + (f", item {number}" if number else "")
-            if not isinstance(item, str | dict):
-                raise TandemError(f"{place}: a record must be an object or a string")
-            try:
-                yield place, _Record(text=item) if isinstance(item, str) else _Record(**item)
-            except ValidationError as error:
-                raise TandemError("{}: {} {}".format(place, *first_fault(error))) from None
-
-
-def _json_values(path: Path, text: str) -> Iterator[tuple[int, object]]:
-    """One value a line, or values over several lines, with the line on which each starts."""
-    decoder, start_of_value = json.JSONDecoder(), re.compile(r"[^\s\ufeff]")
-    line, counted, end = 1, 0, 0
-    while found := start_of_value.search(text, end):
-        line, counted = line + text.count("\n", counted, found.start()), found.start()
+    for place, item in json_records(path, text):
+        fields = {"text": item} if isinstance(item, str) else item
+        if not isinstance(fields, dict):
+            raise TandemError(f"{place}: a record must be an object or a string")
         try:
-            value, end = decoder.raw_decode(text, found.start())
-        except (ValueError, RecursionError) as error:
-            reason = getattr(error, "msg", error)
-            raise TandemError(f"{path}, line {line}: not valid JSON ({reason})") from None
-        yield line, value
+            record = _Record.model_validate(fields)
+        except ValidationError as error:
+            raise TandemError("{}: {} {}".format(place, *first_fault(error))) from None
+        if not (record.text or record.messages or record.token_ids):
+            known = _Record.model_fields
+            lacking = tuple(name for name in known if name not in fields)
+            refuse_misspellings(place, (key for key in fields if key not in known), lacking)
+        yield place, record
 
 
 def _cut(document: _Piece, size: int) -> Iterator[_Piece]:
