@@ -11,6 +11,8 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
+from tandem.commands.bench.flags import BenchFlags
+from tandem.commands.server_flags import DEFAULT_URL, Url
 from tandem.core.config import DeviceName, LibraryName, ModelSettings, ServeConfig, TrainConfig
 from tandem.core.errors import TandemError
 from tandem.core.settings_file import read_settings
@@ -105,6 +107,29 @@ def doctor(
     from tandem.commands.doctor.report import examine
 
     raise typer.Exit(0 if examine(device, tensor_library) else 1)
+
+
+@app.command()
+def status(
+    url: Url = DEFAULT_URL,
+    api_key: Annotated[str | None, typer.Option(envvar="TANDEM_API_KEY")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, not tables.")] = False,
+) -> None:
+    """Show a running cluster's actors, and its controller's latest decisions."""
+    from tandem.commands.status import show_status
+
+    show_status(url, api_key, as_json)
+
+
+@app.command()
+def bench(**flags: Any) -> None:
+    """Load any OpenAI endpoint, and report latency, throughput and goodput."""
+    from tandem.commands.bench.run import run_bench
+
+    raise typer.Exit(run_bench(BenchFlags(**flags)))
+
+
+bench.__signature__ = inspect.signature(BenchFlags)  # type: ignore[attr-defined]
 
 
 def main() -> None:

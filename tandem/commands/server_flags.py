@@ -1,0 +1,9 @@
+"""How a command is told which server to call. It imports little, since --help needs it."""
+
+from typing import Annotated
+
+import typer
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+Url = Annotated[str, typer.Argument(help="The server, with or without http:// and /v1.")]
