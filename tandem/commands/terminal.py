@@ -1,5 +1,6 @@
 """Tables for a terminal, in which a server's text stays text."""
 
+import io
 import sys
 from collections.abc import Sequence
 
@@ -16,6 +17,8 @@ def printable(text: str, limit: int = 300) -> str:
 
 def plain_console() -> Console:
     """It reads no markup. In a pipe it keeps each row on one line, for grep."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
     width = None if sys.stdout.isatty() else 1000
     return Console(markup=False, emoji=False, highlight=False, width=width)
 

@@ -26,7 +26,7 @@ def save_plot(path: Path, title: str, results: Sequence[Result]) -> None:
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
         if axes.lines:
-            axes.legend(frameon=False)
+            axes.legend()
     figure.savefig(path, dpi=120)
 
 

@@ -1,5 +1,6 @@
 """Requests from a JSON Lines trace."""
 
+import re
 from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
@@ -8,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, Field, ValidationError, field_validator
 
 from tandem.commands.bench.workload import MOST_TOKENS, Item, Prompt
-from tandem.core.errors import TandemError, first_fault
+from tandem.core.errors import TandemError, brief, first_fault
 from tandem.core.records import json_records, read_lines, refuse_misspellings
 
 _INPUT = ("input_tokens", "input_length", "input_len", "prompt_tokens", "prompt_len")
@@ -77,8 +78,10 @@ def _record(place: str, fields: dict[str, Any]) -> _Record:
 
 def _prompt(place: str, record: _Record, endpoint: str) -> Prompt | int:
     if record.messages and endpoint == "chat":
-        if not all("role" in message for message in record.messages):
-            raise TandemError(f"{place}: each of the messages needs 'role'")
+        for role in (message.get("role") for message in record.messages):
+            # Servers differ in the roles that they know, so only the form is checked.
+            if not (isinstance(role, str) and re.fullmatch("[a-z_]+", role)):
+                raise TandemError(f"{place}: a message needs a role like 'user'; got {brief(role)}")
         return record.messages
     if record.prompt:
         if isinstance(record.prompt, list) and endpoint == "chat":

@@ -1,0 +1,70 @@
+import json
+import socket
+
+import pytest
+
+from tandem.commands.remote import Remote
+from tests.operations.conftest import KEY
+from tests.operations.mock import mock_server, tandem
+
+
+def cluster(state, reason="busy"):
+    blocks = {"total": 100, "free": 70, "cached": 5, "used": 25}
+    common = {"node": "n1", "running": 2, "waiting": 1, "blocks": blocks}
+    actors = [
+        {"id": "a", "role": "prefill", "state": "serving"} | common,
+        {"id": "[bold]b", "role": "decode", "state": state} | common,
+    ]
+    decision = {"time": 1.7e9, "kind": "drain", "actor": "b", "reason": reason}
+    return json.dumps({"actors": actors, "decisions": [decision]})
+
+
+def test_a_real_cluster_is_listed_only_with_its_key(server, capsys, monkeypatch):
+    assert "refused the API key" in tandem("status", server.url, "--api-key", "wrong")
+    monkeypatch.setenv("TANDEM_API_KEY", KEY)
+    assert tandem("status", f"127.0.0.1:{server.port}/v1/") == 0
+    rows = [line.split()[:3] for line in capsys.readouterr().out.splitlines()]
+    assert all([a["id"], a["role"], a["state"]] in rows for a in server.actors())
+    assert tandem("status", server.url, "--json") == 0
+    assert len(json.loads(capsys.readouterr().out)["actors"]) == len(server.actors())
+
+
+def test_totals_add_up_and_the_servers_text_stays_text(capsys):
+    with mock_server(lambda *_: (200, cluster("serving", "[/red]\x1b[2J:smile:"))) as url:
+        assert tandem("status", url) == 0
+    out = " ".join(capsys.readouterr().out.split())
+    assert "[bold]b decode serving n1 2 1 25 (25%) 5 70 total 4 2 50 (25%) 10 140" in out
+    assert out.endswith(r"drain b [/red]\x1b[2J:smile:")
+
+
+@pytest.mark.parametrize(
+    ("status", "text", "message"),
+    [
+        (200, cluster("draining"), "has no serving decode actor"),
+        (200, "<html>", "is not a Tandem server"),
+        (404, "{}", "is not a Tandem server"),
+        (503, '{"error": {"message": "a\\nb"}}', "is not serving (HTTP 503: a b)"),
+    ],
+    ids=["no decode", "a page", "no route", "down"],
+)
+def test_a_server_that_cannot_serve_is_an_error(status, text, message):
+    with mock_server(lambda *_: (status, text)) as url:
+        assert message in tandem("status", url)
+
+
+def test_no_server():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        assert "(Connection refused)" in tandem("status", f"127.0.0.1:{unheard.getsockname()[1]}")
+
+
+@pytest.mark.parametrize(
+    ("url", "api"),
+    [
+        ("host:1/", "http://host:1/v1"),
+        ("https://host/a/v1/chat/completions", "https://host/a/v1"),
+        ("http://[::1]:2/v1beta/openai/", "http://[::1]:2/v1beta/openai"),
+    ],
+)
+def test_forms_of_a_url(url, api):
+    assert Remote.at(url, None).api == api
