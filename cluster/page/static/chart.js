@@ -1,0 +1,96 @@
+// A line chart in SVG, under the latest value of each line.
+
+import { html, setText, svg } from "./dom.js";
+import { duration, short } from "./format.js";
+import { KEPT } from "./history.js";
+
+const MARGIN = { top: 8, right: 6, bottom: 20, left: 48 };
+const SPANS = [60, 120, 240, KEPT]; // seconds; the time axis widens as the history grows
+
+export const RATE = { format: short, tick: short, leastTop: 10 };
+export const LATENCY = {
+  format: duration,
+  tick: (seconds) => (seconds ? duration(seconds) : "0"),
+  leastTop: 0.002,
+};
+
+/** The next round number whose half is round too. */
+function roundUp(value) {
+  const power = 10 ** Math.floor(Math.log10(value));
+  return power * [1, 2, 3, 4, 6, 8, 10].find((step) => step * power >= value * (1 - 1e-9));
+}
+
+function ago(seconds) {
+  if (seconds === 0) return "now";
+  return seconds % 60 ? `−${seconds} s` : `−${seconds / 60} min`;
+}
+
+function path(points, key, x, y) {
+  let isDrawing = false;
+  let commands = "";
+  for (const point of points) {
+    const hasValue = point[key] != null;
+    if (hasValue) {
+      const place = `${x(point.time).toFixed(1)} ${y(point[key]).toFixed(1)}`;
+      commands += isDrawing ? `L${place}` : `M${place}h0`; // h0 shows a lone point as a dot
+    }
+    isDrawing = hasValue;
+  }
+  return commands;
+}
+
+export class Chart {
+  #scale;
+  #lines;
+  #plot;
+  #points = [];
+
+  /** `labels` maps a field of the history's points to the words after its latest value. */
+  constructor(card, scale, labels) {
+    this.#scale = scale;
+    this.#lines = Object.entries(labels).map(([key, label], index) => {
+      const value = html("b", key, "–");
+      return { key, value, figure: html("span", `key line-${index}`, value, ` ${label}`) };
+    });
+    const title = card.querySelector("h2").textContent;
+    this.#plot = svg("svg", { role: "img", "aria-label": `${title} over time` });
+    const frame = html("div", "plot", this.#plot);
+    card.append(html("p", "figures", ...this.#lines.map((line) => line.figure)), frame);
+    new ResizeObserver(() => this.#draw()).observe(frame);
+  }
+
+  show(points) {
+    this.#points = points;
+    for (const { key, value } of this.#lines) {
+      const latest = points.at(-1)[key];
+      setText(value, latest == null ? "–" : this.#scale.format(latest));
+    }
+    this.#draw();
+  }
+
+  #draw() {
+    const points = this.#points;
+    const { width, height } = this.#plot.getBoundingClientRect();
+    const [left, right, floor] = [MARGIN.left, width - MARGIN.right, height - MARGIN.bottom];
+    const now = points.at(-1)?.time ?? 0;
+    const span = SPANS.find((seconds) => seconds >= now - (points[0]?.time ?? 0)) ?? KEPT;
+    const values = this.#lines.flatMap(({ key }) => points.map((point) => point[key] ?? 0));
+    const top = roundUp(Math.max(this.#scale.leastTop, ...values));
+    const x = (time) => right - ((right - left) * (now - time)) / span;
+    const y = (value) => floor - ((floor - MARGIN.top) * value) / top;
+    const label = (text, x, y, anchor) => svg("text", { x, y, "text-anchor": anchor }, text);
+
+    this.#plot.replaceChildren(
+      ...[0, top / 2, top].flatMap((value) => [
+        svg("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
+        label(this.#scale.tick(value), left - 6, y(value) + 4, "end"),
+      ]),
+      label(ago(span), left, height - 3, "start"),
+      label(ago(span / 2), (left + right) / 2, height - 3, "middle"),
+      label(ago(0), right, height - 3, "end"),
+      ...this.#lines.map(({ key }, index) =>
+        svg("path", { class: `line-${index}`, d: path(points, key, x, y) }),
+      ),
+    );
+  }
+}

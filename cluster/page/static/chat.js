@@ -1,0 +1,147 @@
+// The chat box. The conversation lives in this tab only.
+
+import { html } from "./dom.js";
+import { duration, whole } from "./format.js";
+import { Refusal, streamChat } from "./server.js";
+
+class Answer {
+  #thoughts = html("p", "text");
+  #reasoning = html("details", "reasoning", html("summary", "", "Reasoning"), this.#thoughts);
+  #content = html("p", "text content");
+  #note = html("p", "note", "Waiting for the first token…");
+  #began = performance.now();
+  #firstToken;
+  #tokens;
+  #isCut = false;
+  element = html("div", "answer", this.#reasoning, this.#content, this.#note);
+
+  constructor() {
+    this.#reasoning.hidden = this.#reasoning.open = true;
+    this.element.setAttribute("aria-busy", "true"); // or a screen reader announces every token
+  }
+
+  get text() {
+    return this.#content.textContent;
+  }
+
+  add({ choices: [choice], usage }) {
+    this.#firstToken ??= (performance.now() - this.#began) / 1000;
+    this.#tokens = usage?.completion_tokens ?? this.#tokens;
+    this.#isCut ||= choice?.finish_reason === "length";
+    this.#note.textContent = "";
+    const { content, reasoning_content: thought } = choice?.delta ?? {};
+    if (content) this.#content.append(content);
+    if (thought) {
+      this.#thoughts.append(thought);
+      this.#reasoning.hidden = false;
+    }
+  }
+
+  finish() {
+    const seconds = (performance.now() - this.#began) / 1000;
+    const tokens = `${whole(this.#tokens)} ${this.#tokens === 1 ? "token" : "tokens"}`;
+    const note = `${tokens} in ${duration(seconds)} · first after ${duration(this.#firstToken)}`;
+    this.end(this.#isCut ? `${note} · reached the token limit` : note);
+  }
+
+  fail(error) {
+    const reason = error instanceof Refusal ? error.message : "the connection to the server failed";
+    this.#note.classList.add("error");
+    this.end(`Error: ${reason}`);
+  }
+
+  end(note) {
+    this.#note.textContent = note;
+    this.element.removeAttribute("aria-busy");
+  }
+}
+
+export class Chat {
+  #log;
+  #fields;
+  #messages = [];
+  #running = null; // the AbortController of the answer under way
+
+  constructor(card) {
+    const form = card.querySelector("form");
+    this.#log = card.querySelector("[role=log]");
+    this.#fields = form.elements;
+    form.addEventListener("submit", (event) => {
+      event.preventDefault();
+      this.#send();
+    });
+    this.#fields.message.addEventListener("keydown", (event) => {
+      if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+      event.preventDefault();
+      form.requestSubmit();
+    });
+    card.addEventListener("keydown", (event) => {
+      if (event.key === "Escape" && !event.isComposing) this.#running?.abort();
+    });
+    this.#fields.stop.addEventListener("click", () => this.#running?.abort());
+    card.querySelector("[name=clear]").addEventListener("click", () => this.#clear());
+  }
+
+  #clear() {
+    this.#running?.abort();
+    this.#messages = [];
+    this.#log.replaceChildren();
+    this.#fields.message.focus();
+  }
+
+  async #send() {
+    const { message, temperature, limit } = this.#fields;
+    if (this.#running || !message.value.trim()) return;
+    const earlier = this.#messages; // Clear replaces it, so an aborted turn cannot come back
+    const question = { role: "user", content: message.value };
+    const body = {
+      messages: [...earlier, question],
+      temperature: temperature.valueAsNumber,
+      max_tokens: limit.value ? limit.valueAsNumber : null,
+    };
+    const answer = new Answer();
+    message.value = "";
+    this.#log.append(html("p", "text question", question.content), answer.element);
+    this.#log.scrollTop = this.#log.scrollHeight;
+
+    const hasFailed = !(await this.#stream(body, answer));
+    // Turns are kept in pairs, since many chat templates insist that the roles alternate.
+    if (hasFailed) message.value ||= question.content;
+    else if (answer.text) earlier.push(question, { role: "assistant", content: answer.text });
+  }
+
+  /** False if the answer failed. One that the user stops has not. */
+  async #stream(body, answer) {
+    const running = new AbortController();
+    this.#setRunning(running);
+    try {
+      for await (const chunk of streamChat(body, running.signal)) {
+        this.#following(() => answer.add(chunk));
+      }
+      this.#following(() => answer.finish());
+      return true;
+    } catch (error) {
+      this.#following(() => (running.signal.aborted ? answer.end("Stopped") : answer.fail(error)));
+      return running.signal.aborted;
+    } finally {
+      this.#setRunning(null);
+    }
+  }
+
+  #setRunning(running) {
+    const { message, send, stop } = this.#fields;
+    // A disabled button would take the keyboard's focus with it.
+    if (document.activeElement === (running ? send : stop)) message.focus();
+    this.#running = running;
+    send.disabled = Boolean(running);
+    stop.disabled = !running;
+  }
+
+  /** Keeps the end in view across a change, unless the reader has scrolled up. */
+  #following(change) {
+    const log = this.#log;
+    const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 24;
+    change();
+    if (wasAtEnd) log.scrollTop = log.scrollHeight;
+  }
+}

@@ -1,0 +1,92 @@
+// Turns scrapes of /metrics into rates and percentiles over time. Times are in seconds.
+
+const COUNTERS = { output: "generation_tokens_total", prompt: "prompt_tokens_total" };
+const HISTOGRAMS = {
+  firstToken: "time_to_first_token_seconds_bucket",
+  interToken: "inter_token_latency_seconds_bucket",
+};
+const WINDOW = 10; // each point covers this long, since one second holds too few requests
+const LONGEST_PAUSE = 90; // browsers wake a hidden tab once a minute
+export const KEPT = 600;
+
+/** For each metric, its counts by bucket edge, summed over series. A counter has one bucket. */
+function parse(text, prefix) {
+  const counts = {};
+  for (const [key, name] of Object.entries({ ...COUNTERS, ...HISTOGRAMS })) {
+    const buckets = (counts[key] = new Map());
+    const sample = new RegExp(`^${prefix}:${name}(\\{.*\\})? (\\S+)`, "gm");
+    for (const [, labels = "", value] of text.matchAll(sample)) {
+      const edge = Number(labels.match(/[{,]le="([\d.e+-]+)"/)?.[1] ?? Infinity);
+      buckets.set(edge, (buckets.get(edge) ?? 0) + Number(value));
+    }
+  }
+  return counts;
+}
+
+/** [edge, growth] pairs, by rising edge. */
+function growth(before, after) {
+  const pairs = [...after].map(([edge, count]) => [edge, count - (before.get(edge) ?? 0)]);
+  return pairs.sort(([a], [b]) => a - b);
+}
+
+function hasFallen(before, after) {
+  return Object.keys(after).some((key) => growth(before[key], after[key]).some(([, n]) => n < 0));
+}
+
+/** Interpolates within a bucket, as Prometheus does. Null if nothing was observed. */
+function percentile(buckets, share) {
+  const rank = share * (buckets.at(-1)?.[1] ?? 0);
+  if (rank === 0) return null;
+  const index = buckets.findIndex(([, count]) => count >= rank);
+  const [low, below] = buckets[index - 1] ?? [0, 0];
+  const [high, count] = buckets[index];
+  return high === Infinity ? low : low + ((high - low) * (rank - below)) / (count - below);
+}
+
+function between(first, last) {
+  const grown = (key) => growth(first.counts[key], last.counts[key]);
+  const point = { time: last.time };
+  for (const key of Object.keys(COUNTERS)) {
+    const [total] = grown(key);
+    point[key] = total ? total[1] / (last.time - first.time) : null;
+  }
+  for (const key of Object.keys(HISTOGRAMS)) {
+    point[`${key}50`] = percentile(grown(key), 0.5);
+    point[`${key}95`] = percentile(grown(key), 0.95);
+  }
+  return point;
+}
+
+export class History {
+  points = []; // one with nothing but a time is a gap
+  #scrapes = [];
+  #prefix;
+
+  constructor(prefix) {
+    this.#prefix = prefix;
+  }
+
+  add(time, text) {
+    const scrape = { time, counts: parse(text, this.#prefix) };
+    const last = this.#scrapes.at(-1);
+    const follows = last && time > last.time && time - last.time < LONGEST_PAUSE;
+    // Counting from zero after a fall would draw a spike if a replica merely lagged.
+    if (follows && !hasFallen(last.counts, scrape.counts)) {
+      while (this.#scrapes[1]?.time <= time - WINDOW) this.#scrapes.shift();
+      this.#keep(between(this.#scrapes[0], scrape));
+    } else {
+      this.addGap(time);
+    }
+    this.#scrapes.push(scrape);
+  }
+
+  addGap(time) {
+    this.#scrapes = [];
+    this.#keep({ time });
+  }
+
+  #keep(point) {
+    const isRecent = ({ time }) => time < point.time && time >= point.time - KEPT;
+    this.points = [...this.points.filter(isRecent), point];
+  }
+}

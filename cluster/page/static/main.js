@@ -1,0 +1,80 @@
+// Polls the server, and hands what it says to the parts of the page.
+
+import { ActorTable } from "./actors.js";
+import { Chart, LATENCY, RATE } from "./chart.js";
+import { Chat } from "./chat.js";
+import { DecisionList } from "./decisions.js";
+import { setText } from "./dom.js";
+import { clock, whole } from "./format.js";
+import { History } from "./history.js";
+import { getJson, getText, Refusal } from "./server.js";
+
+const POLL_MS = 1000;
+
+const byId = (id) => document.getElementById(id);
+const now = () => Date.now() / 1000; // performance.now() may stand still while a laptop sleeps
+
+class Monitor {
+  #history = new History(document.querySelector("meta[name=metrics-prefix]").content);
+  #actors = new ActorTable(byId("actors"));
+  #decisions = new DecisionList(byId("decisions"));
+  #charts = [
+    new Chart(byId("output"), RATE, { output: "tokens/s" }),
+    new Chart(byId("prompt"), RATE, { prompt: "tokens/s" }),
+    new Chart(byId("first-token"), LATENCY, { firstToken50: "p50", firstToken95: "p95" }),
+    new Chart(byId("inter-token"), LATENCY, { interToken50: "p50", interToken95: "p95" }),
+  ];
+  #knowsModel = false;
+  #lastHeard = null;
+
+  async run() {
+    for (;;) {
+      await this.#poll().catch((error) => this.#showFailure(error));
+      for (const chart of this.#charts) chart.show(this.#history.points);
+      await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+    }
+  }
+
+  async #poll() {
+    const [cluster, metrics] = await Promise.all([getJson("cluster"), getText("metrics")]);
+    this.#history.add(now(), metrics);
+    this.#actors.show(cluster.actors);
+    this.#decisions.show(cluster.decisions);
+    this.#lastHeard = new Date();
+    if (cluster.actors.some(({ role, state }) => role === "decode" && state === "serving")) {
+      showStatus("live", "Live", "");
+      if (!this.#knowsModel) await this.#showModel();
+    } else {
+      showStatus("waiting", "Not serving", "No decode actor is serving at the moment.");
+    }
+  }
+
+  async #showModel() {
+    const [model] = (await getJson("v1/models")).data;
+    setText(byId("model"), `${model.id} · ${whole(model.max_model_len)}-token context`);
+    document.title = `Tandem · ${model.id}`;
+    this.#knowsModel = true;
+  }
+
+  #showFailure(error) {
+    this.#history.addGap(now());
+    this.#knowsModel = false; // the server may come back with another
+    const age = this.#lastHeard ? ` What you see is from ${clock(this.#lastHeard)}.` : "";
+    if (error.status === 401) {
+      showStatus("down", "Key refused", `Reload, and give the API key as the password.${age}`);
+    } else {
+      const what = error instanceof Refusal ? `answers: ${error.message}` : "does not answer";
+      showStatus("down", "Unreachable", `The server ${what}.${age} Trying again…`);
+    }
+  }
+}
+
+function showStatus(status, word, problem) {
+  document.body.dataset.status = status;
+  setText(byId("status"), word);
+  setText(byId("problem"), problem);
+  byId("problem").hidden = !problem;
+}
+
+new Chat(byId("chat"));
+new Monitor().run();
