@@ -6,7 +6,7 @@ import { whole } from "./format.js";
 class Row {
   #cells = {
     id: html("td", "id"),
-    role: html("td", "wide"),
+    role: html("td", "role"),
     state: html("td", "state"),
     node: html("td", "node wide"),
     running: html("td", "number"),
@@ -30,7 +30,6 @@ class Row {
     for (const name of ["running", "waiting"]) setText(cells[name], whole(actor[name]));
     setText(cells.blocks, `${whole(used)} / ${whole(total)}`);
     this.element.dataset.state = actor.state;
-    cells.id.dataset.role = actor.role; // narrow screens show it here
     cells.id.title = `${actor.role}, process ${actor.pid} on ${actor.node}`;
     this.#bar.title = `${whole(used)} blocks used, ${whole(cached)} cached, ${whole(free)} free`;
     for (const [name, part] of Object.entries(this.#parts)) {

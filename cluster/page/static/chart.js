@@ -5,6 +5,7 @@ import { duration, short } from "./format.js";
 import { KEPT } from "./history.js";
 
 const MARGIN = { top: 8, right: 6, bottom: 20, left: 48 };
+const NARROW = 150; // pixels; three times would not fit under a narrower plot
 const SPANS = [60, 120, 240, KEPT]; // seconds; the time axis widens as the history grows
 
 export const RATE = { format: short, tick: short, leastTop: 10 };
@@ -86,7 +87,7 @@ export class Chart {
         label(this.#scale.tick(value), left - 6, y(value) + 4, "end"),
       ]),
       label(ago(span), left, height - 3, "start"),
-      label(ago(span / 2), (left + right) / 2, height - 3, "middle"),
+      label(right - left < NARROW ? "" : ago(span / 2), (left + right) / 2, height - 3, "middle"),
       label(ago(0), right, height - 3, "end"),
       ...this.#lines.map(({ key }, index) =>
         svg("path", { class: `line-${index}`, d: path(points, key, x, y) }),
