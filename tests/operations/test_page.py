@@ -251,7 +251,9 @@ def test_an_outage_is_shown_and_the_page_recovers(tab):
 
 
 def test_hundreds_of_actors_fit_a_phone_and_can_be_filtered(tab):
-    actors = [actor(f"actor-{n:08}", state="serving" if n % 250 else "draining") for n in range(500)]
+    actors = [
+        actor(f"actor-{n:08}", state="serving" if n % 250 else "draining") for n in range(500)
+    ]
     tab.answer("**/cluster", json={"actors": actors, "decisions": []})
     tab.page.set_viewport_size({"width": 360, "height": 700})
     tab.open()
