@@ -33,6 +33,7 @@ class Board:
     ledger: Ledger
     held: Held
     decisions: tuple[tuple[float, Decision], ...] = ()  # the latest, each with its Unix time
+    starting: tuple[RoleName, ...] = ()
 
 
 class Controller:
@@ -78,8 +79,8 @@ class Controller:
             self._counts["actors_lost", ""] = fleet.losses
             board, self._board = self._board, asyncio.get_running_loop().create_future()
             actors, ledger = list(fleet.actors.values()), snapshot(self._ledger)
-            latest = tuple(self._decisions)
-            board.set_result(Board(actors, not fleet.starting, fleet.fault(), ledger, held, latest))
+            latest, coming = tuple(self._decisions), tuple(fleet.starting.values())
+            board.set_result(Board(actors, not coming, fleet.fault(), ledger, held, latest, coming))
             await asyncio.sleep(TICK_SECONDS)
 
     async def _evacuations(self) -> list[Decision]:

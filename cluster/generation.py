@@ -34,7 +34,8 @@ class Generation:
         self.landmarks = landmarks  # of the prompt, for the router
         self.output = output or Output(request, None)
         self.arrived = time.monotonic()
-        self.last_token: float | None = None  # when it came
+        self.first_token: float | None = None  # when it came
+        self.last_token: float | None = None
         self._ids: list[int] = []
         self._logprobs: list[float] = []
         self._tops: list[Top] = []

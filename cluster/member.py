@@ -89,7 +89,8 @@ class Member:
 
     def status(self) -> Status:
         state = "drained" if self.state == "draining" and self._is_empty() else self.state
-        report = self._engine.report(self._decode.handoffs.bytes_received)
+        handoffs = self._decode.handoffs
+        report = self._engine.report(handoffs.bytes_received, handoffs.seconds_copying)
         return Status(self.role, state, report, self._busy_seconds, self._cache_resets)
 
     def _role(self) -> PrefillRole | DecodeRole:

@@ -1,23 +1,42 @@
-"""The cluster's Prometheus metrics. A scrape reads what has been reported, and calls nobody."""
+"""The cluster's Prometheus metrics. A scrape reads what has been reported, and calls nobody.
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+The text is written here because prometheus_client is too slow for the loop that carries tokens.
+"""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
+from operator import attrgetter
+from typing import get_args
 
-from prometheus_client import generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
-from prometheus_client.registry import Collector
+from tandem.cluster.policy.terms import KINDS, ROLES, Held, Seen
+from tandem.cluster.totals import SECONDS, TOKENS, Counts, Ledger
+from tandem.core.messages import RoleName, State
 
-from tandem.cluster.policy.terms import KINDS, Held, Seen
-from tandem.cluster.totals import SECONDS, Counts, Ledger
+_FEW_ACTORS = 16  # up to so many, every scrape gets a new text
+_LOOP_SHARE = 0.05  # the most that writing texts may take of the event loop, with more actors
+
+Samples = Iterable[tuple[str, float]]  # labels, each after a comma, and a value
+
+
+@dataclass(frozen=True)
+class View:
+    """What an ingress replica knows."""
+
+    ledger: Ledger
+    counted: Sequence[Seen]  # for counters: every replica has the same
+    live: Sequence[Seen]  # for gauges: the latest, and no controller is needed
+    held: Held
+    starting: Sequence[RoleName] = ()
+    controller_silence: float = 0  # seconds
+
 
 _COUNTERS = {
     "prompt_tokens": "Prompt tokens served.",
+    "prompt_tokens_cached": "Prompt tokens of finished requests that came from a cache.",
     "generation_tokens": "Tokens generated.",
     "replays": "Requests resumed from their tokens.",
     "admission_rejections": "Requests refused with 429.",
@@ -32,107 +51,225 @@ _LABELLED_COUNTERS = {  # metric: (label, its values, help)
     "controller_decisions": ("kind", KINDS, "What the controller has decided."),
 }
 _HISTOGRAMS = {
-    "time_to_first_token": "From tokenized prompt to first token.",
-    "inter_token_latency": "Between a request's steps.",
-    "e2e_request_latency": "From tokenized prompt to last token.",
+    "time_to_first_token_seconds": "From tokenized prompt to first token.",
+    "inter_token_latency_seconds": "Between a request's steps.",
+    "e2e_request_latency_seconds": "From tokenized prompt to last token.",
+    "request_decode_time_seconds": "From first token to last.",
+    "request_time_per_output_token_seconds": "A request's mean time for a token after its first.",
+    "request_prompt_tokens": "Prompt lengths of finished requests.",
+    "request_generation_tokens": "Output lengths of finished requests.",
 }
-_ACTOR_COUNTERS = {  # metric: (field of Counters, help)
-    "prefill_tokens": ("prefill_tokens", "Prompt tokens that this actor computed."),
-    "prefix_cache_queries": ("prefix_cache_queries", "Prompt tokens looked up in the cache."),
-    "prefix_cache_hits": ("prefix_cache_hits", "Prompt tokens found in the cache."),
-    "num_preemptions": ("preemptions", "Requests that gave up their blocks for a while."),
-    "handoffs": ("handoffs", "Requests taken over from a prefill actor."),
-    "handoff_failures": ("handoff_failures", "Hand-offs replaced by local prefill."),
-    "migrations": ("migrations", "Running requests taken over from another decode actor."),
+_VLLM_HISTOGRAMS = {  # its name: ours
+    "time_per_output_token_seconds": "inter_token_latency_seconds",
+    "request_max_num_generation_tokens": "request_generation_tokens",
 }
-_DRAFT_COUNTERS = {  # field of DraftCounts: help
-    "drafts": "Steps of a request in which it had drafts.",
-    "draft_tokens": "Tokens drafted.",
-    "accepted_tokens": "Drafted tokens that saved a step.",
+_ACTOR_GAUGES = {  # metric: (path in ActorReport, help)
+    "num_requests_running": ("running", "Requests that hold blocks."),
+    "queued_prompt_tokens": ("queued_tokens", "Prompt tokens that no step has been given yet."),
+    "kv_device_free_list_blocks": ("lent_blocks", "Free blocks that the device may take."),
+    "kv_watermark_blocks": ("kept_blocks", "The most blocks that are kept from new prompts."),
 }
+_ACTOR_COUNTERS = {  # metric: (path in ActorReport, help)
+    "prefill_tokens": ("counters.prefill_tokens", "Prompt tokens that this actor computed."),
+    "prefix_cache_queries": ("counters.prefix_cache_queries", "Prompt tokens looked up."),
+    "prefix_cache_hits": ("counters.prefix_cache_hits", "Prompt tokens found in the cache."),
+    "num_preemptions": ("counters.preemptions", "Requests that gave up their blocks for a while."),
+    "handoffs": ("counters.handoffs", "Requests taken over from a prefill actor."),
+    "handoff_failures": ("counters.handoff_failures", "Hand-offs replaced by local prefill."),
+    "migrations": ("counters.migrations", "Running requests taken over from another actor."),
+    "spec_decode_num_drafts": ("drafts.drafts", "Steps of a request in which it had drafts."),
+    "spec_decode_num_draft_tokens": ("drafts.draft_tokens", "Tokens drafted."),
+    "spec_decode_num_accepted_tokens": ("drafts.accepted_tokens", "Drafts that saved a step."),
+}
+_TRANSFER_COUNTERS = {  # field of ActorReport: help
+    "transfer_bytes": "Bytes of KV blocks received.",
+    "transfer_seconds": "Time spent on copying them.",
+}
+# vLLM's readers take a target for one engine. A gateway reads just one series of a gauge, and a sum
+# would count a request on both its actors. So under that prefix these describe the whole cluster.
+_WHOLE_FOR_VLLM = (
+    "num_requests_running",
+    "num_requests_waiting",
+    "kv_cache_usage_perc",
+    "prefix_cache_queries_total",
+    "prefix_cache_hits_total",
+)
 
 
-def render(
-    prefix: str, model_name: str, ledger: Ledger, actors: Sequence[Seen], held: Held
-) -> bytes:
-    return generate_latest(_Totals(model_name, ledger)) + generate_latest(
-        _Actors(model_name, actors, held)
-    )
+class Exposition:
+    """Answers scrapes, at a bounded cost to the event loop however often they come."""
+
+    def __init__(self, prefix: str, model_name: str, look: Callable[[], View]) -> None:
+        self._writer = _Writer(prefix, model_name)
+        self._look = look
+        self._lock = asyncio.Lock()
+        self._text = b""
+        self._good_until = 0.0
+
+    async def text(self) -> bytes:
+        async with self._lock:
+            if time.monotonic() < self._good_until:
+                return self._text
+            began = time.thread_time()
+            view, parts, cost = self._look(), [], 0.0
+            is_large = len(view.live) > _FEW_ACTORS
+            for family in self._writer.families(view):
+                parts.append(family.encode())
+                if is_large:
+                    cost += time.thread_time() - began
+                    await asyncio.sleep(0)  # lets tokens pass
+                    began = time.thread_time()
+            self._text = b"".join(parts)
+            self._good_until = time.monotonic() + cost / _LOOP_SHARE
+            return self._text
 
 
-class _Totals(Collector):
-    def __init__(self, model_name: str, ledger: Ledger) -> None:
-        self._model = model_name
-        self._counts: Counts = defaultdict(float)
-        for counts in ledger.values():
-            for key, count in counts.items():
-                self._counts[key] += count
+class _Writer:
+    def __init__(self, prefix: str, model_name: str) -> None:
+        self._prefix = prefix
+        self._is_vllm = prefix == "vllm"
+        escaped = model_name.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
+        self._model = f'model_name="{escaped}"'
 
-    def collect(self) -> Iterator[Metric]:
-        model, counts = self._model, self._counts
+    def families(self, view: View) -> Iterator[str]:
+        counts: Counts = defaultdict(float)
+        for theirs in view.ledger.values():
+            for key, count in theirs.items():
+                counts[key] += count
+        yield from self._totals(counts)
+        yield from self._staff(view)
+        if self._is_vllm:
+            yield from self._as_one_engine(view, counts)
+        yield from self._actor_gauges(view)
+        yield from self._actor_counters(view.counted)
+
+    def _totals(self, counts: Counts) -> Iterator[str]:
         for name, text in _COUNTERS.items():
-            family = CounterMetricFamily(f"tandem:{name}", text, labels=["model_name"])
-            family.add_metric([model], counts[name, ""])
-            yield family
+            yield self._family(f"{name}_total", text, [("", counts[name, ""])])
         for name, (label, values, text) in _LABELLED_COUNTERS.items():
-            family = CounterMetricFamily(f"tandem:{name}", text, labels=["model_name", label])
-            for value in values:
-                family.add_metric([model, value], counts[name, value])
-            yield family
-        for name, text in _HISTOGRAMS.items():
-            histogram = HistogramMetricFamily(f"tandem:{name}_seconds", text, labels=["model_name"])
-            edges = [*map(str, SECONDS), "+Inf"]
-            below = accumulate(counts[name, bucket] for bucket in range(len(edges)))
-            histogram.add_metric([model], list(zip(edges, below, strict=True)), counts[name, "sum"])
-            yield histogram
+            samples = [(f',{label}="{value}"', counts[name, value]) for value in values]
+            yield self._family(f"{name}_total", text, samples)
+        for name in _HISTOGRAMS:
+            yield self._histogram(name, name, counts)
 
+    def _staff(self, view: View) -> Iterator[str]:
+        staff: Counter[tuple[str, str]] = Counter((role, "starting") for role in view.starting)
+        staff.update((actor.status.role, actor.status.state) for actor in view.live)
+        samples = [
+            (f',role="{role}",state="{state}"', staff[role, state])
+            for role in ROLES
+            for state in ("starting", *get_args(State))
+        ]
+        yield self._family("actors", "Actors by role and state.", samples)
+        yield self._family(
+            "controller_silence_seconds",
+            "Time since the controller last answered.",
+            [("", view.controller_silence)],
+        )
 
-class _Actors(Collector):
-    def __init__(self, model_name: str, actors: Sequence[Seen], held: Held) -> None:
-        self._reports = [([model_name, a.id, a.status.role], a.status.report) for a in actors]
-        self._held = [model_name, "ingress", "ingress"], held.requests
+    def _as_one_engine(self, view: View, counts: Counts) -> Iterator[str]:
+        """Every routed request is on one decode actor, also while it waits at a prefill actor."""
+        decodes = [a.status.report for a in view.live if a.status.role == "decode"]
+        at_prefill = sum(a.status.report.waiting for a in view.live if a.status.role == "prefill")
+        running = max(sum(report.running for report in decodes) - at_prefill, 0)
+        waiting = view.held.requests + at_prefill + sum(report.waiting for report in decodes)
+        pools = [a.status.report.blocks for a in view.live if a.serves("decode")]
+        total = sum(pool.total for pool in pools)
+        usage = sum(pool.used for pool in pools) / total if total else 1
+        asked, found = counts["request_prompt_tokens", "sum"], counts["prompt_tokens_cached", ""]
+        for name, text, value in (
+            ("num_requests_running", "Requests that are being worked on.", running),
+            ("num_requests_waiting", "Requests in any queue.", waiting),
+            ("kv_cache_usage_perc", "The share of the decode pools in use, from 0 to 1.", usage),
+            ("gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", usage),
+            ("prefix_cache_queries_total", "Prompt tokens of finished requests.", asked),
+            ("prefix_cache_hits_total", "Of those, the ones that came from a cache.", found),
+        ):
+            yield self._family(name, text, [(',actor="cluster",role="cluster"', value)])
+        if pools:
+            size = view.live[0].info.endpoint.fingerprint.block_size
+            labels = f',block_size="{size}",num_gpu_blocks="{total}"'
+            yield self._family("cache_config_info", "The decode pools together.", [(labels, 1)])
+        for name, ours in _VLLM_HISTOGRAMS.items():
+            yield self._histogram(name, ours, counts)
 
-    def collect(self) -> Iterator[Metric]:
-        names = ["model_name", "actor", "role"]
-        running, waiting, usage = (
-            GaugeMetricFamily(f"tandem:{name}", text, labels=names)
-            for name, text in (
-                ("num_requests_running", "Requests that hold blocks."),
-                ("num_requests_waiting", "Requests that hold no blocks yet."),
-                ("kv_cache_usage_perc", "The share of the KV pool in use, from 0 to 1."),
+    def _actor_gauges(self, view: View) -> Iterator[str]:
+        reports = [(_labels(actor), actor.status.report) for actor in view.live]
+        for name, (path, text) in _ACTOR_GAUGES.items():
+            read = attrgetter(path)
+            yield self._by_actor(name, text, ((who, read(r)) for who, r in reports))
+        held = ',actor="ingress",role="ingress"', view.held.requests
+        yield self._by_actor(
+            "num_requests_waiting",
+            "Requests that hold no blocks yet.",
+            [held, *((who, r.waiting) for who, r in reports)],
+        )
+        yield self._by_actor(
+            "kv_cache_usage_perc",
+            "The share of the KV pool in use, from 0 to 1.",
+            ((who, r.blocks.used / r.blocks.total) for who, r in reports),
+        )
+        yield self._by_actor(
+            "kv_blocks",
+            "The blocks of the KV pool.",
+            (
+                (f'{who},state="{state}"', getattr(r.blocks, state))
+                for who, r in reports
+                for state in ("free", "cached", "used")
+            ),
+        )
+
+    def _actor_counters(self, actors: Sequence[Seen]) -> Iterator[str]:
+        reports = [(_labels(actor), actor.status.report) for actor in actors]
+        for name, (path, text) in _ACTOR_COUNTERS.items():
+            read = attrgetter(path)
+            yield self._by_actor(f"{name}_total", text, ((who, read(r)) for who, r in reports))
+        for field, text in _TRANSFER_COUNTERS.items():
+            samples = (
+                (f'{who},transport="{transport}"', amount)
+                for who, report in reports
+                for transport, amount in getattr(report, field).items()
             )
-        )
-        received = CounterMetricFamily(
-            "tandem:kv_transfer_bytes", "Bytes of KV blocks received.", labels=[*names, "transport"]
-        )
-        waiting.add_metric(*self._held)
-        for labels, report in self._reports:
-            running.add_metric(labels, report.running)
-            waiting.add_metric(labels, report.waiting)
-            usage.add_metric(labels, report.blocks.used / report.blocks.total)
-            for transport, size in report.transfer_bytes.items():
-                received.add_metric([*labels, transport], size)
-        yield from (running, waiting, usage, received)
-
-        for name, (field, text) in _ACTOR_COUNTERS.items():
-            family = CounterMetricFamily(f"tandem:{name}", text, labels=names)
-            for labels, report in self._reports:
-                family.add_metric(labels, getattr(report.counters, field))
-            yield family
-        yield from self._speculation(names)
-
-    def _speculation(self, names: list[str]) -> Iterator[Metric]:
-        for field, text in _DRAFT_COUNTERS.items():
-            family = CounterMetricFamily(f"tandem:spec_decode_num_{field}", text, labels=names)
-            for labels, report in self._reports:
-                family.add_metric(labels, getattr(report.drafts, field))
-            yield family
-        family = CounterMetricFamily(
-            "tandem:spec_decode_num_accepted_tokens_per_pos",
+            yield self._by_actor(f"kv_{field}_total", text, samples)
+        yield self._by_actor(
+            "spec_decode_num_accepted_tokens_per_pos_total",
             "Accepted tokens by their place among a step's drafts, from 0.",
-            labels=[*names, "position"],
+            (
+                (f'{who},position="{position}"', count)
+                for who, report in reports
+                for position, count in enumerate(report.drafts.accepted_by_position or (0,))
+            ),
         )
-        for labels, report in self._reports:
-            for position, count in enumerate(report.drafts.accepted_by_position):
-                family.add_metric([*labels, str(position)], count)
-        yield family
+        busy = ((_labels(actor), actor.status.busy_seconds) for actor in actors)
+        yield self._by_actor("busy_seconds_total", "Time in which the engine had work.", busy)
+
+    def _by_actor(self, name: str, text: str, samples: Samples) -> str:
+        is_taken = self._is_vllm and name in _WHOLE_FOR_VLLM
+        return self._family(f"actor_{name}" if is_taken else name, text, samples)
+
+    def _family(self, name: str, text: str, samples: Samples) -> str:
+        kind = "counter" if name.endswith("_total") else "gauge"
+        return self._head(name, text, kind) + self._lines(name, samples)
+
+    def _histogram(self, name: str, source: str, counts: Counts) -> str:
+        edges = [*(SECONDS if source.endswith("_seconds") else TOKENS), "+Inf"]
+        key = source.removesuffix("_seconds")
+        below = list(accumulate(counts[key, bucket] for bucket in range(len(edges))))
+        buckets = zip((f',le="{edge}"' for edge in edges), below, strict=True)
+        return (
+            self._head(name, _HISTOGRAMS[source], "histogram")
+            + self._lines(f"{name}_bucket", buckets)
+            + self._lines(f"{name}_count", [("", below[-1])])
+            + self._lines(f"{name}_sum", [("", counts[key, "sum"])])
+        )
+
+    def _head(self, name: str, text: str, kind: str) -> str:
+        return f"# HELP {self._prefix}:{name} {text}\n# TYPE {self._prefix}:{name} {kind}\n"
+
+    def _lines(self, name: str, samples: Samples) -> str:
+        start = f"{self._prefix}:{name}{{{self._model}"
+        return "".join([f"{start}{labels}}} {value}\n" for labels, value in samples])
+
+
+def _labels(actor: Seen) -> str:
+    return f',actor="{actor.id}",role="{actor.status.role}"'

@@ -14,6 +14,7 @@ from typing import Any
 from tandem.cluster.controller import Board
 from tandem.cluster.dispatcher import Dispatcher
 from tandem.cluster.link import SILENCE_SECONDS, Link, answer
+from tandem.cluster.metrics import View
 from tandem.cluster.policy.decide import TICK_SECONDS
 from tandem.cluster.policy.terms import Decision, Held, Seen
 from tandem.cluster.refusals import Unavailable
@@ -23,6 +24,8 @@ from tandem.core.config import ServeConfig
 from tandem.core.messages import ActorInfo, Drain, ResetCache
 
 logger = logging.getLogger(__name__)
+
+_STALE_SECONDS = 4 * TICK_SECONDS
 
 Exchange = Callable[[Ledger, Held], Awaitable[Board]]
 
@@ -40,6 +43,7 @@ class Outpost:
         self._ledger: Ledger = {self._id: totals.counts}
         self._is_alone = config.api_server_count == 1
         self._board = Board([], False, None, {}, Held())
+        self._answered: float | None = None  # when the board came
         self._pool_tokens: int | None = None
         self._links: dict[str, Link] = {}
         self._link_numbers = itertools.count()
@@ -74,13 +78,19 @@ class Outpost:
                 raise Unavailable(f"{lost[0]} was lost before it confirmed the reset; try again")
             await asyncio.sleep(0.01)
 
-    def counts(self) -> tuple[Ledger, list[Seen], Held]:
+    def view(self) -> View:
         """Replicas take turns at being scraped, and a count that fell would look like a restart.
-        So if there are several, all give the controller's figures and not their own later ones."""
+        So if there are several, all give the controller's counts and not their own later ones."""
+        if self._answered is None:
+            raise Unavailable("this ingress replica has not got the cluster's counts yet")
+        board, silence = self._board, time.monotonic() - self._answered
+        live = [Seen(load.info, load.status) for load in self.router.loads.values()]
+        held = self.dispatcher.line.held
         if self._is_alone:
-            actors = [Seen(load.info, load.status) for load in self.router.loads.values()]
-            return self._ledger, actors, self.dispatcher.line.held
-        return self._board.ledger, self._board.actors, self._board.held
+            return View(snapshot(self._ledger), live, live, held, board.starting, silence)
+        if silence < _STALE_SECONDS:
+            held = board.held
+        return View(board.ledger, board.actors, live, held, board.starting, silence)
 
     def _send(self, actor: str, message: object) -> None:
         self._links[actor].send(message)
@@ -96,7 +106,7 @@ class Outpost:
             else:
                 absorb(self._ledger, board.ledger)
                 absorb(board.ledger, self._board.ledger)  # a new controller starts from nothing
-                self._board = board
+                self._board, self._answered = board, time.monotonic()
                 self._link_all()
 
     async def _each_second(self) -> None:

@@ -1,7 +1,7 @@
 """What an actor, an ingress and the controller say. kvtransfer/messages.py has the transfers'."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from tandem.core.blocks import BlockCounts
@@ -157,6 +157,9 @@ class ActorReport:
     queued_tokens: int = 0  # of prompts that no step has been given yet
     longest_output: int = 0  # so far, of a running request
     headroom: int | None = None
+    transfer_seconds: dict[str, float] = field(default_factory=dict)
+    lent_blocks: int = 0  # of the free ones, those on the device's free list
+    kept_blocks: float = 0  # from new prompts by the watermark, at most
 
 
 @dataclass(frozen=True)

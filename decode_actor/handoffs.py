@@ -5,6 +5,7 @@ lease held, its tokens are withheld and its blocks stay out of the cache.
 """
 
 import logging
+import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -41,6 +42,7 @@ class Pulled:
     handoff: _Handoff
     offer: Offer
     error: str | None
+    seconds: float
 
 
 class Handoffs:
@@ -55,6 +57,7 @@ class Handoffs:
         self._requests = requests
         self._open: dict[str, _Handoff] = {}
         self.bytes_received = Counter({transport.name: 0 for transport in transfers.transports})
+        self.seconds_copying = dict.fromkeys(self.bytes_received, 0.0)
 
     def begin(self, sequence: Sequence, sender: Endpoint, continues: str | None = None) -> None:
         """Asks a peer to fill a reserved sequence's blocks."""
@@ -145,13 +148,15 @@ class Handoffs:
         blocks = handoff.sequence.blocks[offer.blocks.start : offer.blocks.stop]
 
         def pull() -> None:
-            fault = None
+            fault, began = None, time.perf_counter()
             try:
                 if handoff.is_open and handoff.transport and blocks:
                     handoff.transport.pull(handoff.sender, offer.ticket, blocks)
             except Exception as error:  # the engine thread must hear of it, to drop the pin
                 fault = f"the copy failed: {error}"
-            self._post.to_actor(self._id, Pulled(handoff, offer, fault))
+            self._post.to_actor(
+                self._id, Pulled(handoff, offer, fault, time.perf_counter() - began)
+            )
 
         self._scheduler.pin(handoff.sequence)
         self._transfers.in_background(pull)
@@ -164,6 +169,7 @@ class Handoffs:
         elif handoff.is_open and handoff.transport:
             size = len(offer.blocks) * self._engine.pool.layout.block_bytes
             self.bytes_received[handoff.transport.name] += size
+            self.seconds_copying[handoff.transport.name] += pulled.seconds
             self._post.to_actor(handoff.sender, Confirm(offer.request_id, offer.lease, self._id))
             if offer.record is not None:  # pulls run in order, so all the others are done
                 handoff.sequence.computed = offer.computed

@@ -67,8 +67,14 @@ class Engine:
         """Rises during a long step too, on a device whose kernels run as they are called."""
         return self.runner.model.layers_run
 
-    def report(self, transfer_bytes: dict[str, int]) -> ActorReport:
-        scheduler = self.scheduler
+    def report(
+        self, transfer_bytes: dict[str, int], transfer_seconds: dict[str, float] | None = None
+    ) -> ActorReport:
+        scheduler, watermark = self.scheduler, self.scheduler.watermark
+        if watermark.headroom is None:
+            kept = (1 - watermark.ratio) * scheduler.pool.total
+        else:  # the exact figure would take a pass over the requests at every step
+            kept = watermark.headroom * scheduler.admitted / scheduler.limits.block_size
         return ActorReport(
             running=scheduler.admitted,
             waiting=len(scheduler.waiting),
@@ -80,7 +86,10 @@ class Engine:
             longest_output=max(
                 (len(s.tokens) - s.request.prompt_length for s in scheduler.running), default=0
             ),
-            headroom=scheduler.watermark.headroom,
+            headroom=watermark.headroom,
+            transfer_seconds=dict(transfer_seconds or {}),
+            lent_blocks=len(scheduler.free_list.blocks),
+            kept_blocks=kept,
         )
 
 

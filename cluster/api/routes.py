@@ -23,7 +23,7 @@ from tandem.cluster.api.openapi import describe
 from tandem.cluster.api.replies import error_body
 from tandem.cluster.api.requests import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from tandem.cluster.api.response import GenerationResponse, refusal_response
-from tandem.cluster.metrics import render
+from tandem.cluster.metrics import Exposition
 from tandem.cluster.outpost import Outpost
 from tandem.cluster.page.routes import add_page
 from tandem.cluster.refusals import Refusal
@@ -51,6 +51,7 @@ class Api:
         self._prompter = prompter
         self._desk = Desk(config, prompter)
         self._outpost = outpost
+        self._exposition = Exposition(config.metrics_prefix, self._desk.model_name, outpost.view)
         self._created = int(time.time())
         # Threads keep text work off the event loop. No ordinary request queues behind slow ones.
         self._threads = ThreadPoolExecutor()
@@ -114,8 +115,7 @@ class Api:
 
     async def metrics(self) -> Response:
         """Gives Prometheus text for the whole cluster."""
-        text = render(self._config.metrics_prefix, self._desk.model_name, *self._outpost.counts())
-        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await self._exposition.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def cluster(self) -> Json:
         """Lists the live actors, and the controller's latest decisions."""

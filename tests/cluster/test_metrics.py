@@ -1,0 +1,134 @@
+"""What /metrics says of made-up clusters."""
+
+import asyncio
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tandem.cluster import metrics, outpost, totals
+from tandem.cluster.controller import Board
+from tandem.cluster.generation import Generation
+from tandem.cluster.metrics import Exposition, View
+from tandem.cluster.policy.terms import Held
+from tandem.cluster.refusals import Unavailable
+from tandem.core.config import ServeConfig
+from tandem.core.request import Limits
+from tandem.core.sampling import SamplingParams
+from tandem.core.tokens import PromptReport, Tokens
+from tests.cluster.reports import seen
+
+
+def scrape(actors=(), prefix="tandem", model="m", ledger=None, **fields):
+    """Gives a function that lists the values of the series with a name and labels."""
+    view = View(ledger or {}, actors, actors, **{"held": Held()} | fields)
+    text = asyncio.run(Exposition(prefix, model, lambda: view).text()).decode()
+    samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
+    assert len({(s.name, *s.labels.items()) for s in samples}) == len(samples)
+    assert {(s.name.split(":")[0], s.labels["model_name"]) for s in samples} == {(prefix, model)}
+    return lambda name, **labels: [
+        s.value
+        for s in samples
+        if s.name == f"{prefix}:{name}" and labels.items() <= s.labels.items()
+    ]
+
+
+def test_event_counters_start_at_zero_whatever_the_model_is_called():
+    values = scrape([seen("d")], prefix="own", model='a "b"\\c\nd')
+    for name in ("replays", "actors_lost", "migrations", "spec_decode_num_accepted_tokens_per_pos"):
+        assert values(f"{name}_total") == [0]
+    assert values("controller_decisions_total") == [0] * 6
+
+
+def test_actors_and_blocks_are_counted_by_state():
+    actors = [seen("a", used=30), seen("b"), seen("c", state="draining")]
+    values = scrape(actors, starting=["prefill"])
+    assert values("actors", role="decode") == [0, 2, 0, 1, 0]
+    assert values("actors", role="prefill", state="starting") == [1]
+    assert [values("kv_blocks", actor="a", state=s) for s in ("free", "used")] == [[70], [30]]
+
+
+def test_under_vllms_prefix_a_gateway_finds_one_series_that_counts_each_request_once():
+    actors = [
+        seen("p", "prefill", running=1, waiting=2, used=99),
+        seen("a", running=5, waiting=1, used=80),
+        seen("b", running=4, used=20),
+        seen("c", state="draining", running=1),
+    ]
+    values = scrape(actors, "vllm", held=Held(4, 400))
+    assert values("num_requests_running") == [8] and values("num_requests_waiting") == [7]
+    assert values("kv_cache_usage_perc") == values("gpu_cache_usage_perc") == [0.5]
+    assert values("cache_config_info", block_size="16", num_gpu_blocks="200") == [1]
+    assert values("actor_num_requests_running") == [1, 5, 4, 1]
+    assert scrape(actors[:1], "vllm")("kv_cache_usage_perc") == [1]
+
+
+def test_a_finished_request_is_in_the_histograms_of_vllms_dashboard(monkeypatch):
+    request = Limits(10, frozenset(), 99, 99).make_request([1] * 20, SamplingParams())
+    generation, counter = Generation(request, None), totals.IngressTotals()
+    generation.arrived, times = 0, iter([1, 4, 5])
+    monkeypatch.setattr(totals, "time", SimpleNamespace(monotonic=lambda: next(times)))
+    first = Tokens("r", 0, [1], [0], None, prompt=PromptReport(cached_tokens=16))
+    for tokens in (first, Tokens("r", 1, [2, 3], [0, 0], "length")):
+        counter.tokens_came(generation, generation.receive(tokens))
+    asyncio.run(generation.advance())
+    counter.request_ended(generation)
+
+    values = scrape(prefix="vllm", ledger={"one": counter.counts, "another": counter.counts})
+    for name, each in {
+        "time_to_first_token_seconds_sum": 1,
+        "inter_token_latency_seconds_sum": 3,
+        "e2e_request_latency_seconds_sum": 5,
+        "request_decode_time_seconds_sum": 3,
+        "request_time_per_output_token_seconds_sum": 1.5,
+        "request_max_num_generation_tokens_sum": 3,
+        "prefix_cache_queries_total": 20,
+        "prefix_cache_hits_total": 16,
+    }.items():
+        assert values(name) == [2 * each], name
+    assert [values("request_prompt_tokens_bucket", le=le) for le in ("10.0", "20.0")] == [[0], [2]]
+
+
+@pytest.mark.parametrize(("actors", "writings"), [(3, 11), (64, 2)])
+def test_a_large_clusters_text_is_reused_for_a_while(monkeypatch, actors, writings):
+    fleet, looks, cpu = [seen(str(i)) for i in range(actors)], [], iter(range(10**6))
+    clock = SimpleNamespace(monotonic=lambda: 0, thread_time=lambda: next(cpu))
+    monkeypatch.setattr(metrics, "time", clock)
+
+    async def scrapes():
+        view = View({}, fleet, fleet, Held())
+        exposition = Exposition("tandem", "m", lambda: looks.append(1) or view)
+        assert len(set(await asyncio.gather(*(exposition.text() for _ in range(10))))) == 1
+        clock.monotonic = lambda: 10**6
+        await exposition.text()
+
+    asyncio.run(scrapes())
+    assert len(looks) == writings
+
+
+def test_a_replica_gives_no_count_that_falls_and_no_gauge_that_is_stale(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(outpost, "time", clock)
+    board = Board([], True, None, {"dead replica": {("replays", ""): 7}}, Held(5, 50))
+
+    async def story():
+        boards, asked = asyncio.Queue(), asyncio.Semaphore(0)
+        config = ServeConfig(model="m", api_server_count=2)
+        replica = outpost.Outpost(config, 100, lambda *_: asked.release() or boards.get())
+        await asked.acquire()
+        with pytest.raises(Unavailable):  # zeros would look like a restart of the whole cluster
+            replica.view()
+        for answer in (board, replace(board, ledger={})):  # the second is a new controller's
+            boards.put_nowait(answer)
+            await asked.acquire()
+            view = replica.view()
+            assert (view.ledger["dead replica"], view.held.requests) == ({("replays", ""): 7}, 5)
+
+        clock.monotonic, actor = lambda: 60, seen("d", running=3)
+        replica.router.add(actor.info, actor.status)
+        view = replica.view()
+        assert (view.controller_silence, view.held.requests) == (60, 0)
+        assert (view.live, view.counted) == ([actor], [])
+
+    asyncio.run(story())
