@@ -130,5 +130,7 @@ def test_a_replica_gives_no_count_that_falls_and_no_gauge_that_is_stale(monkeypa
         view = replica.view()
         assert (view.controller_silence, view.held.requests) == (60, 0)
         assert (view.live, view.counted) == ([actor], [])
+        replica._tasks.cancel()
+        await asyncio.gather(replica._tasks, return_exceptions=True)
 
     asyncio.run(story())
