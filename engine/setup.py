@@ -1,15 +1,18 @@
-"""From a config to an engine, in two halves.
+"""From a config to an engine.
 
-`prepare` finds every fault that it can without a tensor library, so that a command line fails
-before any cluster starts. `load_engine` then runs wherever the model is to live.
+`sketch` needs only the model's small files. `prepare` also finds every other fault that it can
+without a tensor library, so that a command line fails before any cluster starts. `load_engine` then
+runs wherever the model is to live.
 """
 
 import hashlib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from tandem.core.config import EngineConfig
+from tandem.core.config import DeviceName, EngineConfig
 from tandem.core.errors import TandemError
 from tandem.core.files import read_text
 from tandem.core.fingerprint import Fingerprint
@@ -43,29 +46,65 @@ _CPU_POOL = 384 * _MIB  # other programs need memory too, and a CPU runs few req
 
 @dataclass(frozen=True)
 class Blueprint:
-    """A config with its defaults settled and its model found."""
+    """A config with its defaults settled. Only its fields travel: the properties are looked up,
+    and downloaded if need be, on the machine that asks for them."""
 
     config: EngineConfig
-    backend: Backend
-    folder: Path
+    device: DeviceName
+    source: str  # a Hugging Face name, or a folder that does not depend on the working directory
+    fetched: tuple[Path, ...]  # a hub model's small files; who has them need not ask the hub again
     architecture: Architecture
-    weights: WeightSource
     limits: BatchLimits
-    head: MtpWeights | None
     chat_template: str | None  # the text, in place of the model's own
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property
+    def backend(self) -> Backend:
+        return Backend.choose(self.device, self.config.tensor_library)
+
+    @cached_property
+    def folder(self) -> Path:
+        is_here = self.fetched and all(map(os.path.exists, self.fetched))
+        folder = self.fetched[0].parent if is_here else find_folder(self.source)
+        if repr(read_architecture(folder)) != repr(self.architecture):
+            raise TandemError(f"{folder / 'config.json'} is not the one that Tandem started with")
+        return folder
+
+    @cached_property
+    def weights(self) -> WeightSource:
+        if self.config.load_format == "dummy":
+            return DummyWeights(self.architecture.weight_shapes())
+        fetch_weights(self.source, self.folder)
+        return Checkpoint(self.folder, self.architecture.weight_shapes())
+
+    @cached_property
+    def head(self) -> MtpWeights | None:
+        if self.config.speculative != "mtp":
+            return None
+        if self.config.mtp_weights:
+            return MtpWeights.open(self.config.mtp_weights, self.architecture)
+        if isinstance(self.weights, DummyWeights):
+            return MtpWeights.dummy(self.architecture)
+        return MtpWeights.open(self.folder, self.architecture)
 
     def prompter(self) -> Prompter:
         vocab_size, template = self.architecture.config.vocab_size, self.chat_template
         return Prompter(self.folder, vocab_size, self.limits.max_length, template)
 
+    def provide(self) -> None:
+        """Gets this machine the weights and the kernels. What may take long comes last."""
+        _ = self.backend, self.head, self.weights
+        self.backend.build()
 
-def prepare(config: EngineConfig) -> Blueprint:
-    backend = Backend.choose(config.device, config.tensor_library)
+
+def sketch(config: EngineConfig, device: DeviceName) -> Blueprint:
     template = read_text(config.chat_template) if config.chat_template else None
     folder = find_folder(config.model)
     architecture = read_architecture(folder)
-    architecture.check(backend.device)
-    on_gpu = backend.device == "cuda"
+    architecture.check(device)
+    on_gpu = device == "cuda"
     limits = BatchLimits(
         max_rows=config.max_num_seqs or (256 if on_gpu else 64),
         max_length=max_length(config.max_model_len, architecture),
@@ -73,23 +112,24 @@ def prepare(config: EngineConfig) -> Blueprint:
         block_size=config.block_size,
         width=config.max_drafts + 1,
     )
-    head = None
-    if config.mtp_weights:  # before a download, which may take long
-        head = MtpWeights.open(config.mtp_weights.absolute(), architecture)
-    weights: WeightSource = DummyWeights(architecture.weight_shapes())
-    if config.load_format != "dummy":
-        fetch_weights(config.model, folder)
-        weights = Checkpoint(folder, architecture.weight_shapes())
-    if config.speculative == "mtp" and head is None:
-        is_dummy = config.load_format == "dummy"
-        head = MtpWeights.dummy(architecture) if is_dummy else MtpWeights.open(folder, architecture)
-    backend.build()
-    return Blueprint(config, backend, folder, architecture, weights, limits, head, template)
+    if config.mtp_weights:
+        config = config.model_copy(update={"mtp_weights": config.mtp_weights.absolute()})
+    source = str(folder) if os.path.isdir(config.model) else config.model
+    files = [] if Path(source).expanduser().is_dir() else folder.iterdir()
+    fetched = tuple(path for path in files if path.suffix in (".json", ".jinja", ".model"))
+    return Blueprint(config, device, source, fetched, architecture, limits, template)
+
+
+def prepare(config: EngineConfig) -> Blueprint:
+    blueprint = sketch(config, Backend.choose(config.device, config.tensor_library).device)
+    blueprint.provide()
+    return blueprint
 
 
 def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
     """`sharers` is the number of engines, this one included, on the same card or cores."""
     config, limits, model = blueprint.config, blueprint.limits, blueprint.architecture.config
+    blueprint.provide()  # before the card is locked
     threads = config.num_threads or _default_threads(sharers)
     device = blueprint.backend.open(threads, config.deterministic)
     head = blueprint.head
