@@ -1,30 +1,50 @@
 """The Ray Serve application: an ingress and a controller."""
 
+import os
+from dataclasses import replace
 from typing import Any
 
+import ray
 from fastapi import FastAPI
 from ray import serve
+from ray.serve.context import _get_global_client
 
 from tandem.cluster.api.journal import open_journal
 from tandem.cluster.api.routes import Api
-from tandem.cluster.controller import Controller
+from tandem.cluster.controller import Board, Controller
 from tandem.cluster.fleet import Share
 from tandem.cluster.outpost import Outpost
+from tandem.cluster.policy.terms import Held
+from tandem.cluster.totals import Ledger
 from tandem.core.config import ServeConfig
-from tandem.engine.setup import Blueprint
+from tandem.core.errors import TandemError
+from tandem.engine.setup import Blueprint, sketch
 
-APPLICATION = "tandem"
 CONTROLLER = "controller"
+
+_KEYS = {"api_key": "TANDEM_API_KEY", "admin_api_key": "TANDEM_ADMIN_API_KEY"}
+_NOT_IN_ARGS = {
+    **{key: f"Serve logs them, so set {name} on the nodes" for key, name in _KEYS.items()},
+    **dict.fromkeys(("host", "port"), "set it in http_options"),
+    **dict.fromkeys(("address", "detach"), "it is for `tandem serve`"),
+}
 
 
 class Ingress:
     async def __init__(  # type: ignore[misc]
-        self, config: ServeConfig, blueprint: Blueprint, controller: Any
+        self, config: ServeConfig, blueprint: Blueprint, prefix: str, controller: Any
     ) -> None:
+        async def exchange(ledger: Ledger, held: Held) -> Board:
+            """During an update, the controller of another model may answer."""
+            board: Board = await controller.exchange.remote(ledger, held)
+            if all(actor.id.startswith(prefix) for actor in board.actors):
+                return board
+            return replace(board, actors=[], is_complete=False)
+
         open_journal(config.enable_log_requests)
         prompter = blueprint.prompter()
         _ = prompter.vocabulary  # now, and not while it has streams
-        outpost = Outpost(config, blueprint.limits.token_budget, controller.exchange.remote)
+        outpost = Outpost(config, blueprint.limits.token_budget, exchange)
         self._api = Api(config, prompter, outpost)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
@@ -44,4 +64,36 @@ def application(config: ServeConfig, blueprint: Blueprint, share: Share) -> Any:
     ingress = deployment(
         serve.ingress()(Ingress), name="ingress", num_replicas=config.api_server_count, **options
     )
-    return ingress.bind(config, blueprint, controller.bind(config, blueprint, share))
+    return ingress.bind(config, blueprint, share.prefix, controller.bind(config, blueprint, share))
+
+
+def build(args: dict[str, Any]) -> Any:
+    """The `import_path` of a Serve config. It runs on some node, once Serve has started."""
+    for key in args:
+        if reason := _NOT_IN_ARGS.get(str(key).replace("-", "_")):
+            raise TandemError(f"{key} cannot be among the args; {reason}")
+    keys = {key: os.environ.get(name) or None for key, name in _KEYS.items()}
+    # The host decides whether administrative routes are open, so it must be the true one.
+    host, port = listening_address() or ("0.0.0.0", None)
+    config = ServeConfig.from_mapping(args | keys | {"host": host, "port": port})
+    config, blueprint = fit_to_cluster(config)
+    return application(config, blueprint, Share.of(config, blueprint))
+
+
+def listening_address() -> tuple[str, int] | None:
+    """Serve's, if it runs. It keeps the one that it started with, whatever it is told later."""
+    client = _get_global_client(raise_if_no_controller_running=False)
+    return (client.http_config.host or "0.0.0.0", client.http_config.port) if client else None
+
+
+def fit_to_cluster(config: ServeConfig) -> tuple[ServeConfig, Blueprint]:
+    """This machine may have no GPU and no weights, and the nodes that will may not be there yet."""
+    has_gpus = bool(ray.cluster_resources().get("GPU"))
+    if not (config.device or has_gpus):
+        raise TandemError(
+            "no node of the cluster has a GPU; set the device to cuda to wait for one, or to cpu"
+        )
+    device = config.device or "cuda"
+    if device == "cuda" and not has_gpus:
+        config = config.model_copy(update={"actors_per_device": config.actors_per_device or 1})
+    return config, sketch(config, device)

@@ -1,20 +1,23 @@
 """The controller's hold on the workers: it starts, watches and kills them.
 
 They are detached and named, so they outlive a controller, and the next one finds them again.
+A name also tells the launch, so that an update never adopts the actors of another model.
 """
 
 import asyncio
 import logging
 import math
 import secrets
+import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import ray
+from ray import serve
 from ray.exceptions import RayTaskError
 
-from tandem.cluster.link import NAMESPACE, answer, worker_names
+from tandem.cluster.link import APPLICATION, NAMESPACE, answer, worker_names
 from tandem.cluster.policy.decide import TICK_SECONDS
 from tandem.cluster.policy.terms import Seen
 from tandem.cluster.worker import Worker
@@ -28,6 +31,7 @@ logger = logging.getLogger("ray.serve.tandem")
 _LONGEST_BACK_OFF_SECONDS = 60
 _LOADING_SILENCE_SECONDS = 45  # imports hold the GIL
 _TRIES = 3
+_OVERLAP_SECONDS = 120  # for which Serve may run an old controller beside its update
 
 
 @dataclass(frozen=True)
@@ -37,10 +41,11 @@ class Share:
     sharers: int
     devices: int  # that the cluster has now
     resources: dict[str, float]
+    prefix: str  # of the names of this launch's actors; a later launch's sorts later
 
     @classmethod
     def of(cls, config: ServeConfig, blueprint: Blueprint) -> "Share":
-        on_gpu = blueprint.backend.device == "cuda"
+        on_gpu = blueprint.device == "cuda"
         counts = [
             n["Resources"].get("GPU" if on_gpu else "CPU", 0) for n in ray.nodes() if n["Alive"]
         ]
@@ -52,11 +57,15 @@ class Share:
         else:  # cores are shared freely, unless the flag says otherwise
             whole = min(filter(None, counts), default=1) if config.actors_per_device else 0
         part = whole // sharers or math.floor(1e4 * whole / sharers) / 1e4  # as Ray wants it
-        return cls(sharers, devices, {"num_cpus": 0, "num_gpus" if on_gpu else "num_cpus": part})
+        # The sliver keeps actors off a head that offers no cores.
+        resources = {"num_cpus": 0, "num_gpus": part} if on_gpu else {"num_cpus": part or 1e-4}
+        return cls(sharers, devices, resources, f"actor-{int(time.time()):08x}")
 
 
 class Fleet:
     def __init__(self, config: ServeConfig, blueprint: Blueprint, share: Share) -> None:
+        if (name := serve.get_replica_context().app_name) != APPLICATION:  # two would fight
+            raise TandemError(f"the application must be named {APPLICATION!r}, not {name!r}")
         self.actors: dict[str, Seen] = {}
         self.starting: dict[str, RoleName] = {}
         self.losses = 0
@@ -79,10 +88,14 @@ class Fleet:
 
     async def adopt(self) -> None:
         """Finds an earlier controller's actors, and waits for those that can answer."""
-        await asyncio.gather(*map(self._adopt, await worker_names()))
+        names = await worker_names()
+        ours = [name for name in names if name.startswith(self._share.prefix)]
+        await asyncio.to_thread(kill_workers, [name for name in names if name not in ours])
+        self._tasks.add(asyncio.create_task(self._kill_latecomers()))
+        await asyncio.gather(*map(self._adopt, ours))
 
     def start(self, role: RoleName) -> None:
-        name = f"actor-{secrets.token_hex(4)}"  # never one that peers have seen die
+        name = f"{self._share.prefix}{secrets.token_hex(4)}"  # never one that peers have seen die
         worker: Any = ray.remote(Worker).options(
             name=name,
             namespace=NAMESPACE,
@@ -117,6 +130,13 @@ class Fleet:
     def stop_all(self) -> None:
         for name in list(self._handles):
             self.stop(name)
+
+    async def _kill_latecomers(self) -> None:
+        """Until it is stopped, an earlier launch's controller replaces the actors that we kill."""
+        for _ in range(_OVERLAP_SECONDS // 2):
+            await asyncio.sleep(2)
+            earlier = [name for name in await worker_names() if name < self._share.prefix]
+            await asyncio.to_thread(kill_workers, earlier)
 
     async def _adopt(self, name: str) -> None:
         role: RoleName = "decode"  # a guess for one that waits for a node
@@ -180,6 +200,12 @@ class Fleet:
         ray.kill(self._handles[name])
         await asyncio.sleep(min(2**self._failures, _LONGEST_BACK_OFF_SECONDS))
         self.stop(name)
+
+
+def kill_workers(names: list[str]) -> None:
+    for name in names:
+        with suppress(ValueError):  # it has just died
+            ray.kill(ray.get_actor(name, NAMESPACE))
 
 
 async def _loaded(handle: Any) -> ActorInfo:

@@ -1,49 +1,45 @@
 """`tandem serve`: a private Ray cluster on this machine, from first check to last process."""
 
 import ctypes
-import http.client
 import logging
 import os
 import shutil
-import signal
 import socket
 import sys
 import tempfile
 import threading
-import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any, NoReturn
 from unittest.mock import patch
 
 import psutil
 
+from tandem.cluster.join import serve_on_cluster
 from tandem.cluster.ray_settings import configure_ray
+from tandem.cluster.rollout import Outcome, deploy, last_line, ready_message
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.engine.setup import Blueprint, prepare
 
-_HEALTH_SECONDS = 60
 _PR_SET_CHILD_SUBREAPER = 36
 
 
 def serve_until_stopped(config: ServeConfig) -> NoReturn:
     """Ray runs on a thread of its own, because it crashes if a signal interrupts its start. The
     cluster keeps nothing worth saving, so a stop kills its processes and leaves at once."""
+    if config.address:
+        serve_on_cluster(config, config.address)
     _check_address(config)
     blueprint = prepare(config)
     if blueprint.prompter().tokenizer is None:
         print("The model has no tokenizer, so prompts must be token ids.", file=sys.stderr)
 
-    outcome: SimpleQueue[str | None] = SimpleQueue()  # what went wrong, or None for a signal
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-            signal.signal(number, lambda *_: outcome.put(None))
+    outcome = Outcome()
     scratch = Path(tempfile.mkdtemp(prefix="tandem-", dir="/tmp"))
     configure_ray(config.host, scratch, config.api_server_count * config.max_num_queued_reqs)
     threading.Thread(target=_run, args=(config, blueprint, outcome), daemon=True).start()
-    fault = _wait(outcome)
+    fault = outcome.wait()
     try:
         if fault:
             print(f"error: {fault}", file=sys.stderr, flush=True)
@@ -53,28 +49,19 @@ def serve_until_stopped(config: ServeConfig) -> NoReturn:
         os._exit(1 if fault else 0)
 
 
-def _wait(outcome: SimpleQueue[str | None]) -> str | None:
-    # Polls, because a signal that lands on one of Ray's threads would not end a blocking wait.
-    while outcome.empty():
-        time.sleep(0.1)
-    return outcome.get()
-
-
-def _run(config: ServeConfig, blueprint: Blueprint, outcome: SimpleQueue[str | None]) -> None:
+def _run(config: ServeConfig, blueprint: Blueprint, outcome: Outcome) -> None:
     try:
         logs = _start_ray()
-        _deploy(config, blueprint, logs)
-        backend, host = blueprint.backend, f"[{config.host}]" if ":" in config.host else config.host
-        print(
-            f"Tandem is ready at http://{host}:{config.port}/v1 with {config.prefill} prefill and "
-            f"{config.decode} decode actors ({backend.device}, {backend.library}).\n"
-            f"Logs are in {logs}. Ctrl-C stops it.",
-            flush=True,
-        )
+        _check_room(config, blueprint)
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
+        deploy(config, blueprint, logs, host)
+        where = f"{blueprint.device}, {blueprint.backend.library}"
+        message = ready_message(config, config.host, where)
+        print(f"{message}\nLogs are in {logs}. Ctrl-C stops it.", flush=True)
     except TandemError as error:
         outcome.put(str(error))
     except Exception as error:
-        outcome.put(f"Ray did not start: {_last_line(error)}")
+        outcome.put(f"Ray did not start: {last_line(error)}")
     threading.Event().wait()  # Ray's processes die with the thread that started them
 
 
@@ -125,10 +112,7 @@ def _kill_descendants() -> None:
     psutil.wait_procs(frozen, timeout=10)
 
 
-def _deploy(config: ServeConfig, blueprint: Blueprint, logs: str) -> None:
-    from ray import serve
-
-    from tandem.cluster.application import APPLICATION, CONTROLLER, application
+def _check_room(config: ServeConfig, blueprint: Blueprint) -> None:
     from tandem.cluster.fleet import Share
 
     share, actors = Share.of(config, blueprint), config.prefill + config.decode
@@ -137,34 +121,3 @@ def _deploy(config: ServeConfig, blueprint: Blueprint, logs: str) -> None:
             f"--actors-per-device {share.sharers} leaves room for {share.sharers * share.devices} "
             f"of the {actors} actors on this machine; raise it or start fewer"
         )
-
-    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
-    quiet = {"log_level": "WARNING", "enable_access_log": False}
-    try:
-        serve.start(http_options={"host": config.host, "port": config.port}, logging_config=quiet)
-        serve.run(application(config, blueprint, share), name=APPLICATION, logging_config=quiet)
-        fault = serve.get_deployment_handle(CONTROLLER, APPLICATION).start_fault.remote().result()
-    except Exception as error:
-        reason = _last_line(error)
-        raise TandemError(f"Ray Serve did not start: {reason} (logs are in {logs})") from error
-    if fault:
-        raise TandemError(fault)
-    deadline = time.monotonic() + _HEALTH_SECONDS
-    while not all(_is_healthy(config) for _ in range(config.api_server_count)):  # in turn
-        if time.monotonic() > deadline:
-            raise TandemError(f"the ingress did not become healthy (logs are in {logs})")
-        time.sleep(0.1)
-
-
-def _last_line(error: Exception) -> str:
-    """Ray puts whole tracebacks into its messages, and the cause at their end."""
-    return (str(error).strip().splitlines() or [repr(error)])[-1]
-
-
-def _is_healthy(config: ServeConfig) -> bool:
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-    connection = http.client.HTTPConnection(host, config.port, timeout=5)
-    with suppress(OSError, http.client.HTTPException), closing(connection):
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    return False

@@ -10,7 +10,7 @@ from ray.exceptions import RayActorError
 
 logger = logging.getLogger(__name__)
 
-NAMESPACE = "tandem"
+APPLICATION = NAMESPACE = "tandem"
 SILENCE_SECONDS = 8  # Ray would let a call to a frozen or cut-off actor hang far longer
 
 Listener = Callable[[Any], Coroutine[Any, Any, None]]

@@ -1,4 +1,7 @@
-"""The variables for a private Ray cluster. Ray reads them when it is imported."""
+"""The variables for Ray's nodes. Ray reads them when it is imported.
+
+`python -m tandem.cluster.ray_settings FOLDER` prints those for a node that `ray start` starts.
+"""
 
 import os
 import random
@@ -6,6 +9,7 @@ import resource
 import secrets
 import shlex
 import socket
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,13 +19,16 @@ from tandem.core.errors import TandemError
 _HOSTS_WITH_LOOPBACK = ("127.0.0.1", "localhost", "0.0.0.0")
 
 _HAPROXY = "RAY_SERVE_ENABLE_HA_PROXY"
+_NODE_REQUESTS = 16384  # a node starts before Tandem's settings are known
 
-_TUNING = {
+_PRIVATE = {
     # Nobody reads a private cluster's records, and a CPU's steps need the cores.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
+}
+_TUNING = {
     # A token then reaches its socket without a change of thread.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
@@ -40,8 +47,16 @@ def configure_ray(host: str, scratch: Path, max_requests: int) -> None:
     wanted = os.environ.get(_HAPROXY, "1") == "1" and host in _HOSTS_WITH_LOOPBACK
     haproxy = _haproxy(scratch, max_requests) if wanted else {}
     os.environ[_HAPROXY] = str(int(bool(haproxy)))
-    for name, value in (_TUNING | haproxy).items():
+    for name, value in (_PRIVATE | _TUNING | haproxy).items():
         os.environ.setdefault(name, value)
+
+
+def node_variables(scratch: Path) -> dict[str, str]:
+    """For a node of a lasting cluster. Those that are set already stay."""
+    scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
+    haproxy = _haproxy(scratch, _NODE_REQUESTS) if os.environ.get(_HAPROXY, "1") == "1" else {}
+    chosen = {name: os.environ.get(name, value) for name, value in (_TUNING | haproxy).items()}
+    return chosen | {_HAPROXY: str(int(bool(haproxy)))}
 
 
 def free_port() -> int:
@@ -89,3 +104,8 @@ def _write_starter(path: Path) -> bool:
     path.write_text(f'#!/bin/sh\nexec {shlex.quote(binary)} -dS "$@"\n')
     path.chmod(0o700)
     return os.access(path, os.X_OK)  # not on a noexec mount
+
+
+if __name__ == "__main__":
+    for variable, setting in node_variables(Path(sys.argv[1]).absolute()).items():
+        print(f"export {variable}={shlex.quote(setting)}")

@@ -156,6 +156,9 @@ class ServeConfig(EngineConfig):
         min_length=1,
         description="A Ray cluster to join, as HOST:PORT or auto. Default: start a private one.",
     )
+    detach: bool = Field(
+        default=False, description="With --address: return once it is ready, and leave it running."
+    )
     prefill: int = Field(
         default=1, ge=0, description="Prefill actors. With 0, decode actors run all prompts."
     )
@@ -215,6 +218,13 @@ class ServeConfig(EngineConfig):
     enable_log_requests: bool = Field(
         default=False, description="Write each request's body, prompts and all, to the log."
     )
+
+    @field_validator("detach")
+    @classmethod
+    def _needs_a_cluster(cls, detach: bool, info: ValidationInfo) -> bool:
+        if detach and not info.data.get("address"):
+            raise ValueError("it needs --address")
+        return detach
 
     @field_validator("api_key", "admin_api_key")
     @classmethod

@@ -82,8 +82,9 @@ def check(folder):
     from ray import serve
 
     from tandem import LLM, SamplingParams
-    from tandem.cluster.application import APPLICATION, application
+    from tandem.cluster.application import application
     from tandem.cluster.fleet import Share
+    from tandem.cluster.link import APPLICATION
     from tandem.core.config import ServeConfig
     from tandem.engine.setup import prepare
 

@@ -1,0 +1,76 @@
+"""What `tandem serve` does on any Ray cluster: deploy, wait until ready, wait for a signal."""
+
+import http.client
+import logging
+import signal
+import time
+from contextlib import closing, suppress
+from queue import SimpleQueue
+
+from tandem.core.config import ServeConfig
+from tandem.core.errors import TandemError
+from tandem.engine.setup import Blueprint
+
+_HEALTH_SECONDS = 60
+
+
+class Outcome(SimpleQueue[str | None]):
+    """What went wrong, or None for a signal."""
+
+    def __init__(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, lambda *_: self.put(None))
+
+    def wait(self) -> str | None:
+        # Polls, because a signal that lands on one of Ray's threads would not end a blocking wait.
+        while self.empty():
+            time.sleep(0.1)
+        return self.get()
+
+
+def deploy(config: ServeConfig, blueprint: Blueprint, logs: str, host: str | None) -> None:
+    """Returns when requests can be served. `host` is where this process reaches the port, if so."""
+    from ray import serve
+
+    from tandem.cluster.application import CONTROLLER, application
+    from tandem.cluster.fleet import Share
+    from tandem.cluster.link import APPLICATION
+
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
+    quiet = {"log_level": "WARNING", "enable_access_log": False}
+    try:
+        options = {"host": config.host, "port": config.port}
+        serve.start(proxy_location="HeadOnly", http_options=options, logging_config=quiet)
+        bound = application(config, blueprint, Share.of(config, blueprint))
+        serve.run(bound, name=APPLICATION, logging_config=quiet)
+        fault = serve.get_deployment_handle(CONTROLLER, APPLICATION).start_fault.remote().result()
+    except Exception as error:
+        reason = last_line(error)
+        raise TandemError(f"Ray Serve did not start: {reason} (logs are in {logs})") from error
+    if fault:
+        raise TandemError(fault)
+    deadline, replicas = time.monotonic() + _HEALTH_SECONDS, range(config.api_server_count)
+    while host and not all(_is_healthy(host, config.port) for _ in replicas):  # in turn
+        if time.monotonic() > deadline:
+            raise TandemError(f"the ingress did not become healthy (logs are in {logs})")
+        time.sleep(0.1)
+
+
+def ready_message(config: ServeConfig, host: str, where: str) -> str:
+    url = f"http://{f'[{host}]' if ':' in host else host}:{config.port}/v1"
+    actors = f"{config.prefill} prefill and {config.decode} decode actors"
+    return f"Tandem is ready at {url} with {actors} ({where})."
+
+
+def last_line(error: Exception) -> str:
+    """Ray puts whole tracebacks into its messages, and the cause at their end."""
+    return (str(error).strip().splitlines() or [repr(error)])[-1]
+
+
+def _is_healthy(host: str, port: int) -> bool:
+    connection = http.client.HTTPConnection(host, port, timeout=5)
+    with suppress(OSError, http.client.HTTPException), closing(connection):
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    return False
