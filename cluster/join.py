@@ -5,6 +5,7 @@ import os
 import socket
 import sys
 import threading
+import time
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -22,6 +23,7 @@ class _Claim:
 
     serve: bool = False
     application: bool = False
+    is_deploying: bool = False
     lock: Any = None
 
 
@@ -115,8 +117,11 @@ def _start(config: ServeConfig, claim: _Claim, logs: str) -> None:
     [head] = [n for n in ray.nodes() if n["Alive"] and "node:__internal_head__" in n["Resources"]]
     host = head["NodeManagerAddress"] if config.host in ("0.0.0.0", "::") else config.host
     is_on_head = head["NodeID"] == ray.get_runtime_context().get_node_id()
-    claim.application = True
-    deploy(config, blueprint, logs, host if is_on_head else None)
+    claim.application = claim.is_deploying = True
+    try:
+        deploy(config, blueprint, logs, host if is_on_head else None)
+    finally:
+        claim.is_deploying = False
     end = "It stays running" if config.detach else "Ctrl-C deletes it and leaves the cluster"
     message = ready_message(config, host, blueprint.device)
     print(f"{message}\nLogs are in {logs} on each node. {end}.", flush=True)
@@ -157,6 +162,8 @@ def _withdraw(claim: _Claim, done: threading.Event) -> None:
     from tandem.cluster.fleet import kill_workers
     from tandem.cluster.link import APPLICATION, worker_names
 
+    while claim.is_deploying and APPLICATION not in serve.status().applications:
+        time.sleep(0.2)  # or it would arrive after its deletion
     if listening_address():
         serve.delete(APPLICATION)
         if claim.serve and not serve.status().applications:

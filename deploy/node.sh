@@ -1,0 +1,71 @@
+#!/usr/bin/env bash
+# What the `ray up` configs run on a host:
+#   install EXTRA [PACKAGE...] | head [RAY_FLAG...] | worker [RAY_FLAG...] | serve | stop
+set -euo pipefail
+
+root=~/tandem
+export PATH="$root/venv/bin:$PATH" RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+
+install() {
+    local wheel index=()
+    wheel=$(ls -t "$root"/dist/tandem_serve-*.whl | head -n 1)
+    if [[ $1 == gpu* ]]; then
+        index=(--extra-index-url https://www.paddlepaddle.org.cn/packages/stable/cu130/)
+    fi
+    [[ -x $root/venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$root/venv"
+    # Paddle's GPU build pins NVIDIA's libraries itself.
+    grep -v '^nvidia-' "$root/constraints.txt" >"$root/pins.txt"
+    pip install --quiet --constraint "$root/pins.txt" "${index[@]}" "$wheel[$1]" "${@:2}"
+    pip install --quiet --force-reinstall --no-deps "$wheel" # a new build may have the old version
+    # `ray down` and `ray exec` look for ray in a login shell.
+    local line='export PATH="$HOME/tandem/venv/bin:$PATH"'
+    grep -qsxF "$line" ~/.bashrc || echo "$line" >>~/.bashrc
+}
+
+read_secrets() {
+    set -a
+    source "$root/secrets.env"
+    set +a
+}
+
+start() {
+    local variables own_address
+    ray stop --force
+    read_secrets
+    ulimit -n "$(ulimit -Hn)"
+    variables=$(python -m tandem.cluster.ray_settings "$root/run")
+    eval "$variables"
+    # Ray would guess it from the default route, which may be missing or on another network.
+    read -r _ _ own_address _ <<<"$SSH_CONNECTION"
+    ray start --node-ip-address="$own_address" "$@"
+}
+
+# `ray down` ends nothing on own hosts but the head. The head goes first, or it would restart them.
+stop() {
+    local user workers worker status=0
+    ray stop --force
+    read -r user workers < <(python -c '
+import json, sys
+config = json.load(sys.stdin)
+print(config["auth"]["ssh_user"], *config["provider"]["worker_ips"])' <~/ray_bootstrap_config.yaml)
+    for worker in $workers; do
+        ssh -n -i ~/ray_bootstrap_key.pem -o StrictHostKeyChecking=accept-new -o ConnectTimeout=10 \
+            "$user@$worker" tandem/venv/bin/ray stop --force || status=1
+    done
+    return $status
+}
+
+case ${1:-} in
+install) install "${@:2}" ;;
+head) start --head --port=6379 --autoscaling-config="$HOME/ray_bootstrap_config.yaml" "${@:2}" ;;
+worker) start --address="$RAY_HEAD_IP:6379" "${@:2}" ;;
+serve)
+    read_secrets
+    exec tandem serve --config "$root/deploy/tandem.yaml" --address auto --detach
+    ;;
+stop) stop ;;
+*)
+    echo "usage: node.sh install EXTRA | head | worker | serve | stop" >&2
+    exit 2
+    ;;
+esac

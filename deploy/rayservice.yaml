@@ -1,0 +1,62 @@
+# For KubeRay 1.6 or newer. Fill in IMAGE, built from deploy/Dockerfile, and make the secret:
+#     kubectl create secret generic tandem --from-env-file ~/.config/tandem/secrets.env
+# This file has never been launched.
+apiVersion: ray.io/v1
+kind: RayService
+metadata:
+  name: tandem
+spec:
+  serveConfigV2: |
+    proxy_location: HeadOnly
+    http_options:
+      host: 0.0.0.0
+      port: 8000
+    applications:
+      - name: tandem
+        route_prefix: /
+        import_path: tandem.cluster.application:build
+        args:
+          model: HuggingFaceTB/SmolLM2-135M-Instruct
+          device: cuda
+          prefill: 1
+          decode: 1
+          actors-per-device: 1
+  rayClusterConfig:
+    rayVersion: "2.61.0"
+    authOptions:
+      mode: token
+    enableInTreeAutoscaling: true
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"  # no actor runs here
+      template:
+        spec:
+          containers:
+            - name: ray-head
+              image: IMAGE
+              envFrom:
+                - secretRef: {name: tandem}
+              ports:
+                - {name: gcs-server, containerPort: 6379}
+                - {name: dashboard, containerPort: 8265}
+                - {name: serve, containerPort: 8000}
+              resources:
+                limits: {cpu: "4", memory: 16Gi}
+    workerGroupSpecs:
+      # These pods never show as ready, having no Serve proxy. That keeps HTTP traffic off them.
+      - groupName: gpu
+        replicas: 2
+        minReplicas: 2
+        maxReplicas: 8
+        rayStartParams: {}
+        template:
+          spec:
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            containers:
+              - name: ray-worker
+                image: IMAGE
+                envFrom:
+                  - secretRef: {name: tandem}
+                resources:
+                  limits: {cpu: "6", memory: 48Gi, nvidia.com/gpu: 1}

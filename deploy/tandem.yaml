@@ -1,0 +1,8 @@
+# What the `ray up` configs serve. Any flag of `tandem serve` can be a key.
+model: HuggingFaceTB/SmolLM2-135M-Instruct
+device: cuda
+prefill: 1
+decode: 1
+actors-per-device: 1
+host: 0.0.0.0
+port: 8000
