@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # What the `ray up` configs run on a host:
-#   install EXTRA [PACKAGE...] | head [RAY_FLAG...] | worker [RAY_FLAG...] | serve | stop
+#   install EXTRA [PACKAGE...] | head [RAY_FLAG...] | worker [RAY_FLAG...] | serve | stop | stop-node
 set -euo pipefail
 
 root=~/tandem
@@ -28,9 +28,20 @@ read_secrets() {
     set +a
 }
 
+# `ray stop` overlooks Serve's HAProxy, which would keep the port. Ours has its config in run/.
+stop_node() {
+    ray stop --force
+    python -c '
+import sys, psutil
+for process in psutil.process_iter(["name", "cmdline"]):
+    words = process.info["cmdline"] or []
+    if process.info["name"] == "haproxy" and any(word.startswith(sys.argv[1]) for word in words):
+        process.kill()' "$root/run/"
+}
+
 start() {
     local variables own_address
-    ray stop --force
+    stop_node
     read_secrets
     ulimit -n "$(ulimit -Hn)"
     variables=$(python -m tandem.cluster.ray_settings "$root/run")
@@ -43,14 +54,14 @@ start() {
 # `ray down` ends nothing on own hosts but the head. The head goes first, or it would restart them.
 stop() {
     local user workers worker status=0
-    ray stop --force
+    stop_node
     read -r user workers < <(python -c '
 import json, sys
 config = json.load(sys.stdin)
 print(config["auth"]["ssh_user"], *config["provider"]["worker_ips"])' <~/ray_bootstrap_config.yaml)
     for worker in $workers; do
         ssh -n -i ~/ray_bootstrap_key.pem -o StrictHostKeyChecking=accept-new -o ConnectTimeout=10 \
-            "$user@$worker" tandem/venv/bin/ray stop --force || status=1
+            "$user@$worker" tandem/deploy/node.sh stop-node || status=1
     done
     return $status
 }
@@ -64,8 +75,9 @@ serve)
     exec tandem serve --config "$root/deploy/tandem.yaml" --address auto --detach
     ;;
 stop) stop ;;
+stop-node) stop_node ;;
 *)
-    echo "usage: node.sh install EXTRA | head | worker | serve | stop" >&2
+    echo "usage: node.sh install EXTRA | head | worker | serve | stop | stop-node" >&2
     exit 2
     ;;
 esac
