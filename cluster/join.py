@@ -41,11 +41,13 @@ def serve_on_cluster(config: ServeConfig, address: str) -> NoReturn:
             print(f"error: {fault}", file=sys.stderr, flush=True)
         if claim.application:
             print("Deleting the application; the cluster stays.", file=sys.stderr, flush=True)
-            done = threading.Event()
+            done, terminal = threading.Event(), os.fdopen(os.dup(sys.stderr.fileno()), "w")
+            for stream in (sys.stdout, sys.stderr):  # Ray would report each death
+                os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
             threading.Thread(target=_withdraw, args=(claim, done), daemon=True).start()
             if not done.wait(_DELETE_SECONDS):
                 fault = "the application may still be there; see `serve status`"
-                print(f"error: {fault}", file=sys.stderr, flush=True)
+                print(f"error: {fault}", file=terminal, flush=True)
     finally:
         os._exit(1 if fault else 0)
 

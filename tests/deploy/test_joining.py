@@ -84,6 +84,7 @@ def check():
         assert status == 403 and "beyond loopback" in text
 
         assert server.stop() == 0, server.log()
+        assert server.log().endswith("the cluster stays.\n"), server.log()
     eventually(lambda: not [a for a in named(ray) if a["namespace"] in ("tandem", "serve")], 30)
     assert [node["Alive"] for node in ray.nodes()] == [True, True]
 
