@@ -23,8 +23,10 @@ install() {
 }
 
 read_secrets() {
+    local lines
+    lines=$(sed '1s/^\xEF\xBB\xBF//; s/\r$//' "$root/secrets.env") # it may come from Windows
     set -a
-    source "$root/secrets.env"
+    eval "$lines"
     set +a
 }
 

@@ -1,6 +1,7 @@
 """The files in deploy/, against Ray's schemas and Tandem's settings. Nothing is launched."""
 
 import json
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -41,6 +42,21 @@ def test_a_cluster_config_fits_rays_schema_and_ships_what_its_commands_use(name)
 
 def test_the_node_script_parses():
     subprocess.run(["bash", "-n", DEPLOY / "node.sh"], check=True)
+
+
+def test_the_node_script_serves_only_with_its_secrets_however_they_were_saved(tmp_path):
+    def serve():
+        command, env = [DEPLOY / "node.sh", "serve"], {"HOME": tmp_path, "PATH": os.defpath}
+        return subprocess.run(command, env=env, capture_output=True)
+
+    program = tmp_path / "tandem/venv/bin/tandem"
+    program.parent.mkdir(parents=True)
+    program.write_text('#!/bin/sh\nprintf %s "$TANDEM_API_KEY,$HF_TOKEN"')
+    program.chmod(0o700)
+    assert b"secrets.env" in serve().stderr and serve().returncode
+    text = "TANDEM_API_KEY=one\r\n\r\n# the hub's\r\nHF_TOKEN='two'\r\n"
+    (tmp_path / "tandem/secrets.env").write_bytes(text.encode("utf-8-sig"))
+    assert serve().stdout == b"one,two"
 
 
 def test_the_settings_for_ray_up_wait_for_gpus():
