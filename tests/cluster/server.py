@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -10,6 +11,7 @@ import tempfile
 import time
 import urllib.error
 import urllib.request
+from pathlib import Path
 
 import openai
 import psutil
@@ -120,6 +122,10 @@ class Server(Client):
 
     def log(self):
         return os.pread(self._log.fileno(), 1 << 20, 0).decode()
+
+    def ray_logs(self):
+        folder = Path(re.search(r"Logs are in (\S+)\.", self.log())[1])
+        return "".join(p.read_text(errors="replace") for p in folder.rglob("*") if p.is_file())
 
     def processes(self):
         root = psutil.Process(self.process.pid)

@@ -300,11 +300,7 @@ def test_logs_have_request_ids_and_neither_prompts_nor_keys(server):
     assert create(**fields, extra_body={"request_id": "mine"}).parse().id == "cmpl-mine"
     with pytest.raises(openai.BadRequestError) as refusal:
         create(**fields, extra_body={"top_k": secret})
-    folder = Path(re.search(r"Logs are in (\S+)\.", server.log())[1])
-
-    def logs():
-        return "".join(p.read_text(errors="replace") for p in folder.rglob("*") if p.is_file())
-
+    logs = server.ray_logs
     eventually(lambda: f"{refusal.value.request_id} refused with 400 for top_k" in logs())
     assert "request trace-17 finished: 3 prompt and 1 output tokens" in logs()
     assert not re.search(f"{secret}|{KEY}|{ADMIN_KEY}", logs() + server.request("/metrics")[1])

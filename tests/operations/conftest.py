@@ -15,7 +15,8 @@ def server(tmp_path_factory):
     flags = (
         "--device cpu --num-threads 1 --decode 2 --min-decode 2 --api-server-count 2 "
         "--min-remote-prefill 20 --num-blocks 256 --speculative ngram --no-adaptive-speculation "
-        f"--served-model-name tiny --api-key {KEY} --admin-api-key {ADMIN_KEY}"
+        f"--served-model-name tiny --api-key {KEY} --admin-api-key {ADMIN_KEY} "
+        "--enable-log-requests"
     )
     with Server(add_tokenizer(folder), flags, key=KEY) as server:
         server.model = "tiny"
