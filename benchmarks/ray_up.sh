@@ -130,6 +130,10 @@ if [[ $$ == 1 ]]; then
     operate
 else
     model=$(realpath "${1:?name the folder of a chat model}") script=$(realpath "$0")
+    if [[ $(command -v ray) != /* || $(command -v ray) == /tmp/* ]]; then
+        echo 'Put the environment on PATH by its full path, outside /tmp: each machine has its own.' >&2
+        exit 2
+    fi
     cd "$(dirname "$script")/.."
     work=$(mktemp -d)
     echo "The machines' files are in $work, and stay there if a step fails."
