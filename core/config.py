@@ -13,6 +13,7 @@ from tandem.core.errors import TandemError, first_fault
 
 DeviceName = Literal["cpu", "cuda"]
 LibraryName = Literal["paddle", "torch"]
+Quantization = Literal["wint8", "wint4"]
 
 
 class ModelSettings(BaseModel):
@@ -69,6 +70,12 @@ class ModelSettings(BaseModel):
 
 
 class EngineConfig(ModelSettings):
+    quantization: Quantization | None = Field(
+        default=None, description="Round the layers' weights to 8 or 4 bits as they load."
+    )
+    kv_cache_dtype: Literal["auto", "int8"] = Field(
+        default="auto", description="auto is bfloat16 on a GPU and float32 on the CPU."
+    )
     block_size: int = Field(default=16, ge=1, le=256, description="Tokens in a KV block.")
     num_blocks: int | None = Field(
         default=None, ge=1, description="KV blocks per actor. Default: from free memory."

@@ -27,8 +27,8 @@ class Library(Protocol):
     def read(self, path: Path, name: str) -> Array:
         """One tensor of a safetensors file, on the host."""
 
-    def join(self, arrays: Sequence[Array]) -> Array:
-        """A bfloat16 copy on the device, of the arrays end to end along the first axis."""
+    def join(self, arrays: Sequence[Array], dtype: DType = "bfloat16") -> Array:
+        """A copy on the device, of the arrays end to end along the first axis."""
 
     def equal(self, a: Array, b: Array) -> bool: ...
 
@@ -60,8 +60,8 @@ class Paddle:
         with safe_open(path, framework="paddle") as file:
             return file.get_tensor(name)
 
-    def join(self, arrays: Sequence[Array]) -> Array:
-        parts = [array.to(self._place).astype("bfloat16") for array in arrays]
+    def join(self, arrays: Sequence[Array], dtype: DType = "bfloat16") -> Array:
+        parts = [array.to(self._place).astype(dtype) for array in arrays]
         return self._paddle.concat(parts) if len(parts) > 1 else parts[0].clone()
 
     def equal(self, a: Array, b: Array) -> bool:
@@ -93,8 +93,9 @@ class Torch:
         with safe_open(path, framework="pt") as file:
             return file.get_tensor(name)
 
-    def join(self, arrays: Sequence[Array]) -> Array:
-        return self._torch.cat([array.to(self._device, self._torch.bfloat16) for array in arrays])
+    def join(self, arrays: Sequence[Array], dtype: DType = "bfloat16") -> Array:
+        kind = getattr(self._torch, dtype)
+        return self._torch.cat([array.to(self._device, kind) for array in arrays])
 
     def equal(self, a: Array, b: Array) -> bool:
         return bool(self._torch.equal(a.float(), b.float()))
