@@ -1,86 +1,9 @@
 // The functions that Python calls, for either back end: check the tensors, then launch.
-#include <tvm/ffi/container/array.h>
-#include <tvm/ffi/container/map.h>
-#include <tvm/ffi/container/tensor.h>
-#include <tvm/ffi/dtype.h>
-#include <tvm/ffi/function.h>
-#include <tvm/ffi/optional.h>
-
-#include <cstring>
-#include <initializer_list>
-#include <type_traits>
-#include <vector>
-
-#include "kernels.h"
+// The parts are headers, because tvm-ffi's own take most of the time to compile.
+#include "bind.h"
+#include "bind_attention.h"
 
 namespace tandem::binding {
-
-namespace ffi = tvm::ffi;
-using ffi::Bytes;
-using ffi::Optional;
-using ffi::Tensor;
-using Fields = ffi::Map<ffi::String, Tensor>;
-
-#ifdef TANDEM_CUDA
-constexpr DLDeviceType kDevice = kDLCUDA;
-#else
-constexpr DLDeviceType kDevice = kDLCPU;
-#endif
-
-#define REQUIRE(condition) TVM_FFI_CHECK(condition, ValueError)
-
-template <class T>
-constexpr DLDataType dtype_of() {
-  if (std::is_same_v<T, int>) return {kDLInt, 32, 1};
-  if (std::is_same_v<T, float>) return {kDLFloat, 32, 1};
-  if (std::is_same_v<T, Bf16>) return {kDLBfloat, 16, 1};
-  return {kDLUInt, 8, 1};
-}
-
-// A tensor's data. Buffers are allocated for the largest step, so the first dimension may be larger
-// than `shape` says; the others must match.
-template <class T>
-T* data(const char* name, const Tensor& tensor, std::initializer_list<int64_t> shape,
-        DLDeviceType device = kDevice) {
-  REQUIRE(tensor.device().device_type == device) << name << " is on the wrong device";
-  REQUIRE(tensor.IsContiguous()) << name << " is not contiguous";
-  REQUIRE(tensor.dtype() == dtype_of<T>())
-      << name << " is " << tensor.dtype() << ", not " << dtype_of<T>();
-  REQUIRE(tensor.ndim() == static_cast<int>(shape.size())) << name << " has the wrong rank";
-  int axis = 0;
-  for (const int64_t size : shape) {
-    REQUIRE(axis == 0 ? 0 <= size && size <= tensor.size(0) : size == tensor.size(axis))
-        << name << " has " << tensor.size(axis) << " along axis " << axis << ", not " << size;
-    ++axis;
-  }
-  return reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset());
-}
-
-template <class T>
-T* data(const char* name, const Optional<Tensor>& tensor, std::initializer_list<int64_t> shape) {
-  return tensor.has_value() ? data<T>(name, tensor.value(), shape) : nullptr;
-}
-
-int size(const Tensor& tensor, int axis) { return static_cast<int>(tensor.size(axis)); }
-
-int padded(int rows) { return ceil_div(rows, row_multiple()) * row_multiple(); }
-
-Matrix matrix(const Tensor& weight, int rows, int columns) {
-  return {data<Bf16>("weight", weight, {padded(rows), columns}), rows, columns};
-}
-
-Workspace scratch(const Tensor& workspace, bool deterministic) {
-  constexpr int kCounterBytes = 256;  // keeps the rest aligned
-  char* start = data<char>("workspace", workspace, {kCounterBytes});
-  return {start + kCounterBytes, static_cast<size_t>(workspace.size(0) - kCounterBytes),
-          reinterpret_cast<unsigned*>(start), deterministic};
-}
-
-Cache cache(const State& s, const Tensor& pool, int layer) {
-  const int blocks = size(pool, 1), heads = size(pool, 3), head_dim = size(pool, 5);
-  Act* all = data<Act>("pool", pool, {layer + 1, blocks, 2, heads, s.batch.block_size, head_dim});
-  return {all + layer * (pool.numel() / pool.size(0)), heads, s.batch.block_size, head_dim};
-}
 
 // Checks the buffers of an InputBatch and a StepBuffers once, and returns their addresses in a form
 // that the ops below take in place of twenty tensors.
@@ -124,15 +47,6 @@ Bytes bind(Fields fields, int block_size, int width) {
   t.logprobs = data<float>("logprobs", fields.at("logprobs"), {rows * width});
   t.reports = reinterpret_cast<Report*>(ints("reports", {rows, 4}));
   return Bytes(reinterpret_cast<const char*>(&s), sizeof s);
-}
-
-State unbind(const Bytes& bound, int entries, int tokens = 1) {
-  State s;
-  REQUIRE(bound.size() == sizeof s) << "not a bound batch";
-  std::memcpy(&s, bound.data(), sizeof s);
-  REQUIRE(0 < entries && entries <= s.batch.max_rows) << entries << " entries";
-  REQUIRE(0 < tokens && tokens <= s.step.max_tokens) << tokens << " tokens";
-  return s;
 }
 
 void pack(Bytes bound, int entries, int tokens) {
@@ -262,36 +176,6 @@ void matmul(Tensor x, Tensor weight, Optional<Tensor> bias, Tensor out, int toke
                  scratch(workspace, deterministic));
 }
 
-void rope_cache(Bytes bound, Tensor qkv, Tensor frequencies, float scale, bool interleaved,
-                Optional<Tensor> q_norm, Optional<Tensor> k_norm, float eps, Tensor pool, int layer,
-                int tokens) {
-  const State s = unbind(bound, 1, tokens);
-  const Cache c = cache(s, pool, layer);
-  const int heads = size(qkv, 1) / c.head_dim - 2 * c.heads;
-  const Rope rope{data<float>("frequencies", frequencies, {c.head_dim / 2}),
-                  scale,
-                  interleaved,
-                  data<Bf16>("q_norm", q_norm, {c.head_dim}),
-                  data<Bf16>("k_norm", k_norm, {c.head_dim}),
-                  eps};
-  tandem::rope_cache(s, data<Act>("qkv", qkv, {tokens, (heads + 2 * c.heads) * c.head_dim}), heads,
-                     rope, c, tokens);
-}
-
-void attention(Bytes bound, Tensor qkv, Tensor pool, int layer, Tensor out, int entries,
-               int decodes, int tokens, int first_key, Tensor workspace, bool deterministic) {
-  const State s = unbind(bound, entries, tokens);
-  const Cache c = cache(s, pool, layer);
-  const int heads = size(out, 1) / c.head_dim;
-  REQUIRE(heads % c.heads == 0) << heads << " query heads for " << c.heads << " KV heads";
-  REQUIRE(0 <= decodes && decodes <= entries) << decodes << " decoding entries";
-  REQUIRE(first_key == 0 || first_key == 1) << "first key " << first_key;
-  tandem::attention({s, data<Act>("qkv", qkv, {tokens, (heads + 2 * c.heads) * c.head_dim}),
-                     data<Act>("out", out, {tokens, heads * c.head_dim}), c, heads, entries,
-                     decodes, tokens, first_key},
-                    scratch(workspace, deterministic));
-}
-
 void copy_blocks(Tensor from, Tensor from_ids, Tensor to, Tensor to_ids) {
   const int count = size(from_ids, 0), layers = size(from, 0);
   const auto list = [&](const Tensor& pool, const Tensor& ids) {
@@ -339,9 +223,6 @@ void replay(ffi::Array<ffi::Array<ffi::Any>> calls) {
 
 }  // namespace tandem::binding
 
-#define EXPORT TVM_FFI_DLL_EXPORT_TYPED_FUNC
-namespace binding = tandem::binding;
-
 EXPORT(bind, binding::bind)
 EXPORT(pack, binding::pack)
 EXPORT(penalize, binding::penalize)
@@ -363,8 +244,6 @@ EXPORT(gather, binding::gather)
 EXPORT(rms_norm, binding::rms_norm)
 EXPORT(swiglu, binding::swiglu)
 EXPORT(matmul, binding::matmul)
-EXPORT(rope_cache, binding::rope_cache)
-EXPORT(attention, binding::attention)
 EXPORT(copy_blocks, binding::copy_blocks)
 EXPORT(view, binding::view<tandem::Act>)
 #ifndef TANDEM_CUDA

@@ -6,19 +6,18 @@ as our kernel for few tokens. Nothing says that the next release or card will.
 
 from tandem.core.errors import TandemError
 from tandem.engine.batch_limits import BatchLimits
-from tandem.models.decoder import Decoder
-from tandem.models.layers import Linear
+from tandem.models.layers import Linear, Loader
 from tandem.ops.device import Device
 from tandem.ops.tensor import DType, size_in_bytes
 
 _ROWS = 16  # compared; with fewer, rounding to bfloat16 could hide a difference
 
 
-def check_invariance(device: Device, model: Decoder, limits: BatchLimits) -> None:
-    layer = model.layers[0]
-    for linear in (layer.qkv, layer.output, layer.gate_up, layer.down):
-        _check(device, linear, device.activations, limits.max_tokens)
-    _check(device, model.lm_head, "float32", limits.max_rows * limits.width)
+def check_invariance(load: Loader, lm_head: Linear, limits: BatchLimits) -> None:
+    by_kind = {(*linear.weight.shape, dtype): (linear, dtype) for linear, dtype in load.made}
+    for linear, dtype in by_kind.values():
+        _check(load.device, linear, dtype, limits.max_tokens)
+    _check(load.device, lm_head, "float32", limits.max_rows * limits.width)
 
 
 def _check(device: Device, linear: Linear, dtype: DType, most: int) -> None:

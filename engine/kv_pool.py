@@ -1,35 +1,15 @@
 """The memory behind the KV blocks, and copies in and out of it."""
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from tandem.engine.kv_layout import KVLayout
 from tandem.ops.device import Device, HostArray, Memory
-from tandem.ops.tensor import DType, Tensor, size_in_bytes
+from tandem.ops.tensor import Tensor, size_in_bytes
 
 _STAGING_BYTES = 16 << 20
-
-
-@dataclass(frozen=True)
-class KVLayout:
-    layers: int
-    heads: int
-    block_size: int
-    head_dim: int
-    dtype: DType
-    state_size: int = 0  # of the hidden state that each block keeps for an MTP head
-
-    def shape(self, blocks: int) -> tuple[int, ...]:
-        """Layer first, so that one attention kernel touches few pages."""
-        return (self.layers, blocks, 2, self.heads, self.block_size, self.head_dim)
-
-    @property
-    def block_bytes(self) -> int:
-        values = math.prod(self.shape(1)) + self.state_size
-        return values * {"float32": 4, "bfloat16": 2}[self.dtype]
 
 
 Regions = list[Tensor]  # a pool as copies see it: parts of [layers, blocks, values]
@@ -52,7 +32,8 @@ class KVPool:
     def view(self, memory: Memory, num_blocks: int) -> Regions:
         """Some memory as a pool with this one's layout: keys and values, then any states."""
         layout, view = self.layout, self.device.kernels.view
-        cache = view(memory.address, (layout.layers, num_blocks, math.prod(layout.shape(1)[2:])))
+        values = layout.planes * layout.heads * layout.slab_bytes // layout.value_bytes
+        cache = view(memory.address, (layout.layers, num_blocks, values))
         states = view(memory.address + size_in_bytes(cache), (1, num_blocks, layout.state_size))
         return [cache, states] if layout.state_size else [cache]
 

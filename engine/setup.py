@@ -23,7 +23,8 @@ from tandem.engine.engine import Engine
 from tandem.engine.guides import Guides
 from tandem.engine.input_batch import allocate_batch
 from tandem.engine.invariance import check_invariance
-from tandem.engine.kv_pool import KVLayout, KVPool
+from tandem.engine.kv_layout import KVLayout
+from tandem.engine.kv_pool import KVPool
 from tandem.engine.mtp_proposer import MtpProposer
 from tandem.engine.proposer import NgramProposer, Proposer
 from tandem.engine.runner import Runner
@@ -31,6 +32,7 @@ from tandem.engine.scheduler import Scheduler
 from tandem.models.architecture import Architecture
 from tandem.models.checkpoint import Checkpoint, DummyWeights, WeightSource
 from tandem.models.decoder import Decoder
+from tandem.models.layers import Loader
 from tandem.models.mtp import MtpHead
 from tandem.models.mtp_weights import MtpWeights
 from tandem.models.registry import read_architecture
@@ -128,26 +130,17 @@ def prepare(config: EngineConfig) -> Blueprint:
 
 def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
     """`sharers` is the number of engines, this one included, on the same card or cores."""
-    config, limits, model = blueprint.config, blueprint.limits, blueprint.architecture.config
+    config, limits = blueprint.config, blueprint.limits
     blueprint.provide()  # before the card is locked
     threads = config.num_threads or _default_threads(sharers)
     device = blueprint.backend.open(threads, config.deterministic)
     head = blueprint.head
-    layout = KVLayout(
-        model.num_hidden_layers + bool(head),
-        model.kv_heads,
-        limits.block_size,
-        model.head_size,
-        device.activations,
-        state_size=model.hidden_size if head else 0,
-    )
+    layout = KVLayout.of(blueprint.architecture, limits.block_size, device.activations, bool(head))
     with device.exclusive():
         free_before, _ = device.memory()
         runner = _load_runner(blueprint, device)
         if device.asynchronous:  # the CPU's kernels take no memory of their own
             runner.warm_up(KVPool(device, layout, 1))
-            if config.deterministic:
-                check_invariance(device, runner.model, limits)
         pool = KVPool(device, layout, _pool_blocks(blueprint, device, layout, free_before, sharers))
         runner.record_graphs(pool)
     fingerprint = Fingerprint(
@@ -171,12 +164,15 @@ def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
 def _load_runner(blueprint: Blueprint, device: Device) -> Runner:
     limits = blueprint.limits
     bound = allocate_batch(device, limits)
-    model = Decoder(device, blueprint.architecture, blueprint.weights, limits.max_tokens)
+    load = Loader(device, blueprint.weights)
+    model = Decoder(load, blueprint.architecture, limits.max_tokens)
     proposer: Proposer | None = None
     if blueprint.head:
-        proposer = MtpProposer(device, MtpHead(device, model, blueprint.head), bound)
+        proposer = MtpProposer(device, MtpHead(load, model, blueprint.head), bound)
     elif blueprint.config.speculative == "ngram":
         proposer = NgramProposer(device.kernels)
+    if device.asynchronous and blueprint.config.deterministic:
+        check_invariance(load, model.lm_head, limits)
     return Runner(device, model, bound, proposer)
 
 

@@ -1,6 +1,8 @@
-"""What sets one dense decoder apart from another, and the weights that follow from it."""
+"""What sets one decoder apart from another, and the weights that follow from it."""
 
+import math
 from dataclasses import dataclass
+from typing import Literal
 
 from tandem.core.config import DeviceName
 from tandem.core.errors import TandemError
@@ -15,6 +17,23 @@ Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
+class Experts:
+    """A mixture of SwiGLU networks, which some layers have in place of a single one."""
+
+    layers: tuple[int, ...]  # an MTP head's layer counts as the one after the last
+    count: int
+    chosen: int  # for each token
+    size: int  # each one's intermediate size
+    shared_size: int = 0  # that of the network which every token passes, if any
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    bias: tuple[str, tuple[int, ...]] | None = None  # name under mlp, and shape; only sways choice
+    groups: int = 1  # of neighbours, each rated by its best two
+    kept_groups: int = 1
+    least_total: float | None = None  # the chosen scores are divided by their sum, or by this
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
 class Architecture:
     config: ModelConfig
     qkv_bias: bool = False
@@ -22,6 +41,7 @@ class Architecture:
     mlp_bias: bool = False
     head_norm: bool = False
     interleaved: bool = False
+    experts: Experts | None = None
 
     def check(self, device: DeviceName) -> None:
         """Refuses what the kernels would get wrong or cannot run."""
@@ -48,35 +68,66 @@ class Architecture:
             if found:
                 raise TandemError(f"config.json: {what} is not supported")
 
+    def experts_in(self, layer: int) -> Experts | None:
+        return self.experts if self.experts and layer in self.experts.layers else None
+
     def weight_shapes(self) -> Shapes:
         c = self.config
         shapes: Shapes = {EMBEDDING: (c.vocab_size, c.hidden_size), FINAL_NORM: (c.hidden_size,)}
         if not c.tie_word_embeddings:
             shapes[OUTPUT] = shapes[EMBEDDING]
         for index in range(c.num_hidden_layers):
-            shapes |= self.layer_shapes(f"model.layers.{index}")
+            shapes |= under(f"model.layers.{index}", self.layer_shapes(index))
         return shapes
 
-    def layer_shapes(self, prefix: str) -> Shapes:
-        c = self.config
-        hidden, inner = c.hidden_size, c.intermediate_size
-        queries, keys = c.num_attention_heads * c.head_size, c.kv_heads * c.head_size
-        layer: Shapes = {
+    def layer_shapes(self, index: int) -> Shapes:
+        hidden, experts = self.config.hidden_size, self.experts_in(index)
+        norms: Shapes = {
             "input_layernorm.weight": (hidden,),
             "post_attention_layernorm.weight": (hidden,),
         }
-        for name, outputs, inputs, bias in (
-            ("self_attn.q_proj", queries, hidden, self.qkv_bias),
-            ("self_attn.k_proj", keys, hidden, self.qkv_bias),
-            ("self_attn.v_proj", keys, hidden, self.qkv_bias),
-            ("self_attn.o_proj", hidden, queries, self.output_bias),
-            ("mlp.gate_proj", inner, hidden, self.mlp_bias),
-            ("mlp.up_proj", inner, hidden, self.mlp_bias),
-            ("mlp.down_proj", hidden, inner, self.mlp_bias),
-        ):
-            layer[f"{name}.weight"] = (outputs, inputs)
-            if bias:
-                layer[f"{name}.bias"] = (outputs,)
+        mlp = (
+            self._mixture(experts)
+            if experts
+            else self._swiglu(self.config.intermediate_size, self.mlp_bias)
+        )
+        return norms | under("self_attn", self._attention()) | under("mlp", mlp)
+
+    def weights_read(self, index: int) -> int:
+        """How many of a layer's weights one token passes."""
+        total, e = sum(map(math.prod, self.layer_shapes(index).values())), self.experts_in(index)
+        return total - (3 * (e.count - e.chosen) * e.size * self.config.hidden_size if e else 0)
+
+    def _attention(self) -> Shapes:
+        c = self.config
+        queries, keys = c.num_attention_heads * c.head_size, c.kv_heads * c.head_size
+        shapes = _linear("q_proj", queries, c.hidden_size, self.qkv_bias)
+        shapes |= _linear("k_proj", keys, c.hidden_size, self.qkv_bias)
+        shapes |= _linear("v_proj", keys, c.hidden_size, self.qkv_bias)
+        shapes |= _linear("o_proj", c.hidden_size, queries, self.output_bias)
         if self.head_norm:
-            layer["self_attn.q_norm.weight"] = layer["self_attn.k_norm.weight"] = (c.head_size,)
-        return {f"{prefix}.{name}": shape for name, shape in layer.items()}
+            shapes["q_norm.weight"] = shapes["k_norm.weight"] = (c.head_size,)
+        return shapes
+
+    def _swiglu(self, size: int, bias: bool) -> Shapes:
+        hidden = self.config.hidden_size
+        shapes = _linear("gate_proj", size, hidden, bias) | _linear("up_proj", size, hidden, bias)
+        return shapes | _linear("down_proj", hidden, size, bias)
+
+    def _mixture(self, experts: Experts) -> Shapes:
+        shapes = _linear("gate", experts.count, self.config.hidden_size, bias=False)
+        shapes |= [experts.bias] if experts.bias else []
+        if experts.shared_size:
+            shapes |= under("shared_experts", self._swiglu(experts.shared_size, self.mlp_bias))
+        for expert in range(experts.count):
+            shapes |= under(f"experts.{expert}", self._swiglu(experts.size, bias=False))
+        return shapes
+
+
+def _linear(name: str, outputs: int, inputs: int, bias: bool) -> Shapes:
+    shapes: Shapes = {f"{name}.weight": (outputs, inputs)}
+    return shapes | {f"{name}.bias": (outputs,)} if bias else shapes
+
+
+def under(prefix: str, shapes: Shapes) -> Shapes:
+    return {f"{prefix}.{name}": shape for name, shape in shapes.items()}

@@ -1,12 +1,12 @@
 """Layers as plain objects: each holds its weights and launches its kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from tandem.models.checkpoint import WeightSource
 from tandem.ops.device import Device
 from tandem.ops.kernels import Kernels
 from tandem.ops.libraries import Array
-from tandem.ops.tensor import Tensor
+from tandem.ops.tensor import DType, Tensor
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,19 @@ class Loader:
     device: Device
     source: WeightSource
     prefix: str = ""
+    made: list[tuple[Linear, DType]] = field(default_factory=list)  # with its outputs' type
 
     def under(self, prefix: str) -> "Loader":
-        return Loader(self.device, self.source, f"{self.prefix}{prefix}.")
+        return replace(self, prefix=f"{self.prefix}{prefix}.")
 
     def linear(self, *names: str) -> Linear:
         """Several projections of the same input become one."""
+        linear = self.exact(*names)
+        self.made.append((linear, self.device.activations))
+        return linear
+
+    def exact(self, *names: str) -> Linear:
+        """Like `linear`, but never quantized."""
         weight = self.device.matrix(self._join([f"{name}.weight" for name in names]))
         return Linear(self.device.kernels, weight, self.optional(*(f"{n}.bias" for n in names)))
 

@@ -4,6 +4,8 @@ Its cache slot i is made from token i and the target's hidden state i - 1. So a 
 only on the tokens up to its end, and slot 0, which has no such state, is never attended to.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
 from tandem.models.decoder import Decoder, DecoderLayer
@@ -18,16 +20,16 @@ from tandem.ops.tensor import Tensor
 class MtpHead:
     """It shares the target's embedding, final norm, output matrix and activation buffers."""
 
-    def __init__(self, device: Device, target: Decoder, weights: MtpWeights) -> None:
-        load, eps = Loader(device, weights.source), target.norm.eps
+    def __init__(self, load: Loader, target: Decoder, weights: MtpWeights) -> None:
+        device, load, eps = load.device, replace(load, source=weights.source), target.norm.eps
         tokens, self.hidden_size = target.x.normed.shape
         self._kernels = device.kernels
         self._target = target
         self._joined = device.zeros([tokens, 2 * self.hidden_size], device.activations)
         self._norms = (load.norm(EMBEDDING_NORM, eps).weight, load.norm(HIDDEN_NORM, eps).weight)
-        self._projection = load.linear(PROJECTION)
+        self._projection = load.exact(PROJECTION)
         self._layer = DecoderLayer(
-            load.under(BLOCK), len(target.layers), target.rotation, first_key=1
+            load.under(BLOCK), target.architecture, target.x, len(target.layers), first_key=1
         )
         self.lm_head, self.vocab_size = target.lm_head, target.vocab_size
         self.vocabulary: Vocabulary | None = None
@@ -40,14 +42,14 @@ class MtpHead:
         """Runs the packed tokens, each on the hidden state before it. Returns the head's own."""
         x = self._target.x
         self._combine(batch, previous, shape.tokens)
-        delta = self._layer(x, None, batch, pool, shape)
+        delta = self._layer(None, batch, pool, shape)
         self._target.norm(x.residual, delta, x.normed, shape.tokens)
         return x.normed
 
     def fill_cache(self, batch: BoundBatch, previous: Tensor, pool: Tensor, tokens: int) -> None:
         """With one layer, keys and values need neither attention nor the network after it."""
         self._combine(batch, previous, tokens)
-        self._layer.fill_cache(self._target.x, None, batch, pool, tokens)
+        self._layer.fill_cache(None, batch, pool, tokens)
 
     def _combine(self, batch: BoundBatch, previous: Tensor, tokens: int) -> None:
         target, residual = self._target, self._target.x.residual

@@ -1,6 +1,5 @@
 """An MTP head's weights in ERNIE-4.5's layout: finding, checking and saving them."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from tandem.core.errors import TandemError, brief
-from tandem.models.architecture import Architecture, Shapes
+from tandem.models.architecture import Architecture, Shapes, under
 from tandem.models.checkpoint import Checkpoint, DummyWeights, Stored, WeightSource, stored_tensors
 
 FILE = "mtp.safetensors"
@@ -30,7 +29,7 @@ def head_shapes(architecture: Architecture) -> Shapes:
         f"{EMBEDDING_NORM}.weight": (hidden,),
         f"{HIDDEN_NORM}.weight": (hidden,),
         f"{PROJECTION}.weight": (hidden, 2 * hidden),
-    } | architecture.layer_shapes(BLOCK)
+    } | under(BLOCK, architecture.layer_shapes(architecture.config.num_hidden_layers))
 
 
 @dataclass(frozen=True)
@@ -77,9 +76,9 @@ class MtpWeights:
         """The weights that one draft reads, as a share of those that the target reads."""
         c = architecture.config
         tokens = c.vocab_size if self.vocabulary is None else len(self.vocabulary)
-        head = sum(map(math.prod, head_shapes(architecture).values())) + tokens * c.hidden_size
-        layer = sum(map(math.prod, architecture.layer_shapes(BLOCK).values()))
-        return head / (c.num_hidden_layers * layer + c.vocab_size * c.hidden_size)
+        *layers, own = map(architecture.weights_read, range(c.num_hidden_layers + 1))
+        head = own + (2 * c.hidden_size + tokens) * c.hidden_size
+        return head / (sum(layers) + c.vocab_size * c.hidden_size)
 
 
 def save_head(

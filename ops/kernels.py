@@ -11,20 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tandem.ops.batch import BoundBatch, InputBatch, StepBuffers, StepShape
+from tandem.ops.attention import AttentionKernels
+from tandem.ops.batch import BoundBatch, InputBatch, StepBuffers
 from tandem.ops.tensor import Module, Tensor, from_dlpack
-
-
-@dataclass(frozen=True)
-class Rotation:
-    """What `rope_cache` does to one layer's query and key heads."""
-
-    frequencies: Tensor  # [head_dim / 2] float32, radians per position
-    scale: float
-    interleaved: bool  # pairs are (2i, 2i + 1), not (i, i + head_dim / 2)
-    q_norm: Tensor | None = None  # [head_dim], an RMSNorm before the rotation
-    k_norm: Tensor | None = None
-    eps: float = 1e-6
 
 
 @dataclass(frozen=True)
@@ -50,7 +39,7 @@ class _Notebook:
         return lambda *arguments: self.calls.append((getattr(self._module, name), *arguments))
 
 
-class Kernels:
+class Kernels(AttentionKernels):
     def __init__(self, module: Module, workspace: Tensor, deterministic: bool) -> None:
         self._c: Any = module
         self._workspace = (workspace, deterministic)  # [bytes] uint8
@@ -205,27 +194,6 @@ class Kernels:
     def swiglu(self, gate_up: Tensor, out: Tensor, tokens: int) -> None:
         """out = silu(first half) * second half."""
         self._c.swiglu(gate_up, out, tokens)
-
-    def rope_cache(
-        self, bound: BoundBatch, qkv: Tensor, how: Rotation, pool: Tensor, layer: int, tokens: int
-    ) -> None:
-        """Rotates the queries in place, and writes the rotated keys and the values to the pool."""
-        rotation = (how.frequencies, how.scale, how.interleaved, how.q_norm, how.k_norm, how.eps)
-        self._c.rope_cache(bound.addresses, qkv, *rotation, pool, layer, tokens)
-
-    def attention(
-        self,
-        bound: BoundBatch,
-        qkv: Tensor,
-        pool: Tensor,
-        layer: int,
-        out: Tensor,
-        shape: StepShape,
-        first_key: int = 0,
-    ) -> None:
-        """Causal attention of the queries in `qkv` over the pool, from position 0 or 1 on."""
-        sizes = (shape.entries, shape.decodes, shape.tokens, first_key)
-        self._c.attention(bound.addresses, qkv, pool, layer, out, *sizes, *self._workspace)
 
     # KV pools: [layers, blocks, 2, kv_heads, block_size, head_dim].
 

@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <vector>
 
+#include "../attention.h"
 #include "threads.h"
 #include "vec.h"
 

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <vector>
 
+#include "../attention.h"
 #include "threads.h"
 #include "vec.h"
 

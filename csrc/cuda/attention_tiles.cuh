@@ -4,6 +4,7 @@
 // tiled together, so each key is read once for the whole group.
 #pragma once
 
+#include "../attention.h"
 #include "attention_warp.cuh"
 
 namespace tandem {

@@ -2,6 +2,7 @@
 //
 // blockIdx.x is the token. Dim / 8 neighbouring lanes hold a head, an octet each, and take a few
 // heads in turn with the same angles.
+#include "../attention.h"
 #include "launch.cuh"
 
 namespace tandem {

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from tandem.core.errors import TandemError
-from tandem.engine.kv_pool import KVLayout
+from tandem.engine.kv_layout import KVLayout
 from tandem.kvtransfer import mooncake
 from tandem.ops.backend import Backend
 from tandem.ops.device import host_bytes

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from tandem.core.plan import RowStatus
+from tandem.ops.attention import Rotation
 from tandem.ops.batch import StepShape
-from tandem.ops.kernels import Rotation
 from tests.ops import oracles
 from tests.ops.rig import Row, normal
 

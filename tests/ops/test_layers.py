@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tandem.engine.kv_pool import KVLayout, KVPool
+from tandem.engine.kv_layout import KVLayout
+from tandem.engine.kv_pool import KVPool
 from tests.ops import oracles
 from tests.ops.rig import normal
 

@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 
 from tandem.commands.doctor.reference import Floats, coarse, require, rms_norm, silu
-from tandem.engine.kv_pool import KVLayout, KVPool
+from tandem.engine.kv_layout import KVLayout
+from tandem.engine.kv_pool import KVPool
 from tandem.ops.backend import Backend
 from tandem.ops.device import Device
 from tandem.ops.tensor import DType, Tensor
