@@ -18,6 +18,7 @@ class Fingerprint:
     model_config: str  # a hash of everything in it that affects the arithmetic
     weights: str  # a hash of the checkpoint's bytes
     kernels: str  # the build, which covers the sources and the instruction set
+    quantization: str = "none"
 
     def require_same(self, theirs: "Fingerprint") -> None:
         for field in fields(self):

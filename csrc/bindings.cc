@@ -2,6 +2,7 @@
 // The parts are headers, because tvm-ffi's own take most of the time to compile.
 #include "bind.h"
 #include "bind_attention.h"
+#include "bind_experts.h"
 
 namespace tandem::binding {
 
@@ -246,6 +247,7 @@ EXPORT(swiglu, binding::swiglu)
 EXPORT(matmul, binding::matmul)
 EXPORT(copy_blocks, binding::copy_blocks)
 EXPORT(view, binding::view<tandem::Act>)
+EXPORT(view_bytes, binding::view<char>)
 #ifndef TANDEM_CUDA
 EXPORT(view_weights, binding::view<tandem::Bf16>)
 EXPORT(replay, binding::replay)

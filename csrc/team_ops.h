@@ -4,6 +4,7 @@
 
 #include "bookkeeping.h"
 #include "drafting.h"
+#include "experts.h"
 #include "kernels.h"
 #include "mtp.h"
 #include "ranking.h"
@@ -65,5 +66,9 @@ void keep_states(const State& s, const Act* hidden, Act* states, int width, int 
 }
 
 void join_normed(const NormedPair& pair, int tokens) { run_teams(tokens, JoinNormed{pair}); }
+
+void route(const Route& op, int tokens) { run_teams(tokens, op); }
+
+void mix(const Mix& op, int tokens) { run_teams(tokens, op); }
 
 }  // namespace tandem

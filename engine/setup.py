@@ -32,7 +32,7 @@ from tandem.engine.scheduler import Scheduler
 from tandem.models.architecture import Architecture
 from tandem.models.checkpoint import Checkpoint, DummyWeights, WeightSource
 from tandem.models.decoder import Decoder
-from tandem.models.layers import Loader
+from tandem.models.layers import Loader, Precision
 from tandem.models.mtp import MtpHead
 from tandem.models.mtp_weights import MtpWeights
 from tandem.models.registry import read_architecture
@@ -151,6 +151,7 @@ def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
         model_config=hashlib.sha256(repr(blueprint.architecture).encode()).hexdigest()[:16],
         weights=blueprint.weights.digest(device.library),
         kernels=device.build_key,
+        quantization=config.quantization or "none",
     )
     draft_length = None
     if config.speculative and config.adaptive_speculation:
@@ -164,7 +165,8 @@ def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
 def _load_runner(blueprint: Blueprint, device: Device) -> Runner:
     limits = blueprint.limits
     bound = allocate_batch(device, limits)
-    load = Loader(device, blueprint.weights)
+    precision = Precision.of(blueprint.config.quantization, bool(blueprint.architecture.experts))
+    load = Loader(device, blueprint.weights, precision)
     model = Decoder(load, blueprint.architecture, limits.max_tokens)
     proposer: Proposer | None = None
     if blueprint.head:

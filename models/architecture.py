@@ -32,6 +32,17 @@ class Experts:
     least_total: float | None = None  # the chosen scores are divided by their sum, or by this
     scale: float = 1.0
 
+    def faults(self, device: DeviceName) -> dict[str, bool]:
+        each, kept = self.count // self.groups, min(self.kept_groups, self.groups)
+        return {
+            f"cutting {self.count} experts into {self.groups} groups": self.groups > 1
+            and (self.count % self.groups != 0 or each < 2),
+            f"choosing {self.chosen} experts of {kept * each}": self.chosen > kept * each,
+            "on a GPU, a moe_intermediate_size that is no multiple of 8": (
+                device == "cuda" and (self.size | self.shared_size) % 8 != 0
+            ),
+        }
+
 
 @dataclass(frozen=True)
 class Architecture:
@@ -64,6 +75,7 @@ class Architecture:
                 device == "cuda" and (c.hidden_size | c.intermediate_size) % 8 != 0
             ),
         }
+        faults |= self.experts.faults(device) if self.experts else {}
         for what, found in faults.items():
             if found:
                 raise TandemError(f"config.json: {what} is not supported")

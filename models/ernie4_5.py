@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 
 from tandem.core.model_config import ModelConfig
-from tandem.models.architecture import Architecture
+from tandem.models.architecture import Architecture, Experts
 
 
 class ErnieConfig(ModelConfig):
@@ -21,6 +21,8 @@ def describe(settings: dict[str, Any]) -> Architecture:
     return architecture(ErnieConfig.parse(settings, "config.json"))
 
 
-def architecture(config: ErnieConfig) -> Architecture:
+def architecture(config: ErnieConfig, experts: Experts | None = None) -> Architecture:
     bias = config.use_bias
-    return Architecture(config, qkv_bias=bias, output_bias=bias, mlp_bias=bias, interleaved=True)
+    return Architecture(
+        config, qkv_bias=bias, output_bias=bias, mlp_bias=bias, interleaved=True, experts=experts
+    )

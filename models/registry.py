@@ -4,13 +4,14 @@ from pathlib import Path
 
 from tandem.core.errors import TandemError, brief
 from tandem.core.files import read_json
-from tandem.models import ernie4_5, ernie4_5_moe, llama, qwen2, qwen3
+from tandem.models import ernie4_5, ernie4_5_moe, llama, qwen2, qwen3, qwen3_moe
 from tandem.models.architecture import Architecture
 
 _FAMILIES = {
     "llama": llama.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
+    "qwen3_moe": qwen3_moe.describe,
     "ernie4_5": ernie4_5.describe,
     "ernie4_5_moe": ernie4_5_moe.describe,
 }

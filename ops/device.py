@@ -78,6 +78,10 @@ class Device(ABC):
     def matrix(self, array: Array) -> Tensor:
         """A bfloat16 weight of [outputs, inputs], laid out for `matmul` and `embed`."""
 
+    def room_for_weights(self, count: int, size: int) -> Tensor:
+        """[count, size] zero bytes, for `pack_matrix`."""
+        return self.zeros([count, size], "uint8")
+
     @abstractmethod
     def allocate(self, size: int) -> Memory:
         """Uninitialized bytes, outside the library's allocator."""
@@ -135,14 +139,19 @@ class CpuDevice(Device):
 
     def matrix(self, array: Array) -> Tensor:
         shape = (self._module.padded_rows(array.shape[0]), array.shape[1])
-        size = 2 * math.prod(shape)
+        arranged = self._module.view_weights(self._reserve(2 * math.prod(shape)), shape)
+        self._module.arrange(self.wrap(array), arranged)
+        return arranged
+
+    def room_for_weights(self, count: int, size: int) -> Tensor:
+        return self._module.view_bytes(self._reserve(count * size), (count, size))
+
+    def _reserve(self, size: int) -> int:
         if size > len(self._spare):
             self._arenas.append(arena := self.allocate(room := max(size, _ARENA_BYTES)))
             self._spare = range(arena.address, arena.address + room)
-        arranged = self._module.view_weights(self._spare.start, shape)
-        self._spare = self._spare[size:]
-        self._module.arrange(self.wrap(array), arranged)
-        return arranged
+        address, self._spare = self._spare.start, self._spare[size:]
+        return address
 
     def allocate(self, size: int) -> Memory:
         # Pages cost nothing until they are written.

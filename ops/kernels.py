@@ -13,6 +13,7 @@ import numpy as np
 
 from tandem.ops.attention import AttentionKernels
 from tandem.ops.batch import BoundBatch, InputBatch, StepBuffers
+from tandem.ops.experts import ExpertKernels
 from tandem.ops.tensor import Module, Tensor, from_dlpack
 
 
@@ -39,7 +40,7 @@ class _Notebook:
         return lambda *arguments: self.calls.append((getattr(self._module, name), *arguments))
 
 
-class Kernels(AttentionKernels):
+class Kernels(AttentionKernels, ExpertKernels):
     def __init__(self, module: Module, workspace: Tensor, deterministic: bool) -> None:
         self._c: Any = module
         self._workspace = (workspace, deterministic)  # [bytes] uint8

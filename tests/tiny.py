@@ -5,6 +5,10 @@ import json
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 331
 EOS = 2
+EXPERTS = {
+    "ernie4_5_moe": {"moe_num_experts": 8, "moe_k": 3, "moe_intermediate_size": 72},
+    "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 72},
+}
 
 
 def save_random_model(folder, family, shard_size="1GB", **overrides):
@@ -26,11 +30,15 @@ def save_random_model(folder, family, shard_size="1GB", **overrides):
         "max_position_embeddings": 512,
         "eos_token_id": EOS,
     }
+    settings |= EXPERTS.get(family, {})
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides))
+    model.lm_head.bias = None  # which ernie4_5_moe's use_bias adds, and Tandem refuses
     for name, weight in model.named_parameters():
         if "norm" in name:
             weight.data.normal_(1, 0.3)
+        elif "correction_bias" in name:  # about the size of the scores
+            weight.data.normal_(0, 0.1)
         else:
             weight.data.normal_(0, 0.5 if "bias" in name else 1.2 * weight.shape[-1] ** -0.5)
         weight.data = weight.data.bfloat16().float()

@@ -1,10 +1,13 @@
-// Matmul with bfloat16 weights and float32 sums, and the weight layout that it reads.
+// Matmul with narrow weights and float32 sums, and the weight layout that it reads.
 //
-// A weight is stored as panels of 2 * kLanes outputs: [panel][input][lane][2]. One vector load then
-// gives two vectors of floats, by a shift and by a mask. Each output is a single chain of
-// multiply-adds over the inputs in order, so neither the tile shape nor the batch changes a bit.
+// A weight is stored as panels of 2 * kLanes outputs. Each lane of a vector holds two outputs'
+// weights, for 16 / Bits inputs, and gives them up to shifts and masks. Below 16 bits, a vector of
+// scales leads each group. Each output is a single chain of multiply-adds over the inputs in order,
+// so neither the tile shape nor the batch changes a bit.
 #include <algorithm>
+#include <vector>
 
+#include "../packed.h"
 #include "threads.h"
 #include "vec.h"
 
@@ -15,86 +18,181 @@ constexpr int kPanel = 2 * kLanes;
 constexpr int kTaskPanels = 4;   // their weights stay in L2 while tokens stream past
 constexpr int kTaskTokens = 96;  // a multiple of kTileTokens
 constexpr int kTileTokens = 6;   // 12 sums, 2 weights, an input and the mask fill 16 registers
-constexpr int kPrefetch = 512;   // weights ahead
+constexpr int kPrefetch = 1024;  // bytes ahead
 
-int64_t index_of(int row, int column, int columns) {
-  const int64_t panel = row / kPanel;
-  return (panel * columns + column) * kPanel + row % kLanes * 2 + row % kPanel / kLanes;
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+
+constexpr int64_t group_vectors(int bits) { return 1 + kGroup * bits / 16; }
+
+int64_t panel_vectors(int columns, int bits) {
+  return bits == 16 ? columns : ceil_div(columns, kGroup) * group_vectors(bits);
 }
 
-struct Product {
-  const float* x;
-  Matrix weight;
-  const Bf16* bias;
-  float* out;
+// Among 16-bit values, where a row's lies in one of its panel's vectors.
+int64_t index_of(int row, int64_t vector, int64_t vectors) {
+  return (row / kPanel * vectors + vector) * kPanel + row % kLanes * 2 + row % kPanel / kLanes;
+}
 
-  template <int Tokens, int Panels>
-  void tile(int token, int panel) const {
-    const int64_t columns = weight.columns;
-    const float* in = x + token * columns;
-    const Bf16* weights = weight.data + panel * columns * kPanel;
-    Vec sums[Tokens][2 * Panels] = {};
-    for (int64_t k = 0; k < columns; ++k) {
-#pragma GCC unroll 4
-      for (int p = 0; p < Panels; ++p) {
-        const Bf16* at = weights + (p * columns + k) * kPanel;
-        __builtin_prefetch(at + kPrefetch);
-        Bits pairs;
-        std::memcpy(&pairs, at, sizeof pairs);
-        const Vec low = (Vec)(pairs << 16), high = (Vec)(pairs & 0xffff0000u);
-#pragma GCC unroll 6
-        for (int t = 0; t < Tokens; ++t) {
-          const Vec input = splat(in[t * columns + k]);
-          sums[t][2 * p] = multiply_add(input, low, sums[t][2 * p]);
-          sums[t][2 * p + 1] = multiply_add(input, high, sums[t][2 * p + 1]);
-        }
-      }
-    }
+Bits words_at(const char* address) {
+  __builtin_prefetch(address + kPrefetch);
+  Bits words;
+  std::memcpy(&words, address, sizeof words);
+  return words;
+}
+
+// `half` is 0 for a panel's first kLanes outputs, and 1 for the others.
+Vec floats_of(Bits words, int half) { return (Vec)(half ? words & 0xffff0000u : words << 16); }
+
+template <int Width>
+Vec integers_of(Bits words, int half, int input) {
+  const Bits raised = words << (32 - 16 * half - Width * (input + 1));
+  return __builtin_convertvector((Ints)raised >> (32 - Width), Vec);
+}
+
+template <int Width, int Tokens, int Panels>
+struct Tile {
+  const float* in[Tokens];
+  Vec sums[Tokens][2 * Panels] = {};
+
+  __attribute__((always_inline)) void add(int p, int64_t k, Vec low, Vec high) {
 #pragma GCC unroll 6
     for (int t = 0; t < Tokens; ++t) {
-#pragma GCC unroll 8
-      for (int v = 0; v < 2 * Panels; ++v) write(token + t, panel * kPanel + v * kLanes, sums[t][v]);
+      const Vec input = splat(in[t][k]);
+      sums[t][2 * p] = multiply_add(input, low, sums[t][2 * p]);
+      sums[t][2 * p + 1] = multiply_add(input, high, sums[t][2 * p + 1]);
     }
   }
 
-  void write(int token, int row, Vec sum) const {
-    const int count = std::min(kLanes, weight.rows - row);
+  __attribute__((always_inline)) void sum(const char* at, int64_t stride, int64_t columns) {
+    if constexpr (Width == 16) {
+      for (int64_t k = 0; k < columns; ++k, at += sizeof(Bits)) {
+#pragma GCC unroll 4
+        for (int p = 0; p < Panels; ++p) {
+          const Bits words = words_at(at + p * stride);
+          add(p, k, floats_of(words, 0), floats_of(words, 1));
+        }
+      }
+    } else {
+      for (int64_t k = 0; k < columns; k += kGroup, at += group_vectors(Width) * sizeof(Bits)) {
+        sum_group(at, stride, k, std::min(k + kGroup, columns));
+      }
+    }
+  }
+
+  __attribute__((always_inline)) void sum_group(const char* at, int64_t stride, int64_t k,
+                                                int64_t end) {
+    Vec scales[2 * Panels];
+    for (int v = 0; v < 2 * Panels; ++v) scales[v] = floats_of(words_at(at + v / 2 * stride), v % 2);
+    for (; k < end; k += 16 / Width) {
+      at += sizeof(Bits);
+#pragma GCC unroll 4
+      for (int p = 0; p < Panels; ++p) {
+        const Bits words = words_at(at + p * stride);
+#pragma GCC unroll 4
+        for (int i = 0; i < 16 / Width; ++i) {
+          if (k + i >= end) break;
+          add(p, k + i, integers_of<Width>(words, 0, i) * scales[2 * p],
+              integers_of<Width>(words, 1, i) * scales[2 * p + 1]);
+        }
+      }
+    }
+  }
+};
+
+// Some of one matrix's rows of input, against kTaskPanels of its panels.
+template <int Width>
+struct Task {
+  const PackedProduct& p;
+  int matrix, panel;
+
+  template <int Tokens, int Panels>
+  void tile(int first, int panel) const {
+    Tile<Width, Tokens, Panels> tile;
+    int64_t rows[Tokens];
+    for (int t = 0; t < Tokens; ++t) tile.in[t] = p.input(rows[t] = p.row(matrix, first + t));
+    const int64_t stride = panel_vectors(p.weights.columns, Width) * sizeof(Bits);
+    tile.sum(p.weights.data + matrix * p.weights.stride + panel * stride, stride, p.weights.columns);
+#pragma GCC unroll 6
+    for (int t = 0; t < Tokens; ++t) {
+#pragma GCC unroll 8
+      for (int v = 0; v < 2 * Panels; ++v) {
+        write(rows[t], panel * kPanel + v * kLanes, tile.sums[t][v]);
+      }
+    }
+  }
+
+  void write(int64_t row, int output, Vec sum) const {
+    const int count = std::min(kLanes, p.weights.rows - output);
     if (count <= 0) return;
-    float* to = out + int64_t{token} * weight.rows + row;
+    float* to = p.out + row * p.weights.rows + output;
     store(to, sum, count);
-    for (int i = 0; bias && i < count; ++i) to[i] += widen(bias[row + i]);
+    for (int i = 0; p.bias && i < count; ++i) to[i] += widen(p.bias[output + i]);
   }
 
   // Fewer tokens take more panels at once, to keep enough independent sums in flight.
   template <int Tokens, int Panels>
-  void strip(int token, int panel) const {
-    for (int p = 0; p < kTaskPanels; p += Panels) tile<Tokens, Panels>(token, panel + p);
+  void strip(int first) const {
+    for (int i = 0; i < kTaskPanels; i += Panels) tile<Tokens, Panels>(first, panel + i);
   }
 
-  void task(int token, int end, int panel) const {
-    for (; token + kTileTokens <= end; token += kTileTokens) strip<kTileTokens, 1>(token, panel);
-    switch (end - token) {
-      case 1: return strip<1, 4>(token, panel);
-      case 2: return strip<2, 2>(token, panel);
-      case 3: return strip<3, 1>(token, panel);
-      case 4: return strip<4, 1>(token, panel);
-      case 5: return strip<5, 1>(token, panel);
+  void run(int first, int end) const {
+    for (; first + kTileTokens <= end; first += kTileTokens) strip<kTileTokens, 1>(first);
+    switch (end - first) {
+      case 1: return strip<1, 4>(first);
+      case 2: return strip<2, 2>(first);
+      case 3: return strip<3, 1>(first);
+      case 4: return strip<4, 1>(first);
+      case 5: return strip<5, 1>(first);
     }
   }
 };
+
+template <int Width>
+void multiply(const PackedProduct& p) {
+  std::vector<std::pair<int, int>> runs;  // a matrix, and the first of its rows
+  for (int matrix = 0; matrix < p.weights.count; ++matrix) {
+    for (int first = 0; first < p.size(matrix); first += kTaskTokens) runs.push_back({matrix, first});
+  }
+  const int groups = ceil_div(p.weights.rows, row_multiple());
+  parallel_for(groups * runs.size(), [&](int i) {
+    const auto [matrix, first] = runs[i / groups];
+    const Task<Width> task{p, matrix, i % groups * kTaskPanels};
+    task.run(first, std::min(p.size(matrix), first + kTaskTokens));
+  });
+}
+
+void pack_row(const Bf16* plain, int row, int columns, int bits, Bf16* packed) {
+  const int64_t vectors = panel_vectors(columns, bits);
+  for (int k = 0; bits == 16 && k < columns; ++k) packed[index_of(row, k, vectors)] = plain[k];
+  for (int first = 0; bits < 16 && first < columns; first += kGroup) {
+    const Quantizer group(plain + first, columns - first < kGroup ? columns - first : kGroup, bits);
+    Bf16* at = packed + index_of(row, first / kGroup * group_vectors(bits), vectors);
+    at[0] = group.scale;
+    for (int i = 0; i < kGroup; ++i) {
+      const int field = static_cast<int>(group.integer(i)) & ((1 << bits) - 1);
+      at[(1 + i * bits / 16) * kPanel].bits |= field << (i * bits % 16);
+    }
+  }
+}
 
 }  // namespace
 
 int row_multiple() { return kPanel * kTaskPanels; }
 
-void arrange(const Bf16* plain, int rows, int columns, Bf16* arranged) {
+int64_t packed_bytes(int rows, int columns, int bits) {
+  return ceil_div(rows, row_multiple()) * kTaskPanels * panel_vectors(columns, bits) * sizeof(Bits);
+}
+
+void pack_matrix(const Bf16* plain, int rows, int columns, int bits, char* packed) {
   parallel_for(ceil_div(rows, kPanel), [&](int panel) {
     for (int row = panel * kPanel; row < std::min(rows, (panel + 1) * kPanel); ++row) {
-      for (int k = 0; k < columns; ++k) {
-        arranged[index_of(row, k, columns)] = plain[int64_t{row} * columns + k];
-      }
+      pack_row(plain + int64_t{row} * columns, row, columns, bits, reinterpret_cast<Bf16*>(packed));
     }
   });
+}
+
+void arrange(const Bf16* plain, int rows, int columns, Bf16* arranged) {
+  pack_matrix(plain, rows, columns, 16, reinterpret_cast<char*>(arranged));
 }
 
 void embed(const int* ids, Matrix table, float* out, int tokens) {
@@ -105,14 +203,14 @@ void embed(const int* ids, Matrix table, float* out, int tokens) {
   });
 }
 
+void multiply_packed(const PackedProduct& p, Workspace) {
+  p.weights.bits == 16 ? multiply<16>(p) : p.weights.bits == 8 ? multiply<8>(p) : multiply<4>(p);
+}
+
 void matmul(const float* x, Matrix weight, const Bf16* bias, void* out, bool, int tokens,
             Workspace) {
-  const Product product{x, weight, bias, static_cast<float*>(out)};
-  const int groups = ceil_div(weight.rows, row_multiple());
-  parallel_for(groups * ceil_div(tokens, kTaskTokens), [&](int i) {
-    const int token = i / groups * kTaskTokens;
-    product.task(token, std::min(tokens, token + kTaskTokens), i % groups * kTaskPanels);
-  });
+  const Packed one{reinterpret_cast<const char*>(weight.data), 0, 1, weight.rows, weight.columns, 16};
+  multiply<16>({x, one, bias, static_cast<float*>(out), tokens, 1, 1, {}});
 }
 
 }  // namespace tandem

@@ -14,6 +14,7 @@ struct Team {
   void sync() const {}
   void store(float* target, float value) const { *target = value; }
   void add(float* target, float value) const { *target += value; }
+  int take(int* counter) const { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 
   template <class Visit>
   void each(const float* values, int count, Visit visit) const {

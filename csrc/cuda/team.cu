@@ -14,6 +14,7 @@ struct Team {
   __device__ void sync() const { __syncthreads(); }
   __device__ void store(float* target, float value) const { atomicExch(target, value); }
   __device__ void add(float* target, float value) const { atomicAdd(target, value); }
+  __device__ int take(int* counter) const { return atomicAdd(counter, 1); }
 
   // Calls visit(i, values[i]) for this member's share, in order, with several loads in flight.
   template <class Visit>

@@ -55,6 +55,19 @@ MODELS = {
     "ernie4_5": ("ernie4_5", {"head_dim": 128}),
     "ernie4_5 with biases": ("ernie4_5", {"use_bias": True, "tie_word_embeddings": False}),
     "ernie4_5_moe with dense layers": ("ernie4_5_moe", {"moe_layer_start_index": 2}),
+    "ernie4_5_moe": ("ernie4_5_moe", {"use_bias": True}),
+    "ernie4_5_moe with experts in one middle layer and none shared": (
+        "ernie4_5_moe",
+        {
+            "num_hidden_layers": 4,
+            "moe_layer_start_index": 0,
+            "moe_layer_end_index": 2,
+            "moe_layer_interval": 2,
+            "moe_num_shared_experts": 0,
+        },
+    ),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
+    "qwen3_moe with raw scores and a dense layer": ("qwen3_moe", {"mlp_only_layers": [1]}),
 }
 
 

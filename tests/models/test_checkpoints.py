@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tandem import LLM, SamplingParams, TandemError
-from tests.tiny import edit_json, save_random_model
+from tests.tiny import VOCAB, edit_json, save_random_model
 
 PARAMS = SamplingParams(seed=0, max_tokens=10)
 WEIGHTS = "model.safetensors"
@@ -72,6 +72,12 @@ def test_a_shipped_head_that_differs_from_the_embedding_is_used(tiny_llama, fold
     assert answer(folder) == answer(tiny_llama)
 
 
+def test_a_bias_on_the_logits_is_refused(folder):
+    rewrite_weights(folder, lambda weights: weights | {"lm_head.bias": torch.ones(VOCAB)})
+    with pytest.raises(TandemError, match=r"lm_head\.bias, which is not supported"):
+        answer(folder)
+
+
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
 def test_end_tokens_count_from_either_file(folder, name):
     free = answer(folder).token_ids
@@ -102,7 +108,7 @@ def test_a_config_saved_on_windows_loads(tiny_llama, folder, encoding):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "ernie4_5_moe"}, "layer 1 has experts, which are not supported"),
+        ({"model_type": "ernie4_5_moe", "moe_k": 65}, "choosing 65 experts of 64 is not"),
         ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported; these are: llama, "),
         ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is invalid.*'longrope'"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is invalid.*'dynamic'"),
