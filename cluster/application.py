@@ -14,6 +14,7 @@ from tandem.cluster.api.routes import Api
 from tandem.cluster.controller import Board, Controller
 from tandem.cluster.fleet import Share
 from tandem.cluster.outpost import Outpost
+from tandem.cluster.phase import Presence
 from tandem.cluster.policy.terms import Held
 from tandem.cluster.totals import Ledger
 from tandem.core.config import ServeConfig
@@ -34,18 +35,18 @@ class Ingress:
     async def __init__(  # type: ignore[misc]
         self, config: ServeConfig, blueprint: Blueprint, prefix: str, controller: Any
     ) -> None:
-        async def exchange(ledger: Ledger, held: Held) -> Board:
+        async def exchange(ledger: Ledger, held: Held, presence: Presence) -> Board:
             """During an update, the controller of another model may answer."""
-            board: Board = await controller.exchange.remote(ledger, held)
-            if all(actor.id.startswith(prefix) for actor in board.actors):
+            board: Board = await controller.exchange.remote(ledger, held, presence)
+            if board.phase and board.phase.launch == prefix:
                 return board
-            return replace(board, actors=[], is_complete=False)
+            return replace(board, actors=[], is_complete=False, phase=None)
 
         open_journal(config.enable_log_requests)
         prompter = blueprint.prompter()
         _ = prompter.vocabulary  # now, and not while it has streams
         outpost = Outpost(config, blueprint.limits.token_budget, exchange)
-        self._api = Api(config, prompter, outpost)
+        self._api = Api(config, prompter, outpost, controller)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api.app

@@ -12,8 +12,11 @@ import ray
 from ray import serve
 
 from tandem.cluster.fleet import Fleet, Share
+from tandem.cluster.phase import Phase, Presence
 from tandem.cluster.policy.decide import TICK_SECONDS, Memory, decide
+from tandem.cluster.policy.staffing import staff
 from tandem.cluster.policy.terms import Bounds, Decision, Held, Seen
+from tandem.cluster.sleep import Outcome, Sleeper
 from tandem.cluster.totals import Ledger, absorb, snapshot
 from tandem.core.config import ServeConfig
 from tandem.core.messages import Drain, RoleName
@@ -34,12 +37,15 @@ class Board:
     held: Held
     decisions: tuple[tuple[float, Decision], ...] = ()  # the latest, each with its Unix time
     starting: tuple[RoleName, ...] = ()
+    phase: Phase | None = None
 
 
 class Controller:
     def __init__(self, config: ServeConfig, blueprint: Blueprint, share: Share) -> None:
         self._bounds = Bounds.of(config)
         self._fleet = Fleet(config, blueprint, share)
+        self._sleeper = Sleeper(self._fleet, blueprint, share.prefix, config.api_server_count)
+        self._memory: Memory | None = None
         self._counts: defaultdict[tuple[str, str | int], float] = defaultdict(float)
         self._ledger: Ledger = {f"controller-{uuid.uuid4().hex[:8]}": self._counts}
         self._held = Held()  # of the replicas that have called since the last tick
@@ -48,10 +54,12 @@ class Controller:
         self._board: asyncio.Future[Board] = asyncio.get_running_loop().create_future()
         self._ticking = asyncio.create_task(self._tick())
 
-    async def exchange(self, ledger: Ledger, held: Held) -> Board:
+    async def exchange(self, ledger: Ledger, held: Held, presence: Presence | None = None) -> Board:
         """Waits for the next tick, so that every ingress replica gets the same answer."""
         absorb(self._ledger, ledger)
         self._held += held
+        if presence:
+            self._sleeper.roll.note(presence)
         return await asyncio.shield(self._board)
 
     async def start_fault(self) -> str | None:
@@ -60,28 +68,57 @@ class Controller:
             pass
         return board.fault
 
+    async def sleep(self, seconds: float) -> Outcome:
+        return await self._sleeper.sleep(seconds)
+
+    async def wake_up(self, name: str | None, seconds: float) -> Outcome:
+        return await self._sleeper.wake_up(name, seconds)
+
     async def check_health(self) -> None:
         """Serve replaces a controller whose loop has failed."""
         if self._ticking.done():
             self._ticking.result()
 
     async def _tick(self) -> None:
-        fleet, memory = self._fleet, cast(Memory | None, None)
-        await fleet.adopt()
+        await self._sleeper.resume()
         while True:
             for decision in await self._evacuations():
                 self._apply(decision)
-            actors, now = list(fleet.actors.values()), time.monotonic()
-            starting, held, self._held = dict(fleet.starting), self._held, Held()
-            memory, decisions = decide(self._bounds, memory, actors, starting, held, now)
-            for decision in decisions:
+            held, self._held = self._held, Held()
+            for decision in self._decide(held):
                 self._apply(decision)
-            self._counts["actors_lost", ""] = fleet.losses
-            board, self._board = self._board, asyncio.get_running_loop().create_future()
-            actors, ledger = list(fleet.actors.values()), snapshot(self._ledger)
-            latest, coming = tuple(self._decisions), tuple(fleet.starting.values())
-            board.set_result(Board(actors, not coming, fleet.fault(), ledger, held, latest, coming))
+            self._sleeper.save_digest()
+            self._publish(held)
             await asyncio.sleep(TICK_SECONDS)
+
+    def _decide(self, held: Held) -> list[Decision]:
+        actors, starting = list(self._fleet.actors.values()), dict(self._fleet.starting)
+        bounds, phase, now = self._bounds, self._sleeper.phase, time.monotonic()
+        if phase.has_actors:
+            self._memory, decisions = decide(bounds, self._memory, actors, starting, held, now)
+            return decisions
+        self._memory = None
+        if phase.name == "waking_up":
+            return list(staff(bounds.launch, actors, starting, may_switch=False))
+        return []
+
+    def _publish(self, held: Held) -> None:
+        """No replica learns of a wake-up's actors before all of them have loaded."""
+        fleet, phase = self._fleet, self._sleeper.phase
+        self._counts["actors_lost", ""] = fleet.losses
+        board, self._board = self._board, asyncio.get_running_loop().create_future()
+        board.set_result(
+            Board(
+                actors=list(fleet.actors.values()) if phase.has_actors else [],
+                is_complete=not (phase.has_actors and fleet.starting),
+                fault=fleet.fault() if phase.has_actors else None,
+                ledger=snapshot(self._ledger),
+                held=held,
+                decisions=tuple(self._decisions),
+                starting=tuple(fleet.starting.values()),
+                phase=phase,
+            )
+        )
 
     async def _evacuations(self) -> list[Decision]:
         """Ray announces a node's shutdown, be it the autoscaler's, a cloud's or an operator's."""
@@ -109,3 +146,4 @@ class Controller:
         ours = (await asyncio.to_thread(serve.status)).applications.get(self._application)
         if ours is None or ours.status == "DELETING":
             self._fleet.stop_all()
+            self._sleeper.forget()

@@ -62,10 +62,26 @@ class Dispatcher:
         self._max_requests = max_requests
         self._clock = clock
         self._preparing = 0
+        self._closed: Refusal | None = None
         self._numbers = itertools.count()
         self._courses: dict[Generation, _Course] = {}
         self._attempts: dict[str, _Attempt] = {}
         self._parked: dict[_Course, float] = {}  # no decode actor has served since that time
+
+    @property
+    def unfinished(self) -> int:
+        """Requests that still need an actor. One that only waits for its reader does not."""
+        return self._preparing + sum(not generation.finish_reason for generation in self._courses)
+
+    def close(self, reason: Refusal) -> None:
+        """Ends every request, and those that come until `reopen`."""
+        self._closed = reason
+        for course in self._courses.values():
+            self.line.leave(course)
+            self._fail(course, reason)
+
+    def reopen(self) -> None:
+        self._closed = None
 
     def require_room(self, choices: int) -> None:
         """Each counts as a request. An idle ingress takes any number, or some could never run."""
@@ -92,7 +108,9 @@ class Dispatcher:
         """However the block ends, the request's blocks come back."""
         course = self._courses[generation] = _Course(generation)
         try:
-            if not self.line.holds(course, generation.length, generation.landmarks):
+            if self._closed:
+                generation.fail(self._closed)
+            elif not self.line.holds(course, generation.length, generation.landmarks):
                 self._place(course)
             yield
         finally:

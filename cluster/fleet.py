@@ -17,9 +17,11 @@ import ray
 from ray import serve
 from ray.exceptions import RayTaskError
 
+from tandem.cluster.exits import Process, process_of, survivors
 from tandem.cluster.link import APPLICATION, NAMESPACE, answer, worker_names
 from tandem.cluster.policy.decide import TICK_SECONDS
 from tandem.cluster.policy.terms import Seen
+from tandem.cluster.reload import BadCheckpoint
 from tandem.cluster.worker import Worker
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
@@ -69,6 +71,8 @@ class Fleet:
         self.actors: dict[str, Seen] = {}
         self.starting: dict[str, RoleName] = {}
         self.losses = 0
+        self.digest: str | None = None  # of the weights that every actor must have
+        self.failure: TandemError | None = None  # of the last start that failed
         self._config = config
         self._blueprint = blueprint
         self._share = share
@@ -76,7 +80,7 @@ class Fleet:
         self._handles: dict[str, Any] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         self._failures = 0  # in a row
-        self._fault: str | None = None
+        self._dismissed: set[Process] = set()  # and not yet seen to be gone
         self._pool_blocks: int | None = None  # the fewest of any actor so far
 
     def fault(self) -> str | None:
@@ -84,7 +88,12 @@ class Fleet:
         if not self.starting:
             self._failures = 0
         tries = _TRIES if self._pool_blocks else 1
-        return self._fault if self._failures >= tries else None
+        return str(self.failure) if self._failures >= tries else None
+
+    def renew(self, blueprint: Blueprint, digest: str | None) -> None:
+        """For other weights, while there are no actors. The first may set the digest."""
+        self._blueprint, self.digest = blueprint, digest
+        self.failure, self._failures, self._pool_blocks = None, 0, None
 
     async def adopt(self) -> None:
         """Finds an earlier controller's actors, and waits for those that can answer."""
@@ -131,6 +140,27 @@ class Fleet:
         for name in list(self._handles):
             self.stop(name)
 
+    def dismiss(self) -> None:
+        """Stops all, and notes their processes for `survivors`."""
+        self._dismissed.update(filter(None, map(process_of, self._handles.values())))
+        self.stop_all()
+
+    async def survivors(self) -> set[Process]:
+        """Waits until the dismissed actors' memory is free, or gives up on some."""
+        self._dismissed = await survivors(self._dismissed)
+        return self._dismissed
+
+    def _require_same_weights(self, info: ActorInfo) -> None:
+        """An actor with others would continue its peers' streams, and nobody would know."""
+        fingerprint = info.endpoint.fingerprint
+        digest = f"{fingerprint.weights} {fingerprint.mtp_head}"
+        self.digest = self.digest or digest
+        if digest != self.digest:
+            raise BadCheckpoint(
+                f"the weights in {self._blueprint.source} on {info.node} are not those that the "
+                "other actors loaded; put those back, or call /sleep and /wake_up"
+            )
+
     async def _kill_latecomers(self) -> None:
         """Until it is stopped, an earlier launch's controller replaces the actors that we kill."""
         for _ in range(_OVERLAP_SECONDS // 2):
@@ -145,6 +175,7 @@ class Fleet:
             with suppress(Exception):  # `_watch` will meet the same, and deal with it
                 role = await answer(handle.first_role.remote(), 2)
                 info = await answer(handle.info.remote(), 2)
+                self._require_same_weights(info)
                 self.actors[name] = Seen(info, await answer(handle.status.remote(), 2))
             self._follow(name, role, handle)
 
@@ -159,6 +190,9 @@ class Fleet:
     async def _watch(self, name: str, handle: Any) -> None:
         try:
             info = await _loaded(handle)
+            if name not in self._handles:
+                return
+            self._require_same_weights(info)
         except Exception as error:
             if name in self._handles:
                 await self._back_off(name, error)
@@ -188,14 +222,16 @@ class Fleet:
 
     async def _back_off(self, name: str, error: Exception) -> None:
         """It counts as starting for a while, which delays the next try."""
-        cause = error.cause if isinstance(error, RayTaskError) else None
+        cause = error.cause if isinstance(error, RayTaskError) else error
         if isinstance(cause, TandemError):
-            self._fault = str(cause)
-        elif cause:
-            self._fault = f"{name} could not load the model: {cause!r}"
+            self.failure = cause
+        elif isinstance(error, RayTaskError):
+            self.failure = TandemError(f"{name} could not load the model: {cause!r}")
         else:
-            self._fault = f"{name} died while it loaded the model, perhaps for lack of memory"
-        logger.error(self._fault)
+            self.failure = TandemError(
+                f"{name} died while it loaded the model, perhaps for lack of memory"
+            )
+        logger.error("%s", self.failure)
         self._failures += 1
         ray.kill(self._handles[name])
         await asyncio.sleep(min(2**self._failures, _LONGEST_BACK_OFF_SECONDS))

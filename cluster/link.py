@@ -59,6 +59,10 @@ class Link:
         self._messages.append(message)
         self._has_messages.set()
 
+    def close(self) -> None:
+        """Without a call of `on_lost`."""
+        self._task.cancel()
+
     async def _run(
         self, actor: str, sender: str | None, on_lost: Callable[[str], None], listen: Listener
     ) -> None:

@@ -12,6 +12,7 @@ from itertools import accumulate
 from operator import attrgetter
 from typing import get_args
 
+from tandem.cluster.phase import Phase
 from tandem.cluster.policy.terms import KINDS, ROLES, Held, Seen
 from tandem.cluster.totals import SECONDS, TOKENS, Counts, Ledger
 from tandem.core.messages import RoleName, State
@@ -32,6 +33,7 @@ class View:
     held: Held
     starting: Sequence[RoleName] = ()
     controller_silence: float = 0  # seconds
+    phase: Phase | None = None
 
 
 _COUNTERS = {
@@ -138,6 +140,7 @@ class _Writer:
                 counts[key] += count
         yield from self._totals(counts)
         yield from self._staff(view)
+        yield from self._sleep(view.phase)
         if self._is_vllm:
             yield from self._as_one_engine(view, counts)
         yield from self._actor_gauges(view)
@@ -166,6 +169,15 @@ class _Writer:
             "Time since the controller last answered.",
             [("", view.controller_silence)],
         )
+
+    def _sleep(self, phase: Phase | None) -> Iterator[str]:
+        """The states are vLLM's. Weights are never offloaded here."""
+        now = "discard_all" if phase and phase.name != "awake" else "awake"
+        states = ("awake", "weights_offloaded", "discard_all")
+        samples = [(f',sleep_state="{state}"', int(state == now)) for state in states]
+        yield self._family("engine_sleep_state", "1 for the state that holds.", samples)
+        version = phase.version if phase else 0
+        yield self._family("weight_version", "Wake-ups that have loaded weights.", [("", version)])
 
     def _as_one_engine(self, view: View, counts: Counts) -> Iterator[str]:
         """Every routed request is on one decode actor, also while it waits at a prefill actor."""

@@ -15,9 +15,10 @@ from tandem.cluster.controller import Board
 from tandem.cluster.dispatcher import Dispatcher
 from tandem.cluster.link import SILENCE_SECONDS, Link, answer
 from tandem.cluster.metrics import View
+from tandem.cluster.phase import Phase, Presence
 from tandem.cluster.policy.decide import TICK_SECONDS
 from tandem.cluster.policy.terms import Decision, Held, Seen
-from tandem.cluster.refusals import Unavailable
+from tandem.cluster.refusals import Asleep, Unavailable
 from tandem.cluster.router import Router
 from tandem.cluster.totals import IngressTotals, Ledger, absorb, snapshot
 from tandem.core.config import ServeConfig
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 _STALE_SECONDS = 4 * TICK_SECONDS
 
-Exchange = Callable[[Ledger, Held], Awaitable[Board]]
+Exchange = Callable[[Ledger, Held, Presence], Awaitable[Board]]
 
 
 class Outpost:
@@ -40,6 +41,7 @@ class Outpost:
         self.dispatcher = Dispatcher(
             self._id, self.router, self._send, totals, limit, time.monotonic
         )
+        self.phase: Phase | None = None
         self._ledger: Ledger = {self._id: totals.counts}
         self._is_alone = config.api_server_count == 1
         self._board = Board([], False, None, {}, Held())
@@ -59,7 +61,12 @@ class Outpost:
             raise Unavailable("no decode actor has loaded the model yet")
         return self._pool_tokens
 
+    def require_awake(self) -> None:
+        if self.phase and self.phase.name != "awake":
+            raise Asleep(f"the server is {self.phase.name.replace('_', ' ')}; try again later")
+
     def require_health(self) -> None:
+        self.require_awake()
         self.pool_tokens()
         if not self.router.serving["decode"]:
             raise Unavailable("no decode actor is available")
@@ -85,21 +92,24 @@ class Outpost:
             raise Unavailable("this ingress replica has not got the cluster's counts yet")
         board, silence = self._board, time.monotonic() - self._answered
         live = [Seen(load.info, load.status) for load in self.router.loads.values()]
-        held = self.dispatcher.line.held
+        held, rest = self.dispatcher.line.held, (board.starting, silence, self.phase)
         if self._is_alone:
-            return View(snapshot(self._ledger), live, live, held, board.starting, silence)
+            return View(snapshot(self._ledger), live, live, held, *rest)
         if silence < _STALE_SECONDS:
             held = board.held
-        return View(board.ledger, board.actors, live, held, board.starting, silence)
+        return View(board.ledger, board.actors, live, held, *rest)
 
     def _send(self, actor: str, message: object) -> None:
         self._links[actor].send(message)
 
     async def _follow(self, exchange: Exchange) -> None:
         while True:
+            is_linked = all(actor.id in self.router.loads for actor in self._board.actors)
+            presence = Presence(self._id, self.phase, self.dispatcher.unfinished, is_linked)
+            held = self.dispatcher.line.held
             try:
                 async with asyncio.timeout(SILENCE_SECONDS):
-                    board = await exchange(snapshot(self._ledger), self.dispatcher.line.held)
+                    board = await exchange(snapshot(self._ledger), held, presence)
             except Exception as error:  # serving goes on without the controller
                 logger.warning("the controller did not answer: %r", error)
                 await asyncio.sleep(TICK_SECONDS)
@@ -107,7 +117,23 @@ class Outpost:
                 absorb(self._ledger, board.ledger)
                 absorb(board.ledger, self._board.ledger)  # a new controller starts from nothing
                 self._board, self._answered = board, time.monotonic()
+                if board.phase:
+                    self._enter(board.phase)
                 self._link_all()
+
+    def _enter(self, phase: Phase) -> None:
+        """A replica that was frozen may have missed a whole sleep, which only the version shows.
+        Its requests end too, before it links to an actor with other weights."""
+        before, self.phase = self.phase, phase
+        if not phase.has_actors or (before and before.version != phase.version):
+            self.dispatcher.close(Asleep("the server was put to sleep before the request finished"))
+            while self._links:
+                self._links.popitem()[1].close()
+            for actor in list(self.router.loads):
+                self.router.remove(actor)
+            self._pool_tokens = self._pool_tokens or phase.pool_tokens
+        if phase.has_actors:
+            self.dispatcher.reopen()
 
     async def _each_second(self) -> None:
         while True:

@@ -4,10 +4,15 @@
 class Refusal(Exception):
     status: int
     headers: dict[str, str]
+    code: str | None = None
 
 
 class Unavailable(Refusal):
     status, headers = 503, {"Retry-After": "5"}
+
+
+class Asleep(Unavailable):
+    code = "asleep"
 
 
 class Overloaded(Refusal):
@@ -20,3 +25,15 @@ class CrashesActors(Refusal):
 
 class GrammarFailed(Refusal):
     status, headers = 400, {}
+
+
+class Conflict(Refusal):
+    status, headers = 409, {}
+
+
+class LoadFailed(Refusal):
+    status, headers = 500, {}
+
+
+class TimedOut(Refusal):
+    status, headers = 504, {}

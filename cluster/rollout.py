@@ -7,6 +7,7 @@ import time
 from contextlib import closing, suppress
 from queue import SimpleQueue
 
+from tandem.cluster.refusals import Asleep
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.engine.setup import Blueprint
@@ -72,5 +73,6 @@ def _is_healthy(host: str, port: int) -> bool:
     connection = http.client.HTTPConnection(host, port, timeout=5)
     with suppress(OSError, http.client.HTTPException), closing(connection):
         connection.request("GET", "/health")
-        return connection.getresponse().status == 200
+        response = connection.getresponse()  # a training loop may have been quicker than we
+        return response.status == 200 or f'"code":"{Asleep.code}"'.encode() in response.read()
     return False

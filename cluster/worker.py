@@ -20,6 +20,7 @@ from tandem.cluster.link import SILENCE_SECONDS, worker_names
 from tandem.cluster.member import Member
 from tandem.cluster.post import Mail, WorkerPost
 from tandem.cluster.pulse import Pulse
+from tandem.cluster.reload import steady_files
 from tandem.core.config import ServeConfig
 from tandem.core.messages import ActorInfo, Endpoint, RoleName, Status
 from tandem.engine.engine import Engine
@@ -78,7 +79,7 @@ class Worker:
                         _die()
 
     async def _start(self, blueprint: Blueprint, sharers: int) -> ActorInfo:
-        engine = await asyncio.to_thread(load_engine, blueprint, sharers)
+        engine = await asyncio.to_thread(_load, blueprint, sharers)
         await asyncio.to_thread(engine.guides.vocabulary)  # now, and not while it has streams
         node = ray.util.get_node_ip_address()
         transports = await asyncio.to_thread(_transports, engine.pool, self._config, node)
@@ -121,6 +122,11 @@ class Worker:
         except BaseException:
             logger.exception("the engine failed")
             _die()
+
+
+def _load(blueprint: Blueprint, sharers: int) -> Engine:
+    with steady_files(blueprint):
+        return load_engine(blueprint, sharers)
 
 
 async def _die_if_hung(pulse: Pulse) -> None:

@@ -33,6 +33,7 @@ from tandem.models.architecture import Architecture
 from tandem.models.checkpoint import Checkpoint, DummyWeights, WeightSource
 from tandem.models.decoder import Decoder
 from tandem.models.layers import Loader, Precision
+from tandem.models.likeness import require_alike
 from tandem.models.mtp import MtpHead
 from tandem.models.mtp_weights import MtpWeights
 from tandem.models.registry import read_architecture
@@ -70,8 +71,7 @@ class Blueprint:
     def folder(self) -> Path:
         is_here = self.fetched and all(map(os.path.exists, self.fetched))
         folder = self.fetched[0].parent if is_here else find_folder(self.source)
-        if repr(read_architecture(folder)) != repr(self.architecture):
-            raise TandemError(f"{folder / 'config.json'} is not the one that Tandem started with")
+        require_alike(read_architecture(folder), self.architecture, folder / "config.json")
         return folder
 
     @cached_property

@@ -66,7 +66,7 @@ class GenerationResponse(Response):
         if isinstance(refusal, Refusal):
             self._outcome = f"failed with {refusal.status}"
             if self._is_streaming:
-                await self._send(send, _event(error_body(refusal.status, str(refusal))) + _DONE)
+                await self._send(send, _event(_refusal_body(refusal)) + _DONE)
             else:
                 await refusal_response(refusal)(scope, receive, send)
         elif not self._is_streaming:
@@ -120,7 +120,11 @@ class GenerationResponse(Response):
 
 
 def refusal_response(error: Refusal) -> JSONResponse:
-    return JSONResponse(error_body(error.status, str(error)), error.status, error.headers)
+    return JSONResponse(_refusal_body(error), error.status, error.headers)
+
+
+def _refusal_body(error: Refusal) -> Json:
+    return error_body(error.status, str(error), code=error.code)
 
 
 def _event(data: Json) -> bytes:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
@@ -23,6 +23,7 @@ from tandem.cluster.api.openapi import describe
 from tandem.cluster.api.replies import error_body
 from tandem.cluster.api.requests import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from tandem.cluster.api.response import GenerationResponse, refusal_response
+from tandem.cluster.api.sleep import SleepRoutes
 from tandem.cluster.metrics import Exposition
 from tandem.cluster.outpost import Outpost
 from tandem.cluster.page.routes import add_page
@@ -46,7 +47,9 @@ _BODIES: dict[str, type[Body]] = {
 
 
 class Api:
-    def __init__(self, config: ServeConfig, prompter: Prompter, outpost: Outpost) -> None:
+    def __init__(
+        self, config: ServeConfig, prompter: Prompter, outpost: Outpost, controller: Any
+    ) -> None:
         self._config = config
         self._prompter = prompter
         self._desk = Desk(config, prompter)
@@ -70,6 +73,7 @@ class Api:
         app.get("/cluster")(self.cluster)
         app.post("/cluster/actors/{actor}/drain")(self.drain)
         app.post("/reset_prefix_cache")(self.reset_prefix_cache)
+        SleepRoutes(config, outpost, controller).add_to(app)
         add_page(app, config.metrics_prefix)
         describe(app, _BODIES)
         for kind in (RequestError, Refusal, HTTPException, ClientDisconnect):
@@ -126,7 +130,13 @@ class Api:
             {"time": when, "kind": d.kind, "actor": d.actor or d.message, "reason": d.reason}
             for when, d in self._outpost.decisions
         ]
-        return {"actors": [_described(load) for load in loads], "decisions": decisions}
+        phase = self._outpost.phase
+        return {
+            "state": phase.name if phase else None,
+            "weight_version": phase.version if phase else None,
+            "actors": [_described(load) for load in loads],
+            "decisions": decisions,
+        }
 
     async def drain(self, request: Request, actor: str) -> Json:
         """Moves an actor's requests away, and replaces it. Administrative."""
@@ -146,6 +156,7 @@ class Api:
         return self._prompter.limits(self._outpost.pool_tokens())
 
     async def _generate(self, request: Request, kind: type[ChatBody | CompletionBody]) -> Response:
+        self._outpost.require_awake()
         name, limits, desk = request_id(request), self._limits(), self._desk
         with self._outpost.dispatcher.preparing():
             reply, field = await self._on_body(request, lambda d: desk.reply(kind, d, name, limits))

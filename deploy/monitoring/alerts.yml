@@ -10,7 +10,9 @@ groups:
           summary: Prometheus cannot scrape the cluster.
 
       - alert: TandemNoDecodeActor
-        expr: sum by (instance) (tandem:actors{role="decode",state="serving"}) == 0
+        expr: >-
+          sum by (instance) (tandem:actors{role="decode",state="serving"}) == 0
+          unless max by (instance) (tandem:engine_sleep_state{sleep_state="awake"}) == 0
         for: 1m
         labels: {severity: critical}
         annotations:

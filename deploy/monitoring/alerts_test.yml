@@ -23,6 +23,12 @@ tests:
         values: 1x20 0x30
       - series: tandem:actors{instance="a",role="prefill",state="serving"}
         values: 1x50
+      - series: tandem:engine_sleep_state{instance="a",sleep_state="awake"}
+        values: 1x50
+      - series: tandem:actors{instance="asleep",role="decode",state="serving"}
+        values: 1x20 0x30
+      - series: tandem:engine_sleep_state{instance="asleep",sleep_state="awake"}
+        values: 1x20 0x30
     alert_rule_test:
       - {alertname: TandemNoDecodeActor, eval_time: 20m, exp_alerts: []}
       - alertname: TandemNoDecodeActor

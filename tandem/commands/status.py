@@ -34,15 +34,20 @@ class _Decision(BaseModel):
 
 
 class _Cluster(BaseModel):
+    state: str | None = None
     actors: list[_Actor]
     decisions: list[_Decision] = []
+
+    @property
+    def sleep(self) -> str | None:
+        return None if self.state in (None, "awake") else str(self.state).replace("_", " ")
 
     def serving(self, role: str) -> int:
         return sum((actor.role, actor.state) == (role, "serving") for actor in self.actors)
 
 
 def show_status(url: str, key: str | None, as_json: bool) -> None:
-    """A cluster that cannot serve is shown too, before the error."""
+    """A cluster that cannot serve is shown too, before the error. Sleep is no error."""
     remote = Remote.at(url, key)
     cluster, body = _fetch(remote)
     if as_json:
@@ -50,12 +55,13 @@ def show_status(url: str, key: str | None, as_json: bool) -> None:
     else:
         console = plain_console()
         prefill, decode = cluster.serving("prefill"), cluster.serving("decode")
-        console.print(f"{remote.root}: {prefill} prefill and {decode} decode serving\n")
+        summary = printable(cluster.sleep or f"{prefill} prefill and {decode} decode serving")
+        console.print(f"{remote.root}: {summary}\n")
         console.print(_actors(cluster.actors))
         if cluster.decisions:
             console.print("\nLatest decisions")
             console.print(_decisions(cluster.decisions[-_DECISIONS_SHOWN:]))
-    if not cluster.serving("decode"):
+    if not (cluster.sleep or cluster.serving("decode")):
         raise TandemError(
             f"{remote.root} has no serving decode actor; wait for one to start, or read its log"
         )

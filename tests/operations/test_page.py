@@ -145,6 +145,12 @@ def test_a_chat_by_keyboard_gets_the_models_answer_and_moves_the_figures(tab, se
     tab.expect(".note").to_contain_text(f"{reply.usage.completion_tokens} tokens")
 
 
+def test_a_sleeping_server_is_shown_as_asleep(tab):
+    tab.answer("**/cluster", json={"state": "asleep", "actors": [], "decisions": []})
+    tab.open()
+    assert tab.texts("#status") == ["Asleep"]
+
+
 def test_stop_and_clear_end_the_request_in_the_cluster(tab, server):
     def endlessly(route):
         route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True, "n": 16})

@@ -10,6 +10,11 @@ import { History } from "./history.js";
 import { getJson, getText, Refusal } from "./server.js";
 
 const POLL_MS = 1000;
+const SLEEP = {
+  falling_asleep: ["Falling asleep", "Running requests are finishing, and new ones get 503."],
+  asleep: ["Asleep", "Weights and KV are freed. Requests get 503 until /wake_up."],
+  waking_up: ["Waking up", "Requests get 503 until the weights have loaded."],
+};
 
 const byId = (id) => document.getElementById(id);
 const now = () => Date.now() / 1000; // performance.now() may stand still while a laptop sleeps
@@ -41,7 +46,9 @@ class Monitor {
     this.#actors.show(cluster.actors);
     this.#decisions.show(cluster.decisions);
     this.#lastHeard = new Date();
-    if (cluster.actors.some(({ role, state }) => role === "decode" && state === "serving")) {
+    if (Object.hasOwn(SLEEP, cluster.state)) {
+      showStatus("waiting", ...SLEEP[cluster.state]);
+    } else if (cluster.actors.some(({ role, state }) => role === "decode" && state === "serving")) {
       showStatus("live", "Live", "");
       if (!this.#knowsModel) await this.#showModel();
     } else {

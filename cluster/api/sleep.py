@@ -1,0 +1,116 @@
+"""The routes with which a training loop takes the GPUs, and gives them back with new weights."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from fastapi import FastAPI, Request
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from ray.exceptions import RayActorError
+
+from tandem.cluster.api.intake import json_object, read_body
+from tandem.cluster.api.keys import require_admin
+from tandem.cluster.api.logprobs import Json
+from tandem.cluster.outpost import Outpost
+from tandem.cluster.phase import Phase
+from tandem.cluster.refusals import Unavailable
+from tandem.core.config import ServeConfig
+from tandem.core.errors import RequestError, brief, first_fault
+
+Seconds = Annotated[float, Field(ge=0, le=86400)]
+
+
+class _Strict(BaseModel):
+    """If a misspelt name were ignored, a loop would go on with its old weights and not know."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class SleepQuery(_Strict):
+    level: Literal["1", "2"] = Field(default="2", description="Both free weights and KV.")
+    mode: Literal["wait", "abort"] = Field(default="wait", description="For running requests.")
+    timeout: Seconds = Field(default=60, description="The longest wait for them, in seconds.")
+
+
+class WakeUpQuery(_Strict):
+    tags: Literal["weights", "kv_cache", "scheduling"] | None = Field(
+        default=None, description="Any of them wakes everything."
+    )
+    timeout: Seconds = Field(default=600, description="The longest wait for actors, in seconds.")
+
+
+class WakeUpBody(_Strict):
+    model_path: str | None = Field(
+        default=None,
+        min_length=1,
+        max_length=1024,
+        description="A folder or a Hugging Face name. Default: the last that worked.",
+    )
+
+
+Kind = TypeVar("Kind", bound=_Strict)
+
+
+class SleepRoutes:
+    def __init__(self, config: ServeConfig, outpost: Outpost, controller: Any) -> None:
+        self._config = config
+        self._outpost = outpost
+        self._controller = controller
+
+    def add_to(self, app: FastAPI) -> None:
+        body = {"content": {"application/json": {"schema": WakeUpBody.model_json_schema()}}}
+        waking = _parameters(WakeUpQuery) | {"requestBody": body}
+        app.post("/sleep", openapi_extra=_parameters(SleepQuery))(self.sleep)
+        app.post("/wake_up", openapi_extra=waking)(self.wake_up)
+        app.get("/is_sleeping")(self.is_sleeping)
+
+    async def sleep(self, request: Request) -> Json:
+        """Frees weights and KV. Requests get 503 until /wake_up. Administrative."""
+        require_admin(self._config, request)
+        query = _parse(SleepQuery, dict(request.query_params))
+        if name := next(iter(await _body(request)), None):
+            raise RequestError(name, f"/sleep takes only query parameters; got {brief(name)}")
+        return await _answer(self._controller.sleep.remote(query.timeout * (query.mode == "wait")))
+
+    async def wake_up(self, request: Request) -> Json:
+        """Loads the weights again, or new ones, and returns once they serve. Administrative."""
+        require_admin(self._config, request)
+        query = _parse(WakeUpQuery, dict(request.query_params))
+        path = _parse(WakeUpBody, await _body(request)).model_path
+        if path and not path.isprintable():
+            raise RequestError("model_path", f"model_path is not printable; got {brief(path)}")
+        return await _answer(self._controller.wake_up.remote(path, query.timeout))
+
+    async def is_sleeping(self) -> Json:
+        """True from the start of /sleep to the end of /wake_up."""
+        if self._outpost.phase is None:
+            raise Unavailable("this ingress replica has not heard from the controller yet")
+        return {"is_sleeping": self._outpost.phase.name != "awake"}
+
+
+async def _body(request: Request) -> Json:
+    data = await read_body(request)
+    return json_object(data) if data.strip() else {}
+
+
+def _parse(kind: type[Kind], fields: Json) -> Kind:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        field, fault = first_fault(error)
+        if field not in kind.model_fields:
+            fault += f" here; these are: {', '.join(kind.model_fields)}"
+        raise RequestError(field, f"{field} {fault}") from None
+
+
+def _parameters(kind: type[_Strict]) -> Json:
+    schemas = kind.model_json_schema()["properties"]
+    return {"parameters": [{"name": n, "in": "query", "schema": s} for n, s in schemas.items()]}
+
+
+async def _answer(call: Any) -> Json:
+    try:
+        outcome = await call
+    except RayActorError:
+        raise Unavailable("the controller was lost during the call; call again") from None
+    if not isinstance(outcome, Phase):
+        raise outcome
+    return {"is_sleeping": outcome.name != "awake", "weight_version": outcome.version}

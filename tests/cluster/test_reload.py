@@ -1,0 +1,111 @@
+"""New weights, for what a real cluster cannot be made to do on cue or only slowly."""
+
+import asyncio
+import pickle
+import shutil
+
+import pytest
+
+from tandem.cluster.controller import Board
+from tandem.cluster.generation import Generation
+from tandem.cluster.outpost import Outpost
+from tandem.cluster.phase import Phase
+from tandem.cluster.policy.terms import Held
+from tandem.cluster.refusals import Asleep
+from tandem.cluster.reload import BadCheckpoint, blueprint_for, locate, steady_files
+from tandem.core.config import EngineConfig, ServeConfig
+from tandem.core.request import Limits
+from tandem.core.sampling import SamplingParams
+from tandem.engine.setup import sketch
+from tests.heads import save_predictable_model
+from tests.tiny import edit_json
+
+
+@pytest.fixture
+def trained(tiny_llama, tmp_path):
+    return shutil.copytree(tiny_llama, tmp_path / "trained")
+
+
+def reloaded(first, then, **settings):
+    """As an actor gets it."""
+    launch = sketch(EngineConfig(model=str(first), **settings), "cpu")
+    return pickle.loads(pickle.dumps(blueprint_for(locate(str(then)), launch)))
+
+
+def test_a_config_may_differ_in_what_changes_no_arithmetic(tiny_llama, trained):
+    harmless = {"rope_theta": 10000, "max_position_embeddings": 9999, "pad_token_id": 7}
+    edit_json(trained / "config.json", drop=["rope_parameters"], rope_scaling=None, **harmless)
+    assert reloaded(tiny_llama, trained).folder == trained
+
+
+@pytest.mark.parametrize(
+    ("changes", "why"),
+    [
+        ({"rope_parameters": {"rope_theta": 5e5}}, "rope_theta is 500000.0 and not 10000.0"),
+        ({"rms_norm_eps": 0.1}, "rms_norm_eps is 0.1"),
+        ({"vocab_size": 400}, "vocab_size is 400 and not 331"),
+        ({"model_type": "qwen3"}, "is not the one that Tandem started with"),
+    ],
+)
+def test_another_network_is_refused_by_its_setting(tiny_llama, trained, changes, why):
+    edit_json(trained / "config.json", **changes)
+    with pytest.raises(BadCheckpoint, match=why), steady_files(reloaded(tiny_llama, trained)):
+        pass
+
+
+def test_only_an_actor_looks_for_a_folder(tiny_llama, tmp_path):
+    blueprint = reloaded(tiny_llama, tmp_path / "elsewhere")
+    with pytest.raises(BadCheckpoint, match="there is no folder"), steady_files(blueprint):
+        pass
+
+
+def test_weights_that_are_written_during_a_load_are_refused(tiny_llama, trained):
+    blueprint, path = reloaded(tiny_llama, trained), trained / "model.safetensors"
+    with steady_files(blueprint):
+        (trained / "trainer_state.json").write_text("{}")
+    with pytest.raises(BadCheckpoint, match="changed while it was loaded"), steady_files(blueprint):
+        path.write_bytes(path.read_bytes())
+
+
+def test_a_path_replaces_dummy_weights_and_brings_its_own_head(tiny_llama, tmp_path):
+    save_predictable_model(tmp_path, blur=0.15)
+    settings = {"speculative": "mtp"}
+    got = reloaded(tiny_llama, tmp_path, load_format="dummy", **settings)
+    wanted = sketch(EngineConfig(model=str(tmp_path), **settings), "cpu")
+    assert got.weights.digest(None) == wanted.weights.digest(None)
+    assert got.head.source.digest(None) == wanted.head.source.digest(None)
+
+
+def test_a_replica_that_missed_a_whole_sleep_continues_no_request():
+    async def story():
+        boards, asked = asyncio.Queue(), asyncio.Semaphore(0)
+        replica = Outpost(ServeConfig(model="m"), 100, lambda *_: asked.release() or boards.get())
+        await asked.acquire()
+
+        async def hear(**phase):
+            boards.put_nowait(Board([], True, None, {}, Held(), phase=Phase("launch", **phase)))
+            await asked.acquire()
+
+        async def has_failed(generation):
+            try:
+                await asyncio.wait_for(generation.advance(), 0.01)
+            except (Asleep, TimeoutError) as error:
+                return isinstance(error, Asleep)
+
+        request = Limits(10, frozenset(), 99, 99).make_request([1, 2], SamplingParams())
+        old, new, late = (Generation(request, None) for _ in range(3))
+        await hear(version=0)
+        with replica.dispatcher.running(old):
+            await hear(version=0)
+            assert not await has_failed(old)
+            await hear(version=1)
+            assert await has_failed(old)
+        with replica.dispatcher.running(new):
+            assert not await has_failed(new)
+        await hear(version=1, name="asleep")
+        with replica.dispatcher.running(late):  # it was being tokenized
+            assert await has_failed(late)
+        replica._tasks.cancel()
+        await asyncio.gather(replica._tasks, return_exceptions=True)
+
+    asyncio.run(story())
