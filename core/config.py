@@ -22,8 +22,9 @@ class ModelSettings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     model: str = Field(min_length=1, description="A Hugging Face name or a folder.")
-    load_format: Literal["auto", "safetensors", "dummy"] = Field(
-        default="auto", description="dummy makes seeded random weights from config.json alone."
+    load_format: Literal["auto", "safetensors", "pdparams", "dummy"] = Field(
+        default="auto",
+        description="auto prefers safetensors. dummy makes seeded random weights from config.json.",
     )
     device: DeviceName | None = Field(
         default=None, description="Default: cuda if the tensor library and the machine have it."

@@ -1,16 +1,16 @@
 """Finding a model's files, in a folder or on Hugging Face."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files, snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
 
 from tandem.core.errors import TandemError
-from tandem.core.files import read_json
+from tandem.core.weight_files import HEAD_FOLDER, formats, rank_of, weight_files
 
-INDEX = "model.safetensors.index.json"
-WHOLE = "model.safetensors"
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
@@ -22,7 +22,8 @@ _SMALL_FILES = (
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
-    INDEX,
+    *(format.index for format in formats()),
+    f"{HEAD_FOLDER}/*.json",
 )
 
 
@@ -37,23 +38,31 @@ def find_folder(model: str) -> Path:
     return folder
 
 
-def fetch_weights(model: str, folder: Path) -> None:
-    """Adds a hub model's weights to its folder, and shows the progress."""
-    if Path(model).expanduser().is_dir():
+def fetch_weights(model: str, folder: Path, load_format: str = "auto", below: str = "") -> None:
+    """Adds a hub model's weights, or those of one subfolder, in one format. Shows the progress."""
+    if Path(model).expanduser().is_dir() or not (folder / below).is_dir():
         return
-    missing = [name for name in indexed_shards(folder) or [WHOLE] if not (folder / name).exists()]
-    if missing:
+    paths = weight_files(folder / below, load_format)
+    if not paths or rank_of(paths[0]) is not None:  # no file says how many ranks there are
+        try:
+            paths = _offered(model, folder, load_format, below)
+        except TandemError:
+            if not paths:
+                raise
+    if missing := [str(path.relative_to(folder)) for path in paths if not path.exists()]:
         _download(model, allow_patterns=missing, revision=folder.name)
 
 
-def indexed_shards(folder: Path) -> list[str]:
-    weight_map = read_json(folder / INDEX).get("weight_map", {})
-    if not isinstance(weight_map, dict):
-        raise TandemError(f"{folder / INDEX}: weight_map must be an object")
-    for name in weight_map.values():
-        if not isinstance(name, str) or Path(name).name != name:
-            raise TandemError(f"{folder / INDEX} names {name!r}, which is not a file beside it")
-    return sorted(set(weight_map.values()))
+def _offered(model: str, folder: Path, load_format: str, below: str) -> list[Path]:
+    """Where the weight files of a repository with no index belong."""
+    with _asking_for(model):
+        paths = [folder / name for name in list_repo_files(model, revision=folder.name)]
+    paths = [path for path in paths if path.parent == folder / below]
+    for format in formats(load_format):
+        for pattern in (format.whole, format.parts):
+            if found := [path for path in paths if path.match(pattern)]:
+                return found
+    return []
 
 
 class _Silent(tqdm):
@@ -68,8 +77,14 @@ def _fetch_small_files(model: str) -> Path:
 
 
 def _download(model: str, **options: Any) -> Path:
-    try:
+    with _asking_for(model):
         return Path(snapshot_download(model, **options))
+
+
+@contextmanager
+def _asking_for(model: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the hub client's, its HTTP library's or the file system's
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise TandemError(

@@ -17,6 +17,7 @@ from tandem.core.errors import TandemError
 from tandem.core.files import read_text
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.hub import fetch_weights, find_folder
+from tandem.core.weight_files import HEAD_FOLDER
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.draft_length import DraftLength
 from tandem.engine.engine import Engine
@@ -78,8 +79,8 @@ class Blueprint:
     def weights(self) -> WeightSource:
         if self.config.load_format == "dummy":
             return DummyWeights(self.architecture.weight_shapes())
-        fetch_weights(self.source, self.folder)
-        return Checkpoint(self.folder, self.architecture.weight_shapes())
+        fetch_weights(self.source, self.folder, self.config.load_format)
+        return Checkpoint(self.folder, self.architecture.weight_shapes(), self.config.load_format)
 
     @cached_property
     def head(self) -> MtpWeights | None:
@@ -89,7 +90,8 @@ class Blueprint:
             return MtpWeights.open(self.config.mtp_weights, self.architecture)
         if isinstance(self.weights, DummyWeights):
             return MtpWeights.dummy(self.architecture)
-        return MtpWeights.open(self.folder, self.architecture)
+        fetch_weights(self.source, self.folder, below=HEAD_FOLDER)
+        return MtpWeights.open(self.folder, self.architecture, self.config.load_format)
 
     def prompter(self) -> Prompter:
         vocab_size, template = self.architecture.config.vocab_size, self.chat_template

@@ -1,21 +1,25 @@
-"""Where weights come from: safetensors files, or a seed."""
+"""Where weights come from: a checkpoint's files, or a seed."""
 
 import hashlib
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import xxhash
-from safetensors import SafetensorError, safe_open
+from numpy.typing import NDArray
 
 from tandem.core.errors import TandemError
-from tandem.core.hub import WHOLE, indexed_shards
+from tandem.core.weight_files import weight_files
 from tandem.models.architecture import EMBEDDING, OUTPUT, Shapes
+from tandem.models.layout import Layout, published_name
+from tandem.models.pdparams import pickled_tensors
+from tandem.models.stored import Stored, safetensors_header
 from tandem.ops.libraries import Array, Library
 
 
 class WeightSource(Protocol):
+    """Tensors by their published Hugging Face names, with matrices as [outputs, inputs]."""
+
     def has(self, name: str) -> bool: ...
 
     def read(self, library: Library, name: str) -> Array: ...
@@ -24,52 +28,42 @@ class WeightSource(Protocol):
         """Equal only for equal weights."""
 
 
-@dataclass(frozen=True)
-class Stored:
-    path: Path
-    name: str
-    shape: tuple[int, ...]
-    dtype: str
-
-
 class Checkpoint:
-    """Opening it reads only the headers, and checks them against the model."""
+    """Opening it finds where each tensor lies, and checks it against the model. No values are
+    read until they are asked for, and none are kept."""
 
-    def __init__(self, location: Path, shapes: Shapes) -> None:
-        stored = stored_tensors(location)
-        is_tied = EMBEDDING in shapes and OUTPUT not in shapes
-        if is_tied and OUTPUT in stored:  # saved twice, or only under this name
-            stored.setdefault(EMBEDDING, stored[OUTPUT])
-            shapes = shapes | {OUTPUT: shapes[EMBEDDING]}
-        self._tensors: dict[str, Stored] = {}
-        for name, shape in shapes.items():
-            tensor = stored.get(name) or stored.get(name.removeprefix("model."))
-            if tensor is None:
-                raise TandemError(
-                    f"the checkpoint in {location} lacks {name} of shape {list(shape)}"
-                )
-            if tensor.shape != shape:
-                raise TandemError(
-                    f"{tensor.path}: {name} has shape {list(tensor.shape)}, "
-                    f"but config.json implies {list(shape)}"
-                )
-            if tensor.dtype not in ("BF16", "F16", "F32"):
-                raise TandemError(f"{tensor.path}: {name} is {tensor.dtype}, not BF16, F16 or F32")
-            self._tensors[name] = tensor
+    def __init__(self, location: Path, shapes: Shapes, load_format: str = "auto") -> None:
+        layout = Layout(location, _tensors(location, load_format), shapes)
+        self._weights = layout.weights()
+        self._is_tied = OUTPUT not in shapes
+        self._hashes: dict[str, bytes] = {}
+        self.unused = layout.unused  # what the files hold besides, by published name
 
     def has(self, name: str) -> bool:
-        return name in self._tensors
+        """An output matrix that only repeats a tied model's embedding does not count."""
+        if name == OUTPUT and self._is_tied and name in self._weights:
+            return self._hash(OUTPUT) != self._hash(EMBEDDING)
+        return name in self._weights
 
     def read(self, library: Library, name: str) -> Array:
-        return library.read(self._tensors[name].path, self._tensors[name].name)
+        return library.adopt(self._values(name))
 
     def digest(self, library: Library) -> str:
+        """Of the values as they were loaded, whatever their layout. It reads only the others."""
         digest = xxhash.xxh3_128()
-        for path in sorted({tensor.path for tensor in self._tensors.values()}):
-            with path.open("rb") as file:
-                while piece := file.read(1 << 20):
-                    digest.update(piece)
+        for name in filter(self.has, sorted(self._weights)):
+            digest.update(name.encode() + self._hash(name))
         return digest.hexdigest()
+
+    def _values(self, name: str) -> NDArray[Any]:
+        values = self._weights[name].read()
+        self._hashes[name] = xxhash.xxh3_128_digest(values.data) + values.dtype.str.encode()
+        return values
+
+    def _hash(self, name: str) -> bytes:
+        if name not in self._hashes:
+            self._values(name)
+        return self._hashes[name]
 
 
 class DummyWeights:
@@ -92,30 +86,30 @@ class DummyWeights:
         )
 
 
-def stored_tensors(location: Path) -> dict[str, Stored]:
-    """What a safetensors file holds, or those of a model's folder."""
-    paths = _weight_files(location) if location.is_dir() else [location]
-    return {tensor.name: tensor for path in paths for tensor in _header(path)}
+def stored_tensors(location: Path, load_format: str = "auto") -> dict[str, Stored]:
+    """What a file or a model's folder holds, with `model.` in place of any other prefix."""
+    return {published_name(tensor.name): tensor for tensor in _tensors(location, load_format)}
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    # Saving a model whole over a sharded one leaves the old index behind.
-    names = [WHOLE] if (folder / WHOLE).exists() else indexed_shards(folder)
-    paths = [folder / name for name in names] or sorted(folder.glob("[!.]*.safetensors"))
+def _tensors(location: Path, load_format: str) -> list[Stored]:
+    paths = weight_files(location, load_format) if location.is_dir() else [location]
     if not paths:
+        kinds = ".safetensors or .pdparams" if load_format == "auto" else f".{load_format}"
         raise TandemError(
-            f"{folder} has no .safetensors weights; convert them to that format, "
+            f"{location} has no {kinds} weights; convert them to that format, "
             "or use --load-format dummy for random ones"
         )
-    return paths
+    return [tensor for path in paths for tensor in _header(path)]
 
 
 def _header(path: Path) -> list[Stored]:
     if not path.exists():
         raise TandemError(f"{path} is missing; download the model again")
     try:
-        with safe_open(path, framework="numpy") as file:
-            slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-            return [Stored(path, n, tuple(s.get_shape()), s.get_dtype()) for n, s in slices.items()]
-    except (SafetensorError, OSError) as error:
-        raise TandemError(f"{path} is damaged ({error}); download it again") from error
+        with path.open("rb") as file:
+            if file.read(64).startswith(b"version https://git-lfs"):
+                raise TandemError(f"{path} is damaged (only a Git LFS pointer); run `git lfs pull`")
+            file.seek(0)
+            return (pickled_tensors if path.suffix == ".pdparams" else safetensors_header)(file)
+    except OSError as error:
+        raise TandemError(f"cannot read {path}: {error.strerror or error}") from error

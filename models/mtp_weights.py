@@ -10,8 +10,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from tandem.core.errors import TandemError, brief
+from tandem.core.weight_files import HEAD_FOLDER, weight_files
 from tandem.models.architecture import Architecture, Shapes, under
-from tandem.models.checkpoint import Checkpoint, DummyWeights, Stored, WeightSource, stored_tensors
+from tandem.models.checkpoint import Checkpoint, DummyWeights, WeightSource, stored_tensors
+from tandem.models.stored import Stored
 
 FILE = "mtp.safetensors"
 FORMAT_VERSION = "1"
@@ -42,29 +44,32 @@ class MtpWeights:
         return cls(DummyWeights(head_shapes(architecture)))
 
     @classmethod
-    def open(cls, location: Path, architecture: Architecture) -> "MtpWeights":
+    def open(
+        cls, location: Path, architecture: Architecture, load_format: str = "auto"
+    ) -> "MtpWeights":
         """From a file, or a folder with a head or a whole model. Refuses what does not fit."""
         if not location.exists():
             raise TandemError(f"there is no file or folder {location}")
         if (location / FILE).exists():
             location /= FILE
-        is_empty = location.is_dir() and not any(location.glob("*.safetensors*"))
-        stored = {
-            f"model.{name.removeprefix('model.')}": tensor
-            for name, tensor in ({} if is_empty else stored_tensors(location)).items()
-            if name.removeprefix("model.").startswith("mtp_")
-        }
+        elif weight_files(location / HEAD_FOLDER):
+            location, load_format = location / HEAD_FOLDER, "auto"
+        is_empty = location.is_dir() and not weight_files(location, load_format)
+        tensors = {} if is_empty else stored_tensors(location, load_format)
+        stored = {name: tensor for name, tensor in tensors.items() if name.startswith("model.mtp_")}
         if not stored:
             raise TandemError(
                 f"{location} has no MTP head; name one with --mtp-weights, "
                 "or make one with `tandem train-mtp`"
             )
-        for path in {tensor.path for tensor in stored.values()}:
+        for path in {
+            tensor.path for tensor in stored.values() if tensor.path.suffix != ".pdparams"
+        }:
             _check_version(path)
         shapes = head_shapes(architecture)
-        source = Checkpoint(location, shapes)
+        source = Checkpoint(location, shapes, load_format)
         for name, tensor in stored.items():
-            if name not in shapes and name != VOCABULARY:
+            if name in source.unused and name != VOCABULARY:
                 raise TandemError(
                     f"{tensor.path}: {name} of shape {list(tensor.shape)} has no place in a head "
                     "for this model"
@@ -110,8 +115,7 @@ def _read_vocabulary(tensor: Stored, vocab_size: int) -> NDArray[np.int32]:
     what = f"{tensor.path}: {tensor.name} of shape {list(tensor.shape)}"
     if tensor.dtype not in ("I32", "I64") or len(tensor.shape) != 1 or tensor.shape == (0,):
         raise TandemError(f"{what} must be a list of token ids")
-    with safe_open(tensor.path, framework="numpy") as file:
-        ids = np.unique(file.get_tensor(tensor.name))
+    ids = np.unique(tensor.read())
     if ids[0] < 0 or ids[-1] >= vocab_size:
         raise TandemError(
             f"{what} has ids from {ids[0]} to {ids[-1]}, but the model's run from 0 to "

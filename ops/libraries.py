@@ -6,10 +6,10 @@ so only a process that runs a model does.
 
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
-from safetensors import safe_open
+import numpy as np
+from numpy.typing import NDArray
 
 from tandem.core.config import DeviceName, LibraryName
 from tandem.ops.tensor import DType
@@ -24,8 +24,8 @@ class Library(Protocol):
 
     def normal(self, shape: Sequence[int], mean: float, deviation: float, seed: int) -> Array: ...
 
-    def read(self, path: Path, name: str) -> Array:
-        """One tensor of a safetensors file, on the host."""
+    def adopt(self, values: NDArray[Any]) -> Array:
+        """A tensor on the host, in the memory of a contiguous array. uint16 stands for bfloat16."""
 
     def join(self, arrays: Sequence[Array], dtype: DType = "bfloat16") -> Array:
         """A copy on the device, of the arrays end to end along the first axis."""
@@ -56,9 +56,8 @@ class Paddle:
         self._paddle.seed(seed)
         return self._paddle.normal(mean, deviation, list(shape))
 
-    def read(self, path: Path, name: str) -> Array:
-        with safe_open(path, framework="paddle") as file:
-            return file.get_tensor(name)
+    def adopt(self, values: NDArray[Any]) -> Array:
+        return self._paddle.Tensor(values, place=self._paddle.CPUPlace(), zero_copy=True)
 
     def join(self, arrays: Sequence[Array], dtype: DType = "bfloat16") -> Array:
         parts = [array.to(self._place).astype(dtype) for array in arrays]
@@ -89,9 +88,10 @@ class Torch:
         generator = self._torch.Generator(self._device).manual_seed(seed)
         return self._torch.normal(mean, deviation, shape, generator=generator, device=self._device)
 
-    def read(self, path: Path, name: str) -> Array:
-        with safe_open(path, framework="pt") as file:
-            return file.get_tensor(name)
+    def adopt(self, values: NDArray[Any]) -> Array:
+        if values.dtype == np.uint16:
+            return self._torch.from_numpy(values.view(np.int16)).view(self._torch.bfloat16)
+        return self._torch.from_numpy(values)
 
     def join(self, arrays: Sequence[Array], dtype: DType = "bfloat16") -> Array:
         kind = getattr(self._torch, dtype)

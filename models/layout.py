@@ -1,0 +1,234 @@
+"""Where each of a model's weights lies in the tensors that were saved.
+
+The model asks for Hugging Face's published names, and for matrices as [outputs, inputs]. Files may
+differ from that in these ways:
+
+- Paddle's have the family's name as their prefix, and matrices as [inputs, outputs].
+- They may hold several projections in one matrix. ERNIE's `up_gate_proj` has the gate first.
+- Each tensor-parallel rank may have saved its share, with its own part of each such projection.
+- transformers can save a layer's experts stacked, and a correction bias under its name in memory.
+"""
+
+import math
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tandem.core.errors import TandemError
+from tandem.core.weight_files import of_rank, rank_of
+from tandem.models.architecture import EMBEDDING, OUTPUT, Shapes
+from tandem.models.stored import NUMPY_TYPES, Stored
+
+_PADDLE_PREFIX = re.compile(r"(ernie|llama|qwen\d(_moe)?|deepseek_v\d)\.")
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+_PROJECTION = re.compile(r"(.*)\.(q|k|v|o|gate|up|down)_proj\.(weight|bias)")
+_BAND = 32  # columns that are copied at a time, so that a transposition stays in the cache
+
+
+def published_name(name: str) -> str:
+    prefix = _PADDLE_PREFIX.match(name)
+    name = name[prefix.end() :] if prefix else name.removeprefix("model.")
+    return name if name.startswith("lm_head.") else f"model.{name}"
+
+
+@dataclass(frozen=True, slots=True)
+class _View:
+    """A stored tensor, or one expert of it, turned to [outputs, inputs] and cut to some outputs."""
+
+    tensor: Stored
+    expert: int | None
+    is_transposed: bool
+    outputs: range | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        shape = self.tensor.shape if self.expert is None else self.tensor.shape[1:]
+        shape = shape[::-1] if self.is_transposed else shape
+        return shape if self.outputs is None else (len(self.outputs), *shape[1:])
+
+    def read(self) -> NDArray[Any]:
+        values = self.tensor.read(self.expert)
+        values = values.T if self.is_transposed else values
+        return values if self.outputs is None else values[self.outputs.start : self.outputs.stop]
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    shape: tuple[int, ...]
+    axis: int  # along which the parts lie end to end
+    parts: list[_View]
+    twin: _View | None = None  # another rank's, which the config implies to repeat the first part
+
+    def read(self) -> NDArray[Any]:
+        """Contiguous, and in memory of its own."""
+        if self.twin and self.twin.read().tobytes() != self.parts[0].read().tobytes():
+            raise TandemError(
+                f"{self.twin.tensor.path}: {self.twin.tensor.name} differs from the first rank's, "
+                f"but config.json implies shape {list(self.shape)}, so that they would be the same"
+            )
+        first = self.parts[0].read()
+        if len(self.parts) == 1 and first.flags.c_contiguous:
+            return first
+        values, start = np.empty(self.shape, first.dtype), 0
+        for part in self.parts:
+            end = start + part.shape[self.axis]
+            place = values[:, start:end] if self.axis else values[start:end]
+            _copy(part.read() if start else first, place)
+            first, start = place, end  # which frees the first part
+        return values
+
+
+def _copy(source: NDArray[Any], out: NDArray[Any]) -> None:
+    if source.strides[-1] == source.itemsize:
+        out[:] = source
+        return
+    for start in range(0, source.shape[-1], _BAND):
+        out[..., start : start + _BAND] = source[..., start : start + _BAND]
+
+
+class Layout:
+    def __init__(self, location: Path, tensors: list[Stored], shapes: Shapes) -> None:
+        self._location, self._shapes = location, shapes
+        ranks = {path: rank_of(path) or 0 for path in {tensor.path for tensor in tensors}}
+        self._rank_count = len(set(ranks.values()))
+        self._stored: dict[str, dict[int, Stored]] = {}
+        for tensor in tensors:
+            self._stored.setdefault(published_name(tensor.name), {})[ranks[tensor.path]] = tensor
+        prefixes = {match[1] for t in tensors if (match := _PADDLE_PREFIX.match(t.name))}
+        self._is_ernie, self._has_prefix = "ernie" in prefixes, bool(prefixes)
+        self._is_paddle = self._has_prefix or any(
+            tensor.dtype == "U16" or tensor.path.suffix == ".pdparams" for tensor in tensors
+        )
+        self.unused = {name: by_rank[min(by_rank)] for name, by_rank in self._stored.items()}
+
+    def weights(self) -> dict[str, Weight]:
+        """All that the model asks for, and a tied model's output matrix if there is one."""
+        shapes, weights = self._shapes, {}
+        if EMBEDDING in shapes and OUTPUT not in shapes and OUTPUT in self._stored:
+            weights[OUTPUT] = self._output(shapes[EMBEDDING], is_tied=True)
+            if EMBEDDING not in self._stored:
+                weights[EMBEDDING] = weights.pop(OUTPUT)
+        for name, shape in shapes.items():
+            if name == OUTPUT and name in self._stored:
+                weights[name] = self._output(shape, is_tied=False)
+            elif name not in weights:
+                weights[name] = self._find(name, shape)
+        return weights
+
+    def _output(self, shape: tuple[int, ...], is_tied: bool) -> Weight:
+        """ERNIEKit and PaddleNLP transpose it unless it is tied, and PaddleFormers never does.
+        Not all tools follow one of them, so the other way is tried where theirs cannot fit."""
+        is_transposed = self._has_prefix and not is_tied
+        try:
+            return self._weight(OUTPUT, shape, self._views(OUTPUT, None, is_transposed))
+        except TandemError as error:
+            if not self._is_paddle:
+                raise
+            try:
+                return self._weight(OUTPUT, shape, self._views(OUTPUT, None, not is_transposed))
+            except TandemError:
+                raise error from None
+
+    def _find(self, name: str, shape: tuple[int, ...]) -> Weight:
+        is_matrix = len(shape) == 2 and name.endswith(".weight") and "embed_tokens" not in name
+        for key, expert, members in self._places(name):
+            if key in self._stored:
+                views = self._views(key, expert, self._is_paddle and is_matrix)
+                return self._weight(name, shape, views, members)
+        raise TandemError(f"the checkpoint in {self._location} lacks {name} of shape {list(shape)}")
+
+    def _places(self, name: str) -> list[tuple[str, int | None, list[str] | None]]:
+        """The tensors that may hold a weight: name, expert, and the weights fused in it."""
+        places: list[tuple[str, int | None, list[str] | None]] = [(name, None, None)]
+        if name in self._stored:
+            return places
+        places.append((name.replace(".mlp.moe_statics.", ".mlp.gate.moe_statics."), None, None))
+        if not (match := _PROJECTION.fullmatch(name)):
+            return places
+        owner, role, kind = match.groups()
+        if role in ("gate", "up"):
+            pair = [f"{owner}.{member}_proj.{kind}" for member in ("gate", "up")]
+            places.append((f"{owner}.up_gate_proj.{kind}", None, pair))
+            places.append((f"{owner}.gate_up_fused_proj.{kind}", None, pair))
+        if role in ("q", "k", "v") and self._is_ernie:  # other families order theirs by head
+            trio = [f"{owner}.{member}_proj.{kind}" for member in "qkv"]
+            places.append((f"{owner}.qkv_proj.{kind}", None, trio))
+        if not self._is_paddle and (match := _EXPERT.fullmatch(name)):
+            stack, members = ("down_proj", None) if role == "down" else ("gate_up_proj", pair)
+            places.append((f"{match[1]}.{stack}", int(match[2]), members))
+        return places
+
+    def _views(self, key: str, expert: int | None, is_transposed: bool) -> list[_View]:
+        """One for each rank that has the tensor. An expert may be on one rank only."""
+        self.unused.pop(key, None)
+        tensors = [tensor for _, tensor in sorted(self._stored[key].items())]
+        for tensor in tensors:
+            if tensor.dtype not in ("BF16", "U16", "F16", "F32"):
+                raise TandemError(
+                    f"{tensor.path}: {tensor.name} is {tensor.dtype}, not BF16, F16 or F32"
+                )
+            if NUMPY_TYPES[tensor.dtype] != NUMPY_TYPES[tensors[0].dtype]:
+                raise TandemError(
+                    f"{tensor.path}: {tensor.name} is {tensor.dtype}, "
+                    f"but {tensors[0].dtype} in {tensors[0].path.name}"
+                )
+            if expert is not None and tensor.shape[:1] <= (expert,):
+                raise TandemError(
+                    f"{tensor.path}: {tensor.name} of shape {list(tensor.shape)} "
+                    f"lacks expert {expert}"
+                )
+        return [_View(tensor, expert, is_transposed) for tensor in tensors]
+
+    def _weight(
+        self, name: str, shape: tuple[int, ...], views: list[_View], fused: list[str] | None = None
+    ) -> Weight:
+        """The ranks' shares lie along the axis on which they are smaller than the whole."""
+        sizes = [self._shapes[member][0] for member in fused] if fused else [shape[0]]
+        whole, found = (sum(sizes), *shape[1:]), views[0].shape
+        axis = int(found[1:] != whole[1:])
+        shares = 1 if axis or found == whole else len(views)
+        if any(len(view.shape) != len(whole) for view in views):
+            raise self._misfit(views, whole)
+        parts = [_member(v, fused.index(name), sizes, shares) for v in views] if fused else views
+        role = match[2] if (match := _PROJECTION.fullmatch(name)) else None
+        copies = len(views) if found == whole else 1
+        if role in ("k", "v"):  # ranks repeat the heads of which there are too few
+            copies = max(sum(part.shape[axis] for part in parts) // shape[axis], 1)
+        twin = parts[1] if role and 1 < copies <= len(parts) else None
+        parts = parts[::copies]
+        if (
+            len(views) % copies
+            or sum(part.shape[axis] for part in parts) != shape[axis]
+            or any(_without(part.shape, axis) != _without(shape, axis) for part in parts)
+            or (fused and shares == 1 and found[0] != whole[0])
+        ):
+            raise self._misfit(views, whole)
+        return Weight(shape, axis, parts, twin)
+
+    def _misfit(self, views: list[_View], whole: tuple[int, ...]) -> TandemError:
+        view, tensor = views[0], views[0].tensor
+        implied = list(whole[::-1] if view.is_transposed else whole)
+        fault = f"{tensor.name} has shape {list(tensor.shape)}"
+        fault += f" in {len(views)} ranks" if len(views) > 1 else ""
+        fault += f", but config.json implies {implied}"
+        fault += " for each expert" if view.expert is not None else ""
+        ranks, rest = divmod(math.prod(whole), math.prod(view.shape) or 1)
+        if rank_of(tensor.path) is not None and not rest and ranks > self._rank_count:
+            return TandemError(f"{of_rank(tensor.path, self._rank_count)} is missing: {fault}")
+        return TandemError(f"{tensor.path}: {fault}")
+
+
+def _member(view: _View, index: int, sizes: list[int], shares: int) -> _View:
+    """One of the projections in a fused matrix. Those after the first are equally wide."""
+    first = sizes[0] // shares
+    other = -(-(view.shape[0] - first) // (len(sizes) - 1))
+    start = first + (index - 1) * other if index else 0
+    return replace(view, outputs=range(view.shape[0])[start : start + (other if index else first)])
+
+
+def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    return shape[:axis] + shape[axis + 1 :]

@@ -1,0 +1,104 @@
+"""A tensor as it lies in a file, and how its bytes are read.
+
+Files are read and not mapped: mapped pages count as the process's memory, and a file that shrinks
+under a mapping kills the process.
+"""
+
+import codecs
+import json
+import math
+import os
+from dataclasses import dataclass
+from io import BufferedReader
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from tandem.core.errors import TandemError
+
+# By safetensors' names. NumPy has no bfloat16, so Paddle saves it as uint16, and so do we hold it.
+NUMPY_TYPES = {"BF16": "u2", "U16": "u2", "F16": "f2", "F32": "f4", "I32": "i4", "I64": "i8"}
+_TEXT_PIECE = 1 << 20
+
+
+class Span(NamedTuple):
+    offset: int  # in the file
+    size: int  # of the values, in bytes
+    text_size: int | None = None  # in the file, if each byte is there as a character in UTF-8
+
+
+@dataclass(frozen=True, slots=True)
+class Stored:
+    path: Path
+    version: tuple[int, int]  # of the file, when the spans were found
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    spans: tuple[Span, ...]
+    is_column_major: bool = False
+
+    def read(self, index: int | None = None) -> NDArray[Any]:
+        """All of it, or one entry of its first axis."""
+        shape = self.shape if index is None else self.shape[1:]
+        values = np.empty(math.prod(shape), NUMPY_TYPES[self.dtype])
+        try:
+            with self.path.open("rb") as file:
+                self._fill(file, values.view(np.uint8), (index or 0) * values.nbytes)
+                is_same = version_of(file) == self.version
+        except OSError as error:
+            raise TandemError(f"cannot read {self.path}: {error.strerror or error}") from error
+        except ValueError as error:
+            raise damaged(self.path, f"in {self.name}") from error
+        if not is_same:
+            raise TandemError(f"{self.path} has changed since it was opened; load it again")
+        return values.reshape(shape, order="F" if self.is_column_major else "C")
+
+    def _fill(self, file: BufferedReader, out: NDArray[np.uint8], start: int) -> None:
+        """Only safetensors, with one plain span, are read from a `start` other than 0."""
+        for span in self.spans:
+            part, out = out[: span.size], out[span.size :]
+            file.seek(span.offset + start)
+            if span.text_size is None:
+                file.readinto(part.data)
+            else:
+                _decode(file, span.text_size, part)
+
+
+def safetensors_header(file: BufferedReader) -> list[Stored]:
+    """The library checks the header against the file, but does not tell where a tensor lies."""
+    path, version = Path(file.name), version_of(file)
+    try:
+        with safe_open(path, framework="numpy"):
+            start = 8 + int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(start - 8))
+    except (SafetensorError, ValueError) as error:
+        raise damaged(path, error) from error
+    header.pop("__metadata__", None)
+    tensors = []
+    for name, entry in header.items():
+        first, end = entry["data_offsets"]
+        spans = (Span(start + first, end - first),)
+        tensors.append(Stored(path, version, name, tuple(entry["shape"]), entry["dtype"], spans))
+    return tensors
+
+
+def version_of(file: BufferedReader) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
+def damaged(path: Path, reason: object) -> TandemError:
+    return TandemError(f"{path} is damaged ({reason}); download it again")
+
+
+def _decode(file: BufferedReader, text_size: int, out: NDArray[np.uint8]) -> None:
+    decoder = codecs.getincrementaldecoder("utf-8")()
+    for left in range(text_size, 0, -_TEXT_PIECE):
+        data = decoder.decode(file.read(min(left, _TEXT_PIECE))).encode("latin-1")
+        out.data[: len(data)] = data
+        out = out[len(data) :]
+    if len(out):
+        raise ValueError("too few bytes")
