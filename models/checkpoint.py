@@ -1,5 +1,6 @@
 """Where weights come from: a checkpoint's files, or a seed."""
 
+import ctypes
 import hashlib
 import zlib
 from pathlib import Path
@@ -15,6 +16,8 @@ from tandem.models.layout import Layout, published_name
 from tandem.models.pdparams import pickled_tensors
 from tandem.models.stored import Stored, safetensors_header
 from tandem.ops.libraries import Array, Library
+
+_TRIM_BYTES = 16 << 20
 
 
 class WeightSource(Protocol):
@@ -37,6 +40,7 @@ class Checkpoint:
         self._weights = layout.weights()
         self._is_tied = OUTPUT not in shapes
         self._hashes: dict[str, bytes] = {}
+        self._untrimmed = 0  # bytes read
         self.unused = layout.unused  # what the files hold besides, by published name
 
     def has(self, name: str) -> bool:
@@ -56,7 +60,11 @@ class Checkpoint:
         return digest.hexdigest()
 
     def _values(self, name: str) -> NDArray[Any]:
+        if self._untrimmed >= _TRIM_BYTES:
+            self._untrimmed = 0
+            _trim_heap()
         values = self._weights[name].read()
+        self._untrimmed += values.nbytes
         self._hashes[name] = xxhash.xxh3_128_digest(values.data) + values.dtype.str.encode()
         return values
 
@@ -113,3 +121,9 @@ def _header(path: Path) -> list[Stored]:
             return (pickled_tensors if path.suffix == ".pdparams" else safetensors_header)(file)
     except OSError as error:
         raise TandemError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def _trim_heap() -> None:
+    """glibc keeps freed tensors that lie between small objects, which adds up over the layers."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+import tracemalloc
 from collections import OrderedDict
 
 import numpy as np
@@ -284,3 +285,20 @@ def test_weights_that_are_no_floats_are_refused(ernie, folder):
     save_whole(folder, paddle_state(ernie.weights, dtype="int8"))
     with pytest.raises(TandemError, match=r"weight is '\|i1', not BF16, F16 or F32"):
         opened(folder)
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "pdparams", "ranks"])
+def test_reading_holds_one_tensor_at_a_time(ernie, folder, kind):
+    """benchmarks/loading.py measures a whole process."""
+    if kind == "ranks":
+        save_ranks(folder, ernie.weights, 2)
+    else:
+        save_shards(folder, paddle_state(ernie.weights), kind)
+    tracemalloc.start()
+    try:
+        digest(folder)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    largest = 2 * 256 * 512  # up_gate_proj, of 2.3 MB in all
+    assert largest < peak < 2.25 * largest

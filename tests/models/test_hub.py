@@ -1,0 +1,102 @@
+"""The real hub client against a server on loopback, whose repositories are folders."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from safetensors.numpy import load_file
+
+from tests.heads import random_head
+from tests.paddle_files import copy_config, paddle_state, save_ranks, save_shards, save_whole
+
+COMMIT = "1" * 40
+SCRIPT = """
+import sys
+from tandem.core.config import EngineConfig
+from tandem.engine.setup import sketch
+
+for name in sys.argv[1:]:
+    config = EngineConfig(model=f"some/{name}", speculative="mtp" if name == "head" else None)
+    blueprint = sketch(config, "cpu")
+    print(blueprint.weights.digest(None), bool(blueprint.head))
+"""
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        repo, rest = re.match(r"(?:/api/models)?/some/(\w+)([^?]*)", self.path).groups()
+        folder = self.server.root / repo
+        files = {str(p.relative_to(folder)): p for p in folder.rglob("*") if p.is_file()}
+        if rest.startswith("/resolve/"):
+            body = files[name := rest.split("/", 3)[3]].read_bytes()
+            if self.command == "GET":
+                self.server.sent.append(f"{repo}/{name}")
+        elif rest.startswith("/tree/"):
+            tree = [
+                {"type": "file", "path": name, "size": p.stat().st_size, "oid": tag(p.read_bytes())}
+                for name, p in files.items()
+            ]
+            body = json.dumps(tree).encode()
+        else:
+            siblings = [{"rfilename": name} for name in files]
+            body = json.dumps({"id": f"some/{repo}", "sha": COMMIT, "siblings": siblings}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", len(body))
+        self.send_header("ETag", tag(body))
+        self.send_header("X-Repo-Commit", COMMIT)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+def tag(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+def test_each_kind_of_repository_is_fetched_once_and_in_one_format(tiny_llama, tmp_path):
+    weights, root = load_file(tiny_llama / "model.safetensors"), tmp_path / "repos"
+    state = paddle_state(weights)
+    save_whole(copy_config(tiny_llama, root / "whole"), state)
+    save_shards(copy_config(tiny_llama, root / "shards"), state, "pdparams")
+    save_ranks(copy_config(tiny_llama, root / "ranks"), weights, 2)
+    for name in ("head", "plain"):
+        save_shards(copy_config(tiny_llama, root / name), state)
+        save_whole(root / name, state)
+        head = paddle_state(random_head(tiny_llama))
+        save_shards(copy_config(tiny_llama, root / name / "mtp"), head, count=1)
+    repos = ["whole", "shards", "ranks", "plain", "head"]
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.root, server.sent = root, []
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
+        settings |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "cache")}
+
+        def load(*names, **more):
+            command, env = [sys.executable, "-c", SCRIPT, *names], os.environ | settings | more
+            return subprocess.check_output(command, env=env, text=True).split()
+
+        try:
+            first = load(*repos)
+            next((tmp_path / "cache").glob("*ranks/snapshots/*/*tp01*")).unlink()  # interrupted
+            assert load("ranks") == first[:2]
+        finally:
+            server.shutdown()
+    assert len(set(first[::2])) == 1
+    assert first[1::2] == ["False"] * 4 + ["True"]
+    assert load(*repos, HF_HUB_OFFLINE="1") == first
+    sent = [name for name in server.sent if not name.endswith(".json")]
+    assert len(sent) == len(set(sent)) == 1 + 3 + 2 + 3 + 4
+    assert [name for name in sent if "/mtp/" in name] == [
+        "head/mtp/model-00001-of-00001.safetensors"
+    ]
