@@ -9,6 +9,7 @@ from tandem.cluster.phase import Origin
 from tandem.core.errors import TandemError
 from tandem.core.hub import find_folder
 from tandem.engine.setup import Blueprint
+from tandem.models.checkpoint import UnreadableWeights
 from tandem.text.prompter import Prompter
 
 _WEIGHT_SUFFIXES = (".safetensors", ".pdparams")
@@ -57,7 +58,10 @@ def steady_files(blueprint: Blueprint) -> Iterator[None]:
     except (TandemError, OSError) as error:
         raise BadCheckpoint(str(error)) from None
     before = _stamps(blueprint)
-    yield
+    try:
+        yield
+    except UnreadableWeights as error:
+        raise BadCheckpoint(str(error)) from None
     if changed := before.items() ^ _stamps(blueprint).items():
         raise BadCheckpoint(
             f"{min(changed)[0]} changed while it was loaded; wait until it is written"

@@ -20,6 +20,10 @@ from tandem.ops.libraries import Array, Library
 _TRIM_BYTES = 16 << 20
 
 
+class UnreadableWeights(TandemError):
+    """A fault of the files that shows only once their values are read."""
+
+
 class WeightSource(Protocol):
     """Tensors by their published Hugging Face names, with matrices as [outputs, inputs]."""
 
@@ -63,7 +67,10 @@ class Checkpoint:
         if self._untrimmed >= _TRIM_BYTES:
             self._untrimmed = 0
             _trim_heap()
-        values = self._weights[name].read()
+        try:
+            values = self._weights[name].read()
+        except TandemError as error:
+            raise UnreadableWeights(str(error)) from error
         self._untrimmed += values.nbytes
         self._hashes[name] = xxhash.xxh3_128_digest(values.data) + values.dtype.str.encode()
         return values

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from tandem.core.errors import TandemError
-from tandem.models.architecture import EMBEDDING, OUTPUT, Architecture
+from tandem.models.architecture import OUTPUT, Architecture
 from tandem.models.attention import Attention, AttentionCommons
 from tandem.models.feed_forward import FeedForwards
 from tandem.models.layers import Loader
@@ -102,11 +101,4 @@ class Decoder:
 
 def _has_own_head(load: Loader, architecture: Architecture) -> bool:
     """A tied model may ship an output matrix. As in transformers, it counts if it differs."""
-    source, library = load.source, load.device.library
-    if source.has("lm_head.bias"):
-        raise TandemError("the checkpoint has lm_head.bias, which is not supported")
-    if not architecture.config.tie_word_embeddings:
-        return True
-    return source.has(OUTPUT) and not library.equal(
-        source.read(library, OUTPUT), source.read(library, EMBEDDING)
-    )
+    return not architecture.config.tie_word_embeddings or load.source.has(OUTPUT)

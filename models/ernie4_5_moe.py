@@ -27,6 +27,8 @@ class ErnieMoeConfig(ErnieConfig):
 
 
 def describe(settings: dict[str, Any]) -> Architecture:
+    if "moe_gate" in settings:  # a key of Paddle's tools, whose default is not transformers'
+        settings = {"moe_num_shared_experts": 0} | settings
     c = ErnieMoeConfig.parse(settings, "config.json")
     if (count := c.num_hidden_layers - c.remove_tail_layer) < 1:
         raise TandemError("config.json: remove_tail_layer leaves no layer")

@@ -117,7 +117,17 @@ class Layout:
                 weights[name] = self._output(shape, is_tied=False)
             elif name not in weights:
                 weights[name] = self._find(name, shape)
+        self._refuse_leftovers()
         return weights
+
+    def _refuse_leftovers(self) -> None:
+        """Files often hold more than the model needs, but without these it would answer wrongly."""
+        for name, tensor in self.unused.items():
+            if name == "lm_head.bias" and EMBEDDING in self._shapes:
+                raise TandemError(f"{tensor.path} has {name}, which is not supported")
+            mixture, is_shared, _ = name.partition(".shared_experts.")
+            if is_shared and f"{mixture}.gate.weight" in self._shapes:
+                raise TandemError(f"{tensor.path} has {tensor.name}, but config.json implies none")
 
     def _output(self, shape: tuple[int, ...], is_tied: bool) -> Weight:
         """ERNIEKit and PaddleNLP transpose it unless it is tied, and PaddleFormers never does.

@@ -14,6 +14,14 @@ _POSITION_KEYS = {
     "rope_parameters",
     "rope_scaling",
 }
+# Experts.layers has what these mean. transformers, for one, saves an end of -1 as the last index.
+_LAYER_KEYS = {
+    "decoder_sparse_step",
+    "mlp_only_layers",
+    "moe_layer_end_index",
+    "moe_layer_interval",
+    "moe_layer_start_index",
+}
 
 
 def require_alike(found: Architecture, wanted: Architecture, path: Path) -> None:
@@ -27,11 +35,12 @@ def require_alike(found: Architecture, wanted: Architecture, path: Path) -> None
 
 
 def _essentials(architecture: Architecture) -> dict[str, object]:
-    config = architecture.config
+    config, experts = architecture.config, architecture.experts
     rope = RopeConfig.of(config).model_dump()
     if rope["rope_type"] in ("default", "linear"):
         del rope["original_max_position_embeddings"]
     heads = {"num_key_value_heads": config.kv_heads, "head_dim": config.head_size}
     traits = {f.name: getattr(architecture, f.name) for f in fields(architecture)}
     del traits["config"]
-    return config.model_dump(exclude=_POSITION_KEYS) | rope | heads | traits
+    layers = {"the list of layers with experts": experts.layers if experts else ()}
+    return config.model_dump(exclude=_POSITION_KEYS | _LAYER_KEYS) | rope | heads | layers | traits

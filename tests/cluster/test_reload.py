@@ -1,6 +1,7 @@
 """New weights, for what a real cluster cannot be made to do on cue or only slowly."""
 
 import asyncio
+import os
 import pickle
 import shutil
 
@@ -14,9 +15,10 @@ from tandem.cluster.policy.terms import Held
 from tandem.cluster.refusals import Asleep
 from tandem.cluster.reload import BadCheckpoint, blueprint_for, locate, steady_files
 from tandem.core.config import EngineConfig, ServeConfig
+from tandem.core.errors import TandemError
 from tandem.core.request import Limits
 from tandem.core.sampling import SamplingParams
-from tandem.engine.setup import sketch
+from tandem.engine.setup import load_engine, sketch
 from tests.heads import save_predictable_model
 from tests.tiny import edit_json
 
@@ -53,6 +55,18 @@ def test_another_network_is_refused_by_its_setting(tiny_llama, trained, changes,
         pass
 
 
+def test_a_mixture_may_name_its_layers_with_experts_in_other_words(trained, tmp_path):
+    first = shutil.copytree(trained, tmp_path / "first")
+    edit_json(first / "config.json", model_type="ernie4_5_moe", num_hidden_layers=4)
+    shutil.copy(first / "config.json", trained)
+    edit_json(trained / "config.json", num_hidden_layers=5, remove_tail_layer=True)
+    edit_json(trained / "config.json", moe_layer_end_index=3)
+    assert reloaded(first, trained).folder == trained
+    edit_json(trained / "config.json", moe_layer_end_index=2)
+    with pytest.raises(TandemError, match=r"with experts is \(1, 2\) and not \(1, 2, 3\)"):
+        _ = reloaded(first, trained).folder
+
+
 def test_only_an_actor_looks_for_a_folder(tiny_llama, tmp_path):
     blueprint = reloaded(tiny_llama, tmp_path / "elsewhere")
     with pytest.raises(BadCheckpoint, match="there is no folder"), steady_files(blueprint):
@@ -65,6 +79,14 @@ def test_weights_that_are_written_during_a_load_are_refused(tiny_llama, trained)
         (trained / "trainer_state.json").write_text("{}")
     with pytest.raises(BadCheckpoint, match="changed while it was loaded"), steady_files(blueprint):
         path.write_bytes(path.read_bytes())
+
+
+def test_a_file_that_is_cut_under_a_load_is_the_checkpoints_fault(tiny_llama, trained):
+    """So that /wake_up answers with a 400, and not a 500."""
+    blueprint = reloaded(tiny_llama, trained)
+    with pytest.raises(BadCheckpoint, match="has changed since"), steady_files(blueprint):
+        os.truncate(trained / "model.safetensors", 9999)
+        load_engine(blueprint)
 
 
 def test_a_path_replaces_dummy_weights_and_brings_its_own_head(tiny_llama, tmp_path):
