@@ -2,8 +2,9 @@
 
     python -m benchmarks.loading
 
-The figure is the highest RSS of the load, less the RSS before it and the loaded weights. The largest
-tensor fills a shard and is loaded last, the worst case. Needs Paddle, which writes the files.
+The figure is the highest RSS of the load, less the RSS before it and the loaded weights, whose
+scales count towards the figure if they are quantized. The largest tensor fills a shard and is
+loaded last, the worst case. Needs Paddle, which writes the files.
 """
 
 import json
@@ -15,9 +16,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from tandem.core.config import LibraryName
+from tandem.core.config import Quantization
+from tandem.models.architecture import Architecture, Shapes
 
-CONFIG = {
+DENSE = {
     "model_type": "ernie4_5",
     "vocab_size": 24576,
     "hidden_size": 1024,
@@ -28,20 +30,32 @@ CONFIG = {
     "head_dim": 64,
     "tie_word_embeddings": False,
 }
+MIXTURE = DENSE | {
+    "model_type": "ernie4_5_moe",
+    "num_hidden_layers": 4,
+    "moe_num_experts": 16,
+    "moe_intermediate_size": 768,
+}
 SHARD_BYTES = 48 << 20
-KINDS = ["hugging face", "paddle safetensors", "pdparams", "pdparams, protocol 2", "8 ranks"]
+SAFETENSORS = ["hugging face", "stacked experts", "paddle safetensors"]
+CASES = {
+    "dense": ["hugging face", "paddle safetensors", "pdparams", "pdparams, protocol 2", "8 ranks"],
+    "mixture": ["stacked experts", "pdparams", "8 ranks"],
+}
 
 
-def write(folder: Path, kind: str) -> None:
+def write(folder: Path, model: str, kind: str) -> None:
     import paddle
 
     from tandem.models.registry import read_architecture
 
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "config.json").write_text(json.dumps(DENSE if model == "dense" else MIXTURE))
     shapes, ranks = read_architecture(folder).weight_shapes(), 8 if kind == "8 ranks" else 1
-    if kind != "hugging face":
+    if kind == "stacked experts":
+        shapes = stacked_shapes(shapes)
+    elif kind != "hugging face":
         shapes = paddle_shapes(shapes, ranks)
-    shards: list[dict[str, tuple[int, ...]]] = [{}]
+    shards: list[Shapes] = [{}]
     for name, shape in shapes.items():
         if ranks == 1 and 2 * sum(map(math.prod, [*shards[-1].values(), shape])) > SHARD_BYTES:
             shards.append({})
@@ -49,21 +63,37 @@ def write(folder: Path, kind: str) -> None:
     for number, shard in enumerate(shards * ranks):
         state = {name: paddle.rand(shape).astype("bfloat16") for name, shape in shard.items()}
         part = f".tp{number:02}" if ranks > 1 else f"-{number + 1:05}-of-{len(shards):05}"
-        if kind in KINDS[:2]:
+        if kind in SAFETENSORS:
             paddle.save(state, str(folder / f"model{part}.safetensors"), safetensors=True)
         else:
             protocol = 2 if "protocol 2" in kind else 4
             paddle.save(state, str(folder / f"model_state{part}.pdparams"), protocol=protocol)
 
 
-def paddle_shapes(shapes: dict[str, tuple[int, ...]], ranks: int) -> dict[str, tuple[int, ...]]:
+def stacked_shapes(shapes: Shapes) -> Shapes:
+    """As transformers holds a layer's experts."""
+    result: Shapes = {}
+    for name, shape in shapes.items():
+        if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", name):
+            stack, width = ("down_proj", 1) if match[3] == "down_proj" else ("gate_up_proj", 2)
+            result[f"{match[1]}.{stack}"] = (int(match[2]) + 1, width * shape[0], shape[1])
+        else:
+            result[name] = shape
+    return result
+
+
+def paddle_shapes(shapes: Shapes, ranks: int) -> Shapes:
     """One rank's tensors, as ERNIEKit names, fuses and turns them."""
-    result: dict[str, tuple[int, ...]] = {}
+    result: Shapes = {}
     for name, shape in shapes.items():
         name = re.sub(r"\b[qkv]_proj", "qkv_proj", name.replace("model.", "ernie."))
         name = re.sub(r"\b(gate|up)_proj", "up_gate_proj", name)
-        if len(shape) == 1 or "embed_tokens" in name:
-            result[name] = shape if len(shape) == 1 else (shape[0] // ranks, shape[1])
+        if len(shape) == 1 or "moe_statics" in name:
+            result[name] = shape
+        elif ".gate." in name:
+            result[name] = shape[::-1]
+        elif "embed_tokens" in name:
+            result[name] = (shape[0] // ranks, shape[1])
         elif "o_proj" in name or "down_proj" in name:
             result[name] = (shape[1] // ranks, shape[0])
         else:
@@ -75,36 +105,47 @@ def status_mib(field: str) -> float:
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
-def measure(folder: Path, library: LibraryName) -> None:
+def loaded_mib(architecture: Architecture, quantization: Quantization | None) -> float:
+    from tandem.models.layers import Precision
+
+    precision, total = Precision.of(quantization, bool(architecture.experts)), 0
+    for name, shape in architecture.weight_shapes().items():
+        bits = precision.experts if ".experts." in name else precision.dense
+        total += math.prod(shape) * (bits if "_proj" in name else 16)
+    return total / 2**23
+
+
+def measure(folder: str, library: str, quantization: str | None = None) -> None:
     from tandem.core.config import EngineConfig
     from tandem.engine.setup import load_engine, prepare
 
     sizes = {"num_blocks": 1, "max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 16}
-    settings = {"model": str(folder), "device": "cpu", "tensor_library": library}
-    config = EngineConfig.model_validate(settings | sizes)
+    settings = {"model": folder, "device": "cpu", "tensor_library": library}
+    config = EngineConfig.model_validate(settings | sizes | {"quantization": quantization})
     prepare(config).backend.open(1, False).zeros([1], "float32")  # imports the library
     before, start = status_mib("VmRSS"), time.process_time()
     load_engine(blueprint := prepare(config))
-    weights = 2 * sum(map(math.prod, blueprint.architecture.weight_shapes().values())) / 2**20
+    weights = loaded_mib(blueprint.architecture, config.quantization)
     peak = status_mib("VmHWM") - before - weights
     print(f"{weights:.0f} | {peak:.0f} | {time.process_time() - start:.1f} |")
 
 
 def main() -> None:
-    print("| files | largest, MiB | library | weights, MiB | peak beyond them, MiB | CPU s |")
-    print("| --- " * 6 + "|")
-    for kind in KINDS:
+    print("| model | files | largest, MiB | load | weights, MiB | peak beyond them, MiB | CPU s |")
+    print("| --- " * 7 + "|")
+    for model, kind in ((model, kind) for model, kinds in CASES.items() for kind in kinds):
         with tempfile.TemporaryDirectory() as scratch:
-            write(Path(scratch), kind)
+            write(Path(scratch), model, kind)
             largest = max(path.stat().st_size for path in Path(scratch).iterdir()) >> 20
-            for library in ("paddle", "torch"):
-                print(f"| {kind} | {largest} | {library} | ", end="", flush=True)
-                command = [sys.executable, "-m", "benchmarks.loading", scratch, library]
+            quantized = ["paddle wint4", "torch wint8"] if kind == "pdparams" else []
+            for load in ("paddle", "torch", *quantized):
+                print(f"| {model} | {kind} | {largest} | {load} | ", end="", flush=True)
+                command = [sys.executable, "-m", "benchmarks.loading", scratch, *load.split()]
                 subprocess.run(command, check=True)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) == 3:
-        measure(Path(sys.argv[1]), "torch" if sys.argv[2] == "torch" else "paddle")
+    if sys.argv[1:]:
+        measure(*sys.argv[1:])
     else:
         main()
