@@ -41,7 +41,8 @@ void multiply_packed(Tensor x, Tensor packed, int bits, Optional<Tensor> bias, T
        tokens,
        per_token,
        sharers,
-       counts.has_value() ? members(counts.value(), member_rows.value(), count, tokens) : Members{}},
+       counts.has_value() ? members(counts.value(), member_rows.value(), count, tokens)
+                          : Members{}},
       scratch(workspace, deterministic));
 }
 
@@ -52,8 +53,8 @@ void route(Bytes bound, Tensor logits, Optional<Tensor> bias, bool sigmoid, int 
       << chosen << " of " << experts << " experts from " << kept_groups << " of " << groups;
   tandem::route({unbind(bound, 1, tokens).step.token_rows,
                  data<float>("logits", logits, {tokens, 2 * experts}),
-                 data<float>("bias", bias, {experts}), experts, chosen, groups, kept_groups, sigmoid,
-                 data<float>("shares", shares, {tokens, chosen}),
+                 data<float>("bias", bias, {experts}), experts, chosen, groups, kept_groups,
+                 sigmoid, data<float>("shares", shares, {tokens, chosen}),
                  members(counts, member_rows, experts, tokens)},
                 tokens);
 }

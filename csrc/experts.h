@@ -1,5 +1,6 @@
-// The two ends of a mixture of experts, written once for both back ends. One team handles one packed
-// token. Between them, multiply_packed gives the token a row for each of its experts, best first.
+// The two ends of a mixture of experts, written once for both back ends. One team handles one
+// packed token. Between them, multiply_packed gives the token a row for each of its experts, best
+// first.
 #pragma once
 
 #include <cmath>

@@ -13,7 +13,8 @@ namespace tandem {
 namespace {
 
 constexpr int kOutputs = 32, kInputs = 256, kLoaders = 8;
-constexpr int kSharedBytes = 100 << 10;  // two blocks, or this kernel and the next, share an SM
+// Two blocks, or this kernel and the next, share an SM. Most cards allow a block only 99 KB.
+constexpr int kSharedBytes = (TANDEM_ARCH == 90 ? 100 : 99) << 10;
 
 template <int Tokens>
 struct Shape {
