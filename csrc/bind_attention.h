@@ -6,17 +6,30 @@
 
 namespace tandem::binding {
 
-Cache cache(const State& s, const Tensor& pool, int layer) {
-  const int blocks = size(pool, 1), heads = size(pool, 3), head_dim = size(pool, 5);
-  Act* all = data<Act>("pool", pool, {layer + 1, blocks, 2, heads, s.batch.block_size, head_dim});
-  return {all + layer * (pool.numel() / pool.size(0)), heads, s.batch.block_size, head_dim};
+// The pool is [layers, blocks, planes, heads, a slab's values], or for int8 a slab's bytes.
+Cache cache(const State& s, const Tensor& pool, int layer, int head_dim, int rope_dim = 0) {
+  REQUIRE(pool.ndim() == 5 && layer >= 0) << "not a pool, or not one of its layers";
+  REQUIRE(head_dim > 0 && head_dim % 16 == 0 && rope_dim % 16 == 0)
+      << "head sizes of " << head_dim << " and " << rope_dim << " are no multiples of 16";
+  const bool is_int8 = pool.dtype() == dtype_of<char>();
+  const int blocks = size(pool, 1), slots = s.batch.block_size, act = sizeof(Act);
+  const int planes = rope_dim ? 1 : 2, heads = rope_dim ? 1 : size(pool, 3);
+  const int token_bytes = (is_int8 ? head_dim + 4 : head_dim * act) + rope_dim * act;
+  const int bytes = ceil_div(slots * token_bytes, 16) * 16;
+  const std::initializer_list<int64_t> shape{layer + 1, blocks, planes, heads,
+                                             is_int8 ? bytes : bytes / act};
+  char* all = is_int8 ? data<char>("pool", pool, shape)
+                      : reinterpret_cast<char*>(data<Act>("pool", pool, shape));
+  const int slabs = planes * heads;
+  all += int64_t{layer} * blocks * slabs * bytes;
+  return {all, heads, slots, head_dim, rope_dim, is_int8, slabs, bytes};
 }
 
 void rope_cache(Bytes bound, Tensor qkv, Tensor frequencies, float scale, bool interleaved,
                 Optional<Tensor> q_norm, Optional<Tensor> k_norm, float eps, Tensor pool, int layer,
                 int tokens) {
   const State s = unbind(bound, 1, tokens);
-  const Cache c = cache(s, pool, layer);
+  const Cache c = cache(s, pool, layer, 2 * size(frequencies, 0));
   const int heads = size(qkv, 1) / c.head_dim - 2 * c.heads;
   const Rope rope{data<float>("frequencies", frequencies, {c.head_dim / 2}),
                   scale,
@@ -28,21 +41,75 @@ void rope_cache(Bytes bound, Tensor qkv, Tensor frequencies, float scale, bool i
                      rope, c, tokens);
 }
 
+void attend(const Attention& a, Workspace workspace) {
+  REQUIRE(a.heads > 0 && a.heads % a.cache.heads == 0)
+      << a.heads << " query heads for " << a.cache.heads << " KV heads";
+  REQUIRE(0 <= a.decodes && a.decodes <= a.entries) << a.decodes << " decoding entries";
+  REQUIRE(a.first_key == 0 || a.first_key == 1) << "first key " << a.first_key;
+  tandem::attention(a, workspace);
+}
+
 void attention(Bytes bound, Tensor qkv, Tensor pool, int layer, Tensor out, int entries,
                int decodes, int tokens, int first_key, Tensor workspace, bool deterministic) {
   const State s = unbind(bound, entries, tokens);
-  const Cache c = cache(s, pool, layer);
-  const int heads = size(out, 1) / c.head_dim;
-  REQUIRE(heads % c.heads == 0) << heads << " query heads for " << c.heads << " KV heads";
-  REQUIRE(0 <= decodes && decodes <= entries) << decodes << " decoding entries";
-  REQUIRE(first_key == 0 || first_key == 1) << "first key " << first_key;
-  tandem::attention({s, data<Act>("qkv", qkv, {tokens, (heads + 2 * c.heads) * c.head_dim}),
-                     data<Act>("out", out, {tokens, heads * c.head_dim}), c, heads, entries,
-                     decodes, tokens, first_key},
-                    scratch(workspace, deterministic));
+  const int dim = (size(qkv, 1) - size(out, 1)) / (2 * size(pool, 3));
+  const Cache c = cache(s, pool, layer, dim);
+  const int heads = size(out, 1) / dim, stride = heads + 2 * c.heads;
+  attend({s, data<Act>("qkv", qkv, {tokens, stride * dim}), nullptr,
+          data<Act>("out", out, {tokens, heads * dim}), c, heads, stride, 1 / sqrtf(dim), entries,
+          decodes, tokens, first_key},
+         scratch(workspace, deterministic));
+}
+
+void cache_latents(Bytes bound, Tensor x, Tensor frequencies, float scale, bool interleaved,
+                   Optional<Tensor> q_norm, Tensor k_norm, float eps, Optional<Tensor> queries,
+                   Tensor pool, int layer, int tokens) {
+  const State s = unbind(bound, 1, tokens);
+  const Cache c = cache(s, pool, layer, size(k_norm, 0), 2 * size(frequencies, 0));
+  REQUIRE(q_norm.has_value() == queries.has_value()) << "q_norm and queries go together";
+  const int query_rank = q_norm.has_value() ? size(q_norm.value(), 0) : 0;
+  const Rope rope{data<float>("frequencies", frequencies, {c.rope_dim / 2}),
+                  scale,
+                  interleaved,
+                  data<Bf16>("q_norm", q_norm, {query_rank}),
+                  data<Bf16>("k_norm", k_norm, {c.head_dim}),
+                  eps};
+  tandem::cache_latents(s,
+                        {data<Act>("x", x, {tokens, query_rank + c.head_dim + c.rope_dim}), rope,
+                         data<Act>("queries", queries, {tokens, query_rank}), query_rank, c},
+                        tokens);
+}
+
+void split_queries(Bytes bound, Tensor x, Tensor frequencies, float scale, bool interleaved,
+                   Tensor plain, Tensor rotated, int tokens) {
+  const State s = unbind(bound, 1, tokens);
+  const int plain_dim = size(plain, 1), rope_dim = size(rotated, 1);
+  REQUIRE(rope_dim > 0 && (plain_dim | rope_dim) % 8 == 0) << "the parts are no multiples of 8";
+  const int heads = size(x, 1) / (plain_dim + rope_dim), rows = tokens * heads;
+  const Rope rope{data<float>("frequencies", frequencies, {rope_dim / 2}), scale, interleaved};
+  tandem::split_queries(s,
+                        {data<Act>("x", x, {tokens, heads * (plain_dim + rope_dim)}), rope,
+                         data<Act>("plain", plain, {rows, plain_dim}),
+                         data<Act>("rotated", rotated, {rows, rope_dim}), heads, plain_dim,
+                         rope_dim},
+                        tokens);
+}
+
+void latent_attention(Bytes bound, Tensor x, Tensor rotated, int heads, float scale, Tensor pool,
+                      int layer, int entries, int decodes, int tokens, int first_key,
+                      Tensor workspace, bool deterministic) {
+  const State s = unbind(bound, entries, tokens);
+  const Cache c = cache(s, pool, layer, size(x, 1), size(rotated, 1));
+  Act* rows = data<Act>("x", x, {tokens * heads, c.head_dim});
+  attend({s, rows, data<Act>("rotated", rotated, {tokens * heads, c.rope_dim}), rows, c, heads,
+          heads, scale, entries, decodes, tokens, first_key},
+         scratch(workspace, deterministic));
 }
 
 }  // namespace tandem::binding
 
 EXPORT(rope_cache, binding::rope_cache)
 EXPORT(attention, binding::attention)
+EXPORT(cache_latents, binding::cache_latents)
+EXPORT(split_queries, binding::split_queries)
+EXPORT(latent_attention, binding::latent_attention)

@@ -159,6 +159,12 @@ void rms_norm(Tensor residual, Optional<Tensor> delta, Tensor weight, float eps,
                    data<Act>("out", out, {tokens, width}), width, tokens);
 }
 
+void norm_in_place(Tensor x, Tensor weight, float eps, int tokens) {
+  const int width = size(x, 1);
+  tandem::norm_in_place(data<Act>("x", x, {tokens, width}), data<Bf16>("weight", weight, {width}),
+                        eps, width, tokens);
+}
+
 void swiglu(Tensor gate_up, Tensor out, int tokens) {
   const int width = size(out, 1);
   tandem::swiglu(data<Act>("gate_up", gate_up, {tokens, 2 * width}),
@@ -243,6 +249,7 @@ EXPORT(join_normed, binding::join_normed)
 EXPORT(embed, binding::embed)
 EXPORT(gather, binding::gather)
 EXPORT(rms_norm, binding::rms_norm)
+EXPORT(norm_in_place, binding::norm_in_place)
 EXPORT(swiglu, binding::swiglu)
 EXPORT(matmul, binding::matmul)
 EXPORT(copy_blocks, binding::copy_blocks)

@@ -85,6 +85,7 @@ void embed(const int* ids, Matrix table, float* out, int tokens);
 void gather(const int* indices, const Act* x, Act* out, int width, int count);
 void rms_norm(float* residual, const Act* delta, const Bf16* weight, float eps, Act* out, int width,
               int tokens);
+void norm_in_place(Act* x, const Bf16* weight, float eps, int width, int tokens);
 void swiglu(const Act* gate_up, Act* out, int width, int tokens);
 void matmul(const Act* x, Matrix weight, const Bf16* bias, void* out, bool out_is_float, int tokens,
             Workspace workspace);

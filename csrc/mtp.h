@@ -5,9 +5,8 @@
 // state waits in `states`, [blocks, width]: each block keeps that of its last computed token.
 #pragma once
 
-#include <cmath>
-
 #include "kernels.h"
+#include "norm.h"
 
 namespace tandem {
 
@@ -60,19 +59,10 @@ struct JoinNormed {
 
   template <class Team>
   HOST_DEVICE void operator()(const Team& team, int64_t t) const {
-    Act* out = pair.out + 2 * t * pair.width;
-    normalize(team, pair.left + t * pair.width, pair.left_weight, out);
-    normalize(team, pair.right + t * pair.width, pair.right_weight, out + pair.width);
-  }
-
-  template <class Team, class T>
-  HOST_DEVICE void normalize(const Team& team, const T* x, const Bf16* weight, Act* out) const {
-    float squares = 0;
-    for (int i = team.rank; i < pair.width; i += team.size) squares += widen(x[i]) * widen(x[i]);
-    const float scale = 1 / sqrtf(team.sum(squares) / pair.width + pair.eps);
-    for (int i = team.rank; i < pair.width; i += team.size) {
-      out[i] = narrow(widen(x[i]) * scale * widen(weight[i]));
-    }
+    const int width = pair.width;
+    Act* out = pair.out + 2 * t * width;
+    normalize(team, pair.left + t * width, pair.left_weight, pair.eps, out, width);
+    normalize(team, pair.right + t * width, pair.right_weight, pair.eps, out + width, width);
   }
 };
 

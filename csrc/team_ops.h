@@ -6,6 +6,7 @@
 #include "drafting.h"
 #include "experts.h"
 #include "kernels.h"
+#include "latent.h"
 #include "mtp.h"
 #include "ranking.h"
 #include "sampling.h"
@@ -63,6 +64,18 @@ void recall_states(const State& s, const Act* hidden, const Act* states, Act* ou
 
 void keep_states(const State& s, const Act* hidden, Act* states, int width, int tokens) {
   run_teams(tokens, KeepStates{s.batch, s.step, hidden, states, width});
+}
+
+void cache_latents(const State& s, const Compressed& job, int tokens) {
+  run_teams(tokens, CacheLatents{s, job});
+}
+
+void split_queries(const State& s, const QueryParts& job, int tokens) {
+  run_teams(tokens, SplitQueries{s.step, job});
+}
+
+void norm_in_place(Act* x, const Bf16* weight, float eps, int width, int tokens) {
+  run_teams(tokens, NormInPlace{x, weight, eps, width});
 }
 
 void join_normed(const NormedPair& pair, int tokens) { run_teams(tokens, JoinNormed{pair}); }

@@ -1,13 +1,17 @@
 """What a KV block holds.
 
 A pool is [layers, blocks, planes, heads] slabs, and then each block's state. Layers come first, so
-that one attention kernel touches few pages. Copies treat a slab as bytes.
+that one attention kernel touches few pages. Copies treat a slab as bytes, and only the
+kernels know what is in one (csrc/attention.h).
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tandem.models.architecture import Architecture
-from tandem.ops.tensor import DType
+from tandem.ops.kernels import Kernels
+from tandem.ops.tensor import DType, Tensor
+
+_SCALE_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -18,18 +22,36 @@ class KVLayout:
     head_dim: int
     dtype: DType  # the device's activations
     state_size: int = 0  # of the hidden state that each block keeps for an MTP head
-    planes: int = 2  # keys and values
+    planes: int = 2  # keys and values; a latent vector serves as both
+    rope_dim: int = 0  # of the rotated key beside each latent vector
+    is_int8: bool = False  # but not the rotated keys, whose size no norm bounds, nor the states
 
     @classmethod
     def of(
-        cls, architecture: Architecture, block_size: int, dtype: DType, has_head: bool
+        cls,
+        architecture: Architecture,
+        block_size: int,
+        dtype: DType,
+        has_head: bool,
+        is_int8: bool = False,
     ) -> "KVLayout":
         c = architecture.config
         layers, state_size = c.num_hidden_layers + has_head, c.hidden_size * has_head
-        return cls(layers, c.kv_heads, block_size, c.head_size, dtype, state_size)
+        layout = cls(layers, c.kv_heads, block_size, c.head_size, dtype, state_size, 2, 0, is_int8)
+        if latent := architecture.latent:
+            return replace(layout, planes=1, heads=1, head_dim=latent.rank, rope_dim=c.head_size)
+        return layout
 
-    def shape(self, blocks: int) -> tuple[int, ...]:
-        return (self.layers, blocks, self.planes, self.heads, self.block_size, self.head_dim)
+    def view(self, kernels: Kernels, address: int, blocks: int) -> Tensor:
+        """The slabs as attention takes them. Their type tells it whether they hold int8."""
+        slabs = (self.layers, blocks, self.planes, self.heads)
+        if self.is_int8:
+            return kernels.view_bytes(address, (*slabs, self.slab_bytes))
+        return kernels.view(address, (*slabs, self.slab_bytes // self.value_bytes))
+
+    @property
+    def cache_dtype(self) -> str:
+        return "int8" if self.is_int8 else self.dtype
 
     @property
     def value_bytes(self) -> int:
@@ -38,7 +60,8 @@ class KVLayout:
     @property
     def slab_bytes(self) -> int:
         """One head's keys, or its values, in one block and layer. A multiple of 16."""
-        return self.block_size * self.head_dim * self.value_bytes
+        vector = self.head_dim + _SCALE_BYTES if self.is_int8 else self.head_dim * self.value_bytes
+        return -(-self.block_size * (vector + self.rope_dim * self.value_bytes) // 16) * 16
 
     @property
     def block_bytes(self) -> int:

@@ -23,7 +23,7 @@ class KVPool:
         self.layout = layout
         self.num_blocks = num_blocks
         self.memory = device.allocate(num_blocks * layout.block_bytes)
-        self.tensor = device.kernels.view(self.memory.address, layout.shape(num_blocks))
+        self.tensor = layout.view(device.kernels, self.memory.address, num_blocks)
         self.states = device.kernels.view(
             self.memory.address + size_in_bytes(self.tensor), (num_blocks, layout.state_size)
         )

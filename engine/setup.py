@@ -136,8 +136,10 @@ def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
     blueprint.provide()  # before the card is locked
     threads = config.num_threads or _default_threads(sharers)
     device = blueprint.backend.open(threads, config.deterministic)
-    head = blueprint.head
-    layout = KVLayout.of(blueprint.architecture, limits.block_size, device.activations, bool(head))
+    head, is_int8 = blueprint.head, config.kv_cache_dtype == "int8"
+    layout = KVLayout.of(
+        blueprint.architecture, limits.block_size, device.activations, bool(head), is_int8
+    )
     with device.exclusive():
         free_before, _ = device.memory()
         runner = _load_runner(blueprint, device)
@@ -148,7 +150,7 @@ def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
     fingerprint = Fingerprint(
         block_size=layout.block_size,
         mtp_head=head.source.digest(device.library) if head else "none",
-        kv_dtype=layout.dtype,
+        kv_dtype=layout.cache_dtype,
         kv_shape=f"{layout.layers}x{layout.heads}x{layout.head_dim}",
         model_config=hashlib.sha256(repr(blueprint.architecture).encode()).hexdigest()[:16],
         weights=blueprint.weights.digest(device.library),

@@ -45,6 +45,29 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class Latent:
+    """Attention whose heads make their keys and values from one short vector a token.
+
+    Each key ends in a rotated part that all heads share. The config's one KV head is that part.
+    """
+
+    rank: int  # the vector's size
+    query_rank: int  # that of the queries' own such vector; 0 if they have none
+    key_size: int  # of a head, without the rotated part
+    value_size: int
+    eps: float  # of the two vectors' norms
+
+    def faults(self, device: DeviceName, rotated: int) -> dict[str, bool]:
+        sizes = self.rank | self.query_rank | self.key_size | self.value_size
+        return {
+            "latent attention with a rank or a head size that is no multiple of 16": sizes % 16 > 0,
+            f"on a GPU, a latent cache of {self.rank} + {rotated}, which is not 512 + 64,": (
+                device == "cuda" and (self.rank, rotated) != (512, 64)
+            ),
+        }
+
+
+@dataclass(frozen=True)
 class Architecture:
     config: ModelConfig
     qkv_bias: bool = False
@@ -53,12 +76,16 @@ class Architecture:
     head_norm: bool = False
     interleaved: bool = False
     experts: Experts | None = None
+    latent: Latent | None = None
+    sandwich_norm: bool = False  # each branch is normed again before it joins the residual
+    head_is_layer: bool = False  # the checkpoint names the MTP head as the layer after the last
 
     def check(self, device: DeviceName) -> None:
         """Refuses what the kernels would get wrong or cannot run."""
         c = self.config
         RopeConfig.of(c)
-        faults = {
+        faults = self.latent.faults(device, c.head_size) if self.latent else {}
+        faults |= {
             f"hidden_act {c.hidden_act!r}": c.hidden_act not in ("silu", "swish"),
             "use_sliding_window": c.use_sliding_window,
             "quantization_config": bool(c.quantization_config),
@@ -94,16 +121,15 @@ class Architecture:
 
     def layer_shapes(self, index: int) -> Shapes:
         hidden, experts = self.config.hidden_size, self.experts_in(index)
-        norms: Shapes = {
-            "input_layernorm.weight": (hidden,),
-            "post_attention_layernorm.weight": (hidden,),
-        }
+        places = ["input", "post_attention", *["pre_mlp", "post_mlp"] * self.sandwich_norm]
+        norms: Shapes = {f"{place}_layernorm.weight": (hidden,) for place in places}
+        attention = self._latent(self.latent) if self.latent else self._attention()
         mlp = (
             self._mixture(experts)
             if experts
             else self._swiglu(self.config.intermediate_size, self.mlp_bias)
         )
-        return norms | under("self_attn", self._attention()) | under("mlp", mlp)
+        return norms | under("self_attn", attention) | under("mlp", mlp)
 
     def weights_read(self, index: int) -> int:
         """How many of a layer's weights one token passes."""
@@ -120,6 +146,21 @@ class Architecture:
         if self.head_norm:
             shapes["q_norm.weight"] = shapes["k_norm.weight"] = (c.head_size,)
         return shapes
+
+    def _latent(self, latent: Latent) -> Shapes:
+        c = self.config
+        hidden, heads, rotated = c.hidden_size, c.num_attention_heads, c.head_size
+        queries, values = heads * (latent.key_size + rotated), heads * latent.value_size
+        if latent.query_rank:
+            shapes = _linear("q_a_proj", latent.query_rank, hidden, self.qkv_bias)
+            shapes["q_a_layernorm.weight"] = (latent.query_rank,)
+            shapes["q_b_proj.weight"] = (queries, latent.query_rank)
+        else:
+            shapes = _linear("q_proj", queries, hidden, bias=False)
+        shapes |= _linear("kv_a_proj_with_mqa", latent.rank + rotated, hidden, self.qkv_bias)
+        shapes["kv_a_layernorm.weight"] = (latent.rank,)
+        shapes["kv_b_proj.weight"] = (heads * latent.key_size + values, latent.rank)  # head by head
+        return shapes | _linear("o_proj", hidden, values, self.output_bias)
 
     def _swiglu(self, size: int, bias: bool) -> Shapes:
         hidden = self.config.hidden_size

@@ -11,6 +11,13 @@ from tandem.ops.device import Device
 from tandem.ops.tensor import Tensor
 
 
+def make_rotation(device: Device, architecture: Architecture, eps: float) -> Rotation:
+    rope, size = RopeConfig.of(architecture.config), architecture.config.head_size
+    frequencies = device.zeros([size // 2], "float32")
+    device.write(frequencies, rope.frequencies(size))
+    return Rotation(frequencies, rope.scale(), architecture.interleaved, eps=eps)
+
+
 @dataclass(frozen=True)
 class AttentionCommons:
     """Shared by all layers."""
@@ -24,15 +31,15 @@ class AttentionCommons:
         cls, device: Device, architecture: Architecture, tokens: int
     ) -> "AttentionCommons":
         c = architecture.config
-        rope = RopeConfig.of(c)
-        frequencies = device.zeros([c.head_size // 2], "float32")
-        device.write(frequencies, rope.frequencies(c.head_size))
         queries, keys = c.num_attention_heads * c.head_size, c.kv_heads * c.head_size
         return cls(
-            Rotation(frequencies, rope.scale(), architecture.interleaved, eps=c.rms_norm_eps),
+            make_rotation(device, architecture, c.rms_norm_eps),
             qkv=device.zeros([tokens, queries + 2 * keys], device.activations),
             attended=device.zeros([tokens, queries], device.activations),
         )
+
+    def of_layer(self, load: Loader, index: int, first_key: int) -> "Attention":
+        return Attention(load, self, index, first_key)
 
 
 class Attention:

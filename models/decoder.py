@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from tandem.models.architecture import OUTPUT, Architecture
-from tandem.models.attention import Attention, AttentionCommons
+from tandem.models.attention import AttentionCommons
 from tandem.models.feed_forward import FeedForwards
-from tandem.models.layers import Loader
+from tandem.models.latent_attention import LatentCommons
+from tandem.models.layers import Loader, RMSNorm
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 from tandem.ops.tensor import Tensor
@@ -18,17 +19,18 @@ class Activations:
     residual: Tensor  # [tokens, hidden] float32: rounding here would add up over the layers
     normed: Tensor  # [tokens, hidden]
     branch: Tensor  # [tokens, hidden], what the next norm adds to the residual
-    attention: AttentionCommons
+    attention: AttentionCommons | LatentCommons
     feed_forwards: FeedForwards
 
     @classmethod
     def allocate(cls, device: Device, architecture: Architecture, tokens: int) -> "Activations":
         shape = [tokens, architecture.config.hidden_size]
+        commons = LatentCommons if architecture.latent else AttentionCommons
         return cls(
             residual=device.zeros(shape, "float32"),
             normed=device.zeros(shape, device.activations),
             branch=device.zeros(shape, device.activations),
-            attention=AttentionCommons.allocate(device, architecture, tokens),
+            attention=commons.allocate(device, architecture, tokens),
             feed_forwards=FeedForwards(device, architecture, tokens),
         )
 
@@ -45,8 +47,13 @@ class DecoderLayer:
         eps = architecture.config.rms_norm_eps
         self._x = x
         self._attention_norm = load.norm("input_layernorm", eps)
-        self._attention = Attention(load.under("self_attn"), x.attention, index, first_key)
+        self._attention = x.attention.of_layer(load.under("self_attn"), index, first_key)
         self._mlp_norm = load.norm("post_attention_layernorm", eps)
+        self._after_attention = self._after_mlp = None
+        if architecture.sandwich_norm:  # and that norm's name means what it says
+            self._after_attention = self._mlp_norm
+            self._mlp_norm = load.norm("pre_mlp_layernorm", eps)
+            self._after_mlp = load.norm("post_mlp_layernorm", eps)
         self._mlp = x.feed_forwards.of_layer(load.under("mlp"), index)
 
     def __call__(
@@ -56,8 +63,10 @@ class DecoderLayer:
         x, tokens = self._x, shape.tokens
         self.fill_cache(delta, batch, pool, tokens)
         self._attention.attend(batch, pool, shape, x.branch)
+        self._end_branch(self._after_attention, tokens)
         self._mlp_norm(x.residual, x.branch, x.normed, tokens)
         self._mlp(x.normed, batch, x.branch, tokens)
+        self._end_branch(self._after_mlp, tokens)
         return x.branch
 
     def fill_cache(
@@ -65,6 +74,10 @@ class DecoderLayer:
     ) -> None:
         self._attention_norm(self._x.residual, delta, self._x.normed, tokens)
         self._attention.fill_cache(self._x.normed, batch, pool, tokens)
+
+    def _end_branch(self, norm: RMSNorm | None, tokens: int) -> None:
+        if norm:
+            norm.kernels.norm_in_place(self._x.branch, norm.weight, norm.eps, tokens)
 
 
 class Decoder:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tandem.models.decoder import Decoder, DecoderLayer
 from tandem.models.layers import Linear, Loader
-from tandem.models.mtp_weights import BLOCK, EMBEDDING_NORM, HIDDEN_NORM, PROJECTION, MtpWeights
+from tandem.models.mtp_weights import HeadNames, MtpWeights
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device, HostArray
 from tandem.ops.kernels import Vocabulary
@@ -18,7 +18,7 @@ from tandem.ops.tensor import Tensor
 
 
 class MtpHead:
-    """It shares the target's embedding, final norm, output matrix and activation buffers."""
+    """It shares the target's embedding, output matrix and activation buffers."""
 
     def __init__(self, load: Loader, target: Decoder, weights: MtpWeights) -> None:
         device, load, eps = load.device, replace(load, source=weights.source), target.norm.eps
@@ -26,10 +26,15 @@ class MtpHead:
         self._kernels = device.kernels
         self._target = target
         self._joined = device.zeros([tokens, 2 * self.hidden_size], device.activations)
-        self._norms = (load.norm(EMBEDDING_NORM, eps).weight, load.norm(HIDDEN_NORM, eps).weight)
-        self._projection = load.exact(PROJECTION)
+        names = HeadNames.of(target.architecture)
+        self._norms = (
+            load.norm(names.embedding_norm, eps).weight,
+            load.norm(names.hidden_norm, eps).weight,
+        )
+        self._projection = load.exact(names.projection)
+        self._final_norm = load.norm(names.final_norm, eps) if names.final_norm else target.norm
         self._layer = DecoderLayer(
-            load.under(BLOCK), target.architecture, target.x, len(target.layers), first_key=1
+            load.under(names.block), target.architecture, target.x, len(target.layers), first_key=1
         )
         self.lm_head, self.vocab_size = target.lm_head, target.vocab_size
         self.vocabulary: Vocabulary | None = None
@@ -43,7 +48,7 @@ class MtpHead:
         x = self._target.x
         self._combine(batch, previous, shape.tokens)
         delta = self._layer(None, batch, pool, shape)
-        self._target.norm(x.residual, delta, x.normed, shape.tokens)
+        self._final_norm(x.residual, delta, x.normed, shape.tokens)
         return x.normed
 
     def fill_cache(self, batch: BoundBatch, previous: Tensor, pool: Tensor, tokens: int) -> None:

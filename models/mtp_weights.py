@@ -1,4 +1,4 @@
-"""An MTP head's weights in ERNIE-4.5's layout: finding, checking and saving them."""
+"""An MTP head's weights, in ERNIE-4.5's layout or DeepSeek-V3's: finding, checking, saving."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,13 +25,41 @@ VOCABULARY = "model.mtp_vocabulary"  # our addition
 _VERSION_KEY = "tandem_mtp_version"
 
 
+@dataclass(frozen=True)
+class HeadNames:
+    prefix: str = "model.mtp_"
+    embedding_norm: str = EMBEDDING_NORM
+    hidden_norm: str = HIDDEN_NORM
+    projection: str = PROJECTION
+    block: str = BLOCK
+    final_norm: str | None = None  # without one, it has the target's
+    copies: tuple[str, ...] = ()  # of the target's weights, which are not read again
+
+    @classmethod
+    def of(cls, architecture: Architecture) -> "HeadNames":
+        if not architecture.head_is_layer:
+            return cls()
+        layer = f"model.layers.{architecture.config.num_hidden_layers}"
+        return cls(
+            prefix=f"{layer}.",
+            embedding_norm=f"{layer}.enorm",
+            hidden_norm=f"{layer}.hnorm",
+            projection=f"{layer}.eh_proj",
+            block=layer,
+            final_norm=f"{layer}.shared_head.norm",
+            copies=(f"{layer}.embed_tokens.weight", f"{layer}.shared_head.head.weight"),
+        )
+
+    def covers(self, name: str) -> bool:
+        return name == VOCABULARY or (name.startswith(self.prefix) and name not in self.copies)
+
+
 def head_shapes(architecture: Architecture) -> Shapes:
-    hidden = architecture.config.hidden_size
-    return {
-        f"{EMBEDDING_NORM}.weight": (hidden,),
-        f"{HIDDEN_NORM}.weight": (hidden,),
-        f"{PROJECTION}.weight": (hidden, 2 * hidden),
-    } | under(BLOCK, architecture.layer_shapes(architecture.config.num_hidden_layers))
+    c, names = architecture.config, HeadNames.of(architecture)
+    norms = (names.embedding_norm, names.hidden_norm, names.final_norm)
+    shapes: Shapes = {f"{norm}.weight": (c.hidden_size,) for norm in norms if norm}
+    shapes[f"{names.projection}.weight"] = (c.hidden_size, 2 * c.hidden_size)
+    return shapes | under(names.block, architecture.layer_shapes(c.num_hidden_layers))
 
 
 @dataclass(frozen=True)
@@ -56,7 +84,8 @@ class MtpWeights:
             location, load_format = location / HEAD_FOLDER, "auto"
         is_empty = location.is_dir() and not weight_files(location, load_format)
         tensors = {} if is_empty else stored_tensors(location, load_format)
-        stored = {name: tensor for name, tensor in tensors.items() if name.startswith("model.mtp_")}
+        names = HeadNames.of(architecture)
+        stored = {name: tensor for name, tensor in tensors.items() if names.covers(name)}
         if not stored:
             raise TandemError(
                 f"{location} has no MTP head; name one with --mtp-weights, "

@@ -4,7 +4,16 @@ from pathlib import Path
 
 from tandem.core.errors import TandemError, brief
 from tandem.core.files import read_json
-from tandem.models import ernie4_5, ernie4_5_moe, llama, qwen2, qwen3, qwen3_moe
+from tandem.models import (
+    deepseek_v3,
+    ernie4_5,
+    ernie4_5_moe,
+    llama,
+    pangu_ultra_moe,
+    qwen2,
+    qwen3,
+    qwen3_moe,
+)
 from tandem.models.architecture import Architecture
 
 _FAMILIES = {
@@ -14,6 +23,8 @@ _FAMILIES = {
     "qwen3_moe": qwen3_moe.describe,
     "ernie4_5": ernie4_5.describe,
     "ernie4_5_moe": ernie4_5_moe.describe,
+    "deepseek_v3": deepseek_v3.describe,
+    "pangu_ultra_moe": pangu_ultra_moe.describe,
 }
 
 

@@ -80,6 +80,12 @@ class RopeConfig(ModelFile):
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
 
+    def latent_sharpening(self) -> float:
+        """Latent attention rotates only a part of each head, and makes up for it in the scores."""
+        if self.rope_type == "default":
+            return 1.0
+        return (1 + 0.1 * math.log(max(self.factor, 1)) * self.mscale_all_dim) ** 2
+
     def _yarn_range(self, head_dim: int) -> tuple[float, float]:
         """The pairs that make beta_fast and beta_slow turns over the original context."""
         radians = self.original_max_position_embeddings / (2 * math.pi)

@@ -186,6 +186,10 @@ class Kernels(AttentionKernels, ExpertKernels):
         """residual += delta; out = norm(residual) * weight."""
         self._c.rms_norm(residual, delta, weight, eps, out, tokens)
 
+    def norm_in_place(self, x: Tensor, weight: Tensor, eps: float, tokens: int) -> None:
+        """x = norm(x) * weight."""
+        self._c.norm_in_place(x, weight, eps, tokens)
+
     def matmul(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tokens: int
     ) -> None:
@@ -196,11 +200,14 @@ class Kernels(AttentionKernels, ExpertKernels):
         """out = silu(first half) * second half."""
         self._c.swiglu(gate_up, out, tokens)
 
-    # KV pools: [layers, blocks, 2, kv_heads, block_size, head_dim].
+    # KV pools: engine/kv_layout.py.
 
     def view(self, address: int, shape: Sequence[int]) -> Tensor:
         """Activations at an address that the caller keeps alive."""
         return self._c.view(address, tuple(shape))
+
+    def view_bytes(self, address: int, shape: Sequence[int]) -> Tensor:
+        return self._c.view_bytes(address, tuple(shape))
 
     def copy_blocks(
         self, source: Tensor, source_ids: Sequence[int], target: Tensor, target_ids: Sequence[int]

@@ -8,7 +8,8 @@ from tandem.commands.doctor import machine
 from tandem.commands.doctor.report import examine
 from tandem.ops.kernels import Kernels
 
-OPS = {name for name in vars(Kernels) if name[0] != "_"} - {"calls_of", "bind", "view"}
+NO_OPS = {"calls_of", "bind", "view", "view_bytes"}
+OPS = {name for name in vars(Kernels) if name[0] != "_"} - NO_OPS
 # Without one of these an engine never ends a request, or reads outside its buffers.
 VITAL = {"pack", "verify", "stop", "update", "step", "begin_drafts"}
 UNCHECKED = {"keep_states", "recall_states"}  # they run, but the doctor's head ignores the states

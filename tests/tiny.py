@@ -8,6 +8,18 @@ EOS = 2
 EXPERTS = {
     "ernie4_5_moe": {"moe_num_experts": 8, "moe_k": 3, "moe_intermediate_size": 72},
     "qwen3_moe": {"num_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 72},
+    "deepseek_v3": {
+        "num_key_value_heads": 4,
+        "q_lora_rank": 48,
+        "qk_nope_head_dim": 32,
+        "v_head_dim": 48,
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 72,
+        "n_group": 4,
+        "topk_group": 2,
+    },
 }
 
 
@@ -34,7 +46,8 @@ def save_random_model(folder, family, shard_size="1GB", **overrides):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings | overrides))
     model.lm_head.bias = None  # which ernie4_5_moe's use_bias adds, and Tandem refuses
-    for name, weight in model.named_parameters():
+    buffers = [pair for pair in model.named_buffers() if "correction_bias" in pair[0]]
+    for name, weight in [*model.named_parameters(), *buffers]:
         if "norm" in name:
             weight.data.normal_(1, 0.3)
         elif "correction_bias" in name:  # about the size of the scores

@@ -21,6 +21,7 @@ from tandem.ops.backend import Backend
 from tandem.training.corpus import Corpus
 from tandem.training.invented import invented_tasks
 from tandem.training.learner import Acceptance, Learner
+from tandem.training.student import check_trainable
 from tandem.training.teacher import Passage, Task, Teacher
 
 _TEACHING_SHARE = 0.55  # of the time
@@ -148,7 +149,9 @@ def _engine_config(config: TrainConfig) -> EngineConfig:
     on_gpu = Backend.choose(config.device, config.tensor_library).device == "cuda"
     # On a CPU, many texts at once are cheaper by the token, but a short run would finish none.
     rows = 128 if on_gpu else int(np.clip(10 * config.minutes, 8, 48))
-    limit = max_length(None, read_architecture(find_folder(config.model)))
+    architecture = read_architecture(find_folder(config.model))
+    check_trainable(architecture)
+    limit = max_length(None, architecture)
     length = min(512 if on_gpu else 320, limit, 16 * (config.num_blocks or limit))
     return EngineConfig.checked(
         **config.model_dump(include=set(ModelSettings.model_fields)),

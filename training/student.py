@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tandem.core.errors import TandemError
 from tandem.models.architecture import Architecture
 from tandem.models.mtp_weights import BLOCK, EMBEDDING_NORM, HIDDEN_NORM, PROJECTION
 from tandem.models.rope import RopeConfig
@@ -15,6 +16,14 @@ from tandem.training.frameworks import Framework
 from tandem.training.teacher import Passage
 
 _ATTENTION = f"{BLOCK}.self_attn"
+
+
+def check_trainable(architecture: Architecture) -> None:
+    if architecture.latent:
+        raise TandemError(
+            "this model's MTP head has latent attention, which `tandem train-mtp` cannot train; "
+            "serve the head in its checkpoint with --speculative mtp, or use --speculative ngram"
+        )
 
 
 @dataclass(frozen=True)

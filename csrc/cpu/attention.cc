@@ -1,10 +1,10 @@
-// Paged causal attention. One task is one token and one KV head, with that head's group of queries.
+// Paged causal attention. One task is one token, with a group of query heads that share a KV head.
 //
 // Prompt, decode and verify tokens all take this path, read only the cache, and sum over positions
 // in order. A token's result therefore depends on nothing but its position and its context.
 #include <algorithm>
 #include <cmath>
-#include <stdexcept>
+#include <numeric>
 #include <vector>
 
 #include "../attention.h"
@@ -44,41 +44,64 @@ void accumulate(float* out, const float* weights, const float* values, int count
   for (int v = 0; v < Vectors; ++v) store(out + v * kLanes, sums[v]);
 }
 
+// The first `count` vectors of a slab as floats, which last until this thread's next call.
+const float* read(const Cache& cache, int block, int slab, int count) {
+  if (!cache.is_int8) return cache.vector(block, slab, 0);
+  const int dim = cache.head_dim;
+  thread_local std::vector<float> memory;
+  memory.resize(std::max(memory.size(), size_t{1} * count * dim));
+  float* __restrict out = memory.data();
+  const int8_t* __restrict codes = cache.vector<int8_t>(block, slab, 0);
+  const float* scales = cache.scale(block, slab, 0);
+  for (int i = 0; i < count * dim; i += 16) {
+    const float scale = scales[i / dim];
+    for (int j = i; j < i + 16; ++j) out[j] = codes[j] * scale;
+  }
+  return out;
+}
+
 // Dim is the head size where it is known when compiling, else 0.
 template <int Dim>
-void attend(const Attention& a, int64_t token, int kv_head) {
+void attend(const Attention& a, int64_t token, int first_head, int group) {
   const int row = a.state.step.token_rows[token];
   if (row < 0) return;
   const Cache& cache = a.cache;
-  const int dim = Dim ? Dim : cache.head_dim, group = a.heads / cache.heads;
+  const int dim = Dim ? Dim : cache.head_dim, rope_dim = cache.rope_dim;
   const int context = a.state.step.positions[token] + 1;
+  const int key_slab = first_head / (a.heads / cache.heads);
   const int* blocks = a.state.batch.blocks_of(row);
-  const float* queries = a.qkv + (token * (a.heads + 2 * cache.heads) + kv_head * group) * dim;
-  float* out = a.out + (token * a.heads + kv_head * group) * dim;
+  const int64_t index = token * a.heads + first_head;
+  const float* queries = a.queries + (token * a.stride + first_head) * dim;
+  float* out = a.out + index * dim;
 
   thread_local std::vector<float> memory;
   memory.resize(std::max(memory.size(), size_t{1} * group * (context + 1)));
   float *scores = memory.data(), *totals = scores + group * context;
-  const auto each_block = [&](auto visit) {
+  const auto each_block = [&](int slab, auto visit) {
     for (int first = 0; first < context; first += cache.block_size) {
-      const float* keys = cache.key(blocks[first / cache.block_size], kv_head, 0);
+      const int block = blocks[first / cache.block_size];
       const int count = std::min(cache.block_size, context - first);
-      for (int g = 0; g < group; ++g) visit(g, keys, scores + g * context + first, count);
+      const float* vectors = read(cache, block, slab, count);
+      for (int g = 0; g < group; ++g) visit(g, block, vectors, scores + g * context + first, count);
     }
   };
 
-  each_block([&](int g, const float* keys, float* score, int count) {
+  each_block(key_slab, [&](int g, int block, const float* keys, float* score, int count) {
     for (int i = 0; i < count; ++i) score[i] = dot(queries + g * dim, keys + i * dim, dim);
+    for (int i = 0; rope_dim && i < count; ++i) {
+      score[i] += dot(a.rotated + (index + g) * rope_dim, cache.rotated(block, i), rope_dim);
+    }
   });
   for (int g = 0; g < group; ++g) {
     std::fill_n(scores + g * context, a.first_key, -INFINITY);
-    totals[g] = exponentiate(scores + g * context, context, 1 / std::sqrt(float(dim)));
+    totals[g] = exponentiate(scores + g * context, context, a.scale);
   }
   std::fill(out, out + group * dim, 0.0f);
-  each_block([&](int g, const float* keys, const float* weights, int count) {
+  const int value_slab = key_slab + cache.slabs - cache.heads;
+  each_block(value_slab, [&](int g, int, const float* values, const float* weights, int count) {
     constexpr int kVectors = Dim ? 64 / kLanes : 1;
     for (int d = 0; d < dim; d += kVectors * kLanes) {
-      accumulate<kVectors>(out + g * dim + d, weights, keys + cache.key_to_value() + d, count, dim);
+      accumulate<kVectors>(out + g * dim + d, weights, values + d, count, dim);
     }
   });
   for (int g = 0; g < group; ++g) {
@@ -89,11 +112,15 @@ void attend(const Attention& a, int64_t token, int kv_head) {
 }  // namespace
 
 void attention(const Attention& a, Workspace) {
-  const int dim = a.cache.head_dim;
-  if (dim % 16) throw std::invalid_argument("the head size must be a multiple of 16");
-  const auto run = dim == 64 ? attend<64> : dim == 128 ? attend<128> : attend<0>;
-  // Head by head, so that neighbouring tasks read the same keys.
-  parallel_for(a.tokens * a.cache.heads, [&](int i) { run(a, i % a.tokens, i / a.tokens); });
+  const auto run = a.cache.head_dim == 64    ? attend<64>
+                   : a.cache.head_dim == 128 ? attend<128>
+                   : a.cache.head_dim == 512 ? attend<512>
+                                             : attend<0>;
+  // All of latent attention's heads are one group, which would keep a decoding token to one thread.
+  const int group = a.cache.rope_dim ? std::gcd(a.heads, 8) : a.heads / a.cache.heads;
+  // Group by group, so that neighbouring tasks read the same keys.
+  parallel_for(a.tokens * (a.heads / group),
+               [&](int i) { run(a, i % a.tokens, i / a.tokens * group, group); });
 }
 
 }  // namespace tandem

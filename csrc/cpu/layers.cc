@@ -1,4 +1,5 @@
 // The ops that treat each token by itself, one task per token.
+#include <algorithm>
 #include <cmath>
 #include <vector>
 
@@ -22,6 +23,16 @@ void rotate(float* head, const float* cos, const float* sin, int pairs, bool int
     a = x * cos[i] - y * sin[i];
     b = y * cos[i] + x * sin[i];
   }
+}
+
+void write(const Cache& cache, int block, int slab, int slot, const float* head) {
+  const int dim = cache.head_dim;
+  if (!cache.is_int8) return void(std::memcpy(cache.vector(block, slab, slot), head, 4u * dim));
+  float largest = 0;
+  for (int i = 0; i < dim; ++i) largest = std::max(largest, std::abs(head[i]));
+  const Int8Rounding round(largest);
+  std::transform(head, head + dim, cache.vector<int8_t>(block, slab, slot), round);
+  *cache.scale(block, slab, slot) = round.scale;
 }
 
 }  // namespace
@@ -69,9 +80,9 @@ void rope_cache(const State& s, float* qkv, int heads, Rope rope, Cache cache, i
       if (norm) normalize(head, norm, rope.eps, head, dim);
       rotate(head, cos.data(), sin.data(), pairs, rope.interleaved);
       if (h < heads) continue;
-      float* key = cache.key(block, h - heads, position % cache.block_size);
-      std::memcpy(key, head, 4u * dim);
-      std::memcpy(key + cache.key_to_value(), head + cache.heads * dim, 4u * dim);
+      const int slab = h - heads, slot = position % cache.block_size;
+      write(cache, block, slab, slot, head);
+      write(cache, block, slab + cache.heads, slot, head + cache.heads * dim);
     }
   });
 }

@@ -4,21 +4,20 @@
 // Prompts have many rows: each of eight warps takes 16 rows and all 64 keys. Decoding has few: four
 // warps share 16 rows and take 16 keys each. When that gives too few blocks to fill the card, the
 // context is split over several blocks too, and a second kernel merges them.
-#include <algorithm>
-
-#include "attention_tiles.cuh"
+#include "attention_int8.cuh"
+#include "attention_splits.cuh"
 
 namespace tandem {
 namespace {
 
-constexpr int kTileKeys = 64, kStages = 3;
-constexpr int kMaxSplits = 32;  // the merge gives each split a lane
+constexpr int kTileKeys = 64;
 constexpr int kBlocksPerMultiprocessor = 4;
 
-template <int HeadDim, bool Decoding>
+template <int HeadDim, bool Decoding, bool Int8>
 struct Shape {
   static constexpr int kDim = HeadDim;
-  static constexpr bool kDecoding = Decoding;
+  static constexpr bool kDecoding = Decoding, kInt8 = Int8;
+  static constexpr int kStages = Decoding && Int8 ? 2 : 3;  // int8 has one more in registers
   static constexpr int kRowWarps = Decoding ? 1 : kPromptRows / 16, kKeyWarps = Decoding ? 4 : 1;
   static constexpr int kRows = 16 * kRowWarps, kThreads = 32 * kRowWarps * kKeyWarps;
   static constexpr int kTileOctets = kTileKeys * kDim / 8;
@@ -40,12 +39,25 @@ __device__ RowTile find_tile(const Attention& a) {
 template <class S>
 __device__ void stream_keys(WarpAttention<S::kDim>& warp, Octet* shared, const Cache& cache,
                             const RowTile& rows, int begin, int end) {
-  constexpr int kWarpKeys = kTileKeys / S::kKeyWarps;
+  constexpr int kWarpKeys = kTileKeys / S::kKeyWarps, kStages = S::kStages;
   const int own_key = threadIdx.x / 32 % S::kKeyWarps * kWarpKeys;
   const int tiles = ceil_div(end - begin, kTileKeys);
   const auto stage = [&](int tile) { return shared + tile % kStages * 2 * S::kTileOctets; };
+  using Places = KeyPlaces<kTileKeys, S::kThreads>;
+  Int8Copy<S::kDim, kTileKeys, S::kThreads> next_keys, next_values;
+  if constexpr (S::kInt8) {
+    const Places places(cache, rows, begin, end);
+    next_keys.fetch(cache, places, rows.kv_head);
+    next_values.fetch(cache, places, rows.kv_head + cache.heads);
+  }
   const auto prefetch = [&](int tile) {
-    if (tile < tiles) {
+    if (tile < tiles && S::kInt8) {
+      const Places places(cache, rows, begin + (tile + 1) * kTileKeys, end);
+      next_keys.store(stage(tile));
+      next_keys.fetch(cache, places, rows.kv_head);
+      next_values.store(stage(tile) + S::kTileOctets);
+      next_values.fetch(cache, places, rows.kv_head + cache.heads);
+    } else if (tile < tiles) {
       const KeyCopy<S::kDim, kTileKeys, S::kThreads> copy(cache, rows, begin + tile * kTileKeys,
                                                           end);
       copy.start(stage(tile), 0);
@@ -59,15 +71,17 @@ __device__ void stream_keys(WarpAttention<S::kDim>& warp, Octet* shared, const C
     __syncthreads();  // this tile has landed for all, and all are done with the one before
     prefetch(tile + kStages - 1);
     const Octet* keys = stage(tile) + tile_index<kTileKeys>(own_key, 0);
-    warp.template attend<kWarpKeys, kTileKeys>(keys, keys + S::kTileOctets,
-                                               begin + tile * kTileKeys + own_key);
+    float scores[kWarpKeys / 8][4] = {};
+    warp.template score<kTileKeys>(scores, keys);
+    warp.template add_values<kTileKeys>(scores, keys + S::kTileOctets,
+                                        begin + tile * kTileKeys + own_key);
   }
   __syncthreads();
 }
 
-// blockIdx is (KV head, tile of rows, split). `partials` is [tokens, heads, splits].
+// blockIdx is (KV head, tile of rows, split).
 template <class S>
-__global__ void __launch_bounds__(S::kThreads)
+__global__ void __launch_bounds__(S::kThreads, S::kDecoding && S::kInt8 ? 3 : 0)
     attention_kernel(const __grid_constant__ Attention a, RowSums<S::kDim>* partials) {
   constexpr int kDim = S::kDim;
   extern __shared__ Octet shared[];
@@ -75,13 +89,8 @@ __global__ void __launch_bounds__(S::kThreads)
   const RowTile tile = find_tile<S>(a);
   const int rows = tile.rows, splits = gridDim.z;
   if (rows <= 0) return;
-  const int context = tile.context();
-  const int share = ceil_div(ceil_div(context, splits), kTileKeys) * kTileKeys;
-  const int begin = blockIdx.z * share, end = min(context, begin + share);
-  if (begin >= end) {
-    if (threadIdx.x < rows) partials[tile.index(a, threadIdx.x) * splits + blockIdx.z].total = 0;
-    return;
-  }
+  const auto [begin, end] = own_keys<kTileKeys>(a, tile, partials);
+  if (begin >= end) return;
 
   const int row_warp = threadIdx.x / 32 / S::kKeyWarps, key_warp = threadIdx.x / 32 % S::kKeyWarps;
   WarpAttention<kDim> warp;
@@ -114,63 +123,42 @@ __global__ void __launch_bounds__(S::kThreads)
   }
 }
 
-// blockIdx is (head, token), and each thread sums one value over the splits that saw a key. Those
-// are the first ones, because a row sees every key up to its own.
-template <int Dim>
-__global__ void merge_kernel(const __grid_constant__ Attention a, const RowSums<Dim>* partials,
-                             int splits) {
-  follow_earlier_kernels();
-  if (blockIdx.y >= a.state.step.offsets[a.decodes]) return;
-  const int64_t index = int64_t{blockIdx.y} * a.heads + blockIdx.x;
-  const RowSums<Dim>* parts = partials + index * splits;
-  const int lane = threadIdx.x % 32;
-  const float total = lane < splits ? parts[lane].total : 0;
-  const float top = total != 0 ? parts[lane].top : kLowest;
-  const float weight = power_of_two(top - lane_max(top));
-  const int used = __popc(__ballot_sync(kFullWarp, total != 0));
-  float value = 0;
-#pragma unroll 8
-  for (int s = 0; s < used; ++s) {
-    value += __shfl_sync(kFullWarp, weight, s) * parts[s].values[threadIdx.x];
-  }
-  a.out[index * Dim + threadIdx.x] = narrow(value / lane_sum(weight * total));
-}
-
 template <class S>
 void run(const Attention& a, int tiles, int splits, RowSums<S::kDim>* partials) {
   launch_with_memory<attention_kernel<S>, S::kSharedBytes>(dim3(a.cache.heads, tiles, splits),
                                                            S::kThreads, a, partials);
 }
 
-template <int Dim>
+template <int Dim, bool Int8>
 void attend(Attention a, Workspace workspace) {
-  using Decode = Shape<Dim, true>;
+  using Decode = Shape<Dim, true, Int8>;
   const int group = a.heads / a.cache.heads, width = a.state.step.width;
   // A prompt's row sums over its keys in order, in tiles at fixed positions, whatever the batch.
   if (workspace.deterministic) a.decodes = 0;
   if (a.entries > a.decodes) {
 #if TANDEM_ARCH == 90
-    attend_prompts_on_hopper<Dim>(a, workspace);
+    attend_prompts_on_hopper<Dim, Int8>(a, workspace);
 #else
-    run<Shape<Dim, false> >(a, prompt_tiles(a), 1, nullptr);
+    run<Shape<Dim, false, Int8> >(a, prompt_tiles(a), 1, nullptr);
 #endif
   }
   if (a.decodes == 0) return;
   const int wanted_blocks = kBlocksPerMultiprocessor * multiprocessors();
-  const int tiles = a.decodes * ceil_div(width * group, Decode::kRows), tokens = a.decodes * width;
-  const int room = workspace.bytes / (sizeof(RowSums<Dim>) * tokens * a.heads);
+  const int tiles = a.decodes * ceil_div(width * group, Decode::kRows);
   const int splits =
-      std::clamp(least(ceil_div(wanted_blocks, tiles * a.cache.heads), room), 1, kMaxSplits);
+      affordable_splits<Dim>(a, workspace, ceil_div(wanted_blocks, tiles * a.cache.heads));
   auto* partials = static_cast<RowSums<Dim>*>(workspace.data);
   run<Decode>(a, tiles, splits, partials);
-  if (splits > 1) launch(merge_kernel<Dim>, dim3(a.heads, tokens), Dim, a, partials, splits);
+  merge_splits(a, partials, splits);
 }
 
 }  // namespace
 
 void attention(const Attention& a, Workspace workspace) {
-  if (a.cache.head_dim == 64) return attend<64>(a, workspace);
-  if (a.cache.head_dim == 128) return attend<128>(a, workspace);
+  const Cache& c = a.cache;
+  if (c.rope_dim) return attend_latents(a, workspace);
+  if (c.head_dim == 64) return (c.is_int8 ? attend<64, true> : attend<64, false>)(a, workspace);
+  if (c.head_dim == 128) return (c.is_int8 ? attend<128, true> : attend<128, false>)(a, workspace);
   throw std::invalid_argument("the head size must be 64 or 128");
 }
 

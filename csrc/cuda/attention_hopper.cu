@@ -5,7 +5,7 @@
 // and so on, through six stages of shared memory. Two more groups of four warps take 64 rows each.
 // While the tensor cores add up one stage's values, a group runs the softmax of the next keys.
 #if TANDEM_ARCH == 90
-#include "attention_tiles.cuh"
+#include "attention_int8.cuh"
 #include "hopper.cuh"
 
 namespace tandem {
@@ -63,7 +63,22 @@ __device__ void fetch_queries(const Attention& a, const RowTile& tile, Octet* qu
   }
 }
 
+// Fills a stage from an int8 cache, in two halves for lack of registers.
 template <int Dim>
+__device__ void widen_stage(const Cache& cache, const RowTile& tile, int slab, int first, int end,
+                            Shared<Dim>& shared, int stage) {
+#pragma unroll 1
+  for (int key = 0; key < kKeys; key += kKeys / 2) {
+    Int8Copy<Dim, kKeys / 2, kGroupThreads> copy;
+    copy.fetch(cache, {cache, tile, first + key, end}, slab);
+    shared.drained[stage % kStages].await(stage / kStages - 1);
+    copy.template store<kKeys>(shared.stages[stage % kStages] + tile_index<kKeys>(key, 0));
+  }
+  await_all_copies();  // of the queries
+  shared.filled[stage % kStages].arrive();
+}
+
+template <int Dim, bool Int8>
 __device__ void load(const Attention& a, unsigned* counter, Shared<Dim>& shared) {
   for (int number = 0, stage = 0;; ++number) {
     if (threadIdx.x == 0) {
@@ -78,6 +93,13 @@ __device__ void load(const Attention& a, unsigned* counter, Shared<Dim>& shared)
     shared.taken.arrive();
     fetch_queries<Dim>(a, tile, shared.queries);
     for (int first = 0, end = tile.context(); first < end; first += kKeys) {
+      if constexpr (Int8) {
+#pragma unroll 1
+        for (int slab = tile.kv_head; slab < a.cache.slabs; slab += a.cache.heads) {
+          widen_stage(a.cache, tile, slab, first, end, shared, stage++);
+        }
+        continue;
+      }
       const KeyCopy<Dim, kKeys, kGroupThreads> copy(a.cache, tile, first, end);
 #pragma unroll
       for (int is_value = 0; is_value < 2; ++is_value, ++stage) {
@@ -87,7 +109,7 @@ __device__ void load(const Attention& a, unsigned* counter, Shared<Dim>& shared)
       }
     }
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  await_all_copies();
 }
 
 // Runs `count` pairs of stages, from `stage` on, past a warp of a group.
@@ -166,7 +188,7 @@ __device__ void compute(const Attention& a, Shared<Dim>& shared) {
   }
 }
 
-template <int Dim>
+template <int Dim, bool Int8>
 __global__ void __launch_bounds__(kThreads, 1)
     hopper_attention_kernel(const __grid_constant__ Attention a, unsigned* counter) {
   extern __shared__ __align__(1024) char memory[];
@@ -176,7 +198,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   follow_earlier_kernels();
   if (threadIdx.x < kGroupThreads) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-    load(a, counter, shared);
+    load<Dim, Int8>(a, counter, shared);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
     compute(a, shared);
@@ -185,15 +207,17 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-template <int Dim>
+template <int Dim, bool Int8>
 void attend_prompts_on_hopper(const Attention& a, Workspace workspace) {
   const int blocks = least(prompt_tiles(a) * a.cache.heads, multiprocessors());
-  launch_with_memory<hopper_attention_kernel<Dim>, sizeof(Shared<Dim>)>(blocks, kThreads, a,
-                                                                        workspace.counter);
+  launch_with_memory<hopper_attention_kernel<Dim, Int8>, sizeof(Shared<Dim>)>(blocks, kThreads, a,
+                                                                              workspace.counter);
 }
 
-template void attend_prompts_on_hopper<64>(const Attention&, Workspace);
-template void attend_prompts_on_hopper<128>(const Attention&, Workspace);
+template void attend_prompts_on_hopper<64, false>(const Attention&, Workspace);
+template void attend_prompts_on_hopper<64, true>(const Attention&, Workspace);
+template void attend_prompts_on_hopper<128, false>(const Attention&, Workspace);
+template void attend_prompts_on_hopper<128, true>(const Attention&, Workspace);
 
 }  // namespace tandem
 #endif

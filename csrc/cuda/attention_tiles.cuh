@@ -1,4 +1,4 @@
-// What both attention kernels share: how rows are tiled, and how keys reach shared memory.
+// What the attention kernels share: how rows are tiled, and how keys reach shared memory.
 //
 // A "row" is one token with one query head, and the rows of an entry that share a KV head are
 // tiled together, so each key is read once for the whole group.
@@ -26,7 +26,7 @@ struct RowTile {
     return token(row) * a.heads + head(row);
   }
   __device__ const Bf16* query(const Attention& a, int row) const {
-    return a.qkv + (token(row) * (a.heads + 2 * a.cache.heads) + head(row)) * a.cache.head_dim;
+    return a.queries + (token(row) * a.stride + head(row)) * a.cache.head_dim;
   }
 };
 
@@ -40,24 +40,26 @@ __device__ inline RowTile row_tile(const Attention& a, int entry, int kv_head, i
 }
 
 // An upper bound, since the host does not know how the tokens divide among the prompts.
+template <int Rows = kPromptRows>
 HOST_DEVICE int prompt_tiles(const Attention& a) {
-  return a.tokens * (a.heads / a.cache.heads) / kPromptRows + a.entries - a.decodes;
+  return a.tokens * (a.heads / a.cache.heads) / Rows + a.entries - a.decodes;
 }
 
 // Entry e's tiles start at a bound that follows from its offset. The last tiles, which see the most
 // keys, have the lowest numbers and so run first.
-__device__ inline RowTile prompt_tile(const Attention& a, int number, int kv_head) {
-  const int tile = prompt_tiles(a) - 1 - number, group = a.heads / a.cache.heads;
+template <int Rows = kPromptRows>
+__device__ RowTile prompt_tile(const Attention& a, int number, int kv_head) {
+  const int tile = prompt_tiles<Rows>(a) - 1 - number, group = a.heads / a.cache.heads;
   const int* offsets = a.state.step.offsets;
   const auto first_tile = [&](int e) {
-    return (offsets[e] - offsets[a.decodes]) * group / kPromptRows + e - a.decodes;
+    return (offsets[e] - offsets[a.decodes]) * group / Rows + e - a.decodes;
   };
   int low = a.decodes, high = a.entries;
   while (high - low > 1) {
     const int middle = (low + high) / 2;
     (first_tile(middle) <= tile ? low : high) = middle;
   }
-  return row_tile(a, low, kv_head, (tile - first_tile(low)) * kPromptRows, kPromptRows);
+  return row_tile(a, low, kv_head, (tile - first_tile(low)) * Rows, Rows);
 }
 
 // This lane's upper or lower row, of a warp's 16 from `first` on. Past the end, the last row.
@@ -86,7 +88,7 @@ struct KeyCopy {
 
   __device__ KeyCopy(const Cache& cache, const RowTile& tile, int first, int end) {
     const int own = first + threadIdx.x / kParts, shift = __ffs(cache.block_size) - 1;
-    keys = cache.key(0, tile.kv_head, 0) + threadIdx.x % kParts * 8;
+    keys = cache.vector(0, 0, tile.kv_head * cache.block_size) + threadIdx.x % kParts * 8;
     left = end - own;
 #pragma unroll
     for (int i = 0; i < Keys / kStride; ++i) {
@@ -107,8 +109,10 @@ struct KeyCopy {
   }
 };
 
+void attend_latents(const Attention& a, Workspace workspace);
+
 #if TANDEM_ARCH == 90
-template <int Dim>
+template <int Dim, bool Int8>
 void attend_prompts_on_hopper(const Attention& a, Workspace workspace);
 #endif
 

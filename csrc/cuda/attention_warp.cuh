@@ -42,6 +42,7 @@ __device__ inline float power_of_two(float x) {
 
 // Stands in for minus infinity as a running maximum, so that differences never give NaN.
 constexpr float kLowest = -1e30f;
+constexpr float kLog2E = 1.44269504f;
 
 // What a warp leaves for one row. `top` is in units of log2, and the rest is relative to it.
 template <int Dim>
@@ -52,6 +53,7 @@ struct RowSums {
 
 template <int Dim>
 struct WarpAttention {
+  static constexpr float kUsualScale = kLog2E * (Dim == 64 ? 0.125f : 0.08838835f);  // / sqrt(Dim)
   uint32_t query[Dim / 16][4];
   int first_key;    // the first key that any row may see: 0 or 1
   int position[2];  // the last key that each of this lane's rows may see
@@ -69,27 +71,35 @@ struct WarpAttention {
     }
   }
 
-  // Takes in `Keys` keys and values from a tile of `TileKeys`, the first at position `first`.
-  template <int Keys, int TileKeys>
-  __device__ void attend(const Octet* keys, const Octet* values, int first) {
+  // Adds the queries' products with some keys of a tile of `TileKeys`, from their `octet` on.
+  template <int TileKeys, int Octets>
+  __device__ void score(float (&scores)[Octets][4], const Octet* keys, int octet = 0) const {
     const int lane = threadIdx.x % 32;
-    float scores[Keys / 8][4] = {}, decay[2];
-    uint32_t b[4], weights[Keys / 16][4];
+    uint32_t b[4];
 #pragma unroll
     for (int d = 0; d < Dim / 16; ++d) {
 #pragma unroll
-      for (int k = 0; k < Keys / 16; ++k) {
+      for (int k = 0; k < Octets / 2; ++k) {
         const int key = k * 16 + lane % 8 + lane / 16 * 8;
-        load_matrices<false>(b, keys + tile_index<TileKeys>(key, 2 * d + lane / 8 % 2));
+        load_matrices<false>(b, keys + tile_index<TileKeys>(key, octet + 2 * d + lane / 8 % 2));
         multiply(scores[2 * k], query[d], b[0], b[1]);
         multiply(scores[2 * k + 1], query[d], b[2], b[3]);
       }
     }
-    weigh(scores, first, decay);
+  }
+
+  // Takes in those keys' values, the first of which is at position `first`.
+  template <int TileKeys, int Octets>
+  __device__ void add_values(float (&scores)[Octets][4], const Octet* values, int first,
+                             float scale = kUsualScale) {
+    const int lane = threadIdx.x % 32;
+    float decay[2];
+    uint32_t b[4], weights[Octets / 2][4];
+    weigh(scores, first, decay, scale);
     rescale(decay);
     narrow_weights(scores, weights);
 #pragma unroll
-    for (int k = 0; k < Keys / 16; ++k) {
+    for (int k = 0; k < Octets / 2; ++k) {
 #pragma unroll
       for (int d = 0; d < Dim / 16; ++d) {
         load_matrices<true>(b,
@@ -103,7 +113,8 @@ struct WarpAttention {
   // Turns the scores of the keys from `first` on into weights. `out` is still to be rescaled by
   // `decay`. Keys that a row may not see leave its sums exactly as they were.
   template <int Octets>
-  __device__ void weigh(float (&scores)[Octets][4], int first, float (&decay)[2]) {
+  __device__ void weigh(float (&scores)[Octets][4], int first, float (&decay)[2],
+                        float scale = kUsualScale) {
     if (first < first_key || first + 8 * Octets - 1 > min(position[0], position[1])) {
       const int own = first + threadIdx.x % 4 * 2;
       if (own < first_key) scores[0][0] = scores[0][2] = -INFINITY;
@@ -112,21 +123,20 @@ struct WarpAttention {
         if (i / 4 * 8 + i % 2 > position[i % 4 / 2] - own) scores[i / 4][i % 4] = -INFINITY;
       }
     }
-    constexpr float kScale = 1.44269504f * (Dim == 64 ? 0.125f : 0.08838835f);  // over sqrt(Dim)
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float highest = -INFINITY;
 #pragma unroll
       for (int i = 0; i < 2 * Octets; ++i)
         highest = fmaxf(highest, scores[i / 2][2 * half + i % 2]);
-      highest = fmaxf(top[half], lane_max<4>(highest) * kScale);
+      highest = fmaxf(top[half], lane_max<4>(highest) * scale);
       decay[half] = power_of_two(top[half] - highest);
       top[half] = highest;
       total[half] *= decay[half];
 #pragma unroll
       for (int i = 0; i < 2 * Octets; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
-        score = power_of_two(score * kScale - highest);
+        score = power_of_two(score * scale - highest);
         total[half] += score;
       }
     }

@@ -76,6 +76,16 @@ __device__ inline void start_product(float (&c)[Octets][4], const uint32_t (&a)[
   }
 }
 
+// The same for N = 64, with `a` in a tile too. The rows of both tiles run along the 16.
+__device__ inline void start_product(float (&c)[8][4], uint64_t a, uint64_t b, bool add) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %34, 0;"
+      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" TANDEM_FIRST_32
+      "}, %32, %33, p, 1, 1, 0, 0; }"
+      : TANDEM_16(0), TANDEM_16(4)
+      : "l"(a), "l"(b), "r"(int{add}));
+}
+
 // Keeps the compiler from moving its own use of these registers across this point.
 template <int Octets>
 __device__ inline void pin(float (&c)[Octets][4]) {

@@ -52,7 +52,7 @@ void launch_with_memory(dim3 grid, int threads, const Arguments&... arguments) {
   launch<SharedBytes>(Kernel, grid, threads, arguments...);
 }
 
-__device__ inline Bf16 narrow(float x) { return {__bfloat16_as_ushort(__float2bfloat16(x))}; }
+HOST_DEVICE Bf16 narrow(float x) { return {__nv_bfloat16_raw(__float2bfloat16(x)).x}; }
 
 // Eight activations: one 16-byte access.
 struct alignas(16) Octet {

@@ -50,8 +50,25 @@ struct Turn {
   }
 };
 
+// All lanes of a warp must call it. Those with no slab of their own pass a negative one.
+template <int Dim>
+__device__ void write_int8(const Cache& cache, int block, int slab, int slot, Octet octet) {
+  float largest = 0;
+  for (int j = 0; j < 8; ++j) largest = fmaxf(largest, fabsf(widen(octet.at[j])));
+  const Int8Rounding round(lane_max<Dim / 8>(largest));
+  if (slab < 0) return;
+  struct alignas(8) Codes {
+    int8_t at[8];
+  } codes;
+  for (int j = 0; j < 8; ++j) codes.at[j] = round(widen(octet.at[j]));
+  const int part = threadIdx.x % (Dim / 8);
+  reinterpret_cast<Codes*>(cache.vector<int8_t>(block, slab, slot))[part] = codes;
+  if (part == 0) *cache.scale(block, slab, slot) = round.scale;
+}
+
 template <int Dim, int Turns>
-__global__ void rope_cache_kernel(State s, Octet* qkv, int heads, Rope rope, Cache cache) {
+__global__ void __launch_bounds__(kThreads, Turns == 1 ? 10 : 5)
+    rope_cache_kernel(State s, Octet* qkv, int heads, Rope rope, Cache cache) {
   constexpr int kParts = Dim / 8, kStride = kThreads / kParts;
   follow_earlier_kernels();
   const int all_heads = heads + 2 * cache.heads, part = threadIdx.x % kParts;
@@ -74,12 +91,13 @@ __global__ void rope_cache_kernel(State s, Octet* qkv, int heads, Rope rope, Cac
       const Octet turned = turn(octets[i], rope, head < heads ? rope.q_norm : rope.k_norm);
       if (!is_value) octets[i] = turned;
     }
-    if (head < heads) {
-      own[head * kParts] = octets[i];
-    } else if (head < all_heads) {
-      // A block's value heads follow its key heads, as they do in qkv.
-      Bf16* target = cache.key(block, head - heads, position % cache.block_size);
-      reinterpret_cast<Octet*>(target)[part] = octets[i];
+    if (head < heads) own[head * kParts] = octets[i];
+    // A block's value heads follow its key heads, as they do in qkv.
+    const int slab = head < all_heads ? head - heads : -1, slot = position % cache.block_size;
+    if (cache.is_int8) {
+      write_int8<Dim>(cache, block, slab, slot, octets[i]);
+    } else if (slab >= 0) {
+      reinterpret_cast<Octet*>(cache.vector(block, slab, slot))[part] = octets[i];
     }
   }
 }

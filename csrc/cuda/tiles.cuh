@@ -32,6 +32,8 @@ __device__ inline void await_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+__device__ inline void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Loads four 8x8 matrices; each lane names one row of one of them.
 template <bool Transpose>
 __device__ inline void load_matrices(uint32_t (&m)[4], const Octet* row) {

@@ -147,9 +147,8 @@ def test_actors_that_differ_refuse_by_name(tiny_llama, tmp_path, colocated, fiel
         save_file(weights, tmp_path / "model.safetensors")
     if field == "model_config":
         edit_json(tmp_path / "config.json", rms_norm_eps=0.1)
-    other = make_engine(tmp_path, **SETTINGS | ({"block_size": 8} if field == "block_size" else {}))
-    if field == "kv_dtype":
-        other.fingerprint = replace(other.fingerprint, kv_dtype="bfloat16")
+    changes = {"block_size": {"block_size": 8}, "kv_dtype": {"kv_cache_dtype": "int8"}}
+    other = make_engine(tmp_path, **SETTINGS | changes.get(field, {}))
     cluster = Cluster(other, make_engine(tiny_llama, **SETTINGS))
     cluster.submit(request := make_request(10))
     cluster.settle()

@@ -13,6 +13,7 @@ from tests.engine.simulation import Cluster, make_engine
 from tests.tiny import EOS, VOCAB
 
 LIMITS = Limits(VOCAB, frozenset([EOS]), 96, 96)
+ALONE = {"num_blocks": 8, "max_num_seqs": 1}
 STYLES = [
     {"temperature": 0},
     {"temperature": 1},
@@ -28,16 +29,16 @@ def answers(tiny_llama):
     return plain_answers(tiny_llama)
 
 
-def plain_answers(folder, device="cpu"):
+def plain_answers(folder, device="cpu", count=40, **settings):
     """Requests with shared prefixes, and the answer of each when alone, whole and cold."""
     rng = random.Random(0)
     stems, pairs = [rng.choices(range(VOCAB), k=50) for _ in range(3)], []
-    for seed in range(40):
+    for seed in range(count):
         prompt = rng.choice(stems)[: rng.randint(1, 50)] + rng.choices(range(VOCAB), k=seed % 3)
         params = SamplingParams(
             seed=seed, max_tokens=rng.choice([1, 2, 30, 44]), **STYLES[seed % 6]
         )
-        llm = LLM(folder, device=device, deterministic=True, num_blocks=8, max_num_seqs=1)
+        llm = LLM(folder, device=device, deterministic=True, **ALONE, **settings)
         [output] = llm.generate(prompt, params)[0].outputs
         answer = (output.token_ids, output.token_logprobs, output.finish_reason)
         pairs.append((LIMITS.make_request(prompt, params), answer))

@@ -40,6 +40,14 @@ def attention(queries, keys, values):
     return (softmax(np.where(future, -np.inf, scores)) @ values).transpose(1, 0, 2)
 
 
+def latent_attention(queries, latents, rotated, scale):
+    """queries: [tokens, heads, rank + rope_dim]. The others have a row for each position."""
+    keys, (tokens, heads, _) = np.hstack([latents, rotated]), queries.shape
+    scores = scale * (queries.reshape(tokens * heads, -1) @ keys.T).reshape(tokens, heads, -1)
+    future = np.arange(len(keys)) > np.arange(len(keys) - tokens, len(keys))[:, None, None]
+    return np.tensordot(softmax(np.where(future, -np.inf, scores)), latents, 1)
+
+
 def positions_to_run(row, count):
     if row is None or row.status != RowStatus.RUNNING:
         return []

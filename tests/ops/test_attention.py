@@ -6,8 +6,7 @@ from tandem.ops.attention import Rotation
 from tandem.ops.batch import StepShape
 from tests.ops import oracles
 from tests.ops.rig import Row, normal
-
-LAYER = 1
+from tests.ops.slabs import LAYER, Slabs
 
 
 def scattered_rows(rng, spans, block_size):
@@ -30,20 +29,22 @@ def places(row, block_size, start=0):
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (35, 1)])
+@pytest.mark.parametrize("is_int8", [False, True])
 def test_rope_rotates_queries_and_fills_the_cache(
-    rig, rng, dim, interleaved, normed, heads, kv_heads
+    rig, rng, dim, interleaved, normed, heads, kv_heads, is_int8
 ):
     spans = [(1, 1), (137, 20 if heads == 9 else 120), (2000, 3)]
     tokens = sum(new for _, new in spans) + 2  # the last two are padding
     rows, blocks = scattered_rows(rng, spans, 16)
     bound = rig.batch(rows, [(i, new) for i, (_, new) in enumerate(spans)])
     x = normal(rng, tokens, heads + 2 * kv_heads, dim)
+    x[3, -1] = 0  # for which no scale is right
     frequencies, norms = 1e4 ** -np.linspace(0, 1, dim // 2), normal(rng, 2, dim)
     weights = [rig.put(norm, "bfloat16") if normed else None for norm in norms]
     rotation = Rotation(rig.put(frequencies, "float32"), 1.25, interleaved, *weights, eps=0.1)
-    qkv, pool = rig.put(x.reshape(tokens, -1)), rig.poisoned(2, blocks, 2, kv_heads, 16, dim)
+    qkv, pool = rig.put(x.reshape(tokens, -1)), Slabs(rig, (blocks, 2, kv_heads, 16), dim, is_int8)
 
-    rig.kernels.rope_cache(bound, qkv, rotation, pool, LAYER, tokens)
+    rig.kernels.rope_cache(bound, qkv, rotation, pool.upload(), LAYER, tokens)
 
     queries, keys, values = np.split(x[:-2], [heads, heads + kv_heads], axis=1)
     positions = [p for context, new in spans for p in range(context - new, context)]
@@ -57,12 +58,11 @@ def test_rope_rotates_queries_and_fills_the_cache(
         )
         for part, norm in zip((queries, keys), norms, strict=True)
     )
-    block, slot = np.concatenate([places(row, 16, row.computed) for row in rows], axis=1)
-    cache = rig.get(pool)
+    written = np.concatenate([places(row, 16, row.computed) for row in rows], axis=1)
     rig.assert_close(rig.get(qkv).reshape(x.shape)[:-2, :heads], queries)
-    rig.assert_close(cache[LAYER, block, 0, :, slot], keys)
-    assert (cache[LAYER, block, 1, :, slot] == values).all()
-    assert np.isfinite(cache).sum() == keys.size + values.size
+    pool.download()
+    assert is_int8 or (pool.read(written)[0][:, kv_heads:] == values).all()
+    pool.assert_holds_only(written, np.concatenate([keys, values], axis=1))
 
 
 # name: (k + 1, decoding rows, prompt chunks), each as (context, new tokens)
@@ -77,43 +77,46 @@ BATCHES = {
 }
 
 
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "block_size", "first_key"),
-    [
-        (9, 3, 64, 16, 0),
-        (8, 2, 128, 16, 0),
-        (7, 1, 128, 4, 0),
-        (3, 3, 64, 128, 0),
-        (20, 1, 64, 1, 0),
-        (8, 2, 128, 16, 1),
-    ],
-)
-@pytest.mark.parametrize("name", BATCHES)
-def test_attention(rig, rng, name, heads, kv_heads, dim, block_size, first_key):
-    width, decodes, prompts = BATCHES[name]
+def lay_out(rig, rng, batch, block_size, first_key):
+    """The bound batch, its shape, its number of blocks, and each row's places and new tokens."""
+    width, decodes, prompts = batch
     spans = [(context + first_key, new) for context, new in decodes + prompts]
     rows, blocks = scattered_rows(rng, spans, block_size)
+    work = [(places(row, block_size), new) for row, (_, new) in zip(rows, spans, strict=True)]
     entries = [(i, width if i < len(decodes) else new) for i, (_, new) in enumerate(spans)]
     if decodes:  # a finished row and a graph's padding run nothing
         rows.append(Row([0], status=RowStatus.STOPPED))
         entries = [(len(spans), width), (-1, 0), *entries]
-    bound = rig.batch(rows, entries, width, block_size)
     tokens = sum(count for _, count in entries)
-    x = normal(rng, tokens, heads + 2 * kv_heads, dim, scale=2)
-    cache = np.full((2, blocks, 2, kv_heads, block_size, dim), np.nan, np.float32)
-    expected = []
-    for row, (context, new) in zip(rows, spans, strict=False):
-        block, slot = places(row, block_size)
-        keys, values = normal(rng, 2, context, kv_heads, dim)
-        cache[LAYER, block, 0, :, slot], cache[LAYER, block, 1, :, slot] = keys, values
-        queries = x[len(expected) :][:new, :heads]
-        expected += list(oracles.attention(queries, keys[first_key:], values[first_key:]))
-    out = rig.poisoned(tokens, heads * dim)
-
     shape = StepShape(len(entries), len(entries) - len(prompts), 0, tokens)
-    qkv = rig.put(x.reshape(tokens, -1))
-    rig.kernels.attention(bound, qkv, rig.put(cache), LAYER, out, shape, first_key)
+    return rig.batch(rows, entries, width, block_size), shape, blocks, work
 
-    result = rig.get(out).reshape(tokens, heads, dim)
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "block_size", "first_key", "is_int8"),
+    [
+        (9, 3, 64, 16, 0, False),
+        (8, 2, 128, 16, 0, False),
+        (7, 1, 128, 4, 0, False),
+        (3, 3, 64, 128, 0, False),
+        (20, 1, 64, 1, 0, False),
+        (8, 2, 128, 16, 1, False),
+        (3, 3, 64, 1, 0, True),
+        (4, 2, 128, 16, 1, True),
+    ],
+)
+@pytest.mark.parametrize("name", BATCHES)
+def test_attention(rig, rng, name, heads, kv_heads, dim, block_size, first_key, is_int8):
+    bound, shape, blocks, work = lay_out(rig, rng, BATCHES[name], block_size, first_key)
+    x = normal(rng, shape.tokens, heads + 2 * kv_heads, dim, scale=2)
+    pool, expected = Slabs(rig, (blocks, 2, kv_heads, block_size), dim, is_int8), []
+    for where, new in work:
+        keys, values = np.split(pool.fill(rng, where)[0][first_key:], 2, axis=1)
+        expected += list(oracles.attention(x[len(expected) :][:new, :heads], keys, values))
+    qkv, out = rig.put(x.reshape(shape.tokens, -1)), rig.poisoned(shape.tokens, heads * dim)
+
+    rig.kernels.attention(bound, qkv, pool.upload(), LAYER, out, shape, first_key)
+
+    result = rig.get(out).reshape(shape.tokens, heads, dim)
     rig.assert_close(result[: len(expected)], np.array(expected))
     assert np.isnan(result[len(expected) :]).all()

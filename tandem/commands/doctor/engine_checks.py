@@ -8,7 +8,15 @@ from typing import Any
 
 import numpy as np
 
-from tandem.commands.doctor.reference import END, END_THINK, THINK, VOCAB, TinyModel, require
+from tandem.commands.doctor.reference import (
+    END,
+    END_THINK,
+    THINK,
+    VOCAB,
+    TinyLatentModel,
+    TinyModel,
+    require,
+)
 from tandem.core.sampling import SamplingParams
 from tandem.llm import LLM
 from tandem.ops.backend import Backend
@@ -22,6 +30,7 @@ class EngineChecks:
         self._backend = backend
         self._plain = TinyModel(scratch / "plain")
         self._predictable = TinyModel(scratch / "predictable", is_predictable=True)
+        self._latent = TinyLatentModel(scratch / "latent")
         self._tolerance = 0.2 if backend.device == "cuda" else 1e-3  # of a logprob
         rng = np.random.default_rng(0)
         self._prompts = [rng.integers(3, VOCAB, size).tolist() for size in (1, 17, 100)]
@@ -29,6 +38,8 @@ class EngineChecks:
     def by_name(self) -> dict[str, Callable[[], str]]:
         return {
             "tiny model": self.model,
+            "latent cache": self.latent_cache,
+            "int8 cache": self.int8_cache,
             "rank": self.rank,
             "sample": self.sample,
             "penalize": self.penalize,
@@ -38,14 +49,17 @@ class EngineChecks:
         }
 
     def model(self) -> str:
-        errors = []
-        for result in self._llm.generate(self._prompts, SamplingParams(**_GREEDY)):
-            [output], prompt = result.outputs, result.prompt_token_ids
-            require(len(output.token_ids) == _TOKENS, "a request did not get its tokens")
-            exact = self._plain.logprobs(prompt + output.token_ids)[len(prompt) - 1 : -1]
-            errors += list(output.token_logprobs - exact[range(_TOKENS), output.token_ids])
-            errors += list(output.token_logprobs - exact.max(-1))
+        errors = _errors(self._llm, self._plain, self._prompts)
         return self._within("pack, rope_cache, attention, verify, stop, update, step", errors)
+
+    def latent_cache(self) -> str:
+        errors = _errors(self._load(self._latent), self._latent, self._prompts[1:2])
+        return self._within("cache_latents, split_queries, latent_attention", errors)
+
+    def int8_cache(self) -> str:
+        llm = self._load(self._plain, kv_cache_dtype="int8")
+        errors = _errors(llm, self._plain, self._prompts[1:2])
+        return self._within("rope_cache, attention", errors, rounding=0.05)
 
     def rank(self) -> str:
         prompt = self._prompts[-1]
@@ -107,10 +121,22 @@ class EngineChecks:
             model.folder, num_threads=2, adaptive_speculation=False, **sizes, **where, **settings
         )
 
-    def _within(self, ops: str, errors: list[float]) -> str:
+    def _within(self, ops: str, errors: list[float], rounding: float = 0) -> str:
         text = f"logprobs differ from NumPy's by {np.abs(errors).max():.1e} ({ops})"
-        require(np.abs(errors).max() < self._tolerance, text)
+        require(np.abs(errors).max() < self._tolerance + rounding, text)
         return text
+
+
+def _errors(llm: LLM, model: TinyModel, prompts: list[list[int]]) -> list[float]:
+    """How far each greedy token's logprob is from its exact one, and from the best."""
+    errors = []
+    for result in llm.generate(prompts, SamplingParams(**_GREEDY)):
+        [output], prompt = result.outputs, result.prompt_token_ids
+        require(len(output.token_ids) == _TOKENS, "a request did not get its tokens")
+        exact = model.logprobs(prompt + output.token_ids)[len(prompt) - 1 : -1]
+        errors += list(output.token_logprobs - exact[range(_TOKENS), output.token_ids])
+        errors += list(output.token_logprobs - exact.max(-1))
+    return errors
 
 
 def _all_accepted(llm: LLM, ops: str) -> str:

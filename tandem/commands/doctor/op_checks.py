@@ -25,6 +25,7 @@ class OpChecks:
             self.embed,
             self.gather,
             self.rms_norm,
+            self.norm_in_place,
             self.matmul,
             self.swiglu,
             self.copy_blocks,
@@ -48,6 +49,12 @@ class OpChecks:
         inputs = (self._put(x, "float32"), self._put(delta), self._put(weight, "bfloat16"))
         self._device.kernels.rms_norm(*inputs, 1e-6, out := self._put(0 * x), 5)
         return self._compare((out, rms_norm(x + delta, weight)))
+
+    def norm_in_place(self) -> str:
+        x, weight = coarse(self._rng, 5, _WIDTH), coarse(self._rng, _WIDTH)
+        out = self._put(x)
+        self._device.kernels.norm_in_place(out, self._put(weight, "bfloat16"), 1e-6, 5)
+        return self._compare((out, rms_norm(x, weight)))
 
     def matmul(self) -> str:
         weight, results = coarse(self._rng, 512, _WIDTH), []

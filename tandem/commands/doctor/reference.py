@@ -1,8 +1,8 @@
-"""A tiny Qwen3 in NumPy, and the files from which an engine loads the same model."""
+"""Tiny models in NumPy, and the files from which an engine loads the same ones."""
 
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ Floats = NDArray[Any]
 
 END, THINK, END_THINK, VOCAB = 0, 1, 2, 259
 _HIDDEN, _HEADS, _KV_HEADS, _HEAD_SIZE, _LAYERS, _THETA = 128, 4, 2, 128, 2, 10_000
+_RANK, _PART = 512, 64  # a latent vector's size, and that of each part of its heads
 
 
 def coarse(rng: np.random.Generator, *shape: int, scale: float = 1) -> Floats:
@@ -39,10 +40,12 @@ def silu(x: Floats) -> Floats:
 
 
 class TinyModel:
+    _family: ClassVar[dict[str, Any]] = {"model_type": "qwen3"}
+
     def __init__(self, folder: Path, is_predictable: bool = False) -> None:
         """A predictable one sees only the last token, and has an MTP head that does the same."""
         folder.mkdir()
-        _save_config(folder)
+        _save_config(folder, self._family)
         architecture, rng = read_architecture(folder), np.random.default_rng(0)
         shapes = architecture.weight_shapes() | (
             head_shapes(architecture) if is_predictable else {}
@@ -78,9 +81,7 @@ class TinyModel:
         )
         q, k = _rotate(self._norm(q, f"{name}.q_norm")), _rotate(self._norm(k, f"{name}.k_norm"))
         k, v = (np.repeat(a, _HEADS // _KV_HEADS, 1) for a in (k, v))
-        weights = np.tril(np.exp(np.einsum("ihd,jhd->hij", q, k) / np.sqrt(_HEAD_SIZE)))
-        attended = np.einsum("hij,jhd->ihd", weights / weights.sum(-1, keepdims=True), v)
-        return self._linear(attended.reshape(len(x), -1), f"{name}.o_proj")
+        return self._linear(_attention(q, k, v), f"{name}.o_proj")
 
     def _norm(self, x: Floats, name: str) -> Floats:
         return rms_norm(x, self._weights[f"{name}.weight"])
@@ -89,16 +90,46 @@ class TinyModel:
         return x @ self._weights[f"{name}.weight"].T
 
 
+class TinyLatentModel(TinyModel):
+    """A DeepSeek-V3 without experts, which it could choose differently in bfloat16."""
+
+    _family: ClassVar[dict[str, Any]] = {
+        "model_type": "deepseek_v3",
+        "q_lora_rank": None,
+        "kv_lora_rank": _RANK,
+        "qk_nope_head_dim": _PART,
+        "qk_rope_head_dim": _PART,
+        "v_head_dim": _PART,
+        "rope_interleave": False,
+        "first_k_dense_replace": _LAYERS,
+    }
+
+    def _attend(self, x: Floats, name: str) -> Floats:
+        latent, shared = np.split(self._linear(x, f"{name}.kv_a_proj_with_mqa"), [_RANK], -1)
+        kv = self._linear(self._norm(latent, f"{name}.kv_a_layernorm"), f"{name}.kv_b_proj")
+        (q, turning), (k, v) = (
+            np.split(both.reshape(len(x), _HEADS, -1), 2, -1)
+            for both in (self._linear(x, f"{name}.q_proj"), kv)
+        )
+        k = np.dstack([k, np.repeat(_rotate(shared[:, None]), _HEADS, 1)])
+        return self._linear(_attention(np.dstack([q, _rotate(turning)]), k, v), f"{name}.o_proj")
+
+
+def _attention(q: Floats, k: Floats, v: Floats) -> Floats:
+    weights = np.tril(np.exp(np.einsum("ihd,jhd->hij", q, k) / np.sqrt(q.shape[-1])))
+    attended = np.einsum("hij,jhd->ihd", weights / weights.sum(-1, keepdims=True), v)
+    return attended.reshape(len(q), -1)
+
+
 def _rotate(heads: Floats) -> Floats:
-    frequencies = _THETA ** (-np.arange(0, _HEAD_SIZE, 2) / _HEAD_SIZE)
+    frequencies = _THETA ** (-np.arange(0, heads.shape[-1], 2) / heads.shape[-1])
     angles = np.arange(len(heads))[:, None, None] * frequencies
     (a, b), cos, sin = np.split(heads, 2, -1), np.cos(angles), np.sin(angles)
     return np.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
 
 
-def _save_config(folder: Path) -> None:
-    config = {
-        "model_type": "qwen3",
+def _save_config(folder: Path, family: dict[str, Any]) -> None:
+    config = family | {
         "vocab_size": VOCAB,
         "hidden_size": _HIDDEN,
         "intermediate_size": 2 * _HIDDEN,

@@ -1,0 +1,80 @@
+"""DeepSeek-V3: latent attention, and experts chosen by sigmoid scores from the best groups."""
+
+from dataclasses import replace
+from typing import Any, Literal, Self
+
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+
+from tandem.core.model_config import ModelConfig
+from tandem.models.architecture import Architecture, Experts, Latent
+
+_OFF_IF_NULL = ("q_lora_rank", "n_shared_experts", "norm_topk_prob", "rope_interleave")
+
+
+class DeepseekConfig(ModelConfig):
+    max_position_embeddings: PositiveInt = 4096
+    attention_bias: bool = False
+    q_lora_rank: NonNegativeInt = 1536
+    kv_lora_rank: PositiveInt = 512
+    qk_nope_head_dim: PositiveInt = 128
+    qk_rope_head_dim: PositiveInt = 64
+    v_head_dim: PositiveInt = 128
+    rope_interleave: bool = True
+    first_k_dense_replace: NonNegativeInt = 3
+    moe_layer_freq: Literal[1] = 1
+    moe_intermediate_size: PositiveInt = 2048
+    n_routed_experts: PositiveInt = 256
+    n_shared_experts: NonNegativeInt = 1
+    num_experts_per_tok: PositiveInt = 8
+    n_group: PositiveInt = 8
+    topk_group: PositiveInt = 4
+    scoring_func: Literal["sigmoid"] = "sigmoid"
+    topk_method: Literal["noaux_tc"] = "noaux_tc"
+    norm_topk_prob: bool = True
+    routed_scaling_factor: PositiveFloat = 2.5
+
+    @classmethod
+    def parse(cls, settings: dict[str, Any], source: object) -> Self:
+        off = {key: 0 for key in _OFF_IF_NULL if settings.get(key, 1) is None}
+        return super().parse(settings | off, source)
+
+    @property
+    def kv_heads(self) -> int:
+        return 1
+
+    @property
+    def head_size(self) -> int:
+        return self.qk_rope_head_dim
+
+
+def describe(settings: dict[str, Any]) -> Architecture:
+    c = DeepseekConfig.parse(settings, "config.json")
+    grouped = replace(experts(c, has_bias=True), groups=c.n_group, kept_groups=c.topk_group)
+    return architecture(c, grouped, latent_eps=1e-6)  # whatever rms_norm_eps is, as in transformers
+
+
+def experts(c: DeepseekConfig, has_bias: bool) -> Experts:
+    head = c.num_hidden_layers
+    return Experts(
+        layers=(*range(c.first_k_dense_replace, head), head),
+        count=c.n_routed_experts,
+        chosen=c.num_experts_per_tok,
+        size=c.moe_intermediate_size,
+        shared_size=c.moe_intermediate_size * c.n_shared_experts,
+        scoring="sigmoid",
+        bias=("gate.e_score_correction_bias", (c.n_routed_experts,)) if has_bias else None,
+        least_total=1e-20 if c.norm_topk_prob else None,
+        scale=c.routed_scaling_factor,
+    )
+
+
+def architecture(c: DeepseekConfig, experts: Experts, latent_eps: float) -> Architecture:
+    return Architecture(
+        c,
+        qkv_bias=c.attention_bias,
+        output_bias=c.attention_bias,
+        interleaved=c.rope_interleave,
+        experts=experts,
+        latent=Latent(c.kv_lora_rank, c.q_lora_rank, c.qk_nope_head_dim, c.v_head_dim, latent_eps),
+        head_is_layer=True,
+    )

@@ -1,0 +1,48 @@
+"""Latent and int8 caches keep promise 1, and travel as they lie. A GPU runs --deterministic."""
+
+from collections import Counter
+
+import pytest
+
+from tandem import SamplingParams
+from tests.engine.simulation import Cluster, make_engine
+from tests.engine.test_one_answer import LIMITS, plain_answers, random_history
+from tests.heads import save_predictable_model
+from tests.pangu import Pangu
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("llama", "int8"), ("pangu", "auto"), ("pangu", "int8")]
+)
+def test_no_history_changes_a_bit(tmp_path, backend, family, dtype):
+    if family == "llama":
+        save_predictable_model(tmp_path, blur=0.15)
+    else:
+        Pangu(tmp_path, attention_kv_lora_dim=512 if backend.device == "cuda" else 48)
+    settings = {"device": backend.device, "kv_cache_dtype": dtype}
+    answers, totals = plain_answers(tmp_path, count=18, **settings), Counter()
+    for seed in range(6):
+        drafting = {"speculative": "mtp" if seed % 3 else None, "adaptive_speculation": False}
+        scheduler = random_history(
+            tmp_path, answers, seed, deterministic=True, **drafting, **settings
+        )
+        totals.update(vars(scheduler.counters), accepted=scheduler.drafts.accepted_tokens)
+    del totals["migrations"]  # there is one decode actor
+    assert min(totals.values()) > 0, f"the histories missed a path: {totals}"
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "token_bytes"),
+    [
+        ("llama", "int8", 2 * 2 * (64 + 4)),
+        ("pangu", "auto", (512 + 64) * 4),
+        ("pangu", "int8", 512 + 4 + 64 * 4),
+    ],
+)
+def test_a_handoff_moves_only_the_small_form(tiny_llama, tmp_path, family, dtype, token_bytes):
+    Pangu(tmp_path)
+    folder = tiny_llama if family == "llama" else tmp_path
+    cluster = Cluster(*(make_engine(folder, num_blocks=4, kv_cache_dtype=dtype) for _ in range(2)))
+    cluster.submit(LIMITS.make_request([5] * 32, SamplingParams(max_tokens=2, ignore_eos=True)))
+    cluster.settle()
+    assert cluster.decode.role.handoffs.bytes_received == {"object_store": 32 * 2 * token_bytes}
