@@ -14,6 +14,7 @@ from tandem.core.errors import TandemError, first_fault
 DeviceName = Literal["cpu", "cuda"]
 LibraryName = Literal["paddle", "torch"]
 Quantization = Literal["wint8", "wint4"]
+RoleName = Literal["prefill", "decode"]
 
 
 class ModelSettings(BaseModel):
@@ -106,7 +107,10 @@ class EngineConfig(ModelSettings):
         default=0.9, gt=0, le=1, description="The share of a card that its actors divide."
     )
     num_threads: int | None = Field(
-        default=None, ge=1, le=1024, description="CPU threads per actor. Default: from the cores."
+        default=None, ge=1, le=1024, description="CPU threads per rank. Default: from the cores."
+    )
+    tensor_parallel_size: int = Field(
+        default=1, ge=1, le=64, description="Ranks that share an actor's work; on GPUs, one a card."
     )
     deterministic: bool = Field(
         default=False, description="On a GPU, give the same bits whatever the batch, as a CPU does."
@@ -171,6 +175,9 @@ class ServeConfig(EngineConfig):
         default=1, ge=0, description="Prefill actors. With 0, decode actors run all prompts."
     )
     decode: int = Field(default=1, ge=1, description="Decode actors.")
+    prefill_tensor_parallel_size: int | None = Field(
+        default=None, ge=1, le=64, description="Ranks of a prefill actor. Default: as for decode."
+    )
     api_server_count: int = Field(
         default=1, ge=1, le=64, description="Ingress replicas, which share the port."
     )
@@ -202,7 +209,7 @@ class ServeConfig(EngineConfig):
         default=None,
         ge=1,
         le=1000,
-        description="Actors that share a GPU, or a machine's cores. Default: so that all fit.",
+        description="Ranks that share a GPU, or a machine's cores. Default: so that all fit.",
     )
     served_model_name: str | None = Field(
         default=None, min_length=1, description="The name that clients use. Default: MODEL."
@@ -226,6 +233,21 @@ class ServeConfig(EngineConfig):
     enable_log_requests: bool = Field(
         default=False, description="Write each request's body, prompts and all, to the log."
     )
+
+    @property
+    def ranks(self) -> dict[RoleName, int]:
+        """Of an actor, by its role."""
+        decode = self.tensor_parallel_size
+        prefill = self.prefill_tensor_parallel_size if self.prefill else None
+        return {"prefill": prefill or decode, "decode": decode}
+
+    @property
+    def most_ranks(self) -> int:
+        return max(self.ranks.values())
+
+    @property
+    def launch_ranks(self) -> int:
+        return self.prefill * self.ranks["prefill"] + self.decode * self.ranks["decode"]
 
     @field_validator("detach")
     @classmethod

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from tandem.core.blocks import BlockCounts
+from tandem.core.config import RoleName as RoleName
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.request import Request
 from tandem.core.tokens import Tokens
 
-RoleName = Literal["prefill", "decode"]
 OTHER_ROLE: dict[RoleName, RoleName] = {"prefill": "decode", "decode": "prefill"}
 # Only a serving actor is given new work. A switching one takes the other role once it is empty.
 State = Literal["serving", "switching", "draining", "drained"]
@@ -23,6 +23,11 @@ class Endpoint:
     fingerprint: Fingerprint
     num_blocks: int
     addresses: dict[str, bytes]  # by transport
+    followers: tuple[dict[str, bytes], ...] = ()  # the same for its other ranks
+
+    def of_rank(self, rank: int) -> "Endpoint":
+        addresses = (self.addresses, *self.followers)[rank]
+        return Endpoint(f"{self.id}/{rank}", self.fingerprint, self.num_blocks, addresses)
 
     @property
     def pool_tokens(self) -> int:
@@ -180,6 +185,7 @@ class ActorInfo:
     endpoint: Endpoint
     max_rows: int
     node_id: str = ""
+    follower_pids: tuple[int, ...] = ()  # of its other ranks, on the same node
 
 
 class Post(Protocol):

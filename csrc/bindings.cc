@@ -3,6 +3,7 @@
 #include "bind.h"
 #include "bind_attention.h"
 #include "bind_experts.h"
+#include "bind_ranks.h"
 
 namespace tandem::binding {
 
@@ -183,18 +184,24 @@ void matmul(Tensor x, Tensor weight, Optional<Tensor> bias, Tensor out, int toke
                  scratch(workspace, deterministic));
 }
 
-void copy_blocks(Tensor from, Tensor from_ids, Tensor to, Tensor to_ids) {
-  const int count = size(from_ids, 0), layers = size(from, 0);
-  const auto list = [&](const Tensor& pool, const Tensor& ids) {
-    Act* start = data<Act>("pool", pool, {layers, pool.size(1), from.size(2)});
+void copy_blocks(Tensor from, Tensor from_ids, int64_t from_first, Tensor to, Tensor to_ids,
+                 int64_t to_first, int64_t values) {
+  const int count = size(from_ids, 0), layers = size(from, 0), planes = size(from, 2);
+  // Whole planes lie end to end, and go as one.
+  const int joined = values == from.size(3) && values == to.size(3) ? planes : 1;
+  const auto list = [&](const Tensor& pool, const Tensor& ids, int64_t first) {
+    Act* start = data<Act>("pool", pool, {layers, pool.size(1), planes, pool.size(3)});
+    REQUIRE(0 <= first && 0 < values && first + values <= pool.size(3))
+        << "no " << values << " values from " << first;
     const int* blocks = data<int>("ids", ids, {count}, kDLCPU);
     for (int i = 0; i < count; ++i) {
       REQUIRE(0 <= blocks[i] && blocks[i] < pool.size(1)) << "no block " << blocks[i];
     }
-    return BlockList{reinterpret_cast<char*>(start), pool.size(1), blocks};
+    const int64_t plane_bytes = joined * pool.size(3) * sizeof(Act);
+    return BlockList{reinterpret_cast<char*>(start + first), pool.size(1), plane_bytes, blocks};
   };
-  tandem::copy_blocks(list(from, from_ids), list(to, to_ids), count, layers,
-                      from.size(2) * sizeof(Act));
+  tandem::copy_blocks(list(from, from_ids, from_first), list(to, to_ids, to_first), count, layers,
+                      planes / joined, joined * values * sizeof(Act));
 }
 
 struct Borrow {

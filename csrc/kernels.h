@@ -54,10 +54,10 @@ struct NormedPair {
   int width;
 };
 
-// A pool seen as bytes, [layers, blocks, block_bytes], and the blocks to copy from it or to it.
+// A pool seen as bytes, [layers, blocks, planes, plane_bytes], and the blocks to copy from or to.
 struct BlockList {
-  char* data;
-  int64_t blocks;
+  char* data;  // the first byte to copy in the first plane
+  int64_t blocks, plane_bytes;
   const int* ids;  // on the host
 };
 
@@ -89,7 +89,7 @@ void norm_in_place(Act* x, const Bf16* weight, float eps, int width, int tokens)
 void swiglu(const Act* gate_up, Act* out, int width, int tokens);
 void matmul(const Act* x, Matrix weight, const Bf16* bias, void* out, bool out_is_float, int tokens,
             Workspace workspace);
-void copy_blocks(BlockList from, BlockList to, int count, int layers, int64_t block_bytes);
+void copy_blocks(BlockList from, BlockList to, int count, int layers, int planes, int64_t bytes);
 
 // An arranged matrix has its rows padded to a multiple of this.
 int row_multiple();

@@ -167,7 +167,7 @@ class Handoffs:
         if handoff.is_open and pulled.error:
             self._fail(handoff, pulled.error)
         elif handoff.is_open and handoff.transport:
-            size = len(offer.blocks) * self._engine.pool.layout.block_bytes
+            size = len(offer.blocks) * self._engine.pool.layout.block_bytes * self._engine.ranks
             self.bytes_received[handoff.transport.name] += size
             self.seconds_copying[handoff.transport.name] += pulled.seconds
             self._post.to_actor(handoff.sender, Confirm(offer.request_id, offer.lease, self._id))

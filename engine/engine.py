@@ -26,6 +26,7 @@ class Engine:
     fingerprint: Fingerprint
     overlap: bool  # launch the next step before reading the last one
     guides: Guides
+    ranks: int = 1  # the runner and the pool are the first one's
     _launched: deque[Callable[[], StepOutput]] = field(default_factory=deque)
 
     def step(self) -> Made | None:

@@ -7,6 +7,7 @@ as our kernel for few tokens. Nothing says that the next release or card will.
 from tandem.core.errors import TandemError
 from tandem.engine.batch_limits import BatchLimits
 from tandem.models.layers import Linear, Loader
+from tandem.models.output import SplitOutput
 from tandem.ops.device import Device
 from tandem.ops.tensor import DType, size_in_bytes
 
@@ -17,7 +18,8 @@ def check_invariance(load: Loader, lm_head: Linear, limits: BatchLimits) -> None
     by_kind = {(*linear.weight.shape, dtype): (linear, dtype) for linear, dtype in load.made}
     for linear, dtype in by_kind.values():
         _check(load.device, linear, dtype, limits.max_tokens)
-    _check(load.device, lm_head, "float32", limits.max_rows * limits.width)
+    own = lm_head.unjoined() if isinstance(lm_head, SplitOutput) else lm_head
+    _check(load.device, own, "float32", limits.max_rows * limits.width)
 
 
 def _check(device: Device, linear: Linear, dtype: DType, most: int) -> None:

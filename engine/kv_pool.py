@@ -1,6 +1,7 @@
 """The memory behind the KV blocks, and copies in and out of it."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -12,7 +13,22 @@ from tandem.ops.tensor import Tensor, size_in_bytes
 _STAGING_BYTES = 16 << 20
 
 
-Regions = list[Tensor]  # a pool as copies see it: parts of [layers, blocks, values]
+Regions = list[Tensor]  # a pool as copies see it: parts of [layers, blocks, planes, values]
+
+
+@dataclass(frozen=True)
+class Heads:
+    """Some KV heads of another pool, which may have more or fewer than ours. The blocks' states
+    go with our first head."""
+
+    count: int
+    among: int  # the heads of that pool
+    there: int = 0  # the first one's place in that pool
+    here: int = 0  # and in ours
+
+    def alone(self) -> "Heads":
+        """The same, in a pool that has no others."""
+        return replace(self, among=self.count, there=0)
 
 
 class KVPool:
@@ -27,54 +43,74 @@ class KVPool:
         self.states = device.kernels.view(
             self.memory.address + size_in_bytes(self.tensor), (num_blocks, layout.state_size)
         )
+        self.all_heads = Heads(layout.heads, layout.heads)
+        self._slab_values = layout.slab_bytes // layout.value_bytes
         self._regions = self.view(self.memory, num_blocks)
 
-    def view(self, memory: Memory, num_blocks: int) -> Regions:
-        """Some memory as a pool with this one's layout: keys and values, then any states."""
-        layout, view = self.layout, self.device.kernels.view
-        values = layout.planes * layout.heads * layout.slab_bytes // layout.value_bytes
-        cache = view(memory.address, (layout.layers, num_blocks, values))
-        states = view(memory.address + size_in_bytes(cache), (1, num_blocks, layout.state_size))
-        return [cache, states] if layout.state_size else [cache]
+    def view(self, memory: Memory, num_blocks: int, heads: Heads | None = None) -> Regions:
+        """Some memory as the pool that has those heads: keys and values, then any states."""
+        layout, view, heads = self.layout, self.device.kernels.view, heads or self.all_heads
+        shape = (layout.layers, num_blocks, layout.planes, heads.among * self._slab_values)
+        cache = view(memory.address, shape)
+        states = view(memory.address + size_in_bytes(cache), (1, num_blocks, 1, layout.state_size))
+        return [cache, states] if layout.state_size and not heads.here else [cache]
 
-    def copy_from(self, source: Regions, source_ids: Sequence[int], ids: Sequence[int]) -> None:
-        self._copy(source, source_ids, self._regions, ids)
+    def copy_from(
+        self,
+        source: Regions,
+        source_ids: Sequence[int],
+        ids: Sequence[int],
+        heads: Heads | None = None,
+    ) -> None:
+        self._copy(source, source_ids, self._regions, ids, heads or self.all_heads)
 
     def read(self, ids: Sequence[int]) -> HostArray:
-        """Bytes for `write` on a pool of the same layout."""
+        """Bytes for `write` on another pool."""
         data = np.empty(len(ids) * self.layout.block_bytes, np.uint8)
-        for part, span, staged, regions in self._in_parts(ids):
-            self._copy(self._regions, part, regions, range(len(part)))
-            data[span] = staged
+        for part, span in _in_parts(ids, self.layout.block_bytes):
+            staged = self.view(Memory(self._staging.ctypes.data), len(part))
+            self._copy(self._regions, part, staged, range(len(part)), self.all_heads)
+            data[span] = self._staging[: span.stop - span.start]
         return data
 
-    def write(self, ids: Sequence[int], data: HostArray) -> None:
-        if data.nbytes != len(ids) * self.layout.block_bytes:
+    def write(self, ids: Sequence[int], data: HostArray, heads: Heads | None = None) -> None:
+        heads, layout = heads or self.all_heads, self.layout
+        block_bytes = replace(layout, heads=heads.among).block_bytes
+        if data.nbytes != len(ids) * block_bytes:
             raise ValueError(f"{data.nbytes} bytes are not {len(ids)} blocks")
-        for part, span, staged, regions in self._in_parts(ids):
-            staged[:] = data[span]
-            self.copy_from(regions, range(len(part)), part)
+        for part, span in _in_parts(ids, block_bytes):
+            planes = layout.layers * len(part) * layout.planes
+            cache, states = np.split(data[span], [planes * heads.among * layout.slab_bytes])
+            ours = cache.reshape(planes, heads.among, -1)[:, heads.there :][:, : heads.count]
+            self._staging[: ours.size].reshape(ours.shape)[:] = ours
+            self._staging[ours.size :][: states.size] = states
+            staged = self.view(Memory(self._staging.ctypes.data), len(part), heads.alone())
+            self.copy_from(staged, range(len(part)), part, heads.alone())
 
     def _copy(
-        self, source: Regions, source_ids: Sequence[int], target: Regions, ids: Sequence[int]
+        self,
+        source: Regions,
+        source_ids: Sequence[int],
+        target: Regions,
+        ids: Sequence[int],
+        heads: Heads,
     ) -> None:
-        for there, here in zip(source, target, strict=True):
-            self.device.kernels.copy_blocks(there, source_ids, here, ids)
+        copy, slab = self.device.kernels.copy_blocks, self._slab_values
+        there, here = heads.there * slab, heads.here * slab
+        copy((source[0], source_ids, there), (target[0], ids, here), heads.count * slab)
+        for states in source[1:]:
+            copy((states, source_ids, 0), (target[1], ids, 0), self.layout.state_size)
         self.device.synchronize()
 
     @cached_property
     def _staging(self) -> HostArray:
         return self.device.staging(max(_STAGING_BYTES, self.layout.block_bytes))
 
-    def _in_parts(
-        self, ids: Sequence[int]
-    ) -> Iterator[tuple[Sequence[int], slice, HostArray, Regions]]:
-        """As many blocks at a time as the staging memory holds: their ids, their span of the
-        data, and that memory in two guises."""
-        size = self.layout.block_bytes
-        most = len(self._staging) // size
-        for first in range(0, len(ids), most):
-            part = ids[first : first + most]
-            staged = self._staging[: len(part) * size]
-            span = slice(first * size, (first + len(part)) * size)
-            yield part, span, staged, self.view(Memory(staged.ctypes.data), len(part))
+
+def _in_parts(ids: Sequence[int], block_bytes: int) -> Iterator[tuple[Sequence[int], slice]]:
+    """As many blocks at a time as staging memory holds: their ids, and their span of the data,
+    where they lie as a pool of just those."""
+    most = max(_STAGING_BYTES // block_bytes, 1)
+    for first in range(0, len(ids), most):
+        part = ids[first : first + most]
+        yield part, slice(first * block_bytes, (first + len(part)) * block_bytes)

@@ -57,3 +57,4 @@ class MtpProposer:
         self._kernels.recall_states(bound, hidden, pool.states, self._previous, tokens)
         self._kernels.keep_states(bound, hidden, pool.states, tokens)
         self._head.fill_cache(bound, self._previous, pool.tensor, tokens)
+        self._kernels.meet_ranks()  # or rank 0 might offer or free blocks that others still write

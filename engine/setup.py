@@ -7,7 +7,7 @@ runs wherever the model is to live.
 
 import hashlib
 import os
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -26,8 +26,10 @@ from tandem.engine.input_batch import allocate_batch
 from tandem.engine.invariance import check_invariance
 from tandem.engine.kv_layout import KVLayout
 from tandem.engine.kv_pool import KVPool
+from tandem.engine.local_ranks import start_followers
 from tandem.engine.mtp_proposer import MtpProposer
 from tandem.engine.proposer import NgramProposer, Proposer
+from tandem.engine.ranks import Alone, Leader, LeadingRunner, Ranks
 from tandem.engine.runner import Runner
 from tandem.engine.scheduler import Scheduler
 from tandem.models.architecture import Architecture
@@ -36,11 +38,13 @@ from tandem.models.decoder import Decoder
 from tandem.models.layers import Loader, Precision
 from tandem.models.likeness import require_alike
 from tandem.models.mtp import MtpHead
-from tandem.models.mtp_weights import MtpWeights
+from tandem.models.mtp_weights import MtpWeights, head_shapes
 from tandem.models.registry import read_architecture
 from tandem.models.rope import RopeConfig
+from tandem.models.sharding import Sliced, check_size, narrowed
 from tandem.ops.backend import Backend
 from tandem.ops.device import Device
+from tandem.ops.tensor import DType
 from tandem.text.prompter import Prompter
 
 _MIB = 1 << 20
@@ -93,6 +97,11 @@ class Blueprint:
         fetch_weights(self.source, self.folder, below=HEAD_FOLDER)
         return MtpWeights.open(self.folder, self.architecture, self.config.load_format)
 
+    def kv_layout(self, activations: DType, ranks: int = 1) -> KVLayout:
+        """Of one among so many ranks."""
+        own, is_int8 = narrowed(self.architecture, ranks), self.config.kv_cache_dtype == "int8"
+        return KVLayout.of(own, self.limits.block_size, activations, bool(self.head), is_int8)
+
     def prompter(self) -> Prompter:
         vocab_size, template = self.architecture.config.vocab_size, self.chat_template
         return Prompter(self.folder, vocab_size, self.limits.max_length, template)
@@ -108,6 +117,9 @@ def sketch(config: EngineConfig, device: DeviceName) -> Blueprint:
     folder = find_folder(config.model)
     architecture = read_architecture(folder)
     architecture.check(device)
+    for field in ("tensor_parallel_size", "prefill_tensor_parallel_size"):
+        size, flag = getattr(config, field, None) or 1, f"--{field.replace('_', '-')}"
+        check_size(architecture, device, bool(config.quantization), size, flag)
     on_gpu = device == "cuda"
     limits = BatchLimits(
         max_rows=config.max_num_seqs or (256 if on_gpu else 64),
@@ -130,23 +142,16 @@ def prepare(config: EngineConfig) -> Blueprint:
     return blueprint
 
 
-def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
-    """`sharers` is the number of engines, this one included, on the same card or cores."""
-    config, limits = blueprint.config, blueprint.limits
-    blueprint.provide()  # before the card is locked
-    threads = config.num_threads or _default_threads(sharers)
-    device = blueprint.backend.open(threads, config.deterministic)
-    head, is_int8 = blueprint.head, config.kv_cache_dtype == "int8"
-    layout = KVLayout.of(
-        blueprint.architecture, limits.block_size, device.activations, bool(head), is_int8
-    )
-    with device.exclusive():
-        free_before, _ = device.memory()
-        runner = _load_runner(blueprint, device)
-        if device.asynchronous:  # the CPU's kernels take no memory of their own
-            runner.warm_up(KVPool(device, layout, 1))
-        pool = KVPool(device, layout, _pool_blocks(blueprint, device, layout, free_before, sharers))
-        runner.record_graphs(pool)
+def load_engine(blueprint: Blueprint, sharers: int = 1, leader: Leader | None = None) -> Engine:
+    """`sharers` is the number of ranks, this one included, on the same card or cores. Without a
+    `leader`, any other ranks of this engine become child processes."""
+    config, limits, head = blueprint.config, blueprint.limits, blueprint.head
+    if config.tensor_parallel_size == 1:
+        runner, pool = load_rank(blueprint, sharers, Alone())
+    else:
+        runner, pool = _load_with_followers(blueprint, sharers, leader)
+    device = pool.device
+    layout = blueprint.kv_layout(device.activations)  # the whole model's, whatever the ranks
     fingerprint = Fingerprint(
         block_size=layout.block_size,
         mtp_head=head.source.digest(device.library) if head else "none",
@@ -163,23 +168,60 @@ def load_engine(blueprint: Blueprint, sharers: int = 1) -> Engine:
         draft_length = DraftLength(config.max_drafts, cost, device.ridge_tokens)
     scheduler = Scheduler(limits, pool.num_blocks, config.kv_cache_ratio, draft_length)
     guides = Guides(lambda: blueprint.prompter().vocabulary)
-    return Engine(scheduler, runner, pool, fingerprint, device.asynchronous, guides)
+    ranks = config.tensor_parallel_size
+    return Engine(scheduler, runner, pool, fingerprint, device.asynchronous, guides, ranks)
 
 
-def _load_runner(blueprint: Blueprint, device: Device) -> Runner:
-    limits = blueprint.limits
-    bound = allocate_batch(device, limits)
-    precision = Precision.of(blueprint.config.quantization, bool(blueprint.architecture.experts))
-    load = Loader(device, blueprint.weights, precision)
-    model = Decoder(load, blueprint.architecture, limits.max_tokens)
+def load_rank(blueprint: Blueprint, sharers: int, ranks: Ranks) -> tuple[Runner, KVPool]:
+    config, size = blueprint.config, ranks.shard.size
+    blueprint.provide()  # before the card is locked
+    threads = config.num_threads or _default_threads(sharers, size)
+    device = blueprint.backend.open(threads, config.deterministic)
+    ranks.join(device)
+    layout = blueprint.kv_layout(device.activations, size)
+    with device.exclusive():
+        free_before, _ = device.memory()
+        runner = _load_runner(blueprint, device, ranks)
+        ranks.least(0)  # a rank that fails to load must not leave the others in a collective
+        if device.asynchronous:  # the CPU's kernels take no memory of their own
+            runner.warm_up(KVPool(device, layout, 1))
+        blocks = ranks.least(_pool_blocks(blueprint, device, layout, free_before, sharers))
+        runner.record_graphs(pool := KVPool(device, layout, blocks))
+    ranks.least(0)  # all are ready
+    return runner, pool
+
+
+def _load_with_followers(
+    blueprint: Blueprint, sharers: int, leader: Leader | None
+) -> tuple[Runner, KVPool]:
+    if leader is None:
+        size = blueprint.config.tensor_parallel_size
+        leader = start_followers(size, blueprint.device)
+        sharers *= size if blueprint.device == "cpu" else 1
+    try:
+        leader.invite(blueprint, sharers)
+        return load_rank(blueprint, sharers, leader)
+    except BaseException:
+        leader.close()
+        raise
+
+
+def _load_runner(blueprint: Blueprint, device: Device, ranks: Ranks) -> Runner:
+    limits, whole, shard = blueprint.limits, blueprint.architecture, ranks.shard
+    own, bound = narrowed(whole, shard.size), allocate_batch(device, limits)
+    weights = Sliced(blueprint.weights, shard, whole.weight_shapes(), own.weight_shapes())
+    load = Loader(device, weights, Precision.of(blueprint.config.quantization, bool(whole.experts)))
+    model = Decoder(load, own, limits.max_tokens, limits.max_rows * limits.width)
     proposer: Proposer | None = None
-    if blueprint.head:
-        proposer = MtpProposer(device, MtpHead(load, model, blueprint.head), bound)
+    if head := blueprint.head:
+        weights = Sliced(head.source, shard, head_shapes(whole), head_shapes(own))
+        proposer = MtpProposer(device, MtpHead(load, model, replace(head, source=weights)), bound)
     elif blueprint.config.speculative == "ngram":
         proposer = NgramProposer(device.kernels)
     if device.asynchronous and blueprint.config.deterministic:
         check_invariance(load, model.lm_head, limits)
-    return Runner(device, model, bound, proposer)
+    parts = (device, model, bound, proposer)
+    return LeadingRunner(ranks, *parts) if isinstance(ranks, Leader) else Runner(*parts)
 
 
 def max_length(wanted: int | None, architecture: Architecture) -> int:
@@ -190,10 +232,11 @@ def max_length(wanted: int | None, architecture: Architecture) -> int:
     return wanted or limit
 
 
-def _default_threads(sharers: int) -> int:
-    """A fair share, but two at least: one actor is often idle while the other works."""
+def _default_threads(sharers: int, ranks: int) -> int:
+    """A fair share, but two at least: one actor is often idle while the other works. An actor's
+    ranks all work at once."""
     cores = len(os.sched_getaffinity(0))
-    return min(max(cores // sharers, 2), cores, 32)
+    return min(max(cores // sharers, 2), max(cores // ranks, 1), 32)
 
 
 def _pool_blocks(

@@ -8,7 +8,7 @@ from typing import Any
 import msgpack
 
 from tandem.core.messages import Endpoint
-from tandem.engine.kv_pool import KVPool, Regions
+from tandem.engine.kv_pool import Heads, KVPool
 from tandem.ops import cuda
 from tandem.ops.device import Memory
 
@@ -21,7 +21,7 @@ class CudaIpc:
     def __init__(self, pool: KVPool) -> None:
         self._pool = pool
         self._host = Path("/proc/sys/kernel/random/boot_id").read_text()
-        self._peers: dict[str, tuple[Memory, Regions] | None] = {}  # None: out of reach
+        self._peers: dict[str, tuple[Memory, int] | None] = {}  # with its blocks, if in reach
         self.address: bytes = msgpack.packb([self._host, cuda.card(), cuda.share(pool.memory)])
 
     def connect(self, peer: Endpoint) -> bool:
@@ -36,13 +36,15 @@ class CudaIpc:
     def export(self, blocks: Sequence[int]) -> object:
         return tuple(blocks)
 
-    def pull(self, peer: str, ticket: Any, blocks: Sequence[int]) -> None:
+    def pull(
+        self, peer: str, ticket: Any, blocks: Sequence[int], heads: Heads | None = None
+    ) -> None:
         opened = self._peers.get(peer)
         if opened is None:
             raise RuntimeError(f"the pool of {peer} is not open")
-        self._pool.copy_from(opened[1], ticket, blocks)
+        self._pool.copy_from(self._pool.view(*opened, heads), ticket, blocks, heads)
 
-    def _open(self, peer: Endpoint) -> tuple[Memory, Regions] | None:
+    def _open(self, peer: Endpoint) -> tuple[Memory, int] | None:
         host, card, handle = msgpack.unpackb(peer.addresses[self.name])
         if host != self._host:
             return None
@@ -51,4 +53,4 @@ class CudaIpc:
         except RuntimeError as error:
             logger.warning("no IPC from card %s to %s on %s: %s", cuda.card(), peer.id, card, error)
             return None
-        return memory, self._pool.view(memory, peer.num_blocks)
+        return memory, peer.num_blocks

@@ -19,15 +19,15 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
+from itertools import product
 from typing import Any, Literal, NamedTuple
 
 import msgpack
 
 from tandem.core.errors import TandemError
 from tandem.core.messages import Endpoint
-from tandem.engine.kv_pool import KVPool, Regions
+from tandem.engine.kv_pool import Heads, KVPool, Regions
 from tandem.ops.device import Memory
-from tandem.ops.tensor import size_in_bytes
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class _Piece(NamedTuple):
 class _Peer:
     segment: str  # host:port, Mooncake's name for it
     num_blocks: int
-    regions: Regions  # in the peer's address space
+    pool: Memory  # in the peer's address space
     answering: bool = False  # as last seen by the transfer thread
     shunned_until: float = 0  # after a greeting failed, so that another transport gets its turn
 
@@ -98,8 +98,7 @@ class Mooncake:
             # drew the same port for the earlier one.
             if protocol != self._protocol or self._first_at.setdefault(segment, peer.id) != peer.id:
                 return False
-            regions = self._pool.view(Memory(address), num_blocks)
-            self._peers[peer.id] = _Peer(segment, num_blocks, regions)
+            self._peers[peer.id] = _Peer(segment, num_blocks, Memory(address))
         return time.monotonic() >= self._peers[peer.id].shunned_until
 
     def disconnect(self, peer: str) -> None:
@@ -108,9 +107,11 @@ class Mooncake:
     def export(self, blocks: Sequence[int]) -> object:
         return tuple(blocks)
 
-    def pull(self, peer: str, ticket: Any, blocks: Sequence[int]) -> None:
+    def pull(
+        self, peer: str, ticket: Any, blocks: Sequence[int], heads: Heads | None = None
+    ) -> None:
         """If it raises, some of `blocks` may have been written, but none will be later."""
-        source = self._peers.get(peer)
+        source, heads = self._peers.get(peer), heads or self._pool.all_heads
         if source is None:
             raise RuntimeError(f"the pool of {peer} is not open")
         if len(ticket) != len(blocks):
@@ -122,7 +123,8 @@ class Mooncake:
         pairs = sorted(zip(ticket, blocks, strict=True))  # for longer runs
         for first in range(0, len(pairs), self._staging_blocks):
             theirs, ours = zip(*pairs[first : first + self._staging_blocks], strict=True)
-            self._pool.copy_from(self._stage(source, theirs), range(len(ours)), ours)
+            staged = self._stage(source, theirs, heads)
+            self._pool.copy_from(staged, range(len(ours)), ours, heads.alone())
 
     def _greet(self, peer: _Peer) -> None:
         """Asks a new or doubtful peer for a sign of life, which puts no staging area at risk.
@@ -138,13 +140,14 @@ class Mooncake:
                 raise
             peer.answering = True
 
-    def _stage(self, peer: _Peer, blocks: Sequence[int]) -> Regions:
-        """Reads the peer's blocks into the staging area, as a pool of just those."""
+    def _stage(self, peer: _Peer, blocks: Sequence[int], heads: Heads) -> Regions:
+        """Reads some heads of the peer's blocks into the staging area, as a pool of just those."""
         if self._set_aside >= _MAX_SET_ASIDE:
             raise RuntimeError(f"Mooncake is out of use after {self._set_aside} failed reads")
         self._staging = self._staging or self._new_staging()
-        staged = self._pool.view(self._staging, len(blocks))
-        pieces = list(_pieces(peer.regions, blocks, staged))
+        staged = self._pool.view(self._staging, len(blocks), heads.alone())
+        source = self._pool.view(peer.pool, peer.num_blocks, heads)
+        pieces = list(_pieces(source, blocks, staged, heads.there * self._pool.layout.slab_bytes))
         try:
             for first in range(0, len(pieces), _BATCH_PIECES):
                 batch = pieces[first : first + _BATCH_PIECES]
@@ -196,19 +199,23 @@ class Mooncake:
         self._registered.append(memory)
 
 
-def _pieces(source: Regions, blocks: Sequence[int], target: Regions) -> Iterator[_Piece]:
-    """One for each layer and run of consecutive `blocks`. The target holds them end to end."""
+def _pieces(source: Regions, blocks: Sequence[int], target: Regions, skip: int) -> Iterator[_Piece]:
+    """One for each layer and run of consecutive `blocks`, which the target holds end to end. If it
+    has fewer heads, one for each plane, without its first `skip` bytes."""
     starts = [i for i, block in enumerate(blocks) if i == 0 or block != blocks[i - 1] + 1]
     runs = list(zip(starts, [*starts[1:], len(blocks)], strict=True))
     for there, here in zip(source, target, strict=True):
-        layers, num_blocks, _ = there.shape
-        size = size_in_bytes(there) // (layers * num_blocks)  # of one block in one layer
-        for layer in range(layers):
-            theirs = there.data_ptr() + layer * num_blocks * size
-            ours = here.data_ptr() + layer * len(blocks) * size
-            for start, end in runs:
-                yield _Piece(
-                    ours + start * size, theirs + blocks[start] * size, (end - start) * size
+        layers, num_blocks, planes, _ = there.shape
+        whole, size = (side.shape[3] * side.dtype.itemsize for side in (there, here))  # of a plane
+        for layer, (start, end) in product(range(layers), runs):
+            theirs = there.data_ptr() + (layer * num_blocks + blocks[start]) * planes * whole
+            ours = here.data_ptr() + (layer * len(blocks) + start) * planes * size
+            count = (end - start) * planes
+            if size == whole:
+                yield _Piece(ours, theirs, count * size)
+            else:
+                yield from (
+                    _Piece(ours + i * size, theirs + i * whole + skip, size) for i in range(count)
                 )
 
 

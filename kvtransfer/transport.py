@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tandem.core.messages import Endpoint
-from tandem.engine.kv_pool import KVPool
+from tandem.engine.kv_pool import Heads, KVPool
 
 
 class Transport(Protocol):
@@ -22,6 +22,15 @@ class Transport(Protocol):
 
     def pull(self, peer: str, ticket: Any, blocks: Sequence[int]) -> None:
         """Fills our `blocks` from a peer's ticket, and returns when they are written."""
+
+
+class PoolTransport(Transport, Protocol):
+    """One between two pools, which may have different heads."""
+
+    def pull(
+        self, peer: str, ticket: Any, blocks: Sequence[int], heads: Heads | None = None
+    ) -> None:
+        """By default all heads, from a pool like ours."""
 
 
 @dataclass(frozen=True)
@@ -63,5 +72,7 @@ class ObjectStore:
     def export(self, blocks: Sequence[int]) -> object:
         return self._put(self._pool.read(blocks))
 
-    def pull(self, peer: str, ticket: Any, blocks: Sequence[int]) -> None:
-        self._pool.write(blocks, self._get(ticket))
+    def pull(
+        self, peer: str, ticket: Any, blocks: Sequence[int], heads: Heads | None = None
+    ) -> None:
+        self._pool.write(blocks, self._get(ticket), heads)

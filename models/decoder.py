@@ -1,12 +1,14 @@
 """The decoder: pre-norm layers of attention and a feed-forward network."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from tandem.models.architecture import OUTPUT, Architecture
 from tandem.models.attention import AttentionCommons
 from tandem.models.feed_forward import FeedForwards
 from tandem.models.latent_attention import LatentCommons
 from tandem.models.layers import Loader, RMSNorm
+from tandem.models.output import load_output
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 from tandem.ops.tensor import Tensor
@@ -46,6 +48,7 @@ class DecoderLayer:
     ) -> None:
         eps = architecture.config.rms_norm_eps
         self._x = x
+        self._kernels = load.device.kernels
         self._attention_norm = load.norm("input_layernorm", eps)
         self._attention = x.attention.of_layer(load.under("self_attn"), index, first_key)
         self._mlp_norm = load.norm("post_attention_layernorm", eps)
@@ -76,12 +79,15 @@ class DecoderLayer:
         self._attention.fill_cache(self._x.normed, batch, pool, tokens)
 
     def _end_branch(self, norm: RMSNorm | None, tokens: int) -> None:
+        self._kernels.sum_ranks(self._x.branch, tokens)
         if norm:
-            norm.kernels.norm_in_place(self._x.branch, norm.weight, norm.eps, tokens)
+            self._kernels.norm_in_place(self._x.branch, norm.weight, norm.eps, tokens)
 
 
 class Decoder:
-    def __init__(self, load: Loader, architecture: Architecture, max_tokens: int) -> None:
+    def __init__(
+        self, load: Loader, architecture: Architecture, max_tokens: int, max_logits: int = 1
+    ) -> None:
         config = architecture.config
         self._kernels = load.device.kernels
         self.architecture = architecture
@@ -94,9 +100,10 @@ class Decoder:
             for index in range(config.num_hidden_layers)
         ]
         self.norm = load.norm("model.norm", config.rms_norm_eps)
-        self.lm_head = (
-            load.exact("lm_head") if _has_own_head(load, architecture) else self.embedding
-        )
+        output = "lm_head" if _has_own_head(load, architecture) else "model.embed_tokens"
+        self.output_for = partial(load_output, load, output, max_logits)
+        is_shared = output != "lm_head" and not self._kernels.group
+        self.lm_head = self.embedding if is_shared else self.output_for()
 
     def __call__(self, batch: BoundBatch, pool: Tensor, shape: StepShape) -> Tensor:
         """Runs the packed tokens. Returns their final hidden states, [tokens, hidden]."""

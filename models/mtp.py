@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from tandem.models.decoder import Decoder, DecoderLayer
-from tandem.models.layers import Linear, Loader
+from tandem.models.layers import Loader
 from tandem.models.mtp_weights import HeadNames, MtpWeights
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device, HostArray
@@ -69,7 +69,4 @@ class MtpHead:
         places[ids] = np.arange(len(ids))
         self.vocabulary = Vocabulary(device.put(ids), device.put(places))
         self.vocab_size = len(ids)
-        rows = device.library.zeros([len(ids), self.hidden_size], "float32")
-        self._kernels.embed(self.vocabulary.ids, self.lm_head.weight, device.wrap(rows), len(ids))
-        device.synchronize()
-        self.lm_head = Linear(self._kernels, device.matrix(device.library.join([rows])), None)
+        self.lm_head = self._target.output_for(ids)

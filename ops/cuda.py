@@ -4,10 +4,11 @@ All work goes to the calling thread's own stream, here and in csrc/cuda. So the 
 KV blocks runs beside the one that steps, and nobody passes streams around.
 """
 
+import uuid
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -15,8 +16,10 @@ from cuda.bindings import runtime
 from filelock import FileLock
 
 from tandem.ops.build import Target, cache_folder
-from tandem.ops.device import Device, HostArray, Memory, host_bytes
+from tandem.ops.collectives import Abandon
+from tandem.ops.device import Device, HostArray, Meeting, Memory, host_bytes
 from tandem.ops.libraries import Array, Library
+from tandem.ops.nccl import Nccl
 from tandem.ops.tensor import Tensor, size_in_bytes
 
 _STREAM = runtime.cudaStream_t(runtime.cudaStreamPerThread)
@@ -38,9 +41,14 @@ def capability() -> tuple[int, int]:
     return properties.major, properties.minor
 
 
-def card() -> str:
+def card(number: int = 0) -> str:
     """Ray renumbers cards, so only the UUID says whether two actors share one."""
-    return bytes(_call(runtime.cudaGetDeviceProperties(0)).uuid.bytes).hex()
+    return bytes(_call(runtime.cudaGetDeviceProperties(number)).uuid.bytes).hex()
+
+
+def visible_cards() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES takes them."""
+    return [f"GPU-{uuid.UUID(card(n))}" for n in range(_call(runtime.cudaGetDeviceCount()))]
 
 
 class CudaDevice(Device):
@@ -128,6 +136,13 @@ class CudaDevice(Device):
         sizes = [1, 2, 4, *range(8, 256, 8), *range(256, rows, 32)]
         return [size for size in sizes if size < rows] + [rows]
 
+    def call_meeting(self, ranks: int) -> Meeting:
+        return Meeting(Nccl().unique_id())
+
+    def join(self, meeting: Meeting, rank: int, ranks: int) -> Abandon:
+        self.kernels.group, abandon = Nccl().join(meeting.token, rank, ranks)
+        return abandon
+
     def synchronize(self) -> None:
         _call(runtime.cudaStreamSynchronize(_STREAM))
 
@@ -135,6 +150,8 @@ class CudaDevice(Device):
         return runtime.cudaStreamQuery(_STREAM)[0] == runtime.cudaError_t.cudaErrorNotReady
 
     def exclusive(self) -> AbstractContextManager[object]:
+        if self.kernels.group:  # a rank has its card to itself
+            return nullcontext()
         return FileLock(cache_folder() / f"card-{card()}.lock")
 
 

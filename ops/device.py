@@ -3,6 +3,7 @@
 import ctypes
 import math
 import mmap
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -16,6 +17,7 @@ from numpy.typing import NDArray
 
 from tandem.core.config import DeviceName
 from tandem.ops.build import Target, build
+from tandem.ops.collectives import Abandon, Group
 from tandem.ops.kernels import Kernels
 from tandem.ops.libraries import Array, Library
 from tandem.ops.tensor import DType, Tensor, convert, from_dlpack, load_module, size_in_bytes
@@ -31,6 +33,14 @@ class Memory:
 
     address: int
     owner: object = None
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """What the ranks of a group need to find each other."""
+
+    token: bytes = b""
+    files: Sequence[int] = ()  # descriptors, which `join` closes
 
 
 class Device(ABC):
@@ -101,6 +111,13 @@ class Device(ABC):
     @abstractmethod
     def graph_sizes(self, rows: int) -> list[int]:
         """The decode batches, of at most `rows`, that are worth recording. Ascending."""
+
+    @abstractmethod
+    def call_meeting(self, ranks: int) -> Meeting: ...
+
+    @abstractmethod
+    def join(self, meeting: Meeting, rank: int, ranks: int) -> Abandon:
+        """Makes this device one of a group, for the kernels' collectives."""
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for the calling thread's work."""
@@ -175,3 +192,17 @@ class CpuDevice(Device):
     def graph_sizes(self, rows: int) -> list[int]:
         """With no gaps, since padding costs a CPU as much as real rows do."""
         return list(range(1, min(rows, 4) + 1))
+
+    def call_meeting(self, ranks: int) -> Meeting:
+        """The memory has no name, so it goes with the last rank, however that ends."""
+        file = os.memfd_create("tandem-ranks")
+        os.ftruncate(file, self._module.shared_bytes(ranks))
+        return Meeting(files=[file])
+
+    def join(self, meeting: Meeting, rank: int, ranks: int) -> Abandon:
+        [file] = meeting.files
+        shared = np.frombuffer(mmap.mmap(file, 0), np.uint8)
+        os.close(file)
+        self.kernels.group = group = Group(rank, ranks, shared.ctypes.data, owner=shared)
+        abandon = self._module.abandon_ranks
+        return lambda: abandon(group.packed)

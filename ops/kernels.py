@@ -13,6 +13,7 @@ import numpy as np
 
 from tandem.ops.attention import AttentionKernels
 from tandem.ops.batch import BoundBatch, InputBatch, StepBuffers
+from tandem.ops.collectives import RankKernels
 from tandem.ops.experts import ExpertKernels
 from tandem.ops.tensor import Module, Tensor, from_dlpack
 
@@ -40,7 +41,7 @@ class _Notebook:
         return lambda *arguments: self.calls.append((getattr(self._module, name), *arguments))
 
 
-class Kernels(AttentionKernels, ExpertKernels):
+class Kernels(AttentionKernels, ExpertKernels, RankKernels):
     def __init__(self, module: Module, workspace: Tensor, deterministic: bool) -> None:
         self._c: Any = module
         self._workspace = (workspace, deterministic)  # [bytes] uint8
@@ -210,8 +211,12 @@ class Kernels(AttentionKernels, ExpertKernels):
         return self._c.view_bytes(address, tuple(shape))
 
     def copy_blocks(
-        self, source: Tensor, source_ids: Sequence[int], target: Tensor, target_ids: Sequence[int]
+        self,
+        source: tuple[Tensor, Sequence[int], int],
+        target: tuple[Tensor, Sequence[int], int],
+        values: int,
     ) -> None:
-        """Between two views of [layers, blocks, values]."""
-        ids = [from_dlpack(np.array(side, np.int32)) for side in (source_ids, target_ids)]
-        self._c.copy_blocks(source, ids[0], target, ids[1])
+        """So many values of each plane. A side is a view of [layers, blocks, planes, values], its
+        blocks, and its first value."""
+        sides = [(v, from_dlpack(np.array(ids, np.int32)), at) for v, ids, at in (source, target)]
+        self._c.copy_blocks(*sides[0], *sides[1], values)

@@ -30,6 +30,12 @@ class Library(Protocol):
     def join(self, arrays: Sequence[Array], dtype: DType = "bfloat16") -> Array:
         """A copy on the device, of the arrays end to end along the first axis."""
 
+    def part(self, array: Array, axis: int, span: range) -> Array:
+        """Where the array is, and perhaps without a copy."""
+
+    def rows(self, array: Array, ids: list[int]) -> Array:
+        """A bfloat16 copy on the device."""
+
     def equal(self, a: Array, b: Array) -> bool: ...
 
     def settle(self) -> None:
@@ -62,6 +68,12 @@ class Paddle:
     def join(self, arrays: Sequence[Array], dtype: DType = "bfloat16") -> Array:
         parts = [array.to(self._place).astype(dtype) for array in arrays]
         return self._paddle.concat(parts) if len(parts) > 1 else parts[0].clone()
+
+    def part(self, array: Array, axis: int, span: range) -> Array:
+        return self._paddle.slice(array, [axis], [span.start], [span.stop]).contiguous()
+
+    def rows(self, array: Array, ids: list[int]) -> Array:
+        return self._paddle.index_select(self.join([array]), self._paddle.to_tensor(ids))
 
     def equal(self, a: Array, b: Array) -> bool:
         return bool(self._paddle.equal_all(a.astype("float32"), b.astype("float32")))
@@ -96,6 +108,12 @@ class Torch:
     def join(self, arrays: Sequence[Array], dtype: DType = "bfloat16") -> Array:
         kind = getattr(self._torch, dtype)
         return self._torch.cat([array.to(self._device, kind) for array in arrays])
+
+    def part(self, array: Array, axis: int, span: range) -> Array:
+        return array.narrow(axis, span.start, len(span)).contiguous()
+
+    def rows(self, array: Array, ids: list[int]) -> Array:
+        return self.join([array[ids]])
 
     def equal(self, a: Array, b: Array) -> bool:
         return bool(self._torch.equal(a.float(), b.float()))

@@ -21,12 +21,12 @@ def random_head(folder):
     return head
 
 
-def save_predictable_model(folder, blur):
+def save_predictable_model(folder, blur, **overrides):
     """A model with a head in its own checkpoint, which is the more often right the less `blur`.
 
     Both run the same network on the last token. All else that they see is scaled by `blur`.
     """
-    reference = save_random_model(folder, "llama")
+    reference = save_random_model(folder, "llama", **overrides)
     model, head = load_file(folder / "model.safetensors"), random_head(folder)
     model["model.embed_tokens.weight"] = np.sign(model["model.embed_tokens.weight"])  # normed
     model["lm_head.weight"] *= 2

@@ -5,11 +5,15 @@
 
 namespace tandem {
 
-void copy_blocks(BlockList from, BlockList to, int count, int layers, int64_t block_bytes) {
+void copy_blocks(BlockList from, BlockList to, int count, int layers, int planes, int64_t bytes) {
   for (int layer = 0; layer < layers; ++layer) {
     for (int i = 0; i < count; ++i) {
-      std::memcpy(to.data + (layer * to.blocks + to.ids[i]) * block_bytes,
-                  from.data + (layer * from.blocks + from.ids[i]) * block_bytes, block_bytes);
+      const int64_t source = (layer * from.blocks + from.ids[i]) * planes;
+      const int64_t target = (layer * to.blocks + to.ids[i]) * planes;
+      for (int plane = 0; plane < planes; ++plane) {
+        std::memcpy(to.data + (target + plane) * to.plane_bytes,
+                    from.data + (source + plane) * from.plane_bytes, bytes);
+      }
     }
   }
 }

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <thread>
@@ -13,21 +12,6 @@
 
 namespace tandem {
 namespace {
-
-// Long enough to bridge the Python between two ops. A longer wait most likely means that the other
-// thread has lost its core, and the kernel will move it to ours only if ours is idle.
-constexpr std::chrono::microseconds kStayAwake{80};
-
-// False if the condition still does not hold after kStayAwake.
-template <class Condition>
-bool spin_until(Condition holds) {
-  const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
-  while (!holds()) {
-    if (std::chrono::steady_clock::now() > bedtime) return false;
-    std::this_thread::yield();
-  }
-  return true;
-}
 
 struct Job {
   const std::function<void(int)>& task;

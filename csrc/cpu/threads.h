@@ -1,8 +1,25 @@
 #pragma once
 
+#include <chrono>
 #include <functional>
+#include <thread>
 
 namespace tandem {
+
+// Long enough to bridge the Python between two ops. A longer wait most likely means that the other
+// thread has lost its core, and the kernel will move it to ours only if ours is idle.
+constexpr std::chrono::microseconds kStayAwake{80};
+
+// False if the condition still does not hold after kStayAwake.
+template <class Condition>
+bool spin_until(Condition holds) {
+  const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
+  while (!holds()) {
+    if (std::chrono::steady_clock::now() > bedtime) return false;
+    std::this_thread::yield();
+  }
+  return true;
+}
 
 // Calls task(i) for each i below count, on the caller's thread and the pool's. Which thread runs a
 // task varies, so a task's result must not depend on the others.

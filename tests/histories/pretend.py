@@ -42,7 +42,7 @@ class Pool:
     def read(self, ids):
         return [list(self.slots[block]) for block in ids]
 
-    def write(self, ids, data):
+    def write(self, ids, data, heads=None):
         for block, values in zip(ids, data, strict=True):
             self.slots[block] = values
 

@@ -4,6 +4,7 @@ import sys
 import time
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -15,8 +16,9 @@ from tandem.core.errors import TandemError
 from tandem.engine.kv_layout import KVLayout
 from tandem.kvtransfer import mooncake
 from tandem.ops.backend import Backend
-from tandem.ops.device import host_bytes
-from tests.kvtransfer.peers import Node, Peer
+from tandem.ops.device import CpuDevice, host_bytes
+from tests.kvtransfer.peers import NUMPY, Node, Peer
+from tests.kvtransfer.test_regrouping import LAYOUT, OURS, Actor
 from tests.namespace import in_namespace, run_in_namespace
 
 PLAIN = KVLayout(layers=8, heads=1, block_size=16, head_dim=16, dtype="float32")
@@ -78,6 +80,19 @@ def test_a_pull_of_many_batches_and_staging_areas_brings_the_states_too():
         theirs = 2 * rng.permutation(count) + 1  # no two adjacent, and the very last among them
         ours = rng.permutation(node.pool.num_blocks)[:count]
         check_pull(node, peer, theirs.tolist(), ours.tolist())
+
+
+@in_namespace
+def test_each_rank_reads_only_its_own_heads():
+    device = CpuDevice(NUMPY, threads=1)
+    over_tcp = partial(mooncake.Mooncake, host="127.0.0.1", protocol="tcp")
+    two, three = Actor(device, LAYOUT, 2, 9, over_tcp), Actor(device, LAYOUT, 3, 10, over_tcp)
+    middle = three.shares[1]._plain  # it has a head from each of the two
+    with patch.object(middle, "_read", wraps=middle._read) as read:
+        three.check_pull(two)
+    sizes = [piece.size for (_, pieces), _ in read.call_args_list for piece in pieces]
+    assert sum(sizes) == len(OURS) * three.pools[1].layout.block_bytes
+    two.check_pull(three)
 
 
 @in_namespace

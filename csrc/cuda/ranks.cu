@@ -1,0 +1,73 @@
+// Ranks on several cards exchange through NCCL, on the calling thread's stream like any kernel.
+#include "../ranks.h"
+#include "launch.cuh"
+
+namespace tandem {
+namespace {
+
+constexpr int kThreads = 256;
+
+// From nccl.h.
+constexpr int kNcclUint8 = 1, kNcclBfloat16 = 9, kNcclSum = 0;
+using AllGather = int (*)(const void*, void*, size_t, int, void*, cudaStream_t);
+using AllReduce = int (*)(const void*, void*, size_t, int, int, void*, cudaStream_t);
+using Explain = const char* (*)(int);
+
+void check_nccl(const Group& group, int result) {
+  if (result == 0) return;
+  throw std::runtime_error(std::string("NCCL: ") + reinterpret_cast<Explain>(group.explain)(result));
+}
+
+// A thread sums eight values over the ranks, in float32.
+__global__ void add_kernel(const Octet* parts, int ranks, int64_t octets, Octet* out) {
+  follow_earlier_kernels();
+  const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (i >= octets) return;
+  float sums[8] = {};
+  Octet x;
+  for (int rank = 0; rank < ranks; ++rank) {
+    x = parts[rank * octets + i];
+    for (int j = 0; j < 8; ++j) sums[j] += widen(x.at[j]);
+  }
+  for (int j = 0; j < 8; ++j) x.at[j] = narrow(sums[j]);
+  out[i] = x;
+}
+
+// A thread fetches one value, from the earliest rank that has it. blockIdx.x is the row.
+__global__ void join_kernel(const float* parts, Columns columns, float* out) {
+  follow_earlier_kernels();
+  const int column = blockIdx.y * kThreads + threadIdx.x, rank = column / columns.part;
+  if (column >= columns.width) return;
+  const int64_t row = blockIdx.x;
+  out[row * columns.width + column] =
+      parts[(rank * gridDim.x + row) * columns.part + column - columns.first_of(rank)];
+}
+
+}  // namespace
+
+size_t exchange_bytes(const Group& group, Workspace workspace) {
+  return workspace.bytes / group.size;
+}
+
+const void* exchange(const Group& group, const void* own, size_t bytes, Workspace workspace) {
+  const auto gather = reinterpret_cast<AllGather>(group.all_gather);
+  check_nccl(group, gather(own, workspace.data, bytes, kNcclUint8, group.link, cudaStreamPerThread));
+  return workspace.data;
+}
+
+void all_reduce(const Group& group, Bf16* x, int64_t count) {
+  const auto reduce = reinterpret_cast<AllReduce>(group.all_reduce);
+  check_nccl(group, reduce(x, x, count, kNcclBfloat16, kNcclSum, group.link, cudaStreamPerThread));
+}
+
+void add_parts(const Bf16* parts, int ranks, int64_t count, Bf16* out) {
+  require_octets(count);
+  launch(add_kernel, ceil_div(count / 8, kThreads), kThreads, reinterpret_cast<const Octet*>(parts),
+         ranks, count / 8, reinterpret_cast<Octet*>(out));
+}
+
+void join_parts(const float* parts, int, int rows, Columns columns, float* out) {
+  launch(join_kernel, dim3(rows, ceil_div(columns.width, kThreads)), kThreads, parts, columns, out);
+}
+
+}  // namespace tandem

@@ -1,0 +1,31 @@
+"""The life of a rank other than 0. `python -m tandem.engine.follower` is one, led over stdin."""
+
+import logging
+import socket
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from tandem.core.errors import TandemError
+from tandem.engine.kv_pool import KVPool
+from tandem.engine.ranks import Follower
+from tandem.engine.setup import load_rank
+
+logger = logging.getLogger(__name__)
+
+
+def follow(end: socket.socket, on_loaded: Callable[[KVPool], object] = id) -> NoReturn:
+    follower = Follower(end)
+    try:
+        blueprint, sharers = follower.invitation
+        runner, pool = load_rank(blueprint, sharers, follower)
+        on_loaded(pool)
+        follower.follow(runner, pool)
+    except BaseException as error:
+        if not isinstance(error, TandemError):
+            logger.exception("rank %d failed", follower.shard.rank)
+        follower.fail(error)
+
+
+if __name__ == "__main__":
+    follow(socket.socket(fileno=sys.stdin.fileno()))

@@ -1,0 +1,50 @@
+"""The ops of csrc/ranks.h, in which all the ranks of a tensor-parallel group take part."""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from tandem.ops.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Group:
+    """One rank's hold on the others."""
+
+    rank: int
+    size: int
+    link: int  # the address of shared memory, or an NCCL communicator
+    functions: tuple[int, ...] = (0, 0, 0)  # NCCL's all-gather, all-reduce and error string
+    owner: object = None  # keeps the link alive
+
+    @cached_property
+    def packed(self) -> bytes:
+        return struct.pack("qqPPPP", self.rank, self.size, self.link, *self.functions)
+
+
+Abandon = Callable[[], object]  # ends a group's waits with an error; any thread may call it
+
+
+class RankKernels:
+    """A part of `Kernels`. Every rank gets the same bits."""
+
+    _c: Any
+    _workspace: tuple[Tensor, bool]
+    group: Group | None = None  # from Device.join
+
+    def sum_ranks(self, x: Tensor, tokens: int) -> None:
+        """x = the sum of all ranks' x; from the first to the last, if it must be deterministic."""
+        if self.group:
+            self._c.sum_ranks(self.group.packed, x, tokens, *self._workspace)
+
+    def join_ranks(self, part: Tensor, out: Tensor, rows: int) -> None:
+        """out = all ranks' parts side by side, the last moved left until they fit. In float32."""
+        assert self.group
+        self._c.join_ranks(self.group.packed, part, out, rows, *self._workspace)
+
+    def meet_ranks(self) -> None:
+        """What comes after this, comes after all that any rank did before it."""
+        if self.group:
+            self._c.meet_ranks(self.group.packed, *self._workspace)

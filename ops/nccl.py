@@ -1,0 +1,55 @@
+"""NCCL's C API, as far as it takes to make a communicator. csrc/cuda/ranks.cu uses it."""
+
+import ctypes
+import os
+from ctypes import byref, c_char_p, c_void_p
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+from tandem.core.errors import TandemError
+from tandem.ops.collectives import Abandon, Group
+
+_NAME = "libnccl.so.2"
+
+
+class _UniqueId(ctypes.Structure):
+    _fields_ = [("internal", ctypes.c_ubyte * 128)]
+
+
+class Nccl:
+    def __init__(self) -> None:
+        # A group lies on one host, so no other need reach the ports on which its ranks meet.
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        try:
+            self._library = ctypes.CDLL(os.environ.get("TANDEM_NCCL") or _find())
+        except OSError as error:
+            raise TandemError(
+                f"tensor parallel on GPUs needs NCCL ({error}); install nvidia-nccl-cu12 or "
+                "nvidia-nccl-cu13, or name the library in TANDEM_NCCL"
+            ) from None
+        self._library.ncclGetErrorString.restype = c_char_p
+
+    def unique_id(self) -> bytes:
+        self._check(self._library.ncclGetUniqueId(byref(made := _UniqueId())))
+        return bytes(made)
+
+    def join(self, unique_id: bytes, rank: int, size: int) -> tuple[Group, Abandon]:
+        """On the first visible card. It returns when all ranks have called it."""
+        nccl, link, meeting = self._library, c_void_p(), _UniqueId.from_buffer_copy(unique_id)
+        self._check(nccl.ncclCommInitRank(byref(link), size, meeting, rank))
+        functions = (nccl.ncclAllGather, nccl.ncclAllReduce, nccl.ncclGetErrorString)
+        addresses = tuple(ctypes.cast(function, c_void_p).value or 0 for function in functions)
+        return Group(rank, size, link.value or 0, addresses), partial(nccl.ncclCommAbort, link)
+
+    def _check(self, result: int) -> None:
+        if result:
+            reason = self._library.ncclGetErrorString(result).decode()
+            raise TandemError(f"NCCL could not start: {reason}; NCCL_DEBUG=WARN makes it say more")
+
+
+def _find() -> str:
+    """The wheel's, which the tensor library loads too, or else the system's."""
+    spec = find_spec("nvidia")
+    roots = spec.submodule_search_locations or [] if spec else []
+    return next((str(path) for root in roots for path in Path(root).glob(f"*/lib/{_NAME}")), _NAME)

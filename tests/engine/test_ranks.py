@@ -1,0 +1,125 @@
+"""Engines of several ranks on the CPU, each rank a process."""
+
+import gc
+import os
+import random
+import signal
+import threading
+
+import numpy as np
+import psutil
+import pytest
+from safetensors.numpy import load_file
+
+from tandem import LLM, SamplingParams, TandemError
+from tandem.core.config import EngineConfig, ServeConfig
+from tandem.engine import ranks
+from tandem.engine.setup import load_engine, prepare, sketch
+from tandem.models.mtp_weights import save_head
+from tests.chatty import WEATHER, add_tokenizer
+from tests.cluster.server import eventually
+from tests.heads import save_predictable_model
+from tests.models.test_agreement import TOLERANCE
+from tests.tiny import VOCAB, save_random_model
+
+SMALL = {"device": "cpu", "num_blocks": 64, "max_num_batched_tokens": 40, "max_num_seqs": 8}
+GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
+PROMPTS = [random.Random(n).choices(range(9, 270), k=n) for n in (1, 16, 17, 30, 90)]
+FEATURES = [
+    {"temperature": 0},
+    {"structured_outputs": {"json": WEATHER}, "logprobs": 2},
+    {"temperature": 0.8, "top_k": 20, "repetition_penalty": 1.3},
+    {"prompt_logprobs": 3, "logprobs": 20},
+    {"structured_outputs": {"regex": r"(ab|yes|é){9,12}\d"}},
+]
+MIXED = [SamplingParams(seed=i, max_tokens=30, **f) for i, f in enumerate(FEATURES)]
+
+
+def followers():
+    return [
+        process
+        for process in psutil.process_iter(["ppid", "cmdline"], ad_value=())
+        if process.info["ppid"] == os.getpid()
+        and "tandem.engine.follower" in process.info["cmdline"]
+    ]
+
+
+def assert_alike(results, expected, tolerance):
+    for got, wanted in zip(results, expected, strict=True):
+        [ours], [theirs] = got.outputs, wanted.outputs
+        assert ours.token_ids == theirs.token_ids
+        assert ours.token_logprobs == pytest.approx(theirs.token_logprobs, abs=tolerance)
+        assert np.allclose(ours.top_logprobs, theirs.top_logprobs, atol=tolerance, rtol=0)
+        scores = [[score for score, _ in r.prompt_logprobs] for r in (got, wanted)]
+        assert scores[0] == pytest.approx(scores[1], abs=tolerance)
+
+
+@pytest.fixture
+def _no_rank_outlives_its_engine():
+    yield
+    gc.collect()
+    eventually(lambda: not followers())
+
+
+@pytest.mark.usefixtures("_no_rank_outlives_its_engine")
+def test_a_head_grammars_and_logprobs_give_what_one_rank_does_until_a_rank_dies(tmp_path):
+    save_predictable_model(tmp_path, blur=0.15)
+    add_tokenizer(tmp_path)
+    stored = load_file(tmp_path / "model.safetensors")
+    head = {name: values for name, values in stored.items() if "mtp_" in name}
+    save_head(tmp_path, head, np.arange(0, VOCAB, 2, dtype=np.int32)[5:])
+    settings = {"speculative": "mtp", "adaptive_speculation": False, **SMALL}
+    whole, split = (LLM(tmp_path, tensor_parallel_size=size, **settings) for size in (1, 2))
+
+    plain = [llm.generate(PROMPTS, GREEDY) for llm in (split, whole)]
+    assert_alike(*plain, TOLERANCE["cpu"])
+    assert split.draft_counts() == whole.draft_counts() and split.draft_counts().accepted_tokens
+    results = split.generate(PROMPTS, MIXED)
+    assert_alike(results, whole.generate(PROMPTS, MIXED), TOLERANCE["cpu"])
+    assert [split.generate(*case)[0] for case in zip(PROMPTS, MIXED, strict=True)] == results
+
+    [follower] = followers()
+    shared = [part.path for part in follower.memory_maps() if "tandem-ranks" in part.path]
+    assert shared == ["/memfd:tandem-ranks"]  # and so no file that a kill could leave behind
+    follower.suspend()  # so that the leader is waiting in a collective
+    threading.Timer(0.3, follower.kill).start()
+    with pytest.raises(TandemError, match="rank 1 has died"):
+        split.generate(PROMPTS, GREEDY)
+
+
+@pytest.mark.usefixtures("_no_rank_outlives_its_engine")
+def test_a_frozen_rank_ends_the_call_and_is_killed(tiny_llama, monkeypatch):
+    monkeypatch.setattr(ranks, "_SILENT_BEATS", 3)
+    llm = LLM(tiny_llama, tensor_parallel_size=2, tensor_library="torch", **SMALL)
+    followers()[0].send_signal(signal.SIGSTOP)
+    with pytest.raises(TandemError, match="rank 1 has been silent"):
+        llm.generate(PROMPTS, GREEDY)
+
+
+@pytest.mark.usefixtures("_no_rank_outlives_its_engine")
+def test_a_rank_that_cannot_load_says_why(tmp_path):
+    save_random_model(tmp_path, "llama")
+    blueprint = prepare(EngineConfig(model=str(tmp_path), tensor_parallel_size=2, **SMALL))
+    (tmp_path / "config.json").unlink()  # which only the follower has yet to read
+    with pytest.raises(TandemError, match=r"rank 1 failed: .*config\.json"):
+        load_engine(blueprint)
+
+
+@pytest.mark.parametrize(
+    ("device", "settings", "message"),
+    [
+        ("cpu", {"tensor_parallel_size": 3}, "3 does not divide the model's 4 attention heads"),
+        ("cpu", {"prefill_tensor_parallel_size": 8}, "^--prefill-tensor.* allows 1, 2, 4$"),
+        ("cuda", {"tensor_parallel_size": 2}, "no multiple of 8.* allows 1$"),
+        (
+            "cpu",
+            {"tensor_parallel_size": 2, "quantization": "wint8"},
+            "100 of the 200 intermediate units, but --quantization needs .* 64; .* allows 1$",
+        ),
+    ],
+)
+def test_a_size_that_does_not_fit_is_refused_with_those_that_do(
+    tiny_llama, device, settings, message
+):
+    with pytest.raises(TandemError, match=message):
+        sketch(ServeConfig(model=str(tiny_llama), **settings), device)

@@ -1,0 +1,131 @@
+"""What one card can show of several ranks: NCCL with one rank, and all the rest without NCCL."""
+
+import multiprocessing
+import subprocess
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tandem import LLM, TandemError
+from tandem.engine import local_ranks
+from tandem.ops.backend import Backend
+from tandem.ops.build import find_nvcc
+from tests.chatty import add_tokenizer
+from tests.engine.test_ranks import GREEDY, MIXED, PROMPTS, followers
+from tests.heads import save_predictable_model
+from tests.kvtransfer import test_regrouping
+from tests.kvtransfer.test_regrouping import Actor
+from tests.models.test_agreement import TOLERANCE, assert_agrees
+from tests.ops.rig import Rig, normal
+from tests.tiny import save_random_model
+
+pytestmark = pytest.mark.skipif(Backend.choose(None, None).device != "cuda", reason="needs a GPU")
+
+SMALL = {"num_blocks": 64, "max_num_batched_tokens": 40, "max_num_seqs": 8}
+LAYOUT = replace(test_regrouping.LAYOUT, dtype="bfloat16")
+SIZES = [1, 2, 3, 6, 12]
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_nccl_with_one_rank_replays_between_our_kernels(backend, deterministic):
+    rig, rng = Rig(device := backend.open(1, deterministic)), np.random.default_rng(0)
+    abandon = device.join(device.call_meeting(1), 0, 1)
+    gate_up, gated, matrix = rig.poisoned(5, 128), rig.poisoned(5, 64), rig.matrix(np.eye(64))
+    part, logits = (rig.poisoned(5, 64, dtype="float32") for _ in range(2))
+
+    def work():
+        rig.kernels.swiglu(gate_up, gated, 5)
+        rig.kernels.sum_ranks(gated, 5)
+        rig.kernels.matmul(gated, matrix, None, part, 5)
+        rig.kernels.join_ranks(part, logits, 5)
+        rig.kernels.meet_ranks()
+
+    replay = device.record(work)
+    for _ in range(3):
+        gate, up = normal(rng, 2, 5, 64)
+        rig.set(gate_up, np.hstack([gate, up]))
+        replay()
+        rig.assert_close(rig.get(logits), gate / (1 + np.exp(-gate)) * up)
+    del replay
+    assert abandon() == 0
+
+
+@pytest.fixture(scope="module")
+def stand_in(tmp_path_factory):
+    library = tmp_path_factory.mktemp("nccl") / "stand_in.so"
+    flags = ["-std=c++17", "-O2", "-shared", "-Xcompiler=-fPIC", "-o", library]
+    subprocess.run([find_nvcc(), *flags, Path(__file__).with_name("nccl_stand_in.cu")], check=True)
+    return library
+
+
+@pytest.fixture
+def _on_one_card(stand_in, monkeypatch):
+    [card] = local_ranks._cards(1)
+    (file := stand_in.with_name("shared")).unlink(missing_ok=True)
+    file.touch()
+    monkeypatch.setenv("TANDEM_NCCL", str(stand_in))
+    monkeypatch.setenv("STAND_IN_FILE", str(file))
+    monkeypatch.setattr(local_ranks, "_cards", lambda count: [card])
+
+
+@pytest.mark.usefixtures("_on_one_card")
+def test_four_ranks_agree_with_transformers(tmp_path):
+    reference = save_random_model(
+        tmp_path, "qwen2", intermediate_size=256, tie_word_embeddings=True
+    )
+    llm = LLM(tmp_path, tensor_parallel_size=4, **SMALL)
+    assert_agrees(reference, llm.generate(PROMPTS, GREEDY), TOLERANCE["cuda"])
+    followers()[1].kill()
+    with pytest.raises(TandemError, match="rank 2 has died"):
+        llm.generate(PROMPTS, GREEDY)
+
+
+@pytest.mark.usefixtures("_on_one_card")
+def test_two_ranks_with_a_head_and_grammars_keep_one_answer(tmp_path):
+    reference = save_predictable_model(tmp_path, blur=0.15, intermediate_size=256)
+    drafts = {"speculative": "mtp", "adaptive_speculation": False}
+    llm = LLM(
+        add_tokenizer(tmp_path), tensor_parallel_size=2, deterministic=True, **drafts, **SMALL
+    )
+    assert_agrees(reference, llm.generate(PROMPTS, GREEDY), TOLERANCE["cuda"])
+    assert llm.draft_counts().accepted_tokens
+    alone = [llm.generate(*case)[0] for case in zip(PROMPTS, MIXED, strict=True)]
+    assert llm.generate(PROMPTS, MIXED) == alone
+
+
+def test_too_few_cards_are_refused():
+    with pytest.raises(TandemError, match="64 ranks need a GPU each"):
+        local_ranks.start_followers(64, "cuda")
+
+
+def senders(device):
+    from tandem.kvtransfer.cuda_ipc import CudaIpc
+
+    return [Actor(device, LAYOUT, size, 9, CudaIpc) for size in SIZES]
+
+
+def offer(pipe):
+    actors = senders(Backend.choose(None, None).open(1))
+    pipe.send([actor.endpoint for actor in actors])
+    pipe.recv()
+
+
+def test_cuda_ipc_regroups_heads(backend):
+    from tandem.kvtransfer.cuda_ipc import CudaIpc
+
+    context, device = multiprocessing.get_context("spawn"), backend.open(1)
+    near, far = context.Pipe()
+    (process := context.Process(target=offer, args=(far,), daemon=True)).start()
+    far.close()
+    twins = senders(device)  # they know what the other process's pools hold
+    for twin, endpoint in zip(twins, near.recv(), strict=True):
+        twin.endpoint = endpoint
+    for twin, size in product(twins, SIZES):
+        (reader := Actor(device, LAYOUT, size, 7, CudaIpc)).check_pull(twin)
+        for share in reader.shares:
+            share.disconnect(twin.endpoint.id)
+    near.send(None)
+    process.join()
