@@ -19,6 +19,7 @@ from ray.exceptions import RayTaskError
 
 from tandem.cluster.exits import Process, process_of, survivors
 from tandem.cluster.link import APPLICATION, NAMESPACE, answer, worker_names
+from tandem.cluster.placement import followers_of, release, reserve
 from tandem.cluster.policy.decide import TICK_SECONDS
 from tandem.cluster.policy.terms import Seen
 from tandem.cluster.reload import BadCheckpoint
@@ -38,7 +39,7 @@ _OVERLAP_SECONDS = 120  # for which Serve may run an old controller beside its u
 
 @dataclass(frozen=True)
 class Share:
-    """What an actor asks of Ray. One that fits on no node makes Ray's autoscaler add a node."""
+    """What a rank asks of Ray. An actor that fits on no node makes Ray's autoscaler add a node."""
 
     sharers: int
     devices: int  # that the cluster has now
@@ -52,16 +53,31 @@ class Share:
             n["Resources"].get("GPU" if on_gpu else "CPU", 0) for n in ray.nodes() if n["Alive"]
         ]
         devices = int(sum(counts if on_gpu else map(bool, counts)))
-        most = config.max_actors or config.prefill + config.decode
-        sharers = config.actors_per_device or math.ceil(most / max(devices, 1))
+        sharers = _sharers(config, on_gpu, devices)
         if on_gpu:
-            whole = int(bool(devices or config.actors_per_device))
+            whole = int(bool(devices or config.actors_per_device or config.most_ranks > 1))
         else:  # cores are shared freely, unless the flag says otherwise
             whole = min(filter(None, counts), default=1) if config.actors_per_device else 0
         part = whole // sharers or math.floor(1e4 * whole / sharers) / 1e4  # as Ray wants it
         # The sliver keeps actors off a head that offers no cores.
         resources = {"num_cpus": 0, "num_gpus": part} if on_gpu else {"num_cpus": part or 1e-4}
         return cls(sharers, devices, resources, f"actor-{int(time.time()):08x}")
+
+
+def _sharers(config: ServeConfig, on_gpu: bool, devices: int) -> int:
+    given, ranks = config.actors_per_device, config.most_ranks
+    if on_gpu and ranks > 1:
+        if given not in (None, 1):
+            raise TandemError(
+                "with tensor parallel each rank takes a GPU; drop --actors-per-device"
+            )
+        return 1
+    if given and given < ranks:
+        raise TandemError(
+            f"--actors-per-device {given} counts ranks, and an actor's {ranks} lie on one machine"
+        )
+    later = config.max_actors - config.prefill - config.decode if config.max_actors else 0
+    return given or max(math.ceil((config.launch_ranks + later * ranks) / max(devices, 1)), ranks)
 
 
 class Fleet:
@@ -81,7 +97,7 @@ class Fleet:
         self._tasks: set[asyncio.Task[None]] = set()
         self._failures = 0  # in a row
         self._dismissed: set[Process] = set()  # and not yet seen to be gone
-        self._pool_blocks: int | None = None  # the fewest of any actor so far
+        self._pool_blocks: dict[int, int] = {}  # the fewest so far of any actor of so many ranks
 
     def fault(self) -> str | None:
         """Why starts fail, once there is little hope that the next will not."""
@@ -93,7 +109,7 @@ class Fleet:
     def renew(self, blueprint: Blueprint, digest: str | None) -> None:
         """For other weights, while there are no actors. The first may set the digest."""
         self._blueprint, self.digest = blueprint, digest
-        self.failure, self._failures, self._pool_blocks = None, 0, None
+        self.failure, self._failures, self._pool_blocks = None, 0, {}
 
     async def adopt(self) -> None:
         """Finds an earlier controller's actors, and waits for those that can answer."""
@@ -102,21 +118,23 @@ class Fleet:
         await asyncio.to_thread(kill_workers, [name for name in names if name not in ours])
         self._tasks.add(asyncio.create_task(self._kill_latecomers()))
         await asyncio.gather(*map(self._adopt, ours))
+        await asyncio.to_thread(release, lambda name: name not in self._handles)
 
     def start(self, role: RoleName) -> None:
         name = f"{self._share.prefix}{secrets.token_hex(4)}"  # never one that peers have seen die
+        ranks = self._config.ranks[role]
         worker: Any = ray.remote(Worker).options(
             name=name,
             namespace=NAMESPACE,
             lifetime="detached",
             max_concurrency=100_000,  # each peer keeps a call waiting
-            **self._share.resources,
+            **reserve(name, ranks, self._share.resources),
         )
-        blueprint = self._blueprint
-        if self._pool_blocks and self._failures < _TRIES:
+        own = {"tensor_parallel_size": ranks}
+        if ranks in self._pool_blocks and self._failures < _TRIES:
             # Free memory is no guide while a dead actor's may be held, and requests must still fit.
-            pinned = blueprint.config.model_copy(update={"num_blocks": self._pool_blocks})
-            blueprint = replace(blueprint, config=pinned)
+            own["num_blocks"] = self._pool_blocks[ranks]
+        blueprint = replace(self._blueprint, config=self._blueprint.config.model_copy(update=own))
         self._follow(
             name, role, worker.remote(name, role, self._config, blueprint, self._share.sharers)
         )
@@ -135,6 +153,8 @@ class Fleet:
         self._noted.pop(name, None)
         if handle := self._handles.pop(name, None):
             ray.kill(handle)
+            if self._config.most_ranks > 1:
+                release(lambda actor: actor == name)
 
     def stop_all(self) -> None:
         for name in list(self._handles):
@@ -142,7 +162,9 @@ class Fleet:
 
     def dismiss(self) -> None:
         """Stops all, and notes their processes for `survivors`."""
-        self._dismissed.update(filter(None, map(process_of, self._handles.values())))
+        for name, handle in self._handles.items():
+            ranks = [handle, *followers_of(name, self._config.most_ranks)]
+            self._dismissed.update(filter(None, map(process_of, ranks)))
         self.stop_all()
 
     async def survivors(self) -> set[Process]:
@@ -167,6 +189,7 @@ class Fleet:
             await asyncio.sleep(2)
             earlier = [name for name in await worker_names() if name < self._share.prefix]
             await asyncio.to_thread(kill_workers, earlier)
+            await asyncio.to_thread(release, lambda name: name < self._share.prefix)
 
     async def _adopt(self, name: str) -> None:
         role: RoleName = "decode"  # a guess for one that waits for a node
@@ -197,8 +220,8 @@ class Fleet:
             if name in self._handles:
                 await self._back_off(name, error)
             return
-        blocks = info.endpoint.num_blocks
-        self._failures, self._pool_blocks = 0, min(self._pool_blocks or blocks, blocks)
+        self._failures, ranks, blocks = 0, 1 + len(info.follower_pids), info.endpoint.num_blocks
+        self._pool_blocks[ranks] = min(self._pool_blocks.get(ranks, blocks), blocks)
         try:
             while True:
                 status = await answer(handle.status.remote())

@@ -163,6 +163,7 @@ def _withdraw(claim: _Claim, done: threading.Event) -> None:
     from tandem.cluster.application import listening_address
     from tandem.cluster.fleet import kill_workers
     from tandem.cluster.link import APPLICATION, worker_names
+    from tandem.cluster.placement import release
 
     while claim.is_deploying and APPLICATION not in serve.status().applications:
         time.sleep(0.2)  # or it would arrive after its deletion
@@ -171,4 +172,5 @@ def _withdraw(claim: _Claim, done: threading.Event) -> None:
         if claim.serve and not serve.status().applications:
             serve.shutdown()
     kill_workers(asyncio.run(worker_names()))  # a controller that was not running left them
+    release(lambda actor: True)
     done.set()

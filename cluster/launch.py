@@ -115,9 +115,17 @@ def _kill_descendants() -> None:
 def _check_room(config: ServeConfig, blueprint: Blueprint) -> None:
     from tandem.cluster.fleet import Share
 
-    share, actors = Share.of(config, blueprint), config.prefill + config.decode
-    if config.actors_per_device and actors > share.sharers * share.devices:  # no node will come
+    share, ranks = Share.of(config, blueprint), config.launch_ranks
+    room, what = share.sharers * share.devices, "ranks" if config.most_ranks > 1 else "actors"
+    if ranks <= room:  # no other node will come
+        return
+    if blueprint.device == "cuda" and config.most_ranks > 1:
         raise TandemError(
-            f"--actors-per-device {share.sharers} leaves room for {share.sharers * share.devices} "
-            f"of the {actors} actors on this machine; raise it or start fewer"
+            f"the actors' {ranks} ranks need a GPU each, and this machine has {share.devices}; "
+            "use fewer ranks or actors, or --prefill 0"
+        )
+    if config.actors_per_device:
+        raise TandemError(
+            f"--actors-per-device {share.sharers} leaves room for {room} "
+            f"of the {ranks} {what} on this machine; raise it or start fewer"
         )

@@ -1,4 +1,4 @@
-"""The Ray actor that hosts a member of the cluster.
+"""The Ray actor that hosts a member of the cluster, or the first of its ranks.
 
 The event loop carries messages, one thread steps the engine, and one copies KV blocks.
 """
@@ -10,7 +10,6 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from queue import Empty
 from typing import NoReturn
 
@@ -20,13 +19,14 @@ from tandem.cluster.link import SILENCE_SECONDS, worker_names
 from tandem.cluster.member import Member
 from tandem.cluster.post import Mail, WorkerPost
 from tandem.cluster.pulse import Pulse
+from tandem.cluster.rank import Followers
 from tandem.cluster.reload import steady_files
 from tandem.core.config import ServeConfig
 from tandem.core.messages import ActorInfo, Endpoint, RoleName, Status
 from tandem.engine.engine import Engine
-from tandem.engine.kv_pool import KVPool
+from tandem.engine.ranks import Leader
 from tandem.engine.setup import Blueprint, load_engine
-from tandem.kvtransfer.transport import ObjectStore, Transfers, Transport
+from tandem.kvtransfer.transport import Transfers
 
 logger = logging.getLogger(__name__)
 
@@ -78,11 +78,25 @@ class Worker:
                         logger.error("the controller has given this actor up")
                         _die()
 
+    async def _die_with(self, leader: Leader) -> None:
+        """A group that has lost a rank is replaced as a whole, like any other dead actor."""
+        reason = await asyncio.wrap_future(leader.lost)
+        if self._started.done() and not self._started.exception():
+            logger.error("%s", reason)
+        else:
+            await asyncio.sleep(SILENCE_SECONDS)  # in which `info` says why the load failed
+        _die()
+
     async def _start(self, blueprint: Blueprint, sharers: int) -> ActorInfo:
-        engine = await asyncio.to_thread(_load, blueprint, sharers)
+        ranks, on_gpus = blueprint.config.tensor_parallel_size, blueprint.device == "cuda"
+        self._followers = followers = await asyncio.to_thread(Followers, self._id, ranks, on_gpus)
+        if followers.leader:
+            self._bond = asyncio.create_task(self._die_with(followers.leader))
+        engine = await asyncio.to_thread(_load, blueprint, sharers, followers.leader)
         await asyncio.to_thread(engine.guides.vocabulary)  # now, and not while it has streams
-        node = ray.util.get_node_ip_address()
-        transports = await asyncio.to_thread(_transports, engine.pool, self._config, node)
+        node, pool = ray.util.get_node_ip_address(), engine.pool
+        heads = blueprint.kv_layout(pool.device.activations).heads
+        transports, others = await asyncio.to_thread(followers.connect, pool, self._config, heads)
         transfers = Transfers(transports, ThreadPoolExecutor(1, "transfers").submit)
         least = self._config.min_remote_prefill
         member = Member(
@@ -94,9 +108,9 @@ class Worker:
             target=self._run, args=(member, engine, pulse), name="engine", daemon=True
         ).start()
         self._watchdog = asyncio.create_task(_die_if_hung(pulse))
-        pool_blocks, rows = engine.pool.num_blocks, blueprint.limits.max_rows
-        endpoint = Endpoint(self._id, engine.fingerprint, pool_blocks, transfers.addresses())
-        return ActorInfo(node, os.getpid(), endpoint, rows, self._node_id)
+        addresses, rows = transfers.addresses(), blueprint.limits.max_rows
+        endpoint = Endpoint(self._id, engine.fingerprint, pool.num_blocks, addresses, others)
+        return ActorInfo(node, os.getpid(), endpoint, rows, self._node_id, followers.pids)
 
     def _run(self, member: Member, engine: Engine, pulse: Pulse) -> None:
         post, inbox, landmarks = self._post, self._post.inbox, engine.scheduler.pool.landmarks
@@ -124,9 +138,9 @@ class Worker:
             _die()
 
 
-def _load(blueprint: Blueprint, sharers: int) -> Engine:
+def _load(blueprint: Blueprint, sharers: int, leader: Leader | None) -> Engine:
     with steady_files(blueprint):
-        return load_engine(blueprint, sharers)
+        return load_engine(blueprint, sharers, leader)
 
 
 async def _die_if_hung(pulse: Pulse) -> None:
@@ -139,19 +153,3 @@ async def _die_if_hung(pulse: Pulse) -> None:
 def _die() -> NoReturn:
     """Its state cannot be trusted now. Dying tells everybody to go on without it."""
     os._exit(1)
-
-
-def _transports(pool: KVPool, config: ServeConfig, node: str) -> list[Transport]:
-    transports: list[Transport] = []
-    if pool.device.name == "cuda":
-        from tandem.kvtransfer.cuda_ipc import CudaIpc
-
-        try:
-            transports.append(CudaIpc(pool))
-        except RuntimeError as error:
-            logger.warning("this host has no CUDA IPC: %s", error)
-    if config.kv_transport != "auto":
-        from tandem.kvtransfer.mooncake import Mooncake
-
-        transports.append(Mooncake(pool, node, "tcp" if "tcp" in config.kv_transport else "rdma"))
-    return [*transports, ObjectStore(pool, ray.put, partial(ray.get, timeout=SILENCE_SECONDS))]

@@ -182,6 +182,7 @@ def _described(load: Load) -> Json:
         "state": load.status.state,
         "node": load.info.node,
         "pid": load.info.pid,
+        "rank_pids": [load.info.pid, *load.info.follower_pids],
         "running": report.running,
         "waiting": report.waiting,
         "blocks": asdict(report.blocks),

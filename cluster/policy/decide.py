@@ -39,7 +39,7 @@ def decide(
 
     loads = observe(memory.loads, actors, held, now, memory.sizes.swings.smoothing_seconds)
     sizes = resize(bounds, memory.sizes, loads)
-    decisions = list(staff(sizes.wanted, actors, starting, may_switch=True))
+    decisions = list(staff(sizes.wanted, actors, starting, bounds.may_trade))
     leaving = {decision.actor for decision in decisions}
     staying = [actor for actor in actors if actor.serves("decode") and actor.id not in leaving]
     last_moves, moves = balance(staying, memory.last_moves, now)

@@ -74,7 +74,7 @@ def _grow(bounds: Bounds, wanted: dict[RoleName, int], loads: Loads, role: RoleN
     other, load = OTHER_ROLE[role], loads.mean[role]
     need = (loads.mean if load > _OVERFULL * wanted[role] else loads.peak)[other]
     while wanted[role] < min(load / _AIM, bounds.most[role]):
-        can_give = wanted[other] > bounds.fewest[other]
+        can_give = bounds.may_trade and wanted[other] > bounds.fewest[other]
         after = need / (wanted[other] - 1) if can_give else math.inf
         is_full = sum(wanted.values()) >= bounds.most_in_all
         if after < _LOW or (is_full and after < min(_MARGIN * load / wanted[role], _BEARABLE)):

@@ -67,6 +67,7 @@ class Bounds:
     fewest_in_all: int
     most_in_all: int
     rebalance: bool  # without it, actors are only replaced
+    may_trade: bool = True  # one role's actor for the other's, which needs as many ranks
 
     @classmethod
     def of(cls, config: ServeConfig) -> "Bounds":
@@ -82,4 +83,5 @@ class Bounds:
             fewest_in_all=config.min_actors or config.prefill + config.decode,
             most_in_all=most,
             rebalance=config.rebalance,
+            may_trade=config.ranks["prefill"] == config.ranks["decode"],
         )

@@ -82,6 +82,15 @@ def test_each_role_scales_on_its_own_signal_between_its_limits():
     assert splits([(9, 6)] * 200 + [(0, 0)] * 2000, **limits)[-1] == (1, 2)
 
 
+def test_roles_with_unequal_ranks_never_trade_actors():
+    unequal = {"prefill": 4, "decode": 4, "prefill_tensor_parallel_size": 2}
+    assert splits([(5.0, 1.6)] * 600, **unequal) == [(4, 4)]
+    assert splits([(5.0, 1.6)] * 600, **unequal, tensor_parallel_size=2)[-1] == (6, 2)
+    assert splits([(5.0, 2.8)] * 600, **unequal, max_actors=10)[-1] == (6, 4)
+    [decisions] = decisions_over([[seen(name, "prefill") for name in "abcd"]], **unequal)
+    assert [(d.kind, d.message) for d in decisions] == [("start", "decode")] * 4
+
+
 def test_without_rebalancing_actors_are_only_replaced():
     assert splits([(9, 0)] * 200, prefill=2, decode=2, max_actors=9, rebalance=False) == [(2, 2)]
     [[decision]] = decisions_over([[seen("p", "prefill")]], rebalance=False)

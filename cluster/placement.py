@@ -1,0 +1,57 @@
+"""A placement group for each actor of several ranks, with a bundle a rank, all on one node.
+
+A group is detached like its actor and has that actor's name, so any controller can find it.
+Removing it kills whatever still runs in it, frozen ranks too.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import ray
+from ray._raylet import PlacementGroupID
+from ray.util.placement_group import PlacementGroup
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+_PREFIX = "tandem-"  # other programs' groups are in the same table
+_NAMESPACE = "tandem-ranks"  # of the ranks after the first, which are no members of the cluster
+_RESOURCES = {"num_cpus": "CPU", "num_gpus": "GPU"}
+
+
+def reserve(actor: str, ranks: int, resources: dict[str, float]) -> dict[str, Any]:
+    """Returns the options for the first rank. `resources` are such options too, and each rank's."""
+    if ranks == 1:
+        return resources
+    bundle = {_RESOURCES[option]: amount for option, amount in resources.items() if amount}
+    group = ray.util.placement_group([bundle] * ranks, "STRICT_PACK", _PREFIX + actor, "detached")
+    return _in_bundle(group, 0)
+
+
+def follower_options(actor: str, rank: int) -> dict[str, Any]:
+    """For an actor that runs in its group. It owns its followers, which therefore end with it."""
+    group = ray.util.get_current_placement_group()
+    assert group is not None
+    return _in_bundle(group, rank) | {"name": f"{actor}/{rank}", "namespace": _NAMESPACE}
+
+
+def followers_of(actor: str, ranks: int) -> list[Any]:
+    """The handles of those that live."""
+    handles = []
+    for rank in range(1, ranks):
+        with suppress(ValueError):
+            handles.append(ray.get_actor(f"{actor}/{rank}", _NAMESPACE))
+    return handles
+
+
+def release(is_gone: Callable[[str], bool]) -> None:
+    """Removes the groups of the actors for whose names `is_gone` holds."""
+    for number, entry in ray.util.placement_group_table().items():
+        is_ours = entry["name"].startswith(_PREFIX) and entry["state"] != "REMOVED"
+        if is_ours and is_gone(entry["name"].removeprefix(_PREFIX)):
+            ray.util.remove_placement_group(PlacementGroup(PlacementGroupID.from_hex(number)))
+
+
+def _in_bundle(group: PlacementGroup, rank: int) -> dict[str, Any]:
+    bundle = group.bundle_specs[rank]
+    resources = {option: bundle.get(name, 0) for option, name in _RESOURCES.items()}
+    return resources | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, rank)}

@@ -1,0 +1,138 @@
+"""The Ray actors that host a worker's other ranks, and the worker's hold on them.
+
+Ray carries their start and the orders to copy blocks. Steps go over the sockets of engine/ranks.py.
+"""
+
+import logging
+import os
+import socket
+import struct
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import ray
+
+from tandem.cluster.link import SILENCE_SECONDS
+from tandem.cluster.placement import follower_options
+from tandem.core.config import ServeConfig
+from tandem.core.errors import TandemError
+from tandem.engine.follower import follow
+from tandem.engine.kv_pool import KVPool
+from tandem.engine.local_ranks import seen_by
+from tandem.engine.ranks import Leader
+from tandem.kvtransfer.regrouping import ActorTransport, RankTransport
+from tandem.kvtransfer.transport import ObjectStore, PoolTransport, Transport
+from tandem.models.sharding import Shard
+
+logger = logging.getLogger(__name__)
+
+_START_SECONDS = 120  # for a process, once its resources are reserved
+_CARDS = "CUDA_VISIBLE_DEVICES"
+
+
+class Rank:
+    def __init__(self) -> None:
+        self._door = socket.socket(socket.AF_UNIX)
+        self._door.bind("")  # Linux picks a name that is no file
+        self._door.listen()
+        self._pool: Future[KVPool] = Future()
+        self._transports: dict[str, RankTransport] = {}
+
+    def introduce(self) -> tuple[int, bytes, str]:
+        return os.getpid(), self._door.getsockname(), os.environ.get(_CARDS, "")
+
+    def start(self, variables: dict[str, str]) -> None:
+        """Anybody on this host can knock, and what comes through is unpickled."""
+        os.environ.update(variables)
+        while _user_of(end := self._door.accept()[0]) != os.geteuid():
+            end.close()
+        self._door.close()
+        threading.Thread(target=follow, args=(end, self._pool.set_result), daemon=True).start()
+
+    def open(self, config: ServeConfig, shard: Shard, kv_heads: int) -> dict[str, bytes]:
+        self._transports = _transports(self._pool.result(), config, shard, kv_heads)
+        return {name: transport.address for name, transport in self._transports.items()}
+
+    def copy(self, transport: str, method: str, arguments: tuple[object, ...]) -> object:
+        return getattr(self._transports[transport], method)(*arguments)
+
+
+class Followers:
+    """There are none at a size of 1. It must be made before this process uses its card."""
+
+    def __init__(self, actor_id: str, size: int, on_gpus: bool) -> None:
+        kind: Any = ray.remote(Rank)
+        self._handles = [
+            # A copy may take seconds, and must not hold up a `connect`.
+            kind.options(**follower_options(actor_id, rank), max_concurrency=4).remote()
+            for rank in range(1, size)
+        ]
+        met = ray.get(
+            [handle.introduce.remote() for handle in self._handles], timeout=_START_SECONDS
+        )
+        self.pids = tuple(pid for pid, _, _ in met)
+        cards = [os.environ.get(_CARDS, ""), *(card for _, _, card in met)]
+        first, *others = (seen_by(rank, cards) if on_gpus and met else {} for rank in range(size))
+        os.environ.update(first)
+        ends = [_knock(door) for _, door, _ in met]
+        starts = [h.start.remote(own) for h, own in zip(self._handles, others, strict=True)]
+        ray.get(starts, timeout=_START_SECONDS)
+        self.leader = Leader(ends) if ends else None
+
+    def connect(
+        self, pool: KVPool, config: ServeConfig, kv_heads: int
+    ) -> tuple[Sequence[Transport], tuple[dict[str, bytes], ...]]:
+        """The transports that every rank has, and the followers' addresses."""
+        size = 1 + len(self._handles)
+        opening = [
+            handle.open.remote(config, Shard(rank, size), kv_heads)
+            for rank, handle in enumerate(self._handles, 1)
+        ]
+        own, addresses = _transports(pool, config, Shard(0, size), kv_heads), ray.get(opening)
+        return [
+            ActorTransport(transport, [partial(_copy, handle, name) for handle in self._handles])
+            for name, transport in own.items()
+            if all(name in theirs for theirs in addresses)
+        ], tuple(addresses)
+
+
+def _copy(handle: Any, transport: str, method: str, arguments: tuple[object, ...]) -> Future[Any]:
+    return handle.copy.remote(transport, method, arguments).future()
+
+
+def _knock(door: bytes) -> socket.socket:
+    end = socket.socket(socket.AF_UNIX)
+    end.connect(door)
+    if _user_of(end) != os.geteuid():
+        raise TandemError("a rank has died, and another user's program has taken its socket")
+    return end
+
+
+def _user_of(end: socket.socket) -> int:
+    credentials = struct.Struct("iII")  # process, user and group
+    packed = end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
+    return credentials.unpack(packed)[1]
+
+
+def _transports(
+    pool: KVPool, config: ServeConfig, shard: Shard, kv_heads: int
+) -> dict[str, RankTransport]:
+    """The best first."""
+    found: list[PoolTransport] = []
+    if pool.device.name == "cuda":
+        from tandem.kvtransfer.cuda_ipc import CudaIpc
+
+        try:
+            found.append(CudaIpc(pool))
+        except RuntimeError as error:
+            logger.warning("this host has no CUDA IPC: %s", error)
+    if config.kv_transport != "auto":
+        from tandem.kvtransfer.mooncake import Mooncake
+
+        node = ray.util.get_node_ip_address()
+        found.append(Mooncake(pool, node, "tcp" if "tcp" in config.kv_transport else "rdma"))
+    found.append(ObjectStore(pool, ray.put, partial(ray.get, timeout=SILENCE_SECONDS)))
+    return {plain.name: RankTransport(plain, shard, kv_heads) for plain in found}

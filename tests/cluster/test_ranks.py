@@ -1,0 +1,138 @@
+"""A prefill actor of one rank and two decode actors of two, through one fault after another.
+
+The machine has room for just these ranks, so a placement group that was left behind would keep the
+next actor from starting. The tests run in order.
+"""
+
+import random
+from contextlib import suppress
+from itertools import islice
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import psutil
+import pytest
+
+from tandem import TandemError
+from tandem.cluster import launch
+from tandem.cluster.fleet import Share
+from tandem.core.config import ServeConfig
+from tests.cluster.server import Server, eventually, is_alive
+from tests.cluster.test_gpu import as_result
+from tests.cluster.test_many_actors import controller, serving
+from tests.heads import save_predictable_model
+from tests.models.test_agreement import TOLERANCE, assert_agrees
+from tests.tiny import VOCAB
+
+# Streams stay below --min-remote-prefill, so that only actors of one size compute them.
+FLAGS = (
+    "--device cpu --num-threads 1 --num-blocks 300 --min-remote-prefill 1100 "
+    "--tensor-library torch --speculative mtp --no-adaptive-speculation "
+    "--decode 2 --tensor-parallel-size 2 --prefill-tensor-parallel-size 1 --actors-per-device 5"
+)
+PROMPT, LONG = [7] * 50, {"seed": 2, "max_tokens": 1000}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    return folder, save_predictable_model(folder, blur=0.15, max_position_embeddings=2048)
+
+
+@pytest.fixture(scope="module")
+def server(model):
+    with Server(model[0], FLAGS) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def undisturbed(server):
+    return list(server.stream(PROMPT, **LONG))
+
+
+def ranks_of(actor):
+    return [psutil.Process(pid) for pid in actor["rank_pids"]]
+
+
+def rank_processes(server):
+    """Also of actors that have not started yet."""
+    found = []
+    for process in server.processes():
+        with suppress(psutil.NoSuchProcess):
+            if "".join(process.cmdline()).startswith(("ray::Worker", "ray::Rank")):
+                found.append(process)
+    return found
+
+
+def begin(server):
+    """A stream that has begun, its start, and its decode actor."""
+    server.wait_until_idle()
+    stream = server.stream(PROMPT, **LONG)
+    start = list(islice(stream, 5))
+    [busy] = eventually(lambda: [actor for actor in server.actors("decode") if actor["running"]])
+    return stream, start, busy
+
+
+def test_a_hand_off_regroups_the_heads(server, model):
+    assert [len(actor["rank_pids"]) for actor in server.actors()] == [1, 2, 2]
+    prompt = random.Random(0).choices(range(VOCAB), k=1110)
+    result = as_result(prompt, server.stream(prompt, temperature=0, max_tokens=30))
+    assert_agrees(model[1], [result], TOLERANCE["cpu"])
+    server.wait_until_idle()
+    assert server.metric("handoffs_total") == 1
+    assert server.metric("prefill_tokens_total", role="decode") == 0
+    assert server.metric("spec_decode_num_accepted_tokens_total") > 0
+
+
+def test_a_dead_rank_ends_its_group_and_loses_no_stream_while_the_controller_is_down(
+    server, undisturbed
+):
+    stream, start, busy = begin(server)
+    first, second = ranks_of(busy)
+    controller(server)[0].kill()
+    second.kill()
+    eventually(lambda: not is_alive(first), 2)
+    assert start + list(stream) == undisturbed
+    eventually(lambda: len(serving(server)) == 3 and busy["id"] not in serving(server), 90)
+    assert server.metric("replays_total") == 1
+
+
+def test_a_stream_migrates_between_groups_and_the_drained_one_goes(server, undisturbed):
+    stream, start, busy = begin(server)
+    ranks = ranks_of(busy)
+    server.request(f"/cluster/actors/{busy['id']}/drain", {})
+    assert start + list(stream) == undisturbed
+    eventually(lambda: not any(map(is_alive, ranks)))
+    assert (server.metric("migrations_total"), server.metric("replays_total")) == (1, 1)
+
+
+def test_sleep_frees_frozen_and_starting_groups_and_waking_brings_whole_ones(server, undisturbed):
+    ranks_of(server.actors("decode")[-1])[-1].suspend()
+    eventually(lambda: len(rank_processes(server)) == 5, 60)  # with the drained one's replacement
+    ranks = rank_processes(server)
+    assert server.request("/sleep", {})[0] == 200
+    assert not any(map(is_alive, ranks))
+    assert server.request("/wake_up", {})[0] == 200
+    assert [len(actor["rank_pids"]) for actor in server.actors()] == [1, 2, 2]
+    assert list(server.stream(PROMPT, seed=2, max_tokens=40)) == undisturbed[:40]
+
+
+def check_room(device, resources, **flags):
+    config, blueprint = ServeConfig(model="-", **flags), SimpleNamespace(device=device)
+    with patch("ray.nodes", lambda: [{"Alive": True, "Resources": resources}]):
+        launch._check_room(config, blueprint)
+        return Share.of(config, blueprint)
+
+
+def test_room_is_counted_in_ranks():
+    sizes = {"tensor_parallel_size": 4, "prefill_tensor_parallel_size": 2}
+    assert check_room("cuda", {"GPU": 6}, **sizes).resources["num_gpus"] == 1
+    assert check_room("cpu", {"CPU": 12}, **sizes).sharers == 6
+    for device, flags, message in [
+        ("cuda", {}, "6 ranks need a GPU each, and this machine has 5"),
+        ("cuda", {"actors_per_device": 2}, "each rank takes a GPU"),
+        ("cpu", {"actors_per_device": 5}, "room for 5 of the 6 ranks"),
+        ("cpu", {"actors_per_device": 3}, "an actor's 4 lie on one machine"),
+    ]:
+        with pytest.raises(TandemError, match=message):
+            check_room(device, {"GPU": 5, "CPU": 12}, **sizes, **flags)
