@@ -4,23 +4,33 @@ import socket
 import sys
 from collections import defaultdict
 from contextlib import suppress
+from functools import partial
+from queue import SimpleQueue
 from threading import Thread, get_ident
 
 import numpy as np
 import pytest
 
 from tandem import LLM
+from tandem.core.messages import Endpoint
 from tandem.engine import setup
 from tandem.engine.ranks import Follower, Leader
 from tandem.engine.runner import Runner
+from tandem.kvtransfer.regrouping import ActorTransport, RankTransport
 from tandem.models.mtp_weights import save_head
+from tandem.models.sharding import Shard
 from tests.engine.draft_spy import watch_drafts
 from tests.engine.test_ranks import GREEDY, PROMPTS, SMALL, assert_alike
 from tests.heads import random_head
+from tests.kvtransfer.test_regrouping import in_memory, on_a_thread
 from tests.models.test_agreement import TOLERANCE, assert_agrees
+from tests.pangu import Pangu
 from tests.tiny import VOCAB, save_random_model
 
+# Paddle's threads share its eager mode, and can switch it off for each other.
+THREADED = SMALL | {"num_threads": 1, "tensor_library": "torch"}
 MTP = {"speculative": "mtp", "adaptive_speculation": False}
+INT8_TOLERANCE = 0.01  # a last bit may round a cached value to the next integer
 IN_64S = {"intermediate_size": 256, "moe_intermediate_size": 128}
 CASES = {
     "two ranks a KV head, biases, tied": (
@@ -33,7 +43,7 @@ CASES = {
     ),
     "qwen3_moe": (
         ("qwen3_moe", {"norm_topk_prob": True}),
-        {"tensor_parallel_size": 4, "tensor_library": "torch"},
+        {"tensor_parallel_size": 4},
     ),
     "wint8 with biases": (
         ("llama", {"attention_bias": True, "mlp_bias": True, **IN_64S}),
@@ -43,6 +53,18 @@ CASES = {
     "ernie4_5_moe in wint4 with a head": (
         ("ernie4_5_moe", IN_64S),
         {"tensor_parallel_size": 2, "quantization": "wint4", **MTP},
+    ),
+    "deepseek_v3 with biases and a head": (
+        ("deepseek_v3", {"attention_bias": True}),
+        {"tensor_parallel_size": 4, **MTP},
+    ),
+    "deepseek_v3 in wint8 with whole queries": (
+        ("deepseek_v3", {"q_lora_rank": None, "v_head_dim": 32, **IN_64S}),
+        {"tensor_parallel_size": 2, "quantization": "wint8"},
+    ),
+    "pangu_ultra_moe with a head": (
+        ("pangu_ultra_moe", {"num_attention_heads": 4}),
+        {"tensor_parallel_size": 2, **MTP},
     ),
 }
 
@@ -56,28 +78,31 @@ class FollowerThread(Follower):
             super()._beat()
 
 
-def follow(end):
+def follow(end, pools):
     with end, suppress(SystemExit):
         follower = FollowerThread(end)
         try:
-            follower.follow(*setup.load_rank(*follower.invitation, follower))
+            runner, pool = setup.load_rank(*follower.invitation, follower)
+            pools.put((follower.shard.rank, pool))
+            follower.follow(runner, pool)
         except Exception as error:
             follower.fail(error)
 
 
 @pytest.fixture
-def _ranks_as_threads(monkeypatch):
-    leaders = []
+def followers_pools(monkeypatch):
+    """Makes followers threads. Each puts its rank and pool here when it has loaded."""
+    leaders, pools = [], SimpleQueue()
 
     def start_followers(size, device):
         pairs = [socket.socketpair() for _ in range(1, size)]
         for _, far in pairs:
-            Thread(target=follow, args=(far,), daemon=True).start()
+            Thread(target=follow, args=(far, pools), daemon=True).start()
         leaders.append(Leader([near for near, _ in pairs]))
         return leaders[-1]
 
     monkeypatch.setattr(setup, "start_followers", start_followers)
-    yield
+    yield pools
     for leader in leaders:
         leader.close()
 
@@ -92,14 +117,17 @@ def run(llm):
         return llm.generate(PROMPTS, GREEDY), np.array(drafts[get_ident()])
 
 
-@pytest.mark.usefixtures("_ranks_as_threads")
+@pytest.mark.usefixtures("followers_pools")
 @pytest.mark.parametrize("name", CASES)
 def test_ranks_agree_with_one_rank_and_keep_one_answer(tmp_path, name):
     (family, overrides), settings = CASES[name]
-    reference = save_random_model(tmp_path, family, **overrides)
-    if has_head := settings.get("speculative") == "mtp":
+    is_pangu = family == "pangu_ultra_moe"
+    save = Pangu if is_pangu else partial(save_random_model, family=family)
+    reference = save(tmp_path, **overrides)
+    has_head = settings.get("speculative") == "mtp"
+    if has_head and not is_pangu:
         save_head(tmp_path, random_head(tmp_path), np.arange(VOCAB, dtype=np.int32))
-    settings = settings | SMALL | {"num_threads": 1}
+    settings = settings | THREADED
     split, whole = (LLM(tmp_path, **settings | own) for own in ({}, {"tensor_parallel_size": 1}))
     (results, drafts), (expected, expected_drafts) = run(split), run(whole)
 
@@ -110,3 +138,35 @@ def test_ranks_agree_with_one_rank_and_keep_one_answer(tmp_path, name):
         assert_agrees(reference, results, TOLERANCE["cpu"])
     assert split._role._engine.fingerprint == whole._role._engine.fingerprint
     assert [split.generate(prompt, GREEDY)[0] for prompt in PROMPTS] == results
+
+
+def transport_of(llm, followers_pools):
+    """As a worker makes it, with the object store's format."""
+    engine = llm._role._engine
+    heads = int(engine.fingerprint.kv_shape.split("x")[1])
+    pools = [(0, engine.pool), *sorted(followers_pools.get() for _ in range(1, engine.ranks))]
+    own, *others = (RankTransport(in_memory(p), Shard(r, engine.ranks), heads) for r, p in pools)
+    endpoint = Endpoint(str(id(llm)), None, 0, {}, ({},) * len(others))
+    return ActorTransport(own, list(map(on_a_thread, others))), endpoint
+
+
+@pytest.mark.parametrize(("family", "sizes"), [("qwen3", (1, 4, 2)), ("deepseek_v3", (2, 1, 4))])
+def test_an_int8_cache_keeps_its_scales_between_sizes(tmp_path, followers_pools, family, sizes):
+    """Each engine's cached prompt is overwritten with the blocks that the one before it made of
+    another prompt. It must then go on as that one does."""
+    save_random_model(tmp_path, family)
+    theirs, ours = PROMPTS[-1][:81], [*PROMPTS[-1][79::-1], PROMPTS[-1][80]]
+    settings, blocks = THREADED | {"kv_cache_dtype": "int8"}, range(64)
+    sender = expected = None
+    for size in sizes:
+        llm = LLM(tmp_path, tensor_parallel_size=size, **settings)
+        transport, endpoint = transport_of(llm, followers_pools)
+        prompt = ours if sender else theirs
+        [first] = llm.generate(prompt, GREEDY)
+        if sender:
+            assert first.outputs[0].token_ids != expected.outputs[0].token_ids
+            assert transport.connect(sender[1])
+            transport.pull(sender[1].id, sender[0].export(blocks), blocks)
+        [result] = llm.generate(prompt, GREEDY)
+        assert_alike([result], [expected := expected or result], INT8_TOLERANCE)
+        sender = transport, endpoint
