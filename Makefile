@@ -4,7 +4,8 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
 
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+INSTALLER ?= $(BIN)/python -m pip install
+INSTALL := $(INSTALLER) --constraint constraints.txt
 
 .PHONY: setup serve test lint cuda
 
@@ -24,8 +25,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 # Compiles the CUDA kernels for Ampere and Hopper. Needs nvcc but no GPU.
-cuda: setup
-	$(INSTALL) nvidia-cublas
+cuda: .venv/.cublas
 	$(BIN)/tandem build --cuda-arch 80
 	$(BIN)/tandem build --cuda-arch 90
 
@@ -41,4 +41,8 @@ $(BIN)/python:
 .venv/.dev: .venv/.serve
 	$(INSTALL) --editable '.[cpu,torch,dev]'
 	$(INSTALL) --editable '.[mooncake]' || echo 'Mooncake did not install; its tests will skip.' >&2
+	touch $@
+
+.venv/.cublas: .venv/.serve
+	$(INSTALL) nvidia-cublas
 	touch $@

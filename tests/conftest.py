@@ -1,4 +1,5 @@
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,15 @@ from tests.tiny import SMOLLM, save_random_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+ALONE = ("cluster", "deploy", "kvtransfer", "operations", "test_cli.py", "test_install.py")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(item.path.is_relative_to(Path(__file__).parent / name) for name in ALONE):
+            item.add_marker("alone")
 
 
 @pytest.fixture(scope="session")

@@ -15,8 +15,15 @@ def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", "-q", *map(str, arguments)], check=True)
 
 
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    """Empty, so that the kernels are compiled from the installed sources. It is keyed by their
+    content, so the second install compiles only if its sources differ."""
+    return tmp_path_factory.mktemp("cache")
+
+
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_serves_colocated_on_dummy_weights(source, tiny_llama, tmp_path):
+def test_an_install_serves_colocated_on_dummy_weights(source, tiny_llama, tmp_path, cache):
     site, requirement = tmp_path / "site", f"git+{ROOT.as_uri()}"
     if source == "wheel":
         pip("wheel", "--no-deps", "-w", tmp_path, ROOT)
@@ -27,8 +34,7 @@ def test_an_install_serves_colocated_on_dummy_weights(source, tiny_llama, tmp_pa
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "tandem", "tandem_serve"}
     assert (site / "tandem/csrc/cuda/attention.cu").is_file()
 
-    # An empty cache, so that the kernels are compiled from the installed sources.
-    env = {"PYTHONPATH": str(site), "TANDEM_CACHE_DIR": str(tmp_path / "cache")}
+    env = {"PYTHONPATH": str(site), "TANDEM_CACHE_DIR": str(cache)}
     flags = "--device cpu --prefill 0 --load-format dummy --served-model-name tiny"
     with Server(tiny_llama, flags, env, cwd=tmp_path) as server:
         reply = server.client.completions.create(
