@@ -4,7 +4,8 @@
 
 The figure is the highest RSS of the load, less the RSS before it and the loaded weights, whose
 scales count towards the figure if they are quantized. The largest tensor fills a shard and is
-loaded last, the worst case. Needs Paddle, which writes the files.
+loaded last, the worst case. Of several ranks, it is the first's.
+Needs Paddle, which writes the files.
 """
 
 import json
@@ -16,8 +17,12 @@ import tempfile
 import time
 from pathlib import Path
 
-from tandem.core.config import Quantization
-from tandem.models.architecture import Architecture, Shapes
+from tandem.core.config import EngineConfig
+from tandem.engine.setup import load_engine, prepare
+from tandem.models.architecture import OUTPUT, Architecture, Shapes
+from tandem.models.layers import Precision
+from tandem.models.registry import read_architecture
+from tandem.models.sharding import narrowed
 
 DENSE = {
     "model_type": "ernie4_5",
@@ -42,12 +47,16 @@ CASES = {
     "dense": ["hugging face", "paddle safetensors", "pdparams", "pdparams, protocol 2", "8 ranks"],
     "mixture": ["stacked experts", "pdparams", "8 ranks"],
 }
+VARIANTS: dict[str, dict[str, object]] = {
+    "wint8": {"quantization": "wint8"},
+    "wint4": {"quantization": "wint4"},
+    "2 ranks": {"tensor_parallel_size": 2},
+}
+QUANTIZED_OR_SPLIT = ["paddle, wint4", "torch, wint8", "paddle, 2 ranks", "torch, 2 ranks"]
 
 
 def write(folder: Path, model: str, kind: str) -> None:
     import paddle
-
-    from tandem.models.registry import read_architecture
 
     (folder / "config.json").write_text(json.dumps(DENSE if model == "dense" else MIXTURE))
     shapes, ranks = read_architecture(folder).weight_shapes(), 8 if kind == "8 ranks" else 1
@@ -105,27 +114,25 @@ def status_mib(field: str) -> float:
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
-def loaded_mib(architecture: Architecture, quantization: Quantization | None) -> float:
-    from tandem.models.layers import Precision
-
-    precision, total = Precision.of(quantization, bool(architecture.experts)), 0
-    for name, shape in architecture.weight_shapes().items():
+def loaded_mib(architecture: Architecture, config: EngineConfig) -> float:
+    precision, total = Precision.of(config.quantization, bool(architecture.experts)), 0
+    ranks = config.tensor_parallel_size
+    for name, shape in narrowed(architecture, ranks).weight_shapes().items():
         bits = precision.experts if ".experts." in name else precision.dense
-        total += math.prod(shape) * (bits if "_proj" in name else 16)
+        count = math.prod(shape) // (ranks if name == OUTPUT else 1)
+        total += count * (bits if "_proj" in name else 16)
     return total / 2**23
 
 
-def measure(folder: str, library: str, quantization: str | None = None) -> None:
-    from tandem.core.config import EngineConfig
-    from tandem.engine.setup import load_engine, prepare
-
+def measure(folder: str, load: str) -> None:
     sizes = {"num_blocks": 1, "max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 16}
+    library, _, variant = load.partition(", ")
     settings = {"model": folder, "device": "cpu", "tensor_library": library}
-    config = EngineConfig.model_validate(settings | sizes | {"quantization": quantization})
+    config = EngineConfig.model_validate(settings | sizes | VARIANTS.get(variant, {}))
     prepare(config).backend.open(1, False).zeros([1], "float32")  # imports the library
     before, start = status_mib("VmRSS"), time.process_time()
     load_engine(blueprint := prepare(config))
-    weights = loaded_mib(blueprint.architecture, config.quantization)
+    weights = loaded_mib(blueprint.architecture, config)
     peak = status_mib("VmHWM") - before - weights
     print(f"{weights:.0f} | {peak:.0f} | {time.process_time() - start:.1f} |")
 
@@ -137,10 +144,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as scratch:
             write(Path(scratch), model, kind)
             largest = max(path.stat().st_size for path in Path(scratch).iterdir()) >> 20
-            quantized = ["paddle wint4", "torch wint8"] if kind == "pdparams" else []
-            for load in ("paddle", "torch", *quantized):
+            for load in ("paddle", "torch", *(QUANTIZED_OR_SPLIT if kind == "pdparams" else [])):
                 print(f"| {model} | {kind} | {largest} | {load} | ", end="", flush=True)
-                command = [sys.executable, "-m", "benchmarks.loading", scratch, *load.split()]
+                command = [sys.executable, "-m", "benchmarks.loading", scratch, load]
                 subprocess.run(command, check=True)
 
 

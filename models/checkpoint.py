@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import math
 import zlib
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,7 +18,7 @@ from tandem.models.pdparams import pickled_tensors
 from tandem.models.stored import Stored, safetensors_header
 from tandem.ops.libraries import Array, Library
 
-_TRIM_BYTES = 16 << 20
+_TRIM_VALUES = 8 << 20
 
 
 class UnreadableWeights(TandemError):
@@ -44,7 +45,7 @@ class Checkpoint:
         self._weights = layout.weights()
         self._is_tied = OUTPUT not in shapes
         self._hashes: dict[str, bytes] = {}
-        self._untrimmed = 0  # bytes read
+        self._untrimmed = 0  # values read
         self.unused = layout.unused  # what the files hold besides, by published name
 
     def has(self, name: str) -> bool:
@@ -64,14 +65,15 @@ class Checkpoint:
         return digest.hexdigest()
 
     def _values(self, name: str) -> NDArray[Any]:
-        if self._untrimmed >= _TRIM_BYTES:
+        weight = self._weights[name]
+        self._untrimmed += math.prod(weight.shape)
+        if self._untrimmed >= _TRIM_VALUES:  # so always before a large tensor
             self._untrimmed = 0
             _trim_heap()
         try:
-            values = self._weights[name].read()
+            values = weight.read()
         except TandemError as error:
             raise UnreadableWeights(str(error)) from error
-        self._untrimmed += values.nbytes
         self._hashes[name] = xxhash.xxh3_128_digest(values.data) + values.dtype.str.encode()
         return values
 

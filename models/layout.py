@@ -27,6 +27,7 @@ _PADDLE_PREFIX = re.compile(r"(ernie|llama|qwen\d(_moe)?|deepseek_v\d)\.")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _PROJECTION = re.compile(r"(.*)\.(q|k|v|o|gate|up|down)_proj\.(weight|bias)")
 _BAND = 32  # columns that are copied at a time, so that a transposition stays in the cache
+_PIECE = 1 << 20  # values that are read at a time, of a matrix that has to be turned
 
 
 def published_name(name: str) -> str:
@@ -51,7 +52,21 @@ class _View:
         return shape if self.outputs is None else (len(self.outputs), *shape[1:])
 
     def read(self) -> NDArray[Any]:
-        values = self.tensor.read(self.expert)
+        if self.expert is None:
+            return self._arranged(self.tensor.read())
+        return self._arranged(self.tensor.read(range(self.expert, self.expert + 1))[0])
+
+    def read_into(self, out: NDArray[Any]) -> None:
+        if not (self.is_transposed and self.tensor.is_plain):
+            _copy(self.read(), out)
+            return
+        inputs, outputs = self.tensor.shape
+        step = _BAND * -(-_PIECE // (_BAND * outputs))
+        for start in range(0, inputs, step):
+            rows = range(inputs)[start : start + step]
+            _copy(self._arranged(self.tensor.read(rows)), out[:, start : start + step])
+
+    def _arranged(self, values: NDArray[Any]) -> NDArray[Any]:
         values = values.T if self.is_transposed else values
         return values if self.outputs is None else values[self.outputs.start : self.outputs.stop]
 
@@ -70,15 +85,14 @@ class Weight:
                 f"{self.twin.tensor.path}: {self.twin.tensor.name} differs from the first rank's, "
                 f"but config.json implies shape {list(self.shape)}, so that they would be the same"
             )
-        first = self.parts[0].read()
-        if len(self.parts) == 1 and first.flags.c_contiguous:
-            return first
-        values, start = np.empty(self.shape, first.dtype), 0
+        first = self.parts[0]
+        if len(self.parts) == 1 and first.is_transposed == first.tensor.is_column_major:
+            return first.read()
+        values, start = np.empty(self.shape, NUMPY_TYPES[first.tensor.dtype]), 0
         for part in self.parts:
             end = start + part.shape[self.axis]
-            place = values[:, start:end] if self.axis else values[start:end]
-            _copy(part.read() if start else first, place)
-            first, start = place, end  # which frees the first part
+            part.read_into(values[:, start:end] if self.axis else values[start:end])
+            start = end
         return values
 
 

@@ -40,13 +40,21 @@ class Stored:
     spans: tuple[Span, ...]
     is_column_major: bool = False
 
-    def read(self, index: int | None = None) -> NDArray[Any]:
-        """All of it, or one entry of its first axis."""
-        shape = self.shape if index is None else self.shape[1:]
+    @property
+    def is_plain(self) -> bool:
+        """Whether its rows can be read on their own."""
+        return len(self.spans) == 1 and not self.spans[0].text_size and not self.is_column_major
+
+    def read(self, rows: range | None = None) -> NDArray[Any]:
+        """All of it, or some entries of its first axis."""
+        if rows is not None and not self.is_plain:
+            return self.read()[rows.start : rows.stop]
+        shape = self.shape if rows is None else (len(rows), *self.shape[1:])
         values = np.empty(math.prod(shape), NUMPY_TYPES[self.dtype])
+        start = rows.start * values.nbytes // len(rows) if rows else 0
         try:
             with self.path.open("rb") as file:
-                self._fill(file, values.view(np.uint8), (index or 0) * values.nbytes)
+                self._fill(file, values.view(np.uint8), start)
                 is_same = version_of(file) == self.version
         except OSError as error:
             raise TandemError(f"cannot read {self.path}: {error.strerror or error}") from error
@@ -57,7 +65,6 @@ class Stored:
         return values.reshape(shape, order="F" if self.is_column_major else "C")
 
     def _fill(self, file: BufferedReader, out: NDArray[np.uint8], start: int) -> None:
-        """Only safetensors, with one plain span, are read from a `start` other than 0."""
         for span in self.spans:
             part, out = out[: span.size], out[span.size :]
             file.seek(span.offset + start)

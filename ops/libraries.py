@@ -36,8 +36,6 @@ class Library(Protocol):
     def rows(self, array: Array, ids: list[int]) -> Array:
         """A bfloat16 copy on the device."""
 
-    def equal(self, a: Array, b: Array) -> bool: ...
-
     def settle(self) -> None:
         """Waits for the library's work, and returns the memory that it holds in reserve."""
 
@@ -73,10 +71,10 @@ class Paddle:
         return self._paddle.slice(array, [axis], [span.start], [span.stop]).contiguous()
 
     def rows(self, array: Array, ids: list[int]) -> Array:
-        return self._paddle.index_select(self.join([array]), self._paddle.to_tensor(ids))
-
-    def equal(self, a: Array, b: Array) -> bool:
-        return bool(self._paddle.equal_all(a.astype("float32"), b.astype("float32")))
+        if array.dtype == self._paddle.float16:  # from which the CPU cannot select
+            array = array.astype("bfloat16")
+        index = self._paddle.to_tensor(ids, place=array.place)
+        return self.join([self._paddle.index_select(array, index)])
 
     def settle(self) -> None:
         if self._on_gpu:
@@ -114,9 +112,6 @@ class Torch:
 
     def rows(self, array: Array, ids: list[int]) -> Array:
         return self.join([array[ids]])
-
-    def equal(self, a: Array, b: Array) -> bool:
-        return bool(self._torch.equal(a.float(), b.float()))
 
     def settle(self) -> None:
         if self._device == "cuda":

@@ -13,6 +13,7 @@ with warnings.catch_warnings():
 
 FUSED = {"q_proj": ("qkv_proj", "k_proj", "v_proj"), "gate_proj": ("up_gate_proj", "up_proj")}
 COLUMNS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "lm_head", "embed_tokens")
+COLUMNS += ("q_b_proj", "kv_b_proj")
 ROWS = ("o_proj", "down_proj")
 
 

@@ -1,11 +1,13 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from tandem import LLM, SamplingParams, TandemError
+from tandem.ops.libraries import open_library
 from tests.tiny import VOCAB, edit_json, save_random_model
 
 PARAMS = SamplingParams(seed=0, max_tokens=10)
@@ -49,6 +51,16 @@ def test_every_float_type_loads_alike_with_either_library(folder, dtype, library
     expected = answer(folder)
     rewrite_weights(folder, lambda w: {name: x.to(dtype) for name, x in w.items()})
     assert answer(folder, tensor_library=library) == expected
+
+
+@pytest.mark.parametrize("library", ["paddle", "torch"])
+@pytest.mark.parametrize("dtype", ["u2", "f2", "f4"])
+def test_rows_of_every_float_type_can_be_picked(library, dtype):
+    """As ranks and a head with few tokens do, before the matrix is converted."""
+    library, values = open_library(library, "cpu"), np.arange(6, dtype="f4").reshape(3, 2)
+    stored = (values.view("u4") >> 16 if dtype == "u2" else values).astype(dtype)
+    rows = library.rows(library.adopt(stored), [2, 0])
+    assert library.join([rows], "float32").tolist() == [[4, 5], [0, 1]]
 
 
 @pytest.mark.parametrize("saved_as", ["both names", "lm_head only", "no prefix"])

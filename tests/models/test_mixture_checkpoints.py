@@ -65,6 +65,11 @@ def test_it_is_quantized_alike_too(ernie, folder):
     assert answer(folder, quantization="wint4", tensor_library="torch") == expected != ernie.answer
 
 
+def test_the_files_ranks_need_not_be_the_engines(ernie, folder):
+    save_ranks(folder, ernie.weights, 4)
+    assert answer(folder, tensor_parallel_size=2) == answer(ernie.folder, tensor_parallel_size=2)
+
+
 def test_the_router_and_its_bias_keep_their_float32_bits(ernie, folder):
     for name in ("gate.weight", "moe_statics.e_score_correction_bias"):
         name = f"model.layers.1.mlp.{name}"
@@ -129,14 +134,15 @@ def test_a_config_with_other_experts_is_refused(ernie, folder, change, message):
         opened(folder)
 
 
-def test_qwen3_answers_alike_from_paddlenlps_ranks(tmp_path):
-    model = Model(tmp_path / "hf", "qwen3_moe")
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
+def test_other_families_answer_alike_from_unfused_ranks(tmp_path, family):
+    model = Model(tmp_path / "hf", family)
     folder = copy_config(model.folder, tmp_path / "paddle")
-    save_ranks(folder, model.weights, 2, prefix="qwen3_moe")
+    save_ranks(folder, model.weights, 2, prefix=family)
     assert answer(folder) == model.answer
 
 
-@pytest.mark.parametrize("family", ["ernie4_5_moe", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["ernie4_5_moe", "qwen3_moe", "deepseek_v3"])
 def test_experts_that_transformers_saved_stacked_load_alike(tmp_path, family):
     apart, stacked = tmp_path / "apart", tmp_path / "stacked"
     model = save_random_model(apart, family, hidden_size=32, moe_intermediate_size=32)

@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tandem import LLM, SamplingParams, TandemError
+from tandem.models import layout
 from tandem.models.checkpoint import Checkpoint, stored_tensors
 from tandem.models.registry import read_architecture
 from tandem.ops.libraries import open_library
@@ -288,17 +289,22 @@ def test_weights_that_are_no_floats_are_refused(ernie, folder):
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "pdparams", "ranks"])
-def test_reading_holds_one_tensor_at_a_time(ernie, folder, kind):
+def test_reading_holds_one_tensor_at_a_time_and_turns_it_in_pieces(
+    ernie, folder, kind, monkeypatch
+):
     """benchmarks/loading.py measures a whole process."""
+    monkeypatch.setattr(layout, "_PIECE", 20_000)  # which leaves a short last piece
     if kind == "ranks":
         save_ranks(folder, ernie.weights, 2)
     else:
         save_shards(folder, paddle_state(ernie.weights), kind)
+    checkpoint = opened(folder)
     tracemalloc.start()
     try:
-        digest(folder)
+        checkpoint.digest(None)
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    largest = 2 * 256 * 512  # up_gate_proj, of 2.3 MB in all
-    assert largest < peak < 2.25 * largest
+    largest = 2 * 256 * 256  # of 2.3 MB in all
+    assert largest < peak < 1.75 * largest
+    assert answer(folder) == ernie.answer
