@@ -42,7 +42,7 @@ PROMPT, SKIPPED, STEPS = 128, 16, 256  # the first steps may share their batch w
 
 
 def generate(llm: LLM, batch: int, tokens: int) -> float:
-    """Seconds, for the same prompts and draws each time. From the second call on they are cached."""
+    """Seconds, for the same prompts and draws each time. Later calls find them cached."""
     rng = random.Random(batch)
     prompts = [rng.choices(range(103424), k=PROMPT) for _ in range(batch)]
     params = [SamplingParams(seed=i, max_tokens=tokens, ignore_eos=True) for i in range(batch)]

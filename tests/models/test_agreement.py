@@ -8,25 +8,26 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tandem import LLM, SamplingParams
+from tandem.models.registry import read_architecture
 from tests.tiny import SMOLLM, VOCAB, save_random_model
 
 # The largest difference in a logprob. A GPU keeps activations and the cache in bfloat16.
 TOLERANCE = {"cpu": 2e-4, "cuda": 0.1}
 
 
-def assert_agrees(reference, results, tolerance):
-    """Each token is the reference's best, or ties with it, and has the reference's logprob."""
-    errors = []
+def assert_agrees(reference, results, tolerance, share=1):
+    """That share of the tokens is the reference's best, or ties with it, and has its logprob."""
+    errors, shortfalls = [], []
     for result in results:
         prompt, output = result.prompt_token_ids, result.outputs[0]
         with torch.no_grad():
             logits = reference(torch.tensor([prompt + output.token_ids])).logits[0]
         logprobs = logits[len(prompt) - 1 : -1].double().log_softmax(-1).numpy()
         chosen = logprobs[np.arange(len(logprobs)), output.token_ids]
-        assert (logprobs.max(-1) - chosen).max() <= tolerance
+        shortfalls += list(logprobs.max(-1) - chosen)
         errors += list(np.abs(chosen - output.token_logprobs))
     print(f"logprob difference: largest {max(errors):.2g}, mean {np.mean(errors):.2g}")
-    assert np.max(errors) <= tolerance
+    assert np.quantile(np.maximum(errors, shortfalls), share) <= tolerance
 
 
 def rope(kind, **fields):
@@ -67,6 +68,7 @@ MODELS = {
         },
     ),
     "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
+    "qwen3_moe with every expert chosen": ("qwen3_moe", {"num_experts_per_tok": 8}),
     "qwen3_moe with raw scores and a dense layer": ("qwen3_moe", {"mlp_only_layers": [1]}),
 }
 
@@ -79,7 +81,10 @@ def test_random_model_agrees(name, tmp_path, backend):
     prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 15, 16, 17, 150, 300)]
     llm = LLM(tmp_path, num_blocks=64, max_num_batched_tokens=100, max_num_seqs=8)
     results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=24, ignore_eos=True))
-    assert_agrees(reference, results, TOLERANCE[backend.device])
+    # bfloat16 can break a near tie between two experts the other way, which changes that token.
+    experts = read_architecture(tmp_path).experts
+    has_ties = backend.device == "cuda" and experts and experts.chosen < experts.count
+    assert_agrees(reference, results, TOLERANCE[backend.device], 0.9 if has_ties else 1)
 
 
 def test_preempted_requests_agree(tmp_path, backend):

@@ -51,12 +51,13 @@ def assert_close(logits, expected, tolerance):
     assert error <= tolerance
 
 
-@pytest.mark.parametrize("reduced", [False, True])
-def test_the_heads_logits_agree_with_transformers(tmp_path, backend, reduced):
+@pytest.mark.parametrize(("reduced", "first_with_experts"), [(False, 9), (True, 9), (False, 1)])
+def test_the_heads_logits_agree_with_transformers(tmp_path, backend, reduced, first_with_experts):
     pytest.importorskip("transformers", "5.27")
     from transformers.modeling_layers import MtpModel
 
-    save_random_model(tmp_path, "ernie4_5_moe", moe_layer_start_index=9, num_mtp_layers=1)
+    settings = {"moe_layer_start_index": first_with_experts, "num_mtp_layers": 1}
+    save_random_model(tmp_path, "ernie4_5_moe", **settings)
     weights, head = tmp_path / "model.safetensors", random_head(tmp_path)
     save_file(load_file(weights) | head, weights, {"format": "pt"})
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
