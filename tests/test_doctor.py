@@ -8,10 +8,11 @@ from tandem.commands.doctor import machine
 from tandem.commands.doctor.report import examine
 from tandem.ops.kernels import Kernels
 
-NO_OPS = {"calls_of", "bind", "view", "view_bytes"}
-OPS = {name for name in vars(Kernels) if name[0] != "_"} - NO_OPS
+NO_OPS = {"calls_of", "bind", "view", "view_bytes", "packed_bytes", "group"}
+OF_RANKS = {"sum_ranks", "join_ranks", "meet_ranks"}  # the doctor has one process
+OPS = {name for name in dir(Kernels) if name[0] != "_"} - NO_OPS - OF_RANKS
 # Without one of these an engine never ends a request, or reads outside its buffers.
-VITAL = {"pack", "verify", "stop", "update", "step", "begin_drafts"}
+VITAL = {"pack", "verify", "stop", "update", "step", "begin_drafts", "mix"}
 UNCHECKED = {"keep_states", "recall_states"}  # they run, but the doctor's head ignores the states
 
 

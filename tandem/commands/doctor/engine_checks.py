@@ -38,7 +38,7 @@ class EngineChecks:
     def by_name(self) -> dict[str, Callable[[], str]]:
         return {
             "tiny model": self.model,
-            "latent cache": self.latent_cache,
+            "latent cache, experts": self.latent_cache,
             "int8 cache": self.int8_cache,
             "rank": self.rank,
             "sample": self.sample,
@@ -54,7 +54,8 @@ class EngineChecks:
 
     def latent_cache(self) -> str:
         errors = _errors(self._load(self._latent), self._latent, self._prompts[1:2])
-        return self._within("cache_latents, split_queries, latent_attention", errors)
+        ops = "cache_latents, split_queries, latent_attention, route, multiply_routed, mix"
+        return self._within(ops, errors)
 
     def int8_cache(self) -> str:
         llm = self._load(self._plain, kv_cache_dtype="int8")

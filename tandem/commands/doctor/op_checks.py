@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from itertools import product
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from tandem.engine.kv_layout import KVLayout
 from tandem.engine.kv_pool import KVPool
 from tandem.ops.backend import Backend
 from tandem.ops.device import Device
+from tandem.ops.experts import Matrices
 from tandem.ops.tensor import DType, Tensor
 
 _WIDTH = 256
@@ -27,6 +29,7 @@ class OpChecks:
             self.rms_norm,
             self.norm_in_place,
             self.matmul,
+            self.multiply_packed,
             self.swiglu,
             self.copy_blocks,
         )
@@ -58,12 +61,25 @@ class OpChecks:
 
     def matmul(self) -> str:
         weight, results = coarse(self._rng, 512, _WIDTH), []
-        for tokens in (
-            3,
-            100,
-        ):  # a GPU has a kernel of ours for the one, and cuBLASLt for the other
+        for tokens in (3, 100):  # on a GPU, our kernel and cuBLASLt
             x, out = coarse(self._rng, tokens, _WIDTH), self._put(np.zeros((tokens, 512)))
             self._device.kernels.matmul(self._put(x), self._matrix(weight), None, out, tokens)
+            results.append((out, x @ weight.T))
+        return self._compare(*results)
+
+    def multiply_packed(self) -> str:
+        device, results = self._device, []
+        weight = self._rng.integers(-8, 8, (512, _WIDTH)) / 8
+        weight[:, ::64] = -1  # so that rounding loses nothing
+        plain = self._put(weight, "bfloat16")
+        for bits, tokens in product((4, 8), (1, 100)):
+            size = device.kernels.packed_bytes(512, _WIDTH, bits)
+            matrices = Matrices(device.room_for_weights(1, size), bits)
+            device.kernels.pack_matrix(plain, matrices, 0)
+            x, out = coarse(self._rng, tokens, _WIDTH), self._put(np.zeros((tokens, 512)))
+            device.synchronize()
+            device.kernels.multiply_packed(self._put(x), matrices, None, out, tokens)
+            device.synchronize()
             results.append((out, x @ weight.T))
         return self._compare(*results)
 

@@ -17,6 +17,7 @@ Floats = NDArray[Any]
 
 END, THINK, END_THINK, VOCAB = 0, 1, 2, 259
 _HIDDEN, _HEADS, _KV_HEADS, _HEAD_SIZE, _LAYERS, _THETA = 128, 4, 2, 128, 2, 10_000
+_EXPERTS = 3
 _RANK, _PART = 512, 64  # a latent vector's size, and that of each part of its heads
 
 
@@ -70,8 +71,7 @@ class TinyModel:
         for layer in (f"model.layers.{index}" for index in range(_LAYERS)):
             x = x + self._attend(self._norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
             normed = self._norm(x, f"{layer}.post_attention_layernorm")
-            gate, up = (self._linear(normed, f"{layer}.mlp.{n}_proj") for n in ("gate", "up"))
-            x = x + self._linear(silu(gate) * up, f"{layer}.mlp.down_proj")
+            x = x + self._feed_forward(normed, f"{layer}.mlp")
         logits = self._linear(self._norm(x, "model.norm"), "lm_head")
         return logits - np.logaddexp.reduce(logits, -1, keepdims=True)
 
@@ -83,6 +83,10 @@ class TinyModel:
         k, v = (np.repeat(a, _HEADS // _KV_HEADS, 1) for a in (k, v))
         return self._linear(_attention(q, k, v), f"{name}.o_proj")
 
+    def _feed_forward(self, x: Floats, name: str) -> Floats:
+        gate, up = (self._linear(x, f"{name}.{n}_proj") for n in ("gate", "up"))
+        return self._linear(silu(gate) * up, f"{name}.down_proj")
+
     def _norm(self, x: Floats, name: str) -> Floats:
         return rms_norm(x, self._weights[f"{name}.weight"])
 
@@ -91,7 +95,7 @@ class TinyModel:
 
 
 class TinyLatentModel(TinyModel):
-    """A DeepSeek-V3 without experts, which it could choose differently in bfloat16."""
+    """A DeepSeek-V3 that chooses all its experts, since bfloat16 could choose others."""
 
     _family: ClassVar[dict[str, Any]] = {
         "model_type": "deepseek_v3",
@@ -101,8 +105,20 @@ class TinyLatentModel(TinyModel):
         "qk_rope_head_dim": _PART,
         "v_head_dim": _PART,
         "rope_interleave": False,
-        "first_k_dense_replace": _LAYERS,
+        "first_k_dense_replace": 0,
+        "moe_intermediate_size": _HIDDEN,
+        "n_routed_experts": _EXPERTS,
+        "num_experts_per_tok": _EXPERTS,
+        "n_group": 1,
+        "topk_group": 1,
+        "routed_scaling_factor": 2,
     }
+
+    def _feed_forward(self, x: Floats, name: str) -> Floats:
+        scores, network = 1 / (1 + np.exp(-self._linear(x, f"{name}.gate"))), super()._feed_forward
+        results = np.stack([network(x, f"{name}.experts.{e}") for e in range(_EXPERTS)], -1)
+        mixed = np.einsum("tie,te->ti", results, scores / scores.sum(-1, keepdims=True))
+        return 2 * mixed + network(x, f"{name}.shared_experts")
 
     def _attend(self, x: Floats, name: str) -> Floats:
         latent, shared = np.split(self._linear(x, f"{name}.kv_a_proj_with_mqa"), [_RANK], -1)

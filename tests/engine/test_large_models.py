@@ -1,25 +1,37 @@
-"""Latent and int8 caches keep promise 1, and travel as they lie. A GPU runs --deterministic."""
+"""Experts, quantization and latent caches keep promise 1. A GPU runs --deterministic."""
 
 from collections import Counter
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tandem import SamplingParams
 from tests.engine.simulation import Cluster, make_engine
 from tests.engine.test_one_answer import LIMITS, plain_answers, random_history
-from tests.heads import save_predictable_model
+from tests.heads import random_head, save_predictable_model
 from tests.pangu import Pangu
+from tests.tiny import save_random_model
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype"), [("llama", "int8"), ("pangu", "auto"), ("pangu", "int8")]
+    ("family", "dtype", "quantization"),
+    [
+        ("llama", "int8", "wint4"),
+        ("pangu", "auto", None),
+        ("pangu", "int8", "wint8"),
+        ("ernie4_5_moe", "auto", "wint4"),
+    ],
 )
-def test_no_history_changes_a_bit(tmp_path, backend, family, dtype):
+def test_no_history_changes_a_bit(tmp_path, backend, family, dtype, quantization):
     if family == "llama":
         save_predictable_model(tmp_path, blur=0.15)
+    elif family == "ernie4_5_moe":
+        save_random_model(tmp_path, family)
+        weights = tmp_path / "model.safetensors"
+        save_file(load_file(weights) | random_head(tmp_path), weights)
     else:
         Pangu(tmp_path, attention_kv_lora_dim=512 if backend.device == "cuda" else 48)
-    settings = {"device": backend.device, "kv_cache_dtype": dtype}
+    settings = {"device": backend.device, "kv_cache_dtype": dtype, "quantization": quantization}
     answers, totals = plain_answers(tmp_path, count=18, **settings), Counter()
     for seed in range(6):
         drafting = {"speculative": "mtp" if seed % 3 else None, "adaptive_speculation": False}
