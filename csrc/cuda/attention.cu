@@ -4,6 +4,8 @@
 // Prompts have many rows: each of eight warps takes 16 rows and all 64 keys. Decoding has few: four
 // warps share 16 rows and take 16 keys each. When that gives too few blocks to fill the card, the
 // context is split over several blocks too, and a second kernel merges them.
+#include <type_traits>
+
 #include "attention_int8.cuh"
 #include "attention_splits.cuh"
 
@@ -17,11 +19,13 @@ template <int HeadDim, bool Decoding, bool Int8>
 struct Shape {
   static constexpr int kDim = HeadDim;
   static constexpr bool kDecoding = Decoding, kInt8 = Int8;
-  static constexpr int kStages = Decoding && Int8 ? 2 : 3;  // int8 has one more in registers
+  using Warp = std::conditional_t<Int8, Int8WarpAttention<kDim>, WarpAttention<kDim> >;
+  using Tile = std::conditional_t<Int8, Int8Vector<kDim>[kTileKeys], Octet[kTileKeys * kDim / 8]>;
+  static constexpr int kStages = Int8 ? 4 : 3;
   static constexpr int kRowWarps = Decoding ? 1 : kPromptRows / 16, kKeyWarps = Decoding ? 4 : 1;
   static constexpr int kRows = 16 * kRowWarps, kThreads = 32 * kRowWarps * kKeyWarps;
-  static constexpr int kTileOctets = kTileKeys * kDim / 8;
-  static constexpr int kSharedBytes = kStages * 2 * kTileOctets * sizeof(Octet);
+  static constexpr int kLeastBlocks = !Decoding ? 0 : kDim == 64 ? 4 : 3;  // on a multiprocessor
+  static constexpr int kSharedBytes = kStages * 2 * sizeof(Tile);
   static_assert(kRows * kKeyWarps * sizeof(RowSums<kDim>) <= kSharedBytes);
 };
 
@@ -35,33 +39,27 @@ __device__ RowTile find_tile(const Attention& a) {
   }
 }
 
-// Runs the keys in [begin, end) past a warp, fetching two tiles ahead.
+// Runs the keys in [begin, end) past a warp, with all other stages being fetched.
 template <class S>
-__device__ void stream_keys(WarpAttention<S::kDim>& warp, Octet* shared, const Cache& cache,
+__device__ void stream_keys(typename S::Warp& warp, Octet* shared, const Cache& cache,
                             const RowTile& rows, int begin, int end) {
   constexpr int kWarpKeys = kTileKeys / S::kKeyWarps, kStages = S::kStages;
   const int own_key = threadIdx.x / 32 % S::kKeyWarps * kWarpKeys;
   const int tiles = ceil_div(end - begin, kTileKeys);
-  const auto stage = [&](int tile) { return shared + tile % kStages * 2 * S::kTileOctets; };
-  using Places = KeyPlaces<kTileKeys, S::kThreads>;
-  Int8Copy<S::kDim, kTileKeys, S::kThreads> next_keys, next_values;
-  if constexpr (S::kInt8) {
-    const Places places(cache, rows, begin, end);
-    next_keys.fetch(cache, places, rows.kv_head);
-    next_values.fetch(cache, places, rows.kv_head + cache.heads);
-  }
+  auto* stages = reinterpret_cast<typename S::Tile(*)[2]>(shared);  // keys and values
   const auto prefetch = [&](int tile) {
-    if (tile < tiles && S::kInt8) {
-      const Places places(cache, rows, begin + (tile + 1) * kTileKeys, end);
-      next_keys.store(stage(tile));
-      next_keys.fetch(cache, places, rows.kv_head);
-      next_values.store(stage(tile) + S::kTileOctets);
-      next_values.fetch(cache, places, rows.kv_head + cache.heads);
-    } else if (tile < tiles) {
-      const KeyCopy<S::kDim, kTileKeys, S::kThreads> copy(cache, rows, begin + tile * kTileKeys,
-                                                          end);
-      copy.start(stage(tile), 0);
-      copy.start(stage(tile) + S::kTileOctets, cache.key_to_value());
+    if (tile < tiles) {
+      auto& [keys, values] = stages[tile % kStages];
+      const int first = begin + tile * kTileKeys;
+      if constexpr (S::kInt8) {
+        const KeyPlaces<kTileKeys, S::kThreads> places(cache, rows, first, end);
+        copy_vectors(keys, cache, places, rows.kv_head);
+        copy_vectors(values, cache, places, rows.kv_head + cache.heads);
+      } else {
+        const KeyCopy<S::kDim, kTileKeys, S::kThreads> copy(cache, rows, first, end);
+        copy.start(keys, 0);
+        copy.start(values, cache.key_to_value());
+      }
     }
     close_copy_group();
   };
@@ -70,18 +68,18 @@ __device__ void stream_keys(WarpAttention<S::kDim>& warp, Octet* shared, const C
     await_copy_groups<kStages - 2>();
     __syncthreads();  // this tile has landed for all, and all are done with the one before
     prefetch(tile + kStages - 1);
-    const Octet* keys = stage(tile) + tile_index<kTileKeys>(own_key, 0);
+    const auto& [keys, values] = stages[tile % kStages];
+    const int own = S::kInt8 ? own_key : tile_index<kTileKeys>(own_key, 0);
     float scores[kWarpKeys / 8][4] = {};
-    warp.template score<kTileKeys>(scores, keys);
-    warp.template add_values<kTileKeys>(scores, keys + S::kTileOctets,
-                                        begin + tile * kTileKeys + own_key);
+    warp.template score<kTileKeys>(scores, keys + own);
+    warp.template add_values<kTileKeys>(scores, values + own, begin + tile * kTileKeys + own_key);
   }
   __syncthreads();
 }
 
 // blockIdx is (KV head, tile of rows, split).
 template <class S>
-__global__ void __launch_bounds__(S::kThreads, S::kDecoding && S::kInt8 ? 3 : 0)
+__global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
     attention_kernel(const __grid_constant__ Attention a, RowSums<S::kDim>* partials) {
   constexpr int kDim = S::kDim;
   extern __shared__ Octet shared[];
@@ -93,7 +91,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kDecoding && S::kInt8 ? 3 : 0)
   if (begin >= end) return;
 
   const int row_warp = threadIdx.x / 32 / S::kKeyWarps, key_warp = threadIdx.x / 32 % S::kKeyWarps;
-  WarpAttention<kDim> warp;
+  typename S::Warp warp;
   set_positions(warp, a, tile, row_warp * 16);
   warp.set_query(0, tile.query(a, own_row(tile, row_warp * 16, 0)));
   warp.set_query(1, tile.query(a, own_row(tile, row_warp * 16, 1)));

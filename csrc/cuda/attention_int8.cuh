@@ -1,4 +1,5 @@
-// From an int8 cache to tiles of bfloat16 in shared memory, by way of registers.
+// Attention over an int8 cache. attention.cu takes the integers straight from shared memory, with
+// Int8WarpAttention. The other kernels first widen them to a tile of bfloat16, with Int8Copy.
 #pragma once
 
 #include "attention_tiles.cuh"
@@ -72,6 +73,119 @@ struct Int8Copy {
         reinterpret_cast<uint4*>(tile)[Places::template index<TileKeys>(i, panel)] =
             widen_octet(codes[i][panel], scales[i]);
       }
+    }
+  }
+};
+
+// A key or a value in shared memory. The scale's 16 bytes also move each to other memory banks.
+template <int Dim>
+struct alignas(16) Int8Vector {
+  uint32_t words[Dim / 4];
+  float scale;
+
+  // The `part`th run of `Words`.
+  template <int Words>
+  __device__ auto run(int part) const {
+    struct alignas(Words < 4 ? 8 : 16) Run {
+      uint32_t at[Words];
+    };
+    return reinterpret_cast<const Run*>(words)[part];
+  }
+};
+
+// Starts one thread's part in copying a tile of one slab's vectors.
+template <int Dim, int Keys, int Threads>
+__device__ void copy_vectors(Int8Vector<Dim>* tile, const Cache& cache,
+                             const KeyPlaces<Keys, Threads>& places, int slab) {
+  const int part = threadIdx.x % 8;
+#pragma unroll
+  for (int i = 0; i < places.kCount; ++i) {
+    Int8Vector<Dim>& target = tile[threadIdx.x / 8 + i * places.kStride];
+    const Bf16* start = cache.vector(places.blocks[i], slab, 0);
+    const Bf16* codes = start + places.slots[i] * Dim / 2;
+    const auto* scales = reinterpret_cast<const float*>(start + cache.block_size * Dim / 2);
+    Octet* own = reinterpret_cast<Octet*>(target.words) + part;
+    if (part < Dim / 16) copy_async(own, codes + 8 * part, true);
+    if (part == 7) copy_async(&target.scale, scales + places.slots[i]);
+  }
+}
+
+// Bytes 0 and 2 as two bfloat16. Under the exponent of 128, a byte's low bits add themselves, and
+// its sign bit makes 256.
+__device__ inline uint32_t widen_even_bytes(uint32_t word) {
+  const auto raised = [&](uint32_t mask) {
+    uint32_t bits;
+    asm("lop3.b32 %0, %1, %2, 0x43004300, 0xea;" : "=r"(bits) : "r"(word), "r"(mask));  // a & b | c
+    return reinterpret_cast<const __nv_bfloat162&>(bits);
+  };
+  const __nv_bfloat162 pair = __hsub2(raised(0x007f007f), raised(0x00800080));
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+// The scales multiply the scores and the weights, which are far fewer than the integers. A head's
+// columns are shuffled, so that each lane's lie side by side in memory.
+template <int Dim>
+struct Int8WarpAttention : WarpAttention<Dim> {
+  __device__ void set_query(int half, const Bf16* q) {
+    const uint2* fours = reinterpret_cast<const uint2*>(q + threadIdx.x % 4 * Dim / 4);
+#pragma unroll
+    for (int d = 0; d < Dim / 16; ++d) {
+      const uint2 four = fours[d];
+      this->query[d][half] = __byte_perm(four.x, four.y, 0x5410);
+      this->query[d][half + 2] = __byte_perm(four.x, four.y, 0x7632);
+    }
+  }
+
+  template <int, int Octets>
+  __device__ void score(float (&scores)[Octets][4], const Int8Vector<Dim>* keys) const {
+#pragma unroll
+    for (int k = 0; k < Octets; ++k) {
+      const auto own = keys[8 * k + threadIdx.x % 32 / 4].template run<Dim / 16>(threadIdx.x % 4);
+#pragma unroll
+      for (int d = 0; d < Dim / 16; ++d) {
+        multiply(scores[k], this->query[d], widen_even_bytes(own.at[d]),
+                 widen_even_bytes(own.at[d] >> 8));
+      }
+    }
+    apply_scales(scores, keys);
+  }
+
+  template <int, int Octets>
+  __device__ void add_values(float (&scores)[Octets][4], const Int8Vector<Dim>* values, int first) {
+    float decay[2];
+    uint32_t weights[Octets / 2][4];
+    this->weigh(scores, first, decay);
+    this->rescale(decay);
+    apply_scales(scores, values);
+    narrow_weights(scores, weights);
+#pragma unroll
+    for (int k = 0; k < Octets / 2; ++k) {
+      const auto of_key = [&](int key) {
+        const Int8Vector<Dim>& value = values[16 * k + threadIdx.x % 4 * 2 + key];
+        return value.template run<Dim / 32>(threadIdx.x % 32 / 4);
+      };
+      const auto v0 = of_key(0), v1 = of_key(1), v8 = of_key(8), v9 = of_key(9);
+#pragma unroll
+      for (int d = 0; d < Dim / 8; d += 2) {
+        const int bytes = d % 4 ? 0x7632 : 0x5410;
+        const uint32_t low = __byte_perm(v0.at[d / 4], v1.at[d / 4], bytes);
+        const uint32_t high = __byte_perm(v8.at[d / 4], v9.at[d / 4], bytes);
+        multiply(this->out[d], weights[k], widen_even_bytes(low), widen_even_bytes(high));
+        multiply(this->out[d + 1], weights[k], widen_even_bytes(low >> 8),
+                 widen_even_bytes(high >> 8));
+      }
+    }
+  }
+
+  __device__ void write(RowSums<Dim>* rows) const {
+    WarpAttention<Dim>::template write<1, Dim / 8>(rows);
+  }
+
+  template <int Octets>
+  __device__ static void apply_scales(float (&scores)[Octets][4], const Int8Vector<Dim>* vectors) {
+#pragma unroll
+    for (int i = 0; i < 4 * Octets; ++i) {
+      scores[i / 4][i % 4] *= vectors[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2].scale;
     }
   }
 };

@@ -163,6 +163,8 @@ struct WarpAttention {
     }
   }
 
+  // Column c of the result's octet o is value o * OctetStride + c * ColumnStride.
+  template <int OctetStride = 8, int ColumnStride = 1>
   __device__ void write(RowSums<Dim>* rows) const {
     const int lane = threadIdx.x % 32;
 #pragma unroll
@@ -170,7 +172,8 @@ struct WarpAttention {
       RowSums<Dim>& row = rows[lane / 4 + 8 * half];
 #pragma unroll
       for (int i = 0; i < Dim / 4; ++i) {
-        row.values[i / 2 * 8 + lane % 4 * 2 + i % 2] = out[i / 2][2 * half + i % 2];
+        const int column = lane % 4 * 2 + i % 2;
+        row.values[i / 2 * OctetStride + column * ColumnStride] = out[i / 2][2 * half + i % 2];
       }
       const float sum = lane_sum<4>(total[half]);
       if (lane % 4 == 0) row.top = top[half], row.total = sum;

@@ -66,9 +66,8 @@ __device__ void write_int8(const Cache& cache, int block, int slab, int slot, Oc
   if (part == 0) *cache.scale(block, slab, slot) = round.scale;
 }
 
-template <int Dim, int Turns>
-__global__ void __launch_bounds__(kThreads, Turns == 1 ? 10 : 5)
-    rope_cache_kernel(State s, Octet* qkv, int heads, Rope rope, Cache cache) {
+template <int Dim, int Turns, bool Int8>
+__global__ void rope_cache_kernel(State s, Octet* qkv, int heads, Rope rope, Cache cache) {
   constexpr int kParts = Dim / 8, kStride = kThreads / kParts;
   follow_earlier_kernels();
   const int all_heads = heads + 2 * cache.heads, part = threadIdx.x % kParts;
@@ -91,32 +90,35 @@ __global__ void __launch_bounds__(kThreads, Turns == 1 ? 10 : 5)
       const Octet turned = turn(octets[i], rope, head < heads ? rope.q_norm : rope.k_norm);
       if (!is_value) octets[i] = turned;
     }
-    if (head < heads) own[head * kParts] = octets[i];
     // A block's value heads follow its key heads, as they do in qkv.
     const int slab = head < all_heads ? head - heads : -1, slot = position % cache.block_size;
-    if (cache.is_int8) {
-      write_int8<Dim>(cache, block, slab, slot, octets[i]);
-    } else if (slab >= 0) {
+    if constexpr (Int8) write_int8<Dim>(cache, block, slab, slot, octets[i]);
+    if (head < heads) {
+      own[head * kParts] = octets[i];
+    } else if (!Int8 && head < all_heads) {
       reinterpret_cast<Octet*>(cache.vector(block, slab, slot))[part] = octets[i];
     }
   }
 }
 
 // A few tokens are done soonest with a thread for each octet, and many with more loads in flight.
-template <int Dim>
+template <int Dim, bool Int8>
 void run(const State& s, Bf16* qkv, int heads, Rope rope, Cache cache, int tokens) {
   const int turns = tokens <= 64 ? 1 : 6;
   const dim3 grid(tokens, ceil_div((heads + 2 * cache.heads) * Dim / 8, turns * kThreads));
-  launch(turns == 1 ? rope_cache_kernel<Dim, 1> : rope_cache_kernel<Dim, 6>, grid, kThreads, s,
-         reinterpret_cast<Octet*>(qkv), heads, rope, cache);
+  launch(turns == 1 ? rope_cache_kernel<Dim, 1, Int8> : rope_cache_kernel<Dim, 6, Int8>, grid,
+         kThreads, s, reinterpret_cast<Octet*>(qkv), heads, rope, cache);
 }
 
 }  // namespace
 
 void rope_cache(const State& s, Bf16* qkv, int heads, Rope rope, Cache cache, int tokens) {
-  if (cache.head_dim == 64) return run<64>(s, qkv, heads, rope, cache, tokens);
-  if (cache.head_dim == 128) return run<128>(s, qkv, heads, rope, cache, tokens);
-  throw std::invalid_argument("the head size must be 64 or 128");
+  if (cache.head_dim != 64 && cache.head_dim != 128) {
+    throw std::invalid_argument("the head size must be 64 or 128");
+  }
+  const auto small = cache.is_int8 ? run<64, true> : run<64, false>;
+  const auto large = cache.is_int8 ? run<128, true> : run<128, false>;
+  (cache.head_dim == 64 ? small : large)(s, qkv, heads, rope, cache, tokens);
 }
 
 }  // namespace tandem

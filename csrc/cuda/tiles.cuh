@@ -24,6 +24,11 @@ __device__ inline void copy_async(Octet* target, const Bf16* source, bool wanted
                : "memory");
 }
 
+__device__ inline void copy_async(float* target, const float* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(shared_address(target)), "l"(source)
+               : "memory");
+}
+
 __device__ inline void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Until at most `Pending` of this thread's groups are under way.
