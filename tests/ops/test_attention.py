@@ -5,6 +5,7 @@ from tandem.core.plan import RowStatus
 from tandem.ops.attention import Rotation
 from tandem.ops.batch import StepShape
 from tests.ops import oracles
+from tests.ops.conftest import ON_GPU
 from tests.ops.rig import Row, normal
 from tests.ops.slabs import LAYER, Slabs
 
@@ -93,20 +94,28 @@ def lay_out(rig, rng, batch, block_size, first_key):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "block_size", "first_key", "is_int8"),
+    ("heads", "kv_heads", "dim", "block_size", "first_key"),
     [
-        (9, 3, 64, 16, 0, False),
-        (8, 2, 128, 16, 0, False),
-        (7, 1, 128, 4, 0, False),
-        (3, 3, 64, 128, 0, False),
-        (20, 1, 64, 1, 0, False),
-        (8, 2, 128, 16, 1, False),
-        (3, 3, 64, 1, 0, True),
-        (4, 2, 128, 16, 1, True),
+        (9, 3, 64, 16, 0),
+        (8, 2, 128, 16, 0),
+        (7, 1, 128, 4, 0),
+        (3, 3, 64, 128, 0),
+        (20, 1, 64, 1, 0),
+        (8, 2, 128, 16, 1),
     ],
 )
 @pytest.mark.parametrize("name", BATCHES)
-def test_attention(rig, rng, name, heads, kv_heads, dim, block_size, first_key, is_int8):
+def test_attention(rig, rng, name, heads, kv_heads, dim, block_size, first_key):
+    check_attention(rig, rng, name, heads, kv_heads, dim, block_size, first_key, is_int8=False)
+
+
+@pytest.mark.parametrize("sizes", [(3, 3, 64, 1, 0), (4, 2, 128, 16, 1)], ids=str)
+@pytest.mark.parametrize("name", BATCHES if ON_GPU else ["drafts", "mixed"])  # a CPU has no tiles
+def test_int8_attention(rig, rng, name, sizes):
+    check_attention(rig, rng, name, *sizes, is_int8=True)
+
+
+def check_attention(rig, rng, name, heads, kv_heads, dim, block_size, first_key, is_int8):
     bound, shape, blocks, work = lay_out(rig, rng, BATCHES[name], block_size, first_key)
     x = normal(rng, shape.tokens, heads + 2 * kv_heads, dim, scale=2)
     pool, expected = Slabs(rig, (blocks, 2, kv_heads, block_size), dim, is_int8), []

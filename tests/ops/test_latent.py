@@ -3,6 +3,7 @@ import pytest
 
 from tandem.ops.attention import LatentQueries, Rotation
 from tests.ops import oracles
+from tests.ops.conftest import ON_GPU
 from tests.ops.rig import normal
 from tests.ops.slabs import LAYER, Slabs
 from tests.ops.test_attention import lay_out
@@ -73,7 +74,7 @@ def test_queries_are_split_and_rotated(rig, rng, heads, size, interleaved):
     ("heads", "block_size", "first_key", "is_int8"),
     [(128, 16, 0, False), (5, 1, 1, False), (16, 128, 0, True), (3, 2, 1, True)],
 )
-@pytest.mark.parametrize("name", BATCHES)
+@pytest.mark.parametrize("name", BATCHES if ON_GPU else ["mixed"])  # a CPU has no tiles
 def test_latent_attention(rig, rng, name, heads, block_size, first_key, is_int8):
     bound, shape, blocks, work = lay_out(rig, rng, BATCHES[name], block_size, first_key)
     x = normal(rng, shape.tokens, heads, RANK + ROPE_DIM)
