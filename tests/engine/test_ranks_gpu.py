@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tandem import LLM, TandemError
+from tandem import LLM, SamplingParams, TandemError
 from tandem.engine import local_ranks
 from tandem.ops.backend import Backend
 from tandem.ops.build import find_nvcc
@@ -19,6 +19,7 @@ from tests.heads import save_predictable_model
 from tests.kvtransfer import test_regrouping
 from tests.kvtransfer.test_regrouping import Actor
 from tests.models.test_agreement import TOLERANCE, assert_agrees
+from tests.models.test_sharding import IN_64S
 from tests.ops.rig import Rig, normal
 from tests.tiny import save_random_model
 
@@ -94,6 +95,28 @@ def test_two_ranks_with_a_head_and_grammars_keep_one_answer(tmp_path):
     assert llm.draft_counts().accepted_tokens
     alone = [llm.generate(*case)[0] for case in zip(PROMPTS, MIXED, strict=True)]
     assert llm.generate(PROMPTS, MIXED) == alone
+
+
+@pytest.mark.usefixtures("_on_one_card")
+@pytest.mark.parametrize(
+    ("family", "overrides", "settings"),
+    [
+        ("deepseek_v3", {"num_experts_per_tok": 8, "topk_group": 4}, {}),
+        ("ernie4_5_moe", {"moe_k": 8}, {"quantization": "wint4", "kv_cache_dtype": "int8"}),
+    ],
+)
+def test_two_ranks_with_experts_score_a_text_as_one_rank_does(
+    tmp_path, family, overrides, settings
+):
+    """Every token takes every expert, since bfloat16 may decide a near tie the other way."""
+    save_random_model(tmp_path, family, **IN_64S, **overrides)
+    split, whole = (LLM(tmp_path, tensor_parallel_size=n, **settings, **SMALL) for n in (2, 1))
+    results = split.generate(PROMPTS, GREEDY)
+    texts = [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
+    scored = whole.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0))
+    for result, again in zip(results, scored, strict=True):
+        expected = [score for score, _ in again.prompt_logprobs[-GREEDY.max_tokens :]]
+        assert result.outputs[0].token_logprobs == pytest.approx(expected, abs=TOLERANCE["cuda"])
 
 
 def test_too_few_cards_are_refused():
