@@ -14,12 +14,11 @@ from tandem.engine import local_ranks
 from tandem.ops.backend import Backend
 from tandem.ops.build import find_nvcc
 from tests.chatty import add_tokenizer
-from tests.engine.test_ranks import GREEDY, MIXED, PROMPTS, followers
+from tests.engine.rank_cases import GREEDY, IN_64S, MIXED, PROMPTS, followers
 from tests.heads import save_predictable_model
 from tests.kvtransfer import test_regrouping
 from tests.kvtransfer.test_regrouping import Actor
 from tests.models.test_agreement import TOLERANCE, assert_agrees
-from tests.models.test_sharding import IN_64S
 from tests.ops.rig import Rig, normal
 from tests.tiny import save_random_model
 

@@ -20,7 +20,7 @@ from tandem.kvtransfer.regrouping import ActorTransport, RankTransport
 from tandem.models.mtp_weights import save_head
 from tandem.models.sharding import Shard
 from tests.engine.draft_spy import watch_drafts
-from tests.engine.test_ranks import GREEDY, PROMPTS, SMALL, assert_alike
+from tests.engine.rank_cases import GREEDY, IN_64S, PROMPTS, SMALL, assert_alike
 from tests.heads import random_head
 from tests.kvtransfer.test_regrouping import in_memory, on_a_thread
 from tests.models.test_agreement import TOLERANCE, assert_agrees
@@ -31,7 +31,6 @@ from tests.tiny import VOCAB, save_random_model
 THREADED = SMALL | {"num_threads": 1, "tensor_library": "torch"}
 MTP = {"speculative": "mtp", "adaptive_speculation": False}
 INT8_TOLERANCE = 0.01  # a last bit may round a cached value to the next integer
-IN_64S = {"intermediate_size": 256, "moe_intermediate_size": 128}
 CASES = {
     "two ranks a KV head, biases, tied": (
         ("ernie4_5", {"use_bias": True, "tie_word_embeddings": True}),
