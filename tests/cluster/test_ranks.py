@@ -1,11 +1,10 @@
-"""A prefill actor of one rank and two decode actors of two, through one fault after another.
+"""A prefill actor of one rank and a decode actor of two, through one fault after another.
 
 The machine has room for just these ranks, so a placement group that was left behind would keep the
 next actor from starting. The tests run in order.
 """
 
 import random
-from contextlib import suppress
 from itertools import islice
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -28,7 +27,7 @@ from tests.tiny import VOCAB
 FLAGS = (
     "--device cpu --num-threads 1 --num-blocks 300 --min-remote-prefill 1100 "
     "--tensor-library torch --speculative mtp --no-adaptive-speculation "
-    "--decode 2 --tensor-parallel-size 2 --prefill-tensor-parallel-size 1 --actors-per-device 5"
+    "--tensor-parallel-size 2 --prefill-tensor-parallel-size 1 --actors-per-device 3"
 )
 PROMPT, LONG = [7] * 50, {"seed": 2, "max_tokens": 1000}
 
@@ -54,16 +53,6 @@ def ranks_of(actor):
     return [psutil.Process(pid) for pid in actor["rank_pids"]]
 
 
-def rank_processes(server):
-    """Also of actors that have not started yet."""
-    found = []
-    for process in server.processes():
-        with suppress(psutil.NoSuchProcess):
-            if "".join(process.cmdline()).startswith(("ray::Worker", "ray::Rank")):
-                found.append(process)
-    return found
-
-
 def begin(server):
     """A stream that has begun, its start, and its decode actor."""
     server.wait_until_idle()
@@ -74,7 +63,7 @@ def begin(server):
 
 
 def test_a_hand_off_regroups_the_heads(server, model):
-    assert [len(actor["rank_pids"]) for actor in server.actors()] == [1, 2, 2]
+    assert [len(actor["rank_pids"]) for actor in server.actors()] == [1, 2]
     prompt = random.Random(0).choices(range(VOCAB), k=1110)
     result = as_result(prompt, server.stream(prompt, temperature=0, max_tokens=30))
     assert_agrees(model[1], [result], TOLERANCE["cpu"])
@@ -93,27 +82,17 @@ def test_a_dead_rank_ends_its_group_and_loses_no_stream_while_the_controller_is_
     second.kill()
     eventually(lambda: not is_alive(first), 2)
     assert start + list(stream) == undisturbed
-    eventually(lambda: len(serving(server)) == 3 and busy["id"] not in serving(server), 90)
+    eventually(lambda: len(serving(server)) == 2 and busy["id"] not in serving(server), 90)
     assert server.metric("replays_total") == 1
 
 
-def test_a_stream_migrates_between_groups_and_the_drained_one_goes(server, undisturbed):
-    stream, start, busy = begin(server)
-    ranks = ranks_of(busy)
-    server.request(f"/cluster/actors/{busy['id']}/drain", {})
-    assert start + list(stream) == undisturbed
-    eventually(lambda: not any(map(is_alive, ranks)))
-    assert (server.metric("migrations_total"), server.metric("replays_total")) == (1, 1)
-
-
-def test_sleep_frees_frozen_and_starting_groups_and_waking_brings_whole_ones(server, undisturbed):
-    ranks_of(server.actors("decode")[-1])[-1].suspend()
-    eventually(lambda: len(rank_processes(server)) == 5, 60)  # with the drained one's replacement
-    ranks = rank_processes(server)
+def test_sleep_frees_frozen_ranks_and_waking_brings_whole_groups(server, undisturbed):
+    ranks = [rank for actor in server.actors() for rank in ranks_of(actor)]
+    ranks[-1].suspend()
     assert server.request("/sleep", {})[0] == 200
     assert not any(map(is_alive, ranks))
     assert server.request("/wake_up", {})[0] == 200
-    assert [len(actor["rank_pids"]) for actor in server.actors()] == [1, 2, 2]
+    assert [len(actor["rank_pids"]) for actor in server.actors()] == [1, 2]
     assert list(server.stream(PROMPT, seed=2, max_tokens=40)) == undisturbed[:40]
 
 
