@@ -11,10 +11,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from tandem import CompletionOutput, RequestOutput
+from tandem import LLM, CompletionOutput, RequestOutput, SamplingParams
 from tandem.ops.backend import Backend
 from tests.cluster.server import Server, eventually
 from tests.models.test_agreement import TOLERANCE, assert_agrees
+from tests.pangu import Pangu
 from tests.tiny import VOCAB, save_random_model
 
 pytestmark = pytest.mark.skipif(Backend.choose(None, None).device != "cuda", reason="needs a GPU")
@@ -55,6 +56,23 @@ def test_requests_go_through_a_prefill_actor_and_cuda_ipc(tmp_path):
         results.append(generate(prompts[0] * 50))
         assert_agrees(reference, results, TOLERANCE["cuda"])
         server.wait_until_idle()
+
+
+def test_experts_and_a_latent_int8_cache_give_the_same_bits_through_cuda_ipc(tmp_path):
+    Pangu(tmp_path)
+    rng = random.Random(0)
+    prompts = [rng.choices(range(VOCAB), k=n) for n in (1, 16, 17, 65, 300)]
+    rounding = {"quantization": "wint4", "kv_cache_dtype": "int8"}
+    llm = LLM(tmp_path, deterministic=True, num_blocks=64, max_num_seqs=1, **rounding)
+    alone = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=20, ignore_eos=True))
+    flags = "--min-remote-prefill 0 --num-blocks 200 --deterministic --speculative mtp"
+    with Server(tmp_path, f"{flags} --quantization wint4 --kv-cache-dtype int8") as server:
+        for prompt, [output] in zip(prompts, (result.outputs for result in alone), strict=True):
+            expected = list(zip(output.token_ids, output.token_logprobs, strict=True))
+            assert list(server.stream(prompt, temperature=0, max_tokens=20)) == expected
+        server.wait_until_idle()
+        assert server.metric("handoffs_total") == len(prompts)
+        assert server.metric("kv_transfer_bytes_total", transport="cuda_ipc") > 0
 
 
 def test_two_actors_on_dummy_weights_divide_the_card(tmp_path):
