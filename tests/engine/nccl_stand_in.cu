@@ -11,8 +11,6 @@
 #include <cstdlib>
 #include <cstring>
 
-namespace {
-
 constexpr size_t kBytes = 32 << 20;
 
 struct Shared {
@@ -58,8 +56,6 @@ int run(const void* in, void* out, Call call, cudaStream_t stream) {
          cudaLaunchHostFunc(stream, on_host, new Call(call)) ||  // a graph may keep it for ever
          cudaMemcpyAsync(out, call.c->pinned, back, cudaMemcpyDefault, stream);
 }
-
-}  // namespace
 
 struct UniqueId {
   char internal[128];
