@@ -83,7 +83,7 @@ def step_bytes(model: Architecture, precision: Precision, batch: int, experts: f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8, 64, 256])
+    parser.add_argument("--batches", nargs="+", type=int, default=[1, 8, 64])
     parser.add_argument("--quantization", choices=["wint8", "wint4"])
     options = parser.parse_args()
     bandwidth, _ = ceilings()
