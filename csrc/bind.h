@@ -1,6 +1,11 @@
 // How the bindings check a tensor and take its data.
 #pragma once
 
+// tvm-ffi forces its conversions inline, which triples the time to compile the bindings.
+#include <tvm/ffi/object.h>
+#undef TVM_FFI_INLINE
+#define TVM_FFI_INLINE inline
+
 #include <tvm/ffi/container/array.h>
 #include <tvm/ffi/container/map.h>
 #include <tvm/ffi/container/tensor.h>

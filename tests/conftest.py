@@ -10,14 +10,17 @@ from tests.tiny import SMOLLM, save_random_model
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-ALONE = ("cluster", "deploy", "kvtransfer", "operations", "test_cli.py", "test_install.py")
+TIMED = (
+    *("cluster", "deploy", "kvtransfer", "operations"),
+    *("engine/test_ranks.py", "test_cli.py", "test_install.py"),
+)
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
-        if any(item.path.is_relative_to(Path(__file__).parent / name) for name in ALONE):
-            item.add_marker("alone")
+        if any(item.path.is_relative_to(Path(__file__).parent / name) for name in TIMED):
+            item.add_marker("timed")
 
 
 @pytest.fixture(scope="session")

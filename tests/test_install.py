@@ -16,25 +16,33 @@ def pip(*arguments):
 
 
 @pytest.fixture(scope="module")
-def cache(tmp_path_factory):
-    """Empty, so that the kernels are compiled from the installed sources. It is keyed by their
-    content, so the second install compiles only if its sources differ."""
-    return tmp_path_factory.mktemp("cache")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    pip("wheel", "--no-deps", "-w", folder, ROOT)
+    pip("install", "--no-deps", "--target", folder / "site", *folder.glob("*.whl"))
+    return folder / "site"
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_serves_colocated_on_dummy_weights(source, tiny_llama, tmp_path, cache):
-    site, requirement = tmp_path / "site", f"git+{ROOT.as_uri()}"
-    if source == "wheel":
-        pip("wheel", "--no-deps", "-w", tmp_path, ROOT)
-        [requirement] = tmp_path.glob("*.whl")
-    elif not (ROOT / ".git").exists():
-        pytest.skip("not a git checkout")
-    pip("install", "--no-deps", "--target", site, requirement)
+def contents(site):
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "tandem", "tandem_serve"}
-    assert (site / "tandem/csrc/cuda/attention.cu").is_file()
+    files = [*site.glob("bin/*"), *site.glob("tandem/**/*")]
+    return {
+        p.relative_to(site): p.read_bytes() for p in files if p.is_file() and p.suffix != ".pyc"
+    }
 
-    env = {"PYTHONPATH": str(site), "TANDEM_CACHE_DIR": str(cache)}
+
+def test_an_install_from_git_has_the_same_files_as_the_wheel(site, tmp_path):
+    status = subprocess.run(["git", "status", "--porcelain"], cwd=ROOT, capture_output=True)
+    if status.returncode or status.stdout:
+        pytest.skip("not a clean git checkout")
+    pip("install", "--no-deps", "--target", tmp_path, f"git+{ROOT.as_uri()}")
+    assert contents(tmp_path) == contents(site)
+
+
+def test_an_install_serves_colocated_on_dummy_weights(site, tiny_llama, tmp_path):
+    assert Path("tandem/csrc/cuda/attention.cu") in contents(site)
+    # An empty cache, so that the kernels are compiled from the installed sources.
+    env = {"PYTHONPATH": str(site), "TANDEM_CACHE_DIR": str(tmp_path / "cache")}
     flags = "--device cpu --prefill 0 --load-format dummy --served-model-name tiny"
     with Server(tiny_llama, flags, env, cwd=tmp_path) as server:
         reply = server.client.completions.create(

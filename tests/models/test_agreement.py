@@ -97,16 +97,19 @@ def test_preempted_requests_agree(tmp_path, backend):
     assert_agrees(reference, results, TOLERANCE[backend.device])
 
 
-@pytest.mark.parametrize("library", ["paddle", "torch"])
-def test_smollm_agrees(library):
+def test_smollm_agrees():
     questions = [
         "What is the capital of France?",
         "Write a Python function that reverses a string.",
         "Sum up this text. " + "The river rose all night, and the town moved uphill. " * 25,
     ]
     chats = [[{"role": "user", "content": question}] for question in questions]
-    llm = LLM(SMOLLM, device="cpu", tensor_library=library)
-    results = llm.chat(chats, SamplingParams(temperature=0, max_tokens=48))
+    params = SamplingParams(temperature=0, max_tokens=48)
+    results, under_torch = (
+        LLM(SMOLLM, device="cpu", tensor_library=library).chat(chats, params)
+        for library in ("paddle", "torch")
+    )
+    assert under_torch == results
 
     reference = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
     tokenizer = AutoTokenizer.from_pretrained(SMOLLM)

@@ -103,7 +103,7 @@ def test_hopeless_text_is_refused_before_it_is_tokenized(piece_folder, text, mes
         load(piece_folder).encode(text)
 
 
-@pytest.mark.alone
+@pytest.mark.timed
 @pytest.mark.parametrize("kind", ["smollm_folder", "piece_folder"])
 def test_other_threads_run_while_a_huge_prompt_is_tokenized(kind, request):
     prompter = Prompter(request.getfixturevalue(kind), 50_000, 1 << 20)
