@@ -2,6 +2,7 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
+CUDA_ARCHS ?= 80 90
 
 BIN := .venv/bin
 INSTALLER ?= $(BIN)/python -m pip install
@@ -26,8 +27,7 @@ lint: .venv/.dev
 
 # Compiles the CUDA kernels for Ampere and Hopper. Needs nvcc but no GPU.
 cuda: .venv/.cublas
-	$(BIN)/tandem build --cuda-arch 80
-	$(BIN)/tandem build --cuda-arch 90
+	for arch in $(CUDA_ARCHS); do $(BIN)/tandem build --cuda-arch $$arch || exit; done
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

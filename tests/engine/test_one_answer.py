@@ -88,7 +88,7 @@ def random_history(folder, answers, seed, **settings):
     return engines[1].scheduler
 
 
-@pytest.mark.parametrize("first_seed", [0, 40])
+@pytest.mark.parametrize("first_seed", [0, pytest.param(40, marks=pytest.mark.long)])
 def test_batching_splitting_caching_preemption_and_failures_change_no_bit(
     tiny_llama, answers, first_seed
 ):
