@@ -93,6 +93,7 @@ class OpChecks:
         source, target = KVPool(self._device, layout, 4), KVPool(self._device, layout, 4)
         data = self._rng.integers(0, 127, 2 * layout.block_bytes, np.uint8)
         source.write([3, 1], data)
+        target.write([0, 2], 0 * data)  # or its staging memory might still hold the data
         target.copy_from(target.view(source.memory, 4), [3, 1], [0, 2])
         require(np.array_equal(target.read([0, 2]), data), "the blocks did not arrive as they left")
         return "blocks pass from the host to a pool, to another, and back"
