@@ -82,3 +82,9 @@ def configured_sampling(folder: Path) -> dict[str, Any]:
     except ValidationError as error:
         field, fault = first_fault(error)
         raise TandemError(f"{path}: {field.replace('max_', 'max_new_')} {fault}") from None
+
+
+def image_settings(folder: Path) -> dict[str, Any]:
+    """How the model wants its images. transformers 5 nests what 4 saved in a file of its own."""
+    nested = read_json(folder / "processor_config.json").get("image_processor")
+    return nested if isinstance(nested, dict) else read_json(folder / "preprocessor_config.json")

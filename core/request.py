@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Literal
 
 from tandem.core.errors import RequestError, brief
+from tandem.core.pictures import Picture
 from tandem.core.reasoning import Reasoning
 from tandem.core.sampling import SamplingParams
 
@@ -29,6 +30,7 @@ class Request:
     name: str = ""  # the id that its client knows, for logs
     reasoning: Reasoning | None = None
     grammar: str | None = None  # for the answer, in llguidance's form
+    pictures: tuple[Picture, ...] = ()  # in order, each with a token of the prompt on either side
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Vision towers: from pictures to the embeddings of their tokens."""
