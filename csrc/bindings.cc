@@ -4,6 +4,7 @@
 #include "bind_attention.h"
 #include "bind_experts.h"
 #include "bind_ranks.h"
+#include "bind_vision.h"
 
 namespace tandem::binding {
 

@@ -20,6 +20,15 @@ def check_invariance(load: Loader, lm_head: Linear, limits: BatchLimits) -> None
         _check(load.device, linear, dtype, limits.max_tokens)
     own = lm_head.unjoined() if isinstance(lm_head, SplitOutput) else lm_head
     _check(load.device, own, "float32", limits.max_rows * limits.width)
+    check_tower(load)
+
+
+def check_tower(load: Loader) -> None:
+    by_kind = {
+        (*made[0].weight.shape, made[0].bias is None, *made[1:]): made for made in load.in_tower
+    }
+    for linear, dtype, most in by_kind.values():
+        _check(load.device, linear, dtype, most)
 
 
 def _check(device: Device, linear: Linear, dtype: DType, most: int) -> None:

@@ -94,7 +94,7 @@ class DummyWeights:
 
     def read(self, library: Library, name: str) -> Array:
         shape = self._shapes[name]
-        mean = 1.0 if "norm" in name else 0.0
+        mean = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0  # a norm's
         # A bias as large as the weights would send all tokens to the same few experts.
         spread = 1e-4 if "correction_bias" in name else shape[-1] ** -0.5
         return library.normal(shape, mean, spread, zlib.crc32(name.encode()) >> 1)

@@ -67,6 +67,7 @@ class Loader:
     precision: Precision = field(default_factory=Precision)
     prefix: str = ""
     made: list[tuple[Linear, DType]] = field(default_factory=list)  # with its outputs' type
+    in_tower: list[tuple[Linear, DType, int]] = field(default_factory=list)  # and its most rows
 
     def under(self, prefix: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{prefix}.")

@@ -16,6 +16,7 @@ from tandem.ops.batch import BoundBatch, InputBatch, StepBuffers
 from tandem.ops.collectives import RankKernels
 from tandem.ops.experts import ExpertKernels
 from tandem.ops.tensor import Module, Tensor, from_dlpack
+from tandem.ops.vision import VisionKernels
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class _Notebook:
         return lambda *arguments: self.calls.append((getattr(self._module, name), *arguments))
 
 
-class Kernels(AttentionKernels, ExpertKernels, RankKernels):
+class Kernels(AttentionKernels, ExpertKernels, RankKernels, VisionKernels):
     def __init__(self, module: Module, workspace: Tensor, deterministic: bool) -> None:
         self._c: Any = module
         self._workspace = (workspace, deterministic)  # [bytes] uint8

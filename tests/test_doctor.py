@@ -5,6 +5,8 @@ from collections import namedtuple
 import pytest
 
 from tandem.commands.doctor import machine
+from tandem.commands.doctor.engine_checks import EngineChecks
+from tandem.commands.doctor.op_checks import OpChecks
 from tandem.commands.doctor.report import examine
 from tandem.ops.kernels import Kernels
 
@@ -32,6 +34,8 @@ def test_it_runs_every_op_and_finds_all_well(monkeypatch, capsys):
 @pytest.mark.parametrize("op", sorted(OPS - VITAL - UNCHECKED))
 def test_an_op_that_does_nothing_is_found(monkeypatch, capsys, op):
     monkeypatch.setattr(Kernels, op, lambda *_, **__: None)
+    if hasattr(OpChecks, op):  # then that check has to find it, without the slow engines
+        monkeypatch.setattr(EngineChecks, "by_name", lambda _: {})
     assert not examine("cpu", None)
     assert "FAILED" in capsys.readouterr().out
 

@@ -23,6 +23,8 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+constexpr int kRegisters = kLanes == 16 ? 32 : 16;
+
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 
@@ -65,9 +67,8 @@ inline float dot(const float* a, const float* b, int size) {
   return sum_lanes(sum);
 }
 
-// e^x = 2^n * e^r with |r| <= ln(2) / 2, to about 2e-7. x is clamped to where e^x is a normal float.
-inline Vec exponential(Vec x) {
-  x = x < splat(-87) ? splat(-87) : x > splat(88) ? splat(88) : x;
+// e^x = 2^n * e^r with |r| <= ln(2) / 2, to about 2e-7. The result must be a normal float.
+inline Vec bounded_exponential(Vec x) {
   const Vec rounder = splat(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
   const Vec shifted = multiply_add(x, splat(1.44269504f), rounder);
   const Vec n = shifted - rounder;
@@ -78,6 +79,10 @@ inline Vec exponential(Vec x) {
     series = multiply_add(series, r, splat(term));
   }
   return series * (Vec)(((Bits)shifted + 127) << 23);
+}
+
+inline Vec exponential(Vec x) {
+  return bounded_exponential(x < splat(-87) ? splat(-87) : x > splat(88) ? splat(88) : x);
 }
 
 }  // namespace tandem

@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 
+from tandem.commands.doctor import vision_reference
 from tandem.commands.doctor.reference import Floats, coarse, require, rms_norm, silu
 from tandem.engine.kv_layout import KVLayout
 from tandem.engine.kv_pool import KVPool
@@ -32,6 +33,11 @@ class OpChecks:
             self.multiply_packed,
             self.swiglu,
             self.copy_blocks,
+            self.cut_patches,
+            self.layer_norm,
+            self.activate,
+            self.rotate_patches,
+            self.attend_frames,
         )
         return {check.__name__: check for check in checks}
 
@@ -97,6 +103,45 @@ class OpChecks:
         target.copy_from(target.view(source.memory, 4), [3, 1], [0, 2])
         require(np.array_equal(target.read([0, 2]), data), "the blocks did not arrive as they left")
         return "blocks pass from the host to a pool, to another, and back"
+
+    def cut_patches(self) -> str:
+        device, pixels = self._device, self._rng.integers(0, 256, (4, 8, 3), np.uint8)
+        device.write(uploaded := device.zeros([pixels.size], "uint8"), pixels)
+        places = device.put(np.array([[0, 24, 0, 0], [12, 24, 0, 1]], np.int32))
+        palette, out = np.tile(np.arange(256.0), (3, 1)), self._put(np.zeros((2, 48)))
+        device.kernels.cut_patches(uploaded, places, self._put(palette, "float32"), 4, out, 2)
+        return self._compare((out, pixels.reshape(4, 2, 4, 3).transpose(1, 3, 0, 2).reshape(2, 48)))
+
+    def layer_norm(self) -> str:
+        (x, delta), affine = coarse(self._rng, 2, 5, _WIDTH), coarse(self._rng, 2, _WIDTH)
+        weight, bias = (self._put(vector, "bfloat16") for vector in affine)
+        inputs = (self._put(x, "float32"), self._put(delta), weight, bias)
+        self._device.kernels.layer_norm(*inputs, 1e-6, out := self._put(0 * x), 5)
+        return self._compare((out, vision_reference.layer_norm(x + delta, *affine)))
+
+    def activate(self) -> str:
+        x = coarse(self._rng, 3, _WIDTH)
+        self._device.kernels.activate(out := self._put(x), "quick_gelu", 3)
+        return self._compare((out, silu(1.702 * x) / 1.702))
+
+    def rotate_patches(self) -> str:
+        qkv, frequencies = coarse(self._rng, 3, 6, 80), coarse(self._rng, 20)
+        places, out = self._rng.integers(0, 9, (3, 4), np.int32), self._put(qkv.reshape(3, -1))
+        inputs = (self._device.put(places), self._put(frequencies, "float32"))
+        self._device.kernels.rotate_patches(out, 2, *inputs, 3)
+        angles = (places[:, 2:, None] * frequencies).reshape(3, -1)
+        qkv[:, :4] = vision_reference.rotate(qkv[:, :4], angles)
+        return self._compare((out, qkv.reshape(3, -1)))
+
+    def attend_frames(self) -> str:
+        starts, results = self._device.put(np.array([0, 20, 160], np.int32)), []
+        for size in (64, 80):  # a GPU has a kernel for each
+            qkv, out = coarse(self._rng, 160, 3, 2, size), self._put(np.zeros((160, 2 * size)))
+            inputs = self._put(qkv.reshape(160, -1))
+            self._device.kernels.attend_frames(inputs, 2, starts, 2, out, 160)
+            self._device.synchronize()
+            results.append((out, np.vstack([*map(vision_reference.attend, np.split(qkv, [20]))])))
+        return self._compare(*results)
 
     @cached_property
     def _device(self) -> Device:

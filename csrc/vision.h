@@ -1,0 +1,103 @@
+// The ops of a vision tower. Its rows are patches, and a frame's patches lie end to end.
+#pragma once
+
+#include "kernels.h"
+
+namespace tandem {
+
+// Mirrors ops.vision.ACTIVATIONS.
+enum Activation : int { kGelu, kTanhGelu, kQuickGelu, kActivations };
+
+// Both approximations are x * sigmoid(x * (linear + cubic * x^2)).
+struct Gate {
+  float linear, cubic;
+};
+
+constexpr Gate gate_of(Activation kind) {
+  return kind == kQuickGelu ? Gate{1.702f, 0} : Gate{1.59576912f, 1.59576912f * 0.044715f};
+}
+
+struct Place {
+  int offset, pitch;  // in bytes: of the patch's first pixel, and from a line of pixels to the next
+  int row, column;    // among its frame's patches
+};
+
+struct Cutting {
+  const uint8_t* pixels;  // RGB
+  const Place* places;
+  const float* palette;  // [3, 256]
+  Act* out;              // [patches, width]: red, green and blue squares, then zeros
+  int side, width;
+
+  HOST_DEVICE float value(const Place& place, int color, int y, int x) const {
+    return palette[256 * color + pixels[place.offset + y * place.pitch + 3 * x + color]];
+  }
+};
+
+struct LayerNorm {
+  float* residual;  // this or `delta` may be null
+  const Act* delta;
+  const Bf16 *weight, *bias;
+  float eps;
+  Act* out;
+  int width;
+};
+
+// Value i of a head turns with value i + head_dim / 2: the first half of the pairs by the patch's
+// row, and the others by its column.
+struct PatchRotation {
+  Act* qkv;  // [patches, 3, heads, head_dim]
+  const Place* places;
+  const float* frequencies;  // [head_dim / 4]
+  int heads, head_dim;
+
+  HOST_DEVICE float angle(const Place& place, int pair) const {
+    const int each = head_dim / 4;
+    return (pair < each ? place.row : place.column) * frequencies[pair % each];
+  }
+};
+
+// Some of a frame's queries, for one head.
+struct FrameTile {
+  int first_key, keys, head;
+  int first_query, queries;  // none if `queries` is not positive
+};
+
+struct FrameAttention {
+  const Act* qkv;     // [patches, 3, heads, head_dim]
+  const int* starts;  // [frames + 1]
+  Act* out;           // [patches, heads, head_dim]
+  int frames, patches, heads, head_dim;
+
+  HOST_DEVICE int64_t stride() const { return 3 * heads * head_dim; }
+  // `part` is 0, 1 or 2 for the query, key or value.
+  HOST_DEVICE const Act* vector(int patch, int part, int head) const {
+    return qkv + patch * stride() + (part * heads + head) * head_dim;
+  }
+  HOST_DEVICE Act* result(int64_t patch, int head) const {
+    return out + (patch * heads + head) * head_dim;
+  }
+
+  // An upper bound. Neighbouring tiles read the same keys.
+  HOST_DEVICE int tiles(int size) const { return (patches / size + frames) * heads; }
+
+  HOST_DEVICE FrameTile tile(int number, int size) const {
+    const int each = patches / size + frames, own = number % each;
+    const auto first_tile = [&](int frame) { return starts[frame] / size + frame; };
+    int low = 0, high = frames;
+    while (high - low > 1) {
+      const int middle = (low + high) / 2;
+      (first_tile(middle) <= own ? low : high) = middle;
+    }
+    const int keys = starts[low + 1] - starts[low], skipped = (own - first_tile(low)) * size;
+    return {starts[low], keys, number / each, starts[low] + skipped, least(size, keys - skipped)};
+  }
+};
+
+void cut_patches(const Cutting& job, int patches);
+void layer_norm(const LayerNorm& job, int rows);
+void activate(Act* x, Activation kind, int width, int rows);
+void rotate_patches(const PatchRotation& job, int patches);
+void attend_frames(const FrameAttention& job);
+
+}  // namespace tandem

@@ -1,0 +1,144 @@
+"""Idefics3 and SmolVLM: SigLIP on square tiles, and a projection of each token's patches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from pydantic import PositiveFloat, PositiveInt
+
+from tandem.core.config import DeviceName
+from tandem.core.model_config import ModelFile
+from tandem.core.pictures import MAX_PATCHES, Picture
+from tandem.models.layers import Loader
+from tandem.models.vision.encoder import Encoder, EncoderDesign, Names
+from tandem.models.vision.layers import TowerLoader, biased
+from tandem.models.vision.patches import Colors, Cut, Patches, in_token_order
+from tandem.ops.tensor import Tensor
+
+_VISION, _PROJECTION = "model.vision_model", "model.connector.modality_projection.proj"
+_PATCHES, _POSITIONS = "embeddings.patch_embedding", "embeddings.position_embedding"
+_NAMES = Names(
+    blocks="encoder.layers",
+    attention_norm="layer_norm1",
+    qkv=("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    output="self_attn.out_proj",
+    mlp_norm="layer_norm2",
+    final_norm="post_layernorm",
+)
+
+
+class _Config(ModelFile):
+    vision_config: dict[str, Any] = {}
+    text_config: dict[str, Any] = {}
+    scale_factor: PositiveInt = 2
+
+
+class _TextConfig(ModelFile):
+    hidden_size: PositiveInt = 4096
+
+
+class _VisionConfig(ModelFile):
+    hidden_size: PositiveInt = 1152
+    intermediate_size: PositiveInt = 3072
+    num_hidden_layers: PositiveInt = 12
+    num_attention_heads: PositiveInt = 16
+    num_channels: PositiveInt = 3
+    image_size: PositiveInt = 224
+    patch_size: PositiveInt = 32
+    hidden_act: str = "gelu_pytorch_tanh"
+    layer_norm_eps: PositiveFloat = 1e-6
+
+
+@dataclass(frozen=True)
+class Idefics3Design:
+    encoder: EncoderDesign
+    image_size: int
+    hidden: int  # the decoder's
+
+    @property
+    def patch_size(self) -> int:
+        return self.encoder.cut.side
+
+    @property
+    def patches_per_token(self) -> int:
+        return self.encoder.cut.merge**2
+
+    @property
+    def side(self) -> int:
+        """A tile's, in patches. Pixels that are left over are ignored."""
+        return self.image_size // self.patch_size
+
+    @property
+    def largest(self) -> int:
+        return self.side**2
+
+    def faults(self, device: DeviceName) -> dict[str, bool]:
+        merge = self.encoder.cut.merge
+        return self.encoder.faults(device) | {
+            f"a tile of {self.largest} patches": not 0 < self.largest <= MAX_PATCHES,
+            f"scale_factor {merge} for {self.side} patches a side": self.side % merge != 0,
+        }
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        width, side = self.encoder.width, self.patch_size
+        return {
+            **biased(f"{_VISION}.{_PATCHES}", width, 3, side, side),
+            f"{_VISION}.{_POSITIONS}.weight": (self.largest, width),
+            **self.encoder.shapes(_VISION),
+            f"{_PROJECTION}.weight": (self.hidden, self.encoder.merged_width),
+        }
+
+    def load(self, load: Loader, max_patches: int) -> "Idefics3Tower":
+        return Idefics3Tower(load, self, max_patches)
+
+
+def describe(settings: dict[str, Any], images: dict[str, Any]) -> Idefics3Design:
+    config = _Config.parse(settings, "config.json")
+    vision = _VisionConfig.parse(config.vision_config, "config.json's vision_config")
+    text = _TextConfig.parse(config.text_config, "config.json's text_config")
+    encoder = EncoderDesign(
+        _NAMES,
+        Cut(vision.patch_size, config.scale_factor, Colors(0.5, 0.5).changed_by(images)),
+        channels=vision.num_channels,
+        depth=vision.num_hidden_layers,
+        width=vision.hidden_size,
+        heads=vision.num_attention_heads,
+        inner=vision.intermediate_size,
+        activation=vision.hidden_act,
+        eps=vision.layer_norm_eps,
+    )
+    return Idefics3Design(encoder, vision.image_size, text.hidden_size)
+
+
+class Idefics3Tower:
+    def __init__(self, load: Loader, design: Idefics3Design, max_patches: int) -> None:
+        device, cut, tiles = load.device, design.encoder.cut, max_patches // design.largest
+        tokens = max_patches // design.patches_per_token
+        vision = TowerLoader(load.under(_VISION), max_patches)
+        self._kernels, self._design = device.kernels, design
+        self._patches = Patches(device, cut, max_patches, tiles * 3 * design.image_size**2)
+        self._embedding = vision.of_patches(_PATCHES, cut.padded_values, device.activations)
+        self._table = vision.load.exact(_POSITIONS).weight
+        row, column = in_token_order(design.side // cut.merge, design.side // cut.merge, cut.merge)
+        self._positions = device.put(np.tile(row * design.side + column, tiles).astype(np.int32))
+        self._encoder = encoder = Encoder(vision, design.encoder)
+        self._merged = encoder.view(encoder.hidden, tokens, design.encoder.merged_width)
+        self._projection = TowerLoader(load, tokens).linear(_PROJECTION)
+        self._out = device.zeros([tokens, design.hidden], device.activations)
+
+    @property
+    def layers_run(self) -> int:
+        return self._encoder.layers_run
+
+    def __call__(self, pictures: Sequence[Picture]) -> Tensor:
+        encoder, patches, side = self._encoder, self._patches, self._design.image_size
+        for picture in pictures:
+            if picture.size != (1, side, side):
+                raise ValueError(f"{picture.size} is not a tile of {side} x {side}")
+        patches.read(pictures, encoder.pixels)
+        self._kernels.embed(self._positions, self._table, encoder.residual, patches.count)
+        self._embedding(encoder.pixels, encoder.delta, patches.count)
+        encoder(patches, encoder.delta, None)
+        self._projection(self._merged, self._out, sum(picture.tokens for picture in pictures))
+        return self._out

@@ -1,0 +1,69 @@
+"""The ops of csrc/vision.h. A tower's rows are patches, and a frame's patches lie end to end."""
+
+from typing import Any
+
+from tandem.ops.tensor import Tensor
+
+ACTIVATIONS = ("gelu", "gelu_pytorch_tanh", "quick_gelu")  # by transformers' names
+
+
+class VisionKernels:
+    """A part of `Kernels`.
+
+    `places` is [patches, 4] int32: where a patch's first pixel lies and how long its frame's lines
+    are, both in bytes, and then its row and column among the frame's patches.
+    """
+
+    _c: Any
+
+    def cut_patches(
+        self,
+        pixels: Tensor,  # [bytes] uint8, RGB
+        places: Tensor,
+        palette: Tensor,  # [3, 256] float32, what each level of each color stands for
+        side: int,
+        out: Tensor,
+        patches: int,
+    ) -> None:
+        """A row of out is a patch's red, green and blue squares, and then zeros."""
+        self._c.cut_patches(pixels, places, palette, side, out, patches)
+
+    def layer_norm(
+        self,
+        residual: Tensor | None,
+        delta: Tensor | None,
+        weight: Tensor,
+        bias: Tensor,
+        eps: float,
+        out: Tensor,
+        rows: int,
+    ) -> None:
+        """residual += delta; out = norm(residual, or else delta) * weight + bias."""
+        self._c.layer_norm(residual, delta, weight, bias, eps, out, rows)
+
+    def activate(self, x: Tensor, activation: str, rows: int) -> None:
+        """In place."""
+        self._c.activate(x, ACTIVATIONS.index(activation), rows)
+
+    def rotate_patches(
+        self,
+        qkv: Tensor,  # [patches, 3 * heads * head_dim]
+        heads: int,
+        places: Tensor,
+        frequencies: Tensor,  # [head_dim / 4] float32
+        patches: int,
+    ) -> None:
+        """Turns half of each query's and key's pairs by the row, and half by the column."""
+        self._c.rotate_patches(qkv, heads, places, frequencies, patches)
+
+    def attend_frames(
+        self,
+        qkv: Tensor,
+        heads: int,
+        starts: Tensor,  # [frames + 1] int32, from 0 to `patches`
+        frames: int,
+        out: Tensor,
+        patches: int,
+    ) -> None:
+        """Each patch attends to all of its frame."""
+        self._c.attend_frames(qkv, heads, starts, frames, out, patches)
