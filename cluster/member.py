@@ -63,6 +63,7 @@ class Member:
                 self.state = "draining"
             case ResetCache():
                 self._engine.scheduler.pool.forget()
+                self._engine.scheduler.encoder_cache.forget()
                 self._cache_resets += 1
             case _:
                 self._role().handle(message)

@@ -75,6 +75,8 @@ _ACTOR_COUNTERS = {  # metric: (path in ActorReport, help)
     "prefill_tokens": ("counters.prefill_tokens", "Prompt tokens that this actor computed."),
     "prefix_cache_queries": ("counters.prefix_cache_queries", "Prompt tokens looked up."),
     "prefix_cache_hits": ("counters.prefix_cache_hits", "Prompt tokens found in the cache."),
+    "mm_cache_queries": ("counters.encoder_cache_queries", "Pictures that a step needed."),
+    "mm_cache_hits": ("counters.encoder_cache_hits", "Of those, the ones that skipped the tower."),
     "num_preemptions": ("counters.preemptions", "Requests that gave up their blocks for a while."),
     "handoffs": ("counters.handoffs", "Requests taken over from a prefill actor."),
     "handoff_failures": ("counters.handoff_failures", "Hand-offs replaced by local prefill."),

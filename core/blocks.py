@@ -6,6 +6,8 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from tandem.core.pictures import Picture, touching
+
 
 @dataclass(frozen=True)
 class BlockCounts:
@@ -25,6 +27,17 @@ def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
 
+def hash_of_block(
+    parent: bytes, tokens: Sequence[int], pictures: Sequence[Picture], index: int, size: int
+) -> bytes:
+    """A picture's tokens are the same whatever it shows, so its label goes in too."""
+    start, end = index * size, (index + 1) * size
+    digest = block_hash(parent, tokens[start:end])
+    for picture in touching(pictures, start, end) if pictures else ():
+        digest = hashlib.sha256(picture.label + digest).digest()
+    return digest
+
+
 def is_landmark(depth: int) -> bool:
     """Routers know a cached prefix only at these depths: 1 to 8 blocks, 10, 12, 14, 16, 20, ..."""
     return depth % (1 << max(depth.bit_length() - 3, 0)) == 0
@@ -35,12 +48,15 @@ def landmark(digest: bytes) -> int:
 
 
 def landmarks(
-    tokens: Sequence[int], block_size: int, salt: str | None = None
+    tokens: Sequence[int],
+    block_size: int,
+    salt: str | None = None,
+    pictures: Sequence[Picture] = (),
 ) -> list[tuple[int, int]]:
     """A prompt's landmarks, each with the tokens up to it."""
     digest, found = root_hash(salt), []
     for depth in range(1, (len(tokens) - 1) // block_size + 1):
-        digest = block_hash(digest, tokens[(depth - 1) * block_size : depth * block_size])
+        digest = hash_of_block(digest, tokens, pictures, depth - 1, block_size)
         if is_landmark(depth):
             found.append((landmark(digest), depth * block_size))
     return found

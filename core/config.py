@@ -103,6 +103,12 @@ class EngineConfig(ModelSettings):
         le=65536,
         description="Tokens in a step. Default: 8192 on a GPU, 256 on the CPU.",
     )
+    encoder_cache_tokens: int = Field(
+        default=16384,
+        ge=1,
+        le=1 << 20,
+        description="Encoded image tokens that an actor keeps; no fewer than one step needs.",
+    )
     gpu_memory_utilization: float = Field(
         default=0.9, gt=0, le=1, description="The share of a card that its actors divide."
     )

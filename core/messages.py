@@ -114,6 +114,8 @@ class Counters:
     prefill_tokens: int = 0
     prefix_cache_queries: int = 0  # in tokens
     prefix_cache_hits: int = 0
+    encoder_cache_queries: int = 0  # in pictures
+    encoder_cache_hits: int = 0
     preemptions: int = 0
     handoffs: int = 0
     handoff_failures: int = 0

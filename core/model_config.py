@@ -54,6 +54,16 @@ class ModelConfig(ModelFile):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
 
+def text_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """The decoder's part of a config.json that may also describe a vision tower."""
+    nested = settings.get("text_config")
+    if not isinstance(nested, dict):
+        return settings
+    return nested | {
+        k: settings[k] for k in ("tie_word_embeddings", "quantization_config") if k in settings
+    }
+
+
 class _EndTokens(ModelFile):
     eos_token_id: list[int] | int = []
 

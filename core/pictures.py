@@ -1,6 +1,8 @@
 """The pictures in a prompt, and what follows from where they stand."""
 
 import hashlib
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
@@ -39,3 +41,25 @@ class Picture:
     @property
     def end(self) -> int:
         return self.start + self.tokens
+
+    @property
+    def label(self) -> bytes:
+        """All that the keys and values of later tokens depend on."""
+        return self.digest + repr((self.start, self.rows, self.columns, self.time)).encode()
+
+
+def touching(pictures: Sequence[Picture], start: int, end: int) -> Sequence[Picture]:
+    """Those that bear on the tokens in a range. The token on either side counts as a picture's,
+    since it marks it, and may go to the same experts."""
+    first = bisect_right(pictures, start, key=lambda picture: picture.end + 1)
+    return pictures[first : bisect_left(pictures, end, key=lambda picture: picture.start - 1)]
+
+
+def origins(pictures: Sequence[Picture]) -> Iterator[tuple[Picture, int, int]]:
+    """For 3D RoPE. With each picture, the position from which its image or video counts time, rows
+    and columns, and the offset from the later text's places to its positions."""
+    origin = offset = 0
+    for picture in pictures:
+        origin = origin if picture.time else picture.start + offset
+        offset = origin + max(picture.time + 1, picture.rows, picture.columns) - picture.end
+        yield picture, origin, offset

@@ -3,6 +3,10 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+import numpy as np
+from numpy.typing import NDArray
+
+from tandem.core.pictures import Picture
 from tandem.core.request import Request
 from tandem.core.tokens import Score
 
@@ -24,6 +28,21 @@ class RowStart:
     blocks: tuple[int, ...]
 
 
+# Mirror csrc/splice.h. The sources of tokens that keep their own embeddings.
+TEXT = -1
+MARKER = -2  # it stands beside a picture
+
+
+@dataclass(frozen=True, eq=False)
+class Sights:
+    """What a step needs if its chunks have pictures, or stand before one."""
+
+    new: tuple[Picture, ...]  # for the tower
+    targets: NDArray[np.int32]  # the encoder cache's row for each of their tokens
+    marks: NDArray[np.int32]  # [tokens, 4]: source, a row of that cache; then time, row, column
+    firsts: dict[int, int]  # by entry, where its tokens' marks start
+
+
 @dataclass(frozen=True)
 class Plan:
     """All the host's input to a step. A row that no entry names is left alone."""
@@ -38,6 +57,7 @@ class Plan:
     guided: tuple[int, ...] = ()  # the sampled entries that have a grammar
     ranked: tuple[tuple[int, int], ...] = ()  # (sampled entry, the top logprobs that it wants)
     scored: tuple[tuple[int, int, int], ...] = ()  # (entry, prompt logprobs, top logprobs of each)
+    sights: Sights | None = None
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,12 @@
 import secrets
 import uuid
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Literal
 
 from tandem.core.errors import RequestError, brief
-from tandem.core.pictures import Picture
+from tandem.core.pictures import Picture, origins
 from tandem.core.reasoning import Reasoning
 from tandem.core.sampling import SamplingParams
 
@@ -31,6 +31,21 @@ class Request:
     reasoning: Reasoning | None = None
     grammar: str | None = None  # for the answer, in llguidance's form
     pictures: tuple[Picture, ...] = ()  # in order, each with a token of the prompt on either side
+
+    @property
+    def position_offset(self) -> int:
+        """Of the text after the last picture, under 3D RoPE."""
+        return [0, *(offset for *_, offset in origins(self.pictures))][-1]
+
+    def has_pictures_from(self, place: int) -> bool:
+        """Counting the token that closes the last."""
+        return bool(self.pictures) and place <= self.pictures[-1].end
+
+    def without_pixels(self) -> "Request":
+        """For a message to one that will encode nothing."""
+        if not self.pictures:
+            return self
+        return replace(self, pictures=tuple(replace(p, pixels=b"") for p in self.pictures))
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,13 @@ struct Rope {
   bool interleaved;             // pairs are (2i, 2i + 1), not (i, i + pairs)
   const Bf16 *q_norm, *k_norm;  // RMSNorm of each head or latent vector, or null
   float eps;
+  int spatial_pairs;  // if any, 3D RoPE: so many follow height and width in turn, the rest time
+
+  HOST_DEVICE float angle(const Step& step, int64_t token, int pair) const {
+    if (!spatial_pairs) return step.positions[token] * frequencies[pair];
+    const Coordinates& at = step.coordinates[token];
+    return (pair >= spatial_pairs ? at.time : pair % 2 ? at.width : at.height) * frequencies[pair];
+  }
 };
 
 struct Attention {

@@ -38,6 +38,7 @@ struct Settings {
   int prompt_length;
   int max_length;  // prompt and output together
   int min_tokens;
+  int position_offset;  // under 3D RoPE, of the text after the last picture
   int top_k;  // 0 for no limit
   float temperature, top_p, min_p, top_n_sigma;
   float repetition_penalty, frequency_penalty, presence_penalty;
@@ -84,12 +85,17 @@ struct Report {
   int accepted, status, blocks_taken, drafts;
 };
 
+struct Coordinates {
+  int time, height, width;
+};
+
 // One step's inputs and outputs. Entry e samples into slots e * width to (e + 1) * width.
 struct Step {
   int max_tokens;
   int width;  // k + 1, for this step's k drafts a row
   const Entry* entries;
   int *offsets, *token_ids, *token_rows, *positions, *slot_tokens, *sampled;
+  Coordinates* coordinates;
   float* logprobs;
   Report* reports;
 };

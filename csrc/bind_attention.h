@@ -26,8 +26,8 @@ Cache cache(const State& s, const Tensor& pool, int layer, int head_dim, int rop
 }
 
 void rope_cache(Bytes bound, Tensor qkv, Tensor frequencies, float scale, bool interleaved,
-                Optional<Tensor> q_norm, Optional<Tensor> k_norm, float eps, Tensor pool, int layer,
-                int tokens) {
+                Optional<Tensor> q_norm, Optional<Tensor> k_norm, float eps, int spatial_pairs,
+                Tensor pool, int layer, int tokens) {
   const State s = unbind(bound, 1, tokens);
   const Cache c = cache(s, pool, layer, 2 * size(frequencies, 0));
   const int heads = size(qkv, 1) / c.head_dim - 2 * c.heads;
@@ -36,7 +36,8 @@ void rope_cache(Bytes bound, Tensor qkv, Tensor frequencies, float scale, bool i
                   interleaved,
                   data<Bf16>("q_norm", q_norm, {c.head_dim}),
                   data<Bf16>("k_norm", k_norm, {c.head_dim}),
-                  eps};
+                  eps,
+                  spatial_pairs};
   tandem::rope_cache(s, data<Act>("qkv", qkv, {tokens, (heads + 2 * c.heads) * c.head_dim}), heads,
                      rope, c, tokens);
 }

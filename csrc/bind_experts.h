@@ -46,12 +46,12 @@ void multiply_packed(Tensor x, Tensor packed, int bits, Optional<Tensor> bias, T
       scratch(workspace, deterministic));
 }
 
-void route(Bytes bound, Tensor logits, Optional<Tensor> bias, bool sigmoid, int groups,
+void route(Tensor token_rows, Tensor logits, Optional<Tensor> bias, bool sigmoid, int groups,
            int kept_groups, Tensor shares, Tensor counts, Tensor member_rows, int tokens) {
   const int experts = size(counts, 0), chosen = size(shares, 1);
   REQUIRE(groups > 0 && experts % groups == 0 && chosen <= experts / groups * kept_groups)
       << chosen << " of " << experts << " experts from " << kept_groups << " of " << groups;
-  tandem::route({unbind(bound, 1, tokens).step.token_rows,
+  tandem::route({data<int>("token_rows", token_rows, {tokens}),
                  data<float>("logits", logits, {tokens, 2 * experts}),
                  data<float>("bias", bias, {experts}), experts, chosen, groups, kept_groups,
                  sigmoid, data<float>("shares", shares, {tokens, chosen}),
@@ -59,10 +59,10 @@ void route(Bytes bound, Tensor logits, Optional<Tensor> bias, bool sigmoid, int 
                 tokens);
 }
 
-void mix(Bytes bound, Tensor results, Tensor shares, Tensor counts, Optional<double> least_total,
-         float scale, bool adds, Tensor out, int tokens) {
+void mix(Tensor token_rows, Tensor results, Tensor shares, Tensor counts,
+         Optional<double> least_total, float scale, bool adds, Tensor out, int tokens) {
   const int experts = size(counts, 0), chosen = size(shares, 1), width = size(out, 1);
-  tandem::mix({unbind(bound, 1, tokens).step.token_rows,
+  tandem::mix({data<int>("token_rows", token_rows, {tokens}),
                data<Act>("results", results, {tokens * chosen, width}),
                data<float>("shares", shares, {tokens, chosen}), experts, chosen, width,
                static_cast<float>(least_total.value_or(-1)), scale, adds,

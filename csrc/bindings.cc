@@ -4,6 +4,7 @@
 #include "bind_attention.h"
 #include "bind_experts.h"
 #include "bind_ranks.h"
+#include "bind_splice.h"
 #include "bind_vision.h"
 
 namespace tandem::binding {
@@ -45,6 +46,7 @@ Bytes bind(Fields fields, int block_size, int width) {
   t.token_ids = ints("token_ids", {t.max_tokens});
   t.token_rows = ints("token_rows", {t.max_tokens});
   t.positions = ints("positions", {t.max_tokens});
+  t.coordinates = reinterpret_cast<Coordinates*>(ints("coordinates", {t.max_tokens, 3}));
   t.slot_tokens = ints("slot_tokens", {rows * width});
   t.sampled = ints("sampled", {rows * width});
   t.logprobs = data<float>("logprobs", fields.at("logprobs"), {rows * width});

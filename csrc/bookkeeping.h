@@ -57,15 +57,17 @@ struct Pack {
   }
 
   HOST_DEVICE void place_token(int t, bool real) const {
-    int row = -1, position = 0, id = 0;
+    int row = -1, position = 0, shifted = 0, id = 0;
     if (real) {
       const int e = entry_of_token(step.offsets, entries, t);
       row = step.entries[e].row;
       position = batch.computed[row] + t - step.offsets[e];
+      shifted = position + batch.settings[row].position_offset;
       id = batch.tokens_of(row)[position];
     }
     step.token_rows[t] = row;
     step.positions[t] = position;
+    step.coordinates[t] = {shifted, shifted, shifted};
     step.token_ids[t] = id;
   }
 };

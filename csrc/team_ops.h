@@ -10,6 +10,7 @@
 #include "mtp.h"
 #include "ranking.h"
 #include "sampling.h"
+#include "splice.h"
 
 namespace tandem {
 
@@ -79,6 +80,8 @@ void norm_in_place(Act* x, const Bf16* weight, float eps, int width, int tokens)
 }
 
 void join_normed(const NormedPair& pair, int tokens) { run_teams(tokens, JoinNormed{pair}); }
+
+void splice(const Splice& op, int tokens) { run_teams(tokens, op); }
 
 void route(const Route& op, int tokens) { run_teams(tokens, op); }
 

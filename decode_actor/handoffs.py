@@ -74,6 +74,7 @@ class Handoffs:
         except TandemError as error:
             self._fail(handoff, str(error))
         else:
+            request = request.without_pixels() if continues else request
             order = Fetch(request, self._id, has_blocks, transport.name, continues)
             self._post.to_actor(sender.id, order)
             self._scheduler.hash_ahead(sequence)

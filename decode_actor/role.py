@@ -6,6 +6,7 @@ from tandem.decode_actor.migrations import Migrations
 from tandem.decode_actor.requests import Requests
 from tandem.decode_actor.trials import Trials
 from tandem.engine.engine import Engine
+from tandem.engine.sequence import Sequence
 from tandem.kvtransfer.messages import Awaited, Cancel, Confirm, Confirmed, Fetch, Offer, Refused
 from tandem.kvtransfer.offers import Offers
 from tandem.kvtransfer.transport import Transfers
@@ -60,7 +61,7 @@ class DecodeRole:
             prefill = self._prefill_of.pop(sequence.request.id, None)
             if sequence is self._trials.current:
                 self._trials.announce()
-            elif prefill and len(sequence.tokens) - sequence.computed >= self._min_remote_prefill:
+            elif prefill and self._is_worth_sending(sequence):
                 self.handoffs.begin(sequence, prefill)
             else:
                 self._scheduler.start(sequence)
@@ -72,6 +73,11 @@ class DecodeRole:
         """Asks again for what it waits for, in case a link has failed."""
         self.handoffs.remind()
         self._trials.announce()
+
+    def _is_worth_sending(self, sequence: Sequence) -> bool:
+        """The tower takes long even for a picture of few tokens."""
+        is_long = len(sequence.tokens) - sequence.computed >= self._min_remote_prefill
+        return is_long or sequence.request.has_pictures_from(sequence.computed + 1)
 
     def _submit(self, order: Submit) -> None:
         request = order.request

@@ -66,7 +66,8 @@ class Engine:
     @property
     def progress(self) -> int:
         """Rises during a long step too, on a device whose kernels run as they are called."""
-        return self.runner.model.layers_run
+        encoder = self.runner.encoder
+        return self.runner.model.layers_run + (encoder.tower.layers_run if encoder else 0)
 
     def report(
         self, transfer_bytes: dict[str, int], transfer_seconds: dict[str, float] | None = None

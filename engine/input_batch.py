@@ -40,6 +40,7 @@ def allocate_batch(device: Device, limits: BatchLimits) -> BoundBatch:
         token_ids=ints(tokens),
         token_rows=ints(tokens),
         positions=ints(tokens),
+        coordinates=ints(tokens, 3),
         slot_tokens=ints(slots),
         sampled=ints(slots),
         logprobs=device.zeros([slots], "float32"),
@@ -100,6 +101,7 @@ def _settings(request: Request) -> HostArray:
     row["prompt_length"] = request.prompt_length
     row["max_length"] = request.max_length
     row["min_tokens"] = params.min_tokens
+    row["position_offset"] = request.position_offset
     row["temperature"] = params.temperature if params.temperature >= _LOWEST_TEMPERATURE else 0
     row["top_k"] = max(params.top_k, 0)
     row["top_p"] = params.top_p

@@ -8,6 +8,7 @@ from itertools import groupby, product
 import numpy as np
 
 from tandem.core.plan import Plan, StepOutput
+from tandem.engine.encoder import Encoder
 from tandem.engine.input_batch import BatchWriter
 from tandem.engine.kv_pool import KVPool
 from tandem.engine.proposer import Proposer
@@ -25,11 +26,17 @@ class Runner:
     """Owns the model and every buffer of a step. Nothing is allocated once it runs."""
 
     def __init__(
-        self, device: Device, model: Decoder, bound: BoundBatch, proposer: Proposer | None
+        self,
+        device: Device,
+        model: Decoder,
+        bound: BoundBatch,
+        proposer: Proposer | None,
+        encoder: Encoder | None,
     ) -> None:
         self.bound = bound
         self.model = model
         self.proposer = proposer
+        self.encoder = encoder
         self.shape = StepShape(0, 0, 0, 0)  # of the last step launched
         self._device = device
         self._rows, slots = bound.batch.length.shape[0], bound.buffers.sampled.shape[0]
@@ -120,7 +127,8 @@ class Runner:
             self.shape = StepShape(size, size, size, size * plan.width)
         else:
             tokens = sum(count for _, count in plan.entries)
-            self.shape = StepShape(entries, plan.decodes, plan.sampled, tokens)
+            splice = self.encoder(plan.sights, entries) if self.encoder and plan.sights else None
+            self.shape = StepShape(entries, plan.decodes, plan.sampled, tokens, splice)
         self._writer.apply(plan, size or entries)
         self._prompt_scores = dict
         return size

@@ -1,7 +1,7 @@
 """Decides what runs in each step and who holds which block. Plain logic: no tensors, no clock."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 from operator import attrgetter
@@ -13,6 +13,7 @@ from tandem.core.request import FinishReason, Request
 from tandem.core.tokens import Tokens
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.draft_length import DraftLength
+from tandem.engine.encoder_cache import EncoderCache
 from tandem.engine.free_list import FreeList, blocks_per_row
 from tandem.engine.sequence import Phase, Sequence
 from tandem.engine.waiting import WaitingLine
@@ -44,6 +45,7 @@ class Scheduler:
         self.pool = BlockPool(num_blocks)
         self.free_list = FreeList(self.pool)
         self.counters = Counters()
+        self.encoder_cache = EncoderCache(limits.encoder, self.counters)
         self.drafts = DraftCounts(accepted_by_position=(0,) * (limits.width - 1))
         self._draft_length = draft_length  # without one, every step has the most drafts
         self.waiting = WaitingLine()
@@ -120,7 +122,8 @@ class Scheduler:
         """Lets a reserved sequence run, from its first token that is not computed."""
         assert sequence.phase is Phase.RESERVED and sequence.row is not None
         uncomputed = len(sequence.tokens) - sequence.computed
-        sequence.unplanned = uncomputed if uncomputed > 1 or sequence.prefill_only else 0
+        is_chunk = uncomputed > 1 or sequence.request.has_pictures_from(sequence.computed)
+        sequence.unplanned = uncomputed if is_chunk or sequence.prefill_only else 0
         sequence.phase = Phase.RUNNING
         self.reserved.remove(sequence)
         self._unplanned += sequence.unplanned
@@ -131,7 +134,7 @@ class Scheduler:
             self._ranked.add(sequence)
         self._starts[sequence] = RowStart(
             sequence.row,
-            sequence.request,
+            sequence.request.without_pixels(),
             tuple(sequence.tokens),
             sequence.computed,
             tuple(sequence.blocks),
@@ -182,19 +185,11 @@ class Scheduler:
         sequences = [s for s in running if not s.unplanned and self._wants_token(s)]
         # A GPU's attention starts from the end, and so is not left with one long row to finish.
         sequences.sort(key=attrgetter("computed"))
-        decodes = sampled = len(sequences)
+        decodes = len(sequences)
         width = self._width(decodes)
         counts = [width] * decodes
-        budget = limits.token_budget - sum(counts)
-        for sequence in running if self._unplanned else ():
-            if sequence.unplanned and budget > 0:
-                count = min(sequence.unplanned, budget)
-                budget -= count
-                sequence.unplanned -= count
-                self._unplanned -= count
-                sampled += sequence.unplanned == 0
-                sequences.append(sequence)
-                counts.append(count)
+        if self._unplanned:
+            self._add_chunks(running, sequences, counts)
         if not sequences:
             return None
 
@@ -205,8 +200,9 @@ class Scheduler:
             refill=self.free_list.top_up(growing * blocks_per_row(limits.width, limits.block_size)),
             entries=tuple(zip(map(_row, sequences), counts, strict=True)),
             decodes=decodes,
-            sampled=sampled,
+            sampled=len(sequences) - bool(sequences[-1].unplanned),
             width=width,
+            sights=self.encoder_cache.end_step(),
         )
         if self.guided or self._ranked:
             plan = with_wishes(plan, sequences)
@@ -215,6 +211,23 @@ class Scheduler:
             sequence.pins += 1
         self._in_flight.append((plan, sequences))
         return plan
+
+    def _add_chunks(
+        self, running: Iterable[Sequence], sequences: list[Sequence], counts: list[int]
+    ) -> None:
+        """Only the last may stop short: at the token budget, or before a picture with no room."""
+        budget = self.limits.token_budget - sum(counts)
+        for sequence in filter(attrgetter("unplanned"), running):
+            start = len(sequence.tokens) - sequence.unplanned
+            wanted = range(start, start + min(sequence.unplanned, budget))
+            if count := self.encoder_cache.provide(sequence.request, wanted, len(sequences)):
+                budget -= count
+                sequence.unplanned -= count
+                self._unplanned -= count
+                sequences.append(sequence)
+                counts.append(count)
+            if sequence.unplanned:
+                return
 
     def planned(self, entry: int) -> Sequence:
         """Of the latest plan."""

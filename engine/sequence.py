@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from tandem.core.blocks import block_hash, root_hash
+from tandem.core.blocks import hash_of_block, root_hash
 from tandem.core.request import FinishReason, Request
 from tandem.core.tokens import PromptReport, Score, Tokens, Top
 
@@ -50,8 +50,8 @@ class Sequence:
         hashes = self.hashes
         while len(hashes) <= index:
             parent = hashes[-1] if hashes else root_hash(self.request.params.cache_salt)
-            start = len(hashes) * size
-            hashes.append(block_hash(parent, self.tokens[start : start + size]))
+            pictures = self.request.pictures
+            hashes.append(hash_of_block(parent, self.tokens, pictures, len(hashes), size))
         return hashes[index]
 
     def latest(self, count: int, finish_reason: FinishReason | None) -> Tokens:

@@ -17,9 +17,11 @@ from tandem.core.errors import TandemError
 from tandem.core.files import read_text
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.hub import fetch_weights, find_folder
+from tandem.core.pictures import MAX_PATCHES
 from tandem.core.weight_files import HEAD_FOLDER
-from tandem.engine.batch_limits import BatchLimits
+from tandem.engine.batch_limits import BatchLimits, EncoderLimits
 from tandem.engine.draft_length import DraftLength
+from tandem.engine.encoder import Encoder
 from tandem.engine.engine import Engine
 from tandem.engine.guides import Guides
 from tandem.engine.input_batch import allocate_batch
@@ -42,6 +44,7 @@ from tandem.models.mtp_weights import MtpWeights, head_shapes
 from tandem.models.registry import read_architecture
 from tandem.models.rope import RopeConfig
 from tandem.models.sharding import Sliced, check_size, narrowed
+from tandem.models.vision.tower import TowerDesign
 from tandem.ops.backend import Backend
 from tandem.ops.device import Device
 from tandem.ops.tensor import DType
@@ -128,12 +131,22 @@ def sketch(config: EngineConfig, device: DeviceName) -> Blueprint:
         block_size=config.block_size,
         width=config.max_drafts + 1,
     )
+    if architecture.tower:
+        limits = replace(limits, encoder=_encoder_limits(architecture.tower, limits, config))
     if config.mtp_weights:
         config = config.model_copy(update={"mtp_weights": config.mtp_weights.absolute()})
     source = str(folder) if os.path.isdir(config.model) else config.model
     files = [] if Path(source).expanduser().is_dir() else folder.iterdir()
     fetched = tuple(path for path in files if path.suffix in (".json", ".jinja", ".model"))
     return Blueprint(config, device, source, fetched, architecture, limits, template)
+
+
+def _encoder_limits(tower: TowerDesign, limits: BatchLimits, config: EngineConfig) -> EncoderLimits:
+    """For a step full of images, or for the largest picture, which may have two frames."""
+    each = tower.patches_per_token
+    largest = min(tower.largest, 2 * each * limits.max_length)
+    patches = max(largest, min(each * limits.token_budget, MAX_PATCHES))
+    return EncoderLimits(patches, max(config.encoder_cache_tokens, patches // each), each)
 
 
 def prepare(config: EngineConfig) -> Blueprint:
@@ -218,9 +231,13 @@ def _load_runner(blueprint: Blueprint, device: Device, ranks: Ranks) -> Runner:
         proposer = MtpProposer(device, MtpHead(load, model, replace(head, source=weights)), bound)
     elif blueprint.config.speculative == "ngram":
         proposer = NgramProposer(device.kernels)
+    encoder = None
+    if whole.tower:  # each rank runs all of it
+        tower = whole.tower.load(load, limits.encoder.patches)
+        encoder = Encoder(device, tower, limits, whole.config.hidden_size)
     if device.asynchronous and blueprint.config.deterministic:
         check_invariance(load, model.lm_head, limits)
-    parts = (device, model, bound, proposer)
+    parts = (device, model, bound, proposer, encoder)
     return LeadingRunner(ranks, *parts) if isinstance(ranks, Leader) else Runner(*parts)
 
 

@@ -1,35 +1,41 @@
 """The hand-off record: all that an actor needs, besides the blocks, to go on with a request."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from typing import Any
 
 import msgpack
 
 from tandem.core.errors import TandemError
 from tandem.core.fingerprint import Fingerprint
+from tandem.core.pictures import Picture, Size
 from tandem.core.reasoning import Reasoning
 from tandem.core.request import Request
 from tandem.core.sampling import SamplingParams
 from tandem.core.tokens import PromptReport, Tokens
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass(frozen=True)
 class HandoffRecord:
-    """The blocks hold all the request's tokens but the last."""
+    """The blocks hold all the request's tokens but the last. Its pictures go without their
+    pixels, and give the position offset."""
 
     fingerprint: Fingerprint
     request: Request  # its tokens end with those that the sender made
     made: Tokens  # those
 
     def pack(self) -> bytes:
-        made = self.made
+        made, request = self.made, self.request.without_pixels()
+        plain = {
+            "params": request.params.model_dump(),
+            "pictures": [*map(astuple, request.pictures)],
+        }
         return msgpack.packb(
             {
                 "version": VERSION,
                 "fingerprint": asdict(self.fingerprint),
-                "request": vars(self.request) | {"params": self.request.params.model_dump()},
+                "request": vars(request) | plain,
                 "made": [made.index, made.logprobs, made.finish_reason, made.tops, made.prompt],
             }
         )
@@ -51,7 +57,8 @@ class HandoffRecord:
 def _request(fields: dict[str, Any]) -> Request:
     reasoning = fields["reasoning"] and Reasoning(*fields["reasoning"])
     params = SamplingParams(**fields["params"])
-    return replace(Request(**fields), params=params, reasoning=reasoning)
+    pictures = tuple(Picture(Size(*size), *rest) for size, *rest in fields["pictures"])
+    return replace(Request(**fields), params=params, reasoning=reasoning, pictures=pictures)
 
 
 def _tokens(

@@ -8,10 +8,12 @@ from tandem.core.config import DeviceName
 from tandem.core.errors import TandemError
 from tandem.core.model_config import ModelConfig
 from tandem.models.rope import RopeConfig
+from tandem.models.vision.tower import TowerDesign
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 OUTPUT = "lm_head.weight"
+ROUTERS = ("gate.weight", "gate.weight_1")  # for text, and for pictures
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -31,6 +33,16 @@ class Experts:
     kept_groups: int = 1
     least_total: float | None = None  # the chosen scores are divided by their sum, or by this
     scale: float = 1.0
+    vision_size: int = 0  # that of a second set of as many experts, for pictures' tokens
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Of each set."""
+        return (self.size, self.vision_size) if self.vision_size else (self.size,)
+
+    def numbers(self, index: int) -> range:
+        """Of a set's experts in the checkpoint."""
+        return range(index * self.count, (index + 1) * self.count)
 
     def faults(self, device: DeviceName) -> dict[str, bool]:
         each, kept = self.count // self.groups, min(self.kept_groups, self.groups)
@@ -39,7 +51,7 @@ class Experts:
             and (self.count % self.groups != 0 or each < 2),
             f"choosing {self.chosen} experts of {kept * each}": self.chosen > kept * each,
             "on a GPU, a moe_intermediate_size that is no multiple of 8": (
-                device == "cuda" and (self.size | self.shared_size) % 8 != 0
+                device == "cuda" and (self.size | self.shared_size | self.vision_size) % 8 != 0
             ),
         }
 
@@ -79,6 +91,8 @@ class Architecture:
     latent: Latent | None = None
     sandwich_norm: bool = False  # each branch is normed again before it joins the residual
     head_is_layer: bool = False  # the checkpoint names the MTP head as the layer after the last
+    tower: TowerDesign | None = None
+    spatial_pairs: int = 0  # 3D RoPE: so many follow height and width in turn, and the rest time
 
     def check(self, device: DeviceName) -> None:
         """Refuses what the kernels would get wrong or cannot run."""
@@ -103,6 +117,7 @@ class Architecture:
             ),
         }
         faults |= self.experts.faults(device) if self.experts else {}
+        faults |= self.tower.faults(device) if self.tower else {}
         for what, found in faults.items():
             if found:
                 raise TandemError(f"config.json: {what} is not supported")
@@ -117,7 +132,7 @@ class Architecture:
             shapes[OUTPUT] = shapes[EMBEDDING]
         for index in range(c.num_hidden_layers):
             shapes |= under(f"model.layers.{index}", self.layer_shapes(index))
-        return shapes
+        return shapes | self.tower.shapes() if self.tower else shapes
 
     def layer_shapes(self, index: int) -> Shapes:
         hidden, experts = self.config.hidden_size, self.experts_in(index)
@@ -134,7 +149,8 @@ class Architecture:
     def weights_read(self, index: int) -> int:
         """How many of a layer's weights one token passes."""
         total, e = sum(map(math.prod, self.layer_shapes(index).values())), self.experts_in(index)
-        return total - (3 * (e.count - e.chosen) * e.size * self.config.hidden_size if e else 0)
+        idle = e.count * sum(e.sizes) - e.chosen * e.size if e else 0
+        return total - 3 * idle * self.config.hidden_size
 
     def _attention(self) -> Shapes:
         c = self.config
@@ -168,12 +184,13 @@ class Architecture:
         return shapes | _linear("down_proj", hidden, size, bias)
 
     def _mixture(self, experts: Experts) -> Shapes:
-        shapes = _linear("gate", experts.count, self.config.hidden_size, bias=False)
-        shapes |= [experts.bias] if experts.bias else []
+        shapes: Shapes = dict([experts.bias] if experts.bias else [])
         if experts.shared_size:
             shapes |= under("shared_experts", self._swiglu(experts.shared_size, self.mlp_bias))
-        for expert in range(experts.count):
-            shapes |= under(f"experts.{expert}", self._swiglu(experts.size, bias=False))
+        for index, size in enumerate(experts.sizes):
+            shapes[ROUTERS[index]] = (experts.count, self.config.hidden_size)
+            for expert in experts.numbers(index):
+                shapes |= under(f"experts.{expert}", self._swiglu(size, bias=False))
         return shapes
 
 

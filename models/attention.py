@@ -15,7 +15,8 @@ def make_rotation(device: Device, architecture: Architecture, eps: float) -> Rot
     rope, size = RopeConfig.of(architecture.config), architecture.config.head_size
     frequencies = device.zeros([size // 2], "float32")
     device.write(frequencies, rope.frequencies(size))
-    return Rotation(frequencies, rope.scale(), architecture.interleaved, eps=eps)
+    interleaved, spatial = architecture.interleaved, architecture.spatial_pairs
+    return Rotation(frequencies, rope.scale(), interleaved, eps=eps, spatial_pairs=spatial)
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ class DecoderLayer:
         self._attention.attend(batch, pool, shape, x.branch)
         self._end_branch(self._after_attention, tokens)
         self._mlp_norm(x.residual, x.branch, x.normed, tokens)
-        self._mlp(x.normed, batch, x.branch, tokens)
+        self._mlp(x.normed, batch, x.branch, shape)
         self._end_branch(self._after_mlp, tokens)
         return x.branch
 
@@ -111,6 +111,8 @@ class Decoder:
         self._kernels.embed(
             batch.buffers.token_ids, self.embedding.weight, x.residual, shape.tokens
         )
+        if shape.splice:
+            self._kernels.splice(batch, shape.splice, x.residual, shape.entries, shape.tokens)
         delta = None
         for layer in self.layers:
             delta = layer(delta, batch, pool, shape)

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from tandem.models.architecture import Architecture, Experts
+from tandem.models.architecture import ROUTERS, Architecture, Experts
 from tandem.models.layers import Loader
-from tandem.ops.batch import BoundBatch
+from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 from tandem.ops.experts import Routing
 from tandem.ops.tensor import Tensor
@@ -27,17 +27,17 @@ class Swiglu:
         self._gate_up = load.linear("gate_proj", "up_proj")
         self._down = load.linear("down_proj")
 
-    def __call__(self, normed: Tensor, batch: BoundBatch, out: Tensor, tokens: int) -> None:
-        self._gate_up(normed, self._x.gate_up, tokens)
-        self._kernels.swiglu(self._x.gate_up, self._x.gated, tokens)
-        self._down(self._x.gated, out, tokens)
+    def __call__(self, normed: Tensor, batch: BoundBatch, out: Tensor, shape: StepShape) -> None:
+        self._gate_up(normed, self._x.gate_up, shape.tokens)
+        self._kernels.swiglu(self._x.gate_up, self._x.gated, shape.tokens)
+        self._down(self._x.gated, out, shape.tokens)
 
 
 @dataclass(frozen=True)
 class MixtureBuffers:
     logits: Tensor  # [tokens, 2 * experts] float32
     routing: Routing
-    own: SwigluBuffers  # with a row for each token and expert of its choice
+    own: list[SwigluBuffers]  # for each set, with a row for each token and expert of its choice
     results: Tensor  # [tokens * chosen, hidden]
     shared: SwigluBuffers | None
 
@@ -50,35 +50,52 @@ class MixtureBuffers:
                 counts=device.zeros([e.count], "int32"),
                 members=device.zeros([e.count, tokens], "int32"),
             ),
-            own=SwigluBuffers.allocate(device, tokens * e.chosen, e.size),
+            own=[SwigluBuffers.allocate(device, tokens * e.chosen, size) for size in e.sizes],
             results=device.zeros([tokens * e.chosen, hidden], device.activations),
             shared=SwigluBuffers.allocate(device, tokens, e.shared_size) if e.shared_size else None,
         )
 
 
-class Mixture:
-    def __init__(self, load: Loader, experts: Experts, x: MixtureBuffers) -> None:
+class ExpertSet:
+    """Experts with a router of their own. The first set is for text, and a second for pictures."""
+
+    def __init__(self, load: Loader, experts: Experts, x: MixtureBuffers, index: int) -> None:
         self._kernels = load.device.kernels
         self._experts = experts
         self._x = x
-        self._router = load.in_two_parts("gate")
-        self._bias = load.floats(experts.bias[0]) if experts.bias else None
-        self._gate_up = load.experts(experts.count, "gate_proj", "up_proj")
-        self._down = load.experts(experts.count, "down_proj")
-        self._shared = Swiglu(load.under("shared_experts"), x.shared) if x.shared else None
+        self._own = x.own[index]
+        self._router = load.in_two_parts(ROUTERS[index])
+        self._bias = load.floats(experts.bias[0], index, experts.count) if experts.bias else None
+        self._gate_up = load.experts(experts.numbers(index), "gate_proj", "up_proj")
+        self._down = load.experts(experts.numbers(index), "down_proj")
 
-    def __call__(self, normed: Tensor, batch: BoundBatch, out: Tensor, tokens: int) -> None:
+    def __call__(self, normed: Tensor, token_rows: Tensor, out: Tensor, tokens: int) -> None:
+        """Adds to the shared experts' result, if there are any."""
         kernels, e, x, routing = self._kernels, self._experts, self._x, self._x.routing
         self._router(normed, x.logits, tokens)
-        is_sigmoid, groups = e.scoring == "sigmoid", (e.groups, e.kept_groups)
-        kernels.route(batch, x.logits, self._bias, is_sigmoid, groups, routing, tokens)
+        is_sigmoid, groups, own = e.scoring == "sigmoid", (e.groups, e.kept_groups), self._own
+        kernels.route(token_rows, x.logits, self._bias, is_sigmoid, groups, routing, tokens)
+        kernels.multiply_routed(normed, self._gate_up, routing, own.gate_up, tokens, spread=True)
+        kernels.swiglu(own.gate_up, own.gated, tokens * e.chosen)
+        kernels.multiply_routed(own.gated, self._down, routing, x.results, tokens, spread=False)
+        adds = bool(x.shared)
+        kernels.mix(token_rows, x.results, routing, e.least_total, e.scale, adds, out, tokens)
+
+
+class Mixture:
+    def __init__(self, load: Loader, experts: Experts, x: MixtureBuffers) -> None:
+        self._text = ExpertSet(load, experts, x, 0)
+        self._vision = ExpertSet(load, experts, x, 1) if experts.vision_size else None
+        self._shared = Swiglu(load.under("shared_experts"), x.shared) if x.shared else None
+
+    def __call__(self, normed: Tensor, batch: BoundBatch, out: Tensor, shape: StepShape) -> None:
         if self._shared:
-            self._shared(normed, batch, out, tokens)
-        kernels.multiply_routed(normed, self._gate_up, routing, x.own.gate_up, tokens, spread=True)
-        kernels.swiglu(x.own.gate_up, x.own.gated, tokens * e.chosen)
-        kernels.multiply_routed(x.own.gated, self._down, routing, x.results, tokens, spread=False)
-        adds = bool(self._shared)
-        kernels.mix(batch, x.results, routing, e.least_total, e.scale, adds, out, tokens)
+            self._shared(normed, batch, out, shape)
+        if self._vision and shape.splice:
+            self._text(normed, shape.splice.text_rows, out, shape.tokens)
+            self._vision(normed, shape.splice.vision_rows, out, shape.tokens)
+        else:
+            self._text(normed, batch.buffers.token_rows, out, shape.tokens)
 
 
 class FeedForwards:

@@ -88,7 +88,7 @@ class Loader:
         """For float32 outputs from a float32 weight: the outputs of its bfloat16 part, and then
         those of the rest."""
         library = self.device.library
-        whole = library.join([self._read(f"{name}.weight")], "float32")
+        whole = library.join([self._read(name)], "float32")
         rest = whole - library.join([library.join([whole])], "float32")
         weight = self.device.matrix(library.join([whole, rest]))
         return self._noted(Linear(self.device.kernels, weight, None), "float32")
@@ -97,13 +97,13 @@ class Loader:
         joined = (self.device.library.join([array]) for array in arrays)
         return Packed(self.device.kernels, self._pack(joined, len(arrays), bits), None)
 
-    def experts(self, count: int, *names: str) -> Matrices:
-        weights = (self.under(f"experts.{e}")._weight(names) for e in range(count))
-        return self._pack(weights, count, self.precision.experts)
+    def experts(self, numbers: range, *names: str) -> Matrices:
+        weights = (self.under(f"experts.{e}")._weight(names) for e in numbers)
+        return self._pack(weights, len(numbers), self.precision.experts)
 
-    def floats(self, name: str) -> Tensor:
+    def floats(self, name: str, row: int, size: int) -> Tensor:
         """A vector that bfloat16 would be too coarse for."""
-        array = self._read(name).reshape([-1])
+        array = self._read(name).reshape([-1, size])[row]
         return self.device.wrap(self.device.library.join([array], "float32"))
 
     def norm(self, name: str, eps: float) -> RMSNorm:

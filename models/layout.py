@@ -7,6 +7,7 @@ differ from that in these ways:
 - They may hold several projections in one matrix. ERNIE's `up_gate_proj` has the gate first.
 - Each tensor-parallel rank may have saved its share, with its own part of each such projection.
 - transformers can save a layer's experts stacked, and a correction bias under its name in memory.
+- A layer with routers for text and for pictures has both as [inputs, outputs], whoever saved it.
 """
 
 import math
@@ -24,6 +25,7 @@ from tandem.models.architecture import EMBEDDING, OUTPUT, Shapes
 from tandem.models.stored import NUMPY_TYPES, Stored
 
 _PADDLE_PREFIX = re.compile(r"(ernie|llama|qwen\d(_moe)?|deepseek_v\d)\.")
+_TEXT_PREFIX = re.compile(r"^(text_model|language_model)\.")  # in a model that also has a tower
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _PROJECTION = re.compile(r"(.*)\.(q|k|v|o|gate|up|down)_proj\.(weight|bias)")
 _BAND = 32  # columns that are copied at a time, so that a transposition stays in the cache
@@ -33,6 +35,7 @@ _PIECE = 1 << 20  # values that are read at a time, of a matrix that has to be t
 def published_name(name: str) -> str:
     prefix = _PADDLE_PREFIX.match(name)
     name = name[prefix.end() :] if prefix else name.removeprefix("model.")
+    name = _TEXT_PREFIX.sub("", name)
     return name if name.startswith("lm_head.") else f"model.{name}"
 
 
@@ -159,9 +162,11 @@ class Layout:
 
     def _find(self, name: str, shape: tuple[int, ...]) -> Weight:
         is_matrix = len(shape) == 2 and name.endswith(".weight") and "embed_tokens" not in name
+        is_paired_router = name.removesuffix("_1") + "_1" in self._shapes
+        is_transposed = is_paired_router or (self._is_paddle and is_matrix)
         for key, expert, members in self._places(name):
             if key in self._stored:
-                views = self._views(key, expert, self._is_paddle and is_matrix)
+                views = self._views(key, expert, is_transposed)
                 return self._weight(name, shape, views, members)
         raise TandemError(f"the checkpoint in {self._location} lacks {name} of shape {list(shape)}")
 

@@ -39,8 +39,12 @@ def narrowed(architecture: Architecture, size: int) -> Architecture:
         "intermediate_size": c.intermediate_size // size,
     }
     if experts:
-        shared_size = experts.shared_size // size
-        experts = replace(experts, size=experts.size // size, shared_size=shared_size)
+        experts = replace(
+            experts,
+            size=experts.size // size,
+            shared_size=experts.shared_size // size,
+            vision_size=experts.vision_size // size,
+        )
     return replace(architecture, config=c.model_copy(update=own), experts=experts)
 
 
@@ -63,6 +67,7 @@ def _fault(
     inputs = {"intermediate units": c.intermediate_size}  # of the matrices whose outputs add up
     if experts:
         inputs |= {"units of an expert": experts.size, "shared units": experts.shared_size}
+        inputs["units of a vision expert"] = experts.vision_size
     for what, count in (heads | inputs).items():
         if count % size:
             return f"does not divide the model's {count:,} {what}"

@@ -17,6 +17,7 @@ class Rotation:
     q_norm: Tensor | None = None  # an RMSNorm of each head before the rotation, or of a latent
     k_norm: Tensor | None = None
     eps: float = 1e-6
+    spatial_pairs: int = 0  # 3D RoPE: so many follow height and width in turn, and the rest time
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class AttentionKernels:
     ) -> None:
         """Rotates the queries in place, and writes the rotated keys and the values to the pool."""
         rotation = (how.frequencies, how.scale, how.interleaved, how.q_norm, how.k_norm, how.eps)
-        self._c.rope_cache(bound.addresses, qkv, *rotation, pool, layer, tokens)
+        self._c.rope_cache(bound.addresses, qkv, *rotation, how.spatial_pairs, pool, layer, tokens)
 
     def attention(
         self,

@@ -14,6 +14,7 @@ SETTINGS = np.dtype(
         ("prompt_length", "i4"),
         ("max_length", "i4"),
         ("min_tokens", "i4"),
+        ("position_offset", "i4"),
         ("top_k", "i4"),
         ("temperature", "f4"),
         ("top_p", "f4"),
@@ -62,7 +63,8 @@ class StepBuffers:
     offsets: Tensor  # [rows + 1] int32, where each entry's packed tokens start
     token_ids: Tensor  # [tokens] int32
     token_rows: Tensor  # [tokens] int32, -1 past the last packed token
-    positions: Tensor  # [tokens] int32
+    positions: Tensor  # [tokens] int32, in the row
+    coordinates: Tensor  # [tokens, 3] int32: time, height and width, for 3D RoPE
     slot_tokens: Tensor  # [slots] int32: the packed token whose logits a slot samples, or -1
     sampled: Tensor  # [slots] int32
     logprobs: Tensor  # [slots] float32
@@ -79,6 +81,17 @@ class BoundBatch:
 
 
 @dataclass(frozen=True)
+class Splice:
+    """What puts pictures among a step's tokens."""
+
+    cache: Tensor  # [rows, hidden], the embeddings of pictures' tokens
+    marks: Tensor  # [tokens, 4] int32, as in core.plan.Sights
+    firsts: Tensor  # [entries] int32: where each one's marks start, or -1
+    text_rows: Tensor  # [tokens] int32: token_rows, but -1 for pictures and their markers
+    vision_rows: Tensor  # [tokens] int32: token_rows for those alone
+
+
+@dataclass(frozen=True)
 class StepShape:
     """The sizes that a step is launched with. Upper bounds: the device may run fewer tokens."""
 
@@ -86,3 +99,4 @@ class StepShape:
     decodes: int
     sampled: int
     tokens: int
+    splice: Splice | None = None  # if it has pictures

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tandem.ops.batch import BoundBatch
 from tandem.ops.tensor import Tensor
 
 
@@ -58,7 +57,7 @@ class ExpertKernels:
 
     def route(
         self,
-        bound: BoundBatch,
+        token_rows: Tensor,  # [tokens] int32; a negative one skips its token
         logits: Tensor,  # [tokens, 2 * experts] float32, two parts to add up; overwritten
         bias: Tensor | None,  # [experts] float32
         sigmoid: bool,
@@ -68,11 +67,11 @@ class ExpertKernels:
     ) -> None:
         """Scores the experts, chooses by score plus bias, and lists each one's rows."""
         lists = (routing.shares, routing.counts, routing.members)
-        self._c.route(bound.addresses, logits, bias, sigmoid, *groups, *lists, tokens)
+        self._c.route(token_rows, logits, bias, sigmoid, *groups, *lists, tokens)
 
     def mix(
         self,
-        bound: BoundBatch,
+        token_rows: Tensor,
         results: Tensor,
         routing: Routing,
         least_total: float | None,
@@ -84,4 +83,4 @@ class ExpertKernels:
         """out = scale * the sum of share * result / max(sum of shares, least_total), plus out if
         it `adds`. Ends the routing."""
         lists = (routing.shares, routing.counts)
-        self._c.mix(bound.addresses, results, *lists, least_total, scale, adds, out, tokens)
+        self._c.mix(token_rows, results, *lists, least_total, scale, adds, out, tokens)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tandem.ops.attention import AttentionKernels
-from tandem.ops.batch import BoundBatch, InputBatch, StepBuffers
+from tandem.ops.batch import BoundBatch, InputBatch, Splice, StepBuffers
 from tandem.ops.collectives import RankKernels
 from tandem.ops.experts import ExpertKernels
 from tandem.ops.tensor import Module, Tensor, from_dlpack
@@ -171,6 +171,12 @@ class Kernels(AttentionKernels, ExpertKernels, RankKernels, VisionKernels):
     def embed(self, ids: Tensor, table: Tensor, out: Tensor, tokens: int) -> None:
         """Starts the residual stream. `table` comes from Device.matrix."""
         self._c.embed(ids, table, out, tokens)
+
+    def splice(
+        self, bound: BoundBatch, parts: Splice, residual: Tensor, entries: int, tokens: int
+    ) -> None:
+        """Gives the marked tokens their embeddings and coordinates, and divides the token rows."""
+        self._c.splice(bound.addresses, *vars(parts).values(), residual, entries, tokens)
 
     def gather(self, indices: Tensor, x: Tensor, out: Tensor, count: int) -> None:
         """out[i] = x[indices[i]], except where the index is negative."""

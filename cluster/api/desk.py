@@ -142,7 +142,8 @@ class Desk:
         self, request: Request, name: str, count: int, markers: frozenset[int] | None = None
     ) -> list[Generation]:
         """Choice i has the seed plus i. Only the first scores the prompt."""
-        marks = landmarks(request.tokens, self._block_size, request.params.cache_salt)
+        salt = request.params.cache_salt
+        marks = landmarks(request.tokens, self._block_size, salt, request.pictures)
         requests = [replace(request, name=name)]
         for index in range(1, count):
             params = request.params.model_copy(update={"prompt_logprobs": None})

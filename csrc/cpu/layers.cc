@@ -69,7 +69,7 @@ void rope_cache(const State& s, float* qkv, int heads, Rope rope, Cache cache, i
     if (row < 0) return;
     std::vector<float> cos(pairs), sin(pairs);
     for (int i = 0; i < pairs; ++i) {
-      const float angle = position * rope.frequencies[i];
+      const float angle = rope.angle(s.step, t, i);
       cos[i] = std::cos(angle) * rope.scale;
       sin[i] = std::sin(angle) * rope.scale;
     }

@@ -15,11 +15,11 @@ struct Turn {
   static constexpr int kParts = Dim / 8;
   float cos[8], sin[8];  // of this lane's values; the sine is negated for the first of a pair
 
-  __device__ Turn(const Rope& rope, int position) {
+  __device__ Turn(const Rope& rope, const Step& step) {
     constexpr int kPairs = Dim / 2;
     __shared__ float all_cos[kPairs], all_sin[kPairs];
     if (const int i = threadIdx.x; i < kPairs) {
-      sincosf(position * rope.frequencies[i], all_sin + i, all_cos + i);
+      sincosf(rope.angle(step, blockIdx.x, i), all_sin + i, all_cos + i);
     }
     __syncthreads();
 #pragma unroll
@@ -81,7 +81,7 @@ __global__ void rope_cache_kernel(State s, Octet* qkv, int heads, Rope rope, Cac
   const int row = s.step.token_rows[blockIdx.x], position = s.step.positions[blockIdx.x];
   if (row < 0) return;
   const int block = s.batch.blocks_of(row)[position / cache.block_size];
-  const Turn<Dim> turn(rope, position);
+  const Turn<Dim> turn(rope, s.step);
 #pragma unroll
   for (int i = 0; i < Turns; ++i) {
     const int head = first + i * kStride;

@@ -96,6 +96,7 @@ def test_batching_splitting_caching_preemption_and_failures_change_no_bit(
     for seed in range(first_seed, first_seed + 40):
         totals.update(vars(random_history(tiny_llama, answers, seed).counters))
     del totals["migrations"]  # tests/histories/test_histories.py has those
+    del totals["encoder_cache_queries"], totals["encoder_cache_hits"]  # and test_pictures.py these
     assert min(totals.values()) >= 10, f"the histories missed a path: {totals}"
 
 

@@ -39,6 +39,7 @@ class Row:
     params: SamplingParams = field(default_factory=SamplingParams)
     reasoning: tuple | None = None
     grammar: str | None = None
+    pictures: tuple = ()
 
     def __post_init__(self):
         self.prompt_length = self.prompt_length or len(self.tokens)
@@ -96,7 +97,9 @@ class Rig:
             request = Request(
                 "", (), row.prompt_length, row.max_length, row.seed, row.end_tokens, row.params
             )
-            request = replace(request, reasoning=row.reasoning, grammar=row.grammar)
+            request = replace(
+                request, reasoning=row.reasoning, grammar=row.grammar, pictures=row.pictures
+            )
             tokens = (*row.tokens, *row.drafts)
             starts.append(RowStart(index, request, tokens, row.computed, tuple(row.blocks)))
         plan = Plan(tuple(starts), False, tuple(free), tuple(entries), 0, 0)

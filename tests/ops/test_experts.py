@@ -117,7 +117,7 @@ def test_routing_takes_the_best_experts_and_skips_padding(
     bias = rng.normal(-1, 0.03, experts).astype(np.float32) * has_bias
     logits = rig.put(parts.reshape(23, -1), "float32")
     bias_tensor = rig.put(bias, "float32") if has_bias else None
-    rig.kernels.route(bound, logits, bias_tensor, sigmoid, groups, routing, 23)
+    rig.kernels.route(bound.buffers.token_rows, logits, bias_tensor, sigmoid, groups, routing, 23)
     best, shares = zip(
         *(choose(row, bias, sigmoid, *groups, chosen) for row in parts[:20].sum(1, np.float64)),
         strict=True,
@@ -132,7 +132,7 @@ def test_routing_takes_the_best_experts_and_skips_padding(
 def test_logits_that_are_not_numbers_still_give_each_token_its_experts(rig):
     bound, routing = rig.batch([Row([5] * 4)], [(0, 4)]), routing_for(rig, 7, 8, 3)
     logits = rig.poisoned(7, 16, dtype="float32")
-    rig.kernels.route(bound, logits, None, False, (1, 1), routing, 7)
+    rig.kernels.route(bound.buffers.token_rows, logits, None, False, (1, 1), routing, 7)
     assert rig.get(routing.counts).tolist() == [4, 4, 4, 0, 0, 0, 0, 0]
 
 
@@ -143,9 +143,8 @@ def test_mix_weighs_the_results_and_ends_the_routing(rig, rng, least_total, adds
     rig.set(routing.shares, shares)
     rig.set(routing.counts, np.arange(8))
     out = rig.put(before)
-    rig.kernels.mix(
-        bound, rig.put(results.reshape(27, -1)), routing, least_total, 2.5, adds, out, 9
-    )
+    rows, flat = bound.buffers.token_rows, rig.put(results.reshape(27, -1))
+    rig.kernels.mix(rows, flat, routing, least_total, 2.5, adds, out, 9)
     if least_total is not None:
         shares /= np.maximum(shares.sum(1, keepdims=True), least_total)
     expected = 2.5 * (shares[..., None] * results).sum(1) + adds * before

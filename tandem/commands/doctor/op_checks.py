@@ -1,4 +1,4 @@
-"""The ops that need no batch, each by itself against NumPy."""
+"""The ops that need no running request, each by itself against NumPy."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -8,9 +8,13 @@ import numpy as np
 
 from tandem.commands.doctor import vision_reference
 from tandem.commands.doctor.reference import Floats, coarse, require, rms_norm, silu
+from tandem.core.plan import TEXT
+from tandem.engine.batch_limits import BatchLimits
+from tandem.engine.input_batch import allocate_batch
 from tandem.engine.kv_layout import KVLayout
 from tandem.engine.kv_pool import KVPool
 from tandem.ops.backend import Backend
+from tandem.ops.batch import Splice
 from tandem.ops.device import Device
 from tandem.ops.experts import Matrices
 from tandem.ops.tensor import DType, Tensor
@@ -27,6 +31,7 @@ class OpChecks:
         checks = (
             self.embed,
             self.gather,
+            self.splice,
             self.rms_norm,
             self.norm_in_place,
             self.matmul,
@@ -52,6 +57,15 @@ class OpChecks:
         out = self._put(np.zeros((2, _WIDTH)))
         self._device.kernels.gather(self._device.put(ids), self._put(x), out, 2)
         return self._compare((out, x[ids]))
+
+    def splice(self) -> str:
+        device, (cache, x) = self._device, coarse(self._rng, 2, 3, _WIDTH)
+        bound = allocate_batch(device, BatchLimits(1, 16, 3, 16))  # all its tokens are of row 0
+        marks = np.array([[2, 0, 0, 0], [TEXT, 0, 0, 0], [0, 0, 0, 0]], np.int32)
+        firsts, text, vision = (device.zeros([3], "int32") for _ in range(3))
+        parts = Splice(self._put(cache), device.put(marks), firsts, text, vision)
+        device.kernels.splice(bound, parts, out := self._put(x, "float32"), 1, 3)
+        return self._compare((out, np.stack([cache[2], x[1], cache[0]])))
 
     def rms_norm(self) -> str:
         (x, delta), weight = coarse(self._rng, 2, 5, _WIDTH), coarse(self._rng, _WIDTH)

@@ -1,0 +1,36 @@
+"""The encoder pass on the device: the tower, the cache of its output, and a step's marks."""
+
+import numpy as np
+
+from tandem.core.plan import Sights
+from tandem.engine.batch_limits import BatchLimits
+from tandem.models.vision.tower import Tower
+from tandem.ops.batch import Splice
+from tandem.ops.device import Device
+
+
+class Encoder:
+    def __init__(self, device: Device, tower: Tower, limits: BatchLimits, hidden: int) -> None:
+        self._device = device
+        self.tower = tower
+        rows = limits.encoder.cache_tokens
+        self._sources = device.zeros([rows], "int32")  # of the cache's rows, in the tower's output
+        self._splice = Splice(
+            cache=device.zeros([rows, hidden], device.activations),
+            marks=device.zeros([limits.max_tokens, 4], "int32"),
+            firsts=device.zeros([limits.max_rows], "int32"),
+            text_rows=device.zeros([limits.max_tokens], "int32"),
+            vision_rows=device.zeros([limits.max_tokens], "int32"),
+        )
+
+    def __call__(self, sights: Sights, entries: int) -> Splice:
+        device, splice = self._device, self._splice
+        if sights.new:
+            sources = np.full(sights.targets.max() + 1, -1, np.int32)
+            sources[sights.targets] = np.arange(len(sights.targets))
+            device.write(self._sources, sources)
+            device.kernels.gather(self._sources, self.tower(sights.new), splice.cache, len(sources))
+        firsts = [sights.firsts.get(entry, -1) for entry in range(entries)]
+        device.write(splice.firsts, np.array(firsts, np.int32))
+        device.write(splice.marks, sights.marks)
+        return splice

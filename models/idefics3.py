@@ -1,0 +1,17 @@
+"""Idefics3, which SmolVLM is too: a Llama behind a SigLIP tower."""
+
+from dataclasses import replace
+from typing import Any
+
+from tandem.core.errors import TandemError, brief
+from tandem.core.model_config import text_settings
+from tandem.models import llama
+from tandem.models.architecture import Architecture
+from tandem.models.vision import idefics3
+
+
+def describe(settings: dict[str, Any], images: dict[str, Any]) -> Architecture:
+    text = text_settings(settings)
+    if (family := text.get("model_type", "llama")) != "llama":
+        raise TandemError(f"config.json: a text_config of type {brief(family)} is not supported")
+    return replace(llama.describe(text), tower=idefics3.describe(settings, images))
