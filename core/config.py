@@ -1,5 +1,6 @@
 """The settings of an engine, a cluster and a training run. Each field is also a flag."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -71,7 +72,60 @@ class ModelSettings(BaseModel):
         return cls.checked({"model": "model"} | places, **given)
 
 
-class EngineConfig(ModelSettings):
+class MediaSettings(BaseModel):
+    """Which images and videos a request may bring. Lists are text, as flags and YAML give them."""
+
+    model_config = ConfigDict(frozen=True)
+
+    limit_mm_per_prompt: str = Field(
+        default="image=32,video=4", description="The most images and videos in one request."
+    )
+    allowed_media_domains: str = Field(
+        default="", description="The hosts that image and video URLs may name, with commas."
+    )
+    allowed_local_media_path: Path | None = Field(
+        default=None, description="The folder that file:// URLs may read from."
+    )
+
+    @property
+    def media_counts(self) -> dict[str, int]:
+        usual = MediaSettings.model_fields["limit_mm_per_prompt"].default
+        pairs = (pair.split("=") for pair in f"{usual},{self.limit_mm_per_prompt}".split(","))
+        return {kind: int(count) for kind, count in pairs}
+
+    @property
+    def media_hosts(self) -> frozenset[str]:
+        return frozenset(self.allowed_media_domains.split(",")) - {""}
+
+    @field_validator("limit_mm_per_prompt", mode="before")
+    @classmethod
+    def _as_pairs(cls, counts: object) -> str:
+        """vLLM takes JSON."""
+        text = json.dumps(dict(counts), default=str) if isinstance(counts, Mapping) else str(counts)
+        text = re.sub(r"""[\s{}"']""", "", text).replace(":", "=")
+        if not re.fullmatch(r"((image|video)=[0-9]{1,4}(,(?!$)|$))+", text):
+            raise ValueError('it must be like image=8,video=1 or {"image": 8}')
+        return text
+
+    @field_validator("allowed_media_domains", mode="before")
+    @classmethod
+    def _as_hosts(cls, hosts: object) -> str:
+        text = ",".join(map(str, hosts)) if isinstance(hosts, list | tuple | set) else str(hosts)
+        names = [name.strip("[]") for name in re.findall(r"[^\s,]+", text.lower())]
+        if not all(re.fullmatch(r"[\w.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*", n) for n in names):
+            raise ValueError("it takes host names, with no scheme, port, path or wildcard")
+        return ",".join(names)
+
+    @field_validator("allowed_local_media_path", mode="before")
+    @classmethod
+    def _from_here(cls, path: object) -> object:
+        """An ingress has another working directory."""
+        if path == "":
+            raise ValueError("it must name a folder")
+        return os.path.abspath(os.path.expanduser(path)) if isinstance(path, str | Path) else path
+
+
+class EngineConfig(MediaSettings, ModelSettings):
     quantization: Quantization | None = Field(
         default=None, description="Round the layers' weights to 8 or 4 bits as they load."
     )
@@ -194,6 +248,9 @@ class ServeConfig(EngineConfig):
     )
     max_num_queued_reqs: int = Field(
         default=2048, ge=1, description="Requests in flight for each ingress replica; more get 429."
+    )
+    max_media_memory: int = Field(
+        default=2048, ge=1, description="MiB of images and videos in flight, likewise."
     )
     kv_transport: Literal["auto", "mooncake-rdma", "mooncake-tcp"] = Field(
         default="auto", description="What to try after CUDA IPC and before Ray's object store."

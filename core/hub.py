@@ -21,6 +21,10 @@ _SMALL_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "*.ttf",  # ERNIE-4.5-VL draws the time on a video's frames
     "additional_chat_templates/tool_use.jinja",
     *(format.index for format in formats()),
     f"{HEAD_FOLDER}/*.json",

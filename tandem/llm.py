@@ -1,11 +1,13 @@
 """Batch generation in one process: the decode role with local prefill, and no Ray."""
 
+import asyncio
 import operator
 import os
 import threading
 import time
 from collections import deque
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -21,8 +23,9 @@ from tandem.decode_actor.role import DecodeRole
 from tandem.engine.setup import load_engine, prepare
 from tandem.kvtransfer.offers import Offers
 from tandem.kvtransfer.transport import Transfers
+from tandem.media.reader import Supply, remote
 from tandem.text.composer import Composer
-from tandem.text.conversation import ChatOptions, Message
+from tandem.text.conversation import ChatOptions, Message, attachments
 from tandem.text.output import Output
 
 # Text, token ids, or {"prompt_token_ids": ids}.
@@ -66,7 +69,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         blueprint = prepare(EngineConfig.checked(model=os.fspath(model), **settings))
         self._prompter = blueprint.prompter()
-        self._composer = Composer(self._prompter)
+        self._composer = Composer(self._prompter, media=blueprint.config)
         engine = load_engine(blueprint)
         self._limits = self._prompter.limits(engine.pool.num_blocks * blueprint.limits.block_size)
         self._inbox = _Inbox()
@@ -94,12 +97,16 @@ class LLM:
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Like `generate`, for one conversation or several, through the model's chat template."""
         chats: Any = [messages] if messages and isinstance(messages[0], Mapping) else messages
-        options = ChatOptions(chat_template_kwargs=dict(chat_template_kwargs or {}))
+        options = ChatOptions(
+            chat_template_kwargs=dict(chat_template_kwargs or {}),
+            mm_processor_kwargs=dict(mm_processor_kwargs or {}),
+        )
         requests = [
-            self._composer.chat([Message(**m) for m in chat], options, params, self._limits)
+            self._chat_request([Message(**m) for m in chat], options, params)
             for chat, params in zip(chats, _for_each(sampling_params, len(chats)), strict=True)
         ]
         return self._run(requests, markers=frozenset())
@@ -107,6 +114,16 @@ class LLM:
     def draft_counts(self) -> DraftCounts:
         """What speculation has done in all calls so far."""
         return self._scheduler.drafts
+
+    def _chat_request(
+        self, messages: list[Message], options: ChatOptions, params: SamplingParams
+    ) -> Request:
+        media, found, supply = self._composer.media, attachments(messages), Supply()
+        if remote(found):
+            media.check(found, options.mm_processor_kwargs)
+            with ThreadPoolExecutor(1) as thread:  # the caller's may have an event loop already
+                supply = thread.submit(asyncio.run, media.download(found)).result()
+        return self._composer.chat(messages, options, params, self._limits, supply)
 
     def _run(self, requests: list[Request], markers: frozenset[int] | None) -> list[RequestOutput]:
         for request in requests:

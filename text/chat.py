@@ -1,9 +1,12 @@
 """The model's template, which turns a chat into a prompt."""
 
 import json
-from collections.abc import Sequence
+import re
+import secrets
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,8 +19,9 @@ from pydantic_core import from_json
 
 from tandem.core.errors import RequestError, TandemError
 from tandem.core.files import read_text
+from tandem.media.attachment import Attachment, Kind
 from tandem.text.config import TokenizerConfig
-from tandem.text.conversation import ChatOptions, Message
+from tandem.text.conversation import ChatOptions, Message, Parts, attachments
 
 _END = "\U000f0000"  # marks the end of a message that is to be continued; of private use
 
@@ -25,7 +29,17 @@ _END = "\U000f0000"  # marks the end of a message that is to be continued; of pr
 class ChatTemplate:
     """Renders as transformers does, in a sandbox: the template came with a download."""
 
-    def __init__(self, source: str, named_tokens: dict[str, str]) -> None:
+    def __init__(
+        self, source: str, named_tokens: dict[str, str], spellings: Mapping[str, Kind]
+    ) -> None:
+        """`spellings` are what the template may write for an attachment. It writes a secret mark
+        in their place, so that nothing in a user's text can pass for one."""
+        self.source = source
+        self._sees = bool(spellings)
+        self._mark = secrets.token_hex(16)
+        for spelling, kind in spellings.items():
+            source = source.replace(spelling, self._mark + kind)
+            named_tokens = named_tokens | {f"{kind}_token": self._mark + kind}
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -37,11 +51,14 @@ class ChatTemplate:
             raise TandemError(
                 f"the model's chat template is damaged at line {error.lineno}: {error.message}"
             ) from error
-        self.source = source
 
     @classmethod
     def load(
-        cls, folder: Path, config: TokenizerConfig, name: str = "default"
+        cls,
+        folder: Path,
+        config: TokenizerConfig,
+        spellings: Mapping[str, Kind],
+        name: str = "default",
     ) -> "ChatTemplate | None":
         """Some models have a second template, named tool_use."""
         source = config.chat_template
@@ -52,14 +69,28 @@ class ChatTemplate:
         own = "chat_template" if name == "default" else f"additional_chat_templates/{name}"
         if (path := folder / f"{own}.jinja").exists():
             source = read_text(path)
-        return cls(source, config.named_tokens()) if source else None
+        return cls(source, config.named_tokens(), spellings) if source else None
 
-    def render(self, messages: Sequence[Message], options: ChatOptions) -> str:
+    def render(self, messages: Sequence[Message], options: ChatOptions) -> list[str]:
+        """The texts before, between and after the attachments."""
+        pieces = re.split(f"{self._mark}(image|video)", self._whole(messages, options))
+        kinds = [attachment.kind for attachment in attachments(messages)]
+        if pieces[1::2] != kinds:
+            raise RequestError(
+                "messages",
+                f"messages have {len(kinds):,} images and videos, but the model's chat template "
+                f"shows {len(pieces) // 2:,} or changes their order; most show them only in "
+                "a user's messages",
+            )
+        return pieces[::2]
+
+    def _whole(self, messages: Sequence[Message], options: ChatOptions) -> str:
         plain = [self._plain(message) for message in messages]
         tools = [{"type": "function"} | t.model_dump(exclude_unset=True) for t in options.offered]
         continues = options.continue_final_message
         if continues:
-            plain[-1]["content"] += _END
+            last = plain[-1]["content"]
+            plain[-1]["content"] += _END if isinstance(last, str) else [self._part(_END)]
         variables: dict[str, Any] = {"documents": None} | options.chat_template_kwargs
         variables["add_generation_prompt"] = options.add_generation_prompt is not False
         variables["add_generation_prompt"] &= not continues
@@ -92,7 +123,8 @@ class ChatTemplate:
 
     def _plain(self, message: Message) -> dict[str, Any]:
         # Templates test for the presence of keys, so the empty ones must go.
-        plain = {key: value for key, value in message if value or key == "content"}
+        plain = {key: value for key, value in message if value}
+        plain["content"] = self._content(message.content)
         if message.role == "developer" and "developer" not in self.source:
             plain["role"] = "system"
         if message.reasoning_content:
@@ -100,6 +132,37 @@ class ChatTemplate:
         if message.tool_calls:
             plain["tool_calls"] = [_with_parsed_arguments(call) for call in message.tool_calls]
         return plain
+
+    def _content(self, parts: Parts) -> str | list[dict[str, Any]]:
+        texts = [part for part in parts if isinstance(part, str)]
+        if len(texts) < len(parts) or (self._sees and self._wants_parts(len(parts))):
+            return [self._part(part) for part in parts or ("",)]
+        return "\n".join(texts)
+
+    def _part(self, part: str | Attachment) -> dict[str, Any]:
+        """Templates know an image as image or as image_url. None needs the URL."""
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        long = f"{part.kind}_url"
+        is_long = long in self.source and not re.search(f"['\"]{part.kind}['\"]", self.source)
+        return {"type": long, long: {"url": ""}} if is_long else {"type": part.kind}
+
+    def _wants_parts(self, count: int) -> bool:
+        reads_text, reads_parts = self._forms
+        return reads_parts and (count > 1 or not reads_text)
+
+    @cached_property
+    def _forms(self) -> tuple[bool, bool]:
+        """Whether the template shows content that is a text, and content that is a list."""
+
+        def shows(content: object) -> bool:
+            chat = {"messages": [{"role": "user", "content": content}], "tools": None}
+            with suppress(RequestError):
+                text = self._render(chat | {"add_generation_prompt": True})
+                return _END in text  # a list that is merely printed has it escaped
+            return False
+
+        return shows(_END), shows([self._part(_END)])
 
 
 def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:

@@ -3,11 +3,13 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from tandem.core.config import MediaSettings
 from tandem.core.errors import RequestError
 from tandem.core.reasoning import Reasoning
 from tandem.core.request import Limits, Request
 from tandem.core.sampling import MAX_PHRASE_TOKENS, SamplingParams
-from tandem.text.conversation import ChatOptions, Message
+from tandem.media.reader import Reader, Supply
+from tandem.text.conversation import ChatOptions, Message, attachments
 from tandem.text.grammar import (
     answer_rules,
     check_grammar,
@@ -15,17 +17,22 @@ from tandem.text.grammar import (
     constrains_calls,
     tool_rules,
 )
+from tandem.text.placeholders import ChatPrompt, too_long
 from tandem.text.prompter import Prompter
 from tandem.text.tool_formats import TOOL_FORMATS
 
 _THINK_TAGS = ("<think>", "</think>")
+_NO_DOWNLOADS = Supply()
 
 
 class Composer:
     """A request with a grammar must also pass `check`, which is apart because it may be slow."""
 
-    def __init__(self, prompter: Prompter, tool_format: str | None = None) -> None:
+    def __init__(
+        self, prompter: Prompter, tool_format: str | None = None, media: MediaSettings | None = None
+    ) -> None:
         self._prompter = prompter
+        self.media = Reader(prompter.processor, media or MediaSettings())
         self.tool_format = TOOL_FORMATS[tool_format] if tool_format else prompter.tool_format
         self._think_ids = prompter.token_ids(_THINK_TAGS)
         self._marker_ids = prompter.token_ids(self.tool_format.markers if self.tool_format else ())
@@ -52,15 +59,34 @@ class Composer:
         options: ChatOptions,
         params: SamplingParams,
         limits: Limits,
+        supply: Supply = _NO_DOWNLOADS,
     ) -> Request:
+        """Pixels are decoded last, once nothing else can refuse the request."""
         # Clients set enable_thinking in either place. Both the template and the device obey.
         options = options.with_variables(enable_thinking=params.enable_thinking)
         if options.chat_template_kwargs.get("enable_thinking") is False:
             params = params.model_copy(update={"enable_thinking": False})
-        prompt = self._prompter.encode_chat(messages, options)
-        request = self._request(prompt, self._resolved(params), limits, "messages")
+        prompt = self.chat_prompt(messages, options, supply, params.cache_salt)
+        if prompt.layouts and len(prompt.tokens) >= limits.max_length:
+            raise too_long(prompt.layouts, limits.max_length)
+        request = self._request(prompt.tokens, self._resolved(params), limits, "messages")
         reasoning = self._reasoning(request, options.continue_final_message)
-        return replace(request, reasoning=reasoning, grammar=self._chat_grammar(options, params))
+        request = replace(request, reasoning=reasoning, grammar=self._chat_grammar(options, params))
+        if not prompt.layouts:
+            return request
+        supply.reserve(sum(layout.pixel_bytes for layout in prompt.layouts))
+        return replace(request, pictures=tuple(prompt.pictures()))
+
+    def chat_prompt(
+        self,
+        messages: Sequence[Message],
+        options: ChatOptions,
+        supply: Supply,
+        salt: str | None = None,
+    ) -> ChatPrompt:
+        budget = options.mm_processor_kwargs
+        layouts = self.media.layouts(attachments(messages), budget, supply, salt)
+        return self._prompter.chat_prompt(messages, options, layouts)
 
     def check(self, request: Request, field: str, choices: int = 1) -> None:
         if request.grammar is None:

@@ -1,8 +1,21 @@
 """A chat as a caller states it: the messages, the tools, and what the template is to do."""
 
-from typing import Any, Literal, Self
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from PIL.Image import Image
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationInfo,
+    field_validator,
+)
+
+from tandem.media.attachment import Attachment
 
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
@@ -11,9 +24,36 @@ MAX_TOOLS = 1024
 _RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
 
 
+Parts = tuple[str | Attachment, ...]
+
+
+def _parts(content: Any) -> Parts:
+    if content is None or isinstance(content, str):
+        return (content or "",)
+    if not isinstance(content, list | tuple):
+        raise ValueError("content must be a text or a list of parts")
+    return tuple(map(_part, content))
+
+
+def _part(part: Any) -> str | Attachment:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind in ("image_url", "video_url"):
+        url = part.get(kind)
+        if not isinstance(url := url.get("url") if isinstance(url, dict) else url, str):
+            raise ValueError(f'a part of type {kind} needs "{kind}": {{"url": ...}}')
+        return Attachment("image" if kind == "image_url" else "video", url)
+    if kind == "image_pil" and isinstance(part.get(kind), Image):
+        return Attachment("image", part[kind])
+    if isinstance(part, dict):
+        part = part.get("refusal" if kind == "refusal" else "text")
+    if not isinstance(part, str):
+        raise ValueError("only text, image_url and video_url parts are supported")
+    return part
+
+
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str = ""
+    content: Annotated[Parts, PlainValidator(_parts, str | list[Any] | None)] = ()
     name: str | None = None
     reasoning_content: str | None = Field(
         default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
@@ -21,20 +61,14 @@ class Message(BaseModel):
     tool_calls: list[dict[str, Any]] | None = Field(default=None, fail_fast=True)
     tool_call_id: str | None = None
 
-    @field_validator("content", mode="before", json_schema_input_type=str | list[Any] | None)
-    @classmethod
-    def _as_text(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return "" if content is None else content
-        return "\n".join(map(_text_of_part, content))
 
-
-def _text_of_part(part: Any) -> str:
-    if isinstance(part, dict):
-        part = part.get("refusal" if part.get("type") == "refusal" else "text")
-    if not isinstance(part, str):
-        raise ValueError("only text parts are supported")
-    return part
+def attachments(messages: Sequence[Message]) -> list[Attachment]:
+    return [
+        replace(part, place=f"messages[{row}].content[{column}]")
+        for row, message in enumerate(messages)
+        for column, part in enumerate(message.content)
+        if isinstance(part, Attachment)
+    ]
 
 
 class Function(BaseModel):
@@ -58,6 +92,7 @@ class ChatOptions(BaseModel):
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = {}
     add_generation_prompt: bool | None = None  # by default, unless the last message is continued
     continue_final_message: bool = False
 

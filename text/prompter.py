@@ -1,7 +1,7 @@
 """A model's text side in one place: from what a caller sends to token ids."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from llguidance import LLTokenizer
@@ -10,13 +10,17 @@ from tandem.core.errors import RequestError, TandemError
 from tandem.core.model_config import configured_end_tokens, configured_sampling
 from tandem.core.request import Limits
 from tandem.core.sampling import MAX_END_TOKENS
+from tandem.media.attachment import Layout
+from tandem.media.registry import load_processor
 from tandem.text.chat import ChatTemplate
 from tandem.text.config import TokenizerConfig
 from tandem.text.conversation import ChatOptions, Message
+from tandem.text.placeholders import ChatPrompt, Placeholders, too_long
 from tandem.text.tokenizer import Tokenizer, load_tokenizer
 from tandem.text.tool_formats import detect_tool_format
 
 _MOST_CHARACTERS_PER_TOKEN = 32  # on average over a prompt; prose has about 4
+_MOST_CONTEXTS = 8  # times max_model_len, in tokens of pictures; /tokenize may go past one
 _PLAIN = ChatOptions()
 
 
@@ -29,11 +33,17 @@ class Prompter:
         config = TokenizerConfig.read(folder)
         self.tokenizer = load_tokenizer(folder, config)
         self.sampling_defaults = configured_sampling(folder)
-        own = ChatTemplate(template, config.named_tokens()) if template else None
-        self._template = own or ChatTemplate.load(folder, config)
-        self._for_tools = own or ChatTemplate.load(folder, config, "tool_use") or self._template
-        self.tool_format = detect_tool_format(self._for_tools.source if self._for_tools else "")
         self._vocab_size = vocab_size
+        self.processor = load_processor(folder, lambda token: bool(self.token_ids([token])))
+        self._placeholders = None
+        if self.processor and self.tokenizer:
+            self._placeholders = Placeholders(self.tokenizer, self.processor.placeholders.values())
+        spellings = self.processor.spellings if self.processor else {}
+        own = ChatTemplate(template, config.named_tokens(), spellings) if template else None
+        load = partial(ChatTemplate.load, folder, config, spellings)
+        self._template = own or load()
+        self._for_tools = own or load("tool_use") or self._template
+        self.tool_format = detect_tool_format(self._for_tools.source if self._for_tools else "")
         self._max_model_len = max_model_len
         ends: set[int | None] = {*configured_end_tokens(folder)}
         if self.tokenizer and config.eos_token:
@@ -76,11 +86,26 @@ class Prompter:
         return prompt
 
     def encode_chat(self, messages: Sequence[Message], options: ChatOptions = _PLAIN) -> list[int]:
+        return self.chat_prompt(messages, options, ()).tokens
+
+    def chat_prompt(
+        self, messages: Sequence[Message], options: ChatOptions, layouts: Sequence[Layout]
+    ) -> ChatPrompt:
+        """`layouts` are those of the messages' attachments."""
+        if sum(layout.tokens for layout in layouts) > _MOST_CONTEXTS * self._max_model_len:
+            raise too_long(layouts, self._max_model_len)
+        texts = self._texts(messages, options)
         # The template writes the BOS token if the model wants one.
-        text = self.render_chat(messages, options)
-        return self._encode("messages", text, add_special_tokens=False)
+        encode = partial(self._encode, "messages", add_special_tokens=False)
+        if self._placeholders:
+            return self._placeholders.fill(texts, layouts, encode)
+        return ChatPrompt(encode("".join(texts)))
 
     def render_chat(self, messages: Sequence[Message], options: ChatOptions = _PLAIN) -> str:
+        """Only its text."""
+        return "".join(self._texts(messages, options))
+
+    def _texts(self, messages: Sequence[Message], options: ChatOptions) -> list[str]:
         template = self._for_tools if options.offered else self._template
         if template is None:
             raise RequestError(

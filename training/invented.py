@@ -37,7 +37,7 @@ def _tasks(prompter: Prompter, vocab_size: int, length: int, rng: random.Random)
         return (Task([rng.randrange(vocab_size)], length) for _ in itertools.count())
     openings = (rng.choice(_OPENINGS) for _ in itertools.count())
     try:
-        chat = prompter.render_chat([Message(role="user", content=_MARK)])
+        chat = prompter.render_chat([Message(role="user", content=(_MARK,))])
     except RequestError:
         return (Task(tokenizer.encode(opening, True), length, 0.9) for opening in openings)
     before, _, after = chat.partition(_MARK)

@@ -1,8 +1,8 @@
 """The work on a request's text, which runs in threads: checking, templating and tokenizing."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Generic, TypeVar
 
 from tandem.cluster.api.choices import ChatChoice, Choice, CompletionChoice
 from tandem.cluster.api.intake import json_object
@@ -22,13 +22,15 @@ from tandem.core.config import ServeConfig
 from tandem.core.errors import RequestError, brief
 from tandem.core.request import Limits, Request
 from tandem.core.sampling import SamplingParams
+from tandem.media.attachment import Attachment
+from tandem.media.reader import Supply
 from tandem.text.composer import Composer
-from tandem.text.conversation import ChatOptions
+from tandem.text.conversation import ChatOptions, attachments
 from tandem.text.output import Output
 from tandem.text.prompter import Prompter
 from tandem.text.tool_parser import ToolParser
 
-Kind = TypeVar("Kind", bound=Body)
+Kind = TypeVar("Kind", bound=Body, covariant=True)
 
 MAX_PROMPT_LOGPROBS = 2_000_000
 _MOST_CONTEXTS = 8  # times max_model_len, in tokens to detokenize
@@ -38,29 +40,50 @@ class UnknownModel(RequestError):
     pass
 
 
+@dataclass(frozen=True)
+class Order(Generic[Kind]):
+    """A valid body, whose attachments are still to be fetched."""
+
+    body: Kind
+    fields: Json
+    attachments: list[Attachment]
+
+
 class Desk:
     def __init__(self, config: ServeConfig, prompter: Prompter) -> None:
         self.model_name = config.served_model_name or config.model
-        self.composer = Composer(prompter, config.tool_call_parser)
+        self.composer = Composer(prompter, config.tool_call_parser, config)
         self._block_size = config.block_size
         self._prompter = prompter
 
+    def order(self, kind: type[Kind], data: bytes) -> Order[Kind]:
+        body = kind.parse(fields := json_object(data))
+        if body.model and body.model != self.model_name:
+            raise UnknownModel(
+                "model", f"model {brief(body.model)} is not served here; {self.model_name!r} is"
+            )
+        if not isinstance(body, ChatBody | TokenizeBody):
+            return Order(body, fields, [])
+        found = attachments(body.messages or ())
+        self.composer.media.check(found, body.mm_processor_kwargs)
+        return Order(body, fields, found)
+
     def reply(
-        self, kind: type[ChatBody | CompletionBody], data: bytes, name: str, limits: Limits
+        self, order: Order[GenerationBody], supply: Supply, name: str, limits: Limits
     ) -> tuple[Reply, str]:
         """Also returns the field that is to blame for a bad grammar."""
-        body = self._parse(kind, fields := json_object(data))
-        params, field = body.sampling(fields)
+        body = order.body
+        params, field = body.sampling(order.fields)
         name = body.request_id or name
         if isinstance(body, ChatBody):
-            choices = self._chat(body, params, name, limits)
+            choices = self._chat(body, params, name, limits, supply)
         else:
             assert isinstance(body, CompletionBody)
             choices = self._completions(body, params, name, limits)
         return Reply(name, self.model_name, body, list(choices)), field
 
-    def tokenize(self, data: bytes, limits: Limits) -> Json:
-        body, prompter = self._parse(TokenizeBody, json_object(data)), self._prompter
+    def tokenize(self, order: Order[TokenizeBody], supply: Supply, limits: Limits) -> Json:
+        body, prompter = order.body, self._prompter
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("prompt", "either prompt or messages is required")
         if body.messages and body.add_special_tokens:
@@ -68,7 +91,7 @@ class Desk:
             raise RequestError(field, f"{field} is for a prompt; a chat template adds its own")
         if body.messages:
             options = self._with_effort(body).with_variables(enable_thinking=body.thinks)
-            tokens = prompter.encode_chat(body.messages, options)
+            tokens = self.composer.chat_prompt(body.messages, options, supply).tokens
         else:
             tokens = list(prompter.encode(body.prompt or "", body.add_special_tokens is not False))
         speller = Speller(prompter.token_bytes)
@@ -76,20 +99,12 @@ class Desk:
         sizes = {"count": len(tokens), "max_model_len": limits.max_length}
         return sizes | {"tokens": tokens, "token_strs": names}
 
-    def detokenize(self, data: bytes, limits: Limits) -> Json:
-        tokens = self._parse(DetokenizeBody, json_object(data)).tokens
+    def detokenize(self, order: Order[DetokenizeBody], limits: Limits) -> Json:
+        tokens = order.body.tokens
         if len(tokens) > (most := _MOST_CONTEXTS * limits.max_model_len):
             raise RequestError("tokens", f"tokens has {len(tokens):,} ids; the limit is {most:,}")
         limits.check_ids("tokens", tokens)
         return {"prompt": self._prompter.tokenizer_for("tokens").decode(tokens)}
-
-    def _parse(self, kind: type[Kind], fields: Json) -> Kind:
-        body = kind.parse(fields)
-        if body.model and body.model != self.model_name:
-            raise UnknownModel(
-                "model", f"model {brief(body.model)} is not served here; {self.model_name!r} is"
-            )
-        return body
 
     def _with_effort(self, body: ChatBody | TokenizeBody) -> ChatOptions:
         if body.reasoning_effort in (None, "none"):
@@ -103,9 +118,9 @@ class Desk:
         return body.with_variables(reasoning_effort=body.reasoning_effort)
 
     def _chat(
-        self, body: ChatBody, params: SamplingParams, name: str, limits: Limits
+        self, body: ChatBody, params: SamplingParams, name: str, limits: Limits, supply: Supply
     ) -> Iterator[Choice]:
-        request = self.composer.chat(body.messages, self._with_effort(body), params, limits)
+        request = self.composer.chat(body.messages, self._with_effort(body), params, limits, supply)
         form, names = self.composer.tool_format, {tool.function.name for tool in body.offered}
         if not (names or (form and form.wrapper and not request.grammar)):
             form = None

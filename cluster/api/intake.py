@@ -8,20 +8,21 @@ from pydantic_core import from_json
 from tandem.core.errors import RequestError
 
 MAX_BODY_BYTES = 16 << 20
+MAX_MEDIA_BODY_BYTES = 96 << 20  # the most files that a request may have, in base64, and its text
 # The parser holds the GIL, for a time that grows with these. It has its own limit on nesting.
 _MOST_MARKS = {"commas": (b",", 2_000_000), "opening brackets": (b"[{", 500_000)}
 
 
-async def read_body(request: Request) -> bytes:
+async def read_body(request: Request, most: int = MAX_BODY_BYTES) -> bytes:
     declared, data = request.headers.get("content-length", ""), bytearray()
-    if not (declared.isdecimal() and int(declared) > MAX_BODY_BYTES):
+    if not (declared.isdecimal() and int(declared) > most):
         async for piece in request.stream():
             data += piece
-            if len(data) > MAX_BODY_BYTES:
+            if len(data) > most:
                 break
         else:
             return bytes(data)
-    raise HTTPException(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+    raise HTTPException(413, f"the body is larger than {most >> 20} MiB")
 
 
 def json_object(data: bytes) -> dict[str, Any]:

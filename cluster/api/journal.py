@@ -11,6 +11,8 @@ from tandem.cluster.api.requests import REQUEST_ID
 
 logger = logging.getLogger("tandem.requests")
 
+_DATA_URL = re.compile(rb'("\s{0,20}data:[^",]{0,100},)[^"]+', re.IGNORECASE)
+
 
 def open_journal(with_bodies: bool) -> None:
     """Ray keeps each process's standard error in a file."""
@@ -27,7 +29,9 @@ def request_id(request: Request) -> str:
 
 
 def log_body(request_id: str, data: bytes) -> None:
-    logger.debug("request %s has the body %r", request_id, data)
+    if logger.isEnabledFor(logging.DEBUG):
+        data = _DATA_URL.sub(lambda url: b"%s(%d bytes)" % (url[1], url.end() - url.end(1)), data)
+        logger.debug("request %s has the body %r", request_id, data)
 
 
 def log_refusal(request_id: str, status: int, field: str | None) -> None:

@@ -31,7 +31,6 @@ _NOT_SUPPORTED: Harmless = {
     "length_penalty": (1,),
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
-    "mm_processor_kwargs": ({},),
     "modalities": (["text"],),
     "priority": (0,),
     "prompt_embeds": (),
@@ -163,6 +162,7 @@ class GenerationBody(Body):
 class CompletionBody(GenerationBody):
     not_supported = _NOT_SUPPORTED | {
         "chat_template_kwargs": ({},),
+        "mm_processor_kwargs": ({},),
         "reasoning_effort": (),
         "tool_choice": ("none", "auto"),
         "tools": ([],),

@@ -24,8 +24,10 @@ _DONE = b"data: [DONE]\n\n"
 class GenerationResponse(Response):
     """Nothing is sent before the first token, so a failure until then has its own status."""
 
-    def __init__(self, dispatcher: Dispatcher, reply: Reply) -> None:
+    def __init__(self, dispatcher: Dispatcher, reply: Reply, held: ExitStack) -> None:
+        """`held` is closed when the response has ended."""
         super().__init__()
+        self._held = held
         self._dispatcher = dispatcher
         self._reply = reply
         self._running: dict[Choice, ExitStack] = {}
@@ -45,6 +47,7 @@ class GenerationResponse(Response):
                 answering.result()
         finally:
             self._unfinished = 0
+            self._held.close()
             answering.cancel()
             hang_up.cancel()
             for running in reversed(self._running.values()):  # those still in line leave it first

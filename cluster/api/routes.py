@@ -1,9 +1,11 @@
 """The routes. A generation request is checked and tokenized here, before any actor sees it."""
 
 import asyncio
+import os
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar
@@ -14,11 +16,12 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from tandem.cluster.api.desk import Desk, UnknownModel
-from tandem.cluster.api.intake import read_body
+from tandem.cluster.api.desk import Desk, Kind, Order, UnknownModel
+from tandem.cluster.api.intake import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, read_body
 from tandem.cluster.api.journal import log_body, log_refusal, request_id
 from tandem.cluster.api.keys import KeyGuard, require_admin
 from tandem.cluster.api.logprobs import Json
+from tandem.cluster.api.media_room import MediaRoom
 from tandem.cluster.api.openapi import describe
 from tandem.cluster.api.replies import error_body
 from tandem.cluster.api.requests import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
@@ -33,11 +36,13 @@ from tandem.core.config import ServeConfig
 from tandem.core.errors import RequestError, brief
 from tandem.core.request import Limits
 from tandem.core.version import VERSION
+from tandem.media.reader import Supply
 from tandem.text.prompter import Prompter
 
 Result = TypeVar("Result")
 
 _LARGE_BODY_BYTES = 256 << 10
+_MOST_MEDIA_THREADS = 8  # each may hold an image at its full size
 _BODIES: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
@@ -60,6 +65,8 @@ class Api:
         self._threads = ThreadPoolExecutor()
         self._for_large_bodies = ThreadPoolExecutor()
         self._for_grammars = ThreadPoolExecutor()
+        self._for_media = ThreadPoolExecutor(min(max(os.cpu_count() or 0, 2), _MOST_MEDIA_THREADS))
+        self._media_room = MediaRoom(config.max_media_memory << 20)
 
         self.app = app = FastAPI(title="Tandem", version=VERSION, redoc_url=None)
         app.post("/v1/chat/completions")(self.chat)
@@ -102,12 +109,17 @@ class Api:
     async def tokenize(self, request: Request) -> Response:
         """Gives the token ids of a prompt, or of messages in the chat template."""
         limits, work = self._limits(), self._desk.tokenize
-        return await self._on_body(request, lambda data: JSONResponse(work(data, limits)))
+        with ExitStack() as held:
+            return await self._on_body(
+                request, TokenizeBody, lambda o, supply: JSONResponse(work(o, supply, limits)), held
+            )
 
     async def detokenize(self, request: Request) -> Response:
         """Gives the text of token ids, special ones included."""
         limits, work = self._limits(), self._desk.detokenize
-        return await self._on_body(request, lambda data: JSONResponse(work(data, limits)))
+        return await self._on_body(
+            request, DetokenizeBody, lambda order, _: JSONResponse(work(order, limits)), ExitStack()
+        )
 
     async def version(self) -> Json:
         return {"version": VERSION}
@@ -158,20 +170,43 @@ class Api:
     async def _generate(self, request: Request, kind: type[ChatBody | CompletionBody]) -> Response:
         self._outpost.require_awake()
         name, limits, desk = request_id(request), self._limits(), self._desk
-        with self._outpost.dispatcher.preparing():
-            reply, field = await self._on_body(request, lambda d: desk.reply(kind, d, name, limits))
-            first, choices = reply.choices[0].generation.request, len(reply.choices)
-            if first.grammar:  # all have the same
-                check = partial(desk.composer.check, first, field, choices)
-                await asyncio.get_running_loop().run_in_executor(self._for_grammars, check)
-        if choices > 1:
-            self._outpost.dispatcher.require_room(choices)
-        return GenerationResponse(self._outpost.dispatcher, reply)
+        dispatcher, work = self._outpost.dispatcher, partial(desk.reply, name=name, limits=limits)
+        with ExitStack() as held:
+            with dispatcher.preparing():
+                reply, field = await self._on_body(request, kind, work, held)
+                first, choices = reply.choices[0].generation.request, len(reply.choices)
+                if first.grammar:  # all have the same
+                    check = partial(desk.composer.check, first, field, choices)
+                    await asyncio.get_running_loop().run_in_executor(self._for_grammars, check)
+            if choices > 1:
+                dispatcher.require_room(choices)
+            return GenerationResponse(dispatcher, reply, held.pop_all())
 
-    async def _on_body(self, request: Request, work: Callable[[bytes], Result]) -> Result:
-        log_body(request_id(request), data := await read_body(request))
+    async def _on_body(
+        self,
+        request: Request,
+        kind: type[Kind],
+        work: Callable[[Order[Kind], Supply], Result],
+        held: ExitStack,
+    ) -> Result:
+        """The memory of any images and videos counts as taken until `held` is closed."""
+        may_have_media = self._prompter.processor and kind in (ChatBody, TokenizeBody)
+        data = await read_body(request, MAX_MEDIA_BODY_BYTES if may_have_media else MAX_BODY_BYTES)
+        name, run = request_id(request), asyncio.get_running_loop().run_in_executor
+
+        def begin() -> Order[Kind] | Result:
+            log_body(name, data)
+            order = self._desk.order(kind, data)
+            return order if order.attachments else work(order, Supply())
+
         threads = self._for_large_bodies if len(data) > _LARGE_BODY_BYTES else self._threads
-        return await asyncio.get_running_loop().run_in_executor(threads, work, data)
+        outcome = await run(threads, begin)
+        if not isinstance(outcome, Order):
+            return outcome
+        reserve = held.enter_context(self._media_room.share())
+        reserve(len(data))
+        supply = await self._desk.composer.media.download(outcome.attachments, reserve)
+        return await run(self._for_media, work, outcome, supply)
 
 
 def _described(load: Load) -> Json:

@@ -1,0 +1,137 @@
+"""From a request's attachments to their layouts, within the server's limits."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from PIL.Image import Image
+
+from tandem.core.config import MediaSettings
+from tandem.core.errors import RequestError, brief
+from tandem.core.pictures import Picture
+from tandem.media.attachment import Attachment, Layout, Unfit
+from tandem.media.images import Still
+from tandem.media.processor import FIELD, Processor
+from tandem.media.shelf import Shelf
+from tandem.media.sources import (
+    MAX_FILE_BYTES,
+    read_data_url,
+    read_file_url,
+    scheme_of,
+    too_many_bytes,
+)
+
+_SHELF_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class Supply:
+    """What a request's caller provides for its attachments."""
+
+    downloads: Mapping[str, bytes] = field(default_factory=dict)
+    reserve: Callable[[int], None] = lambda size: None  # told of bytes before they are taken
+
+
+def remote(attachments: Iterable[Attachment]) -> list[Attachment]:
+    return [
+        attachment
+        for attachment in attachments
+        if isinstance(attachment.source, str) and scheme_of(attachment.source) in ("http", "https")
+    ]
+
+
+class Reader:
+    def __init__(self, processor: Processor[Any] | None, settings: MediaSettings) -> None:
+        self._processor = processor
+        self._settings = settings
+        self._shelf = Shelf(_SHELF_BYTES)
+
+    def check(self, attachments: Sequence[Attachment], budget: Mapping[str, Any]) -> None:
+        """Refuses what it can without a look at any file."""
+        processor, limits = self._processor, self._settings.media_counts
+        for attachment in attachments:
+            if processor is None or attachment.kind not in processor.placeholders:
+                takes = "text and images" if processor else "text"
+                with attachment.blamed():
+                    raise Unfit(f"cannot be used, since the model takes only {takes}")
+        for kind, count in Counter(attachment.kind for attachment in attachments).items():
+            if count > limits[kind]:
+                raise RequestError(
+                    "messages",
+                    f"messages have {count:,} {kind}{'s' * (count > 1)}, but "
+                    f"--limit-mm-per-prompt allows {limits[kind]:,}",
+                )
+        if processor:
+            processor.settings(budget)
+        elif budget:
+            raise RequestError(FIELD, f"{FIELD} is not supported: the model takes only text")
+
+    async def download(
+        self, attachments: Sequence[Attachment], reserve: Callable[[int], None] = Supply.reserve
+    ) -> Supply:
+        if not (wanted := remote(attachments)):
+            return Supply({}, reserve)
+        from tandem.media.downloads import Downloads  # aiohttp is slow to import
+
+        return Supply(await Downloads(self._settings.media_hosts, reserve).fetch(wanted), reserve)
+
+    def layouts(
+        self,
+        attachments: Sequence[Attachment],
+        budget: Mapping[str, Any],
+        supply: Supply,
+        salt: str | None = None,
+    ) -> list[Layout]:
+        """Reads the files and their headers, and decodes nothing."""
+        self.check(attachments, budget)
+        layouts, left = [], MAX_FILE_BYTES
+        for attachment in attachments:
+            with attachment.blamed():
+                source = self._content(attachment.source, supply, left)
+                left -= len(source) if isinstance(source, bytes) else 0
+                layouts.append(self._layout(attachment, source, budget, salt))
+        return layouts
+
+    def _content(self, source: str | Image, supply: Supply, most: int) -> bytes | Image:
+        if isinstance(source, Image):
+            return source
+        if scheme_of(source) == "data":
+            data = read_data_url(source, most)
+        elif scheme_of(source) == "file":
+            data = read_file_url(source, self._settings.allowed_local_media_path, most)
+        elif source in supply.downloads:
+            data = supply.downloads[source]
+        else:
+            raise Unfit(f"needs a data, http, https or file URL; got {brief(source[:100])}")
+        if len(data) > most:
+            raise too_many_bytes()
+        return data
+
+    def _layout(
+        self,
+        attachment: Attachment,
+        source: bytes | Image,
+        budget: Mapping[str, Any],
+        salt: str | None,
+    ) -> Layout:
+        assert self._processor
+        settings = self._processor.settings(budget)
+        if attachment.kind == "video":
+            from tandem.media.videos import VideoFile  # FFmpeg's libraries are large
+
+            assert isinstance(source, bytes)
+            layout = self._processor.video(VideoFile(source), settings)
+        else:
+            layout = self._processor.image(Still(source), settings)
+
+        def render() -> tuple[Picture, ...]:
+            with attachment.blamed():
+                if isinstance(source, Image):  # which its owner may change
+                    return tuple(layout.render())
+                # With the salt, or the time saved would tell what others have sent.
+                key = (hashlib.sha256(source).digest(), attachment.kind, layout.recipe, salt)
+                return self._shelf.get(key, layout.render)
+
+        return replace(layout, render=render)

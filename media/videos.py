@@ -1,0 +1,110 @@
+"""Video files, through PyAV: first the packets alone, then the frames that are wanted."""
+
+import io
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import av
+from av.container import InputContainer
+from av.video.stream import VideoStream
+from PIL.Image import Image
+
+from tandem.media.attachment import Unfit
+
+MAX_FRAME_PIXELS = 4096 * 4096
+MAX_FRAMES = 108_000  # an hour at 30 a second
+MAX_VIDEO_PIXELS = 20_000_000_000  # in all frames, since all are decoded: five minutes of 1080p
+
+_DECODERS = ("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mjpeg", "prores", "gif")
+_GUARDS = {
+    # Other formats, playlists above all, make FFmpeg open the files and URLs that they name.
+    "format_whitelist": "mov,matroska,gif",
+    "protocol_whitelist": "none",
+    "codec_whitelist": ",".join(_DECODERS),
+    "max_pixels": str(MAX_FRAME_PIXELS),  # opening a file may decode a frame
+}
+
+
+class VideoFile:
+    """A Clip. Its frames are counted, since many files give no number, or a wrong one."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        with self._opened() as (container, stream):
+            self.width, self.height = stream.codec_context.width, stream.codec_context.height
+            self.count, seconds = _measure(container, stream)
+            is_stated = stream.frames and container.format.name != "gif"
+            rate = stream.average_rate if is_stated or not seconds else self.count / seconds
+            self.fps = float(rate or 24)
+        size = f"{self.width:,} by {self.height:,} pixels"
+        if not 0 < self.width * self.height <= MAX_FRAME_PIXELS:
+            raise Unfit(f"has frames of no stated size, or of over {MAX_FRAME_PIXELS:,} pixels")
+        if self.count * self.width * self.height > MAX_VIDEO_PIXELS:
+            raise Unfit(
+                f"has {self.count:,} frames of {size}, and the limit is {MAX_VIDEO_PIXELS:,} "
+                "pixels in all; shorten it or scale it down"
+            )
+
+    def frames(self, indices: Sequence[int]) -> Iterator[Image]:
+        given, last = 0, None
+        with self._opened() as (container, stream):
+            # A stream may change its size midway. Decoders count their padding too.
+            most = (self.width + 128) * (self.height + 128)
+            stream.codec_context.options = {"max_pixels": str(most)}
+            for index, last in enumerate(container.decode(stream)):
+                while indices[given] == index:
+                    yield _upright(last)
+                    if (given := given + 1) == len(indices):
+                        return
+            if last is None:
+                raise Unfit("has no frame that can be decoded")
+            for _ in indices[given:]:  # a clip cut from a longer one has packets that show nothing
+                yield _upright(last)
+
+    @contextmanager
+    def _opened(self) -> Iterator[tuple[InputContainer, VideoStream]]:
+        try:
+            with av.open(
+                io.BytesIO(self._data), "r", options=_GUARDS, metadata_errors="replace"
+            ) as container:
+                yield container, _main_stream(container)
+        except (av.FFmpegError, OSError, ValueError):
+            raise Unfit(
+                "is not an MP4, MOV, WebM, MKV or GIF file, or is damaged or cut short"
+            ) from None
+
+
+def _main_stream(container: InputContainer) -> VideoStream:
+    cover = av.stream.Disposition.attached_pic
+    stream = next((s for s in container.streams.video if not s.disposition & cover), None)
+    if stream is None:
+        raise Unfit("has no video track")
+    if stream.codec_context is None or stream.codec_context.name not in _DECODERS:
+        raise Unfit("has a codec that is not supported; encode it as H.264, HEVC, VP9 or AV1")
+    return stream
+
+
+def _measure(container: InputContainer, stream: VideoStream) -> tuple[int, float]:
+    """The frames and their seconds, or 0 seconds where the file does not tell."""
+    count, spans = 0, []
+    for seen, packet in enumerate(container.demux(stream)):
+        if seen > MAX_FRAMES:
+            raise Unfit(f"has more than {MAX_FRAMES:,} frames; shorten it")
+        if packet.is_corrupt:
+            raise Unfit("is damaged or cut short; send it again")
+        if packet.size and not packet.is_discard:
+            count += 1
+            if packet.pts is not None:
+                spans.append((packet.pts, packet.duration or 0))
+    if not count:
+        raise Unfit("has no frames")
+    if not spans or not stream.time_base:
+        return count, 0
+    (first, _), (last, length) = min(spans), max(spans)
+    ticks = last - first + (length if length > 0 else (last - first) / max(count - 1, 1))
+    return count, float(ticks * stream.time_base)
+
+
+def _upright(frame: av.VideoFrame) -> Image:
+    image, quarters = frame.to_image(), round(frame.rotation / 90) % 4
+    return image.rotate(90 * quarters, expand=True) if quarters else image

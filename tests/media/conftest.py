@@ -1,0 +1,64 @@
+import pytest
+
+from tandem.core.config import MediaSettings
+from tandem.core.sampling import SamplingParams
+from tandem.media.reader import Supply
+from tandem.text.composer import Composer
+from tandem.text.conversation import ChatOptions, Message
+from tandem.text.prompter import Prompter
+from tests.media.folders import add_processor
+from tests.tiny import VOCAB, edit_json
+
+IMAGE, VIDEO = 320, 321
+_EDGES = {"image_start": 322, "image_end": 323, "video_start": 324, "video_end": 325}
+_EDGE_IDS = {f"{name}_token_id": token for name, token in _EDGES.items()}
+
+
+class Intake:
+    """A model's text and media side, which needs no weights."""
+
+    def __init__(self, folder, length=4000, template=None, vocab=VOCAB, **settings):
+        self.prompter = Prompter(folder, vocab, length, template)
+        self.composer = Composer(self.prompter, media=MediaSettings(**settings))
+        self.limits = self.prompter.limits(length)
+
+    def __call__(self, *messages, options=(), params=(), supply=None, **budget):
+        options = ChatOptions(mm_processor_kwargs=budget, **dict(options))
+        messages, params = [Message(**m) for m in messages], SamplingParams(**dict(params))
+        return self.composer.chat(messages, options, params, self.limits, supply or Supply())
+
+    def text(self, request):
+        return self.prompter.tokenizer.decode(request.tokens)
+
+
+def _folder(factory, **config):
+    folder = factory.mktemp(config["model_type"])
+    edit_json(folder / "config.json", **config)
+    return add_processor(folder)
+
+
+@pytest.fixture(scope="session")
+def ernie_folder(tmp_path_factory):
+    ids = _EDGE_IDS | {"image_token_id": IMAGE, "video_token_id": VIDEO}
+    return _folder(tmp_path_factory, model_type="ernie4_5_vl_moe", **ids)
+
+
+@pytest.fixture(scope="session")
+def baidu_folder(tmp_path_factory):
+    return _folder(tmp_path_factory, model_type="ernie4_5_moe_vl", im_patch_id=IMAGE, **_EDGE_IDS)
+
+
+@pytest.fixture(scope="session")
+def idefics3_folder(tmp_path_factory):
+    config = {"vision_config": {"image_size": 64, "patch_size": 8}, "scale_factor": 2}
+    return _folder(tmp_path_factory, model_type="idefics3", image_token_id=IMAGE, **config)
+
+
+@pytest.fixture
+def ernie(ernie_folder):
+    return Intake(ernie_folder)
+
+
+@pytest.fixture
+def idefics3(idefics3_folder):
+    return Intake(idefics3_folder)
