@@ -13,7 +13,7 @@ struct Gate {
   float linear, cubic;
 };
 
-constexpr Gate gate_of(Activation kind) {
+HOST_DEVICE Gate gate_of(Activation kind) {
   return kind == kQuickGelu ? Gate{1.702f, 0} : Gate{1.59576912f, 1.59576912f * 0.044715f};
 }
 

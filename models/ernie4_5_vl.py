@@ -68,7 +68,7 @@ def _spatial_pairs(model: Architecture, own: _Modalities) -> int:
     sections = stated.mrope_section or (each, each, own.freq_allocation)
     if sections[0] != sections[1] or sum(sections) != pairs or sections[0] < 1:
         raise TandemError(
-            f"config.json: mrope_section or freq_allocation gives {list(sections)} pairs to height, "
-            f"width and time, but they must add up to {pairs}, with the first two equal"
+            f"config.json: mrope_section or freq_allocation gives {list(sections)} pairs to "
+            f"height, width and time, but they must add up to {pairs}, with the first two equal"
         )
     return 2 * sections[0]

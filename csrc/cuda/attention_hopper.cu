@@ -1,40 +1,25 @@
-// Prompt attention on Hopper. Each multiprocessor has one thread block, which takes tiles of 128
-// rows until none is left.
-//
-// Its first four warps only load: they draw the next tile, and stream 128 keys, then their values,
-// and so on, through six stages of shared memory. Two more groups of four warps take 64 rows each.
-// While the tensor cores add up one stage's values, a group runs the softmax of the next keys.
+// Prompt attention on Hopper. Each multiprocessor has one thread block, whose loading warps draw
+// tiles of 128 rows until none is left.
 #if TANDEM_ARCH == 90
 #include "attention_int8.cuh"
-#include "hopper.cuh"
+#include "attention_stages.cuh"
 
 namespace tandem {
 namespace {
 
-constexpr int kKeys = 128, kStages = 6, kGroupThreads = 128, kThreads = 3 * kGroupThreads;
+using namespace staged;
 
-// Stages and tiles are numbered from the start of the kernel, and so are the barriers' rounds.
 template <int Dim>
-struct Shared {
-  Octet stages[kStages][kKeys * Dim / 8];
-  Octet queries[kPromptRows * Dim / 8];  // they land with a tile's first stage
-  Barrier filled[kStages], drained[kStages], posted, taken;
+struct Shared : Stages<Dim> {
+  Barrier posted, taken;  // a round for each tile
   RowTile tile;
+  alignas(128) Octet queries[kPromptRows * Dim / 8];  // they land with a tile's first stage
 
-  __device__ void prepare() {
-    for (int s = 0; s < kStages; ++s) filled[s].expect(kGroupThreads), drained[s].expect(8);
-    posted.expect(1), taken.expect(kThreads);
-  }
+  __device__ void prepare() { Stages<Dim>::prepare(), posted.expect(1), taken.expect(kThreads); }
   __device__ RowTile await_tile(int number) {
     posted.await(number);
     return tile;
   }
-  __device__ uint64_t await_stage(int stage) {
-    filled[stage % kStages].await(stage / kStages);
-    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-    return describe<kKeys>(stages[stage % kStages]);
-  }
-  __device__ void release(int stage) { drained[stage % kStages].arrive_as_warp(); }
 };
 
 // A block's first ticket is its index. Every ticket leads to one more draw, so the counter wraps
@@ -71,8 +56,7 @@ __device__ void widen_stage(const Cache& cache, const RowTile& tile, int slab, i
   for (int key = 0; key < kKeys; key += kKeys / 2) {
     Int8Copy<Dim, kKeys / 2, kGroupThreads> copy;
     copy.fetch(cache, {cache, tile, first + key, end}, slab);
-    shared.drained[stage % kStages].await(stage / kStages - 1);
-    copy.template store<kKeys>(shared.stages[stage % kStages] + tile_index<kKeys>(key, 0));
+    copy.template store<kKeys>(shared.await_room(stage) + tile_index<kKeys>(key, 0));
   }
   await_all_copies();  // of the queries
   shared.filled[stage % kStages].arrive();
@@ -103,8 +87,7 @@ __device__ void load(const Attention& a, unsigned* counter, Shared<Dim>& shared)
       const KeyCopy<Dim, kKeys, kGroupThreads> copy(a.cache, tile, first, end);
 #pragma unroll
       for (int is_value = 0; is_value < 2; ++is_value, ++stage) {
-        shared.drained[stage % kStages].await(stage / kStages - 1);
-        copy.start(shared.stages[stage % kStages], is_value * a.cache.key_to_value());
+        copy.start(shared.await_room(stage), is_value * a.cache.key_to_value());
         shared.filled[stage % kStages].arrive_after_copies();
       }
     }
@@ -112,55 +95,9 @@ __device__ void load(const Attention& a, unsigned* counter, Shared<Dim>& shared)
   await_all_copies();
 }
 
-// Runs `count` pairs of stages, from `stage` on, past a warp of a group.
-template <int Dim>
-__device__ void attend(WarpAttention<Dim>& warp, Shared<Dim>& shared, int stage, int count) {
-  float scores[kKeys / 8][4], decay[2];
-  uint32_t weights[kKeys / 16][4];
-  const auto start_scores = [&](int i) {
-    const uint64_t keys = shared.await_stage(stage + 2 * i);
-    open_products(scores);
-#pragma unroll
-    for (int d = 0; d < Dim / 16; ++d) {
-      start_product<false>(scores, warp.query[d], keys + tile_index<kKeys>(0, 2 * d), d > 0);
-    }
-    close_products();
-  };
-  const auto start_values = [&](int i) {
-    const uint64_t values = shared.await_stage(stage + 2 * i + 1);
-    open_products(warp.out);
-#pragma unroll
-    for (int k = 0; k < kKeys / 16; ++k) {
-      start_product<true>(warp.out, weights[k], values + tile_index<kKeys>(16 * k, 0), true);
-    }
-    close_products();
-  };
-
-  start_scores(0);
-  await_products<0>(scores);
-  shared.release(stage);
-  warp.weigh(scores, 0, decay);
-  narrow_weights(scores, weights);
-  for (int i = 1; i < count; ++i) {
-    start_scores(i);
-    start_values(i - 1);
-    await_products<1>(scores);
-    shared.release(stage + 2 * i);
-    warp.weigh(scores, i * kKeys, decay);
-    await_products<0>(warp.out);
-    shared.release(stage + 2 * i - 1);
-    warp.rescale(decay);
-    narrow_weights(scores, weights);
-  }
-  start_values(count - 1);
-  await_products<0>(warp.out);
-  shared.release(stage + 2 * count - 1);
-}
-
 template <int Dim>
 __device__ void compute(const Attention& a, Shared<Dim>& shared) {
-  // The shuffle tells the compiler that a warp's lanes agree.
-  const int first = __shfl_sync(kFullWarp, (threadIdx.x - kGroupThreads) / 32 * 16, 0);
+  const int first = first_row();
   for (int number = 0, stage = 0;; ++number) {
     const RowTile tile = shared.await_tile(number);
     if (tile.rows <= 0) return;
@@ -182,7 +119,7 @@ __device__ void compute(const Attention& a, Shared<Dim>& shared) {
         warp.finish(half, a.out + tile.index(a, row) * Dim, row < tile.rows);
       }
     } else {
-      for (int i = 0; i < 2 * count; ++i) shared.await_stage(stage + i), shared.release(stage + i);
+      shared.skip(stage, count);
     }
     stage += 2 * count;
   }
@@ -197,10 +134,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
   follow_earlier_kernels();
   if (threadIdx.x < kGroupThreads) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+    become_loader();
     load<Dim, Int8>(a, counter, shared);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+    become_computer();
     compute(a, shared);
   }
 }

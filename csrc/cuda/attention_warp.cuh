@@ -53,7 +53,8 @@ struct RowSums {
 
 template <int Dim>
 struct WarpAttention {
-  static constexpr float kUsualScale = kLog2E * (Dim == 64 ? 0.125f : 0.08838835f);  // / sqrt(Dim)
+  static constexpr float kUsualScale =  // / sqrt(Dim)
+      kLog2E * (Dim == 64 ? 0.125f : Dim == 80 ? 0.1118034f : 0.08838835f);
   uint32_t query[Dim / 16][4];
   int first_key;    // the first key that any row may see: 0 or 1
   int position[2];  // the last key that each of this lane's rows may see
@@ -152,14 +153,15 @@ struct WarpAttention {
     const float scale = __fdividef(1, lane_sum<4>(total[half]));
 #pragma unroll
     for (int i = 0; i < Dim / 8; i += 4) {
-      uint32_t pairs[4];
+      uint32_t pairs[4] = {};
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
+      for (int j = 0; j < 4 && i + j < Dim / 8; ++j) {
         pairs[j] = narrow_pair(out[i + j][2 * half] * scale, out[i + j][2 * half + 1] * scale);
       }
       transpose_among_four(pairs);  // so that a lane writes a whole octet
       const uint4 octet{pairs[0], pairs[1], pairs[2], pairs[3]};
-      if (wanted) reinterpret_cast<uint4*>(row)[i + threadIdx.x % 4] = octet;
+      const int own = i + threadIdx.x % 4;
+      if (wanted && own < Dim / 8) reinterpret_cast<uint4*>(row)[own] = octet;
     }
   }
 

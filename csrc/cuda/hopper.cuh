@@ -57,13 +57,20 @@ __device__ inline uint64_t describe(const Octet* tile) {
 template <bool BHasRowsOfN, int Octets>
 __device__ inline void start_product(float (&c)[Octets][4], const uint32_t (&a)[4], uint64_t b,
                                      bool add) {
-  static_assert(Octets == 8 || Octets == 16);
+  static_assert(Octets == 8 || Octets == 10 || Octets == 16);
   if constexpr (Octets == 8) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %37, 0;"
         "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" TANDEM_FIRST_32
         "}, {%32,%33,%34,%35}, %36, p, 1, 1, %38; }"
         : TANDEM_16(0), TANDEM_16(4)
+        : TANDEM_INPUTS);
+  } else if constexpr (Octets == 10) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %45, 0;"
+        "wgmma.mma_async.sync.aligned.m64n80k16.f32.bf16.bf16 {" TANDEM_FIRST_32
+        ",%32,%33,%34,%35,%36,%37,%38,%39}, {%40,%41,%42,%43}, %44, p, 1, 1, %46; }"
+        : TANDEM_16(0), TANDEM_16(4), TANDEM_4(8), TANDEM_4(9)
         : TANDEM_INPUTS);
   } else {
     asm volatile(

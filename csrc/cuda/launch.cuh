@@ -59,6 +59,15 @@ struct alignas(16) Octet {
   Bf16 at[8];
 };
 
+// Eight values of the residual stream.
+struct alignas(16) WideOctet {
+  float at[8];
+};
+
+HOST_DEVICE Octet* octets(Bf16* x) { return reinterpret_cast<Octet*>(x); }
+HOST_DEVICE const Octet* octets(const Bf16* x) { return reinterpret_cast<const Octet*>(x); }
+HOST_DEVICE WideOctet* octets(float* x) { return reinterpret_cast<WideOctet*>(x); }
+
 inline void require_octets(int width) {
   if (width % 8) throw std::invalid_argument(std::to_string(width) + " is no multiple of 8");
 }

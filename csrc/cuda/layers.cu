@@ -13,11 +13,6 @@ __global__ void gather_kernel(const int* indices, const Octet* x, Octet* out, in
   for (int i = threadIdx.x; i < octets; i += kThreads) out[to * octets + i] = x[from * octets + i];
 }
 
-// Eight values of the residual stream.
-struct alignas(16) WideOctet {
-  float at[8];
-};
-
 __global__ void embed_kernel(const int* ids, const Octet* table, WideOctet* out, int octets) {
   follow_earlier_kernels();
   const int64_t from = ids[blockIdx.x], to = blockIdx.x;
@@ -75,10 +70,6 @@ __global__ void swiglu_kernel(const Octet* gate_up, Octet* out, int octets) {
   }
   out[token * octets + i] = gate;
 }
-
-Octet* octets(Bf16* x) { return reinterpret_cast<Octet*>(x); }
-const Octet* octets(const Bf16* x) { return reinterpret_cast<const Octet*>(x); }
-WideOctet* octets(float* x) { return reinterpret_cast<WideOctet*>(x); }
 
 }  // namespace
 

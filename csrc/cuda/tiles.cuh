@@ -12,6 +12,9 @@ __device__ inline int tile_index(int row, int octet) {
   return (octet / 8 * Rows + row) * 8 + (octet % 8 ^ row % 8);
 }
 
+// In octets. The last panel is whole, even where the rows end sooner.
+constexpr int tile_size(int rows, int width) { return rows * 8 * ((width + 63) / 64); }
+
 __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }

@@ -90,6 +90,9 @@ class ErnieDesign:
                 self.merged_side != self.encoder.cut.merge
             ),
             f"a temporal merge size of {self.merged_frames}": self.merged_frames != 2,
+            "on a GPU, a resampler that is wider than 8,192": (
+                device == "cuda" and self.encoder.merged_width > 8192
+            ),
         }
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
