@@ -72,8 +72,9 @@ def configured_end_tokens(folder: Path) -> set[int]:
     """Chat models often name their end-of-turn token in only one of these files."""
     tokens: set[int] = set()
     for path in (folder / "config.json", folder / "generation_config.json"):
-        named = _EndTokens.parse(read_json(path), path).eos_token_id
-        tokens.update(named if isinstance(named, list) else [named])
+        for settings in (whole := read_json(path), text_settings(whole)):
+            named = _EndTokens.parse(settings, path).eos_token_id
+            tokens.update(named if isinstance(named, list) else [named])
     return tokens
 
 

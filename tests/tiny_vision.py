@@ -4,9 +4,13 @@ Each builder returns the model in float32, with weights that bfloat16 holds exac
 from their usual start, so that a wrong norm, bias, order or rotation shows.
 """
 
+from dataclasses import replace
+
 import numpy as np
 
+from tandem import SamplingParams
 from tandem.core.pictures import Picture, Size
+from tandem.core.request import Limits
 from tests.tiny import EOS, VOCAB
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -73,6 +77,8 @@ def _save_random(model, folder):
             inputs = weight[0].numel() if weight.ndim == 4 else weight.shape[-1]
             weight.data.normal_(0, 1.2 * inputs**-0.5)
         weight.data = weight.data.bfloat16().float()
+    for table in (model.get_input_embeddings(), model.lm_head):  # so that no answer has these
+        table.weight.data[[IMAGE, VIDEO]] = 0
     model.save_pretrained(folder)
     return model.eval()
 
@@ -81,6 +87,52 @@ def random_picture(rng, frames, rows, columns, token_side=28):
     """Of so many tokens."""
     size = Size(frames, rows * token_side, columns * token_side)
     return Picture.of(rng.integers(0, 256, (*size, 3), np.uint8).tobytes(), size, rows, columns)
+
+
+def random_video(rng, pairs, rows, columns):
+    return [replace(random_picture(rng, 2, rows, columns), time=t) for t in range(pairs)]
+
+
+def random_tile(rng):
+    return random_picture(rng, 1, 4, 4, token_side=16)
+
+
+def request_of(parts, **params):
+    """A part is a token, a picture, or a video, which is a list of pictures."""
+    tokens, pictures = [], []
+    for part in parts:
+        if isinstance(part, int):
+            tokens.append(part)
+            continue
+        is_video = isinstance(part, list)
+        tokens.append(VIDEO_START if is_video else IMAGE_START)
+        for picture in part if is_video else [part]:
+            pictures.append(replace(picture, start=len(tokens)))
+            tokens += [VIDEO if is_video else IMAGE] * picture.tokens
+        tokens.append(VIDEO_END if is_video else IMAGE_END)
+    limits = Limits(VOCAB, frozenset([EOS]), 512, 512)
+    return replace(limits.make_request(tokens, SamplingParams(**params)), pictures=tuple(pictures))
+
+
+def model_inputs(model, request, tokens):
+    """All that transformers needs besides the tokens, which begin with the request's."""
+    import torch
+
+    if model.config.model_type == "idefics3":
+        return {"pixel_values": idefics3_inputs(request.pictures)} if request.pictures else {}
+    inputs, prompt = {}, request.tokens
+    if images := [p for p in request.pictures if prompt[p.start] == IMAGE]:
+        inputs["pixel_values"], inputs["image_grid_thw"] = ernie_inputs(images)
+    if pairs := [p for p in request.pictures if prompt[p.start] == VIDEO]:
+        inputs["pixel_values_videos"], grids = ernie_inputs(pairs)
+        videos = np.split(grids.numpy(), [i for i, p in enumerate(pairs) if i and not p.time])
+        inputs["video_grid_thw"] = torch.tensor([(2 * len(v), *v[0, 1:]) for v in videos])
+    placed = {IMAGE: 1, VIDEO: 2}
+    routed = placed | {IMAGE_START: 1, IMAGE_END: 1, VIDEO_START: 2, VIDEO_END: 2}
+    for name, kinds in (("mm_token_type_ids", placed), ("moe_mm_token_type_ids", routed)):
+        of_prompt = [kinds.get(token, 0) for token in prompt]
+        inputs[name] = torch.tensor([of_prompt + [0] * (len(tokens) - len(prompt))])
+    return inputs
 
 
 def frames_of(picture):

@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 
 class Tower(Protocol):
-    layers_run: int  # so far, as a sign of life
+    @property
+    def layers_run(self) -> int:
+        """So far, as a sign of life."""
 
     def __call__(self, pictures: Sequence[Picture]) -> Tensor:
         """Their tokens' embeddings, end to end: [max_patches / patches_per_token, hidden].

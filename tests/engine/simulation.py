@@ -21,6 +21,23 @@ def make_engine(folder, overlap=False, **settings):
     return replace(load_engine(prepare(config)), overlap=overlap)
 
 
+def run_alone(engine, requests):
+    """Each one's tokens, their logprobs, and why it ended."""
+    scheduler = engine.scheduler
+    answers = {scheduler.add(request): [[], [], None] for request in requests}
+    while scheduler.waiting or scheduler.running:
+        for sequence in scheduler.admit():
+            scheduler.start(sequence)
+        for sequence, tokens in engine.step():
+            ids, logprobs, _ = answers[sequence]
+            answers[sequence] = (
+                [*ids, *tokens.ids],
+                [*logprobs, *tokens.logprobs],
+                tokens.finish_reason,
+            )
+    return list(answers.values())
+
+
 class Direct(ObjectStore):
     """Reads the sender's pool at the moment of the pull, as CUDA IPC does."""
 

@@ -25,6 +25,7 @@ def test_no_history_changes_a_bit(tmp_path):
         scheduler = random_history(tmp_path, answers, seed, device="cuda", **settings)
         totals.update(vars(scheduler.counters), accepted=scheduler.drafts.accepted_tokens)
     del totals["migrations"]  # there is one decode actor
+    del totals["encoder_cache_queries"], totals["encoder_cache_hits"]  # see test_pictures.py
     assert min(totals.values()) > 0, f"the histories missed a path: {totals}"
 
 

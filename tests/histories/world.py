@@ -96,7 +96,8 @@ class World:
     # Clients.
 
     def submit(self, request):
-        generation = Generation(request, None, landmarks(request.tokens, self.config.block_size))
+        marks = landmarks(request.tokens, self.config.block_size, None, request.pictures)
+        generation = Generation(request, None, marks)
         self.clients[generation] = client = ExitStack()
         client.enter_context(self.dispatcher.running(generation))
         self.seen["held back"] += self.dispatcher.line.held.requests > 0

@@ -1,0 +1,97 @@
+import math
+
+import numpy as np
+import pytest
+
+from tests.ops.rig import normal
+
+
+def test_patches_are_cut_from_bytes_and_normalized(rig, rng):
+    image, palette = rng.integers(0, 256, (28, 42, 3)), normal(rng, 3, 256)
+    corners = [(14, 28), (0, 0), (14, 0)]
+    places = [(5 + 3 * (42 * y + x), 3 * 42, 0, 0) for y, x in corners]
+    pixels, out = rig.put([0] * 5 + list(image.flat), "uint8"), rig.poisoned(4, 592)
+
+    rig.kernels.cut_patches(
+        pixels, rig.put(places, "int32"), rig.put(palette, "float32"), 14, out, 3
+    )
+
+    values = palette[np.arange(3), image].transpose(2, 0, 1)
+    expected = [[*values[:, y : y + 14, x : x + 14].flat, 0, 0, 0, 0] for y, x in corners]
+    np.testing.assert_array_equal(rig.get(out), [*expected, [np.nan] * 592])
+
+
+@pytest.mark.parametrize("width", [8, 264, 1280, 8192])
+@pytest.mark.parametrize("given", ["residual", "delta", "residual and delta"])
+def test_layer_norm(rig, rng, width, given):
+    x, change = normal(rng, 3, width) + 32, normal(rng, 3, width)
+    weight, bias = normal(rng, 2, width)
+    residual = rig.put(x, "float32") if "residual" in given else None
+    delta, out = rig.put(change) if "delta" in given else None, rig.poisoned(4, width)
+
+    rig.kernels.layer_norm(
+        residual, delta, rig.put(weight, "bfloat16"), rig.put(bias, "bfloat16"), 0.5, out, 3
+    )
+
+    total = x * ("residual" in given) + change * ("delta" in given)
+    centered = total - total.mean(-1, keepdims=True)
+    normed = centered / np.sqrt(total.var(-1, keepdims=True) + 0.5)
+    rig.assert_close(rig.get(out)[:3], normed * weight + bias)
+    assert np.isnan(rig.get(out)[3]).all()
+    if residual is not None:
+        rig.assert_close(rig.get(residual), total)
+
+
+ACTIVATIONS = {
+    "gelu": lambda x: x / 2 * (1 + np.vectorize(math.erf)(x / 2**0.5)),
+    "gelu_pytorch_tanh": lambda x: (
+        x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3)))
+    ),
+    "quick_gelu": lambda x: x / 2 * (1 + np.tanh(1.702 * x / 2)),
+}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_activations(rig, rng, name):
+    x = normal(rng, 5, 1032, scale=2)
+    x[3, :4] = [-256, -48, 48, 256]
+    tensor = rig.put(x)
+    rig.kernels.activate(tensor, name, 4)
+    rig.assert_close(rig.get(tensor), [*ACTIVATIONS[name](x[:4]), x[4]])
+
+
+@pytest.mark.parametrize(("heads", "dim"), [(1, 64), (17, 80)])
+def test_queries_and_keys_turn_by_row_and_by_column(rig, rng, heads, dim):
+    x, places = normal(rng, 6, 3, heads, dim), rng.integers(0, 90, (6, 4))
+    frequencies, qkv = 1e4 ** -np.linspace(0, 1, dim // 4), rig.put(x.reshape(6, -1))
+
+    rig.kernels.rotate_patches(
+        qkv, heads, rig.put(places, "int32"), rig.put(frequencies, "float32"), 5
+    )
+
+    angles = (places[:5, 2:, None] * frequencies).reshape(5, 1, 1, -1)
+    turned = (x[:5, :2, :, : dim // 2] + 1j * x[:5, :2, :, dim // 2 :]) * np.exp(1j * angles)
+    x[:5, :2] = np.concatenate([turned.real, turned.imag], -1)
+    rig.assert_close(rig.get(qkv).reshape(x.shape), x)
+
+
+def attend(rig, x, sizes):
+    """NaN follows the last frame."""
+    patches, _, heads, dim = x.shape
+    qkv = rig.put([*x.reshape(patches, -1), np.full(3 * heads * dim, np.nan)])
+    starts, out = rig.put(np.cumsum([0, *sizes]), "int32"), rig.poisoned(patches + 1, heads * dim)
+    rig.kernels.attend_frames(qkv, heads, starts, len(sizes), out, patches)
+    assert np.isnan(rig.get(out)[-1]).all()
+    return rig.get(out)[:-1].reshape(patches, heads, dim)
+
+
+@pytest.mark.parametrize("dim", [64, 80])
+@pytest.mark.parametrize("sizes", [[1], [63, 128, 4, 129, 65, 520], [12] * 90], ids=len)
+def test_a_patch_attends_to_all_of_its_frame_and_no_other(rig, rng, dim, sizes):
+    x = normal(rng, sum(sizes), 3, 2, dim, scale=1.5)
+    got, edges = attend(rig, x, sizes), np.cumsum(sizes)[:-1]
+    for frame, own in zip(np.split(x, edges), np.split(got, edges), strict=True):
+        q, k, v = frame.transpose(1, 2, 0, 3)
+        weights = np.exp(q @ k.swapaxes(1, 2) / dim**0.5)
+        rig.assert_close(own, (weights @ v / weights.sum(-1, keepdims=True)).swapaxes(0, 1))
+    assert np.array_equal(attend(rig, x[-sizes[-1] :], sizes[-1:]), got[-sizes[-1] :])
