@@ -1,0 +1,137 @@
+"""Promises 1 and 3 for prompts with pictures, and what the caches may and may not reuse."""
+
+import gc
+import random
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from tandem.core.pictures import Picture
+from tandem.core.reasoning import Reasoning
+from tandem.kvtransfer.messages import Offer
+from tests.cluster.server import eventually
+from tests.engine.rank_cases import followers
+from tests.engine.simulation import Cluster, make_engine, run_alone
+from tests.engine.test_one_answer import STYLES, random_history
+from tests.heads import random_head
+from tests.histories.test_histories import play
+from tests.histories.world import World
+from tests.tiny import VOCAB
+from tests.tiny_vision import random_picture, random_video, request_of, save_random_ernie_vl
+
+THINK, END_THINK = 3, 4
+SMALL = {"block_size": 4, "num_blocks": 60, "max_num_seqs": 8, "max_model_len": 96}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ernie")
+    save_random_ernie_vl(folder, text={"num_attention_heads": 2, "num_key_value_heads": 2})
+    path = folder / "model.safetensors"
+    save_file(load_file(path) | random_head(folder), path)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def exact(backend):
+    return {"device": backend.device, "deterministic": True}
+
+
+@pytest.fixture(scope="module")
+def answers(folder, exact):
+    """Prompts that differ only in what their pictures show, and each one's answer when alone,
+    whole and cold. A third of them think within a budget."""
+    rng, pixels = random.Random(0), np.random.default_rng(0)
+    images = [random_picture(pixels, 1, 2, 5) for _ in range(3)]
+    videos = [random_video(pixels, 3, 2, 2) for _ in range(2)]
+    engine, pairs = make_engine(folder, **SMALL, **exact), []
+    for seed in range(24):
+        parts = [*range(9, rng.choice([9, 12, 17])), rng.choice(images)]
+        parts += rng.choice([[], [7], [8, rng.choice(videos)], [rng.choice(images), 5, 6]])
+        length = rng.choice([1, 2, 30, 44])
+        request = request_of(parts, seed=seed, max_tokens=length, **STYLES[seed % 6])
+        if seed % 3 == 0:
+            request = replace(request, reasoning=Reasoning(THINK, END_THINK, True, 5))
+        engine.scheduler.pool.forget()
+        engine.scheduler.encoder_cache.forget()
+        pairs.append((request, *run_alone(engine, [request])))
+    thoughts = [ids for request, (ids, *_) in pairs if request.reasoning and len(ids) > 6]
+    assert thoughts and all(END_THINK in ids[:6] for ids in thoughts)
+    return pairs
+
+
+def test_batching_cutting_caching_preemption_and_failures_change_no_bit(folder, answers, exact):
+    totals = Counter()
+    for seed in range(6):
+        settings = {"speculative": [None, "mtp"][seed % 2], "encoder_cache_tokens": 1}
+        scheduler = random_history(folder, answers, seed, max_model_len=96, **settings, **exact)
+        totals.update(vars(scheduler.counters))
+    del totals["migrations"]  # there is one decode actor
+    assert min(totals.values()) > 0, f"the histories missed a path: {totals}"
+
+
+def test_migrations_and_replays_change_no_bit(folder, answers, exact):
+    seen = Counter()
+    for seed in range(6):
+        rng, settings = random.Random(seed), SMALL | exact | {"max_num_batched_tokens": 9}
+
+        def engine(rng=rng, settings=settings):
+            return make_engine(folder, rng.random() < 0.5, speculative="mtp", **settings)
+
+        seen.update(play(World(rng, engine, block_size=4, decode=2), rng, rng.sample(answers, 12)))
+    assert min(seen["migrations"], seen["replays"], seen["handoffs"]) >= 2, seen
+
+
+def test_two_ranks_answer_as_one_does(folder, answers):
+    requests = [request for request, _ in answers if not request.params.temperature]
+    split, whole = (
+        run_alone(make_engine(folder, tensor_parallel_size=size, **SMALL), requests)
+        for size in (2, 1)
+    )
+    for (ids, logprobs, _), (expected_ids, expected, _) in zip(split, whole, strict=True):
+        assert ids == expected_ids and logprobs == pytest.approx(expected, abs=2e-4)
+    gc.collect()
+    eventually(lambda: not followers())
+
+
+def test_only_the_same_picture_is_a_hit_and_it_skips_the_tower(folder):
+    picture = random_picture(np.random.default_rng(0), 1, 4, 4)
+    one_bit = bytes([picture.pixels[0] ^ 1]) + picture.pixels[1:]
+    engine = make_engine(folder, **SMALL)
+    counters, tower = engine.scheduler.counters, engine.runner.encoder.tower
+
+    def reused(*parts, **params):
+        """The tokens that the prefix cache had, and whether the tower was skipped."""
+        hits, layers = counters.prefix_cache_hits, tower.layers_run
+        run_alone(engine, [request_of([*parts, *range(9, 20)], max_tokens=1, **params)])
+        return counters.prefix_cache_hits - hits, tower.layers_run == layers
+
+    assert reused(*range(8), picture) == (0, False)
+    assert reused(*range(8), picture) == (36, True)
+    assert reused(*range(8), Picture.of(one_bit, picture.size, 4, 4)) == (8, False)
+    assert reused(VOCAB // 2, picture) == (0, True)
+    assert reused(*range(8), picture, cache_salt="other") == (0, False)
+
+
+def test_several_requests_pictures_pass_the_tower_together(folder):
+    rng, engine = np.random.default_rng(0), make_engine(folder, **SMALL)
+    run_alone(engine, [request_of([random_picture(rng, 1, 2, n)], max_tokens=2) for n in (1, 2, 3)])
+    assert engine.scheduler.counters.encoder_cache_queries == 3
+    assert engine.runner.encoder.tower.layers_run == 2  # its depth
+
+
+def test_the_decode_actor_gets_blocks_and_never_encodes(folder):
+    engines = [make_engine(folder, **SMALL) for _ in "pd"]
+    cluster, picture = (
+        Cluster(*engines, min_remote_prefill=64),
+        random_picture(np.random.default_rng(0), 1, 2, 2),
+    )
+    cluster.submit(request := request_of([picture], max_tokens=9, ignore_eos=True))
+    cluster.settle()
+    assert len(cluster.answer(request)[0]) == 9
+    assert [engine.runner.encoder.tower.layers_run for engine in engines] == [2, 0]
+    [record] = [m.record for m in cluster.sent if isinstance(m, Offer) and m.record]
+    assert len(record) < len(picture.pixels) / 4
