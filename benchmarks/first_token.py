@@ -1,0 +1,101 @@
+"""Times SmolVLM's first token on the CPU, from a JPEG: through HTTP, and by transformers.
+
+python -m benchmarks.first_token
+"""
+
+import base64
+import io
+import json
+import os
+import statistics
+import sys
+import time
+import urllib.request
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from benchmarks.load import Server, serving
+
+MODEL, RUNS = "HuggingFaceTB/SmolVLM-256M-Instruct", 5
+EDGES = (512, 2048)  # to which the processor resizes; the second is its default
+
+
+def random_jpeg() -> bytes:
+    colors = np.random.default_rng().integers(0, 256, (24, 32, 3), np.uint8)
+    Image.fromarray(colors).resize((1024, 768)).save(file := io.BytesIO(), "JPEG")
+    return file.getvalue()
+
+
+def ask_tandem(server: Server, jpeg: bytes, text: str, edge: int) -> int:
+    """Returns the prompt's length."""
+    url = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
+    content = [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": url}}]
+    body = {"model": MODEL, "messages": [{"role": "user", "content": content}], "max_tokens": 1}
+    data = json.dumps(body | {"mm_processor_kwargs": {"size": {"longest_edge": edge}}}).encode()
+    headers = {"content-type": "application/json"}
+    request = urllib.request.Request(f"{server.url}/v1/chat/completions", data, headers)
+    with urllib.request.urlopen(request) as response:
+        return int(json.load(response)["usage"]["prompt_tokens"])
+
+
+def ask_transformers(model: Any, processor: Any, jpeg: bytes, text: str, edge: int) -> int:
+    chat = [{"role": "user", "content": [{"type": "text", "text": text}, {"type": "image"}]}]
+    inputs = processor(
+        text=processor.apply_chat_template(chat, add_generation_prompt=True),
+        images=[Image.open(io.BytesIO(jpeg))],
+        size={"longest_edge": edge},
+        return_tensors="pt",
+    )
+    model.generate(**inputs.to(model.dtype), max_new_tokens=1, do_sample=False)
+    return len(inputs["input_ids"][0])
+
+
+def timed(ask: Callable[..., int], *arguments: object) -> tuple[float, int]:
+    time.sleep(0.5)  # the server may just have been thawed, with timers to catch up on
+    start = time.perf_counter()
+    length = ask(*arguments)
+    return time.perf_counter() - start, length
+
+
+def one_run(server: Server, models: list[Any], processor: Any, edge: int) -> list[float]:
+    """Each prompt begins with new text, so that the prefix cache cannot help."""
+    jpeg, text, other = random_jpeg(), uuid.uuid4().hex[:8], uuid.uuid4().hex[:8]
+    results = [timed(ask_tandem, server, jpeg, text, edge)]
+    again, _ = timed(ask_tandem, server, jpeg, other, edge)
+    for model in models:
+        with server.frozen():
+            results.append(timed(ask_transformers, model, processor, jpeg, text, edge))
+    if len({length for _, length in results}) != 1:
+        raise RuntimeError(f"the prompts differ in length: {results}")
+    return [*(seconds for seconds, _ in results), again]
+
+
+def main() -> None:
+    torch.set_num_threads(cores := len(os.sched_getaffinity(0)))
+    automatic: Any = AutoProcessor
+    processor = automatic.from_pretrained(MODEL)
+    models = [
+        AutoModelForImageTextToText.from_pretrained(MODEL, dtype=dtype)
+        for dtype in (torch.float32, torch.bfloat16)
+    ]
+    print(f"{cores} cores. Seconds, as the median of {RUNS} runs after one to warm up.\n")
+    print(
+        "| longest edge | Tandem | transformers, float32 | bfloat16 | Tandem, image seen before |"
+    )
+    print("| --- " * 5 + "|")
+    command = [sys.executable, "-m", "tandem", "serve", MODEL, "--device=cpu", "--prefill=0"]
+    with serving(command) as server:
+        for edge in EDGES:
+            runs = [one_run(server, models, processor, edge) for _ in range(1 + RUNS)]
+            medians = [f"{statistics.median(times):.2f}" for times in zip(*runs[1:], strict=True)]
+            print(f"| {edge:,} | {' | '.join(medians)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
