@@ -110,7 +110,7 @@ class MediaSettings(BaseModel):
     @field_validator("allowed_media_domains", mode="before")
     @classmethod
     def _as_hosts(cls, hosts: object) -> str:
-        text = ",".join(map(str, hosts)) if isinstance(hosts, list | tuple | set) else str(hosts)
+        text = ",".join(map(str, hosts if isinstance(hosts, list | tuple | set) else [hosts or ""]))
         names = [name.strip("[]") for name in re.findall(r"[^\s,]+", text.lower())]
         if not all(re.fullmatch(r"[\w.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*", n) for n in names):
             raise ValueError("it takes host names, with no scheme, port, path or wildcard")

@@ -11,6 +11,9 @@ from tandem.core.errors import RequestError
 from tandem.core.pictures import Picture
 
 Kind = Literal["image", "video"]
+# Is told of bytes of memory before they are taken, or, below zero, that they are free again. It
+# raises if there is no room, or if nobody waits for the work any more.
+Reserve = Callable[[int], None]
 
 
 class Unfit(Exception):

@@ -1,26 +1,28 @@
 """The bytes behind http: and https: URLs. Waiting for them takes no thread."""
 
 import asyncio
-from collections.abc import Callable, Collection, Sequence
+import re
+from collections.abc import Collection, Sequence
 
 import aiohttp
 from yarl import URL
 
 from tandem.core.errors import brief
 from tandem.core.version import VERSION
-from tandem.media.attachment import Attachment, Unfit
+from tandem.media.attachment import Attachment, Reserve, Unfit
 from tandem.media.sources import MAX_FILE_BYTES, too_many_bytes
 
 DEADLINE_SECONDS = 20.0  # for all the URLs of one request
 MAX_REDIRECTS = 5
+_CONNECTION_BYTES = 1 << 20  # for its buffers; it also bounds the sockets that wait
 _REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {"Accept-Encoding": "identity", "User-Agent": f"tandem/{VERSION}"}
 
 
 class Downloads:
-    """Those of one request. `reserve` is told of the bytes as they come, and may raise."""
+    """Those of one request."""
 
-    def __init__(self, hosts: Collection[str], reserve: Callable[[int], None]) -> None:
+    def __init__(self, hosts: Collection[str], reserve: Reserve) -> None:
         self._hosts = hosts
         self._reserve = reserve
         self._left = MAX_FILE_BYTES
@@ -31,6 +33,7 @@ class Downloads:
         for url, attachment in wanted.items():
             with attachment.blamed():
                 self._allowed(url, "is at")
+        self._reserve(len(wanted) * _CONNECTION_BYTES)
         async with aiohttp.ClientSession(
             headers=_HEADERS, auto_decompress=False, cookie_jar=aiohttp.DummyCookieJar()
         ) as session:
@@ -63,7 +66,7 @@ class Downloads:
                     return await self._body(response)
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     raise Unfit(f"could not be fetched: its host answered {response.status}")
-                target = url.join(URL(response.headers["Location"]))
+                target = url.join(_parsed(response.headers["Location"]))
                 url = self._allowed(target, "redirects to")
         raise Unfit(f"redirects more than {MAX_REDIRECTS} times")
 
@@ -82,7 +85,7 @@ class Downloads:
     def _allowed(self, address: str | URL, verb: str) -> URL:
         """The client gets the very object that was checked, so no second parser can differ."""
         try:
-            url = URL(address.strip()) if isinstance(address, str) else address
+            url = _parsed(address) if isinstance(address, str) else address
             names = {url.host, url.raw_host}
         except ValueError:
             raise Unfit(f"has a URL that is not valid: {brief(address)}") from None
@@ -94,3 +97,18 @@ class Downloads:
                 "send a data URL"
             )
         return url
+
+
+def _parsed(address: str) -> URL:
+    """Leaves the escapes of the path and the query as they are, since a signature covers them."""
+    url = URL(address := address.strip())
+    if not re.fullmatch("[!-~]+", address):
+        return url
+    exact = URL(address, encoded=True)
+    return URL.build(
+        scheme=url.scheme,
+        authority=url.raw_authority,
+        path=exact.raw_path,
+        query_string=exact.raw_query_string,
+        encoded=True,
+    )

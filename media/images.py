@@ -33,7 +33,13 @@ class Still:
             raise _too_large(f"{image.width:,} by {image.height:,}")
         if not image.width * image.height:
             raise Unfit("has no pixels")
+        if image is source:
+            with _reading():
+                image.load()  # which turns some formats upright, and drops their note
         self._orientation = _orientation(image)
+        # Pillow keeps four bytes a pixel. Alpha and WebP's decoder each need more copies.
+        copies = 4 if image.has_transparency_data or image.format == "WEBP" else 2
+        self.scratch_bytes = 4 * copies * image.width * image.height
         self.width, self.height = image.size[:: -1 if self._orientation >= 5 else 1]
 
     def decode(self) -> Image.Image:

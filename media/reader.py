@@ -2,8 +2,9 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from PIL.Image import Image
@@ -11,7 +12,7 @@ from PIL.Image import Image
 from tandem.core.config import MediaSettings
 from tandem.core.errors import RequestError, brief
 from tandem.core.pictures import Picture
-from tandem.media.attachment import Attachment, Layout, Unfit
+from tandem.media.attachment import Attachment, Layout, Reserve, Unfit
 from tandem.media.images import Still
 from tandem.media.processor import FIELD, Processor
 from tandem.media.shelf import Shelf
@@ -31,7 +32,7 @@ class Supply:
     """What a request's caller provides for its attachments."""
 
     downloads: Mapping[str, bytes] = field(default_factory=dict)
-    reserve: Callable[[int], None] = lambda size: None  # told of bytes before they are taken
+    reserve: Reserve = lambda size: None
 
 
 def remote(attachments: Iterable[Attachment]) -> list[Attachment]:
@@ -69,7 +70,7 @@ class Reader:
             raise RequestError(FIELD, f"{FIELD} is not supported: the model takes only text")
 
     async def download(
-        self, attachments: Sequence[Attachment], reserve: Callable[[int], None] = Supply.reserve
+        self, attachments: Sequence[Attachment], reserve: Reserve = Supply.reserve
     ) -> Supply:
         if not (wanted := remote(attachments)):
             return Supply({}, reserve)
@@ -91,7 +92,7 @@ class Reader:
             with attachment.blamed():
                 source = self._content(attachment.source, supply, left)
                 left -= len(source) if isinstance(source, bytes) else 0
-                layouts.append(self._layout(attachment, source, budget, salt))
+                layouts.append(self._layout(attachment, source, budget, supply.reserve, salt))
         return layouts
 
     def _content(self, source: str | Image, supply: Supply, most: int) -> bytes | Image:
@@ -114,6 +115,7 @@ class Reader:
         attachment: Attachment,
         source: bytes | Image,
         budget: Mapping[str, Any],
+        reserve: Reserve,
         salt: str | None,
     ) -> Layout:
         assert self._processor
@@ -122,16 +124,28 @@ class Reader:
             from tandem.media.videos import VideoFile  # FFmpeg's libraries are large
 
             assert isinstance(source, bytes)
-            layout = self._processor.video(VideoFile(source), settings)
+            clip = VideoFile(source)
+            layout, scratch = self._processor.video(clip, settings), clip.scratch_bytes
         else:
-            layout = self._processor.image(Still(source), settings)
+            still = Still(source)
+            layout, scratch = self._processor.image(still, settings), still.scratch_bytes
+        decode = partial(_decoded, layout, scratch, reserve)
 
         def render() -> tuple[Picture, ...]:
             with attachment.blamed():
                 if isinstance(source, Image):  # which its owner may change
-                    return tuple(layout.render())
+                    return tuple(decode())
                 # With the salt, or the time saved would tell what others have sent.
                 key = (hashlib.sha256(source).digest(), attachment.kind, layout.recipe, salt)
-                return self._shelf.get(key, layout.render)
+                return self._shelf.get(key, decode)
 
         return replace(layout, render=render)
+
+
+def _decoded(layout: Layout, scratch_bytes: int, reserve: Reserve) -> Iterator[Picture]:
+    """A small file may be huge until it is resized."""
+    reserve(scratch_bytes)
+    for picture in layout.render():
+        reserve(0)  # stops a long video whose client has left
+        yield picture
+    reserve(-scratch_bytes)

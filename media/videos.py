@@ -1,13 +1,14 @@
 """Video files, through PyAV: first the packets alone, then the frames that are wanted."""
 
 import io
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import av
 from av.container import InputContainer
 from av.video.stream import VideoStream
-from PIL.Image import Image
+from PIL.Image import Image, Transpose
 
 from tandem.media.attachment import Unfit
 
@@ -15,6 +16,7 @@ MAX_FRAME_PIXELS = 4096 * 4096
 MAX_FRAMES = 108_000  # an hour at 30 a second
 MAX_VIDEO_PIXELS = 20_000_000_000  # in all frames, since all are decoded: five minutes of 1080p
 
+_DAMAGED = "is damaged or cut short; send it again"
 _DECODERS = ("h264", "hevc", "vp8", "vp9", "libdav1d", "mpeg4", "mjpeg", "prores", "gif")
 _GUARDS = {
     # Other formats, playlists above all, make FFmpeg open the files and URLs that they name.
@@ -23,6 +25,17 @@ _GUARDS = {
     "codec_whitelist": ",".join(_DECODERS),
     "max_pixels": str(MAX_FRAME_PIXELS),  # opening a file may decode a frame
 }
+_TURNS = {  # by the upper left corner of the display matrix
+    (-1, 0, 0, 1): Transpose.FLIP_LEFT_RIGHT,
+    (-1, 0, 0, -1): Transpose.ROTATE_180,
+    (1, 0, 0, -1): Transpose.FLIP_TOP_BOTTOM,
+    (0, 1, 1, 0): Transpose.TRANSPOSE,
+    (0, 1, -1, 0): Transpose.ROTATE_270,
+    (0, -1, -1, 0): Transpose.TRANSVERSE,
+    (0, -1, 1, 0): Transpose.ROTATE_90,
+}
+_PADDING = 512
+_SCRATCH_BYTES = 40  # for each pixel of a frame: the decoder's reference frames, and our copies
 
 
 class VideoFile:
@@ -33,9 +46,13 @@ class VideoFile:
         with self._opened() as (container, stream):
             self.width, self.height = stream.codec_context.width, stream.codec_context.height
             self.count, seconds = _measure(container, stream)
+            index = stream.index_entries
+            if len(index) and index[-1].pos + index[-1].size > len(data):
+                raise Unfit(_DAMAGED)
             is_stated = stream.frames and container.format.name != "gif"
             rate = stream.average_rate if is_stated or not seconds else self.count / seconds
             self.fps = float(rate or 24)
+        self.scratch_bytes = _SCRATCH_BYTES * self.width * self.height
         size = f"{self.width:,} by {self.height:,} pixels"
         if not 0 < self.width * self.height <= MAX_FRAME_PIXELS:
             raise Unfit(f"has frames of no stated size, or of over {MAX_FRAME_PIXELS:,} pixels")
@@ -46,20 +63,22 @@ class VideoFile:
             )
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image]:
-        given, last = 0, None
+        given, last, turn = 0, None, None
         with self._opened() as (container, stream):
-            # A stream may change its size midway. Decoders count their padding too.
-            most = (self.width + 128) * (self.height + 128)
+            # A stream may grow midway, within the limits. Decoders count their padding too.
+            padded = (self.width + _PADDING) * (self.height + _PADDING)
+            most = max(padded, min(MAX_FRAME_PIXELS, MAX_VIDEO_PIXELS // self.count))
             stream.codec_context.options = {"max_pixels": str(most)}
             for index, last in enumerate(container.decode(stream)):
+                turn = turn if index else _turn(last)
                 while indices[given] == index:
-                    yield _upright(last)
+                    yield _upright(last, turn)
                     if (given := given + 1) == len(indices):
                         return
             if last is None:
                 raise Unfit("has no frame that can be decoded")
             for _ in indices[given:]:  # a clip cut from a longer one has packets that show nothing
-                yield _upright(last)
+                yield _upright(last, turn)
 
     @contextmanager
     def _opened(self) -> Iterator[tuple[InputContainer, VideoStream]]:
@@ -91,7 +110,7 @@ def _measure(container: InputContainer, stream: VideoStream) -> tuple[int, float
         if seen > MAX_FRAMES:
             raise Unfit(f"has more than {MAX_FRAMES:,} frames; shorten it")
         if packet.is_corrupt:
-            raise Unfit("is damaged or cut short; send it again")
+            raise Unfit(_DAMAGED)
         if packet.size and not packet.is_discard:
             count += 1
             if packet.pts is not None:
@@ -105,6 +124,15 @@ def _measure(container: InputContainer, stream: VideoStream) -> tuple[int, float
     return count, float(ticks * stream.time_base)
 
 
-def _upright(frame: av.VideoFrame) -> Image:
-    image, quarters = frame.to_image(), round(frame.rotation / 90) % 4
-    return image.rotate(90 * quarters, expand=True) if quarters else image
+def _turn(frame: av.VideoFrame) -> Transpose | None:
+    """The frame's own `rotation` would stand a mirrored film on its head."""
+    if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
+        return None
+    a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
+    scale = max(abs(a), abs(b), abs(c), abs(d), 1)
+    return _TURNS.get((round(a / scale), round(b / scale), round(c / scale), round(d / scale)))
+
+
+def _upright(frame: av.VideoFrame, turn: Transpose | None) -> Image:
+    image = frame.to_image()
+    return image if turn is None else image.transpose(turn)

@@ -61,7 +61,7 @@ class Composer:
         limits: Limits,
         supply: Supply = _NO_DOWNLOADS,
     ) -> Request:
-        """Pixels are decoded last, once nothing else can refuse the request."""
+        """Pixels are decoded last, once the prompt is known to fit."""
         # Clients set enable_thinking in either place. Both the template and the device obey.
         options = options.with_variables(enable_thinking=params.enable_thinking)
         if options.chat_template_kwargs.get("enable_thinking") is False:

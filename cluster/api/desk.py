@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from tandem.cluster.api.choices import ChatChoice, Choice, CompletionChoice
-from tandem.cluster.api.intake import json_object
+from tandem.cluster.api.intake import check_text_size, json_object
 from tandem.cluster.api.logprobs import Json, Speller
 from tandem.cluster.api.replies import Reply
 from tandem.cluster.api.requests import (
@@ -54,6 +54,7 @@ class Desk:
         self.model_name = config.served_model_name or config.model
         self.composer = Composer(prompter, config.tool_call_parser, config)
         self._block_size = config.block_size
+        self._media_bytes = config.max_media_memory << 20
         self._prompter = prompter
 
     def order(self, kind: type[Kind], data: bytes) -> Order[Kind]:
@@ -65,6 +66,7 @@ class Desk:
         if not isinstance(body, ChatBody | TokenizeBody):
             return Order(body, fields, [])
         found = attachments(body.messages or ())
+        check_text_size(len(data) - sum(len(str(attachment.source)) for attachment in found))
         self.composer.media.check(found, body.mm_processor_kwargs)
         return Order(body, fields, found)
 
@@ -121,6 +123,7 @@ class Desk:
         self, body: ChatBody, params: SamplingParams, name: str, limits: Limits, supply: Supply
     ) -> Iterator[Choice]:
         request = self.composer.chat(body.messages, self._with_effort(body), params, limits, supply)
+        self._reserve_copies(request, body.n, supply)
         form, names = self.composer.tool_format, {tool.function.name for tool in body.offered}
         if not (names or (form and form.wrapper and not request.grammar)):
             form = None
@@ -128,6 +131,17 @@ class Desk:
         for index, generation in enumerate(self._generations(request, name, body.n, shown)):
             parser = ToolParser(form, names, body.parallel_tool_calls) if form else None
             yield ChatChoice(index, generation, speller, body, parser)
+
+    def _reserve_copies(self, request: Request, choices: int, supply: Supply) -> None:
+        """Each choice takes its own copy of the pixels to an actor."""
+        size = sum(len(picture.pixels) for picture in request.pictures)
+        if choices > 1 and choices * size > self._media_bytes:
+            raise RequestError(
+                "n",
+                f"n is {choices}, and so many copies of the pixels take {choices * size >> 20:,} "
+                f"MiB, but --max-media-memory is {self._media_bytes >> 20:,}; lower n",
+            )
+        supply.reserve((choices - 1) * size)
 
     def _completions(
         self, body: CompletionBody, params: SamplingParams, name: str, limits: Limits

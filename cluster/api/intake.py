@@ -6,23 +6,35 @@ from fastapi import HTTPException, Request
 from pydantic_core import from_json
 
 from tandem.core.errors import RequestError
+from tandem.media.attachment import Reserve
 
 MAX_BODY_BYTES = 16 << 20
-MAX_MEDIA_BODY_BYTES = 96 << 20  # the most files that a request may have, in base64, and its text
+MAX_MEDIA_BODY_BYTES = 104 << 20  # that, and the most files that a request may have, in base64
 # The parser holds the GIL, for a time that grows with these. It has its own limit on nesting.
 _MOST_MARKS = {"commas": (b",", 2_000_000), "opening brackets": (b"[{", 500_000)}
 
 
-async def read_body(request: Request, most: int = MAX_BODY_BYTES) -> bytes:
+async def read_body(request: Request, reserve: Reserve | None = None) -> bytes:
+    """A body that may have media gets more room, and asks `reserve` for that part as it comes."""
+    most = MAX_MEDIA_BODY_BYTES if reserve else MAX_BODY_BYTES
     declared, data = request.headers.get("content-length", ""), bytearray()
     if not (declared.isdecimal() and int(declared) > most):
         async for piece in request.stream():
             data += piece
             if len(data) > most:
                 break
+            if reserve and len(data) > MAX_BODY_BYTES:
+                reserve(min(len(piece), len(data) - MAX_BODY_BYTES))
         else:
             return bytes(data)
     raise HTTPException(413, f"the body is larger than {most >> 20} MiB")
+
+
+def check_text_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise HTTPException(
+            413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB, not counting its media"
+        )
 
 
 def json_object(data: bytes) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from tandem.cluster.api.requests import REQUEST_ID
 
 logger = logging.getLogger("tandem.requests")
 
-_DATA_URL = re.compile(rb'("\s{0,20}data:[^",]{0,100},)[^"]+', re.IGNORECASE)
+# A JSON string that starts as a data URL, or as the bare base64 that some clients send instead.
+_MEDIA = re.compile(rb'"(?:\s{0,20}(?i:data):|(?:[\w+/-]|\\[/nr]|\\u002[Bb]){64})[^"]{16,}+')
 
 
 def open_journal(with_bodies: bool) -> None:
@@ -30,7 +31,7 @@ def request_id(request: Request) -> str:
 
 def log_body(request_id: str, data: bytes) -> None:
     if logger.isEnabledFor(logging.DEBUG):
-        data = _DATA_URL.sub(lambda url: b"%s(%d bytes)" % (url[1], url.end() - url.end(1)), data)
+        data = _MEDIA.sub(lambda found: b'"(%d bytes)' % (found.end() - found.start() - 1), data)
         logger.debug("request %s has the body %r", request_id, data)
 
 

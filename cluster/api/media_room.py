@@ -1,10 +1,11 @@
 """The memory that an ingress's images and videos take, from upload to last token."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from tandem.cluster.refusals import Overloaded
+from tandem.media.attachment import Reserve
 
 
 class MediaRoom:
@@ -15,8 +16,8 @@ class MediaRoom:
         self._lock = threading.Lock()
 
     @contextmanager
-    def share(self) -> Iterator[Callable[[int], None]]:
-        """Gives a function that takes more bytes, from any thread. All come back at the end."""
+    def share(self) -> Iterator[Reserve]:
+        """Gives a Reserve, for any thread. All its bytes come back at the end."""
         key = object()
         self._shares[key] = 0
         try:
@@ -30,7 +31,8 @@ class MediaRoom:
         with self._lock:
             if key not in self._shares:  # its client has left, and a thread still works for it
                 raise Overloaded("the request has ended")
-            if self._taken > self._shares[key] and self._taken + size > self._capacity:
+            is_alone = self._taken == self._shares[key]
+            if size > 0 and not is_alone and self._taken + size > self._capacity:
                 raise Overloaded(
                     f"images and videos in flight take {self._taken >> 20:,} MiB, and this "
                     f"request's would pass the {self._capacity >> 20:,} of --max-media-memory; "

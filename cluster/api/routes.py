@@ -17,7 +17,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from tandem.cluster.api.desk import Desk, Kind, Order, UnknownModel
-from tandem.cluster.api.intake import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES, read_body
+from tandem.cluster.api.intake import MAX_BODY_BYTES, read_body
 from tandem.cluster.api.journal import log_body, log_refusal, request_id
 from tandem.cluster.api.keys import KeyGuard, require_admin
 from tandem.cluster.api.logprobs import Json
@@ -42,7 +42,7 @@ from tandem.text.prompter import Prompter
 Result = TypeVar("Result")
 
 _LARGE_BODY_BYTES = 256 << 10
-_MOST_MEDIA_THREADS = 8  # each may hold an image at its full size
+_MOST_MEDIA_THREADS = 8
 _BODIES: dict[str, type[Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
@@ -65,7 +65,9 @@ class Api:
         self._threads = ThreadPoolExecutor()
         self._for_large_bodies = ThreadPoolExecutor()
         self._for_grammars = ThreadPoolExecutor()
-        self._for_media = ThreadPoolExecutor(min(max(os.cpu_count() or 0, 2), _MOST_MEDIA_THREADS))
+        decoders = min(max(os.cpu_count() or 0, 2), _MOST_MEDIA_THREADS)
+        self._for_images = ThreadPoolExecutor(decoders)
+        self._for_videos = ThreadPoolExecutor(decoders // 2)
         self._media_room = MediaRoom(config.max_media_memory << 20)
 
         self.app = app = FastAPI(title="Tandem", version=VERSION, redoc_url=None)
@@ -191,7 +193,8 @@ class Api:
     ) -> Result:
         """The memory of any images and videos counts as taken until `held` is closed."""
         may_have_media = self._prompter.processor and kind in (ChatBody, TokenizeBody)
-        data = await read_body(request, MAX_MEDIA_BODY_BYTES if may_have_media else MAX_BODY_BYTES)
+        reserve = held.enter_context(self._media_room.share()) if may_have_media else None
+        data = await read_body(request, reserve)
         name, run = request_id(request), asyncio.get_running_loop().run_in_executor
 
         def begin() -> Order[Kind] | Result:
@@ -203,10 +206,11 @@ class Api:
         outcome = await run(threads, begin)
         if not isinstance(outcome, Order):
             return outcome
-        reserve = held.enter_context(self._media_room.share())
-        reserve(len(data))
+        assert reserve
+        reserve(min(len(data), MAX_BODY_BYTES))  # the rest counts already
         supply = await self._desk.composer.media.download(outcome.attachments, reserve)
-        return await run(self._for_media, work, outcome, supply)
+        has_video = any(attachment.kind == "video" for attachment in outcome.attachments)
+        return await run(self._for_videos if has_video else self._for_images, work, outcome, supply)
 
 
 def _described(load: Load) -> Json:

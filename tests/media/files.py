@@ -18,17 +18,24 @@ def saved(image, format="PNG", **options):
     return file.getvalue()
 
 
-def filmed(frames, format="mp4", codec="libx264", fps=10, rotation=0, **options):
+def filmed(frames, format="mp4", codec="libx264", path=None, **options):
+    """At 10 frames a second. Options beside rotation, mirrored and sound go to the container."""
     import av
 
-    with av.open(file := io.BytesIO(), "w", format, options) as container:
-        stream = container.add_stream(codec, fps)
+    rotation, mirrored, sound = (options.pop(name, 0) for name in ("rotation", "mirrored", "sound"))
+    with av.open(path or (file := io.BytesIO()), "w", format, options) as container:
+        stream = container.add_stream(codec, 10)
         stream.width, stream.height = frames[0].size
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if rotation or mirrored:
+            stream.set_display_rotation(rotation, hflip=mirrored)
+        if sound:
+            track = container.add_stream("aac", 8000, layout="mono")
+            silence = av.AudioFrame.from_ndarray(np.zeros((1, 16000), np.float32), "fltp", "mono")
+            silence.sample_rate = 8000
+            container.mux(track.encode(silence) + track.encode(None))
         for frame in [*map(av.VideoFrame.from_image, frames), None]:
             container.mux(stream.encode(frame))
-    return file.getvalue()
+    return path.read_bytes() if path else file.getvalue()
 
 
 def data_url(data):

@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 
 from tandem.core.hub import find_folder
-from tandem.media.ernie import ErnieProcessor
+from tandem.media.ernie import ErnieProcessor, sampled
+from tandem.media.ernie_settings import Budgets, Span
 from tests.media.conftest import IMAGE, Intake
 from tests.media.files import image, photo, pixels, user
 
@@ -72,7 +73,6 @@ def idefics3_reference(folder, tokens):
 
 def test_smolvlm_gets_the_tokens_and_pixels_of_transformers():
     folder = find_folder(SMOLVLM)
-    assert not list(folder.glob("onnx/*"))
     intake, reference = Intake(folder, vocab=49280), idefics3_reference(folder, 64)
     check_idefics3(intake, reference, [noise(300, 70)])
 
@@ -109,6 +109,19 @@ def test_ernie_images_agree_at_any_size(request, ernie_folder, form, area):
     ids = np.repeat(short, [next(counts) if token == IMAGE else 1 for token in short])
     assert made.tokens == tuple(ids)
     assert places(made) == list(np.flatnonzero(ids == IMAGE))
+
+
+def test_frames_are_those_that_torch_picks():
+    """transformers' own code, which needs torchvision, ends in this call."""
+    import torch
+
+    unused = Span(1, 1)
+    for total in (*range(1, 400), 1799, 9000, 107_892):
+        for fps in (None, 2.0):
+            count = min(max(total / 29.97 * fps if fps else total, 16), 180, total)
+            expected = torch.arange(0, total, total / count).int().tolist()
+            frames = sampled(total, 29.97, Budgets(unused, unused, Span(16, 180), fps, None))
+            assert frames == [frame for frame in expected if frame < total]
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """The live page in headless Chromium, against a cluster that has an API key."""
 
+import base64
 import json
 import os
 import re
@@ -12,6 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tandem.cluster.page.routes import add_page
 from tests.cluster.server import eventually
+from tests.media.files import photo, saved
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(
@@ -208,6 +210,50 @@ def test_a_failed_turn_says_why_and_can_be_sent_again(tab):
     tab.page.keyboard.press("Enter")
     tab.expect(".note.error").to_have_text("Error: the connection to the server failed")
     assert tab.last_messages() == ["Hello"]
+
+
+def test_images_are_chosen_pasted_or_dropped_and_stay_in_the_chat(tab):
+    page, data = tab.page, saved(photo(90, 60))
+    url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
+    part = {"type": "image_url", "image_url": {"url": url}}
+
+    def hand_over(kind, name, media_type="image/png"):
+        page.get_by_label("Message").evaluate(
+            """(target, [kind, name, type, bytes]) => {
+                const data = new DataTransfer();
+                data.items.add(new File([new Uint8Array(bytes)], name, { type }));
+                const Kind = kind === "paste" ? ClipboardEvent : DragEvent;
+                const fields = { clipboardData: data, dataTransfer: data, bubbles: true };
+                target.dispatchEvent(new Kind(kind, fields));
+            }""",
+            [kind, name, media_type, list(data)],
+        )
+
+    tab.open()
+    with page.expect_file_chooser() as chooser:
+        page.get_by_role("button", name="Image").press("Enter")
+    chooser.value.set_files({"name": "chosen.png", "mimeType": "image/png", "buffer": data})
+    hand_over("paste", "pasted.png")
+    hand_over("drop", "dropped.png")
+    hand_over("drop", "notes.txt", "text/plain")
+    tab.expect(".fault").to_have_text("notes.txt is not a JPEG, PNG, WebP or GIF file")
+    page.get_by_role("button", name="Remove pasted.png").press("Enter")
+    tab.say("Compare")
+    tab.expect(".answer .error").to_contain_text("the model takes only text")
+    tab.forgive("status of 400")
+    expect(page.locator(".tray img")).to_have_count(2)
+
+    tab.answer(CHAT, body=events(delta(content="Alike")))
+    page.keyboard.press("Enter")
+    tab.expect(".content").to_have_text("Alike")
+    tab.expect("[name=send]").to_be_enabled()
+    tab.expect(".shown img").to_have_attribute("alt", "dropped.png")
+    tab.expect(".shown img").to_have_js_property("naturalWidth", 90)
+    hand_over("paste", "alone.png")
+    with page.expect_request(CHAT):
+        page.keyboard.press("Enter")
+    question = [part, part, {"type": "text", "text": "Compare"}]
+    assert tab.last_messages() == [question, "Alike", [part]]
 
 
 def test_figures_follow_the_prefix_sum_over_series_and_survive_a_reset(tab, server):

@@ -3,6 +3,7 @@
 import { html } from "./dom.js";
 import { duration, whole } from "./format.js";
 import { Refusal, streamChat } from "./server.js";
+import { thumbnail, Tray } from "./tray.js";
 
 class Answer {
   #thoughts = html("p", "text");
@@ -56,8 +57,15 @@ class Answer {
   }
 }
 
+function contentOf(text, images) {
+  if (!images.length) return text;
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return text ? [...parts, { type: "text", text }] : parts;
+}
+
 export class Chat {
   #log;
+  #tray;
   #fields;
   #messages = [];
   #running = null; // the AbortController of the answer under way
@@ -66,6 +74,9 @@ export class Chat {
     const form = card.querySelector("form");
     this.#log = card.querySelector("[role=log]");
     this.#fields = form.elements;
+    this.#tray = new Tray(card);
+    // An image takes its room only once it has loaded.
+    this.#log.addEventListener("load", () => (this.#log.scrollTop = this.#log.scrollHeight), true);
     form.addEventListener("submit", (event) => {
       event.preventDefault();
       this.#send();
@@ -85,15 +96,18 @@ export class Chat {
   #clear() {
     this.#running?.abort();
     this.#messages = [];
+    this.#tray.take();
     this.#log.replaceChildren();
     this.#fields.message.focus();
   }
 
   async #send() {
     const { message, temperature, limit } = this.#fields;
-    if (this.#running || !message.value.trim()) return;
+    await this.#tray.ready;
+    if (this.#running || (!message.value.trim() && this.#tray.isEmpty)) return;
+    const [text, images] = [message.value, this.#tray.take()];
     const earlier = this.#messages; // Clear replaces it, so an aborted turn cannot come back
-    const question = { role: "user", content: message.value };
+    const question = { role: "user", content: contentOf(text, images) };
     const body = {
       messages: [...earlier, question],
       temperature: temperature.valueAsNumber,
@@ -101,13 +115,19 @@ export class Chat {
     };
     const answer = new Answer();
     message.value = "";
-    this.#log.append(html("p", "text question", question.content), answer.element);
+    if (images.length) this.#log.append(html("div", "shown", ...images.map(thumbnail)));
+    if (text) this.#log.append(html("p", "text question", text));
+    this.#log.append(answer.element);
     this.#log.scrollTop = this.#log.scrollHeight;
 
     const hasFailed = !(await this.#stream(body, answer));
-    // Turns are kept in pairs, since many chat templates insist that the roles alternate.
-    if (hasFailed) message.value ||= question.content;
-    else if (answer.text) earlier.push(question, { role: "assistant", content: answer.text });
+    if (hasFailed) {
+      message.value ||= text;
+      if (this.#tray.isEmpty) for (const image of images) this.#tray.add(image);
+    } else if (answer.text) {
+      // Turns are kept in pairs, since many chat templates insist that the roles alternate.
+      earlier.push(question, { role: "assistant", content: answer.text });
+    }
   }
 
   /** False if the answer failed. One that the user stops has not. */

@@ -1,0 +1,187 @@
+"""The ingress's routes, with a stand-in for the cluster behind them."""
+
+import asyncio
+import base64
+import json
+import logging
+import threading
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
+
+import httpx
+import pytest
+
+from tandem.cluster.api import intake
+from tandem.cluster.api.journal import log_body
+from tandem.cluster.api.routes import Api
+from tandem.core.config import ServeConfig
+from tandem.core.tokens import PromptReport, Tokens
+from tandem.media.images import Still
+from tandem.media.videos import VideoFile
+from tandem.text.prompter import Prompter
+from tests.chatty import add_tokenizer
+from tests.media.files import data_url, filmed, image, photo, saved, user, video
+from tests.media.hosts import Host, stall
+from tests.tiny import VOCAB
+
+CHAT = "/v1/chat/completions"
+PHOTO = photo(112, 84)
+PNG = saved(PHOTO)
+
+
+class Ingress:
+    """It is its own dispatcher, and answers each request with one token."""
+
+    def __init__(self, folder, **settings):
+        self.requests, self.preparing, self.require_room = [], nullcontext, lambda count: None
+        outpost = SimpleNamespace(
+            dispatcher=self, view=None, require_awake=lambda: None, pool_tokens=lambda: 4000
+        )
+        config = ServeConfig(model="seer", allowed_media_domains="127.0.0.1", **settings)
+        self.app = Api(config, Prompter(folder, VOCAB, 4000), outpost, None).app
+
+    @contextmanager
+    def running(self, generation):
+        self.requests.append(generation.request)
+        generation.receive(Tokens("", 0, [50], [0.0], "length", prompt=PromptReport()))
+        yield
+
+    async def send(self, content, path=CHAT):
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(self.app)) as client:
+            return await client.post(f"http://127.0.0.1{path}", content=content)
+
+    async def ask(self, *parts, path=CHAT, **fields):
+        return await self.send(json.dumps({"messages": [user(*parts)]} | fields), path)
+
+    def __call__(self, *parts, **fields):
+        return asyncio.run(self.ask(*parts, **fields))
+
+
+def refusal(response):
+    error = response.json()["error"]
+    return f"{response.status_code} {error['param']}: {error['message']}"
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+@pytest.fixture(scope="module")
+def ingress(ernie_folder):
+    return Ingress(ernie_folder)
+
+
+@pytest.fixture(scope="module")
+def blind(tmp_path_factory):
+    return Ingress(add_tokenizer(tmp_path_factory.mktemp("blind")))
+
+
+def test_a_chat_brings_its_pictures_to_the_cluster_and_tokenize_counts_alike(ingress):
+    budget = {"mm_processor_kwargs": {"video_max_pixels": 784, "num_frames": 2}}
+    detailed = {"type": "image_url", "image_url": {"url": data_url(PNG), "detail": "high"}}
+    with Host({"/a.png": PNG, "/a.mp4": filmed([PHOTO] * 4)}) as host:
+        parts = ["See", detailed, video(f"{host.url}/a.mp4"), image(f"{host.url}/a.png")]
+        usage = ingress(*parts, n=2, **budget).json()["usage"]
+        counted = ingress(*parts, path="/tokenize", **budget).json()
+    for request in ingress.requests[-2:]:
+        assert [p.size for p in request.pictures] == [(1, 84, 112), (2, 28, 28), (1, 84, 112)]
+        assert request.pictures[0].pixels == request.pictures[2].pixels == PHOTO.tobytes()
+        assert counted["tokens"] == list(request.tokens)
+    assert usage["prompt_tokens"] == counted["count"]
+
+
+def test_a_refusal_names_the_field_and_the_fault(ingress, blind):
+    place = "400 messages: the image at messages[0].content[0]"
+    for path in (CHAT, "/tokenize"):
+        assert refusal(blind(image(PNG), path=path)).startswith(f"{place} cannot be used")
+        assert refusal(ingress(image(b"text"), path=path)).startswith(f"{place} is not a JPEG")
+        refused = refusal(ingress("Hi", path=path, mm_processor_kwargs={"fps": 0}))
+        assert refused.startswith("400 mm_processor_kwargs: mm_processor_kwargs.fps is invalid")
+    assert 'needs "video_url": {"url": ...}' in refusal(ingress({"type": "video_url"}))
+    for part in ({"type": "input_audio"}, {"type": "image_pil", "image_pil": "a.png"}):
+        assert "only text, image_url and video_url parts" in refusal(ingress(part))
+    refused = refusal(ingress(path="/v1/completions", prompt="Hi", mm_processor_kwargs={"fps": 1}))
+    assert refused.startswith("400 mm_processor_kwargs")
+
+
+def test_only_media_may_make_a_body_large(ingress, blind):
+    large = image(PNG + bytes(13 << 20))
+    assert ingress(large).status_code == 200
+    assert refusal(blind(large)) == "413 None: the body is larger than 16 MiB"
+    assert refusal(ingress(image(PNG), user=large["image_url"]["url"])).endswith("its media")
+
+    async def endless():
+        while True:
+            yield bytes(8 << 20)
+
+    assert refusal(asyncio.run(ingress.send(endless()))).endswith("larger than 104 MiB")
+
+
+def test_the_log_holds_no_media(ingress, caplog):
+    caplog.set_level(logging.DEBUG, "tandem.requests")
+    digits = base64.b64encode(PNG).decode()
+    ingress("What is this?", image(PNG), image(digits), image(f"data:{'x ' * 99},{digits}"))
+    for spelling in (digits.replace("/", "\\/"), digits.replace("+", "\\u002B")):
+        log_body("escaped", f'{{"url": "{spelling}", "cut": "data:,{spelling}'.encode())
+    assert "What is this?" in caplog.text
+    assert f"({len(data_url(PNG))} bytes)" in caplog.text
+    assert len(caplog.text) < 1500 < len(digits)
+
+
+def test_slow_videos_hold_up_neither_text_nor_images(ingress, monkeypatch):
+    threads, go_on, frames = [], threading.Event(), VideoFile.frames
+
+    def slowly(*arguments):
+        threads.append(threading.current_thread())
+        assert threads[-1] is not threading.main_thread()
+        go_on.wait(30)
+        return frames(*arguments)
+
+    async def run():
+        film = video(filmed([PHOTO] * 2))
+        slow = asyncio.gather(*(ingress.ask(film, cache_salt=str(n)) for n in range(9)))
+        await until(lambda: threads)
+        quick = await asyncio.wait_for(asyncio.gather(*map(ingress.ask, ("Hi", image(PNG)))), 20)
+        assert len(threads) <= 4
+        go_on.set()
+        return {response.status_code for response in quick + await slow}
+
+    monkeypatch.setattr(VideoFile, "frames", slowly)
+    assert asyncio.run(run()) == {200}
+
+
+def test_media_past_the_memory_limit_get_a_429_until_others_end(ernie_folder, monkeypatch):
+    ingress, decoded, decode = Ingress(ernie_folder, max_media_memory=2), [], Still.decode
+    monkeypatch.setattr(Still, "decode", lambda still: decoded.append(0) or decode(still))
+    monkeypatch.setattr(intake, "MAX_BODY_BYTES", 1 << 20)
+    heavy = [  # as a file, while it is decoded, as pixels, and in copies
+        ([image(PNG + bytes(1 << 20))], {}),
+        ([image(photo(400, 400))], {}),
+        ([image(PNG)], {"mm_processor_kwargs": {"min_pixels": 400_000}}),
+        ([image(PNG)], {"n": 50}),
+    ]
+
+    async def upload():
+        yield bytes(3 << 20)
+        pytest.fail("it is read on")
+
+    async def statuses():
+        return [(await ingress.ask(*parts, **fields)).status_code for parts, fields in heavy]
+
+    async def run(host):
+        waiting = asyncio.create_task(ingress.ask(image(f"{host.url}/stall")))
+        await until(lambda: host.asked)
+        assert (await ingress.ask("Hi", *[image(PNG)] * 2)).status_code == 200
+        assert await statuses() == [429] * 4
+        assert len(decoded) == 1
+        assert "--max-media-memory" in refusal(await ingress.send(upload()))
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        assert await statuses() == [200] * 4
+        assert (await ingress.ask(image(PNG + bytes(3 << 20)))).status_code == 200  # it is alone
+        assert refusal(await ingress.ask(image(PNG), n=100)).startswith("400 n: n is 100")
+
+    with Host({"/stall": stall}) as host:
+        asyncio.run(run(host))

@@ -1,0 +1,179 @@
+"""The video files that people send."""
+
+import io
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+from PIL import Image, ImageOps
+
+from tandem.core.errors import RequestError
+from tandem.media import videos
+from tandem.media.reader import Supply
+from tandem.media.videos import VideoFile
+from tests.media.conftest import IMAGE, VIDEO, Intake
+from tests.media.files import filmed, image, photo, pixels, saved, user, video
+from tests.media.hosts import Host
+from tests.media.test_images import distance
+
+FRAMES = [photo(112, 84, seed) for seed in range(12)]
+
+
+def shown(request):
+    """Which of FRAMES each frame is, going by the part below the time stamp."""
+    frames = np.concatenate([pixels(picture) for picture in request.pictures])[:, 28:]
+    errors = [[distance(frame, np.asarray(own)[28:]) for own in FRAMES] for frame in frames]
+    assert np.min(errors, axis=1).max() < 20
+    return np.argmin(errors, axis=1).tolist()
+
+
+@pytest.fixture(scope="module")
+def film():
+    return filmed(FRAMES, "mp4", sound=True)
+
+
+@pytest.mark.parametrize(
+    ("format", "codec", "options"),
+    [
+        ("mp4", "libx264", {"sound": True}),
+        ("mp4", "libx264", {"movflags": "frag_keyframe+empty_moov"}),
+        ("mp4", "mpeg4", {}),
+        ("mov", "libx265", {}),
+        ("webm", "libvpx", {"live": "1"}),  # as a browser records, with no duration
+        ("webm", "libvpx-vp9", {}),
+        ("matroska", "libsvtav1", {}),
+    ],
+)
+def test_frames_are_sampled_by_time_from_any_container(ernie, format, codec, options):
+    data = filmed(FRAMES, format, codec, **options)
+    assert (VideoFile(data).count, VideoFile(data).fps) == (12, pytest.approx(10))
+    request = ernie(user(video(data)), fps=2.5)
+    assert shown(request) == [0, 4, 8, 8]
+    assert [picture.time for picture in request.pictures] == [0, 1]
+
+
+def test_a_gif_is_a_video_too(ernie):
+    data = saved(FRAMES[0], "GIF", save_all=True, append_images=FRAMES[1:4], duration=250)
+    assert VideoFile(data).fps == 4
+    assert shown(ernie(user(video(data)))) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("budget", "frames"),
+    [
+        ({}, [0, 1, 3, 4, 6, 7, 9, 10]),
+        ({"max_frames": 4}, [0, 3, 6, 9]),
+        ({"num_frames": 2}, [0, 6]),
+        ({"video_fps": 0.1, "video_min_frames": 6}, [0, 2, 4, 6, 8, 10]),
+        ({"min_frames": 100}, list(range(12))),
+    ],
+)
+def test_a_request_sets_its_budget_of_frames(ernie, film, budget, frames):
+    assert shown(ernie(user(video(film)), **budget)) == frames
+
+
+@pytest.mark.parametrize(("form", "token"), [("ernie_folder", VIDEO), ("baidu_folder", IMAGE)])
+def test_videos_and_images_stand_in_their_order(request, film, form, token):
+    intake = Intake(request.getfixturevalue(form))
+    budget = {"num_frames": 4, "video_max_pixels": 56 * 84}
+    made = intake(user(video(film), image(FRAMES[0]), "or", video(film)), **budget)
+    name = intake.prompter.tokenizer.decode([token])
+    clip = f"<|VIDEO_START|>{name * 8}<|VIDEO_END|>"
+    still = f"<|IMAGE_START|>{'<|IMAGE_PLACEHOLDER|>' * 12}<|IMAGE_END|>"
+    assert f"User: Video 1:{clip}Picture 1:{still}orVideo 2:{clip}\n" in intake.text(made)
+    pair = [((2, 56, 56), 0), ((2, 56, 56), 1)]
+    assert [(p.size, p.time) for p in made.pictures] == [*pair, ((1, 84, 112), 0), *pair]
+    places = [place for p in made.pictures for place in range(p.start, p.end)]
+    assert places == [place for place, own in enumerate(made.tokens) if own in (IMAGE, VIDEO)]
+
+
+def test_each_frame_shows_its_time(baidu_folder):
+    data = filmed([Image.new("RGB", (112, 84), "grey")] * 2)
+    [pair] = Intake(baidu_folder)(user(video(data))).pictures
+    first, second = pixels(pair).astype(int)
+    top = len(first) // 5
+    assert np.abs(first - second)[:top].max() > 50
+    assert np.ptp(first[top:]) < 4
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_a_film_is_turned_upright(ernie, degrees, mirrored):
+    data = filmed(FRAMES[:1] * 2, rotation=degrees, mirrored=mirrored)
+    upright = FRAMES[0].rotate(degrees, expand=True)
+    upright = np.asarray(ImageOps.mirror(upright) if mirrored else upright)
+    [pair] = ernie(user(video(data))).pictures
+    assert distance(pixels(pair)[1, 28:], upright[28:]) < 10
+
+
+def test_a_damaged_film_is_refused(ernie, film, tmp_path):
+    path = tmp_path / "for-the-web.mp4"  # with its index first
+    filmed(FRAMES, path=path, movflags="faststart")
+    with av.open(path) as container:
+        last = max(packet.pos or 0 for packet in container.demux())
+    web = path.read_bytes()
+    for data in (b"", film[:100], film[: len(film) // 2], web[: len(web) // 2], web[:last]):
+        with pytest.raises(RequestError, match=r"the video at messages.* damaged or cut short"):
+            ernie(user(video(data)))
+    with pytest.raises(RequestError, match="is not an MP4"):
+        ernie(user(video(saved(FRAMES[0]))))
+    with pytest.raises(RequestError, match="has a codec that is not supported"):
+        ernie(user(video(filmed(FRAMES, "matroska", "ffv1"))))
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "message"),
+    [
+        ("MAX_FRAMES", 11, "more than 11 frames"),
+        ("MAX_FRAME_PIXELS", 112 * 84 - 1, "over 9,407 pixels"),
+        ("MAX_VIDEO_PIXELS", 12 * 112 * 84 - 1, "12 frames of 112 by 84 pixels"),
+    ],
+)
+def test_limits_are_checked_before_decoding(ernie, film, monkeypatch, limit, value, message):
+    monkeypatch.setattr(videos, limit, value + 1)
+    ernie(user(video(film)))
+    monkeypatch.setattr(videos, limit, value)
+    monkeypatch.delattr(VideoFile, "frames")
+    with pytest.raises(RequestError, match=message):
+        ernie(user(video(film)), num_frames=2)
+
+
+def test_frames_may_grow_midway_but_not_past_the_limit(ernie, monkeypatch):
+    with av.open(file := io.BytesIO(), "w", "matroska") as container:
+        stream = container.add_stream("mjpeg", 10, width=112, height=84, pix_fmt="yuvj420p")
+        for time, frame in enumerate([FRAMES[0], FRAMES[1].resize((1120, 840))]):
+            packet = av.Packet(saved(frame, "JPEG"))
+            packet.stream, packet.pts, packet.time_base = stream, time, Fraction(1, 10)
+            container.mux(packet)
+    assert shown(ernie(user(video(file.getvalue())))) == [0, 1]
+    monkeypatch.setattr(videos, "MAX_VIDEO_PIXELS", 1120 * 840)
+    with pytest.raises(RequestError, match="the video at "):
+        ernie(user(video(file.getvalue())), params={"cache_salt": "anew"})
+
+
+def test_decoding_stops_when_nobody_waits_for_it(ernie, film, monkeypatch):
+    decoded, upright = [], videos._upright
+    monkeypatch.setattr(videos, "_upright", lambda *a: decoded.append(0) or upright(*a))
+
+    def reserve(size):
+        if decoded:
+            raise ConnectionAbortedError
+
+    with pytest.raises(ConnectionAbortedError):
+        ernie(user(video(film)), supply=Supply(reserve=reserve))
+    assert len(decoded) == 2
+
+
+def test_a_file_cannot_make_ffmpeg_open_another(ernie, film, tmp_path, monkeypatch):
+    (tmp_path / "private.mp4").write_bytes(film)
+    monkeypatch.chdir(tmp_path)
+    script = b"ffconcat version 1.0\nfile private.mp4\n"
+    with av.open(io.BytesIO(script)) as unguarded:
+        assert next(unguarded.decode(video=0)).width == 112
+    with Host({"/part.mp4": film}) as host:
+        playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{host.url}/part.mp4\n"
+        for data in (script, f"{playlist}#EXT-X-ENDLIST\n".encode()):
+            with pytest.raises(RequestError, match="is not an MP4"):
+                ernie(user(video(data)))
+    assert host.asked == []
