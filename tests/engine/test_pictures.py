@@ -75,14 +75,16 @@ def test_batching_cutting_caching_preemption_and_failures_change_no_bit(folder, 
 
 def test_migrations_and_replays_change_no_bit(folder, answers, exact):
     seen = Counter()
-    for seed in range(6):
+    for seed in range(40):  # which paths a history takes depends on the device's answers
         rng, settings = random.Random(seed), SMALL | exact | {"max_num_batched_tokens": 9}
 
         def engine(rng=rng, settings=settings):
             return make_engine(folder, rng.random() < 0.5, speculative="mtp", **settings)
 
         seen.update(play(World(rng, engine, block_size=4, decode=2), rng, rng.sample(answers, 12)))
-    assert min(seen["migrations"], seen["replays"], seen["handoffs"]) >= 2, seen
+        if seed >= 5 and min(seen["migrations"], seen["replays"], seen["handoffs"]) >= 2:
+            return
+    pytest.fail(f"the histories missed a path: {seen}")
 
 
 def test_two_ranks_answer_as_one_does(folder, answers):

@@ -11,7 +11,8 @@ THINK, END_THINK = 3, 4
 # The layout of ERNIE's prompts, with tools. It thinks unless it is told not to.
 ERNIE_TEMPLATE = """\
 {% set seen = namespace(image=0, video=0) %}
-<|begin_of_sentence|>{% for tool in tools or () %}<tool_call>{{ tool.function | tojson }}
+<|begin_of_sentence|>{% for tool in tools or () %}
+<tool_call>{"name": "{{ tool.function.name }}", "arguments": {}}
 {% endfor %}
 {% for message in messages %}
 {{ "\\n" * (not loop.first) + message.role | capitalize }}: \

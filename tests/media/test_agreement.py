@@ -7,6 +7,7 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from tandem.core.hub import find_folder
@@ -113,8 +114,6 @@ def test_ernie_images_agree_at_any_size(request, ernie_folder, form, area):
 
 def test_frames_are_those_that_torch_picks():
     """transformers' own code, which needs torchvision, ends in this call."""
-    import torch
-
     unused = Span(1, 1)
     for total in (*range(1, 400), 1799, 9000, 107_892):
         for fps in (None, 2.0):
@@ -142,7 +141,7 @@ class Frames:
     ("count", "fps", "size", "budget"),
     [
         (1, 24.0, (112, 112), {}),
-        (7, 0.001, (112, 84), {}),  # its times have hours
+        (7, 2**-10, (112, 84), {}),  # its times have hours
         (53, 29.97, (320, 240), {}),
         (53, 10.0, (90, 160), {"fps": 1.3}),
         (40, 25.0, (30, 20), {"num_frames": 6}),
@@ -159,7 +158,7 @@ def test_ernie_videos_agree(ernie_folder, tmp_path, count, fps, size, budget):
     reference = Ernie4_5_VLMoeVideoProcessor.from_pretrained(folder, font=str(font))
     images = [photo(*size, seed) for seed in range(count)]
     metadata = [{"total_num_frames": count, "fps": fps}]
-    expected = reference([np.stack(images)], video_metadata=metadata, **budget)
+    expected = reference([torch.tensor(np.stack(images))], video_metadata=metadata, **budget)
 
     processor = ErnieProcessor(folder, lambda token: True)
     layout = processor.video(Frames(images, fps), processor.settings(budget))
