@@ -1,6 +1,6 @@
 """Times SmolVLM's first token on the CPU, from a JPEG: through HTTP, and by transformers.
 
-python -m benchmarks.first_token
+python -m benchmarks.first_token    # about ten minutes on two cores
 """
 
 import base64
@@ -22,7 +22,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from benchmarks.load import Server, serving
 
-MODEL, RUNS = "HuggingFaceTB/SmolVLM-256M-Instruct", 5
+MODEL, RUNS = "HuggingFaceTB/SmolVLM-256M-Instruct", 3
 EDGES = (512, 2048)  # to which the processor resizes; the second is its default
 
 
@@ -63,36 +63,40 @@ def timed(ask: Callable[..., int], *arguments: object) -> tuple[float, int]:
     return time.perf_counter() - start, length
 
 
-def one_run(server: Server, models: list[Any], processor: Any, edge: int) -> list[float]:
+def fastest_model(processor: Any) -> Any:
+    """bfloat16 wins only where the processor has instructions for it."""
+    models = [
+        AutoModelForImageTextToText.from_pretrained(MODEL, dtype=dtype)
+        for dtype in (torch.float32, torch.bfloat16)
+    ]
+    trial = (processor, random_jpeg(), "", EDGES[0])
+    return min(models, key=lambda m: min(timed(ask_transformers, m, *trial) for _ in range(2)))
+
+
+def one_run(server: Server, model: Any, processor: Any, edge: int) -> list[float]:
     """Each prompt begins with new text, so that the prefix cache cannot help."""
     jpeg, text, other = random_jpeg(), uuid.uuid4().hex[:8], uuid.uuid4().hex[:8]
-    results = [timed(ask_tandem, server, jpeg, text, edge)]
+    own, length = timed(ask_tandem, server, jpeg, text, edge)
     again, _ = timed(ask_tandem, server, jpeg, other, edge)
-    for model in models:
-        with server.frozen():
-            results.append(timed(ask_transformers, model, processor, jpeg, text, edge))
-    if len({length for _, length in results}) != 1:
-        raise RuntimeError(f"the prompts differ in length: {results}")
-    return [*(seconds for seconds, _ in results), again]
+    with server.frozen():
+        theirs, their_length = timed(ask_transformers, model, processor, jpeg, text, edge)
+    if length != their_length:
+        raise RuntimeError(f"the prompts differ in length: {length} and {their_length}")
+    return [own, theirs, again]
 
 
 def main() -> None:
     torch.set_num_threads(cores := len(os.sched_getaffinity(0)))
     automatic: Any = AutoProcessor
     processor = automatic.from_pretrained(MODEL)
-    models = [
-        AutoModelForImageTextToText.from_pretrained(MODEL, dtype=dtype)
-        for dtype in (torch.float32, torch.bfloat16)
-    ]
+    model = fastest_model(processor)
     print(f"{cores} cores. Seconds, as the median of {RUNS} runs after one to warm up.\n")
-    print(
-        "| longest edge | Tandem | transformers, float32 | bfloat16 | Tandem, image seen before |"
-    )
-    print("| --- " * 5 + "|")
+    print(f"| longest edge | Tandem | transformers, {model.dtype} | Tandem, image seen before |")
+    print("| --- " * 4 + "|")
     command = [sys.executable, "-m", "tandem", "serve", MODEL, "--device=cpu", "--prefill=0"]
     with serving(command) as server:
         for edge in EDGES:
-            runs = [one_run(server, models, processor, edge) for _ in range(1 + RUNS)]
+            runs = [one_run(server, model, processor, edge) for _ in range(1 + RUNS)]
             medians = [f"{statistics.median(times):.2f}" for times in zip(*runs[1:], strict=True)]
             print(f"| {edge:,} | {' | '.join(medians)} |", flush=True)
 

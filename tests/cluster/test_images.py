@@ -5,6 +5,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+import numpy as np
 import openai
 import pytest
 import torch
@@ -89,7 +90,7 @@ def test_smolvlm_answers_as_in_transformers(smolvlm):
     assert made.sequences[0, reply.usage.prompt_tokens :].tolist() == choice.token_ids
     expected = torch.cat(made.logits).log_softmax(1).amax(1).tolist()
     got = [entry.logprob for entry in choice.logprobs.content]
-    print("largest difference", max(abs(a - b) for a, b in zip(got, expected, strict=False)))
+    print("logprob difference: largest", np.abs(np.subtract(got, expected)).max())
     assert got == pytest.approx(expected, abs=TOLERANCE["cpu"])
 
 
