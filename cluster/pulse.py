@@ -4,6 +4,7 @@ from tandem.engine.engine import Engine
 
 _STILL_SECONDS = 10
 _SECONDS_A_TOKEN = 0.00025  # a GPU shows no progress within a step
+_SECONDS_AN_IMAGE_TOKEN = 0.016  # two cores need minutes for one layer of the largest picture
 
 
 class Pulse:
@@ -20,4 +21,6 @@ class Pulse:
         self._still = self._still + 1 if progress == self._last else 0
         self._last = progress
         unseen = engine.scheduler.tokens_in_flight if engine.overlap else 0
-        return self._still >= _STILL_SECONDS + unseen * _SECONDS_A_TOKEN
+        encoding = engine.runner.encoder.tokens_at_work if engine.runner.encoder else 0
+        allowed = _STILL_SECONDS + unseen * _SECONDS_A_TOKEN + encoding * _SECONDS_AN_IMAGE_TOKEN
+        return self._still >= allowed

@@ -13,6 +13,7 @@ class Encoder:
     def __init__(self, device: Device, tower: Tower, limits: BatchLimits, hidden: int) -> None:
         self._device = device
         self.tower = tower
+        self.tokens_at_work = 0  # in the tower's call, where a pair of frames counts twice
         rows = limits.encoder.cache_tokens
         self._sources = device.zeros([rows], "int32")  # of the cache's rows, in the tower's output
         self._splice = Splice(
@@ -29,7 +30,9 @@ class Encoder:
             sources = np.full(sights.targets.max() + 1, -1, np.int32)
             sources[sights.targets] = np.arange(len(sights.targets))
             device.write(self._sources, sources)
+            self.tokens_at_work = sum(new.size.frames * new.tokens for new in sights.new)
             device.kernels.gather(self._sources, self.tower(sights.new), splice.cache, len(sources))
+            self.tokens_at_work = 0
         firsts = [sights.firsts.get(entry, -1) for entry in range(entries)]
         device.write(splice.firsts, np.array(firsts, np.int32))
         device.write(splice.marks, sights.marks)
