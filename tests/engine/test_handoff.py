@@ -169,7 +169,7 @@ def test_a_record_round_trips_and_other_bytes_are_refused(cluster):
     made = Tokens(request.id, 0, [7], [-0.25], "stop", [top], PromptReport(16, ((-1.0, top),)))
     record = HandoffRecord(fingerprint, replace(request, tokens=(*request.tokens, 7), **more), made)
     assert HandoffRecord.unpack(record.pack(), fingerprint) == record
-    with pytest.raises(TandemError, match="version is 2 here but 1"):
+    with pytest.raises(TandemError, match="version is 3 here but 1"):
         HandoffRecord.unpack(msgpack.packb({"version": 1}), fingerprint)
     with pytest.raises(TandemError, match="damaged"):
         HandoffRecord.unpack(record.pack()[:-9], fingerprint)
