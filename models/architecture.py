@@ -184,11 +184,12 @@ class Architecture:
         return shapes | _linear("down_proj", hidden, size, bias)
 
     def _mixture(self, experts: Experts) -> Shapes:
-        shapes: Shapes = dict([experts.bias] if experts.bias else [])
+        router = (experts.count, self.config.hidden_size)
+        shapes: Shapes = dict.fromkeys(ROUTERS[: len(experts.sizes)], router)
+        shapes.update([experts.bias] if experts.bias else [])
         if experts.shared_size:
             shapes |= under("shared_experts", self._swiglu(experts.shared_size, self.mlp_bias))
         for index, size in enumerate(experts.sizes):
-            shapes[ROUTERS[index]] = (experts.count, self.config.hidden_size)
             for expert in experts.numbers(index):
                 shapes |= under(f"experts.{expert}", self._swiglu(size, bias=False))
         return shapes

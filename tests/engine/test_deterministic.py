@@ -10,7 +10,7 @@ import pytest
 from tandem import LLM, SamplingParams, TandemError
 from tandem.ops.backend import Backend
 from tandem.ops.kernels import Kernels
-from tests.engine.test_one_answer import STYLES, plain_answers, random_history
+from tests.engine.test_one_answer import STYLES, plain_answers, random_history, text_paths
 from tests.heads import save_predictable_model
 
 pytestmark = pytest.mark.skipif(Backend.choose(None, None).device != "cuda", reason="needs a GPU")
@@ -23,9 +23,7 @@ def test_no_history_changes_a_bit(tmp_path):
     for seed in range(24):
         settings = {"speculative": [None, "mtp", "ngram"][seed % 3], "deterministic": True}
         scheduler = random_history(tmp_path, answers, seed, device="cuda", **settings)
-        totals.update(vars(scheduler.counters), accepted=scheduler.drafts.accepted_tokens)
-    del totals["migrations"]  # there is one decode actor
-    del totals["encoder_cache_queries"], totals["encoder_cache_hits"]  # see test_pictures.py
+        totals.update(text_paths(scheduler), accepted=scheduler.drafts.accepted_tokens)
     assert min(totals.values()) > 0, f"the histories missed a path: {totals}"
 
 

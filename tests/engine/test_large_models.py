@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 
 from tandem import SamplingParams
 from tests.engine.simulation import Cluster, make_engine
-from tests.engine.test_one_answer import LIMITS, plain_answers, random_history
+from tests.engine.test_one_answer import LIMITS, plain_answers, random_history, text_paths
 from tests.heads import random_head, save_predictable_model
 from tests.pangu import Pangu
 from tests.tiny import save_random_model
@@ -38,8 +38,7 @@ def test_no_history_changes_a_bit(tmp_path, backend, family, dtype, quantization
         scheduler = random_history(
             tmp_path, answers, seed, deterministic=True, **drafting, **settings
         )
-        totals.update(vars(scheduler.counters), accepted=scheduler.drafts.accepted_tokens)
-    del totals["migrations"]  # there is one decode actor
+        totals.update(text_paths(scheduler), accepted=scheduler.drafts.accepted_tokens)
     assert min(totals.values()) > 0, f"the histories missed a path: {totals}"
 
 

@@ -88,15 +88,19 @@ def random_history(folder, answers, seed, **settings):
     return engines[1].scheduler
 
 
+def text_paths(scheduler):
+    """The counts that such a history can raise. It has one decode actor, and no pictures."""
+    others = ("migrations", "encoder_cache_queries", "encoder_cache_hits")
+    return {name: n for name, n in vars(scheduler.counters).items() if name not in others}
+
+
 @pytest.mark.parametrize("first_seed", [0, pytest.param(40, marks=pytest.mark.long)])
 def test_batching_splitting_caching_preemption_and_failures_change_no_bit(
     tiny_llama, answers, first_seed
 ):
     totals = Counter()
     for seed in range(first_seed, first_seed + 40):
-        totals.update(vars(random_history(tiny_llama, answers, seed).counters))
-    del totals["migrations"]  # tests/histories/test_histories.py has those
-    del totals["encoder_cache_queries"], totals["encoder_cache_hits"]  # and test_pictures.py these
+        totals.update(text_paths(random_history(tiny_llama, answers, seed)))
     assert min(totals.values()) >= 10, f"the histories missed a path: {totals}"
 
 

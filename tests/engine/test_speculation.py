@@ -11,7 +11,7 @@ from tandem import LLM, SamplingParams
 from tandem.models.mtp_weights import save_head
 from tests.engine.draft_spy import watch_drafts
 from tests.engine.simulation import Cluster, make_engine
-from tests.engine.test_one_answer import LIMITS, plain_answers, random_history
+from tests.engine.test_one_answer import LIMITS, plain_answers, random_history, text_paths
 from tests.heads import random_head, save_predictable_model
 from tests.tiny import SMOLLM, VOCAB
 
@@ -45,9 +45,8 @@ def test_no_history_changes_a_bit_of_the_answers_or_of_the_heads_logits(
         settings = {"num_speculative_tokens": 1 + seed % 4, "adaptive_speculation": seed % 3 == 0}
         scheduler = random_history(folder, answers, seed, speculative=proposer, **settings)
         drafts = scheduler.drafts
-        totals.update(vars(scheduler.counters), accepted=drafts.accepted_tokens)
+        totals.update(text_paths(scheduler), accepted=drafts.accepted_tokens)
         totals["refused"] += drafts.draft_tokens - drafts.accepted_tokens
-    del totals["migrations"]  # there is one decode actor
     assert len(totals) == 9 + (proposer == "mtp")
     assert min(totals.values()) >= 10, f"the histories missed a path: {totals}"
 
