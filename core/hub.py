@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
 from tandem.core.errors import TandemError
@@ -38,7 +39,7 @@ def find_folder(model: str) -> Path:
         raise TandemError(f"{model} is a file; name the folder that holds config.json")
     folder = path.absolute() if path.is_dir() else _fetch_small_files(model)
     if not (folder / "config.json").exists():
-        raise TandemError(f"{model} has no config.json, so it is not a model that Tandem can load")
+        raise _not_a_model(model)
     return folder
 
 
@@ -75,9 +76,20 @@ class _Silent(tqdm):
 
 
 def _fetch_small_files(model: str) -> Path:
+    """At the commit that config.json comes from. A mirror's record of the repository may name a
+    later one, whose files it lacks."""
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise TandemError(f"there is no folder {model}")
-    return _download(model, allow_patterns=list(_SMALL_FILES), tqdm_class=_Silent)
+    with _asking_for(model):
+        try:
+            commit = Path(hf_hub_download(model, "config.json", tqdm_class=_Silent)).parent.name
+        except RemoteEntryNotFoundError:
+            raise _not_a_model(model) from None
+    return _download(model, revision=commit, allow_patterns=list(_SMALL_FILES), tqdm_class=_Silent)
+
+
+def _not_a_model(model: str) -> TandemError:
+    return TandemError(f"{model} has no config.json, so it is not a model that Tandem can load")
 
 
 def _download(model: str, **options: Any) -> Path:
@@ -89,6 +101,8 @@ def _download(model: str, **options: Any) -> Path:
 def _asking_for(model: str) -> Iterator[None]:
     try:
         yield
+    except TandemError:
+        raise
     except Exception as error:  # the hub client's, its HTTP library's or the file system's
         reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
         raise TandemError(

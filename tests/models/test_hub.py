@@ -4,17 +4,21 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
 from safetensors.numpy import load_file
 
 from tests.heads import random_head
 from tests.paddle_files import copy_config, paddle_state, save_ranks, save_shards, save_whole
 
 COMMIT = "1" * 40
+NOT_HELD = "2" * 40  # what the record of a mirror that lags behind names
 SCRIPT = """
 import sys
 from tandem.core.config import EngineConfig
@@ -32,6 +36,10 @@ class Hub(BaseHTTPRequestHandler):
         repo, rest = re.match(r"(?:/api/models)?/some/(\w+)([^?]*)", self.path).groups()
         folder = self.server.root / repo
         files = {str(p.relative_to(folder)): p for p in folder.rglob("*") if p.is_file()}
+        if NOT_HELD in rest:
+            return self.refuse("RevisionNotFound")
+        if rest.startswith("/resolve/") and rest.split("/", 3)[3] not in files:
+            return self.refuse("EntryNotFound")
         if rest.startswith("/resolve/"):
             body = files[name := rest.split("/", 3)[3]].read_bytes()
             if self.command == "GET":
@@ -44,7 +52,8 @@ class Hub(BaseHTTPRequestHandler):
             body = json.dumps(tree).encode()
         else:
             siblings = [{"rfilename": name} for name in files]
-            body = json.dumps({"id": f"some/{repo}", "sha": COMMIT, "siblings": siblings}).encode()
+            commit = COMMIT if COMMIT in rest or not self.server.lags else NOT_HELD
+            body = json.dumps({"id": f"some/{repo}", "sha": commit, "siblings": siblings}).encode()
         self.send_response(200)
         self.send_header("Content-Length", len(body))
         self.send_header("ETag", tag(body))
@@ -52,8 +61,15 @@ class Hub(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(body)
+        return None
 
     do_HEAD = do_GET
+
+    def refuse(self, code):
+        self.send_response(404)
+        self.send_header("X-Error-Code", code)
+        self.send_header("Content-Length", 0)
+        self.end_headers()
 
     def log_message(self, *_):
         pass
@@ -61,6 +77,39 @@ class Hub(BaseHTTPRequestHandler):
 
 def tag(data):
     return hashlib.sha1(data).hexdigest()
+
+
+@contextmanager
+def hub(folder, lags=False):
+    """Serves folder/repos. Gives the server, and a way to load models through it."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.root, server.sent, server.lags = folder / "repos", [], lags
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
+        settings |= {"HF_HOME": str(folder), "HF_HUB_CACHE": str(folder / "cache")}
+
+        def load(*names, **more):
+            command, env = [sys.executable, "-c", SCRIPT, *names], os.environ | settings | more
+            run = subprocess.run(command, env=env, text=True, capture_output=True)
+            if run.returncode:
+                raise RuntimeError(run.stderr.splitlines()[-1])
+            return run.stdout.split()
+
+        try:
+            yield server, load
+        finally:
+            server.shutdown()
+
+
+def test_a_mirror_whose_record_names_a_commit_that_it_lacks(tiny_llama, tmp_path):
+    shutil.copytree(tiny_llama, tmp_path / "repos/model")
+    (tmp_path / "repos/empty").mkdir()
+    with hub(tmp_path, lags=True) as (server, load):
+        first = load("model")
+        assert "model/model.safetensors" in server.sent
+        with pytest.raises(RuntimeError, match=r"some/empty has no config\.json"):
+            load("empty")
+    assert load("model") == first  # the mirror is down
 
 
 def test_each_kind_of_repository_is_fetched_once_and_in_one_format(tiny_llama, tmp_path):
@@ -76,22 +125,10 @@ def test_each_kind_of_repository_is_fetched_once_and_in_one_format(tiny_llama, t
         save_shards(copy_config(tiny_llama, root / name / "mtp"), head, count=1)
     repos = ["whole", "shards", "ranks", "plain", "head"]
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.root, server.sent = root, []
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}
-        settings |= {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "cache")}
-
-        def load(*names, **more):
-            command, env = [sys.executable, "-c", SCRIPT, *names], os.environ | settings | more
-            return subprocess.check_output(command, env=env, text=True).split()
-
-        try:
-            first = load(*repos)
-            next((tmp_path / "cache").glob("*ranks/snapshots/*/*tp01*")).unlink()  # interrupted
-            assert load("ranks") == first[:2]
-        finally:
-            server.shutdown()
+    with hub(tmp_path) as (server, load):
+        first = load(*repos)
+        next((tmp_path / "cache").glob("*ranks/snapshots/*/*tp01*")).unlink()  # interrupted
+        assert load("ranks") == first[:2]
     assert len(set(first[::2])) == 1
     assert first[1::2] == ["False"] * 4 + ["True"]
     assert load(*repos, HF_HUB_OFFLINE="1") == first
