@@ -37,14 +37,26 @@ class Tokenizer(Protocol):
 
 
 def load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer | None:
-    for name, kind in (("tokenizer.json", JsonTokenizer), ("tokenizer.model", PieceTokenizer)):
-        if (folder / name).exists():
+    """Only what a library raises for a file that it cannot parse counts against the file."""
+    kinds = (
+        ("tokenizer.json", JsonTokenizer, tokenizers, Exception),
+        ("tokenizer.model", PieceTokenizer, sentencepiece, RuntimeError),
+    )
+    for name, kind, library, parse_error in kinds:
+        if (path := folder / name).exists():
             try:
-                return kind(folder / name, config)
+                return kind(path, config)
             except TandemError:
                 raise
-            except Exception as error:  # tokenizers raises the base class
-                raise TandemError(f"{folder / name} is damaged: {error}") from error
+            except OSError as error:
+                raise TandemError(f"cannot read {path}: {error.strerror or error}") from error
+            except Exception as error:
+                if type(error) is parse_error:
+                    raise TandemError(f"{path} is damaged: {error}") from error
+                raise TandemError(
+                    f"Tandem cannot use {library.__name__} {library.__version__} ({error!r}); "
+                    "`pip check` shows whether that is a version that it supports"
+                ) from error
     return None
 
 

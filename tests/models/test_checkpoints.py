@@ -1,5 +1,6 @@
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tandem import LLM, SamplingParams, TandemError
 from tandem.ops.libraries import open_library
+from tests.chatty import add_tokenizer
 from tests.tiny import VOCAB, edit_json, save_random_model
 
 PARAMS = SamplingParams(seed=0, max_tokens=10)
@@ -160,6 +162,15 @@ def test_a_damaged_file_is_named(folder, name, damage, message):
     path.write_bytes(damage(path.read_bytes() if path.exists() else b""))
     with pytest.raises(TandemError, match=message):
         answer(folder)
+
+
+def test_a_library_that_has_changed_is_not_taken_for_a_damaged_file(folder, monkeypatch):
+    """tokenizers 1.0 reads the file, but lacks methods that we call."""
+    add_tokenizer(folder)
+    monkeypatch.setattr("tokenizers.Tokenizer", SimpleNamespace(from_str=lambda _: object()))
+    with pytest.raises(TandemError, match=r"^Tandem cannot use tokenizers 0\.\d+") as raised:
+        answer(folder)
+    assert "damaged" not in str(raised.value)
 
 
 def test_an_index_cannot_point_outside_its_folder(folder):
