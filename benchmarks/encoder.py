@@ -25,7 +25,8 @@ from tandem.core.request import Limits
 from tandem.engine.engine import Engine
 from tandem.engine.setup import load_engine, prepare
 from tandem.models.checkpoint import Checkpoint
-from tandem.models.layers import Loader, Precision
+from tandem.models.layers import Loader
+from tandem.models.load_queue import LoadQueue
 from tandem.models.registry import read_architecture
 from tandem.ops.backend import Backend
 
@@ -87,7 +88,7 @@ def compare_towers(folder: Path) -> None:
     design, device = read_architecture(folder).tower, Backend.choose("cuda", "torch").open(1)
     assert design
     ours = design.load(
-        Loader(device, Checkpoint(folder, design.shapes()), Precision()), MAX_PATCHES
+        Loader(device, Checkpoint(folder, design.shapes()), LoadQueue(device)), MAX_PATCHES
     )
     print("| pictures | tokens | ms | transformers | ratio | error | transformers' error |")
     print("| --- " * 7 + "|")

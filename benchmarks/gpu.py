@@ -56,7 +56,7 @@ def measure(shape: str, options: argparse.Namespace, bandwidth: float, flops: fl
             folder,
             load_format="dummy",
             device="cuda",
-            tensor_library="torch",
+            tensor_library=options.tensor_library,
             deterministic=options.deterministic,
         )
     for name in options.workloads:
@@ -81,11 +81,13 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=shapes, default=shapes)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--deterministic", action="store_true")
+    parser.add_argument("--tensor-library", choices=["paddle", "torch"])
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU and a CUDA build of PyTorch")
 
     bandwidth, flops = ceilings()
+    torch.cuda.empty_cache()
     card = f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}"
     print(f"{card}: {bandwidth / 1e12:.2f} TB/s, {flops / 1e12:.0f} TFLOP/s")
     print(f"Best of {RUNS} runs. The peer, mini-SGLang, was measured in another run on an H100.\n")

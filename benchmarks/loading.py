@@ -18,11 +18,10 @@ import time
 from pathlib import Path
 
 from tandem.core.config import EngineConfig
+from tandem.engine.memory import weight_bytes
 from tandem.engine.setup import load_engine, prepare
-from tandem.models.architecture import OUTPUT, Architecture, Shapes
-from tandem.models.layers import Precision
+from tandem.models.architecture import Shapes
 from tandem.models.registry import read_architecture
-from tandem.models.sharding import narrowed
 
 DENSE = {
     "model_type": "ernie4_5",
@@ -114,16 +113,6 @@ def status_mib(field: str) -> float:
     return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) / 1024
 
 
-def loaded_mib(architecture: Architecture, config: EngineConfig) -> float:
-    precision, total = Precision.of(config.quantization, bool(architecture.experts)), 0
-    ranks = config.tensor_parallel_size
-    for name, shape in narrowed(architecture, ranks).weight_shapes().items():
-        bits = precision.experts if ".experts." in name else precision.dense
-        count = math.prod(shape) // (ranks if name == OUTPUT else 1)
-        total += count * (bits if "_proj" in name else 16)
-    return total / 2**23
-
-
 def measure(folder: str, load: str) -> None:
     sizes = {"num_blocks": 1, "max_num_seqs": 1, "max_num_batched_tokens": 16, "max_model_len": 16}
     library, _, variant = load.partition(", ")
@@ -131,8 +120,9 @@ def measure(folder: str, load: str) -> None:
     config = EngineConfig.model_validate(settings | sizes | VARIANTS.get(variant, {}))
     prepare(config).backend.open(1, False).zeros([1], "float32")  # imports the library
     before, start = status_mib("VmRSS"), time.process_time()
-    load_engine(blueprint := prepare(config))
-    weights = loaded_mib(blueprint.architecture, config)
+    load_engine(blueprint := prepare(config), report=id)
+    ranks = config.tensor_parallel_size
+    weights = weight_bytes(blueprint.architecture, config.quantization, ranks) / 2**20
     peak = status_mib("VmHWM") - before - weights
     print(f"{weights:.0f} | {peak:.0f} | {time.process_time() - start:.1f} |")
 

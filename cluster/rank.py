@@ -21,7 +21,6 @@ from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.engine.follower import follow
 from tandem.engine.kv_pool import KVPool
-from tandem.engine.local_ranks import seen_by
 from tandem.engine.ranks import Leader
 from tandem.kvtransfer.regrouping import ActorTransport, RankTransport
 from tandem.kvtransfer.transport import ObjectStore, PoolTransport, Transport
@@ -41,23 +40,30 @@ class Rank:
         self._pool: Future[KVPool] = Future()
         self._transports: dict[str, RankTransport] = {}
 
-    def introduce(self) -> tuple[int, bytes, str]:
-        return os.getpid(), self._door.getsockname(), os.environ.get(_CARDS, "")
+    def introduce(self) -> tuple[int, bytes, list[str]]:
+        return os.getpid(), self._door.getsockname(), _assigned_cards()
 
-    def start(self, variables: dict[str, str]) -> None:
+    def start(self, variables: dict[str, str], ordinal: int) -> None:
         """Anybody on this host can knock, and what comes through is unpickled."""
         os.environ.update(variables)
         while _user_of(end := self._door.accept()[0]) != os.geteuid():
             end.close()
         self._door.close()
-        threading.Thread(target=follow, args=(end, self._pool.set_result), daemon=True).start()
+        arguments = (end, ordinal, self._pool.set_result)
+        threading.Thread(target=follow, args=arguments, daemon=True).start()
 
     def open(self, config: ServeConfig, shard: Shard, kv_heads: int) -> dict[str, bytes]:
-        self._transports = _transports(self._pool.result(), config, shard, kv_heads)
+        self._transports = _transports(self._bound_pool(), config, shard, kv_heads)
         return {name: transport.address for name, transport in self._transports.items()}
 
     def copy(self, transport: str, method: str, arguments: tuple[object, ...]) -> object:
+        self._bound_pool()
         return getattr(self._transports[transport], method)(*arguments)
+
+    def _bound_pool(self) -> KVPool:
+        """Ray runs each call on any of its threads."""
+        (pool := self._pool.result()).device.bind_thread()
+        return pool
 
 
 class Followers:
@@ -74,11 +80,16 @@ class Followers:
             [handle.introduce.remote() for handle in self._handles], timeout=_START_SECONDS
         )
         self.pids = tuple(pid for pid, _, _ in met)
-        cards = [os.environ.get(_CARDS, ""), *(card for _, _, card in met)]
-        first, *others = (seen_by(rank, cards) if on_gpus and met else {} for rank in range(size))
-        os.environ.update(first)
+        # NCCL's multicast needs all ranks to number the cards alike. Rank n takes card n of them.
+        cards = [*_assigned_cards(), *(card for _, _, theirs in met for card in theirs)]
+        in_order = ",".join(sorted(cards, key=lambda card: (len(card), card)))
+        variables = {_CARDS: in_order} if on_gpus and cards else {}
+        os.environ.update(variables)
         ends = [_knock(door) for _, door, _ in met]
-        starts = [h.start.remote(own) for h, own in zip(self._handles, others, strict=True)]
+        starts = [
+            handle.start.remote(variables, rank if on_gpus else 0)
+            for rank, handle in enumerate(self._handles, 1)
+        ]
         ray.get(starts, timeout=_START_SECONDS)
         self.leader = Leader(ends) if ends else None
 
@@ -97,6 +108,11 @@ class Followers:
             for name, transport in own.items()
             if all(name in theirs for theirs in addresses)
         ], tuple(addresses)
+
+
+def _assigned_cards() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES takes them, which Ray may have been told not to set."""
+    return ray.get_runtime_context().get_accelerator_ids()["GPU"]
 
 
 def _copy(handle: Any, transport: str, method: str, arguments: tuple[object, ...]) -> Future[Any]:

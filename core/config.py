@@ -29,7 +29,7 @@ class ModelSettings(BaseModel):
         description="auto prefers safetensors. dummy makes seeded random weights from config.json.",
     )
     device: DeviceName | None = Field(
-        default=None, description="Default: cuda if the tensor library and the machine have it."
+        default=None, description="Default: cuda if Tandem is installed for a GPU, else cpu."
     )
     tensor_library: LibraryName | None = Field(
         default=None, description="Default: paddle if it is installed, else torch."

@@ -27,6 +27,10 @@ def brief(value: object, limit: int = 60) -> str:
     return text if len(text) <= limit else text[:limit] + "..."
 
 
+def gib(size: float) -> str:
+    return f"{size / 2**30:,.1f} GiB"
+
+
 def first_fault(error: ValidationError) -> tuple[str, str]:
     """The top-level field of the first fault, and what is wrong with it."""
     fault = error.errors()[0]

@@ -6,6 +6,7 @@
 #include "bind_ranks.h"
 #include "bind_splice.h"
 #include "bind_vision.h"
+#include "random.h"
 
 namespace tandem::binding {
 
@@ -207,17 +208,29 @@ void copy_blocks(Tensor from, Tensor from_ids, int64_t from_first, Tensor to, Te
                       planes / joined, joined * values * sizeof(Act));
 }
 
+void draw_weights(Tensor out, int64_t first, int64_t stride, int64_t seed, float mean,
+                  float deviation) {
+  Bf16* values = data<Bf16>("out", out, {out.size(0), out.size(1)});
+  tandem::draw_weights({values, out.size(1), first, stride, uint64_t(seed), mean, deviation},
+                       size(out, 0));
+}
+
 struct Borrow {
   void* address;
+  ffi::Any owner;
   void AllocData(DLTensor* tensor) { tensor->data = address; }
   void FreeData(DLTensor*) {}
 };
 
-// A tensor over memory that the caller keeps alive.
+// A tensor over memory that `owner` keeps alive, or else the caller.
+Tensor tensor_at(int64_t address, ffi::Shape shape, DLDataType dtype, ffi::Any owner) {
+  return Tensor::FromNDAlloc(Borrow{reinterpret_cast<void*>(address), owner}, shape, dtype,
+                             DLDevice{kDevice, 0});
+}
+
 template <class T>
 Tensor view(int64_t address, ffi::Shape shape) {
-  return Tensor::FromNDAlloc(Borrow{reinterpret_cast<void*>(address)}, shape, dtype_of<T>(),
-                             DLDevice{kDevice, 0});
+  return tensor_at(address, shape, dtype_of<T>(), nullptr);
 }
 
 #ifndef TANDEM_CUDA
@@ -263,10 +276,11 @@ EXPORT(norm_in_place, binding::norm_in_place)
 EXPORT(swiglu, binding::swiglu)
 EXPORT(matmul, binding::matmul)
 EXPORT(copy_blocks, binding::copy_blocks)
+EXPORT(draw_weights, binding::draw_weights)
+EXPORT(tensor_at, binding::tensor_at)
 EXPORT(view, binding::view<tandem::Act>)
 EXPORT(view_bytes, binding::view<char>)
 #ifndef TANDEM_CUDA
-EXPORT(view_weights, binding::view<tandem::Bf16>)
 EXPORT(replay, binding::replay)
 EXPORT(padded_rows, binding::padded)
 EXPORT(arrange, binding::arrange)

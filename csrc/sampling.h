@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "batch.h"
+#include "random.h"
 #include "thinking.h"
 
 namespace tandem {
@@ -97,15 +98,6 @@ struct Penalize {
     }
   }
 };
-
-// SplitMix64's output function.
-HOST_DEVICE uint64_t mix(uint64_t x) {
-  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ull;
-  x = (x ^ (x >> 27)) * 0x94d049bb133111ebull;
-  return x ^ (x >> 31);
-}
-
-constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15ull;
 
 HOST_DEVICE uint64_t noise_key(uint64_t seed, int position) {
   return mix(mix(seed) + kGoldenRatio * (position + 1));

@@ -8,6 +8,7 @@
 #include "kernels.h"
 #include "latent.h"
 #include "mtp.h"
+#include "random.h"
 #include "ranking.h"
 #include "sampling.h"
 #include "splice.h"
@@ -82,6 +83,8 @@ void norm_in_place(Act* x, const Bf16* weight, float eps, int width, int tokens)
 void join_normed(const NormedPair& pair, int tokens) { run_teams(tokens, JoinNormed{pair}); }
 
 void splice(const Splice& op, int tokens) { run_teams(tokens, op); }
+
+void draw_weights(const DrawWeights& op, int rows) { run_teams(rows * op.pieces(), op); }
 
 void route(const Route& op, int tokens) { run_teams(tokens, op); }
 

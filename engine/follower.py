@@ -1,4 +1,7 @@
-"""The life of a rank other than 0. `python -m tandem.engine.follower` is one, led over stdin."""
+"""The life of a rank other than 0.
+
+`python -m tandem.engine.follower ORDINAL` is one, on that card and led over stdin.
+"""
 
 import logging
 import socket
@@ -14,11 +17,13 @@ from tandem.engine.setup import load_rank
 logger = logging.getLogger(__name__)
 
 
-def follow(end: socket.socket, on_loaded: Callable[[KVPool], object] = id) -> NoReturn:
+def follow(
+    end: socket.socket, ordinal: int, on_loaded: Callable[[KVPool], object] = id
+) -> NoReturn:
     follower = Follower(end)
     try:
         blueprint, sharers = follower.invitation
-        runner, pool = load_rank(blueprint, sharers, follower)
+        runner, pool = load_rank(blueprint, sharers, follower, ordinal)
         on_loaded(pool)
         follower.follow(runner, pool)
     except BaseException as error:
@@ -28,4 +33,4 @@ def follow(end: socket.socket, on_loaded: Callable[[KVPool], object] = id) -> No
 
 
 if __name__ == "__main__":
-    follow(socket.socket(fileno=sys.stdin.fileno()))
+    follow(socket.socket(fileno=sys.stdin.fileno()), int(sys.argv[1]))

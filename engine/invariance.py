@@ -34,8 +34,9 @@ def check_tower(load: Loader) -> None:
 def _check(device: Device, linear: Linear, dtype: DType, most: int) -> None:
     if most <= _ROWS:
         return
-    (outputs, inputs), library = linear.weight.shape, device.library
-    x = device.wrap(library.join([library.normal([most, inputs], 0, 1, seed=0)]))
+    outputs, inputs = linear.weight.shape
+    x = device.empty([most, inputs], "bfloat16")
+    device.kernels.draw_weights(x, 0, inputs, seed=0, mean=0, deviation=1)
     out = device.zeros([most, outputs], dtype)
     top = device.kernels.view(out.data_ptr(), (size_in_bytes(out) // most * _ROWS // 2,))
     sizes = {*range(24, 257, 8), *(int(33 * 1.3**i) for i in range(30)), most}

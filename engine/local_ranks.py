@@ -3,25 +3,25 @@
 import os
 import socket
 import sys
-from collections.abc import Sequence
 from subprocess import Popen
 
 from tandem.core.config import DeviceName
 from tandem.core.errors import TandemError
 from tandem.engine.ranks import Leader
+from tandem.ops.driver import Driver
 
 _COMMAND = (sys.executable, "-P", "-m", "tandem.engine.follower")
 
 
 def start_followers(size: int, device: DeviceName) -> Leader:
-    cards = _cards(size) if device == "cuda" else []
+    ordinals = _ordinals(size) if device == "cuda" else [0] * size
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     ends, children = [], []
-    for rank in range(1, size):
-        variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-        variables |= seen_by(rank, cards) if cards else {}
+    for ordinal in ordinals[1:]:
+        command = (*_COMMAND, str(ordinal))
         near, far = socket.socketpair()
         with far:  # in a session of its own, since Ctrl-C is for the leader to handle
-            child = Popen(_COMMAND, stdin=far.fileno(), env=variables, start_new_session=True)
+            child = Popen(command, stdin=far.fileno(), env=variables, start_new_session=True)
         ends.append(near)
         children.append(child)
 
@@ -35,15 +35,9 @@ def start_followers(size: int, device: DeviceName) -> Leader:
     return leader
 
 
-def seen_by(rank: int, cards: Sequence[str]) -> dict[str, str]:
-    """A process works on its first visible card. NCCL goes directly only to those that it sees."""
-    return {"CUDA_VISIBLE_DEVICES": ",".join([*cards[rank:], *cards[:rank]])}
-
-
-def _cards(count: int) -> list[str]:
-    from tandem.ops.cuda import visible_cards
-
-    cards = visible_cards()
-    if len(cards) < count:
-        raise TandemError(f"{count} ranks need a GPU each, and this process sees {len(cards)}")
-    return cards[:count]
+def _ordinals(count: int) -> list[int]:
+    """The followers see the same cards as this process, since NCCL needs all ranks to number them
+    alike."""
+    if (visible := len(Driver().cards())) < count:
+        raise TandemError(f"{count} ranks need a GPU each, and this process sees {visible}")
+    return list(range(count))

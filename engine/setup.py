@@ -7,17 +7,20 @@ runs wherever the model is to live.
 
 import hashlib
 import os
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tandem.core.config import DeviceName, EngineConfig
+from tandem.core.config import DeviceName, EngineConfig, ServeConfig
 from tandem.core.errors import TandemError
 from tandem.core.files import read_text
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.hub import fetch_weights, find_folder
 from tandem.core.pictures import MAX_PATCHES
+from tandem.core.progress import Progress, ProgressBar
 from tandem.core.weight_files import HEAD_FOLDER
 from tandem.engine.batch_limits import BatchLimits, EncoderLimits
 from tandem.engine.draft_length import DraftLength
@@ -29,30 +32,31 @@ from tandem.engine.invariance import check_invariance
 from tandem.engine.kv_layout import KVLayout
 from tandem.engine.kv_pool import KVPool
 from tandem.engine.local_ranks import start_followers
+from tandem.engine.memory import Footprint, fit_to_cards, pool_blocks, weight_bytes
 from tandem.engine.mtp_proposer import MtpProposer
 from tandem.engine.proposer import NgramProposer, Proposer
 from tandem.engine.ranks import Alone, Leader, LeadingRunner, Ranks
 from tandem.engine.runner import Runner
 from tandem.engine.scheduler import Scheduler
 from tandem.models.architecture import Architecture
-from tandem.models.checkpoint import Checkpoint, DummyWeights, WeightSource
+from tandem.models.checkpoint import Checkpoint, DummyWeights
 from tandem.models.decoder import Decoder
 from tandem.models.layers import Loader, Precision
 from tandem.models.likeness import require_alike
+from tandem.models.load_queue import LoadQueue
 from tandem.models.mtp import MtpHead
 from tandem.models.mtp_weights import MtpWeights, head_shapes
 from tandem.models.registry import read_architecture
 from tandem.models.rope import RopeConfig
 from tandem.models.sharding import Sliced, check_size, narrowed
 from tandem.models.vision.tower import TowerDesign
+from tandem.models.weights import WeightSource
 from tandem.ops.backend import Backend
 from tandem.ops.device import Device
 from tandem.ops.tensor import DType
 from tandem.text.prompter import Prompter
 
-_MIB = 1 << 20
-_GPU_UNMEASURED = 1024 * _MIB  # the CUDA context, made before we measure, and the graphs, after
-_CPU_POOL = 384 * _MIB  # other programs need memory too, and a CPU runs few requests at once
+Report = Callable[[Progress], object]
 
 
 @dataclass(frozen=True)
@@ -150,28 +154,51 @@ def _encoder_limits(tower: TowerDesign, limits: BatchLimits, config: EngineConfi
 
 
 def prepare(config: EngineConfig) -> Blueprint:
-    blueprint = sketch(config, Backend.choose(config.device, config.tensor_library).device)
+    backend = Backend.choose(config.device, config.tensor_library)
+    if backend.notice:
+        print(backend.notice, file=sys.stderr, flush=True)
+    blueprint = sketch(config, backend.device)
+    if backend.device == "cuda":  # before a download that would be in vain
+        blueprint = _fitted_to_cards(blueprint)
     blueprint.provide()
     return blueprint
 
 
-def load_engine(blueprint: Blueprint, sharers: int = 1, leader: Leader | None = None) -> Engine:
-    """`sharers` is the number of ranks, this one included, on the same card or cores. Without a
-    `leader`, any other ranks of this engine become child processes."""
-    config, limits, head = blueprint.config, blueprint.limits, blueprint.head
-    if config.tensor_parallel_size == 1:
-        runner, pool = load_rank(blueprint, sharers, Alone())
+def _fitted_to_cards(blueprint: Blueprint) -> Blueprint:
+    config, architecture = blueprint.config, blueprint.architecture
+    if isinstance(config, ServeConfig):
+        footprint = Footprint(architecture, config, config.most_ranks)
+        share = fit_to_cards(footprint, config.launch_ranks, config.actors_per_device)
     else:
-        runner, pool = _load_with_followers(blueprint, sharers, leader)
+        ranks = config.tensor_parallel_size
+        share = fit_to_cards(Footprint(architecture, config, ranks), ranks, 1)
+    return replace(blueprint, config=config.model_copy(update={"gpu_memory_utilization": share}))
+
+
+def load_engine(
+    blueprint: Blueprint,
+    sharers: int = 1,
+    leader: Leader | None = None,
+    report: Report | None = None,
+) -> Engine:
+    """`sharers` is the number of ranks, this one included, on the same card or cores. Without a
+    `leader`, any other ranks of this engine become child processes. Without a `report`, the
+    progress shows on stderr."""
+    config, limits, head = blueprint.config, blueprint.limits, blueprint.head
+    with ProgressBar() as bar:
+        if config.tensor_parallel_size == 1:
+            runner, pool = load_rank(blueprint, sharers, Alone(), report=report or bar.show)
+        else:
+            runner, pool = _load_with_followers(blueprint, sharers, leader, report or bar.show)
     device = pool.device
     layout = blueprint.kv_layout(device.activations)  # the whole model's, whatever the ranks
     fingerprint = Fingerprint(
         block_size=layout.block_size,
-        mtp_head=head.source.digest(device.library) if head else "none",
+        mtp_head=head.source.digest() if head else "none",
         kv_dtype=layout.cache_dtype,
         kv_shape=f"{layout.layers}x{layout.heads}x{layout.head_dim}",
         model_config=hashlib.sha256(repr(blueprint.architecture).encode()).hexdigest()[:16],
-        weights=blueprint.weights.digest(device.library),
+        weights=blueprint.weights.digest(),
         kernels=device.build_key,
         quantization=config.quantization or "none",
     )
@@ -185,27 +212,33 @@ def load_engine(blueprint: Blueprint, sharers: int = 1, leader: Leader | None = 
     return Engine(scheduler, runner, pool, fingerprint, device.asynchronous, guides, ranks)
 
 
-def load_rank(blueprint: Blueprint, sharers: int, ranks: Ranks) -> tuple[Runner, KVPool]:
-    config, size = blueprint.config, ranks.shard.size
+def load_rank(
+    blueprint: Blueprint, sharers: int, ranks: Ranks, ordinal: int = 0, report: Report = id
+) -> tuple[Runner, KVPool]:
+    """On a GPU, `ordinal` picks among the visible cards."""
+    config, limits, size = blueprint.config, blueprint.limits, ranks.shard.size
     blueprint.provide()  # before the card is locked
     threads = config.num_threads or _default_threads(sharers, size)
-    device = blueprint.backend.open(threads, config.deterministic)
+    device = blueprint.backend.open(threads, config.deterministic, ordinal)
     ranks.join(device)
     layout = blueprint.kv_layout(device.activations, size)
     with device.exclusive():
         free_before, _ = device.memory()
-        runner = _load_runner(blueprint, device, ranks)
+        if device.card:
+            footprint = Footprint(blueprint.architecture, config, size)
+            footprint.require_room(device.card, free_before, sharers)
+        runner = _load_runner(blueprint, device, ranks, report)
         ranks.least(0)  # a rank that fails to load must not leave the others in a collective
         if device.asynchronous:  # the CPU's kernels take no memory of their own
             runner.warm_up(KVPool(device, layout, 1))
-        blocks = ranks.least(_pool_blocks(blueprint, device, layout, free_before, sharers))
+        blocks = ranks.least(pool_blocks(config, limits, device, layout, free_before, sharers))
         runner.record_graphs(pool := KVPool(device, layout, blocks))
     ranks.least(0)  # all are ready
     return runner, pool
 
 
 def _load_with_followers(
-    blueprint: Blueprint, sharers: int, leader: Leader | None
+    blueprint: Blueprint, sharers: int, leader: Leader | None, report: Report
 ) -> tuple[Runner, KVPool]:
     if leader is None:
         size = blueprint.config.tensor_parallel_size
@@ -213,28 +246,33 @@ def _load_with_followers(
         sharers *= size if blueprint.device == "cpu" else 1
     try:
         leader.invite(blueprint, sharers)
-        return load_rank(blueprint, sharers, leader)
+        return load_rank(blueprint, sharers, leader, report=report)
     except BaseException:
         leader.close()
         raise
 
 
-def _load_runner(blueprint: Blueprint, device: Device, ranks: Ranks) -> Runner:
+def _load_runner(blueprint: Blueprint, device: Device, ranks: Ranks, report: Report) -> Runner:
     limits, whole, shard = blueprint.limits, blueprint.architecture, ranks.shard
     own, bound = narrowed(whole, shard.size), allocate_batch(device, limits)
     weights = Sliced(blueprint.weights, shard, whole.weight_shapes(), own.weight_shapes())
-    load = Loader(device, weights, Precision.of(blueprint.config.quantization, bool(whole.experts)))
-    model = Decoder(load, own, limits.max_tokens, limits.max_rows * limits.width)
-    proposer: Proposer | None = None
-    if head := blueprint.head:
-        weights = Sliced(head.source, shard, head_shapes(whole), head_shapes(own))
-        proposer = MtpProposer(device, MtpHead(load, model, replace(head, source=weights)), bound)
-    elif blueprint.config.speculative == "ngram":
-        proposer = NgramProposer(device.kernels)
-    encoder = None
-    if whole.tower:  # each rank runs all of it
-        tower = whole.tower.load(load, limits.encoder.patches)
-        encoder = Encoder(device, tower, limits, whole.config.hidden_size)
+    precision = Precision.of(blueprint.config.quantization, bool(whole.experts))
+    total = weight_bytes(whole, None, shard.size)
+    with LoadQueue(device, lambda done: report(Progress(min(done, total), total))) as queue:
+        load = Loader(device, weights, queue, precision)
+        model = Decoder(load, own, limits.max_tokens, limits.max_rows * limits.width)
+        proposer: Proposer | None = None
+        if head := blueprint.head:
+            source = Sliced(head.source, shard, head_shapes(whole), head_shapes(own))
+            layer = MtpHead(load, model, replace(head, source=source))
+            proposer = MtpProposer(device, layer, bound)
+        elif blueprint.config.speculative == "ngram":
+            proposer = NgramProposer(device.kernels)
+        encoder = None
+        if whole.tower:  # each rank runs all of it
+            tower = whole.tower.load(load, limits.encoder.patches)
+            encoder = Encoder(device, tower, limits, whole.config.hidden_size)
+    report(Progress(total, total))
     if device.asynchronous and blueprint.config.deterministic:
         check_invariance(load, model.lm_head, limits)
     parts = (device, model, bound, proposer, encoder)
@@ -254,30 +292,3 @@ def _default_threads(sharers: int, ranks: int) -> int:
     ranks all work at once."""
     cores = len(os.sched_getaffinity(0))
     return min(max(cores // sharers, 2), max(cores // ranks, 1), 32)
-
-
-def _pool_blocks(
-    blueprint: Blueprint, device: Device, layout: KVLayout, free_before: int, sharers: int
-) -> int:
-    config, limits = blueprint.config, blueprint.limits
-    free, total = device.memory()
-    if config.num_blocks:
-        if (size := config.num_blocks * layout.block_bytes) > free:
-            raise TandemError(
-                f"--num-blocks {config.num_blocks} takes {size // _MIB:,} MiB "
-                f"but {free // _MIB:,} MiB are free"
-            )
-        return config.num_blocks
-
-    one_request = limits.blocks_for(limits.max_length) * layout.block_bytes
-    if device.name == "cuda":
-        share = int(total * config.gpu_memory_utilization / sharers)
-        room = min(share - (free_before - free), free) - _GPU_UNMEASURED
-    else:
-        room = min(free // 2 // sharers, max(_CPU_POOL, one_request))
-    if room < layout.block_bytes:
-        raise TandemError(
-            f"no memory is left for KV blocks beside the model ({(free_before - free) // _MIB:,} "
-            "MiB an actor); use fewer actors or raise --gpu-memory-utilization"
-        )
-    return room // layout.block_bytes

@@ -4,8 +4,9 @@ import ctypes
 import hashlib
 import math
 import zlib
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import xxhash
 from numpy.typing import NDArray
@@ -16,24 +17,13 @@ from tandem.models.architecture import EMBEDDING, OUTPUT, Shapes
 from tandem.models.layout import Layout, published_name
 from tandem.models.pdparams import pickled_tensors
 from tandem.models.stored import Stored, safetensors_header
-from tandem.ops.libraries import Array, Library
+from tandem.models.weights import LazyWeight, RandomWeight, SavedWeight
 
 _TRIM_VALUES = 8 << 20
 
 
 class UnreadableWeights(TandemError):
     """A fault of the files that shows only once their values are read."""
-
-
-class WeightSource(Protocol):
-    """Tensors by their published Hugging Face names, with matrices as [outputs, inputs]."""
-
-    def has(self, name: str) -> bool: ...
-
-    def read(self, library: Library, name: str) -> Array: ...
-
-    def digest(self, library: Library) -> str:
-        """Equal only for equal weights."""
 
 
 class Checkpoint:
@@ -54,10 +44,10 @@ class Checkpoint:
             return self._hash(OUTPUT) != self._hash(EMBEDDING)
         return name in self._weights
 
-    def read(self, library: Library, name: str) -> Array:
-        return library.adopt(self._values(name))
+    def weight(self, name: str) -> LazyWeight:
+        return SavedWeight(whole=self._weights[name].shape, values=partial(self._values, name))
 
-    def digest(self, library: Library) -> str:
+    def digest(self) -> str:
         """Of the values as they were loaded, whatever their layout. It reads only the others."""
         digest = xxhash.xxh3_128()
         for name in filter(self.has, sorted(self._weights)):
@@ -84,7 +74,7 @@ class Checkpoint:
 
 
 class DummyWeights:
-    """Random, and the same in every process with the same tensor library and device."""
+    """Random, and the same in every process and on every device."""
 
     def __init__(self, shapes: Shapes) -> None:
         self._shapes = shapes
@@ -92,17 +82,16 @@ class DummyWeights:
     def has(self, name: str) -> bool:
         return name in self._shapes
 
-    def read(self, library: Library, name: str) -> Array:
+    def weight(self, name: str) -> LazyWeight:
         shape = self._shapes[name]
         mean = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0  # a norm's
         # A bias as large as the weights would send all tokens to the same few experts.
         spread = 1e-4 if "correction_bias" in name else shape[-1] ** -0.5
-        return library.normal(shape, mean, spread, zlib.crc32(name.encode()) >> 1)
+        seed = zlib.crc32(name.encode())
+        return RandomWeight(whole=shape, mean=mean, deviation=spread, seed=seed)
 
-    def digest(self, library: Library) -> str:
-        return (
-            f"dummy-{library.name}-{hashlib.sha256(repr(self._shapes).encode()).hexdigest()[:16]}"
-        )
+    def digest(self) -> str:
+        return f"dummy-{hashlib.sha256(repr(self._shapes).encode()).hexdigest()[:16]}"
 
 
 def stored_tensors(location: Path, load_format: str = "auto") -> dict[str, Stored]:

@@ -99,8 +99,8 @@ class LatentAttention:
 
 def _per_head(load: Loader, latent: Latent, heads: int) -> tuple[Packed, Packed]:
     """The heads' key matrices, transposed, and their value matrices."""
-    library, size = load.device.library, latent.key_size
-    both = library.join([load.source.read(library, f"{load.prefix}kv_b_proj.weight")])
+    size = latent.key_size
+    both = load.device.library.cast(load.read("kv_b_proj.weight"), "bfloat16")
     both = both.reshape([heads, size + latent.value_size, latent.rank])
     keys = [both[head, :size].t().contiguous() for head in range(heads)]
     return load.stack(keys), load.stack([both[head, size:].contiguous() for head in range(heads)])

@@ -1,15 +1,18 @@
 """Layers as plain objects: each holds its weights and launches its kernel."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from tandem.core.config import Quantization
-from tandem.models.checkpoint import WeightSource
+from tandem.models.load_queue import LoadQueue
+from tandem.models.weights import HostWeight, LazyWeight, WeightSource
 from tandem.ops.device import Device
 from tandem.ops.experts import Matrices
 from tandem.ops.kernels import Kernels
 from tandem.ops.libraries import Array
-from tandem.ops.tensor import DType, Tensor
+from tandem.ops.tensor import DType, Tensor, size_in_bytes
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,12 @@ class RMSNorm:
 
 @dataclass(frozen=True)
 class Loader:
-    """Makes layers from the weights whose names start with `prefix`."""
+    """Makes layers from the weights whose names start with `prefix`. Their memory is there at
+    once, and their values when the queue's jobs are done."""
 
     device: Device
     source: WeightSource
+    queue: LoadQueue
     precision: Precision = field(default_factory=Precision)
     prefix: str = ""
     made: list[tuple[Linear, DType]] = field(default_factory=list)  # with its outputs' type
@@ -72,70 +77,91 @@ class Loader:
     def under(self, prefix: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{prefix}.")
 
+    def read(self, name: str) -> Array:
+        """On the host and at once, for the few weights that are rearranged there."""
+        return self.source.weight(self.prefix + name).read(self.device)
+
     def linear(self, *names: str) -> Linear | Packed:
         """Several projections of the same input become one."""
         if self.precision.dense == 16:
             return self._noted(self.exact(*names), self.device.activations)
-        weights = self._pack([self._weight(names)], 1, self.precision.dense)
+        weights = self._packed([self._matrices(names)], self.precision.dense)
         return Packed(self.device.kernels, weights, self._bias(names))
 
     def exact(self, *names: str) -> Linear:
         """Like `linear`, but never quantized."""
-        weight = self.device.matrix(self._weight(names))
+        weight = self.device.matrix(self._joined(self._matrices(names)))
         return Linear(self.device.kernels, weight, self._bias(names))
 
     def in_two_parts(self, name: str) -> Linear:
         """For float32 outputs from a float32 weight: the outputs of its bfloat16 part, and then
         those of the rest."""
-        library = self.device.library
-        whole = library.join([self._read(name)], "float32")
-        rest = whole - library.join([library.join([whole])], "float32")
-        weight = self.device.matrix(library.join([whole, rest]))
-        return self._noted(Linear(self.device.kernels, weight, None), "float32")
+        device, library = self.device, self.device.library
+        whole = library.cast(self.read(name), "float32")
+        rest = whole - library.cast(library.cast(whole, "bfloat16"), "float32")
+        weight = device.matrix(device.from_array(library.join([whole, rest])))
+        return self._noted(Linear(device.kernels, weight, None), "float32")
 
     def stack(self, arrays: Sequence[Array], bits: int = 16) -> Packed:
-        joined = (self.device.library.join([array]) for array in arrays)
-        return Packed(self.device.kernels, self._pack(joined, len(arrays), bits), None)
+        parts = [[HostWeight(whole=tuple(array.shape), array=array)] for array in arrays]
+        return Packed(self.device.kernels, self._packed(parts, bits), None)
 
     def experts(self, numbers: range, *names: str) -> Matrices:
-        weights = (self.under(f"experts.{e}")._weight(names) for e in numbers)
-        return self._pack(weights, len(numbers), self.precision.experts)
+        each = [self.under(f"experts.{number}")._matrices(names) for number in numbers]
+        return self._packed(each, self.precision.experts)
 
     def floats(self, name: str, row: int, size: int) -> Tensor:
         """A vector that bfloat16 would be too coarse for."""
-        array = self._read(name).reshape([-1, size])[row]
-        return self.device.wrap(self.device.library.join([array], "float32"))
+        return self.device.from_array(self.read(name).reshape([-1, size])[row], "float32")
 
     def norm(self, name: str, eps: float) -> RMSNorm:
-        return RMSNorm(self.device.kernels, self.device.wrap(self._join([f"{name}.weight"])), eps)
+        return RMSNorm(self.device.kernels, self._joined(self._weights([f"{name}.weight"])), eps)
 
     def optional(self, *names: str) -> Tensor | None:
         present = self.source.has(self.prefix + names[0])
-        return self.device.wrap(self._join(list(names))) if present else None
+        return self._joined(self._weights(names)) if present else None
 
     def _noted(self, linear: Linear, dtype: DType) -> Linear:
         self.made.append((linear, dtype))
         return linear
 
-    def _pack(self, arrays: Iterable[Array], count: int, bits: int) -> Matrices:
-        """Holds one of the arrays at a time."""
-        device, matrices = self.device, None
-        for index, array in enumerate(arrays):
-            size = device.kernels.packed_bytes(array.shape[0], array.shape[1], bits)
-            matrices = matrices or Matrices(device.room_for_weights(count, size), bits)
-            device.kernels.pack_matrix(device.wrap(array), matrices, index)
-            device.synchronize()  # before the library takes the array's memory back
-        assert matrices
+    def _joined(self, parts: Sequence[LazyWeight]) -> Tensor:
+        whole = self.device.empty(_joined_shape(parts), "bfloat16")
+        self.queue.submit(size_in_bytes(whole), partial(_fill, self.device, parts, whole))
+        return whole
+
+    def _packed(self, each: Sequence[Sequence[LazyWeight]], bits: int) -> Matrices:
+        """A matrix is there in bfloat16 only while its job runs."""
+        device, shape = self.device, _joined_shape(each[0])
+        size = device.kernels.packed_bytes(shape[0], shape[1], bits)
+        matrices = Matrices(device.room_for_weights(len(each), size), bits)
+
+        def pack(index: int) -> None:
+            _fill(device, each[index], plain := device.empty(shape, "bfloat16"))
+            device.kernels.pack_matrix(plain, matrices, index)
+            device.synchronize()  # before `plain` is freed
+
+        for index in range(len(each)):
+            self.queue.submit(2 * math.prod(shape), partial(pack, index))
         return matrices
 
-    def _weight(self, names: Sequence[str]) -> Array:
-        return self._join([f"{name}.weight" for name in names])
+    def _matrices(self, names: Sequence[str]) -> list[LazyWeight]:
+        return self._weights([f"{name}.weight" for name in names])
 
     def _bias(self, names: Sequence[str]) -> Tensor | None:
         return self.optional(*(f"{name}.bias" for name in names))
 
-    def _join(self, names: list[str]) -> Array:
-        return self.device.library.join([self._read(name) for name in names])
+    def _weights(self, names: Sequence[str]) -> list[LazyWeight]:
+        return [self.source.weight(self.prefix + name) for name in names]
 
-    def _read(self, name: str) -> Array:
-        return self.source.read(self.device.library, self.prefix + name)
+
+def _joined_shape(parts: Sequence[LazyWeight]) -> tuple[int, ...]:
+    return (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+
+
+def _fill(device: Device, parts: Sequence[LazyWeight], whole: Tensor) -> None:
+    """End to end along the first axis."""
+    address = whole.data_ptr()
+    for part in parts:
+        part.copy_to(device, place := device.kernels.tensor_at(address, part.shape, "bfloat16"))
+        address += size_in_bytes(place)

@@ -26,12 +26,12 @@ def load_output(load: Loader, name: str, rows: int, ids: HostArray | None = None
     device, group = load.device, load.device.kernels.group
     if ids is None and not group:
         return load.exact(name)
-    whole = load.source.read(device.library, f"{load.prefix}{name}.weight")
+    whole = load.read(f"{name}.weight")
     ids = np.arange(whole.shape[0]) if ids is None else ids
     if group:
         part = min(8 * -(-len(ids) // (8 * group.size)), len(ids))  # a GPU's matmul likes eights
         ids = ids[min(group.rank * part, len(ids) - part) :][:part]
-    weight = device.matrix(device.library.rows(whole, ids.tolist()))
+    weight = device.matrix(device.from_array(device.library.rows(whole, ids.tolist())))
     if not group:
         return Linear(device.kernels, weight, None)
     return SplitOutput(device.kernels, weight, None, part=device.zeros([rows, len(ids)], "float32"))

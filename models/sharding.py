@@ -6,8 +6,7 @@ from functools import partial
 from tandem.core.config import DeviceName
 from tandem.core.errors import TandemError
 from tandem.models.architecture import Architecture, Shapes
-from tandem.models.checkpoint import WeightSource
-from tandem.ops.libraries import Array, Library
+from tandem.models.weights import LazyWeight, WeightSource
 
 _SCALE_GROUP = 64  # inputs of a quantized matrix; kGroup in csrc/packed.h
 
@@ -104,9 +103,9 @@ class Sliced:
         axis, _ = self._cuts.get(name.removesuffix(".bias") + ".weight", (0, None))
         return self._source.has(name) and not (axis and self._shard.rank)
 
-    def read(self, library: Library, name: str) -> Array:
-        array = self._source.read(library, name)
-        return library.part(array, *self._cuts[name]) if name in self._cuts else array
+    def weight(self, name: str) -> LazyWeight:
+        whole = self._source.weight(name)
+        return whole.part(*self._cuts[name]) if name in self._cuts else whole
 
-    def digest(self, library: Library) -> str:
-        return self._source.digest(library)
+    def digest(self) -> str:
+        return self._source.digest()

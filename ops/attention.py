@@ -1,9 +1,9 @@
 """The ops of csrc/attention.h, which read and write the KV cache."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from tandem.ops.batch import BoundBatch, StepShape
+from tandem.ops.functions import Functions
 from tandem.ops.tensor import Tensor
 
 
@@ -31,7 +31,7 @@ class LatentQueries:
 class AttentionKernels:
     """A part of `Kernels`."""
 
-    _c: Any
+    _c: Functions
     _workspace: tuple[Tensor, bool]
 
     def rope_cache(

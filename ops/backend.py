@@ -1,66 +1,106 @@
 """Choosing the device and the tensor library, without importing either library."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 
 from tandem.core.config import DeviceName, LibraryName
 from tandem.core.errors import TandemError
-from tandem.ops.build import Target, build
+from tandem.ops.build import LEAST_CAPABILITY, Target, build
 from tandem.ops.device import CpuDevice, Device
+from tandem.ops.driver import Driver, DriverError, NoGpu
 from tandem.ops.libraries import open_library
+
+_FIRST_DRIVERS = {12: 525, 13: 580}  # by the major versions of CUDA that the extras admit
+_NVIDIA_EXTRA = ("cuda-bindings", "nvidia-cublas", "nvidia-cuda-nvcc")  # pip records no extras
 
 
 @dataclass(frozen=True)
 class Backend:
     device: DeviceName
     library: LibraryName
+    notice: str = field(default="", compare=False)  # why a GPU that is there goes unused
 
     @classmethod
     def choose(cls, device: DeviceName | None, library: LibraryName | None) -> "Backend":
-        names: list[LibraryName] = [library] if library else ["paddle", "torch"]
-        installed = [name for name in names if find_spec(name)]
-        if not installed:
-            raise TandemError(
-                f"{' or '.join(names)} must be installed; install Tandem with the extra cpu or gpu "
-                "for Paddle, or torch for PyTorch"
-            )
-        with_cuda = [name for name in installed if _is_built_for_cuda(name)]
-        if device != "cpu" and with_cuda and gpu_capability():
-            return cls("cuda", with_cuda[0])
-        if device == "cuda":
-            lack = "a visible GPU and cuda-bindings" if with_cuda else "the extra gpu or torch"
-            raise TandemError(f"--device cuda needs {lack}; use --device cpu otherwise")
-        return cls("cpu", installed[0])
+        """An install that is meant for a GPU does not fall back on the CPU. PyTorch's usual build
+        is for CUDA wherever it is installed, so it does."""
+        installed = _installed(library)
+        if device == "cpu":
+            return cls("cpu", installed[0])
+        has_extra = all(map(_version, _NVIDIA_EXTRA))
+        for_gpu = [name for name in installed if has_extra or is_built_for_cuda(name)]
+        needs_gpu = device == "cuda" or has_extra or "paddle" in for_gpu
+        try:
+            _check_gpu(is_installed=needs_gpu or bool(for_gpu))
+        except DriverError as error:
+            if needs_gpu:
+                raise TandemError(f"{error}, or use --device cpu") from None
+            is_silent = isinstance(error, NoGpu)
+            return cls("cpu", installed[0], "" if is_silent else f"Using the CPU, since {error}.")
+        return cls("cuda", (for_gpu or installed)[0])
 
     def build(self) -> Path:
         """Compiles the kernels, unless they are cached."""
-        capability = gpu_capability() if self.device == "cuda" else None
-        return build(Target.cuda(capability) if capability else Target.cpu())
+        if self.device == "cpu":
+            return build(Target.cpu())
+        return build(Target.cuda(Driver().current_card().capability))
 
-    def open(self, threads: int, deterministic: bool = False) -> Device:
-        library = open_library(self.library, self.device)
+    def open(self, threads: int, deterministic: bool = False, ordinal: int = 0) -> Device:
+        """`ordinal` picks among the visible cards."""
+        library = open_library(self.library, ordinal)
         if self.device == "cpu":
             return CpuDevice(library, threads)
         from tandem.ops.cuda import CudaDevice
 
-        return CudaDevice(library, deterministic)
+        return CudaDevice(library, threads, deterministic, ordinal)
 
 
-def gpu_capability() -> tuple[int, int] | None:
-    """The first visible card's compute capability, if there is one."""
+def is_built_for_cuda(library: LibraryName) -> bool:
+    """Serving does not need that, since the library stays on the host. Training on a GPU does."""
+    version = _version("paddlepaddle-gpu" if library == "paddle" else "torch")
+    return bool(version) and not version.endswith("+cpu")
+
+
+def _installed(wanted: LibraryName | None) -> list[LibraryName]:
+    names: list[LibraryName] = [wanted] if wanted else ["paddle", "torch"]
+    if installed := [name for name in names if find_spec(name)]:
+        return installed
+    raise TandemError(
+        f"{' or '.join(names)} must be installed; install Tandem with the extra cpu or cuda "
+        "for Paddle, or torch for PyTorch"
+    )
+
+
+def _check_gpu(is_installed: bool) -> None:
+    """Of several faults it names the one that is hardest to put right."""
+    driver = Driver()
+    card, bindings = driver.current_card(), _version("cuda-bindings")
+    if card.capability < LEAST_CAPABILITY:
+        raise DriverError(
+            "the {} has compute capability {}.{}, and the kernels need {}.{} or more; choose "
+            "another card with CUDA_VISIBLE_DEVICES".format(
+                card.name, *card.capability, *LEAST_CAPABILITY
+            )
+        )
+    major, minor = driver.cuda_version()
+    needed = int(bindings.partition(".")[0]) if bindings else max(_FIRST_DRIVERS)
+    if major < needed:
+        raise DriverError(
+            f"the driver of the {card.name} supports CUDA {major}.{minor}, and CUDA {needed} is "
+            f"needed; upgrade the driver to release {_FIRST_DRIVERS[needed]} or later"
+        )
+    if not (is_installed and bindings):
+        extra = "nvidia" if is_built_for_cuda("paddle") else "cuda"
+        raise DriverError(
+            f"this install cannot use the {card.name}; add the extra {extra}, as with "
+            f"pip install '.[{extra}]'"
+        )
+
+
+def _version(distribution: str) -> str:
     try:
-        from tandem.ops.cuda import capability
-
-        return capability()
-    except (ImportError, RuntimeError):  # no cuda-bindings, no driver or no card
-        return None
-
-
-def _is_built_for_cuda(library: LibraryName) -> bool:
-    try:
-        version = metadata.version("paddlepaddle-gpu" if library == "paddle" else "torch")
+        return metadata.version(distribution)
     except metadata.PackageNotFoundError:
-        return False
-    return not version.endswith("+cpu")
+        return ""

@@ -1,5 +1,6 @@
-"""Compiles csrc/ into one library per back end, in a cache keyed by content."""
+"""Compiles csrc/ into one library per back end, in a cache keyed by content and toolchain."""
 
+import ctypes
 import hashlib
 import os
 import platform
@@ -11,15 +12,16 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import metadata
-from importlib.util import find_spec
 from pathlib import Path
 
 from filelock import FileLock
 
 from tandem.core.errors import TandemError
-from tandem.ops.tensor import libinfo
+from tandem.ops.tensor import Module, libinfo, load_module
+from tandem.ops.toolchain import Compiler, CudaToolkit, NoCompiler, find_cuda, find_cxx, in_wheels
 
 SOURCES = Path(__file__).parent.parent / "csrc"
+LEAST_CAPABILITY = (8, 0)
 _COMMON = ("-std=c++17", "-O3")
 
 
@@ -46,8 +48,8 @@ class Target:
 
     @classmethod
     def cuda(cls, capability: tuple[int, int]) -> "Target":
-        if capability < (8, 0):
-            raise TandemError(f"the GPU has compute capability {capability}; 8.0 is the least")
+        if capability < LEAST_CAPABILITY:
+            raise TandemError("compute capability {}.{} is below 8.0".format(*capability))
         arch = os.environ.get("TANDEM_CUDA_ARCH") or "{}{}".format(*capability)
         code = "-gencode=arch=compute_90a,code=sm_90a" if arch == "90" else f"-arch=sm_{arch}"
         return cls("cuda", (code, f"-DTANDEM_ARCH={arch}"))
@@ -57,6 +59,7 @@ class Target:
         return sorted(path for path in files if path.suffix in (".h", ".cuh", ".cc", ".cu"))
 
     def key(self) -> str:
+        """Equal for builds that may exchange KV blocks, whatever compiled them."""
         digest = hashlib.sha256(repr((self, _COMMON, metadata.version("apache-tvm-ffi"))).encode())
         for path in self.sources():
             digest.update(path.name.encode() + path.read_bytes())
@@ -64,32 +67,49 @@ class Target:
 
 
 def build(target: Target) -> Path:
-    """The compiled library. Needs a compiler only if the cache lacks it."""
-    library = cache_folder() / f"{target.key()}.so"
+    """The compiled library. With no compiler, it is the newest in the cache from these sources."""
+    folder, key = cache_folder(), target.key()
+    try:
+        cxx, cuda = find_cxx(), find_cuda() if target.folder == "cuda" else None
+    except NoCompiler:
+        if built := list(folder.glob(f"{key}-*.so")):
+            return max(built, key=os.path.getmtime)
+        raise
+    versions = repr((cxx.version, cuda and (cuda.nvcc.version, cuda.cublas_version)))
+    library = folder / f"{key}-{hashlib.sha256(versions.encode()).hexdigest()[:8]}.so"
     if library.exists():
         return library
     with FileLock(library.with_suffix(".lock")):
         if not library.exists():
-            with tempfile.TemporaryDirectory(dir=library.parent) as work:
-                _compile(target, Path(work)).replace(library)
+            with tempfile.TemporaryDirectory(dir=folder) as work:
+                _compile(target, cxx, cuda, Path(work)).replace(library)
     return library
 
 
-def _compile(target: Target, work: Path) -> Path:
-    cxx = find_cxx()
-    host = [*cxx, *_COMMON, "-fPIC", "-fvisibility=hidden", "-pthread"]
+def load(target: Target) -> Module:
+    """The library records no path to a wheel's cuBLASLt, so it serves in any environment."""
+    library = build(target)
+    if target.folder == "cuda":
+        for path in in_wheels("*/lib/libcublasLt.so.*"):
+            ctypes.CDLL(str(path))
+    return load_module(str(library))
+
+
+def _compile(target: Target, cxx: Compiler, cuda: CudaToolkit | None, work: Path) -> Path:
+    host = [*cxx.command, *_COMMON, "-fPIC", "-fvisibility=hidden", "-pthread"]
     host += [f"-I{path}" for path in libinfo.include_paths()]
     # tvm_ffi has loaded its library by the time that ours needs it, so no path is recorded.
     link = [f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi"]
-    if target.folder == "cpu":
+    if cuda is None:
         compilers = {".cc": [*host, *target.flags]}
-        linker = [*cxx, "-pthread"]
+        linker = [*cxx.command, "-pthread"]
     else:
-        linker = [find_nvcc(), *target.flags]
-        headers, cublas = _cublas()
-        device = [*linker, *_COMMON, "-Xcompiler=-fPIC,-fvisibility=hidden", *headers]
+        linker = [*cuda.nvcc.command, *target.flags]
+        if not shutil.which("g++"):  # nvcc's own choice
+            linker.append(f"-ccbin={cxx.command[0]}")
+        device = [*linker, *_COMMON, "-Xcompiler=-fPIC,-fvisibility=hidden", *cuda.compile_flags]
         compilers = {".cc": [*host, "-DTANDEM_CUDA"], ".cu": [*device, "-DTANDEM_CUDA"]}
-        link += cublas
+        link += cuda.link_flags
 
     print(f"Compiling the {target.folder} kernels; this happens once.", file=sys.stderr, flush=True)
     objects = {s: work / f"{s.name}.o" for s in target.sources() if s.suffix in compilers}
@@ -105,39 +125,6 @@ def _run(command: list[str]) -> None:
     result = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if result.returncode:
         raise TandemError(f"this command failed:\n{shlex.join(command)}\n{result.stderr[-4000:]}")
-
-
-def find_cxx() -> list[str]:
-    chosen = shlex.split(os.environ.get("CXX", ""))
-    for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
-        if shutil.which(command[0]):
-            return command
-    lack = f"CXX names {chosen[0]!r}, which was not found" if chosen else "none was found"
-    raise TandemError(f"the kernels need a C++ compiler, and {lack}; install g++ or set CXX")
-
-
-def find_nvcc() -> str:
-    home = os.environ.get("CUDA_HOME")
-    for command in [f"{home}/bin/nvcc"] * bool(home) + ["nvcc", "/usr/local/cuda/bin/nvcc"]:
-        if shutil.which(command):
-            return command
-    raise TandemError("the CUDA kernels need nvcc; install the CUDA toolkit or set CUDA_HOME")
-
-
-def _cublas() -> tuple[list[str], list[str]]:
-    """Compiler and linker flags for the cuBLASLt that the tensor library loads, which is a wheel's
-    as a rule, or else for the toolkit's."""
-    spec = find_spec("nvidia")
-    for root in spec.submodule_search_locations or [] if spec else []:
-        for library in sorted(Path(root).glob("*/lib/libcublasLt.so.*"), reverse=True):
-            link = [
-                f"-L{library.parent}",
-                f"-l:{library.name}",
-                f"-Xlinker=-rpath={library.parent}",
-            ]
-            # Searched last, so that the wheel's other headers do not shadow the toolkit's.
-            return [f"-Xcompiler=-idirafter,{library.parent.parent / 'include'}"], link
-    return [], ["-lcublasLt"]
 
 
 def _instruction_set() -> str:

@@ -4,8 +4,8 @@ import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
+from tandem.ops.functions import Functions
 from tandem.ops.tensor import Tensor
 
 
@@ -30,7 +30,7 @@ Abandon = Callable[[], object]  # ends a group's waits with an error; any thread
 class RankKernels:
     """A part of `Kernels`. Every rank gets the same bits."""
 
-    _c: Any
+    _c: Functions
     _workspace: tuple[Tensor, bool]
     group: Group | None = None  # from Device.join
 

@@ -1,30 +1,34 @@
-"""The CUDA back end's memory, copies and graphs, on the first visible card.
+"""The CUDA back end's memory, copies and graphs.
 
 All work goes to the calling thread's own stream, here and in csrc/cuda. So the thread that moves
 KV blocks runs beside the one that steps, and nobody passes streams around.
 """
 
-import uuid
+import gc
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 from cuda.bindings import runtime
 from filelock import FileLock
 
+from tandem.core.errors import TandemError, gib
 from tandem.ops.build import Target, cache_folder
 from tandem.ops.collectives import Abandon
 from tandem.ops.device import Device, HostArray, Meeting, Memory, host_bytes
-from tandem.ops.libraries import Array, Library
+from tandem.ops.driver import Card, Driver
+from tandem.ops.libraries import Library
 from tandem.ops.nccl import Nccl
-from tandem.ops.tensor import Tensor, size_in_bytes
+from tandem.ops.tensor import DType, Tensor, size_in_bytes
 
 _STREAM = runtime.cudaStream_t(runtime.cudaStreamPerThread)
 _ANY_DIRECTION = runtime.cudaMemcpyKind.cudaMemcpyDefault
 _RING_BYTES = 32 << 20
+_MOST_LOAD_THREADS = 8
+_CONTEXT_BYTES = 512 << 20  # about
 _HANDLE_BYTES = 64  # CUDA_IPC_HANDLE_SIZE; only some versions of cuda-bindings expose the field
 
 
@@ -36,19 +40,17 @@ def _call(result: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def capability() -> tuple[int, int]:
-    properties = _call(runtime.cudaGetDeviceProperties(0))
-    return properties.major, properties.minor
-
-
-def card(number: int = 0) -> str:
-    """Ray renumbers cards, so only the UUID says whether two actors share one."""
-    return bytes(_call(runtime.cudaGetDeviceProperties(number)).uuid.bytes).hex()
-
-
-def visible_cards() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES takes them."""
-    return [f"GPU-{uuid.UUID(card(n))}" for n in range(_call(runtime.cudaGetDeviceCount()))]
+def _allocating(result: tuple[Any, ...], size: int, card: Card) -> Any:
+    """`_call`, for what takes `size` bytes of the card."""
+    if result[0] != runtime.cudaError_t.cudaErrorMemoryAllocation:
+        return _call(result)
+    runtime.cudaGetLastError()
+    raise TandemError(
+        f"the {card.name} has {gib(Driver().free_bytes(card))} of its {gib(card.total_bytes)} "
+        f"free, too little for the next {size >> 20:,} MiB; stop other programs that nvidia-smi "
+        "shows, use fewer actors, --quantization or a lower --max-num-batched-tokens, or use "
+        "--device cpu"
+    )
 
 
 class CudaDevice(Device):
@@ -57,12 +59,30 @@ class CudaDevice(Device):
     asynchronous = True
     ridge_tokens = 250
 
-    def __init__(self, library: Library, deterministic: bool) -> None:
-        super().__init__(library, Target.cuda(capability()), 64 << 20, deterministic)
+    def __init__(self, library: Library, threads: int, deterministic: bool, ordinal: int) -> None:
+        """With `ordinal` 0, a caller that has made another card current stays on that."""
+        self.card: Card = Driver().cards()[ordinal] if ordinal else Driver().current_card()
+        self.load_threads = min(threads, _MOST_LOAD_THREADS)
+        _allocating(runtime.cudaSetDevice(self.card.ordinal), _CONTEXT_BYTES, self.card)
+        super().__init__(library, Target.cuda(self.card.capability), 64 << 20, deterministic)
         # Copies are asynchronous only through pinned memory.
         self._ring = self.staging(_RING_BYTES)  # uploads take turns in it
         self._ring_used = 0
         self._landings: defaultdict[int, list[HostArray]] = defaultdict(list)  # idle, by size
+
+    @property
+    def description(self) -> str:
+        return f"{self.name}, {self.card.name}, {self.library.name}"
+
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        tensor = self.empty(shape, dtype)
+        _call(runtime.cudaMemsetAsync(tensor.data_ptr(), 0, size_in_bytes(tensor), _STREAM))
+        self.synchronize()
+        return tensor
+
+    def _copy_now(self, target: int, source: int, size: int) -> None:
+        _copy(target, source, size)
+        self.synchronize()
 
     def _upload(self, address: int, values: HostArray) -> None:
         data = values.reshape(-1).view(np.uint8)
@@ -95,12 +115,12 @@ class CudaDevice(Device):
 
         return wait
 
-    def matrix(self, array: Array) -> Tensor:
-        return self.wrap(array)
+    def matrix(self, plain: Tensor) -> Tensor:
+        return plain
 
     def allocate(self, size: int) -> Memory:
-        memory = Memory(_call(runtime.cudaMalloc(size)))
-        weakref.finalize(memory, runtime.cudaFree, memory.address)
+        memory = Memory(_allocating(runtime.cudaMalloc(size), size, self.card))
+        weakref.finalize(memory, _free, self.card.ordinal, memory.address).atexit = False
         return memory
 
     def staging(self, size: int) -> HostArray:
@@ -110,18 +130,18 @@ class CudaDevice(Device):
         return array
 
     def memory(self) -> tuple[int, int]:
-        self.library.settle()
         free, total = _call(runtime.cudaMemGetInfo())
         return free, total
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         work()  # kernels and cuBLASLt set themselves up on first use, which a capture forbids
         mode = runtime.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
-        _call(runtime.cudaStreamBeginCapture(_STREAM, mode))
-        try:
-            work()
-        finally:
-            graph = _call(runtime.cudaStreamEndCapture(_STREAM))
+        with _no_collection():
+            _call(runtime.cudaStreamBeginCapture(_STREAM, mode))
+            try:
+                work()
+            finally:
+                graph = _call(runtime.cudaStreamEndCapture(_STREAM))
         executable = _call(runtime.cudaGraphInstantiate(graph, 0))
         _call(runtime.cudaGraphDestroy(graph))
         _call(runtime.cudaGraphUpload(executable, _STREAM))
@@ -143,6 +163,9 @@ class CudaDevice(Device):
         self.kernels.group, abandon = Nccl().join(meeting.token, rank, ranks)
         return abandon
 
+    def bind_thread(self) -> None:
+        _call(runtime.cudaSetDevice(self.card.ordinal))
+
     def synchronize(self) -> None:
         _call(runtime.cudaStreamSynchronize(_STREAM))
 
@@ -153,6 +176,32 @@ class CudaDevice(Device):
         if self.kernels.group:  # a rank has its card to itself
             return nullcontext()
         return FileLock(cache_folder() / f"card-{card()}.lock")
+
+
+def card() -> str:
+    """The thread's current one. Ray renumbers cards, so only the UUID says whether two actors
+    share one."""
+    properties = _call(runtime.cudaGetDeviceProperties(_call(runtime.cudaGetDevice())))
+    return bytes(properties.uuid.bytes).hex()
+
+
+def _free(ordinal: int, address: int) -> None:
+    """On whichever thread drops it, for which CUDA would make a context on the first card."""
+    if ordinal:
+        runtime.cudaSetDevice(ordinal)
+    runtime.cudaFree(address)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing an earlier engine's memory would break a capture."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def _copy(target: int, source: int, size: int) -> None:

@@ -16,11 +16,12 @@ import psutil
 from numpy.typing import NDArray
 
 from tandem.core.config import DeviceName
-from tandem.ops.build import Target, build
+from tandem.ops.build import Target, load
 from tandem.ops.collectives import Abandon, Group
+from tandem.ops.driver import Card
 from tandem.ops.kernels import Kernels
 from tandem.ops.libraries import Array, Library
-from tandem.ops.tensor import DType, Tensor, convert, from_dlpack, load_module, size_in_bytes
+from tandem.ops.tensor import ITEM_BYTES, DType, Tensor, convert, from_dlpack, size_in_bytes
 
 HostArray = NDArray[Any]
 
@@ -50,21 +51,50 @@ class Device(ABC):
     activations: DType  # and the KV cache
     asynchronous: bool
     ridge_tokens: int  # about this many tokens' arithmetic takes as long as reading the weights
+    card: Card | None = None
+    load_threads = 0  # that may fill weights beside the thread that builds a model
 
     def __init__(
         self, library: Library, target: Target, workspace_bytes: int, deterministic: bool
     ) -> None:
         self.library = library
         self.build_key = target.key() + "-deterministic" * deterministic
-        self._module = load_module(str(build(target)))
+        self._module = load(target)
         self.kernels = Kernels(self._module, self.zeros([workspace_bytes], "uint8"), deterministic)
 
-    def wrap(self, array: Array) -> Tensor:
-        self.library.settle()  # the library has its own stream
-        return from_dlpack(array)
+    @property
+    def description(self) -> str:
+        """The device, the card if there is one, and the tensor library."""
+        return f"{self.name}, {self.library.name}"
 
+    def empty(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        memory = self.allocate(max(math.prod(shape) * ITEM_BYTES[dtype], 1))
+        return self._module.tensor_at(memory.address, tuple(shape), dtype, memory)
+
+    @abstractmethod
     def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
-        return self.wrap(self.library.zeros(shape, dtype))
+        """Ready for any thread."""
+
+    def from_array(self, array: Array, dtype: DType = "bfloat16") -> Tensor:
+        """A copy of the library's tensor."""
+        self.copy_array(self.library.cast(array, dtype), tensor := self.empty(array.shape, dtype))
+        return tensor
+
+    def copy_array(self, array: Array, target: Tensor) -> None:
+        """From a contiguous tensor of the library. Any thread may call it, and it waits."""
+        source = from_dlpack(array)
+        if (source.shape, source.dtype) != (target.shape, target.dtype):
+            raise ValueError(f"{source.dtype} {source.shape} is not {target.dtype} {target.shape}")
+        self._copy_now(target.data_ptr(), source.data_ptr(), size_in_bytes(source))
+
+    def fetch(self, tensor: Tensor) -> HostArray:
+        """Its bytes. Unlike `download` it waits, and holds no pinned memory afterwards."""
+        data = np.empty(size_in_bytes(tensor), np.uint8)
+        self._copy_now(data.ctypes.data, tensor.data_ptr(), len(data))
+        return data
+
+    @abstractmethod
+    def _copy_now(self, target: int, source: int, size: int) -> None: ...
 
     def put(self, ids: NDArray[np.int32]) -> Tensor:
         tensor = self.zeros(ids.shape, "int32")
@@ -85,8 +115,9 @@ class Device(ABC):
         """Snapshots the tensors' bytes after the work so far. The result waits for them."""
 
     @abstractmethod
-    def matrix(self, array: Array) -> Tensor:
-        """A bfloat16 weight of [outputs, inputs], laid out for `matmul` and `embed`."""
+    def matrix(self, plain: Tensor) -> Tensor:
+        """A bfloat16 weight of [outputs, inputs], laid out for `matmul` and `embed`. A device with
+        load threads keeps it as it is, since they may still be filling it."""
 
     def room_for_weights(self, count: int, size: int) -> Tensor:
         """[count, size] zero bytes, for `pack_matrix`."""
@@ -94,7 +125,7 @@ class Device(ABC):
 
     @abstractmethod
     def allocate(self, size: int) -> Memory:
-        """Uninitialized bytes, outside the library's allocator."""
+        """Uninitialized bytes."""
 
     @abstractmethod
     def staging(self, size: int) -> HostArray:
@@ -118,6 +149,9 @@ class Device(ABC):
     @abstractmethod
     def join(self, meeting: Meeting, rank: int, ranks: int) -> Abandon:
         """Makes this device one of a group, for the kernels' collectives."""
+
+    def bind_thread(self) -> None:  # noqa: B027
+        """Lets the calling thread use this device. On the first card, all threads can already."""
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for the calling thread's work."""
@@ -147,6 +181,12 @@ class CpuDevice(Device):
         self._arenas: list[Memory] = []  # the matrices lie end to end in these
         self._spare = range(0)  # addresses in the last
 
+    def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        return from_dlpack(self.library.zeros(shape, dtype))
+
+    def _copy_now(self, target: int, source: int, size: int) -> None:
+        ctypes.memmove(target, source, size)
+
     def _upload(self, address: int, values: HostArray) -> None:
         ctypes.memmove(address, values.ctypes.data, values.nbytes)
 
@@ -154,10 +194,10 @@ class CpuDevice(Device):
         copies = [host_bytes(t.data_ptr(), size_in_bytes(t)).copy() for t in tensors]
         return lambda: copies
 
-    def matrix(self, array: Array) -> Tensor:
-        shape = (self._module.padded_rows(array.shape[0]), array.shape[1])
-        arranged = self._module.view_weights(self._reserve(2 * math.prod(shape)), shape)
-        self._module.arrange(self.wrap(array), arranged)
+    def matrix(self, plain: Tensor) -> Tensor:
+        shape = (self._module.padded_rows(plain.shape[0]), plain.shape[1])
+        arranged = self.kernels.tensor_at(self._reserve(2 * math.prod(shape)), shape, "bfloat16")
+        self._module.arrange(plain, arranged)
         return arranged
 
     def room_for_weights(self, count: int, size: int) -> Tensor:

@@ -1,8 +1,8 @@
 """The ops of csrc/packed.h and csrc/experts.h: quantized and grouped matmul, and routing."""
 
 from dataclasses import dataclass
-from typing import Any
 
+from tandem.ops.functions import Functions
 from tandem.ops.tensor import Tensor
 
 
@@ -26,7 +26,7 @@ class Routing:
 class ExpertKernels:
     """A part of `Kernels`."""
 
-    _c: Any
+    _c: Functions
     _workspace: tuple[Tensor, bool]
 
     def packed_bytes(self, outputs: int, inputs: int, bits: int) -> int:

@@ -7,7 +7,6 @@ and bfloat16 on a GPU.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -15,7 +14,8 @@ from tandem.ops.attention import AttentionKernels
 from tandem.ops.batch import BoundBatch, InputBatch, Splice, StepBuffers
 from tandem.ops.collectives import RankKernels
 from tandem.ops.experts import ExpertKernels
-from tandem.ops.tensor import Module, Tensor, from_dlpack
+from tandem.ops.functions import Call, Functions
+from tandem.ops.tensor import DType, Module, Tensor, from_dlpack
 from tandem.ops.vision import VisionKernels
 
 
@@ -31,31 +31,14 @@ def _parts(vocabulary: Vocabulary | None) -> tuple[Tensor | None, Tensor | None]
     return (vocabulary.ids, vocabulary.places) if vocabulary else (None, None)
 
 
-class _Notebook:
-    """Stands in for the compiled module, and notes the calls to it."""
-
-    def __init__(self, module: Module) -> None:
-        self._module = module
-        self.calls: list[tuple[object, ...]] = []
-
-    def __getattr__(self, name: str) -> Callable[..., None]:
-        return lambda *arguments: self.calls.append((getattr(self._module, name), *arguments))
-
-
 class Kernels(AttentionKernels, ExpertKernels, RankKernels, VisionKernels):
     def __init__(self, module: Module, workspace: Tensor, deterministic: bool) -> None:
-        self._c: Any = module
+        self._c = Functions(module)
         self._workspace = (workspace, deterministic)  # [bytes] uint8
 
-    def calls_of(self, work: Callable[[], None]) -> list[tuple[object, ...]]:
+    def calls_of(self, work: Callable[[], None]) -> list[Call]:
         """The functions that `work` would call, each with its arguments. None of them runs."""
-        module = self._c
-        self._c = notebook = _Notebook(module)
-        try:
-            work()
-        finally:
-            self._c = module
-        return notebook.calls
+        return self._c.record(work)
 
     # Bookkeeping and sampling: csrc/bookkeeping.h, csrc/sampling.h and csrc/thinking.h.
 
@@ -207,6 +190,18 @@ class Kernels(AttentionKernels, ExpertKernels, RankKernels, VisionKernels):
     def swiglu(self, gate_up: Tensor, out: Tensor, tokens: int) -> None:
         """out = silu(first half) * second half."""
         self._c.swiglu(gate_up, out, tokens)
+
+    def draw_weights(
+        self, out: Tensor, first: int, stride: int, seed: int, mean: float, deviation: float
+    ) -> None:
+        """out[r, c] = number first + r * stride + c of the seed's sequence, in bfloat16."""
+        self._c.draw_weights(out, first, stride, seed, mean, deviation)
+
+    def tensor_at(
+        self, address: int, shape: Sequence[int], dtype: DType, owner: object = None
+    ) -> Tensor:
+        """It keeps `owner` alive, which must keep the memory."""
+        return self._c.tensor_at(address, tuple(shape), dtype, owner)
 
     # KV pools: engine/kv_layout.py.
 

@@ -4,11 +4,10 @@ import ctypes
 import os
 from ctypes import byref, c_char_p, c_void_p
 from functools import partial
-from importlib.util import find_spec
-from pathlib import Path
 
 from tandem.core.errors import TandemError
 from tandem.ops.collectives import Abandon, Group
+from tandem.ops.toolchain import in_wheels
 
 _NAME = "libnccl.so.2"
 
@@ -35,7 +34,7 @@ class Nccl:
         return bytes(made)
 
     def join(self, unique_id: bytes, rank: int, size: int) -> tuple[Group, Abandon]:
-        """On the first visible card. It returns when all ranks have called it."""
+        """On the thread's current card. It returns when all ranks have called it."""
         nccl, link, meeting = self._library, c_void_p(), _UniqueId.from_buffer_copy(unique_id)
         self._check(nccl.ncclCommInitRank(byref(link), size, meeting, rank))
         functions = (nccl.ncclAllGather, nccl.ncclAllReduce, nccl.ncclGetErrorString)
@@ -49,7 +48,5 @@ class Nccl:
 
 
 def _find() -> str:
-    """The wheel's, which the tensor library loads too, or else the system's."""
-    spec = find_spec("nvidia")
-    roots = spec.submodule_search_locations or [] if spec else []
-    return next((str(path) for root in roots for path in Path(root).glob(f"*/lib/{_NAME}")), _NAME)
+    """The wheel's, which a tensor library for CUDA loads too, or else the system's."""
+    return str(next(iter(in_wheels(f"*/lib/{_NAME}")), _NAME))

@@ -18,6 +18,7 @@ finally:
         del sys.modules["torch"]
 
 __all__ = [
+    "ITEM_BYTES",
     "DType",
     "Module",
     "Tensor",
@@ -29,6 +30,8 @@ __all__ = [
 ]
 
 DType = Literal["uint8", "int32", "float32", "bfloat16"]
+
+ITEM_BYTES: dict[DType, int] = {"uint8": 1, "int32": 4, "float32": 4, "bfloat16": 2}
 
 
 def size_in_bytes(tensor: Tensor) -> int:

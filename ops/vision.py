@@ -1,7 +1,6 @@
 """The ops of csrc/vision.h. A tower's rows are patches, and a frame's patches lie end to end."""
 
-from typing import Any
-
+from tandem.ops.functions import Functions
 from tandem.ops.tensor import Tensor
 
 ACTIVATIONS = ("gelu", "gelu_pytorch_tanh", "quick_gelu")  # by transformers' names
@@ -14,7 +13,7 @@ class VisionKernels:
     are, both in bytes, and then its row and column among the frame's patches.
     """
 
-    _c: Any
+    _c: Functions
 
     def cut_patches(
         self,

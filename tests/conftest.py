@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 from tandem.ops.backend import Backend
+from tests.stand_in_driver import build_driver
 from tests.tiny import SMOLLM, save_random_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -43,6 +44,11 @@ def smollm_folder():
     folder = find_folder(SMOLLM)
     fetch_weights(SMOLLM, folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def stand_in_driver(tmp_path_factory):
+    return build_driver(tmp_path_factory.mktemp("driver"))
 
 
 @pytest.fixture

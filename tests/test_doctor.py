@@ -10,7 +10,7 @@ from tandem.commands.doctor.op_checks import OpChecks
 from tandem.commands.doctor.report import examine
 from tandem.ops.kernels import Kernels
 
-NO_OPS = {"calls_of", "bind", "view", "view_bytes", "packed_bytes", "group"}
+NO_OPS = {"calls_of", "bind", "view", "view_bytes", "tensor_at", "packed_bytes", "group"}
 OF_RANKS = {"sum_ranks", "join_ranks", "meet_ranks"}  # the doctor has one process
 OPS = {name for name in dir(Kernels) if name[0] != "_"} - NO_OPS - OF_RANKS
 # Without one of these an engine never ends a request, or reads outside its buffers.

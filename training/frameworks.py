@@ -42,6 +42,7 @@ class Paddle:
         import paddle
 
         self._paddle: Any = paddle
+        paddle.set_device("gpu:0" if on_gpu else "cpu")
         self._product = None if on_gpu else _numpy_product(paddle)
 
     def array(self, values: HostArray) -> Array:

@@ -9,8 +9,8 @@ import numpy as np
 from tandem.core.config import TrainConfig
 from tandem.engine.setup import Blueprint
 from tandem.models.architecture import EMBEDDING, FINAL_NORM, OUTPUT
-from tandem.ops.device import HostArray
-from tandem.ops.libraries import Array, Library
+from tandem.ops.device import Device, HostArray
+from tandem.ops.libraries import Array
 from tandem.training.first_weights import first_weights
 from tandem.training.frameworks import open_framework
 from tandem.training.optimizer import Optimizer
@@ -46,14 +46,14 @@ class Acceptance:
 
 class Learner:
     def __init__(
-        self, blueprint: Blueprint, library: Library, config: TrainConfig, first: Sequence[Passage]
+        self, blueprint: Blueprint, device: Device, config: TrainConfig, first: Sequence[Passage]
     ) -> None:
         """The `first` passages set the draft vocabulary and the first weights."""
         f = open_framework(blueprint.backend)
         source, architecture = blueprint.weights, blueprint.architecture
 
         def read(name: str) -> HostArray:
-            return f.floats(library.join([source.read(library, name)]))
+            return f.floats(device.library.cast(source.weight(name).read(device), "bfloat16"))
 
         embedding = read(EMBEDDING)
         frozen = Frozen(embedding, read(FINAL_NORM))

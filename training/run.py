@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from tandem.core.config import EngineConfig, ModelSettings, TrainConfig
+from tandem.core.config import EngineConfig, LibraryName, ModelSettings, TrainConfig
 from tandem.core.errors import TandemError
 from tandem.core.hub import find_folder
 from tandem.core.interrupts import deferred_interrupt
 from tandem.engine.setup import Blueprint, load_engine, max_length, prepare
 from tandem.models.mtp_weights import FILE, save_head
 from tandem.models.registry import read_architecture
-from tandem.ops.backend import Backend
+from tandem.ops.backend import Backend, is_built_for_cuda
 from tandem.training.corpus import Corpus
 from tandem.training.invented import invented_tasks
 from tandem.training.learner import Acceptance, Learner
@@ -57,7 +57,7 @@ class _Training:
         self.learner: Learner | None = None
         self.held_out: list[Passage] = []
         self._teacher = Teacher(engine, limits, tasks, config.seed)
-        self._new_learner = partial(Learner, blueprint, engine.pool.device.library, config)
+        self._new_learner = partial(Learner, blueprint, engine.pool.device, config)
         self._clock = clock
         self._tokens = 0
         self._step_seconds = 0.0
@@ -146,7 +146,8 @@ def _check_folder(folder: Path, overwrite: bool) -> None:
 
 
 def _engine_config(config: TrainConfig) -> EngineConfig:
-    on_gpu = Backend.choose(config.device, config.tensor_library).device == "cuda"
+    backend = Backend.choose(config.device, config.tensor_library)
+    on_gpu = backend.device == "cuda"
     # On a CPU, many texts at once are cheaper by the token, but a short run would finish none.
     rows = 128 if on_gpu else int(np.clip(10 * config.minutes, 8, 48))
     architecture = read_architecture(find_folder(config.model))
@@ -154,11 +155,25 @@ def _engine_config(config: TrainConfig) -> EngineConfig:
     limit = max_length(None, architecture)
     length = min(512 if on_gpu else 320, limit, 16 * (config.num_blocks or limit))
     return EngineConfig.checked(
-        **config.model_dump(include=set(ModelSettings.model_fields)),
+        **config.model_dump(include=set(ModelSettings.model_fields))
+        | {"tensor_library": _library_to_train_with(backend, config.tensor_library)},
         max_model_len=length,
         max_num_seqs=rows,
         max_num_batched_tokens=512 if on_gpu else 256,
         num_blocks=config.num_blocks or rows * -(-length // 16),
+    )
+
+
+def _library_to_train_with(backend: Backend, wanted: LibraryName | None) -> LibraryName | None:
+    """Any build serves on a GPU, but the head learns there only with one that is built for CUDA."""
+    if backend.device == "cpu":
+        return wanted
+    names: list[LibraryName] = [wanted] if wanted else ["paddle", "torch"]
+    for name in filter(is_built_for_cuda, names):
+        return name
+    raise TandemError(
+        f"training on a GPU needs a build of {' or '.join(names)} for CUDA; install Tandem with "
+        "the extra gpu or torch, or use --device cpu"
     )
 
 

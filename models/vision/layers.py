@@ -36,13 +36,13 @@ class TowerLoader:
     def of_patches(self, name: str, inputs: int, dtype: DType) -> Linear:
         """From a matrix or a convolution's weight, with zeros up to so many inputs."""
         load, device, library = self.load, self.load.device, self.load.device.library
-        stored = library.join([load.source.read(library, f"{load.prefix}{name}.weight")], "float32")
+        stored = library.cast(load.read(f"{name}.weight"), "float32")
         outputs = stored.shape[0]
         turned = stored.reshape([outputs, -1]).T
         if lack := inputs - turned.shape[0]:
-            turned = library.join([turned, library.zeros([lack, outputs], "float32")], "float32")
-        weight = library.join([library.part(turned.T, 0, range(outputs))])
-        linear = Linear(device.kernels, device.matrix(weight), load.optional(f"{name}.bias"))
+            turned = library.join([turned, library.zeros([lack, outputs], "float32")])
+        weight = device.matrix(device.from_array(turned.T))
+        linear = Linear(device.kernels, weight, load.optional(f"{name}.bias"))
         return self._noted(linear, dtype)
 
     def norm(self, name: str, eps: float) -> LayerNorm:

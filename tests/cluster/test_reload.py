@@ -94,8 +94,8 @@ def test_a_path_replaces_dummy_weights_and_brings_its_own_head(tiny_llama, tmp_p
     settings = {"speculative": "mtp"}
     got = reloaded(tiny_llama, tmp_path, load_format="dummy", **settings)
     wanted = sketch(EngineConfig(model=str(tmp_path), **settings), "cpu")
-    assert got.weights.digest(None) == wanted.weights.digest(None)
-    assert got.head.source.digest(None) == wanted.head.source.digest(None)
+    assert got.weights.digest() == wanted.weights.digest()
+    assert got.head.source.digest() == wanted.head.source.digest()
 
 
 def test_a_replica_that_missed_a_whole_sleep_continues_no_request():

@@ -12,7 +12,7 @@ import pytest
 from tandem import LLM, SamplingParams, TandemError
 from tandem.engine import local_ranks
 from tandem.ops.backend import Backend
-from tandem.ops.build import find_nvcc
+from tandem.ops.toolchain import find_cuda
 from tests.chatty import add_tokenizer
 from tests.engine.rank_cases import GREEDY, IN_64S, MIXED, PROMPTS, followers
 from tests.heads import save_predictable_model
@@ -57,18 +57,18 @@ def test_nccl_with_one_rank_replays_between_our_kernels(backend, deterministic):
 def stand_in(tmp_path_factory):
     library = tmp_path_factory.mktemp("nccl") / "stand_in.so"
     flags = ["-std=c++17", "-O2", "-shared", "-Xcompiler=-fPIC", "-o", library]
-    subprocess.run([find_nvcc(), *flags, Path(__file__).with_name("nccl_stand_in.cu")], check=True)
+    cuda, source = find_cuda(), Path(__file__).with_name("nccl_stand_in.cu")
+    subprocess.run([*cuda.nvcc.command, *flags, source, *cuda.link_flags], check=True)
     return library
 
 
 @pytest.fixture
 def _on_one_card(stand_in, monkeypatch):
-    [card] = local_ranks._cards(1)
     (file := stand_in.with_name("shared")).unlink(missing_ok=True)
     file.touch()
     monkeypatch.setenv("TANDEM_NCCL", str(stand_in))
     monkeypatch.setenv("STAND_IN_FILE", str(file))
-    monkeypatch.setattr(local_ranks, "_cards", lambda count: [card])
+    monkeypatch.setattr(local_ranks, "_ordinals", lambda count: [0] * count)
 
 
 @pytest.mark.usefixtures("_on_one_card")

@@ -27,7 +27,7 @@ from tandem.engine.setup import sketch
 for name in sys.argv[1:]:
     config = EngineConfig(model=f"some/{name}", speculative="mtp" if name == "head" else None)
     blueprint = sketch(config, "cpu")
-    print(blueprint.weights.digest(None), bool(blueprint.head))
+    print(blueprint.weights.digest(), bool(blueprint.head))
 """
 
 

@@ -14,7 +14,6 @@ from tandem import LLM, SamplingParams, TandemError
 from tandem.models import layout
 from tandem.models.checkpoint import Checkpoint, stored_tensors
 from tandem.models.registry import read_architecture
-from tandem.ops.libraries import open_library
 from tests.heads import random_head
 from tests.paddle_files import (
     copy_config,
@@ -51,7 +50,7 @@ def opened(folder):
 
 
 def digest(folder):
-    return opened(folder).digest(None)
+    return opened(folder).digest()
 
 
 @pytest.fixture(scope="module")
@@ -173,8 +172,8 @@ def test_the_load_format_chooses_between_two_checkpoints(ernie, folder):
 def test_the_digest_follows_the_values_and_not_the_layout(ernie, folder, tmp_path):
     save_ranks(folder, ernie.weights, 2, dtype="float32")
     checkpoint = opened(folder)
-    checkpoint.read(open_library("paddle", "cpu"), "model.norm.weight")
-    assert checkpoint.digest(None) == digest(folder) == digest(ernie.folder)
+    checkpoint.weight("model.norm.weight").values()
+    assert checkpoint.digest() == digest(folder) == digest(ernie.folder)
     changed = {name: values.copy() for name, values in ernie.weights.items()}
     changed["model.layers.1.self_attn.v_proj.weight"][-1, -1] += 1
     save_ranks(folder, changed, 2, dtype="float32")
@@ -186,7 +185,7 @@ def test_a_file_that_changes_under_an_open_checkpoint_is_not_read(ernie, folder)
     checkpoint = opened(folder)
     os.truncate(folder / WHOLE, 1000)
     with pytest.raises(TandemError, match=f"{WHOLE} has changed since it was opened"):
-        checkpoint.digest(None)
+        checkpoint.digest()
 
 
 class MakesFolder:
@@ -233,7 +232,7 @@ def test_no_changed_byte_makes_a_pickle_fail_in_another_way(tmp_path, protocol):
     for place in range(len(data)):
         (tmp_path / WHOLE).write_bytes(data[:place] + rng.randbytes(1) + data[place + 1 :])
         try:
-            Checkpoint(tmp_path, {"model.a.weight": (3, 2), "model.b.weight": (3,)}).digest(None)
+            Checkpoint(tmp_path, {"model.a.weight": (3, 2), "model.b.weight": (3,)}).digest()
         except TandemError as error:
             assert str(tmp_path) in str(error)
             refusals += 1
@@ -301,7 +300,7 @@ def test_reading_holds_one_tensor_at_a_time_and_turns_it_in_pieces(
     checkpoint = opened(folder)
     tracemalloc.start()
     try:
-        checkpoint.digest(None)
+        checkpoint.digest()
         _, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()

@@ -15,6 +15,7 @@ from tandem.core.pictures import Picture, Size
 from tandem.engine.invariance import check_tower
 from tandem.models.checkpoint import Checkpoint, DummyWeights
 from tandem.models.layers import Linear, Loader, Precision
+from tandem.models.load_queue import LoadQueue
 from tandem.models.vision import ernie, idefics3
 from tandem.models.vision.patches import Colors
 from tandem.ops.backend import Backend
@@ -42,7 +43,8 @@ class Case:
         self.pictures, self.expected = pictures, expected.numpy()
 
     def load(self, device, weights=None):
-        load = Loader(device, weights or self.weights, Precision(4, 4))  # which towers ignore
+        """Towers ignore the precision."""
+        load = Loader(device, weights or self.weights, LoadQueue(device), Precision(4, 4))
         patches = sum(p.size.frames * p.tokens for p in self.pictures)
         return load, self.design.load(load, patches * self.design.patches_per_token)
 

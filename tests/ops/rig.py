@@ -66,9 +66,7 @@ class Rig:
         return self.put(np.full(shape, np.nan), dtype)
 
     def matrix(self, values):
-        array = self.device.library.zeros(values.shape, "bfloat16")
-        self.set(self.device.wrap(array), values)
-        return self.device.matrix(array)
+        return self.device.matrix(self.put(values, "bfloat16"))
 
     def get(self, tensor):
         [data] = self.device.download([tensor])()

@@ -38,7 +38,7 @@ class EngineChecks:
     def by_name(self) -> dict[str, Callable[[], str]]:
         return {
             "tiny model": self.model,
-            "latent cache, experts": self.latent_cache,
+            "latent, experts": self.latent_cache,
             "int8 cache": self.int8_cache,
             "rank": self.rank,
             "sample": self.sample,

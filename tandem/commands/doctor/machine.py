@@ -1,17 +1,17 @@
 """What the machine has. Each check returns what it found, or raises what is wrong."""
 
-import re
 import shutil
-import subprocess
+from collections import Counter
 from importlib import import_module
 
 import psutil
 
 from tandem.core.config import DeviceName, LibraryName
-from tandem.core.errors import TandemError
-from tandem.ops import build
-from tandem.ops.backend import Backend, gpu_capability
+from tandem.core.errors import gib
+from tandem.ops.backend import Backend
+from tandem.ops.driver import Driver, DriverError, NoGpu
 from tandem.ops.libraries import open_library
+from tandem.ops.toolchain import NoCompiler, find_cuda, find_cxx
 
 _GIB = 1 << 30
 _ENOUGH_SHARED = 2 * _GIB
@@ -22,16 +22,18 @@ class Advice(Exception):
 
 
 def driver() -> str:
-    if not shutil.which("nvidia-smi") and gpu_capability() is None:
-        return "no NVIDIA driver, so only the CPU can be used"
-    query = ["nvidia-smi", "--query-gpu=name,memory.total,driver_version", "--format=csv,noheader"]
-    if not shutil.which(query[0]):
-        return "a GPU answers, but nvidia-smi is not there to name it"
-    answer = subprocess.run(query, capture_output=True, text=True, timeout=60)
-    if answer.returncode:
-        raise Advice(f"nvidia-smi failed: {' '.join((answer.stdout + answer.stderr).split())}")
-    cards = answer.stdout.strip().splitlines()
-    return "; ".join(f"{cards.count(card)} x {card}" for card in dict.fromkeys(cards))
+    try:
+        found = Driver()
+        cards = Counter(
+            "{} ({}, compute capability {}.{})".format(c.name, gib(c.total_bytes), *c.capability)
+            for c in found.cards()
+        )
+        version = "for CUDA {}.{}".format(*found.cuda_version())
+    except NoGpu:
+        return "no NVIDIA driver shows a GPU, so only the CPU can be used"
+    except DriverError as error:
+        raise Advice(str(error)) from None
+    return "; ".join([version, *(f"{count} x {card}" for card, count in cards.items())])
 
 
 def shared_memory() -> str:
@@ -47,22 +49,21 @@ def shared_memory() -> str:
 
 def framework(device: DeviceName | None, library: LibraryName | None) -> str:
     backend = Backend.choose(device, library)
-    open_library(backend.library, backend.device).zeros([1], "float32")
-    found = f"{backend.library} {import_module(backend.library).__version__} on {backend.device}"
-    if device is None and backend.device == "cpu" and shutil.which("nvidia-smi"):
-        raise Advice(f"{found}; to use a GPU, install Tandem with the extra gpu or torch")
+    open_library(backend.library).zeros([1], "float32")
+    found = f"{backend.library} {import_module(backend.library).__version__} for {backend.device}"
+    if backend.notice:
+        raise Advice(f"{found}. {backend.notice}")
     return found
 
 
 def compiler(backend: Backend) -> str:
     library = backend.build()
     try:
-        commands = [build.find_cxx(), *[[build.find_nvcc()]] * (backend.device == "cuda")]
-    except TandemError:
+        versions = [find_cxx().version]
+        if backend.device == "cuda":
+            cuda = find_cuda()
+            versions += [f"{cuda.nvcc.command[0]}: {cuda.nvcc.version}"]
+            versions += [f"cuBLASLt {cuda.cublas_version}"]
+    except NoCompiler:
         return f"none is needed, since {library} is built"
-    return "; ".join([*map(_version, commands), f"built {library.name}"])
-
-
-def _version(command: list[str]) -> str:
-    text = subprocess.run([*command, "--version"], capture_output=True, text=True).stdout
-    return next((line for line in text.splitlines() if re.search(r"\d\.\d", line)), command[0])
+    return "; ".join([*versions, f"built {library.name}"])

@@ -17,7 +17,7 @@ from tandem.ops.backend import Backend
 from tandem.ops.batch import Splice
 from tandem.ops.device import Device
 from tandem.ops.experts import Matrices
-from tandem.ops.tensor import DType, Tensor
+from tandem.ops.tensor import DType, Tensor, floats_of
 
 _WIDTH = 256
 
@@ -29,6 +29,7 @@ class OpChecks:
 
     def by_name(self) -> dict[str, Callable[[], str]]:
         checks = (
+            self.draw_weights,
             self.embed,
             self.gather,
             self.splice,
@@ -45,6 +46,14 @@ class OpChecks:
             self.attend_frames,
         )
         return {check.__name__: check for check in checks}
+
+    def draw_weights(self) -> str:
+        out = self._device.zeros([100, _WIDTH], "bfloat16")
+        self._device.kernels.draw_weights(out, 0, _WIDTH, seed=0, mean=1, deviation=0.5)
+        values = floats_of(out, self._device.fetch(out), np.arange(100))
+        text = f"has mean {values.mean():.3f} and deviation {values.std():.3f}, for 1 and 0.5"
+        require(abs(values.mean() - 1) < 0.02 and abs(values.std() - 0.5) < 0.02, text)
+        return text
 
     def embed(self) -> str:
         table, ids = coarse(self._rng, 40, _WIDTH), np.array([39, 0, 7], np.int32)
@@ -167,9 +176,7 @@ class OpChecks:
         )
 
     def _matrix(self, values: Floats) -> Tensor:
-        array = self._device.library.zeros(values.shape, "bfloat16")
-        self._fill(self._device.wrap(array), values)
-        return self._device.matrix(array)
+        return self._device.matrix(self._put(values, "bfloat16"))
 
     def _fill(self, tensor: Tensor, values: Floats) -> Tensor:
         bits = values.astype(np.float32).view(np.uint32)

@@ -1,0 +1,60 @@
+"""Fills a model's weights on several threads, so that some read files while others copy."""
+
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from typing import Self
+
+from tandem.ops.device import Device
+
+_MOST_BYTES = 2 << 30  # under way at once, on the host or the device; a larger job runs alone
+
+
+class LoadQueue:
+    """Inside a `with` block, jobs run on the device's load threads and are done when it ends.
+    Outside one, or on a device with no such threads, each runs as it is submitted."""
+
+    def __init__(self, device: Device, report: Callable[[int], object] = id) -> None:
+        """`report` is told the bytes done so far, on the thread that submits."""
+        self._device = device
+        self._report = report
+        self._threads: ThreadPoolExecutor | None = None
+        self._running: dict[Future[None], int] = {}  # with their bytes
+        self._done = 0
+
+    def __enter__(self) -> Self:
+        if count := self._device.load_threads:
+            self._threads = ThreadPoolExecutor(count, "load", self._device.bind_thread)
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        try:
+            while self._running and not failure:
+                self._wait()
+        finally:
+            if self._threads:
+                self._threads.shutdown(cancel_futures=True)
+            self._threads, self._running = None, {}
+
+    def submit(self, size: int, job: Callable[[], None]) -> None:
+        """`size` is the bytes that it fills. An earlier job's error may be raised here."""
+        if self._threads is None:
+            self._run(job)
+            self._advance([size])
+            return
+        while self._running and sum(self._running.values()) + size > _MOST_BYTES:
+            self._wait()
+        self._running[self._threads.submit(self._run, job)] = size
+
+    def _run(self, job: Callable[[], None]) -> None:
+        job()
+        self._device.synchronize()
+
+    def _wait(self) -> None:
+        finished = wait(self._running, return_when=FIRST_COMPLETED).done
+        for future in finished:
+            future.result()
+        self._advance(map(self._running.pop, finished))
+
+    def _advance(self, sizes: Iterable[int]) -> None:
+        self._done += sum(sizes)
+        self._report(self._done)

@@ -1,0 +1,203 @@
+"""Which device a start takes and what it says, for each kind of install, driver and card."""
+
+import ctypes
+import shutil
+
+import pytest
+
+from tandem import TandemError
+from tandem.commands.doctor import machine as doctor
+from tandem.core.config import EngineConfig, ServeConfig, TrainConfig
+from tandem.engine.setup import Blueprint, prepare
+from tandem.ops.backend import Backend
+from tandem.training.run import train_head
+from tests.namespace import ROOT
+from tests.stand_in_driver import MISMATCH, NO_DEVICE, STUB_LIBRARY, machine
+
+BINDINGS = {"cuda-bindings": "13.0.3"}
+NVIDIA = BINDINGS | {"nvidia-cublas": "13.1.0.3", "nvidia-cuda-nvcc": "13.0.88"}
+INSTALLS = {
+    "cpu": {"paddlepaddle": "3.3.1"},
+    "cuda": {"paddlepaddle": "3.3.1"} | NVIDIA,
+    "gpu": {"paddlepaddle-gpu": "3.3.1"} | BINDINGS,
+    "torch": {"torch": "2.11.0", "nvidia-cublas": "13.1.0.3"} | BINDINGS,
+    "cpu and torch": {"paddlepaddle": "3.3.1", "torch": "2.11.0"} | BINDINGS,
+    "cpu and torch for the cpu": {"paddlepaddle": "3.3.1", "torch": "2.11.0+cpu"} | BINDINGS,
+    "cuda and torch": {"paddlepaddle": "3.3.1", "torch": "2.11.0"} | NVIDIA,
+    "paddle for the gpu alone": {"paddlepaddle-gpu": "3.3.1"},
+    "torch for cuda 12": {"torch": "2.11.0+cu128", "cuda-bindings": "12.9.4"},
+}
+FAULTS = {
+    "old driver": (
+        {"cuda": 12040},
+        r"supports CUDA 12\.4, and CUDA 13 is needed; upgrade the driver to release 580",
+    ),
+    "old card": (
+        {"name": "Tesla T4", "capability": 75},
+        r"the Tesla T4 has compute capability 7\.5, and the kernels need 8\.0",
+    ),
+    "half-upgraded driver": ({"init": MISMATCH}, r"SYSTEM_DRIVER_MISMATCH \(803\); .* reboot"),
+    "unknown fault": ({"init": 999}, r"failed with error \(999\); see what nvidia-smi says"),
+}
+
+
+@pytest.fixture
+def given(stand_in_driver, monkeypatch):
+    """Sets up an install on a machine. Nothing is downloaded or compiled there."""
+
+    def set_up(install, **hardware):
+        versions = INSTALLS[install]
+        monkeypatch.setattr("tandem.ops.backend._version", lambda name: versions.get(name, ""))
+        monkeypatch.setattr("tandem.ops.backend.find_spec", lambda name: name in str(versions))
+        monkeypatch.setattr("tandem.ops.driver._LIBRARY", str(stand_in_driver))
+        monkeypatch.setattr(Blueprint, "provide", lambda _: None)
+        for name, value in machine(stand_in_driver, **hardware).items():
+            monkeypatch.setenv(name, value)
+
+    return set_up
+
+
+@pytest.fixture
+def llama_8b(tmp_path):
+    shutil.copy(ROOT / "benchmarks/shapes/llama-8b.json", tmp_path / "config.json")
+    return str(tmp_path)
+
+
+def refusal(config):
+    with pytest.raises(TandemError) as raised:
+        prepare(config)
+    [line] = str(raised.value).splitlines()
+    assert line.endswith("--device cpu")
+    return line
+
+
+@pytest.mark.parametrize(
+    ("install", "library"),
+    [
+        ("cuda", "paddle"),
+        ("gpu", "paddle"),
+        ("torch", "torch"),
+        ("cpu and torch", "torch"),
+        ("cuda and torch", "paddle"),
+    ],
+)
+def test_an_install_for_a_gpu_uses_it(given, install, library):
+    given(install)
+    backend = Backend.choose(None, None)
+    assert (backend.device, backend.library, backend.notice) == ("cuda", library, "")
+
+
+def test_bindings_for_cuda_12_need_no_later_driver(given):
+    given("torch for cuda 12", cuda=12040)
+    assert Backend.choose(None, None) == Backend("cuda", "torch")
+
+
+@pytest.mark.parametrize("install", ["cpu", "cpu and torch for the cpu"])
+def test_an_install_for_the_cpu_says_that_it_leaves_a_card_unused(given, install, llama_8b, capsys):
+    given(install)
+    assert prepare(EngineConfig(model=llama_8b)).device == "cpu"
+    assert capsys.readouterr().err == (
+        "Using the CPU, since this install cannot use the NVIDIA H100; add the extra cuda, as with "
+        "pip install '.[cuda]'.\n"
+    )
+    prepare(EngineConfig(model=llama_8b, device="cpu"))
+    assert not capsys.readouterr().err
+
+
+def test_any_build_serves_on_a_gpu_when_asked_if_it_has_the_bindings(given):
+    given("cpu and torch for the cpu")
+    assert Backend.choose("cuda", None) == Backend("cuda", "paddle")
+    given("cpu")
+    with pytest.raises(TandemError, match="add the extra cuda"):
+        Backend.choose("cuda", None)
+    given("paddle for the gpu alone")  # the extra cuda would put the other build over it
+    with pytest.raises(TandemError, match="add the extra nvidia"):
+        Backend.choose(None, None)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("install", ["cuda", "gpu"])
+def test_an_install_for_a_gpu_stops_if_it_cannot_use_it(given, install, fault):
+    hardware, message = FAULTS[fault]
+    given(install, **hardware)
+    with pytest.raises(TandemError, match=f"{message}.*, or use --device cpu$"):
+        Backend.choose(None, None)
+    assert Backend.choose("cpu", None) == Backend("cpu", "paddle")
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("install", ["cpu", "torch"])
+def test_other_installs_go_on_with_the_cpu_and_say_why(given, install, fault):
+    hardware, message = FAULTS[fault]
+    given(install, **hardware)
+    assert Backend.choose(None, None).device == "cpu"
+    with pytest.raises(doctor.Advice, match=f"Using the CPU, since .*{message}"):
+        doctor.framework(None, None)
+
+
+@pytest.mark.parametrize(
+    ("init", "message"),
+    [(NO_DEVICE, "check CUDA_VISIBLE_DEVICES, now '7'"), (STUB_LIBRARY, "no NVIDIA driver")],
+)
+def test_with_no_card_only_an_install_for_a_gpu_says_so(given, monkeypatch, init, message):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
+    for install in ("cpu", "torch"):
+        given(install, init=init)
+        assert Backend.choose(None, None).notice == ""
+    given("cuda", init=init)
+    with pytest.raises(TandemError, match=message):
+        Backend.choose(None, None)
+
+
+def test_a_model_that_is_too_large_is_refused_with_what_would_fit(given, llama_8b):
+    given("cuda", name="NVIDIA L4", capability=89, total=24, free=[23.5])
+    assert refusal(ServeConfig(model=llama_8b)) == (
+        "the model needs at least 16.0 GiB, but each of 2 actors gets 10.8 GiB of the NVIDIA L4's "
+        "24.0 GiB; try one actor a card (on a single card, --prefill 0 --decode 1), "
+        "--quantization wint8 (9.5 GiB), --quantization wint4 (6.2 GiB), "
+        "more cards with --tensor-parallel-size, or --device cpu"
+    )
+    prepare(ServeConfig(model=llama_8b, prefill=0))
+    prepare(ServeConfig(model=llama_8b, quantization="wint8"))
+
+    given("cuda", total=12, free=[11.5, 11.5])
+    line = refusal(EngineConfig(model=llama_8b, gpu_memory_utilization=0.7))
+    assert "an actor gets 8.4 GiB" in line and "wint4" in line and "wint8" not in line
+    prepare(EngineConfig(model=llama_8b, tensor_parallel_size=2))
+
+
+@pytest.mark.parametrize("free", [0, 20])
+def test_a_card_that_another_program_has_filled_is_refused(given, llama_8b, free):
+    given("cuda", free=[free])
+    assert refusal(ServeConfig(model=llama_8b)).startswith(
+        f"the NVIDIA H100 has only {free}.0 GiB of its 80.0 GiB free, and the model needs at least "
+        "31.9 GiB; stop the other programs"
+    )
+
+
+def test_only_the_cards_that_actors_will_take_must_have_room(given, llama_8b, stand_in_driver):
+    given("cuda", free=[79, 0])
+    prepare(ServeConfig(model=llama_8b, prefill=0))
+    prepare(ServeConfig(model=llama_8b, actors_per_device=2))
+    assert "has only 0.0 GiB" in refusal(ServeConfig(model=llama_8b))
+    assert ctypes.CDLL(stand_in_driver).contexts() == 0
+
+
+def test_actors_divide_what_other_programs_leave_of_a_card(given, llama_8b, capsys):
+    given("cuda", free=[40])
+    assert prepare(ServeConfig(model=llama_8b)).config.gpu_memory_utilization == 0.5
+    assert "the actors divide 50% of it and not 90%" in capsys.readouterr().err
+    given("cuda", free=[79])
+    assert prepare(ServeConfig(model=llama_8b)).config.gpu_memory_utilization == 0.9
+    assert not capsys.readouterr().err
+
+
+def test_a_head_is_not_trained_on_a_gpu_with_a_build_for_the_cpu(given, llama_8b, tmp_path):
+    given("cuda")
+    with pytest.raises(TandemError, match="the extra gpu or torch, or use --device cpu"):
+        train_head(TrainConfig(model=llama_8b, out=tmp_path / "head"), began=0)
+
+
+def test_the_doctor_names_the_cards(given):
+    given("cuda", free=[79, 79])
+    assert doctor.driver() == "for CUDA 13.0; 2 x NVIDIA H100 (80.0 GiB, compute capability 9.0)"
