@@ -1,4 +1,5 @@
-# Needs Python 3.11 or newer, make and a C++ compiler. Everything else goes into .venv.
+# Needs Python 3.11 to 3.13, make and a C++ compiler, and for a GPU its driver.
+# Everything else goes into .venv.
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 ARGS ?=
@@ -8,9 +9,17 @@ BIN := .venv/bin
 INSTALLER ?= $(BIN)/python -m pip install
 INSTALL := $(INSTALLER) --constraint constraints.txt
 
+# Paddle's two builds share their files, so the one for the CPU must not go over the one for GPUs.
+ifneq ($(wildcard .venv/lib/python*/site-packages/paddlepaddle_gpu-*.dist-info),)
+EXTRAS ?= gpu,nvidia
+else
+EXTRAS ?= $(shell $(PYTHON) -P ops/driver.py 2>/dev/null && echo cuda || echo cpu)
+endif
+SERVE := .venv/.serve-$(EXTRAS)
+
 .PHONY: setup serve test lint cuda
 
-setup: .venv/.serve
+setup: $(SERVE)
 
 # exec, so that a signal to make reaches the server.
 serve: setup
@@ -30,19 +39,19 @@ cuda: .venv/.cublas
 	for arch in $(CUDA_ARCHS); do $(BIN)/tandem build --cuda-arch $$arch || exit; done
 
 $(BIN)/python:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
-		{ echo 'Tandem needs Python 3.11 or newer; name one with PYTHON=...' >&2; exit 1; }
+	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' || \
+		{ echo 'Tandem needs Python 3.11, 3.12 or 3.13; name one with PYTHON=...' >&2; exit 1; }
 	$(PYTHON) -m venv .venv
 
-.venv/.serve: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --editable '.[cpu]'
+$(SERVE): pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable '.[$(EXTRAS)]'
 	touch $@
 
-.venv/.dev: .venv/.serve
-	$(INSTALL) --editable '.[cpu,torch,dev]'
+.venv/.dev: $(SERVE)
+	$(INSTALL) --editable '.[$(EXTRAS),torch,dev]'
 	$(INSTALL) --editable '.[mooncake]' || echo 'Mooncake did not install; its tests will skip.' >&2
 	touch $@
 
-.venv/.cublas: .venv/.serve
-	$(INSTALL) nvidia-cublas
+.venv/.cublas: $(SERVE)
+	$(INSTALL) 'nvidia-cublas>=13.0,<13.2'
 	touch $@

@@ -37,7 +37,7 @@ stock_laptop() {
     python -c 'import secrets; print(f"TANDEM_API_KEY={secrets.token_hex(16)}")' \
         >"$work/laptop/home/.config/tandem/secrets.env"
     sed -i "s/HEAD_IP/$head_ip/; s/WORKER_IPS/$worker_ip/; s/SSH_USER/root/; s|SSH_KEY_FILE|/tmp/key|
-        s/install gpu/install cpu/" "$clone/deploy/hosts.yaml"
+        s/install cuda/install cpu/" "$clone/deploy/hosts.yaml"
     sed -i 's|model: .*|model: ~/model|; s/device: cuda/device: cpu/' "$clone"/deploy/{tandem,serve}.yaml
     echo '      served-model-name: updated' >>"$clone/deploy/serve.yaml"
 }

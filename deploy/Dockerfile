@@ -1,8 +1,8 @@
-# Tandem with Paddle's GPU build. This image has never been built. From the checkout:
+# Tandem for GPUs. This image has never been built. From the checkout:
 #     docker build --file deploy/Dockerfile --tag tandem .
 
-# The devel image keeps nvcc, for a card that CUDA_ARCHS does not name.
-FROM nvidia/cuda:13.0.1-devel-ubuntu24.04
+# nvcc comes with the extra, and stays for a card that CUDA_ARCHS does not name.
+FROM nvidia/cuda:13.0.1-base-ubuntu24.04
 
 # KubeRay's probes may call wget.
 RUN apt-get update \
@@ -14,12 +14,9 @@ ENV PATH=/opt/tandem/venv/bin:$PATH \
     RAY_AUTH_MODE=token \
     RAY_USAGE_STATS_ENABLED=0
 
-# Paddle's GPU build pins NVIDIA's libraries itself.
 RUN --mount=type=bind,target=/source \
     python3 -m venv /opt/tandem/venv \
-    && grep -v '^nvidia-' /source/constraints.txt >/opt/tandem/pins.txt \
-    && pip install --no-cache-dir --constraint /opt/tandem/pins.txt '/source[gpu]' \
-        --extra-index-url https://www.paddlepaddle.org.cn/packages/stable/cu130/
+    && pip install --no-cache-dir --constraint /source/constraints.txt '/source[cuda]'
 
 # A100, A10, L4 and L40S, H100 and H200.
 ARG CUDA_ARCHS="80 86 89 90"

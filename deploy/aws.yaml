@@ -51,7 +51,7 @@ setup_commands:
 head_setup_commands:
   - ~/tandem/deploy/node.sh install cpu boto3
 worker_setup_commands:
-  - ~/tandem/deploy/node.sh install gpu
+  - ~/tandem/deploy/node.sh install cuda
 
 head_start_ray_commands:
   - ~/tandem/deploy/node.sh head --num-cpus=0

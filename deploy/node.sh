@@ -7,15 +7,16 @@ root=~/tandem
 export PATH="$root/venv/bin:$PATH" RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
 
 install() {
-    local wheel index=()
+    local wheel extra=$1 index=()
     wheel=$(ls -t "$root"/dist/tandem_serve-*.whl | head -n 1)
-    if [[ $1 == gpu* ]]; then
+    [[ -x $root/venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$root/venv"
+    # Paddle's two builds share their files, so the one for the CPU must not go over the other.
+    if [[ $extra == cuda ]] && pip show --quiet paddlepaddle-gpu 2>/dev/null; then
+        extra=gpu,nvidia
+    elif [[ $extra == gpu* ]]; then
         index=(--extra-index-url https://www.paddlepaddle.org.cn/packages/stable/cu130/)
     fi
-    [[ -x $root/venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$root/venv"
-    # Paddle's GPU build pins NVIDIA's libraries itself.
-    grep -v '^nvidia-' "$root/constraints.txt" >"$root/pins.txt"
-    pip install --quiet --constraint "$root/pins.txt" "${index[@]}" "$wheel[$1]" "${@:2}"
+    pip install --quiet --constraint "$root/constraints.txt" "${index[@]}" "$wheel[$extra]" "${@:2}"
     pip install --quiet --force-reinstall --no-deps "$wheel" # a new build may have the old version
     # `ray down` and `ray exec` look for ray in a login shell.
     local line='export PATH="$HOME/tandem/venv/bin:$PATH"'

@@ -1,57 +1,159 @@
-"""An installed copy serves by itself, away from the checkout. It borrows our dependencies."""
+"""The wheel in an empty environment, with whatever versions pip picks today."""
 
+import os
+import shutil
 import subprocess
 import sys
-from pathlib import Path
+import tomllib
+from zipfile import ZipFile
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.cluster.server import Server
+from tests.namespace import ROOT
+from tests.stand_in_driver import NO_DEVICE, machine
+from tests.tiny import SMOLLM
 
-ROOT = Path(__file__).parent.parent
+pytestmark = pytest.mark.timeout(1500)
+
+# What paddlepaddle-gpu 3.3 for CUDA 13 requires of the packages that Tandem needs too.
+PADDLE_GPU = ["nvidia-cublas==13.0.2.14", "nvidia-cuda-runtime==13.0.88", "cuda-python==13.0.3"]
 
 
-def pip(*arguments):
-    subprocess.run([sys.executable, "-m", "pip", "-q", *map(str, arguments)], check=True)
+def pip(*arguments, python=sys.executable):
+    command = [python, "-m", "pip", *map(str, arguments)]
+    run = subprocess.run(command, env=os.environ | {"PYTHONPATH": ""}, capture_output=True)
+    assert run.returncode == 0, run.stderr.decode()
+    return run.stdout.decode()
+
+
+class Environment:
+    """Away from the checkout, and with no kernels compiled."""
+
+    def __init__(self, folder, wheel):
+        subprocess.run([sys.executable, "-m", "venv", folder / "venv"], check=True)
+        self.folder, self.wheel, self.python = folder, wheel, folder / "venv/bin/python"
+        self.variables = {"PYTHONPATH": "", "TANDEM_CACHE_DIR": str(folder / "cache")}
+
+    def install(self, extra):
+        pip("install", "--no-compile", f"{self.wheel}[{extra}]", python=self.python)
+
+    def tandem(self, *arguments, before=(), **variables):
+        command = [*before, self.python.with_name("tandem"), *arguments]
+        env = os.environ | self.variables | variables
+        return subprocess.run(command, env=env, cwd=self.folder, capture_output=True, text=True)
 
 
 @pytest.fixture(scope="module")
-def site(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    pip("wheel", "--no-deps", "-w", folder, ROOT)
-    pip("install", "--no-deps", "--target", folder / "site", *folder.glob("*.whl"))
-    return folder / "site"
+def wheel(tmp_path_factory):
+    pip("wheel", "--no-deps", "-w", folder := tmp_path_factory.mktemp("wheel"), ROOT)
+    return next(folder.glob("*.whl"))
 
 
-def contents(site):
-    assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "tandem", "tandem_serve"}
-    files = [*site.glob("bin/*"), *site.glob("tandem/**/*")]
-    return {
-        p.relative_to(site): p.read_bytes() for p in files if p.is_file() and p.suffix != ".pyc"
-    }
+@pytest.fixture(scope="module")
+def environment(wheel, tmp_path_factory):
+    yield Environment(folder := tmp_path_factory.mktemp("environment"), wheel)
+    shutil.rmtree(folder)  # gigabytes, and pytest would keep them
 
 
-def test_an_install_from_git_has_the_same_files_as_the_wheel(site, tmp_path):
+@pytest.fixture(scope="module")
+def for_gpu(environment):
+    environment.install("cuda")
+    return environment
+
+
+def test_every_dependency_has_both_bounds_and_they_admit_the_tested_version():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [project["optional-dependencies"][name] for name in ("cpu", "gpu", "torch", "nvidia")]
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    tested = (line.split("==") for line in lines if line[0] != "#")
+    pins = {canonicalize_name(name): version for name, version in tested}
+    for wanted in (
+        Requirement(text) for group in (project["dependencies"], *extras) for text in group
+    ):
+        assert {part.operator for part in wanted.specifier} == {">=", "<"}, wanted
+        if pin := pins.get(wanted.name):
+            assert pin in wanted.specifier, wanted
+
+
+def test_an_install_from_git_has_the_same_files_as_the_wheel(wheel, tmp_path):
+    def contents(site):
+        names = {path.name.split("-")[0] for path in site.iterdir()}
+        assert names == {"bin", "tandem", "tandem_serve"}
+        files = [*site.glob("bin/*"), *site.glob("tandem/**/*")]
+        return {
+            p.relative_to(site): p.read_bytes() for p in files if p.is_file() and p.suffix != ".pyc"
+        }
+
     status = subprocess.run(["git", "status", "--porcelain"], cwd=ROOT, capture_output=True)
     if status.returncode or status.stdout:
         pytest.skip("not a clean git checkout")
-    pip("install", "--no-deps", "--target", tmp_path, f"git+{ROOT.as_uri()}")
-    assert contents(tmp_path) == contents(site)
+    pip("install", "--no-deps", "--target", tmp_path / "wheel", wheel)
+    pip("install", "--no-deps", "--target", tmp_path / "git", f"git+{ROOT.as_uri()}")
+    assert contents(tmp_path / "git") == contents(tmp_path / "wheel")
 
 
-def test_an_install_serves_colocated_on_dummy_weights(site, tiny_llama, tmp_path):
-    assert Path("tandem/csrc/cuda/attention.cu") in contents(site)
-    # An empty cache, so that the kernels are compiled from the installed sources.
-    env = {"PYTHONPATH": str(site), "TANDEM_CACHE_DIR": str(tmp_path / "cache")}
-    flags = "--device cpu --prefill 0 --load-format dummy --served-model-name tiny"
-    with Server(tiny_llama, flags, env, cwd=tmp_path) as server:
-        reply = server.client.completions.create(
-            model="tiny", prompt=[1] * 100, max_tokens=5, extra_body={"ignore_eos": True}
+def test_the_constraints_leave_room_for_paddles_gpu_build(wheel, tmp_path):
+    """Its index is out of reach, so an empty wheel with its requirements stands in."""
+    with ZipFile(tmp_path / "paddlepaddle_gpu-3.3.1-py3-none-any.whl", "w") as archive:
+        head = ["Metadata-Version: 2.1", "Name: paddlepaddle-gpu", "Version: 3.3.1"]
+        metadata = "\n".join([*head, *(f"Requires-Dist: {pin}" for pin in PADDLE_GPU)])
+        archive.writestr("paddlepaddle_gpu-3.3.1.dist-info/METADATA", metadata)
+        archive.writestr("paddlepaddle_gpu-3.3.1.dist-info/WHEEL", "Wheel-Version: 1.0")
+    flags = ["--dry-run", "--find-links", tmp_path, "--constraint", ROOT / "constraints.txt"]
+    plan = pip("install", *flags, f"{wheel}[gpu,nvidia]").splitlines()[-1].replace("_", "-")
+    assert "paddlepaddle-gpu-3.3.1" in plan and "nvidia-cuda-nvcc-13.0." in plan
+
+
+def test_a_plain_install_serves_smollm_and_says_that_a_card_goes_unused(
+    environment, stand_in_driver
+):
+    environment.install("cpu")
+    variables = environment.variables | machine(stand_in_driver)
+    with Server(SMOLLM, "", variables, environment.folder, python=environment.python) as server:
+        question = [{"role": "user", "content": "What is the capital of France?"}]
+        reply = server.client.chat.completions.create(
+            model=SMOLLM, messages=question, temperature=0, max_tokens=20
         )
-        assert reply.usage.completion_tokens == 5
-        assert [actor["role"] for actor in server.actors()] == ["decode"]
-    script = "import tandem.cluster.worker as worker; print(worker.__file__)"
-    found = subprocess.check_output(
-        [sys.executable, "-c", script], env=env, cwd=tmp_path, text=True
-    )
-    assert found.startswith(str(site))
+        assert "Paris" in reply.choices[0].message.content
+        assert "Using the CPU, since this install cannot use the NVIDIA H100" in server.log()
+        assert "Compiling the cpu kernels" in server.log() and "(cpu, paddle)" in server.log()
+        for actor in server.actors():
+            with open(f"/proc/{actor['pid']}/maps") as maps:
+                mapped = maps.read()
+            assert str(environment.folder / "venv") in mapped and sys.prefix + "/" not in mapped
+
+
+@pytest.mark.parametrize(
+    ("hardware", "message"),
+    [
+        ({"cuda": 12040}, "supports CUDA 12.4, and CUDA 13 is needed"),
+        ({"capability": 75}, "has compute capability 7.5"),
+        ({"total": 2}, "needs at least 1.3 GiB, but each of 2 actors gets 0.9 GiB"),
+        ({"free": [1]}, "has only 1.0 GiB of its 80.0 GiB free"),
+        ({"init": NO_DEVICE}, "shows no GPU"),
+    ],
+)
+def test_the_extra_cuda_stops_with_one_message(for_gpu, stand_in_driver, hardware, message):
+    run = for_gpu.tandem("serve", SMOLLM, **machine(stand_in_driver, **hardware))
+    [line] = run.stderr.splitlines()
+    assert run.returncode == 1 and message in line and line.endswith("--device cpu")
+
+
+def test_the_kernels_compile_and_link_with_the_wheels_alone(for_gpu, stand_in_driver):
+    """Any toolkit is covered by an empty folder. The stand-in is a Hopper."""
+    cover = 'for d in /usr/local/cuda*/; do [ ! -d "$d" ] || mount -t tmpfs none "$d"; done; "$@"'
+    alone = ["unshare", "--map-root-user", "--mount", "sh", "-ec", cover, "sh"]
+    if subprocess.run([*alone, "true"]).returncode:
+        assert not os.environ.get("TANDEM_CI"), "cannot make a mount namespace"
+        pytest.skip("cannot make a mount namespace")
+    variables = machine(stand_in_driver) | {"PATH": "/usr/bin:/bin", "CUDA_HOME": ""}
+    run = for_gpu.tandem("build", before=alone, **variables)
+    assert run.returncode == 0 and "Compiling the cuda kernels" in run.stderr, run.stderr
+
+    script = "from tandem.ops.build import *; load(Target.cuda((9, 0))).matmul"
+    env = os.environ | for_gpu.variables | variables
+    loaded = subprocess.run([*alone, for_gpu.python, "-c", script], env=env, cwd=for_gpu.folder)
+    assert loaded.returncode == 0

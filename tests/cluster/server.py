@@ -93,13 +93,13 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, model, flags="", env=None, cwd=None, key="-"):
+    def __init__(self, model, flags="", env=None, cwd=None, key="-", python=sys.executable):
         super().__init__(model, free_port(), key)
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         command = ["-m", "tandem", "serve", self.model, "--port", str(self.port), *flags.split()]
         self._began = time.monotonic()
         self.process = subprocess.Popen(
-            [sys.executable, *command],
+            [python, *command],
             stdout=self._log,
             stderr=subprocess.STDOUT,
             env=os.environ | (env or {}),

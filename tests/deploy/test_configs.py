@@ -33,7 +33,7 @@ def test_a_cluster_config_fits_rays_schema_and_ships_what_its_commands_use(name)
     schema = json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text())
     jsonschema.validate(config, schema)
     script = (DEPLOY / "node.sh").read_text()
-    used = set(re.findall(r'\$root"?/([\w.]+)', script)) - {"venv", "run", "pins.txt"}
+    used = set(re.findall(r'\$root"?/([\w.]+)', script)) - {"venv", "run"}
     assert {f"~/tandem/{entry}" for entry in used} == set(config["file_mounts"])
     commands = str([lines for key, lines in config.items() if key.endswith("_commands")])
     steps = set(re.findall(r"node\.sh (\w+)", commands))
