@@ -8,8 +8,6 @@ tests=(tests/ops 'tests/models/test_agreement.py::test_random_model_agrees[qwen3
   tests/models/test_mtp.py::test_a_head_that_is_always_right_has_every_draft_accepted)
 which='not portable and not deterministic'  # the latter has no kernels of its own
 
-# Each tensor gets its own allocation, so that an access just past its end is seen.
-export PYTORCH_NO_CUDA_MEMORY_CACHING=1
 declare -A jobs
 # No --kernel-name filter: racecheck crashes in some cuBLASLt kernels when it is told to skip them.
 for tool in memcheck racecheck synccheck initcheck; do

@@ -69,7 +69,6 @@ def test_a_bad_image_is_the_callers_fault(smolvlm):
     smolvlm.wait_until_idle()
 
 
-@pytest.mark.long
 def test_smolvlm_answers_as_in_transformers(smolvlm):
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
@@ -105,7 +104,6 @@ def stream(server, message, **fields):
             yield from getattr(chunk.choices[0], "token_ids", None) or ()
 
 
-@pytest.mark.long
 def test_ernie_gives_the_librarys_tokens_though_its_decode_actor_dies(tmp_path, backend):
     save_random_ernie_vl(tmp_path, text={"max_position_embeddings": 4096})
     add_processor(tmp_path)

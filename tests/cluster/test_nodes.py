@@ -50,7 +50,6 @@ CLUSTER = {
 }
 
 
-@pytest.mark.long
 @pytest.mark.timeout(400)
 def test_the_autoscaler_supplies_nodes_and_streams_outlive_a_shutdown_and_a_cut_link(tmp_path):
     save_random_model(tmp_path, "qwen3", max_position_embeddings=8192, num_hidden_layers=4)

@@ -338,7 +338,6 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
     assert run.returncode == 0 and "Tested: 13" in run.stdout, run.stdout
 
 
-@pytest.mark.long
 def test_a_drain_and_a_crash_change_nothing_in_a_guided_stream(server):
     extra = {"chat_template_kwargs": {"think": "always"}, "reasoning_max_tokens": 5}
     extra["guided_regex"] = r"([a-z]+ ){400}"

@@ -86,7 +86,6 @@ def test_a_dead_rank_ends_its_group_and_loses_no_stream_while_the_controller_is_
     assert server.metric("replays_total") == 1
 
 
-@pytest.mark.long
 def test_sleep_frees_frozen_ranks_and_waking_brings_whole_groups(server, undisturbed):
     ranks = [rank for actor in server.actors() for rank in ranks_of(actor)]
     ranks[-1].suspend()

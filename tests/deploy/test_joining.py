@@ -9,7 +9,6 @@ import tempfile
 from pathlib import Path
 
 import psutil
-import pytest
 
 from tandem.cluster.ray_settings import configure_ray
 from tandem.ops.build import cache_folder
@@ -22,7 +21,6 @@ ADDRESS = "127.0.0.2:6379"  # Ray takes 127.0.0.1 to mean a machine's outer addr
 FLAGS = "--device cpu --prefill 0 --num-blocks 64 --host 0.0.0.0"
 
 
-@pytest.mark.long
 def test_tandem_joins_a_cluster_is_updated_there_and_leaves_it_running(tmp_path):
     for name, layers in (("first", 2), ("second", 1)):
         save_random_model(tmp_path / "worker" / name, "llama", num_hidden_layers=layers)

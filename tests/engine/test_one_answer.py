@@ -94,7 +94,7 @@ def text_paths(scheduler):
     return {name: n for name, n in vars(scheduler.counters).items() if name not in others}
 
 
-@pytest.mark.parametrize("first_seed", [0, pytest.param(40, marks=pytest.mark.long)])
+@pytest.mark.parametrize("first_seed", [0, 40])
 def test_batching_splitting_caching_preemption_and_failures_change_no_bit(
     tiny_llama, answers, first_seed
 ):

@@ -87,7 +87,6 @@ def test_migrations_and_replays_change_no_bit(folder, answers, exact):
     pytest.fail(f"the histories missed a path: {seen}")
 
 
-@pytest.mark.long
 def test_two_ranks_answer_as_one_does(folder, answers):
     requests = [request for request, _ in answers if not request.params.temperature]
     split, whole = (

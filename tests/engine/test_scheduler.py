@@ -136,9 +136,7 @@ def random_history(seed):
     return loop.scheduler.counters
 
 
-@pytest.mark.parametrize(
-    "first_seed", [0, *(pytest.param(seed, marks=pytest.mark.long) for seed in (250, 500, 750))]
-)
+@pytest.mark.parametrize("first_seed", [0, 250, 500, 750])
 def test_random_histories_finish_with_the_right_tokens_and_every_block_back(first_seed):
     totals = Counter()
     for seed in range(first_seed, first_seed + 250):

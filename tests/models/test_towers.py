@@ -135,7 +135,6 @@ def test_pictures_that_would_reach_outside_the_buffers_are_refused(case, backend
             tower(pictures)
 
 
-@pytest.mark.long
 def test_a_real_smolvlm_tile_agrees_with_transformers():
     from transformers import Idefics3ForConditionalGeneration
 

@@ -60,7 +60,6 @@ def test_a_run_ends_in_time_with_a_head_that_serves_as_it_reported(folder, tmp_p
 
 
 @pytest.mark.timed
-@pytest.mark.long
 def test_pytorch_learns_from_data_in_several_rounds(folder, tmp_path, monkeypatch, capsys):
     rng, data = random.Random(0), tmp_path / "data.jsonl"
     records = [{"token_ids": rng.choices(range(VOCAB), k=200)} for _ in range(100)]
