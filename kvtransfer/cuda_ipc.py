@@ -36,6 +36,9 @@ class CudaIpc:
     def export(self, blocks: Sequence[int]) -> object:
         return tuple(blocks)
 
+    def release(self, ticket: Any) -> None:
+        pass
+
     def pull(
         self, peer: str, ticket: Any, blocks: Sequence[int], heads: Heads | None = None
     ) -> None:

@@ -15,6 +15,7 @@ class Lease:
     reader: str
     blocks: tuple[int, ...]
     deadline: float
+    on_end: Callable[[], object]
 
 
 class Leases:
@@ -26,17 +27,22 @@ class Leases:
         self._ids = itertools.count()
         self.open: dict[int, Lease] = {}
 
-    def grant(self, request_id: str, reader: str, blocks: Sequence[int]) -> int:
+    def grant(
+        self, request_id: str, reader: str, blocks: Sequence[int], on_end: Callable[[], object]
+    ) -> int:
+        """`on_end` is called once, however the lease ends."""
         self._pool.hold(blocks)
-        lease = next(self._ids)
-        self.open[lease] = Lease(request_id, reader, tuple(blocks), self._clock() + LEASE_SECONDS)
+        lease, deadline = next(self._ids), self._clock() + LEASE_SECONDS
+        self.open[lease] = Lease(request_id, reader, tuple(blocks), deadline, on_end)
         return lease
 
     def settle(self, lease: int) -> bool:
         """Ends a lease, and says whether it held until now."""
         if lease not in self.open:
             return False
-        self._pool.release(self.open.pop(lease).blocks)
+        ended = self.open.pop(lease)
+        self._pool.release(ended.blocks)
+        ended.on_end()
         return True
 
     def revoke(self, which: Callable[[Lease], bool]) -> None:

@@ -3,10 +3,15 @@
 A read cannot be cancelled, and one that has failed or timed out may still land. So reads go to a
 staging area and not into the pool, and an area whose read went wrong is never used again.
 
+Over TCP, Mooncake would copy GPU memory on CUDA's legacy default stream, which waits for all our
+streams and breaks a graph capture. So there it is given only host memory: the reader's staging area
+lies on the host, and the sender offers copies in a send buffer. CPU pools take the same path.
+
 Mooncake listens on every interface and asks for no credential: whoever reaches its ports can read
-and write the pool.
+and write the blocks.
 """
 
+import ctypes
 import json
 import logging
 import math
@@ -27,6 +32,7 @@ import msgpack
 from tandem.core.errors import TandemError
 from tandem.core.messages import Endpoint
 from tandem.engine.kv_pool import Heads, KVPool, Regions
+from tandem.kvtransfer.send_buffer import STAMP_BYTES, SendBuffer, Stamp, Ticket
 from tandem.ops.device import Memory
 
 logger = logging.getLogger(__name__)
@@ -48,7 +54,7 @@ class _Piece(NamedTuple):
 class _Peer:
     segment: str  # host:port, Mooncake's name for it
     num_blocks: int
-    pool: Memory  # in the peer's address space
+    pool: Memory  # or its send buffer, in the peer's address space
     answering: bool = False  # as last seen by the transfer thread
     shunned_until: float = 0  # after a greeting failed, so that another transport gets its turn
 
@@ -61,17 +67,17 @@ class Mooncake:
     def __init__(
         self, pool: KVPool, host: str, protocol: Literal["rdma", "tcp"], timeout: float = 10.0
     ) -> None:
-        if pool.device.name == "cuda" and any(
-            metadata.distributions(name="mooncake-transfer-engine-non-cuda")
-        ):
+        needs_cuda = protocol == "rdma" and pool.device.name == "cuda"
+        extra = "mooncake-cuda12 or mooncake-cuda13" if needs_cuda else "mooncake"
+        if needs_cuda and any(metadata.distributions(name="mooncake-transfer-engine-non-cuda")):
             raise TandemError(
-                "this build of Mooncake cannot reach GPU memory; uninstall "
-                f"mooncake-transfer-engine-non-cuda and install {_extra_for(pool)}"
+                "this build of Mooncake cannot reach GPU memory, as RDMA must; uninstall "
+                f"mooncake-transfer-engine-non-cuda and install Tandem with the extra {extra}"
             )
         self._pool = pool
         self._protocol = protocol
         self._timeout = timeout
-        self._engine = _start_engine(host, protocol, timeout, _extra_for(pool))
+        self._engine = _start_engine(host, protocol, timeout, extra)
         self._peers: dict[str, _Peer] = {}
         self._first_at: dict[str, str] = {}  # peer ids, by segment
         self._set_aside = 0
@@ -80,13 +86,13 @@ class Mooncake:
         self._registered: list[Memory] = []
         weakref.finalize(self._engine, self._registered.clear).atexit = False
 
-        self._register(pool.memory, pool.num_blocks)
+        self._send_buffer = buffer = SendBuffer(pool) if protocol == "tcp" else None
+        memory, blocks = (buffer.memory, buffer.slots) if buffer else (pool.memory, pool.num_blocks)
+        self._register(memory, buffer.size if buffer else blocks * pool.layout.block_bytes)
         self._staging_blocks = max(1, _STAGING_BYTES // pool.layout.block_bytes)
         self._staging: Memory | None = self._new_staging()
         segment = f"{f'[{host}]' if ':' in host else host}:{self._engine.get_rpc_port()}"
-        self.address: bytes = msgpack.packb(
-            [protocol, segment, pool.memory.address, pool.num_blocks]
-        )
+        self.address: bytes = msgpack.packb([protocol, segment, memory.address, blocks])
 
     def connect(self, peer: Endpoint) -> bool:
         """Sends nothing: the first pull shakes hands."""
@@ -105,25 +111,29 @@ class Mooncake:
         self._peers.pop(peer, None)
 
     def export(self, blocks: Sequence[int]) -> object:
-        return tuple(blocks)
+        return self._send_buffer.add(blocks) if self._send_buffer else Ticket(tuple(blocks))
+
+    def release(self, ticket: Ticket) -> None:
+        if self._send_buffer:
+            self._send_buffer.release(ticket)
 
     def pull(
-        self, peer: str, ticket: Any, blocks: Sequence[int], heads: Heads | None = None
+        self, peer: str, ticket: Ticket, blocks: Sequence[int], heads: Heads | None = None
     ) -> None:
         """If it raises, some of `blocks` may have been written, but none will be later."""
         source, heads = self._peers.get(peer), heads or self._pool.all_heads
         if source is None:
             raise RuntimeError(f"the pool of {peer} is not open")
-        if len(ticket) != len(blocks):
-            raise ValueError(f"a ticket for {len(ticket)} blocks cannot fill {len(blocks)}")
-        for block in ticket:
+        if len(ticket.blocks) != len(blocks):
+            raise ValueError(f"a ticket for {len(ticket.blocks)} blocks cannot fill {len(blocks)}")
+        for block in ticket.blocks:
             if not 0 <= block < source.num_blocks:
                 raise ValueError(f"{peer} has {source.num_blocks} blocks, and no block {block}")
         self._greet(source)
-        pairs = sorted(zip(ticket, blocks, strict=True))  # for longer runs
+        pairs = sorted(zip(ticket.blocks, blocks, strict=True))  # for longer runs
         for first in range(0, len(pairs), self._staging_blocks):
             theirs, ours = zip(*pairs[first : first + self._staging_blocks], strict=True)
-            staged = self._stage(source, theirs, heads)
+            staged = self._stage(source, theirs, heads, ticket.stamp)
             self._pool.copy_from(staged, range(len(ours)), ours, heads.alone())
 
     def _greet(self, peer: _Peer) -> None:
@@ -140,7 +150,9 @@ class Mooncake:
                 raise
             peer.answering = True
 
-    def _stage(self, peer: _Peer, blocks: Sequence[int], heads: Heads) -> Regions:
+    def _stage(
+        self, peer: _Peer, blocks: Sequence[int], heads: Heads, stamp: Stamp | None
+    ) -> Regions:
         """Reads some heads of the peer's blocks into the staging area, as a pool of just those."""
         if self._set_aside >= _MAX_SET_ASIDE:
             raise RuntimeError(f"Mooncake is out of use after {self._set_aside} failed reads")
@@ -148,9 +160,12 @@ class Mooncake:
         staged = self._pool.view(self._staging, len(blocks), heads.alone())
         source = self._pool.view(peer.pool, peer.num_blocks, heads)
         pieces = list(_pieces(source, blocks, staged, heads.there * self._pool.layout.slab_bytes))
+        batches = [pieces[i : i + _BATCH_PIECES] for i in range(0, len(pieces), _BATCH_PIECES)]
+        stamp_here = self._staging.address + self._staging_blocks * self._pool.layout.block_bytes
+        if stamp:  # by itself and last, since a batch's pieces are read in any order
+            batches.append([_Piece(stamp_here, stamp.address, STAMP_BYTES)])
         try:
-            for first in range(0, len(pieces), _BATCH_PIECES):
-                batch = pieces[first : first + _BATCH_PIECES]
+            for batch in batches:
                 self._wait_for(peer, partial(self._read, peer.segment, batch))
         except BaseException:
             self._staging = None
@@ -159,6 +174,8 @@ class Mooncake:
             if self._set_aside == _MAX_SET_ASIDE:
                 logger.warning("giving up on Mooncake after %d failed reads", self._set_aside)
             raise
+        if stamp and ctypes.c_uint64.from_address(stamp_here).value != stamp.value:
+            raise RuntimeError(f"the lease ran out, and {peer.segment} has let the blocks go")
         return staged
 
     def _read(self, segment: str, pieces: Sequence[_Piece]) -> bool:
@@ -185,15 +202,20 @@ class Mooncake:
             raise TimeoutError(f"{peer.segment} did not answer in {self._timeout:g} s") from None
 
     def _new_staging(self) -> Memory:
-        memory = self._pool.device.allocate(self._staging_blocks * self._pool.layout.block_bytes)
-        self._register(memory, self._staging_blocks)
+        device, size = self._pool.device, self._staging_blocks * self._pool.layout.block_bytes
+        if self._protocol == "tcp":
+            size += STAMP_BYTES
+            array = device.staging(size)
+            memory = Memory(array.ctypes.data, array)
+        else:
+            memory = device.allocate(size)
+        self._register(memory, size)
         return memory
 
-    def _register(self, memory: Memory, blocks: int) -> None:
-        size = blocks * self._pool.layout.block_bytes
+    def _register(self, memory: Memory, size: int) -> None:
         if self._engine.register_memory(memory.address, size) != 0:
             raise TandemError(
-                f"Mooncake could not register {size:,} bytes of {self._pool.device.name} memory; "
+                f"Mooncake could not register {size:,} bytes for {self._protocol}; "
                 "RDMA needs `ulimit -l` to allow that much, and on a GPU it needs GPUDirect RDMA"
             )
         self._registered.append(memory)
@@ -219,12 +241,6 @@ def _pieces(source: Regions, blocks: Sequence[int], target: Regions, skip: int) 
                 )
 
 
-def _extra_for(pool: KVPool) -> str:
-    if pool.device.name == "cuda":
-        return "Tandem with the extra mooncake-cuda12 or mooncake-cuda13"
-    return "Tandem with the extra mooncake"
-
-
 def _start_engine(host: str, protocol: str, timeout: float, extra: str) -> Any:
     # Mooncake takes its settings from the environment.
     os.environ.setdefault("MC_LOG_LEVEL", "WARNING")  # or it logs every batch
@@ -235,7 +251,9 @@ def _start_engine(host: str, protocol: str, timeout: float, extra: str) -> Any:
     try:
         from mooncake.engine import TransferEngine
     except ModuleNotFoundError as error:
-        raise TandemError(f"Mooncake is not installed; install {extra}") from error
+        raise TandemError(
+            f"Mooncake is not installed; install Tandem with the extra {extra}"
+        ) from error
     except ImportError as error:
         raise TandemError(
             f"Mooncake cannot be loaded: {error}; it needs the system packages libibverbs1, "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tandem.core.messages import PeerLost, Post
 from tandem.core.request import FinishReason
@@ -83,10 +84,11 @@ class Offers:
     def _offer(self, job: Job, end: int, computed: int, record: HandoffRecord | None) -> int:
         order, places = job.order, range(job.offered, end)
         blocks = job.sequence.blocks[job.offered : end]
-        lease = self.leases.grant(order.request.id, order.reader, blocks)
         job.offered = end
+        ticket: object = None
 
         def export() -> None:
+            nonlocal ticket
             try:
                 ticket = self._transfers.named(order.transport).export(blocks) if blocks else None
                 packed = record.pack() if record else None
@@ -95,6 +97,13 @@ class Offers:
                 reply = Refused(order.request.id, f"the export failed: {error}")
             self._post.to_actor(order.reader, reply)
 
+        def release() -> None:
+            if ticket is not None:
+                self._transfers.named(order.transport).release(ticket)
+
+        # Jobs run in order, so the release follows the export however soon the lease ends.
+        on_end = partial(self._transfers.in_background, release)
+        lease = self.leases.grant(order.request.id, order.reader, blocks, on_end)
         self._transfers.in_background(export)
         return lease
 

@@ -50,6 +50,10 @@ class RankTransport:
         is_read = self._shard.rank in dict(sources(self._kv_heads, Shard(), self._shard.size))
         return self._plain.export(blocks) if is_read else None
 
+    def release(self, tickets: Any) -> None:
+        if (ticket := tickets[self._shard.rank]) is not None:
+            self._plain.release(ticket)
+
     def pull(self, peer: str, tickets: Any, blocks: Sequence[int]) -> None:
         if (found := self._sources.get(peer)) is None:
             raise RuntimeError(f"the pool of {peer} is not open")
@@ -80,7 +84,15 @@ class ActorTransport:
             follower("disconnect", (peer,))
 
     def export(self, blocks: Sequence[int]) -> object:
-        return self._on_all("export", blocks)
+        calls = self._call_all("export", blocks)
+        try:
+            return tuple(call.result() for call in calls)
+        except Exception:
+            self.release(tuple(None if call.exception() else call.result() for call in calls))
+            raise
+
+    def release(self, ticket: Any) -> None:
+        self._on_all("release", ticket)
 
     def pull(self, peer: str, ticket: Any, blocks: Sequence[int]) -> None:
         try:
@@ -90,10 +102,15 @@ class ActorTransport:
             raise
 
     def _on_all(self, method: str, *arguments: object) -> tuple[Any, ...]:
+        return tuple(call.result() for call in self._call_all(method, *arguments))
+
+    def _call_all(self, method: str, *arguments: object) -> list[Future[Any]]:
         """Even if one fails it waits for all, since the blocks are let go afterwards."""
         calls = [follower(method, arguments) for follower in self._followers]
+        own: Future[Any] = Future()
         try:
-            own = getattr(self._own, method)(*arguments)
-        finally:
-            wait(calls)
-        return (own, *(call.result() for call in calls))
+            own.set_result(getattr(self._own, method)(*arguments))
+        except Exception as error:
+            own.set_exception(error)
+        wait(calls)
+        return [own, *calls]

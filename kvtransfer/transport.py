@@ -20,6 +20,9 @@ class Transport(Protocol):
     def export(self, blocks: Sequence[int]) -> object:
         """A ticket for some of our own blocks."""
 
+    def release(self, ticket: Any) -> None:
+        """Frees what `export` kept for the ticket's reader, once its lease has ended."""
+
     def pull(self, peer: str, ticket: Any, blocks: Sequence[int]) -> None:
         """Fills our `blocks` from a peer's ticket, and returns when they are written."""
 
@@ -71,6 +74,9 @@ class ObjectStore:
 
     def export(self, blocks: Sequence[int]) -> object:
         return self._put(self._pool.read(blocks))
+
+    def release(self, ticket: Any) -> None:
+        """The store keeps an object for as long as anybody has its ticket."""
 
     def pull(
         self, peer: str, ticket: Any, blocks: Sequence[int], heads: Heads | None = None

@@ -40,11 +40,14 @@ class Node:
 
     def pull(self, peer, theirs, ours):
         self.transport.connect(peer)
-        self.transport.pull(peer.id, self.transport.export(theirs), ours)
+        self.transport.pull(peer.id, peer.ticket._replace(blocks=tuple(theirs)), ours)
+
+    def endpoint(self):
+        return SimpleNamespace(id=str(id(self)), addresses={Mooncake.name: self.transport.address})
 
 
 class Peer:
-    """A node in another process, and its endpoint."""
+    """A node in another process, its endpoint, and a ticket for all its blocks in order."""
 
     def __init__(self, layout, num_blocks, seed):
         context = multiprocessing.get_context("spawn")
@@ -56,7 +59,8 @@ class Peer:
         far_end.close()
         self.id = f"peer-{seed}"
         self.blocks = by_block(noise(layout, num_blocks, seed), layout)
-        self.addresses = {Mooncake.name: self._pipe.recv()}
+        address, self.ticket = self._pipe.recv()
+        self.addresses = {Mooncake.name: address}
 
     def __enter__(self):
         return self
@@ -78,7 +82,7 @@ class Peer:
 
 def _serve(pipe, layout, num_blocks, seed):
     node = Node(layout, num_blocks, seed)
-    pipe.send(node.transport.address)
+    pipe.send((node.transport.address, node.transport.export(range(num_blocks))))
     pipe.recv()
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import msgpack
 import numpy as np
@@ -15,6 +15,7 @@ import pytest
 from tandem.core.errors import TandemError
 from tandem.engine.kv_layout import KVLayout
 from tandem.kvtransfer import mooncake
+from tandem.kvtransfer.send_buffer import STAMP_BYTES
 from tandem.ops.backend import Backend
 from tandem.ops.device import CpuDevice, host_bytes
 from tests.kvtransfer.peers import NUMPY, Node, Peer
@@ -67,8 +68,9 @@ def test_scattered_blocks_arrive_exactly_and_others_are_untouched():
         check_pull(node, peer, [], [])
         with patch.object(node.transport, "_read", wraps=node.transport._read) as read:
             check_pull(node, peer, [12, 10, 11, 40, 41], [1, 3, 5, 7, 9])
-        [((_, pieces), _)] = read.call_args_list
+        [((_, pieces), _), ((_, [stamp]), _)] = read.call_args_list
         assert len(pieces) == 2 * PLAIN.layers  # two runs
+        assert stamp.source == peer.ticket.stamp.address
 
 
 @in_namespace
@@ -91,8 +93,78 @@ def test_each_rank_reads_only_its_own_heads():
     with patch.object(middle, "_read", wraps=middle._read) as read:
         three.check_pull(two)
     sizes = [piece.size for (_, pieces), _ in read.call_args_list for piece in pieces]
-    assert sum(sizes) == len(OURS) * three.pools[1].layout.block_bytes
+    assert sum(sizes) == len(OURS) * three.pools[1].layout.block_bytes + 2 * STAMP_BYTES
     two.check_pull(three)
+
+
+class TwoMemories(CpuDevice):
+    """Tells what would be a GPU's memory from the host's."""
+
+    def __init__(self):
+        super().__init__(NUMPY, threads=1)
+        self._allocated = []
+
+    def allocate(self, size):
+        self._allocated.append((memory := super().allocate(size), size))
+        return memory
+
+    def holds(self, address):
+        return any(0 <= address - memory.address < size for memory, size in self._allocated)
+
+
+def addresses_given_to_mooncake(protocol):
+    """For each one in pulls between unequal ranks, whether it is the device's. The engine itself
+    runs over TCP, whatever the transport takes it for."""
+    device, engines, start = TwoMemories(), [], mooncake._start_engine
+
+    def watched(host, _, *others):
+        engines.append(Mock(wraps=start(host, "tcp", *others)))
+        return engines[-1]
+
+    with patch.object(mooncake, "_start_engine", watched):
+        transport = partial(mooncake.Mooncake, host="127.0.0.1", protocol=protocol)
+        two, three = Actor(device, LAYOUT, 2, 9, transport), Actor(device, LAYOUT, 3, 10, transport)
+    three.check_pull(two)
+    two.check_pull(three)
+    addresses = []
+    for engine in engines:
+        addresses += [call.args[0] for call in engine.register_memory.call_args_list]
+        for (_, targets, sources, _), _ in engine.batch_transfer_async_read.call_args_list:
+            addresses += targets + sources
+    return set(map(device.holds, addresses))
+
+
+@in_namespace
+def test_tcp_gets_no_device_address_on_either_side():
+    assert addresses_given_to_mooncake("tcp") == {False}
+
+
+@in_namespace
+def test_rdma_reads_from_device_to_device():
+    assert addresses_given_to_mooncake("rdma") == {True}
+
+
+@in_namespace
+def test_a_ticket_released_before_or_during_a_pull_never_brings_other_blocks():
+    reader, sender = Node(WITH_STATES, 4), Node(WITH_STATES, 4, seed=1)
+    peer, before = sender.endpoint(), reader.blocks()
+    assert reader.transport.connect(peer)
+    stale, read, later = sender.transport.export([0, 1]), reader.transport._read, []
+
+    def reuse_and_read(*arguments):
+        if not later:
+            sender.transport.release(stale)
+            later.append(sender.transport.export([2, 3]))
+        return read(*arguments)
+
+    with patch.object(reader.transport, "_read", reuse_and_read):
+        for _ in range(mooncake._MAX_SET_ASIDE + 1):  # it is no fault of the transport's
+            with pytest.raises(RuntimeError, match="lease ran out"):
+                reader.transport.pull(peer.id, stale, [0, 1])
+    assert later[0].blocks == stale.blocks
+    assert np.array_equal(reader.blocks(), before)
+    reader.transport.pull(peer.id, later[0], [1, 0])
+    assert np.array_equal(reader.blocks()[[1, 0]], sender.blocks()[2:])
 
 
 @in_namespace
@@ -158,21 +230,22 @@ def test_after_too_many_failed_reads_it_gives_way_to_the_next_transport():
                 node.pull(peer, [0], [1])
         assert not node.transport.connect(peer)
         with pytest.raises(RuntimeError, match="out of use"):
-            node.transport.pull(peer.id, (0,), [1])
+            node.transport.pull(peer.id, peer.ticket, [0, 1, 2, 3])
 
 
 @in_namespace
 def test_bad_tickets_and_unfit_peers_are_refused():
     node = Node(PLAIN, 4)
     with Peer(PLAIN, 4, seed=1) as peer:
-        for theirs in [4], [-1], [0, 1]:
+        *_, slots = msgpack.unpackb(peer.addresses["mooncake"])
+        for theirs in [slots], [-1], [0, 1]:
             with pytest.raises(ValueError, match="block"):
                 node.pull(peer, theirs, [0])
 
         with before_each_copy(node, lambda: node.transport.disconnect(peer.id)):
             check_pull(node, peer, [2], [3])
         with pytest.raises(RuntimeError, match="not open"):
-            node.transport.pull(peer.id, (0,), [0])
+            node.transport.pull(peer.id, peer.ticket, [0, 1, 2, 3])
 
         successor = SimpleNamespace(id="on the same port", addresses=peer.addresses)
         assert not node.transport.connect(successor)
@@ -189,10 +262,13 @@ def test_it_says_what_it_lacks_to_start():
     absent = patch.dict(sys.modules, {"mooncake.engine": None})
     with absent, pytest.raises(TandemError, match="the extra mooncake"):
         Node(PLAIN, 4)
-    on_gpu = SimpleNamespace(device=SimpleNamespace(name="cuda"))
+    on_gpu = Node(PLAIN, 4).pool
+    on_gpu.device.name = "cuda"
     without_cuda = patch.object(mooncake.metadata, "distributions", return_value=["non-cuda"])
-    with without_cuda, pytest.raises(TandemError, match="cannot reach GPU memory"):
-        mooncake.Mooncake(on_gpu, "127.0.0.1", "tcp")
+    with without_cuda:
+        mooncake.Mooncake(on_gpu, "127.0.0.1", "tcp")  # which needs no CUDA
+        with pytest.raises(TandemError, match="cannot reach GPU memory"):
+            mooncake.Mooncake(on_gpu, "127.0.0.1", "rdma")
     # The filter hides any real device.
     hidden = patch.dict("os.environ", MC_TE_FILTERS="none")
     with hidden, pytest.raises(TandemError, match="no RDMA device"):

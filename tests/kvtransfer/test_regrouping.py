@@ -54,7 +54,9 @@ class Actor:
 
     def check_pull(self, sender):
         assert self.transport.connect(sender.endpoint)
-        self.transport.pull(sender.endpoint.id, sender.transport.export(THEIRS), OURS)
+        ticket = sender.transport.export(THEIRS)
+        self.transport.pull(sender.endpoint.id, ticket, OURS)
+        sender.transport.release(ticket)
         self.cache[:, OURS], self.states[OURS] = sender.cache[:, THEIRS], sender.states[THEIRS]
         for (rank, pool), block in product(enumerate(self.pools), range(len(self.states))):
             assert np.array_equal(pool.read([block]), self.expected(rank, block))

@@ -1,0 +1,40 @@
+"""Mooncake over TCP between pools on one card. Its traffic stays on loopback, but it has no
+network namespace here, so its ports are open on every interface while the test runs."""
+
+import gc
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from tandem.kvtransfer.mooncake import Mooncake
+from tandem.ops.backend import Backend
+from tests.kvtransfer.test_regrouping import LAYOUT, Actor
+
+pytestmark = pytest.mark.skipif(Backend.choose(None, None).device != "cuda", reason="needs a GPU")
+
+
+def test_blocks_arrive_while_another_thread_captures_graphs():
+    pytest.importorskip("mooncake.engine", exc_type=ImportError)
+    device = Backend.choose(None, None).open(1)
+    layout = replace(LAYOUT, dtype=device.activations)
+    over_tcp = partial(Mooncake, host="127.0.0.1", protocol="tcp")
+    one, two = Actor(device, layout, 1, 9, over_tcp), Actor(device, layout, 2, 10, over_tcp)
+
+    def pull_both_ways():
+        for _ in range(30):
+            one.check_pull(two)
+            two.check_pull(one)
+
+    gc.collect()  # freeing an earlier test's memory would break a capture too
+    with ThreadPoolExecutor(1) as thread:
+        pulls, captures = thread.submit(pull_both_ways), 0
+        while not pulls.done():
+            # Any use of the legacy stream breaks an open capture, even one with no kernel in it.
+            device.record(partial(time.sleep, 0.002))()
+            captures += 1
+        pulls.result()
+    device.synchronize()
+    assert captures > 5
