@@ -21,7 +21,6 @@ from tandem.text.placeholders import ChatPrompt, too_long
 from tandem.text.prompter import Prompter
 from tandem.text.tool_formats import TOOL_FORMATS
 
-_THINK_TAGS = ("<think>", "</think>")
 _NO_DOWNLOADS = Supply()
 
 
@@ -34,7 +33,7 @@ class Composer:
         self._prompter = prompter
         self.media = Reader(prompter.processor, media or MediaSettings())
         self.tool_format = TOOL_FORMATS[tool_format] if tool_format else prompter.tool_format
-        self._think_ids = prompter.token_ids(_THINK_TAGS)
+        self._think_ids = prompter.token_ids(prompter.reasoning_tags)
         self._marker_ids = prompter.token_ids(self.tool_format.markers if self.tool_format else ())
         self.markers = frozenset(self._marker_ids.values())
 
@@ -135,11 +134,11 @@ class Composer:
         return tuple(filter(None, phrases))
 
     def _reasoning(self, request: Request, is_mid_turn: bool) -> Reasoning | None:
-        params = request.params
-        if len(self._think_ids) < len(_THINK_TAGS):
+        params, tags = request.params, self._prompter.reasoning_tags
+        if len(self._think_ids) < len(tags):
             if params.enable_thinking or params.reasoning_max_tokens:
                 field = "enable_thinking" if params.enable_thinking else "reasoning_max_tokens"
-                raise RequestError(field, f"{field} needs a model with <think> and </think> tokens")
+                raise RequestError(field, f"{field} needs a model with {' and '.join(tags)} tokens")
             return None
         opening, closing = self._think_ids.values()
         last = self._last_tag(request.tokens, is_mid_turn)

@@ -1,5 +1,6 @@
 """The tokenizer's settings, which are spread over up to three files."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,16 +36,16 @@ class TokenizerConfig(ModelFile):
     sep_token: Token | None = None
     mask_token: Token | None = None
     chat_template: str | list[NamedTemplate] | None = None
+    add_bos_token: bool = True
     # The rest matters only without tokenizer.json, which has its own copy.
     additional_special_tokens: list[Token] = []
     added_tokens_decoder: dict[int, AddedToken] = {}
     added_tokens: dict[str, int] = {}
-    add_bos_token: bool = True
     legacy: bool = False  # whether text after a special token gets a leading space too
 
     @classmethod
-    def read(cls, folder: Path) -> "TokenizerConfig":
-        settings = {"added_tokens": read_json(folder / "added_tokens.json")}
+    def read(cls, folder: Path, defaults: Mapping[str, object]) -> "TokenizerConfig":
+        settings = {**defaults, "added_tokens": read_json(folder / "added_tokens.json")}
         for name in ("special_tokens_map.json", "tokenizer_config.json", "chat_template.json"):
             settings |= {k: v for k, v in read_json(folder / name).items() if v is not None}
         return cls.parse(settings, f"the tokenizer settings in {folder}")

@@ -14,6 +14,7 @@ from tandem.media.attachment import Layout
 from tandem.media.registry import load_processor
 from tandem.text.chat import ChatTemplate
 from tandem.text.config import TokenizerConfig
+from tandem.text.conventions import Conventions
 from tandem.text.conversation import ChatOptions, Message
 from tandem.text.placeholders import ChatPrompt, Placeholders, too_long
 from tandem.text.tokenizer import Tokenizer, load_tokenizer
@@ -30,7 +31,9 @@ class Prompter:
     def __init__(
         self, folder: Path, vocab_size: int, max_model_len: int, template: str | None = None
     ) -> None:
-        config = TokenizerConfig.read(folder)
+        conventions = Conventions.of(folder)
+        config = TokenizerConfig.read(folder, conventions.tokenizer_defaults)
+        self.reasoning_tags = conventions.reasoning_tags
         self.tokenizer = load_tokenizer(folder, config)
         self.sampling_defaults = configured_sampling(folder)
         self._vocab_size = vocab_size
@@ -42,6 +45,8 @@ class Prompter:
         own = ChatTemplate(template, config.named_tokens(), spellings) if template else None
         load = partial(ChatTemplate.load, folder, config, spellings)
         self._template = own or load()
+        wants_bos = conventions.bos_before_chat and config.add_bos_token
+        self._chat_start = config.bos_token if wants_bos and config.bos_token else ""
         self._for_tools = own or load("tool_use") or self._template
         self.tool_format = detect_tool_format(self._for_tools.source if self._for_tools else "")
         self._max_model_len = max_model_len
@@ -95,7 +100,7 @@ class Prompter:
         if sum(layout.tokens for layout in layouts) > _MOST_CONTEXTS * self._max_model_len:
             raise too_long(layouts, self._max_model_len)
         texts = self._texts(messages, options)
-        # The template writes the BOS token if the model wants one.
+        # The text has the BOS token already, if the model wants one.
         encode = partial(self._encode, "messages", add_special_tokens=False)
         if self._placeholders:
             return self._placeholders.fill(texts, layouts, encode)
@@ -111,7 +116,8 @@ class Prompter:
             raise RequestError(
                 "messages", "messages need a chat template and the model has none; send a prompt"
             )
-        return template.render(messages, options)
+        first, *others = template.render(messages, options)
+        return [self._chat_start + first.removeprefix(self._chat_start), *others]
 
     def _encode(self, field: str, text: str, add_special_tokens: bool) -> list[int]:
         # Tokenizing takes about a second a megabyte, so hopeless texts are refused before it.
