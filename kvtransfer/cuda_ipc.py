@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 class CudaIpc:
     name = "cuda_ipc"
+    keeps_copies = False
 
     def __init__(self, pool: KVPool) -> None:
         self._pool = pool

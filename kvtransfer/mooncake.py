@@ -87,6 +87,7 @@ class Mooncake:
         weakref.finalize(self._engine, self._registered.clear).atexit = False
 
         self._send_buffer = buffer = SendBuffer(pool) if protocol == "tcp" else None
+        self.keeps_copies = buffer is not None
         memory, blocks = (buffer.memory, buffer.slots) if buffer else (pool.memory, pool.num_blocks)
         self._register(memory, buffer.size if buffer else blocks * pool.layout.block_bytes)
         self._staging_blocks = max(1, _STAGING_BYTES // pool.layout.block_bytes)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 
 from tandem.core.messages import PeerLost, Post
 from tandem.core.request import FinishReason
@@ -101,8 +100,11 @@ class Offers:
             if ticket is not None:
                 self._transfers.named(order.transport).release(ticket)
 
-        # Jobs run in order, so the release follows the export however soon the lease ends.
-        on_end = partial(self._transfers.in_background, release)
+        def on_end() -> None:
+            # Jobs run in order, so the release follows the export however soon the lease ends.
+            if self._transfers.keeps_copies(order.transport):
+                self._transfers.in_background(release)
+
         lease = self.leases.grant(order.request.id, order.reader, blocks, on_end)
         self._transfers.in_background(export)
         return lease

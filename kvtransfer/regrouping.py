@@ -30,7 +30,7 @@ class RankTransport:
     """One rank's share of a transport, to which each of a peer's ranks is a peer of its own."""
 
     def __init__(self, plain: PoolTransport, shard: Shard, kv_heads: int) -> None:
-        self.name, self.address = plain.name, plain.address
+        self.name, self.address, self.keeps_copies = plain.name, plain.address, plain.keeps_copies
         self._plain = plain
         self._shard = shard
         self._kv_heads = kv_heads  # of the whole model
@@ -65,7 +65,7 @@ class ActorTransport:
     """A transport for all of an actor's ranks at once."""
 
     def __init__(self, own: RankTransport, followers: Sequence[Remote] = ()) -> None:
-        self.name, self.address = own.name, own.address
+        self.name, self.address, self.keeps_copies = own.name, own.address, own.keeps_copies
         self._own = own
         self._followers = followers
         self._reached: set[str] = set()  # by the followers, who are asked again after a failure

@@ -11,6 +11,7 @@ from tandem.engine.kv_pool import Heads, KVPool
 class Transport(Protocol):
     name: str
     address: bytes  # what a peer's `connect` needs
+    keeps_copies: bool  # of exported blocks, so that each ticket must be released
 
     def connect(self, peer: Endpoint) -> bool:
         """Whether this transport can pull from the peer. Cheap after the first call."""
@@ -49,6 +50,9 @@ class Transfers:
     def named(self, name: str) -> Transport:
         return next(transport for transport in self.transports if transport.name == name)
 
+    def keeps_copies(self, name: str) -> bool:
+        return any(t.name == name and t.keeps_copies for t in self.transports)
+
     def reaching(self, peer: Endpoint) -> Transport | None:
         return next(
             (t for t in self.transports if t.name in peer.addresses and t.connect(peer)), None
@@ -60,6 +64,7 @@ class ObjectStore:
 
     name = "object_store"
     address = b""
+    keeps_copies = False
 
     def __init__(self, pool: KVPool, put: Callable[[Any], Any], get: Callable[[Any], Any]) -> None:
         self._pool = pool

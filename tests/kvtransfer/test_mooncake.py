@@ -126,6 +126,7 @@ def addresses_given_to_mooncake(protocol):
         two, three = Actor(device, LAYOUT, 2, 9, transport), Actor(device, LAYOUT, 3, 10, transport)
     three.check_pull(two)
     two.check_pull(three)
+    assert two.transport.keeps_copies == (protocol == "tcp")
     addresses = []
     for engine in engines:
         addresses += [call.args[0] for call in engine.register_memory.call_args_list]

@@ -42,7 +42,9 @@ def pool(device):
 
 def sending_side(pool):
     buffer = SendBuffer(pool)
-    return SimpleNamespace(name="buffered", address=b"", export=buffer.add, release=buffer.release)
+    return SimpleNamespace(
+        name="buffered", address=b"", keeps_copies=True, export=buffer.add, release=buffer.release
+    )
 
 
 def is_empty(transport):
