@@ -1,23 +1,24 @@
-"""Mooncake over TCP between pools on one card. Its traffic stays on loopback, but it has no
-network namespace here, so its ports are open on every interface while the test runs."""
+"""Mooncake over TCP between pools on one card."""
 
-import gc
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 
 import pytest
 
 from tandem.kvtransfer.mooncake import Mooncake
 from tandem.ops.backend import Backend
 from tests.kvtransfer.test_regrouping import LAYOUT, Actor
+from tests.namespace import in_namespace
 
 pytestmark = pytest.mark.skipif(Backend.choose(None, None).device != "cuda", reason="needs a GPU")
 
 
+@pytest.mark.skipif(not find_spec("mooncake"), reason="needs Mooncake")
+@in_namespace
 def test_blocks_arrive_while_another_thread_captures_graphs():
-    pytest.importorskip("mooncake.engine", exc_type=ImportError)
     device = Backend.choose(None, None).open(1)
     layout = replace(LAYOUT, dtype=device.activations)
     over_tcp = partial(Mooncake, host="127.0.0.1", protocol="tcp")
@@ -28,7 +29,6 @@ def test_blocks_arrive_while_another_thread_captures_graphs():
             one.check_pull(two)
             two.check_pull(one)
 
-    gc.collect()  # freeing an earlier test's memory would break a capture too
     with ThreadPoolExecutor(1) as thread:
         pulls, captures = thread.submit(pull_both_ways), 0
         while not pulls.done():
