@@ -104,7 +104,8 @@ def test_the_constraints_leave_room_for_paddles_gpu_build(wheel, tmp_path):
         archive.writestr("paddlepaddle_gpu-3.3.1.dist-info/WHEEL", "Wheel-Version: 1.0")
     flags = ["--dry-run", "--find-links", tmp_path, "--constraint", ROOT / "constraints.txt"]
     plan = pip("install", *flags, f"{wheel}[gpu,nvidia]").splitlines()[-1].replace("_", "-")
-    assert "paddlepaddle-gpu-3.3.1" in plan and "nvidia-cuda-nvcc-13.0." in plan
+    assert "paddlepaddle-gpu-3.3.1" in plan
+    assert all(f"nvidia-{part}-13.0." in plan for part in ("cuda-nvcc", "cuda-crt", "nvvm")), plan
 
 
 def test_a_plain_install_serves_smollm_and_says_that_a_card_goes_unused(
