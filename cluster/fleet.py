@@ -9,6 +9,7 @@ import logging
 import math
 import secrets
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -17,6 +18,7 @@ import ray
 from ray import serve
 from ray.exceptions import RayTaskError
 
+from tandem.cluster.cards import Cards
 from tandem.cluster.exits import Process, process_of, survivors
 from tandem.cluster.link import APPLICATION, NAMESPACE, answer, worker_names
 from tandem.cluster.placement import followers_of, release, reserve
@@ -45,6 +47,7 @@ class Share:
     devices: int  # that the cluster has now
     resources: dict[str, float]
     prefix: str  # of the names of this launch's actors; a later launch's sorts later
+    spreads: bool = False  # whether we choose each actor's card, and not Ray
 
     @classmethod
     def of(cls, config: ServeConfig, blueprint: Blueprint) -> "Share":
@@ -61,7 +64,8 @@ class Share:
         part = whole // sharers or math.floor(1e4 * whole / sharers) / 1e4  # as Ray wants it
         # The sliver keeps actors off a head that offers no cores.
         resources = {"num_cpus": 0, "num_gpus": part} if on_gpu else {"num_cpus": part or 1e-4}
-        return cls(sharers, devices, resources, f"actor-{int(time.time()):08x}")
+        spreads = on_gpu and not config.actors_per_device and sharers > 1 and devices > 1
+        return cls(sharers, devices, resources, f"actor-{int(time.time()):08x}", spreads)
 
 
 def _sharers(config: ServeConfig, on_gpu: bool, devices: int) -> int:
@@ -92,6 +96,7 @@ class Fleet:
         self._config = config
         self._blueprint = blueprint
         self._share = share
+        self._cards = Cards(share.prefix, share.sharers, share.resources)
         self._noted: dict[str, tuple[Status, object]] = {}  # a status, and the order to change it
         self._handles: dict[str, Any] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -118,17 +123,23 @@ class Fleet:
         await asyncio.to_thread(kill_workers, [name for name in names if name not in ours])
         self._tasks.add(asyncio.create_task(self._kill_latecomers()))
         await asyncio.gather(*map(self._adopt, ours))
-        await asyncio.to_thread(release, lambda name: name not in self._handles)
+        await asyncio.to_thread(release, self._is_unused)
 
-    def start(self, role: RoleName) -> None:
-        name = f"{self._share.prefix}{secrets.token_hex(4)}"  # never one that peers have seen die
+    def start(self, role: RoleName, may_add_card: bool = True) -> None:
+        suffix = secrets.token_hex(4)  # so the name is never one that peers have seen die
         ranks = self._config.ranks[role]
+        if self._share.spreads:
+            card, options = self._cards.reserve(self._handles, may_add_card)
+            name = card + suffix
+        else:
+            name = self._share.prefix + suffix
+            options = reserve(name, ranks, self._share.resources)
         worker: Any = ray.remote(Worker).options(
             name=name,
             namespace=NAMESPACE,
             lifetime="detached",
             max_concurrency=100_000,  # each peer keeps a call waiting
-            **reserve(name, ranks, self._share.resources),
+            **options,
         )
         own = {"tensor_parallel_size": ranks}
         if ranks in self._pool_blocks and self._failures < _TRIES:
@@ -153,8 +164,8 @@ class Fleet:
         self._noted.pop(name, None)
         if handle := self._handles.pop(name, None):
             ray.kill(handle)
-            if self._config.most_ranks > 1:
-                release(lambda actor: actor == name)
+            if self._config.most_ranks > 1 or self._share.spreads:
+                release(lambda group: name.startswith(group) and self._is_unused(group))
 
     def stop_all(self) -> None:
         for name in list(self._handles):
@@ -171,6 +182,18 @@ class Fleet:
         """Waits until the dismissed actors' memory is free, or gives up on some."""
         self._dismissed = await survivors(self._dismissed)
         return self._dismissed
+
+    def _is_unused(self, group: str) -> bool:
+        return not any(name.startswith(group) for name in list(self._handles))
+
+    async def _move_if_room(self, name: str) -> None:
+        """Ray keeps an actor waiting for its own card, whatever room there is on the others."""
+        if not self._share.spreads:
+            return
+        should_move = await asyncio.to_thread(self._cards.should_move, name, list(self._handles))
+        if should_move and (role := self.starting.get(name)):
+            self.stop(name)
+            self.start(role, may_add_card=False)  # another program may hold the unused GPUs
 
     def _require_same_weights(self, info: ActorInfo) -> None:
         """An actor with others would continue its peers' streams, and nobody would know."""
@@ -212,7 +235,7 @@ class Fleet:
 
     async def _watch(self, name: str, handle: Any) -> None:
         try:
-            info = await _loaded(handle)
+            info = await _loaded(handle, lambda: self._move_if_room(name))
             if name not in self._handles:
                 return
             self._require_same_weights(info)
@@ -267,11 +290,13 @@ def kill_workers(names: list[str]) -> None:
             ray.kill(ray.get_actor(name, NAMESPACE))
 
 
-async def _loaded(handle: Any) -> ActorInfo:
+async def _loaded(handle: Any, while_unplaced: Callable[[], Awaitable[None]]) -> ActorInfo:
     """It may wait for a node for any time. Once it has one, it must keep answering."""
     loading = asyncio.wrap_future(handle.info.remote().future())
     while not (await asyncio.wait([loading], timeout=2))[0]:
         entry = await asyncio.to_thread(ray._private.state.actors, handle._actor_id.hex())
         if entry.get("State") == "ALIVE":
             await answer(handle.first_role.remote(), _LOADING_SILENCE_SECONDS)
+        else:
+            await while_unplaced()
     return loading.result()

@@ -1,6 +1,7 @@
-"""A placement group for each actor of several ranks, with a bundle a rank, all on one node.
+"""A placement group for each actor of several ranks, with a bundle a rank, all on one node, and
+one for each card of `cards.py`.
 
-A group is detached like its actor and has that actor's name, so any controller can find it.
+A group is detached like its actors and has its actor's or card's name, so any controller finds it.
 Removing it kills whatever still runs in it, frozen ranks too.
 """
 
@@ -27,6 +28,15 @@ def reserve(actor: str, ranks: int, resources: dict[str, float]) -> dict[str, An
     return _in_bundle(group, 0)
 
 
+def in_card_group(card: str, resources: dict[str, float]) -> dict[str, Any]:
+    """Returns the options for an actor on that card, whose group is made if there is none."""
+    if entry := groups().get(card):
+        group = _group_of(entry)
+    else:
+        group = ray.util.placement_group([{"GPU": 1}], name=_PREFIX + card, lifetime="detached")
+    return resources | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0)}
+
+
 def follower_options(actor: str, rank: int) -> dict[str, Any]:
     """For an actor that runs in its group. It owns its followers, which therefore end with it."""
     group = ray.util.get_current_placement_group()
@@ -43,12 +53,24 @@ def followers_of(actor: str, ranks: int) -> list[Any]:
     return handles
 
 
+def groups() -> dict[str, dict[str, Any]]:
+    """Our entries in Ray's table, by the name of their actor or card."""
+    return {
+        entry["name"].removeprefix(_PREFIX): entry
+        for entry in ray.util.placement_group_table().values()
+        if entry["name"].startswith(_PREFIX) and entry["state"] != "REMOVED"
+    }
+
+
 def release(is_gone: Callable[[str], bool]) -> None:
-    """Removes the groups of the actors for whose names `is_gone` holds."""
-    for number, entry in ray.util.placement_group_table().items():
-        is_ours = entry["name"].startswith(_PREFIX) and entry["state"] != "REMOVED"
-        if is_ours and is_gone(entry["name"].removeprefix(_PREFIX)):
-            ray.util.remove_placement_group(PlacementGroup(PlacementGroupID.from_hex(number)))
+    """Removes the groups of the actors and cards for whose names `is_gone` holds."""
+    for name, entry in groups().items():
+        if is_gone(name):
+            ray.util.remove_placement_group(_group_of(entry))
+
+
+def _group_of(entry: dict[str, Any]) -> PlacementGroup:
+    return PlacementGroup(PlacementGroupID.from_hex(entry["placement_group_id"]))
 
 
 def _in_bundle(group: PlacementGroup, rank: int) -> dict[str, Any]:

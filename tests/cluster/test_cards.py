@@ -1,0 +1,226 @@
+"""Which cards the actors get: the choice, and the real fleet on Ray nodes with made-up GPUs."""
+
+import asyncio
+import os
+import sys
+import tempfile
+import time
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+
+from tandem.cluster.ray_settings import configure_ray
+from tandem.core.config import ServeConfig
+from tests.namespace import run_in_namespace
+
+
+@dataclass
+class Blueprint:
+    config: ServeConfig
+    device: str = "cuda"
+
+
+class StandIn:
+    """A worker with no model. It tells which card it got."""
+
+    def __init__(self, name, role, config, blueprint, sharers):
+        self._role = role
+
+    async def first_role(self):
+        return self._role
+
+    async def info(self):
+        import ray
+
+        [gpu], node = ray.get_gpu_ids(), ray.get_runtime_context().get_node_id()
+        fingerprint = SimpleNamespace(weights="", mtp_head="")
+        endpoint = SimpleNamespace(fingerprint=fingerprint, num_blocks=1)
+        return SimpleNamespace(card=(node, gpu), endpoint=endpoint, follower_pids=())
+
+    async def status(self):
+        return None
+
+
+def test_an_actor_gets_an_unused_card_or_else_the_emptiest_that_has_a_gpu():
+    from tandem.cluster.cards import Card, choose_card
+
+    full, two, one, pending = Card("a", 3), Card("b", 2), Card("c", 1), Card("d", 1, True)
+    assert choose_card([one], gpus=2, sharers=3) is None
+    assert choose_card([full, two, one], gpus=3, sharers=3) == one
+    assert choose_card([pending, two], gpus=2, sharers=3) == two
+    assert choose_card([full, pending], gpus=1, sharers=3) == pending
+    assert choose_card([full], gpus=1, sharers=3) is None
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "flags", "spreads"),
+    [
+        ("cuda", 4, {"decode": 4}, True),
+        ("cuda", 4, {"max_actors": 8}, True),
+        ("cuda", 4, {"decode": 3}, False),
+        ("cuda", 4, {"decode": 4, "actors_per_device": 2}, False),
+        ("cuda", 4, {"decode": 4, "tensor_parallel_size": 2}, False),
+        ("cuda", 1, {"decode": 4}, False),
+        ("cpu", 4, {"decode": 4}, False),
+    ],
+)
+def test_ray_chooses_unless_actors_share_several_cards_by_default(device, gpus, flags, spreads):
+    from tandem.cluster.fleet import Share
+
+    config = ServeConfig(model="-", **flags)
+    with patch("ray.nodes", lambda: [{"Alive": True, "Resources": {"GPU": gpus, "CPU": 8}}]):
+        assert Share.of(config, Blueprint(config, device)).spreads == spreads
+
+
+@pytest.mark.timeout(240)
+@pytest.mark.parametrize(
+    "scenario", ["on_one_node", pytest.param("as_nodes_come_and_go", marks=pytest.mark.long)]
+)
+def test_actors_spread_over_the_cards(scenario):
+    script = f"from {__name__} import run, {scenario}; run({scenario})"
+    done = run_in_namespace([sys.executable, "-c", script], timeout=220)
+    assert done.returncode == 0, done.stdout[-6000:]
+
+
+def run(scenario):
+    """In a namespace, all of whose processes end with this one."""
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
+        configure_ray("127.0.0.1", Path(scratch), max_requests=100)
+        os.environ["RAY_TMPDIR"] = scratch
+        os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+        from ray.cluster_utils import Cluster
+
+        with (
+            patch("ray._private.node.Node.start_api_server"),
+            patch("ray.serve.get_replica_context", lambda: SimpleNamespace(app_name="tandem")),
+            patch("tandem.cluster.fleet.Worker", StandIn),
+        ):
+            asyncio.run(scenario(Cluster()))
+
+
+def add_node(cluster, gpus):
+    import ray
+
+    sizes = {"num_cpus": 0, "num_gpus": gpus, "object_store_memory": 80 << 20}
+    node = cluster.add_node(node_ip_address="127.0.0.1", include_dashboard=False, **sizes)
+    if not ray.is_initialized():
+        ray.init(cluster.address, _node_ip_address="127.0.0.1")
+    return node
+
+
+def fleet_maker(**flags):
+    from tandem.cluster.fleet import Fleet, Share
+
+    config = ServeConfig(model="-", **flags)
+    share = Share.of(config, Blueprint(config))
+    return lambda: Fleet(config, Blueprint(config), share)
+
+
+async def until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, f"still not true after {seconds} s"
+        await asyncio.sleep(0.05)
+
+
+async def start(fleet, count, waiting=0):
+    """Returns how many actors each card in use has, once all but `waiting` run."""
+    for _ in range(count):
+        fleet.start("decode")
+    await until(lambda: len(fleet.starting) <= waiting)
+    assert fleet.failure is None
+    return sorted(Counter(seen.info.card for seen in fleet.actors.values()).values())
+
+
+def neighbours(fleet, count):
+    """The names of the actors on some card that has so many."""
+    on_card = {}
+    for name, seen in fleet.actors.items():
+        on_card.setdefault(seen.info.card, []).append(name)
+    return next(names for names in on_card.values() if len(names) == count)
+
+
+async def kill(fleet, names):
+    from tandem.cluster.fleet import kill_workers
+
+    kill_workers(names)
+    await until(lambda: not fleet.actors.keys() & set(names))
+
+
+def free_gpus():
+    import ray
+
+    return ray.available_resources().get("GPU", 0)
+
+
+def demands():
+    """The bundles that Ray's autoscaler is asked to find nodes for."""
+    import ray
+    from ray.autoscaler.v2.sdk import get_cluster_resource_state
+
+    state = get_cluster_resource_state(ray._private.worker.global_worker.gcs_client)
+    gangs = state.pending_gang_resource_requests
+    return [dict(request.resources_bundle) for gang in gangs for request in gang.requests]
+
+
+async def on_one_node(cluster):
+    import ray
+
+    add_node(cluster, gpus=4)
+    new_fleet = fleet_maker(max_actors=8)
+    fleet = new_fleet()
+    assert await start(fleet, 2) == [1, 1]
+    assert await start(fleet, 3) == [1, 1, 1, 2]
+    await kill(fleet, neighbours(fleet, 1))
+    assert await start(fleet, 1) == [1, 1, 1, 2]
+    await kill(fleet, neighbours(fleet, 2)[:1])
+    assert await start(fleet, 0) == [1, 1, 1, 1]
+
+    # The controller dies, and so does an actor before the next controller starts.
+    for task in asyncio.all_tasks() - {asyncio.current_task()}:
+        task.cancel()
+    ray.kill(ray.get_actor(next(iter(fleet.actors)), "tandem"))
+    await asyncio.sleep(1)
+    await (fleet := new_fleet()).adopt()
+    await until(lambda: free_gpus() == 1)
+    assert await start(fleet, 6, waiting=1) == [2, 2, 2, 2]
+    await until(lambda: demands() == [{"GPU": 1}])
+    fleet.stop(neighbours(fleet, 2)[0])  # as after a drain, for which the ninth was waiting
+    assert await start(fleet, 0) == [2, 2, 2, 2]
+    await until(lambda: not demands())
+
+    fleet.dismiss()
+    assert not await fleet.survivors()
+    await until(lambda: free_gpus() == 4)
+
+    ray.util.placement_group([{"GPU": 2}]).wait(30)  # another program's
+    assert await start(fleet, 3) == [1, 2]
+    fleet.stop_all()
+    await until(lambda: free_gpus() == 2 and not demands())
+
+
+async def as_nodes_come_and_go(cluster):
+    import ray
+    from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
+
+    add_node(cluster, gpus=2)
+    second = add_node(cluster, gpus=2)
+    fleet = fleet_maker(max_actors=8)()
+    assert await start(fleet, 4) == [1, 1, 1, 1]
+    cluster.remove_node(second, allow_graceful=False)
+    await until(lambda: len(fleet.actors) == 2)
+    assert await start(fleet, 3, waiting=1) == [2, 2]
+    await until(lambda: demands() == [{"GPU": 1}])
+    third = add_node(cluster, gpus=2)
+    assert await start(fleet, 0) == [1, 2, 2]
+
+    gcs = ray._private.worker.global_worker.gcs_client
+    gcs.drain_node(third.node_id, DRAIN_NODE_REASON_PREEMPTION, "test", 0)
+    await until(lambda: third.node_id in ray._private.state.state.get_draining_nodes())
+    fleet.stop(neighbours(fleet, 2)[0])
+    assert await start(fleet, 1) == [1, 2, 2]
+    assert sum(seen.info.card[0] == third.node_id for seen in fleet.actors.values()) == 1
