@@ -28,12 +28,17 @@ spec:
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams:
-        num-cpus: "0"  # no actor runs here
+        # No actor runs here. Ray would count any of the host's GPUs that the container can see.
+        num-cpus: "0"
+        num-gpus: "0"
       template:
         spec:
           containers:
             - name: ray-head
               image: IMAGE
+              env:  # gives the proxy's own errors OpenAI's form
+                - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
+                  value: tandem.cluster.proxy_errors.middlewares
               envFrom:
                 - secretRef: {name: tandem}
               ports:
