@@ -20,6 +20,7 @@ from tandem.cluster.sleep import Outcome, Sleeper
 from tandem.cluster.totals import Ledger, absorb, snapshot
 from tandem.core.config import ServeConfig
 from tandem.core.messages import Drain, RoleName
+from tandem.core.progress import Progress
 from tandem.engine.setup import Blueprint
 
 logger = logging.getLogger("ray.serve.tandem")  # Serve writes it to the replica's log
@@ -38,6 +39,14 @@ class Board:
     decisions: tuple[tuple[float, Decision], ...] = ()  # the latest, each with its Unix time
     starting: tuple[RoleName, ...] = ()
     phase: Phase | None = None
+
+
+@dataclass(frozen=True)
+class StartReport:
+    is_complete: bool  # every actor has loaded the model
+    fault: str | None
+    progress: Progress
+    backends: list[str]  # of the actors, each once
 
 
 class Controller:
@@ -62,11 +71,11 @@ class Controller:
             self._sleeper.roll.note(presence)
         return await asyncio.shield(self._board)
 
-    async def start_fault(self) -> str | None:
-        """Waits until every actor has loaded the model, or one has failed to."""
-        while not (board := await self.exchange({}, Held())).is_complete and not board.fault:
-            pass
-        return board.fault
+    async def start_report(self) -> StartReport:
+        """As of the next tick."""
+        board = await self.exchange({}, Held())
+        backends = sorted({actor.info.backend for actor in board.actors})
+        return StartReport(board.is_complete, board.fault, self._fleet.progress(), backends)
 
     async def sleep(self, seconds: float) -> Outcome:
         return await self._sleeper.sleep(seconds)

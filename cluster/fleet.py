@@ -9,7 +9,6 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -29,12 +28,14 @@ from tandem.cluster.worker import Worker
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.core.messages import ActorInfo, Drain, RoleName, Status, Switch
+from tandem.core.progress import Progress
 from tandem.engine.setup import Blueprint
 
 logger = logging.getLogger("ray.serve.tandem")
 
 _LONGEST_BACK_OFF_SECONDS = 60
 _LOADING_SILENCE_SECONDS = 45  # imports hold the GIL
+_LOADING_POLL_SECONDS = 1
 _TRIES = 3
 _OVERLAP_SECONDS = 120  # for which Serve may run an old controller beside its update
 
@@ -99,6 +100,7 @@ class Fleet:
         self._cards = Cards(share.prefix, share.sharers, share.resources)
         self._noted: dict[str, tuple[Status, object]] = {}  # a status, and the order to change it
         self._handles: dict[str, Any] = {}
+        self._progress: dict[str, Progress] = {}  # as last heard while each loaded
         self._tasks: set[asyncio.Task[None]] = set()
         self._failures = 0  # in a row
         self._dismissed: set[Process] = set()  # and not yet seen to be gone
@@ -110,6 +112,17 @@ class Fleet:
             self._failures = 0
         tries = _TRIES if self._pool_blocks else 1
         return str(self.failure) if self._failures >= tries else None
+
+    def progress(self) -> Progress:
+        """Of all actors' loads. One that has yet to begin counts as large as the largest."""
+        heard = [self._progress.get(name, Progress()) for name in self._handles]
+        usual = max((each.total for each in heard), default=0)
+        totals = [each.total or usual for each in heard]
+        done = (
+            each.done if name in self.starting else total
+            for name, each, total in zip(self._handles, heard, totals, strict=True)
+        )
+        return Progress(sum(done), sum(totals))
 
     def renew(self, blueprint: Blueprint, digest: str | None) -> None:
         """For other weights, while there are no actors. The first may set the digest."""
@@ -162,6 +175,7 @@ class Fleet:
         self.actors.pop(name, None)
         self.starting.pop(name, None)
         self._noted.pop(name, None)
+        self._progress.pop(name, None)
         if handle := self._handles.pop(name, None):
             ray.kill(handle)
             if self._config.most_ranks > 1 or self._share.spreads:
@@ -235,7 +249,7 @@ class Fleet:
 
     async def _watch(self, name: str, handle: Any) -> None:
         try:
-            info = await _loaded(handle, lambda: self._move_if_room(name))
+            info = await self._loaded(name, handle)
             if name not in self._handles:
                 return
             self._require_same_weights(info)
@@ -266,6 +280,19 @@ class Fleet:
                 self.losses += 1
                 self.stop(name)
 
+    async def _loaded(self, name: str, handle: Any) -> ActorInfo:
+        """It may wait for a node for any time. Once it has one, it must keep answering."""
+        loading = asyncio.wrap_future(handle.info.remote().future())
+        while not (await asyncio.wait([loading], timeout=_LOADING_POLL_SECONDS))[0]:
+            entry = await asyncio.to_thread(ray._private.state.actors, handle._actor_id.hex())
+            if entry.get("State") == "ALIVE":
+                progress = await answer(handle.progress.remote(), _LOADING_SILENCE_SECONDS)
+                if name in self._handles:
+                    self._progress[name] = progress
+            else:
+                await self._move_if_room(name)
+        return loading.result()
+
     async def _back_off(self, name: str, error: Exception) -> None:
         """It counts as starting for a while, which delays the next try."""
         cause = error.cause if isinstance(error, RayTaskError) else error
@@ -288,15 +315,3 @@ def kill_workers(names: list[str]) -> None:
     for name in names:
         with suppress(ValueError):  # it has just died
             ray.kill(ray.get_actor(name, NAMESPACE))
-
-
-async def _loaded(handle: Any, while_unplaced: Callable[[], Awaitable[None]]) -> ActorInfo:
-    """It may wait for a node for any time. Once it has one, it must keep answering."""
-    loading = asyncio.wrap_future(handle.info.remote().future())
-    while not (await asyncio.wait([loading], timeout=2))[0]:
-        entry = await asyncio.to_thread(ray._private.state.actors, handle._actor_id.hex())
-        if entry.get("State") == "ALIVE":
-            await answer(handle.first_role.remote(), _LOADING_SILENCE_SECONDS)
-        else:
-            await while_unplaced()
-    return loading.result()

@@ -121,11 +121,11 @@ def _start(config: ServeConfig, claim: _Claim, logs: str) -> None:
     is_on_head = head["NodeID"] == ray.get_runtime_context().get_node_id()
     claim.application = claim.is_deploying = True
     try:
-        deploy(config, blueprint, logs, host if is_on_head else None)
+        where = deploy(config, blueprint, logs, host if is_on_head else None)
     finally:
         claim.is_deploying = False
     end = "It stays running" if config.detach else "Ctrl-C deletes it and leaves the cluster"
-    message = ready_message(config, host, blueprint.device)
+    message = ready_message(config, host, where)
     print(f"{message}\nLogs are in {logs} on each node. {end}.", flush=True)
 
 

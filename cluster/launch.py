@@ -54,8 +54,7 @@ def _run(config: ServeConfig, blueprint: Blueprint, outcome: Outcome) -> None:
         logs = _start_ray()
         _check_room(config, blueprint)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-        deploy(config, blueprint, logs, host)
-        where = f"{blueprint.device}, {blueprint.backend.library}"
+        where = deploy(config, blueprint, logs, host)
         message = ready_message(config, config.host, where)
         print(f"{message}\nLogs are in {logs}. Ctrl-C stops it.", flush=True)
     except TandemError as error:

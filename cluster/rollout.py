@@ -10,6 +10,7 @@ from queue import SimpleQueue
 from tandem.cluster.refusals import Asleep
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
+from tandem.core.progress import ProgressBar
 from tandem.engine.setup import Blueprint
 
 _HEALTH_SECONDS = 60
@@ -30,8 +31,9 @@ class Outcome(SimpleQueue[str | None]):
         return self.get()
 
 
-def deploy(config: ServeConfig, blueprint: Blueprint, logs: str, host: str | None) -> None:
-    """Returns when requests can be served. `host` is where this process reaches the port, if so."""
+def deploy(config: ServeConfig, blueprint: Blueprint, logs: str, host: str | None) -> str:
+    """Returns when requests can be served, with what the actors run on. `host` is where this
+    process reaches the port, if so."""
     from ray import serve
 
     from tandem.cluster.application import CONTROLLER, application
@@ -45,17 +47,24 @@ def deploy(config: ServeConfig, blueprint: Blueprint, logs: str, host: str | Non
         serve.start(proxy_location="HeadOnly", http_options=options, logging_config=quiet)
         bound = application(config, blueprint, Share.of(config, blueprint))
         serve.run(bound, name=APPLICATION, logging_config=quiet)
-        fault = serve.get_deployment_handle(CONTROLLER, APPLICATION).start_fault.remote().result()
+        controller = serve.get_deployment_handle(CONTROLLER, APPLICATION)
+        with ProgressBar() as bar:
+            while True:
+                report = controller.start_report.remote().result()
+                bar.show(report.progress)
+                if report.is_complete or report.fault:
+                    break
     except Exception as error:
         reason = last_line(error)
         raise TandemError(f"Ray Serve did not start: {reason} (logs are in {logs})") from error
-    if fault:
-        raise TandemError(fault)
+    if report.fault:
+        raise TandemError(report.fault)
     deadline, replicas = time.monotonic() + _HEALTH_SECONDS, range(config.api_server_count)
     while host and not all(_is_healthy(host, config.port) for _ in replicas):  # in turn
         if time.monotonic() > deadline:
             raise TandemError(f"the ingress did not become healthy (logs are in {logs})")
         time.sleep(0.1)
+    return "; ".join(report.backends) or blueprint.device  # none if it has been put to sleep
 
 
 def ready_message(config: ServeConfig, host: str, where: str) -> str:

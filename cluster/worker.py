@@ -10,6 +10,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from queue import Empty
 from typing import NoReturn
 
@@ -23,6 +24,7 @@ from tandem.cluster.rank import Followers
 from tandem.cluster.reload import steady_files
 from tandem.core.config import ServeConfig
 from tandem.core.messages import ActorInfo, Endpoint, RoleName, Status
+from tandem.core.progress import Progress
 from tandem.engine.engine import Engine
 from tandem.engine.ranks import Leader
 from tandem.engine.setup import Blueprint, load_engine
@@ -43,12 +45,16 @@ class Worker:
         self._config = config
         self._post = WorkerPost(actor_id)
         self._node_id = ray.get_runtime_context().get_node_id()
+        self._progress = Progress()
         self._polled = time.monotonic()
         self._fence = asyncio.create_task(self._die_if_given_up())
         self._started = asyncio.create_task(self._start(blueprint, sharers))
 
     async def first_role(self) -> RoleName:
         return self._first_role
+
+    async def progress(self) -> Progress:
+        return self._progress
 
     async def info(self) -> ActorInfo:
         """Waits for the model to load."""
@@ -92,7 +98,7 @@ class Worker:
         self._followers = followers = await asyncio.to_thread(Followers, self._id, ranks, on_gpus)
         if followers.leader:
             self._bond = asyncio.create_task(self._die_with(followers.leader))
-        engine = await asyncio.to_thread(_load, blueprint, sharers, followers.leader)
+        engine = await asyncio.to_thread(self._load, blueprint, sharers, followers.leader)
         await asyncio.to_thread(engine.guides.vocabulary)  # now, and not while it has streams
         node, pool = ray.util.get_node_ip_address(), engine.pool
         heads = blueprint.kv_layout(pool.device.activations).heads
@@ -110,7 +116,12 @@ class Worker:
         self._watchdog = asyncio.create_task(_die_if_hung(pulse))
         addresses, rows = transfers.addresses(), blueprint.limits.max_rows
         endpoint = Endpoint(self._id, engine.fingerprint, pool.num_blocks, addresses, others)
-        return ActorInfo(node, os.getpid(), endpoint, rows, self._node_id, followers.pids)
+        backend = pool.device.description
+        return ActorInfo(node, os.getpid(), endpoint, rows, self._node_id, followers.pids, backend)
+
+    def _load(self, blueprint: Blueprint, sharers: int, leader: Leader | None) -> Engine:
+        with steady_files(blueprint):
+            return load_engine(blueprint, sharers, leader, partial(setattr, self, "_progress"))
 
     def _run(self, member: Member, engine: Engine, pulse: Pulse) -> None:
         post, inbox, landmarks = self._post, self._post.inbox, engine.scheduler.pool.landmarks
@@ -136,11 +147,6 @@ class Worker:
         except BaseException:
             logger.exception("the engine failed")
             _die()
-
-
-def _load(blueprint: Blueprint, sharers: int, leader: Leader | None) -> Engine:
-    with steady_files(blueprint):
-        return load_engine(blueprint, sharers, leader)
 
 
 async def _die_if_hung(pulse: Pulse) -> None:

@@ -188,6 +188,7 @@ class ActorInfo:
     max_rows: int
     node_id: str = ""
     follower_pids: tuple[int, ...] = ()  # of its other ranks, on the same node
+    backend: str = ""  # its device, card and tensor library
 
 
 class Post(Protocol):

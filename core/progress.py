@@ -26,6 +26,8 @@ class ProgressBar:
             self._bar.close()
 
     def show(self, progress: Progress) -> None:
+        if not progress.total:
+            return
         if self._bar is None:
             self._bar = tqdm(
                 desc="Loading weights", unit="B", unit_scale=True, delay=_QUIET_SECONDS

@@ -1,4 +1,5 @@
 import os
+import re
 import shutil
 import signal
 import socket
@@ -13,6 +14,7 @@ from tandem.cluster.api.keys import require_admin
 from tandem.cluster.ray_settings import free_port
 from tandem.core.config import ServeConfig
 from tests.cluster.server import Server, eventually, is_alive
+from tests.namespace import ROOT
 from tests.tiny import edit_json
 
 
@@ -78,6 +80,16 @@ def test_a_missing_compiler(tiny_llama, tmp_path):
 def test_a_fault_that_only_an_actor_can_find(tiny_llama):
     message = refusal(tiny_llama, "--prefill", 0, "--num-blocks", 10**10)
     assert message.splitlines()[-1].startswith("error: --num-blocks 10000000000 takes")
+
+
+def test_a_slow_load_shows_its_progress_before_the_ready_message(tmp_path):
+    shutil.copy(ROOT / "benchmarks/shapes/qwen3-0.6b.json", tmp_path / "config.json")
+    flags = "--device cpu --load-format dummy --quantization wint4 --num-threads 1 --num-blocks 8"
+    with Server(tmp_path, f"{flags} --max-model-len 128") as server:
+        before, _ = server.log().split("Tandem is ready")
+    shares = [int(share) for share in re.findall(r"Loading weights: +(\d+)%", before)]
+    assert 0 < shares[0] < shares[-1] == 100 and before.endswith("\n")
+    assert "2.38G/2.38G" in before  # two actors
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])

@@ -15,6 +15,7 @@ import pytest
 
 from tandem.cluster.ray_settings import configure_ray
 from tandem.core.config import ServeConfig
+from tandem.core.progress import Progress
 from tests.namespace import run_in_namespace
 
 
@@ -32,6 +33,9 @@ class StandIn:
 
     async def first_role(self):
         return self._role
+
+    async def progress(self):
+        return Progress()
 
     async def info(self):
         import ray
@@ -77,13 +81,59 @@ def test_ray_chooses_unless_actors_share_several_cards_by_default(device, gpus, 
 
 
 @pytest.mark.timeout(240)
-@pytest.mark.parametrize(
-    "scenario", ["on_one_node", pytest.param("as_nodes_come_and_go", marks=pytest.mark.long)]
-)
+@pytest.mark.parametrize("scenario", ["on_one_node", "as_nodes_come_and_go"])
 def test_actors_spread_over_the_cards(scenario):
     script = f"from {__name__} import run, {scenario}; run({scenario})"
     done = run_in_namespace([sys.executable, "-c", script], timeout=220)
     assert done.returncode == 0, done.stdout[-6000:]
+
+
+@pytest.mark.parametrize("ray_sets_them", [True, False])
+def test_ranks_see_their_own_cards_in_one_order(ray_sets_them, monkeypatch):
+    monkeypatch.setenv("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", str(int(not ray_sets_them)))
+    script = f"from {__name__} import run, with_ranks; run(with_ranks)"
+    done = run_in_namespace([sys.executable, "-c", script], timeout=220)
+    assert done.returncode == 0, done.stdout[-6000:]
+
+
+class QuietRank:
+    """Mixed into the real one. It loads nothing, and tells what it would load on."""
+
+    def start(self, variables, ordinal):
+        with patch("tandem.cluster.rank.follow"):
+            super().start(variables, ordinal)
+        self._ordinal = ordinal
+
+    def place(self):
+        return os.environ["CUDA_VISIBLE_DEVICES"], self._ordinal
+
+
+class FirstRank:
+    def places(self, name, size):
+        import ray
+
+        from tandem.cluster import rank
+
+        with patch.object(rank, "Rank", type("Rank", (QuietRank, rank.Rank), {})):
+            self._followers = rank.Followers(name, size, on_gpus=True)
+        others = ray.get([handle.place.remote() for handle in self._followers._handles])
+        return [(os.environ["CUDA_VISIBLE_DEVICES"], 0), *others]
+
+
+async def with_ranks(cluster):
+    import ray
+
+    from tandem.cluster.placement import reserve
+
+    add_node(cluster, gpus=4)
+    actors, found = [], []
+    for name, size in (("one", 1), ("three", 3)):
+        options = reserve(name, size, {"num_cpus": 0, "num_gpus": 1})
+        actors.append(ray.remote(FirstRank).options(**options).remote())
+        found.append(await actors[-1].places.remote(name, size))
+    [(alone, _)], group = found
+    others = ",".join(card for card in "0123" if card != alone)
+    assert group == [(others, 0), (others, 1), (others, 2)]
 
 
 def run(scenario):

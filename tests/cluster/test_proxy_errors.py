@@ -86,7 +86,6 @@ class Ingress:
         return {"id": "served"}
 
 
-@pytest.mark.long
 @pytest.mark.timeout(240)
 @pytest.mark.parametrize("haproxy", ["1", "0"])
 def test_a_proxy_with_no_ingress_answers_in_openais_form(haproxy, monkeypatch):
