@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub import hf_hub_download, is_offline_mode, list_repo_files, snapshot_download
 from huggingface_hub.errors import RemoteEntryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -93,8 +93,9 @@ def _not_a_model(model: str) -> TandemError:
 
 
 def _download(model: str, **options: Any) -> Path:
+    """Given a commit, some releases of the client ask the hub even when it is set to be offline."""
     with _asking_for(model):
-        return Path(snapshot_download(model, **options))
+        return Path(snapshot_download(model, local_files_only=is_offline_mode(), **options))
 
 
 @contextmanager

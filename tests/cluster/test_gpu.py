@@ -72,8 +72,10 @@ class TestPublishedWeightsUnderPaddle:
         )
         assert "Paris" in reply.choices[0].message.content
         assert f"(cuda, {torch.cuda.get_device_name()}, paddle)" in smollm.log()
+        smollm.wait_until_idle()
+        eventually(lambda: smollm.metric("handoffs_total"))
         assert smollm.metric("prefill_tokens_total", role="decode") == 0
-        eventually(lambda: smollm.metric("kv_transfer_bytes_total", transport="cuda_ipc"))
+        assert smollm.metric("kv_transfer_bytes_total", transport="cuda_ipc") > 0
         maps = {p.pid: Path(f"/proc/{p.pid}/maps").read_text() for p in smollm.processes()}
         assert not any("libtorch" in text for text in maps.values())
         assert all("libpaddle" in maps[actor["pid"]] for actor in smollm.actors())
