@@ -9,11 +9,12 @@ BIN := .venv/bin
 INSTALLER ?= $(BIN)/python -m pip install
 INSTALL := $(INSTALLER) --constraint constraints.txt
 
+PROBE := $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -P ops/driver.py 2>/dev/null
 # Paddle's two builds share their files, so the one for the CPU must not go over the one for GPUs.
 ifneq ($(wildcard .venv/lib/python*/site-packages/paddlepaddle_gpu-*.dist-info),)
-EXTRAS ?= gpu,nvidia
+EXTRAS := gpu,nvidia
 else
-EXTRAS ?= $(shell $(PYTHON) -P ops/driver.py 2>/dev/null && echo cuda || echo cpu)
+EXTRAS := $(shell $(PROBE) && echo cuda || echo cpu)
 endif
 SERVE := .venv/.serve-$(EXTRAS)
 

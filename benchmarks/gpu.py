@@ -1,6 +1,7 @@
 """Times the four standard workloads through tandem.LLM, against this card's roofline.
 
 python -m benchmarks.gpu [--shapes llama-8b] [--workloads single mixed] [--deterministic]
+    [--tensor-library paddle]
 """
 
 import argparse

@@ -39,7 +39,9 @@ class Footprint:
 
     def require_room(self, card: Card, free: int, sharers: int, unloaded: int = 1) -> None:
         """Of the card's `sharers`, so many have yet to take their memory."""
-        needed = self._bytes(self.config.quantization, self.ranks)
+        if self.config.num_blocks:  # nobody is held to a share then
+            sharers = unloaded
+        needed = self._bytes(self.config.quantization)
         if needed > self._share(card, sharers):
             raise self._too_large(card, sharers)
         if needed * unloaded > free:
@@ -52,13 +54,13 @@ class Footprint:
 
     def _too_large(self, card: Card, sharers: int) -> TandemError:
         config, share = self.config, self._share(card, sharers)
-        needed, remedies = self._bytes(config.quantization, self.ranks), []
+        needed, remedies = self._bytes(config.quantization), []
         if sharers > 1 and needed <= self._share(card, 1):
             remedies.append("one actor a card (on a single card, --prefill 0 --decode 1)")
         if needed <= card.total_bytes / sharers:
             remedies.append("a higher --gpu-memory-utilization")
         for rounding in ("wint8", "wint4"):
-            if (less := self._bytes(rounding, self.ranks)) <= share:
+            if (less := self._bytes(rounding)) <= share:
                 remedies.append(f"--quantization {rounding} ({gib(less)})")
         remedies += ["more cards with --tensor-parallel-size", "or --device cpu"]
         whose = "a rank of the model" if self.ranks > 1 else "the model"
@@ -68,9 +70,9 @@ class Footprint:
             f"{card.name}'s {gib(card.total_bytes)}; try {', '.join(remedies)}"
         )
 
-    def _bytes(self, quantization: Quantization | None, ranks: int) -> int:
+    def _bytes(self, quantization: Quantization | None) -> int:
         beside = 0 if self.config.num_blocks else _GPU_UNMEASURED
-        return weight_bytes(self.architecture, quantization, ranks) + beside
+        return weight_bytes(self.architecture, quantization, self.ranks) + beside
 
     def _share(self, card: Card, sharers: int) -> int:
         utilization = 1 if self.config.num_blocks else self.config.gpu_memory_utilization

@@ -1,6 +1,7 @@
 """What `make serve` installs. The installer and the server are scripts that note their words."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -17,13 +18,14 @@ def make_serve(tmp_path, stand_in_driver):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
     (tmp_path / ".venv/bin").mkdir(parents=True)
-    for name in ("python", "tandem"):
-        (script := tmp_path / ".venv/bin" / name).write_text(f'#!/bin/sh\necho {name} "$@"\n')
+    python = f'[ "$1" = -m ] || exec {shlex.quote(sys.executable)} "$@"; echo "$@"'
+    for name, text in (("python", python), ("tandem", 'echo tandem "$@"')):
+        (script := tmp_path / ".venv/bin" / name).write_text(f"#!/bin/sh\n{text}\n")
         script.chmod(0o700)
 
     def run(*words, **hardware):
         """Returns the extras of each install."""
-        command = ["make", "--silent", "serve", f"PYTHON={sys.executable}", "MODEL=m", *words]
+        command = ["make", "--silent", "serve", "PYTHON=too-old", "MODEL=m", *words]
         env = {"PATH": os.environ["PATH"]} | machine(stand_in_driver, **hardware)
         *installs, start = subprocess.check_output(command, cwd=tmp_path, env=env).splitlines()
         assert start == b"tandem serve m"
