@@ -12,7 +12,7 @@ INSTALL := $(INSTALLER) --constraint constraints.txt
 PROBE := $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -P ops/driver.py 2>/dev/null
 # Paddle's two builds share their files, so the one for the CPU must not go over the one for GPUs.
 ifneq ($(wildcard .venv/lib/python*/site-packages/paddlepaddle_gpu-*.dist-info),)
-EXTRAS := gpu,nvidia
+override EXTRAS := gpu,nvidia
 else
 EXTRAS := $(shell $(PROBE) && echo cuda || echo cpu)
 endif

@@ -57,7 +57,7 @@ class Share:
             n["Resources"].get("GPU" if on_gpu else "CPU", 0) for n in ray.nodes() if n["Alive"]
         ]
         devices = int(sum(counts if on_gpu else map(bool, counts)))
-        sharers = _sharers(config, on_gpu, devices)
+        sharers = config.ranks_per_device(on_gpu, devices)
         if on_gpu:
             whole = int(bool(devices or config.actors_per_device or config.most_ranks > 1))
         else:  # cores are shared freely, unless the flag says otherwise
@@ -67,22 +67,6 @@ class Share:
         resources = {"num_cpus": 0, "num_gpus": part} if on_gpu else {"num_cpus": part or 1e-4}
         spreads = on_gpu and not config.actors_per_device and sharers > 1 and devices > 1
         return cls(sharers, devices, resources, f"actor-{int(time.time()):08x}", spreads)
-
-
-def _sharers(config: ServeConfig, on_gpu: bool, devices: int) -> int:
-    given, ranks = config.actors_per_device, config.most_ranks
-    if on_gpu and ranks > 1:
-        if given not in (None, 1):
-            raise TandemError(
-                "with tensor parallel each rank takes a GPU; drop --actors-per-device"
-            )
-        return 1
-    if given and given < ranks:
-        raise TandemError(
-            f"--actors-per-device {given} counts ranks, and an actor's {ranks} lie on one machine"
-        )
-    later = config.max_actors - config.prefill - config.decode if config.max_actors else 0
-    return given or max(math.ceil((config.launch_ranks + later * ranks) / max(devices, 1)), ranks)
 
 
 class Fleet:

@@ -120,6 +120,7 @@ class Worker:
         return ActorInfo(node, os.getpid(), endpoint, rows, self._node_id, followers.pids, backend)
 
     def _load(self, blueprint: Blueprint, sharers: int, leader: Leader | None) -> Engine:
+        blueprint.backend.check_compilers()  # and the driver, before any download
         with steady_files(blueprint):
             return load_engine(blueprint, sharers, leader, partial(setattr, self, "_progress"))
 

@@ -1,6 +1,7 @@
 """The settings of an engine, a cluster and a training run. Each field is also a flag."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -311,6 +312,23 @@ class ServeConfig(EngineConfig):
     @property
     def launch_ranks(self) -> int:
         return self.prefill * self.ranks["prefill"] + self.decode * self.ranks["decode"]
+
+    def ranks_per_device(self, on_gpu: bool, devices: int) -> int:
+        """The most that will share a GPU, or a machine's cores."""
+        given, ranks = self.actors_per_device, self.most_ranks
+        if on_gpu and ranks > 1:
+            if given not in (None, 1):
+                raise TandemError(
+                    "with tensor parallel each rank takes a GPU; drop --actors-per-device"
+                )
+            return 1
+        if given and given < ranks:
+            raise TandemError(
+                f"--actors-per-device {given} counts ranks, and an actor's {ranks} lie on one "
+                "machine"
+            )
+        later = self.max_actors - self.prefill - self.decode if self.max_actors else 0
+        return given or max(math.ceil((self.launch_ranks + later * ranks) / max(devices, 1)), ranks)
 
     @field_validator("detach")
     @classmethod

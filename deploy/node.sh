@@ -11,7 +11,7 @@ install() {
     wheel=$(ls -t "$root"/dist/tandem_serve-*.whl | head -n 1)
     [[ -x $root/venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$root/venv"
     # Paddle's two builds share their files, so the one for the CPU must not go over the other.
-    if [[ $extra == cuda ]] && pip show --quiet paddlepaddle-gpu 2>/dev/null; then
+    if [[ $extra == cuda || $extra == cpu ]] && pip show --quiet paddlepaddle-gpu 2>/dev/null; then
         extra=gpu,nvidia
     elif [[ $extra == gpu* ]]; then
         index=(--extra-index-url https://www.paddlepaddle.org.cn/packages/stable/cu130/)

@@ -38,6 +38,8 @@ def start_followers(size: int, device: DeviceName) -> Leader:
 def _ordinals(count: int) -> list[int]:
     """The followers see the same cards as this process, since NCCL needs all ranks to number them
     alike."""
-    if (visible := len(Driver().cards())) < count:
+    driver = Driver()
+    first = driver.current_card().ordinal
+    if (visible := len(driver.cards()) - first) < count:
         raise TandemError(f"{count} ranks need a GPU each, and this process sees {visible}")
-    return list(range(count))
+    return list(range(first, first + count))

@@ -4,7 +4,7 @@ import math
 import sys
 from dataclasses import dataclass
 
-from tandem.core.config import EngineConfig, Quantization
+from tandem.core.config import EngineConfig, Quantization, ServeConfig
 from tandem.core.errors import TandemError, gib
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_layout import KVLayout
@@ -56,7 +56,10 @@ class Footprint:
         config, share = self.config, self._share(card, sharers)
         needed, remedies = self._bytes(config.quantization), []
         if sharers > 1 and needed <= self._share(card, 1):
-            remedies.append("one actor a card (on a single card, --prefill 0 --decode 1)")
+            remedies.append(
+                "fewer actors a card (--prefill 0, or a lower --decode, --max-actors or "
+                "--actors-per-device)"
+            )
         if needed <= card.total_bytes / sharers:
             remedies.append("a higher --gpu-memory-utilization")
         for rounding in ("wint8", "wint4"):
@@ -79,21 +82,20 @@ class Footprint:
         return int(card.total_bytes * utilization / sharers)
 
 
-def fit_to_cards(footprint: Footprint, processes: int, per_card: int | None) -> float:
-    """Checks the cards of this machine that so many ranks will use. Returns the share of each
-    that they may divide, which is lower than was asked if other programs hold the rest."""
-    asked = utilization = footprint.config.gpu_memory_utilization
+def fit_to_cards(architecture: Architecture, config: EngineConfig) -> float:
+    """Checks the cards of this machine that a start will use. Returns the share of each that its
+    actors may divide, which is lower than was asked if other programs hold the rest."""
+    asked = utilization = config.gpu_memory_utilization
     try:
         driver = Driver()
         cards = driver.cards()[driver.current_card().ordinal :]
-        spread = 1 if footprint.ranks > 1 else math.ceil(processes / len(cards))
-        sharers = min(per_card or spread, processes)
-        for card, first in zip(cards, range(0, processes, sharers), strict=False):
-            free, here = driver.free_bytes(card), min(sharers, processes - first)
-            footprint.require_room(card, free, sharers, here)
+        ranks, sharers, counts = _placement(config, len(cards))
+        for card, count in zip(cards, counts, strict=False):
+            free = driver.free_bytes(card)
+            Footprint(architecture, config, ranks).require_room(card, free, sharers, count)
             # A lone actor takes what is free. Of several, the first would leave the others none.
             is_short = free + _GPU_UNMEASURED < utilization * card.total_bytes
-            if is_short and here > 1 and not footprint.config.num_blocks:
+            if is_short and count > 1 and not config.num_blocks:
                 utilization = free / card.total_bytes
     except DriverError as error:
         raise TandemError(f"{error}, or use --device cpu") from None
@@ -104,6 +106,18 @@ def fit_to_cards(footprint: Footprint, processes: int, per_card: int | None) -> 
             file=sys.stderr,
         )
     return utilization
+
+
+def _placement(config: EngineConfig, cards: int) -> tuple[int, int, list[int]]:
+    """The largest actor's ranks, the most that may share a card, and how many start on each."""
+    if not isinstance(config, ServeConfig):
+        return config.tensor_parallel_size, 1, [1] * config.tensor_parallel_size
+    sharers, total = config.ranks_per_device(True, cards), config.launch_ranks
+    if config.actors_per_device or config.most_ranks > 1:  # Ray fills one card before the next
+        counts = [min(sharers, total - first) for first in range(0, total, sharers)]
+    else:
+        counts = [len(range(card, total, cards)) for card in range(min(cards, total))]
+    return config.most_ranks, sharers, counts
 
 
 def pool_blocks(

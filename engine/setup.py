@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tandem.core.config import DeviceName, EngineConfig, ServeConfig
+from tandem.core.config import DeviceName, EngineConfig
 from tandem.core.errors import TandemError
 from tandem.core.files import read_text
 from tandem.core.fingerprint import Fingerprint
@@ -115,7 +115,8 @@ class Blueprint:
 
     def provide(self) -> None:
         """Gets this machine the weights and the kernels. What may take long comes last."""
-        _ = self.backend, self.head, self.weights
+        self.backend.check_compilers()
+        _ = self.head, self.weights
         self.backend.build()
 
 
@@ -159,20 +160,10 @@ def prepare(config: EngineConfig) -> Blueprint:
         print(backend.notice, file=sys.stderr, flush=True)
     blueprint = sketch(config, backend.device)
     if backend.device == "cuda":  # before a download that would be in vain
-        blueprint = _fitted_to_cards(blueprint)
+        share = {"gpu_memory_utilization": fit_to_cards(blueprint.architecture, config)}
+        blueprint = replace(blueprint, config=blueprint.config.model_copy(update=share))
     blueprint.provide()
     return blueprint
-
-
-def _fitted_to_cards(blueprint: Blueprint) -> Blueprint:
-    config, architecture = blueprint.config, blueprint.architecture
-    if isinstance(config, ServeConfig):
-        footprint = Footprint(architecture, config, config.most_ranks)
-        share = fit_to_cards(footprint, config.launch_ranks, config.actors_per_device)
-    else:
-        ranks = config.tensor_parallel_size
-        share = fit_to_cards(Footprint(architecture, config, ranks), ranks, 1)
-    return replace(blueprint, config=config.model_copy(update={"gpu_memory_utilization": share}))
 
 
 def load_engine(

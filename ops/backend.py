@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tandem.core.config import DeviceName, LibraryName
 from tandem.core.errors import TandemError
-from tandem.ops.build import LEAST_CAPABILITY, Target, build
+from tandem.ops.build import LEAST_CAPABILITY, Target, build, locate
 from tandem.ops.device import CpuDevice, Device
 from tandem.ops.driver import Driver, DriverError, NoGpu
 from tandem.ops.libraries import open_library
@@ -41,20 +41,27 @@ class Backend:
             return cls("cpu", installed[0], "" if is_silent else f"Using the CPU, since {error}.")
         return cls("cuda", (for_gpu or installed)[0])
 
+    def check_compilers(self) -> None:
+        """Raises at once what `build` would for lack of one."""
+        locate(self._target())
+
     def build(self) -> Path:
         """Compiles the kernels, unless they are cached."""
-        if self.device == "cpu":
-            return build(Target.cpu())
-        return build(Target.cuda(Driver().current_card().capability))
+        return build(self._target())
 
     def open(self, threads: int, deterministic: bool = False, ordinal: int = 0) -> Device:
         """`ordinal` picks among the visible cards."""
-        library = open_library(self.library, ordinal)
+        library = open_library(self.library, self.device, ordinal)
         if self.device == "cpu":
             return CpuDevice(library, threads)
         from tandem.ops.cuda import CudaDevice
 
         return CudaDevice(library, threads, deterministic, ordinal)
+
+    def _target(self) -> Target:
+        if self.device == "cpu":
+            return Target.cpu()
+        return Target.cuda(Driver().current_card().capability)
 
 
 def is_built_for_cuda(library: LibraryName) -> bool:

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
 
@@ -40,6 +40,7 @@ class Target:
     folder: str  # of csrc/
     flags: tuple[str, ...]
     machine: str = ""  # what the flags leave unsaid
+    also: tuple[str, ...] = field(default=(), repr=False)  # flags that leave the key as it is
 
     @classmethod
     def cpu(cls) -> "Target":
@@ -50,9 +51,13 @@ class Target:
     def cuda(cls, capability: tuple[int, int]) -> "Target":
         if capability < LEAST_CAPABILITY:
             raise TandemError("compute capability {}.{} is below 8.0".format(*capability))
-        arch = os.environ.get("TANDEM_CUDA_ARCH") or "{}{}".format(*capability)
+        own = "{}{}".format(*capability)
+        arch = os.environ.get("TANDEM_CUDA_ARCH") or own
         code = "-gencode=arch=compute_90a,code=sm_90a" if arch == "90" else f"-arch=sm_{arch}"
-        return cls("cuda", (code, f"-DTANDEM_ARCH={arch}"))
+        # The driver would translate an earlier card's code itself, but not a later nvcc's.
+        is_earlier = arch.isdecimal() and int(arch) < int(own)
+        also = (f"-gencode=arch=compute_{arch},code=sm_{own}",) if is_earlier else ()
+        return cls("cuda", (code, f"-DTANDEM_ARCH={arch}"), also=also)
 
     def sources(self) -> list[Path]:
         files = [*SOURCES.iterdir(), *(SOURCES / self.folder).iterdir()]
@@ -66,23 +71,28 @@ class Target:
         return f"{self.folder}-{digest.hexdigest()[:16]}"
 
 
-def build(target: Target) -> Path:
-    """The compiled library. With no compiler, it is the newest in the cache from these sources."""
+def locate(target: Target) -> Path:
+    """Where the library is, or will be. With no compiler, it is the newest from these sources."""
     folder, key = cache_folder(), target.key()
     try:
-        cxx, cuda = find_cxx(), find_cuda() if target.folder == "cuda" else None
+        cxx, cuda = _toolchain(target)
     except NoCompiler:
         if built := list(folder.glob(f"{key}-*.so")):
             return max(built, key=os.path.getmtime)
         raise
-    versions = repr((cxx.version, cuda and (cuda.nvcc.version, cuda.cublas_version)))
-    library = folder / f"{key}-{hashlib.sha256(versions.encode()).hexdigest()[:8]}.so"
+    versions = (cxx.version, cuda and (cuda.nvcc.version, cuda.cublas_version), target.also)
+    return folder / f"{key}-{hashlib.sha256(repr(versions).encode()).hexdigest()[:8]}.so"
+
+
+def build(target: Target) -> Path:
+    """The compiled library."""
+    library = locate(target)
     if library.exists():
         return library
     with FileLock(library.with_suffix(".lock")):
         if not library.exists():
-            with tempfile.TemporaryDirectory(dir=folder) as work:
-                _compile(target, cxx, cuda, Path(work)).replace(library)
+            with tempfile.TemporaryDirectory(dir=library.parent) as work:
+                _compile(target, Path(work)).replace(library)
     return library
 
 
@@ -95,7 +105,12 @@ def load(target: Target) -> Module:
     return load_module(str(library))
 
 
-def _compile(target: Target, cxx: Compiler, cuda: CudaToolkit | None, work: Path) -> Path:
+def _toolchain(target: Target) -> tuple[Compiler, CudaToolkit | None]:
+    return find_cxx(), find_cuda() if target.folder == "cuda" else None
+
+
+def _compile(target: Target, work: Path) -> Path:
+    cxx, cuda = _toolchain(target)
     host = [*cxx.command, *_COMMON, "-fPIC", "-fvisibility=hidden", "-pthread"]
     host += [f"-I{path}" for path in libinfo.include_paths()]
     # tvm_ffi has loaded its library by the time that ours needs it, so no path is recorded.
@@ -104,7 +119,7 @@ def _compile(target: Target, cxx: Compiler, cuda: CudaToolkit | None, work: Path
         compilers = {".cc": [*host, *target.flags]}
         linker = [*cxx.command, "-pthread"]
     else:
-        linker = [*cuda.nvcc.command, *target.flags]
+        linker = [*cuda.nvcc.command, *target.flags, *target.also]
         if not shutil.which("g++"):  # nvcc's own choice
             linker.append(f"-ccbin={cxx.command[0]}")
         device = [*linker, *_COMMON, "-Xcompiler=-fPIC,-fvisibility=hidden", *cuda.compile_flags]

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
-from cuda.bindings import runtime
+from cuda.bindings import driver, runtime
 from filelock import FileLock
 
 from tandem.core.errors import TandemError, gib
@@ -186,8 +186,8 @@ def card() -> str:
 
 
 def _free(ordinal: int, address: int) -> None:
-    """On whichever thread drops it, for which CUDA would make a context on the first card."""
-    if ordinal:
+    """On whichever thread drops it. If that has no context, CUDA would make one on card 0."""
+    if driver.cuCtxGetDevice()[0] != driver.CUresult.CUDA_SUCCESS:
         runtime.cudaSetDevice(ordinal)
     runtime.cudaFree(address)
 

@@ -6,7 +6,6 @@ that runs a model does. Several threads may call them at once.
 """
 
 import os
-import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -14,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.core.config import LibraryName
+from tandem.core.config import DeviceName, LibraryName
 from tandem.ops.tensor import DType
 
 Array = Any  # the library's own tensor
@@ -43,19 +42,18 @@ class Library(Protocol):
 class Paddle:
     name: LibraryName = "paddle"
 
-    def __init__(self, ordinal: int) -> None:
+    def __init__(self, device: DeviceName, ordinal: int) -> None:
         """A build for CUDA makes its default card the current one in every op, even on the host.
-        So the default becomes the CPU, unless the caller uses Paddle and has chosen its own."""
-        is_first = "paddle" not in sys.modules
-        if is_first:
-            os.environ.update(FLAGS_selected_gpus=str(ordinal))  # or it would visit other cards
+        That is the first, so a process that works on another, or on none, defaults to the CPU."""
+        if ordinal:
+            os.environ.update(FLAGS_selected_gpus=str(ordinal))  # read by the import
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="No ccache found")
             import paddle
 
         self._paddle: Any = paddle
         self._host = paddle.CPUPlace()
-        if is_first:
+        if ordinal or device == "cpu":
             paddle.set_device("cpu")
 
     def zeros(self, shape: Sequence[int], dtype: DType) -> Array:
@@ -110,6 +108,6 @@ class Torch:
         return array[ids]
 
 
-def open_library(name: LibraryName, ordinal: int = 0) -> Library:
-    """`ordinal` is that of the card on which this process works, if any."""
-    return Paddle(ordinal) if name == "paddle" else Torch()
+def open_library(name: LibraryName, device: DeviceName, ordinal: int = 0) -> Library:
+    """For a process that works on that device and card."""
+    return Paddle(device, ordinal) if name == "paddle" else Torch()

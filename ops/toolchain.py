@@ -15,6 +15,7 @@ from tandem.core.errors import TandemError
 from tandem.ops.driver import Driver, DriverError
 
 _LEAST_CUDA = 12  # the first to compile for Hopper's own instructions
+_WHEELS_CUDA = 13  # the first whose nvcc comes as a wheel
 
 
 class NoCompiler(TandemError):
@@ -88,9 +89,10 @@ def _find_nvcc() -> tuple[Compiler, int]:
             return nvcc, major
         lack = f"{path} is for CUDA {major}"
     wanted = f"from {_LEAST_CUDA} to the driver's {most}" if most else f"{_LEAST_CUDA} or later"
+    wheel = "" if most and most < _WHEELS_CUDA else "install Tandem with the extra nvidia, "
     raise NoCompiler(
-        f"the CUDA kernels need an nvcc for CUDA {wanted}, and {lack}; install Tandem with the "
-        "extra nvidia, or set CUDA_HOME to a CUDA toolkit"
+        f"the CUDA kernels need an nvcc for CUDA {wanted}, and {lack}; {wheel}set CUDA_HOME to "
+        "such a toolkit, or use --device cpu"
     )
 
 

@@ -10,7 +10,7 @@ from tandem.commands.doctor import machine as doctor
 from tandem.core.config import EngineConfig, ServeConfig, TrainConfig
 from tandem.engine.setup import Blueprint, prepare
 from tandem.ops.backend import Backend
-from tandem.training.run import train_head
+from tandem.training.run import _engine_config
 from tests.namespace import ROOT
 from tests.stand_in_driver import MISMATCH, NO_DEVICE, STUB_LIBRARY, machine
 
@@ -153,12 +153,16 @@ def test_a_model_that_is_too_large_is_refused_with_what_would_fit(given, llama_8
     given("cuda", name="NVIDIA L4", capability=89, total=24, free=[23.5])
     assert refusal(ServeConfig(model=llama_8b)) == (
         "the model needs at least 16.0 GiB, but each of 2 actors gets 10.8 GiB of the NVIDIA L4's "
-        "24.0 GiB; try one actor a card (on a single card, --prefill 0 --decode 1), "
+        "24.0 GiB; try fewer actors a card (--prefill 0, or a lower --decode, --max-actors or "
+        "--actors-per-device), "
         "--quantization wint8 (9.5 GiB), --quantization wint4 (6.2 GiB), "
         "more cards with --tensor-parallel-size, or --device cpu"
     )
     prepare(ServeConfig(model=llama_8b, prefill=0))
     prepare(ServeConfig(model=llama_8b, quantization="wint8"))
+    for room_for_more in ({"max_actors": 2}, {"actors_per_device": 2}):
+        assert "each of 2" in refusal(ServeConfig(model=llama_8b, prefill=0, **room_for_more))
+        prepare(ServeConfig(model=llama_8b, prefill=0, num_blocks=100, **room_for_more))
 
     given("cuda", total=12, free=[11.5, 11.5])
     line = refusal(EngineConfig(model=llama_8b, gpu_memory_utilization=0.7))
@@ -192,10 +196,20 @@ def test_actors_divide_what_other_programs_leave_of_a_card(given, llama_8b, caps
     assert not capsys.readouterr().err
 
 
-def test_a_head_is_not_trained_on_a_gpu_with_a_build_for_the_cpu(given, llama_8b, tmp_path):
-    given("cuda")
-    with pytest.raises(TandemError, match="the extra gpu or torch, or use --device cpu"):
-        train_head(TrainConfig(model=llama_8b, out=tmp_path / "head"), began=0)
+@pytest.mark.parametrize(
+    ("install", "device", "library"),
+    [("cuda", "cpu", "paddle"), ("gpu", "cuda", "paddle"), ("cuda and torch", "cuda", "torch")],
+)
+def test_a_head_learns_on_a_gpu_only_with_a_build_for_cuda(
+    given, llama_8b, tmp_path, capsys, install, device, library
+):
+    given(install)
+    config = _engine_config(TrainConfig(model=llama_8b, out=tmp_path))
+    assert (config.device, config.tensor_library) == (device, library)
+    assert ("Using the CPU, since training" in capsys.readouterr().err) == (device == "cpu")
+    if device == "cpu":
+        with pytest.raises(TandemError, match=r"add the extra torch.*, or use --device cpu"):
+            _engine_config(TrainConfig(model=llama_8b, out=tmp_path, device="cuda"))
 
 
 def test_the_doctor_names_the_cards(given):

@@ -59,8 +59,10 @@ def test_the_choice_can_be_overridden(make_serve):
     assert make_serve("EXTRAS=cpu") == [".[cpu]"]
 
 
-@pytest.mark.parametrize("hardware", [{}, {"init": NO_DEVICE}])
-def test_a_gpu_build_of_paddle_is_never_replaced(make_serve, tmp_path, hardware):
+@pytest.mark.parametrize(
+    ("words", "hardware"), [([], {}), ([], {"init": NO_DEVICE}), (["EXTRAS=cpu"], {})]
+)
+def test_a_gpu_build_of_paddle_is_never_replaced(make_serve, tmp_path, words, hardware):
     site = tmp_path / ".venv/lib/python3.12/site-packages"
     (site / "paddlepaddle_gpu-3.3.1.dist-info").mkdir(parents=True)
-    assert make_serve(**hardware) == [".[gpu,nvidia]"]
+    assert make_serve(*words, **hardware) == [".[gpu,nvidia]"]

@@ -146,7 +146,9 @@ def _check_folder(folder: Path, overwrite: bool) -> None:
 
 
 def _engine_config(config: TrainConfig) -> EngineConfig:
-    backend = Backend.choose(config.device, config.tensor_library)
+    backend = _backend_for(config)
+    if backend.notice:
+        print(backend.notice, file=sys.stderr, flush=True)
     on_gpu = backend.device == "cuda"
     # On a CPU, many texts at once are cheaper by the token, but a short run would finish none.
     rows = 128 if on_gpu else int(np.clip(10 * config.minutes, 8, 48))
@@ -156,7 +158,7 @@ def _engine_config(config: TrainConfig) -> EngineConfig:
     length = min(512 if on_gpu else 320, limit, 16 * (config.num_blocks or limit))
     return EngineConfig.checked(
         **config.model_dump(include=set(ModelSettings.model_fields))
-        | {"tensor_library": _library_to_train_with(backend, config.tensor_library)},
+        | {"device": backend.device, "tensor_library": backend.library},
         max_model_len=length,
         max_num_seqs=rows,
         max_num_batched_tokens=512 if on_gpu else 256,
@@ -164,17 +166,22 @@ def _engine_config(config: TrainConfig) -> EngineConfig:
     )
 
 
-def _library_to_train_with(backend: Backend, wanted: LibraryName | None) -> LibraryName | None:
-    """Any build serves on a GPU, but the head learns there only with one that is built for CUDA."""
+def _backend_for(config: TrainConfig) -> Backend:
+    """Any build serves on a GPU, but a head learns there only with one that is built for CUDA."""
+    names: list[LibraryName] = ["paddle", "torch"]
+    able = [n for n in names if config.tensor_library in (None, n) and is_built_for_cuda(n)]
+    backend = Backend.choose(config.device, config.tensor_library)
     if backend.device == "cpu":
-        return wanted
-    names: list[LibraryName] = [wanted] if wanted else ["paddle", "torch"]
-    for name in filter(is_built_for_cuda, names):
-        return name
-    raise TandemError(
-        f"training on a GPU needs a build of {' or '.join(names)} for CUDA; install Tandem with "
-        "the extra gpu or torch, or use --device cpu"
+        return backend
+    if able:
+        return Backend("cuda", able[0])
+    lack = (
+        "training on a GPU needs a tensor library that is built for CUDA; add the extra torch, or "
+        "uninstall paddlepaddle and add the extra gpu"
     )
+    if config.device == "cuda":
+        raise TandemError(f"{lack}, or use --device cpu")
+    return Backend("cpu", backend.library, f"Using the CPU, since {lack}.")
 
 
 def _tasks(config: TrainConfig, blueprint: Blueprint, clock: _Clock) -> Iterator[Task]:

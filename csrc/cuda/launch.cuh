@@ -19,8 +19,9 @@ inline void check(cudaError_t error) {
 
 inline int multiprocessors() {
   static const int count = [] {
-    int count;
-    check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, 0));
+    int card, count;
+    check(cudaGetDevice(&card));
+    check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, card));
     return count;
   }();
   return count;

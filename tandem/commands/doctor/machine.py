@@ -49,7 +49,7 @@ def shared_memory() -> str:
 
 def framework(device: DeviceName | None, library: LibraryName | None) -> str:
     backend = Backend.choose(device, library)
-    open_library(backend.library).zeros([1], "float32")
+    open_library(backend.library, backend.device).zeros([1], "float32")
     found = f"{backend.library} {import_module(backend.library).__version__} for {backend.device}"
     if backend.notice:
         raise Advice(f"{found}. {backend.notice}")
