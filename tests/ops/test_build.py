@@ -12,7 +12,7 @@ COMPILER = """#!/bin/sh
 while [ "$1" != -o ]; do shift; done
 : >"$2"
 """
-HOPPER = Target.cuda((9, 0))
+HOPPER = Target("cuda", ("-arch=sm_90",))
 
 
 class Tools:
@@ -78,6 +78,13 @@ def test_a_host_with_no_compiler_finds_a_build_made_ahead(tools, monkeypatch):
     assert (build(HOPPER), build(Target.cpu())) == ahead
 
 
+def test_an_earlier_cards_kernels_are_assembled_for_this_one_under_the_same_key(monkeypatch):
+    monkeypatch.setenv("TANDEM_CUDA_ARCH", "80")
+    there, here = Target.cuda((8, 0)), Target.cuda((9, 0))
+    assert there.key() == here.key()
+    assert (there.also, here.also) == ((), ("-gencode=arch=compute_80,code=sm_90",))
+
+
 def test_nvcc_is_the_first_that_the_driver_can_run_and_cublas_matches_it(tools, monkeypatch):
     def found():
         cuda = toolchain.find_cuda()
@@ -87,6 +94,10 @@ def test_nvcc_is_the_first_that_the_driver_can_run_and_cublas_matches_it(tools, 
     tools.nvcc(".", "11.5")
     with pytest.raises(TandemError, match=r"from 12 to the driver's 13, and .* is for CUDA 11"):
         found()
+    monkeypatch.setenv("STAND_IN_VERSION", "12080")  # which the wheel's nvcc would not help
+    with pytest.raises(TandemError, match=r"CUDA 11; set CUDA_HOME .*, or use --device cpu"):
+        found()
+    monkeypatch.setenv("STAND_IN_VERSION", "13000")
     on_path, in_wheel = tools.nvcc(".", "12.8"), tools.nvcc("wheels/cu13", "13.0")
     assert found() == (in_wheel, True)
     monkeypatch.setenv("STAND_IN_VERSION", "12080")
