@@ -11,10 +11,7 @@ which='not portable and not deterministic'  # the latter has no kernels of its o
 declare -A jobs
 # No --kernel-name filter: racecheck crashes in some cuBLASLt kernels when it is told to skip them.
 for tool in memcheck racecheck synccheck initcheck; do
-  # Tandem checks each call's status itself, and asks the driver things whose answer is an error.
-  own=()
-  [[ $tool != memcheck ]] || own=(--report-api-errors no)
-  compute-sanitizer --tool $tool "${own[@]}" --error-exitcode 1 \
+  compute-sanitizer --tool $tool --error-exitcode 1 \
     python -m pytest -q -p no:cacheprovider -k "$which" "${tests[@]}" >"$logs/$tool.log" 2>&1 &
   jobs[$tool]=$!
 done
