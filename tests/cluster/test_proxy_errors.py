@@ -121,8 +121,9 @@ def check(broken, fatal):
     _start_ray()
     server = Client("m", free_port())
     serve.start(http_options={"host": "127.0.0.1", "port": server.port})
-    with pytest.raises(openai.NotFoundError):
-        complete()
+    # HAProxy's old process answers once more on a connection that is kept across its reload.
+    with Client("m", server.port).client as early, pytest.raises(openai.NotFoundError):
+        early.completions.create(model="m", prompt="")
 
     options = {"ray_actor_options": {"num_cpus": 0}, "max_constructor_retry_count": 1}
     application = serve.deployment(Ingress, **options).bind(broken, fatal)
