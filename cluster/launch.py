@@ -4,11 +4,13 @@ import ctypes
 import logging
 import os
 import shutil
+import signal
 import socket
 import sys
 import tempfile
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -17,7 +19,7 @@ import psutil
 
 from tandem.cluster.join import serve_on_cluster
 from tandem.cluster.ray_settings import configure_ray
-from tandem.cluster.rollout import Outcome, deploy, last_line, ready_message
+from tandem.cluster.rollout import Outcome, deploy, last_line, ready_message, stop_signals
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.engine.setup import Blueprint, prepare
@@ -31,20 +33,35 @@ def serve_until_stopped(config: ServeConfig) -> NoReturn:
     if config.address:
         serve_on_cluster(config, config.address)
     _check_address(config)
-    blueprint = prepare(config)
-    if blueprint.prompter().tokenizer is None:
-        print("The model has no tokenizer, so prompts must be token ids.", file=sys.stderr)
+    with _exiting_on_stop():  # a download or a first build may take minutes
+        blueprint = prepare(config)
+        if blueprint.prompter().tokenizer is None:
+            print("The model has no tokenizer, so prompts must be token ids.", file=sys.stderr)
 
-    outcome = Outcome()
-    scratch = Path(tempfile.mkdtemp(prefix="tandem-", dir="/tmp"))
-    configure_ray(config.host, scratch, config.api_server_count * config.max_num_queued_reqs)
-    threading.Thread(target=_run, args=(config, blueprint, outcome), daemon=True).start()
-    fault = outcome.wait()
+        outcome = Outcome()  # takes over the signals
+        scratch = Path(tempfile.mkdtemp(prefix="tandem-", dir="/tmp"))
+        configure_ray(config.host, scratch, config.api_server_count * config.max_num_queued_reqs)
+        threading.Thread(target=_run, args=(config, blueprint, outcome), daemon=True).start()
+        _exit(outcome.wait(), scratch)
+
+
+@contextmanager
+def _exiting_on_stop() -> Iterator[None]:
+    handlers = {number: signal.signal(number, lambda *_: _exit()) for number in stop_signals()}
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+def _exit(fault: str | None = None, scratch: Path | None = None) -> NoReturn:
     try:
         if fault:
             print(f"error: {fault}", file=sys.stderr, flush=True)
         _kill_descendants()
-        shutil.rmtree(scratch, ignore_errors=True)
+        if scratch:
+            shutil.rmtree(scratch, ignore_errors=True)
     finally:
         os._exit(1 if fault else 0)
 

@@ -16,13 +16,17 @@ from tandem.engine.setup import Blueprint
 _HEALTH_SECONDS = 60
 
 
+def stop_signals() -> list[signal.Signals]:
+    is_under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *([] if is_under_nohup else [signal.SIGHUP])]
+
+
 class Outcome(SimpleQueue[str | None]):
     """What went wrong, or None for a signal."""
 
     def __init__(self) -> None:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, lambda *_: self.put(None))
+        for number in stop_signals():
+            signal.signal(number, lambda *_: self.put(None))
 
     def wait(self) -> str | None:
         # Polls, because a signal that lands on one of Ray's threads would not end a blocking wait.

@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from importlib import metadata
@@ -91,7 +92,10 @@ def build(target: Target) -> Path:
         return library
     with FileLock(library.with_suffix(".lock")):
         if not library.exists():
-            with tempfile.TemporaryDirectory(dir=library.parent) as work:
+            prefix = f"{library.stem}.build-"
+            for unfinished in library.parent.glob(f"{prefix}*"):  # of a process that was stopped
+                shutil.rmtree(unfinished, ignore_errors=True)
+            with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as work:
                 _compile(target, Path(work)).replace(library)
     return library
 
@@ -129,11 +133,26 @@ def _compile(target: Target, work: Path) -> Path:
     print(f"Compiling the {target.folder} kernels; this happens once.", file=sys.stderr, flush=True)
     objects = {s: work / f"{s.name}.o" for s in target.sources() if s.suffix in compilers}
     commands = [[*compilers[s.suffix], "-c", str(s), "-o", str(o)] for s, o in objects.items()]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(_run, commands))
+    _run_all(commands)
     library = work / "kernels.so"
     _run([*linker, "-shared", *map(str, objects.values()), *link, "-o", str(library)])
     return library
+
+
+def _run_all(commands: list[list[str]]) -> None:
+    """Once one has failed, no other starts. So whoever kills the running ones leaves none."""
+    failed = threading.Event()
+
+    def run(command: list[str]) -> None:
+        try:
+            if not failed.is_set():
+                _run(command)
+        except TandemError:
+            failed.set()
+            raise
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(pool.map(run, commands))
 
 
 def _run(command: list[str]) -> None:

@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -92,11 +93,7 @@ def test_a_slow_load_shows_its_progress_before_the_ready_message(tmp_path):
     assert "2.38G/2.38G" in before  # two actors
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
-def test_a_stop_during_start_up_leaves_nothing_running(tiny_llama, how):
-    server = Server(tiny_llama)
-    # Early, while Ray itself starts; or later, while Serve does.
-    eventually(lambda: len(server.processes()) > (1 if how == signal.SIGINT else 7), 120)
+def assert_stops_cleanly(server, how):
     server.process.send_signal(how)
     assert server.process.wait(60) == 0
     assert "Traceback" not in server.log()
@@ -108,6 +105,29 @@ def test_a_stop_during_start_up_leaves_nothing_running(tiny_llama, how):
             return False
 
     assert not any(map(is_ours, psutil.process_iter()))
+
+
+def runs(server, program):
+    with suppress(psutil.NoSuchProcess):
+        return any(process.name() == program for process in server.processes())
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_a_stop_during_start_up_leaves_nothing_running(tiny_llama, how):
+    server = Server(tiny_llama)
+    if how == signal.SIGINT:  # early, while Ray itself starts
+        eventually(lambda: runs(server, "gcs_server"), 120)
+    else:  # later, while Serve does
+        eventually(lambda: len(server.processes()) > 7, 120)
+    assert_stops_cleanly(server, how)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_a_stop_while_the_kernels_compile_leaves_nothing_running(tiny_llama, tmp_path, how):
+    server = Server(tiny_llama, env={"TANDEM_CACHE_DIR": str(tmp_path)})
+    eventually(lambda: "Compiling the" in server.log() and len(server.processes()) > 1, 120)
+    assert_stops_cleanly(server, how)
+    assert not list(tmp_path.glob("*.so"))
 
 
 def test_neither_the_command_nor_the_ingress_imports_a_tensor_library():

@@ -1,5 +1,10 @@
 """The cache of compiled kernels, with compilers that only write empty files."""
 
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 
 from tandem import TandemError
@@ -63,6 +68,16 @@ def test_an_upgrade_of_either_compiler_or_of_cublas_rebuilds(tools):
     on_cpu = build(Target.cpu())
     tools.compiler("bin/c++", "c++ 14.1.0")
     assert len({*built, build(HOPPER), on_cpu, build(Target.cpu())}) == 6
+
+
+def test_a_build_removes_what_a_killed_one_left(tools):
+    cache, compiler = tools.folder / "cache", tools.folder / "bin/c++"
+    compiler.write_text(compiler.read_text().replace(': >"$2"', "kill -KILL $PPID"))
+    command = [sys.executable, "-m", "tandem", "build", "--device", "cpu"]
+    assert subprocess.run(command).returncode == -signal.SIGKILL
+    [unfinished] = filter(Path.is_dir, cache.iterdir())
+    tools.compiler("bin/c++", "c++ 12.2.0")
+    assert build(Target.cpu()).exists() and not unfinished.exists()
 
 
 def test_a_host_with_no_compiler_finds_a_build_made_ahead(tools, monkeypatch):
