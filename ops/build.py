@@ -6,14 +6,13 @@ import os
 import platform
 import shlex
 import shutil
-import subprocess
 import sys
 import tempfile
-import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 
 from filelock import FileLock
 
@@ -135,30 +134,31 @@ def _compile(target: Target, work: Path) -> Path:
     commands = [[*compilers[s.suffix], "-c", str(s), "-o", str(o)] for s, o in objects.items()]
     _run_all(commands)
     library = work / "kernels.so"
-    _run([*linker, "-shared", *map(str, objects.values()), *link, "-o", str(library)])
+    _run_all([[*linker, "-shared", *map(str, objects.values()), *link, "-o", str(library)]])
     return library
 
 
 def _run_all(commands: list[list[str]]) -> None:
-    """Once one has failed, no other starts. So whoever kills the running ones leaves none."""
-    failed = threading.Event()
+    """One for each core at a time. The pool only waits: this thread starts them all, so none can
+    start after a signal's handler has looked for the children to kill."""
+    cores = os.cpu_count() or 1
+    running: set[Future[None]] = set()
+    with ThreadPoolExecutor(cores) as pool:
+        for command in commands:
+            if len(running) == cores:
+                done, running = wait(running, return_when=FIRST_COMPLETED)
+                for job in done:
+                    job.result()
+            process = Popen(command, stdout=DEVNULL, stderr=PIPE, text=True, errors="replace")
+            running.add(pool.submit(_finish, process, command))
+        for job in running:
+            job.result()
 
-    def run(command: list[str]) -> None:
-        try:
-            if not failed.is_set():
-                _run(command)
-        except TandemError:
-            failed.set()
-            raise
 
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(run, commands))
-
-
-def _run(command: list[str]) -> None:
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        raise TandemError(f"this command failed:\n{shlex.join(command)}\n{result.stderr[-4000:]}")
+def _finish(process: Popen[str], command: list[str]) -> None:
+    _, errors = process.communicate()
+    if process.returncode:
+        raise TandemError(f"this command failed:\n{shlex.join(command)}\n{errors[-4000:]}")
 
 
 def _instruction_set() -> str:
