@@ -35,15 +35,17 @@ class _Clock:
     def __init__(self, began: float, seconds: float) -> None:
         self.total = seconds
         self._began = began
-        self._next_line = 0.0
+        self._next_line: dict[str, float] = {}
 
     @property
     def used(self) -> float:
         return time.monotonic() - self._began
 
     def show(self, text: str, now: bool = False) -> None:
-        if now or self.used >= self._next_line:
-            self._next_line = self.used + min(self.total / 20, 15)
+        """Each phase, which is the text before a colon, has its own pause between lines."""
+        phase = text.partition(":")[0]
+        if now or self.used >= self._next_line.get(phase, 0):
+            self._next_line[phase] = self.used + min(self.total / 20, 15)
             used, total = (f"{int(s) // 60}:{int(s) % 60:02}" for s in (self.used, self.total))
             print(f"{used} of {total}  {text}", file=sys.stderr, flush=True)
 
@@ -64,13 +66,15 @@ class _Training:
 
     def run(self, until: float) -> None:
         """One round, or several if the hidden states would not fit in memory at once."""
-        clock, learned = self._clock, 0.0
+        clock, taught, learned = self._clock, 0.0, 0.0
         to_learn = (until - clock.used) * (1 - _TEACHING_SHARE)
         is_last = to_learn <= 0
         while not is_last:
             began = clock.used
             passages, is_last = self._teach(until - (to_learn - learned))
-            seconds = (clock.used - began) * (1 - _TEACHING_SHARE) / _TEACHING_SHARE
+            taught += clock.used - began
+            # Unspent time carries over, or one step longer than a round's share would be the last.
+            seconds = taught * (1 - _TEACHING_SHARE) / _TEACHING_SHARE - learned
             began, end = clock.used, until if is_last else min(clock.used + seconds, until)
             if passages:
                 self._learn(passages, end, finish=began + to_learn - learned, seconds=to_learn)

@@ -15,6 +15,7 @@ from tandem.core.config import TrainConfig
 from tandem.models.mtp_weights import FILE, VOCABULARY
 from tandem.training import run
 from tandem.training.frameworks import Paddle
+from tandem.training.learner import Learner
 from tests.heads import save_predictable_model
 from tests.tiny import VOCAB
 
@@ -65,13 +66,29 @@ def test_pytorch_learns_from_data_in_several_rounds(folder, tmp_path, monkeypatc
     records = [{"token_ids": rng.choices(range(VOCAB), k=200)} for _ in range(100)]
     data.write_text("\n".join(map(json.dumps, records)))
     monkeypatch.setattr(run, "_MOST_BYTES", 1 << 20)
+    learn = Learner.learn
+
+    def slow_at_first(self, *arguments, **options):
+        time.sleep(0 if self.steps else 0.5)  # more than a round's share, which must not end them
+        learn(self, *arguments, **options)
+
+    monkeypatch.setattr(Learner, "learn", slow_at_first)
     settings = {"tensor_library": "torch", "minutes": 0.25, "draft_vocab_size": 300}
     config = TrainConfig(model=str(folder), out=tmp_path, data=data, **settings)
     path, _ = run.train_head(config, time.monotonic())
-    assert re.search("training.*running.*training", capsys.readouterr().err, re.DOTALL)
+    assert re.search("(training.*running.*){2}training", capsys.readouterr().err, re.DOTALL)
     with safe_open(path, "numpy") as file:
         assert file.get_tensor(VOCABULARY).shape == (300,)
     assert served_tokens_per_step(folder, path) > 1.8
+
+
+def test_one_phase_does_not_hide_the_progress_of_another(capsys):
+    clock = run._Clock(time.monotonic(), 3600)
+    for number in range(3):
+        clock.show(f"running the model: {number} tokens")
+        clock.show(f"training: step {number}")
+    shown = [line.split("  ")[1] for line in capsys.readouterr().err.splitlines()]
+    assert shown == ["running the model: 0 tokens", "training: step 0"]
 
 
 @pytest.mark.timed
