@@ -36,6 +36,7 @@ logger = logging.getLogger("ray.serve.tandem")
 _LONGEST_BACK_OFF_SECONDS = 60
 _LOADING_SILENCE_SECONDS = 45  # imports hold the GIL
 _LOADING_POLL_SECONDS = 1
+_CARD_WAIT_SECONDS = 10  # Ray may take over a second to free the GPU of a removed group
 _TRIES = 3
 _OVERLAP_SECONDS = 120  # for which Serve may run an old controller beside its update
 
@@ -267,13 +268,14 @@ class Fleet:
     async def _loaded(self, name: str, handle: Any) -> ActorInfo:
         """It may wait for a node for any time. Once it has one, it must keep answering."""
         loading = asyncio.wrap_future(handle.info.remote().future())
+        may_move_at = time.monotonic() + _CARD_WAIT_SECONDS
         while not (await asyncio.wait([loading], timeout=_LOADING_POLL_SECONDS))[0]:
             entry = await asyncio.to_thread(ray._private.state.actors, handle._actor_id.hex())
             if entry.get("State") == "ALIVE":
                 progress = await answer(handle.progress.remote(), _LOADING_SILENCE_SECONDS)
                 if name in self._handles:
                     self._progress[name] = progress
-            else:
+            elif time.monotonic() >= may_move_at:
                 await self._move_if_room(name)
         return loading.result()
 

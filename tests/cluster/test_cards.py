@@ -247,10 +247,14 @@ async def on_one_node(cluster):
     assert not await fleet.survivors()
     await until(lambda: free_gpus() == 4)
 
-    ray.util.placement_group([{"GPU": 2}]).wait(30)  # another program's
+    (held := ray.util.placement_group([{"GPU": 2}])).wait(30)  # another program's
     assert await start(fleet, 3) == [1, 2]
     fleet.stop_all()
     await until(lambda: free_gpus() == 2 and not demands())
+
+    # A GPU that comes back a little late, as a stopped actor's does, is worth the wait.
+    asyncio.get_running_loop().call_later(3, ray.util.remove_placement_group, held)
+    assert await start(fleet, 3) == [1, 1, 1]
 
 
 async def as_nodes_come_and_go(cluster):
