@@ -7,8 +7,8 @@ import asyncio
 import time
 from statistics import median
 
-from tandem.cluster.metrics import Exposition, View
-from tandem.cluster.policy.terms import Held, Seen
+from tandem.cluster.controller.policy.bounds import Held, Seen
+from tandem.cluster.metrics.exposition import Exposition, View
 from tandem.core.blocks import BlockCounts
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.messages import ActorInfo, ActorReport, Counters, DraftCounts, Endpoint, Status

@@ -9,14 +9,14 @@ from fastapi import FastAPI
 from ray import serve
 from ray.serve.context import _get_global_client
 
-from tandem.cluster.api.journal import open_journal
-from tandem.cluster.api.routes import Api
-from tandem.cluster.controller import Board, Controller
-from tandem.cluster.fleet import Share
-from tandem.cluster.outpost import Outpost
-from tandem.cluster.phase import Presence
-from tandem.cluster.policy.terms import Held
-from tandem.cluster.totals import Ledger
+from tandem.cluster.common.messages import Presence
+from tandem.cluster.controller.controller import Board, Controller
+from tandem.cluster.controller.policy.bounds import Held
+from tandem.cluster.controller.worker_manager import Share
+from tandem.cluster.ingress.api.request_log import open_journal
+from tandem.cluster.ingress.api.routes import Api
+from tandem.cluster.ingress.cluster_client import Outpost
+from tandem.cluster.ingress.request_stats import Ledger
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.engine.setup import Blueprint, sketch

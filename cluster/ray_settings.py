@@ -13,7 +13,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from tandem.cluster.proxy_errors import haproxy_error_file
+from tandem.cluster.ingress.api.proxy_errors import haproxy_error_file
 from tandem.core.errors import TandemError
 
 # HAProxy reaches the ingress replicas at the node's address, and they listen on --host.
@@ -33,7 +33,7 @@ _COMMON = {
     # A token then reaches its socket without a change of thread.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
-    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "tandem.cluster.proxy_errors.middlewares",
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "tandem.cluster.ingress.api.proxy_errors.middlewares",
 }
 
 

@@ -12,12 +12,12 @@ from dataclasses import dataclass, field, replace
 from tandem.core.errors import TandemError
 from tandem.core.messages import Endpoint, Post
 from tandem.core.request import Request
-from tandem.decode_actor.requests import Requests
+from tandem.decode_actor.active_requests import Requests
 from tandem.engine.engine import Engine, Made
 from tandem.engine.sequence import Sequence
+from tandem.kvtransfer.handoff_record import HandoffRecord
 from tandem.kvtransfer.messages import Awaited, Cancel, Confirm, Confirmed, Fetch, Offer, Refused
-from tandem.kvtransfer.record import HandoffRecord
-from tandem.kvtransfer.transport import Transfers, Transport
+from tandem.kvtransfer.transports.base import Transfers, Transport
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ import math
 from collections.abc import Iterator
 
 from tandem.core.messages import Move, Shed
-from tandem.decode_actor.requests import Requests
+from tandem.decode_actor.active_requests import Requests
 from tandem.engine.scheduler import Scheduler
 from tandem.engine.sequence import Phase, Sequence
+from tandem.kvtransfer.kv_sender import Job, Offers
 from tandem.kvtransfer.messages import Fetch
-from tandem.kvtransfer.offers import Job, Offers
 
 _WORTH_MOVING = 32  # tokens that a request may still make
 

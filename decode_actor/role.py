@@ -1,15 +1,15 @@
 """Owns requests from their arrival to their last token, or until they move on."""
 
 from tandem.core.messages import Abort, Endpoint, PeerLost, Post, Shed, StepMessage, Submit, Trial
-from tandem.decode_actor.handoffs import Handoffs, Pulled
+from tandem.decode_actor.active_requests import Requests
+from tandem.decode_actor.kv_receiver import Handoffs, Pulled
 from tandem.decode_actor.migrations import Migrations
-from tandem.decode_actor.requests import Requests
-from tandem.decode_actor.trials import Trials
+from tandem.decode_actor.quarantine import Trials
 from tandem.engine.engine import Engine
 from tandem.engine.sequence import Sequence
+from tandem.kvtransfer.kv_sender import Offers
 from tandem.kvtransfer.messages import Awaited, Cancel, Confirm, Confirmed, Fetch, Offer, Refused
-from tandem.kvtransfer.offers import Offers
-from tandem.kvtransfer.transport import Transfers
+from tandem.kvtransfer.transports.base import Transfers
 
 
 class DecodeRole:

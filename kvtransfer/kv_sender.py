@@ -7,10 +7,10 @@ from tandem.core.messages import PeerLost, Post
 from tandem.core.request import FinishReason
 from tandem.engine.engine import Engine
 from tandem.engine.sequence import Sequence
+from tandem.kvtransfer.handoff_record import HandoffRecord
 from tandem.kvtransfer.leases import Leases
 from tandem.kvtransfer.messages import Awaited, Cancel, Confirm, Confirmed, Fetch, Offer, Refused
-from tandem.kvtransfer.record import HandoffRecord
-from tandem.kvtransfer.transport import Transfers
+from tandem.kvtransfer.transports.base import Transfers
 
 
 @dataclass(eq=False)

@@ -10,7 +10,7 @@ from typing import Any
 
 from tandem.core.messages import Endpoint
 from tandem.engine.kv_pool import Heads
-from tandem.kvtransfer.transport import PoolTransport
+from tandem.kvtransfer.transports.base import PoolTransport
 from tandem.models.sharding import Shard
 
 Remote = Callable[[str, tuple[object, ...]], Future[Any]]  # calls a method of a `RankTransport`

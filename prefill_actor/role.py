@@ -2,8 +2,8 @@
 
 from tandem.core.messages import PeerLost, Post, StepMessage, Submit
 from tandem.engine.engine import Engine, send_tokens
+from tandem.kvtransfer.kv_sender import Job, Offers
 from tandem.kvtransfer.messages import Awaited, Cancel, Confirm, Fetch
-from tandem.kvtransfer.offers import Job, Offers
 
 
 class PrefillRole:

@@ -65,7 +65,7 @@ def _command_with_flags_of(kind: type[Settings]) -> Callable[[Callable[[Settings
 @_command_with_flags_of(ServeConfig)
 def serve(config: ServeConfig) -> None:
     """Serve MODEL until Ctrl-C, on this machine or on the Ray cluster at --address."""
-    from tandem.cluster.launch import serve_until_stopped  # so that --help does not wait for Ray
+    from tandem.cluster.launch.local_cluster import serve_until_stopped
 
     serve_until_stopped(config)
 

@@ -21,8 +21,8 @@ from tandem.core.sampling import SamplingParams
 from tandem.core.tokens import Score, Tokens, Top
 from tandem.decode_actor.role import DecodeRole
 from tandem.engine.setup import load_engine, prepare
-from tandem.kvtransfer.offers import Offers
-from tandem.kvtransfer.transport import Transfers
+from tandem.kvtransfer.kv_sender import Offers
+from tandem.kvtransfer.transports.base import Transfers
 from tandem.media.reader import Supply, remote
 from tandem.text.composer import Composer
 from tandem.text.conversation import ChatOptions, Message, attachments

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import settings
 
 from tandem.ops.backend import Backend
-from tests.stand_in_driver import build_driver
-from tests.tiny import SMOLLM, save_random_model
+from tests.helpers.fake_driver import build_driver
+from tests.helpers.tiny_models import SMOLLM, save_random_model
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

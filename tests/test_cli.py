@@ -11,12 +11,12 @@ import psutil
 import pytest
 from fastapi import HTTPException, Request
 
-from tandem.cluster.api.keys import require_admin
+from tandem.cluster.ingress.api.auth import require_admin
 from tandem.cluster.ray_settings import free_port
 from tandem.core.config import ServeConfig
 from tests.cluster.server import Server, eventually, is_alive
-from tests.namespace import ROOT
-from tests.tiny import edit_json
+from tests.helpers.network_namespace import ROOT
+from tests.helpers.tiny_models import edit_json
 
 
 def refusal(*arguments, **env):
@@ -132,7 +132,7 @@ def test_a_stop_while_the_kernels_compile_leaves_nothing_running(tiny_llama, tmp
 
 def test_neither_the_command_nor_the_ingress_imports_a_tensor_library():
     script = """
-import sys, tandem.cli, tandem.cluster.launch, tandem.cluster.application
+import sys, tandem.cli, tandem.cluster.launch.local_cluster, tandem.cluster.application
 sys.exit(len({"paddle", "torch"} & set(sys.modules)))
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -11,8 +11,8 @@ from tandem.core.config import EngineConfig, ServeConfig, TrainConfig
 from tandem.engine.setup import Blueprint, prepare
 from tandem.ops.backend import Backend
 from tandem.training.run import _engine_config
-from tests.namespace import ROOT
-from tests.stand_in_driver import MISMATCH, NO_DEVICE, STUB_LIBRARY, machine
+from tests.helpers.fake_driver import MISMATCH, NO_DEVICE, STUB_LIBRARY, machine
+from tests.helpers.network_namespace import ROOT
 
 BINDINGS = {"cuda-bindings": "13.0.3"}
 NVIDIA = BINDINGS | {"nvidia-cublas": "13.1.0.3", "nvidia-cuda-nvcc": "13.0.88"}

@@ -12,9 +12,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.cluster.server import Server
-from tests.namespace import ROOT
-from tests.stand_in_driver import NO_DEVICE, machine
-from tests.tiny import SMOLLM
+from tests.helpers.fake_driver import NO_DEVICE, machine
+from tests.helpers.network_namespace import ROOT
+from tests.helpers.tiny_models import SMOLLM
 
 pytestmark = pytest.mark.timeout(1500)
 

@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
-from tests.namespace import ROOT
-from tests.stand_in_driver import MISMATCH, NO_DEVICE, STUB_LIBRARY, machine
+from tests.helpers.fake_driver import MISMATCH, NO_DEVICE, STUB_LIBRARY, machine
+from tests.helpers.network_namespace import ROOT
 
 
 @pytest.fixture

@@ -24,7 +24,9 @@ def serve(tmp_path, monkeypatch):
     def run(content, *flags):
         started, path = [], tmp_path / "tandem.yaml"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        monkeypatch.setattr("tandem.cluster.launch.serve_until_stopped", started.append)
+        monkeypatch.setattr(
+            "tandem.cluster.launch.local_cluster.serve_until_stopped", started.append
+        )
         CliRunner().invoke(app, ["serve", "--config", str(path), *flags], catch_exceptions=False)
         return started[0]
 

@@ -1,4 +1,4 @@
-"""Actors and the ingress: what cluster/member.py, cluster/dispatcher.py and the two roles do."""
+"""Actors and the ingress: what cluster/worker/worker_core.py, cluster/ingress/dispatcher.py and the two roles do."""
 
 import math
 import random
@@ -7,8 +7,8 @@ from functools import partial
 from benchmarks.simulated.agenda import Agenda
 from benchmarks.simulated.batch import Job
 from benchmarks.simulated.gpu import Card, Gpu
-from tandem.cluster.line import Line
-from tandem.cluster.router import Load, Route, Router
+from tandem.cluster.ingress.request_queue import Line
+from tandem.cluster.ingress.router import Load, Route, Router
 from tandem.core.config import ServeConfig
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.messages import OTHER_ROLE, ActorInfo, Endpoint, RoleName, Shed, State, Status

@@ -7,8 +7,8 @@ from benchmarks.simulated.agenda import Agenda
 from benchmarks.simulated.batch import Job
 from benchmarks.simulated.gpu import Card
 from benchmarks.simulated.traffic import Arrival
-from tandem.cluster.policy.decide import TICK_SECONDS, Memory, decide
-from tandem.cluster.policy.terms import ROLES, Bounds, Decision, Held, Seen
+from tandem.cluster.controller.policy.bounds import ROLES, Bounds, Decision, Held, Seen
+from tandem.cluster.controller.policy.decide import TICK_SECONDS, Memory, decide
 from tandem.core.config import ServeConfig
 from tandem.core.messages import SetHeadroom, Shed, Switch
 

@@ -11,13 +11,13 @@ from typing import cast
 import ray
 from ray import serve
 
-from tandem.cluster.fleet import Fleet, Share
-from tandem.cluster.phase import Phase, Presence
-from tandem.cluster.policy.decide import TICK_SECONDS, Memory, decide
-from tandem.cluster.policy.staffing import staff
-from tandem.cluster.policy.terms import Bounds, Decision, Held, Seen
-from tandem.cluster.sleep import Outcome, Sleeper
-from tandem.cluster.totals import Ledger, absorb, snapshot
+from tandem.cluster.common.messages import Phase, Presence
+from tandem.cluster.controller.policy.bounds import Bounds, Decision, Held, Seen
+from tandem.cluster.controller.policy.decide import TICK_SECONDS, Memory, decide
+from tandem.cluster.controller.policy.reconciler import staff
+from tandem.cluster.controller.sleep import Outcome, Sleeper
+from tandem.cluster.controller.worker_manager import Fleet, Share
+from tandem.cluster.ingress.request_stats import Ledger, absorb, snapshot
 from tandem.core.config import ServeConfig
 from tandem.core.messages import Drain, RoleName
 from tandem.core.progress import Progress

@@ -12,7 +12,7 @@ from typing import Any
 
 import ray
 
-from tandem.cluster.placement import groups, in_card_group
+from tandem.cluster.controller.placement import groups, in_card_group
 
 _UNPLACED = ("NO_RESOURCES", "INFEASIBLE")  # not a new group, which Ray has yet to look at
 

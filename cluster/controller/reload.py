@@ -5,7 +5,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from tandem.cluster.phase import Origin
+from tandem.cluster.common.messages import Origin
 from tandem.core.errors import TandemError
 from tandem.core.hub import find_folder
 from tandem.engine.setup import Blueprint

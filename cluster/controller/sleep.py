@@ -14,11 +14,11 @@ from typing import Any
 
 from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
 
-from tandem.cluster.fleet import Fleet
-from tandem.cluster.link import NAMESPACE, SILENCE_SECONDS
-from tandem.cluster.phase import Origin, Phase, Presence
-from tandem.cluster.refusals import Conflict, LoadFailed, Refusal, TimedOut
-from tandem.cluster.reload import BadCheckpoint, blueprint_for, locate
+from tandem.cluster.common.connection import NAMESPACE, SILENCE_SECONDS
+from tandem.cluster.common.errors import Conflict, LoadFailed, Refusal, TimedOut
+from tandem.cluster.common.messages import Origin, Phase, Presence
+from tandem.cluster.controller.reload import BadCheckpoint, blueprint_for, locate
+from tandem.cluster.controller.worker_manager import Fleet
 from tandem.core.errors import RequestError, TandemError, brief
 from tandem.engine.setup import Blueprint
 

@@ -17,14 +17,14 @@ import ray
 from ray import serve
 from ray.exceptions import RayTaskError
 
-from tandem.cluster.cards import Cards
-from tandem.cluster.exits import Process, process_of, survivors
-from tandem.cluster.link import APPLICATION, NAMESPACE, answer, worker_names
-from tandem.cluster.placement import followers_of, release, reserve
-from tandem.cluster.policy.decide import TICK_SECONDS
-from tandem.cluster.policy.terms import Seen
-from tandem.cluster.reload import BadCheckpoint
-from tandem.cluster.worker import Worker
+from tandem.cluster.common.connection import APPLICATION, NAMESPACE, answer, worker_names
+from tandem.cluster.controller.gpu_placement import Cards
+from tandem.cluster.controller.placement import followers_of, release, reserve
+from tandem.cluster.controller.policy.bounds import Seen
+from tandem.cluster.controller.policy.decide import TICK_SECONDS
+from tandem.cluster.controller.process_exit import Process, process_of, survivors
+from tandem.cluster.controller.reload import BadCheckpoint
+from tandem.cluster.worker.worker import Worker
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.core.messages import ActorInfo, Drain, RoleName, Status, Switch

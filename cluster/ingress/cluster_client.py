@@ -11,16 +11,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tandem.cluster.controller import Board
-from tandem.cluster.dispatcher import Dispatcher
-from tandem.cluster.link import SILENCE_SECONDS, Link, answer
-from tandem.cluster.metrics import View
-from tandem.cluster.phase import Phase, Presence
-from tandem.cluster.policy.decide import TICK_SECONDS
-from tandem.cluster.policy.terms import Decision, Held, Seen
-from tandem.cluster.refusals import Asleep, Unavailable
-from tandem.cluster.router import Router
-from tandem.cluster.totals import IngressTotals, Ledger, absorb, snapshot
+from tandem.cluster.common.connection import SILENCE_SECONDS, Link, answer
+from tandem.cluster.common.errors import Asleep, Unavailable
+from tandem.cluster.common.messages import Phase, Presence
+from tandem.cluster.controller.controller import Board
+from tandem.cluster.controller.policy.bounds import Decision, Held, Seen
+from tandem.cluster.controller.policy.decide import TICK_SECONDS
+from tandem.cluster.ingress.dispatcher import Dispatcher
+from tandem.cluster.ingress.request_stats import IngressTotals, Ledger, absorb, snapshot
+from tandem.cluster.ingress.router import Router
+from tandem.cluster.metrics.exposition import View
 from tandem.core.config import ServeConfig
 from tandem.core.messages import ActorInfo, Drain, ResetCache
 

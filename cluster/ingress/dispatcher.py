@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tandem.cluster.generation import Generation
-from tandem.cluster.line import Line
-from tandem.cluster.refusals import CrashesActors, Overloaded, Refusal, Unavailable
-from tandem.cluster.router import Load, Route, Router
-from tandem.cluster.totals import IngressTotals
+from tandem.cluster.common.errors import CrashesActors, Overloaded, Refusal, Unavailable
+from tandem.cluster.ingress.generation import Generation
+from tandem.cluster.ingress.request_queue import Line
+from tandem.cluster.ingress.request_stats import IngressTotals
+from tandem.cluster.ingress.router import Load, Route, Router
 from tandem.core.messages import Abort, Move, StepMessage, Submit, Trial
 from tandem.core.tokens import Tokens
 

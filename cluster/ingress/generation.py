@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tandem.cluster.refusals import GrammarFailed
+from tandem.cluster.common.errors import GrammarFailed
 from tandem.core.request import FinishReason, Request
 from tandem.core.tokens import PromptReport, Tokens, Top
 from tandem.text.output import Output

@@ -8,8 +8,8 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from tandem.cluster.policy.terms import Held
-from tandem.cluster.router import Landmarks, Router
+from tandem.cluster.controller.policy.bounds import Held
+from tandem.cluster.ingress.router import Landmarks, Router
 
 Item = TypeVar("Item")
 

@@ -8,7 +8,7 @@ import time
 from bisect import bisect_left
 from collections import defaultdict
 
-from tandem.cluster.generation import Generation
+from tandem.cluster.ingress.generation import Generation
 
 SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]  # buckets
 TOKENS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]

@@ -7,7 +7,7 @@ import time
 from contextlib import closing, suppress
 from queue import SimpleQueue
 
-from tandem.cluster.refusals import Asleep
+from tandem.cluster.common.errors import Asleep
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.core.progress import ProgressBar
@@ -41,8 +41,8 @@ def deploy(config: ServeConfig, blueprint: Blueprint, logs: str, host: str | Non
     from ray import serve
 
     from tandem.cluster.application import CONTROLLER, application
-    from tandem.cluster.fleet import Share
-    from tandem.cluster.link import APPLICATION
+    from tandem.cluster.common.connection import APPLICATION
+    from tandem.cluster.controller.worker_manager import Share
 
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
     quiet = {"log_level": "WARNING", "enable_access_log": False}

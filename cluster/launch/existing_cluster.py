@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from tandem.cluster.rollout import Outcome, deploy, last_line, ready_message
+from tandem.cluster.launch.deploy import Outcome, deploy, last_line, ready_message
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 
@@ -134,7 +134,7 @@ def _check_vacancy(config: ServeConfig, claim: _Claim) -> None:
     from ray import serve
 
     from tandem.cluster.application import listening_address
-    from tandem.cluster.link import APPLICATION
+    from tandem.cluster.common.connection import APPLICATION
 
     taken = TandemError(
         "Tandem is on this cluster already; stop it first, with Ctrl-C or `serve shutdown`"
@@ -161,9 +161,9 @@ def _withdraw(claim: _Claim, done: threading.Event) -> None:
     from ray import serve
 
     from tandem.cluster.application import listening_address
-    from tandem.cluster.fleet import kill_workers
-    from tandem.cluster.link import APPLICATION, worker_names
-    from tandem.cluster.placement import release
+    from tandem.cluster.common.connection import APPLICATION, worker_names
+    from tandem.cluster.controller.placement import release
+    from tandem.cluster.controller.worker_manager import kill_workers
 
     while claim.is_deploying and APPLICATION not in serve.status().applications:
         time.sleep(0.2)  # or it would arrive after its deletion

@@ -17,9 +17,9 @@ from unittest.mock import patch
 
 import psutil
 
-from tandem.cluster.join import serve_on_cluster
+from tandem.cluster.launch.deploy import Outcome, deploy, last_line, ready_message, stop_signals
+from tandem.cluster.launch.existing_cluster import serve_on_cluster
 from tandem.cluster.ray_settings import configure_ray
-from tandem.cluster.rollout import Outcome, deploy, last_line, ready_message, stop_signals
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.engine.setup import Blueprint, prepare
@@ -129,7 +129,7 @@ def _kill_descendants() -> None:
 
 
 def _check_room(config: ServeConfig, blueprint: Blueprint) -> None:
-    from tandem.cluster.fleet import Share
+    from tandem.cluster.controller.worker_manager import Share
 
     share, ranks = Share.of(config, blueprint), config.launch_ranks
     room, what = share.sharers * share.devices, "ranks" if config.most_ranks > 1 else "actors"

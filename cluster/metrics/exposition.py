@@ -12,9 +12,9 @@ from itertools import accumulate
 from operator import attrgetter
 from typing import get_args
 
-from tandem.cluster.phase import Phase
-from tandem.cluster.policy.terms import KINDS, ROLES, Held, Seen
-from tandem.cluster.totals import SECONDS, TOKENS, Counts, Ledger
+from tandem.cluster.common.messages import Phase
+from tandem.cluster.controller.policy.bounds import KINDS, ROLES, Held, Seen
+from tandem.cluster.ingress.request_stats import SECONDS, TOKENS, Counts, Ledger
 from tandem.core.messages import RoleName, State
 
 _FEW_ACTORS = 16  # up to so many, every scrape gets a new text

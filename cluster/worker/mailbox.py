@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from tandem.cluster.link import Link
+from tandem.cluster.common.connection import Link
 from tandem.core.messages import PeerLost, Status, StepMessage
 
 _HEARTBEAT_SECONDS = 1.0

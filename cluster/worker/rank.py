@@ -15,15 +15,15 @@ from typing import Any
 
 import ray
 
-from tandem.cluster.link import SILENCE_SECONDS
-from tandem.cluster.placement import follower_options
+from tandem.cluster.common.connection import SILENCE_SECONDS
+from tandem.cluster.controller.placement import follower_options
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.engine.follower import follow
 from tandem.engine.kv_pool import KVPool
 from tandem.engine.ranks import Leader
-from tandem.kvtransfer.regrouping import ActorTransport, RankTransport
-from tandem.kvtransfer.transport import ObjectStore, PoolTransport, Transport
+from tandem.kvtransfer.resharding import ActorTransport, RankTransport
+from tandem.kvtransfer.transports.base import ObjectStore, PoolTransport, Transport
 from tandem.models.sharding import Shard
 
 logger = logging.getLogger(__name__)
@@ -139,14 +139,14 @@ def _transports(
     """The best first."""
     found: list[PoolTransport] = []
     if pool.device.name == "cuda":
-        from tandem.kvtransfer.cuda_ipc import CudaIpc
+        from tandem.kvtransfer.transports.cuda_ipc import CudaIpc
 
         try:
             found.append(CudaIpc(pool))
         except RuntimeError as error:
             logger.warning("this host has no CUDA IPC: %s", error)
     if config.kv_transport != "auto":
-        from tandem.kvtransfer.mooncake import Mooncake
+        from tandem.kvtransfer.transports.mooncake import Mooncake
 
         node = ray.util.get_node_ip_address()
         found.append(Mooncake(pool, node, "tcp" if "tcp" in config.kv_transport else "rdma"))

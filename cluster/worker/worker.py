@@ -16,19 +16,19 @@ from typing import NoReturn
 
 import ray
 
-from tandem.cluster.link import SILENCE_SECONDS, worker_names
-from tandem.cluster.member import Member
-from tandem.cluster.post import Mail, WorkerPost
-from tandem.cluster.pulse import Pulse
-from tandem.cluster.rank import Followers
-from tandem.cluster.reload import steady_files
+from tandem.cluster.common.connection import SILENCE_SECONDS, worker_names
+from tandem.cluster.controller.reload import steady_files
+from tandem.cluster.worker.mailbox import Mail, WorkerPost
+from tandem.cluster.worker.rank import Followers
+from tandem.cluster.worker.watchdog import Pulse
+from tandem.cluster.worker.worker_core import Member
 from tandem.core.config import ServeConfig
 from tandem.core.messages import ActorInfo, Endpoint, RoleName, Status
 from tandem.core.progress import Progress
 from tandem.engine.engine import Engine
 from tandem.engine.ranks import Leader
 from tandem.engine.setup import Blueprint, load_engine
-from tandem.kvtransfer.transport import Transfers
+from tandem.kvtransfer.transports.base import Transfers
 
 logger = logging.getLogger(__name__)
 

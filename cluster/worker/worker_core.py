@@ -18,8 +18,8 @@ from tandem.core.messages import (
 )
 from tandem.decode_actor.role import DecodeRole
 from tandem.engine.engine import Engine
-from tandem.kvtransfer.offers import Offers
-from tandem.kvtransfer.transport import Transfers
+from tandem.kvtransfer.kv_sender import Offers
+from tandem.kvtransfer.transports.base import Transfers
 from tandem.prefill_actor.role import PrefillRole
 
 _REMIND_SECONDS = 1.0

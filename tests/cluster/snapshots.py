@@ -1,6 +1,6 @@
 """Actors as a router or a policy sees them."""
 
-from tandem.cluster.policy.terms import Seen
+from tandem.cluster.controller.policy.bounds import Seen
 from tandem.core.blocks import BlockCounts
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.messages import ActorInfo, ActorReport, Counters, Endpoint, Status

@@ -19,10 +19,10 @@ from transformers import AutoModelForCausalLM
 from tandem import LLM, CompletionOutput, RequestOutput, SamplingParams, TandemError
 from tandem.ops.backend import Backend
 from tests.cluster.server import Server, eventually
+from tests.helpers.pangu_reference import Pangu
+from tests.helpers.tiny_models import SMOLLM, VOCAB, save_random_model
 from tests.models.test_agreement import TOLERANCE, assert_agrees
-from tests.pangu import Pangu
 from tests.test_cli import one_line, refusal
-from tests.tiny import SMOLLM, VOCAB, save_random_model
 
 pytestmark = pytest.mark.skipif(Backend.choose(None, None).device != "cuda", reason="needs a GPU")
 SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"

@@ -13,11 +13,11 @@ from PIL import Image, ImageDraw
 
 from tandem import LLM, SamplingParams
 from tests.cluster.server import Server, eventually
+from tests.helpers.tiny_vision_models import SMOLVLM, save_random_ernie_vl
 from tests.media.files import image, photo, saved, user, video
 from tests.media.folders import END_THINK, add_processor
 from tests.media.hosts import Host
 from tests.models.test_agreement import TOLERANCE
-from tests.tiny_vision import SMOLVLM, save_random_ernie_vl
 
 QUESTION, ONE_TILE = "What word is written in the image?", {"size": {"longest_edge": 512}}
 

@@ -15,7 +15,7 @@ import pytest
 
 from tandem import LLM, SamplingParams
 from tests.cluster.server import Server, eventually, is_alive, open_request
-from tests.tiny import save_random_model
+from tests.helpers.tiny_models import save_random_model
 
 POOL_TOKENS = 4096
 

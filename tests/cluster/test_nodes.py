@@ -16,8 +16,8 @@ import pytest
 
 from tandem.cluster.ray_settings import configure_ray, free_port
 from tests.cluster.server import Client, eventually, is_alive
-from tests.namespace import cut_off, run_in_namespace
-from tests.tiny import save_random_model
+from tests.helpers.network_namespace import cut_off, run_in_namespace
+from tests.helpers.tiny_models import save_random_model
 
 RAY = [str(Path(sys.executable).parent / "ray")]
 HEAD = "f" * 51 + "00000"  # as Ray's pretend cloud knows it
@@ -83,8 +83,8 @@ def check(folder):
 
     from tandem import LLM, SamplingParams
     from tandem.cluster.application import application
-    from tandem.cluster.fleet import Share
-    from tandem.cluster.link import APPLICATION
+    from tandem.cluster.common.connection import APPLICATION
+    from tandem.cluster.controller.worker_manager import Share
     from tandem.core.config import ServeConfig
     from tandem.engine.setup import prepare
 

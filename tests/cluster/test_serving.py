@@ -15,7 +15,7 @@ import pytest
 from tandem import LLM, SamplingParams
 from tandem.ops.backend import Backend
 from tests.cluster.server import Server, eventually, is_alive, open_request
-from tests.tiny import SMOLLM
+from tests.helpers.tiny_models import SMOLLM
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ANSWER = "The capital of France is Paris."

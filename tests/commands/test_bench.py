@@ -11,8 +11,8 @@ from tandem.commands.bench.figures import Limits, measure
 from tandem.commands.bench.stage import Stage
 from tandem.commands.bench.trace import read_trace
 from tandem.commands.bench.workload import Item, arrival_times
-from tests.operations.conftest import KEY
-from tests.operations.mock import mock_server, tandem
+from tests.commands.mock_server import mock_server, tandem
+from tests.helpers.shared_cluster import KEY
 
 
 def event(finish_reason=None, **delta):

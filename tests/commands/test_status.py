@@ -4,8 +4,8 @@ import socket
 import pytest
 
 from tandem.commands.remote import Remote
-from tests.operations.conftest import KEY
-from tests.operations.mock import mock_server, tandem
+from tests.commands.mock_server import mock_server, tandem
+from tests.helpers.shared_cluster import KEY
 
 
 def cluster(state, reason="busy"):

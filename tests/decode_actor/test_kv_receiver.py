@@ -10,11 +10,11 @@ from tandem.core.messages import PeerLost
 from tandem.core.reasoning import Reasoning
 from tandem.core.request import Limits
 from tandem.core.tokens import PromptReport, Tokens
+from tandem.kvtransfer.handoff_record import HandoffRecord
 from tandem.kvtransfer.leases import LEASE_SECONDS
 from tandem.kvtransfer.messages import Confirmed, Fetch, Offer
-from tandem.kvtransfer.record import HandoffRecord
 from tests.engine.simulation import Cluster, make_engine
-from tests.tiny import VOCAB, edit_json
+from tests.helpers.tiny_models import VOCAB, edit_json
 
 SETTINGS = {"block_size": 4, "num_blocks": 40, "max_num_batched_tokens": 12}
 

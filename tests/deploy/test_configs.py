@@ -14,11 +14,11 @@ from ray._common.utils import import_attr
 from ray.serve.schema import ServeDeploySchema
 
 from tandem.cluster.application import build
-from tandem.cluster.link import APPLICATION
+from tandem.cluster.common.connection import APPLICATION
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.core.settings_file import read_settings
-from tests.namespace import ROOT
+from tests.helpers.network_namespace import ROOT
 
 DEPLOY = ROOT / "deploy"
 

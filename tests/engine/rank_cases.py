@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from tandem import SamplingParams
-from tests.chatty import WEATHER
+from tests.helpers.chat_tokenizer import WEATHER
 
 SMALL = {"device": "cpu", "num_blocks": 64, "max_num_batched_tokens": 40, "max_num_seqs": 8}
 IN_64S = {"intermediate_size": 256, "moe_intermediate_size": 128}  # for quantized weights

@@ -5,13 +5,13 @@ from collections import defaultdict, deque
 from dataclasses import replace
 from functools import partial
 
-from tandem.cluster.generation import Generation
+from tandem.cluster.ingress.generation import Generation
 from tandem.core.config import EngineConfig
 from tandem.core.messages import Abort, Endpoint, PeerLost, Submit
 from tandem.decode_actor.role import DecodeRole
 from tandem.engine.setup import load_engine, prepare
-from tandem.kvtransfer.offers import Offers
-from tandem.kvtransfer.transport import ObjectStore, Transfers
+from tandem.kvtransfer.kv_sender import Offers
+from tandem.kvtransfer.transports.base import ObjectStore, Transfers
 from tandem.prefill_actor.role import PrefillRole
 from tests.engine.ownership import check_blocks, check_idle
 

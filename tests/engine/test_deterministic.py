@@ -11,7 +11,7 @@ from tandem import LLM, SamplingParams, TandemError
 from tandem.ops.backend import Backend
 from tandem.ops.kernels import Kernels
 from tests.engine.test_one_answer import STYLES, plain_answers, random_history, text_paths
-from tests.heads import save_predictable_model
+from tests.helpers.mtp_heads import save_predictable_model
 
 pytestmark = pytest.mark.skipif(Backend.choose(None, None).device != "cuda", reason="needs a GPU")
 SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"

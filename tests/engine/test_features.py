@@ -16,13 +16,13 @@ from tandem.engine.guides import Guides
 from tandem.text.composer import Composer
 from tandem.text.guide import Guide
 from tandem.text.prompter import Prompter
-from tests.chatty import END_THINK, THINK, WEATHER, add_tokenizer
+from tests.cluster.simulation.simulated_cluster import World
+from tests.cluster.simulation.test_random_faults import play
 from tests.engine.simulation import make_engine
-from tests.heads import save_predictable_model
-from tests.histories.test_histories import play
-from tests.histories.world import World
+from tests.helpers.chat_tokenizer import END_THINK, THINK, WEATHER, add_tokenizer
+from tests.helpers.mtp_heads import save_predictable_model
+from tests.helpers.tiny_models import EOS, VOCAB
 from tests.models.test_agreement import TOLERANCE
-from tests.tiny import EOS, VOCAB
 
 HELLO = [{"role": "user", "content": "Is <think> a tag?"}]
 PATTERN = r"(ab|yes|é){9,12}\d"

@@ -8,9 +8,9 @@ from safetensors.numpy import load_file, save_file
 from tandem import SamplingParams
 from tests.engine.simulation import Cluster, make_engine
 from tests.engine.test_one_answer import LIMITS, plain_answers, random_history, text_paths
-from tests.heads import random_head, save_predictable_model
-from tests.pangu import Pangu
-from tests.tiny import save_random_model
+from tests.helpers.mtp_heads import random_head, save_predictable_model
+from tests.helpers.pangu_reference import Pangu
+from tests.helpers.tiny_models import save_random_model
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from tandem import LLM, RequestError, SamplingParams, TandemError
 from tandem.ops.kernels import Kernels
-from tests.tiny import VOCAB
+from tests.helpers.tiny_models import VOCAB
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
 

@@ -10,7 +10,7 @@ from tandem import LLM, SamplingParams
 from tandem.core.request import Limits
 from tandem.kvtransfer.leases import LEASE_SECONDS
 from tests.engine.simulation import Cluster, make_engine
-from tests.tiny import EOS, VOCAB
+from tests.helpers.tiny_models import EOS, VOCAB
 
 LIMITS = Limits(VOCAB, frozenset([EOS]), 96, 96)
 ALONE = {"num_blocks": 8, "max_num_seqs": 1}

@@ -13,14 +13,19 @@ from tandem.core.pictures import Picture
 from tandem.core.reasoning import Reasoning
 from tandem.kvtransfer.messages import Offer
 from tests.cluster.server import eventually
+from tests.cluster.simulation.simulated_cluster import World
+from tests.cluster.simulation.test_random_faults import play
 from tests.engine.rank_cases import followers
 from tests.engine.simulation import Cluster, make_engine, run_alone
 from tests.engine.test_one_answer import STYLES, random_history
-from tests.heads import random_head
-from tests.histories.test_histories import play
-from tests.histories.world import World
-from tests.tiny import VOCAB
-from tests.tiny_vision import random_picture, random_video, request_of, save_random_ernie_vl
+from tests.helpers.mtp_heads import random_head
+from tests.helpers.tiny_models import VOCAB
+from tests.helpers.tiny_vision_models import (
+    random_picture,
+    random_video,
+    request_of,
+    save_random_ernie_vl,
+)
 
 THINK, END_THINK = 3, 4
 SMALL = {"block_size": 4, "num_blocks": 60, "max_num_seqs": 8, "max_model_len": 96}

@@ -13,12 +13,12 @@ from tandem.core.config import EngineConfig, ServeConfig
 from tandem.engine import ranks
 from tandem.engine.setup import load_engine, prepare, sketch
 from tandem.models.mtp_weights import save_head
-from tests.chatty import add_tokenizer
 from tests.cluster.server import eventually
 from tests.engine.rank_cases import GREEDY, MIXED, PROMPTS, SMALL, assert_alike, followers
-from tests.heads import save_predictable_model
+from tests.helpers.chat_tokenizer import add_tokenizer
+from tests.helpers.mtp_heads import save_predictable_model
+from tests.helpers.tiny_models import VOCAB, save_random_model
 from tests.models.test_agreement import TOLERANCE
-from tests.tiny import VOCAB, save_random_model
 
 
 @pytest.fixture

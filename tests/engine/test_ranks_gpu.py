@@ -13,19 +13,19 @@ from tandem import LLM, SamplingParams, TandemError
 from tandem.engine import local_ranks
 from tandem.ops.backend import Backend
 from tandem.ops.toolchain import find_cuda
-from tests.chatty import add_tokenizer
 from tests.engine.rank_cases import GREEDY, IN_64S, MIXED, PROMPTS, followers
-from tests.heads import save_predictable_model
-from tests.kvtransfer import test_regrouping
-from tests.kvtransfer.test_regrouping import Actor
+from tests.helpers.chat_tokenizer import add_tokenizer
+from tests.helpers.mtp_heads import save_predictable_model
+from tests.helpers.tiny_models import save_random_model
+from tests.kvtransfer import test_resharding
+from tests.kvtransfer.test_resharding import Actor
 from tests.models.test_agreement import TOLERANCE, assert_agrees
 from tests.ops.rig import Rig, normal
-from tests.tiny import save_random_model
 
 pytestmark = pytest.mark.skipif(Backend.choose(None, None).device != "cuda", reason="needs a GPU")
 
 SMALL = {"num_blocks": 64, "max_num_batched_tokens": 40, "max_num_seqs": 8}
-LAYOUT = replace(test_regrouping.LAYOUT, dtype="bfloat16")
+LAYOUT = replace(test_resharding.LAYOUT, dtype="bfloat16")
 SIZES = [1, 2, 3, 6, 12]
 
 
@@ -124,7 +124,7 @@ def test_too_few_cards_are_refused():
 
 
 def senders(device):
-    from tandem.kvtransfer.cuda_ipc import CudaIpc
+    from tandem.kvtransfer.transports.cuda_ipc import CudaIpc
 
     return [Actor(device, LAYOUT, size, 9, CudaIpc) for size in SIZES]
 
@@ -136,7 +136,7 @@ def offer(pipe):
 
 
 def test_cuda_ipc_regroups_heads(backend):
-    from tandem.kvtransfer.cuda_ipc import CudaIpc
+    from tandem.kvtransfer.transports.cuda_ipc import CudaIpc
 
     context, device = multiprocessing.get_context("spawn"), backend.open(1)
     near, far = context.Pipe()

@@ -12,8 +12,8 @@ from tandem.core.sampling import SamplingParams
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.scheduler import Scheduler
 from tandem.engine.sequence import Phase
+from tests.cluster.simulation.fake_engine import Runner
 from tests.engine.ownership import check_blocks, check_idle
-from tests.histories.pretend import Runner
 
 END = 0
 

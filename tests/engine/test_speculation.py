@@ -12,8 +12,8 @@ from tandem.models.mtp_weights import save_head
 from tests.engine.draft_spy import watch_drafts
 from tests.engine.simulation import Cluster, make_engine
 from tests.engine.test_one_answer import LIMITS, plain_answers, random_history, text_paths
-from tests.heads import random_head, save_predictable_model
-from tests.tiny import SMOLLM, VOCAB
+from tests.helpers.mtp_heads import random_head, save_predictable_model
+from tests.helpers.tiny_models import SMOLLM, VOCAB
 
 MTP = {"speculative": "mtp", "adaptive_speculation": False}
 SMALL = {"device": "cpu", "num_blocks": 400, "max_model_len": 64}

@@ -4,7 +4,7 @@ import json
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
-from tests.tiny import edit_json
+from tests.helpers.tiny_models import edit_json
 
 THINK, END_THINK = 3, 4
 _TAGS = ["<|im_start|>", "<pad>", "<|im_end|>", "<think>", "</think>"]

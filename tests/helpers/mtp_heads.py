@@ -5,8 +5,8 @@ from safetensors.numpy import load_file, save_file
 
 from tandem.models.mtp_weights import BLOCK, PROJECTION, head_shapes
 from tandem.models.registry import read_architecture
+from tests.helpers.tiny_models import save_random_model
 from tests.ops.rig import bfloat16_bits, from_bits, normal
-from tests.tiny import save_random_model
 
 
 def random_head(folder):

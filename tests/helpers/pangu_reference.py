@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 from safetensors.torch import save_file
 
-from tests.tiny import EOS, VOCAB
+from tests.helpers.tiny_models import EOS, VOCAB
 
 CONFIG = {
     "model_type": "pangu_ultra_moe",

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.chatty import add_tokenizer
 from tests.cluster.server import Server
-from tests.tiny import save_random_model
+from tests.helpers.chat_tokenizer import add_tokenizer
+from tests.helpers.tiny_models import save_random_model
 
 KEY, ADMIN_KEY = "users-key", "admins-key"
 

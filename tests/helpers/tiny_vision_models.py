@@ -11,7 +11,7 @@ import numpy as np
 from tandem import SamplingParams
 from tandem.core.pictures import Picture, Size
 from tandem.core.request import Limits
-from tests.tiny import EOS, VOCAB
+from tests.helpers.tiny_models import EOS, VOCAB
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE, VIDEO, IMAGE_START, IMAGE_END, VIDEO_START, VIDEO_END = range(VOCAB - 6, VOCAB)

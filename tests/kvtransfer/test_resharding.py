@@ -12,11 +12,11 @@ from tandem.core.messages import Endpoint
 from tandem.engine import kv_pool
 from tandem.engine.kv_layout import KVLayout
 from tandem.engine.kv_pool import KVPool
-from tandem.kvtransfer.regrouping import ActorTransport, RankTransport
-from tandem.kvtransfer.transport import ObjectStore
+from tandem.kvtransfer.resharding import ActorTransport, RankTransport
+from tandem.kvtransfer.transports.base import ObjectStore
 from tandem.models.sharding import Shard
 from tandem.ops.device import CpuDevice
-from tests.kvtransfer.peers import NUMPY
+from tests.kvtransfer.transports.peers import NUMPY
 
 LAYOUT = KVLayout(layers=3, heads=6, block_size=4, head_dim=16, dtype="float32", state_size=24)
 THEIRS, OURS = [8, 3, 4, 5, 0], [2, 6, 1, 0, 4]

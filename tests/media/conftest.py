@@ -6,8 +6,8 @@ from tandem.media.reader import Supply
 from tandem.text.composer import Composer
 from tandem.text.conversation import ChatOptions, Message
 from tandem.text.prompter import Prompter
+from tests.helpers.tiny_models import VOCAB, edit_json
 from tests.media.folders import add_processor
-from tests.tiny import VOCAB, edit_json
 
 IMAGE, VIDEO = 320, 321
 _EDGES = {"image_start": 322, "image_end": 323, "video_start": 324, "video_end": 325}

@@ -11,18 +11,18 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from tandem.cluster.api import intake
-from tandem.cluster.api.journal import log_body
-from tandem.cluster.api.routes import Api
+from tandem.cluster.ingress.api import body_limits
+from tandem.cluster.ingress.api.request_log import log_body
+from tandem.cluster.ingress.api.routes import Api
 from tandem.core.config import ServeConfig
 from tandem.core.tokens import PromptReport, Tokens
 from tandem.media.images import Still
 from tandem.media.videos import VideoFile
 from tandem.text.prompter import Prompter
-from tests.chatty import add_tokenizer
+from tests.helpers.chat_tokenizer import add_tokenizer
+from tests.helpers.tiny_models import VOCAB
 from tests.media.files import data_url, filmed, image, photo, saved, user, video
 from tests.media.hosts import Host, stall
-from tests.tiny import VOCAB
 
 CHAT = "/v1/chat/completions"
 PHOTO = photo(112, 84)
@@ -155,7 +155,7 @@ def test_slow_videos_hold_up_neither_text_nor_images(ingress, monkeypatch):
 def test_media_past_the_memory_limit_get_a_429_until_others_end(ernie_folder, monkeypatch):
     ingress, decoded, decode = Ingress(ernie_folder, max_media_memory=2), [], Still.decode
     monkeypatch.setattr(Still, "decode", lambda still: decoded.append(0) or decode(still))
-    monkeypatch.setattr(intake, "MAX_BODY_BYTES", 1 << 20)
+    monkeypatch.setattr(body_limits, "MAX_BODY_BYTES", 1 << 20)
     heavy = [  # as a file, while it is decoded, as pixels, and in copies
         ([image(PNG + bytes(1 << 20))], {}),
         ([image(photo(400, 400))], {}),

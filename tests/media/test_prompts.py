@@ -10,14 +10,14 @@ from tandem.core.errors import RequestError, TandemError
 from tandem.core.pictures import Picture, Size
 from tandem.media.images import Still
 from tandem.media.shelf import Shelf
-from tests.chatty import add_tokenizer, tool
+from tests.commands.mock_server import tandem
+from tests.helpers.chat_tokenizer import add_tokenizer, tool
+from tests.helpers.tiny_models import edit_json
+from tests.helpers.tiny_vision_models import save_random_idefics3
 from tests.media.conftest import IMAGE, VIDEO, Intake
 from tests.media.files import image, photo, saved, user, video
 from tests.media.folders import add_processor
 from tests.media.hosts import Host
-from tests.operations.mock import tandem
-from tests.tiny import edit_json
-from tests.tiny_vision import save_random_idefics3
 
 PHOTO = photo(112, 84)
 
@@ -167,5 +167,7 @@ def test_tiles_of_another_size_than_the_towers_stop_the_start(seeing_model, tmp_
     message = "max_image_size is 32, but config.json has an image_size of 64"
     with pytest.raises(TandemError, match=message):
         LLM(folder, device="cpu")
-    monkeypatch.setattr("tandem.cluster.launch.configure_ray", lambda *_: pytest.fail("it starts"))
+    monkeypatch.setattr(
+        "tandem.cluster.launch.local_cluster.configure_ray", lambda *_: pytest.fail("it starts")
+    )
     assert message in tandem("serve", folder, "--device", "cpu", "--port", free_port())

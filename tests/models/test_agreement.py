@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tandem import LLM, SamplingParams
 from tandem.models.registry import read_architecture
-from tests.tiny import SMOLLM, VOCAB, save_random_model
+from tests.helpers.tiny_models import SMOLLM, VOCAB, save_random_model
 
 # The largest difference in a logprob. A GPU keeps activations and the cache in bfloat16.
 TOLERANCE = {"cpu": 2e-4, "cuda": 0.1}

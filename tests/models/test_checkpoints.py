@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from tandem import LLM, SamplingParams, TandemError
 from tandem.ops.libraries import open_library
-from tests.chatty import add_tokenizer
-from tests.tiny import VOCAB, edit_json, save_random_model
+from tests.helpers.chat_tokenizer import add_tokenizer
+from tests.helpers.tiny_models import VOCAB, edit_json, save_random_model
 
 PARAMS = SamplingParams(seed=0, max_tokens=10)
 WEIGHTS = "model.safetensors"

@@ -14,8 +14,14 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from safetensors.numpy import load_file
 
-from tests.heads import random_head
-from tests.paddle_files import copy_config, paddle_state, save_ranks, save_shards, save_whole
+from tests.helpers.mtp_heads import random_head
+from tests.helpers.paddle_checkpoints import (
+    copy_config,
+    paddle_state,
+    save_ranks,
+    save_shards,
+    save_whole,
+)
 
 COMMIT = "1" * 40
 NOT_HELD = "2" * 40  # what the record of a mirror that lags behind names

@@ -1,4 +1,4 @@
-"""DeepSeek-V3 against transformers, and openPangu-Ultra-MoE against tests/pangu.py.
+"""DeepSeek-V3 against transformers, and openPangu-Ultra-MoE against tests/helpers/pangu_reference.py.
 
 On a GPU every token takes every expert, since bfloat16 may decide a near tie the other way.
 """
@@ -15,11 +15,11 @@ from tandem import LLM, SamplingParams, TandemError
 from tandem.core.config import TrainConfig
 from tandem.models.registry import read_architecture
 from tandem.training.run import train_head
-from tests.heads import random_head
+from tests.helpers.mtp_heads import random_head
+from tests.helpers.pangu_reference import CONFIG, Pangu
+from tests.helpers.tiny_models import VOCAB, edit_json, save_random_model
 from tests.models.test_agreement import ORIGINAL, TOLERANCE, assert_agrees, rope
 from tests.models.test_mtp import FIXED, assert_close, drafts_seen, reference_logits
-from tests.pangu import CONFIG, Pangu
-from tests.tiny import VOCAB, edit_json, save_random_model
 
 DEEPSEEKS = {
     "as published": rope("yarn", factor=4.0, mscale=1.0, mscale_all_dim=1.0, **ORIGINAL),

@@ -18,8 +18,8 @@ from tandem.models.load_queue import LoadQueue
 from tandem.models.weights import RandomWeight, SavedWeight
 from tandem.ops.backend import Backend
 from tandem.ops.device import CpuDevice
+from tests.helpers.tiny_models import save_random_model
 from tests.ops.rig import Rig, bfloat16_bits
-from tests.tiny import save_random_model
 
 
 @pytest.fixture

@@ -7,9 +7,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tandem import LLM, TandemError
-from tests.heads import random_head
-from tests.models.test_paddle_checkpoints import Model, answer, digest, opened
-from tests.paddle_files import (
+from tests.helpers.mtp_heads import random_head
+from tests.helpers.paddle_checkpoints import (
     copy_config,
     paddle,
     paddle_state,
@@ -17,7 +16,8 @@ from tests.paddle_files import (
     save_shards,
     save_whole,
 )
-from tests.tiny import edit_json, save_random_model
+from tests.helpers.tiny_models import edit_json, save_random_model
+from tests.models.test_paddle_checkpoints import Model, answer, digest, opened
 
 # Every expert's matrices are square, and so is the router: no shape tells which way round it is.
 SQUARE = {"hidden_size": 32, "moe_intermediate_size": 32, "moe_num_experts": 32}

@@ -14,8 +14,8 @@ from tandem import LLM, SamplingParams, TandemError
 from tandem.models import layout
 from tandem.models.checkpoint import Checkpoint, stored_tensors
 from tandem.models.registry import read_architecture
-from tests.heads import random_head
-from tests.paddle_files import (
+from tests.helpers.mtp_heads import random_head
+from tests.helpers.paddle_checkpoints import (
     copy_config,
     paddle,
     paddle_state,
@@ -23,7 +23,7 @@ from tests.paddle_files import (
     save_shards,
     save_whole,
 )
-from tests.tiny import edit_json, save_random_model
+from tests.helpers.tiny_models import edit_json, save_random_model
 
 WHOLE = "model_state.pdparams"
 # Square matrices, whose shape does not tell which way round they are.

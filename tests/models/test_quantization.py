@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from tandem import LLM, SamplingParams
+from tests.helpers.tiny_models import SMOLLM, VOCAB, save_random_model
 from tests.models.test_agreement import TOLERANCE, assert_agrees
 from tests.ops.test_experts import exact_weights
-from tests.tiny import SMOLLM, VOCAB, save_random_model
 
 SETTINGS = {
     "llama": {"attention_bias": True, "mlp_bias": True},

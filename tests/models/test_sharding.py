@@ -16,16 +16,16 @@ from tandem.core.messages import Endpoint
 from tandem.engine import setup
 from tandem.engine.ranks import Follower, Leader
 from tandem.engine.runner import Runner
-from tandem.kvtransfer.regrouping import ActorTransport, RankTransport
+from tandem.kvtransfer.resharding import ActorTransport, RankTransport
 from tandem.models.mtp_weights import save_head
 from tandem.models.sharding import Shard
 from tests.engine.draft_spy import watch_drafts
 from tests.engine.rank_cases import GREEDY, IN_64S, PROMPTS, SMALL, assert_alike
-from tests.heads import random_head
-from tests.kvtransfer.test_regrouping import in_memory, on_a_thread
+from tests.helpers.mtp_heads import random_head
+from tests.helpers.pangu_reference import Pangu
+from tests.helpers.tiny_models import VOCAB, save_random_model
+from tests.kvtransfer.test_resharding import in_memory, on_a_thread
 from tests.models.test_agreement import TOLERANCE, assert_agrees
-from tests.pangu import Pangu
-from tests.tiny import VOCAB, save_random_model
 
 # Paddle's threads share its eager mode, and can switch it off for each other.
 THREADED = SMALL | {"num_threads": 1, "tensor_library": "torch"}

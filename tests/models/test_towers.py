@@ -19,9 +19,9 @@ from tandem.models.load_queue import LoadQueue
 from tandem.models.vision import ernie, idefics3
 from tandem.models.vision.patches import Colors
 from tandem.ops.backend import Backend
-from tests import tiny_vision
+from tests.helpers import tiny_vision_models
+from tests.helpers.tiny_vision_models import random_picture
 from tests.ops.rig import Rig
-from tests.tiny_vision import random_picture
 
 ON_GPU = Backend.choose(None, None).device == "cuda"
 LIBRARIES = [name for name in ("paddle", "torch") if find_spec(name)]
@@ -59,17 +59,17 @@ def encode(device, tower, pictures):
 
 @torch.no_grad()
 def ernie_case(folder, rng):
-    model = tiny_vision.save_random_ernie_vl(folder).model
+    model = tiny_vision_models.save_random_ernie_vl(folder).model
     sizes = [(1, 3, 5), (2, 4, 2), (1, 1, 1), (1, 13, 8), (2, 1, 3)]
     pictures = [random_picture(rng, *size) for size in sizes]
-    pixels, grids = tiny_vision.ernie_inputs(pictures)
+    pixels, grids = tiny_vision_models.ernie_inputs(pictures)
     hidden = model.vision_tower(pixels, grids).last_hidden_state
     return Case(ernie, folder, pictures, model.resampler_model(hidden, grids))
 
 
 @torch.no_grad()
 def idefics3_case(folder, model, pictures):
-    tiles = tiny_vision.idefics3_inputs(pictures)[0]
+    tiles = tiny_vision_models.idefics3_inputs(pictures)[0]
     expected = model.model.connector(model.model.vision_model(tiles).last_hidden_state)
     return Case(idefics3, folder, pictures, expected.flatten(0, 1))
 
@@ -80,7 +80,7 @@ def case(request, tmp_path_factory):
     if request.param == "ernie":
         return ernie_case(folder, rng)
     tiles = [random_picture(rng, 1, 4, 4, token_side=16) for _ in range(5)]
-    return idefics3_case(folder, tiny_vision.save_random_idefics3(folder), tiles)
+    return idefics3_case(folder, tiny_vision_models.save_random_idefics3(folder), tiles)
 
 
 @pytest.mark.parametrize("backend", BACKENDS, ids=lambda b: f"{b.device}-{b.library}")
@@ -138,8 +138,8 @@ def test_pictures_that_would_reach_outside_the_buffers_are_refused(case, backend
 def test_a_real_smolvlm_tile_agrees_with_transformers():
     from transformers import Idefics3ForConditionalGeneration
 
-    folder = find_folder(tiny_vision.SMOLVLM)
-    fetch_weights(tiny_vision.SMOLVLM, folder)
+    folder = find_folder(tiny_vision_models.SMOLVLM)
+    fetch_weights(tiny_vision_models.SMOLVLM, folder)
     model = Idefics3ForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
     y, x = np.indices((512, 512))
     pixels = np.dstack([x // 2, (x * y) >> 10, 255 * (np.hypot(x - 200, y - 300) < 120)])

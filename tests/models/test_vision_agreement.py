@@ -12,12 +12,18 @@ from tandem import CompletionOutput, RequestOutput, TandemError
 from tandem.core.model_config import configured_end_tokens
 from tandem.models.likeness import require_alike
 from tandem.models.registry import read_architecture
-from tests import tiny_vision
 from tests.engine.simulation import make_engine, run_alone
+from tests.helpers import tiny_vision_models
+from tests.helpers.tiny_models import EOS, VOCAB, edit_json
+from tests.helpers.tiny_vision_models import (
+    model_inputs,
+    random_picture,
+    random_tile,
+    random_video,
+    request_of,
+)
 from tests.models.test_agreement import TOLERANCE, assert_agrees
 from tests.ops.rig import Rig
-from tests.tiny import EOS, VOCAB, edit_json
-from tests.tiny_vision import model_inputs, random_picture, random_tile, random_video, request_of
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
 SMALL = {"num_blocks": 64, "max_num_batched_tokens": 23, "max_num_seqs": 8, "max_model_len": 256}
@@ -80,7 +86,7 @@ def assert_answers_agree(model, requests, answers, tolerance, share=1):
 def ernie(tmp_path_factory):
     """Every expert is chosen, so that bfloat16 has no near tie to break the other way."""
     folder = tmp_path_factory.mktemp("ernie")
-    model = tiny_vision.save_random_ernie_vl(folder, text={"moe_k": 8})
+    model = tiny_vision_models.save_random_ernie_vl(folder, text={"moe_k": 8})
     return SimpleNamespace(folder=folder, model=model, requests=ernie_requests())
 
 
@@ -90,14 +96,14 @@ def test_ernie_agrees_on_images_and_video(ernie, backend):
 
 
 def test_ernie_agrees_when_each_kind_of_token_chooses_among_its_experts(tmp_path, backend):
-    model, requests = tiny_vision.save_random_ernie_vl(tmp_path), ernie_requests()
+    model, requests = tiny_vision_models.save_random_ernie_vl(tmp_path), ernie_requests()
     answers = run_alone(make_engine(tmp_path, device=backend.device, **SMALL), requests)
     share = 1 if backend.device == "cpu" else 0.9
     assert_answers_agree(model, requests, answers, TOLERANCE[backend.device], share)
 
 
 def test_idefics3_agrees(tmp_path, backend):
-    model, rng = tiny_vision.save_random_idefics3(tmp_path), np.random.default_rng(0)
+    model, rng = tiny_vision_models.save_random_idefics3(tmp_path), np.random.default_rng(0)
     tiles = [random_tile(rng) for _ in range(4)]
     prompts = [[5, 6], [tiles[0]], [*range(20), *tiles, 7], [8, tiles[2], 9, tiles[2], 10]]
     requests = [request_of(parts, **GREEDY) for parts in prompts]

@@ -10,7 +10,7 @@ import pytest
 from tandem import TandemError
 from tandem.ops import toolchain
 from tandem.ops.build import Target, build
-from tests.stand_in_driver import NO_DEVICE, machine
+from tests.helpers.fake_driver import NO_DEVICE, machine
 
 COMPILER = """#!/bin/sh
 [ "$1" = --version ] && echo "{version}" && exit

@@ -10,8 +10,8 @@ from tandem.text.composer import Composer
 from tandem.text.conversation import ChatOptions, Message
 from tandem.text.output import Output
 from tandem.text.prompter import Prompter
-from tests.chatty import TEMPLATE, WEATHER, add_tokenizer, tool
-from tests.tiny import VOCAB, edit_json
+from tests.helpers.chat_tokenizer import TEMPLATE, WEATHER, add_tokenizer, tool
+from tests.helpers.tiny_models import VOCAB, edit_json
 
 HELLO = [{"role": "user", "content": "Is this a tag? <think>"}]
 

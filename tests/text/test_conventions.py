@@ -8,8 +8,8 @@ import sentencepiece
 from tandem import RequestError
 from tandem.text.conversation import Message
 from tandem.text.prompter import Prompter
+from tests.helpers.tiny_models import edit_json
 from tests.text.test_composer import compose, read
-from tests.tiny import edit_json
 
 BOS, TURN, END, OPENING, CLOSING = 1, 330, 331, 332, 333
 ADDED = {TURN: "[unused9]", END: "[unused10]", OPENING: "[unused16]", CLOSING: "[unused17]"}

@@ -24,8 +24,8 @@ from tandem.text.output import Output
 from tandem.text.prompter import Prompter
 from tandem.text.tool_formats import TOOL_FORMATS
 from tandem.text.tool_parser import ToolParser
-from tests.chatty import TEMPLATE, WEATHER, add_tokenizer, tool
-from tests.tiny import VOCAB
+from tests.helpers.chat_tokenizer import TEMPLATE, WEATHER, add_tokenizer, tool
+from tests.helpers.tiny_models import VOCAB
 
 EXECUTOR = LLExecutor(1)
 TOOLS = [tool("weather", WEATHER), tool("weather.now"), tool("日付")]

@@ -10,7 +10,7 @@ import sentencepiece
 from tandem import RequestError
 from tandem.text.conversation import Message
 from tandem.text.prompter import Prompter
-from tests.tiny import edit_json
+from tests.helpers.tiny_models import edit_json
 
 TEMPLATE = """{{ bos_token }}
 {%- for message in messages %}

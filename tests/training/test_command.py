@@ -16,8 +16,8 @@ from tandem.models.mtp_weights import FILE, VOCABULARY
 from tandem.training import run
 from tandem.training.frameworks import Paddle
 from tandem.training.learner import Learner
-from tests.heads import save_predictable_model
-from tests.tiny import VOCAB
+from tests.helpers.mtp_heads import save_predictable_model
+from tests.helpers.tiny_models import VOCAB
 
 
 @pytest.fixture(scope="module")

@@ -14,9 +14,9 @@ from tandem.training.student import Frozen, Student
 from tandem.training.teacher import Task, Teacher
 from tests.engine.draft_spy import watch_drafts
 from tests.engine.simulation import make_engine
-from tests.heads import random_head
+from tests.helpers.mtp_heads import random_head
+from tests.helpers.tiny_models import VOCAB, save_random_model
 from tests.models.test_agreement import MODELS
-from tests.tiny import VOCAB, save_random_model
 
 LIMITS = Limits(VOCAB, frozenset(), 64, 64)
 

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from tandem.cluster.policy.loads import Loads
-from tandem.cluster.policy.terms import ROLES, Bounds
+from tandem.cluster.controller.policy.bounds import ROLES, Bounds
+from tandem.cluster.controller.policy.role_load import Loads
 from tandem.core.messages import OTHER_ROLE, RoleName
 
 _SMOOTHING_SECONDS = 2.0  # of the loads, and doubled by each swing

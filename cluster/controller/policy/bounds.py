@@ -39,7 +39,7 @@ class Seen:
 
 @dataclass(frozen=True)
 class Held:
-    """What ingress replicas keep back from the prefill actors; see cluster/line.py."""
+    """What ingress replicas keep back from the prefill actors; see cluster/ingress/request_queue.py."""
 
     requests: int = 0
     tokens: int = 0

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tandem.cluster.policy.loads import Loads, observe
-from tandem.cluster.policy.moves import balance
-from tandem.cluster.policy.sizes import Sizes, resize
-from tandem.cluster.policy.staffing import staff
-from tandem.cluster.policy.terms import ROLES, Bounds, Decision, Held, Seen
-from tandem.cluster.policy.watermarks import Turnover, adjust
+from tandem.cluster.controller.policy.autoscaler import Sizes, resize
+from tandem.cluster.controller.policy.bounds import ROLES, Bounds, Decision, Held, Seen
+from tandem.cluster.controller.policy.load_balancer import balance
+from tandem.cluster.controller.policy.reconciler import staff
+from tandem.cluster.controller.policy.role_load import Loads, observe
+from tandem.cluster.controller.policy.watermarks import Turnover, adjust
 from tandem.core.messages import RoleName
 
 TICK_SECONDS = 0.5

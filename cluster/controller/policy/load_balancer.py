@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from tandem.cluster.policy.terms import Decision, Seen
+from tandem.cluster.controller.policy.bounds import Decision, Seen
 from tandem.core.messages import Shed
 
 REST_SECONDS = 2.0  # for both actors' reports to show the last move

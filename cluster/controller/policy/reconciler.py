@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from tandem.cluster.policy.terms import ROLES, Decision, Seen
+from tandem.cluster.controller.policy.bounds import ROLES, Decision, Seen
 from tandem.core.messages import OTHER_ROLE, Drain, RoleName, Switch
 
 

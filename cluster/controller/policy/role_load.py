@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tandem.cluster.policy.terms import ROLES, Held, Seen
+from tandem.cluster.controller.policy.bounds import ROLES, Held, Seen
 from tandem.core.messages import RoleName
 
 _BACKLOG_SECONDS = 2.0  # in which queued prompts should be worked off

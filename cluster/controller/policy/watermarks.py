@@ -6,7 +6,7 @@ the pool stayed well short of full, since a change takes a long request's life t
 
 from dataclasses import dataclass, replace
 
-from tandem.cluster.policy.terms import Decision, Seen
+from tandem.cluster.controller.policy.bounds import Decision, Seen
 from tandem.core.messages import SetHeadroom
 
 _FULL = 0.85

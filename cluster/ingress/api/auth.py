@@ -10,8 +10,8 @@ from fastapi import HTTPException, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tandem.cluster.api.journal import log_refusal, request_id
-from tandem.cluster.api.replies import error_body
+from tandem.cluster.ingress.api.openai.response_builder import error_body
+from tandem.cluster.ingress.api.request_log import log_refusal, request_id
 from tandem.core.config import ServeConfig
 
 OPEN_PATHS = ("/health", "/metrics")

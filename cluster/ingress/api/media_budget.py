@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from tandem.cluster.refusals import Overloaded
+from tandem.cluster.common.errors import Overloaded
 from tandem.media.attachment import Reserve
 
 

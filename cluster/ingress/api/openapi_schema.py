@@ -6,8 +6,8 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from tandem.cluster.api.keys import OPEN_PATHS
-from tandem.cluster.api.requests import SAMPLING_FIELDS, Body, GenerationBody
+from tandem.cluster.ingress.api.auth import OPEN_PATHS
+from tandem.cluster.ingress.api.openai.protocol import SAMPLING_FIELDS, Body, GenerationBody
 from tandem.core.sampling import SamplingParams
 
 _REFERENCE = "#/components/schemas/{model}"

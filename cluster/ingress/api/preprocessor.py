@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from tandem.cluster.api.choices import ChatChoice, Choice, CompletionChoice
-from tandem.cluster.api.intake import check_text_size, json_object
-from tandem.cluster.api.logprobs import Json, Speller
-from tandem.cluster.api.replies import Reply
-from tandem.cluster.api.requests import (
+from tandem.cluster.ingress.api.body_limits import check_text_size, json_object
+from tandem.cluster.ingress.api.openai.choices import ChatChoice, Choice, CompletionChoice
+from tandem.cluster.ingress.api.openai.logprobs import Json, Speller
+from tandem.cluster.ingress.api.openai.protocol import (
     Body,
     ChatBody,
     CompletionBody,
@@ -16,7 +15,8 @@ from tandem.cluster.api.requests import (
     GenerationBody,
     TokenizeBody,
 )
-from tandem.cluster.generation import Generation
+from tandem.cluster.ingress.api.openai.response_builder import Reply
+from tandem.cluster.ingress.generation import Generation
 from tandem.core.blocks import landmarks
 from tandem.core.config import ServeConfig
 from tandem.core.errors import RequestError, brief

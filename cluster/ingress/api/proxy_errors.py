@@ -4,8 +4,8 @@ from starlette.middleware import Middleware
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tandem.cluster.api.replies import encode, error_body
-from tandem.cluster.refusals import Unavailable
+from tandem.cluster.common.errors import Unavailable
+from tandem.cluster.ingress.api.openai.response_builder import encode, error_body
 
 _MESSAGE = "no ingress replica answered; try again, and see Serve's logs if this lasts"
 _BODY = encode(error_body(Unavailable.status, _MESSAGE, code="no_ingress"))

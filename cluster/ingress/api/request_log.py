@@ -6,8 +6,8 @@ import uuid
 
 from fastapi import Request
 
-from tandem.cluster.api.replies import Reply
-from tandem.cluster.api.requests import REQUEST_ID
+from tandem.cluster.ingress.api.openai.protocol import REQUEST_ID
+from tandem.cluster.ingress.api.openai.response_builder import Reply
 
 logger = logging.getLogger("tandem.requests")
 

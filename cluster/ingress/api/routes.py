@@ -16,22 +16,28 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from tandem.cluster.api.desk import Desk, Kind, Order, UnknownModel
-from tandem.cluster.api.intake import MAX_BODY_BYTES, read_body
-from tandem.cluster.api.journal import log_body, log_refusal, request_id
-from tandem.cluster.api.keys import KeyGuard, require_admin
-from tandem.cluster.api.logprobs import Json
-from tandem.cluster.api.media_room import MediaRoom
-from tandem.cluster.api.openapi import describe
-from tandem.cluster.api.replies import error_body
-from tandem.cluster.api.requests import Body, ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from tandem.cluster.api.response import GenerationResponse, refusal_response
-from tandem.cluster.api.sleep import SleepRoutes
-from tandem.cluster.metrics import Exposition
-from tandem.cluster.outpost import Outpost
-from tandem.cluster.page.routes import add_page
-from tandem.cluster.refusals import Refusal
-from tandem.cluster.router import Load
+from tandem.cluster.common.errors import Refusal
+from tandem.cluster.ingress.api.auth import KeyGuard, require_admin
+from tandem.cluster.ingress.api.body_limits import MAX_BODY_BYTES, read_body
+from tandem.cluster.ingress.api.media_budget import MediaRoom
+from tandem.cluster.ingress.api.openai.logprobs import Json
+from tandem.cluster.ingress.api.openai.protocol import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
+from tandem.cluster.ingress.api.openai.response_builder import error_body
+from tandem.cluster.ingress.api.openai.streaming import GenerationResponse, refusal_response
+from tandem.cluster.ingress.api.openapi_schema import describe
+from tandem.cluster.ingress.api.preprocessor import Desk, Kind, Order, UnknownModel
+from tandem.cluster.ingress.api.request_log import log_body, log_refusal, request_id
+from tandem.cluster.ingress.api.sleep_routes import SleepRoutes
+from tandem.cluster.ingress.cluster_client import Outpost
+from tandem.cluster.ingress.page.routes import add_page
+from tandem.cluster.ingress.router import Load
+from tandem.cluster.metrics.exposition import Exposition
 from tandem.core.config import ServeConfig
 from tandem.core.errors import RequestError, brief
 from tandem.core.request import Limits

@@ -6,12 +6,12 @@ from fastapi import FastAPI, Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ray.exceptions import RayActorError
 
-from tandem.cluster.api.intake import json_object, read_body
-from tandem.cluster.api.keys import require_admin
-from tandem.cluster.api.logprobs import Json
-from tandem.cluster.outpost import Outpost
-from tandem.cluster.phase import Phase
-from tandem.cluster.refusals import Unavailable
+from tandem.cluster.common.errors import Unavailable
+from tandem.cluster.common.messages import Phase
+from tandem.cluster.ingress.api.auth import require_admin
+from tandem.cluster.ingress.api.body_limits import json_object, read_body
+from tandem.cluster.ingress.api.openai.logprobs import Json
+from tandem.cluster.ingress.cluster_client import Outpost
 from tandem.core.config import ServeConfig
 from tandem.core.errors import RequestError, brief, first_fault
 

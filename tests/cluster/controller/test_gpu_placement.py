@@ -16,7 +16,7 @@ import pytest
 from tandem.cluster.ray_settings import configure_ray
 from tandem.core.config import ServeConfig
 from tandem.core.progress import Progress
-from tests.namespace import run_in_namespace
+from tests.helpers.network_namespace import run_in_namespace
 
 
 @dataclass
@@ -50,7 +50,7 @@ class StandIn:
 
 
 def test_an_actor_gets_an_unused_card_or_else_the_emptiest_that_has_a_gpu():
-    from tandem.cluster.cards import Card, choose_card
+    from tandem.cluster.controller.gpu_placement import Card, choose_card
 
     full, two, one, pending = Card("a", 3), Card("b", 2), Card("c", 1), Card("d", 1, True)
     assert choose_card([one], gpus=2, sharers=3) is None
@@ -73,7 +73,7 @@ def test_an_actor_gets_an_unused_card_or_else_the_emptiest_that_has_a_gpu():
     ],
 )
 def test_ray_chooses_unless_actors_share_several_cards_by_default(device, gpus, flags, spreads):
-    from tandem.cluster.fleet import Share
+    from tandem.cluster.controller.worker_manager import Share
 
     config = ServeConfig(model="-", **flags)
     with patch("ray.nodes", lambda: [{"Alive": True, "Resources": {"GPU": gpus, "CPU": 8}}]):
@@ -100,7 +100,7 @@ class QuietRank:
     """Mixed into the real one. It loads nothing, and tells what it would load on."""
 
     def start(self, variables, ordinal):
-        with patch("tandem.cluster.rank.follow"):
+        with patch("tandem.cluster.worker.rank.follow"):
             super().start(variables, ordinal)
         self._ordinal = ordinal
 
@@ -112,7 +112,7 @@ class FirstRank:
     def places(self, name, size):
         import ray
 
-        from tandem.cluster import rank
+        from tandem.cluster.worker import rank
 
         with patch.object(rank, "Rank", type("Rank", (QuietRank, rank.Rank), {})):
             self._followers = rank.Followers(name, size, on_gpus=True)
@@ -123,7 +123,7 @@ class FirstRank:
 async def with_ranks(cluster):
     import ray
 
-    from tandem.cluster.placement import reserve
+    from tandem.cluster.controller.placement import reserve
 
     add_node(cluster, gpus=4)
     actors, found = [], []
@@ -147,7 +147,7 @@ def run(scenario):
         with (
             patch("ray._private.node.Node.start_api_server"),
             patch("ray.serve.get_replica_context", lambda: SimpleNamespace(app_name="tandem")),
-            patch("tandem.cluster.fleet.Worker", StandIn),
+            patch("tandem.cluster.controller.worker_manager.Worker", StandIn),
         ):
             asyncio.run(scenario(Cluster()))
 
@@ -163,7 +163,7 @@ def add_node(cluster, gpus):
 
 
 def fleet_maker(**flags):
-    from tandem.cluster.fleet import Fleet, Share
+    from tandem.cluster.controller.worker_manager import Fleet, Share
 
     config = ServeConfig(model="-", **flags)
     share = Share.of(config, Blueprint(config))
@@ -195,7 +195,7 @@ def neighbours(fleet, count):
 
 
 async def kill(fleet, names):
-    from tandem.cluster.fleet import kill_workers
+    from tandem.cluster.controller.worker_manager import kill_workers
 
     kill_workers(names)
     await until(lambda: not fleet.actors.keys() & set(names))

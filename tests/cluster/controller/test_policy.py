@@ -7,11 +7,11 @@ from collections import Counter
 import pytest
 
 from tandem import TandemError
-from tandem.cluster.policy.decide import TICK_SECONDS, decide
-from tandem.cluster.policy.terms import Bounds, Held
+from tandem.cluster.controller.policy.bounds import Bounds, Held
+from tandem.cluster.controller.policy.decide import TICK_SECONDS, decide
 from tandem.core.config import ServeConfig
 from tandem.core.messages import SetHeadroom, Shed
-from tests.cluster.reports import seen
+from tests.cluster.snapshots import seen
 
 
 def bounds(**flags):

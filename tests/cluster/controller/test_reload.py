@@ -7,20 +7,20 @@ import shutil
 
 import pytest
 
-from tandem.cluster.controller import Board
-from tandem.cluster.generation import Generation
-from tandem.cluster.outpost import Outpost
-from tandem.cluster.phase import Phase
-from tandem.cluster.policy.terms import Held
-from tandem.cluster.refusals import Asleep
-from tandem.cluster.reload import BadCheckpoint, blueprint_for, locate, steady_files
+from tandem.cluster.common.errors import Asleep
+from tandem.cluster.common.messages import Phase
+from tandem.cluster.controller.controller import Board
+from tandem.cluster.controller.policy.bounds import Held
+from tandem.cluster.controller.reload import BadCheckpoint, blueprint_for, locate, steady_files
+from tandem.cluster.ingress.cluster_client import Outpost
+from tandem.cluster.ingress.generation import Generation
 from tandem.core.config import EngineConfig, ServeConfig
 from tandem.core.errors import TandemError
 from tandem.core.request import Limits
 from tandem.core.sampling import SamplingParams
 from tandem.engine.setup import load_engine, sketch
-from tests.heads import save_predictable_model
-from tests.tiny import edit_json
+from tests.helpers.mtp_heads import save_predictable_model
+from tests.helpers.tiny_models import edit_json
 
 
 @pytest.fixture

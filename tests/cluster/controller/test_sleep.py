@@ -15,9 +15,9 @@ from safetensors.numpy import load_file, save_file
 
 from tandem import LLM, SamplingParams
 from tests.cluster.server import eventually, is_alive
-from tests.operations.conftest import ADMIN_KEY, KEY
-from tests.operations.mock import tandem
-from tests.tiny import edit_json, save_random_model
+from tests.commands.mock_server import tandem
+from tests.helpers.shared_cluster import ADMIN_KEY, KEY
+from tests.helpers.tiny_models import edit_json, save_random_model
 
 PROMPT = list(range(10, 90))
 REPLICAS = range(4)  # calls that reach both, since they take turns

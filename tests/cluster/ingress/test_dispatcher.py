@@ -7,19 +7,19 @@ from dataclasses import replace
 
 import pytest
 
-from tandem.cluster.dispatcher import Dispatcher
-from tandem.cluster.generation import Generation
-from tandem.cluster.line import Line
-from tandem.cluster.policy.terms import Held
-from tandem.cluster.refusals import Overloaded, Unavailable
-from tandem.cluster.router import Router
-from tandem.cluster.totals import IngressTotals, absorb
+from tandem.cluster.common.errors import Overloaded, Unavailable
+from tandem.cluster.controller.policy.bounds import Held
+from tandem.cluster.ingress.dispatcher import Dispatcher
+from tandem.cluster.ingress.generation import Generation
+from tandem.cluster.ingress.request_queue import Line
+from tandem.cluster.ingress.request_stats import IngressTotals, absorb
+from tandem.cluster.ingress.router import Router
 from tandem.core.blocks import BlockPool, block_hash, landmarks
 from tandem.core.messages import Abort, StepMessage
 from tandem.core.request import Limits
 from tandem.core.sampling import SamplingParams
 from tandem.core.tokens import Tokens
-from tests.cluster.reports import seen
+from tests.cluster.snapshots import seen
 
 
 def router_of(*actors, replicas=1):

@@ -11,7 +11,7 @@ from fastapi import FastAPI
 from fastapi.testclient import TestClient
 from playwright.sync_api import expect, sync_playwright
 
-from tandem.cluster.page.routes import add_page
+from tandem.cluster.ingress.page.routes import add_page
 from tests.cluster.server import eventually
 from tests.media.files import photo, saved
 

@@ -14,8 +14,8 @@ from tandem.cluster.ray_settings import configure_ray
 from tandem.ops.build import cache_folder
 from tests.cluster.server import Server, eventually, is_alive
 from tests.cluster.test_nodes import RAY, named
-from tests.namespace import run_in_namespace
-from tests.tiny import save_random_model
+from tests.helpers.network_namespace import run_in_namespace
+from tests.helpers.tiny_models import save_random_model
 
 ADDRESS = "127.0.0.2:6379"  # Ray takes 127.0.0.1 to mean a machine's outer address
 FLAGS = "--device cpu --prefill 0 --num-blocks 64 --host 0.0.0.0"

@@ -7,17 +7,18 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tandem.cluster import metrics, outpost, totals
-from tandem.cluster.controller import Board
-from tandem.cluster.generation import Generation
-from tandem.cluster.metrics import Exposition, View
-from tandem.cluster.policy.terms import Held
-from tandem.cluster.refusals import Unavailable
+from tandem.cluster.common.errors import Unavailable
+from tandem.cluster.controller.controller import Board
+from tandem.cluster.controller.policy.bounds import Held
+from tandem.cluster.ingress import cluster_client, request_stats
+from tandem.cluster.ingress.generation import Generation
+from tandem.cluster.metrics import exposition
+from tandem.cluster.metrics.exposition import Exposition, View
 from tandem.core.config import ServeConfig
 from tandem.core.request import Limits
 from tandem.core.sampling import SamplingParams
 from tandem.core.tokens import PromptReport, Tokens
-from tests.cluster.reports import seen
+from tests.cluster.snapshots import seen
 
 
 def scrape(actors=(), prefix="tandem", model="m", ledger=None, **fields):
@@ -66,9 +67,9 @@ def test_under_vllms_prefix_a_gateway_finds_one_series_that_counts_each_request_
 
 def test_a_finished_request_is_in_the_histograms_of_vllms_dashboard(monkeypatch):
     request = Limits(10, frozenset(), 99, 99).make_request([1] * 20, SamplingParams())
-    generation, counter = Generation(request, None), totals.IngressTotals()
+    generation, counter = Generation(request, None), request_stats.IngressTotals()
     generation.arrived, times = 0, iter([1, 4, 5])
-    monkeypatch.setattr(totals, "time", SimpleNamespace(monotonic=lambda: next(times)))
+    monkeypatch.setattr(request_stats, "time", SimpleNamespace(monotonic=lambda: next(times)))
     first = Tokens("r", 0, [1], [0], None, prompt=PromptReport(cached_tokens=16))
     for tokens in (first, Tokens("r", 1, [2, 3], [0, 0], "length")):
         counter.tokens_came(generation, generation.receive(tokens))
@@ -94,7 +95,7 @@ def test_a_finished_request_is_in_the_histograms_of_vllms_dashboard(monkeypatch)
 def test_a_large_clusters_text_is_reused_for_a_while(monkeypatch, actors, writings):
     fleet, looks, cpu = [seen(str(i)) for i in range(actors)], [], iter(range(10**6))
     clock = SimpleNamespace(monotonic=lambda: 0, thread_time=lambda: next(cpu))
-    monkeypatch.setattr(metrics, "time", clock)
+    monkeypatch.setattr(exposition, "time", clock)
 
     async def scrapes():
         view = View({}, fleet, fleet, Held())
@@ -109,13 +110,13 @@ def test_a_large_clusters_text_is_reused_for_a_while(monkeypatch, actors, writin
 
 def test_a_replica_gives_no_count_that_falls_and_no_gauge_that_is_stale(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(outpost, "time", clock)
+    monkeypatch.setattr(cluster_client, "time", clock)
     board = Board([], True, None, {"dead replica": {("replays", ""): 7}}, Held(5, 50))
 
     async def story():
         boards, asked = asyncio.Queue(), asyncio.Semaphore(0)
         config = ServeConfig(model="m", api_server_count=2)
-        replica = outpost.Outpost(config, 100, lambda *_: asked.release() or boards.get())
+        replica = cluster_client.Outpost(config, 100, lambda *_: asked.release() or boards.get())
         await asked.acquire()
         with pytest.raises(Unavailable):  # zeros would look like a restart of the whole cluster
             replica.view()

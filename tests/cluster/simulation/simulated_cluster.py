@@ -8,21 +8,21 @@ from collections import Counter, defaultdict, deque
 from contextlib import ExitStack
 from functools import partial
 
-from tandem.cluster.dispatcher import Dispatcher
-from tandem.cluster.generation import Generation
-from tandem.cluster.link import SILENCE_SECONDS
-from tandem.cluster.member import Member
-from tandem.cluster.policy.decide import TICK_SECONDS, decide
-from tandem.cluster.policy.terms import Bounds, Held, Seen
-from tandem.cluster.router import Router
-from tandem.cluster.totals import IngressTotals
+from tandem.cluster.common.connection import SILENCE_SECONDS
+from tandem.cluster.controller.policy.bounds import Bounds, Held, Seen
+from tandem.cluster.controller.policy.decide import TICK_SECONDS, decide
+from tandem.cluster.ingress.dispatcher import Dispatcher
+from tandem.cluster.ingress.generation import Generation
+from tandem.cluster.ingress.request_stats import IngressTotals
+from tandem.cluster.ingress.router import Router
+from tandem.cluster.worker.worker_core import Member
 from tandem.core.blocks import landmarks
 from tandem.core.config import ServeConfig
 from tandem.core.messages import ActorInfo, Endpoint, PeerLost
-from tandem.kvtransfer.transport import Transfers
+from tandem.kvtransfer.transports.base import Transfers
+from tests.cluster.simulation.fake_engine import Crash
 from tests.engine.ownership import check_blocks, check_idle
 from tests.engine.simulation import Direct
-from tests.histories.pretend import Crash
 
 INGRESS = "ingress"
 

@@ -8,15 +8,15 @@ from dataclasses import replace
 import pytest
 
 from tandem import SamplingParams
-from tandem.cluster.refusals import CrashesActors
+from tandem.cluster.common.errors import CrashesActors
 from tandem.core.messages import Drain, SetHeadroom, Shed, Switch
 from tandem.core.request import Limits
 from tandem.engine.batch_limits import BatchLimits
+from tests.cluster.simulation.fake_engine import END, POISON, VOCAB, expected_answer, pretend_engine
+from tests.cluster.simulation.simulated_cluster import INGRESS, World, answer
 from tests.engine.simulation import make_engine
 from tests.engine.test_one_answer import plain_answers
-from tests.heads import save_predictable_model
-from tests.histories.pretend import END, POISON, VOCAB, expected_answer, pretend_engine
-from tests.histories.world import INGRESS, World, answer
+from tests.helpers.mtp_heads import save_predictable_model
 
 HISTORIES, BATCH = int(os.environ.get("TANDEM_HISTORIES", 200)), 200
 LONGEST = 64

@@ -6,15 +6,15 @@ from dataclasses import replace
 import pytest
 
 from tandem import SamplingParams
-from tandem.cluster.dispatcher import PATIENCE_SECONDS
-from tandem.cluster.refusals import CrashesActors, Unavailable
+from tandem.cluster.common.errors import CrashesActors, Unavailable
+from tandem.cluster.ingress.dispatcher import PATIENCE_SECONDS
 from tandem.core.messages import Drain, Switch
 from tandem.core.request import Limits
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.sequence import Phase
 from tandem.kvtransfer.leases import LEASE_SECONDS
-from tests.histories.pretend import POISON, VOCAB, expected_answer, pretend_engine
-from tests.histories.world import World, answer
+from tests.cluster.simulation.fake_engine import POISON, VOCAB, expected_answer, pretend_engine
+from tests.cluster.simulation.simulated_cluster import World, answer
 
 
 def make_world(seed=0, blocks=200, **flags):

@@ -13,15 +13,15 @@ import psutil
 import pytest
 
 from tandem import TandemError
-from tandem.cluster import launch
-from tandem.cluster.fleet import Share
+from tandem.cluster.controller.worker_manager import Share
+from tandem.cluster.launch import local_cluster
 from tandem.core.config import ServeConfig
 from tests.cluster.server import Server, eventually, is_alive
 from tests.cluster.test_gpu import as_result
 from tests.cluster.test_many_actors import controller, serving
-from tests.heads import save_predictable_model
+from tests.helpers.mtp_heads import save_predictable_model
+from tests.helpers.tiny_models import VOCAB
 from tests.models.test_agreement import TOLERANCE, assert_agrees
-from tests.tiny import VOCAB
 
 # Streams stay below --min-remote-prefill, so that only actors of one size compute them.
 FLAGS = (
@@ -99,7 +99,7 @@ def test_sleep_frees_frozen_ranks_and_waking_brings_whole_groups(server, undistu
 def check_room(device, resources, **flags):
     config, blueprint = ServeConfig(model="-", **flags), SimpleNamespace(device=device)
     with patch("ray.nodes", lambda: [{"Alive": True, "Resources": resources}]):
-        launch._check_room(config, blueprint)
+        local_cluster._check_room(config, blueprint)
         return Share.of(config, blueprint)
 
 

@@ -1,11 +1,11 @@
 import numpy as np
 
 from tandem import SamplingParams
-from tandem.cluster.pulse import Pulse
+from tandem.cluster.worker.watchdog import Pulse
 from tandem.core.request import Limits
 from tests.engine.simulation import make_engine, run_alone
-from tests.tiny import VOCAB
-from tests.tiny_vision import random_picture, request_of, save_random_ernie_vl
+from tests.helpers.tiny_models import VOCAB
+from tests.helpers.tiny_vision_models import random_picture, request_of, save_random_ernie_vl
 
 
 def test_a_long_step_is_no_hang_but_ten_still_seconds_are(tiny_llama):

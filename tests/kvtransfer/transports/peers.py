@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from tandem.engine.kv_pool import KVPool
-from tandem.kvtransfer.mooncake import Mooncake
+from tandem.kvtransfer.transports.mooncake import Mooncake
 from tandem.ops.device import CpuDevice, host_bytes
 
 # All that a pool needs of a tensor library. The real ones take seconds to import.

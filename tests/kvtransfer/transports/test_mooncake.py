@@ -14,13 +14,13 @@ import pytest
 
 from tandem.core.errors import TandemError
 from tandem.engine.kv_layout import KVLayout
-from tandem.kvtransfer import mooncake
-from tandem.kvtransfer.send_buffer import STAMP_BYTES
+from tandem.kvtransfer.transports import mooncake
+from tandem.kvtransfer.transports.send_buffer import STAMP_BYTES
 from tandem.ops.backend import Backend
 from tandem.ops.device import CpuDevice, host_bytes
-from tests.kvtransfer.peers import NUMPY, Node, Peer
-from tests.kvtransfer.test_regrouping import LAYOUT, OURS, Actor
-from tests.namespace import in_namespace, run_in_namespace
+from tests.helpers.network_namespace import in_namespace, run_in_namespace
+from tests.kvtransfer.test_resharding import LAYOUT, OURS, Actor
+from tests.kvtransfer.transports.peers import NUMPY, Node, Peer
 
 PLAIN = KVLayout(layers=8, heads=1, block_size=16, head_dim=16, dtype="float32")
 WITH_STATES = replace(PLAIN, state_size=24)

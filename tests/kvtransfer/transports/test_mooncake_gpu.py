@@ -8,10 +8,10 @@ from importlib.util import find_spec
 
 import pytest
 
-from tandem.kvtransfer.mooncake import Mooncake
+from tandem.kvtransfer.transports.mooncake import Mooncake
 from tandem.ops.backend import Backend
-from tests.kvtransfer.test_regrouping import LAYOUT, Actor
-from tests.namespace import in_namespace
+from tests.helpers.network_namespace import in_namespace
+from tests.kvtransfer.test_resharding import LAYOUT, Actor
 
 pytestmark = pytest.mark.skipif(Backend.choose(None, None).device != "cuda", reason="needs a GPU")
 

@@ -10,15 +10,15 @@ import pytest
 
 from tandem.core.messages import PeerLost
 from tandem.engine.kv_pool import KVPool
-from tandem.kvtransfer import send_buffer
+from tandem.kvtransfer.kv_sender import Offers
 from tandem.kvtransfer.leases import LEASE_SECONDS
 from tandem.kvtransfer.messages import Cancel, Confirm, Fetch, Offer, Refused
-from tandem.kvtransfer.offers import Offers
-from tandem.kvtransfer.send_buffer import SendBuffer
-from tandem.kvtransfer.transport import Transfers
+from tandem.kvtransfer.transports import send_buffer
+from tandem.kvtransfer.transports.base import Transfers
+from tandem.kvtransfer.transports.send_buffer import SendBuffer
 from tandem.ops.device import CpuDevice, host_bytes
-from tests.kvtransfer.peers import NUMPY, by_block, noise
-from tests.kvtransfer.test_regrouping import LAYOUT, Actor
+from tests.kvtransfer.test_resharding import LAYOUT, Actor
+from tests.kvtransfer.transports.peers import NUMPY, by_block, noise
 
 SLOTS = 5
 

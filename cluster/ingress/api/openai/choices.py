@@ -4,9 +4,9 @@ import secrets
 from abc import ABC, abstractmethod
 from itertools import repeat
 
-from tandem.cluster.api.logprobs import Json, Scored, Speller
-from tandem.cluster.api.requests import ChatBody, CompletionBody
-from tandem.cluster.generation import Delta, Generation
+from tandem.cluster.ingress.api.openai.logprobs import Json, Scored, Speller
+from tandem.cluster.ingress.api.openai.protocol import ChatBody, CompletionBody
+from tandem.cluster.ingress.generation import Delta, Generation
 from tandem.text.tool_parser import CallDelta, ToolParser
 
 

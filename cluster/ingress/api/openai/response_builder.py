@@ -4,10 +4,10 @@ import json
 import time
 from collections.abc import Sequence
 
-from tandem.cluster.api.choices import Choice
-from tandem.cluster.api.logprobs import Json
-from tandem.cluster.api.requests import ChatBody, GenerationBody
-from tandem.cluster.generation import Delta
+from tandem.cluster.ingress.api.openai.choices import Choice
+from tandem.cluster.ingress.api.openai.logprobs import Json
+from tandem.cluster.ingress.api.openai.protocol import ChatBody, GenerationBody
+from tandem.cluster.ingress.generation import Delta
 
 
 def encode(data: Json) -> bytes:

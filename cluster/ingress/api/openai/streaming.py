@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from tandem.cluster.api.choices import Choice
-from tandem.cluster.api.journal import log_reply
-from tandem.cluster.api.logprobs import Json
-from tandem.cluster.api.replies import Reply, encode, error_body
-from tandem.cluster.dispatcher import Dispatcher
-from tandem.cluster.generation import Delta
-from tandem.cluster.refusals import Refusal
+from tandem.cluster.common.errors import Refusal
+from tandem.cluster.ingress.api.openai.choices import Choice
+from tandem.cluster.ingress.api.openai.logprobs import Json
+from tandem.cluster.ingress.api.openai.response_builder import Reply, encode, error_body
+from tandem.cluster.ingress.api.request_log import log_reply
+from tandem.cluster.ingress.dispatcher import Dispatcher
+from tandem.cluster.ingress.generation import Delta
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),

@@ -13,10 +13,10 @@ import pytest
 from starlette.responses import JSONResponse, PlainTextResponse
 from starlette.testclient import TestClient
 
-from tandem.cluster.proxy_errors import ProxyErrors
+from tandem.cluster.ingress.api.proxy_errors import ProxyErrors
 from tandem.cluster.ray_settings import configure_ray, free_port, node_variables
 from tests.cluster.server import Client, eventually
-from tests.namespace import run_in_namespace
+from tests.helpers.network_namespace import run_in_namespace
 
 
 async def no_answer(scope, receive, send):
@@ -106,7 +106,7 @@ def scenario():
 def check(broken, fatal):
     from ray import serve
 
-    from tandem.cluster.launch import _start_ray
+    from tandem.cluster.launch.local_cluster import _start_ray
 
     def complete(**options):
         return server.client.with_options(**options).completions.create(model="m", prompt="")
