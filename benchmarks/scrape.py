@@ -7,18 +7,19 @@ import asyncio
 import time
 from statistics import median
 
-from tandem.cluster.controller.policy.bounds import Held, Seen
-from tandem.cluster.metrics.exposition import Exposition, View
+from tandem.cluster.common.messages import ActorSnapshot, QueueStats
+from tandem.cluster.metrics.exposition import Exposition, MetricsSnapshot
 from tandem.core.blocks import BlockCounts
 from tandem.core.fingerprint import Fingerprint
-from tandem.core.messages import ActorInfo, ActorReport, Counters, DraftCounts, Endpoint, Status
+from tandem.core.messages import ActorInfo, ActorStatus, Endpoint
+from tandem.core.stats import Counters, DraftCounts, EngineStats
 
 _SCRAPES, _INTERVAL_SECONDS = 100, 0.05
 
 
-def actor(number: int) -> Seen:
+def actor(number: int) -> ActorSnapshot:
     endpoint = Endpoint(f"actor-{number:08x}", Fingerprint(16, "", "", "", "", "", ""), 9000, {})
-    report = ActorReport(
+    report = EngineStats(
         running=100,
         waiting=10,
         blocks=BlockCounts(9000, 1000, 3000, 5000),
@@ -27,12 +28,14 @@ def actor(number: int) -> Seen:
         transfer_seconds={"cuda_ipc": 100 / 3, "object_store": 0},
         drafts=DraftCounts(10**6, 10**6, (10**5,) * 3),
     )
-    return Seen(ActorInfo("", 0, endpoint, 256), Status("decode", "serving", report, 1000 / 3))
+    return ActorSnapshot(
+        ActorInfo("", 0, endpoint, 256), ActorStatus("decode", "serving", report, 1000 / 3)
+    )
 
 
 async def measure(count: int) -> None:
     actors = [actor(number) for number in range(count)]
-    view = View({}, actors, actors, Held())
+    view = MetricsSnapshot({}, actors, actors, QueueStats())
     exposition, writings, pauses, text = Exposition("tandem", "model", lambda: view), [], [], b""
     for _ in range(_SCRAPES):
         scrape, turns = asyncio.create_task(exposition.text()), []

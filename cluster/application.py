@@ -1,22 +1,15 @@
 """The Ray Serve application: an ingress and a controller."""
 
 import os
-from dataclasses import replace
 from typing import Any
 
 import ray
-from fastapi import FastAPI
 from ray import serve
 from ray.serve.context import _get_global_client
 
-from tandem.cluster.common.messages import Presence
-from tandem.cluster.controller.controller import Board, Controller
-from tandem.cluster.controller.policy.bounds import Held
-from tandem.cluster.controller.worker_manager import Share
-from tandem.cluster.ingress.api.request_log import open_journal
-from tandem.cluster.ingress.api.routes import Api
-from tandem.cluster.ingress.cluster_client import Outpost
-from tandem.cluster.ingress.request_stats import Ledger
+from tandem.cluster.controller.controller import Controller
+from tandem.cluster.controller.resources import RankResources
+from tandem.cluster.ingress.ingress import Ingress
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.engine.setup import Blueprint, sketch
@@ -31,28 +24,7 @@ _NOT_IN_ARGS = {
 }
 
 
-class Ingress:
-    async def __init__(  # type: ignore[misc]
-        self, config: ServeConfig, blueprint: Blueprint, prefix: str, controller: Any
-    ) -> None:
-        async def exchange(ledger: Ledger, held: Held, presence: Presence) -> Board:
-            """During an update, the controller of another model may answer."""
-            board: Board = await controller.exchange.remote(ledger, held, presence)
-            if board.phase and board.phase.launch == prefix:
-                return board
-            return replace(board, actors=[], is_complete=False, phase=None)
-
-        open_journal(config.enable_log_requests)
-        prompter = blueprint.prompter()
-        _ = prompter.vocabulary  # now, and not while it has streams
-        outpost = Outpost(config, blueprint.limits.token_budget, exchange)
-        self._api = Api(config, prompter, outpost, controller)
-
-    def __serve_build_asgi_app__(self) -> FastAPI:
-        return self._api.app
-
-
-def application(config: ServeConfig, blueprint: Blueprint, share: Share) -> Any:
+def application(config: ServeConfig, blueprint: Blueprint, share: RankResources) -> Any:
     deployment: Any = serve.deployment
     options = {
         "ray_actor_options": {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
@@ -78,7 +50,7 @@ def build(args: dict[str, Any]) -> Any:
     host, port = listening_address() or ("0.0.0.0", None)
     config = ServeConfig.from_mapping(args | keys | {"host": host, "port": port})
     config, blueprint = fit_to_cluster(config)
-    return application(config, blueprint, Share.of(config, blueprint))
+    return application(config, blueprint, RankResources.of(config, blueprint))
 
 
 def listening_address() -> tuple[str, int] | None:

@@ -1,18 +1,17 @@
 """What an actor, an ingress and the controller say. kvtransfer/messages.py has the transfers'."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from tandem.core.blocks import BlockCounts
 from tandem.core.config import RoleName as RoleName
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.request import Request
+from tandem.core.stats import EngineStats
 from tandem.core.tokens import Tokens
 
 OTHER_ROLE: dict[RoleName, RoleName] = {"prefill": "decode", "decode": "prefill"}
 # Only a serving actor is given new work. A switching one takes the other role once it is empty.
-State = Literal["serving", "switching", "draining", "drained"]
+ActorState = Literal["serving", "switching", "draining", "drained"]
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,7 @@ class Abort:
 
 
 @dataclass(frozen=True)
-class Trial:
+class SetQuarantine:
     """A suspect may begin to run alone, or has run alone for long enough."""
 
     request_id: str
@@ -61,7 +60,7 @@ class SetHeadroom:
 
 
 @dataclass(frozen=True)
-class Shed:
+class MigrateRequests:
     """Move requests of so many blocks to the target. By default all, to wherever there is room."""
 
     blocks: int | None = None
@@ -69,7 +68,7 @@ class Shed:
 
 
 @dataclass(frozen=True)
-class Switch:
+class SwitchRole:
     role: RoleName
 
 
@@ -91,7 +90,7 @@ class PeerLost:
 
 
 @dataclass(frozen=True)
-class Move:
+class MigrationRequest:
     request_id: str
     target: str | None
     is_running: bool  # if not, there is nothing to copy
@@ -103,77 +102,15 @@ class StepMessage:
 
     tokens: tuple[Tokens, ...] = ()
     dropped: tuple[str, ...] = ()  # requests that the sender no longer answers for
-    moves: tuple[Move, ...] = ()
-    trial: str | None = None  # a suspect that is ready to run alone
-
-
-@dataclass
-class Counters:
-    """An actor's totals since it started."""
-
-    prefill_tokens: int = 0
-    prefix_cache_queries: int = 0  # in tokens
-    prefix_cache_hits: int = 0
-    encoder_cache_queries: int = 0  # in pictures
-    encoder_cache_hits: int = 0
-    preemptions: int = 0
-    handoffs: int = 0
-    handoff_failures: int = 0
-    migrations: int = 0  # received
-    finished: int = 0
+    moves: tuple[MigrationRequest, ...] = ()
+    quarantined: str | None = None  # a suspect that is ready to run alone
 
 
 @dataclass(frozen=True)
-class DraftCounts:
-    """An actor's speculation since it started."""
-
-    drafts: int = 0  # one for each step of each request that had any
-    draft_tokens: int = 0
-    accepted_by_position: tuple[int, ...] = ()
-    steps: int = 0  # one for each decoding step of each request, with drafts or without
-
-    @property
-    def accepted_tokens(self) -> int:
-        return sum(self.accepted_by_position)
-
-    @property
-    def tokens_per_step(self) -> float:
-        return 1 + self.accepted_tokens / max(self.steps, 1)
-
-    def after_step(self, drafts: Sequence[int], rows_by_tokens: Sequence[int]) -> "DraftCounts":
-        """Each row had so many drafts, and rows_by_tokens[i] rows made i + 1 tokens."""
-        return DraftCounts(
-            drafts=self.drafts + len(drafts) - drafts.count(0),
-            draft_tokens=self.draft_tokens + sum(drafts),
-            accepted_by_position=tuple(
-                count + sum(rows_by_tokens[position + 1 :])
-                for position, count in enumerate(self.accepted_by_position)
-            ),
-            steps=self.steps + sum(rows_by_tokens),
-        )
-
-
-@dataclass(frozen=True)
-class ActorReport:
-    running: int  # requests that hold blocks
-    waiting: int
-    blocks: BlockCounts
-    counters: Counters
-    transfer_bytes: dict[str, int]  # received, by transport
-    drafts: DraftCounts = DraftCounts()
-    queued_tokens: int = 0  # of prompts that no step has been given yet
-    longest_output: int = 0  # so far, of a running request
-    headroom: int | None = None
-    transfer_seconds: dict[str, float] = field(default_factory=dict)
-    lent_blocks: int = 0  # of the free ones, those on the device's free list
-    kept_blocks: float = 0  # from new prompts by the watermark, at most
-
-
-@dataclass(frozen=True)
-class Status:
+class ActorStatus:
     role: RoleName
-    state: State
-    report: ActorReport
+    state: ActorState
+    report: EngineStats
     busy_seconds: float = 0
     cache_resets: int = 0
 
@@ -191,7 +128,7 @@ class ActorInfo:
     backend: str = ""  # its device, card and tensor library
 
 
-class Post(Protocol):
+class IngressSender(Protocol):
     """How a role sends. One sender's messages arrive in order, unless the two are cut off."""
 
     def to_ingress(self, ingress: str, message: StepMessage) -> None: ...

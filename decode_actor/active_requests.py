@@ -3,19 +3,19 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from tandem.core.messages import Move, Post, StepMessage
+from tandem.core.messages import IngressSender, MigrationRequest, StepMessage
 from tandem.engine.engine import Made, send_tokens
 from tandem.engine.scheduler import Scheduler
 from tandem.engine.sequence import Sequence
 
 
-class Requests(dict[str, Sequence]):
-    def __init__(self, scheduler: Scheduler, post: Post) -> None:
+class ActiveRequests(dict[str, Sequence]):
+    def __init__(self, scheduler: Scheduler, mailbox: IngressSender) -> None:
         self._scheduler = scheduler
-        self._post = post
+        self._mailbox = mailbox
 
     def send(self, made: Made) -> None:
-        send_tokens(self._post, made)
+        send_tokens(self._mailbox, made)
         for _, tokens in made:
             if tokens.finish_reason:
                 self.end(tokens.request_id)
@@ -28,11 +28,11 @@ class Requests(dict[str, Sequence]):
         """Leaves a request to its ingress, which sees that it goes on somewhere."""
         request = sequence.request
         self.end(request.id)
-        self._post.to_ingress(request.ingress, StepMessage(dropped=(request.id,)))
+        self._mailbox.to_ingress(request.ingress, StepMessage(dropped=(request.id,)))
 
-    def ask_to_move(self, moves: Iterable[Move]) -> None:
-        by_ingress: defaultdict[str, list[Move]] = defaultdict(list)
+    def request_migrations(self, moves: Iterable[MigrationRequest]) -> None:
+        by_ingress: defaultdict[str, list[MigrationRequest]] = defaultdict(list)
         for move in moves:
             by_ingress[self[move.request_id].request.ingress].append(move)
         for ingress, batch in by_ingress.items():
-            self._post.to_ingress(ingress, StepMessage(moves=tuple(batch)))
+            self._mailbox.to_ingress(ingress, StepMessage(moves=tuple(batch)))

@@ -10,13 +10,21 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 
 from tandem.core.errors import TandemError
-from tandem.core.messages import Endpoint, Post
+from tandem.core.messages import Endpoint, IngressSender
 from tandem.core.request import Request
-from tandem.decode_actor.active_requests import Requests
+from tandem.decode_actor.active_requests import ActiveRequests
 from tandem.engine.engine import Engine, Made
 from tandem.engine.sequence import Sequence
 from tandem.kvtransfer.handoff_record import HandoffRecord
-from tandem.kvtransfer.messages import Awaited, Cancel, Confirm, Confirmed, Fetch, Offer, Refused
+from tandem.kvtransfer.messages import (
+    Cancel,
+    Confirm,
+    Confirmed,
+    Fetch,
+    Offer,
+    Refused,
+    StillWaiting,
+)
 from tandem.kvtransfer.transports.base import Transfers, Transport
 
 logger = logging.getLogger(__name__)
@@ -45,14 +53,19 @@ class Pulled:
     seconds: float
 
 
-class Handoffs:
+class KVReceiver:
     def __init__(
-        self, actor_id: str, engine: Engine, post: Post, transfers: Transfers, requests: Requests
+        self,
+        actor_id: str,
+        engine: Engine,
+        mailbox: IngressSender,
+        transfers: Transfers,
+        requests: ActiveRequests,
     ) -> None:
         self._id = actor_id
         self._engine = engine
         self._scheduler = engine.scheduler
-        self._post = post
+        self._mailbox = mailbox
         self._transfers = transfers
         self._requests = requests
         self._open: dict[str, _Handoff] = {}
@@ -68,7 +81,7 @@ class Handoffs:
         sequence.confirmed = False
         try:
             self._engine.fingerprint.require_same(sender.fingerprint)
-            handoff.transport = transport = self._transfers.reaching(sender)
+            handoff.transport = transport = self._transfers.find_for_peer(sender)
             if transport is None:
                 raise TandemError("no transport reaches it")
         except TandemError as error:
@@ -76,7 +89,7 @@ class Handoffs:
         else:
             request = request.without_pixels() if continues else request
             order = Fetch(request, self._id, has_blocks, transport.name, continues)
-            self._post.to_actor(sender.id, order)
+            self._mailbox.to_actor(sender.id, order)
             self._scheduler.hash_ahead(sequence)
 
     def handle(self, message: Offer | Pulled | Confirmed | Refused) -> None:
@@ -98,18 +111,18 @@ class Handoffs:
                 self._open[pair[1].request_id].withheld.append(pair)
         return [pair for pair in made if pair[0].confirmed] if self._open else made
 
-    def remind(self) -> None:
+    def resend(self) -> None:
         """A sender that is frozen or cut off shows only when something is sent to it."""
         by_sender: dict[str, list[str]] = {}
         for request_id, handoff in self._open.items():
             by_sender.setdefault(handoff.sender, []).append(request_id)
         for sender, request_ids in by_sender.items():
-            self._post.to_actor(sender, Awaited(tuple(request_ids), self._id))
+            self._mailbox.to_actor(sender, StillWaiting(tuple(request_ids), self._id))
 
     def cancel(self, request_id: str) -> None:
         """For a sequence that has ended."""
         if handoff := self._open.get(request_id):
-            self._post.to_actor(handoff.sender, Cancel(request_id))
+            self._mailbox.to_actor(handoff.sender, Cancel(request_id))
             self._close(handoff)
 
     def peer_lost(self, peer: str) -> None:
@@ -155,7 +168,7 @@ class Handoffs:
                     handoff.transport.pull(handoff.sender, offer.ticket, blocks)
             except Exception as error:  # the engine thread must hear of it, to drop the pin
                 fault = f"the copy failed: {error}"
-            self._post.to_actor(
+            self._mailbox.to_actor(
                 self._id, Pulled(handoff, offer, fault, time.perf_counter() - began)
             )
 
@@ -171,7 +184,7 @@ class Handoffs:
             size = len(offer.blocks) * self._engine.pool.layout.block_bytes * self._engine.ranks
             self.bytes_received[handoff.transport.name] += size
             self.seconds_copying[handoff.transport.name] += pulled.seconds
-            self._post.to_actor(handoff.sender, Confirm(offer.request_id, offer.lease, self._id))
+            self._mailbox.to_actor(handoff.sender, Confirm(offer.request_id, offer.lease, self._id))
             if offer.record is not None:  # pulls run in order, so all the others are done
                 handoff.sequence.computed = offer.computed
                 self._scheduler.start(handoff.sequence)

@@ -8,42 +8,42 @@ still runs, and it pauses only for the tail.
 import math
 from collections.abc import Iterator
 
-from tandem.core.messages import Move, Shed
-from tandem.decode_actor.active_requests import Requests
+from tandem.core.messages import MigrateRequests, MigrationRequest
+from tandem.decode_actor.active_requests import ActiveRequests
 from tandem.engine.scheduler import Scheduler
 from tandem.engine.sequence import Phase, Sequence
-from tandem.kvtransfer.kv_sender import Job, Offers
+from tandem.kvtransfer.kv_sender import KVSender, SendJob
 from tandem.kvtransfer.messages import Fetch
 
 _WORTH_MOVING = 32  # tokens that a request may still make
 
 
 class Migrations:
-    def __init__(self, scheduler: Scheduler, offers: Offers, requests: Requests) -> None:
+    def __init__(self, scheduler: Scheduler, kv_sender: KVSender, requests: ActiveRequests) -> None:
         self._scheduler = scheduler
-        self._offers = offers
+        self._kv_sender = kv_sender
         self._requests = requests
-        self._copying: dict[Job, int | None] = {}  # with the lease of their full blocks
-        self._pausing: list[Job] = []  # until their steps in flight have ended
+        self._copying: dict[SendJob, int | None] = {}  # with the lease of their full blocks
+        self._pausing: list[SendJob] = []  # until their steps in flight have ended
 
-    def shed(self, order: Shed) -> None:
-        self._requests.ask_to_move(self._choose(order))
+    def shed(self, order: MigrateRequests) -> None:
+        self._requests.request_migrations(self._choose(order))
 
     def fetch(self, order: Fetch) -> None:
-        if order.request.id in self._offers.jobs:
+        if order.request.id in self._kv_sender.jobs:
             return  # a repeat
         sequence, known = self._requests.get(order.continues or ""), order.request.tokens
         if not sequence or not self._can_move(sequence):
-            self._offers.refuse(order, "it does not run there")
+            self._kv_sender.refuse(order, "it does not run there")
         elif tuple(sequence.tokens[: len(known)]) != known:
-            self._offers.refuse(order, "it has other tokens there")
+            self._kv_sender.refuse(order, "it has other tokens there")
         else:
-            job = self._offers.open(order, sequence)
-            self._copying[job] = self._offers.offer_full_blocks(job, len(known) - 1)
+            job = self._kv_sender.open(order, sequence)
+            self._copying[job] = self._kv_sender.offer_full_blocks(job, len(known) - 1)
 
     def step(self) -> None:
         for job in [
-            j for j, lease in self._copying.items() if lease not in self._offers.leases.open
+            j for j, lease in self._copying.items() if lease not in self._kv_sender.leases.open
         ]:
             del self._copying[job]
             if job.cancelled:
@@ -52,22 +52,22 @@ class Migrations:
                 self._scheduler.suspend(job.sequence)
                 self._pausing.append(job)
             else:
-                self._offers.refuse(job.order, "it does not run there any more")
+                self._kv_sender.refuse(job.order, "it does not run there any more")
         for job in [job for job in self._pausing if not job.sequence.pins]:
             self._pausing.remove(job)
             self._hand_off(job)
 
-    def _hand_off(self, job: Job) -> None:
+    def _hand_off(self, job: SendJob) -> None:
         sequence = job.sequence
         if sequence.phase is Phase.DONE:
-            self._offers.refuse(job.order, "it has ended")
+            self._kv_sender.refuse(job.order, "it has ended")
         elif job.cancelled:
             self._requests.drop(sequence)
         else:
-            self._offers.hand_off(job, None)
+            self._kv_sender.hand_off(job, None)
             self._requests.drop(sequence)
 
-    def _choose(self, order: Shed) -> Iterator[Move]:
+    def _choose(self, order: MigrateRequests) -> Iterator[MigrationRequest]:
         """First those that wait, which have nothing to copy. Of each kind, the latest first."""
         room = math.inf if order.blocks is None else order.blocks
         waiting = [s for s in self._requests.values() if s.phase is Phase.WAITING and s.confirmed]
@@ -78,7 +78,7 @@ class Migrations:
             nearly_done = sequence.request.max_length - len(sequence.tokens) < _WORTH_MOVING
             if blocks <= room and not (is_running and nearly_done and order.blocks is not None):
                 room -= blocks
-                yield Move(sequence.request.id, order.target, is_running)
+                yield MigrationRequest(sequence.request.id, order.target, is_running)
 
     def _can_move(self, sequence: Sequence) -> bool:
         return (

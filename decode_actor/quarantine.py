@@ -5,16 +5,16 @@ The ingress hears of a trial before it begins, so it knows whom to blame if this
 
 from collections import deque
 
-from tandem.core.messages import Post, StepMessage, Trial
+from tandem.core.messages import IngressSender, SetQuarantine, StepMessage
 from tandem.core.request import Request
 from tandem.engine.scheduler import Scheduler
 from tandem.engine.sequence import Phase, Sequence
 
 
-class Trials:
-    def __init__(self, scheduler: Scheduler, post: Post) -> None:
+class Quarantine:
+    def __init__(self, scheduler: Scheduler, mailbox: IngressSender) -> None:
         self._scheduler = scheduler
-        self._post = post
+        self._mailbox = mailbox
         self._next: deque[Sequence] = deque()  # with no blocks, which the current one may need
         self.current: Sequence | None = None
 
@@ -32,9 +32,9 @@ class Trials:
         """If the current one has its blocks and waits for the word."""
         if self.current and self.current.phase is Phase.RESERVED:
             request = self.current.request
-            self._post.to_ingress(request.ingress, StepMessage(trial=request.id))
+            self._mailbox.to_ingress(request.ingress, StepMessage(trial=request.id))
 
-    def handle(self, trial: Trial) -> None:
+    def handle(self, trial: SetQuarantine) -> None:
         sequence = self.current
         if sequence is None or sequence.request.id != trial.request_id:
             return

@@ -1,14 +1,31 @@
 """Owns requests from their arrival to their last token, or until they move on."""
 
-from tandem.core.messages import Abort, Endpoint, PeerLost, Post, Shed, StepMessage, Submit, Trial
-from tandem.decode_actor.active_requests import Requests
-from tandem.decode_actor.kv_receiver import Handoffs, Pulled
+from tandem.core.messages import (
+    Abort,
+    Endpoint,
+    IngressSender,
+    MigrateRequests,
+    PeerLost,
+    SetQuarantine,
+    StepMessage,
+    Submit,
+)
+from tandem.decode_actor.active_requests import ActiveRequests
+from tandem.decode_actor.kv_receiver import KVReceiver, Pulled
 from tandem.decode_actor.migrations import Migrations
-from tandem.decode_actor.quarantine import Trials
+from tandem.decode_actor.quarantine import Quarantine
 from tandem.engine.engine import Engine
 from tandem.engine.sequence import Sequence
-from tandem.kvtransfer.kv_sender import Offers
-from tandem.kvtransfer.messages import Awaited, Cancel, Confirm, Confirmed, Fetch, Offer, Refused
+from tandem.kvtransfer.kv_sender import KVSender
+from tandem.kvtransfer.messages import (
+    Cancel,
+    Confirm,
+    Confirmed,
+    Fetch,
+    Offer,
+    Refused,
+    StillWaiting,
+)
 from tandem.kvtransfer.transports.base import Transfers
 
 
@@ -17,21 +34,21 @@ class DecodeRole:
         self,
         actor_id: str,
         engine: Engine,
-        post: Post,
+        mailbox: IngressSender,
         transfers: Transfers,
-        offers: Offers,
+        kv_sender: KVSender,
         min_remote_prefill: int = 0,
     ) -> None:
         self._engine = engine
         self._scheduler = engine.scheduler
-        self._post = post
-        self._offers = offers
+        self._mailbox = mailbox
+        self._kv_sender = kv_sender
         self._min_remote_prefill = min_remote_prefill
         self._prefill_of: dict[str, Endpoint] = {}  # until a request's first admission
-        self.requests = Requests(engine.scheduler, post)
-        self.handoffs = Handoffs(actor_id, engine, post, transfers, self.requests)
-        self._migrations = Migrations(engine.scheduler, offers, self.requests)
-        self._trials = Trials(engine.scheduler, post)
+        self.requests = ActiveRequests(engine.scheduler, mailbox)
+        self.handoffs = KVReceiver(actor_id, engine, mailbox, transfers, self.requests)
+        self._migrations = Migrations(engine.scheduler, kv_sender, self.requests)
+        self._quarantine = Quarantine(engine.scheduler, mailbox)
 
     def handle(self, message: object) -> None:
         match message:
@@ -41,26 +58,26 @@ class DecodeRole:
                 self._abort(request_id)
             case Offer() | Pulled() | Confirmed() | Refused():
                 self.handoffs.handle(message)
-            case Shed():
+            case MigrateRequests():
                 self._migrations.shed(message)
             case Fetch():
                 self._migrations.fetch(message)
-            case Confirm() | Cancel() | Awaited():
-                self._offers.handle(message)
-            case Trial():
-                self._trials.handle(message)
+            case Confirm() | Cancel() | StillWaiting():
+                self._kv_sender.handle(message)
+            case SetQuarantine():
+                self._quarantine.handle(message)
             case PeerLost(peer):
-                self._offers.handle(message)
+                self._kv_sender.handle(message)
                 self._peer_lost(peer)
 
     def step(self) -> bool:
-        self._offers.leases.expire()
+        self._kv_sender.leases.expire()
         self._migrations.step()
-        self._trials.step()
+        self._quarantine.step()
         for sequence in self._scheduler.admit():
             prefill = self._prefill_of.pop(sequence.request.id, None)
-            if sequence is self._trials.current:
-                self._trials.announce()
+            if sequence is self._quarantine.current:
+                self._quarantine.announce()
             elif prefill and self._is_worth_sending(sequence):
                 self.handoffs.begin(sequence, prefill)
             else:
@@ -69,10 +86,10 @@ class DecodeRole:
         self.requests.send(self.handoffs.passing(made or []))
         return made is not None
 
-    def remind(self) -> None:
+    def resend(self) -> None:
         """Asks again for what it waits for, in case a link has failed."""
-        self.handoffs.remind()
-        self._trials.announce()
+        self.handoffs.resend()
+        self._quarantine.announce()
 
     def _is_worth_sending(self, sequence: Sequence) -> bool:
         """The tower takes long even for a picture of few tokens."""
@@ -82,13 +99,13 @@ class DecodeRole:
     def _submit(self, order: Submit) -> None:
         request = order.request
         if order.suspect:
-            self.requests[request.id] = self._trials.add(request)
+            self.requests[request.id] = self._quarantine.add(request)
         elif order.source and order.continues:
             if sequence := self._scheduler.admit_now(request):
                 self.requests[request.id] = sequence
                 self.handoffs.begin(sequence, order.source, order.continues)
             else:
-                self._post.to_ingress(request.ingress, StepMessage(dropped=(request.id,)))
+                self._mailbox.to_ingress(request.ingress, StepMessage(dropped=(request.id,)))
         else:
             has_begun = len(request.tokens) > request.prompt_length
             self.requests[request.id] = self._scheduler.add(request, resumed=has_begun)

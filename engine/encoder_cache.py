@@ -5,10 +5,10 @@ from collections import OrderedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.core.messages import Counters
 from tandem.core.pictures import Picture, origins, touching
 from tandem.core.plan import MARKER, TEXT, Sights
 from tandem.core.request import Request
+from tandem.core.stats import Counters
 from tandem.engine.batch_limits import EncoderLimits
 
 Rows = NDArray[np.int32]

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from tandem.core.fingerprint import Fingerprint
-from tandem.core.messages import ActorReport, Post, StepMessage
+from tandem.core.messages import IngressSender, StepMessage
 from tandem.core.plan import Plan, StepOutput
+from tandem.core.stats import EngineStats
 from tandem.core.tokens import Tokens
 from tandem.engine.guides import Guides
 from tandem.engine.kv_pool import KVPool
@@ -71,13 +72,13 @@ class Engine:
 
     def report(
         self, transfer_bytes: dict[str, int], transfer_seconds: dict[str, float] | None = None
-    ) -> ActorReport:
+    ) -> EngineStats:
         scheduler, watermark = self.scheduler, self.scheduler.watermark
         if watermark.headroom is None:
             kept = (1 - watermark.ratio) * scheduler.pool.total
         else:  # the exact figure would take a pass over the requests at every step
             kept = watermark.headroom * scheduler.admitted / scheduler.limits.block_size
-        return ActorReport(
+        return EngineStats(
             running=scheduler.admitted,
             waiting=len(scheduler.waiting),
             blocks=scheduler.block_counts(),
@@ -95,7 +96,7 @@ class Engine:
         )
 
 
-def send_tokens(post: Post, made: Made) -> None:
+def send_tokens(post: IngressSender, made: Made) -> None:
     """One message to each ingress, however many requests it has in the step."""
     by_ingress: defaultdict[str, list[Tokens]] = defaultdict(list)
     for sequence, tokens in made:

@@ -7,9 +7,9 @@ from itertools import chain
 from operator import attrgetter
 
 from tandem.core.blocks import BlockCounts, BlockPool
-from tandem.core.messages import Counters, DraftCounts
 from tandem.core.plan import Plan, RowStart, RowStatus, StepOutput
 from tandem.core.request import FinishReason, Request
+from tandem.core.stats import Counters, DraftCounts
 from tandem.core.tokens import Tokens
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.draft_length import DraftLength

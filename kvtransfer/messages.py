@@ -26,7 +26,7 @@ class Fetch:
 
 
 @dataclass(frozen=True)
-class Awaited:
+class StillWaiting:
     """Sent now and then, so that a reader does not wait for a sender that has forgotten it."""
 
     request_ids: tuple[str, ...]

@@ -31,7 +31,7 @@ class RankTransport:
 
     def __init__(self, plain: PoolTransport, shard: Shard, kv_heads: int) -> None:
         self.name, self.address, self.keeps_copies = plain.name, plain.address, plain.keeps_copies
-        self._plain = plain
+        self._transport = plain
         self._shard = shard
         self._kv_heads = kv_heads  # of the whole model
         self._sources: dict[str, list[tuple[Endpoint, int, Heads]]] = {}  # by peer
@@ -40,25 +40,25 @@ class RankTransport:
         if peer.id not in self._sources:
             found = sources(self._kv_heads, self._shard, 1 + len(peer.followers))
             self._sources[peer.id] = [(peer.of_rank(rank), rank, heads) for rank, heads in found]
-        return all(self._plain.connect(source) for source, _, _ in self._sources[peer.id])
+        return all(self._transport.connect(source) for source, _, _ in self._sources[peer.id])
 
     def disconnect(self, peer: str) -> None:
         for source, _, _ in self._sources.pop(peer, ()):
-            self._plain.disconnect(source.id)
+            self._transport.disconnect(source.id)
 
     def export(self, blocks: Sequence[int]) -> object:
         is_read = self._shard.rank in dict(sources(self._kv_heads, Shard(), self._shard.size))
-        return self._plain.export(blocks) if is_read else None
+        return self._transport.export(blocks) if is_read else None
 
     def release(self, tickets: Any) -> None:
         if (ticket := tickets[self._shard.rank]) is not None:
-            self._plain.release(ticket)
+            self._transport.release(ticket)
 
     def pull(self, peer: str, tickets: Any, blocks: Sequence[int]) -> None:
         if (found := self._sources.get(peer)) is None:
             raise RuntimeError(f"the pool of {peer} is not open")
         for source, rank, heads in found:
-            self._plain.pull(source.id, tickets[rank], blocks, heads)
+            self._transport.pull(source.id, tickets[rank], blocks, heads)
 
 
 class ActorTransport:

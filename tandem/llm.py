@@ -15,13 +15,14 @@ from typing import Any
 from tandem.core.config import EngineConfig
 from tandem.core.errors import RequestError, TandemError
 from tandem.core.interrupts import deferred_interrupt
-from tandem.core.messages import Abort, DraftCounts, StepMessage, Submit
+from tandem.core.messages import Abort, StepMessage, Submit
 from tandem.core.request import FinishReason, Request
 from tandem.core.sampling import SamplingParams
+from tandem.core.stats import DraftCounts
 from tandem.core.tokens import Score, Tokens, Top
 from tandem.decode_actor.role import DecodeRole
 from tandem.engine.setup import load_engine, prepare
-from tandem.kvtransfer.kv_sender import Offers
+from tandem.kvtransfer.kv_sender import KVSender
 from tandem.kvtransfer.transports.base import Transfers
 from tandem.media.reader import Supply, remote
 from tandem.text.composer import Composer
@@ -74,7 +75,7 @@ class LLM:
         self._limits = self._prompter.limits(engine.pool.num_blocks * blueprint.limits.block_size)
         self._inbox = _Inbox()
         self._scheduler, transfers = engine.scheduler, Transfers((), lambda job: job())
-        offers = Offers(engine, self._inbox, transfers, time.monotonic)
+        offers = KVSender(engine, self._inbox, transfers, time.monotonic)
         self._role = DecodeRole("local", engine, self._inbox, transfers, offers)
         self._one_caller = threading.Lock()
         self._broken = False  # a step cut short leaves the host and the device at odds

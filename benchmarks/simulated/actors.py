@@ -7,11 +7,19 @@ from functools import partial
 from benchmarks.simulated.agenda import Agenda
 from benchmarks.simulated.batch import Job
 from benchmarks.simulated.gpu import Card, Gpu
-from tandem.cluster.ingress.request_queue import Line
-from tandem.cluster.ingress.router import Load, Route, Router
+from tandem.cluster.ingress.request_queue import RequestQueue
+from tandem.cluster.ingress.router import ActorLoad, Route, Router
 from tandem.core.config import ServeConfig
 from tandem.core.fingerprint import Fingerprint
-from tandem.core.messages import OTHER_ROLE, ActorInfo, Endpoint, RoleName, Shed, State, Status
+from tandem.core.messages import (
+    OTHER_ROLE,
+    ActorInfo,
+    ActorState,
+    ActorStatus,
+    Endpoint,
+    MigrateRequests,
+    RoleName,
+)
 
 LINK_BYTES_A_SECOND = 25e9  # assumed, for each GPU
 MESSAGE_SECONDS = 0.0015
@@ -26,32 +34,34 @@ def token_budget(card: Card, config: ServeConfig) -> int:
 class Ingress:
     def __init__(self, step_tokens: int, min_remote_prefill: int) -> None:
         self.router = Router(random.Random(0), step_tokens, min_remote_prefill)
-        self.line: Line[Job] = Line(self.router)
+        self.queue: RequestQueue[Job] = RequestQueue(self.router)
         self.actors: dict[str, Actor] = {}
         self.ended: list[Job] = []
         self._routes: dict[Job, Route] = {}
 
     def arrive(self, job: Job) -> None:
-        if not self.line.holds(job, job.length, ()):
-            self.submit(job, self.decode_for(job))
+        if not self.queue.enqueue_if_busy(job, job.length, ()):
+            self.submit(job, self.pick_decode(job))
 
     def release(self) -> None:
-        for job in self.line.released():
-            self.submit(job, self.decode_for(job))
+        for job in self.queue.dequeue_ready():
+            self.submit(job, self.pick_decode(job))
 
-    def decode_for(self, job: Job) -> "Actor":
-        load = self.router.decode_for(job.length, ())
+    def pick_decode(self, job: Job) -> "Actor":
+        load = self.router.pick_decode(job.length, ())
         assert load, "the policy leaves a decode actor that serves"
         return self.actors[load.id]
 
     def submit(self, job: Job, decode: "Actor") -> None:
-        prefill = self.router.prefill_for(job.length, ())
+        prefill = self.router.pick_prefill(job.length, ())
         self.enqueue(job, job.length, decode.load, prefill)
         decode.submit(job, self.actors[prefill.id] if prefill else None)
 
-    def enqueue(self, job: Job, tokens: int, decode: Load, prefill: Load | None = None) -> None:
+    def enqueue(
+        self, job: Job, tokens: int, decode: ActorLoad, prefill: ActorLoad | None = None
+    ) -> None:
         self.dequeue(job)
-        self._routes[job] = self.router.enter(decode, prefill, tokens, ())
+        self._routes[job] = self.router.add_route(decode, prefill, tokens, ())
 
     def dequeue(self, job: Job) -> None:
         if route := self._routes.pop(job, None):
@@ -69,7 +79,7 @@ class Actor:
         ingress: Ingress,
     ) -> None:
         self.role = role
-        self.state: State = "serving"
+        self.state: ActorState = "serving"
         self.gpu = Gpu(card, token_budget(card, config), config.kv_cache_ratio, agenda, self)
         self._card, self._min_remote = card, config.min_remote_prefill
         self._agenda, self._ingress = agenda, ingress
@@ -134,7 +144,7 @@ class Actor:
         self._report()
         self._empty_out(self.role)
 
-    def shed(self, order: Shed) -> None:
+    def shed(self, order: MigrateRequests) -> None:
         """First those that wait, then those that run. Of each kind, the latest first."""
         gpu, ingress = self.gpu, self._ingress
         room = math.inf if order.blocks is None else order.blocks * self._card.block_size
@@ -144,7 +154,7 @@ class Actor:
             if tokens > room or job in self._readers:
                 continue
             room -= tokens
-            target = ingress.actors[order.target] if order.target else ingress.decode_for(job)
+            target = ingress.actors[order.target] if order.target else ingress.pick_decode(job)
             if target is self or (target.role, target.state) != ("decode", "serving"):
                 continue
             if not is_running:
@@ -161,7 +171,7 @@ class Actor:
         self.stepped()
         if (self.role, self.state) == (role, "switching"):
             if role == "decode":
-                self.shed(Shed())
+                self.shed(MigrateRequests())
             self._agenda.add(self._agenda.now + _SHED_SECONDS, partial(self._empty_out, role))
 
     def _hand_over(self, job: Job) -> None:
@@ -187,11 +197,11 @@ class Actor:
             side._link_free = max(side._link_free, self._agenda.now + MESSAGE_SECONDS) + seconds
         return max(self._link_free, reader._link_free)
 
-    def _status(self) -> Status:
-        return Status(self.role, self.state, self.gpu.report(), self.gpu.busy_seconds)
+    def _status(self) -> ActorStatus:
+        return ActorStatus(self.role, self.state, self.gpu.report(), self.gpu.busy_seconds)
 
     def _report(self) -> None:
         self._reported = self._agenda.now
         self._ingress.router.update(self.load.id, self._status())
-        if self._ingress.line.held.requests:
+        if self._ingress.queue.queued.requests:
             self._agenda.add(self._agenda.now + MESSAGE_SECONDS, self._ingress.release)

@@ -7,10 +7,11 @@ from benchmarks.simulated.agenda import Agenda
 from benchmarks.simulated.batch import Job
 from benchmarks.simulated.gpu import Card
 from benchmarks.simulated.traffic import Arrival
-from tandem.cluster.controller.policy.bounds import ROLES, Bounds, Decision, Held, Seen
-from tandem.cluster.controller.policy.decide import TICK_SECONDS, Memory, decide
+from tandem.cluster.common.messages import ROLES, TICK_SECONDS, ActorSnapshot, Decision, QueueStats
+from tandem.cluster.controller.policy.bounds import ScalingBounds
+from tandem.cluster.controller.policy.decide import PolicyState, decide
 from tandem.core.config import ServeConfig
-from tandem.core.messages import SetHeadroom, Shed, Switch
+from tandem.core.messages import MigrateRequests, SetHeadroom, SwitchRole
 
 _STALE_SECONDS = TICK_SECONDS / 2  # the mean age of what the controller has polled
 
@@ -20,10 +21,10 @@ class Cluster:
         self.agenda = Agenda()
         self.ingress = Ingress(token_budget(card, config), config.min_remote_prefill)
         self.switches = 0
-        self._bounds = Bounds.of(config)
-        self._memory: Memory | None = None
-        self._seen: list[Seen] = []
-        self._held = Held()  # at the last tick, as from a real ingress
+        self._bounds = ScalingBounds.of(config)
+        self._memory: PolicyState | None = None
+        self._seen: list[ActorSnapshot] = []
+        self._held = QueueStats()  # at the last tick, as from a real ingress
         for role in ROLES:
             for number in range(self._bounds.launch[role]):
                 Actor(f"{role}-{number}", role, card, config, self.agenda, self.ingress)
@@ -45,23 +46,25 @@ class Cluster:
             ingress.ended.clear()
 
     def _poll(self) -> None:
-        self._seen = [Seen(load.info, load.status) for load in self.ingress.router.loads.values()]
+        self._seen = [
+            ActorSnapshot(load.info, load.status) for load in self.ingress.router.loads.values()
+        ]
         self.agenda.add(self.agenda.now + _STALE_SECONDS, self._tick)
 
     def _tick(self) -> None:
-        now, held, self._held = self.agenda.now, self._held, self.ingress.line.held
-        self._memory, decisions = decide(self._bounds, self._memory, self._seen, {}, held, now)
+        now, queued, self._held = self.agenda.now, self._held, self.ingress.queue.queued
+        self._memory, decisions = decide(self._bounds, self._memory, self._seen, {}, queued, now)
         for decision in decisions:
             self._apply(decision)
         self.agenda.add(now + TICK_SECONDS - _STALE_SECONDS, self._poll)
 
     def _apply(self, decision: Decision) -> None:
-        match decision.message:
+        match decision.action:
             case SetHeadroom(tokens):
                 self.ingress.actors[decision.actor].gpu.headroom = tokens
-            case Shed() as order:
+            case MigrateRequests() as order:
                 self.ingress.actors[decision.actor].shed(order)
-            case Switch():
+            case SwitchRole():
                 self.switches += 1
                 self.ingress.actors[decision.actor].switch()
             case _:

@@ -15,7 +15,7 @@ from benchmarks.simulated.batch import Batch, Job
 from benchmarks.simulated.costs import Costs, attended
 from benchmarks.simulated.measured import Measured
 from tandem.core.blocks import BlockCounts
-from tandem.core.messages import ActorReport, Counters
+from tandem.core.stats import Counters, EngineStats
 
 _LONGEST_STRETCH = 32  # steps, over which the growth of contexts is ignored
 
@@ -67,11 +67,11 @@ class Gpu:
     def is_empty(self) -> bool:
         return not (self.batch.rows or self.held or self.waiting)
 
-    def report(self) -> ActorReport:
+    def report(self) -> EngineStats:
         size, rows = self._card.block_size, self.batch.rows
         total = self._card.pool_tokens // size
         used = min((self.batch.tokens + self._held_tokens) // size, total)
-        return ActorReport(
+        return EngineStats(
             running=len(rows) + len(self.held),
             waiting=len(self.waiting),
             blocks=BlockCounts(total, total - used, 0, used),

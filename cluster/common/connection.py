@@ -16,7 +16,7 @@ SILENCE_SECONDS = 8  # Ray would let a call to a frozen or cut-off actor hang fa
 Listener = Callable[[Any], Coroutine[Any, Any, None]]
 
 
-async def answer(call: Any, seconds: int = SILENCE_SECONDS) -> Any:
+async def await_reply(call: Any, seconds: int = SILENCE_SECONDS) -> Any:
     """Counts seconds one by one, so that a caller that was frozen itself blames nobody."""
     future = asyncio.wrap_future(call.future())
     try:
@@ -40,7 +40,7 @@ async def until_death(handle: Any) -> None:
     await handle.watch.remote()
 
 
-class Link:
+class Connection:
     """Ray may reorder calls to an async actor, so only one is under way at a time. Whatever
     gathers meanwhile goes in the next. Use it on the event loop only."""
 
@@ -84,4 +84,4 @@ class Link:
             await self._has_messages.wait()
             self._has_messages.clear()
             messages, self._messages = self._messages, []
-            await answer(handle.deliver.remote(sender, messages))
+            await await_reply(handle.deliver.remote(sender, messages))

@@ -1,13 +1,15 @@
 """Why the cluster does not serve a request that is well formed."""
 
+from tandem.core.errors import TandemError
 
-class Refusal(Exception):
+
+class ServingError(Exception):
     status: int
     headers: dict[str, str]
     code: str | None = None
 
 
-class Unavailable(Refusal):
+class Unavailable(ServingError):
     status, headers = 503, {"Retry-After": "5"}
 
 
@@ -15,25 +17,29 @@ class Asleep(Unavailable):
     code = "asleep"
 
 
-class Overloaded(Refusal):
+class Overloaded(ServingError):
     status, headers = 429, {"Retry-After": "1"}
 
 
-class CrashesActors(Refusal):
+class CrashesActors(ServingError):
     status, headers = 500, {"x-should-retry": "false"}  # OpenAI's clients obey it
 
 
-class GrammarFailed(Refusal):
+class GrammarFailed(ServingError):
     status, headers = 400, {}
 
 
-class Conflict(Refusal):
+class Conflict(ServingError):
     status, headers = 409, {}
 
 
-class LoadFailed(Refusal):
+class LoadFailed(ServingError):
     status, headers = 500, {}
 
 
-class TimedOut(Refusal):
+class TimedOut(ServingError):
     status, headers = 504, {}
+
+
+class BadCheckpoint(TandemError):
+    """The fault is in the model's files, and not in the machine."""

@@ -12,19 +12,19 @@ from typing import Any
 
 import ray
 
-from tandem.cluster.controller.placement import groups, in_card_group
+from tandem.cluster.controller.placement import gpu_group_options, groups
 
 _UNPLACED = ("NO_RESOURCES", "INFEASIBLE")  # not a new group, which Ray has yet to look at
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuGroup:
     name: str
     actors: int
     is_pending: bool = False  # no GPU is free for its group, which is a demand on the autoscaler
 
 
-def choose_card(cards: Sequence[Card], gpus: int, sharers: int) -> Card | None:
+def choose_gpu(cards: Sequence[GpuGroup], gpus: int, sharers: int) -> GpuGroup | None:
     """The card for one more actor, or None for a new one. `gpus` is the number worth asking for."""
     if len(cards) < gpus:
         return None
@@ -32,7 +32,7 @@ def choose_card(cards: Sequence[Card], gpus: int, sharers: int) -> Card | None:
     return min(with_room, key=lambda card: (card.is_pending, card.actors), default=None)
 
 
-class Cards:
+class GpuPlacement:
     """Of one launch. The methods take the names of all its actors."""
 
     def __init__(self, prefix: str, sharers: int, resources: dict[str, float]) -> None:
@@ -44,25 +44,25 @@ class Cards:
         """Returns the start of a new actor's name, and its options. Without `may_add`, it gets
         a new card only if all others are full."""
         cards, gpus = self._usable(actors)
-        if card := choose_card(cards, gpus if may_add else 0, self._sharers):
+        if card := choose_gpu(cards, gpus if may_add else 0, self._sharers):
             name = card.name
         else:
             taken = groups()
             name = next(new for n in count() if (new := f"{self._prefix}{n}-") not in taken)
-        return name, in_card_group(name, self._resources)
+        return name, gpu_group_options(name, self._resources)
 
     def should_move(self, actor: str, actors: Collection[str]) -> bool:
         """Whether it waits for a GPU although another card has room."""
         cards, _ = self._usable(actors)
         waits = any(card.is_pending and actor.startswith(card.name) for card in cards)
-        best = choose_card(cards, 0, self._sharers)
+        best = choose_gpu(cards, 0, self._sharers)
         return waits and best is not None and not best.is_pending
 
-    def _usable(self, actors: Collection[str]) -> tuple[list[Card], int]:
+    def _usable(self, actors: Collection[str]) -> tuple[list[GpuGroup], int]:
         """Our cards and the cluster's number of GPUs, without nodes that are shutting down."""
         draining = ray._private.state.state.get_draining_nodes()
         cards = [
-            Card(
+            GpuGroup(
                 name,
                 sum(actor.startswith(name) for actor in actors),
                 entry["state"] != "CREATED" and entry["stats"]["scheduling_state"] in _UNPLACED,

@@ -6,7 +6,6 @@ Removing it kills whatever still runs in it, frozen ranks too.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import ray
@@ -14,43 +13,30 @@ from ray._raylet import PlacementGroupID
 from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from tandem.cluster.common.rank_placement import (
+    RESOURCE_NAMES,
+    bundle_options,
+)
+
 _PREFIX = "tandem-"  # other programs' groups are in the same table
-_NAMESPACE = "tandem-ranks"  # of the ranks after the first, which are no members of the cluster
-_RESOURCES = {"num_cpus": "CPU", "num_gpus": "GPU"}
 
 
-def reserve(actor: str, ranks: int, resources: dict[str, float]) -> dict[str, Any]:
+def reserve_group(actor: str, ranks: int, resources: dict[str, float]) -> dict[str, Any]:
     """Returns the options for the first rank. `resources` are such options too, and each rank's."""
     if ranks == 1:
         return resources
-    bundle = {_RESOURCES[option]: amount for option, amount in resources.items() if amount}
+    bundle = {RESOURCE_NAMES[option]: amount for option, amount in resources.items() if amount}
     group = ray.util.placement_group([bundle] * ranks, "STRICT_PACK", _PREFIX + actor, "detached")
-    return _in_bundle(group, 0)
+    return bundle_options(group, 0)
 
 
-def in_card_group(card: str, resources: dict[str, float]) -> dict[str, Any]:
+def gpu_group_options(card: str, resources: dict[str, float]) -> dict[str, Any]:
     """Returns the options for an actor on that card, whose group is made if there is none."""
     if entry := groups().get(card):
         group = _group_of(entry)
     else:
         group = ray.util.placement_group([{"GPU": 1}], name=_PREFIX + card, lifetime="detached")
     return resources | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, 0)}
-
-
-def follower_options(actor: str, rank: int) -> dict[str, Any]:
-    """For an actor that runs in its group. It owns its followers, which therefore end with it."""
-    group = ray.util.get_current_placement_group()
-    assert group is not None
-    return _in_bundle(group, rank) | {"name": f"{actor}/{rank}", "namespace": _NAMESPACE}
-
-
-def followers_of(actor: str, ranks: int) -> list[Any]:
-    """The handles of those that live."""
-    handles = []
-    for rank in range(1, ranks):
-        with suppress(ValueError):
-            handles.append(ray.get_actor(f"{actor}/{rank}", _NAMESPACE))
-    return handles
 
 
 def groups() -> dict[str, dict[str, Any]]:
@@ -62,7 +48,7 @@ def groups() -> dict[str, dict[str, Any]]:
     }
 
 
-def release(is_gone: Callable[[str], bool]) -> None:
+def remove_groups(is_gone: Callable[[str], bool]) -> None:
     """Removes the groups of the actors and cards for whose names `is_gone` holds."""
     for name, entry in groups().items():
         if is_gone(name):
@@ -71,9 +57,3 @@ def release(is_gone: Callable[[str], bool]) -> None:
 
 def _group_of(entry: dict[str, Any]) -> PlacementGroup:
     return PlacementGroup(PlacementGroupID.from_hex(entry["placement_group_id"]))
-
-
-def _in_bundle(group: PlacementGroup, rank: int) -> dict[str, Any]:
-    bundle = group.bundle_specs[rank]
-    resources = {option: bundle.get(name, 0) for option, name in _RESOURCES.items()}
-    return resources | {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, rank)}

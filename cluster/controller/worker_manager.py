@@ -6,28 +6,28 @@ A name also tells the launch, so that an update never adopts the actors of anoth
 
 import asyncio
 import logging
-import math
 import secrets
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import ray
 from ray import serve
 from ray.exceptions import RayTaskError
 
-from tandem.cluster.common.connection import APPLICATION, NAMESPACE, answer, worker_names
-from tandem.cluster.controller.gpu_placement import Cards
-from tandem.cluster.controller.placement import followers_of, release, reserve
-from tandem.cluster.controller.policy.bounds import Seen
-from tandem.cluster.controller.policy.decide import TICK_SECONDS
+from tandem.cluster.common.connection import APPLICATION, NAMESPACE, await_reply, worker_names
+from tandem.cluster.common.errors import BadCheckpoint
+from tandem.cluster.common.messages import TICK_SECONDS, ActorSnapshot
+from tandem.cluster.common.rank_placement import follower_handles
+from tandem.cluster.controller.gpu_placement import GpuPlacement
+from tandem.cluster.controller.placement import remove_groups, reserve_group
 from tandem.cluster.controller.process_exit import Process, process_of, survivors
-from tandem.cluster.controller.reload import BadCheckpoint
+from tandem.cluster.controller.resources import RankResources
 from tandem.cluster.worker.worker import Worker
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
-from tandem.core.messages import ActorInfo, Drain, RoleName, Status, Switch
+from tandem.core.messages import ActorInfo, ActorStatus, Drain, RoleName, SwitchRole
 from tandem.core.progress import Progress
 from tandem.engine.setup import Blueprint
 
@@ -41,40 +41,11 @@ _TRIES = 3
 _OVERLAP_SECONDS = 120  # for which Serve may run an old controller beside its update
 
 
-@dataclass(frozen=True)
-class Share:
-    """What a rank asks of Ray. An actor that fits on no node makes Ray's autoscaler add a node."""
-
-    sharers: int
-    devices: int  # that the cluster has now
-    resources: dict[str, float]
-    prefix: str  # of the names of this launch's actors; a later launch's sorts later
-    spreads: bool = False  # whether we choose each actor's card, and not Ray
-
-    @classmethod
-    def of(cls, config: ServeConfig, blueprint: Blueprint) -> "Share":
-        on_gpu = blueprint.device == "cuda"
-        counts = [
-            n["Resources"].get("GPU" if on_gpu else "CPU", 0) for n in ray.nodes() if n["Alive"]
-        ]
-        devices = int(sum(counts if on_gpu else map(bool, counts)))
-        sharers = config.ranks_per_device(on_gpu, devices)
-        if on_gpu:
-            whole = int(bool(devices or config.actors_per_device or config.most_ranks > 1))
-        else:  # cores are shared freely, unless the flag says otherwise
-            whole = min(filter(None, counts), default=1) if config.actors_per_device else 0
-        part = whole // sharers or math.floor(1e4 * whole / sharers) / 1e4  # as Ray wants it
-        # The sliver keeps actors off a head that offers no cores.
-        resources = {"num_cpus": 0, "num_gpus": part} if on_gpu else {"num_cpus": part or 1e-4}
-        spreads = on_gpu and not config.actors_per_device and sharers > 1 and devices > 1
-        return cls(sharers, devices, resources, f"actor-{int(time.time()):08x}", spreads)
-
-
-class Fleet:
-    def __init__(self, config: ServeConfig, blueprint: Blueprint, share: Share) -> None:
+class WorkerManager:
+    def __init__(self, config: ServeConfig, blueprint: Blueprint, share: RankResources) -> None:
         if (name := serve.get_replica_context().app_name) != APPLICATION:  # two would fight
             raise TandemError(f"the application must be named {APPLICATION!r}, not {name!r}")
-        self.actors: dict[str, Seen] = {}
+        self.actors: dict[str, ActorSnapshot] = {}
         self.starting: dict[str, RoleName] = {}
         self.losses = 0
         self.digest: str | None = None  # of the weights that every actor must have
@@ -82,8 +53,10 @@ class Fleet:
         self._config = config
         self._blueprint = blueprint
         self._share = share
-        self._cards = Cards(share.prefix, share.sharers, share.resources)
-        self._noted: dict[str, tuple[Status, object]] = {}  # a status, and the order to change it
+        self._cards = GpuPlacement(share.prefix, share.sharers, share.resources)
+        self._noted: dict[
+            str, tuple[ActorStatus, object]
+        ] = {}  # a status, and the order to change it
         self._handles: dict[str, Any] = {}
         self._progress: dict[str, Progress] = {}  # as last heard while each loaded
         self._tasks: set[asyncio.Task[None]] = set()
@@ -121,7 +94,7 @@ class Fleet:
         await asyncio.to_thread(kill_workers, [name for name in names if name not in ours])
         self._tasks.add(asyncio.create_task(self._kill_latecomers()))
         await asyncio.gather(*map(self._adopt, ours))
-        await asyncio.to_thread(release, self._is_unused)
+        await asyncio.to_thread(remove_groups, self._is_unused)
 
     def start(self, role: RoleName, may_add_card: bool = True) -> None:
         suffix = secrets.token_hex(4)  # so the name is never one that peers have seen die
@@ -131,7 +104,7 @@ class Fleet:
             name = card + suffix
         else:
             name = self._share.prefix + suffix
-            options = reserve(name, ranks, self._share.resources)
+            options = reserve_group(name, ranks, self._share.resources)
         worker: Any = ray.remote(Worker).options(
             name=name,
             namespace=NAMESPACE,
@@ -149,7 +122,7 @@ class Fleet:
         )
 
     def send(self, name: str, message: object) -> None:
-        if isinstance(message, Drain | Switch):  # or the next tick might pick another actor too
+        if isinstance(message, Drain | SwitchRole):  # or the next tick might pick another actor too
             seen = self.actors[name]
             self._noted[name] = seen.status, message
             status = replace(seen.status, state="draining" if message == Drain() else "switching")
@@ -164,7 +137,7 @@ class Fleet:
         if handle := self._handles.pop(name, None):
             ray.kill(handle)
             if self._config.most_ranks > 1 or self._share.spreads:
-                release(lambda group: name.startswith(group) and self._is_unused(group))
+                remove_groups(lambda group: name.startswith(group) and self._is_unused(group))
 
     def stop_all(self) -> None:
         for name in list(self._handles):
@@ -173,7 +146,7 @@ class Fleet:
     def dismiss(self) -> None:
         """Stops all, and notes their processes for `survivors`."""
         for name, handle in self._handles.items():
-            ranks = [handle, *followers_of(name, self._config.most_ranks)]
+            ranks = [handle, *follower_handles(name, self._config.most_ranks)]
             self._dismissed.update(filter(None, map(process_of, ranks)))
         self.stop_all()
 
@@ -211,17 +184,19 @@ class Fleet:
             await asyncio.sleep(2)
             earlier = [name for name in await worker_names() if name < self._share.prefix]
             await asyncio.to_thread(kill_workers, earlier)
-            await asyncio.to_thread(release, lambda name: name < self._share.prefix)
+            await asyncio.to_thread(remove_groups, lambda name: name < self._share.prefix)
 
     async def _adopt(self, name: str) -> None:
         role: RoleName = "decode"  # a guess for one that waits for a node
         with suppress(ValueError):  # it has just died
             handle = await asyncio.to_thread(ray.get_actor, name, NAMESPACE)
             with suppress(Exception):  # `_watch` will meet the same, and deal with it
-                role = await answer(handle.first_role.remote(), 2)
-                info = await answer(handle.info.remote(), 2)
+                role = await await_reply(handle.first_role.remote(), 2)
+                info = await await_reply(handle.info.remote(), 2)
                 self._require_same_weights(info)
-                self.actors[name] = Seen(info, await answer(handle.status.remote(), 2))
+                self.actors[name] = ActorSnapshot(
+                    info, await await_reply(handle.status.remote(), 2)
+                )
             self._follow(name, role, handle)
 
     def _follow(self, name: str, role: RoleName, handle: Any) -> None:
@@ -246,14 +221,14 @@ class Fleet:
         self._pool_blocks[ranks] = min(self._pool_blocks.get(ranks, blocks), blocks)
         try:
             while True:
-                status = await answer(handle.status.remote())
+                status = await await_reply(handle.status.remote())
                 if name not in self._handles:
                     return
                 old, order = self._noted.get(name, (None, None))
                 if old and (old.role, old.state) == (status.role, status.state):
                     handle.deliver.remote(None, [order])  # it is in a long step, or never heard
                 else:
-                    self.actors[name] = Seen(info, status)
+                    self.actors[name] = ActorSnapshot(info, status)
                     self._noted.pop(name, None)
                 self.starting.pop(name, None)
                 await asyncio.sleep(TICK_SECONDS)
@@ -272,7 +247,7 @@ class Fleet:
         while not (await asyncio.wait([loading], timeout=_LOADING_POLL_SECONDS))[0]:
             entry = await asyncio.to_thread(ray._private.state.actors, handle._actor_id.hex())
             if entry.get("State") == "ALIVE":
-                progress = await answer(handle.progress.remote(), _LOADING_SILENCE_SECONDS)
+                progress = await await_reply(handle.progress.remote(), _LOADING_SILENCE_SECONDS)
                 if name in self._handles:
                     self._progress[name] = progress
             elif time.monotonic() >= may_move_at:

@@ -11,16 +11,22 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tandem.cluster.common.connection import SILENCE_SECONDS, Link, answer
+from tandem.cluster.common.connection import SILENCE_SECONDS, Connection, await_reply
 from tandem.cluster.common.errors import Asleep, Unavailable
-from tandem.cluster.common.messages import Phase, Presence
-from tandem.cluster.controller.controller import Board
-from tandem.cluster.controller.policy.bounds import Decision, Held, Seen
-from tandem.cluster.controller.policy.decide import TICK_SECONDS
+from tandem.cluster.common.messages import (
+    TICK_SECONDS,
+    ActorSnapshot,
+    ClusterState,
+    Decision,
+    IngressStatus,
+    QueueStats,
+    SleepState,
+)
+from tandem.cluster.common.metric_counts import CountsBySource, copy_counts, merge_counts
 from tandem.cluster.ingress.dispatcher import Dispatcher
-from tandem.cluster.ingress.request_stats import IngressTotals, Ledger, absorb, snapshot
+from tandem.cluster.ingress.request_stats import RequestStats
 from tandem.cluster.ingress.router import Router
-from tandem.cluster.metrics.exposition import View
+from tandem.cluster.metrics.exposition import MetricsSnapshot
 from tandem.core.config import ServeConfig
 from tandem.core.messages import ActorInfo, Drain, ResetCache
 
@@ -28,32 +34,32 @@ logger = logging.getLogger(__name__)
 
 _STALE_SECONDS = 4 * TICK_SECONDS
 
-Exchange = Callable[[Ledger, Held, Presence], Awaitable[Board]]
+Exchange = Callable[[CountsBySource, QueueStats, IngressStatus], Awaitable[ClusterState]]
 
 
-class Outpost:
+class ClusterClient:
     def __init__(self, config: ServeConfig, step_tokens: int, exchange: Exchange) -> None:
         self._id = f"ingress-{uuid.uuid4().hex[:8]}"
-        totals, limit = IngressTotals(), config.max_num_queued_reqs
+        stats, limit = RequestStats(), config.max_num_queued_reqs
         self.router = Router(
             random.Random(), step_tokens, config.min_remote_prefill, config.api_server_count
         )
         self.dispatcher = Dispatcher(
-            self._id, self.router, self._send, totals, limit, time.monotonic
+            self._id, self.router, self._send, stats, limit, time.monotonic
         )
-        self.phase: Phase | None = None
-        self._ledger: Ledger = {self._id: totals.counts}
+        self.sleep_state: SleepState | None = None
+        self._counts_by_source: CountsBySource = {self._id: stats.counts}
         self._is_alone = config.api_server_count == 1
-        self._board = Board([], False, None, {}, Held())
+        self._cluster_state = ClusterState([], False, None, {}, QueueStats())
         self._answered: float | None = None  # when the board came
         self._pool_tokens: int | None = None
-        self._links: dict[str, Link] = {}
+        self._connections: dict[str, Connection] = {}
         self._link_numbers = itertools.count()
         self._tasks = asyncio.gather(self._follow(exchange), self._each_second())
 
     @property
     def decisions(self) -> tuple[tuple[float, Decision], ...]:
-        return self._board.decisions
+        return self._cluster_state.decisions
 
     def pool_tokens(self) -> int:
         """The longest request that any actor could hold."""
@@ -62,8 +68,10 @@ class Outpost:
         return self._pool_tokens
 
     def require_awake(self) -> None:
-        if self.phase and self.phase.name != "awake":
-            raise Asleep(f"the server is {self.phase.name.replace('_', ' ')}; try again later")
+        if self.sleep_state and self.sleep_state.name != "awake":
+            raise Asleep(
+                f"the server is {self.sleep_state.name.replace('_', ' ')}; try again later"
+            )
 
     def require_health(self) -> None:
         self.require_awake()
@@ -85,54 +93,67 @@ class Outpost:
                 raise Unavailable(f"{lost[0]} was lost before it confirmed the reset; try again")
             await asyncio.sleep(0.01)
 
-    def view(self) -> View:
+    def view(self) -> MetricsSnapshot:
         """Replicas take turns at being scraped, and a count that fell would look like a restart.
         So if there are several, all give the controller's counts and not their own later ones."""
         if self._answered is None:
             raise Unavailable("this ingress replica has not got the cluster's counts yet")
-        board, silence = self._board, time.monotonic() - self._answered
-        live = [Seen(load.info, load.status) for load in self.router.loads.values()]
-        held, rest = self.dispatcher.line.held, (board.starting, silence, self.phase)
+        cluster_state, silence = self._cluster_state, time.monotonic() - self._answered
+        live = [ActorSnapshot(load.info, load.status) for load in self.router.loads.values()]
+        queued, rest = (
+            self.dispatcher.queue.queued,
+            (cluster_state.starting, silence, self.sleep_state),
+        )
         if self._is_alone:
-            return View(snapshot(self._ledger), live, live, held, *rest)
+            return MetricsSnapshot(copy_counts(self._counts_by_source), live, live, queued, *rest)
         if silence < _STALE_SECONDS:
-            held = board.held
-        return View(board.ledger, board.actors, live, held, *rest)
+            queued = cluster_state.queued
+        return MetricsSnapshot(
+            cluster_state.counts_by_source, cluster_state.actors, live, queued, *rest
+        )
 
     def _send(self, actor: str, message: object) -> None:
-        self._links[actor].send(message)
+        self._connections[actor].send(message)
 
     async def _follow(self, exchange: Exchange) -> None:
         while True:
-            is_linked = all(actor.id in self.router.loads for actor in self._board.actors)
-            presence = Presence(self._id, self.phase, self.dispatcher.unfinished, is_linked)
-            held = self.dispatcher.line.held
+            is_connected = all(
+                actor.id in self.router.loads for actor in self._cluster_state.actors
+            )
+            ingress_status = IngressStatus(
+                self._id, self.sleep_state, self.dispatcher.unfinished, is_connected
+            )
+            queued = self.dispatcher.queue.queued
             try:
                 async with asyncio.timeout(SILENCE_SECONDS):
-                    board = await exchange(snapshot(self._ledger), held, presence)
+                    cluster_state = await exchange(
+                        copy_counts(self._counts_by_source), queued, ingress_status
+                    )
             except Exception as error:  # serving goes on without the controller
                 logger.warning("the controller did not answer: %r", error)
                 await asyncio.sleep(TICK_SECONDS)
             else:
-                absorb(self._ledger, board.ledger)
-                absorb(board.ledger, self._board.ledger)  # a new controller starts from nothing
-                self._board, self._answered = board, time.monotonic()
-                if board.phase:
-                    self._enter(board.phase)
+                merge_counts(self._counts_by_source, cluster_state.counts_by_source)
+                merge_counts(
+                    cluster_state.counts_by_source, self._cluster_state.counts_by_source
+                )  # a new controller starts from nothing
+                self._cluster_state, self._answered = cluster_state, time.monotonic()
+                if cluster_state.sleep_state:
+                    self._enter(cluster_state.sleep_state)
                 self._link_all()
 
-    def _enter(self, phase: Phase) -> None:
+    def _enter(self, sleep_state: SleepState) -> None:
         """A replica that was frozen may have missed a whole sleep, which only the version shows.
         Its requests end too, before it links to an actor with other weights."""
-        before, self.phase = self.phase, phase
-        if not phase.has_actors or (before and before.version != phase.version):
+        before, self.sleep_state = self.sleep_state, sleep_state
+        if not sleep_state.has_actors or (before and before.version != sleep_state.version):
             self.dispatcher.close(Asleep("the server was put to sleep before the request finished"))
-            while self._links:
-                self._links.popitem()[1].close()
+            while self._connections:
+                self._connections.popitem()[1].close()
             for actor in list(self.router.loads):
                 self.router.remove(actor)
-            self._pool_tokens = self._pool_tokens or phase.pool_tokens
-        if phase.has_actors:
+            self._pool_tokens = self._pool_tokens or sleep_state.pool_tokens
+        if sleep_state.has_actors:
             self.dispatcher.reopen()
 
     async def _each_second(self) -> None:
@@ -140,39 +161,43 @@ class Outpost:
             await asyncio.sleep(1)
             self._link_all()
             self.router.second_passed()
-            self.dispatcher.unpark(self._board.fault)
+            self.dispatcher.retry_unplaced(self._cluster_state.fault)
             self.dispatcher.release()
 
     def _link_all(self) -> None:
-        for seen in self._board.actors:
-            if seen.id not in self._links:
+        for seen in self._cluster_state.actors:
+            if seen.id not in self._connections:
                 listen = partial(self._collect, seen.info, next(self._link_numbers))
-                self._links[seen.id] = Link(seen.id, None, self._lost, listen)
+                self._connections[seen.id] = Connection(seen.id, None, self._lost, listen)
         self._note_pools()
 
     def _note_pools(self) -> None:
         loads = self.router.loads.values()
-        has_all = self._board.is_complete and len(loads) == len(self._links)
+        has_all = self._cluster_state.is_complete and len(loads) == len(self._connections)
         # A replica that starts while others serve does not wait for actors that may never come.
-        has_served = any(("prompt_tokens", "") in counts for counts in self._ledger.values())
+        has_served = any(
+            ("prompt_tokens", "") in counts for counts in self._counts_by_source.values()
+        )
         if loads and (self._pool_tokens or has_all or has_served):
             self._pool_tokens = min(load.info.endpoint.pool_tokens for load in loads)
 
     async def _collect(self, info: ActorInfo, link: int, handle: Any) -> None:
         actor, router = info.endpoint.id, self.router
         while True:
-            messages, status, landmarks = await answer(handle.collect.remote(self._id, link))
+            messages, status, prefix_hashes = await await_reply(
+                handle.collect.remote(self._id, link)
+            )
             if actor not in router.loads:
                 router.add(info, status)
                 self._note_pools()
-            router.update(actor, status, landmarks)
+            router.update(actor, status, prefix_hashes)
             for message in messages:
                 self.dispatcher.receive(actor, message)
             if (status.role, status.state) == ("decode", "serving"):
-                self.dispatcher.unpark()
+                self.dispatcher.retry_unplaced()
             self.dispatcher.release()
 
     def _lost(self, actor: str) -> None:
         if actor in self.router.loads:
             self.dispatcher.lost(actor)
-        del self._links[actor]
+        del self._connections[actor]

@@ -28,10 +28,10 @@ class Generation:
         self,
         request: Request,
         output: Output | None,
-        landmarks: Sequence[tuple[int, int]] = (),
+        prefix_hashes: Sequence[tuple[int, int]] = (),
     ) -> None:
         self.request = request
-        self.landmarks = landmarks  # of the prompt, for the router
+        self.prefix_hashes = prefix_hashes  # of the prompt, for the router
         self.output = output or Output(request, None)
         self.arrived = time.monotonic()
         self.first_token: float | None = None  # when it came

@@ -8,26 +8,26 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Generic, TypeVar
 
-from tandem.cluster.controller.policy.bounds import Held
-from tandem.cluster.ingress.router import Landmarks, Router
+from tandem.cluster.common.messages import QueueStats
+from tandem.cluster.ingress.router import PrefixHashes, Router
 
 Item = TypeVar("Item")
 
 
-class Line(Generic[Item]):
+class RequestQueue(Generic[Item]):
     def __init__(self, router: Router) -> None:
         self._router = router
         self._lengths: OrderedDict[Item, int] = OrderedDict()
         self._tokens = 0
 
     @property
-    def held(self) -> Held:
-        return Held(len(self._lengths), self._tokens)
+    def queued(self) -> QueueStats:
+        return QueueStats(len(self._lengths), self._tokens)
 
-    def holds(self, item: Item, length: int, landmarks: Landmarks) -> bool:
+    def enqueue_if_busy(self, item: Item, length: int, prefix_hashes: PrefixHashes) -> bool:
         """Takes it in, if it has to wait."""
         router = self._router
-        if not (self._lengths or router.prefill_is_full) or router.is_local(length, landmarks):
+        if not (self._lengths or router.prefill_is_full) or router.is_local(length, prefix_hashes):
             return False
         self._lengths[item] = length
         self._tokens += length
@@ -36,7 +36,7 @@ class Line(Generic[Item]):
     def leave(self, item: Item) -> None:
         self._tokens -= self._lengths.pop(item, 0)
 
-    def released(self) -> Iterator[Item]:
+    def dequeue_ready(self) -> Iterator[Item]:
         """Route each before asking for the next."""
         while self._lengths and not self._router.prefill_is_full:
             self.leave(item := next(iter(self._lengths)))

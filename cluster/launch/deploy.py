@@ -21,7 +21,7 @@ def stop_signals() -> list[signal.Signals]:
     return [signal.SIGINT, signal.SIGTERM, *([] if is_under_nohup else [signal.SIGHUP])]
 
 
-class Outcome(SimpleQueue[str | None]):
+class ExitReason(SimpleQueue[str | None]):
     """What went wrong, or None for a signal."""
 
     def __init__(self) -> None:
@@ -42,14 +42,14 @@ def deploy(config: ServeConfig, blueprint: Blueprint, logs: str, host: str | Non
 
     from tandem.cluster.application import CONTROLLER, application
     from tandem.cluster.common.connection import APPLICATION
-    from tandem.cluster.controller.worker_manager import Share
+    from tandem.cluster.controller.resources import RankResources
 
     logging.getLogger("ray.serve").addFilter(lambda record: record.levelno > logging.INFO)
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     try:
         options = {"host": config.host, "port": config.port}
         serve.start(proxy_location="HeadOnly", http_options=options, logging_config=quiet)
-        bound = application(config, blueprint, Share.of(config, blueprint))
+        bound = application(config, blueprint, RankResources.of(config, blueprint))
         serve.run(bound, name=APPLICATION, logging_config=quiet)
         controller = serve.get_deployment_handle(CONTROLLER, APPLICATION)
         with ProgressBar() as bar:

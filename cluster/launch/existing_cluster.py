@@ -9,7 +9,7 @@ import time
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from tandem.cluster.launch.deploy import Outcome, deploy, last_line, ready_message
+from tandem.cluster.launch.deploy import ExitReason, deploy, last_line, ready_message
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 
@@ -33,7 +33,7 @@ class _Lock:
 
 def serve_on_cluster(config: ServeConfig, address: str) -> NoReturn:
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")  # SIGTERM is no crash
-    outcome, claim = Outcome(), _Claim()
+    outcome, claim = ExitReason(), _Claim()
     threading.Thread(target=_run, args=(config, address, claim, outcome), daemon=True).start()
     fault = outcome.wait()
     try:
@@ -52,7 +52,7 @@ def serve_on_cluster(config: ServeConfig, address: str) -> NoReturn:
         os._exit(1 if fault else 0)
 
 
-def _run(config: ServeConfig, address: str, claim: _Claim, outcome: Outcome) -> None:
+def _run(config: ServeConfig, address: str, claim: _Claim, outcome: ExitReason) -> None:
     try:
         logs = _connect(address)
         _start(config, claim, logs)
@@ -162,7 +162,7 @@ def _withdraw(claim: _Claim, done: threading.Event) -> None:
 
     from tandem.cluster.application import listening_address
     from tandem.cluster.common.connection import APPLICATION, worker_names
-    from tandem.cluster.controller.placement import release
+    from tandem.cluster.controller.placement import remove_groups
     from tandem.cluster.controller.worker_manager import kill_workers
 
     while claim.is_deploying and APPLICATION not in serve.status().applications:
@@ -172,5 +172,5 @@ def _withdraw(claim: _Claim, done: threading.Event) -> None:
         if claim.serve and not serve.status().applications:
             serve.shutdown()
     kill_workers(asyncio.run(worker_names()))  # a controller that was not running left them
-    release(lambda actor: True)
+    remove_groups(lambda actor: True)
     done.set()

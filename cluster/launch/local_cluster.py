@@ -17,7 +17,7 @@ from unittest.mock import patch
 
 import psutil
 
-from tandem.cluster.launch.deploy import Outcome, deploy, last_line, ready_message, stop_signals
+from tandem.cluster.launch.deploy import ExitReason, deploy, last_line, ready_message, stop_signals
 from tandem.cluster.launch.existing_cluster import serve_on_cluster
 from tandem.cluster.ray_settings import configure_ray
 from tandem.core.config import ServeConfig
@@ -38,7 +38,7 @@ def serve_until_stopped(config: ServeConfig) -> NoReturn:
         if blueprint.prompter().tokenizer is None:
             print("The model has no tokenizer, so prompts must be token ids.", file=sys.stderr)
 
-        outcome = Outcome()  # takes over the signals
+        outcome = ExitReason()  # takes over the signals
         scratch = Path(tempfile.mkdtemp(prefix="tandem-", dir="/tmp"))
         configure_ray(config.host, scratch, config.api_server_count * config.max_num_queued_reqs)
         threading.Thread(target=_run, args=(config, blueprint, outcome), daemon=True).start()
@@ -66,7 +66,7 @@ def _exit(fault: str | None = None, scratch: Path | None = None) -> NoReturn:
         os._exit(1 if fault else 0)
 
 
-def _run(config: ServeConfig, blueprint: Blueprint, outcome: Outcome) -> None:
+def _run(config: ServeConfig, blueprint: Blueprint, outcome: ExitReason) -> None:
     try:
         logs = _start_ray()
         _check_room(config, blueprint)
@@ -129,9 +129,9 @@ def _kill_descendants() -> None:
 
 
 def _check_room(config: ServeConfig, blueprint: Blueprint) -> None:
-    from tandem.cluster.controller.worker_manager import Share
+    from tandem.cluster.controller.resources import RankResources
 
-    share, ranks = Share.of(config, blueprint), config.launch_ranks
+    share, ranks = RankResources.of(config, blueprint), config.launch_ranks
     room, what = share.sharers * share.devices, "ranks" if config.most_ranks > 1 else "actors"
     if ranks <= room:  # no other node will come
         return

@@ -12,10 +12,21 @@ from itertools import accumulate
 from operator import attrgetter
 from typing import get_args
 
-from tandem.cluster.common.messages import Phase
-from tandem.cluster.controller.policy.bounds import KINDS, ROLES, Held, Seen
-from tandem.cluster.ingress.request_stats import SECONDS, TOKENS, Counts, Ledger
-from tandem.core.messages import RoleName, State
+from tandem.cluster.common.messages import ROLES, ActorSnapshot, QueueStats, SleepState
+from tandem.cluster.common.metric_counts import Counts, CountsBySource
+from tandem.cluster.metrics.definitions import (
+    ACTOR_COUNTERS,
+    ACTOR_GAUGES,
+    CLUSTER_WIDE_FOR_VLLM,
+    COUNTERS,
+    HISTOGRAMS,
+    LABELLED_COUNTERS,
+    SECONDS_BUCKETS,
+    TOKEN_BUCKETS,
+    TRANSFER_COUNTERS,
+    VLLM_HISTOGRAMS,
+)
+from tandem.core.messages import ActorState, RoleName
 
 _FEW_ACTORS = 16  # up to so many, every scrape gets a new text
 _LOOP_SHARE = 0.05  # the most that writing texts may take of the event loop, with more actors
@@ -24,86 +35,22 @@ Samples = Iterable[tuple[str, float]]  # labels, each after a comma, and a value
 
 
 @dataclass(frozen=True)
-class View:
+class MetricsSnapshot:
     """What an ingress replica knows."""
 
-    ledger: Ledger
-    counted: Sequence[Seen]  # for counters: every replica has the same
-    live: Sequence[Seen]  # for gauges: the latest, and no controller is needed
-    held: Held
+    counts_by_source: CountsBySource
+    counted: Sequence[ActorSnapshot]  # for counters: every replica has the same
+    live: Sequence[ActorSnapshot]  # for gauges: the latest, and no controller is needed
+    queued: QueueStats
     starting: Sequence[RoleName] = ()
     controller_silence: float = 0  # seconds
-    phase: Phase | None = None
-
-
-_COUNTERS = {
-    "prompt_tokens": "Prompt tokens served.",
-    "prompt_tokens_cached": "Prompt tokens of finished requests that came from a cache.",
-    "generation_tokens": "Tokens generated.",
-    "replays": "Requests resumed from their tokens.",
-    "admission_rejections": "Requests refused with 429.",
-    "actors_lost": "Actors that died or fell silent.",
-}
-_LABELLED_COUNTERS = {  # metric: (label, its values, help)
-    "request_success": (
-        "finished_reason",
-        ("stop", "length", "abort", "error"),
-        "Requests that ended.",
-    ),
-    "controller_decisions": ("kind", KINDS, "What the controller has decided."),
-}
-_HISTOGRAMS = {
-    "time_to_first_token_seconds": "From tokenized prompt to first token.",
-    "inter_token_latency_seconds": "Between a request's steps.",
-    "e2e_request_latency_seconds": "From tokenized prompt to last token.",
-    "request_decode_time_seconds": "From first token to last.",
-    "request_time_per_output_token_seconds": "A request's mean time for a token after its first.",
-    "request_prompt_tokens": "Prompt lengths of finished requests.",
-    "request_generation_tokens": "Output lengths of finished requests.",
-}
-_VLLM_HISTOGRAMS = {  # its name: ours
-    "time_per_output_token_seconds": "inter_token_latency_seconds",
-    "request_max_num_generation_tokens": "request_generation_tokens",
-}
-_ACTOR_GAUGES = {  # metric: (path in ActorReport, help)
-    "num_requests_running": ("running", "Requests that hold blocks."),
-    "queued_prompt_tokens": ("queued_tokens", "Prompt tokens that no step has been given yet."),
-    "kv_device_free_list_blocks": ("lent_blocks", "Free blocks that the device may take."),
-    "kv_watermark_blocks": ("kept_blocks", "The most blocks that are kept from new prompts."),
-}
-_ACTOR_COUNTERS = {  # metric: (path in ActorReport, help)
-    "prefill_tokens": ("counters.prefill_tokens", "Prompt tokens that this actor computed."),
-    "prefix_cache_queries": ("counters.prefix_cache_queries", "Prompt tokens looked up."),
-    "prefix_cache_hits": ("counters.prefix_cache_hits", "Prompt tokens found in the cache."),
-    "mm_cache_queries": ("counters.encoder_cache_queries", "Pictures that a step needed."),
-    "mm_cache_hits": ("counters.encoder_cache_hits", "Of those, the ones that skipped the tower."),
-    "num_preemptions": ("counters.preemptions", "Requests that gave up their blocks for a while."),
-    "handoffs": ("counters.handoffs", "Requests taken over from a prefill actor."),
-    "handoff_failures": ("counters.handoff_failures", "Hand-offs replaced by local prefill."),
-    "migrations": ("counters.migrations", "Running requests taken over from another actor."),
-    "spec_decode_num_drafts": ("drafts.drafts", "Steps of a request in which it had drafts."),
-    "spec_decode_num_draft_tokens": ("drafts.draft_tokens", "Tokens drafted."),
-    "spec_decode_num_accepted_tokens": ("drafts.accepted_tokens", "Drafts that saved a step."),
-}
-_TRANSFER_COUNTERS = {  # field of ActorReport: help
-    "transfer_bytes": "Bytes of KV blocks received.",
-    "transfer_seconds": "Time spent on copying them.",
-}
-# vLLM's readers take a target for one engine. A gateway reads just one series of a gauge, and a sum
-# would count a request on both its actors. So under that prefix these describe the whole cluster.
-_WHOLE_FOR_VLLM = (
-    "num_requests_running",
-    "num_requests_waiting",
-    "kv_cache_usage_perc",
-    "prefix_cache_queries_total",
-    "prefix_cache_hits_total",
-)
+    sleep_state: SleepState | None = None
 
 
 class Exposition:
     """Answers scrapes, at a bounded cost to the event loop however often they come."""
 
-    def __init__(self, prefix: str, model_name: str, look: Callable[[], View]) -> None:
+    def __init__(self, prefix: str, model_name: str, look: Callable[[], MetricsSnapshot]) -> None:
         self._writer = _Writer(prefix, model_name)
         self._look = look
         self._lock = asyncio.Lock()
@@ -135,35 +82,35 @@ class _Writer:
         escaped = model_name.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
         self._model = f'model_name="{escaped}"'
 
-    def families(self, view: View) -> Iterator[str]:
+    def families(self, view: MetricsSnapshot) -> Iterator[str]:
         counts: Counts = defaultdict(float)
-        for theirs in view.ledger.values():
+        for theirs in view.counts_by_source.values():
             for key, count in theirs.items():
                 counts[key] += count
         yield from self._totals(counts)
         yield from self._staff(view)
-        yield from self._sleep(view.phase)
+        yield from self._sleep(view.sleep_state)
         if self._is_vllm:
             yield from self._as_one_engine(view, counts)
         yield from self._actor_gauges(view)
         yield from self._actor_counters(view.counted)
 
     def _totals(self, counts: Counts) -> Iterator[str]:
-        for name, text in _COUNTERS.items():
+        for name, text in COUNTERS.items():
             yield self._family(f"{name}_total", text, [("", counts[name, ""])])
-        for name, (label, values, text) in _LABELLED_COUNTERS.items():
+        for name, (label, values, text) in LABELLED_COUNTERS.items():
             samples = [(f',{label}="{value}"', counts[name, value]) for value in values]
             yield self._family(f"{name}_total", text, samples)
-        for name in _HISTOGRAMS:
+        for name in HISTOGRAMS:
             yield self._histogram(name, name, counts)
 
-    def _staff(self, view: View) -> Iterator[str]:
+    def _staff(self, view: MetricsSnapshot) -> Iterator[str]:
         staff: Counter[tuple[str, str]] = Counter((role, "starting") for role in view.starting)
         staff.update((actor.status.role, actor.status.state) for actor in view.live)
         samples = [
             (f',role="{role}",state="{state}"', staff[role, state])
             for role in ROLES
-            for state in ("starting", *get_args(State))
+            for state in ("starting", *get_args(ActorState))
         ]
         yield self._family("actors", "Actors by role and state.", samples)
         yield self._family(
@@ -172,21 +119,21 @@ class _Writer:
             [("", view.controller_silence)],
         )
 
-    def _sleep(self, phase: Phase | None) -> Iterator[str]:
+    def _sleep(self, sleep_state: SleepState | None) -> Iterator[str]:
         """The states are vLLM's. Weights are never offloaded here."""
-        now = "discard_all" if phase and phase.name != "awake" else "awake"
+        now = "discard_all" if sleep_state and sleep_state.name != "awake" else "awake"
         states = ("awake", "weights_offloaded", "discard_all")
         samples = [(f',sleep_state="{state}"', int(state == now)) for state in states]
         yield self._family("engine_sleep_state", "1 for the state that holds.", samples)
-        version = phase.version if phase else 0
+        version = sleep_state.version if sleep_state else 0
         yield self._family("weight_version", "Wake-ups that have loaded weights.", [("", version)])
 
-    def _as_one_engine(self, view: View, counts: Counts) -> Iterator[str]:
+    def _as_one_engine(self, view: MetricsSnapshot, counts: Counts) -> Iterator[str]:
         """Every routed request is on one decode actor, also while it waits at a prefill actor."""
         decodes = [a.status.report for a in view.live if a.status.role == "decode"]
         at_prefill = sum(a.status.report.waiting for a in view.live if a.status.role == "prefill")
         running = max(sum(report.running for report in decodes) - at_prefill, 0)
-        waiting = view.held.requests + at_prefill + sum(report.waiting for report in decodes)
+        waiting = view.queued.requests + at_prefill + sum(report.waiting for report in decodes)
         pools = [a.status.report.blocks for a in view.live if a.serves("decode")]
         total = sum(pool.total for pool in pools)
         usage = sum(pool.used for pool in pools) / total if total else 1
@@ -204,19 +151,19 @@ class _Writer:
             size = view.live[0].info.endpoint.fingerprint.block_size
             labels = f',block_size="{size}",num_gpu_blocks="{total}"'
             yield self._family("cache_config_info", "The decode pools together.", [(labels, 1)])
-        for name, ours in _VLLM_HISTOGRAMS.items():
+        for name, ours in VLLM_HISTOGRAMS.items():
             yield self._histogram(name, ours, counts)
 
-    def _actor_gauges(self, view: View) -> Iterator[str]:
+    def _actor_gauges(self, view: MetricsSnapshot) -> Iterator[str]:
         reports = [(_labels(actor), actor.status.report) for actor in view.live]
-        for name, (path, text) in _ACTOR_GAUGES.items():
+        for name, (path, text) in ACTOR_GAUGES.items():
             read = attrgetter(path)
             yield self._by_actor(name, text, ((who, read(r)) for who, r in reports))
-        held = ',actor="ingress",role="ingress"', view.held.requests
+        queued = ',actor="ingress",role="ingress"', view.queued.requests
         yield self._by_actor(
             "num_requests_waiting",
             "Requests that hold no blocks yet.",
-            [held, *((who, r.waiting) for who, r in reports)],
+            [queued, *((who, r.waiting) for who, r in reports)],
         )
         yield self._by_actor(
             "kv_cache_usage_perc",
@@ -233,12 +180,12 @@ class _Writer:
             ),
         )
 
-    def _actor_counters(self, actors: Sequence[Seen]) -> Iterator[str]:
+    def _actor_counters(self, actors: Sequence[ActorSnapshot]) -> Iterator[str]:
         reports = [(_labels(actor), actor.status.report) for actor in actors]
-        for name, (path, text) in _ACTOR_COUNTERS.items():
+        for name, (path, text) in ACTOR_COUNTERS.items():
             read = attrgetter(path)
             yield self._by_actor(f"{name}_total", text, ((who, read(r)) for who, r in reports))
-        for field, text in _TRANSFER_COUNTERS.items():
+        for field, text in TRANSFER_COUNTERS.items():
             samples = (
                 (f'{who},transport="{transport}"', amount)
                 for who, report in reports
@@ -258,7 +205,7 @@ class _Writer:
         yield self._by_actor("busy_seconds_total", "Time in which the engine had work.", busy)
 
     def _by_actor(self, name: str, text: str, samples: Samples) -> str:
-        is_taken = self._is_vllm and name in _WHOLE_FOR_VLLM
+        is_taken = self._is_vllm and name in CLUSTER_WIDE_FOR_VLLM
         return self._family(f"actor_{name}" if is_taken else name, text, samples)
 
     def _family(self, name: str, text: str, samples: Samples) -> str:
@@ -266,12 +213,12 @@ class _Writer:
         return self._head(name, text, kind) + self._lines(name, samples)
 
     def _histogram(self, name: str, source: str, counts: Counts) -> str:
-        edges = [*(SECONDS if source.endswith("_seconds") else TOKENS), "+Inf"]
+        edges = [*(SECONDS_BUCKETS if source.endswith("_seconds") else TOKEN_BUCKETS), "+Inf"]
         key = source.removesuffix("_seconds")
         below = list(accumulate(counts[key, bucket] for bucket in range(len(edges))))
         buckets = zip((f',le="{edge}"' for edge in edges), below, strict=True)
         return (
-            self._head(name, _HISTOGRAMS[source], "histogram")
+            self._head(name, HISTOGRAMS[source], "histogram")
             + self._lines(f"{name}_bucket", buckets)
             + self._lines(f"{name}_count", [("", below[-1])])
             + self._lines(f"{name}_sum", [("", counts[key, "sum"])])
@@ -285,5 +232,5 @@ class _Writer:
         return "".join([f"{start}{labels}}} {value}\n" for labels, value in samples])
 
 
-def _labels(actor: Seen) -> str:
+def _labels(actor: ActorSnapshot) -> str:
     return f',actor="{actor.id}",role="{actor.status.role}"'

@@ -16,14 +16,15 @@ from typing import Any
 import ray
 
 from tandem.cluster.common.connection import SILENCE_SECONDS
-from tandem.cluster.controller.placement import follower_options
+from tandem.cluster.common.rank_placement import follower_options
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.engine.follower import follow
 from tandem.engine.kv_pool import KVPool
 from tandem.engine.ranks import Leader
 from tandem.kvtransfer.resharding import ActorTransport, RankTransport
-from tandem.kvtransfer.transports.base import ObjectStore, PoolTransport, Transport
+from tandem.kvtransfer.transports.base import PoolTransport, Transport
+from tandem.kvtransfer.transports.object_store import ObjectStore
 from tandem.models.sharding import Shard
 
 logger = logging.getLogger(__name__)

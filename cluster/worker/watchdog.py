@@ -7,14 +7,14 @@ _SECONDS_A_TOKEN = 0.00025  # a GPU shows no progress within a step
 _SECONDS_AN_IMAGE_TOKEN = 0.016  # two cores need minutes for one layer of the largest picture
 
 
-class Pulse:
+class Watchdog:
     def __init__(self, engine: Engine) -> None:
         self.turns = 0  # of the engine thread's loop, which counts them
         self._engine = engine
         self._last = (-1, -1)
         self._still = 0
 
-    def has_stopped(self) -> bool:
+    def is_hung(self) -> bool:
         """Call it once a second. It counts calls, so time spent frozen does not count."""
         engine = self._engine
         progress = (self.turns, engine.progress)

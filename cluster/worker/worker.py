@@ -17,13 +17,13 @@ from typing import NoReturn
 import ray
 
 from tandem.cluster.common.connection import SILENCE_SECONDS, worker_names
-from tandem.cluster.controller.reload import steady_files
-from tandem.cluster.worker.mailbox import Mail, WorkerPost
+from tandem.cluster.worker.checkpoint_guard import guard_checkpoint
+from tandem.cluster.worker.mailbox import Mail, Mailbox
 from tandem.cluster.worker.rank import Followers
-from tandem.cluster.worker.watchdog import Pulse
-from tandem.cluster.worker.worker_core import Member
+from tandem.cluster.worker.watchdog import Watchdog
+from tandem.cluster.worker.worker_core import WorkerCore
 from tandem.core.config import ServeConfig
-from tandem.core.messages import ActorInfo, Endpoint, RoleName, Status
+from tandem.core.messages import ActorInfo, ActorStatus, Endpoint, RoleName
 from tandem.core.progress import Progress
 from tandem.engine.engine import Engine
 from tandem.engine.ranks import Leader
@@ -43,7 +43,7 @@ class Worker:
         self._id = actor_id
         self._first_role = role
         self._config = config
-        self._post = WorkerPost(actor_id)
+        self._mailbox = Mailbox(actor_id)
         self._node_id = ray.get_runtime_context().get_node_id()
         self._progress = Progress()
         self._polled = time.monotonic()
@@ -60,15 +60,15 @@ class Worker:
         """Waits for the model to load."""
         return await asyncio.shield(self._started)
 
-    async def status(self) -> Status:
+    async def status(self) -> ActorStatus:
         self._polled = time.monotonic()
-        return self._post.status
+        return self._mailbox.status
 
     async def deliver(self, sender: str | None, messages: list[object]) -> None:
-        self._post.deliver(sender, messages)
+        self._mailbox.deliver(sender, messages)
 
     async def collect(self, ingress: str, link: int) -> Mail:
-        return await self._post.collect(ingress, link)
+        return await self._mailbox.collect(ingress, link)
 
     async def watch(self) -> None:
         """Never returns, so that the caller learns of this actor's death."""
@@ -105,15 +105,15 @@ class Worker:
         transports, others = await asyncio.to_thread(followers.connect, pool, self._config, heads)
         transfers = Transfers(transports, ThreadPoolExecutor(1, "transfers").submit)
         least = self._config.min_remote_prefill
-        member = Member(
-            self._id, self._first_role, engine, self._post, transfers, least, time.monotonic
+        core = WorkerCore(
+            self._id, self._first_role, engine, self._mailbox, transfers, least, time.monotonic
         )
-        self._post.flush(member.status())
-        pulse = Pulse(engine)
+        self._mailbox.flush(core.status())
+        watchdog = Watchdog(engine)
         threading.Thread(
-            target=self._run, args=(member, engine, pulse), name="engine", daemon=True
+            target=self._run, args=(core, engine, watchdog), name="engine", daemon=True
         ).start()
-        self._watchdog = asyncio.create_task(_die_if_hung(pulse))
+        self._watchdog = asyncio.create_task(_die_if_hung(watchdog))
         addresses, rows = transfers.addresses(), blueprint.limits.max_rows
         endpoint = Endpoint(self._id, engine.fingerprint, pool.num_blocks, addresses, others)
         backend = pool.device.description
@@ -121,37 +121,41 @@ class Worker:
 
     def _load(self, blueprint: Blueprint, sharers: int, leader: Leader | None) -> Engine:
         blueprint.backend.check_compilers()  # and the driver, before any download
-        with steady_files(blueprint):
+        with guard_checkpoint(blueprint):
             return load_engine(blueprint, sharers, leader, partial(setattr, self, "_progress"))
 
-    def _run(self, member: Member, engine: Engine, pulse: Pulse) -> None:
-        post, inbox, landmarks = self._post, self._post.inbox, engine.scheduler.pool.landmarks
+    def _run(self, core: WorkerCore, engine: Engine, watchdog: Watchdog) -> None:
+        mailbox, inbox, landmarks = (
+            self._mailbox,
+            self._mailbox.inbox,
+            engine.scheduler.pool.landmarks,
+        )
         busy, compared = False, 0.0
         try:
             while True:
                 with suppress(Empty):
-                    member.handle(inbox.get(block=not busy, timeout=_IDLE_SECONDS))
+                    core.handle(inbox.get(block=not busy, timeout=_IDLE_SECONDS))
                 for _ in range(inbox.qsize()):
-                    member.handle(inbox.get())
-                if post.outbox:
-                    post.flush(member.status())
-                was_busy, busy = busy, member.step()
-                pulse.turns += 1
+                    core.handle(inbox.get())
+                if mailbox.outbox:
+                    mailbox.flush(core.status())
+                was_busy, busy = busy, core.step()
+                watchdog.turns += 1
                 if (was_busy and not busy) or time.monotonic() - compared > _LANDMARK_SECONDS:
                     compared = time.monotonic()
-                    if landmarks != post.landmarks:
-                        post.landmarks = frozenset(landmarks)
-                last, status = post.status, member.status()
+                    if landmarks != mailbox.landmarks:
+                        mailbox.landmarks = frozenset(landmarks)
+                last, status = mailbox.status, core.status()
                 has_changed = (status.role, status.state) != (last.role, last.state)
                 has_changed |= status.cache_resets != last.cache_resets
-                post.flush(status, has_changed or (not busy and status != last))
+                mailbox.flush(status, has_changed or (not busy and status != last))
         except BaseException:
             logger.exception("the engine failed")
             _die()
 
 
-async def _die_if_hung(pulse: Pulse) -> None:
-    while not pulse.has_stopped():
+async def _die_if_hung(watchdog: Watchdog) -> None:
+    while not watchdog.is_hung():
         await asyncio.sleep(1)
     logger.error("the engine has hung")
     _die()

@@ -5,20 +5,20 @@ from collections.abc import Callable
 
 from tandem.core.messages import (
     OTHER_ROLE,
+    ActorState,
+    ActorStatus,
     Drain,
+    IngressSender,
+    MigrateRequests,
     PeerLost,
-    Post,
     ResetCache,
     RoleName,
     SetHeadroom,
-    Shed,
-    State,
-    Status,
-    Switch,
+    SwitchRole,
 )
 from tandem.decode_actor.role import DecodeRole
 from tandem.engine.engine import Engine
-from tandem.kvtransfer.kv_sender import Offers
+from tandem.kvtransfer.kv_sender import KVSender
 from tandem.kvtransfer.transports.base import Transfers
 from tandem.prefill_actor.role import PrefillRole
 
@@ -26,26 +26,26 @@ _REMIND_SECONDS = 1.0
 _SHED_SECONDS = 0.25  # a request that found no room elsewhere is offered again
 
 
-class Member:
+class WorkerCore:
     def __init__(
         self,
         actor_id: str,
         role: RoleName,
         engine: Engine,
-        post: Post,
+        mailbox: IngressSender,
         transfers: Transfers,
         min_remote_prefill: int,
         clock: Callable[[], float],
     ) -> None:
         self.role = role
-        self.state: State = "serving"
-        self.offers = Offers(engine, post, transfers, clock)
+        self.state: ActorState = "serving"
+        self.kv_sender = KVSender(engine, mailbox, transfers, clock)
         self._engine = engine
         self._transfers = transfers
         self._clock = clock
-        self._prefill = PrefillRole(engine, post, self.offers)
+        self._prefill = PrefillRole(engine, mailbox, self.kv_sender)
         self._decode = DecodeRole(
-            actor_id, engine, post, transfers, self.offers, min_remote_prefill
+            actor_id, engine, mailbox, transfers, self.kv_sender, min_remote_prefill
         )
         self._cache_resets = 0
         self._busy_seconds = 0.0
@@ -56,7 +56,7 @@ class Member:
         match message:
             case SetHeadroom(tokens):
                 self._engine.scheduler.watermark.headroom = tokens
-            case Switch(role):
+            case SwitchRole(role):
                 if self.state == "serving" and role != self.role:
                     self.state = "switching"
             case Drain():
@@ -76,10 +76,10 @@ class Member:
         now = self._clock()
         if now - self._reminded >= _REMIND_SECONDS:
             self._reminded = now
-            self._decode.remind()
+            self._decode.resend()
         if self.state != "serving" and now - self._shed >= _SHED_SECONDS:
             self._shed = now
-            self._role().handle(Shed())
+            self._role().handle(MigrateRequests())
         busy = self._role().step()
         if self._busy_since is not None:
             self._busy_seconds += now - self._busy_since
@@ -88,15 +88,15 @@ class Member:
             self.role, self.state = OTHER_ROLE[self.role], "serving"
         return busy
 
-    def status(self) -> Status:
+    def status(self) -> ActorStatus:
         state = "drained" if self.state == "draining" and self._is_empty() else self.state
         handoffs = self._decode.handoffs
         report = self._engine.report(handoffs.bytes_received, handoffs.seconds_copying)
-        return Status(self.role, state, report, self._busy_seconds, self._cache_resets)
+        return ActorStatus(self.role, state, report, self._busy_seconds, self._cache_resets)
 
     def _role(self) -> PrefillRole | DecodeRole:
         return self._prefill if self.role == "prefill" else self._decode
 
     def _is_empty(self) -> bool:
         scheduler = self._engine.scheduler
-        return self.offers.is_idle and not (scheduler.admitted or self._decode.requests)
+        return self.kv_sender.is_idle and not (scheduler.admitted or self._decode.requests)

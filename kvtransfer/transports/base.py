@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tandem.core.messages import Endpoint
-from tandem.engine.kv_pool import Heads, KVPool
+from tandem.engine.kv_pool import Heads
 
 
 class Transport(Protocol):
@@ -53,37 +53,7 @@ class Transfers:
     def keeps_copies(self, name: str) -> bool:
         return any(t.name == name and t.keeps_copies for t in self.transports)
 
-    def reaching(self, peer: Endpoint) -> Transport | None:
+    def find_for_peer(self, peer: Endpoint) -> Transport | None:
         return next(
             (t for t in self.transports if t.name in peer.addresses and t.connect(peer)), None
         )
-
-
-class ObjectStore:
-    """Through host memory and a store that every actor can reach."""
-
-    name = "object_store"
-    address = b""
-    keeps_copies = False
-
-    def __init__(self, pool: KVPool, put: Callable[[Any], Any], get: Callable[[Any], Any]) -> None:
-        self._pool = pool
-        self._put = put
-        self._get = get
-
-    def connect(self, peer: Endpoint) -> bool:
-        return True
-
-    def disconnect(self, peer: str) -> None:
-        pass
-
-    def export(self, blocks: Sequence[int]) -> object:
-        return self._put(self._pool.read(blocks))
-
-    def release(self, ticket: Any) -> None:
-        """The store keeps an object for as long as anybody has its ticket."""
-
-    def pull(
-        self, peer: str, ticket: Any, blocks: Sequence[int], heads: Heads | None = None
-    ) -> None:
-        self._pool.write(blocks, self._get(ticket), heads)

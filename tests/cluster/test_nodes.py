@@ -84,7 +84,7 @@ def check(folder):
     from tandem import LLM, SamplingParams
     from tandem.cluster.application import application
     from tandem.cluster.common.connection import APPLICATION
-    from tandem.cluster.controller.worker_manager import Share
+    from tandem.cluster.controller.resources import RankResources
     from tandem.core.config import ServeConfig
     from tandem.engine.setup import prepare
 
@@ -103,7 +103,7 @@ def check(folder):
     ray.init("127.0.0.1:6379")
     serve.start(http_options={"host": "127.0.0.1", "port": server.port})
     blueprint = prepare(config)
-    serve.run(application(config, blueprint, Share.of(config, blueprint)), name=APPLICATION)
+    serve.run(application(config, blueprint, RankResources.of(config, blueprint)), name=APPLICATION)
     eventually(lambda: server.request("/health")[0] == 200, 120)
     prefill, decode = server.actors()
     assert node_of(prefill) != node_of(decode)

@@ -94,7 +94,7 @@ def test_a_mishap_at_any_moment_returns_all_blocks(tiny_llama, colocated, mishap
         cluster = Cluster(*(make_engine(tiny_llama, **SETTINGS) for _ in "pd"))
         cluster.submit(request)
         for _ in range(moment):
-            cluster.happen()
+            cluster.run_events()
         lengths.add(len(cluster.answer(request)[0]))
         if mishap == "hang-up":
             cluster.abort(request)

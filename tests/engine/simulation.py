@@ -10,8 +10,9 @@ from tandem.core.config import EngineConfig
 from tandem.core.messages import Abort, Endpoint, PeerLost, Submit
 from tandem.decode_actor.role import DecodeRole
 from tandem.engine.setup import load_engine, prepare
-from tandem.kvtransfer.kv_sender import Offers
-from tandem.kvtransfer.transports.base import ObjectStore, Transfers
+from tandem.kvtransfer.kv_sender import KVSender
+from tandem.kvtransfer.transports.base import Transfers
+from tandem.kvtransfer.transports.object_store import ObjectStore
 from tandem.prefill_actor.role import PrefillRole
 from tests.engine.ownership import check_blocks, check_idle
 
@@ -54,7 +55,7 @@ class Actor:
         self.endpoint = Endpoint(
             name, engine.fingerprint, engine.pool.num_blocks, self.transfers.addresses()
         )
-        self.offers = Offers(engine, self, self.transfers, lambda: cluster.now)
+        self.kv_sender = KVSender(engine, self, self.transfers, lambda: cluster.now)
         add = engine.scheduler.add
 
         def tracked(*args, **options):
@@ -71,7 +72,7 @@ class Actor:
         self.cluster.links[self.name, "ingress"].append(message)
 
     def check(self):
-        leases = self.offers.leases.open.values()
+        leases = self.kv_sender.leases.open.values()
         check_blocks(self.engine.scheduler, self.sequences, [b for x in leases for b in x.blocks])
 
 
@@ -81,8 +82,8 @@ class Cluster:
         self.links, self.sent, self.generations = defaultdict(deque), [], {}
         self.prefill = p = Actor(self, "prefill", prefill_engine)
         self.decode = d = Actor(self, "decode", decode_engine)
-        p.role = PrefillRole(p.engine, p, p.offers)
-        d.role = DecodeRole(d.name, d.engine, d, d.transfers, d.offers, min_remote_prefill)
+        p.role = PrefillRole(p.engine, p, p.kv_sender)
+        d.role = DecodeRole(d.name, d.engine, d, d.transfers, d.kv_sender, min_remote_prefill)
         self.alive = {"prefill": p, "decode": d}
 
     def submit(self, request, remote=True):
@@ -121,7 +122,7 @@ class Cluster:
         elif receiver in self.alive:
             self.alive[receiver].role.handle(message)
 
-    def happen(self, event=None):
+    def run_events(self, event=None):
         result = (event or self.rng.choice(self.events()))()
         for actor in self.alive.values():
             actor.check()
@@ -131,14 +132,14 @@ class Cluster:
         for _ in range(5000):
             if condition():
                 return
-            self.happen()
+            self.run_events()
         raise AssertionError("it never came to that")
 
     def settle(self):
         def is_quiet():
             events = self.events()
             self.rng.shuffle(events)
-            return not any(map(self.happen, events)) and len(self.events()) == len(self.alive)
+            return not any(map(self.run_events, events)) and len(self.events()) == len(self.alive)
 
         assert any(is_quiet() for _ in range(20_000)), "it spins"
         for actor in self.alive.values():

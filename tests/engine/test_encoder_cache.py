@@ -4,10 +4,10 @@ import random
 from dataclasses import replace
 
 from tandem.core.blocks import landmarks
-from tandem.core.messages import Counters
 from tandem.core.pictures import Picture, Size
 from tandem.core.request import Request
 from tandem.core.sampling import SamplingParams
+from tandem.core.stats import Counters
 from tandem.engine.batch_limits import EncoderLimits
 from tandem.engine.encoder_cache import EncoderCache
 

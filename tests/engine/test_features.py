@@ -16,7 +16,7 @@ from tandem.engine.guides import Guides
 from tandem.text.composer import Composer
 from tandem.text.guide import Guide
 from tandem.text.prompter import Prompter
-from tests.cluster.simulation.simulated_cluster import World
+from tests.cluster.simulation.simulated_cluster import SimulatedCluster
 from tests.cluster.simulation.test_random_faults import play
 from tests.engine.simulation import make_engine
 from tests.helpers.chat_tokenizer import END_THINK, THINK, WEATHER, add_tokenizer
@@ -100,7 +100,7 @@ def test_hand_offs_migrations_and_replays_change_no_bit(model, cases, backend, s
             more = {"device": backend.device, "speculative": speculative}
             return make_engine(model[0], rng.random() < 0.5, **settings | more)
 
-        world = World(rng, engine, block_size=4, decode=2)
+        world = SimulatedCluster(rng, engine, block_size=4, decode=2)
         submit = world.submit
         world.submit = lambda r, g=generations, submit=submit: g.append(submit(r)) or g[-1]
         seen.update(play(world, rng, pairs))

@@ -68,7 +68,7 @@ def random_history(folder, answers, seed, **settings):
     for count, (request, _) in enumerate(chosen, 1):
         cluster.submit(request, remote=rng.random() < 0.8)
         for _ in range(rng.choice([0, 3, 10, 60])):
-            cluster.happen()
+            cluster.run_events()
         mishap = rng.random()
         if mishap < 0.2:
             victim, _ = rng.choice(chosen[:count][-3:])

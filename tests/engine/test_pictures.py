@@ -13,7 +13,7 @@ from tandem.core.pictures import Picture
 from tandem.core.reasoning import Reasoning
 from tandem.kvtransfer.messages import Offer
 from tests.cluster.server import eventually
-from tests.cluster.simulation.simulated_cluster import World
+from tests.cluster.simulation.simulated_cluster import SimulatedCluster
 from tests.cluster.simulation.test_random_faults import play
 from tests.engine.rank_cases import followers
 from tests.engine.simulation import Cluster, make_engine, run_alone
@@ -86,7 +86,11 @@ def test_migrations_and_replays_change_no_bit(folder, answers, exact):
         def engine(rng=rng, settings=settings):
             return make_engine(folder, rng.random() < 0.5, speculative="mtp", **settings)
 
-        seen.update(play(World(rng, engine, block_size=4, decode=2), rng, rng.sample(answers, 12)))
+        seen.update(
+            play(
+                SimulatedCluster(rng, engine, block_size=4, decode=2), rng, rng.sample(answers, 12)
+            )
+        )
         if seed >= 5 and min(seen["migrations"], seen["replays"], seen["handoffs"]) >= 2:
             return
     pytest.fail(f"the histories missed a path: {seen}")

@@ -13,7 +13,7 @@ from tandem.engine import kv_pool
 from tandem.engine.kv_layout import KVLayout
 from tandem.engine.kv_pool import KVPool
 from tandem.kvtransfer.resharding import ActorTransport, RankTransport
-from tandem.kvtransfer.transports.base import ObjectStore
+from tandem.kvtransfer.transports.object_store import ObjectStore
 from tandem.models.sharding import Shard
 from tandem.ops.device import CpuDevice
 from tests.kvtransfer.transports.peers import NUMPY
@@ -81,7 +81,7 @@ def test_every_rank_gets_its_heads_from_any_number_of_ranks(device, layout, monk
 
 def test_a_transport_declines_if_any_rank_cannot_reach_the_peer(device):
     reader, sender = Actor(device, LAYOUT, 3, 7), Actor(device, LAYOUT, 2, 9)
-    reader.shares[2]._plain.connect = lambda peer: False
+    reader.shares[2]._transport.connect = lambda peer: False
     assert not reader.transport.connect(sender.endpoint)
 
 

@@ -3,8 +3,9 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from tandem.cluster.controller.policy.bounds import ROLES, Bounds
-from tandem.cluster.controller.policy.role_load import Loads
+from tandem.cluster.common.messages import ROLES
+from tandem.cluster.controller.policy.bounds import ScalingBounds
+from tandem.cluster.controller.policy.role_load import RoleLoads
 from tandem.core.messages import OTHER_ROLE, RoleName
 
 _SMOOTHING_SECONDS = 2.0  # of the loads, and doubled by each swing
@@ -19,7 +20,7 @@ _BEARABLE = 0.9  # and never goes above this, since one queue is no better than 
 
 
 @dataclass(frozen=True)
-class Swings:
+class Oscillations:
     """How bursty a few actors' load is shows only when one of them goes back and forth."""
 
     count: int = 0
@@ -30,26 +31,26 @@ class Swings:
     def smoothing_seconds(self) -> float:
         return _SMOOTHING_SECONDS * 2**self.count
 
-    def after(self, traded: int, now: float) -> "Swings":
+    def after(self, traded: int, now: float) -> "Oscillations":
         if not traded:
             is_old = now - self.at > _STEADY_SECONDS
-            return Swings(max(self.count - 1, 0), now) if is_old else self
+            return Oscillations(max(self.count - 1, 0), now) if is_old else self
         run = traded + (self.run if self.run * traded > 0 else 0)
         if abs(run) > 1:  # the load has really shifted
-            return Swings(0, now, run)
+            return Oscillations(0, now, run)
         is_swing = run == -self.run and now - self.at < _SWING_SECONDS + 8 * self.smoothing_seconds
-        return Swings(min(self.count + is_swing, _MOST_SWINGS), now, run)
+        return Oscillations(min(self.count + is_swing, _MOST_SWINGS), now, run)
 
 
 @dataclass(frozen=True)
-class Sizes:
+class AutoscalerState:
     wanted: dict[RoleName, int]
-    swings: Swings = Swings()
+    swings: Oscillations = Oscillations()
     changed: float = -math.inf
     calm_since: dict[RoleName, float] = field(default_factory=dict)
 
 
-def resize(bounds: Bounds, sizes: Sizes, loads: Loads) -> Sizes:
+def autoscale(bounds: ScalingBounds, sizes: AutoscalerState, loads: RoleLoads) -> AutoscalerState:
     wanted, load, now = dict(sizes.wanted), loads.mean, loads.at
     calm_since = {
         role: sizes.calm_since.get(role, now)
@@ -66,17 +67,19 @@ def resize(bounds: Bounds, sizes: Sizes, loads: Loads) -> Sizes:
     swings = sizes.swings.after(to_prefill if to_prefill * to_decode < 0 else 0, now)
     if wanted == sizes.wanted:
         return replace(sizes, swings=swings, calm_since=calm_since)
-    return Sizes(wanted, swings, now)
+    return AutoscalerState(wanted, swings, now)
 
 
-def _grow(bounds: Bounds, wanted: dict[RoleName, int], loads: Loads, role: RoleName) -> None:
+def _grow(
+    bounds: ScalingBounds, wanted: dict[RoleName, int], loads: RoleLoads, role: RoleName
+) -> None:
     """The other role keeps what its recent bursts have needed, unless this one is overfull."""
     other, load = OTHER_ROLE[role], loads.mean[role]
     need = (loads.mean if load > _OVERFULL * wanted[role] else loads.peak)[other]
     while wanted[role] < min(load / _AIM, bounds.most[role]):
-        can_give = bounds.may_trade and wanted[other] > bounds.fewest[other]
+        can_give = bounds.may_switch_roles and wanted[other] > bounds.min_by_role[other]
         after = need / (wanted[other] - 1) if can_give else math.inf
-        is_full = sum(wanted.values()) >= bounds.most_in_all
+        is_full = sum(wanted.values()) >= bounds.max_total
         if after < _LOW or (is_full and after < min(_MARGIN * load / wanted[role], _BEARABLE)):
             wanted[other] -= 1
         elif is_full:
@@ -84,7 +87,9 @@ def _grow(bounds: Bounds, wanted: dict[RoleName, int], loads: Loads, role: RoleN
         wanted[role] += 1
 
 
-def _shrink(bounds: Bounds, wanted: dict[RoleName, int], load: float, role: RoleName) -> None:
-    spare = min(math.ceil(wanted[role] / 4), sum(wanted.values()) - bounds.fewest_in_all)
-    fewest = max(math.ceil(load / _LOW), bounds.fewest[role], wanted[role] - spare)
+def _shrink(
+    bounds: ScalingBounds, wanted: dict[RoleName, int], load: float, role: RoleName
+) -> None:
+    spare = min(math.ceil(wanted[role] / 4), sum(wanted.values()) - bounds.min_total)
+    fewest = max(math.ceil(load / _LOW), bounds.min_by_role[role], wanted[role] - spare)
     wanted[role] = min(wanted[role], fewest)

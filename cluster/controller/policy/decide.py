@@ -4,60 +4,61 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tandem.cluster.controller.policy.autoscaler import Sizes, resize
-from tandem.cluster.controller.policy.bounds import ROLES, Bounds, Decision, Held, Seen
+from tandem.cluster.common.messages import ROLES, ActorSnapshot, Decision, QueueStats
+from tandem.cluster.controller.policy.autoscaler import AutoscalerState, autoscale
+from tandem.cluster.controller.policy.bounds import ScalingBounds
 from tandem.cluster.controller.policy.load_balancer import balance
-from tandem.cluster.controller.policy.reconciler import staff
-from tandem.cluster.controller.policy.role_load import Loads, observe
-from tandem.cluster.controller.policy.watermarks import Turnover, adjust
+from tandem.cluster.controller.policy.reconciler import reconcile
+from tandem.cluster.controller.policy.role_load import RoleLoads, observe
+from tandem.cluster.controller.policy.watermarks import Turnover, adjust_headroom
 from tandem.core.messages import RoleName
-
-TICK_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
-class Memory:
+class PolicyState:
     """Only for damping. A new controller makes do without its predecessor's."""
 
-    sizes: Sizes
-    loads: Loads
+    sizes: AutoscalerState
+    loads: RoleLoads
     turnovers: dict[str, Turnover] = field(default_factory=dict)
     last_moves: dict[str, float] = field(default_factory=dict)
 
 
 def decide(
-    bounds: Bounds,
-    memory: Memory | None,
-    actors: Sequence[Seen],
+    bounds: ScalingBounds,
+    memory: PolicyState | None,
+    actors: Sequence[ActorSnapshot],
     starting: Mapping[str, RoleName],
-    held: Held,
+    queued: QueueStats,
     now: float,
-) -> tuple[Memory, list[Decision]]:
-    memory = memory or Memory(Sizes(_as_found(bounds, actors, starting)), Loads(now))
+) -> tuple[PolicyState, list[Decision]]:
+    memory = memory or PolicyState(
+        AutoscalerState(_as_found(bounds, actors, starting)), RoleLoads(now)
+    )
     if not bounds.rebalance:
-        return memory, list(staff(bounds.launch, actors, starting, may_switch=False))
+        return memory, list(reconcile(bounds.launch, actors, starting, may_switch=False))
 
-    loads = observe(memory.loads, actors, held, now, memory.sizes.swings.smoothing_seconds)
-    sizes = resize(bounds, memory.sizes, loads)
-    decisions = list(staff(sizes.wanted, actors, starting, bounds.may_trade))
+    loads = observe(memory.loads, actors, queued, now, memory.sizes.swings.smoothing_seconds)
+    sizes = autoscale(bounds, memory.sizes, loads)
+    decisions = list(reconcile(sizes.wanted, actors, starting, bounds.may_switch_roles))
     leaving = {decision.actor for decision in decisions}
     staying = [actor for actor in actors if actor.serves("decode") and actor.id not in leaving]
     last_moves, moves = balance(staying, memory.last_moves, now)
     turnovers = {}
     for actor in staying:
-        turnovers[actor.id], decision = adjust(actor, memory.turnovers.get(actor.id))
+        turnovers[actor.id], decision = adjust_headroom(actor, memory.turnovers.get(actor.id))
         decisions += [decision] if decision else []
-    return Memory(sizes, loads, turnovers, last_moves), decisions + moves
+    return PolicyState(sizes, loads, turnovers, last_moves), decisions + moves
 
 
 def _as_found(
-    bounds: Bounds, actors: Sequence[Seen], starting: Mapping[str, RoleName]
+    bounds: ScalingBounds, actors: Sequence[ActorSnapshot], starting: Mapping[str, RoleName]
 ) -> dict[RoleName, int]:
     """The split that an earlier controller left, with the actors that have died since."""
-    found = Counter([*starting.values(), *(actor.counts_as for actor in actors)])
-    wanted = {r: min(max(found[r], bounds.fewest[r]), bounds.most[r]) for r in ROLES}
-    while sum(wanted.values()) < bounds.fewest_in_all:
+    found = Counter([*starting.values(), *(actor.next_role for actor in actors)])
+    wanted = {r: min(max(found[r], bounds.min_by_role[r]), bounds.most[r]) for r in ROLES}
+    while sum(wanted.values()) < bounds.min_total:
         wanted[min(ROLES, key=lambda role: wanted[role] - bounds.launch[role])] += 1
-    while sum(wanted.values()) > bounds.most_in_all:
+    while sum(wanted.values()) > bounds.max_total:
         wanted[max(ROLES, key=lambda role: wanted[role] - bounds.launch[role])] -= 1
     return wanted

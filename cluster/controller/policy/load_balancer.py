@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from tandem.cluster.controller.policy.bounds import Decision, Seen
-from tandem.core.messages import Shed
+from tandem.cluster.common.messages import ActorSnapshot, Decision
+from tandem.core.messages import MigrateRequests
 
 REST_SECONDS = 2.0  # for both actors' reports to show the last move
 _CROWDED = 0.75
@@ -11,7 +11,7 @@ _GAP = 0.25  # half of it is moved, so a move cannot cause its own reverse
 
 
 def balance(
-    actors: Sequence[Seen], last_moves: Mapping[str, float], now: float
+    actors: Sequence[ActorSnapshot], last_moves: Mapping[str, float], now: float
 ) -> tuple[dict[str, float], list[Decision]]:
     resting = {actor: when for actor, when in last_moves.items() if now - when < REST_SECONDS}
     ranked = sorted((a for a in actors if a.serves("decode") and a.id not in resting), key=_demand)
@@ -28,17 +28,19 @@ def balance(
                 f"{source.usage:.0%} in use and {report.waiting} waiting, against "
                 f"{target.usage:.0%} on {target.id}"
             )
-            decisions.append(Decision("move", source.id, reason, Shed(int(blocks), target.id)))
+            decisions.append(
+                Decision("move", source.id, reason, MigrateRequests(int(blocks), target.id))
+            )
             resting[source.id] = resting[target.id] = now
     return resting, decisions
 
 
-def _blocks_wanted(actor: Seen) -> float:
+def _blocks_wanted(actor: ActorSnapshot) -> float:
     report = actor.status.report
     return report.blocks.used + report.queued_tokens / actor.info.endpoint.fingerprint.block_size
 
 
-def _demand(actor: Seen) -> float:
+def _demand(actor: ActorSnapshot) -> float:
     """Its usage if all that wait were admitted."""
     report = actor.status.report
     by_rows = (report.running + report.waiting) / actor.info.max_rows

@@ -3,20 +3,20 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from tandem.cluster.controller.policy.bounds import ROLES, Decision, Seen
-from tandem.core.messages import OTHER_ROLE, Drain, RoleName, Switch
+from tandem.cluster.common.messages import ROLES, ActorSnapshot, Decision
+from tandem.core.messages import OTHER_ROLE, Drain, RoleName, SwitchRole
 
 
-def staff(
+def reconcile(
     wanted: Mapping[RoleName, int],
-    actors: Sequence[Seen],
+    actors: Sequence[ActorSnapshot],
     starting: Mapping[str, RoleName],
     may_switch: bool,
 ) -> Iterator[Decision]:
     yield from (
         Decision("stop", a.id, "it is empty") for a in actors if a.status.state == "drained"
     )
-    have = Counter([*starting.values(), *(actor.counts_as for actor in actors)])
+    have = Counter([*starting.values(), *(actor.next_role for actor in actors)])
     idlest = {
         role: sorted((actor for actor in actors if actor.serves(role)), key=lambda a: -a.usage)
         for role in ROLES
@@ -25,12 +25,12 @@ def staff(
     def switch(role: RoleName, reason: str) -> Decision:
         have[role] += 1
         have[OTHER_ROLE[role]] -= 1
-        return Decision("switch", idlest[OTHER_ROLE[role]].pop().id, reason, Switch(role))
+        return Decision("switch", idlest[OTHER_ROLE[role]].pop().id, reason, SwitchRole(role))
 
     def can_spare(role: RoleName) -> bool:
         return have[role] > wanted[role] and len(idlest[role]) > 1
 
-    if may_switch and idlest["prefill"] and all(a.counts_as != "decode" for a in actors):
+    if may_switch and idlest["prefill"] and all(a.next_role != "decode" for a in actors):
         yield switch("decode", "to decode, since no actor does")
     for role in ROLES:
         while have[role] < wanted[role]:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tandem.cluster.controller.policy.bounds import ROLES, Held, Seen
+from tandem.cluster.common.messages import ROLES, ActorSnapshot, QueueStats
 from tandem.core.messages import RoleName
 
 _BACKLOG_SECONDS = 2.0  # in which queued prompts should be worked off
@@ -19,7 +19,7 @@ ByRole = dict[RoleName, float]
 
 
 @dataclass(frozen=True)
-class Loads:
+class RoleLoads:
     at: float
     mean: ByRole = field(default_factory=lambda: dict.fromkeys(ROLES, 0.0))
     peak: ByRole = field(default_factory=lambda: dict.fromkeys(ROLES, 0.0))  # of the mean
@@ -28,8 +28,12 @@ class Loads:
 
 
 def observe(
-    loads: Loads, actors: Sequence[Seen], held: Held, now: float, smoothing_seconds: float
-) -> Loads:
+    loads: RoleLoads,
+    actors: Sequence[ActorSnapshot],
+    held: QueueStats,
+    now: float,
+    smoothing_seconds: float,
+) -> RoleLoads:
     if now <= loads.at:
         return loads
     prefills = [actor for actor in actors if actor.status.role == "prefill"]
@@ -56,10 +60,10 @@ def observe(
     }
     mean = {role: old + weight * (latest[role] - old) for role, old in loads.mean.items()}
     peak = {r: min(max(fade * loads.peak[r], mean[r]), mean[r] + _BURST) for r in ROLES}
-    return Loads(now, mean, peak, work, pace)
+    return RoleLoads(now, mean, peak, work, pace)
 
 
-def _decode_load(actor: Seen, held: float) -> float:
+def _decode_load(actor: ActorSnapshot, held: float) -> float:
     report = actor.status.report
     waiting = report.waiting + held if report.waiting else 0
     return actor.usage * (1 + min(waiting / max(report.running, 1), 1))

@@ -6,7 +6,7 @@ the pool stayed well short of full, since a change takes a long request's life t
 
 from dataclasses import dataclass, replace
 
-from tandem.cluster.controller.policy.bounds import Decision, Seen
+from tandem.cluster.common.messages import ActorSnapshot, Decision
 from tandem.core.messages import SetHeadroom
 
 _FULL = 0.85
@@ -23,7 +23,9 @@ class Turnover:
     some_waited: bool = False
 
 
-def adjust(actor: Seen, turnover: Turnover | None) -> tuple[Turnover, Decision | None]:
+def adjust_headroom(
+    actor: ActorSnapshot, turnover: Turnover | None
+) -> tuple[Turnover, Decision | None]:
     report = actor.status.report
     counters, headroom = report.counters, report.headroom
     fresh = Turnover(counters.preemptions, counters.finished)
@@ -46,6 +48,6 @@ def adjust(actor: Seen, turnover: Turnover | None) -> tuple[Turnover, Decision |
     return fresh, None
 
 
-def _set(actor: Seen, tokens: int, why: str) -> Decision:
+def _set(actor: ActorSnapshot, tokens: int, why: str) -> Decision:
     reason = f"{why}, so each request keeps {tokens} tokens to grow"
     return Decision("watermark", actor.id, reason, SetHeadroom(tokens))

@@ -16,7 +16,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from tandem.cluster.common.errors import Refusal
+from tandem.cluster.common.errors import ServingError
 from tandem.cluster.ingress.api.auth import KeyGuard, require_admin
 from tandem.cluster.ingress.api.body_limits import MAX_BODY_BYTES, read_body
 from tandem.cluster.ingress.api.media_budget import MediaRoom
@@ -34,9 +34,9 @@ from tandem.cluster.ingress.api.openapi_schema import describe
 from tandem.cluster.ingress.api.preprocessor import Desk, Kind, Order, UnknownModel
 from tandem.cluster.ingress.api.request_log import log_body, log_refusal, request_id
 from tandem.cluster.ingress.api.sleep_routes import SleepRoutes
-from tandem.cluster.ingress.cluster_client import Outpost
+from tandem.cluster.ingress.cluster_client import ClusterClient
 from tandem.cluster.ingress.page.routes import add_page
-from tandem.cluster.ingress.router import Load
+from tandem.cluster.ingress.router import ActorLoad
 from tandem.cluster.metrics.exposition import Exposition
 from tandem.core.config import ServeConfig
 from tandem.core.errors import RequestError, brief
@@ -59,13 +59,19 @@ _BODIES: dict[str, type[Body]] = {
 
 class Api:
     def __init__(
-        self, config: ServeConfig, prompter: Prompter, outpost: Outpost, controller: Any
+        self,
+        config: ServeConfig,
+        prompter: Prompter,
+        cluster_client: ClusterClient,
+        controller: Any,
     ) -> None:
         self._config = config
         self._prompter = prompter
         self._desk = Desk(config, prompter)
-        self._outpost = outpost
-        self._exposition = Exposition(config.metrics_prefix, self._desk.model_name, outpost.view)
+        self._cluster_client = cluster_client
+        self._exposition = Exposition(
+            config.metrics_prefix, self._desk.model_name, cluster_client.view
+        )
         self._created = int(time.time())
         # Threads keep text work off the event loop. No ordinary request queues behind slow ones.
         self._threads = ThreadPoolExecutor()
@@ -88,10 +94,10 @@ class Api:
         app.get("/cluster")(self.cluster)
         app.post("/cluster/actors/{actor}/drain")(self.drain)
         app.post("/reset_prefix_cache")(self.reset_prefix_cache)
-        SleepRoutes(config, outpost, controller).add_to(app)
+        SleepRoutes(config, cluster_client, controller).add_to(app)
         add_page(app, config.metrics_prefix)
         describe(app, _BODIES)
-        for kind in (RequestError, Refusal, HTTPException, ClientDisconnect):
+        for kind in (RequestError, ServingError, HTTPException, ClientDisconnect):
             app.add_exception_handler(kind, _error_response)
         if config.api_key:
             app.add_middleware(KeyGuard, config)
@@ -134,7 +140,7 @@ class Api:
 
     async def health(self) -> Json:
         """Answers 200 while a decode actor serves."""
-        self._outpost.require_health()
+        self._cluster_client.require_health()
         return {"status": "ok"}
 
     async def metrics(self) -> Response:
@@ -144,16 +150,17 @@ class Api:
     async def cluster(self) -> Json:
         """Lists the live actors, and the controller's latest decisions."""
         loads = sorted(
-            self._outpost.router.loads.values(), key=lambda x: (x.status.role == "decode", x.id)
+            self._cluster_client.router.loads.values(),
+            key=lambda x: (x.status.role == "decode", x.id),
         )
         decisions = [
             {"time": when, "kind": d.kind, "actor": d.actor or d.message, "reason": d.reason}
-            for when, d in self._outpost.decisions
+            for when, d in self._cluster_client.decisions
         ]
-        phase = self._outpost.phase
+        sleep_state = self._cluster_client.sleep_state
         return {
-            "state": phase.name if phase else None,
-            "weight_version": phase.version if phase else None,
+            "state": sleep_state.name if sleep_state else None,
+            "weight_version": sleep_state.version if sleep_state else None,
             "actors": [_described(load) for load in loads],
             "decisions": decisions,
         }
@@ -161,24 +168,27 @@ class Api:
     async def drain(self, request: Request, actor: str) -> Json:
         """Moves an actor's requests away, and replaces it. Administrative."""
         require_admin(self._config, request)
-        if actor not in self._outpost.router.loads:
+        if actor not in self._cluster_client.router.loads:
             raise HTTPException(404, f"no live actor has the id {brief(actor)}; see /cluster")
-        self._outpost.drain(actor)
-        return _described(self._outpost.router.loads[actor])
+        self._cluster_client.drain(actor)
+        return _described(self._cluster_client.router.loads[actor])
 
     async def reset_prefix_cache(self, request: Request) -> Json:
         """Empties every actor's prefix cache. Running requests go on. Administrative."""
         require_admin(self._config, request)
-        await self._outpost.reset_caches()
+        await self._cluster_client.reset_caches()
         return {"status": "ok"}
 
     def _limits(self) -> Limits:
-        return self._prompter.limits(self._outpost.pool_tokens())
+        return self._prompter.limits(self._cluster_client.pool_tokens())
 
     async def _generate(self, request: Request, kind: type[ChatBody | CompletionBody]) -> Response:
-        self._outpost.require_awake()
+        self._cluster_client.require_awake()
         name, limits, desk = request_id(request), self._limits(), self._desk
-        dispatcher, work = self._outpost.dispatcher, partial(desk.reply, name=name, limits=limits)
+        dispatcher, work = (
+            self._cluster_client.dispatcher,
+            partial(desk.reply, name=name, limits=limits),
+        )
         with ExitStack() as held:
             with dispatcher.preparing():
                 reply, field = await self._on_body(request, kind, work, held)
@@ -219,7 +229,7 @@ class Api:
         return await run(self._for_videos if has_video else self._for_images, work, outcome, supply)
 
 
-def _described(load: Load) -> Json:
+def _described(load: ActorLoad) -> Json:
     report = load.status.report
     return {
         "id": load.id,
@@ -243,7 +253,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
             response = JSONResponse(error_body(400, str(error), error.field), 400)
         case HTTPException(status_code=status):
             response = JSONResponse(error_body(status, error.detail), status, error.headers)
-        case Refusal():
+        case ServingError():
             response = refusal_response(error)
         case _:
             response = JSONResponse(error_body(400, "the body did not arrive whole"), 400)

@@ -7,11 +7,11 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from ray.exceptions import RayActorError
 
 from tandem.cluster.common.errors import Unavailable
-from tandem.cluster.common.messages import Phase
+from tandem.cluster.common.messages import SleepState
 from tandem.cluster.ingress.api.auth import require_admin
 from tandem.cluster.ingress.api.body_limits import json_object, read_body
 from tandem.cluster.ingress.api.openai.logprobs import Json
-from tandem.cluster.ingress.cluster_client import Outpost
+from tandem.cluster.ingress.cluster_client import ClusterClient
 from tandem.core.config import ServeConfig
 from tandem.core.errors import RequestError, brief, first_fault
 
@@ -50,9 +50,9 @@ Kind = TypeVar("Kind", bound=_Strict)
 
 
 class SleepRoutes:
-    def __init__(self, config: ServeConfig, outpost: Outpost, controller: Any) -> None:
+    def __init__(self, config: ServeConfig, cluster_client: ClusterClient, controller: Any) -> None:
         self._config = config
-        self._outpost = outpost
+        self._cluster_client = cluster_client
         self._controller = controller
 
     def add_to(self, app: FastAPI) -> None:
@@ -81,9 +81,9 @@ class SleepRoutes:
 
     async def is_sleeping(self) -> Json:
         """True from the start of /sleep to the end of /wake_up."""
-        if self._outpost.phase is None:
+        if self._cluster_client.sleep_state is None:
             raise Unavailable("this ingress replica has not heard from the controller yet")
-        return {"is_sleeping": self._outpost.phase.name != "awake"}
+        return {"is_sleeping": self._cluster_client.sleep_state.name != "awake"}
 
 
 async def _body(request: Request) -> Json:
@@ -111,6 +111,6 @@ async def _answer(call: Any) -> Json:
         outcome = await call
     except RayActorError:
         raise Unavailable("the controller was lost during the call; call again") from None
-    if not isinstance(outcome, Phase):
+    if not isinstance(outcome, SleepState):
         raise outcome
     return {"is_sleeping": outcome.name != "awake", "weight_version": outcome.version}

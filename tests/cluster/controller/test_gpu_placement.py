@@ -50,14 +50,19 @@ class StandIn:
 
 
 def test_an_actor_gets_an_unused_card_or_else_the_emptiest_that_has_a_gpu():
-    from tandem.cluster.controller.gpu_placement import Card, choose_card
+    from tandem.cluster.controller.gpu_placement import GpuGroup, choose_gpu
 
-    full, two, one, pending = Card("a", 3), Card("b", 2), Card("c", 1), Card("d", 1, True)
-    assert choose_card([one], gpus=2, sharers=3) is None
-    assert choose_card([full, two, one], gpus=3, sharers=3) == one
-    assert choose_card([pending, two], gpus=2, sharers=3) == two
-    assert choose_card([full, pending], gpus=1, sharers=3) == pending
-    assert choose_card([full], gpus=1, sharers=3) is None
+    full, two, one, pending = (
+        GpuGroup("a", 3),
+        GpuGroup("b", 2),
+        GpuGroup("c", 1),
+        GpuGroup("d", 1, True),
+    )
+    assert choose_gpu([one], gpus=2, sharers=3) is None
+    assert choose_gpu([full, two, one], gpus=3, sharers=3) == one
+    assert choose_gpu([pending, two], gpus=2, sharers=3) == two
+    assert choose_gpu([full, pending], gpus=1, sharers=3) == pending
+    assert choose_gpu([full], gpus=1, sharers=3) is None
 
 
 @pytest.mark.parametrize(
@@ -73,11 +78,11 @@ def test_an_actor_gets_an_unused_card_or_else_the_emptiest_that_has_a_gpu():
     ],
 )
 def test_ray_chooses_unless_actors_share_several_cards_by_default(device, gpus, flags, spreads):
-    from tandem.cluster.controller.worker_manager import Share
+    from tandem.cluster.controller.resources import RankResources
 
     config = ServeConfig(model="-", **flags)
     with patch("ray.nodes", lambda: [{"Alive": True, "Resources": {"GPU": gpus, "CPU": 8}}]):
-        assert Share.of(config, Blueprint(config, device)).spreads == spreads
+        assert RankResources.of(config, Blueprint(config, device)).spreads == spreads
 
 
 @pytest.mark.timeout(240)
@@ -123,12 +128,12 @@ class FirstRank:
 async def with_ranks(cluster):
     import ray
 
-    from tandem.cluster.controller.placement import reserve
+    from tandem.cluster.controller.placement import reserve_group
 
     add_node(cluster, gpus=4)
     actors, found = [], []
     for name, size in (("one", 1), ("three", 3)):
-        options = reserve(name, size, {"num_cpus": 0, "num_gpus": 1})
+        options = reserve_group(name, size, {"num_cpus": 0, "num_gpus": 1})
         actors.append(ray.remote(FirstRank).options(**options).remote())
         found.append(await actors[-1].places.remote(name, size))
     [(alone, _)], group = found
@@ -163,11 +168,12 @@ def add_node(cluster, gpus):
 
 
 def fleet_maker(**flags):
-    from tandem.cluster.controller.worker_manager import Fleet, Share
+    from tandem.cluster.controller.resources import RankResources
+    from tandem.cluster.controller.worker_manager import WorkerManager
 
     config = ServeConfig(model="-", **flags)
-    share = Share.of(config, Blueprint(config))
-    return lambda: Fleet(config, Blueprint(config), share)
+    share = RankResources.of(config, Blueprint(config))
+    return lambda: WorkerManager(config, Blueprint(config), share)
 
 
 async def until(condition, seconds=60):
@@ -177,28 +183,28 @@ async def until(condition, seconds=60):
         await asyncio.sleep(0.05)
 
 
-async def start(fleet, count, waiting=0):
+async def start(workers, count, waiting=0):
     """Returns how many actors each card in use has, once all but `waiting` run."""
     for _ in range(count):
-        fleet.start("decode")
-    await until(lambda: len(fleet.starting) <= waiting)
-    assert fleet.failure is None
-    return sorted(Counter(seen.info.card for seen in fleet.actors.values()).values())
+        workers.start("decode")
+    await until(lambda: len(workers.starting) <= waiting)
+    assert workers.failure is None
+    return sorted(Counter(seen.info.card for seen in workers.actors.values()).values())
 
 
-def neighbours(fleet, count):
+def neighbours(workers, count):
     """The names of the actors on some card that has so many."""
     on_card = {}
-    for name, seen in fleet.actors.items():
+    for name, seen in workers.actors.items():
         on_card.setdefault(seen.info.card, []).append(name)
     return next(names for names in on_card.values() if len(names) == count)
 
 
-async def kill(fleet, names):
+async def kill(workers, names):
     from tandem.cluster.controller.worker_manager import kill_workers
 
     kill_workers(names)
-    await until(lambda: not fleet.actors.keys() & set(names))
+    await until(lambda: not workers.actors.keys() & set(names))
 
 
 def free_gpus():
@@ -222,39 +228,39 @@ async def on_one_node(cluster):
 
     add_node(cluster, gpus=4)
     new_fleet = fleet_maker(max_actors=8)
-    fleet = new_fleet()
-    assert await start(fleet, 2) == [1, 1]
-    assert await start(fleet, 3) == [1, 1, 1, 2]
-    await kill(fleet, neighbours(fleet, 1))
-    assert await start(fleet, 1) == [1, 1, 1, 2]
-    await kill(fleet, neighbours(fleet, 2)[:1])
-    assert await start(fleet, 0) == [1, 1, 1, 1]
+    workers = new_fleet()
+    assert await start(workers, 2) == [1, 1]
+    assert await start(workers, 3) == [1, 1, 1, 2]
+    await kill(workers, neighbours(workers, 1))
+    assert await start(workers, 1) == [1, 1, 1, 2]
+    await kill(workers, neighbours(workers, 2)[:1])
+    assert await start(workers, 0) == [1, 1, 1, 1]
 
     # The controller dies, and so does an actor before the next controller starts.
     for task in asyncio.all_tasks() - {asyncio.current_task()}:
         task.cancel()
-    ray.kill(ray.get_actor(next(iter(fleet.actors)), "tandem"))
+    ray.kill(ray.get_actor(next(iter(workers.actors)), "tandem"))
     await asyncio.sleep(1)
-    await (fleet := new_fleet()).adopt()
+    await (workers := new_fleet()).adopt()
     await until(lambda: free_gpus() == 1)
-    assert await start(fleet, 6, waiting=1) == [2, 2, 2, 2]
+    assert await start(workers, 6, waiting=1) == [2, 2, 2, 2]
     await until(lambda: demands() == [{"GPU": 1}])
-    fleet.stop(neighbours(fleet, 2)[0])  # as after a drain, for which the ninth was waiting
-    assert await start(fleet, 0) == [2, 2, 2, 2]
+    workers.stop(neighbours(workers, 2)[0])  # as after a drain, for which the ninth was waiting
+    assert await start(workers, 0) == [2, 2, 2, 2]
     await until(lambda: not demands())
 
-    fleet.dismiss()
-    assert not await fleet.survivors()
+    workers.dismiss()
+    assert not await workers.survivors()
     await until(lambda: free_gpus() == 4)
 
     (held := ray.util.placement_group([{"GPU": 2}])).wait(30)  # another program's
-    assert await start(fleet, 3) == [1, 2]
-    fleet.stop_all()
+    assert await start(workers, 3) == [1, 2]
+    workers.stop_all()
     await until(lambda: free_gpus() == 2 and not demands())
 
     # A GPU that comes back a little late, as a stopped actor's does, is worth the wait.
     asyncio.get_running_loop().call_later(3, ray.util.remove_placement_group, held)
-    assert await start(fleet, 3) == [1, 1, 1]
+    assert await start(workers, 3) == [1, 1, 1]
 
 
 async def as_nodes_come_and_go(cluster):
@@ -263,18 +269,18 @@ async def as_nodes_come_and_go(cluster):
 
     add_node(cluster, gpus=2)
     second = add_node(cluster, gpus=2)
-    fleet = fleet_maker(max_actors=8)()
-    assert await start(fleet, 4) == [1, 1, 1, 1]
+    workers = fleet_maker(max_actors=8)()
+    assert await start(workers, 4) == [1, 1, 1, 1]
     cluster.remove_node(second, allow_graceful=False)
-    await until(lambda: len(fleet.actors) == 2)
-    assert await start(fleet, 3, waiting=1) == [2, 2]
+    await until(lambda: len(workers.actors) == 2)
+    assert await start(workers, 3, waiting=1) == [2, 2]
     await until(lambda: demands() == [{"GPU": 1}])
     third = add_node(cluster, gpus=2)
-    assert await start(fleet, 0) == [1, 2, 2]
+    assert await start(workers, 0) == [1, 2, 2]
 
     gcs = ray._private.worker.global_worker.gcs_client
     gcs.drain_node(third.node_id, DRAIN_NODE_REASON_PREEMPTION, "test", 0)
     await until(lambda: third.node_id in ray._private.state.state.get_draining_nodes())
-    fleet.stop(neighbours(fleet, 2)[0])
-    assert await start(fleet, 1) == [1, 2, 2]
-    assert sum(seen.info.card[0] == third.node_id for seen in fleet.actors.values()) == 1
+    workers.stop(neighbours(workers, 2)[0])
+    assert await start(workers, 1) == [1, 2, 2]
+    assert sum(seen.info.card[0] == third.node_id for seen in workers.actors.values()) == 1

@@ -7,19 +7,20 @@ from collections import Counter
 import pytest
 
 from tandem import TandemError
-from tandem.cluster.controller.policy.bounds import Bounds, Held
-from tandem.cluster.controller.policy.decide import TICK_SECONDS, decide
+from tandem.cluster.common.messages import TICK_SECONDS, QueueStats
+from tandem.cluster.controller.policy.bounds import ScalingBounds
+from tandem.cluster.controller.policy.decide import decide
 from tandem.core.config import ServeConfig
-from tandem.core.messages import SetHeadroom, Shed
-from tests.cluster.snapshots import seen
+from tandem.core.messages import MigrateRequests, SetHeadroom
+from tests.cluster.snapshots import actor_snapshot
 
 
 def bounds(**flags):
-    return Bounds.of(ServeConfig(model="-", **flags))
+    return ScalingBounds.of(ServeConfig(model="-", **flags))
 
 
-def tick_at(now, memory, actors, held=None, **flags):
-    return decide(bounds(**flags), memory, actors, {}, held or Held(), now)
+def tick_at(now, memory, actors, queued=None, **flags):
+    return decide(bounds(**flags), memory, actors, {}, queued or QueueStats(), now)
 
 
 def decisions_over(reports, **flags):
@@ -44,13 +45,15 @@ def splits(loads, noise=0.0, **flags):
             if role == "prefill":
                 fields = {"queued_tokens": int(1e5 * max(share - 1, 0))}
             tokens = int(1e4 * busy[name])
-            actors.append(seen(name, role, busy=busy[name], prefill_tokens=tokens, **fields))
+            actors.append(
+                actor_snapshot(name, role, busy=busy[name], prefill_tokens=tokens, **fields)
+            )
         memory, decisions = tick_at(tick * TICK_SECONDS, memory, actors, **flags)
         for number, decision in enumerate(decisions):
             if decision.kind == "start":
-                roles[f"{tick}-{number}"] = decision.message
+                roles[f"{tick}-{number}"] = decision.action
             elif decision.kind == "switch":
-                roles[decision.actor] = decision.message.role
+                roles[decision.actor] = decision.action.role
             elif decision.kind == "drain":
                 del roles[decision.actor]
         split = (Counter(roles.values())["prefill"], Counter(roles.values())["decode"])
@@ -87,40 +90,51 @@ def test_roles_with_unequal_ranks_never_trade_actors():
     assert splits([(5.0, 1.6)] * 600, **unequal) == [(4, 4)]
     assert splits([(5.0, 1.6)] * 600, **unequal, tensor_parallel_size=2)[-1] == (6, 2)
     assert splits([(5.0, 2.8)] * 600, **unequal, max_actors=10)[-1] == (6, 4)
-    [decisions] = decisions_over([[seen(name, "prefill") for name in "abcd"]], **unequal)
-    assert [(d.kind, d.message) for d in decisions] == [("start", "decode")] * 4
+    [decisions] = decisions_over([[actor_snapshot(name, "prefill") for name in "abcd"]], **unequal)
+    assert [(d.kind, d.action) for d in decisions] == [("start", "decode")] * 4
 
 
 def test_without_rebalancing_actors_are_only_replaced():
     assert splits([(9, 0)] * 200, prefill=2, decode=2, max_actors=9, rebalance=False) == [(2, 2)]
-    [[decision]] = decisions_over([[seen("p", "prefill")]], rebalance=False)
-    assert (decision.kind, decision.message) == ("start", "decode")
+    [[decision]] = decisions_over([[actor_snapshot("p", "prefill")]], rebalance=False)
+    assert (decision.kind, decision.action) == ("start", "decode")
 
 
 def test_a_new_controller_keeps_the_split_that_it_finds():
-    actors = [seen("p", "prefill"), seen("a"), seen("b"), seen("c")]
+    actors = [
+        actor_snapshot("p", "prefill"),
+        actor_snapshot("a"),
+        actor_snapshot("b"),
+        actor_snapshot("c"),
+    ]
     assert decisions_over([actors], prefill=2, decode=2) == [[]]
     [[decision]] = decisions_over([actors[1:]], max_actors=9)
-    assert (decision.kind, decision.message) == ("start", "prefill")
+    assert (decision.kind, decision.action) == ("start", "prefill")
 
 
 def test_the_fullest_gives_to_the_emptiest_and_then_both_rest():
-    actors = [seen("middle", used=50), seen("full", used=90), seen("empty", used=10)]
+    actors = [
+        actor_snapshot("middle", used=50),
+        actor_snapshot("full", used=90),
+        actor_snapshot("empty", used=10),
+    ]
     made = decisions_over([actors] * 5, prefill=0, decode=3)
-    assert [(d.actor, d.message) for d in made[0]] == [("full", Shed(40, "empty"))]
+    assert [(d.actor, d.action) for d in made[0]] == [("full", MigrateRequests(40, "empty"))]
     assert made[1:] == [[], [], [], made[0]]
 
 
 @pytest.mark.parametrize("used", [(60, 0), (90, 70)])
 def test_nothing_moves_without_both_a_crowd_and_a_gap(used):
     assert decisions_over(
-        [[seen("a", used=used[0]), seen("b", used=used[1])]], prefill=0, decode=2
+        [[actor_snapshot("a", used=used[0]), actor_snapshot("b", used=used[1])]],
+        prefill=0,
+        decode=2,
     ) == [[]]
 
 
 def test_headroom_rises_with_preemptions_and_falls_only_after_calm_turnovers():
     def actor(**fields):
-        return [seen("d", **{"running": 8, "longest_output": 300, "used": 70} | fields)]
+        return [actor_snapshot("d", **{"running": 8, "longest_output": 300, "used": 70} | fields)]
 
     made = decisions_over(
         [
@@ -134,11 +148,15 @@ def test_headroom_rises_with_preemptions_and_falls_only_after_calm_turnovers():
         prefill=0,
     )
     wanted = [[], [100], [200], [], [164], []]
-    assert [[d.message for d in ds] for ds in made] == [list(map(SetHeadroom, w)) for w in wanted]
+    assert [[d.action for d in ds] for ds in made] == [list(map(SetHeadroom, w)) for w in wanted]
 
 
 def test_a_decision_changes_none_of_its_inputs():
-    actors = [seen("a", used=99, preemptions=1), seen("b"), seen("p", "prefill", busy=1)]
+    actors = [
+        actor_snapshot("a", used=99, preemptions=1),
+        actor_snapshot("b"),
+        actor_snapshot("p", "prefill", busy=1),
+    ]
     memory, _ = tick_at(0, None, actors, decode=2)
     before = copy.deepcopy(memory)
     assert tick_at(9, memory, actors, decode=2) == tick_at(9, memory, actors, decode=2)
@@ -175,16 +193,16 @@ def test_bursts_switch_an_actor_once_and_a_real_shift_takes_it_back_within_secon
 
 @pytest.mark.parametrize(("waiting", "role"), [(0, "prefill"), (1, "decode")])
 def test_what_an_ingress_holds_back_is_load_for_the_role_that_keeps_it(waiting, role):
-    def started(held):
+    def started(queued):
         memory, roles = None, set()
         for tick in range(20):
-            prefill = seen("p", "prefill", busy=0.3 * tick, prefill_tokens=3000 * tick)
-            actors = [prefill, seen("d", used=60, running=20, waiting=waiting)]
-            memory, decisions = tick_at(tick * TICK_SECONDS, memory, actors, held, max_actors=9)
-            roles |= {decision.message for decision in decisions if decision.kind == "start"}
+            prefill = actor_snapshot("p", "prefill", busy=0.3 * tick, prefill_tokens=3000 * tick)
+            actors = [prefill, actor_snapshot("d", used=60, running=20, waiting=waiting)]
+            memory, decisions = tick_at(tick * TICK_SECONDS, memory, actors, queued, max_actors=9)
+            roles |= {decision.action for decision in decisions if decision.kind == "start"}
         return roles
 
-    assert (started(Held()), started(Held(30, 30_000))) == (set(), {role})
+    assert (started(QueueStats()), started(QueueStats(30, 30_000))) == (set(), {role})
 
 
 def test_bursts_that_overfill_each_role_in_turn_are_smoothed_away_and_a_real_shift_is_not():

@@ -7,13 +7,12 @@ import shutil
 
 import pytest
 
-from tandem.cluster.common.errors import Asleep
-from tandem.cluster.common.messages import Phase
-from tandem.cluster.controller.controller import Board
-from tandem.cluster.controller.policy.bounds import Held
-from tandem.cluster.controller.reload import BadCheckpoint, blueprint_for, locate, steady_files
-from tandem.cluster.ingress.cluster_client import Outpost
+from tandem.cluster.common.errors import Asleep, BadCheckpoint
+from tandem.cluster.common.messages import ClusterState, QueueStats, SleepState
+from tandem.cluster.controller.reload import locate_checkpoint, spec_for
+from tandem.cluster.ingress.cluster_client import ClusterClient
 from tandem.cluster.ingress.generation import Generation
+from tandem.cluster.worker.checkpoint_guard import guard_checkpoint
 from tandem.core.config import EngineConfig, ServeConfig
 from tandem.core.errors import TandemError
 from tandem.core.request import Limits
@@ -31,7 +30,7 @@ def trained(tiny_llama, tmp_path):
 def reloaded(first, then, **settings):
     """As an actor gets it."""
     launch = sketch(EngineConfig(model=str(first), **settings), "cpu")
-    return pickle.loads(pickle.dumps(blueprint_for(locate(str(then)), launch)))
+    return pickle.loads(pickle.dumps(spec_for(locate_checkpoint(str(then)), launch)))
 
 
 def test_a_config_may_differ_in_what_changes_no_arithmetic(tiny_llama, trained):
@@ -51,7 +50,7 @@ def test_a_config_may_differ_in_what_changes_no_arithmetic(tiny_llama, trained):
 )
 def test_another_network_is_refused_by_its_setting(tiny_llama, trained, changes, why):
     edit_json(trained / "config.json", **changes)
-    with pytest.raises(BadCheckpoint, match=why), steady_files(reloaded(tiny_llama, trained)):
+    with pytest.raises(BadCheckpoint, match=why), guard_checkpoint(reloaded(tiny_llama, trained)):
         pass
 
 
@@ -69,22 +68,25 @@ def test_a_mixture_may_name_its_layers_with_experts_in_other_words(trained, tmp_
 
 def test_only_an_actor_looks_for_a_folder(tiny_llama, tmp_path):
     blueprint = reloaded(tiny_llama, tmp_path / "elsewhere")
-    with pytest.raises(BadCheckpoint, match="there is no folder"), steady_files(blueprint):
+    with pytest.raises(BadCheckpoint, match="there is no folder"), guard_checkpoint(blueprint):
         pass
 
 
 def test_weights_that_are_written_during_a_load_are_refused(tiny_llama, trained):
     blueprint, path = reloaded(tiny_llama, trained), trained / "model.safetensors"
-    with steady_files(blueprint):
+    with guard_checkpoint(blueprint):
         (trained / "trainer_state.json").write_text("{}")
-    with pytest.raises(BadCheckpoint, match="changed while it was loaded"), steady_files(blueprint):
+    with (
+        pytest.raises(BadCheckpoint, match="changed while it was loaded"),
+        guard_checkpoint(blueprint),
+    ):
         path.write_bytes(path.read_bytes())
 
 
 def test_a_file_that_is_cut_under_a_load_is_the_checkpoints_fault(tiny_llama, trained):
     """So that /wake_up answers with a 400, and not a 500."""
     blueprint = reloaded(tiny_llama, trained)
-    with pytest.raises(BadCheckpoint, match="has changed since"), steady_files(blueprint):
+    with pytest.raises(BadCheckpoint, match="has changed since"), guard_checkpoint(blueprint):
         os.truncate(trained / "model.safetensors", 9999)
         load_engine(blueprint)
 
@@ -100,12 +102,23 @@ def test_a_path_replaces_dummy_weights_and_brings_its_own_head(tiny_llama, tmp_p
 
 def test_a_replica_that_missed_a_whole_sleep_continues_no_request():
     async def story():
-        boards, asked = asyncio.Queue(), asyncio.Semaphore(0)
-        replica = Outpost(ServeConfig(model="m"), 100, lambda *_: asked.release() or boards.get())
+        replies, asked = asyncio.Queue(), asyncio.Semaphore(0)
+        replica = ClusterClient(
+            ServeConfig(model="m"), 100, lambda *_: asked.release() or replies.get()
+        )
         await asked.acquire()
 
-        async def hear(**phase):
-            boards.put_nowait(Board([], True, None, {}, Held(), phase=Phase("launch", **phase)))
+        async def hear(**sleep_state):
+            replies.put_nowait(
+                ClusterState(
+                    [],
+                    True,
+                    None,
+                    {},
+                    QueueStats(),
+                    sleep_state=SleepState("launch", **sleep_state),
+                )
+            )
             await asked.acquire()
 
         async def has_failed(generation):

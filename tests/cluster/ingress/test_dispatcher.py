@@ -8,18 +8,19 @@ from dataclasses import replace
 import pytest
 
 from tandem.cluster.common.errors import Overloaded, Unavailable
-from tandem.cluster.controller.policy.bounds import Held
+from tandem.cluster.common.messages import QueueStats
+from tandem.cluster.common.metric_counts import merge_counts
 from tandem.cluster.ingress.dispatcher import Dispatcher
 from tandem.cluster.ingress.generation import Generation
-from tandem.cluster.ingress.request_queue import Line
-from tandem.cluster.ingress.request_stats import IngressTotals, absorb
+from tandem.cluster.ingress.request_queue import RequestQueue
+from tandem.cluster.ingress.request_stats import RequestStats
 from tandem.cluster.ingress.router import Router
 from tandem.core.blocks import BlockPool, block_hash, landmarks
 from tandem.core.messages import Abort, StepMessage
 from tandem.core.request import Limits
 from tandem.core.sampling import SamplingParams
 from tandem.core.tokens import Tokens
-from tests.cluster.snapshots import seen
+from tests.cluster.snapshots import actor_snapshot
 
 
 def router_of(*actors, replicas=1):
@@ -31,30 +32,30 @@ def router_of(*actors, replicas=1):
 
 def test_the_router_picks_the_most_room_and_the_shortest_queue_that_fit():
     router = router_of(
-        seen("full", used=80),
-        seen("promised", queued_tokens=1000),
-        seen("out of rows", running=60),
-        seen("roomy", used=50),
-        seen("too small", blocks=60),
-        seen("leaving", state="draining"),
-        seen("busy", "prefill", queued_tokens=900),
-        seen("calm", "prefill", queued_tokens=30),
-        seen("too small as well", "prefill", blocks=2),
+        actor_snapshot("full", used=80),
+        actor_snapshot("promised", queued_tokens=1000),
+        actor_snapshot("out of rows", running=60),
+        actor_snapshot("roomy", used=50),
+        actor_snapshot("too small", blocks=60),
+        actor_snapshot("leaving", state="draining"),
+        actor_snapshot("busy", "prefill", queued_tokens=900),
+        actor_snapshot("calm", "prefill", queued_tokens=30),
+        actor_snapshot("too small as well", "prefill", blocks=2),
     )
-    assert (router.decode_for(1000, ()).id, router.prefill_for(40, ()).id) == ("roomy", "calm")
-    assert router_of(seen("only")).prefill_for(40, ()) is None
+    assert (router.pick_decode(1000, ()).id, router.pick_prefill(40, ()).id) == ("roomy", "calm")
+    assert router_of(actor_snapshot("only")).pick_prefill(40, ()) is None
 
 
 @pytest.mark.parametrize("others", [1, 500])
 def test_a_cached_prefix_wins_until_its_actor_is_much_busier(others):
-    router = router_of(*(seen(f"cold-{i}", "prefill") for i in range(others)))
-    warm, marks = seen("warm", "prefill", queued_tokens=300), landmarks(range(400), 16)
+    router = router_of(*(actor_snapshot(f"cold-{i}", "prefill") for i in range(others)))
+    warm, marks = actor_snapshot("warm", "prefill", queued_tokens=300), landmarks(range(400), 16)
     router.add(warm.info, warm.status)
     router.update("warm", warm.status, frozenset(mark for mark, _ in marks))
-    assert router.prefill_for(400, marks).id == "warm"
-    assert router.prefill_for(400, landmarks(range(1, 401), 16)).id != "warm"
+    assert router.pick_prefill(400, marks).id == "warm"
+    assert router.pick_prefill(400, landmarks(range(1, 401), 16)).id != "warm"
     router.loads["warm"].queued_tokens = 400
-    assert router.prefill_for(400, marks).id != "warm"
+    assert router.pick_prefill(400, marks).id != "warm"
     router.remove("warm")
     assert not router._holders
 
@@ -74,63 +75,77 @@ def test_a_pools_landmarks_are_a_prompts_and_go_with_their_blocks():
 
 def fill(router, decode="d", prompts=(100, 100)):
     loads = router.loads
-    return [router.enter(loads[decode], loads["p"], tokens, ()) for tokens in prompts]
+    return [router.add_route(loads[decode], loads["p"], tokens, ()) for tokens in prompts]
 
 
 def test_prompts_past_two_steps_of_work_wait_in_order_for_room_or_a_new_actor():
-    router = router_of(seen("d"), seen("p", "prefill"))
-    line, routes = Line(router), fill(router)
-    assert all(line.holds(name, 100, ()) for name in ("first", "hung up", "second", "third"))
-    line.leave("hung up")
-    assert (line.held, list(line.released())) == (Held(3, 300), [])
+    router = router_of(actor_snapshot("d"), actor_snapshot("p", "prefill"))
+    queue, routes = RequestQueue(router), fill(router)
+    assert all(
+        queue.enqueue_if_busy(name, 100, ()) for name in ("first", "hung up", "second", "third")
+    )
+    queue.leave("hung up")
+    assert (queue.queued, list(queue.dequeue_ready())) == (QueueStats(3, 300), [])
     router.leave(routes[0])
-    assert line.holds("late", 100, ())
-    assert [name for name in line.released() if fill(router, prompts=[100])] == ["first"]
-    router.add((new := seen("new", "prefill")).info, new.status)
-    assert [name for name in line.released() if fill(router, prompts=[100])] == ["second", "third"]
+    assert queue.enqueue_if_busy("late", 100, ())
+    assert [name for name in queue.dequeue_ready() if fill(router, prompts=[100])] == ["first"]
+    router.add((new := actor_snapshot("new", "prefill")).info, new.status)
+    assert [name for name in queue.dequeue_ready() if fill(router, prompts=[100])] == [
+        "second",
+        "third",
+    ]
     router.remove("p"), router.remove("new")
-    assert (list(line.released()), line.held) == (["late"], Held())
+    assert (list(queue.dequeue_ready()), queue.queued) == (["late"], QueueStats())
 
 
 def test_a_prompt_that_needs_no_prefill_actor_neither_waits_nor_makes_others_wait():
-    router, marks = router_of(seen("d"), seen("p", "prefill")), landmarks(range(400), 16)
+    router, marks = (
+        router_of(actor_snapshot("d"), actor_snapshot("p", "prefill")),
+        landmarks(range(400), 16),
+    )
     router.update("d", router.loads["d"].status, frozenset(mark for mark, _ in marks))
     for _ in range(9):
-        router.enter(router.loads["d"], router.loads["p"], 400, marks)
+        router.add_route(router.loads["d"], router.loads["p"], 400, marks)
     assert not router.prefill_is_full
     fill(router)
-    line = Line(router)
-    assert not line.holds("short", 9, ()) and not line.holds("cached", 400, marks)
-    assert line.holds("new", 400, landmarks(range(1, 401), 16))
-    assert line.holds("with a tail past its last landmark", 440, landmarks(range(440), 16))
+    queue = RequestQueue(router)
+    assert not queue.enqueue_if_busy("short", 9, ()) and not queue.enqueue_if_busy(
+        "cached", 400, marks
+    )
+    assert queue.enqueue_if_busy("new", 400, landmarks(range(1, 401), 16))
+    assert queue.enqueue_if_busy(
+        "with a tail past its last landmark", 440, landmarks(range(440), 16)
+    )
 
 
 def test_neither_one_long_prompt_nor_one_full_decode_actor_holds_up_the_rest():
-    router = router_of(seen("d"), seen("other"), seen("p", "prefill"))
+    router = router_of(actor_snapshot("d"), actor_snapshot("other"), actor_snapshot("p", "prefill"))
     fill(router, prompts=[100_000])
     assert not router.prefill_is_full
     fill(router, prompts=[100])
     assert router.prefill_is_full
-    router.update("d", seen("d", waiting=2).status)
+    router.update("d", actor_snapshot("d", waiting=2).status)
     assert not router.prefill_is_full
     fill(router, "other", [100])
     assert router.prefill_is_full
 
 
 def test_a_decode_actor_that_is_late_with_its_report_is_passed_over():
-    router = router_of(seen("d"), seen("fuller", used=50), seen("p", "prefill"))
+    router = router_of(
+        actor_snapshot("d"), actor_snapshot("fuller", used=50), actor_snapshot("p", "prefill")
+    )
     fill(router)
     for is_late in False, True:
         router.second_passed()
         router.update("fuller", router.loads["fuller"].status)
         assert router.prefill_is_full != is_late
-        assert router.decode_for(9, ()).id == ("fuller" if is_late else "d")
+        assert router.pick_decode(9, ()).id == ("fuller" if is_late else "d")
     router.update("d", router.loads["d"].status)
-    assert router.prefill_is_full and router.decode_for(9, ()).id == "d"
+    assert router.prefill_is_full and router.pick_decode(9, ()).id == "d"
 
 
 def test_ingress_replicas_divide_the_work_that_may_be_under_way():
-    router = router_of(seen("d"), seen("p", "prefill"), replicas=4)
+    router = router_of(actor_snapshot("d"), actor_snapshot("p", "prefill"), replicas=4)
     fill(router, prompts=[49])
     assert not router.prefill_is_full
     fill(router, prompts=[1])
@@ -138,9 +153,9 @@ def test_ingress_replicas_divide_the_work_that_may_be_under_way():
 
 
 def start(limit=9):
-    router, sent = router_of(seen("d")), []
+    router, sent = router_of(actor_snapshot("d")), []
     send = lambda _, message: sent.append(message)  # noqa: E731
-    dispatcher = Dispatcher("i", router, send, IngressTotals(), limit, time.monotonic)
+    dispatcher = Dispatcher("i", router, send, RequestStats(), limit, time.monotonic)
     request = Limits(10, frozenset(), 99, 99).make_request([1, 2], SamplingParams())
     return dispatcher, router, Generation(request, None), sent
 
@@ -149,7 +164,7 @@ def start(limit=9):
 def test_a_request_that_cannot_be_routed_fails_at_once(fault):
     dispatcher, router, generation, _ = start()
     if fault == "routed":
-        router.decode_for = lambda *_: 1 / 0
+        router.pick_decode = lambda *_: 1 / 0
     generation.request = replace(generation.request, max_length=10**6)
     with dispatcher.running(generation), pytest.raises(Unavailable, match=fault):
         asyncio.run(asyncio.wait_for(generation.advance(), 1))
@@ -177,9 +192,9 @@ def test_a_repeat_is_dropped_and_a_contradiction_resumes_from_what_the_client_ha
 
 
 def test_an_old_copy_of_the_counts_lowers_none():
-    ledger = {"a": {("x", ""): 5}}
-    absorb(ledger, {"a": {("x", ""): 3, ("y", ""): 1}, "b": {("x", ""): 2}})
-    assert ledger == {"a": {("x", ""): 5, ("y", ""): 1}, "b": {("x", ""): 2}}
+    counts_by_source = {"a": {("x", ""): 5}}
+    merge_counts(counts_by_source, {"a": {("x", ""): 3, ("y", ""): 1}, "b": {("x", ""): 2}})
+    assert counts_by_source == {"a": {("x", ""): 5, ("y", ""): 1}, "b": {("x", ""): 2}}
 
 
 def test_each_choice_counts_as_a_request_unless_the_ingress_is_idle():

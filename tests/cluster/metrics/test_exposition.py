@@ -8,22 +8,23 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tandem.cluster.common.errors import Unavailable
-from tandem.cluster.controller.controller import Board
-from tandem.cluster.controller.policy.bounds import Held
+from tandem.cluster.common.messages import ClusterState, QueueStats
 from tandem.cluster.ingress import cluster_client, request_stats
 from tandem.cluster.ingress.generation import Generation
 from tandem.cluster.metrics import exposition
-from tandem.cluster.metrics.exposition import Exposition, View
+from tandem.cluster.metrics.exposition import Exposition, MetricsSnapshot
 from tandem.core.config import ServeConfig
 from tandem.core.request import Limits
 from tandem.core.sampling import SamplingParams
 from tandem.core.tokens import PromptReport, Tokens
-from tests.cluster.snapshots import seen
+from tests.cluster.snapshots import actor_snapshot
 
 
-def scrape(actors=(), prefix="tandem", model="m", ledger=None, **fields):
+def scrape(actors=(), prefix="tandem", model="m", counts_by_source=None, **fields):
     """Gives a function that lists the values of the series with a name and labels."""
-    view = View(ledger or {}, actors, actors, **{"held": Held()} | fields)
+    view = MetricsSnapshot(
+        counts_by_source or {}, actors, actors, **{"queued": QueueStats()} | fields
+    )
     text = asyncio.run(Exposition(prefix, model, lambda: view).text()).decode()
     samples = [s for family in text_string_to_metric_families(text) for s in family.samples]
     assert len({(s.name, *s.labels.items()) for s in samples}) == len(samples)
@@ -36,14 +37,18 @@ def scrape(actors=(), prefix="tandem", model="m", ledger=None, **fields):
 
 
 def test_event_counters_start_at_zero_whatever_the_model_is_called():
-    values = scrape([seen("d")], prefix="own", model='a "b"\\c\nd')
+    values = scrape([actor_snapshot("d")], prefix="own", model='a "b"\\c\nd')
     for name in ("replays", "actors_lost", "migrations", "spec_decode_num_accepted_tokens_per_pos"):
         assert values(f"{name}_total") == [0]
     assert values("controller_decisions_total") == [0] * 6
 
 
 def test_actors_and_blocks_are_counted_by_state():
-    actors = [seen("a", used=30), seen("b"), seen("c", state="draining")]
+    actors = [
+        actor_snapshot("a", used=30),
+        actor_snapshot("b"),
+        actor_snapshot("c", state="draining"),
+    ]
     values = scrape(actors, starting=["prefill"])
     assert values("actors", role="decode") == [0, 2, 0, 1, 0]
     assert values("actors", role="prefill", state="starting") == [1]
@@ -52,12 +57,12 @@ def test_actors_and_blocks_are_counted_by_state():
 
 def test_under_vllms_prefix_a_gateway_finds_one_series_that_counts_each_request_once():
     actors = [
-        seen("p", "prefill", running=1, waiting=2, used=99),
-        seen("a", running=5, waiting=1, used=80),
-        seen("b", running=4, used=20),
-        seen("c", state="draining", running=1),
+        actor_snapshot("p", "prefill", running=1, waiting=2, used=99),
+        actor_snapshot("a", running=5, waiting=1, used=80),
+        actor_snapshot("b", running=4, used=20),
+        actor_snapshot("c", state="draining", running=1),
     ]
-    values = scrape(actors, "vllm", held=Held(4, 400))
+    values = scrape(actors, "vllm", queued=QueueStats(4, 400))
     assert values("num_requests_running") == [8] and values("num_requests_waiting") == [7]
     assert values("kv_cache_usage_perc") == values("gpu_cache_usage_perc") == [0.5]
     assert values("cache_config_info", block_size="16", num_gpu_blocks="200") == [1]
@@ -67,16 +72,18 @@ def test_under_vllms_prefix_a_gateway_finds_one_series_that_counts_each_request_
 
 def test_a_finished_request_is_in_the_histograms_of_vllms_dashboard(monkeypatch):
     request = Limits(10, frozenset(), 99, 99).make_request([1] * 20, SamplingParams())
-    generation, counter = Generation(request, None), request_stats.IngressTotals()
+    generation, counter = Generation(request, None), request_stats.RequestStats()
     generation.arrived, times = 0, iter([1, 4, 5])
     monkeypatch.setattr(request_stats, "time", SimpleNamespace(monotonic=lambda: next(times)))
     first = Tokens("r", 0, [1], [0], None, prompt=PromptReport(cached_tokens=16))
     for tokens in (first, Tokens("r", 1, [2, 3], [0, 0], "length")):
-        counter.tokens_came(generation, generation.receive(tokens))
+        counter.record_tokens(generation, generation.receive(tokens))
     asyncio.run(generation.advance())
-    counter.request_ended(generation)
+    counter.record_finish(generation)
 
-    values = scrape(prefix="vllm", ledger={"one": counter.counts, "another": counter.counts})
+    values = scrape(
+        prefix="vllm", counts_by_source={"one": counter.counts, "another": counter.counts}
+    )
     for name, each in {
         "time_to_first_token_seconds_sum": 1,
         "inter_token_latency_seconds_sum": 3,
@@ -93,12 +100,12 @@ def test_a_finished_request_is_in_the_histograms_of_vllms_dashboard(monkeypatch)
 
 @pytest.mark.parametrize(("actors", "writings"), [(3, 11), (64, 2)])
 def test_a_large_clusters_text_is_reused_for_a_while(monkeypatch, actors, writings):
-    fleet, looks, cpu = [seen(str(i)) for i in range(actors)], [], iter(range(10**6))
+    fleet, looks, cpu = [actor_snapshot(str(i)) for i in range(actors)], [], iter(range(10**6))
     clock = SimpleNamespace(monotonic=lambda: 0, thread_time=lambda: next(cpu))
     monkeypatch.setattr(exposition, "time", clock)
 
     async def scrapes():
-        view = View({}, fleet, fleet, Held())
+        view = MetricsSnapshot({}, fleet, fleet, QueueStats())
         exposition = Exposition("tandem", "m", lambda: looks.append(1) or view)
         assert len(set(await asyncio.gather(*(exposition.text() for _ in range(10))))) == 1
         clock.monotonic = lambda: 10**6
@@ -111,25 +118,35 @@ def test_a_large_clusters_text_is_reused_for_a_while(monkeypatch, actors, writin
 def test_a_replica_gives_no_count_that_falls_and_no_gauge_that_is_stale(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 0)
     monkeypatch.setattr(cluster_client, "time", clock)
-    board = Board([], True, None, {"dead replica": {("replays", ""): 7}}, Held(5, 50))
+    cluster_state = ClusterState(
+        [], True, None, {"dead replica": {("replays", ""): 7}}, QueueStats(5, 50)
+    )
 
     async def story():
-        boards, asked = asyncio.Queue(), asyncio.Semaphore(0)
+        replies, asked = asyncio.Queue(), asyncio.Semaphore(0)
         config = ServeConfig(model="m", api_server_count=2)
-        replica = cluster_client.Outpost(config, 100, lambda *_: asked.release() or boards.get())
+        replica = cluster_client.ClusterClient(
+            config, 100, lambda *_: asked.release() or replies.get()
+        )
         await asked.acquire()
         with pytest.raises(Unavailable):  # zeros would look like a restart of the whole cluster
             replica.view()
-        for answer in (board, replace(board, ledger={})):  # the second is a new controller's
-            boards.put_nowait(answer)
+        for answer in (
+            cluster_state,
+            replace(cluster_state, counts_by_source={}),
+        ):  # the second is a new controller's
+            replies.put_nowait(answer)
             await asked.acquire()
             view = replica.view()
-            assert (view.ledger["dead replica"], view.held.requests) == ({("replays", ""): 7}, 5)
+            assert (view.counts_by_source["dead replica"], view.queued.requests) == (
+                {("replays", ""): 7},
+                5,
+            )
 
-        clock.monotonic, actor = lambda: 60, seen("d", running=3)
+        clock.monotonic, actor = lambda: 60, actor_snapshot("d", running=3)
         replica.router.add(actor.info, actor.status)
         view = replica.view()
-        assert (view.controller_silence, view.held.requests) == (60, 0)
+        assert (view.controller_silence, view.queued.requests) == (60, 0)
         assert (view.live, view.counted) == ([actor], [])
         replica._tasks.cancel()
         await asyncio.gather(replica._tasks, return_exceptions=True)

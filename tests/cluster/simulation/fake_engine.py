@@ -108,7 +108,7 @@ class Runner:
         return len(taken)
 
 
-def pretend_engine(limits, blocks, rng, ratio=1.0, overlap=False):
+def fake_engine(limits, blocks, rng, ratio=1.0, overlap=False):
     fingerprint = Fingerprint(limits.block_size, "", "", "", "", "", "")
     scheduler, pool = Scheduler(limits, blocks, ratio), Pool(blocks, limits.block_size)
     return Engine(scheduler, Runner(limits, rng), pool, fingerprint, overlap, Guides(lambda: None))

@@ -9,13 +9,14 @@ from contextlib import ExitStack
 from functools import partial
 
 from tandem.cluster.common.connection import SILENCE_SECONDS
-from tandem.cluster.controller.policy.bounds import Bounds, Held, Seen
-from tandem.cluster.controller.policy.decide import TICK_SECONDS, decide
+from tandem.cluster.common.messages import TICK_SECONDS, ActorSnapshot, QueueStats
+from tandem.cluster.controller.policy.bounds import ScalingBounds
+from tandem.cluster.controller.policy.decide import decide
 from tandem.cluster.ingress.dispatcher import Dispatcher
 from tandem.cluster.ingress.generation import Generation
-from tandem.cluster.ingress.request_stats import IngressTotals
+from tandem.cluster.ingress.request_stats import RequestStats
 from tandem.cluster.ingress.router import Router
-from tandem.cluster.worker.worker_core import Member
+from tandem.cluster.worker.worker_core import WorkerCore
 from tandem.core.blocks import landmarks
 from tandem.core.config import ServeConfig
 from tandem.core.messages import ActorInfo, Endpoint, PeerLost
@@ -28,12 +29,15 @@ INGRESS = "ingress"
 
 
 class Actor:
-    def __init__(self, world, name, role):
-        self.world, self.name, self.engine = world, name, world.make_engine()
+    def __init__(self, cluster, name, role):
+        self.cluster, self.name, self.engine = cluster, name, cluster.make_engine()
         self.jobs, self.sequences, self.awake, self.frozen_at = deque(), [], True, None
         transport = Direct(self.engine.pool, None, lambda ticket: ticket())
-        transfers, least = Transfers([transport], self.jobs.append), world.config.min_remote_prefill
-        self.member = Member(name, role, self.engine, self, transfers, least, lambda: world.now)
+        transfers, least = (
+            Transfers([transport], self.jobs.append),
+            cluster.config.min_remote_prefill,
+        )
+        self.core = WorkerCore(name, role, self.engine, self, transfers, least, lambda: cluster.now)
         scheduler = self.scheduler = self.engine.scheduler
         addresses = transfers.addresses()
         endpoint = Endpoint(name, self.engine.fingerprint, scheduler.pool.total, addresses)
@@ -47,15 +51,15 @@ class Actor:
         scheduler._reserve = tracked
 
     def to_actor(self, actor, message):
-        self.world.send(self.name, actor, message)
+        self.cluster.send(self.name, actor, message)
 
     def to_ingress(self, ingress, message):
-        self.world.send(self.name, INGRESS, message)
+        self.cluster.send(self.name, INGRESS, message)
 
     def handle(self, message):
-        self.member.handle(message)
+        self.core.handle(message)
         self.awake = True
-        if isinstance(message, PeerLost) and self.world.rng.random() < 0.5:
+        if isinstance(message, PeerLost) and self.cluster.rng.random() < 0.5:
             self.reuse_blocks()
         self.check()
 
@@ -67,18 +71,18 @@ class Actor:
 
     def step(self):
         try:
-            self.awake = self.member.step()
+            self.awake = self.core.step()
         except Crash:
-            self.world.kill(self.name)
+            self.cluster.kill(self.name)
         else:
             self.check()
 
     def check(self):
-        leased = [b for lease in self.member.offers.leases.open.values() for b in lease.blocks]
+        leased = [b for lease in self.core.kv_sender.leases.open.values() for b in lease.blocks]
         check_blocks(self.scheduler, self.sequences, leased)
 
 
-class World:
+class SimulatedCluster:
     def __init__(self, rng, make_engine, repeats=0.0, **flags):
         self.rng, self.make_engine, self.repeats, self.now = rng, make_engine, repeats, 0.0
         self.config = ServeConfig(model="-", **{"min_remote_prefill": 0} | flags)
@@ -86,9 +90,9 @@ class World:
         self.actors, self.starting, self.dismissed, self.memory = {}, {}, set(), None
         step_tokens = rng.choice([1, 16])  # the fewer, the more requests the ingress holds back
         self.router = Router(rng, step_tokens, self.config.min_remote_prefill)
-        self.totals, self.clients = IngressTotals(), {}
+        self.stats, self.clients = RequestStats(), {}
         send, clock = partial(self.send, INGRESS), lambda: self.now
-        self.dispatcher = Dispatcher(INGRESS, self.router, send, self.totals, 1000, clock)
+        self.dispatcher = Dispatcher(INGRESS, self.router, send, self.stats, 1000, clock)
         self.numbers, self.start_seconds, self.blamed = itertools.count(), 0.0, Counter()
         self.tick()
         self.tick()
@@ -100,7 +104,7 @@ class World:
         generation = Generation(request, None, marks)
         self.clients[generation] = client = ExitStack()
         client.enter_context(self.dispatcher.running(generation))
-        self.seen["held back"] += self.dispatcher.line.held.requests > 0
+        self.seen["held back"] += self.dispatcher.queue.queued.requests > 0
         return generation
 
     def hang_up(self, generation):
@@ -136,13 +140,13 @@ class World:
     def lose(self, name):
         if name in self.router.loads:
             attempts = self.dispatcher._attempts.values()
-            on_trial = [a for a in attempts if a.on_trial and a.decode.id == name]
-            self.blamed.update(attempt.course.generation for attempt in on_trial)
+            is_quarantined = [a for a in attempts if a.is_quarantined and a.decode.id == name]
+            self.blamed.update(attempt.state.generation for attempt in is_quarantined)
             self.dispatcher.lost(name)
 
     def report(self, actor):
         marks = frozenset(actor.scheduler.pool.landmarks)
-        self.router.update(actor.name, actor.member.status(), marks)
+        self.router.update(actor.name, actor.core.status(), marks)
 
     # Faults.
 
@@ -186,27 +190,27 @@ class World:
                 continue
             if actor.frozen_at is None:
                 if name not in self.router.loads:
-                    self.router.add(actor.info, actor.member.status())
+                    self.router.add(actor.info, actor.core.status())
                 self.report(actor)
             elif self.now - actor.frozen_at > SILENCE_SECONDS:
                 self.dismissed.add(name)  # it may still thaw before it is killed
                 self.announce(name)
         self.control()
-        self.dispatcher.unpark()
+        self.dispatcher.retry_unplaced()
         self.dispatcher.release()
 
     def control(self):
         living = [actor for name, actor in self.actors.items() if name not in self.dismissed]
-        seen = [Seen(actor.info, actor.member.status()) for actor in living]
+        seen = [ActorSnapshot(actor.info, actor.core.status()) for actor in living]
         starting = {name: role for name, (role, _) in self.starting.items()}
-        bounds, held = Bounds.of(self.config), self.dispatcher.line.held
-        self.memory, decisions = decide(bounds, self.memory, seen, starting, held, self.now)
+        bounds, queued = ScalingBounds.of(self.config), self.dispatcher.queue.queued
+        self.memory, decisions = decide(bounds, self.memory, seen, starting, queued, self.now)
         for decision in decisions:
             self.seen[decision.kind] += 1
             if decision.kind == "start":
-                self.starting[f"actor-{next(self.numbers)}"] = (decision.message, self.now)
+                self.starting[f"actor-{next(self.numbers)}"] = (decision.action, self.now)
             elif decision.kind != "stop":
-                self.send("controller", decision.actor, decision.message)
+                self.send("controller", decision.actor, decision.action)
             elif not self.starting.pop(decision.actor, None):
                 self.kill(decision.actor)
 
@@ -224,7 +228,7 @@ class World:
                 events.append(lambda jobs=actor.jobs: jobs.popleft()())
         return events
 
-    def happen(self, count=1):
+    def run_events(self, count=1):
         for _ in range(count):
             events = self.events()
             self.seen["events"] += 1
@@ -234,7 +238,7 @@ class World:
         for _ in range(20_000):
             if condition():
                 return
-            self.happen()
+            self.run_events()
         raise AssertionError("it never came to that")
 
     def settle(self):
@@ -247,17 +251,19 @@ class World:
             self.hang_up(generation)
         for _ in range(100):
             self.run_until(lambda: not self.events())
-            if all(actor.member._is_empty() for actor in self.actors.values()):
+            if all(actor.core._is_empty() for actor in self.actors.values()):
                 break
             self.tick(10)  # for the leases of repeats and of lost messages
         for actor in self.actors.values():
             check_idle(actor.scheduler)
-            assert actor.member._is_empty()
+            assert actor.core._is_empty()
             self.seen.update(vars(actor.scheduler.counters))
         assert not self.dispatcher._attempts
-        assert not any(load.queued_tokens or load.ordered for load in self.router.loads.values())
-        assert not self.router._under_way and self.dispatcher.line.held == Held()
-        self.seen["replays"] += self.totals.counts["replays", ""]
+        assert not any(
+            load.queued_tokens or load.prefill_in_flight for load in self.router.loads.values()
+        )
+        assert not self.router._prefill_in_flight and self.dispatcher.queue.queued == QueueStats()
+        self.seen["replays"] += self.stats.counts["replays", ""]
 
 
 def answer(generation):

@@ -9,11 +9,11 @@ import pytest
 
 from tandem import SamplingParams
 from tandem.cluster.common.errors import CrashesActors
-from tandem.core.messages import Drain, SetHeadroom, Shed, Switch
+from tandem.core.messages import Drain, MigrateRequests, SetHeadroom, SwitchRole
 from tandem.core.request import Limits
 from tandem.engine.batch_limits import BatchLimits
-from tests.cluster.simulation.fake_engine import END, POISON, VOCAB, expected_answer, pretend_engine
-from tests.cluster.simulation.simulated_cluster import INGRESS, World, answer
+from tests.cluster.simulation.fake_engine import END, POISON, VOCAB, expected_answer, fake_engine
+from tests.cluster.simulation.simulated_cluster import INGRESS, SimulatedCluster, answer
 from tests.engine.simulation import make_engine
 from tests.engine.test_one_answer import plain_answers
 from tests.helpers.mtp_heads import save_predictable_model
@@ -22,65 +22,77 @@ HISTORIES, BATCH = int(os.environ.get("TANDEM_HISTORIES", 200)), 200
 LONGEST = 64
 
 
-def mishap(world, rng):
-    if not world.actors:
+def inject_fault(cluster, rng):
+    if not cluster.actors:
         return
-    name, other = rng.choices(list(world.actors), k=2)
-    actor, tell = world.actors[name], lambda message: world.send("controller", name, message)
-    link = rng.choice([(name, other), (name, INGRESS), (INGRESS, name), *world.links])
+    name, other = rng.choices(list(cluster.actors), k=2)
+    actor, tell = cluster.actors[name], lambda message: cluster.send("controller", name, message)
+    link = rng.choice([(name, other), (name, INGRESS), (INGRESS, name), *cluster.links])
     match rng.choice(["kill", "freeze", "thaw", "cut", "delay", "slow pull", "order", "other"]):
         case "kill":
-            world.kill(name)
+            cluster.kill(name)
         case "freeze" if actor.frozen_at is None:
-            actor.frozen_at = world.now
-            world.tick(rng.choice([0, 9, 31]))
+            actor.frozen_at = cluster.now
+            cluster.tick(rng.choice([0, 9, 31]))
         case "freeze" | "thaw":
-            for frozen in world.actors:
-                world.thaw(frozen) if world.actors[frozen].frozen_at is not None else None
+            for frozen in cluster.actors:
+                cluster.thaw(frozen) if cluster.actors[frozen].frozen_at is not None else None
         case "cut" if link[0] != link[1] and link[0] not in ("ray", "controller"):
-            world.cut(*link)
+            cluster.cut(*link)
         case "delay":
-            world.slow_links[link] = world.now + rng.choice([1, 5])
+            cluster.slow_links[link] = cluster.now + rng.choice([1, 5])
         case "slow pull":
-            world.slow_links[name] = world.now + 31
-            world.happen(rng.choice([10, 60]))
-            world.tick(30)
-            for sender in world.actors.values():
-                sender.member.offers.leases.expire()
+            cluster.slow_links[name] = cluster.now + 31
+            cluster.run_events(rng.choice([10, 60]))
+            cluster.tick(30)
+            for sender in cluster.actors.values():
+                sender.core.kv_sender.leases.expire()
                 sender.reuse_blocks()
         case "order":
-            tell(rng.choice([Drain(), Switch("prefill"), Switch("decode"), Shed(), Shed(9, other)]))
+            tell(
+                rng.choice(
+                    [
+                        Drain(),
+                        SwitchRole("prefill"),
+                        SwitchRole("decode"),
+                        MigrateRequests(),
+                        MigrateRequests(9, other),
+                    ]
+                )
+            )
         case _:
-            tell(rng.choice([SetHeadroom(rng.choice([1, 30])), Shed(), Shed()]))
-            world.memory = None if rng.random() < 0.3 else world.memory  # a new controller
+            tell(
+                rng.choice([SetHeadroom(rng.choice([1, 30])), MigrateRequests(), MigrateRequests()])
+            )
+            cluster.memory = None if rng.random() < 0.3 else cluster.memory  # a new controller
 
 
-def play(world, rng, cases):
+def play(cluster, rng, cases):
     """`cases` are requests with their right answers, or with None if they crash any actor."""
-    world.start_seconds, pending, hung_up = rng.choice([0, 2, 10]), {}, set()
+    cluster.start_seconds, pending, hung_up = rng.choice([0, 2, 10]), {}, set()
     trouble = rng.choice([0.1, 0.4])
     for request, right in cases:
-        pending[world.submit(request)] = right
+        pending[cluster.submit(request)] = right
         for _ in range(2):
-            world.happen(rng.choice([0, 3, 10, 40]))
+            cluster.run_events(rng.choice([0, 3, 10, 40]))
             if rng.random() < trouble:
-                mishap(world, rng)
-        for actor in [actor for actor in world.actors.values() if actor.scheduler.running]:
-            world.send("controller", actor.name, Shed())
-            world.happen(rng.choice([5, 15, 40]))
+                inject_fault(cluster, rng)
+        for actor in [actor for actor in cluster.actors.values() if actor.scheduler.running]:
+            cluster.send("controller", actor.name, MigrateRequests())
+            cluster.run_events(rng.choice([5, 15, 40]))
         if rng.random() < 0.15:
-            hung_up.add(victim := rng.choice(list(world.clients)))
-            world.hang_up(victim)
-    world.settle()
+            hung_up.add(victim := rng.choice(list(cluster.clients)))
+            cluster.hang_up(victim)
+    cluster.settle()
     for generation, right in pending.items():
         ids, logprobs, _ = got = answer(generation)
         if generation._error:
-            assert isinstance(generation._error, CrashesActors) and world.blamed[generation] > 1
-            world.seen["poison failed" if right is None else "killed on trial"] += 1
+            assert isinstance(generation._error, CrashesActors) and cluster.blamed[generation] > 1
+            cluster.seen["poison failed" if right is None else "killed on trial"] += 1
         elif generation not in hung_up:
             assert got == right
         assert not ids or (ids, logprobs) == (right[0][: len(ids)], right[1][: len(ids)])
-    return world.seen
+    return cluster.seen
 
 
 def pretend_history(seed):
@@ -88,9 +100,9 @@ def pretend_history(seed):
     size, width = rng.choice([2, 4, 8]), rng.choice([1, 1, 3])
     limits = BatchLimits(rng.choice([2, 8]), LONGEST, rng.choice([5, 16, 64]), size, width)
     blocks, ratio = rng.choice([64, 80, 160, 240]) // size, rng.choice([0.7, 1])
-    world = World(
+    cluster = SimulatedCluster(
         rng,
-        lambda: pretend_engine(limits, blocks, rng, ratio, overlap=rng.random() < 0.5),
+        lambda: fake_engine(limits, blocks, rng, ratio, overlap=rng.random() < 0.5),
         repeats=rng.choice([0, 0.1]),
         block_size=size,
         prefill=rng.choice([0, 1, 1, 2]),
@@ -107,7 +119,7 @@ def pretend_history(seed):
             cases.append((replace(request, tokens=(*prompt[:-1], POISON)), None))
         else:
             cases.append((request, expected_answer(request)))
-    return play(world, rng, cases)
+    return play(cluster, rng, cases)
 
 
 @pytest.mark.parametrize("first", range(0, HISTORIES, BATCH))
@@ -137,6 +149,6 @@ def test_with_real_kernels_migrations_and_replays_change_no_bit(tmp_path, specul
         def engine(rng=rng):
             return make_engine(tmp_path, rng.random() < 0.5, max_num_batched_tokens=33, **settings)
 
-        world = World(rng, engine, block_size=4, decode=2)
-        seen.update(play(world, rng, rng.sample(answers, 12)))
+        cluster = SimulatedCluster(rng, engine, block_size=4, decode=2)
+        seen.update(play(cluster, rng, rng.sample(answers, 12)))
     assert min(seen["migrations"], seen["replays"], seen["handoffs"]) >= 5, seen

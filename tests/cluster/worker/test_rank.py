@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from tandem import TandemError
-from tandem.cluster.controller.worker_manager import Share
+from tandem.cluster.controller.resources import RankResources
 from tandem.cluster.launch import local_cluster
 from tandem.core.config import ServeConfig
 from tests.cluster.server import Server, eventually, is_alive
@@ -100,7 +100,7 @@ def check_room(device, resources, **flags):
     config, blueprint = ServeConfig(model="-", **flags), SimpleNamespace(device=device)
     with patch("ray.nodes", lambda: [{"Alive": True, "Resources": resources}]):
         local_cluster._check_room(config, blueprint)
-        return Share.of(config, blueprint)
+        return RankResources.of(config, blueprint)
 
 
 def test_room_is_counted_in_ranks():

@@ -1,7 +1,7 @@
 import numpy as np
 
 from tandem import SamplingParams
-from tandem.cluster.worker.watchdog import Pulse
+from tandem.cluster.worker.watchdog import Watchdog
 from tandem.core.request import Limits
 from tests.engine.simulation import make_engine, run_alone
 from tests.helpers.tiny_models import VOCAB
@@ -10,11 +10,11 @@ from tests.helpers.tiny_vision_models import random_picture, request_of, save_ra
 
 def test_a_long_step_is_no_hang_but_ten_still_seconds_are(tiny_llama):
     engine = make_engine(tiny_llama, num_blocks=16)
-    pulse, model, verdicts = Pulse(engine), engine.runner.model, []
+    watchdog, model, verdicts = Watchdog(engine), engine.runner.model, []
 
     def slow(layer):
         def run(*arguments):
-            verdicts.extend(pulse.has_stopped() for _second in range(9))
+            verdicts.extend(watchdog.is_hung() for _second in range(9))
             return layer(*arguments)
 
         return run
@@ -24,22 +24,22 @@ def test_a_long_step_is_no_hang_but_ten_still_seconds_are(tiny_llama):
     engine.scheduler.start(engine.scheduler.admit_now(request))
     assert engine.step()
     assert verdicts == [False] * 18
-    assert [pulse.has_stopped() for _second in range(11)] == [False] * 10 + [True]
+    assert [watchdog.is_hung() for _second in range(11)] == [False] * 10 + [True]
 
 
 def test_the_tower_gets_time_by_the_size_of_its_pictures(tmp_path):
     save_random_ernie_vl(tmp_path)
     engine = make_engine(tmp_path, num_blocks=32)
-    pulse, encoder, verdicts = Pulse(engine), engine.runner.encoder, []
+    watchdog, encoder, verdicts = Watchdog(engine), engine.runner.encoder, []
 
     class Slow:
         tower, layers_run = encoder.tower, 0
 
         def __call__(self, pictures):
-            verdicts.extend(pulse.has_stopped() for _second in range(16))
+            verdicts.extend(watchdog.is_hung() for _second in range(16))
             return self.tower(pictures)
 
     encoder.tower = Slow()
     run_alone(engine, [request_of([random_picture(np.random.default_rng(0), 1, 16, 16)])])
     assert verdicts == [False] * 15 + [True]
-    assert [pulse.has_stopped() for _second in range(11)] == [False] * 10 + [True]
+    assert [watchdog.is_hung() for _second in range(11)] == [False] * 10 + [True]

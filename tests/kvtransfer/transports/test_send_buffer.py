@@ -10,7 +10,7 @@ import pytest
 
 from tandem.core.messages import PeerLost
 from tandem.engine.kv_pool import KVPool
-from tandem.kvtransfer.kv_sender import Offers
+from tandem.kvtransfer.kv_sender import KVSender
 from tandem.kvtransfer.leases import LEASE_SECONDS
 from tandem.kvtransfer.messages import Cancel, Confirm, Fetch, Offer, Refused
 from tandem.kvtransfer.transports import send_buffer
@@ -86,7 +86,7 @@ class Sender:
         self.transport, engine = sending_side(pool), Mock()
         engine.scheduler.limits.block_size = 1
         transfers = Transfers([self.transport], self.jobs.append)
-        self.offers = Offers(engine, self.post, transfers, lambda: self.now)
+        self.offers = KVSender(engine, self.post, transfers, lambda: self.now)
         order = Fetch(SimpleNamespace(id="request"), "reader", 0, "buffered")
         self.job = self.offers.open(order, SimpleNamespace(blocks=list(range(9))))
         self.lease = self.offers.offer_full_blocks(self.job, 2)

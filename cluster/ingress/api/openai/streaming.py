@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from tandem.cluster.common.errors import Refusal
+from tandem.cluster.common.errors import ServingError
 from tandem.cluster.ingress.api.openai.choices import Choice
 from tandem.cluster.ingress.api.openai.logprobs import Json
 from tandem.cluster.ingress.api.openai.response_builder import Reply, encode, error_body
@@ -64,9 +64,9 @@ class GenerationResponse(Response):
             async with asyncio.TaskGroup() as tasks:
                 for first in self._running:
                     tasks.create_task(self._follow(first, tasks, send))
-        except* Refusal as errors:
+        except* ServingError as errors:
             refusal = errors.exceptions[0]
-        if isinstance(refusal, Refusal):
+        if isinstance(refusal, ServingError):
             self._outcome = f"failed with {refusal.status}"
             if self._is_streaming:
                 await self._send(send, _event(_refusal_body(refusal)) + _DONE)
@@ -122,11 +122,11 @@ class GenerationResponse(Response):
             await send({"type": "http.response.body", "body": events, "more_body": more})
 
 
-def refusal_response(error: Refusal) -> JSONResponse:
+def refusal_response(error: ServingError) -> JSONResponse:
     return JSONResponse(_refusal_body(error), error.status, error.headers)
 
 
-def _refusal_body(error: Refusal) -> Json:
+def _refusal_body(error: ServingError) -> Json:
     return error_body(error.status, str(error), code=error.code)
 
 

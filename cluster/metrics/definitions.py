@@ -1,0 +1,70 @@
+"""NEEDS A DOCSTRING."""
+
+from tandem.cluster.common.messages import DECISION_KINDS
+
+SECONDS_BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]  # buckets
+TOKEN_BUCKETS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]
+
+
+COUNTERS = {
+    "prompt_tokens": "Prompt tokens served.",
+    "prompt_tokens_cached": "Prompt tokens of finished requests that came from a cache.",
+    "generation_tokens": "Tokens generated.",
+    "replays": "Requests resumed from their tokens.",
+    "admission_rejections": "Requests refused with 429.",
+    "actors_lost": "Actors that died or fell silent.",
+}
+LABELLED_COUNTERS = {  # metric: (label, its values, help)
+    "request_success": (
+        "finished_reason",
+        ("stop", "length", "abort", "error"),
+        "Requests that ended.",
+    ),
+    "controller_decisions": ("kind", DECISION_KINDS, "What the controller has decided."),
+}
+HISTOGRAMS = {
+    "time_to_first_token_seconds": "From tokenized prompt to first token.",
+    "inter_token_latency_seconds": "Between a request's steps.",
+    "e2e_request_latency_seconds": "From tokenized prompt to last token.",
+    "request_decode_time_seconds": "From first token to last.",
+    "request_time_per_output_token_seconds": "A request's mean time for a token after its first.",
+    "request_prompt_tokens": "Prompt lengths of finished requests.",
+    "request_generation_tokens": "Output lengths of finished requests.",
+}
+VLLM_HISTOGRAMS = {  # its name: ours
+    "time_per_output_token_seconds": "inter_token_latency_seconds",
+    "request_max_num_generation_tokens": "request_generation_tokens",
+}
+ACTOR_GAUGES = {  # metric: (path in ActorReport, help)
+    "num_requests_running": ("running", "Requests that hold blocks."),
+    "queued_prompt_tokens": ("queued_tokens", "Prompt tokens that no step has been given yet."),
+    "kv_device_free_list_blocks": ("lent_blocks", "Free blocks that the device may take."),
+    "kv_watermark_blocks": ("kept_blocks", "The most blocks that are kept from new prompts."),
+}
+ACTOR_COUNTERS = {  # metric: (path in ActorReport, help)
+    "prefill_tokens": ("counters.prefill_tokens", "Prompt tokens that this actor computed."),
+    "prefix_cache_queries": ("counters.prefix_cache_queries", "Prompt tokens looked up."),
+    "prefix_cache_hits": ("counters.prefix_cache_hits", "Prompt tokens found in the cache."),
+    "mm_cache_queries": ("counters.encoder_cache_queries", "Pictures that a step needed."),
+    "mm_cache_hits": ("counters.encoder_cache_hits", "Of those, the ones that skipped the tower."),
+    "num_preemptions": ("counters.preemptions", "Requests that gave up their blocks for a while."),
+    "handoffs": ("counters.handoffs", "Requests taken over from a prefill actor."),
+    "handoff_failures": ("counters.handoff_failures", "Hand-offs replaced by local prefill."),
+    "migrations": ("counters.migrations", "Running requests taken over from another actor."),
+    "spec_decode_num_drafts": ("drafts.drafts", "Steps of a request in which it had drafts."),
+    "spec_decode_num_draft_tokens": ("drafts.draft_tokens", "Tokens drafted."),
+    "spec_decode_num_accepted_tokens": ("drafts.accepted_tokens", "Drafts that saved a step."),
+}
+TRANSFER_COUNTERS = {  # field of ActorReport: help
+    "transfer_bytes": "Bytes of KV blocks received.",
+    "transfer_seconds": "Time spent on copying them.",
+}
+# vLLM's readers take a target for one engine. A gateway reads just one series of a gauge, and a sum
+# would count a request on both its actors. So under that prefix these describe the whole cluster.
+CLUSTER_WIDE_FOR_VLLM = (
+    "num_requests_running",
+    "num_requests_waiting",
+    "kv_cache_usage_perc",
+    "prefix_cache_queries_total",
+    "prefix_cache_hits_total",
+)

@@ -1,0 +1,41 @@
+"""NEEDS A DOCSTRING."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tandem.cluster.common.errors import BadCheckpoint
+from tandem.core.errors import TandemError
+from tandem.engine.setup import Blueprint
+from tandem.models.checkpoint import UnreadableWeights
+
+_WEIGHT_SUFFIXES = (".safetensors", ".pdparams")
+
+
+@contextmanager
+def guard_checkpoint(blueprint: Blueprint) -> Iterator[None]:
+    """Around a load, which might else give a blend of two checkpoints the digest of one."""
+    try:
+        _ = blueprint.weights, blueprint.head
+    except (TandemError, OSError) as error:
+        raise BadCheckpoint(str(error)) from None
+    before = _stamps(blueprint)
+    try:
+        yield
+    except UnreadableWeights as error:
+        raise BadCheckpoint(str(error)) from None
+    if changed := before.items() ^ _stamps(blueprint).items():
+        raise BadCheckpoint(
+            f"{min(changed)[0]} changed while it was loaded; wait until it is written"
+        )
+
+
+def _stamps(blueprint: Blueprint) -> dict[Path, tuple[int, int, int]]:
+    stamps = {}
+    for place in filter(None, (blueprint.folder, blueprint.config.mtp_weights)):
+        for path in (place, *place.glob("*")):
+            if path.suffix in _WEIGHT_SUFFIXES:
+                with suppress(OSError):
+                    stat = path.stat()
+                    stamps[path] = (stat.st_ino, stat.st_size, stat.st_mtime_ns)
+    return stamps

@@ -1,0 +1,69 @@
+"""NEEDS A DOCSTRING."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tandem.core.blocks import BlockCounts
+from tandem.core.config import RoleName as RoleName
+
+
+@dataclass
+class Counters:
+    """An actor's totals since it started."""
+
+    prefill_tokens: int = 0
+    prefix_cache_queries: int = 0  # in tokens
+    prefix_cache_hits: int = 0
+    encoder_cache_queries: int = 0  # in pictures
+    encoder_cache_hits: int = 0
+    preemptions: int = 0
+    handoffs: int = 0
+    handoff_failures: int = 0
+    migrations: int = 0  # received
+    finished: int = 0
+
+
+@dataclass(frozen=True)
+class DraftCounts:
+    """An actor's speculation since it started."""
+
+    drafts: int = 0  # one for each step of each request that had any
+    draft_tokens: int = 0
+    accepted_by_position: tuple[int, ...] = ()
+    steps: int = 0  # one for each decoding step of each request, with drafts or without
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_by_position)
+
+    @property
+    def tokens_per_step(self) -> float:
+        return 1 + self.accepted_tokens / max(self.steps, 1)
+
+    def after_step(self, drafts: Sequence[int], rows_by_tokens: Sequence[int]) -> "DraftCounts":
+        """Each row had so many drafts, and rows_by_tokens[i] rows made i + 1 tokens."""
+        return DraftCounts(
+            drafts=self.drafts + len(drafts) - drafts.count(0),
+            draft_tokens=self.draft_tokens + sum(drafts),
+            accepted_by_position=tuple(
+                count + sum(rows_by_tokens[position + 1 :])
+                for position, count in enumerate(self.accepted_by_position)
+            ),
+            steps=self.steps + sum(rows_by_tokens),
+        )
+
+
+@dataclass(frozen=True)
+class EngineStats:
+    running: int  # requests that hold blocks
+    waiting: int
+    blocks: BlockCounts
+    counters: Counters
+    transfer_bytes: dict[str, int]  # received, by transport
+    drafts: DraftCounts = DraftCounts()
+    queued_tokens: int = 0  # of prompts that no step has been given yet
+    longest_output: int = 0  # so far, of a running request
+    headroom: int | None = None
+    transfer_seconds: dict[str, float] = field(default_factory=dict)
+    lent_blocks: int = 0  # of the free ones, those on the device's free list
+    kept_blocks: float = 0  # from new prompts by the watermark, at most
