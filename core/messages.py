@@ -5,9 +5,9 @@ from typing import Literal, Protocol
 
 from tandem.core.config import RoleName as RoleName
 from tandem.core.fingerprint import Fingerprint
+from tandem.core.output_tokens import Tokens
 from tandem.core.request import Request
 from tandem.core.stats import EngineStats
-from tandem.core.tokens import Tokens
 
 OTHER_ROLE: dict[RoleName, RoleName] = {"prefill": "decode", "decode": "prefill"}
 # Only a serving actor is given new work. A switching one takes the other role once it is empty.

@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, Validati
 
 from tandem.core.errors import TandemError, first_fault
 from tandem.core.files import read_json
-from tandem.core.sampling import SamplingParams
+from tandem.core.sampling_params import SamplingParams
 
 
 class ModelFile(BaseModel):

@@ -1,4 +1,4 @@
-"""Where a request's reasoning begins and ends. csrc/thinking.h follows the same rule."""
+"""Where a request's reasoning begins and ends. csrc/reasoning_budget.h follows the same rule."""
 
 from typing import NamedTuple
 

@@ -10,7 +10,7 @@ from typing import Literal
 from tandem.core.errors import RequestError, brief
 from tandem.core.pictures import Picture, origins
 from tandem.core.reasoning import Reasoning
-from tandem.core.sampling import SamplingParams
+from tandem.core.sampling_params import SamplingParams
 
 FinishReason = Literal["stop", "length", "error"]  # the last, when a grammar proved too complex
 

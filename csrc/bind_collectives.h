@@ -4,7 +4,7 @@
 #include <algorithm>
 
 #include "bind.h"
-#include "ranks.h"
+#include "collectives.h"
 
 namespace tandem::binding {
 

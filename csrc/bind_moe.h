@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bind.h"
-#include "experts.h"
+#include "moe.h"
 
 namespace tandem::binding {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bind.h"
-#include "splice.h"
+#include "multimodal_merge.h"
 
 namespace tandem::binding {
 

@@ -2,16 +2,16 @@
 // run_teams(count, op), which calls op(team, i) for each i below count.
 #pragma once
 
-#include "bookkeeping.h"
-#include "drafting.h"
-#include "experts.h"
+#include "batch_ops.h"
+#include "spec_decode.h"
+#include "moe.h"
 #include "kernels.h"
-#include "latent.h"
+#include "mla.h"
 #include "mtp.h"
 #include "random.h"
-#include "ranking.h"
+#include "logprobs.h"
 #include "sampling.h"
-#include "splice.h"
+#include "multimodal_merge.h"
 
 namespace tandem {
 

@@ -5,7 +5,7 @@
 
 #include <cmath>
 
-#include "packed.h"
+#include "quant_gemm.h"
 
 namespace tandem {
 

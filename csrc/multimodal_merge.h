@@ -2,7 +2,7 @@
 // one packed token.
 #pragma once
 
-#include "bookkeeping.h"
+#include "batch_ops.h"
 #include "kernels.h"
 
 namespace tandem {

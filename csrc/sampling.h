@@ -7,7 +7,7 @@
 
 #include "batch.h"
 #include "random.h"
-#include "thinking.h"
+#include "reasoning_budget.h"
 
 namespace tandem {
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from tandem.core.messages import IngressSender, MigrationRequest, StepMessage
 from tandem.engine.engine import Made, send_tokens
-from tandem.engine.scheduler import Scheduler
+from tandem.engine.scheduler.scheduler import Scheduler
 from tandem.engine.sequence import Sequence
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 from tandem.core.messages import MigrateRequests, MigrationRequest
 from tandem.decode_actor.active_requests import ActiveRequests
-from tandem.engine.scheduler import Scheduler
+from tandem.engine.scheduler.scheduler import Scheduler
 from tandem.engine.sequence import Phase, Sequence
 from tandem.kvtransfer.kv_sender import KVSender, SendJob
 from tandem.kvtransfer.messages import Fetch

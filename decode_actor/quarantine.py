@@ -7,7 +7,7 @@ from collections import deque
 
 from tandem.core.messages import IngressSender, SetQuarantine, StepMessage
 from tandem.core.request import Request
-from tandem.engine.scheduler import Scheduler
+from tandem.engine.scheduler.scheduler import Scheduler
 from tandem.engine.sequence import Phase, Sequence
 
 

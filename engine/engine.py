@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.messages import IngressSender, StepMessage
-from tandem.core.plan import Plan, StepOutput
+from tandem.core.output_tokens import Tokens
 from tandem.core.stats import EngineStats
-from tandem.core.tokens import Tokens
-from tandem.engine.guides import Guides
-from tandem.engine.kv_pool import KVPool
-from tandem.engine.runner import Runner
-from tandem.engine.scheduler import Scheduler
+from tandem.engine.grammar_manager import Guides
+from tandem.engine.kv_cache.kv_pool import KVPool
+from tandem.engine.runner.model_runner import Runner
+from tandem.engine.scheduler.output import Plan, StepOutput
+from tandem.engine.scheduler.scheduler import Scheduler
 from tandem.engine.sequence import Phase, Sequence
 
 Made = list[tuple[Sequence, Tokens]]

@@ -1,6 +1,6 @@
 """The life of a rank other than 0.
 
-`python -m tandem.engine.follower ORDINAL` is one, on that card and led over stdin.
+`python -m tandem.engine.follower_main ORDINAL` is one, on that card and led over stdin.
 """
 
 import logging
@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from tandem.core.errors import TandemError
-from tandem.engine.kv_pool import KVPool
-from tandem.engine.ranks import Follower
+from tandem.engine.distributed.leader import Follower
+from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.setup import load_rank
 
 logger = logging.getLogger(__name__)

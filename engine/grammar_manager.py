@@ -16,7 +16,7 @@ from functools import cache
 from llguidance import LLExecutor, LLTokenizer
 
 from tandem.engine.sequence import Sequence
-from tandem.text.guide import Guide, next_masks
+from tandem.text.structured_output.grammar_state import Guide, next_masks
 
 # A step waits for masks while its forward pass runs, and then for a grace of about this long.
 _GRACE_SECONDS = 0.002

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from tandem.core.config import EngineConfig, Quantization, ServeConfig
 from tandem.core.errors import TandemError, gib
 from tandem.engine.batch_limits import BatchLimits
-from tandem.engine.kv_layout import KVLayout
+from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.models.architecture import OUTPUT, Architecture
-from tandem.models.layers import Precision
-from tandem.models.sharding import narrowed
+from tandem.models.layers.layer_loader import Precision
+from tandem.models.loader.sharding import narrowed
 from tandem.ops.device import Device
 from tandem.ops.driver import Card, Driver, DriverError
 

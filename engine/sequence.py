@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from tandem.core.blocks import hash_of_block, root_hash
+from tandem.core.block_hashes import hash_of_block, root_hash
+from tandem.core.output_tokens import PromptReport, Score, Tokens, Top
 from tandem.core.request import FinishReason, Request
-from tandem.core.tokens import PromptReport, Score, Tokens, Top
 
 
 class Phase(Enum):

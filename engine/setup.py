@@ -23,38 +23,38 @@ from tandem.core.pictures import MAX_PATCHES
 from tandem.core.progress import Progress, ProgressBar
 from tandem.core.weight_files import HEAD_FOLDER
 from tandem.engine.batch_limits import BatchLimits, EncoderLimits
-from tandem.engine.draft_length import DraftLength
-from tandem.engine.encoder import Encoder
+from tandem.engine.distributed.leader import Alone, Leader, LeadingRunner, Ranks
+from tandem.engine.distributed.local_followers import start_followers
 from tandem.engine.engine import Engine
-from tandem.engine.guides import Guides
-from tandem.engine.input_batch import allocate_batch
-from tandem.engine.invariance import check_invariance
-from tandem.engine.kv_layout import KVLayout
-from tandem.engine.kv_pool import KVPool
-from tandem.engine.local_ranks import start_followers
+from tandem.engine.grammar_manager import Guides
+from tandem.engine.kv_cache.kv_layout import KVLayout
+from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.memory import Footprint, fit_to_cards, pool_blocks, weight_bytes
-from tandem.engine.mtp_proposer import MtpProposer
-from tandem.engine.proposer import NgramProposer, Proposer
-from tandem.engine.ranks import Alone, Leader, LeadingRunner, Ranks
-from tandem.engine.runner import Runner
-from tandem.engine.scheduler import Scheduler
+from tandem.engine.runner.batch_invariance import check_invariance
+from tandem.engine.runner.encoder import Encoder
+from tandem.engine.runner.input_batch import allocate_batch
+from tandem.engine.runner.model_runner import Runner
+from tandem.engine.scheduler.scheduler import Scheduler
+from tandem.engine.spec_decode.draft_length import DraftLength
+from tandem.engine.spec_decode.mtp_proposer import MtpProposer
+from tandem.engine.spec_decode.proposer import NgramProposer, Proposer
 from tandem.models.architecture import Architecture
-from tandem.models.checkpoint import Checkpoint, DummyWeights
 from tandem.models.decoder import Decoder
-from tandem.models.layers import Loader, Precision
-from tandem.models.likeness import require_alike
-from tandem.models.load_queue import LoadQueue
+from tandem.models.layers.layer_loader import Loader, Precision
+from tandem.models.loader.checkpoint import Checkpoint, DummyWeights
+from tandem.models.loader.config_compare import require_alike
+from tandem.models.loader.load_queue import LoadQueue
+from tandem.models.loader.mtp_weights import MtpWeights, head_shapes
+from tandem.models.loader.sharding import Sliced, check_size, narrowed
+from tandem.models.loader.weight_source import WeightSource
 from tandem.models.mtp import MtpHead
-from tandem.models.mtp_weights import MtpWeights, head_shapes
 from tandem.models.registry import read_architecture
 from tandem.models.rope import RopeConfig
-from tandem.models.sharding import Sliced, check_size, narrowed
 from tandem.models.vision.tower import TowerDesign
-from tandem.models.weights import WeightSource
 from tandem.ops.backend import Backend
 from tandem.ops.device import Device
 from tandem.ops.tensor import DType
-from tandem.text.prompter import Prompter
+from tandem.text.renderer import Prompter
 
 Report = Callable[[Progress], object]
 

@@ -7,11 +7,11 @@ import msgpack
 
 from tandem.core.errors import TandemError
 from tandem.core.fingerprint import Fingerprint
+from tandem.core.output_tokens import PromptReport, Tokens
 from tandem.core.pictures import Picture, Size
 from tandem.core.reasoning import Reasoning
 from tandem.core.request import Request
-from tandem.core.sampling import SamplingParams
-from tandem.core.tokens import PromptReport, Tokens
+from tandem.core.sampling_params import SamplingParams
 
 VERSION = 3
 

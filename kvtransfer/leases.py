@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tandem.core.blocks import BlockPool
+from tandem.core.block_hashes import BlockPool
 
 LEASE_SECONDS = 30.0
 

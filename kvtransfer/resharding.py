@@ -9,9 +9,9 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from tandem.core.messages import Endpoint
-from tandem.engine.kv_pool import Heads
+from tandem.engine.kv_cache.kv_pool import Heads
 from tandem.kvtransfer.transports.base import PoolTransport
-from tandem.models.sharding import Shard
+from tandem.models.loader.sharding import Shard
 
 Remote = Callable[[str, tuple[object, ...]], Future[Any]]  # calls a method of a `RankTransport`
 

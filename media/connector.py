@@ -13,10 +13,10 @@ from tandem.core.config import MediaSettings
 from tandem.core.errors import RequestError, brief
 from tandem.core.pictures import Picture
 from tandem.media.attachment import Attachment, Layout, Reserve, Unfit
-from tandem.media.images import Still
-from tandem.media.processor import FIELD, Processor
-from tandem.media.shelf import Shelf
-from tandem.media.sources import (
+from tandem.media.decoded_cache import Shelf
+from tandem.media.formats.images import Still
+from tandem.media.processors.base import FIELD, Processor
+from tandem.media.urls.local import (
     MAX_FILE_BYTES,
     read_data_url,
     read_file_url,
@@ -74,7 +74,7 @@ class Reader:
     ) -> Supply:
         if not (wanted := remote(attachments)):
             return Supply({}, reserve)
-        from tandem.media.downloads import Downloads  # aiohttp is slow to import
+        from tandem.media.urls.downloads import Downloads
 
         return Supply(await Downloads(self._settings.media_hosts, reserve).fetch(wanted), reserve)
 
@@ -121,7 +121,7 @@ class Reader:
         assert self._processor
         settings = self._processor.settings(budget)
         if attachment.kind == "video":
-            from tandem.media.videos import VideoFile  # FFmpeg's libraries are large
+            from tandem.media.formats.videos import VideoFile
 
             assert isinstance(source, bytes)
             clip = VideoFile(source)

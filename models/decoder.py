@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from tandem.models.architecture import OUTPUT, Architecture
-from tandem.models.attention import AttentionCommons
-from tandem.models.feed_forward import FeedForwards
-from tandem.models.latent_attention import LatentCommons
-from tandem.models.layers import Loader, RMSNorm
-from tandem.models.output import load_output
+from tandem.models.layers.attention import AttentionCommons
+from tandem.models.layers.feed_forward import FeedForwards
+from tandem.models.layers.latent_attention import LatentCommons
+from tandem.models.layers.layer_loader import Loader, RMSNorm
+from tandem.models.layers.lm_head import load_output
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 from tandem.ops.tensor import Tensor

@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from tandem.models.decoder import Decoder, DecoderLayer
-from tandem.models.layers import Loader
-from tandem.models.mtp_weights import HeadNames, MtpWeights
+from tandem.models.layers.layer_loader import Loader
+from tandem.models.loader.mtp_weights import HeadNames, MtpWeights
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device, HostArray
 from tandem.ops.kernels import Vocabulary

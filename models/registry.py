@@ -5,7 +5,8 @@ from pathlib import Path
 from tandem.core.errors import TandemError, brief
 from tandem.core.files import read_json
 from tandem.core.model_config import image_settings
-from tandem.models import (
+from tandem.models.architecture import Architecture
+from tandem.models.families import (
     deepseek_v3,
     ernie4_5,
     ernie4_5_moe,
@@ -17,7 +18,6 @@ from tandem.models import (
     qwen3,
     qwen3_moe,
 )
-from tandem.models.architecture import Architecture
 
 _FAMILIES = {
     "llama": llama.describe,

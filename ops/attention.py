@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tandem.ops.batch import BoundBatch, StepShape
-from tandem.ops.functions import Functions
+from tandem.ops.call_recorder import Functions
 from tandem.ops.tensor import Tensor
 
 

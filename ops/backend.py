@@ -10,7 +10,7 @@ from tandem.core.errors import TandemError
 from tandem.ops.build import LEAST_CAPABILITY, Target, build, locate
 from tandem.ops.device import CpuDevice, Device
 from tandem.ops.driver import Driver, DriverError, NoGpu
-from tandem.ops.libraries import open_library
+from tandem.ops.tensor_library import open_library
 
 _FIRST_DRIVERS = {12: 525, 13: 580}  # by the major versions of CUDA that the extras admit
 _NVIDIA_EXTRA = ("cuda-bindings", "nvidia-cublas", "nvidia-cuda-nvcc")  # pip records no extras

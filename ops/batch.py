@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tandem.core.sampling import MAX_BIASES, MAX_END_TOKENS, MAX_PHRASE_TOKENS
+from tandem.core.sampling_params import MAX_BIASES, MAX_END_TOKENS, MAX_PHRASE_TOKENS
 from tandem.ops.tensor import Tensor
 
 _PHRASES = np.dtype([("size", "i4"), ("data", "i4", MAX_PHRASE_TOKENS)])

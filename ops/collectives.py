@@ -1,11 +1,11 @@
-"""The ops of csrc/ranks.h, in which all the ranks of a tensor-parallel group take part."""
+"""The ops of csrc/collectives.h, in which all the ranks of a tensor-parallel group take part."""
 
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from tandem.ops.functions import Functions
+from tandem.ops.call_recorder import Functions
 from tandem.ops.tensor import Tensor
 
 

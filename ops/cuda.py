@@ -20,9 +20,9 @@ from tandem.ops.build import Target, cache_folder
 from tandem.ops.collectives import Abandon
 from tandem.ops.device import Device, HostArray, Meeting, Memory, host_bytes
 from tandem.ops.driver import Card, Driver
-from tandem.ops.libraries import Library
 from tandem.ops.nccl import Nccl
 from tandem.ops.tensor import DType, Tensor, size_in_bytes
+from tandem.ops.tensor_library import Library
 
 _STREAM = runtime.cudaStream_t(runtime.cudaStreamPerThread)
 _ANY_DIRECTION = runtime.cudaMemcpyKind.cudaMemcpyDefault

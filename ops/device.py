@@ -20,8 +20,8 @@ from tandem.ops.build import Target, load
 from tandem.ops.collectives import Abandon, Group
 from tandem.ops.driver import Card
 from tandem.ops.kernels import Kernels
-from tandem.ops.libraries import Array, Library
 from tandem.ops.tensor import ITEM_BYTES, DType, Tensor, convert, from_dlpack, size_in_bytes
+from tandem.ops.tensor_library import Array, Library
 
 HostArray = NDArray[Any]
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from tandem.ops.attention import AttentionKernels
 from tandem.ops.batch import BoundBatch, InputBatch, Splice, StepBuffers
+from tandem.ops.call_recorder import Call, Functions
 from tandem.ops.collectives import RankKernels
-from tandem.ops.experts import ExpertKernels
-from tandem.ops.functions import Call, Functions
+from tandem.ops.moe import ExpertKernels
 from tandem.ops.tensor import DType, Module, Tensor, from_dlpack
 from tandem.ops.vision import VisionKernels
 
@@ -40,7 +40,7 @@ class Kernels(AttentionKernels, ExpertKernels, RankKernels, VisionKernels):
         """The functions that `work` would call, each with its arguments. None of them runs."""
         return self._c.record(work)
 
-    # Bookkeeping and sampling: csrc/bookkeeping.h, csrc/sampling.h and csrc/thinking.h.
+    # Bookkeeping and sampling: csrc/batch_ops.h, csrc/sampling.h and csrc/reasoning_budget.h.
 
     def bind(
         self, batch: InputBatch, buffers: StepBuffers, block_size: int, width: int
@@ -85,7 +85,7 @@ class Kernels(AttentionKernels, ExpertKernels, RankKernels, VisionKernels):
         """Gives each live row the blocks for its next step, or pauses it, and reports."""
         self._c.step(bound.addresses, entries)
 
-    # Logprobs on request: csrc/ranking.h.
+    # Logprobs on request: csrc/logprobs.h.
 
     def pick_prompt(
         self, bound: BoundBatch, entry: int, first: int, packed: Tensor, targets: Tensor, count: int
@@ -105,7 +105,7 @@ class Kernels(AttentionKernels, ExpertKernels, RankKernels, VisionKernels):
         """out[first + r] = targets[r], then the counts[r] likeliest tokens. -1 skips a row."""
         self._c.rank(logits, targets, counts, *out, first, rows)
 
-    # Drafting: csrc/drafting.h and csrc/mtp.h. `states` is [blocks, hidden].
+    # Drafting: csrc/spec_decode.h and csrc/mtp.h. `states` is [blocks, hidden].
 
     def draft_ngram(self, bound: BoundBatch, entries: int) -> None:
         """Drafts what followed each row's last tokens where they stood before."""
@@ -203,7 +203,7 @@ class Kernels(AttentionKernels, ExpertKernels, RankKernels, VisionKernels):
         """It keeps `owner` alive, which must keep the memory."""
         return self._c.tensor_at(address, tuple(shape), dtype, owner)
 
-    # KV pools: engine/kv_layout.py.
+    # KV pools: engine/kv_cache/kv_layout.py.
 
     def view(self, address: int, shape: Sequence[int]) -> Tensor:
         """Activations at an address that the caller keeps alive."""

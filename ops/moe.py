@@ -1,8 +1,8 @@
-"""The ops of csrc/packed.h and csrc/experts.h: quantized and grouped matmul, and routing."""
+"""The ops of csrc/quant_gemm.h and csrc/moe.h: quantized and grouped matmul, and routing."""
 
 from dataclasses import dataclass
 
-from tandem.ops.functions import Functions
+from tandem.ops.call_recorder import Functions
 from tandem.ops.tensor import Tensor
 
 

@@ -1,4 +1,4 @@
-"""NCCL's C API, as far as it takes to make a communicator. csrc/cuda/ranks.cu uses it."""
+"""NCCL's C API, as far as it takes to make a communicator. csrc/cuda/collectives.cu uses it."""
 
 import ctypes
 import os

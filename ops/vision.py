@@ -1,6 +1,6 @@
 """The ops of csrc/vision.h. A tower's rows are patches, and a frame's patches lie end to end."""
 
-from tandem.ops.functions import Functions
+from tandem.ops.call_recorder import Functions
 from tandem.ops.tensor import Tensor
 
 ACTIVATIONS = ("gelu", "gelu_pytorch_tanh", "quick_gelu")  # by transformers' names

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from tandem.core.errors import RequestError, TandemError
-from tandem.core.sampling import SamplingParams
+from tandem.core.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from tandem.llm import LLM, CompletionOutput, RequestOutput

@@ -74,7 +74,7 @@ def serve(config: ServeConfig) -> None:
 def train_mtp(config: TrainConfig) -> None:
     """Train an MTP head for MODEL, to use with --speculative mtp."""
     began = time.monotonic()
-    from tandem.training.run import train_head
+    from tandem.training.train_mtp import train_head
 
     path, acceptance = train_head(config, began)
     print(acceptance)
@@ -104,7 +104,7 @@ def doctor(
     tensor_library: Annotated[LibraryName | None, typer.Option(help="Likewise.")] = None,
 ) -> None:
     """Check this machine, then run each op and a tiny model on its device."""
-    from tandem.commands.doctor.report import examine
+    from tandem.commands.doctor.run import examine
 
     raise typer.Exit(0 if examine(device, tensor_library) else 1)
 

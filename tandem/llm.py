@@ -16,18 +16,18 @@ from tandem.core.config import EngineConfig
 from tandem.core.errors import RequestError, TandemError
 from tandem.core.interrupts import deferred_interrupt
 from tandem.core.messages import Abort, StepMessage, Submit
+from tandem.core.output_tokens import Score, Tokens, Top
 from tandem.core.request import FinishReason, Request
-from tandem.core.sampling import SamplingParams
+from tandem.core.sampling_params import SamplingParams
 from tandem.core.stats import DraftCounts
-from tandem.core.tokens import Score, Tokens, Top
 from tandem.decode_actor.role import DecodeRole
 from tandem.engine.setup import load_engine, prepare
 from tandem.kvtransfer.kv_sender import KVSender
 from tandem.kvtransfer.transports.base import Transfers
-from tandem.media.reader import Supply, remote
-from tandem.text.composer import Composer
-from tandem.text.conversation import ChatOptions, Message, attachments
-from tandem.text.output import Output
+from tandem.media.connector import Supply, remote
+from tandem.text.chat.messages import ChatOptions, Message, attachments
+from tandem.text.input_processor import Composer
+from tandem.text.output_processor import Output
 
 # Text, token ids, or {"prompt_token_ids": ids}.
 Prompt = str | Sequence[int] | Mapping[str, Sequence[int]]

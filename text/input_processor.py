@@ -7,19 +7,19 @@ from tandem.core.config import MediaSettings
 from tandem.core.errors import RequestError
 from tandem.core.reasoning import Reasoning
 from tandem.core.request import Limits, Request
-from tandem.core.sampling import MAX_PHRASE_TOKENS, SamplingParams
-from tandem.media.reader import Reader, Supply
-from tandem.text.conversation import ChatOptions, Message, attachments
-from tandem.text.grammar import (
+from tandem.core.sampling_params import MAX_PHRASE_TOKENS, SamplingParams
+from tandem.media.connector import Reader, Supply
+from tandem.text.chat.messages import ChatOptions, Message, attachments
+from tandem.text.chat.placeholders import ChatPrompt, too_long
+from tandem.text.renderer import Prompter
+from tandem.text.structured_output.grammar import (
     answer_rules,
     check_grammar,
     check_size,
     constrains_calls,
     tool_rules,
 )
-from tandem.text.placeholders import ChatPrompt, too_long
-from tandem.text.prompter import Prompter
-from tandem.text.tool_formats import TOOL_FORMATS
+from tandem.text.tool_calls.formats import TOOL_FORMATS
 
 _NO_DOWNLOADS = Supply()
 

@@ -1,9 +1,9 @@
 """One request's output as its caller sees it: tokens, reasoning, text, and stop strings."""
 
+from tandem.core.output_tokens import PromptReport, Tokens, Top
 from tandem.core.request import FinishReason, Request
-from tandem.core.tokens import PromptReport, Tokens, Top
-from tandem.text.detokenizer import Detokenizer
-from tandem.text.tokenizer import Tokenizer
+from tandem.text.tokenization.detokenizer import Detokenizer
+from tandem.text.tokenization.tokenizer import Tokenizer
 
 
 class Output:

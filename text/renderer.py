@@ -9,16 +9,16 @@ from llguidance import LLTokenizer
 from tandem.core.errors import RequestError, TandemError
 from tandem.core.model_config import configured_end_tokens, configured_sampling
 from tandem.core.request import Limits
-from tandem.core.sampling import MAX_END_TOKENS
+from tandem.core.sampling_params import MAX_END_TOKENS
 from tandem.media.attachment import Layout
-from tandem.media.registry import load_processor
-from tandem.text.chat import ChatTemplate
-from tandem.text.config import TokenizerConfig
-from tandem.text.conventions import Conventions
-from tandem.text.conversation import ChatOptions, Message
-from tandem.text.placeholders import ChatPrompt, Placeholders, too_long
-from tandem.text.tokenizer import Tokenizer, load_tokenizer
-from tandem.text.tool_formats import detect_tool_format
+from tandem.media.processors.registry import load_processor
+from tandem.text.chat.messages import ChatOptions, Message
+from tandem.text.chat.placeholders import ChatPrompt, Placeholders, too_long
+from tandem.text.chat.template import ChatTemplate
+from tandem.text.family_defaults import Conventions
+from tandem.text.tokenization.config import TokenizerConfig
+from tandem.text.tokenization.tokenizer import Tokenizer, load_tokenizer
+from tandem.text.tool_calls.formats import detect_tool_format
 
 _MOST_CHARACTERS_PER_TOKEN = 32  # on average over a prompt; prose has about 4
 _MOST_CONTEXTS = 8  # times max_model_len, in tokens of pictures; /tokenize may go past one

@@ -10,7 +10,7 @@ import numpy as np
 
 from tandem.ops.backend import Backend
 from tandem.ops.device import HostArray
-from tandem.ops.libraries import Array
+from tandem.ops.tensor_library import Array
 
 
 class Framework(Protocol):

@@ -10,9 +10,9 @@ from pathlib import Path
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
 from tandem.core.errors import RequestError, TandemError, first_fault
-from tandem.core.records import json_records, read_lines, refuse_misspellings
-from tandem.text.conversation import Message
-from tandem.text.prompter import Prompter
+from tandem.core.json_records import json_records, read_lines, refuse_misspellings
+from tandem.text.chat.messages import Message
+from tandem.text.renderer import Prompter
 from tandem.training.teacher import HELD_OUT_EVERY, Task, is_held_out
 
 MAX_BYTES = 256 << 20

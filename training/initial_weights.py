@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tandem.models.architecture import Architecture
-from tandem.models.mtp_weights import EMBEDDING_NORM, HIDDEN_NORM, PROJECTION, head_shapes
+from tandem.models.loader.mtp_weights import EMBEDDING_NORM, HIDDEN_NORM, PROJECTION, head_shapes
 from tandem.ops.device import HostArray
 from tandem.training.student import Frozen
 from tandem.training.teacher import Passage

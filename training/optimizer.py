@@ -6,8 +6,8 @@ head has only a few hundred of them, and ends up much better.
 
 import math
 
-from tandem.ops.libraries import Array
-from tandem.training.frameworks import Framework
+from tandem.ops.tensor_library import Array
+from tandem.training.autograd import Framework
 
 _MOMENTUM = 0.9
 _SQUARES_MOMENTUM = 0.95

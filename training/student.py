@@ -8,11 +8,11 @@ import numpy as np
 
 from tandem.core.errors import TandemError
 from tandem.models.architecture import Architecture
-from tandem.models.mtp_weights import BLOCK, EMBEDDING_NORM, HIDDEN_NORM, PROJECTION
+from tandem.models.loader.mtp_weights import BLOCK, EMBEDDING_NORM, HIDDEN_NORM, PROJECTION
 from tandem.models.rope import RopeConfig
 from tandem.ops.device import HostArray
-from tandem.ops.libraries import Array
-from tandem.training.frameworks import Framework
+from tandem.ops.tensor_library import Array
+from tandem.training.autograd import Framework
 from tandem.training.teacher import Passage
 
 _ATTENTION = f"{BLOCK}.self_attn"

@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import partial
 
 from tandem.core.errors import RequestError
-from tandem.text.conversation import Message
-from tandem.text.prompter import Prompter
+from tandem.text.chat.messages import Message
+from tandem.text.renderer import Prompter
 from tandem.training.teacher import Task, is_held_out
 
 # Left alone, a model asks much the same kind of question every time.

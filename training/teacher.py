@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tandem.core.request import Limits
-from tandem.core.sampling import SamplingParams
+from tandem.core.sampling_params import SamplingParams
 from tandem.engine.engine import Engine
 from tandem.engine.sequence import Sequence
 from tandem.ops.tensor import floats_of

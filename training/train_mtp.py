@@ -15,14 +15,14 @@ from tandem.core.errors import TandemError
 from tandem.core.hub import find_folder
 from tandem.core.interrupts import deferred_interrupt
 from tandem.engine.setup import Blueprint, load_engine, max_length, prepare
-from tandem.models.mtp_weights import FILE, save_head
+from tandem.models.loader.mtp_weights import FILE, save_head
 from tandem.models.registry import read_architecture
 from tandem.ops.backend import Backend, is_built_for_cuda
 from tandem.training.corpus import Corpus
-from tandem.training.invented import invented_tasks
-from tandem.training.learner import Acceptance, Learner
 from tandem.training.student import check_trainable
+from tandem.training.synthetic_data import invented_tasks
 from tandem.training.teacher import Passage, Task, Teacher
+from tandem.training.trainer import Acceptance, Learner
 
 _TEACHING_SHARE = 0.55  # of the time
 _READING_SHARE = 0.2  # at most, for checking the records of --data

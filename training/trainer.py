@@ -10,9 +10,9 @@ from tandem.core.config import TrainConfig
 from tandem.engine.setup import Blueprint
 from tandem.models.architecture import EMBEDDING, FINAL_NORM, OUTPUT
 from tandem.ops.device import Device, HostArray
-from tandem.ops.libraries import Array
-from tandem.training.first_weights import first_weights
-from tandem.training.frameworks import open_framework
+from tandem.ops.tensor_library import Array
+from tandem.training.autograd import open_framework
+from tandem.training.initial_weights import first_weights
 from tandem.training.optimizer import Optimizer
 from tandem.training.student import Frozen, Guess, Student
 from tandem.training.teacher import Passage

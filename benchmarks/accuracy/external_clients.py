@@ -2,7 +2,7 @@
 
 python -m venv TOOLS
 TOOLS/bin/pip install guidellm==0.8.1 'lm-eval[api,hf]==0.4.13' torch==2.13.0 transformers==5.27.1
-python -m benchmarks.clients --tools TOOLS
+python -m benchmarks.accuracy.external_clients --tools TOOLS
 """
 
 import argparse
@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from benchmarks.load import serving
+from benchmarks.common.http_client import serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUTES = ("/v1/chat/completions", "/v1/completions")

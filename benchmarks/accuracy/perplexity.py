@@ -1,6 +1,6 @@
 """Measures what quantization costs a model in perplexity.
 
-python -m benchmarks.perplexity [--model FOLDER] [--text FILE] [--kinds bfloat16 wint4]
+python -m benchmarks.accuracy.perplexity [--model FOLDER] [--text FILE] [--kinds bfloat16 wint4]
 """
 
 import argparse
@@ -12,8 +12,8 @@ from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
-from benchmarks.cpu import MODEL
-from benchmarks.quantized import KINDS
+from benchmarks.cpu.throughput import MODEL
+from benchmarks.gpu.quantization import KINDS
 from tandem import LLM, SamplingParams
 from tandem.core.hub import find_folder
 

@@ -1,6 +1,6 @@
 """Kills, freezes and drains actors under load, or soaks a cluster and watches its memory.
 
-python -m benchmarks.chaos [--device cuda] [--faults 50 | --soak MINUTES]
+python -m benchmarks.cluster.chaos [--device cuda] [--faults 50 | --soak MINUTES]
 
 It fails if a stream is lost, an answer changes by a bit, a block is left in use, an actor is
 noticed late, or memory grows.
@@ -18,8 +18,16 @@ from typing import Any
 
 import psutil
 
-from benchmarks.crowd import SMALL, Case, Crowd, make_cases, model_folder, serve_command, total
-from benchmarks.load import Server, serving
+from benchmarks.cluster.load_generator import (
+    SMALL,
+    Case,
+    Crowd,
+    make_cases,
+    model_folder,
+    serve_command,
+    total,
+)
+from benchmarks.common.http_client import Server, serving
 
 CLIENTS, HANG_UP_SHARE = 24, 0.1
 NOTICE_SECONDS = {"kill": 2, "freeze": 15}

@@ -1,6 +1,6 @@
 """What /metrics costs an ingress's event loop, for made-up clusters that are scraped every 50 ms.
 
-python -m benchmarks.scrape
+python -m benchmarks.cluster.metrics_scrape
 """
 
 import asyncio
@@ -9,7 +9,7 @@ from statistics import median
 
 from tandem.cluster.common.messages import ActorSnapshot, QueueStats
 from tandem.cluster.metrics.exposition import Exposition, MetricsSnapshot
-from tandem.core.blocks import BlockCounts
+from tandem.core.block_hashes import BlockCounts
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.messages import ActorInfo, ActorStatus, Endpoint
 from tandem.core.stats import Counters, DraftCounts, EngineStats

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Runs deploy/hosts.yaml for real: `ray up`, a request across two hosts, `serve deploy`, `ray down`.
 #
-#     benchmarks/ray_up.sh MODEL_FOLDER
+#     benchmarks/cluster/ray_up.sh MODEL_FOLDER
 #
 # Needs root, sshd, rsync, curl and iproute2, and the development environment first on PATH. The
 # operator's machine and both hosts each get their own network, processes, /tmp and home, with no

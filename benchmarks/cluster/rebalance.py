@@ -1,7 +1,7 @@
 """What the controller's rebalancing costs and saves.
 
-python -m benchmarks.rebalance preemptions    # small pools and skewed load, on the CPU
-python -m benchmarks.rebalance pause          # a long request's migration, on a GPU
+python -m benchmarks.cluster.rebalance preemptions    # small pools and skewed load, on the CPU
+python -m benchmarks.cluster.rebalance pause          # a long request's migration, on a GPU
 """
 
 import argparse
@@ -12,9 +12,17 @@ import time
 from functools import partial
 from statistics import median
 
-from benchmarks.crowd import SMALL, Case, Crowd, make_cases, model_folder, serve_command, total
-from benchmarks.load import Client, serving, with_client
-from benchmarks.serving import LONG, SHAPE, fresh
+from benchmarks.cluster.load_generator import (
+    SMALL,
+    Case,
+    Crowd,
+    make_cases,
+    model_folder,
+    serve_command,
+    total,
+)
+from benchmarks.common.http_client import Client, serving, with_client
+from benchmarks.gpu.serving import LONG, SHAPE, fresh
 
 CLIENTS, SECONDS = 48, 120
 SMALL_POOLS = "--device cpu --prefill 1 --decode 2 --num-blocks 256 --num-threads 1"

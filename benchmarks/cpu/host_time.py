@@ -1,6 +1,6 @@
 """The host's time for a decode step, without its kernels, by batch size and queue length.
 
-python -m benchmarks.host_time
+python -m benchmarks.cpu.host_time
 """
 
 import json
@@ -12,7 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 from tandem import LLM, SamplingParams
-from tandem.engine.runner import Runner
+from tandem.engine.runner.model_runner import Runner
 
 STEPS = 64
 TOY = {  # its kernels take little time, and leave the caches much as they were

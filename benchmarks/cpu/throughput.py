@@ -1,6 +1,6 @@
 """Times three workloads over HTTP on the CPU, beside llama.cpp if it is given.
 
-python -m benchmarks.cpu [--peer 'llama-server --model smollm2-f16.gguf']
+python -m benchmarks.cpu.throughput [--peer 'llama-server --model smollm2-f16.gguf']
 """
 
 import argparse
@@ -12,7 +12,7 @@ import sys
 import time
 from contextlib import ExitStack
 
-from benchmarks.load import Server, seconds_for, serving
+from benchmarks.common.http_client import Server, seconds_for, serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS = 7

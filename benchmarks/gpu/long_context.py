@@ -1,13 +1,13 @@
 """Times one request that fills 131,072 positions, at the llama-8b shape on a GPU.
 
-python -m benchmarks.long_context
+python -m benchmarks.gpu.long_context
 """
 
 import json
 import time
 
-from benchmarks.crowd import model_folder
-from benchmarks.serving import SHAPE, fresh
+from benchmarks.cluster.load_generator import model_folder
+from benchmarks.gpu.serving import SHAPE, fresh
 from tandem import LLM, SamplingParams
 
 POSITIONS, OUTPUT = 131_072, 64

@@ -1,6 +1,6 @@
 """Times decode at ERNIE-4.5-21B-A3B's shape, against the time to read what each step needs.
 
-python -m benchmarks.experts [--batches 1 64] [--quantization wint4]
+python -m benchmarks.gpu.moe [--batches 1 64] [--quantization wint4]
 """
 
 import argparse
@@ -14,11 +14,11 @@ from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks.gpu import RUNS, run_seconds
-from benchmarks.roofline import ceilings, workloads
+from benchmarks.gpu.roofline import ceilings, workloads
+from benchmarks.gpu.throughput import RUNS, run_seconds
 from tandem import LLM, SamplingParams
 from tandem.models.architecture import Architecture
-from tandem.models.layers import Precision
+from tandem.models.layers.layer_loader import Precision
 from tandem.models.registry import read_architecture
 
 # transformers' defaults for this family.

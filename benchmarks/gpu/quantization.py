@@ -1,6 +1,6 @@
 """Times the standard workloads at the llama-8b shape with each quantization.
 
-python -m benchmarks.quantized [--workloads single mixed] [--kinds bfloat16 wint4]
+python -m benchmarks.gpu.quantization [--workloads single mixed] [--kinds bfloat16 wint4]
 """
 
 import argparse
@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu import RUNS, SHAPES, run_seconds
-from benchmarks.roofline import workloads
+from benchmarks.gpu.roofline import workloads
+from benchmarks.gpu.throughput import RUNS, SHAPES, run_seconds
 from tandem import LLM
 
 KINDS: dict[str, dict[str, Any]] = {

@@ -1,6 +1,6 @@
 """The four standard GPU workloads, and the time each would take at this card's measured ceilings.
 
-    python -m benchmarks.roofline benchmarks/shapes/llama-8b.json
+    python -m benchmarks.gpu.roofline benchmarks/shapes/llama-8b.json
 
 A benchmark reports `roofline seconds / measured seconds` from one run on one card, so figures
 from an H100 and an H200 can be compared. The roofline is for a dense bf16 model without

@@ -1,6 +1,6 @@
 """What reasoning, grammars and logprobs cost through tandem.LLM, on random weights.
 
-python -m benchmarks.features [--shapes llama-8b] [--tokenizer FOLDER]
+python -m benchmarks.gpu.sampling_features [--shapes llama-8b] [--tokenizer FOLDER]
 """
 
 import argparse
@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu import RUNS, SHAPES
+from benchmarks.gpu.throughput import RUNS, SHAPES
 from tandem import LLM, SamplingParams
 from tandem.core.hub import find_folder
 

@@ -4,7 +4,7 @@
 set -u
 cd "$(dirname "$0")/.."
 logs=${1:-$(mktemp -d)}
-tests=(tests/ops 'tests/models/test_agreement.py::test_random_model_agrees[qwen3]'
+tests=(tests/ops 'tests/models/families/test_agreement.py::test_random_model_agrees[qwen3]'
   tests/models/test_mtp.py::test_a_head_that_is_always_right_has_every_draft_accepted)
 which='not portable and not deterministic'  # the latter has no kernels of its own
 

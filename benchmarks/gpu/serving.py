@@ -1,6 +1,6 @@
 """Times `tandem serve` on one GPU with streaming clients, split and colocated, beside tandem.LLM.
 
-python -m benchmarks.serving [--setups default split-4096] [--plot gaps.svg]
+python -m benchmarks.gpu.serving [--setups default split-4096] [--plot gaps.svg]
 """
 
 import argparse
@@ -20,9 +20,9 @@ from statistics import median
 import numpy as np
 from tokenizers import Tokenizer, models
 
-from benchmarks.gpu import SHAPES, run_seconds
-from benchmarks.load import Client, serving, with_client
-from benchmarks.roofline import Workload, workloads
+from benchmarks.common.http_client import Client, serving, with_client
+from benchmarks.gpu.roofline import Workload, workloads
+from benchmarks.gpu.throughput import SHAPES, run_seconds
 from tandem import LLM
 
 SHAPE = SHAPES / "llama-8b.json"

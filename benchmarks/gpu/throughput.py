@@ -1,6 +1,6 @@
 """Times the four standard workloads through tandem.LLM, against this card's roofline.
 
-python -m benchmarks.gpu [--shapes llama-8b] [--workloads single mixed] [--deterministic]
+python -m benchmarks.gpu.throughput [--shapes llama-8b] [--workloads single mixed] [--deterministic]
     [--tensor-library paddle]
 """
 
@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.roofline import Workload, ceilings, roofline_seconds, workloads
+from benchmarks.gpu.roofline import Workload, ceilings, roofline_seconds, workloads
 from tandem import LLM, SamplingParams
 
 SHAPES = Path(__file__).parent / "shapes"

@@ -1,6 +1,6 @@
 """Times the load of a checkpoint in the page cache onto a GPU, at the llama-8b shape.
 
-    python -m benchmarks.gpu_loading [--folder DIR]
+    python -m benchmarks.loading.gpu_load_time [--folder DIR]
 
 It writes 16 GB of safetensors into the folder, unless they are there. Each load has a new process.
 """
@@ -82,7 +82,14 @@ def main() -> None:
         print("| load | import and context, s | weights, s | pool and graphs, s | all, s | GiB |")
         print("| --- " * 6 + "|", flush=True)
         for load in LOADS:
-            command = ["-m", "benchmarks.gpu_loading", "--folder", str(folder), "--only", load]
+            command = [
+                "-m",
+                "benchmarks.loading.gpu_load_time",
+                "--folder",
+                str(folder),
+                "--only",
+                load,
+            ]
             subprocess.run([sys.executable, *command], check=True)
     return None
 

@@ -1,6 +1,6 @@
 """Host memory and time to load a sharded model, for each kind of checkpoint and tensor library.
 
-    python -m benchmarks.loading
+    python -m benchmarks.loading.host_memory
 
 The figure is the highest RSS of the load, less the RSS before it and the loaded weights, whose
 scales count towards the figure if they are quantized. The largest tensor fills a shard and is
@@ -136,7 +136,7 @@ def main() -> None:
             largest = max(path.stat().st_size for path in Path(scratch).iterdir()) >> 20
             for load in ("paddle", "torch", *(QUANTIZED_OR_SPLIT if kind == "pdparams" else [])):
                 print(f"| {model} | {kind} | {largest} | {load} | ", end="", flush=True)
-                command = [sys.executable, "-m", "benchmarks.loading", scratch, load]
+                command = [sys.executable, "-m", "benchmarks.loading.host_memory", scratch, load]
                 subprocess.run(command, check=True)
 
 

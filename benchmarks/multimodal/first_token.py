@@ -1,6 +1,6 @@
 """Times SmolVLM's first token on the CPU, from a JPEG: through HTTP, and by transformers.
 
-python -m benchmarks.first_token    # about ten minutes on two cores
+python -m benchmarks.multimodal.first_token    # about ten minutes on two cores
 """
 
 import base64
@@ -20,7 +20,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from benchmarks.load import Server, serving
+from benchmarks.common.http_client import Server, serving
 
 MODEL, RUNS = "HuggingFaceTB/SmolVLM-256M-Instruct", 3
 EDGES = (512, 2048)  # to which the processor resizes; the second is its default

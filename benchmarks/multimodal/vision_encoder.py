@@ -1,6 +1,6 @@
 """Times ERNIE-4.5-VL's encoder pass on a GPU beside transformers', and then the whole model.
 
-python -m benchmarks.encoder
+python -m benchmarks.multimodal.vision_encoder
 """
 
 import gc
@@ -24,9 +24,9 @@ from tandem.core.pictures import MAX_PATCHES, Picture, Size
 from tandem.core.request import Limits
 from tandem.engine.engine import Engine
 from tandem.engine.setup import load_engine, prepare
-from tandem.models.checkpoint import Checkpoint
-from tandem.models.layers import Loader
-from tandem.models.load_queue import LoadQueue
+from tandem.models.layers.layer_loader import Loader
+from tandem.models.loader.checkpoint import Checkpoint
+from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.registry import read_architecture
 from tandem.ops.backend import Backend
 

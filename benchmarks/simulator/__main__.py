@@ -13,12 +13,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.simulated.gpu import Card
-from benchmarks.simulated.measured import Measured
-from benchmarks.simulated.replay import figures, replay
-from benchmarks.simulated.search import RUNG, Found, Search
-from benchmarks.simulated.traffic import FIRST_TOKEN_SECONDS, SHARE_WITHIN, TOKEN_SECONDS
-from benchmarks.simulated.trial import PHASE_SECONDS, PHASES, Setup, sustains
+from benchmarks.simulator.engine import Card
+from benchmarks.simulator.experiment import PHASE_SECONDS, PHASES, Setup, sustains
+from benchmarks.simulator.measurements import Measured
+from benchmarks.simulator.rate_search import RUNG, Found, Search
+from benchmarks.simulator.replay import figures, replay
+from benchmarks.simulator.traffic import FIRST_TOKEN_SECONDS, SHARE_WITHIN, TOKEN_SECONDS
 
 BUDGETS = (512, 2048, 8192)  # tokens in a colocated step
 FIRST_RUNG = 105  # 8 requests a second for each GPU

@@ -4,9 +4,9 @@ import math
 import random
 from functools import partial
 
-from benchmarks.simulated.agenda import Agenda
-from benchmarks.simulated.batch import Job
-from benchmarks.simulated.gpu import Card, Gpu
+from benchmarks.simulator.batch import Job
+from benchmarks.simulator.engine import Card, Gpu
+from benchmarks.simulator.event_queue import Agenda
 from tandem.cluster.ingress.request_queue import RequestQueue
 from tandem.cluster.ingress.router import ActorLoad, Route, Router
 from tandem.core.config import ServeConfig

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 
-from benchmarks.simulated.actors import Actor, Ingress, token_budget
-from benchmarks.simulated.agenda import Agenda
-from benchmarks.simulated.batch import Job
-from benchmarks.simulated.gpu import Card
-from benchmarks.simulated.traffic import Arrival
+from benchmarks.simulator.actors import Actor, Ingress, token_budget
+from benchmarks.simulator.batch import Job
+from benchmarks.simulator.engine import Card
+from benchmarks.simulator.event_queue import Agenda
+from benchmarks.simulator.traffic import Arrival
 from tandem.cluster.common.messages import ROLES, TICK_SECONDS, ActorSnapshot, Decision, QueueStats
 from tandem.cluster.controller.policy.bounds import ScalingBounds
 from tandem.cluster.controller.policy.decide import PolicyState, decide

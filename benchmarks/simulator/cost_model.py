@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from benchmarks.simulated.measured import Step
+from benchmarks.simulator.measurements import Step
 
 _KNOTS = (1, 32, 64, 128, 192, 256, 512, 1024, 2048, 4096, 8192)  # tokens in a step
 _REWEIGHTINGS = 20

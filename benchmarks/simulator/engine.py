@@ -1,4 +1,4 @@
-"""One engine, as engine/scheduler.py runs it, in tokens instead of blocks.
+"""One engine, as engine/scheduler/scheduler.py runs it, in tokens instead of blocks.
 
 Time passes in stretches: one step that has prompt chunks, or several equal steps that only decode.
 As in the real engine, a step is planned when the one before it starts, so work that comes later
@@ -10,11 +10,11 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Protocol
 
-from benchmarks.simulated.agenda import Agenda
-from benchmarks.simulated.batch import Batch, Job
-from benchmarks.simulated.costs import Costs, attended
-from benchmarks.simulated.measured import Measured
-from tandem.core.blocks import BlockCounts
+from benchmarks.simulator.batch import Batch, Job
+from benchmarks.simulator.cost_model import Costs, attended
+from benchmarks.simulator.event_queue import Agenda
+from benchmarks.simulator.measurements import Measured
+from tandem.core.block_hashes import BlockCounts
 from tandem.core.stats import Counters, EngineStats
 
 _LONGEST_STRETCH = 32  # steps, over which the growth of contexts is ignored

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from benchmarks.simulated.cluster import Cluster
-from benchmarks.simulated.gpu import Card
-from benchmarks.simulated.traffic import (
+from benchmarks.simulator.cluster import Cluster
+from benchmarks.simulator.engine import Card
+from benchmarks.simulator.traffic import (
     CHAT,
     DOCUMENTS,
     SHARE_WITHIN,

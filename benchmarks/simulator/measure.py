@@ -1,6 +1,6 @@
 """Measures the simulator's step costs on one GPU, and records a real run to check it against.
 
-python -m benchmarks.simulated.measure --out benchmarks/simulated/h100.json
+python -m benchmarks.simulator.measure --out benchmarks/simulator/h100.json
 """
 
 import argparse
@@ -20,10 +20,10 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models
 
-from benchmarks.gpu import SHAPES
-from benchmarks.load import Client, serving, with_client
-from benchmarks.simulated.measured import Measured, Run, Served, Step
-from benchmarks.simulated.traffic import CHAT, DOCUMENTS, WRITING, Arrival, arrivals
+from benchmarks.common.http_client import Client, serving, with_client
+from benchmarks.gpu.throughput import SHAPES
+from benchmarks.simulator.measurements import Measured, Run, Served, Step
+from benchmarks.simulator.traffic import CHAT, DOCUMENTS, WRITING, Arrival, arrivals
 from tandem import SamplingParams
 from tandem.core.config import DeviceName, EngineConfig
 from tandem.core.request import Limits

@@ -6,7 +6,7 @@ Rates for each GPU stand on a ladder of rungs 2% apart, which makes a result a s
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from benchmarks.simulated.trial import Setup
+from benchmarks.simulator.experiment import Setup
 
 RUNG = 1.02
 _LOWEST = -200  # a request a minute for each GPU

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from benchmarks.simulated.cluster import Cluster
-from benchmarks.simulated.gpu import Card
-from benchmarks.simulated.measured import Run, Served
-from benchmarks.simulated.traffic import Arrival, is_within_limits
-from benchmarks.simulated.trial import Setup
+from benchmarks.simulator.cluster import Cluster
+from benchmarks.simulator.engine import Card
+from benchmarks.simulator.experiment import Setup
+from benchmarks.simulator.measurements import Run, Served
+from benchmarks.simulator.traffic import Arrival, is_within_limits
 
 
 def replay(card: Card, token_budget: int, run: Run) -> list[Served]:

@@ -1,6 +1,6 @@
 """What drafts cost on a GPU when none of them matches, with random weights in model and head.
 
-python -m benchmarks.draft_cost [--shape llama-8b]
+python -m benchmarks.speculation.draft_cost [--shape llama-8b]
 """
 
 import argparse
@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.gpu import RUNS, SHAPES, run_seconds
-from benchmarks.roofline import workloads
+from benchmarks.gpu.roofline import workloads
+from benchmarks.gpu.throughput import RUNS, SHAPES, run_seconds
 from tandem import LLM
-from tandem.models.mtp_weights import head_shapes, save_head
+from tandem.models.loader.mtp_weights import head_shapes, save_head
 from tandem.models.registry import read_architecture
 
 

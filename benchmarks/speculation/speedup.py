@@ -1,6 +1,6 @@
 """Acceptance and speed of each way to draft, through tandem.LLM, against speculation off.
 
-python -m benchmarks.speculation MODEL HEAD [--prompts FILE] [--device cpu]
+python -m benchmarks.speculation.speedup MODEL HEAD [--prompts FILE] [--device cpu]
 """
 
 import argparse

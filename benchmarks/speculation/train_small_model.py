@@ -1,6 +1,6 @@
 """Trains a small Llama on Python's standard library, for a GPU host with no published weights.
 
-python -m benchmarks.small_model DIR [--seconds 45]
+python -m benchmarks.speculation.train_small_model DIR [--seconds 45]
 
 DIR also gets train.jsonl, the text, and prompts.jsonl, from files that the model has not seen.
 """

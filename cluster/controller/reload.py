@@ -6,7 +6,7 @@ from pathlib import Path
 from tandem.cluster.common.messages import CheckpointLocation
 from tandem.core.hub import find_folder
 from tandem.engine.setup import Blueprint
-from tandem.text.prompter import Prompter
+from tandem.text.renderer import Prompter
 
 
 @dataclass(frozen=True)

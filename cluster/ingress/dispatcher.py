@@ -16,7 +16,7 @@ from tandem.cluster.ingress.request_state import Attempt, RequestState
 from tandem.cluster.ingress.request_stats import RequestStats
 from tandem.cluster.ingress.router import ActorLoad, Router
 from tandem.core.messages import Abort, MigrationRequest, SetQuarantine, StepMessage, Submit
-from tandem.core.tokens import Tokens
+from tandem.core.output_tokens import Tokens
 
 logger = logging.getLogger(__name__)
 

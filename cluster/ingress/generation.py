@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tandem.cluster.common.errors import GrammarFailed
+from tandem.core.output_tokens import PromptReport, Tokens, Top
 from tandem.core.request import FinishReason, Request
-from tandem.core.tokens import PromptReport, Tokens, Top
-from tandem.text.output import Output
+from tandem.text.output_processor import Output
 
 
 @dataclass(frozen=True)

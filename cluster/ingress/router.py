@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tandem.core.messages import ActorInfo, ActorStatus, RoleName
 
-PrefixHashes = Sequence[tuple[int, int]]  # see core/blocks.py
+PrefixHashes = Sequence[tuple[int, int]]  # see core/block_hashes.py
 
 _CANDIDATES = 16  # in a larger pool, so many are drawn at random, and so many for their cache
 _CACHE_WORTH = 4  # of a cached token, in free ones: it saves both a slot and its prefill

@@ -7,7 +7,7 @@ from pathlib import Path
 from tandem.cluster.common.errors import BadCheckpoint
 from tandem.core.errors import TandemError
 from tandem.engine.setup import Blueprint
-from tandem.models.checkpoint import UnreadableWeights
+from tandem.models.loader.checkpoint import UnreadableWeights
 
 _WEIGHT_SUFFIXES = (".safetensors", ".pdparams")
 

@@ -1,6 +1,6 @@
 """The Ray actors that host a worker's other ranks, and the worker's hold on them.
 
-Ray carries their start and the orders to copy blocks. Steps go over the sockets of engine/ranks.py.
+Ray carries their start and the orders to copy blocks. Steps go over the sockets of engine/distributed/leader.py.
 """
 
 import logging
@@ -19,13 +19,13 @@ from tandem.cluster.common.connection import SILENCE_SECONDS
 from tandem.cluster.common.rank_placement import follower_options
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
-from tandem.engine.follower import follow
-from tandem.engine.kv_pool import KVPool
-from tandem.engine.ranks import Leader
+from tandem.engine.distributed.leader import Leader
+from tandem.engine.follower_main import follow
+from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.kvtransfer.resharding import ActorTransport, RankTransport
 from tandem.kvtransfer.transports.base import PoolTransport, Transport
 from tandem.kvtransfer.transports.object_store import ObjectStore
-from tandem.models.sharding import Shard
+from tandem.models.loader.sharding import Shard
 
 logger = logging.getLogger(__name__)
 

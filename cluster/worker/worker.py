@@ -25,8 +25,8 @@ from tandem.cluster.worker.worker_core import WorkerCore
 from tandem.core.config import ServeConfig
 from tandem.core.messages import ActorInfo, ActorStatus, Endpoint, RoleName
 from tandem.core.progress import Progress
+from tandem.engine.distributed.leader import Leader
 from tandem.engine.engine import Engine
-from tandem.engine.ranks import Leader
 from tandem.engine.setup import Blueprint, load_engine
 from tandem.kvtransfer.transports.base import Transfers
 

@@ -2,7 +2,7 @@
 //
 // Exchanges take turns in two trays. A rank that writes to one again has seen all the others arrive
 // at the exchange in between, so they have finished reading it, and one wait an exchange is enough.
-#include "../ranks.h"
+#include "../collectives.h"
 
 #include <linux/futex.h>
 #include <sys/syscall.h>
@@ -12,7 +12,7 @@
 #include <climits>
 #include <stdexcept>
 
-#include "threads.h"
+#include "thread_pool.h"
 
 namespace tandem {
 namespace {

@@ -1,7 +1,7 @@
 // The shared ops on the CPU, where a team is one thread.
 #include <cmath>
 
-#include "threads.h"
+#include "thread_pool.h"
 #include "vec.h"
 
 namespace tandem {
@@ -57,4 +57,4 @@ void run_teams(int count, const Op& op) {
 
 }  // namespace tandem
 
-#include "../team_ops.h"
+#include "../common_ops.h"

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "../attention.h"
-#include "threads.h"
+#include "thread_pool.h"
 #include "vec.h"
 
 namespace tandem {

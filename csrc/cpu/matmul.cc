@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <vector>
 
-#include "../packed.h"
-#include "threads.h"
+#include "../quant_gemm.h"
+#include "thread_pool.h"
 #include "vec.h"
 
 namespace tandem {

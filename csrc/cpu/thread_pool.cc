@@ -1,6 +1,6 @@
 // A pool whose caller never waits for a thread that has not started. Actors share cores, and an
 // OpenMP barrier would stall each of a step's hundreds of ops on whichever thread is descheduled.
-#include "threads.h"
+#include "thread_pool.h"
 
 #include <algorithm>
 #include <atomic>

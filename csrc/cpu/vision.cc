@@ -4,7 +4,7 @@
 #include <cmath>
 #include <vector>
 
-#include "threads.h"
+#include "thread_pool.h"
 #include "vec.h"
 
 namespace tandem {

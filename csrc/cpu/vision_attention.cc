@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "../vision.h"
-#include "threads.h"
+#include "thread_pool.h"
 #include "vec.h"
 
 namespace tandem {

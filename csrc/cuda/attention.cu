@@ -7,7 +7,7 @@
 #include <type_traits>
 
 #include "attention_int8.cuh"
-#include "attention_splits.cuh"
+#include "attention_split_kv.cuh"
 
 namespace tandem {
 namespace {

@@ -2,7 +2,7 @@
 // tiles of 128 rows until none is left.
 #if TANDEM_ARCH == 90
 #include "attention_int8.cuh"
-#include "attention_stages.cuh"
+#include "attention_pipeline.cuh"
 
 namespace tandem {
 namespace {

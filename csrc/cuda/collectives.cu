@@ -1,5 +1,5 @@
 // Ranks on several cards exchange through NCCL, on the calling thread's stream like any kernel.
-#include "../ranks.h"
+#include "../collectives.h"
 #include "launch.cuh"
 
 namespace tandem {

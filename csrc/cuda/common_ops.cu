@@ -84,4 +84,4 @@ void run_teams(int count, const Op& op) {
 
 }  // namespace tandem
 
-#include "../team_ops.h"
+#include "../common_ops.h"

@@ -8,7 +8,7 @@
 #include <tuple>
 #include <vector>
 
-#include "few_tokens.cuh"
+#include "skinny_gemm.cuh"
 #include "launch.cuh"
 
 namespace tandem {

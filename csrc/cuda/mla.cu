@@ -4,7 +4,7 @@
 // Each of four warps has a quarter of the columns, of the queries as of the results. They add up
 // their parts of the scores through shared memory, and then all run the same softmax.
 #if TANDEM_ARCH != 90
-#include "latent_tiles.cuh"
+#include "mla_tiles.cuh"
 
 namespace tandem {
 namespace {

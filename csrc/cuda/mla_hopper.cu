@@ -5,7 +5,7 @@
 // hands their weights to the second, which meanwhile fetches the next keys.
 #if TANDEM_ARCH == 90
 #include "hopper.cuh"
-#include "latent_tiles.cuh"
+#include "mla_tiles.cuh"
 
 namespace tandem {
 namespace {

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "attention_int8.cuh"
-#include "attention_splits.cuh"
+#include "attention_split_kv.cuh"
 
 namespace tandem {
 

@@ -1,7 +1,7 @@
 // Chooses how to divide a product with packed weights among thread blocks.
 #include <algorithm>
 
-#include "packed_product.cuh"
+#include "quant_gemm_kernel.cuh"
 
 namespace tandem {
 namespace {

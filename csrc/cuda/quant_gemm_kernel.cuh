@@ -5,7 +5,7 @@
 // flight. For many, each warp has its own outputs, and they share the tokens.
 #pragma once
 
-#include "packed_sums.cuh"
+#include "quant_gemm_mma.cuh"
 
 namespace tandem {
 

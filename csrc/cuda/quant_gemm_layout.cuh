@@ -3,7 +3,7 @@
 // weights and unpacks them in registers.
 #pragma once
 
-#include "../packed.h"
+#include "../quant_gemm.h"
 #include "launch.cuh"
 
 namespace tandem {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "hopper.cuh"
-#include "panels.cuh"
+#include "quant_gemm_layout.cuh"
 
 namespace tandem {
 

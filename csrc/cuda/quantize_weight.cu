@@ -1,5 +1,5 @@
 // Quantizes a matrix into panels. A warp makes one, with a lane for each output.
-#include "panels.cuh"
+#include "quant_gemm_layout.cuh"
 
 namespace tandem {
 namespace {

@@ -6,7 +6,7 @@
 //
 // Each other warp sums 16 outputs for 8 tokens over all the inputs in order. cuBLASLt does the same
 // when it may not split them, so the two give the same bits.
-#include "few_tokens.cuh"
+#include "skinny_gemm.cuh"
 #include "tiles.cuh"
 
 namespace tandem {

@@ -3,7 +3,7 @@
 #include "../vision.h"
 #include "attention_warp.cuh"
 #if TANDEM_ARCH == 90
-#include "attention_stages.cuh"
+#include "attention_pipeline.cuh"
 #endif
 
 namespace tandem {

@@ -19,10 +19,10 @@ from queue import SimpleQueue
 from typing import Any, NoReturn, Protocol
 
 from tandem.core.errors import TandemError
-from tandem.core.plan import Plan, StepOutput
-from tandem.engine.kv_pool import KVPool
-from tandem.engine.runner import Masks, Runner
-from tandem.models.sharding import Shard
+from tandem.engine.kv_cache.kv_pool import KVPool
+from tandem.engine.runner.model_runner import Masks, Runner
+from tandem.engine.scheduler.output import Plan, StepOutput
+from tandem.models.loader.sharding import Shard
 from tandem.ops.device import Device, Meeting
 
 _BEAT_SECONDS = 0.5

@@ -7,10 +7,10 @@ from subprocess import Popen
 
 from tandem.core.config import DeviceName
 from tandem.core.errors import TandemError
-from tandem.engine.ranks import Leader
+from tandem.engine.distributed.leader import Leader
 from tandem.ops.driver import Driver
 
-_COMMAND = (sys.executable, "-P", "-m", "tandem.engine.follower")
+_COMMAND = (sys.executable, "-P", "-m", "tandem.engine.follower_main")
 
 
 def start_followers(size: int, device: DeviceName) -> Leader:

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from tandem.core.blocks import BlockPool
+from tandem.core.block_hashes import BlockPool
 
 
 def blocks_per_row(width: int, block_size: int) -> int:

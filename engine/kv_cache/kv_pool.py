@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tandem.engine.kv_layout import KVLayout
+from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.ops.device import Device, HostArray, Memory
 from tandem.ops.tensor import Tensor, size_in_bytes
 

@@ -6,8 +6,8 @@ as our kernel for few tokens. Nothing says that the next release or card will.
 
 from tandem.core.errors import TandemError
 from tandem.engine.batch_limits import BatchLimits
-from tandem.models.layers import Linear, Loader
-from tandem.models.output import SplitOutput
+from tandem.models.layers.layer_loader import Linear, Loader
+from tandem.models.layers.lm_head import SplitOutput
 from tandem.ops.device import Device
 from tandem.ops.tensor import DType, size_in_bytes
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from tandem.core.plan import Sights
 from tandem.engine.batch_limits import BatchLimits
+from tandem.engine.scheduler.output import Sights
 from tandem.models.vision.tower import Tower
 from tandem.ops.batch import Splice
 from tandem.ops.device import Device

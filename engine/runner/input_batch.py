@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tandem.core.plan import Plan, RowStart, RowStatus
 from tandem.core.request import Request
 from tandem.engine.batch_limits import BatchLimits
-from tandem.engine.free_list import blocks_per_row
+from tandem.engine.kv_cache.free_list import blocks_per_row
+from tandem.engine.scheduler.output import Plan, RowStart, RowStatus
 from tandem.ops.batch import SETTINGS, BoundBatch, InputBatch, StepBuffers
 from tandem.ops.device import Device, HostArray
 from tandem.ops.tensor import Tensor

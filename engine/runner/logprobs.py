@@ -5,10 +5,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from tandem.core.plan import Plan
-from tandem.core.sampling import MAX_TOP_LOGPROBS
-from tandem.core.tokens import Score
-from tandem.models.layers import Linear
+from tandem.core.output_tokens import Score
+from tandem.core.sampling_params import MAX_TOP_LOGPROBS
+from tandem.engine.scheduler.output import Plan
+from tandem.models.layers.layer_loader import Linear
 from tandem.ops.batch import BoundBatch
 from tandem.ops.device import Device
 from tandem.ops.tensor import Tensor

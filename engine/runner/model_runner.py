@@ -7,12 +7,12 @@ from itertools import groupby, product
 
 import numpy as np
 
-from tandem.core.plan import Plan, StepOutput
-from tandem.engine.encoder import Encoder
-from tandem.engine.input_batch import BatchWriter
-from tandem.engine.kv_pool import KVPool
-from tandem.engine.proposer import Proposer
-from tandem.engine.ranker import Ranker, Scores
+from tandem.engine.kv_cache.kv_pool import KVPool
+from tandem.engine.runner.encoder import Encoder
+from tandem.engine.runner.input_batch import BatchWriter
+from tandem.engine.runner.logprobs import Ranker, Scores
+from tandem.engine.scheduler.output import Plan, StepOutput
+from tandem.engine.spec_decode.proposer import Proposer
 from tandem.models.decoder import Decoder
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device

@@ -6,10 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tandem.core.pictures import Picture, origins, touching
-from tandem.core.plan import MARKER, TEXT, Sights
 from tandem.core.request import Request
 from tandem.core.stats import Counters
 from tandem.engine.batch_limits import EncoderLimits
+from tandem.engine.scheduler.output import MARKER, TEXT, Sights
 
 Rows = NDArray[np.int32]
 Key = tuple[str | None, bytes]  # the cache salt, and the picture's digest

@@ -6,9 +6,9 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
+from tandem.core.output_tokens import Score
 from tandem.core.pictures import Picture
 from tandem.core.request import Request
-from tandem.core.tokens import Score
 
 
 class RowStatus(IntEnum):
@@ -28,7 +28,7 @@ class RowStart:
     blocks: tuple[int, ...]
 
 
-# Mirror csrc/splice.h. The sources of tokens that keep their own embeddings.
+# Mirror csrc/multimodal_merge.h. The sources of tokens that keep their own embeddings.
 TEXT = -1
 MARKER = -2  # it stands beside a picture
 

@@ -6,19 +6,19 @@ from dataclasses import replace
 from itertools import chain
 from operator import attrgetter
 
-from tandem.core.blocks import BlockCounts, BlockPool
-from tandem.core.plan import Plan, RowStart, RowStatus, StepOutput
+from tandem.core.block_hashes import BlockCounts, BlockPool
+from tandem.core.output_tokens import Tokens
 from tandem.core.request import FinishReason, Request
 from tandem.core.stats import Counters, DraftCounts
-from tandem.core.tokens import Tokens
 from tandem.engine.batch_limits import BatchLimits
-from tandem.engine.draft_length import DraftLength
-from tandem.engine.encoder_cache import EncoderCache
-from tandem.engine.free_list import FreeList, blocks_per_row
+from tandem.engine.kv_cache.free_list import FreeList, blocks_per_row
+from tandem.engine.scheduler.admission import Watermark
+from tandem.engine.scheduler.encoder_cache import EncoderCache
+from tandem.engine.scheduler.output import Plan, RowStart, RowStatus, StepOutput
+from tandem.engine.scheduler.step_options import take_logprobs, with_wishes
+from tandem.engine.scheduler.waiting_queue import WaitingLine
 from tandem.engine.sequence import Phase, Sequence
-from tandem.engine.waiting import WaitingLine
-from tandem.engine.watermark import Watermark
-from tandem.engine.wishes import take_logprobs, with_wishes
+from tandem.engine.spec_decode.draft_length import DraftLength
 
 _FINISH_REASONS: dict[int, FinishReason] = {
     RowStatus.STOPPED: "stop",

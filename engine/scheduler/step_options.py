@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from tandem.core.plan import Plan, StepOutput
+from tandem.engine.scheduler.output import Plan, StepOutput
 from tandem.engine.sequence import Sequence
 
 

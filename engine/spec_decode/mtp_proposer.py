@@ -5,7 +5,7 @@ They are cached, preempted and handed off with those blocks, and a row needs not
 
 from dataclasses import dataclass
 
-from tandem.engine.kv_pool import KVPool
+from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.models.mtp import MtpHead
 from tandem.ops.batch import BoundBatch, InputBatch, StepShape
 from tandem.ops.device import Device

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from tandem.engine.kv_pool import KVPool
+from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.ops.batch import BoundBatch
 from tandem.ops.kernels import Kernels
 from tandem.ops.tensor import Tensor

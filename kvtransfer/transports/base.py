@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tandem.core.messages import Endpoint
-from tandem.engine.kv_pool import Heads
+from tandem.engine.kv_cache.kv_pool import Heads
 
 
 class Transport(Protocol):

@@ -8,7 +8,7 @@ from typing import Any
 import msgpack
 
 from tandem.core.messages import Endpoint
-from tandem.engine.kv_pool import Heads, KVPool
+from tandem.engine.kv_cache.kv_pool import Heads, KVPool
 from tandem.ops import cuda
 from tandem.ops.device import Memory
 

@@ -31,7 +31,7 @@ import msgpack
 
 from tandem.core.errors import TandemError
 from tandem.core.messages import Endpoint
-from tandem.engine.kv_pool import Heads, KVPool, Regions
+from tandem.engine.kv_cache.kv_pool import Heads, KVPool, Regions
 from tandem.kvtransfer.transports.send_buffer import STAMP_BYTES, SendBuffer, Stamp, Ticket
 from tandem.ops.device import Memory
 

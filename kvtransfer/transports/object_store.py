@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tandem.core.messages import Endpoint
-from tandem.engine.kv_pool import Heads, KVPool
+from tandem.engine.kv_cache.kv_pool import Heads, KVPool
 
 
 class ObjectStore:

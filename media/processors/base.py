@@ -7,8 +7,8 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from tandem.core.errors import RequestError, brief, first_fault
 from tandem.media.attachment import Kind, Layout
-from tandem.media.clip import Clip
-from tandem.media.images import Still
+from tandem.media.formats.images import Still
+from tandem.media.formats.video_source import Clip
 
 FIELD = "mm_processor_kwargs"
 

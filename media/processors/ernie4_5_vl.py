@@ -16,9 +16,9 @@ from tandem.core.files import read_json
 from tandem.core.model_config import ModelFile
 from tandem.core.pictures import MAX_PATCHES, Picture, Size
 from tandem.media.attachment import Kind, Layout, Unfit
-from tandem.media.clip import Clip
-from tandem.media.ernie_settings import Budgets, Span, budgets, read_files
-from tandem.media.images import Still
+from tandem.media.formats.images import Still
+from tandem.media.formats.video_source import Clip
+from tandem.media.processors.ernie4_5_vl_settings import Budgets, Span, budgets, read_files
 
 _IMAGE, _VIDEO = "<|IMAGE_PLACEHOLDER|>", "<|VIDEO_PLACEHOLDER|>"
 _MOST_OBLONG = 200  # the long edge, in short ones

@@ -12,8 +12,8 @@ from tandem.core.errors import RequestError
 from tandem.core.files import read_json
 from tandem.core.model_config import ModelFile, image_settings
 from tandem.core.pictures import MAX_PATCHES
-from tandem.media.clip import MAX_SAMPLED_FRAMES
-from tandem.media.processor import FIELD, Budget
+from tandem.media.formats.video_source import MAX_SAMPLED_FRAMES
+from tandem.media.processors.base import FIELD, Budget
 
 _TOKEN = 28 * 28  # pixels, in the published models
 

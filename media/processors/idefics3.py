@@ -14,9 +14,9 @@ from tandem.core.files import read_json
 from tandem.core.model_config import ModelFile, image_settings
 from tandem.core.pictures import Picture, Size
 from tandem.media.attachment import Kind, Layout
-from tandem.media.clip import Clip
-from tandem.media.images import Still
-from tandem.media.processor import Budget
+from tandem.media.formats.images import Still
+from tandem.media.formats.video_source import Clip
+from tandem.media.processors.base import Budget
 
 _LONGEST_EDGE = 4096
 _IMAGE, _BORDER = "<image>", "<fake_token_around_image>"

@@ -10,7 +10,7 @@ from yarl import URL
 from tandem.core.errors import brief
 from tandem.core.version import VERSION
 from tandem.media.attachment import Attachment, Reserve, Unfit
-from tandem.media.sources import MAX_FILE_BYTES, too_many_bytes
+from tandem.media.urls.local import MAX_FILE_BYTES, too_many_bytes
 
 DEADLINE_SECONDS = 20.0  # for all the URLs of one request
 MAX_REDIRECTS = 5

@@ -6,7 +6,7 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, Positiv
 
 from tandem.core.errors import TandemError
 from tandem.models.architecture import Architecture, Experts
-from tandem.models.ernie4_5 import ErnieConfig, architecture
+from tandem.models.families.ernie4_5 import ErnieConfig, architecture
 
 
 class ErnieMoeConfig(ErnieConfig):

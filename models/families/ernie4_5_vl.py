@@ -11,8 +11,8 @@ from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
 
 from tandem.core.errors import TandemError
 from tandem.core.model_config import ModelFile, text_settings
-from tandem.models import ernie4_5_moe
 from tandem.models.architecture import Architecture
+from tandem.models.families import ernie4_5_moe
 from tandem.models.vision import ernie
 
 _Value = TypeVar("_Value")

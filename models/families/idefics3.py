@@ -5,8 +5,8 @@ from typing import Any
 
 from tandem.core.errors import TandemError, brief
 from tandem.core.model_config import text_settings
-from tandem.models import llama
 from tandem.models.architecture import Architecture
+from tandem.models.families import llama
 from tandem.models.vision import idefics3
 
 

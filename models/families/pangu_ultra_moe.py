@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 
 from tandem.models.architecture import Architecture
-from tandem.models.deepseek_v3 import DeepseekConfig, architecture, experts
+from tandem.models.families.deepseek_v3 import DeepseekConfig, architecture, experts
 
 # The published config.json has the first names. Copies that were made for vLLM have the second.
 _SYNONYMS = {

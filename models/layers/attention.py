@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tandem.models.architecture import Architecture
-from tandem.models.layers import Loader
+from tandem.models.layers.layer_loader import Loader
 from tandem.models.rope import RopeConfig
 from tandem.ops.attention import Rotation
 from tandem.ops.batch import BoundBatch, StepShape

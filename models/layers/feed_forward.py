@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from tandem.models.architecture import ROUTERS, Architecture, Experts
-from tandem.models.layers import Loader
+from tandem.models.layers.layer_loader import Loader
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
-from tandem.ops.experts import Routing
+from tandem.ops.moe import Routing
 from tandem.ops.tensor import Tensor
 
 

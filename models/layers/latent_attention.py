@@ -8,8 +8,8 @@ which costs them arithmetic and gives both the same sums.
 from dataclasses import dataclass, replace
 
 from tandem.models.architecture import Architecture, Latent
-from tandem.models.attention import make_rotation
-from tandem.models.layers import Loader, Packed
+from tandem.models.layers.attention import make_rotation
+from tandem.models.layers.layer_loader import Loader, Packed
 from tandem.models.rope import RopeConfig
 from tandem.ops.attention import LatentQueries, Rotation
 from tandem.ops.batch import BoundBatch, StepShape

@@ -6,13 +6,13 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tandem.core.config import Quantization
-from tandem.models.load_queue import LoadQueue
-from tandem.models.weights import HostWeight, LazyWeight, WeightSource
+from tandem.models.loader.load_queue import LoadQueue
+from tandem.models.loader.weight_source import HostWeight, LazyWeight, WeightSource
 from tandem.ops.device import Device
-from tandem.ops.experts import Matrices
 from tandem.ops.kernels import Kernels
-from tandem.ops.libraries import Array
+from tandem.ops.moe import Matrices
 from tandem.ops.tensor import DType, Tensor, size_in_bytes
+from tandem.ops.tensor_library import Array
 
 
 @dataclass(frozen=True)

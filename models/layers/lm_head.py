@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tandem.models.layers import Linear, Loader
+from tandem.models.layers.layer_loader import Linear, Loader
 from tandem.ops.device import HostArray
 from tandem.ops.tensor import Tensor
 

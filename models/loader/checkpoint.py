@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from tandem.core.errors import TandemError
 from tandem.core.weight_files import weight_files
 from tandem.models.architecture import EMBEDDING, OUTPUT, Shapes
-from tandem.models.layout import Layout, published_name
-from tandem.models.pdparams import pickled_tensors
-from tandem.models.stored import Stored, safetensors_header
-from tandem.models.weights import LazyWeight, RandomWeight, SavedWeight
+from tandem.models.loader.pdparams import pickled_tensors
+from tandem.models.loader.stored_tensor import Stored, safetensors_header
+from tandem.models.loader.weight_mapping import Layout, published_name
+from tandem.models.loader.weight_source import LazyWeight, RandomWeight, SavedWeight
 
 _TRIM_VALUES = 8 << 20
 

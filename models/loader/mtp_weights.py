@@ -12,9 +12,9 @@ from safetensors.numpy import save_file
 from tandem.core.errors import TandemError, brief
 from tandem.core.weight_files import HEAD_FOLDER, weight_files
 from tandem.models.architecture import Architecture, Shapes, under
-from tandem.models.checkpoint import Checkpoint, DummyWeights, stored_tensors
-from tandem.models.stored import Stored
-from tandem.models.weights import WeightSource
+from tandem.models.loader.checkpoint import Checkpoint, DummyWeights, stored_tensors
+from tandem.models.loader.stored_tensor import Stored
+from tandem.models.loader.weight_source import WeightSource
 
 FILE = "mtp.safetensors"
 FORMAT_VERSION = "1"

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tandem.core.errors import TandemError, brief
-from tandem.models.stored import NUMPY_TYPES, Span, Stored, damaged, version_of
+from tandem.models.loader.stored_tensor import NUMPY_TYPES, Span, Stored, damaged, version_of
 
 _SLICED = "UnpackBigParamInfor@@"  # under protocols 2 and 3, arrays of over 1 GiB are cut up
 _LONGEST_NAME = 1024

@@ -6,9 +6,9 @@ from functools import partial
 from tandem.core.config import DeviceName
 from tandem.core.errors import TandemError
 from tandem.models.architecture import Architecture, Shapes
-from tandem.models.weights import LazyWeight, WeightSource
+from tandem.models.loader.weight_source import LazyWeight, WeightSource
 
-_SCALE_GROUP = 64  # inputs of a quantized matrix; kGroup in csrc/packed.h
+_SCALE_GROUP = 64  # inputs of a quantized matrix; kGroup in csrc/quant_gemm.h
 
 
 @dataclass(frozen=True)

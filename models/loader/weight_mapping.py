@@ -22,7 +22,7 @@ from numpy.typing import NDArray
 from tandem.core.errors import TandemError
 from tandem.core.weight_files import of_rank, rank_of
 from tandem.models.architecture import EMBEDDING, OUTPUT, Shapes
-from tandem.models.stored import NUMPY_TYPES, Stored
+from tandem.models.loader.stored_tensor import NUMPY_TYPES, Stored
 
 _PADDLE_PREFIX = re.compile(r"(ernie|llama|qwen\d(_moe)?|deepseek_v\d)\.")
 _TEXT_PREFIX = re.compile(r"^(text_model|language_model)\.")  # in a model that also has a tower

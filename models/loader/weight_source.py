@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tandem.ops.device import Device
-from tandem.ops.libraries import Array
 from tandem.ops.tensor import Tensor
+from tandem.ops.tensor_library import Array
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tandem.core.config import DeviceName
 from tandem.core.errors import brief
-from tandem.models.layers import Linear
+from tandem.models.layers.layer_loader import Linear
 from tandem.models.vision.layers import LayerNorm, TowerLoader, biased
 from tandem.models.vision.patches import Cut, Patches
 from tandem.ops.tensor import Tensor

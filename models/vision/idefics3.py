@@ -10,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 from tandem.core.config import DeviceName
 from tandem.core.model_config import ModelFile
 from tandem.core.pictures import MAX_PATCHES, Picture
-from tandem.models.layers import Loader
+from tandem.models.layers.layer_loader import Loader
 from tandem.models.vision.encoder import Encoder, EncoderDesign, Names
 from tandem.models.vision.layers import TowerLoader, biased
 from tandem.models.vision.patches import Colors, Cut, Patches, in_token_order

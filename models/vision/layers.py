@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tandem.models.layers import Linear, Loader
+from tandem.models.layers.layer_loader import Linear, Loader
 from tandem.ops.kernels import Kernels
 from tandem.ops.tensor import DType, Tensor
 

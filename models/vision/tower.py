@@ -8,7 +8,7 @@ from tandem.core.pictures import Picture
 from tandem.ops.tensor import Tensor
 
 if TYPE_CHECKING:
-    from tandem.models.layers import Loader
+    from tandem.models.layers.layer_loader import Loader
 
 
 class Tower(Protocol):

@@ -8,9 +8,9 @@ from datetime import datetime
 from pydantic import BaseModel, ValidationError
 from rich.table import Table
 
-from tandem.commands.remote import Remote, error_message
+from tandem.commands.remote_server import Remote, error_message
 from tandem.commands.terminal import plain_console, printable, table_of
-from tandem.core.blocks import BlockCounts
+from tandem.core.block_hashes import BlockCounts
 from tandem.core.errors import TandemError
 
 _DECISIONS_SHOWN = 10

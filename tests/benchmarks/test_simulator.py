@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.simulated.actors import LINK_BYTES_A_SECOND, MESSAGE_SECONDS
-from benchmarks.simulated.cluster import Cluster
-from benchmarks.simulated.costs import Costs, attended
-from benchmarks.simulated.gpu import Card
-from benchmarks.simulated.measure import POINTS
-from benchmarks.simulated.measured import Step
-from benchmarks.simulated.search import Found, Search
-from benchmarks.simulated.traffic import DOCUMENTS, WRITING, Arrival, arrivals
-from benchmarks.simulated.trial import Setup, sustains
+from benchmarks.simulator.actors import LINK_BYTES_A_SECOND, MESSAGE_SECONDS
+from benchmarks.simulator.cluster import Cluster
+from benchmarks.simulator.cost_model import Costs, attended
+from benchmarks.simulator.engine import Card
+from benchmarks.simulator.experiment import Setup, sustains
+from benchmarks.simulator.measure import POINTS
+from benchmarks.simulator.measurements import Step
+from benchmarks.simulator.rate_search import Found, Search
+from benchmarks.simulator.traffic import DOCUMENTS, WRITING, Arrival, arrivals
 
 STEP, TOKEN = 0.01, 2e-5  # seconds for any step, and for each token in it
 COSTS = Costs([STEP + TOKEN * tokens for tokens in range(8193)], 0, 0, 0, 0)

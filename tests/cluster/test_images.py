@@ -14,10 +14,10 @@ from PIL import Image, ImageDraw
 from tandem import LLM, SamplingParams
 from tests.cluster.server import Server, eventually
 from tests.helpers.tiny_vision_models import SMOLVLM, save_random_ernie_vl
-from tests.media.files import image, photo, saved, user, video
-from tests.media.folders import END_THINK, add_processor
-from tests.media.hosts import Host
-from tests.models.test_agreement import TOLERANCE
+from tests.media.media_server import Host
+from tests.media.model_folders import END_THINK, add_processor
+from tests.media.sample_media import image, photo, saved, user, video
+from tests.models.families.test_agreement import TOLERANCE
 
 QUESTION, ONE_TILE = "What word is written in the image?", {"size": {"longest_edge": 512}}
 

@@ -10,7 +10,7 @@ from tests.cluster.server import Server
 from tests.cluster.test_gpu import as_result
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import VOCAB
-from tests.models.test_agreement import TOLERANCE, assert_agrees
+from tests.models.families.test_agreement import TOLERANCE, assert_agrees
 
 FLAGS = (
     "--speculative mtp --mtp-weights . --num-speculative-tokens 3 --no-adaptive-speculation "

@@ -7,7 +7,7 @@ from array import array
 import pytest
 
 from tandem.commands.bench.client import Outcome
-from tandem.commands.bench.figures import Limits, measure
+from tandem.commands.bench.metrics import Limits, measure
 from tandem.commands.bench.stage import Stage
 from tandem.commands.bench.trace import read_trace
 from tandem.commands.bench.workload import Item, arrival_times

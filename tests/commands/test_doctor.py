@@ -4,10 +4,10 @@ from collections import namedtuple
 
 import pytest
 
-from tandem.commands.doctor import machine
+from tandem.commands.doctor import machine_checks
 from tandem.commands.doctor.engine_checks import EngineChecks
 from tandem.commands.doctor.op_checks import OpChecks
-from tandem.commands.doctor.report import examine
+from tandem.commands.doctor.run import examine
 from tandem.ops.kernels import Kernels
 
 NO_OPS = {"calls_of", "bind", "view", "view_bytes", "tensor_at", "packed_bytes", "group"}
@@ -51,5 +51,5 @@ def test_a_missing_compiler_is_named_and_fails_the_command(monkeypatch, tmp_path
 
 def test_a_containers_small_shared_memory_gets_advice(monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: namedtuple("Usage", "free")(64 << 20))
-    with pytest.raises(machine.Advice, match="--shm-size"):
-        machine.shared_memory()
+    with pytest.raises(machine_checks.Advice, match="--shm-size"):
+        machine_checks.shared_memory()

@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from tandem.commands.remote import Remote
+from tandem.commands.remote_server import Remote
 from tests.commands.mock_server import mock_server, tandem
 from tests.helpers.shared_cluster import KEY
 

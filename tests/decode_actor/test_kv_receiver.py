@@ -7,9 +7,9 @@ from safetensors.torch import load_file, save_file
 
 from tandem import LLM, SamplingParams, TandemError
 from tandem.core.messages import PeerLost
+from tandem.core.output_tokens import PromptReport, Tokens
 from tandem.core.reasoning import Reasoning
 from tandem.core.request import Limits
-from tandem.core.tokens import PromptReport, Tokens
 from tandem.kvtransfer.handoff_record import HandoffRecord
 from tandem.kvtransfer.leases import LEASE_SECONDS
 from tandem.kvtransfer.messages import Confirmed, Fetch, Offer

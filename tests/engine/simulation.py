@@ -14,7 +14,7 @@ from tandem.kvtransfer.kv_sender import KVSender
 from tandem.kvtransfer.transports.base import Transfers
 from tandem.kvtransfer.transports.object_store import ObjectStore
 from tandem.prefill_actor.role import PrefillRole
-from tests.engine.ownership import check_blocks, check_idle
+from tests.engine.block_ownership import check_blocks, check_idle
 
 
 def make_engine(folder, overlap=False, **settings):

@@ -12,17 +12,17 @@ import pytest
 import torch
 
 from tandem import LLM, SamplingParams
-from tandem.engine.guides import Guides
-from tandem.text.composer import Composer
-from tandem.text.guide import Guide
-from tandem.text.prompter import Prompter
+from tandem.engine.grammar_manager import Guides
+from tandem.text.input_processor import Composer
+from tandem.text.renderer import Prompter
+from tandem.text.structured_output.grammar_state import Guide
 from tests.cluster.simulation.simulated_cluster import SimulatedCluster
 from tests.cluster.simulation.test_random_faults import play
 from tests.engine.simulation import make_engine
 from tests.helpers.chat_tokenizer import END_THINK, THINK, WEATHER, add_tokenizer
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import EOS, VOCAB
-from tests.models.test_agreement import TOLERANCE
+from tests.models.families.test_agreement import TOLERANCE
 
 HELLO = [{"role": "user", "content": "Is <think> a tag?"}]
 PATTERN = r"(ab|yes|é){9,12}\d"

@@ -15,7 +15,7 @@ from tandem.kvtransfer.messages import Offer
 from tests.cluster.server import eventually
 from tests.cluster.simulation.simulated_cluster import SimulatedCluster
 from tests.cluster.simulation.test_random_faults import play
-from tests.engine.rank_cases import followers
+from tests.engine.distributed.rank_cases import followers
 from tests.engine.simulation import Cluster, make_engine, run_alone
 from tests.engine.test_one_answer import STYLES, random_history
 from tests.helpers.mtp_heads import random_head

@@ -3,10 +3,10 @@
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from tandem.models.mtp_weights import BLOCK, PROJECTION, head_shapes
+from tandem.models.loader.mtp_weights import BLOCK, PROJECTION, head_shapes
 from tandem.models.registry import read_architecture
 from tests.helpers.tiny_models import save_random_model
-from tests.ops.rig import bfloat16_bits, from_bits, normal
+from tests.ops.harness import bfloat16_bits, from_bits, normal
 
 
 def random_head(folder):

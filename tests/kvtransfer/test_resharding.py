@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from tandem.core.messages import Endpoint
-from tandem.engine import kv_pool
-from tandem.engine.kv_layout import KVLayout
-from tandem.engine.kv_pool import KVPool
+from tandem.engine.kv_cache import kv_pool
+from tandem.engine.kv_cache.kv_layout import KVLayout
+from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.kvtransfer.resharding import ActorTransport, RankTransport
 from tandem.kvtransfer.transports.object_store import ObjectStore
-from tandem.models.sharding import Shard
+from tandem.models.loader.sharding import Shard
 from tandem.ops.device import CpuDevice
 from tests.kvtransfer.transports.peers import NUMPY
 

@@ -1,13 +1,13 @@
 import pytest
 
 from tandem.core.config import MediaSettings
-from tandem.core.sampling import SamplingParams
-from tandem.media.reader import Supply
-from tandem.text.composer import Composer
-from tandem.text.conversation import ChatOptions, Message
-from tandem.text.prompter import Prompter
+from tandem.core.sampling_params import SamplingParams
+from tandem.media.connector import Supply
+from tandem.text.chat.messages import ChatOptions, Message
+from tandem.text.input_processor import Composer
+from tandem.text.renderer import Prompter
 from tests.helpers.tiny_models import VOCAB, edit_json
-from tests.media.folders import add_processor
+from tests.media.model_folders import add_processor
 
 IMAGE, VIDEO = 320, 321
 _EDGES = {"image_start": 322, "image_end": 323, "video_start": 324, "video_end": 325}

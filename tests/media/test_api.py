@@ -15,14 +15,14 @@ from tandem.cluster.ingress.api import body_limits
 from tandem.cluster.ingress.api.request_log import log_body
 from tandem.cluster.ingress.api.routes import Api
 from tandem.core.config import ServeConfig
-from tandem.core.tokens import PromptReport, Tokens
-from tandem.media.images import Still
-from tandem.media.videos import VideoFile
-from tandem.text.prompter import Prompter
+from tandem.core.output_tokens import PromptReport, Tokens
+from tandem.media.formats.images import Still
+from tandem.media.formats.videos import VideoFile
+from tandem.text.renderer import Prompter
 from tests.helpers.chat_tokenizer import add_tokenizer
 from tests.helpers.tiny_models import VOCAB
-from tests.media.files import data_url, filmed, image, photo, saved, user, video
-from tests.media.hosts import Host, stall
+from tests.media.media_server import Host, stall
+from tests.media.sample_media import data_url, filmed, image, photo, saved, user, video
 
 CHAT = "/v1/chat/completions"
 PHOTO = photo(112, 84)

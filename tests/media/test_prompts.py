@@ -8,16 +8,16 @@ from tandem import LLM, SamplingParams
 from tandem.cluster.ray_settings import free_port
 from tandem.core.errors import RequestError, TandemError
 from tandem.core.pictures import Picture, Size
-from tandem.media.images import Still
-from tandem.media.shelf import Shelf
+from tandem.media.decoded_cache import Shelf
+from tandem.media.formats.images import Still
 from tests.commands.mock_server import tandem
 from tests.helpers.chat_tokenizer import add_tokenizer, tool
 from tests.helpers.tiny_models import edit_json
 from tests.helpers.tiny_vision_models import save_random_idefics3
 from tests.media.conftest import IMAGE, VIDEO, Intake
-from tests.media.files import image, photo, saved, user, video
-from tests.media.folders import add_processor
-from tests.media.hosts import Host
+from tests.media.media_server import Host
+from tests.media.model_folders import add_processor
+from tests.media.sample_media import image, photo, saved, user, video
 
 PHOTO = photo(112, 84)
 

@@ -11,11 +11,11 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tandem import LLM, SamplingParams, TandemError
-from tandem.models.mtp_weights import BLOCK, FILE, VOCABULARY, save_head
-from tests.engine.draft_spy import watch_drafts
+from tandem.models.loader.mtp_weights import BLOCK, FILE, VOCABULARY, save_head
+from tests.engine.spec_decode.draft_spy import watch_drafts
 from tests.helpers.mtp_heads import random_head, save_predictable_model
 from tests.helpers.tiny_models import VOCAB, save_random_model
-from tests.models.test_agreement import TOLERANCE, assert_agrees
+from tests.models.families.test_agreement import TOLERANCE, assert_agrees
 
 FIXED = {"speculative": "mtp", "adaptive_speculation": False, "num_blocks": 64, "max_num_seqs": 8}
 QUERY = f"{BLOCK}.self_attn.q_proj.weight"

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tandem.ops.backend import Backend
-from tests.ops.rig import Rig
+from tests.ops.harness import Rig
 
 ON_GPU = Backend.choose(None, None).device == "cuda"
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tandem.core.plan import Plan, RowStart, RowStatus
 from tandem.core.request import Request
-from tandem.core.sampling import SamplingParams
+from tandem.core.sampling_params import SamplingParams
 from tandem.engine.batch_limits import BatchLimits
-from tandem.engine.input_batch import BatchWriter, allocate_batch
+from tandem.engine.runner.input_batch import BatchWriter, allocate_batch
+from tandem.engine.scheduler.output import Plan, RowStart, RowStatus
 
 
 def bfloat16_bits(values):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.ops.rig import bfloat16_bits, from_bits, normal
+from tests.ops.harness import bfloat16_bits, from_bits, normal
 
 LAYER = 1
 

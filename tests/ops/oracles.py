@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tandem.core.plan import RowStatus
+from tandem.engine.scheduler.output import RowStatus
 
 
 def rms_norm(x, weight, eps):

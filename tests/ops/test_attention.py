@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 
-from tandem.core.plan import RowStatus
+from tandem.engine.scheduler.output import RowStatus
 from tandem.ops.attention import Rotation
 from tandem.ops.batch import StepShape
 from tests.ops import oracles
 from tests.ops.conftest import ON_GPU
-from tests.ops.rig import Row, normal
-from tests.ops.slabs import LAYER, Slabs
+from tests.ops.harness import Row, normal
+from tests.ops.host_kv_pool import LAYER, Slabs
 
 
 def scattered_rows(rng, spans, block_size):

@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from tandem import TandemError
-from tandem.commands.doctor import machine as doctor
+from tandem.commands.doctor import machine_checks as doctor
 from tandem.core.config import EngineConfig, ServeConfig, TrainConfig
 from tandem.engine.setup import Blueprint, prepare
 from tandem.ops.backend import Backend
-from tandem.training.run import _engine_config
+from tandem.training.train_mtp import _engine_config
 from tests.helpers.fake_driver import MISMATCH, NO_DEVICE, STUB_LIBRARY, machine
 from tests.helpers.network_namespace import ROOT
 

@@ -2,10 +2,10 @@ import random
 
 import pytest
 
-from tandem.core.plan import RowStatus
-from tandem.core.sampling import SamplingParams
+from tandem.core.sampling_params import SamplingParams
+from tandem.engine.scheduler.output import RowStatus
 from tests.ops import oracles
-from tests.ops.rig import Row
+from tests.ops.harness import Row
 
 BLOCK = 4
 

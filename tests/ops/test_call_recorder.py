@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from tandem.engine.kv_layout import KVLayout
-from tandem.engine.kv_pool import KVPool
+from tandem.engine.kv_cache.kv_layout import KVLayout
+from tandem.engine.kv_cache.kv_pool import KVPool
 
 
 def test_blocks_that_another_thread_copies_during_a_recording_are_copied(rig, rng):

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from tandem.core.reasoning import Reasoning
-from tandem.core.sampling import SamplingParams
+from tandem.core.sampling_params import SamplingParams
 from tests.ops import oracles
-from tests.ops.rig import Row, normal
+from tests.ops.harness import Row, normal
 from tests.ops.test_sampling import decoding, run
 
 OPEN, CLOSE, END = 3, 4, 2

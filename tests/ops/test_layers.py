@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from tandem.engine.kv_layout import KVLayout
-from tandem.engine.kv_pool import KVPool
+from tandem.engine.kv_cache.kv_layout import KVLayout
+from tandem.engine.kv_cache.kv_pool import KVPool
 from tests.ops import oracles
-from tests.ops.rig import normal
+from tests.ops.harness import normal
 
 
 @pytest.mark.parametrize(("outputs", "inputs"), [(8, 8), (331, 200), (1000, 1800)])

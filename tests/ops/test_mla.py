@@ -4,8 +4,8 @@ import pytest
 from tandem.ops.attention import LatentQueries, Rotation
 from tests.ops import oracles
 from tests.ops.conftest import ON_GPU
-from tests.ops.rig import normal
-from tests.ops.slabs import LAYER, Slabs
+from tests.ops.harness import normal
+from tests.ops.host_kv_pool import LAYER, Slabs
 from tests.ops.test_attention import lay_out
 
 RANK, ROPE_DIM = 512, 64

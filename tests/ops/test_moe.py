@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from tandem.ops.experts import Matrices, Routing
-from tests.ops.rig import Row, normal
+from tandem.ops.moe import Matrices, Routing
+from tests.ops.harness import Row, normal
 
 GROUP = 64
 

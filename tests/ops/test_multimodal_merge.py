@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from tandem.core.pictures import Picture, Size
-from tandem.core.plan import MARKER, TEXT, RowStatus
+from tandem.engine.scheduler.output import MARKER, TEXT, RowStatus
 from tandem.ops.attention import Rotation
 from tandem.ops.batch import Splice
 from tests.ops import oracles
-from tests.ops.rig import Row, normal
-from tests.ops.slabs import LAYER, Slabs
+from tests.ops.harness import Row, normal
+from tests.ops.host_kv_pool import LAYER, Slabs
 
 
 def test_marks_find_their_tokens_though_an_earlier_row_ran_none(rig, rng):

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from tandem.core.sampling import SamplingParams
+from tandem.core.sampling_params import SamplingParams
 from tests.ops import oracles
-from tests.ops.rig import Row, normal
+from tests.ops.harness import Row, normal
 
 FILTERS = [
     {"temperature": 0},

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from tandem.core.plan import RowStatus
-from tandem.core.sampling import SamplingParams
-from tandem.engine.mtp_proposer import ProposerInputBatch
+from tandem.core.sampling_params import SamplingParams
+from tandem.engine.scheduler.output import RowStatus
+from tandem.engine.spec_decode.mtp_proposer import ProposerInputBatch
 from tandem.ops.kernels import Vocabulary
 from tests.ops import oracles
-from tests.ops.rig import Row, normal
+from tests.ops.harness import Row, normal
 from tests.ops.test_sampling import FILTERS, decoding
 
 

@@ -3,7 +3,7 @@ import math
 import numpy as np
 import pytest
 
-from tests.ops.rig import normal
+from tests.ops.harness import normal
 
 
 def test_patches_are_cut_from_bytes_and_normalized(rig, rng):

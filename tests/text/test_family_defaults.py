@@ -6,10 +6,10 @@ import pytest
 import sentencepiece
 
 from tandem import RequestError
-from tandem.text.conversation import Message
-from tandem.text.prompter import Prompter
+from tandem.text.chat.messages import Message
+from tandem.text.renderer import Prompter
 from tests.helpers.tiny_models import edit_json
-from tests.text.test_composer import compose, read
+from tests.text.test_input_processor import compose, read
 
 BOS, TURN, END, OPENING, CLOSING = 1, 330, 331, 332, 333
 ADDED = {TURN: "[unused9]", END: "[unused10]", OPENING: "[unused16]", CLOSING: "[unused17]"}

@@ -5,11 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tandem import RequestError, SamplingParams, TandemError
-from tandem.core.tokens import Tokens
-from tandem.text.composer import Composer
-from tandem.text.conversation import ChatOptions, Message
-from tandem.text.output import Output
-from tandem.text.prompter import Prompter
+from tandem.core.output_tokens import Tokens
+from tandem.text.chat.messages import ChatOptions, Message
+from tandem.text.input_processor import Composer
+from tandem.text.output_processor import Output
+from tandem.text.renderer import Prompter
 from tests.helpers.chat_tokenizer import TEMPLATE, WEATHER, add_tokenizer, tool
 from tests.helpers.tiny_models import VOCAB, edit_json
 

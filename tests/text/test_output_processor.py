@@ -4,10 +4,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tandem.core.sampling import SamplingParams
-from tandem.core.tokens import Tokens
-from tandem.text.output import Output
-from tandem.text.prompter import Prompter
+from tandem.core.output_tokens import Tokens
+from tandem.core.sampling_params import SamplingParams
+from tandem.text.output_processor import Output
+from tandem.text.renderer import Prompter
 
 TEXTS = st.lists(st.sampled_from([*"🦜𠮷é \n,w", "world", " Hello", "  ", "日本"])).map("".join)
 

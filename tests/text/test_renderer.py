@@ -8,8 +8,8 @@ import pytest
 import sentencepiece
 
 from tandem import RequestError
-from tandem.text.conversation import Message
-from tandem.text.prompter import Prompter
+from tandem.text.chat.messages import Message
+from tandem.text.renderer import Prompter
 from tests.helpers.tiny_models import edit_json
 
 TEMPLATE = """{{ bos_token }}

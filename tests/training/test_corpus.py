@@ -5,9 +5,9 @@ from itertools import islice
 import pytest
 
 from tandem import TandemError
-from tandem.text.prompter import Prompter
+from tandem.text.renderer import Prompter
 from tandem.training.corpus import MAX_BYTES, Corpus
-from tandem.training.invented import invented_tasks
+from tandem.training.synthetic_data import invented_tasks
 
 VOCAB, LENGTH = 49152, 64
 TEXTS = [f"Note {i}: the caf\u00e9 opens\u2028at {i} o'clock." for i in range(40)]

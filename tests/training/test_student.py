@@ -6,17 +6,17 @@ from safetensors.numpy import load_file
 
 from tandem import LLM, SamplingParams
 from tandem.core.request import Limits
-from tandem.models.mtp_weights import save_head
+from tandem.models.loader.mtp_weights import save_head
 from tandem.models.registry import read_architecture
 from tandem.ops.backend import Backend
-from tandem.training.frameworks import open_framework
+from tandem.training.autograd import open_framework
 from tandem.training.student import Frozen, Student
 from tandem.training.teacher import Task, Teacher
-from tests.engine.draft_spy import watch_drafts
 from tests.engine.simulation import make_engine
+from tests.engine.spec_decode.draft_spy import watch_drafts
 from tests.helpers.mtp_heads import random_head
 from tests.helpers.tiny_models import VOCAB, save_random_model
-from tests.models.test_agreement import MODELS
+from tests.models.families.test_agreement import MODELS
 
 LIMITS = Limits(VOCAB, frozenset(), 64, 64)
 

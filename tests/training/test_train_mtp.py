@@ -12,10 +12,10 @@ from safetensors import safe_open
 
 from tandem import LLM, SamplingParams
 from tandem.core.config import TrainConfig
-from tandem.models.mtp_weights import FILE, VOCABULARY
-from tandem.training import run
-from tandem.training.frameworks import Paddle
-from tandem.training.learner import Learner
+from tandem.models.loader.mtp_weights import FILE, VOCABULARY
+from tandem.training import train_mtp
+from tandem.training.autograd import Paddle
+from tandem.training.trainer import Learner
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import VOCAB
 
@@ -65,7 +65,7 @@ def test_pytorch_learns_from_data_in_several_rounds(folder, tmp_path, monkeypatc
     rng, data = random.Random(0), tmp_path / "data.jsonl"
     records = [{"token_ids": rng.choices(range(VOCAB), k=200)} for _ in range(100)]
     data.write_text("\n".join(map(json.dumps, records)))
-    monkeypatch.setattr(run, "_MOST_BYTES", 1 << 20)
+    monkeypatch.setattr(train_mtp, "_MOST_BYTES", 1 << 20)
     learn = Learner.learn
 
     def slow_at_first(self, *arguments, **options):
@@ -75,7 +75,7 @@ def test_pytorch_learns_from_data_in_several_rounds(folder, tmp_path, monkeypatc
     monkeypatch.setattr(Learner, "learn", slow_at_first)
     settings = {"tensor_library": "torch", "minutes": 0.25, "draft_vocab_size": 300}
     config = TrainConfig(model=str(folder), out=tmp_path, data=data, **settings)
-    path, _ = run.train_head(config, time.monotonic())
+    path, _ = train_mtp.train_head(config, time.monotonic())
     assert re.search("(training.*running.*){2}training", capsys.readouterr().err, re.DOTALL)
     with safe_open(path, "numpy") as file:
         assert file.get_tensor(VOCABULARY).shape == (300,)
@@ -83,7 +83,7 @@ def test_pytorch_learns_from_data_in_several_rounds(folder, tmp_path, monkeypatc
 
 
 def test_one_phase_does_not_hide_the_progress_of_another(capsys):
-    clock = run._Clock(time.monotonic(), 3600)
+    clock = train_mtp._Clock(time.monotonic(), 3600)
     for number in range(3):
         clock.show(f"running the model: {number} tokens")
         clock.show(f"training: step {number}")
@@ -108,7 +108,7 @@ def test_ctrl_c_inside_a_backward_pass_keeps_what_was_learned(
     monkeypatch.setattr(Paddle, "gradients", interrupted)
     (tmp_path / FILE).write_text("an old head")
     settings = {"tensor_library": "paddle", "device": "cpu", "minutes": 0.2, "overwrite": True}
-    run.train_head(TrainConfig(model=str(folder), out=tmp_path, **settings), time.monotonic())
+    train_mtp.train_head(TrainConfig(model=str(folder), out=tmp_path, **settings), time.monotonic())
     assert "interrupted" in capsys.readouterr().err
     assert served_tokens_per_step(folder, tmp_path) > 1.2
 

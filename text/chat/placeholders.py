@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tandem.core.errors import RequestError
 from tandem.core.pictures import Picture
 from tandem.media.attachment import Layout
-from tandem.text.tokenizer import Tokenizer
+from tandem.text.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

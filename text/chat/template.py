@@ -20,8 +20,8 @@ from pydantic_core import from_json
 from tandem.core.errors import RequestError, TandemError
 from tandem.core.files import read_text
 from tandem.media.attachment import Attachment, Kind
-from tandem.text.config import TokenizerConfig
-from tandem.text.conversation import ChatOptions, Message, Parts, attachments
+from tandem.text.chat.messages import ChatOptions, Message, Parts, attachments
+from tandem.text.tokenization.config import TokenizerConfig
 
 _END = "\U000f0000"  # marks the end of a message that is to be continued; of private use
 

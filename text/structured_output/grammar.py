@@ -11,10 +11,10 @@ from typing import Any
 from llguidance import LLTokenizer, regex_to_lark
 
 from tandem.core.errors import RequestError
-from tandem.core.sampling import StructuredOutputs
-from tandem.text.conversation import ChatOptions, Function, Tool
-from tandem.text.guide import compile_grammar
-from tandem.text.tool_formats import ToolFormat
+from tandem.core.sampling_params import StructuredOutputs
+from tandem.text.chat.messages import ChatOptions, Function, Tool
+from tandem.text.structured_output.grammar_state import compile_grammar
+from tandem.text.tool_calls.formats import ToolFormat
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 _MOST_IN_ALL = 32 << 20

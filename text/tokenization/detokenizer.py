@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tandem.text.tokenizer import Tokenizer
+from tandem.text.tokenization.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
 _CONTEXT_TOKENS = 8

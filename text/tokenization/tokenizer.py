@@ -13,7 +13,7 @@ from llguidance import TokenizerWrapper
 
 from tandem.core.errors import TandemError
 from tandem.core.files import read_text
-from tandem.text.config import TokenizerConfig
+from tandem.text.tokenization.config import TokenizerConfig
 
 # normalizer_spec { add_dummy_prefix: false }. Appending to a protocol buffer overrides its fields.
 _NO_LEADING_SPACE = b"\x1a\x02\x18\x00"

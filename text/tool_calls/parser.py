@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from tandem.text.tool_formats import ToolFormat
-from tandem.text.tool_scanner import Scanner, Step, unescape
+from tandem.text.tool_calls.formats import ToolFormat
+from tandem.text.tool_calls.scanner import Scanner, Step, unescape
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _ANYTHING = re.compile(r".*", re.DOTALL)

@@ -8,7 +8,7 @@ from pydantic.json_schema import models_json_schema
 
 from tandem.cluster.ingress.api.auth import OPEN_PATHS
 from tandem.cluster.ingress.api.openai.protocol import SAMPLING_FIELDS, Body, GenerationBody
-from tandem.core.sampling import SamplingParams
+from tandem.core.sampling_params import SamplingParams
 
 _REFERENCE = "#/components/schemas/{model}"
 

@@ -17,18 +17,18 @@ from tandem.cluster.ingress.api.openai.protocol import (
 )
 from tandem.cluster.ingress.api.openai.response_builder import Reply
 from tandem.cluster.ingress.generation import Generation
-from tandem.core.blocks import landmarks
+from tandem.core.block_hashes import landmarks
 from tandem.core.config import ServeConfig
 from tandem.core.errors import RequestError, brief
 from tandem.core.request import Limits, Request
-from tandem.core.sampling import SamplingParams
+from tandem.core.sampling_params import SamplingParams
 from tandem.media.attachment import Attachment
-from tandem.media.reader import Supply
-from tandem.text.composer import Composer
-from tandem.text.conversation import ChatOptions, attachments
-from tandem.text.output import Output
-from tandem.text.prompter import Prompter
-from tandem.text.tool_parser import ToolParser
+from tandem.media.connector import Supply
+from tandem.text.chat.messages import ChatOptions, attachments
+from tandem.text.input_processor import Composer
+from tandem.text.output_processor import Output
+from tandem.text.renderer import Prompter
+from tandem.text.tool_calls.parser import ToolParser
 
 Kind = TypeVar("Kind", bound=Body, covariant=True)
 

@@ -42,8 +42,8 @@ from tandem.core.config import ServeConfig
 from tandem.core.errors import RequestError, brief
 from tandem.core.request import Limits
 from tandem.core.version import VERSION
-from tandem.media.reader import Supply
-from tandem.text.prompter import Prompter
+from tandem.media.connector import Supply
+from tandem.text.renderer import Prompter
 
 Result = TypeVar("Result")
 

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from tandem.commands.bench.flags import BenchFlags
 from tandem.commands.bench.workload import Prompt
-from tandem.commands.remote import NETWORK_FAULTS, error_message, network_fault, read_body
+from tandem.commands.remote_server import NETWORK_FAULTS, error_message, network_fault, read_body
 from tandem.commands.terminal import printable
 
 _OUTPUT_KEYS = ("content", "reasoning_content", "reasoning", "tool_calls", "refusal")

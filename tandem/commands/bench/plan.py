@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tandem.commands.bench.figures import Limits
 from tandem.commands.bench.flags import DEFAULT_INPUT_TOKENS, DEFAULT_REQUESTS, BenchFlags
+from tandem.commands.bench.metrics import Limits
 from tandem.commands.bench.trace import read_trace
 from tandem.commands.bench.workload import MOST_TOKENS, Item, Rate
-from tandem.commands.remote import Remote
+from tandem.commands.remote_server import Remote
 from tandem.core.errors import TandemError, brief
 
 _MOST_REQUESTS = 1_000_000

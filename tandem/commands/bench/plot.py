@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tandem.commands.bench.figures import LATENCIES, Result, Summary
+from tandem.commands.bench.metrics import LATENCIES, Result, Summary
 
 
 def save_plot(path: Path, title: str, results: Sequence[Result]) -> None:

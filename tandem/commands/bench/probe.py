@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from tandem.commands.bench.client import Client, Outcome
 from tandem.commands.bench.workload import Sizing, random_words
-from tandem.commands.remote import Remote
+from tandem.commands.remote_server import Remote
 from tandem.commands.terminal import printable
 from tandem.core.errors import TandemError
 

@@ -7,7 +7,7 @@ from datetime import datetime
 
 from rich.console import Console
 
-from tandem.commands.bench.figures import LATENCIES, Limits, Result, Summary
+from tandem.commands.bench.metrics import LATENCIES, Limits, Result, Summary
 from tandem.commands.bench.plan import Plan
 from tandem.commands.terminal import printable, table_of
 from tandem.core.version import VERSION

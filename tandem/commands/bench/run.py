@@ -10,8 +10,8 @@ from datetime import UTC, datetime
 from rich.console import Console
 
 from tandem.commands.bench.client import Client
-from tandem.commands.bench.figures import Result, measure
 from tandem.commands.bench.flags import BenchFlags
+from tandem.commands.bench.metrics import Result, measure
 from tandem.commands.bench.plan import Plan, make_plan
 from tandem.commands.bench.probe import measure_sizing, only_model
 from tandem.commands.bench.progress import with_progress

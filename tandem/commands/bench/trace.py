@@ -10,7 +10,7 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError, field_vali
 
 from tandem.commands.bench.workload import MOST_TOKENS, Item, Prompt
 from tandem.core.errors import TandemError, brief, first_fault
-from tandem.core.records import json_records, read_lines, refuse_misspellings
+from tandem.core.json_records import json_records, read_lines, refuse_misspellings
 
 _INPUT = ("input_tokens", "input_length", "input_len", "prompt_tokens", "prompt_len")
 _OUTPUT = (

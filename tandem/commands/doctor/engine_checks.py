@@ -17,7 +17,7 @@ from tandem.commands.doctor.reference import (
     TinyModel,
     require,
 )
-from tandem.core.sampling import SamplingParams
+from tandem.core.sampling_params import SamplingParams
 from tandem.llm import LLM
 from tandem.ops.backend import Backend
 

@@ -10,7 +10,7 @@ from tandem.core.config import DeviceName, LibraryName
 from tandem.core.errors import gib
 from tandem.ops.backend import Backend
 from tandem.ops.driver import Driver, DriverError, NoGpu
-from tandem.ops.libraries import open_library
+from tandem.ops.tensor_library import open_library
 from tandem.ops.toolchain import NoCompiler, find_cuda, find_cxx
 
 _GIB = 1 << 30

@@ -8,15 +8,15 @@ import numpy as np
 
 from tandem.commands.doctor import vision_reference
 from tandem.commands.doctor.reference import Floats, coarse, require, rms_norm, silu
-from tandem.core.plan import TEXT
 from tandem.engine.batch_limits import BatchLimits
-from tandem.engine.input_batch import allocate_batch
-from tandem.engine.kv_layout import KVLayout
-from tandem.engine.kv_pool import KVPool
+from tandem.engine.kv_cache.kv_layout import KVLayout
+from tandem.engine.kv_cache.kv_pool import KVPool
+from tandem.engine.runner.input_batch import allocate_batch
+from tandem.engine.scheduler.output import TEXT
 from tandem.ops.backend import Backend
 from tandem.ops.batch import Splice
 from tandem.ops.device import Device
-from tandem.ops.experts import Matrices
+from tandem.ops.moe import Matrices
 from tandem.ops.tensor import DType, Tensor, floats_of
 
 _WIDTH = 256

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from tandem.core.errors import TandemError
-from tandem.models.mtp_weights import PROJECTION, head_shapes
+from tandem.models.loader.mtp_weights import PROJECTION, head_shapes
 from tandem.models.registry import read_architecture
 
 Floats = NDArray[Any]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from tandem.commands.doctor import machine
+from tandem.commands.doctor import machine_checks
 from tandem.commands.doctor.engine_checks import EngineChecks
 from tandem.commands.doctor.op_checks import OpChecks
 from tandem.core.config import DeviceName, LibraryName
@@ -15,11 +15,14 @@ from tandem.ops.backend import Backend
 
 def examine(device: DeviceName | None, library: LibraryName | None) -> bool:
     """Returns whether all is well."""
-    passed = [_run("driver", machine.driver), _run("shared memory", machine.shared_memory)]
-    passed.append(_run("framework", partial(machine.framework, device, library)))
+    passed = [
+        _run("driver", machine_checks.driver),
+        _run("shared memory", machine_checks.shared_memory),
+    ]
+    passed.append(_run("framework", partial(machine_checks.framework, device, library)))
     if passed[-1]:
         backend = Backend.choose(device, library)
-        passed.append(_run("compiler", partial(machine.compiler, backend)))
+        passed.append(_run("compiler", partial(machine_checks.compiler, backend)))
     if not all(passed[2:]):
         print("\nThe ops were not run. Put that right, and try again.")
         return False
@@ -38,7 +41,7 @@ def _run(name: str, check: Callable[[], str]) -> bool:
     print(f"{name:<16}", end="", flush=True)  # first, in case the check crashes the process
     try:
         verdict, text = "ok", check()
-    except machine.Advice as advice:
+    except machine_checks.Advice as advice:
         verdict, text = "note", str(advice)
     except Exception as error:  # a broken installation can raise anything
         verdict, text = "FAILED", str(error) if isinstance(error, TandemError) else repr(error)

@@ -16,7 +16,7 @@ from tandem.cluster.worker.checkpoint_guard import guard_checkpoint
 from tandem.core.config import EngineConfig, ServeConfig
 from tandem.core.errors import TandemError
 from tandem.core.request import Limits
-from tandem.core.sampling import SamplingParams
+from tandem.core.sampling_params import SamplingParams
 from tandem.engine.setup import load_engine, sketch
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import edit_json

@@ -15,11 +15,11 @@ from tandem.cluster.ingress.generation import Generation
 from tandem.cluster.ingress.request_queue import RequestQueue
 from tandem.cluster.ingress.request_stats import RequestStats
 from tandem.cluster.ingress.router import Router
-from tandem.core.blocks import BlockPool, block_hash, landmarks
+from tandem.core.block_hashes import BlockPool, block_hash, landmarks
 from tandem.core.messages import Abort, StepMessage
+from tandem.core.output_tokens import Tokens
 from tandem.core.request import Limits
-from tandem.core.sampling import SamplingParams
-from tandem.core.tokens import Tokens
+from tandem.core.sampling_params import SamplingParams
 from tests.cluster.snapshots import actor_snapshot
 
 

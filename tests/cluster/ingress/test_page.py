@@ -13,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tandem.cluster.ingress.page.routes import add_page
 from tests.cluster.server import eventually
-from tests.media.files import photo, saved
+from tests.media.sample_media import photo, saved
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(

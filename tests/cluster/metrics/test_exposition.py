@@ -14,9 +14,9 @@ from tandem.cluster.ingress.generation import Generation
 from tandem.cluster.metrics import exposition
 from tandem.cluster.metrics.exposition import Exposition, MetricsSnapshot
 from tandem.core.config import ServeConfig
+from tandem.core.output_tokens import PromptReport, Tokens
 from tandem.core.request import Limits
-from tandem.core.sampling import SamplingParams
-from tandem.core.tokens import PromptReport, Tokens
+from tandem.core.sampling_params import SamplingParams
 from tests.cluster.snapshots import actor_snapshot
 
 

@@ -5,10 +5,10 @@ from collections import deque
 from types import SimpleNamespace
 
 from tandem.core.fingerprint import Fingerprint
-from tandem.core.plan import RowStatus, StepOutput
 from tandem.engine.engine import Engine
-from tandem.engine.guides import Guides
-from tandem.engine.scheduler import Scheduler
+from tandem.engine.grammar_manager import Guides
+from tandem.engine.scheduler.output import RowStatus, StepOutput
+from tandem.engine.scheduler.scheduler import Scheduler
 
 VOCAB, END, POISON = 40, 0, 41  # a step that runs POISON crashes
 

@@ -17,12 +17,12 @@ from tandem.cluster.ingress.generation import Generation
 from tandem.cluster.ingress.request_stats import RequestStats
 from tandem.cluster.ingress.router import Router
 from tandem.cluster.worker.worker_core import WorkerCore
-from tandem.core.blocks import landmarks
+from tandem.core.block_hashes import landmarks
 from tandem.core.config import ServeConfig
 from tandem.core.messages import ActorInfo, Endpoint, PeerLost
 from tandem.kvtransfer.transports.base import Transfers
 from tests.cluster.simulation.fake_engine import Crash
-from tests.engine.ownership import check_blocks, check_idle
+from tests.engine.block_ownership import check_blocks, check_idle
 from tests.engine.simulation import Direct
 
 INGRESS = "ingress"

@@ -21,7 +21,7 @@ from tests.cluster.test_gpu import as_result
 from tests.cluster.test_many_actors import controller, serving
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import VOCAB
-from tests.models.test_agreement import TOLERANCE, assert_agrees
+from tests.models.families.test_agreement import TOLERANCE, assert_agrees
 
 # Streams stay below --min-remote-prefill, so that only actors of one size compute them.
 FLAGS = (

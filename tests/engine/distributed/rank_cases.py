@@ -29,7 +29,7 @@ def followers():
         process
         for process in psutil.process_iter(["ppid", "cmdline"], ad_value=())
         if process.info["ppid"] == os.getpid()
-        and "tandem.engine.follower" in process.info["cmdline"]
+        and "tandem.engine.follower_main" in process.info["cmdline"]
     ]
 
 

@@ -10,15 +10,22 @@ from safetensors.numpy import load_file
 
 from tandem import LLM, TandemError
 from tandem.core.config import EngineConfig, ServeConfig
-from tandem.engine import ranks
+from tandem.engine.distributed import leader
 from tandem.engine.setup import load_engine, prepare, sketch
-from tandem.models.mtp_weights import save_head
+from tandem.models.loader.mtp_weights import save_head
 from tests.cluster.server import eventually
-from tests.engine.rank_cases import GREEDY, MIXED, PROMPTS, SMALL, assert_alike, followers
+from tests.engine.distributed.rank_cases import (
+    GREEDY,
+    MIXED,
+    PROMPTS,
+    SMALL,
+    assert_alike,
+    followers,
+)
 from tests.helpers.chat_tokenizer import add_tokenizer
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import VOCAB, save_random_model
-from tests.models.test_agreement import TOLERANCE
+from tests.models.families.test_agreement import TOLERANCE
 
 
 @pytest.fixture
@@ -56,7 +63,7 @@ def test_a_head_grammars_and_logprobs_give_what_one_rank_does_until_a_rank_dies(
 
 @pytest.mark.usefixtures("_no_rank_outlives_its_engine")
 def test_a_frozen_rank_ends_the_call_and_is_killed(tiny_llama, monkeypatch):
-    monkeypatch.setattr(ranks, "_SILENT_BEATS", 3)
+    monkeypatch.setattr(leader, "_SILENT_BEATS", 3)
     llm = LLM(tiny_llama, tensor_parallel_size=2, tensor_library="torch", **SMALL)
     followers()[0].send_signal(signal.SIGSTOP)
     with pytest.raises(TandemError, match="rank 1 has been silent"):

@@ -10,17 +10,17 @@ import numpy as np
 import pytest
 
 from tandem import LLM, SamplingParams, TandemError
-from tandem.engine import local_ranks
+from tandem.engine.distributed import local_followers
 from tandem.ops.backend import Backend
 from tandem.ops.toolchain import find_cuda
-from tests.engine.rank_cases import GREEDY, IN_64S, MIXED, PROMPTS, followers
+from tests.engine.distributed.rank_cases import GREEDY, IN_64S, MIXED, PROMPTS, followers
 from tests.helpers.chat_tokenizer import add_tokenizer
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import save_random_model
 from tests.kvtransfer import test_resharding
 from tests.kvtransfer.test_resharding import Actor
-from tests.models.test_agreement import TOLERANCE, assert_agrees
-from tests.ops.rig import Rig, normal
+from tests.models.families.test_agreement import TOLERANCE, assert_agrees
+from tests.ops.harness import Rig, normal
 
 pytestmark = pytest.mark.skipif(Backend.choose(None, None).device != "cuda", reason="needs a GPU")
 
@@ -68,7 +68,7 @@ def _on_one_card(stand_in, monkeypatch):
     file.touch()
     monkeypatch.setenv("TANDEM_NCCL", str(stand_in))
     monkeypatch.setenv("STAND_IN_FILE", str(file))
-    monkeypatch.setattr(local_ranks, "_ordinals", lambda count: [0] * count)
+    monkeypatch.setattr(local_followers, "_ordinals", lambda count: [0] * count)
 
 
 @pytest.mark.usefixtures("_on_one_card")
@@ -120,7 +120,7 @@ def test_two_ranks_with_experts_score_a_text_as_one_rank_does(
 
 def test_too_few_cards_are_refused():
     with pytest.raises(TandemError, match="64 ranks need a GPU each"):
-        local_ranks.start_followers(64, "cuda")
+        local_followers.start_followers(64, "cuda")
 
 
 def senders(device):

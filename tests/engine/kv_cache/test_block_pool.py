@@ -2,7 +2,7 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from tandem.core.blocks import BlockPool, block_hash
+from tandem.core.block_hashes import BlockPool, block_hash
 
 
 class PoolHistories(RuleBasedStateMachine):

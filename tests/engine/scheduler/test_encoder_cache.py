@@ -3,13 +3,13 @@
 import random
 from dataclasses import replace
 
-from tandem.core.blocks import landmarks
+from tandem.core.block_hashes import landmarks
 from tandem.core.pictures import Picture, Size
 from tandem.core.request import Request
-from tandem.core.sampling import SamplingParams
+from tandem.core.sampling_params import SamplingParams
 from tandem.core.stats import Counters
 from tandem.engine.batch_limits import EncoderLimits
-from tandem.engine.encoder_cache import EncoderCache
+from tandem.engine.scheduler.encoder_cache import EncoderCache
 
 
 def picture(name, start, rows=2, columns=2, frames=1):

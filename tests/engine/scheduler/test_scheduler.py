@@ -6,14 +6,14 @@ from collections import Counter
 
 import pytest
 
-from tandem.core.plan import RowStatus, StepOutput
 from tandem.core.request import Limits
-from tandem.core.sampling import SamplingParams
+from tandem.core.sampling_params import SamplingParams
 from tandem.engine.batch_limits import BatchLimits
-from tandem.engine.scheduler import Scheduler
+from tandem.engine.scheduler.output import RowStatus, StepOutput
+from tandem.engine.scheduler.scheduler import Scheduler
 from tandem.engine.sequence import Phase
 from tests.cluster.simulation.fake_engine import Runner
-from tests.engine.ownership import check_blocks, check_idle
+from tests.engine.block_ownership import check_blocks, check_idle
 
 END = 0
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tandem.engine.runner import Runner
+from tandem.engine.runner.model_runner import Runner
 from tandem.ops.kernels import Kernels
-from tests.ops.rig import Rig
+from tests.ops.harness import Rig
 
 
 def watch_drafts(monkeypatch, device, see):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tandem.engine.draft_length import DraftLength
+from tandem.engine.spec_decode.draft_length import DraftLength
 
 
 def lengths(policy, rows, chance, steps=2000):

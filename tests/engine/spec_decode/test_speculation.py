@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tandem import LLM, SamplingParams
-from tandem.models.mtp_weights import save_head
-from tests.engine.draft_spy import watch_drafts
+from tandem.models.loader.mtp_weights import save_head
 from tests.engine.simulation import Cluster, make_engine
+from tests.engine.spec_decode.draft_spy import watch_drafts
 from tests.engine.test_one_answer import LIMITS, plain_answers, random_history, text_paths
 from tests.helpers.mtp_heads import random_head, save_predictable_model
 from tests.helpers.tiny_models import SMOLLM, VOCAB

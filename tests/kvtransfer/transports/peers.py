@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tandem.engine.kv_pool import KVPool
+from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.kvtransfer.transports.mooncake import Mooncake
 from tandem.ops.device import CpuDevice, host_bytes
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from tandem.core.errors import TandemError
-from tandem.engine.kv_layout import KVLayout
+from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.kvtransfer.transports import mooncake
 from tandem.kvtransfer.transports.send_buffer import STAMP_BYTES
 from tandem.ops.backend import Backend

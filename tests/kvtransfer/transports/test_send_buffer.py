@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tandem.core.messages import PeerLost
-from tandem.engine.kv_pool import KVPool
+from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.kvtransfer.kv_sender import KVSender
 from tandem.kvtransfer.leases import LEASE_SECONDS
 from tandem.kvtransfer.messages import Cancel, Confirm, Fetch, Offer, Refused

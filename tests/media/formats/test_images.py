@@ -9,7 +9,7 @@ import pytest
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from tandem.core.errors import RequestError
-from tests.media.files import image, photo, pixels, saved, user
+from tests.media.sample_media import image, photo, pixels, saved, user
 
 PHOTO = photo(112, 84)  # a size that the small ERNIE keeps
 GREY = PHOTO.convert("L")

@@ -9,13 +9,13 @@ import pytest
 from PIL import Image, ImageOps
 
 from tandem.core.errors import RequestError
-from tandem.media import videos
-from tandem.media.reader import Supply
-from tandem.media.videos import VideoFile
+from tandem.media.connector import Supply
+from tandem.media.formats import videos
+from tandem.media.formats.videos import VideoFile
 from tests.media.conftest import IMAGE, VIDEO, Intake
-from tests.media.files import filmed, image, photo, pixels, saved, user, video
-from tests.media.hosts import Host
-from tests.media.test_images import distance
+from tests.media.formats.test_images import distance
+from tests.media.media_server import Host
+from tests.media.sample_media import filmed, image, photo, pixels, saved, user, video
 
 FRAMES = [photo(112, 84, seed) for seed in range(12)]
 

@@ -11,10 +11,10 @@ import torch
 from PIL import Image
 
 from tandem.core.hub import find_folder
-from tandem.media.ernie import ErnieProcessor, sampled
-from tandem.media.ernie_settings import Budgets, Span
+from tandem.media.processors.ernie4_5_vl import ErnieProcessor, sampled
+from tandem.media.processors.ernie4_5_vl_settings import Budgets, Span
 from tests.media.conftest import IMAGE, Intake
-from tests.media.files import image, photo, pixels, user
+from tests.media.sample_media import image, photo, pixels, user
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SIZES = [(1, 1), (64, 64), (63, 65), (129, 40), (37, 411), (500, 499), (700, 4), (42, 70)]

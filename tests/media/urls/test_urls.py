@@ -10,11 +10,12 @@ import pytest
 
 from tandem.core.config import ServeConfig
 from tandem.core.errors import RequestError, TandemError
-from tandem.media import downloads, reader
-from tandem.text.conversation import Message, attachments
+from tandem.media import connector
+from tandem.media.urls import downloads
+from tandem.text.chat.messages import Message, attachments
 from tests.media.conftest import Intake
-from tests.media.files import data_url, image, photo, saved, user
-from tests.media.hosts import Host, drip, flood, promise, stall
+from tests.media.media_server import Host, drip, flood, promise, stall
+from tests.media.sample_media import data_url, image, photo, saved, user
 
 PHOTO = photo(56, 56)
 PNG = saved(PHOTO)
@@ -86,7 +87,7 @@ def test_the_files_of_a_request_share_one_cap(ernie_folder, host, tmp_path, monk
         ernie_folder, allowed_media_domains="127.0.0.1", allowed_local_media_path=tmp_path
     )
     urls = [data_url(PNG), (tmp_path / "a.png").as_uri(), f"{host.url}/a.png"]
-    monkeypatch.setattr(reader, "MAX_FILE_BYTES", 3 * len(PNG))
+    monkeypatch.setattr(connector, "MAX_FILE_BYTES", 3 * len(PNG))
     assert read(intake, *urls) == [True] * 3
     for url in urls:
         with pytest.raises(RequestError, match=r"content\[3\] is too large"):

@@ -10,7 +10,7 @@ import torch
 
 from tandem import CompletionOutput, RequestOutput, TandemError
 from tandem.core.model_config import configured_end_tokens
-from tandem.models.likeness import require_alike
+from tandem.models.loader.config_compare import require_alike
 from tandem.models.registry import read_architecture
 from tests.engine.simulation import make_engine, run_alone
 from tests.helpers import tiny_vision_models
@@ -22,8 +22,8 @@ from tests.helpers.tiny_vision_models import (
     random_video,
     request_of,
 )
-from tests.models.test_agreement import TOLERANCE, assert_agrees
-from tests.ops.rig import Rig
+from tests.models.families.test_agreement import TOLERANCE, assert_agrees
+from tests.ops.harness import Rig
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
 SMALL = {"num_blocks": 64, "max_num_batched_tokens": 23, "max_num_seqs": 8, "max_model_len": 256}

@@ -8,8 +8,8 @@ import torch
 
 from tandem import LLM, SamplingParams
 from tests.helpers.tiny_models import SMOLLM, VOCAB, save_random_model
-from tests.models.test_agreement import TOLERANCE, assert_agrees
-from tests.ops.test_experts import exact_weights
+from tests.models.families.test_agreement import TOLERANCE, assert_agrees
+from tests.ops.test_moe import exact_weights
 
 SETTINGS = {
     "llama": {"attention_bias": True, "mlp_bias": True},

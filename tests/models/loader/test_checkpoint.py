@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tandem import LLM, SamplingParams, TandemError
-from tandem.ops.libraries import open_library
+from tandem.ops.tensor_library import open_library
 from tests.helpers.chat_tokenizer import add_tokenizer
 from tests.helpers.tiny_models import VOCAB, edit_json, save_random_model
 

@@ -12,14 +12,14 @@ from tandem import LLM, SamplingParams
 from tandem.core.config import EngineConfig
 from tandem.core.progress import Progress, ProgressBar
 from tandem.engine.setup import load_engine, prepare
-from tandem.models import load_queue
-from tandem.models.checkpoint import UnreadableWeights
-from tandem.models.load_queue import LoadQueue
-from tandem.models.weights import RandomWeight, SavedWeight
+from tandem.models.loader import load_queue
+from tandem.models.loader.checkpoint import UnreadableWeights
+from tandem.models.loader.load_queue import LoadQueue
+from tandem.models.loader.weight_source import RandomWeight, SavedWeight
 from tandem.ops.backend import Backend
 from tandem.ops.device import CpuDevice
 from tests.helpers.tiny_models import save_random_model
-from tests.ops.rig import Rig, bfloat16_bits
+from tests.ops.harness import Rig, bfloat16_bits
 
 
 @pytest.fixture

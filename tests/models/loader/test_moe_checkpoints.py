@@ -17,7 +17,7 @@ from tests.helpers.paddle_checkpoints import (
     save_whole,
 )
 from tests.helpers.tiny_models import edit_json, save_random_model
-from tests.models.test_paddle_checkpoints import Model, answer, digest, opened
+from tests.models.loader.test_paddle_checkpoints import Model, answer, digest, opened
 
 # Every expert's matrices are square, and so is the router: no shape tells which way round it is.
 SQUARE = {"hidden_size": 32, "moe_intermediate_size": 32, "moe_num_experts": 32}

@@ -11,8 +11,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from tandem import LLM, SamplingParams, TandemError
-from tandem.models import layout
-from tandem.models.checkpoint import Checkpoint, stored_tensors
+from tandem.models.loader import weight_mapping
+from tandem.models.loader.checkpoint import Checkpoint, stored_tensors
 from tandem.models.registry import read_architecture
 from tests.helpers.mtp_heads import random_head
 from tests.helpers.paddle_checkpoints import (
@@ -291,8 +291,8 @@ def test_weights_that_are_no_floats_are_refused(ernie, folder):
 def test_reading_holds_one_tensor_at_a_time_and_turns_it_in_pieces(
     ernie, folder, kind, monkeypatch
 ):
-    """benchmarks/loading.py measures a whole process."""
-    monkeypatch.setattr(layout, "_PIECE", 20_000)  # which leaves a short last piece
+    """benchmarks/loading/host_memory.py measures a whole process."""
+    monkeypatch.setattr(weight_mapping, "_PIECE", 20_000)  # which leaves a short last piece
     if kind == "ranks":
         save_ranks(folder, ernie.weights, 2)
     else:

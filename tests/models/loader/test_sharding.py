@@ -14,18 +14,18 @@ import pytest
 from tandem import LLM
 from tandem.core.messages import Endpoint
 from tandem.engine import setup
-from tandem.engine.ranks import Follower, Leader
-from tandem.engine.runner import Runner
+from tandem.engine.distributed.leader import Follower, Leader
+from tandem.engine.runner.model_runner import Runner
 from tandem.kvtransfer.resharding import ActorTransport, RankTransport
-from tandem.models.mtp_weights import save_head
-from tandem.models.sharding import Shard
-from tests.engine.draft_spy import watch_drafts
-from tests.engine.rank_cases import GREEDY, IN_64S, PROMPTS, SMALL, assert_alike
+from tandem.models.loader.mtp_weights import save_head
+from tandem.models.loader.sharding import Shard
+from tests.engine.distributed.rank_cases import GREEDY, IN_64S, PROMPTS, SMALL, assert_alike
+from tests.engine.spec_decode.draft_spy import watch_drafts
 from tests.helpers.mtp_heads import random_head
 from tests.helpers.pangu_reference import Pangu
 from tests.helpers.tiny_models import VOCAB, save_random_model
 from tests.kvtransfer.test_resharding import in_memory, on_a_thread
-from tests.models.test_agreement import TOLERANCE, assert_agrees
+from tests.models.families.test_agreement import TOLERANCE, assert_agrees
 
 # Paddle's threads share its eager mode, and can switch it off for each other.
 THREADED = SMALL | {"num_threads": 1, "tensor_library": "torch"}

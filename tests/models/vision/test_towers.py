@@ -12,16 +12,16 @@ from tandem.core.files import read_json
 from tandem.core.hub import fetch_weights, find_folder
 from tandem.core.model_config import image_settings
 from tandem.core.pictures import Picture, Size
-from tandem.engine.invariance import check_tower
-from tandem.models.checkpoint import Checkpoint, DummyWeights
-from tandem.models.layers import Linear, Loader, Precision
-from tandem.models.load_queue import LoadQueue
+from tandem.engine.runner.batch_invariance import check_tower
+from tandem.models.layers.layer_loader import Linear, Loader, Precision
+from tandem.models.loader.checkpoint import Checkpoint, DummyWeights
+from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.vision import ernie, idefics3
 from tandem.models.vision.patches import Colors
 from tandem.ops.backend import Backend
 from tests.helpers import tiny_vision_models
 from tests.helpers.tiny_vision_models import random_picture
-from tests.ops.rig import Rig
+from tests.ops.harness import Rig
 
 ON_GPU = Backend.choose(None, None).device == "cuda"
 LIBRARIES = [name for name in ("paddle", "torch") if find_spec(name)]

@@ -14,16 +14,16 @@ import pytest
 from llguidance import LLExecutor
 
 from tandem.core.errors import RequestError
-from tandem.core.sampling import SamplingParams
-from tandem.core.tokens import Tokens
-from tandem.text import grammar
-from tandem.text.composer import Composer
-from tandem.text.conversation import ChatOptions, Message
-from tandem.text.guide import Guide, next_masks
-from tandem.text.output import Output
-from tandem.text.prompter import Prompter
-from tandem.text.tool_formats import TOOL_FORMATS
-from tandem.text.tool_parser import ToolParser
+from tandem.core.output_tokens import Tokens
+from tandem.core.sampling_params import SamplingParams
+from tandem.text.chat.messages import ChatOptions, Message
+from tandem.text.input_processor import Composer
+from tandem.text.output_processor import Output
+from tandem.text.renderer import Prompter
+from tandem.text.structured_output import grammar
+from tandem.text.structured_output.grammar_state import Guide, next_masks
+from tandem.text.tool_calls.formats import TOOL_FORMATS
+from tandem.text.tool_calls.parser import ToolParser
 from tests.helpers.chat_tokenizer import TEMPLATE, WEATHER, add_tokenizer, tool
 from tests.helpers.tiny_models import VOCAB
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tandem.text.tool_formats import TOOL_FORMATS, detect_tool_format
-from tandem.text.tool_parser import CallDelta, ToolParser
+from tandem.text.tool_calls.formats import TOOL_FORMATS, detect_tool_format
+from tandem.text.tool_calls.parser import CallDelta, ToolParser
 
 NAMES = ("f", "get_weather")
 FORMS = st.sampled_from(list(TOOL_FORMATS))

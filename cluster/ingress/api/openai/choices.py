@@ -7,7 +7,7 @@ from itertools import repeat
 from tandem.cluster.ingress.api.openai.logprobs import Json, Scored, Speller
 from tandem.cluster.ingress.api.openai.protocol import ChatBody, CompletionBody
 from tandem.cluster.ingress.generation import Delta, Generation
-from tandem.text.tool_parser import CallDelta, ToolParser
+from tandem.text.tool_calls.parser import CallDelta, ToolParser
 
 
 class Choice(ABC):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from tandem.core.tokens import Top
+from tandem.core.output_tokens import Top
 
 Json = dict[str, Any]
 

@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validator
 
 from tandem.core.errors import RequestError, brief, first_fault
-from tandem.core.sampling import SamplingParams, TopCount
-from tandem.text.conversation import MAX_MESSAGES, ChatOptions, Message
+from tandem.core.sampling_params import SamplingParams, TopCount
+from tandem.text.chat.messages import MAX_MESSAGES, ChatOptions, Message
 
 MAX_N = 128
 MAX_CHOICES = 1024  # n for each of the prompts

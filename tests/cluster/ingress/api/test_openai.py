@@ -19,7 +19,7 @@ from tandem.core.version import VERSION
 from tests.cluster.server import Server, eventually
 from tests.helpers.chat_tokenizer import TEMPLATE, WEATHER, tool, with_think_tokens
 from tests.helpers.tiny_models import edit_json
-from tests.text.test_grammar import chain_of_references
+from tests.text.structured_output.test_grammar import chain_of_references
 
 KEY, ADMIN_KEY = "users-key", "admins-key"
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
