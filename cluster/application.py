@@ -12,7 +12,7 @@ from tandem.cluster.controller.resources import RankResources
 from tandem.cluster.ingress.ingress import Ingress
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
-from tandem.engine.setup import Blueprint, sketch
+from tandem.engine.spec import EngineSpec, resolve_spec
 
 CONTROLLER = "controller"
 
@@ -24,7 +24,7 @@ _NOT_IN_ARGS = {
 }
 
 
-def application(config: ServeConfig, blueprint: Blueprint, share: RankResources) -> Any:
+def application(config: ServeConfig, spec: EngineSpec, share: RankResources) -> Any:
     deployment: Any = serve.deployment
     options = {
         "ray_actor_options": {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
@@ -37,7 +37,7 @@ def application(config: ServeConfig, blueprint: Blueprint, share: RankResources)
     ingress = deployment(
         serve.ingress()(Ingress), name="ingress", num_replicas=config.api_server_count, **options
     )
-    return ingress.bind(config, blueprint, share.prefix, controller.bind(config, blueprint, share))
+    return ingress.bind(config, spec, share.prefix, controller.bind(config, spec, share))
 
 
 def build(args: dict[str, Any]) -> Any:
@@ -49,8 +49,8 @@ def build(args: dict[str, Any]) -> Any:
     # The host decides whether administrative routes are open, so it must be the true one.
     host, port = listening_address() or ("0.0.0.0", None)
     config = ServeConfig.from_mapping(args | keys | {"host": host, "port": port})
-    config, blueprint = fit_to_cluster(config)
-    return application(config, blueprint, RankResources.of(config, blueprint))
+    config, spec = fit_to_cluster(config)
+    return application(config, spec, RankResources.of(config, spec))
 
 
 def listening_address() -> tuple[str, int] | None:
@@ -59,7 +59,7 @@ def listening_address() -> tuple[str, int] | None:
     return (client.http_config.host or "0.0.0.0", client.http_config.port) if client else None
 
 
-def fit_to_cluster(config: ServeConfig) -> tuple[ServeConfig, Blueprint]:
+def fit_to_cluster(config: ServeConfig) -> tuple[ServeConfig, EngineSpec]:
     """This machine may have no GPU and no weights, and the nodes that will may not be there yet."""
     has_gpus = bool(ray.cluster_resources().get("GPU"))
     if not (config.device or has_gpus):
@@ -69,4 +69,4 @@ def fit_to_cluster(config: ServeConfig) -> tuple[ServeConfig, Blueprint]:
     device = config.device or "cuda"
     if device == "cuda" and not has_gpus:
         config = config.model_copy(update={"actors_per_device": config.actors_per_device or 1})
-    return config, sketch(config, device)
+    return config, resolve_spec(config, device)

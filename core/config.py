@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
-from tandem.core.errors import TandemError, first_fault
+from tandem.core.errors import TandemError, first_validation_error
 
 DeviceName = Literal["cpu", "cuda"]
 LibraryName = Literal["paddle", "torch"]
@@ -61,7 +61,7 @@ class ModelSettings(BaseModel):
         try:
             return cls(**settings)
         except ValidationError as error:
-            field, fault = first_fault(error)
+            field, fault = first_validation_error(error)
             fault = fault.partition("; got")[0] if field.endswith("api_key") else fault
             raise TandemError(f"{name_of(field)} {fault}") from None
 
@@ -306,7 +306,7 @@ class ServeConfig(EngineConfig):
         return {"prefill": prefill or decode, "decode": decode}
 
     @property
-    def most_ranks(self) -> int:
+    def max_ranks(self) -> int:
         return max(self.ranks.values())
 
     @property
@@ -315,7 +315,7 @@ class ServeConfig(EngineConfig):
 
     def ranks_per_device(self, on_gpu: bool, devices: int) -> int:
         """The most that will share a GPU, or a machine's cores."""
-        given, ranks = self.actors_per_device, self.most_ranks
+        given, ranks = self.actors_per_device, self.max_ranks
         if on_gpu and ranks > 1:
             if given not in (None, 1):
                 raise TandemError(

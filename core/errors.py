@@ -21,17 +21,17 @@ class RequestError(TandemError, ValueError):
         return self.message
 
 
-def brief(value: object, limit: int = 60) -> str:
+def short_repr(value: object, limit: int = 60) -> str:
     """A value as it should appear in a message: quoted, on one line and not too long."""
     text = repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
     return text if len(text) <= limit else text[:limit] + "..."
 
 
-def gib(size: float) -> str:
+def format_gib(size: float) -> str:
     return f"{size / 2**30:,.1f} GiB"
 
 
-def first_fault(error: ValidationError) -> tuple[str, str]:
+def first_validation_error(error: ValidationError) -> tuple[str, str]:
     """The top-level field of the first fault, and what is wrong with it."""
     fault = error.errors()[0]
     field = str(fault["loc"][0]) if fault["loc"] else ""
@@ -39,7 +39,7 @@ def first_fault(error: ValidationError) -> tuple[str, str]:
         inner = f"needs {fault['loc'][-1]!r}"
         return field, "is required" if len(fault["loc"]) == 1 else inner
     if fault["type"] == "extra_forbidden":
-        inner = f"does not support {brief(fault['loc'][-1])}"
+        inner = f"does not support {short_repr(fault['loc'][-1])}"
         return field, "is not a known setting" if len(fault["loc"]) == 1 else inner
     reason = fault["msg"].removeprefix("Value error, ")
-    return field, f"is invalid: {reason[0].lower()}{reason[1:]}; got {brief(fault['input'])}"
+    return field, f"is invalid: {reason[0].lower()}{reason[1:]}; got {short_repr(fault['input'])}"

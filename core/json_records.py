@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from functools import lru_cache
 from pathlib import Path
 
-from tandem.core.errors import TandemError, brief
+from tandem.core.errors import TandemError, short_repr
 from tandem.core.files import read_text
 
 
@@ -32,7 +32,9 @@ def refuse_misspellings(place: str, unknown: Iterable[str], lacking: tuple[str, 
     """Records may carry keys of their own, so only one that is close to a key they lack is bad."""
     for key in unknown:
         if meant := _nearest(key, lacking):
-            raise TandemError(f"{place}: {brief(key)} is not a known key; did you mean {meant!r}?")
+            raise TandemError(
+                f"{place}: {short_repr(key)} is not a known key; did you mean {meant!r}?"
+            )
 
 
 @lru_cache(maxsize=1024)  # every record of a large file has the same few keys

@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
-from tandem.core.errors import TandemError, first_fault
+from tandem.core.errors import TandemError, first_validation_error
 from tandem.core.files import read_json
 from tandem.core.sampling_params import SamplingParams
 
@@ -20,7 +20,7 @@ class ModelFile(BaseModel):
         try:
             return cls.model_validate({k: v for k, v in settings.items() if v is not None})
         except ValidationError as error:
-            raise TandemError("{}: {} {}".format(source, *first_fault(error))) from None
+            raise TandemError("{}: {} {}".format(source, *first_validation_error(error))) from None
 
 
 class ModelConfig(ModelFile):
@@ -91,7 +91,7 @@ def configured_sampling(folder: Path) -> dict[str, Any]:
     try:
         return SamplingParams(**given).model_dump(exclude_unset=True)
     except ValidationError as error:
-        field, fault = first_fault(error)
+        field, fault = first_validation_error(error)
         raise TandemError(f"{path}: {field.replace('max_', 'max_new_')} {fault}") from None
 
 

@@ -6,15 +6,19 @@ from typing import NamedTuple
 
 from tandem.core.request import FinishReason
 
-Top = tuple[tuple[int, float], ...]  # the likeliest tokens at a position, with their logprobs
-Score = tuple[float, Top]  # of a prompt token: its logprob, and what else could have stood there
+TopLogprobs = tuple[
+    tuple[int, float], ...
+]  # the likeliest tokens at a position, with their logprobs
+TokenScore = tuple[
+    float, TopLogprobs
+]  # of a prompt token: its logprob, and what else could have stood there
 
 
 class PromptReport(NamedTuple):
     """From the actor that made a request's first token."""
 
     cached_tokens: int = 0
-    scores: tuple[Score, ...] = ()  # if they were asked for, from the second token on
+    scores: tuple[TokenScore, ...] = ()  # if they were asked for, from the second token on
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,7 +28,7 @@ class Tokens:
     ids: list[int]
     logprobs: list[float]
     finish_reason: FinishReason | None
-    tops: Sequence[Top] = ()  # one for each token, if they were asked for
+    tops: Sequence[TopLogprobs] = ()  # one for each token, if they were asked for
     prompt: PromptReport | None = None  # at index 0
 
     def __reduce__(self) -> tuple[object, ...]:

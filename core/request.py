@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import Literal
 
-from tandem.core.errors import RequestError, brief
+from tandem.core.errors import RequestError, short_repr
 from tandem.core.pictures import Picture, origins
 from tandem.core.reasoning import Reasoning
 from tandem.core.sampling_params import SamplingParams
@@ -49,7 +49,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Limits:
+class RequestLimits:
     vocab_size: int
     end_tokens: frozenset[int]
     max_model_len: int
@@ -101,7 +101,7 @@ class Limits:
         if max_tokens is not None and prompt + max_tokens > limit:
             raise RequestError(
                 "max_tokens",
-                f"max_tokens is {brief(max_tokens)} and {field} has {prompt:,} tokens, but {name} "
+                f"max_tokens is {short_repr(max_tokens)} and {field} has {prompt:,} tokens, but {name} "
                 f"{limit:,}; ask for at most {limit - prompt:,} or raise {flag}",
             )
         return limit if max_tokens is None else prompt + max_tokens
@@ -111,6 +111,6 @@ class Limits:
             if not 0 <= token < self.vocab_size:
                 raise RequestError(
                     field,
-                    f"{field} has token id {brief(token)}, but ids run from 0 to "
+                    f"{field} has token id {short_repr(token)}, but ids run from 0 to "
                     f"{self.vocab_size - 1}",
                 )

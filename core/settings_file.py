@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from tandem.core.errors import TandemError, brief
+from tandem.core.errors import TandemError, short_repr
 from tandem.core.files import read_text
 
 _MOST_CHARACTERS = 1 << 20
@@ -40,11 +40,11 @@ def _entries(path: Path, root: yaml.MappingNode) -> tuple[dict[str, Any], dict[s
     for key, value in root.value:
         place = f"{path}, line {key.start_mark.line + 1}"
         if not isinstance(key, yaml.ScalarNode) or not isinstance(value, yaml.ScalarNode):
-            name = brief(key.value) if isinstance(key, yaml.ScalarNode) else "a setting"
+            name = short_repr(key.value) if isinstance(key, yaml.ScalarNode) else "a setting"
             raise TandemError(f"{place}: {name} takes one value, not a list or a section")
         name = key.value.replace("-", "_")
         if name in places:
-            raise TandemError(f"{place}: {brief(key.value)} is set twice")
+            raise TandemError(f"{place}: {short_repr(key.value)} is set twice")
         places[name] = f"{place}: {key.value}"
         # As text, like a flag's. YAML's own guess would turn 1.10 into 1.1, and 010 into 8.
         if not value.tag.endswith(":null"):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tandem.core.block_hashes import BlockCounts
+from tandem.core.block_counts import BlockCounts
 from tandem.core.config import RoleName as RoleName
 
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from tandem.core.messages import IngressSender, MigrationRequest, StepMessage
-from tandem.engine.engine import Made, send_tokens
+from tandem.engine.engine import GeneratedTokens, send_tokens
 from tandem.engine.scheduler.scheduler import Scheduler
 from tandem.engine.sequence import Sequence
 
@@ -14,7 +14,7 @@ class ActiveRequests(dict[str, Sequence]):
         self._scheduler = scheduler
         self._mailbox = mailbox
 
-    def send(self, made: Made) -> None:
+    def send(self, made: GeneratedTokens) -> None:
         send_tokens(self._mailbox, made)
         for _, tokens in made:
             if tokens.finish_reason:

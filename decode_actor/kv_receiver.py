@@ -13,7 +13,7 @@ from tandem.core.errors import TandemError
 from tandem.core.messages import Endpoint, IngressSender
 from tandem.core.request import Request
 from tandem.decode_actor.active_requests import ActiveRequests
-from tandem.engine.engine import Engine, Made
+from tandem.engine.engine import Engine, GeneratedTokens
 from tandem.engine.sequence import Sequence
 from tandem.kvtransfer.handoff_record import HandoffRecord
 from tandem.kvtransfer.messages import (
@@ -39,7 +39,7 @@ class _Handoff:
     next_block: int
     record: HandoffRecord | None = None
     offers: dict[int, Offer] = field(default_factory=dict)  # by lease, until they are confirmed
-    withheld: Made = field(default_factory=list)
+    withheld: GeneratedTokens = field(default_factory=list)
     is_open: bool = True
 
 
@@ -104,7 +104,7 @@ class KVReceiver:
                 case Refused():
                     self._fail(handoff, message.reason)
 
-    def passing(self, made: Made) -> Made:
+    def passing(self, made: GeneratedTokens) -> GeneratedTokens:
         """The tokens that may go out. The others are kept until they are confirmed."""
         for pair in made if self._open else ():
             if not pair[0].confirmed:

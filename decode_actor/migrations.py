@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from tandem.core.messages import MigrateRequests, MigrationRequest
 from tandem.decode_actor.active_requests import ActiveRequests
 from tandem.engine.scheduler.scheduler import Scheduler
-from tandem.engine.sequence import Phase, Sequence
+from tandem.engine.sequence import Sequence, SequenceStatus
 from tandem.kvtransfer.kv_sender import KVSender, SendJob
 from tandem.kvtransfer.messages import Fetch
 
@@ -59,7 +59,7 @@ class Migrations:
 
     def _hand_off(self, job: SendJob) -> None:
         sequence = job.sequence
-        if sequence.phase is Phase.DONE:
+        if sequence.status is SequenceStatus.DONE:
             self._kv_sender.refuse(job.order, "it has ended")
         elif job.cancelled:
             self._requests.drop(sequence)
@@ -70,11 +70,13 @@ class Migrations:
     def _choose(self, order: MigrateRequests) -> Iterator[MigrationRequest]:
         """First those that wait, which have nothing to copy. Of each kind, the latest first."""
         room = math.inf if order.blocks is None else order.blocks
-        waiting = [s for s in self._requests.values() if s.phase is Phase.WAITING and s.confirmed]
+        waiting = [
+            s for s in self._requests.values() if s.status is SequenceStatus.WAITING and s.confirmed
+        ]
         running = [s for s in self._scheduler.running if self._can_move(s)]
         for sequence in reversed(running + waiting):
             blocks = self._scheduler.limits.blocks_for(len(sequence.tokens))
-            is_running = sequence.phase is Phase.RUNNING
+            is_running = sequence.status is SequenceStatus.RUNNING
             nearly_done = sequence.request.max_length - len(sequence.tokens) < _WORTH_MOVING
             if blocks <= room and not (is_running and nearly_done and order.blocks is not None):
                 room -= blocks
@@ -82,7 +84,7 @@ class Migrations:
 
     def _can_move(self, sequence: Sequence) -> bool:
         return (
-            sequence.phase is Phase.RUNNING
+            sequence.status is SequenceStatus.RUNNING
             and sequence.confirmed
             and sequence.computed == len(sequence.tokens) - 1
             and sequence is not self._scheduler.solo

@@ -8,7 +8,7 @@ from collections import deque
 from tandem.core.messages import IngressSender, SetQuarantine, StepMessage
 from tandem.core.request import Request
 from tandem.engine.scheduler.scheduler import Scheduler
-from tandem.engine.sequence import Phase, Sequence
+from tandem.engine.sequence import Sequence, SequenceStatus
 
 
 class Quarantine:
@@ -23,16 +23,16 @@ class Quarantine:
         return self._next[-1]
 
     def step(self) -> None:
-        while (self.current is None or self.current.phase is Phase.DONE) and self._next:
+        while (self.current is None or self.current.status is SequenceStatus.DONE) and self._next:
             self.current = self._next.popleft()
-            if self.current.phase is Phase.WAITING:
-                self._scheduler.waiting.join(self.current)
+            if self.current.status is SequenceStatus.WAITING:
+                self._scheduler.waiting.add(self.current)
 
     def announce(self) -> None:
         """If the current one has its blocks and waits for the word."""
-        if self.current and self.current.phase is Phase.RESERVED:
+        if self.current and self.current.status is SequenceStatus.RESERVED:
             request = self.current.request
-            self._mailbox.to_ingress(request.ingress, StepMessage(trial=request.id))
+            self._mailbox.to_ingress(request.ingress, StepMessage(quarantined=request.id))
 
     def handle(self, trial: SetQuarantine) -> None:
         sequence = self.current
@@ -40,6 +40,6 @@ class Quarantine:
             return
         if not trial.begins:
             self.current = self._scheduler.solo = None
-        elif sequence.phase is Phase.RESERVED:
+        elif sequence.status is SequenceStatus.RESERVED:
             self._scheduler.solo = sequence
             self._scheduler.start(sequence)

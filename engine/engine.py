@@ -9,31 +9,31 @@ from tandem.core.fingerprint import Fingerprint
 from tandem.core.messages import IngressSender, StepMessage
 from tandem.core.output_tokens import Tokens
 from tandem.core.stats import EngineStats
-from tandem.engine.grammar_manager import Guides
+from tandem.engine.grammar_manager import GrammarManager
 from tandem.engine.kv_cache.kv_pool import KVPool
-from tandem.engine.runner.model_runner import Runner
-from tandem.engine.scheduler.output import Plan, StepOutput
+from tandem.engine.runner.model_runner import ModelRunner
+from tandem.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from tandem.engine.scheduler.scheduler import Scheduler
-from tandem.engine.sequence import Phase, Sequence
+from tandem.engine.sequence import Sequence, SequenceStatus
 
-Made = list[tuple[Sequence, Tokens]]
+GeneratedTokens = list[tuple[Sequence, Tokens]]
 
 
 @dataclass
 class Engine:
     scheduler: Scheduler
-    runner: Runner
+    runner: ModelRunner
     pool: KVPool
     fingerprint: Fingerprint
     overlap: bool  # launch the next step before reading the last one
-    guides: Guides
+    grammar_manager: GrammarManager
     ranks: int = 1  # the runner and the pool are the first one's
-    _launched: deque[Callable[[], StepOutput]] = field(default_factory=deque)
+    _launched: deque[Callable[[], ModelRunnerOutput]] = field(default_factory=deque)
 
-    def step(self) -> Made | None:
+    def step(self) -> GeneratedTokens | None:
         """Launches a step, reads one, or both. None means that there was nothing to do."""
         scheduler = self.scheduler
-        scheduler.held = self.guides.unready(scheduler.guided)
+        scheduler.held = self.grammar_manager.unready(scheduler.guided)
         plan = scheduler.plan()
         if plan and plan.guided:
             made = self._launch_guided(plan)
@@ -45,23 +45,23 @@ class Engine:
         if self._launched:
             return self._complete()
         if scheduler.held:
-            self.guides.wait_a_little()
+            self.grammar_manager.wait_a_little()
             return []
         return None
 
-    def _launch_guided(self, plan: Plan) -> Made:
+    def _launch_guided(self, plan: SchedulerOutput) -> GeneratedTokens:
         """Masks follow from the last step's tokens, so that step is read halfway through this."""
         began, drafts = time.monotonic(), self.runner.launch_to_logits(self.pool, plan)
         made = self._complete() if self._launched else []
         drafted, planned = drafts(), {e: self.scheduler.planned(e) for e in plan.guided}
-        live = {e: s for e, s in planned.items() if s.phase is not Phase.DONE}
+        live = {e: s for e, s in planned.items() if s.status is not SequenceStatus.DONE}
         wanted = {sequence: drafted[entry] for entry, sequence in live.items()}
-        masks = self.guides.masks(wanted, began, self.pool.device.is_busy)
+        masks = self.grammar_manager.masks(wanted, began, self.pool.device.is_busy)
         by_entry = {entry: masks[sequence] for entry, sequence in live.items()}
         self._launched.append(self.runner.launch_rest(self.pool, plan, by_entry))
         return made
 
-    def _complete(self) -> Made:
+    def _complete(self) -> GeneratedTokens:
         return self.scheduler.complete(self._launched.popleft()())
 
     @property
@@ -96,7 +96,7 @@ class Engine:
         )
 
 
-def send_tokens(post: IngressSender, made: Made) -> None:
+def send_tokens(post: IngressSender, made: GeneratedTokens) -> None:
     """One message to each ingress, however many requests it has in the step."""
     by_ingress: defaultdict[str, list[Tokens]] = defaultdict(list)
     for sequence, tokens in made:

@@ -10,20 +10,20 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from tandem.core.errors import TandemError
-from tandem.engine.distributed.leader import Follower
+from tandem.engine.distributed.follower import Follower
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.setup import load_rank
 
 logger = logging.getLogger(__name__)
 
 
-def follow(
+def run_follower(
     end: socket.socket, ordinal: int, on_loaded: Callable[[KVPool], object] = id
 ) -> NoReturn:
     follower = Follower(end)
     try:
-        blueprint, sharers = follower.invitation
-        runner, pool = load_rank(blueprint, sharers, follower, ordinal)
+        spec, sharers = follower.load_arguments
+        runner, pool = load_rank(spec, sharers, follower, ordinal)
         on_loaded(pool)
         follower.follow(runner, pool)
     except BaseException as error:
@@ -33,4 +33,4 @@ def follow(
 
 
 if __name__ == "__main__":
-    follow(socket.socket(fileno=sys.stdin.fileno()), int(sys.argv[1]))
+    run_follower(socket.socket(fileno=sys.stdin.fileno()), int(sys.argv[1]))

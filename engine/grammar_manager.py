@@ -16,7 +16,7 @@ from functools import cache
 from llguidance import LLExecutor, LLTokenizer
 
 from tandem.engine.sequence import Sequence
-from tandem.text.structured_output.grammar_state import Guide, next_masks
+from tandem.text.structured_output.grammar_state import GrammarState, compute_masks
 
 # A step waits for masks while its forward pass runs, and then for a grace of about this long.
 _GRACE_SECONDS = 0.002
@@ -40,7 +40,7 @@ class _Follower:
     """While its job runs, only that job changes it."""
 
     family: _Family
-    guide: Guide
+    guide: GrammarState
     job: Future[None] | None = None
     length: int = -1  # of the sequence, when the masks were ordered
     news: list[int] = field(default_factory=list)  # output that the guide has not seen
@@ -59,7 +59,7 @@ class _Follower:
         return bool(self.drafts) and self.guide.try_draft(self.drafts.pop(0), self.masks[-1])
 
 
-class Guides:
+class GrammarManager:
     def __init__(self, load_vocabulary: Callable[[], LLTokenizer | None]) -> None:
         self.vocabulary = cache(load_vocabulary)  # the first call holds the GIL for up to seconds
         self._families: dict[str, _Family] = {}
@@ -127,7 +127,7 @@ class Guides:
     def _follow(self, sequence: Sequence, family: _Family) -> _Follower:
         vocabulary = self.vocabulary()
         assert vocabulary is not None, "the request was refused otherwise"
-        return _Follower(family, Guide(vocabulary, sequence.request))
+        return _Follower(family, GrammarState(vocabulary, sequence.request))
 
     def _start(self, sequences: list[Sequence]) -> Future[None]:
         followers = [self._followers[sequence] for sequence in sequences]
@@ -149,22 +149,22 @@ class Guides:
         executor = self._of_thread.executor
         behind = [follower for follower in followers if not follower.masks]
         for follower in behind:
-            follower.guide.take(follower.news)
-        masks = next_masks([follower.guide for follower in behind], executor)
+            follower.guide.accept_tokens(follower.news)
+        masks = compute_masks([follower.guide for follower in behind], executor)
         for follower, mask in zip(behind, masks, strict=True):
             follower.has_failed = follower.guide.matcher.is_error()
             follower.masks.append(mask)
 
         going = drafting = [f for f in followers if f.drafts and not f.has_failed]
         while going := [f for f in going if f.tries_next_draft()]:
-            masks = next_masks([follower.guide for follower in going], executor)
+            masks = compute_masks([follower.guide for follower in going], executor)
             for follower, mask in zip(going, masks, strict=True):
                 if follower.guide.matcher.is_error():
                     follower.drafts = []
                 else:
                     follower.masks.append(mask)
         for follower in drafting:
-            follower.guide.drop_drafts()
+            follower.guide.rollback_drafts()
 
 
 def _masks_ordered(group: list[_Follower]) -> int:

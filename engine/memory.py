@@ -5,14 +5,14 @@ import sys
 from dataclasses import dataclass
 
 from tandem.core.config import EngineConfig, Quantization, ServeConfig
-from tandem.core.errors import TandemError, gib
+from tandem.core.errors import TandemError, format_gib
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.kv_layout import KVLayout
-from tandem.models.architecture import OUTPUT, Architecture
-from tandem.models.layers.layer_loader import Precision
-from tandem.models.loader.sharding import narrowed
+from tandem.models.architecture import LM_HEAD, Architecture
+from tandem.models.layers.linear import Precision
+from tandem.models.loader.sharding import shard_architecture
 from tandem.ops.device import Device
-from tandem.ops.driver import Card, Driver, DriverError
+from tandem.ops.driver import Driver, DriverError, GpuInfo
 
 _MIB = 1 << 20
 _GPU_UNMEASURED = 1024 * _MIB  # the CUDA context, made before we measure, and the graphs, after
@@ -22,9 +22,9 @@ _CPU_POOL = 384 * _MIB  # other programs need memory too, and a CPU runs few req
 def weight_bytes(architecture: Architecture, quantization: Quantization | None, ranks: int) -> int:
     """Of one rank. It leaves out scales, padding and an MTP head, so it is never too high."""
     precision, bits = Precision.of(quantization, bool(architecture.experts)), 0
-    for name, shape in narrowed(architecture, ranks).weight_shapes().items():
+    for name, shape in shard_architecture(architecture, ranks).weight_shapes().items():
         each = precision.experts if ".experts." in name else precision.dense
-        count = math.prod(shape) // (ranks if name == OUTPUT else 1)
+        count = math.prod(shape) // (ranks if name == LM_HEAD else 1)
         bits += count * (each if "_proj" in name else 16)
     return bits // 8
 
@@ -37,7 +37,7 @@ class Footprint:
     config: EngineConfig
     ranks: int  # of its actor
 
-    def require_room(self, card: Card, free: int, sharers: int, unloaded: int = 1) -> None:
+    def require_room(self, card: GpuInfo, free: int, sharers: int, unloaded: int = 1) -> None:
         """Of the card's `sharers`, so many have yet to take their memory."""
         if self.config.num_blocks:  # nobody is held to a share then
             sharers = unloaded
@@ -46,13 +46,13 @@ class Footprint:
             raise self._too_large(card, sharers)
         if needed * unloaded > free:
             raise TandemError(
-                f"the {card.name} has only {gib(free)} of its {gib(card.total_bytes)} free, and "
-                f"the model needs at least {gib(needed * unloaded)}; stop the other programs that "
+                f"the {card.name} has only {format_gib(free)} of its {format_gib(card.total_bytes)} free, and "
+                f"the model needs at least {format_gib(needed * unloaded)}; stop the other programs that "
                 "nvidia-smi shows, choose another card with CUDA_VISIBLE_DEVICES, or use "
                 "--device cpu"
             )
 
-    def _too_large(self, card: Card, sharers: int) -> TandemError:
+    def _too_large(self, card: GpuInfo, sharers: int) -> TandemError:
         config, share = self.config, self._share(card, sharers)
         needed, remedies = self._bytes(config.quantization), []
         if sharers > 1 and needed <= self._share(card, 1):
@@ -64,20 +64,20 @@ class Footprint:
             remedies.append("a higher --gpu-memory-utilization")
         for rounding in ("wint8", "wint4"):
             if (less := self._bytes(rounding)) <= share:
-                remedies.append(f"--quantization {rounding} ({gib(less)})")
+                remedies.append(f"--quantization {rounding} ({format_gib(less)})")
         remedies += ["more cards with --tensor-parallel-size", "or --device cpu"]
         whose = "a rank of the model" if self.ranks > 1 else "the model"
         taker = f"each of {sharers} actors" if sharers > 1 else "an actor"
         return TandemError(
-            f"{whose} needs at least {gib(needed)}, but {taker} gets {gib(share)} of the "
-            f"{card.name}'s {gib(card.total_bytes)}; try {', '.join(remedies)}"
+            f"{whose} needs at least {format_gib(needed)}, but {taker} gets {format_gib(share)} of the "
+            f"{card.name}'s {format_gib(card.total_bytes)}; try {', '.join(remedies)}"
         )
 
     def _bytes(self, quantization: Quantization | None) -> int:
         beside = 0 if self.config.num_blocks else _GPU_UNMEASURED
         return weight_bytes(self.architecture, quantization, self.ranks) + beside
 
-    def _share(self, card: Card, sharers: int) -> int:
+    def _share(self, card: GpuInfo, sharers: int) -> int:
         utilization = 1 if self.config.num_blocks else self.config.gpu_memory_utilization
         return int(card.total_bytes * utilization / sharers)
 
@@ -88,7 +88,7 @@ def fit_to_cards(architecture: Architecture, config: EngineConfig) -> float:
     asked = utilization = config.gpu_memory_utilization
     try:
         driver = Driver()
-        cards = driver.cards()[driver.current_card().ordinal :]
+        cards = driver.gpus()[driver.current_gpu().ordinal :]
         ranks, sharers, counts = _placement(config, len(cards))
         for card, count in zip(cards, counts, strict=False):
             free = driver.free_bytes(card)
@@ -113,11 +113,11 @@ def _placement(config: EngineConfig, cards: int) -> tuple[int, int, list[int]]:
     if not isinstance(config, ServeConfig):
         return config.tensor_parallel_size, 1, [1] * config.tensor_parallel_size
     sharers, total = config.ranks_per_device(True, cards), config.launch_ranks
-    if config.actors_per_device or config.most_ranks > 1:  # Ray fills one card before the next
+    if config.actors_per_device or config.max_ranks > 1:  # Ray fills one card before the next
         counts = [min(sharers, total - first) for first in range(0, total, sharers)]
     else:
         counts = [len(range(card, total, cards)) for card in range(min(cards, total))]
-    return config.most_ranks, sharers, counts
+    return config.max_ranks, sharers, counts
 
 
 def pool_blocks(
@@ -147,7 +147,7 @@ def pool_blocks(
     if room < layout.block_bytes:
         raise TandemError(
             f"no memory is left for KV blocks beside the model ({(free_before - free) // _MIB:,} "
-            f"MiB an actor, with {gib(free)} of {gib(total)} free); use fewer actors or a lower "
+            f"MiB an actor, with {format_gib(free)} of {format_gib(total)} free); use fewer actors or a lower "
             "--max-num-batched-tokens, raise --gpu-memory-utilization, or stop other programs"
         )
     return room // layout.block_bytes

@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from tandem.core.block_hashes import hash_of_block, root_hash
-from tandem.core.output_tokens import PromptReport, Score, Tokens, Top
+from tandem.core.output_tokens import PromptReport, Tokens, TokenScore, TopLogprobs
 from tandem.core.request import FinishReason, Request
 
 
-class Phase(Enum):
+class SequenceStatus(Enum):
     WAITING = auto()
     RESERVED = auto()  # it has a row and blocks, and waits for a transfer or its trial
     RUNNING = auto()
@@ -22,7 +22,7 @@ class Sequence:
     request: Request
     tokens: list[int]
     prefill_only: bool = False  # it runs up to its first new token and no further
-    phase: Phase = Phase.WAITING
+    status: SequenceStatus = SequenceStatus.WAITING
     row: int | None = None
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)  # of the full blocks of tokens, so far
@@ -30,9 +30,9 @@ class Sequence:
     published: int = 0  # blocks that have been offered to the cache
     confirmed: bool = True  # if not, its blocks came from a peer and may be wrong
     logprobs: list[float] = field(default_factory=list)  # of the tokens after the request's
-    tops: list[Top] = field(default_factory=list)  # likewise, if it asks for them
+    tops: list[TopLogprobs] = field(default_factory=list)  # likewise, if it asks for them
     cached_tokens: int = 0  # of the prompt, when it was first admitted
-    prompt_scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[TokenScore] = field(default_factory=list)
     grammar_failed: bool = False
     unplanned: int = 0  # prompt tokens that no step has been given yet
     paused: bool = False

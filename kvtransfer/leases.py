@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tandem.core.block_hashes import BlockPool
+from tandem.engine.kv_cache.block_pool import BlockPool
 
 LEASE_SECONDS = 30.0
 

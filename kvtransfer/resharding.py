@@ -9,21 +9,24 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from tandem.core.messages import Endpoint
-from tandem.engine.kv_cache.kv_pool import Heads
+from tandem.engine.kv_cache.kv_pool import HeadSlice
 from tandem.kvtransfer.transports.base import PoolTransport
 from tandem.models.loader.sharding import Shard
 
 Remote = Callable[[str, tuple[object, ...]], Future[Any]]  # calls a method of a `RankTransport`
 
 
-def sources(kv_heads: int, reader: Shard, senders: int) -> Iterator[tuple[int, Heads]]:
+def sources(kv_heads: int, reader: Shard, senders: int) -> Iterator[tuple[int, HeadSlice]]:
     """By the sender's rank. Of those with the same heads, the first sends."""
     ours = reader.heads(kv_heads)
     for rank in range(0, senders, max(senders // kv_heads, 1)):
         theirs = Shard(rank, senders).heads(kv_heads)
         first, end = max(ours.start, theirs.start), min(ours.stop, theirs.stop)
         if first < end:
-            yield rank, Heads(end - first, len(theirs), first - theirs.start, first - ours.start)
+            yield (
+                rank,
+                HeadSlice(end - first, len(theirs), first - theirs.start, first - ours.start),
+            )
 
 
 class RankTransport:
@@ -34,7 +37,7 @@ class RankTransport:
         self._transport = plain
         self._shard = shard
         self._kv_heads = kv_heads  # of the whole model
-        self._sources: dict[str, list[tuple[Endpoint, int, Heads]]] = {}  # by peer
+        self._sources: dict[str, list[tuple[Endpoint, int, HeadSlice]]] = {}  # by peer
 
     def connect(self, peer: Endpoint) -> bool:
         if peer.id not in self._sources:

@@ -10,7 +10,7 @@ from typing import Any
 from PIL.Image import Image
 
 from tandem.core.config import MediaSettings
-from tandem.core.errors import RequestError, brief
+from tandem.core.errors import RequestError, short_repr
 from tandem.core.pictures import Picture
 from tandem.media.attachment import Attachment, Layout, Reserve, Unfit
 from tandem.media.decoded_cache import Shelf
@@ -28,14 +28,14 @@ _SHELF_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class Supply:
+class MediaContext:
     """What a request's caller provides for its attachments."""
 
     downloads: Mapping[str, bytes] = field(default_factory=dict)
     reserve: Reserve = lambda size: None
 
 
-def remote(attachments: Iterable[Attachment]) -> list[Attachment]:
+def remote_attachments(attachments: Iterable[Attachment]) -> list[Attachment]:
     return [
         attachment
         for attachment in attachments
@@ -70,19 +70,21 @@ class Reader:
             raise RequestError(FIELD, f"{FIELD} is not supported: the model takes only text")
 
     async def download(
-        self, attachments: Sequence[Attachment], reserve: Reserve = Supply.reserve
-    ) -> Supply:
-        if not (wanted := remote(attachments)):
-            return Supply({}, reserve)
+        self, attachments: Sequence[Attachment], reserve: Reserve = MediaContext.reserve
+    ) -> MediaContext:
+        if not (wanted := remote_attachments(attachments)):
+            return MediaContext({}, reserve)
         from tandem.media.urls.downloads import Downloads
 
-        return Supply(await Downloads(self._settings.media_hosts, reserve).fetch(wanted), reserve)
+        return MediaContext(
+            await Downloads(self._settings.media_hosts, reserve).fetch(wanted), reserve
+        )
 
     def layouts(
         self,
         attachments: Sequence[Attachment],
         budget: Mapping[str, Any],
-        supply: Supply,
+        media_context: MediaContext,
         salt: str | None = None,
     ) -> list[Layout]:
         """Reads the files and their headers, and decodes nothing."""
@@ -90,22 +92,26 @@ class Reader:
         layouts, left = [], MAX_FILE_BYTES
         for attachment in attachments:
             with attachment.blamed():
-                source = self._content(attachment.source, supply, left)
+                source = self._content(attachment.source, media_context, left)
                 left -= len(source) if isinstance(source, bytes) else 0
-                layouts.append(self._layout(attachment, source, budget, supply.reserve, salt))
+                layouts.append(
+                    self._layout(attachment, source, budget, media_context.reserve, salt)
+                )
         return layouts
 
-    def _content(self, source: str | Image, supply: Supply, most: int) -> bytes | Image:
+    def _content(
+        self, source: str | Image, media_context: MediaContext, most: int
+    ) -> bytes | Image:
         if isinstance(source, Image):
             return source
         if scheme_of(source) == "data":
             data = read_data_url(source, most)
         elif scheme_of(source) == "file":
             data = read_file_url(source, self._settings.allowed_local_media_path, most)
-        elif source in supply.downloads:
-            data = supply.downloads[source]
+        elif source in media_context.downloads:
+            data = media_context.downloads[source]
         else:
-            raise Unfit(f"needs a data, http, https or file URL; got {brief(source[:100])}")
+            raise Unfit(f"needs a data, http, https or file URL; got {short_repr(source[:100])}")
         if len(data) > most:
             raise too_many_bytes()
         return data

@@ -2,17 +2,20 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from tandem.core.config import DeviceName
 from tandem.core.errors import TandemError
 from tandem.core.model_config import ModelConfig
 from tandem.models.rope import RopeConfig
-from tandem.models.vision.tower import TowerDesign
+from tandem.models.vision.tower import VisionTower
+
+if TYPE_CHECKING:
+    from tandem.models.layers.layer_loader import LayerLoader
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
-OUTPUT = "lm_head.weight"
+LM_HEAD = "lm_head.weight"
 ROUTERS = ("gate.weight", "gate.weight_1")  # for text, and for pictures
 
 Shapes = dict[str, tuple[int, ...]]
@@ -24,7 +27,7 @@ class Experts:
 
     layers: tuple[int, ...]  # an MTP head's layer counts as the one after the last
     count: int
-    chosen: int  # for each token
+    top_k: int  # for each token
     size: int  # each one's intermediate size
     shared_size: int = 0  # that of the network which every token passes, if any
     scoring: Literal["softmax", "sigmoid"] = "softmax"
@@ -49,7 +52,7 @@ class Experts:
         return {
             f"cutting {self.count} experts into {self.groups} groups": self.groups > 1
             and (self.count % self.groups != 0 or each < 2),
-            f"choosing {self.chosen} experts of {kept * each}": self.chosen > kept * each,
+            f"choosing {self.top_k} experts of {kept * each}": self.top_k > kept * each,
             "on a GPU, a moe_intermediate_size that is no multiple of 8": (
                 device == "cuda" and (self.size | self.shared_size | self.vision_size) % 8 != 0
             ),
@@ -91,7 +94,7 @@ class Architecture:
     latent: Latent | None = None
     sandwich_norm: bool = False  # each branch is normed again before it joins the residual
     head_is_layer: bool = False  # the checkpoint names the MTP head as the layer after the last
-    tower: TowerDesign | None = None
+    tower: "TowerSpec | None" = None
     spatial_pairs: int = 0  # 3D RoPE: so many follow height and width in turn, and the rest time
 
     def check(self, device: DeviceName) -> None:
@@ -129,10 +132,10 @@ class Architecture:
         c = self.config
         shapes: Shapes = {EMBEDDING: (c.vocab_size, c.hidden_size), FINAL_NORM: (c.hidden_size,)}
         if not c.tie_word_embeddings:
-            shapes[OUTPUT] = shapes[EMBEDDING]
+            shapes[LM_HEAD] = shapes[EMBEDDING]
         for index in range(c.num_hidden_layers):
             shapes |= under(f"model.layers.{index}", self.layer_shapes(index))
-        return shapes | self.tower.shapes() if self.tower else shapes
+        return shapes | self.tower.weight_shapes() if self.tower else shapes
 
     def layer_shapes(self, index: int) -> Shapes:
         hidden, experts = self.config.hidden_size, self.experts_in(index)
@@ -146,10 +149,10 @@ class Architecture:
         )
         return norms | under("self_attn", attention) | under("mlp", mlp)
 
-    def weights_read(self, index: int) -> int:
+    def active_parameters(self, index: int) -> int:
         """How many of a layer's weights one token passes."""
         total, e = sum(map(math.prod, self.layer_shapes(index).values())), self.experts_in(index)
-        idle = e.count * sum(e.sizes) - e.chosen * e.size if e else 0
+        idle = e.count * sum(e.sizes) - e.top_k * e.size if e else 0
         return total - 3 * idle * self.config.hidden_size
 
     def _attention(self) -> Shapes:
@@ -202,3 +205,26 @@ def _linear(name: str, outputs: int, inputs: int, bias: bool) -> Shapes:
 
 def under(prefix: str, shapes: Shapes) -> Shapes:
     return {f"{prefix}.{name}": shape for name, shape in shapes.items()}
+
+
+class TowerSpec(Protocol):
+    """A frozen dataclass, with all that affects the tower's arithmetic."""
+
+    @property
+    def patch_size(self) -> int: ...
+
+    @property
+    def patches_per_token(self) -> int:
+        """Of one frame."""
+
+    @property
+    def max_picture_patches(self) -> int:
+        """The most patches that one picture may have."""
+
+    def faults(self, device: DeviceName) -> dict[str, bool]: ...
+
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Its weights, by the names that `layout.published_name` gives them."""
+
+    def load(self, load: "LayerLoader", max_patches: int) -> VisionTower:
+        """For pictures of so many patches together."""

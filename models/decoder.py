@@ -3,12 +3,13 @@
 from dataclasses import dataclass
 from functools import partial
 
-from tandem.models.architecture import OUTPUT, Architecture
+from tandem.models.architecture import LM_HEAD, Architecture
 from tandem.models.layers.attention import AttentionCommons
 from tandem.models.layers.feed_forward import FeedForwards
 from tandem.models.layers.latent_attention import LatentCommons
-from tandem.models.layers.layer_loader import Loader, RMSNorm
+from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.lm_head import load_output
+from tandem.models.layers.norm import RMSNorm
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 from tandem.ops.tensor import Tensor
@@ -40,7 +41,7 @@ class Activations:
 class DecoderLayer:
     def __init__(
         self,
-        load: Loader,
+        load: LayerLoader,
         architecture: Architecture,
         x: Activations,
         index: int,
@@ -79,24 +80,24 @@ class DecoderLayer:
         self._attention.fill_cache(self._x.normed, batch, pool, tokens)
 
     def _end_branch(self, norm: RMSNorm | None, tokens: int) -> None:
-        self._kernels.sum_ranks(self._x.branch, tokens)
+        self._kernels.all_reduce(self._x.branch, tokens)
         if norm:
             self._kernels.norm_in_place(self._x.branch, norm.weight, norm.eps, tokens)
 
 
 class Decoder:
     def __init__(
-        self, load: Loader, architecture: Architecture, max_tokens: int, max_logits: int = 1
+        self, load: LayerLoader, architecture: Architecture, max_tokens: int, max_logits: int = 1
     ) -> None:
         config = architecture.config
         self._kernels = load.device.kernels
         self.architecture = architecture
-        self.x = Activations.allocate(load.device, architecture, max_tokens)
+        self.buffers = Activations.allocate(load.device, architecture, max_tokens)
         self.vocab_size = config.vocab_size
         self.layers_run = 0
         self.embedding = load.exact("model.embed_tokens")
         self.layers = [
-            DecoderLayer(load.under(f"model.layers.{index}"), architecture, self.x, index)
+            DecoderLayer(load.under(f"model.layers.{index}"), architecture, self.buffers, index)
             for index in range(config.num_hidden_layers)
         ]
         self.norm = load.norm("model.norm", config.rms_norm_eps)
@@ -107,12 +108,14 @@ class Decoder:
 
     def __call__(self, batch: BoundBatch, pool: Tensor, shape: StepShape) -> Tensor:
         """Runs the packed tokens. Returns their final hidden states, [tokens, hidden]."""
-        x = self.x
+        x = self.buffers
         self._kernels.embed(
             batch.buffers.token_ids, self.embedding.weight, x.residual, shape.tokens
         )
-        if shape.splice:
-            self._kernels.splice(batch, shape.splice, x.residual, shape.entries, shape.tokens)
+        if shape.multimodal_merge:
+            self._kernels.multimodal_merge(
+                batch, shape.multimodal_merge, x.residual, shape.entries, shape.tokens
+            )
         delta = None
         for layer in self.layers:
             delta = layer(delta, batch, pool, shape)
@@ -121,6 +124,6 @@ class Decoder:
         return x.normed
 
 
-def _has_own_head(load: Loader, architecture: Architecture) -> bool:
+def _has_own_head(load: LayerLoader, architecture: Architecture) -> bool:
     """A tied model may ship an output matrix. As in transformers, it counts if it differs."""
-    return not architecture.config.tie_word_embeddings or load.source.has(OUTPUT)
+    return not architecture.config.tie_word_embeddings or load.source.has(LM_HEAD)

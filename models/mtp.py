@@ -9,20 +9,20 @@ from dataclasses import replace
 import numpy as np
 
 from tandem.models.decoder import Decoder, DecoderLayer
-from tandem.models.layers.layer_loader import Loader
+from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.loader.mtp_weights import HeadNames, MtpWeights
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device, HostArray
-from tandem.ops.kernels import Vocabulary
+from tandem.ops.kernels import DraftVocabulary
 from tandem.ops.tensor import Tensor
 
 
 class MtpHead:
     """It shares the target's embedding, output matrix and activation buffers."""
 
-    def __init__(self, load: Loader, target: Decoder, weights: MtpWeights) -> None:
+    def __init__(self, load: LayerLoader, target: Decoder, weights: MtpWeights) -> None:
         device, load, eps = load.device, replace(load, source=weights.source), target.norm.eps
-        tokens, self.hidden_size = target.x.normed.shape
+        tokens, self.hidden_size = target.buffers.normed.shape
         self._kernels = device.kernels
         self._target = target
         self._joined = device.zeros([tokens, 2 * self.hidden_size], device.activations)
@@ -34,10 +34,14 @@ class MtpHead:
         self._projection = load.exact(names.projection)
         self._final_norm = load.norm(names.final_norm, eps) if names.final_norm else target.norm
         self._layer = DecoderLayer(
-            load.under(names.block), target.architecture, target.x, len(target.layers), first_key=1
+            load.under(names.block),
+            target.architecture,
+            target.buffers,
+            len(target.layers),
+            first_key=1,
         )
         self.lm_head, self.vocab_size = target.lm_head, target.vocab_size
-        self.vocabulary: Vocabulary | None = None
+        self.vocabulary: DraftVocabulary | None = None
         if weights.vocabulary is not None:
             self._reduce_vocabulary(device, weights.vocabulary)
 
@@ -45,7 +49,7 @@ class MtpHead:
         self, batch: BoundBatch, previous: Tensor, pool: Tensor, shape: StepShape
     ) -> Tensor:
         """Runs the packed tokens, each on the hidden state before it. Returns the head's own."""
-        x = self._target.x
+        x = self._target.buffers
         self._combine(batch, previous, shape.tokens)
         delta = self._layer(None, batch, pool, shape)
         self._final_norm(x.residual, delta, x.normed, shape.tokens)
@@ -57,9 +61,9 @@ class MtpHead:
         self._layer.fill_cache(None, batch, pool, tokens)
 
     def _combine(self, batch: BoundBatch, previous: Tensor, tokens: int) -> None:
-        target, residual = self._target, self._target.x.residual
+        target, residual = self._target, self._target.buffers.residual
         self._kernels.embed(batch.buffers.token_ids, target.embedding.weight, residual, tokens)
-        self._kernels.join_normed(
+        self._kernels.concat_rms_norm(
             (residual, previous), self._norms, target.norm.eps, self._joined, tokens
         )
         self._projection(self._joined, residual, tokens)
@@ -67,6 +71,6 @@ class MtpHead:
     def _reduce_vocabulary(self, device: Device, ids: HostArray) -> None:
         places = np.full(self.vocab_size, -1, np.int32)
         places[ids] = np.arange(len(ids))
-        self.vocabulary = Vocabulary(device.put(ids), device.put(places))
+        self.vocabulary = DraftVocabulary(device.put(ids), device.put(places))
         self.vocab_size = len(ids)
         self.lm_head = self._target.output_for(ids)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from tandem.core.errors import TandemError, brief
+from tandem.core.errors import TandemError, short_repr
 from tandem.core.files import read_json
 from tandem.core.model_config import image_settings
 from tandem.models.architecture import Architecture
@@ -42,7 +42,7 @@ def read_architecture(folder: Path) -> Architecture:
     family = settings.get("model_type")
     if not isinstance(family, str) or family not in _FAMILIES | _WITH_TOWERS:
         raise TandemError(
-            f"{path}: model_type {brief(family)} is not supported; "
+            f"{path}: model_type {short_repr(family)} is not supported; "
             f"these are: {', '.join([*_FAMILIES, *_WITH_TOWERS])}"
         )
     if family in _WITH_TOWERS:

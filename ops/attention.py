@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 
 from tandem.ops.batch import BoundBatch, StepShape
-from tandem.ops.call_recorder import Functions
+from tandem.ops.call_recorder import CallRecorder
 from tandem.ops.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class Rotation:
+class RopeParams:
     """What is done to one layer's queries and keys on their way to attention."""
 
     frequencies: Tensor  # [head_dim / 2] float32, radians per position
@@ -31,11 +31,11 @@ class LatentQueries:
 class AttentionKernels:
     """A part of `Kernels`."""
 
-    _c: Functions
+    _c: CallRecorder
     _workspace: tuple[Tensor, bool]
 
     def rope_cache(
-        self, bound: BoundBatch, qkv: Tensor, how: Rotation, pool: Tensor, layer: int, tokens: int
+        self, bound: BoundBatch, qkv: Tensor, how: RopeParams, pool: Tensor, layer: int, tokens: int
     ) -> None:
         """Rotates the queries in place, and writes the rotated keys and the values to the pool."""
         rotation = (how.frequencies, how.scale, how.interleaved, how.q_norm, how.k_norm, how.eps)
@@ -59,7 +59,7 @@ class AttentionKernels:
         self,
         bound: BoundBatch,
         x: Tensor,  # [tokens, query_rank + rank + rope_dim]
-        how: Rotation,
+        how: RopeParams,
         queries: Tensor | None,  # [tokens, query_rank]
         pool: Tensor,
         layer: int,
@@ -70,7 +70,7 @@ class AttentionKernels:
         self._c.cache_latents(bound.addresses, x, *rotation, queries, pool, layer, tokens)
 
     def split_queries(
-        self, bound: BoundBatch, x: Tensor, how: Rotation, out: tuple[Tensor, Tensor], tokens: int
+        self, bound: BoundBatch, x: Tensor, how: RopeParams, out: tuple[Tensor, Tensor], tokens: int
     ) -> None:
         """Cuts each head in two and rotates the second part. `out` has a row for each head."""
         rotation = (how.frequencies, how.scale, how.interleaved)

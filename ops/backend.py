@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tandem.core.config import DeviceName, LibraryName
 from tandem.core.errors import TandemError
-from tandem.ops.build import LEAST_CAPABILITY, Target, build, locate
+from tandem.ops.build import MIN_CAPABILITY, Target, build, locate
 from tandem.ops.device import CpuDevice, Device
 from tandem.ops.driver import Driver, DriverError, NoGpu
 from tandem.ops.tensor_library import open_library
@@ -61,7 +61,7 @@ class Backend:
     def _target(self) -> Target:
         if self.device == "cpu":
             return Target.cpu()
-        return Target.cuda(Driver().current_card().capability)
+        return Target.cuda(Driver().current_gpu().capability)
 
 
 def is_built_for_cuda(library: LibraryName) -> bool:
@@ -83,12 +83,12 @@ def _installed(wanted: LibraryName | None) -> list[LibraryName]:
 def _check_gpu(is_installed: bool) -> None:
     """Of several faults it names the one that is hardest to put right."""
     driver = Driver()
-    card, bindings = driver.current_card(), _version("cuda-bindings")
-    if card.capability < LEAST_CAPABILITY:
+    card, bindings = driver.current_gpu(), _version("cuda-bindings")
+    if card.capability < MIN_CAPABILITY:
         raise DriverError(
             "the {} has compute capability {}.{}, and the kernels need {}.{} or more; choose "
             "another card with CUDA_VISIBLE_DEVICES".format(
-                card.name, *card.capability, *LEAST_CAPABILITY
+                card.name, *card.capability, *MIN_CAPABILITY
             )
         )
     major, minor = driver.cuda_version()

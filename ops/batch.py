@@ -81,7 +81,7 @@ class BoundBatch:
 
 
 @dataclass(frozen=True)
-class Splice:
+class MultimodalMerge:
     """What puts pictures among a step's tokens."""
 
     cache: Tensor  # [rows, hidden], the embeddings of pictures' tokens
@@ -99,4 +99,4 @@ class StepShape:
     decodes: int
     sampled: int
     tokens: int
-    splice: Splice | None = None  # if it has pictures
+    multimodal_merge: MultimodalMerge | None = None  # if it has pictures

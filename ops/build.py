@@ -21,7 +21,7 @@ from tandem.ops.tensor import Module, libinfo, load_module
 from tandem.ops.toolchain import Compiler, CudaToolkit, NoCompiler, find_cuda, find_cxx, in_wheels
 
 SOURCES = Path(__file__).parent.parent / "csrc"
-LEAST_CAPABILITY = (8, 0)
+MIN_CAPABILITY = (8, 0)
 _COMMON = ("-std=c++17", "-O3")
 
 
@@ -49,7 +49,7 @@ class Target:
 
     @classmethod
     def cuda(cls, capability: tuple[int, int]) -> "Target":
-        if capability < LEAST_CAPABILITY:
+        if capability < MIN_CAPABILITY:
             raise TandemError("compute capability {}.{} is below 8.0".format(*capability))
         own = "{}{}".format(*capability)
         arch = os.environ.get("TANDEM_CUDA_ARCH") or own

@@ -9,7 +9,7 @@ from tandem.ops.tensor import Module
 Call = tuple[object, ...]  # a function, and then its arguments
 
 
-class Functions(threading.local):
+class CallRecorder(threading.local):
     """Each thread has its own attributes. So while one records, the others' calls still run."""
 
     def __init__(self, module: Module) -> None:

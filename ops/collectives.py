@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from tandem.ops.call_recorder import Functions
+from tandem.ops.call_recorder import CallRecorder
 from tandem.ops.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class Group:
+class ProcessGroup:
     """One rank's hold on the others."""
 
     rank: int
@@ -24,27 +24,27 @@ class Group:
         return struct.pack("qqPPPP", self.rank, self.size, self.link, *self.functions)
 
 
-Abandon = Callable[[], object]  # ends a group's waits with an error; any thread may call it
+AbortGroup = Callable[[], object]  # ends a group's waits with an error; any thread may call it
 
 
-class RankKernels:
+class CollectiveKernels:
     """A part of `Kernels`. Every rank gets the same bits."""
 
-    _c: Functions
+    _c: CallRecorder
     _workspace: tuple[Tensor, bool]
-    group: Group | None = None  # from Device.join
+    group: ProcessGroup | None = None  # from Device.join
 
-    def sum_ranks(self, x: Tensor, tokens: int) -> None:
+    def all_reduce(self, x: Tensor, tokens: int) -> None:
         """x = the sum of all ranks' x; from the first to the last, if it must be deterministic."""
         if self.group:
             self._c.sum_ranks(self.group.packed, x, tokens, *self._workspace)
 
-    def join_ranks(self, part: Tensor, out: Tensor, rows: int) -> None:
+    def all_gather(self, part: Tensor, out: Tensor, rows: int) -> None:
         """out = all ranks' parts side by side, the last moved left until they fit. In float32."""
         assert self.group
         self._c.join_ranks(self.group.packed, part, out, rows, *self._workspace)
 
-    def meet_ranks(self) -> None:
+    def barrier(self) -> None:
         """What comes after this, comes after all that any rank did before it."""
         if self.group:
             self._c.meet_ranks(self.group.packed, *self._workspace)

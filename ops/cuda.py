@@ -15,14 +15,14 @@ import numpy as np
 from cuda.bindings import driver, runtime
 from filelock import FileLock
 
-from tandem.core.errors import TandemError, gib
+from tandem.core.errors import TandemError, format_gib
 from tandem.ops.build import Target, cache_folder
-from tandem.ops.collectives import Abandon
-from tandem.ops.device import Device, HostArray, Meeting, Memory, host_bytes
-from tandem.ops.driver import Card, Driver
+from tandem.ops.collectives import AbortGroup
+from tandem.ops.device import Device, HostArray, Memory, Rendezvous, host_bytes
+from tandem.ops.driver import Driver, GpuInfo
 from tandem.ops.nccl import Nccl
 from tandem.ops.tensor import DType, Tensor, size_in_bytes
-from tandem.ops.tensor_library import Library
+from tandem.ops.tensor_library import TensorLibrary
 
 _STREAM = runtime.cudaStream_t(runtime.cudaStreamPerThread)
 _ANY_DIRECTION = runtime.cudaMemcpyKind.cudaMemcpyDefault
@@ -40,13 +40,13 @@ def _call(result: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def _allocating(result: tuple[Any, ...], size: int, card: Card) -> Any:
+def _allocating(result: tuple[Any, ...], size: int, gpu_uuid: GpuInfo) -> Any:
     """`_call`, for what takes `size` bytes of the card."""
     if result[0] != runtime.cudaError_t.cudaErrorMemoryAllocation:
         return _call(result)
     runtime.cudaGetLastError()
     raise TandemError(
-        f"the {card.name} has {gib(Driver().free_bytes(card))} of its {gib(card.total_bytes)} "
+        f"the {gpu_uuid.name} has {format_gib(Driver().free_bytes(gpu_uuid))} of its {format_gib(gpu_uuid.total_bytes)} "
         f"free, too little for the next {size >> 20:,} MiB; stop other programs that nvidia-smi "
         "shows, use fewer actors, --quantization or a lower --max-num-batched-tokens, or use "
         "--device cpu"
@@ -59,12 +59,14 @@ class CudaDevice(Device):
     asynchronous = True
     ridge_tokens = 250
 
-    def __init__(self, library: Library, threads: int, deterministic: bool, ordinal: int) -> None:
+    def __init__(
+        self, library: TensorLibrary, threads: int, deterministic: bool, ordinal: int
+    ) -> None:
         """With `ordinal` 0, a caller that has made another card current stays on that."""
-        self.card: Card = Driver().cards()[ordinal] if ordinal else Driver().current_card()
+        self.gpu: GpuInfo = Driver().gpus()[ordinal] if ordinal else Driver().current_gpu()
         self.load_threads = min(threads, _MOST_LOAD_THREADS)
-        _allocating(runtime.cudaSetDevice(self.card.ordinal), _CONTEXT_BYTES, self.card)
-        super().__init__(library, Target.cuda(self.card.capability), 64 << 20, deterministic)
+        _allocating(runtime.cudaSetDevice(self.gpu.ordinal), _CONTEXT_BYTES, self.gpu)
+        super().__init__(library, Target.cuda(self.gpu.capability), 64 << 20, deterministic)
         # Copies are asynchronous only through pinned memory.
         self._ring = self.staging(_RING_BYTES)  # uploads take turns in it
         self._ring_used = 0
@@ -72,7 +74,7 @@ class CudaDevice(Device):
 
     @property
     def description(self) -> str:
-        return f"{self.name}, {self.card.name}, {self.library.name}"
+        return f"{self.name}, {self.gpu.name}, {self.library.name}"
 
     def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
         tensor = self.empty(shape, dtype)
@@ -119,8 +121,8 @@ class CudaDevice(Device):
         return plain
 
     def allocate(self, size: int) -> Memory:
-        memory = Memory(_allocating(runtime.cudaMalloc(size), size, self.card))
-        weakref.finalize(memory, _free, self.card.ordinal, memory.address).atexit = False
+        memory = Memory(_allocating(runtime.cudaMalloc(size), size, self.gpu))
+        weakref.finalize(memory, _free, self.gpu.ordinal, memory.address).atexit = False
         return memory
 
     def staging(self, size: int) -> HostArray:
@@ -156,15 +158,15 @@ class CudaDevice(Device):
         sizes = [1, 2, 4, *range(8, 256, 8), *range(256, rows, 32)]
         return [size for size in sizes if size < rows] + [rows]
 
-    def call_meeting(self, ranks: int) -> Meeting:
-        return Meeting(Nccl().unique_id())
+    def create_rendezvous(self, ranks: int) -> Rendezvous:
+        return Rendezvous(Nccl().unique_id())
 
-    def join(self, meeting: Meeting, rank: int, ranks: int) -> Abandon:
+    def join(self, meeting: Rendezvous, rank: int, ranks: int) -> AbortGroup:
         self.kernels.group, abandon = Nccl().join(meeting.token, rank, ranks)
         return abandon
 
     def bind_thread(self) -> None:
-        _call(runtime.cudaSetDevice(self.card.ordinal))
+        _call(runtime.cudaSetDevice(self.gpu.ordinal))
 
     def synchronize(self) -> None:
         _call(runtime.cudaStreamSynchronize(_STREAM))
@@ -175,10 +177,10 @@ class CudaDevice(Device):
     def exclusive(self) -> AbstractContextManager[object]:
         if self.kernels.group:  # a rank has its card to itself
             return nullcontext()
-        return FileLock(cache_folder() / f"card-{card()}.lock")
+        return FileLock(cache_folder() / f"card-{gpu_uuid()}.lock")
 
 
-def card() -> str:
+def gpu_uuid() -> str:
     """The thread's current one. Ray renumbers cards, so only the UUID says whether two actors
     share one."""
     properties = _call(runtime.cudaGetDeviceProperties(_call(runtime.cudaGetDevice())))

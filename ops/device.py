@@ -17,11 +17,11 @@ from numpy.typing import NDArray
 
 from tandem.core.config import DeviceName
 from tandem.ops.build import Target, load
-from tandem.ops.collectives import Abandon, Group
-from tandem.ops.driver import Card
+from tandem.ops.collectives import AbortGroup, ProcessGroup
+from tandem.ops.driver import GpuInfo
 from tandem.ops.kernels import Kernels
 from tandem.ops.tensor import ITEM_BYTES, DType, Tensor, convert, from_dlpack, size_in_bytes
-from tandem.ops.tensor_library import Array, Library
+from tandem.ops.tensor_library import Array, TensorLibrary
 
 HostArray = NDArray[Any]
 
@@ -37,7 +37,7 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     """What the ranks of a group need to find each other."""
 
     token: bytes = b""
@@ -51,11 +51,11 @@ class Device(ABC):
     activations: DType  # and the KV cache
     asynchronous: bool
     ridge_tokens: int  # about this many tokens' arithmetic takes as long as reading the weights
-    card: Card | None = None
+    gpu: GpuInfo | None = None
     load_threads = 0  # that may fill weights beside the thread that builds a model
 
     def __init__(
-        self, library: Library, target: Target, workspace_bytes: int, deterministic: bool
+        self, library: TensorLibrary, target: Target, workspace_bytes: int, deterministic: bool
     ) -> None:
         self.library = library
         self.build_key = target.key() + "-deterministic" * deterministic
@@ -119,7 +119,7 @@ class Device(ABC):
         """A bfloat16 weight of [outputs, inputs], laid out for `matmul` and `embed`. A device with
         load threads keeps it as it is, since they may still be filling it."""
 
-    def room_for_weights(self, count: int, size: int) -> Tensor:
+    def allocate_weights(self, count: int, size: int) -> Tensor:
         """[count, size] zero bytes, for `pack_matrix`."""
         return self.zeros([count, size], "uint8")
 
@@ -144,10 +144,10 @@ class Device(ABC):
         """The decode batches, of at most `rows`, that are worth recording. Ascending."""
 
     @abstractmethod
-    def call_meeting(self, ranks: int) -> Meeting: ...
+    def create_rendezvous(self, ranks: int) -> Rendezvous: ...
 
     @abstractmethod
-    def join(self, meeting: Meeting, rank: int, ranks: int) -> Abandon:
+    def join(self, meeting: Rendezvous, rank: int, ranks: int) -> AbortGroup:
         """Makes this device one of a group, for the kernels' collectives."""
 
     def bind_thread(self) -> None:  # noqa: B027
@@ -175,7 +175,7 @@ class CpuDevice(Device):
     asynchronous = False
     ridge_tokens = 5
 
-    def __init__(self, library: Library, threads: int) -> None:
+    def __init__(self, library: TensorLibrary, threads: int) -> None:
         super().__init__(library, Target.cpu(), workspace_bytes=256, deterministic=True)
         self._module.set_threads(threads)
         self._arenas: list[Memory] = []  # the matrices lie end to end in these
@@ -200,7 +200,7 @@ class CpuDevice(Device):
         self._module.arrange(plain, arranged)
         return arranged
 
-    def room_for_weights(self, count: int, size: int) -> Tensor:
+    def allocate_weights(self, count: int, size: int) -> Tensor:
         return self._module.view_bytes(self._reserve(count * size), (count, size))
 
     def _reserve(self, size: int) -> int:
@@ -227,22 +227,22 @@ class CpuDevice(Device):
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         """One call, which needs no GIL. So the actor's other threads do not hold up a step."""
-        return partial(self._module.replay, convert(self.kernels.calls_of(work)))
+        return partial(self._module.replay, convert(self.kernels.record_calls(work)))
 
     def graph_sizes(self, rows: int) -> list[int]:
         """With no gaps, since padding costs a CPU as much as real rows do."""
         return list(range(1, min(rows, 4) + 1))
 
-    def call_meeting(self, ranks: int) -> Meeting:
+    def create_rendezvous(self, ranks: int) -> Rendezvous:
         """The memory has no name, so it goes with the last rank, however that ends."""
         file = os.memfd_create("tandem-ranks")
         os.ftruncate(file, self._module.shared_bytes(ranks))
-        return Meeting(files=[file])
+        return Rendezvous(files=[file])
 
-    def join(self, meeting: Meeting, rank: int, ranks: int) -> Abandon:
+    def join(self, meeting: Rendezvous, rank: int, ranks: int) -> AbortGroup:
         [file] = meeting.files
         shared = np.frombuffer(mmap.mmap(file, 0), np.uint8)
         os.close(file)
-        self.kernels.group = group = Group(rank, ranks, shared.ctypes.data, owner=shared)
+        self.kernels.group = group = ProcessGroup(rank, ranks, shared.ctypes.data, owner=shared)
         abandon = self._module.abandon_ranks
         return lambda: abandon(group.packed)

@@ -29,7 +29,7 @@ class NoGpu(DriverError):
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
     ordinal: int  # among the visible cards
     name: str
     capability: tuple[int, int]
@@ -59,16 +59,16 @@ class Driver:
         self._check(self._cuda.cuDriverGetVersion(byref(version := c_int())))
         return version.value // 1000, version.value % 1000 // 10
 
-    def cards(self) -> list[Card]:
+    def gpus(self) -> list[GpuInfo]:
         self._check(self._cuda.cuDeviceGetCount(byref(count := c_int())))
         return [self._card(ordinal) for ordinal in range(count.value)]
 
-    def current_card(self) -> Card:
+    def current_gpu(self) -> GpuInfo:
         """The first, unless the calling thread already works on another."""
         has_context = self._cuda.cuCtxGetDevice(byref(device := c_int())) == 0
         return self._card(device.value if has_context else 0)
 
-    def free_bytes(self, card: Card) -> int:
+    def free_bytes(self, card: GpuInfo) -> int:
         """Beside a context of this process, which ends here unless the process uses the card.
         0 if there is no room for that."""
         cuda, device, context = self._cuda, self._device(card.ordinal), c_void_p()
@@ -84,14 +84,14 @@ class Driver:
         self._check(status)
         return free.value
 
-    def _card(self, ordinal: int) -> Card:
+    def _card(self, ordinal: int) -> GpuInfo:
         cuda, device = self._cuda, self._device(ordinal)
         name, major, minor, total = ctypes.create_string_buffer(256), c_int(), c_int(), c_size_t()
         self._check(cuda.cuDeviceGetName(name, len(name), device))
         for value, attribute in zip((major, minor), _CAPABILITY, strict=True):
             self._check(cuda.cuDeviceGetAttribute(byref(value), attribute, device))
         self._check(cuda.cuDeviceTotalMem_v2(byref(total), device))
-        return Card(ordinal, name.value.decode(), (major.value, minor.value), total.value)
+        return GpuInfo(ordinal, name.value.decode(), (major.value, minor.value), total.value)
 
     def _device(self, ordinal: int) -> c_int:
         self._check(self._cuda.cuDeviceGet(byref(device := c_int()), ordinal))

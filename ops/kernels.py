@@ -11,32 +11,32 @@ from dataclasses import dataclass
 import numpy as np
 
 from tandem.ops.attention import AttentionKernels
-from tandem.ops.batch import BoundBatch, InputBatch, Splice, StepBuffers
-from tandem.ops.call_recorder import Call, Functions
-from tandem.ops.collectives import RankKernels
-from tandem.ops.moe import ExpertKernels
+from tandem.ops.batch import BoundBatch, InputBatch, MultimodalMerge, StepBuffers
+from tandem.ops.call_recorder import Call, CallRecorder
+from tandem.ops.collectives import CollectiveKernels
+from tandem.ops.moe import MoeKernels
 from tandem.ops.tensor import DType, Module, Tensor, from_dlpack
 from tandem.ops.vision import VisionKernels
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class DraftVocabulary:
     """The tokens that a proposer's logits are for, if not all of the model's."""
 
     ids: Tensor  # [size] int32, ascending
     places: Tensor  # [the model's vocabulary] int32: where each is in `ids`, or -1
 
 
-def _parts(vocabulary: Vocabulary | None) -> tuple[Tensor | None, Tensor | None]:
+def _parts(vocabulary: DraftVocabulary | None) -> tuple[Tensor | None, Tensor | None]:
     return (vocabulary.ids, vocabulary.places) if vocabulary else (None, None)
 
 
-class Kernels(AttentionKernels, ExpertKernels, RankKernels, VisionKernels):
+class Kernels(AttentionKernels, MoeKernels, CollectiveKernels, VisionKernels):
     def __init__(self, module: Module, workspace: Tensor, deterministic: bool) -> None:
-        self._c = Functions(module)
+        self._c = CallRecorder(module)
         self._workspace = (workspace, deterministic)  # [bytes] uint8
 
-    def calls_of(self, work: Callable[[], None]) -> list[Call]:
+    def record_calls(self, work: Callable[[], None]) -> list[Call]:
         """The functions that `work` would call, each with its arguments. None of them runs."""
         return self._c.record(work)
 
@@ -58,7 +58,7 @@ class Kernels(AttentionKernels, ExpertKernels, RankKernels, VisionKernels):
         logits: Tensor,
         scores: Tensor,
         entries: int,
-        vocabulary: Vocabulary | None = None,
+        vocabulary: DraftVocabulary | None = None,
         masks: Tensor | None = None,  # [slots, vocab / 32] int32, for the rows with a grammar
     ) -> None:
         """Writes `scores` for the rows with penalties, biases or masks. [slots, vocab] float32."""
@@ -87,13 +87,13 @@ class Kernels(AttentionKernels, ExpertKernels, RankKernels, VisionKernels):
 
     # Logprobs on request: csrc/logprobs.h.
 
-    def pick_prompt(
+    def gather_prompt_targets(
         self, bound: BoundBatch, entry: int, first: int, packed: Tensor, targets: Tensor, count: int
     ) -> None:
         """For an entry's tokens from its `first` on: their places in the pack, and their next."""
         self._c.pick_prompt(bound.addresses, entry, first, packed, targets, count)
 
-    def rank(
+    def top_logprobs(
         self,
         logits: Tensor,
         targets: Tensor,
@@ -122,23 +122,25 @@ class Kernels(AttentionKernels, ExpertKernels, RankKernels, VisionKernels):
         logits: Tensor,
         scores: Tensor,
         entries: int,
-        vocabulary: Vocabulary | None,
+        vocabulary: DraftVocabulary | None,
     ) -> None:
         """Samples one more draft a row, and advances the proposer past it."""
         batches = (target.addresses, proposer.addresses)
         self._c.draft(*batches, logits, scores, entries, *_parts(vocabulary))
 
-    def recall_states(
+    def load_hidden_states(
         self, bound: BoundBatch, hidden: Tensor, states: Tensor, out: Tensor, tokens: int
     ) -> None:
         """out[t] = the hidden state before packed token t, from this step or from its block."""
         self._c.recall_states(bound.addresses, hidden, states, out, tokens)
 
-    def keep_states(self, bound: BoundBatch, hidden: Tensor, states: Tensor, tokens: int) -> None:
+    def save_hidden_states(
+        self, bound: BoundBatch, hidden: Tensor, states: Tensor, tokens: int
+    ) -> None:
         """Gives each block the state of its last computed token. Comes after `update`."""
         self._c.keep_states(bound.addresses, hidden, states, tokens)
 
-    def join_normed(
+    def concat_rms_norm(
         self,
         halves: tuple[Tensor, Tensor],
         weights: tuple[Tensor, Tensor],
@@ -155,8 +157,8 @@ class Kernels(AttentionKernels, ExpertKernels, RankKernels, VisionKernels):
         """Starts the residual stream. `table` comes from Device.matrix."""
         self._c.embed(ids, table, out, tokens)
 
-    def splice(
-        self, bound: BoundBatch, parts: Splice, residual: Tensor, entries: int, tokens: int
+    def multimodal_merge(
+        self, bound: BoundBatch, parts: MultimodalMerge, residual: Tensor, entries: int, tokens: int
     ) -> None:
         """Gives the marked tokens their embeddings and coordinates, and divides the token rows."""
         self._c.splice(bound.addresses, *vars(parts).values(), residual, entries, tokens)
@@ -191,7 +193,7 @@ class Kernels(AttentionKernels, ExpertKernels, RankKernels, VisionKernels):
         """out = silu(first half) * second half."""
         self._c.swiglu(gate_up, out, tokens)
 
-    def draw_weights(
+    def random_weights(
         self, out: Tensor, first: int, stride: int, seed: int, mean: float, deviation: float
     ) -> None:
         """out[r, c] = number first + r * stride + c of the seed's sequence, in bfloat16."""

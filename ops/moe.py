@@ -2,60 +2,59 @@
 
 from dataclasses import dataclass
 
-from tandem.ops.call_recorder import Functions
+from tandem.ops.call_recorder import CallRecorder
+from tandem.ops.quant_gemm import QuantWeights
 from tandem.ops.tensor import Tensor
-
-
-@dataclass(frozen=True)
-class Matrices:
-    """One or more weights of one shape, in the back end's own layout."""
-
-    data: Tensor  # [count, bytes] uint8
-    bits: int  # 16 for bfloat16; with 8 or 4, every 64 inputs of an output share a scale
 
 
 @dataclass(frozen=True)
 class Routing:
     """Which experts a step's tokens go to. Token t has the rows from t * chosen, best first."""
 
-    shares: Tensor  # [tokens, chosen] float32, the experts' scores
+    topk_weights: Tensor  # [tokens, chosen] float32, the experts' scores
     counts: Tensor  # [experts] int32, zero between layers
-    members: Tensor  # [experts, tokens] int32, each expert's rows, valid up to its count
+    expert_rows: Tensor  # [experts, tokens] int32, each expert's rows, valid up to its count
 
 
-class ExpertKernels:
+class MoeKernels:
     """A part of `Kernels`."""
 
-    _c: Functions
+    _c: CallRecorder
     _workspace: tuple[Tensor, bool]
 
-    def packed_bytes(self, outputs: int, inputs: int, bits: int) -> int:
+    def quant_weight_bytes(self, outputs: int, inputs: int, bits: int) -> int:
         return self._c.packed_bytes(outputs, inputs, bits)
 
-    def pack_matrix(self, plain: Tensor, matrices: Matrices, index: int) -> None:
+    def quantize_weight(self, plain: Tensor, matrices: QuantWeights, index: int) -> None:
         """Quantizes [outputs, inputs] bfloat16 into a place that holds zeros."""
         self._c.pack_matrix(plain, matrices.bits, matrices.data, index)
 
-    def multiply_packed(
-        self, x: Tensor, weights: Matrices, bias: Tensor | None, out: Tensor, tokens: int
+    def quant_gemm(
+        self, x: Tensor, weights: QuantWeights, bias: Tensor | None, out: Tensor, tokens: int
     ) -> None:
         """Like `matmul`. With n matrices, a token has n rows of x and of out, one for each."""
         self._c.multiply_packed(
             x, weights.data, weights.bits, bias, out, tokens, None, None, 0, 1, *self._workspace
         )
 
-    def multiply_routed(
-        self, x: Tensor, weights: Matrices, routing: Routing, out: Tensor, tokens: int, spread: bool
+    def moe_gemm(
+        self,
+        x: Tensor,
+        weights: QuantWeights,
+        routing: Routing,
+        out: Tensor,
+        tokens: int,
+        spread: bool,
     ) -> None:
         """Each row of out comes from its expert and the same row of x, or if `spread`, its
         token's."""
-        chosen = routing.shares.shape[1]
-        rows = (routing.counts, routing.members, chosen, chosen if spread else 1)
+        chosen = routing.topk_weights.shape[1]
+        rows = (routing.counts, routing.expert_rows, chosen, chosen if spread else 1)
         self._c.multiply_packed(
             x, weights.data, weights.bits, None, out, tokens, *rows, *self._workspace
         )
 
-    def route(
+    def moe_route(
         self,
         token_rows: Tensor,  # [tokens] int32; a negative one skips its token
         logits: Tensor,  # [tokens, 2 * experts] float32, two parts to add up; overwritten
@@ -66,10 +65,10 @@ class ExpertKernels:
         tokens: int,
     ) -> None:
         """Scores the experts, chooses by score plus bias, and lists each one's rows."""
-        lists = (routing.shares, routing.counts, routing.members)
+        lists = (routing.topk_weights, routing.counts, routing.expert_rows)
         self._c.route(token_rows, logits, bias, sigmoid, *groups, *lists, tokens)
 
-    def mix(
+    def moe_combine(
         self,
         token_rows: Tensor,
         results: Tensor,
@@ -82,5 +81,5 @@ class ExpertKernels:
     ) -> None:
         """out = scale * the sum of share * result / max(sum of shares, least_total), plus out if
         it `adds`. Ends the routing."""
-        lists = (routing.shares, routing.counts)
+        lists = (routing.topk_weights, routing.counts)
         self._c.mix(token_rows, results, *lists, least_total, scale, adds, out, tokens)

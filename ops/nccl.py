@@ -6,7 +6,7 @@ from ctypes import byref, c_char_p, c_void_p
 from functools import partial
 
 from tandem.core.errors import TandemError
-from tandem.ops.collectives import Abandon, Group
+from tandem.ops.collectives import AbortGroup, ProcessGroup
 from tandem.ops.toolchain import in_wheels
 
 _NAME = "libnccl.so.2"
@@ -33,13 +33,15 @@ class Nccl:
         self._check(self._library.ncclGetUniqueId(byref(made := _UniqueId())))
         return bytes(made)
 
-    def join(self, unique_id: bytes, rank: int, size: int) -> tuple[Group, Abandon]:
+    def join(self, unique_id: bytes, rank: int, size: int) -> tuple[ProcessGroup, AbortGroup]:
         """On the thread's current card. It returns when all ranks have called it."""
         nccl, link, meeting = self._library, c_void_p(), _UniqueId.from_buffer_copy(unique_id)
         self._check(nccl.ncclCommInitRank(byref(link), size, meeting, rank))
         functions = (nccl.ncclAllGather, nccl.ncclAllReduce, nccl.ncclGetErrorString)
         addresses = tuple(ctypes.cast(function, c_void_p).value or 0 for function in functions)
-        return Group(rank, size, link.value or 0, addresses), partial(nccl.ncclCommAbort, link)
+        return ProcessGroup(rank, size, link.value or 0, addresses), partial(
+            nccl.ncclCommAbort, link
+        )
 
     def _check(self, result: int) -> None:
         if result:

@@ -38,7 +38,7 @@ def size_in_bytes(tensor: Tensor) -> int:
     return tensor.numel() * tensor.dtype.itemsize
 
 
-def floats_of(
+def rows_as_float32(
     matrix: Tensor, data: NDArray[np.uint8], rows: NDArray[np.intp]
 ) -> NDArray[np.float32]:
     """Some rows, from the downloaded bytes of a float32 or bfloat16 matrix."""

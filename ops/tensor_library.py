@@ -19,18 +19,18 @@ from tandem.ops.tensor import DType
 Array = Any  # the library's own tensor
 
 
-class Library(Protocol):
+class TensorLibrary(Protocol):
     name: LibraryName
 
     def zeros(self, shape: Sequence[int], dtype: DType) -> Array: ...
 
-    def adopt(self, values: NDArray[Any]) -> Array:
+    def from_numpy(self, values: NDArray[Any]) -> Array:
         """A tensor in the memory of a contiguous array. uint16 stands for bfloat16."""
 
     def cast(self, array: Array, dtype: DType) -> Array:
         """Contiguous, and with no copy if none is needed."""
 
-    def join(self, arrays: Sequence[Array]) -> Array:
+    def concat(self, arrays: Sequence[Array]) -> Array:
         """End to end along the first axis."""
 
     def part(self, array: Array, axis: int, span: range) -> Array:
@@ -59,13 +59,13 @@ class Paddle:
     def zeros(self, shape: Sequence[int], dtype: DType) -> Array:
         return self._paddle.zeros(list(shape), dtype, device=self._host)
 
-    def adopt(self, values: NDArray[Any]) -> Array:
+    def from_numpy(self, values: NDArray[Any]) -> Array:
         return self._paddle.Tensor(values, place=self._host, zero_copy=True)
 
     def cast(self, array: Array, dtype: DType) -> Array:
         return array.astype(dtype).contiguous()
 
-    def join(self, arrays: Sequence[Array]) -> Array:
+    def concat(self, arrays: Sequence[Array]) -> Array:
         return self._paddle.concat(list(arrays))
 
     def part(self, array: Array, axis: int, span: range) -> Array:
@@ -90,7 +90,7 @@ class Torch:
     def zeros(self, shape: Sequence[int], dtype: DType) -> Array:
         return self._torch.zeros(shape, dtype=getattr(self._torch, dtype), device="cpu")
 
-    def adopt(self, values: NDArray[Any]) -> Array:
+    def from_numpy(self, values: NDArray[Any]) -> Array:
         if values.dtype == np.uint16:
             return self._torch.from_numpy(values.view(np.int16)).view(self._torch.bfloat16)
         return self._torch.from_numpy(values)
@@ -98,7 +98,7 @@ class Torch:
     def cast(self, array: Array, dtype: DType) -> Array:
         return array.to(getattr(self._torch, dtype)).contiguous()
 
-    def join(self, arrays: Sequence[Array]) -> Array:
+    def concat(self, arrays: Sequence[Array]) -> Array:
         return self._torch.cat(list(arrays))
 
     def part(self, array: Array, axis: int, span: range) -> Array:
@@ -108,6 +108,6 @@ class Torch:
         return array[ids]
 
 
-def open_library(name: LibraryName, device: DeviceName, ordinal: int = 0) -> Library:
+def open_library(name: LibraryName, device: DeviceName, ordinal: int = 0) -> TensorLibrary:
     """For a process that works on that device and card."""
     return Paddle(device, ordinal) if name == "paddle" else Torch()

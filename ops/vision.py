@@ -1,6 +1,6 @@
 """The ops of csrc/vision.h. A tower's rows are patches, and a frame's patches lie end to end."""
 
-from tandem.ops.call_recorder import Functions
+from tandem.ops.call_recorder import CallRecorder
 from tandem.ops.tensor import Tensor
 
 ACTIVATIONS = ("gelu", "gelu_pytorch_tanh", "quick_gelu")  # by transformers' names
@@ -13,9 +13,9 @@ class VisionKernels:
     are, both in bytes, and then its row and column among the frame's patches.
     """
 
-    _c: Functions
+    _c: CallRecorder
 
-    def cut_patches(
+    def patchify(
         self,
         pixels: Tensor,  # [bytes] uint8, RGB
         places: Tensor,
@@ -44,7 +44,7 @@ class VisionKernels:
         """In place."""
         self._c.activate(x, ACTIVATIONS.index(activation), rows)
 
-    def rotate_patches(
+    def vision_rope(
         self,
         qkv: Tensor,  # [patches, 3 * heads * head_dim]
         heads: int,
@@ -55,7 +55,7 @@ class VisionKernels:
         """Turns half of each query's and key's pairs by the row, and half by the column."""
         self._c.rotate_patches(qkv, heads, places, frequencies, patches)
 
-    def attend_frames(
+    def vision_attention(
         self,
         qkv: Tensor,
         heads: int,

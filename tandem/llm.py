@@ -16,18 +16,19 @@ from tandem.core.config import EngineConfig
 from tandem.core.errors import RequestError, TandemError
 from tandem.core.interrupts import deferred_interrupt
 from tandem.core.messages import Abort, StepMessage, Submit
-from tandem.core.output_tokens import Score, Tokens, Top
+from tandem.core.output_tokens import Tokens, TokenScore, TopLogprobs
 from tandem.core.request import FinishReason, Request
 from tandem.core.sampling_params import SamplingParams
 from tandem.core.stats import DraftCounts
 from tandem.decode_actor.role import DecodeRole
-from tandem.engine.setup import load_engine, prepare
+from tandem.engine.setup import load_engine
+from tandem.engine.spec import prepare_spec
 from tandem.kvtransfer.kv_sender import KVSender
 from tandem.kvtransfer.transports.base import Transfers
-from tandem.media.connector import Supply, remote
+from tandem.media.connector import MediaContext, remote_attachments
 from tandem.text.chat.messages import ChatOptions, Message, attachments
-from tandem.text.input_processor import Composer
-from tandem.text.output_processor import Output
+from tandem.text.input_processor import InputProcessor
+from tandem.text.output_processor import OutputProcessor
 
 # Text, token ids, or {"prompt_token_ids": ids}.
 Prompt = str | Sequence[int] | Mapping[str, Sequence[int]]
@@ -42,14 +43,14 @@ class CompletionOutput:
     token_logprobs: list[float]  # the model's own, before penalties and temperature
     finish_reason: FinishReason
     reasoning_content: str = ""  # of a chat
-    top_logprobs: list[Top] = field(default_factory=list)
+    top_logprobs: list[TopLogprobs] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class RequestOutput:
     prompt_token_ids: list[int]
     outputs: list[CompletionOutput]
-    prompt_logprobs: list[Score] = field(default_factory=list)  # from the second token on
+    prompt_logprobs: list[TokenScore] = field(default_factory=list)  # from the second token on
     num_cached_tokens: int = field(default=0, compare=False)
 
 
@@ -68,11 +69,11 @@ class LLM:
     """`settings` are the fields of EngineConfig: the flags of `tandem serve`, with underscores."""
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        blueprint = prepare(EngineConfig.checked(model=os.fspath(model), **settings))
-        self._prompter = blueprint.prompter()
-        self._composer = Composer(self._prompter, media=blueprint.config)
-        engine = load_engine(blueprint)
-        self._limits = self._prompter.limits(engine.pool.num_blocks * blueprint.limits.block_size)
+        spec = prepare_spec(EngineConfig.checked(model=os.fspath(model), **settings))
+        self._renderer = spec.renderer()
+        self._input_processor = InputProcessor(self._renderer, media=spec.config)
+        engine = load_engine(spec)
+        self._limits = self._renderer.limits(engine.pool.num_blocks * spec.limits.block_size)
         self._inbox = _Inbox()
         self._scheduler, transfers = engine.scheduler, Transfers((), lambda job: job())
         offers = KVSender(engine, self._inbox, transfers, time.monotonic)
@@ -88,7 +89,9 @@ class LLM:
         if isinstance(items, str | Mapping) or (len(items) and isinstance(items[0], Integral)):
             items = [items]
         requests = [
-            self._composer.completion(self._prompter.encode(_plain(prompt)), params, self._limits)
+            self._input_processor.completion(
+                self._renderer.encode(_plain(prompt)), params, self._limits
+            )
             for prompt, params in zip(items, _for_each(sampling_params, len(items)), strict=True)
         ]
         return self._run(requests, markers=None)
@@ -119,18 +122,22 @@ class LLM:
     def _chat_request(
         self, messages: list[Message], options: ChatOptions, params: SamplingParams
     ) -> Request:
-        media, found, supply = self._composer.media, attachments(messages), Supply()
-        if remote(found):
+        media, found, media_context = (
+            self._input_processor.media,
+            attachments(messages),
+            MediaContext(),
+        )
+        if remote_attachments(found):
             media.check(found, options.mm_processor_kwargs)
             with ThreadPoolExecutor(1) as thread:  # the caller's may have an event loop already
-                supply = thread.submit(asyncio.run, media.download(found)).result()
-        return self._composer.chat(messages, options, params, self._limits, supply)
+                media_context = thread.submit(asyncio.run, media.download(found)).result()
+        return self._input_processor.chat(messages, options, params, self._limits, media_context)
 
     def _run(self, requests: list[Request], markers: frozenset[int] | None) -> list[RequestOutput]:
         for request in requests:
-            self._composer.check(request, "structured_outputs")
-        tokenizer = self._prompter.tokenizer
-        outputs = {request.id: Output(request, tokenizer, markers) for request in requests}
+            self._input_processor.check(request, "structured_outputs")
+        tokenizer = self._renderer.tokenizer
+        outputs = {request.id: OutputProcessor(request, tokenizer, markers) for request in requests}
         unfinished = dict(outputs)
         with self._one_caller, deferred_interrupt() as interrupted:
             if self._broken:
@@ -145,7 +152,7 @@ class LLM:
             self._broken = False
         return [_result(request, outputs[request.id]) for request in requests]
 
-    def _deliver(self, unfinished: dict[str, Output]) -> None:
+    def _deliver(self, unfinished: dict[str, OutputProcessor]) -> None:
         while self._inbox.tokens:
             tokens = self._inbox.tokens.popleft()
             if output := unfinished.get(tokens.request_id):
@@ -171,7 +178,7 @@ def _for_each(params: Params, count: int) -> Sequence[SamplingParams]:
     return params
 
 
-def _result(request: Request, output: Output) -> RequestOutput:
+def _result(request: Request, output: OutputProcessor) -> RequestOutput:
     assert output.finish_reason is not None
     completion = CompletionOutput(
         output.take_text(),

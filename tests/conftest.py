@@ -47,7 +47,7 @@ def smollm_folder():
 
 
 @pytest.fixture(scope="session")
-def stand_in_driver(tmp_path_factory):
+def fake_driver(tmp_path_factory):
     return build_driver(tmp_path_factory.mktemp("driver"))
 
 

@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from tests.cluster.server import Server
-from tests.helpers.fake_driver import NO_DEVICE, machine
+from tests.helpers.fake_driver import NO_DEVICE, fake_gpu_env
 from tests.helpers.network_namespace import ROOT
 from tests.helpers.tiny_models import SMOLLM
 
@@ -108,11 +108,9 @@ def test_the_constraints_leave_room_for_paddles_gpu_build(wheel, tmp_path):
     assert all(f"nvidia-{part}-13.0." in plan for part in ("cuda-nvcc", "cuda-crt", "nvvm")), plan
 
 
-def test_a_plain_install_serves_smollm_and_says_that_a_card_goes_unused(
-    environment, stand_in_driver
-):
+def test_a_plain_install_serves_smollm_and_says_that_a_card_goes_unused(environment, fake_driver):
     environment.install("cpu")
-    variables = environment.variables | machine(stand_in_driver)
+    variables = environment.variables | fake_gpu_env(fake_driver)
     with Server(SMOLLM, "", variables, environment.folder, python=environment.python) as server:
         question = [{"role": "user", "content": "What is the capital of France?"}]
         reply = server.client.chat.completions.create(
@@ -137,20 +135,20 @@ def test_a_plain_install_serves_smollm_and_says_that_a_card_goes_unused(
         ({"init": NO_DEVICE}, "shows no GPU"),
     ],
 )
-def test_the_extra_cuda_stops_with_one_message(for_gpu, stand_in_driver, hardware, message):
-    run = for_gpu.tandem("serve", SMOLLM, **machine(stand_in_driver, **hardware))
+def test_the_extra_cuda_stops_with_one_message(for_gpu, fake_driver, hardware, message):
+    run = for_gpu.tandem("serve", SMOLLM, **fake_gpu_env(fake_driver, **hardware))
     [line] = run.stderr.splitlines()
     assert run.returncode == 1 and message in line and line.endswith("--device cpu")
 
 
-def test_the_kernels_compile_and_link_with_the_wheels_alone(for_gpu, stand_in_driver):
+def test_the_kernels_compile_and_link_with_the_wheels_alone(for_gpu, fake_driver):
     """Any toolkit is covered by an empty folder. The stand-in is a Hopper."""
     cover = 'for d in /usr/local/cuda*/; do [ ! -d "$d" ] || mount -t tmpfs none "$d"; done; "$@"'
     alone = ["unshare", "--map-root-user", "--mount", "sh", "-ec", cover, "sh"]
     if subprocess.run([*alone, "true"]).returncode:
         assert not os.environ.get("TANDEM_CI"), "cannot make a mount namespace"
         pytest.skip("cannot make a mount namespace")
-    variables = machine(stand_in_driver) | {"PATH": "/usr/bin:/bin", "CUDA_HOME": ""}
+    variables = fake_gpu_env(fake_driver) | {"PATH": "/usr/bin:/bin", "CUDA_HOME": ""}
     run = for_gpu.tandem("build", before=alone, **variables)
     assert run.returncode == 0 and "Compiling the cuda kernels" in run.stderr, run.stderr
 

@@ -8,12 +8,12 @@ import sys
 
 import pytest
 
-from tests.helpers.fake_driver import MISMATCH, NO_DEVICE, STUB_LIBRARY, machine
+from tests.helpers.fake_driver import MISMATCH, NO_DEVICE, STUB_LIBRARY, fake_gpu_env
 from tests.helpers.network_namespace import ROOT
 
 
 @pytest.fixture
-def make_serve(tmp_path, stand_in_driver):
+def make_serve(tmp_path, fake_driver):
     for name in ("Makefile", "pyproject.toml", "constraints.txt", "ops/driver.py"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
@@ -26,7 +26,7 @@ def make_serve(tmp_path, stand_in_driver):
     def run(*words, **hardware):
         """Returns the extras of each install."""
         command = ["make", "--silent", "serve", "PYTHON=too-old", "MODEL=m", *words]
-        env = {"PATH": os.environ["PATH"]} | machine(stand_in_driver, **hardware)
+        env = {"PATH": os.environ["PATH"]} | fake_gpu_env(fake_driver, **hardware)
         *installs, start = subprocess.check_output(command, cwd=tmp_path, env=env).splitlines()
         assert start == b"tandem serve m"
         return [line.decode().rpartition(" --editable ")[2] for line in installs]

@@ -6,12 +6,12 @@ from dataclasses import replace
 from tandem.core.config import MediaSettings
 from tandem.core.errors import RequestError
 from tandem.core.reasoning import Reasoning
-from tandem.core.request import Limits, Request
+from tandem.core.request import Request, RequestLimits
 from tandem.core.sampling_params import MAX_PHRASE_TOKENS, SamplingParams
-from tandem.media.connector import Reader, Supply
+from tandem.media.connector import MediaContext, Reader
 from tandem.text.chat.messages import ChatOptions, Message, attachments
 from tandem.text.chat.placeholders import ChatPrompt, too_long
-from tandem.text.renderer import Prompter
+from tandem.text.renderer import Renderer
 from tandem.text.structured_output.grammar import (
     answer_rules,
     check_grammar,
@@ -21,24 +21,24 @@ from tandem.text.structured_output.grammar import (
 )
 from tandem.text.tool_calls.formats import TOOL_FORMATS
 
-_NO_DOWNLOADS = Supply()
+_NO_DOWNLOADS = MediaContext()
 
 
-class Composer:
+class InputProcessor:
     """A request with a grammar must also pass `check`, which is apart because it may be slow."""
 
     def __init__(
-        self, prompter: Prompter, tool_format: str | None = None, media: MediaSettings | None = None
+        self, renderer: Renderer, tool_format: str | None = None, media: MediaSettings | None = None
     ) -> None:
-        self._prompter = prompter
-        self.media = Reader(prompter.processor, media or MediaSettings())
-        self.tool_format = TOOL_FORMATS[tool_format] if tool_format else prompter.tool_format
-        self._think_ids = prompter.token_ids(prompter.reasoning_tags)
-        self._marker_ids = prompter.token_ids(self.tool_format.markers if self.tool_format else ())
+        self._renderer = renderer
+        self.media = Reader(renderer.processor, media or MediaSettings())
+        self.tool_format = TOOL_FORMATS[tool_format] if tool_format else renderer.tool_format
+        self._think_ids = renderer.token_ids(renderer.reasoning_tags)
+        self._marker_ids = renderer.token_ids(self.tool_format.markers if self.tool_format else ())
         self.markers = frozenset(self._marker_ids.values())
 
     def completions(
-        self, prompts: Iterable[Sequence[int]], params: SamplingParams, limits: Limits
+        self, prompts: Iterable[Sequence[int]], params: SamplingParams, limits: RequestLimits
     ) -> Iterator[Request]:
         """Plain text is left to the model, unless the caller says something of reasoning."""
         asked = params.enable_thinking is not None or params.reasoning_max_tokens is not None
@@ -49,7 +49,9 @@ class Composer:
             reasoning = self._reasoning(request, is_mid_turn=True) if asked else None
             yield replace(request, reasoning=reasoning, grammar=grammar)
 
-    def completion(self, prompt: Sequence[int], params: SamplingParams, limits: Limits) -> Request:
+    def completion(
+        self, prompt: Sequence[int], params: SamplingParams, limits: RequestLimits
+    ) -> Request:
         return next(self.completions([prompt], params, limits))
 
     def chat(
@@ -57,15 +59,15 @@ class Composer:
         messages: Sequence[Message],
         options: ChatOptions,
         params: SamplingParams,
-        limits: Limits,
-        supply: Supply = _NO_DOWNLOADS,
+        limits: RequestLimits,
+        media_context: MediaContext = _NO_DOWNLOADS,
     ) -> Request:
         """Pixels are decoded last, once the prompt is known to fit."""
         # Clients set enable_thinking in either place. Both the template and the device obey.
         options = options.with_variables(enable_thinking=params.enable_thinking)
         if options.chat_template_kwargs.get("enable_thinking") is False:
             params = params.model_copy(update={"enable_thinking": False})
-        prompt = self.chat_prompt(messages, options, supply, params.cache_salt)
+        prompt = self.chat_prompt(messages, options, media_context, params.cache_salt)
         if prompt.layouts and len(prompt.tokens) >= limits.max_length:
             raise too_long(prompt.layouts, limits.max_length)
         request = self._request(prompt.tokens, self._resolved(params), limits, "messages")
@@ -73,25 +75,25 @@ class Composer:
         request = replace(request, reasoning=reasoning, grammar=self._chat_grammar(options, params))
         if not prompt.layouts:
             return request
-        supply.reserve(sum(layout.pixel_bytes for layout in prompt.layouts))
+        media_context.reserve(sum(layout.pixel_bytes for layout in prompt.layouts))
         return replace(request, pictures=tuple(prompt.pictures()))
 
     def chat_prompt(
         self,
         messages: Sequence[Message],
         options: ChatOptions,
-        supply: Supply,
+        media_context: MediaContext,
         salt: str | None = None,
     ) -> ChatPrompt:
         budget = options.mm_processor_kwargs
-        layouts = self.media.layouts(attachments(messages), budget, supply, salt)
-        return self._prompter.chat_prompt(messages, options, layouts)
+        layouts = self.media.layouts(attachments(messages), budget, media_context, salt)
+        return self._renderer.chat_prompt(messages, options, layouts)
 
     def check(self, request: Request, field: str, choices: int = 1) -> None:
         if request.grammar is None:
             return
         check_size(request.grammar, field, choices)
-        if (vocabulary := self._prompter.vocabulary) is None:
+        if (vocabulary := self._renderer.vocabulary) is None:
             raise RequestError(
                 field, f"{field} needs an end token and a tokenizer that llguidance can read"
             )
@@ -102,25 +104,25 @@ class Composer:
     def _resolved(self, params: SamplingParams) -> SamplingParams:
         """With the model's defaults but for the length, and without what no actor needs."""
         if params.stop:
-            self._prompter.tokenizer_for("stop")
+            self._renderer.tokenizer_for("stop")
         given = {*params.model_fields_set, "max_tokens"}
-        changes = {k: v for k, v in self._prompter.sampling_defaults.items() if k not in given}
+        changes = {k: v for k, v in self._renderer.sampling_defaults.items() if k not in given}
         if params.bad_words:
             changes["bad_token_sequences"] = self._bad_sequences(params)
         return params.model_copy(update=changes | {"bad_words": (), "structured_outputs": None})
 
     def _request(
-        self, prompt: Sequence[int], params: SamplingParams, limits: Limits, field: str
+        self, prompt: Sequence[int], params: SamplingParams, limits: RequestLimits, field: str
     ) -> Request:
         is_open = params.max_tokens is None or "max_tokens" not in params.model_fields_set
-        if is_open and (usual := self._prompter.sampling_defaults.get("max_tokens")):
+        if is_open and (usual := self._renderer.sampling_defaults.get("max_tokens")):
             most = min(max(usual, params.min_tokens), limits.max_length - len(prompt))
             params = params.model_copy(update={"max_tokens": max(most, 1)})
         return limits.make_request(prompt, params, field)
 
     def _bad_sequences(self, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
         """A word has other tokens after a space than at the start of a line."""
-        encode = self._prompter.tokenizer_for("bad_words").encode_inner
+        encode = self._renderer.tokenizer_for("bad_words").encode_inner
         phrases, size = dict.fromkeys(params.bad_token_sequences), 0
         for word in params.bad_words:
             for text in filter(None, (word.lstrip(" "), f" {word.lstrip(' ')}")):
@@ -134,7 +136,7 @@ class Composer:
         return tuple(filter(None, phrases))
 
     def _reasoning(self, request: Request, is_mid_turn: bool) -> Reasoning | None:
-        params, tags = request.params, self._prompter.reasoning_tags
+        params, tags = request.params, self._renderer.reasoning_tags
         if len(self._think_ids) < len(tags):
             if params.enable_thinking or params.reasoning_max_tokens:
                 field = "enable_thinking" if params.enable_thinking else "reasoning_max_tokens"
@@ -150,7 +152,7 @@ class Composer:
 
     def _last_tag(self, prompt: Sequence[int], is_mid_turn: bool) -> int | None:
         """Of the turn to be continued. Tags in earlier messages are only their text."""
-        tokenizer, tags = self._prompter.tokenizer_for("prompt"), self._think_ids.values()
+        tokenizer, tags = self._renderer.tokenizer_for("prompt"), self._think_ids.values()
         for token in reversed(prompt):
             if token in tags:
                 return token
@@ -171,7 +173,7 @@ class Composer:
             )
         if not wanted and not constrains_calls(options):
             return None
-        vocabulary, ids = self._prompter.vocabulary, self._marker_ids
+        vocabulary, ids = self._renderer.vocabulary, self._marker_ids
         special = {
             tag: i for tag, i in ids.items() if vocabulary and vocabulary.is_special_token(i)
         }

@@ -1,12 +1,12 @@
 """One request's output as its caller sees it: tokens, reasoning, text, and stop strings."""
 
-from tandem.core.output_tokens import PromptReport, Tokens, Top
+from tandem.core.output_tokens import PromptReport, Tokens, TopLogprobs
 from tandem.core.request import FinishReason, Request
 from tandem.text.tokenization.detokenizer import Detokenizer
 from tandem.text.tokenization.tokenizer import Tokenizer
 
 
-class Output:
+class OutputProcessor:
     """Works token by token, so the result is the same however the tokens were grouped."""
 
     def __init__(
@@ -16,7 +16,7 @@ class Output:
         reasoning is kept apart from its text."""
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
-        self.tops: list[Top] = []
+        self.tops: list[TopLogprobs] = []
         self.prompt = PromptReport()
         self.reasoning_tokens = 0
         self.finish_reason: FinishReason | None = None

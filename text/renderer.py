@@ -8,7 +8,7 @@ from llguidance import LLTokenizer
 
 from tandem.core.errors import RequestError, TandemError
 from tandem.core.model_config import configured_end_tokens, configured_sampling
-from tandem.core.request import Limits
+from tandem.core.request import RequestLimits
 from tandem.core.sampling_params import MAX_END_TOKENS
 from tandem.media.attachment import Layout
 from tandem.media.processors.registry import load_processor
@@ -25,7 +25,7 @@ _MOST_CONTEXTS = 8  # times max_model_len, in tokens of pictures; /tokenize may 
 _PLAIN = ChatOptions()
 
 
-class Prompter:
+class Renderer:
     """A model with no tokenizer still serves token ids."""
 
     def __init__(
@@ -57,8 +57,8 @@ class Prompter:
         if len(self._end_tokens) > MAX_END_TOKENS // 2:  # the other half is for stop_token_ids
             raise TandemError(f"the model names more than {MAX_END_TOKENS // 2} end tokens")
 
-    def limits(self, pool_tokens: int) -> Limits:
-        return Limits(self._vocab_size, self._end_tokens, self._max_model_len, pool_tokens)
+    def limits(self, pool_tokens: int) -> RequestLimits:
+        return RequestLimits(self._vocab_size, self._end_tokens, self._max_model_len, pool_tokens)
 
     @cached_property
     def vocabulary(self) -> LLTokenizer | None:

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError
 
-from tandem.core.errors import RequestError, TandemError, first_fault
+from tandem.core.errors import RequestError, TandemError, first_validation_error
 from tandem.core.json_records import json_records, read_lines, refuse_misspellings
 from tandem.text.chat.messages import Message
-from tandem.text.renderer import Prompter
+from tandem.text.renderer import Renderer
 from tandem.training.teacher import HELD_OUT_EVERY, Task, is_held_out
 
 MAX_BYTES = 256 << 20
@@ -42,12 +42,12 @@ class Corpus:
     def __init__(
         self,
         path: Path,
-        prompter: Prompter,
+        renderer: Renderer,
         vocab_size: int,
         length: int,
         may_go_on: Callable[[int], bool] = lambda records: True,
     ) -> None:
-        self._prompter, self._vocab_size, self._length = prompter, vocab_size, length
+        self._renderer, self._vocab_size, self._length = renderer, vocab_size, length
         documents = []
         for place, record in _records(path):
             try:
@@ -82,10 +82,10 @@ class Corpus:
             if not all(0 <= token < self._vocab_size for token in record.token_ids):
                 raise RequestError(None, f"token_ids must run from 0 to {self._vocab_size - 1}")
             return _Piece(record.token_ids)
-        if self._prompter.tokenizer is None:
+        if self._renderer.tokenizer is None:
             raise RequestError(None, "the model has no tokenizer; give records with token_ids")
         if record.messages:
-            text = self._prompter.render_chat(record.messages)
+            text = self._renderer.render_chat(record.messages)
             return _Piece(text, is_prompt=record.messages[-1].role != "assistant", is_chat=True)
         if record.text:
             return _Piece(record.text)
@@ -94,7 +94,7 @@ class Corpus:
         return _Piece((record.prompt or "") + (record.completion or ""), not record.completion)
 
     def _tokens(self, piece: _Piece) -> list[int]:
-        tokenizer = self._prompter.tokenizer
+        tokenizer = self._renderer.tokenizer
         if isinstance(piece.content, list):
             return piece.content
         assert tokenizer is not None
@@ -117,7 +117,7 @@ def _records(path: Path) -> Iterator[tuple[str, _Record]]:
         try:
             record = _Record.model_validate(fields)
         except ValidationError as error:
-            raise TandemError("{}: {} {}".format(place, *first_fault(error))) from None
+            raise TandemError("{}: {} {}".format(place, *first_validation_error(error))) from None
         if not (record.text or record.messages or record.token_ids):
             known = _Record.model_fields
             lacking = tuple(name for name in known if name not in fields)

@@ -8,7 +8,7 @@ from functools import partial
 
 from tandem.core.errors import RequestError
 from tandem.text.chat.messages import Message
-from tandem.text.renderer import Prompter
+from tandem.text.renderer import Renderer
 from tandem.training.teacher import Task, is_held_out
 
 # Left alone, a model asks much the same kind of question every time.
@@ -24,20 +24,20 @@ _QUESTION_TOKENS = 32
 _MARK = "\ue000"  # a private character that stands for the question in a rendered chat
 
 
-def invented_tasks(prompter: Prompter, vocab_size: int, length: int, seed: int) -> Iterator[Task]:
+def invented_tasks(renderer: Renderer, vocab_size: int, length: int, seed: int) -> Iterator[Task]:
     """Endless."""
-    for index, task in enumerate(_tasks(prompter, vocab_size, length, random.Random(seed))):
+    for index, task in enumerate(_tasks(renderer, vocab_size, length, random.Random(seed))):
         yield replace(task, held_out=is_held_out(index))
 
 
-def _tasks(prompter: Prompter, vocab_size: int, length: int, rng: random.Random) -> Iterator[Task]:
+def _tasks(renderer: Renderer, vocab_size: int, length: int, rng: random.Random) -> Iterator[Task]:
     """A model with no chat template continues text, and one with no tokenizer an id."""
-    tokenizer = prompter.tokenizer
+    tokenizer = renderer.tokenizer
     if tokenizer is None:
         return (Task([rng.randrange(vocab_size)], length) for _ in itertools.count())
     openings = (rng.choice(_OPENINGS) for _ in itertools.count())
     try:
-        chat = prompter.render_chat([Message(role="user", content=(_MARK,))])
+        chat = renderer.render_chat([Message(role="user", content=(_MARK,))])
     except RequestError:
         return (Task(tokenizer.encode(opening, True), length, 0.9) for opening in openings)
     before, _, after = chat.partition(_MARK)

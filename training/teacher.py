@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.core.request import Limits
+from tandem.core.request import RequestLimits
 from tandem.core.sampling_params import SamplingParams
 from tandem.engine.engine import Engine
 from tandem.engine.sequence import Sequence
-from tandem.ops.tensor import floats_of
+from tandem.ops.tensor import rows_as_float32
 
 HELD_OUT_EVERY = 16
 _MOST_HELD_OUT = 64
@@ -38,14 +38,16 @@ class Passage:
 
 
 class Teacher:
-    def __init__(self, engine: Engine, limits: Limits, tasks: Iterator[Task], seed: int) -> None:
+    def __init__(
+        self, engine: Engine, limits: RequestLimits, tasks: Iterator[Task], seed: int
+    ) -> None:
         self._engine = replace(engine, overlap=False)  # each step's states are read before the next
         self._limits = limits
         self._tasks = tasks
         self._rng = np.random.default_rng(seed)
         self._open: dict[Sequence, Task] = {}
         # Kept by KV block, so that a prefix which the cache supplies has its states too.
-        pool, hidden = engine.pool, engine.runner.model.x.normed.shape[1]
+        pool, hidden = engine.pool, engine.runner.model.buffers.normed.shape[1]
         self._states = np.zeros((pool.num_blocks, pool.layout.block_size, hidden), np.float16)
 
     def step(self) -> list[Passage]:
@@ -92,14 +94,14 @@ class Teacher:
 
     def _keep_states(self, tables: dict[int | None, list[int]]) -> None:
         runner, size = self._engine.runner, self._states.shape[1]
-        buffers, hidden = runner.bound.buffers, runner.model.x.normed
+        buffers, hidden = runner.bound.buffers, runner.model.buffers.normed
         wanted = [buffers.token_rows, buffers.positions, hidden]
         rows, positions, states = self._engine.pool.device.download(wanted)()
         count = runner.shape.tokens
         rows, positions = rows.view(np.int32)[:count], positions.view(np.int32)[:count]
         ran = np.flatnonzero(rows >= 0)
         blocks = [tables[int(rows[t])][positions[t] // size] for t in ran]
-        self._states[blocks, positions[ran] % size] = floats_of(hidden, states, ran)
+        self._states[blocks, positions[ran] % size] = rows_as_float32(hidden, states, ran)
 
     def _passage(self, task: Task, tokens: list[int], blocks: list[int]) -> Passage:
         states = self._states[blocks].reshape(-1, self._states.shape[2])[: len(tokens)]

@@ -14,8 +14,9 @@ from tandem.core.config import EngineConfig, LibraryName, ModelSettings, TrainCo
 from tandem.core.errors import TandemError
 from tandem.core.hub import find_folder
 from tandem.core.interrupts import deferred_interrupt
-from tandem.engine.setup import Blueprint, load_engine, max_length, prepare
-from tandem.models.loader.mtp_weights import FILE, save_head
+from tandem.engine.setup import load_engine
+from tandem.engine.spec import EngineSpec, max_length, prepare_spec
+from tandem.models.loader.mtp_weights import HEAD_FILE, save_head
 from tandem.models.registry import read_architecture
 from tandem.ops.backend import Backend, is_built_for_cuda
 from tandem.training.corpus import Corpus
@@ -52,14 +53,14 @@ class _Clock:
 
 class _Training:
     def __init__(self, config: TrainConfig, clock: _Clock) -> None:
-        blueprint = prepare(_engine_config(config))
-        tasks = _tasks(config, blueprint, clock)
-        engine = load_engine(blueprint)
-        limits = blueprint.prompter().limits(engine.pool.num_blocks * blueprint.limits.block_size)
+        spec = prepare_spec(_engine_config(config))
+        tasks = _tasks(config, spec, clock)
+        engine = load_engine(spec)
+        limits = spec.renderer().limits(engine.pool.num_blocks * spec.limits.block_size)
         self.learner: Learner | None = None
         self.held_out: list[Passage] = []
         self._teacher = Teacher(engine, limits, tasks, config.seed)
-        self._new_learner = partial(Learner, blueprint, engine.pool.device, config)
+        self._new_learner = partial(Learner, spec, engine.pool.device, config)
         self._clock = clock
         self._tokens = 0
         self._step_seconds = 0.0
@@ -145,8 +146,8 @@ def _check_folder(folder: Path, overwrite: bool) -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise TandemError(f"--out: cannot write into {folder}: {error.strerror}") from error
-    if (folder / FILE).exists() and not overwrite:
-        raise TandemError(f"{folder / FILE} exists; choose another --out, or add --overwrite")
+    if (folder / HEAD_FILE).exists() and not overwrite:
+        raise TandemError(f"{folder / HEAD_FILE} exists; choose another --out, or add --overwrite")
 
 
 def _engine_config(config: TrainConfig) -> EngineConfig:
@@ -188,10 +189,10 @@ def _backend_for(config: TrainConfig) -> Backend:
     return Backend("cpu", backend.library, f"Using the CPU, since {lack}.")
 
 
-def _tasks(config: TrainConfig, blueprint: Blueprint, clock: _Clock) -> Iterator[Task]:
-    sizes = (blueprint.architecture.config.vocab_size, blueprint.limits.max_length)
+def _tasks(config: TrainConfig, spec: EngineSpec, clock: _Clock) -> Iterator[Task]:
+    sizes = (spec.architecture.config.vocab_size, spec.limits.max_length)
     if not config.data:
-        return invented_tasks(blueprint.prompter(), *sizes, config.seed)
+        return invented_tasks(spec.renderer(), *sizes, config.seed)
     until = clock.used + _READING_SHARE * clock.total
 
     def may_go_on(records: int) -> bool:
@@ -199,4 +200,4 @@ def _tasks(config: TrainConfig, blueprint: Blueprint, clock: _Clock) -> Iterator
         clock.show(f"reading: {records:,} records" + "; no time for more" * is_late, now=is_late)
         return not is_late
 
-    return Corpus(config.data, blueprint.prompter(), *sizes, may_go_on).tasks(config.seed)
+    return Corpus(config.data, spec.renderer(), *sizes, may_go_on).tasks(config.seed)

@@ -7,8 +7,8 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from tandem.core.config import TrainConfig
-from tandem.engine.setup import Blueprint
-from tandem.models.architecture import EMBEDDING, FINAL_NORM, OUTPUT
+from tandem.engine.spec import EngineSpec
+from tandem.models.architecture import EMBEDDING, FINAL_NORM, LM_HEAD
 from tandem.ops.device import Device, HostArray
 from tandem.ops.tensor_library import Array
 from tandem.training.autograd import open_framework
@@ -46,11 +46,11 @@ class Acceptance:
 
 class Learner:
     def __init__(
-        self, blueprint: Blueprint, device: Device, config: TrainConfig, first: Sequence[Passage]
+        self, spec: EngineSpec, device: Device, config: TrainConfig, first: Sequence[Passage]
     ) -> None:
         """The `first` passages set the draft vocabulary and the first weights."""
-        f = open_framework(blueprint.backend)
-        source, architecture = blueprint.weights, blueprint.architecture
+        f = open_framework(spec.backend)
+        source, architecture = spec.weights, spec.architecture
 
         def read(name: str) -> HostArray:
             return f.floats(device.library.cast(source.weight(name).read(device), "bfloat16"))
@@ -60,11 +60,13 @@ class Learner:
         self.vocabulary = _likeliest(first, len(embedding), config.draft_vocab_size)
         self.agreement = 0.0  # of the first draft with the target, in the last batches
         self._f = f
-        self._output = f.array((read(OUTPUT) if source.has(OUTPUT) else embedding)[self.vocabulary])
+        self._output = f.array(
+            (read(LM_HEAD) if source.has(LM_HEAD) else embedding)[self.vocabulary]
+        )
         weights = first_weights(architecture, frozen, first, config.seed)
         self._student = Student(f, architecture, frozen, weights)
         self._optimizer = Optimizer(f, self._student.weights)
-        self._batch_tokens = 8192 if blueprint.backend.device == "cuda" else 1536
+        self._batch_tokens = 8192 if spec.backend.device == "cuda" else 1536
         self._rng = random.Random(config.seed)
 
     @property

@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from benchmarks.common.http_client import serving
+from benchmarks.common.server import serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUTES = ("/v1/chat/completions", "/v1/completions")

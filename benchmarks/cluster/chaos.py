@@ -27,7 +27,7 @@ from benchmarks.cluster.load_generator import (
     serve_command,
     total,
 )
-from benchmarks.common.http_client import Server, serving
+from benchmarks.common.server import Server, serving
 
 CLIENTS, HANG_UP_SHARE = 24, 0.1
 NOTICE_SECONDS = {"kill": 2, "freeze": 15}

@@ -9,7 +9,7 @@ from statistics import median
 
 from tandem.cluster.common.messages import ActorSnapshot, QueueStats
 from tandem.cluster.metrics.exposition import Exposition, MetricsSnapshot
-from tandem.core.block_hashes import BlockCounts
+from tandem.core.block_counts import BlockCounts
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.messages import ActorInfo, ActorStatus, Endpoint
 from tandem.core.stats import Counters, DraftCounts, EngineStats

@@ -21,7 +21,8 @@ from benchmarks.cluster.load_generator import (
     serve_command,
     total,
 )
-from benchmarks.common.http_client import Client, serving, with_client
+from benchmarks.common.http_client import Client, with_client
+from benchmarks.common.server import serving
 from benchmarks.gpu.serving import LONG, SHAPE, fresh
 
 CLIENTS, SECONDS = 48, 120

@@ -2,72 +2,15 @@
 
 import asyncio
 import json
-import signal
-import subprocess
-import tempfile
 import time
-import urllib.request
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import TypeVar
 
 import aiohttp
-import psutil
-
-from tandem.cluster.ray_settings import free_port
 
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class Server:
-    url: str
-    process: psutil.Process
-    start_seconds: float
-
-    @contextmanager
-    def frozen(self) -> Iterator[None]:
-        """Even an idle server takes some of the cores from another that is being timed."""
-        processes = [self.process, *self.process.children(recursive=True)]
-        try:
-            _signal(processes, signal.SIGSTOP)
-            yield
-        finally:
-            _signal(processes, signal.SIGCONT)
-
-
-def _signal(processes: list[psutil.Process], number: int) -> None:
-    for process in processes:
-        with suppress(psutil.NoSuchProcess):
-            process.send_signal(number)
-
-
-@contextmanager
-def serving(command: Sequence[str]) -> Iterator[Server]:
-    """Gives the command a free port on loopback, and yields once /health answers."""
-    port = free_port()
-    url, flags = f"http://127.0.0.1:{port}", ["--host", "127.0.0.1", "--port", str(port)]
-    with tempfile.TemporaryFile("w+") as log:
-        began = time.monotonic()
-        process = subprocess.Popen([*command, *flags], stdout=log, stderr=log)
-        try:
-            while not _is_healthy(url):
-                if process.poll() is not None:
-                    log.seek(0)
-                    raise RuntimeError(f"{command[0]} ended:\n{log.read()[-2000:]}")
-                time.sleep(0.2)
-            yield Server(url, psutil.Process(process.pid), time.monotonic() - began)
-        finally:
-            process.terminate()
-            process.wait()
-
-
-def _is_healthy(url: str) -> bool:
-    with suppress(OSError), urllib.request.urlopen(f"{url}/health", timeout=5):
-        return True
-    return False
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 from unittest.mock import patch
 
 from tandem import LLM, SamplingParams
-from tandem.engine.runner.model_runner import Runner
+from tandem.engine.runner.model_runner import ModelRunner
 
 STEPS = 64
 TOY = {  # its kernels take little time, and leave the caches much as they were
@@ -29,7 +29,7 @@ def step_seconds(folder: str, rows: int, waiting: int) -> float:
     """The mean time from the end of one step's kernels to the start of the next one's."""
     sizes = {"max_num_seqs": rows, "num_blocks": 8 * rows, "max_num_batched_tokens": 8 * rows}
     llm = LLM(folder, load_format="dummy", device="cpu", num_threads=1, **sizes)
-    run, starts, ends = Runner._run, [], []
+    run, starts, ends = ModelRunner._run, [], []
 
     def timed(*arguments: Any) -> None:
         starts.append(time.perf_counter())
@@ -39,7 +39,7 @@ def step_seconds(folder: str, rows: int, waiting: int) -> float:
     params = [SamplingParams(max_tokens=STEPS + 4)] * rows + [
         SamplingParams(max_tokens=1)
     ] * waiting
-    with patch.object(Runner, "_run", timed):
+    with patch.object(ModelRunner, "_run", timed):
         llm.generate([[1, 2, 3, 4]] * len(params), params)
     return statistics.mean(starts[step + 1] - ends[step] for step in range(1, STEPS + 1))
 

@@ -12,7 +12,8 @@ import sys
 import time
 from contextlib import ExitStack
 
-from benchmarks.common.http_client import Server, seconds_for, serving
+from benchmarks.common.http_client import seconds_for
+from benchmarks.common.server import Server, serving
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS = 7

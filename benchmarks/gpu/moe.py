@@ -18,7 +18,7 @@ from benchmarks.gpu.roofline import ceilings, workloads
 from benchmarks.gpu.throughput import RUNS, run_seconds
 from tandem import LLM, SamplingParams
 from tandem.models.architecture import Architecture
-from tandem.models.layers.layer_loader import Precision
+from tandem.models.layers.linear import Precision
 from tandem.models.registry import read_architecture
 
 # transformers' defaults for this family.
@@ -54,13 +54,16 @@ def generate(llm: LLM, batch: int, tokens: int) -> float:
 def count_experts(llm: LLM, batch: int, tokens: int) -> int:
     """How often a step gave an expert work. Graphs are off, so that the host can look."""
     engine, used = llm._role._engine, []
-    device, mix = engine.pool.device, engine.pool.device.kernels.mix
+    device, mix = engine.pool.device, engine.pool.device.kernels.moe_combine
 
     def counting(bound: Any, results: Any, routing: Any, *rest: Any) -> None:
         used.append(np.count_nonzero(device.download([routing.counts])()[0].view(np.int32)))
         mix(bound, results, routing, *rest)
 
-    with patch.object(device.kernels, "mix", counting), patch.object(engine.runner, "_graphs", {}):
+    with (
+        patch.object(device.kernels, "moe_combine", counting),
+        patch.object(engine.runner, "_graphs", {}),
+    ):
         generate(llm, batch, tokens)
     return int(sum(used))
 
@@ -70,8 +73,8 @@ def step_bytes(model: Architecture, precision: Precision, batch: int, experts: f
     c, e = model.config, model.experts
     assert e
     each = 3 * e.size * c.hidden_size
-    dense = sum(map(model.weights_read, range(c.num_hidden_layers)))
-    dense -= len(e.layers) * e.chosen * each
+    dense = sum(map(model.active_parameters, range(c.num_hidden_layers)))
+    dense -= len(e.layers) * e.top_k * each
     size = {16: 2, 8: 1 + 1 / 32, 4: 1 / 2 + 1 / 32}
     cached = batch * (PROMPT + SKIPPED + STEPS / 2) * c.num_hidden_layers * c.kv_heads * c.head_size
     return (

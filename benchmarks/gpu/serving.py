@@ -20,7 +20,8 @@ from statistics import median
 import numpy as np
 from tokenizers import Tokenizer, models
 
-from benchmarks.common.http_client import Client, serving, with_client
+from benchmarks.common.http_client import Client, with_client
+from benchmarks.common.server import serving
 from benchmarks.gpu.roofline import Workload, workloads
 from benchmarks.gpu.throughput import SHAPES, run_seconds
 from tandem import LLM

@@ -20,7 +20,8 @@ import numpy as np
 
 from tandem.core.config import EngineConfig
 from tandem.core.progress import Progress
-from tandem.engine.setup import load_engine, prepare
+from tandem.engine.setup import load_engine
+from tandem.engine.spec import prepare_spec
 from tandem.models.registry import read_architecture
 
 SHAPE = Path(__file__).parent / "shapes/llama-8b.json"
@@ -54,14 +55,14 @@ def write(folder: Path) -> None:
 def measure(folder: Path, load: str) -> None:
     times: list[float] = []
     start = time.perf_counter()
-    blueprint = prepare(EngineConfig.model_validate({"model": str(folder)} | LOADS[load]))
-    blueprint.backend.open(1)  # imports the library, and makes the CUDA context
+    spec = prepare_spec(EngineConfig.model_validate({"model": str(folder)} | LOADS[load]))
+    spec.backend.open(1)  # imports the library, and makes the CUDA context
     opened = time.perf_counter()
 
     def note(progress: Progress) -> None:
         times.append(time.perf_counter())
 
-    load_engine(blueprint, report=note)
+    load_engine(spec, report=note)
     ready, peak = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     parts = (opened - start, times[-1] - opened, ready - times[-1], ready - start, peak)
     print(f"| {load} | {' | '.join(f'{part:.1f}' for part in parts)} |", flush=True)

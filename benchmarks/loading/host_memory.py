@@ -19,7 +19,8 @@ from pathlib import Path
 
 from tandem.core.config import EngineConfig
 from tandem.engine.memory import weight_bytes
-from tandem.engine.setup import load_engine, prepare
+from tandem.engine.setup import load_engine
+from tandem.engine.spec import prepare_spec
 from tandem.models.architecture import Shapes
 from tandem.models.registry import read_architecture
 
@@ -118,11 +119,11 @@ def measure(folder: str, load: str) -> None:
     library, _, variant = load.partition(", ")
     settings = {"model": folder, "device": "cpu", "tensor_library": library}
     config = EngineConfig.model_validate(settings | sizes | VARIANTS.get(variant, {}))
-    prepare(config).backend.open(1, False).zeros([1], "float32")  # imports the library
+    prepare_spec(config).backend.open(1, False).zeros([1], "float32")  # imports the library
     before, start = status_mib("VmRSS"), time.process_time()
-    load_engine(blueprint := prepare(config), report=id)
+    load_engine(spec := prepare_spec(config), report=id)
     ranks = config.tensor_parallel_size
-    weights = weight_bytes(blueprint.architecture, config.quantization, ranks) / 2**20
+    weights = weight_bytes(spec.architecture, config.quantization, ranks) / 2**20
     peak = status_mib("VmHWM") - before - weights
     print(f"{weights:.0f} | {peak:.0f} | {time.process_time() - start:.1f} |")
 

@@ -20,7 +20,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from benchmarks.common.http_client import Server, serving
+from benchmarks.common.server import Server, serving
 
 MODEL, RUNS = "HuggingFaceTB/SmolVLM-256M-Instruct", 3
 EDGES = (512, 2048)  # to which the processor resizes; the second is its default

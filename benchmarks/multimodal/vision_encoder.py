@@ -21,10 +21,11 @@ from transformers.models.ernie4_5_vl_moe import image_processing_pil_ernie4_5_vl
 from tandem import SamplingParams
 from tandem.core.config import EngineConfig
 from tandem.core.pictures import MAX_PATCHES, Picture, Size
-from tandem.core.request import Limits
+from tandem.core.request import RequestLimits
 from tandem.engine.engine import Engine
-from tandem.engine.setup import load_engine, prepare
-from tandem.models.layers.layer_loader import Loader
+from tandem.engine.setup import load_engine
+from tandem.engine.spec import prepare_spec
+from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.registry import read_architecture
@@ -88,7 +89,8 @@ def compare_towers(folder: Path) -> None:
     design, device = read_architecture(folder).tower, Backend.choose("cuda", "torch").open(1)
     assert design
     ours = design.load(
-        Loader(device, Checkpoint(folder, design.shapes()), LoadQueue(device)), MAX_PATCHES
+        LayerLoader(device, Checkpoint(folder, design.weight_shapes()), LoadQueue(device)),
+        MAX_PATCHES,
     )
     print("| pictures | tokens | ms | transformers | ratio | error | transformers' error |")
     print("| --- " * 7 + "|")
@@ -113,7 +115,7 @@ def first_token(engine: Engine, supply: list[Picture]) -> None:
     """Of 32 random tokens, which the prefix cache cannot know, and then a picture."""
     picture = replace(supply.pop(), start=32)
     tokens = [*np.random.default_rng().integers(9999, size=32).tolist(), *[0] * picture.tokens, 1]
-    limits = Limits(9999, frozenset(), 8192, 8192)
+    limits = RequestLimits(9999, frozenset(), 8192, 8192)
     request = limits.make_request(tokens, SamplingParams(max_tokens=1))
     engine.scheduler.add(replace(request, pictures=(picture,)))
     engine.scheduler.start(*engine.scheduler.admit())
@@ -123,7 +125,7 @@ def first_token(engine: Engine, supply: list[Picture]) -> None:
 
 def time_whole_model(folder: Path) -> None:
     Ernie4_5_VLMoeConfig().save_pretrained(folder)
-    engine = load_engine(prepare(EngineConfig(model=str(folder), load_format="dummy")))
+    engine = load_engine(prepare_spec(EngineConfig(model=str(folder), load_format="dummy")))
     print("\n| image | first token, ms | with the image seen before |\n" + "| --- " * 3 + "|")
     for side in (16, 48):
         images = [random_picture(1, side, side) for _ in range(2 + RUNS)]

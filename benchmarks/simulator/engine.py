@@ -14,7 +14,7 @@ from benchmarks.simulator.batch import Batch, Job
 from benchmarks.simulator.cost_model import Costs, attended
 from benchmarks.simulator.event_queue import Agenda
 from benchmarks.simulator.measurements import Measured
-from tandem.core.block_hashes import BlockCounts
+from tandem.core.block_counts import BlockCounts
 from tandem.core.stats import Counters, EngineStats
 
 _LONGEST_STRETCH = 32  # steps, over which the growth of contexts is ignored

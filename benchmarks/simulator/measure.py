@@ -20,16 +20,18 @@ from pathlib import Path
 
 from tokenizers import Tokenizer, models
 
-from benchmarks.common.http_client import Client, serving, with_client
+from benchmarks.common.http_client import Client, with_client
+from benchmarks.common.server import serving
 from benchmarks.gpu.throughput import SHAPES
 from benchmarks.simulator.measurements import Measured, Run, Served, Step
 from benchmarks.simulator.traffic import CHAT, DOCUMENTS, WRITING, Arrival, arrivals
 from tandem import SamplingParams
 from tandem.core.config import DeviceName, EngineConfig
-from tandem.core.request import Limits
+from tandem.core.request import RequestLimits
 from tandem.engine.engine import Engine
 from tandem.engine.sequence import Sequence
-from tandem.engine.setup import load_engine, prepare
+from tandem.engine.setup import load_engine
+from tandem.engine.spec import prepare_spec
 
 PHASES = (WRITING, CHAT, DOCUMENTS)  # the longest answers first, so that the run ends soon
 WARM_STEPS, DECODE_STEPS, CHUNK_STEPS = 2, 12, 5
@@ -73,7 +75,7 @@ def time_step(
 def _reserve(engine: Engine, vocab: int, length: int, cached: int, output: int) -> Sequence:
     """Its first tokens pass for computed: what the blocks hold does not change the work."""
     scheduler, longest = engine.scheduler, engine.scheduler.limits.max_length
-    request = Limits(vocab, frozenset(), longest, longest).make_request(
+    request = RequestLimits(vocab, frozenset(), longest, longest).make_request(
         random.choices(range(vocab), k=length), SamplingParams(temperature=0, max_tokens=output)
     )
     sequence = scheduler.admit_now(request)
@@ -88,9 +90,9 @@ def step_costs(folder: str, device: DeviceName, shape: str) -> Measured:
     import torch
 
     config = EngineConfig(model=folder, load_format="dummy", device=device, tensor_library="torch")
-    blueprint = prepare(config)
-    engine, limits = load_engine(blueprint), blueprint.limits
-    model = blueprint.architecture.config
+    spec = prepare_spec(config)
+    engine, limits = load_engine(spec), spec.limits
+    model = spec.architecture.config
     pool_tokens = engine.pool.num_blocks * limits.block_size
     prompts = WARM_STEPS + CHUNK_STEPS + 1
     steps = [

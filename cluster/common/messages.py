@@ -99,10 +99,14 @@ class Decision:
     kind: DecisionKind
     actor: str  # empty for a start
     reason: str
-    message: object = None  # for the actor; for a start, the role
+    action: object = None  # for the actor; for a start, the role
+
+    @property
+    def subject(self) -> str:
+        return self.actor or str(self.action)
 
     def __str__(self) -> str:
-        return f"{self.kind} {self.actor or self.message}: {self.reason}"
+        return f"{self.kind} {self.actor or self.action}: {self.reason}"
 
 
 TICK_SECONDS = 0.5

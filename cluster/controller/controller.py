@@ -27,7 +27,7 @@ from tandem.cluster.controller.sleep import SleepManager, SleepOutcome
 from tandem.cluster.controller.worker_manager import WorkerManager
 from tandem.core.config import ServeConfig
 from tandem.core.messages import Drain, RoleName
-from tandem.engine.setup import Blueprint
+from tandem.engine.spec import EngineSpec
 
 logger = logging.getLogger("ray.serve.tandem")  # Serve writes it to the replica's log
 logger.setLevel(logging.INFO)
@@ -36,11 +36,11 @@ _DECISIONS_SHOWN = 30
 
 
 class Controller:
-    def __init__(self, config: ServeConfig, blueprint: Blueprint, share: RankResources) -> None:
+    def __init__(self, config: ServeConfig, spec: EngineSpec, share: RankResources) -> None:
         self._bounds = ScalingBounds.of(config)
-        self._workers = WorkerManager(config, blueprint, share)
+        self._workers = WorkerManager(config, spec, share)
         self._sleep_manager = SleepManager(
-            self._workers, blueprint, share.prefix, config.api_server_count
+            self._workers, spec, share.prefix, config.api_server_count
         )
         self._memory: PolicyState | None = None
         self._counts: defaultdict[tuple[str, str | int], float] = defaultdict(float)
@@ -145,11 +145,11 @@ class Controller:
         self._decisions.append((time.time(), decision))
         self._counts["controller_decisions", decision.kind] += 1
         if decision.kind == "start":
-            self._workers.start(cast(RoleName, decision.message))
+            self._workers.start(cast(RoleName, decision.action))
         elif decision.kind == "stop":
             self._workers.stop(decision.actor)
         else:
-            self._workers.send(decision.actor, decision.message)
+            self._workers.send(decision.actor, decision.action)
 
     async def __del__(self) -> None:
         """Serve calls this when it deletes the application, and when it replaces this replica."""

@@ -5,17 +5,17 @@ from pathlib import Path
 
 from tandem.cluster.common.messages import CheckpointLocation
 from tandem.core.hub import find_folder
-from tandem.engine.setup import Blueprint
-from tandem.text.renderer import Prompter
+from tandem.engine.spec import EngineSpec
+from tandem.text.renderer import Renderer
 
 
 @dataclass(frozen=True)
-class ReloadedSpec(Blueprint):
-    launch: Blueprint
+class ReloadedSpec(EngineSpec):
+    launch: EngineSpec
 
-    def prompter(self) -> Prompter:
+    def renderer(self) -> Renderer:
         """Grammars need the ingress's tokens, and a trainer may have saved no tokenizer."""
-        return self.launch.prompter()
+        return self.launch.renderer()
 
 
 def locate_checkpoint(name: str) -> CheckpointLocation:
@@ -29,7 +29,7 @@ def locate_checkpoint(name: str) -> CheckpointLocation:
     return CheckpointLocation(name, name, tuple(folder.glob("*.json")))
 
 
-def spec_for(origin: CheckpointLocation | None, launch: Blueprint) -> Blueprint:
+def spec_for(origin: CheckpointLocation | None, launch: EngineSpec) -> EngineSpec:
     if origin is None:
         return launch
     config = launch.config

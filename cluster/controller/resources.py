@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import ray
 
 from tandem.core.config import ServeConfig
-from tandem.engine.setup import Blueprint
+from tandem.engine.spec import EngineSpec
 
 
 @dataclass(frozen=True)
@@ -21,15 +21,15 @@ class RankResources:
     spreads: bool = False  # whether we choose each actor's card, and not Ray
 
     @classmethod
-    def of(cls, config: ServeConfig, blueprint: Blueprint) -> "RankResources":
-        on_gpu = blueprint.device == "cuda"
+    def of(cls, config: ServeConfig, spec: EngineSpec) -> "RankResources":
+        on_gpu = spec.device == "cuda"
         counts = [
             n["Resources"].get("GPU" if on_gpu else "CPU", 0) for n in ray.nodes() if n["Alive"]
         ]
         devices = int(sum(counts if on_gpu else map(bool, counts)))
         sharers = config.ranks_per_device(on_gpu, devices)
         if on_gpu:
-            whole = int(bool(devices or config.actors_per_device or config.most_ranks > 1))
+            whole = int(bool(devices or config.actors_per_device or config.max_ranks > 1))
         else:  # cores are shared freely, unless the flag says otherwise
             whole = min(filter(None, counts), default=1) if config.actors_per_device else 0
         part = whole // sharers or math.floor(1e4 * whole / sharers) / 1e4  # as Ray wants it

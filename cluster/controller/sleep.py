@@ -19,8 +19,8 @@ from tandem.cluster.common.errors import BadCheckpoint, Conflict, LoadFailed, Se
 from tandem.cluster.common.messages import CheckpointLocation, IngressStatus, SleepState
 from tandem.cluster.controller.reload import locate_checkpoint, spec_for
 from tandem.cluster.controller.worker_manager import WorkerManager
-from tandem.core.errors import RequestError, TandemError, brief
-from tandem.engine.setup import Blueprint
+from tandem.core.errors import RequestError, TandemError, short_repr
+from tandem.engine.spec import EngineSpec
 
 logger = logging.getLogger("ray.serve.tandem")
 
@@ -56,7 +56,7 @@ class SleepManager:
     """
 
     def __init__(
-        self, workers: WorkerManager, launch: Blueprint, prefix: str, replicas: int
+        self, workers: WorkerManager, launch: EngineSpec, prefix: str, replicas: int
     ) -> None:
         saved = _internal_kv_get(prefix, namespace=NAMESPACE)
         self.sleep_state: SleepState = pickle.loads(saved) if saved else SleepState(prefix)
@@ -127,7 +127,9 @@ class SleepManager:
                 self._launch.config.model, self._launch.source
             )
             if name not in (None, known.name, known.source):
-                raise Conflict(f"the server is awake; call /sleep before it loads {brief(name)}")
+                raise Conflict(
+                    f"the server is awake; call /sleep before it loads {short_repr(name)}"
+                )
             return
         origin = await self._origin(name)
         workers.renew(spec_for(origin, self._launch), None)

@@ -29,7 +29,7 @@ from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.core.messages import ActorInfo, ActorStatus, Drain, RoleName, SwitchRole
 from tandem.core.progress import Progress
-from tandem.engine.setup import Blueprint
+from tandem.engine.spec import EngineSpec
 
 logger = logging.getLogger("ray.serve.tandem")
 
@@ -42,7 +42,7 @@ _OVERLAP_SECONDS = 120  # for which Serve may run an old controller beside its u
 
 
 class WorkerManager:
-    def __init__(self, config: ServeConfig, blueprint: Blueprint, share: RankResources) -> None:
+    def __init__(self, config: ServeConfig, spec: EngineSpec, share: RankResources) -> None:
         if (name := serve.get_replica_context().app_name) != APPLICATION:  # two would fight
             raise TandemError(f"the application must be named {APPLICATION!r}, not {name!r}")
         self.actors: dict[str, ActorSnapshot] = {}
@@ -51,7 +51,7 @@ class WorkerManager:
         self.digest: str | None = None  # of the weights that every actor must have
         self.failure: TandemError | None = None  # of the last start that failed
         self._config = config
-        self._blueprint = blueprint
+        self._spec = spec
         self._share = share
         self._cards = GpuPlacement(share.prefix, share.sharers, share.resources)
         self._noted: dict[
@@ -82,9 +82,9 @@ class WorkerManager:
         )
         return Progress(sum(done), sum(totals))
 
-    def renew(self, blueprint: Blueprint, digest: str | None) -> None:
+    def renew(self, spec: EngineSpec, digest: str | None) -> None:
         """For other weights, while there are no actors. The first may set the digest."""
-        self._blueprint, self.digest = blueprint, digest
+        self._spec, self.digest = spec, digest
         self.failure, self._failures, self._pool_blocks = None, 0, {}
 
     async def adopt(self) -> None:
@@ -116,10 +116,8 @@ class WorkerManager:
         if ranks in self._pool_blocks and self._failures < _TRIES:
             # Free memory is no guide while a dead actor's may be held, and requests must still fit.
             own["num_blocks"] = self._pool_blocks[ranks]
-        blueprint = replace(self._blueprint, config=self._blueprint.config.model_copy(update=own))
-        self._follow(
-            name, role, worker.remote(name, role, self._config, blueprint, self._share.sharers)
-        )
+        spec = replace(self._spec, config=self._spec.config.model_copy(update=own))
+        self._follow(name, role, worker.remote(name, role, self._config, spec, self._share.sharers))
 
     def send(self, name: str, message: object) -> None:
         if isinstance(message, Drain | SwitchRole):  # or the next tick might pick another actor too
@@ -136,7 +134,7 @@ class WorkerManager:
         self._progress.pop(name, None)
         if handle := self._handles.pop(name, None):
             ray.kill(handle)
-            if self._config.most_ranks > 1 or self._share.spreads:
+            if self._config.max_ranks > 1 or self._share.spreads:
                 remove_groups(lambda group: name.startswith(group) and self._is_unused(group))
 
     def stop_all(self) -> None:
@@ -146,7 +144,7 @@ class WorkerManager:
     def dismiss(self) -> None:
         """Stops all, and notes their processes for `survivors`."""
         for name, handle in self._handles.items():
-            ranks = [handle, *follower_handles(name, self._config.most_ranks)]
+            ranks = [handle, *follower_handles(name, self._config.max_ranks)]
             self._dismissed.update(filter(None, map(process_of, ranks)))
         self.stop_all()
 
@@ -174,7 +172,7 @@ class WorkerManager:
         self.digest = self.digest or digest
         if digest != self.digest:
             raise BadCheckpoint(
-                f"the weights in {self._blueprint.source} on {info.node} are not those that the "
+                f"the weights in {self._spec.source} on {info.node} are not those that the "
                 "other actors loaded; put those back, or call /sleep and /wake_up"
             )
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tandem.cluster.common.errors import GrammarFailed
-from tandem.core.output_tokens import PromptReport, Tokens, Top
+from tandem.core.output_tokens import PromptReport, Tokens, TopLogprobs
 from tandem.core.request import FinishReason, Request
-from tandem.text.output_processor import Output
+from tandem.text.output_processor import OutputProcessor
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Delta:
     text: str
     token_ids: list[int]
     logprobs: list[float]
-    tops: list[Top]
+    tops: list[TopLogprobs]
     finish_reason: FinishReason | None
 
 
@@ -27,18 +27,18 @@ class Generation:
     def __init__(
         self,
         request: Request,
-        output: Output | None,
+        output: OutputProcessor | None,
         prefix_hashes: Sequence[tuple[int, int]] = (),
     ) -> None:
         self.request = request
         self.prefix_hashes = prefix_hashes  # of the prompt, for the router
-        self.output = output or Output(request, None)
+        self.output = output or OutputProcessor(request, None)
         self.arrived = time.monotonic()
         self.first_token: float | None = None  # when it came
         self.last_token: float | None = None
         self._ids: list[int] = []
         self._logprobs: list[float] = []
-        self._tops: list[Top] = []
+        self._tops: list[TopLogprobs] = []
         self._prompt: PromptReport | None = None
         self._taken = 0
         self.finish_reason: FinishReason | None = None  # as an actor reported it

@@ -7,16 +7,16 @@ from fastapi import FastAPI
 
 from tandem.cluster.common.messages import ClusterState, IngressStatus, QueueStats
 from tandem.cluster.common.metric_counts import CountsBySource
-from tandem.cluster.ingress.api.request_log import open_journal
+from tandem.cluster.ingress.api.request_log import configure_request_log
 from tandem.cluster.ingress.api.routes import Api
 from tandem.cluster.ingress.cluster_client import ClusterClient
 from tandem.core.config import ServeConfig
-from tandem.engine.setup import Blueprint
+from tandem.engine.spec import EngineSpec
 
 
 class Ingress:
     async def __init__(  # type: ignore[misc]
-        self, config: ServeConfig, blueprint: Blueprint, prefix: str, controller: Any
+        self, config: ServeConfig, spec: EngineSpec, prefix: str, controller: Any
     ) -> None:
         async def exchange(
             counts_by_source: CountsBySource, queued: QueueStats, ingress_status: IngressStatus
@@ -29,11 +29,11 @@ class Ingress:
                 return cluster_state
             return replace(cluster_state, actors=[], is_complete=False, sleep_state=None)
 
-        open_journal(config.enable_log_requests)
-        prompter = blueprint.prompter()
-        _ = prompter.vocabulary  # now, and not while it has streams
-        cluster_client = ClusterClient(config, blueprint.limits.token_budget, exchange)
-        self._api = Api(config, prompter, cluster_client, controller)
+        configure_request_log(config.enable_log_requests)
+        renderer = spec.renderer()
+        _ = renderer.vocabulary  # now, and not while it has streams
+        cluster_client = ClusterClient(config, spec.limits.token_budget, exchange)
+        self._api = Api(config, renderer, cluster_client, controller)
 
     def __serve_build_asgi_app__(self) -> FastAPI:
         return self._api.app

@@ -11,7 +11,7 @@ from tandem.cluster.common.errors import Asleep
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.core.progress import ProgressBar
-from tandem.engine.setup import Blueprint
+from tandem.engine.spec import EngineSpec
 
 _HEALTH_SECONDS = 60
 
@@ -35,7 +35,7 @@ class ExitReason(SimpleQueue[str | None]):
         return self.get()
 
 
-def deploy(config: ServeConfig, blueprint: Blueprint, logs: str, host: str | None) -> str:
+def deploy(config: ServeConfig, spec: EngineSpec, logs: str, host: str | None) -> str:
     """Returns when requests can be served, with what the actors run on. `host` is where this
     process reaches the port, if so."""
     from ray import serve
@@ -49,7 +49,7 @@ def deploy(config: ServeConfig, blueprint: Blueprint, logs: str, host: str | Non
     try:
         options = {"host": config.host, "port": config.port}
         serve.start(proxy_location="HeadOnly", http_options=options, logging_config=quiet)
-        bound = application(config, blueprint, RankResources.of(config, blueprint))
+        bound = application(config, spec, RankResources.of(config, spec))
         serve.run(bound, name=APPLICATION, logging_config=quiet)
         controller = serve.get_deployment_handle(CONTROLLER, APPLICATION)
         with ProgressBar() as bar:
@@ -68,7 +68,7 @@ def deploy(config: ServeConfig, blueprint: Blueprint, logs: str, host: str | Non
         if time.monotonic() > deadline:
             raise TandemError(f"the ingress did not become healthy (logs are in {logs})")
         time.sleep(0.1)
-    return "; ".join(report.backends) or blueprint.device  # none if it has been put to sleep
+    return "; ".join(report.backends) or spec.device  # none if it has been put to sleep
 
 
 def ready_message(config: ServeConfig, host: str, where: str) -> str:

@@ -113,15 +113,15 @@ def _start(config: ServeConfig, claim: _Claim, logs: str) -> None:
     from tandem.cluster.application import fit_to_cluster
 
     _check_vacancy(config, claim)
-    config, blueprint = fit_to_cluster(config)
-    blueprint.prompter()  # a fault in the tokenizer or the template shows here, not in a replica
+    config, spec = fit_to_cluster(config)
+    spec.renderer()  # a fault in the tokenizer or the template shows here, not in a replica
     print("Starting. Actors that fit on no node wait for one; see `ray status`.", flush=True)
     [head] = [n for n in ray.nodes() if n["Alive"] and "node:__internal_head__" in n["Resources"]]
     host = head["NodeManagerAddress"] if config.host in ("0.0.0.0", "::") else config.host
     is_on_head = head["NodeID"] == ray.get_runtime_context().get_node_id()
     claim.application = claim.is_deploying = True
     try:
-        where = deploy(config, blueprint, logs, host if is_on_head else None)
+        where = deploy(config, spec, logs, host if is_on_head else None)
     finally:
         claim.is_deploying = False
     end = "It stays running" if config.detach else "Ctrl-C deletes it and leaves the cluster"

@@ -22,7 +22,7 @@ from tandem.cluster.launch.existing_cluster import serve_on_cluster
 from tandem.cluster.ray_settings import configure_ray
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
-from tandem.engine.setup import Blueprint, prepare
+from tandem.engine.spec import EngineSpec, prepare_spec
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -34,14 +34,14 @@ def serve_until_stopped(config: ServeConfig) -> NoReturn:
         serve_on_cluster(config, config.address)
     _check_address(config)
     with _exiting_on_stop():  # a download or a first build may take minutes
-        blueprint = prepare(config)
-        if blueprint.prompter().tokenizer is None:
+        spec = prepare_spec(config)
+        if spec.renderer().tokenizer is None:
             print("The model has no tokenizer, so prompts must be token ids.", file=sys.stderr)
 
         outcome = ExitReason()  # takes over the signals
         scratch = Path(tempfile.mkdtemp(prefix="tandem-", dir="/tmp"))
         configure_ray(config.host, scratch, config.api_server_count * config.max_num_queued_reqs)
-        threading.Thread(target=_run, args=(config, blueprint, outcome), daemon=True).start()
+        threading.Thread(target=_run, args=(config, spec, outcome), daemon=True).start()
         _exit(outcome.wait(), scratch)
 
 
@@ -66,12 +66,12 @@ def _exit(fault: str | None = None, scratch: Path | None = None) -> NoReturn:
         os._exit(1 if fault else 0)
 
 
-def _run(config: ServeConfig, blueprint: Blueprint, outcome: ExitReason) -> None:
+def _run(config: ServeConfig, spec: EngineSpec, outcome: ExitReason) -> None:
     try:
         logs = _start_ray()
-        _check_room(config, blueprint)
+        _check_room(config, spec)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-        where = deploy(config, blueprint, logs, host)
+        where = deploy(config, spec, logs, host)
         message = ready_message(config, config.host, where)
         print(f"{message}\nLogs are in {logs}. Ctrl-C stops it.", flush=True)
     except TandemError as error:
@@ -128,14 +128,14 @@ def _kill_descendants() -> None:
     psutil.wait_procs(frozen, timeout=10)
 
 
-def _check_room(config: ServeConfig, blueprint: Blueprint) -> None:
+def _check_room(config: ServeConfig, spec: EngineSpec) -> None:
     from tandem.cluster.controller.resources import RankResources
 
-    share, ranks = RankResources.of(config, blueprint), config.launch_ranks
-    room, what = share.sharers * share.devices, "ranks" if config.most_ranks > 1 else "actors"
+    share, ranks = RankResources.of(config, spec), config.launch_ranks
+    room, what = share.sharers * share.devices, "ranks" if config.max_ranks > 1 else "actors"
     if ranks <= room:  # no other node will come
         return
-    if blueprint.device == "cuda" and config.most_ranks > 1:
+    if spec.device == "cuda" and config.max_ranks > 1:
         raise TandemError(
             f"the actors' {ranks} ranks need a GPU each, and this machine has {share.devices}; "
             "use fewer ranks or actors, or --prefill 0"

@@ -6,33 +6,33 @@ from pathlib import Path
 
 from tandem.cluster.common.errors import BadCheckpoint
 from tandem.core.errors import TandemError
-from tandem.engine.setup import Blueprint
+from tandem.engine.spec import EngineSpec
 from tandem.models.loader.checkpoint import UnreadableWeights
 
 _WEIGHT_SUFFIXES = (".safetensors", ".pdparams")
 
 
 @contextmanager
-def guard_checkpoint(blueprint: Blueprint) -> Iterator[None]:
+def guard_checkpoint(spec: EngineSpec) -> Iterator[None]:
     """Around a load, which might else give a blend of two checkpoints the digest of one."""
     try:
-        _ = blueprint.weights, blueprint.head
+        _ = spec.weights, spec.head
     except (TandemError, OSError) as error:
         raise BadCheckpoint(str(error)) from None
-    before = _stamps(blueprint)
+    before = _stamps(spec)
     try:
         yield
     except UnreadableWeights as error:
         raise BadCheckpoint(str(error)) from None
-    if changed := before.items() ^ _stamps(blueprint).items():
+    if changed := before.items() ^ _stamps(spec).items():
         raise BadCheckpoint(
             f"{min(changed)[0]} changed while it was loaded; wait until it is written"
         )
 
 
-def _stamps(blueprint: Blueprint) -> dict[Path, tuple[int, int, int]]:
+def _stamps(spec: EngineSpec) -> dict[Path, tuple[int, int, int]]:
     stamps = {}
-    for place in filter(None, (blueprint.folder, blueprint.config.mtp_weights)):
+    for place in filter(None, (spec.folder, spec.config.mtp_weights)):
         for path in (place, *place.glob("*")):
             if path.suffix in _WEIGHT_SUFFIXES:
                 with suppress(OSError):

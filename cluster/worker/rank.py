@@ -20,7 +20,7 @@ from tandem.cluster.common.rank_placement import follower_options
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.engine.distributed.leader import Leader
-from tandem.engine.follower_main import follow
+from tandem.engine.follower_main import run_follower
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.kvtransfer.resharding import ActorTransport, RankTransport
 from tandem.kvtransfer.transports.base import PoolTransport, Transport
@@ -51,7 +51,7 @@ class Rank:
             end.close()
         self._door.close()
         arguments = (end, ordinal, self._pool.set_result)
-        threading.Thread(target=follow, args=arguments, daemon=True).start()
+        threading.Thread(target=run_follower, args=arguments, daemon=True).start()
 
     def open(self, config: ServeConfig, shard: Shard, kv_heads: int) -> dict[str, bytes]:
         self._transports = _transports(self._bound_pool(), config, shard, kv_heads)

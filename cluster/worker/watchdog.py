@@ -21,6 +21,6 @@ class Watchdog:
         self._still = self._still + 1 if progress == self._last else 0
         self._last = progress
         unseen = engine.scheduler.tokens_in_flight if engine.overlap else 0
-        encoding = engine.runner.encoder.tokens_at_work if engine.runner.encoder else 0
+        encoding = engine.runner.encoder.tokens_in_progress if engine.runner.encoder else 0
         allowed = _STILL_SECONDS + unseen * _SECONDS_A_TOKEN + encoding * _SECONDS_AN_IMAGE_TOKEN
         return self._still >= allowed

@@ -27,7 +27,8 @@ from tandem.core.messages import ActorInfo, ActorStatus, Endpoint, RoleName
 from tandem.core.progress import Progress
 from tandem.engine.distributed.leader import Leader
 from tandem.engine.engine import Engine
-from tandem.engine.setup import Blueprint, load_engine
+from tandem.engine.setup import load_engine
+from tandem.engine.spec import EngineSpec
 from tandem.kvtransfer.transports.base import Transfers
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ _LANDMARK_SECONDS = 0.2
 
 class Worker:
     def __init__(
-        self, actor_id: str, role: RoleName, config: ServeConfig, blueprint: Blueprint, sharers: int
+        self, actor_id: str, role: RoleName, config: ServeConfig, spec: EngineSpec, sharers: int
     ) -> None:
         self._id = actor_id
         self._first_role = role
@@ -48,7 +49,7 @@ class Worker:
         self._progress = Progress()
         self._polled = time.monotonic()
         self._fence = asyncio.create_task(self._die_if_given_up())
-        self._started = asyncio.create_task(self._start(blueprint, sharers))
+        self._started = asyncio.create_task(self._start(spec, sharers))
 
     async def first_role(self) -> RoleName:
         return self._first_role
@@ -93,15 +94,17 @@ class Worker:
             await asyncio.sleep(SILENCE_SECONDS)  # in which `info` says why the load failed
         _die()
 
-    async def _start(self, blueprint: Blueprint, sharers: int) -> ActorInfo:
-        ranks, on_gpus = blueprint.config.tensor_parallel_size, blueprint.device == "cuda"
+    async def _start(self, spec: EngineSpec, sharers: int) -> ActorInfo:
+        ranks, on_gpus = spec.config.tensor_parallel_size, spec.device == "cuda"
         self._followers = followers = await asyncio.to_thread(Followers, self._id, ranks, on_gpus)
         if followers.leader:
             self._bond = asyncio.create_task(self._die_with(followers.leader))
-        engine = await asyncio.to_thread(self._load, blueprint, sharers, followers.leader)
-        await asyncio.to_thread(engine.guides.vocabulary)  # now, and not while it has streams
+        engine = await asyncio.to_thread(self._load, spec, sharers, followers.leader)
+        await asyncio.to_thread(
+            engine.grammar_manager.vocabulary
+        )  # now, and not while it has streams
         node, pool = ray.util.get_node_ip_address(), engine.pool
-        heads = blueprint.kv_layout(pool.device.activations).heads
+        heads = spec.kv_layout(pool.device.activations).heads
         transports, others = await asyncio.to_thread(followers.connect, pool, self._config, heads)
         transfers = Transfers(transports, ThreadPoolExecutor(1, "transfers").submit)
         least = self._config.min_remote_prefill
@@ -114,21 +117,21 @@ class Worker:
             target=self._run, args=(core, engine, watchdog), name="engine", daemon=True
         ).start()
         self._watchdog = asyncio.create_task(_die_if_hung(watchdog))
-        addresses, rows = transfers.addresses(), blueprint.limits.max_rows
+        addresses, rows = transfers.addresses(), spec.limits.max_rows
         endpoint = Endpoint(self._id, engine.fingerprint, pool.num_blocks, addresses, others)
         backend = pool.device.description
         return ActorInfo(node, os.getpid(), endpoint, rows, self._node_id, followers.pids, backend)
 
-    def _load(self, blueprint: Blueprint, sharers: int, leader: Leader | None) -> Engine:
-        blueprint.backend.check_compilers()  # and the driver, before any download
-        with guard_checkpoint(blueprint):
-            return load_engine(blueprint, sharers, leader, partial(setattr, self, "_progress"))
+    def _load(self, spec: EngineSpec, sharers: int, leader: Leader | None) -> Engine:
+        spec.backend.check_compilers()  # and the driver, before any download
+        with guard_checkpoint(spec):
+            return load_engine(spec, sharers, leader, partial(setattr, self, "_progress"))
 
     def _run(self, core: WorkerCore, engine: Engine, watchdog: Watchdog) -> None:
         mailbox, inbox, landmarks = (
             self._mailbox,
             self._mailbox.inbox,
-            engine.scheduler.pool.landmarks,
+            engine.scheduler.pool.prefix_hashes,
         )
         busy, compared = False, 0.0
         try:
@@ -143,8 +146,8 @@ class Worker:
                 watchdog.turns += 1
                 if (was_busy and not busy) or time.monotonic() - compared > _LANDMARK_SECONDS:
                     compared = time.monotonic()
-                    if landmarks != mailbox.landmarks:
-                        mailbox.landmarks = frozenset(landmarks)
+                    if landmarks != mailbox.prefix_hashes:
+                        mailbox.prefix_hashes = frozenset(landmarks)
                 last, status = mailbox.status, core.status()
                 has_changed = (status.role, status.state) != (last.role, last.state)
                 has_changed |= status.cache_resets != last.cache_resets

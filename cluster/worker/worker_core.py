@@ -62,8 +62,8 @@ class WorkerCore:
             case Drain():
                 self.state = "draining"
             case ResetCache():
-                self._engine.scheduler.pool.forget()
-                self._engine.scheduler.encoder_cache.forget()
+                self._engine.scheduler.pool.reset_cache()
+                self._engine.scheduler.encoder_cache.reset_cache()
                 self._cache_resets += 1
             case _:
                 self._role().handle(message)

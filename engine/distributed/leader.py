@@ -9,21 +9,20 @@ import os
 import pickle
 import socket
 import threading
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any, NoReturn, Protocol
+from typing import Any, Protocol
 
 from tandem.core.errors import TandemError
 from tandem.engine.kv_cache.kv_pool import KVPool
-from tandem.engine.runner.model_runner import Masks, Runner
-from tandem.engine.scheduler.output import Plan, StepOutput
+from tandem.engine.runner.model_runner import Masks, ModelRunner
+from tandem.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from tandem.models.loader.sharding import Shard
-from tandem.ops.device import Device, Meeting
+from tandem.ops.device import Device
 
 _BEAT_SECONDS = 0.5
 _SILENT_BEATS = 16
@@ -75,7 +74,7 @@ class Leader:
                 wire.send((Shard(rank, self.shard.size), *arguments))
 
     def join(self, device: Device) -> None:
-        meeting = device.call_meeting(self.shard.size)
+        meeting = device.create_rendezvous(self.shard.size)
         self.least(0)  # on a GPU, nothing can end the wait below
         self._tell(meeting.token)
         for end in self._sockets:
@@ -135,7 +134,7 @@ class Leader:
         return RankLost(f"rank {rank} has been silent for {silent * _BEAT_SECONDS:g} s")
 
 
-class LeadingRunner(Runner):
+class LeadingRunner(ModelRunner):
     """A runner whose followers do as it does."""
 
     def __init__(self, leader: Leader, *parts: Any) -> None:
@@ -143,14 +142,18 @@ class LeadingRunner(Runner):
         self._leader = leader
         weakref.finalize(self, leader.close).atexit = False
 
-    def launch(self, pool: KVPool, plan: Plan) -> Callable[[], StepOutput]:
-        return self._with_all(Runner.launch, pool, plan)
+    def launch(self, pool: KVPool, plan: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
+        return self._with_all(ModelRunner.launch, pool, plan)
 
-    def launch_to_logits(self, pool: KVPool, plan: Plan) -> Callable[[], dict[int, list[int]]]:
-        return self._with_all(Runner.launch_to_logits, pool, plan)
+    def launch_to_logits(
+        self, pool: KVPool, plan: SchedulerOutput
+    ) -> Callable[[], dict[int, list[int]]]:
+        return self._with_all(ModelRunner.launch_to_logits, pool, plan)
 
-    def launch_rest(self, pool: KVPool, plan: Plan, masks: Masks) -> Callable[[], StepOutput]:
-        return self._with_all(Runner.launch_rest, pool, plan, masks)
+    def launch_rest(
+        self, pool: KVPool, plan: SchedulerOutput, masks: Masks
+    ) -> Callable[[], ModelRunnerOutput]:
+        return self._with_all(ModelRunner.launch_rest, pool, plan, masks)
 
     def _with_all(self, method: Callable[..., Any], pool: KVPool, *arguments: object) -> Any:
         self._leader.order(method, arguments)
@@ -164,57 +167,3 @@ class LeadingRunner(Runner):
         finally:
             if self._leader.lost.done():
                 raise self._leader.lost.result()
-
-
-class Follower:
-    """It ends its process when the leader is gone, whatever that is doing."""
-
-    def __init__(self, end: socket.socket) -> None:
-        self._socket = end
-        self._wire = Connection(os.dup(end.fileno()))
-        self._sending = threading.Lock()
-        threading.Thread(target=self._beat, daemon=True).start()
-        self.shard, *self.invitation = self._receive()
-
-    def join(self, device: Device) -> None:
-        self.least(0)
-        token, (_, files, _, _) = self._receive(), socket.recv_fds(self._socket, 1, 1)
-        device.join(Meeting(token, files), self.shard.rank, self.shard.size)
-
-    def least(self, number: int) -> int:
-        self._send(number)
-        return self._receive()
-
-    def follow(self, runner: Runner, pool: KVPool) -> NoReturn:
-        earlier: Callable[[], object] = dict
-        while True:
-            method, arguments = self._receive()
-            latest = method(runner, pool, *arguments)
-            earlier()  # which frees its buffers, while the device has the latest to do
-            earlier = latest
-
-    def fail(self, error: BaseException) -> NoReturn:
-        reason = str(error) if isinstance(error, TandemError) else repr(error)
-        self._send(RankLost(f"rank {self.shard.rank} failed: {reason}"))
-        self._exit(1)
-
-    def _beat(self) -> None:
-        while True:
-            self._send(None)
-            time.sleep(_BEAT_SECONDS)
-
-    def _send(self, message: object) -> None:
-        try:
-            with self._sending:
-                self._wire.send(message)
-        except OSError:
-            self._exit(0)
-
-    def _receive(self) -> Any:
-        try:
-            return self._wire.recv()
-        except (EOFError, OSError):
-            self._exit(0)
-
-    def _exit(self, status: int) -> NoReturn:
-        os._exit(status)

@@ -39,7 +39,7 @@ def _ordinals(count: int) -> list[int]:
     """The followers see the same cards as this process, since NCCL needs all ranks to number them
     alike."""
     driver = Driver()
-    first = driver.current_card().ordinal
-    if (visible := len(driver.cards()) - first) < count:
+    first = driver.current_gpu().ordinal
+    if (visible := len(driver.gpus()) - first) < count:
         raise TandemError(f"{count} ranks need a GPU each, and this process sees {visible}")
     return list(range(first, first + count))

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from tandem.core.block_hashes import BlockPool
+from tandem.engine.kv_cache.block_pool import BlockPool
 
 
 def blocks_per_row(width: int, block_size: int) -> int:

@@ -17,18 +17,18 @@ Regions = list[Tensor]  # a pool as copies see it: parts of [layers, blocks, pla
 
 
 @dataclass(frozen=True)
-class Heads:
+class HeadSlice:
     """Some KV heads of another pool, which may have more or fewer than ours. The blocks' states
     go with our first head."""
 
     count: int
-    among: int  # the heads of that pool
-    there: int = 0  # the first one's place in that pool
-    here: int = 0  # and in ours
+    source_heads: int  # the heads of that pool
+    source_start: int = 0  # the first one's place in that pool
+    target_start: int = 0  # and in ours
 
-    def alone(self) -> "Heads":
+    def compacted(self) -> "HeadSlice":
         """The same, in a pool that has no others."""
-        return replace(self, among=self.count, there=0)
+        return replace(self, source_heads=self.count, source_start=0)
 
 
 class KVPool:
@@ -43,24 +43,24 @@ class KVPool:
         self.states = device.kernels.view(
             self.memory.address + size_in_bytes(self.tensor), (num_blocks, layout.state_size)
         )
-        self.all_heads = Heads(layout.heads, layout.heads)
+        self.all_heads = HeadSlice(layout.heads, layout.heads)
         self._slab_values = layout.slab_bytes // layout.value_bytes
         self._regions = self.view(self.memory, num_blocks)
 
-    def view(self, memory: Memory, num_blocks: int, heads: Heads | None = None) -> Regions:
+    def view(self, memory: Memory, num_blocks: int, heads: HeadSlice | None = None) -> Regions:
         """Some memory as the pool that has those heads: keys and values, then any states."""
         layout, view, heads = self.layout, self.device.kernels.view, heads or self.all_heads
-        shape = (layout.layers, num_blocks, layout.planes, heads.among * self._slab_values)
+        shape = (layout.layers, num_blocks, layout.planes, heads.source_heads * self._slab_values)
         cache = view(memory.address, shape)
         states = view(memory.address + size_in_bytes(cache), (1, num_blocks, 1, layout.state_size))
-        return [cache, states] if layout.state_size and not heads.here else [cache]
+        return [cache, states] if layout.state_size and not heads.target_start else [cache]
 
     def copy_from(
         self,
         source: Regions,
         source_ids: Sequence[int],
         ids: Sequence[int],
-        heads: Heads | None = None,
+        heads: HeadSlice | None = None,
     ) -> None:
         self._copy(source, source_ids, self._regions, ids, heads or self.all_heads)
 
@@ -73,19 +73,21 @@ class KVPool:
             data[span] = self._staging[: span.stop - span.start]
         return data
 
-    def write(self, ids: Sequence[int], data: HostArray, heads: Heads | None = None) -> None:
+    def write(self, ids: Sequence[int], data: HostArray, heads: HeadSlice | None = None) -> None:
         heads, layout = heads or self.all_heads, self.layout
-        block_bytes = replace(layout, heads=heads.among).block_bytes
+        block_bytes = replace(layout, heads=heads.source_heads).block_bytes
         if data.nbytes != len(ids) * block_bytes:
             raise ValueError(f"{data.nbytes} bytes are not {len(ids)} blocks")
         for part, span in _in_parts(ids, block_bytes):
             planes = layout.layers * len(part) * layout.planes
-            cache, states = np.split(data[span], [planes * heads.among * layout.slab_bytes])
-            ours = cache.reshape(planes, heads.among, -1)[:, heads.there :][:, : heads.count]
+            cache, states = np.split(data[span], [planes * heads.source_heads * layout.slab_bytes])
+            ours = cache.reshape(planes, heads.source_heads, -1)[:, heads.source_start :][
+                :, : heads.count
+            ]
             self._staging[: ours.size].reshape(ours.shape)[:] = ours
             self._staging[ours.size :][: states.size] = states
-            staged = self.view(Memory(self._staging.ctypes.data), len(part), heads.alone())
-            self.copy_from(staged, range(len(part)), part, heads.alone())
+            staged = self.view(Memory(self._staging.ctypes.data), len(part), heads.compacted())
+            self.copy_from(staged, range(len(part)), part, heads.compacted())
 
     def _copy(
         self,
@@ -93,11 +95,15 @@ class KVPool:
         source_ids: Sequence[int],
         target: Regions,
         ids: Sequence[int],
-        heads: Heads,
+        heads: HeadSlice,
     ) -> None:
         copy, slab = self.device.kernels.copy_blocks, self._slab_values
-        there, here = heads.there * slab, heads.here * slab
-        copy((source[0], source_ids, there), (target[0], ids, here), heads.count * slab)
+        source_start, target_start = heads.source_start * slab, heads.target_start * slab
+        copy(
+            (source[0], source_ids, source_start),
+            (target[0], ids, target_start),
+            heads.count * slab,
+        )
         for states in source[1:]:
             copy((states, source_ids, 0), (target[1], ids, 0), self.layout.state_size)
         self.device.synchronize()

@@ -7,7 +7,7 @@ import numpy as np
 from tandem.core.request import Request
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.free_list import blocks_per_row
-from tandem.engine.scheduler.output import Plan, RowStart, RowStatus
+from tandem.engine.scheduler.output import RowStart, RowStatus, SchedulerOutput
 from tandem.ops.batch import SETTINGS, BoundBatch, InputBatch, StepBuffers
 from tandem.ops.device import Device, HostArray
 from tandem.ops.tensor import Tensor
@@ -58,7 +58,7 @@ class BatchWriter:
         self._entries = bound.buffers.entries
         self._free_tail = 0
 
-    def apply(self, plan: Plan, padded_entries: int) -> None:
+    def apply(self, plan: SchedulerOutput, padded_entries: int) -> None:
         for start in plan.starts:
             self._start(start)
         if plan.clear_free_list:

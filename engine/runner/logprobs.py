@@ -5,15 +5,15 @@ from itertools import accumulate
 
 import numpy as np
 
-from tandem.core.output_tokens import Score
+from tandem.core.output_tokens import TokenScore
 from tandem.core.sampling_params import MAX_TOP_LOGPROBS
-from tandem.engine.scheduler.output import Plan
-from tandem.models.layers.layer_loader import Linear
+from tandem.engine.scheduler.output import SchedulerOutput
+from tandem.models.layers.linear import Linear
 from tandem.ops.batch import BoundBatch
 from tandem.ops.device import Device
 from tandem.ops.tensor import Tensor
 
-Scores = Callable[[], dict[int, list[Score]]]  # waits for them, and gives them by entry
+Scores = Callable[[], dict[int, list[TokenScore]]]  # waits for them, and gives them by entry
 
 _COLUMNS = 1 + MAX_TOP_LOGPROBS  # the target, then the likeliest tokens
 
@@ -35,7 +35,7 @@ class Ranker:
         self._of_slots = _table(device, slots)
         self._of_prompts = _table(device, max_tokens)
 
-    def score_prompts(self, bound: BoundBatch, plan: Plan, states: Tensor) -> Scores:
+    def score_prompts(self, bound: BoundBatch, plan: SchedulerOutput, states: Tensor) -> Scores:
         """Overwrites the logits. It takes as many tokens at a time as there are slots."""
         kernels, spans = self._device.kernels, {}
         starts = accumulate((tokens for _, tokens, _ in plan.scored), initial=0)
@@ -44,14 +44,16 @@ class Ranker:
             self._device.write(self._counts, np.full(self._slots, count, np.int32))
             for first in range(0, tokens, self._slots):
                 size = min(self._slots, tokens - first)
-                kernels.pick_prompt(bound, entry, first, self._packed, self._targets, size)
+                kernels.gather_prompt_targets(
+                    bound, entry, first, self._packed, self._targets, size
+                )
                 kernels.gather(self._packed, states, self._hidden, size)
                 self._lm_head(self._hidden, self._logits, size)
                 inputs = (self._logits, self._targets, self._counts)
-                kernels.rank(*inputs, self._of_prompts, start + first, size)
+                kernels.top_logprobs(*inputs, self._of_prompts, start + first, size)
         return self._download(self._of_prompts, spans)
 
-    def rank_samples(self, bound: BoundBatch, plan: Plan) -> Scores:
+    def rank_samples(self, bound: BoundBatch, plan: SchedulerOutput) -> Scores:
         width = plan.width
         spans = {e: (slice(e * width, (e + 1) * width), count) for e, count in plan.ranked}
         counts = np.full(plan.sampled * width, -1, np.int32)
@@ -59,7 +61,7 @@ class Ranker:
             counts[slots] = count
         self._device.write(self._counts, counts)
         inputs = (self._logits, bound.buffers.sampled, self._counts)
-        self._device.kernels.rank(*inputs, self._of_slots, 0, len(counts))
+        self._device.kernels.top_logprobs(*inputs, self._of_slots, 0, len(counts))
         return self._download(self._of_slots, spans)
 
     def _download(
@@ -67,7 +69,7 @@ class Ranker:
     ) -> Scores:
         download = self._device.download(table)
 
-        def wait() -> dict[int, list[Score]]:
+        def wait() -> dict[int, list[TokenScore]]:
             tokens, logprobs = download()
             tokens = tokens.view(np.int32).reshape(-1, _COLUMNS)
             logprobs = logprobs.view(np.float32).reshape(-1, _COLUMNS)
@@ -85,6 +87,6 @@ def _table(device: Device, rows: int) -> tuple[Tensor, Tensor]:
     return device.zeros([rows, _COLUMNS], "int32"), device.zeros([rows, _COLUMNS], "float32")
 
 
-def _score(tokens: list[int], logprobs: list[float]) -> Score:
+def _score(tokens: list[int], logprobs: list[float]) -> TokenScore:
     top = tuple(zip(tokens[1:], logprobs[1:], strict=True))
     return logprobs[0], top[: len(top) - tokens.count(-1)]

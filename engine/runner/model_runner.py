@@ -11,18 +11,20 @@ from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.runner.encoder import Encoder
 from tandem.engine.runner.input_batch import BatchWriter
 from tandem.engine.runner.logprobs import Ranker, Scores
-from tandem.engine.scheduler.output import Plan, StepOutput
+from tandem.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from tandem.engine.spec_decode.proposer import Proposer
 from tandem.models.decoder import Decoder
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 
-_EMPTY_PLAN = Plan(starts=(), clear_free_list=False, refill=(), entries=(), decodes=0, sampled=0)
+_EMPTY_PLAN = SchedulerOutput(
+    starts=(), clear_free_list=False, refill=(), entries=(), decodes=0, sampled=0
+)
 
 Masks = dict[int, list[bytes]]  # by entry, for its first slots
 
 
-class Runner:
+class ModelRunner:
     """Owns the model and every buffer of a step. Nothing is allocated once it runs."""
 
     def __init__(
@@ -45,7 +47,7 @@ class Runner:
             for width in range(1, bound.width + 1)
         }
         self._writer = BatchWriter(device, bound)
-        self._hidden = device.zeros([slots, model.x.normed.shape[1]], device.activations)
+        self._hidden = device.zeros([slots, model.buffers.normed.shape[1]], device.activations)
         self._logits = device.zeros([slots, model.vocab_size], "float32")
         self._scores = device.zeros([slots, model.vocab_size], "float32")  # after penalties
         self._masks = device.zeros([slots, -(-model.vocab_size // 32)], "int32")
@@ -73,7 +75,7 @@ class Runner:
             self._graphs[size, width] = self._device.record(step)
         self._device.synchronize()
 
-    def launch(self, pool: KVPool, plan: Plan) -> Callable[[], StepOutput]:
+    def launch(self, pool: KVPool, plan: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
         """Starts a step that needs no mask. The result waits for its output."""
         if size := self._write(plan):
             self._graphs[size, plan.width]()
@@ -81,7 +83,9 @@ class Runner:
             self._run(pool, self._by_width[plan.width], self.shape, plan)
         return self._collect(plan)
 
-    def launch_to_logits(self, pool: KVPool, plan: Plan) -> Callable[[], dict[int, list[int]]]:
+    def launch_to_logits(
+        self, pool: KVPool, plan: SchedulerOutput
+    ) -> Callable[[], dict[int, list[int]]]:
         """Starts a step that `launch_rest` will end. The result waits only for the drafts, and
         gives those of the guided entries."""
         size, bound = self._write(plan), self._by_width[plan.width]
@@ -101,7 +105,9 @@ class Runner:
 
         return drafts
 
-    def launch_rest(self, pool: KVPool, plan: Plan, masks: Masks) -> Callable[[], StepOutput]:
+    def launch_rest(
+        self, pool: KVPool, plan: SchedulerOutput, masks: Masks
+    ) -> Callable[[], ModelRunnerOutput]:
         """A guided entry's slots that have no mask are struck out, and give no token."""
         bound, width = self._by_width[plan.width], plan.width
         blank = bytes(size := 4 * self._masks.shape[1])
@@ -119,7 +125,7 @@ class Runner:
         self._conclude(pool, bound, self.shape)
         return self._collect(plan)
 
-    def _write(self, plan: Plan) -> int:
+    def _write(self, plan: SchedulerOutput) -> int:
         """Writes the plan to the device. Returns the size of the graph for it, or 0."""
         entries, size = len(plan.entries), 0
         if plan.decodes == entries and self._graphs and entries <= self._graph_sizes[-1]:
@@ -134,7 +140,7 @@ class Runner:
         return size
 
     def _run(
-        self, pool: KVPool, bound: BoundBatch, shape: StepShape, plan: Plan = _EMPTY_PLAN
+        self, pool: KVPool, bound: BoundBatch, shape: StepShape, plan: SchedulerOutput = _EMPTY_PLAN
     ) -> None:
         self._prepare(pool, bound, shape)
         self._forward(pool, bound, shape, plan)
@@ -145,7 +151,9 @@ class Runner:
             self.proposer.propose(bound, pool, shape.decodes)
         self._device.kernels.pack(bound, shape.entries, shape.tokens)
 
-    def _forward(self, pool: KVPool, bound: BoundBatch, shape: StepShape, plan: Plan) -> None:
+    def _forward(
+        self, pool: KVPool, bound: BoundBatch, shape: StepShape, plan: SchedulerOutput
+    ) -> None:
         hidden = self.model(bound, pool.tensor, shape)
         if plan.scored:
             self._prompt_scores = self._ranker.score_prompts(bound, plan, hidden)
@@ -163,17 +171,17 @@ class Runner:
         kernels.update(bound, shape.entries)
         kernels.step(bound, shape.entries)
         if self.proposer:
-            self.proposer.observe(bound, pool, self.model.x.normed, shape.tokens)
+            self.proposer.observe(bound, pool, self.model.buffers.normed, shape.tokens)
 
-    def _collect(self, plan: Plan) -> Callable[[], StepOutput]:
+    def _collect(self, plan: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
         buffers, entries, width = self.bound.buffers, len(plan.entries), plan.width
         ranked = self._ranker.rank_samples(self.bound, plan) if plan.ranked else dict
         scored = self._prompt_scores
         download = self._device.download([buffers.reports, buffers.sampled, buffers.logprobs])
 
-        def wait() -> StepOutput:
+        def wait() -> ModelRunnerOutput:
             reports, tokens, logprobs = download()
-            return StepOutput(
+            return ModelRunnerOutput(
                 reports.view(np.int32).reshape(buffers.reports.shape)[:entries].tolist(),
                 tokens.view(np.int32)[: entries * width].reshape(-1, width).tolist(),
                 logprobs.view(np.float32)[: entries * width].reshape(-1, width).tolist(),

@@ -9,7 +9,7 @@ from tandem.core.pictures import Picture, origins, touching
 from tandem.core.request import Request
 from tandem.core.stats import Counters
 from tandem.engine.batch_limits import EncoderLimits
-from tandem.engine.scheduler.output import MARKER, TEXT, Sights
+from tandem.engine.scheduler.output import MARKER, TEXT, EncoderInputs
 
 Rows = NDArray[np.int32]
 Key = tuple[str | None, bytes]  # the cache salt, and the picture's digest
@@ -25,10 +25,10 @@ class EncoderCache:
     def __init__(self, limits: EncoderLimits, counters: Counters) -> None:
         self._limits = limits
         self._counters = counters
-        self.forget()
+        self.reset_cache()
         self._begin_step()
 
-    def forget(self) -> None:
+    def reset_cache(self) -> None:
         self._rows: OrderedDict[Key, Rows] = OrderedDict()  # the next to go comes first
         self._free: Rows = np.arange(self._limits.cache_tokens, dtype=np.int32)
 
@@ -48,14 +48,14 @@ class EncoderCache:
             self._marks[entry] = _marks(request, chunk, found)
         return len(chunk)
 
-    def end_step(self) -> Sights | None:
+    def end_step(self) -> EncoderInputs | None:
         if not self._marks:
             return None
         marks = list(self._marks.values())
         starts = np.cumsum([0, *map(len, marks[:-1])]).tolist()
         targets = np.concatenate([self._free[:0], *(self._rows[key] for key in self._new)])
         firsts = dict(zip(self._marks, starts, strict=True))
-        sights = Sights(tuple(self._new.values()), targets, np.concatenate(marks), firsts)
+        sights = EncoderInputs(tuple(self._new.values()), targets, np.concatenate(marks), firsts)
         self._begin_step()
         return sights
 

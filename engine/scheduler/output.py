@@ -6,7 +6,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.core.output_tokens import Score
+from tandem.core.output_tokens import TokenScore
 from tandem.core.pictures import Picture
 from tandem.core.request import Request
 
@@ -34,7 +34,7 @@ MARKER = -2  # it stands beside a picture
 
 
 @dataclass(frozen=True, eq=False)
-class Sights:
+class EncoderInputs:
     """What a step needs if its chunks have pictures, or stand before one."""
 
     new: tuple[Picture, ...]  # for the tower
@@ -44,7 +44,7 @@ class Sights:
 
 
 @dataclass(frozen=True)
-class Plan:
+class SchedulerOutput:
     """All the host's input to a step. A row that no entry names is left alone."""
 
     starts: tuple[RowStart, ...]
@@ -57,15 +57,15 @@ class Plan:
     guided: tuple[int, ...] = ()  # the sampled entries that have a grammar
     ranked: tuple[tuple[int, int], ...] = ()  # (sampled entry, the top logprobs that it wants)
     scored: tuple[tuple[int, int, int], ...] = ()  # (entry, prompt logprobs, top logprobs of each)
-    sights: Sights | None = None
+    sights: EncoderInputs | None = None
 
 
 @dataclass(frozen=True)
-class StepOutput:
+class ModelRunnerOutput:
     """The device's answer, entry by entry."""
 
     reports: list[list[int]]  # [accepted tokens, RowStatus, blocks taken, drafts verified]
     tokens: list[list[int]]  # k + 1 each, of which the accepted ones count
     logprobs: list[list[float]]
-    ranked: dict[int, list[Score]] = field(default_factory=dict)  # k + 1 each
-    scored: dict[int, list[Score]] = field(default_factory=dict)
+    ranked: dict[int, list[TokenScore]] = field(default_factory=dict)  # k + 1 each
+    scored: dict[int, list[TokenScore]] = field(default_factory=dict)

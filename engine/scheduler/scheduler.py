@@ -6,18 +6,19 @@ from dataclasses import replace
 from itertools import chain
 from operator import attrgetter
 
-from tandem.core.block_hashes import BlockCounts, BlockPool
+from tandem.core.block_counts import BlockCounts
 from tandem.core.output_tokens import Tokens
 from tandem.core.request import FinishReason, Request
 from tandem.core.stats import Counters, DraftCounts
 from tandem.engine.batch_limits import BatchLimits
+from tandem.engine.kv_cache.block_pool import BlockPool
 from tandem.engine.kv_cache.free_list import FreeList, blocks_per_row
 from tandem.engine.scheduler.admission import Watermark
 from tandem.engine.scheduler.encoder_cache import EncoderCache
-from tandem.engine.scheduler.output import Plan, RowStart, RowStatus, StepOutput
+from tandem.engine.scheduler.output import ModelRunnerOutput, RowStart, RowStatus, SchedulerOutput
 from tandem.engine.scheduler.step_options import take_logprobs, with_wishes
-from tandem.engine.scheduler.waiting_queue import WaitingLine
-from tandem.engine.sequence import Phase, Sequence
+from tandem.engine.scheduler.waiting_queue import WaitingQueue
+from tandem.engine.sequence import Sequence, SequenceStatus
 from tandem.engine.spec_decode.draft_length import DraftLength
 
 _FINISH_REASONS: dict[int, FinishReason] = {
@@ -48,7 +49,7 @@ class Scheduler:
         self.encoder_cache = EncoderCache(limits.encoder, self.counters)
         self.drafts = DraftCounts(accepted_by_position=(0,) * (limits.width - 1))
         self._draft_length = draft_length  # without one, every step has the most drafts
-        self.waiting = WaitingLine()
+        self.waiting = WaitingQueue()
         self.reserved: set[Sequence] = set()
         self.running: dict[Sequence, None] = {}  # in the order that they started
         self.solo: Sequence | None = None  # while there is one, nothing else runs
@@ -57,7 +58,7 @@ class Scheduler:
         self._ranked: set[Sequence] = set()  # the running ones that want more logprobs
         self._free_rows = list(reversed(range(limits.max_rows)))
         self._leaving: set[Sequence] = set()  # no longer running, but pinned
-        self._in_flight: deque[tuple[Plan, list[Sequence]]] = deque()
+        self._in_flight: deque[tuple[SchedulerOutput, list[Sequence]]] = deque()
         self._starts: dict[Sequence, RowStart] = {}
         self._unplanned = 0  # summed over the running sequences
         self._any_paused = False
@@ -82,7 +83,7 @@ class Scheduler:
 
     def add(self, request: Request, prefill_only: bool = False, resumed: bool = False) -> Sequence:
         sequence = Sequence(request, list(request.tokens), prefill_only, resumed=resumed)
-        self.waiting.join(sequence)
+        self.waiting.add(sequence)
         return sequence
 
     def admit(self) -> Iterator[Sequence]:
@@ -120,11 +121,11 @@ class Scheduler:
 
     def start(self, sequence: Sequence) -> None:
         """Lets a reserved sequence run, from its first token that is not computed."""
-        assert sequence.phase is Phase.RESERVED and sequence.row is not None
+        assert sequence.status is SequenceStatus.RESERVED and sequence.row is not None
         uncomputed = len(sequence.tokens) - sequence.computed
         is_chunk = uncomputed > 1 or sequence.request.has_pictures_from(sequence.computed)
         sequence.unplanned = uncomputed if is_chunk or sequence.prefill_only else 0
-        sequence.phase = Phase.RUNNING
+        sequence.status = SequenceStatus.RUNNING
         self.reserved.remove(sequence)
         self._unplanned += sequence.unplanned
         self.running[sequence] = None
@@ -142,13 +143,13 @@ class Scheduler:
 
     def suspend(self, sequence: Sequence) -> None:
         """Plans no more steps for a running sequence. It keeps its row and blocks."""
-        self._stop(sequence, Phase.RESERVED)
+        self._stop(sequence, SequenceStatus.RESERVED)
         self.reserved.add(sequence)
 
     def end(self, sequence: Sequence) -> None:
         """In any phase."""
         self.waiting.leave(sequence)
-        self._leave(sequence, Phase.DONE)
+        self._leave(sequence, SequenceStatus.DONE)
 
     def pin(self, sequence: Sequence) -> None:
         sequence.pins += 1
@@ -173,7 +174,7 @@ class Scheduler:
 
     # Steps.
 
-    def plan(self) -> Plan | None:
+    def plan(self) -> SchedulerOutput | None:
         """The next step, or None if nothing can run now."""
         if self._is_starved():
             if len(self.running) == 1:
@@ -194,7 +195,7 @@ class Scheduler:
             return None
 
         growing = sum(not sequence.prefill_only for sequence in self.running)
-        plan = Plan(
+        plan = SchedulerOutput(
             starts=tuple(self._starts.values()),
             clear_free_list=self.free_list.pop_reclaimed(),
             refill=self.free_list.top_up(growing * blocks_per_row(limits.width, limits.block_size)),
@@ -233,7 +234,7 @@ class Scheduler:
         """Of the latest plan."""
         return self._in_flight[-1][1][entry]
 
-    def complete(self, output: StepOutput) -> list[tuple[Sequence, Tokens]]:
+    def complete(self, output: ModelRunnerOutput) -> list[tuple[Sequence, Tokens]]:
         """Takes in the oldest step in flight, and returns the tokens that it made."""
         plan, sequences = self._in_flight[0]
         made = []
@@ -245,7 +246,7 @@ class Scheduler:
             sequence.paused = status == RowStatus.PAUSED
             if index >= plan.decodes:
                 self.counters.prefill_tokens += plan.entries[index][1]
-            if sequence.phase is Phase.DONE:
+            if sequence.status is SequenceStatus.DONE:
                 pass
             elif accepted:
                 sequence.tokens += output.tokens[index][:accepted]
@@ -318,7 +319,7 @@ class Scheduler:
         sequence.blocks = hits + self.pool.allocate(fresh)
         sequence.computed, sequence.published = len(hits) * limits.block_size, len(hits)
         sequence.row = self._free_rows.pop()
-        sequence.phase = Phase.RESERVED
+        sequence.status = SequenceStatus.RESERVED
         self.reserved.add(sequence)
         if sequence.scores_prompt:
             sequence.prompt_scores.clear()  # those from before a preemption
@@ -341,11 +342,11 @@ class Scheduler:
         """The victim has the least work done, so the oldest request always finishes."""
         self.counters.preemptions += 1
         sequence.resumed = True
-        self._leave(sequence, Phase.WAITING)
-        self.waiting.join(sequence)
+        self._leave(sequence, SequenceStatus.WAITING)
+        self.waiting.add(sequence)
 
-    def _stop(self, sequence: Sequence, phase: Phase) -> None:
-        sequence.phase = phase
+    def _stop(self, sequence: Sequence, status: SequenceStatus) -> None:
+        sequence.status = status
         self.running.pop(sequence, None)
         self._starts.pop(sequence, None)
         for group in (self.guided, self.held, self._ranked):
@@ -356,8 +357,8 @@ class Scheduler:
             self._any_paused = any(other.paused for other in self.running)
         self._reclaim_if_idle()
 
-    def _leave(self, sequence: Sequence, phase: Phase) -> None:
-        self._stop(sequence, phase)
+    def _leave(self, sequence: Sequence, status: SequenceStatus) -> None:
+        self._stop(sequence, status)
         self.reserved.discard(sequence)
         if sequence is self.solo:
             self.solo = None

@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from tandem.engine.scheduler.output import Plan, StepOutput
+from tandem.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from tandem.engine.sequence import Sequence
 
 
-def with_wishes(plan: Plan, sequences: list[Sequence]) -> Plan:
+def with_wishes(plan: SchedulerOutput, sequences: list[Sequence]) -> SchedulerOutput:
     guided, ranked, scored = [], [], []
     for entry, sequence in enumerate(sequences):
         params, is_sampled = sequence.request.params, entry < plan.sampled
@@ -20,7 +20,7 @@ def with_wishes(plan: Plan, sequences: list[Sequence]) -> Plan:
     return replace(plan, guided=tuple(guided), ranked=tuple(ranked), scored=tuple(scored))
 
 
-def take_logprobs(output: StepOutput, sequences: list[Sequence]) -> None:
+def take_logprobs(output: ModelRunnerOutput, sequences: list[Sequence]) -> None:
     for entry, scores in output.scored.items():
         sequences[entry].prompt_scores += scores
     for entry, scores in output.ranked.items():

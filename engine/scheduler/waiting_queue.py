@@ -7,7 +7,7 @@ from itertools import takewhile
 from tandem.engine.sequence import Sequence
 
 
-class WaitingLine:
+class WaitingQueue:
     """One that resumes stands before anything new, and after those that resumed earlier."""
 
     def __init__(self) -> None:
@@ -20,7 +20,7 @@ class WaitingLine:
     def __iter__(self) -> Iterator[Sequence]:
         return iter(self._lengths)
 
-    def join(self, sequence: Sequence) -> None:
+    def add(self, sequence: Sequence) -> None:
         ahead = list(takewhile(lambda other: other.resumed, self)) if sequence.resumed else None
         self._lengths[sequence] = len(sequence.tokens)
         self.tokens += len(sequence.tokens)

@@ -45,7 +45,7 @@ class MtpProposer:
         for draft in range(bound.width - 1):
             kernels.pack(own, decodes, decodes)
             if draft == 0:  # later drafts go on from the head's own output
-                kernels.recall_states(own, self._by_entry, pool.states, state, decodes)
+                kernels.load_hidden_states(own, self._by_entry, pool.states, state, decodes)
             state = head(own, state, pool.tensor, shape)
             kernels.gather(own.buffers.slot_tokens, state, self._by_entry, decodes)
             head.lm_head(self._by_entry, self.logits, decodes)
@@ -54,7 +54,7 @@ class MtpProposer:
 
     def observe(self, bound: BoundBatch, pool: KVPool, hidden: Tensor, tokens: int) -> None:
         """Writes the head's entries from the target's states, over those that drafting left."""
-        self._kernels.recall_states(bound, hidden, pool.states, self._previous, tokens)
-        self._kernels.keep_states(bound, hidden, pool.states, tokens)
+        self._kernels.load_hidden_states(bound, hidden, pool.states, self._previous, tokens)
+        self._kernels.save_hidden_states(bound, hidden, pool.states, tokens)
         self._head.fill_cache(bound, self._previous, pool.tensor, tokens)
-        self._kernels.meet_ranks()  # or rank 0 might offer or free blocks that others still write
+        self._kernels.barrier()  # or rank 0 might offer or free blocks that others still write

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from tandem.core.messages import Endpoint
-from tandem.engine.kv_cache.kv_pool import Heads
+from tandem.engine.kv_cache.kv_pool import HeadSlice
 
 
 class Transport(Protocol):
@@ -32,7 +32,7 @@ class PoolTransport(Transport, Protocol):
     """One between two pools, which may have different heads."""
 
     def pull(
-        self, peer: str, ticket: Any, blocks: Sequence[int], heads: Heads | None = None
+        self, peer: str, ticket: Any, blocks: Sequence[int], heads: HeadSlice | None = None
     ) -> None:
         """By default all heads, from a pool like ours."""
 

@@ -8,7 +8,7 @@ from typing import Any
 import msgpack
 
 from tandem.core.messages import Endpoint
-from tandem.engine.kv_cache.kv_pool import Heads, KVPool
+from tandem.engine.kv_cache.kv_pool import HeadSlice, KVPool
 from tandem.ops import cuda
 from tandem.ops.device import Memory
 
@@ -23,7 +23,7 @@ class CudaIpc:
         self._pool = pool
         self._host = Path("/proc/sys/kernel/random/boot_id").read_text()
         self._peers: dict[str, tuple[Memory, int] | None] = {}  # with its blocks, if in reach
-        self.address: bytes = msgpack.packb([self._host, cuda.card(), cuda.share(pool.memory)])
+        self.address: bytes = msgpack.packb([self._host, cuda.gpu_uuid(), cuda.share(pool.memory)])
 
     def connect(self, peer: Endpoint) -> bool:
         if peer.id not in self._peers:
@@ -41,7 +41,7 @@ class CudaIpc:
         pass
 
     def pull(
-        self, peer: str, ticket: Any, blocks: Sequence[int], heads: Heads | None = None
+        self, peer: str, ticket: Any, blocks: Sequence[int], heads: HeadSlice | None = None
     ) -> None:
         opened = self._peers.get(peer)
         if opened is None:
@@ -55,6 +55,8 @@ class CudaIpc:
         try:
             memory = cuda.open_shared(handle)
         except RuntimeError as error:
-            logger.warning("no IPC from card %s to %s on %s: %s", cuda.card(), peer.id, card, error)
+            logger.warning(
+                "no IPC from card %s to %s on %s: %s", cuda.gpu_uuid(), peer.id, card, error
+            )
             return None
         return memory, peer.num_blocks

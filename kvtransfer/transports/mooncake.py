@@ -31,7 +31,7 @@ import msgpack
 
 from tandem.core.errors import TandemError
 from tandem.core.messages import Endpoint
-from tandem.engine.kv_cache.kv_pool import Heads, KVPool, Regions
+from tandem.engine.kv_cache.kv_pool import HeadSlice, KVPool, Regions
 from tandem.kvtransfer.transports.send_buffer import STAMP_BYTES, SendBuffer, Stamp, Ticket
 from tandem.ops.device import Memory
 
@@ -119,7 +119,7 @@ class Mooncake:
             self._send_buffer.release(ticket)
 
     def pull(
-        self, peer: str, ticket: Ticket, blocks: Sequence[int], heads: Heads | None = None
+        self, peer: str, ticket: Ticket, blocks: Sequence[int], heads: HeadSlice | None = None
     ) -> None:
         """If it raises, some of `blocks` may have been written, but none will be later."""
         source, heads = self._peers.get(peer), heads or self._pool.all_heads
@@ -135,7 +135,7 @@ class Mooncake:
         for first in range(0, len(pairs), self._staging_blocks):
             theirs, ours = zip(*pairs[first : first + self._staging_blocks], strict=True)
             staged = self._stage(source, theirs, heads, ticket.stamp)
-            self._pool.copy_from(staged, range(len(ours)), ours, heads.alone())
+            self._pool.copy_from(staged, range(len(ours)), ours, heads.compacted())
 
     def _greet(self, peer: _Peer) -> None:
         """Asks a new or doubtful peer for a sign of life, which puts no staging area at risk.
@@ -152,15 +152,17 @@ class Mooncake:
             peer.answering = True
 
     def _stage(
-        self, peer: _Peer, blocks: Sequence[int], heads: Heads, stamp: Stamp | None
+        self, peer: _Peer, blocks: Sequence[int], heads: HeadSlice, stamp: Stamp | None
     ) -> Regions:
         """Reads some heads of the peer's blocks into the staging area, as a pool of just those."""
         if self._set_aside >= _MAX_SET_ASIDE:
             raise RuntimeError(f"Mooncake is out of use after {self._set_aside} failed reads")
         self._staging = self._staging or self._new_staging()
-        staged = self._pool.view(self._staging, len(blocks), heads.alone())
+        staged = self._pool.view(self._staging, len(blocks), heads.compacted())
         source = self._pool.view(peer.pool, peer.num_blocks, heads)
-        pieces = list(_pieces(source, blocks, staged, heads.there * self._pool.layout.slab_bytes))
+        pieces = list(
+            _pieces(source, blocks, staged, heads.source_start * self._pool.layout.slab_bytes)
+        )
         batches = [pieces[i : i + _BATCH_PIECES] for i in range(0, len(pieces), _BATCH_PIECES)]
         stamp_here = self._staging.address + self._staging_blocks * self._pool.layout.block_bytes
         if stamp:  # by itself and last, since a batch's pieces are read in any order

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tandem.core.messages import Endpoint
-from tandem.engine.kv_cache.kv_pool import Heads, KVPool
+from tandem.engine.kv_cache.kv_pool import HeadSlice, KVPool
 
 
 class ObjectStore:
@@ -32,6 +32,6 @@ class ObjectStore:
         """The store keeps an object for as long as anybody has its ticket."""
 
     def pull(
-        self, peer: str, ticket: Any, blocks: Sequence[int], heads: Heads | None = None
+        self, peer: str, ticket: Any, blocks: Sequence[int], heads: HeadSlice | None = None
     ) -> None:
         self._pool.write(blocks, self._get(ticket), heads)

@@ -5,7 +5,7 @@ from typing import Any, Protocol, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from tandem.core.errors import RequestError, brief, first_fault
+from tandem.core.errors import RequestError, first_validation_error, short_repr
 from tandem.media.attachment import Kind, Layout
 from tandem.media.formats.images import Still
 from tandem.media.formats.video_source import Clip
@@ -22,11 +22,15 @@ class Budget(BaseModel):
     def parse(cls, given: Mapping[str, Any]) -> Self:
         if unknown := [name for name in given if name not in cls.model_fields]:
             known = ", ".join(cls.model_fields)
-            raise RequestError(FIELD, f"{FIELD} has {brief(unknown[0])}; this model takes {known}")
+            raise RequestError(
+                FIELD, f"{FIELD} has {short_repr(unknown[0])}; this model takes {known}"
+            )
         try:
             return cls.model_validate({k: v for k, v in given.items() if v is not None})
         except ValidationError as error:
-            raise RequestError(FIELD, "{}.{} {}".format(FIELD, *first_fault(error))) from None
+            raise RequestError(
+                FIELD, "{}.{} {}".format(FIELD, *first_validation_error(error))
+            ) from None
 
 
 Settings = TypeVar("Settings")

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import aiohttp
 from yarl import URL
 
-from tandem.core.errors import brief
+from tandem.core.errors import short_repr
 from tandem.core.version import VERSION
 from tandem.media.attachment import Attachment, Reserve, Unfit
 from tandem.media.urls.local import MAX_FILE_BYTES, too_many_bytes
@@ -88,12 +88,12 @@ class Downloads:
             url = _parsed(address) if isinstance(address, str) else address
             names = {url.host, url.raw_host}
         except ValueError:
-            raise Unfit(f"has a URL that is not valid: {brief(address)}") from None
+            raise Unfit(f"has a URL that is not valid: {short_repr(address)}") from None
         if url.scheme not in ("http", "https") or not url.host:
-            raise Unfit(f"{verb} {brief(str(url))}, which is no http or https URL with a host")
+            raise Unfit(f"{verb} {short_repr(str(url))}, which is no http or https URL with a host")
         if names.isdisjoint(self._hosts):
             raise Unfit(
-                f"{verb} the host {brief(url.host)}, which is not in --allowed-media-domains; "
+                f"{verb} the host {short_repr(url.host)}, which is not in --allowed-media-domains; "
                 "send a data URL"
             )
         return url

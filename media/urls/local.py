@@ -7,7 +7,7 @@ import stat
 from pathlib import Path
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
-from tandem.core.errors import brief
+from tandem.core.errors import short_repr
 from tandem.media.attachment import Unfit
 
 MAX_FILE_BYTES = 64 << 20  # of all the files of one request
@@ -45,7 +45,7 @@ def read_data_url(url: str, most: int) -> bytes:
             for piece in pieces
         )
     except binascii.Error:
-        raise Unfit(f"has data that is not valid base64: {brief(payload[:60], 40)}") from None
+        raise Unfit(f"has data that is not valid base64: {short_repr(payload[:60], 40)}") from None
 
 
 def read_file_url(url: str, root: Path | None, most: int) -> bytes:
@@ -57,18 +57,18 @@ def read_file_url(url: str, root: Path | None, most: int) -> bytes:
         path = Path(os.path.realpath(unquote(parts.path)))
         is_local = parts.netloc in ("", "localhost") and parts.path.startswith("/")
         if not is_local or not path.is_relative_to(root):
-            raise Unfit(f"is not under --allowed-local-media-path; got {brief(url)}")
+            raise Unfit(f"is not under --allowed-local-media-path; got {short_repr(url)}")
         descriptor = _open_below(root, path.relative_to(root).parts)
         try:
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                raise Unfit(f"is not a regular file; got {brief(url)}")
+                raise Unfit(f"is not a regular file; got {short_repr(url)}")
             with open(descriptor, "rb", closefd=False) as file:
                 data = file.read(most + 1)
         finally:
             os.close(descriptor)
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or "not a valid path"
-        raise Unfit(f"cannot be read ({reason}); got {brief(url)}") from None
+        raise Unfit(f"cannot be read ({reason}); got {short_repr(url)}") from None
     if len(data) > most:
         raise too_many_bytes()
     return data

@@ -58,7 +58,7 @@ def experts(c: DeepseekConfig, has_bias: bool) -> Experts:
     return Experts(
         layers=(*range(c.first_k_dense_replace, head), head),
         count=c.n_routed_experts,
-        chosen=c.num_experts_per_tok,
+        top_k=c.num_experts_per_tok,
         size=c.moe_intermediate_size,
         shared_size=c.moe_intermediate_size * c.n_shared_experts,
         scoring="sigmoid",

@@ -42,7 +42,7 @@ def describe(settings: dict[str, Any]) -> Architecture:
     experts = Experts(
         layers,
         count=c.moe_num_experts,
-        chosen=c.moe_k,
+        top_k=c.moe_k,
         size=c.moe_intermediate_size,
         shared_size=c.moe_intermediate_size * c.moe_num_shared_experts,
         bias=bias if c.moe_use_aux_free else None,

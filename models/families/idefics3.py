@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from tandem.core.errors import TandemError, brief
+from tandem.core.errors import TandemError, short_repr
 from tandem.core.model_config import text_settings
 from tandem.models.architecture import Architecture
 from tandem.models.families import llama
@@ -13,5 +13,7 @@ from tandem.models.vision import idefics3
 def describe(settings: dict[str, Any], images: dict[str, Any]) -> Architecture:
     text = text_settings(settings)
     if (family := text.get("model_type", "llama")) != "llama":
-        raise TandemError(f"config.json: a text_config of type {brief(family)} is not supported")
+        raise TandemError(
+            f"config.json: a text_config of type {short_repr(family)} is not supported"
+        )
     return replace(llama.describe(text), tower=idefics3.describe(settings, images))

@@ -32,7 +32,7 @@ def describe(settings: dict[str, Any]) -> Architecture:
     experts = Experts(
         layers,
         count=c.num_experts,
-        chosen=c.num_experts_per_tok,
+        top_k=c.num_experts_per_tok,
         size=c.moe_intermediate_size,
         least_total=0 if c.norm_topk_prob else None,
     )

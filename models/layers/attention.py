@@ -3,27 +3,27 @@
 from dataclasses import dataclass, replace
 
 from tandem.models.architecture import Architecture
-from tandem.models.layers.layer_loader import Loader
+from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.rope import RopeConfig
-from tandem.ops.attention import Rotation
+from tandem.ops.attention import RopeParams
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 from tandem.ops.tensor import Tensor
 
 
-def make_rotation(device: Device, architecture: Architecture, eps: float) -> Rotation:
+def make_rotation(device: Device, architecture: Architecture, eps: float) -> RopeParams:
     rope, size = RopeConfig.of(architecture.config), architecture.config.head_size
     frequencies = device.zeros([size // 2], "float32")
     device.write(frequencies, rope.frequencies(size))
     interleaved, spatial = architecture.interleaved, architecture.spatial_pairs
-    return Rotation(frequencies, rope.scale(), interleaved, eps=eps, spatial_pairs=spatial)
+    return RopeParams(frequencies, rope.scale(), interleaved, eps=eps, spatial_pairs=spatial)
 
 
 @dataclass(frozen=True)
 class AttentionCommons:
     """Shared by all layers."""
 
-    rotation: Rotation
+    rotation: RopeParams
     qkv: Tensor  # [tokens, (heads + 2 * kv_heads) * head_dim]
     attended: Tensor  # [tokens, heads * head_dim]
 
@@ -39,12 +39,12 @@ class AttentionCommons:
             attended=device.zeros([tokens, queries], device.activations),
         )
 
-    def of_layer(self, load: Loader, index: int, first_key: int) -> "Attention":
+    def of_layer(self, load: LayerLoader, index: int, first_key: int) -> "Attention":
         return Attention(load, self, index, first_key)
 
 
 class Attention:
-    def __init__(self, load: Loader, x: AttentionCommons, index: int, first_key: int) -> None:
+    def __init__(self, load: LayerLoader, x: AttentionCommons, index: int, first_key: int) -> None:
         self._kernels = load.device.kernels
         self._x = x
         self._index = index  # in the KV pool

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 
 from tandem.models.architecture import Architecture, Latent
 from tandem.models.layers.attention import make_rotation
-from tandem.models.layers.layer_loader import Loader, Packed
+from tandem.models.layers.layer_loader import LayerLoader
+from tandem.models.layers.linear import PackedLinear
 from tandem.models.rope import RopeConfig
-from tandem.ops.attention import LatentQueries, Rotation
+from tandem.ops.attention import LatentQueries, RopeParams
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 from tandem.ops.tensor import Tensor
@@ -22,7 +23,7 @@ class LatentCommons:
     """Shared by all layers."""
 
     latent: Latent
-    rotation: Rotation
+    rotation: RopeParams
     compressed: Tensor  # [tokens, query_rank + rank + rope_dim]
     short_queries: Tensor | None  # [tokens, query_rank]
     whole_queries: Tensor  # [tokens, heads * (key_size + rope_dim)]
@@ -54,12 +55,12 @@ class LatentCommons:
             attended_by_head=device.kernels.view(attended.data_ptr(), (rows, latent.value_size)),
         )
 
-    def of_layer(self, load: Loader, index: int, first_key: int) -> "LatentAttention":
+    def of_layer(self, load: LayerLoader, index: int, first_key: int) -> "LatentAttention":
         return LatentAttention(load, self, index, first_key)
 
 
 class LatentAttention:
-    def __init__(self, load: Loader, x: LatentCommons, index: int, first_key: int) -> None:
+    def __init__(self, load: LayerLoader, x: LatentCommons, index: int, first_key: int) -> None:
         self._kernels = load.device.kernels
         self._x = x
         self._index = index  # in the KV pool
@@ -97,7 +98,7 @@ class LatentAttention:
         self._output(x.attended, out, tokens)
 
 
-def _per_head(load: Loader, latent: Latent, heads: int) -> tuple[Packed, Packed]:
+def _per_head(load: LayerLoader, latent: Latent, heads: int) -> tuple[PackedLinear, PackedLinear]:
     """The heads' key matrices, transposed, and their value matrices."""
     size = latent.key_size
     both = load.device.library.cast(load.read("kv_b_proj.weight"), "bfloat16")

@@ -5,64 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from tandem.core.config import Quantization
+from tandem.models.layers.linear import Linear, PackedLinear, Precision
+from tandem.models.layers.norm import RMSNorm
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.loader.weight_source import HostWeight, LazyWeight, WeightSource
 from tandem.ops.device import Device
-from tandem.ops.kernels import Kernels
-from tandem.ops.moe import Matrices
+from tandem.ops.quant_gemm import QuantWeights
 from tandem.ops.tensor import DType, Tensor, size_in_bytes
 from tandem.ops.tensor_library import Array
 
 
 @dataclass(frozen=True)
-class Linear:
-    kernels: Kernels
-    weight: Tensor  # [outputs, inputs], as Device.matrix lays it out
-    bias: Tensor | None  # [outputs]
-
-    def __call__(self, x: Tensor, out: Tensor, tokens: int) -> None:
-        self.kernels.matmul(x, self.weight, self.bias, out, tokens)
-
-
-@dataclass(frozen=True)
-class Packed:
-    """A quantized Linear, or several side by side with a row of input and output for each."""
-
-    kernels: Kernels
-    weights: Matrices
-    bias: Tensor | None  # [outputs]
-
-    def __call__(self, x: Tensor, out: Tensor, tokens: int) -> None:
-        self.kernels.multiply_packed(x, self.weights, self.bias, out, tokens)
-
-
-@dataclass(frozen=True)
-class Precision:
-    """Bits for each weight of the layers' matrices."""
-
-    dense: int = 16
-    experts: int = 16
-
-    @classmethod
-    def of(cls, quantization: Quantization | None, has_experts: bool) -> "Precision":
-        """Beside experts the other matrices are small, and every token passes them."""
-        bits = {None: 16, "wint8": 8, "wint4": 4}[quantization]
-        return cls(max(bits, 8) if has_experts else bits, bits)
-
-
-@dataclass(frozen=True)
-class RMSNorm:
-    kernels: Kernels
-    weight: Tensor  # [hidden]
-    eps: float
-
-    def __call__(self, residual: Tensor, delta: Tensor | None, out: Tensor, tokens: int) -> None:
-        self.kernels.rms_norm(residual, delta, self.weight, self.eps, out, tokens)
-
-
-@dataclass(frozen=True)
-class Loader:
+class LayerLoader:
     """Makes layers from the weights whose names start with `prefix`. Their memory is there at
     once, and their values when the queue's jobs are done."""
 
@@ -71,22 +25,24 @@ class Loader:
     queue: LoadQueue
     precision: Precision = field(default_factory=Precision)
     prefix: str = ""
-    made: list[tuple[Linear, DType]] = field(default_factory=list)  # with its outputs' type
-    in_tower: list[tuple[Linear, DType, int]] = field(default_factory=list)  # and its most rows
+    linears: list[tuple[Linear, DType]] = field(default_factory=list)  # with its outputs' type
+    tower_linears: list[tuple[Linear, DType, int]] = field(
+        default_factory=list
+    )  # and its most rows
 
-    def under(self, prefix: str) -> "Loader":
+    def under(self, prefix: str) -> "LayerLoader":
         return replace(self, prefix=f"{self.prefix}{prefix}.")
 
     def read(self, name: str) -> Array:
         """On the host and at once, for the few weights that are rearranged there."""
         return self.source.weight(self.prefix + name).read(self.device)
 
-    def linear(self, *names: str) -> Linear | Packed:
+    def linear(self, *names: str) -> Linear | PackedLinear:
         """Several projections of the same input become one."""
         if self.precision.dense == 16:
             return self._noted(self.exact(*names), self.device.activations)
         weights = self._packed([self._matrices(names)], self.precision.dense)
-        return Packed(self.device.kernels, weights, self._bias(names))
+        return PackedLinear(self.device.kernels, weights, self._bias(names))
 
     def exact(self, *names: str) -> Linear:
         """Like `linear`, but never quantized."""
@@ -99,14 +55,14 @@ class Loader:
         device, library = self.device, self.device.library
         whole = library.cast(self.read(name), "float32")
         rest = whole - library.cast(library.cast(whole, "bfloat16"), "float32")
-        weight = device.matrix(device.from_array(library.join([whole, rest])))
+        weight = device.matrix(device.from_array(library.concat([whole, rest])))
         return self._noted(Linear(device.kernels, weight, None), "float32")
 
-    def stack(self, arrays: Sequence[Array], bits: int = 16) -> Packed:
+    def stack(self, arrays: Sequence[Array], bits: int = 16) -> PackedLinear:
         parts = [[HostWeight(whole=tuple(array.shape), array=array)] for array in arrays]
-        return Packed(self.device.kernels, self._packed(parts, bits), None)
+        return PackedLinear(self.device.kernels, self._packed(parts, bits), None)
 
-    def experts(self, numbers: range, *names: str) -> Matrices:
+    def experts(self, numbers: range, *names: str) -> QuantWeights:
         each = [self.under(f"experts.{number}")._matrices(names) for number in numbers]
         return self._packed(each, self.precision.experts)
 
@@ -122,7 +78,7 @@ class Loader:
         return self._joined(self._weights(names)) if present else None
 
     def _noted(self, linear: Linear, dtype: DType) -> Linear:
-        self.made.append((linear, dtype))
+        self.linears.append((linear, dtype))
         return linear
 
     def _joined(self, parts: Sequence[LazyWeight]) -> Tensor:
@@ -130,15 +86,15 @@ class Loader:
         self.queue.submit(size_in_bytes(whole), partial(_fill, self.device, parts, whole))
         return whole
 
-    def _packed(self, each: Sequence[Sequence[LazyWeight]], bits: int) -> Matrices:
+    def _packed(self, each: Sequence[Sequence[LazyWeight]], bits: int) -> QuantWeights:
         """A matrix is there in bfloat16 only while its job runs."""
         device, shape = self.device, _joined_shape(each[0])
-        size = device.kernels.packed_bytes(shape[0], shape[1], bits)
-        matrices = Matrices(device.room_for_weights(len(each), size), bits)
+        size = device.kernels.quant_weight_bytes(shape[0], shape[1], bits)
+        matrices = QuantWeights(device.allocate_weights(len(each), size), bits)
 
         def pack(index: int) -> None:
             _fill(device, each[index], plain := device.empty(shape, "bfloat16"))
-            device.kernels.pack_matrix(plain, matrices, index)
+            device.kernels.quantize_weight(plain, matrices, index)
             device.synchronize()  # before `plain` is freed
 
         for index in range(len(each)):

@@ -4,24 +4,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tandem.models.layers.layer_loader import Linear, Loader
+from tandem.models.layers.layer_loader import LayerLoader
+from tandem.models.layers.linear import Linear
 from tandem.ops.device import HostArray
 from tandem.ops.tensor import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class SplitOutput(Linear):
+class ParallelLMHead(Linear):
     part: Tensor  # [rows, this rank's tokens] float32
 
     def __call__(self, x: Tensor, out: Tensor, tokens: int) -> None:
         super().__call__(x, self.part, tokens)
-        self.kernels.join_ranks(self.part, out, tokens)
+        self.kernels.all_gather(self.part, out, tokens)
 
-    def unjoined(self) -> Linear:
+    def local_shard(self) -> Linear:
         return Linear(self.kernels, self.weight, None)
 
 
-def load_output(load: Loader, name: str, rows: int, ids: HostArray | None = None) -> Linear:
+def load_output(load: LayerLoader, name: str, rows: int, ids: HostArray | None = None) -> Linear:
     """For up to `rows` of logits at a time: those of the tokens `ids`, or of all."""
     device, group = load.device, load.device.kernels.group
     if ids is None and not group:
@@ -34,4 +35,6 @@ def load_output(load: Loader, name: str, rows: int, ids: HostArray | None = None
     weight = device.matrix(device.from_array(device.library.rows(whole, ids.tolist())))
     if not group:
         return Linear(device.kernels, weight, None)
-    return SplitOutput(device.kernels, weight, None, part=device.zeros([rows, len(ids)], "float32"))
+    return ParallelLMHead(
+        device.kernels, weight, None, part=device.zeros([rows, len(ids)], "float32")
+    )

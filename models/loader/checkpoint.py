@@ -1,9 +1,7 @@
 """Where weights come from: a checkpoint's files, or a seed."""
 
 import ctypes
-import hashlib
 import math
-import zlib
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,11 +11,11 @@ from numpy.typing import NDArray
 
 from tandem.core.errors import TandemError
 from tandem.core.weight_files import weight_files
-from tandem.models.architecture import EMBEDDING, OUTPUT, Shapes
+from tandem.models.architecture import EMBEDDING, LM_HEAD, Shapes
 from tandem.models.loader.pdparams import pickled_tensors
 from tandem.models.loader.stored_tensor import Stored, safetensors_header
 from tandem.models.loader.weight_mapping import Layout, published_name
-from tandem.models.loader.weight_source import LazyWeight, RandomWeight, SavedWeight
+from tandem.models.loader.weight_source import LazyWeight, SavedWeight
 
 _TRIM_VALUES = 8 << 20
 
@@ -33,15 +31,15 @@ class Checkpoint:
     def __init__(self, location: Path, shapes: Shapes, load_format: str = "auto") -> None:
         layout = Layout(location, _tensors(location, load_format), shapes)
         self._weights = layout.weights()
-        self._is_tied = OUTPUT not in shapes
+        self._is_tied = LM_HEAD not in shapes
         self._hashes: dict[str, bytes] = {}
         self._untrimmed = 0  # values read
         self.unused = layout.unused  # what the files hold besides, by published name
 
     def has(self, name: str) -> bool:
         """An output matrix that only repeats a tied model's embedding does not count."""
-        if name == OUTPUT and self._is_tied and name in self._weights:
-            return self._hash(OUTPUT) != self._hash(EMBEDDING)
+        if name == LM_HEAD and self._is_tied and name in self._weights:
+            return self._hash(LM_HEAD) != self._hash(EMBEDDING)
         return name in self._weights
 
     def weight(self, name: str) -> LazyWeight:
@@ -71,27 +69,6 @@ class Checkpoint:
         if name not in self._hashes:
             self._values(name)
         return self._hashes[name]
-
-
-class DummyWeights:
-    """Random, and the same in every process and on every device."""
-
-    def __init__(self, shapes: Shapes) -> None:
-        self._shapes = shapes
-
-    def has(self, name: str) -> bool:
-        return name in self._shapes
-
-    def weight(self, name: str) -> LazyWeight:
-        shape = self._shapes[name]
-        mean = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0  # a norm's
-        # A bias as large as the weights would send all tokens to the same few experts.
-        spread = 1e-4 if "correction_bias" in name else shape[-1] ** -0.5
-        seed = zlib.crc32(name.encode())
-        return RandomWeight(whole=shape, mean=mean, deviation=spread, seed=seed)
-
-    def digest(self) -> str:
-        return f"dummy-{hashlib.sha256(repr(self._shapes).encode()).hexdigest()[:16]}"
 
 
 def stored_tensors(location: Path, load_format: str = "auto") -> dict[str, Stored]:

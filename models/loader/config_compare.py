@@ -3,7 +3,7 @@
 from dataclasses import fields
 from pathlib import Path
 
-from tandem.core.errors import TandemError, brief
+from tandem.core.errors import TandemError, short_repr
 from tandem.models.architecture import Architecture
 from tandem.models.rope import RopeConfig
 
@@ -24,13 +24,13 @@ _LAYER_KEYS = {
 }
 
 
-def require_alike(found: Architecture, wanted: Architecture, path: Path) -> None:
+def require_same_architecture(found: Architecture, wanted: Architecture, path: Path) -> None:
     theirs, ours = _essentials(found), _essentials(wanted)
     for name in ours | theirs:
         if theirs.get(name) != ours.get(name):
             raise TandemError(
                 f"{path} is not the one that Tandem started with: {name} is "
-                f"{brief(theirs.get(name))} and not {brief(ours.get(name))}"
+                f"{short_repr(theirs.get(name))} and not {short_repr(ours.get(name))}"
             )
 
 

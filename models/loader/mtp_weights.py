@@ -9,14 +9,15 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from tandem.core.errors import TandemError, brief
+from tandem.core.errors import TandemError, short_repr
 from tandem.core.weight_files import HEAD_FOLDER, weight_files
 from tandem.models.architecture import Architecture, Shapes, under
-from tandem.models.loader.checkpoint import Checkpoint, DummyWeights, stored_tensors
+from tandem.models.loader.checkpoint import Checkpoint, stored_tensors
+from tandem.models.loader.dummy_weights import DummyWeights
 from tandem.models.loader.stored_tensor import Stored
 from tandem.models.loader.weight_source import WeightSource
 
-FILE = "mtp.safetensors"
+HEAD_FILE = "mtp.safetensors"
 FORMAT_VERSION = "1"
 EMBEDDING_NORM = "model.mtp_emb_norm.0"
 HIDDEN_NORM = "model.mtp_hidden_norm.0"
@@ -79,8 +80,8 @@ class MtpWeights:
         """From a file, or a folder with a head or a whole model. Refuses what does not fit."""
         if not location.exists():
             raise TandemError(f"there is no file or folder {location}")
-        if (location / FILE).exists():
-            location /= FILE
+        if (location / HEAD_FILE).exists():
+            location /= HEAD_FILE
         elif weight_files(location / HEAD_FOLDER):
             location, load_format = location / HEAD_FOLDER, "auto"
         is_empty = location.is_dir() and not weight_files(location, load_format)
@@ -111,7 +112,7 @@ class MtpWeights:
         """The weights that one draft reads, as a share of those that the target reads."""
         c = architecture.config
         tokens = c.vocab_size if self.vocabulary is None else len(self.vocabulary)
-        *layers, own = map(architecture.weights_read, range(c.num_hidden_layers + 1))
+        *layers, own = map(architecture.active_parameters, range(c.num_hidden_layers + 1))
         head = own + (2 * c.hidden_size + tokens) * c.hidden_size
         return head / (sum(layers) + c.vocab_size * c.hidden_size)
 
@@ -120,7 +121,7 @@ def save_head(
     folder: Path, weights: Mapping[str, NDArray[np.float32]], vocabulary: NDArray[np.int32]
 ) -> Path:
     """An earlier head stays whole until the new one is."""
-    path, unfinished = folder / FILE, folder / f".{FILE}.part"
+    path, unfinished = folder / HEAD_FILE, folder / f".{HEAD_FILE}.part"
     tensors = {name: np.ascontiguousarray(values) for name, values in weights.items()}
     try:
         save_file(tensors | {VOCABULARY: vocabulary}, unfinished, {_VERSION_KEY: FORMAT_VERSION})
@@ -136,7 +137,7 @@ def _check_version(path: Path) -> None:
         version = (file.metadata() or {}).get(_VERSION_KEY, FORMAT_VERSION)
     if version != FORMAT_VERSION:
         raise TandemError(
-            f"{path} has format version {brief(version)}, but this Tandem reads "
+            f"{path} has format version {short_repr(version)}, but this Tandem reads "
             f"{FORMAT_VERSION}; upgrade Tandem"
         )
 

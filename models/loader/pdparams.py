@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tandem.core.errors import TandemError, brief
+from tandem.core.errors import TandemError, short_repr
 from tandem.models.loader.stored_tensor import NUMPY_TYPES, Span, Stored, damaged, version_of
 
 _SLICED = "UnpackBigParamInfor@@"  # under protocols 2 and 3, arrays of over 1 GiB are cut up
@@ -109,7 +109,7 @@ class _DType:
 
     def name(self) -> str:
         names = {f"<{code}": name for name, code in NUMPY_TYPES.items()}
-        return names.get(self.order + self.code) or brief(self.order + self.code)
+        return names.get(self.order + self.code) or short_repr(self.order + self.code)
 
 
 @dataclass
@@ -160,7 +160,7 @@ class _Unpickler(pickle.Unpickler):
         )
         if wanted not in stand_ins:
             raise TandemError(
-                f"{self._path} names {brief(wanted)}, which could run code and is no part of a "
+                f"{self._path} names {short_repr(wanted)}, which could run code and is no part of a "
                 "state dict; Tandem loads only tensors, so save those alone with paddle.save"
             )
         return stand_ins[wanted]
@@ -168,7 +168,7 @@ class _Unpickler(pickle.Unpickler):
 
 def _shape(sizes: Any) -> tuple[int, ...]:
     if not all(isinstance(size, int) and size >= 0 for size in sizes):
-        raise ValueError(f"{brief(sizes)} is no shape")
+        raise ValueError(f"{short_repr(sizes)} is no shape")
     return tuple(sizes)
 
 

@@ -26,7 +26,7 @@ class Shard:
         return self.span(kv_heads, max(kv_heads // self.size, 1))
 
 
-def narrowed(architecture: Architecture, size: int) -> Architecture:
+def shard_architecture(architecture: Architecture, size: int) -> Architecture:
     """What each of so many ranks runs."""
     if size == 1:
         return architecture
@@ -47,7 +47,7 @@ def narrowed(architecture: Architecture, size: int) -> Architecture:
     return replace(architecture, config=c.model_copy(update=own), experts=experts)
 
 
-def check_size(
+def check_tensor_parallel_size(
     architecture: Architecture, device: DeviceName, is_quantized: bool, size: int, flag: str
 ) -> None:
     fault_at = partial(_fault, architecture, device, is_quantized)
@@ -79,13 +79,13 @@ def _fault(
                     f"--quantization needs a multiple of {_SCALE_GROUP}"
                 )
     try:
-        narrowed(architecture, size).check(device)
+        shard_architecture(architecture, size).check(device)
     except TandemError as error:
         return f"leaves each rank a model that cannot run ({error})"
     return None
 
 
-class Sliced:
+class ShardedWeights:
     """A rank's weights, each cut along the axis on which its own shape is less than the whole."""
 
     def __init__(self, source: WeightSource, shard: Shard, whole: Shapes, own: Shapes) -> None:

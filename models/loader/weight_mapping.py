@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from tandem.core.errors import TandemError
 from tandem.core.weight_files import of_rank, rank_of
-from tandem.models.architecture import EMBEDDING, OUTPUT, Shapes
+from tandem.models.architecture import EMBEDDING, LM_HEAD, Shapes
 from tandem.models.loader.stored_tensor import NUMPY_TYPES, Stored
 
 _PADDLE_PREFIX = re.compile(r"(ernie|llama|qwen\d(_moe)?|deepseek_v\d)\.")
@@ -125,12 +125,12 @@ class Layout:
     def weights(self) -> dict[str, Weight]:
         """All that the model asks for, and a tied model's output matrix if there is one."""
         shapes, weights = self._shapes, {}
-        if EMBEDDING in shapes and OUTPUT not in shapes and OUTPUT in self._stored:
-            weights[OUTPUT] = self._output(shapes[EMBEDDING], is_tied=True)
+        if EMBEDDING in shapes and LM_HEAD not in shapes and LM_HEAD in self._stored:
+            weights[LM_HEAD] = self._output(shapes[EMBEDDING], is_tied=True)
             if EMBEDDING not in self._stored:
-                weights[EMBEDDING] = weights.pop(OUTPUT)
+                weights[EMBEDDING] = weights.pop(LM_HEAD)
         for name, shape in shapes.items():
-            if name == OUTPUT and name in self._stored:
+            if name == LM_HEAD and name in self._stored:
                 weights[name] = self._output(shape, is_tied=False)
             elif name not in weights:
                 weights[name] = self._find(name, shape)
@@ -151,12 +151,12 @@ class Layout:
         Not all tools follow one of them, so the other way is tried where theirs cannot fit."""
         is_transposed = self._has_prefix and not is_tied
         try:
-            return self._weight(OUTPUT, shape, self._views(OUTPUT, None, is_transposed))
+            return self._weight(LM_HEAD, shape, self._views(LM_HEAD, None, is_transposed))
         except TandemError as error:
             if not self._is_paddle:
                 raise
             try:
-                return self._weight(OUTPUT, shape, self._views(OUTPUT, None, not is_transposed))
+                return self._weight(LM_HEAD, shape, self._views(LM_HEAD, None, not is_transposed))
             except TandemError:
                 raise error from None
 

@@ -46,7 +46,7 @@ class SavedWeight(LazyWeight):
     values: Callable[[], NDArray[Any]]  # reads the whole
 
     def read(self, device: Device) -> Array:
-        array = device.library.adopt(self.values())
+        array = device.library.from_numpy(self.values())
         return array if self.span is None else device.library.part(array, self.axis, self.span)
 
 
@@ -70,14 +70,14 @@ class RandomWeight(LazyWeight):
 
     def read(self, device: Device) -> Array:
         self.copy_to(device, drawn := device.empty(self.shape, "bfloat16"))
-        return device.library.adopt(device.fetch(drawn).view(np.uint16).reshape(self.shape))
+        return device.library.from_numpy(device.fetch(drawn).view(np.uint16).reshape(self.shape))
 
     def copy_to(self, device: Device, target: Tensor) -> None:
         inner, length = math.prod(self.whole[self.axis + 1 :]), self.whole[self.axis]
         span = range(length) if self.span is None else self.span
         shape = (math.prod(self.whole[: self.axis]), len(span) * inner)
         rows = device.kernels.tensor_at(target.data_ptr(), shape, "bfloat16")
-        device.kernels.draw_weights(
+        device.kernels.random_weights(
             rows, span.start * inner, length * inner, self.seed, self.mean, self.deviation
         )
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tandem.core.config import DeviceName
-from tandem.core.errors import brief
-from tandem.models.layers.layer_loader import Linear
+from tandem.core.errors import short_repr
+from tandem.models.layers.linear import Linear
 from tandem.models.vision.layers import LayerNorm, TowerLoader, biased
 from tandem.models.vision.patches import Cut, Patches
 from tandem.ops.tensor import Tensor
@@ -46,7 +46,7 @@ class EncoderDesign:
     def faults(self, device: DeviceName) -> dict[str, bool]:
         on_gpu, head = device == "cuda", f"a vision head size of {self.width / self.heads:g}"
         return {
-            f"vision_config's hidden_act {brief(self.activation)}": (
+            f"vision_config's hidden_act {short_repr(self.activation)}": (
                 self.activation not in ACTIVATIONS
             ),
             f"a vision tower for {self.channels} colors": self.channels != 3,
@@ -57,7 +57,7 @@ class EncoderDesign:
             ),
         }
 
-    def shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
+    def weight_shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
         names, width = self.names, self.width
         block = biased(names.attention_norm, width) | biased(names.mlp_norm, width)
         for name in names.qkv:
@@ -123,8 +123,8 @@ class Encoder:
             block.attention_norm(residual, delta, hidden, count)
             block.qkv(hidden, qkv, count)
             if frequencies is not None:
-                kernels.rotate_patches(qkv, heads, patches.places, frequencies, count)
-            kernels.attend_frames(qkv, heads, patches.starts, patches.frames, hidden, count)
+                kernels.vision_rope(qkv, heads, patches.places, frequencies, count)
+            kernels.vision_attention(qkv, heads, patches.starts, patches.frames, hidden, count)
             block.output(hidden, delta := self.delta, count)
             block.mlp_norm(residual, delta, hidden, count)
             block.up(hidden, inner, count)

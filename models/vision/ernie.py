@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from pydantic import PositiveFloat, PositiveInt
 
 from tandem.core.config import DeviceName
-from tandem.core.errors import brief
+from tandem.core.errors import short_repr
 from tandem.core.model_config import ModelFile
 from tandem.core.pictures import MAX_PATCHES, Picture
-from tandem.models.layers.layer_loader import Loader
+from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.vision.encoder import Encoder, EncoderDesign, Names
 from tandem.models.vision.layers import TowerLoader, biased
 from tandem.models.vision.patches import Colors, Cut, Patches
@@ -80,12 +80,12 @@ class ErnieDesign:
         return self.encoder.cut.merge**2
 
     @property
-    def largest(self) -> int:
+    def max_picture_patches(self) -> int:
         return MAX_PATCHES
 
     def faults(self, device: DeviceName) -> dict[str, bool]:
         return self.encoder.faults(device) | {
-            f"vision_config's rope_type {brief(self.rope_type)}": self.rope_type != "axial",
+            f"vision_config's rope_type {short_repr(self.rope_type)}": self.rope_type != "axial",
             "a spatial_conv_size other than spatial_merge_size": (
                 self.merged_side != self.encoder.cut.merge
             ),
@@ -95,9 +95,9 @@ class ErnieDesign:
             ),
         }
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         merged = self.encoder.merged_width
-        shapes = self.encoder.shapes(_VISION)
+        shapes = self.encoder.weight_shapes(_VISION)
         shapes[f"{_VISION}.patch_embed.proj.weight"] = (self.encoder.width, self.encoder.cut.values)
         for name, inputs in (("spatial_linear", merged), ("temporal_linear", 2 * merged)):
             shapes |= biased(f"{_RESAMPLER}.{name}.0", merged, inputs)
@@ -106,7 +106,7 @@ class ErnieDesign:
         shapes |= biased(f"{_RESAMPLER}.mlp", self.hidden, merged)
         return shapes | {f"{_RESAMPLER}.after_norm.weight": (self.hidden,)}
 
-    def load(self, load: Loader, max_patches: int) -> "ErnieTower":
+    def load(self, load: LayerLoader, max_patches: int) -> "ErnieTower":
         return ErnieTower(load, self, max_patches)
 
 
@@ -153,7 +153,7 @@ class _Merger:
 
 
 class ErnieTower:
-    def __init__(self, load: Loader, design: ErnieDesign, max_patches: int) -> None:
+    def __init__(self, load: LayerLoader, design: ErnieDesign, max_patches: int) -> None:
         self._device = device = load.device
         cut, tokens = design.encoder.cut, max_patches // design.patches_per_token
         vision = TowerLoader(load.under(_VISION), max_patches)

@@ -10,7 +10,7 @@ from pydantic import PositiveFloat, PositiveInt
 from tandem.core.config import DeviceName
 from tandem.core.model_config import ModelFile
 from tandem.core.pictures import MAX_PATCHES, Picture
-from tandem.models.layers.layer_loader import Loader
+from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.vision.encoder import Encoder, EncoderDesign, Names
 from tandem.models.vision.layers import TowerLoader, biased
 from tandem.models.vision.patches import Colors, Cut, Patches, in_token_order
@@ -70,26 +70,28 @@ class Idefics3Design:
         return self.image_size // self.patch_size
 
     @property
-    def largest(self) -> int:
+    def max_picture_patches(self) -> int:
         return self.side**2
 
     def faults(self, device: DeviceName) -> dict[str, bool]:
         merge = self.encoder.cut.merge
         return self.encoder.faults(device) | {
-            f"a tile of {self.largest} patches": not 0 < self.largest <= MAX_PATCHES,
+            f"a tile of {self.max_picture_patches} patches": not 0
+            < self.max_picture_patches
+            <= MAX_PATCHES,
             f"scale_factor {merge} for {self.side} patches a side": self.side % merge != 0,
         }
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
+    def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         width, side = self.encoder.width, self.patch_size
         return {
             **biased(f"{_VISION}.{_PATCHES}", width, 3, side, side),
-            f"{_VISION}.{_POSITIONS}.weight": (self.largest, width),
-            **self.encoder.shapes(_VISION),
+            f"{_VISION}.{_POSITIONS}.weight": (self.max_picture_patches, width),
+            **self.encoder.weight_shapes(_VISION),
             f"{_PROJECTION}.weight": (self.hidden, self.encoder.merged_width),
         }
 
-    def load(self, load: Loader, max_patches: int) -> "Idefics3Tower":
+    def load(self, load: LayerLoader, max_patches: int) -> "Idefics3Tower":
         return Idefics3Tower(load, self, max_patches)
 
 
@@ -112,8 +114,12 @@ def describe(settings: dict[str, Any], images: dict[str, Any]) -> Idefics3Design
 
 
 class Idefics3Tower:
-    def __init__(self, load: Loader, design: Idefics3Design, max_patches: int) -> None:
-        device, cut, tiles = load.device, design.encoder.cut, max_patches // design.largest
+    def __init__(self, load: LayerLoader, design: Idefics3Design, max_patches: int) -> None:
+        device, cut, tiles = (
+            load.device,
+            design.encoder.cut,
+            max_patches // design.max_picture_patches,
+        )
         tokens = max_patches // design.patches_per_token
         vision = TowerLoader(load.under(_VISION), max_patches)
         self._kernels, self._design = device.kernels, design

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tandem.models.layers.layer_loader import Linear, Loader
+from tandem.models.layers.layer_loader import LayerLoader
+from tandem.models.layers.linear import Linear
 from tandem.ops.kernels import Kernels
 from tandem.ops.tensor import DType, Tensor
 
@@ -24,7 +25,7 @@ class LayerNorm:
 class TowerLoader:
     """Makes layers for at most `rows` rows, and lists them for the check of --deterministic."""
 
-    load: Loader
+    load: LayerLoader
     rows: int
 
     def under(self, prefix: str) -> "TowerLoader":
@@ -40,7 +41,7 @@ class TowerLoader:
         outputs = stored.shape[0]
         turned = stored.reshape([outputs, -1]).T
         if lack := inputs - turned.shape[0]:
-            turned = library.join([turned, library.zeros([lack, outputs], "float32")])
+            turned = library.concat([turned, library.zeros([lack, outputs], "float32")])
         weight = device.matrix(device.from_array(turned.T))
         linear = Linear(device.kernels, weight, load.optional(f"{name}.bias"))
         return self._noted(linear, dtype)
@@ -51,7 +52,7 @@ class TowerLoader:
         return LayerNorm(self.load.device.kernels, weight, bias, eps)
 
     def _noted(self, linear: Linear, dtype: DType) -> Linear:
-        self.load.in_tower.append((linear, dtype, self.rows))
+        self.load.tower_linears.append((linear, dtype, self.rows))
         return linear
 
 

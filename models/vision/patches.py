@@ -92,9 +92,7 @@ class Patches:
         self.count, self.frames = sum(sizes), len(sizes)
         device.write(self.places, np.concatenate(places))
         device.write(self.starts, np.cumsum([0, *sizes], dtype=np.int32))
-        device.kernels.cut_patches(
-            self._pixels, self.places, self._palette, cut.side, out, self.count
-        )
+        device.kernels.patchify(self._pixels, self.places, self._palette, cut.side, out, self.count)
 
     def _places(self, picture: Picture, offset: int) -> NDArray[np.int32]:
         (frames, height, width), side = picture.size, self._cut.side

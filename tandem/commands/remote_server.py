@@ -11,7 +11,7 @@ import aiohttp
 
 from tandem.commands.server_flags import DEFAULT_URL
 from tandem.commands.terminal import printable
-from tandem.core.errors import TandemError, brief
+from tandem.core.errors import TandemError, short_repr
 
 # ValueError is how aiohttp and its resolver refuse some host names.
 NETWORK_FAULTS = (aiohttp.ClientError, OSError, ValueError)
@@ -38,7 +38,9 @@ class Remote:
             raise TandemError("the URL may not have a password or a query; give a key by --api-key")
         # A resolver would take a bare port number for an IP address.
         if not is_usable or not re.fullmatch(r"\S*[^\d\s]\S*", parts.hostname or ""):
-            raise TandemError(f"{brief(url)} is not a server's URL; give one like {DEFAULT_URL}")
+            raise TandemError(
+                f"{short_repr(url)} is not a server's URL; give one like {DEFAULT_URL}"
+            )
         if not (key.isascii() and key.isprintable()):
             raise TandemError("the API key has characters that HTTP cannot send; copy it again")
         path = _ROUTE.sub("", parts.path.rstrip("/"))

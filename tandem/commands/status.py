@@ -10,7 +10,7 @@ from rich.table import Table
 
 from tandem.commands.remote_server import Remote, error_message
 from tandem.commands.terminal import plain_console, printable, table_of
-from tandem.core.block_hashes import BlockCounts
+from tandem.core.block_counts import BlockCounts
 from tandem.core.errors import TandemError
 
 _DECISIONS_SHOWN = 10

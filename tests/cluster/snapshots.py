@@ -1,7 +1,7 @@
 """Actors as a router or a policy sees them."""
 
 from tandem.cluster.common.messages import ActorSnapshot
-from tandem.core.block_hashes import BlockCounts
+from tandem.core.block_counts import BlockCounts
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.messages import ActorInfo, ActorStatus, Endpoint
 from tandem.core.stats import Counters, EngineStats

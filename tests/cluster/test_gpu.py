@@ -19,9 +19,9 @@ from transformers import AutoModelForCausalLM
 from tandem import LLM, CompletionOutput, RequestOutput, SamplingParams, TandemError
 from tandem.ops.backend import Backend
 from tests.cluster.server import Server, eventually
+from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.pangu_reference import Pangu
 from tests.helpers.tiny_models import SMOLLM, VOCAB, save_random_model
-from tests.models.families.test_agreement import TOLERANCE, assert_agrees
 from tests.test_cli import one_line, refusal
 
 pytestmark = pytest.mark.skipif(Backend.choose(None, None).device != "cuda", reason="needs a GPU")

@@ -13,11 +13,11 @@ from PIL import Image, ImageDraw
 
 from tandem import LLM, SamplingParams
 from tests.cluster.server import Server, eventually
+from tests.helpers.agreement import TOLERANCE
 from tests.helpers.tiny_vision_models import SMOLVLM, save_random_ernie_vl
-from tests.media.media_server import Host
+from tests.media.media_server import MediaServer
 from tests.media.model_folders import END_THINK, add_processor
-from tests.media.sample_media import image, photo, saved, user, video
-from tests.models.families.test_agreement import TOLERANCE
+from tests.media.sample_media import encode_image, image, photo, user, video
 
 QUESTION, ONE_TILE = "What word is written in the image?", {"size": {"longest_edge": 512}}
 
@@ -47,7 +47,7 @@ def ask(server, *parts):
 
 
 def test_smolvlm_reads_a_word_and_encodes_each_image_once(smolvlm):
-    with Host({"/sign.png": saved(sign("RIVER"))}) as host:
+    with MediaServer({"/sign.png": encode_image(sign("RIVER"))}) as host:
         linked = image(f"{host.url}/sign.png")
         replies = [ask(smolvlm, image(sign(word)), QUESTION) for word in ("RIVER", "CASTLE")]
         replies.append(ask(smolvlm, "Look at this.", linked, QUESTION))
@@ -62,7 +62,7 @@ def test_smolvlm_reads_a_word_and_encodes_each_image_once(smolvlm):
 
 
 def test_a_bad_image_is_the_callers_fault(smolvlm):
-    whole = saved(photo(300, 200), "JPEG")
+    whole = encode_image(photo(300, 200), "JPEG")
     for data, fault in ((whole[: len(whole) // 2], "damaged"), (b"text", "JPEG, PNG")):
         with pytest.raises(openai.BadRequestError, match=fault):
             ask(smolvlm, image(data), QUESTION)
@@ -110,7 +110,9 @@ def test_ernie_gives_the_librarys_tokens_though_its_decode_actor_dies(tmp_path, 
     messages = [user("Say", *(image(photo(60 * n, 200, n)) for n in range(1, k))) for k in (2, 4)]
     if backend.device == "cpu":  # machines with a GPU need not have PyAV
         frames = [photo(90, 60, seed) for seed in range(9)]
-        messages.append(user(video(saved(frames[0], "GIF", save_all=True, append_images=frames))))
+        messages.append(
+            user(video(encode_image(frames[0], "GIF", save_all=True, append_images=frames)))
+        )
     fields = {"seed": 1, "ignore_eos": True, "max_tokens": 2000, "reasoning_max_tokens": 7}
     llm = LLM(tmp_path, deterministic=True, num_blocks=600)
     results = llm.chat([[message] for message in messages], SamplingParams(**fields))

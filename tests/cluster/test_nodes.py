@@ -86,7 +86,7 @@ def check(folder):
     from tandem.cluster.common.connection import APPLICATION
     from tandem.cluster.controller.resources import RankResources
     from tandem.core.config import ServeConfig
-    from tandem.engine.setup import prepare
+    from tandem.engine.spec import prepare_spec
 
     def alone(prompt, **fields):
         [output] = llm.generate(prompt, SamplingParams(ignore_eos=True, **fields))[0].outputs
@@ -102,8 +102,8 @@ def check(folder):
     server, llm = Client(folder, free_port()), LLM(folder, **settings)
     ray.init("127.0.0.1:6379")
     serve.start(http_options={"host": "127.0.0.1", "port": server.port})
-    blueprint = prepare(config)
-    serve.run(application(config, blueprint, RankResources.of(config, blueprint)), name=APPLICATION)
+    spec = prepare_spec(config)
+    serve.run(application(config, spec, RankResources.of(config, spec)), name=APPLICATION)
     eventually(lambda: server.request("/health")[0] == 200, 120)
     prefill, decode = server.actors()
     assert node_of(prefill) != node_of(decode)

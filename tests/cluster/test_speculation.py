@@ -8,9 +8,9 @@ import pytest
 from tandem import LLM, SamplingParams
 from tests.cluster.server import Server
 from tests.cluster.test_gpu import as_result
+from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import VOCAB
-from tests.models.families.test_agreement import TOLERANCE, assert_agrees
 
 FLAGS = (
     "--speculative mtp --mtp-weights . --num-speculative-tokens 3 --no-adaptive-speculation "
@@ -19,7 +19,7 @@ FLAGS = (
 
 
 def test_a_split_cluster_drafts_as_one_engine_does_and_counts_it(tmp_path, backend):
-    reference, rng = save_predictable_model(tmp_path, blur=0.15), random.Random(0)
+    reference, rng = save_predictable_model(tmp_path, noise=0.15), random.Random(0)
     prompts = [rng.choices(range(VOCAB), k=n) for n in (1, 15, 16, 17, 63, 64, 65, 300) * 2]
     fields, name = {"temperature": 0, "max_tokens": 40}, "spec_decode_num_{}_total".format
     python_proxy = {"RAY_SERVE_ENABLE_HA_PROXY": "0"}  # the other servers have HAProxy

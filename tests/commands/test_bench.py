@@ -188,18 +188,18 @@ def test_a_mistake_shows_before_any_request(bench, tmp_path, flags, trace, messa
     assert message in code and rates is None
 
 
-def test_a_real_cluster(server, tmp_path, monkeypatch):
+def test_a_real_cluster(shared_server, tmp_path, monkeypatch):
     monkeypatch.delenv("TANDEM_API_KEY", raising=False)
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     flags = (
         "--endpoint completions --requests 4 --rate 50,inf --input-tokens 80 --output-tokens 8 "
         f"--seed 1 --max-e2e-ms 60000 --output {tmp_path}/out.json --plot {tmp_path}/plot.png"
     )
-    assert tandem("bench", server.url, *flags.split()) == 0
+    assert tandem("bench", shared_server.url, *flags.split()) == 0
     text = (tmp_path / "out.json").read_text()
     assert KEY not in text and (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
     assert [rate["good"] for rate in json.loads(text)["rates"]] == [4, 4]
     for rate in json.loads(text)["rates"]:
         assert rate["tokens"]["input"]["mean"] == pytest.approx(80, abs=10)
         assert (rate["tokens"]["output"]["mean"], rate["cached_tokens"]) == (8, 0)
-    server.wait_until_idle()
+    shared_server.wait_until_idle()

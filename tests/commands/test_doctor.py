@@ -10,12 +10,15 @@ from tandem.commands.doctor.op_checks import OpChecks
 from tandem.commands.doctor.run import examine
 from tandem.ops.kernels import Kernels
 
-NO_OPS = {"calls_of", "bind", "view", "view_bytes", "tensor_at", "packed_bytes", "group"}
-OF_RANKS = {"sum_ranks", "join_ranks", "meet_ranks"}  # the doctor has one process
+NO_OPS = {"record_calls", "bind", "view", "view_bytes", "tensor_at", "quant_weight_bytes", "group"}
+OF_RANKS = {"all_reduce", "all_gather", "barrier"}  # the doctor has one process
 OPS = {name for name in dir(Kernels) if name[0] != "_"} - NO_OPS - OF_RANKS
 # Without one of these an engine never ends a request, or reads outside its buffers.
-VITAL = {"pack", "verify", "stop", "update", "step", "begin_drafts", "mix"}
-UNCHECKED = {"keep_states", "recall_states"}  # they run, but the doctor's head ignores the states
+VITAL = {"pack", "verify", "stop", "update", "step", "begin_drafts", "moe_combine"}
+UNCHECKED = {
+    "save_hidden_states",
+    "load_hidden_states",
+}  # they run, but the doctor's head ignores the states
 
 
 def test_it_runs_every_op_and_finds_all_well(monkeypatch, capsys):

@@ -19,14 +19,14 @@ def cluster(state, reason="busy"):
     return json.dumps({"actors": actors, "decisions": [decision]})
 
 
-def test_a_real_cluster_is_listed_only_with_its_key(server, capsys, monkeypatch):
-    assert "refused the API key" in tandem("status", server.url, "--api-key", "wrong")
+def test_a_real_cluster_is_listed_only_with_its_key(shared_server, capsys, monkeypatch):
+    assert "refused the API key" in tandem("status", shared_server.url, "--api-key", "wrong")
     monkeypatch.setenv("TANDEM_API_KEY", KEY)
-    assert tandem("status", f"127.0.0.1:{server.port}/v1/") == 0
+    assert tandem("status", f"127.0.0.1:{shared_server.port}/v1/") == 0
     rows = [line.split()[:3] for line in capsys.readouterr().out.splitlines()]
-    assert all([a["id"], a["role"], a["state"]] in rows for a in server.actors())
-    assert tandem("status", server.url, "--json") == 0
-    assert len(json.loads(capsys.readouterr().out)["actors"]) == len(server.actors())
+    assert all([a["id"], a["role"], a["state"]] in rows for a in shared_server.actors())
+    assert tandem("status", shared_server.url, "--json") == 0
+    assert len(json.loads(capsys.readouterr().out)["actors"]) == len(shared_server.actors())
 
 
 def test_totals_add_up_and_the_servers_text_stays_text(capsys):

@@ -9,7 +9,7 @@ from tandem import LLM, SamplingParams, TandemError
 from tandem.core.messages import PeerLost
 from tandem.core.output_tokens import PromptReport, Tokens
 from tandem.core.reasoning import Reasoning
-from tandem.core.request import Limits
+from tandem.core.request import RequestLimits
 from tandem.kvtransfer.handoff_record import HandoffRecord
 from tandem.kvtransfer.leases import LEASE_SECONDS
 from tandem.kvtransfer.messages import Confirmed, Fetch, Offer
@@ -21,7 +21,9 @@ SETTINGS = {"block_size": 4, "num_blocks": 40, "max_num_batched_tokens": 12}
 
 def make_request(length, max_tokens=6, first=1, **fields):
     params = SamplingParams(seed=1, max_tokens=max_tokens, **fields)
-    return Limits(VOCAB, frozenset(), 160, 160).make_request(range(first, first + length), params)
+    return RequestLimits(VOCAB, frozenset(), 160, 160).make_request(
+        range(first, first + length), params
+    )
 
 
 @pytest.fixture

@@ -59,11 +59,13 @@ class Prometheus:
 
 @pytest.fixture(scope="module")
 def prometheus(request, tmp_path_factory):
-    command, server = [program("prometheus")], request.getfixturevalue("server")
+    command, shared_server = [program("prometheus")], request.getfixturevalue("shared_server")
     folder, address = tmp_path_factory.mktemp("prometheus"), f"127.0.0.1:{free_port()}"
     config = yaml.safe_load((FOLDER / "prometheus.yml").read_text())
     config["global"] |= {"scrape_interval": "1s", "evaluation_interval": "1s"}
-    config["scrape_configs"][0]["static_configs"][0]["targets"] = [f"127.0.0.1:{server.port}"]
+    config["scrape_configs"][0]["static_configs"][0]["targets"] = [
+        f"127.0.0.1:{shared_server.port}"
+    ]
     (folder / "prometheus.yml").write_text(yaml.safe_dump(config))
     shutil.copy(FOLDER / "alerts.yml", folder)
     command += ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
@@ -93,13 +95,13 @@ def test_every_panel_uses_the_provisioned_data_source():
     assert {panel["datasource"]["uid"] for panel in panels} == {source["uid"]}
 
 
-def test_every_query_of_every_panel_returns_numbers(server, prometheus):
+def test_every_query_of_every_panel_returns_numbers(shared_server, prometheus):
     [variable] = DASHBOARD["templating"]["list"]
     metric, label = re.fullmatch(r"label_values\((.+), (.+)\)", variable["query"]).groups()
     [instance] = prometheus.get(f"label/{label}/values", **{"match[]": metric})
     for token in (71, 72, 71, 72):
-        list(server.stream([token] * 100, max_tokens=40, temperature=0))
-    server.wait_until_idle()
+        list(shared_server.stream([token] * 100, max_tokens=40, temperature=0))
+    shared_server.wait_until_idle()
     for name in ("kv_transfer_seconds_total", "busy_seconds_total"):
         eventually(partial(prometheus.values, f"max_over_time(tandem:{name}[5m]) > 0"), 60)
 

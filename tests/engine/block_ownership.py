@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from tandem.engine.sequence import Phase
+from tandem.engine.sequence import SequenceStatus
 
 
 def check_blocks(scheduler, sequences, leased=()):
@@ -19,7 +19,7 @@ def check_blocks(scheduler, sequences, leased=()):
 
     writable = [*scheduler.free_list.blocks]
     for sequence in sequences:
-        if sequence.phase is not Phase.DONE:
+        if sequence.status is not SequenceStatus.DONE:
             writable += sequence.blocks[sequence.computed // size :]
     assert all(holders[block] == 1 and block not in pool._hash_of for block in writable)
 

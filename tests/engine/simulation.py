@@ -9,7 +9,8 @@ from tandem.cluster.ingress.generation import Generation
 from tandem.core.config import EngineConfig
 from tandem.core.messages import Abort, Endpoint, PeerLost, Submit
 from tandem.decode_actor.role import DecodeRole
-from tandem.engine.setup import load_engine, prepare
+from tandem.engine.setup import load_engine
+from tandem.engine.spec import prepare_spec
 from tandem.kvtransfer.kv_sender import KVSender
 from tandem.kvtransfer.transports.base import Transfers
 from tandem.kvtransfer.transports.object_store import ObjectStore
@@ -19,7 +20,7 @@ from tests.engine.block_ownership import check_blocks, check_idle
 
 def make_engine(folder, overlap=False, **settings):
     config = EngineConfig(model=str(folder), **{"device": "cpu", "num_threads": 1} | settings)
-    return replace(load_engine(prepare(config)), overlap=overlap)
+    return replace(load_engine(prepare_spec(config)), overlap=overlap)
 
 
 def run_alone(engine, requests):

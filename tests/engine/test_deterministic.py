@@ -18,7 +18,7 @@ SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
 
 
 def test_no_history_changes_a_bit(tmp_path):
-    save_predictable_model(tmp_path, blur=0.15)
+    save_predictable_model(tmp_path, noise=0.15)
     answers, totals = plain_answers(tmp_path, "cuda"), Counter()
     for seed in range(24):
         settings = {"speculative": [None, "mtp", "ngram"][seed % 3], "deterministic": True}

@@ -12,17 +12,17 @@ import pytest
 import torch
 
 from tandem import LLM, SamplingParams
-from tandem.engine.grammar_manager import Guides
-from tandem.text.input_processor import Composer
-from tandem.text.renderer import Prompter
-from tandem.text.structured_output.grammar_state import Guide
+from tandem.engine.grammar_manager import GrammarManager
+from tandem.text.input_processor import InputProcessor
+from tandem.text.renderer import Renderer
+from tandem.text.structured_output.grammar_state import GrammarState
 from tests.cluster.simulation.simulated_cluster import SimulatedCluster
 from tests.cluster.simulation.test_random_faults import play
 from tests.engine.simulation import make_engine
+from tests.helpers.agreement import TOLERANCE
 from tests.helpers.chat_tokenizer import END_THINK, THINK, WEATHER, add_tokenizer
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import EOS, VOCAB
-from tests.models.families.test_agreement import TOLERANCE
 
 HELLO = [{"role": "user", "content": "Is <think> a tag?"}]
 PATTERN = r"(ab|yes|é){9,12}\d"
@@ -42,7 +42,7 @@ SMALL = {"deterministic": True, "num_blocks": 200, "max_num_seqs": 8}
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chatty")
-    reference = save_predictable_model(folder, blur=0.15)
+    reference = save_predictable_model(folder, noise=0.15)
     return add_tokenizer(folder), reference
 
 
@@ -85,15 +85,15 @@ def test_a_batch_with_drafts_and_a_small_pool_changes_no_bit(model, cases, specu
 
 @pytest.mark.parametrize("speculative", [None, "mtp"])
 def test_hand_offs_migrations_and_replays_change_no_bit(model, cases, backend, speculative):
-    prompter = Prompter(model[0], VOCAB, 100)
-    composer, limits, seen = Composer(prompter), prompter.limits(100), Counter()
+    renderer = Renderer(model[0], VOCAB, 100)
+    input_processor, limits, seen = InputProcessor(renderer), renderer.limits(100), Counter()
     settings = SMALL | {"block_size": 4, "num_blocks": 60, "max_num_batched_tokens": 16}
     for seed in range(8):
         rng, pairs, rest, generations = random.Random(seed), [], [], []
         for prompt, params, result in rng.sample(cases, 12):
             [output] = result.outputs
             answer = (output.token_ids, output.token_logprobs, output.finish_reason)
-            pairs.append((composer.completion(prompt, params, limits), answer))
+            pairs.append((input_processor.completion(prompt, params, limits), answer))
             rest.append((output.top_logprobs, tuple(result.prompt_logprobs)))
 
         def engine(rng=rng):
@@ -186,20 +186,20 @@ def test_a_bad_word_is_banned_with_a_space_before_it_and_without(llm):
 def test_a_mask_that_does_not_come_holds_up_only_its_own_request(model, cases, monkeypatch):
     """It is stuck halfway through the request, until the other two have ended."""
     llm, others_done = LLM(model[0], speculative="mtp", **SMALL), threading.Event()
-    take, waits = Guide.take, []
+    take, waits = GrammarState.accept_tokens, []
 
     def stuck(guide, tokens):
         if guide._request.seed == 1 and guide._index >= 2 and not waits:
             waits.append(others_done.wait(60))
         return take(guide, tokens)
 
-    def watch(self, running, unready=Guides.unready):
+    def watch(self, running, unready=GrammarManager.unready):
         if llm._scheduler.counters.finished == 2:
             others_done.set()
         return unready(self, running)
 
-    monkeypatch.setattr(Guide, "take", stuck)
-    monkeypatch.setattr(Guides, "unready", watch)
+    monkeypatch.setattr(GrammarState, "accept_tokens", stuck)
+    monkeypatch.setattr(GrammarManager, "unready", watch)
     prompt, params, expected = cases[1]
     plain = SamplingParams(max_tokens=400, ignore_eos=True)
     guided = SamplingParams(max_tokens=400, seed=0, structured_outputs={"regex": "[ab]{400}"})
@@ -208,14 +208,16 @@ def test_a_mask_that_does_not_come_holds_up_only_its_own_request(model, cases, m
 
 
 def test_masks_that_are_always_late_change_no_bit(model, cases, monkeypatch):
-    take = Guide.take
-    monkeypatch.setattr(Guide, "take", lambda *arguments: time.sleep(0.005) or take(*arguments))
+    take = GrammarState.accept_tokens
+    monkeypatch.setattr(
+        GrammarState, "accept_tokens", lambda *arguments: time.sleep(0.005) or take(*arguments)
+    )
     prompts, params, expected = zip(*cases[:12], strict=True)
     assert LLM(model[0], speculative="mtp", **SMALL).generate(prompts, params) == list(expected)
 
 
 def test_a_grammar_that_proves_too_complex_ends_only_that_request_and_not_in_stop(llm):
-    shape, ids = {"regex": "y[bc]a{100000000}|z[bc]{80}"}, llm._prompter.token_ids("yz").values()
+    shape, ids = {"regex": "y[bc]a{100000000}|z[bc]{80}"}, llm._renderer.token_ids("yz").values()
     params = [
         SamplingParams(structured_outputs=shape, max_tokens=99, logit_bias={token: 100})
         for token in ids

@@ -24,7 +24,7 @@ from tests.helpers.tiny_models import save_random_model
 )
 def test_no_history_changes_a_bit(tmp_path, backend, family, dtype, quantization):
     if family == "llama":
-        save_predictable_model(tmp_path, blur=0.15)
+        save_predictable_model(tmp_path, noise=0.15)
     elif family == "ernie4_5_moe":
         save_random_model(tmp_path, family)
         weights = tmp_path / "model.safetensors"

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from tandem import LLM, SamplingParams
-from tandem.core.request import Limits
+from tandem.core.request import RequestLimits
 from tandem.kvtransfer.leases import LEASE_SECONDS
 from tests.engine.simulation import Cluster, make_engine
 from tests.helpers.tiny_models import EOS, VOCAB
 
-LIMITS = Limits(VOCAB, frozenset([EOS]), 96, 96)
+LIMITS = RequestLimits(VOCAB, frozenset([EOS]), 96, 96)
 ALONE = {"num_blocks": 8, "max_num_seqs": 1}
 STYLES = [
     {"temperature": 0},

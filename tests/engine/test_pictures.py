@@ -21,9 +21,9 @@ from tests.engine.test_one_answer import STYLES, random_history
 from tests.helpers.mtp_heads import random_head
 from tests.helpers.tiny_models import VOCAB
 from tests.helpers.tiny_vision_models import (
+    build_request,
     random_picture,
     random_video,
-    request_of,
     save_random_ernie_vl,
 )
 
@@ -57,11 +57,11 @@ def answers(folder, exact):
         parts = [*range(9, rng.choice([9, 12, 17])), rng.choice(images)]
         parts += rng.choice([[], [7], [8, rng.choice(videos)], [rng.choice(images), 5, 6]])
         length = rng.choice([1, 2, 30, 44])
-        request = request_of(parts, seed=seed, max_tokens=length, **STYLES[seed % 6])
+        request = build_request(parts, seed=seed, max_tokens=length, **STYLES[seed % 6])
         if seed % 3 == 0:
             request = replace(request, reasoning=Reasoning(THINK, END_THINK, True, 5))
-        engine.scheduler.pool.forget()
-        engine.scheduler.encoder_cache.forget()
+        engine.scheduler.pool.reset_cache()
+        engine.scheduler.encoder_cache.reset_cache()
         pairs.append((request, *run_alone(engine, [request])))
     thoughts = [ids for request, (ids, *_) in pairs if request.reasoning and len(ids) > 6]
     assert thoughts and all(END_THINK in ids[:6] for ids in thoughts)
@@ -117,7 +117,7 @@ def test_only_the_same_picture_is_a_hit_and_it_skips_the_tower(folder):
     def reused(*parts, **params):
         """The tokens that the prefix cache had, and whether the tower was skipped."""
         hits, layers = counters.prefix_cache_hits, tower.layers_run
-        run_alone(engine, [request_of([*parts, *range(9, 20)], max_tokens=1, **params)])
+        run_alone(engine, [build_request([*parts, *range(9, 20)], max_tokens=1, **params)])
         return counters.prefix_cache_hits - hits, tower.layers_run == layers
 
     assert reused(*range(8), picture) == (0, False)
@@ -129,7 +129,9 @@ def test_only_the_same_picture_is_a_hit_and_it_skips_the_tower(folder):
 
 def test_several_requests_pictures_pass_the_tower_together(folder):
     rng, engine = np.random.default_rng(0), make_engine(folder, **SMALL)
-    run_alone(engine, [request_of([random_picture(rng, 1, 2, n)], max_tokens=2) for n in (1, 2, 3)])
+    run_alone(
+        engine, [build_request([random_picture(rng, 1, 2, n)], max_tokens=2) for n in (1, 2, 3)]
+    )
     assert engine.scheduler.counters.encoder_cache_queries == 3
     assert engine.runner.encoder.tower.layers_run == 2  # its depth
 
@@ -140,7 +142,7 @@ def test_the_decode_actor_gets_blocks_and_never_encodes(folder):
         Cluster(*engines, min_remote_prefill=64),
         random_picture(np.random.default_rng(0), 1, 2, 2),
     )
-    cluster.submit(request := request_of([picture], max_tokens=9, ignore_eos=True))
+    cluster.submit(request := build_request([picture], max_tokens=9, ignore_eos=True))
     cluster.settle()
     assert len(cluster.answer(request)[0]) == 9
     assert [engine.runner.encoder.tower.layers_run for engine in engines] == [2, 0]

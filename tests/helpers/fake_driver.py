@@ -15,7 +15,9 @@ def build_driver(folder):
     return library
 
 
-def machine(driver, name="NVIDIA H100", capability=90, cuda=13000, total=80, free=(79,), init=0):
+def fake_gpu_env(
+    driver, name="NVIDIA H100", capability=90, cuda=13000, total=80, free=(79,), init=0
+):
     """Its variables. Sizes are in GiB, and there is a card for each of `free`."""
     settings = {
         "NAME": name,

@@ -21,25 +21,25 @@ def random_head(folder):
     return head
 
 
-def save_predictable_model(folder, blur, **overrides):
-    """A model with a head in its own checkpoint, which is the more often right the less `blur`.
+def save_predictable_model(folder, noise, **overrides):
+    """A model with a head in its own checkpoint, which is the more often right the less `noise`.
 
-    Both run the same network on the last token. All else that they see is scaled by `blur`.
+    Both run the same network on the last token. All else that they see is scaled by `noise`.
     """
     reference = save_random_model(folder, "llama", **overrides)
     model, head = load_file(folder / "model.safetensors"), random_head(folder)
     model["model.embed_tokens.weight"] = np.sign(model["model.embed_tokens.weight"])  # normed
     model["lm_head.weight"] *= 2
-    model["model.layers.0.mlp.down_proj.weight"] *= blur
+    model["model.layers.0.mlp.down_proj.weight"] *= noise
     for weights, layer in ((model, "model.layers.0"), (model, "model.layers.1"), (head, BLOCK)):
-        weights[f"{layer}.self_attn.o_proj.weight"] *= blur
+        weights[f"{layer}.self_attn.o_proj.weight"] *= noise
     for name in head:
         if "mlp" in name or "post_attention" in name:
             head[name] = model[name.replace(BLOCK, "model.layers.1")]
     hidden = len(head[f"{PROJECTION}.weight"])
     head["model.mtp_emb_norm.0.weight"][:] = 1
     head[f"{PROJECTION}.weight"][:, :hidden] = np.eye(hidden)
-    head[f"{PROJECTION}.weight"][:, hidden:] *= blur
+    head[f"{PROJECTION}.weight"][:, hidden:] *= noise
     model = {name: from_bits(bfloat16_bits(values)) for name, values in (model | head).items()}
     save_file(model, folder / "model.safetensors")
     for name, weight in reference.named_parameters():

@@ -8,7 +8,7 @@ KEY, ADMIN_KEY = "users-key", "admins-key"
 
 
 @pytest.fixture(scope="package")
-def server(tmp_path_factory):
+def shared_server(tmp_path_factory):
     """One cluster for all of these tests. Each leaves it idle, and with all its actors."""
     folder = tmp_path_factory.mktemp("watched")
     save_random_model(folder, "llama", max_position_embeddings=4096)
@@ -18,6 +18,6 @@ def server(tmp_path_factory):
         f"--served-model-name tiny --api-key {KEY} --admin-api-key {ADMIN_KEY} "
         "--enable-log-requests"
     )
-    with Server(add_tokenizer(folder), flags, key=KEY) as server:
-        server.model = "tiny"
-        yield server
+    with Server(add_tokenizer(folder), flags, key=KEY) as shared_server:
+        shared_server.model = "tiny"
+        yield shared_server

@@ -10,7 +10,7 @@ import numpy as np
 
 from tandem import SamplingParams
 from tandem.core.pictures import Picture, Size
-from tandem.core.request import Limits
+from tandem.core.request import RequestLimits
 from tests.helpers.tiny_models import EOS, VOCAB
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -97,7 +97,7 @@ def random_tile(rng):
     return random_picture(rng, 1, 4, 4, token_side=16)
 
 
-def request_of(parts, **params):
+def build_request(parts, **params):
     """A part is a token, a picture, or a video, which is a list of pictures."""
     tokens, pictures = [], []
     for part in parts:
@@ -110,7 +110,7 @@ def request_of(parts, **params):
             pictures.append(replace(picture, start=len(tokens)))
             tokens += [VIDEO if is_video else IMAGE] * picture.tokens
         tokens.append(VIDEO_END if is_video else IMAGE_END)
-    limits = Limits(VOCAB, frozenset([EOS]), 512, 512)
+    limits = RequestLimits(VOCAB, frozenset([EOS]), 512, 512)
     return replace(limits.make_request(tokens, SamplingParams(**params)), pictures=tuple(pictures))
 
 

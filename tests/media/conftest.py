@@ -2,10 +2,10 @@ import pytest
 
 from tandem.core.config import MediaSettings
 from tandem.core.sampling_params import SamplingParams
-from tandem.media.connector import Supply
+from tandem.media.connector import MediaContext
 from tandem.text.chat.messages import ChatOptions, Message
-from tandem.text.input_processor import Composer
-from tandem.text.renderer import Prompter
+from tandem.text.input_processor import InputProcessor
+from tandem.text.renderer import Renderer
 from tests.helpers.tiny_models import VOCAB, edit_json
 from tests.media.model_folders import add_processor
 
@@ -18,17 +18,19 @@ class Intake:
     """A model's text and media side, which needs no weights."""
 
     def __init__(self, folder, length=4000, template=None, vocab=VOCAB, **settings):
-        self.prompter = Prompter(folder, vocab, length, template)
-        self.composer = Composer(self.prompter, media=MediaSettings(**settings))
-        self.limits = self.prompter.limits(length)
+        self.renderer = Renderer(folder, vocab, length, template)
+        self.input_processor = InputProcessor(self.renderer, media=MediaSettings(**settings))
+        self.limits = self.renderer.limits(length)
 
-    def __call__(self, *messages, options=(), params=(), supply=None, **budget):
+    def __call__(self, *messages, options=(), params=(), media_context=None, **budget):
         options = ChatOptions(mm_processor_kwargs=budget, **dict(options))
         messages, params = [Message(**m) for m in messages], SamplingParams(**dict(params))
-        return self.composer.chat(messages, options, params, self.limits, supply or Supply())
+        return self.input_processor.chat(
+            messages, options, params, self.limits, media_context or MediaContext()
+        )
 
     def text(self, request):
-        return self.prompter.tokenizer.decode(request.tokens)
+        return self.renderer.tokenizer.decode(request.tokens)
 
 
 def _folder(factory, **config):

@@ -5,7 +5,7 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
-class Host(ThreadingHTTPServer):
+class MediaServer(ThreadingHTTPServer):
     """A path's answer is a file's bytes, a URL to redirect to, or a function of the handler."""
 
     def __init__(self, answers):

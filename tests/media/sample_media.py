@@ -13,12 +13,12 @@ def photo(width, height, seed=0):
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
 
-def saved(image, format="PNG", **options):
+def encode_image(image, format="PNG", **options):
     image.save(file := io.BytesIO(), format, **options)
     return file.getvalue()
 
 
-def filmed(frames, format="mp4", codec="libx264", path=None, **options):
+def encode_video(frames, format="mp4", codec="libx264", path=None, **options):
     """At 10 frames a second. Options beside rotation, mirrored and sound go to the container."""
     import av
 
@@ -44,7 +44,7 @@ def data_url(data):
 
 def image(source):
     """A part, of a Pillow image, a file's bytes or a URL."""
-    return _part("image_url", saved(source) if isinstance(source, Image.Image) else source)
+    return _part("image_url", encode_image(source) if isinstance(source, Image.Image) else source)
 
 
 def video(source):

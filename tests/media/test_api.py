@@ -18,15 +18,15 @@ from tandem.core.config import ServeConfig
 from tandem.core.output_tokens import PromptReport, Tokens
 from tandem.media.formats.images import Still
 from tandem.media.formats.videos import VideoFile
-from tandem.text.renderer import Prompter
+from tandem.text.renderer import Renderer
 from tests.helpers.chat_tokenizer import add_tokenizer
 from tests.helpers.tiny_models import VOCAB
-from tests.media.media_server import Host, stall
-from tests.media.sample_media import data_url, filmed, image, photo, saved, user, video
+from tests.media.media_server import MediaServer, stall
+from tests.media.sample_media import data_url, encode_image, encode_video, image, photo, user, video
 
 CHAT = "/v1/chat/completions"
 PHOTO = photo(112, 84)
-PNG = saved(PHOTO)
+PNG = encode_image(PHOTO)
 
 
 class Ingress:
@@ -38,7 +38,7 @@ class Ingress:
             dispatcher=self, view=None, require_awake=lambda: None, pool_tokens=lambda: 4000
         )
         config = ServeConfig(model="seer", allowed_media_domains="127.0.0.1", **settings)
-        self.app = Api(config, Prompter(folder, VOCAB, 4000), outpost, None).app
+        self.app = Api(config, Renderer(folder, VOCAB, 4000), outpost, None).app
 
     @contextmanager
     def running(self, generation):
@@ -81,7 +81,7 @@ def blind(tmp_path_factory):
 def test_a_chat_brings_its_pictures_to_the_cluster_and_tokenize_counts_alike(ingress):
     budget = {"mm_processor_kwargs": {"video_max_pixels": 784, "num_frames": 2}}
     detailed = {"type": "image_url", "image_url": {"url": data_url(PNG), "detail": "high"}}
-    with Host({"/a.png": PNG, "/a.mp4": filmed([PHOTO] * 4)}) as host:
+    with MediaServer({"/a.png": PNG, "/a.mp4": encode_video([PHOTO] * 4)}) as host:
         parts = ["See", detailed, video(f"{host.url}/a.mp4"), image(f"{host.url}/a.png")]
         usage = ingress(*parts, n=2, **budget).json()["usage"]
         counted = ingress(*parts, path="/tokenize", **budget).json()
@@ -140,7 +140,7 @@ def test_slow_videos_hold_up_neither_text_nor_images(ingress, monkeypatch):
         return frames(*arguments)
 
     async def run():
-        film = video(filmed([PHOTO] * 2))
+        film = video(encode_video([PHOTO] * 2))
         slow = asyncio.gather(*(ingress.ask(film, cache_salt=str(n)) for n in range(9)))
         await until(lambda: threads)
         quick = await asyncio.wait_for(asyncio.gather(*map(ingress.ask, ("Hi", image(PNG)))), 20)
@@ -183,5 +183,5 @@ def test_media_past_the_memory_limit_get_a_429_until_others_end(ernie_folder, mo
         assert (await ingress.ask(image(PNG + bytes(3 << 20)))).status_code == 200  # it is alone
         assert refusal(await ingress.ask(image(PNG), n=100)).startswith("400 n: n is 100")
 
-    with Host({"/stall": stall}) as host:
+    with MediaServer({"/stall": stall}) as host:
         asyncio.run(run(host))

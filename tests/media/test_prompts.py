@@ -15,9 +15,9 @@ from tests.helpers.chat_tokenizer import add_tokenizer, tool
 from tests.helpers.tiny_models import edit_json
 from tests.helpers.tiny_vision_models import save_random_idefics3
 from tests.media.conftest import IMAGE, VIDEO, Intake
-from tests.media.media_server import Host
+from tests.media.media_server import MediaServer
 from tests.media.model_folders import add_processor
-from tests.media.sample_media import image, photo, saved, user, video
+from tests.media.sample_media import encode_image, image, photo, user, video
 
 PHOTO = photo(112, 84)
 
@@ -149,7 +149,7 @@ def test_the_library_takes_images_in_every_form(seeing_model, tmp_path):
     PHOTO.save(path := tmp_path / "a.png")
     settings = {"allowed_media_domains": ["127.0.0.1"], "allowed_local_media_path": tmp_path}
     llm, params = LLM(seeing_model, device="cpu", **settings), SamplingParams(temperature=0)
-    with Host({"/a.png": saved(PHOTO)}) as host:
+    with MediaServer({"/a.png": encode_image(PHOTO)}) as host:
         parts = [image(PHOTO), image(path.as_uri()), image(f"{host.url}/a.png")]
         parts += [{"type": "image_pil", "image_pil": PHOTO}, image(photo(112, 84, seed=1))]
         *same, other = llm.chat([[user(part)] for part in parts], params)

@@ -11,11 +11,11 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tandem import LLM, SamplingParams, TandemError
-from tandem.models.loader.mtp_weights import BLOCK, FILE, VOCABULARY, save_head
+from tandem.models.loader.mtp_weights import BLOCK, HEAD_FILE, VOCABULARY, save_head
 from tests.engine.spec_decode.draft_spy import watch_drafts
+from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.mtp_heads import random_head, save_predictable_model
 from tests.helpers.tiny_models import VOCAB, save_random_model
-from tests.models.families.test_agreement import TOLERANCE, assert_agrees
 
 FIXED = {"speculative": "mtp", "adaptive_speculation": False, "num_blocks": 64, "max_num_seqs": 8}
 QUERY = f"{BLOCK}.self_attn.q_proj.weight"
@@ -85,7 +85,7 @@ def test_a_gpus_head_agrees_with_the_cpus(tiny_llama, tmp_path, backend):
 @pytest.mark.parametrize("speculative", ["mtp", "ngram"])
 def test_drafting_requests_agree_with_transformers(tmp_path, backend, speculative):
     """On a GPU, through graphs of every width, with preemption."""
-    reference = save_predictable_model(tmp_path, blur=0.1)
+    reference = save_predictable_model(tmp_path, noise=0.1)
     llm = LLM(tmp_path, speculative=speculative, num_speculative_tokens=4, num_blocks=24)
     widths = itertools.cycle([5, 3, 1, 4, 2])
     llm._role._scheduler._width = lambda decodes: next(widths) if decodes else 1
@@ -98,14 +98,14 @@ def test_drafting_requests_agree_with_transformers(tmp_path, backend, speculativ
 
 
 def test_a_head_that_is_always_right_has_every_draft_accepted(tmp_path):
-    save_predictable_model(tmp_path, blur=0)
+    save_predictable_model(tmp_path, noise=0)
     llm = LLM(tmp_path, num_speculative_tokens=4, **FIXED)
     llm.generate([[3, 4], [5] * 40], SamplingParams(max_tokens=41, ignore_eos=True, seed=1))
     assert llm.draft_counts().accepted_by_position == (16, 16, 16, 16)
 
 
 def test_a_head_loads_from_a_folder_or_a_file_however_it_was_saved(tmp_path):
-    save_predictable_model(tmp_path / "whole", blur=0.1)
+    save_predictable_model(tmp_path / "whole", noise=0.1)
     tensors = load_file(tmp_path / "whole/model.safetensors")
     head = {name: values for name, values in tensors.items() if "mtp" in name}
     shutil.copytree(tmp_path / "whole", tmp_path / "bare")
@@ -123,7 +123,7 @@ def test_a_head_loads_from_a_folder_or_a_file_however_it_was_saved(tmp_path):
 
     own = counts("whole", None)
     assert own.accepted_tokens > 10
-    for location in ("", FILE, "other.safetensors", "whole"):
+    for location in ("", HEAD_FILE, "other.safetensors", "whole"):
         assert counts("bare", tmp_path / location) == own
 
 
@@ -139,7 +139,7 @@ def test_a_head_loads_from_a_folder_or_a_file_however_it_was_saved(tmp_path):
 )
 def test_a_head_that_does_not_fit_is_refused(tiny_llama, tmp_path, change, message):
     head = random_head(tiny_llama) | change
-    save_file({name: x for name, x in head.items() if x is not None}, tmp_path / FILE)
+    save_file({name: x for name, x in head.items() if x is not None}, tmp_path / HEAD_FILE)
     with pytest.raises(TandemError, match=message):
         LLM(tiny_llama, mtp_weights=tmp_path, **FIXED)
 
@@ -153,7 +153,7 @@ def test_a_missing_damaged_or_newer_head_is_refused(tiny_llama, tmp_path):
     assert "has no MTP head; name one with --mtp-weights" in refusal(None)
     assert "there is no file or folder" in refusal(tmp_path / "nowhere")
     assert f"{tmp_path} has no MTP head" in refusal(tmp_path)
-    save_file(random_head(tiny_llama), tmp_path / FILE, {"tandem_mtp_version": "2"})
+    save_file(random_head(tiny_llama), tmp_path / HEAD_FILE, {"tandem_mtp_version": "2"})
     assert "has format version '2'" in refusal(tmp_path)
-    os.truncate(tmp_path / FILE, 5000)
+    os.truncate(tmp_path / HEAD_FILE, 5000)
     assert "is damaged" in refusal(tmp_path)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tandem.ops.backend import Backend
-from tests.ops.harness import Rig
+from tests.ops.harness import Harness
 
 ON_GPU = Backend.choose(None, None).device == "cuda"
 
@@ -19,8 +19,8 @@ def device(request):
 
 
 @pytest.fixture
-def rig(device):
-    return Rig(device)
+def harness(device):
+    return Harness(device)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from tandem.core.request import Request
 from tandem.core.sampling_params import SamplingParams
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.runner.input_batch import BatchWriter, allocate_batch
-from tandem.engine.scheduler.output import Plan, RowStart, RowStatus
+from tandem.engine.scheduler.output import RowStart, RowStatus, SchedulerOutput
 
 
 def bfloat16_bits(values):
@@ -46,7 +46,7 @@ class Row:
         self.max_length = self.max_length or len(self.tokens) + 8
 
 
-class Rig:
+class Harness:
     def __init__(self, device):
         self.device = device
         self.kernels = device.kernels
@@ -100,8 +100,8 @@ class Rig:
             )
             tokens = (*row.tokens, *row.drafts)
             starts.append(RowStart(index, request, tokens, row.computed, tuple(row.blocks)))
-        plan = Plan(tuple(starts), False, tuple(free), tuple(entries), 0, 0)
-        BatchWriter(self.device, bound).apply(plan, len(entries))
+        scheduler_output = SchedulerOutput(tuple(starts), False, tuple(free), tuple(entries), 0, 0)
+        BatchWriter(self.device, bound).apply(scheduler_output, len(entries))
         self.set(bound.batch.length, [len(row.tokens) for row in rows])
         self.set(bound.batch.num_drafts, [len(row.drafts) for row in rows])
         self.set(bound.batch.status, [row.status for row in rows])

@@ -7,13 +7,13 @@ from tests.ops.harness import bfloat16_bits, from_bits, normal
 LAYER = 1
 
 
-class Slabs:
+class HostKVPool:
     """`places` are arrays of blocks and of slots. Values there are [places, slabs, dim]."""
 
-    def __init__(self, rig, shape, dim, is_int8, rope_dim=0):
+    def __init__(self, harness, shape, dim, is_int8, rope_dim=0):
         *slabs, block_size = shape  # blocks, planes and heads
-        self._rig, self._is_int8 = rig, is_int8
-        self._act = np.dtype("u2" if rig.device.activations == "bfloat16" else "f4")
+        self._rig, self._is_int8 = harness, is_int8
+        self._act = np.dtype("u2" if harness.device.activations == "bfloat16" else "f4")
         fields = [
             ("vectors", "i1" if is_int8 else self._act, (block_size, dim)),
             ("rotated", self._act, (block_size, rope_dim)),

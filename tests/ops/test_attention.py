@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 
 from tandem.engine.scheduler.output import RowStatus
-from tandem.ops.attention import Rotation
+from tandem.ops.attention import RopeParams
 from tandem.ops.batch import StepShape
 from tests.ops import oracles
 from tests.ops.conftest import ON_GPU
 from tests.ops.harness import Row, normal
-from tests.ops.host_kv_pool import LAYER, Slabs
+from tests.ops.host_kv_pool import LAYER, HostKVPool
 
 
 def scattered_rows(rng, spans, block_size):
@@ -32,20 +32,23 @@ def places(row, block_size, start=0):
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (35, 1)])
 @pytest.mark.parametrize("is_int8", [False, True])
 def test_rope_rotates_queries_and_fills_the_cache(
-    rig, rng, dim, interleaved, normed, heads, kv_heads, is_int8
+    harness, rng, dim, interleaved, normed, heads, kv_heads, is_int8
 ):
     spans = [(1, 1), (137, 20 if heads == 9 else 120), (2000, 3)]
     tokens = sum(new for _, new in spans) + 2  # the last two are padding
     rows, blocks = scattered_rows(rng, spans, 16)
-    bound = rig.batch(rows, [(i, new) for i, (_, new) in enumerate(spans)])
+    bound = harness.batch(rows, [(i, new) for i, (_, new) in enumerate(spans)])
     x = normal(rng, tokens, heads + 2 * kv_heads, dim)
     x[3, -1] = 0  # for which no scale is right
     frequencies, norms = 1e4 ** -np.linspace(0, 1, dim // 2), normal(rng, 2, dim)
-    weights = [rig.put(norm, "bfloat16") if normed else None for norm in norms]
-    rotation = Rotation(rig.put(frequencies, "float32"), 1.25, interleaved, *weights, eps=0.1)
-    qkv, pool = rig.put(x.reshape(tokens, -1)), Slabs(rig, (blocks, 2, kv_heads, 16), dim, is_int8)
+    weights = [harness.put(norm, "bfloat16") if normed else None for norm in norms]
+    rotation = RopeParams(harness.put(frequencies, "float32"), 1.25, interleaved, *weights, eps=0.1)
+    qkv, pool = (
+        harness.put(x.reshape(tokens, -1)),
+        HostKVPool(harness, (blocks, 2, kv_heads, 16), dim, is_int8),
+    )
 
-    rig.kernels.rope_cache(bound, qkv, rotation, pool.upload(), LAYER, tokens)
+    harness.kernels.rope_cache(bound, qkv, rotation, pool.upload(), LAYER, tokens)
 
     queries, keys, values = np.split(x[:-2], [heads, heads + kv_heads], axis=1)
     positions = [p for context, new in spans for p in range(context - new, context)]
@@ -60,7 +63,7 @@ def test_rope_rotates_queries_and_fills_the_cache(
         for part, norm in zip((queries, keys), norms, strict=True)
     )
     written = np.concatenate([places(row, 16, row.computed) for row in rows], axis=1)
-    rig.assert_close(rig.get(qkv).reshape(x.shape)[:-2, :heads], queries)
+    harness.assert_close(harness.get(qkv).reshape(x.shape)[:-2, :heads], queries)
     pool.download()
     assert is_int8 or (pool.read(written)[0][:, kv_heads:] == values).all()
     pool.assert_holds_only(written, np.concatenate([keys, values], axis=1))
@@ -78,7 +81,7 @@ BATCHES = {
 }
 
 
-def lay_out(rig, rng, batch, block_size, first_key):
+def lay_out(harness, rng, batch, block_size, first_key):
     """The bound batch, its shape, its number of blocks, and each row's places and new tokens."""
     width, decodes, prompts = batch
     spans = [(context + first_key, new) for context, new in decodes + prompts]
@@ -90,7 +93,7 @@ def lay_out(rig, rng, batch, block_size, first_key):
         entries = [(len(spans), width), (-1, 0), *entries]
     tokens = sum(count for _, count in entries)
     shape = StepShape(len(entries), len(entries) - len(prompts), 0, tokens)
-    return rig.batch(rows, entries, width, block_size), shape, blocks, work
+    return harness.batch(rows, entries, width, block_size), shape, blocks, work
 
 
 @pytest.mark.parametrize(
@@ -105,27 +108,27 @@ def lay_out(rig, rng, batch, block_size, first_key):
     ],
 )
 @pytest.mark.parametrize("name", BATCHES)
-def test_attention(rig, rng, name, heads, kv_heads, dim, block_size, first_key):
-    check_attention(rig, rng, name, heads, kv_heads, dim, block_size, first_key, is_int8=False)
+def test_attention(harness, rng, name, heads, kv_heads, dim, block_size, first_key):
+    check_attention(harness, rng, name, heads, kv_heads, dim, block_size, first_key, is_int8=False)
 
 
 @pytest.mark.parametrize("sizes", [(3, 3, 64, 1, 0), (4, 2, 128, 16, 1)], ids=str)
 @pytest.mark.parametrize("name", BATCHES if ON_GPU else ["drafts", "mixed"])  # a CPU has no tiles
-def test_int8_attention(rig, rng, name, sizes):
-    check_attention(rig, rng, name, *sizes, is_int8=True)
+def test_int8_attention(harness, rng, name, sizes):
+    check_attention(harness, rng, name, *sizes, is_int8=True)
 
 
-def check_attention(rig, rng, name, heads, kv_heads, dim, block_size, first_key, is_int8):
-    bound, shape, blocks, work = lay_out(rig, rng, BATCHES[name], block_size, first_key)
+def check_attention(harness, rng, name, heads, kv_heads, dim, block_size, first_key, is_int8):
+    bound, shape, blocks, work = lay_out(harness, rng, BATCHES[name], block_size, first_key)
     x = normal(rng, shape.tokens, heads + 2 * kv_heads, dim, scale=2)
-    pool, expected = Slabs(rig, (blocks, 2, kv_heads, block_size), dim, is_int8), []
+    pool, expected = HostKVPool(harness, (blocks, 2, kv_heads, block_size), dim, is_int8), []
     for where, new in work:
         keys, values = np.split(pool.fill(rng, where)[0][first_key:], 2, axis=1)
         expected += list(oracles.attention(x[len(expected) :][:new, :heads], keys, values))
-    qkv, out = rig.put(x.reshape(shape.tokens, -1)), rig.poisoned(shape.tokens, heads * dim)
+    qkv, out = harness.put(x.reshape(shape.tokens, -1)), harness.poisoned(shape.tokens, heads * dim)
 
-    rig.kernels.attention(bound, qkv, pool.upload(), LAYER, out, shape, first_key)
+    harness.kernels.attention(bound, qkv, pool.upload(), LAYER, out, shape, first_key)
 
-    result = rig.get(out).reshape(shape.tokens, heads, dim)
-    rig.assert_close(result[: len(expected)], np.array(expected))
+    result = harness.get(out).reshape(shape.tokens, heads, dim)
+    harness.assert_close(result[: len(expected)], np.array(expected))
     assert np.isnan(result[len(expected) :]).all()

@@ -8,10 +8,10 @@ import pytest
 from tandem import TandemError
 from tandem.commands.doctor import machine_checks as doctor
 from tandem.core.config import EngineConfig, ServeConfig, TrainConfig
-from tandem.engine.setup import Blueprint, prepare
+from tandem.engine.spec import EngineSpec, prepare_spec
 from tandem.ops.backend import Backend
 from tandem.training.train_mtp import _engine_config
-from tests.helpers.fake_driver import MISMATCH, NO_DEVICE, STUB_LIBRARY, machine
+from tests.helpers.fake_driver import MISMATCH, NO_DEVICE, STUB_LIBRARY, fake_gpu_env
 from tests.helpers.network_namespace import ROOT
 
 BINDINGS = {"cuda-bindings": "13.0.3"}
@@ -42,16 +42,16 @@ FAULTS = {
 
 
 @pytest.fixture
-def given(stand_in_driver, monkeypatch):
+def given(fake_driver, monkeypatch):
     """Sets up an install on a machine. Nothing is downloaded or compiled there."""
 
     def set_up(install, **hardware):
         versions = INSTALLS[install]
         monkeypatch.setattr("tandem.ops.backend._version", lambda name: versions.get(name, ""))
         monkeypatch.setattr("tandem.ops.backend.find_spec", lambda name: name in str(versions))
-        monkeypatch.setattr("tandem.ops.driver._LIBRARY", str(stand_in_driver))
-        monkeypatch.setattr(Blueprint, "provide", lambda _: None)
-        for name, value in machine(stand_in_driver, **hardware).items():
+        monkeypatch.setattr("tandem.ops.driver._LIBRARY", str(fake_driver))
+        monkeypatch.setattr(EngineSpec, "provide", lambda _: None)
+        for name, value in fake_gpu_env(fake_driver, **hardware).items():
             monkeypatch.setenv(name, value)
 
     return set_up
@@ -65,7 +65,7 @@ def llama_8b(tmp_path):
 
 def refusal(config):
     with pytest.raises(TandemError) as raised:
-        prepare(config)
+        prepare_spec(config)
     [line] = str(raised.value).splitlines()
     assert line.endswith("--device cpu")
     return line
@@ -95,12 +95,12 @@ def test_bindings_for_cuda_12_need_no_later_driver(given):
 @pytest.mark.parametrize("install", ["cpu", "cpu and torch for the cpu"])
 def test_an_install_for_the_cpu_says_that_it_leaves_a_card_unused(given, install, llama_8b, capsys):
     given(install)
-    assert prepare(EngineConfig(model=llama_8b)).device == "cpu"
+    assert prepare_spec(EngineConfig(model=llama_8b)).device == "cpu"
     assert capsys.readouterr().err == (
         "Using the CPU, since this install cannot use the NVIDIA H100; add the extra cuda, as with "
         "pip install '.[cuda]'.\n"
     )
-    prepare(EngineConfig(model=llama_8b, device="cpu"))
+    prepare_spec(EngineConfig(model=llama_8b, device="cpu"))
     assert not capsys.readouterr().err
 
 
@@ -132,7 +132,7 @@ def test_other_installs_go_on_with_the_cpu_and_say_why(given, install, fault):
     given(install, **hardware)
     assert Backend.choose(None, None).device == "cpu"
     with pytest.raises(doctor.Advice, match=f"Using the CPU, since .*{message}"):
-        doctor.framework(None, None)
+        doctor.check_framework(None, None)
 
 
 @pytest.mark.parametrize(
@@ -158,16 +158,16 @@ def test_a_model_that_is_too_large_is_refused_with_what_would_fit(given, llama_8
         "--quantization wint8 (9.5 GiB), --quantization wint4 (6.2 GiB), "
         "more cards with --tensor-parallel-size, or --device cpu"
     )
-    prepare(ServeConfig(model=llama_8b, prefill=0))
-    prepare(ServeConfig(model=llama_8b, quantization="wint8"))
+    prepare_spec(ServeConfig(model=llama_8b, prefill=0))
+    prepare_spec(ServeConfig(model=llama_8b, quantization="wint8"))
     for room_for_more in ({"max_actors": 2}, {"actors_per_device": 2}):
         assert "each of 2" in refusal(ServeConfig(model=llama_8b, prefill=0, **room_for_more))
-        prepare(ServeConfig(model=llama_8b, prefill=0, num_blocks=100, **room_for_more))
+        prepare_spec(ServeConfig(model=llama_8b, prefill=0, num_blocks=100, **room_for_more))
 
     given("cuda", total=12, free=[11.5, 11.5])
     line = refusal(EngineConfig(model=llama_8b, gpu_memory_utilization=0.7))
     assert "an actor gets 8.4 GiB" in line and "wint4" in line and "wint8" not in line
-    prepare(EngineConfig(model=llama_8b, tensor_parallel_size=2))
+    prepare_spec(EngineConfig(model=llama_8b, tensor_parallel_size=2))
 
 
 @pytest.mark.parametrize("free", [0, 20])
@@ -179,20 +179,20 @@ def test_a_card_that_another_program_has_filled_is_refused(given, llama_8b, free
     )
 
 
-def test_only_the_cards_that_actors_will_take_must_have_room(given, llama_8b, stand_in_driver):
+def test_only_the_cards_that_actors_will_take_must_have_room(given, llama_8b, fake_driver):
     given("cuda", free=[79, 0])
-    prepare(ServeConfig(model=llama_8b, prefill=0))
-    prepare(ServeConfig(model=llama_8b, actors_per_device=2))
+    prepare_spec(ServeConfig(model=llama_8b, prefill=0))
+    prepare_spec(ServeConfig(model=llama_8b, actors_per_device=2))
     assert "has only 0.0 GiB" in refusal(ServeConfig(model=llama_8b))
-    assert ctypes.CDLL(stand_in_driver).contexts() == 0
+    assert ctypes.CDLL(fake_driver).contexts() == 0
 
 
 def test_actors_divide_what_other_programs_leave_of_a_card(given, llama_8b, capsys):
     given("cuda", free=[40])
-    assert prepare(ServeConfig(model=llama_8b)).config.gpu_memory_utilization == 0.5
+    assert prepare_spec(ServeConfig(model=llama_8b)).config.gpu_memory_utilization == 0.5
     assert "the actors divide 50% of it and not 90%" in capsys.readouterr().err
     given("cuda", free=[79])
-    assert prepare(ServeConfig(model=llama_8b)).config.gpu_memory_utilization == 0.9
+    assert prepare_spec(ServeConfig(model=llama_8b)).config.gpu_memory_utilization == 0.9
     assert not capsys.readouterr().err
 
 
@@ -214,4 +214,6 @@ def test_a_head_learns_on_a_gpu_only_with_a_build_for_cuda(
 
 def test_the_doctor_names_the_cards(given):
     given("cuda", free=[79, 79])
-    assert doctor.driver() == "for CUDA 13.0; 2 x NVIDIA H100 (80.0 GiB, compute capability 9.0)"
+    assert (
+        doctor.check_driver() == "for CUDA 13.0; 2 x NVIDIA H100 (80.0 GiB, compute capability 9.0)"
+    )

@@ -35,7 +35,7 @@ def random_row(rng, width):
     )
 
 
-def random_step(rig, count, width):
+def random_step(harness, count, width):
     rng = random.Random(count + width)
     rows = [random_row(rng, width) for _ in range(count)]
     entries = [
@@ -44,7 +44,7 @@ def random_step(rig, count, width):
     ] + [(-1, 0)] * 2
     rng.shuffle(entries)
     free = rng.sample(range(1000), count // 40)
-    bound = rig.batch(rows, entries, width, BLOCK, free)
+    bound = harness.batch(rows, entries, width, BLOCK, free)
     return rng, bound, [(i, rows[i] if i >= 0 else None, n) for i, n in entries], free
 
 
@@ -52,8 +52,8 @@ SIZES = pytest.mark.parametrize(("count", "width"), [(1, 1), (37, 1), (300, 3), 
 
 
 @SIZES
-def test_pack_lays_tokens_end_to_end(rig, count, width):
-    _, bound, entries, _ = random_step(rig, count, width)
+def test_pack_lays_tokens_end_to_end(harness, count, width):
+    _, bound, entries, _ = random_step(harness, count, width)
     packed, offsets, slots = [], [], []
     for index, row, most in entries:
         offsets.append(len(packed))
@@ -63,26 +63,31 @@ def test_pack_lays_tokens_end_to_end(rig, count, width):
         packed += [(index, p, (row.tokens + row.drafts)[p]) for p in positions]
 
     buffers = bound.buffers
-    columns = [rig.get(t) for t in (buffers.token_rows, buffers.positions, buffers.token_ids)]
+    columns = [harness.get(t) for t in (buffers.token_rows, buffers.positions, buffers.token_ids)]
     assert list(zip(*columns, strict=True))[: len(packed) + 3] == packed + [(-1, 0, 0)] * 3
-    assert rig.get(buffers.offsets).tolist() == [*offsets, len(packed)]
-    assert rig.get(buffers.slot_tokens).tolist() == slots
+    assert harness.get(buffers.offsets).tolist() == [*offsets, len(packed)]
+    assert harness.get(buffers.slot_tokens).tolist() == slots
 
 
 @SIZES
-def test_verify_stop_update_and_step_advance_each_row(rig, count, width):
-    rng, bound, entries, free = random_step(rig, count, width)
+def test_verify_stop_update_and_step_advance_each_row(harness, count, width):
+    rng, bound, entries, free = random_step(harness, count, width)
     samples = []
     for _, row, _ in entries:
         drafts = [*(row.drafts if row else []), *[0] * width][:width]
         samples.append([d if rng.random() < 0.7 else rng.randrange(4) for d in drafts])
-    rig.set(bound.buffers.sampled, samples)
+    harness.set(bound.buffers.sampled, samples)
 
-    for op in (rig.kernels.verify, rig.kernels.stop, rig.kernels.update, rig.kernels.step):
+    for op in (
+        harness.kernels.verify,
+        harness.kernels.stop,
+        harness.kernels.update,
+        harness.kernels.step,
+    ):
         op(bound, len(entries))
 
-    batch = {name: rig.get(tensor).tolist() for name, tensor in vars(bound.batch).items()}
-    reports, wanted, seen = rig.get(bound.buffers.reports).tolist(), 0, set()
+    batch = {name: harness.get(tensor).tolist() for name, tensor in vars(bound.batch).items()}
+    reports, wanted, seen = harness.get(bound.buffers.reports).tolist(), 0, set()
     for (i, row, most), sampled, report in zip(entries, samples, reports, strict=True):
         if row is None:
             assert report == [0, RowStatus.EMPTY, 0, 0]

@@ -10,7 +10,7 @@ import pytest
 from tandem import TandemError
 from tandem.ops import toolchain
 from tandem.ops.build import Target, build
-from tests.helpers.fake_driver import NO_DEVICE, machine
+from tests.helpers.fake_driver import NO_DEVICE, fake_gpu_env
 
 COMPILER = """#!/bin/sh
 [ "$1" = --version ] && echo "{version}" && exit
@@ -42,7 +42,7 @@ class Tools:
 
 
 @pytest.fixture
-def tools(tmp_path, monkeypatch, stand_in_driver):
+def tools(tmp_path, monkeypatch, fake_driver):
     tools, which = Tools(tmp_path), toolchain.shutil.which
     monkeypatch.setenv("TANDEM_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("CXX", tools.compiler("bin/c++", "c++ 12.2.0"))
@@ -50,8 +50,8 @@ def tools(tmp_path, monkeypatch, stand_in_driver):
     monkeypatch.delenv("CUDA_HOME", raising=False)
     monkeypatch.setattr("shutil.which", lambda name: None if "/usr/" in name else which(name))
     monkeypatch.setattr(toolchain, "in_wheels", lambda p: list((tmp_path / "wheels").glob(p)))
-    monkeypatch.setattr("tandem.ops.driver._LIBRARY", str(stand_in_driver))
-    for name, value in machine(stand_in_driver).items():
+    monkeypatch.setattr("tandem.ops.driver._LIBRARY", str(fake_driver))
+    for name, value in fake_gpu_env(fake_driver).items():
         monkeypatch.setenv(name, value)
     return tools
 

@@ -8,25 +8,27 @@ from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.engine.kv_cache.kv_pool import KVPool
 
 
-def test_blocks_that_another_thread_copies_during_a_recording_are_copied(rig, rng):
-    layout = KVLayout(layers=2, heads=1, head_dim=64, block_size=16, dtype=rig.device.activations)
-    pool, size = KVPool(rig.device, layout, 2), layout.block_bytes
-    x, out = rig.put(np.ones((1, 16))), rig.poisoned(1, 8)
+def test_blocks_that_another_thread_copies_during_a_recording_are_copied(harness, rng):
+    layout = KVLayout(
+        layers=2, heads=1, head_dim=64, block_size=16, dtype=harness.device.activations
+    )
+    pool, size = KVPool(harness.device, layout, 2), layout.block_bytes
+    x, out = harness.put(np.ones((1, 16))), harness.poisoned(1, 8)
     pool.write([0], rng.integers(0, 256, size, np.uint8))
     copies = []
 
     def work():
-        rig.kernels.swiglu(x, out, 1)
+        harness.kernels.swiglu(x, out, 1)
         copies.append(data := rng.integers(0, 256, size, np.uint8))
         with ThreadPoolExecutor(1) as other:
             other.submit(pool.write, [1], data).result()
 
-    replay = rig.device.record(work)
+    replay = harness.device.record(work)
     assert (pool.read([1]) == copies[-1]).all()
     pool.write([0], copies[-1][::-1].copy())  # so that a recorded copy would bring other bytes
-    rig.set(out, np.zeros((1, 8)))
+    harness.set(out, np.zeros((1, 8)))
     replay()
-    assert (pool.read([1]) == copies[-1]).all() and rig.get(out).all()
+    assert (pool.read([1]) == copies[-1]).all() and harness.get(out).all()
 
 
 def test_a_tensor_keeps_its_memory_for_just_as_long_as_it_lives(device):

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from tandem.ops.attention import LatentQueries, Rotation
+from tandem.ops.attention import LatentQueries, RopeParams
 from tests.ops import oracles
 from tests.ops.conftest import ON_GPU
 from tests.ops.harness import normal
-from tests.ops.host_kv_pool import LAYER, Slabs
+from tests.ops.host_kv_pool import LAYER, HostKVPool
 from tests.ops.test_attention import lay_out
 
 RANK, ROPE_DIM = 512, 64
@@ -28,23 +28,25 @@ def positions_of(work):
     [(0, False, False), (1536, True, False), (48, True, True)],
 )
 def test_latents_are_normed_and_keys_rotated_into_the_cache(
-    rig, rng, query_rank, interleaved, is_int8
+    harness, rng, query_rank, interleaved, is_int8
 ):
-    bound, shape, blocks, work = lay_out(rig, rng, BATCHES["mixed"], 2, first_key=0)
+    bound, shape, blocks, work = lay_out(harness, rng, BATCHES["mixed"], 2, first_key=0)
     positions = positions_of(work)
     x = normal(rng, shape.tokens, 1, query_rank + RANK + ROPE_DIM, scale=3)
     q_norm, k_norm = normal(rng, query_rank), normal(rng, RANK)
-    norms = [rig.put(norm, "bfloat16") if len(norm) else None for norm in (q_norm, k_norm)]
-    how = Rotation(rig.put(FREQUENCIES, "float32"), 1.25, interleaved, *norms, eps=0.5)
-    out = rig.poisoned(shape.tokens, query_rank) if query_rank else None
-    pool = Slabs(rig, (blocks, 1, 1, 2), RANK, is_int8, ROPE_DIM)
+    norms = [harness.put(norm, "bfloat16") if len(norm) else None for norm in (q_norm, k_norm)]
+    how = RopeParams(harness.put(FREQUENCIES, "float32"), 1.25, interleaved, *norms, eps=0.5)
+    out = harness.poisoned(shape.tokens, query_rank) if query_rank else None
+    pool = HostKVPool(harness, (blocks, 1, 1, 2), RANK, is_int8, ROPE_DIM)
 
-    rig.kernels.cache_latents(bound, rig.put(x[:, 0]), how, out, pool.upload(), LAYER, shape.tokens)
+    harness.kernels.cache_latents(
+        bound, harness.put(x[:, 0]), how, out, pool.upload(), LAYER, shape.tokens
+    )
 
     queries, latents, keys = np.split(x[: len(positions)], [query_rank, query_rank + RANK], axis=2)
     if query_rank:
         expected = oracles.rms_norm(queries[:, 0], q_norm, 0.5)
-        rig.assert_close(rig.get(out)[: len(positions)], expected)
+        harness.assert_close(harness.get(out)[: len(positions)], expected)
     pool.download()
     pool.assert_holds_only(
         np.concatenate([np.array(where)[:, -new:] for where, new in work], axis=1),
@@ -54,20 +56,22 @@ def test_latents_are_normed_and_keys_rotated_into_the_cache(
 
 
 @pytest.mark.parametrize(("heads", "size", "interleaved"), [(3, 48, False), (128, 128, True)])
-def test_queries_are_split_and_rotated(rig, rng, heads, size, interleaved):
-    bound, shape, _, work = lay_out(rig, rng, BATCHES["mixed"], 16, first_key=0)
+def test_queries_are_split_and_rotated(harness, rng, heads, size, interleaved):
+    bound, shape, _, work = lay_out(harness, rng, BATCHES["mixed"], 16, first_key=0)
     tokens, positions = shape.tokens, positions_of(work)
     x = normal(rng, tokens, heads, size + ROPE_DIM)
-    how = Rotation(rig.put(FREQUENCIES, "float32"), 1.25, interleaved)
-    out = tuple(rig.poisoned(tokens * heads, width) for width in (size, ROPE_DIM))
+    how = RopeParams(harness.put(FREQUENCIES, "float32"), 1.25, interleaved)
+    out = tuple(harness.poisoned(tokens * heads, width) for width in (size, ROPE_DIM))
 
-    rig.kernels.split_queries(bound, rig.put(x.reshape(tokens, -1)), how, out, tokens)
+    harness.kernels.split_queries(bound, harness.put(x.reshape(tokens, -1)), how, out, tokens)
 
-    plain, rotated = (rig.get(part).reshape(tokens, heads, -1)[: len(positions)] for part in out)
+    plain, rotated = (
+        harness.get(part).reshape(tokens, heads, -1)[: len(positions)] for part in out
+    )
     x = x[: len(positions)]
     assert (plain == x[..., :size]).all()
     turned = oracles.rotate(x[..., size:], positions, FREQUENCIES, interleaved)
-    rig.assert_close(rotated, 1.25 * turned)
+    harness.assert_close(rotated, 1.25 * turned)
 
 
 @pytest.mark.parametrize(
@@ -75,26 +79,28 @@ def test_queries_are_split_and_rotated(rig, rng, heads, size, interleaved):
     [(128, 16, 0, False), (5, 1, 1, False), (16, 128, 0, True), (3, 2, 1, True)],
 )
 @pytest.mark.parametrize("name", BATCHES if ON_GPU else ["mixed"])  # a CPU has no tiles
-def test_latent_attention(rig, rng, name, heads, block_size, first_key, is_int8):
-    bound, shape, blocks, work = lay_out(rig, rng, BATCHES[name], block_size, first_key)
+def test_latent_attention(harness, rng, name, heads, block_size, first_key, is_int8):
+    bound, shape, blocks, work = lay_out(harness, rng, BATCHES[name], block_size, first_key)
     x = normal(rng, shape.tokens, heads, RANK + ROPE_DIM)
-    pool, expected = Slabs(rig, (blocks, 1, 1, block_size), RANK, is_int8, ROPE_DIM), []
+    pool, expected = HostKVPool(harness, (blocks, 1, 1, block_size), RANK, is_int8, ROPE_DIM), []
     for where, new in work:
         cached = (part[first_key:, 0] for part in pool.fill(rng, where))
         expected += list(oracles.latent_attention(x[len(expected) :][:new], *cached, scale=0.08))
-    absorbed, rotated = map(rig.put, np.split(x.reshape(-1, RANK + ROPE_DIM), [RANK], axis=1))
+    absorbed, rotated = map(harness.put, np.split(x.reshape(-1, RANK + ROPE_DIM), [RANK], axis=1))
     queries = LatentQueries(absorbed, rotated, heads, scale=0.08)
 
-    rig.kernels.latent_attention(bound, queries, pool.upload(), LAYER, shape, first_key)
+    harness.kernels.latent_attention(bound, queries, pool.upload(), LAYER, shape, first_key)
 
-    result, ran = rig.get(absorbed).reshape(-1, heads, RANK), len(expected)
-    rig.assert_close(result[:ran], np.array(expected))
+    result, ran = harness.get(absorbed).reshape(-1, heads, RANK), len(expected)
+    harness.assert_close(result[:ran], np.array(expected))
     assert (result[ran:] == x[ran:, :, :RANK]).all()
 
 
 @pytest.mark.parametrize("width", [24, 7680])
-def test_norm_in_place(rig, rng, width):
+def test_norm_in_place(harness, rng, width):
     x, weight = normal(rng, 4, width, scale=3), normal(rng, width)
-    tensor = rig.put(x)
-    rig.kernels.norm_in_place(tensor, rig.put(weight, "bfloat16"), 0.5, 3)
-    rig.assert_close(rig.get(tensor), np.vstack([oracles.rms_norm(x[:3], weight, 0.5), x[3:]]))
+    tensor = harness.put(x)
+    harness.kernels.norm_in_place(tensor, harness.put(weight, "bfloat16"), 0.5, 3)
+    harness.assert_close(
+        harness.get(tensor), np.vstack([oracles.rms_norm(x[:3], weight, 0.5), x[3:]])
+    )

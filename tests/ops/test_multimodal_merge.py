@@ -3,14 +3,14 @@ import pytest
 
 from tandem.core.pictures import Picture, Size
 from tandem.engine.scheduler.output import MARKER, TEXT, RowStatus
-from tandem.ops.attention import Rotation
-from tandem.ops.batch import Splice
+from tandem.ops.attention import RopeParams
+from tandem.ops.batch import MultimodalMerge
 from tests.ops import oracles
 from tests.ops.harness import Row, normal
-from tests.ops.host_kv_pool import LAYER, Slabs
+from tests.ops.host_kv_pool import LAYER, HostKVPool
 
 
-def test_marks_find_their_tokens_though_an_earlier_row_ran_none(rig, rng):
+def test_marks_find_their_tokens_though_an_earlier_row_ran_none(harness, rng):
     seen = (Picture(Size(1, 0, 0), 3, 4, b"", b"", start=2),)  # 12 tokens in 4 positions
     rows = [
         Row([7] * 9, computed=8, status=RowStatus.STOPPED),
@@ -18,34 +18,34 @@ def test_marks_find_their_tokens_though_an_earlier_row_ran_none(rig, rng):
         Row([7] * 30, computed=5),
         Row([7] * 2),
     ]
-    bound = rig.batch(rows, [(0, 1), (1, 1), (2, 4), (3, 2)])
+    bound = harness.batch(rows, [(0, 1), (1, 1), (2, 4), (3, 2)])
     cache, x = normal(rng, 5, 1032), normal(rng, 8, 1032)
     marks = np.zeros((8, 4), int)
     marks[1:5] = [[TEXT, 1, 1, 1], [MARKER, 2, 2, 2], [4, 3, 4, 5], [0, 3, 4, 6]]
-    ints = [rig.put(values, "int32") for values in (marks, [-1, -1, 1, -1], [9] * 8, [9] * 8)]
-    parts, residual = Splice(rig.put(cache), *ints), rig.put(x, "float32")
+    ints = [harness.put(values, "int32") for values in (marks, [-1, -1, 1, -1], [9] * 8, [9] * 8)]
+    parts, residual = MultimodalMerge(harness.put(cache), *ints), harness.put(x, "float32")
 
-    rig.kernels.splice(bound, parts, residual, 4, 8)
+    harness.kernels.multimodal_merge(bound, parts, residual, 4, 8)
 
     x[3:5] = cache[[4, 0]]
-    assert (rig.get(residual) == x).all()
-    assert rig.get(parts.text_rows).tolist() == [1, 2, -1, -1, -1, 3, 3, -1]
-    assert rig.get(parts.vision_rows).tolist() == [-1, -1, 2, 2, 2, -1, -1, -1]
+    assert (harness.get(residual) == x).all()
+    assert harness.get(parts.text_rows).tolist() == [1, 2, -1, -1, -1, 3, 3, -1]
+    assert harness.get(parts.vision_rows).tolist() == [-1, -1, 2, 2, 2, -1, -1, -1]
     expected = [[19 - 8] * 3, *marks[1:5, 1:].tolist(), [0] * 3, [1] * 3]
-    assert rig.get(bound.buffers.coordinates)[:7].tolist() == expected
+    assert harness.get(bound.buffers.coordinates)[:7].tolist() == expected
 
 
 @pytest.mark.parametrize(("dim", "spatial"), [(64, 22), (128, 44)])
-def test_3d_rope_turns_each_pair_by_its_own_coordinate(rig, rng, dim, spatial):
-    bound = rig.batch([Row([0] * 10, blocks=[0])], [(0, 10)])
+def test_3d_rope_turns_each_pair_by_its_own_coordinate(harness, rng, dim, spatial):
+    bound = harness.batch([Row([0] * 10, blocks=[0])], [(0, 10)])
     coordinates, x = rng.integers(0, 500, (10, 3)), normal(rng, 10, 4, dim)
-    rig.set(bound.buffers.coordinates, coordinates)
+    harness.set(bound.buffers.coordinates, coordinates)
     frequencies = 1e3 ** -np.linspace(0, 1, dim // 2)
-    rotation = Rotation(rig.put(frequencies, "float32"), 1, True, spatial_pairs=spatial)
-    qkv, pool = rig.put(x.reshape(10, -1)), Slabs(rig, (1, 2, 1, 16), dim, False)
+    rotation = RopeParams(harness.put(frequencies, "float32"), 1, True, spatial_pairs=spatial)
+    qkv, pool = harness.put(x.reshape(10, -1)), HostKVPool(harness, (1, 2, 1, 16), dim, False)
 
-    rig.kernels.rope_cache(bound, qkv, rotation, pool.upload(), LAYER, 10)
+    harness.kernels.rope_cache(bound, qkv, rotation, pool.upload(), LAYER, 10)
 
     by_axis = [oracles.rotate(x[:, :2], along, frequencies, True) for along in coordinates.T]
     axes = np.repeat([1, 2] * (spatial // 2) + [0] * (dim // 2 - spatial), 2)
-    rig.assert_close(rig.get(qkv).reshape(x.shape)[:, :2], np.choose(axes, by_axis))
+    harness.assert_close(harness.get(qkv).reshape(x.shape)[:, :2], np.choose(axes, by_axis))

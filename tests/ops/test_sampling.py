@@ -24,23 +24,27 @@ def decoding(tokens, **fields):
     return Row(tokens, computed=len(tokens) - 1, **fields)
 
 
-def run(rig, rows, logits, width=1, masks=None):
-    bound = rig.batch(rows, [(i, width) for i in range(len(rows))], width)
-    raw, scores = rig.put(logits, "float32"), rig.poisoned(*logits.shape, dtype="float32")
-    rig.kernels.penalize(bound, raw, scores, len(rows), masks=masks)
-    rig.kernels.sample(bound, raw, scores, len(rows))
-    return rig.get(scores), rig.get(bound.buffers.sampled), rig.get(bound.buffers.logprobs)
+def run(harness, rows, logits, width=1, masks=None):
+    bound = harness.batch(rows, [(i, width) for i in range(len(rows))], width)
+    raw, scores = harness.put(logits, "float32"), harness.poisoned(*logits.shape, dtype="float32")
+    harness.kernels.penalize(bound, raw, scores, len(rows), masks=masks)
+    harness.kernels.sample(bound, raw, scores, len(rows))
+    return (
+        harness.get(scores),
+        harness.get(bound.buffers.sampled),
+        harness.get(bound.buffers.logprobs),
+    )
 
 
 @pytest.mark.parametrize("vocab", [3, 331, 50_001])
-def test_sample_draws_what_sorting_would(rig, rng, vocab):
+def test_sample_draws_what_sorting_would(harness, rng, vocab):
     rows = [
         decoding([0] * (1 + seed), seed=2**64 - 1 - seed * 977, params=SamplingParams(**filters))
         for filters in FILTERS
         for seed in range(6)
     ]
     logits = normal(rng, len(rows), vocab, scale=3)  # coarse enough to have many ties
-    _, tokens, logprobs = run(rig, rows, logits)
+    _, tokens, logprobs = run(harness, rows, logits)
     expected = [
         oracles.sample(x, row, len(row.tokens)) for x, row in zip(logits, rows, strict=True)
     ]
@@ -50,7 +54,7 @@ def test_sample_draws_what_sorting_would(rig, rng, vocab):
 
 
 @pytest.mark.parametrize("vary", ["seed", "position"])
-def test_samples_follow_the_distribution(rig, rng, vary):
+def test_samples_follow_the_distribution(harness, rng, vary):
     params, draws = SamplingParams(temperature=1.3, top_k=12, top_p=0.9), 1500
     logits = normal(rng, 40)
     rows = [
@@ -59,7 +63,7 @@ def test_samples_follow_the_distribution(rig, rng, vary):
         else decoding([0] * (i + 1), params=params)
         for i in range(draws)
     ]
-    _, tokens, _ = run(rig, rows, np.tile(logits, (draws, 1)))
+    _, tokens, _ = run(harness, rows, np.tile(logits, (draws, 1)))
     expected, counts = (
         draws * oracles.distribution(logits, params),
         np.bincount(tokens, minlength=40),
@@ -70,7 +74,7 @@ def test_samples_follow_the_distribution(rig, rng, vary):
     assert chi_square < 31.3  # exceeded once in 1,000 times with 11 degrees of freedom
 
 
-def test_penalties_count_drafts_as_history_and_leave_logprobs_alone(rig, rng):
+def test_penalties_count_drafts_as_history_and_leave_logprobs_alone(harness, rng):
     settings = [
         {"repetition_penalty": 1.7},
         {"frequency_penalty": 0.8, "presence_penalty": -0.3},
@@ -90,7 +94,7 @@ def test_penalties_count_drafts_as_history_and_leave_logprobs_alone(rig, rng):
         for fields in settings
     ]
     logits = normal(rng, 3 * len(rows), 1331, scale=2)
-    scores, tokens, logprobs = run(rig, rows, logits, width=3)
+    scores, tokens, logprobs = run(harness, rows, logits, width=3)
     for slot, raw in enumerate(logits):
         row, drafts_before = rows[slot // 3], slot % 3
         expected = oracles.penalize(raw, row, drafts_before)
@@ -100,8 +104,8 @@ def test_penalties_count_drafts_as_history_and_leave_logprobs_alone(rig, rng):
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 0.0, 3e38])
-def test_hopeless_logits_still_give_a_token_of_the_vocabulary(rig, value):
+def test_hopeless_logits_still_give_a_token_of_the_vocabulary(harness, value):
     rows = [decoding([0], params=SamplingParams(**filters)) for filters in FILTERS]
     logits = np.full((len(rows), 100), value)
-    _, tokens, _ = run(rig, rows, logits)
+    _, tokens, _ = run(harness, rows, logits)
     assert all(0 <= token < 100 for token in tokens)

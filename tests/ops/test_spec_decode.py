@@ -4,20 +4,20 @@ import pytest
 from tandem.core.sampling_params import SamplingParams
 from tandem.engine.scheduler.output import RowStatus
 from tandem.engine.spec_decode.mtp_proposer import ProposerInputBatch
-from tandem.ops.kernels import Vocabulary
+from tandem.ops.kernels import DraftVocabulary
 from tests.ops import oracles
 from tests.ops.harness import Row, normal
 from tests.ops.test_sampling import FILTERS, decoding
 
 
-def drafts_of(rig, bound, rows):
-    tokens, counts = rig.get(bound.batch.tokens), rig.get(bound.batch.num_drafts)
+def drafts_of(harness, bound, rows):
+    tokens, counts = harness.get(bound.batch.tokens), harness.get(bound.batch.num_drafts)
     assert all(tokens[i, : len(row.tokens)].tolist() == row.tokens for i, row in enumerate(rows))
     return [tokens[i, len(row.tokens) :][: counts[i]].tolist() for i, row in enumerate(rows)]
 
 
 @pytest.mark.parametrize("width", [2, 5])
-def test_ngram_drafts_what_followed_the_longest_and_latest_match(rig, rng, width):
+def test_ngram_drafts_what_followed_the_longest_and_latest_match(harness, rng, width):
     rows = [
         decoding(rng.integers(vocab, size=length).tolist(), max_length=length + room)
         for length in (1, 2, 9, 70, 3000)
@@ -26,20 +26,24 @@ def test_ngram_drafts_what_followed_the_longest_and_latest_match(rig, rng, width
     ]
     rows[-1].status = RowStatus.PAUSED
     entries = [(-1, 0), *((i, width) for i in range(len(rows)))]
-    bound = rig.batch(rows, entries, width)
-    rig.kernels.draft_ngram(bound, len(entries))
+    bound = harness.batch(rows, entries, width)
+    harness.kernels.draft_ngram(bound, len(entries))
     expected = [oracles.ngram_drafts(row, width - 1) for row in rows]
-    assert drafts_of(rig, bound, rows) == expected
+    assert drafts_of(harness, bound, rows) == expected
     assert {len(drafts) for drafts in expected} >= {0, width - 1}
 
 
 @pytest.mark.parametrize("reduced", [False, True])
-def test_drafts_are_sampled_with_the_targets_noise_and_penalties(rig, rng, reduced):
+def test_drafts_are_sampled_with_the_targets_noise_and_penalties(harness, rng, reduced):
     vocab, depth = 1331, 3
     ids = np.union1d(rng.permutation(vocab)[:200], [7, 8]) if reduced else np.arange(vocab)
     places = np.full(vocab, -1)
     places[ids] = np.arange(len(ids))
-    vocabulary = Vocabulary(rig.put(ids, "int32"), rig.put(places, "int32")) if reduced else None
+    vocabulary = (
+        DraftVocabulary(harness.put(ids, "int32"), harness.put(places, "int32"))
+        if reduced
+        else None
+    )
     absent = int(places.argmin())
     settings = [
         *FILTERS,
@@ -59,11 +63,13 @@ def test_drafts_are_sampled_with_the_targets_noise_and_penalties(rig, rng, reduc
         for room in (1, 2, 9)
     ]
     rows += [decoding([5]), decoding([5, 6], status=RowStatus.STOPPED)]  # these cannot draft
-    count, kernels = len(rows), rig.kernels
-    target = rig.batch(rows, [(i, depth + 1) for i in range(count)], depth + 1)
-    own = kernels.bind(ProposerInputBatch.clone(rig.device, target.batch), target.buffers, 16, 1)
+    count, kernels = len(rows), harness.kernels
+    target = harness.batch(rows, [(i, depth + 1) for i in range(count)], depth + 1)
+    own = kernels.bind(
+        ProposerInputBatch.clone(harness.device, target.batch), target.buffers, 16, 1
+    )
     logits = normal(rng, count, len(ids), scale=3)  # the same each time, so that penalties matter
-    raw, scores = rig.put(logits, "float32"), rig.poisoned(*logits.shape, dtype="float32")
+    raw, scores = harness.put(logits, "float32"), harness.poisoned(*logits.shape, dtype="float32")
 
     kernels.begin_drafts(target, own, count)
     for _ in range(depth):
@@ -77,36 +83,41 @@ def test_drafts_are_sampled_with_the_targets_noise_and_penalties(rig, rng, reduc
         for drafts in range(min(depth, row.max_length - 5)):
             adjusted = oracles.penalize(whole, row, drafts)
             row.drafts.append(oracles.sample(adjusted, row, 4 + drafts))
-    assert drafts_of(rig, target, rows) == [row.drafts for row in rows]
-    assert rig.get(target.batch.length).tolist() == [len(row.tokens) for row in rows]
+    assert drafts_of(harness, target, rows) == [row.drafts for row in rows]
+    assert harness.get(target.batch.length).tolist() == [len(row.tokens) for row in rows]
 
 
-def test_blocks_keep_the_state_of_their_last_computed_token_for_the_next(rig, rng):
+def test_blocks_keep_the_state_of_their_last_computed_token_for_the_next(harness, rng):
     rows = [
         Row([0] * 11, computed=0, blocks=[5, 0, 3]),  # a whole prompt
         Row([0] * 20, computed=4, blocks=[1, 7, 9, 10, 11]),  # a chunk after a full block
         Row([0] * 3, computed=2, blocks=[2, 8], drafts=[0, 0, 0]),  # one draft will stand
     ]
-    bound = rig.batch(rows, [(0, 11), (1, 2), (2, 4)], width=4, block_size=4)
+    bound = harness.batch(rows, [(0, 11), (1, 2), (2, 4)], width=4, block_size=4)
     hidden, before = normal(rng, 19, 1100), normal(rng, 12, 1100)  # the last two are padding
-    on_device, states, out = rig.put(hidden), rig.put(before), rig.poisoned(19, 1100)
+    on_device, states, out = harness.put(hidden), harness.put(before), harness.poisoned(19, 1100)
 
-    rig.kernels.recall_states(bound, on_device, states, out, 19)
-    rig.set(bound.batch.computed, [11, 6, 4])
-    rig.kernels.keep_states(bound, on_device, states, 19)
+    harness.kernels.load_hidden_states(bound, on_device, states, out, 19)
+    harness.set(bound.batch.computed, [11, 6, 4])
+    harness.kernels.save_hidden_states(bound, on_device, states, 19)
 
     none = np.zeros(1100)
     recalled = [none, *hidden[:10], before[1], hidden[11], before[2], *hidden[13:16], none, none]
-    assert (rig.get(out) == recalled).all()
+    assert (harness.get(out) == recalled).all()
     before[[5, 0, 3, 7, 2]] = hidden[[3, 7, 10, 12, 14]]
-    assert (rig.get(states) == before).all()
+    assert (harness.get(states) == before).all()
 
 
 @pytest.mark.parametrize("width", [16, 576, 4104])
-def test_join_normed(rig, rng, width):
+def test_join_normed(harness, rng, width):
     halves, weights = normal(rng, 2, 5, width, scale=3), normal(rng, 2, width)
-    out, tensors = rig.poisoned(6, 2 * width), (rig.put(halves[0], "float32"), rig.put(halves[1]))
-    rig.kernels.join_normed(tensors, [rig.put(w, "bfloat16") for w in weights], 0.5, out, 5)
+    out, tensors = (
+        harness.poisoned(6, 2 * width),
+        (harness.put(halves[0], "float32"), harness.put(halves[1])),
+    )
+    harness.kernels.concat_rms_norm(
+        tensors, [harness.put(w, "bfloat16") for w in weights], 0.5, out, 5
+    )
     expected = np.hstack(oracles.rms_norm(halves, weights[:, None], 0.5))
-    rig.assert_close(rig.get(out)[:5], expected)
-    assert np.isnan(rig.get(out)[5]).all()
+    harness.assert_close(harness.get(out)[:5], expected)
+    assert np.isnan(harness.get(out)[5]).all()

@@ -6,40 +6,40 @@ import pytest
 from tests.ops.harness import normal
 
 
-def test_patches_are_cut_from_bytes_and_normalized(rig, rng):
+def test_patches_are_cut_from_bytes_and_normalized(harness, rng):
     image, palette = rng.integers(0, 256, (28, 42, 3)), normal(rng, 3, 256)
     corners = [(14, 28), (0, 0), (14, 0)]
     places = [(5 + 3 * (42 * y + x), 3 * 42, 0, 0) for y, x in corners]
-    pixels, out = rig.put([0] * 5 + list(image.flat), "uint8"), rig.poisoned(4, 592)
+    pixels, out = harness.put([0] * 5 + list(image.flat), "uint8"), harness.poisoned(4, 592)
 
-    rig.kernels.cut_patches(
-        pixels, rig.put(places, "int32"), rig.put(palette, "float32"), 14, out, 3
+    harness.kernels.patchify(
+        pixels, harness.put(places, "int32"), harness.put(palette, "float32"), 14, out, 3
     )
 
     values = palette[np.arange(3), image].transpose(2, 0, 1)
     expected = [[*values[:, y : y + 14, x : x + 14].flat, 0, 0, 0, 0] for y, x in corners]
-    np.testing.assert_array_equal(rig.get(out), [*expected, [np.nan] * 592])
+    np.testing.assert_array_equal(harness.get(out), [*expected, [np.nan] * 592])
 
 
 @pytest.mark.parametrize("width", [8, 264, 1280, 8192])
 @pytest.mark.parametrize("given", ["residual", "delta", "residual and delta"])
-def test_layer_norm(rig, rng, width, given):
+def test_layer_norm(harness, rng, width, given):
     x, change = normal(rng, 3, width) + 32, normal(rng, 3, width)
     weight, bias = normal(rng, 2, width)
-    residual = rig.put(x, "float32") if "residual" in given else None
-    delta, out = rig.put(change) if "delta" in given else None, rig.poisoned(4, width)
+    residual = harness.put(x, "float32") if "residual" in given else None
+    delta, out = harness.put(change) if "delta" in given else None, harness.poisoned(4, width)
 
-    rig.kernels.layer_norm(
-        residual, delta, rig.put(weight, "bfloat16"), rig.put(bias, "bfloat16"), 0.5, out, 3
+    harness.kernels.layer_norm(
+        residual, delta, harness.put(weight, "bfloat16"), harness.put(bias, "bfloat16"), 0.5, out, 3
     )
 
     total = x * ("residual" in given) + change * ("delta" in given)
     centered = total - total.mean(-1, keepdims=True)
     normed = centered / np.sqrt(total.var(-1, keepdims=True) + 0.5)
-    rig.assert_close(rig.get(out)[:3], normed * weight + bias)
-    assert np.isnan(rig.get(out)[3]).all()
+    harness.assert_close(harness.get(out)[:3], normed * weight + bias)
+    assert np.isnan(harness.get(out)[3]).all()
     if residual is not None:
-        rig.assert_close(rig.get(residual), total)
+        harness.assert_close(harness.get(residual), total)
 
 
 ACTIVATIONS = {
@@ -52,46 +52,49 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_activations(rig, rng, name):
+def test_activations(harness, rng, name):
     x = normal(rng, 5, 1032, scale=2)
     x[3, :4] = [-256, -48, 48, 256]
-    tensor = rig.put(x)
-    rig.kernels.activate(tensor, name, 4)
-    rig.assert_close(rig.get(tensor), [*ACTIVATIONS[name](x[:4]), x[4]])
+    tensor = harness.put(x)
+    harness.kernels.activate(tensor, name, 4)
+    harness.assert_close(harness.get(tensor), [*ACTIVATIONS[name](x[:4]), x[4]])
 
 
 @pytest.mark.parametrize(("heads", "dim"), [(1, 64), (17, 80)])
-def test_queries_and_keys_turn_by_row_and_by_column(rig, rng, heads, dim):
+def test_queries_and_keys_turn_by_row_and_by_column(harness, rng, heads, dim):
     x, places = normal(rng, 6, 3, heads, dim), rng.integers(0, 90, (6, 4))
-    frequencies, qkv = 1e4 ** -np.linspace(0, 1, dim // 4), rig.put(x.reshape(6, -1))
+    frequencies, qkv = 1e4 ** -np.linspace(0, 1, dim // 4), harness.put(x.reshape(6, -1))
 
-    rig.kernels.rotate_patches(
-        qkv, heads, rig.put(places, "int32"), rig.put(frequencies, "float32"), 5
+    harness.kernels.vision_rope(
+        qkv, heads, harness.put(places, "int32"), harness.put(frequencies, "float32"), 5
     )
 
     angles = (places[:5, 2:, None] * frequencies).reshape(5, 1, 1, -1)
     turned = (x[:5, :2, :, : dim // 2] + 1j * x[:5, :2, :, dim // 2 :]) * np.exp(1j * angles)
     x[:5, :2] = np.concatenate([turned.real, turned.imag], -1)
-    rig.assert_close(rig.get(qkv).reshape(x.shape), x)
+    harness.assert_close(harness.get(qkv).reshape(x.shape), x)
 
 
-def attend(rig, x, sizes):
+def attend(harness, x, sizes):
     """NaN follows the last frame."""
     patches, _, heads, dim = x.shape
-    qkv = rig.put([*x.reshape(patches, -1), np.full(3 * heads * dim, np.nan)])
-    starts, out = rig.put(np.cumsum([0, *sizes]), "int32"), rig.poisoned(patches + 1, heads * dim)
-    rig.kernels.attend_frames(qkv, heads, starts, len(sizes), out, patches)
-    assert np.isnan(rig.get(out)[-1]).all()
-    return rig.get(out)[:-1].reshape(patches, heads, dim)
+    qkv = harness.put([*x.reshape(patches, -1), np.full(3 * heads * dim, np.nan)])
+    starts, out = (
+        harness.put(np.cumsum([0, *sizes]), "int32"),
+        harness.poisoned(patches + 1, heads * dim),
+    )
+    harness.kernels.vision_attention(qkv, heads, starts, len(sizes), out, patches)
+    assert np.isnan(harness.get(out)[-1]).all()
+    return harness.get(out)[:-1].reshape(patches, heads, dim)
 
 
 @pytest.mark.parametrize("dim", [64, 80])
 @pytest.mark.parametrize("sizes", [[1], [63, 128, 4, 129, 65, 520], [12] * 90], ids=len)
-def test_a_patch_attends_to_all_of_its_frame_and_no_other(rig, rng, dim, sizes):
+def test_a_patch_attends_to_all_of_its_frame_and_no_other(harness, rng, dim, sizes):
     x = normal(rng, sum(sizes), 3, 2, dim, scale=1.5)
-    got, edges = attend(rig, x, sizes), np.cumsum(sizes)[:-1]
+    got, edges = attend(harness, x, sizes), np.cumsum(sizes)[:-1]
     for frame, own in zip(np.split(x, edges), np.split(got, edges), strict=True):
         q, k, v = frame.transpose(1, 2, 0, 3)
         weights = np.exp(q @ k.swapaxes(1, 2) / dim**0.5)
-        rig.assert_close(own, (weights @ v / weights.sum(-1, keepdims=True)).swapaxes(0, 1))
-    assert np.array_equal(attend(rig, x[-sizes[-1] :], sizes[-1:]), got[-sizes[-1] :])
+        harness.assert_close(own, (weights @ v / weights.sum(-1, keepdims=True)).swapaxes(0, 1))
+    assert np.array_equal(attend(harness, x[-sizes[-1] :], sizes[-1:]), got[-sizes[-1] :])

@@ -7,7 +7,7 @@ import sentencepiece
 
 from tandem import RequestError
 from tandem.text.chat.messages import Message
-from tandem.text.renderer import Prompter
+from tandem.text.renderer import Renderer
 from tests.helpers.tiny_models import edit_json
 from tests.text.test_input_processor import compose, read
 
@@ -27,7 +27,7 @@ def load(piece_folder, tmp_path):
         added = {i: {"content": token, "special": True} for i, token in ADDED.items()}
         settings |= {"bos_token": "<s>", "eos_token": ADDED[END], "added_tokens_decoder": added}
         edit_json(tmp_path / "tokenizer_config.json", chat_template=template, **settings)
-        return Prompter(tmp_path, 334, 900)
+        return Renderer(tmp_path, 334, 900)
 
     return load
 
@@ -39,11 +39,11 @@ def pieces(piece_folder):
 
 @pytest.mark.parametrize("template", [TEMPLATE, "<s>" + TEMPLATE], ids=["plain", "writes BOS"])
 def test_openpangus_prompts_start_with_one_bos(load, pieces, template):
-    prompter = load("pangu_ultra_moe", template)
+    renderer = load("pangu_ultra_moe", template)
     expected = [BOS, TURN, *pieces("Hello"), END, TURN, *pieces("fox")]
-    assert prompter.encode_chat(HELLO) == expected
-    assert prompter.encode(prompter.render_chat(HELLO), False) == expected  # as training reads it
-    assert prompter.encode("Hello") == [BOS, *pieces("Hello")]
+    assert renderer.encode_chat(HELLO) == expected
+    assert renderer.encode(renderer.render_chat(HELLO), False) == expected  # as training reads it
+    assert renderer.encode("Hello") == [BOS, *pieces("Hello")]
 
 
 def test_openpangus_settings_can_turn_its_bos_off(load):
@@ -51,26 +51,26 @@ def test_openpangus_settings_can_turn_its_bos_off(load):
 
 
 def test_openpangus_reasoning_is_kept_apart_and_has_a_budget(load):
-    prompter = load("pangu_ultra_moe")
-    request = compose(prompter, reasoning_max_tokens=7)
+    renderer = load("pangu_ultra_moe")
+    request = compose(renderer, reasoning_max_tokens=7)
     assert request.reasoning == (OPENING, CLOSING, False, 7)
-    parts = read(prompter, request, "[unused16]the dog[unused17]Hello")
+    parts = read(renderer, request, "[unused16]the dog[unused17]Hello")
     assert [part.strip() for part in parts] == ["the dog", "Hello"]
-    assert compose(prompter, enable_thinking=False).reasoning.max_tokens == 0
+    assert compose(renderer, enable_thinking=False).reasoning.max_tokens == 0
 
 
 @pytest.mark.parametrize("model_type", ["ernie4_5_moe_vl", "ernie4_5_vl_moe"])
 def test_ernie_vls_prompts_get_no_bos(load, pieces, model_type):
-    prompter = load(model_type)
-    assert prompter.encode("Hello") == pieces("Hello")
-    assert prompter.encode_chat(HELLO) == [TURN, *pieces("Hello"), END, TURN, *pieces("fox")]
+    renderer = load(model_type)
+    assert renderer.encode("Hello") == pieces("Hello")
+    assert renderer.encode_chat(HELLO) == [TURN, *pieces("Hello"), END, TURN, *pieces("fox")]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "deepseek_v3"])
 def test_the_same_tokens_change_nothing_for_other_families(load, pieces, model_type):
-    prompter = load(model_type)
-    assert prompter.encode("Hello") == [BOS, *pieces("Hello")]
-    assert prompter.tokenizer.decode(prompter.encode_chat(HELLO)).startswith("[unused9]Hello")
-    assert compose(prompter).reasoning is None
+    renderer = load(model_type)
+    assert renderer.encode("Hello") == [BOS, *pieces("Hello")]
+    assert renderer.tokenizer.decode(renderer.encode_chat(HELLO)).startswith("[unused9]Hello")
+    assert compose(renderer).reasoning is None
     with pytest.raises(RequestError, match="<think> and </think>"):
-        compose(prompter, enable_thinking=True)
+        compose(renderer, enable_thinking=True)

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from tandem import RequestError, SamplingParams, TandemError
 from tandem.core.output_tokens import Tokens
 from tandem.text.chat.messages import ChatOptions, Message
-from tandem.text.input_processor import Composer
-from tandem.text.output_processor import Output
-from tandem.text.renderer import Prompter
+from tandem.text.input_processor import InputProcessor
+from tandem.text.output_processor import OutputProcessor
+from tandem.text.renderer import Renderer
 from tests.helpers.chat_tokenizer import TEMPLATE, WEATHER, add_tokenizer, tool
 from tests.helpers.tiny_models import VOCAB, edit_json
 
@@ -22,19 +22,22 @@ def folder(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def prompter(tmp_path_factory):
-    return Prompter(add_tokenizer(tmp_path_factory.mktemp("tags")), VOCAB, 900)
+def renderer(tmp_path_factory):
+    return Renderer(add_tokenizer(tmp_path_factory.mktemp("tags")), VOCAB, 900)
 
 
-def compose(prompter, messages=HELLO, options=None, **fields):
+def compose(renderer, messages=HELLO, options=None, **fields):
     messages, options = [Message(**m) for m in messages], ChatOptions(**options or {})
     params = SamplingParams(**fields)
-    return Composer(prompter).chat(messages, options, params, prompter.limits(900))
+    return InputProcessor(renderer).chat(messages, options, params, renderer.limits(900))
 
 
-def read(prompter, request, text, cuts=()):
+def read(renderer, request, text, cuts=()):
     """The reasoning and the answer, when the tokens come in groups."""
-    ids, output = prompter.tokenizer.encode(text, False), Output(request, prompter.tokenizer, set())
+    ids, output = (
+        renderer.tokenizer.encode(text, False),
+        OutputProcessor(request, renderer.tokenizer, set()),
+    )
     edges, reasoning, answer = sorted({0, len(ids), *(c % len(ids) for c in cuts)}), "", ""
     for start, end in pairwise(edges):
         reason = "length" if end == len(ids) else None
@@ -56,24 +59,24 @@ def read(prompter, request, text, cuts=()):
 )
 @given(cuts=st.lists(st.integers(0, 40)))
 def test_reasoning_starts_in_the_prompts_state_however_it_is_cut(
-    prompter, think, text, expected, cuts
+    renderer, think, text, expected, cuts
 ):
-    request = compose(prompter, options={"chat_template_kwargs": {"think": think}}, stop="STOP")
-    assert read(prompter, request, text, cuts) == expected
+    request = compose(renderer, options={"chat_template_kwargs": {"think": think}}, stop="STOP")
+    assert read(renderer, request, text, cuts) == expected
 
 
-def test_a_message_can_be_continued_in_the_middle_of_its_reasoning(prompter):
+def test_a_message_can_be_continued_in_the_middle_of_its_reasoning(renderer):
     messages = [*HELLO, {"role": "assistant", "content": "<think>Let me "}]
-    request = compose(prompter, messages, {"continue_final_message": True})
-    assert prompter.tokenizer.decode(request.tokens).endswith("assistant\n<think>Let me ")
-    assert read(prompter, request, "see</think>Yes") == ("see", "Yes")
+    request = compose(renderer, messages, {"continue_final_message": True})
+    assert renderer.tokenizer.decode(request.tokens).endswith("assistant\n<think>Let me ")
+    assert read(renderer, request, "see</think>Yes") == ("see", "Yes")
 
 
-def test_earlier_calls_reach_the_template_as_objects(prompter):
+def test_earlier_calls_reach_the_template_as_objects(renderer):
     calls = [{"function": {"name": "f", "arguments": text}} for text in ('{"a":"é"}', '{"cut')]
     messages = [*HELLO, {"role": "assistant", "content": None, "tool_calls": calls}]
-    request = compose(prompter, messages, {"tools": [tool("f", WEATHER)]})
-    text = prompter.tokenizer.decode(request.tokens)
+    request = compose(renderer, messages, {"tools": [tool("f", WEATHER)]})
+    text = renderer.tokenizer.decode(request.tokens)
     assert '"arguments": {"a": "é"}}' in text and '"arguments": "{\\"cut"}' in text
     assert '{"name": "f", "parameters": {"type": "object"' in text
 
@@ -81,26 +84,26 @@ def test_earlier_calls_reach_the_template_as_objects(prompter):
 def test_tools_need_a_template_that_shows_them_and_a_known_format(folder):
     options = {"tools": [tool("f")]}
     for template, reason in [("{{ messages }}", "ignores"), ("{{ tools }}", "--tool-call-parser")]:
-        prompter = Prompter(folder, VOCAB, 900, template)
+        renderer = Renderer(folder, VOCAB, 900, template)
         with pytest.raises(RequestError, match=reason):
-            compose(prompter, options=options)
-        assert compose(prompter, options=options | {"tool_choice": "none"}).grammar is None
+            compose(renderer, options=options)
+        assert compose(renderer, options=options | {"tool_choice": "none"}).grammar is None
     named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": TEMPLATE}]
     edit_json(folder / "tokenizer_config.json", chat_template=named)
-    prompter = Prompter(folder, VOCAB, 900)
-    assert len(compose(prompter).tokens) < 9 < len(compose(prompter, options=options).tokens)
+    renderer = Renderer(folder, VOCAB, 900)
+    assert len(compose(renderer).tokens) < 9 < len(compose(renderer, options=options).tokens)
 
 
 def test_defaults_come_from_the_generation_config_and_a_request_overrides_them(folder):
     path = folder / "generation_config.json"
     edit_json(path, temperature=0.6, top_k=20, top_p=None, max_new_tokens=2000, num_beams=1)
-    prompter = Prompter(folder, VOCAB, 900)
-    usual, own = compose(prompter), compose(prompter, temperature=1, max_tokens=5)
+    renderer = Renderer(folder, VOCAB, 900)
+    usual, own = compose(renderer), compose(renderer, temperature=1, max_tokens=5)
     assert (usual.params.temperature, usual.params.top_k, usual.max_length) == (0.6, 20, 900)
     assert (own.params.temperature, own.params.top_k, own.params.max_tokens) == (1, 20, 5)
     edit_json(path, do_sample=False, max_new_tokens=30)
-    params = compose(Prompter(folder, VOCAB, 900), max_tokens=None).params
+    params = compose(Renderer(folder, VOCAB, 900), max_tokens=None).params
     assert (params.temperature, params.max_tokens) == (0, 30)
     edit_json(path, top_p="high")
     with pytest.raises(TandemError, match=r"generation_config\.json: top_p is invalid"):
-        Prompter(folder, VOCAB, 900)
+        Renderer(folder, VOCAB, 900)

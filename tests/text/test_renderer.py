@@ -9,7 +9,7 @@ import sentencepiece
 
 from tandem import RequestError
 from tandem.text.chat.messages import Message
-from tandem.text.renderer import Prompter
+from tandem.text.renderer import Renderer
 from tests.helpers.tiny_models import edit_json
 
 TEMPLATE = """{{ bos_token }}
@@ -21,7 +21,7 @@ HELLO = [Message(role="user", content="Hello")]
 
 
 def load(folder):
-    return Prompter(folder, 332, 100)
+    return Renderer(folder, 332, 100)
 
 
 @pytest.fixture
@@ -31,9 +31,9 @@ def folder(piece_folder, tmp_path):
 
 def test_a_sentencepiece_model_alone_tokenizes_as_its_library_does(piece_folder):
     pieces = sentencepiece.SentencePieceProcessor(model_file=str(piece_folder / "tokenizer.model"))
-    prompter, text = load(piece_folder), "Hello  lazy 🦜"
-    assert prompter.encode(text) == [pieces.bos_id(), *pieces.encode(text)]
-    assert prompter.limits(100).end_tokens == {330}
+    renderer, text = load(piece_folder), "Hello  lazy 🦜"
+    assert renderer.encode(text) == [pieces.bos_id(), *pieces.encode(text)]
+    assert renderer.limits(100).end_tokens == {330}
 
 
 def test_control_and_added_tokens_are_found_in_text(piece_folder):
@@ -59,27 +59,27 @@ def test_a_template_is_found_wherever_it_was_saved(folder, place):
         named = [{"name": "rag", "template": "other"}, {"name": "default", "template": TEMPLATE}]
         template = TEMPLATE if place == "config" else named
         edit_json(folder / "tokenizer_config.json", chat_template=template)
-    prompter = load(folder)
-    assert prompter.tokenizer.decode(prompter.encode_chat(HELLO)) == "<s>user:Hello;"
+    renderer = load(folder)
+    assert renderer.tokenizer.decode(renderer.encode_chat(HELLO)) == "<s>user:Hello;"
 
 
 def test_a_template_that_writes_bos_gives_one_and_nothing_is_truncated(metaspace_folder, tmp_path):
     shutil.copytree(metaspace_folder, tmp_path, dirs_exist_ok=True)
     edit_json(tmp_path / "special_tokens_map.json", bos_token="<s>")
     edit_json(tmp_path / "tokenizer_config.json", chat_template=TEMPLATE)
-    prompter = load(tmp_path)
-    assert prompter.tokenizer.decode(prompter.encode_chat(HELLO)) == "<s>user:Hello;"
-    assert prompter.encode("Hello").count(0) == 1
+    renderer = load(tmp_path)
+    assert renderer.tokenizer.decode(renderer.encode_chat(HELLO)) == "<s>user:Hello;"
+    assert renderer.encode("Hello").count(0) == 1
 
 
 def test_messages_in_their_looser_forms_render_sensibly(folder):
     edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE)
-    prompter = load(folder)
+    renderer = load(folder)
     messages = [
         Message(role="developer", content=[{"type": "text", "text": "{{ 7 * 7 }}"}]),
         Message(role="assistant", content=None, tool_calls=[]),
     ]
-    text = prompter.tokenizer.decode(prompter.encode_chat(messages))
+    text = renderer.tokenizer.decode(renderer.encode_chat(messages))
     assert text == "<s>system:{{ 7 * 7 }};assistant:;"
 
 
@@ -106,9 +106,9 @@ def test_hopeless_text_is_refused_before_it_is_tokenized(piece_folder, text, mes
 @pytest.mark.timed
 @pytest.mark.parametrize("kind", ["smollm_folder", "piece_folder"])
 def test_other_threads_run_while_a_huge_prompt_is_tokenized(kind, request):
-    prompter = Prompter(request.getfixturevalue(kind), 50_000, 1 << 20)
+    renderer = Renderer(request.getfixturevalue(kind), 50_000, 1 << 20)
     with ThreadPoolExecutor(1) as pool:
-        times, work = [time.monotonic()], pool.submit(prompter.encode, "the lazy dogs " * 150_000)
+        times, work = [time.monotonic()], pool.submit(renderer.encode, "the lazy dogs " * 150_000)
         while not work.done():
             time.sleep(0.001)
             times.append(time.monotonic())

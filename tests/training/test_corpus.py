@@ -5,7 +5,7 @@ from itertools import islice
 import pytest
 
 from tandem import TandemError
-from tandem.text.renderer import Prompter
+from tandem.text.renderer import Renderer
 from tandem.training.corpus import MAX_BYTES, Corpus
 from tandem.training.synthetic_data import invented_tasks
 
@@ -15,28 +15,28 @@ LINES = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text i
 
 
 @pytest.fixture(scope="module")
-def prompter(smollm_folder):
-    return Prompter(smollm_folder, VOCAB, LENGTH)
+def renderer(smollm_folder):
+    return Renderer(smollm_folder, VOCAB, LENGTH)
 
 
 @pytest.fixture
-def tasks_of(prompter, tmp_path):
+def tasks_of(renderer, tmp_path):
     def read(data, name="data.jsonl", count=100):
         (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
-        return list(islice(Corpus(tmp_path / name, prompter, VOCAB, LENGTH).tasks(0), count))
+        return list(islice(Corpus(tmp_path / name, renderer, VOCAB, LENGTH).tasks(0), count))
 
     return read
 
 
 def test_each_text_is_read_once_or_held_out_and_then_the_model_goes_on_from_them(
-    tasks_of, prompter
+    tasks_of, renderer
 ):
     tasks = tasks_of(LINES, count=500)
-    read = [prompter.tokenizer.decode(task.prompt) for task in tasks if not task.new_tokens]
+    read = [renderer.tokenizer.decode(task.prompt) for task in tasks if not task.new_tokens]
     assert len(read) == len(set(read)) == 37 and set(read) < set(TEXTS)
     assert sum(task.held_out for task in tasks) == 3
     for task in tasks[40:]:
-        start = prompter.tokenizer.decode(task.prompt).rstrip("\ufffd")
+        start = renderer.tokenizer.decode(task.prompt).rstrip("\ufffd")
         assert task.new_tokens and any(text.startswith(start) for text in read)
 
 
@@ -55,23 +55,23 @@ def test_records_load_however_they_were_saved(tasks_of, name, data):
     assert tasks_of(data, name) == tasks_of(LINES)
 
 
-def test_plain_text_is_cut_between_words(tasks_of, prompter):
+def test_plain_text_is_cut_between_words(tasks_of, renderer):
     text = "\n".join(f"[{i}] line {i}" for i in range(300))
     tasks = tasks_of(text, "notes.txt")
     assert tasks == tasks_of(text.replace("\n", "\r\n").encode("utf-8-sig"), "notes.txt")
-    read = [prompter.tokenizer.decode(task.prompt) for task in tasks if not task.new_tokens]
+    read = [renderer.tokenizer.decode(task.prompt) for task in tasks if not task.new_tokens]
     assert all(part in text for part in read)
     assert 0.85 < len("".join(read)) / len(text) < 1
     assert max(len(task.prompt) + task.new_tokens for task in tasks) <= LENGTH
 
 
-def test_the_model_answers_prompts_and_reads_answers(tasks_of, prompter):
+def test_the_model_answers_prompts_and_reads_answers(tasks_of, renderer):
     question, answer = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}
 
     def kinds(record):
         tasks = tasks_of(f"{json.dumps(record)}\n" * 200, count=200)
         return {
-            (prompter.tokenizer.decode(t.prompt), t.new_tokens) for t in tasks if not t.held_out
+            (renderer.tokenizer.decode(t.prompt), t.new_tokens) for t in tasks if not t.held_out
         }
 
     [(chat, new_tokens)] = kinds({"messages": [question]})
@@ -80,7 +80,7 @@ def test_the_model_answers_prompts_and_reads_answers(tasks_of, prompter):
     assert "assistant\nSo.<|im_end|>" in chat and not new_tokens
     assert kinds({"text": "", "token_ids": [], "prompt": "Why?"}) == {("Why?", LENGTH // 2)}
     assert kinds({"prompt": "Why?", "completion": " So \ud83d"}) == {("Why? So ?", 0)}
-    assert kinds({"token_ids": prompter.tokenizer.encode("A b c d", False)}) == {("A b c d", 0)}
+    assert kinds({"token_ids": renderer.tokenizer.encode("A b c d", False)}) == {("A b c d", 0)}
 
 
 @pytest.mark.parametrize(
@@ -108,23 +108,23 @@ def test_a_bad_file_is_refused_with_its_line(tasks_of, data, message):
         tasks_of(data)
 
 
-def test_reading_stops_when_there_is_no_time_for_more(prompter, tmp_path):
+def test_reading_stops_when_there_is_no_time_for_more(renderer, tmp_path):
     (tmp_path / "data.jsonl").write_text(LINES * 50 + "not reached")
     asked = []
-    Corpus(tmp_path / "data.jsonl", prompter, VOCAB, LENGTH, asked.append)
+    Corpus(tmp_path / "data.jsonl", renderer, VOCAB, LENGTH, asked.append)
     assert asked == [1000]
 
 
-def test_a_huge_file_is_refused_unread(prompter, tmp_path):
+def test_a_huge_file_is_refused_unread(renderer, tmp_path):
     (tmp_path / "huge.txt").touch()
     os.truncate(tmp_path / "huge.txt", MAX_BYTES + 1)
     with pytest.raises(TandemError, match="give a part of at most"):
-        Corpus(tmp_path / "huge.txt", prompter, VOCAB, LENGTH)
+        Corpus(tmp_path / "huge.txt", renderer, VOCAB, LENGTH)
 
 
-def test_without_data_the_model_asks_and_then_answers(prompter):
-    task, decode = next(invented_tasks(prompter, VOCAB, LENGTH, 0)), prompter.tokenizer.decode
-    answer = task.then(prompter.tokenizer.encode(" this? And cut", False))
+def test_without_data_the_model_asks_and_then_answers(renderer):
+    task, decode = next(invented_tasks(renderer, VOCAB, LENGTH, 0)), renderer.tokenizer.decode
+    answer = task.then(renderer.tokenizer.encode(" this? And cut", False))
     assert (
         decode(answer.prompt) == f"{decode(task.prompt)} this?<|im_end|>\n<|im_start|>assistant\n"
     )

@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from tandem import LLM, SamplingParams
-from tandem.core.request import Limits
+from tandem.core.request import RequestLimits
 from tandem.models.loader.mtp_weights import save_head
 from tandem.models.registry import read_architecture
 from tandem.ops.backend import Backend
@@ -18,7 +18,7 @@ from tests.helpers.mtp_heads import random_head
 from tests.helpers.tiny_models import VOCAB, save_random_model
 from tests.models.families.test_agreement import MODELS
 
-LIMITS = Limits(VOCAB, frozenset(), 64, 64)
+LIMITS = RequestLimits(VOCAB, frozenset(), 64, 64)
 
 
 def passages_of(engine, tasks, count):

@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 from tandem import LLM, SamplingParams
 from tandem.core.config import TrainConfig
-from tandem.models.loader.mtp_weights import FILE, VOCABULARY
+from tandem.models.loader.mtp_weights import HEAD_FILE, VOCABULARY
 from tandem.training import train_mtp
 from tandem.training.autograd import Paddle
 from tandem.training.trainer import Learner
@@ -24,7 +24,7 @@ from tests.helpers.tiny_models import VOCAB
 def folder(tmp_path_factory):
     """Its next token depends mostly on the last, which a head can learn in seconds."""
     folder = tmp_path_factory.mktemp("model")
-    save_predictable_model(folder, blur=0.1)
+    save_predictable_model(folder, noise=0.1)
     return folder
 
 
@@ -53,7 +53,7 @@ def test_a_run_ends_in_time_with_a_head_that_serves_as_it_reported(folder, tmp_p
     assert 22 < time.monotonic() - began < 30
     assert "of 0:30  running the model" in progress and "of 0:30  training: step" in progress
     assert f"--mtp-weights '{tmp_path}/a b'" in report
-    with safe_open(tmp_path / "a b" / FILE, "numpy") as file:
+    with safe_open(tmp_path / "a b" / HEAD_FILE, "numpy") as file:
         assert file.metadata() == {"tandem_mtp_version": "1"}
     reported = float(re.search(r"([\d.]+) tokens a step", report)[1])
     assert reported > 2
@@ -106,7 +106,7 @@ def test_ctrl_c_inside_a_backward_pass_keeps_what_was_learned(
             return gradients(*arguments)
 
     monkeypatch.setattr(Paddle, "gradients", interrupted)
-    (tmp_path / FILE).write_text("an old head")
+    (tmp_path / HEAD_FILE).write_text("an old head")
     settings = {"tensor_library": "paddle", "device": "cpu", "minutes": 0.2, "overwrite": True}
     train_mtp.train_head(TrainConfig(model=str(folder), out=tmp_path, **settings), time.monotonic())
     assert "interrupted" in capsys.readouterr().err
@@ -126,8 +126,8 @@ def test_ctrl_c_inside_a_backward_pass_keeps_what_was_learned(
     ],
 )
 def test_a_fault_is_one_line_and_loses_nothing(folder, tmp_path, flags, message):
-    (tmp_path / FILE).write_text("an old head")
+    (tmp_path / HEAD_FILE).write_text("an old head")
     process = start(folder, *flags.replace("{}", str(tmp_path)).split())
     [line] = process.communicate(timeout=60)[1].splitlines()
     assert process.returncode == 1 and message in line
-    assert (tmp_path / FILE).read_text() == "an old head"
+    assert (tmp_path / HEAD_FILE).read_text() == "an old head"

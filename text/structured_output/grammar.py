@@ -114,7 +114,7 @@ def check_grammar(vocabulary: LLTokenizer, grammar: str, field: str) -> None:
 def _fault(vocabulary: LLTokenizer, grammar: str) -> str | None:
     # A long chain of references overflows llguidance's stack, and some patterns compile for
     # minutes. Neither can be caught, so another process tries first.
-    script = Path(__file__).with_name("grammar_trial.py")
+    script = Path(__file__).with_name("compile_check.py")
     command = [sys.executable, "-P", str(script), str(_TRIAL_SECONDS)]
     trial = subprocess.run(command, input=grammar.encode(), capture_output=True)
     if trial.returncode == -signal.SIGXCPU:

@@ -15,7 +15,7 @@ def compile_grammar(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
     return LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
 
-class Guide:
+class GrammarState:
     """A mask has bit t % 8 of byte t // 8 set if token t is allowed. The reasoning is left free."""
 
     def __init__(self, vocabulary: LLTokenizer, request: Request) -> None:
@@ -35,7 +35,7 @@ class Guide:
         matcher.consume_tokens(self._answer)
         return matcher
 
-    def take(self, tokens: Sequence[int]) -> None:
+    def accept_tokens(self, tokens: Sequence[int]) -> None:
         """What the output has gained since the last call."""
         answer = [token for token in tokens if self._advance(token)]
         self.matcher.consume_tokens(answer)
@@ -50,7 +50,7 @@ class Guide:
             self._drafts_consumed += self.matcher.consume_token(token)
         return True
 
-    def drop_drafts(self) -> None:
+    def rollback_drafts(self) -> None:
         self._index, self._is_reasoning = self._before_drafts
         consumed, self._drafts_consumed = self._drafts_consumed, 0
         if self.matcher.is_error():  # which is for good, though the output may not go that way
@@ -75,7 +75,7 @@ class Guide:
         return not was_on and not self._is_reasoning
 
 
-def next_masks(guides: Sequence[Guide], executor: LLExecutor) -> list[bytes]:
+def compute_masks(guides: Sequence[GrammarState], executor: LLExecutor) -> list[bytes]:
     """All in one call, since handing the GIL over costs more than a usual mask."""
     if not guides:
         return []

@@ -17,17 +17,17 @@ from tandem.cluster.ingress.api.openai.protocol import (
 )
 from tandem.cluster.ingress.api.openai.response_builder import Reply
 from tandem.cluster.ingress.generation import Generation
-from tandem.core.block_hashes import landmarks
+from tandem.core.block_hashes import prefix_hashes
 from tandem.core.config import ServeConfig
-from tandem.core.errors import RequestError, brief
-from tandem.core.request import Limits, Request
+from tandem.core.errors import RequestError, short_repr
+from tandem.core.request import Request, RequestLimits
 from tandem.core.sampling_params import SamplingParams
 from tandem.media.attachment import Attachment
-from tandem.media.connector import Supply
+from tandem.media.connector import MediaContext
 from tandem.text.chat.messages import ChatOptions, attachments
-from tandem.text.input_processor import Composer
-from tandem.text.output_processor import Output
-from tandem.text.renderer import Prompter
+from tandem.text.input_processor import InputProcessor
+from tandem.text.output_processor import OutputProcessor
+from tandem.text.renderer import Renderer
 from tandem.text.tool_calls.parser import ToolParser
 
 Kind = TypeVar("Kind", bound=Body, covariant=True)
@@ -50,42 +50,49 @@ class Order(Generic[Kind]):
 
 
 class Desk:
-    def __init__(self, config: ServeConfig, prompter: Prompter) -> None:
+    def __init__(self, config: ServeConfig, renderer: Renderer) -> None:
         self.model_name = config.served_model_name or config.model
-        self.composer = Composer(prompter, config.tool_call_parser, config)
+        self.input_processor = InputProcessor(renderer, config.tool_call_parser, config)
         self._block_size = config.block_size
         self._media_bytes = config.max_media_memory << 20
-        self._prompter = prompter
+        self._renderer = renderer
 
     def order(self, kind: type[Kind], data: bytes) -> Order[Kind]:
         body = kind.parse(fields := json_object(data))
         if body.model and body.model != self.model_name:
             raise UnknownModel(
-                "model", f"model {brief(body.model)} is not served here; {self.model_name!r} is"
+                "model",
+                f"model {short_repr(body.model)} is not served here; {self.model_name!r} is",
             )
         if not isinstance(body, ChatBody | TokenizeBody):
             return Order(body, fields, [])
         found = attachments(body.messages or ())
         check_text_size(len(data) - sum(len(str(attachment.source)) for attachment in found))
-        self.composer.media.check(found, body.mm_processor_kwargs)
+        self.input_processor.media.check(found, body.mm_processor_kwargs)
         return Order(body, fields, found)
 
     def reply(
-        self, order: Order[GenerationBody], supply: Supply, name: str, limits: Limits
+        self,
+        order: Order[GenerationBody],
+        media_context: MediaContext,
+        name: str,
+        limits: RequestLimits,
     ) -> tuple[Reply, str]:
         """Also returns the field that is to blame for a bad grammar."""
         body = order.body
         params, field = body.sampling(order.fields)
         name = body.request_id or name
         if isinstance(body, ChatBody):
-            choices = self._chat(body, params, name, limits, supply)
+            choices = self._chat(body, params, name, limits, media_context)
         else:
             assert isinstance(body, CompletionBody)
             choices = self._completions(body, params, name, limits)
         return Reply(name, self.model_name, body, list(choices)), field
 
-    def tokenize(self, order: Order[TokenizeBody], supply: Supply, limits: Limits) -> Json:
-        body, prompter = order.body, self._prompter
+    def tokenize(
+        self, order: Order[TokenizeBody], media_context: MediaContext, limits: RequestLimits
+    ) -> Json:
+        body, renderer = order.body, self._renderer
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("prompt", "either prompt or messages is required")
         if body.messages and body.add_special_tokens:
@@ -93,25 +100,25 @@ class Desk:
             raise RequestError(field, f"{field} is for a prompt; a chat template adds its own")
         if body.messages:
             options = self._with_effort(body).with_variables(enable_thinking=body.thinks)
-            tokens = self.composer.chat_prompt(body.messages, options, supply).tokens
+            tokens = self.input_processor.chat_prompt(body.messages, options, media_context).tokens
         else:
-            tokens = list(prompter.encode(body.prompt or "", body.add_special_tokens is not False))
-        speller = Speller(prompter.token_bytes)
+            tokens = list(renderer.encode(body.prompt or "", body.add_special_tokens is not False))
+        speller = Speller(renderer.token_bytes)
         names = list(map(speller.name, tokens)) if body.return_token_strs else None
         sizes = {"count": len(tokens), "max_model_len": limits.max_length}
         return sizes | {"tokens": tokens, "token_strs": names}
 
-    def detokenize(self, order: Order[DetokenizeBody], limits: Limits) -> Json:
+    def detokenize(self, order: Order[DetokenizeBody], limits: RequestLimits) -> Json:
         tokens = order.body.tokens
         if len(tokens) > (most := _MOST_CONTEXTS * limits.max_model_len):
             raise RequestError("tokens", f"tokens has {len(tokens):,} ids; the limit is {most:,}")
         limits.check_ids("tokens", tokens)
-        return {"prompt": self._prompter.tokenizer_for("tokens").decode(tokens)}
+        return {"prompt": self._renderer.tokenizer_for("tokens").decode(tokens)}
 
     def _with_effort(self, body: ChatBody | TokenizeBody) -> ChatOptions:
         if body.reasoning_effort in (None, "none"):
             return body
-        if not self._prompter.template_reads("reasoning_effort"):
+        if not self._renderer.template_reads("reasoning_effort"):
             raise RequestError(
                 "reasoning_effort",
                 "reasoning_effort can only be 'none', since the chat template does not read it; "
@@ -120,19 +127,29 @@ class Desk:
         return body.with_variables(reasoning_effort=body.reasoning_effort)
 
     def _chat(
-        self, body: ChatBody, params: SamplingParams, name: str, limits: Limits, supply: Supply
+        self,
+        body: ChatBody,
+        params: SamplingParams,
+        name: str,
+        limits: RequestLimits,
+        media_context: MediaContext,
     ) -> Iterator[Choice]:
-        request = self.composer.chat(body.messages, self._with_effort(body), params, limits, supply)
-        self._reserve_copies(request, body.n, supply)
-        form, names = self.composer.tool_format, {tool.function.name for tool in body.offered}
+        request = self.input_processor.chat(
+            body.messages, self._with_effort(body), params, limits, media_context
+        )
+        self._reserve_copies(request, body.n, media_context)
+        form, names = (
+            self.input_processor.tool_format,
+            {tool.function.name for tool in body.offered},
+        )
         if not (names or (form and form.wrapper and not request.grammar)):
             form = None
-        shown, speller = self.composer.markers if form else frozenset(), self._speller(body)
+        shown, speller = self.input_processor.markers if form else frozenset(), self._speller(body)
         for index, generation in enumerate(self._generations(request, name, body.n, shown)):
             parser = ToolParser(form, names, body.parallel_tool_calls) if form else None
             yield ChatChoice(index, generation, speller, body, parser)
 
-    def _reserve_copies(self, request: Request, choices: int, supply: Supply) -> None:
+    def _reserve_copies(self, request: Request, choices: int, media_context: MediaContext) -> None:
         """Each choice takes its own copy of the pixels to an actor."""
         size = sum(len(picture.pixels) for picture in request.pictures)
         if choices > 1 and choices * size > self._media_bytes:
@@ -141,14 +158,14 @@ class Desk:
                 f"n is {choices}, and so many copies of the pixels take {choices * size >> 20:,} "
                 f"MiB, but --max-media-memory is {self._media_bytes >> 20:,}; lower n",
             )
-        supply.reserve((choices - 1) * size)
+        media_context.reserve((choices - 1) * size)
 
     def _completions(
-        self, body: CompletionBody, params: SamplingParams, name: str, limits: Limits
+        self, body: CompletionBody, params: SamplingParams, name: str, limits: RequestLimits
     ) -> Iterator[Choice]:
-        tokenizer, speller = self._prompter.tokenizer, self._speller(body)
-        prompts = (self._prompter.encode(prompt, body.add_special_tokens) for prompt in body.prompt)
-        requests, scores = self.composer.completions(prompts, params, limits), 0
+        tokenizer, speller = self._renderer.tokenizer, self._speller(body)
+        prompts = (self._renderer.encode(prompt, body.add_special_tokens) for prompt in body.prompt)
+        requests, scores = self.input_processor.completions(prompts, params, limits), 0
         for place, (prompt, request) in enumerate(zip(body.prompt, requests, strict=True)):
             tokens = request.tokens
             if params.prompt_logprobs is not None:
@@ -172,22 +189,22 @@ class Desk:
     ) -> list[Generation]:
         """Choice i has the seed plus i. Only the first scores the prompt."""
         salt = request.params.cache_salt
-        marks = landmarks(request.tokens, self._block_size, salt, request.pictures)
+        marks = prefix_hashes(request.tokens, self._block_size, salt, request.pictures)
         requests = [replace(request, name=name)]
         for index in range(1, count):
             params = request.params.model_copy(update={"prompt_logprobs": None})
             requests.append(
                 replace(requests[0], seed=(request.seed + index) % 2**64, params=params)
             )
-        tokenizer = self._prompter.tokenizer
+        tokenizer = self._renderer.tokenizer
         return [
-            Generation(own, Output(own, tokenizer, markers), marks * (not _scores(own)))
+            Generation(own, OutputProcessor(own, tokenizer, markers), marks * (not _scores(own)))
             for own in requests
         ]
 
     def _speller(self, body: GenerationBody) -> Speller:
-        has_text = self._prompter.tokenizer and not body.return_tokens_as_token_ids
-        return Speller(self._prompter.token_bytes if has_text else None)
+        has_text = self._renderer.tokenizer and not body.return_tokens_as_token_ids
+        return Speller(self._renderer.token_bytes if has_text else None)
 
 
 def _scores(request: Request) -> bool:

@@ -15,7 +15,7 @@ logger = logging.getLogger("tandem.requests")
 _MEDIA = re.compile(rb'"(?:\s{0,20}(?i:data):|(?:[\w+/-]|\\[/nr]|\\u002[Bb]){64})[^"]{16,}+')
 
 
-def open_journal(with_bodies: bool) -> None:
+def configure_request_log(with_bodies: bool) -> None:
     """Ray keeps each process's standard error in a file."""
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))

@@ -39,11 +39,11 @@ from tandem.cluster.ingress.page.routes import add_page
 from tandem.cluster.ingress.router import ActorLoad
 from tandem.cluster.metrics.exposition import Exposition
 from tandem.core.config import ServeConfig
-from tandem.core.errors import RequestError, brief
-from tandem.core.request import Limits
+from tandem.core.errors import RequestError, short_repr
+from tandem.core.request import RequestLimits
 from tandem.core.version import VERSION
-from tandem.media.connector import Supply
-from tandem.text.renderer import Prompter
+from tandem.media.connector import MediaContext
+from tandem.text.renderer import Renderer
 
 Result = TypeVar("Result")
 
@@ -61,13 +61,13 @@ class Api:
     def __init__(
         self,
         config: ServeConfig,
-        prompter: Prompter,
+        renderer: Renderer,
         cluster_client: ClusterClient,
         controller: Any,
     ) -> None:
         self._config = config
-        self._prompter = prompter
-        self._desk = Desk(config, prompter)
+        self._renderer = renderer
+        self._desk = Desk(config, renderer)
         self._cluster_client = cluster_client
         self._exposition = Exposition(
             config.metrics_prefix, self._desk.model_name, cluster_client.view
@@ -125,7 +125,10 @@ class Api:
         limits, work = self._limits(), self._desk.tokenize
         with ExitStack() as held:
             return await self._on_body(
-                request, TokenizeBody, lambda o, supply: JSONResponse(work(o, supply, limits)), held
+                request,
+                TokenizeBody,
+                lambda o, media_context: JSONResponse(work(o, media_context, limits)),
+                held,
             )
 
     async def detokenize(self, request: Request) -> Response:
@@ -154,7 +157,7 @@ class Api:
             key=lambda x: (x.status.role == "decode", x.id),
         )
         decisions = [
-            {"time": when, "kind": d.kind, "actor": d.actor or d.message, "reason": d.reason}
+            {"time": when, "kind": d.kind, "actor": d.subject, "reason": d.reason}
             for when, d in self._cluster_client.decisions
         ]
         sleep_state = self._cluster_client.sleep_state
@@ -169,7 +172,7 @@ class Api:
         """Moves an actor's requests away, and replaces it. Administrative."""
         require_admin(self._config, request)
         if actor not in self._cluster_client.router.loads:
-            raise HTTPException(404, f"no live actor has the id {brief(actor)}; see /cluster")
+            raise HTTPException(404, f"no live actor has the id {short_repr(actor)}; see /cluster")
         self._cluster_client.drain(actor)
         return _described(self._cluster_client.router.loads[actor])
 
@@ -179,8 +182,8 @@ class Api:
         await self._cluster_client.reset_caches()
         return {"status": "ok"}
 
-    def _limits(self) -> Limits:
-        return self._prompter.limits(self._cluster_client.pool_tokens())
+    def _limits(self) -> RequestLimits:
+        return self._renderer.limits(self._cluster_client.pool_tokens())
 
     async def _generate(self, request: Request, kind: type[ChatBody | CompletionBody]) -> Response:
         self._cluster_client.require_awake()
@@ -194,7 +197,7 @@ class Api:
                 reply, field = await self._on_body(request, kind, work, held)
                 first, choices = reply.choices[0].generation.request, len(reply.choices)
                 if first.grammar:  # all have the same
-                    check = partial(desk.composer.check, first, field, choices)
+                    check = partial(desk.input_processor.check, first, field, choices)
                     await asyncio.get_running_loop().run_in_executor(self._for_grammars, check)
             if choices > 1:
                 dispatcher.require_room(choices)
@@ -204,11 +207,11 @@ class Api:
         self,
         request: Request,
         kind: type[Kind],
-        work: Callable[[Order[Kind], Supply], Result],
+        work: Callable[[Order[Kind], MediaContext], Result],
         held: ExitStack,
     ) -> Result:
         """The memory of any images and videos counts as taken until `held` is closed."""
-        may_have_media = self._prompter.processor and kind in (ChatBody, TokenizeBody)
+        may_have_media = self._renderer.processor and kind in (ChatBody, TokenizeBody)
         reserve = held.enter_context(self._media_room.share()) if may_have_media else None
         data = await read_body(request, reserve)
         name, run = request_id(request), asyncio.get_running_loop().run_in_executor
@@ -216,7 +219,7 @@ class Api:
         def begin() -> Order[Kind] | Result:
             log_body(name, data)
             order = self._desk.order(kind, data)
-            return order if order.attachments else work(order, Supply())
+            return order if order.attachments else work(order, MediaContext())
 
         threads = self._for_large_bodies if len(data) > _LARGE_BODY_BYTES else self._threads
         outcome = await run(threads, begin)
@@ -224,9 +227,13 @@ class Api:
             return outcome
         assert reserve
         reserve(min(len(data), MAX_BODY_BYTES))  # the rest counts already
-        supply = await self._desk.composer.media.download(outcome.attachments, reserve)
+        media_context = await self._desk.input_processor.media.download(
+            outcome.attachments, reserve
+        )
         has_video = any(attachment.kind == "video" for attachment in outcome.attachments)
-        return await run(self._for_videos if has_video else self._for_images, work, outcome, supply)
+        return await run(
+            self._for_videos if has_video else self._for_images, work, outcome, media_context
+        )
 
 
 def _described(load: ActorLoad) -> Json:

@@ -13,7 +13,7 @@ from tandem.cluster.ingress.api.body_limits import json_object, read_body
 from tandem.cluster.ingress.api.openai.logprobs import Json
 from tandem.cluster.ingress.cluster_client import ClusterClient
 from tandem.core.config import ServeConfig
-from tandem.core.errors import RequestError, brief, first_fault
+from tandem.core.errors import RequestError, first_validation_error, short_repr
 
 Seconds = Annotated[float, Field(ge=0, le=86400)]
 
@@ -67,7 +67,7 @@ class SleepRoutes:
         require_admin(self._config, request)
         query = _parse(SleepQuery, dict(request.query_params))
         if name := next(iter(await _body(request)), None):
-            raise RequestError(name, f"/sleep takes only query parameters; got {brief(name)}")
+            raise RequestError(name, f"/sleep takes only query parameters; got {short_repr(name)}")
         return await _answer(self._controller.sleep.remote(query.timeout * (query.mode == "wait")))
 
     async def wake_up(self, request: Request) -> Json:
@@ -76,7 +76,7 @@ class SleepRoutes:
         query = _parse(WakeUpQuery, dict(request.query_params))
         path = _parse(WakeUpBody, await _body(request)).model_path
         if path and not path.isprintable():
-            raise RequestError("model_path", f"model_path is not printable; got {brief(path)}")
+            raise RequestError("model_path", f"model_path is not printable; got {short_repr(path)}")
         return await _answer(self._controller.wake_up.remote(path, query.timeout))
 
     async def is_sleeping(self) -> Json:
@@ -95,7 +95,7 @@ def _parse(kind: type[Kind], fields: Json) -> Kind:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        field, fault = first_fault(error)
+        field, fault = first_validation_error(error)
         if field not in kind.model_fields:
             fault += f" here; these are: {', '.join(kind.model_fields)}"
         raise RequestError(field, f"{field} {fault}") from None

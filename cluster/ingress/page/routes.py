@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fastapi import FastAPI, HTTPException, Response
 
-from tandem.core.errors import brief
+from tandem.core.errors import short_repr
 
 _FOLDER = Path(__file__).with_name("static")
 # Not from `mimetypes`, whose answers depend on the machine: a browser refuses a mistyped module.
@@ -47,6 +47,6 @@ def add_page(app: FastAPI, metrics_prefix: str) -> None:
     @app.get("/static/{name}", include_in_schema=False)
     async def static(name: str) -> Response:
         if name not in files:
-            raise HTTPException(404, f"the page has no file {brief(name)}")
+            raise HTTPException(404, f"the page has no file {short_repr(name)}")
         content, media_type = files[name]
         return Response(content, media_type=media_type, headers=_HEADERS)

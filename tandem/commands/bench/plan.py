@@ -14,7 +14,7 @@ from tandem.commands.bench.metrics import Limits
 from tandem.commands.bench.trace import read_trace
 from tandem.commands.bench.workload import MOST_TOKENS, Item, Rate
 from tandem.commands.remote_server import Remote
-from tandem.core.errors import TandemError, brief
+from tandem.core.errors import TandemError, short_repr
 
 _MOST_REQUESTS = 1_000_000
 _POSITIVE = "requests concurrency timeout speed max_ttft_ms max_tpot_ms max_e2e_ms"
@@ -46,7 +46,7 @@ def make_plan(flags: BenchFlags) -> Plan:
     if "trace" not in rates and flags.speed != 1:
         raise TandemError("--speed only changes a trace's own times; leave it out, or use those")
     if flags.plot and flags.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise TandemError(f"--plot must end in .png, .svg or .pdf; got {brief(flags.plot)}")
+        raise TandemError(f"--plot must end in .png, .svg or .pdf; got {short_repr(flags.plot)}")
     paths = [_expanded(path) for path in (flags.trace, flags.output, flags.plot) if path]
     if len(set(map(os.path.realpath, paths))) < len(paths):
         raise TandemError("one file would overwrite another; give each its own name")
@@ -87,7 +87,7 @@ def _lengths(flag: str, text: str) -> range:
             return range(low, high + 1)
     raise TandemError(
         f"{flag} must be a count from 1 to {MOST_TOKENS:,}, or a range like 128-1024; "
-        f"got {brief(text)}"
+        f"got {short_repr(text)}"
     )
 
 
@@ -99,7 +99,9 @@ def _rate(text: str) -> Rate:
             return float(text)
     except ValueError:
         pass
-    raise TandemError(f"--rate takes numbers above 0, inf or trace, like 1,4,16; got {brief(text)}")
+    raise TandemError(
+        f"--rate takes numbers above 0, inf or trace, like 1,4,16; got {short_repr(text)}"
+    )
 
 
 def _extra_body(text: str) -> dict[str, Any]:
@@ -110,7 +112,9 @@ def _extra_body(text: str) -> dict[str, Any]:
         fields = None
     if not isinstance(fields, dict):
         example = '{"temperature": 0}'
-        raise TandemError(f"--extra-body must be a JSON object like {example}; got {brief(text)}")
+        raise TandemError(
+            f"--extra-body must be a JSON object like {example}; got {short_repr(text)}"
+        )
     if taken := fields.keys() & {"model", "prompt", "messages", "stream", "n"}:
         raise TandemError(f"--extra-body may not set {min(taken)!r}; leave it out")
     return fields

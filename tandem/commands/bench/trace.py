@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, BaseModel, Field, ValidationError, field_validator
 
 from tandem.commands.bench.workload import MOST_TOKENS, Item, Prompt
-from tandem.core.errors import TandemError, brief, first_fault
+from tandem.core.errors import TandemError, first_validation_error, short_repr
 from tandem.core.json_records import json_records, read_lines, refuse_misspellings
 
 _INPUT = ("input_tokens", "input_length", "input_len", "prompt_tokens", "prompt_len")
@@ -73,7 +73,7 @@ def _record(place: str, fields: dict[str, Any]) -> _Record:
     try:
         return _Record.model_validate(given)
     except ValidationError as error:
-        raise TandemError("{}: {} {}".format(place, *first_fault(error))) from None
+        raise TandemError("{}: {} {}".format(place, *first_validation_error(error))) from None
 
 
 def _prompt(place: str, record: _Record, endpoint: str) -> Prompt | int:
@@ -81,7 +81,9 @@ def _prompt(place: str, record: _Record, endpoint: str) -> Prompt | int:
         for role in (message.get("role") for message in record.messages):
             # Servers differ in the roles that they know, so only the form is checked.
             if not (isinstance(role, str) and re.fullmatch("[a-z_]+", role)):
-                raise TandemError(f"{place}: a message needs a role like 'user'; got {brief(role)}")
+                raise TandemError(
+                    f"{place}: a message needs a role like 'user'; got {short_repr(role)}"
+                )
         return record.messages
     if record.prompt:
         if isinstance(record.prompt, list) and endpoint == "chat":

@@ -7,7 +7,7 @@ from importlib import import_module
 import psutil
 
 from tandem.core.config import DeviceName, LibraryName
-from tandem.core.errors import gib
+from tandem.core.errors import format_gib
 from tandem.ops.backend import Backend
 from tandem.ops.driver import Driver, DriverError, NoGpu
 from tandem.ops.tensor_library import open_library
@@ -21,12 +21,14 @@ class Advice(Exception):
     """Tandem works, but not as well as it could."""
 
 
-def driver() -> str:
+def check_driver() -> str:
     try:
         found = Driver()
         cards = Counter(
-            "{} ({}, compute capability {}.{})".format(c.name, gib(c.total_bytes), *c.capability)
-            for c in found.cards()
+            "{} ({}, compute capability {}.{})".format(
+                c.name, format_gib(c.total_bytes), *c.capability
+            )
+            for c in found.gpus()
         )
         version = "for CUDA {}.{}".format(*found.cuda_version())
     except NoGpu:
@@ -47,7 +49,7 @@ def shared_memory() -> str:
     return f"{free / _GIB:.1f} GiB free in /dev/shm"
 
 
-def framework(device: DeviceName | None, library: LibraryName | None) -> str:
+def check_framework(device: DeviceName | None, library: LibraryName | None) -> str:
     backend = Backend.choose(device, library)
     open_library(backend.library, backend.device).zeros([1], "float32")
     found = f"{backend.library} {import_module(backend.library).__version__} for {backend.device}"

@@ -14,10 +14,10 @@ from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.runner.input_batch import allocate_batch
 from tandem.engine.scheduler.output import TEXT
 from tandem.ops.backend import Backend
-from tandem.ops.batch import Splice
+from tandem.ops.batch import MultimodalMerge
 from tandem.ops.device import Device
-from tandem.ops.moe import Matrices
-from tandem.ops.tensor import DType, Tensor, floats_of
+from tandem.ops.quant_gemm import QuantWeights
+from tandem.ops.tensor import DType, Tensor, rows_as_float32
 
 _WIDTH = 256
 
@@ -29,28 +29,28 @@ class OpChecks:
 
     def by_name(self) -> dict[str, Callable[[], str]]:
         checks = (
-            self.draw_weights,
+            self.random_weights,
             self.embed,
             self.gather,
-            self.splice,
+            self.multimodal_merge,
             self.rms_norm,
             self.norm_in_place,
             self.matmul,
-            self.multiply_packed,
+            self.quant_gemm,
             self.swiglu,
             self.copy_blocks,
-            self.cut_patches,
+            self.patchify,
             self.layer_norm,
             self.activate,
-            self.rotate_patches,
-            self.attend_frames,
+            self.vision_rope,
+            self.vision_attention,
         )
         return {check.__name__: check for check in checks}
 
-    def draw_weights(self) -> str:
+    def random_weights(self) -> str:
         out = self._device.zeros([100, _WIDTH], "bfloat16")
-        self._device.kernels.draw_weights(out, 0, _WIDTH, seed=0, mean=1, deviation=0.5)
-        values = floats_of(out, self._device.fetch(out), np.arange(100))
+        self._device.kernels.random_weights(out, 0, _WIDTH, seed=0, mean=1, deviation=0.5)
+        values = rows_as_float32(out, self._device.fetch(out), np.arange(100))
         text = f"has mean {values.mean():.3f} and deviation {values.std():.3f}, for 1 and 0.5"
         require(abs(values.mean() - 1) < 0.02 and abs(values.std() - 0.5) < 0.02, text)
         return text
@@ -67,13 +67,13 @@ class OpChecks:
         self._device.kernels.gather(self._device.put(ids), self._put(x), out, 2)
         return self._compare((out, x[ids]))
 
-    def splice(self) -> str:
+    def multimodal_merge(self) -> str:
         device, (cache, x) = self._device, coarse(self._rng, 2, 3, _WIDTH)
         bound = allocate_batch(device, BatchLimits(1, 16, 3, 16))  # all its tokens are of row 0
         marks = np.array([[2, 0, 0, 0], [TEXT, 0, 0, 0], [0, 0, 0, 0]], np.int32)
         firsts, text, vision = (device.zeros([3], "int32") for _ in range(3))
-        parts = Splice(self._put(cache), device.put(marks), firsts, text, vision)
-        device.kernels.splice(bound, parts, out := self._put(x, "float32"), 1, 3)
+        parts = MultimodalMerge(self._put(cache), device.put(marks), firsts, text, vision)
+        device.kernels.multimodal_merge(bound, parts, out := self._put(x, "float32"), 1, 3)
         return self._compare((out, np.stack([cache[2], x[1], cache[0]])))
 
     def rms_norm(self) -> str:
@@ -96,18 +96,18 @@ class OpChecks:
             results.append((out, x @ weight.T))
         return self._compare(*results)
 
-    def multiply_packed(self) -> str:
+    def quant_gemm(self) -> str:
         device, results = self._device, []
         weight = self._rng.integers(-8, 8, (512, _WIDTH)) / 8
         weight[:, ::64] = -1  # so that rounding loses nothing
         plain = self._put(weight, "bfloat16")
         for bits, tokens in product((4, 8), (1, 100)):
-            size = device.kernels.packed_bytes(512, _WIDTH, bits)
-            matrices = Matrices(device.room_for_weights(1, size), bits)
-            device.kernels.pack_matrix(plain, matrices, 0)
+            size = device.kernels.quant_weight_bytes(512, _WIDTH, bits)
+            matrices = QuantWeights(device.allocate_weights(1, size), bits)
+            device.kernels.quantize_weight(plain, matrices, 0)
             x, out = coarse(self._rng, tokens, _WIDTH), self._put(np.zeros((tokens, 512)))
             device.synchronize()
-            device.kernels.multiply_packed(self._put(x), matrices, None, out, tokens)
+            device.kernels.quant_gemm(self._put(x), matrices, None, out, tokens)
             device.synchronize()
             results.append((out, x @ weight.T))
         return self._compare(*results)
@@ -127,12 +127,12 @@ class OpChecks:
         require(np.array_equal(target.read([0, 2]), data), "the blocks did not arrive as they left")
         return "blocks pass from the host to a pool, to another, and back"
 
-    def cut_patches(self) -> str:
+    def patchify(self) -> str:
         device, pixels = self._device, self._rng.integers(0, 256, (4, 8, 3), np.uint8)
         device.write(uploaded := device.zeros([pixels.size], "uint8"), pixels)
         places = device.put(np.array([[0, 24, 0, 0], [12, 24, 0, 1]], np.int32))
         palette, out = np.tile(np.arange(256.0), (3, 1)), self._put(np.zeros((2, 48)))
-        device.kernels.cut_patches(uploaded, places, self._put(palette, "float32"), 4, out, 2)
+        device.kernels.patchify(uploaded, places, self._put(palette, "float32"), 4, out, 2)
         return self._compare((out, pixels.reshape(4, 2, 4, 3).transpose(1, 3, 0, 2).reshape(2, 48)))
 
     def layer_norm(self) -> str:
@@ -147,21 +147,21 @@ class OpChecks:
         self._device.kernels.activate(out := self._put(x), "quick_gelu", 3)
         return self._compare((out, silu(1.702 * x) / 1.702))
 
-    def rotate_patches(self) -> str:
+    def vision_rope(self) -> str:
         qkv, frequencies = coarse(self._rng, 3, 6, 80), coarse(self._rng, 20)
         places, out = self._rng.integers(0, 9, (3, 4), np.int32), self._put(qkv.reshape(3, -1))
         inputs = (self._device.put(places), self._put(frequencies, "float32"))
-        self._device.kernels.rotate_patches(out, 2, *inputs, 3)
+        self._device.kernels.vision_rope(out, 2, *inputs, 3)
         angles = (places[:, 2:, None] * frequencies).reshape(3, -1)
         qkv[:, :4] = vision_reference.rotate(qkv[:, :4], angles)
         return self._compare((out, qkv.reshape(3, -1)))
 
-    def attend_frames(self) -> str:
+    def vision_attention(self) -> str:
         starts, results = self._device.put(np.array([0, 20, 160], np.int32)), []
         for size in (64, 80):  # a GPU has a kernel for each
             qkv, out = coarse(self._rng, 160, 3, 2, size), self._put(np.zeros((160, 2 * size)))
             inputs = self._put(qkv.reshape(160, -1))
-            self._device.kernels.attend_frames(inputs, 2, starts, 2, out, 160)
+            self._device.kernels.vision_attention(inputs, 2, starts, 2, out, 160)
             self._device.synchronize()
             results.append((out, np.vstack([*map(vision_reference.attend, np.split(qkv, [20]))])))
         return self._compare(*results)

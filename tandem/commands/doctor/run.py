@@ -16,10 +16,10 @@ from tandem.ops.backend import Backend
 def examine(device: DeviceName | None, library: LibraryName | None) -> bool:
     """Returns whether all is well."""
     passed = [
-        _run("driver", machine_checks.driver),
+        _run("driver", machine_checks.check_driver),
         _run("shared memory", machine_checks.shared_memory),
     ]
-    passed.append(_run("framework", partial(machine_checks.framework, device, library)))
+    passed.append(_run("framework", partial(machine_checks.check_framework, device, library)))
     if passed[-1]:
         backend = Backend.choose(device, library)
         passed.append(_run("compiler", partial(machine_checks.compiler, backend)))

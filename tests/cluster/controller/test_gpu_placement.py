@@ -28,7 +28,7 @@ class Blueprint:
 class StandIn:
     """A worker with no model. It tells which card it got."""
 
-    def __init__(self, name, role, config, blueprint, sharers):
+    def __init__(self, name, role, config, spec, sharers):
         self._role = role
 
     async def first_role(self):

@@ -15,9 +15,10 @@ from tandem.cluster.ingress.generation import Generation
 from tandem.cluster.worker.checkpoint_guard import guard_checkpoint
 from tandem.core.config import EngineConfig, ServeConfig
 from tandem.core.errors import TandemError
-from tandem.core.request import Limits
+from tandem.core.request import RequestLimits
 from tandem.core.sampling_params import SamplingParams
-from tandem.engine.setup import load_engine, sketch
+from tandem.engine.setup import load_engine
+from tandem.engine.spec import resolve_spec
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import edit_json
 
@@ -29,7 +30,7 @@ def trained(tiny_llama, tmp_path):
 
 def reloaded(first, then, **settings):
     """As an actor gets it."""
-    launch = sketch(EngineConfig(model=str(first), **settings), "cpu")
+    launch = resolve_spec(EngineConfig(model=str(first), **settings), "cpu")
     return pickle.loads(pickle.dumps(spec_for(locate_checkpoint(str(then)), launch)))
 
 
@@ -67,35 +68,35 @@ def test_a_mixture_may_name_its_layers_with_experts_in_other_words(trained, tmp_
 
 
 def test_only_an_actor_looks_for_a_folder(tiny_llama, tmp_path):
-    blueprint = reloaded(tiny_llama, tmp_path / "elsewhere")
-    with pytest.raises(BadCheckpoint, match="there is no folder"), guard_checkpoint(blueprint):
+    spec = reloaded(tiny_llama, tmp_path / "elsewhere")
+    with pytest.raises(BadCheckpoint, match="there is no folder"), guard_checkpoint(spec):
         pass
 
 
 def test_weights_that_are_written_during_a_load_are_refused(tiny_llama, trained):
-    blueprint, path = reloaded(tiny_llama, trained), trained / "model.safetensors"
-    with guard_checkpoint(blueprint):
+    spec, path = reloaded(tiny_llama, trained), trained / "model.safetensors"
+    with guard_checkpoint(spec):
         (trained / "trainer_state.json").write_text("{}")
     with (
         pytest.raises(BadCheckpoint, match="changed while it was loaded"),
-        guard_checkpoint(blueprint),
+        guard_checkpoint(spec),
     ):
         path.write_bytes(path.read_bytes())
 
 
 def test_a_file_that_is_cut_under_a_load_is_the_checkpoints_fault(tiny_llama, trained):
     """So that /wake_up answers with a 400, and not a 500."""
-    blueprint = reloaded(tiny_llama, trained)
-    with pytest.raises(BadCheckpoint, match="has changed since"), guard_checkpoint(blueprint):
+    spec = reloaded(tiny_llama, trained)
+    with pytest.raises(BadCheckpoint, match="has changed since"), guard_checkpoint(spec):
         os.truncate(trained / "model.safetensors", 9999)
-        load_engine(blueprint)
+        load_engine(spec)
 
 
 def test_a_path_replaces_dummy_weights_and_brings_its_own_head(tiny_llama, tmp_path):
-    save_predictable_model(tmp_path, blur=0.15)
+    save_predictable_model(tmp_path, noise=0.15)
     settings = {"speculative": "mtp"}
     got = reloaded(tiny_llama, tmp_path, load_format="dummy", **settings)
-    wanted = sketch(EngineConfig(model=str(tmp_path), **settings), "cpu")
+    wanted = resolve_spec(EngineConfig(model=str(tmp_path), **settings), "cpu")
     assert got.weights.digest() == wanted.weights.digest()
     assert got.head.source.digest() == wanted.head.source.digest()
 
@@ -127,7 +128,7 @@ def test_a_replica_that_missed_a_whole_sleep_continues_no_request():
             except (Asleep, TimeoutError) as error:
                 return isinstance(error, Asleep)
 
-        request = Limits(10, frozenset(), 99, 99).make_request([1, 2], SamplingParams())
+        request = RequestLimits(10, frozenset(), 99, 99).make_request([1, 2], SamplingParams())
         old, new, late = (Generation(request, None) for _ in range(3))
         await hear(version=0)
         with replica.dispatcher.running(old):

@@ -39,23 +39,23 @@ def trained(tmp_path_factory):
     return folder
 
 
-def call(server, path, body=b""):
-    status, text = server.request(path, body, ADMIN_KEY)
+def call(shared_server, path, body=b""):
+    status, text = shared_server.request(path, body, ADMIN_KEY)
     return status, json.loads(text)
 
 
-def is_sleeping(server):
-    return [json.loads(server.request("/is_sleeping")[1])["is_sleeping"] for _ in REPLICAS]
+def is_sleeping(shared_server):
+    return [json.loads(shared_server.request("/is_sleeping")[1])["is_sleeping"] for _ in REPLICAS]
 
 
-def workers(server):
-    return [p for p in server.processes() if is_alive(p) and "Worker" in p.name()]
+def workers(shared_server):
+    return [p for p in shared_server.processes() if is_alive(p) and "Worker" in p.name()]
 
 
-def answer(server):
+def answer(shared_server):
     """The tokens, their logprobs, and how many of the prompt's came from a cache."""
     extra = {"return_token_ids": True, "ignore_eos": True}
-    reply = server.client.completions.create(
+    reply = shared_server.client.completions.create(
         model="tiny", prompt=PROMPT, logprobs=0, seed=1, extra_body=extra
     )
     [choice], cached = reply.choices, reply.usage.prompt_tokens_details.cached_tokens
@@ -68,8 +68,10 @@ def answer_of(folder):
     return output.token_ids, output.token_logprobs, 0
 
 
-def kill_controller(server):
-    [first] = [p for p in server.processes() if is_alive(p) and "tandem:controller" in p.name()]
+def kill_controller(shared_server):
+    [first] = [
+        p for p in shared_server.processes() if is_alive(p) and "tandem:controller" in p.name()
+    ]
     first.kill()
 
 
@@ -86,28 +88,28 @@ def kill_controller(server):
         ("/wake_up", {"model_path": "/x"}, 409, None),
     ],
 )
-def test_a_call_that_cannot_be_honoured_changes_nothing(server, path, body, status, field):
-    assert server.request(path, body, KEY)[0] == 403
-    got, reply = call(server, path, body)
+def test_a_call_that_cannot_be_honoured_changes_nothing(shared_server, path, body, status, field):
+    assert shared_server.request(path, body, KEY)[0] == 403
+    got, reply = call(shared_server, path, body)
     assert (got, reply["error"]["param"]) == (status, field)
-    assert not any(is_sleeping(server))
+    assert not any(is_sleeping(shared_server))
 
 
-def test_sleep_lets_streams_finish_and_returns_when_the_processes_are_gone(server):
-    assert answer(server) != answer(server)  # the second time it is cached
+def test_sleep_lets_streams_finish_and_returns_when_the_processes_are_gone(shared_server):
+    assert answer(shared_server) != answer(shared_server)  # the second time it is cached
     fields = {"seed": 2, "max_tokens": 20}
-    expected = list(server.stream(PROMPT, **fields))
-    lost, processes = server.metric("actors_lost_total"), workers(server)
+    expected = list(shared_server.stream(PROMPT, **fields))
+    lost, processes = shared_server.metric("actors_lost_total"), workers(shared_server)
     assert len(processes) == 3
     for process in processes:  # so that the requests are still running
         process.suspend()
     with ThreadPoolExecutor() as pool:
-        streams = [pool.submit(list, server.stream(PROMPT, **fields)) for _ in REPLICAS]
+        streams = [pool.submit(list, shared_server.stream(PROMPT, **fields)) for _ in REPLICAS]
         time.sleep(0.3)
-        sleeps = [pool.submit(call, server, "/sleep?level=1") for _ in range(2)]
+        sleeps = [pool.submit(call, shared_server, "/sleep?level=1") for _ in range(2)]
         try:
-            eventually(lambda: all(is_sleeping(server)), 5)
-            assert server.request("/v1/completions", {"prompt": PROMPT})[0] == 503
+            eventually(lambda: all(is_sleeping(shared_server)), 5)
+            assert shared_server.request("/v1/completions", {"prompt": PROMPT})[0] == 503
             time.sleep(1)
             assert not any(future.done() for future in streams + sleeps)
         finally:
@@ -117,81 +119,81 @@ def test_sleep_lets_streams_finish_and_returns_when_the_processes_are_gone(serve
             assert sleep.result() == (200, {"is_sleeping": True, "weight_version": 0})
             assert not any(map(is_alive, processes))
         assert all(stream.result() == expected for stream in streams)
-    assert server.metric("actors_lost_total") == lost
+    assert shared_server.metric("actors_lost_total") == lost
 
 
-def test_a_sleeping_server_refuses_requests_and_says_why(server, capsys):
+def test_a_sleeping_server_refuses_requests_and_says_why(shared_server, capsys):
     for _ in REPLICAS:
         with pytest.raises(openai.InternalServerError, match="is asleep") as refusal:
-            answer(server)
+            answer(shared_server)
         error = refusal.value
         assert (error.status_code, error.code) == (503, "asleep")
         assert error.response.headers["retry-after"]
-    assert server.request("/health")[0] == 503
-    assert [model.id for model in server.client.models.list()] == ["tiny"]
-    assert server.actors() == [] and server.metric("actors") == 0
-    assert server.metric("engine_sleep_state", sleep_state="awake") == 0
-    assert tandem("status", server.url, "--api-key", KEY) == 0
-    assert capsys.readouterr().out.startswith(f"{server.url}: asleep\n")
+    assert shared_server.request("/health")[0] == 503
+    assert [model.id for model in shared_server.client.models.list()] == ["tiny"]
+    assert shared_server.actors() == [] and shared_server.metric("actors") == 0
+    assert shared_server.metric("engine_sleep_state", sleep_state="awake") == 0
+    assert tandem("status", shared_server.url, "--api-key", KEY) == 0
+    assert capsys.readouterr().out.startswith(f"{shared_server.url}: asleep\n")
 
 
-def test_a_failed_load_says_why_and_leaves_it_asleep(server, trained, tmp_path):
+def test_a_failed_load_says_why_and_leaves_it_asleep(shared_server, trained, tmp_path):
     shutil.copytree(trained, tmp_path / "cut")
     with (tmp_path / "cut/model.safetensors").open("r+b") as file:
         file.truncate(9999)
     for path, why in ((tmp_path / "cut", "is damaged"), ("./nowhere", "there is no folder")):
-        status, reply = call(server, "/wake_up", {"model_path": str(path)})
+        status, reply = call(shared_server, "/wake_up", {"model_path": str(path)})
         assert (status, reply["error"]["param"]) == (400, "model_path")
         assert why in reply["error"]["message"]
-    assert call(server, "/wake_up?timeout=0")[0] == 504
-    assert all(is_sleeping(server)) and not workers(server)
+    assert call(shared_server, "/wake_up?timeout=0")[0] == 504
+    assert all(is_sleeping(shared_server)) and not workers(shared_server)
 
 
-def test_new_weights_give_their_own_answer_with_no_cache_hit(server, trained):
+def test_new_weights_give_their_own_answer_with_no_cache_hit(shared_server, trained):
     body = json.dumps({"model_path": str(trained)})
-    with socket.create_connection(("127.0.0.1", server.port)) as impatient:
+    with socket.create_connection(("127.0.0.1", shared_server.port)) as impatient:
         head = f"Host: x\r\nAuthorization: Bearer {ADMIN_KEY}\r\nContent-Length: {len(body)}"
         impatient.sendall(f"POST /wake_up HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
-        eventually(lambda: server.metric("actors", state="starting"))
-    woken = call(server, "/wake_up?tags=weights&tags=kv_cache")  # it waits for the first
+        eventually(lambda: shared_server.metric("actors", state="starting"))
+    woken = call(shared_server, "/wake_up?tags=weights&tags=kv_cache")  # it waits for the first
     assert woken == (200, {"is_sleeping": False, "weight_version": 1})
-    assert all(len(server.actors()) == 3 for _ in REPLICAS)
-    assert answer(server) == answer_of(trained)
-    eventually(lambda: server.metric("handoffs_total") == 1)
-    assert call(server, "/wake_up", body.encode()) == woken
+    assert all(len(shared_server.actors()) == 3 for _ in REPLICAS)
+    assert answer(shared_server) == answer_of(trained)
+    eventually(lambda: shared_server.metric("handoffs_total") == 1)
+    assert call(shared_server, "/wake_up", body.encode()) == woken
 
-    guided = server.client.completions.create(
+    guided = shared_server.client.completions.create(
         model="tiny", prompt="?", extra_body={"guided_regex": "[a-f]{5}"}
     )
     assert re.fullmatch("[a-f]{5}", guided.choices[0].text)
 
 
-def test_a_replacement_does_not_serve_from_rewritten_files(server, trained):
-    before = answer(server)[:2]
+def test_a_replacement_does_not_serve_from_rewritten_files(shared_server, trained):
+    before = answer(shared_server)[:2]
     train(trained)
-    kill_controller(server)
-    psutil.Process(server.actors("prefill")[0]["pid"]).kill()
+    kill_controller(shared_server)
+    psutil.Process(shared_server.actors("prefill")[0]["pid"]).kill()
     refusal = re.escape(f"the weights in {trained} on 127.0.0.1 are not those")
-    eventually(lambda: time.sleep(0.5) or re.search(refusal, server.ray_logs()), 90)
-    assert len(server.actors()) == 2 and answer(server)[:2] == before
+    eventually(lambda: time.sleep(0.5) or re.search(refusal, shared_server.ray_logs()), 90)
+    assert len(shared_server.actors()) == 2 and answer(shared_server)[:2] == before
 
 
-def test_a_stream_that_outlasts_the_wait_gets_an_error(server):
-    stream = server.stream(PROMPT, max_tokens=4000)
+def test_a_stream_that_outlasts_the_wait_gets_an_error(shared_server):
+    stream = shared_server.stream(PROMPT, max_tokens=4000)
     assert len(list(islice(stream, 2))) == 2
-    processes = [psutil.Process(actor["pid"]) for actor in server.actors()]
+    processes = [psutil.Process(actor["pid"]) for actor in shared_server.actors()]
     for process in processes:
         process.suspend()
-    assert call(server, "/sleep?timeout=0.5")[0] == 200
+    assert call(shared_server, "/sleep?timeout=0.5")[0] == 200
     assert not any(map(is_alive, processes))
     with pytest.raises(openai.APIError, match="put to sleep before the request finished"):
         list(stream)
 
 
-def test_a_new_controller_stays_asleep_and_rereads_the_last_path(server, trained):
-    kill_controller(server)
-    statuses = (call(server, "/wake_up", {"model_path": "./x"})[0] for _ in range(9))
+def test_a_new_controller_stays_asleep_and_rereads_the_last_path(shared_server, trained):
+    kill_controller(shared_server)
+    statuses = (call(shared_server, "/wake_up", {"model_path": "./x"})[0] for _ in range(9))
     assert next(s for s in statuses if s != 503) == 400  # and not the 409 of one that is awake
-    assert call(server, "/wake_up") == (200, {"is_sleeping": False, "weight_version": 2})
-    assert answer(server) == answer_of(trained)
-    assert server.metric("weight_version") == 2
+    assert call(shared_server, "/wake_up") == (200, {"is_sleeping": False, "weight_version": 2})
+    assert answer(shared_server) == answer_of(trained)
+    assert shared_server.metric("weight_version") == 2

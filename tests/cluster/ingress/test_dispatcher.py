@@ -15,11 +15,12 @@ from tandem.cluster.ingress.generation import Generation
 from tandem.cluster.ingress.request_queue import RequestQueue
 from tandem.cluster.ingress.request_stats import RequestStats
 from tandem.cluster.ingress.router import Router
-from tandem.core.block_hashes import BlockPool, block_hash, landmarks
+from tandem.core.block_hashes import block_hash, prefix_hashes
 from tandem.core.messages import Abort, StepMessage
 from tandem.core.output_tokens import Tokens
-from tandem.core.request import Limits
+from tandem.core.request import RequestLimits
 from tandem.core.sampling_params import SamplingParams
+from tandem.engine.kv_cache.block_pool import BlockPool
 from tests.cluster.snapshots import actor_snapshot
 
 
@@ -49,11 +50,14 @@ def test_the_router_picks_the_most_room_and_the_shortest_queue_that_fit():
 @pytest.mark.parametrize("others", [1, 500])
 def test_a_cached_prefix_wins_until_its_actor_is_much_busier(others):
     router = router_of(*(actor_snapshot(f"cold-{i}", "prefill") for i in range(others)))
-    warm, marks = actor_snapshot("warm", "prefill", queued_tokens=300), landmarks(range(400), 16)
+    warm, marks = (
+        actor_snapshot("warm", "prefill", queued_tokens=300),
+        prefix_hashes(range(400), 16),
+    )
     router.add(warm.info, warm.status)
     router.update("warm", warm.status, frozenset(mark for mark, _ in marks))
     assert router.pick_prefill(400, marks).id == "warm"
-    assert router.pick_prefill(400, landmarks(range(1, 401), 16)).id != "warm"
+    assert router.pick_prefill(400, prefix_hashes(range(1, 401), 16)).id != "warm"
     router.loads["warm"].queued_tokens = 400
     assert router.pick_prefill(400, marks).id != "warm"
     router.remove("warm")
@@ -65,12 +69,12 @@ def test_a_pools_landmarks_are_a_prompts_and_go_with_their_blocks():
     for index, block in enumerate(blocks := pool.allocate(40)):
         digest = block_hash(digest, tokens[4 * index : 4 * index + 4])
         pool.publish(block, digest, index + 1)
-    marks = landmarks(tokens, 4)
+    marks = prefix_hashes(tokens, 4)
     assert [depth // 4 for _, depth in marks][7:] == [8, 10, 12, 14, 16, 20, 24, 28, 32, 40]
-    assert pool.landmarks == {mark for mark, _ in marks}
+    assert pool.prefix_hashes == {mark for mark, _ in marks}
     pool.release(blocks)
     pool.allocate(30)
-    assert pool.landmarks == {mark for mark, depth in marks if depth <= 40}
+    assert pool.prefix_hashes == {mark for mark, depth in marks if depth <= 40}
 
 
 def fill(router, decode="d", prompts=(100, 100)):
@@ -101,7 +105,7 @@ def test_prompts_past_two_steps_of_work_wait_in_order_for_room_or_a_new_actor():
 def test_a_prompt_that_needs_no_prefill_actor_neither_waits_nor_makes_others_wait():
     router, marks = (
         router_of(actor_snapshot("d"), actor_snapshot("p", "prefill")),
-        landmarks(range(400), 16),
+        prefix_hashes(range(400), 16),
     )
     router.update("d", router.loads["d"].status, frozenset(mark for mark, _ in marks))
     for _ in range(9):
@@ -112,9 +116,9 @@ def test_a_prompt_that_needs_no_prefill_actor_neither_waits_nor_makes_others_wai
     assert not queue.enqueue_if_busy("short", 9, ()) and not queue.enqueue_if_busy(
         "cached", 400, marks
     )
-    assert queue.enqueue_if_busy("new", 400, landmarks(range(1, 401), 16))
+    assert queue.enqueue_if_busy("new", 400, prefix_hashes(range(1, 401), 16))
     assert queue.enqueue_if_busy(
-        "with a tail past its last landmark", 440, landmarks(range(440), 16)
+        "with a tail past its last landmark", 440, prefix_hashes(range(440), 16)
     )
 
 
@@ -156,7 +160,7 @@ def start(limit=9):
     router, sent = router_of(actor_snapshot("d")), []
     send = lambda _, message: sent.append(message)  # noqa: E731
     dispatcher = Dispatcher("i", router, send, RequestStats(), limit, time.monotonic)
-    request = Limits(10, frozenset(), 99, 99).make_request([1, 2], SamplingParams())
+    request = RequestLimits(10, frozenset(), 99, 99).make_request([1, 2], SamplingParams())
     return dispatcher, router, Generation(request, None), sent
 
 

@@ -13,7 +13,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tandem.cluster.ingress.page.routes import add_page
 from tests.cluster.server import eventually
-from tests.media.sample_media import photo, saved
+from tests.media.sample_media import encode_image, photo
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(
@@ -89,14 +89,16 @@ class Tab:
 
 
 @pytest.fixture
-def tab(browser, server):
-    with browser.new_context(http_credentials={"username": "", "password": server.key}) as context:
+def tab(browser, shared_server):
+    with browser.new_context(
+        http_credentials={"username": "", "password": shared_server.key}
+    ) as context:
         context.set_default_timeout(60_000)
-        tab = Tab(context, server.url)
+        tab = Tab(context, shared_server.url)
         yield tab
     assert tab.errors == []
-    assert [r.url for r in tab.requests if not r.url.startswith(f"{server.url}/")] == []
-    server.wait_until_idle(30)
+    assert [r.url for r in tab.requests if not r.url.startswith(f"{shared_server.url}/")] == []
+    shared_server.wait_until_idle(30)
 
 
 def events(*chunks, end="data: [DONE]\n\n"):
@@ -113,20 +115,20 @@ def actor(name, **fields):
     return {"id": name, "running": 2, "waiting": 1} | usual | fields
 
 
-def test_the_page_needs_the_key_and_is_not_part_of_the_api(server):
+def test_the_page_needs_the_key_and_is_not_part_of_the_api(shared_server):
     for path in ("/", "/static/main.js"):
-        assert server.request(path, key="")[0] == 401
-        assert server.request(path)[0] == 200
-    assert server.request("/static/routes.py")[0] == 404
-    paths = json.loads(server.request("/openapi.json")[1])["paths"]
+        assert shared_server.request(path, key="")[0] == 401
+        assert shared_server.request(path)[0] == 200
+    assert shared_server.request("/static/routes.py")[0] == 404
+    paths = json.loads(shared_server.request("/openapi.json")[1])["paths"]
     assert not [path for path in paths if path == "/" or path.startswith("/static")]
 
 
-def test_a_chat_by_keyboard_gets_the_models_answer_and_moves_the_figures(tab, server):
+def test_a_chat_by_keyboard_gets_the_models_answer_and_moves_the_figures(tab, shared_server):
     assert "default-src 'none'" in tab.open().headers["content-security-policy"]
     assert tab.texts("#status") == ["Live"]
     assert tab.texts("#model") == ["tiny · 4,096-token context"]
-    assert tab.texts("td.id") == [entry["id"] for entry in server.actors()]
+    assert tab.texts("td.id") == [entry["id"] for entry in shared_server.actors()]
 
     tab.page.get_by_label("Temperature").fill("0")
     tab.page.get_by_label("Max tokens").fill("24")
@@ -139,7 +141,7 @@ def test_a_chat_by_keyboard_gets_the_models_answer_and_moves_the_figures(tab, se
 
     eventually(have_moved, 30)
     assert len(tab.texts(".figures b")) == 6
-    reply = server.client.chat.completions.create(
+    reply = shared_server.client.chat.completions.create(
         model="tiny", messages=[{"role": "user", "content": MARKUP}], temperature=0, max_tokens=24
     )
     assert tab.texts(".question") == [MARKUP]
@@ -153,14 +155,14 @@ def test_a_sleeping_server_is_shown_as_asleep(tab):
     assert tab.texts("#status") == ["Asleep"]
 
 
-def test_stop_and_clear_end_the_request_in_the_cluster(tab, server):
+def test_stop_and_clear_end_the_request_in_the_cluster(tab, shared_server):
     def endlessly(route):
         route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True, "n": 16})
 
     tab.page.route(CHAT, endlessly)
     tab.open()
     for button in ("Stop", "Clear"):
-        aborted = server.metric("request_success_total", finished_reason="abort")
+        aborted = shared_server.metric("request_success_total", finished_reason="abort")
         tab.say("Go on")
         tab.expect(".content").not_to_be_empty()
         tab.page.get_by_role("button", name=button).press("Enter")
@@ -168,7 +170,9 @@ def test_stop_and_clear_end_the_request_in_the_cluster(tab, server):
         tab.expect("textarea").to_be_focused()
         assert tab.texts(".note") == (["Stopped"] if button == "Stop" else [])
         eventually(
-            lambda n=aborted: server.metric("request_success_total", finished_reason="abort") > n,
+            lambda n=aborted: (
+                shared_server.metric("request_success_total", finished_reason="abort") > n
+            ),
             30,
         )
     assert len(tab.last_messages()) == 3
@@ -213,7 +217,7 @@ def test_a_failed_turn_says_why_and_can_be_sent_again(tab):
 
 
 def test_images_are_chosen_pasted_or_dropped_and_stay_in_the_chat(tab):
-    page, data = tab.page, saved(photo(90, 60))
+    page, data = tab.page, encode_image(photo(90, 60))
     url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
     part = {"type": "image_url", "image_url": {"url": url}}
 
@@ -256,7 +260,7 @@ def test_images_are_chosen_pasted_or_dropped_and_stay_in_the_chat(tab):
     assert tab.last_messages() == [question, "Alike", [part]]
 
 
-def test_figures_follow_the_prefix_sum_over_series_and_survive_a_reset(tab, server):
+def test_figures_follow_the_prefix_sum_over_series_and_survive_a_reset(tab, shared_server):
     def scrape(count, seconds=2):
         lines = [f"tandem:generation_tokens_total {count * 1000}"]
         for labels in ('model_name="a} b"', 'model_name="c"'):
@@ -270,7 +274,9 @@ def test_figures_follow_the_prefix_sum_over_series_and_survive_a_reset(tab, serv
 
     tab.open()  # only the real page makes the browser ask for the key
     add_page(app := FastAPI(), "vllm")
-    tab.answer(f"{server.url}/", body=TestClient(app).get("/").text, content_type="text/html")
+    tab.answer(
+        f"{shared_server.url}/", body=TestClient(app).get("/").text, content_type="text/html"
+    )
     tab.open()
     scrape(100, seconds=3600)
     assert scrape(102) == ["60", "350 ms", "875 ms"]

@@ -15,7 +15,7 @@ from tandem.cluster.metrics import exposition
 from tandem.cluster.metrics.exposition import Exposition, MetricsSnapshot
 from tandem.core.config import ServeConfig
 from tandem.core.output_tokens import PromptReport, Tokens
-from tandem.core.request import Limits
+from tandem.core.request import RequestLimits
 from tandem.core.sampling_params import SamplingParams
 from tests.cluster.snapshots import actor_snapshot
 
@@ -71,7 +71,7 @@ def test_under_vllms_prefix_a_gateway_finds_one_series_that_counts_each_request_
 
 
 def test_a_finished_request_is_in_the_histograms_of_vllms_dashboard(monkeypatch):
-    request = Limits(10, frozenset(), 99, 99).make_request([1] * 20, SamplingParams())
+    request = RequestLimits(10, frozenset(), 99, 99).make_request([1] * 20, SamplingParams())
     generation, counter = Generation(request, None), request_stats.RequestStats()
     generation.arrived, times = 0, iter([1, 4, 5])
     monkeypatch.setattr(request_stats, "time", SimpleNamespace(monotonic=lambda: next(times)))

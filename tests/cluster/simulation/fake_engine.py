@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 from tandem.core.fingerprint import Fingerprint
 from tandem.engine.engine import Engine
-from tandem.engine.grammar_manager import Guides
-from tandem.engine.scheduler.output import RowStatus, StepOutput
+from tandem.engine.grammar_manager import GrammarManager
+from tandem.engine.scheduler.output import ModelRunnerOutput, RowStatus
 from tandem.engine.scheduler.scheduler import Scheduler
 
 VOCAB, END, POISON = 40, 0, 41  # a step that runs POISON crashes
@@ -51,8 +51,8 @@ class Runner:
     def __init__(self, limits, rng):
         self.limits, self.rng, self.rows, self.free = limits, rng, {}, deque()
 
-    def apply(self, plan):
-        for start in plan.starts:
+    def apply(self, scheduler_output):
+        for start in scheduler_output.starts:
             self.rows[start.row] = SimpleNamespace(
                 request=start.request,
                 tokens=list(start.tokens),
@@ -60,17 +60,17 @@ class Runner:
                 blocks=list(start.blocks),
                 status=RowStatus.RUNNING,
             )
-        if plan.clear_free_list:
+        if scheduler_output.clear_free_list:
             self.free.clear()
-        self.free.extend(plan.refill)
+        self.free.extend(scheduler_output.refill)
 
-    def launch(self, pool, plan):
-        self.apply(plan)
-        rows = [(self.rows[row], count) for row, count in plan.entries]
+    def launch(self, pool, scheduler_output):
+        self.apply(scheduler_output)
+        rows = [(self.rows[row], count) for row, count in scheduler_output.entries]
         made = [self.advance(pool, row, count) for row, count in rows]
-        assert not any(made[plan.sampled :])
+        assert not any(made[scheduler_output.sampled :])
         taken = [self.take_blocks(row) for row, _ in rows]
-        output = StepOutput(
+        output = ModelRunnerOutput(
             [[len(m), row.status, t, 0] for m, (row, _), t in zip(made, rows, taken, strict=True)],
             [[value % VOCAB for value in values] for values in made],
             [[float(value) for value in values] for values in made],
@@ -111,4 +111,6 @@ class Runner:
 def fake_engine(limits, blocks, rng, ratio=1.0, overlap=False):
     fingerprint = Fingerprint(limits.block_size, "", "", "", "", "", "")
     scheduler, pool = Scheduler(limits, blocks, ratio), Pool(blocks, limits.block_size)
-    return Engine(scheduler, Runner(limits, rng), pool, fingerprint, overlap, Guides(lambda: None))
+    return Engine(
+        scheduler, Runner(limits, rng), pool, fingerprint, overlap, GrammarManager(lambda: None)
+    )

@@ -17,7 +17,7 @@ from tandem.cluster.ingress.generation import Generation
 from tandem.cluster.ingress.request_stats import RequestStats
 from tandem.cluster.ingress.router import Router
 from tandem.cluster.worker.worker_core import WorkerCore
-from tandem.core.block_hashes import landmarks
+from tandem.core.block_hashes import prefix_hashes
 from tandem.core.config import ServeConfig
 from tandem.core.messages import ActorInfo, Endpoint, PeerLost
 from tandem.kvtransfer.transports.base import Transfers
@@ -100,7 +100,7 @@ class SimulatedCluster:
     # Clients.
 
     def submit(self, request):
-        marks = landmarks(request.tokens, self.config.block_size, None, request.pictures)
+        marks = prefix_hashes(request.tokens, self.config.block_size, None, request.pictures)
         generation = Generation(request, None, marks)
         self.clients[generation] = client = ExitStack()
         client.enter_context(self.dispatcher.running(generation))
@@ -145,7 +145,7 @@ class SimulatedCluster:
             self.dispatcher.lost(name)
 
     def report(self, actor):
-        marks = frozenset(actor.scheduler.pool.landmarks)
+        marks = frozenset(actor.scheduler.pool.prefix_hashes)
         self.router.update(actor.name, actor.core.status(), marks)
 
     # Faults.

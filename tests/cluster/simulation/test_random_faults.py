@@ -10,7 +10,7 @@ import pytest
 from tandem import SamplingParams
 from tandem.cluster.common.errors import CrashesActors
 from tandem.core.messages import Drain, MigrateRequests, SetHeadroom, SwitchRole
-from tandem.core.request import Limits
+from tandem.core.request import RequestLimits
 from tandem.engine.batch_limits import BatchLimits
 from tests.cluster.simulation.fake_engine import END, POISON, VOCAB, expected_answer, fake_engine
 from tests.cluster.simulation.simulated_cluster import INGRESS, SimulatedCluster, answer
@@ -114,7 +114,9 @@ def pretend_history(seed):
     for _ in range(8):
         prompt = rng.choice(stems)[: rng.randint(1, 24)] + rng.choices(range(VOCAB), k=2)
         params = SamplingParams(max_tokens=rng.choice([1, 2, 12, 38, 38]), ignore_eos=seed % 2)
-        request = Limits(VOCAB, frozenset([END]), LONGEST, LONGEST).make_request(prompt, params)
+        request = RequestLimits(VOCAB, frozenset([END]), LONGEST, LONGEST).make_request(
+            prompt, params
+        )
         if rng.random() < 0.02:
             cases.append((replace(request, tokens=(*prompt[:-1], POISON)), None))
         else:
@@ -140,7 +142,7 @@ def test_crashes_delays_repeats_and_aborts_lose_no_stream_or_block_and_change_no
 
 @pytest.mark.parametrize("speculative", [None, "mtp"])
 def test_with_real_kernels_migrations_and_replays_change_no_bit(tmp_path, speculative):
-    save_predictable_model(tmp_path, blur=0.15)
+    save_predictable_model(tmp_path, noise=0.15)
     answers, seen = plain_answers(tmp_path), Counter()
     settings = {"block_size": 4, "num_blocks": 50, "max_num_seqs": 8, "speculative": speculative}
     for seed in range(12):

@@ -9,9 +9,9 @@ from tandem import SamplingParams
 from tandem.cluster.common.errors import CrashesActors, Unavailable
 from tandem.cluster.ingress.dispatcher import DECODE_WAIT_SECONDS
 from tandem.core.messages import Drain, SwitchRole
-from tandem.core.request import Limits
+from tandem.core.request import RequestLimits
 from tandem.engine.batch_limits import BatchLimits
-from tandem.engine.sequence import Phase
+from tandem.engine.sequence import SequenceStatus
 from tandem.kvtransfer.leases import LEASE_SECONDS
 from tests.cluster.simulation.fake_engine import POISON, VOCAB, expected_answer, fake_engine
 from tests.cluster.simulation.simulated_cluster import SimulatedCluster, answer
@@ -27,7 +27,7 @@ def make_cluster(seed=0, blocks=200, **flags):
 
 def make_request(length=40, max_tokens=100, first=1):
     prompt = random.Random(first).choices(range(VOCAB), k=length)
-    return Limits(VOCAB, frozenset(), 800, 800).make_request(
+    return RequestLimits(VOCAB, frozenset(), 800, 800).make_request(
         prompt, SamplingParams(max_tokens=max_tokens)
     )
 
@@ -82,7 +82,7 @@ def test_tokens_from_blocks_whose_lease_ran_out_are_never_sent_or_cached():
     prefill.engine.pool.write(range(200), [[7] * 4 for _ in range(200)])
     cluster.slow_links = {(prefill.name, decode.name): float("inf")}
     cluster.run_until(lambda: any(len(s.tokens) > 45 for s in decode.scheduler.running))
-    assert generation.length == 41 and not decode.scheduler.pool.landmarks
+    assert generation.length == 41 and not decode.scheduler.pool.prefix_hashes
     assert finishes_right(cluster, generation)
 
 
@@ -95,7 +95,7 @@ def test_blocks_that_a_pull_may_still_write_are_not_reused():
     blocks = list(first.blocks)
     cluster.kill(prefill.name)
     cluster.run_until(lambda: generation.finish_reason)
-    assert first.phase is Phase.DONE and all(map(decode.scheduler.pool.holders, blocks))
+    assert first.status is SequenceStatus.DONE and all(map(decode.scheduler.pool.holders, blocks))
     assert finishes_right(cluster, generation)
 
 

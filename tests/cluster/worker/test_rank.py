@@ -19,9 +19,9 @@ from tandem.core.config import ServeConfig
 from tests.cluster.server import Server, eventually, is_alive
 from tests.cluster.test_gpu import as_result
 from tests.cluster.test_many_actors import controller, serving
+from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import VOCAB
-from tests.models.families.test_agreement import TOLERANCE, assert_agrees
 
 # Streams stay below --min-remote-prefill, so that only actors of one size compute them.
 FLAGS = (
@@ -35,7 +35,7 @@ PROMPT, LONG = [7] * 50, {"seed": 2, "max_tokens": 1000}
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    return folder, save_predictable_model(folder, blur=0.15, max_position_embeddings=2048)
+    return folder, save_predictable_model(folder, noise=0.15, max_position_embeddings=2048)
 
 
 @pytest.fixture(scope="module")
@@ -97,10 +97,10 @@ def test_sleep_frees_frozen_ranks_and_waking_brings_whole_groups(server, undistu
 
 
 def check_room(device, resources, **flags):
-    config, blueprint = ServeConfig(model="-", **flags), SimpleNamespace(device=device)
+    config, spec = ServeConfig(model="-", **flags), SimpleNamespace(device=device)
     with patch("ray.nodes", lambda: [{"Alive": True, "Resources": resources}]):
-        local_cluster._check_room(config, blueprint)
-        return RankResources.of(config, blueprint)
+        local_cluster._check_room(config, spec)
+        return RankResources.of(config, spec)
 
 
 def test_room_is_counted_in_ranks():

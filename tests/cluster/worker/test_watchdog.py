@@ -2,10 +2,10 @@ import numpy as np
 
 from tandem import SamplingParams
 from tandem.cluster.worker.watchdog import Watchdog
-from tandem.core.request import Limits
+from tandem.core.request import RequestLimits
 from tests.engine.simulation import make_engine, run_alone
 from tests.helpers.tiny_models import VOCAB
-from tests.helpers.tiny_vision_models import random_picture, request_of, save_random_ernie_vl
+from tests.helpers.tiny_vision_models import build_request, random_picture, save_random_ernie_vl
 
 
 def test_a_long_step_is_no_hang_but_ten_still_seconds_are(tiny_llama):
@@ -20,7 +20,7 @@ def test_a_long_step_is_no_hang_but_ten_still_seconds_are(tiny_llama):
         return run
 
     model.layers = [slow(layer) for layer in model.layers]
-    request = Limits(VOCAB, frozenset(), 99, 99).make_request(range(50), SamplingParams())
+    request = RequestLimits(VOCAB, frozenset(), 99, 99).make_request(range(50), SamplingParams())
     engine.scheduler.start(engine.scheduler.admit_now(request))
     assert engine.step()
     assert verdicts == [False] * 18
@@ -40,6 +40,6 @@ def test_the_tower_gets_time_by_the_size_of_its_pictures(tmp_path):
             return self.tower(pictures)
 
     encoder.tower = Slow()
-    run_alone(engine, [request_of([random_picture(np.random.default_rng(0), 1, 16, 16)])])
+    run_alone(engine, [build_request([random_picture(np.random.default_rng(0), 1, 16, 16)])])
     assert verdicts == [False] * 15 + [True]
     assert [watchdog.is_hung() for _second in range(11)] == [False] * 10 + [True]

@@ -11,7 +11,8 @@ from safetensors.numpy import load_file
 from tandem import LLM, TandemError
 from tandem.core.config import EngineConfig, ServeConfig
 from tandem.engine.distributed import leader
-from tandem.engine.setup import load_engine, prepare, sketch
+from tandem.engine.setup import load_engine
+from tandem.engine.spec import prepare_spec, resolve_spec
 from tandem.models.loader.mtp_weights import save_head
 from tests.cluster.server import eventually
 from tests.engine.distributed.rank_cases import (
@@ -22,10 +23,10 @@ from tests.engine.distributed.rank_cases import (
     assert_alike,
     followers,
 )
+from tests.helpers.agreement import TOLERANCE
 from tests.helpers.chat_tokenizer import add_tokenizer
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import VOCAB, save_random_model
-from tests.models.families.test_agreement import TOLERANCE
 
 
 @pytest.fixture
@@ -37,7 +38,7 @@ def _no_rank_outlives_its_engine():
 
 @pytest.mark.usefixtures("_no_rank_outlives_its_engine")
 def test_a_head_grammars_and_logprobs_give_what_one_rank_does_until_a_rank_dies(tmp_path):
-    save_predictable_model(tmp_path, blur=0.15)
+    save_predictable_model(tmp_path, noise=0.15)
     add_tokenizer(tmp_path)
     stored = load_file(tmp_path / "model.safetensors")
     head = {name: values for name, values in stored.items() if "mtp_" in name}
@@ -73,10 +74,10 @@ def test_a_frozen_rank_ends_the_call_and_is_killed(tiny_llama, monkeypatch):
 @pytest.mark.usefixtures("_no_rank_outlives_its_engine")
 def test_a_rank_that_cannot_load_says_why(tmp_path):
     save_random_model(tmp_path, "llama")
-    blueprint = prepare(EngineConfig(model=str(tmp_path), tensor_parallel_size=2, **SMALL))
+    spec = prepare_spec(EngineConfig(model=str(tmp_path), tensor_parallel_size=2, **SMALL))
     (tmp_path / "config.json").unlink()  # which only the follower has yet to read
     with pytest.raises(TandemError, match=r"rank 1 failed: .*config\.json"):
-        load_engine(blueprint)
+        load_engine(spec)
 
 
 @pytest.mark.parametrize(
@@ -96,4 +97,4 @@ def test_a_size_that_does_not_fit_is_refused_with_those_that_do(
     tiny_llama, device, settings, message
 ):
     with pytest.raises(TandemError, match=message):
-        sketch(ServeConfig(model=str(tiny_llama), **settings), device)
+        resolve_spec(ServeConfig(model=str(tiny_llama), **settings), device)

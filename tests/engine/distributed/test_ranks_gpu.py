@@ -14,13 +14,13 @@ from tandem.engine.distributed import local_followers
 from tandem.ops.backend import Backend
 from tandem.ops.toolchain import find_cuda
 from tests.engine.distributed.rank_cases import GREEDY, IN_64S, MIXED, PROMPTS, followers
+from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.chat_tokenizer import add_tokenizer
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import save_random_model
 from tests.kvtransfer import test_resharding
 from tests.kvtransfer.test_resharding import Actor
-from tests.models.families.test_agreement import TOLERANCE, assert_agrees
-from tests.ops.harness import Rig, normal
+from tests.ops.harness import Harness, normal
 
 pytestmark = pytest.mark.skipif(Backend.choose(None, None).device != "cuda", reason="needs a GPU")
 
@@ -31,17 +31,17 @@ SIZES = [1, 2, 3, 6, 12]
 
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_nccl_with_one_rank_replays_between_our_kernels(backend, deterministic):
-    rig, rng = Rig(device := backend.open(1, deterministic)), np.random.default_rng(0)
-    abandon = device.join(device.call_meeting(1), 0, 1)
+    rig, rng = Harness(device := backend.open(1, deterministic)), np.random.default_rng(0)
+    abandon = device.join(device.create_rendezvous(1), 0, 1)
     gate_up, gated, matrix = rig.poisoned(5, 128), rig.poisoned(5, 64), rig.matrix(np.eye(64))
     part, logits = (rig.poisoned(5, 64, dtype="float32") for _ in range(2))
 
     def work():
         rig.kernels.swiglu(gate_up, gated, 5)
-        rig.kernels.sum_ranks(gated, 5)
+        rig.kernels.all_reduce(gated, 5)
         rig.kernels.matmul(gated, matrix, None, part, 5)
-        rig.kernels.join_ranks(part, logits, 5)
-        rig.kernels.meet_ranks()
+        rig.kernels.all_gather(part, logits, 5)
+        rig.kernels.barrier()
 
     replay = device.record(work)
     for _ in range(3):
@@ -57,7 +57,7 @@ def test_nccl_with_one_rank_replays_between_our_kernels(backend, deterministic):
 def stand_in(tmp_path_factory):
     library = tmp_path_factory.mktemp("nccl") / "stand_in.so"
     flags = ["-std=c++17", "-O2", "-shared", "-Xcompiler=-fPIC", "-o", library]
-    cuda, source = find_cuda(), Path(__file__).with_name("nccl_stand_in.cu")
+    cuda, source = find_cuda(), Path(__file__).with_name("fake_nccl.cu")
     subprocess.run([*cuda.nvcc.command, *flags, source, *cuda.link_flags], check=True)
     return library
 
@@ -85,7 +85,7 @@ def test_four_ranks_agree_with_transformers(tmp_path):
 
 @pytest.mark.usefixtures("_on_one_card")
 def test_two_ranks_with_a_head_and_grammars_keep_one_answer(tmp_path):
-    reference = save_predictable_model(tmp_path, blur=0.15, intermediate_size=256)
+    reference = save_predictable_model(tmp_path, noise=0.15, intermediate_size=256)
     drafts = {"speculative": "mtp", "adaptive_speculation": False}
     llm = LLM(
         add_tokenizer(tmp_path), tensor_parallel_size=2, deterministic=True, **drafts, **SMALL

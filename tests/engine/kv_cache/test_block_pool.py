@@ -2,7 +2,8 @@ import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from tandem.core.block_hashes import BlockPool, block_hash
+from tandem.core.block_hashes import block_hash
+from tandem.engine.kv_cache.block_pool import BlockPool
 
 
 class PoolHistories(RuleBasedStateMachine):

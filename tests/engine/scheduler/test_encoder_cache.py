@@ -3,7 +3,7 @@
 import random
 from dataclasses import replace
 
-from tandem.core.block_hashes import landmarks
+from tandem.core.block_hashes import prefix_hashes
 from tandem.core.pictures import Picture, Size
 from tandem.core.request import Request
 from tandem.core.sampling_params import SamplingParams
@@ -35,7 +35,7 @@ def test_requests_share_a_pass_and_a_repeat_needs_none_unless_its_salt_differs()
     assert encoded(cache, second) == []
     assert (counters.encoder_cache_queries, counters.encoder_cache_hits) == (5, 3)
     assert encoded(cache, request_with(picture("a", 1), salt="mine")) == ["a"]
-    cache.forget()
+    cache.reset_cache()
     assert encoded(cache, first) == ["a"]
 
 
@@ -74,7 +74,7 @@ def test_every_token_reads_its_own_row_however_tight_the_limits():
 
 def test_a_blocks_name_changes_from_the_marker_before_a_picture_on():
     def names(*pictures):
-        return [mark for mark, _ in landmarks([0] * 17, 4, None, pictures)]
+        return [mark for mark, _ in prefix_hashes([0] * 17, 4, None, pictures)]
 
     def shared(one, other):
         return [a == b for a, b in zip(one, other, strict=True)]

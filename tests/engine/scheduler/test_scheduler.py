@@ -6,12 +6,12 @@ from collections import Counter
 
 import pytest
 
-from tandem.core.request import Limits
+from tandem.core.request import RequestLimits
 from tandem.core.sampling_params import SamplingParams
 from tandem.engine.batch_limits import BatchLimits
-from tandem.engine.scheduler.output import RowStatus, StepOutput
+from tandem.engine.scheduler.output import ModelRunnerOutput, RowStatus
 from tandem.engine.scheduler.scheduler import Scheduler
-from tandem.engine.sequence import Phase
+from tandem.engine.sequence import SequenceStatus
 from tests.cluster.simulation.fake_engine import Runner
 from tests.engine.block_ownership import check_blocks, check_idle
 
@@ -45,7 +45,7 @@ class PretendDevice(Runner):
         assert not any(made[plan.sampled :])
         taken = [self.take_blocks(row) for row in rows]
         reports = [[len(m), r.status, t, 0] for m, r, t in zip(made, rows, taken, strict=True)]
-        return StepOutput(reports, made, [[0.0] * len(tokens) for tokens in made])
+        return ModelRunnerOutput(reports, made, [[0.0] * len(tokens) for tokens in made])
 
     def advance(self, row, count):
         size, made = self.limits.block_size, []
@@ -70,7 +70,7 @@ class PretendDevice(Runner):
 
 def make_request(prompt, max_tokens, ignore_eos=True):
     params = SamplingParams(max_tokens=max_tokens, ignore_eos=ignore_eos)
-    return Limits(40, frozenset([END]), 1000, 1000).make_request(prompt, params)
+    return RequestLimits(40, frozenset([END]), 1000, 1000).make_request(prompt, params)
 
 
 class Loop:
@@ -180,7 +180,7 @@ def test_the_ratio_keeps_room_for_running_requests_but_admits_a_lone_large_one()
     loop = Loop(BatchLimits(4, 100, 100, 4), 10, ratio=0.5)
     large, small = loop.add(make_request([1] * 30, 3)), loop.add(make_request([2], 3))
     loop.step()
-    assert (large.phase, small.phase) == (Phase.RUNNING, Phase.WAITING)
+    assert (large.status, small.status) == (SequenceStatus.RUNNING, SequenceStatus.WAITING)
     loop.finish()
 
 

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from tandem.engine.runner.model_runner import Runner
+from tandem.engine.runner.model_runner import ModelRunner
 from tandem.ops.kernels import Kernels
-from tests.ops.harness import Rig
+from tests.ops.harness import Harness
 
 
 def watch_drafts(monkeypatch, device, see):
     """Calls `see(context, drafts, logits)` for each draft. A context ends in so many drafts."""
-    draft, launch, get = Kernels.draft, Runner.launch, Rig(device).get
+    draft, launch, get = Kernels.draft, ModelRunner.launch, Harness(device).get
 
     def watched(kernels, target, own, logits, scores, count, vocabulary):
         lengths = get(own.batch.length)
@@ -24,5 +24,5 @@ def watch_drafts(monkeypatch, device, see):
         runner._graphs.clear()
         return launch(runner, pool, plan)
 
-    monkeypatch.setattr(Runner, "launch", eagerly)
+    monkeypatch.setattr(ModelRunner, "launch", eagerly)
     monkeypatch.setattr(Kernels, "draft", watched)

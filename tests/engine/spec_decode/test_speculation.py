@@ -22,7 +22,7 @@ SMALL = {"device": "cpu", "num_blocks": 400, "max_model_len": 64}
 @pytest.fixture(scope="module")
 def blurred(tmp_path_factory):
     folder = tmp_path_factory.mktemp("blurred")
-    return folder, save_predictable_model(folder, blur=0.15)
+    return folder, save_predictable_model(folder, noise=0.15)
 
 
 @pytest.fixture(scope="module")
@@ -70,9 +70,9 @@ def test_acceptance_is_the_same_split_colocated_and_from_the_cache(blurred):
     assert 0 < counts.accepted_tokens < counts.draft_tokens
 
 
-@pytest.mark.parametrize(("blur", "share"), [(0, "all"), (0.15, "some"), (1, "none")])
-def test_stops_and_limits_inside_drafts(tmp_path, blur, share):
-    save_predictable_model(tmp_path, blur)
+@pytest.mark.parametrize(("noise", "share"), [(0, "all"), (0.15, "some"), (1, "none")])
+def test_stops_and_limits_inside_drafts(tmp_path, noise, share):
+    save_predictable_model(tmp_path, noise)
     if share == "none":  # this head knows only a token that the requests forbid
         save_head(tmp_path, random_head(tmp_path), np.int32([9]))
     plain, drafting = (

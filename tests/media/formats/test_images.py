@@ -9,7 +9,7 @@ import pytest
 from PIL import ExifTags, Image, ImageFile, ImageOps
 
 from tandem.core.errors import RequestError
-from tests.media.sample_media import image, photo, pixels, saved, user
+from tests.media.sample_media import encode_image, image, photo, pixels, user
 
 PHOTO = photo(112, 84)  # a size that the small ERNIE keeps
 GREY = PHOTO.convert("L")
@@ -73,7 +73,7 @@ FILES = {  # how it is saved, what it shows, and the mean error that its compres
 def test_a_file_gives_the_pixels_that_a_viewer_shows(ernie, name):
     source, format, options, shown, error = FILES[name]
     source = Image.fromarray(source) if isinstance(source, np.ndarray) else source.copy()
-    assert distance(seen(ernie, saved(source, format, **options)), shown) <= error
+    assert distance(seen(ernie, encode_image(source, format, **options)), shown) <= error
 
 
 @pytest.mark.parametrize(
@@ -81,9 +81,9 @@ def test_a_file_gives_the_pixels_that_a_viewer_shows(ernie, name):
 )
 def test_what_is_transparent_becomes_white(ernie, mode, format):
     black = Image.new(mode, (56, 56))
-    assert not seen(ernie, saved(black.convert("L"), format)).any()
+    assert not seen(ernie, encode_image(black.convert("L"), format)).any()
     options = {} if mode == "LA" else {"transparency": 0}
-    assert (seen(ernie, saved(black, format, **options)) == 255).all()
+    assert (seen(ernie, encode_image(black, format, **options)) == 255).all()
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
@@ -91,7 +91,7 @@ def test_a_photo_is_turned_upright(ernie, format):
     for orientation in range(10):
         notes = Image.Exif()
         notes[ExifTags.Base.Orientation] = orientation
-        data = saved(PHOTO, format, exif=notes.tobytes())
+        data = encode_image(PHOTO, format, exif=notes.tobytes())
         shown = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
         assert shown.size == PHOTO.size[:: -1 if 5 <= orientation <= 8 else 1]
         opened = {"type": "image_pil", "image_pil": Image.open(io.BytesIO(data))}
@@ -101,7 +101,7 @@ def test_a_photo_is_turned_upright(ernie, format):
 
 
 def test_damaged_notes_do_not_spoil_a_photo(ernie):
-    data = saved(PHOTO, "JPEG", quality=95, exif=b"Exif\0\0no notes at all")
+    data = encode_image(PHOTO, "JPEG", quality=95, exif=b"Exif\0\0no notes at all")
     assert distance(seen(ernie, data), PHOTO) < 3
 
 
@@ -134,7 +134,7 @@ def test_a_prompt_that_cannot_run_is_refused_before_decoding(ernie, no_decoding)
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF"])
 def test_a_file_that_is_cut_short_is_refused_by_its_place(ernie, format):
-    data = saved(PHOTO, format)
+    data = encode_image(PHOTO, format)
     for length in (0, 1, 20, len(data) // 2, len(data) - 100):
         with pytest.raises(RequestError, match=r"^the image at messages\[0\].content\[2\] is "):
             ernie(user(image(data), "and", image(data[:length])))
@@ -143,4 +143,4 @@ def test_a_file_that_is_cut_short_is_refused_by_its_place(ernie, format):
 @pytest.mark.parametrize("format", ["BMP", "EPS", "TIFF"])
 def test_no_other_reader_of_pillow_sees_a_file(ernie, format):
     with pytest.raises(RequestError, match="not a JPEG, PNG, WebP or GIF file"):
-        seen(ernie, saved(PHOTO, format))
+        seen(ernie, encode_image(PHOTO, format))

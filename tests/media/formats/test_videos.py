@@ -9,13 +9,13 @@ import pytest
 from PIL import Image, ImageOps
 
 from tandem.core.errors import RequestError
-from tandem.media.connector import Supply
+from tandem.media.connector import MediaContext
 from tandem.media.formats import videos
 from tandem.media.formats.videos import VideoFile
 from tests.media.conftest import IMAGE, VIDEO, Intake
 from tests.media.formats.test_images import distance
-from tests.media.media_server import Host
-from tests.media.sample_media import filmed, image, photo, pixels, saved, user, video
+from tests.media.media_server import MediaServer
+from tests.media.sample_media import encode_image, encode_video, image, photo, pixels, user, video
 
 FRAMES = [photo(112, 84, seed) for seed in range(12)]
 
@@ -30,7 +30,7 @@ def shown(request):
 
 @pytest.fixture(scope="module")
 def film():
-    return filmed(FRAMES, "mp4", sound=True)
+    return encode_video(FRAMES, "mp4", sound=True)
 
 
 @pytest.mark.parametrize(
@@ -46,7 +46,7 @@ def film():
     ],
 )
 def test_frames_are_sampled_by_time_from_any_container(ernie, format, codec, options):
-    data = filmed(FRAMES, format, codec, **options)
+    data = encode_video(FRAMES, format, codec, **options)
     assert (VideoFile(data).count, VideoFile(data).fps) == (12, pytest.approx(10))
     request = ernie(user(video(data)), fps=2.5)
     assert shown(request) == [0, 4, 8, 8]
@@ -54,7 +54,7 @@ def test_frames_are_sampled_by_time_from_any_container(ernie, format, codec, opt
 
 
 def test_a_gif_is_a_video_too(ernie):
-    data = saved(FRAMES[0], "GIF", save_all=True, append_images=FRAMES[1:4], duration=250)
+    data = encode_image(FRAMES[0], "GIF", save_all=True, append_images=FRAMES[1:4], duration=250)
     assert VideoFile(data).fps == 4
     assert shown(ernie(user(video(data)))) == [0, 1, 2, 3]
 
@@ -78,7 +78,7 @@ def test_videos_and_images_stand_in_their_order(request, film, form, token):
     intake = Intake(request.getfixturevalue(form))
     budget = {"num_frames": 4, "video_max_pixels": 56 * 84}
     made = intake(user(video(film), image(FRAMES[0]), "or", video(film)), **budget)
-    name = intake.prompter.tokenizer.decode([token])
+    name = intake.renderer.tokenizer.decode([token])
     clip = f"<|VIDEO_START|>{name * 8}<|VIDEO_END|>"
     still = f"<|IMAGE_START|>{'<|IMAGE_PLACEHOLDER|>' * 12}<|IMAGE_END|>"
     assert f"User: Video 1:{clip}Picture 1:{still}orVideo 2:{clip}\n" in intake.text(made)
@@ -89,7 +89,7 @@ def test_videos_and_images_stand_in_their_order(request, film, form, token):
 
 
 def test_each_frame_shows_its_time(baidu_folder):
-    data = filmed([Image.new("RGB", (112, 84), "grey")] * 2)
+    data = encode_video([Image.new("RGB", (112, 84), "grey")] * 2)
     [pair] = Intake(baidu_folder)(user(video(data))).pictures
     first, second = pixels(pair).astype(int)
     top = len(first) // 5
@@ -100,7 +100,7 @@ def test_each_frame_shows_its_time(baidu_folder):
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
 def test_a_film_is_turned_upright(ernie, degrees, mirrored):
-    data = filmed(FRAMES[:1] * 2, rotation=degrees, mirrored=mirrored)
+    data = encode_video(FRAMES[:1] * 2, rotation=degrees, mirrored=mirrored)
     upright = FRAMES[0].rotate(degrees, expand=True)
     upright = np.asarray(ImageOps.mirror(upright) if mirrored else upright)
     [pair] = ernie(user(video(data))).pictures
@@ -109,7 +109,7 @@ def test_a_film_is_turned_upright(ernie, degrees, mirrored):
 
 def test_a_damaged_film_is_refused(ernie, film, tmp_path):
     path = tmp_path / "for-the-web.mp4"  # with its index first
-    filmed(FRAMES, path=path, movflags="faststart")
+    encode_video(FRAMES, path=path, movflags="faststart")
     with av.open(path) as container:
         last = max(packet.pos or 0 for packet in container.demux())
     web = path.read_bytes()
@@ -117,9 +117,9 @@ def test_a_damaged_film_is_refused(ernie, film, tmp_path):
         with pytest.raises(RequestError, match=r"the video at messages.* damaged or cut short"):
             ernie(user(video(data)))
     with pytest.raises(RequestError, match="is not an MP4"):
-        ernie(user(video(saved(FRAMES[0]))))
+        ernie(user(video(encode_image(FRAMES[0]))))
     with pytest.raises(RequestError, match="has a codec that is not supported"):
-        ernie(user(video(filmed(FRAMES, "matroska", "ffv1"))))
+        ernie(user(video(encode_video(FRAMES, "matroska", "ffv1"))))
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,7 @@ def test_frames_may_grow_midway_but_not_past_the_limit(ernie, monkeypatch):
     with av.open(file := io.BytesIO(), "w", "matroska") as container:
         stream = container.add_stream("mjpeg", 10, width=112, height=84, pix_fmt="yuvj420p")
         for time, frame in enumerate([FRAMES[0], FRAMES[1].resize((1120, 840))]):
-            packet = av.Packet(saved(frame, "JPEG"))
+            packet = av.Packet(encode_image(frame, "JPEG"))
             packet.stream, packet.pts, packet.time_base = stream, time, Fraction(1, 10)
             container.mux(packet)
     assert shown(ernie(user(video(file.getvalue())))) == [0, 1]
@@ -161,7 +161,7 @@ def test_decoding_stops_when_nobody_waits_for_it(ernie, film, monkeypatch):
             raise ConnectionAbortedError
 
     with pytest.raises(ConnectionAbortedError):
-        ernie(user(video(film)), supply=Supply(reserve=reserve))
+        ernie(user(video(film)), media_context=MediaContext(reserve=reserve))
     assert len(decoded) == 2
 
 
@@ -171,7 +171,7 @@ def test_a_file_cannot_make_ffmpeg_open_another(ernie, film, tmp_path, monkeypat
     script = b"ffconcat version 1.0\nfile private.mp4\n"
     with av.open(io.BytesIO(script)) as unguarded:
         assert next(unguarded.decode(video=0)).width == 112
-    with Host({"/part.mp4": film}) as host:
+    with MediaServer({"/part.mp4": film}) as host:
         playlist = f"#EXTM3U\n#EXT-X-TARGETDURATION:1\n#EXTINF:1,\n{host.url}/part.mp4\n"
         for data in (script, f"{playlist}#EXT-X-ENDLIST\n".encode()):
             with pytest.raises(RequestError, match="is not an MP4"):

@@ -14,26 +14,30 @@ from tandem.media import connector
 from tandem.media.urls import downloads
 from tandem.text.chat.messages import Message, attachments
 from tests.media.conftest import Intake
-from tests.media.media_server import Host, drip, flood, promise, stall
-from tests.media.sample_media import data_url, image, photo, saved, user
+from tests.media.media_server import MediaServer, drip, flood, promise, stall
+from tests.media.sample_media import data_url, encode_image, image, photo, user
 
 PHOTO = photo(56, 56)
-PNG = saved(PHOTO)
+PNG = encode_image(PHOTO)
 SIGNED = "/a%2Fb%7E.png?key=1%2F2%3A3~&mac=x%2By%3D"
 
 
 def read(intake, *urls):
     """Whether each gave PHOTO."""
     message = user(*map(image, urls))
-    supply = asyncio.run(intake.composer.media.download(attachments([Message(**message)])))
-    return [p.pixels == PHOTO.tobytes() for p in intake(message, supply=supply).pictures]
+    media_context = asyncio.run(
+        intake.input_processor.media.download(attachments([Message(**message)]))
+    )
+    return [
+        p.pixels == PHOTO.tobytes() for p in intake(message, media_context=media_context).pictures
+    ]
 
 
 @pytest.fixture(scope="module")
 def shared_host():
     answers = {"/a.png": PNG, SIGNED: PNG, "/caf%C3%A9%20b.png": PNG, "/loop": "/loop"}
     answers |= {"/stall": stall, "/drip": drip, "/flood": flood}
-    with Host(answers | {"/huge": promise(1 << 40), "/cut": promise(100)}) as host:
+    with MediaServer(answers | {"/huge": promise(1 << 40), "/cut": promise(100)}) as host:
         yield host
 
 

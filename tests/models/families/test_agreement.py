@@ -2,32 +2,14 @@
 
 import random
 
-import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tandem import LLM, SamplingParams
 from tandem.models.registry import read_architecture
+from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.tiny_models import SMOLLM, VOCAB, save_random_model
-
-# The largest difference in a logprob. A GPU keeps activations and the cache in bfloat16.
-TOLERANCE = {"cpu": 2e-4, "cuda": 0.1}
-
-
-def assert_agrees(reference, results, tolerance, share=1):
-    """That share of the tokens is the reference's best, or ties with it, and has its logprob."""
-    errors, shortfalls = [], []
-    for result in results:
-        prompt, output = result.prompt_token_ids, result.outputs[0]
-        with torch.no_grad():
-            logits = reference(torch.tensor([prompt + output.token_ids])).logits[0]
-        logprobs = logits[len(prompt) - 1 : -1].double().log_softmax(-1).numpy()
-        chosen = logprobs[np.arange(len(logprobs)), output.token_ids]
-        shortfalls += list(logprobs.max(-1) - chosen)
-        errors += list(np.abs(chosen - output.token_logprobs))
-    print(f"logprob difference: largest {max(errors):.2g}, mean {np.mean(errors):.2g}")
-    assert np.quantile(np.maximum(errors, shortfalls), share) <= tolerance
 
 
 def rope(kind, **fields):
@@ -83,7 +65,7 @@ def test_random_model_agrees(name, tmp_path, backend):
     results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=24, ignore_eos=True))
     # bfloat16 can break a near tie between two experts the other way, which changes that token.
     experts = read_architecture(tmp_path).experts
-    has_ties = backend.device == "cuda" and experts and experts.chosen < experts.count
+    has_ties = backend.device == "cuda" and experts and experts.top_k < experts.count
     assert_agrees(reference, results, TOLERANCE[backend.device], 0.9 if has_ties else 1)
 
 

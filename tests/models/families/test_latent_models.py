@@ -15,10 +15,11 @@ from tandem import LLM, SamplingParams, TandemError
 from tandem.core.config import TrainConfig
 from tandem.models.registry import read_architecture
 from tandem.training.train_mtp import train_head
+from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.mtp_heads import random_head
 from tests.helpers.pangu_reference import CONFIG, Pangu
 from tests.helpers.tiny_models import VOCAB, edit_json, save_random_model
-from tests.models.families.test_agreement import ORIGINAL, TOLERANCE, assert_agrees, rope
+from tests.models.families.test_agreement import ORIGINAL, rope
 from tests.models.test_mtp import FIXED, assert_close, drafts_seen, reference_logits
 
 DEEPSEEKS = {

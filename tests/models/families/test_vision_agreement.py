@@ -10,20 +10,20 @@ import torch
 
 from tandem import CompletionOutput, RequestOutput, TandemError
 from tandem.core.model_config import configured_end_tokens
-from tandem.models.loader.config_compare import require_alike
+from tandem.models.loader.config_compare import require_same_architecture
 from tandem.models.registry import read_architecture
 from tests.engine.simulation import make_engine, run_alone
 from tests.helpers import tiny_vision_models
+from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.tiny_models import EOS, VOCAB, edit_json
 from tests.helpers.tiny_vision_models import (
+    build_request,
     model_inputs,
     random_picture,
     random_tile,
     random_video,
-    request_of,
 )
-from tests.models.families.test_agreement import TOLERANCE, assert_agrees
-from tests.ops.harness import Rig
+from tests.ops.harness import Harness
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
 SMALL = {"num_blocks": 64, "max_num_batched_tokens": 23, "max_num_seqs": 8, "max_model_len": 256}
@@ -65,7 +65,7 @@ def ernie_requests():
         [4, long, 11, 12],  # time reaches further than rows and columns
         [brief, tall, long, random_picture(rng, 1, 1, 1), 13],
     ]
-    return [request_of(parts, **GREEDY) for parts in prompts]
+    return [build_request(parts, **GREEDY) for parts in prompts]
 
 
 def assert_answers_agree(model, requests, answers, tolerance, share=1):
@@ -106,7 +106,7 @@ def test_idefics3_agrees(tmp_path, backend):
     model, rng = tiny_vision_models.save_random_idefics3(tmp_path), np.random.default_rng(0)
     tiles = [random_tile(rng) for _ in range(4)]
     prompts = [[5, 6], [tiles[0]], [*range(20), *tiles, 7], [8, tiles[2], 9, tiles[2], 10]]
-    requests = [request_of(parts, **GREEDY) for parts in prompts]
+    requests = [build_request(parts, **GREEDY) for parts in prompts]
     answers = run_alone(make_engine(tmp_path, device=backend.device, **SMALL), requests)
     assert_answers_agree(model, requests, answers, TOLERANCE[backend.device])
     assert configured_end_tokens(tmp_path) == {EOS}
@@ -114,9 +114,13 @@ def test_idefics3_agrees(tmp_path, backend):
 
 def test_the_devices_positions_are_transformers_own(ernie, backend):
     engine = make_engine(ernie.folder, device=backend.device, **SMALL)
-    scheduler, rig, step = engine.scheduler, Rig(engine.pool.device), engine.runner.bound.buffers
+    scheduler, rig, step = (
+        engine.scheduler,
+        Harness(engine.pool.device),
+        engine.runner.bound.buffers,
+    )
     for request in ernie.requests:
-        scheduler.pool.forget()
+        scheduler.pool.reset_cache()
         scheduler.add(request)
         scheduler.start(*scheduler.admit())
         seen = []
@@ -155,7 +159,7 @@ def test_a_config_that_would_be_run_wrongly_is_refused(tmp_path, changes, fault)
 def test_new_weights_for_another_tower_are_refused(ernie, tmp_path):
     shutil.copytree(ernie.folder, tmp_path, dirs_exist_ok=True)
     running = read_architecture(ernie.folder)
-    require_alike(read_architecture(tmp_path), running, tmp_path)
+    require_same_architecture(read_architecture(tmp_path), running, tmp_path)
     edit_json(tmp_path / "preprocessor_config.json", image_mean=0.1)
     with pytest.raises(TandemError, match="tower is"):
-        require_alike(read_architecture(tmp_path), running, tmp_path)
+        require_same_architecture(read_architecture(tmp_path), running, tmp_path)

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from tandem import LLM, SamplingParams
+from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.tiny_models import SMOLLM, VOCAB, save_random_model
-from tests.models.families.test_agreement import TOLERANCE, assert_agrees
 from tests.ops.test_moe import exact_weights
 
 SETTINGS = {

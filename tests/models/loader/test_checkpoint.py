@@ -61,7 +61,7 @@ def test_rows_of_every_float_type_can_be_picked(library, dtype):
     """As ranks and a head with few tokens do, before the matrix is converted."""
     library, values = open_library(library, "cpu"), np.arange(6, dtype="f4").reshape(3, 2)
     stored = (values.view("u4") >> 16 if dtype == "u2" else values).astype(dtype)
-    rows = library.rows(library.adopt(stored), [2, 0])
+    rows = library.rows(library.from_numpy(stored), [2, 0])
     assert library.cast(rows, "float32").tolist() == [[4, 5], [0, 1]]
 
 

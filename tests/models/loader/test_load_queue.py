@@ -11,7 +11,8 @@ import pytest
 from tandem import LLM, SamplingParams
 from tandem.core.config import EngineConfig
 from tandem.core.progress import Progress, ProgressBar
-from tandem.engine.setup import load_engine, prepare
+from tandem.engine.setup import load_engine
+from tandem.engine.spec import prepare_spec
 from tandem.models.loader import load_queue
 from tandem.models.loader.checkpoint import UnreadableWeights
 from tandem.models.loader.load_queue import LoadQueue
@@ -19,7 +20,7 @@ from tandem.models.loader.weight_source import RandomWeight, SavedWeight
 from tandem.ops.backend import Backend
 from tandem.ops.device import CpuDevice
 from tests.helpers.tiny_models import save_random_model
-from tests.ops.harness import Rig, bfloat16_bits
+from tests.ops.harness import Harness, bfloat16_bits
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def device(backend):
 
 def values(device, weight):
     weight.copy_to(device, out := device.empty(weight.shape, "bfloat16"))
-    return Rig(device).get(out)
+    return Harness(device).get(out)
 
 
 def test_jobs_overlap_up_to_a_bound_and_are_done_when_the_block_ends(device, monkeypatch):
@@ -57,10 +58,10 @@ def test_a_file_that_changes_under_the_load_threads_fails_the_load(
     tiny_llama, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(CpuDevice, "load_threads", 2)
-    blueprint = prepare(EngineConfig(model=str(shutil.copytree(tiny_llama, tmp_path / "model"))))
+    spec = prepare_spec(EngineConfig(model=str(shutil.copytree(tiny_llama, tmp_path / "model"))))
     os.utime(tmp_path / "model/model.safetensors", (0, 0))
     with pytest.raises(UnreadableWeights, match="has changed since it was opened"):
-        load_engine(blueprint)
+        load_engine(spec)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("load")]
 
 
@@ -78,7 +79,7 @@ def test_either_library_casts_and_cuts_on_many_threads_at_once(backend, library)
 
     with ThreadPoolExecutor(8) as threads:
         for whole, out in zip(wholes, threads.map(load, wholes), strict=True):
-            assert (Rig(device).get(out) == whole[:, 128:256]).all()
+            assert (Harness(device).get(out) == whole[:, 128:256]).all()
 
 
 def test_a_gpus_threads_load_what_one_thread_does(tmp_path, backend):
@@ -115,7 +116,9 @@ def test_a_part_of_a_random_weight_is_that_part_of_the_whole(device):
 
 def test_progress_rises_to_the_size_of_the_weights(tiny_llama):
     reports, stored = [], (tiny_llama / "model.safetensors").stat().st_size  # in float32
-    load_engine(prepare(EngineConfig(model=str(tiny_llama), num_blocks=8)), report=reports.append)
+    load_engine(
+        prepare_spec(EngineConfig(model=str(tiny_llama), num_blocks=8)), report=reports.append
+    )
     assert reports == sorted(reports) and reports[0].done < reports[-1].done == reports[-1].total
     assert reports[-1].total == pytest.approx(stored / 2, rel=0.01)
 

@@ -14,18 +14,19 @@ import pytest
 from tandem import LLM
 from tandem.core.messages import Endpoint
 from tandem.engine import setup
-from tandem.engine.distributed.leader import Follower, Leader
-from tandem.engine.runner.model_runner import Runner
+from tandem.engine.distributed.follower import Follower
+from tandem.engine.distributed.leader import Leader
+from tandem.engine.runner.model_runner import ModelRunner
 from tandem.kvtransfer.resharding import ActorTransport, RankTransport
 from tandem.models.loader.mtp_weights import save_head
 from tandem.models.loader.sharding import Shard
 from tests.engine.distributed.rank_cases import GREEDY, IN_64S, PROMPTS, SMALL, assert_alike
 from tests.engine.spec_decode.draft_spy import watch_drafts
+from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.mtp_heads import random_head
 from tests.helpers.pangu_reference import Pangu
 from tests.helpers.tiny_models import VOCAB, save_random_model
 from tests.kvtransfer.test_resharding import in_memory, on_a_thread
-from tests.models.families.test_agreement import TOLERANCE, assert_agrees
 
 # Paddle's threads share its eager mode, and can switch it off for each other.
 THREADED = SMALL | {"num_threads": 1, "tensor_library": "torch"}
@@ -81,7 +82,7 @@ def follow(end, pools):
     with end, suppress(SystemExit):
         follower = FollowerThread(end)
         try:
-            runner, pool = setup.load_rank(*follower.invitation, follower)
+            runner, pool = setup.load_rank(*follower.load_arguments, follower)
             pools.put((follower.shard.rank, pool))
             follower.follow(runner, pool)
         except Exception as error:
@@ -108,10 +109,10 @@ def followers_pools(monkeypatch):
 
 def run(llm):
     """Its results, and the logits of an MTP head's drafts, which results would not show."""
-    engine, launch, drafts = llm._role._engine, Runner.launch, defaultdict(list)
+    engine, launch, drafts = llm._role._engine, ModelRunner.launch, defaultdict(list)
     with pytest.MonkeyPatch.context() as patch:
         watch_drafts(patch, engine.pool.device, lambda *d: drafts[get_ident()].append(d[2]))
-        patch.setattr(Runner, "launch", launch)  # the spy's cannot be sent to a follower
+        patch.setattr(ModelRunner, "launch", launch)  # the spy's cannot be sent to a follower
         patch.setattr(engine.runner, "_graphs", {})
         return llm.generate(PROMPTS, GREEDY), np.array(drafts[get_ident()])
 

@@ -13,15 +13,17 @@ from tandem.core.hub import fetch_weights, find_folder
 from tandem.core.model_config import image_settings
 from tandem.core.pictures import Picture, Size
 from tandem.engine.runner.batch_invariance import check_tower
-from tandem.models.layers.layer_loader import Linear, Loader, Precision
-from tandem.models.loader.checkpoint import Checkpoint, DummyWeights
+from tandem.models.layers.layer_loader import LayerLoader
+from tandem.models.layers.linear import Linear, Precision
+from tandem.models.loader.checkpoint import Checkpoint
+from tandem.models.loader.dummy_weights import DummyWeights
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.vision import ernie, idefics3
 from tandem.models.vision.patches import Colors
 from tandem.ops.backend import Backend
 from tests.helpers import tiny_vision_models
 from tests.helpers.tiny_vision_models import random_picture
-from tests.ops.harness import Rig
+from tests.ops.harness import Harness
 
 ON_GPU = Backend.choose(None, None).device == "cuda"
 LIBRARIES = [name for name in ("paddle", "torch") if find_spec(name)]
@@ -39,12 +41,12 @@ BAIDU = {
 class Case:
     def __init__(self, family, folder, pictures, expected):
         self.design = family.describe(read_json(folder / "config.json"), image_settings(folder))
-        self.weights = Checkpoint(folder, self.design.shapes())
+        self.weights = Checkpoint(folder, self.design.weight_shapes())
         self.pictures, self.expected = pictures, expected.numpy()
 
     def load(self, device, weights=None):
         """Towers ignore the precision."""
-        load = Loader(device, weights or self.weights, LoadQueue(device), Precision(4, 4))
+        load = LayerLoader(device, weights or self.weights, LoadQueue(device), Precision(4, 4))
         patches = sum(p.size.frames * p.tokens for p in self.pictures)
         return load, self.design.load(load, patches * self.design.patches_per_token)
 
@@ -54,7 +56,7 @@ class Case:
 
 
 def encode(device, tower, pictures):
-    return Rig(device).get(tower(pictures))[: sum(picture.tokens for picture in pictures)]
+    return Harness(device).get(tower(pictures))[: sum(picture.tokens for picture in pictures)]
 
 
 @torch.no_grad()
@@ -107,7 +109,7 @@ def test_the_check_of_invariance_knows_every_matmul(case, backend, monkeypatch):
     load, tower = case.load(backend.open(2, deterministic=True))
     if ON_GPU:
         check_tower(load)
-    known, seen = {id(linear): (dtype, most) for linear, dtype, most in load.in_tower}, set()
+    known, seen = {id(linear): (dtype, most) for linear, dtype, most in load.tower_linears}, set()
 
     def spy(linear, _, out, tokens):
         dtype, most = known[id(linear)]
@@ -121,7 +123,7 @@ def test_the_check_of_invariance_knows_every_matmul(case, backend, monkeypatch):
 
 def test_dummy_weights_give_embeddings_of_a_usual_size(case, backend):
     device = backend.open(2)
-    _, tower = case.load(device, DummyWeights(case.design.shapes()))
+    _, tower = case.load(device, DummyWeights(case.design.weight_shapes()))
     assert 0.3 < encode(device, tower, case.pictures[:1]).std() < 3
 
 

@@ -17,11 +17,11 @@ from tandem.core.errors import RequestError
 from tandem.core.output_tokens import Tokens
 from tandem.core.sampling_params import SamplingParams
 from tandem.text.chat.messages import ChatOptions, Message
-from tandem.text.input_processor import Composer
-from tandem.text.output_processor import Output
-from tandem.text.renderer import Prompter
+from tandem.text.input_processor import InputProcessor
+from tandem.text.output_processor import OutputProcessor
+from tandem.text.renderer import Renderer
 from tandem.text.structured_output import grammar
-from tandem.text.structured_output.grammar_state import Guide, next_masks
+from tandem.text.structured_output.grammar_state import GrammarState, compute_masks
 from tandem.text.tool_calls.formats import TOOL_FORMATS
 from tandem.text.tool_calls.parser import ToolParser
 from tests.helpers.chat_tokenizer import TEMPLATE, WEATHER, add_tokenizer, tool
@@ -32,57 +32,60 @@ TOOLS = [tool("weather", WEATHER), tool("weather.now"), tool("日付")]
 
 
 @pytest.fixture(scope="module", params=["tokens", "text", "pieces"])
-def prompter(request, tmp_path_factory, piece_folder):
+def renderer(request, tmp_path_factory, piece_folder):
     """With tool tags that are special tokens, with plain ones, and with SentencePiece alone."""
     if request.param == "pieces":
-        return Prompter(piece_folder, 340, 4000, TEMPLATE)
+        return Renderer(piece_folder, 340, 4000, TEMPLATE)
     folder = add_tokenizer(tmp_path_factory.mktemp("tags"), tool_tokens=request.param == "tokens")
-    return Prompter(folder, VOCAB, 4000)
+    return Renderer(folder, VOCAB, 4000)
 
 
-def compose(prompter, form=None, shape=None, **options):
-    composer, params = Composer(prompter, form), SamplingParams(structured_outputs=shape)
+def compose(renderer, form=None, shape=None, **options):
+    input_processor, params = (
+        InputProcessor(renderer, form),
+        SamplingParams(structured_outputs=shape),
+    )
     messages = [Message(role="user", content="Hello")]
     options = ChatOptions(chat_template_kwargs={"think": "closed"}, **options)
-    request = composer.chat(messages, options, params, prompter.limits(4000))
-    composer.check(request, "shape")
-    return composer, request
+    request = input_processor.chat(messages, options, params, renderer.limits(4000))
+    input_processor.check(request, "shape")
+    return input_processor, request
 
 
 def mask_after(guide, tokens):
-    guide.take(tokens)
-    return next_masks([guide], EXECUTOR)[0]
+    guide.accept_tokens(tokens)
+    return compute_masks([guide], EXECUTOR)[0]
 
 
-def wander(prompter, composer, request, seed):
+def wander(renderer, input_processor, request, seed):
     """The text of a random walk through the masks."""
-    guide, rng, ids = Guide(prompter.vocabulary, request), random.Random(seed), []
+    guide, rng, ids = GrammarState(renderer.vocabulary, request), random.Random(seed), []
     while not ids or ids[-1] not in request.end_tokens:
         bits = np.unpackbits(
             np.frombuffer(mask_after(guide, ids[-1:]), np.uint8), bitorder="little"
         )
         ids.append(int(rng.choice(np.flatnonzero(bits))))
     assert not guide.matcher.is_error()
-    output = Output(request, prompter.tokenizer, composer.markers)
+    output = OutputProcessor(request, renderer.tokenizer, input_processor.markers)
     output.extend(Tokens("", 0, ids, [0.0] * len(ids), "stop"))
     return output.take_text()
 
 
-def allows(prompter, request, text):
-    guide = Guide(prompter.vocabulary, request)
-    ids = prompter.tokenizer.encode_inner(text)
+def allows(renderer, request, text):
+    guide = GrammarState(renderer.vocabulary, request)
+    ids = renderer.tokenizer.encode_inner(text)
     mask, end = mask_after(guide, ids), request.end_tokens[0]
     return not guide.matcher.is_error() and bool(mask[end // 8] >> end % 8 & 1)
 
 
 @pytest.mark.parametrize("form", TOOL_FORMATS)
 @pytest.mark.parametrize("choice", ["required", tool("weather")])
-def test_forced_calls_parse_and_fit_their_schemas(prompter, form, choice):
-    composer, request = compose(prompter, form, tools=TOOLS, tool_choice=choice)
+def test_forced_calls_parse_and_fit_their_schemas(renderer, form, choice):
+    input_processor, request = compose(renderer, form, tools=TOOLS, tool_choice=choice)
     names, counts = set(), set()
     for seed in range(30):
         parser = ToolParser(TOOL_FORMATS[form], [t["function"]["name"] for t in TOOLS])
-        content, calls = parser.feed(wander(prompter, composer, request, seed), final=True)
+        content, calls = parser.feed(wander(renderer, input_processor, request, seed), final=True)
         assert content == "" and len(calls) == parser.complete_calls > 0
         for call in calls:
             schema = WEATHER if call.name == "weather" else {"const": {}}
@@ -94,11 +97,11 @@ def test_forced_calls_parse_and_fit_their_schemas(prompter, form, choice):
 
 
 @pytest.mark.parametrize("form", TOOL_FORMATS)
-def test_a_strict_tool_leaves_text_free_and_holds_calls_to_the_schema(prompter, form):
-    assert compose(prompter, form, tools=TOOLS)[1].grammar is None
+def test_a_strict_tool_leaves_text_free_and_holds_calls_to_the_schema(renderer, form):
+    assert compose(renderer, form, tools=TOOLS)[1].grammar is None
     tools = [tool("weather", WEATHER, strict=True), tool("loose", WEATHER)]
-    _, request = compose(prompter, form, tools=tools, parallel_tool_calls=False)
-    _, with_shape = compose(prompter, form, {"choice": ["yes"]}, tools=tools)
+    _, request = compose(renderer, form, tools=tools, parallel_tool_calls=False)
+    _, with_shape = compose(renderer, form, {"choice": ["yes"]}, tools=tools)
     tags = TOOL_FORMATS[form]
 
     def call(name, **arguments):
@@ -107,27 +110,27 @@ def test_a_strict_tool_leaves_text_free_and_holds_calls_to_the_schema(prompter, 
 
     good = call("weather", city="Oslo", days=2)
     for text in ("Hello, <b>world</b>", good, call("loose", any=1)):
-        assert allows(prompter, request, text), text
+        assert allows(renderer, request, text), text
     for text in (call("weather", city="Oslo"), call("other"), f"{good}\n{good}"):
-        assert not allows(prompter, request, text), text
-    assert [allows(prompter, with_shape, text) for text in (good, "yes", "no")] == [1, 1, 0]
+        assert not allows(renderer, request, text), text
+    assert [allows(renderer, with_shape, text) for text in (good, "yes", "no")] == [1, 1, 0]
     if tags.opening:
-        assert allows(prompter, request, f"Let me look.\n{good}")
+        assert allows(renderer, request, f"Let me look.\n{good}")
     if tags.wrapper:
-        assert allows(prompter, request, "<response>\nHello\n</response>")
+        assert allows(renderer, request, "<response>\nHello\n</response>")
 
 
 @pytest.mark.parametrize("pattern", [r"^\d{3}/\w$", "a|b\nc", "", r"[\]/]\\", " é🦜"])
-def test_a_pattern_means_what_it_says(prompter, pattern):
-    composer, request = compose(prompter, shape={"regex": pattern})
+def test_a_pattern_means_what_it_says(renderer, pattern):
+    input_processor, request = compose(renderer, shape={"regex": pattern})
     for seed in range(5):
-        assert re.fullmatch(pattern, wander(prompter, composer, request, seed), re.ASCII)
+        assert re.fullmatch(pattern, wander(renderer, input_processor, request, seed), re.ASCII)
 
 
-def test_choices_are_only_text(prompter):
+def test_choices_are_only_text(renderer):
     choices = ["", '" | /.*/', "a\\", "<think>", "\x7f\x00\n"]
-    composer, request = compose(prompter, shape={"choice": choices})
-    assert {wander(prompter, composer, request, seed) for seed in range(60)} == set(choices)
+    input_processor, request = compose(renderer, shape={"choice": choices})
+    assert {wander(renderer, input_processor, request, seed) for seed in range(60)} == set(choices)
 
 
 class Generated(pydantic.BaseModel):
@@ -136,26 +139,26 @@ class Generated(pydantic.BaseModel):
     day: datetime.date
 
 
-def test_annotations_do_not_stand_in_the_way_and_only_a_loose_tool_may_skip_a_rule(prompter):
+def test_annotations_do_not_stand_in_the_way_and_only_a_loose_tool_may_skip_a_rule(renderer):
     schema = Generated.model_json_schema() | {"propertyNames": {"type": "string"}}
-    _, request = compose(prompter, shape={"json": schema})
+    _, request = compose(renderer, shape={"json": schema})
     texts = [f'{{"id": "1", "format": "a", "day": "{day}"}}' for day in ("2020-01-31", "soon")]
-    assert [allows(prompter, request, text) for text in texts] == [True, False]
+    assert [allows(renderer, request, text) for text in texts] == [True, False]
     unique = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
-    compose(prompter, tools=[tool("f", unique)], tool_choice="required")
+    compose(renderer, tools=[tool("f", unique)], tool_choice="required")
     with pytest.raises(RequestError, match="uniqueItems"):
-        compose(prompter, tools=[tool("f", unique, strict=True)])
+        compose(renderer, tools=[tool("f", unique, strict=True)])
 
 
-def test_a_draft_that_is_too_much_for_the_grammar_does_not_end_it(prompter):
-    _, request = compose(prompter, shape={"regex": "x(y[bc]a{100000000}|z[bc]{4})"})
-    guide, encode = Guide(prompter.vocabulary, request), prompter.tokenizer.encode_inner
+def test_a_draft_that_is_too_much_for_the_grammar_does_not_end_it(renderer):
+    _, request = compose(renderer, shape={"regex": "x(y[bc]a{100000000}|z[bc]{4})"})
+    guide, encode = GrammarState(renderer.vocabulary, request), renderer.tokenizer.encode_inner
     before = mask = mask_after(guide, encode("x"))
     for draft in encode("y") + encode("c") + encode("a"):
         assert guide.try_draft(draft, mask)
-        [mask] = next_masks([guide], EXECUTOR)
+        [mask] = compute_masks([guide], EXECUTOR)
     assert guide.matcher.is_error()
-    guide.drop_drafts()
+    guide.rollback_drafts()
     assert mask_after(guide, []) == before and not guide.matcher.is_error()
 
 
@@ -165,7 +168,7 @@ def chain_of_references(length, first="a0"):
     return {"$defs": links, "$ref": f"#/$defs/{quote(first)}"}
 
 
-@pytest.mark.parametrize("prompter", ["tokens"], indirect=True)
+@pytest.mark.parametrize("renderer", ["tokens"], indirect=True)
 @pytest.mark.parametrize(
     ("shape", "reason"),
     [
@@ -179,10 +182,10 @@ def chain_of_references(length, first="a0"):
         ({"regex": "a)|(b"}, "unopened group"),
     ],
 )
-def test_a_grammar_that_cannot_be_followed_is_refused(prompter, monkeypatch, shape, reason):
+def test_a_grammar_that_cannot_be_followed_is_refused(renderer, monkeypatch, shape, reason):
     monkeypatch.setattr(grammar, "_TRIAL_SECONDS", 1)
     with pytest.raises(RequestError, match=f"shape cannot be enforced: .*{reason}"):
-        compose(prompter, shape=shape)
+        compose(renderer, shape=shape)
     with pytest.raises(RequestError, match=reason):
-        compose(prompter, shape=shape, tools=TOOLS)
-    compose(prompter, shape={"json": chain_of_references(30)})
+        compose(renderer, shape=shape, tools=TOOLS)
+    compose(renderer, shape={"json": chain_of_references(30)})

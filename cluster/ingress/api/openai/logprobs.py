@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from tandem.core.output_tokens import Top
+from tandem.core.output_tokens import TopLogprobs
 
 Json = dict[str, Any]
 
@@ -14,7 +14,7 @@ _LOWEST_LOGPROB = -9999.0  # JSON has neither infinity nor NaN
 class Scored(NamedTuple):
     token: int
     logprob: float | None  # a prompt's first token has none
-    top: Top
+    top: TopLogprobs
 
 
 class Speller:

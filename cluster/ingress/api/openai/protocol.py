@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validator
 
-from tandem.core.errors import RequestError, brief, first_fault
+from tandem.core.errors import RequestError, first_validation_error, short_repr
 from tandem.core.sampling_params import SamplingParams, TopCount
 from tandem.text.chat.messages import MAX_MESSAGES, ChatOptions, Message
 
@@ -55,7 +55,7 @@ def _faults_by_field(**renamed: str) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        field, fault = first_fault(error)
+        field, fault = first_validation_error(error)
         field = renamed.get(field, field)
         raise RequestError(field, f"{field} {fault}") from None
 
@@ -69,7 +69,7 @@ class Body(BaseModel):
     def parse(cls, fields: dict[str, Any]) -> Self:
         for name, harmless in cls.not_supported.items():
             if name in fields and fields[name] not in harmless:
-                raise RequestError(name, f"{name} is not supported; got {brief(fields[name])}")
+                raise RequestError(name, f"{name} is not supported; got {short_repr(fields[name])}")
         with _faults_by_field():
             return cls.model_validate(fields)
 
@@ -133,7 +133,7 @@ class GenerationBody(Body):
     def sampling(self, fields: dict[str, Any]) -> tuple[SamplingParams, str]:
         """Also returns the field that is to blame for a bad grammar."""
         if self.best_of not in (None, 1, self.n):
-            raise RequestError("best_of", f"best_of must equal n; got {brief(self.best_of)}")
+            raise RequestError("best_of", f"best_of must equal n; got {short_repr(self.best_of)}")
         shapes = {
             "response_format": self.response_format.as_structured_outputs(),
             "structured_outputs": fields.get("structured_outputs"),

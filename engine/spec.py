@@ -1,0 +1,150 @@
+"""NEEDS A DOCSTRING."""
+
+import os
+import sys
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tandem.core.config import DeviceName, EngineConfig
+from tandem.core.errors import TandemError
+from tandem.core.files import read_text
+from tandem.core.hub import fetch_weights, find_folder
+from tandem.core.pictures import MAX_PATCHES
+from tandem.core.weight_files import HEAD_FOLDER
+from tandem.engine.batch_limits import BatchLimits, EncoderLimits
+from tandem.engine.kv_cache.kv_layout import KVLayout
+from tandem.engine.memory import fit_to_cards
+from tandem.models.architecture import Architecture, TowerSpec
+from tandem.models.loader.checkpoint import Checkpoint
+from tandem.models.loader.config_compare import require_same_architecture
+from tandem.models.loader.dummy_weights import DummyWeights
+from tandem.models.loader.mtp_weights import MtpWeights
+from tandem.models.loader.sharding import check_tensor_parallel_size, shard_architecture
+from tandem.models.loader.weight_source import WeightSource
+from tandem.models.registry import read_architecture
+from tandem.models.rope import RopeConfig
+from tandem.ops.backend import Backend
+from tandem.ops.tensor import DType
+from tandem.text.renderer import Renderer
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """A config with its defaults settled. Only its fields travel: the properties are looked up,
+    and downloaded if need be, on the machine that asks for them."""
+
+    config: EngineConfig
+    device: DeviceName
+    source: str  # a Hugging Face name, or a folder that does not depend on the working directory
+    fetched: tuple[Path, ...]  # a hub model's small files; who has them need not ask the hub again
+    architecture: Architecture
+    limits: BatchLimits
+    chat_template: str | None  # the text, in place of the model's own
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property
+    def backend(self) -> Backend:
+        return Backend.choose(self.device, self.config.tensor_library)
+
+    @cached_property
+    def folder(self) -> Path:
+        is_here = self.fetched and all(map(os.path.exists, self.fetched))
+        folder = self.fetched[0].parent if is_here else find_folder(self.source)
+        require_same_architecture(
+            read_architecture(folder), self.architecture, folder / "config.json"
+        )
+        return folder
+
+    @cached_property
+    def weights(self) -> WeightSource:
+        if self.config.load_format == "dummy":
+            return DummyWeights(self.architecture.weight_shapes())
+        fetch_weights(self.source, self.folder, self.config.load_format)
+        return Checkpoint(self.folder, self.architecture.weight_shapes(), self.config.load_format)
+
+    @cached_property
+    def head(self) -> MtpWeights | None:
+        if self.config.speculative != "mtp":
+            return None
+        if self.config.mtp_weights:
+            return MtpWeights.open(self.config.mtp_weights, self.architecture)
+        if isinstance(self.weights, DummyWeights):
+            return MtpWeights.dummy(self.architecture)
+        fetch_weights(self.source, self.folder, below=HEAD_FOLDER)
+        return MtpWeights.open(self.folder, self.architecture, self.config.load_format)
+
+    def kv_layout(self, activations: DType, ranks: int = 1) -> KVLayout:
+        """Of one among so many ranks."""
+        own, is_int8 = (
+            shard_architecture(self.architecture, ranks),
+            self.config.kv_cache_dtype == "int8",
+        )
+        return KVLayout.of(own, self.limits.block_size, activations, bool(self.head), is_int8)
+
+    def renderer(self) -> Renderer:
+        vocab_size, template = self.architecture.config.vocab_size, self.chat_template
+        return Renderer(self.folder, vocab_size, self.limits.max_length, template)
+
+    def fetch_and_build(self) -> None:
+        """Gets this machine the weights and the kernels. What may take long comes last."""
+        self.backend.check_compilers()
+        _ = self.head, self.weights
+        self.backend.build()
+
+
+def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
+    template = read_text(config.chat_template) if config.chat_template else None
+    folder = find_folder(config.model)
+    architecture = read_architecture(folder)
+    architecture.check(device)
+    for field in ("tensor_parallel_size", "prefill_tensor_parallel_size"):
+        size, flag = getattr(config, field, None) or 1, f"--{field.replace('_', '-')}"
+        check_tensor_parallel_size(architecture, device, bool(config.quantization), size, flag)
+    on_gpu = device == "cuda"
+    limits = BatchLimits(
+        max_rows=config.max_num_seqs or (256 if on_gpu else 64),
+        max_length=max_length(config.max_model_len, architecture),
+        token_budget=config.max_num_batched_tokens or (8192 if on_gpu else 256),
+        block_size=config.block_size,
+        width=config.max_drafts + 1,
+    )
+    if architecture.tower:
+        limits = replace(limits, encoder=_encoder_limits(architecture.tower, limits, config))
+    if config.mtp_weights:
+        config = config.model_copy(update={"mtp_weights": config.mtp_weights.absolute()})
+    source = str(folder) if os.path.isdir(config.model) else config.model
+    files = [] if Path(source).expanduser().is_dir() else folder.iterdir()
+    fetched = tuple(path for path in files if path.suffix in (".json", ".jinja", ".model"))
+    return EngineSpec(config, device, source, fetched, architecture, limits, template)
+
+
+def _encoder_limits(tower: TowerSpec, limits: BatchLimits, config: EngineConfig) -> EncoderLimits:
+    """For a step full of images, or for the largest picture, which may have two frames."""
+    each = tower.patches_per_token
+    largest = min(tower.max_picture_patches, 2 * each * limits.max_length)
+    patches = max(largest, min(each * limits.token_budget, MAX_PATCHES))
+    return EncoderLimits(patches, max(config.encoder_cache_tokens, patches // each), each)
+
+
+def prepare_spec(config: EngineConfig) -> EngineSpec:
+    backend = Backend.choose(config.device, config.tensor_library)
+    if backend.notice:
+        print(backend.notice, file=sys.stderr, flush=True)
+    spec = resolve_spec(config, backend.device)
+    if backend.device == "cuda":  # before a download that would be in vain
+        share = {"gpu_memory_utilization": fit_to_cards(spec.architecture, config)}
+        spec = replace(spec, config=spec.config.model_copy(update=share))
+    spec.fetch_and_build()
+    return spec
+
+
+def max_length(wanted: int | None, architecture: Architecture) -> int:
+    model = architecture.config
+    limit = RopeConfig.of(model).max_length(model.max_position_embeddings)
+    if wanted and wanted > limit:
+        raise TandemError(f"--max-model-len is {wanted:,} but the model has {limit:,} positions")
+    return wanted or limit

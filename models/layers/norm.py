@@ -1,0 +1,16 @@
+"""NEEDS A DOCSTRING."""
+
+from dataclasses import dataclass
+
+from tandem.ops.kernels import Kernels
+from tandem.ops.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class RMSNorm:
+    kernels: Kernels
+    weight: Tensor  # [hidden]
+    eps: float
+
+    def __call__(self, residual: Tensor, delta: Tensor | None, out: Tensor, tokens: int) -> None:
+        self.kernels.rms_norm(residual, delta, self.weight, self.eps, out, tokens)

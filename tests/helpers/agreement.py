@@ -1,0 +1,22 @@
+"""NEEDS A DOCSTRING."""
+
+import numpy as np
+import torch
+
+# The largest difference in a logprob. A GPU keeps activations and the cache in bfloat16.
+TOLERANCE = {"cpu": 2e-4, "cuda": 0.1}
+
+
+def assert_agrees(reference, results, tolerance, share=1):
+    """That share of the tokens is the reference's best, or ties with it, and has its logprob."""
+    errors, shortfalls = [], []
+    for result in results:
+        prompt, output = result.prompt_token_ids, result.outputs[0]
+        with torch.no_grad():
+            logits = reference(torch.tensor([prompt + output.token_ids])).logits[0]
+        logprobs = logits[len(prompt) - 1 : -1].double().log_softmax(-1).numpy()
+        chosen = logprobs[np.arange(len(logprobs)), output.token_ids]
+        shortfalls += list(logprobs.max(-1) - chosen)
+        errors += list(np.abs(chosen - output.token_logprobs))
+    print(f"logprob difference: largest {max(errors):.2g}, mean {np.mean(errors):.2g}")
+    assert np.quantile(np.maximum(errors, shortfalls), share) <= tolerance
