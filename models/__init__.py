@@ -1,1 +1,1 @@
-"""One file per architecture, the layers that they share, and checkpoint loading."""
+"""Model families, the layers that they share, and checkpoint loading. Start at registry.py."""

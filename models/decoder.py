@@ -1,14 +1,14 @@
-"""The decoder: pre-norm layers of attention and a feed-forward network."""
+"""The decoder: pre-norm layers of attention and an MLP or a mixture of experts."""
 
 from dataclasses import dataclass
 from functools import partial
 
 from tandem.models.architecture import LM_HEAD, Architecture
-from tandem.models.layers.attention import AttentionCommons
-from tandem.models.layers.feed_forward import FeedForwards
-from tandem.models.layers.latent_attention import LatentCommons
+from tandem.models.layers.attention import AttentionBuffers
+from tandem.models.layers.feed_forward import FeedForwardBuffers
+from tandem.models.layers.latent_attention import LatentAttentionBuffers
 from tandem.models.layers.layer_loader import LayerLoader
-from tandem.models.layers.lm_head import load_output
+from tandem.models.layers.lm_head import load_lm_head
 from tandem.models.layers.norm import RMSNorm
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
@@ -16,114 +16,117 @@ from tandem.ops.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class Activations:
-    """Shared by all layers."""
+class DecoderBuffers:
+    """The activation buffers, which all layers share."""
 
     residual: Tensor  # [tokens, hidden] float32: rounding here would add up over the layers
     normed: Tensor  # [tokens, hidden]
     branch: Tensor  # [tokens, hidden], what the next norm adds to the residual
-    attention: AttentionCommons | LatentCommons
-    feed_forwards: FeedForwards
+    attention: AttentionBuffers | LatentAttentionBuffers
+    feed_forward: FeedForwardBuffers
 
     @classmethod
-    def allocate(cls, device: Device, architecture: Architecture, tokens: int) -> "Activations":
+    def allocate(cls, device: Device, architecture: Architecture, tokens: int) -> "DecoderBuffers":
         shape = [tokens, architecture.config.hidden_size]
-        commons = LatentCommons if architecture.latent else AttentionCommons
+        attention = LatentAttentionBuffers if architecture.latent else AttentionBuffers
         return cls(
             residual=device.zeros(shape, "float32"),
             normed=device.zeros(shape, device.activations),
             branch=device.zeros(shape, device.activations),
-            attention=commons.allocate(device, architecture, tokens),
-            feed_forwards=FeedForwards(device, architecture, tokens),
+            attention=attention.allocate(device, architecture, tokens),
+            feed_forward=FeedForwardBuffers(device, architecture, tokens),
         )
 
 
 class DecoderLayer:
     def __init__(
         self,
-        load: LayerLoader,
+        loader: LayerLoader,
         architecture: Architecture,
-        x: Activations,
+        buffers: DecoderBuffers,
         index: int,
         first_key: int = 0,
     ) -> None:
         eps = architecture.config.rms_norm_eps
-        self._x = x
-        self._kernels = load.device.kernels
-        self._attention_norm = load.norm("input_layernorm", eps)
-        self._attention = x.attention.of_layer(load.under("self_attn"), index, first_key)
-        self._mlp_norm = load.norm("post_attention_layernorm", eps)
-        self._after_attention = self._after_mlp = None
-        if architecture.sandwich_norm:  # and that norm's name means what it says
-            self._after_attention = self._mlp_norm
-            self._mlp_norm = load.norm("pre_mlp_layernorm", eps)
-            self._after_mlp = load.norm("post_mlp_layernorm", eps)
-        self._mlp = x.feed_forwards.of_layer(load.under("mlp"), index)
+        self._buffers = buffers
+        self._kernels = loader.device.kernels
+        self._attention_norm = loader.norm("input_layernorm", eps)
+        self._attention = buffers.attention.build_layer(
+            loader.scoped("self_attn"), index, first_key
+        )
+        self._mlp_norm = loader.norm("post_attention_layernorm", eps)
+        self._attention_output_norm = self._mlp_output_norm = None
+        if architecture.sandwich_norm:  # post_attention_layernorm then norms attention's output
+            self._attention_output_norm = self._mlp_norm
+            self._mlp_norm = loader.norm("pre_mlp_layernorm", eps)
+            self._mlp_output_norm = loader.norm("post_mlp_layernorm", eps)
+        self._mlp = buffers.feed_forward.build_layer(loader.scoped("mlp"), index)
 
     def __call__(
         self, delta: Tensor | None, batch: BoundBatch, pool: Tensor, shape: StepShape
     ) -> Tensor:
         """Takes and returns what is still to be added to the residual."""
-        x, tokens = self._x, shape.tokens
+        buffers, tokens = self._buffers, shape.tokens
         self.fill_cache(delta, batch, pool, tokens)
-        self._attention.attend(batch, pool, shape, x.branch)
-        self._end_branch(self._after_attention, tokens)
-        self._mlp_norm(x.residual, x.branch, x.normed, tokens)
-        self._mlp(x.normed, batch, x.branch, shape)
-        self._end_branch(self._after_mlp, tokens)
-        return x.branch
+        self._attention.attend(batch, pool, shape, buffers.branch)
+        self._end_branch(self._attention_output_norm, tokens)
+        self._mlp_norm(buffers.residual, buffers.branch, buffers.normed, tokens)
+        self._mlp(buffers.normed, batch, buffers.branch, shape)
+        self._end_branch(self._mlp_output_norm, tokens)
+        return buffers.branch
 
     def fill_cache(
         self, delta: Tensor | None, batch: BoundBatch, pool: Tensor, tokens: int
     ) -> None:
-        self._attention_norm(self._x.residual, delta, self._x.normed, tokens)
-        self._attention.fill_cache(self._x.normed, batch, pool, tokens)
+        self._attention_norm(self._buffers.residual, delta, self._buffers.normed, tokens)
+        self._attention.fill_cache(self._buffers.normed, batch, pool, tokens)
 
     def _end_branch(self, norm: RMSNorm | None, tokens: int) -> None:
-        self._kernels.all_reduce(self._x.branch, tokens)
+        self._kernels.all_reduce(self._buffers.branch, tokens)
         if norm:
-            self._kernels.norm_in_place(self._x.branch, norm.weight, norm.eps, tokens)
+            self._kernels.norm_in_place(self._buffers.branch, norm.weight, norm.eps, tokens)
 
 
 class Decoder:
     def __init__(
-        self, load: LayerLoader, architecture: Architecture, max_tokens: int, max_logits: int = 1
+        self, loader: LayerLoader, architecture: Architecture, max_tokens: int, max_logits: int = 1
     ) -> None:
         config = architecture.config
-        self._kernels = load.device.kernels
+        self._kernels = loader.device.kernels
         self.architecture = architecture
-        self.buffers = Activations.allocate(load.device, architecture, max_tokens)
+        self.buffers = DecoderBuffers.allocate(loader.device, architecture, max_tokens)
         self.vocab_size = config.vocab_size
-        self.layers_run = 0
-        self.embedding = load.exact("model.embed_tokens")
+        self.layers_run = 0  # counts up, so that the watchdog sees progress within a step
+        self.embedding = loader.unquantized_linear("model.embed_tokens")
         self.layers = [
-            DecoderLayer(load.under(f"model.layers.{index}"), architecture, self.buffers, index)
+            DecoderLayer(loader.scoped(f"model.layers.{index}"), architecture, self.buffers, index)
             for index in range(config.num_hidden_layers)
         ]
-        self.norm = load.norm("model.norm", config.rms_norm_eps)
-        output = "lm_head" if _has_own_head(load, architecture) else "model.embed_tokens"
-        self.output_for = partial(load_output, load, output, max_logits)
-        is_shared = output != "lm_head" and not self._kernels.group
-        self.lm_head = self.embedding if is_shared else self.output_for()
+        self.norm = loader.norm("model.norm", config.rms_norm_eps)
+        head_name = "lm_head" if _has_own_lm_head(loader, architecture) else "model.embed_tokens"
+        # The MTP head calls this for an LM head over its draft vocabulary.
+        self.load_lm_head = partial(load_lm_head, loader, head_name, max_logits)
+        is_shared = head_name != "lm_head" and not self._kernels.group
+        self.lm_head = self.embedding if is_shared else self.load_lm_head()
 
     def __call__(self, batch: BoundBatch, pool: Tensor, shape: StepShape) -> Tensor:
         """Runs the packed tokens. Returns their final hidden states, [tokens, hidden]."""
-        x = self.buffers
+        buffers = self.buffers
         self._kernels.embed(
-            batch.buffers.token_ids, self.embedding.weight, x.residual, shape.tokens
+            batch.buffers.token_ids, self.embedding.weight, buffers.residual, shape.tokens
         )
         if shape.multimodal_merge:
             self._kernels.multimodal_merge(
-                batch, shape.multimodal_merge, x.residual, shape.entries, shape.tokens
+                batch, shape.multimodal_merge, buffers.residual, shape.entries, shape.tokens
             )
         delta = None
         for layer in self.layers:
             delta = layer(delta, batch, pool, shape)
             self.layers_run += 1
-        self.norm(x.residual, delta, x.normed, shape.tokens)
-        return x.normed
+        self.norm(buffers.residual, delta, buffers.normed, shape.tokens)
+        return buffers.normed
 
 
-def _has_own_head(load: LayerLoader, architecture: Architecture) -> bool:
-    """A tied model may ship an output matrix. As in transformers, it counts if it differs."""
-    return not architecture.config.tie_word_embeddings or load.source.has(LM_HEAD)
+def _has_own_lm_head(loader: LayerLoader, architecture: Architecture) -> bool:
+    """A tied model may still ship an LM head. As in transformers, it is used if it differs."""
+    return not architecture.config.tie_word_embeddings or loader.source.has(LM_HEAD)

@@ -18,23 +18,23 @@ from tandem.ops.tensor import Tensor
 
 
 class MtpHead:
-    """It shares the target's embedding, output matrix and activation buffers."""
+    """It shares the target's embedding, LM head and activation buffers."""
 
-    def __init__(self, load: LayerLoader, target: Decoder, weights: MtpWeights) -> None:
-        device, load, eps = load.device, replace(load, source=weights.source), target.norm.eps
+    def __init__(self, loader: LayerLoader, target: Decoder, weights: MtpWeights) -> None:
+        device, loader, eps = loader.device, replace(loader, source=weights.source), target.norm.eps
         tokens, self.hidden_size = target.buffers.normed.shape
         self._kernels = device.kernels
         self._target = target
-        self._joined = device.zeros([tokens, 2 * self.hidden_size], device.activations)
+        self._concatenated = device.zeros([tokens, 2 * self.hidden_size], device.activations)
         names = HeadNames.of(target.architecture)
         self._norms = (
-            load.norm(names.embedding_norm, eps).weight,
-            load.norm(names.hidden_norm, eps).weight,
+            loader.norm(names.embedding_norm, eps).weight,
+            loader.norm(names.hidden_norm, eps).weight,
         )
-        self._projection = load.exact(names.projection)
-        self._final_norm = load.norm(names.final_norm, eps) if names.final_norm else target.norm
+        self._projection = loader.unquantized_linear(names.projection)
+        self._final_norm = loader.norm(names.final_norm, eps) if names.final_norm else target.norm
         self._layer = DecoderLayer(
-            load.under(names.block),
+            loader.scoped(names.block),
             target.architecture,
             target.buffers,
             len(target.layers),
@@ -46,31 +46,33 @@ class MtpHead:
             self._reduce_vocabulary(device, weights.vocabulary)
 
     def __call__(
-        self, batch: BoundBatch, previous: Tensor, pool: Tensor, shape: StepShape
+        self, batch: BoundBatch, previous_hidden: Tensor, pool: Tensor, shape: StepShape
     ) -> Tensor:
         """Runs the packed tokens, each on the hidden state before it. Returns the head's own."""
-        x = self._target.buffers
-        self._combine(batch, previous, shape.tokens)
+        buffers = self._target.buffers
+        self._project_inputs(batch, previous_hidden, shape.tokens)
         delta = self._layer(None, batch, pool, shape)
-        self._final_norm(x.residual, delta, x.normed, shape.tokens)
-        return x.normed
+        self._final_norm(buffers.residual, delta, buffers.normed, shape.tokens)
+        return buffers.normed
 
-    def fill_cache(self, batch: BoundBatch, previous: Tensor, pool: Tensor, tokens: int) -> None:
-        """With one layer, keys and values need neither attention nor the network after it."""
-        self._combine(batch, previous, tokens)
+    def fill_cache(
+        self, batch: BoundBatch, previous_hidden: Tensor, pool: Tensor, tokens: int
+    ) -> None:
+        """With one layer, keys and values need neither attention nor the MLP."""
+        self._project_inputs(batch, previous_hidden, tokens)
         self._layer.fill_cache(None, batch, pool, tokens)
 
-    def _combine(self, batch: BoundBatch, previous: Tensor, tokens: int) -> None:
+    def _project_inputs(self, batch: BoundBatch, previous_hidden: Tensor, tokens: int) -> None:
         target, residual = self._target, self._target.buffers.residual
         self._kernels.embed(batch.buffers.token_ids, target.embedding.weight, residual, tokens)
         self._kernels.concat_rms_norm(
-            (residual, previous), self._norms, target.norm.eps, self._joined, tokens
+            (residual, previous_hidden), self._norms, target.norm.eps, self._concatenated, tokens
         )
-        self._projection(self._joined, residual, tokens)
+        self._projection(self._concatenated, residual, tokens)
 
     def _reduce_vocabulary(self, device: Device, ids: HostArray) -> None:
-        places = np.full(self.vocab_size, -1, np.int32)
-        places[ids] = np.arange(len(ids))
-        self.vocabulary = DraftVocabulary(device.put(ids), device.put(places))
+        draft_indices = np.full(self.vocab_size, -1, np.int32)
+        draft_indices[ids] = np.arange(len(ids))
+        self.vocabulary = DraftVocabulary(device.put(ids), device.put(draft_indices))
         self.vocab_size = len(ids)
-        self.lm_head = self._target.output_for(ids)
+        self.lm_head = self._target.load_lm_head(ids)

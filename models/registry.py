@@ -1,11 +1,13 @@
-"""Which file serves which model."""
+"""Maps a config.json's model_type to its family. A new family is registered here."""
 
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from tandem.core.errors import TandemError, short_repr
 from tandem.core.files import read_json
 from tandem.core.model_config import image_settings
-from tandem.models.architecture import Architecture
+from tandem.models.architecture import Architecture, TowerSpec
 from tandem.models.families import (
     deepseek_v3,
     ernie4_5,
@@ -18,6 +20,10 @@ from tandem.models.families import (
     qwen3,
     qwen3_moe,
 )
+from tandem.models.layers.layer_loader import LayerLoader
+from tandem.models.vision.ernie import ErnieTower, ErnieTowerSpec
+from tandem.models.vision.idefics3 import Idefics3Tower, Idefics3TowerSpec
+from tandem.models.vision.tower import VisionTower
 
 _FAMILIES = {
     "llama": llama.describe,
@@ -29,10 +35,14 @@ _FAMILIES = {
     "deepseek_v3": deepseek_v3.describe,
     "pangu_ultra_moe": pangu_ultra_moe.describe,
 }
-_WITH_TOWERS = {
+_VISION_FAMILIES = {
     "ernie4_5_vl_moe": ernie4_5_vl.describe,
     "ernie4_5_moe_vl": ernie4_5_vl.describe,
     "idefics3": idefics3.describe,
+}
+_TOWERS: dict[type[TowerSpec], Callable[[LayerLoader, Any, int], VisionTower]] = {
+    ErnieTowerSpec: ErnieTower,
+    Idefics3TowerSpec: Idefics3Tower,
 }
 
 
@@ -40,11 +50,16 @@ def read_architecture(folder: Path) -> Architecture:
     path = folder / "config.json"
     settings = read_json(path)
     family = settings.get("model_type")
-    if not isinstance(family, str) or family not in _FAMILIES | _WITH_TOWERS:
+    if not isinstance(family, str) or family not in _FAMILIES | _VISION_FAMILIES:
         raise TandemError(
             f"{path}: model_type {short_repr(family)} is not supported; "
-            f"these are: {', '.join([*_FAMILIES, *_WITH_TOWERS])}"
+            f"these are: {', '.join([*_FAMILIES, *_VISION_FAMILIES])}"
         )
-    if family in _WITH_TOWERS:
-        return _WITH_TOWERS[family](settings, image_settings(folder))
+    if family in _VISION_FAMILIES:
+        return _VISION_FAMILIES[family](settings, image_settings(folder))
     return _FAMILIES[family](settings)
+
+
+def load_tower(loader: LayerLoader, spec: TowerSpec, max_patches: int) -> VisionTower:
+    """Builds the vision tower for `spec`, with buffers for `max_patches` patches at a time."""
+    return _TOWERS[type(spec)](loader, spec, max_patches)

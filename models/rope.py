@@ -1,4 +1,4 @@
-"""The rotation speeds of RoPE, with the ways of stretching them to longer contexts."""
+"""RoPE's settings and frequencies, with linear, Llama 3 and YaRN scaling for longer contexts."""
 
 import math
 from typing import Literal
@@ -31,46 +31,47 @@ class RopeConfig(ModelFile):
     @classmethod
     def of(cls, model: ModelConfig) -> "RopeConfig":
         """transformers 4 saves rope_theta and rope_scaling; 5 saves both in rope_parameters."""
-        stated = model.rope_scaling or model.rope_parameters
-        stated = {key: value for key, value in stated.items() if value is not None}
+        given = model.rope_scaling or model.rope_parameters
+        given = {key: value for key, value in given.items() if value is not None}
         defaults = {
-            "rope_type": stated.get("type"),
+            "rope_type": given.get("type"),
             "rope_theta": model.rope_parameters.get("rope_theta") or model.rope_theta,
             "partial_rotary_factor": model.partial_rotary_factor,
             "original_max_position_embeddings": (
                 model.original_max_position_embeddings or model.max_position_embeddings
             ),
         }
-        rope = cls.parse(defaults | stated, "config.json")
+        rope = cls.parse(defaults | given, "config.json")
         if rope.partial_rotary_factor != 1:
             raise TandemError("config.json: a partial_rotary_factor other than 1 is not supported")
-        if rope.rope_type == "yarn" and "factor" not in stated:
+        if rope.rope_type == "yarn" and "factor" not in given:
             factor = model.max_position_embeddings / rope.original_max_position_embeddings
             return rope.model_copy(update={"factor": factor})
-        if rope.rope_type != "default" and "factor" not in stated:
+        if rope.rope_type != "default" and "factor" not in given:
             raise TandemError(f"config.json: rope_type {rope.rope_type!r} needs a factor")
         return rope
 
-    def max_length(self, stated: int) -> int:
+    def max_length(self, max_position_embeddings: int) -> int:
         """Linear scaling and YaRN are often switched on without raising the stated limit."""
         if self.rope_type in ("linear", "yarn"):
-            return max(stated, int(self.original_max_position_embeddings * self.factor))
-        return stated
+            scaled = int(self.original_max_position_embeddings * self.factor)
+            return max(max_position_embeddings, scaled)
+        return max_position_embeddings
 
     def frequencies(self, head_dim: int) -> NDArray[np.float32]:
         """Radians per position for each pair. Every kind slows some pairs down by `factor`."""
-        plain = self.rope_theta ** (-np.arange(0, head_dim, 2) / head_dim)
+        unscaled = self.rope_theta ** (-np.arange(0, head_dim, 2) / head_dim)
         if self.rope_type == "llama3":
-            turns = self.original_max_position_embeddings * plain / (2 * math.pi)
+            turns = self.original_max_position_embeddings * unscaled / (2 * math.pi)
             slowed = 1 - _ramp(turns, self.low_freq_factor, self.high_freq_factor)
         elif self.rope_type == "yarn":
             slowed = _ramp(np.arange(head_dim / 2), *self._yarn_range(head_dim))
         else:
-            slowed = np.full_like(plain, self.rope_type == "linear")
-        return (plain * (1 - slowed + slowed / self.factor)).astype(np.float32)
+            slowed = np.full_like(unscaled, self.rope_type == "linear")
+        return (unscaled * (1 - slowed + slowed / self.factor)).astype(np.float32)
 
     def scale(self) -> float:
-        """YaRN also lengthens queries and keys."""
+        """The factor by which YaRN scales queries and keys."""
         if self.rope_type != "yarn":
             return 1.0
         if self.attention_factor is not None:
@@ -80,8 +81,8 @@ class RopeConfig(ModelFile):
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
 
-    def latent_sharpening(self) -> float:
-        """Latent attention rotates only a part of each head, and makes up for it in the scores."""
+    def latent_score_scale(self) -> float:
+        """YaRN's factor on latent attention's scores, since only part of each head is rotated."""
         if self.rope_type == "default":
             return 1.0
         return (1 + 0.1 * math.log(max(self.factor, 1)) * self.mscale_all_dim) ** 2

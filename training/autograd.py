@@ -16,10 +16,10 @@ from tandem.ops.tensor_library import Array
 class Framework(Protocol):
     def array(self, values: HostArray) -> Array: ...
 
-    def host(self, array: Array) -> HostArray: ...
+    def to_numpy(self, array: Array) -> HostArray: ...
 
-    def floats(self, array: Array) -> HostArray:
-        """On the host, in float32."""
+    def to_float32_numpy(self, array: Array) -> HostArray:
+        """Returns the values on the host, in float32."""
 
     def variable(self, array: Array) -> Array:
         """The same values with no history, as something that `gradients` can be asked about."""
@@ -33,8 +33,8 @@ class Framework(Protocol):
 
     def silu(self, x: Array) -> Array: ...
 
-    def join(self, arrays: Sequence[Array]) -> Array:
-        """End to end along the last axis."""
+    def concat(self, arrays: Sequence[Array]) -> Array:
+        """Concatenates along the last axis."""
 
 
 class Paddle:
@@ -43,16 +43,16 @@ class Paddle:
 
         self._paddle: Any = paddle
         paddle.set_device("gpu:0" if on_gpu else "cpu")
-        self._product = None if on_gpu else _numpy_product(paddle)
+        self._cpu_matmul = None if on_gpu else _numpy_matmul(paddle)
 
     def array(self, values: HostArray) -> Array:
         return self._paddle.to_tensor(values)
 
-    def host(self, array: Array) -> HostArray:
+    def to_numpy(self, array: Array) -> HostArray:
         return array.numpy()
 
-    def floats(self, array: Array) -> HostArray:
-        return self.host(array.astype("float32"))
+    def to_float32_numpy(self, array: Array) -> HostArray:
+        return self.to_numpy(array.astype("float32"))
 
     def variable(self, array: Array) -> Array:
         array = array.detach()
@@ -63,8 +63,8 @@ class Paddle:
         return self._paddle.grad([loss], list(variables))
 
     def matmul(self, a: Array, b: Array, transposed: bool = False) -> Array:
-        if self._product:
-            return self._product.apply(a, b, transposed)
+        if self._cpu_matmul:
+            return self._cpu_matmul.apply(a, b, transposed)
         return self._paddle.matmul(a, b, transpose_y=transposed)
 
     def softmax(self, x: Array) -> Array:
@@ -73,11 +73,11 @@ class Paddle:
     def silu(self, x: Array) -> Array:
         return self._paddle.nn.functional.silu(x)
 
-    def join(self, arrays: Sequence[Array]) -> Array:
+    def concat(self, arrays: Sequence[Array]) -> Array:
         return self._paddle.concat(list(arrays), -1)
 
 
-def _numpy_product(paddle: Any) -> Any:
+def _numpy_matmul(paddle: Any) -> Any:
     """Paddle's own matmul is several times slower on a CPU than NumPy's on the same memory."""
 
     def view(array: Array) -> HostArray:
@@ -88,7 +88,7 @@ def _numpy_product(paddle: Any) -> Any:
         np.matmul(a, b, out=view(out))
         return out
 
-    class Product(paddle.autograd.PyLayer):  # type: ignore[misc]
+    class NumpyMatmul(paddle.autograd.PyLayer):  # type: ignore[misc]
         @staticmethod
         def forward(context: Any, a: Array, b: Array, transposed: bool) -> Array:
             context.save_for_backward(a, b)
@@ -104,7 +104,7 @@ def _numpy_product(paddle: Any) -> Any:
             a_frozen, b_frozen = context.frozen
             return None if a_frozen else product(*to_a), None if b_frozen else product(*to_b)
 
-    return Product
+    return NumpyMatmul
 
 
 class Torch:
@@ -119,11 +119,11 @@ class Torch:
     def array(self, values: HostArray) -> Array:
         return self._torch.tensor(values, device=self._device)
 
-    def host(self, array: Array) -> HostArray:
+    def to_numpy(self, array: Array) -> HostArray:
         return array.detach().cpu().numpy()
 
-    def floats(self, array: Array) -> HostArray:
-        return self.host(array.float())
+    def to_float32_numpy(self, array: Array) -> HostArray:
+        return self.to_numpy(array.float())
 
     def variable(self, array: Array) -> Array:
         return array.detach().requires_grad_()
@@ -140,7 +140,7 @@ class Torch:
     def silu(self, x: Array) -> Array:
         return self._torch.nn.functional.silu(x)
 
-    def join(self, arrays: Sequence[Array]) -> Array:
+    def concat(self, arrays: Sequence[Array]) -> Array:
         return self._torch.cat(list(arrays), -1)
 
 

@@ -20,7 +20,7 @@ _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
 class _Record(BaseModel):
-    """Other keys, such as an id or a source, are passed over."""
+    """Other keys, such as an id or a source, are ignored."""
 
     messages: list[Message] | None = Field(default=None, fail_fast=True)
     prompt: str | None = None
@@ -30,7 +30,7 @@ class _Record(BaseModel):
 
 
 @dataclass(frozen=True)
-class _Piece:
+class _Chunk:
     content: str | list[int]
     is_prompt: bool = False  # the model writes what follows it
     is_chat: bool = False  # so it has its special tokens already
@@ -45,88 +45,90 @@ class Corpus:
         renderer: Renderer,
         vocab_size: int,
         length: int,
-        may_go_on: Callable[[int], bool] = lambda records: True,
+        should_continue: Callable[[int], bool] = lambda records: True,
     ) -> None:
         self._renderer, self._vocab_size, self._length = renderer, vocab_size, length
         documents = []
-        for place, record in _records(path):
+        for location, record in _read_records(path):
             try:
                 documents.append(self._document(record))
             except RequestError as error:
-                raise TandemError(f"{place}: {error}") from None
-            if len(documents) % 1000 == 0 and not may_go_on(len(documents)):
+                raise TandemError(f"{location}: {error}") from None
+            if len(documents) % 1000 == 0 and not should_continue(len(documents)):
                 break
         total = sum(len(document.content) for document in documents)
         size = min(max(total // HELD_OUT_EVERY, 64), 8 * length)
-        self._pieces = [piece for document in documents for piece in _cut(document, size)]
-        if len(self._pieces) < 2:
+        self._chunks = [chunk for document in documents for chunk in _split(document, size)]
+        if len(self._chunks) < 2:
             raise TandemError(f"{path} has too little text to learn from and to hold some out")
 
     def tasks(self, seed: int) -> Iterator[Task]:
-        """Endless: once the model has read everything, it goes on from places in the text."""
+        """Yields tasks forever. After one epoch, the model continues from places in the text."""
         rng, length = random.Random(seed), self._length
-        pieces = rng.sample(self._pieces, len(self._pieces))
-        for turn in itertools.count():
-            lap, index = divmod(turn, len(pieces))
-            piece = pieces[index]
-            tokens, held_out = self._tokens(piece), is_held_out(index)
-            if not (lap or held_out or piece.is_prompt):
+        chunks = rng.sample(self._chunks, len(self._chunks))
+        for step in itertools.count():
+            epoch, index = divmod(step, len(chunks))
+            chunk = chunks[index]
+            tokens, held_out = self._tokens(chunk), is_held_out(index)
+            if not (epoch or held_out or chunk.is_prompt):
                 for start in range(0, len(tokens), length - 1):
                     yield Task(tokens[start : start + length - 1])
-            elif not (lap and held_out):
-                end = len(tokens) if piece.is_prompt else rng.randint(1, len(tokens))
+            elif not (epoch and held_out):
+                end = len(tokens) if chunk.is_prompt else rng.randint(1, len(tokens))
                 yield Task(tokens[:end][-(length // 2) :], length // 2, held_out=held_out)
 
-    def _document(self, record: _Record) -> _Piece:
+    def _document(self, record: _Record) -> _Chunk:
         if record.token_ids:
             if not all(0 <= token < self._vocab_size for token in record.token_ids):
                 raise RequestError(None, f"token_ids must run from 0 to {self._vocab_size - 1}")
-            return _Piece(record.token_ids)
+            return _Chunk(record.token_ids)
         if self._renderer.tokenizer is None:
             raise RequestError(None, "the model has no tokenizer; give records with token_ids")
         if record.messages:
             text = self._renderer.render_chat(record.messages)
-            return _Piece(text, is_prompt=record.messages[-1].role != "assistant", is_chat=True)
+            return _Chunk(text, is_prompt=record.messages[-1].role != "assistant", is_chat=True)
         if record.text:
-            return _Piece(record.text)
+            return _Chunk(record.text)
         if not record.model_fields_set:
             raise RequestError(None, "a record needs text, messages, prompt or token_ids")
-        return _Piece((record.prompt or "") + (record.completion or ""), not record.completion)
+        return _Chunk((record.prompt or "") + (record.completion or ""), not record.completion)
 
-    def _tokens(self, piece: _Piece) -> list[int]:
+    def _tokens(self, chunk: _Chunk) -> list[int]:
         tokenizer = self._renderer.tokenizer
-        if isinstance(piece.content, list):
-            return piece.content
+        if isinstance(chunk.content, list):
+            return chunk.content
         assert tokenizer is not None
-        text = piece.content.encode(errors="replace").decode()  # JSON allows half an emoji
-        return tokenizer.encode(text, add_special_tokens=not piece.is_chat) or [0]
+        text = chunk.content.encode(errors="replace").decode()  # JSON allows half an emoji
+        return tokenizer.encode(text, add_special_tokens=not chunk.is_chat) or [0]
 
 
-def _records(path: Path) -> Iterator[tuple[str, _Record]]:
-    """Each with its place, for messages."""
+def _read_records(path: Path) -> Iterator[tuple[str, _Record]]:
+    """Yields each record with its file and line, for error messages."""
     if path.is_file() and (size := path.stat().st_size) > MAX_BYTES:
         raise TandemError(f"{path} has {size:,} bytes; give a part of at most {MAX_BYTES:,}")
     text = read_lines(path)
     if path.suffix.lower() not in _JSON_SUFFIXES and not re.match(r'\s*\{\s*"', text):
         yield str(path), _Record(text=text)
         return
-    for place, item in json_records(path, text):
+    for location, item in json_records(path, text):
         fields = {"text": item} if isinstance(item, str) else item
         if not isinstance(fields, dict):
-            raise TandemError(f"{place}: a record must be an object or a string")
+            raise TandemError(f"{location}: a record must be an object or a string")
         try:
             record = _Record.model_validate(fields)
         except ValidationError as error:
-            raise TandemError("{}: {} {}".format(place, *first_validation_error(error))) from None
+            raise TandemError(
+                "{}: {} {}".format(location, *first_validation_error(error))
+            ) from None
         if not (record.text or record.messages or record.token_ids):
             known = _Record.model_fields
-            lacking = tuple(name for name in known if name not in fields)
-            refuse_misspellings(place, (key for key in fields if key not in known), lacking)
-        yield place, record
+            missing = tuple(name for name in known if name not in fields)
+            refuse_misspellings(location, (key for key in fields if key not in known), missing)
+        yield location, record
 
 
-def _cut(document: _Piece, size: int) -> Iterator[_Piece]:
-    """Into parts of at most `size` characters or ids, before a space where there is one."""
+def _split(document: _Chunk, size: int) -> Iterator[_Chunk]:
+    """Splits into chunks of at most `size` characters or ids, before a space if there is one."""
     content, start = document.content, 0
     if document.is_prompt:
         content = content[-max(size, 4096) :]
@@ -137,4 +139,4 @@ def _cut(document: _Piece, size: int) -> Iterator[_Piece]:
             end = max(content.rfind(" ", start + size // 2, end), 0) or end
         part, start = content[start:end], end
         if not (isinstance(part, str) and part.isspace()):
-            yield _Piece(part, document.is_prompt, document.is_chat)
+            yield _Chunk(part, document.is_prompt, document.is_chat)

@@ -1,7 +1,7 @@
 """Muon for the matrices and Adam for the vectors, written once for both tensor libraries.
 
 Muon evens out the singular values of each update. A step takes longer than with Adam alone, but a
-head has only a few hundred of them, and ends up much better.
+head trains for only a few hundred steps, and ends up much better.
 """
 
 import math
@@ -23,27 +23,31 @@ class Optimizer:
         self._means: dict[str, Array] = dict.fromkeys(weights, 0.0)
         self._squares: dict[str, Array] = dict.fromkeys(weights, 0.0)
 
-    def step(self, loss: Array, rate: float) -> None:
-        """Replaces the weights in their dict. A value changes by about `rate` or less."""
+    def step(self, loss: Array, learning_rate: float) -> None:
+        """Replaces the weights in their dict. A value changes by about `learning_rate` or less."""
         gradients = self._f.gradients(loss, list(self._weights.values()))
         self.steps += 1
         for name, gradient in zip(list(self._weights), gradients, strict=True):
-            self._means[name] = mean = _blend(self._means[name], gradient, _MOMENTUM)
+            self._means[name] = mean = _moving_average(self._means[name], gradient, _MOMENTUM)
             if gradient.ndim == 2:
-                change = self._orthogonal(_blend(mean, gradient, _MOMENTUM))
+                update = self._orthogonalize(_moving_average(mean, gradient, _MOMENTUM))
             else:
-                change = self._adam(name, mean, gradient)
-            self._weights[name] = self._f.variable(self._weights[name].detach() - rate * change)
+                update = self._adam(name, mean, gradient)
+            self._weights[name] = self._f.variable(
+                self._weights[name].detach() - learning_rate * update
+            )
 
     def _adam(self, name: str, mean: Array, gradient: Array) -> Array:
-        self._squares[name] = _blend(self._squares[name], gradient * gradient, _SQUARES_MOMENTUM)
+        self._squares[name] = _moving_average(
+            self._squares[name], gradient * gradient, _SQUARES_MOMENTUM
+        )
         unbiased = math.sqrt(1 - _SQUARES_MOMENTUM**self.steps) / (1 - _MOMENTUM**self.steps)
         return unbiased * mean * (self._squares[name] + 1e-16).rsqrt()
 
-    def _orthogonal(self, x: Array) -> Array:
+    def _orthogonalize(self, x: Array) -> Array:
         f, (rows, columns), (a, b, c) = self._f, x.shape, _QUINTIC
         if rows > columns:
-            return self._orthogonal(x.T.contiguous()).T.contiguous()
+            return self._orthogonalize(x.T.contiguous()).T.contiguous()
         x = x * ((x * x).sum() + 1e-20).rsqrt()
         for _ in range(_ITERATIONS):
             gram = f.matmul(x, x, transposed=True)
@@ -51,5 +55,5 @@ class Optimizer:
         return x * (0.3 * math.sqrt(columns))
 
 
-def _blend(old: Array, new: Array, kept: float) -> Array:
-    return (1 - kept) * new + kept * old
+def _moving_average(old: Array, new: Array, momentum: float) -> Array:
+    return (1 - momentum) * new + momentum * old

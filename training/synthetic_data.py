@@ -21,11 +21,11 @@ _OPENINGS = (
     "Write a Python", "Create a", "I need", "I am planning", "I'm having trouble", "My", "Hi!",
 )  # fmt: skip
 _QUESTION_TOKENS = 32
-_MARK = "\ue000"  # a private character that stands for the question in a rendered chat
+_PLACEHOLDER = "\ue000"  # a private character that stands for the question in a rendered chat
 
 
-def invented_tasks(renderer: Renderer, vocab_size: int, length: int, seed: int) -> Iterator[Task]:
-    """Endless."""
+def synthetic_tasks(renderer: Renderer, vocab_size: int, length: int, seed: int) -> Iterator[Task]:
+    """Yields tasks forever."""
     for index, task in enumerate(_tasks(renderer, vocab_size, length, random.Random(seed))):
         yield replace(task, held_out=is_held_out(index))
 
@@ -37,10 +37,10 @@ def _tasks(renderer: Renderer, vocab_size: int, length: int, rng: random.Random)
         return (Task([rng.randrange(vocab_size)], length) for _ in itertools.count())
     openings = (rng.choice(_OPENINGS) for _ in itertools.count())
     try:
-        chat = renderer.render_chat([Message(role="user", content=(_MARK,))])
+        chat = renderer.render_chat([Message(role="user", content=(_PLACEHOLDER,))])
     except RequestError:
         return (Task(tokenizer.encode(opening, True), length, 0.9) for opening in openings)
-    before, _, after = chat.partition(_MARK)
+    before, _, after = chat.partition(_PLACEHOLDER)
 
     def answer(opening: str, ids: list[int]) -> Task:
         question = opening + tokenizer.decode([i for i in ids if i not in tokenizer.special_ids])
@@ -54,7 +54,7 @@ def _tasks(renderer: Renderer, vocab_size: int, length: int, rng: random.Random)
             tokenizer.encode(before + opening, False),
             _QUESTION_TOKENS,
             temperature=0.9,
-            then=partial(answer, opening),
+            follow_up=partial(answer, opening),
         )
         for opening in openings
     )

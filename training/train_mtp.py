@@ -21,16 +21,16 @@ from tandem.models.registry import read_architecture
 from tandem.ops.backend import Backend, is_built_for_cuda
 from tandem.training.corpus import Corpus
 from tandem.training.student import check_trainable
-from tandem.training.synthetic_data import invented_tasks
+from tandem.training.synthetic_data import synthetic_tasks
 from tandem.training.teacher import Passage, Task, Teacher
-from tandem.training.trainer import Acceptance, Learner
+from tandem.training.trainer import Acceptance, Trainer
 
-_TEACHING_SHARE = 0.55  # of the time
+_TEACHER_SHARE = 0.55  # of the time, for running the teacher
 _READING_SHARE = 0.2  # at most, for checking the records of --data
-_MOST_BYTES = 4 << 30  # of hidden states in one round
+_MAX_STATE_BYTES = 4 << 30  # of hidden states in one round
 
 
-class _Clock:
+class _ProgressClock:
     """Counts from the start of the command, and shows progress."""
 
     def __init__(self, began: float, seconds: float) -> None:
@@ -39,74 +39,80 @@ class _Clock:
         self._next_line: dict[str, float] = {}
 
     @property
-    def used(self) -> float:
+    def elapsed(self) -> float:
         return time.monotonic() - self._began
 
     def show(self, text: str, now: bool = False) -> None:
         """Each phase, which is the text before a colon, has its own pause between lines."""
         phase = text.partition(":")[0]
-        if now or self.used >= self._next_line.get(phase, 0):
-            self._next_line[phase] = self.used + min(self.total / 20, 15)
-            used, total = (f"{int(s) // 60}:{int(s) % 60:02}" for s in (self.used, self.total))
+        if now or self.elapsed >= self._next_line.get(phase, 0):
+            self._next_line[phase] = self.elapsed + min(self.total / 20, 15)
+            used, total = (f"{int(s) // 60}:{int(s) % 60:02}" for s in (self.elapsed, self.total))
             print(f"{used} of {total}  {text}", file=sys.stderr, flush=True)
 
 
-class _Training:
-    def __init__(self, config: TrainConfig, clock: _Clock) -> None:
+class _TrainingRun:
+    def __init__(self, config: TrainConfig, clock: _ProgressClock) -> None:
         spec = prepare_spec(_engine_config(config))
-        tasks = _tasks(config, spec, clock)
+        tasks = _make_tasks(config, spec, clock)
         engine = load_engine(spec)
         limits = spec.renderer().limits(engine.pool.num_blocks * spec.limits.block_size)
-        self.learner: Learner | None = None
+        self.trainer: Trainer | None = None
         self.held_out: list[Passage] = []
         self._teacher = Teacher(engine, limits, tasks, config.seed)
-        self._new_learner = partial(Learner, spec, engine.pool.device, config)
+        self._new_trainer = partial(Trainer, spec, engine.pool.device, config)
         self._clock = clock
         self._tokens = 0
         self._step_seconds = 0.0
 
     def run(self, until: float) -> None:
         """One round, or several if the hidden states would not fit in memory at once."""
-        clock, taught, learned = self._clock, 0.0, 0.0
-        to_learn = (until - clock.used) * (1 - _TEACHING_SHARE)
-        is_last = to_learn <= 0
+        clock, teacher_seconds, trained_seconds = self._clock, 0.0, 0.0
+        training_budget = (until - clock.elapsed) * (1 - _TEACHER_SHARE)
+        is_last = training_budget <= 0
         while not is_last:
-            began = clock.used
-            passages, is_last = self._teach(until - (to_learn - learned))
-            taught += clock.used - began
+            began = clock.elapsed
+            passages, is_last = self._run_teacher(until - (training_budget - trained_seconds))
+            teacher_seconds += clock.elapsed - began
             # Unspent time carries over, or one step longer than a round's share would be the last.
-            seconds = taught * (1 - _TEACHING_SHARE) / _TEACHING_SHARE - learned
-            began, end = clock.used, until if is_last else min(clock.used + seconds, until)
+            seconds = teacher_seconds * (1 - _TEACHER_SHARE) / _TEACHER_SHARE - trained_seconds
+            began, end = clock.elapsed, until if is_last else min(clock.elapsed + seconds, until)
             if passages:
-                self._learn(passages, end, finish=began + to_learn - learned, seconds=to_learn)
-            learned += clock.used - began
+                self._train(
+                    passages,
+                    end,
+                    finish=began + training_budget - trained_seconds,
+                    seconds=training_budget,
+                )
+            trained_seconds += clock.elapsed - began
 
-    def _learn(self, passages: list[Passage], until: float, finish: float, seconds: float) -> None:
-        """With no more teaching, all the `seconds` of learning would be over at `finish`."""
+    def _train(self, passages: list[Passage], until: float, finish: float, seconds: float) -> None:
+        """Trains up to `until`. The learning rate follows the whole budget of `seconds`, which
+        would end at `finish` if the teacher ran no more."""
         clock = self._clock
-        self.learner = learner = self.learner or self._new_learner(passages)
-        for batch in learner.batches(passages):
-            began = clock.used
+        self.trainer = trainer = self.trainer or self._new_trainer(passages)
+        for batch in trainer.batches(passages):
+            began = clock.elapsed
             if began + self._step_seconds >= until:
                 return
-            with deferred_interrupt():  # Paddle would make another error of it
-                learner.learn(batch, progress=1 - (finish - began) / seconds)
-            self._step_seconds = clock.used - began
+            with deferred_interrupt():  # Paddle would turn Ctrl-C into another error
+                trainer.train_step(batch, progress=1 - (finish - began) / seconds)
+            self._step_seconds = clock.elapsed - began
             clock.show(
-                f"training: step {learner.steps:,}, {learner.agreement:.0%} right on this text"
+                f"training: step {trainer.steps:,}, {trainer.agreement:.0%} right on this text"
             )
 
-    def _teach(self, until: float) -> tuple[list[Passage], bool]:
-        """New passages to learn from, and whether they are the last."""
+    def _run_teacher(self, until: float) -> tuple[list[Passage], bool]:
+        """Runs the teacher. Returns new passages to train on, and whether they are the last."""
         passages: list[Passage] = []
-        room, is_last = min(psutil.virtual_memory().available // 2, _MOST_BYTES), False
-        while room > 0 and not is_last:
-            made = self._teacher.step()
-            if is_last := self._clock.used >= until:
-                made += self._teacher.unfinished()
-            for passage in made:
+        free_bytes, is_last = min(psutil.virtual_memory().available // 2, _MAX_STATE_BYTES), False
+        while free_bytes > 0 and not is_last:
+            completed = self._teacher.step()
+            if is_last := self._clock.elapsed >= until:
+                completed += self._teacher.unfinished()
+            for passage in completed:
                 (self.held_out if passage.held_out else passages).append(passage)
-                room -= passage.states.nbytes
+                free_bytes -= passage.states.nbytes
                 self._tokens += len(passage.tokens) - passage.start
             self._clock.show(f"running the model: {self._tokens:,} tokens", now=is_last)
         return passages, is_last
@@ -114,33 +120,33 @@ class _Training:
 
 def train_head(config: TrainConfig, began: float) -> tuple[Path, Acceptance]:
     """Ends `config.minutes` after `began`, a time.monotonic(). Ctrl-C keeps what was learned."""
-    clock, folder = _Clock(began, 60 * config.minutes), config.out
+    clock, folder = _ProgressClock(began, 60 * config.minutes), config.out
     _check_folder(folder, config.overwrite)
-    training = _Training(config, clock)
-    loading = clock.used
-    closing = min(3 + clock.total / 100, 20)  # for saving, measuring and exiting
+    training = _TrainingRun(config, clock)
+    loading_seconds = clock.elapsed
+    closing_seconds = min(3 + clock.total / 100, 20)  # for saving, measuring and exiting
     try:
-        training.run(until=clock.total - closing)
+        training.run(until=clock.total - closing_seconds)
     except KeyboardInterrupt:
-        if not (training.learner and training.learner.steps):
+        if not (training.trainer and training.trainer.steps):
             raise
         clock.show("interrupted; saving the head as it is", now=True)
-    if not ((learner := training.learner) and learner.steps):
+    if not ((trainer := training.trainer) and trainer.steps):
         raise TandemError(
             f"--minutes {config.minutes:g} left no time to train, as loading took "
-            f"{loading:.0f} s; raise it"
+            f"{loading_seconds:.0f} s; raise it"
         )
-    path = save_head(folder, learner.weights(), learner.vocabulary)
-    end, acceptance = min(clock.used + closing, clock.total) - 2, Acceptance()
+    path = save_head(folder, trainer.weights(), trainer.vocabulary)
+    end, acceptance = min(clock.elapsed + closing_seconds, clock.total) - 2, Acceptance()
     for passage in training.held_out:
-        acceptance += learner.acceptance(passage)
-        if clock.used >= end:
+        acceptance += trainer.acceptance(passage)
+        if clock.elapsed >= end:
             break
     return path, acceptance
 
 
 def _check_folder(folder: Path, overwrite: bool) -> None:
-    """Now, and not after the training."""
+    """Fails before the training if the head could not be saved after it."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -151,7 +157,7 @@ def _check_folder(folder: Path, overwrite: bool) -> None:
 
 
 def _engine_config(config: TrainConfig) -> EngineConfig:
-    backend = _backend_for(config)
+    backend = _choose_backend(config)
     if backend.notice:
         print(backend.notice, file=sys.stderr, flush=True)
     on_gpu = backend.device == "cuda"
@@ -171,33 +177,35 @@ def _engine_config(config: TrainConfig) -> EngineConfig:
     )
 
 
-def _backend_for(config: TrainConfig) -> Backend:
+def _choose_backend(config: TrainConfig) -> Backend:
     """Any build serves on a GPU, but a head learns there only with one that is built for CUDA."""
     names: list[LibraryName] = ["paddle", "torch"]
-    able = [n for n in names if config.tensor_library in (None, n) and is_built_for_cuda(n)]
+    cuda_libraries = [
+        n for n in names if config.tensor_library in (None, n) and is_built_for_cuda(n)
+    ]
     backend = Backend.choose(config.device, config.tensor_library)
     if backend.device == "cpu":
         return backend
-    if able:
-        return Backend("cuda", able[0])
-    lack = (
+    if cuda_libraries:
+        return Backend("cuda", cuda_libraries[0])
+    reason = (
         "training on a GPU needs a tensor library that is built for CUDA; add the extra torch, or "
         "uninstall paddlepaddle and add the extra gpu"
     )
     if config.device == "cuda":
-        raise TandemError(f"{lack}, or use --device cpu")
-    return Backend("cpu", backend.library, f"Using the CPU, since {lack}.")
+        raise TandemError(f"{reason}, or use --device cpu")
+    return Backend("cpu", backend.library, f"Using the CPU, since {reason}.")
 
 
-def _tasks(config: TrainConfig, spec: EngineSpec, clock: _Clock) -> Iterator[Task]:
+def _make_tasks(config: TrainConfig, spec: EngineSpec, clock: _ProgressClock) -> Iterator[Task]:
     sizes = (spec.architecture.config.vocab_size, spec.limits.max_length)
     if not config.data:
-        return invented_tasks(spec.renderer(), *sizes, config.seed)
-    until = clock.used + _READING_SHARE * clock.total
+        return synthetic_tasks(spec.renderer(), *sizes, config.seed)
+    until = clock.elapsed + _READING_SHARE * clock.total
 
-    def may_go_on(records: int) -> bool:
-        is_late = clock.used > until
+    def should_continue(records: int) -> bool:
+        is_late = clock.elapsed > until
         clock.show(f"reading: {records:,} records" + "; no time for more" * is_late, now=is_late)
         return not is_late
 
-    return Corpus(config.data, spec.renderer(), *sizes, may_go_on).tasks(config.seed)
+    return Corpus(config.data, spec.renderer(), *sizes, should_continue).tasks(config.seed)

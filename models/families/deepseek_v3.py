@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from tandem.core.model_config import ModelConfig
-from tandem.models.architecture import Architecture, Experts, Latent
+from tandem.models.architecture import Architecture, MLASpec, MoESpec
 
 _OFF_IF_NULL = ("q_lora_rank", "n_shared_experts", "norm_topk_prob", "rope_interleave")
 
@@ -49,32 +49,33 @@ class DeepseekConfig(ModelConfig):
 
 def describe(settings: dict[str, Any]) -> Architecture:
     c = DeepseekConfig.parse(settings, "config.json")
-    grouped = replace(experts(c, has_bias=True), groups=c.n_group, kept_groups=c.topk_group)
-    return architecture(c, grouped, latent_eps=1e-6)  # whatever rms_norm_eps is, as in transformers
+    grouped = replace(moe_spec(c, has_bias=True), groups=c.n_group, topk_groups=c.topk_group)
+    # As in transformers, the latent vectors' norms ignore rms_norm_eps.
+    return build_architecture(c, grouped, latent_eps=1e-6)
 
 
-def experts(c: DeepseekConfig, has_bias: bool) -> Experts:
-    head = c.num_hidden_layers
-    return Experts(
-        layers=(*range(c.first_k_dense_replace, head), head),
+def moe_spec(c: DeepseekConfig, has_bias: bool) -> MoESpec:
+    mtp_layer = c.num_hidden_layers
+    return MoESpec(
+        layers=(*range(c.first_k_dense_replace, mtp_layer), mtp_layer),
         count=c.n_routed_experts,
         top_k=c.num_experts_per_tok,
         size=c.moe_intermediate_size,
         shared_size=c.moe_intermediate_size * c.n_shared_experts,
         scoring="sigmoid",
         bias=("gate.e_score_correction_bias", (c.n_routed_experts,)) if has_bias else None,
-        least_total=1e-20 if c.norm_topk_prob else None,
+        min_score_sum=1e-20 if c.norm_topk_prob else None,
         scale=c.routed_scaling_factor,
     )
 
 
-def architecture(c: DeepseekConfig, experts: Experts, latent_eps: float) -> Architecture:
+def build_architecture(c: DeepseekConfig, experts: MoESpec, latent_eps: float) -> Architecture:
     return Architecture(
         c,
         qkv_bias=c.attention_bias,
         output_bias=c.attention_bias,
         interleaved=c.rope_interleave,
         experts=experts,
-        latent=Latent(c.kv_lora_rank, c.q_lora_rank, c.qk_nope_head_dim, c.v_head_dim, latent_eps),
-        head_is_layer=True,
+        latent=MLASpec(c.kv_lora_rank, c.q_lora_rank, c.qk_nope_head_dim, c.v_head_dim, latent_eps),
+        mtp_is_extra_layer=True,
     )

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 
 from tandem.core.model_config import ModelConfig
-from tandem.models.architecture import Architecture, Experts
+from tandem.models.architecture import Architecture, MoESpec
 
 
 class ErnieConfig(ModelConfig):
@@ -18,10 +18,10 @@ class ErnieConfig(ModelConfig):
 
 
 def describe(settings: dict[str, Any]) -> Architecture:
-    return architecture(ErnieConfig.parse(settings, "config.json"))
+    return build_architecture(ErnieConfig.parse(settings, "config.json"))
 
 
-def architecture(config: ErnieConfig, experts: Experts | None = None) -> Architecture:
+def build_architecture(config: ErnieConfig, experts: MoESpec | None = None) -> Architecture:
     bias = config.use_bias
     return Architecture(
         config, qkv_bias=bias, output_bias=bias, mlp_bias=bias, interleaved=True, experts=experts

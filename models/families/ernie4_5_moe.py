@@ -5,8 +5,8 @@ from typing import Any
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from tandem.core.errors import TandemError
-from tandem.models.architecture import Architecture, Experts
-from tandem.models.families.ernie4_5 import ErnieConfig, architecture
+from tandem.models.architecture import Architecture, MoESpec
+from tandem.models.families.ernie4_5 import ErnieConfig, build_architecture
 
 
 class ErnieMoeConfig(ErnieConfig):
@@ -39,14 +39,14 @@ def describe(settings: dict[str, Any]) -> Architecture:
         if c.moe_layer_start_index <= layer <= last and (layer + 1) % c.moe_layer_interval == 0
     )
     bias = ("moe_statics.e_score_correction_bias", (1, c.moe_num_experts))
-    experts = Experts(
+    experts = MoESpec(
         layers,
         count=c.moe_num_experts,
         top_k=c.moe_k,
         size=c.moe_intermediate_size,
         shared_size=c.moe_intermediate_size * c.moe_num_shared_experts,
         bias=bias if c.moe_use_aux_free else None,
-        least_total=c.moe_norm_min,
+        min_score_sum=c.moe_norm_min,
     )
     c = c.model_copy(update={"num_hidden_layers": count, "remove_tail_layer": 0})
-    return architecture(c, experts if layers else None)
+    return build_architecture(c, experts if layers else None)

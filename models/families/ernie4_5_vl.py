@@ -1,4 +1,4 @@
-"""ERNIE-4.5-VL: ERNIE-4.5 with a tower, a second set of experts for pictures, and 3D RoPE.
+"""ERNIE-4.5-VL: ERNIE-4.5 with a tower, a second set of experts for pictures, and M-RoPE.
 
 transformers nests the decoder's settings. Baidu's config is flat, and has pairs of values, for text
 and for pictures.
@@ -21,7 +21,7 @@ _Pair = Annotated[
 ]
 
 
-class _Modalities(ModelFile):
+class _ModalityConfig(ModelFile):
     moe_intermediate_size: _Pair[PositiveInt] = (1536, 512)
     moe_num_experts: _Pair[PositiveInt] = (64, 64)
     moe_layer_start_index: _Pair[int] = (1, 1)
@@ -31,14 +31,14 @@ class _Modalities(ModelFile):
     rope_3d: bool = True
 
 
-class _Sections(ModelFile):
+class _MropeConfig(ModelFile):
     mrope_section: tuple[NonNegativeInt, NonNegativeInt, NonNegativeInt] | None = None
 
 
-def describe(settings: dict[str, Any], images: dict[str, Any]) -> Architecture:
+def describe(settings: dict[str, Any], image_config: dict[str, Any]) -> Architecture:
     text = text_settings(settings)
-    own = _Modalities.parse(text, "config.json")
-    pairs = {name: pair for name, pair in own if isinstance(pair, tuple)}
+    modalities = _ModalityConfig.parse(text, "config.json")
+    pairs = {name: pair for name, pair in modalities if isinstance(pair, tuple)}
     model, vision = (
         ernie4_5_moe.describe(text | {name: pair[index] for name, pair in pairs.items()})
         for index in range(2)
@@ -47,25 +47,27 @@ def describe(settings: dict[str, Any], images: dict[str, Any]) -> Architecture:
         raise TandemError("config.json: ERNIE-4.5-VL with no layer of experts is not supported")
     if (model.experts.layers, model.experts.count) != (vision.experts.layers, vision.experts.count):
         raise TandemError("config.json: text and vision experts must agree in layers and number")
-    sparse = tuple(layer for layer, kind in enumerate(own.mlp_layer_types) if kind == "sparse")
+    sparse = tuple(
+        layer for layer, kind in enumerate(modalities.mlp_layer_types) if kind == "sparse"
+    )
     bias = model.experts.bias
     experts = replace(
         model.experts,
-        layers=sparse if own.mlp_layer_types else model.experts.layers,
+        layers=sparse if modalities.mlp_layer_types else model.experts.layers,
         bias=bias and (bias[0], (2, model.experts.count)),
         vision_size=vision.experts.size,
     )
-    tower, spatial_pairs = ernie.describe(settings, images), _spatial_pairs(model, own)
+    tower, spatial_pairs = ernie.describe(settings, image_config), _spatial_pairs(model, modalities)
     return replace(model, experts=experts, tower=tower, spatial_pairs=spatial_pairs)
 
 
-def _spatial_pairs(model: Architecture, own: _Modalities) -> int:
-    if not own.rope_3d:
+def _spatial_pairs(model: Architecture, modalities: _ModalityConfig) -> int:
+    if not modalities.rope_3d:
         return 0
     config, pairs = model.config, model.config.head_size // 2
-    stated = _Sections.parse(config.rope_scaling or config.rope_parameters, "config.json")
-    each = (pairs - own.freq_allocation) // 2
-    sections = stated.mrope_section or (each, each, own.freq_allocation)
+    given = _MropeConfig.parse(config.rope_scaling or config.rope_parameters, "config.json")
+    per_axis = (pairs - modalities.freq_allocation) // 2
+    sections = given.mrope_section or (per_axis, per_axis, modalities.freq_allocation)
     if sections[0] != sections[1] or sum(sections) != pairs or sections[0] < 1:
         raise TandemError(
             f"config.json: mrope_section or freq_allocation gives {list(sections)} pairs to "

@@ -10,10 +10,10 @@ from tandem.models.families import llama
 from tandem.models.vision import idefics3
 
 
-def describe(settings: dict[str, Any], images: dict[str, Any]) -> Architecture:
+def describe(settings: dict[str, Any], image_config: dict[str, Any]) -> Architecture:
     text = text_settings(settings)
     if (family := text.get("model_type", "llama")) != "llama":
         raise TandemError(
             f"config.json: a text_config of type {short_repr(family)} is not supported"
         )
-    return replace(llama.describe(text), tower=idefics3.describe(settings, images))
+    return replace(llama.describe(text), tower=idefics3.describe(settings, image_config))

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 
 from tandem.models.architecture import Architecture
-from tandem.models.families.deepseek_v3 import DeepseekConfig, architecture, experts
+from tandem.models.families.deepseek_v3 import DeepseekConfig, build_architecture, moe_spec
 
 # The published config.json has the first names. Copies that were made for vLLM have the second.
 _SYNONYMS = {
@@ -30,9 +30,11 @@ class PanguConfig(DeepseekConfig):
 
 
 def describe(settings: dict[str, Any]) -> Architecture:
-    renamed = {ours: settings[theirs] for theirs, ours in _SYNONYMS.items() if theirs in settings}
+    renamed = {
+        name: settings[synonym] for synonym, name in _SYNONYMS.items() if synonym in settings
+    }
     c = PanguConfig.parse(settings | renamed, "config.json")
-    mixture = experts(c, has_bias=c.router_enable_expert_bias)
+    moe = moe_spec(c, has_bias=c.router_enable_expert_bias)
     if c.num_experts_per_tok == 1:  # a lone expert keeps its score
-        mixture = replace(mixture, least_total=None)
-    return replace(architecture(c, mixture, c.rms_norm_eps), sandwich_norm=c.sandwich_norm)
+        moe = replace(moe, min_score_sum=None)
+    return replace(build_architecture(c, moe, c.rms_norm_eps), sandwich_norm=c.sandwich_norm)

@@ -17,4 +17,4 @@ class Qwen3Config(ModelConfig):
 def describe(settings: dict[str, Any]) -> Architecture:
     config = Qwen3Config.parse(settings, "config.json")
     bias = config.attention_bias
-    return Architecture(config, qkv_bias=bias, output_bias=bias, head_norm=True)
+    return Architecture(config, qkv_bias=bias, output_bias=bias, qk_norm=True)

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
 from tandem.core.model_config import ModelConfig
-from tandem.models.architecture import Architecture, Experts
+from tandem.models.architecture import Architecture, MoESpec
 
 
 class Qwen3MoeConfig(ModelConfig):
@@ -29,17 +29,17 @@ def describe(settings: dict[str, Any]) -> Architecture:
         for layer in range(c.num_hidden_layers)
         if layer not in c.mlp_only_layers and (layer + 1) % c.decoder_sparse_step == 0
     )
-    experts = Experts(
+    experts = MoESpec(
         layers,
         count=c.num_experts,
         top_k=c.num_experts_per_tok,
         size=c.moe_intermediate_size,
-        least_total=0 if c.norm_topk_prob else None,
+        min_score_sum=0 if c.norm_topk_prob else None,
     )
     return Architecture(
         c,
         qkv_bias=c.attention_bias,
         output_bias=c.attention_bias,
-        head_norm=True,
+        qk_norm=True,
         experts=experts if layers and c.num_experts else None,
     )

@@ -1,22 +1,22 @@
-"""What follows attention in a layer: a SwiGLU network, or a mixture of them."""
+"""Chooses each layer's feed-forward network: a dense MLP or a mixture of experts."""
 
 from tandem.models.architecture import Architecture
 from tandem.models.layers.layer_loader import LayerLoader
-from tandem.models.layers.mlp import Swiglu, SwigluBuffers
-from tandem.models.layers.moe import Mixture, MixtureBuffers
+from tandem.models.layers.mlp import SwigluBuffers, SwigluMLP
+from tandem.models.layers.moe import MoE, MoEBuffers
 from tandem.ops.device import Device
 
 
-class FeedForwards:
-    """Makes each layer's network, on buffers that all of them share."""
+class FeedForwardBuffers:
+    """The activation buffers that all layers' feed-forward networks share."""
 
     def __init__(self, device: Device, architecture: Architecture, tokens: int) -> None:
         c, experts = architecture.config, architecture.experts
         self._architecture = architecture
         self._dense = SwigluBuffers.allocate(device, tokens, c.intermediate_size)
-        self._mixture = experts and MixtureBuffers.allocate(device, experts, c.hidden_size, tokens)
+        self._moe = experts and MoEBuffers.allocate(device, experts, c.hidden_size, tokens)
 
-    def of_layer(self, load: LayerLoader, index: int) -> Swiglu | Mixture:
-        if self._mixture and (experts := self._architecture.experts_in(index)):
-            return Mixture(load, experts, self._mixture)
-        return Swiglu(load, self._dense)
+    def build_layer(self, loader: LayerLoader, index: int) -> SwigluMLP | MoE:
+        if self._moe and (experts := self._architecture.experts_in(index)):
+            return MoE(loader, experts, self._moe)
+        return SwigluMLP(loader, self._dense)

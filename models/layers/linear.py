@@ -1,4 +1,4 @@
-"""NEEDS A DOCSTRING."""
+"""Linear layers, in bfloat16 or quantized. Each holds its weights and launches its kernel."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ class Linear:
 
 @dataclass(frozen=True)
 class PackedLinear:
-    """A quantized Linear, or several side by side with a row of input and output for each."""
+    """A Linear in the quantized GEMM's layout, or a stack of them that each take their own row."""
 
     kernels: Kernels
     weights: QuantWeights
@@ -39,6 +39,6 @@ class Precision:
 
     @classmethod
     def of(cls, quantization: Quantization | None, has_experts: bool) -> "Precision":
-        """Beside experts the other matrices are small, and every token passes them."""
+        """An MoE model's dense matrices keep 8 bits: they are small, and every token uses them."""
         bits = {None: 16, "wint8": 8, "wint4": 4}[quantization]
         return cls(max(bits, 8) if has_experts else bits, bits)

@@ -1,4 +1,4 @@
-"""The output matrix. Ranks divide it by tokens and gather the logits, so all sample alike."""
+"""The LM head. Ranks split it by vocabulary and all-gather the logits, so all sample alike."""
 
 from dataclasses import dataclass
 
@@ -12,29 +12,29 @@ from tandem.ops.tensor import Tensor
 
 @dataclass(frozen=True, kw_only=True)
 class ParallelLMHead(Linear):
-    part: Tensor  # [rows, this rank's tokens] float32
+    local_logits: Tensor  # [rows, this rank's tokens] float32
 
     def __call__(self, x: Tensor, out: Tensor, tokens: int) -> None:
-        super().__call__(x, self.part, tokens)
-        self.kernels.all_gather(self.part, out, tokens)
+        super().__call__(x, self.local_logits, tokens)
+        self.kernels.all_gather(self.local_logits, out, tokens)
 
     def local_shard(self) -> Linear:
         return Linear(self.kernels, self.weight, None)
 
 
-def load_output(load: LayerLoader, name: str, rows: int, ids: HostArray | None = None) -> Linear:
-    """For up to `rows` of logits at a time: those of the tokens `ids`, or of all."""
-    device, group = load.device, load.device.kernels.group
+def load_lm_head(loader: LayerLoader, name: str, rows: int, ids: HostArray | None = None) -> Linear:
+    """An LM head for up to `rows` rows at a time, over the tokens `ids` or the whole vocabulary."""
+    device, group = loader.device, loader.device.kernels.group
     if ids is None and not group:
-        return load.exact(name)
-    whole = load.read(f"{name}.weight")
+        return loader.unquantized_linear(name)
+    whole = loader.read(f"{name}.weight")
     ids = np.arange(whole.shape[0]) if ids is None else ids
     if group:
-        part = min(8 * -(-len(ids) // (8 * group.size)), len(ids))  # a GPU's matmul likes eights
-        ids = ids[min(group.rank * part, len(ids) - part) :][:part]
+        # A GPU's matmul is faster for a multiple of 8 outputs, so the last shards may overlap.
+        per_rank = min(8 * -(-len(ids) // (8 * group.size)), len(ids))
+        ids = ids[min(group.rank * per_rank, len(ids) - per_rank) :][:per_rank]
     weight = device.matrix(device.from_array(device.library.rows(whole, ids.tolist())))
     if not group:
         return Linear(device.kernels, weight, None)
-    return ParallelLMHead(
-        device.kernels, weight, None, part=device.zeros([rows, len(ids)], "float32")
-    )
+    local_logits = device.zeros([rows, len(ids)], "float32")
+    return ParallelLMHead(device.kernels, weight, None, local_logits=local_logits)

@@ -1,4 +1,4 @@
-"""NEEDS A DOCSTRING."""
+"""The dense SwiGLU MLP."""
 
 from dataclasses import dataclass
 
@@ -18,14 +18,14 @@ class SwigluBuffers:
         return cls(*(device.zeros([rows, width], device.activations) for width in (2 * size, size)))
 
 
-class Swiglu:
-    def __init__(self, load: LayerLoader, x: SwigluBuffers) -> None:
-        self._kernels = load.device.kernels
-        self._x = x
-        self._gate_up = load.linear("gate_proj", "up_proj")
-        self._down = load.linear("down_proj")
+class SwigluMLP:
+    def __init__(self, loader: LayerLoader, buffers: SwigluBuffers) -> None:
+        self._kernels = loader.device.kernels
+        self._buffers = buffers
+        self._gate_up = loader.linear("gate_proj", "up_proj")
+        self._down = loader.linear("down_proj")
 
     def __call__(self, normed: Tensor, batch: BoundBatch, out: Tensor, shape: StepShape) -> None:
-        self._gate_up(normed, self._x.gate_up, shape.tokens)
-        self._kernels.swiglu(self._x.gate_up, self._x.gated, shape.tokens)
-        self._down(self._x.gated, out, shape.tokens)
+        self._gate_up(normed, self._buffers.gate_up, shape.tokens)
+        self._kernels.swiglu(self._buffers.gate_up, self._buffers.gated, shape.tokens)
+        self._down(self._buffers.gated, out, shape.tokens)

@@ -1,10 +1,10 @@
-"""NEEDS A DOCSTRING."""
+"""The mixture-of-experts layer: a router, the routed experts and any shared ones."""
 
 from dataclasses import dataclass
 
-from tandem.models.architecture import ROUTERS, Experts
+from tandem.models.architecture import ROUTERS, MoESpec
 from tandem.models.layers.layer_loader import LayerLoader
-from tandem.models.layers.mlp import Swiglu, SwigluBuffers
+from tandem.models.layers.mlp import SwigluBuffers, SwigluMLP
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 from tandem.ops.moe import Routing
@@ -12,61 +12,70 @@ from tandem.ops.tensor import Tensor
 
 
 @dataclass(frozen=True)
-class MixtureBuffers:
+class MoEBuffers:
     logits: Tensor  # [tokens, 2 * experts] float32
     routing: Routing
-    own: list[SwigluBuffers]  # for each set, with a row for each token and expert of its choice
-    results: Tensor  # [tokens * chosen, hidden]
+    routed: list[SwigluBuffers]  # for each set of experts, with tokens * top_k rows
+    results: Tensor  # [tokens * top_k, hidden]
     shared: SwigluBuffers | None
 
     @classmethod
-    def allocate(cls, device: Device, e: Experts, hidden: int, tokens: int) -> "MixtureBuffers":
+    def allocate(cls, device: Device, moe: MoESpec, hidden: int, tokens: int) -> "MoEBuffers":
         return cls(
-            logits=device.zeros([tokens, 2 * e.count], "float32"),
+            logits=device.zeros([tokens, 2 * moe.count], "float32"),
             routing=Routing(
-                topk_weights=device.zeros([tokens, e.top_k], "float32"),
-                counts=device.zeros([e.count], "int32"),
-                expert_rows=device.zeros([e.count, tokens], "int32"),
+                topk_weights=device.zeros([tokens, moe.top_k], "float32"),
+                counts=device.zeros([moe.count], "int32"),
+                expert_rows=device.zeros([moe.count, tokens], "int32"),
             ),
-            own=[SwigluBuffers.allocate(device, tokens * e.top_k, size) for size in e.sizes],
-            results=device.zeros([tokens * e.top_k, hidden], device.activations),
-            shared=SwigluBuffers.allocate(device, tokens, e.shared_size) if e.shared_size else None,
+            routed=[SwigluBuffers.allocate(device, tokens * moe.top_k, size) for size in moe.sizes],
+            results=device.zeros([tokens * moe.top_k, hidden], device.activations),
+            shared=(
+                SwigluBuffers.allocate(device, tokens, moe.shared_size) if moe.shared_size else None
+            ),
         )
 
 
 class ExpertSet:
     """Experts with a router of their own. The first set is for text, and a second for pictures."""
 
-    def __init__(self, load: LayerLoader, experts: Experts, x: MixtureBuffers, index: int) -> None:
-        self._kernels = load.device.kernels
+    def __init__(
+        self, loader: LayerLoader, experts: MoESpec, buffers: MoEBuffers, index: int
+    ) -> None:
+        self._kernels = loader.device.kernels
         self._experts = experts
-        self._x = x
-        self._own = x.own[index]
-        self._router = load.in_two_parts(ROUTERS[index])
-        self._bias = load.floats(experts.bias[0], index, experts.count) if experts.bias else None
-        self._gate_up = load.experts(experts.numbers(index), "gate_proj", "up_proj")
-        self._down = load.experts(experts.numbers(index), "down_proj")
+        self._buffers = buffers
+        self._routed = buffers.routed[index]
+        self._router = loader.float32_linear(ROUTERS[index])
+        self._bias = (
+            loader.float32_vector(experts.bias[0], index, experts.count) if experts.bias else None
+        )
+        self._gate_up = loader.experts(experts.expert_ids(index), "gate_proj", "up_proj")
+        self._down = loader.experts(experts.expert_ids(index), "down_proj")
 
     def __call__(self, normed: Tensor, token_rows: Tensor, out: Tensor, tokens: int) -> None:
-        """Adds to the shared experts' result, if there are any."""
-        kernels, e, x, routing = self._kernels, self._experts, self._x, self._x.routing
-        self._router(normed, x.logits, tokens)
-        is_sigmoid, groups, own = e.scoring == "sigmoid", (e.groups, e.kept_groups), self._own
-        kernels.moe_route(token_rows, x.logits, self._bias, is_sigmoid, groups, routing, tokens)
-        kernels.moe_gemm(normed, self._gate_up, routing, own.gate_up, tokens, spread=True)
-        kernels.swiglu(own.gate_up, own.gated, tokens * e.top_k)
-        kernels.moe_gemm(own.gated, self._down, routing, x.results, tokens, spread=False)
-        adds = bool(x.shared)
+        """If there are shared experts, `out` holds their result, and this adds to it."""
+        kernels, moe, buffers, routed = self._kernels, self._experts, self._buffers, self._routed
+        logits, routing, results = buffers.logits, buffers.routing, buffers.results
+        self._router(normed, logits, tokens)
+        is_sigmoid, groups = moe.scoring == "sigmoid", (moe.groups, moe.topk_groups)
+        kernels.moe_route(token_rows, logits, self._bias, is_sigmoid, groups, routing, tokens)
+        kernels.moe_gemm(normed, self._gate_up, routing, routed.gate_up, tokens, spread=True)
+        kernels.swiglu(routed.gate_up, routed.gated, tokens * moe.top_k)
+        kernels.moe_gemm(routed.gated, self._down, routing, results, tokens, spread=False)
+        accumulate = bool(buffers.shared)
         kernels.moe_combine(
-            token_rows, x.results, routing, e.least_total, e.scale, adds, out, tokens
+            token_rows, results, routing, moe.min_score_sum, moe.scale, accumulate, out, tokens
         )
 
 
-class Mixture:
-    def __init__(self, load: LayerLoader, experts: Experts, x: MixtureBuffers) -> None:
-        self._text = ExpertSet(load, experts, x, 0)
-        self._vision = ExpertSet(load, experts, x, 1) if experts.vision_size else None
-        self._shared = Swiglu(load.under("shared_experts"), x.shared) if x.shared else None
+class MoE:
+    def __init__(self, loader: LayerLoader, experts: MoESpec, buffers: MoEBuffers) -> None:
+        self._text = ExpertSet(loader, experts, buffers, 0)
+        self._vision = ExpertSet(loader, experts, buffers, 1) if experts.vision_size else None
+        self._shared = (
+            SwigluMLP(loader.scoped("shared_experts"), buffers.shared) if buffers.shared else None
+        )
 
     def __call__(self, normed: Tensor, batch: BoundBatch, out: Tensor, shape: StepShape) -> None:
         if self._shared:

@@ -1,4 +1,4 @@
-"""NEEDS A DOCSTRING."""
+"""RMSNorm, fused with the addition to the residual."""
 
 from dataclasses import dataclass
 

@@ -1,0 +1,1 @@
+"""Loading weights: checkpoint formats, name mapping, dummy weights and tensor-parallel shards."""

@@ -1,4 +1,4 @@
-"""Where weights come from: a checkpoint's files, or a seed."""
+"""A checkpoint's files as a weight source."""
 
 import ctypes
 import math
@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from tandem.core.errors import TandemError
 from tandem.core.weight_files import weight_files
 from tandem.models.architecture import EMBEDDING, LM_HEAD, Shapes
-from tandem.models.loader.pdparams import pickled_tensors
-from tandem.models.loader.stored_tensor import Stored, safetensors_header
-from tandem.models.loader.weight_mapping import Layout, published_name
+from tandem.models.loader.pdparams import read_pdparams_header
+from tandem.models.loader.stored_tensor import StoredTensor, read_safetensors_header
+from tandem.models.loader.weight_mapping import WeightMapping, hf_name
 from tandem.models.loader.weight_source import LazyWeight, SavedWeight
 
-_TRIM_VALUES = 8 << 20
+_TRIM_VALUES = 8 << 20  # values read between two trims of the heap
 
 
 class UnreadableWeights(TandemError):
-    """A fault of the files that shows only once their values are read."""
+    """An error in the files that shows only once their values are read."""
 
 
 class Checkpoint:
@@ -29,15 +29,15 @@ class Checkpoint:
     read until they are asked for, and none are kept."""
 
     def __init__(self, location: Path, shapes: Shapes, load_format: str = "auto") -> None:
-        layout = Layout(location, _tensors(location, load_format), shapes)
-        self._weights = layout.weights()
+        mapping = WeightMapping(location, _list_tensors(location, load_format), shapes)
+        self._weights = mapping.weights()
         self._is_tied = LM_HEAD not in shapes
         self._hashes: dict[str, bytes] = {}
-        self._untrimmed = 0  # values read
-        self.unused = layout.unused  # what the files hold besides, by published name
+        self._values_since_trim = 0
+        self.unused = mapping.unused  # tensors that the model does not use, by Hugging Face name
 
     def has(self, name: str) -> bool:
-        """An output matrix that only repeats a tied model's embedding does not count."""
+        """An LM head that only repeats a tied model's embedding does not count."""
         if name == LM_HEAD and self._is_tied and name in self._weights:
             return self._hash(LM_HEAD) != self._hash(EMBEDDING)
         return name in self._weights
@@ -46,7 +46,7 @@ class Checkpoint:
         return SavedWeight(whole=self._weights[name].shape, values=partial(self._values, name))
 
     def digest(self) -> str:
-        """Of the values as they were loaded, whatever their layout. It reads only the others."""
+        """A hash of the values, whatever their layout. Weights already read are not read again."""
         digest = xxhash.xxh3_128()
         for name in filter(self.has, sorted(self._weights)):
             digest.update(name.encode() + self._hash(name))
@@ -54,9 +54,9 @@ class Checkpoint:
 
     def _values(self, name: str) -> NDArray[Any]:
         weight = self._weights[name]
-        self._untrimmed += math.prod(weight.shape)
-        if self._untrimmed >= _TRIM_VALUES:  # so always before a large tensor
-            self._untrimmed = 0
+        self._values_since_trim += math.prod(weight.shape)
+        if self._values_since_trim >= _TRIM_VALUES:  # so always before a large tensor
+            self._values_since_trim = 0
             _trim_heap()
         try:
             values = weight.read()
@@ -71,12 +71,12 @@ class Checkpoint:
         return self._hashes[name]
 
 
-def stored_tensors(location: Path, load_format: str = "auto") -> dict[str, Stored]:
+def stored_tensors(location: Path, load_format: str = "auto") -> dict[str, StoredTensor]:
     """What a file or a model's folder holds, with `model.` in place of any other prefix."""
-    return {published_name(tensor.name): tensor for tensor in _tensors(location, load_format)}
+    return {hf_name(tensor.name): tensor for tensor in _list_tensors(location, load_format)}
 
 
-def _tensors(location: Path, load_format: str) -> list[Stored]:
+def _list_tensors(location: Path, load_format: str) -> list[StoredTensor]:
     paths = weight_files(location, load_format) if location.is_dir() else [location]
     if not paths:
         kinds = ".safetensors or .pdparams" if load_format == "auto" else f".{load_format}"
@@ -84,10 +84,10 @@ def _tensors(location: Path, load_format: str) -> list[Stored]:
             f"{location} has no {kinds} weights; convert them to that format, "
             "or use --load-format dummy for random ones"
         )
-    return [tensor for path in paths for tensor in _header(path)]
+    return [tensor for path in paths for tensor in _read_header(path)]
 
 
-def _header(path: Path) -> list[Stored]:
+def _read_header(path: Path) -> list[StoredTensor]:
     if not path.exists():
         raise TandemError(f"{path} is missing; download the model again")
     try:
@@ -95,7 +95,9 @@ def _header(path: Path) -> list[Stored]:
             if file.read(64).startswith(b"version https://git-lfs"):
                 raise TandemError(f"{path} is damaged (only a Git LFS pointer); run `git lfs pull`")
             file.seek(0)
-            return (pickled_tensors if path.suffix == ".pdparams" else safetensors_header)(file)
+            if path.suffix == ".pdparams":
+                return read_pdparams_header(file)
+            return read_safetensors_header(file)
     except OSError as error:
         raise TandemError(f"cannot read {path}: {error.strerror or error}") from error
 

@@ -1,4 +1,4 @@
-"""Whether two config.json files describe the same network, however each was saved."""
+"""Checks that two config.json files describe the same network, however each was saved."""
 
 from dataclasses import fields
 from pathlib import Path
@@ -7,14 +7,15 @@ from tandem.core.errors import TandemError, short_repr
 from tandem.models.architecture import Architecture
 from tandem.models.rope import RopeConfig
 
-# What these mean for the arithmetic is in RopeConfig.
+# These are compared through RopeConfig, which holds their effect on the arithmetic.
 _POSITION_KEYS = {
     "max_position_embeddings",
     "original_max_position_embeddings",
     "rope_parameters",
     "rope_scaling",
 }
-# Experts.layers has what these mean. transformers, for one, saves an end of -1 as the last index.
+# These are compared through MoESpec.layers, since tools differ in how they save them:
+# transformers writes an end of -1 as the last index.
 _LAYER_KEYS = {
     "decoder_sparse_step",
     "mlp_only_layers",
@@ -24,17 +25,17 @@ _LAYER_KEYS = {
 }
 
 
-def require_same_architecture(found: Architecture, wanted: Architecture, path: Path) -> None:
-    theirs, ours = _essentials(found), _essentials(wanted)
-    for name in ours | theirs:
-        if theirs.get(name) != ours.get(name):
+def require_same_architecture(found: Architecture, expected: Architecture, path: Path) -> None:
+    new, running = _comparable_settings(found), _comparable_settings(expected)
+    for name in running | new:
+        if new.get(name) != running.get(name):
             raise TandemError(
                 f"{path} is not the one that Tandem started with: {name} is "
-                f"{short_repr(theirs.get(name))} and not {short_repr(ours.get(name))}"
+                f"{short_repr(new.get(name))} and not {short_repr(running.get(name))}"
             )
 
 
-def _essentials(architecture: Architecture) -> dict[str, object]:
+def _comparable_settings(architecture: Architecture) -> dict[str, object]:
     config, experts = architecture.config, architecture.experts
     rope = RopeConfig.of(config).model_dump()
     if rope["rope_type"] in ("default", "linear"):

@@ -1,4 +1,4 @@
-"""NEEDS A DOCSTRING."""
+"""Random weights, for --load-format dummy."""
 
 import hashlib
 import zlib
@@ -18,11 +18,11 @@ class DummyWeights:
 
     def weight(self, name: str) -> LazyWeight:
         shape = self._shapes[name]
-        mean = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0  # a norm's
+        mean = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0  # 1 for a norm's weight
         # A bias as large as the weights would send all tokens to the same few experts.
-        spread = 1e-4 if "correction_bias" in name else shape[-1] ** -0.5
+        deviation = 1e-4 if "correction_bias" in name else shape[-1] ** -0.5
         seed = zlib.crc32(name.encode())
-        return RandomWeight(whole=shape, mean=mean, deviation=spread, seed=seed)
+        return RandomWeight(whole=shape, mean=mean, deviation=deviation, seed=seed)
 
     def digest(self) -> str:
         return f"dummy-{hashlib.sha256(repr(self._shapes).encode()).hexdigest()[:16]}"

@@ -6,7 +6,7 @@ from typing import Self
 
 from tandem.ops.device import Device
 
-_MOST_BYTES = 2 << 30  # under way at once, on the host or the device; a larger job runs alone
+_MAX_BYTES_IN_FLIGHT = 2 << 30  # on the host or the device; a larger job runs alone
 
 
 class LoadQueue:
@@ -19,7 +19,7 @@ class LoadQueue:
         self._report = report
         self._threads: ThreadPoolExecutor | None = None
         self._running: dict[Future[None], int] = {}  # with their bytes
-        self._done = 0
+        self._bytes_done = 0
 
     def __enter__(self) -> Self:
         if count := self._device.load_threads:
@@ -39,9 +39,9 @@ class LoadQueue:
         """`size` is the bytes that it fills. An earlier job's error may be raised here."""
         if self._threads is None:
             self._run(job)
-            self._advance([size])
+            self._report_done([size])
             return
-        while self._running and sum(self._running.values()) + size > _MOST_BYTES:
+        while self._running and sum(self._running.values()) + size > _MAX_BYTES_IN_FLIGHT:
             self._wait()
         self._running[self._threads.submit(self._run, job)] = size
 
@@ -53,8 +53,8 @@ class LoadQueue:
         finished = wait(self._running, return_when=FIRST_COMPLETED).done
         for future in finished:
             future.result()
-        self._advance(map(self._running.pop, finished))
+        self._report_done(map(self._running.pop, finished))
 
-    def _advance(self, sizes: Iterable[int]) -> None:
-        self._done += sum(sizes)
-        self._report(self._done)
+    def _report_done(self, sizes: Iterable[int]) -> None:
+        self._bytes_done += sum(sizes)
+        self._report(self._bytes_done)

@@ -11,10 +11,10 @@ from safetensors.numpy import save_file
 
 from tandem.core.errors import TandemError, short_repr
 from tandem.core.weight_files import HEAD_FOLDER, weight_files
-from tandem.models.architecture import Architecture, Shapes, under
+from tandem.models.architecture import Architecture, Shapes, prefix_shapes
 from tandem.models.loader.checkpoint import Checkpoint, stored_tensors
 from tandem.models.loader.dummy_weights import DummyWeights
-from tandem.models.loader.stored_tensor import Stored
+from tandem.models.loader.stored_tensor import StoredTensor
 from tandem.models.loader.weight_source import WeightSource
 
 HEAD_FILE = "mtp.safetensors"
@@ -23,12 +23,14 @@ EMBEDDING_NORM = "model.mtp_emb_norm.0"
 HIDDEN_NORM = "model.mtp_hidden_norm.0"
 PROJECTION = "model.mtp_linear_proj.0"
 BLOCK = "model.mtp_block.0"
-VOCABULARY = "model.mtp_vocabulary"  # our addition
+VOCABULARY = "model.mtp_vocabulary"  # the draft vocabulary, which only Tandem's heads have
 _VERSION_KEY = "tandem_mtp_version"
 
 
 @dataclass(frozen=True)
 class HeadNames:
+    """What a checkpoint calls the head's weights. The defaults are ERNIE-4.5's."""
+
     prefix: str = "model.mtp_"
     embedding_norm: str = EMBEDDING_NORM
     hidden_norm: str = HIDDEN_NORM
@@ -39,7 +41,7 @@ class HeadNames:
 
     @classmethod
     def of(cls, architecture: Architecture) -> "HeadNames":
-        if not architecture.head_is_layer:
+        if not architecture.mtp_is_extra_layer:
             return cls()
         layer = f"model.layers.{architecture.config.num_hidden_layers}"
         return cls(
@@ -52,7 +54,7 @@ class HeadNames:
             copies=(f"{layer}.embed_tokens.weight", f"{layer}.shared_head.head.weight"),
         )
 
-    def covers(self, name: str) -> bool:
+    def includes(self, name: str) -> bool:
         return name == VOCABULARY or (name.startswith(self.prefix) and name not in self.copies)
 
 
@@ -61,7 +63,7 @@ def head_shapes(architecture: Architecture) -> Shapes:
     norms = (names.embedding_norm, names.hidden_norm, names.final_norm)
     shapes: Shapes = {f"{norm}.weight": (c.hidden_size,) for norm in norms if norm}
     shapes[f"{names.projection}.weight"] = (c.hidden_size, 2 * c.hidden_size)
-    return shapes | under(names.block, architecture.layer_shapes(c.num_hidden_layers))
+    return shapes | prefix_shapes(names.block, architecture.layer_shapes(c.num_hidden_layers))
 
 
 @dataclass(frozen=True)
@@ -87,7 +89,7 @@ class MtpWeights:
         is_empty = location.is_dir() and not weight_files(location, load_format)
         tensors = {} if is_empty else stored_tensors(location, load_format)
         names = HeadNames.of(architecture)
-        stored = {name: tensor for name, tensor in tensors.items() if names.covers(name)}
+        stored = {name: tensor for name, tensor in tensors.items() if names.includes(name)}
         if not stored:
             raise TandemError(
                 f"{location} has no MTP head; name one with --mtp-weights, "
@@ -112,27 +114,27 @@ class MtpWeights:
         """The weights that one draft reads, as a share of those that the target reads."""
         c = architecture.config
         tokens = c.vocab_size if self.vocabulary is None else len(self.vocabulary)
-        *layers, own = map(architecture.active_parameters, range(c.num_hidden_layers + 1))
-        head = own + (2 * c.hidden_size + tokens) * c.hidden_size
+        *layers, head_layer = map(architecture.active_parameters, range(c.num_hidden_layers + 1))
+        head = head_layer + (2 * c.hidden_size + tokens) * c.hidden_size
         return head / (sum(layers) + c.vocab_size * c.hidden_size)
 
 
 def save_head(
     folder: Path, weights: Mapping[str, NDArray[np.float32]], vocabulary: NDArray[np.int32]
 ) -> Path:
-    """An earlier head stays whole until the new one is."""
-    path, unfinished = folder / HEAD_FILE, folder / f".{HEAD_FILE}.part"
+    """Writes atomically, so that a failure leaves an earlier head intact."""
+    path, temporary = folder / HEAD_FILE, folder / f".{HEAD_FILE}.part"
     tensors = {name: np.ascontiguousarray(values) for name, values in weights.items()}
     try:
-        save_file(tensors | {VOCABULARY: vocabulary}, unfinished, {_VERSION_KEY: FORMAT_VERSION})
-        return unfinished.replace(path)
+        save_file(tensors | {VOCABULARY: vocabulary}, temporary, {_VERSION_KEY: FORMAT_VERSION})
+        return temporary.replace(path)
     except (SafetensorError, OSError) as error:
-        unfinished.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
         raise TandemError(f"cannot write {path}: {error}") from error
 
 
 def _check_version(path: Path) -> None:
-    """A head from elsewhere has none."""
+    """A head that Tandem did not write has no version, and is accepted."""
     with safe_open(path, framework="numpy") as file:
         version = (file.metadata() or {}).get(_VERSION_KEY, FORMAT_VERSION)
     if version != FORMAT_VERSION:
@@ -142,14 +144,14 @@ def _check_version(path: Path) -> None:
         )
 
 
-def _read_vocabulary(tensor: Stored, vocab_size: int) -> NDArray[np.int32]:
-    what = f"{tensor.path}: {tensor.name} of shape {list(tensor.shape)}"
+def _read_vocabulary(tensor: StoredTensor, vocab_size: int) -> NDArray[np.int32]:
+    description = f"{tensor.path}: {tensor.name} of shape {list(tensor.shape)}"
     if tensor.dtype not in ("I32", "I64") or len(tensor.shape) != 1 or tensor.shape == (0,):
-        raise TandemError(f"{what} must be a list of token ids")
+        raise TandemError(f"{description} must be a list of token ids")
     ids = np.unique(tensor.read())
     if ids[0] < 0 or ids[-1] >= vocab_size:
         raise TandemError(
-            f"{what} has ids from {ids[0]} to {ids[-1]}, but the model's run from 0 to "
+            f"{description} has ids from {ids[0]} to {ids[-1]}, but the model's run from 0 to "
             f"{vocab_size - 1}"
         )
     return ids.astype(np.int32)

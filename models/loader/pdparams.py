@@ -1,7 +1,7 @@
 """Finding the tensors in a pickle from `paddle.save`, without loading them or running its code.
 
 One pass copies the pickle's instructions, and only notes where each run of bytes lies. The small
-pickle that results is loaded with stand-ins for the few names that NumPy and Paddle write.
+pickle that results is loaded with stubs for the few names that NumPy and Paddle write.
 Nothing is imported for it, and any other name is refused.
 """
 
@@ -16,10 +16,16 @@ from pathlib import Path
 from typing import Any
 
 from tandem.core.errors import TandemError, short_repr
-from tandem.models.loader.stored_tensor import NUMPY_TYPES, Span, Stored, damaged, version_of
+from tandem.models.loader.stored_tensor import (
+    NUMPY_TYPES,
+    Span,
+    StoredTensor,
+    damaged_file_error,
+    file_version,
+)
 
-_SLICED = "UnpackBigParamInfor@@"  # under protocols 2 and 3, arrays of over 1 GiB are cut up
-_LONGEST_NAME = 1024
+_SLICES_KEY = "UnpackBigParamInfor@@"  # under protocols 2 and 3, arrays of over 1 GiB are cut up
+_MAX_NAME_BYTES = 1024
 _SIZE_WIDTHS = {  # of the instructions that carry an array's values
     pickle.SHORT_BINBYTES: 1,
     pickle.BINBYTES: 4,
@@ -29,10 +35,10 @@ _SIZE_WIDTHS = {  # of the instructions that carry an array's values
 }
 
 
-def pickled_tensors(file: io.BufferedReader) -> list[Stored]:
-    path, version = Path(file.name), version_of(file)
+def read_pdparams_header(file: io.BufferedReader) -> list[StoredTensor]:
+    path, version = Path(file.name), file_version(file)
     try:
-        content = _Unpickler(path, *_outline(file, version[0])).load()
+        content = _Unpickler(path, *_strip_values(file, version[0])).load()
         if not isinstance(content, dict):
             raise TandemError(f"{path} holds no state dict")
         tensors = {}
@@ -40,15 +46,15 @@ def pickled_tensors(file: io.BufferedReader) -> list[Stored]:
             if isinstance(value, tuple) and len(value) == 2:  # with the tensor's name in Paddle
                 value = value[1]
             if isinstance(name, str) and isinstance(value, _Array) and isinstance(value.span, Span):
-                tensors[name] = value.stored(path, version, str(name))
-        for name, cuts in content.get(_SLICED, {}).items():
-            slices = [tensors.pop(part) for part in cuts["slices"]]
-            tensors[name] = _joined(slices, str(name), _shape(cuts["OriginShape"]))
+                tensors[name] = value.to_stored_tensor(path, version, str(name))
+        for name, slicing in content.get(_SLICES_KEY, {}).items():
+            slices = [tensors.pop(part) for part in slicing["slices"]]
+            tensors[name] = _join_slices(slices, str(name), _checked_shape(slicing["OriginShape"]))
         return list(tensors.values())
     except (TandemError, OSError):
         raise
     except Exception as error:  # a damaged pickle can fail in any way
-        raise damaged(path, str(error)[:100] or type(error).__name__) from error
+        raise damaged_file_error(path, str(error)[:100] or type(error).__name__) from error
 
 
 class _Text(str):
@@ -57,33 +63,33 @@ class _Text(str):
     span: Span
 
 
-def _outline(file: io.BufferedReader, file_size: int) -> tuple[bytes, list[Span | _Text]]:
-    """The pickle with each run of bytes replaced by its place in the list."""
+def _strip_values(file: io.BufferedReader, file_size: int) -> tuple[bytes, list[Span | _Text]]:
+    """The pickle with each run of bytes replaced by an index, and the list of those runs."""
     if file.peek(1)[:1] != pickle.PROTO:
         raise ValueError("not a pickle of protocol 2 to 5")
     widths = {op.code.encode("latin-1"): op.arg.n if op.arg else 0 for op in pickletools.opcodes}
-    outline, runs = bytearray(), list[Span | _Text]()
+    opcodes, runs = bytearray(), list[Span | _Text]()
     while (code := file.read(1)) != pickle.STOP:
         if not code:
             raise ValueError("it ends too early")
         if code in _SIZE_WIDTHS:
-            outline += pickle.BININT + len(runs).to_bytes(4, "little") + pickle.BINPERSID
+            opcodes += pickle.BININT + len(runs).to_bytes(4, "little") + pickle.BINPERSID
             runs.append(_skip_run(file, code, file_size))
         elif code == pickle.FRAME:  # its length would no longer hold
             file.read(8)
         elif (width := widths.get(code, -1)) >= 0:
-            outline += code + file.read(width)
+            opcodes += code + file.read(width)
             # The unpickler makes a table as long as the highest index.
-            if code == pickle.LONG_BINPUT and int.from_bytes(outline[-4:], "little") > len(outline):
+            if code == pickle.LONG_BINPUT and int.from_bytes(opcodes[-4:], "little") > len(opcodes):
                 raise ValueError(f"at byte {file.tell():,}")
         elif code in (pickle.SHORT_BINUNICODE, pickle.LONG1):
             size = file.read(1)
-            outline += code + size + file.read(int.from_bytes(size))
+            opcodes += code + size + file.read(int.from_bytes(size))
         elif code == pickle.GLOBAL:
-            outline += code + file.readline(_LONGEST_NAME) + file.readline(_LONGEST_NAME)
+            opcodes += code + file.readline(_MAX_NAME_BYTES) + file.readline(_MAX_NAME_BYTES)
         else:
             raise ValueError(f"at byte {file.tell():,}")
-    return bytes(outline + pickle.STOP), runs
+    return bytes(opcodes + pickle.STOP), runs
 
 
 def _skip_run(file: io.BufferedReader, code: bytes, file_size: int) -> Span | _Text:
@@ -93,7 +99,7 @@ def _skip_run(file: io.BufferedReader, code: bytes, file_size: int) -> Span | _T
         raise ValueError("it ends too early")
     run: Span | _Text = Span(offset, size)
     if code == pickle.BINUNICODE:
-        run = _Text(file.read(min(size, _LONGEST_NAME)), errors="replace")
+        run = _Text(file.read(min(size, _MAX_NAME_BYTES)), errors="replace")
         run.span = Span(offset, size, size)
     file.seek(offset + size)
     return run
@@ -122,19 +128,19 @@ class _Array:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         _, self.shape, self.dtype, self.is_column_major, self.span = state
 
-    def stored(self, path: Path, version: tuple[int, int], name: str) -> Stored:
-        span, shape, dtype = self.span, _shape(self.shape), self.dtype.name()
+    def to_stored_tensor(self, path: Path, version: tuple[int, int], name: str) -> StoredTensor:
+        span, shape, dtype = self.span, _checked_shape(self.shape), self.dtype.name()
         if dtype in NUMPY_TYPES:
             size = math.prod(shape) * int(NUMPY_TYPES[dtype][1])
             if not size <= span.size <= (size if span.text_size is None else 2 * size):
                 raise ValueError(f"{name} has {span.size:,} bytes for shape {list(shape)}")
             span = span._replace(size=size)
-        return Stored(path, version, name, shape, dtype, (span,), bool(self.is_column_major))
+        return StoredTensor(path, version, name, shape, dtype, (span,), bool(self.is_column_major))
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, path: Path, outline: bytes, runs: list[Span | _Text]) -> None:
-        super().__init__(io.BytesIO(outline))
+    def __init__(self, path: Path, opcodes: bytes, runs: list[Span | _Text]) -> None:
+        super().__init__(io.BytesIO(opcodes))
         self._path, self._runs = path, runs
 
     def persistent_load(self, index: Any) -> Span | _Text:
@@ -142,7 +148,7 @@ class _Unpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Callable[..., Any]:
         # Made anew for each name, since a pickle can set attributes on what it is given.
-        stand_ins: dict[str, Callable[..., Any]] = {
+        stubs: dict[str, Callable[..., Any]] = {
             "collections.OrderedDict": lambda: OrderedDict(),
             "builtins.tuple": lambda items: tuple(items),
             "builtins.bytes": lambda: Span(0, 0),
@@ -155,24 +161,24 @@ class _Unpickler(pickle.Unpickler):
                 data, dtype, shape, order == "F"
             ),
         }
-        wanted = f"{module}.{name}".replace("__builtin__.", "builtins.").replace(
+        full_name = f"{module}.{name}".replace("__builtin__.", "builtins.").replace(
             "._core.", ".core."
         )
-        if wanted not in stand_ins:
+        if full_name not in stubs:
             raise TandemError(
-                f"{self._path} names {short_repr(wanted)}, which could run code and is no part of a "
-                "state dict; Tandem loads only tensors, so save those alone with paddle.save"
+                f"{self._path} names {short_repr(full_name)}, which could run code and is no part "
+                "of a state dict; Tandem loads only tensors, so save those alone with paddle.save"
             )
-        return stand_ins[wanted]
+        return stubs[full_name]
 
 
-def _shape(sizes: Any) -> tuple[int, ...]:
+def _checked_shape(sizes: Any) -> tuple[int, ...]:
     if not all(isinstance(size, int) and size >= 0 for size in sizes):
         raise ValueError(f"{short_repr(sizes)} is no shape")
     return tuple(sizes)
 
 
-def _joined(slices: list[Stored], name: str, shape: tuple[int, ...]) -> Stored:
+def _join_slices(slices: list[StoredTensor], name: str, shape: tuple[int, ...]) -> StoredTensor:
     is_whole = sum(math.prod(part.shape) for part in slices) == math.prod(shape)
     if not is_whole or len({part.dtype for part in slices}) != 1:
         raise ValueError(f"the slices of {name} do not make shape {list(shape)}")

@@ -19,9 +19,9 @@ from safetensors import SafetensorError, safe_open
 
 from tandem.core.errors import TandemError
 
-# By safetensors' names. NumPy has no bfloat16, so Paddle saves it as uint16, and so do we hold it.
+# By safetensors' names. NumPy has no bfloat16, so Paddle saves it as uint16, and we hold it so too.
 NUMPY_TYPES = {"BF16": "u2", "U16": "u2", "F16": "f2", "F32": "f4", "I32": "i4", "I64": "i8"}
-_TEXT_PIECE = 1 << 20
+_TEXT_CHUNK_BYTES = 1 << 20
 
 
 class Span(NamedTuple):
@@ -31,9 +31,9 @@ class Span(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Stored:
+class StoredTensor:
     path: Path
-    version: tuple[int, int]  # of the file, when the spans were found
+    version: tuple[int, int]  # the file's size and mtime when the spans were found
     name: str
     shape: tuple[int, ...]
     dtype: str
@@ -41,70 +41,72 @@ class Stored:
     is_column_major: bool = False
 
     @property
-    def is_plain(self) -> bool:
+    def can_read_rows(self) -> bool:
         """Whether its rows can be read on their own."""
         return len(self.spans) == 1 and not self.spans[0].text_size and not self.is_column_major
 
     def read(self, rows: range | None = None) -> NDArray[Any]:
         """All of it, or some entries of its first axis."""
-        if rows is not None and not self.is_plain:
+        if rows is not None and not self.can_read_rows:
             return self.read()[rows.start : rows.stop]
         shape = self.shape if rows is None else (len(rows), *self.shape[1:])
         values = np.empty(math.prod(shape), NUMPY_TYPES[self.dtype])
         start = rows.start * values.nbytes // len(rows) if rows else 0
         try:
             with self.path.open("rb") as file:
-                self._fill(file, values.view(np.uint8), start)
-                is_same = version_of(file) == self.version
+                self._read_spans(file, values.view(np.uint8), start)
+                is_unchanged = file_version(file) == self.version
         except OSError as error:
             raise TandemError(f"cannot read {self.path}: {error.strerror or error}") from error
         except ValueError as error:
-            raise damaged(self.path, f"in {self.name}") from error
-        if not is_same:
+            raise damaged_file_error(self.path, f"in {self.name}") from error
+        if not is_unchanged:
             raise TandemError(f"{self.path} has changed since it was opened; load it again")
         return values.reshape(shape, order="F" if self.is_column_major else "C")
 
-    def _fill(self, file: BufferedReader, out: NDArray[np.uint8], start: int) -> None:
+    def _read_spans(self, file: BufferedReader, out: NDArray[np.uint8], start: int) -> None:
         for span in self.spans:
             part, out = out[: span.size], out[span.size :]
             file.seek(span.offset + start)
             if span.text_size is None:
                 file.readinto(part.data)
             else:
-                _decode(file, span.text_size, part)
+                _decode_text_bytes(file, span.text_size, part)
 
 
-def safetensors_header(file: BufferedReader) -> list[Stored]:
+def read_safetensors_header(file: BufferedReader) -> list[StoredTensor]:
     """The library checks the header against the file, but does not tell where a tensor lies."""
-    path, version = Path(file.name), version_of(file)
+    path, version = Path(file.name), file_version(file)
     try:
         with safe_open(path, framework="numpy"):
             start = 8 + int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(start - 8))
     except (SafetensorError, ValueError) as error:
-        raise damaged(path, error) from error
+        raise damaged_file_error(path, error) from error
     header.pop("__metadata__", None)
     tensors = []
     for name, entry in header.items():
         first, end = entry["data_offsets"]
         spans = (Span(start + first, end - first),)
-        tensors.append(Stored(path, version, name, tuple(entry["shape"]), entry["dtype"], spans))
+        tensors.append(
+            StoredTensor(path, version, name, tuple(entry["shape"]), entry["dtype"], spans)
+        )
     return tensors
 
 
-def version_of(file: BufferedReader) -> tuple[int, int]:
+def file_version(file: BufferedReader) -> tuple[int, int]:
     status = os.fstat(file.fileno())
     return status.st_size, status.st_mtime_ns
 
 
-def damaged(path: Path, reason: object) -> TandemError:
+def damaged_file_error(path: Path, reason: object) -> TandemError:
     return TandemError(f"{path} is damaged ({reason}); download it again")
 
 
-def _decode(file: BufferedReader, text_size: int, out: NDArray[np.uint8]) -> None:
+def _decode_text_bytes(file: BufferedReader, text_size: int, out: NDArray[np.uint8]) -> None:
     decoder = codecs.getincrementaldecoder("utf-8")()
-    for left in range(text_size, 0, -_TEXT_PIECE):
-        data = decoder.decode(file.read(min(left, _TEXT_PIECE))).encode("latin-1")
+    for remaining in range(text_size, 0, -_TEXT_CHUNK_BYTES):
+        data = decoder.decode(file.read(min(remaining, _TEXT_CHUNK_BYTES))).encode("latin-1")
         out.data[: len(data)] = data
         out = out[len(data) :]
     if len(out):

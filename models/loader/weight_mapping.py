@@ -1,4 +1,4 @@
-"""Where each of a model's weights lies in the tensors that were saved.
+"""Maps each of a model's weights to the stored tensors that hold it.
 
 The model asks for Hugging Face's published names, and for matrices as [outputs, inputs]. Files may
 differ from that in these ways:
@@ -22,17 +22,17 @@ from numpy.typing import NDArray
 from tandem.core.errors import TandemError
 from tandem.core.weight_files import of_rank, rank_of
 from tandem.models.architecture import EMBEDDING, LM_HEAD, Shapes
-from tandem.models.loader.stored_tensor import NUMPY_TYPES, Stored
+from tandem.models.loader.stored_tensor import NUMPY_TYPES, StoredTensor
 
 _PADDLE_PREFIX = re.compile(r"(ernie|llama|qwen\d(_moe)?|deepseek_v\d)\.")
 _TEXT_PREFIX = re.compile(r"^(text_model|language_model)\.")  # in a model that also has a tower
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _PROJECTION = re.compile(r"(.*)\.(q|k|v|o|gate|up|down)_proj\.(weight|bias)")
-_BAND = 32  # columns that are copied at a time, so that a transposition stays in the cache
-_PIECE = 1 << 20  # values that are read at a time, of a matrix that has to be turned
+_COPY_COLUMNS = 32  # columns that are copied at a time, so that a transposition stays in the cache
+_CHUNK_VALUES = 1 << 20  # values that are read at a time, of a matrix that has to be transposed
 
 
-def published_name(name: str) -> str:
+def hf_name(name: str) -> str:
     prefix = _PADDLE_PREFIX.match(name)
     name = name[prefix.end() :] if prefix else name.removeprefix("model.")
     name = _TEXT_PREFIX.sub("", name)
@@ -41,9 +41,9 @@ def published_name(name: str) -> str:
 
 @dataclass(frozen=True, slots=True)
 class _View:
-    """A stored tensor, or one expert of it, turned to [outputs, inputs] and cut to some outputs."""
+    """A stored tensor, or one expert of it, as [outputs, inputs] and sliced to some outputs."""
 
-    tensor: Stored
+    tensor: StoredTensor
     expert: int | None
     is_transposed: bool
     outputs: range | None = None
@@ -56,36 +56,39 @@ class _View:
 
     def read(self) -> NDArray[Any]:
         if self.expert is None:
-            return self._arranged(self.tensor.read())
-        return self._arranged(self.tensor.read(range(self.expert, self.expert + 1))[0])
+            return self._arrange(self.tensor.read())
+        return self._arrange(self.tensor.read(range(self.expert, self.expert + 1))[0])
 
     def read_into(self, out: NDArray[Any]) -> None:
-        if not (self.is_transposed and self.tensor.is_plain):
+        if not (self.is_transposed and self.tensor.can_read_rows):
             _copy(self.read(), out)
             return
         inputs, outputs = self.tensor.shape
-        step = _BAND * -(-_PIECE // (_BAND * outputs))
+        step = _COPY_COLUMNS * -(-_CHUNK_VALUES // (_COPY_COLUMNS * outputs))
         for start in range(0, inputs, step):
             rows = range(inputs)[start : start + step]
-            _copy(self._arranged(self.tensor.read(rows)), out[:, start : start + step])
+            _copy(self._arrange(self.tensor.read(rows)), out[:, start : start + step])
 
-    def _arranged(self, values: NDArray[Any]) -> NDArray[Any]:
+    def _arrange(self, values: NDArray[Any]) -> NDArray[Any]:
         values = values.T if self.is_transposed else values
         return values if self.outputs is None else values[self.outputs.start : self.outputs.stop]
 
 
 @dataclass(frozen=True, slots=True)
-class Weight:
+class MappedWeight:
+    """One of the model's weights, as the parts that the saving ranks wrote."""
+
     shape: tuple[int, ...]
-    axis: int  # along which the parts lie end to end
+    axis: int  # along which the parts are concatenated
     parts: list[_View]
-    twin: _View | None = None  # another rank's, which the config implies to repeat the first part
+    replica: _View | None = None  # another rank's part that should equal the first, by the config
 
     def read(self) -> NDArray[Any]:
-        """Contiguous, and in memory of its own."""
-        if self.twin and self.twin.read().tobytes() != self.parts[0].read().tobytes():
+        """Returns a contiguous array that owns its memory."""
+        if self.replica and self.replica.read().tobytes() != self.parts[0].read().tobytes():
+            tensor = self.replica.tensor
             raise TandemError(
-                f"{self.twin.tensor.path}: {self.twin.tensor.name} differs from the first rank's, "
+                f"{tensor.path}: {tensor.name} differs from the first rank's, "
                 f"but config.json implies shape {list(self.shape)}, so that they would be the same"
             )
         first = self.parts[0]
@@ -103,18 +106,20 @@ def _copy(source: NDArray[Any], out: NDArray[Any]) -> None:
     if source.strides[-1] == source.itemsize:
         out[:] = source
         return
-    for start in range(0, source.shape[-1], _BAND):
-        out[..., start : start + _BAND] = source[..., start : start + _BAND]
+    for start in range(0, source.shape[-1], _COPY_COLUMNS):
+        out[..., start : start + _COPY_COLUMNS] = source[..., start : start + _COPY_COLUMNS]
 
 
-class Layout:
-    def __init__(self, location: Path, tensors: list[Stored], shapes: Shapes) -> None:
+class WeightMapping:
+    """Matches the shapes that the model asks for with a checkpoint's tensors, reading no values."""
+
+    def __init__(self, location: Path, tensors: list[StoredTensor], shapes: Shapes) -> None:
         self._location, self._shapes = location, shapes
         ranks = {path: rank_of(path) or 0 for path in {tensor.path for tensor in tensors}}
         self._rank_count = len(set(ranks.values()))
-        self._stored: dict[str, dict[int, Stored]] = {}
+        self._stored: dict[str, dict[int, StoredTensor]] = {}
         for tensor in tensors:
-            self._stored.setdefault(published_name(tensor.name), {})[ranks[tensor.path]] = tensor
+            self._stored.setdefault(hf_name(tensor.name), {})[ranks[tensor.path]] = tensor
         prefixes = {match[1] for t in tensors if (match := _PADDLE_PREFIX.match(t.name))}
         self._is_ernie, self._has_prefix = "ernie" in prefixes, bool(prefixes)
         self._is_paddle = self._has_prefix or any(
@@ -122,74 +127,76 @@ class Layout:
         )
         self.unused = {name: by_rank[min(by_rank)] for name, by_rank in self._stored.items()}
 
-    def weights(self) -> dict[str, Weight]:
-        """All that the model asks for, and a tied model's output matrix if there is one."""
+    def weights(self) -> dict[str, MappedWeight]:
+        """All that the model asks for, and a tied model's LM head if there is one."""
         shapes, weights = self._shapes, {}
         if EMBEDDING in shapes and LM_HEAD not in shapes and LM_HEAD in self._stored:
-            weights[LM_HEAD] = self._output(shapes[EMBEDDING], is_tied=True)
+            weights[LM_HEAD] = self._find_lm_head(shapes[EMBEDDING], is_tied=True)
             if EMBEDDING not in self._stored:
                 weights[EMBEDDING] = weights.pop(LM_HEAD)
         for name, shape in shapes.items():
             if name == LM_HEAD and name in self._stored:
-                weights[name] = self._output(shape, is_tied=False)
+                weights[name] = self._find_lm_head(shape, is_tied=False)
             elif name not in weights:
                 weights[name] = self._find(name, shape)
-        self._refuse_leftovers()
+        self._refuse_unsupported_extras()
         return weights
 
-    def _refuse_leftovers(self) -> None:
+    def _refuse_unsupported_extras(self) -> None:
         """Files often hold more than the model needs, but without these it would answer wrongly."""
         for name, tensor in self.unused.items():
             if name == "lm_head.bias" and EMBEDDING in self._shapes:
                 raise TandemError(f"{tensor.path} has {name}, which is not supported")
-            mixture, is_shared, _ = name.partition(".shared_experts.")
-            if is_shared and f"{mixture}.gate.weight" in self._shapes:
+            moe, is_shared, _ = name.partition(".shared_experts.")
+            if is_shared and f"{moe}.gate.weight" in self._shapes:
                 raise TandemError(f"{tensor.path} has {tensor.name}, but config.json implies none")
 
-    def _output(self, shape: tuple[int, ...], is_tied: bool) -> Weight:
+    def _find_lm_head(self, shape: tuple[int, ...], is_tied: bool) -> MappedWeight:
         """ERNIEKit and PaddleNLP transpose it unless it is tied, and PaddleFormers never does.
         Not all tools follow one of them, so the other way is tried where theirs cannot fit."""
         is_transposed = self._has_prefix and not is_tied
         try:
-            return self._weight(LM_HEAD, shape, self._views(LM_HEAD, None, is_transposed))
+            return self._assemble(LM_HEAD, shape, self._views(LM_HEAD, None, is_transposed))
         except TandemError as error:
             if not self._is_paddle:
                 raise
             try:
-                return self._weight(LM_HEAD, shape, self._views(LM_HEAD, None, not is_transposed))
+                return self._assemble(LM_HEAD, shape, self._views(LM_HEAD, None, not is_transposed))
             except TandemError:
                 raise error from None
 
-    def _find(self, name: str, shape: tuple[int, ...]) -> Weight:
+    def _find(self, name: str, shape: tuple[int, ...]) -> MappedWeight:
         is_matrix = len(shape) == 2 and name.endswith(".weight") and "embed_tokens" not in name
         is_paired_router = name.removesuffix("_1") + "_1" in self._shapes
         is_transposed = is_paired_router or (self._is_paddle and is_matrix)
-        for key, expert, members in self._places(name):
+        for key, expert, members in self._candidates(name):
             if key in self._stored:
                 views = self._views(key, expert, is_transposed)
-                return self._weight(name, shape, views, members)
+                return self._assemble(name, shape, views, members)
         raise TandemError(f"the checkpoint in {self._location} lacks {name} of shape {list(shape)}")
 
-    def _places(self, name: str) -> list[tuple[str, int | None, list[str] | None]]:
+    def _candidates(self, name: str) -> list[tuple[str, int | None, list[str] | None]]:
         """The tensors that may hold a weight: name, expert, and the weights fused in it."""
-        places: list[tuple[str, int | None, list[str] | None]] = [(name, None, None)]
+        candidates: list[tuple[str, int | None, list[str] | None]] = [(name, None, None)]
         if name in self._stored:
-            return places
-        places.append((name.replace(".mlp.moe_statics.", ".mlp.gate.moe_statics."), None, None))
+            return candidates
+        candidates.append((name.replace(".mlp.moe_statics.", ".mlp.gate.moe_statics."), None, None))
         if not (match := _PROJECTION.fullmatch(name)):
-            return places
-        owner, role, kind = match.groups()
-        if role in ("gate", "up"):
-            pair = [f"{owner}.{member}_proj.{kind}" for member in ("gate", "up")]
-            places.append((f"{owner}.up_gate_proj.{kind}", None, pair))
-            places.append((f"{owner}.gate_up_fused_proj.{kind}", None, pair))
-        if role in ("q", "k", "v") and self._is_ernie:  # other families order theirs by head
-            trio = [f"{owner}.{member}_proj.{kind}" for member in "qkv"]
-            places.append((f"{owner}.qkv_proj.{kind}", None, trio))
+            return candidates
+        module, projection, kind = match.groups()
+        if projection in ("gate", "up"):
+            gate_up = [f"{module}.{member}_proj.{kind}" for member in ("gate", "up")]
+            candidates.append((f"{module}.up_gate_proj.{kind}", None, gate_up))
+            candidates.append((f"{module}.gate_up_fused_proj.{kind}", None, gate_up))
+        if projection in ("q", "k", "v") and self._is_ernie:  # other families order theirs by head
+            qkv = [f"{module}.{member}_proj.{kind}" for member in "qkv"]
+            candidates.append((f"{module}.qkv_proj.{kind}", None, qkv))
         if not self._is_paddle and (match := _EXPERT.fullmatch(name)):
-            stack, members = ("down_proj", None) if role == "down" else ("gate_up_proj", pair)
-            places.append((f"{match[1]}.{stack}", int(match[2]), members))
-        return places
+            stack, members = (
+                ("down_proj", None) if projection == "down" else ("gate_up_proj", gate_up)
+            )
+            candidates.append((f"{match[1]}.{stack}", int(match[2]), members))
+        return candidates
 
     def _views(self, key: str, expert: int | None, is_transposed: bool) -> list[_View]:
         """One for each rank that has the tensor. An expert may be on one rank only."""
@@ -212,52 +219,54 @@ class Layout:
                 )
         return [_View(tensor, expert, is_transposed) for tensor in tensors]
 
-    def _weight(
+    def _assemble(
         self, name: str, shape: tuple[int, ...], views: list[_View], fused: list[str] | None = None
-    ) -> Weight:
-        """The ranks' shares lie along the axis on which they are smaller than the whole."""
+    ) -> MappedWeight:
+        """Joins the ranks' shards along the axis on which they are smaller than the whole."""
         sizes = [self._shapes[member][0] for member in fused] if fused else [shape[0]]
         whole, found = (sum(sizes), *shape[1:]), views[0].shape
         axis = int(found[1:] != whole[1:])
-        shares = 1 if axis or found == whole else len(views)
+        shards = 1 if axis or found == whole else len(views)
         if any(len(view.shape) != len(whole) for view in views):
-            raise self._misfit(views, whole)
-        parts = [_member(v, fused.index(name), sizes, shares) for v in views] if fused else views
-        role = match[2] if (match := _PROJECTION.fullmatch(name)) else None
+            raise self._shape_error(views, whole)
+        parts = (
+            [_fused_member(v, fused.index(name), sizes, shards) for v in views] if fused else views
+        )
+        projection = match[2] if (match := _PROJECTION.fullmatch(name)) else None
         copies = len(views) if found == whole else 1
-        if role in ("k", "v"):  # ranks repeat the heads of which there are too few
+        if projection in ("k", "v"):  # ranks repeat the heads of which there are too few
             copies = max(sum(part.shape[axis] for part in parts) // shape[axis], 1)
-        twin = parts[1] if role and 1 < copies <= len(parts) else None
+        replica = parts[1] if projection and 1 < copies <= len(parts) else None
         parts = parts[::copies]
         if (
             len(views) % copies
             or sum(part.shape[axis] for part in parts) != shape[axis]
-            or any(_without(part.shape, axis) != _without(shape, axis) for part in parts)
-            or (fused and shares == 1 and found[0] != whole[0])
+            or any(_drop_axis(part.shape, axis) != _drop_axis(shape, axis) for part in parts)
+            or (fused and shards == 1 and found[0] != whole[0])
         ):
-            raise self._misfit(views, whole)
-        return Weight(shape, axis, parts, twin)
+            raise self._shape_error(views, whole)
+        return MappedWeight(shape, axis, parts, replica)
 
-    def _misfit(self, views: list[_View], whole: tuple[int, ...]) -> TandemError:
+    def _shape_error(self, views: list[_View], whole: tuple[int, ...]) -> TandemError:
         view, tensor = views[0], views[0].tensor
         implied = list(whole[::-1] if view.is_transposed else whole)
-        fault = f"{tensor.name} has shape {list(tensor.shape)}"
-        fault += f" in {len(views)} ranks" if len(views) > 1 else ""
-        fault += f", but config.json implies {implied}"
-        fault += " for each expert" if view.expert is not None else ""
+        message = f"{tensor.name} has shape {list(tensor.shape)}"
+        message += f" in {len(views)} ranks" if len(views) > 1 else ""
+        message += f", but config.json implies {implied}"
+        message += " for each expert" if view.expert is not None else ""
         ranks, rest = divmod(math.prod(whole), math.prod(view.shape) or 1)
         if rank_of(tensor.path) is not None and not rest and ranks > self._rank_count:
-            return TandemError(f"{of_rank(tensor.path, self._rank_count)} is missing: {fault}")
-        return TandemError(f"{tensor.path}: {fault}")
+            return TandemError(f"{of_rank(tensor.path, self._rank_count)} is missing: {message}")
+        return TandemError(f"{tensor.path}: {message}")
 
 
-def _member(view: _View, index: int, sizes: list[int], shares: int) -> _View:
+def _fused_member(view: _View, index: int, sizes: list[int], shards: int) -> _View:
     """One of the projections in a fused matrix. Those after the first are equally wide."""
-    first = sizes[0] // shares
+    first = sizes[0] // shards
     other = -(-(view.shape[0] - first) // (len(sizes) - 1))
     start = first + (index - 1) * other if index else 0
     return replace(view, outputs=range(view.shape[0])[start : start + (other if index else first)])
 
 
-def _without(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+def _drop_axis(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
     return shape[:axis] + shape[axis + 1 :]

@@ -1,4 +1,4 @@
-"""One weight before it is loaded: in a file, on the host, or still to be drawn at random."""
+"""Weight sources, and the lazy weights that they give: in a file, on the host, or random."""
 
 import math
 from abc import ABC, abstractmethod
@@ -18,7 +18,7 @@ from tandem.ops.tensor_library import Array
 class LazyWeight(ABC):
     """Its shape is known at once. Any thread may ask for its values."""
 
-    whole: tuple[int, ...]
+    whole: tuple[int, ...]  # the shape before any slicing
     axis: int = 0
     span: range | None = None  # along that axis, if only a part is meant
 
@@ -29,21 +29,21 @@ class LazyWeight(ABC):
         return (*self.whole[: self.axis], len(self.span), *self.whole[self.axis + 1 :])
 
     def part(self, axis: int, span: range) -> Self:
-        """Of the whole."""
+        """A slice. `span` counts from the start of the whole weight, not of an earlier slice."""
         return replace(self, axis=axis, span=span)
 
     @abstractmethod
     def read(self, device: Device) -> Array:
-        """On the host, in the type that it was saved in."""
+        """Returns the values on the host, in the type that they were saved in."""
 
     def copy_to(self, device: Device, target: Tensor) -> None:
-        """Into bfloat16 of its shape. The device may still be at work when it returns."""
+        """Copies into a bfloat16 tensor of its shape. The copy may still run when it returns."""
         device.copy_array(device.library.cast(self.read(device), "bfloat16"), target)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SavedWeight(LazyWeight):
-    values: Callable[[], NDArray[Any]]  # reads the whole
+    values: Callable[[], NDArray[Any]]  # reads the whole weight, before any slicing
 
     def read(self, device: Device) -> Array:
         array = device.library.from_numpy(self.values())
@@ -62,7 +62,7 @@ class HostWeight(LazyWeight):
 
 @dataclass(frozen=True, kw_only=True)
 class RandomWeight(LazyWeight):
-    """Drawn on the device, and the same on all of them."""
+    """Generated on the device, with the same values on every kind of device."""
 
     mean: float
     deviation: float

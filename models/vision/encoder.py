@@ -1,4 +1,4 @@
-"""The transformer that the towers share: pre-norm blocks that attend within each frame."""
+"""The vision transformer that the towers share: pre-norm blocks that attend within a frame."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -6,14 +6,14 @@ from typing import NamedTuple
 from tandem.core.config import DeviceName
 from tandem.core.errors import short_repr
 from tandem.models.layers.linear import Linear
-from tandem.models.vision.layers import LayerNorm, TowerLoader, biased
-from tandem.models.vision.patches import Cut, Patches
+from tandem.models.vision.layers import LayerNorm, TowerLoader, weight_and_bias_shapes
+from tandem.models.vision.patches import PatchBuffers, PatchSpec
 from tandem.ops.tensor import Tensor
 from tandem.ops.vision import ACTIVATIONS
 
 
-class Names(NamedTuple):
-    """What a family calls the parts."""
+class EncoderNames(NamedTuple):
+    """What a family's checkpoint calls the encoder's weights."""
 
     blocks: str
     attention_norm: str
@@ -24,14 +24,14 @@ class Names(NamedTuple):
 
 
 @dataclass(frozen=True)
-class EncoderDesign:
-    names: Names
-    cut: Cut
+class EncoderSpec:
+    names: EncoderNames
+    patch: PatchSpec
     channels: int
     depth: int
     width: int
     heads: int
-    inner: int
+    intermediate_size: int  # of a block's MLP
     activation: str
     eps: float
 
@@ -41,9 +41,9 @@ class EncoderDesign:
 
     @property
     def merged_width(self) -> int:
-        return self.width * self.cut.merge**2
+        return self.width * self.patch.merge**2
 
-    def faults(self, device: DeviceName) -> dict[str, bool]:
+    def unsupported_features(self, device: DeviceName) -> dict[str, bool]:
         on_gpu, head = device == "cuda", f"a vision head size of {self.width / self.heads:g}"
         return {
             f"vision_config's hidden_act {short_repr(self.activation)}": (
@@ -53,18 +53,22 @@ class EncoderDesign:
             f"{head}, which is no multiple of 8,": self.width % (8 * self.heads) != 0,
             f"on a GPU, {head}, which is not 64 or 80,": on_gpu and self.head_size not in (64, 80),
             "on a GPU, a vision intermediate_size that is no multiple of 8": (
-                on_gpu and self.inner % 8 != 0
+                on_gpu and self.intermediate_size % 8 != 0
             ),
         }
 
     def weight_shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
         names, width = self.names, self.width
-        block = biased(names.attention_norm, width) | biased(names.mlp_norm, width)
+        block = weight_and_bias_shapes(names.attention_norm, width) | weight_and_bias_shapes(
+            names.mlp_norm, width
+        )
         for name in names.qkv:
-            block |= biased(name, 3 * width // len(names.qkv), width)
-        block |= biased(names.output, width, width)
-        block |= biased("mlp.fc1", self.inner, width) | biased("mlp.fc2", width, self.inner)
-        return biased(f"{prefix}.{names.final_norm}", width) | {
+            block |= weight_and_bias_shapes(name, 3 * width // len(names.qkv), width)
+        block |= weight_and_bias_shapes(names.output, width, width)
+        block |= weight_and_bias_shapes(
+            "mlp.fc1", self.intermediate_size, width
+        ) | weight_and_bias_shapes("mlp.fc2", width, self.intermediate_size)
+        return weight_and_bias_shapes(f"{prefix}.{names.final_norm}", width) | {
             f"{prefix}.{names.blocks}.{index}.{name}": shape
             for index in range(self.depth)
             for name, shape in block.items()
@@ -81,44 +85,54 @@ class _Block:
     down: Linear
 
     @classmethod
-    def load(cls, load: TowerLoader, design: EncoderDesign) -> "_Block":
+    def load(cls, loader: TowerLoader, spec: EncoderSpec) -> "_Block":
         return cls(
-            load.norm(design.names.attention_norm, design.eps),
-            load.linear(*design.names.qkv),
-            load.linear(design.names.output),
-            load.norm(design.names.mlp_norm, design.eps),
-            load.linear("mlp.fc1"),
-            load.linear("mlp.fc2"),
+            loader.norm(spec.names.attention_norm, spec.eps),
+            loader.linear(*spec.names.qkv),
+            loader.linear(spec.names.output),
+            loader.norm(spec.names.mlp_norm, spec.eps),
+            loader.linear("mlp.fc1"),
+            loader.linear("mlp.fc2"),
         )
 
 
-class Encoder:
+class VisionEncoder:
     """Its tower fills `residual`, and may use the other buffers before and after the blocks."""
 
-    def __init__(self, load: TowerLoader, design: EncoderDesign) -> None:
-        device, names, most = load.load.device, design.names, load.rows
-        self._kernels, self._design = device.kernels, design
+    def __init__(self, loader: TowerLoader, spec: EncoderSpec) -> None:
+        device, names, max_rows = loader.base.device, spec.names, loader.max_rows
+        self._kernels, self._spec = device.kernels, spec
         self._blocks = [
-            _Block.load(load.under(f"{names.blocks}.{index}"), design)
-            for index in range(design.depth)
+            _Block.load(loader.scoped(f"{names.blocks}.{index}"), spec)
+            for index in range(spec.depth)
         ]
-        self._final_norm = load.norm(names.final_norm, design.eps)
-        self.residual = device.zeros([most, design.width], "float32")
-        self.hidden = device.zeros([most, design.width], device.activations)
-        self.delta = device.zeros([most, design.width], device.activations)
-        widths = (design.cut.padded_values, 3 * design.width, design.inner)
-        self.wide = device.zeros([most, max(widths)], device.activations)  # each of these in turn
-        self.pixels, self._qkv, self._inner = (self.view(self.wide, most, w) for w in widths)
+        self._final_norm = loader.norm(names.final_norm, spec.eps)
+        self.residual = device.zeros([max_rows, spec.width], "float32")
+        self.hidden = device.zeros([max_rows, spec.width], device.activations)
+        self.delta = device.zeros([max_rows, spec.width], device.activations)
+        widths = (spec.patch.padded_values, 3 * spec.width, spec.intermediate_size)
+        # One buffer holds the pixels, the QKV and the MLP's activations, each in turn.
+        self.scratch = device.zeros([max_rows, max(widths)], device.activations)
+        self.pixels, self._qkv, self._intermediate = (
+            self.view(self.scratch, max_rows, w) for w in widths
+        )
         self.layers_run = 0
 
     def view(self, buffer: Tensor, rows: int, width: int) -> Tensor:
         assert rows * width <= buffer.numel()
         return self._kernels.view(buffer.data_ptr(), (rows, width))
 
-    def __call__(self, patches: Patches, delta: Tensor | None, frequencies: Tensor | None) -> None:
-        """From residual + delta to `hidden`. Without frequencies, nothing is rotated."""
-        kernels, heads, count = self._kernels, self._design.heads, patches.count
-        residual, hidden, qkv, inner = self.residual, self.hidden, self._qkv, self._inner
+    def __call__(
+        self, patches: PatchBuffers, delta: Tensor | None, frequencies: Tensor | None
+    ) -> None:
+        """Runs the blocks from residual + delta into `hidden`. No frequencies means no RoPE."""
+        kernels, heads, count = self._kernels, self._spec.heads, patches.count
+        residual, hidden, qkv, intermediate = (
+            self.residual,
+            self.hidden,
+            self._qkv,
+            self._intermediate,
+        )
         for block in self._blocks:
             block.attention_norm(residual, delta, hidden, count)
             block.qkv(hidden, qkv, count)
@@ -127,8 +141,8 @@ class Encoder:
             kernels.vision_attention(qkv, heads, patches.starts, patches.frames, hidden, count)
             block.output(hidden, delta := self.delta, count)
             block.mlp_norm(residual, delta, hidden, count)
-            block.up(hidden, inner, count)
-            kernels.activate(inner, self._design.activation, count)
-            block.down(inner, delta, count)
+            block.up(hidden, intermediate, count)
+            kernels.activate(intermediate, self._spec.activation, count)
+            block.down(intermediate, delta, count)
             self.layers_run += 1
         self._final_norm(residual, delta, hidden, count)

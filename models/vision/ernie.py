@@ -14,14 +14,16 @@ from tandem.core.errors import short_repr
 from tandem.core.model_config import ModelFile
 from tandem.core.pictures import MAX_PATCHES, Picture
 from tandem.models.layers.layer_loader import LayerLoader
-from tandem.models.vision.encoder import Encoder, EncoderDesign, Names
-from tandem.models.vision.layers import TowerLoader, biased
-from tandem.models.vision.patches import Colors, Cut, Patches
+from tandem.models.vision.encoder import EncoderNames, EncoderSpec, VisionEncoder
+from tandem.models.vision.layers import TowerLoader, weight_and_bias_shapes
+from tandem.models.vision.patches import Normalization, PatchBuffers, PatchSpec
 from tandem.ops.tensor import Tensor
 
 _VISION, _RESAMPLER = "model.vision_model", "model.resampler_model"
-_NAMES = Names("blocks", "norm1", ("attn.qkv",), "attn.proj", "norm2", final_norm="ln")
-_CLIP_COLORS = Colors((0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
+_NAMES = EncoderNames("blocks", "norm1", ("attn.qkv",), "attn.proj", "norm2", final_norm="ln")
+_CLIP_NORMALIZATION = Normalization(
+    (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+)
 
 
 class _Config(ModelFile):
@@ -62,32 +64,32 @@ class _Rope(ModelFile):
 
 
 @dataclass(frozen=True)
-class ErnieDesign:
-    encoder: EncoderDesign
+class ErnieTowerSpec:
+    encoder: EncoderSpec
     rope_type: str
     theta: float
-    merged_side: int  # by the resampler, in patches
+    merged_side: int  # the side of the square of patches that the resampler merges
     merged_frames: int
     hidden: int  # the decoder's
     eps: float  # the decoder's, for the last norm
 
     @property
     def patch_size(self) -> int:
-        return self.encoder.cut.side
+        return self.encoder.patch.side
 
     @property
     def patches_per_token(self) -> int:
-        return self.encoder.cut.merge**2
+        return self.encoder.patch.merge**2
 
     @property
     def max_picture_patches(self) -> int:
         return MAX_PATCHES
 
-    def faults(self, device: DeviceName) -> dict[str, bool]:
-        return self.encoder.faults(device) | {
+    def unsupported_features(self, device: DeviceName) -> dict[str, bool]:
+        return self.encoder.unsupported_features(device) | {
             f"vision_config's rope_type {short_repr(self.rope_type)}": self.rope_type != "axial",
             "a spatial_conv_size other than spatial_merge_size": (
-                self.merged_side != self.encoder.cut.merge
+                self.merged_side != self.encoder.patch.merge
             ),
             f"a temporal merge size of {self.merged_frames}": self.merged_frames != 2,
             "on a GPU, a resampler that is wider than 8,192": (
@@ -98,37 +100,46 @@ class ErnieDesign:
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         merged = self.encoder.merged_width
         shapes = self.encoder.weight_shapes(_VISION)
-        shapes[f"{_VISION}.patch_embed.proj.weight"] = (self.encoder.width, self.encoder.cut.values)
+        shapes[f"{_VISION}.patch_embed.proj.weight"] = (
+            self.encoder.width,
+            self.encoder.patch.num_values,
+        )
         for name, inputs in (("spatial_linear", merged), ("temporal_linear", 2 * merged)):
-            shapes |= biased(f"{_RESAMPLER}.{name}.0", merged, inputs)
-            shapes |= biased(f"{_RESAMPLER}.{name}.2", merged, merged)
-            shapes |= biased(f"{_RESAMPLER}.{name}.3", merged)
-        shapes |= biased(f"{_RESAMPLER}.mlp", self.hidden, merged)
+            shapes |= weight_and_bias_shapes(f"{_RESAMPLER}.{name}.0", merged, inputs)
+            shapes |= weight_and_bias_shapes(f"{_RESAMPLER}.{name}.2", merged, merged)
+            shapes |= weight_and_bias_shapes(f"{_RESAMPLER}.{name}.3", merged)
+        shapes |= weight_and_bias_shapes(f"{_RESAMPLER}.mlp", self.hidden, merged)
         return shapes | {f"{_RESAMPLER}.after_norm.weight": (self.hidden,)}
 
-    def load(self, load: LayerLoader, max_patches: int) -> "ErnieTower":
-        return ErnieTower(load, self, max_patches)
+    def load(self, loader: LayerLoader, max_patches: int) -> "ErnieTower":
+        return ErnieTower(loader, self, max_patches)
 
 
-def describe(settings: dict[str, Any], images: dict[str, Any]) -> ErnieDesign:
+def describe(settings: dict[str, Any], image_config: dict[str, Any]) -> ErnieTowerSpec:
     config = _Config.parse(settings, "config.json")
     vision = _VisionConfig.parse(config.vision_config, "config.json's vision_config")
     rope = _Rope.parse(vision.rope_parameters, "config.json's vision_config")
     text = _TextConfig.parse(config.text_config or settings, "config.json")
     width = vision.embed_dim or vision.hidden_size
-    encoder = EncoderDesign(
+    encoder = EncoderSpec(
         _NAMES,
-        Cut(vision.patch_size, vision.spatial_merge_size, _CLIP_COLORS.changed_by(images)),
+        PatchSpec(
+            vision.patch_size,
+            vision.spatial_merge_size,
+            _CLIP_NORMALIZATION.with_settings(image_config),
+        ),
         channels=vision.in_channels,
         depth=vision.depth,
         width=width,
         heads=vision.num_heads,
-        inner=int(width * vision.mlp_ratio) if vision.mlp_ratio else vision.intermediate_size,
+        intermediate_size=(
+            int(width * vision.mlp_ratio) if vision.mlp_ratio else vision.intermediate_size
+        ),
         activation=vision.hidden_act,
         eps=vision.rms_norm_eps,
     )
     frames = config.temporal_conv_size or vision.temporal_merge_size
-    return ErnieDesign(
+    return ErnieTowerSpec(
         encoder,
         rope.rope_type,
         rope.rope_theta,
@@ -140,42 +151,43 @@ def describe(settings: dict[str, Any], images: dict[str, Any]) -> ErnieDesign:
 
 
 class _Merger:
-    def __init__(self, load: TowerLoader, eps: float) -> None:
-        self._kernels = load.load.device.kernels
-        self._up, self._down, self._norm = load.linear("0"), load.linear("2"), load.norm("3", eps)
+    def __init__(self, loader: TowerLoader, eps: float) -> None:
+        self._kernels = loader.base.device.kernels
+        self._up, self._down = loader.linear("0"), loader.linear("2")
+        self._norm = loader.norm("3", eps)
 
-    def __call__(self, x: Tensor, spare: Tensor, out: Tensor, rows: int) -> None:
-        """`spare` may be x, but not out."""
+    def __call__(self, x: Tensor, scratch: Tensor, out: Tensor, rows: int) -> None:
+        """`scratch` may be x, but not out."""
         self._up(x, out, rows)
         self._kernels.activate(out, "gelu", rows)
-        self._down(out, spare, rows)
-        self._norm(None, spare, out, rows)
+        self._down(out, scratch, rows)
+        self._norm(None, scratch, out, rows)
 
 
 class ErnieTower:
-    def __init__(self, load: LayerLoader, design: ErnieDesign, max_patches: int) -> None:
-        self._device = device = load.device
-        cut, tokens = design.encoder.cut, max_patches // design.patches_per_token
-        vision = TowerLoader(load.under(_VISION), max_patches)
-        self._patches = Patches(device, cut, max_patches, max_patches * cut.values)
-        self._embedding = vision.of_patches("patch_embed.proj", cut.padded_values, "float32")
-        self._encoder = encoder = Encoder(vision, design.encoder)
-        count = design.encoder.head_size // 4
+    def __init__(self, loader: LayerLoader, spec: ErnieTowerSpec, max_patches: int) -> None:
+        self._device = device = loader.device
+        patch, tokens = spec.encoder.patch, max_patches // spec.patches_per_token
+        vision = TowerLoader(loader.scoped(_VISION), max_patches)
+        self._patches = PatchBuffers(device, patch, max_patches, max_patches * patch.num_values)
+        self._embedding = vision.patch_embedding("patch_embed.proj", patch.padded_values, "float32")
+        self._encoder = encoder = VisionEncoder(vision, spec.encoder)
+        count = spec.encoder.head_size // 4
         self._frequencies = device.zeros([count], "float32")
-        device.write(self._frequencies, (design.theta ** -(np.arange(count) / count)).astype("f4"))
+        device.write(self._frequencies, (spec.theta ** -(np.arange(count) / count)).astype("f4"))
 
-        resampler = TowerLoader(load.under(_RESAMPLER), tokens)
-        self._spatial = _Merger(resampler.under("spatial_linear"), design.encoder.eps)
-        self._temporal = _Merger(resampler.under("temporal_linear"), design.encoder.eps)
+        resampler = TowerLoader(loader.scoped(_RESAMPLER), tokens)
+        self._spatial = _Merger(resampler.scoped("spatial_linear"), spec.encoder.eps)
+        self._temporal = _Merger(resampler.scoped("temporal_linear"), spec.encoder.eps)
         self._projection = resampler.linear("mlp")
-        self._norm = resampler.load.norm("after_norm", design.eps)
-        merged = design.encoder.merged_width
+        self._norm = resampler.base.norm("after_norm", spec.eps)
+        merged = spec.encoder.merged_width
         self._hidden = encoder.view(encoder.hidden, tokens, merged)
         self._merged = encoder.view(encoder.delta, tokens, merged)
-        self._halves = encoder.view(encoder.wide, 2 * tokens, merged)
-        self._pairs = encoder.view(encoder.wide, tokens, 2 * merged)
-        self._sources = device.zeros([2 * tokens], "int32")  # of the halves
-        self._out = device.zeros([tokens, design.hidden], device.activations)
+        self._halves = encoder.view(encoder.scratch, 2 * tokens, merged)
+        self._pairs = encoder.view(encoder.scratch, tokens, 2 * merged)
+        self._half_rows = device.zeros([2 * tokens], "int32")  # the row to gather into each half
+        self._out = device.zeros([tokens, spec.hidden], device.activations)
 
     @property
     def layers_run(self) -> int:
@@ -184,20 +196,20 @@ class ErnieTower:
     def __call__(self, pictures: Sequence[Picture]) -> Tensor:
         encoder, patches, kernels = self._encoder, self._patches, self._device.kernels
         tokens = sum(picture.tokens for picture in pictures)
-        patches.read(pictures, encoder.pixels)
-        self._device.write(self._sources, _halves(pictures))
+        patches.patchify(pictures, encoder.pixels)
+        self._device.write(self._half_rows, _frame_rows(pictures))
         self._embedding(encoder.pixels, encoder.residual, patches.count)
         encoder(patches, None, self._frequencies)
         rows = sum(picture.size.frames * picture.tokens for picture in pictures)
         self._spatial(self._hidden, self._hidden, self._merged, rows)
-        kernels.gather(self._sources, self._merged, self._halves, 2 * tokens)
+        kernels.gather(self._half_rows, self._merged, self._halves, 2 * tokens)
         self._temporal(self._pairs, self._hidden, self._merged, tokens)
         self._projection(self._merged, self._out, tokens)
         kernels.norm_in_place(self._out, self._norm.weight, self._norm.eps, tokens)
         return self._out
 
 
-def _halves(pictures: Sequence[Picture]) -> NDArray[np.int32]:
+def _frame_rows(pictures: Sequence[Picture]) -> NDArray[np.int32]:
     """[tokens, 2]: each token's row in its picture's first frame, and in its last."""
     parts, start = [], 0
     for picture in pictures:

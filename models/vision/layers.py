@@ -23,39 +23,39 @@ class LayerNorm:
 
 @dataclass(frozen=True)
 class TowerLoader:
-    """Makes layers for at most `rows` rows, and lists them for the check of --deterministic."""
+    """Builds layers for at most `max_rows` rows, and lists them for --deterministic's check."""
 
-    load: LayerLoader
-    rows: int
+    base: LayerLoader
+    max_rows: int
 
-    def under(self, prefix: str) -> "TowerLoader":
-        return TowerLoader(self.load.under(prefix), self.rows)
+    def scoped(self, prefix: str) -> "TowerLoader":
+        return TowerLoader(self.base.scoped(prefix), self.max_rows)
 
     def linear(self, *names: str) -> Linear:
-        return self._noted(self.load.exact(*names), self.load.device.activations)
+        return self._record(self.base.unquantized_linear(*names), self.base.device.activations)
 
-    def of_patches(self, name: str, inputs: int, dtype: DType) -> Linear:
-        """From a matrix or a convolution's weight, with zeros up to so many inputs."""
-        load, device, library = self.load, self.load.device, self.load.device.library
-        stored = library.cast(load.read(f"{name}.weight"), "float32")
+    def patch_embedding(self, name: str, inputs: int, dtype: DType) -> Linear:
+        """Loads a matrix or a convolution's weight, padded with zeros to `inputs` columns."""
+        loader, device, library = self.base, self.base.device, self.base.device.library
+        stored = library.cast(loader.read(f"{name}.weight"), "float32")
         outputs = stored.shape[0]
-        turned = stored.reshape([outputs, -1]).T
-        if lack := inputs - turned.shape[0]:
-            turned = library.concat([turned, library.zeros([lack, outputs], "float32")])
-        weight = device.matrix(device.from_array(turned.T))
-        linear = Linear(device.kernels, weight, load.optional(f"{name}.bias"))
-        return self._noted(linear, dtype)
+        transposed = stored.reshape([outputs, -1]).T
+        if padding := inputs - transposed.shape[0]:
+            transposed = library.concat([transposed, library.zeros([padding, outputs], "float32")])
+        weight = device.matrix(device.from_array(transposed.T))
+        linear = Linear(device.kernels, weight, loader.optional_weight(f"{name}.bias"))
+        return self._record(linear, dtype)
 
     def norm(self, name: str, eps: float) -> LayerNorm:
-        weight, bias = (self.load.optional(f"{name}.{part}") for part in ("weight", "bias"))
+        weight, bias = (self.base.optional_weight(f"{name}.{part}") for part in ("weight", "bias"))
         assert weight is not None and bias is not None
-        return LayerNorm(self.load.device.kernels, weight, bias, eps)
+        return LayerNorm(self.base.device.kernels, weight, bias, eps)
 
-    def _noted(self, linear: Linear, dtype: DType) -> Linear:
-        self.load.tower_linears.append((linear, dtype, self.rows))
+    def _record(self, linear: Linear, dtype: DType) -> Linear:
+        self.base.tower_linears.append((linear, dtype, self.max_rows))
         return linear
 
 
-def biased(name: str, outputs: int, *inputs: int) -> dict[str, tuple[int, ...]]:
+def weight_and_bias_shapes(name: str, outputs: int, *inputs: int) -> dict[str, tuple[int, ...]]:
     """The shapes of a linear layer, or without inputs, of a LayerNorm."""
     return {f"{name}.weight": (outputs, *inputs), f"{name}.bias": (outputs,)}

@@ -29,15 +29,15 @@ class _ImageSettings(ModelFile):
 
 
 @dataclass(frozen=True)
-class Colors:
-    """A level of a color stands for (level * scale - mean) / deviation."""
+class Normalization:
+    """A channel's level, from 0 to 255, becomes (level * scale - mean) / deviation."""
 
     mean: RGB | float
     deviation: RGB | float
     scale: float = 1 / 255
 
-    def changed_by(self, images: dict[str, Any]) -> Self:
-        given = _ImageSettings.parse(images, "preprocessor_config.json")
+    def with_settings(self, image_config: dict[str, Any]) -> Self:
+        given = _ImageSettings.parse(image_config, "preprocessor_config.json")
         scale = given.rescale_factor if given.do_rescale else 1.0
         if not given.do_normalize:
             return type(self)(0.0, 1.0, scale)
@@ -45,66 +45,72 @@ class Colors:
         return type(self)(mean, given.image_std or self.deviation, scale)
 
     def palette(self) -> NDArray[np.float32]:
-        """[3, 256]"""
+        """[3, 256]: the normalized value of each level of each channel."""
         levels = np.arange(256)[:, None] * np.full(3, self.scale)
         return ((levels - self.mean) / self.deviation).T.astype(np.float32)
 
 
 @dataclass(frozen=True)
-class Cut:
+class PatchSpec:
+    """How a picture is divided into patches and normalized."""
+
     side: int  # of a patch, in pixels
     merge: int  # a token's side, in patches
-    colors: Colors
+    normalization: Normalization
 
     @property
-    def values(self) -> int:
+    def num_values(self) -> int:
         return 3 * self.side**2
 
     @property
     def padded_values(self) -> int:
         """A GPU's matmul reads eight at a time."""
-        return -(-self.values // 8) * 8
+        return -(-self.num_values // 8) * 8
 
 
-class Patches:
+class PatchBuffers:
     """The pictures that a tower is working on."""
 
-    def __init__(self, device: Device, cut: Cut, most: int, most_bytes: int) -> None:
-        self._device, self._cut, self._most = device, cut, most
-        self._pixels = device.zeros([most_bytes], "uint8")
+    def __init__(self, device: Device, patch: PatchSpec, max_patches: int, max_bytes: int) -> None:
+        self._device, self._patch, self._max_patches = device, patch, max_patches
+        self._pixels = device.zeros([max_bytes], "uint8")
         self._palette = device.zeros([3, 256], "float32")
-        device.write(self._palette, cut.colors.palette())
-        self.places = device.zeros([most, 4], "int32")  # see VisionKernels
-        self.starts = device.zeros([most + 1], "int32")  # of the frames
+        device.write(self._palette, patch.normalization.palette())
+        self.places = device.zeros([max_patches, 4], "int32")  # see VisionKernels
+        self.starts = device.zeros([max_patches + 1], "int32")  # each frame's first patch
         self.count = self.frames = 0
 
-    def read(self, pictures: Sequence[Picture], out: Tensor) -> None:
+    def patchify(self, pictures: Sequence[Picture], out: Tensor) -> None:
         """Fills out, which is [patches, padded_values]."""
-        cut, device = self._cut, self._device
-        sizes = [p.tokens * cut.merge**2 for p in pictures for _ in range(p.size.frames)]
-        if not 0 < sum(sizes) <= self._most:
-            raise ValueError(f"{sum(sizes)} patches, for a tower that takes 1 to {self._most}")
+        patch, device = self._patch, self._device
+        sizes = [p.tokens * patch.merge**2 for p in pictures for _ in range(p.size.frames)]
+        if not 0 < sum(sizes) <= self._max_patches:
+            raise ValueError(
+                f"{sum(sizes)} patches, for a tower that takes 1 to {self._max_patches}"
+            )
         places, offset = [], 0
         for picture in pictures:
-            places.append(self._places(picture, offset))
+            places.append(self._locate_patches(picture, offset))
             device.write(self._pixels, np.frombuffer(picture.pixels, np.uint8), offset)
             offset += len(picture.pixels)
         self.count, self.frames = sum(sizes), len(sizes)
         device.write(self.places, np.concatenate(places))
         device.write(self.starts, np.cumsum([0, *sizes], dtype=np.int32))
-        device.kernels.patchify(self._pixels, self.places, self._palette, cut.side, out, self.count)
+        device.kernels.patchify(
+            self._pixels, self.places, self._palette, patch.side, out, self.count
+        )
 
-    def _places(self, picture: Picture, offset: int) -> NDArray[np.int32]:
-        (frames, height, width), side = picture.size, self._cut.side
-        grid = tuple(length // (side * self._cut.merge) for length in (height, width))
+    def _locate_patches(self, picture: Picture, offset: int) -> NDArray[np.int32]:
+        (frames, height, width), side = picture.size, self._patch.side
+        grid = tuple(length // (side * self._patch.merge) for length in (height, width))
         if len(picture.pixels) != 3 * frames * height * width or not picture.tokens:
             raise ValueError(f"{len(picture.pixels)} bytes are not a picture of {picture.size}")
         if grid != (picture.rows, picture.columns):
             raise ValueError(f"{picture.size} does not give {picture.rows} x {picture.columns}")
-        row, column = in_token_order(picture.rows, picture.columns, self._cut.merge)
+        row, column = in_token_order(picture.rows, picture.columns, self._patch.merge)
         places = np.empty((frames, len(row), 4), np.int32)
-        lines = np.arange(frames)[:, None] * height + row * side
-        places[..., 0] = offset + 3 * (lines * width + column * side)
+        pixel_rows = np.arange(frames)[:, None] * height + row * side
+        places[..., 0] = offset + 3 * (pixel_rows * width + column * side)
         places[..., 1], places[..., 2], places[..., 3] = 3 * width, row, column
         return places.reshape(-1, 4)
 

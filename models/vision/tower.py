@@ -1,22 +1,19 @@
-"""What the engine knows of a vision tower."""
+"""The interface through which the engine runs a vision tower."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from tandem.core.pictures import Picture
 from tandem.ops.tensor import Tensor
-
-if TYPE_CHECKING:
-    pass
 
 
 class VisionTower(Protocol):
     @property
     def layers_run(self) -> int:
-        """So far, as a sign of life."""
+        """Counts up, so that the watchdog sees progress within a step."""
 
     def __call__(self, pictures: Sequence[Picture]) -> Tensor:
-        """Their tokens' embeddings, end to end: [max_patches / patches_per_token, hidden].
+        """The pictures' token embeddings, in order: [max_patches / patches_per_token, hidden].
 
         On the CPU and under --deterministic, no picture's result depends on the others.
         """

@@ -24,25 +24,25 @@ from tests.helpers.paddle_checkpoints import (
 )
 
 COMMIT = "1" * 40
-NOT_HELD = "2" * 40  # what the record of a mirror that lags behind names
+MISSING_COMMIT = "2" * 40  # named in the metadata of a mirror that lags behind and lacks it
 SCRIPT = """
 import sys
 from tandem.core.config import EngineConfig
-from tandem.engine.setup import sketch
+from tandem.engine.spec import resolve_spec
 
 for name in sys.argv[1:]:
     config = EngineConfig(model=f"some/{name}", speculative="mtp" if name == "head" else None)
-    blueprint = sketch(config, "cpu")
-    print(blueprint.weights.digest(), bool(blueprint.head))
+    spec = resolve_spec(config, "cpu")
+    print(spec.weights.digest(), bool(spec.head))
 """
 
 
-class Hub(BaseHTTPRequestHandler):
+class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         repo, rest = re.match(r"(?:/api/models)?/some/(\w+)([^?]*)", self.path).groups()
         folder = self.server.root / repo
         files = {str(p.relative_to(folder)): p for p in folder.rglob("*") if p.is_file()}
-        if NOT_HELD in rest:
+        if MISSING_COMMIT in rest:
             return self.refuse("RevisionNotFound")
         if rest.startswith("/resolve/") and rest.split("/", 3)[3] not in files:
             return self.refuse("EntryNotFound")
@@ -52,17 +52,22 @@ class Hub(BaseHTTPRequestHandler):
                 self.server.sent.append(f"{repo}/{name}")
         elif rest.startswith("/tree/"):
             tree = [
-                {"type": "file", "path": name, "size": p.stat().st_size, "oid": tag(p.read_bytes())}
+                {
+                    "type": "file",
+                    "path": name,
+                    "size": p.stat().st_size,
+                    "oid": etag(p.read_bytes()),
+                }
                 for name, p in files.items()
             ]
             body = json.dumps(tree).encode()
         else:
             siblings = [{"rfilename": name} for name in files]
-            commit = COMMIT if COMMIT in rest or not self.server.lags else NOT_HELD
+            commit = COMMIT if COMMIT in rest or not self.server.lags else MISSING_COMMIT
             body = json.dumps({"id": f"some/{repo}", "sha": commit, "siblings": siblings}).encode()
         self.send_response(200)
         self.send_header("Content-Length", len(body))
-        self.send_header("ETag", tag(body))
+        self.send_header("ETag", etag(body))
         self.send_header("X-Repo-Commit", COMMIT)
         self.end_headers()
         if self.command == "GET":
@@ -81,14 +86,14 @@ class Hub(BaseHTTPRequestHandler):
         pass
 
 
-def tag(data):
+def etag(data):
     return hashlib.sha1(data).hexdigest()
 
 
 @contextmanager
 def hub(folder, lags=False):
     """Serves folder/repos. Gives the server, and a way to load models through it."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), HubHandler) as server:
         server.root, server.sent, server.lags = folder / "repos", [], lags
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HUB_OFFLINE": "0"}

@@ -1,4 +1,4 @@
-"""NEEDS A DOCSTRING."""
+"""Compares Tandem's tokens and logprobs with a reference model's."""
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ TOLERANCE = {"cpu": 2e-4, "cuda": 0.1}
 
 
 def assert_agrees(reference, results, tolerance, share=1):
-    """That share of the tokens is the reference's best, or ties with it, and has its logprob."""
+    """At least `share` of the tokens must be the reference's best or tied, and have its logprob."""
     errors, shortfalls = [], []
     for result in results:
         prompt, output = result.prompt_token_ids, result.outputs[0]

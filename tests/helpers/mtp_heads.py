@@ -10,7 +10,7 @@ from tests.ops.harness import bfloat16_bits, from_bits, normal
 
 
 def random_head(folder):
-    """Weights for the model in `folder`, as far from their usual start as that model's."""
+    """Head weights for the model in `folder`, large enough that a wrong norm or bias shows."""
     rng, head = np.random.default_rng(0), {}
     for name, shape in head_shapes(read_architecture(folder)).items():
         if "norm" in name:
@@ -22,7 +22,7 @@ def random_head(folder):
 
 
 def save_predictable_model(folder, noise, **overrides):
-    """A model with a head in its own checkpoint, which is the more often right the less `noise`.
+    """Saves a model with an MTP head in its checkpoint. Less `noise` makes more drafts right.
 
     Both run the same network on the last token. All else that they see is scaled by `noise`.
     """

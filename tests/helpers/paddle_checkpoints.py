@@ -12,29 +12,35 @@ with warnings.catch_warnings():
     import paddle
 
 FUSED = {"q_proj": ("qkv_proj", "k_proj", "v_proj"), "gate_proj": ("up_gate_proj", "up_proj")}
-COLUMNS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "lm_head", "embed_tokens")
-COLUMNS += ("q_b_proj", "kv_b_proj")
-ROWS = ("o_proj", "down_proj")
+COLUMN_PARALLEL = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj", "lm_head", "embed_tokens")
+COLUMN_PARALLEL += ("q_b_proj", "kv_b_proj")
+ROW_PARALLEL = ("o_proj", "down_proj")
 
 
-def share(name, values, rank, ranks, head_size):
+def rank_shard(name, values, rank, ranks, head_size):
     """What one rank holds of a weight. Too few KV heads are repeated."""
-    role = name.split(".")[-2]
-    if role in ("k_proj", "v_proj") and (heads := len(values) // head_size) < ranks:
+    projection = name.split(".")[-2]
+    if projection in ("k_proj", "v_proj") and (heads := len(values) // head_size) < ranks:
         return np.split(values, heads)[rank * heads // ranks]
-    if role in COLUMNS:
+    if projection in COLUMN_PARALLEL:
         return np.array_split(values, ranks)[rank]
-    return np.split(values, ranks, 1)[rank] if role in ROWS and values.ndim == 2 else values
+    return (
+        np.split(values, ranks, 1)[rank]
+        if projection in ROW_PARALLEL and values.ndim == 2
+        else values
+    )
 
 
 def paddle_state(weights, rank=0, ranks=1, head_size=64, prefix="ernie", dtype="bfloat16"):
     """One rank's state dict. ERNIE fuses its projections, and keeps its router in float32."""
-    weights = {name: share(name, x, rank, ranks, head_size) for name, x in weights.items()}
+    weights = {name: rank_shard(name, x, rank, ranks, head_size) for name, x in weights.items()}
     for name in list(weights) if prefix == "ernie" else []:
-        if (role := name.split(".")[-2]) in FUSED:
-            fused, *others = FUSED[role]
-            parts = [weights.pop(name.replace(role, member)) for member in (role, *others)]
-            weights[name.replace(role, fused)] = np.concatenate(parts)
+        if (projection := name.split(".")[-2]) in FUSED:
+            fused, *others = FUSED[projection]
+            parts = [
+                weights.pop(name.replace(projection, member)) for member in (projection, *others)
+            ]
+            weights[name.replace(projection, fused)] = np.concatenate(parts)
     state = {}
     for name, values in weights.items():
         is_linear = name.endswith(".weight") and "embed_tokens" not in name

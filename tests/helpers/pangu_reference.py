@@ -56,20 +56,20 @@ class Pangu:
         (folder / "config.json").write_text(json.dumps(vars(self._c)))
 
     def __call__(self, ids):
-        """As transformers' models are called."""
+        """Takes and returns what a model of transformers does."""
         return SimpleNamespace(logits=self._linear("lm_head", self._states(ids[0]), VOCAB)[None])
 
     def draft_logits(self, tokens, drafts):
-        """What the head makes of the tokens, the last `drafts` of which are its own."""
+        """The head's logits after the tokens, the last `drafts` of which it drafted itself."""
         ids, head = torch.tensor(tokens), self._head
-        before = self._states(ids[: len(tokens) - drafts - 1])
-        while len(before) < len(tokens):
-            embedded = self._norm(f"{head}.enorm", self._embed(ids[1 : len(before) + 1]))
-            x = torch.hstack([embedded, self._norm(f"{head}.hnorm", before)])
+        previous = self._states(ids[: len(tokens) - drafts - 1])
+        while len(previous) < len(tokens):
+            embedded = self._norm(f"{head}.enorm", self._embed(ids[1 : len(previous) + 1]))
+            x = torch.hstack([embedded, self._norm(f"{head}.hnorm", previous)])
             x = self._linear(f"{head}.eh_proj", x, self._c.hidden_size)
             x = self._layer(self._c.num_hidden_layers, x)
-            before = torch.vstack([before, self._norm(f"{head}.shared_head.norm", x[-1:])])
-        return self._linear("lm_head", before[-1], VOCAB)
+            previous = torch.vstack([previous, self._norm(f"{head}.shared_head.norm", x[-1:])])
+        return self._linear("lm_head", previous[-1], VOCAB)
 
     def _states(self, ids):
         x = self._embed(ids)
@@ -78,52 +78,55 @@ class Pangu:
         return self._norm("model.norm", x)
 
     def _layer(self, index, x):
-        at = f"model.layers.{index}"
-        branch = self._attention(f"{at}.self_attn", self._norm(f"{at}.input_layernorm", x))
-        x = x + self._norm(f"{at}.post_attention_layernorm", branch)
-        branch = self._norm(f"{at}.pre_mlp_layernorm", x)
+        prefix = f"model.layers.{index}"
+        branch = self._attention(f"{prefix}.self_attn", self._norm(f"{prefix}.input_layernorm", x))
+        x = x + self._norm(f"{prefix}.post_attention_layernorm", branch)
+        branch = self._norm(f"{prefix}.pre_mlp_layernorm", x)
         if index < self._c.num_dense_layers:
-            branch = self._swiglu(f"{at}.mlp", branch, self._c.intermediate_size)
+            branch = self._swiglu(f"{prefix}.mlp", branch, self._c.intermediate_size)
         else:
-            branch = self._mixture(f"{at}.mlp", branch)
-        return x + self._norm(f"{at}.post_mlp_layernorm", branch)
+            branch = self._moe(f"{prefix}.mlp", branch)
+        return x + self._norm(f"{prefix}.post_mlp_layernorm", branch)
 
-    def _attention(self, at, x):
+    def _attention(self, prefix, x):
         c, tokens = self._c, len(x)
-        heads, plain, turned = c.num_attention_heads, c.attention_qk_dim, c.attention_qk_rope_dim
-        q = self._linear(f"{at}.q_a_proj", x, c.attention_q_lora_dim)
-        q = self._norm(f"{at}.q_a_layernorm", q)
-        q = self._linear(f"{at}.q_b_proj", q, heads * (plain + turned)).view(tokens, heads, -1)
-        short = self._linear(f"{at}.kv_a_proj_with_mqa", x, c.attention_kv_lora_dim + turned)
-        kv = self._norm(f"{at}.kv_a_layernorm", short[:, :-turned])
-        kv = self._linear(f"{at}.kv_b_proj", kv, heads * (plain + c.attention_v_dim))
-        keys, values = kv.view(tokens, heads, -1).tensor_split([plain], -1)
-        shared = self._rotate(short[:, None, -turned:]).expand(-1, heads, -1)
-        queries = torch.cat([q[..., :plain], self._rotate(q[..., plain:])], -1)
+        heads = c.num_attention_heads
+        nope_dim, rope_dim = c.attention_qk_dim, c.attention_qk_rope_dim
+        q = self._linear(f"{prefix}.q_a_proj", x, c.attention_q_lora_dim)
+        q = self._norm(f"{prefix}.q_a_layernorm", q)
+        q = self._linear(f"{prefix}.q_b_proj", q, heads * (nope_dim + rope_dim))
+        q = q.view(tokens, heads, -1)
+        latent = self._linear(f"{prefix}.kv_a_proj_with_mqa", x, c.attention_kv_lora_dim + rope_dim)
+        kv = self._norm(f"{prefix}.kv_a_layernorm", latent[:, :-rope_dim])
+        kv = self._linear(f"{prefix}.kv_b_proj", kv, heads * (nope_dim + c.attention_v_dim))
+        keys, values = kv.view(tokens, heads, -1).tensor_split([nope_dim], -1)
+        shared = self._rotate(latent[:, None, -rope_dim:]).expand(-1, heads, -1)
+        queries = torch.cat([q[..., :nope_dim], self._rotate(q[..., nope_dim:])], -1)
         scores = torch.einsum("qhd,khd->hqk", queries, torch.cat([keys, shared], -1))
-        scores = scores / (plain + turned) ** 0.5 + torch.full([tokens, tokens], -torch.inf).triu(1)
+        causal_mask = torch.full([tokens, tokens], -torch.inf).triu(1)
+        scores = scores / (nope_dim + rope_dim) ** 0.5 + causal_mask
         attended = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
-        return self._linear(f"{at}.o_proj", attended.flatten(1), c.hidden_size)
+        return self._linear(f"{prefix}.o_proj", attended.flatten(1), c.hidden_size)
 
     def _rotate(self, x):
         """Neighbours are the two parts of a complex number."""
-        speeds = self._c.rope_theta ** -(torch.arange(0, x.shape[-1], 2) / x.shape[-1])
-        turns = torch.exp(1j * torch.arange(len(x))[:, None, None] * speeds)
-        return torch.view_as_real(torch.complex(x[..., ::2], x[..., 1::2]) * turns).flatten(2)
+        frequencies = self._c.rope_theta ** -(torch.arange(0, x.shape[-1], 2) / x.shape[-1])
+        rotations = torch.exp(1j * torch.arange(len(x))[:, None, None] * frequencies)
+        return torch.view_as_real(torch.complex(x[..., ::2], x[..., 1::2]) * rotations).flatten(2)
 
-    def _mixture(self, at, x):
+    def _moe(self, prefix, x):
         c, size = self._c, self._c.moe_intermediate_size
-        scores = self._linear(f"{at}.gate", x, c.num_routed_experts).sigmoid()
+        scores = self._linear(f"{prefix}.gate", x, c.num_routed_experts).sigmoid()
         scores = scores * (scores >= scores.topk(c.num_experts_per_tok).values[:, -1:])
-        shares = c.routed_scaling_factor * scores / scores.sum(-1, keepdim=True)
-        out = self._swiglu(f"{at}.shared_experts", x, size * c.num_shared_experts)
+        weights = c.routed_scaling_factor * scores / scores.sum(-1, keepdim=True)
+        out = self._swiglu(f"{prefix}.shared_experts", x, size * c.num_shared_experts)
         for expert in range(c.num_routed_experts):
-            out += shares[:, expert, None] * self._swiglu(f"{at}.experts.{expert}", x, size)
+            out += weights[:, expert, None] * self._swiglu(f"{prefix}.experts.{expert}", x, size)
         return out
 
-    def _swiglu(self, at, x, size):
-        gate, up = (self._linear(f"{at}.{part}_proj", x, size) for part in ("gate", "up"))
-        return self._linear(f"{at}.down_proj", gate * gate.sigmoid() * up, x.shape[-1])
+    def _swiglu(self, prefix, x, size):
+        gate, up = (self._linear(f"{prefix}.{part}_proj", x, size) for part in ("gate", "up"))
+        return self._linear(f"{prefix}.down_proj", gate * gate.sigmoid() * up, x.shape[-1])
 
     def _embed(self, ids):
         return self._weight("model.embed_tokens", [VOCAB, self._c.hidden_size], 0, 1)[ids]

@@ -26,7 +26,7 @@ EXPERTS = {
 def save_random_model(folder, family, shard_size="1GB", **overrides):
     """Returns the model in float32, with weights that bfloat16 holds exactly.
 
-    The weights are far from their usual start, so that a wrong norm, bias or rotation shows.
+    The weights are far from their usual values, so that a wrong norm, bias or rotation shows.
     """
     import torch
     from transformers import AutoConfig, AutoModelForCausalLM

@@ -1,7 +1,7 @@
-"""Small random vision-language models, made by transformers, and what it makes of pictures.
+"""Small random vision-language models, made by transformers, and their inputs.
 
 Each builder returns the model in float32, with weights that bfloat16 holds exactly. They are far
-from their usual start, so that a wrong norm, bias, order or rotation shows.
+from their usual initialization, so that a wrong norm, bias, order or rotation shows.
 """
 
 from dataclasses import replace
@@ -84,7 +84,7 @@ def _save_random(model, folder):
 
 
 def random_picture(rng, frames, rows, columns, token_side=28):
-    """Of so many tokens."""
+    """A picture of `rows` x `columns` tokens."""
     size = Size(frames, rows * token_side, columns * token_side)
     return Picture.of(rng.integers(0, 256, (*size, 3), np.uint8).tobytes(), size, rows, columns)
 
@@ -130,8 +130,8 @@ def model_inputs(model, request, tokens):
     placed = {IMAGE: 1, VIDEO: 2}
     routed = placed | {IMAGE_START: 1, IMAGE_END: 1, VIDEO_START: 2, VIDEO_END: 2}
     for name, kinds in (("mm_token_type_ids", placed), ("moe_mm_token_type_ids", routed)):
-        of_prompt = [kinds.get(token, 0) for token in prompt]
-        inputs[name] = torch.tensor([of_prompt + [0] * (len(tokens) - len(prompt))])
+        prompt_types = [kinds.get(token, 0) for token in prompt]
+        inputs[name] = torch.tensor([prompt_types + [0] * (len(tokens) - len(prompt))])
     return inputs
 
 
@@ -146,9 +146,9 @@ def ernie_inputs(pictures):
     from transformers.models.ernie4_5_vl_moe import image_processing_pil_ernie4_5_vl_moe as pil
 
     frames = [frame for picture in pictures for frame in frames_of(picture)]
-    made = pil.Ernie4_5_VLMoeImageProcessorPil()(frames, do_resize=False, return_tensors="pt")
+    processed = pil.Ernie4_5_VLMoeImageProcessorPil()(frames, do_resize=False, return_tensors="pt")
     grids = [(p.size.frames, 2 * p.rows, 2 * p.columns) for p in pictures]
-    return made["pixel_values"].float(), torch.tensor(grids)
+    return processed["pixel_values"].float(), torch.tensor(grids)
 
 
 def idefics3_inputs(pictures):

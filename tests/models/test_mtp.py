@@ -1,3 +1,5 @@
+"""The MTP head against transformers, and how its files are found and checked."""
+
 import itertools
 import os
 import random
@@ -17,12 +19,17 @@ from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.mtp_heads import random_head, save_predictable_model
 from tests.helpers.tiny_models import VOCAB, save_random_model
 
-FIXED = {"speculative": "mtp", "adaptive_speculation": False, "num_blocks": 64, "max_num_seqs": 8}
+MTP_SETTINGS = {
+    "speculative": "mtp",
+    "adaptive_speculation": False,
+    "num_blocks": 64,
+    "max_num_seqs": 8,
+}
 QUERY = f"{BLOCK}.self_attn.q_proj.weight"
 
 
 def reference_logits(model, head, tokens, drafts):
-    """What transformers' head makes of the tokens, the last `drafts` of which are its own."""
+    """The logits of transformers' head after the tokens, the last `drafts` of which it drafted."""
     from transformers.cache_utils import MtpCache
 
     ids, known = torch.tensor([tokens]), len(tokens) - drafts
@@ -33,9 +40,11 @@ def reference_logits(model, head, tokens, drafts):
     return head.shared_head(states)[0, 0]
 
 
-def drafts_seen(folder, **settings):
+def collect_drafts(folder, **settings):
     """(context, drafts at its end, logits) of each draft, over prompts that cross every edge."""
-    llm = LLM(folder, num_speculative_tokens=3, max_num_batched_tokens=50, **FIXED, **settings)
+    llm = LLM(
+        folder, num_speculative_tokens=3, max_num_batched_tokens=50, **MTP_SETTINGS, **settings
+    )
     seen, engine, rng = [], llm._role._engine, random.Random(0)
     prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 15, 16, 17, 150)]
     with pytest.MonkeyPatch.context() as patch:
@@ -63,7 +72,7 @@ def test_the_heads_logits_agree_with_transformers(tmp_path, backend, reduced, fi
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     reference = MtpModel.from_pretrained(model)
     ids = np.arange(0, VOCAB, 3 if reduced else 1, dtype=np.int32)
-    seen = drafts_seen(tmp_path, mtp_weights=save_head(tmp_path, head, ids) if reduced else None)
+    seen = collect_drafts(tmp_path, mtp_weights=save_head(tmp_path, head, ids) if reduced else None)
     with torch.no_grad():
         expected = [reference_logits(model, reference, *draft[:2]).numpy()[ids] for draft in seen]
     assert_close([draft[2] for draft in seen], expected, TOLERANCE[backend.device])
@@ -74,7 +83,10 @@ def test_a_gpus_head_agrees_with_the_cpus(tiny_llama, tmp_path, backend):
         pytest.skip("needs a GPU")
     head = save_head(tmp_path, random_head(tiny_llama), np.arange(0, VOCAB, 3, dtype=np.int32))
     gpu, cpu = (
-        {draft[:2]: draft[2] for draft in drafts_seen(tiny_llama, mtp_weights=head, device=device)}
+        {
+            draft[:2]: draft[2]
+            for draft in collect_drafts(tiny_llama, mtp_weights=head, device=device)
+        }
         for device in ("cuda", "cpu")
     )
     both = gpu.keys() & cpu.keys()  # a near tie may send them different ways
@@ -99,7 +111,7 @@ def test_drafting_requests_agree_with_transformers(tmp_path, backend, speculativ
 
 def test_a_head_that_is_always_right_has_every_draft_accepted(tmp_path):
     save_predictable_model(tmp_path, noise=0)
-    llm = LLM(tmp_path, num_speculative_tokens=4, **FIXED)
+    llm = LLM(tmp_path, num_speculative_tokens=4, **MTP_SETTINGS)
     llm.generate([[3, 4], [5] * 40], SamplingParams(max_tokens=41, ignore_eos=True, seed=1))
     assert llm.draft_counts().accepted_by_position == (16, 16, 16, 16)
 
@@ -117,7 +129,7 @@ def test_a_head_loads_from_a_folder_or_a_file_however_it_was_saved(tmp_path):
     safetensors.torch.save_file(rounded, tmp_path / "other.safetensors")
 
     def counts(model, location):
-        llm = LLM(tmp_path / model, mtp_weights=location, **FIXED)
+        llm = LLM(tmp_path / model, mtp_weights=location, **MTP_SETTINGS)
         llm.generate([3, 4], SamplingParams(max_tokens=60, ignore_eos=True, seed=1))
         return llm.draft_counts()
 
@@ -141,13 +153,13 @@ def test_a_head_that_does_not_fit_is_refused(tiny_llama, tmp_path, change, messa
     head = random_head(tiny_llama) | change
     save_file({name: x for name, x in head.items() if x is not None}, tmp_path / HEAD_FILE)
     with pytest.raises(TandemError, match=message):
-        LLM(tiny_llama, mtp_weights=tmp_path, **FIXED)
+        LLM(tiny_llama, mtp_weights=tmp_path, **MTP_SETTINGS)
 
 
 def test_a_missing_damaged_or_newer_head_is_refused(tiny_llama, tmp_path):
     def refusal(location):
         with pytest.raises(TandemError) as error:
-            LLM(tiny_llama, mtp_weights=location, **FIXED)
+            LLM(tiny_llama, mtp_weights=location, **MTP_SETTINGS)
         return str(error.value)
 
     assert "has no MTP head; name one with --mtp-weights" in refusal(None)

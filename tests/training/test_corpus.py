@@ -1,3 +1,5 @@
+"""Training tasks from a user's file, and synthetic ones."""
+
 import json
 import os
 from itertools import islice
@@ -7,7 +9,7 @@ import pytest
 from tandem import TandemError
 from tandem.text.renderer import Renderer
 from tandem.training.corpus import MAX_BYTES, Corpus
-from tandem.training.synthetic_data import invented_tasks
+from tandem.training.synthetic_data import synthetic_tasks
 
 VOCAB, LENGTH = 49152, 64
 TEXTS = [f"Note {i}: the caf\u00e9 opens\u2028at {i} o'clock." for i in range(40)]
@@ -20,7 +22,7 @@ def renderer(smollm_folder):
 
 
 @pytest.fixture
-def tasks_of(renderer, tmp_path):
+def read_tasks(renderer, tmp_path):
     def read(data, name="data.jsonl", count=100):
         (tmp_path / name).write_bytes(data if isinstance(data, bytes) else data.encode())
         return list(islice(Corpus(tmp_path / name, renderer, VOCAB, LENGTH).tasks(0), count))
@@ -29,9 +31,9 @@ def tasks_of(renderer, tmp_path):
 
 
 def test_each_text_is_read_once_or_held_out_and_then_the_model_goes_on_from_them(
-    tasks_of, renderer
+    read_tasks, renderer
 ):
-    tasks = tasks_of(LINES, count=500)
+    tasks = read_tasks(LINES, count=500)
     read = [renderer.tokenizer.decode(task.prompt) for task in tasks if not task.new_tokens]
     assert len(read) == len(set(read)) == 37 and set(read) < set(TEXTS)
     assert sum(task.held_out for task in tasks) == 3
@@ -51,25 +53,25 @@ def test_each_text_is_read_once_or_held_out_and_then_the_model_goes_on_from_them
         ("data.jsonl", "\n".join(map(json.dumps, TEXTS))),
     ],
 )
-def test_records_load_however_they_were_saved(tasks_of, name, data):
-    assert tasks_of(data, name) == tasks_of(LINES)
+def test_records_load_however_they_were_saved(read_tasks, name, data):
+    assert read_tasks(data, name) == read_tasks(LINES)
 
 
-def test_plain_text_is_cut_between_words(tasks_of, renderer):
+def test_plain_text_is_cut_between_words(read_tasks, renderer):
     text = "\n".join(f"[{i}] line {i}" for i in range(300))
-    tasks = tasks_of(text, "notes.txt")
-    assert tasks == tasks_of(text.replace("\n", "\r\n").encode("utf-8-sig"), "notes.txt")
+    tasks = read_tasks(text, "notes.txt")
+    assert tasks == read_tasks(text.replace("\n", "\r\n").encode("utf-8-sig"), "notes.txt")
     read = [renderer.tokenizer.decode(task.prompt) for task in tasks if not task.new_tokens]
     assert all(part in text for part in read)
     assert 0.85 < len("".join(read)) / len(text) < 1
     assert max(len(task.prompt) + task.new_tokens for task in tasks) <= LENGTH
 
 
-def test_the_model_answers_prompts_and_reads_answers(tasks_of, renderer):
+def test_the_model_answers_prompts_and_reads_answers(read_tasks, renderer):
     question, answer = {"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}
 
     def kinds(record):
-        tasks = tasks_of(f"{json.dumps(record)}\n" * 200, count=200)
+        tasks = read_tasks(f"{json.dumps(record)}\n" * 200, count=200)
         return {
             (renderer.tokenizer.decode(t.prompt), t.new_tokens) for t in tasks if not t.held_out
         }
@@ -103,9 +105,9 @@ def test_the_model_answers_prompts_and_reads_answers(tasks_of, renderer):
     ],
     ids=lambda value: repr(value[-16:]),
 )
-def test_a_bad_file_is_refused_with_its_line(tasks_of, data, message):
+def test_a_bad_file_is_refused_with_its_line(read_tasks, data, message):
     with pytest.raises(TandemError, match=rf"data\.jsonl,? {message}"):
-        tasks_of(data)
+        read_tasks(data)
 
 
 def test_reading_stops_when_there_is_no_time_for_more(renderer, tmp_path):
@@ -123,8 +125,8 @@ def test_a_huge_file_is_refused_unread(renderer, tmp_path):
 
 
 def test_without_data_the_model_asks_and_then_answers(renderer):
-    task, decode = next(invented_tasks(renderer, VOCAB, LENGTH, 0)), renderer.tokenizer.decode
-    answer = task.then(renderer.tokenizer.encode(" this? And cut", False))
+    task, decode = next(synthetic_tasks(renderer, VOCAB, LENGTH, 0)), renderer.tokenizer.decode
+    answer = task.follow_up(renderer.tokenizer.encode(" this? And cut", False))
     assert (
         decode(answer.prompt) == f"{decode(task.prompt)} this?<|im_end|>\n<|im_start|>assistant\n"
     )

@@ -10,7 +10,7 @@ from tandem.models.loader.mtp_weights import save_head
 from tandem.models.registry import read_architecture
 from tandem.ops.backend import Backend
 from tandem.training.autograd import open_framework
-from tandem.training.student import Frozen, Student
+from tandem.training.student import FrozenWeights, Student
 from tandem.training.teacher import Task, Teacher
 from tests.engine.simulation import make_engine
 from tests.engine.spec_decode.draft_spy import watch_drafts
@@ -21,19 +21,19 @@ from tests.models.families.test_agreement import MODELS
 LIMITS = RequestLimits(VOCAB, frozenset(), 64, 64)
 
 
-def passages_of(engine, tasks, count):
+def collect_passages(engine, tasks, count):
     teacher, passages = Teacher(engine, LIMITS, iter(tasks), seed=0), []
     while len(passages) < count:
         passages += teacher.step()
     return passages
 
 
-def student_of(folder, library):
+def make_student(folder, library):
     model, framework = (
         load_file(folder / "model.safetensors"),
         open_framework(Backend("cpu", library)),
     )
-    frozen = Frozen(model["model.embed_tokens.weight"], model["model.norm.weight"])
+    frozen = FrozenWeights(model["model.embed_tokens.weight"], model["model.norm.weight"])
     return framework, Student(framework, read_architecture(folder), frozen, random_head(folder))
 
 
@@ -52,21 +52,23 @@ def test_the_student_drafts_as_the_engine_does(tmp_path, monkeypatch, name, libr
     llm.generate(list(range(20, 40)), SamplingParams(max_tokens=5, ignore_eos=True, seed=0))
 
     text = list(seen[2][0])  # the prompt, the first token and two drafts
-    passages = passages_of(engine, [Task(text), Task([7] * 30)] * 2, 2)
-    framework, student = student_of(tmp_path, library)
-    for depth, guess in enumerate(student.guess(passages, 3)):
-        logits = framework.host(guess.states)[19] @ output.T
+    passages = collect_passages(engine, [Task(text), Task([7] * 30)] * 2, 2)
+    framework, student = make_student(tmp_path, library)
+    for depth, prediction in enumerate(student.predict(passages, 3)):
+        logits = framework.to_numpy(prediction.states)[19] @ output.T
         np.testing.assert_allclose(logits, seen[depth][2], atol=0.01)  # states are in float16
-        assert (guess.wanted[19] == passages[0].states[20 + depth]).all()
+        assert (prediction.target_states[19] == passages[0].states[20 + depth]).all()
 
 
 def test_paddle_and_pytorch_give_the_same_gradients(tiny_llama):
-    passages = passages_of(make_engine(tiny_llama, num_blocks=99), [Task([3, 4], 20)] * 200, 3)
+    passages = collect_passages(make_engine(tiny_llama, num_blocks=99), [Task([3, 4], 20)] * 200, 3)
     gradients = []
     for library in ("paddle", "torch"):
-        f, student = student_of(tiny_llama, library)
-        loss = sum((g.states * f.array(g.wanted)).sum() for g in student.guess(passages[:3], 2))
-        gradients.append([f.host(g) for g in f.gradients(loss, list(student.weights.values()))])
+        f, student = make_student(tiny_llama, library)
+        loss = sum(
+            (g.states * f.array(g.target_states)).sum() for g in student.predict(passages[:3], 2)
+        )
+        gradients.append([f.to_numpy(g) for g in f.gradients(loss, list(student.weights.values()))])
     for one, other in zip(*gradients, strict=True):
         assert np.linalg.norm(one - other) < 1e-4 * np.linalg.norm(other)
 
@@ -74,7 +76,7 @@ def test_paddle_and_pytorch_give_the_same_gradients(tiny_llama):
 def test_the_teacher_has_every_state_despite_cache_hits_and_preemption(tmp_path):
     reference = save_random_model(tmp_path, "llama")
     engine = make_engine(tmp_path, num_blocks=9, max_num_seqs=6, kv_cache_ratio=1)
-    passages = passages_of(engine, [Task([5] * 20 + [i], 40) for i in range(30)], 12)
+    passages = collect_passages(engine, [Task([5] * 20 + [i], 40) for i in range(30)], 12)
     counters = engine.scheduler.counters
     assert counters.preemptions and counters.prefix_cache_hits
     for passage in passages:

@@ -1,3 +1,5 @@
+"""`tandem train-mtp` from end to end: its time limit, its errors, and the head that it saves."""
+
 import json
 import random
 import re
@@ -15,7 +17,7 @@ from tandem.core.config import TrainConfig
 from tandem.models.loader.mtp_weights import HEAD_FILE, VOCABULARY
 from tandem.training import train_mtp
 from tandem.training.autograd import Paddle
-from tandem.training.trainer import Learner
+from tandem.training.trainer import Trainer
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import VOCAB
 
@@ -65,14 +67,14 @@ def test_pytorch_learns_from_data_in_several_rounds(folder, tmp_path, monkeypatc
     rng, data = random.Random(0), tmp_path / "data.jsonl"
     records = [{"token_ids": rng.choices(range(VOCAB), k=200)} for _ in range(100)]
     data.write_text("\n".join(map(json.dumps, records)))
-    monkeypatch.setattr(train_mtp, "_MOST_BYTES", 1 << 20)
-    learn = Learner.learn
+    monkeypatch.setattr(train_mtp, "_MAX_STATE_BYTES", 1 << 20)
+    train_step = Trainer.train_step
 
     def slow_at_first(self, *arguments, **options):
         time.sleep(0 if self.steps else 0.5)  # more than a round's share, which must not end them
-        learn(self, *arguments, **options)
+        train_step(self, *arguments, **options)
 
-    monkeypatch.setattr(Learner, "learn", slow_at_first)
+    monkeypatch.setattr(Trainer, "train_step", slow_at_first)
     settings = {"tensor_library": "torch", "minutes": 0.25, "draft_vocab_size": 300}
     config = TrainConfig(model=str(folder), out=tmp_path, data=data, **settings)
     path, _ = train_mtp.train_head(config, time.monotonic())
@@ -83,7 +85,7 @@ def test_pytorch_learns_from_data_in_several_rounds(folder, tmp_path, monkeypatc
 
 
 def test_one_phase_does_not_hide_the_progress_of_another(capsys):
-    clock = train_mtp._Clock(time.monotonic(), 3600)
+    clock = train_mtp._ProgressClock(time.monotonic(), 3600)
     for number in range(3):
         clock.show(f"running the model: {number} tokens")
         clock.show(f"training: step {number}")
@@ -125,7 +127,7 @@ def test_ctrl_c_inside_a_backward_pass_keeps_what_was_learned(
         ("--out {}/mtp.safetensors/below", "--out: cannot write into"),
     ],
 )
-def test_a_fault_is_one_line_and_loses_nothing(folder, tmp_path, flags, message):
+def test_an_error_is_one_line_and_keeps_the_old_head(folder, tmp_path, flags, message):
     (tmp_path / HEAD_FILE).write_text("an old head")
     process = start(folder, *flags.replace("{}", str(tmp_path)).split())
     [line] = process.communicate(timeout=60)[1].splitlines()

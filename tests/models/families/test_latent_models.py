@@ -1,4 +1,4 @@
-"""DeepSeek-V3 against transformers, and openPangu-Ultra-MoE against tests/helpers/pangu_reference.py.
+"""DeepSeek-V3 against transformers, and openPangu-Ultra-MoE against our own plain reference.
 
 On a GPU every token takes every expert, since bfloat16 may decide a near tie the other way.
 """
@@ -20,9 +20,9 @@ from tests.helpers.mtp_heads import random_head
 from tests.helpers.pangu_reference import CONFIG, Pangu
 from tests.helpers.tiny_models import VOCAB, edit_json, save_random_model
 from tests.models.families.test_agreement import ORIGINAL, rope
-from tests.models.test_mtp import FIXED, assert_close, drafts_seen, reference_logits
+from tests.models.test_mtp import MTP_SETTINGS, assert_close, collect_drafts, reference_logits
 
-DEEPSEEKS = {
+DEEPSEEK_VARIANTS = {
     "as published": rope("yarn", factor=4.0, mscale=1.0, mscale_all_dim=1.0, **ORIGINAL),
     "whole queries, raw scores": {"q_lora_rank": None, "norm_topk_prob": False},
     "biases, rotated halves": {"attention_bias": True, "rope_interleave": False},
@@ -30,15 +30,15 @@ DEEPSEEKS = {
 
 
 def save_deepseek(folder, backend, **overrides):
-    everyone = {"num_experts_per_tok": 8, "topk_group": 4} if backend.device == "cuda" else {}
-    return save_random_model(folder, "deepseek_v3", **everyone | overrides)
+    all_experts = {"num_experts_per_tok": 8, "topk_group": 4} if backend.device == "cuda" else {}
+    return save_random_model(folder, "deepseek_v3", **all_experts | overrides)
 
 
 @pytest.fixture(scope="module")
 def pangu(tmp_path_factory, backend):
     folder = tmp_path_factory.mktemp("pangu")
-    chosen = CONFIG["num_routed_experts" if backend.device == "cuda" else "num_experts_per_tok"]
-    return folder, Pangu(folder, num_experts_per_tok=chosen)
+    top_k = CONFIG["num_routed_experts" if backend.device == "cuda" else "num_experts_per_tok"]
+    return folder, Pangu(folder, num_experts_per_tok=top_k)
 
 
 def answers(folder, **settings):
@@ -48,9 +48,9 @@ def answers(folder, **settings):
     return llm.generate(prompts, SamplingParams(temperature=0, max_tokens=24, ignore_eos=True))
 
 
-@pytest.mark.parametrize("name", DEEPSEEKS)
+@pytest.mark.parametrize("name", DEEPSEEK_VARIANTS)
 def test_deepseek_agrees(name, tmp_path, backend):
-    reference = save_deepseek(tmp_path, backend, **DEEPSEEKS[name])
+    reference = save_deepseek(tmp_path, backend, **DEEPSEEK_VARIANTS[name])
     assert_agrees(reference, answers(tmp_path), TOLERANCE[backend.device])
 
 
@@ -70,14 +70,14 @@ def test_deepseeks_head_agrees(tmp_path, backend, monkeypatch):
     model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
     # It looks for the head in layer 61, as in the published model.
     monkeypatch.setattr(model, "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.2\."])
-    head, seen = MtpModel.from_pretrained(model), drafts_seen(tmp_path)
+    head, seen = MtpModel.from_pretrained(model), collect_drafts(tmp_path)
     with torch.no_grad():
         expected = [reference_logits(model, head, *draft[:2]).numpy() for draft in seen]
     assert_close([draft[2] for draft in seen], expected, TOLERANCE[backend.device])
 
 
 def test_pangus_head_agrees(pangu, backend):
-    seen = drafts_seen(pangu[0])
+    seen = collect_drafts(pangu[0])
     expected = [pangu[1].draft_logits(*draft[:2]).numpy() for draft in seen]
     assert_close([draft[2] for draft in seen], expected, TOLERANCE[backend.device])
 
@@ -96,7 +96,7 @@ def test_an_int8_cache_costs_little_accuracy(family, tmp_path, backend):
 def test_a_checkpoint_without_its_head_is_refused(tmp_path, backend):
     save_deepseek(tmp_path, backend)
     with pytest.raises(TandemError, match="has no MTP head"):
-        LLM(tmp_path, **FIXED)
+        LLM(tmp_path, **MTP_SETTINGS)
 
 
 @pytest.mark.parametrize(

@@ -143,16 +143,16 @@ def test_baidus_flat_config_gives_the_same_bits(ernie, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "fault"),
+    ("changes", "message"),
     [
         ({"freq_allocation": 11}, "must add up to 32"),
         ({"rope_scaling": {"type": "default", "mrope_section": [12, 10, 10]}}, "first two equal"),
         ({"moe_num_experts": [8, 16]}, "must agree in layers and number"),
     ],
 )
-def test_a_config_that_would_be_run_wrongly_is_refused(tmp_path, changes, fault):
+def test_a_config_that_would_be_run_wrongly_is_refused(tmp_path, changes, message):
     edit_json(tmp_path / "config.json", **BAIDU | changes)
-    with pytest.raises(TandemError, match=fault):
+    with pytest.raises(TandemError, match=message):
         read_architecture(tmp_path)
 
 

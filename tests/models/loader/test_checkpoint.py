@@ -1,3 +1,5 @@
+"""Hugging Face checkpoints load however they were saved, and damaged ones are refused."""
+
 import json
 import shutil
 from types import SimpleNamespace

@@ -36,21 +36,21 @@ def values(device, weight):
 
 
 def test_jobs_overlap_up_to_a_bound_and_are_done_when_the_block_ends(device, monkeypatch):
-    monkeypatch.setattr(load_queue, "_MOST_BYTES", 30)
-    three, running, most, reports = threading.Barrier(3, timeout=20), [], [], []
+    monkeypatch.setattr(load_queue, "_MAX_BYTES_IN_FLIGHT", 30)
+    barrier, running, concurrency, reports = threading.Barrier(3, timeout=20), [], [], []
 
-    def job(meets=True):
+    def job(waits=True):
         running.append(None)
-        most.append(len(running))
-        if meets:
-            three.wait()
+        concurrency.append(len(running))
+        if waits:
+            barrier.wait()
         running.pop()
 
     with LoadQueue(device, reports.append) as queue:
         for _ in range(9):
             queue.submit(10, job)
-        queue.submit(100, lambda: job(meets=False))
-    assert (len(most), max(most), most[-1]) == (10, 3, 1)
+        queue.submit(100, lambda: job(waits=False))
+    assert (len(concurrency), max(concurrency), concurrency[-1]) == (10, 3, 1)
     assert reports == sorted(reports) and reports[-1] == 190
 
 
@@ -86,9 +86,11 @@ def test_a_gpus_threads_load_what_one_thread_does(tmp_path, backend):
     if backend.device != "cuda":
         pytest.skip("needs a GPU")
     save_random_model(tmp_path, "deepseek_v3")
-    for rounding in (None, "wint4"):
+    for quantization in (None, "wint4"):
         one, many = (
-            LLM(tmp_path, num_threads=n, quantization=rounding, num_blocks=8, deterministic=True)
+            LLM(
+                tmp_path, num_threads=n, quantization=quantization, num_blocks=8, deterministic=True
+            )
             for n in (1, 8)
         )
         params = SamplingParams(seed=0)

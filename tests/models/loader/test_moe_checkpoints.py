@@ -17,7 +17,7 @@ from tests.helpers.paddle_checkpoints import (
     save_whole,
 )
 from tests.helpers.tiny_models import edit_json, save_random_model
-from tests.models.loader.test_paddle_checkpoints import Model, answer, digest, opened
+from tests.models.loader.test_paddle_checkpoints import SavedModel, answer, digest, open_checkpoint
 
 # Every expert's matrices are square, and so is the router: no shape tells which way round it is.
 SQUARE = {"hidden_size": 32, "moe_intermediate_size": 32, "moe_num_experts": 32}
@@ -26,7 +26,7 @@ SQUARE = {"hidden_size": 32, "moe_intermediate_size": 32, "moe_num_experts": 32}
 @pytest.fixture(scope="module")
 def ernie(tmp_path_factory):
     folder, settings = tmp_path_factory.mktemp("ernie"), SQUARE | {"tie_word_embeddings": False}
-    return Model(folder, "ernie4_5_moe", **settings)
+    return SavedModel(folder, "ernie4_5_moe", **settings)
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def save_whole_experts_by_rank(folder, weights, ranks=2):
         paddle.save(state, str(folder / f"model_state.tp{rank:02}.pdparams"))
 
 
-WAYS = {
+FORMATS = {
     "safetensors in shards": lambda f, w: save_shards(f, paddle_state(w)),
     "pdparams": lambda f, w: save_whole(f, paddle_state(w)),
     "2 ranks": lambda f, w: save_ranks(f, w, 2),
@@ -53,19 +53,19 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_ernie_answers_alike_however_paddle_saved_it(ernie, folder, way):
-    WAYS[way](folder, ernie.weights)
+@pytest.mark.parametrize("file_format", FORMATS)
+def test_ernie_answers_alike_however_paddle_saved_it(ernie, folder, file_format):
+    FORMATS[file_format](folder, ernie.weights)
     assert answer(folder) == ernie.answer
 
 
-def test_it_is_quantized_alike_too(ernie, folder):
+def test_ernie_is_quantized_alike_however_it_was_saved(ernie, folder):
     save_ranks(folder, ernie.weights, 2)
     expected = answer(ernie.folder, quantization="wint4")
     assert answer(folder, quantization="wint4", tensor_library="torch") == expected != ernie.answer
 
 
-def test_the_files_ranks_need_not_be_the_engines(ernie, folder):
+def test_the_checkpoints_tensor_parallel_size_need_not_be_the_engines(ernie, folder):
     save_ranks(folder, ernie.weights, 4)
     assert answer(folder, tensor_parallel_size=2) == answer(ernie.folder, tensor_parallel_size=2)
 
@@ -77,7 +77,7 @@ def test_the_router_and_its_bias_keep_their_float32_bits(ernie, folder):
         before, finer = digest(folder), ernie.weights[name] * np.float32(1 + 2**-12)
         save_ranks(folder, ernie.weights | {name: finer}, 2)
         assert digest(folder) != before
-        assert np.array_equal(opened(folder)._values(name), finer)
+        assert np.array_equal(open_checkpoint(folder)._values(name), finer)
 
 
 @pytest.mark.parametrize("tail", [True, 2])
@@ -108,10 +108,10 @@ def test_the_head_drafts_alike_from_ranks_and_from_its_subfolder(ernie, folder, 
     assert head_digest(folder) == expected
 
 
-def test_paddles_config_without_shared_experts_or_a_word_on_tying_loads(tmp_path):
+def test_paddles_config_without_keys_for_shared_experts_or_tying_loads(tmp_path):
     """As FastDeploy's tests give the config of ERNIE-4.5-300B-A47B."""
     settings = {"moe_num_shared_experts": 0, "tie_word_embeddings": False}
-    model = Model(tmp_path / "hf", "ernie4_5_moe", **settings)
+    model = SavedModel(tmp_path / "hf", "ernie4_5_moe", **settings)
     folder = copy_config(model.folder, tmp_path / "paddle")
     edit_json(folder / "config.json", [*settings, "moe_layer_end_index"], moe_gate="topk")
     save_shards(folder, paddle_state(model.weights))
@@ -131,12 +131,12 @@ def test_a_config_with_other_experts_is_refused(ernie, folder, change, message):
     save_whole(folder, paddle_state(ernie.weights))
     edit_json(folder / "config.json", **change)
     with pytest.raises(TandemError, match=message):
-        opened(folder)
+        open_checkpoint(folder)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3"])
 def test_other_families_answer_alike_from_unfused_ranks(tmp_path, family):
-    model = Model(tmp_path / "hf", family)
+    model = SavedModel(tmp_path / "hf", family)
     folder = copy_config(model.folder, tmp_path / "paddle")
     save_ranks(folder, model.weights, 2, prefix=family)
     assert answer(folder) == model.answer
@@ -154,4 +154,4 @@ def test_experts_that_transformers_saved_stacked_load_alike(tmp_path, family):
     name = "model.layers.1.mlp.experts.down_proj"
     save_file(weights | {name: weights[name][:-1]}, path)
     with pytest.raises(TandemError, match=r"down_proj of shape \[7, 32, 32\] lacks expert 7"):
-        opened(stacked)
+        open_checkpoint(stacked)

@@ -30,7 +30,7 @@ WHOLE = "model_state.pdparams"
 SQUARE = {"hidden_size": 256, "intermediate_size": 256, "vocab_size": 256}
 
 
-class Model:
+class SavedModel:
     def __init__(self, folder, family, **settings):
         save_random_model(folder, family, **settings)
         self.folder, self.weights = folder, load_file(folder / "model.safetensors")
@@ -45,18 +45,18 @@ def answer(folder, **settings):
     return output.token_ids, output.token_logprobs, llm.draft_counts()
 
 
-def opened(folder):
+def open_checkpoint(folder):
     return Checkpoint(folder, read_architecture(folder).weight_shapes())
 
 
 def digest(folder):
-    return opened(folder).digest()
+    return open_checkpoint(folder).digest()
 
 
 @pytest.fixture(scope="module")
 def ernie(tmp_path_factory):
     settings = SQUARE | {"use_bias": True, "tie_word_embeddings": False}
-    return Model(tmp_path_factory.mktemp("ernie"), "ernie4_5", **settings)
+    return SavedModel(tmp_path_factory.mktemp("ernie"), "ernie4_5", **settings)
 
 
 @pytest.fixture
@@ -79,7 +79,7 @@ def save_arrays(folder, weights, protocol):
     (folder / WHOLE).write_bytes(pickle.dumps(OrderedDict(arrays | others), protocol))
 
 
-WAYS = {
+FORMATS = {
     "safetensors in shards": lambda f, w: save_shards(f, paddle_state(w)),
     "safetensors from paddle.save": lambda f, w: paddle.save(
         paddle_state(w), str(f / "model.safetensors"), safetensors=True
@@ -100,9 +100,9 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_a_dense_ernie_answers_alike_however_paddle_saved_it(ernie, folder, way):
-    WAYS[way](folder, ernie.weights)
+@pytest.mark.parametrize("file_format", FORMATS)
+def test_a_dense_ernie_answers_alike_however_paddle_saved_it(ernie, folder, file_format):
+    FORMATS[file_format](folder, ernie.weights)
     paddle.save({"last_epoch": 3}, str(folder / "scheduler.pdparams"))
     assert answer(folder) == ernie.answer
 
@@ -127,7 +127,7 @@ def test_an_array_that_paddle_cut_into_slices_is_whole_again(ernie, folder, prot
 
 @pytest.mark.parametrize("family", ["ernie4_5", "qwen2"])
 def test_a_tied_matrix_loads_under_either_name_and_either_way_round(tmp_path, family):
-    model = Model(tmp_path / "hf", family, tie_word_embeddings=True)
+    model = SavedModel(tmp_path / "hf", family, tie_word_embeddings=True)
     prefix, folder = family.removesuffix("4_5"), copy_config(model.folder, tmp_path / "paddle")
     save_ranks(folder, model.weights, 2, prefix=prefix)
     assert answer(folder) == model.answer
@@ -140,7 +140,7 @@ def test_a_tied_matrix_loads_under_either_name_and_either_way_round(tmp_path, fa
     ):
         save_whole(folder, state | extra)
         assert answer(folder) == model.answer
-        assert not opened(folder).has("lm_head.weight")
+        assert not open_checkpoint(folder).has("lm_head.weight")
 
 
 def test_the_head_is_found_in_the_checkpoint_or_in_its_subfolder(ernie, folder, tmp_path):
@@ -171,7 +171,7 @@ def test_the_load_format_chooses_between_two_checkpoints(ernie, folder):
 
 def test_the_digest_follows_the_values_and_not_the_layout(ernie, folder, tmp_path):
     save_ranks(folder, ernie.weights, 2, dtype="float32")
-    checkpoint = opened(folder)
+    checkpoint = open_checkpoint(folder)
     checkpoint.weight("model.norm.weight").values()
     assert checkpoint.digest() == digest(folder) == digest(ernie.folder)
     changed = {name: values.copy() for name, values in ernie.weights.items()}
@@ -182,7 +182,7 @@ def test_the_digest_follows_the_values_and_not_the_layout(ernie, folder, tmp_pat
 
 def test_a_file_that_changes_under_an_open_checkpoint_is_not_read(ernie, folder):
     save_whole(folder, paddle_state(ernie.weights))
-    checkpoint = opened(folder)
+    checkpoint = open_checkpoint(folder)
     os.truncate(folder / WHOLE, 1000)
     with pytest.raises(TandemError, match=f"{WHOLE} has changed since it was opened"):
         checkpoint.digest()
@@ -221,7 +221,7 @@ def test_a_damaged_rank_is_named(ernie, folder, damage, message):
     path = folder / "model_state.tp01.pdparams"
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(TandemError, match=f"{path.name} {message}"):
-        opened(folder)
+        open_checkpoint(folder)
 
 
 @pytest.mark.parametrize("protocol", [2, 4])
@@ -245,7 +245,7 @@ def test_a_missing_rank_is_named(ernie, folder, lost):
     for rank in lost:
         (folder / f"model_state.tp{rank:02}.pdparams").unlink()
     with pytest.raises(TandemError, match=f"model_state.tp{lost[0]:02}.pdparams is missing"):
-        opened(folder)
+        open_checkpoint(folder)
 
 
 def test_a_missing_shard_is_named_with_or_without_the_index(ernie, folder):
@@ -253,14 +253,14 @@ def test_a_missing_shard_is_named_with_or_without_the_index(ernie, folder):
     for name in ("model_state-00003-of-00003.pdparams", f"{WHOLE}.index.json"):
         (folder / name).unlink()
         with pytest.raises(TandemError, match=r"00003-of-00003\.pdparams is missing"):
-            opened(folder)
+            open_checkpoint(folder)
 
 
 def test_ranks_left_over_from_an_earlier_save_are_refused(ernie, folder):
     save_ranks(folder, ernie.weights, 4)
     save_ranks(folder, ernie.weights, 2)
     with pytest.raises(TandemError, match=r"embed_tokens.weight has shape \[128, 256\] in 4 ranks"):
-        opened(folder)
+        open_checkpoint(folder)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -284,20 +284,20 @@ def test_a_config_that_does_not_fit_fused_or_split_tensors_is_refused(ernie, fol
 def test_weights_that_are_no_floats_are_refused(ernie, folder):
     save_whole(folder, paddle_state(ernie.weights, dtype="int8"))
     with pytest.raises(TandemError, match=r"weight is '\|i1', not BF16, F16 or F32"):
-        opened(folder)
+        open_checkpoint(folder)
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "pdparams", "ranks"])
-def test_reading_holds_one_tensor_at_a_time_and_turns_it_in_pieces(
+def test_reading_holds_one_tensor_at_a_time_and_transposes_it_in_chunks(
     ernie, folder, kind, monkeypatch
 ):
     """benchmarks/loading/host_memory.py measures a whole process."""
-    monkeypatch.setattr(weight_mapping, "_PIECE", 20_000)  # which leaves a short last piece
+    monkeypatch.setattr(weight_mapping, "_CHUNK_VALUES", 20_000)  # which leaves a short last chunk
     if kind == "ranks":
         save_ranks(folder, ernie.weights, 2)
     else:
         save_shards(folder, paddle_state(ernie.weights), kind)
-    checkpoint = opened(folder)
+    checkpoint = open_checkpoint(folder)
     tracemalloc.start()
     try:
         checkpoint.digest()

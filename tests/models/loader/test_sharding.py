@@ -90,8 +90,8 @@ def follow(end, pools):
 
 
 @pytest.fixture
-def followers_pools(monkeypatch):
-    """Makes followers threads. Each puts its rank and pool here when it has loaded."""
+def follower_pools(monkeypatch):
+    """Runs the followers as threads. Each puts its rank and pool here when it has loaded."""
     leaders, pools = [], SimpleQueue()
 
     def start_followers(size, device):
@@ -108,7 +108,7 @@ def followers_pools(monkeypatch):
 
 
 def run(llm):
-    """Its results, and the logits of an MTP head's drafts, which results would not show."""
+    """Returns the results, and the logits of an MTP head's drafts, which results would not show."""
     engine, launch, drafts = llm._role._engine, ModelRunner.launch, defaultdict(list)
     with pytest.MonkeyPatch.context() as patch:
         watch_drafts(patch, engine.pool.device, lambda *d: drafts[get_ident()].append(d[2]))
@@ -117,7 +117,7 @@ def run(llm):
         return llm.generate(PROMPTS, GREEDY), np.array(drafts[get_ident()])
 
 
-@pytest.mark.usefixtures("followers_pools")
+@pytest.mark.usefixtures("follower_pools")
 @pytest.mark.parametrize("name", CASES)
 def test_ranks_agree_with_one_rank_and_keep_one_answer(tmp_path, name):
     (family, overrides), settings = CASES[name]
@@ -140,28 +140,28 @@ def test_ranks_agree_with_one_rank_and_keep_one_answer(tmp_path, name):
     assert [split.generate(prompt, GREEDY)[0] for prompt in PROMPTS] == results
 
 
-def transport_of(llm, followers_pools):
-    """As a worker makes it, with the object store's format."""
+def make_transport(llm, follower_pools):
+    """Builds a transport and its endpoint as a worker does, with the object store's format."""
     engine = llm._role._engine
     heads = int(engine.fingerprint.kv_shape.split("x")[1])
-    pools = [(0, engine.pool), *sorted(followers_pools.get() for _ in range(1, engine.ranks))]
+    pools = [(0, engine.pool), *sorted(follower_pools.get() for _ in range(1, engine.ranks))]
     own, *others = (RankTransport(in_memory(p), Shard(r, engine.ranks), heads) for r, p in pools)
     endpoint = Endpoint(str(id(llm)), None, 0, {}, ({},) * len(others))
     return ActorTransport(own, list(map(on_a_thread, others))), endpoint
 
 
 @pytest.mark.parametrize(("family", "sizes"), [("qwen3", (1, 4, 2)), ("deepseek_v3", (2, 1, 4))])
-def test_an_int8_cache_keeps_its_scales_between_sizes(tmp_path, followers_pools, family, sizes):
+def test_an_int8_cache_keeps_its_scales_between_sizes(tmp_path, follower_pools, family, sizes):
     """Each engine's cached prompt is overwritten with the blocks that the one before it made of
     another prompt. It must then go on as that one does."""
     save_random_model(tmp_path, family)
-    theirs, ours = PROMPTS[-1][:81], [*PROMPTS[-1][79::-1], PROMPTS[-1][80]]
+    sender_prompt, receiver_prompt = PROMPTS[-1][:81], [*PROMPTS[-1][79::-1], PROMPTS[-1][80]]
     settings, blocks = THREADED | {"kv_cache_dtype": "int8"}, range(64)
     sender = expected = None
     for size in sizes:
         llm = LLM(tmp_path, tensor_parallel_size=size, **settings)
-        transport, endpoint = transport_of(llm, followers_pools)
-        prompt = ours if sender else theirs
+        transport, endpoint = make_transport(llm, follower_pools)
+        prompt = receiver_prompt if sender else sender_prompt
         [first] = llm.generate(prompt, GREEDY)
         if sender:
             assert first.outputs[0].token_ids != expected.outputs[0].token_ids

@@ -18,8 +18,9 @@ from tandem.models.layers.linear import Linear, Precision
 from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.loader.dummy_weights import DummyWeights
 from tandem.models.loader.load_queue import LoadQueue
+from tandem.models.registry import load_tower
 from tandem.models.vision import ernie, idefics3
-from tandem.models.vision.patches import Colors
+from tandem.models.vision.patches import Normalization
 from tandem.ops.backend import Backend
 from tests.helpers import tiny_vision_models
 from tests.helpers.tiny_vision_models import random_picture
@@ -40,15 +41,15 @@ BAIDU = {
 
 class Case:
     def __init__(self, family, folder, pictures, expected):
-        self.design = family.describe(read_json(folder / "config.json"), image_settings(folder))
-        self.weights = Checkpoint(folder, self.design.weight_shapes())
+        self.spec = family.describe(read_json(folder / "config.json"), image_settings(folder))
+        self.weights = Checkpoint(folder, self.spec.weight_shapes())
         self.pictures, self.expected = pictures, expected.numpy()
 
     def load(self, device, weights=None):
         """Towers ignore the precision."""
-        load = LayerLoader(device, weights or self.weights, LoadQueue(device), Precision(4, 4))
+        loader = LayerLoader(device, weights or self.weights, LoadQueue(device), Precision(4, 4))
         patches = sum(p.size.frames * p.tokens for p in self.pictures)
-        return load, self.design.load(load, patches * self.design.patches_per_token)
+        return loader, load_tower(loader, self.spec, patches * self.spec.patches_per_token)
 
     def error(self, got):
         gaps = np.linalg.norm(got - self.expected, axis=-1)
@@ -89,7 +90,7 @@ def case(request, tmp_path_factory):
 def test_a_tower_agrees_with_transformers(case, backend):
     device = backend.open(2)
     _, tower = case.load(device)
-    assert not any(case.design.faults(device.name).values())
+    assert not any(case.spec.unsupported_features(device.name).values())
     error = case.error(encode(device, tower, case.pictures))
     assert error < (2e-5 if device.name == "cpu" else 2e-2)
     assert tower.layers_run == 2
@@ -105,15 +106,16 @@ def test_a_pictures_bits_depend_on_neither_the_batch_nor_the_threads(case, backe
         assert np.array_equal(together, np.concatenate([alone[i] for i in order]))
 
 
-def test_the_check_of_invariance_knows_every_matmul(case, backend, monkeypatch):
-    load, tower = case.load(backend.open(2, deterministic=True))
+def test_the_batch_invariance_check_covers_every_matmul(case, backend, monkeypatch):
+    loader, tower = case.load(backend.open(2, deterministic=True))
     if ON_GPU:
-        check_tower(load)
-    known, seen = {id(linear): (dtype, most) for linear, dtype, most in load.tower_linears}, set()
+        check_tower(loader)
+    known = {id(linear): (dtype, max_rows) for linear, dtype, max_rows in loader.tower_linears}
+    seen = set()
 
     def spy(linear, _, out, tokens):
-        dtype, most = known[id(linear)]
-        assert str(out.dtype) == dtype and tokens <= most
+        dtype, max_rows = known[id(linear)]
+        assert str(out.dtype) == dtype and tokens <= max_rows
         seen.add(id(linear))
 
     monkeypatch.setattr(Linear, "__call__", spy)
@@ -123,7 +125,7 @@ def test_the_check_of_invariance_knows_every_matmul(case, backend, monkeypatch):
 
 def test_dummy_weights_give_embeddings_of_a_usual_size(case, backend):
     device = backend.open(2)
-    _, tower = case.load(device, DummyWeights(case.design.weight_shapes()))
+    _, tower = case.load(device, DummyWeights(case.spec.weight_shapes()))
     assert 0.3 < encode(device, tower, case.pictures[:1]).std() < 3
 
 
@@ -155,8 +157,8 @@ def test_baidus_config_describes_the_same_tower_as_transformers():
 
     assert ernie.describe(BAIDU, {}) == ernie.describe(Ernie4_5_VLMoeConfig().to_dict(), {})
     other = BAIDU | {"hidden_size": 64, "vision_config": {"embed_dim": 128, "mlp_ratio": 2.5}}
-    design = ernie.describe(other, {})
-    assert (design.hidden, design.encoder.width, design.encoder.inner) == (64, 128, 320)
+    spec = ernie.describe(other, {})
+    assert (spec.hidden, spec.encoder.width, spec.encoder.intermediate_size) == (64, 128, 320)
 
 
 @pytest.mark.parametrize(
@@ -168,8 +170,10 @@ def test_baidus_config_describes_the_same_tower_as_transformers():
         ({"do_rescale": False, "image_mean": [255, 254, 253]}, [0, 2, 4]),
     ],
 )
-def test_the_image_settings_say_what_white_stands_for(images, expected):
-    assert Colors(0.5, 0.5).changed_by(images).palette()[:, 255] == pytest.approx(expected)
+def test_the_image_settings_decide_how_white_is_normalized(images, expected):
+    assert Normalization(0.5, 0.5).with_settings(images).palette()[:, 255] == pytest.approx(
+        expected
+    )
 
 
 def test_a_bad_setting_is_named():
@@ -180,7 +184,7 @@ def test_a_bad_setting_is_named():
 
 
 @pytest.mark.parametrize(
-    ("family", "top", "vision", "device", "fault"),
+    ("family", "top", "vision", "device", "message"),
     [
         (ernie, {}, {"hidden_act": "relu"}, "cpu", "hidden_act 'relu'"),
         (ernie, {}, {"in_channels": 1}, "cpu", "1 colors"),
@@ -195,7 +199,9 @@ def test_a_bad_setting_is_named():
         (idefics3, {"scale_factor": 1}, {"patch_size": 1}, "cpu", "50176 patches"),
     ],
 )
-def test_what_the_kernels_cannot_run_is_a_fault(family, top, vision, device, fault):
-    faults = family.describe(top | {"vision_config": vision}, {}).faults(device)
-    [found] = [text for text, is_found in faults.items() if is_found]
-    assert fault in found
+def test_what_the_kernels_cannot_run_is_reported_as_unsupported(
+    family, top, vision, device, message
+):
+    unsupported = family.describe(top | {"vision_config": vision}, {}).unsupported_features(device)
+    [found] = [text for text, is_found in unsupported.items() if is_found]
+    assert message in found
