@@ -1,4 +1,4 @@
-"""The `tandem` command."""
+"""The `tandem` command. Subcommands import their code late, so that --help is quick."""
 
 import inspect
 import sys
@@ -22,13 +22,15 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 Settings = TypeVar("Settings", bound=ModelSettings)
 
 
-def _variable_for(name: str) -> str | None:
-    """Other users of a machine can read a command line."""
+def _env_var_for(name: str) -> str | None:
+    """Keys can come from the environment, since other users can read a command line."""
     return f"TANDEM_{name.upper()}" if name.endswith("api_key") else None
 
 
-def _command_with_flags_of(kind: type[Settings]) -> Callable[[Callable[[Settings], None]], object]:
-    """The command gets its settings from flags, and those that no flag gives from --config."""
+def _command_with_flags_of(
+    settings_class: type[Settings],
+) -> Callable[[Callable[[Settings], None]], object]:
+    """Registers a command with a flag for each field of the class. --config fills in the rest."""
 
     def parameter(name: str, default: object, annotation: object) -> inspect.Parameter:
         keyword = inspect.Parameter.KEYWORD_ONLY
@@ -39,21 +41,21 @@ def _command_with_flags_of(kind: type[Settings]) -> Callable[[Callable[[Settings
         parameter("context", inspect.Parameter.empty, typer.Context),
         parameter("config", None, Annotated[Path | None, from_file]),
     ]
-    for name, field in kind.model_fields.items():
+    for name, field in settings_class.model_fields.items():
         style = typer.Argument if name == "model" else typer.Option
-        details = style(help=field.description, envvar=_variable_for(name))
+        details = style(help=field.description, envvar=_env_var_for(name))
         default = None if field.is_required() else field.default
         parameters.append(parameter(name, default, Annotated[field.annotation, details]))
 
     def register(command: Callable[[Settings], None]) -> object:
         @wraps(command)
         def run(context: typer.Context, config: Path | None, **flags: Any) -> None:
-            values, places = read_settings(config.expanduser()) if config else ({}, {})
+            values, locations = read_settings(config.expanduser()) if config else ({}, {})
             for name, value in flags.items():
                 if (source := context.get_parameter_source(name)) and source.name != "DEFAULT":
                     values[name] = value
-                    places.pop(name, None)
-            command(kind.checked(places, **values))
+                    locations.pop(name, None)
+            command(settings_class.checked(locations, **values))
 
         run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         run.__annotations__ = {}
@@ -104,9 +106,9 @@ def doctor(
     tensor_library: Annotated[LibraryName | None, typer.Option(help="Likewise.")] = None,
 ) -> None:
     """Check this machine, then run each op and a tiny model on its device."""
-    from tandem.commands.doctor.run import examine
+    from tandem.commands.doctor.run import run_doctor
 
-    raise typer.Exit(0 if examine(device, tensor_library) else 1)
+    raise typer.Exit(0 if run_doctor(device, tensor_library) else 1)
 
 
 @app.command()

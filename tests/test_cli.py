@@ -1,3 +1,5 @@
+"""`tandem serve` as a process: its error messages, progress bar and shutdown."""
+
 import os
 import re
 import shutil
@@ -19,7 +21,7 @@ from tests.helpers.network_namespace import ROOT
 from tests.helpers.tiny_models import edit_json
 
 
-def refusal(*arguments, **env):
+def serve_error(*arguments, **env):
     command = [sys.executable, "-m", "tandem", "serve", "--port", free_port(), *arguments]
     result = subprocess.run(
         list(map(str, command)), capture_output=True, text=True, env=os.environ | env, timeout=120
@@ -43,43 +45,43 @@ def one_line(text):
         ("--max-model-len 513", "--max-model-len is 513 but the model has 512 positions"),
     ],
 )
-def test_a_wrong_value(tiny_llama, flags, message):
-    assert message in one_line(refusal(tiny_llama, *flags.split()))
+def test_a_wrong_value_is_refused(tiny_llama, flags, message):
+    assert message in one_line(serve_error(tiny_llama, *flags.split()))
 
 
-def test_an_unknown_flag(tiny_llama):
-    assert "No such option" in refusal(tiny_llama, "--prefil", "2")
+def test_an_unknown_flag_is_refused(tiny_llama):
+    assert "No such option" in serve_error(tiny_llama, "--prefil", "2")
 
 
 @pytest.mark.parametrize("name", ["./no/such/folder", "nobody/no-such-model", "not a name"])
-def test_a_missing_model(name):
-    assert name in one_line(refusal(name, HF_HUB_OFFLINE="1"))
+def test_a_missing_model_is_named(name):
+    assert name in one_line(serve_error(name, HF_HUB_OFFLINE="1"))
 
 
-def test_an_unsupported_or_damaged_model(tiny_llama, tmp_path):
-    assert "has no config.json" in one_line(refusal(tmp_path))
+def test_an_unsupported_or_damaged_model_is_refused(tiny_llama, tmp_path):
+    assert "has no config.json" in one_line(serve_error(tmp_path))
     shutil.copytree(tiny_llama, tmp_path, dirs_exist_ok=True)
     os.truncate(tmp_path / "model.safetensors", 5000)
-    assert "model.safetensors is damaged" in one_line(refusal(tmp_path))
+    assert "model.safetensors is damaged" in one_line(serve_error(tmp_path))
     edit_json(tmp_path / "config.json", model_type="bert")
-    assert "'bert' is not supported" in one_line(refusal(tmp_path))
+    assert "'bert' is not supported" in one_line(serve_error(tmp_path))
 
 
-def test_a_port_in_use(tiny_llama):
+def test_a_port_in_use_is_named(tiny_llama):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert f"port {port}: Address already in use" in one_line(
-            refusal(tiny_llama, "--port", port)
+            serve_error(tiny_llama, "--port", port)
         )
 
 
-def test_a_missing_compiler(tiny_llama, tmp_path):
-    message = refusal(tiny_llama, TANDEM_CACHE_DIR=str(tmp_path), PATH=str(tmp_path), CXX="")
+def test_a_missing_compiler_is_named(tiny_llama, tmp_path):
+    message = serve_error(tiny_llama, TANDEM_CACHE_DIR=str(tmp_path), PATH=str(tmp_path), CXX="")
     assert "need a C++ compiler" in one_line(message)
 
 
-def test_a_fault_that_only_an_actor_can_find(tiny_llama):
-    message = refusal(tiny_llama, "--prefill", 0, "--num-blocks", 10**10)
+def test_an_error_that_only_an_actor_can_find_is_reported(tiny_llama):
+    message = serve_error(tiny_llama, "--prefill", 0, "--num-blocks", 10**10)
     assert message.splitlines()[-1].startswith("error: --num-blocks 10000000000 takes")
 
 
@@ -107,7 +109,7 @@ def assert_stops_cleanly(server, how):
     assert not any(map(is_ours, psutil.process_iter()))
 
 
-def runs(server, program):
+def is_running(server, program):
     with suppress(psutil.NoSuchProcess):
         return any(process.name() == program for process in server.processes())
 
@@ -116,7 +118,7 @@ def runs(server, program):
 def test_a_stop_during_start_up_leaves_nothing_running(tiny_llama, how):
     server = Server(tiny_llama)
     if how == signal.SIGINT:  # early, while Ray itself starts
-        eventually(lambda: runs(server, "gcs_server"), 120)
+        eventually(lambda: is_running(server, "gcs_server"), 120)
     else:  # later, while Serve does
         eventually(lambda: len(server.processes()) > 7, 120)
     assert_stops_cleanly(server, how)

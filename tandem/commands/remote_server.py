@@ -1,4 +1,4 @@
-"""A server as a command sees it: its address, its key, and its faults in plain words."""
+"""The server that a command calls: its URL, its API key, and messages for its errors."""
 
 import json
 import os
@@ -14,15 +14,15 @@ from tandem.commands.terminal import printable
 from tandem.core.errors import TandemError, short_repr
 
 # ValueError is how aiohttp and its resolver refuse some host names.
-NETWORK_FAULTS = (aiohttp.ClientError, OSError, ValueError)
-_ANSWER_SECONDS = 15
-_MOST_BYTES = 16 << 20
+NETWORK_ERRORS = (aiohttp.ClientError, OSError, ValueError)
+_TIMEOUT_SECONDS = 15
+_MAX_BODY_BYTES = 16 << 20
 _ROUTE = re.compile(r"/(chat/completions|completions|models|cluster)$")
 
 
 @dataclass(frozen=True)
-class Remote:
-    root: str
+class RemoteServer:
+    root: str  # what comes before /cluster
     api: str  # what comes before /models
     key: str | None = field(repr=False)
 
@@ -49,44 +49,44 @@ class Remote:
         return cls(base.removesuffix("/v1"), api, key or None)
 
     def session(self) -> aiohttp.ClientSession:
-        # Idle connections go before a server's usual 5 s, or a request could race their closing.
+        # Servers often close idle connections at 5 s. Drop ours sooner, or a request could race.
         connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=2)
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
         return aiohttp.ClientSession(connector=connector, headers=headers)
 
     async def get(self, url: str) -> tuple[int, bytes]:
         """Raises if there is no answer, or if the key is refused."""
-        limit = aiohttp.ClientTimeout(_ANSWER_SECONDS)
+        limit = aiohttp.ClientTimeout(_TIMEOUT_SECONDS)
         try:
             async with (
                 self.session() as session,
                 session.get(url, timeout=limit, allow_redirects=False) as response,
             ):
                 status, body = response.status, await read_body(response)
-        except NETWORK_FAULTS as error:
-            raise self.unreachable(network_fault(error)) from None
+        except NETWORK_ERRORS as error:
+            raise self.unreachable_error(describe_network_error(error)) from None
         if status in (401, 403):
-            raise self.key_refused()
+            raise self.auth_error()
         return status, body
 
-    def unreachable(self, reason: str) -> TandemError:
+    def unreachable_error(self, reason: str) -> TandemError:
         advice = "check the URL, and that the server runs"
         return TandemError(f"no answer from {self.root} ({reason}); {advice}")
 
-    def key_refused(self) -> TandemError:
-        fault = "refused the API key; give the right" if self.key else "needs an API key; give"
-        return TandemError(f"{self.root} {fault} one by --api-key or TANDEM_API_KEY")
+    def auth_error(self) -> TandemError:
+        problem = "refused the API key; give the right" if self.key else "needs an API key; give"
+        return TandemError(f"{self.root} {problem} one by --api-key or TANDEM_API_KEY")
 
 
 async def read_body(response: aiohttp.ClientResponse) -> bytes:
-    """Bounded, since a wrong URL may lead to a download."""
+    """Stops at a size limit, since a wrong URL may lead to a large download."""
     body = bytearray()
-    while len(body) < _MOST_BYTES and (part := await response.content.readany()):
+    while len(body) < _MAX_BODY_BYTES and (part := await response.content.readany()):
         body += part
     return bytes(body)
 
 
-def network_fault(error: Exception) -> str:
+def describe_network_error(error: Exception) -> str:
     match error:
         case TimeoutError():
             return "timed out"
@@ -103,7 +103,7 @@ def network_fault(error: Exception) -> str:
     return printable(str(error)) or type(error).__name__
 
 
-def error_message(body: bytes) -> str:
+def extract_error_message(body: bytes) -> str:
     """Servers nest the message of an error in several ways."""
     try:
         content = json.loads(body)

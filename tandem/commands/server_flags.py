@@ -1,4 +1,4 @@
-"""How a command is told which server to call. It imports little, since --help needs it."""
+"""The URL argument of status and bench. It imports little, since --help needs it."""
 
 from typing import Annotated
 

@@ -8,8 +8,8 @@ from datetime import datetime
 from pydantic import BaseModel, ValidationError
 from rich.table import Table
 
-from tandem.commands.remote_server import Remote, error_message
-from tandem.commands.terminal import plain_console, printable, table_of
+from tandem.commands.remote_server import RemoteServer, extract_error_message
+from tandem.commands.terminal import make_table, plain_console, printable
 from tandem.core.block_counts import BlockCounts
 from tandem.core.errors import TandemError
 
@@ -39,59 +39,61 @@ class _Cluster(BaseModel):
     decisions: list[_Decision] = []
 
     @property
-    def sleep(self) -> str | None:
+    def sleep_state(self) -> str | None:
         return None if self.state in (None, "awake") else str(self.state).replace("_", " ")
 
-    def serving(self, role: str) -> int:
+    def count_serving(self, role: str) -> int:
         return sum((actor.role, actor.state) == (role, "serving") for actor in self.actors)
 
 
 def show_status(url: str, key: str | None, as_json: bool) -> None:
-    """A cluster that cannot serve is shown too, before the error. Sleep is no error."""
-    remote = Remote.at(url, key)
+    """Prints the cluster, and then raises if it is awake but has no serving decode actor."""
+    remote = RemoteServer.at(url, key)
     cluster, body = _fetch(remote)
     if as_json:
         print(json.dumps(json.loads(body), indent=2))
     else:
         console = plain_console()
-        prefill, decode = cluster.serving("prefill"), cluster.serving("decode")
-        summary = printable(cluster.sleep or f"{prefill} prefill and {decode} decode serving")
+        prefill, decode = cluster.count_serving("prefill"), cluster.count_serving("decode")
+        summary = printable(cluster.sleep_state or f"{prefill} prefill and {decode} decode serving")
         console.print(f"{remote.root}: {summary}\n")
-        console.print(_actors(cluster.actors))
+        console.print(_actor_table(cluster.actors))
         if cluster.decisions:
             console.print("\nLatest decisions")
-            console.print(_decisions(cluster.decisions[-_DECISIONS_SHOWN:]))
-    if not (cluster.sleep or cluster.serving("decode")):
+            console.print(_decision_table(cluster.decisions[-_DECISIONS_SHOWN:]))
+    if not (cluster.sleep_state or cluster.count_serving("decode")):
         raise TandemError(
             f"{remote.root} has no serving decode actor; wait for one to start, or read its log"
         )
 
 
-def _fetch(remote: Remote) -> tuple[_Cluster, bytes]:
+def _fetch(remote: RemoteServer) -> tuple[_Cluster, bytes]:
     status, body = asyncio.run(remote.get(f"{remote.root}/cluster"))
     if status >= 500:
-        fault = f"HTTP {status}: {error_message(body)}"
-        raise TandemError(f"{remote.root} is not serving ({fault}); try again, or read its log")
+        problem = f"HTTP {status}: {extract_error_message(body)}"
+        raise TandemError(f"{remote.root} is not serving ({problem}); try again, or read its log")
     try:
         return _Cluster.model_validate_json(body), body
     except ValidationError:
-        fault = "lists no actors" if status == 200 else f"gives HTTP {status}"
+        problem = "lists no actors" if status == 200 else f"gives HTTP {status}"
         raise TandemError(
-            f"{remote.root} is not a Tandem server (/cluster {fault}); check the URL"
+            f"{remote.root} is not a Tandem server (/cluster {problem}); check the URL"
         ) from None
 
 
-def _actors(actors: Sequence[_Actor]) -> Table:
+def _actor_table(actors: Sequence[_Actor]) -> Table:
     numbers = ["running", "waiting", "blocks used", "cached", "free"]
-    table = table_of(["actor", "role", "state", "node"], numbers)
+    table = make_table(["actor", "role", "state", "node"], numbers)
     for actor in actors:
         words = map(printable, (actor.id, actor.role, actor.state, actor.node))
-        table.add_row(*words, *_sums([actor]), style="" if actor.state == "serving" else "yellow")
-    table.add_row("total", "", "", "", *_sums(actors), style="bold")
+        table.add_row(
+            *words, *_sum_counts([actor]), style="" if actor.state == "serving" else "yellow"
+        )
+    table.add_row("total", "", "", "", *_sum_counts(actors), style="bold")
     return table
 
 
-def _sums(actors: Sequence[_Actor]) -> list[str]:
+def _sum_counts(actors: Sequence[_Actor]) -> list[str]:
     used, total = sum(a.blocks.used for a in actors), sum(a.blocks.total for a in actors)
     return [
         f"{sum(a.running for a in actors):,}",
@@ -102,8 +104,8 @@ def _sums(actors: Sequence[_Actor]) -> list[str]:
     ]
 
 
-def _decisions(decisions: Sequence[_Decision]) -> Table:
-    table = table_of(["time", "decision", "actor", "reason"])
+def _decision_table(decisions: Sequence[_Decision]) -> Table:
+    table = make_table(["time", "decision", "actor", "reason"])
     for decision in decisions:
         words = map(printable, (decision.kind, decision.actor, decision.reason))
         table.add_row(f"{decision.time.astimezone():%b %d %H:%M:%S}", *words)

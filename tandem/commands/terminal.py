@@ -1,4 +1,4 @@
-"""Tables for a terminal, in which a server's text stays text."""
+"""Terminal output that does not interpret markup or escape codes in a server's text."""
 
 import io
 import sys
@@ -16,15 +16,15 @@ def printable(text: str, limit: int = 300) -> str:
 
 
 def plain_console() -> Console:
-    """It reads no markup. In a pipe it keeps each row on one line, for grep."""
+    """A console that ignores markup. In a pipe it keeps each row on one line, for grep."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the locale may be ASCII
     width = None if sys.stdout.isatty() else 1000
     return Console(markup=False, emoji=False, highlight=False, width=width)
 
 
-def table_of(words: Sequence[str], numbers: Sequence[str] = ()) -> Table:
-    """Columns of words, and then of numbers."""
+def make_table(words: Sequence[str], numbers: Sequence[str] = ()) -> Table:
+    """Left-aligned columns with the headings `words`, then right-aligned ones for `numbers`."""
     table = Table(box=None, pad_edge=False)
     for heading in words:
         table.add_column(heading, overflow="fold")

@@ -43,7 +43,7 @@ def mock_server(answer):
 
 
 def tandem(*arguments):
-    """What the command exits with: a status, or the line of an error."""
+    """Runs the command in this process. Returns its exit status, or its error message."""
     argv = ["tandem", *map(str, arguments)]
     with patch.object(sys, "argv", argv), pytest.raises(SystemExit) as stop:
         main()

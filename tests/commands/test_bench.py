@@ -1,3 +1,5 @@
+"""`tandem bench` against scripted servers and a real cluster."""
+
 import json
 import signal
 import threading
@@ -6,11 +8,11 @@ from array import array
 
 import pytest
 
-from tandem.commands.bench.client import Outcome
-from tandem.commands.bench.metrics import Limits, measure
+from tandem.commands.bench.client import RequestOutcome
+from tandem.commands.bench.metrics import GoodputLimits, compute_metrics
 from tandem.commands.bench.stage import Stage
 from tandem.commands.bench.trace import read_trace
-from tandem.commands.bench.workload import Item, arrival_times
+from tandem.commands.bench.workload import RequestSpec, arrival_times
 from tests.commands.mock_server import mock_server, tandem
 from tests.helpers.shared_cluster import KEY
 
@@ -25,7 +27,7 @@ def words_of(body):
 
 
 def stream(body, pause=0, usage=True):
-    """Two tokens a word after ten of a template, and two chunks of output, each after a pause."""
+    """Two chunks of output, each after a pause. Usage counts 10 tokens plus 2 for each word."""
     yield ": comment\r\n\r\n" + event(role="assistant", content="")
     time.sleep(pause)
     yield event(reasoning_content="a b")
@@ -38,9 +40,9 @@ def stream(body, pause=0, usage=True):
 
 @pytest.fixture
 def bench(tmp_path):
-    """Gives the exit, the results of each rate, and the requests that came after the two trials."""
+    """Runs the command. Returns its exit code, each rate's results, and the non-probe requests."""
 
-    def run(flags, reply=lambda number, body: (200, stream(body)), trial=stream):
+    def run(flags, reply=lambda number, body: (200, stream(body)), probe_reply=stream):
         bodies, lock, output = [], threading.Lock(), tmp_path / "out.json"
 
         def answer(path, body):
@@ -49,7 +51,7 @@ def bench(tmp_path):
             with lock:
                 bodies.append(body)
                 number = len(bodies) - 3
-            return (200, trial(body)) if number < 0 else reply(number, body)
+            return (200, probe_reply(body)) if number < 0 else reply(number, body)
 
         with mock_server(answer) as url:
             code = tandem("bench", url, "--output", output, *flags.split())
@@ -58,26 +60,30 @@ def bench(tmp_path):
     return run
 
 
-def test_figures_from_known_times():
+def test_metrics_from_known_times():
     outcomes = [
-        Outcome(0, 0, 5, array("d", [1, 2, 5]), 6, prompt_tokens=10, completion_tokens=5),
-        Outcome(1, 2, 9, array("d", [5, 7]), 10, prompt_tokens=30, completion_tokens=2),
-        Outcome(3, 3, 5, array("d", [4, 9]), 9, error="broke"),
-        Outcome(4, 4, 5),
+        RequestOutcome(0, 0, 5, array("d", [1, 2, 5]), 6, prompt_tokens=10, completion_tokens=5),
+        RequestOutcome(1, 2, 9, array("d", [5, 7]), 10, prompt_tokens=30, completion_tokens=2),
+        RequestOutcome(3, 3, 5, array("d", [4, 9]), 9, error="broke"),
+        RequestOutcome(4, 4, 5),
     ]
     stage = Stage(1, 4, began=0, seconds=10, outcomes=outcomes)
-    s = measure(stage, Limits()).summary
+    s = compute_metrics(stage, GoodputLimits()).summary
     assert (s.succeeded, s.failed, s.cut_off, s.ended_early, s.goodput) == (2, 1, 1, 1, None)
     assert (s.output_tokens_per_second, s.input_tokens_per_second) == (0.7, 4)
-    medians = {name: spread.p50 for name, spread in s.latency_ms.items()}
+    medians = {name: distribution.p50 for name, distribution in s.latency_ms.items()}
     assert medians == {"ttft": 2000, "tpot": 1500, "gap": 2000, "e2e": 7000, "wait": 0}
     assert s.latency_ms["ttft"].p90 == pytest.approx(2800) and s.latency_ms["wait"].max == 1000
-    for limits in (Limits(ttft_ms=1000), Limits(tpot_ms=1999), Limits(9000, 9000, 7000)):
-        assert measure(stage, limits).summary.goodput == 0.1
+    for limits in (
+        GoodputLimits(ttft_ms=1000),
+        GoodputLimits(tpot_ms=1999),
+        GoodputLimits(9000, 9000, 7000),
+    ):
+        assert compute_metrics(stage, limits).summary.goodput == 0.1
 
 
 def test_arrivals_are_poisson():
-    times = arrival_times([Item(1, 1)] * 4001, 20, 1, seed=0)
+    times = arrival_times([RequestSpec(1, 1)] * 4001, 20, 1, seed=0)
     assert times[-1] == pytest.approx(200, rel=0.05)
     long_gaps = sum(times[i + 1] - times[i] > 1 / 20 for i in range(4000))
     assert long_gaps / 4000 == pytest.approx(0.368, abs=0.03)
@@ -97,7 +103,7 @@ def test_requests_overlap_and_an_empty_chunk_is_no_token(bench):
         assert row["tpot_ms"] is not None and row["output_tokens"] == 5
 
 
-def test_a_cap_holds_requests_back_and_usage_is_optional(bench, capsys):
+def test_a_concurrency_limit_holds_requests_back_and_usage_is_optional(bench, capsys):
     flags = "--requests 3 --concurrency 1 --output-tokens 4 --no-ignore-eos"
     _, [rate], bodies = bench(flags, lambda _, body: (200, stream(body, 0.05, usage=False)))
     assert rate["requests"][2]["wait_ms"] >= 200 and "ignore_eos" not in bodies[0]
@@ -132,16 +138,16 @@ def test_a_refused_field_stops_the_run_with_advice():
 
 
 def test_ctrl_c_keeps_the_results_so_far(bench, interruptible, capsys):
-    over = threading.Event()
+    finished = threading.Event()
 
     def reply(number, body):
         if number == 2:
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-            over.wait(20)
+            finished.wait(20)
         return 200, stream(body)
 
     code, [rate], _ = bench("--requests 5 --concurrency 1 --rate inf,1", reply)
-    over.set()
+    finished.set()
     assert (code, rate["succeeded"]) == (130, 2)
     assert "2 succeeded, 0 failed, 1 cut off, 2 not sent" in capsys.readouterr().out
 
@@ -161,7 +167,10 @@ def test_a_mooncake_trace_keeps_its_times_and_shared_prefixes(bench, tmp_path):
 def test_a_trace_loads_however_it_was_saved(tmp_path, encoding):
     text = '{"prompt": "é", "id": 1, "max_tokens": "3"}\r\n\r\n{"input_len": 9, "prompt": null}'
     (tmp_path / "t").write_bytes(text.encode(encoding))
-    assert read_trace(tmp_path / "t", "chat", None, True) == [Item("é", 3), Item(9, 0)]
+    assert read_trace(tmp_path / "t", "chat", None, True) == [
+        RequestSpec("é", 3),
+        RequestSpec(9, 0),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -188,7 +197,7 @@ def test_a_mistake_shows_before_any_request(bench, tmp_path, flags, trace, messa
     assert message in code and rates is None
 
 
-def test_a_real_cluster(shared_server, tmp_path, monkeypatch):
+def test_a_real_cluster_is_measured_and_the_key_is_not_saved(shared_server, tmp_path, monkeypatch):
     monkeypatch.delenv("TANDEM_API_KEY", raising=False)
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     flags = (

@@ -1,3 +1,5 @@
+"""`tandem doctor` runs every op, and finds broken ops and a broken machine."""
+
 import subprocess
 import sys
 from collections import namedtuple
@@ -7,18 +9,16 @@ import pytest
 from tandem.commands.doctor import machine_checks
 from tandem.commands.doctor.engine_checks import EngineChecks
 from tandem.commands.doctor.op_checks import OpChecks
-from tandem.commands.doctor.run import examine
+from tandem.commands.doctor.run import run_doctor
 from tandem.ops.kernels import Kernels
 
-NO_OPS = {"record_calls", "bind", "view", "view_bytes", "tensor_at", "quant_weight_bytes", "group"}
-OF_RANKS = {"all_reduce", "all_gather", "barrier"}  # the doctor has one process
-OPS = {name for name in dir(Kernels) if name[0] != "_"} - NO_OPS - OF_RANKS
+NOT_OPS = {"record_calls", "bind", "view", "view_bytes", "tensor_at", "quant_weight_bytes", "group"}
+COLLECTIVES = {"all_reduce", "all_gather", "barrier"}  # the doctor has one process
+OPS = {name for name in dir(Kernels) if name[0] != "_"} - NOT_OPS - COLLECTIVES
 # Without one of these an engine never ends a request, or reads outside its buffers.
-VITAL = {"pack", "verify", "stop", "update", "step", "begin_drafts", "moe_combine"}
-UNCHECKED = {
-    "save_hidden_states",
-    "load_hidden_states",
-}  # they run, but the doctor's head ignores the states
+ESSENTIAL = {"pack", "verify", "stop", "update", "step", "begin_drafts", "moe_combine"}
+# These run, but the doctor's MTP head ignores the hidden states.
+UNCHECKED = {"save_hidden_states", "load_hidden_states"}
 
 
 def test_it_runs_every_op_and_finds_all_well(monkeypatch, capsys):
@@ -30,16 +30,16 @@ def test_it_runs_every_op_and_finds_all_well(monkeypatch, capsys):
             return op(*arguments, **options)
 
         monkeypatch.setattr(Kernels, name, spy)
-    assert examine(None, None)
+    assert run_doctor(None, None)
     assert called == OPS and "Tandem works on" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("op", sorted(OPS - VITAL - UNCHECKED))
+@pytest.mark.parametrize("op", sorted(OPS - ESSENTIAL - UNCHECKED))
 def test_an_op_that_does_nothing_is_found(monkeypatch, capsys, op):
     monkeypatch.setattr(Kernels, op, lambda *_, **__: None)
     if hasattr(OpChecks, op):  # then that check has to find it, without the slow engines
         monkeypatch.setattr(EngineChecks, "by_name", lambda _: {})
-    assert not examine("cpu", None)
+    assert not run_doctor("cpu", None)
     assert "FAILED" in capsys.readouterr().out
 
 
@@ -55,4 +55,4 @@ def test_a_missing_compiler_is_named_and_fails_the_command(monkeypatch, tmp_path
 def test_a_containers_small_shared_memory_gets_advice(monkeypatch):
     monkeypatch.setattr("shutil.disk_usage", lambda _: namedtuple("Usage", "free")(64 << 20))
     with pytest.raises(machine_checks.Advice, match="--shm-size"):
-        machine_checks.shared_memory()
+        machine_checks.check_shared_memory()

@@ -1,14 +1,16 @@
+"""`tandem status` against scripted servers and a real cluster."""
+
 import json
 import socket
 
 import pytest
 
-from tandem.commands.remote_server import Remote
+from tandem.commands.remote_server import RemoteServer
 from tests.commands.mock_server import mock_server, tandem
 from tests.helpers.shared_cluster import KEY
 
 
-def cluster(state, reason="busy"):
+def cluster_json(state, reason="busy"):
     blocks = {"total": 100, "free": 70, "cached": 5, "used": 25}
     common = {"node": "n1", "running": 2, "waiting": 1, "blocks": blocks}
     actors = [
@@ -30,7 +32,7 @@ def test_a_real_cluster_is_listed_only_with_its_key(shared_server, capsys, monke
 
 
 def test_totals_add_up_and_the_servers_text_stays_text(capsys):
-    with mock_server(lambda *_: (200, cluster("serving", "[/red]\x1b[2J:smile:"))) as url:
+    with mock_server(lambda *_: (200, cluster_json("serving", "[/red]\x1b[2J:smile:"))) as url:
         assert tandem("status", url) == 0
     out = " ".join(capsys.readouterr().out.split())
     assert "[bold]b decode serving n1 2 1 25 (25%) 5 70 total 4 2 50 (25%) 10 140" in out
@@ -40,7 +42,7 @@ def test_totals_add_up_and_the_servers_text_stays_text(capsys):
 @pytest.mark.parametrize(
     ("status", "text", "message"),
     [
-        (200, cluster("draining"), "has no serving decode actor"),
+        (200, cluster_json("draining"), "has no serving decode actor"),
         (200, "<html>", "is not a Tandem server"),
         (404, "{}", "is not a Tandem server"),
         (503, '{"error": {"message": "a\\nb"}}', "is not serving (HTTP 503: a b)"),
@@ -52,10 +54,12 @@ def test_a_server_that_cannot_serve_is_an_error(status, text, message):
         assert message in tandem("status", url)
 
 
-def test_no_server():
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        assert "(Connection refused)" in tandem("status", f"127.0.0.1:{unheard.getsockname()[1]}")
+def test_a_refused_connection_is_named():
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        assert "(Connection refused)" in tandem(
+            "status", f"127.0.0.1:{not_listening.getsockname()[1]}"
+        )
 
 
 @pytest.mark.parametrize(
@@ -66,5 +70,5 @@ def test_no_server():
         ("http://[::1]:2/v1beta/openai/", "http://[::1]:2/v1beta/openai"),
     ],
 )
-def test_forms_of_a_url(url, api):
-    assert Remote.at(url, None).api == api
+def test_each_form_of_url_leads_to_the_api_root(url, api):
+    assert RemoteServer.at(url, None).api == api

@@ -1,1 +1,1 @@
-"""`tandem bench`: load for any OpenAI endpoint. run.py ties the parts together."""
+"""`tandem bench`: a load generator for any OpenAI endpoint. Start reading at run.py."""

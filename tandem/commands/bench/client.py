@@ -1,4 +1,4 @@
-"""Sends one streamed request and times its answer, by OpenAI's protocol alone."""
+"""Sends one streamed request and times its response, using only OpenAI's protocol."""
 
 import asyncio
 import json
@@ -13,14 +13,19 @@ from pydantic import BaseModel, Field
 
 from tandem.commands.bench.flags import BenchFlags
 from tandem.commands.bench.workload import Prompt
-from tandem.commands.remote_server import NETWORK_FAULTS, error_message, network_fault, read_body
+from tandem.commands.remote_server import (
+    NETWORK_ERRORS,
+    describe_network_error,
+    extract_error_message,
+    read_body,
+)
 from tandem.commands.terminal import printable
 
 _OUTPUT_KEYS = ("content", "reasoning_content", "reasoning", "tool_calls", "refusal")
 
 
 @dataclass
-class Outcome:
+class RequestOutcome:
     """Filled in as the answer comes. Times are from `time.perf_counter`."""
 
     due: float
@@ -41,8 +46,8 @@ class Outcome:
 
     @property
     def output_tokens(self) -> int:
-        """Without the server's count: all that was asked for if the limit ended the answer, since
-        a chunk may hold several tokens, and otherwise one for each chunk."""
+        """The server's count, or else an estimate: the number asked for if the length limit
+        ended the answer (a chunk may hold several tokens), and otherwise one for each chunk."""
         if self.completion_tokens is not None:
             return self.completion_tokens
         return self.asked_tokens if self.finish_reason == "length" else len(self.arrivals)
@@ -75,7 +80,7 @@ class _Chunk(BaseModel):
     error: Any = None
 
 
-class _Failed(Exception):
+class _BadResponse(Exception):
     """The server answered, but not with a whole stream."""
 
 
@@ -98,8 +103,8 @@ class Client:
         fields |= {"ignore_eos": self.flags.ignore_eos or None} | self.extra_body
         return json.dumps({k: value for k, value in fields.items() if value is not None}).encode()
 
-    async def send(self, body: bytes, outcome: Outcome) -> None:
-        """A failure goes into the outcome."""
+    async def send(self, body: bytes, outcome: RequestOutcome) -> None:
+        """Fills in `outcome`. A failure is recorded there, not raised."""
         route = "chat/completions" if self.flags.endpoint == "chat" else "completions"
         try:
             async with (
@@ -111,46 +116,50 @@ class Client:
                     allow_redirects=False,
                 ) as response,
             ):
-                await _read_answer(response, outcome)
-        except _Failed as error:
+                await _read_response(response, outcome)
+        except _BadResponse as error:
             outcome.error = str(error)
-        except NETWORK_FAULTS as error:
-            outcome.error = network_fault(error)
+        except NETWORK_ERRORS as error:
+            outcome.error = describe_network_error(error)
         outcome.ended = time.perf_counter()
 
 
-async def _read_answer(response: aiohttp.ClientResponse, outcome: Outcome) -> None:
+async def _read_response(response: aiohttp.ClientResponse, outcome: RequestOutcome) -> None:
     outcome.status = response.status
     if response.status != 200:
-        raise _Failed(f"HTTP {response.status}: {error_message(await read_body(response))}")
+        raise _BadResponse(
+            f"HTTP {response.status}: {extract_error_message(await read_body(response))}"
+        )
     is_stream = is_done = False
-    async for when, data in _events(response.content):
+    async for when, data in _read_events(response.content):
         is_stream = True
         if data == b"[DONE]":
             is_done = True
         elif data:
-            _note_chunk(data, when, outcome)
+            _record_chunk(data, when, outcome)
     if not is_stream:
-        raise _Failed(f"the answer is {printable(response.content_type)} with no events")
+        raise _BadResponse(f"the answer is {printable(response.content_type)} with no events")
     if not (is_done or outcome.finish_reason):
-        raise _Failed("the stream ended before the answer did")
+        raise _BadResponse("the stream ended before the answer did")
     if not (outcome.finish_reason or outcome.output_tokens):
-        raise _Failed("the stream had no answer")
+        raise _BadResponse("the stream had no answer")
 
 
-def _note_chunk(data: bytes, when: float, outcome: Outcome) -> None:
+def _record_chunk(data: bytes, when: float, outcome: RequestOutcome) -> None:
     try:
-        # Python's parser takes the half characters that some servers cut their tokens into.
+        # Unlike pydantic, json.loads accepts the lone surrogates that some servers send.
         chunk = _Chunk.model_validate(json.loads(data.decode(errors="replace")))
     except (ValueError, RecursionError):
-        raise _Failed(f"an event is not a completion chunk: {error_message(data)}") from None
+        raise _BadResponse(
+            f"an event is not a completion chunk: {extract_error_message(data)}"
+        ) from None
     if chunk.error or chunk.kind == "error":
-        raise _Failed(f"error in the stream: {error_message(data)}")
+        raise _BadResponse(f"error in the stream: {extract_error_message(data)}")
     for choice in chunk.choices or ():
         if choice.has_output:
             outcome.arrivals.append(when)
         if choice.finish_reason in ("error", "abort"):
-            raise _Failed(f"the answer ended with finish_reason {choice.finish_reason!r}")
+            raise _BadResponse(f"the answer ended with finish_reason {choice.finish_reason!r}")
         outcome.finish_reason = choice.finish_reason or outcome.finish_reason
     if usage := chunk.usage:  # some servers put zeros where they do not count
         outcome.prompt_tokens = usage.prompt_tokens or outcome.prompt_tokens
@@ -159,7 +168,7 @@ def _note_chunk(data: bytes, when: float, outcome: Outcome) -> None:
             outcome.cached_tokens = usage.prompt_tokens_details.cached_tokens
 
 
-async def _events(stream: aiohttp.StreamReader) -> AsyncIterator[tuple[float, bytes]]:
+async def _read_events(stream: aiohttp.StreamReader) -> AsyncIterator[tuple[float, bytes]]:
     """The data of each server-sent event, with the time at which its last byte came."""
     rest, data = b"", list[bytes]()
     while not stream.at_eof() or rest or data:

@@ -1,4 +1,4 @@
-"""The flags of `tandem bench`, as typed. It imports little, since --help needs it."""
+"""The flags of `tandem bench`, before validation. It imports little, since --help needs it."""
 
 from dataclasses import dataclass
 from pathlib import Path

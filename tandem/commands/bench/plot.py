@@ -1,4 +1,4 @@
-"""The plot: how each latency is distributed and, with several rates, how the figures grow."""
+"""The plot: each latency's distribution and, with several rates, the metrics by rate."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,20 +8,20 @@ from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tandem.commands.bench.metrics import LATENCIES, Result, Summary
+from tandem.commands.bench.metrics import LATENCIES, StageResult, StageSummary
 
 
-def save_plot(path: Path, title: str, results: Sequence[Result]) -> None:
+def save_plot(path: Path, title: str, results: Sequence[StageResult]) -> None:
     summaries, rows = [result.summary for result in results], 1 + (len(results) > 1)
     figure = Figure(figsize=(13, 0.4 + 3.6 * rows), layout="constrained")
     figure.suptitle(title, parse_math=False)
     grid = figure.subplots(rows, 3, squeeze=False)
     if rows == 2:
-        _throughput(grid[0, 0], summaries)
-        _percentiles(grid[0, 1], summaries, "ttft")
-        _percentiles(grid[0, 2], summaries, "tpot")
+        _plot_throughput(grid[0, 0], summaries)
+        _plot_percentiles(grid[0, 1], summaries, "ttft")
+        _plot_percentiles(grid[0, 2], summaries, "tpot")
     for axes, name in zip(grid[-1], ("e2e", "ttft", "tpot"), strict=True):
-        _distribution(axes, results, name)
+        _plot_cdf(axes, results, name)
     for axes in grid.flat:
         axes.grid(alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
@@ -30,29 +30,33 @@ def save_plot(path: Path, title: str, results: Sequence[Result]) -> None:
     figure.savefig(path, dpi=120)
 
 
-def _throughput(axes: Axes, summaries: Sequence[Summary]) -> None:
+def _plot_throughput(axes: Axes, summaries: Sequence[StageSummary]) -> None:
     axes.plot([s.requests_per_second for s in summaries], "o-", label="succeeded")
     if summaries[0].goodput is not None:
         axes.plot([s.goodput or 0 for s in summaries], "s--", label="within the limits")
     if any(s.failed for s in summaries):
         axes.plot([s.failed / s.seconds for s in summaries], "x:", color="red", label="failed")
-    _by_rate(axes, summaries, "throughput", "requests/s")
+    _label_rate_axis(axes, summaries, "throughput", "requests/s")
 
 
-def _percentiles(axes: Axes, summaries: Sequence[Summary], name: str) -> None:
-    for rank in ("p50", "p90", "p99"):
-        axes.plot([getattr(s.latency_ms[name], rank, np.nan) for s in summaries], "o-", label=rank)
-    _by_rate(axes, summaries, LATENCIES[name], "ms")
+def _plot_percentiles(axes: Axes, summaries: Sequence[StageSummary], name: str) -> None:
+    for percentile in ("p50", "p90", "p99"):
+        axes.plot(
+            [getattr(s.latency_ms[name], percentile, np.nan) for s in summaries],
+            "o-",
+            label=percentile,
+        )
+    _label_rate_axis(axes, summaries, LATENCIES[name], "ms")
 
 
-def _by_rate(axes: Axes, summaries: Sequence[Summary], title: str, unit: str) -> None:
+def _label_rate_axis(axes: Axes, summaries: Sequence[StageSummary], title: str, unit: str) -> None:
     """Rates are evenly spaced, since inf and trace have no place on a scale."""
     axes.set_xticks(range(len(summaries)), [s.rate for s in summaries])
     axes.set(title=title, xlabel="rate offered (requests/s)", ylabel=unit)
     axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
 
 
-def _distribution(axes: Axes, results: Sequence[Result], name: str) -> None:
+def _plot_cdf(axes: Axes, results: Sequence[StageResult], name: str) -> None:
     colors = colormaps["viridis"](np.linspace(0, 0.85, len(results)))
     for result, color in zip(results, colors, strict=True):
         if len(samples := result.samples[name]):

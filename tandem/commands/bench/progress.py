@@ -14,7 +14,7 @@ _BAR_SECONDS, _LOG_SECONDS = 0.25, 10
 
 
 async def with_progress(stage: Stage, work: Awaitable[None]) -> None:
-    watcher = asyncio.create_task(_draw(stage) if sys.stderr.isatty() else _log(stage))
+    watcher = asyncio.create_task(_draw_bar(stage) if sys.stderr.isatty() else _log_progress(stage))
     try:
         await work
     finally:
@@ -22,25 +22,30 @@ async def with_progress(stage: Stage, work: Awaitable[None]) -> None:
         await asyncio.wait([watcher])  # the bar is gone before the results come
 
 
-def _counts(stage: Stage) -> str:
+def _describe_progress(stage: Stage) -> str:
     return (
         f"rate {stage.label}: {stage.ended:,} of {stage.planned:,} ended, "
         f"{stage.failed:,} failed, {len(stage.outcomes) - stage.ended:,} in flight"
     )
 
 
-async def _draw(stage: Stage) -> None:
+async def _draw_bar(stage: Stage) -> None:
     columns = (BarColumn(20), TimeElapsedColumn(), "{task.description}")
     with Progress(
         *columns, console=Console(stderr=True), auto_refresh=False, transient=True
     ) as bar:
         task = bar.add_task("", total=stage.planned)
         while True:
-            bar.update(task, completed=stage.ended, description=_counts(stage), refresh=True)
+            bar.update(
+                task, completed=stage.ended, description=_describe_progress(stage), refresh=True
+            )
             await asyncio.sleep(_BAR_SECONDS)
 
 
-async def _log(stage: Stage) -> None:
+async def _log_progress(stage: Stage) -> None:
     while True:
         await asyncio.sleep(_LOG_SECONDS)
-        print(f"{time.perf_counter() - stage.began:.0f} s, {_counts(stage)}", file=sys.stderr)
+        print(
+            f"{time.perf_counter() - stage.began:.0f} s, {_describe_progress(stage)}",
+            file=sys.stderr,
+        )

@@ -11,13 +11,13 @@ from rich.console import Console
 
 from tandem.commands.bench.client import Client
 from tandem.commands.bench.flags import BenchFlags
-from tandem.commands.bench.metrics import Result, measure
-from tandem.commands.bench.plan import Plan, make_plan
-from tandem.commands.bench.probe import measure_sizing, only_model
+from tandem.commands.bench.metrics import StageResult, compute_metrics
+from tandem.commands.bench.plan import BenchPlan, make_plan
+from tandem.commands.bench.probe import find_only_model, measure_sizing
 from tandem.commands.bench.progress import with_progress
 from tandem.commands.bench.report import as_json, print_comparison, print_plan, print_stage
 from tandem.commands.bench.stage import Arrival, Stage, run_stage
-from tandem.commands.bench.workload import Sizing, arrival_times, prompt_of
+from tandem.commands.bench.workload import PromptSizing, arrival_times, make_prompt
 from tandem.commands.terminal import plain_console, printable
 from tandem.core.errors import TandemError
 
@@ -26,15 +26,15 @@ _INTERRUPTED = 130  # as a shell reports SIGINT
 
 @dataclass
 class _Run:
-    plan: Plan
+    plan: BenchPlan
     console: Console
     began: datetime
     model: str = ""
-    results: list[Result] = field(default_factory=list)
+    results: list[StageResult] = field(default_factory=list)
 
     async def load(self) -> None:
         plan, remote = self.plan, self.plan.remote
-        self.model = plan.flags.model or await only_model(remote)
+        self.model = plan.flags.model or await find_only_model(remote)
         async with remote.session() as session:
             client = Client(session, remote.api, self.model, plan.flags, plan.extra_body)
             sizing = await measure_sizing(client, remote, plan.seed)
@@ -45,15 +45,15 @@ class _Run:
                 try:
                     await with_progress(stage, run_stage(stage, client, arrivals))
                 finally:  # Ctrl-C cancels this task
-                    self.results.append(result := measure(stage, plan.limits))
+                    self.results.append(result := compute_metrics(stage, plan.limits))
                     print_stage(self.console, result.summary, plan.limits)
 
-    def _arrivals(self, number: int, sizing: Sizing) -> Iterator[Arrival]:
-        """The times are drawn now, before the clock starts, and each prompt when it is next."""
+    def _arrivals(self, number: int, sizing: PromptSizing) -> Iterator[Arrival]:
+        """Draws all times before the clock starts, but makes each prompt only when it is next."""
         plan, salt = self.plan, f"{self.plan.seed} stage {number}"
         times = arrival_times(plan.items, plan.rates[number], plan.flags.speed, plan.seed)
         return (
-            Arrival(times[index], prompt_of(item, index, sizing, salt), item.output_tokens)
+            Arrival(times[index], make_prompt(item, index, sizing, salt), item.output_tokens)
             for index, item in enumerate(plan.items)
         )
 
@@ -96,6 +96,6 @@ def run_bench(flags: BenchFlags) -> int:
 
 def _allow_many_connections() -> None:
     """Each request in flight takes a file descriptor, and the usual soft limit is 1,024."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

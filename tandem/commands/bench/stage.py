@@ -1,11 +1,11 @@
-"""The load at one rate. Requests go when they are due, whether or not others have ended."""
+"""A stage is the load at one rate. Requests go when they are due, even if others still run."""
 
 import asyncio
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from tandem.commands.bench.client import Client, Outcome
+from tandem.commands.bench.client import Client, RequestOutcome
 from tandem.commands.bench.workload import Prompt, Rate
 
 
@@ -18,13 +18,13 @@ class Arrival:
 
 @dataclass
 class Stage:
-    """Up to date at every moment, for the progress line and for Ctrl-C."""
+    """Updated as requests run, so that the progress line and a Ctrl-C can report on it."""
 
     rate: Rate
     planned: int
     began: float = field(default_factory=time.perf_counter)
     seconds: float = 0
-    outcomes: list[Outcome] = field(default_factory=list)  # in the order sent
+    outcomes: list[RequestOutcome] = field(default_factory=list)  # in the order sent
     ended: int = 0
     failed: int = 0
 
@@ -38,7 +38,7 @@ async def run_stage(stage: Stage, client: Client, arrivals: Iterable[Arrival]) -
     slots = asyncio.Semaphore(client.flags.concurrency or stage.planned)
 
     async def send(body: bytes, due: float, tokens: int) -> None:
-        stage.outcomes.append(outcome := Outcome(due, time.perf_counter(), tokens))
+        stage.outcomes.append(outcome := RequestOutcome(due, time.perf_counter(), tokens))
         await client.send(body, outcome)
         stage.ended += 1
         stage.failed += outcome.error is not None
@@ -53,6 +53,6 @@ async def run_stage(stage: Stage, client: Client, arrivals: Iterable[Arrival]) -
                 await asyncio.sleep(due - time.perf_counter())
                 await slots.acquire()
                 tasks.create_task(send(body, due, arrival.output_tokens))
-                await asyncio.sleep(0)  # it leaves before the next prompt is made
+                await asyncio.sleep(0)  # lets the request go out before the next prompt is made
     finally:
         stage.seconds = time.perf_counter() - stage.began

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, Literal
 
-MOST_TOKENS = 10_000_000
+MAX_TOKENS = 10_000_000
 HASH_BLOCK_TOKENS = 512  # what one of Mooncake's hash_ids stands for
 
 Rate = float | Literal["trace"]
 Prompt = str | list[int] | list[dict[str, Any]]
 
-# Common and of one length, so that in most tokenizers each costs as many tokens as the next.
+# Common words of one length, so that most tokenizers give each the same number of tokens.
 _VOCABULARY = (
     "act add age ago air all and any arm art ask bad bag bar bed big bit box boy bus but buy can "
     "car cat cup cut day did dog dry ear eat end eye far few fit fly for fun gas get got had has "
@@ -24,16 +24,16 @@ _WORDS = tuple(_VOCABULARY.split())
 
 
 @dataclass(frozen=True)
-class Item:
-    prompt: Prompt | int  # or how many tokens to make up
+class RequestSpec:
+    prompt: Prompt | int  # or the number of tokens of a random prompt
     output_tokens: int  # 0 where a trace does not say, until the plan fills it in
     seconds: float | None = None  # after the trace's first request
     hash_ids: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
-class Sizing:
-    """How the server counts a made-up prompt."""
+class PromptSizing:
+    """How many tokens the server counts in a prompt of random words."""
 
     tokens_per_word: float = 1
     overhead: float = 0  # tokens of the chat template and the like
@@ -46,8 +46,8 @@ def random_words(seed: str, count: int) -> list[str]:
     return random.Random(seed).choices(_WORDS, k=count)
 
 
-def prompt_of(item: Item, index: int, sizing: Sizing, salt: str) -> Prompt:
-    """Made-up prompts share a prefix only if their salt and their first hash ids are the same."""
+def make_prompt(item: RequestSpec, index: int, sizing: PromptSizing, salt: str) -> Prompt:
+    """Random prompts share a prefix only if their salt and their first hash ids are the same."""
     if not isinstance(item.prompt, int):
         return item.prompt
     count, words = sizing.words_for(item.prompt), list[str]()
@@ -57,7 +57,7 @@ def prompt_of(item: Item, index: int, sizing: Sizing, salt: str) -> Prompt:
     return " ".join(words + random_words(f"{salt} request {index}", count - len(words)))
 
 
-def arrival_times(items: Sequence[Item], rate: Rate, speed: float, seed: int) -> list[float]:
+def arrival_times(items: Sequence[RequestSpec], rate: Rate, speed: float, seed: int) -> list[float]:
     """Seconds from the start. Every rate stretches one Poisson pattern, so that rates compare."""
     if rate == "trace":
         return [(item.seconds or 0) / speed for item in items]

@@ -1,4 +1,4 @@
-"""The ops that work on a batch, through whole engines with a tiny model."""
+"""Checks the ops that need running requests, through whole engines with a tiny model."""
 
 import re
 from collections.abc import Callable
@@ -40,7 +40,7 @@ class EngineChecks:
             "tiny model": self.model,
             "latent, experts": self.latent_cache,
             "int8 cache": self.int8_cache,
-            "rank": self.rank,
+            "rank": self.top_logprobs,
             "sample": self.sample,
             "penalize": self.penalize,
             "think": self.think,
@@ -49,26 +49,28 @@ class EngineChecks:
         }
 
     def model(self) -> str:
-        errors = _errors(self._llm, self._plain, self._prompts)
-        return self._within("pack, rope_cache, attention, verify, stop, update, step", errors)
+        errors = _logprob_errors(self._llm, self._plain, self._prompts)
+        return self._require_close(
+            "pack, rope_cache, attention, verify, stop, update, step", errors
+        )
 
     def latent_cache(self) -> str:
-        errors = _errors(self._load(self._latent), self._latent, self._prompts[1:2])
+        errors = _logprob_errors(self._load(self._latent), self._latent, self._prompts[1:2])
         ops = "cache_latents, split_queries, latent_attention, route, multiply_routed, mix"
-        return self._within(ops, errors)
+        return self._require_close(ops, errors)
 
     def int8_cache(self) -> str:
         llm = self._load(self._plain, kv_cache_dtype="int8")
-        errors = _errors(llm, self._plain, self._prompts[1:2])
-        return self._within("rope_cache, attention", errors, rounding=0.05)
+        errors = _logprob_errors(llm, self._plain, self._prompts[1:2])
+        return self._require_close("rope_cache, attention", errors, rounding=0.05)
 
-    def rank(self) -> str:
+    def top_logprobs(self) -> str:
         prompt = self._prompts[-1]
         [result] = self._llm.generate(prompt, SamplingParams(max_tokens=1, prompt_logprobs=2))
         exact = self._plain.logprobs(prompt[:-1])
         got = [[logprob, *(value for _, value in top)] for logprob, top in result.prompt_logprobs]
         expected = np.column_stack([exact[range(len(exact)), prompt[1:]], -np.sort(-exact)[:, :2]])
-        return self._within("pick_prompt, rank", list((got - expected).flat))
+        return self._require_close("pick_prompt, rank", list((got - expected).flat))
 
     def sample(self) -> str:
         draws, prompt = 400, self._prompts[0]
@@ -104,12 +106,14 @@ class EngineChecks:
         llm = self._load(self._plain, speculative="ngram")
         [result] = llm.generate([9] * 4, SamplingParams(logit_bias={9: 100}, **_GREEDY))
         require(result.outputs[0].token_ids == [9] * _TOKENS, "drafts changed the answer")
-        return _all_accepted(llm, "draft_ngram")
+        return _require_accepted(llm, "draft_ngram")
 
     def mtp_drafts(self) -> str:
         llm = self._load(self._predictable, speculative="mtp")
         llm.generate(self._prompts[1:], SamplingParams(**_GREEDY))
-        return _all_accepted(llm, "begin_drafts, join_normed, draft, keep_states, recall_states")
+        return _require_accepted(
+            llm, "begin_drafts, join_normed, draft, keep_states, recall_states"
+        )
 
     @cached_property
     def _llm(self) -> LLM:
@@ -117,18 +121,23 @@ class EngineChecks:
 
     def _load(self, model: TinyModel, **settings: Any) -> LLM:
         sizes = {"num_blocks": 64, "max_num_seqs": 8, "max_num_batched_tokens": 64}
-        where = {"device": self._backend.device, "tensor_library": self._backend.library}
+        placement = {"device": self._backend.device, "tensor_library": self._backend.library}
         return LLM(
-            model.folder, num_threads=2, adaptive_speculation=False, **sizes, **where, **settings
+            model.folder,
+            num_threads=2,
+            adaptive_speculation=False,
+            **sizes,
+            **placement,
+            **settings,
         )
 
-    def _within(self, ops: str, errors: list[float], rounding: float = 0) -> str:
+    def _require_close(self, ops: str, errors: list[float], rounding: float = 0) -> str:
         text = f"logprobs differ from NumPy's by {np.abs(errors).max():.1e} ({ops})"
         require(np.abs(errors).max() < self._tolerance + rounding, text)
         return text
 
 
-def _errors(llm: LLM, model: TinyModel, prompts: list[list[int]]) -> list[float]:
+def _logprob_errors(llm: LLM, model: TinyModel, prompts: list[list[int]]) -> list[float]:
     """How far each greedy token's logprob is from its exact one, and from the best."""
     errors = []
     for result in llm.generate(prompts, SamplingParams(**_GREEDY)):
@@ -140,8 +149,8 @@ def _errors(llm: LLM, model: TinyModel, prompts: list[list[int]]) -> list[float]
     return errors
 
 
-def _all_accepted(llm: LLM, ops: str) -> str:
-    """But for a few, since rounding can break a near tie either way."""
+def _require_accepted(llm: LLM, ops: str) -> str:
+    """A few drafts may be rejected, since rounding can break a near tie either way."""
     counts = llm.draft_counts()
     text = f"{counts.accepted_tokens} of {counts.draft_tokens} drafts were right ({ops})"
     require(counts.accepted_tokens > 0.8 * counts.draft_tokens, text)

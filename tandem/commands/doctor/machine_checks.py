@@ -1,4 +1,4 @@
-"""What the machine has. Each check returns what it found, or raises what is wrong."""
+"""Checks of the driver, memory, framework and compiler. Each returns what it found, or raises."""
 
 import shutil
 from collections import Counter
@@ -14,7 +14,7 @@ from tandem.ops.tensor_library import open_library
 from tandem.ops.toolchain import NoCompiler, find_cuda, find_cxx
 
 _GIB = 1 << 30
-_ENOUGH_SHARED = 2 * _GIB
+_MIN_SHARED_BYTES = 2 * _GIB
 
 
 class Advice(Exception):
@@ -24,27 +24,27 @@ class Advice(Exception):
 def check_driver() -> str:
     try:
         found = Driver()
-        cards = Counter(
+        gpus = Counter(
             "{} ({}, compute capability {}.{})".format(
-                c.name, format_gib(c.total_bytes), *c.capability
+                gpu.name, format_gib(gpu.total_bytes), *gpu.capability
             )
-            for c in found.gpus()
+            for gpu in found.gpus()
         )
         version = "for CUDA {}.{}".format(*found.cuda_version())
     except NoGpu:
         return "no NVIDIA driver shows a GPU, so only the CPU can be used"
     except DriverError as error:
         raise Advice(str(error)) from None
-    return "; ".join([version, *(f"{count} x {card}" for card, count in cards.items())])
+    return "; ".join([version, *(f"{count} x {gpu}" for gpu, count in gpus.items())])
 
 
-def shared_memory() -> str:
-    """Ray's object store lies there, and KV blocks pass through it when CUDA IPC cannot be used."""
+def check_shared_memory() -> str:
+    """Ray's object store is in /dev/shm. KV blocks pass through it where CUDA IPC cannot work."""
     free = shutil.disk_usage("/dev/shm").free
-    if free < min(_ENOUGH_SHARED, psutil.virtual_memory().total // 4):
+    if free < min(_MIN_SHARED_BYTES, psutil.virtual_memory().total // 4):
         raise Advice(
             f"/dev/shm has {free >> 20:,} MiB free, so Ray will keep its objects on disk, which is "
-            f"slow; in a container, use --shm-size={_ENOUGH_SHARED // _GIB}g or more"
+            f"slow; in a container, use --shm-size={_MIN_SHARED_BYTES // _GIB}g or more"
         )
     return f"{free / _GIB:.1f} GiB free in /dev/shm"
 
@@ -58,7 +58,7 @@ def check_framework(device: DeviceName | None, library: LibraryName | None) -> s
     return found
 
 
-def compiler(backend: Backend) -> str:
+def check_compiler(backend: Backend) -> str:
     library = backend.build()
     try:
         versions = [find_cxx().version]

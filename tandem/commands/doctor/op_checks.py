@@ -1,4 +1,4 @@
-"""The ops that need no running request, each by itself against NumPy."""
+"""Checks the ops that need no running request, each by itself against NumPy."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from tandem.commands.doctor import vision_reference
-from tandem.commands.doctor.reference import Floats, coarse, require, rms_norm, silu
+from tandem.commands.doctor.reference import Floats, random_bfloat16, require, rms_norm, silu
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.engine.kv_cache.kv_pool import KVPool
@@ -28,24 +28,24 @@ class OpChecks:
         self._rng = np.random.default_rng(0)
 
     def by_name(self) -> dict[str, Callable[[], str]]:
-        checks = (
-            self.random_weights,
-            self.embed,
-            self.gather,
-            self.multimodal_merge,
-            self.rms_norm,
-            self.norm_in_place,
-            self.matmul,
-            self.quant_gemm,
-            self.swiglu,
-            self.copy_blocks,
-            self.patchify,
-            self.layer_norm,
-            self.activate,
-            self.vision_rope,
-            self.vision_attention,
-        )
-        return {check.__name__: check for check in checks}
+        """By the label that the command prints. Each method has the name of its op."""
+        return {
+            "draw_weights": self.random_weights,
+            "embed": self.embed,
+            "gather": self.gather,
+            "splice": self.multimodal_merge,
+            "rms_norm": self.rms_norm,
+            "norm_in_place": self.norm_in_place,
+            "matmul": self.matmul,
+            "multiply_packed": self.quant_gemm,
+            "swiglu": self.swiglu,
+            "copy_blocks": self.copy_blocks,
+            "cut_patches": self.patchify,
+            "layer_norm": self.layer_norm,
+            "activate": self.activate,
+            "rotate_patches": self.vision_rope,
+            "attend_frames": self.vision_attention,
+        }
 
     def random_weights(self) -> str:
         out = self._device.zeros([100, _WIDTH], "bfloat16")
@@ -56,19 +56,19 @@ class OpChecks:
         return text
 
     def embed(self) -> str:
-        table, ids = coarse(self._rng, 40, _WIDTH), np.array([39, 0, 7], np.int32)
+        table, ids = random_bfloat16(self._rng, 40, _WIDTH), np.array([39, 0, 7], np.int32)
         out = self._device.zeros([3, _WIDTH], "float32")
         self._device.kernels.embed(self._device.put(ids), self._matrix(table), out, 3)
         return self._compare((out, table[ids]))
 
     def gather(self) -> str:
-        x, ids = coarse(self._rng, 9, _WIDTH), np.array([8, 2], np.int32)
+        x, ids = random_bfloat16(self._rng, 9, _WIDTH), np.array([8, 2], np.int32)
         out = self._put(np.zeros((2, _WIDTH)))
         self._device.kernels.gather(self._device.put(ids), self._put(x), out, 2)
         return self._compare((out, x[ids]))
 
     def multimodal_merge(self) -> str:
-        device, (cache, x) = self._device, coarse(self._rng, 2, 3, _WIDTH)
+        device, (cache, x) = self._device, random_bfloat16(self._rng, 2, 3, _WIDTH)
         bound = allocate_batch(device, BatchLimits(1, 16, 3, 16))  # all its tokens are of row 0
         marks = np.array([[2, 0, 0, 0], [TEXT, 0, 0, 0], [0, 0, 0, 0]], np.int32)
         firsts, text, vision = (device.zeros([3], "int32") for _ in range(3))
@@ -77,21 +77,24 @@ class OpChecks:
         return self._compare((out, np.stack([cache[2], x[1], cache[0]])))
 
     def rms_norm(self) -> str:
-        (x, delta), weight = coarse(self._rng, 2, 5, _WIDTH), coarse(self._rng, _WIDTH)
+        (x, delta), weight = (
+            random_bfloat16(self._rng, 2, 5, _WIDTH),
+            random_bfloat16(self._rng, _WIDTH),
+        )
         inputs = (self._put(x, "float32"), self._put(delta), self._put(weight, "bfloat16"))
         self._device.kernels.rms_norm(*inputs, 1e-6, out := self._put(0 * x), 5)
         return self._compare((out, rms_norm(x + delta, weight)))
 
     def norm_in_place(self) -> str:
-        x, weight = coarse(self._rng, 5, _WIDTH), coarse(self._rng, _WIDTH)
+        x, weight = random_bfloat16(self._rng, 5, _WIDTH), random_bfloat16(self._rng, _WIDTH)
         out = self._put(x)
         self._device.kernels.norm_in_place(out, self._put(weight, "bfloat16"), 1e-6, 5)
         return self._compare((out, rms_norm(x, weight)))
 
     def matmul(self) -> str:
-        weight, results = coarse(self._rng, 512, _WIDTH), []
+        weight, results = random_bfloat16(self._rng, 512, _WIDTH), []
         for tokens in (3, 100):  # on a GPU, our kernel and cuBLASLt
-            x, out = coarse(self._rng, tokens, _WIDTH), self._put(np.zeros((tokens, 512)))
+            x, out = random_bfloat16(self._rng, tokens, _WIDTH), self._put(np.zeros((tokens, 512)))
             self._device.kernels.matmul(self._put(x), self._matrix(weight), None, out, tokens)
             results.append((out, x @ weight.T))
         return self._compare(*results)
@@ -105,7 +108,7 @@ class OpChecks:
             size = device.kernels.quant_weight_bytes(512, _WIDTH, bits)
             matrices = QuantWeights(device.allocate_weights(1, size), bits)
             device.kernels.quantize_weight(plain, matrices, 0)
-            x, out = coarse(self._rng, tokens, _WIDTH), self._put(np.zeros((tokens, 512)))
+            x, out = random_bfloat16(self._rng, tokens, _WIDTH), self._put(np.zeros((tokens, 512)))
             device.synchronize()
             device.kernels.quant_gemm(self._put(x), matrices, None, out, tokens)
             device.synchronize()
@@ -113,7 +116,7 @@ class OpChecks:
         return self._compare(*results)
 
     def swiglu(self) -> str:
-        gate, up = coarse(self._rng, 2, 3, _WIDTH)
+        gate, up = random_bfloat16(self._rng, 2, 3, _WIDTH)
         self._device.kernels.swiglu(self._put(np.hstack([gate, up])), out := self._put(0 * up), 3)
         return self._compare((out, silu(gate) * up))
 
@@ -136,19 +139,22 @@ class OpChecks:
         return self._compare((out, pixels.reshape(4, 2, 4, 3).transpose(1, 3, 0, 2).reshape(2, 48)))
 
     def layer_norm(self) -> str:
-        (x, delta), affine = coarse(self._rng, 2, 5, _WIDTH), coarse(self._rng, 2, _WIDTH)
+        (x, delta), affine = (
+            random_bfloat16(self._rng, 2, 5, _WIDTH),
+            random_bfloat16(self._rng, 2, _WIDTH),
+        )
         weight, bias = (self._put(vector, "bfloat16") for vector in affine)
         inputs = (self._put(x, "float32"), self._put(delta), weight, bias)
         self._device.kernels.layer_norm(*inputs, 1e-6, out := self._put(0 * x), 5)
         return self._compare((out, vision_reference.layer_norm(x + delta, *affine)))
 
     def activate(self) -> str:
-        x = coarse(self._rng, 3, _WIDTH)
+        x = random_bfloat16(self._rng, 3, _WIDTH)
         self._device.kernels.activate(out := self._put(x), "quick_gelu", 3)
         return self._compare((out, silu(1.702 * x) / 1.702))
 
     def vision_rope(self) -> str:
-        qkv, frequencies = coarse(self._rng, 3, 6, 80), coarse(self._rng, 20)
+        qkv, frequencies = random_bfloat16(self._rng, 3, 6, 80), random_bfloat16(self._rng, 20)
         places, out = self._rng.integers(0, 9, (3, 4), np.int32), self._put(qkv.reshape(3, -1))
         inputs = (self._device.put(places), self._put(frequencies, "float32"))
         self._device.kernels.vision_rope(out, 2, *inputs, 3)
@@ -159,7 +165,10 @@ class OpChecks:
     def vision_attention(self) -> str:
         starts, results = self._device.put(np.array([0, 20, 160], np.int32)), []
         for size in (64, 80):  # a GPU has a kernel for each
-            qkv, out = coarse(self._rng, 160, 3, 2, size), self._put(np.zeros((160, 2 * size)))
+            qkv, out = (
+                random_bfloat16(self._rng, 160, 3, 2, size),
+                self._put(np.zeros((160, 2 * size))),
+            )
             inputs = self._put(qkv.reshape(160, -1))
             self._device.kernels.vision_attention(inputs, 2, starts, 2, out, 160)
             self._device.synchronize()
@@ -180,8 +189,8 @@ class OpChecks:
 
     def _fill(self, tensor: Tensor, values: Floats) -> Tensor:
         bits = values.astype(np.float32).view(np.uint32)
-        is_short = str(tensor.dtype) == "bfloat16"
-        self._device.write(tensor, (bits >> 16).astype(np.uint16) if is_short else bits)
+        is_bfloat16 = str(tensor.dtype) == "bfloat16"
+        self._device.write(tensor, (bits >> 16).astype(np.uint16) if is_bfloat16 else bits)
         return tensor
 
     def _compare(self, *pairs: tuple[Tensor, Floats]) -> str:
@@ -190,8 +199,10 @@ class OpChecks:
             [data] = self._device.download([tensor])()
             if str(tensor.dtype) == "bfloat16":
                 data = data.view(np.uint16).astype(np.uint32) << 16
-            gaps = np.linalg.norm(data.view(np.float32).reshape(expected.shape) - expected, axis=-1)
-            errors += list(gaps / np.linalg.norm(expected, axis=-1))
+            differences = np.linalg.norm(
+                data.view(np.float32).reshape(expected.shape) - expected, axis=-1
+            )
+            errors += list(differences / np.linalg.norm(expected, axis=-1))
         text = f"differs from NumPy by {np.max(errors):.1e} of a row's length"
         require(np.max(errors) < (1e-2 if self._backend.device == "cuda" else 1e-4), text)
         return text

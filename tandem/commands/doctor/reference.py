@@ -18,18 +18,18 @@ Floats = NDArray[Any]
 END, THINK, END_THINK, VOCAB = 0, 1, 2, 259
 _HIDDEN, _HEADS, _KV_HEADS, _HEAD_SIZE, _LAYERS, _THETA = 128, 4, 2, 128, 2, 10_000
 _EXPERTS = 3
-_RANK, _PART = 512, 64  # a latent vector's size, and that of each part of its heads
+_KV_LORA_RANK, _PART_SIZE = 512, 64  # the latter for a head's RoPE, NoPE and value parts
 
 
-def coarse(rng: np.random.Generator, *shape: int, scale: float = 1) -> Floats:
+def random_bfloat16(rng: np.random.Generator, *shape: int, scale: float = 1) -> Floats:
     """Random values that bfloat16 holds exactly."""
     bits = rng.normal(0, scale, shape).astype(np.float32).view(np.uint32)
     return (bits & 0xFFFF0000).view(np.float32)
 
 
-def require(holds: object, fault: str) -> None:
-    if not holds:
-        raise TandemError(fault)
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise TandemError(problem)
 
 
 def rms_norm(x: Floats, weight: Floats) -> Floats:
@@ -44,7 +44,7 @@ class TinyModel:
     _family: ClassVar[dict[str, Any]] = {"model_type": "qwen3"}
 
     def __init__(self, folder: Path, is_predictable: bool = False) -> None:
-        """A predictable one sees only the last token, and has an MTP head that does the same."""
+        """A predictable model sees only the last token, so its MTP head can draft exactly."""
         folder.mkdir()
         _save_config(folder, self._family)
         architecture, rng = read_architecture(folder), np.random.default_rng(0)
@@ -53,7 +53,7 @@ class TinyModel:
         )
         self.folder, self._weights = folder, {}
         for name, shape in shapes.items():
-            weight = coarse(rng, *shape, scale=shape[-1] ** -0.5)
+            weight = random_bfloat16(rng, *shape, scale=shape[-1] ** -0.5)
             if "norm" in name:
                 weight = np.ones(shape) if is_predictable else rng.integers(48, 80, shape) / 64
             elif is_predictable and name.startswith(PROJECTION):
@@ -66,7 +66,7 @@ class TinyModel:
         save_file(self._weights, folder / "model.safetensors")
 
     def logprobs(self, tokens: list[int]) -> Floats:
-        """[tokens, VOCAB], of the token after each."""
+        """[tokens, VOCAB]: the logprobs of the next token at each position."""
         x = self._weights["model.embed_tokens.weight"][tokens].astype(np.float64)
         for layer in (f"model.layers.{index}" for index in range(_LAYERS)):
             x = x + self._attend(self._norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
@@ -100,10 +100,10 @@ class TinyLatentModel(TinyModel):
     _family: ClassVar[dict[str, Any]] = {
         "model_type": "deepseek_v3",
         "q_lora_rank": None,
-        "kv_lora_rank": _RANK,
-        "qk_nope_head_dim": _PART,
-        "qk_rope_head_dim": _PART,
-        "v_head_dim": _PART,
+        "kv_lora_rank": _KV_LORA_RANK,
+        "qk_nope_head_dim": _PART_SIZE,
+        "qk_rope_head_dim": _PART_SIZE,
+        "v_head_dim": _PART_SIZE,
         "rope_interleave": False,
         "first_k_dense_replace": 0,
         "moe_intermediate_size": _HIDDEN,
@@ -121,14 +121,16 @@ class TinyLatentModel(TinyModel):
         return 2 * mixed + network(x, f"{name}.shared_experts")
 
     def _attend(self, x: Floats, name: str) -> Floats:
-        latent, shared = np.split(self._linear(x, f"{name}.kv_a_proj_with_mqa"), [_RANK], -1)
+        latent, shared = np.split(
+            self._linear(x, f"{name}.kv_a_proj_with_mqa"), [_KV_LORA_RANK], -1
+        )
         kv = self._linear(self._norm(latent, f"{name}.kv_a_layernorm"), f"{name}.kv_b_proj")
-        (q, turning), (k, v) = (
+        (q, q_rope), (k, v) = (
             np.split(both.reshape(len(x), _HEADS, -1), 2, -1)
             for both in (self._linear(x, f"{name}.q_proj"), kv)
         )
         k = np.dstack([k, np.repeat(_rotate(shared[:, None]), _HEADS, 1)])
-        return self._linear(_attention(np.dstack([q, _rotate(turning)]), k, v), f"{name}.o_proj")
+        return self._linear(_attention(np.dstack([q, _rotate(q_rope)]), k, v), f"{name}.o_proj")
 
 
 def _attention(q: Floats, k: Floats, v: Floats) -> Floats:

@@ -13,22 +13,22 @@ from tandem.core.errors import TandemError
 from tandem.ops.backend import Backend
 
 
-def examine(device: DeviceName | None, library: LibraryName | None) -> bool:
-    """Returns whether all is well."""
+def run_doctor(device: DeviceName | None, library: LibraryName | None) -> bool:
+    """Returns whether every check passed."""
     passed = [
-        _run("driver", machine_checks.check_driver),
-        _run("shared memory", machine_checks.shared_memory),
+        _run_check("driver", machine_checks.check_driver),
+        _run_check("shared memory", machine_checks.check_shared_memory),
     ]
-    passed.append(_run("framework", partial(machine_checks.check_framework, device, library)))
+    passed.append(_run_check("framework", partial(machine_checks.check_framework, device, library)))
     if passed[-1]:
         backend = Backend.choose(device, library)
-        passed.append(_run("compiler", partial(machine_checks.compiler, backend)))
+        passed.append(_run_check("compiler", partial(machine_checks.check_compiler, backend)))
     if not all(passed[2:]):
         print("\nThe ops were not run. Put that right, and try again.")
         return False
     with tempfile.TemporaryDirectory() as folder:
         checks = OpChecks(backend).by_name() | EngineChecks(backend, Path(folder)).by_name()
-        passed += [_run(name, check) for name, check in checks.items()]
+        passed += [_run_check(name, check) for name, check in checks.items()]
     where = f"on {backend.device} with {backend.library}"
     if all(passed):
         print(f"\nTandem works {where}.")
@@ -37,7 +37,7 @@ def examine(device: DeviceName | None, library: LibraryName | None) -> bool:
     return all(passed)
 
 
-def _run(name: str, check: Callable[[], str]) -> bool:
+def _run_check(name: str, check: Callable[[], str]) -> bool:
     print(f"{name:<16}", end="", flush=True)  # first, in case the check crashes the process
     try:
         verdict, text = "ok", check()

@@ -14,8 +14,8 @@ def layer_norm(x: Floats, weight: Floats, bias: Floats) -> Floats:
 def rotate(heads: Floats, angles: Floats) -> Floats:
     """[patches, heads, head_dim] by [patches, head_dim / 2]."""
     a, b = np.split(heads, 2, -1)
-    turned = (a + 1j * b) * np.exp(1j * angles[:, None])
-    return np.dstack([turned.real, turned.imag])
+    rotated = (a + 1j * b) * np.exp(1j * angles[:, None])
+    return np.dstack([rotated.real, rotated.imag])
 
 
 def attend(frame: Floats) -> Floats:
