@@ -1,1 +1,1 @@
-"""Images and video, from what a caller sends to the pictures of a prompt. No tensors."""
+"""Multimodal input: from the images and videos that a caller sends to pictures. No tensors."""

@@ -1,4 +1,4 @@
-"""An image or a video as a message names it, and what a prompt makes of it."""
+"""An image or a video in a message, and the layout of its tokens in the prompt."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -10,40 +10,43 @@ from PIL.Image import Image
 from tandem.core.errors import RequestError
 from tandem.core.pictures import Picture
 
-Kind = Literal["image", "video"]
-# Is told of bytes of memory before they are taken, or, below zero, that they are free again. It
-# raises if there is no room, or if nobody waits for the work any more.
-Reserve = Callable[[int], None]
+Modality = Literal["image", "video"]
+# Called with a number of bytes before they are allocated, and with a negative one once they are
+# freed. It raises if the memory budget is spent, or if the client has gone.
+ReserveMemory = Callable[[int], None]
 
 
-class Unfit(Exception):
-    """Why an attachment cannot be used, as the rest of a sentence about it."""
+class MediaError(Exception):
+    """Why an attachment cannot be used. The text continues "the image at LOCATION ..."."""
 
 
 @dataclass(frozen=True)
 class Attachment:
-    kind: Kind
+    modality: Modality
     source: str | Image = field(repr=False)  # a URL, unless the caller is in this process
-    place: str = "messages"
+    location: str = "messages"
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def as_request_error(self) -> Iterator[None]:
+        """Turns a MediaError into a RequestError that names this attachment."""
         try:
             yield
-        except Unfit as fault:
-            raise RequestError("messages", f"the {self.kind} at {self.place} {fault}") from None
+        except MediaError as error:
+            raise RequestError(
+                "messages", f"the {self.modality} at {self.location} {error}"
+            ) from None
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How one attachment will stand in a prompt. It follows from the file's header alone."""
+class MediaLayout:
+    """The tokens that one attachment takes in a prompt, known from the file's header alone."""
 
     text: str  # with one placeholder token for each run
-    runs: tuple[int, ...]  # how many tokens each of those becomes; pictures fill them in order
+    run_lengths: tuple[int, ...]  # the tokens that each placeholder expands to; pictures fill them
     pixel_bytes: int
-    recipe: Hashable  # all that the pixels depend on, but for the file
-    render: Callable[[], Iterable[Picture]]  # the slow part
+    cache_key: Hashable  # everything but the file that the pixels depend on
+    decode: Callable[[], Iterable[Picture]]  # decodes and resizes, which is the slow part
 
     @property
-    def tokens(self) -> int:
-        return sum(self.runs)
+    def num_tokens(self) -> int:
+        return sum(self.run_lengths)

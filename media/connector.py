@@ -1,4 +1,4 @@
-"""From a request's attachments to their layouts, within the server's limits."""
+"""Fetches a request's images and videos and lays them out, within the server's limits."""
 
 import hashlib
 from collections import Counter
@@ -12,146 +12,153 @@ from PIL.Image import Image
 from tandem.core.config import MediaSettings
 from tandem.core.errors import RequestError, short_repr
 from tandem.core.pictures import Picture
-from tandem.media.attachment import Attachment, Layout, Reserve, Unfit
-from tandem.media.decoded_cache import Shelf
-from tandem.media.formats.images import Still
-from tandem.media.processors.base import FIELD, Processor
+from tandem.media.attachment import Attachment, MediaError, MediaLayout, ReserveMemory
+from tandem.media.decoded_cache import DecodedCache
+from tandem.media.formats.images import ImageFile
+from tandem.media.processors.base import KWARGS_FIELD, MultiModalProcessor
 from tandem.media.urls.local import (
     MAX_FILE_BYTES,
     read_data_url,
     read_file_url,
-    scheme_of,
-    too_many_bytes,
+    too_large_error,
+    url_scheme,
 )
 
-_SHELF_BYTES = 256 << 20
+_DECODED_CACHE_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
 class MediaContext:
-    """What a request's caller provides for its attachments."""
+    """What one request's media need: the downloaded files by URL, and its memory budget."""
 
     downloads: Mapping[str, bytes] = field(default_factory=dict)
-    reserve: Reserve = lambda size: None
+    reserve: ReserveMemory = lambda size: None
 
 
 def remote_attachments(attachments: Iterable[Attachment]) -> list[Attachment]:
     return [
         attachment
         for attachment in attachments
-        if isinstance(attachment.source, str) and scheme_of(attachment.source) in ("http", "https")
+        if isinstance(attachment.source, str) and url_scheme(attachment.source) in ("http", "https")
     ]
 
 
-class Reader:
-    def __init__(self, processor: Processor[Any] | None, settings: MediaSettings) -> None:
+class MediaConnector:
+    """Call `check`, then `download` if any URL is remote, then `layouts`."""
+
+    def __init__(self, processor: MultiModalProcessor[Any] | None, settings: MediaSettings) -> None:
         self._processor = processor
         self._settings = settings
-        self._shelf = Shelf(_SHELF_BYTES)
+        self._cache = DecodedCache(_DECODED_CACHE_BYTES)
 
-    def check(self, attachments: Sequence[Attachment], budget: Mapping[str, Any]) -> None:
-        """Refuses what it can without a look at any file."""
+    def check(self, attachments: Sequence[Attachment], mm_kwargs: Mapping[str, Any]) -> None:
+        """Rejects what can be rejected without reading any file."""
         processor, limits = self._processor, self._settings.media_counts
         for attachment in attachments:
-            if processor is None or attachment.kind not in processor.placeholders:
-                takes = "text and images" if processor else "text"
-                with attachment.blamed():
-                    raise Unfit(f"cannot be used, since the model takes only {takes}")
-        for kind, count in Counter(attachment.kind for attachment in attachments).items():
-            if count > limits[kind]:
+            if processor is None or attachment.modality not in processor.placeholders:
+                supported = "text and images" if processor else "text"
+                with attachment.as_request_error():
+                    raise MediaError(f"cannot be used, since the model takes only {supported}")
+        for modality, count in Counter(attachment.modality for attachment in attachments).items():
+            if count > limits[modality]:
                 raise RequestError(
                     "messages",
-                    f"messages have {count:,} {kind}{'s' * (count > 1)}, but "
-                    f"--limit-mm-per-prompt allows {limits[kind]:,}",
+                    f"messages have {count:,} {modality}{'s' * (count > 1)}, but "
+                    f"--limit-mm-per-prompt allows {limits[modality]:,}",
                 )
         if processor:
-            processor.settings(budget)
-        elif budget:
-            raise RequestError(FIELD, f"{FIELD} is not supported: the model takes only text")
+            processor.settings(mm_kwargs)
+        elif mm_kwargs:
+            raise RequestError(
+                KWARGS_FIELD, f"{KWARGS_FIELD} is not supported: the model takes only text"
+            )
 
     async def download(
-        self, attachments: Sequence[Attachment], reserve: Reserve = MediaContext.reserve
+        self, attachments: Sequence[Attachment], reserve: ReserveMemory = MediaContext.reserve
     ) -> MediaContext:
-        if not (wanted := remote_attachments(attachments)):
+        if not (remote := remote_attachments(attachments)):
             return MediaContext({}, reserve)
-        from tandem.media.urls.downloads import Downloads
+        from tandem.media.urls.downloads import Downloader  # aiohttp is slow to import
 
-        return MediaContext(
-            await Downloads(self._settings.media_hosts, reserve).fetch(wanted), reserve
-        )
+        downloads = await Downloader(self._settings.media_hosts, reserve).fetch(remote)
+        return MediaContext(downloads, reserve)
 
     def layouts(
         self,
         attachments: Sequence[Attachment],
-        budget: Mapping[str, Any],
+        mm_kwargs: Mapping[str, Any],
         media_context: MediaContext,
         salt: str | None = None,
-    ) -> list[Layout]:
+    ) -> list[MediaLayout]:
         """Reads the files and their headers, and decodes nothing."""
-        self.check(attachments, budget)
-        layouts, left = [], MAX_FILE_BYTES
+        self.check(attachments, mm_kwargs)
+        layouts, bytes_left = [], MAX_FILE_BYTES
         for attachment in attachments:
-            with attachment.blamed():
-                source = self._content(attachment.source, media_context, left)
-                left -= len(source) if isinstance(source, bytes) else 0
+            with attachment.as_request_error():
+                source = self._read_source(attachment.source, media_context, bytes_left)
+                bytes_left -= len(source) if isinstance(source, bytes) else 0
                 layouts.append(
-                    self._layout(attachment, source, budget, media_context.reserve, salt)
+                    self._make_layout(attachment, source, mm_kwargs, media_context.reserve, salt)
                 )
         return layouts
 
-    def _content(
-        self, source: str | Image, media_context: MediaContext, most: int
+    def _read_source(
+        self, source: str | Image, media_context: MediaContext, limit: int
     ) -> bytes | Image:
         if isinstance(source, Image):
             return source
-        if scheme_of(source) == "data":
-            data = read_data_url(source, most)
-        elif scheme_of(source) == "file":
-            data = read_file_url(source, self._settings.allowed_local_media_path, most)
+        if url_scheme(source) == "data":
+            data = read_data_url(source, limit)
+        elif url_scheme(source) == "file":
+            data = read_file_url(source, self._settings.allowed_local_media_path, limit)
         elif source in media_context.downloads:
             data = media_context.downloads[source]
         else:
-            raise Unfit(f"needs a data, http, https or file URL; got {short_repr(source[:100])}")
-        if len(data) > most:
-            raise too_many_bytes()
+            raise MediaError(
+                f"needs a data, http, https or file URL; got {short_repr(source[:100])}"
+            )
+        if len(data) > limit:
+            raise too_large_error()
         return data
 
-    def _layout(
+    def _make_layout(
         self,
         attachment: Attachment,
         source: bytes | Image,
-        budget: Mapping[str, Any],
-        reserve: Reserve,
+        mm_kwargs: Mapping[str, Any],
+        reserve: ReserveMemory,
         salt: str | None,
-    ) -> Layout:
+    ) -> MediaLayout:
         assert self._processor
-        settings = self._processor.settings(budget)
-        if attachment.kind == "video":
-            from tandem.media.formats.videos import VideoFile
+        settings = self._processor.settings(mm_kwargs)
+        if attachment.modality == "video":
+            from tandem.media.formats.videos import VideoFile  # FFmpeg's libraries are large
 
             assert isinstance(source, bytes)
-            clip = VideoFile(source)
-            layout, scratch = self._processor.video(clip, settings), clip.scratch_bytes
+            video = VideoFile(source)
+            layout, scratch = self._processor.video_layout(video, settings), video.scratch_bytes
         else:
-            still = Still(source)
-            layout, scratch = self._processor.image(still, settings), still.scratch_bytes
-        decode = partial(_decoded, layout, scratch, reserve)
+            image = ImageFile(source)
+            layout, scratch = self._processor.image_layout(image, settings), image.scratch_bytes
+        decode_file = partial(_decode_within_budget, layout, scratch, reserve)
 
-        def render() -> tuple[Picture, ...]:
-            with attachment.blamed():
-                if isinstance(source, Image):  # which its owner may change
-                    return tuple(decode())
-                # With the salt, or the time saved would tell what others have sent.
-                key = (hashlib.sha256(source).digest(), attachment.kind, layout.recipe, salt)
-                return self._shelf.get(key, decode)
+        def decode_or_reuse() -> tuple[Picture, ...]:
+            with attachment.as_request_error():
+                if isinstance(source, Image):  # not cached, since its owner may change it
+                    return tuple(decode_file())
+                # The salt is in the key, or the time saved would reveal what others have sent.
+                key = (hashlib.sha256(source).digest(), attachment.modality, layout.cache_key, salt)
+                return self._cache.get(key, decode_file)
 
-        return replace(layout, render=render)
+        return replace(layout, decode=decode_or_reuse)
 
 
-def _decoded(layout: Layout, scratch_bytes: int, reserve: Reserve) -> Iterator[Picture]:
-    """A small file may be huge until it is resized."""
+def _decode_within_budget(
+    layout: MediaLayout, scratch_bytes: int, reserve: ReserveMemory
+) -> Iterator[Picture]:
+    """Reserves the decoder's memory too: a small file can be huge until it is resized."""
     reserve(scratch_bytes)
-    for picture in layout.render():
+    for picture in layout.decode():
         reserve(0)  # stops a long video whose client has left
         yield picture
     reserve(-scratch_bytes)

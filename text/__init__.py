@@ -1,1 +1,1 @@
-"""Tokenizers, chat templates and streaming text. No tensors."""
+"""Text in and out of a model: prompts into requests, and tokens into text. No tensors."""

@@ -1,4 +1,4 @@
-"""What a family's own code does with text, and its folder's settings do not say."""
+"""Text handling that a model family's own code has, and that its checkpoint does not state."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,25 +8,25 @@ from tandem.core.files import read_json
 
 
 @dataclass(frozen=True)
-class Conventions:
+class FamilyDefaults:
     reasoning_tags: tuple[str, str] = ("<think>", "</think>")  # opening and closing
     bos_before_chat: bool = False  # even if the template writes none
-    tokenizer_defaults: Mapping[str, object] = field(default_factory=dict)  # of TokenizerConfig
+    tokenizer_defaults: Mapping[str, object] = field(default_factory=dict)  # for TokenizerConfig
 
     @staticmethod
-    def of(folder: Path) -> "Conventions":
-        """The family decides and not the vocabulary: many have an [unused16] that means nothing."""
+    def for_model(folder: Path) -> "FamilyDefaults":
+        """Goes by model_type, not by the vocabulary: many have an [unused16] that means nothing."""
         model_type = str(read_json(folder / "config.json").get("model_type"))
-        return _BY_MODEL_TYPE.get(model_type, Conventions())
+        return _BY_MODEL_TYPE.get(model_type, FamilyDefaults())
 
 
-# Both makers' tokenizers give SentencePiece each stretch between special tokens as a new text.
-_OPENPANGU = Conventions(
+# `legacy`: both families' tokenizers encode each run between special tokens as a new text.
+_OPENPANGU = FamilyDefaults(
     reasoning_tags=("[unused16]", "[unused17]"),
     bos_before_chat=True,
     tokenizer_defaults={"bos_token": "<s>", "legacy": True},
 )
-_ERNIE_VL = Conventions(tokenizer_defaults={"add_bos_token": False, "legacy": True})
+_ERNIE_VL = FamilyDefaults(tokenizer_defaults={"add_bos_token": False, "legacy": True})
 
 _BY_MODEL_TYPE = {
     "pangu_ultra_moe": _OPENPANGU,

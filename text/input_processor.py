@@ -1,4 +1,4 @@
-"""Puts a request together: the prompt, the model's defaults, and all that needs its tokenizer."""
+"""Builds a Request from a prompt or a chat: sampling defaults, reasoning, grammar and pictures."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -8,30 +8,33 @@ from tandem.core.errors import RequestError
 from tandem.core.reasoning import Reasoning
 from tandem.core.request import Request, RequestLimits
 from tandem.core.sampling_params import MAX_PHRASE_TOKENS, SamplingParams
-from tandem.media.connector import MediaContext, Reader
+from tandem.media.connector import MediaConnector, MediaContext
 from tandem.text.chat.messages import ChatOptions, Message, attachments
-from tandem.text.chat.placeholders import ChatPrompt, too_long
+from tandem.text.chat.placeholders import ChatPrompt, media_too_long_error
 from tandem.text.renderer import Renderer
 from tandem.text.structured_output.grammar import (
-    answer_rules,
     check_grammar,
     check_size,
     constrains_calls,
-    tool_rules,
+    structured_output_grammar,
+    tool_call_grammar,
 )
 from tandem.text.tool_calls.formats import TOOL_FORMATS
 
-_NO_DOWNLOADS = MediaContext()
+_EMPTY_MEDIA_CONTEXT = MediaContext()
 
 
 class InputProcessor:
-    """A request with a grammar must also pass `check`, which is apart because it may be slow."""
+    """Makes the requests that the engine runs.
+
+    A request with a grammar must also pass `check`, a separate call because it can take seconds.
+    """
 
     def __init__(
         self, renderer: Renderer, tool_format: str | None = None, media: MediaSettings | None = None
     ) -> None:
         self._renderer = renderer
-        self.media = Reader(renderer.processor, media or MediaSettings())
+        self.media = MediaConnector(renderer.processor, media or MediaSettings())
         self.tool_format = TOOL_FORMATS[tool_format] if tool_format else renderer.tool_format
         self._think_ids = renderer.token_ids(renderer.reasoning_tags)
         self._marker_ids = renderer.token_ids(self.tool_format.markers if self.tool_format else ())
@@ -40,13 +43,14 @@ class InputProcessor:
     def completions(
         self, prompts: Iterable[Sequence[int]], params: SamplingParams, limits: RequestLimits
     ) -> Iterator[Request]:
-        """Plain text is left to the model, unless the caller says something of reasoning."""
-        asked = params.enable_thinking is not None or params.reasoning_max_tokens is not None
-        grammar = answer_rules(params.structured_outputs) if params.structured_outputs else None
-        params = self._resolved(params)
+        """One request a prompt. Reasoning tags are ordinary tokens unless `params` mention them."""
+        uses_tags = params.enable_thinking is not None or params.reasoning_max_tokens is not None
+        constraint = params.structured_outputs
+        grammar = structured_output_grammar(constraint) if constraint else None
+        params = self._resolve_params(params)
         for prompt in prompts:
-            request = self._request(prompt, params, limits, "prompt")
-            reasoning = self._reasoning(request, is_mid_turn=True) if asked else None
+            request = self._make_request(prompt, params, limits, "prompt")
+            reasoning = self._initial_reasoning(request, is_mid_turn=True) if uses_tags else None
             yield replace(request, reasoning=reasoning, grammar=grammar)
 
     def completion(
@@ -60,18 +64,20 @@ class InputProcessor:
         options: ChatOptions,
         params: SamplingParams,
         limits: RequestLimits,
-        media_context: MediaContext = _NO_DOWNLOADS,
+        media_context: MediaContext = _EMPTY_MEDIA_CONTEXT,
     ) -> Request:
         """Pixels are decoded last, once the prompt is known to fit."""
         # Clients set enable_thinking in either place. Both the template and the device obey.
-        options = options.with_variables(enable_thinking=params.enable_thinking)
+        options = options.with_template_kwargs(enable_thinking=params.enable_thinking)
         if options.chat_template_kwargs.get("enable_thinking") is False:
             params = params.model_copy(update={"enable_thinking": False})
         prompt = self.chat_prompt(messages, options, media_context, params.cache_salt)
         if prompt.layouts and len(prompt.tokens) >= limits.max_length:
-            raise too_long(prompt.layouts, limits.max_length)
-        request = self._request(prompt.tokens, self._resolved(params), limits, "messages")
-        reasoning = self._reasoning(request, options.continue_final_message)
+            raise media_too_long_error(prompt.layouts, limits.max_length)
+        request = self._make_request(
+            prompt.tokens, self._resolve_params(params), limits, "messages"
+        )
+        reasoning = self._initial_reasoning(request, options.continue_final_message)
         request = replace(request, reasoning=reasoning, grammar=self._chat_grammar(options, params))
         if not prompt.layouts:
             return request
@@ -85,11 +91,12 @@ class InputProcessor:
         media_context: MediaContext,
         salt: str | None = None,
     ) -> ChatPrompt:
-        budget = options.mm_processor_kwargs
-        layouts = self.media.layouts(attachments(messages), budget, media_context, salt)
+        mm_kwargs = options.mm_processor_kwargs
+        layouts = self.media.layouts(attachments(messages), mm_kwargs, media_context, salt)
         return self._renderer.chat_prompt(messages, options, layouts)
 
     def check(self, request: Request, field: str, choices: int = 1) -> None:
+        """Raises RequestError, naming `field`, if the request's grammar cannot be enforced."""
         if request.grammar is None:
             return
         check_size(request.grammar, field, choices)
@@ -101,28 +108,28 @@ class InputProcessor:
             raise RequestError("ignore_eos", f"ignore_eos cannot go with {field}, which must end")
         check_grammar(vocabulary, request.grammar, field)
 
-    def _resolved(self, params: SamplingParams) -> SamplingParams:
-        """With the model's defaults but for the length, and without what no actor needs."""
+    def _resolve_params(self, params: SamplingParams) -> SamplingParams:
+        """Fills in the model's defaults but max_tokens, and drops fields that no actor needs."""
         if params.stop:
-            self._renderer.tokenizer_for("stop")
-        given = {*params.model_fields_set, "max_tokens"}
-        changes = {k: v for k, v in self._renderer.sampling_defaults.items() if k not in given}
+            self._renderer.require_tokenizer("stop")
+        explicit = {*params.model_fields_set, "max_tokens"}
+        changes = {k: v for k, v in self._renderer.sampling_defaults.items() if k not in explicit}
         if params.bad_words:
-            changes["bad_token_sequences"] = self._bad_sequences(params)
+            changes["bad_token_sequences"] = self._bad_token_sequences(params)
         return params.model_copy(update=changes | {"bad_words": (), "structured_outputs": None})
 
-    def _request(
+    def _make_request(
         self, prompt: Sequence[int], params: SamplingParams, limits: RequestLimits, field: str
     ) -> Request:
-        is_open = params.max_tokens is None or "max_tokens" not in params.model_fields_set
-        if is_open and (usual := self._renderer.sampling_defaults.get("max_tokens")):
-            most = min(max(usual, params.min_tokens), limits.max_length - len(prompt))
-            params = params.model_copy(update={"max_tokens": max(most, 1)})
+        is_unset = params.max_tokens is None or "max_tokens" not in params.model_fields_set
+        if is_unset and (default_max_tokens := self._renderer.sampling_defaults.get("max_tokens")):
+            limit = min(max(default_max_tokens, params.min_tokens), limits.max_length - len(prompt))
+            params = params.model_copy(update={"max_tokens": max(limit, 1)})
         return limits.make_request(prompt, params, field)
 
-    def _bad_sequences(self, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
+    def _bad_token_sequences(self, params: SamplingParams) -> tuple[tuple[int, ...], ...]:
         """A word has other tokens after a space than at the start of a line."""
-        encode = self._renderer.tokenizer_for("bad_words").encode_inner
+        encode = self._renderer.require_tokenizer("bad_words").encode_continuation
         phrases, size = dict.fromkeys(params.bad_token_sequences), 0
         for word in params.bad_words:
             for text in filter(None, (word.lstrip(" "), f" {word.lstrip(' ')}")):
@@ -135,7 +142,7 @@ class InputProcessor:
                 )
         return tuple(filter(None, phrases))
 
-    def _reasoning(self, request: Request, is_mid_turn: bool) -> Reasoning | None:
+    def _initial_reasoning(self, request: Request, is_mid_turn: bool) -> Reasoning | None:
         params, tags = request.params, self._renderer.reasoning_tags
         if len(self._think_ids) < len(tags):
             if params.enable_thinking or params.reasoning_max_tokens:
@@ -143,16 +150,16 @@ class InputProcessor:
                 raise RequestError(field, f"{field} needs a model with {' and '.join(tags)} tokens")
             return None
         opening, closing = self._think_ids.values()
-        last = self._last_tag(request.tokens, is_mid_turn)
+        last = self._last_reasoning_tag(request.tokens, is_mid_turn)
         if last == closing:
             return None
-        most = 0 if params.enable_thinking is False else params.reasoning_max_tokens
-        most = request.max_length if most is None else min(most, request.max_length)
-        return Reasoning(opening, closing, last == opening, most)
+        limit = 0 if params.enable_thinking is False else params.reasoning_max_tokens
+        limit = request.max_length if limit is None else min(limit, request.max_length)
+        return Reasoning(opening, closing, last == opening, limit)
 
-    def _last_tag(self, prompt: Sequence[int], is_mid_turn: bool) -> int | None:
-        """Of the turn to be continued. Tags in earlier messages are only their text."""
-        tokenizer, tags = self._renderer.tokenizer_for("prompt"), self._think_ids.values()
+    def _last_reasoning_tag(self, prompt: Sequence[int], is_mid_turn: bool) -> int | None:
+        """The last reasoning tag in the turn being generated. Earlier messages' tags are text."""
+        tokenizer, tags = self._renderer.require_tokenizer("prompt"), self._think_ids.values()
         for token in reversed(prompt):
             if token in tags:
                 return token
@@ -162,19 +169,19 @@ class InputProcessor:
         return None
 
     def _chat_grammar(self, options: ChatOptions, params: SamplingParams) -> str | None:
-        wanted = params.structured_outputs
-        if not options.offered:
-            return answer_rules(wanted) if wanted else None
+        structured_outputs = params.structured_outputs
+        if not options.active_tools:
+            return structured_output_grammar(structured_outputs) if structured_outputs else None
         if self.tool_format is None:
             raise RequestError(
                 "tools",
                 "tools need a known format for calls, and the chat template shows none; "
                 "name one with --tool-call-parser",
             )
-        if not wanted and not constrains_calls(options):
+        if not structured_outputs and not constrains_calls(options):
             return None
         vocabulary, ids = self._renderer.vocabulary, self._marker_ids
         special = {
             tag: i for tag, i in ids.items() if vocabulary and vocabulary.is_special_token(i)
         }
-        return tool_rules(options, self.tool_format, special, wanted)
+        return tool_call_grammar(options, self.tool_format, special, structured_outputs)

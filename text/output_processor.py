@@ -1,4 +1,4 @@
-"""One request's output as its caller sees it: tokens, reasoning, text, and stop strings."""
+"""Turns one request's tokens into reasoning and text, and matches stop strings."""
 
 from tandem.core.output_tokens import PromptReport, Tokens, TopLogprobs
 from tandem.core.request import FinishReason, Request
@@ -12,8 +12,11 @@ class OutputProcessor:
     def __init__(
         self, request: Request, tokenizer: Tokenizer | None, markers: frozenset[int] | None = None
     ) -> None:
-        """A chat has `markers`: the special tokens that its parser must see, if any. Only a chat's
-        reasoning is kept apart from its text."""
+        """`markers` is None for a completion.
+
+        For a chat it has the special tokens, if any, that the tool parser must see. Only a chat's
+        reasoning is separated from its text.
+        """
         self.token_ids: list[int] = []
         self.logprobs: list[float] = []
         self.tops: list[TopLogprobs] = []
@@ -26,11 +29,11 @@ class OutputProcessor:
         self._tokenizer = tokenizer
         self._is_chat = markers is not None
         self._is_reasoning = bool(request.reasoning and request.reasoning.has_begun)
-        self._follows_reasoning = False  # and has no text yet
+        self._follows_reasoning = False  # reasoning has ended, and the answer has no text yet
         self._detokenizer = self._new_detokenizer()
-        self._thoughts: list[str] = []
-        self._ready: list[str] = []
-        self._held = ""  # the start of a stop string, perhaps
+        self._reasoning_pieces: list[str] = []
+        self._text_pieces: list[str] = []
+        self._held_text = ""  # held back, since it may be the start of a stop string
 
     def extend(self, tokens: Tokens) -> None:
         self.prompt = tokens.prompt or self.prompt
@@ -40,41 +43,43 @@ class OutputProcessor:
                 self.logprobs.append(logprob)
                 self.tops += tokens.tops[index - 1 : index]
                 self.finish_reason = tokens.finish_reason if index == len(tokens.ids) else None
-                if self._detokenizer and not self._reason(self._detokenizer, token):
-                    self._answer(self._detokenizer, token)
+                if self._detokenizer and not self._add_reasoning_token(self._detokenizer, token):
+                    self._add_answer_token(self._detokenizer, token)
 
     def take_text(self) -> str:
         """The text that has become final since the last call."""
-        pieces, self._ready = self._ready, []
+        pieces, self._text_pieces = self._text_pieces, []
         return "".join(pieces)
 
     def take_reasoning(self) -> str:
-        pieces, self._thoughts = self._thoughts, []
+        pieces, self._reasoning_pieces = self._reasoning_pieces, []
         return "".join(pieces)
 
     def _new_detokenizer(self) -> Detokenizer | None:
         tokenizer = self._tokenizer
         return Detokenizer(tokenizer, self._request.tokens, self.hidden) if tokenizer else None
 
-    def _reason(self, detokenizer: Detokenizer, token: int) -> bool:
+    def _add_reasoning_token(self, detokenizer: Detokenizer, token: int) -> bool:
         """Returns whether the token went to the reasoning, or was one of its tags."""
         if (reasoning := self._request.reasoning) is None:
             return False
-        was_on = self._is_reasoning
-        is_on = self._is_reasoning = reasoning.goes_on(was_on, len(self.token_ids) - 1, token)
-        self.reasoning_tokens += was_on and is_on
-        if not self._is_chat or not (was_on or is_on):
+        was_reasoning = self._is_reasoning
+        index = len(self.token_ids) - 1
+        is_reasoning = self._is_reasoning = reasoning.goes_on(was_reasoning, index, token)
+        self.reasoning_tokens += was_reasoning and is_reasoning
+        if not self._is_chat or not (was_reasoning or is_reasoning):
             return False
-        if was_on and is_on:
-            self._thoughts.append(detokenizer.add(token))
-        if self.finish_reason or not is_on:  # half a character must not spill into the answer
-            self._thoughts.append(detokenizer.flush())
+        if was_reasoning and is_reasoning:
+            self._reasoning_pieces.append(detokenizer.add(token))
+        if self.finish_reason or not is_reasoning:
+            # Half a character must not spill into the answer.
+            self._reasoning_pieces.append(detokenizer.flush())
             self._detokenizer = self._new_detokenizer()
             self._follows_reasoning = self._request.grammar is None
         return True
 
-    def _answer(self, detokenizer: Detokenizer, token: int) -> None:
-        text, params = self._held, self._request.params
+    def _add_answer_token(self, detokenizer: Detokenizer, token: int) -> None:
+        text, params = self._held_text, self._request.params
         is_kept = params.include_stop_str_in_output and token in params.stop_token_ids
         if is_kept or token not in self._request.end_tokens:
             text += detokenizer.add(token)
@@ -91,13 +96,13 @@ class OutputProcessor:
             text = text[: start + size * params.include_stop_str_in_output]
         end = len(text)
         if self.finish_reason is None:
-            end = min((_partial_match(text, stop) for stop in stops), default=end)
-        self._ready.append(text[:end])
-        self._held = text[end:]
+            end = min((_find_partial_stop(text, stop) for stop in stops), default=end)
+        self._text_pieces.append(text[:end])
+        self._held_text = text[end:]
 
 
-def _partial_match(text: str, stop: str) -> int:
-    """Where the longest end of `text` starts that `stop` begins with; len(text) if none does."""
+def _find_partial_stop(text: str, stop: str) -> int:
+    """The start of the longest suffix of `text` that is a prefix of `stop`, or else len(text)."""
     start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)

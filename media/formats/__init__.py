@@ -1,0 +1,1 @@
+"""Decoders for image and video files."""

@@ -1,4 +1,4 @@
-"""ERNIE-4.5-VL's budgets of pixels and frames: the model's own, and a request's changes."""
+"""ERNIE-4.5-VL's bounds on pixels and frames: the model's defaults, and a request's overrides."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,49 +13,49 @@ from tandem.core.files import read_json
 from tandem.core.model_config import ModelFile, image_settings
 from tandem.core.pictures import MAX_PATCHES
 from tandem.media.formats.video_source import MAX_SAMPLED_FRAMES
-from tandem.media.processors.base import FIELD, Budget
+from tandem.media.processors.base import KWARGS_FIELD, ProcessorKwargs
 
-_TOKEN = 28 * 28  # pixels, in the published models
+_PIXELS_PER_TOKEN = 28 * 28  # in the published models
 
 Pixels = Annotated[int, Field(ge=1, le=1 << 30)]
 Frames = Annotated[int, Field(ge=1, le=MAX_SAMPLED_FRAMES)]
 Rate = Annotated[float, Field(gt=0, le=1000)]
 
 
-class Span(NamedTuple):
-    least: int
-    most: int
+class Bounds(NamedTuple):
+    min: int
+    max: int
 
 
 @dataclass(frozen=True)
-class Budgets:
-    image_pixels: Span
-    video_pixels: Span  # of one frame
-    frames: Span
+class ErnieSettings:
+    image_pixels: Bounds
+    video_pixels: Bounds  # of one frame
+    frames: Bounds
     fps: float | None  # None takes every frame, if they are not too many
     num_frames: int | None
 
 
 class _Area(ModelFile):
-    shortest_edge: PositiveInt | None = None  # transformers' names for the least and most pixels
+    shortest_edge: PositiveInt | None = None  # transformers' names for min and max pixels
     longest_edge: PositiveInt | None = None
 
 
-class ImageFile(ModelFile):
+class ImageSettings(ModelFile):
     size: _Area = _Area()
-    min_pixels: PositiveInt = 4 * _TOKEN
-    max_pixels: PositiveInt = 6177 * _TOKEN
+    min_pixels: PositiveInt = 4 * _PIXELS_PER_TOKEN
+    max_pixels: PositiveInt = 6177 * _PIXELS_PER_TOKEN
     resample: Resampling = Resampling.BICUBIC
 
     @property
-    def pixels(self) -> Span:
+    def pixels(self) -> Bounds:
         size = self.size
-        return Span(size.shortest_edge or self.min_pixels, size.longest_edge or self.max_pixels)
+        return Bounds(size.shortest_edge or self.min_pixels, size.longest_edge or self.max_pixels)
 
 
-class VideoFile(ImageFile):
-    min_pixels: PositiveInt = 299 * _TOKEN
-    max_pixels: PositiveInt = 1196 * _TOKEN
+class VideoSettings(ImageSettings):
+    min_pixels: PositiveInt = 299 * _PIXELS_PER_TOKEN
+    max_pixels: PositiveInt = 1196 * _PIXELS_PER_TOKEN
     min_frames: Frames = 16
     max_frames: Frames = 180
     fps: PositiveFloat | None = None
@@ -64,13 +64,13 @@ class VideoFile(ImageFile):
     font: str = "Roboto-Regular.ttf"
 
 
-class _AreaBudget(Budget):
+class _AreaBudget(ProcessorKwargs):
     shortest_edge: Pixels | None = None
     longest_edge: Pixels | None = None
 
 
-class _Budget(Budget):
-    """Under the names of transformers, vLLM and FastDeploy."""
+class _Kwargs(ProcessorKwargs):
+    """Accepts the names of transformers, vLLM and FastDeploy."""
 
     min_pixels: Pixels | None = None
     max_pixels: Pixels | None = None
@@ -89,48 +89,61 @@ class _Budget(Budget):
     video_target_frames: Frames | None = None
 
 
-def read_files(folder: Path) -> tuple[ImageFile, VideoFile]:
+def read_settings(folder: Path) -> tuple[ImageSettings, VideoSettings]:
     """Baidu's folders have no settings for video: its processor takes two frames a second."""
     video = read_json(folder / "processor_config.json").get("video_processor")
     if not isinstance(video, dict):
         video = read_json(folder / "video_preprocessor_config.json") or {"fps": 2}
     return (
-        ImageFile.parse(image_settings(folder), f"the image settings in {folder}"),
-        VideoFile.parse(video, f"the video settings in {folder}"),
+        ImageSettings.parse(image_settings(folder), f"the image settings in {folder}"),
+        VideoSettings.parse(video, f"the video settings in {folder}"),
     )
 
 
-def budgets(image: ImageFile, video: VideoFile, given: Mapping[str, Any], patch: int) -> Budgets:
-    asked = _Budget.parse(given)
-    size, room = asked.size or _AreaBudget(), MAX_PATCHES * patch**2
-    least, most = asked.min_pixels or size.shortest_edge, asked.max_pixels or size.longest_edge
-    for_images = (asked.image_min_pixels or least, asked.image_max_pixels or most)
-    for_videos = (asked.video_min_pixels or least, asked.video_max_pixels or most)
-    if (pixels := max(value or 0 for value in (*for_images, *for_videos))) > room:
-        raise RequestError(FIELD, f"{FIELD} asks for {pixels:,} pixels, and the limit is {room:,}")
+def resolve_settings(
+    image: ImageSettings, video: VideoSettings, mm_kwargs: Mapping[str, Any], patch: int
+) -> ErnieSettings:
+    kwargs = _Kwargs.parse(mm_kwargs)
+    size, limit = kwargs.size or _AreaBudget(), MAX_PATCHES * patch**2
+    lower, upper = kwargs.min_pixels or size.shortest_edge, kwargs.max_pixels or size.longest_edge
+    for_images = (kwargs.image_min_pixels or lower, kwargs.image_max_pixels or upper)
+    for_videos = (kwargs.video_min_pixels or lower, kwargs.video_max_pixels or upper)
+    if (pixels := max(value or 0 for value in (*for_images, *for_videos))) > limit:
+        raise RequestError(
+            KWARGS_FIELD, f"{KWARGS_FIELD} asks for {pixels:,} pixels, and the limit is {limit:,}"
+        )
     frames = (
-        asked.video_min_frames or asked.min_frames,
-        asked.video_max_frames or asked.max_frames,
+        kwargs.video_min_frames or kwargs.min_frames,
+        kwargs.video_max_frames or kwargs.max_frames,
     )
-    fps, count = asked.video_fps or asked.fps, asked.video_target_frames or asked.num_frames
+    fps, count = kwargs.video_fps or kwargs.fps, kwargs.video_target_frames or kwargs.num_frames
     if fps and count:
-        raise RequestError(FIELD, f"{FIELD} may set fps or num_frames, but not both")
+        raise RequestError(KWARGS_FIELD, f"{KWARGS_FIELD} may set fps or num_frames, but not both")
     if count and not (frames[0] or count) <= count <= (frames[1] or count):
-        raise RequestError(FIELD, f"{FIELD} has num_frames outside its min_frames and max_frames")
-    return Budgets(
-        _span("pixels", image.pixels, *for_images, room),
-        _span("pixels", video.pixels, *for_videos, room // 2),  # a picture has two frames
-        _span("frames", Span(video.min_frames, video.max_frames), *frames, MAX_SAMPLED_FRAMES),
+        raise RequestError(
+            KWARGS_FIELD, f"{KWARGS_FIELD} has num_frames outside its min_frames and max_frames"
+        )
+    return ErnieSettings(
+        _resolve_bounds("pixels", image.pixels, *for_images, limit),
+        _resolve_bounds(
+            "pixels", video.pixels, *for_videos, limit // 2
+        ),  # a picture has two frames
+        _resolve_bounds(
+            "frames", Bounds(video.min_frames, video.max_frames), *frames, MAX_SAMPLED_FRAMES
+        ),
         fps or video.fps,
         count or (None if fps else video.num_frames),
     )
 
 
-def _span(unit: str, own: Span, least: int | None, most: int | None, room: int) -> Span:
-    """A bound that the request gives moves the model's other bound out of its way."""
-    if least and most and least > most:
+def _resolve_bounds(
+    unit: str, defaults: Bounds, lower: int | None, upper: int | None, limit: int
+) -> Bounds:
+    """If a request gives only one bound, the model's other bound yields to it."""
+    if lower and upper and lower > upper:
         raise RequestError(
-            FIELD, f"{FIELD} has min_{unit} of {least:,}, which is above max_{unit} of {most:,}"
+            KWARGS_FIELD,
+            f"{KWARGS_FIELD} has min_{unit} of {lower:,}, which is above max_{unit} of {upper:,}",
         )
-    most = min(most or max(own.most, least or 0), room)
-    return Span(min(least or own.least, most), most)
+    upper = min(upper or max(defaults.max, lower or 0), limit)
+    return Bounds(min(lower or defaults.min, upper), upper)

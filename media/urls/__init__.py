@@ -1,0 +1,1 @@
+"""Reads the bytes behind a media URL, within the server's limits."""

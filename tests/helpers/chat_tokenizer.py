@@ -50,7 +50,7 @@ def tool(name, parameters=None, **more):
 
 
 def add_tokenizer(folder, tool_tokens=True):
-    """It has fewer tokens than the model, as is usual."""
+    """Writes a tokenizer to `folder`. It has fewer tokens than the model, as is usual."""
     tags = _TAGS + _TOOL_TAGS * tool_tokens
     pieces = [*tags, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, _MERGES)]
     tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, _MERGES))
@@ -63,7 +63,7 @@ def add_tokenizer(folder, tool_tokens=True):
 
 
 def with_think_tokens(source, folder):
-    """SmolLM2, with two tokens that it has no use for renamed."""
+    """Copies SmolLM2 to `folder`, with two unused tokens renamed to think tags."""
     for path in source.iterdir():
         if path.name.startswith(("tokenizer", "special_tokens")):
             text = path.read_text().replace("<reponame>", "<think>")

@@ -1,3 +1,5 @@
+"""Small tokenizers of the kinds that SmolLM2's does not cover."""
+
 import io
 import json
 

@@ -9,7 +9,7 @@ from tandem import RequestError
 from tandem.text.chat.messages import Message
 from tandem.text.renderer import Renderer
 from tests.helpers.tiny_models import edit_json
-from tests.text.test_input_processor import compose, read
+from tests.text.test_input_processor import make_request, split_reasoning
 
 BOS, TURN, END, OPENING, CLOSING = 1, 330, 331, 332, 333
 ADDED = {TURN: "[unused9]", END: "[unused10]", OPENING: "[unused16]", CLOSING: "[unused17]"}
@@ -19,7 +19,7 @@ HELLO = [Message(role="user", content="Hello")]
 
 @pytest.fixture
 def load(piece_folder, tmp_path):
-    """A folder with a SentencePiece model alone, as both makers publish theirs."""
+    """A folder with a SentencePiece model alone, as both families are published."""
 
     def load(model_type, template=TEMPLATE, **settings):
         shutil.copy(piece_folder / "tokenizer.model", tmp_path)
@@ -52,11 +52,11 @@ def test_openpangus_settings_can_turn_its_bos_off(load):
 
 def test_openpangus_reasoning_is_kept_apart_and_has_a_budget(load):
     renderer = load("pangu_ultra_moe")
-    request = compose(renderer, reasoning_max_tokens=7)
+    request = make_request(renderer, reasoning_max_tokens=7)
     assert request.reasoning == (OPENING, CLOSING, False, 7)
-    parts = read(renderer, request, "[unused16]the dog[unused17]Hello")
+    parts = split_reasoning(renderer, request, "[unused16]the dog[unused17]Hello")
     assert [part.strip() for part in parts] == ["the dog", "Hello"]
-    assert compose(renderer, enable_thinking=False).reasoning.max_tokens == 0
+    assert make_request(renderer, enable_thinking=False).reasoning.max_tokens == 0
 
 
 @pytest.mark.parametrize("model_type", ["ernie4_5_moe_vl", "ernie4_5_vl_moe"])
@@ -71,6 +71,6 @@ def test_the_same_tokens_change_nothing_for_other_families(load, pieces, model_t
     renderer = load(model_type)
     assert renderer.encode("Hello") == [BOS, *pieces("Hello")]
     assert renderer.tokenizer.decode(renderer.encode_chat(HELLO)).startswith("[unused9]Hello")
-    assert compose(renderer).reasoning is None
+    assert make_request(renderer).reasoning is None
     with pytest.raises(RequestError, match="<think> and </think>"):
-        compose(renderer, enable_thinking=True)
+        make_request(renderer, enable_thinking=True)

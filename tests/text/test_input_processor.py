@@ -1,3 +1,5 @@
+"""Requests made from chats: their reasoning state, tools and sampling defaults."""
+
 from itertools import pairwise
 
 import pytest
@@ -26,13 +28,13 @@ def renderer(tmp_path_factory):
     return Renderer(add_tokenizer(tmp_path_factory.mktemp("tags")), VOCAB, 900)
 
 
-def compose(renderer, messages=HELLO, options=None, **fields):
+def make_request(renderer, messages=HELLO, options=None, **fields):
     messages, options = [Message(**m) for m in messages], ChatOptions(**options or {})
     params = SamplingParams(**fields)
     return InputProcessor(renderer).chat(messages, options, params, renderer.limits(900))
 
 
-def read(renderer, request, text, cuts=()):
+def split_reasoning(renderer, request, text, cuts=()):
     """The reasoning and the answer, when the tokens come in groups."""
     ids, output = (
         renderer.tokenizer.encode(text, False),
@@ -61,21 +63,23 @@ def read(renderer, request, text, cuts=()):
 def test_reasoning_starts_in_the_prompts_state_however_it_is_cut(
     renderer, think, text, expected, cuts
 ):
-    request = compose(renderer, options={"chat_template_kwargs": {"think": think}}, stop="STOP")
-    assert read(renderer, request, text, cuts) == expected
+    request = make_request(
+        renderer, options={"chat_template_kwargs": {"think": think}}, stop="STOP"
+    )
+    assert split_reasoning(renderer, request, text, cuts) == expected
 
 
 def test_a_message_can_be_continued_in_the_middle_of_its_reasoning(renderer):
     messages = [*HELLO, {"role": "assistant", "content": "<think>Let me "}]
-    request = compose(renderer, messages, {"continue_final_message": True})
+    request = make_request(renderer, messages, {"continue_final_message": True})
     assert renderer.tokenizer.decode(request.tokens).endswith("assistant\n<think>Let me ")
-    assert read(renderer, request, "see</think>Yes") == ("see", "Yes")
+    assert split_reasoning(renderer, request, "see</think>Yes") == ("see", "Yes")
 
 
 def test_earlier_calls_reach_the_template_as_objects(renderer):
     calls = [{"function": {"name": "f", "arguments": text}} for text in ('{"a":"é"}', '{"cut')]
     messages = [*HELLO, {"role": "assistant", "content": None, "tool_calls": calls}]
-    request = compose(renderer, messages, {"tools": [tool("f", WEATHER)]})
+    request = make_request(renderer, messages, {"tools": [tool("f", WEATHER)]})
     text = renderer.tokenizer.decode(request.tokens)
     assert '"arguments": {"a": "é"}}' in text and '"arguments": "{\\"cut"}' in text
     assert '{"name": "f", "parameters": {"type": "object"' in text
@@ -86,23 +90,29 @@ def test_tools_need_a_template_that_shows_them_and_a_known_format(folder):
     for template, reason in [("{{ messages }}", "ignores"), ("{{ tools }}", "--tool-call-parser")]:
         renderer = Renderer(folder, VOCAB, 900, template)
         with pytest.raises(RequestError, match=reason):
-            compose(renderer, options=options)
-        assert compose(renderer, options=options | {"tool_choice": "none"}).grammar is None
+            make_request(renderer, options=options)
+        assert make_request(renderer, options=options | {"tool_choice": "none"}).grammar is None
     named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": TEMPLATE}]
     edit_json(folder / "tokenizer_config.json", chat_template=named)
     renderer = Renderer(folder, VOCAB, 900)
-    assert len(compose(renderer).tokens) < 9 < len(compose(renderer, options=options).tokens)
+    assert (
+        len(make_request(renderer).tokens) < 9 < len(make_request(renderer, options=options).tokens)
+    )
 
 
 def test_defaults_come_from_the_generation_config_and_a_request_overrides_them(folder):
     path = folder / "generation_config.json"
     edit_json(path, temperature=0.6, top_k=20, top_p=None, max_new_tokens=2000, num_beams=1)
     renderer = Renderer(folder, VOCAB, 900)
-    usual, own = compose(renderer), compose(renderer, temperature=1, max_tokens=5)
-    assert (usual.params.temperature, usual.params.top_k, usual.max_length) == (0.6, 20, 900)
-    assert (own.params.temperature, own.params.top_k, own.params.max_tokens) == (1, 20, 5)
+    default, explicit = make_request(renderer), make_request(renderer, temperature=1, max_tokens=5)
+    assert (default.params.temperature, default.params.top_k, default.max_length) == (0.6, 20, 900)
+    assert (explicit.params.temperature, explicit.params.top_k, explicit.params.max_tokens) == (
+        1,
+        20,
+        5,
+    )
     edit_json(path, do_sample=False, max_new_tokens=30)
-    params = compose(Renderer(folder, VOCAB, 900), max_tokens=None).params
+    params = make_request(Renderer(folder, VOCAB, 900), max_tokens=None).params
     assert (params.temperature, params.max_tokens) == (0, 30)
     edit_json(path, top_p="high")
     with pytest.raises(TandemError, match=r"generation_config\.json: top_p is invalid"):

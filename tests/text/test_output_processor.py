@@ -1,3 +1,5 @@
+"""Streamed text and stop strings, with each kind of tokenizer."""
+
 import random
 
 import pytest
@@ -28,7 +30,7 @@ def stream(renderer, prompt, ids, group=1, **fields):
     return output, deltas
 
 
-def continuation(renderer, text):
+def encode_continuation(renderer, text):
     prompt = renderer.tokenizer.encode("Hello:\n", True)
     ids = renderer.tokenizer.encode("Hello:\nA" + text, True)
     assert ids[: len(prompt)] == prompt
@@ -38,7 +40,7 @@ def continuation(renderer, text):
 @given(text=TEXTS, group=st.integers(1, 4))
 @example(text="🦜𠮷", group=1)
 def test_deltas_join_to_the_whole_text(renderer, text, group):
-    _, deltas = stream(renderer, *continuation(renderer, text), group)
+    _, deltas = stream(renderer, *encode_continuation(renderer, text), group)
     assert "".join(deltas) == "A" + text
 
 
@@ -56,7 +58,7 @@ def test_special_and_unknown_tokens_give_no_text_and_swallow_no_space(renderer):
 
 
 def test_a_character_cut_off_by_the_length_limit_is_marked(renderer):
-    prompt, ids = continuation(renderer, "𠮷")
+    prompt, ids = encode_continuation(renderer, "𠮷")
     text = "".join(stream(renderer, prompt, ids[:-1])[1])
     assert set(text) == {"A", "\ufffd"}
 
@@ -64,7 +66,7 @@ def test_a_character_cut_off_by_the_length_limit_is_marked(renderer):
 @given(text=TEXTS, stop=TEXTS.filter(bool).map(lambda stop: stop[:3]), group=st.integers(1, 4))
 @example(text=" Hello world", stop="o w", group=1)
 def test_text_ends_before_a_stop_string_however_tokens_are_grouped(renderer, text, stop, group):
-    prompt, ids = continuation(renderer, text)
+    prompt, ids = encode_continuation(renderer, text)
     output, deltas = stream(renderer, prompt, ids, group, stop=stop)
     assert "".join(deltas) == "A" + text.split(stop)[0]
     assert output.finish_reason == ("stop" if stop in text else "length")
@@ -72,7 +74,7 @@ def test_text_ends_before_a_stop_string_however_tokens_are_grouped(renderer, tex
 
 
 def test_text_is_held_back_only_while_it_could_be_a_stop_string(renderer):
-    _, deltas = stream(renderer, *continuation(renderer, " world, Hello"), stop="world!")
+    _, deltas = stream(renderer, *encode_continuation(renderer, " world, Hello"), stop="world!")
     assert "".join(deltas[:-1]).startswith("A world,")
 
 

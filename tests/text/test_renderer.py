@@ -1,3 +1,5 @@
+"""Tokenizing prompts and rendering chat templates."""
+
 import json
 import shutil
 import time
@@ -91,19 +93,18 @@ def test_messages_in_their_looser_forms_render_sensibly(folder):
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
     ],
 )
-def test_a_template_that_is_absent_or_objects_is_the_requests_fault(folder, template, message):
+def test_a_missing_or_failing_template_is_a_request_error(folder, template, message):
     edit_json(folder / "tokenizer_config.json", chat_template=template)
     with pytest.raises(RequestError, match=message):
         load(folder).encode_chat(HELLO)
 
 
 @pytest.mark.parametrize(("text", "message"), [("a" * 3201, "3,201 char"), ("\ud800", "surrogate")])
-def test_hopeless_text_is_refused_before_it_is_tokenized(piece_folder, text, message):
+def test_overlong_or_invalid_text_is_refused_before_it_is_tokenized(piece_folder, text, message):
     with pytest.raises(RequestError, match=message):
         load(piece_folder).encode(text)
 
 
-@pytest.mark.timed
 @pytest.mark.parametrize("kind", ["smollm_folder", "piece_folder"])
 def test_other_threads_run_while_a_huge_prompt_is_tokenized(kind, request):
     renderer = Renderer(request.getfixturevalue(kind), 50_000, 1 << 20)

@@ -1,0 +1,1 @@
+"""Chat messages, and their way through the model's chat template."""

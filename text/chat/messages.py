@@ -1,4 +1,4 @@
-"""A chat as a caller states it: the messages, the tools, and what the template is to do."""
+"""A chat as the caller sends it: messages, tools, and options for the template."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,32 +20,38 @@ from tandem.media.attachment import Attachment
 MAX_MESSAGES = 16_384
 MAX_TOOLS = 1024
 
-# Variables that we set ourselves.
-_RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
+# Template variables that we set, and chat_template_kwargs may not.
+_RESERVED_VARIABLES = (
+    "messages",
+    "tools",
+    "add_generation_prompt",
+    "raise_exception",
+    "strftime_now",
+)
 
 
 Parts = tuple[str | Attachment, ...]
 
 
-def _parts(content: Any) -> Parts:
+def _parse_content(content: Any) -> Parts:
     if content is None or isinstance(content, str):
         return (content or "",)
     if not isinstance(content, list | tuple):
         raise ValueError("content must be a text or a list of parts")
-    return tuple(map(_part, content))
+    return tuple(map(_parse_part, content))
 
 
-def _part(part: Any) -> str | Attachment:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind in ("image_url", "video_url"):
-        url = part.get(kind)
+def _parse_part(part: Any) -> str | Attachment:
+    part_type = part.get("type") if isinstance(part, dict) else None
+    if part_type in ("image_url", "video_url"):
+        url = part.get(part_type)
         if not isinstance(url := url.get("url") if isinstance(url, dict) else url, str):
-            raise ValueError(f'a part of type {kind} needs "{kind}": {{"url": ...}}')
-        return Attachment("image" if kind == "image_url" else "video", url)
-    if kind == "image_pil" and isinstance(part.get(kind), Image):
-        return Attachment("image", part[kind])
+            raise ValueError(f'a part of type {part_type} needs "{part_type}": {{"url": ...}}')
+        return Attachment("image" if part_type == "image_url" else "video", url)
+    if part_type == "image_pil" and isinstance(part.get(part_type), Image):
+        return Attachment("image", part[part_type])
     if isinstance(part, dict):
-        part = part.get("refusal" if kind == "refusal" else "text")
+        part = part.get("refusal" if part_type == "refusal" else "text")
     if not isinstance(part, str):
         raise ValueError("only text, image_url and video_url parts are supported")
     return part
@@ -53,7 +59,7 @@ def _part(part: Any) -> str | Attachment:
 
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[Parts, PlainValidator(_parts, str | list[Any] | None)] = ()
+    content: Annotated[Parts, PlainValidator(_parse_content, str | list[Any] | None)] = ()
     name: str | None = None
     reasoning_content: str | None = Field(
         default=None, validation_alias=AliasChoices("reasoning_content", "reasoning")
@@ -63,10 +69,11 @@ class Message(BaseModel):
 
 
 def attachments(messages: Sequence[Message]) -> list[Attachment]:
+    """The messages' images and videos in order, each with its location for error messages."""
     return [
-        replace(part, place=f"messages[{row}].content[{column}]")
-        for row, message in enumerate(messages)
-        for column, part in enumerate(message.content)
+        replace(part, location=f"messages[{message_index}].content[{part_index}]")
+        for message_index, message in enumerate(messages)
+        for part_index, part in enumerate(message.content)
         if isinstance(part, Attachment)
     ]
 
@@ -97,25 +104,25 @@ class ChatOptions(BaseModel):
     continue_final_message: bool = False
 
     @property
-    def offered(self) -> list[Tool]:
-        """Those that the model is told of."""
+    def active_tools(self) -> list[Tool]:
+        """The tools that the model is told about."""
         return [] if self.tool_choice == "none" else self.tools
 
-    def with_variables(self, **variables: object) -> Self:
-        """For the template. Those that are None are left as they are."""
+    def with_template_kwargs(self, **variables: object) -> Self:
+        """A copy with more chat_template_kwargs. A value of None changes nothing."""
         merged = self.chat_template_kwargs | {k: v for k, v in variables.items() if v is not None}
         return self.model_copy(update={"chat_template_kwargs": merged})
 
     @field_validator("tools")
     @classmethod
-    def _distinct(cls, tools: list[Tool]) -> list[Tool]:
+    def _check_distinct_names(cls, tools: list[Tool]) -> list[Tool]:
         if len({tool.function.name for tool in tools}) < len(tools):
             raise ValueError("two of them have the same name")
         return tools
 
     @field_validator("tool_choice")
     @classmethod
-    def _among_the_tools(cls, choice: str | Tool, info: ValidationInfo) -> str | Tool:
+    def _check_tool_choice(cls, choice: str | Tool, info: ValidationInfo) -> str | Tool:
         names = [tool.function.name for tool in info.data.get("tools", ())]
         if choice == "required" and not names:
             raise ValueError("it needs tools")
@@ -125,14 +132,14 @@ class ChatOptions(BaseModel):
 
     @field_validator("chat_template_kwargs")
     @classmethod
-    def _not_ours(cls, variables: dict[str, Any]) -> dict[str, Any]:
-        if taken := [name for name in _RESERVED if name in variables]:
-            raise ValueError(f"it cannot set {taken[0]}")
+    def _check_not_reserved(cls, variables: dict[str, Any]) -> dict[str, Any]:
+        if reserved := [name for name in _RESERVED_VARIABLES if name in variables]:
+            raise ValueError(f"it cannot set {reserved[0]}")
         return variables
 
     @field_validator("continue_final_message")
     @classmethod
-    def _no_new_turn(cls, continues: bool, info: ValidationInfo) -> bool:
+    def _check_no_generation_prompt(cls, continues: bool, info: ValidationInfo) -> bool:
         if continues and info.data.get("add_generation_prompt"):
             raise ValueError("it rules out add_generation_prompt")
         return continues

@@ -1,4 +1,4 @@
-"""Where a chat's images and videos stand among its tokens."""
+"""Expands the placeholder tokens of a chat's images and videos to their full length."""
 
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -6,92 +6,98 @@ from dataclasses import dataclass, replace
 
 from tandem.core.errors import RequestError
 from tandem.core.pictures import Picture
-from tandem.media.attachment import Layout
+from tandem.media.attachment import MediaLayout
 from tandem.text.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    """Its length is known, and none of its pixels has been decoded yet."""
+    """A tokenized chat. Its length is final, and none of its pixels has been decoded yet."""
 
     tokens: list[int]
-    layouts: Sequence[Layout] = ()
-    starts: Sequence[int] = ()  # of each run of each layout
+    layouts: Sequence[MediaLayout] = ()
+    starts: Sequence[int] = ()  # the first position of each run of each layout
 
     def pictures(self) -> Iterator[Picture]:
+        """Decodes the pictures, and gives each its position in the prompt."""
         starts = iter(self.starts)
         for layout in self.layouts:
-            pictures = iter(layout.render())
-            for length in layout.runs:
-                place = next(starts)
-                end = place + length
-                while place < end:
-                    picture = replace(next(pictures), start=place)
-                    place = picture.end
+            pictures = iter(layout.decode())
+            for length in layout.run_lengths:
+                position = next(starts)
+                end = position + length
+                while position < end:
+                    picture = replace(next(pictures), start=position)
+                    position = picture.end
                     yield picture
-                assert place == end, "the pictures do not fill their layout"
+                assert position == end, "the pictures do not fill their layout"
 
 
 class Placeholders:
-    """A model's placeholder tokens. One that a user has typed is spelled out as plain text."""
+    """A model's placeholder tokens. One that a user has typed is tokenized as plain text."""
 
     def __init__(self, tokenizer: Tokenizer, names: Collection[str]) -> None:
         ids = {name: tokenizer.token_id(name) for name in names}
         self._missing = [name for name, token in ids.items() if token is None]
         self._pattern = re.compile("|".join(map(re.escape, names)))
-        self._spelled = {
-            token: tokenizer.encode_inner(name[0]) + tokenizer.encode_inner(name[1:])
+        self._as_text = {
+            token: tokenizer.encode_continuation(name[0]) + tokenizer.encode_continuation(name[1:])
             for name, token in ids.items()
             if token is not None
         }
 
-    def fill(
-        self, texts: Sequence[str], layouts: Sequence[Layout], encode: Callable[[str], list[int]]
+    def expand(
+        self,
+        texts: Sequence[str],
+        layouts: Sequence[MediaLayout],
+        encode: Callable[[str], list[int]],
     ) -> ChatPrompt:
-        """A layout stands between each two texts. All is tokenized as one, as in transformers."""
+        """Joins texts and layouts in turn, and tokenizes them as one string like transformers."""
         if self._missing and not layouts:
             return ChatPrompt(encode(texts[0]))
         if self._missing:
             raise RequestError(
                 "messages", f"images need the token {self._missing[0]}, which the tokenizer lacks"
             )
-        whole, lengths = texts[0], self._typed(texts[0])
+        full_text, lengths = texts[0], self._typed_placeholders(texts[0])
         for layout, text in zip(layouts, texts[1:], strict=True):
-            whole += layout.text + text
-            lengths += [*layout.runs, *self._typed(text)]
-        short = encode(whole)
-        if sum(token in self._spelled for token in short) != len(lengths):
+            full_text += layout.text + text
+            lengths += [*layout.run_lengths, *self._typed_placeholders(text)]
+        unexpanded = encode(full_text)
+        if sum(token in self._as_text for token in unexpanded) != len(lengths):
             raise RequestError("messages", "messages have text that reads as an image's token")
         tokens: list[int] = []
         starts, end, runs = [], 0, iter(lengths)
-        for token in short:
-            if token not in self._spelled:
+        for token in unexpanded:
+            if token not in self._as_text:
                 tokens.append(token)
             elif length := next(runs):
-                _require_room(len(tokens) - end)
+                _require_separator(len(tokens) - end)
                 starts.append(len(tokens))
                 tokens += [token] * length
                 end = len(tokens)
             else:
-                tokens += self._spelled[token]
+                tokens += self._as_text[token]
         if starts:
-            _require_room(len(tokens) - end)
+            _require_separator(len(tokens) - end)
         return ChatPrompt(tokens, layouts, starts)
 
-    def _typed(self, text: str) -> list[int]:
+    def _typed_placeholders(self, text: str) -> list[int]:
+        """A run length of 0 for each placeholder that the user typed."""
         return [0] * len(self._pattern.findall(text))
 
 
-def too_long(layouts: Sequence[Layout], most: int) -> RequestError:
+def media_too_long_error(layouts: Sequence[MediaLayout], limit: int) -> RequestError:
+    num_tokens = sum(layout.num_tokens for layout in layouts)
     return RequestError(
         "messages",
-        f"messages have {sum(layout.tokens for layout in layouts):,} tokens of images and video "
-        f"beside their text, but a request may have {most:,}, output included; send less, lower "
+        f"messages have {num_tokens:,} tokens of images and video "
+        f"beside their text, but a request may have {limit:,}, output included; send less, lower "
         "the budgets in mm_processor_kwargs, or raise --max-model-len",
     )
 
 
-def _require_room(tokens_between: int) -> None:
+def _require_separator(tokens_between: int) -> None:
     if not tokens_between:
         raise RequestError(
             "messages",

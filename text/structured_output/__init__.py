@@ -1,0 +1,1 @@
+"""Structured output: writes grammars, checks them, and computes token masks with llguidance."""

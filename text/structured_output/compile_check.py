@@ -1,6 +1,7 @@
-"""A script that compiles the grammar on its input. If it lives, it prints any fault, as JSON.
+"""A script that compiles the grammar on its standard input, under CPU and memory limits.
 
-It has less stack than the threads that will compile the grammar after it.
+Unless it crashes, it prints llguidance's error as a JSON string, empty if there is none. It has
+less stack than the threads that compile the grammar later, so an overflow shows here first.
 """
 
 import json
@@ -13,8 +14,9 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 
 def _compile(grammar: str) -> None:
-    # Loading the model's tokenizer would take far longer, so any special token stands in for its
-    # own. Those have lines to themselves, and a caller's text never begins a line.
+    # Loading the model's tokenizer would take far longer, so one special token of the byte
+    # tokenizer replaces all the model's. Their rules have lines to themselves, and a caller's text
+    # never begins a line.
     grammar = re.sub(r"(?m)^(\w+): <\[\d+\]>$", r"\1: <[256]>", grammar)
     limits = LLParserLimits(verbose_errors=False)
     matcher = LLMatcher(LLTokenizer("byte"), grammar, log_level=0, limits=limits)

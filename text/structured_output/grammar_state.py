@@ -1,4 +1,4 @@
-"""Follows requests' outputs through their grammar, and says which tokens may come next."""
+"""Tracks a request's position in its grammar, and computes the mask of allowed next tokens."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -11,39 +11,42 @@ from tandem.core.request import Request
 
 
 def compile_grammar(vocabulary: LLTokenizer, grammar: str) -> LLMatcher:
-    """Faults show in the matcher, which then allows only an end token."""
+    """Never raises: on an error the matcher reports it, and allows only an end token."""
     return LLMatcher(vocabulary, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
 
 
 class GrammarState:
-    """A mask has bit t % 8 of byte t // 8 set if token t is allowed. The reasoning is left free."""
+    """One request's progress through its grammar. Reasoning is not constrained.
+
+    A mask has bit t % 8 of byte t // 8 set if token t is allowed.
+    """
 
     def __init__(self, vocabulary: LLTokenizer, request: Request) -> None:
-        self.words = -(-vocabulary.vocab_size // 32)  # in a mask
+        self.mask_words = -(-vocabulary.vocab_size // 32)  # 32-bit words
         self._vocabulary = vocabulary
         self._request = request
-        self._answer: list[int] = []
-        self._index = 0  # in the output
+        self._answer_tokens: list[int] = []
+        self._index = 0  # of the next output token
         self._is_reasoning = bool(request.reasoning and request.reasoning.has_begun)
         self._before_drafts = (self._index, self._is_reasoning)
         self._drafts_consumed = 0
 
     @cached_property
     def matcher(self) -> LLMatcher:
-        """Not a copy of another request's: copies share a lexer, with its lock and its faults."""
+        """Compiled anew for each request: copies would share a lexer, its lock and its errors."""
         matcher = compile_grammar(self._vocabulary, self._request.grammar or "")
-        matcher.consume_tokens(self._answer)
+        matcher.consume_tokens(self._answer_tokens)
         return matcher
 
     def accept_tokens(self, tokens: Sequence[int]) -> None:
-        """What the output has gained since the last call."""
+        """Advances past the output tokens that are new since the last call."""
         answer = [token for token in tokens if self._advance(token)]
         self.matcher.consume_tokens(answer)
-        self._answer += answer
+        self._answer_tokens += answer
         self._before_drafts = (self._index, self._is_reasoning)
 
     def try_draft(self, token: int, mask: bytes) -> bool:
-        """Goes past a draft, if the present mask lets it stand and anything can follow it."""
+        """Advances past a draft, unless `mask` forbids it or it is an end token."""
         if token in self._request.end_tokens or not mask[token // 8] >> token % 8 & 1:
             return False
         if self._advance(token):
@@ -53,32 +56,33 @@ class GrammarState:
     def rollback_drafts(self) -> None:
         self._index, self._is_reasoning = self._before_drafts
         consumed, self._drafts_consumed = self._drafts_consumed, 0
-        if self.matcher.is_error():  # which is for good, though the output may not go that way
+        if self.matcher.is_error():  # errors are permanent, even those that drafts caused
             del self.matcher
         elif consumed:
             self.matcher.rollback(consumed)
 
-    def mask_from(self, grammars: bytes) -> bytes:
+    def apply_reasoning(self, grammar_mask: bytes) -> bytes:
+        """Allows any token during reasoning, and the opening tag as the first token."""
         reasoning = self._request.reasoning
         if self._is_reasoning:
-            return b"\xff" * len(grammars)
+            return b"\xff" * len(grammar_mask)
         if self._index == 0 and reasoning and reasoning.max_tokens:
-            bits = int.from_bytes(grammars, "little") | 1 << reasoning.opening
-            return bits.to_bytes(len(grammars), "little")
-        return grammars
+            bits = int.from_bytes(grammar_mask, "little") | 1 << reasoning.opening
+            return bits.to_bytes(len(grammar_mask), "little")
+        return grammar_mask
 
     def _advance(self, token: int) -> bool:
         """Returns whether the token belongs to the answer."""
-        reasoning, was_on = self._request.reasoning, self._is_reasoning
-        self._is_reasoning = bool(reasoning and reasoning.goes_on(was_on, self._index, token))
+        reasoning, was_inside = self._request.reasoning, self._is_reasoning
+        self._is_reasoning = bool(reasoning and reasoning.goes_on(was_inside, self._index, token))
         self._index += 1
-        return not was_on and not self._is_reasoning
+        return not was_inside and not self._is_reasoning
 
 
-def compute_masks(guides: Sequence[GrammarState], executor: LLExecutor) -> list[bytes]:
-    """All in one call, since handing the GIL over costs more than a usual mask."""
-    if not guides:
+def compute_masks(states: Sequence[GrammarState], executor: LLExecutor) -> list[bytes]:
+    """Computes all masks in one call, since releasing the GIL costs more than a typical mask."""
+    if not states:
         return []
-    table = np.empty((len(guides), guides[0].words), np.int32)
-    fill_next_token_bitmask_par(executor, [(g.matcher, i) for i, g in enumerate(guides)], table)
-    return [guide.mask_from(row.tobytes()) for guide, row in zip(guides, table, strict=True)]
+    table = np.empty((len(states), states[0].mask_words), np.int32)
+    fill_next_token_bitmask_par(executor, [(s.matcher, i) for i, s in enumerate(states)], table)
+    return [state.apply_reasoning(row.tobytes()) for state, row in zip(states, table, strict=True)]

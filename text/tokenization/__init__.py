@@ -1,0 +1,1 @@
+"""Tokenizers, their settings, and incremental detokenization."""

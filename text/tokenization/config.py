@@ -10,11 +10,11 @@ from tandem.core.files import read_json
 from tandem.core.model_config import ModelFile
 
 
-def _content(token: Any) -> Any:
+def _token_text(token: Any) -> Any:
     return token.get("content") if isinstance(token, dict) else token
 
 
-Token = Annotated[str, BeforeValidator(_content)]  # saved as a string or as an object
+Token = Annotated[str, BeforeValidator(_token_text)]  # saved as a string or as an object
 
 
 class AddedToken(BaseModel):
@@ -51,5 +51,5 @@ class TokenizerConfig(ModelFile):
         return cls.parse(settings, f"the tokenizer settings in {folder}")
 
     def named_tokens(self) -> dict[str, str]:
-        """`bos_token` and its like, which templates use as variables."""
+        """`bos_token`, `eos_token` and so on, which chat templates use as variables."""
         return {k: v for k, v in self if k.endswith("_token") and isinstance(v, str)}

@@ -1,10 +1,10 @@
-"""Turning tokens into text one at a time."""
+"""Incremental detokenization: turns tokens into text one at a time."""
 
 from collections.abc import Sequence
 
 from tandem.text.tokenization.tokenizer import Tokenizer
 
-_UNFINISHED = "\ufffd"  # what the first bytes of a character decode to
+_REPLACEMENT_CHARACTER = "\ufffd"  # what the first bytes of a character decode to
 _CONTEXT_TOKENS = 8
 _MAX_WINDOW = 256  # bounds the work per token when a model emits nothing but broken bytes
 
@@ -17,7 +17,7 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: frozenset[int]) -> None:
         self._tokenizer = tokenizer
         self._hidden = hidden
-        self._start_after(self._context(prompt))
+        self._start_after(self._prompt_context(prompt))
 
     def add(self, token: int) -> str:
         """The text that this token completes."""
@@ -25,28 +25,28 @@ class Detokenizer:
             return ""
         self._window.append(token)
         text = self._tokenizer.decode(self._window)
-        whole = text.rstrip(_UNFINISHED) if len(self._window) < _MAX_WINDOW else text
-        new = whole[self._given :]
-        self._given += len(new)
+        complete = text.rstrip(_REPLACEMENT_CHARACTER) if len(self._window) < _MAX_WINDOW else text
+        new = complete[self._emitted_length :]
+        self._emitted_length += len(new)
         context = self._window[self._context_size :]
-        if whole == text and (self._tokenizer.decode(context) or len(context) >= _MAX_WINDOW):
+        if complete == text and (self._tokenizer.decode(context) or len(context) >= _MAX_WINDOW):
             self._start_after(context)
         return new
 
     def flush(self) -> str:
         """What was held back for a character that will not be completed now."""
-        return self._tokenizer.decode(self._window)[self._given :]
+        return self._tokenizer.decode(self._window)[self._emitted_length :]
 
     def _start_after(self, context: list[int]) -> None:
         self._window = context
         self._context_size = len(context)
-        self._given = len(self._tokenizer.decode(context))
+        self._emitted_length = len(self._tokenizer.decode(context))
 
-    def _context(self, prompt: Sequence[int]) -> list[int]:
-        """The shortest end of the prompt that is whole characters."""
+    def _prompt_context(self, prompt: Sequence[int]) -> list[int]:
+        """The shortest suffix of the prompt that decodes to whole characters."""
         tail = [t for t in prompt[-_CONTEXT_TOKENS:] if t not in self._tokenizer.special_ids]
         for start in reversed(range(len(tail))):
             text = self._tokenizer.decode(tail[start:])
-            if text and _UNFINISHED not in text:
+            if text and _REPLACEMENT_CHARACTER not in text:
                 return tail[start:]
         return []

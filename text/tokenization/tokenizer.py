@@ -24,28 +24,28 @@ class Tokenizer(Protocol):
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
 
-    def encode_inner(self, text: str) -> list[int]:
-        """As in the middle of a text, where no space is put before it."""
+    def encode_continuation(self, text: str) -> list[int]:
+        """Encodes as in the middle of a text: adds no leading space and no special tokens."""
 
     def decode(self, ids: Sequence[int]) -> str:
         """Ids that the tokenizer lacks give no text; a model's vocabulary is often padded."""
 
     def token_id(self, token: str) -> int | None: ...
 
-    def for_grammars(self, vocab_size: int) -> str | TokenizerWrapper:
+    def llguidance_source(self, vocab_size: int) -> str | TokenizerWrapper:
         """What llguidance builds its own tokenizer from."""
 
 
 def load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer | None:
-    """Only what a library raises for a file that it cannot parse counts against the file."""
-    kinds = (
+    """None if the folder has no tokenizer. Only a library's parse error is blamed on the file."""
+    loaders = (
         ("tokenizer.json", JsonTokenizer, tokenizers, Exception),
-        ("tokenizer.model", PieceTokenizer, sentencepiece, RuntimeError),
+        ("tokenizer.model", SentencePieceTokenizer, sentencepiece, RuntimeError),
     )
-    for name, kind, library, parse_error in kinds:
+    for name, tokenizer_class, library, parse_error in loaders:
         if (path := folder / name).exists():
             try:
-                return kind(path, config)
+                return tokenizer_class(path, config)
             except TandemError:
                 raise
             except OSError as error:
@@ -61,6 +61,8 @@ def load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer | None:
 
 
 class JsonTokenizer:
+    """A tokenizer.json, through Hugging Face's `tokenizers`."""
+
     def __init__(self, path: Path, config: TokenizerConfig) -> None:
         self._tokenizer = tokenizers.Tokenizer.from_str(read_text(path))
         # Left over from training in many files, and they would change prompts silently.
@@ -79,65 +81,71 @@ class JsonTokenizer:
         )
         return encoding.ids
 
-    def encode_inner(self, text: str) -> list[int]:
-        lead, ids = self.encode("\x02", False), self.encode(f"\x02{text}", False)
-        return ids[len(lead) :] if ids[: len(lead)] == lead else self.encode(text, False)
+    def encode_continuation(self, text: str) -> list[int]:
+        prefix_ids, ids = self.encode("\x02", False), self.encode(f"\x02{text}", False)
+        if ids[: len(prefix_ids)] == prefix_ids:
+            return ids[len(prefix_ids) :]
+        return self.encode(text, False)
 
     def decode(self, ids: Sequence[int]) -> str:
         if len(ids) > 1024:
             return self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0]
         return self._tokenizer.decode(ids, skip_special_tokens=False)
 
-    def for_grammars(self, vocab_size: int) -> str:
+    def llguidance_source(self, vocab_size: int) -> str:
         return self._tokenizer.to_str()
 
     def token_id(self, token: str) -> int | None:
         return self._tokenizer.token_to_id(token)
 
 
-class PieceTokenizer:
-    """SentencePiece never reads control tokens from text, so we cut those and added ones out."""
+class SentencePieceTokenizer:
+    """A tokenizer.model with no tokenizer.json.
+
+    SentencePiece never finds control tokens in text. So we split the text at those and at added
+    tokens, the "atomic" ones, and give it only the runs between them.
+    """
 
     def __init__(self, path: Path, config: TokenizerConfig) -> None:
         self._pieces = pieces = sentencepiece.SentencePieceProcessor(model_file=str(path))
-        bare = path.read_bytes() + _NO_LEADING_SPACE
-        self._inner = sentencepiece.SentencePieceProcessor(model_proto=bare)
-        self._continuation = pieces if config.legacy else self._inner  # after such a token
+        proto = path.read_bytes() + _NO_LEADING_SPACE
+        self._no_prefix_pieces = sentencepiece.SentencePieceProcessor(model_proto=proto)
+        self._after_atomic = pieces if config.legacy else self._no_prefix_pieces
         self._size = pieces.vocab_size()
 
         control = {pieces.id_to_piece(i): i for i in range(self._size) if pieces.is_control(i)}
         added = {token.content: i for i, token in config.added_tokens_decoder.items()}
-        self._whole = control | config.added_tokens | added
+        self._atomic_ids = control | config.added_tokens | added
         special = {*control, *config.named_tokens().values(), *config.additional_special_tokens}
         special |= {
             token.content for token in config.added_tokens_decoder.values() if token.special
         }
         special_ids = {t: i for t in special if (i := self.token_id(t)) is not None}
-        self._whole |= special_ids
+        self._atomic_ids |= special_ids
         self.special_ids = frozenset(special_ids.values())
-        self._text_of = {i: token for token, i in self._whole.items()}
-        longest_first = sorted(filter(None, self._whole), key=len, reverse=True)
+        self._text_of = {i: token for token, i in self._atomic_ids.items()}
+        longest_first = sorted(filter(None, self._atomic_ids), key=len, reverse=True)
         self._splitter = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
         bos = self.token_id(config.bos_token) if config.bos_token else pieces.bos_id()
-        self._start = [bos] if config.add_bos_token and bos is not None and bos >= 0 else []
+        self._bos_ids = [bos] if config.add_bos_token and bos is not None and bos >= 0 else []
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        ids = list(self._start) if add_special_tokens else []
+        ids = list(self._bos_ids) if add_special_tokens else []
         for index, part in enumerate(self._splitter.split(text)):
             if index % 2:
-                ids.append(self._whole[part])
+                ids.append(self._atomic_ids[part])
             else:
-                ids += (self._continuation if index else self._pieces).encode(part)
+                ids += (self._after_atomic if index else self._pieces).encode(part)
         return ids
 
-    def encode_inner(self, text: str) -> list[int]:
-        return self._inner.encode(text)
+    def encode_continuation(self, text: str) -> list[int]:
+        return self._no_prefix_pieces.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         text = ""
-        for is_whole, run in groupby(ids, self._text_of.__contains__):
-            if is_whole:
+        for is_atomic, run in groupby(ids, self._text_of.__contains__):
+            if is_atomic:
                 text += "".join(self._text_of[i] for i in run)
                 continue
             known = [i for i in run if i < self._size]
@@ -147,18 +155,20 @@ class PieceTokenizer:
         return text
 
     def token_id(self, token: str) -> int | None:
-        if token in self._whole:
-            return self._whole[token]
+        if token in self._atomic_ids:
+            return self._atomic_ids[token]
         found = self._pieces.piece_to_id(token)
         return found if self._pieces.id_to_piece(found) == token else None
 
-    def for_grammars(self, vocab_size: int) -> TokenizerWrapper:
-        return TokenizerWrapper(_Spelled([*map(self._bytes, range(vocab_size))], self.encode_inner))
+    def llguidance_source(self, vocab_size: int) -> TokenizerWrapper:
+        tokens = [*map(self._token_bytes, range(vocab_size))]
+        return TokenizerWrapper(_LLGuidanceAdapter(tokens, self.encode_continuation))
 
-    def _bytes(self, token: int) -> bytes:
+    def _token_bytes(self, token: int) -> bytes:
         pieces = self._pieces
         if token in self._text_of or token >= self._size or pieces.is_unknown(token):
-            return b"\xff" + self._text_of.get(token, f"<[{token}]>").encode()  # not for literals
+            # 0xFF marks a special token for llguidance, so that no literal matches it.
+            return b"\xff" + self._text_of.get(token, f"<[{token}]>").encode()
         piece = pieces.id_to_piece(token)
         return (
             bytes.fromhex(piece[3:5]) if pieces.is_byte(token) else piece.replace("▁", " ").encode()
@@ -166,12 +176,12 @@ class PieceTokenizer:
 
 
 @dataclass
-class _Spelled:
+class _LLGuidanceAdapter:
     """The form in which llguidance takes a tokenizer that it cannot read itself."""
 
     tokens: list[bytes]
     encode: Callable[[str], list[int]]
-    eos_token_id: int = 0  # the real ones are given apart
+    eos_token_id: int = 0  # unused: LLTokenizer gets the end tokens as an argument
     bos_token_id: None = None
 
     def __call__(self, text: bytes) -> list[int]:

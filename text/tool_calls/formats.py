@@ -19,6 +19,7 @@ class ToolFormat:
         return tuple(tag for tag in (self.opening, self.closing, *(self.wrapper or ())) if tag)
 
 
+# The keys are the values of --tool-call-parser.
 TOOL_FORMATS: dict[str, ToolFormat] = {
     "hermes": ToolFormat("<tool_call>", "</tool_call>", "arguments"),
     "llama3_json": ToolFormat("", "", "parameters"),

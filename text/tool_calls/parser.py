@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from tandem.text.tool_calls.formats import ToolFormat
-from tandem.text.tool_calls.scanner import Scanner, Step, unescape
+from tandem.text.tool_calls.scanner import JsonScanner, Step, unescape
 
 _ARGUMENT_KEYS = ("arguments", "parameters")
 _ANYTHING = re.compile(r".*", re.DOTALL)
@@ -23,28 +23,32 @@ class CallDelta:
 
 
 @dataclass
-class _Call:
-    """An object that is a call, or may turn out to be one."""
+class _PartialCall:
+    """A JSON object being read that is a tool call, or may turn out to be one."""
 
     name: str = ""
     unsent: list[str] = field(default_factory=list)  # pieces of the arguments
     has_arguments: bool = False
     complete: bool = False
-    foreign: bool = False  # it holds something that a call would not
+    has_foreign_member: bool = False  # it holds something that a call would not
     accepted: bool = False
 
 
 class ToolParser:
-    """Gives the same content and calls however the text is cut, and accepts any text."""
+    """Gives the same content and calls however the text is split, and accepts any text."""
 
-    def __init__(self, form: ToolFormat, names: Collection[str], parallel: bool = True) -> None:
-        self._form = form
+    def __init__(
+        self, tool_format: ToolFormat, names: Collection[str], parallel: bool = True
+    ) -> None:
+        self._format = tool_format
         self._names = frozenset(names)
         self._parallel = parallel
-        self._scanner = Scanner()
+        self._scanner = JsonScanner()
         self._content: list[str] = []
-        self._calls: list[_Call] = []
-        self._steps = self._tagged_answer() if form.opening else self._bare_answer()
+        self._calls: list[_PartialCall] = []
+        self._coroutine = (
+            self._parse_tagged_answer() if tool_format.opening else self._parse_bare_answer()
+        )
 
     @property
     def complete_calls(self) -> int:
@@ -55,7 +59,7 @@ class ToolParser:
         """The new content, and at most one delta for each call."""
         known = len(self._calls)
         self._scanner.extend(text, final)
-        next(self._steps, None)
+        next(self._coroutine, None)
         deltas = []
         for index in range(max(known - 1, 0), len(self._calls)):
             call = self._calls[index]
@@ -67,29 +71,29 @@ class ToolParser:
         self._content.clear()
         return content, deltas
 
-    def _bare_answer(self) -> Step[None]:
+    def _parse_bare_answer(self) -> Step[None]:
         if self._names:
-            yield from self._scanner.span(_SPACE)
-            yield from self._run_of_calls()
+            yield from self._scanner.read_run(_SPACE)
+            yield from self._read_calls()
         while (yield from self._scanner.peek()):
             self._content.append(self._scanner.take_run(_ANYTHING))
 
-    def _tagged_answer(self) -> Step[None]:
-        scanner, form = self._scanner, self._form
-        wrap, unwrap = form.wrapper or ("", "")
-        opening = form.opening if self._names else ""
+    def _parse_tagged_answer(self) -> Step[None]:
+        scanner, tool_format = self._scanner, self._format
+        wrap, unwrap = tool_format.wrapper or ("", "")
+        opening = tool_format.opening if self._names else ""
         closing = ""  # a tag only while a call's block is open
         has_content = after_markup = False
         quoted = 0  # wrapper tags open within the content, as in an answer about XML
         while True:
             scanner.taken.clear()
-            space = yield from scanner.span(_SPACE)
+            space = yield from scanner.read_run(_SPACE)
             if after_markup:
                 space = ""
             if not (yield from scanner.peek()):
                 self._content.append(space)
                 return
-            tag = yield from self._tag((opening, closing, wrap, unwrap), after_markup)
+            tag = yield from self._read_tag((opening, closing, wrap, unwrap), after_markup)
             if tag is None:
                 return
             after_markup = False
@@ -98,9 +102,9 @@ class ToolParser:
                 has_content = True
             elif tag == opening:
                 scanner.taken[:] = [space, tag]
-                yield from scanner.span(_SPACE)
-                after_markup = yield from self._run_of_calls()
-                closing = form.closing if after_markup else ""
+                yield from scanner.read_run(_SPACE)
+                after_markup = yield from self._read_calls()
+                closing = tool_format.closing if after_markup else ""
                 has_content |= not after_markup
             elif tag == closing:
                 closing, after_markup = "", True
@@ -114,7 +118,7 @@ class ToolParser:
                 quoted += 1 if tag == wrap else -1
                 self._content.append(space + tag)
 
-    def _tag(self, tags: tuple[str, ...], after_markup: bool) -> Step[str | None]:
+    def _read_tag(self, tags: tuple[str, ...], after_markup: bool) -> Step[str | None]:
         """Reads the tag that is next, if any. None if the answer is cut off within one."""
         for tag in filter(None, tags):
             found = yield from self._scanner.peek_tag(tag)
@@ -126,27 +130,27 @@ class ToolParser:
                 return None
         return ""
 
-    def _run_of_calls(self) -> Step[bool]:
+    def _read_calls(self) -> Step[bool]:
         """Reads calls while they come. If there is none, all that was taken is content."""
         found = False
-        while (yield from self._call()):
+        while (yield from self._read_call()):
             found = True
-            yield from self._scanner.span(_BETWEEN_CALLS)
+            yield from self._scanner.read_run(_BETWEEN_CALLS)
             self._scanner.taken.clear()
             if (yield from self._scanner.peek()) != "{":
                 return True
         self._content += self._scanner.taken
         return found
 
-    def _call(self) -> Step[bool]:
+    def _read_call(self) -> Step[bool]:
         """Reads one object. True if it was a call, or the start of one that was cut off."""
-        call, bare = _Call(), not self._form.opening
+        call, bare = _PartialCall(), not self._format.opening
         if not (yield from self._scanner.skip("{")):
             return not bare and not (yield from self._scanner.peek())
         if bare and not self._calls and not (yield from self._scanner.peek()):
             return False  # a lone "{" survives, as a lone "<" does
-        closed = yield from self._members(call)
-        if bare and call.foreign and not call.accepted:
+        closed = yield from self._read_members(call)
+        if bare and call.has_foreign_member and not call.accepted:
             return False
         cut_off = not closed and not (yield from self._scanner.peek())
         if call.name and (closed or cut_off):
@@ -156,53 +160,59 @@ class ToolParser:
             call.complete = True
         return call.accepted or cut_off
 
-    def _members(self, call: _Call) -> Step[bool]:
+    def _read_members(self, call: _PartialCall) -> Step[bool]:
         """True at the object's end; False as soon as it is cut off, broken or not a call."""
-        scanner, tagged = self._scanner, bool(self._form.opening)
+        scanner, tagged = self._scanner, bool(self._format.opening)
         while True:
-            yield from scanner.span(_BETWEEN_MEMBERS)
+            yield from scanner.read_run(_BETWEEN_MEMBERS)
             character = yield from scanner.peek()
             if character != '"':
                 return (yield from scanner.skip("}")) or (tagged and character == "<")
-            key, closed = yield from scanner.whole_string()
-            call.foreign |= not _fits(key, closed, ("name", "type", *_ARGUMENT_KEYS))
-            yield from scanner.span(_SPACE)
+            key, closed = yield from scanner.read_string()
+            call.has_foreign_member |= not _could_match(
+                key, closed, ("name", "type", *_ARGUMENT_KEYS)
+            )
+            yield from scanner.read_run(_SPACE)
             if not (yield from scanner.skip(":")):
                 return False
-            yield from scanner.span(_SPACE)
+            yield from scanner.read_run(_SPACE)
             if key == "name" and not call.name:
-                closed = yield from self._name(call)
+                closed = yield from self._read_name(call)
             elif key in _ARGUMENT_KEYS and not call.has_arguments:
                 call.has_arguments = True
                 if call.name:
                     self._accept(call)
-                closed = call.complete = yield from self._arguments(call)
+                closed = call.complete = yield from self._read_arguments(call)
             else:
-                value, closed = yield from scanner.whole_value()
-                call.foreign |= not (key == "type" and _fits(value, closed, ['"function"']))
+                value, closed = yield from scanner.read_value()
+                call.has_foreign_member |= not (
+                    key == "type" and _could_match(value, closed, ['"function"'])
+                )
             if not closed:
                 return False
 
-    def _name(self, call: _Call) -> Step[bool]:
+    def _read_name(self, call: _PartialCall) -> Step[bool]:
         if (yield from self._scanner.peek()) != '"':
             return False
-        name, closed = yield from self._scanner.whole_string()
-        if not self._form.opening and not _fits(name, closed, self._names):
-            call.foreign = True
+        name, closed = yield from self._scanner.read_string()
+        if not self._format.opening and not _could_match(name, closed, self._names):
+            call.has_foreign_member = True
             return False
         call.name = name if closed else ""
         # Without a tag, a name alone proves little: {"name": "search", "age": 3} is an answer.
-        if call.name and (self._form.opening or call.has_arguments):
+        if call.name and (self._format.opening or call.has_arguments):
             self._accept(call)
         return bool(call.name)
 
-    def _arguments(self, call: _Call) -> Step[bool]:
+    def _read_arguments(self, call: _PartialCall) -> Step[bool]:
         scanner = self._scanner
         if (yield from scanner.peek()) in ("{", "["):
-            return (yield from scanner.value(call.unsent.append))
+            return (yield from scanner.stream_value(call.unsent.append))
         if (yield from scanner.peek_tag('"{')) == '"{':
-            return (yield from scanner.string(lambda piece: call.unsent.append(unescape(piece))))
-        value, closed = yield from scanner.whole_value()
+            return (
+                yield from scanner.stream_string(lambda piece: call.unsent.append(unescape(piece)))
+            )
+        value, closed = yield from scanner.read_value()
         if closed:
             inside = unescape(value[1:-1]).strip() if value[0] == '"' else value
             if inside in ("", "null"):
@@ -212,12 +222,12 @@ class ToolParser:
             call.unsent.append(value)
         return closed
 
-    def _accept(self, call: _Call) -> None:
+    def _accept(self, call: _PartialCall) -> None:
         if not call.accepted and (self._parallel or not self._calls):
             self._calls.append(call)
         call.accepted = True
 
 
-def _fits(text: str, whole: bool, options: Collection[str]) -> bool:
+def _could_match(text: str, whole: bool, options: Collection[str]) -> bool:
     """Whether `text` is one of `options`, or might have become one had it not been cut off."""
     return text in options if whole else any(option.startswith(text) for option in options)

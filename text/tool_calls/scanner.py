@@ -18,40 +18,42 @@ _SCALAR = re.compile(r"[\w.+-]*")
 _HEX = re.compile(r"[0-9a-fA-F]")
 # Surrogates stay escaped: half a pair cannot be encoded, and in JSON the escape means the same.
 _ESCAPE = re.compile(r'\\(["\\/bfnrt]|u(?![dD][89a-fA-F])[0-9a-fA-F]{4})')
-_CONTROLS = dict(zip("bfnrt", "\b\f\n\r\t", strict=True))
+_CONTROL_ESCAPES = dict(zip("bfnrt", "\b\f\n\r\t", strict=True))
 
 
-class Scanner:
+class JsonScanner:
+    """A cursor over streamed text. Its generator methods wait for more text where they need it."""
+
     def __init__(self) -> None:
         self.taken: list[str] = []  # what was read since the owner last cleared it
         self._text = ""
-        self._at = 0
+        self._position = 0
         self._final = False
 
     def extend(self, text: str, final: bool) -> None:
         # A step waits with less than a tag unread, so this copies little.
-        self._text, self._at, self._final = self._text[self._at :] + text, 0, final
+        self._text, self._position, self._final = self._text[self._position :] + text, 0, final
 
     def take(self, count: int = 1) -> str:
-        piece = self._text[self._at : self._at + count]
-        self._at += len(piece)
+        piece = self._text[self._position : self._position + count]
+        self._position += len(piece)
         self.taken.append(piece)
         return piece
 
     def take_run(self, run: re.Pattern[str]) -> str:
         """As much of a run of characters as has arrived."""
-        found = run.match(self._text, self._at)
-        return self.take(found.end() - self._at if found else 0)
+        found = run.match(self._text, self._position)
+        return self.take(found.end() - self._position if found else 0)
 
     def peek(self) -> Step[str]:
         """The next character; empty at the end of the text."""
-        while self._at == len(self._text) and not self._final:
+        while self._position == len(self._text) and not self._final:
             yield
-        return self._text[self._at : self._at + 1]
+        return self._text[self._position : self._position + 1]
 
     def peek_tag(self, tag: str) -> Step[str]:
         """`tag` if it is next, the start of it if the text ends there, or else nothing."""
-        while tag.startswith(ahead := self._text[self._at : self._at + len(tag)]):
+        while tag.startswith(ahead := self._text[self._position : self._position + len(tag)]):
             if ahead == tag or self._final:
                 return ahead
             yield
@@ -60,14 +62,14 @@ class Scanner:
     def skip(self, character: str) -> Step[bool]:
         return (yield from self.peek()) == character and bool(self.take())
 
-    def span(self, run: re.Pattern[str]) -> Step[str]:
+    def read_run(self, run: re.Pattern[str]) -> Step[str]:
         """The whole of a run of characters."""
         pieces = [self.take_run(run)]
         while (yield from self.peek()) and (piece := self.take_run(run)):
             pieces.append(piece)
         return "".join(pieces)
 
-    def string(self, sink: Sink) -> Step[bool]:
+    def stream_string(self, sink: Sink) -> Step[bool]:
         """Passes on the inside of the string that is next, escapes whole. True if it closed."""
         self.take()
         while (character := (yield from self.peek())) not in ('"', ""):
@@ -82,17 +84,17 @@ class Scanner:
             sink(escape)
         return (yield from self.skip('"'))
 
-    def value(self, sink: Sink) -> Step[bool]:
+    def stream_value(self, sink: Sink) -> Step[bool]:
         """Passes on a JSON value as written. True if it closed; only its nesting is checked."""
         if (yield from self.peek()) not in ('"', "{", "["):
-            sink(scalar := (yield from self.span(_SCALAR)))
+            sink(scalar := (yield from self.read_run(_SCALAR)))
             return bool(scalar and (yield from self.peek()))
         depth = 0
         # Outside a string, "<" starts the tag after a value that the model left open.
         while (character := (yield from self.peek())) not in ("<", ""):
             if character == '"':
                 sink('"')
-                if not (yield from self.string(sink)):
+                if not (yield from self.stream_string(sink)):
                     return False
                 sink('"')
             elif character in "{[]}":
@@ -104,14 +106,14 @@ class Scanner:
                 return True
         return False
 
-    def whole_value(self) -> Step[tuple[str, bool]]:
+    def read_value(self) -> Step[tuple[str, bool]]:
         pieces: list[str] = []
-        closed = yield from self.value(pieces.append)
+        closed = yield from self.stream_value(pieces.append)
         return "".join(pieces), closed
 
-    def whole_string(self) -> Step[tuple[str, bool]]:
+    def read_string(self) -> Step[tuple[str, bool]]:
         pieces: list[str] = []
-        closed = yield from self.string(pieces.append)
+        closed = yield from self.stream_string(pieces.append)
         return unescape("".join(pieces)), closed
 
 
@@ -120,6 +122,6 @@ def unescape(text: str) -> str:
 
     def decode(escape: re.Match[str]) -> str:
         code = escape[1]
-        return chr(int(code[1:], 16)) if code[0] == "u" else _CONTROLS.get(code, code)
+        return chr(int(code[1:], 16)) if code[0] == "u" else _CONTROL_ESCAPES.get(code, code)
 
     return _ESCAPE.sub(decode, text)

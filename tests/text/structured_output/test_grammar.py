@@ -40,9 +40,9 @@ def renderer(request, tmp_path_factory, piece_folder):
     return Renderer(folder, VOCAB, 4000)
 
 
-def compose(renderer, form=None, shape=None, **options):
+def make_request(renderer, format_name=None, shape=None, **options):
     input_processor, params = (
-        InputProcessor(renderer, form),
+        InputProcessor(renderer, format_name),
         SamplingParams(structured_outputs=shape),
     )
     messages = [Message(role="user", content="Hello")]
@@ -52,40 +52,42 @@ def compose(renderer, form=None, shape=None, **options):
     return input_processor, request
 
 
-def mask_after(guide, tokens):
-    guide.accept_tokens(tokens)
-    return compute_masks([guide], EXECUTOR)[0]
+def mask_after(state, tokens):
+    state.accept_tokens(tokens)
+    return compute_masks([state], EXECUTOR)[0]
 
 
-def wander(renderer, input_processor, request, seed):
+def random_walk(renderer, input_processor, request, seed):
     """The text of a random walk through the masks."""
-    guide, rng, ids = GrammarState(renderer.vocabulary, request), random.Random(seed), []
+    state, rng, ids = GrammarState(renderer.vocabulary, request), random.Random(seed), []
     while not ids or ids[-1] not in request.end_tokens:
         bits = np.unpackbits(
-            np.frombuffer(mask_after(guide, ids[-1:]), np.uint8), bitorder="little"
+            np.frombuffer(mask_after(state, ids[-1:]), np.uint8), bitorder="little"
         )
         ids.append(int(rng.choice(np.flatnonzero(bits))))
-    assert not guide.matcher.is_error()
+    assert not state.matcher.is_error()
     output = OutputProcessor(request, renderer.tokenizer, input_processor.markers)
     output.extend(Tokens("", 0, ids, [0.0] * len(ids), "stop"))
     return output.take_text()
 
 
 def allows(renderer, request, text):
-    guide = GrammarState(renderer.vocabulary, request)
-    ids = renderer.tokenizer.encode_inner(text)
-    mask, end = mask_after(guide, ids), request.end_tokens[0]
-    return not guide.matcher.is_error() and bool(mask[end // 8] >> end % 8 & 1)
+    state = GrammarState(renderer.vocabulary, request)
+    ids = renderer.tokenizer.encode_continuation(text)
+    mask, end = mask_after(state, ids), request.end_tokens[0]
+    return not state.matcher.is_error() and bool(mask[end // 8] >> end % 8 & 1)
 
 
-@pytest.mark.parametrize("form", TOOL_FORMATS)
+@pytest.mark.parametrize("format_name", TOOL_FORMATS)
 @pytest.mark.parametrize("choice", ["required", tool("weather")])
-def test_forced_calls_parse_and_fit_their_schemas(renderer, form, choice):
-    input_processor, request = compose(renderer, form, tools=TOOLS, tool_choice=choice)
+def test_forced_calls_parse_and_fit_their_schemas(renderer, format_name, choice):
+    input_processor, request = make_request(renderer, format_name, tools=TOOLS, tool_choice=choice)
     names, counts = set(), set()
     for seed in range(30):
-        parser = ToolParser(TOOL_FORMATS[form], [t["function"]["name"] for t in TOOLS])
-        content, calls = parser.feed(wander(renderer, input_processor, request, seed), final=True)
+        parser = ToolParser(TOOL_FORMATS[format_name], [t["function"]["name"] for t in TOOLS])
+        content, calls = parser.feed(
+            random_walk(renderer, input_processor, request, seed), final=True
+        )
         assert content == "" and len(calls) == parser.complete_calls > 0
         for call in calls:
             schema = WEATHER if call.name == "weather" else {"const": {}}
@@ -93,16 +95,16 @@ def test_forced_calls_parse_and_fit_their_schemas(renderer, form, choice):
         names.update(call.name for call in calls)
         counts.add(len(calls))
     assert len(names) == (3 if choice == "required" else 1)
-    assert (max(counts) > 1) == (choice == "required" and form != "llama3_json")
+    assert (max(counts) > 1) == (choice == "required" and format_name != "llama3_json")
 
 
-@pytest.mark.parametrize("form", TOOL_FORMATS)
-def test_a_strict_tool_leaves_text_free_and_holds_calls_to_the_schema(renderer, form):
-    assert compose(renderer, form, tools=TOOLS)[1].grammar is None
+@pytest.mark.parametrize("format_name", TOOL_FORMATS)
+def test_a_strict_tool_leaves_text_free_and_holds_calls_to_the_schema(renderer, format_name):
+    assert make_request(renderer, format_name, tools=TOOLS)[1].grammar is None
     tools = [tool("weather", WEATHER, strict=True), tool("loose", WEATHER)]
-    _, request = compose(renderer, form, tools=tools, parallel_tool_calls=False)
-    _, with_shape = compose(renderer, form, {"choice": ["yes"]}, tools=tools)
-    tags = TOOL_FORMATS[form]
+    _, request = make_request(renderer, format_name, tools=tools, parallel_tool_calls=False)
+    _, with_choice = make_request(renderer, format_name, {"choice": ["yes"]}, tools=tools)
+    tags = TOOL_FORMATS[format_name]
 
     def call(name, **arguments):
         body = json.dumps({"name": name, tags.arguments_key: arguments})
@@ -113,7 +115,7 @@ def test_a_strict_tool_leaves_text_free_and_holds_calls_to_the_schema(renderer, 
         assert allows(renderer, request, text), text
     for text in (call("weather", city="Oslo"), call("other"), f"{good}\n{good}"):
         assert not allows(renderer, request, text), text
-    assert [allows(renderer, with_shape, text) for text in (good, "yes", "no")] == [1, 1, 0]
+    assert [allows(renderer, with_choice, text) for text in (good, "yes", "no")] == [1, 1, 0]
     if tags.opening:
         assert allows(renderer, request, f"Let me look.\n{good}")
     if tags.wrapper:
@@ -121,16 +123,20 @@ def test_a_strict_tool_leaves_text_free_and_holds_calls_to_the_schema(renderer, 
 
 
 @pytest.mark.parametrize("pattern", [r"^\d{3}/\w$", "a|b\nc", "", r"[\]/]\\", " é🦜"])
-def test_a_pattern_means_what_it_says(renderer, pattern):
-    input_processor, request = compose(renderer, shape={"regex": pattern})
+def test_output_matches_its_regex(renderer, pattern):
+    input_processor, request = make_request(renderer, shape={"regex": pattern})
     for seed in range(5):
-        assert re.fullmatch(pattern, wander(renderer, input_processor, request, seed), re.ASCII)
+        assert re.fullmatch(
+            pattern, random_walk(renderer, input_processor, request, seed), re.ASCII
+        )
 
 
-def test_choices_are_only_text(renderer):
+def test_choices_are_matched_literally(renderer):
     choices = ["", '" | /.*/', "a\\", "<think>", "\x7f\x00\n"]
-    input_processor, request = compose(renderer, shape={"choice": choices})
-    assert {wander(renderer, input_processor, request, seed) for seed in range(60)} == set(choices)
+    input_processor, request = make_request(renderer, shape={"choice": choices})
+    assert {random_walk(renderer, input_processor, request, seed) for seed in range(60)} == set(
+        choices
+    )
 
 
 class Generated(pydantic.BaseModel):
@@ -139,27 +145,30 @@ class Generated(pydantic.BaseModel):
     day: datetime.date
 
 
-def test_annotations_do_not_stand_in_the_way_and_only_a_loose_tool_may_skip_a_rule(renderer):
+def test_annotations_are_ignored_and_only_a_non_strict_tool_may_skip_a_keyword(renderer):
     schema = Generated.model_json_schema() | {"propertyNames": {"type": "string"}}
-    _, request = compose(renderer, shape={"json": schema})
+    _, request = make_request(renderer, shape={"json": schema})
     texts = [f'{{"id": "1", "format": "a", "day": "{day}"}}' for day in ("2020-01-31", "soon")]
     assert [allows(renderer, request, text) for text in texts] == [True, False]
     unique = {"properties": {"tags": {"type": "array", "uniqueItems": True}}}
-    compose(renderer, tools=[tool("f", unique)], tool_choice="required")
+    make_request(renderer, tools=[tool("f", unique)], tool_choice="required")
     with pytest.raises(RequestError, match="uniqueItems"):
-        compose(renderer, tools=[tool("f", unique, strict=True)])
+        make_request(renderer, tools=[tool("f", unique, strict=True)])
 
 
-def test_a_draft_that_is_too_much_for_the_grammar_does_not_end_it(renderer):
-    _, request = compose(renderer, shape={"regex": "x(y[bc]a{100000000}|z[bc]{4})"})
-    guide, encode = GrammarState(renderer.vocabulary, request), renderer.tokenizer.encode_inner
-    before = mask = mask_after(guide, encode("x"))
+def test_a_grammar_error_caused_by_a_draft_is_rolled_back(renderer):
+    _, request = make_request(renderer, shape={"regex": "x(y[bc]a{100000000}|z[bc]{4})"})
+    state, encode = (
+        GrammarState(renderer.vocabulary, request),
+        renderer.tokenizer.encode_continuation,
+    )
+    before = mask = mask_after(state, encode("x"))
     for draft in encode("y") + encode("c") + encode("a"):
-        assert guide.try_draft(draft, mask)
-        [mask] = compute_masks([guide], EXECUTOR)
-    assert guide.matcher.is_error()
-    guide.rollback_drafts()
-    assert mask_after(guide, []) == before and not guide.matcher.is_error()
+        assert state.try_draft(draft, mask)
+        [mask] = compute_masks([state], EXECUTOR)
+    assert state.matcher.is_error()
+    state.rollback_drafts()
+    assert mask_after(state, []) == before and not state.matcher.is_error()
 
 
 def chain_of_references(length, first="a0"):
@@ -183,9 +192,9 @@ def chain_of_references(length, first="a0"):
     ],
 )
 def test_a_grammar_that_cannot_be_followed_is_refused(renderer, monkeypatch, shape, reason):
-    monkeypatch.setattr(grammar, "_TRIAL_SECONDS", 1)
+    monkeypatch.setattr(grammar, "_COMPILE_SECONDS", 1)
     with pytest.raises(RequestError, match=f"shape cannot be enforced: .*{reason}"):
-        compose(renderer, shape=shape)
+        make_request(renderer, shape=shape)
     with pytest.raises(RequestError, match=reason):
-        compose(renderer, shape=shape, tools=TOOLS)
-    compose(renderer, shape={"json": chain_of_references(30)})
+        make_request(renderer, shape=shape, tools=TOOLS)
+    make_request(renderer, shape={"json": chain_of_references(30)})

@@ -1,3 +1,5 @@
+"""The streaming tool-call parser, on whole, odd and truncated answers split anywhere."""
+
 import json
 import time
 
@@ -9,24 +11,24 @@ from tandem.text.tool_calls.formats import TOOL_FORMATS, detect_tool_format
 from tandem.text.tool_calls.parser import CallDelta, ToolParser
 
 NAMES = ("f", "get_weather")
-FORMS = st.sampled_from(list(TOOL_FORMATS))
+FORMATS = st.sampled_from(list(TOOL_FORMATS))
 SIZES = st.lists(st.integers(1, 12), min_size=1, max_size=6)
 MARKUP = [*TOOL_FORMATS["ernie45"].markers, *'{}[]"\\<:,; \n', "<tool_", "</", "é", "🦜"]
 CALL = '{"name": "f", "arguments": {"a": 1}}'
-F = ("f", '{"a": 1}')
+PARSED_CALL = ("f", '{"a": 1}')
 
 
-def joined(pieces, most=8):
-    return st.lists(st.sampled_from(pieces), max_size=most).map("".join)
+def joined(pieces, max_size=8):
+    return st.lists(st.sampled_from(pieces), max_size=max_size).map("".join)
 
 
 def tagged(body):
     return f"<tool_call>\n{body}\n</tool_call>"
 
 
-def stream(form, text, sizes, names=NAMES, parallel=True):
+def stream(format_name, text, sizes, names=NAMES, parallel=True):
     """The content, each call's name and arguments, and the count of complete calls."""
-    parser, results, at = ToolParser(TOOL_FORMATS[form], names, parallel), [], 0
+    parser, results, at = ToolParser(TOOL_FORMATS[format_name], names, parallel), [], 0
     while at < len(text):
         size = sizes[len(results) % len(sizes)]
         results.append(parser.feed(text[at : at + size], final=at + size > len(text)))
@@ -45,16 +47,16 @@ def stream(form, text, sizes, names=NAMES, parallel=True):
     return content, [(name, "".join(pieces)) for name, pieces in calls], parser.complete_calls
 
 
-def parse(form, text, **options):
-    whole = stream(form, text, [len(text) + 1], **options)
-    assert stream(form, text, [1], **options) == whole
+def parse(format_name, text, **options):
+    whole = stream(format_name, text, [len(text) + 1], **options)
+    assert stream(format_name, text, [1], **options) == whole
     return whole
 
 
 @st.composite
 def answers(draw):
     """A format, a well-formed answer in it, and the answer's content and calls."""
-    form, bodies, calls = draw(FORMS), [], []
+    format_name, bodies, calls = draw(FORMATS), [], []
     strings = joined(MARKUP, 4)
     values = strings | st.none() | st.lists(strings | st.integers(), max_size=2)
     for name in draw(st.lists(st.sampled_from(NAMES), min_size=1, max_size=3)):
@@ -69,39 +71,39 @@ def answers(draw):
         bodies.append("{" + ", ".join(draw(st.permutations(members))) + "}")
         calls.append((name, arguments))
     space = draw(joined(" \n", 2))
-    if form == "llama3_json":
-        return form, space + (draw(joined(";,", 1)) + space).join(bodies) + space, "", calls
+    if format_name == "llama3_json":
+        return format_name, space + (draw(joined(";,", 1)) + space).join(bodies) + space, "", calls
     prose = content = draw(joined(["Hi", " a < b", "\n\n{}", '"']))
-    if form == "ernie45" and draw(st.booleans()):
+    if format_name == "ernie45" and draw(st.booleans()):
         prose = f"{space}<response>\n{content}\n</response>"
-    return form, space.join([prose, *map(tagged, bodies), ""]), content, calls
+    return format_name, space.join([prose, *map(tagged, bodies), ""]), content, calls
 
 
 @given(answers(), SIZES)
 @settings(deadline=None)
 def test_well_formed_answers_parse_however_they_are_cut(answer, sizes):
-    form, text, content, calls = answer
-    assert stream(form, text, sizes) == (content, calls, len(calls))
-    assert stream(form, text, sizes, parallel=False) == (content, calls[:1], 1)
+    format_name, text, content, calls = answer
+    assert stream(format_name, text, sizes) == (content, calls, len(calls))
+    assert stream(format_name, text, sizes, parallel=False) == (content, calls[:1], 1)
 
 
 STARTS = ["", "{", '{"name":"f"', '{"name":"f","arguments":', '{"parameters":"{']
-SOUP = joined([*MARKUP, *STARTS, CALL, '"name":', '"f"', "null", "\\u", "d83e", "00"], 16)
+FRAGMENTS = joined([*MARKUP, *STARTS, CALL, '"name":', '"f"', "null", "\\u", "d83e", "00"], 16)
 
 
-@given(FORMS, st.sampled_from(STARTS), SOUP, SIZES, st.sampled_from([NAMES, NAMES, ()]))
+@given(FORMATS, st.sampled_from(STARTS), FRAGMENTS, SIZES, st.sampled_from([NAMES, NAMES, ()]))
 @settings(max_examples=400, deadline=None)
-def test_any_text_parses_the_same_however_it_is_cut(form, start, soup, sizes, names):
-    text = (start and TOOL_FORMATS[form].opening + start) + soup
-    assert stream(form, text, sizes, names) == parse(form, text, names=names)
+def test_any_text_parses_the_same_however_it_is_cut(format_name, start, fragments, sizes, names):
+    text = (start and TOOL_FORMATS[format_name].opening + start) + fragments
+    assert stream(format_name, text, sizes, names) == parse(format_name, text, names=names)
 
 
-@given(FORMS, joined([*' \n"\\}x', "{x", "< ", "<b>", "<tools>", '{"a": 1}']))
-def test_an_answer_without_markers_is_unchanged(form, text):
-    assert parse(form, text) == (text, [], 0)
+@given(FORMATS, joined([*' \n"\\}x', "{x", "< ", "<b>", "<tools>", '{"a": 1}']))
+def test_an_answer_without_markers_is_unchanged(format_name, text):
+    assert parse(format_name, text) == (text, [], 0)
 
 
-@pytest.mark.parametrize("form", TOOL_FORMATS)
+@pytest.mark.parametrize("format_name", TOOL_FORMATS)
 @pytest.mark.parametrize(
     ("body", "arguments"),
     [
@@ -114,26 +116,30 @@ def test_an_answer_without_markers_is_unchanged(form, text):
         (r'{"name": "f", "arguments": "{\"\u00e9\": \"\ud83e\"}"}', r'{"é": "\ud83e"}'),
         ('{"id": {"name": "g"}, "n": -1.5, "name": "f", "arguments": {}}', "{}"),
         ('{"name": "f", "arguments": {}, "name": "g", "parameters": [1]}', "{}"),
-        (CALL + "}", F[1]),
-        (CALL[:-1], F[1]),
+        (CALL + "}", PARSED_CALL[1]),
+        (CALL[:-1], PARSED_CALL[1]),
     ],
 )
-def test_odd_calls_are_understood(form, body, arguments):
-    text = tagged(body) if TOOL_FORMATS[form].opening else body
-    assert parse(form, text) == ("", [("f", arguments)], 1)
+def test_odd_calls_are_understood(format_name, body, arguments):
+    text = tagged(body) if TOOL_FORMATS[format_name].opening else body
+    assert parse(format_name, text) == ("", [("f", arguments)], 1)
 
 
 @pytest.mark.parametrize(
-    ("form", "text", "expected"),
+    ("format_name", "text", "expected"),
     [
         ("hermes", tagged('{"name": "other"}'), ("", [("other", "{}")], 1)),
         ("hermes", tagged('{"name": "f"'), ("", [("f", "{}")], 1)),
-        ("hermes", f"<tool_call>{CALL}\n<tool_call>{CALL}", ("", [F, F], 2)),
-        ("hermes", tagged(f"{CALL}\n{CALL}") + "\nDone.\n", ("Done.\n", [F, F], 2)),
-        ("hermes", tagged(CALL[:-2]) + tagged(CALL), ("", [("f", '{"a": 1\n'), F], 1)),
-        ("hermes", f"A <tool_call> tag: {tagged(CALL)}", ("A <tool_call> tag:", [F], 1)),
-        ("llama3_json", f'{CALL}; {{"name": "Bo"}}', ('{"name": "Bo"}', [F], 1)),
-        ("llama3_json", f"{CALL}\nDone.", ("Done.", [F], 1)),
+        ("hermes", f"<tool_call>{CALL}\n<tool_call>{CALL}", ("", [PARSED_CALL, PARSED_CALL], 2)),
+        (
+            "hermes",
+            tagged(f"{CALL}\n{CALL}") + "\nDone.\n",
+            ("Done.\n", [PARSED_CALL, PARSED_CALL], 2),
+        ),
+        ("hermes", tagged(CALL[:-2]) + tagged(CALL), ("", [("f", '{"a": 1\n'), PARSED_CALL], 1)),
+        ("hermes", f"A <tool_call> tag: {tagged(CALL)}", ("A <tool_call> tag:", [PARSED_CALL], 1)),
+        ("llama3_json", f'{CALL}; {{"name": "Bo"}}', ('{"name": "Bo"}', [PARSED_CALL], 1)),
+        ("llama3_json", f"{CALL}\nDone.", ("Done.", [PARSED_CALL], 1)),
         ("ernie45", "\n<response>\n\n a \n\n</response>\n", ("\n a \n", [], 0)),
         ("ernie45", "<response>\nHi\n</", ("Hi", [], 0)),
         (
@@ -143,12 +149,12 @@ def test_odd_calls_are_understood(form, body, arguments):
         ),
     ],
 )
-def test_content_and_calls_are_told_apart(form, text, expected):
-    assert parse(form, text) == expected
+def test_content_and_calls_are_told_apart(format_name, text, expected):
+    assert parse(format_name, text) == expected
 
 
 @pytest.mark.parametrize(
-    ("form", "text"),
+    ("format_name", "text"),
     [
         ("hermes", "a <"),
         ("hermes", "for all i<t"),
@@ -169,8 +175,8 @@ def test_content_and_calls_are_told_apart(form, text, expected):
         ("llama3_json", f"[{CALL}]"),
     ],
 )
-def test_what_is_not_a_call_stays_content(form, text):
-    assert parse(form, text) == (text, [], 0)
+def test_what_is_not_a_call_stays_content(format_name, text):
+    assert parse(format_name, text) == (text, [], 0)
 
 
 def test_without_tools_only_the_wrapper_is_removed():
@@ -180,22 +186,22 @@ def test_without_tools_only_the_wrapper_is_removed():
 
 
 @pytest.mark.parametrize(
-    ("form", "before", "content", "shortest"),
+    ("format_name", "before", "content", "shortest"),
     [
         ("hermes", "Hi\n", "Hi", 3),
         ("ernie45", "<response>\nHi\n</response>\n", "Hi", 0),
         ("llama3_json", "", "", 2),
     ],
 )
-def test_a_call_cut_off_anywhere_leaks_no_markup(form, before, content, shortest):
+def test_a_call_cut_off_anywhere_leaks_no_markup(format_name, before, content, shortest):
     arguments = '{"city": "</tool_call>\\"}"}'
     body = f'{{"name": "get_weather", "parameters": {arguments}}}'
-    text = tagged(body) if TOOL_FORMATS[form].opening else body
+    text = tagged(body) if TOOL_FORMATS[format_name].opening else body
     named, start = text.index('", "') + 1, text.index(arguments)
     for end in range(shortest, len(text) + 1):
         calls = [("get_weather", text[start:end][: len(arguments)])] if end >= named else []
         complete = end >= start + len(arguments)
-        assert parse(form, before + text[:end]) == (content, calls, complete), text[:end]
+        assert parse(format_name, before + text[:end]) == (content, calls, complete), text[:end]
 
 
 def test_content_and_arguments_stream_promptly():
@@ -256,4 +262,4 @@ def test_the_format_is_read_from_the_template(source, name):
 
 
 def test_markers_are_the_tags_that_a_format_has():
-    assert [len(form.markers) for form in TOOL_FORMATS.values()] == [2, 0, 4]
+    assert [len(format_name.markers) for format_name in TOOL_FORMATS.values()] == [2, 0, 4]
