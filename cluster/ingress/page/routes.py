@@ -7,10 +7,10 @@ from fastapi import FastAPI, HTTPException, Response
 
 from tandem.core.errors import short_repr
 
-_FOLDER = Path(__file__).with_name("static")
+_STATIC_FOLDER = Path(__file__).with_name("static")
 # Not from `mimetypes`, whose answers depend on the machine: a browser refuses a mistyped module.
-_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
-_POLICY = (
+_MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
+_CONTENT_SECURITY_POLICY = (
     "default-src 'none'",
     "script-src 'self'",
     "style-src 'self'",
@@ -24,7 +24,7 @@ _POLICY = (
     "trusted-types 'none'",
 )
 _HEADERS = {
-    "Content-Security-Policy": "; ".join(_POLICY),
+    "Content-Security-Policy": "; ".join(_CONTENT_SECURITY_POLICY),
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
     "Cache-Control": "no-cache",  # or an upgrade could mix old modules with new ones
@@ -32,12 +32,12 @@ _HEADERS = {
 
 
 def add_page(app: FastAPI, metrics_prefix: str) -> None:
-    template = (_FOLDER / "index.html").read_text(encoding="utf-8")
+    template = (_STATIC_FOLDER / "index.html").read_text(encoding="utf-8")
     index = template.replace("{{metrics_prefix}}", html.escape(metrics_prefix))
     files = {
-        path.name: (path.read_bytes(), _TYPES[path.suffix])
-        for path in _FOLDER.iterdir()
-        if path.suffix in _TYPES
+        path.name: (path.read_bytes(), _MEDIA_TYPES[path.suffix])
+        for path in _STATIC_FOLDER.iterdir()
+        if path.suffix in _MEDIA_TYPES
     }
 
     @app.get("/", include_in_schema=False)

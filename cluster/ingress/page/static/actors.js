@@ -1,7 +1,7 @@
 // The table of actors. Rows are updated in place, which keeps hundreds of them cheap.
 
-import { arrange, html, setText } from "./dom.js";
-import { whole } from "./format.js";
+import { html, setChildren, setText } from "./dom.js";
+import { formatInteger } from "./format.js";
 
 class Row {
   #cells = {
@@ -27,11 +27,11 @@ class Row {
     const { total, used, cached, free } = actor.blocks;
     const cells = this.#cells;
     for (const name of ["id", "role", "state", "node"]) setText(cells[name], actor[name]);
-    for (const name of ["running", "waiting"]) setText(cells[name], whole(actor[name]));
-    setText(cells.blocks, `${whole(used)} / ${whole(total)}`);
+    for (const name of ["running", "waiting"]) setText(cells[name], formatInteger(actor[name]));
+    setText(cells.blocks, `${formatInteger(used)} / ${formatInteger(total)}`);
     this.element.dataset.state = actor.state;
     cells.id.title = `${actor.role}, process ${actor.pid} on ${actor.node}`;
-    this.#bar.title = `${whole(used)} blocks used, ${whole(cached)} cached, ${whole(free)} free`;
+    this.#bar.title = `${formatInteger(used)} blocks used, ${formatInteger(cached)} cached, ${formatInteger(free)} free`;
     for (const [name, part] of Object.entries(this.#parts)) {
       part.style.width = `${(100 * actor.blocks[name]) / total}%`;
     }
@@ -39,8 +39,8 @@ class Row {
 }
 
 function summary(actors) {
-  const count = (role) => `${whole(actors.filter((actor) => actor.role === role).length)} ${role}`;
-  const sum = (name) => `${whole(actors.reduce((all, actor) => all + actor[name], 0))} ${name}`;
+  const count = (role) => `${formatInteger(actors.filter((actor) => actor.role === role).length)} ${role}`;
+  const sum = (name) => `${formatInteger(actors.reduce((all, actor) => all + actor[name], 0))} ${name}`;
   return `${count("prefill")}, ${count("decode")} · ${sum("running")}, ${sum("waiting")}`;
 }
 
@@ -66,7 +66,7 @@ export class ActorTable {
     this.#rows = new Map(shown.map(({ id }) => [id, this.#rows.get(id) ?? new Row()]));
     for (const actor of shown) this.#rows.get(actor.id).show(actor);
     const elements = [...this.#rows.values()].map((row) => row.element);
-    arrange(this.#card.querySelector("tbody"), elements);
+    setChildren(this.#card.querySelector("tbody"), elements);
     this.#card.querySelector(".empty").hidden = shown.length > 0;
     setText(this.#card.querySelector(".summary"), summary(actors));
   }

@@ -1,18 +1,18 @@
 // A line chart in SVG, under the latest value of each line.
 
 import { html, setText, svg } from "./dom.js";
-import { duration, short } from "./format.js";
-import { KEPT } from "./history.js";
+import { formatCompact, formatDuration } from "./format.js";
+import { HISTORY_SECONDS } from "./history.js";
 
 const MARGIN = { top: 8, right: 6, bottom: 20, left: 48 };
-const NARROW = 150; // pixels; three times would not fit under a narrower plot
-const SPANS = [60, 120, 240, KEPT]; // seconds; the time axis widens as the history grows
+const NARROW = 150; // pixels; three time labels would not fit under a narrower plot
+const SPANS = [60, 120, 240, HISTORY_SECONDS]; // seconds; the time axis widens as the history grows
 
-export const RATE = { format: short, tick: short, leastTop: 10 };
+export const RATE = { format: formatCompact, tick: formatCompact, minAxisTop: 10 };
 export const LATENCY = {
-  format: duration,
-  tick: (seconds) => (seconds ? duration(seconds) : "0"),
-  leastTop: 0.002,
+  format: formatDuration,
+  tick: (seconds) => (seconds ? formatDuration(seconds) : "0"),
+  minAxisTop: 0.002,
 };
 
 /** The next round number whose half is round too. */
@@ -21,7 +21,7 @@ function roundUp(value) {
   return power * [1, 2, 3, 4, 6, 8, 10].find((step) => step * power >= value * (1 - 1e-9));
 }
 
-function ago(seconds) {
+function formatAge(seconds) {
   if (seconds === 0) return "now";
   return seconds % 60 ? `−${seconds} s` : `−${seconds / 60} min`;
 }
@@ -74,9 +74,9 @@ export class Chart {
     const { width, height } = this.#plot.getBoundingClientRect();
     const [left, right, floor] = [MARGIN.left, width - MARGIN.right, height - MARGIN.bottom];
     const now = points.at(-1)?.time ?? 0;
-    const span = SPANS.find((seconds) => seconds >= now - (points[0]?.time ?? 0)) ?? KEPT;
+    const span = SPANS.find((seconds) => seconds >= now - (points[0]?.time ?? 0)) ?? HISTORY_SECONDS;
     const values = this.#lines.flatMap(({ key }) => points.map((point) => point[key] ?? 0));
-    const top = roundUp(Math.max(this.#scale.leastTop, ...values));
+    const top = roundUp(Math.max(this.#scale.minAxisTop, ...values));
     const x = (time) => right - ((right - left) * (now - time)) / span;
     const y = (value) => floor - ((floor - MARGIN.top) * value) / top;
     const label = (text, x, y, anchor) => svg("text", { x, y, "text-anchor": anchor }, text);
@@ -86,9 +86,9 @@ export class Chart {
         svg("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
         label(this.#scale.tick(value), left - 6, y(value) + 4, "end"),
       ]),
-      label(ago(span), left, height - 3, "start"),
-      label(right - left < NARROW ? "" : ago(span / 2), (left + right) / 2, height - 3, "middle"),
-      label(ago(0), right, height - 3, "end"),
+      label(formatAge(span), left, height - 3, "start"),
+      label(right - left < NARROW ? "" : formatAge(span / 2), (left + right) / 2, height - 3, "middle"),
+      label(formatAge(0), right, height - 3, "end"),
       ...this.#lines.map(({ key }, index) =>
         svg("path", { class: `line-${index}`, d: path(points, key, x, y) }),
       ),

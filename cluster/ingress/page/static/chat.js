@@ -1,19 +1,19 @@
 // The chat box. The conversation lives in this tab only.
 
 import { html } from "./dom.js";
-import { duration, whole } from "./format.js";
-import { Refusal, streamChat } from "./server.js";
-import { thumbnail, Tray } from "./tray.js";
+import { formatDuration, formatInteger } from "./format.js";
+import { ServerError, streamChat } from "./server.js";
+import { PendingImages, thumbnail } from "./pending_images.js";
 
 class Answer {
-  #thoughts = html("p", "text");
-  #reasoning = html("details", "reasoning", html("summary", "", "Reasoning"), this.#thoughts);
+  #reasoningText = html("p", "text");
+  #reasoning = html("details", "reasoning", html("summary", "", "Reasoning"), this.#reasoningText);
   #content = html("p", "text content");
   #note = html("p", "note", "Waiting for the first token…");
   #began = performance.now();
   #firstToken;
   #tokens;
-  #isCut = false;
+  #hitTokenLimit = false;
   element = html("div", "answer", this.#reasoning, this.#content, this.#note);
 
   constructor() {
@@ -28,25 +28,25 @@ class Answer {
   add({ choices: [choice], usage }) {
     this.#firstToken ??= (performance.now() - this.#began) / 1000;
     this.#tokens = usage?.completion_tokens ?? this.#tokens;
-    this.#isCut ||= choice?.finish_reason === "length";
+    this.#hitTokenLimit ||= choice?.finish_reason === "length";
     this.#note.textContent = "";
-    const { content, reasoning_content: thought } = choice?.delta ?? {};
+    const { content, reasoning_content: reasoning } = choice?.delta ?? {};
     if (content) this.#content.append(content);
-    if (thought) {
-      this.#thoughts.append(thought);
+    if (reasoning) {
+      this.#reasoningText.append(reasoning);
       this.#reasoning.hidden = false;
     }
   }
 
   finish() {
     const seconds = (performance.now() - this.#began) / 1000;
-    const tokens = `${whole(this.#tokens)} ${this.#tokens === 1 ? "token" : "tokens"}`;
-    const note = `${tokens} in ${duration(seconds)} · first after ${duration(this.#firstToken)}`;
-    this.end(this.#isCut ? `${note} · reached the token limit` : note);
+    const tokens = `${formatInteger(this.#tokens)} ${this.#tokens === 1 ? "token" : "tokens"}`;
+    const note = `${tokens} in ${formatDuration(seconds)} · first after ${formatDuration(this.#firstToken)}`;
+    this.end(this.#hitTokenLimit ? `${note} · reached the token limit` : note);
   }
 
   fail(error) {
-    const reason = error instanceof Refusal ? error.message : "the connection to the server failed";
+    const reason = error instanceof ServerError ? error.message : "the connection to the server failed";
     this.#note.classList.add("error");
     this.end(`Error: ${reason}`);
   }
@@ -65,7 +65,7 @@ function contentOf(text, images) {
 
 export class Chat {
   #log;
-  #tray;
+  #pending;
   #fields;
   #messages = [];
   #running = null; // the AbortController of the answer under way
@@ -74,8 +74,8 @@ export class Chat {
     const form = card.querySelector("form");
     this.#log = card.querySelector("[role=log]");
     this.#fields = form.elements;
-    this.#tray = new Tray(card);
-    // An image takes its room only once it has loaded.
+    this.#pending = new PendingImages(card);
+    // An image takes up its space only once it has loaded.
     this.#log.addEventListener("load", () => (this.#log.scrollTop = this.#log.scrollHeight), true);
     form.addEventListener("submit", (event) => {
       event.preventDefault();
@@ -96,16 +96,16 @@ export class Chat {
   #clear() {
     this.#running?.abort();
     this.#messages = [];
-    this.#tray.take();
+    this.#pending.take();
     this.#log.replaceChildren();
     this.#fields.message.focus();
   }
 
   async #send() {
     const { message, temperature, limit } = this.#fields;
-    await this.#tray.ready;
-    if (this.#running || (!message.value.trim() && this.#tray.isEmpty)) return;
-    const [text, images] = [message.value, this.#tray.take()];
+    await this.#pending.ready;
+    if (this.#running || (!message.value.trim() && this.#pending.isEmpty)) return;
+    const [text, images] = [message.value, this.#pending.take()];
     const earlier = this.#messages; // Clear replaces it, so an aborted turn cannot come back
     const question = { role: "user", content: contentOf(text, images) };
     const body = {
@@ -115,7 +115,7 @@ export class Chat {
     };
     const answer = new Answer();
     message.value = "";
-    if (images.length) this.#log.append(html("div", "shown", ...images.map(thumbnail)));
+    if (images.length) this.#log.append(html("div", "sent-images", ...images.map(thumbnail)));
     if (text) this.#log.append(html("p", "text question", text));
     this.#log.append(answer.element);
     this.#log.scrollTop = this.#log.scrollHeight;
@@ -123,25 +123,25 @@ export class Chat {
     const hasFailed = !(await this.#stream(body, answer));
     if (hasFailed) {
       message.value ||= text;
-      if (this.#tray.isEmpty) for (const image of images) this.#tray.add(image);
+      if (this.#pending.isEmpty) for (const image of images) this.#pending.add(image);
     } else if (answer.text) {
       // Turns are kept in pairs, since many chat templates insist that the roles alternate.
       earlier.push(question, { role: "assistant", content: answer.text });
     }
   }
 
-  /** False if the answer failed. One that the user stops has not. */
+  /** False if the answer failed. An answer that the user stops is no failure. */
   async #stream(body, answer) {
     const running = new AbortController();
     this.#setRunning(running);
     try {
       for await (const chunk of streamChat(body, running.signal)) {
-        this.#following(() => answer.add(chunk));
+        this.#keepScrolledToEnd(() => answer.add(chunk));
       }
-      this.#following(() => answer.finish());
+      this.#keepScrolledToEnd(() => answer.finish());
       return true;
     } catch (error) {
-      this.#following(() => (running.signal.aborted ? answer.end("Stopped") : answer.fail(error)));
+      this.#keepScrolledToEnd(() => (running.signal.aborted ? answer.end("Stopped") : answer.fail(error)));
       return running.signal.aborted;
     } finally {
       this.#setRunning(null);
@@ -158,7 +158,7 @@ export class Chat {
   }
 
   /** Keeps the end in view across a change, unless the reader has scrolled up. */
-  #following(change) {
+  #keepScrolledToEnd(change) {
     const log = this.#log;
     const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 24;
     change();

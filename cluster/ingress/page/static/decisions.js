@@ -1,7 +1,7 @@
 // The controller's latest decisions.
 
-import { arrange, html } from "./dom.js";
-import { clock } from "./format.js";
+import { html, setChildren } from "./dom.js";
+import { formatTime } from "./format.js";
 
 function item({ time, kind, actor, reason }) {
   const date = new Date(time * 1000);
@@ -10,7 +10,7 @@ function item({ time, kind, actor, reason }) {
   return html(
     "li",
     "",
-    html("time", "", day + clock(date)),
+    html("time", "", day + formatTime(date)),
     html("span", "kind", kind),
     html("span", "id", actor),
     html("span", "reason", reason),
@@ -32,7 +32,7 @@ export class DecisionList {
       return [key, this.#items.get(key) ?? item(decision)];
     });
     this.#items = new Map(entries.reverse());
-    arrange(this.#card.querySelector("ol"), [...this.#items.values()]);
+    setChildren(this.#card.querySelector("ol"), [...this.#items.values()]);
     this.#card.querySelector(".empty").hidden = decisions.length > 0;
   }
 }

@@ -20,7 +20,7 @@ export function setText(node, text) {
 }
 
 /** Makes `nodes` the children, and moves none that is already in order. */
-export function arrange(parent, nodes) {
+export function setChildren(parent, nodes) {
   const wanted = new Set(nodes);
   for (const child of [...parent.children]) if (!wanted.has(child)) child.remove();
   let next = parent.firstElementChild;

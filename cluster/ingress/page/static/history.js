@@ -6,8 +6,8 @@ const HISTOGRAMS = {
   interToken: "inter_token_latency_seconds_bucket",
 };
 const WINDOW = 10; // each point covers this long, since one second holds too few requests
-const LONGEST_PAUSE = 90; // browsers wake a hidden tab once a minute
-export const KEPT = 600;
+const MAX_SCRAPE_GAP = 90; // browsers wake a hidden tab once a minute
+export const HISTORY_SECONDS = 600;
 
 /** For each metric, its counts by bucket edge, summed over series. A counter has one bucket. */
 function parse(text, prefix) {
@@ -23,14 +23,14 @@ function parse(text, prefix) {
   return counts;
 }
 
-/** [edge, growth] pairs, by rising edge. */
-function growth(before, after) {
+/** [edge, increase] pairs, by ascending edge. */
+function bucketIncreases(before, after) {
   const pairs = [...after].map(([edge, count]) => [edge, count - (before.get(edge) ?? 0)]);
   return pairs.sort(([a], [b]) => a - b);
 }
 
-function hasFallen(before, after) {
-  return Object.keys(after).some((key) => growth(before[key], after[key]).some(([, n]) => n < 0));
+function hasCounterReset(before, after) {
+  return Object.keys(after).some((key) => bucketIncreases(before[key], after[key]).some(([, n]) => n < 0));
 }
 
 /** Interpolates within a bucket, as Prometheus does. Null if nothing was observed. */
@@ -43,16 +43,16 @@ function percentile(buckets, share) {
   return high === Infinity ? low : low + ((high - low) * (rank - below)) / (count - below);
 }
 
-function between(first, last) {
-  const grown = (key) => growth(first.counts[key], last.counts[key]);
+function pointBetween(first, last) {
+  const increases = (key) => bucketIncreases(first.counts[key], last.counts[key]);
   const point = { time: last.time };
   for (const key of Object.keys(COUNTERS)) {
-    const [total] = grown(key);
+    const [total] = increases(key);
     point[key] = total ? total[1] / (last.time - first.time) : null;
   }
   for (const key of Object.keys(HISTOGRAMS)) {
-    point[`${key}50`] = percentile(grown(key), 0.5);
-    point[`${key}95`] = percentile(grown(key), 0.95);
+    point[`${key}50`] = percentile(increases(key), 0.5);
+    point[`${key}95`] = percentile(increases(key), 0.95);
   }
   return point;
 }
@@ -69,11 +69,11 @@ export class History {
   add(time, text) {
     const scrape = { time, counts: parse(text, this.#prefix) };
     const last = this.#scrapes.at(-1);
-    const follows = last && time > last.time && time - last.time < LONGEST_PAUSE;
+    const follows = last && time > last.time && time - last.time < MAX_SCRAPE_GAP;
     // Counting from zero after a fall would draw a spike if a replica merely lagged.
-    if (follows && !hasFallen(last.counts, scrape.counts)) {
+    if (follows && !hasCounterReset(last.counts, scrape.counts)) {
       while (this.#scrapes[1]?.time <= time - WINDOW) this.#scrapes.shift();
-      this.#keep(between(this.#scrapes[0], scrape));
+      this.#keep(pointBetween(this.#scrapes[0], scrape));
     } else {
       this.addGap(time);
     }
@@ -86,7 +86,7 @@ export class History {
   }
 
   #keep(point) {
-    const isRecent = ({ time }) => time < point.time && time >= point.time - KEPT;
+    const isRecent = ({ time }) => time < point.time && time >= point.time - HISTORY_SECONDS;
     this.points = [...this.points.filter(isRecent), point];
   }
 }

@@ -1,16 +1,16 @@
-// Polls the server, and hands what it says to the parts of the page.
+// Polls the server, and passes its answers to the parts of the page.
 
 import { ActorTable } from "./actors.js";
 import { Chart, LATENCY, RATE } from "./chart.js";
 import { Chat } from "./chat.js";
 import { DecisionList } from "./decisions.js";
 import { setText } from "./dom.js";
-import { clock, whole } from "./format.js";
+import { formatInteger, formatTime } from "./format.js";
 import { History } from "./history.js";
-import { getJson, getText, Refusal } from "./server.js";
+import { getJson, getText, ServerError } from "./server.js";
 
 const POLL_MS = 1000;
-const SLEEP = {
+const SLEEP_STATES = {
   falling_asleep: ["Falling asleep", "Running requests are finishing, and new ones get 503."],
   asleep: ["Asleep", "Weights and KV are freed. Requests get 503 until /wake_up."],
   waking_up: ["Waking up", "Requests get 503 until the weights have loaded."],
@@ -29,8 +29,8 @@ class Monitor {
     new Chart(byId("first-token"), LATENCY, { firstToken50: "p50", firstToken95: "p95" }),
     new Chart(byId("inter-token"), LATENCY, { interToken50: "p50", interToken95: "p95" }),
   ];
-  #knowsModel = false;
-  #lastHeard = null;
+  #hasModel = false;
+  #lastUpdate = null;
 
   async run() {
     for (;;) {
@@ -45,12 +45,12 @@ class Monitor {
     this.#history.add(now(), metrics);
     this.#actors.show(cluster.actors);
     this.#decisions.show(cluster.decisions);
-    this.#lastHeard = new Date();
-    if (Object.hasOwn(SLEEP, cluster.state)) {
-      showStatus("waiting", ...SLEEP[cluster.state]);
+    this.#lastUpdate = new Date();
+    if (Object.hasOwn(SLEEP_STATES, cluster.state)) {
+      showStatus("waiting", ...SLEEP_STATES[cluster.state]);
     } else if (cluster.actors.some(({ role, state }) => role === "decode" && state === "serving")) {
       showStatus("live", "Live", "");
-      if (!this.#knowsModel) await this.#showModel();
+      if (!this.#hasModel) await this.#showModel();
     } else {
       showStatus("waiting", "Not serving", "No decode actor is serving at the moment.");
     }
@@ -58,19 +58,19 @@ class Monitor {
 
   async #showModel() {
     const [model] = (await getJson("v1/models")).data;
-    setText(byId("model"), `${model.id} · ${whole(model.max_model_len)}-token context`);
+    setText(byId("model"), `${model.id} · ${formatInteger(model.max_model_len)}-token context`);
     document.title = `Tandem · ${model.id}`;
-    this.#knowsModel = true;
+    this.#hasModel = true;
   }
 
   #showFailure(error) {
     this.#history.addGap(now());
-    this.#knowsModel = false; // the server may come back with another
-    const age = this.#lastHeard ? ` What you see is from ${clock(this.#lastHeard)}.` : "";
+    this.#hasModel = false; // the server may come back with another
+    const age = this.#lastUpdate ? ` What you see is from ${formatTime(this.#lastUpdate)}.` : "";
     if (error.status === 401) {
       showStatus("down", "Key refused", `Reload, and give the API key as the password.${age}`);
     } else {
-      const what = error instanceof Refusal ? `answers: ${error.message}` : "does not answer";
+      const what = error instanceof ServerError ? `answers: ${error.message}` : "does not answer";
       showStatus("down", "Unreachable", `The server ${what}.${age} Trying again…`);
     }
   }

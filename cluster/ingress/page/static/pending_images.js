@@ -16,7 +16,7 @@ function read(file) {
   });
 }
 
-export class Tray {
+export class PendingImages {
   #element;
   #problem;
   #fields;
@@ -25,8 +25,8 @@ export class Tray {
   ready = Promise.resolve();
 
   constructor(card) {
-    this.#element = card.querySelector(".tray");
-    this.#problem = card.querySelector(".fault");
+    this.#element = card.querySelector(".attachments");
+    this.#problem = card.querySelector(".attachment-error");
     this.#fields = card.querySelector("form").elements;
     const { attach, files, message } = this.#fields;
     attach.addEventListener("click", () => files.click());
@@ -84,8 +84,8 @@ export class Tray {
   async #addFile(file) {
     const isImage = this.#fields.files.accept.split(",").includes(file.type);
     const image = isImage && (await read(file).catch(() => null));
-    const fault = isImage ? "cannot be read" : "is not a JPEG, PNG, WebP or GIF file";
+    const error = isImage ? "cannot be read" : "is not a JPEG, PNG, WebP or GIF file";
     if (image) this.add(image);
-    else this.#problem.textContent = `${file.name} ${fault}`;
+    else this.#problem.textContent = `${file.name} ${error}`;
   }
 }

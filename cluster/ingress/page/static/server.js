@@ -1,9 +1,9 @@
 // Requests to the server. The browser adds the API key, if it has asked for one.
 
-const PATIENCE_MS = 10_000;
+const TIMEOUT_MS = 10_000;
 
 /** An error that the server sent, as opposed to a failure to reach it. */
-export class Refusal extends Error {
+export class ServerError extends Error {
   constructor(message, status) {
     super(message);
     this.status = status;
@@ -16,10 +16,10 @@ async function request(path, options) {
   const response = await fetch(url, { cache: "no-store", ...options });
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // a proxy's errors are not JSON
-  throw new Refusal(body?.error?.message ?? `HTTP status ${response.status}`, response.status);
+  throw new ServerError(body?.error?.message ?? `HTTP status ${response.status}`, response.status);
 }
 
-const get = (path) => request(path, { signal: AbortSignal.timeout(PATIENCE_MS) });
+const get = (path) => request(path, { signal: AbortSignal.timeout(TIMEOUT_MS) });
 
 export const getText = async (path) => (await get(path)).text();
 export const getJson = async (path) => (await get(path)).json();
@@ -32,17 +32,17 @@ export async function* streamChat(body, signal) {
     body: JSON.stringify({ ...body, stream: true, stream_options: { include_usage: true } }),
     signal,
   });
-  let isWhole = false;
+  let isDone = false;
   for await (const line of lines(response.body)) {
     if (!line.startsWith("data:")) continue;
     const data = line.slice("data:".length).trim();
-    isWhole = data === "[DONE]";
-    if (isWhole) continue;
+    isDone = data === "[DONE]";
+    if (isDone) continue;
     const chunk = JSON.parse(data);
-    if (chunk.error) throw new Refusal(chunk.error.message);
+    if (chunk.error) throw new ServerError(chunk.error.message);
     yield chunk;
   }
-  if (!isWhole) throw new Error("the stream ended early");
+  if (!isDone) throw new Error("the stream ended early");
 }
 
 async function* lines(stream) {
