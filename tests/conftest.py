@@ -1,5 +1,6 @@
+"""Fixtures and plugins for the whole suite."""
+
 import signal
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -8,20 +9,10 @@ from tandem.ops.backend import Backend
 from tests.helpers.fake_driver import build_driver
 from tests.helpers.tiny_models import SMOLLM, save_random_model
 
+pytest_plugins = ["pytester", "tests.helpers.shared_cluster", "tests.helpers.skip_policy"]
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-
-TIMED = (
-    *("cluster", "deploy", "kvtransfer", "operations"),
-    *("engine/test_ranks.py", "test_cli.py", "test_install.py"),
-)
-
-
-@pytest.hookimpl(tryfirst=True)  # before -m selects
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if any(item.path.is_relative_to(Path(__file__).parent / name) for name in TIMED):
-            item.add_marker("timed")
 
 
 @pytest.fixture(scope="session")

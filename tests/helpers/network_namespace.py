@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 # With process ids of its own too, so that nothing outlives the command, even if it is stopped.
 UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
@@ -23,8 +23,8 @@ LOOPBACK_UP = ["sh", "-c", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && ex
 
 def run_in_namespace(command, timeout=60):
     """The finished process, with its output as text. Skips the test if there are no namespaces."""
-    if obstacle := _obstacle():
-        pytest.skip(f"cannot make a network namespace: {obstacle}")
+    if error := _namespace_error():
+        pytest.skip(f"cannot make a network namespace: {error}")
     return _run(command, timeout)
 
 
@@ -32,41 +32,43 @@ def in_namespace(test):
     """Runs a test, which takes no fixtures, in a new interpreter in a namespace of its own."""
 
     @wraps(test)
-    def outside():
+    def wrapper():
         script = f"from {test.__module__} import {test.__name__} as test; test.__wrapped__()"
         done = run_in_namespace([sys.executable, "-c", script])
         if done.returncode:
             pytest.fail(f"exit code {done.returncode}\n{done.stdout[-6000:]}", pytrace=False)
 
-    return outside
+    return wrapper
 
 
 @contextmanager
 def cut_off(pid):
     """Drops every packet of a process's present connections and listeners, in a namespace."""
 
-    def rules(*lines):
+    def change_rules(*lines):
         path = {"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"}
         batch = "".join(f"rule {line}\n" for line in lines)
         subprocess.run(["ip", "-batch", "-"], input=batch, text=True, check=True, env=path)
 
     assert os.getpid() == 1, "it must be the first process of a namespace"
-    holes = {
-        f"{own} {link.laddr.port}" + (f" {far} {link.raddr.port}" if link.raddr else "")
-        for link in psutil.Process(pid).net_connections()
-        for own, far in permutations(("sport", "dport"))
+    selectors = {
+        f"{local} {connection.laddr.port}"
+        + (f" {remote} {connection.raddr.port}" if connection.raddr else "")
+        for connection in psutil.Process(pid).net_connections()
+        for local, remote in permutations(("sport", "dport"))
     }
-    rules(
-        "add pref 2 lookup local", "del pref 0", *(f"add pref 1 {hole} blackhole" for hole in holes)
-    )
+    # The rule for local addresses would match first, so it moves behind those that drop packets.
+    drops = (f"add pref 1 {selector} blackhole" for selector in selectors)
+    change_rules("add pref 2 lookup local", "del pref 0", *drops)
     try:
         yield
     finally:
-        rules(*["del pref 1"] * len(holes), "add pref 0 lookup local", "del pref 2")
+        change_rules(*["del pref 1"] * len(selectors), "add pref 0 lookup local", "del pref 2")
 
 
 @cache
-def _obstacle():
+def _namespace_error():
+    """Why no namespace can be made here, or None if one can."""
     try:
         done = _run(["true"], timeout=10)
     except FileNotFoundError:
