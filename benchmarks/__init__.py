@@ -1,1 +1,1 @@
-"""Long runs that measure speed. They are no part of the test suite."""
+"""Scripts that measure speed, memory and accuracy. README.md is their index."""

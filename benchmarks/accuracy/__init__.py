@@ -1,0 +1,1 @@
+"""Perplexity under quantization, and agreement with outside evaluation tools."""

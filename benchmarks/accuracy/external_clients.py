@@ -17,9 +17,9 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-from benchmarks.common.server import serving
+from benchmarks.common.models import SMOLLM2
+from benchmarks.common.server import start_server
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ROUTES = ("/v1/chat/completions", "/v1/completions")
 TASKS = Path(__file__).parent / "tasks"
 METRICS = {"easy_choice": "acc", "easy_generate": "exact_match"}
@@ -42,7 +42,7 @@ def run(program: Path, arguments: list[str], key: str) -> None:
         sys.exit(f"{output}\n{program.name} ended with status {done.returncode}")
 
 
-def guidellm(program: Path, url: str, route: str, key: str) -> list[str]:
+def run_guidellm(program: Path, url: str, route: str, key: str) -> list[str]:
     """Prints a row of the table, and returns the failures."""
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
@@ -56,22 +56,22 @@ def guidellm(program: Path, url: str, route: str, key: str) -> list[str]:
         run(program, ["run", "--disable-console-interactive", *arguments], key)
         [benchmark] = json.loads(report.read_text())["benchmarks"]
     metrics = benchmark["metrics"]
-    good, bad = (metrics["request_totals"][status] for status in ("successful", "errored"))
+    succeeded, errored = (metrics["request_totals"][status] for status in ("successful", "errored"))
     first = metrics["time_to_first_token_ms"]["successful"]["median"]
     rate = metrics["output_tokens_per_second"]["successful"]["mean"]
-    print(f"| {route} | {good} | {bad} | {first:.0f} | {rate:.0f} |", flush=True)
-    if good and not bad:
+    print(f"| {route} | {succeeded} | {errored} | {first:.0f} | {rate:.0f} |", flush=True)
+    if succeeded and not errored:
         return []
     errors = {request["info"]["error"] for request in benchmark["requests"]["errored"]}
-    return [f"{route}: {good} requests succeeded and {bad} errored", *sorted(errors)]
+    return [f"{route}: {succeeded} requests succeeded and {errored} errored", *sorted(errors)]
 
 
-def lm_eval(program: Path, back_end: str, settings: str, key: str) -> Evaluation:
+def run_lm_eval(program: Path, backend: str, settings: str, key: str) -> Evaluation:
     with tempfile.TemporaryDirectory() as folder:
-        model = [f"--model={back_end}", f"--model_args={settings}", "--device=cpu"]
+        model = [f"--model={backend}", f"--model_args={settings}", "--device=cpu"]
         tasks = ["--include_path=.", f"--tasks={','.join(METRICS)}", "--batch_size=4"]
         run(program, ["run", *model, *tasks, "--log_samples", f"--output_path={folder}"], key)
-        rows = {task: samples(Path(folder), task) for task in METRICS}
+        rows = {task: read_samples(Path(folder), task) for task in METRICS}
     return Evaluation(
         {task: mean(row[metric] for row in rows[task]) for task, metric in METRICS.items()},
         [float(value) for row in rows["easy_choice"] for value, _ in row["filtered_resps"]],
@@ -79,7 +79,7 @@ def lm_eval(program: Path, back_end: str, settings: str, key: str) -> Evaluation
     )
 
 
-def samples(folder: Path, task: str) -> list[dict[str, Any]]:
+def read_samples(folder: Path, task: str) -> list[dict[str, Any]]:
     [log] = folder.rglob(f"samples_{task}_*.jsonl")
     return sorted(map(json.loads, log.read_bytes().splitlines()), key=lambda row: row["doc_id"])
 
@@ -93,11 +93,13 @@ def compare(ours: Evaluation, oracle: Evaluation) -> list[str]:
         print(f"| {task} | {got:.2f} | {expected:.2f} |")
         if got != expected:
             failures.append(f"{task}: the accuracy is {got:.2f}, and the oracle's {expected:.2f}")
-    gaps = [abs(a - b) for a, b in zip(ours.likelihoods, oracle.likelihoods, strict=True)]
+    differences = [abs(a - b) for a, b in zip(ours.likelihoods, oracle.likelihoods, strict=True)]
     same = [a == b for a, b in zip(ours.generations, oracle.generations, strict=True)]
-    print(f"\nThe largest difference in {len(gaps)} log-likelihoods is {max(gaps):.1e}.")
+    print(
+        f"\nThe largest difference in {len(differences)} log-likelihoods is {max(differences):.1e}."
+    )
     print(f"{sum(same)} of {len(same)} generations are identical.")
-    if far := sum(not gap <= TOLERANCE for gap in gaps):  # a NaN counts too
+    if far := sum(not difference <= TOLERANCE for difference in differences):  # a NaN counts too
         failures.append(f"{far} log-likelihoods differ from the oracle's by more than {TOLERANCE}")
     return failures
 
@@ -106,20 +108,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tools", type=Path, required=True, help="a venv with both tools")
     tools = parser.parse_args().tools.resolve()
-    load, harness = tools / "bin/guidellm", tools / "bin/lm-eval"
-    for program in (load, harness):
+    guidellm, lm_eval = tools / "bin/guidellm", tools / "bin/lm-eval"
+    for program in (guidellm, lm_eval):
         if not program.exists():
             parser.error(f"{program} does not exist; --help says how to install it")
     key, failures = f"sk-{secrets.token_hex(16)}", []
-    command = [sys.executable, "-m", "tandem", "serve", MODEL, "--device=cpu", "--api-key", key]
-    with serving(command) as server:
+    command = [sys.executable, "-m", "tandem", "serve", SMOLLM2, "--device=cpu", "--api-key", key]
+    with start_server(command) as server:
         print("| GuideLLM | successful | errored | median TTFT, ms | output tokens/s |")
         print("| --- " * 5 + "|")
         for route in ROUTES:
-            failures += guidellm(load, server.url, route, key)
-        settings = f"model={MODEL},base_url={server.url}/v1/completions"
-        ours = lm_eval(harness, "local-completions", settings, key)
-    failures += compare(ours, lm_eval(harness, "hf", f"pretrained={MODEL},dtype=float32", key))
+            failures += run_guidellm(guidellm, server.url, route, key)
+        settings = f"model={SMOLLM2},base_url={server.url}/v1/completions"
+        ours = run_lm_eval(lm_eval, "local-completions", settings, key)
+    failures += compare(
+        ours, run_lm_eval(lm_eval, "hf", f"pretrained={SMOLLM2},dtype=float32", key)
+    )
     if failures:
         sys.exit("\n".join(failures))
 

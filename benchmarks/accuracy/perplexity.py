@@ -12,8 +12,7 @@ from pydoc_data.topics import topics
 
 from tokenizers import Tokenizer
 
-from benchmarks.cpu.throughput import MODEL
-from benchmarks.gpu.quantization import KINDS
+from benchmarks.common.models import QUANTIZATIONS, SMOLLM2
 from tandem import LLM, SamplingParams
 from tandem.core.hub import find_folder
 
@@ -22,14 +21,14 @@ WINDOWS, TOKENS = 16, 1024
 
 def perplexity(llm: LLM, windows: list[list[int]]) -> float:
     results = llm.generate(windows, SamplingParams(max_tokens=1, prompt_logprobs=0))
-    return math.exp(-statistics.fmean(own for r in results for own, _ in r.prompt_logprobs))
+    return math.exp(-statistics.fmean(logprob for r in results for logprob, _ in r.prompt_logprobs))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", default=SMOLLM2)
     parser.add_argument("--text", type=Path, help="default: the reference that help() shows")
-    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
+    parser.add_argument("--kinds", nargs="+", choices=QUANTIZATIONS, default=list(QUANTIZATIONS))
     options = parser.parse_args()
     text = options.text.read_text() if options.text else "\n".join(topics.values())
     ids = Tokenizer.from_file(str(find_folder(options.model) / "tokenizer.json")).encode(text).ids
@@ -38,11 +37,11 @@ def main() -> None:
     windows = [ids[i * stride :][:TOKENS] for i in range(WINDOWS)]
     print(f"{WINDOWS} windows of {TOKENS:,} tokens.\n")
     print("| | perplexity | over the first row's |\n" + "| --- " * 3 + "|")
-    first = 0.0
+    baseline = 0.0
     for kind in options.kinds:
-        found = perplexity(LLM(options.model, **KINDS[kind]), windows)
-        first = first or found
-        print(f"| {kind} | {found:.3f} | {found / first - 1:+.1%} |", flush=True)
+        value = perplexity(LLM(options.model, **QUANTIZATIONS[kind]), windows)
+        baseline = baseline or value
+        print(f"| {kind} | {value:.3f} | {value / baseline - 1:+.1%} |", flush=True)
         gc.collect()
 
 

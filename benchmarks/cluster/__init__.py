@@ -1,0 +1,1 @@
+"""A running cluster under faults, rebalancing and metrics scrapes."""

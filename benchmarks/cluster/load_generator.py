@@ -1,46 +1,20 @@
-"""Clients that keep a cluster busy and check every answer, and what /cluster and /metrics say."""
+"""Keeps a cluster busy, checks every answer, and reads /cluster and /metrics."""
 
 import asyncio
 import json
 import random
 import sys
-import tempfile
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from tandem import LLM, SamplingParams
-
-# So small that an actor is replaced in seconds, and that a CPU carries many streams.
-SMALL = {
-    "model_type": "llama",
-    "vocab_size": 1024,
-    "hidden_size": 256,
-    "intermediate_size": 512,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "head_dim": 64,
-    "max_position_embeddings": 8192,
-}
-
-
-@contextmanager
-def model_folder(config: dict[str, Any]) -> Iterator[str]:
-    with tempfile.TemporaryDirectory() as folder:
-        (Path(folder) / "config.json").write_text(json.dumps(config))
-        yield folder
-
-
-def serve_command(folder: str, flags: str) -> list[str]:
-    return [sys.executable, "-m", "tandem", "serve", folder, "--load-format=dummy", *flags.split()]
 
 
 @dataclass(frozen=True)
@@ -50,7 +24,7 @@ class Case:
 
 
 def make_cases(folder: str, device: str, lengths: Sequence[tuple[int, int]]) -> list[Case]:
-    """Seeded requests of these prompt and output lengths, with one undisturbed engine's answers."""
+    """Seeded requests of these prompt and output lengths, with a lone engine's answers."""
     rng = random.Random(0)
     prompts = [rng.choices(range(1024), k=prompt) for prompt, _ in lengths]
     fields = [{"seed": i, "max_tokens": n, "ignore_eos": True} for i, (_, n) in enumerate(lengths)]
@@ -63,32 +37,32 @@ def make_cases(folder: str, device: str, lengths: Sequence[tuple[int, int]]) -> 
     ]
 
 
-class Crowd:
+class LoadGenerator:
     def __init__(self, session: aiohttp.ClientSession, url: str) -> None:
         self.outcomes: Counter[str] = Counter()
         self.tokens = 0
-        self.longest_wait = 0.0  # of a stream that had begun
+        self.longest_pause = 0.0  # seconds, within a stream that had begun
         self._session = session
         self._url = url
-        self._goes_on = True
+        self._is_running = True
 
     @classmethod
     @asynccontextmanager
-    async def at(cls, url: str) -> AsyncIterator["Crowd"]:
+    async def connect(cls, url: str) -> AsyncIterator["LoadGenerator"]:
         connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=180)
         async with aiohttp.ClientSession(connector=connector, timeout=timeout) as session:
             yield cls(session, url)
 
     @asynccontextmanager
-    async def asking(
+    async def running(
         self, cases: Sequence[Case], clients: int, hang_up_share: float = 0
     ) -> AsyncIterator[None]:
-        """Each client sends one request after another, and finishes its last after the block."""
+        """Each client sends one request after another, and finishes its last after the `with`."""
         async with asyncio.TaskGroup() as tasks:
             for seed in range(clients):
-                tasks.create_task(self._client(cases, random.Random(seed), hang_up_share))
+                tasks.create_task(self._run_client(cases, random.Random(seed), hang_up_share))
             yield
-            self._goes_on = False
+            self._is_running = False
 
     async def actors(self) -> list[dict[str, Any]]:
         async with self._session.get(f"{self._url}/cluster") as response:
@@ -99,7 +73,7 @@ class Crowd:
             response.raise_for_status()
 
     async def counters(self) -> Counter[tuple[str, str]]:
-        """By name, and by actor or kind."""
+        """Every counter of /metrics, by its name and its `actor` or `kind` label."""
         async with self._session.get(f"{self._url}/metrics") as response:
             families = text_string_to_metric_families(await response.text())
         counts: Counter[tuple[str, str]] = Counter()
@@ -112,29 +86,31 @@ class Crowd:
             )
         return counts
 
-    async def blocks_left(self) -> int:
-        """In use once traffic has stopped, and a report has had time to come."""
+    async def leaked_blocks(self) -> int:
+        """The blocks still in use after traffic has stopped and the actors have reported."""
         await asyncio.sleep(2)
         return sum(actor["blocks"]["used"] for actor in await self.actors())
 
-    async def _client(self, cases: Sequence[Case], rng: random.Random, hang_ups: float) -> None:
-        while self._goes_on:
+    async def _run_client(
+        self, cases: Sequence[Case], rng: random.Random, hang_up_share: float
+    ) -> None:
+        while self._is_running:
             case = rng.choice(cases)
-            wanted = rng.randint(1, len(case.answer)) if rng.random() < hang_ups else None
+            hang_up_at = rng.randint(1, len(case.answer)) if rng.random() < hang_up_share else None
             try:
-                got = await self._stream(case, wanted)
+                received = await self._stream(case, hang_up_at)
             except (aiohttp.ClientError, TimeoutError) as error:
                 print(f"a stream was lost: {error!r}", file=sys.stderr)
                 self.outcomes["lost"] += 1
                 continue
-            if got != case.answer[: len(got) if wanted else None]:
+            if received != case.answer[: len(received) if hang_up_at else None]:
                 self.outcomes["wrong"] += 1
             else:
-                self.outcomes["hung up" if wanted else "right"] += 1
+                self.outcomes["hung up" if hang_up_at else "right"] += 1
 
     async def _stream(self, case: Case, hang_up_at: int | None) -> list[tuple[int, float]]:
         body = case.body | {"stream": True, "logprobs": 0, "return_token_ids": True}
-        got: list[tuple[int, float]] = []
+        received: list[tuple[int, float]] = []
         async with self._session.post(f"{self._url}/v1/completions", json=body) as response:
             response.raise_for_status()
             last = time.monotonic()
@@ -144,15 +120,17 @@ class Crowd:
                 if "error" in (event := json.loads(line.removeprefix(b"data: "))):
                     raise aiohttp.ClientError(event["error"]["message"])
                 [choice] = event["choices"]
-                got += zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)
+                received += zip(
+                    choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True
+                )
                 self.tokens += len(choice["token_ids"])
-                self.longest_wait = max(self.longest_wait, time.monotonic() - last)
+                self.longest_pause = max(self.longest_pause, time.monotonic() - last)
                 last = time.monotonic()
-                if hang_up_at and len(got) >= hang_up_at:
+                if hang_up_at and len(received) >= hang_up_at:
                     response.close()
                     break
-        return got
+        return received
 
 
-def total(counters: Counter[tuple[str, str]], name: str) -> int:
-    return sum(count for (its_name, _), count in counters.items() if its_name == name)
+def sum_counter(counters: Counter[tuple[str, str]], name: str) -> int:
+    return sum(count for (counter_name, _), count in counters.items() if counter_name == name)

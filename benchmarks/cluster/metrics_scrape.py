@@ -1,8 +1,9 @@
-"""What /metrics costs an ingress's event loop, for made-up clusters that are scraped every 50 ms.
+"""What /metrics costs an ingress's event loop, for synthetic clusters that are scraped every 50 ms.
 
 python -m benchmarks.cluster.metrics_scrape
 """
 
+import argparse
 import asyncio
 import time
 from statistics import median
@@ -17,7 +18,7 @@ from tandem.core.stats import Counters, DraftCounts, EngineStats
 _SCRAPES, _INTERVAL_SECONDS = 100, 0.05
 
 
-def actor(number: int) -> ActorSnapshot:
+def make_actor(number: int) -> ActorSnapshot:
     endpoint = Endpoint(f"actor-{number:08x}", Fingerprint(16, "", "", "", "", "", ""), 9000, {})
     report = EngineStats(
         running=100,
@@ -34,9 +35,10 @@ def actor(number: int) -> ActorSnapshot:
 
 
 async def measure(count: int) -> None:
-    actors = [actor(number) for number in range(count)]
-    view = MetricsSnapshot({}, actors, actors, QueueStats())
-    exposition, writings, pauses, text = Exposition("tandem", "model", lambda: view), [], [], b""
+    actors = [make_actor(number) for number in range(count)]
+    snapshot = MetricsSnapshot({}, actors, actors, QueueStats())
+    exposition = Exposition("tandem", "model", lambda: snapshot)
+    render_seconds, pauses, text = [], [], b""
     for _ in range(_SCRAPES):
         scrape, turns = asyncio.create_task(exposition.text()), []
         while not scrape.done():
@@ -45,17 +47,22 @@ async def measure(count: int) -> None:
             turns.append(time.thread_time() - began)
         if scrape.result() is not text:
             text = scrape.result()
-            writings.append(sum(turns))
+            render_seconds.append(sum(turns))
             pauses.append(max(turns))
         await asyncio.sleep(max(_INTERVAL_SECONDS - sum(turns), 0))
     print(
-        f"{count:,} actors: {len(text) / 1e3:,.0f} kB, written {len(writings)} times in "
-        f"{_SCRAPES} scrapes, {1e3 * median(writings):.1f} ms each, "
+        f"{count:,} actors: {len(text) / 1e3:,.0f} kB, written {len(render_seconds)} times in "
+        f"{_SCRAPES} scrapes, {1e3 * median(render_seconds):.1f} ms each, "
         f"longest turn {1e3 * median(pauses):.1f} ms, "
-        f"{sum(writings) / (_SCRAPES * _INTERVAL_SECONDS):.1%} of the loop"
+        f"{sum(render_seconds) / (_SCRAPES * _INTERVAL_SECONDS):.1%} of the loop"
     )
 
 
-if __name__ == "__main__":
+def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     for size in (3, 64, 1024):
         asyncio.run(measure(size))
+
+
+if __name__ == "__main__":
+    main()

@@ -10,7 +10,7 @@ set -euo pipefail
 export PATH="$PATH:/usr/sbin:/sbin"
 head_ip=10.77.0.2 worker_ip=10.77.0.3
 
-stock_host() {
+prepare_host() {
     local home=$work/$1/home venv=$work/$1/home/tandem/venv ours entry
     ours=$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
     mkdir -p "$home/.config/pip"
@@ -28,7 +28,7 @@ stock_host() {
     ssh-keygen -q -t ed25519 -N '' -f "$work/$1/host_key"
 }
 
-stock_laptop() {
+prepare_laptop() {
     local clone=$work/laptop/clone
     mkdir -p "$clone" "$work/laptop/home/.config/tandem"
     pip wheel --quiet --no-deps --wheel-dir "$clone/dist" .
@@ -57,9 +57,9 @@ boot() {
         wait" &
 }
 
-on() { ssh -q -i /tmp/key -o StrictHostKeyChecking=no "root@$1" "${@:2}"; }
+run_on() { ssh -q -i /tmp/key -o StrictHostKeyChecking=no "root@$1" "${@:2}"; }
 api() { curl -fsS -m 60 -H "Authorization: Bearer $TANDEM_API_KEY" "http://$head_ip:8000$1" "${@:2}"; }
-left_on() { on "$1" ps -eo stat=,comm= | grep -Ev '^Z|bash|ssh|ps$' || true; }
+list_processes() { run_on "$1" ps -eo stat=,comm= | grep -Ev '^Z|bash|ssh|ps$' || true; }
 
 timed() {
     local began=$SECONDS
@@ -67,7 +67,7 @@ timed() {
     echo "$1: $((SECONDS - began)) s"
 }
 
-ask() {
+check_request() {
     local text
     text="$(printf 'Paris is a large city on the Seine. %.0s' {1..12})Which country is it in?"
     api /v1/chat/completions -H 'Content-Type: application/json' -w '\n%{time_total} s\n' -d '{
@@ -93,12 +93,12 @@ down() {
     local left
     timed 'stop' ray exec deploy/hosts.yaml '~/tandem/deploy/node.sh stop'
     timed 'ray down' ray down --yes deploy/hosts.yaml
-    left=$(left_on $head_ip && left_on $worker_ip)
+    left=$(list_processes $head_ip && list_processes $worker_ip)
     echo "Processes left: ${left:-none}"
     [[ -z $left ]]
 }
 
-operate() {
+run_scenario() {
     mount -t tmpfs tmpfs /run
     mkdir /run/sshd
     sed 's|^\(root:.*\):/root:|\1:/tmp/home:|' /etc/passwd >/run/passwd
@@ -115,31 +115,31 @@ operate() {
     source ~/.config/tandem/secrets.env
 
     timed 'ray up' ray up --yes deploy/hosts.yaml
-    ask
+    check_request
     [[ $(curl -s -o /dev/null -w '%{http_code}' "http://$head_ip:8000/v1/models") == 401 ]]
     timed 'serve deploy' update
-    ask
+    check_request
     down
     timed 'ray up again' ray up --yes deploy/hosts.yaml
-    ask
+    check_request
     down
 }
 
 if [[ $$ == 1 ]]; then
     work=$1
-    operate
+    run_scenario
 else
     model=$(realpath "${1:?name the folder of a chat model}") script=$(realpath "$0")
     if [[ $(command -v ray) != /* || $(command -v ray) == /tmp/* ]]; then
         echo 'Put the environment on PATH by its full path, outside /tmp: each machine has its own.' >&2
         exit 2
     fi
-    cd "$(dirname "$script")/.."
+    cd "$(dirname "$script")/../.."
     work=$(mktemp -d)
     echo "The machines' files are in $work, and stay there if a step fails."
-    stock_laptop
-    stock_host head
-    stock_host worker
+    prepare_laptop
+    prepare_host head
+    prepare_host worker
     env -i PATH="$PATH" LANG=C.UTF-8 unshare --net --pid --fork --kill-child --mount-proc \
         bash "$script" "$work" </dev/null
     rm -r "$work"

@@ -1,0 +1,1 @@
+"""What the benchmarks share: models, workloads, a server process and its client."""

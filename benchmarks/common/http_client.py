@@ -1,4 +1,4 @@
-"""Starts a server, and times streamed completions from it."""
+"""Times streamed completions from a server."""
 
 import asyncio
 import json
@@ -57,8 +57,8 @@ def with_client(url: str, work: Callable[[Client], Awaitable[Result]]) -> Result
     return asyncio.run(run())
 
 
-def seconds_for(url: str, prompts: Sequence[Sequence[int]], output_tokens: int) -> float:
-    """One greedy stream for each prompt, all at once."""
+def time_streams(url: str, prompts: Sequence[Sequence[int]], output_tokens: int) -> float:
+    """Returns the seconds that one greedy stream for each prompt takes, all at once."""
 
     async def run(client: Client) -> float:
         start = time.perf_counter()

@@ -1,7 +1,8 @@
-"""NEEDS A DOCSTRING."""
+"""Runs a server as a child process on loopback."""
 
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 import urllib.request
@@ -22,7 +23,7 @@ class Server:
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
-        """Even an idle server takes some of the cores from another that is being timed."""
+        """Stops its processes, since even an idle server takes cores from one that is timed."""
         processes = [self.process, *self.process.children(recursive=True)]
         try:
             _signal(processes, signal.SIGSTOP)
@@ -37,8 +38,13 @@ def _signal(processes: list[psutil.Process], number: int) -> None:
             process.send_signal(number)
 
 
+def serve_command(folder: str, flags: str) -> list[str]:
+    """`tandem serve` with dummy weights."""
+    return [sys.executable, "-m", "tandem", "serve", folder, "--load-format=dummy", *flags.split()]
+
+
 @contextmanager
-def serving(command: Sequence[str]) -> Iterator[Server]:
+def start_server(command: Sequence[str]) -> Iterator[Server]:
     """Gives the command a free port on loopback, and yields once /health answers."""
     port = free_port()
     url, flags = f"http://127.0.0.1:{port}", ["--host", "127.0.0.1", "--port", str(port)]

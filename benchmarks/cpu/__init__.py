@@ -1,0 +1,1 @@
+"""Throughput on the CPU, and the host's time for a step."""

@@ -12,34 +12,36 @@ import sys
 import time
 from contextlib import ExitStack
 
-from benchmarks.common.http_client import seconds_for
-from benchmarks.common.server import Server, serving
+from benchmarks.common.http_client import time_streams
+from benchmarks.common.models import SMOLLM2
+from benchmarks.common.server import Server, start_server
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNS = 7
-WORKLOADS = {  # name: (clients, prompt tokens, output tokens, target, goal)
-    "single": (1, 32, 128, 1.0, 1.5),
-    "batch": (16, 128, 64, 1.2, 1.7),
-    "prefill": (1, 1024, 1, 1.1, 1.5),
+WORKLOADS = {  # name: (clients, prompt tokens, output tokens)
+    "single": (1, 32, 128),
+    "batch": (16, 128, 64),
+    "prefill": (1, 1024, 1),
 }
 
 
-def alone(server: Server, servers: list[Server], prompts: list[list[int]], output: int) -> float:
+def time_alone(
+    server: Server, servers: list[Server], prompts: list[list[int]], output: int
+) -> float:
     with ExitStack() as others:
         for other in servers:
             if other is not server:
                 others.enter_context(other.frozen())
-        time.sleep(0.5)  # it may just have been thawed, with timers to catch up on
-        return seconds_for(server.url, prompts, output)
+        time.sleep(0.5)  # it may just have been resumed, with timers to catch up on
+        return time_streams(server.url, prompts, output)
 
 
-def rates(servers: list[Server], name: str, rng: random.Random) -> list[float]:
+def measure_rates(servers: list[Server], name: str, rng: random.Random) -> list[float]:
     """The servers take turns, on new prompts each run, so that no prefix cache can help."""
-    clients, prompt, output, _, _ = WORKLOADS[name]
+    clients, prompt, output = WORKLOADS[name]
     runs = []
     for _ in range(1 + RUNS):
         prompts = [rng.choices(range(1000, 40000), k=prompt) for _ in range(clients)]
-        runs.append([alone(server, servers, prompts, output) for server in servers])
+        runs.append([time_alone(server, servers, prompts, output) for server in servers])
     tokens = clients * (prompt if name == "prefill" else output)
     return [tokens / statistics.median(seconds) for seconds in zip(*runs[1:], strict=True)]
 
@@ -48,18 +50,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", type=shlex.split, help="llama-server, with the same weights")
     peer, cores = parser.parse_args().peer, len(os.sched_getaffinity(0))
-    commands = [[sys.executable, "-m", "tandem", "serve", MODEL, "--device=cpu", "--prefill=0"]]
+    commands = [[sys.executable, "-m", "tandem", "serve", SMOLLM2, "--device=cpu", "--prefill=0"]]
     if peer:
         commands.append([*peer, "--threads", str(cores), "--parallel", "16", "--ctx-size", "20480"])
     print(f"{cores} cores. The median of {RUNS} runs, after one to warm up.\n")
-    print("| workload | tokens/s | peer, tokens/s | ratio | target | goal |\n" + "| --- " * 6 + "|")
+    print("| workload | tokens/s | peer, tokens/s | ratio |\n" + "| --- " * 4 + "|")
     with ExitStack() as stack:
-        servers, rng = [stack.enter_context(serving(c)) for c in commands], random.Random(0)
-        for name, (*_, target, goal) in WORKLOADS.items():
-            ours, *theirs = rates(servers, name, rng)
+        servers, rng = [stack.enter_context(start_server(c)) for c in commands], random.Random(0)
+        for name in WORKLOADS:
+            ours, *theirs = measure_rates(servers, name, rng)
             against = f"{theirs[0]:.0f} | {ours / theirs[0]:.2f}" if theirs else " | "
             unit = "in" if name == "prefill" else "out"
-            print(f"| {name} | {ours:.0f} {unit} | {against} | {target} | {goal} |", flush=True)
+            print(f"| {name} | {ours:.0f} {unit} | {against} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -3,26 +3,28 @@
 python -m benchmarks.gpu.long_context
 """
 
+import argparse
 import json
 import time
 
-from benchmarks.cluster.load_generator import model_folder
-from benchmarks.gpu.serving import SHAPE, fresh
+from benchmarks.common.models import LLAMA_8B, model_folder
+from benchmarks.common.workloads import random_prompt
 from tandem import LLM, SamplingParams
 
 POSITIONS, OUTPUT = 131_072, 64
 
 
 def main() -> None:
-    config = json.loads(SHAPE.read_text()) | {"max_position_embeddings": POSITIONS}
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    config = json.loads(LLAMA_8B.read_text()) | {"max_position_embeddings": POSITIONS}
     with model_folder(config) as folder:
         llm = LLM(folder, load_format="dummy", device="cuda")
-    prompt = fresh(POSITIONS - OUTPUT)
-    for tokens, what in ((1, f"a prompt of {len(prompt):,} tokens"), (OUTPUT, "then, cached")):
+    prompt = random_prompt(POSITIONS - OUTPUT, config["vocab_size"])
+    for tokens, label in ((1, f"a prompt of {len(prompt):,} tokens"), (OUTPUT, "then, cached")):
         began = time.perf_counter()
         [result] = llm.generate(prompt, SamplingParams(max_tokens=tokens, ignore_eos=True))
-        made = len(result.outputs[0].token_ids)
-        print(f"{what}: {made} new in {time.perf_counter() - began:.1f} s")
+        generated = len(result.outputs[0].token_ids)
+        print(f"{label}: {generated} new in {time.perf_counter() - began:.1f} s")
 
 
 if __name__ == "__main__":

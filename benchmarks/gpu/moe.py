@@ -14,8 +14,8 @@ from unittest.mock import patch
 
 import numpy as np
 
-from benchmarks.gpu.roofline import ceilings, workloads
-from benchmarks.gpu.throughput import RUNS, run_seconds
+from benchmarks.common.workloads import RUNS, time_workload, workloads
+from benchmarks.gpu.roofline import measure_ceilings
 from tandem import LLM, SamplingParams
 from tandem.models.architecture import Architecture
 from tandem.models.layers.linear import Precision
@@ -41,8 +41,8 @@ SHAPE = {
 PROMPT, SKIPPED, STEPS = 128, 16, 256  # the first steps may share their batch with prompts
 
 
-def generate(llm: LLM, batch: int, tokens: int) -> float:
-    """Seconds, for the same prompts and draws each time. Later calls find them cached."""
+def time_generate(llm: LLM, batch: int, tokens: int) -> float:
+    """Returns seconds. Every call has the same prompts and seeds, so later ones hit the cache."""
     rng = random.Random(batch)
     prompts = [rng.choices(range(103424), k=PROMPT) for _ in range(batch)]
     params = [SamplingParams(seed=i, max_tokens=tokens, ignore_eos=True) for i in range(batch)]
@@ -52,35 +52,36 @@ def generate(llm: LLM, batch: int, tokens: int) -> float:
 
 
 def count_experts(llm: LLM, batch: int, tokens: int) -> int:
-    """How often a step gave an expert work. Graphs are off, so that the host can look."""
+    """Sums active experts over steps and layers, with CUDA graphs off so the host sees each."""
     engine, used = llm._role._engine, []
-    device, mix = engine.pool.device, engine.pool.device.kernels.moe_combine
+    device, combine = engine.pool.device, engine.pool.device.kernels.moe_combine
 
-    def counting(bound: Any, results: Any, routing: Any, *rest: Any) -> None:
+    def counting_combine(bound: Any, results: Any, routing: Any, *rest: Any) -> None:
         used.append(np.count_nonzero(device.download([routing.counts])()[0].view(np.int32)))
-        mix(bound, results, routing, *rest)
+        combine(bound, results, routing, *rest)
 
     with (
-        patch.object(device.kernels, "moe_combine", counting),
+        patch.object(device.kernels, "moe_combine", counting_combine),
         patch.object(engine.runner, "_graphs", {}),
     ):
-        generate(llm, batch, tokens)
+        time_generate(llm, batch, tokens)
     return int(sum(used))
 
 
 def step_bytes(model: Architecture, precision: Precision, batch: int, experts: float) -> float:
-    """With so many experts at work in a layer."""
-    c, e = model.config, model.experts
-    assert e
-    each = 3 * e.size * c.hidden_size
-    dense = sum(map(model.active_parameters, range(c.num_hidden_layers)))
-    dense -= len(e.layers) * e.top_k * each
-    size = {16: 2, 8: 1 + 1 / 32, 4: 1 / 2 + 1 / 32}
-    cached = batch * (PROMPT + SKIPPED + STEPS / 2) * c.num_hidden_layers * c.kv_heads * c.head_size
+    """The bytes that a decode step must read, with `experts` active in each layer."""
+    config, moe = model.config, model.experts
+    assert moe
+    expert_weights = 3 * moe.size * config.hidden_size
+    dense = sum(map(model.active_parameters, range(config.num_hidden_layers)))
+    dense -= len(moe.layers) * moe.top_k * expert_weights
+    size = {16: 2, 8: 1 + 1 / 32, 4: 1 / 2 + 1 / 32}  # bytes a weight, with its scale, by bits
+    context = PROMPT + SKIPPED + STEPS / 2  # the mean over the timed steps
+    cached = batch * context * config.num_hidden_layers * config.kv_heads * config.head_size
     return (
-        len(e.layers) * experts * each * size[precision.experts]
+        len(moe.layers) * experts * expert_weights * size[precision.experts]
         + dense * size[precision.dense]
-        + 2 * (c.vocab_size * c.hidden_size + 2 * cached)
+        + 2 * (config.vocab_size * config.hidden_size + 2 * cached)
     )
 
 
@@ -89,7 +90,7 @@ def main() -> None:
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 8, 64])
     parser.add_argument("--quantization", choices=["wint8", "wint4"])
     options = parser.parse_args()
-    bandwidth, _ = ceilings()
+    bandwidth, _ = measure_ceilings()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(SHAPE))
         model = read_architecture(Path(folder))
@@ -104,18 +105,19 @@ def main() -> None:
     )
     for batch in options.batches:
         lengths = (SKIPPED, SKIPPED + STEPS)
-        short, long = (min(generate(llm, batch, n) for _ in range(RUNS)) for n in lengths)
-        few, many = (count_experts(llm, batch, n) for n in lengths)
-        step, experts = (long - short) / STEPS, (many - few) / STEPS / len(model.experts.layers)
+        short, long = (min(time_generate(llm, batch, n) for _ in range(RUNS)) for n in lengths)
+        short_count, long_count = (count_experts(llm, batch, n) for n in lengths)
+        step = (long - short) / STEPS
+        experts = (long_count - short_count) / STEPS / len(model.experts.layers)
         needed = step_bytes(model, Precision.of(options.quantization, True), batch, experts)
         print(
             f"| {batch} | {experts:.1f} | {1e3 * step:.2f} | {batch / step:,.0f} "
             f"| {needed / bandwidth / step:.2f} |",
             flush=True,
         )
-    load, rng = workloads()["prefill"], random.Random(0)
-    seconds = min(run_seconds(llm, load, model.config.vocab_size, rng) for _ in range(RUNS))
-    print(f"\nprefill: {sum(prompt for prompt, _ in load.lengths) / seconds:,.0f} tokens/s")
+    workload, rng = workloads()["prefill"], random.Random(0)
+    seconds = min(time_workload(llm, workload, model.config.vocab_size, rng) for _ in range(RUNS))
+    print(f"\nprefill: {sum(prompt for prompt, _ in workload.lengths) / seconds:,.0f} tokens/s")
 
 
 if __name__ == "__main__":

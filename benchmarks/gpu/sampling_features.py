@@ -12,7 +12,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu.throughput import RUNS, SHAPES
+from benchmarks.common.models import SHAPES, SMOLLM2
+from benchmarks.common.workloads import RUNS
 from tandem import LLM, SamplingParams
 from tandem.core.hub import find_folder
 
@@ -24,7 +25,7 @@ _RECORD = {
     "additionalProperties": False,
 }
 _SCHEMA = {"structured_outputs": {"json": {"type": "array", "items": _RECORD, "minItems": 100}}}
-# What every request has, and what the first has besides.
+# The sampling fields of every request, and the extra ones of the first request.
 FEATURES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "reasoning": ({"reasoning_max_tokens": OUTPUT}, {}),
     "20 top logprobs": ({"logprobs": 20}, {}),
@@ -34,7 +35,7 @@ FEATURES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 
 
-def rate(llm: LLM, requests: int, every: dict[str, Any], first: dict[str, Any]) -> float:
+def measure_rate(llm: LLM, requests: int, every: dict[str, Any], first: dict[str, Any]) -> float:
     best, rng = 0.0, random.Random()
     for _ in range(RUNS):
         prompts = [[*rng.choices(range(100, 40_000), k=PROMPT), THINK] for _ in range(requests)]
@@ -44,12 +45,12 @@ def rate(llm: LLM, requests: int, every: dict[str, Any], first: dict[str, Any]) 
         outputs = [result.outputs[0] for result in llm.generate(prompts, params)]
         if any(output.finish_reason == "error" for output in outputs):
             raise RuntimeError("a grammar failed")
-        made = sum(len(output.token_ids) for output in outputs)
-        best = max(best, made / (time.perf_counter() - start))
+        generated = sum(len(output.token_ids) for output in outputs)
+        best = max(best, generated / (time.perf_counter() - start))
     return best
 
 
-def load(shape: str, tokenizer: Path) -> LLM:
+def load_llm(shape: str, tokenizer: Path) -> LLM:
     """With SmolLM2's tokenizer, in which two unused tokens become the think tokens."""
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(SHAPES / f"{shape}.json", f"{folder}/config.json")
@@ -57,7 +58,7 @@ def load(shape: str, tokenizer: Path) -> LLM:
             text = (tokenizer / name).read_text().replace("<repo_name>", "<think>")
             Path(folder, name).write_text(text.replace("<reponame>", "</think>"))
         llm = LLM(folder, load_format="dummy")
-        rate(llm, 1, _SCHEMA, {})  # reads the tokenizer again
+        measure_rate(llm, 1, _SCHEMA, {})  # the first grammar reads the tokenizer from the folder
     return llm
 
 
@@ -65,15 +66,15 @@ def main() -> None:
     shapes = sorted(path.stem for path in SHAPES.glob("*.json"))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=shapes, default=shapes)
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tokenizer", default=SMOLLM2)
     options = parser.parse_args()
     print(f"| shape | requests | plain, tokens/s | {' | '.join(FEATURES)} |")
     print("| --- " * (3 + len(FEATURES)) + "|")
     for shape in options.shapes:
-        llm = load(shape, find_folder(options.tokenizer))
+        llm = load_llm(shape, find_folder(options.tokenizer))
         for requests in (1, 32, 256):
-            plain = rate(llm, requests, {}, {})
-            shares = [f"{rate(llm, requests, *f) / plain:.2f}" for f in FEATURES.values()]
+            plain = measure_rate(llm, requests, {}, {})
+            shares = [f"{measure_rate(llm, requests, *f) / plain:.2f}" for f in FEATURES.values()]
             print(f"| {shape} | {requests} | {plain:,.0f} | {' | '.join(shares)} |", flush=True)
         del llm
         gc.collect()  # the next model needs this one's memory

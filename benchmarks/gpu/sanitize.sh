@@ -2,7 +2,7 @@
 # Runs the op tests and whole engines on a GPU under each of compute-sanitizer's tools, side by side.
 # Exits with 1 if any reports an error. Logs go to the folder named by the argument.
 set -u
-cd "$(dirname "$0")/.."
+cd "$(dirname "$0")/../.."
 logs=${1:-$(mktemp -d)}
 tests=(tests/ops 'tests/models/families/test_agreement.py::test_random_model_agrees[qwen3]'
   tests/models/test_mtp.py::test_a_head_that_is_always_right_has_every_draft_accepted)

@@ -18,20 +18,18 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-from tokenizers import Tokenizer, models
 
 from benchmarks.common.http_client import Client, with_client
-from benchmarks.common.server import serving
-from benchmarks.gpu.roofline import Workload, workloads
-from benchmarks.gpu.throughput import SHAPES, run_seconds
+from benchmarks.common.models import LLAMA_8B, save_word_tokenizer
+from benchmarks.common.server import start_server
+from benchmarks.common.workloads import Workload, random_prompt, time_workload, workloads
 from tandem import LLM
 
-SHAPE = SHAPES / "llama-8b.json"
-VOCAB = json.loads(SHAPE.read_text())["vocab_size"]
+VOCAB = json.loads(LLAMA_8B.read_text())["vocab_size"]
 MIXED = workloads()["mixed"]
 MIXED_TOKENS = sum(output for _, output in MIXED.lengths)
 SHORT, LONG = 128, 4096  # prompt tokens
-STREAMS, STREAM_TOKENS, LONG_PROMPTS_A_SECOND = 32, 1024, 4
+STREAMS, STREAM_TOKENS, LONG_PROMPTS_PER_SECOND = 32, 1024, 4
 IDLE_RUNS, IDLE_SECONDS = 21, 0.05
 
 SETUPS = {
@@ -44,9 +42,9 @@ SETUPS = {
 
 
 @dataclass(frozen=True)
-class Figures:
+class ServingResult:
     mixed_rate: float
-    tokens_a_chunk: float  # in `mixed`; above 1, the ingress merged tokens to keep up
+    tokens_per_chunk: float  # in `mixed`; above 1, the ingress merged tokens to keep up
     first_token: float
     hand_off: float
     gaps: list[float]  # of the streams, while long prompts arrive
@@ -54,36 +52,29 @@ class Figures:
     long_first_token: float
 
 
-def fresh(length: int) -> list[int]:
-    return random.choices(range(VOCAB), k=length)
-
-
-def without_serve(folder: str) -> tuple[float, float]:
+def measure_offline(folder: str) -> tuple[float, float]:
     """Tokens a second in `mixed`, and the seconds to an idle first token."""
     llm, rng = LLM(folder, load_format="dummy", device="cuda"), random.Random(0)
-    firsts = []
+    ttfts = []
     for _ in range(IDLE_RUNS):
         time.sleep(IDLE_SECONDS)
-        firsts.append(run_seconds(llm, Workload(0, [(SHORT, 1)]), VOCAB, rng))
-    return MIXED_TOKENS / run_seconds(llm, MIXED, VOCAB, rng), median(firsts)
+        ttfts.append(time_workload(llm, Workload(0, [(SHORT, 1)]), VOCAB, rng))
+    return MIXED_TOKENS / time_workload(llm, MIXED, VOCAB, rng), median(ttfts)
 
 
-def save_tokenizer(folder: str) -> None:
-    """One word for each id, so that the ingress has text to make, as it does in real use."""
-    words = models.WordLevel({f"w{token}": token for token in range(VOCAB)}, unk_token="w0")
-    Tokenizer(words).save(f"{folder}/tokenizer.json")
-
-
-async def measure(client: Client) -> Figures:
-    firsts, hand_offs = [], []
+async def measure(client: Client) -> ServingResult:
+    ttfts, hand_offs = [], []
     for _ in range(IDLE_RUNS):
         await asyncio.sleep(IDLE_SECONDS)
-        firsts.append((await client.stream(fresh(SHORT), 1)).first_token)
+        ttfts.append((await client.stream(random_prompt(SHORT, VOCAB), 1)).first_token)
         # The second token waits for the hand-off and a step, and later ones for a step alone.
-        second, *later = (await client.stream(fresh(LONG), 8)).gaps
+        second, *later = (await client.stream(random_prompt(LONG, VOCAB), 8)).gaps
         hand_offs.append(second - median(later))
 
-    prompts, start = [fresh(length) for length, _ in MIXED.lengths], time.perf_counter()
+    prompts, start = (
+        [random_prompt(length, VOCAB) for length, _ in MIXED.lengths],
+        time.perf_counter(),
+    )
     mixed = await asyncio.gather(
         *(
             client.stream(prompt, output, MIXED.temperature)
@@ -92,30 +83,34 @@ async def measure(client: Client) -> Figures:
     )
     mixed_rate = MIXED_TOKENS / (time.perf_counter() - start)
 
-    streams = asyncio.gather(*(client.stream(fresh(SHORT), STREAM_TOKENS) for _ in range(STREAMS)))
-    start, arriving = time.perf_counter(), []
-    while not (await asyncio.wait([streams], timeout=1 / LONG_PROMPTS_A_SECOND))[0]:
-        arriving.append(asyncio.create_task(client.stream(fresh(LONG), 8)))
+    streams = asyncio.gather(
+        *(client.stream(random_prompt(SHORT, VOCAB), STREAM_TOKENS) for _ in range(STREAMS))
+    )
+    start, long_requests = time.perf_counter(), []
+    while not (await asyncio.wait([streams], timeout=1 / LONG_PROMPTS_PER_SECOND))[0]:
+        long_requests.append(asyncio.create_task(client.stream(random_prompt(LONG, VOCAB), 8)))
     stream_rate = STREAMS * STREAM_TOKENS / (time.perf_counter() - start)
-    return Figures(
+    return ServingResult(
         mixed_rate=mixed_rate,
-        tokens_a_chunk=MIXED_TOKENS / sum(len(stream.arrivals) for stream in mixed),
-        first_token=median(firsts),
+        tokens_per_chunk=MIXED_TOKENS / sum(len(stream.arrivals) for stream in mixed),
+        first_token=median(ttfts),
         hand_off=median(hand_offs),
         gaps=[gap for stream in streams.result() for gap in stream.gaps],
         stream_rate=stream_rate,
-        long_first_token=median(stream.first_token for stream in await asyncio.gather(*arriving)),
+        long_first_token=median(
+            stream.first_token for stream in await asyncio.gather(*long_requests)
+        ),
     )
 
 
-def plot(results: dict[str, Figures], path: Path) -> None:
+def plot(results: dict[str, ServingResult], path: Path) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes, shares = figure.subplots(), np.geomspace(1e-3, 1, 200)
-    for name, figures in results.items():
-        gaps = 1e3 * np.quantile(figures.gaps, 1 - shares)
+    for name, result in results.items():
+        gaps = 1e3 * np.quantile(result.gaps, 1 - shares)
         axes.semilogy(gaps, shares, "-" if "split" in name else "--", label=name)
     axes.axhline(0.01, color="grey", linewidth=0.5)
     axes.set(xlabel="gap between tokens, ms", ylabel="share of gaps that are longer", xlim=0)
@@ -131,31 +126,31 @@ def main() -> None:
     parser.add_argument("--plot", type=Path, help="a file for the gaps' distribution")
     options, results = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copy(SHAPE, f"{folder}/config.json")
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:  # its end frees the card
-            rate, first = process.submit(without_serve, folder).result()
+        shutil.copy(LLAMA_8B, f"{folder}/config.json")
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:  # its exit frees the GPU
+            rate, first = process.submit(measure_offline, folder).result()
         print(f"tandem.LLM: mixed {rate:,.0f} tokens/s, idle first token {1e3 * first:.1f} ms\n")
         print(
             "| setup | ready, s | mixed, tokens/s | of LLM's | tokens a chunk | first token, ms "
             "added | hand-off, ms | p99 gap, ms | streams, tokens/s | long first token, ms |\n"
             + "| --- " * 10
-            + "|\n| target | 60 | | 0.90 | | 15 | 10 | split: half of colocated, at 4096 | | |"
+            + "|"
         )
-        save_tokenizer(folder)
+        save_word_tokenizer(folder, VOCAB)
         serve = [sys.executable, "-m", "tandem", "serve", folder, "--load-format=dummy"]
         for name in options.setups:
-            with serving([*serve, "--device=cuda", *SETUPS[name].split()]) as server:
-                got = results[name] = with_client(server.url, measure)
+            with start_server([*serve, "--device=cuda", *SETUPS[name].split()]) as server:
+                result = results[name] = with_client(server.url, measure)
             print(
-                f"| {name} | {server.start_seconds:.0f} | {got.mixed_rate:,.0f} "
-                f"| {got.mixed_rate / rate:.2f} | {got.tokens_a_chunk:.2f} "
-                f"| {1e3 * (got.first_token - first):.1f} | {1e3 * got.hand_off:.1f} "
-                f"| {1e3 * np.quantile(got.gaps, 0.99):.1f} | {got.stream_rate:,.0f} "
-                f"| {1e3 * got.long_first_token:.0f} |",
+                f"| {name} | {server.start_seconds:.0f} | {result.mixed_rate:,.0f} "
+                f"| {result.mixed_rate / rate:.2f} | {result.tokens_per_chunk:.2f} "
+                f"| {1e3 * (result.first_token - first):.1f} | {1e3 * result.hand_off:.1f} "
+                f"| {1e3 * np.quantile(result.gaps, 0.99):.1f} | {result.stream_rate:,.0f} "
+                f"| {1e3 * result.long_first_token:.0f} |",
                 flush=True,
             )
     if options.plot:
-        plot({name: got for name, got in results.items() if name != "default"}, options.plot)
+        plot({name: result for name, result in results.items() if name != "default"}, options.plot)
 
 
 if __name__ == "__main__":

@@ -18,13 +18,13 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.common.models import LLAMA_8B
 from tandem.core.config import EngineConfig
 from tandem.core.progress import Progress
 from tandem.engine.setup import load_engine
 from tandem.engine.spec import prepare_spec
 from tandem.models.registry import read_architecture
 
-SHAPE = Path(__file__).parent / "shapes/llama-8b.json"
 SHARDS = 4
 LOADS: dict[str, dict[str, object]] = {
     "paddle": {"tensor_library": "paddle"},
@@ -34,9 +34,9 @@ LOADS: dict[str, dict[str, object]] = {
 }
 
 
-def write(folder: Path) -> None:
+def write_checkpoint(folder: Path) -> None:
     """By hand, since safetensors' writer for NumPy has no bfloat16."""
-    shutil.copy(SHAPE, folder / "config.json")
+    shutil.copy(LLAMA_8B, folder / "config.json")
     shapes = list(read_architecture(folder).weight_shapes().items())
     noise = np.random.default_rng(0).standard_normal(1 << 24, np.float32) / 64
     data = (noise.view(np.uint32) >> 16).astype(np.uint16).tobytes()
@@ -48,8 +48,8 @@ def write(folder: Path) -> None:
         text = json.dumps(header).encode()
         with (folder / f"model-{shard + 1:05}-of-{SHARDS:05}.safetensors").open("wb") as file:
             file.write(len(text).to_bytes(8, "little") + text)
-            for left in range(end, 0, -len(data)):
-                file.write(data[:left])
+            for remaining in range(end, 0, -len(data)):
+                file.write(data[:remaining])
 
 
 def measure(folder: Path, load: str) -> None:
@@ -59,10 +59,10 @@ def measure(folder: Path, load: str) -> None:
     spec.backend.open(1)  # imports the library, and makes the CUDA context
     opened = time.perf_counter()
 
-    def note(progress: Progress) -> None:
+    def record_time(progress: Progress) -> None:
         times.append(time.perf_counter())
 
-    load_engine(spec, report=note)
+    load_engine(spec, report=record_time)
     ready, peak = time.perf_counter(), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     parts = (opened - start, times[-1] - opened, ready - times[-1], ready - start, peak)
     print(f"| {load} | {' | '.join(f'{part:.1f}' for part in parts)} |", flush=True)
@@ -77,21 +77,14 @@ def main() -> None:
         folder = options.folder or Path(scratch)
         if not (folder / "config.json").exists():
             folder.mkdir(parents=True, exist_ok=True)
-            write(folder)
+            write_checkpoint(folder)
         if options.only:
             return measure(folder, options.only)
         print("| load | import and context, s | weights, s | pool and graphs, s | all, s | GiB |")
         print("| --- " * 6 + "|", flush=True)
         for load in LOADS:
-            command = [
-                "-m",
-                "benchmarks.loading.gpu_load_time",
-                "--folder",
-                str(folder),
-                "--only",
-                load,
-            ]
-            subprocess.run([sys.executable, *command], check=True)
+            command = [sys.executable, "-m", "benchmarks.loading.gpu_load_time"]
+            subprocess.run([*command, "--folder", str(folder), "--only", load], check=True)
     return None
 
 

@@ -4,10 +4,11 @@
 
 The figure is the highest RSS of the load, less the RSS before it and the loaded weights, whose
 scales count towards the figure if they are quantized. The largest tensor fills a shard and is
-loaded last, the worst case. Of several ranks, it is the first's.
+loaded last, the worst case. With several ranks, it is rank 0's figure.
 Needs Paddle, which writes the files.
 """
 
+import argparse
 import json
 import math
 import re
@@ -35,7 +36,7 @@ DENSE = {
     "head_dim": 64,
     "tie_word_embeddings": False,
 }
-MIXTURE = DENSE | {
+MOE = DENSE | {
     "model_type": "ernie4_5_moe",
     "num_hidden_layers": 4,
     "moe_num_experts": 16,
@@ -55,10 +56,10 @@ VARIANTS: dict[str, dict[str, object]] = {
 QUANTIZED_OR_SPLIT = ["paddle, wint4", "torch, wint8", "paddle, 2 ranks", "torch, 2 ranks"]
 
 
-def write(folder: Path, model: str, kind: str) -> None:
+def write_checkpoint(folder: Path, model: str, kind: str) -> None:
     import paddle
 
-    (folder / "config.json").write_text(json.dumps(DENSE if model == "dense" else MIXTURE))
+    (folder / "config.json").write_text(json.dumps(DENSE if model == "dense" else MOE))
     shapes, ranks = read_architecture(folder).weight_shapes(), 8 if kind == "8 ranks" else 1
     if kind == "stacked experts":
         shapes = stacked_shapes(shapes)
@@ -80,7 +81,7 @@ def write(folder: Path, model: str, kind: str) -> None:
 
 
 def stacked_shapes(shapes: Shapes) -> Shapes:
-    """As transformers holds a layer's experts."""
+    """Stacks each layer's experts into one tensor, as transformers does."""
     result: Shapes = {}
     for name, shape in shapes.items():
         if match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", name):
@@ -92,7 +93,7 @@ def stacked_shapes(shapes: Shapes) -> Shapes:
 
 
 def paddle_shapes(shapes: Shapes, ranks: int) -> Shapes:
-    """One rank's tensors, as ERNIEKit names, fuses and turns them."""
+    """One rank's tensors, as ERNIEKit names, fuses and transposes them."""
     result: Shapes = {}
     for name, shape in shapes.items():
         name = re.sub(r"\b[qkv]_proj", "qkv_proj", name.replace("model.", "ernie."))
@@ -128,21 +129,36 @@ def measure(folder: str, load: str) -> None:
     print(f"{weights:.0f} | {peak:.0f} | {time.process_time() - start:.1f} |")
 
 
-def main() -> None:
+def measure_all() -> None:
     print("| model | files | largest, MiB | load | weights, MiB | peak beyond them, MiB | CPU s |")
     print("| --- " * 7 + "|")
     for model, kind in ((model, kind) for model, kinds in CASES.items() for kind in kinds):
         with tempfile.TemporaryDirectory() as scratch:
-            write(Path(scratch), model, kind)
+            write_checkpoint(Path(scratch), model, kind)
             largest = max(path.stat().st_size for path in Path(scratch).iterdir()) >> 20
             for load in ("paddle", "torch", *(QUANTIZED_OR_SPLIT if kind == "pdparams" else [])):
                 print(f"| {model} | {kind} | {largest} | {load} | ", end="", flush=True)
-                command = [sys.executable, "-m", "benchmarks.loading.host_memory", scratch, load]
+                command = [
+                    sys.executable,
+                    "-m",
+                    "benchmarks.loading.host_memory",
+                    "--only",
+                    scratch,
+                    load,
+                ]
                 subprocess.run(command, check=True)
 
 
-if __name__ == "__main__":
-    if sys.argv[1:]:
-        measure(*sys.argv[1:])
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--only", nargs=2, metavar=("FOLDER", "LOAD"), help="One load, in this process."
+    )
+    if only := parser.parse_args().only:
+        measure(*only)
     else:
-        main()
+        measure_all()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The vision encoder, and the time to first token with an image."""

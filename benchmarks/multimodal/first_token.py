@@ -3,6 +3,7 @@
 python -m benchmarks.multimodal.first_token    # about ten minutes on two cores
 """
 
+import argparse
 import base64
 import io
 import json
@@ -20,7 +21,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from benchmarks.common.server import Server, serving
+from benchmarks.common.server import Server, start_server
 
 MODEL, RUNS = "HuggingFaceTB/SmolVLM-256M-Instruct", 3
 EDGES = (512, 2048)  # to which the processor resizes; the second is its default
@@ -32,7 +33,7 @@ def random_jpeg() -> bytes:
     return file.getvalue()
 
 
-def ask_tandem(server: Server, jpeg: bytes, text: str, edge: int) -> int:
+def query_tandem(server: Server, jpeg: bytes, text: str, edge: int) -> int:
     """Returns the prompt's length."""
     url = f"data:image/jpeg;base64,{base64.b64encode(jpeg).decode()}"
     content = [{"type": "text", "text": text}, {"type": "image_url", "image_url": {"url": url}}]
@@ -44,7 +45,7 @@ def ask_tandem(server: Server, jpeg: bytes, text: str, edge: int) -> int:
         return int(json.load(response)["usage"]["prompt_tokens"])
 
 
-def ask_transformers(model: Any, processor: Any, jpeg: bytes, text: str, edge: int) -> int:
+def query_transformers(model: Any, processor: Any, jpeg: bytes, text: str, edge: int) -> int:
     chat = [{"role": "user", "content": [{"type": "text", "text": text}, {"type": "image"}]}]
     inputs = processor(
         text=processor.apply_chat_template(chat, add_generation_prompt=True),
@@ -56,36 +57,39 @@ def ask_transformers(model: Any, processor: Any, jpeg: bytes, text: str, edge: i
     return len(inputs["input_ids"][0])
 
 
-def timed(ask: Callable[..., int], *arguments: object) -> tuple[float, int]:
-    time.sleep(0.5)  # the server may just have been thawed, with timers to catch up on
+def timed(query: Callable[..., int], *arguments: object) -> tuple[float, int]:
+    time.sleep(0.5)  # the server may just have been resumed, with timers to catch up on
     start = time.perf_counter()
-    length = ask(*arguments)
+    length = query(*arguments)
     return time.perf_counter() - start, length
 
 
 def fastest_model(processor: Any) -> Any:
-    """bfloat16 wins only where the processor has instructions for it."""
+    """bfloat16 wins only where the CPU has instructions for it."""
     models = [
         AutoModelForImageTextToText.from_pretrained(MODEL, dtype=dtype)
         for dtype in (torch.float32, torch.bfloat16)
     ]
-    trial = (processor, random_jpeg(), "", EDGES[0])
-    return min(models, key=lambda m: min(timed(ask_transformers, m, *trial) for _ in range(2)))
+    arguments = (processor, random_jpeg(), "", EDGES[0])
+    return min(
+        models, key=lambda m: min(timed(query_transformers, m, *arguments) for _ in range(2))
+    )
 
 
 def one_run(server: Server, model: Any, processor: Any, edge: int) -> list[float]:
     """Each prompt begins with new text, so that the prefix cache cannot help."""
     jpeg, text, other = random_jpeg(), uuid.uuid4().hex[:8], uuid.uuid4().hex[:8]
-    own, length = timed(ask_tandem, server, jpeg, text, edge)
-    again, _ = timed(ask_tandem, server, jpeg, other, edge)
+    ours, length = timed(query_tandem, server, jpeg, text, edge)
+    cached, _ = timed(query_tandem, server, jpeg, other, edge)
     with server.frozen():
-        theirs, their_length = timed(ask_transformers, model, processor, jpeg, text, edge)
+        theirs, their_length = timed(query_transformers, model, processor, jpeg, text, edge)
     if length != their_length:
         raise RuntimeError(f"the prompts differ in length: {length} and {their_length}")
-    return [own, theirs, again]
+    return [ours, theirs, cached]
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     torch.set_num_threads(cores := len(os.sched_getaffinity(0)))
     automatic: Any = AutoProcessor
     processor = automatic.from_pretrained(MODEL)
@@ -94,7 +98,7 @@ def main() -> None:
     print(f"| longest edge | Tandem | transformers, {model.dtype} | Tandem, image seen before |")
     print("| --- " * 4 + "|")
     command = [sys.executable, "-m", "tandem", "serve", MODEL, "--device=cpu", "--prefill=0"]
-    with serving(command) as server:
+    with start_server(command) as server:
         for edge in EDGES:
             runs = [one_run(server, model, processor, edge) for _ in range(1 + RUNS)]
             medians = [f"{statistics.median(times):.2f}" for times in zip(*runs[1:], strict=True)]

@@ -1,6 +1,6 @@
 """Simulates the controller against a colocated pool and the best fixed split.
 
-python -m benchmarks.simulated [--gpus 8 64 1024]
+python -m benchmarks.simulator [--gpus 8 64 1024]
 
 Each size seeds the searches of the next, so give them in rising order.
 """
@@ -13,55 +13,55 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.simulator.engine import Card
+from benchmarks.simulator.engine import GpuProfile
 from benchmarks.simulator.experiment import PHASE_SECONDS, PHASES, Setup, sustains
-from benchmarks.simulator.measurements import Measured
-from benchmarks.simulator.rate_search import RUNG, Found, Search
-from benchmarks.simulator.replay import figures, replay
-from benchmarks.simulator.traffic import FIRST_TOKEN_SECONDS, SHARE_WITHIN, TOKEN_SECONDS
+from benchmarks.simulator.measurements import Measurements
+from benchmarks.simulator.rate_search import RATE_STEP, Candidate, RateSearch
+from benchmarks.simulator.replay import latency_metrics, replay
+from benchmarks.simulator.traffic import MAX_TPOT_SECONDS, MAX_TTFT_SECONDS, SLO_ATTAINMENT
 
 BUDGETS = (512, 2048, 8192)  # tokens in a colocated step
-FIRST_RUNG = 105  # 8 requests a second for each GPU
+FIRST_LEVEL = 105  # 8 requests a second for each GPU
 LARGE = 256  # GPUs, from which phases are abridged and the searches are coarser
-ABRIDGED_SECONDS = 40.0
+SHORT_PHASE_SECONDS = 40.0
 
 
 @dataclass(frozen=True)
-class Row:
-    colocated: Found
-    fixed: Found
-    controller: Found
+class Comparison:
+    colocated: Candidate
+    fixed: Candidate
+    controller: Candidate
 
 
-def compare(card: Card, gpus: int, seed: Row | None, seconds: float) -> Row:
+def compare(profile: GpuProfile, gpus: int, seed: Comparison | None, seconds: float) -> Comparison:
     def run(setup: Setup, rate: float) -> bool:
-        began, held = time.process_time(), sustains(card, setup, rate, seconds)
+        began, passed = time.process_time(), sustains(profile, setup, rate, seconds)
         gc.collect()
-        verdict, spent = "holds" if held else "fails", time.process_time() - began
+        verdict, spent = "holds" if passed else "fails", time.process_time() - began
         print(f"{setup} {verdict} at {rate:,.1f} a second ({spent:.0f} s)", file=sys.stderr)
-        return held
+        return passed
 
-    def guess(found: Found) -> Found:
-        prefill = round(found.setup.prefill * gpus / found.setup.gpus)
-        return Found(replace(found.setup, gpus=gpus, prefill=prefill), found.rung)
+    def guess(candidate: Candidate) -> Candidate:
+        prefill = round(candidate.setup.prefill * gpus / candidate.setup.gpus)
+        return Candidate(replace(candidate.setup, gpus=gpus, prefill=prefill), candidate.level)
 
     is_coarse = gpus >= LARGE and seed is not None
-    search = Search(run, stride=2 if is_coarse else 1)
-    seed = seed or Row(
-        Found(Setup(2, 0, token_budget=BUDGETS[0]), FIRST_RUNG),
-        Found(Setup(2, 1), FIRST_RUNG),
-        Found(Setup(2, 1, may_switch=True), FIRST_RUNG),
+    search = RateSearch(run, stride=2 if is_coarse else 1)
+    seed = seed or Comparison(
+        Candidate(Setup(2, 0, token_budget=BUDGETS[0]), FIRST_LEVEL),
+        Candidate(Setup(2, 1), FIRST_LEVEL),
+        Candidate(Setup(2, 1, may_switch=True), FIRST_LEVEL),
     )
     colocated = search.highest(guess(seed.colocated))
     if not is_coarse:  # else the seed's chunk is kept
         others = [budget for budget in BUDGETS if budget != colocated.setup.token_budget]
         colocated = search.best(colocated, (Setup(gpus, 0, token_budget=b) for b in others))
     fixed = search.best_split(guess(seed.fixed), step=max(gpus // 64, 1))
-    return Row(colocated, fixed, search.highest(guess(seed.controller)))
+    return Comparison(colocated, fixed, search.highest(guess(seed.controller)))
 
 
-def print_error(card: Card, measured: Measured) -> None:
-    errors = [abs(card.costs.error(step)) for step in measured.steps]
+def print_error(profile: GpuProfile, measured: Measurements) -> None:
+    errors = [abs(profile.costs.error(step)) for step in measured.steps]
     print(
         f"Step costs: {len(errors)} kinds of step of {measured.shape} on {measured.card}, fitted "
         f"within {mean(errors):.1%} on average and {max(errors):.1%} at worst.\n\n"
@@ -69,8 +69,8 @@ def print_error(card: Card, measured: Measured) -> None:
         "| requests a second | figure | real | simulated | error |\n" + "| --- " * 5 + "|"
     )
     for run in measured.runs:
-        simulated = figures(replay(card, measured.token_budget, run))
-        for name, real in figures(run.requests).items():
+        simulated = latency_metrics(replay(profile, measured.token_budget, run))
+        for name, real in latency_metrics(run.requests).items():
             ours = simulated[name]
             error = f"{ours / real - 1:+.1%}" if real else ""
             print(f"| {run.rate:g} | {name} | {real:,.1f} | {ours:,.1f} | {error} |")
@@ -84,24 +84,24 @@ def main() -> None:
     options = parser.parse_args()
     if any(gpus < 2 for gpus in options.gpus):
         parser.error(f"--gpus has {min(options.gpus)}, but a split needs 2 at least")
-    measured = Measured.load(options.measured)
-    card = Card.of(measured)
-    print_error(card, measured)
+    measured = Measurements.load(options.measured)
+    profile = GpuProfile.of(measured)
+    print_error(profile, measured)
 
     phases = ", ".join(f"{mix.name} {mix.prompt:,}:{mix.output:,}" for mix in PHASES)
     print(
-        f"\nSIMULATED requests a second at which {SHARE_WITHIN:.0%} get a first token within "
-        f"{FIRST_TOKEN_SECONDS:g} s and then a token every {1e3 * TOKEN_SECONDS:g} ms.\n"
+        f"\nSIMULATED requests a second at which {SLO_ATTAINMENT:.0%} get a first token within "
+        f"{MAX_TTFT_SECONDS:g} s and then a token every {1e3 * MAX_TPOT_SECONDS:g} ms.\n"
         f"Phases of {PHASE_SECONDS:g} s, with mean prompt:output tokens: {phases}.\n"
-        f"Rates are {RUNG - 1:.0%} apart, and twice that from {LARGE} GPUs on.\n\n"
+        f"Rates are {RATE_STEP - 1:.0%} apart, and twice that from {LARGE} GPUs on.\n\n"
         "| GPUs | seconds run of a phase | colocated (chunk) | best fixed split (prefill:decode) "
         "| controller | over colocated | over fixed |\n" + "| --- " * 7 + "|"
     )
     gc.disable()  # it would walk the requests in flight again and again; each run ends with one
     row = None
     for gpus in options.gpus:
-        seconds = ABRIDGED_SECONDS if options.abridge or gpus >= LARGE else PHASE_SECONDS
-        row = compare(card, gpus, row, seconds)
+        seconds = SHORT_PHASE_SECONDS if options.abridge or gpus >= LARGE else PHASE_SECONDS
+        row = compare(profile, gpus, row, seconds)
         colocated, fixed, ours = row.colocated, row.fixed, row.controller.rate
         print(
             f"| {gpus:,} | {seconds:g} | {colocated.rate:,.0f} ({colocated.setup.token_budget}) "

@@ -1,12 +1,12 @@
-"""Actors and the ingress: what cluster/worker/worker_core.py, cluster/ingress/dispatcher.py and the two roles do."""
+"""Simulated actors and ingress: coarse models of the two roles, WorkerCore and Dispatcher."""
 
 import math
 import random
 from functools import partial
 
-from benchmarks.simulator.batch import Job
-from benchmarks.simulator.engine import Card, Gpu
-from benchmarks.simulator.event_queue import Agenda
+from benchmarks.simulator.batch import SimulatedRequest
+from benchmarks.simulator.engine import GpuProfile, SimulatedEngine
+from benchmarks.simulator.event_queue import EventQueue
 from tandem.cluster.ingress.request_queue import RequestQueue
 from tandem.cluster.ingress.router import ActorLoad, Route, Router
 from tandem.core.config import ServeConfig
@@ -21,50 +21,54 @@ from tandem.core.messages import (
     RoleName,
 )
 
-LINK_BYTES_A_SECOND = 25e9  # assumed, for each GPU
+LINK_BYTES_PER_SECOND = 25e9  # assumed, for each GPU
 MESSAGE_SECONDS = 0.0015
-REPORT_SECONDS = 0.1  # of a decode actor; a real one reports with every step, which costs too much
-_SHED_SECONDS = 0.25
+REPORT_SECONDS = 0.1  # for a decode actor; reporting every step, as a real one does, is too slow
+_MIGRATE_RETRY_SECONDS = 0.25
 
 
-def token_budget(card: Card, config: ServeConfig) -> int:
-    return config.max_num_batched_tokens or len(card.costs.by_tokens) - 1
+def token_budget(profile: GpuProfile, config: ServeConfig) -> int:
+    return config.max_num_batched_tokens or len(profile.costs.by_tokens) - 1
 
 
 class Ingress:
     def __init__(self, step_tokens: int, min_remote_prefill: int) -> None:
         self.router = Router(random.Random(0), step_tokens, min_remote_prefill)
-        self.queue: RequestQueue[Job] = RequestQueue(self.router)
+        self.queue: RequestQueue[SimulatedRequest] = RequestQueue(self.router)
         self.actors: dict[str, Actor] = {}
-        self.ended: list[Job] = []
-        self._routes: dict[Job, Route] = {}
+        self.ended: list[SimulatedRequest] = []
+        self._routes: dict[SimulatedRequest, Route] = {}
 
-    def arrive(self, job: Job) -> None:
-        if not self.queue.enqueue_if_busy(job, job.length, ()):
-            self.submit(job, self.pick_decode(job))
+    def arrive(self, request: SimulatedRequest) -> None:
+        if not self.queue.enqueue_if_busy(request, request.length, ()):
+            self.submit(request, self.pick_decode(request))
 
     def release(self) -> None:
-        for job in self.queue.dequeue_ready():
-            self.submit(job, self.pick_decode(job))
+        for request in self.queue.dequeue_ready():
+            self.submit(request, self.pick_decode(request))
 
-    def pick_decode(self, job: Job) -> "Actor":
-        load = self.router.pick_decode(job.length, ())
+    def pick_decode(self, request: SimulatedRequest) -> "Actor":
+        load = self.router.pick_decode(request.length, ())
         assert load, "the policy leaves a decode actor that serves"
         return self.actors[load.id]
 
-    def submit(self, job: Job, decode: "Actor") -> None:
-        prefill = self.router.pick_prefill(job.length, ())
-        self.enqueue(job, job.length, decode.load, prefill)
-        decode.submit(job, self.actors[prefill.id] if prefill else None)
+    def submit(self, request: SimulatedRequest, decode: "Actor") -> None:
+        prefill = self.router.pick_prefill(request.length, ())
+        self.enqueue(request, request.length, decode.load, prefill)
+        decode.submit(request, self.actors[prefill.id] if prefill else None)
 
     def enqueue(
-        self, job: Job, tokens: int, decode: ActorLoad, prefill: ActorLoad | None = None
+        self,
+        request: SimulatedRequest,
+        tokens: int,
+        decode: ActorLoad,
+        prefill: ActorLoad | None = None,
     ) -> None:
-        self.dequeue(job)
-        self._routes[job] = self.router.add_route(decode, prefill, tokens, ())
+        self.dequeue(request)
+        self._routes[request] = self.router.add_route(decode, prefill, tokens, ())
 
-    def dequeue(self, job: Job) -> None:
-        if route := self._routes.pop(job, None):
+    def dequeue(self, request: SimulatedRequest) -> None:
+        if route := self._routes.pop(request, None):
             self.router.leave(route)
 
 
@@ -73,135 +77,147 @@ class Actor:
         self,
         name: str,
         role: RoleName,
-        card: Card,
+        profile: GpuProfile,
         config: ServeConfig,
-        agenda: Agenda,
+        events: EventQueue,
         ingress: Ingress,
     ) -> None:
         self.role = role
         self.state: ActorState = "serving"
-        self.gpu = Gpu(card, token_budget(card, config), config.kv_cache_ratio, agenda, self)
-        self._card, self._min_remote = card, config.min_remote_prefill
-        self._agenda, self._ingress = agenda, ingress
-        self._sources: dict[Job, Actor] = {}  # until a request's first admission
-        self._readers: dict[Job, Actor] = {}  # of prompts, and of requests that are moving
+        self.engine = SimulatedEngine(
+            profile, token_budget(profile, config), config.kv_cache_ratio, events, self
+        )
+        self._profile, self._min_remote = profile, config.min_remote_prefill
+        self._events, self._ingress = events, ingress
+        self._sources: dict[SimulatedRequest, Actor] = {}  # prefill actors, until first admission
+        self._readers: dict[
+            SimulatedRequest, Actor
+        ] = {}  # the actor that will pull each request's KV
         self._reported = self._link_free = -math.inf
-        fingerprint = Fingerprint(card.block_size, *[""] * 6)
-        endpoint = Endpoint(name, fingerprint, card.pool_tokens // card.block_size, {})
-        ingress.router.add(ActorInfo("", 0, endpoint, card.max_rows), self._status())
+        fingerprint = Fingerprint(profile.block_size, *[""] * 6)
+        endpoint = Endpoint(name, fingerprint, profile.pool_tokens // profile.block_size, {})
+        ingress.router.add(ActorInfo("", 0, endpoint, profile.max_rows), self._status())
         ingress.actors[name] = self
         self.load = ingress.router.loads[name]
 
-    def submit(self, job: Job, source: "Actor | None") -> None:
-        if source and job.length >= self._min_remote:
-            self._sources[job] = source
-        job.ready = self._agenda.now + MESSAGE_SECONDS
-        self.gpu.add(job, resumed=job.made > 0)
-        self.gpu.admit()
+    def submit(self, request: SimulatedRequest, source: "Actor | None") -> None:
+        if source and request.length >= self._min_remote:
+            self._sources[request] = source
+        request.ready = self._events.now + MESSAGE_SECONDS
+        self.engine.add(request, resumed=request.generated > 0)
+        self.engine.admit()
 
     # What the engine tells its role.
 
-    def admitted(self, job: Job) -> None:
-        source = self._sources.pop(job, None)
+    def admitted(self, request: SimulatedRequest) -> None:
+        source = self._sources.pop(request, None)
         if source is None or source.role != "prefill":
-            self.gpu.prefill(job)
+            self.engine.prefill(request)
             return
-        # The order goes out when this actor's step ends.
-        job.ready = max(job.ready, self._agenda.now) + self.gpu.step_seconds / 2 + MESSAGE_SECONDS
-        source._readers[job] = self
-        source.gpu.add(job)
-        source.gpu.admit()
+        # The prefill request goes out when this actor's step ends.
+        request.ready = (
+            max(request.ready, self._events.now) + self.engine.step_seconds / 2 + MESSAGE_SECONDS
+        )
+        source._readers[request] = self
+        source.engine.add(request)
+        source.engine.admit()
 
-    def prefilled(self, job: Job, chunk: int) -> None:
-        job.first = job.first or self._agenda.now + MESSAGE_SECONDS
-        self._ingress.dequeue(job)
-        home = self
+    def prefilled(self, request: SimulatedRequest, chunk: int) -> None:
+        request.first = request.first or self._events.now + MESSAGE_SECONDS
+        self._ingress.dequeue(request)
+        owner = self
         if self.role == "prefill":  # the earlier chunks were copied while this one ran
-            self.gpu.release(job)
-            home = self._readers.pop(job)
-            job.ready = self._copy(chunk, home)
-        if job.made < job.output:
-            home.gpu.start(job)
+            self.engine.release(request)
+            owner = self._readers.pop(request)
+            request.ready = self._copy(chunk, owner)
+        if request.generated < request.output:
+            owner.engine.start(request)
         else:
-            home._cancel(job)
-            self.ended(job)
+            owner._cancel(request)
+            self.ended(request)
 
-    def ended(self, job: Job) -> None:
-        job.end = self._agenda.now + MESSAGE_SECONDS
-        self._ingress.ended.append(job)
+    def ended(self, request: SimulatedRequest) -> None:
+        request.end = self._events.now + MESSAGE_SECONDS
+        self._ingress.ended.append(request)
 
     def stepped(self) -> None:
-        if self.state == "switching" and self.gpu.is_empty and not self._readers:
+        if self.state == "switching" and self.engine.is_empty and not self._readers:
             self.role, self.state = OTHER_ROLE[self.role], "serving"
-        is_due = self._agenda.now - self._reported >= REPORT_SECONDS
-        if is_due or self.role == "prefill" or not self.gpu.step_seconds:
+        is_due = self._events.now - self._reported >= REPORT_SECONDS
+        if is_due or self.role == "prefill" or not self.engine.step_seconds:
             self._report()
 
-    # The controller's orders.
+    # The controller's messages.
 
     def switch(self) -> None:
         self.state = "switching"
         self._report()
-        self._empty_out(self.role)
+        self._drain(self.role)
 
-    def shed(self, order: MigrateRequests) -> None:
-        """First those that wait, then those that run. Of each kind, the latest first."""
-        gpu, ingress = self.gpu, self._ingress
-        room = math.inf if order.blocks is None else order.blocks * self._card.block_size
-        for job in reversed([*gpu.batch.rows, *gpu.waiting]):
-            is_running = job in gpu.batch.rows
-            tokens = gpu.batch.length(job) if is_running else job.length
-            if tokens > room or job in self._readers:
+    def migrate_requests(self, message: MigrateRequests) -> None:
+        """Moves waiting requests and then running ones, of each kind the latest first."""
+        engine, ingress = self.engine, self._ingress
+        budget_tokens = (
+            math.inf if message.blocks is None else message.blocks * self._profile.block_size
+        )
+        for request in reversed([*engine.batch.rows, *engine.waiting]):
+            is_running = request in engine.batch.rows
+            tokens = engine.batch.length(request) if is_running else request.length
+            if tokens > budget_tokens or request in self._readers:
                 continue
-            room -= tokens
-            target = ingress.actors[order.target] if order.target else ingress.pick_decode(job)
+            budget_tokens -= tokens
+            target = (
+                ingress.actors[message.target] if message.target else ingress.pick_decode(request)
+            )
             if target is self or (target.role, target.state) != ("decode", "serving"):
                 continue
             if not is_running:
-                gpu.withdraw(job)
-                self._sources.pop(job, None)
-                ingress.submit(job, target)
-            elif target.gpu.reserve(job, tokens):
-                ingress.enqueue(job, tokens, target.load)
-                self._readers[job] = target
-                self._agenda.add(self._copy(tokens, target), partial(self._hand_over, job))
-        gpu.admit()
+                engine.withdraw(request)
+                self._sources.pop(request, None)
+                ingress.submit(request, target)
+            elif target.engine.reserve(request, tokens):
+                ingress.enqueue(request, tokens, target.load)
+                self._readers[request] = target
+                self._events.add(
+                    self._copy(tokens, target), partial(self._finish_migration, request)
+                )
+        engine.admit()
 
-    def _empty_out(self, role: RoleName) -> None:
+    def _drain(self, role: RoleName) -> None:
         self.stepped()
         if (self.role, self.state) == (role, "switching"):
             if role == "decode":
-                self.shed(MigrateRequests())
-            self._agenda.add(self._agenda.now + _SHED_SECONDS, partial(self._empty_out, role))
+                self.migrate_requests(MigrateRequests())
+            self._events.add(self._events.now + _MIGRATE_RETRY_SECONDS, partial(self._drain, role))
 
-    def _hand_over(self, job: Job) -> None:
-        """It has run while its blocks were copied, and now pauses for the tail."""
-        target = self._readers.pop(job)
-        self._ingress.dequeue(job)
-        if job in self.gpu.batch.rows:
-            self.gpu.take_out(job)
-            job.ready = self._agenda.now + 2 * MESSAGE_SECONDS
-            target.gpu.start(job)
+    def _finish_migration(self, request: SimulatedRequest) -> None:
+        """The request ran while its blocks were copied, and now pauses for the last of them."""
+        target = self._readers.pop(request)
+        self._ingress.dequeue(request)
+        if request in self.engine.batch.rows:
+            self.engine.remove_running(request)
+            request.ready = self._events.now + 2 * MESSAGE_SECONDS
+            target.engine.start(request)
         else:
-            target._cancel(job)
+            target._cancel(request)
 
-    def _cancel(self, job: Job) -> None:
-        self.gpu.release(job)
-        self.gpu.admit()
+    def _cancel(self, request: SimulatedRequest) -> None:
+        self.engine.release(request)
+        self.engine.admit()
         self._report()
 
     def _copy(self, tokens: int, reader: "Actor") -> float:
-        """Returns the time of its end. Each side's link carries one copy at a time."""
-        seconds = tokens * self._card.token_bytes / LINK_BYTES_A_SECOND
+        """Returns when the copy ends. Each side's link carries one copy at a time."""
+        seconds = tokens * self._profile.token_bytes / LINK_BYTES_PER_SECOND
         for side in self, reader:
-            side._link_free = max(side._link_free, self._agenda.now + MESSAGE_SECONDS) + seconds
+            side._link_free = max(side._link_free, self._events.now + MESSAGE_SECONDS) + seconds
         return max(self._link_free, reader._link_free)
 
     def _status(self) -> ActorStatus:
-        return ActorStatus(self.role, self.state, self.gpu.report(), self.gpu.busy_seconds)
+        return ActorStatus(self.role, self.state, self.engine.report(), self.engine.busy_seconds)
 
     def _report(self) -> None:
-        self._reported = self._agenda.now
+        self._reported = self._events.now
         self._ingress.router.update(self.load.id, self._status())
         if self._ingress.queue.queued.requests:
-            self._agenda.add(self._agenda.now + MESSAGE_SECONDS, self._ingress.release)
+            self._events.add(self._events.now + MESSAGE_SECONDS, self._ingress.release)

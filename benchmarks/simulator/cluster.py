@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Iterator
 
 from benchmarks.simulator.actors import Actor, Ingress, token_budget
-from benchmarks.simulator.batch import Job
-from benchmarks.simulator.engine import Card
-from benchmarks.simulator.event_queue import Agenda
+from benchmarks.simulator.batch import SimulatedRequest
+from benchmarks.simulator.engine import GpuProfile
+from benchmarks.simulator.event_queue import EventQueue
 from benchmarks.simulator.traffic import Arrival
 from tandem.cluster.common.messages import ROLES, TICK_SECONDS, ActorSnapshot, Decision, QueueStats
 from tandem.cluster.controller.policy.bounds import ScalingBounds
@@ -17,53 +17,55 @@ _STALE_SECONDS = TICK_SECONDS / 2  # the mean age of what the controller has pol
 
 
 class Cluster:
-    def __init__(self, card: Card, config: ServeConfig) -> None:
-        self.agenda = Agenda()
-        self.ingress = Ingress(token_budget(card, config), config.min_remote_prefill)
+    def __init__(self, profile: GpuProfile, config: ServeConfig) -> None:
+        self.events = EventQueue()
+        self.ingress = Ingress(token_budget(profile, config), config.min_remote_prefill)
         self.switches = 0
         self._bounds = ScalingBounds.of(config)
-        self._memory: PolicyState | None = None
-        self._seen: list[ActorSnapshot] = []
-        self._held = QueueStats()  # at the last tick, as from a real ingress
+        self._policy_state: PolicyState | None = None
+        self._snapshots: list[ActorSnapshot] = []
+        self._queued = QueueStats()  # at the last tick, as from a real ingress
         for role in ROLES:
             for number in range(self._bounds.launch[role]):
-                Actor(f"{role}-{number}", role, card, config, self.agenda, self.ingress)
-        self.agenda.add(0, self._poll)
+                Actor(f"{role}-{number}", role, profile, config, self.events, self.ingress)
+        self.events.add(0, self._poll)
 
-    def serve(self, arrivals: Iterable[Arrival]) -> Iterator[Job]:
+    def serve(self, arrivals: Iterable[Arrival]) -> Iterator[SimulatedRequest]:
         """Yields the requests as they end."""
-        agenda, ingress, unfinished = self.agenda, self.ingress, 0
+        events, ingress, unfinished = self.events, self.ingress, 0
         for arrival in arrivals:
-            agenda.run_until(arrival.at)
-            ingress.arrive(Job(*arrival))
+            events.run_until(arrival.at)
+            ingress.arrive(SimulatedRequest(*arrival))
             unfinished += 1 - len(ingress.ended)
             yield from ingress.ended
             ingress.ended.clear()
         while unfinished:
-            agenda.run_until(agenda.now + TICK_SECONDS)
+            events.run_until(events.now + TICK_SECONDS)
             unfinished -= len(ingress.ended)
             yield from ingress.ended
             ingress.ended.clear()
 
     def _poll(self) -> None:
-        self._seen = [
+        self._snapshots = [
             ActorSnapshot(load.info, load.status) for load in self.ingress.router.loads.values()
         ]
-        self.agenda.add(self.agenda.now + _STALE_SECONDS, self._tick)
+        self.events.add(self.events.now + _STALE_SECONDS, self._tick)
 
     def _tick(self) -> None:
-        now, queued, self._held = self.agenda.now, self._held, self.ingress.queue.queued
-        self._memory, decisions = decide(self._bounds, self._memory, self._seen, {}, queued, now)
+        now, queued, self._queued = self.events.now, self._queued, self.ingress.queue.queued
+        self._policy_state, decisions = decide(
+            self._bounds, self._policy_state, self._snapshots, {}, queued, now
+        )
         for decision in decisions:
             self._apply(decision)
-        self.agenda.add(now + TICK_SECONDS - _STALE_SECONDS, self._poll)
+        self.events.add(now + TICK_SECONDS - _STALE_SECONDS, self._poll)
 
     def _apply(self, decision: Decision) -> None:
         match decision.action:
             case SetHeadroom(tokens):
-                self.ingress.actors[decision.actor].gpu.headroom = tokens
-            case MigrateRequests() as order:
-                self.ingress.actors[decision.actor].shed(order)
+                self.ingress.actors[decision.actor].engine.headroom = tokens
+            case MigrateRequests() as message:
+                self.ingress.actors[decision.actor].migrate_requests(message)
             case SwitchRole():
                 self.switches += 1
                 self.ingress.actors[decision.actor].switch()

@@ -12,11 +12,11 @@ _REWEIGHTINGS = 20
 
 
 @dataclass(frozen=True)
-class Costs:
+class CostModel:
     by_tokens: Sequence[float]  # the matmuls, for each number of tokens in a step
-    row: float  # logits and sampling
-    cached_token: float  # of a decoding row
-    pair: float  # of a prompt token and one that it attends to
+    row: float  # for each decoding row: logits and sampling
+    cached_token: float  # for each token that a decoding row reads
+    pair: float  # for each prompt token and each token that it attends to
     ungraphed: float  # a step with a prompt chunk launches its kernels one by one
 
     def step(self, rows: int, cached: int, chunk: int = 0, pairs: float = 0) -> float:
@@ -24,24 +24,24 @@ class Costs:
         return seconds + self.ungraphed + pairs * self.pair if chunk else seconds
 
     def error(self, step: Step) -> float:
-        """As a share of the measured time."""
-        pairs = attended(step.chunk, step.chunk_context)
+        """The model's error for this step, as a share of the measured time."""
+        pairs = attention_pairs(step.chunk, step.chunk_context)
         return self.step(step.rows, step.rows * step.context, step.chunk, pairs) / step.seconds - 1
 
     @classmethod
-    def fit(cls, steps: Sequence[Step]) -> "Costs":
-        """By least absolute relative errors, so that a stall in one timing does not bend it."""
+    def fit(cls, steps: Sequence[Step]) -> "CostModel":
+        """By least absolute relative errors, so that one stalled timing does not skew the fit."""
         rows, context, chunk, before, seconds = np.array(steps).T
-        hats = [np.interp(rows + chunk, _KNOTS, unit) for unit in np.eye(len(_KNOTS))]
-        pairs = [attended(*lengths) for lengths in zip(chunk, before, strict=True)]
-        terms = np.array([*hats, rows, rows * context, pairs, chunk > 0]) / seconds
-        trust = np.ones(len(steps))
+        basis = [np.interp(rows + chunk, _KNOTS, unit) for unit in np.eye(len(_KNOTS))]
+        pairs = [attention_pairs(*lengths) for lengths in zip(chunk, before, strict=True)]
+        terms = np.array([*basis, rows, rows * context, pairs, chunk > 0]) / seconds
+        sample_weights = np.ones(len(steps))
         for _ in range(_REWEIGHTINGS):
-            weights = np.linalg.lstsq((terms * trust).T, trust)[0].tolist()
-            trust = np.maximum(abs(weights @ terms - 1), 0.01) ** -0.5
+            weights = np.linalg.lstsq((terms * sample_weights).T, sample_weights)[0].tolist()
+            sample_weights = np.maximum(abs(weights @ terms - 1), 0.01) ** -0.5
         by_tokens = np.interp(range(_KNOTS[-1] + 1), _KNOTS, weights[: len(_KNOTS)])
         return cls(by_tokens.tolist(), *weights[len(_KNOTS) :])
 
 
-def attended(chunk: int, before: int) -> float:
+def attention_pairs(chunk: int, before: int) -> float:
     return chunk * (before + chunk / 2)

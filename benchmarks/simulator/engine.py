@@ -1,7 +1,7 @@
 """One engine, as engine/scheduler/scheduler.py runs it, in tokens instead of blocks.
 
 Time passes in stretches: one step that has prompt chunks, or several equal steps that only decode.
-As in the real engine, a step is planned when the one before it starts, so work that comes later
+As in the real engine, a step is scheduled when the one before it starts, so work that comes later
 waits for the step after.
 """
 
@@ -10,66 +10,70 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Protocol
 
-from benchmarks.simulator.batch import Batch, Job
-from benchmarks.simulator.cost_model import Costs, attended
-from benchmarks.simulator.event_queue import Agenda
-from benchmarks.simulator.measurements import Measured
+from benchmarks.simulator.batch import Batch, SimulatedRequest
+from benchmarks.simulator.cost_model import CostModel, attention_pairs
+from benchmarks.simulator.event_queue import EventQueue
+from benchmarks.simulator.measurements import Measurements
 from tandem.core.block_counts import BlockCounts
 from tandem.core.stats import Counters, EngineStats
 
-_LONGEST_STRETCH = 32  # steps, over which the growth of contexts is ignored
+_MAX_STRETCH_STEPS = 32  # steps, over which the growth of contexts is ignored
 
 
 @dataclass(frozen=True)
-class Card:
-    costs: Costs
+class GpuProfile:
+    costs: CostModel
     pool_tokens: int
     block_size: int
     token_bytes: int
     max_rows: int
 
     @classmethod
-    def of(cls, measured: Measured) -> "Card":
+    def of(cls, measured: Measurements) -> "GpuProfile":
         sizes = measured.pool_tokens, measured.block_size, measured.token_bytes, measured.max_rows
-        return cls(Costs.fit(measured.steps), *sizes)
+        return cls(CostModel.fit(measured.steps), *sizes)
 
 
 class Role(Protocol):
-    def admitted(self, job: Job) -> None:
-        """It holds a row and blocks, until `start` or `release`."""
+    def admitted(self, request: SimulatedRequest) -> None:
+        """The request now holds a row and blocks, until `start` or `release`."""
 
-    def prefilled(self, job: Job, chunk: int) -> None:
-        """Likewise. `chunk` is the tokens of its last step."""
+    def prefilled(self, request: SimulatedRequest, chunk: int) -> None:
+        """Its prompt is computed, and it still holds them. `chunk` is its last step's tokens."""
 
-    def ended(self, job: Job) -> None: ...
+    def ended(self, request: SimulatedRequest) -> None: ...
 
     def stepped(self) -> None: ...
 
 
-class Gpu:
-    def __init__(self, card: Card, budget: int, ratio: float, agenda: Agenda, role: Role) -> None:
+class SimulatedEngine:
+    def __init__(
+        self, profile: GpuProfile, budget: int, ratio: float, events: EventQueue, role: Role
+    ) -> None:
         self.batch = Batch()
-        self.waiting: deque[Job] = deque()
-        self.held: dict[Job, int] = {}  # the tokens of those that are admitted and do not decode
+        self.waiting: deque[SimulatedRequest] = deque()
+        self.held: dict[
+            SimulatedRequest, int
+        ] = {}  # tokens of admitted requests that do not decode
         self.headroom: int | None = None
         self.busy_seconds = 0.0
         self.step_seconds = 0.0  # of the current stretch; 0 when idle
-        self._card, self._budget, self._ratio = card, budget, ratio
-        self._agenda, self._role = agenda, role
-        self._prompts: deque[Job] = deque()
-        self._joining: list[Job] = []  # to the batch, once their blocks have come
-        self._held_tokens = self._waiting_tokens = self._unplanned = 0
+        self._profile, self._budget, self._ratio = profile, budget, ratio
+        self._events, self._role = events, role
+        self._prompts: deque[SimulatedRequest] = deque()
+        self._joining: list[SimulatedRequest] = []  # join the batch once their blocks have come
+        self._held_tokens = self._waiting_tokens = self._unscheduled = 0
         self._prefill_tokens = self._preemptions = self._finished = 0
         self._began, self._due, self._steps = 0.0, math.inf, 0
-        self._chunks: list[tuple[Job, int]] = []
+        self._chunks: list[tuple[SimulatedRequest, int]] = []
 
     @property
     def is_empty(self) -> bool:
         return not (self.batch.rows or self.held or self.waiting)
 
     def report(self) -> EngineStats:
-        size, rows = self._card.block_size, self.batch.rows
-        total = self._card.pool_tokens // size
+        size, rows = self._profile.block_size, self.batch.rows
+        total = self._profile.pool_tokens // size
         used = min((self.batch.tokens + self._held_tokens) // size, total)
         return EngineStats(
             running=len(rows) + len(self.held),
@@ -79,65 +83,65 @@ class Gpu:
                 self._prefill_tokens, preemptions=self._preemptions, finished=self._finished
             ),
             transfer_bytes={},
-            queued_tokens=self._waiting_tokens + self._unplanned,
-            longest_output=self.batch.made(next(iter(rows))) if rows else 0,
+            queued_tokens=self._waiting_tokens + self._unscheduled,
+            longest_output=self.batch.generated(next(iter(rows))) if rows else 0,
             headroom=self.headroom,
         )
 
     # A request's way in and out.
 
-    def add(self, job: Job, resumed: bool = False) -> None:
-        (self.waiting.appendleft if resumed else self.waiting.append)(job)
-        self._waiting_tokens += job.length
+    def add(self, request: SimulatedRequest, resumed: bool = False) -> None:
+        (self.waiting.appendleft if resumed else self.waiting.append)(request)
+        self._waiting_tokens += request.length
 
-    def withdraw(self, job: Job) -> None:
-        self.waiting.remove(job)
-        self._waiting_tokens -= job.length
+    def withdraw(self, request: SimulatedRequest) -> None:
+        self.waiting.remove(request)
+        self._waiting_tokens -= request.length
 
     def admit(self) -> None:
-        while self.waiting and self._unplanned < self._budget:
-            job = self.waiting[0]
-            if not self.reserve(job, job.length):
+        while self.waiting and self._unscheduled < self._budget:
+            request = self.waiting[0]
+            if not self.reserve(request, request.length):
                 return
-            self.withdraw(job)
-            self._role.admitted(job)
+            self.withdraw(request)
+            self._role.admitted(request)
 
-    def reserve(self, job: Job, tokens: int) -> bool:
+    def reserve(self, request: SimulatedRequest, tokens: int) -> bool:
         """Clients set no `max_tokens`, so every request keeps the whole headroom."""
-        pool, rows = self._card.pool_tokens, len(self.batch.rows) + len(self.held)
-        kept = (1 - self._ratio) * pool if self.headroom is None else (rows + 1) * self.headroom
-        is_over = self.batch.tokens + self._held_tokens + tokens + kept > pool
-        if rows >= self._card.max_rows or (is_over and rows):
+        pool, rows = self._profile.pool_tokens, len(self.batch.rows) + len(self.held)
+        reserved = (1 - self._ratio) * pool if self.headroom is None else (rows + 1) * self.headroom
+        is_over = self.batch.tokens + self._held_tokens + tokens + reserved > pool
+        if rows >= self._profile.max_rows or (is_over and rows):
             return False
-        self.held[job] = tokens
+        self.held[request] = tokens
         self._held_tokens += tokens
         return True
 
-    def release(self, job: Job) -> None:
-        self._held_tokens -= self.held.pop(job)
+    def release(self, request: SimulatedRequest) -> None:
+        self._held_tokens -= self.held.pop(request)
 
-    def prefill(self, job: Job) -> None:
-        job.unplanned = job.length
-        self._unplanned += job.unplanned
-        self._prompts.append(job)
-        self._wake(job.ready)
+    def prefill(self, request: SimulatedRequest) -> None:
+        request.unscheduled = request.length
+        self._unscheduled += request.unscheduled
+        self._prompts.append(request)
+        self._wake(request.ready)
 
-    def start(self, job: Job) -> None:
-        self._joining.append(job)
-        self._wake(job.ready)
+    def start(self, request: SimulatedRequest) -> None:
+        self._joining.append(request)
+        self._wake(request.ready)
 
-    def take_out(self, job: Job) -> None:
-        """A decoding request, with the tokens that it has made in this stretch so far."""
-        self.batch.remove(job)
-        steps = int((self._agenda.now - self._began) / self.step_seconds)
-        job.made = min(job.made + steps, job.output - 1)
+    def remove_running(self, request: SimulatedRequest) -> None:
+        """Takes a request out of the batch, with its tokens of this stretch so far."""
+        self.batch.remove(request)
+        steps = int((self._events.now - self._began) / self.step_seconds)
+        request.generated = min(request.generated + steps, request.output - 1)
 
     # Stretches.
 
     def _wake(self, ready: float) -> None:
         """Ends the current stretch as soon as work that comes at that time could run."""
         if not self.step_seconds:
-            if (due := max(ready, self._agenda.now)) < self._due:
+            if (due := max(ready, self._events.now)) < self._due:
                 self._end_at(due)
         elif (steps := self._steps_until(ready)) < self._steps:
             self._steps = steps
@@ -148,18 +152,18 @@ class Gpu:
 
     def _end_at(self, due: float) -> None:
         self._due = due
-        self._agenda.add(due, self._turn)
+        self._events.add(due, self._end_stretch)
 
-    def _turn(self) -> None:
-        if self._agenda.now != self._due:
+    def _end_stretch(self) -> None:
+        if self._events.now != self._due:
             return  # that stretch was cut short
         last_step = self.step_seconds
         self._complete()
         self.admit()
-        if not self._plan(self._due - last_step) and not self._plan(self._due):
+        if not self._schedule(self._due - last_step) and not self._schedule(self._due):
             self.step_seconds, self._due = 0, math.inf
-        for job in self._joining:
-            self._wake(job.ready)
+        for request in self._joining:
+            self._wake(request.ready)
         if self._prompts:
             self._wake(self._prompts[0].ready)
         self.admit()
@@ -168,44 +172,44 @@ class Gpu:
     def _complete(self) -> None:
         steps, self._steps = self._steps, 0
         self.busy_seconds += steps * self.step_seconds
-        for job in self.batch.advance(steps):
+        for request in self.batch.advance(steps):
             self._finished += 1
-            self._role.ended(job)
+            self._role.ended(request)
         while self._chunks:
-            job, chunk = self._chunks.pop()
+            request, chunk = self._chunks.pop()
             self._prefill_tokens += chunk
-            if not job.unplanned:
-                self._prompts.remove(job)
-                job.made += 1
-                self._role.prefilled(job, chunk)
+            if not request.unscheduled:
+                self._prompts.remove(request)
+                request.generated += 1
+                self._role.prefilled(request, chunk)
         batch = self.batch
-        while batch.tokens + self._held_tokens > self._card.pool_tokens and len(batch.rows) > 1:
+        while batch.tokens + self._held_tokens > self._profile.pool_tokens and len(batch.rows) > 1:
             victim = min(batch.rows, key=batch.length)
             batch.remove(victim)
             self._preemptions += 1
             self.add(victim, resumed=True)
 
-    def _plan(self, planned: float) -> bool:
+    def _schedule(self, scheduled_at: float) -> bool:
         """Starts a stretch with the work that had come by that time, if there is any."""
-        batch, planned = self.batch, planned + 1e-9  # against rounding
-        for job in [job for job in self._joining if job.ready <= planned]:
-            self._joining.remove(job)
-            self.release(job)
-            batch.add(job)
+        batch, scheduled_at = self.batch, scheduled_at + 1e-9  # against rounding
+        for request in [request for request in self._joining if request.ready <= scheduled_at]:
+            self._joining.remove(request)
+            self.release(request)
+            batch.add(request)
         rows, tokens, pairs = len(batch.rows), 0, 0.0
-        for job in self._prompts:
-            chunk = min(job.unplanned, self._budget - rows - tokens)
-            if chunk <= 0 or job.ready > planned:
+        for request in self._prompts:
+            chunk = min(request.unscheduled, self._budget - rows - tokens)
+            if chunk <= 0 or request.ready > scheduled_at:
                 break
             tokens += chunk
-            pairs += attended(chunk, job.length - job.unplanned)
-            job.unplanned -= chunk
-            self._chunks.append((job, chunk))
+            pairs += attention_pairs(chunk, request.length - request.unscheduled)
+            request.unscheduled -= chunk
+            self._chunks.append((request, chunk))
         if not rows and not tokens:
             return False
-        self._unplanned -= tokens
-        self._began = self._agenda.now
-        self._steps = 1 if tokens else min(batch.steps_to_an_end(), _LONGEST_STRETCH)
-        self.step_seconds = self._card.costs.step(rows, batch.tokens, tokens, pairs)
+        self._unscheduled -= tokens
+        self._began = self._events.now
+        self._steps = 1 if tokens else min(batch.steps_to_next_finish(), _MAX_STRETCH_STEPS)
+        self.step_seconds = self._profile.costs.step(rows, batch.tokens, tokens, pairs)
         self._end_at(self._began + self._steps * self.step_seconds)
         return True

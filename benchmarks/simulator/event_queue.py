@@ -1,4 +1,4 @@
-"""Simulated time."""
+"""The simulated clock, and the events that are due on it."""
 
 from collections.abc import Callable
 from heapq import heappop, heappush
@@ -6,19 +6,19 @@ from heapq import heappop, heappush
 Event = Callable[[], None]
 
 
-class Agenda:
+class EventQueue:
     def __init__(self) -> None:
         self.now = 0.0
-        self._events: list[tuple[float, int, Event]] = []
+        self._heap: list[tuple[float, int, Event]] = []
         self._added = 0  # breaks ties, so that a run can be repeated
 
     def add(self, when: float, event: Event) -> None:
         self._added += 1
-        heappush(self._events, (when, self._added, event))
+        heappush(self._heap, (when, self._added, event))
 
     def run_until(self, when: float) -> None:
-        events = self._events
-        while events and events[0][0] <= when:
-            self.now, _, event = heappop(events)
+        heap = self._heap
+        while heap and heap[0][0] <= when:
+            self.now, _, event = heappop(heap)
             event()
         self.now = when

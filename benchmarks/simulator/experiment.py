@@ -1,13 +1,13 @@
-"""One way to use the GPUs, under the shifting traffic at one rate."""
+"""One experiment: whether a setup of GPUs sustains the shifting traffic at one rate."""
 
 from dataclasses import dataclass
 
 from benchmarks.simulator.cluster import Cluster
-from benchmarks.simulator.engine import Card
+from benchmarks.simulator.engine import GpuProfile
 from benchmarks.simulator.traffic import (
     CHAT,
     DOCUMENTS,
-    SHARE_WITHIN,
+    SLO_ATTAINMENT,
     WRITING,
     arrivals,
     is_within_limits,
@@ -27,7 +27,7 @@ class Setup:
     token_budget: int = 8192
 
     def config(self) -> ServeConfig:
-        """Every setup has the controller's watermarks and moves, so only the roles differ."""
+        """Every setup has the controller's watermarks and migrations, so only the roles differ."""
         fixed = None if self.may_switch else self.prefill or None
         return ServeConfig(
             model="simulated",
@@ -40,17 +40,21 @@ class Setup:
 
 
 def sustains(
-    card: Card, setup: Setup, rate: float, seconds: float = PHASE_SECONDS, seed: int = 0
+    profile: GpuProfile, setup: Setup, rate: float, seconds: float = PHASE_SECONDS, seed: int = 0
 ) -> bool:
-    """Whether enough requests meet both limits. Only so many seconds of each phase are run."""
+    """Whether enough requests meet both limits. Runs only `seconds` of each phase."""
     late_weight = (PHASE_SECONDS - _SETTLED * seconds) / (seconds - _SETTLED * seconds)
-    allowed = (1 - SHARE_WITHIN) * rate * PHASE_SECONDS * len(PHASES)
+    allowed = (1 - SLO_ATTAINMENT) * rate * PHASE_SECONDS * len(PHASES)
     ended = missed = 0.0
-    for job in Cluster(card, setup.config()).serve(arrivals(rate, PHASES, seconds, seed)):
-        weight = late_weight if job.at % seconds >= _SETTLED * seconds else 1
+    for request in Cluster(profile, setup.config()).serve(arrivals(rate, PHASES, seconds, seed)):
+        weight = late_weight if request.at % seconds >= _SETTLED * seconds else 1
         ended += weight
-        if not is_within_limits(job.first - job.at, job.end - job.first, job.output):
+        if not is_within_limits(
+            request.first - request.at, request.end - request.first, request.output
+        ):
             missed += weight
-            if missed > 1.1 * allowed:  # no chance number of arrivals could make up for that
+            if (
+                missed > 1.1 * allowed
+            ):  # even an unusually large number of arrivals cannot offset it
                 return False
-    return missed <= (1 - SHARE_WITHIN) * ended
+    return missed <= (1 - SLO_ATTAINMENT) * ended

@@ -18,12 +18,10 @@ from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 
-from tokenizers import Tokenizer, models
-
 from benchmarks.common.http_client import Client, with_client
-from benchmarks.common.server import serving
-from benchmarks.gpu.throughput import SHAPES
-from benchmarks.simulator.measurements import Measured, Run, Served, Step
+from benchmarks.common.models import LLAMA_8B, save_word_tokenizer
+from benchmarks.common.server import start_server
+from benchmarks.simulator.measurements import Measurements, Run, ServedRequest, Step
 from benchmarks.simulator.traffic import CHAT, DOCUMENTS, WRITING, Arrival, arrivals
 from tandem import SamplingParams
 from tandem.core.config import DeviceName, EngineConfig
@@ -73,7 +71,7 @@ def time_step(
 
 
 def _reserve(engine: Engine, vocab: int, length: int, cached: int, output: int) -> Sequence:
-    """Its first tokens pass for computed: what the blocks hold does not change the work."""
+    """Marks `cached` tokens as computed. What their blocks hold does not change the work."""
     scheduler, longest = engine.scheduler, engine.scheduler.limits.max_length
     request = RequestLimits(vocab, frozenset(), longest, longest).make_request(
         random.choices(range(vocab), k=length), SamplingParams(temperature=0, max_tokens=output)
@@ -86,7 +84,7 @@ def _reserve(engine: Engine, vocab: int, length: int, cached: int, output: int) 
     return sequence
 
 
-def step_costs(folder: str, device: DeviceName, shape: str) -> Measured:
+def step_costs(folder: str, device: DeviceName, shape: str) -> Measurements:
     import torch
 
     config = EngineConfig(model=folder, load_format="dummy", device=device, tensor_library="torch")
@@ -102,7 +100,7 @@ def step_costs(folder: str, device: DeviceName, shape: str) -> Measured:
         and rows + chunk <= limits.token_budget
         and rows * context + prompts * (chunk + before) < 0.85 * pool_tokens
     ]
-    return Measured(
+    return Measurements(
         card=torch.cuda.get_device_name() if device == "cuda" else "CPU",
         shape=shape,
         pool_tokens=pool_tokens,
@@ -115,19 +113,19 @@ def step_costs(folder: str, device: DeviceName, shape: str) -> Measured:
     )
 
 
-async def serve_trace(trace: list[Arrival], vocab: int, client: Client) -> list[Served]:
+async def serve_trace(trace: list[Arrival], vocab: int, client: Client) -> list[ServedRequest]:
     *prompts, warm = (
         random.choices(range(vocab), k=length) for length in [*(a.prompt for a in trace), 512]
     )
     await asyncio.gather(*(client.stream(warm, 4) for _ in range(16)))  # reaches every ingress
     start = time.perf_counter()
 
-    async def send(arrival: Arrival, prompt: list[int]) -> Served:
+    async def send(arrival: Arrival, prompt: list[int]) -> ServedRequest:
         await asyncio.sleep(start + arrival.at - time.perf_counter())
         stream = await client.stream(prompt, arrival.output)
         times = stream.sent, stream.arrivals[0], stream.arrivals[-1]
         at, first, end = (round(when - start, 4) for when in times)
-        return Served(at, arrival.prompt, arrival.output, first, end)
+        return ServedRequest(at, arrival.prompt, arrival.output, first, end)
 
     return await asyncio.gather(*map(send, trace, prompts))
 
@@ -135,7 +133,7 @@ async def serve_trace(trace: list[Arrival], vocab: int, client: Client) -> list[
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--shape", type=Path, default=SHAPES / "llama-8b.json")
+    parser.add_argument("--shape", type=Path, default=LLAMA_8B)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
     parser.add_argument("--rates", type=float, nargs="+", default=[6, 14], help="requests a second")
     parser.add_argument("--seconds", type=float, default=18, help="of arrivals at each rate")
@@ -144,19 +142,20 @@ def main() -> None:
     vocab = json.loads(options.shape.read_text())["vocab_size"]
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(options.shape, f"{folder}/config.json")
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:  # its end frees the card
-            job = process.submit(step_costs, folder, options.device, options.shape.stem)
-            measured = job.result()
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:  # its exit frees the GPU
+            future = process.submit(step_costs, folder, options.device, options.shape.stem)
+            measured = future.result()
         measured.save(options.out)
         print(f"{measured.card}: {len(measured.steps)} kinds of step", flush=True)
 
-        words = models.WordLevel({f"w{token}": token for token in range(vocab)}, unk_token="w0")
-        Tokenizer(words).save(f"{folder}/tokenizer.json")  # so that the ingress has text to make
+        save_word_tokenizer(folder, vocab)
         flags = (
             f"--load-format=dummy --tensor-library=torch --device={options.device} --prefill=0 "
             f"--api-server-count={options.api_server_count}"
         )
-        with serving([sys.executable, "-m", "tandem", "serve", folder, *flags.split()]) as server:
+        with start_server(
+            [sys.executable, "-m", "tandem", "serve", folder, *flags.split()]
+        ) as server:
             for seed, rate in enumerate(options.rates):
                 trace = list(arrivals(rate, PHASES, options.seconds / len(PHASES), seed))
                 served = with_client(server.url, partial(serve_trace, trace, vocab))

@@ -14,7 +14,7 @@ class Step(NamedTuple):
     seconds: float
 
 
-class Served(NamedTuple):
+class ServedRequest(NamedTuple):
     at: float  # all times are seconds from the start of the run
     prompt: int
     output: int
@@ -24,15 +24,15 @@ class Served(NamedTuple):
 
 @dataclass(frozen=True)
 class Run:
-    """Of one colocated actor behind `tandem serve`."""
+    """A real run of one colocated actor behind `tandem serve`."""
 
     rate: float
-    requests: list[Served]
+    requests: list[ServedRequest]
 
 
 @dataclass(frozen=True)
-class Measured:
-    card: str
+class Measurements:
+    card: str  # the GPU's name
     shape: str
     pool_tokens: int
     block_size: int
@@ -46,11 +46,11 @@ class Measured:
         path.write_text(json.dumps(asdict(self), separators=(",", ":")) + "\n")
 
     @classmethod
-    def load(cls, path: Path) -> "Measured":
+    def load(cls, path: Path) -> "Measurements":
         fields = json.loads(path.read_text())
         steps = [Step(*step) for step in fields.pop("steps")]
         runs = [
-            Run(run["rate"], [Served(*request) for request in run["requests"]])
+            Run(run["rate"], [ServedRequest(*request) for request in run["requests"]])
             for run in fields.pop("runs")
         ]
         return cls(**fields, steps=steps, runs=runs)

@@ -1,6 +1,6 @@
 """The highest rate that a setup sustains, and the best of several setups.
 
-Rates for each GPU stand on a ladder of rungs 2% apart, which makes a result a seed for any size.
+The rate per GPU is `RATE_STEP ** level`, so one cluster size's result is a first guess for any.
 """
 
 from collections.abc import Callable, Iterable
@@ -8,46 +8,46 @@ from dataclasses import dataclass, replace
 
 from benchmarks.simulator.experiment import Setup
 
-RUNG = 1.02
-_LOWEST = -200  # a request a minute for each GPU
+RATE_STEP = 1.02
+_MIN_LEVEL = -200  # a request a minute for each GPU
 
 Sustains = Callable[[Setup, float], bool]
 
 
 @dataclass(frozen=True)
-class Found:
+class Candidate:
     setup: Setup
-    rung: int
+    level: int
 
     @property
     def rate(self) -> float:
-        return self.setup.gpus * RUNG**self.rung
+        return self.setup.gpus * RATE_STEP**self.level
 
 
 @dataclass(frozen=True)
-class Search:
+class RateSearch:
     sustains: Sustains
-    stride: int = 1  # rungs between the rate that it reports and one that failed
+    stride: int = 1  # levels between the rate that it reports and one that failed
 
-    def highest(self, guess: Found) -> Found:
-        if self._holds(guess):
+    def highest(self, guess: Candidate) -> Candidate:
+        if self._is_sustained(guess):
             return self._climb(guess)
-        failed, leap = guess, self.stride
-        while not self._holds(lower := replace(failed, rung=failed.rung - leap)):
-            if lower.rung < _LOWEST:
+        failed, jump = guess, self.stride
+        while not self._is_sustained(lower := replace(failed, level=failed.level - jump)):
+            if lower.level < _MIN_LEVEL:
                 raise ValueError(f"{guess.setup} meets the limits at no rate")
-            failed, leap = lower, 2 * leap
-        return self._bisect(lower, leap)
+            failed, jump = lower, 2 * jump
+        return self._bisect(lower, jump)
 
-    def best(self, best: Found, rivals: Iterable[Setup]) -> Found:
-        """A rival that is no better costs one run."""
-        for rival in rivals:
-            if self._holds(higher := Found(rival, best.rung + self.stride)):
+    def best(self, best: Candidate, alternatives: Iterable[Setup]) -> Candidate:
+        """An alternative that is no better costs one run."""
+        for setup in alternatives:
+            if self._is_sustained(higher := Candidate(setup, best.level + self.stride)):
                 best = self._climb(higher)
         return best
 
-    def best_split(self, guess: Found, step: int) -> Found:
-        """Uphill, `step` actors at a time: one role limits each side of the peak."""
+    def best_split(self, guess: Candidate, step: int) -> Candidate:
+        """Hill climbing, `step` actors at a time: one role limits each side of the peak."""
         best = self.highest(guess)
         for change in step, -step:
             while 0 < (prefill := best.setup.prefill + change) < best.setup.gpus:
@@ -58,17 +58,17 @@ class Search:
                 break
         return best
 
-    def _climb(self, held: Found) -> Found:
-        leap = self.stride
-        while self._holds(higher := replace(held, rung=held.rung + leap)):
-            held, leap = higher, 2 * leap
-        return self._bisect(held, leap)
+    def _climb(self, passed: Candidate) -> Candidate:
+        jump = self.stride
+        while self._is_sustained(higher := replace(passed, level=passed.level + jump)):
+            passed, jump = higher, 2 * jump
+        return self._bisect(passed, jump)
 
-    def _bisect(self, held: Found, gap: int) -> Found:
+    def _bisect(self, passed: Candidate, gap: int) -> Candidate:
         while (gap := gap // 2) >= self.stride:
-            if self._holds(higher := replace(held, rung=held.rung + gap)):
-                held = higher
-        return held
+            if self._is_sustained(higher := replace(passed, level=passed.level + gap)):
+                passed = higher
+        return passed
 
-    def _holds(self, found: Found) -> bool:
-        return self.sustains(found.setup, found.rate)
+    def _is_sustained(self, candidate: Candidate) -> bool:
+        return self.sustains(candidate.setup, candidate.rate)

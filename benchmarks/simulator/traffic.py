@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-FIRST_TOKEN_SECONDS = 1.0
-TOKEN_SECONDS = 0.030  # a request's mean, from its first token to its last
-SHARE_WITHIN = 0.9
+MAX_TTFT_SECONDS = 1.0
+MAX_TPOT_SECONDS = 0.030  # a request's mean, from its first token to its last
+SLO_ATTAINMENT = 0.9
 
-_SPREAD = 0.5  # lengths are log-normal, with this deviation of the logarithm
-_LONGEST = 2.5  # times the mean, so that every request fits in 8,192 positions
+_SIGMA = 0.5  # lengths are log-normal, with this deviation of the logarithm
+_MAX_LENGTH_FACTOR = 2.5  # times the mean, so that every request fits in 8,192 positions
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,9 @@ def arrivals(
 
 def is_within_limits(first_token: float, rest: float, output: int) -> bool:
     """`first_token` is the seconds to the first token, and `rest` from there to the last."""
-    return first_token <= FIRST_TOKEN_SECONDS and rest <= TOKEN_SECONDS * (output - 1)
+    return first_token <= MAX_TTFT_SECONDS and rest <= MAX_TPOT_SECONDS * (output - 1)
 
 
 def _length(rng: random.Random, mean: int) -> int:
-    factor = math.exp(rng.gauss(-(_SPREAD**2) / 2, _SPREAD))
-    return max(round(mean * min(factor, _LONGEST)), 2)
+    factor = math.exp(rng.gauss(-(_SIGMA**2) / 2, _SIGMA))
+    return max(round(mean * min(factor, _MAX_LENGTH_FACTOR)), 2)

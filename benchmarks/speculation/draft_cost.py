@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.gpu.roofline import workloads
-from benchmarks.gpu.throughput import RUNS, SHAPES, run_seconds
+from benchmarks.common.models import SHAPES
+from benchmarks.common.workloads import RUNS, time_workload, workloads
 from tandem import LLM
 from tandem.models.loader.mtp_weights import head_shapes, save_head
 from tandem.models.registry import read_architecture
@@ -32,13 +32,13 @@ def save_random_head(folder: Path, vocab: int) -> Path:
     return save_head(folder, weights, np.arange(0, vocab, 6, dtype=np.int32))
 
 
-def measure(folder: Path, vocab: int, names: list[str], **way: Any) -> dict[str, float]:
+def measure(folder: Path, vocab: int, names: list[str], **settings: Any) -> dict[str, float]:
     start, rng = time.perf_counter(), random.Random(0)
-    llm = LLM(folder, load_format="dummy", device="cuda", tensor_library="torch", **way)
-    figures = {"start": time.perf_counter() - start}
+    llm = LLM(folder, load_format="dummy", device="cuda", tensor_library="torch", **settings)
+    results = {"start": time.perf_counter() - start}
     for name in names:
-        figures[name] = min(run_seconds(llm, workloads()[name], vocab, rng) for _ in range(RUNS))
-    return figures | {"per step": llm.draft_counts().tokens_per_step}
+        results[name] = min(time_workload(llm, workloads()[name], vocab, rng) for _ in range(RUNS))
+    return results | {"per step": llm.draft_counts().tokens_per_step}
 
 
 def main() -> None:
@@ -56,7 +56,7 @@ def main() -> None:
         whole: dict[str, Any] = {"speculative": "mtp"}
         sixth = whole | {"mtp_weights": save_random_head(folder, vocab)}
         fixed, both = {"adaptive_speculation": False}, ["single", "mixed"]
-        ways: dict[str, tuple[dict[str, Any], list[str]]] = {
+        setups: dict[str, tuple[dict[str, Any], list[str]]] = {
             "off": ({}, both),
             "mtp, always 2, a sixth of the vocabulary": (sixth | fixed, ["single"]),
             "mtp, always 2, the whole vocabulary": (whole | fixed, ["single"]),
@@ -64,12 +64,17 @@ def main() -> None:
             "ngram": ({"speculative": "ngram"}, ["mixed"]),  # greedy, a random model loops
         }
         off: dict[str, float] = {}
-        for way, (settings, names) in ways.items():
-            got = measure(folder, vocab, names, **settings)
+        for setup, (settings, names) in setups.items():
+            measured = measure(folder, vocab, names, **settings)
             gc.collect()  # the next engine needs this one's memory
-            off = off or got
-            ratios = " | ".join(f"{got[n] / off[n]:.3f}" if n in got else "" for n in both)
-            print(f"| {way} | {ratios} | {got['per step']:.3f} | {got['start']:.0f} |", flush=True)
+            off = off or measured
+            ratios = " | ".join(
+                f"{measured[n] / off[n]:.3f}" if n in measured else "" for n in both
+            )
+            print(
+                f"| {setup} | {ratios} | {measured['per step']:.3f} | {measured['start']:.0f} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

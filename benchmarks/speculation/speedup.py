@@ -1,4 +1,4 @@
-"""Acceptance and speed of each way to draft, through tandem.LLM, against speculation off.
+"""Acceptance and speed of each proposer, through tandem.LLM, against speculation off.
 
 python -m benchmarks.speculation.speedup MODEL HEAD [--prompts FILE] [--device cpu]
 """
@@ -20,7 +20,9 @@ WORKLOADS = {  # name: (temperature, whether all prompts run at once)
 }
 
 
-def run(llm: LLM, records: list[dict[str, Any]], params: SamplingParams) -> list[list[int]]:
+def generate_all(
+    llm: LLM, records: list[dict[str, Any]], params: SamplingParams
+) -> list[list[int]]:
     if "messages" in records[0]:
         results = llm.chat([record["messages"] for record in records], params)
     else:
@@ -39,12 +41,14 @@ def measure(
         params = SamplingParams(temperature=temperature, max_tokens=OUTPUT_TOKENS, seed=seed)
         for name, llm in engines.items():
             start = time.perf_counter()
-            outputs[name] += run(llm, group, params)
+            outputs[name] += generate_all(llm, group, params)
             seconds[name] += time.perf_counter() - start
     rates = {name: sum(map(len, outputs[name])) / seconds[name] for name in engines}
     for name, llm in engines.items():
-        then, now = before[name], llm.draft_counts()
-        per_step = 1 + (now.accepted_tokens - then.accepted_tokens) / max(now.steps - then.steps, 1)
+        start_counts, end_counts = before[name], llm.draft_counts()
+        per_step = 1 + (end_counts.accepted_tokens - start_counts.accepted_tokens) / max(
+            end_counts.steps - start_counts.steps, 1
+        )
         same = sum(a == b for a, b in zip(outputs[name], outputs["off"], strict=True))
         print(
             f"| {name} | {per_step:.2f} | {rates[name]:,.0f} | {rates[name] / rates['off']:.2f} "
@@ -64,7 +68,7 @@ def main() -> None:
     options = parser.parse_args()
     records = [json.loads(line) for line in options.prompts.read_text().splitlines()]
     mtp = {"speculative": "mtp", "mtp_weights": options.head}
-    ways: dict[str, dict[str, Any]] = {
+    setups: dict[str, dict[str, Any]] = {
         "off": {},
         "mtp, always 2 drafts": mtp | FIXED,
         "mtp": mtp,
@@ -72,11 +76,11 @@ def main() -> None:
     }
     sizes = {"max_num_seqs": len(records), "num_blocks": 32 * len(records)}
     engines = {
-        name: LLM(options.model, device=options.device, **sizes, **way)
-        for name, way in ways.items()
+        name: LLM(options.model, device=options.device, **sizes, **settings)
+        for name, settings in setups.items()
     }
     for llm in engines.values():  # every workload then finds the prompts in the cache
-        run(llm, records, SamplingParams(max_tokens=1))
+        generate_all(llm, records, SamplingParams(max_tokens=1))
     for workload, (temperature, together) in WORKLOADS.items():
         print(f"\n{len(records)} prompts, {workload}\n")
         print("| drafts | tokens a step | tokens/s | speed-up | same answer as off |")

@@ -18,7 +18,7 @@ from tokenizers import ByteLevelBPETokenizer
 VOCAB, CONTEXT, BATCH, PROMPTS = 8192, 512, 32, 32
 
 
-def sources() -> list[str]:
+def read_sources() -> list[str]:
     paths = sorted(Path(sysconfig.get_path("stdlib")).rglob("*.py"))
     own = [path for path in paths if not {"site-packages", "encodings"} & set(path.parts)]
     texts = [text for path in own if len(text := path.read_text(errors="replace")) > 6000]
@@ -63,17 +63,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--seconds", type=float, default=45)
-    options, texts = parser.parse_args(), sources()
-    unseen, seen = texts[:PROMPTS], texts[PROMPTS:]
+    options, texts = parser.parse_args(), read_sources()
+    held_out, training = texts[:PROMPTS], texts[PROMPTS:]
     tokenizer = ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(seen, VOCAB, show_progress=False, special_tokens=["<end>"])
-    tokens = [token for encoding in tokenizer.encode_batch(seen) for token in [*encoding.ids, 0]]
+    tokenizer.train_from_iterator(training, VOCAB, show_progress=False, special_tokens=["<end>"])
+    tokens = [
+        token for encoding in tokenizer.encode_batch(training) for token in [*encoding.ids, 0]
+    ]
     train(tokens, options.seconds).save_pretrained(options.folder)
     tokenizer.save(str(options.folder / "tokenizer.json"))
     files = {
-        "train.jsonl": [{"text": text} for text in seen],
+        "train.jsonl": [{"text": text} for text in training],
         "prompts.jsonl": [
-            {"prompt": text[4000:4300].rpartition("\n")[0] or "#"} for text in unseen
+            {"prompt": text[4000:4300].rpartition("\n")[0] or "#"} for text in held_out
         ],
     }
     for name, records in files.items():
