@@ -39,7 +39,7 @@ struct Settings {
   int max_length;  // prompt and output together
   int min_tokens;
   int position_offset;  // under 3D RoPE, of the text after the last picture
-  int top_k;  // 0 for no limit
+  int top_k;            // 0 for no limit
   float temperature, top_p, min_p, top_n_sigma;
   float repetition_penalty, frequency_penalty, presence_penalty;
   int penalized;  // whether `penalize` has anything to do

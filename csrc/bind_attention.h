@@ -88,12 +88,12 @@ void split_queries(Bytes bound, Tensor x, Tensor frequencies, float scale, bool 
   REQUIRE(rope_dim > 0 && (plain_dim | rope_dim) % 8 == 0) << "the parts are no multiples of 8";
   const int heads = size(x, 1) / (plain_dim + rope_dim), rows = tokens * heads;
   const Rope rope{data<float>("frequencies", frequencies, {rope_dim / 2}), scale, interleaved};
-  tandem::split_queries(s,
-                        {data<Act>("x", x, {tokens, heads * (plain_dim + rope_dim)}), rope,
-                         data<Act>("plain", plain, {rows, plain_dim}),
-                         data<Act>("rotated", rotated, {rows, rope_dim}), heads, plain_dim,
-                         rope_dim},
-                        tokens);
+  tandem::split_queries(
+      s,
+      {data<Act>("x", x, {tokens, heads * (plain_dim + rope_dim)}), rope,
+       data<Act>("plain", plain, {rows, plain_dim}),
+       data<Act>("rotated", rotated, {rows, rope_dim}), heads, plain_dim, rope_dim},
+      tokens);
 }
 
 void latent_attention(Bytes bound, Tensor x, Tensor rotated, int heads, float scale, Tensor pool,

@@ -9,14 +9,13 @@ namespace tandem::binding {
 void splice(Bytes bound, Tensor cache, Tensor marks, Tensor firsts, Tensor text_rows,
             Tensor vision_rows, Tensor residual, int entries, int tokens) {
   const int width = size(residual, 1);
-  tandem::splice({unbind(bound, entries, tokens).step, entries,
-                  data<int>("firsts", firsts, {entries}),
-                  reinterpret_cast<const Mark*>(data<int>("marks", marks, {tokens, 4})),
-                  data<Act>("cache", cache, {1, width}),
-                  data<float>("residual", residual, {tokens, width}), width,
-                  data<int>("text_rows", text_rows, {tokens}),
-                  data<int>("vision_rows", vision_rows, {tokens})},
-                 tokens);
+  tandem::splice(
+      {unbind(bound, entries, tokens).step, entries, data<int>("firsts", firsts, {entries}),
+       reinterpret_cast<const Mark*>(data<int>("marks", marks, {tokens, 4})),
+       data<Act>("cache", cache, {1, width}), data<float>("residual", residual, {tokens, width}),
+       width, data<int>("text_rows", text_rows, {tokens}),
+       data<int>("vision_rows", vision_rows, {tokens})},
+      tokens);
 }
 
 }  // namespace tandem::binding

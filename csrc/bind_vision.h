@@ -29,11 +29,11 @@ void layer_norm(Optional<Tensor> residual, Optional<Tensor> delta, Tensor weight
                 float eps, Tensor out, int rows) {
   const int width = size(out, 1);
   REQUIRE(residual.has_value() || delta.has_value()) << "nothing to normalize";
-  tandem::layer_norm({data<float>("residual", residual, {rows, width}),
-                      data<Act>("delta", delta, {rows, width}), data<Bf16>("weight", weight, {width}),
-                      data<Bf16>("bias", bias, {width}), eps, data<Act>("out", out, {rows, width}),
-                      width},
-                     rows);
+  tandem::layer_norm(
+      {data<float>("residual", residual, {rows, width}), data<Act>("delta", delta, {rows, width}),
+       data<Bf16>("weight", weight, {width}), data<Bf16>("bias", bias, {width}), eps,
+       data<Act>("out", out, {rows, width}), width},
+      rows);
 }
 
 void activate(Tensor x, int kind, int rows) {
@@ -53,9 +53,9 @@ void rotate_patches(Tensor qkv, int heads, Tensor places, Tensor frequencies, in
 void attend_frames(Tensor qkv, int heads, Tensor starts, int frames, Tensor out, int patches) {
   const int dim = head_size(qkv, heads);
   REQUIRE(0 < frames && frames <= patches) << frames << " frames of " << patches << " patches";
-  tandem::attend_frames({data<Act>("qkv", qkv, {patches, 3 * heads * dim}),
-                         data<int>("starts", starts, {frames + 1}),
-                         data<Act>("out", out, {patches, heads * dim}), frames, patches, heads, dim});
+  tandem::attend_frames(
+      {data<Act>("qkv", qkv, {patches, 3 * heads * dim}), data<int>("starts", starts, {frames + 1}),
+       data<Act>("out", out, {patches, heads * dim}), frames, patches, heads, dim});
 }
 
 }  // namespace tandem::binding

@@ -2,8 +2,8 @@
 // The parts are headers, because tvm-ffi's own take most of the time to compile.
 #include "bind.h"
 #include "bind_attention.h"
-#include "bind_moe.h"
 #include "bind_collectives.h"
+#include "bind_moe.h"
 #include "bind_multimodal_merge.h"
 #include "bind_vision.h"
 #include "random.h"

@@ -8,7 +8,7 @@ namespace tandem {
 // Mirrors ops.collectives.Group.
 struct Group {
   int64_t rank, size;
-  void* link;  // shared memory, or an NCCL communicator
+  void* link;                               // shared memory, or an NCCL communicator
   void *all_gather, *all_reduce, *explain;  // NCCL's functions, since we do not link to it
 };
 

@@ -3,15 +3,15 @@
 #pragma once
 
 #include "batch_ops.h"
-#include "spec_decode.h"
-#include "moe.h"
 #include "kernels.h"
-#include "mla.h"
-#include "mtp.h"
-#include "random.h"
 #include "logprobs.h"
-#include "sampling.h"
+#include "mla.h"
+#include "moe.h"
+#include "mtp.h"
 #include "multimodal_merge.h"
+#include "random.h"
+#include "sampling.h"
+#include "spec_decode.h"
 
 namespace tandem {
 

@@ -27,7 +27,8 @@ struct Splice {
   template <class Team>
   HOST_DEVICE void operator()(const Team& team, int64_t t) const {
     const int row = step.token_rows[t], e = entry_of_token(step.offsets, entries, t);
-    const Mark* mark = row >= 0 && firsts[e] >= 0 ? marks + firsts[e] + t - step.offsets[e] : nullptr;
+    const Mark* mark =
+        row >= 0 && firsts[e] >= 0 ? marks + firsts[e] + t - step.offsets[e] : nullptr;
     const int64_t source = mark ? mark->source : kText;
     if (team.rank == 0) {
       text_rows[t] = source == kText ? row : -1;

@@ -82,7 +82,8 @@ struct Tile {
   __attribute__((always_inline)) void sum_group(const char* at, int64_t stride, int64_t k,
                                                 int64_t end) {
     Vec scales[2 * Panels];
-    for (int v = 0; v < 2 * Panels; ++v) scales[v] = floats_of(words_at(at + v / 2 * stride), v % 2);
+    for (int v = 0; v < 2 * Panels; ++v)
+      scales[v] = floats_of(words_at(at + v / 2 * stride), v % 2);
     for (; k < end; k += 16 / Width) {
       at += sizeof(Bits);
 #pragma GCC unroll 4
@@ -111,7 +112,8 @@ struct Task {
     int64_t rows[Tokens];
     for (int t = 0; t < Tokens; ++t) tile.in[t] = p.input(rows[t] = p.row(matrix, first + t));
     const int64_t stride = panel_vectors(p.weights.columns, Width) * sizeof(Bits);
-    tile.sum(p.weights.data + matrix * p.weights.stride + panel * stride, stride, p.weights.columns);
+    tile.sum(p.weights.data + matrix * p.weights.stride + panel * stride, stride,
+             p.weights.columns);
 #pragma GCC unroll 6
     for (int t = 0; t < Tokens; ++t) {
 #pragma GCC unroll 8
@@ -151,7 +153,8 @@ template <int Width>
 void multiply(const PackedProduct& p) {
   std::vector<std::pair<int, int>> runs;  // a matrix, and the first of its rows
   for (int matrix = 0; matrix < p.weights.count; ++matrix) {
-    for (int first = 0; first < p.size(matrix); first += kTaskTokens) runs.push_back({matrix, first});
+    for (int first = 0; first < p.size(matrix); first += kTaskTokens)
+      runs.push_back({matrix, first});
   }
   const int groups = ceil_div(p.weights.rows, row_multiple());
   parallel_for(groups * runs.size(), [&](int i) {
@@ -209,7 +212,8 @@ void multiply_packed(const PackedProduct& p, Workspace) {
 
 void matmul(const float* x, Matrix weight, const Bf16* bias, void* out, bool, int tokens,
             Workspace) {
-  const Packed one{reinterpret_cast<const char*>(weight.data), 0, 1, weight.rows, weight.columns, 16};
+  const Packed one{
+      reinterpret_cast<const char*>(weight.data), 0, 1, weight.rows, weight.columns, 16};
   multiply<16>({x, one, bias, static_cast<float*>(out), tokens, 1, 1, {}});
 }
 

@@ -66,7 +66,8 @@ class Band {
     const float scale = 1 / std::sqrt(static_cast<float>(a.head_dim));
     for (int q = 0; q < count; ++q) {
       const float* query = a.vector(first + q, 0, head);
-      for (int d = 0; d < a.head_dim; ++d) queries_[d].at[q / kLanes][q % kLanes] = query[d] * scale;
+      for (int d = 0; d < a.head_dim; ++d)
+        queries_[d].at[q / kLanes][q % kLanes] = query[d] * scale;
     }
     for (Vec& top : top_.at) top = splat(-INFINITY);
   }

@@ -19,7 +19,7 @@ template <int HeadDim, bool Decoding, bool Int8>
 struct Shape {
   static constexpr int kDim = HeadDim;
   static constexpr bool kDecoding = Decoding, kInt8 = Int8;
-  using Warp = std::conditional_t<Int8, Int8WarpAttention<kDim>, WarpAttention<kDim> >;
+  using Warp = std::conditional_t<Int8, Int8WarpAttention<kDim>, WarpAttention<kDim>>;
   using Tile = std::conditional_t<Int8, Int8Vector<kDim>[kTileKeys], Octet[kTileKeys * kDim / 8]>;
   static constexpr int kStages = Int8 ? 4 : 3;
   static constexpr int kRowWarps = Decoding ? 1 : kPromptRows / 16, kKeyWarps = Decoding ? 4 : 1;
@@ -137,7 +137,7 @@ void attend(Attention a, Workspace workspace) {
 #if TANDEM_ARCH == 90
     attend_prompts_on_hopper<Dim, Int8>(a, workspace);
 #else
-    run<Shape<Dim, false, Int8> >(a, prompt_tiles(a), 1, nullptr);
+    run<Shape<Dim, false, Int8>>(a, prompt_tiles(a), 1, nullptr);
 #endif
   }
   if (a.decodes == 0) return;

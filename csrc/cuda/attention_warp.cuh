@@ -54,7 +54,9 @@ struct RowSums {
 template <int Dim>
 struct WarpAttention {
   static constexpr float kUsualScale =  // / sqrt(Dim)
-      kLog2E * (Dim == 64 ? 0.125f : Dim == 80 ? 0.1118034f : 0.08838835f);
+      kLog2E * (Dim == 64   ? 0.125f
+                : Dim == 80 ? 0.1118034f
+                            : 0.08838835f);
   uint32_t query[Dim / 16][4];
   int first_key;    // the first key that any row may see: 0 or 1
   int position[2];  // the last key that each of this lane's rows may see

@@ -15,7 +15,8 @@ using Explain = const char* (*)(int);
 
 void check_nccl(const Group& group, int result) {
   if (result == 0) return;
-  throw std::runtime_error(std::string("NCCL: ") + reinterpret_cast<Explain>(group.explain)(result));
+  throw std::runtime_error(std::string("NCCL: ") +
+                           reinterpret_cast<Explain>(group.explain)(result));
 }
 
 // A thread sums eight values over the ranks, in float32.
@@ -51,7 +52,8 @@ size_t exchange_bytes(const Group& group, Workspace workspace) {
 
 const void* exchange(const Group& group, const void* own, size_t bytes, Workspace workspace) {
   const auto gather = reinterpret_cast<AllGather>(group.all_gather);
-  check_nccl(group, gather(own, workspace.data, bytes, kNcclUint8, group.link, cudaStreamPerThread));
+  check_nccl(group,
+             gather(own, workspace.data, bytes, kNcclUint8, group.link, cudaStreamPerThread));
   return workspace.data;
 }
 

@@ -8,8 +8,8 @@
 #include <tuple>
 #include <vector>
 
-#include "skinny_gemm.cuh"
 #include "launch.cuh"
+#include "skinny_gemm.cuh"
 
 namespace tandem {
 namespace {

@@ -49,7 +49,7 @@ __device__ void fetch_queries(const Attention& a, const RowTile& tile, Octet* qu
 // `values` is the first of the group's panels.
 __device__ void add_values(Warp& warp, const Weights& weights, const float (&decay)[2],
                            const Octet* values) {
-  auto& halves = reinterpret_cast<float(&)[2][16][4]>(warp.out);
+  auto& halves = reinterpret_cast<float (&)[2][16][4]>(warp.out);
   warp.rescale(decay);
   open_products(warp.out);
 #pragma unroll
