@@ -1,4 +1,4 @@
-// The ops that read and write the KV cache, as each back end implements them.
+// The ops that read and write the KV cache. Each back end implements them.
 #pragma once
 
 #include <cmath>
@@ -11,8 +11,8 @@ namespace tandem {
 // then one for each head's values. Latent attention has a single slab, whose vectors serve as both.
 //
 // A slab is [block_size, head_dim] of Act or int8, then [block_size, rope_dim] of Act, and then,
-// with int8, [block_size] float scales. Mirrors engine.kv_layout.
-struct Cache {
+// with int8, [block_size] float scales. Mirrors engine/kv_cache/kv_layout.py.
+struct KVCache {
   char* data;
   int heads, block_size, head_dim;
   int rope_dim;  // of the rotated key beside each latent vector; 0 for grouped attention
@@ -34,7 +34,7 @@ struct Cache {
   HOST_DEVICE int key_to_value() const { return heads * block_size * head_dim; }  // not for int8
 };
 
-// Rounds one vector to int8, given its largest magnitude.
+// Quantizes one vector to int8, given its largest magnitude.
 struct Int8Rounding {
   float scale, inverse;
 
@@ -43,13 +43,13 @@ struct Int8Rounding {
   HOST_DEVICE int8_t operator()(float x) const { return static_cast<int8_t>(rintf(x * inverse)); }
 };
 
-struct Rope {
+struct RopeParams {
   const float* frequencies;  // [pairs], radians per position
   float scale;
   bool interleaved;             // pairs are (2i, 2i + 1), not (i, i + pairs)
   const Bf16 *q_norm, *k_norm;  // RMSNorm of each head or latent vector, or null
   float eps;
-  int spatial_pairs;  // if any, 3D RoPE: so many follow height and width in turn, the rest time
+  int spatial_pairs;  // 3D RoPE: this many pairs alternate height and width; the rest use time
 
   HOST_DEVICE float angle(const Step& step, int64_t token, int pair) const {
     if (!spatial_pairs) return step.positions[token] * frequencies[pair];
@@ -58,37 +58,37 @@ struct Rope {
   }
 };
 
-struct Attention {
+struct AttentionParams {
   State state;
   const Act* queries;  // [tokens, stride, head_dim], of which the first `heads` are read
   const Act* rotated;  // [tokens, heads, rope_dim], the rest of latent attention's queries
   Act* out;            // [tokens, heads, head_dim]; may be `queries` if the stride is `heads`
-  Cache cache;
+  KVCache cache;
   int heads, stride;
-  float scale;                   // of the scores; 1 / sqrt(head_dim) for grouped attention
+  float scale;                   // softmax scale; 1 / sqrt(head_dim) for grouped attention
   int entries, decodes, tokens;  // the first `decodes` entries run at most `width` tokens each
   int first_key;                 // 0 or 1: no query sees a position before it
 };
 
-// What a token's hidden state is projected down to, and where that goes.
-struct Compressed {
+// The down-projections of MLA, and where `cache_latents` writes their normed and rotated parts.
+struct CacheLatentsParams {
   const Act* x;  // [tokens, query_rank + head_dim + rope_dim]
-  Rope rope;
+  RopeParams rope;
   Act* queries;  // [tokens, query_rank]
   int query_rank;
-  Cache cache;
+  KVCache cache;
 };
 
-struct QueryParts {
+struct SplitQueriesParams {
   const Act* x;  // [tokens, heads, plain_dim + rope_dim]
-  Rope rope;
+  RopeParams rope;
   Act *plain, *rotated;  // [tokens, heads, plain_dim] and [tokens, heads, rope_dim]
   int heads, plain_dim, rope_dim;
 };
 
-void rope_cache(const State& s, Act* qkv, int heads, Rope rope, Cache cache, int tokens);
-void cache_latents(const State& s, const Compressed& job, int tokens);
-void split_queries(const State& s, const QueryParts& job, int tokens);
-void attention(const Attention& a, Workspace workspace);
+void rope_cache(const State& s, Act* qkv, int heads, RopeParams rope, KVCache cache, int tokens);
+void cache_latents(const State& s, const CacheLatentsParams& params, int tokens);
+void split_queries(const State& s, const SplitQueriesParams& params, int tokens);
+void attention(const AttentionParams& a, Workspace workspace);
 
 }  // namespace tandem

@@ -1,4 +1,5 @@
-// The state that a step works on. ops/batch.py owns the buffers and documents their shapes.
+// The kernels' view of the batch and of one step. ops/batch.py owns the buffers and documents their
+// shapes.
 #pragma once
 
 #include <cstdint>
@@ -11,17 +12,17 @@
 
 namespace tandem {
 
-// Mirrors core.plan.RowStatus.
+// Mirrors RowStatus in engine/scheduler/output.py.
 enum Status : int { kEmpty, kRunning, kPaused, kStopped, kAtLength };
 
-// Mirror the limits in core.sampling.
+// Mirror the limits in core/sampling_params.py.
 constexpr int kMaxEndTokens = 128;
 constexpr int kMaxBiases = 512;
 constexpr int kMaxPhraseTokens = 2048;
-constexpr int kRanked = 1 + 20;  // a target token and the top logprobs
+constexpr int kLogprobsPerToken = 1 + 20;  // a target token and the top logprobs
 
 // Token sequences laid end to end, each as its length and then its tokens.
-struct Phrases {
+struct TokenSequences {
   int size;
   int data[kMaxPhraseTokens];
 };
@@ -32,7 +33,7 @@ struct Reasoning {
   int has_begun, max_tokens;
 };
 
-// What stays fixed while a request runs. Mirrors ops.batch.SETTINGS.
+// A request's sampling and stopping parameters, fixed while it runs. Mirrors ops.batch.SETTINGS.
 struct Settings {
   uint64_t seed;
   int prompt_length;
@@ -43,13 +44,13 @@ struct Settings {
   float temperature, top_p, min_p, top_n_sigma;
   float repetition_penalty, frequency_penalty, presence_penalty;
   int penalized;  // whether `penalize` has anything to do
-  int guided;     // whether its slots have masks
+  int guided;     // whether a grammar masks its logits
   Reasoning reasoning;
   int num_end_tokens, num_biases;
   int end_tokens[kMaxEndTokens];
   int bias_tokens[kMaxBiases];
   float bias_values[kMaxBiases];
-  Phrases stop_sequences, bad_words;
+  TokenSequences stop_sequences, bad_words;
 
   HOST_DEVICE bool ends_at(int token) const {
     for (int i = 0; i < num_end_tokens; ++i) {
@@ -70,10 +71,8 @@ struct Batch {
 
   HOST_DEVICE int* tokens_of(int row) const { return tokens + int64_t{row} * max_length; }
   HOST_DEVICE int* blocks_of(int row) const { return block_table + int64_t{row} * max_blocks; }
-  // A step ends on a token of the target's own, which must fit too.
-  HOST_DEVICE int room_for_drafts(int row) const {
-    return settings[row].max_length - length[row] - 1;
-  }
+  // How many more drafts fit. A step ends on a token from the target model, which must fit too.
+  HOST_DEVICE int max_drafts(int row) const { return settings[row].max_length - length[row] - 1; }
 };
 
 struct Entry {
@@ -105,26 +104,26 @@ struct State {
   Step step;
 };
 
-// The tokens that some logits are for. Without `ids` and `places`, all of the model's.
+// The tokens that a row of logits covers. Without `ids` and `indices`, the whole vocabulary.
 struct Vocabulary {
   int size;
-  const int* ids;     // [size], ascending
-  const int* places;  // [the model's vocabulary], the inverse of ids, or -1
+  const int* ids;      // [size], ascending
+  const int* indices;  // [the model's vocabulary], the inverse of ids, or -1
 
-  HOST_DEVICE int token(int place) const { return ids ? ids[place] : place; }
-  HOST_DEVICE int place(int token) const { return places ? places[token] : token; }
+  HOST_DEVICE int token(int index) const { return ids ? ids[index] : index; }
+  HOST_DEVICE int index_of(int token) const { return indices ? indices[token] : token; }
 };
 
-// What `rank` works on. Row r of the results gets its target, then its counts[r] likeliest tokens.
-struct Ranking {
+// Row r of the results gets its target token, then its counts[r] likeliest tokens.
+struct TopLogprobsParams {
   const float* logits;  // [rows, vocab]
   int vocab;
   const int *targets, *counts;  // [rows]; a negative count skips the row
-  int* tokens;                  // [rows, kRanked], -1 where the vocabulary has run out
+  int* tokens;                  // [rows, kLogprobsPerToken], -1 where the vocabulary has run out
   float* logprobs;
 };
 
-HOST_DEVICE int least(int a, int b) { return a < b ? a : b; }
+HOST_DEVICE int min_int(int a, int b) { return a < b ? a : b; }
 HOST_DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
 // Whether `phrase` ends right before `end` without reaching back past `begin`.

@@ -1,20 +1,20 @@
-// pack, verify, stop, update and step, written once for both back ends.
+// The ops that advance the batch in each step: pack, verify, stop, update and step.
 //
-// Each op is a functor that a team runs: one thread on the CPU (cpu/team.cc), one thread block on a
-// GPU (cuda/team.cu). The members of a team share out the entries by rank.
+// Each is a functor for a thread group (see common_ops.h), whose threads divide the entries by
+// rank.
 #pragma once
 
 #include "batch.h"
 
 namespace tandem {
 
-// The host plans a step before it knows how the last one ended, so a row may run fewer tokens than
-// planned, or none.
+// The host schedules a step before it knows how the last one ended, so a row may run fewer tokens
+// than scheduled, or none.
 HOST_DEVICE int tokens_to_run(const Batch& batch, Entry entry) {
   const int row = entry.row;
   if (row < 0 || batch.status[row] != kRunning) return 0;
-  const int drafts = least(batch.num_drafts[row], batch.room_for_drafts(row));
-  return least(entry.count, batch.length[row] + drafts - batch.computed[row]);
+  const int drafts = min_int(batch.num_drafts[row], batch.max_drafts(row));
+  return min_int(entry.count, batch.length[row] + drafts - batch.computed[row]);
 }
 
 // The entry that owns a packed token: the last one whose offset is not past it.
@@ -32,18 +32,18 @@ struct Pack {
   Step step;
   int entries, tokens;
 
-  template <class Team>
-  HOST_DEVICE void operator()(const Team& team, int) const {
+  template <class ThreadGroup>
+  HOST_DEVICE void operator()(const ThreadGroup& threads, int) const {
     int total = 0;
-    for (int first = 0; first < entries; first += team.size) {
-      const int e = first + team.rank;
+    for (int first = 0; first < entries; first += threads.size) {
+      const int e = first + threads.rank;
       const int count = e < entries ? tokens_to_run(batch, step.entries[e]) : 0;
-      const int offset = team.running_sum(count, total);
+      const int offset = threads.exclusive_scan(count, total);
       if (e < entries) place_entry(e, offset, count);
     }
-    if (team.rank == 0) step.offsets[entries] = total;
-    team.sync();
-    for (int t = team.rank; t < tokens; t += team.size) place_token(t, t < total);
+    if (threads.rank == 0) step.offsets[entries] = total;
+    threads.sync();
+    for (int t = threads.rank; t < tokens; t += threads.size) place_token(t, t < total);
   }
 
   HOST_DEVICE void place_entry(int e, int offset, int count) const {
@@ -89,7 +89,7 @@ HOST_DEVICE void verify_entry(const Batch& batch, const Step& step, int e) {
 HOST_DEVICE int status_after(const Settings& settings, const int* tokens, int position, int token) {
   if (settings.ends_at(token)) return kStopped;
   if (position + 1 - settings.prompt_length > settings.min_tokens) {
-    const Phrases& stops = settings.stop_sequences;
+    const TokenSequences& stops = settings.stop_sequences;
     for (const int* p = stops.data; p < stops.data + stops.size; p += *p + 1) {
       if (p[*p] == token && ends_with(tokens, settings.prompt_length, position, p + 1, *p - 1)) {
         return kStopped;
@@ -117,9 +117,9 @@ HOST_DEVICE void update_entry(const Batch& batch, const Step& step, int e) {
   const int row = step.entries[e].row, accepted = step.reports[e].accepted;
   if (row < 0) return;
   if (accepted == 0) {
-    // If the host has struck out the row's slots, its last token must run again.
+    // If the host has cancelled the row's sampling slots, its last token must run again.
     const int ran = step.offsets[e + 1] - step.offsets[e];
-    batch.computed[row] = least(batch.computed[row] + ran, batch.length[row] - 1);
+    batch.computed[row] = min_int(batch.computed[row] + ran, batch.length[row] - 1);
     return;
   }
   for (int j = 0; j < accepted; ++j) {
@@ -136,9 +136,9 @@ struct EachEntry {
   Step step;
   int entries;
 
-  template <class Team>
-  HOST_DEVICE void operator()(const Team& team, int) const {
-    for (int e = team.rank; e < entries; e += team.size) Apply(batch, step, e);
+  template <class ThreadGroup>
+  HOST_DEVICE void operator()(const ThreadGroup& threads, int) const {
+    for (int e = threads.rank; e < entries; e += threads.size) Apply(batch, step, e);
   }
 };
 
@@ -149,16 +149,16 @@ struct TakeBlocks {
   Step step;
   int entries;
 
-  template <class Team>
-  HOST_DEVICE void operator()(const Team& team, int) const {
+  template <class ThreadGroup>
+  HOST_DEVICE void operator()(const ThreadGroup& threads, int) const {
     const int head = *batch.free_head, capacity = batch.free_capacity;
     const int available = (*batch.free_tail - head + capacity) % capacity;
     int wanted = 0, taken = 0;
-    for (int first = 0; first < entries; first += team.size) {
-      const int e = first + team.rank;
+    for (int first = 0; first < entries; first += threads.size) {
+      const int e = first + threads.rank;
       const int row = e < entries ? step.entries[e].row : -1;
       const int need = is_live(row) ? blocks_needed(row) : 0;
-      const int before = team.running_sum(need, wanted);
+      const int before = threads.exclusive_scan(need, wanted);
       const int granted = before + need <= available ? need : 0;
       for (int i = 0; i < granted; ++i) {
         const int block = batch.free_blocks[(head + before + i) % capacity];
@@ -171,8 +171,8 @@ struct TakeBlocks {
       }
       taken += granted;
     }
-    taken = team.sum(taken);
-    if (team.rank == 0) *batch.free_head = (head + taken) % capacity;
+    taken = threads.sum(taken);
+    if (threads.rank == 0) *batch.free_head = (head + taken) % capacity;
   }
 
   HOST_DEVICE bool is_live(int row) const {
@@ -182,7 +182,7 @@ struct TakeBlocks {
   HOST_DEVICE int blocks_needed(int row) const {
     // A request's very last token is never run, so it needs no place in the cache.
     const int positions =
-        least(batch.length[row] + batch.max_width - 1, batch.settings[row].max_length - 1);
+        min_int(batch.length[row] + batch.max_width - 1, batch.settings[row].max_length - 1);
     const int need = ceil_div(positions, batch.block_size) - batch.num_blocks[row];
     return need > 0 ? need : 0;
   }

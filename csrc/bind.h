@@ -1,4 +1,4 @@
-// How the bindings check a tensor and take its data.
+// What all bindings share: checking a tensor's device, type and shape, and taking its data.
 #pragma once
 
 // tvm-ffi forces its conversions inline, which triples the time to compile the bindings.
@@ -76,7 +76,7 @@ Matrix matrix(const Tensor& weight, int rows, int columns) {
   return {data<Bf16>("weight", weight, {padded(rows), columns}), rows, columns};
 }
 
-Workspace scratch(const Tensor& workspace, bool deterministic) {
+Workspace unpack_workspace(const Tensor& workspace, bool deterministic) {
   constexpr int kCounterBytes = 256;  // keeps the rest aligned
   char* start = data<char>("workspace", workspace, {kCounterBytes});
   return {start + kCounterBytes, static_cast<size_t>(workspace.size(0) - kCounterBytes),

@@ -1,4 +1,4 @@
-// Bindings for the ops of attention.h.
+// Bindings for the ops of attention.h and mla.h.
 #pragma once
 
 #include "attention.h"
@@ -7,7 +7,7 @@
 namespace tandem::binding {
 
 // The pool is [layers, blocks, planes, heads, a slab's values], or for int8 a slab's bytes.
-Cache cache(const State& s, const Tensor& pool, int layer, int head_dim, int rope_dim = 0) {
+KVCache cache(const State& s, const Tensor& pool, int layer, int head_dim, int rope_dim = 0) {
   REQUIRE(pool.ndim() == 5 && layer >= 0) << "not a pool, or not one of its layers";
   REQUIRE(head_dim > 0 && head_dim % 16 == 0 && rope_dim % 16 == 0)
       << "head sizes of " << head_dim << " and " << rope_dim << " are no multiples of 16";
@@ -29,20 +29,20 @@ void rope_cache(Bytes bound, Tensor qkv, Tensor frequencies, float scale, bool i
                 Optional<Tensor> q_norm, Optional<Tensor> k_norm, float eps, int spatial_pairs,
                 Tensor pool, int layer, int tokens) {
   const State s = unbind(bound, 1, tokens);
-  const Cache c = cache(s, pool, layer, 2 * size(frequencies, 0));
+  const KVCache c = cache(s, pool, layer, 2 * size(frequencies, 0));
   const int heads = size(qkv, 1) / c.head_dim - 2 * c.heads;
-  const Rope rope{data<float>("frequencies", frequencies, {c.head_dim / 2}),
-                  scale,
-                  interleaved,
-                  data<Bf16>("q_norm", q_norm, {c.head_dim}),
-                  data<Bf16>("k_norm", k_norm, {c.head_dim}),
-                  eps,
-                  spatial_pairs};
+  const RopeParams rope{data<float>("frequencies", frequencies, {c.head_dim / 2}),
+                        scale,
+                        interleaved,
+                        data<Bf16>("q_norm", q_norm, {c.head_dim}),
+                        data<Bf16>("k_norm", k_norm, {c.head_dim}),
+                        eps,
+                        spatial_pairs};
   tandem::rope_cache(s, data<Act>("qkv", qkv, {tokens, (heads + 2 * c.heads) * c.head_dim}), heads,
                      rope, c, tokens);
 }
 
-void attend(const Attention& a, Workspace workspace) {
+void attend(const AttentionParams& a, Workspace workspace) {
   REQUIRE(a.heads > 0 && a.heads % a.cache.heads == 0)
       << a.heads << " query heads for " << a.cache.heads << " KV heads";
   REQUIRE(0 <= a.decodes && a.decodes <= a.entries) << a.decodes << " decoding entries";
@@ -54,27 +54,27 @@ void attention(Bytes bound, Tensor qkv, Tensor pool, int layer, Tensor out, int 
                int decodes, int tokens, int first_key, Tensor workspace, bool deterministic) {
   const State s = unbind(bound, entries, tokens);
   const int dim = (size(qkv, 1) - size(out, 1)) / (2 * size(pool, 3));
-  const Cache c = cache(s, pool, layer, dim);
+  const KVCache c = cache(s, pool, layer, dim);
   const int heads = size(out, 1) / dim, stride = heads + 2 * c.heads;
   attend({s, data<Act>("qkv", qkv, {tokens, stride * dim}), nullptr,
           data<Act>("out", out, {tokens, heads * dim}), c, heads, stride, 1 / sqrtf(dim), entries,
           decodes, tokens, first_key},
-         scratch(workspace, deterministic));
+         unpack_workspace(workspace, deterministic));
 }
 
 void cache_latents(Bytes bound, Tensor x, Tensor frequencies, float scale, bool interleaved,
                    Optional<Tensor> q_norm, Tensor k_norm, float eps, Optional<Tensor> queries,
                    Tensor pool, int layer, int tokens) {
   const State s = unbind(bound, 1, tokens);
-  const Cache c = cache(s, pool, layer, size(k_norm, 0), 2 * size(frequencies, 0));
+  const KVCache c = cache(s, pool, layer, size(k_norm, 0), 2 * size(frequencies, 0));
   REQUIRE(q_norm.has_value() == queries.has_value()) << "q_norm and queries go together";
   const int query_rank = q_norm.has_value() ? size(q_norm.value(), 0) : 0;
-  const Rope rope{data<float>("frequencies", frequencies, {c.rope_dim / 2}),
-                  scale,
-                  interleaved,
-                  data<Bf16>("q_norm", q_norm, {query_rank}),
-                  data<Bf16>("k_norm", k_norm, {c.head_dim}),
-                  eps};
+  const RopeParams rope{data<float>("frequencies", frequencies, {c.rope_dim / 2}),
+                        scale,
+                        interleaved,
+                        data<Bf16>("q_norm", q_norm, {query_rank}),
+                        data<Bf16>("k_norm", k_norm, {c.head_dim}),
+                        eps};
   tandem::cache_latents(s,
                         {data<Act>("x", x, {tokens, query_rank + c.head_dim + c.rope_dim}), rope,
                          data<Act>("queries", queries, {tokens, query_rank}), query_rank, c},
@@ -87,7 +87,8 @@ void split_queries(Bytes bound, Tensor x, Tensor frequencies, float scale, bool 
   const int plain_dim = size(plain, 1), rope_dim = size(rotated, 1);
   REQUIRE(rope_dim > 0 && (plain_dim | rope_dim) % 8 == 0) << "the parts are no multiples of 8";
   const int heads = size(x, 1) / (plain_dim + rope_dim), rows = tokens * heads;
-  const Rope rope{data<float>("frequencies", frequencies, {rope_dim / 2}), scale, interleaved};
+  const RopeParams rope{data<float>("frequencies", frequencies, {rope_dim / 2}), scale,
+                        interleaved};
   tandem::split_queries(
       s,
       {data<Act>("x", x, {tokens, heads * (plain_dim + rope_dim)}), rope,
@@ -100,11 +101,11 @@ void latent_attention(Bytes bound, Tensor x, Tensor rotated, int heads, float sc
                       int layer, int entries, int decodes, int tokens, int first_key,
                       Tensor workspace, bool deterministic) {
   const State s = unbind(bound, entries, tokens);
-  const Cache c = cache(s, pool, layer, size(x, 1), size(rotated, 1));
+  const KVCache c = cache(s, pool, layer, size(x, 1), size(rotated, 1));
   Act* rows = data<Act>("x", x, {tokens * heads, c.head_dim});
   attend({s, rows, data<Act>("rotated", rotated, {tokens * heads, c.rope_dim}), rows, c, heads,
           heads, scale, entries, decodes, tokens, first_key},
-         scratch(workspace, deterministic));
+         unpack_workspace(workspace, deterministic));
 }
 
 }  // namespace tandem::binding

@@ -1,4 +1,4 @@
-// The binding for splice.h.
+// The binding for the op of multimodal_merge.h.
 #pragma once
 
 #include "bind.h"
@@ -6,10 +6,10 @@
 
 namespace tandem::binding {
 
-void splice(Bytes bound, Tensor cache, Tensor marks, Tensor firsts, Tensor text_rows,
-            Tensor vision_rows, Tensor residual, int entries, int tokens) {
+void multimodal_merge(Bytes bound, Tensor cache, Tensor marks, Tensor firsts, Tensor text_rows,
+                      Tensor vision_rows, Tensor residual, int entries, int tokens) {
   const int width = size(residual, 1);
-  tandem::splice(
+  tandem::multimodal_merge(
       {unbind(bound, entries, tokens).step, entries, data<int>("firsts", firsts, {entries}),
        reinterpret_cast<const Mark*>(data<int>("marks", marks, {tokens, 4})),
        data<Act>("cache", cache, {1, width}), data<float>("residual", residual, {tokens, width}),
@@ -20,4 +20,4 @@ void splice(Bytes bound, Tensor cache, Tensor marks, Tensor firsts, Tensor text_
 
 }  // namespace tandem::binding
 
-EXPORT(splice, binding::splice)
+EXPORT(multimodal_merge, binding::multimodal_merge)

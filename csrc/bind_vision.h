@@ -6,8 +6,8 @@
 
 namespace tandem::binding {
 
-const Place* places_in(const Tensor& places, int patches) {
-  return reinterpret_cast<const Place*>(data<int>("places", places, {patches, 4}));
+const PatchPosition* unpack_positions(const Tensor& positions, int patches) {
+  return reinterpret_cast<const PatchPosition*>(data<int>("positions", positions, {patches, 4}));
 }
 
 int head_size(const Tensor& qkv, int heads) {
@@ -16,13 +16,13 @@ int head_size(const Tensor& qkv, int heads) {
   return size(qkv, 1) / (3 * heads);
 }
 
-void cut_patches(Tensor pixels, Tensor places, Tensor palette, int side, Tensor out, int patches) {
+void patchify(Tensor pixels, Tensor positions, Tensor palette, int side, Tensor out, int patches) {
   const int width = size(out, 1);
   REQUIRE(0 < side && 3 * side * side <= width) << "no room for a patch of side " << side;
-  tandem::cut_patches({data<uint8_t>("pixels", pixels, {1}), places_in(places, patches),
-                       data<float>("palette", palette, {3, 256}),
-                       data<Act>("out", out, {patches, width}), side, width},
-                      patches);
+  tandem::patchify({data<uint8_t>("pixels", pixels, {1}), unpack_positions(positions, patches),
+                    data<float>("palette", palette, {3, 256}),
+                    data<Act>("out", out, {patches, width}), side, width},
+                   patches);
 }
 
 void layer_norm(Optional<Tensor> residual, Optional<Tensor> delta, Tensor weight, Tensor bias,
@@ -42,26 +42,26 @@ void activate(Tensor x, int kind, int rows) {
   tandem::activate(data<Act>("x", x, {rows, width}), static_cast<Activation>(kind), width, rows);
 }
 
-void rotate_patches(Tensor qkv, int heads, Tensor places, Tensor frequencies, int patches) {
+void vision_rope(Tensor qkv, int heads, Tensor positions, Tensor frequencies, int patches) {
   const int dim = head_size(qkv, heads);
-  tandem::rotate_patches(
-      {data<Act>("qkv", qkv, {patches, 3 * heads * dim}), places_in(places, patches),
+  tandem::vision_rope(
+      {data<Act>("qkv", qkv, {patches, 3 * heads * dim}), unpack_positions(positions, patches),
        data<float>("frequencies", frequencies, {dim / 4}), heads, dim},
       patches);
 }
 
-void attend_frames(Tensor qkv, int heads, Tensor starts, int frames, Tensor out, int patches) {
+void vision_attention(Tensor qkv, int heads, Tensor starts, int frames, Tensor out, int patches) {
   const int dim = head_size(qkv, heads);
   REQUIRE(0 < frames && frames <= patches) << frames << " frames of " << patches << " patches";
-  tandem::attend_frames(
+  tandem::vision_attention(
       {data<Act>("qkv", qkv, {patches, 3 * heads * dim}), data<int>("starts", starts, {frames + 1}),
        data<Act>("out", out, {patches, heads * dim}), frames, patches, heads, dim});
 }
 
 }  // namespace tandem::binding
 
-EXPORT(cut_patches, binding::cut_patches)
+EXPORT(patchify, binding::patchify)
 EXPORT(layer_norm, binding::layer_norm)
 EXPORT(activate, binding::activate)
-EXPORT(rotate_patches, binding::rotate_patches)
-EXPORT(attend_frames, binding::attend_frames)
+EXPORT(vision_rope, binding::vision_rope)
+EXPORT(vision_attention, binding::vision_attention)

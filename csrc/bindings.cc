@@ -1,10 +1,13 @@
 // The functions that Python calls, for either back end: check the tensors, then launch.
-// The parts are headers, because tvm-ffi's own take most of the time to compile.
+//
+// The bind_*.h files are headers of this one translation unit, because tvm-ffi's own headers take
+// most of the time to compile.
 #include "bind.h"
 #include "bind_attention.h"
 #include "bind_collectives.h"
 #include "bind_moe.h"
 #include "bind_multimodal_merge.h"
+#include "bind_quant_gemm.h"
 #include "bind_vision.h"
 #include "random.h"
 
@@ -60,20 +63,20 @@ void pack(Bytes bound, int entries, int tokens) {
 }
 
 Vocabulary vocabulary(const Tensor& logits, const Optional<Tensor>& ids,
-                      const Optional<Tensor>& places) {
+                      const Optional<Tensor>& indices) {
   const int vocab = size(logits, 1);
-  REQUIRE(ids.has_value() == places.has_value()) << "ids and places go together";
-  return {vocab, data<int>("ids", ids, {vocab}), data<int>("places", places, {vocab})};
+  REQUIRE(ids.has_value() == indices.has_value()) << "ids and places go together";
+  return {vocab, data<int>("ids", ids, {vocab}), data<int>("indices", indices, {vocab})};
 }
 
 void penalize(Bytes bound, Tensor logits, Tensor scores, int entries, Optional<Tensor> ids,
-              Optional<Tensor> places, Optional<Tensor> masks) {
+              Optional<Tensor> indices, Optional<Tensor> masks) {
   const State s = unbind(bound, entries);
   const int vocab = size(logits, 1), slots = entries * s.step.width;
   REQUIRE(!ids.has_value() || !masks.has_value()) << "masks are for the whole vocabulary";
   const int* bits = data<int>("masks", masks, {slots, ceil_div(vocab, 32)});
   tandem::penalize(s, data<float>("logits", logits, {slots, vocab}),
-                   data<float>("scores", scores, {slots, vocab}), vocabulary(logits, ids, places),
+                   data<float>("scores", scores, {slots, vocab}), vocabulary(logits, ids, indices),
                    reinterpret_cast<const uint32_t*>(bits), slots);
 }
 
@@ -84,20 +87,22 @@ void sample(Bytes bound, Tensor logits, Tensor scores, int entries) {
                  data<float>("scores", scores, {slots, vocab}), vocab, slots);
 }
 
-void pick_prompt(Bytes bound, int entry, int first, Tensor packed, Tensor targets, int count) {
-  tandem::pick_prompt(unbind(bound, entry + 1, first + count), entry, first,
-                      data<int>("packed", packed, {count}), data<int>("targets", targets, {count}),
-                      count);
+void gather_prompt_targets(Bytes bound, int entry, int first, Tensor packed, Tensor targets,
+                           int count) {
+  tandem::gather_prompt_targets(unbind(bound, entry + 1, first + count), entry, first,
+                                data<int>("packed", packed, {count}),
+                                data<int>("targets", targets, {count}), count);
 }
 
-void rank(Tensor logits, Tensor targets, Tensor counts, Tensor tokens, Tensor logprobs, int first,
-          int rows) {
-  const int vocab = size(logits, 1), skipped = first * kRanked;
-  tandem::rank({data<float>("logits", logits, {rows, vocab}), vocab,
-                data<int>("targets", targets, {rows}), data<int>("counts", counts, {rows}),
-                data<int>("tokens", tokens, {first + rows, kRanked}) + skipped,
-                data<float>("logprobs", logprobs, {first + rows, kRanked}) + skipped},
-               rows);
+void top_logprobs(Tensor logits, Tensor targets, Tensor counts, Tensor tokens, Tensor logprobs,
+                  int first, int rows) {
+  const int vocab = size(logits, 1), skipped = first * kLogprobsPerToken;
+  tandem::top_logprobs(
+      {data<float>("logits", logits, {rows, vocab}), vocab, data<int>("targets", targets, {rows}),
+       data<int>("counts", counts, {rows}),
+       data<int>("tokens", tokens, {first + rows, kLogprobsPerToken}) + skipped,
+       data<float>("logprobs", logprobs, {first + rows, kLogprobsPerToken}) + skipped},
+      rows);
 }
 
 template <auto Op>
@@ -110,32 +115,32 @@ void begin_drafts(Bytes target, Bytes proposer, int entries) {
 }
 
 void draft(Bytes target, Bytes proposer, Tensor logits, Tensor scores, int entries,
-           Optional<Tensor> ids, Optional<Tensor> places) {
+           Optional<Tensor> ids, Optional<Tensor> indices) {
   const State own = unbind(proposer, entries);
   const int vocab = size(logits, 1);
   REQUIRE(own.step.width == 1) << "a proposer samples one token at a time";
   tandem::draft(unbind(target, entries), own, data<float>("logits", logits, {entries, vocab}),
-                data<float>("scores", scores, {entries, vocab}), vocabulary(logits, ids, places),
+                data<float>("scores", scores, {entries, vocab}), vocabulary(logits, ids, indices),
                 entries);
 }
 
-void recall_states(Bytes bound, Tensor hidden, Tensor states, Tensor out, int tokens) {
+void load_hidden_states(Bytes bound, Tensor hidden, Tensor states, Tensor out, int tokens) {
   const int width = size(out, 1);
-  tandem::recall_states(unbind(bound, 1, tokens), data<Act>("hidden", hidden, {tokens, width}),
-                        data<Act>("states", states, {1, width}),
-                        data<Act>("out", out, {tokens, width}), width, tokens);
+  tandem::load_hidden_states(unbind(bound, 1, tokens), data<Act>("hidden", hidden, {tokens, width}),
+                             data<Act>("states", states, {1, width}),
+                             data<Act>("out", out, {tokens, width}), width, tokens);
 }
 
-void keep_states(Bytes bound, Tensor hidden, Tensor states, int tokens) {
+void save_hidden_states(Bytes bound, Tensor hidden, Tensor states, int tokens) {
   const int width = size(hidden, 1);
-  tandem::keep_states(unbind(bound, 1, tokens), data<Act>("hidden", hidden, {tokens, width}),
-                      data<Act>("states", states, {1, width}), width, tokens);
+  tandem::save_hidden_states(unbind(bound, 1, tokens), data<Act>("hidden", hidden, {tokens, width}),
+                             data<Act>("states", states, {1, width}), width, tokens);
 }
 
-void join_normed(Tensor left, Tensor right, Tensor left_weight, Tensor right_weight, float eps,
-                 Tensor out, int tokens) {
+void concat_rms_norm(Tensor left, Tensor right, Tensor left_weight, Tensor right_weight, float eps,
+                     Tensor out, int tokens) {
   const int width = size(left, 1);
-  tandem::join_normed(
+  tandem::concat_rms_norm(
       {data<float>("left", left, {tokens, width}), data<Act>("right", right, {tokens, width}),
        data<Bf16>("left_weight", left_weight, {width}),
        data<Bf16>("right_weight", right_weight, {width}), eps,
@@ -185,13 +190,13 @@ void matmul(Tensor x, Tensor weight, Optional<Tensor> bias, Tensor out, int toke
   REQUIRE(!bias.has_value() || out.dtype() == dtype_of<Act>()) << "logits take no bias";
   tandem::matmul(data<Act>("x", x, {tokens, columns}), matrix(weight, rows, columns),
                  data<Bf16>("bias", bias, {rows}), target, out_is_float, tokens,
-                 scratch(workspace, deterministic));
+                 unpack_workspace(workspace, deterministic));
 }
 
 void copy_blocks(Tensor from, Tensor from_ids, int64_t from_first, Tensor to, Tensor to_ids,
                  int64_t to_first, int64_t values) {
   const int count = size(from_ids, 0), layers = size(from, 0), planes = size(from, 2);
-  // Whole planes lie end to end, and go as one.
+  // Whole planes are contiguous, so they are copied as one.
   const int joined = values == from.size(3) && values == to.size(3) ? planes : 1;
   const auto list = [&](const Tensor& pool, const Tensor& ids, int64_t first) {
     Act* start = data<Act>("pool", pool, {layers, pool.size(1), planes, pool.size(3)});
@@ -208,11 +213,11 @@ void copy_blocks(Tensor from, Tensor from_ids, int64_t from_first, Tensor to, Te
                       planes / joined, joined * values * sizeof(Act));
 }
 
-void draw_weights(Tensor out, int64_t first, int64_t stride, int64_t seed, float mean,
-                  float deviation) {
+void random_weights(Tensor out, int64_t first, int64_t stride, int64_t seed, float mean,
+                    float deviation) {
   Bf16* values = data<Bf16>("out", out, {out.size(0), out.size(1)});
-  tandem::draw_weights({values, out.size(1), first, stride, uint64_t(seed), mean, deviation},
-                       size(out, 0));
+  tandem::random_weights({values, out.size(1), first, stride, uint64_t(seed), mean, deviation},
+                         size(out, 0));
 }
 
 struct Borrow {
@@ -234,13 +239,13 @@ Tensor view(int64_t address, ffi::Shape shape) {
 }
 
 #ifndef TANDEM_CUDA
-void arrange(Tensor plain, Tensor arranged) {
+void repack(Tensor plain, Tensor repacked) {
   const int rows = size(plain, 0), columns = size(plain, 1);
-  tandem::arrange(data<Bf16>("plain", plain, {rows, columns}), rows, columns,
-                  data<Bf16>("arranged", arranged, {padded(rows), columns}));
+  tandem::repack(data<Bf16>("plain", plain, {rows, columns}), rows, columns,
+                 data<Bf16>("repacked", repacked, {padded(rows), columns}));
 }
 
-// Each call is a function and then its arguments.
+// Runs recorded calls without the GIL. Each call is a function and then its arguments.
 void replay(ffi::Array<ffi::Array<ffi::Any>> calls) {
   for (const ffi::Array<ffi::Any>& call : calls) {
     const std::vector<ffi::Any> items(call.begin(), call.end());
@@ -261,14 +266,14 @@ EXPORT(verify, binding::on_entries<tandem::verify>)
 EXPORT(stop, binding::on_entries<tandem::stop>)
 EXPORT(update, binding::on_entries<tandem::update>)
 EXPORT(step, binding::on_entries<tandem::step>)
-EXPORT(pick_prompt, binding::pick_prompt)
-EXPORT(rank, binding::rank)
+EXPORT(gather_prompt_targets, binding::gather_prompt_targets)
+EXPORT(top_logprobs, binding::top_logprobs)
 EXPORT(draft_ngram, binding::on_entries<tandem::draft_ngram>)
 EXPORT(begin_drafts, binding::begin_drafts)
 EXPORT(draft, binding::draft)
-EXPORT(recall_states, binding::recall_states)
-EXPORT(keep_states, binding::keep_states)
-EXPORT(join_normed, binding::join_normed)
+EXPORT(load_hidden_states, binding::load_hidden_states)
+EXPORT(save_hidden_states, binding::save_hidden_states)
+EXPORT(concat_rms_norm, binding::concat_rms_norm)
 EXPORT(embed, binding::embed)
 EXPORT(gather, binding::gather)
 EXPORT(rms_norm, binding::rms_norm)
@@ -276,13 +281,13 @@ EXPORT(norm_in_place, binding::norm_in_place)
 EXPORT(swiglu, binding::swiglu)
 EXPORT(matmul, binding::matmul)
 EXPORT(copy_blocks, binding::copy_blocks)
-EXPORT(draw_weights, binding::draw_weights)
+EXPORT(random_weights, binding::random_weights)
 EXPORT(tensor_at, binding::tensor_at)
 EXPORT(view, binding::view<tandem::Act>)
 EXPORT(view_bytes, binding::view<char>)
 #ifndef TANDEM_CUDA
 EXPORT(replay, binding::replay)
 EXPORT(padded_rows, binding::padded)
-EXPORT(arrange, binding::arrange)
+EXPORT(repack, binding::repack)
 EXPORT(set_threads, tandem::set_threads)
 #endif

@@ -1,5 +1,6 @@
-// What a back end implements, on raw pointers. bindings.cc has checked every shape.
-// CUDA launchers queue their work on the calling thread's own stream and return at once.
+// The basic types and the core ops that a back end implements, on raw pointers. The bindings have
+// checked every shape. CUDA launchers queue their work on the calling thread's own stream and
+// return at once.
 #pragma once
 
 #include <cstddef>
@@ -21,31 +22,31 @@ using Act = Bf16;
 using Act = float;
 #endif
 
-HOST_DEVICE float widen(Bf16 x) {
+HOST_DEVICE float to_float(Bf16 x) {
   const uint32_t bits = uint32_t{x.bits} << 16;
   float value;
   memcpy(&value, &bits, sizeof value);
   return value;
 }
 
-HOST_DEVICE float widen(float x) { return x; }  // for code that is written for either Act
+HOST_DEVICE float to_float(float x) { return x; }  // for code that is written for either Act
 
-// A weight of `rows` outputs and `columns` inputs, in the layout that `arrange` gives it.
+// A weight of `rows` outputs and `columns` inputs, in the layout that `repack` gives it.
 struct Matrix {
   const Bf16* data;
   int rows, columns;
 };
 
-// What the ops that have a choice of method may use.
+// Scratch memory and constraints, for the ops that choose among algorithms.
 struct Workspace {
   void* data;  // scratch memory, whose content does not outlast an op
   size_t bytes;
   unsigned* counter;   // zero between ops
-  bool deterministic;  // only methods whose result does not depend on the batch
+  bool deterministic;  // allows only algorithms whose result does not depend on the batch
 };
 
 // Two RMSNorms side by side: [tokens, width] twice in, [tokens, 2 * width] out.
-struct NormedPair {
+struct ConcatRmsNormParams {
   const float* left;
   const Act* right;
   const Bf16 *left_weight, *right_weight;
@@ -69,17 +70,18 @@ void verify(const State& s, int entries);
 void stop(const State& s, int entries);
 void update(const State& s, int entries);
 void step(const State& s, int entries);
-void pick_prompt(const State& s, int entry, int first, int* packed, int* targets, int count);
-void rank(const Ranking& job, int rows);
+void gather_prompt_targets(const State& s, int entry, int first, int* packed, int* targets,
+                           int count);
+void top_logprobs(const TopLogprobsParams& params, int rows);
 
 void draft_ngram(const State& s, int entries);
 void begin_drafts(const State& target, const State& proposer, int entries);
 void draft(const State& target, const State& proposer, const float* logits, const float* scores,
            Vocabulary v, int entries);
-void recall_states(const State& s, const Act* hidden, const Act* states, Act* out, int width,
-                   int tokens);
-void keep_states(const State& s, const Act* hidden, Act* states, int width, int tokens);
-void join_normed(const NormedPair& pair, int tokens);
+void load_hidden_states(const State& s, const Act* hidden, const Act* states, Act* out, int width,
+                        int tokens);
+void save_hidden_states(const State& s, const Act* hidden, Act* states, int width, int tokens);
+void concat_rms_norm(const ConcatRmsNormParams& pair, int tokens);
 
 void embed(const int* ids, Matrix table, float* out, int tokens);
 void gather(const int* indices, const Act* x, Act* out, int width, int count);
@@ -91,11 +93,11 @@ void matmul(const Act* x, Matrix weight, const Bf16* bias, void* out, bool out_i
             Workspace workspace);
 void copy_blocks(BlockList from, BlockList to, int count, int layers, int planes, int64_t bytes);
 
-// An arranged matrix has its rows padded to a multiple of this.
+// A repacked matrix has its rows padded to a multiple of this.
 int row_multiple();
 
 #ifndef TANDEM_CUDA
-void arrange(const Bf16* plain, int rows, int columns, Bf16* arranged);
+void repack(const Bf16* plain, int rows, int columns, Bf16* repacked);
 void set_threads(int count);
 #endif
 

@@ -1,5 +1,5 @@
-// What latent attention does to each token before it attends, written once for both back ends. One
-// team handles one packed token. The including file has defined narrow for Act.
+// The per-token ops before multi-head latent attention (MLA), for both back ends. One thread group
+// handles one packed token. The including file has defined `to_act`.
 #pragma once
 
 #include "attention.h"
@@ -7,79 +7,86 @@
 
 namespace tandem {
 
-// Turns one pair of a rotated key or query.
-HOST_DEVICE void turn_pair(const Rope& rope, int position, int pair, int pairs, const Act* x,
-                           Act* out) {
+// Applies RoPE to one pair of a key or query.
+HOST_DEVICE void rotate_pair(const RopeParams& rope, int position, int pair, int pairs,
+                             const Act* x, Act* out) {
   const int first = rope.interleaved ? 2 * pair : pair;
   const int second = rope.interleaved ? first + 1 : first + pairs;
-  const float angle = position * rope.frequencies[pair], a = widen(x[first]), b = widen(x[second]);
+  const float angle = position * rope.frequencies[pair], a = to_float(x[first]),
+              b = to_float(x[second]);
   const float cos = cosf(angle) * rope.scale, sin = sinf(angle) * rope.scale;
-  out[first] = narrow(a * cos - b * sin);
-  out[second] = narrow(b * cos + a * sin);
+  out[first] = to_act(a * cos - b * sin);
+  out[second] = to_act(b * cos + a * sin);
 }
 
 struct CacheLatents {
   State s;
-  Compressed job;
+  CacheLatentsParams params;
 
-  template <class Team>
-  HOST_DEVICE void operator()(const Team& team, int64_t t) const {
+  template <class ThreadGroup>
+  HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t t) const {
     const int row = s.step.token_rows[t], position = s.step.positions[t];
     if (row < 0) return;
-    const Cache& cache = job.cache;
+    const KVCache& cache = params.cache;
     const int rank = cache.head_dim, pairs = cache.rope_dim / 2, slot = position % cache.block_size;
     const int block = s.batch.blocks_of(row)[position / cache.block_size];
-    const Act* latent = job.x + t * (job.query_rank + rank + cache.rope_dim) + job.query_rank;
-    if (job.query_rank) {
-      normalize(team, latent - job.query_rank, job.rope.q_norm, job.rope.eps,
-                job.queries + t * job.query_rank, job.query_rank);
+    const Act* latent =
+        params.x + t * (params.query_rank + rank + cache.rope_dim) + params.query_rank;
+    if (params.query_rank) {
+      normalize(threads, latent - params.query_rank, params.rope.q_norm, params.rope.eps,
+                params.queries + t * params.query_rank, params.query_rank);
     }
     if (cache.is_int8) {
-      write_int8(team, latent, cache.vector<int8_t>(block, 0, slot), cache.scale(block, 0, slot));
+      write_int8(threads, latent, cache.vector<int8_t>(block, 0, slot),
+                 cache.scale(block, 0, slot));
     } else {
-      normalize(team, latent, job.rope.k_norm, job.rope.eps, cache.vector(block, 0, slot), rank);
+      normalize(threads, latent, params.rope.k_norm, params.rope.eps, cache.vector(block, 0, slot),
+                rank);
     }
-    for (int pair = team.rank; pair < pairs; pair += team.size) {
-      turn_pair(job.rope, position, pair, pairs, latent + rank, cache.rotated(block, slot));
+    for (int pair = threads.rank; pair < pairs; pair += threads.size) {
+      rotate_pair(params.rope, position, pair, pairs, latent + rank, cache.rotated(block, slot));
     }
   }
 
-  // The norm's division goes into the scale.
-  template <class Team>
-  HOST_DEVICE void write_int8(const Team& team, const Act* x, int8_t* out, float* scale) const {
-    const int rank = job.cache.head_dim;
-    const auto weighted = [&](int i) { return widen(x[i]) * widen(job.rope.k_norm[i]); };
+  // The norm's division is folded into the int8 scale.
+  template <class ThreadGroup>
+  HOST_DEVICE void write_int8(const ThreadGroup& threads, const Act* x, int8_t* out,
+                              float* scale) const {
+    const int rank = params.cache.head_dim;
+    const auto weighted = [&](int i) { return to_float(x[i]) * to_float(params.rope.k_norm[i]); };
     float largest = 0;
-    for (int i = team.rank; i < rank; i += team.size) largest = fmaxf(largest, fabsf(weighted(i)));
-    const Int8Rounding round(team.reduce(largest, [](float a, float b) { return fmaxf(a, b); }));
-    for (int i = team.rank; i < rank; i += team.size) out[i] = round(weighted(i));
-    const float norm = inverse_rms(team, x, job.rope.eps, rank);
-    if (team.rank == 0) *scale = round.scale * norm;
+    for (int i = threads.rank; i < rank; i += threads.size) {
+      largest = fmaxf(largest, fabsf(weighted(i)));
+    }
+    const Int8Rounding round(threads.reduce(largest, [](float a, float b) { return fmaxf(a, b); }));
+    for (int i = threads.rank; i < rank; i += threads.size) out[i] = round(weighted(i));
+    const float norm = inverse_rms(threads, x, params.rope.eps, rank);
+    if (threads.rank == 0) *scale = round.scale * norm;
   }
 };
 
 struct SplitQueries {
   Step step;
-  QueryParts job;
+  SplitQueriesParams params;
 
-  struct alignas(16) Run {
+  struct alignas(16) Vec8 {
     Act at[8];
   };
 
-  template <class Team>
-  HOST_DEVICE void operator()(const Team& team, int64_t t) const {
+  template <class ThreadGroup>
+  HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t t) const {
     if (step.token_rows[t] < 0) return;
-    const int whole = job.plain_dim + job.rope_dim, runs = job.plain_dim / 8;
-    const Act* heads = job.x + t * job.heads * whole;
-    Run* plain = reinterpret_cast<Run*>(job.plain) + t * job.heads * runs;
-    for (int i = team.rank; i < job.heads * runs; i += team.size) {
-      plain[i] = reinterpret_cast<const Run*>(heads + i / runs * whole)[i % runs];
+    const int whole = params.plain_dim + params.rope_dim, vecs = params.plain_dim / 8;
+    const Act* heads = params.x + t * params.heads * whole;
+    Vec8* plain = reinterpret_cast<Vec8*>(params.plain) + t * params.heads * vecs;
+    for (int i = threads.rank; i < params.heads * vecs; i += threads.size) {
+      plain[i] = reinterpret_cast<const Vec8*>(heads + i / vecs * whole)[i % vecs];
     }
-    const int pairs = job.rope_dim / 2, position = step.positions[t];
-    for (int i = team.rank; i < job.heads * pairs; i += team.size) {
+    const int pairs = params.rope_dim / 2, position = step.positions[t];
+    for (int i = threads.rank; i < params.heads * pairs; i += threads.size) {
       const int head = i / pairs;
-      turn_pair(job.rope, position, i % pairs, pairs, heads + head * whole + job.plain_dim,
-                job.rotated + (t * job.heads + head) * job.rope_dim);
+      rotate_pair(params.rope, position, i % pairs, pairs, heads + head * whole + params.plain_dim,
+                  params.rotated + (t * params.heads + head) * params.rope_dim);
     }
   }
 };

@@ -1,6 +1,6 @@
-// The two ends of a mixture of experts, written once for both back ends. One team handles one
-// packed token. Between them, multiply_packed gives the token a row for each of its experts, best
-// first.
+// The routing and combining ops of a mixture of experts, for both back ends. One thread group
+// handles one packed token. Between the two, `quant_gemm` gives the token a row for each of its
+// experts, best first.
 #pragma once
 
 #include <cmath>
@@ -9,60 +9,63 @@
 
 namespace tandem {
 
-struct Route {
+struct MoeRoute {
   const int* token_rows;
   float* logits;      // [tokens, 2, experts], two parts to add up; used as scratch
   const float* bias;  // [experts] or null
-  int experts, chosen, groups, kept_groups;
-  bool sigmoid;   // or softmax
-  float* shares;  // [tokens, chosen], the chosen experts' scores
-  Members members;
+  int experts, top_k, groups, kept_groups;
+  bool sigmoid;         // or softmax
+  float* topk_weights;  // [tokens, chosen], the chosen experts' scores
+  ExpertRows expert_rows;
 
-  // Nothing is sorted: each expert counts those that beat it, and the lower index wins a tie.
-  template <class Team>
-  HOST_DEVICE void operator()(const Team& team, int64_t t) const {
+  // Top-k without sorting: each expert counts those that beat it, and the lower index wins a tie.
+  template <class ThreadGroup>
+  HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t t) const {
     if (token_rows[t] < 0) return;
     float *scores = logits + 2 * t * experts, *keys = scores + experts;
-    score(team, scores, keys);
-    team.sync();
-    for (int e = team.rank; kept_groups < groups && e < experts; e += team.size) {
+    score(threads, scores, keys);
+    threads.sync();
+    for (int e = threads.rank; kept_groups < groups && e < experts; e += threads.size) {
       if (!is_kept(keys, e / (experts / groups))) scores[e] = -1;
     }
-    team.sync();
-    for (int e = team.rank; e < experts; e += team.size) {
+    threads.sync();
+    for (int e = threads.rank; e < experts; e += threads.size) {
       const float key = keys[e];
       int place = 0;
       for (int i = 0; i < experts; ++i) place += (scores[i] >= 0) & beats(keys[i], i, key, e);
-      if (scores[e] < 0 || place >= chosen) continue;
-      shares[t * chosen + place] = scores[e];
-      members.rows[e * members.capacity + team.take(members.counts + e)] = t * chosen + place;
+      if (scores[e] < 0 || place >= top_k) continue;
+      topk_weights[t * top_k + place] = scores[e];
+      expert_rows.rows[e * expert_rows.capacity + threads.fetch_increment(expert_rows.counts + e)] =
+          t * top_k + place;
     }
   }
 
-  template <class Team>
-  HOST_DEVICE void score(const Team& team, float* scores, float* keys) const {
+  template <class ThreadGroup>
+  HOST_DEVICE void score(const ThreadGroup& threads, float* scores, float* keys) const {
     float top = -INFINITY, total = 0;
-    for (int e = team.rank; e < experts; e += team.size) top = fmaxf(top, scores[e] += keys[e]);
-    if (!sigmoid) {
-      top = team.reduce(top, [](float a, float b) { return fmaxf(a, b); });
-      for (int e = team.rank; e < experts; e += team.size) total += expf(scores[e] - top);
-      total = team.sum(total);
+    for (int e = threads.rank; e < experts; e += threads.size) {
+      top = fmaxf(top, scores[e] += keys[e]);
     }
-    for (int e = team.rank; e < experts; e += team.size) {
+    if (!sigmoid) {
+      top = threads.reduce(top, [](float a, float b) { return fmaxf(a, b); });
+      for (int e = threads.rank; e < experts; e += threads.size) total += expf(scores[e] - top);
+      total = threads.sum(total);
+    }
+    for (int e = threads.rank; e < experts; e += threads.size) {
       const float share = sigmoid ? 1 / (1 + expf(-scores[e])) : expf(scores[e] - top) / total;
-      scores[e] = share >= 0 ? share : 0;  // a NaN would win every place
+      scores[e] = share >= 0 ? share : 0;  // a NaN would take every top-k position
       keys[e] = scores[e] + (bias ? bias[e] : 0);
     }
   }
 
   HOST_DEVICE bool is_kept(const float* keys, int group) const {
-    const float own = rating(keys, group);
+    const float own = group_score(keys, group);
     int place = 0;
-    for (int g = 0; g < groups; ++g) place += beats(rating(keys, g), g, own, group);
+    for (int g = 0; g < groups; ++g) place += beats(group_score(keys, g), g, own, group);
     return place < kept_groups;
   }
 
-  HOST_DEVICE float rating(const float* keys, int group) const {
+  HOST_DEVICE float group_score(const float* keys, int group) const {
     const int size = experts / groups;
     float first = -INFINITY, second = -INFINITY;
     for (int i = group * size; i < (group + 1) * size; ++i) {
@@ -77,38 +80,40 @@ struct Route {
   }
 };
 
-// Adds up a token's rows in order, and empties the members for the next layer.
-struct Mix {
+// Sums a token's weighted expert outputs in order, and resets the counts for the next layer.
+struct MoeCombine {
   const int* token_rows;
-  const Act* results;   // [tokens, chosen, width]
-  const float* shares;  // [tokens, chosen]
-  int experts, chosen, width;
-  float least_total, scale;  // no division by the total if the first is negative
-  bool adds;                 // to what `out` holds
+  const Act* results;         // [tokens, chosen, width]
+  const float* topk_weights;  // [tokens, chosen]
+  int experts, top_k, width;
+  float min_total, scale;  // a negative min_total turns renormalization off
+  bool accumulate;         // adds to what `out` holds
   Act* out;
   int* counts;
 
-  template <class Team>
-  HOST_DEVICE void operator()(const Team& team, int64_t t) const {
-    for (int e = team.rank; t == 0 && e < experts; e += team.size) counts[e] = 0;
+  template <class ThreadGroup>
+  HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t t) const {
+    for (int e = threads.rank; t == 0 && e < experts; e += threads.size) counts[e] = 0;
     if (token_rows[t] < 0) return;
-    const float* own = shares + t * chosen;
+    const float* own = topk_weights + t * top_k;
     float total = 0;
-    for (int j = 0; j < chosen; ++j) total += own[j];
-    const float factor = least_total < 0 ? scale : scale / fmaxf(total, least_total);
-    for (int i = team.rank; i < width; i += team.size) {
+    for (int j = 0; j < top_k; ++j) total += own[j];
+    const float factor = min_total < 0 ? scale : scale / fmaxf(total, min_total);
+    for (int i = threads.rank; i < width; i += threads.size) {
       float sum = 0;
-      for (int j = 0; j < chosen; ++j) sum += own[j] * widen(results[(t * chosen + j) * width + i]);
+      for (int j = 0; j < top_k; ++j) {
+        sum += own[j] * to_float(results[(t * top_k + j) * width + i]);
+      }
       Act& target = out[t * width + i];
-      assign(target, sum * factor + (adds ? widen(target) : 0));
+      assign(target, sum * factor + (accumulate ? to_float(target) : 0));
     }
   }
 
   static HOST_DEVICE void assign(float& target, float value) { target = value; }
-  static HOST_DEVICE void assign(Bf16& target, float value) { target = nearest_bf16(value); }
+  static HOST_DEVICE void assign(Bf16& target, float value) { target = round_to_bf16(value); }
 };
 
-void route(const Route& op, int tokens);
-void mix(const Mix& op, int tokens);
+void moe_route(const MoeRoute& op, int tokens);
+void moe_combine(const MoeCombine& op, int tokens);
 
 }  // namespace tandem

@@ -1,5 +1,5 @@
-// Puts pictures among a step's embedded tokens, written once for both back ends. One team handles
-// one packed token.
+// Merges pictures' embeddings into a step's token embeddings, for both back ends. One thread group
+// handles one packed token.
 #pragma once
 
 #include "batch_ops.h"
@@ -7,14 +7,15 @@
 
 namespace tandem {
 
-constexpr int kText = -1;  // mirrors core.plan.TEXT
+constexpr int kText = -1;  // mirrors TEXT in engine/scheduler/output.py
 
+// What the host says of one token of a chunk that has pictures.
 struct Mark {
-  int source;  // a row of the cache; if negative, the token keeps its embedding
+  int source;  // a row of the encoder cache; if negative, the token keeps its embedding
   Coordinates coordinates;
 };
 
-struct Splice {
+struct MultimodalMerge {
   Step step;
   int entries;
   const int* firsts;  // [entries], where each one's marks start, or -1
@@ -24,23 +25,23 @@ struct Splice {
   int width;
   int *text_rows, *vision_rows;
 
-  template <class Team>
-  HOST_DEVICE void operator()(const Team& team, int64_t t) const {
+  template <class ThreadGroup>
+  HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t t) const {
     const int row = step.token_rows[t], e = entry_of_token(step.offsets, entries, t);
     const Mark* mark =
         row >= 0 && firsts[e] >= 0 ? marks + firsts[e] + t - step.offsets[e] : nullptr;
     const int64_t source = mark ? mark->source : kText;
-    if (team.rank == 0) {
+    if (threads.rank == 0) {
       text_rows[t] = source == kText ? row : -1;
       vision_rows[t] = source == kText ? -1 : row;
       if (mark) step.coordinates[t] = mark->coordinates;
     }
-    for (int i = team.rank; source >= 0 && i < width; i += team.size) {
-      residual[t * width + i] = widen(cache[source * width + i]);
+    for (int i = threads.rank; source >= 0 && i < width; i += threads.size) {
+      residual[t * width + i] = to_float(cache[source * width + i]);
     }
   }
 };
 
-void splice(const Splice& op, int tokens);
+void multimodal_merge(const MultimodalMerge& op, int tokens);
 
 }  // namespace tandem

@@ -1,4 +1,4 @@
-// RMSNorm by a team, for both back ends. The including file has defined narrow for Act.
+// RMSNorm by a thread group, for both back ends. The including file has defined `to_act`.
 #pragma once
 
 #include <cmath>
@@ -7,20 +7,22 @@
 
 namespace tandem {
 
-template <class Team, class T>
-HOST_DEVICE float inverse_rms(const Team& team, const T* x, float eps, int width) {
+template <class ThreadGroup, class T>
+HOST_DEVICE float inverse_rms(const ThreadGroup& threads, const T* x, float eps, int width) {
   float squares = 0;
-  for (int i = team.rank; i < width; i += team.size) squares += widen(x[i]) * widen(x[i]);
-  return 1 / sqrtf(team.sum(squares) / width + eps);
+  for (int i = threads.rank; i < width; i += threads.size) {
+    squares += to_float(x[i]) * to_float(x[i]);
+  }
+  return 1 / sqrtf(threads.sum(squares) / width + eps);
 }
 
 // `out` may be `x`.
-template <class Team, class T>
-HOST_DEVICE void normalize(const Team& team, const T* x, const Bf16* weight, float eps, Act* out,
-                           int width) {
-  const float scale = inverse_rms(team, x, eps, width);
-  for (int i = team.rank; i < width; i += team.size) {
-    out[i] = narrow(widen(x[i]) * scale * widen(weight[i]));
+template <class ThreadGroup, class T>
+HOST_DEVICE void normalize(const ThreadGroup& threads, const T* x, const Bf16* weight, float eps,
+                           Act* out, int width) {
+  const float scale = inverse_rms(threads, x, eps, width);
+  for (int i = threads.rank; i < width; i += threads.size) {
+    out[i] = to_act(to_float(x[i]) * scale * to_float(weight[i]));
   }
 }
 
@@ -30,9 +32,9 @@ struct NormInPlace {
   float eps;
   int width;
 
-  template <class Team>
-  HOST_DEVICE void operator()(const Team& team, int64_t t) const {
-    normalize(team, x + t * width, weight, eps, x + t * width, width);
+  template <class ThreadGroup>
+  HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t t) const {
+    normalize(threads, x + t * width, weight, eps, x + t * width, width);
   }
 };
 

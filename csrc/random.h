@@ -1,6 +1,6 @@
-// Random numbers from a counter. A random weight depends only on the seed and on its place in the
-// whole tensor, and has the same bits on every device. So ranks that draw parts agree with one
-// that draws all.
+// Counter-based random numbers. A random weight depends only on the seed and on its index in the
+// whole tensor, and has the same bits on every device. So ranks that each generate a shard agree
+// with one that generates all.
 #pragma once
 
 #include <cmath>
@@ -10,7 +10,7 @@
 namespace tandem {
 
 // SplitMix64's output function.
-HOST_DEVICE uint64_t mix(uint64_t x) {
+HOST_DEVICE uint64_t splitmix64(uint64_t x) {
   x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ull;
   x = (x ^ (x >> 27)) * 0x94d049bb133111ebull;
   return x ^ (x >> 31);
@@ -18,9 +18,9 @@ HOST_DEVICE uint64_t mix(uint64_t x) {
 
 constexpr uint64_t kGoldenRatio = 0x9e3779b97f4a7c15ull;
 
-// A team fills one piece of one row. out[row][column] is the whole tensor's value number
+// A thread group fills one piece of one row. out[row][column] is the whole tensor's value number
 // first + row * stride + column. Each is a sum of four uniform numbers, which is close to normal.
-struct DrawWeights {
+struct RandomWeights {
   static constexpr int64_t kPiece = 1 << 15;
 
   Bf16* out;
@@ -30,14 +30,14 @@ struct DrawWeights {
 
   HOST_DEVICE int64_t pieces() const { return (columns + kPiece - 1) / kPiece; }
 
-  template <class Team>
-  HOST_DEVICE void operator()(const Team& team, int64_t index) const {
+  template <class ThreadGroup>
+  HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t index) const {
     const int64_t row = index / pieces(), begin = index % pieces() * kPiece;
     const int64_t end = begin + kPiece < columns ? begin + kPiece : columns;
-    const uint64_t key = mix(seed);
+    const uint64_t key = splitmix64(seed);
     const float scale = deviation * (1.7320508f / 65536);  // the sum's variance is 65536^2 / 3
-    for (int64_t column = begin + team.rank; column < end; column += team.size) {
-      const uint64_t bits = mix(key + kGoldenRatio * (first + row * stride + column + 1));
+    for (int64_t column = begin + threads.rank; column < end; column += threads.size) {
+      const uint64_t bits = splitmix64(key + kGoldenRatio * (first + row * stride + column + 1));
       int sum = -2 * 0xffff;
       for (int shift = 0; shift < 64; shift += 16) sum += (bits >> shift) & 0xffff;
       const float value = fmaf(static_cast<float>(sum), scale, mean);
@@ -48,6 +48,6 @@ struct DrawWeights {
   }
 };
 
-void draw_weights(const DrawWeights& op, int rows);
+void random_weights(const RandomWeights& op, int rows);
 
 }  // namespace tandem

@@ -1,5 +1,5 @@
-// The ops of the proposers, written once for both back ends. A proposer runs before `pack`, and
-// leaves each row's drafts after its last token.
+// The proposers' ops for speculative decoding, for both back ends. A proposer runs before `pack`,
+// and leaves each row's drafts after its last token.
 #pragma once
 
 #include "sampling.h"
@@ -11,44 +11,44 @@ HOST_DEVICE bool can_draft(const Batch& batch, int row) {
   return row >= 0 && batch.status[row] == kRunning && batch.computed[row] > 0;
 }
 
-// Finds where the row's last tokens stood before, and drafts what followed them there. The longest
-// match wins, and of those the latest. One team handles one entry.
+// N-gram lookup: finds an earlier occurrence of the row's last tokens, and drafts what followed it.
+// The longest match wins, and of those the latest. One thread group handles one entry.
 struct DraftNgram {
-  static constexpr int kLongestMatch = 8;
+  static constexpr int kMaxNgram = 8;
   Batch batch;
   Step step;
 
-  template <class Team>
-  HOST_DEVICE void operator()(const Team& team, int e) const {
+  template <class ThreadGroup>
+  HOST_DEVICE void operator()(const ThreadGroup& threads, int e) const {
     const int row = step.entries[e].row;
     if (!can_draft(batch, row)) return;
     int* tokens = batch.tokens_of(row);
     const int length = batch.length[row];
-    Candidate best{0, 0};  // the tokens that match, and how far back they do
-    for (int back = 1 + team.rank; back < length; back += team.size) {
-      const int most = least(kLongestMatch, length - back);
+    Candidate best{0, 0};  // the match's length, and its distance from the end
+    for (int back = 1 + threads.rank; back < length; back += threads.size) {
+      const int limit = min_int(kMaxNgram, length - back);
       int size = 0;
-      while (size < most && tokens[length - 1 - size] == tokens[length - 1 - size - back]) ++size;
-      best = Better{}(best, {static_cast<float>(size), back});
+      while (size < limit && tokens[length - 1 - size] == tokens[length - 1 - size - back]) ++size;
+      best = ArgMax{}(best, {static_cast<float>(size), back});
     }
-    best = team.reduce(best, Better{});
-    if (team.rank != 0) return;
-    const int count = best.value > 0 ? least(step.width - 1, batch.room_for_drafts(row)) : 0;
+    best = threads.reduce(best, ArgMax{});
+    if (threads.rank != 0) return;
+    const int count = best.value > 0 ? min_int(step.width - 1, batch.max_drafts(row)) : 0;
     // The copy may run into its own drafts, which continues a short cycle.
     for (int i = length; i < length + count; ++i) tokens[i] = tokens[i - best.token];
     batch.num_drafts[row] = count;
   }
 };
 
-// Brings a proposer's own lengths and flags level with the target's.
+// Copies the target's lengths to the proposer's batch, and marks the rows that can draft.
 struct BeginDrafts {
   Batch target, proposer;
   Step step;
   int entries;
 
-  template <class Team>
-  HOST_DEVICE void operator()(const Team& team, int) const {
-    for (int e = team.rank; e < entries; e += team.size) {
+  template <class ThreadGroup>
+  HOST_DEVICE void operator()(const ThreadGroup& threads, int) const {
+    for (int e = threads.rank; e < entries; e += threads.size) {
       const int row = step.entries[e].row;
       if (row < 0) continue;
       proposer.length[row] = target.length[row];
@@ -66,19 +66,19 @@ struct Draft {
   const float *logits, *scores;
   Vocabulary vocabulary;
 
-  template <class Team>
-  HOST_DEVICE void operator()(const Team& team, int e) const {
+  template <class ThreadGroup>
+  HOST_DEVICE void operator()(const ThreadGroup& threads, int e) const {
     if (step.slot_tokens[e] < 0) return;
     const int row = step.entries[e].row, position = proposer.length[row];
     const int drafts = position - target.length[row];
-    // A row with no room left stays in the pack, so that the others keep their places in it.
-    if (drafts == target.room_for_drafts(row)) return;
+    // A row with no room left keeps its packed token, so that the other rows keep their offsets.
+    if (drafts == target.max_drafts(row)) return;
     const Settings& settings = target.settings[row];
     const float* own = (settings.penalized ? scores : logits) + int64_t{e} * vocabulary.size;
-    const Scores<Team> adjusted{team, own, vocabulary};
-    const int place = adjusted.choose(settings, adjusted.best(), position);
-    if (team.rank != 0) return;
-    target.tokens_of(row)[position] = vocabulary.token(place);
+    const Scores<ThreadGroup> adjusted{threads, own, vocabulary};
+    const int index = adjusted.choose(settings, adjusted.best(), position);
+    if (threads.rank != 0) return;
+    target.tokens_of(row)[position] = vocabulary.token(index);
     target.num_drafts[row] = drafts + 1;
     proposer.computed[row] = position;
     proposer.length[row] = position + 1;

@@ -17,24 +17,24 @@ HOST_DEVICE Gate gate_of(Activation kind) {
   return kind == kQuickGelu ? Gate{1.702f, 0} : Gate{1.59576912f, 1.59576912f * 0.044715f};
 }
 
-struct Place {
+struct PatchPosition {
   int offset, pitch;  // in bytes: of the patch's first pixel, and from a line of pixels to the next
   int row, column;    // among its frame's patches
 };
 
-struct Cutting {
+struct PatchifyParams {
   const uint8_t* pixels;  // RGB
-  const Place* places;
+  const PatchPosition* positions;
   const float* palette;  // [3, 256]
   Act* out;              // [patches, width]: red, green and blue squares, then zeros
   int side, width;
 
-  HOST_DEVICE float value(const Place& place, int color, int y, int x) const {
-    return palette[256 * color + pixels[place.offset + y * place.pitch + 3 * x + color]];
+  HOST_DEVICE float value(const PatchPosition& position, int color, int y, int x) const {
+    return palette[256 * color + pixels[position.offset + y * position.pitch + 3 * x + color]];
   }
 };
 
-struct LayerNorm {
+struct LayerNormParams {
   float* residual;  // this or `delta` may be null
   const Act* delta;
   const Bf16 *weight, *bias;
@@ -43,17 +43,17 @@ struct LayerNorm {
   int width;
 };
 
-// Value i of a head turns with value i + head_dim / 2: the first half of the pairs by the patch's
-// row, and the others by its column.
-struct PatchRotation {
+// 2D RoPE. Value i of a head pairs with value i + head_dim / 2: the first half of the pairs rotate
+// by the patch's row, and the others by its column.
+struct VisionRopeParams {
   Act* qkv;  // [patches, 3, heads, head_dim]
-  const Place* places;
+  const PatchPosition* positions;
   const float* frequencies;  // [head_dim / 4]
   int heads, head_dim;
 
-  HOST_DEVICE float angle(const Place& place, int pair) const {
+  HOST_DEVICE float angle(const PatchPosition& position, int pair) const {
     const int each = head_dim / 4;
-    return (pair < each ? place.row : place.column) * frequencies[pair % each];
+    return (pair < each ? position.row : position.column) * frequencies[pair % each];
   }
 };
 
@@ -63,7 +63,7 @@ struct FrameTile {
   int first_query, queries;  // none if `queries` is not positive
 };
 
-struct FrameAttention {
+struct VisionAttentionParams {
   const Act* qkv;     // [patches, 3, heads, head_dim]
   const int* starts;  // [frames + 1]
   Act* out;           // [patches, heads, head_dim]
@@ -90,14 +90,14 @@ struct FrameAttention {
       (first_tile(middle) <= own ? low : high) = middle;
     }
     const int keys = starts[low + 1] - starts[low], skipped = (own - first_tile(low)) * size;
-    return {starts[low], keys, number / each, starts[low] + skipped, least(size, keys - skipped)};
+    return {starts[low], keys, number / each, starts[low] + skipped, min_int(size, keys - skipped)};
   }
 };
 
-void cut_patches(const Cutting& job, int patches);
-void layer_norm(const LayerNorm& job, int rows);
+void patchify(const PatchifyParams& params, int patches);
+void layer_norm(const LayerNormParams& params, int rows);
 void activate(Act* x, Activation kind, int width, int rows);
-void rotate_patches(const PatchRotation& job, int patches);
-void attend_frames(const FrameAttention& job);
+void vision_rope(const VisionRopeParams& params, int patches);
+void vision_attention(const VisionAttentionParams& params);
 
 }  // namespace tandem

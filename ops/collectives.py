@@ -37,14 +37,14 @@ class CollectiveKernels:
     def all_reduce(self, x: Tensor, tokens: int) -> None:
         """x = the sum of all ranks' x; from the first to the last, if it must be deterministic."""
         if self.group:
-            self._c.sum_ranks(self.group.packed, x, tokens, *self._workspace)
+            self._c.all_reduce(self.group.packed, x, tokens, *self._workspace)
 
     def all_gather(self, part: Tensor, out: Tensor, rows: int) -> None:
         """out = all ranks' parts side by side, the last moved left until they fit. In float32."""
         assert self.group
-        self._c.join_ranks(self.group.packed, part, out, rows, *self._workspace)
+        self._c.all_gather(self.group.packed, part, out, rows, *self._workspace)
 
     def barrier(self) -> None:
         """What comes after this, comes after all that any rank did before it."""
         if self.group:
-            self._c.meet_ranks(self.group.packed, *self._workspace)
+            self._c.barrier(self.group.packed, *self._workspace)

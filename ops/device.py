@@ -197,7 +197,7 @@ class CpuDevice(Device):
     def matrix(self, plain: Tensor) -> Tensor:
         shape = (self._module.padded_rows(plain.shape[0]), plain.shape[1])
         arranged = self.kernels.tensor_at(self._reserve(2 * math.prod(shape)), shape, "bfloat16")
-        self._module.arrange(plain, arranged)
+        self._module.repack(plain, arranged)
         return arranged
 
     def allocate_weights(self, count: int, size: int) -> Tensor:
@@ -244,5 +244,5 @@ class CpuDevice(Device):
         shared = np.frombuffer(mmap.mmap(file, 0), np.uint8)
         os.close(file)
         self.kernels.group = group = ProcessGroup(rank, ranks, shared.ctypes.data, owner=shared)
-        abandon = self._module.abandon_ranks
+        abandon = self._module.abort_group
         return lambda: abandon(group.packed)

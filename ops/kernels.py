@@ -91,7 +91,7 @@ class Kernels(AttentionKernels, MoeKernels, CollectiveKernels, VisionKernels):
         self, bound: BoundBatch, entry: int, first: int, packed: Tensor, targets: Tensor, count: int
     ) -> None:
         """For an entry's tokens from its `first` on: their places in the pack, and their next."""
-        self._c.pick_prompt(bound.addresses, entry, first, packed, targets, count)
+        self._c.gather_prompt_targets(bound.addresses, entry, first, packed, targets, count)
 
     def top_logprobs(
         self,
@@ -103,7 +103,7 @@ class Kernels(AttentionKernels, MoeKernels, CollectiveKernels, VisionKernels):
         rows: int,
     ) -> None:
         """out[first + r] = targets[r], then the counts[r] likeliest tokens. -1 skips a row."""
-        self._c.rank(logits, targets, counts, *out, first, rows)
+        self._c.top_logprobs(logits, targets, counts, *out, first, rows)
 
     # Drafting: csrc/spec_decode.h and csrc/mtp.h. `states` is [blocks, hidden].
 
@@ -132,13 +132,13 @@ class Kernels(AttentionKernels, MoeKernels, CollectiveKernels, VisionKernels):
         self, bound: BoundBatch, hidden: Tensor, states: Tensor, out: Tensor, tokens: int
     ) -> None:
         """out[t] = the hidden state before packed token t, from this step or from its block."""
-        self._c.recall_states(bound.addresses, hidden, states, out, tokens)
+        self._c.load_hidden_states(bound.addresses, hidden, states, out, tokens)
 
     def save_hidden_states(
         self, bound: BoundBatch, hidden: Tensor, states: Tensor, tokens: int
     ) -> None:
         """Gives each block the state of its last computed token. Comes after `update`."""
-        self._c.keep_states(bound.addresses, hidden, states, tokens)
+        self._c.save_hidden_states(bound.addresses, hidden, states, tokens)
 
     def concat_rms_norm(
         self,
@@ -149,7 +149,7 @@ class Kernels(AttentionKernels, MoeKernels, CollectiveKernels, VisionKernels):
         tokens: int,
     ) -> None:
         """out = the RMSNorms of both halves, side by side. The first half is float32."""
-        self._c.join_normed(*halves, *weights, eps, out, tokens)
+        self._c.concat_rms_norm(*halves, *weights, eps, out, tokens)
 
     # The model.
 
@@ -161,7 +161,7 @@ class Kernels(AttentionKernels, MoeKernels, CollectiveKernels, VisionKernels):
         self, bound: BoundBatch, parts: MultimodalMerge, residual: Tensor, entries: int, tokens: int
     ) -> None:
         """Gives the marked tokens their embeddings and coordinates, and divides the token rows."""
-        self._c.splice(bound.addresses, *vars(parts).values(), residual, entries, tokens)
+        self._c.multimodal_merge(bound.addresses, *vars(parts).values(), residual, entries, tokens)
 
     def gather(self, indices: Tensor, x: Tensor, out: Tensor, count: int) -> None:
         """out[i] = x[indices[i]], except where the index is negative."""
@@ -197,7 +197,7 @@ class Kernels(AttentionKernels, MoeKernels, CollectiveKernels, VisionKernels):
         self, out: Tensor, first: int, stride: int, seed: int, mean: float, deviation: float
     ) -> None:
         """out[r, c] = number first + r * stride + c of the seed's sequence, in bfloat16."""
-        self._c.draw_weights(out, first, stride, seed, mean, deviation)
+        self._c.random_weights(out, first, stride, seed, mean, deviation)
 
     def tensor_at(
         self, address: int, shape: Sequence[int], dtype: DType, owner: object = None

@@ -23,17 +23,17 @@ class MoeKernels:
     _workspace: tuple[Tensor, bool]
 
     def quant_weight_bytes(self, outputs: int, inputs: int, bits: int) -> int:
-        return self._c.packed_bytes(outputs, inputs, bits)
+        return self._c.quant_weight_bytes(outputs, inputs, bits)
 
     def quantize_weight(self, plain: Tensor, matrices: QuantWeights, index: int) -> None:
         """Quantizes [outputs, inputs] bfloat16 into a place that holds zeros."""
-        self._c.pack_matrix(plain, matrices.bits, matrices.data, index)
+        self._c.quantize_weight(plain, matrices.bits, matrices.data, index)
 
     def quant_gemm(
         self, x: Tensor, weights: QuantWeights, bias: Tensor | None, out: Tensor, tokens: int
     ) -> None:
         """Like `matmul`. With n matrices, a token has n rows of x and of out, one for each."""
-        self._c.multiply_packed(
+        self._c.quant_gemm(
             x, weights.data, weights.bits, bias, out, tokens, None, None, 0, 1, *self._workspace
         )
 
@@ -50,7 +50,7 @@ class MoeKernels:
         token's."""
         chosen = routing.topk_weights.shape[1]
         rows = (routing.counts, routing.expert_rows, chosen, chosen if spread else 1)
-        self._c.multiply_packed(
+        self._c.quant_gemm(
             x, weights.data, weights.bits, None, out, tokens, *rows, *self._workspace
         )
 
@@ -66,7 +66,7 @@ class MoeKernels:
     ) -> None:
         """Scores the experts, chooses by score plus bias, and lists each one's rows."""
         lists = (routing.topk_weights, routing.counts, routing.expert_rows)
-        self._c.route(token_rows, logits, bias, sigmoid, *groups, *lists, tokens)
+        self._c.moe_route(token_rows, logits, bias, sigmoid, *groups, *lists, tokens)
 
     def moe_combine(
         self,
@@ -82,4 +82,4 @@ class MoeKernels:
         """out = scale * the sum of share * result / max(sum of shares, least_total), plus out if
         it `adds`. Ends the routing."""
         lists = (routing.topk_weights, routing.counts)
-        self._c.mix(token_rows, results, *lists, least_total, scale, adds, out, tokens)
+        self._c.moe_combine(token_rows, results, *lists, least_total, scale, adds, out, tokens)

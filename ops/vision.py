@@ -25,7 +25,7 @@ class VisionKernels:
         patches: int,
     ) -> None:
         """A row of out is a patch's red, green and blue squares, and then zeros."""
-        self._c.cut_patches(pixels, places, palette, side, out, patches)
+        self._c.patchify(pixels, places, palette, side, out, patches)
 
     def layer_norm(
         self,
@@ -53,7 +53,7 @@ class VisionKernels:
         patches: int,
     ) -> None:
         """Turns half of each query's and key's pairs by the row, and half by the column."""
-        self._c.rotate_patches(qkv, heads, places, frequencies, patches)
+        self._c.vision_rope(qkv, heads, places, frequencies, patches)
 
     def vision_attention(
         self,
@@ -65,4 +65,4 @@ class VisionKernels:
         patches: int,
     ) -> None:
         """Each patch attends to all of its frame."""
-        self._c.attend_frames(qkv, heads, starts, frames, out, patches)
+        self._c.vision_attention(qkv, heads, starts, frames, out, patches)

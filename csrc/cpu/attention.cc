@@ -44,8 +44,8 @@ void accumulate(float* out, const float* weights, const float* values, int count
   for (int v = 0; v < Vectors; ++v) store(out + v * kLanes, sums[v]);
 }
 
-// The first `count` vectors of a slab as floats, which last until this thread's next call.
-const float* read(const Cache& cache, int block, int slab, int count) {
+// The first `count` vectors of a slab as floats, valid until this thread's next call.
+const float* read(const KVCache& cache, int block, int slab, int count) {
   if (!cache.is_int8) return cache.vector(block, slab, 0);
   const int dim = cache.head_dim;
   thread_local std::vector<float> memory;
@@ -62,10 +62,10 @@ const float* read(const Cache& cache, int block, int slab, int count) {
 
 // Dim is the head size where it is known when compiling, else 0.
 template <int Dim>
-void attend(const Attention& a, int64_t token, int first_head, int group) {
+void attend(const AttentionParams& a, int64_t token, int first_head, int group) {
   const int row = a.state.step.token_rows[token];
   if (row < 0) return;
-  const Cache& cache = a.cache;
+  const KVCache& cache = a.cache;
   const int dim = Dim ? Dim : cache.head_dim, rope_dim = cache.rope_dim;
   const int context = a.state.step.positions[token] + 1;
   const int key_slab = first_head / (a.heads / cache.heads);
@@ -111,12 +111,13 @@ void attend(const Attention& a, int64_t token, int first_head, int group) {
 
 }  // namespace
 
-void attention(const Attention& a, Workspace) {
+void attention(const AttentionParams& a, Workspace) {
   const auto run = a.cache.head_dim == 64    ? attend<64>
                    : a.cache.head_dim == 128 ? attend<128>
                    : a.cache.head_dim == 512 ? attend<512>
                                              : attend<0>;
-  // All of latent attention's heads are one group, which would keep a decoding token to one thread.
+  // All of MLA's heads share one KV head, and as one group they would keep a decoding token on one
+  // thread.
   const int group = a.cache.rope_dim ? std::gcd(a.heads, 8) : a.heads / a.cache.heads;
   // Group by group, so that neighbouring tasks read the same keys.
   parallel_for(a.tokens * (a.heads / group),

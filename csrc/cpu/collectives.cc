@@ -1,7 +1,8 @@
-// Ranks on one host exchange through shared memory: each writes its part, and waits for the others.
+// Collectives through shared memory: each rank writes its part, and waits for the others.
 //
-// Exchanges take turns in two trays. A rank that writes to one again has seen all the others arrive
-// at the exchange in between, so they have finished reading it, and one wait an exchange is enough.
+// Exchanges alternate between two buffers. A rank that writes to one again has seen all the others
+// arrive at the exchange in between, so they have finished reading it, and one wait per exchange is
+// enough.
 #include "../collectives.h"
 
 #include <linux/futex.h>
@@ -18,11 +19,11 @@ namespace tandem {
 namespace {
 
 constexpr size_t kPartBytes = 2 << 20, kHeaderBytes = 64;
-constexpr timespec kNap{0, 100'000'000};  // bounds the wait of one that `abandon` did not wake
+constexpr timespec kMaxSleep{0, 100'000'000};  // in case a rank misses `abort_group`'s wake-up
 
 // All zeros at first. The counts may wrap around.
 struct Header {
-  std::atomic<uint32_t> arrivals, exchanges, sleepers, is_abandoned;
+  std::atomic<uint32_t> arrivals, exchanges, sleepers, is_aborted;
 };
 
 void wake_all(Header& h) { syscall(SYS_futex, &h.exchanges, FUTEX_WAKE, INT_MAX, 0, 0, 0); }
@@ -32,33 +33,33 @@ void wait_for_all(Header& h, uint32_t ranks, uint32_t done) {
     ++h.exchanges;
     if (h.sleepers) wake_all(h);
   }
-  const auto is_over = [&] { return h.exchanges != done || h.is_abandoned; };
+  const auto is_over = [&] { return h.exchanges != done || h.is_aborted; };
   if (!spin_until(is_over)) {
     ++h.sleepers;
-    while (!is_over()) syscall(SYS_futex, &h.exchanges, FUTEX_WAIT, done, &kNap, 0, 0);
+    while (!is_over()) syscall(SYS_futex, &h.exchanges, FUTEX_WAIT, done, &kMaxSleep, 0, 0);
     --h.sleepers;
   }
-  if (h.is_abandoned) throw std::runtime_error("a rank is gone");
+  if (h.is_aborted) throw std::runtime_error("a rank is gone");
 }
 
 }  // namespace
 
 int64_t shared_bytes(int ranks) { return kHeaderBytes + 2 * ranks * kPartBytes; }
 
-size_t exchange_bytes(const Group&, Workspace) { return kPartBytes; }
+size_t exchange_bytes(const ProcessGroup&, Workspace) { return kPartBytes; }
 
-const void* exchange(const Group& group, const void* own, size_t bytes, Workspace) {
-  Header& header = *static_cast<Header*>(group.link);
+const void* exchange(const ProcessGroup& group, const void* own, size_t bytes, Workspace) {
+  Header& header = *static_cast<Header*>(group.comm);
   const uint32_t done = header.exchanges;  // it cannot rise before this rank arrives
-  char* tray = static_cast<char*>(group.link) + kHeaderBytes + done % 2 * group.size * kPartBytes;
-  std::memcpy(tray + group.rank * bytes, own, bytes);
+  char* buffer = static_cast<char*>(group.comm) + kHeaderBytes + done % 2 * group.size * kPartBytes;
+  std::memcpy(buffer + group.rank * bytes, own, bytes);
   wait_for_all(header, group.size, done);
-  return tray;
+  return buffer;
 }
 
-void abandon(const Group& group) {
-  Header& header = *static_cast<Header*>(group.link);
-  header.is_abandoned = 1;
+void abort_group(const ProcessGroup& group) {
+  Header& header = *static_cast<Header*>(group.comm);
+  header.is_aborted = 1;
   wake_all(header);
 }
 
@@ -69,8 +70,8 @@ void add_parts(const float* parts, int ranks, int64_t count, float* out) {
   }
 }
 
-void join_parts(const float* parts, int ranks, int rows, Columns columns, float* out) {
-  for (int rank = ranks - 1; rank >= 0; --rank) {  // where parts overlap, the earlier rank's stands
+void concat_parts(const float* parts, int ranks, int rows, Columns columns, float* out) {
+  for (int rank = ranks - 1; rank >= 0; --rank) {  // where parts overlap, the lower rank wins
     for (int64_t row = 0; row < rows; ++row) {
       std::memcpy(out + row * columns.width + columns.first_of(rank),
                   parts + (rank * rows + row) * columns.part, columns.part * sizeof(float));

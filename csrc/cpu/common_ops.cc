@@ -1,4 +1,5 @@
-// The shared ops on the CPU, where a team is one thread.
+// Compiles the ops of common_ops.h for the CPU, where a thread group is one thread.
+// cuda/common_ops.cu documents the group's methods.
 #include <cmath>
 
 #include "thread_pool.h"
@@ -6,31 +7,32 @@
 
 namespace tandem {
 
-inline Act narrow(float x) { return x; }
+inline Act to_act(float x) { return x; }
 
-struct Team {
+struct ThreadGroup {
   static constexpr int rank = 0, size = 1;
 
   void sync() const {}
-  void store(float* target, float value) const { *target = value; }
-  void add(float* target, float value) const { *target += value; }
-  int take(int* counter) const { return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
+  void atomic_store(float* target, float value) const { *target = value; }
+  void atomic_add(float* target, float value) const { *target += value; }
+  int fetch_increment(int* counter) const {
+    return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
+  }
 
   template <class Visit>
-  void each(const float* values, int count, Visit visit) const {
+  void for_each(const float* values, int count, Visit visit) const {
     for (int i = 0; i < count; ++i) visit(i, values[i]);
   }
 
-  double sum_exponentials(const float* values, int count, float floor, float top,
-                          float scale) const {
+  double sum_exp(const float* values, int count, float threshold, float top, float scale) const {
     constexpr int kRun = 32 * kLanes;  // summed in floats
     double total = 0;
     for (int first = 0; first < count; first += kRun) {
       Vec sums{};
-      for (int i = first; i < least(first + kRun, count); i += kLanes) {
+      for (int i = first; i < min_int(first + kRun, count); i += kLanes) {
         Vec x = load(values + i, count - i);
-        for (int lane = count - i; lane < kLanes; ++lane) x[lane] = NAN;  // below every floor
-        sums += x >= splat(floor) ? exponential((x - top) * scale) : Vec{};
+        for (int lane = count - i; lane < kLanes; ++lane) x[lane] = NAN;  // fails every threshold
+        sums += x >= splat(threshold) ? exponential((x - top) * scale) : Vec{};
       }
       total += sum_lanes(sums);
     }
@@ -47,12 +49,12 @@ struct Team {
     return value;
   }
 
-  int running_sum(int value, int& total) const { return (total += value) - value; }
+  int exclusive_scan(int value, int& total) const { return (total += value) - value; }
 };
 
 template <class Op>
-void run_teams(int count, const Op& op) {
-  parallel_for(count, [&](int i) { op(Team{}, i); });
+void launch_groups(int count, const Op& op) {
+  parallel_for(count, [&](int i) { op(ThreadGroup{}, i); });
 }
 
 }  // namespace tandem

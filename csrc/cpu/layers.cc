@@ -1,4 +1,4 @@
-// The ops that treat each token by itself, one task per token.
+// The per-token ops: gather, RMSNorm, SwiGLU and RoPE. One task is one token.
 #include <algorithm>
 #include <cmath>
 #include <vector>
@@ -12,7 +12,7 @@ namespace {
 
 void normalize(const float* x, const Bf16* weight, float eps, float* out, int width) {
   const float scale = 1 / std::sqrt(dot(x, x, width) / width + eps);
-  for (int i = 0; i < width; ++i) out[i] = x[i] * scale * widen(weight[i]);
+  for (int i = 0; i < width; ++i) out[i] = x[i] * scale * to_float(weight[i]);
 }
 
 void rotate(float* head, const float* cos, const float* sin, int pairs, bool interleaved) {
@@ -25,7 +25,7 @@ void rotate(float* head, const float* cos, const float* sin, int pairs, bool int
   }
 }
 
-void write(const Cache& cache, int block, int slab, int slot, const float* head) {
+void write(const KVCache& cache, int block, int slab, int slot, const float* head) {
   const int dim = cache.head_dim;
   if (!cache.is_int8) return void(std::memcpy(cache.vector(block, slab, slot), head, 4u * dim));
   float largest = 0;
@@ -62,7 +62,7 @@ void swiglu(const float* gate_up, float* out, int width, int tokens) {
   });
 }
 
-void rope_cache(const State& s, float* qkv, int heads, Rope rope, Cache cache, int tokens) {
+void rope_cache(const State& s, float* qkv, int heads, RopeParams rope, KVCache cache, int tokens) {
   const int dim = cache.head_dim, pairs = dim / 2;
   parallel_for(tokens, [&](int64_t t) {
     const int row = s.step.token_rows[t], position = s.step.positions[t];

@@ -1,9 +1,9 @@
-// Matmul with narrow weights and float32 sums, and the weight layout that it reads.
+// Matmul and quantized GEMM with float32 sums, and the weight layout that they read.
 //
-// A weight is stored as panels of 2 * kLanes outputs. Each lane of a vector holds two outputs'
-// weights, for 16 / Bits inputs, and gives them up to shifts and masks. Below 16 bits, a vector of
-// scales leads each group. Each output is a single chain of multiply-adds over the inputs in order,
-// so neither the tile shape nor the batch changes a bit.
+// As in BLAS, a weight is packed into panels, here of 2 * kLanes outputs. Each lane of a vector
+// holds two outputs' weights, for 16 / Bits inputs, which shifts and masks extract. Below 16 bits,
+// a vector of scales precedes each group. Each output is a single chain of multiply-adds over the
+// inputs in order, so neither the tile shape nor the batch changes a bit.
 #include <algorithm>
 #include <vector>
 
@@ -22,13 +22,13 @@ constexpr int kPrefetch = 1024;  // bytes ahead
 
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 
-constexpr int64_t group_vectors(int bits) { return 1 + kGroup * bits / 16; }
+constexpr int64_t group_vectors(int bits) { return 1 + kQuantGroupSize * bits / 16; }
 
 int64_t panel_vectors(int columns, int bits) {
-  return bits == 16 ? columns : ceil_div(columns, kGroup) * group_vectors(bits);
+  return bits == 16 ? columns : ceil_div(columns, kQuantGroupSize) * group_vectors(bits);
 }
 
-// Among 16-bit values, where a row's lies in one of its panel's vectors.
+// The index, counted in 16-bit values, of a row's element in one of its panel's vectors.
 int64_t index_of(int row, int64_t vector, int64_t vectors) {
   return (row / kPanel * vectors + vector) * kPanel + row % kLanes * 2 + row % kPanel / kLanes;
 }
@@ -73,8 +73,9 @@ struct Tile {
         }
       }
     } else {
-      for (int64_t k = 0; k < columns; k += kGroup, at += group_vectors(Width) * sizeof(Bits)) {
-        sum_group(at, stride, k, std::min(k + kGroup, columns));
+      for (int64_t k = 0; k < columns;
+           k += kQuantGroupSize, at += group_vectors(Width) * sizeof(Bits)) {
+        sum_group(at, stride, k, std::min(k + kQuantGroupSize, columns));
       }
     }
   }
@@ -82,8 +83,9 @@ struct Tile {
   __attribute__((always_inline)) void sum_group(const char* at, int64_t stride, int64_t k,
                                                 int64_t end) {
     Vec scales[2 * Panels];
-    for (int v = 0; v < 2 * Panels; ++v)
+    for (int v = 0; v < 2 * Panels; ++v) {
       scales[v] = floats_of(words_at(at + v / 2 * stride), v % 2);
+    }
     for (; k < end; k += 16 / Width) {
       at += sizeof(Bits);
 #pragma GCC unroll 4
@@ -103,7 +105,7 @@ struct Tile {
 // Some of one matrix's rows of input, against kTaskPanels of its panels.
 template <int Width>
 struct Task {
-  const PackedProduct& p;
+  const QuantGemmParams& p;
   int matrix, panel;
 
   template <int Tokens, int Panels>
@@ -128,7 +130,7 @@ struct Task {
     if (count <= 0) return;
     float* to = p.out + row * p.weights.rows + output;
     store(to, sum, count);
-    for (int i = 0; p.bias && i < count; ++i) to[i] += widen(p.bias[output + i]);
+    for (int i = 0; p.bias && i < count; ++i) to[i] += to_float(p.bias[output + i]);
   }
 
   // Fewer tokens take more panels at once, to keep enough independent sums in flight.
@@ -150,11 +152,12 @@ struct Task {
 };
 
 template <int Width>
-void multiply(const PackedProduct& p) {
+void multiply(const QuantGemmParams& p) {
   std::vector<std::pair<int, int>> runs;  // a matrix, and the first of its rows
   for (int matrix = 0; matrix < p.weights.count; ++matrix) {
-    for (int first = 0; first < p.size(matrix); first += kTaskTokens)
+    for (int first = 0; first < p.size(matrix); first += kTaskTokens) {
       runs.push_back({matrix, first});
+    }
   }
   const int groups = ceil_div(p.weights.rows, row_multiple());
   parallel_for(groups * runs.size(), [&](int i) {
@@ -164,14 +167,15 @@ void multiply(const PackedProduct& p) {
   });
 }
 
-void pack_row(const Bf16* plain, int row, int columns, int bits, Bf16* packed) {
+void quantize_row(const Bf16* plain, int row, int columns, int bits, Bf16* quantized) {
   const int64_t vectors = panel_vectors(columns, bits);
-  for (int k = 0; bits == 16 && k < columns; ++k) packed[index_of(row, k, vectors)] = plain[k];
-  for (int first = 0; bits < 16 && first < columns; first += kGroup) {
-    const Quantizer group(plain + first, columns - first < kGroup ? columns - first : kGroup, bits);
-    Bf16* at = packed + index_of(row, first / kGroup * group_vectors(bits), vectors);
+  for (int k = 0; bits == 16 && k < columns; ++k) quantized[index_of(row, k, vectors)] = plain[k];
+  for (int first = 0; bits < 16 && first < columns; first += kQuantGroupSize) {
+    const Quantizer group(
+        plain + first, columns - first < kQuantGroupSize ? columns - first : kQuantGroupSize, bits);
+    Bf16* at = quantized + index_of(row, first / kQuantGroupSize * group_vectors(bits), vectors);
     at[0] = group.scale;
-    for (int i = 0; i < kGroup; ++i) {
+    for (int i = 0; i < kQuantGroupSize; ++i) {
       const int field = static_cast<int>(group.integer(i)) & ((1 << bits) - 1);
       at[(1 + i * bits / 16) * kPanel].bits |= field << (i * bits % 16);
     }
@@ -182,37 +186,39 @@ void pack_row(const Bf16* plain, int row, int columns, int bits, Bf16* packed) {
 
 int row_multiple() { return kPanel * kTaskPanels; }
 
-int64_t packed_bytes(int rows, int columns, int bits) {
+int64_t quant_weight_bytes(int rows, int columns, int bits) {
   return ceil_div(rows, row_multiple()) * kTaskPanels * panel_vectors(columns, bits) * sizeof(Bits);
 }
 
-void pack_matrix(const Bf16* plain, int rows, int columns, int bits, char* packed) {
+void quantize_weight(const Bf16* plain, int rows, int columns, int bits, char* quantized) {
   parallel_for(ceil_div(rows, kPanel), [&](int panel) {
     for (int row = panel * kPanel; row < std::min(rows, (panel + 1) * kPanel); ++row) {
-      pack_row(plain + int64_t{row} * columns, row, columns, bits, reinterpret_cast<Bf16*>(packed));
+      quantize_row(plain + int64_t{row} * columns, row, columns, bits,
+                   reinterpret_cast<Bf16*>(quantized));
     }
   });
 }
 
-void arrange(const Bf16* plain, int rows, int columns, Bf16* arranged) {
-  pack_matrix(plain, rows, columns, 16, reinterpret_cast<char*>(arranged));
+void repack(const Bf16* plain, int rows, int columns, Bf16* repacked) {
+  quantize_weight(plain, rows, columns, 16, reinterpret_cast<char*>(repacked));
 }
 
 void embed(const int* ids, Matrix table, float* out, int tokens) {
   parallel_for(tokens, [&](int t) {
     for (int k = 0; k < table.columns; ++k) {
-      out[int64_t{t} * table.columns + k] = widen(table.data[index_of(ids[t], k, table.columns)]);
+      out[int64_t{t} * table.columns + k] =
+          to_float(table.data[index_of(ids[t], k, table.columns)]);
     }
   });
 }
 
-void multiply_packed(const PackedProduct& p, Workspace) {
+void quant_gemm(const QuantGemmParams& p, Workspace) {
   p.weights.bits == 16 ? multiply<16>(p) : p.weights.bits == 8 ? multiply<8>(p) : multiply<4>(p);
 }
 
 void matmul(const float* x, Matrix weight, const Bf16* bias, void* out, bool, int tokens,
             Workspace) {
-  const Packed one{
+  const QuantWeights one{
       reinterpret_cast<const char*>(weight.data), 0, 1, weight.rows, weight.columns, 16};
   multiply<16>({x, one, bias, static_cast<float*>(out), tokens, 1, 1, {}});
 }

@@ -1,5 +1,6 @@
-// A pool whose caller never waits for a thread that has not started. Actors share cores, and an
-// OpenMP barrier would stall each of a step's hundreds of ops on whichever thread is descheduled.
+// A thread pool whose caller never waits for a thread that has not started. Actors share cores, and
+// an OpenMP barrier would stall each of a step's hundreds of ops on whichever thread is
+// descheduled.
 #include "thread_pool.h"
 
 #include <algorithm>
@@ -18,7 +19,7 @@ struct Job {
   int count;
   std::atomic<int> next{0};
 
-  void help() {
+  void run_tasks() {
     for (int i = next++; i < count; i = next++) task(i);
   }
 };
@@ -39,9 +40,9 @@ class Pool {
       ++round_;
     }
     wake_.notify_all();
-    job.help();
+    job.run_tasks();
     job_ = nullptr;
-    const auto is_done = [&] { return helpers_ == 0; };
+    const auto is_done = [&] { return busy_threads_ == 0; };
     if (!spin_until(is_done)) {
       std::unique_lock<std::mutex> lock(sleep_);
       done_.wait(lock, is_done);
@@ -57,9 +58,9 @@ class Pool {
         wake_.wait(lock, has_work);
       }
       seen = round_;
-      ++helpers_;  // before the job is read, so that it stays alive while we use it
-      if (Job* job = job_) job->help();
-      if (--helpers_ == 0) {
+      ++busy_threads_;  // before the job is read, so that it stays alive while we use it
+      if (Job* job = job_) job->run_tasks();
+      if (--busy_threads_ == 0) {
         const std::lock_guard<std::mutex> lock(sleep_);
         done_.notify_one();
       }
@@ -70,7 +71,7 @@ class Pool {
   std::condition_variable wake_, done_;
   std::atomic<Job*> job_{nullptr};
   std::atomic<uint64_t> round_{0};
-  std::atomic<int> helpers_{0}, wanted_{0};
+  std::atomic<int> busy_threads_{0}, wanted_{0};
   int started_ = 0;
 };
 
@@ -86,7 +87,7 @@ void set_threads(int count) { pool().resize(std::max(count, 1)); }
 
 void parallel_for(int count, const std::function<void(int)>& task) {
   Job job{task, count};
-  count > 1 ? pool().run(job) : job.help();
+  count > 1 ? pool().run(job) : job.run_tasks();
 }
 
 }  // namespace tandem

@@ -1,3 +1,4 @@
+// The CPU back end's parallel_for, and the short spin that precedes its sleeps.
 #pragma once
 
 #include <chrono>
@@ -8,14 +9,14 @@ namespace tandem {
 
 // Long enough to bridge the Python between two ops. A longer wait most likely means that the other
 // thread has lost its core, and the kernel will move it to ours only if ours is idle.
-constexpr std::chrono::microseconds kStayAwake{80};
+constexpr std::chrono::microseconds kSpinTime{80};
 
-// False if the condition still does not hold after kStayAwake.
+// False if the condition still does not hold after kSpinTime.
 template <class Condition>
 bool spin_until(Condition holds) {
-  const auto bedtime = std::chrono::steady_clock::now() + kStayAwake;
+  const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
   while (!holds()) {
-    if (std::chrono::steady_clock::now() > bedtime) return false;
+    if (std::chrono::steady_clock::now() > deadline) return false;
     std::this_thread::yield();
   }
   return true;

@@ -1,8 +1,8 @@
 // Paged causal attention. A thread block takes one tile of rows, and streams the context through
-// shared memory 64 keys at a time. On Hopper, prompts have a kernel of their own.
+// shared memory 64 keys at a time. On Hopper, prefill has a kernel of its own.
 //
-// Prompts have many rows: each of eight warps takes 16 rows and all 64 keys. Decoding has few: four
-// warps share 16 rows and take 16 keys each. When that gives too few blocks to fill the card, the
+// Prefill has many rows: each of eight warps takes 16 rows and all 64 keys. Decoding has few: four
+// warps share 16 rows and take 16 keys each. When that gives too few blocks to fill the GPU, the
 // context is split over several blocks too, and a second kernel merges them.
 #include <type_traits>
 
@@ -13,35 +13,35 @@ namespace tandem {
 namespace {
 
 constexpr int kTileKeys = 64;
-constexpr int kBlocksPerMultiprocessor = 4;
+constexpr int kBlocksPerSm = 4;
 
 template <int HeadDim, bool Decoding, bool Int8>
 struct Shape {
   static constexpr int kDim = HeadDim;
   static constexpr bool kDecoding = Decoding, kInt8 = Int8;
   using Warp = std::conditional_t<Int8, Int8WarpAttention<kDim>, WarpAttention<kDim>>;
-  using Tile = std::conditional_t<Int8, Int8Vector<kDim>[kTileKeys], Octet[kTileKeys * kDim / 8]>;
+  using Tile = std::conditional_t<Int8, Int8Vector<kDim>[kTileKeys], Bf16x8[kTileKeys * kDim / 8]>;
   static constexpr int kStages = Int8 ? 4 : 3;
-  static constexpr int kRowWarps = Decoding ? 1 : kPromptRows / 16, kKeyWarps = Decoding ? 4 : 1;
+  static constexpr int kRowWarps = Decoding ? 1 : kPrefillRows / 16, kKeyWarps = Decoding ? 4 : 1;
   static constexpr int kRows = 16 * kRowWarps, kThreads = 32 * kRowWarps * kKeyWarps;
-  static constexpr int kLeastBlocks = !Decoding ? 0 : kDim == 64 ? 4 : 3;  // on a multiprocessor
+  static constexpr int kMinBlocks = !Decoding ? 0 : kDim == 64 ? 4 : 3;  // per SM
   static constexpr int kSharedBytes = kStages * 2 * sizeof(Tile);
-  static_assert(kRows * kKeyWarps * sizeof(RowSums<kDim>) <= kSharedBytes);
+  static_assert(kRows * kKeyWarps * sizeof(PartialRow<kDim>) <= kSharedBytes);
 };
 
 template <class S>
-__device__ RowTile find_tile(const Attention& a) {
+__device__ RowTile find_tile(const AttentionParams& a) {
   if constexpr (S::kDecoding) {
     const int tiles = gridDim.y / a.decodes, entry = a.decodes - 1 - blockIdx.y / tiles;
     return row_tile(a, entry, blockIdx.x, blockIdx.y % tiles * S::kRows, S::kRows);
   } else {
-    return prompt_tile(a, blockIdx.y, blockIdx.x);
+    return prefill_tile(a, blockIdx.y, blockIdx.x);
   }
 }
 
-// Runs the keys in [begin, end) past a warp, with all other stages being fetched.
+// One warp attends to the keys in [begin, end), while the other stages are being fetched.
 template <class S>
-__device__ void stream_keys(typename S::Warp& warp, Octet* shared, const Cache& cache,
+__device__ void stream_keys(typename S::Warp& warp, Bf16x8* shared, const KVCache& cache,
                             const RowTile& rows, int begin, int end) {
   constexpr int kWarpKeys = kTileKeys / S::kKeyWarps, kStages = S::kStages;
   const int own_key = threadIdx.x / 32 % S::kKeyWarps * kWarpKeys;
@@ -52,20 +52,20 @@ __device__ void stream_keys(typename S::Warp& warp, Octet* shared, const Cache& 
       auto& [keys, values] = stages[tile % kStages];
       const int first = begin + tile * kTileKeys;
       if constexpr (S::kInt8) {
-        const KeyPlaces<kTileKeys, S::kThreads> places(cache, rows, first, end);
-        copy_vectors(keys, cache, places, rows.kv_head);
-        copy_vectors(values, cache, places, rows.kv_head + cache.heads);
+        const KeyLocations<kTileKeys, S::kThreads> locations(cache, rows, first, end);
+        copy_vectors(keys, cache, locations, rows.kv_head);
+        copy_vectors(values, cache, locations, rows.kv_head + cache.heads);
       } else {
         const KeyCopy<S::kDim, kTileKeys, S::kThreads> copy(cache, rows, first, end);
         copy.start(keys, 0);
         copy.start(values, cache.key_to_value());
       }
     }
-    close_copy_group();
+    commit_copy_group();
   };
   for (int tile = 0; tile < kStages - 1; ++tile) prefetch(tile);
   for (int tile = 0; tile < tiles; ++tile) {
-    await_copy_groups<kStages - 2>();
+    wait_copy_groups<kStages - 2>();
     __syncthreads();  // this tile has landed for all, and all are done with the one before
     prefetch(tile + kStages - 1);
     const auto& [keys, values] = stages[tile % kStages];
@@ -79,11 +79,11 @@ __device__ void stream_keys(typename S::Warp& warp, Octet* shared, const Cache& 
 
 // blockIdx is (KV head, tile of rows, split).
 template <class S>
-__global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
-    attention_kernel(const __grid_constant__ Attention a, RowSums<S::kDim>* partials) {
+__global__ void __launch_bounds__(S::kThreads, S::kMinBlocks)
+    attention_kernel(const __grid_constant__ AttentionParams a, PartialRow<S::kDim>* partials) {
   constexpr int kDim = S::kDim;
-  extern __shared__ Octet shared[];
-  follow_earlier_kernels();
+  extern __shared__ Bf16x8 shared[];
+  wait_for_prior_kernels();
   const RowTile tile = find_tile<S>(a);
   const int rows = tile.rows, splits = gridDim.z;
   if (rows <= 0) return;
@@ -97,64 +97,66 @@ __global__ void __launch_bounds__(S::kThreads, S::kLeastBlocks)
   warp.set_query(1, tile.query(a, own_row(tile, row_warp * 16, 1)));
   stream_keys<S>(warp, shared, a.cache, tile, begin, end);
 
-  auto* sums = reinterpret_cast<RowSums<kDim>*>(shared);  // [key warps, rows]
+  auto* sums = reinterpret_cast<PartialRow<kDim>*>(shared);  // [key warps, rows]
   warp.write(sums + key_warp * S::kRows + row_warp * 16);
   __syncthreads();
   for (int row = threadIdx.x / 32; row < rows; row += S::kThreads / 32) {
-    float top = kLowest, total = 0, values[kDim / 32] = {};
+    float row_max = kLowest, total = 0, values[kDim / 32] = {};
     const int lane = threadIdx.x % 32;
-    for (int w = 0; w < S::kKeyWarps; ++w) top = fmaxf(top, sums[w * S::kRows + row].top);
     for (int w = 0; w < S::kKeyWarps; ++w) {
-      const RowSums<kDim>& part = sums[w * S::kRows + row];
-      const float weight = power_of_two(part.top - top);
+      row_max = fmaxf(row_max, sums[w * S::kRows + row].row_max);
+    }
+    for (int w = 0; w < S::kKeyWarps; ++w) {
+      const PartialRow<kDim>& part = sums[w * S::kRows + row];
+      const float weight = fast_exp2(part.row_max - row_max);
       total += weight * part.total;
       for (int i = 0; i < kDim / 32; ++i) values[i] += weight * part.values[i * 32 + lane];
     }
     if (splits == 1) {
       Bf16* out = a.out + tile.index(a, row) * kDim;
-      for (int i = 0; i < kDim / 32; ++i) out[i * 32 + lane] = narrow(__fdividef(values[i], total));
+      for (int i = 0; i < kDim / 32; ++i) out[i * 32 + lane] = to_act(__fdividef(values[i], total));
     } else {
-      RowSums<kDim>& partial = partials[tile.index(a, row) * splits + blockIdx.z];
+      PartialRow<kDim>& partial = partials[tile.index(a, row) * splits + blockIdx.z];
       for (int i = 0; i < kDim / 32; ++i) partial.values[i * 32 + lane] = values[i];
-      if (lane == 0) partial.top = top, partial.total = total;
+      if (lane == 0) partial.row_max = row_max, partial.total = total;
     }
   }
 }
 
 template <class S>
-void run(const Attention& a, int tiles, int splits, RowSums<S::kDim>* partials) {
-  launch_with_memory<attention_kernel<S>, S::kSharedBytes>(dim3(a.cache.heads, tiles, splits),
-                                                           S::kThreads, a, partials);
+void run(const AttentionParams& a, int tiles, int splits, PartialRow<S::kDim>* partials) {
+  launch_with_large_smem<attention_kernel<S>, S::kSharedBytes>(dim3(a.cache.heads, tiles, splits),
+                                                               S::kThreads, a, partials);
 }
 
 template <int Dim, bool Int8>
-void attend(Attention a, Workspace workspace) {
+void attend(AttentionParams a, Workspace workspace) {
   using Decode = Shape<Dim, true, Int8>;
   const int group = a.heads / a.cache.heads, width = a.state.step.width;
   // A prompt's row sums over its keys in order, in tiles at fixed positions, whatever the batch.
   if (workspace.deterministic) a.decodes = 0;
   if (a.entries > a.decodes) {
 #if TANDEM_ARCH == 90
-    attend_prompts_on_hopper<Dim, Int8>(a, workspace);
+    prefill_attention_hopper<Dim, Int8>(a, workspace);
 #else
-    run<Shape<Dim, false, Int8>>(a, prompt_tiles(a), 1, nullptr);
+    run<Shape<Dim, false, Int8>>(a, prefill_tiles(a), 1, nullptr);
 #endif
   }
   if (a.decodes == 0) return;
-  const int wanted_blocks = kBlocksPerMultiprocessor * multiprocessors();
+  const int wanted_blocks = kBlocksPerSm * num_sms();
   const int tiles = a.decodes * ceil_div(width * group, Decode::kRows);
   const int splits =
-      affordable_splits<Dim>(a, workspace, ceil_div(wanted_blocks, tiles * a.cache.heads));
-  auto* partials = static_cast<RowSums<Dim>*>(workspace.data);
+      limit_splits<Dim>(a, workspace, ceil_div(wanted_blocks, tiles * a.cache.heads));
+  auto* partials = static_cast<PartialRow<Dim>*>(workspace.data);
   run<Decode>(a, tiles, splits, partials);
   merge_splits(a, partials, splits);
 }
 
 }  // namespace
 
-void attention(const Attention& a, Workspace workspace) {
-  const Cache& c = a.cache;
-  if (c.rope_dim) return attend_latents(a, workspace);
+void attention(const AttentionParams& a, Workspace workspace) {
+  const KVCache& c = a.cache;
+  if (c.rope_dim) return mla_attention(a, workspace);
   if (c.head_dim == 64) return (c.is_int8 ? attend<64, true> : attend<64, false>)(a, workspace);
   if (c.head_dim == 128) return (c.is_int8 ? attend<128, true> : attend<128, false>)(a, workspace);
   throw std::invalid_argument("the head size must be 64 or 128");

@@ -1,5 +1,5 @@
 // Attention over an int8 cache. attention.cu takes the integers straight from shared memory, with
-// Int8WarpAttention. The other kernels first widen them to a tile of bfloat16, with Int8Copy.
+// Int8WarpAttention. The other kernels first dequantize them to a tile of bfloat16, with Int8Copy.
 #pragma once
 
 #include "attention_tiles.cuh"
@@ -9,12 +9,12 @@ namespace tandem {
 // Where one thread's keys of a tile lie in the cache. Eight neighbours among `Threads` share a key.
 // Positions from `end` on repeat the last, because the cache may hold anything there.
 template <int Keys, int Threads>
-struct KeyPlaces {
+struct KeyLocations {
   static constexpr int kStride = Threads / 8, kCount = Keys / kStride;
-  static_assert(kStride % 8 == 0, "all of a thread's octets are swizzled alike");
+  static_assert(kStride % 8 == 0, "all of a thread's vecs are swizzled alike");
   int blocks[kCount], slots[kCount];
 
-  __device__ KeyPlaces(const Cache& cache, const RowTile& tile, int first, int end) {
+  __device__ KeyLocations(const KVCache& cache, const RowTile& tile, int first, int end) {
     const int own = first + threadIdx.x % Threads / 8, shift = __ffs(cache.block_size) - 1;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -24,54 +24,54 @@ struct KeyPlaces {
     }
   }
 
-  // This thread's octet of its key `i`, in one of the tile's panels.
+  // This thread's vec of its key `i`, in one of the tile's subtiles.
   template <int TileKeys = Keys>
-  __device__ static int index(int i, int panel) {
+  __device__ static int index(int i, int subtile) {
     return tile_index<TileKeys>(threadIdx.x % Threads / 8, threadIdx.x % 8) +
-           (panel * TileKeys + i * kStride) * 8;
+           (subtile * TileKeys + i * kStride) * 8;
   }
 };
 
-// Conversion instructions are slow. So each code, plus 128, is put where a float of 2^15 has its
-// units, and one multiply-add takes both offsets away.
-__device__ inline uint4 widen_octet(uint2 codes, float scale) {
+// Conversion instructions are slow. So each code, plus 128, is put into the mantissa of the float
+// 2^15 where one step is worth 1, and one multiply-add removes both offsets and scales it.
+__device__ inline uint4 dequantize_vec(uint2 codes, float scale) {
   const float offset = -(32768 + 128) * scale;
   const auto value = [&](int i) {
     const uint32_t word = (i < 4 ? codes.x : codes.y) ^ 0x80808080;
     return fmaf(__uint_as_float(__byte_perm(word, 0x47000000, 0x7404 | i % 4 << 4)), scale, offset);
   };
-  return {narrow_pair(value(0), value(1)), narrow_pair(value(2), value(3)),
-          narrow_pair(value(4), value(5)), narrow_pair(value(6), value(7))};
+  return {pack_bf16x2(value(0), value(1)), pack_bf16x2(value(2), value(3)),
+          pack_bf16x2(value(4), value(5)), pack_bf16x2(value(6), value(7))};
 }
 
 // One thread's part of a tile. Other work between `fetch` and `store` hides the wait for memory.
 template <int Dim, int Keys, int Threads>
 struct Int8Copy {
-  using Places = KeyPlaces<Keys, Threads>;
-  uint2 codes[Places::kCount][Dim / 64];
-  float scales[Places::kCount];
+  using Locations = KeyLocations<Keys, Threads>;
+  uint2 codes[Locations::kCount][Dim / 64];
+  float scales[Locations::kCount];
 
-  __device__ void fetch(const Cache& cache, const Places& places, int slab) {
+  __device__ void fetch(const KVCache& cache, const Locations& locations, int slab) {
 #pragma unroll
-    for (int i = 0; i < Places::kCount; ++i) {
-      const int8_t* start = cache.vector<int8_t>(places.blocks[i], slab, 0);
-      const auto* own = reinterpret_cast<const uint2*>(start + places.slots[i] * Dim);
+    for (int i = 0; i < Locations::kCount; ++i) {
+      const int8_t* start = cache.vector<int8_t>(locations.blocks[i], slab, 0);
+      const auto* own = reinterpret_cast<const uint2*>(start + locations.slots[i] * Dim);
 #pragma unroll
-      for (int panel = 0; panel < Dim / 64; ++panel) {
-        codes[i][panel] = own[panel * 8 + threadIdx.x % 8];
+      for (int subtile = 0; subtile < Dim / 64; ++subtile) {
+        codes[i][subtile] = own[subtile * 8 + threadIdx.x % 8];
       }
-      scales[i] = *cache.scale(places.blocks[i], slab, places.slots[i]);
+      scales[i] = *cache.scale(locations.blocks[i], slab, locations.slots[i]);
     }
   }
 
   template <int TileKeys = Keys>
-  __device__ void store(Octet* tile) const {
+  __device__ void store(Bf16x8* tile) const {
 #pragma unroll
-    for (int i = 0; i < Places::kCount; ++i) {
+    for (int i = 0; i < Locations::kCount; ++i) {
 #pragma unroll
-      for (int panel = 0; panel < Dim / 64; ++panel) {
-        reinterpret_cast<uint4*>(tile)[Places::template index<TileKeys>(i, panel)] =
-            widen_octet(codes[i][panel], scales[i]);
+      for (int subtile = 0; subtile < Dim / 64; ++subtile) {
+        reinterpret_cast<uint4*>(tile)[Locations::template index<TileKeys>(i, subtile)] =
+            dequantize_vec(codes[i][subtile], scales[i]);
       }
     }
   }
@@ -95,30 +95,30 @@ struct alignas(16) Int8Vector {
 
 // Starts one thread's part in copying a tile of one slab's vectors.
 template <int Dim, int Keys, int Threads>
-__device__ void copy_vectors(Int8Vector<Dim>* tile, const Cache& cache,
-                             const KeyPlaces<Keys, Threads>& places, int slab) {
+__device__ void copy_vectors(Int8Vector<Dim>* tile, const KVCache& cache,
+                             const KeyLocations<Keys, Threads>& locations, int slab) {
   const int part = threadIdx.x % 8;
 #pragma unroll
-  for (int i = 0; i < places.kCount; ++i) {
-    Int8Vector<Dim>& target = tile[threadIdx.x / 8 + i * places.kStride];
-    const Bf16* start = cache.vector(places.blocks[i], slab, 0);
-    const Bf16* codes = start + places.slots[i] * Dim / 2;
+  for (int i = 0; i < locations.kCount; ++i) {
+    Int8Vector<Dim>& target = tile[threadIdx.x / 8 + i * locations.kStride];
+    const Bf16* start = cache.vector(locations.blocks[i], slab, 0);
+    const Bf16* codes = start + locations.slots[i] * Dim / 2;
     const auto* scales = reinterpret_cast<const float*>(start + cache.block_size * Dim / 2);
-    Octet* own = reinterpret_cast<Octet*>(target.words) + part;
+    Bf16x8* own = reinterpret_cast<Bf16x8*>(target.words) + part;
     if (part < Dim / 16) copy_async(own, codes + 8 * part, true);
-    if (part == 7) copy_async(&target.scale, scales + places.slots[i]);
+    if (part == 7) copy_async(&target.scale, scales + locations.slots[i]);
   }
 }
 
 // Bytes 0 and 2 as two bfloat16. Under the exponent of 128, a byte's low bits add themselves, and
 // its sign bit makes 256.
-__device__ inline uint32_t widen_even_bytes(uint32_t word) {
-  const auto raised = [&](uint32_t mask) {
+__device__ inline uint32_t even_bytes_to_bf16(uint32_t word) {
+  const auto biased = [&](uint32_t mask) {
     uint32_t bits;
     asm("lop3.b32 %0, %1, %2, 0x43004300, 0xea;" : "=r"(bits) : "r"(word), "r"(mask));  // a & b | c
     return reinterpret_cast<const __nv_bfloat162&>(bits);
   };
-  const __nv_bfloat162 pair = __hsub2(raised(0x007f007f), raised(0x00800080));
+  const __nv_bfloat162 pair = __hsub2(biased(0x007f007f), biased(0x00800080));
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
@@ -136,30 +136,30 @@ struct Int8WarpAttention : WarpAttention<Dim> {
     }
   }
 
-  template <int, int Octets>
-  __device__ void score(float (&scores)[Octets][4], const Int8Vector<Dim>* keys) const {
+  template <int, int Vecs>
+  __device__ void score(float (&scores)[Vecs][4], const Int8Vector<Dim>* keys) const {
 #pragma unroll
-    for (int k = 0; k < Octets; ++k) {
+    for (int k = 0; k < Vecs; ++k) {
       const auto own = keys[8 * k + threadIdx.x % 32 / 4].template run<Dim / 16>(threadIdx.x % 4);
 #pragma unroll
       for (int d = 0; d < Dim / 16; ++d) {
-        multiply(scores[k], this->query[d], widen_even_bytes(own.at[d]),
-                 widen_even_bytes(own.at[d] >> 8));
+        mma(scores[k], this->query[d], even_bytes_to_bf16(own.at[d]),
+            even_bytes_to_bf16(own.at[d] >> 8));
       }
     }
     apply_scales(scores, keys);
   }
 
-  template <int, int Octets>
-  __device__ void add_values(float (&scores)[Octets][4], const Int8Vector<Dim>* values, int first) {
-    float decay[2];
-    uint32_t weights[Octets / 2][4];
-    this->weigh(scores, first, decay);
-    this->rescale(decay);
+  template <int, int Vecs>
+  __device__ void add_values(float (&scores)[Vecs][4], const Int8Vector<Dim>* values, int first) {
+    float correction[2];
+    uint32_t weights[Vecs / 2][4];
+    this->online_softmax(scores, first, correction);
+    this->rescale(correction);
     apply_scales(scores, values);
-    narrow_weights(scores, weights);
+    weights_to_bf16(scores, weights);
 #pragma unroll
-    for (int k = 0; k < Octets / 2; ++k) {
+    for (int k = 0; k < Vecs / 2; ++k) {
       const auto of_key = [&](int key) {
         const Int8Vector<Dim>& value = values[16 * k + threadIdx.x % 4 * 2 + key];
         return value.template run<Dim / 32>(threadIdx.x % 32 / 4);
@@ -170,21 +170,21 @@ struct Int8WarpAttention : WarpAttention<Dim> {
         const int bytes = d % 4 ? 0x7632 : 0x5410;
         const uint32_t low = __byte_perm(v0.at[d / 4], v1.at[d / 4], bytes);
         const uint32_t high = __byte_perm(v8.at[d / 4], v9.at[d / 4], bytes);
-        multiply(this->out[d], weights[k], widen_even_bytes(low), widen_even_bytes(high));
-        multiply(this->out[d + 1], weights[k], widen_even_bytes(low >> 8),
-                 widen_even_bytes(high >> 8));
+        mma(this->out[d], weights[k], even_bytes_to_bf16(low), even_bytes_to_bf16(high));
+        mma(this->out[d + 1], weights[k], even_bytes_to_bf16(low >> 8),
+            even_bytes_to_bf16(high >> 8));
       }
     }
   }
 
-  __device__ void write(RowSums<Dim>* rows) const {
+  __device__ void write(PartialRow<Dim>* rows) const {
     WarpAttention<Dim>::template write<1, Dim / 8>(rows);
   }
 
-  template <int Octets>
-  __device__ static void apply_scales(float (&scores)[Octets][4], const Int8Vector<Dim>* vectors) {
+  template <int Vecs>
+  __device__ static void apply_scales(float (&scores)[Vecs][4], const Int8Vector<Dim>* vectors) {
 #pragma unroll
-    for (int i = 0; i < 4 * Octets; ++i) {
+    for (int i = 0; i < 4 * Vecs; ++i) {
       scores[i / 4][i % 4] *= vectors[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2].scale;
     }
   }

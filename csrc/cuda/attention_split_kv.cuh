@@ -1,5 +1,5 @@
-// Decoding may split a context over the thread blocks along z. Each leaves its rows' sums in
-// `partials`, [tokens, heads, splits], and a second kernel merges them.
+// Split-KV decoding: a context is split over the thread blocks along z. Each leaves its rows' sums
+// in `partials`, [tokens, heads, splits], and a second kernel merges them.
 #pragma once
 
 #include <algorithm>
@@ -14,9 +14,11 @@ struct KeySpan {
   int begin, end;
 };
 
-// This thread block's keys, which start at a multiple of `Keys`. If it has none, it says so.
+// This thread block's keys, which start at a multiple of `Keys`. If it has none, it marks its
+// partial results as empty.
 template <int Keys, int Dim>
-__device__ KeySpan own_keys(const Attention& a, const RowTile& tile, RowSums<Dim>* partials) {
+__device__ KeySpan own_keys(const AttentionParams& a, const RowTile& tile,
+                            PartialRow<Dim>* partials) {
   const int context = tile.context(), splits = gridDim.z;
   const int share = ceil_div(ceil_div(context, splits), Keys) * Keys;
   const int begin = blockIdx.z * share, end = min(context, begin + share);
@@ -29,34 +31,34 @@ __device__ KeySpan own_keys(const Attention& a, const RowTile& tile, RowSums<Dim
 // blockIdx is (head, token), and each thread sums one value over the splits that saw a key. Those
 // are the first ones, because a row sees every key up to its own.
 template <int Dim>
-__global__ void merge_kernel(const __grid_constant__ Attention a, const RowSums<Dim>* partials,
-                             int splits) {
-  follow_earlier_kernels();
+__global__ void merge_kernel(const __grid_constant__ AttentionParams a,
+                             const PartialRow<Dim>* partials, int splits) {
+  wait_for_prior_kernels();
   if (blockIdx.y >= a.state.step.offsets[a.decodes]) return;
   const int64_t index = int64_t{blockIdx.y} * a.heads + blockIdx.x;
-  const RowSums<Dim>* parts = partials + index * splits;
+  const PartialRow<Dim>* parts = partials + index * splits;
   const int lane = threadIdx.x % 32;
   const float total = lane < splits ? parts[lane].total : 0;
-  const float top = total != 0 ? parts[lane].top : kLowest;
-  const float weight = power_of_two(top - lane_max(top));
+  const float row_max = total != 0 ? parts[lane].row_max : kLowest;
+  const float weight = fast_exp2(row_max - warp_max(row_max));
   const int used = __popc(__ballot_sync(kFullWarp, total != 0));
   float value = 0;
 #pragma unroll 8
   for (int s = 0; s < used; ++s) {
     value += __shfl_sync(kFullWarp, weight, s) * parts[s].values[threadIdx.x];
   }
-  a.out[index * Dim + threadIdx.x] = narrow(value / lane_sum(weight * total));
+  a.out[index * Dim + threadIdx.x] = to_act(value / warp_sum(weight * total));
 }
 
 template <int Dim>
-int affordable_splits(const Attention& a, Workspace workspace, int wanted) {
+int limit_splits(const AttentionParams& a, Workspace workspace, int wanted) {
   const int room =
-      workspace.bytes / (sizeof(RowSums<Dim>) * a.decodes * a.state.step.width * a.heads);
-  return std::clamp(least(wanted, room), 1, kMaxSplits);
+      workspace.bytes / (sizeof(PartialRow<Dim>) * a.decodes * a.state.step.width * a.heads);
+  return std::clamp(min_int(wanted, room), 1, kMaxSplits);
 }
 
 template <int Dim>
-void merge_splits(const Attention& a, const RowSums<Dim>* partials, int splits) {
+void merge_splits(const AttentionParams& a, const PartialRow<Dim>* partials, int splits) {
   const dim3 grid(a.heads, a.decodes * a.state.step.width);
   if (splits > 1) launch(merge_kernel<Dim>, grid, Dim, a, partials, splits);
 }

@@ -9,7 +9,7 @@
 
 namespace tandem {
 
-constexpr int kPromptRows = 128;
+constexpr int kPrefillRows = 128;
 
 // Some of an entry's rows, for one KV head.
 struct RowTile {
@@ -22,34 +22,35 @@ struct RowTile {
   __device__ int head(int row) const { return kv_head * group + (base + row) % group; }
   __device__ int position(int row) const { return first_position + (base + row) / group; }
   __device__ int context() const { return position(rows - 1) + 1; }
-  __device__ int64_t index(const Attention& a, int row) const {
+  __device__ int64_t index(const AttentionParams& a, int row) const {
     return token(row) * a.heads + head(row);
   }
-  __device__ const Bf16* query(const Attention& a, int row) const {
+  __device__ const Bf16* query(const AttentionParams& a, int row) const {
     return a.queries + (token(row) * a.stride + head(row)) * a.cache.head_dim;
   }
 };
 
-__device__ inline RowTile row_tile(const Attention& a, int entry, int kv_head, int base, int most) {
+__device__ inline RowTile row_tile(const AttentionParams& a, int entry, int kv_head, int base,
+                                   int limit) {
   const Step& step = a.state.step;
   const int group = a.heads / a.cache.heads, offset = step.offsets[entry];
-  const int rows = min(most, (step.offsets[entry + 1] - offset) * group - base);
+  const int rows = min(limit, (step.offsets[entry + 1] - offset) * group - base);
   if (rows <= 0) return {};
   const int* blocks = a.state.batch.blocks_of(step.entries[entry].row);
   return {blocks, kv_head, group, offset, step.positions[offset], base, rows};
 }
 
 // An upper bound, since the host does not know how the tokens divide among the prompts.
-template <int Rows = kPromptRows>
-HOST_DEVICE int prompt_tiles(const Attention& a) {
+template <int Rows = kPrefillRows>
+HOST_DEVICE int prefill_tiles(const AttentionParams& a) {
   return a.tokens * (a.heads / a.cache.heads) / Rows + a.entries - a.decodes;
 }
 
 // Entry e's tiles start at a bound that follows from its offset. The last tiles, which see the most
 // keys, have the lowest numbers and so run first.
-template <int Rows = kPromptRows>
-__device__ RowTile prompt_tile(const Attention& a, int number, int kv_head) {
-  const int tile = prompt_tiles<Rows>(a) - 1 - number, group = a.heads / a.cache.heads;
+template <int Rows = kPrefillRows>
+__device__ RowTile prefill_tile(const AttentionParams& a, int number, int kv_head) {
+  const int tile = prefill_tiles<Rows>(a) - 1 - number, group = a.heads / a.cache.heads;
   const int* offsets = a.state.step.offsets;
   const auto first_tile = [&](int e) {
     return (offsets[e] - offsets[a.decodes]) * group / Rows + e - a.decodes;
@@ -68,8 +69,8 @@ __device__ inline int own_row(const RowTile& tile, int first, int half) {
 }
 
 template <int Dim>
-__device__ void set_positions(WarpAttention<Dim>& warp, const Attention& a, const RowTile& tile,
-                              int first) {
+__device__ void set_positions(WarpAttention<Dim>& warp, const AttentionParams& a,
+                              const RowTile& tile, int first) {
   warp.first_key = a.first_key;
   for (int half = 0; half < 2; ++half) {
     warp.position[half] = tile.position(own_row(tile, first, half));
@@ -81,12 +82,12 @@ __device__ void set_positions(WarpAttention<Dim>& warp, const Attention& a, cons
 template <int Dim, int Keys, int Threads>
 struct KeyCopy {
   static constexpr int kParts = Dim / 8, kStride = Threads / kParts;
-  static_assert(kStride % 8 == 0, "all of a thread's octets are swizzled alike");
+  static_assert(kStride % 8 == 0, "all of a thread's vecs are swizzled alike");
   const Bf16* keys;
   int slots[Keys / kStride];  // counted from `keys`
   int left;                   // positions from this thread's first to the end
 
-  __device__ KeyCopy(const Cache& cache, const RowTile& tile, int first, int end) {
+  __device__ KeyCopy(const KVCache& cache, const RowTile& tile, int first, int end) {
     const int own = first + threadIdx.x / kParts, shift = __ffs(cache.block_size) - 1;
     keys = cache.vector(0, 0, tile.kv_head * cache.block_size) + threadIdx.x % kParts * 8;
     left = end - own;
@@ -99,7 +100,7 @@ struct KeyCopy {
   }
 
   // `offset` is 0 for the keys.
-  __device__ void start(Octet* tile, int offset) const {
+  __device__ void start(Bf16x8* tile, int offset) const {
     tile += tile_index<Keys>(threadIdx.x / kParts, threadIdx.x % kParts);
 #pragma unroll
     for (int i = 0; i < Keys / kStride; ++i) {
@@ -109,11 +110,11 @@ struct KeyCopy {
   }
 };
 
-void attend_latents(const Attention& a, Workspace workspace);
+void mla_attention(const AttentionParams& a, Workspace workspace);
 
 #if TANDEM_ARCH == 90
 template <int Dim, bool Int8>
-void attend_prompts_on_hopper(const Attention& a, Workspace workspace);
+void prefill_attention_hopper(const AttentionParams& a, Workspace workspace);
 #endif
 
 }  // namespace tandem

@@ -1,5 +1,5 @@
 // One warp's share of attention: 16 query rows against tiles of keys in shared memory, on tensor
-// cores, with a running softmax. Lane l holds rows l / 4 and l / 4 + 8, and of every eight columns
+// cores, with an online softmax. Lane l holds rows l / 4 and l / 4 + 8, and of every eight columns
 // the two from 2 * (l % 4).
 #pragma once
 
@@ -7,18 +7,17 @@
 
 namespace tandem {
 
-__device__ inline uint32_t narrow_pair(float low, float high) {
+__device__ inline uint32_t pack_bf16x2(float low, float high) {
   const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-// From the layout of a product's result to that of its first factor.
-template <int Octets>
-__device__ inline void narrow_weights(const float (&wide)[Octets][4],
-                                      uint32_t (&out)[Octets / 2][4]) {
+// Converts from the register layout of an mma's result to that of its A operand.
+template <int Vecs>
+__device__ inline void weights_to_bf16(const float (&wide)[Vecs][4], uint32_t (&out)[Vecs / 2][4]) {
 #pragma unroll
-  for (int i = 0; i < 2 * Octets; ++i) {
-    out[i / 4][i % 4] = narrow_pair(wide[i / 2][i % 2 * 2], wide[i / 2][i % 2 * 2 + 1]);
+  for (int i = 0; i < 2 * Vecs; ++i) {
+    out[i / 4][i % 4] = pack_bf16x2(wide[i / 2][i % 2 * 2], wide[i / 2][i % 2 * 2 + 1]);
   }
 }
 
@@ -35,25 +34,26 @@ __device__ inline void transpose_among_four(uint32_t (&items)[4]) {
   }
 }
 
-__device__ inline float power_of_two(float x) {
+__device__ inline float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
-// Stands in for minus infinity as a running maximum, so that differences never give NaN.
+// Replaces minus infinity as a running maximum, so that differences never give NaN.
 constexpr float kLowest = -1e30f;
 constexpr float kLog2E = 1.44269504f;
 
-// What a warp leaves for one row. `top` is in units of log2, and the rest is relative to it.
+// One row's result over some of its keys. `row_max` is in units of log2, and the rest is relative
+// to it.
 template <int Dim>
-struct RowSums {
+struct PartialRow {
   float values[Dim];
-  float top, total;
+  float row_max, total;
 };
 
 template <int Dim>
 struct WarpAttention {
-  static constexpr float kUsualScale =  // / sqrt(Dim)
+  static constexpr float kDefaultScale =  // / sqrt(Dim)
       kLog2E * (Dim == 64   ? 0.125f
                 : Dim == 80 ? 0.1118034f
                             : 0.08838835f);
@@ -61,7 +61,7 @@ struct WarpAttention {
   int first_key;    // the first key that any row may see: 0 or 1
   int position[2];  // the last key that each of this lane's rows may see
   float out[Dim / 8][4] = {};
-  float top[2] = {kLowest, kLowest};
+  float row_max[2] = {kLowest, kLowest};
   float total[2] = {};  // over this lane's columns only
 
   // `half` is 0 or 1, for this lane's upper or lower row.
@@ -74,55 +74,54 @@ struct WarpAttention {
     }
   }
 
-  // Adds the queries' products with some keys of a tile of `TileKeys`, from their `octet` on.
-  template <int TileKeys, int Octets>
-  __device__ void score(float (&scores)[Octets][4], const Octet* keys, int octet = 0) const {
+  // Adds the queries' products with some keys of a tile of `TileKeys`, from their `vec` on.
+  template <int TileKeys, int Vecs>
+  __device__ void score(float (&scores)[Vecs][4], const Bf16x8* keys, int vec = 0) const {
     const int lane = threadIdx.x % 32;
     uint32_t b[4];
 #pragma unroll
     for (int d = 0; d < Dim / 16; ++d) {
 #pragma unroll
-      for (int k = 0; k < Octets / 2; ++k) {
+      for (int k = 0; k < Vecs / 2; ++k) {
         const int key = k * 16 + lane % 8 + lane / 16 * 8;
-        load_matrices<false>(b, keys + tile_index<TileKeys>(key, octet + 2 * d + lane / 8 % 2));
-        multiply(scores[2 * k], query[d], b[0], b[1]);
-        multiply(scores[2 * k + 1], query[d], b[2], b[3]);
+        ldmatrix<false>(b, keys + tile_index<TileKeys>(key, vec + 2 * d + lane / 8 % 2));
+        mma(scores[2 * k], query[d], b[0], b[1]);
+        mma(scores[2 * k + 1], query[d], b[2], b[3]);
       }
     }
   }
 
-  // Takes in those keys' values, the first of which is at position `first`.
-  template <int TileKeys, int Octets>
-  __device__ void add_values(float (&scores)[Octets][4], const Octet* values, int first,
-                             float scale = kUsualScale) {
+  // Accumulates those keys' values, the first of which is at position `first`.
+  template <int TileKeys, int Vecs>
+  __device__ void add_values(float (&scores)[Vecs][4], const Bf16x8* values, int first,
+                             float scale = kDefaultScale) {
     const int lane = threadIdx.x % 32;
-    float decay[2];
-    uint32_t b[4], weights[Octets / 2][4];
-    weigh(scores, first, decay, scale);
-    rescale(decay);
-    narrow_weights(scores, weights);
+    float correction[2];
+    uint32_t b[4], weights[Vecs / 2][4];
+    online_softmax(scores, first, correction, scale);
+    rescale(correction);
+    weights_to_bf16(scores, weights);
 #pragma unroll
-    for (int k = 0; k < Octets / 2; ++k) {
+    for (int k = 0; k < Vecs / 2; ++k) {
 #pragma unroll
       for (int d = 0; d < Dim / 16; ++d) {
-        load_matrices<true>(b,
-                            values + tile_index<TileKeys>(k * 16 + lane % 16, 2 * d + lane / 16));
-        multiply(out[2 * d], weights[k], b[0], b[1]);
-        multiply(out[2 * d + 1], weights[k], b[2], b[3]);
+        ldmatrix<true>(b, values + tile_index<TileKeys>(k * 16 + lane % 16, 2 * d + lane / 16));
+        mma(out[2 * d], weights[k], b[0], b[1]);
+        mma(out[2 * d + 1], weights[k], b[2], b[3]);
       }
     }
   }
 
   // Turns the scores of the keys from `first` on into weights. `out` is still to be rescaled by
-  // `decay`. Keys that a row may not see leave its sums exactly as they were.
-  template <int Octets>
-  __device__ void weigh(float (&scores)[Octets][4], int first, float (&decay)[2],
-                        float scale = kUsualScale) {
-    if (first < first_key || first + 8 * Octets - 1 > min(position[0], position[1])) {
+  // `correction`. Keys that a row may not see leave its sums exactly as they were.
+  template <int Vecs>
+  __device__ void online_softmax(float (&scores)[Vecs][4], int first, float (&correction)[2],
+                                 float scale = kDefaultScale) {
+    if (first < first_key || first + 8 * Vecs - 1 > min(position[0], position[1])) {
       const int own = first + threadIdx.x % 4 * 2;
       if (own < first_key) scores[0][0] = scores[0][2] = -INFINITY;
 #pragma unroll
-      for (int i = 0; i < 4 * Octets; ++i) {
+      for (int i = 0; i < 4 * Vecs; ++i) {
         if (i / 4 * 8 + i % 2 > position[i % 4 / 2] - own) scores[i / 4][i % 4] = -INFINITY;
       }
     }
@@ -130,57 +129,56 @@ struct WarpAttention {
     for (int half = 0; half < 2; ++half) {
       float highest = -INFINITY;
 #pragma unroll
-      for (int i = 0; i < 2 * Octets; ++i)
-        highest = fmaxf(highest, scores[i / 2][2 * half + i % 2]);
-      highest = fmaxf(top[half], lane_max<4>(highest) * scale);
-      decay[half] = power_of_two(top[half] - highest);
-      top[half] = highest;
-      total[half] *= decay[half];
+      for (int i = 0; i < 2 * Vecs; ++i) highest = fmaxf(highest, scores[i / 2][2 * half + i % 2]);
+      highest = fmaxf(row_max[half], warp_max<4>(highest) * scale);
+      correction[half] = fast_exp2(row_max[half] - highest);
+      row_max[half] = highest;
+      total[half] *= correction[half];
 #pragma unroll
-      for (int i = 0; i < 2 * Octets; ++i) {
+      for (int i = 0; i < 2 * Vecs; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
-        score = power_of_two(score * scale - highest);
+        score = fast_exp2(score * scale - highest);
         total[half] += score;
       }
     }
   }
 
-  __device__ void rescale(const float (&decay)[2]) {
+  __device__ void rescale(const float (&correction)[2]) {
 #pragma unroll
-    for (int i = 0; i < Dim / 2; ++i) out[i / 4][i % 4] *= decay[i % 4 / 2];
+    for (int i = 0; i < Dim / 2; ++i) out[i / 4][i % 4] *= correction[i % 4 / 2];
   }
 
-  // Gives the result of one of this lane's rows, if the warp has seen all its keys.
+  // Writes the result of one of this lane's rows, once the warp has seen all its keys.
   __device__ void finish(int half, Bf16* row, bool wanted) const {
-    const float scale = __fdividef(1, lane_sum<4>(total[half]));
+    const float scale = __fdividef(1, warp_sum<4>(total[half]));
 #pragma unroll
     for (int i = 0; i < Dim / 8; i += 4) {
       uint32_t pairs[4] = {};
 #pragma unroll
       for (int j = 0; j < 4 && i + j < Dim / 8; ++j) {
-        pairs[j] = narrow_pair(out[i + j][2 * half] * scale, out[i + j][2 * half + 1] * scale);
+        pairs[j] = pack_bf16x2(out[i + j][2 * half] * scale, out[i + j][2 * half + 1] * scale);
       }
-      transpose_among_four(pairs);  // so that a lane writes a whole octet
-      const uint4 octet{pairs[0], pairs[1], pairs[2], pairs[3]};
+      transpose_among_four(pairs);  // so that a lane writes a whole vec
+      const uint4 vec{pairs[0], pairs[1], pairs[2], pairs[3]};
       const int own = i + threadIdx.x % 4;
-      if (wanted && own < Dim / 8) reinterpret_cast<uint4*>(row)[own] = octet;
+      if (wanted && own < Dim / 8) reinterpret_cast<uint4*>(row)[own] = vec;
     }
   }
 
-  // Column c of the result's octet o is value o * OctetStride + c * ColumnStride.
-  template <int OctetStride = 8, int ColumnStride = 1>
-  __device__ void write(RowSums<Dim>* rows) const {
+  // Column c of the result's vec o is value o * VecStride + c * ColumnStride.
+  template <int VecStride = 8, int ColumnStride = 1>
+  __device__ void write(PartialRow<Dim>* rows) const {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      RowSums<Dim>& row = rows[lane / 4 + 8 * half];
+      PartialRow<Dim>& row = rows[lane / 4 + 8 * half];
 #pragma unroll
       for (int i = 0; i < Dim / 4; ++i) {
         const int column = lane % 4 * 2 + i % 2;
-        row.values[i / 2 * OctetStride + column * ColumnStride] = out[i / 2][2 * half + i % 2];
+        row.values[i / 2 * VecStride + column * ColumnStride] = out[i / 2][2 * half + i % 2];
       }
-      const float sum = lane_sum<4>(total[half]);
-      if (lane % 4 == 0) row.top = top[half], row.total = sum;
+      const float sum = warp_sum<4>(total[half]);
+      if (lane % 4 == 0) row.row_max = row_max[half], row.total = sum;
     }
   }
 };

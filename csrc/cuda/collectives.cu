@@ -1,4 +1,4 @@
-// Ranks on several cards exchange through NCCL, on the calling thread's stream like any kernel.
+// Collectives through NCCL, on the calling thread's stream like any kernel.
 #include "../collectives.h"
 #include "launch.cuh"
 
@@ -11,32 +11,32 @@ constexpr int kThreads = 256;
 constexpr int kNcclUint8 = 1, kNcclBfloat16 = 9, kNcclSum = 0;
 using AllGather = int (*)(const void*, void*, size_t, int, void*, cudaStream_t);
 using AllReduce = int (*)(const void*, void*, size_t, int, int, void*, cudaStream_t);
-using Explain = const char* (*)(int);
+using GetErrorString = const char* (*)(int);
 
-void check_nccl(const Group& group, int result) {
+void check_nccl(const ProcessGroup& group, int result) {
   if (result == 0) return;
   throw std::runtime_error(std::string("NCCL: ") +
-                           reinterpret_cast<Explain>(group.explain)(result));
+                           reinterpret_cast<GetErrorString>(group.error_string)(result));
 }
 
 // A thread sums eight values over the ranks, in float32.
-__global__ void add_kernel(const Octet* parts, int ranks, int64_t octets, Octet* out) {
-  follow_earlier_kernels();
+__global__ void add_kernel(const Bf16x8* parts, int ranks, int64_t vecs, Bf16x8* out) {
+  wait_for_prior_kernels();
   const int64_t i = int64_t{blockIdx.x} * kThreads + threadIdx.x;
-  if (i >= octets) return;
+  if (i >= vecs) return;
   float sums[8] = {};
-  Octet x;
+  Bf16x8 x;
   for (int rank = 0; rank < ranks; ++rank) {
-    x = parts[rank * octets + i];
-    for (int j = 0; j < 8; ++j) sums[j] += widen(x.at[j]);
+    x = parts[rank * vecs + i];
+    for (int j = 0; j < 8; ++j) sums[j] += to_float(x.at[j]);
   }
-  for (int j = 0; j < 8; ++j) x.at[j] = narrow(sums[j]);
+  for (int j = 0; j < 8; ++j) x.at[j] = to_act(sums[j]);
   out[i] = x;
 }
 
 // A thread fetches one value, from the earliest rank that has it. blockIdx.x is the row.
-__global__ void join_kernel(const float* parts, Columns columns, float* out) {
-  follow_earlier_kernels();
+__global__ void concat_kernel(const float* parts, Columns columns, float* out) {
+  wait_for_prior_kernels();
   const int column = blockIdx.y * kThreads + threadIdx.x, rank = column / columns.part;
   if (column >= columns.width) return;
   const int64_t row = blockIdx.x;
@@ -46,30 +46,32 @@ __global__ void join_kernel(const float* parts, Columns columns, float* out) {
 
 }  // namespace
 
-size_t exchange_bytes(const Group& group, Workspace workspace) {
+size_t exchange_bytes(const ProcessGroup& group, Workspace workspace) {
   return workspace.bytes / group.size;
 }
 
-const void* exchange(const Group& group, const void* own, size_t bytes, Workspace workspace) {
+const void* exchange(const ProcessGroup& group, const void* own, size_t bytes,
+                     Workspace workspace) {
   const auto gather = reinterpret_cast<AllGather>(group.all_gather);
   check_nccl(group,
-             gather(own, workspace.data, bytes, kNcclUint8, group.link, cudaStreamPerThread));
+             gather(own, workspace.data, bytes, kNcclUint8, group.comm, cudaStreamPerThread));
   return workspace.data;
 }
 
-void all_reduce(const Group& group, Bf16* x, int64_t count) {
+void nccl_all_reduce(const ProcessGroup& group, Bf16* x, int64_t count) {
   const auto reduce = reinterpret_cast<AllReduce>(group.all_reduce);
-  check_nccl(group, reduce(x, x, count, kNcclBfloat16, kNcclSum, group.link, cudaStreamPerThread));
+  check_nccl(group, reduce(x, x, count, kNcclBfloat16, kNcclSum, group.comm, cudaStreamPerThread));
 }
 
 void add_parts(const Bf16* parts, int ranks, int64_t count, Bf16* out) {
-  require_octets(count);
-  launch(add_kernel, ceil_div(count / 8, kThreads), kThreads, reinterpret_cast<const Octet*>(parts),
-         ranks, count / 8, reinterpret_cast<Octet*>(out));
+  require_multiple_of_8(count);
+  launch(add_kernel, ceil_div(count / 8, kThreads), kThreads,
+         reinterpret_cast<const Bf16x8*>(parts), ranks, count / 8, reinterpret_cast<Bf16x8*>(out));
 }
 
-void join_parts(const float* parts, int, int rows, Columns columns, float* out) {
-  launch(join_kernel, dim3(rows, ceil_div(columns.width, kThreads)), kThreads, parts, columns, out);
+void concat_parts(const float* parts, int, int rows, Columns columns, float* out) {
+  launch(concat_kernel, dim3(rows, ceil_div(columns.width, kThreads)), kThreads, parts, columns,
+         out);
 }
 
 }  // namespace tandem

@@ -1,5 +1,5 @@
-// The shared ops on a GPU, where a team is one thread block. Every member must reach each call to
-// sync, reduce, sum and running_sum.
+// Compiles the ops of common_ops.h for a GPU, where a thread group is one thread block. Every
+// thread must reach each call to sync, reduce, sum and exclusive_scan.
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
@@ -7,18 +7,18 @@
 
 namespace tandem {
 
-struct Team {
+struct ThreadGroup {
   static constexpr int size = 1024;
   int rank;
 
   __device__ void sync() const { __syncthreads(); }
-  __device__ void store(float* target, float value) const { atomicExch(target, value); }
-  __device__ void add(float* target, float value) const { atomicAdd(target, value); }
-  __device__ int take(int* counter) const { return atomicAdd(counter, 1); }
+  __device__ void atomic_store(float* target, float value) const { atomicExch(target, value); }
+  __device__ void atomic_add(float* target, float value) const { atomicAdd(target, value); }
+  __device__ int fetch_increment(int* counter) const { return atomicAdd(counter, 1); }
 
-  // Calls visit(i, values[i]) for this member's share, in order, with several loads in flight.
+  // Calls visit(i, values[i]) for this thread's share, in order, with several loads in flight.
   template <class Visit>
-  __device__ void each(const float* values, int count, Visit visit) const {
+  __device__ void for_each(const float* values, int count, Visit visit) const {
     constexpr int kAtOnce = 8;
     int first = rank;
     for (; first + (kAtOnce - 1) * size < count; first += kAtOnce * size) {
@@ -31,15 +31,16 @@ struct Team {
     for (; first < count; first += size) visit(first, values[first]);
   }
 
-  // Of e^((x - top) * scale), over the values at or above `floor`.
-  __device__ double sum_exponentials(const float* values, int count, float floor, float top,
-                                     float scale) const {
+  // The sum of e^((x - top) * scale) over the values at or above `threshold`.
+  __device__ double sum_exp(const float* values, int count, float threshold, float top,
+                            float scale) const {
     float own = 0;
-    each(values, count, [&](int, float x) { own += x >= floor ? __expf((x - top) * scale) : 0; });
+    for_each(values, count,
+             [&](int, float x) { own += x >= threshold ? __expf((x - top) * scale) : 0; });
     return sum(double{own});
   }
 
-  // Every member gets the result.
+  // Every thread gets the result.
   template <class T, class Op>
   __device__ T reduce(T value, Op op) const {
     using Reduce = cub::BlockReduce<T, size>;
@@ -59,7 +60,7 @@ struct Team {
   }
 
   // Returns `total` plus the values of the lower ranks, and adds all the values to `total`.
-  __device__ int running_sum(int value, int& total) const {
+  __device__ int exclusive_scan(int value, int& total) const {
     using Scan = cub::BlockScan<int, size, cub::BLOCK_SCAN_WARP_SCANS>;
     __shared__ typename Scan::TempStorage storage;
     int before, all;
@@ -72,14 +73,14 @@ struct Team {
 };
 
 template <class Op>
-__global__ void __launch_bounds__(Team::size, 1) team_kernel(const Op op) {
-  follow_earlier_kernels();
-  op(Team{static_cast<int>(threadIdx.x)}, blockIdx.x);
+__global__ void __launch_bounds__(ThreadGroup::size, 1) thread_group_kernel(const Op op) {
+  wait_for_prior_kernels();
+  op(ThreadGroup{static_cast<int>(threadIdx.x)}, blockIdx.x);
 }
 
 template <class Op>
-void run_teams(int count, const Op& op) {
-  launch(team_kernel<Op>, count, Team::size, op);
+void launch_groups(int count, const Op& op) {
+  launch(thread_group_kernel<Op>, count, ThreadGroup::size, op);
 }
 
 }  // namespace tandem

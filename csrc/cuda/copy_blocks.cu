@@ -19,7 +19,7 @@ struct Side {
 
 __global__ void copy_kernel(const __grid_constant__ Side from, const __grid_constant__ Side to,
                             int64_t words) {
-  follow_earlier_kernels();
+  wait_for_prior_kernels();
   const uint4* source = from.start();
   uint4* target = to.start();
 #pragma unroll 4
@@ -36,7 +36,7 @@ Side side(BlockList list, int first, int count) {
 
 void copy_blocks(BlockList from, BlockList to, int count, int layers, int planes, int64_t bytes) {
   for (int first = 0; first < count; first += kBlocksPerLaunch) {
-    const int n = least(kBlocksPerLaunch, count - first);
+    const int n = min_int(kBlocksPerLaunch, count - first);
     launch(copy_kernel, dim3(n, layers, planes), kThreads, side(from, first, n), side(to, first, n),
            bytes / 16);
   }

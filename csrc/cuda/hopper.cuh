@@ -1,15 +1,15 @@
-// Hopper's own instructions: barriers in shared memory, and products by groups of four warps.
+// Wrappers for Hopper's mbarrier and wgmma instructions.
 #pragma once
 
 #include "tiles.cuh"
 
 namespace tandem {
 
-// Completes a round each time that the expected number of arrivals is in.
+// An mbarrier. It completes a phase each time that the expected number of arrivals is in.
 struct Barrier {
   uint64_t state;
 
-  __device__ void expect(int arrivals) {
+  __device__ void init(int arrivals) {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
   }
   __device__ void arrive() {
@@ -19,29 +19,29 @@ struct Barrier {
     __syncwarp();
     if (threadIdx.x % 32 == 0) arrive();
   }
-  // Once this thread's copies so far have landed.
+  // Arrives once this thread's copies so far have landed.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
   }
-  // Rounds count from 0, and round -1 is complete at the start.
-  __device__ void await(int round) {
+  // Phases count from 0, and phase -1 is complete at the start.
+  __device__ void wait(int phase) {
     for (int complete = 0; !complete;) {
       asm volatile(
           "{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
           : "=r"(complete)
-          : "r"(address()), "r"(round & 1)
+          : "r"(address()), "r"(phase & 1)
           : "memory");
     }
   }
   __device__ uint32_t address() const { return shared_address(this); }
 };
 
-// How wgmma finds an operand in a tile of `Rows` rows, which must start at a multiple of 1,024
-// bytes.
+// The wgmma descriptor of an operand in a tile of `Rows` rows, which must start at a multiple of
+// 1,024 bytes.
 template <int Rows>
-__device__ inline uint64_t describe(const Octet* tile) {
-  constexpr uint64_t kPanel = Rows * 8, kEightRows = 64, kSwizzle128 = 1;  // strides in octets
-  return shared_address(tile) / 16 | kPanel << 16 | kEightRows << 32 | kSwizzle128 << 62;
+__device__ inline uint64_t smem_descriptor(const Bf16x8* tile) {
+  constexpr uint64_t kSubtile = Rows * 8, kEightRows = 64, kSwizzle128 = 1;  // strides in vecs
+  return shared_address(tile) / 16 | kSubtile << 16 | kEightRows << 32 | kSwizzle128 << 62;
 }
 
 #define TANDEM_4(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
@@ -53,19 +53,18 @@ __device__ inline uint64_t describe(const Octet* tile) {
   "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), "n"(int{BHasRowsOfN})
 
 // Starts c[64 x N] = a[64 x 16] * b[16 x N], plus c if `add`. Each warp has 16 rows of a and c,
-// laid out as for `multiply`. The rows of b's tile run along the 16, unless `BHasRowsOfN`.
-template <bool BHasRowsOfN, int Octets>
-__device__ inline void start_product(float (&c)[Octets][4], const uint32_t (&a)[4], uint64_t b,
-                                     bool add) {
-  static_assert(Octets == 8 || Octets == 10 || Octets == 16);
-  if constexpr (Octets == 8) {
+// laid out as for `mma`. The rows of b's tile run along K (the 16), unless `BHasRowsOfN`.
+template <bool BHasRowsOfN, int Vecs>
+__device__ inline void wgmma(float (&c)[Vecs][4], const uint32_t (&a)[4], uint64_t b, bool add) {
+  static_assert(Vecs == 8 || Vecs == 10 || Vecs == 16);
+  if constexpr (Vecs == 8) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %37, 0;"
         "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" TANDEM_FIRST_32
         "}, {%32,%33,%34,%35}, %36, p, 1, 1, %38; }"
         : TANDEM_16(0), TANDEM_16(4)
         : TANDEM_INPUTS);
-  } else if constexpr (Octets == 10) {
+  } else if constexpr (Vecs == 10) {
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %45, 0;"
         "wgmma.mma_async.sync.aligned.m64n80k16.f32.bf16.bf16 {" TANDEM_FIRST_32
@@ -83,8 +82,8 @@ __device__ inline void start_product(float (&c)[Octets][4], const uint32_t (&a)[
   }
 }
 
-// The same for N = 64, with `a` in a tile too. The rows of both tiles run along the 16.
-__device__ inline void start_product(float (&c)[8][4], uint64_t a, uint64_t b, bool add) {
+// The same for N = 64, with `a` in a tile too. The rows of both tiles run along K.
+__device__ inline void wgmma(float (&c)[8][4], uint64_t a, uint64_t b, bool add) {
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %34, 0;"
       "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" TANDEM_FIRST_32
@@ -94,27 +93,27 @@ __device__ inline void start_product(float (&c)[8][4], uint64_t a, uint64_t b, b
 }
 
 // Keeps the compiler from moving its own use of these registers across this point.
-template <int Octets>
-__device__ inline void pin(float (&c)[Octets][4]) {
+template <int Vecs>
+__device__ inline void fence_registers(float (&c)[Vecs][4]) {
 #pragma unroll
-  for (int i = 0; i < Octets; ++i) asm volatile("" : TANDEM_4(i)::"memory");
+  for (int i = 0; i < Vecs; ++i) asm volatile("" : TANDEM_4(i)::"memory");
 }
 
-template <int Octets>
-__device__ inline void open_products(float (&c)[Octets][4]) {
-  pin(c);
+template <int Vecs>
+__device__ inline void wgmma_fence(float (&c)[Vecs][4]) {
+  fence_registers(c);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
 
-__device__ inline void close_products() {
+__device__ inline void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Until `c` is complete, and at most `Pending` later groups of products are not.
-template <int Pending, int Octets>
-__device__ inline void await_products(float (&c)[Octets][4]) {
+// Waits until `c` is complete, and at most `Pending` later wgmma groups are not.
+template <int Pending, int Vecs>
+__device__ inline void wgmma_wait(float (&c)[Vecs][4]) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
-  pin(c);
+  fence_registers(c);
 }
 
 }  // namespace tandem

@@ -1,5 +1,5 @@
-// Matmul through cuBLASLt, for all but a few tokens. It thinks in columns, so out = x * weight^T is
-// asked for as out^T = weight * x^T. Weights keep the checkpoint's layout.
+// Matmul through cuBLASLt, or skinny_gemm.cu for a few tokens. cuBLASLt is column-major, so out = x
+// * weight^T is asked for as out^T = weight * x^T. Weights keep the checkpoint's layout.
 #include <cublasLt.h>
 
 #include <cmath>
@@ -23,18 +23,18 @@ void check(cublasStatus_t status) {
 }
 
 cublasLtHandle_t handle() {
-  static const cublasLtHandle_t made = [] {
+  static const cublasLtHandle_t instance = [] {
     cublasLtHandle_t handle;
     check(cublasLtCreate(&handle));
     return handle;
   }();
-  return made;
+  return instance;
 }
 
-// A product's shapes as cuBLASLt takes them.
-class Recipe {
+// A GEMM's cuBLASLt descriptors, and the algorithm chosen for it.
+class GemmPlan {
  public:
-  Recipe(const Product& p, int tokens) {
+  GemmPlan(const GemmParams& p, int tokens) {
     const int rows = p.weight.rows, columns = p.weight.columns;
     check(cublasLtMatmulDescCreate(&operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     set(CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
@@ -47,14 +47,14 @@ class Recipe {
     const cudaDataType type = p.out_is_float ? CUDA_R_32F : CUDA_R_16BF;
     check(cublasLtMatrixLayoutCreate(&out_, type, rows, tokens, rows));
   }
-  Recipe(const Recipe&) = delete;
-  ~Recipe() {
+  GemmPlan(const GemmPlan&) = delete;
+  ~GemmPlan() {
     for (const auto layout : {weight_, x_, out_}) cublasLtMatrixLayoutDestroy(layout);
     cublasLtMatmulDescDestroy(operation_);
   }
 
-  // The library's own favourites, best first.
-  std::vector<Algorithm> suggestions(int most, Workspace workspace) const {
+  // The algorithms that cuBLASLt's heuristic suggests, best first.
+  std::vector<Algorithm> heuristic_algorithms(int limit, Workspace workspace) const {
     cublasLtMatmulPreference_t preference;
     check(cublasLtMatmulPreferenceCreate(&preference));
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
@@ -65,10 +65,10 @@ class Recipe {
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
            uint32_t(workspace.deterministic ? CUBLASLT_REDUCTION_SCHEME_NONE
                                             : CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
-    std::vector<cublasLtMatmulHeuristicResult_t> results(most);
+    std::vector<cublasLtMatmulHeuristicResult_t> results(limit);
     int found = 0;
     const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-        handle(), operation_, weight_, x_, out_, out_, preference, most, results.data(), &found);
+        handle(), operation_, weight_, x_, out_, out_, preference, limit, results.data(), &found);
     cublasLtMatmulPreferenceDestroy(preference);
     check(found ? status : CUBLAS_STATUS_NOT_SUPPORTED);
     std::vector<Algorithm> algorithms;
@@ -83,7 +83,7 @@ class Recipe {
            result.workspaceSize <= workspace.bytes;
   }
 
-  void run(const Product& p, const Algorithm& algorithm, Workspace workspace) {
+  void run(const GemmParams& p, const Algorithm& algorithm, Workspace workspace) {
     if (p.bias) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, p.bias);
     const float one = 1, zero = 0;
     check(cublasLtMatmul(handle(), operation_, &one, p.weight.data, weight_, p.x.data, x_, &zero,
@@ -103,22 +103,22 @@ class Recipe {
   cublasLtMatrixLayout_t weight_, x_, out_;
 };
 
-// In a real step the weights come from memory, so the workspace is read over them in the cache.
-__global__ void evict_kernel(uint4* data) {
-  follow_earlier_kernels();
+// In a real step the weights are not in L2, so reading the workspace evicts them before a timing.
+__global__ void flush_l2_kernel(uint4* data) {
+  wait_for_prior_kernels();
   const uint4 word = data[int64_t{blockIdx.x} * blockDim.x + threadIdx.x];
   if (word.x == 1 && word.y == 2) data->x = word.z + word.w;  // or the read would be left out
 }
 
-float milliseconds(Recipe& recipe, const Product& p, const Algorithm& algorithm, Workspace w) {
+float time_ms(GemmPlan& plan, const GemmParams& p, const Algorithm& algorithm, Workspace w) {
   constexpr int kRuns = 3;
   cudaEvent_t events[kRuns][2];
   for (auto& [start, end] : events) {
     tandem::check(cudaEventCreate(&start));
     tandem::check(cudaEventCreate(&end));
-    launch(evict_kernel, w.bytes / sizeof(uint4) / 256, 256, static_cast<uint4*>(w.data));
+    launch(flush_l2_kernel, w.bytes / sizeof(uint4) / 256, 256, static_cast<uint4*>(w.data));
     tandem::check(cudaEventRecord(start, cudaStreamPerThread));
-    recipe.run(p, algorithm, w);
+    plan.run(p, algorithm, w);
     tandem::check(cudaEventRecord(end, cudaStreamPerThread));
   }
   tandem::check(cudaStreamSynchronize(cudaStreamPerThread));
@@ -131,20 +131,20 @@ float milliseconds(Recipe& recipe, const Product& p, const Algorithm& algorithm,
   return best;
 }
 
-// The usual sizes of decode graphs are timed, on first use. For them the library's favourite is
-// often not the fastest, and may be beaten by one that it suggests for a larger batch.
-Algorithm choose(Recipe& recipe, const Product& p, Workspace workspace) {
+// The usual sizes of decode graphs are autotuned on first use. For them the heuristic's first
+// choice is often not the fastest, and may be beaten by one that it suggests for a larger batch.
+Algorithm choose(GemmPlan& plan, const GemmParams& p, Workspace workspace) {
   const int tokens = p.x.rows;
-  if (tokens > 256 || tokens % 8) return recipe.suggestions(1, workspace)[0];
-  std::vector<Algorithm> candidates = recipe.suggestions(8, workspace);
+  if (tokens > 256 || tokens % 8) return plan.heuristic_algorithms(1, workspace)[0];
+  std::vector<Algorithm> candidates = plan.heuristic_algorithms(8, workspace);
   for (const Algorithm& other :
-       Recipe(p, ceil_div(tokens + 1, 64) * 64).suggestions(4, workspace)) {
-    if (recipe.allows(other, workspace)) candidates.push_back(other);
+       GemmPlan(p, ceil_div(tokens + 1, 64) * 64).heuristic_algorithms(4, workspace)) {
+    if (plan.allows(other, workspace)) candidates.push_back(other);
   }
   Algorithm best = candidates[0];
   float to_beat = INFINITY;
   for (const Algorithm& candidate : candidates) {
-    const float time = milliseconds(recipe, p, candidate, workspace);
+    const float time = time_ms(plan, p, candidate, workspace);
     if (time < to_beat) best = candidate, to_beat = 0.98f * time;
   }
   return best;
@@ -156,22 +156,22 @@ int row_multiple() { return 1; }
 
 void matmul(const Bf16* x, Matrix weight, const Bf16* bias, void* out, bool out_is_float,
             int tokens, Workspace workspace) {
-  const Product p{{x, tokens, weight.columns}, weight, bias, out, out_is_float};
-  // Without split sums cuBLASLt is slow for a few tokens more, and with an odd number of outputs
-  // it falls back on kernels that sum in another order.
-  const bool suits_few = workspace.deterministic ? tokens <= 32 || weight.rows % 8 : tokens <= 16;
-  if (suits_few) return multiply_few_tokens(p);
+  const GemmParams p{{x, tokens, weight.columns}, weight, bias, out, out_is_float};
+  // Without split-K, cuBLASLt is slow up to 32 tokens, and with a number of outputs that is no
+  // multiple of 8 it falls back on kernels that sum in another order.
+  const bool is_skinny = workspace.deterministic ? tokens <= 32 || weight.rows % 8 : tokens <= 16;
+  if (is_skinny) return skinny_gemm(p);
 
-  // One recipe for each weight shape and token count, kept for the life of the process.
-  static auto& recipes = *new std::map<std::tuple<int, int, int, bool, bool, bool>, Recipe>;
+  // One plan for each weight shape and token count, kept for the life of the process.
+  static auto& plans = *new std::map<std::tuple<int, int, int, bool, bool, bool>, GemmPlan>;
   static std::mutex mutex;
   const std::lock_guard<std::mutex> lock(mutex);
-  const auto [entry, is_new] = recipes.try_emplace(
+  const auto [entry, is_new] = plans.try_emplace(
       {weight.rows, weight.columns, tokens, bias != nullptr, out_is_float, workspace.deterministic},
       p, tokens);
-  Recipe& recipe = entry->second;
-  if (is_new) recipe.chosen = choose(recipe, p, workspace);
-  recipe.run(p, recipe.chosen, workspace);
+  GemmPlan& plan = entry->second;
+  if (is_new) plan.chosen = choose(plan, p, workspace);
+  plan.run(p, plan.chosen, workspace);
 }
 
 }  // namespace tandem

@@ -1,5 +1,5 @@
-// Latent attention on cards other than Hopper. A thread block takes 16 rows, and streams their
-// context through shared memory 32 keys at a time, which fits on the smallest Ampere.
+// Multi-head latent attention (MLA) on GPUs other than Hopper. A thread block takes 16 rows, and
+// streams their context through shared memory 32 keys at a time, which fits on the smallest Ampere.
 //
 // Each of four warps has a quarter of the columns, of the queries as of the results. They add up
 // their parts of the scores through shared memory, and then all run the same softmax.
@@ -12,10 +12,10 @@ namespace {
 constexpr int kRows = 16, kKeys = 32, kWarps = 4, kColumns = kRank / kWarps;
 
 struct Shared {
-  Octet stages[2][kKeys * kLatentOctets];
+  Bf16x8 stages[2][kKeys * kLatentVecs];
   float4 scores[kWarps][kKeys / 8][32];
 
-  __device__ void add_up(float (&own)[kKeys / 8][4]) {
+  __device__ void reduce_across_warps(float (&own)[kKeys / 8][4]) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < kKeys / 8; ++i) {
@@ -36,16 +36,17 @@ struct Shared {
 
 template <bool Int8>
 __global__ void __launch_bounds__(32 * kWarps)
-    latent_kernel(const __grid_constant__ Attention a, int tiles_each, LatentSums* partials) {
+    mla_kernel(const __grid_constant__ AttentionParams a, int tiles_each,
+               LatentPartialRow* partials) {
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
-  follow_earlier_kernels();
+  wait_for_prior_kernels();
   const RowTile tile = latent_tile<kRows>(a, tiles_each);
   if (tile.rows <= 0) return;
   const KeySpan span = own_keys<kKeys>(a, tile, partials);
   if (span.begin >= span.end) return;
-  LatentFeed<kKeys, Int8> feed(a.cache, tile, span);
-  feed.fill(shared.stages[0]);
+  LatentLoader<kKeys, Int8> loader(a.cache, tile, span);
+  loader.fill(shared.stages[0]);
 
   const int quarter = threadIdx.x / 32, column = quarter * kColumns;
   WarpAttention<kColumns> warp;
@@ -58,27 +59,26 @@ __global__ void __launch_bounds__(32 * kWarps)
     rotated.set_query(half, a.rotated + tile.index(a, row) * kRopeDim + 16 * quarter);
   }
   for (int first = span.begin, stage = 0; first < span.end; first += kKeys, stage ^= 1) {
-    await_all_copies();
+    wait_all_copies();
     __syncthreads();  // this tile has landed for all, and all are done with the one before
-    feed.fill(shared.stages[stage ^ 1]);
-    const Octet* keys = shared.stages[stage];
-    const Octet* own = keys + tile_index<kKeys>(0, column / 8);
+    loader.fill(shared.stages[stage ^ 1]);
+    const Bf16x8* keys = shared.stages[stage];
+    const Bf16x8* own = keys + tile_index<kKeys>(0, column / 8);
     float scores[kKeys / 8][4] = {};
     warp.score<kKeys>(scores, own);
     rotated.score<kKeys>(scores, keys + tile_index<kKeys>(0, kRank / 8), 2 * quarter);
-    shared.add_up(scores);
+    shared.reduce_across_warps(scores);
     warp.add_values<kKeys>(scores, own, first, a.scale * kLog2E);
   }
-  deliver(warp, a, tile, 0, column, partials);
+  write_rows(warp, a, tile, 0, column, partials);
 }
 
 }  // namespace
 
-void attend_latents(const Attention& a, Workspace workspace) {
-  const auto run = a.cache.is_int8
-                       ? run_latent<latent_kernel<true>, kRows, 32 * kWarps, sizeof(Shared)>
-                       : run_latent<latent_kernel<false>, kRows, 32 * kWarps, sizeof(Shared)>;
-  run(a, workspace, 4 * multiprocessors());
+void mla_attention(const AttentionParams& a, Workspace workspace) {
+  const auto run = a.cache.is_int8 ? run_mla<mla_kernel<true>, kRows, 32 * kWarps, sizeof(Shared)>
+                                   : run_mla<mla_kernel<false>, kRows, 32 * kWarps, sizeof(Shared)>;
+  run(a, workspace, 4 * num_sms());
 }
 
 }  // namespace tandem

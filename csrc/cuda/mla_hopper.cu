@@ -1,8 +1,8 @@
-// Latent attention on Hopper. A thread block takes 64 rows, and streams their context through
-// shared memory 64 keys at a time. Two stages and the queries fill that memory.
+// Multi-head latent attention (MLA) on Hopper. A thread block takes 64 rows, and streams their
+// context through shared memory 64 keys at a time. Two stages and the queries fill that memory.
 //
-// Two groups of four warps each add up half of the columns. The first also makes the scores and
-// hands their weights to the second, which meanwhile fetches the next keys.
+// Two warpgroups each accumulate half of the columns. The first also computes the scores and hands
+// their softmax weights to the second, which meanwhile fetches the next keys.
 #if TANDEM_ARCH == 90
 #include "hopper.cuh"
 #include "mla_tiles.cuh"
@@ -16,95 +16,96 @@ using Warp = WarpAttention<kColumns>;
 using Weights = uint32_t[kKeys / 16][4];
 
 struct Shared {
-  Octet stages[2][kKeys * kLatentOctets];
-  Octet queries[kRows * kLatentOctets];
-  // From each thread of the first group to its like in the second.
+  Bf16x8 stages[2][kKeys * kLatentVecs];
+  Bf16x8 queries[kRows * kLatentVecs];
+  // From each thread of the first warpgroup to its counterpart in the second.
   uint4 weights[kKeys / 16][kGroupThreads];
-  float4 decays_and_totals[kGroupThreads];
+  float4 corrections_and_totals[kGroupThreads];
 };
 
-// Until a tile has landed for all, and all are done with the one before.
-__device__ void await_tile() {
-  await_all_copies();
+// Waits until a tile has landed for all threads, and all are done with the one before.
+__device__ void wait_tile() {
+  wait_all_copies();
   asm volatile("fence.proxy.async.shared::cta; bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
-__device__ void post_weights() { asm volatile("bar.arrive 2, %0;" ::"n"(kThreads) : "memory"); }
-__device__ void await_weights() { asm volatile("bar.sync 2, %0;" ::"n"(kThreads) : "memory"); }
+__device__ void signal_weights() { asm volatile("bar.arrive 2, %0;" ::"n"(kThreads) : "memory"); }
+__device__ void wait_weights() { asm volatile("bar.sync 2, %0;" ::"n"(kThreads) : "memory"); }
 
-__device__ void fetch_queries(const Attention& a, const RowTile& tile, Octet* queries) {
+__device__ void fetch_queries(const AttentionParams& a, const RowTile& tile, Bf16x8* queries) {
   const int part = threadIdx.x % 8;
   for (int row = threadIdx.x / 8; row < kRows; row += kGroupThreads / 8) {
     const int64_t index = tile.index(a, min(row, tile.rows - 1));
 #pragma unroll
-    for (int octet = 0; octet < kRank / 8; octet += 8) {
-      copy_async(queries + tile_index<kRows>(row, octet + part),
-                 a.queries + index * kRank + 8 * (octet + part), true);
+    for (int vec = 0; vec < kRank / 8; vec += 8) {
+      copy_async(queries + tile_index<kRows>(row, vec + part),
+                 a.queries + index * kRank + 8 * (vec + part), true);
     }
     copy_async(queries + tile_index<kRows>(row, kRank / 8 + part),
                a.rotated + index * kRopeDim + 8 * part, true);
   }
 }
 
-// `values` is the first of the group's panels.
-__device__ void add_values(Warp& warp, const Weights& weights, const float (&decay)[2],
-                           const Octet* values) {
+// `values` is the first of the group's subtiles.
+__device__ void add_values(Warp& warp, const Weights& weights, const float (&correction)[2],
+                           const Bf16x8* values) {
   auto& halves = reinterpret_cast<float (&)[2][16][4]>(warp.out);
-  warp.rescale(decay);
-  open_products(warp.out);
+  warp.rescale(correction);
+  wgmma_fence(warp.out);
 #pragma unroll
   for (int i = 0; i < 2 * kKeys / 16; ++i) {
-    const uint64_t part = describe<kKeys>(values) + tile_index<kKeys>(i / 2 * 16, i % 2 * 16);
-    start_product<true>(halves[i % 2], weights[i / 2], part, true);
+    const uint64_t part =
+        smem_descriptor<kKeys>(values) + tile_index<kKeys>(i / 2 * 16, i % 2 * 16);
+    wgmma<true>(halves[i % 2], weights[i / 2], part, true);
   }
-  close_products();
-  await_products<0>(warp.out);
+  wgmma_commit();
+  wgmma_wait<0>(warp.out);
 }
 
-__device__ void lead(const Attention& a, const RowTile& tile, KeySpan span, Shared& shared,
-                     LatentSums* partials) {
+__device__ void run_scoring_warpgroup(const AttentionParams& a, const RowTile& tile, KeySpan span,
+                                      Shared& shared, LatentPartialRow* partials) {
   const int first_row = threadIdx.x / 32 * 16;
   fetch_queries(a, tile, shared.queries);
   Warp warp;
   set_positions(warp, a, tile, first_row);
   for (int first = span.begin, stage = 0; first < span.end; first += kKeys, stage ^= 1) {
-    float scores[kKeys / 8][4], decay[2];
+    float scores[kKeys / 8][4], correction[2];
     Weights weights;
-    const uint64_t queries = describe<kRows>(shared.queries);
-    const uint64_t keys = describe<kKeys>(shared.stages[stage]);
-    await_tile();
-    open_products(scores);
+    const uint64_t queries = smem_descriptor<kRows>(shared.queries);
+    const uint64_t keys = smem_descriptor<kKeys>(shared.stages[stage]);
+    wait_tile();
+    wgmma_fence(scores);
 #pragma unroll
-    for (int octet = 0; octet < kLatentOctets; octet += 2) {
-      start_product(scores, queries + tile_index<kRows>(0, octet),
-                    keys + tile_index<kKeys>(0, octet), octet > 0);
+    for (int vec = 0; vec < kLatentVecs; vec += 2) {
+      wgmma(scores, queries + tile_index<kRows>(0, vec), keys + tile_index<kKeys>(0, vec), vec > 0);
     }
-    close_products();
-    await_products<0>(scores);
-    warp.weigh(scores, first, decay, a.scale * kLog2E);
-    narrow_weights(scores, weights);
+    wgmma_commit();
+    wgmma_wait<0>(scores);
+    warp.online_softmax(scores, first, correction, a.scale * kLog2E);
+    weights_to_bf16(scores, weights);
 #pragma unroll
     for (int k = 0; k < kKeys / 16; ++k) {
       shared.weights[k][threadIdx.x] = {weights[k][0], weights[k][1], weights[k][2], weights[k][3]};
     }
-    shared.decays_and_totals[threadIdx.x] = {decay[0], decay[1], warp.total[0], warp.total[1]};
-    post_weights();
-    add_values(warp, weights, decay, shared.stages[stage]);
+    shared.corrections_and_totals[threadIdx.x] = {correction[0], correction[1], warp.total[0],
+                                                  warp.total[1]};
+    signal_weights();
+    add_values(warp, weights, correction, shared.stages[stage]);
   }
-  deliver(warp, a, tile, first_row, 0, partials);
+  write_rows(warp, a, tile, first_row, 0, partials);
 }
 
 template <bool Int8>
-__device__ void follow(const Attention& a, const RowTile& tile, KeySpan span, Shared& shared,
-                       LatentSums* partials) {
+__device__ void run_loading_warpgroup(const AttentionParams& a, const RowTile& tile, KeySpan span,
+                                      Shared& shared, LatentPartialRow* partials) {
   const int own = threadIdx.x - kGroupThreads;
-  LatentFeed<kKeys, Int8> feed(a.cache, tile, span);
-  feed.fill(shared.stages[0]);
+  LatentLoader<kKeys, Int8> loader(a.cache, tile, span);
+  loader.fill(shared.stages[0]);
   Warp warp;
   for (int first = span.begin, stage = 0; first < span.end; first += kKeys, stage ^= 1) {
-    await_tile();
-    feed.fill(shared.stages[stage ^ 1]);
-    await_weights();
+    wait_tile();
+    loader.fill(shared.stages[stage ^ 1]);
+    wait_weights();
     Weights weights;
 #pragma unroll
     for (int k = 0; k < kKeys / 16; ++k) {
@@ -112,39 +113,39 @@ __device__ void follow(const Attention& a, const RowTile& tile, KeySpan span, Sh
       weights[k][0] = four.x, weights[k][1] = four.y;
       weights[k][2] = four.z, weights[k][3] = four.w;
     }
-    const float4 sums = shared.decays_and_totals[own];
+    const float4 sums = shared.corrections_and_totals[own];
     warp.total[0] = sums.z, warp.total[1] = sums.w;
     add_values(warp, weights, {sums.x, sums.y},
                shared.stages[stage] + tile_index<kKeys>(0, kColumns / 8));
   }
-  deliver(warp, a, tile, own / 32 * 16, kColumns, partials);
+  write_rows(warp, a, tile, own / 32 * 16, kColumns, partials);
 }
 
 template <bool Int8>
 __global__ void __launch_bounds__(kThreads, 1)
-    latent_kernel(const __grid_constant__ Attention a, int tiles_each, LatentSums* partials) {
+    mla_kernel(const __grid_constant__ AttentionParams a, int tiles_each,
+               LatentPartialRow* partials) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
-  follow_earlier_kernels();
+  wait_for_prior_kernels();
   const RowTile tile = latent_tile<kRows>(a, tiles_each);
   if (tile.rows <= 0) return;
   const KeySpan span = own_keys<kKeys>(a, tile, partials);
   if (span.begin >= span.end) return;
-  // The shuffle tells the compiler that a warp's lanes agree.
+  // The shuffle tells the compiler that the branch is warp-uniform.
   if (__shfl_sync(kFullWarp, threadIdx.x / kGroupThreads, 0) == 0) {
-    lead(a, tile, span, shared, partials);
+    run_scoring_warpgroup(a, tile, span, shared, partials);
   } else {
-    follow<Int8>(a, tile, span, shared, partials);
+    run_loading_warpgroup<Int8>(a, tile, span, shared, partials);
   }
 }
 
 }  // namespace
 
-void attend_latents(const Attention& a, Workspace workspace) {
-  const auto run = a.cache.is_int8
-                       ? run_latent<latent_kernel<true>, kRows, kThreads, sizeof(Shared)>
-                       : run_latent<latent_kernel<false>, kRows, kThreads, sizeof(Shared)>;
-  run(a, workspace, 2 * multiprocessors());
+void mla_attention(const AttentionParams& a, Workspace workspace) {
+  const auto run = a.cache.is_int8 ? run_mla<mla_kernel<true>, kRows, kThreads, sizeof(Shared)>
+                                   : run_mla<mla_kernel<false>, kRows, kThreads, sizeof(Shared)>;
+  run(a, workspace, 2 * num_sms());
 }
 
 }  // namespace tandem

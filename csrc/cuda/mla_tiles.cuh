@@ -1,5 +1,5 @@
-// What both kernels for latent attention share. All heads read the same keys, and a tile of keys
-// serves as values too: eight panels of latent vectors, and a ninth of rotated keys.
+// What both MLA kernels share. All heads read the same keys, and a tile of keys serves as values
+// too: eight subtiles of latent vectors, and a ninth of rotated keys.
 //
 // A row's 512 sums are too many for one warp, so several warps each take some of the columns.
 #pragma once
@@ -9,55 +9,55 @@
 
 namespace tandem {
 
-constexpr int kRank = 512, kRopeDim = 64, kLatentOctets = (kRank + kRopeDim) / 8;
-using LatentSums = RowSums<kRank>;
+constexpr int kRank = 512, kRopeDim = 64, kLatentVecs = (kRank + kRopeDim) / 8;
+using LatentPartialRow = PartialRow<kRank>;
 
 // blockIdx.x is the tile of rows. A decoding entry has `tiles_each`, which is 0 for prompts.
 template <int Rows>
-__device__ RowTile latent_tile(const Attention& a, int tiles_each) {
-  if (tiles_each == 0) return prompt_tile<Rows>(a, blockIdx.x, 0);
+__device__ RowTile latent_tile(const AttentionParams& a, int tiles_each) {
+  if (tiles_each == 0) return prefill_tile<Rows>(a, blockIdx.x, 0);
   return row_tile(a, blockIdx.x / tiles_each, 0, blockIdx.x % tiles_each * Rows, Rows);
 }
 
 // One of 128 threads that bring a span's keys to shared memory, a tile at a time.
 template <int Keys, bool Int8>
-struct LatentFeed {
-  using Places = KeyPlaces<Keys, 128>;
-  const Cache& cache;
+struct LatentLoader {
+  using Locations = KeyLocations<Keys, 128>;
+  const KVCache& cache;
   const RowTile& rows;
   KeySpan left;
-  Places places;  // of the next tile
+  Locations locations;  // of the next tile
   Int8Copy<kRank, Keys, 128> ahead;
 
-  __device__ LatentFeed(const Cache& cache, const RowTile& rows, KeySpan span)
-      : cache(cache), rows(rows), left(span), places(cache, rows, span.begin, span.end) {
-    if constexpr (Int8) ahead.fetch(cache, places, 0);
+  __device__ LatentLoader(const KVCache& cache, const RowTile& rows, KeySpan span)
+      : cache(cache), rows(rows), left(span), locations(cache, rows, span.begin, span.end) {
+    if constexpr (Int8) ahead.fetch(cache, locations, 0);
   }
 
   // The tile is complete when the copies of all these threads have landed.
-  __device__ void fill(Octet* tile) {
+  __device__ void fill(Bf16x8* tile) {
     if (left.begin >= left.end) return;
     const int own = threadIdx.x % 8 * 8;
 #pragma unroll
-    for (int i = 0; i < Places::kCount; ++i) {
-      const Bf16* latent = cache.vector(places.blocks[i], 0, places.slots[i]) + own;
+    for (int i = 0; i < Locations::kCount; ++i) {
+      const Bf16* latent = cache.vector(locations.blocks[i], 0, locations.slots[i]) + own;
 #pragma unroll
-      for (int panel = 0; panel < (Int8 ? 0 : kRank / 64); ++panel) {
-        copy_async(tile + Places::index(i, panel), latent + 64 * panel, true);
+      for (int subtile = 0; subtile < (Int8 ? 0 : kRank / 64); ++subtile) {
+        copy_async(tile + Locations::index(i, subtile), latent + 64 * subtile, true);
       }
-      copy_async(tile + Places::index(i, kRank / 64),
-                 cache.rotated(places.blocks[i], places.slots[i]) + own, true);
+      copy_async(tile + Locations::index(i, kRank / 64),
+                 cache.rotated(locations.blocks[i], locations.slots[i]) + own, true);
     }
     left.begin += Keys;
-    places = Places(cache, rows, left.begin, left.end);
-    if constexpr (Int8) ahead.store(tile), ahead.fetch(cache, places, 0);
+    locations = Locations(cache, rows, left.begin, left.end);
+    if constexpr (Int8) ahead.store(tile), ahead.fetch(cache, locations, 0);
   }
 };
 
 // Writes a warp's 16 rows from `first` on, for its columns from `column` on.
 template <int Columns>
-__device__ void deliver(const WarpAttention<Columns>& warp, const Attention& a, const RowTile& tile,
-                        int first, int column, LatentSums* partials) {
+__device__ void write_rows(const WarpAttention<Columns>& warp, const AttentionParams& a,
+                           const RowTile& tile, int first, int column, LatentPartialRow* partials) {
   const int lane = threadIdx.x % 32;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -65,14 +65,14 @@ __device__ void deliver(const WarpAttention<Columns>& warp, const Attention& a, 
     const int64_t index = tile.index(a, row);
     if (gridDim.z == 1) {
       warp.finish(half, a.out + index * kRank + column, row < tile.rows);
-    } else if (const float total = lane_sum<4>(warp.total[half]); row < tile.rows) {
-      LatentSums& sums = partials[index * gridDim.z + blockIdx.z];
+    } else if (const float total = warp_sum<4>(warp.total[half]); row < tile.rows) {
+      LatentPartialRow& sums = partials[index * gridDim.z + blockIdx.z];
       auto* pairs = reinterpret_cast<float2*>(sums.values + column) + lane % 4;
 #pragma unroll
       for (int i = 0; i < Columns / 8; ++i) {
         pairs[4 * i] = {warp.out[i][2 * half], warp.out[i][2 * half + 1]};
       }
-      if (column == 0 && lane % 4 == 0) sums.top = warp.top[half], sums.total = total;
+      if (column == 0 && lane % 4 == 0) sums.row_max = warp.row_max[half], sums.total = total;
     }
   }
 }
@@ -80,19 +80,19 @@ __device__ void deliver(const WarpAttention<Columns>& warp, const Attention& a, 
 // Prompts, and under --deterministic all rows, sum over their keys in order, in tiles at fixed
 // positions. Decoding splits its contexts until there are about `wanted_blocks`.
 template <auto Kernel, int Rows, int Threads, int SharedBytes>
-void run_latent(Attention a, Workspace workspace, int wanted_blocks) {
+void run_mla(AttentionParams a, Workspace workspace, int wanted_blocks) {
   if (a.cache.head_dim != kRank || a.cache.rope_dim != kRopeDim) {
     throw std::invalid_argument("the latent cache must be 512 + 64 wide");
   }
-  auto* partials = static_cast<LatentSums*>(workspace.data);
+  auto* partials = static_cast<LatentPartialRow*>(workspace.data);
   if (workspace.deterministic) a.decodes = 0;
   if (a.entries > a.decodes) {
-    launch_with_memory<Kernel, SharedBytes>(prompt_tiles<Rows>(a), Threads, a, 0, partials);
+    launch_with_large_smem<Kernel, SharedBytes>(prefill_tiles<Rows>(a), Threads, a, 0, partials);
   }
   if (a.decodes == 0) return;
   const int each = ceil_div(a.state.step.width * a.heads, Rows), tiles = a.decodes * each;
-  const int splits = affordable_splits<kRank>(a, workspace, wanted_blocks / tiles);
-  launch_with_memory<Kernel, SharedBytes>(dim3(tiles, 1, splits), Threads, a, each, partials);
+  const int splits = limit_splits<kRank>(a, workspace, wanted_blocks / tiles);
+  launch_with_large_smem<Kernel, SharedBytes>(dim3(tiles, 1, splits), Threads, a, each, partials);
   merge_splits(a, partials, splits);
 }
 

@@ -1,3 +1,4 @@
+// Matmul for a few tokens, which matmul.cu chooses over cuBLASLt.
 #pragma once
 
 #include "../kernels.h"
@@ -5,14 +6,14 @@
 namespace tandem {
 
 // out = x * weight^T + bias, where x has a row for each token.
-struct Product {
+struct GemmParams {
   Matrix x, weight;
   const Bf16* bias;
   void* out;
   bool out_is_float;
 };
 
-// Right for any number of tokens, but it reads the weights again for every 32.
-void multiply_few_tokens(const Product& p);
+// Correct for any number of tokens, but it reads the weights again for every 32.
+void skinny_gemm(const GemmParams& p);
 
 }  // namespace tandem

@@ -5,22 +5,22 @@
 
 namespace tandem {
 
-// Where an octet lies in a tile of `Rows` rows. The tile is cut into panels of eight octets a row,
-// and the XOR spreads each column over all memory banks. This is wgmma's 128-byte swizzle.
+// Where a vec lies in a tile of `Rows` rows. The tile is cut into subtiles of eight vecs a row, and
+// the XOR spreads each column over all memory banks. This is wgmma's 128-byte swizzle.
 template <int Rows>
-__device__ inline int tile_index(int row, int octet) {
-  return (octet / 8 * Rows + row) * 8 + (octet % 8 ^ row % 8);
+__device__ inline int tile_index(int row, int vec) {
+  return (vec / 8 * Rows + row) * 8 + (vec % 8 ^ row % 8);
 }
 
-// In octets. The last panel is whole, even where the rows end sooner.
+// A tile's size in vecs. The last subtile is whole, even where the rows end sooner.
 constexpr int tile_size(int rows, int width) { return rows * 8 * ((width + 63) / 64); }
 
 __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// Starts the copy of an octet, or writes zeros if it is not `wanted`.
-__device__ inline void copy_async(Octet* target, const Bf16* source, bool wanted) {
+// Starts the copy of a vec, or writes zeros if it is not `wanted`.
+__device__ inline void copy_async(Bf16x8* target, const Bf16* source, bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :
                : "r"(shared_address(target)), "l"(source), "r"(wanted ? 16 : 0)
@@ -32,19 +32,19 @@ __device__ inline void copy_async(float* target, const float* source) {
                : "memory");
 }
 
-__device__ inline void close_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ inline void commit_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-// Until at most `Pending` of this thread's groups are under way.
+// Waits until at most `Pending` of this thread's copy groups are in flight.
 template <int Pending>
-__device__ inline void await_copy_groups() {
+__device__ inline void wait_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-__device__ inline void await_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ inline void wait_all_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Loads four 8x8 matrices; each lane names one row of one of them.
 template <bool Transpose>
-__device__ inline void load_matrices(uint32_t (&m)[4], const Octet* row) {
+__device__ inline void ldmatrix(uint32_t (&m)[4], const Bf16x8* row) {
   if constexpr (Transpose) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
@@ -57,7 +57,7 @@ __device__ inline void load_matrices(uint32_t (&m)[4], const Octet* row) {
 }
 
 // c[16x8] += a[16x16] * b[16x8]
-__device__ inline void multiply(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+__device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
       "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])

@@ -1,88 +1,91 @@
-// A vision tower's ops that treat each patch by itself. blockIdx.x is the patch.
+// A vision tower's per-patch ops. blockIdx.x is the patch.
 #include "../vision.h"
 #include "launch.cuh"
 
 namespace tandem {
 namespace {
 
-constexpr int kThreads = 128, kMostPairs = 64;
+constexpr int kThreads = 128, kMaxPairs = 64;
 
-__global__ void cut_kernel(const Cutting job) {
-  follow_earlier_kernels();
-  const Place place = job.places[blockIdx.x];
-  for (int i = threadIdx.x; i < job.width; i += kThreads) {
-    const int line = i / job.side, color = line / job.side;
-    const float value = color < 3 ? job.value(place, color, line % job.side, i % job.side) : 0;
-    job.out[int64_t{blockIdx.x} * job.width + i] = narrow(value);
+__global__ void patchify_kernel(const PatchifyParams params) {
+  wait_for_prior_kernels();
+  const PatchPosition position = params.positions[blockIdx.x];
+  for (int i = threadIdx.x; i < params.width; i += kThreads) {
+    const int line = i / params.side, color = line / params.side;
+    const float value =
+        color < 3 ? params.value(position, color, line % params.side, i % params.side) : 0;
+    params.out[int64_t{blockIdx.x} * params.width + i] = to_act(value);
   }
 }
 
 __device__ float block_sum(float x, float (&of_warp)[32]) {
   const int lane = threadIdx.x % 32;
-  x = lane_sum(x);
+  x = warp_sum(x);
   if (lane == 0) of_warp[threadIdx.x / 32] = x;
   __syncthreads();
-  return lane_sum(lane < blockDim.x / 32 ? of_warp[lane] : 0);
+  return warp_sum(lane < blockDim.x / 32 ? of_warp[lane] : 0);
 }
 
-// A thread has one octet, or none.
-__global__ void __launch_bounds__(1024) layer_norm_kernel(const LayerNorm job) {
+// A thread has one vec, or none.
+__global__ void __launch_bounds__(1024) layer_norm_kernel(const LayerNormParams params) {
   __shared__ float sums[32], squares[32];
-  const bool has_one = threadIdx.x < job.width / 8;
-  const int64_t own = int64_t{blockIdx.x} * (job.width / 8) + threadIdx.x;
-  Octet weight, bias;
-  if (has_one) weight = octets(job.weight)[threadIdx.x], bias = octets(job.bias)[threadIdx.x];
-  follow_earlier_kernels();
-  WideOctet x{};
-  if (has_one && job.residual) x = octets(job.residual)[own];
-  if (has_one && job.delta) {
-    const Octet delta = octets(job.delta)[own];
-    for (int j = 0; j < 8; ++j) x.at[j] += widen(delta.at[j]);
-    if (job.residual) octets(job.residual)[own] = x;
+  const bool has_one = threadIdx.x < params.width / 8;
+  const int64_t own = int64_t{blockIdx.x} * (params.width / 8) + threadIdx.x;
+  Bf16x8 weight, bias;
+  if (has_one) {
+    weight = as_vecs(params.weight)[threadIdx.x], bias = as_vecs(params.bias)[threadIdx.x];
+  }
+  wait_for_prior_kernels();
+  F32x8 x{};
+  if (has_one && params.residual) x = as_vecs(params.residual)[own];
+  if (has_one && params.delta) {
+    const Bf16x8 delta = as_vecs(params.delta)[own];
+    for (int j = 0; j < 8; ++j) x.at[j] += to_float(delta.at[j]);
+    if (params.residual) as_vecs(params.residual)[own] = x;
   }
   float sum = 0, square = 0;
   for (const float value : x.at) sum += value;
-  const float mean = block_sum(sum, sums) / job.width;
+  const float mean = block_sum(sum, sums) / params.width;
   for (float& value : x.at) value -= mean, square += value * value;
-  const float scale = rsqrtf(block_sum(has_one ? square : 0, squares) / job.width + job.eps);
+  const float scale = rsqrtf(block_sum(has_one ? square : 0, squares) / params.width + params.eps);
   if (!has_one) return;
-  Octet y;
+  Bf16x8 y;
   for (int j = 0; j < 8; ++j) {
-    y.at[j] = narrow(x.at[j] * scale * widen(weight.at[j]) + widen(bias.at[j]));
+    y.at[j] = to_act(x.at[j] * scale * to_float(weight.at[j]) + to_float(bias.at[j]));
   }
-  octets(job.out)[own] = y;
+  as_vecs(params.out)[own] = y;
 }
 
-// A thread has one octet, of all the rows end to end.
+// A thread has one vec, of all the rows end to end.
 template <bool Exact>
-__global__ void activate_kernel(Octet* all, Gate gate, int64_t count) {
-  follow_earlier_kernels();
+__global__ void activate_kernel(Bf16x8* all, Gate gate, int64_t count) {
+  wait_for_prior_kernels();
   const int64_t own = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   if (own >= count) return;
-  Octet octet = all[own];
-  for (Bf16& value : octet.at) {
-    const float x = widen(value);
-    value = narrow(Exact ? 0.5f * x * erfcf(-0.70710678f * x)
+  Bf16x8 vec = all[own];
+  for (Bf16& value : vec.at) {
+    const float x = to_float(value);
+    value = to_act(Exact ? 0.5f * x * erfcf(-0.70710678f * x)
                          : __fdividef(x, 1 + __expf(-x * (gate.linear + gate.cubic * x * x))));
   }
-  all[own] = octet;
+  all[own] = vec;
 }
 
-// The first threads find the patch's angles. Then each turns eight pairs of a query or key.
-__global__ void rotate_kernel(const PatchRotation job) {
-  __shared__ float sin[kMostPairs], cos[kMostPairs];
-  follow_earlier_kernels();
-  const int pairs = job.head_dim / 2, parts = pairs / 8, own = threadIdx.x;
-  if (own < pairs) sincosf(job.angle(job.places[blockIdx.x], own), &sin[own], &cos[own]);
+// The first threads find the patch's angles. Then each rotates eight pairs of a query or key.
+__global__ void vision_rope_kernel(const VisionRopeParams params) {
+  __shared__ float sin[kMaxPairs], cos[kMaxPairs];
+  wait_for_prior_kernels();
+  const int pairs = params.head_dim / 2, parts = pairs / 8, own = threadIdx.x;
+  if (own < pairs) sincosf(params.angle(params.positions[blockIdx.x], own), &sin[own], &cos[own]);
   __syncthreads();
-  Octet* row = octets(job.qkv) + int64_t{blockIdx.x} * 3 * job.heads * 2 * parts;
-  for (int i = own; i < 2 * job.heads * parts; i += blockDim.x) {
-    Octet* first = row + i / parts * 2 * parts + i % parts;
-    Octet low = first[0], high = first[parts];
+  Bf16x8* row = as_vecs(params.qkv) + int64_t{blockIdx.x} * 3 * params.heads * 2 * parts;
+  for (int i = own; i < 2 * params.heads * parts; i += blockDim.x) {
+    Bf16x8* first = row + i / parts * 2 * parts + i % parts;
+    Bf16x8 low = first[0], high = first[parts];
     for (int j = 0, pair = i % parts * 8; j < 8; ++j, ++pair) {
-      const float x = widen(low.at[j]), y = widen(high.at[j]);
-      low.at[j] = narrow(x * cos[pair] - y * sin[pair]);
-      high.at[j] = narrow(y * cos[pair] + x * sin[pair]);
+      const float x = to_float(low.at[j]), y = to_float(high.at[j]);
+      low.at[j] = to_act(x * cos[pair] - y * sin[pair]);
+      high.at[j] = to_act(y * cos[pair] + x * sin[pair]);
     }
     first[0] = low, first[parts] = high;
   }
@@ -90,26 +93,28 @@ __global__ void rotate_kernel(const PatchRotation job) {
 
 }  // namespace
 
-void cut_patches(const Cutting& job, int patches) { launch(cut_kernel, patches, kThreads, job); }
+void patchify(const PatchifyParams& params, int patches) {
+  launch(patchify_kernel, patches, kThreads, params);
+}
 
-void layer_norm(const LayerNorm& job, int rows) {
-  require_octets(job.width);
-  if (job.width > 8192) throw std::invalid_argument("a LayerNorm is at most 8,192 wide");
-  launch(layer_norm_kernel, rows, ceil_div(job.width, 256) * 32, job);
+void layer_norm(const LayerNormParams& params, int rows) {
+  require_multiple_of_8(params.width);
+  if (params.width > 8192) throw std::invalid_argument("a LayerNorm is at most 8,192 wide");
+  launch(layer_norm_kernel, rows, ceil_div(params.width, 256) * 32, params);
 }
 
 void activate(Bf16* x, Activation kind, int width, int rows) {
-  require_octets(width);
+  require_multiple_of_8(width);
   const int64_t count = int64_t{rows} * (width / 8);
   launch(kind == kGelu ? activate_kernel<true> : activate_kernel<false>, (count + 511) / 512, 512,
-         octets(x), gate_of(kind), count);
+         as_vecs(x), gate_of(kind), count);
 }
 
-void rotate_patches(const PatchRotation& job, int patches) {
-  if (job.head_dim % 16 || job.head_dim > 2 * kMostPairs) {
+void vision_rope(const VisionRopeParams& params, int patches) {
+  if (params.head_dim % 16 || params.head_dim > 2 * kMaxPairs) {
     throw std::invalid_argument("the head size must be a multiple of 16, up to 128");
   }
-  launch(rotate_kernel, patches, 160, job);  // one turn each, for 16 heads of 80
+  launch(vision_rope_kernel, patches, 160, params);  // one pass, for 16 heads of 80
 }
 
 }  // namespace tandem
