@@ -1,4 +1,4 @@
-"""The ops of csrc/attention.h, which read and write the KV cache."""
+"""The ops of csrc/attention.h and csrc/mla.h, which read and write the KV cache."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from tandem.ops.tensor import Tensor
 
 @dataclass(frozen=True)
 class RopeParams:
-    """What is done to one layer's queries and keys on their way to attention."""
+    """How one layer's queries and keys are normed and rotated before attention."""
 
     frequencies: Tensor  # [head_dim / 2] float32, radians per position
     scale: float
@@ -17,29 +17,40 @@ class RopeParams:
     q_norm: Tensor | None = None  # an RMSNorm of each head before the rotation, or of a latent
     k_norm: Tensor | None = None
     eps: float = 1e-6
-    spatial_pairs: int = 0  # 3D RoPE: so many follow height and width in turn, and the rest time
+    spatial_pairs: int = 0  # 3D RoPE: this many alternate height and width; the rest use time
 
 
 @dataclass(frozen=True)
 class LatentQueries:
-    absorbed: Tensor  # [tokens * heads, rank], which meets the latents
-    rotated: Tensor  # [tokens * heads, rope_dim], which meets the rotated keys
+    """The queries of multi-head latent attention (MLA), with the keys' up-projection absorbed."""
+
+    absorbed: Tensor  # [tokens * heads, rank], multiplied with the cached latents
+    rotated: Tensor  # [tokens * heads, rope_dim], multiplied with the rotated keys
     heads: int
-    scale: float  # of the scores
+    scale: float  # the softmax scale
 
 
 class AttentionKernels:
-    """A part of `Kernels`."""
+    """The attention ops of `Kernels`."""
 
     _c: CallRecorder
     _workspace: tuple[Tensor, bool]
 
     def rope_cache(
-        self, bound: BoundBatch, qkv: Tensor, how: RopeParams, pool: Tensor, layer: int, tokens: int
+        self,
+        bound: BoundBatch,
+        qkv: Tensor,
+        rope: RopeParams,
+        pool: Tensor,
+        layer: int,
+        tokens: int,
     ) -> None:
         """Rotates the queries in place, and writes the rotated keys and the values to the pool."""
-        rotation = (how.frequencies, how.scale, how.interleaved, how.q_norm, how.k_norm, how.eps)
-        self._c.rope_cache(bound.addresses, qkv, *rotation, how.spatial_pairs, pool, layer, tokens)
+        rotation = (rope.frequencies, rope.scale, rope.interleaved)
+        norm = (rope.q_norm, rope.k_norm, rope.eps)
+        self._c.rope_cache(
+            bound.addresses, qkv, *rotation, *norm, rope.spatial_pairs, pool, layer, tokens
+        )
 
     def attention(
         self,
@@ -59,21 +70,27 @@ class AttentionKernels:
         self,
         bound: BoundBatch,
         x: Tensor,  # [tokens, query_rank + rank + rope_dim]
-        how: RopeParams,
+        rope: RopeParams,
         queries: Tensor | None,  # [tokens, query_rank]
         pool: Tensor,
         layer: int,
         tokens: int,
     ) -> None:
-        """Norms the first part into `queries`. The pool gets the second normed, the last turned."""
-        rotation = (how.frequencies, how.scale, how.interleaved, how.q_norm, how.k_norm, how.eps)
-        self._c.cache_latents(bound.addresses, x, *rotation, queries, pool, layer, tokens)
+        """Norms x's first part into `queries`. Caches the second normed, and the last rotated."""
+        rotation = (rope.frequencies, rope.scale, rope.interleaved)
+        norm = (rope.q_norm, rope.k_norm, rope.eps)
+        self._c.cache_latents(bound.addresses, x, *rotation, *norm, queries, pool, layer, tokens)
 
     def split_queries(
-        self, bound: BoundBatch, x: Tensor, how: RopeParams, out: tuple[Tensor, Tensor], tokens: int
+        self,
+        bound: BoundBatch,
+        x: Tensor,
+        rope: RopeParams,
+        out: tuple[Tensor, Tensor],
+        tokens: int,
     ) -> None:
         """Cuts each head in two and rotates the second part. `out` has a row for each head."""
-        rotation = (how.frequencies, how.scale, how.interleaved)
+        rotation = (rope.frequencies, rope.scale, rope.interleaved)
         self._c.split_queries(bound.addresses, x, *rotation, *out, tokens)
 
     def latent_attention(
@@ -85,7 +102,7 @@ class AttentionKernels:
         shape: StepShape,
         first_key: int = 0,
     ) -> None:
-        """Like `attention`. Each row of `queries.absorbed` becomes its mean of the latents."""
+        """Like `attention`. Each row of `queries.absorbed` becomes its weighted mean of latents."""
         parts = (queries.absorbed, queries.rotated, queries.heads, queries.scale)
         sizes = (shape.entries, shape.decodes, shape.tokens, first_key)
         self._c.latent_attention(bound.addresses, *parts, pool, layer, *sizes, *self._workspace)

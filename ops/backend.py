@@ -12,7 +12,7 @@ from tandem.ops.device import CpuDevice, Device
 from tandem.ops.driver import Driver, DriverError, NoGpu
 from tandem.ops.tensor_library import open_library
 
-_FIRST_DRIVERS = {12: 525, 13: 580}  # by the major versions of CUDA that the extras admit
+_MIN_DRIVER_RELEASES = {12: 525, 13: 580}  # by the major versions of CUDA that the extras admit
 _NVIDIA_EXTRA = ("cuda-bindings", "nvidia-cublas", "nvidia-cuda-nvcc")  # pip records no extras
 
 
@@ -20,13 +20,13 @@ _NVIDIA_EXTRA = ("cuda-bindings", "nvidia-cublas", "nvidia-cuda-nvcc")  # pip re
 class Backend:
     device: DeviceName
     library: LibraryName
-    notice: str = field(default="", compare=False)  # why a GPU that is there goes unused
+    notice: str = field(default="", compare=False)  # why a GPU that is present goes unused
 
     @classmethod
     def choose(cls, device: DeviceName | None, library: LibraryName | None) -> "Backend":
-        """An install that is meant for a GPU does not fall back on the CPU. PyTorch's usual build
-        is for CUDA wherever it is installed, so it does."""
-        installed = _installed(library)
+        """Picks whichever of the two is None. An install that is meant for a GPU does not fall back
+        on the CPU. PyTorch's usual build is for CUDA even on a host with no GPU, so it does."""
+        installed = _find_installed(library)
         if device == "cpu":
             return cls("cpu", installed[0])
         has_extra = all(map(_version, _NVIDIA_EXTRA))
@@ -42,7 +42,7 @@ class Backend:
         return cls("cuda", (for_gpu or installed)[0])
 
     def check_compilers(self) -> None:
-        """Raises at once what `build` would for lack of one."""
+        """Raises now the error that `build` would raise for a missing compiler."""
         locate(self._target())
 
     def build(self) -> Path:
@@ -50,7 +50,7 @@ class Backend:
         return build(self._target())
 
     def open(self, threads: int, deterministic: bool = False, ordinal: int = 0) -> Device:
-        """`ordinal` picks among the visible cards."""
+        """Opens the device. `ordinal` picks among the visible GPUs."""
         library = open_library(self.library, self.device, ordinal)
         if self.device == "cpu":
             return CpuDevice(library, threads)
@@ -70,7 +70,7 @@ def is_built_for_cuda(library: LibraryName) -> bool:
     return bool(version) and not version.endswith("+cpu")
 
 
-def _installed(wanted: LibraryName | None) -> list[LibraryName]:
+def _find_installed(wanted: LibraryName | None) -> list[LibraryName]:
     names: list[LibraryName] = [wanted] if wanted else ["paddle", "torch"]
     if installed := [name for name in names if find_spec(name)]:
         return installed
@@ -81,27 +81,27 @@ def _installed(wanted: LibraryName | None) -> list[LibraryName]:
 
 
 def _check_gpu(is_installed: bool) -> None:
-    """Of several faults it names the one that is hardest to put right."""
+    """Raises if the GPU is unusable, naming the problem that is hardest to fix."""
     driver = Driver()
-    card, bindings = driver.current_gpu(), _version("cuda-bindings")
-    if card.capability < MIN_CAPABILITY:
+    gpu, bindings = driver.current_gpu(), _version("cuda-bindings")
+    if gpu.capability < MIN_CAPABILITY:
         raise DriverError(
             "the {} has compute capability {}.{}, and the kernels need {}.{} or more; choose "
             "another card with CUDA_VISIBLE_DEVICES".format(
-                card.name, *card.capability, *MIN_CAPABILITY
+                gpu.name, *gpu.capability, *MIN_CAPABILITY
             )
         )
     major, minor = driver.cuda_version()
-    needed = int(bindings.partition(".")[0]) if bindings else max(_FIRST_DRIVERS)
+    needed = int(bindings.partition(".")[0]) if bindings else max(_MIN_DRIVER_RELEASES)
     if major < needed:
         raise DriverError(
-            f"the driver of the {card.name} supports CUDA {major}.{minor}, and CUDA {needed} is "
-            f"needed; upgrade the driver to release {_FIRST_DRIVERS[needed]} or later"
+            f"the driver of the {gpu.name} supports CUDA {major}.{minor}, and CUDA {needed} is "
+            f"needed; upgrade the driver to release {_MIN_DRIVER_RELEASES[needed]} or later"
         )
     if not (is_installed and bindings):
         extra = "nvidia" if is_built_for_cuda("paddle") else "cuda"
         raise DriverError(
-            f"this install cannot use the {card.name}; add the extra {extra}, as with "
+            f"this install cannot use the {gpu.name}; add the extra {extra}, as with "
             f"pip install '.[{extra}]'"
         )
 

@@ -7,7 +7,8 @@ import numpy as np
 from tandem.core.sampling_params import MAX_BIASES, MAX_END_TOKENS, MAX_PHRASE_TOKENS
 from tandem.ops.tensor import Tensor
 
-_PHRASES = np.dtype([("size", "i4"), ("data", "i4", MAX_PHRASE_TOKENS)])
+_TOKEN_SEQUENCES = np.dtype([("size", "i4"), ("data", "i4", MAX_PHRASE_TOKENS)])
+# A request's sampling and stopping parameters. Mirrors Settings in csrc/batch.h.
 SETTINGS = np.dtype(
     [
         ("seed", "u8"),
@@ -31,8 +32,8 @@ SETTINGS = np.dtype(
         ("end_tokens", "i4", MAX_END_TOKENS),
         ("bias_tokens", "i4", MAX_BIASES),
         ("bias_values", "f4", MAX_BIASES),
-        ("stop_sequences", _PHRASES),
-        ("bad_words", _PHRASES),
+        ("stop_sequences", _TOKEN_SEQUENCES),
+        ("bad_words", _TOKEN_SEQUENCES),
     ],
     align=True,
 )
@@ -73,6 +74,8 @@ class StepBuffers:
 
 @dataclass(frozen=True)
 class BoundBatch:
+    """A batch whose buffers `Kernels.bind` has checked, so that ops take them as one argument."""
+
     batch: InputBatch
     buffers: StepBuffers
     block_size: int
@@ -82,13 +85,13 @@ class BoundBatch:
 
 @dataclass(frozen=True)
 class MultimodalMerge:
-    """What puts pictures among a step's tokens."""
+    """The buffers that merge pictures' embeddings into a step's token embeddings."""
 
     cache: Tensor  # [rows, hidden], the embeddings of pictures' tokens
-    marks: Tensor  # [tokens, 4] int32, as in core.plan.Sights
-    firsts: Tensor  # [entries] int32: where each one's marks start, or -1
+    marks: Tensor  # [tokens, 4] int32, as in EncoderInputs
+    firsts: Tensor  # [entries] int32: where each entry's marks start, or -1
     text_rows: Tensor  # [tokens] int32: token_rows, but -1 for pictures and their markers
-    vision_rows: Tensor  # [tokens] int32: token_rows for those alone
+    vision_rows: Tensor  # [tokens] int32: token_rows for those alone, else -1
 
 
 @dataclass(frozen=True)
@@ -99,4 +102,4 @@ class StepShape:
     decodes: int
     sampled: int
     tokens: int
-    multimodal_merge: MultimodalMerge | None = None  # if it has pictures
+    multimodal_merge: MultimodalMerge | None = None  # if the step has pictures

@@ -22,7 +22,7 @@ from tandem.ops.toolchain import Compiler, CudaToolkit, NoCompiler, find_cuda, f
 
 SOURCES = Path(__file__).parent.parent / "csrc"
 MIN_CAPABILITY = (8, 0)
-_COMMON = ("-std=c++17", "-O3")
+_COMMON_FLAGS = ("-std=c++17", "-O3")
 
 
 def cache_folder() -> Path:
@@ -37,10 +37,12 @@ def cache_folder() -> Path:
 
 @dataclass(frozen=True)
 class Target:
-    folder: str  # of csrc/
+    """What to compile for. Its repr is part of the cache key."""
+
+    folder: str  # cpu or cuda, under csrc/
     flags: tuple[str, ...]
-    machine: str = ""  # what the flags leave unsaid
-    also: tuple[str, ...] = field(default=(), repr=False)  # flags that leave the key as it is
+    machine: str = ""  # what -march=native stands for on this host
+    extra_flags: tuple[str, ...] = field(default=(), repr=False)  # not part of the key
 
     @classmethod
     def cpu(cls) -> "Target":
@@ -54,10 +56,10 @@ class Target:
         own = "{}{}".format(*capability)
         arch = os.environ.get("TANDEM_CUDA_ARCH") or own
         code = "-gencode=arch=compute_90a,code=sm_90a" if arch == "90" else f"-arch=sm_{arch}"
-        # The driver would translate an earlier card's code itself, but not a later nvcc's.
+        # The driver would translate an earlier GPU's PTX itself, but not from a newer nvcc.
         is_earlier = arch.isdecimal() and int(arch) < int(own)
-        also = (f"-gencode=arch=compute_{arch},code=sm_{own}",) if is_earlier else ()
-        return cls("cuda", (code, f"-DTANDEM_ARCH={arch}"), also=also)
+        extra_flags = (f"-gencode=arch=compute_{arch},code=sm_{own}",) if is_earlier else ()
+        return cls("cuda", (code, f"-DTANDEM_ARCH={arch}"), extra_flags=extra_flags)
 
     def sources(self) -> list[Path]:
         files = [*SOURCES.iterdir(), *(SOURCES / self.folder).iterdir()]
@@ -65,7 +67,8 @@ class Target:
 
     def key(self) -> str:
         """Equal for builds that may exchange KV blocks, whatever compiled them."""
-        digest = hashlib.sha256(repr((self, _COMMON, metadata.version("apache-tvm-ffi"))).encode())
+        settings = (self, _COMMON_FLAGS, metadata.version("apache-tvm-ffi"))
+        digest = hashlib.sha256(repr(settings).encode())
         for path in self.sources():
             digest.update(path.name.encode() + path.read_bytes())
         return f"{self.folder}-{digest.hexdigest()[:16]}"
@@ -80,19 +83,19 @@ def locate(target: Target) -> Path:
         if built := list(folder.glob(f"{key}-*.so")):
             return max(built, key=os.path.getmtime)
         raise
-    versions = (cxx.version, cuda and (cuda.nvcc.version, cuda.cublas_version), target.also)
+    versions = (cxx.version, cuda and (cuda.nvcc.version, cuda.cublas_version), target.extra_flags)
     return folder / f"{key}-{hashlib.sha256(repr(versions).encode()).hexdigest()[:8]}.so"
 
 
 def build(target: Target) -> Path:
-    """The compiled library."""
+    """Returns the compiled library, and compiles it if it is not cached."""
     library = locate(target)
     if library.exists():
         return library
     with FileLock(library.with_suffix(".lock")):
         if not library.exists():
             prefix = f"{library.stem}.build-"
-            for unfinished in library.parent.glob(f"{prefix}*"):  # of a process that was stopped
+            for unfinished in library.parent.glob(f"{prefix}*"):  # left by a killed process
                 shutil.rmtree(unfinished, ignore_errors=True)
             with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as work:
                 _compile(target, Path(work)).replace(library)
@@ -100,7 +103,8 @@ def build(target: Target) -> Path:
 
 
 def load(target: Target) -> Module:
-    """The library records no path to a wheel's cuBLASLt, so it serves in any environment."""
+    """Builds and loads the library. It records no path to a wheel's cuBLASLt, so that it works in
+    any environment; that is loaded here first."""
     library = build(target)
     if target.folder == "cuda":
         for path in in_wheels("*/lib/libcublasLt.so.*"):
@@ -114,7 +118,7 @@ def _toolchain(target: Target) -> tuple[Compiler, CudaToolkit | None]:
 
 def _compile(target: Target, work: Path) -> Path:
     cxx, cuda = _toolchain(target)
-    host = [*cxx.command, *_COMMON, "-fPIC", "-fvisibility=hidden", "-pthread"]
+    host = [*cxx.command, *_COMMON_FLAGS, "-fPIC", "-fvisibility=hidden", "-pthread"]
     host += [f"-I{path}" for path in libinfo.include_paths()]
     # tvm_ffi has loaded its library by the time that ours needs it, so no path is recorded.
     link = [f"-L{Path(libinfo.find_libtvm_ffi()).parent}", "-ltvm_ffi"]
@@ -122,10 +126,11 @@ def _compile(target: Target, work: Path) -> Path:
         compilers = {".cc": [*host, *target.flags]}
         linker = [*cxx.command, "-pthread"]
     else:
-        linker = [*cuda.nvcc.command, *target.flags, *target.also]
+        linker = [*cuda.nvcc.command, *target.flags, *target.extra_flags]
         if not shutil.which("g++"):  # nvcc's own choice
             linker.append(f"-ccbin={cxx.command[0]}")
-        device = [*linker, *_COMMON, "-Xcompiler=-fPIC,-fvisibility=hidden", *cuda.compile_flags]
+        device = [*linker, *_COMMON_FLAGS, "-Xcompiler=-fPIC,-fvisibility=hidden"]
+        device += cuda.compile_flags
         compilers = {".cc": [*host, "-DTANDEM_CUDA"], ".cu": [*device, "-DTANDEM_CUDA"]}
         link += cuda.link_flags
 
@@ -139,8 +144,8 @@ def _compile(target: Target, work: Path) -> Path:
 
 
 def _run_all(commands: list[list[str]]) -> None:
-    """One for each core at a time. The pool only waits: this thread starts them all, so none can
-    start after a signal's handler has looked for the children to kill."""
+    """Runs the commands, one per core at a time. The pool only waits: this thread starts them all,
+    so none can start after a signal handler has looked for the children to kill."""
     cores = os.cpu_count() or 1
     running: set[Future[None]] = set()
     with ThreadPoolExecutor(cores) as pool:

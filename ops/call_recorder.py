@@ -1,4 +1,4 @@
-"""The compiled library's functions, whose calls a thread can record in place of making them."""
+"""Calls the compiled library's functions, or records the calls for a replay on the CPU."""
 
 import threading
 from collections.abc import Callable
@@ -10,7 +10,8 @@ Call = tuple[object, ...]  # a function, and then its arguments
 
 
 class CallRecorder(threading.local):
-    """Each thread has its own attributes. So while one records, the others' calls still run."""
+    """Has the library's functions as attributes. It is thread-local, so while one thread records,
+    the others' calls still run."""
 
     def __init__(self, module: Module) -> None:
         self._module = module
@@ -20,7 +21,7 @@ class CallRecorder(threading.local):
         function, recorded = getattr(self._module, name), self._recorded
         if recorded is not None:
             return lambda *arguments: recorded.append((function, *arguments))
-        setattr(self, name, function)  # the next call need not come here
+        setattr(self, name, function)  # so that the next call skips __getattr__
         return function
 
     def record(self, work: Callable[[], None]) -> list[Call]:

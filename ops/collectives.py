@@ -11,40 +11,40 @@ from tandem.ops.tensor import Tensor
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """One rank's hold on the others."""
+    """One rank's handle on its tensor-parallel group. csrc/collectives.h mirrors it."""
 
     rank: int
     size: int
-    link: int  # the address of shared memory, or an NCCL communicator
+    comm: int  # the address of shared memory, or an NCCL communicator
     functions: tuple[int, ...] = (0, 0, 0)  # NCCL's all-gather, all-reduce and error string
-    owner: object = None  # keeps the link alive
+    owner: object = None  # keeps the shared memory alive
 
     @cached_property
-    def packed(self) -> bytes:
-        return struct.pack("qqPPPP", self.rank, self.size, self.link, *self.functions)
+    def as_bytes(self) -> bytes:
+        return struct.pack("qqPPPP", self.rank, self.size, self.comm, *self.functions)
 
 
 AbortGroup = Callable[[], object]  # ends a group's waits with an error; any thread may call it
 
 
 class CollectiveKernels:
-    """A part of `Kernels`. Every rank gets the same bits."""
+    """The collectives of `Kernels`. Every rank gets the same bits."""
 
     _c: CallRecorder
     _workspace: tuple[Tensor, bool]
     group: ProcessGroup | None = None  # from Device.join
 
     def all_reduce(self, x: Tensor, tokens: int) -> None:
-        """x = the sum of all ranks' x; from the first to the last, if it must be deterministic."""
+        """x = the sum of all ranks' x, added in rank order under --deterministic."""
         if self.group:
-            self._c.all_reduce(self.group.packed, x, tokens, *self._workspace)
+            self._c.all_reduce(self.group.as_bytes, x, tokens, *self._workspace)
 
     def all_gather(self, part: Tensor, out: Tensor, rows: int) -> None:
-        """out = all ranks' parts side by side, the last moved left until they fit. In float32."""
+        """out = all ranks' float32 parts side by side. The last ones overlap if out is narrower."""
         assert self.group
-        self._c.all_gather(self.group.packed, part, out, rows, *self._workspace)
+        self._c.all_gather(self.group.as_bytes, part, out, rows, *self._workspace)
 
     def barrier(self) -> None:
-        """What comes after this, comes after all that any rank did before it."""
+        """Later work on any rank runs after all that every rank launched before this."""
         if self.group:
-            self._c.barrier(self.group.packed, *self._workspace)
+            self._c.barrier(self.group.as_bytes, *self._workspace)

@@ -27,12 +27,13 @@ from tandem.ops.tensor_library import TensorLibrary
 _STREAM = runtime.cudaStream_t(runtime.cudaStreamPerThread)
 _ANY_DIRECTION = runtime.cudaMemcpyKind.cudaMemcpyDefault
 _RING_BYTES = 32 << 20
-_MOST_LOAD_THREADS = 8
-_CONTEXT_BYTES = 512 << 20  # about
+_MAX_LOAD_THREADS = 8
+_CONTEXT_BYTES = 512 << 20  # roughly what a CUDA context takes
 _HANDLE_BYTES = 64  # CUDA_IPC_HANDLE_SIZE; only some versions of cuda-bindings expose the field
 
 
-def _call(result: tuple[Any, ...]) -> Any:
+def _check(result: tuple[Any, ...]) -> Any:
+    """Returns a runtime call's values, or raises for its status."""
     error, *values = result
     if error != runtime.cudaError_t.cudaSuccess:
         runtime.cudaGetLastError()  # or a later launch would report it again
@@ -40,16 +41,16 @@ def _call(result: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def _allocating(result: tuple[Any, ...], size: int, gpu_uuid: GpuInfo) -> Any:
-    """`_call`, for what takes `size` bytes of the card."""
+def _check_allocation(result: tuple[Any, ...], size: int, gpu: GpuInfo) -> Any:
+    """Like `_check`, for a call that allocates `size` bytes on the GPU."""
     if result[0] != runtime.cudaError_t.cudaErrorMemoryAllocation:
-        return _call(result)
+        return _check(result)
     runtime.cudaGetLastError()
+    free, total = format_gib(Driver().free_bytes(gpu)), format_gib(gpu.total_bytes)
     raise TandemError(
-        f"the {gpu_uuid.name} has {format_gib(Driver().free_bytes(gpu_uuid))} of its {format_gib(gpu_uuid.total_bytes)} "
-        f"free, too little for the next {size >> 20:,} MiB; stop other programs that nvidia-smi "
-        "shows, use fewer actors, --quantization or a lower --max-num-batched-tokens, or use "
-        "--device cpu"
+        f"the {gpu.name} has {free} of its {total} free, too little for the next "
+        f"{size >> 20:,} MiB; stop other programs that nvidia-smi shows, use fewer actors, "
+        "--quantization or a lower --max-num-batched-tokens, or use --device cpu"
     )
 
 
@@ -62,15 +63,15 @@ class CudaDevice(Device):
     def __init__(
         self, library: TensorLibrary, threads: int, deterministic: bool, ordinal: int
     ) -> None:
-        """With `ordinal` 0, a caller that has made another card current stays on that."""
+        """With `ordinal` 0, a caller that has made another GPU current stays on that one."""
         self.gpu: GpuInfo = Driver().gpus()[ordinal] if ordinal else Driver().current_gpu()
-        self.load_threads = min(threads, _MOST_LOAD_THREADS)
-        _allocating(runtime.cudaSetDevice(self.gpu.ordinal), _CONTEXT_BYTES, self.gpu)
+        self.load_threads = min(threads, _MAX_LOAD_THREADS)
+        _check_allocation(runtime.cudaSetDevice(self.gpu.ordinal), _CONTEXT_BYTES, self.gpu)
         super().__init__(library, Target.cuda(self.gpu.capability), 64 << 20, deterministic)
         # Copies are asynchronous only through pinned memory.
-        self._ring = self.staging(_RING_BYTES)  # uploads take turns in it
+        self._ring = self.staging(_RING_BYTES)  # a ring buffer for uploads
         self._ring_used = 0
-        self._landings: defaultdict[int, list[HostArray]] = defaultdict(list)  # idle, by size
+        self._idle_buffers: defaultdict[int, list[HostArray]] = defaultdict(list)  # pinned, by size
 
     @property
     def description(self) -> str:
@@ -78,7 +79,7 @@ class CudaDevice(Device):
 
     def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
         tensor = self.empty(shape, dtype)
-        _call(runtime.cudaMemsetAsync(tensor.data_ptr(), 0, size_in_bytes(tensor), _STREAM))
+        _check(runtime.cudaMemsetAsync(tensor.data_ptr(), 0, size_in_bytes(tensor), _STREAM))
         self.synchronize()
         return tensor
 
@@ -99,21 +100,21 @@ class CudaDevice(Device):
             _copy(address + first, pinned.ctypes.data, len(part))
 
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[HostArray]]:
-        landings = []
+        buffers = []
         for tensor in tensors:
             size = size_in_bytes(tensor)
-            idle = self._landings[size]
-            landings.append(idle.pop() if idle else self.staging(size))
-            _copy(landings[-1].ctypes.data, tensor.data_ptr(), size)
-        event = _call(runtime.cudaEventCreateWithFlags(runtime.cudaEventDisableTiming))
-        _call(runtime.cudaEventRecord(event, _STREAM))
+            idle = self._idle_buffers[size]
+            buffers.append(idle.pop() if idle else self.staging(size))
+            _copy(buffers[-1].ctypes.data, tensor.data_ptr(), size)
+        event = _check(runtime.cudaEventCreateWithFlags(runtime.cudaEventDisableTiming))
+        _check(runtime.cudaEventRecord(event, _STREAM))
 
         def wait() -> list[HostArray]:
-            _call(runtime.cudaEventSynchronize(event))
-            _call(runtime.cudaEventDestroy(event))
-            for landing in landings:
-                self._landings[len(landing)].append(landing)
-            return [landing.copy() for landing in landings]
+            _check(runtime.cudaEventSynchronize(event))
+            _check(runtime.cudaEventDestroy(event))
+            for buffer in buffers:
+                self._idle_buffers[len(buffer)].append(buffer)
+            return [buffer.copy() for buffer in buffers]
 
         return wait
 
@@ -121,35 +122,35 @@ class CudaDevice(Device):
         return plain
 
     def allocate(self, size: int) -> Memory:
-        memory = Memory(_allocating(runtime.cudaMalloc(size), size, self.gpu))
+        memory = Memory(_check_allocation(runtime.cudaMalloc(size), size, self.gpu))
         weakref.finalize(memory, _free, self.gpu.ordinal, memory.address).atexit = False
         return memory
 
     def staging(self, size: int) -> HostArray:
-        address = _call(runtime.cudaMallocHost(size))
+        address = _check(runtime.cudaMallocHost(size))
         array = host_bytes(address, size)
         weakref.finalize(array, runtime.cudaFreeHost, address)
         return array
 
     def memory(self) -> tuple[int, int]:
-        free, total = _call(runtime.cudaMemGetInfo())
+        free, total = _check(runtime.cudaMemGetInfo())
         return free, total
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
         work()  # kernels and cuBLASLt set themselves up on first use, which a capture forbids
         mode = runtime.cudaStreamCaptureMode.cudaStreamCaptureModeThreadLocal
-        with _no_collection():
-            _call(runtime.cudaStreamBeginCapture(_STREAM, mode))
+        with _gc_disabled():
+            _check(runtime.cudaStreamBeginCapture(_STREAM, mode))
             try:
                 work()
             finally:
-                graph = _call(runtime.cudaStreamEndCapture(_STREAM))
-        executable = _call(runtime.cudaGraphInstantiate(graph, 0))
-        _call(runtime.cudaGraphDestroy(graph))
-        _call(runtime.cudaGraphUpload(executable, _STREAM))
+                graph = _check(runtime.cudaStreamEndCapture(_STREAM))
+        executable = _check(runtime.cudaGraphInstantiate(graph, 0))
+        _check(runtime.cudaGraphDestroy(graph))
+        _check(runtime.cudaGraphUpload(executable, _STREAM))
 
         def replay() -> None:
-            _call(runtime.cudaGraphLaunch(executable, _STREAM))
+            _check(runtime.cudaGraphLaunch(executable, _STREAM))
 
         weakref.finalize(replay, runtime.cudaGraphExecDestroy, executable)
         return replay
@@ -161,66 +162,67 @@ class CudaDevice(Device):
     def create_rendezvous(self, ranks: int) -> Rendezvous:
         return Rendezvous(Nccl().unique_id())
 
-    def join(self, meeting: Rendezvous, rank: int, ranks: int) -> AbortGroup:
-        self.kernels.group, abandon = Nccl().join(meeting.token, rank, ranks)
-        return abandon
+    def join(self, rendezvous: Rendezvous, rank: int, ranks: int) -> AbortGroup:
+        self.kernels.group, abort = Nccl().join(rendezvous.token, rank, ranks)
+        return abort
 
     def bind_thread(self) -> None:
-        _call(runtime.cudaSetDevice(self.gpu.ordinal))
+        _check(runtime.cudaSetDevice(self.gpu.ordinal))
 
     def synchronize(self) -> None:
-        _call(runtime.cudaStreamSynchronize(_STREAM))
+        _check(runtime.cudaStreamSynchronize(_STREAM))
 
     def is_busy(self) -> bool:
         return runtime.cudaStreamQuery(_STREAM)[0] == runtime.cudaError_t.cudaErrorNotReady
 
     def exclusive(self) -> AbstractContextManager[object]:
-        if self.kernels.group:  # a rank has its card to itself
+        if self.kernels.group:  # a rank has its GPU to itself
             return nullcontext()
         return FileLock(cache_folder() / f"card-{gpu_uuid()}.lock")
 
 
 def gpu_uuid() -> str:
-    """The thread's current one. Ray renumbers cards, so only the UUID says whether two actors
-    share one."""
-    properties = _call(runtime.cudaGetDeviceProperties(_call(runtime.cudaGetDevice())))
+    """Identifies the thread's current GPU. Ray renumbers GPUs, so only the UUID says whether two
+    actors share one."""
+    properties = _check(runtime.cudaGetDeviceProperties(_check(runtime.cudaGetDevice())))
     return bytes(properties.uuid.bytes).hex()
 
 
 def _free(ordinal: int, address: int) -> None:
-    """On whichever thread drops it. If that has no context, CUDA would make one on card 0."""
+    """Runs on any thread. If that has no context, CUDA would make one on GPU 0."""
     if driver.cuCtxGetDevice()[0] != driver.CUresult.CUDA_SUCCESS:
         runtime.cudaSetDevice(ordinal)
     runtime.cudaFree(address)
 
 
 @contextmanager
-def _no_collection() -> Iterator[None]:
+def _gc_disabled() -> Iterator[None]:
     """Freeing an earlier engine's memory would break a capture."""
-    was_on = gc.isenabled()
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        if was_on:
+        if was_enabled:
             gc.enable()
 
 
 def _copy(target: int, source: int, size: int) -> None:
-    _call(runtime.cudaMemcpyAsync(target, source, size, _ANY_DIRECTION, _STREAM))
+    _check(runtime.cudaMemcpyAsync(target, source, size, _ANY_DIRECTION, _STREAM))
 
 
 def share(memory: Memory) -> bytes:
     """A handle by which another process on this host can open memory from `allocate`."""
-    handle = _call(runtime.cudaIpcGetMemHandle(memory.address))
+    handle = _check(runtime.cudaIpcGetMemHandle(memory.address))
     return host_bytes(handle.getPtr(), _HANDLE_BYTES).tobytes()
 
 
 def open_shared(shared: bytes) -> Memory:
-    """Raises RuntimeError if this card cannot reach it. It stays open while the result lives."""
+    """Opens a handle from `share`, for as long as the result lives. Raises RuntimeError if this GPU
+    cannot reach the memory."""
     handle = runtime.cudaIpcMemHandle_t()
     host_bytes(handle.getPtr(), _HANDLE_BYTES)[:] = np.frombuffer(shared, np.uint8)
     flags = runtime.cudaIpcMemLazyEnablePeerAccess
-    memory = Memory(_call(runtime.cudaIpcOpenMemHandle(handle, flags)))
+    memory = Memory(_check(runtime.cudaIpcOpenMemHandle(handle, flags)))
     weakref.finalize(memory, runtime.cudaIpcCloseMemHandle, memory.address)
     return memory

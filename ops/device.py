@@ -48,11 +48,11 @@ class Device(ABC):
     """Work runs in the order in which a thread asks for it, but maybe after the call returns."""
 
     name: DeviceName
-    activations: DType  # and the KV cache
+    activations: DType  # also the KV cache's type
     asynchronous: bool
     ridge_tokens: int  # about this many tokens' arithmetic takes as long as reading the weights
     gpu: GpuInfo | None = None
-    load_threads = 0  # that may fill weights beside the thread that builds a model
+    load_threads = 0  # how many may fill weights while another thread builds the model
 
     def __init__(
         self, library: TensorLibrary, target: Target, workspace_bytes: int, deterministic: bool
@@ -64,7 +64,7 @@ class Device(ABC):
 
     @property
     def description(self) -> str:
-        """The device, the card if there is one, and the tensor library."""
+        """The device, the GPU if there is one, and the tensor library."""
         return f"{self.name}, {self.library.name}"
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Tensor:
@@ -73,7 +73,7 @@ class Device(ABC):
 
     @abstractmethod
     def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
-        """Ready for any thread."""
+        """A zeroed tensor, which any thread may use at once."""
 
     def from_array(self, array: Array, dtype: DType = "bfloat16") -> Tensor:
         """A copy of the library's tensor."""
@@ -81,14 +81,14 @@ class Device(ABC):
         return tensor
 
     def copy_array(self, array: Array, target: Tensor) -> None:
-        """From a contiguous tensor of the library. Any thread may call it, and it waits."""
+        """Copies a contiguous tensor of the library, and waits. Any thread may call it."""
         source = from_dlpack(array)
         if (source.shape, source.dtype) != (target.shape, target.dtype):
             raise ValueError(f"{source.dtype} {source.shape} is not {target.dtype} {target.shape}")
         self._copy_now(target.data_ptr(), source.data_ptr(), size_in_bytes(source))
 
     def fetch(self, tensor: Tensor) -> HostArray:
-        """Its bytes. Unlike `download` it waits, and holds no pinned memory afterwards."""
+        """A tensor's bytes. Unlike `download` it waits, and holds no pinned memory afterwards."""
         data = np.empty(size_in_bytes(tensor), np.uint8)
         self._copy_now(data.ctypes.data, tensor.data_ptr(), len(data))
         return data
@@ -97,6 +97,7 @@ class Device(ABC):
     def _copy_now(self, target: int, source: int, size: int) -> None: ...
 
     def put(self, ids: NDArray[np.int32]) -> Tensor:
+        """A new int32 tensor with these values."""
         tensor = self.zeros(ids.shape, "int32")
         self.write(tensor, ids)
         return tensor
@@ -137,21 +138,23 @@ class Device(ABC):
 
     @abstractmethod
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """A faster way to repeat `work`, which must do nothing but launch kernels."""
+        """Returns a faster way to repeat `work`, a CUDA graph on a GPU. `work` must do nothing but
+        launch kernels."""
 
     @abstractmethod
     def graph_sizes(self, rows: int) -> list[int]:
         """The decode batches, of at most `rows`, that are worth recording. Ascending."""
 
     @abstractmethod
-    def create_rendezvous(self, ranks: int) -> Rendezvous: ...
+    def create_rendezvous(self, ranks: int) -> Rendezvous:
+        """Rank 0 calls it, and passes the result to the other ranks."""
 
     @abstractmethod
-    def join(self, meeting: Rendezvous, rank: int, ranks: int) -> AbortGroup:
+    def join(self, rendezvous: Rendezvous, rank: int, ranks: int) -> AbortGroup:
         """Makes this device one of a group, for the kernels' collectives."""
 
     def bind_thread(self) -> None:  # noqa: B027
-        """Lets the calling thread use this device. On the first card, all threads can already."""
+        """Lets the calling thread use this device. On the first GPU, all threads can already."""
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for the calling thread's work."""
@@ -179,7 +182,7 @@ class CpuDevice(Device):
         super().__init__(library, Target.cpu(), workspace_bytes=256, deterministic=True)
         self._module.set_threads(threads)
         self._arenas: list[Memory] = []  # the matrices lie end to end in these
-        self._spare = range(0)  # addresses in the last
+        self._spare = range(0)  # free addresses in the last arena
 
     def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
         return from_dlpack(self.library.zeros(shape, dtype))
@@ -196,17 +199,17 @@ class CpuDevice(Device):
 
     def matrix(self, plain: Tensor) -> Tensor:
         shape = (self._module.padded_rows(plain.shape[0]), plain.shape[1])
-        arranged = self.kernels.tensor_at(self._reserve(2 * math.prod(shape)), shape, "bfloat16")
-        self._module.repack(plain, arranged)
-        return arranged
+        repacked = self.kernels.tensor_at(self._reserve(2 * math.prod(shape)), shape, "bfloat16")
+        self._module.repack(plain, repacked)
+        return repacked
 
     def allocate_weights(self, count: int, size: int) -> Tensor:
         return self._module.view_bytes(self._reserve(count * size), (count, size))
 
     def _reserve(self, size: int) -> int:
         if size > len(self._spare):
-            self._arenas.append(arena := self.allocate(room := max(size, _ARENA_BYTES)))
-            self._spare = range(arena.address, arena.address + room)
+            self._arenas.append(arena := self.allocate(arena_size := max(size, _ARENA_BYTES)))
+            self._spare = range(arena.address, arena.address + arena_size)
         address, self._spare = self._spare.start, self._spare[size:]
         return address
 
@@ -226,23 +229,23 @@ class CpuDevice(Device):
         return state.available, state.total
 
     def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """One call, which needs no GIL. So the actor's other threads do not hold up a step."""
+        """The replay is one call without the GIL, so other threads do not hold up a step."""
         return partial(self._module.replay, convert(self.kernels.record_calls(work)))
 
     def graph_sizes(self, rows: int) -> list[int]:
-        """With no gaps, since padding costs a CPU as much as real rows do."""
+        """Every size up to 4, since padding costs a CPU as much as real rows do."""
         return list(range(1, min(rows, 4) + 1))
 
     def create_rendezvous(self, ranks: int) -> Rendezvous:
-        """The memory has no name, so it goes with the last rank, however that ends."""
+        """The shared memory has no name, so it is freed with the last rank, however that exits."""
         file = os.memfd_create("tandem-ranks")
         os.ftruncate(file, self._module.shared_bytes(ranks))
         return Rendezvous(files=[file])
 
-    def join(self, meeting: Rendezvous, rank: int, ranks: int) -> AbortGroup:
-        [file] = meeting.files
+    def join(self, rendezvous: Rendezvous, rank: int, ranks: int) -> AbortGroup:
+        [file] = rendezvous.files
         shared = np.frombuffer(mmap.mmap(file, 0), np.uint8)
         os.close(file)
         self.kernels.group = group = ProcessGroup(rank, ranks, shared.ctypes.data, owner=shared)
-        abandon = self._module.abort_group
-        return lambda: abandon(group.packed)
+        abort = self._module.abort_group
+        return lambda: abort(group.as_bytes)

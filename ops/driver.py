@@ -1,4 +1,4 @@
-"""What NVIDIA's driver says of this machine's cards.
+"""What NVIDIA's driver says of this machine's GPUs.
 
 It needs only the standard library, since an install for the CPU has no cuda-bindings, and since
 the Makefile runs this file before anything is installed. It then exits with 1 if there is no GPU.
@@ -25,19 +25,19 @@ class DriverError(Exception):
 
 
 class NoGpu(DriverError):
-    """There is no driver, or it shows no card."""
+    """There is no driver, or it shows no GPU."""
 
 
 @dataclass(frozen=True)
 class GpuInfo:
-    ordinal: int  # among the visible cards
+    ordinal: int  # among the visible GPUs
     name: str
     capability: tuple[int, int]
     total_bytes: int
 
 
 class Driver:
-    """Once one is made, CUDA_VISIBLE_DEVICES is fixed for this process."""
+    """libcuda, through ctypes. Creating one fixes CUDA_VISIBLE_DEVICES for this process."""
 
     def __init__(self) -> None:
         absent = NoGpu("no NVIDIA driver was found; install one, or give the container its GPUs")
@@ -55,23 +55,23 @@ class Driver:
         self._check(status)
 
     def cuda_version(self) -> tuple[int, int]:
-        """The newest that it supports."""
+        """The newest CUDA version that the driver supports."""
         self._check(self._cuda.cuDriverGetVersion(byref(version := c_int())))
         return version.value // 1000, version.value % 1000 // 10
 
     def gpus(self) -> list[GpuInfo]:
         self._check(self._cuda.cuDeviceGetCount(byref(count := c_int())))
-        return [self._card(ordinal) for ordinal in range(count.value)]
+        return [self._describe_gpu(ordinal) for ordinal in range(count.value)]
 
     def current_gpu(self) -> GpuInfo:
-        """The first, unless the calling thread already works on another."""
+        """The first GPU, unless the calling thread already works on another."""
         has_context = self._cuda.cuCtxGetDevice(byref(device := c_int())) == 0
-        return self._card(device.value if has_context else 0)
+        return self._describe_gpu(device.value if has_context else 0)
 
-    def free_bytes(self, card: GpuInfo) -> int:
-        """Beside a context of this process, which ends here unless the process uses the card.
-        0 if there is no room for that."""
-        cuda, device, context = self._cuda, self._device(card.ordinal), c_void_p()
+    def free_bytes(self, gpu: GpuInfo) -> int:
+        """The GPU's free memory once this process has a context on it, or 0 if no context fits. The
+        context ends here unless the process already uses the GPU."""
+        cuda, device, context = self._cuda, self._device(gpu.ordinal), c_void_p()
         if (status := cuda.cuDevicePrimaryCtxRetain(byref(context), device)) == _OUT_OF_MEMORY:
             return 0
         self._check(status)
@@ -84,7 +84,7 @@ class Driver:
         self._check(status)
         return free.value
 
-    def _card(self, ordinal: int) -> GpuInfo:
+    def _describe_gpu(self, ordinal: int) -> GpuInfo:
         cuda, device = self._cuda, self._device(ordinal)
         name, major, minor, total = ctypes.create_string_buffer(256), c_int(), c_int(), c_size_t()
         self._check(cuda.cuDeviceGetName(name, len(name), device))

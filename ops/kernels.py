@@ -15,6 +15,7 @@ from tandem.ops.batch import BoundBatch, InputBatch, MultimodalMerge, StepBuffer
 from tandem.ops.call_recorder import Call, CallRecorder
 from tandem.ops.collectives import CollectiveKernels
 from tandem.ops.moe import MoeKernels
+from tandem.ops.quant_gemm import QuantGemmKernels
 from tandem.ops.tensor import DType, Module, Tensor, from_dlpack
 from tandem.ops.vision import VisionKernels
 
@@ -24,14 +25,14 @@ class DraftVocabulary:
     """The tokens that a proposer's logits are for, if not all of the model's."""
 
     ids: Tensor  # [size] int32, ascending
-    places: Tensor  # [the model's vocabulary] int32: where each is in `ids`, or -1
+    indices: Tensor  # [the model's vocabulary] int32: where each is in `ids`, or -1
 
 
-def _parts(vocabulary: DraftVocabulary | None) -> tuple[Tensor | None, Tensor | None]:
-    return (vocabulary.ids, vocabulary.places) if vocabulary else (None, None)
+def _vocabulary_tensors(vocabulary: DraftVocabulary | None) -> tuple[Tensor | None, Tensor | None]:
+    return (vocabulary.ids, vocabulary.indices) if vocabulary else (None, None)
 
 
-class Kernels(AttentionKernels, MoeKernels, CollectiveKernels, VisionKernels):
+class Kernels(AttentionKernels, CollectiveKernels, MoeKernels, QuantGemmKernels, VisionKernels):
     def __init__(self, module: Module, workspace: Tensor, deterministic: bool) -> None:
         self._c = CallRecorder(module)
         self._workspace = (workspace, deterministic)  # [bytes] uint8
@@ -40,7 +41,7 @@ class Kernels(AttentionKernels, MoeKernels, CollectiveKernels, VisionKernels):
         """The functions that `work` would call, each with its arguments. None of them runs."""
         return self._c.record(work)
 
-    # Bookkeeping and sampling: csrc/batch_ops.h, csrc/sampling.h and csrc/reasoning_budget.h.
+    # The batch and sampling: csrc/batch_ops.h, csrc/sampling.h and csrc/reasoning_budget.h.
 
     def bind(
         self, batch: InputBatch, buffers: StepBuffers, block_size: int, width: int
@@ -62,15 +63,18 @@ class Kernels(AttentionKernels, MoeKernels, CollectiveKernels, VisionKernels):
         masks: Tensor | None = None,  # [slots, vocab / 32] int32, for the rows with a grammar
     ) -> None:
         """Writes `scores` for the rows with penalties, biases or masks. [slots, vocab] float32."""
-        self._c.penalize(bound.addresses, logits, scores, entries, *_parts(vocabulary), masks)
+        self._c.penalize(
+            bound.addresses, logits, scores, entries, *_vocabulary_tensors(vocabulary), masks
+        )
 
     def sample(self, bound: BoundBatch, logits: Tensor, scores: Tensor, entries: int) -> None:
-        """Draws a token for each slot, lets `think` replace it, and gives its logprob under the
-        unadjusted logits."""
+        """Draws a token for each slot, applies the reasoning budget, and gives the token's logprob
+        under the unadjusted logits."""
         self._c.sample(bound.addresses, logits, scores, entries)
 
     def verify(self, bound: BoundBatch, entries: int) -> None:
-        """Counts the samples that stand: up to the first that differs from its draft."""
+        """Counts the accepted samples: up to and including the first that differs from its
+        draft."""
         self._c.verify(bound.addresses, entries)
 
     def stop(self, bound: BoundBatch, entries: int) -> None:
@@ -90,7 +94,7 @@ class Kernels(AttentionKernels, MoeKernels, CollectiveKernels, VisionKernels):
     def gather_prompt_targets(
         self, bound: BoundBatch, entry: int, first: int, packed: Tensor, targets: Tensor, count: int
     ) -> None:
-        """For an entry's tokens from its `first` on: their places in the pack, and their next."""
+        """For an entry's tokens from `first` on: each one's packed index, and the next token."""
         self._c.gather_prompt_targets(bound.addresses, entry, first, packed, targets, count)
 
     def top_logprobs(
@@ -105,10 +109,10 @@ class Kernels(AttentionKernels, MoeKernels, CollectiveKernels, VisionKernels):
         """out[first + r] = targets[r], then the counts[r] likeliest tokens. -1 skips a row."""
         self._c.top_logprobs(logits, targets, counts, *out, first, rows)
 
-    # Drafting: csrc/spec_decode.h and csrc/mtp.h. `states` is [blocks, hidden].
+    # Speculative decoding: csrc/spec_decode.h and csrc/mtp.h. `states` is [blocks, hidden].
 
     def draft_ngram(self, bound: BoundBatch, entries: int) -> None:
-        """Drafts what followed each row's last tokens where they stood before."""
+        """Drafts what followed an earlier occurrence of each row's last tokens."""
         self._c.draft_ngram(bound.addresses, entries)
 
     def begin_drafts(self, target: BoundBatch, proposer: BoundBatch, entries: int) -> None:
@@ -126,7 +130,7 @@ class Kernels(AttentionKernels, MoeKernels, CollectiveKernels, VisionKernels):
     ) -> None:
         """Samples one more draft a row, and advances the proposer past it."""
         batches = (target.addresses, proposer.addresses)
-        self._c.draft(*batches, logits, scores, entries, *_parts(vocabulary))
+        self._c.draft(*batches, logits, scores, entries, *_vocabulary_tensors(vocabulary))
 
     def load_hidden_states(
         self, bound: BoundBatch, hidden: Tensor, states: Tensor, out: Tensor, tokens: int
@@ -158,10 +162,11 @@ class Kernels(AttentionKernels, MoeKernels, CollectiveKernels, VisionKernels):
         self._c.embed(ids, table, out, tokens)
 
     def multimodal_merge(
-        self, bound: BoundBatch, parts: MultimodalMerge, residual: Tensor, entries: int, tokens: int
+        self, bound: BoundBatch, merge: MultimodalMerge, residual: Tensor, entries: int, tokens: int
     ) -> None:
-        """Gives the marked tokens their embeddings and coordinates, and divides the token rows."""
-        self._c.multimodal_merge(bound.addresses, *vars(parts).values(), residual, entries, tokens)
+        """Gives the marked tokens their embeddings and coordinates, and splits the token rows into
+        text and vision."""
+        self._c.multimodal_merge(bound.addresses, *vars(merge).values(), residual, entries, tokens)
 
     def gather(self, indices: Tensor, x: Tensor, out: Tensor, count: int) -> None:
         """out[i] = x[indices[i]], except where the index is negative."""
@@ -202,7 +207,7 @@ class Kernels(AttentionKernels, MoeKernels, CollectiveKernels, VisionKernels):
     def tensor_at(
         self, address: int, shape: Sequence[int], dtype: DType, owner: object = None
     ) -> Tensor:
-        """It keeps `owner` alive, which must keep the memory."""
+        """A tensor over raw memory. It keeps `owner` alive, which must keep the memory."""
         return self._c.tensor_at(address, tuple(shape), dtype, owner)
 
     # KV pools: engine/kv_cache/kv_layout.py.
@@ -220,7 +225,7 @@ class Kernels(AttentionKernels, MoeKernels, CollectiveKernels, VisionKernels):
         target: tuple[Tensor, Sequence[int], int],
         values: int,
     ) -> None:
-        """So many values of each plane. A side is a view of [layers, blocks, planes, values], its
-        blocks, and its first value."""
+        """Copies `values` values of each plane. A side is a view of [layers, blocks, planes,
+        values], its block ids, and its first value."""
         sides = [(v, from_dlpack(np.array(ids, np.int32)), at) for v, ids, at in (source, target)]
         self._c.copy_blocks(*sides[0], *sides[1], values)

@@ -1,4 +1,4 @@
-"""The ops of csrc/quant_gemm.h and csrc/moe.h: quantized and grouped matmul, and routing."""
+"""The ops of a mixture of experts: routing and combining (csrc/moe.h), and the grouped GEMM."""
 
 from dataclasses import dataclass
 
@@ -9,33 +9,18 @@ from tandem.ops.tensor import Tensor
 
 @dataclass(frozen=True)
 class Routing:
-    """Which experts a step's tokens go to. Token t has the rows from t * chosen, best first."""
+    """Which experts a step's tokens go to. Token t has the rows from t * top_k, best first."""
 
-    topk_weights: Tensor  # [tokens, chosen] float32, the experts' scores
+    topk_weights: Tensor  # [tokens, top_k] float32, the experts' scores
     counts: Tensor  # [experts] int32, zero between layers
     expert_rows: Tensor  # [experts, tokens] int32, each expert's rows, valid up to its count
 
 
 class MoeKernels:
-    """A part of `Kernels`."""
+    """The mixture-of-experts ops of `Kernels`."""
 
     _c: CallRecorder
     _workspace: tuple[Tensor, bool]
-
-    def quant_weight_bytes(self, outputs: int, inputs: int, bits: int) -> int:
-        return self._c.quant_weight_bytes(outputs, inputs, bits)
-
-    def quantize_weight(self, plain: Tensor, matrices: QuantWeights, index: int) -> None:
-        """Quantizes [outputs, inputs] bfloat16 into a place that holds zeros."""
-        self._c.quantize_weight(plain, matrices.bits, matrices.data, index)
-
-    def quant_gemm(
-        self, x: Tensor, weights: QuantWeights, bias: Tensor | None, out: Tensor, tokens: int
-    ) -> None:
-        """Like `matmul`. With n matrices, a token has n rows of x and of out, one for each."""
-        self._c.quant_gemm(
-            x, weights.data, weights.bits, bias, out, tokens, None, None, 0, 1, *self._workspace
-        )
 
     def moe_gemm(
         self,
@@ -46,10 +31,10 @@ class MoeKernels:
         tokens: int,
         spread: bool,
     ) -> None:
-        """Each row of out comes from its expert and the same row of x, or if `spread`, its
-        token's."""
-        chosen = routing.topk_weights.shape[1]
-        rows = (routing.counts, routing.expert_rows, chosen, chosen if spread else 1)
+        """Each row of out is its expert's product with the same row of x. If `spread`, x has only
+        one row for each token, which all its experts read."""
+        top_k = routing.topk_weights.shape[1]
+        rows = (routing.counts, routing.expert_rows, top_k, top_k if spread else 1)
         self._c.quant_gemm(
             x, weights.data, weights.bits, None, out, tokens, *rows, *self._workspace
         )
@@ -60,7 +45,7 @@ class MoeKernels:
         logits: Tensor,  # [tokens, 2 * experts] float32, two parts to add up; overwritten
         bias: Tensor | None,  # [experts] float32
         sigmoid: bool,
-        groups: tuple[int, int],  # how many there are, and how many a token may choose from
+        groups: tuple[int, int],  # groups of experts: in all, and that a token may choose from
         routing: Routing,
         tokens: int,
     ) -> None:
@@ -73,13 +58,13 @@ class MoeKernels:
         token_rows: Tensor,
         results: Tensor,
         routing: Routing,
-        least_total: float | None,
+        min_total: float | None,
         scale: float,
-        adds: bool,
+        accumulate: bool,
         out: Tensor,
         tokens: int,
     ) -> None:
-        """out = scale * the sum of share * result / max(sum of shares, least_total), plus out if
-        it `adds`. Ends the routing."""
+        """out = scale * sum(weight * result) / max(sum(weight), min_total), with no division for
+        None. With `accumulate` it adds to out. Resets the routing's counts."""
         lists = (routing.topk_weights, routing.counts)
-        self._c.moe_combine(token_rows, results, *lists, least_total, scale, adds, out, tokens)
+        self._c.moe_combine(token_rows, results, *lists, min_total, scale, accumulate, out, tokens)

@@ -18,10 +18,10 @@ class _UniqueId(ctypes.Structure):
 
 class Nccl:
     def __init__(self) -> None:
-        # A group lies on one host, so no other need reach the ports on which its ranks meet.
+        # A group lies on one host, so no other need reach its bootstrap ports.
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         try:
-            self._library = ctypes.CDLL(os.environ.get("TANDEM_NCCL") or _find())
+            self._library = ctypes.CDLL(os.environ.get("TANDEM_NCCL") or _find_library())
         except OSError as error:
             raise TandemError(
                 f"tensor parallel on GPUs needs NCCL ({error}); install nvidia-nccl-cu12 or "
@@ -30,18 +30,17 @@ class Nccl:
         self._library.ncclGetErrorString.restype = c_char_p
 
     def unique_id(self) -> bytes:
-        self._check(self._library.ncclGetUniqueId(byref(made := _UniqueId())))
-        return bytes(made)
+        self._check(self._library.ncclGetUniqueId(byref(unique_id := _UniqueId())))
+        return bytes(unique_id)
 
     def join(self, unique_id: bytes, rank: int, size: int) -> tuple[ProcessGroup, AbortGroup]:
-        """On the thread's current card. It returns when all ranks have called it."""
-        nccl, link, meeting = self._library, c_void_p(), _UniqueId.from_buffer_copy(unique_id)
-        self._check(nccl.ncclCommInitRank(byref(link), size, meeting, rank))
+        """Joins on the thread's current GPU. It returns when all ranks have called it."""
+        nccl, comm, id_struct = self._library, c_void_p(), _UniqueId.from_buffer_copy(unique_id)
+        self._check(nccl.ncclCommInitRank(byref(comm), size, id_struct, rank))
         functions = (nccl.ncclAllGather, nccl.ncclAllReduce, nccl.ncclGetErrorString)
         addresses = tuple(ctypes.cast(function, c_void_p).value or 0 for function in functions)
-        return ProcessGroup(rank, size, link.value or 0, addresses), partial(
-            nccl.ncclCommAbort, link
-        )
+        group = ProcessGroup(rank, size, comm.value or 0, addresses)
+        return group, partial(nccl.ncclCommAbort, comm)
 
     def _check(self, result: int) -> None:
         if result:
@@ -49,6 +48,6 @@ class Nccl:
             raise TandemError(f"NCCL could not start: {reason}; NCCL_DEBUG=WARN makes it say more")
 
 
-def _find() -> str:
+def _find_library() -> str:
     """The wheel's, which a tensor library for CUDA loads too, or else the system's."""
     return str(next(iter(in_wheels(f"*/lib/{_NAME}")), _NAME))

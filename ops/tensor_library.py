@@ -34,7 +34,7 @@ class TensorLibrary(Protocol):
         """End to end along the first axis."""
 
     def part(self, array: Array, axis: int, span: range) -> Array:
-        """Perhaps without a copy."""
+        """A slice along one axis, perhaps without a copy."""
 
     def rows(self, array: Array, ids: list[int]) -> Array: ...
 
@@ -43,7 +43,7 @@ class Paddle:
     name: LibraryName = "paddle"
 
     def __init__(self, device: DeviceName, ordinal: int) -> None:
-        """A build for CUDA makes its default card the current one in every op, even on the host.
+        """A build for CUDA makes its default GPU the current one in every op, even on the host.
         That is the first, so a process that works on another, or on none, defaults to the CPU."""
         if ordinal:
             os.environ.update(FLAGS_selected_gpus=str(ordinal))  # read by the import
@@ -109,5 +109,5 @@ class Torch:
 
 
 def open_library(name: LibraryName, device: DeviceName, ordinal: int = 0) -> TensorLibrary:
-    """For a process that works on that device and card."""
+    """Imports the library for a process that works on that device and GPU."""
     return Paddle(device, ordinal) if name == "paddle" else Torch()

@@ -14,8 +14,8 @@ from pathlib import Path
 from tandem.core.errors import TandemError
 from tandem.ops.driver import Driver, DriverError
 
-_LEAST_CUDA = 12  # the first to compile for Hopper's own instructions
-_WHEELS_CUDA = 13  # the first whose nvcc comes as a wheel
+_MIN_CUDA = 12  # the first to compile for Hopper's own instructions
+_MIN_WHEEL_CUDA = 13  # the first whose nvcc comes as a wheel
 
 
 class NoCompiler(TandemError):
@@ -29,8 +29,8 @@ class Compiler:
 
     @classmethod
     def of(cls, command: Sequence[str]) -> "Compiler":
-        said = subprocess.run([*command, "--version"], capture_output=True, errors="replace").stdout
-        lines = (line for line in said.splitlines() if re.search(r"\d\.\d", line))
+        run = subprocess.run([*command, "--version"], capture_output=True, errors="replace")
+        lines = (line for line in run.stdout.splitlines() if re.search(r"\d\.\d", line))
         return cls(tuple(command), next(lines, command[0]))
 
 
@@ -47,8 +47,8 @@ def find_cxx() -> Compiler:
     for command in [chosen] if chosen else [["c++"], ["g++"], ["clang++"]]:
         if shutil.which(command[0]):
             return Compiler.of(command)
-    lack = f"CXX names {chosen[0]!r}, which was not found" if chosen else "none was found"
-    raise NoCompiler(f"the kernels need a C++ compiler, and {lack}; install g++ or set CXX")
+    problem = f"CXX names {chosen[0]!r}, which was not found" if chosen else "none was found"
+    raise NoCompiler(f"the kernels need a C++ compiler, and {problem}; install g++ or set CXX")
 
 
 def find_cuda() -> CudaToolkit:
@@ -76,22 +76,22 @@ def in_wheels(pattern: str) -> list[Path]:
 
 
 def _find_nvcc() -> tuple[Compiler, int]:
-    """The first whose code the driver can run, and its major version."""
+    """The first nvcc whose code the driver can run, and its major version."""
     named = [f"{home}/bin/nvcc"] if (home := os.environ.get("CUDA_HOME")) else []
     places = [*named, *map(str, in_wheels("cu*/bin/nvcc")), "nvcc", "/usr/local/cuda/bin/nvcc"]
-    most, lack = None, "none was found"
+    limit, problem = None, "none was found"
     with suppress(DriverError):  # a build for another machine
-        most = Driver().cuda_version()[0]
+        limit = Driver().cuda_version()[0]
     for path in filter(None, map(shutil.which, places)):
         nvcc = Compiler.of([path])
         major = int(match[1]) if (match := re.search(r"release (\d+)", nvcc.version)) else 0
-        if _LEAST_CUDA <= major <= (most or major):
+        if _MIN_CUDA <= major <= (limit or major):
             return nvcc, major
-        lack = f"{path} is for CUDA {major}"
-    wanted = f"from {_LEAST_CUDA} to the driver's {most}" if most else f"{_LEAST_CUDA} or later"
-    wheel = "" if most and most < _WHEELS_CUDA else "install Tandem with the extra nvidia, "
+        problem = f"{path} is for CUDA {major}"
+    wanted = f"from {_MIN_CUDA} to the driver's {limit}" if limit else f"{_MIN_CUDA} or later"
+    wheel = "" if limit and limit < _MIN_WHEEL_CUDA else "install Tandem with the extra nvidia, "
     raise NoCompiler(
-        f"the CUDA kernels need an nvcc for CUDA {wanted}, and {lack}; {wheel}set CUDA_HOME to "
+        f"the CUDA kernels need an nvcc for CUDA {wanted}, and {problem}; {wheel}set CUDA_HOME to "
         "such a toolkit, or use --device cpu"
     )
 

@@ -7,10 +7,10 @@ ACTIVATIONS = ("gelu", "gelu_pytorch_tanh", "quick_gelu")  # by transformers' na
 
 
 class VisionKernels:
-    """A part of `Kernels`.
+    """The vision tower's ops of `Kernels`.
 
-    `places` is [patches, 4] int32: where a patch's first pixel lies and how long its frame's lines
-    are, both in bytes, and then its row and column among the frame's patches.
+    `positions` is [patches, 4] int32: the offset of a patch's first pixel and its frame's line
+    pitch, both in bytes, and then its row and column among the frame's patches.
     """
 
     _c: CallRecorder
@@ -18,14 +18,14 @@ class VisionKernels:
     def patchify(
         self,
         pixels: Tensor,  # [bytes] uint8, RGB
-        places: Tensor,
+        positions: Tensor,
         palette: Tensor,  # [3, 256] float32, what each level of each color stands for
         side: int,
         out: Tensor,
         patches: int,
     ) -> None:
         """A row of out is a patch's red, green and blue squares, and then zeros."""
-        self._c.patchify(pixels, places, palette, side, out, patches)
+        self._c.patchify(pixels, positions, palette, side, out, patches)
 
     def layer_norm(
         self,
@@ -41,19 +41,19 @@ class VisionKernels:
         self._c.layer_norm(residual, delta, weight, bias, eps, out, rows)
 
     def activate(self, x: Tensor, activation: str, rows: int) -> None:
-        """In place."""
+        """Applies one of ACTIVATIONS in place."""
         self._c.activate(x, ACTIVATIONS.index(activation), rows)
 
     def vision_rope(
         self,
         qkv: Tensor,  # [patches, 3 * heads * head_dim]
         heads: int,
-        places: Tensor,
+        positions: Tensor,
         frequencies: Tensor,  # [head_dim / 4] float32
         patches: int,
     ) -> None:
-        """Turns half of each query's and key's pairs by the row, and half by the column."""
-        self._c.vision_rope(qkv, heads, places, frequencies, patches)
+        """2D RoPE: rotates half of each query's and key's pairs by the row, half by the column."""
+        self._c.vision_rope(qkv, heads, positions, frequencies, patches)
 
     def vision_attention(
         self,
