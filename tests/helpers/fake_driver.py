@@ -1,4 +1,4 @@
-"""A machine with made-up GPUs, for all that happens before a kernel runs."""
+"""A fake NVIDIA driver, to test all that happens before a kernel runs."""
 
 import subprocess
 from pathlib import Path
@@ -18,15 +18,15 @@ def build_driver(folder):
 def fake_gpu_env(
     driver, name="NVIDIA H100", capability=90, cuda=13000, total=80, free=(79,), init=0
 ):
-    """Its variables. Sizes are in GiB, and there is a card for each of `free`."""
+    """The environment that configures the driver. Sizes are GiB; each of `free` is one GPU."""
     settings = {
         "NAME": name,
         "CAPABILITY": capability,
         "VERSION": cuda,
         "TOTAL": total * GIB,
         "FREE": " ".join(str(int(size * GIB)) for size in free),
-        "CARDS": len(free),
+        "GPUS": len(free),
         "INIT": init,
     }
-    variables = {f"STAND_IN_{key}": str(value) for key, value in settings.items()}
+    variables = {f"FAKE_DRIVER_{key}": str(value) for key, value in settings.items()}
     return variables | {"LD_LIBRARY_PATH": str(driver.parent)}

@@ -1,3 +1,5 @@
+"""Fixtures that run each op's test on the native and the portable CPU build, or on a GPU."""
+
 import platform
 
 import numpy as np
@@ -9,7 +11,10 @@ from tests.ops.harness import Harness
 ON_GPU = Backend.choose(None, None).device == "cuda"
 
 
-@pytest.fixture(scope="session", params=["default", "portable", *["deterministic"] * ON_GPU])
+@pytest.fixture(
+    scope="session",
+    params=["default", "portable", pytest.param("deterministic", marks=pytest.mark.gpu)],
+)
 def device(request):
     if request.param != "portable":
         return Backend.choose(None, None).open(2, request.param == "deterministic")

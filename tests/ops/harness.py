@@ -27,6 +27,8 @@ def normal(rng, *shape, scale=1.0):
 
 @dataclass
 class Row:
+    """One request of a batch that a test sets up."""
+
     tokens: list
     computed: int = 0
     prompt_length: int | None = None
@@ -63,6 +65,7 @@ class Harness:
         self.device.write(tensor, data)
 
     def poisoned(self, *shape, dtype=None):
+        """Full of NaNs, which show what an op has not written."""
         return self.put(np.full(shape, np.nan), dtype)
 
     def matrix(self, values):

@@ -8,11 +8,11 @@ LAYER = 1
 
 
 class HostKVPool:
-    """`places` are arrays of blocks and of slots. Values there are [places, slabs, dim]."""
+    """`locations` are arrays of blocks and of slots. Values there are [locations, slabs, dim]."""
 
     def __init__(self, harness, shape, dim, is_int8, rope_dim=0):
         *slabs, block_size = shape  # blocks, planes and heads
-        self._rig, self._is_int8 = harness, is_int8
+        self._harness, self._is_int8 = harness, is_int8
         self._act = np.dtype("u2" if harness.device.activations == "bfloat16" else "f4")
         fields = [
             ("vectors", "i1" if is_int8 else self._act, (block_size, dim)),
@@ -23,53 +23,55 @@ class HostKVPool:
         self._bytes = np.full((2, *slabs, slab.itemsize), 255, np.uint8)
         self._slabs = self._bytes.view(slab).reshape(2, slabs[0], -1)[LAYER]
 
-    def fill(self, rng, places):
-        """Returns the vectors and the rotated keys that it made up. bfloat16 holds them exactly."""
-        (block, slot), slabs = places, self._slabs
+    def fill(self, rng, locations):
+        """Writes random vectors and rotated keys, which bfloat16 holds exactly. Returns them."""
+        (block, slot), slabs = locations, self._slabs
         vectors, rotated = (slabs[part][block, :, slot].shape for part in ("vectors", "rotated"))
         if self._is_int8:
             codes = rng.integers(-127, 128, vectors)
             scales = 2.0 ** rng.integers(-8, -5, (*vectors[:2], 1))
             slabs["vectors"][block, :, slot], slabs["scales"][block, :, slot] = codes, scales
         else:
-            slabs["vectors"][block, :, slot] = self._narrow(normal(rng, *vectors))
-        slabs["rotated"][block, :, slot] = self._narrow(normal(rng, *rotated))
-        return self.read(places)[:2]
+            slabs["vectors"][block, :, slot] = self._to_activations(normal(rng, *vectors))
+        slabs["rotated"][block, :, slot] = self._to_activations(normal(rng, *rotated))
+        return self.read(locations)[:2]
 
-    def read(self, places):
+    def read(self, locations):
         """Vectors, rotated keys, and the size of int8's steps."""
-        (block, slot), slabs = places, self._slabs
+        (block, slot), slabs = locations, self._slabs
         vectors, rotated, steps = (slabs[part][block, :, slot] for part in slabs.dtype.names[:3])
-        vectors = vectors * np.float64(steps) if self._is_int8 else self._widen(vectors)
-        return vectors, self._widen(rotated), steps
+        vectors = vectors * np.float64(steps) if self._is_int8 else self._to_float(vectors)
+        return vectors, self._to_float(rotated), steps
 
-    def assert_holds_only(self, places, vectors, rotated=None):
-        got, got_rotated, steps = self.read(places)
+    def assert_holds_only(self, locations, vectors, rotated=None):
+        got, got_rotated, steps = self.read(locations)
         if self._is_int8:  # a GPU has rounded to bfloat16 before, by up to half a step more
             slack = 1.01 if self._act == "u2" else 0.51
             assert np.allclose(127 * steps, np.abs(vectors).max(-1, keepdims=True), rtol=0.01)
             assert (np.abs(got - vectors) <= slack * steps + 1e-20).all()
         else:
-            self._rig.assert_close(got + 1e-20, vectors + 1e-20)  # some are all zeros
+            self._harness.assert_close(got + 1e-20, vectors + 1e-20)  # some are all zeros
         if rotated is not None:
-            self._rig.assert_close(got_rotated, rotated)
+            self._harness.assert_close(got_rotated, rotated)
         for part in self._slabs.dtype.names[:3]:
             field = self._slabs[part]
-            field[places[0], :, places[1]] = np.frombuffer(b"\xff" * field.itemsize, field.dtype)
+            field[locations[0], :, locations[1]] = np.frombuffer(
+                b"\xff" * field.itemsize, field.dtype
+            )
         assert (self._bytes == 255).all()
 
     def upload(self):
-        data, device = self._bytes, self._rig.device
+        data, device = self._bytes, self._harness.device
         shape = data.shape if self._is_int8 else data.view(self._act).shape
         self._tensor = device.zeros(shape, "uint8" if self._is_int8 else device.activations)
         device.write(self._tensor, data)
         return self._tensor
 
     def download(self):
-        self._bytes.reshape(-1)[:] = self._rig.device.download([self._tensor])()[0]
+        self._bytes.reshape(-1)[:] = self._harness.device.download([self._tensor])()[0]
 
-    def _narrow(self, values):
+    def _to_activations(self, values):
         return bfloat16_bits(values) if self._act == "u2" else values
 
-    def _widen(self, values):
+    def _to_float(self, values):
         return np.float64(from_bits(values) if self._act == "u2" else values)

@@ -15,13 +15,13 @@ def swiglu(gate_up):
 
 
 def rotate(heads, positions, frequencies, interleaved):
-    """heads: [tokens, heads, dim]. Each pair is a complex number, and is turned."""
+    """heads: [tokens, heads, dim]. Each pair is a complex number, and is rotated."""
     half = heads.shape[-1] // 2
     real, imaginary = (np.s_[0::2], np.s_[1::2]) if interleaved else (np.s_[:half], np.s_[half:])
     angles = np.float32(positions)[:, None, None] * np.float32(frequencies)
-    turned = (heads[..., real] + 1j * heads[..., imaginary]) * np.exp(1j * np.float64(angles))
+    rotated = (heads[..., real] + 1j * heads[..., imaginary]) * np.exp(1j * np.float64(angles))
     out = np.empty_like(heads)
-    out[..., real], out[..., imaginary] = turned.real, turned.imag
+    out[..., real], out[..., imaginary] = rotated.real, rotated.imag
     return out
 
 
@@ -109,15 +109,15 @@ def distribution(scores, params):
     return softmax(np.where(softmax(x) >= params.min_p * softmax(x).max(), x, -np.inf))
 
 
-def noise(seed, position, vocab):
-    def mix(x):
+def gumbel_noise(seed, position, vocab):
+    def splitmix64(x):
         x = (x ^ x >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
         x = (x ^ x >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
         return x ^ x >> np.uint64(31)
 
     golden = np.array([0x9E3779B97F4A7C15], np.uint64)
-    key = mix(mix(np.array([seed], np.uint64)) + golden * np.uint64(position + 1))
-    bits = mix(key + golden * np.arange(1, vocab + 1, dtype=np.uint64)) >> np.uint64(32)
+    key = splitmix64(splitmix64(np.array([seed], np.uint64)) + golden * np.uint64(position + 1))
+    bits = splitmix64(key + golden * np.arange(1, vocab + 1, dtype=np.uint64)) >> np.uint64(32)
     return -np.log(-np.log1p(-(bits + 0.5) / 2**32))
 
 
@@ -126,7 +126,7 @@ def sample(scores, row, position):
         return scores.argmax()
     with np.errstate(divide="ignore"):
         logprobs = np.log(distribution(scores, row.params))
-    return (logprobs + noise(row.seed, position, len(scores))).argmax()
+    return (logprobs + gumbel_noise(row.seed, position, len(scores))).argmax()
 
 
 def ngram_drafts(row, count):
@@ -140,17 +140,17 @@ def ngram_drafts(row, count):
     return []
 
 
-def think(row, drafts_before, drawn):
+def apply_reasoning_budget(row, drafts_before, drawn):
     """Walks through the output, where the op searches it."""
-    opening, closing, is_on, most = row.reasoning
+    opening, closing, is_on, budget = row.reasoning
     spent = 0
     for index, token in enumerate((row.tokens + row.drafts[:drafts_before])[row.prompt_length :]):
         if is_on and token == closing:
             return drawn
         spent += is_on
         is_on = is_on or (index == 0 and token == opening)
-    return closing if is_on and (spent >= most or drawn in row.end_tokens) else drawn
+    return closing if is_on and (spent >= budget or drawn in row.end_tokens) else drawn
 
 
-def likeliest(logits, count):
+def top_tokens(logits, count):
     return np.argsort(-logits, kind="stable")[:count].tolist()

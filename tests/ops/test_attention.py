@@ -1,3 +1,5 @@
+"""RoPE with the cache write, and paged attention."""
+
 import numpy as np
 import pytest
 
@@ -21,7 +23,7 @@ def scattered_rows(rng, spans, block_size):
     return rows, sum(counts)
 
 
-def places(row, block_size, start=0):
+def cache_locations(row, block_size, start=0):
     positions = np.arange(start, len(row.tokens))
     return np.array(row.blocks)[positions // block_size], positions % block_size
 
@@ -62,7 +64,7 @@ def test_rope_rotates_queries_and_fills_the_cache(
         )
         for part, norm in zip((queries, keys), norms, strict=True)
     )
-    written = np.concatenate([places(row, 16, row.computed) for row in rows], axis=1)
+    written = np.concatenate([cache_locations(row, 16, row.computed) for row in rows], axis=1)
     harness.assert_close(harness.get(qkv).reshape(x.shape)[:-2, :heads], queries)
     pool.download()
     assert is_int8 or (pool.read(written)[0][:, kv_heads:] == values).all()
@@ -81,12 +83,14 @@ BATCHES = {
 }
 
 
-def lay_out(harness, rng, batch, block_size, first_key):
-    """The bound batch, its shape, its number of blocks, and each row's places and new tokens."""
+def make_batch(harness, rng, batch, block_size, first_key):
+    """The bound batch, its shape and block count, and each row's locations and new tokens."""
     width, decodes, prompts = batch
     spans = [(context + first_key, new) for context, new in decodes + prompts]
     rows, blocks = scattered_rows(rng, spans, block_size)
-    work = [(places(row, block_size), new) for row, (_, new) in zip(rows, spans, strict=True)]
+    work = [
+        (cache_locations(row, block_size), new) for row, (_, new) in zip(rows, spans, strict=True)
+    ]
     entries = [(i, width if i < len(decodes) else new) for i, (_, new) in enumerate(spans)]
     if decodes:  # a finished row and a graph's padding run nothing
         rows.append(Row([0], status=RowStatus.STOPPED))
@@ -119,11 +123,11 @@ def test_int8_attention(harness, rng, name, sizes):
 
 
 def check_attention(harness, rng, name, heads, kv_heads, dim, block_size, first_key, is_int8):
-    bound, shape, blocks, work = lay_out(harness, rng, BATCHES[name], block_size, first_key)
+    bound, shape, blocks, work = make_batch(harness, rng, BATCHES[name], block_size, first_key)
     x = normal(rng, shape.tokens, heads + 2 * kv_heads, dim, scale=2)
     pool, expected = HostKVPool(harness, (blocks, 2, kv_heads, block_size), dim, is_int8), []
-    for where, new in work:
-        keys, values = np.split(pool.fill(rng, where)[0][first_key:], 2, axis=1)
+    for locations, new in work:
+        keys, values = np.split(pool.fill(rng, locations)[0][first_key:], 2, axis=1)
         expected += list(oracles.attention(x[len(expected) :][:new, :heads], keys, values))
     qkv, out = harness.put(x.reshape(shape.tokens, -1)), harness.poisoned(shape.tokens, heads * dim)
 

@@ -1,4 +1,4 @@
-"""Which device a start takes and what it says, for each kind of install, driver and card."""
+"""Which device a start takes and what it says, for each kind of install, driver and GPU."""
 
 import ctypes
 import shutil
@@ -42,7 +42,7 @@ FAULTS = {
 
 
 @pytest.fixture
-def given(fake_driver, monkeypatch):
+def fake_host(fake_driver, monkeypatch):
     """Sets up an install on a machine. Nothing is downloaded or compiled there."""
 
     def set_up(install, **hardware):
@@ -50,7 +50,7 @@ def given(fake_driver, monkeypatch):
         monkeypatch.setattr("tandem.ops.backend._version", lambda name: versions.get(name, ""))
         monkeypatch.setattr("tandem.ops.backend.find_spec", lambda name: name in str(versions))
         monkeypatch.setattr("tandem.ops.driver._LIBRARY", str(fake_driver))
-        monkeypatch.setattr(EngineSpec, "provide", lambda _: None)
+        monkeypatch.setattr(EngineSpec, "fetch_and_build", lambda _: None)
         for name, value in fake_gpu_env(fake_driver, **hardware).items():
             monkeypatch.setenv(name, value)
 
@@ -63,7 +63,8 @@ def llama_8b(tmp_path):
     return str(tmp_path)
 
 
-def refusal(config):
+def start_error(config):
+    """The one-line error with which a start is refused."""
     with pytest.raises(TandemError) as raised:
         prepare_spec(config)
     [line] = str(raised.value).splitlines()
@@ -81,20 +82,22 @@ def refusal(config):
         ("cuda and torch", "paddle"),
     ],
 )
-def test_an_install_for_a_gpu_uses_it(given, install, library):
-    given(install)
+def test_an_install_for_a_gpu_uses_it(fake_host, install, library):
+    fake_host(install)
     backend = Backend.choose(None, None)
     assert (backend.device, backend.library, backend.notice) == ("cuda", library, "")
 
 
-def test_bindings_for_cuda_12_need_no_later_driver(given):
-    given("torch for cuda 12", cuda=12040)
+def test_bindings_for_cuda_12_need_no_later_driver(fake_host):
+    fake_host("torch for cuda 12", cuda=12040)
     assert Backend.choose(None, None) == Backend("cuda", "torch")
 
 
 @pytest.mark.parametrize("install", ["cpu", "cpu and torch for the cpu"])
-def test_an_install_for_the_cpu_says_that_it_leaves_a_card_unused(given, install, llama_8b, capsys):
-    given(install)
+def test_an_install_for_the_cpu_says_that_it_leaves_a_gpu_unused(
+    fake_host, install, llama_8b, capsys
+):
+    fake_host(install)
     assert prepare_spec(EngineConfig(model=llama_8b)).device == "cpu"
     assert capsys.readouterr().err == (
         "Using the CPU, since this install cannot use the NVIDIA H100; add the extra cuda, as with "
@@ -104,22 +107,22 @@ def test_an_install_for_the_cpu_says_that_it_leaves_a_card_unused(given, install
     assert not capsys.readouterr().err
 
 
-def test_any_build_serves_on_a_gpu_when_asked_if_it_has_the_bindings(given):
-    given("cpu and torch for the cpu")
+def test_any_build_serves_on_a_gpu_when_asked_if_it_has_the_bindings(fake_host):
+    fake_host("cpu and torch for the cpu")
     assert Backend.choose("cuda", None) == Backend("cuda", "paddle")
-    given("cpu")
+    fake_host("cpu")
     with pytest.raises(TandemError, match="add the extra cuda"):
         Backend.choose("cuda", None)
-    given("paddle for the gpu alone")  # the extra cuda would put the other build over it
+    fake_host("paddle for the gpu alone")  # the extra cuda would put the other build over it
     with pytest.raises(TandemError, match="add the extra nvidia"):
         Backend.choose(None, None)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("install", ["cuda", "gpu"])
-def test_an_install_for_a_gpu_stops_if_it_cannot_use_it(given, install, fault):
+def test_an_install_for_a_gpu_stops_if_it_cannot_use_it(fake_host, install, fault):
     hardware, message = FAULTS[fault]
-    given(install, **hardware)
+    fake_host(install, **hardware)
     with pytest.raises(TandemError, match=f"{message}.*, or use --device cpu$"):
         Backend.choose(None, None)
     assert Backend.choose("cpu", None) == Backend("cpu", "paddle")
@@ -127,9 +130,9 @@ def test_an_install_for_a_gpu_stops_if_it_cannot_use_it(given, install, fault):
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("install", ["cpu", "torch"])
-def test_other_installs_go_on_with_the_cpu_and_say_why(given, install, fault):
+def test_other_installs_go_on_with_the_cpu_and_say_why(fake_host, install, fault):
     hardware, message = FAULTS[fault]
-    given(install, **hardware)
+    fake_host(install, **hardware)
     assert Backend.choose(None, None).device == "cpu"
     with pytest.raises(doctor.Advice, match=f"Using the CPU, since .*{message}"):
         doctor.check_framework(None, None)
@@ -139,19 +142,19 @@ def test_other_installs_go_on_with_the_cpu_and_say_why(given, install, fault):
     ("init", "message"),
     [(NO_DEVICE, "check CUDA_VISIBLE_DEVICES, now '7'"), (STUB_LIBRARY, "no NVIDIA driver")],
 )
-def test_with_no_card_only_an_install_for_a_gpu_says_so(given, monkeypatch, init, message):
+def test_with_no_gpu_only_an_install_for_a_gpu_says_so(fake_host, monkeypatch, init, message):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "7")
     for install in ("cpu", "torch"):
-        given(install, init=init)
+        fake_host(install, init=init)
         assert Backend.choose(None, None).notice == ""
-    given("cuda", init=init)
+    fake_host("cuda", init=init)
     with pytest.raises(TandemError, match=message):
         Backend.choose(None, None)
 
 
-def test_a_model_that_is_too_large_is_refused_with_what_would_fit(given, llama_8b):
-    given("cuda", name="NVIDIA L4", capability=89, total=24, free=[23.5])
-    assert refusal(ServeConfig(model=llama_8b)) == (
+def test_a_model_that_is_too_large_is_refused_with_what_would_fit(fake_host, llama_8b):
+    fake_host("cuda", name="NVIDIA L4", capability=89, total=24, free=[23.5])
+    assert start_error(ServeConfig(model=llama_8b)) == (
         "the model needs at least 16.0 GiB, but each of 2 actors gets 10.8 GiB of the NVIDIA L4's "
         "24.0 GiB; try fewer actors a card (--prefill 0, or a lower --decode, --max-actors or "
         "--actors-per-device), "
@@ -161,37 +164,37 @@ def test_a_model_that_is_too_large_is_refused_with_what_would_fit(given, llama_8
     prepare_spec(ServeConfig(model=llama_8b, prefill=0))
     prepare_spec(ServeConfig(model=llama_8b, quantization="wint8"))
     for room_for_more in ({"max_actors": 2}, {"actors_per_device": 2}):
-        assert "each of 2" in refusal(ServeConfig(model=llama_8b, prefill=0, **room_for_more))
+        assert "each of 2" in start_error(ServeConfig(model=llama_8b, prefill=0, **room_for_more))
         prepare_spec(ServeConfig(model=llama_8b, prefill=0, num_blocks=100, **room_for_more))
 
-    given("cuda", total=12, free=[11.5, 11.5])
-    line = refusal(EngineConfig(model=llama_8b, gpu_memory_utilization=0.7))
+    fake_host("cuda", total=12, free=[11.5, 11.5])
+    line = start_error(EngineConfig(model=llama_8b, gpu_memory_utilization=0.7))
     assert "an actor gets 8.4 GiB" in line and "wint4" in line and "wint8" not in line
     prepare_spec(EngineConfig(model=llama_8b, tensor_parallel_size=2))
 
 
 @pytest.mark.parametrize("free", [0, 20])
-def test_a_card_that_another_program_has_filled_is_refused(given, llama_8b, free):
-    given("cuda", free=[free])
-    assert refusal(ServeConfig(model=llama_8b)).startswith(
+def test_a_gpu_that_another_program_has_filled_is_refused(fake_host, llama_8b, free):
+    fake_host("cuda", free=[free])
+    assert start_error(ServeConfig(model=llama_8b)).startswith(
         f"the NVIDIA H100 has only {free}.0 GiB of its 80.0 GiB free, and the model needs at least "
         "31.9 GiB; stop the other programs"
     )
 
 
-def test_only_the_cards_that_actors_will_take_must_have_room(given, llama_8b, fake_driver):
-    given("cuda", free=[79, 0])
+def test_only_the_gpus_that_actors_will_take_must_have_room(fake_host, llama_8b, fake_driver):
+    fake_host("cuda", free=[79, 0])
     prepare_spec(ServeConfig(model=llama_8b, prefill=0))
     prepare_spec(ServeConfig(model=llama_8b, actors_per_device=2))
-    assert "has only 0.0 GiB" in refusal(ServeConfig(model=llama_8b))
+    assert "has only 0.0 GiB" in start_error(ServeConfig(model=llama_8b))
     assert ctypes.CDLL(fake_driver).contexts() == 0
 
 
-def test_actors_divide_what_other_programs_leave_of_a_card(given, llama_8b, capsys):
-    given("cuda", free=[40])
+def test_actors_divide_what_other_programs_leave_of_a_gpu(fake_host, llama_8b, capsys):
+    fake_host("cuda", free=[40])
     assert prepare_spec(ServeConfig(model=llama_8b)).config.gpu_memory_utilization == 0.5
     assert "the actors divide 50% of it and not 90%" in capsys.readouterr().err
-    given("cuda", free=[79])
+    fake_host("cuda", free=[79])
     assert prepare_spec(ServeConfig(model=llama_8b)).config.gpu_memory_utilization == 0.9
     assert not capsys.readouterr().err
 
@@ -201,9 +204,9 @@ def test_actors_divide_what_other_programs_leave_of_a_card(given, llama_8b, caps
     [("cuda", "cpu", "paddle"), ("gpu", "cuda", "paddle"), ("cuda and torch", "cuda", "torch")],
 )
 def test_a_head_learns_on_a_gpu_only_with_a_build_for_cuda(
-    given, llama_8b, tmp_path, capsys, install, device, library
+    fake_host, llama_8b, tmp_path, capsys, install, device, library
 ):
-    given(install)
+    fake_host(install)
     config = _engine_config(TrainConfig(model=llama_8b, out=tmp_path))
     assert (config.device, config.tensor_library) == (device, library)
     assert ("Using the CPU, since training" in capsys.readouterr().err) == (device == "cpu")
@@ -212,8 +215,8 @@ def test_a_head_learns_on_a_gpu_only_with_a_build_for_cuda(
             _engine_config(TrainConfig(model=llama_8b, out=tmp_path, device="cuda"))
 
 
-def test_the_doctor_names_the_cards(given):
-    given("cuda", free=[79, 79])
+def test_the_doctor_names_the_gpus(fake_host):
+    fake_host("cuda", free=[79, 79])
     assert (
         doctor.check_driver() == "for CUDA 13.0; 2 x NVIDIA H100 (80.0 GiB, compute capability 9.0)"
     )

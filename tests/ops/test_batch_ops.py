@@ -1,3 +1,5 @@
+"""The ops that advance the batch in each step: pack, verify, stop, update and step."""
+
 import random
 
 import pytest
@@ -55,9 +57,9 @@ SIZES = pytest.mark.parametrize(("count", "width"), [(1, 1), (37, 1), (300, 3), 
 def test_pack_lays_tokens_end_to_end(harness, count, width):
     _, bound, entries, _ = random_step(harness, count, width)
     packed, offsets, slots = [], [], []
-    for index, row, most in entries:
+    for index, row, limit in entries:
         offsets.append(len(packed))
-        positions = oracles.positions_to_run(row, most)
+        positions = oracles.positions_to_run(row, limit)
         wanted = [len(packed) + i for i, p in enumerate(positions) if p >= len(row.tokens) - 1]
         slots += wanted + [-1] * (width - len(wanted))
         packed += [(index, p, (row.tokens + row.drafts)[p]) for p in positions]
@@ -88,18 +90,18 @@ def test_verify_stop_update_and_step_advance_each_row(harness, count, width):
 
     batch = {name: harness.get(tensor).tolist() for name, tensor in vars(bound.batch).items()}
     reports, wanted, seen = harness.get(bound.buffers.reports).tolist(), 0, set()
-    for (i, row, most), sampled, report in zip(entries, samples, reports, strict=True):
+    for (i, row, limit), sampled, report in zip(entries, samples, reports, strict=True):
         if row is None:
             assert report == [0, RowStatus.EMPTY, 0, 0]
             continue
-        accepted, status = oracles.accept(row, most, sampled)
+        accepted, status = oracles.accept(row, limit, sampled)
         tokens, taken = row.tokens + accepted, []
         if status in (RowStatus.RUNNING, RowStatus.PAUSED):
             need = -(-min(len(tokens) + width - 1, row.max_length - 1) // BLOCK) - len(row.blocks)
             wanted += need
             taken = free[wanted - need : wanted] if wanted <= len(free) else []
             status = RowStatus.RUNNING if len(taken) == need else RowStatus.PAUSED
-        ran = len(oracles.positions_to_run(row, most))
+        ran = len(oracles.positions_to_run(row, limit))
         drafts = max(row.computed + ran - len(row.tokens), 0)
         assert report == [len(accepted), status, len(taken), drafts]
         assert batch["tokens"][i][: batch["length"][i]] == tokens
@@ -110,3 +112,14 @@ def test_verify_stop_update_and_step_advance_each_row(harness, count, width):
     assert batch["free_head"] == [sum(report[2] for report in reports)]
     if count > 100:  # the random rows reached every outcome, inside accepted drafts too
         assert len(seen) == 8
+
+
+def test_a_row_whose_slots_are_cancelled_stays_where_it_was(harness):
+    bound = harness.batch(
+        [Row([1, 2, 3], computed=2, drafts=[4]), Row([1, 2, 3])], [(0, 2), (1, 3)], 2
+    )
+    harness.set(bound.buffers.slot_tokens, [-1] * 4)
+    harness.kernels.verify(bound, 2)
+    harness.kernels.update(bound, 2)
+    assert harness.get(bound.batch.length).tolist() == [3, 3]
+    assert harness.get(bound.batch.computed).tolist() == [2, 2]

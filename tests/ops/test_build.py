@@ -20,7 +20,7 @@ while [ "$1" != -o ]; do shift; done
 HOPPER = Target("cuda", ("-arch=sm_90",))
 
 
-class Tools:
+class FakeToolchain:
     def __init__(self, folder):
         self.folder = folder
 
@@ -43,7 +43,7 @@ class Tools:
 
 @pytest.fixture
 def tools(tmp_path, monkeypatch, fake_driver):
-    tools, which = Tools(tmp_path), toolchain.shutil.which
+    tools, which = FakeToolchain(tmp_path), toolchain.shutil.which
     monkeypatch.setenv("TANDEM_CACHE_DIR", str(tmp_path / "cache"))
     monkeypatch.setenv("CXX", tools.compiler("bin/c++", "c++ 12.2.0"))
     monkeypatch.setenv("PATH", str(tmp_path / "bin"))
@@ -84,7 +84,7 @@ def test_a_host_with_no_compiler_finds_a_build_made_ahead(tools, monkeypatch):
     tools.nvcc("toolkit", "13.0")
     with monkeypatch.context() as there:
         there.setenv("CUDA_HOME", str(tools.folder / "toolkit"))
-        there.setenv("STAND_IN_INIT", str(NO_DEVICE))
+        there.setenv("FAKE_DRIVER_INIT", str(NO_DEVICE))
         ahead = build(HOPPER), build(Target.cpu())
     assert build(HOPPER) == ahead[0]
     with pytest.raises(TandemError, match=r"need an nvcc .* none was found; install"):
@@ -93,11 +93,11 @@ def test_a_host_with_no_compiler_finds_a_build_made_ahead(tools, monkeypatch):
     assert (build(HOPPER), build(Target.cpu())) == ahead
 
 
-def test_an_earlier_cards_kernels_are_assembled_for_this_one_under_the_same_key(monkeypatch):
+def test_an_earlier_gpus_kernels_are_assembled_for_this_one_under_the_same_key(monkeypatch):
     monkeypatch.setenv("TANDEM_CUDA_ARCH", "80")
     there, here = Target.cuda((8, 0)), Target.cuda((9, 0))
     assert there.key() == here.key()
-    assert (there.also, here.also) == ((), ("-gencode=arch=compute_80,code=sm_90",))
+    assert (there.extra_flags, here.extra_flags) == ((), ("-gencode=arch=compute_80,code=sm_90",))
 
 
 def test_nvcc_is_the_first_that_the_driver_can_run_and_cublas_matches_it(tools, monkeypatch):
@@ -109,13 +109,13 @@ def test_nvcc_is_the_first_that_the_driver_can_run_and_cublas_matches_it(tools, 
     tools.nvcc(".", "11.5")
     with pytest.raises(TandemError, match=r"from 12 to the driver's 13, and .* is for CUDA 11"):
         found()
-    monkeypatch.setenv("STAND_IN_VERSION", "12080")  # which the wheel's nvcc would not help
+    monkeypatch.setenv("FAKE_DRIVER_VERSION", "12080")  # which the wheel's nvcc would not help
     with pytest.raises(TandemError, match=r"CUDA 11; set CUDA_HOME .*, or use --device cpu"):
         found()
-    monkeypatch.setenv("STAND_IN_VERSION", "13000")
+    monkeypatch.setenv("FAKE_DRIVER_VERSION", "13000")
     on_path, in_wheel = tools.nvcc(".", "12.8"), tools.nvcc("wheels/cu13", "13.0")
     assert found() == (in_wheel, True)
-    monkeypatch.setenv("STAND_IN_VERSION", "12080")
+    monkeypatch.setenv("FAKE_DRIVER_VERSION", "12080")
     assert found() == (on_path, False)
     named = tools.nvcc("toolkit", "12.4")
     monkeypatch.setenv("CUDA_HOME", str(tools.folder / "toolkit"))

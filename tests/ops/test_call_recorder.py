@@ -1,3 +1,5 @@
+"""Recording and replaying a step's calls, and the lifetime of the memory that they use."""
+
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor

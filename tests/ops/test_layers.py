@@ -1,3 +1,5 @@
+"""Matmul, the per-token ops, copies of KV blocks, and the bindings' checks."""
+
 import numpy as np
 import pytest
 

@@ -1,3 +1,5 @@
+"""The ops of multi-head latent attention."""
+
 import numpy as np
 import pytest
 
@@ -6,7 +8,7 @@ from tests.ops import oracles
 from tests.ops.conftest import ON_GPU
 from tests.ops.harness import normal
 from tests.ops.host_kv_pool import LAYER, HostKVPool
-from tests.ops.test_attention import lay_out
+from tests.ops.test_attention import make_batch
 
 RANK, ROPE_DIM = 512, 64
 FREQUENCIES = 1e4 ** -np.linspace(0, 1, ROPE_DIM // 2)
@@ -30,17 +32,17 @@ def positions_of(work):
 def test_latents_are_normed_and_keys_rotated_into_the_cache(
     harness, rng, query_rank, interleaved, is_int8
 ):
-    bound, shape, blocks, work = lay_out(harness, rng, BATCHES["mixed"], 2, first_key=0)
+    bound, shape, blocks, work = make_batch(harness, rng, BATCHES["mixed"], 2, first_key=0)
     positions = positions_of(work)
     x = normal(rng, shape.tokens, 1, query_rank + RANK + ROPE_DIM, scale=3)
     q_norm, k_norm = normal(rng, query_rank), normal(rng, RANK)
     norms = [harness.put(norm, "bfloat16") if len(norm) else None for norm in (q_norm, k_norm)]
-    how = RopeParams(harness.put(FREQUENCIES, "float32"), 1.25, interleaved, *norms, eps=0.5)
+    rope = RopeParams(harness.put(FREQUENCIES, "float32"), 1.25, interleaved, *norms, eps=0.5)
     out = harness.poisoned(shape.tokens, query_rank) if query_rank else None
     pool = HostKVPool(harness, (blocks, 1, 1, 2), RANK, is_int8, ROPE_DIM)
 
     harness.kernels.cache_latents(
-        bound, harness.put(x[:, 0]), how, out, pool.upload(), LAYER, shape.tokens
+        bound, harness.put(x[:, 0]), rope, out, pool.upload(), LAYER, shape.tokens
     )
 
     queries, latents, keys = np.split(x[: len(positions)], [query_rank, query_rank + RANK], axis=2)
@@ -49,7 +51,7 @@ def test_latents_are_normed_and_keys_rotated_into_the_cache(
         harness.assert_close(harness.get(out)[: len(positions)], expected)
     pool.download()
     pool.assert_holds_only(
-        np.concatenate([np.array(where)[:, -new:] for where, new in work], axis=1),
+        np.concatenate([np.array(locations)[:, -new:] for locations, new in work], axis=1),
         oracles.rms_norm(latents, k_norm, 0.5),
         1.25 * oracles.rotate(keys, positions, FREQUENCIES, interleaved),
     )
@@ -57,21 +59,21 @@ def test_latents_are_normed_and_keys_rotated_into_the_cache(
 
 @pytest.mark.parametrize(("heads", "size", "interleaved"), [(3, 48, False), (128, 128, True)])
 def test_queries_are_split_and_rotated(harness, rng, heads, size, interleaved):
-    bound, shape, _, work = lay_out(harness, rng, BATCHES["mixed"], 16, first_key=0)
+    bound, shape, _, work = make_batch(harness, rng, BATCHES["mixed"], 16, first_key=0)
     tokens, positions = shape.tokens, positions_of(work)
     x = normal(rng, tokens, heads, size + ROPE_DIM)
-    how = RopeParams(harness.put(FREQUENCIES, "float32"), 1.25, interleaved)
+    rope = RopeParams(harness.put(FREQUENCIES, "float32"), 1.25, interleaved)
     out = tuple(harness.poisoned(tokens * heads, width) for width in (size, ROPE_DIM))
 
-    harness.kernels.split_queries(bound, harness.put(x.reshape(tokens, -1)), how, out, tokens)
+    harness.kernels.split_queries(bound, harness.put(x.reshape(tokens, -1)), rope, out, tokens)
 
     plain, rotated = (
         harness.get(part).reshape(tokens, heads, -1)[: len(positions)] for part in out
     )
     x = x[: len(positions)]
     assert (plain == x[..., :size]).all()
-    turned = oracles.rotate(x[..., size:], positions, FREQUENCIES, interleaved)
-    harness.assert_close(rotated, 1.25 * turned)
+    expected = oracles.rotate(x[..., size:], positions, FREQUENCIES, interleaved)
+    harness.assert_close(rotated, 1.25 * expected)
 
 
 @pytest.mark.parametrize(
@@ -80,11 +82,11 @@ def test_queries_are_split_and_rotated(harness, rng, heads, size, interleaved):
 )
 @pytest.mark.parametrize("name", BATCHES if ON_GPU else ["mixed"])  # a CPU has no tiles
 def test_latent_attention(harness, rng, name, heads, block_size, first_key, is_int8):
-    bound, shape, blocks, work = lay_out(harness, rng, BATCHES[name], block_size, first_key)
+    bound, shape, blocks, work = make_batch(harness, rng, BATCHES[name], block_size, first_key)
     x = normal(rng, shape.tokens, heads, RANK + ROPE_DIM)
     pool, expected = HostKVPool(harness, (blocks, 1, 1, block_size), RANK, is_int8, ROPE_DIM), []
-    for where, new in work:
-        cached = (part[first_key:, 0] for part in pool.fill(rng, where))
+    for locations, new in work:
+        cached = (part[first_key:, 0] for part in pool.fill(rng, locations))
         expected += list(oracles.latent_attention(x[len(expected) :][:new], *cached, scale=0.08))
     absorbed, rotated = map(harness.put, np.split(x.reshape(-1, RANK + ROPE_DIM), [RANK], axis=1))
     queries = LatentQueries(absorbed, rotated, heads, scale=0.08)

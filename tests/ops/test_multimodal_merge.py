@@ -1,3 +1,5 @@
+"""Merging pictures' embeddings into a step, and 3D RoPE."""
+
 import numpy as np
 import pytest
 
@@ -11,10 +13,10 @@ from tests.ops.host_kv_pool import LAYER, HostKVPool
 
 
 def test_marks_find_their_tokens_though_an_earlier_row_ran_none(harness, rng):
-    seen = (Picture(Size(1, 0, 0), 3, 4, b"", b"", start=2),)  # 12 tokens in 4 positions
+    pictures = (Picture(Size(1, 0, 0), 3, 4, b"", b"", start=2),)  # 12 tokens in 4 positions
     rows = [
         Row([7] * 9, computed=8, status=RowStatus.STOPPED),
-        Row([7] * 20, computed=19, pictures=seen),
+        Row([7] * 20, computed=19, pictures=pictures),
         Row([7] * 30, computed=5),
         Row([7] * 2),
     ]
@@ -23,20 +25,20 @@ def test_marks_find_their_tokens_though_an_earlier_row_ran_none(harness, rng):
     marks = np.zeros((8, 4), int)
     marks[1:5] = [[TEXT, 1, 1, 1], [MARKER, 2, 2, 2], [4, 3, 4, 5], [0, 3, 4, 6]]
     ints = [harness.put(values, "int32") for values in (marks, [-1, -1, 1, -1], [9] * 8, [9] * 8)]
-    parts, residual = MultimodalMerge(harness.put(cache), *ints), harness.put(x, "float32")
+    merge, residual = MultimodalMerge(harness.put(cache), *ints), harness.put(x, "float32")
 
-    harness.kernels.multimodal_merge(bound, parts, residual, 4, 8)
+    harness.kernels.multimodal_merge(bound, merge, residual, 4, 8)
 
     x[3:5] = cache[[4, 0]]
     assert (harness.get(residual) == x).all()
-    assert harness.get(parts.text_rows).tolist() == [1, 2, -1, -1, -1, 3, 3, -1]
-    assert harness.get(parts.vision_rows).tolist() == [-1, -1, 2, 2, 2, -1, -1, -1]
+    assert harness.get(merge.text_rows).tolist() == [1, 2, -1, -1, -1, 3, 3, -1]
+    assert harness.get(merge.vision_rows).tolist() == [-1, -1, 2, 2, 2, -1, -1, -1]
     expected = [[19 - 8] * 3, *marks[1:5, 1:].tolist(), [0] * 3, [1] * 3]
     assert harness.get(bound.buffers.coordinates)[:7].tolist() == expected
 
 
 @pytest.mark.parametrize(("dim", "spatial"), [(64, 22), (128, 44)])
-def test_3d_rope_turns_each_pair_by_its_own_coordinate(harness, rng, dim, spatial):
+def test_3d_rope_rotates_each_pair_by_its_own_coordinate(harness, rng, dim, spatial):
     bound = harness.batch([Row([0] * 10, blocks=[0])], [(0, 10)])
     coordinates, x = rng.integers(0, 500, (10, 3)), normal(rng, 10, 4, dim)
     harness.set(bound.buffers.coordinates, coordinates)

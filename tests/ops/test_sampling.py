@@ -1,10 +1,15 @@
+"""Penalties, filters, grammar masks and the reasoning budget, against sorting in NumPy."""
+
 import numpy as np
 import pytest
 
+from tandem.core.reasoning import Reasoning
 from tandem.core.sampling_params import SamplingParams
 from tests.ops import oracles
 from tests.ops.harness import Row, normal
 
+OPEN, CLOSE, END = 3, 4, 2
+GREEDY = SamplingParams(temperature=0)
 FILTERS = [
     {"temperature": 0},
     {"temperature": 1},
@@ -24,7 +29,7 @@ def decoding(tokens, **fields):
     return Row(tokens, computed=len(tokens) - 1, **fields)
 
 
-def run(harness, rows, logits, width=1, masks=None):
+def run_sampler(harness, rows, logits, width=1, masks=None):
     bound = harness.batch(rows, [(i, width) for i in range(len(rows))], width)
     raw, scores = harness.put(logits, "float32"), harness.poisoned(*logits.shape, dtype="float32")
     harness.kernels.penalize(bound, raw, scores, len(rows), masks=masks)
@@ -44,7 +49,7 @@ def test_sample_draws_what_sorting_would(harness, rng, vocab):
         for seed in range(6)
     ]
     logits = normal(rng, len(rows), vocab, scale=3)  # coarse enough to have many ties
-    _, tokens, logprobs = run(harness, rows, logits)
+    _, tokens, logprobs = run_sampler(harness, rows, logits)
     expected = [
         oracles.sample(x, row, len(row.tokens)) for x, row in zip(logits, rows, strict=True)
     ]
@@ -63,7 +68,7 @@ def test_samples_follow_the_distribution(harness, rng, vary):
         else decoding([0] * (i + 1), params=params)
         for i in range(draws)
     ]
-    _, tokens, _ = run(harness, rows, np.tile(logits, (draws, 1)))
+    _, tokens, _ = run_sampler(harness, rows, np.tile(logits, (draws, 1)))
     expected, counts = (
         draws * oracles.distribution(logits, params),
         np.bincount(tokens, minlength=40),
@@ -94,7 +99,7 @@ def test_penalties_count_drafts_as_history_and_leave_logprobs_alone(harness, rng
         for fields in settings
     ]
     logits = normal(rng, 3 * len(rows), 1331, scale=2)
-    scores, tokens, logprobs = run(harness, rows, logits, width=3)
+    scores, tokens, logprobs = run_sampler(harness, rows, logits, width=3)
     for slot, raw in enumerate(logits):
         row, drafts_before = rows[slot // 3], slot % 3
         expected = oracles.penalize(raw, row, drafts_before)
@@ -104,8 +109,57 @@ def test_penalties_count_drafts_as_history_and_leave_logprobs_alone(harness, rng
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 0.0, 3e38])
-def test_hopeless_logits_still_give_a_token_of_the_vocabulary(harness, value):
+def test_degenerate_logits_still_give_a_token_of_the_vocabulary(harness, value):
     rows = [decoding([0], params=SamplingParams(**filters)) for filters in FILTERS]
     logits = np.full((len(rows), 100), value)
-    _, tokens, _ = run(harness, rows, logits)
+    _, tokens, _ = run_sampler(harness, rows, logits)
     assert all(0 <= token < 100 for token in tokens)
+
+
+def test_sample_closes_the_reasoning_at_its_budget_or_at_an_end_token(harness, rng):
+    def random_tokens(count):
+        return rng.choice([OPEN, CLOSE, 5], count, p=[0.35, 0.15, 0.5]).tolist()
+
+    rows = [
+        decoding(
+            random_tokens(2 + i % 5)
+            if i % 20
+            else [CLOSE, 5, OPEN, *[5] * 1500, *random_tokens(1)],
+            prompt_length=2,
+            drafts=random_tokens(2),
+            end_tokens=(END,),
+            params=GREEDY,
+            reasoning=Reasoning(OPEN, CLOSE, i % 2 == 1, int(rng.choice([0, 1, 3, 1502, 9999]))),
+        )
+        for i in range(300)
+    ]
+    logits = normal(rng, 3 * len(rows), 7)
+    _, tokens, logprobs = run_sampler(harness, rows, logits, width=3)
+    drawn = logits.argmax(-1)
+    expected = [
+        oracles.apply_reasoning_budget(rows[s // 3], s % 3, token) for s, token in enumerate(drawn)
+    ]
+    assert tokens.tolist() == expected
+    assert 100 < (tokens != drawn).sum() < 500
+    exact = np.log(oracles.softmax(logits)[np.arange(len(tokens)), tokens])
+    np.testing.assert_allclose(logprobs, exact, atol=1e-5)
+
+
+@pytest.mark.parametrize("vocab", [31, 331, 50_001])
+def test_a_mask_leaves_only_its_tokens_and_wins_over_a_ban(harness, rng, vocab):
+    params = SamplingParams(temperature=2, top_n_sigma=2, bad_token_sequences=[(9,)])
+    rows = [
+        decoding([1], drafts=[5], seed=i, params=params, grammar="-" if i else None)
+        for i in range(8)
+    ]
+    allowed = rng.random((16, -(-vocab // 32) * 32)) < 0.3
+    allowed[:, 9], allowed[-1] = True, np.arange(allowed.shape[1]) == 9
+    masks = harness.put(np.packbits(allowed, -1, bitorder="little").view(np.int32), "int32")
+    logits = normal(rng, 16, vocab, scale=3)
+    scores, tokens, _ = run_sampler(harness, rows, logits, width=2, masks=masks)
+    for slot, raw in enumerate(logits[:-1]):
+        expected = oracles.penalize(raw, rows[slot // 2], slot % 2)
+        expected = np.where(allowed[slot, :vocab] | (slot < 2), expected, -np.inf)
+        np.testing.assert_array_equal(scores[slot], expected)
+        assert tokens[slot] == oracles.sample(expected, rows[slot // 2], 1 + slot % 2)
+    assert tokens[-1] == 9

@@ -1,3 +1,5 @@
+"""The ops of the n-gram and MTP proposers."""
+
 import numpy as np
 import pytest
 
@@ -37,14 +39,14 @@ def test_ngram_drafts_what_followed_the_longest_and_latest_match(harness, rng, w
 def test_drafts_are_sampled_with_the_targets_noise_and_penalties(harness, rng, reduced):
     vocab, depth = 1331, 3
     ids = np.union1d(rng.permutation(vocab)[:200], [7, 8]) if reduced else np.arange(vocab)
-    places = np.full(vocab, -1)
-    places[ids] = np.arange(len(ids))
+    indices = np.full(vocab, -1)
+    indices[ids] = np.arange(len(ids))
     vocabulary = (
-        DraftVocabulary(harness.put(ids, "int32"), harness.put(places, "int32"))
+        DraftVocabulary(harness.put(ids, "int32"), harness.put(indices, "int32"))
         if reduced
         else None
     )
-    absent = int(places.argmin())
+    absent = int(indices.argmin())
     settings = [
         *FILTERS,
         {"temperature": 0, "frequency_penalty": 2, "repetition_penalty": 3},
@@ -77,9 +79,9 @@ def test_drafts_are_sampled_with_the_targets_noise_and_penalties(harness, rng, r
         kernels.penalize(own, raw, scores, count, vocabulary)
         kernels.draft(target, own, raw, scores, count, vocabulary)
 
-    for row, some in zip(rows[:-2], logits, strict=False):
+    for row, row_logits in zip(rows[:-2], logits, strict=False):
         whole = np.full(vocab, -np.inf)
-        whole[ids] = some
+        whole[ids] = row_logits
         for drafts in range(min(depth, row.max_length - 5)):
             adjusted = oracles.penalize(whole, row, drafts)
             row.drafts.append(oracles.sample(adjusted, row, 4 + drafts))
@@ -91,7 +93,7 @@ def test_blocks_keep_the_state_of_their_last_computed_token_for_the_next(harness
     rows = [
         Row([0] * 11, computed=0, blocks=[5, 0, 3]),  # a whole prompt
         Row([0] * 20, computed=4, blocks=[1, 7, 9, 10, 11]),  # a chunk after a full block
-        Row([0] * 3, computed=2, blocks=[2, 8], drafts=[0, 0, 0]),  # one draft will stand
+        Row([0] * 3, computed=2, blocks=[2, 8], drafts=[0, 0, 0]),  # one draft is accepted
     ]
     bound = harness.batch(rows, [(0, 11), (1, 2), (2, 4)], width=4, block_size=4)
     hidden, before = normal(rng, 19, 1100), normal(rng, 12, 1100)  # the last two are padding
@@ -102,14 +104,14 @@ def test_blocks_keep_the_state_of_their_last_computed_token_for_the_next(harness
     harness.kernels.save_hidden_states(bound, on_device, states, 19)
 
     none = np.zeros(1100)
-    recalled = [none, *hidden[:10], before[1], hidden[11], before[2], *hidden[13:16], none, none]
-    assert (harness.get(out) == recalled).all()
+    loaded = [none, *hidden[:10], before[1], hidden[11], before[2], *hidden[13:16], none, none]
+    assert (harness.get(out) == loaded).all()
     before[[5, 0, 3, 7, 2]] = hidden[[3, 7, 10, 12, 14]]
     assert (harness.get(states) == before).all()
 
 
 @pytest.mark.parametrize("width", [16, 576, 4104])
-def test_join_normed(harness, rng, width):
+def test_concat_rms_norm(harness, rng, width):
     halves, weights = normal(rng, 2, 5, width, scale=3), normal(rng, 2, width)
     out, tensors = (
         harness.poisoned(6, 2 * width),

@@ -1,3 +1,5 @@
+"""The ops of a vision tower."""
+
 import math
 
 import numpy as np
@@ -9,11 +11,11 @@ from tests.ops.harness import normal
 def test_patches_are_cut_from_bytes_and_normalized(harness, rng):
     image, palette = rng.integers(0, 256, (28, 42, 3)), normal(rng, 3, 256)
     corners = [(14, 28), (0, 0), (14, 0)]
-    places = [(5 + 3 * (42 * y + x), 3 * 42, 0, 0) for y, x in corners]
+    positions = [(5 + 3 * (42 * y + x), 3 * 42, 0, 0) for y, x in corners]
     pixels, out = harness.put([0] * 5 + list(image.flat), "uint8"), harness.poisoned(4, 592)
 
     harness.kernels.patchify(
-        pixels, harness.put(places, "int32"), harness.put(palette, "float32"), 14, out, 3
+        pixels, harness.put(positions, "int32"), harness.put(palette, "float32"), 14, out, 3
     )
 
     values = palette[np.arange(3), image].transpose(2, 0, 1)
@@ -61,17 +63,17 @@ def test_activations(harness, rng, name):
 
 
 @pytest.mark.parametrize(("heads", "dim"), [(1, 64), (17, 80)])
-def test_queries_and_keys_turn_by_row_and_by_column(harness, rng, heads, dim):
-    x, places = normal(rng, 6, 3, heads, dim), rng.integers(0, 90, (6, 4))
+def test_queries_and_keys_rotate_by_row_and_by_column(harness, rng, heads, dim):
+    x, positions = normal(rng, 6, 3, heads, dim), rng.integers(0, 90, (6, 4))
     frequencies, qkv = 1e4 ** -np.linspace(0, 1, dim // 4), harness.put(x.reshape(6, -1))
 
     harness.kernels.vision_rope(
-        qkv, heads, harness.put(places, "int32"), harness.put(frequencies, "float32"), 5
+        qkv, heads, harness.put(positions, "int32"), harness.put(frequencies, "float32"), 5
     )
 
-    angles = (places[:5, 2:, None] * frequencies).reshape(5, 1, 1, -1)
-    turned = (x[:5, :2, :, : dim // 2] + 1j * x[:5, :2, :, dim // 2 :]) * np.exp(1j * angles)
-    x[:5, :2] = np.concatenate([turned.real, turned.imag], -1)
+    angles = (positions[:5, 2:, None] * frequencies).reshape(5, 1, 1, -1)
+    rotated = (x[:5, :2, :, : dim // 2] + 1j * x[:5, :2, :, dim // 2 :]) * np.exp(1j * angles)
+    x[:5, :2] = np.concatenate([rotated.real, rotated.imag], -1)
     harness.assert_close(harness.get(qkv).reshape(x.shape), x)
 
 
