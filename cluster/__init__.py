@@ -1,1 +1,1 @@
-"""The Ray Serve application and the actors that host the roles."""
+"""The Ray Serve application: ingress, controller and workers. Only this package imports Ray."""

@@ -1,15 +1,16 @@
-"""The Ray Serve application: an ingress and a controller."""
+"""The Ray Serve application: ingress replicas, and a controller that starts the workers."""
 
 import os
 from typing import Any
 
-import ray
 from ray import serve
-from ray.serve.context import _get_global_client
 
+from tandem.cluster.common import ray_compat
+from tandem.cluster.common.clients import ControllerApi, WorkerClass
 from tandem.cluster.controller.controller import Controller
 from tandem.cluster.controller.resources import RankResources
 from tandem.cluster.ingress.ingress import Ingress
+from tandem.cluster.worker.worker import Worker
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.engine.spec import EngineSpec, resolve_spec
@@ -24,20 +25,24 @@ _NOT_IN_ARGS = {
 }
 
 
-def application(config: ServeConfig, spec: EngineSpec, share: RankResources) -> Any:
+def application(config: ServeConfig, spec: EngineSpec, resources: RankResources) -> Any:
     deployment: Any = serve.deployment
     options = {
-        "ray_actor_options": {"num_cpus": 0, "resources": {"node:__internal_head__": 0.001}},
+        "ray_actor_options": {"num_cpus": 0, "resources": {ray_compat.HEAD_NODE_RESOURCE: 0.001}},
         "logging_config": {"enable_access_log": False},
         "max_ongoing_requests": 100_000,  # the dispatcher has its own limit
         "health_check_period_s": 2,
         "health_check_timeout_s": 10,
     }
-    controller = deployment(Controller, name=CONTROLLER, **options)
+    # The annotations have mypy check both classes against what their callers expect.
+    worker_class: WorkerClass = Worker
+    controller_class: type[ControllerApi] = Controller
+    controller = deployment(controller_class, name=CONTROLLER, **options)
     ingress = deployment(
         serve.ingress()(Ingress), name="ingress", num_replicas=config.api_server_count, **options
     )
-    return ingress.bind(config, spec, share.prefix, controller.bind(config, spec, share))
+    bound_controller = controller.bind(worker_class, config, spec, resources)
+    return ingress.bind(config, spec, resources.prefix, bound_controller)
 
 
 def build(args: dict[str, Any]) -> Any:
@@ -47,21 +52,15 @@ def build(args: dict[str, Any]) -> Any:
             raise TandemError(f"{key} cannot be among the args; {reason}")
     keys = {key: os.environ.get(name) or None for key, name in _KEYS.items()}
     # The host decides whether administrative routes are open, so it must be the true one.
-    host, port = listening_address() or ("0.0.0.0", None)
+    host, port = ray_compat.serve_http_address() or ("0.0.0.0", None)
     config = ServeConfig.from_mapping(args | keys | {"host": host, "port": port})
     config, spec = fit_to_cluster(config)
     return application(config, spec, RankResources.of(config, spec))
 
 
-def listening_address() -> tuple[str, int] | None:
-    """Serve's, if it runs. It keeps the one that it started with, whatever it is told later."""
-    client = _get_global_client(raise_if_no_controller_running=False)
-    return (client.http_config.host or "0.0.0.0", client.http_config.port) if client else None
-
-
 def fit_to_cluster(config: ServeConfig) -> tuple[ServeConfig, EngineSpec]:
     """This machine may have no GPU and no weights, and the nodes that will may not be there yet."""
-    has_gpus = bool(ray.cluster_resources().get("GPU"))
+    has_gpus = ray_compat.cluster_has_gpus()
     if not (config.device or has_gpus):
         raise TandemError(
             "no node of the cluster has a GPU; set the device to cuda to wait for one, or to cpu"

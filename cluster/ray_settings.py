@@ -13,27 +13,30 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from tandem.cluster.ingress.api.proxy_errors import haproxy_error_file
+from tandem.cluster.ingress.api.proxy_errors import haproxy_error_file, middlewares
 from tandem.core.errors import TandemError
 
 # HAProxy reaches the ingress replicas at the node's address, and they listen on --host.
 _HOSTS_WITH_LOOPBACK = ("127.0.0.1", "localhost", "0.0.0.0")
 
+# Operators' manifests name it by this path, which therefore stays.
+proxy_middlewares = middlewares
+
 _HAPROXY = "RAY_SERVE_ENABLE_HA_PROXY"
 _NODE_REQUESTS = 16384  # a node starts before Tandem's settings are known
 
-_PRIVATE = {
+_PRIVATE_CLUSTER = {
     # Nobody reads a private cluster's records, and a CPU's steps need the cores.
     "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.5",
     "RAY_SERVE_METRICS_EXPORT_INTERVAL_MS": "5000",
     "RAY_enable_metrics_collection": "0",
     "RAY_task_events_report_interval_ms": "0",
 }
-_COMMON = {
+_ANY_CLUSTER = {
     # A token then reaches its socket without a change of thread.
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
-    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "tandem.cluster.ingress.api.proxy_errors.middlewares",
+    "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "tandem.cluster.ray_settings.proxy_middlewares",
 }
 
 
@@ -49,7 +52,7 @@ def configure_ray(host: str, scratch: Path, max_requests: int) -> None:
     wanted = os.environ.get(_HAPROXY, "1") == "1" and host in _HOSTS_WITH_LOOPBACK
     haproxy = _haproxy(scratch, max_requests) if wanted else {}
     os.environ[_HAPROXY] = str(int(bool(haproxy)))
-    for name, value in (_PRIVATE | _COMMON | haproxy).items():
+    for name, value in (_PRIVATE_CLUSTER | _ANY_CLUSTER | haproxy).items():
         os.environ.setdefault(name, value)
 
 
@@ -57,7 +60,7 @@ def node_variables(scratch: Path) -> dict[str, str]:
     """For a node of a lasting cluster. Those that are set already stay."""
     scratch.mkdir(mode=0o700, parents=True, exist_ok=True)
     haproxy = _haproxy(scratch, _NODE_REQUESTS) if os.environ.get(_HAPROXY, "1") == "1" else {}
-    chosen = {name: os.environ.get(name, value) for name, value in (_COMMON | haproxy).items()}
+    chosen = {name: os.environ.get(name, value) for name, value in (_ANY_CLUSTER | haproxy).items()}
     return chosen | {_HAPROXY: str(int(bool(haproxy)))}
 
 
@@ -71,13 +74,13 @@ def free_port() -> int:
 
 def _haproxy(scratch: Path, max_requests: int) -> dict[str, str]:
     """In place of Serve's Python proxy. With its default paths and ports, two clusters collide."""
-    if not _write_starter(starter := scratch / "haproxy"):
+    if not _write_haproxy_wrapper(wrapper := scratch / "haproxy"):
         return {}
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    _, max_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     own = {
-        "BINARY_PATH": starter,
+        "BINARY_PATH": wrapper,
         # A connection past this waits unanswered. HAProxy refuses to start without files for all.
-        "MAXCONN": min(max(2 * max_requests, 4096), most_files // 3),
+        "MAXCONN": min(max(2 * max_requests, 4096), max_files // 3),
         # When any replica changes, HAProxy starts anew, and cuts all its old streams this late.
         "HARD_STOP_AFTER_S": 6 * 3600,
         "CONFIG_FILE_LOC": scratch / "haproxy.cfg",
@@ -94,7 +97,7 @@ def _haproxy(scratch: Path, max_requests: int) -> dict[str, str]:
     }
 
 
-def _write_starter(path: Path) -> bool:
+def _write_haproxy_wrapper(path: Path) -> bool:
     """Serve has HAProxy splice request bodies, after which it does not see its client hang up.
     Only a flag turns that off. Serve also has no setting for HAProxy's own errors, and writes their
     file beside the config. Returns whether the script that sees to both can run."""

@@ -1,4 +1,9 @@
-"""What an actor, an ingress and the controller say. kvtransfer/messages.py has the transfers'."""
+"""Messages between a worker and an ingress or the controller.
+
+Each direction is a closed union, so mypy finds a handler that misses a new message. Workers'
+messages to each other are in kvtransfer/messages.py, and the controller's exchange with the
+ingress is in cluster/common/messages.py.
+"""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -14,15 +19,18 @@ OTHER_ROLE: dict[RoleName, RoleName] = {"prefill": "decode", "decode": "prefill"
 ActorState = Literal["serving", "switching", "draining", "drained"]
 
 
+# What a worker says about itself.
+
+
 @dataclass(frozen=True)
 class Endpoint:
-    """How to get blocks from an actor."""
+    """What a peer needs in order to pull KV blocks from an actor."""
 
     id: str
     fingerprint: Fingerprint
     num_blocks: int
     addresses: dict[str, bytes]  # by transport
-    followers: tuple[dict[str, bytes], ...] = ()  # the same for its other ranks
+    followers: tuple[dict[str, bytes], ...] = ()  # the addresses of its other ranks
 
     def of_rank(self, rank: int) -> "Endpoint":
         addresses = (self.addresses, *self.followers)[rank]
@@ -34,11 +42,36 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
+class ActorInfo:
+    """What stays the same for all of an actor's life."""
+
+    node: str
+    pid: int
+    endpoint: Endpoint
+    max_rows: int
+    node_id: str = ""
+    follower_pids: tuple[int, ...] = ()  # of its other ranks, on the same node
+    backend: str = ""  # its device, GPU model and tensor library
+
+
+@dataclass(frozen=True)
+class ActorStatus:
+    role: RoleName
+    state: ActorState
+    report: EngineStats
+    busy_seconds: float = 0
+    cache_resets: int = 0
+
+
+# From an ingress to a worker.
+
+
+@dataclass(frozen=True)
 class Submit:
     request: Request
     source: Endpoint | None = None  # who runs the prompt, unless little of it is uncached
-    continues: str | None = None  # a migration: the id under which it runs at the source
-    suspect: bool = False  # of crashing actors, so it begins with a trial
+    continues: str | None = None  # in a migration, the id under which it runs at the source
+    suspect: bool = False  # it may be what crashes actors, so it starts in quarantine
 
 
 @dataclass(frozen=True)
@@ -48,14 +81,32 @@ class Abort:
 
 @dataclass(frozen=True)
 class SetQuarantine:
-    """A suspect may begin to run alone, or has run alone for long enough."""
+    """A suspect request may begin to run alone, or has run alone for long enough."""
 
     request_id: str
     begins: bool
 
 
 @dataclass(frozen=True)
+class ResetCache:
+    pass
+
+
+@dataclass(frozen=True)
+class Drain:
+    """Take no new work, and migrate the running requests. The controller sends this too."""
+
+
+IngressMessage = Submit | Abort | SetQuarantine | ResetCache | Drain
+
+
+# From the controller to a worker.
+
+
+@dataclass(frozen=True)
 class SetHeadroom:
+    """Keep so many tokens of KV free for each running request to grow into."""
+
     tokens: int
 
 
@@ -72,14 +123,10 @@ class SwitchRole:
     role: RoleName
 
 
-@dataclass(frozen=True)
-class Drain:
-    pass
+ControllerMessage = SetHeadroom | MigrateRequests | SwitchRole | Drain
 
 
-@dataclass(frozen=True)
-class ResetCache:
-    pass
+# From a worker's event loop to its engine thread.
 
 
 @dataclass(frozen=True)
@@ -89,49 +136,29 @@ class PeerLost:
     peer: str
 
 
+# From a worker to an ingress.
+
+
 @dataclass(frozen=True)
 class MigrationRequest:
+    """Asks the ingress to submit a request to another decode actor."""
+
     request_id: str
     target: str | None
-    is_running: bool  # if not, there is nothing to copy
+    is_running: bool  # if not, there are no blocks to copy
 
 
 @dataclass(frozen=True)
 class StepMessage:
-    """One step's tokens for all the requests of one ingress."""
+    """One step's output for all the requests of one ingress."""
 
     tokens: tuple[Tokens, ...] = ()
-    dropped: tuple[str, ...] = ()  # requests that the sender no longer answers for
-    moves: tuple[MigrationRequest, ...] = ()
-    quarantined: str | None = None  # a suspect that is ready to run alone
-
-
-@dataclass(frozen=True)
-class ActorStatus:
-    role: RoleName
-    state: ActorState
-    report: EngineStats
-    busy_seconds: float = 0
-    cache_resets: int = 0
-
-
-@dataclass(frozen=True)
-class ActorInfo:
-    """What stays the same for all of an actor's life."""
-
-    node: str
-    pid: int
-    endpoint: Endpoint
-    max_rows: int
-    node_id: str = ""
-    follower_pids: tuple[int, ...] = ()  # of its other ranks, on the same node
-    backend: str = ""  # its device, card and tensor library
+    dropped: tuple[str, ...] = ()  # requests that the sender no longer runs
+    migrations: tuple[MigrationRequest, ...] = ()
+    quarantined: str | None = None  # a suspect request that is ready to run alone
 
 
 class IngressSender(Protocol):
-    """How a role sends. One sender's messages arrive in order, unless the two are cut off."""
+    """One sender's messages arrive in order, unless the connection fails."""
 
     def to_ingress(self, ingress: str, message: StepMessage) -> None: ...
-
-    def to_actor(self, actor: str, message: object) -> None:
-        """Any thread may call this. `actor` may be the sender itself."""

@@ -1,4 +1,4 @@
-"""NEEDS A DOCSTRING."""
+"""What an engine counts and reports. cluster/metrics/definitions.py makes metrics of it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

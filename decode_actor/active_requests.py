@@ -1,4 +1,4 @@
-"""The requests that a decode actor answers for, and its ways of ending them."""
+"""The requests that a decode actor runs, by id, and the ways in which they leave it."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,13 +10,13 @@ from tandem.engine.sequence import Sequence
 
 
 class ActiveRequests(dict[str, Sequence]):
-    def __init__(self, scheduler: Scheduler, mailbox: IngressSender) -> None:
+    def __init__(self, scheduler: Scheduler, outbox: IngressSender) -> None:
         self._scheduler = scheduler
-        self._mailbox = mailbox
+        self._outbox = outbox
 
-    def send(self, made: GeneratedTokens) -> None:
-        send_tokens(self._mailbox, made)
-        for _, tokens in made:
+    def send(self, generated: GeneratedTokens) -> None:
+        send_tokens(self._outbox, generated)
+        for _, tokens in generated:
             if tokens.finish_reason:
                 self.end(tokens.request_id)
 
@@ -25,14 +25,14 @@ class ActiveRequests(dict[str, Sequence]):
             self._scheduler.end(sequence)
 
     def drop(self, sequence: Sequence) -> None:
-        """Leaves a request to its ingress, which sees that it goes on somewhere."""
+        """Gives a request back to its ingress, which resumes it on some actor."""
         request = sequence.request
         self.end(request.id)
-        self._mailbox.to_ingress(request.ingress, StepMessage(dropped=(request.id,)))
+        self._outbox.to_ingress(request.ingress, StepMessage(dropped=(request.id,)))
 
-    def request_migrations(self, moves: Iterable[MigrationRequest]) -> None:
+    def request_migrations(self, migrations: Iterable[MigrationRequest]) -> None:
         by_ingress: defaultdict[str, list[MigrationRequest]] = defaultdict(list)
-        for move in moves:
-            by_ingress[self[move.request_id].request.ingress].append(move)
+        for migration in migrations:
+            by_ingress[self[migration.request_id].request.ingress].append(migration)
         for ingress, batch in by_ingress.items():
-            self._mailbox.to_ingress(ingress, StepMessage(moves=tuple(batch)))
+            self._outbox.to_ingress(ingress, StepMessage(migrations=tuple(batch)))

@@ -1,16 +1,18 @@
-"""The receiving side of transfers: from reserved blocks to a sequence that runs.
+"""The receiving side of a KV transfer: from reserved blocks to a sequence that runs.
 
 A sequence starts as soon as its last blocks are copied. Until the sender has confirmed that every
 lease held, its tokens are withheld and its blocks stay out of the cache.
 """
 
+import itertools
 import logging
 import time
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from typing import assert_never
 
 from tandem.core.errors import TandemError
-from tandem.core.messages import Endpoint, IngressSender
+from tandem.core.messages import Endpoint
 from tandem.core.request import Request
 from tandem.decode_actor.active_requests import ActiveRequests
 from tandem.engine.engine import Engine, GeneratedTokens
@@ -22,8 +24,11 @@ from tandem.kvtransfer.messages import (
     Confirmed,
     Fetch,
     Offer,
+    Outbox,
+    PullDone,
     Refused,
     StillWaiting,
+    ToReceiver,
 )
 from tandem.kvtransfer.transports.base import Transfers, Transport
 
@@ -43,32 +48,24 @@ class _Handoff:
     is_open: bool = True
 
 
-@dataclass(frozen=True)
-class Pulled:
-    """From this actor's transfer thread to its engine thread."""
-
-    handoff: _Handoff
-    offer: Offer
-    error: str | None
-    seconds: float
-
-
 class KVReceiver:
     def __init__(
         self,
         actor_id: str,
         engine: Engine,
-        mailbox: IngressSender,
+        outbox: Outbox,
         transfers: Transfers,
         requests: ActiveRequests,
     ) -> None:
         self._id = actor_id
         self._engine = engine
         self._scheduler = engine.scheduler
-        self._mailbox = mailbox
+        self._outbox = outbox
         self._transfers = transfers
         self._requests = requests
-        self._open: dict[str, _Handoff] = {}
+        self._open: dict[str, _Handoff] = {}  # by request id
+        self._pulls: dict[int, tuple[_Handoff, Offer]] = {}  # on the transfer thread, by id
+        self._pull_ids = itertools.count()
         self.bytes_received = Counter({transport.name: 0 for transport in transfers.transports})
         self.seconds_copying = dict.fromkeys(self.bytes_received, 0.0)
 
@@ -88,28 +85,32 @@ class KVReceiver:
             self._fail(handoff, str(error))
         else:
             request = request.without_pixels() if continues else request
-            order = Fetch(request, self._id, has_blocks, transport.name, continues)
-            self._mailbox.to_actor(sender.id, order)
+            fetch = Fetch(request, self._id, has_blocks, transport.name, continues)
+            self._outbox.to_actor(sender.id, fetch)
             self._scheduler.hash_ahead(sequence)
 
-    def handle(self, message: Offer | Pulled | Confirmed | Refused) -> None:
-        if isinstance(message, Pulled):
-            self._pulled(message)
+    def handle(self, message: ToReceiver) -> None:
+        if isinstance(message, PullDone):
+            self._on_pull_done(message)
         elif handoff := self._open.get(message.request_id):
             match message:
                 case Offer():
-                    self._offered(handoff, message)
+                    self._on_offer(handoff, message)
                 case Confirmed():
-                    self._confirmed(handoff, message)
+                    self._on_confirmed(handoff, message)
                 case Refused():
                     self._fail(handoff, message.reason)
+                case _:
+                    assert_never(message)
 
-    def passing(self, made: GeneratedTokens) -> GeneratedTokens:
-        """The tokens that may go out. The others are kept until they are confirmed."""
-        for pair in made if self._open else ():
-            if not pair[0].confirmed:
-                self._open[pair[1].request_id].withheld.append(pair)
-        return [pair for pair in made if pair[0].confirmed] if self._open else made
+    def filter_confirmed(self, generated: GeneratedTokens) -> GeneratedTokens:
+        """The tokens that may be sent. The others are kept until their blocks are confirmed."""
+        if not self._open:
+            return generated
+        for sequence, tokens in generated:
+            if not sequence.confirmed:
+                self._open[tokens.request_id].withheld.append((sequence, tokens))
+        return [(sequence, tokens) for sequence, tokens in generated if sequence.confirmed]
 
     def resend(self) -> None:
         """A sender that is frozen or cut off shows only when something is sent to it."""
@@ -117,19 +118,19 @@ class KVReceiver:
         for request_id, handoff in self._open.items():
             by_sender.setdefault(handoff.sender, []).append(request_id)
         for sender, request_ids in by_sender.items():
-            self._mailbox.to_actor(sender, StillWaiting(tuple(request_ids), self._id))
+            self._outbox.to_actor(sender, StillWaiting(tuple(request_ids), self._id))
 
     def cancel(self, request_id: str) -> None:
-        """For a sequence that has ended."""
+        """Ends the transfer of a sequence that has ended."""
         if handoff := self._open.get(request_id):
-            self._mailbox.to_actor(handoff.sender, Cancel(request_id))
+            self._outbox.to_actor(handoff.sender, Cancel(request_id))
             self._close(handoff)
 
     def peer_lost(self, peer: str) -> None:
         for handoff in [h for h in self._open.values() if h.sender == peer]:
             self._fail(handoff, "it is gone")
 
-    def _offered(self, handoff: _Handoff, offer: Offer) -> None:
+    def _on_offer(self, handoff: _Handoff, offer: Offer) -> None:
         if handoff.record or offer.blocks.start < handoff.next_block:
             return  # a repeat
         if offer.blocks.start > handoff.next_block:
@@ -148,10 +149,10 @@ class KVReceiver:
         except TandemError as error:
             self._fail(handoff, str(error))
             return False
-        if record.made.ids:
-            sequence.adopt(record.made)
-            self._requests.send([(sequence, record.made)])
-        if record.made.finish_reason:
+        if record.generated.ids:
+            sequence.adopt(record.generated)
+            self._requests.send([(sequence, record.generated)])
+        if record.generated.finish_reason:
             self._scheduler.counters.handoffs += 1
             self.cancel(request.id)
         elif not self._scheduler.grow(sequence):
@@ -160,36 +161,37 @@ class KVReceiver:
 
     def _pull(self, handoff: _Handoff, offer: Offer) -> None:
         blocks = handoff.sequence.blocks[offer.blocks.start : offer.blocks.stop]
+        pull_id = next(self._pull_ids)
 
         def pull() -> None:
-            fault, began = None, time.perf_counter()
+            failure, began = None, time.perf_counter()
             try:
                 if handoff.is_open and handoff.transport and blocks:
+                    assert offer.ticket is not None
                     handoff.transport.pull(handoff.sender, offer.ticket, blocks)
             except Exception as error:  # the engine thread must hear of it, to drop the pin
-                fault = f"the copy failed: {error}"
-            self._mailbox.to_actor(
-                self._id, Pulled(handoff, offer, fault, time.perf_counter() - began)
-            )
+                failure = f"the copy failed: {error}"
+            self._outbox.to_actor(self._id, PullDone(pull_id, failure, time.perf_counter() - began))
 
+        self._pulls[pull_id] = handoff, offer
         self._scheduler.pin(handoff.sequence)
         self._transfers.in_background(pull)
 
-    def _pulled(self, pulled: Pulled) -> None:
-        handoff, offer = pulled.handoff, pulled.offer
+    def _on_pull_done(self, done: PullDone) -> None:
+        handoff, offer = self._pulls.pop(done.pull_id)
         self._scheduler.unpin(handoff.sequence)
-        if handoff.is_open and pulled.error:
-            self._fail(handoff, pulled.error)
+        if handoff.is_open and done.error:
+            self._fail(handoff, done.error)
         elif handoff.is_open and handoff.transport:
             size = len(offer.blocks) * self._engine.pool.layout.block_bytes * self._engine.ranks
             self.bytes_received[handoff.transport.name] += size
-            self.seconds_copying[handoff.transport.name] += pulled.seconds
-            self._mailbox.to_actor(handoff.sender, Confirm(offer.request_id, offer.lease, self._id))
+            self.seconds_copying[handoff.transport.name] += done.seconds
+            self._outbox.to_actor(handoff.sender, Confirm(offer.request_id, offer.lease, self._id))
             if offer.record is not None:  # pulls run in order, so all the others are done
                 handoff.sequence.computed = offer.computed
                 self._scheduler.start(handoff.sequence)
 
-    def _confirmed(self, handoff: _Handoff, confirmed: Confirmed) -> None:
+    def _on_confirmed(self, handoff: _Handoff, confirmed: Confirmed) -> None:
         if confirmed.lease not in handoff.offers:
             return  # a repeat
         if not confirmed.held or confirmed.lease != next(iter(handoff.offers)):
@@ -218,7 +220,9 @@ class KVReceiver:
             return
         logger.warning("no hand-off of %s from %s: %s", request.name, handoff.sender, reason)
         self._scheduler.counters.handoff_failures += 1
-        self._requests[request.id] = again = self._scheduler.add(_trusted(handoff), resumed=True)
+        self._requests[request.id] = again = self._scheduler.add(
+            _confirmed_request(handoff), resumed=True
+        )
         again.cached_tokens = sequence.cached_tokens
 
     def _close(self, handoff: _Handoff) -> None:
@@ -227,7 +231,7 @@ class KVReceiver:
         self._scheduler.unpin(handoff.sequence)
 
 
-def _trusted(handoff: _Handoff) -> Request:
-    """Without the tokens that were made from unconfirmed blocks."""
+def _confirmed_request(handoff: _Handoff) -> Request:
+    """The request without any tokens that were generated from unconfirmed blocks."""
     request = handoff.sequence.request
     return replace(request, tokens=handoff.record.request.tokens) if handoff.record else request

@@ -1,4 +1,4 @@
-"""Moving running requests to other decode actors.
+"""Migrating running requests to other decode actors.
 
 This actor asks a request's ingress to move it. The ingress submits it again elsewhere, and that
 actor fetches it from here as it would from a prefill actor. The full blocks go while the request
@@ -15,7 +15,7 @@ from tandem.engine.sequence import Sequence, SequenceStatus
 from tandem.kvtransfer.kv_sender import KVSender, SendJob
 from tandem.kvtransfer.messages import Fetch
 
-_WORTH_MOVING = 32  # tokens that a request may still make
+_MIN_TOKENS_LEFT = 32  # a request that is nearer to its end is not worth moving
 
 
 class Migrations:
@@ -26,33 +26,33 @@ class Migrations:
         self._copying: dict[SendJob, int | None] = {}  # with the lease of their full blocks
         self._pausing: list[SendJob] = []  # until their steps in flight have ended
 
-    def shed(self, order: MigrateRequests) -> None:
-        self._requests.request_migrations(self._choose(order))
+    def request(self, message: MigrateRequests) -> None:
+        """Asks the ingresses to submit the chosen requests elsewhere."""
+        self._requests.request_migrations(self._choose(message))
 
-    def fetch(self, order: Fetch) -> None:
-        if order.request.id in self._kv_sender.jobs:
+    def fetch(self, fetch: Fetch) -> None:
+        if fetch.request.id in self._kv_sender.jobs:
             return  # a repeat
-        sequence, known = self._requests.get(order.continues or ""), order.request.tokens
-        if not sequence or not self._can_move(sequence):
-            self._kv_sender.refuse(order, "it does not run there")
+        sequence, known = self._requests.get(fetch.continues or ""), fetch.request.tokens
+        if not sequence or not self._can_migrate(sequence):
+            self._kv_sender.refuse(fetch, "it does not run there")
         elif tuple(sequence.tokens[: len(known)]) != known:
-            self._kv_sender.refuse(order, "it has other tokens there")
+            self._kv_sender.refuse(fetch, "it has other tokens there")
         else:
-            job = self._kv_sender.open(order, sequence)
+            job = self._kv_sender.open(fetch, sequence)
             self._copying[job] = self._kv_sender.offer_full_blocks(job, len(known) - 1)
 
     def step(self) -> None:
-        for job in [
-            j for j, lease in self._copying.items() if lease not in self._kv_sender.leases.open
-        ]:
+        leases = self._kv_sender.leases.open
+        for job in [job for job, lease in self._copying.items() if lease not in leases]:
             del self._copying[job]
             if job.cancelled:
                 continue
-            if self._can_move(job.sequence):
+            if self._can_migrate(job.sequence):
                 self._scheduler.suspend(job.sequence)
                 self._pausing.append(job)
             else:
-                self._kv_sender.refuse(job.order, "it does not run there any more")
+                self._kv_sender.refuse(job.fetch, "it does not run there any more")
         for job in [job for job in self._pausing if not job.sequence.pins]:
             self._pausing.remove(job)
             self._hand_off(job)
@@ -60,29 +60,29 @@ class Migrations:
     def _hand_off(self, job: SendJob) -> None:
         sequence = job.sequence
         if sequence.status is SequenceStatus.DONE:
-            self._kv_sender.refuse(job.order, "it has ended")
+            self._kv_sender.refuse(job.fetch, "it has ended")
         elif job.cancelled:
             self._requests.drop(sequence)
         else:
             self._kv_sender.hand_off(job, None)
             self._requests.drop(sequence)
 
-    def _choose(self, order: MigrateRequests) -> Iterator[MigrationRequest]:
+    def _choose(self, message: MigrateRequests) -> Iterator[MigrationRequest]:
         """First those that wait, which have nothing to copy. Of each kind, the latest first."""
-        room = math.inf if order.blocks is None else order.blocks
+        room = math.inf if message.blocks is None else message.blocks
         waiting = [
             s for s in self._requests.values() if s.status is SequenceStatus.WAITING and s.confirmed
         ]
-        running = [s for s in self._scheduler.running if self._can_move(s)]
+        running = [s for s in self._scheduler.running if self._can_migrate(s)]
         for sequence in reversed(running + waiting):
             blocks = self._scheduler.limits.blocks_for(len(sequence.tokens))
             is_running = sequence.status is SequenceStatus.RUNNING
-            nearly_done = sequence.request.max_length - len(sequence.tokens) < _WORTH_MOVING
-            if blocks <= room and not (is_running and nearly_done and order.blocks is not None):
+            nearly_done = sequence.request.max_length - len(sequence.tokens) < _MIN_TOKENS_LEFT
+            if blocks <= room and not (is_running and nearly_done and message.blocks is not None):
                 room -= blocks
-                yield MigrationRequest(sequence.request.id, order.target, is_running)
+                yield MigrationRequest(sequence.request.id, message.target, is_running)
 
-    def _can_move(self, sequence: Sequence) -> bool:
+    def _can_migrate(self, sequence: Sequence) -> bool:
         return (
             sequence.status is SequenceStatus.RUNNING
             and sequence.confirmed

@@ -1,6 +1,6 @@
 """Runs requests that may be what crashes actors: one at a time, while all others pause.
 
-The ingress hears of a trial before it begins, so it knows whom to blame if this actor dies.
+The ingress is told before a request runs alone, so it knows whom to blame if this actor dies.
 """
 
 from collections import deque
@@ -12,9 +12,9 @@ from tandem.engine.sequence import Sequence, SequenceStatus
 
 
 class Quarantine:
-    def __init__(self, scheduler: Scheduler, mailbox: IngressSender) -> None:
+    def __init__(self, scheduler: Scheduler, outbox: IngressSender) -> None:
         self._scheduler = scheduler
-        self._mailbox = mailbox
+        self._outbox = outbox
         self._next: deque[Sequence] = deque()  # with no blocks, which the current one may need
         self.current: Sequence | None = None
 
@@ -29,16 +29,16 @@ class Quarantine:
                 self._scheduler.waiting.add(self.current)
 
     def announce(self) -> None:
-        """If the current one has its blocks and waits for the word."""
+        """Tells the ingress if the current request has its blocks and is ready to run."""
         if self.current and self.current.status is SequenceStatus.RESERVED:
             request = self.current.request
-            self._mailbox.to_ingress(request.ingress, StepMessage(quarantined=request.id))
+            self._outbox.to_ingress(request.ingress, StepMessage(quarantined=request.id))
 
-    def handle(self, trial: SetQuarantine) -> None:
+    def handle(self, message: SetQuarantine) -> None:
         sequence = self.current
-        if sequence is None or sequence.request.id != trial.request_id:
+        if sequence is None or sequence.request.id != message.request_id:
             return
-        if not trial.begins:
+        if not message.begins:
             self.current = self._scheduler.solo = None
         elif sequence.status is SequenceStatus.RESERVED:
             self._scheduler.solo = sequence

@@ -1,9 +1,10 @@
-"""Owns requests from their arrival to their last token, or until they move on."""
+"""The decode role: it owns a request from its arrival to its last token, or until it migrates."""
+
+from typing import assert_never
 
 from tandem.core.messages import (
     Abort,
     Endpoint,
-    IngressSender,
     MigrateRequests,
     PeerLost,
     SetQuarantine,
@@ -11,7 +12,7 @@ from tandem.core.messages import (
     Submit,
 )
 from tandem.decode_actor.active_requests import ActiveRequests
-from tandem.decode_actor.kv_receiver import KVReceiver, Pulled
+from tandem.decode_actor.kv_receiver import KVReceiver
 from tandem.decode_actor.migrations import Migrations
 from tandem.decode_actor.quarantine import Quarantine
 from tandem.engine.engine import Engine
@@ -23,7 +24,10 @@ from tandem.kvtransfer.messages import (
     Confirmed,
     Fetch,
     Offer,
+    Outbox,
+    PullDone,
     Refused,
+    RoleMessage,
     StillWaiting,
 )
 from tandem.kvtransfer.transports.base import Transfers
@@ -34,32 +38,32 @@ class DecodeRole:
         self,
         actor_id: str,
         engine: Engine,
-        mailbox: IngressSender,
+        outbox: Outbox,
         transfers: Transfers,
         kv_sender: KVSender,
         min_remote_prefill: int = 0,
     ) -> None:
         self._engine = engine
         self._scheduler = engine.scheduler
-        self._mailbox = mailbox
+        self._outbox = outbox
         self._kv_sender = kv_sender
         self._min_remote_prefill = min_remote_prefill
         self._prefill_of: dict[str, Endpoint] = {}  # until a request's first admission
-        self.requests = ActiveRequests(engine.scheduler, mailbox)
-        self.handoffs = KVReceiver(actor_id, engine, mailbox, transfers, self.requests)
+        self.requests = ActiveRequests(engine.scheduler, outbox)
+        self.kv_receiver = KVReceiver(actor_id, engine, outbox, transfers, self.requests)
         self._migrations = Migrations(engine.scheduler, kv_sender, self.requests)
-        self._quarantine = Quarantine(engine.scheduler, mailbox)
+        self._quarantine = Quarantine(engine.scheduler, outbox)
 
-    def handle(self, message: object) -> None:
+    def handle(self, message: RoleMessage) -> None:
         match message:
-            case Submit(request) if request.id not in self.requests:
+            case Submit():
                 self._submit(message)
             case Abort(request_id):
                 self._abort(request_id)
-            case Offer() | Pulled() | Confirmed() | Refused():
-                self.handoffs.handle(message)
+            case Offer() | PullDone() | Confirmed() | Refused():
+                self.kv_receiver.handle(message)
             case MigrateRequests():
-                self._migrations.shed(message)
+                self._migrations.request(message)
             case Fetch():
                 self._migrations.fetch(message)
             case Confirm() | Cancel() | StillWaiting():
@@ -69,6 +73,8 @@ class DecodeRole:
             case PeerLost(peer):
                 self._kv_sender.handle(message)
                 self._peer_lost(peer)
+            case _:
+                assert_never(message)
 
     def step(self) -> bool:
         self._kv_sender.leases.expire()
@@ -78,48 +84,50 @@ class DecodeRole:
             prefill = self._prefill_of.pop(sequence.request.id, None)
             if sequence is self._quarantine.current:
                 self._quarantine.announce()
-            elif prefill and self._is_worth_sending(sequence):
-                self.handoffs.begin(sequence, prefill)
+            elif prefill and self._should_prefill_remotely(sequence):
+                self.kv_receiver.begin(sequence, prefill)
             else:
                 self._scheduler.start(sequence)
-        made = self._engine.step()
-        self.requests.send(self.handoffs.passing(made or []))
-        return made is not None
+        generated = self._engine.step()
+        self.requests.send(self.kv_receiver.filter_confirmed(generated or []))
+        return generated is not None
 
     def resend(self) -> None:
-        """Asks again for what it waits for, in case a link has failed."""
-        self.handoffs.resend()
+        """Asks again for what it waits for, in case a connection has failed."""
+        self.kv_receiver.resend()
         self._quarantine.announce()
 
-    def _is_worth_sending(self, sequence: Sequence) -> bool:
-        """The tower takes long even for a picture of few tokens."""
+    def _should_prefill_remotely(self, sequence: Sequence) -> bool:
+        """The vision tower takes long even for a picture of few tokens."""
         is_long = len(sequence.tokens) - sequence.computed >= self._min_remote_prefill
         return is_long or sequence.request.has_pictures_from(sequence.computed + 1)
 
-    def _submit(self, order: Submit) -> None:
-        request = order.request
-        if order.suspect:
+    def _submit(self, submit: Submit) -> None:
+        request = submit.request
+        if request.id in self.requests:
+            return  # a repeat
+        if submit.suspect:
             self.requests[request.id] = self._quarantine.add(request)
-        elif order.source and order.continues:
+        elif submit.source and submit.continues:
             if sequence := self._scheduler.admit_now(request):
                 self.requests[request.id] = sequence
-                self.handoffs.begin(sequence, order.source, order.continues)
+                self.kv_receiver.begin(sequence, submit.source, submit.continues)
             else:
-                self._mailbox.to_ingress(request.ingress, StepMessage(dropped=(request.id,)))
+                self._outbox.to_ingress(request.ingress, StepMessage(dropped=(request.id,)))
         else:
             has_begun = len(request.tokens) > request.prompt_length
             self.requests[request.id] = self._scheduler.add(request, resumed=has_begun)
-            if order.source:
-                self._prefill_of[request.id] = order.source
+            if submit.source:
+                self._prefill_of[request.id] = submit.source
 
     def _abort(self, request_id: str) -> None:
         self._prefill_of.pop(request_id, None)
         self.requests.end(request_id)
-        self.handoffs.cancel(request_id)
+        self.kv_receiver.cancel(request_id)
 
     def _peer_lost(self, peer: str) -> None:
-        self.handoffs.peer_lost(peer)
-        self._prefill_of = {i: there for i, there in self._prefill_of.items() if there.id != peer}
+        self.kv_receiver.peer_lost(peer)
+        self._prefill_of = {r: actor for r, actor in self._prefill_of.items() if actor.id != peer}
         for orphan in [s for s in self.requests.values() if s.request.ingress == peer]:
             self._abort(orphan.request.id)
             self.requests.drop(orphan)

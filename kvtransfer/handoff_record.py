@@ -22,11 +22,11 @@ class HandoffRecord:
     pixels, and give the position offset."""
 
     fingerprint: Fingerprint
-    request: Request  # its tokens end with those that the sender made
-    made: Tokens  # those
+    request: Request  # with all its tokens so far
+    generated: Tokens  # the ones that the sender generated
 
     def pack(self) -> bytes:
-        made, request = self.made, self.request.without_pixels()
+        new, request = self.generated, self.request.without_pixels()
         plain = {
             "params": request.params.model_dump(),
             "pictures": [*map(astuple, request.pictures)],
@@ -36,7 +36,7 @@ class HandoffRecord:
                 "version": VERSION,
                 "fingerprint": asdict(self.fingerprint),
                 "request": vars(request) | plain,
-                "made": [made.index, made.logprobs, made.finish_reason, made.tops, made.prompt],
+                "made": [new.index, new.logprobs, new.finish_reason, new.tops, new.prompt],
             }
         )
 
@@ -48,20 +48,20 @@ class HandoffRecord:
             if (version := fields["version"]) != VERSION:
                 raise TandemError(f"version is {VERSION} here but {version!r} at the sender")
             own.require_same(Fingerprint(**fields["fingerprint"]))
-            request = _request(fields["request"])
-            return cls(own, request, _tokens(request, *fields["made"]))
+            request = _unpack_request(fields["request"])
+            return cls(own, request, _unpack_tokens(request, *fields["made"]))
         except (ValueError, TypeError, KeyError) as error:
             raise TandemError(f"the hand-off record is damaged ({type(error).__name__})") from error
 
 
-def _request(fields: dict[str, Any]) -> Request:
+def _unpack_request(fields: dict[str, Any]) -> Request:
     reasoning = fields["reasoning"] and Reasoning(*fields["reasoning"])
     params = SamplingParams(**fields["params"])
     pictures = tuple(Picture(Size(*size), *rest) for size, *rest in fields["pictures"])
     return replace(Request(**fields), params=params, reasoning=reasoning, pictures=pictures)
 
 
-def _tokens(
+def _unpack_tokens(
     request: Request, index: int, logprobs: Any, finish_reason: Any, tops: Any, prompt: Any
 ) -> Tokens:
     ids, report = (

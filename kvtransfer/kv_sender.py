@@ -1,9 +1,10 @@
-"""The sending side of a transfer, for a prompt's blocks and for a running request's alike."""
+"""The sending side of a KV transfer, in a hand-off and in a migration alike."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import assert_never
 
-from tandem.core.messages import IngressSender, PeerLost
+from tandem.core.messages import PeerLost
 from tandem.core.request import FinishReason
 from tandem.engine.engine import Engine
 from tandem.engine.sequence import Sequence
@@ -15,17 +16,19 @@ from tandem.kvtransfer.messages import (
     Confirmed,
     Fetch,
     Offer,
+    Outbox,
     Refused,
     StillWaiting,
 )
+from tandem.kvtransfer.tickets import Ticket
 from tandem.kvtransfer.transports.base import Transfers
 
 
 @dataclass(eq=False)
 class SendJob:
-    order: Fetch
+    fetch: Fetch
     sequence: Sequence
-    offered: int  # blocks that the reader has, or has been offered
+    offered: int  # blocks that the receiver has, or has been offered
     cancelled: bool = False
 
 
@@ -35,50 +38,54 @@ class KVSender:
     def __init__(
         self,
         engine: Engine,
-        mailbox: IngressSender,
+        outbox: Outbox,
         transfers: Transfers,
         clock: Callable[[], float],
     ) -> None:
         self._engine = engine
-        self._mailbox = mailbox
+        self._outbox = outbox
         self._transfers = transfers
-        self.jobs: dict[str, SendJob] = {}  # by the reader's request id, until their last offer
+        self.jobs: dict[str, SendJob] = {}  # by the receiver's request id, until their last offer
         self.leases = Leases(engine.scheduler.pool, clock)
 
     @property
     def is_idle(self) -> bool:
         return not self.jobs and not self.leases.open
 
-    def open(self, order: Fetch, sequence: Sequence) -> SendJob:
-        job = self.jobs[order.request.id] = SendJob(order, sequence, order.has_blocks)
+    def open(self, fetch: Fetch, sequence: Sequence) -> SendJob:
+        job = self.jobs[fetch.request.id] = SendJob(fetch, sequence, fetch.has_blocks)
         return job
 
-    def refuse(self, order: Fetch, reason: str) -> None:
-        self._cancel(order.request.id)
-        self._mailbox.to_actor(order.reader, Refused(order.request.id, reason))
+    def refuse(self, fetch: Fetch, reason: str) -> None:
+        self._cancel(fetch.request.id)
+        self._outbox.to_actor(fetch.receiver, Refused(fetch.request.id, reason))
 
     def handle(self, message: Confirm | Cancel | StillWaiting | PeerLost) -> list[SendJob]:
-        """Returns the jobs that have lost their reader."""
+        """Returns the jobs that have lost their receiver."""
         match message:
-            case Confirm(request_id, lease, reader):
-                self._mailbox.to_actor(
-                    reader, Confirmed(request_id, lease, self.leases.settle(lease))
+            case Confirm(request_id, lease, receiver):
+                self._outbox.to_actor(
+                    receiver, Confirmed(request_id, lease, self.leases.settle(lease))
                 )
             case Cancel(request_id):
                 return self._cancel(request_id)
-            case StillWaiting(request_ids, reader):
+            case StillWaiting(request_ids, receiver):
                 leased = {lease.request_id for lease in self.leases.open.values()}
                 for request_id in request_ids:
                     if request_id not in self.jobs and request_id not in leased:
-                        self._mailbox.to_actor(reader, Refused(request_id, "it is not known there"))
+                        self._outbox.to_actor(
+                            receiver, Refused(request_id, "it is not known there")
+                        )
             case PeerLost(peer):
-                self.leases.revoke(lambda lease: lease.reader == peer)
-                orphans = [i for i, job in self.jobs.items() if job.order.reader == peer]
+                self.leases.revoke(lambda lease: lease.receiver == peer)
+                orphans = [i for i, job in self.jobs.items() if job.fetch.receiver == peer]
                 return [job for request_id in orphans for job in self._cancel(request_id)]
+            case _:
+                assert_never(message)
         return []
 
     def offer_full_blocks(self, job: SendJob, tokens: int) -> int | None:
-        """Those among the first so many tokens. Returns the lease, if any block was new."""
+        """Offers the full blocks of the first so many tokens. Returns the lease, if any is new."""
         size = self._engine.scheduler.limits.block_size
         full = tokens // size
         return self._offer(job, full, full * size, None) if full > job.offered else None
@@ -86,40 +93,44 @@ class KVSender:
     def hand_off(self, job: SendJob, finish_reason: FinishReason | None) -> None:
         """Offers the rest, and the record. No step may write to the sequence any more."""
         sequence = job.sequence
-        request = replace(job.order.request, tokens=tuple(sequence.tokens))
-        made = sequence.latest(len(request.tokens) - len(job.order.request.tokens), finish_reason)
-        record = HandoffRecord(self._engine.fingerprint, request, made)
+        request = replace(job.fetch.request, tokens=tuple(sequence.tokens))
+        generated = sequence.latest(
+            len(request.tokens) - len(job.fetch.request.tokens), finish_reason
+        )
+        record = HandoffRecord(self._engine.fingerprint, request, generated)
         # A request that has finished already has no use for its last blocks.
         filled = self._engine.scheduler.limits.blocks_for(sequence.computed)
         self._offer(job, job.offered if finish_reason else filled, sequence.computed, record)
         del self.jobs[request.id]
 
     def _offer(self, job: SendJob, end: int, computed: int, record: HandoffRecord | None) -> int:
-        order, places = job.order, range(job.offered, end)
+        fetch, indices = job.fetch, range(job.offered, end)
         blocks = job.sequence.blocks[job.offered : end]
         job.offered = end
-        ticket: object = None
+        ticket: Ticket | None = None
 
         def export() -> None:
             nonlocal ticket
             try:
-                ticket = self._transfers.named(order.transport).export(blocks) if blocks else None
+                ticket = self._transfers.named(fetch.transport).export(blocks) if blocks else None
                 packed = record.pack() if record else None
-                reply: object = Offer(order.request.id, lease, places, computed, ticket, packed)
-            except Exception as error:  # the reader must hear something, or it would wait
-                reply = Refused(order.request.id, f"the export failed: {error}")
-            self._mailbox.to_actor(order.reader, reply)
+                reply: Offer | Refused = Offer(
+                    fetch.request.id, lease, indices, computed, ticket, packed
+                )
+            except Exception as error:  # the receiver must hear something, or it would wait
+                reply = Refused(fetch.request.id, f"the export failed: {error}")
+            self._outbox.to_actor(fetch.receiver, reply)
 
         def release() -> None:
             if ticket is not None:
-                self._transfers.named(order.transport).release(ticket)
+                self._transfers.named(fetch.transport).release(ticket)
 
         def on_end() -> None:
-            # Jobs run in order, so the release follows the export however soon the lease ends.
-            if self._transfers.keeps_copies(order.transport):
+            # Jobs run in fetch, so the release follows the export however soon the lease ends.
+            if self._transfers.keeps_copies(fetch.transport):
                 self._transfers.in_background(release)
 
-        lease = self.leases.grant(order.request.id, order.reader, blocks, on_end)
+        lease = self.leases.grant(fetch.request.id, fetch.receiver, blocks, on_end)
         self._transfers.in_background(export)
         return lease
 

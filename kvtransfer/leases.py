@@ -1,4 +1,4 @@
-"""Keeps offered blocks unchanged for a reader, but not for ever."""
+"""Keeps offered blocks unchanged for a receiver, but not for ever."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -12,14 +12,14 @@ LEASE_SECONDS = 30.0
 @dataclass(frozen=True)
 class Lease:
     request_id: str
-    reader: str
+    receiver: str
     blocks: tuple[int, ...]
     deadline: float
     on_end: Callable[[], object]
 
 
 class Leases:
-    """Only this side's clock counts. A reader learns whether it was in time from `settle`."""
+    """Only this side's clock counts. A receiver learns whether it was in time from `settle`."""
 
     def __init__(self, pool: BlockPool, clock: Callable[[], float]) -> None:
         self._pool = pool
@@ -28,12 +28,12 @@ class Leases:
         self.open: dict[int, Lease] = {}
 
     def grant(
-        self, request_id: str, reader: str, blocks: Sequence[int], on_end: Callable[[], object]
+        self, request_id: str, receiver: str, blocks: Sequence[int], on_end: Callable[[], object]
     ) -> int:
         """`on_end` is called once, however the lease ends."""
         self._pool.hold(blocks)
         lease, deadline = next(self._ids), self._clock() + LEASE_SECONDS
-        self.open[lease] = Lease(request_id, reader, tuple(blocks), deadline, on_end)
+        self.open[lease] = Lease(request_id, receiver, tuple(blocks), deadline, on_end)
         return lease
 
     def settle(self, lease: int) -> bool:

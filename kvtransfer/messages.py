@@ -1,41 +1,78 @@
-"""What the two sides of a transfer say. The sender is a prefill actor, or in a migration another
-decode actor.
+"""Messages between the two sides of a KV transfer. The sender is a prefill actor, or in a
+migration another decode actor.
 
-    reader                        sender
+    receiver                      sender
       Fetch         ------>
-                    <------       Offer, for each chunk; the last has the record
+                    <------       Offer, for each chunk; the last has the hand-off record
       (pulls the blocks)
       Confirm       ------>       (ends the lease)
                     <------       Confirmed
 
-Either side can give up: the reader with Cancel, the sender with Refused. A repeat does no harm.
+Either side can give up: the receiver with Cancel, the sender with Refused. A repeat does no harm.
 """
 
 from dataclasses import dataclass
+from typing import Protocol
 
+from tandem.core.messages import (
+    Abort,
+    IngressSender,
+    MigrateRequests,
+    PeerLost,
+    SetQuarantine,
+    Submit,
+)
 from tandem.core.request import Request
+from tandem.kvtransfer.tickets import Ticket
 
 
 @dataclass(frozen=True)
 class Fetch:
     request: Request
-    reader: str
-    has_blocks: int  # the first so many need not be sent
+    receiver: str
+    has_blocks: int  # the receiver has the first so many already
     transport: str
     continues: str | None = None  # in a migration, the id under which it runs at the sender
 
 
 @dataclass(frozen=True)
-class StillWaiting:
-    """Sent now and then, so that a reader does not wait for a sender that has forgotten it."""
-
-    request_ids: tuple[str, ...]
-    reader: str
+class Confirm:
+    request_id: str
+    lease: int
+    receiver: str
 
 
 @dataclass(frozen=True)
 class Cancel:
     request_id: str
+
+
+@dataclass(frozen=True)
+class StillWaiting:
+    """Sent now and then, so that a receiver does not wait for a sender that has forgotten it."""
+
+    request_ids: tuple[str, ...]
+    receiver: str
+
+
+ToSender = Fetch | Confirm | Cancel | StillWaiting
+
+
+@dataclass(frozen=True)
+class Offer:
+    request_id: str
+    lease: int
+    blocks: range  # indices into the request's block table
+    computed: int  # the tokens that the blocks up to here hold
+    ticket: Ticket | None  # None if there are no blocks
+    record: bytes | None  # a packed HandoffRecord
+
+
+@dataclass(frozen=True)
+class Confirmed:
+    request_id: str
+    lease: int
+    held: bool  # if not, the blocks may have been reused while they were read
 
 
 @dataclass(frozen=True)
@@ -45,24 +82,23 @@ class Refused:
 
 
 @dataclass(frozen=True)
-class Offer:
-    request_id: str
-    lease: int
-    blocks: range  # places in the request's block table
-    computed: int  # the tokens that the blocks up to here hold
-    ticket: object  # what the transport needs to pull them
-    record: bytes | None
+class PullDone:
+    """From the receiver's own transfer thread to its engine thread."""
+
+    pull_id: int
+    error: str | None
+    seconds: float
 
 
-@dataclass(frozen=True)
-class Confirm:
-    request_id: str
-    lease: int
-    reader: str
+ToReceiver = Offer | Confirmed | Refused | PullDone
+TransferMessage = ToSender | ToReceiver
+
+# All that a role handles. The worker keeps the other messages, which concern the whole actor.
+RoleMessage = Submit | Abort | SetQuarantine | MigrateRequests | PeerLost | TransferMessage
 
 
-@dataclass(frozen=True)
-class Confirmed:
-    request_id: str
-    lease: int
-    held: bool  # if not, the blocks may have been reused while they were read
+class Outbox(IngressSender, Protocol):
+    """How a role sends messages."""
+
+    def to_actor(self, actor: str, message: TransferMessage) -> None:
+        """Any thread may call this. `actor` may be the sender itself."""

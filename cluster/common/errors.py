@@ -1,4 +1,4 @@
-"""Why the cluster does not serve a request that is well formed."""
+"""Why the cluster does not serve a valid request. Each error has its HTTP status."""
 
 from tandem.core.errors import TandemError
 

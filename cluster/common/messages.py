@@ -1,65 +1,53 @@
-"""Whether the cluster is awake and on which weights, and what each ingress replica knows of it."""
+"""Messages that name more than an engine knows: the cluster's state, and all that a worker gets.
+
+An ingress replica calls the controller once a tick, with its IngressStatus, its QueueStats and its
+counts, and gets the ClusterState back.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal, assert_never, get_args
 
+from tandem.cluster.common.errors import ServingError
 from tandem.cluster.common.metric_counts import CountsBySource
-from tandem.core.messages import OTHER_ROLE, ActorInfo, ActorStatus, RoleName
+from tandem.core.config import RoleName
+from tandem.core.errors import RequestError
+from tandem.core.messages import (
+    OTHER_ROLE,
+    ActorInfo,
+    ActorStatus,
+    ControllerMessage,
+    Drain,
+    IngressMessage,
+    MigrateRequests,
+    SetHeadroom,
+    StepMessage,
+    SwitchRole,
+)
 from tandem.core.progress import Progress
+from tandem.kvtransfer.messages import TransferMessage
 
-SleepStateName = Literal["awake", "falling_asleep", "asleep", "waking_up"]
-
-
-@dataclass(frozen=True)
-class CheckpointLocation:
-    """Where a /wake_up found its weights."""
-
-    name: str  # as the caller gave it
-    source: str  # this and the next as in a Blueprint
-    fetched: tuple[Path, ...] = ()
-
-
-@dataclass(frozen=True)
-class SleepState:
-    launch: str  # the prefix of the actors' names
-    name: SleepStateName = "awake"
-    version: int = 0  # of the weights: the wake-ups that have worked
-    origin: CheckpointLocation | None = None  # None for the model of the launch
-    digest: str | None = None  # of the weights that every actor must have, once one has loaded
-    pool_tokens: int | None = None  # for a replica that starts while there is no actor to ask
-
-    @property
-    def has_actors(self) -> bool:
-        """Those that requests may run on."""
-        return self.name in ("awake", "falling_asleep")
-
-
-@dataclass(frozen=True)
-class IngressStatus:
-    """An ingress replica's report to the controller."""
-
-    id: str
-    sleep_state: SleepState | None  # the last that it heard of
-    requests: int  # that still need an actor
-    is_connected: bool  # to every actor that it heard of
-
-    def knows(self, sleep_state: SleepState) -> bool:
-        own = self.sleep_state
-        return own is not None and (own.name, own.version) == (
-            sleep_state.name,
-            sleep_state.version,
-        )
-
-
-DecisionKind = Literal["start", "stop", "drain", "switch", "move", "watermark"]
-DECISION_KINDS: tuple[DecisionKind, ...] = get_args(DecisionKind)
+TICK_SECONDS = 0.5  # the controller's period
 ROLES: tuple[RoleName, ...] = ("decode", "prefill")
+
+
+# To and from a worker.
+
+WorkerMessage = IngressMessage | ControllerMessage | TransferMessage
+
+
+@dataclass(frozen=True)
+class WorkerUpdate:
+    """What an ingress collects from a worker."""
+
+    messages: list[StepMessage]
+    status: ActorStatus
+    prefix_hashes: frozenset[int] | None  # of its prefix cache; None if they have not changed
 
 
 @dataclass(frozen=True)
 class ActorSnapshot:
-    """An actor that has loaded the model."""
+    """An actor that has loaded the model, as it last reported."""
 
     info: ActorInfo
     status: ActorStatus
@@ -76,6 +64,7 @@ class ActorSnapshot:
 
     @property
     def next_role(self) -> RoleName | None:
+        """Its role once any switch is done, or None if it is leaving."""
         role = self.status.role
         return {"serving": role, "switching": OTHER_ROLE[role]}.get(self.status.state)
 
@@ -83,9 +72,97 @@ class ActorSnapshot:
         return (self.status.role, self.status.state) == (role, "serving")
 
 
+# The controller's decisions.
+
+DecisionKind = Literal["start", "stop", "drain", "switch", "move", "watermark"]
+DECISION_KINDS: tuple[DecisionKind, ...] = get_args(DecisionKind)
+
+
+@dataclass(frozen=True)
+class StartActor:
+    role: RoleName
+
+
+@dataclass(frozen=True)
+class StopActor:
+    pass
+
+
+@dataclass(frozen=True)
+class Decision:
+    actor: str  # empty for a start
+    reason: str
+    action: StartActor | StopActor | ControllerMessage
+
+    @property
+    def kind(self) -> DecisionKind:
+        """Its name in /cluster, /metrics and the log."""
+        match self.action:
+            case StartActor():
+                return "start"
+            case StopActor():
+                return "stop"
+            case Drain():
+                return "drain"
+            case SwitchRole():
+                return "switch"
+            case MigrateRequests():
+                return "move"
+            case SetHeadroom():
+                return "watermark"
+            case _:
+                assert_never(self.action)
+
+    @property
+    def subject(self) -> str:
+        """The actor, or the role of one that is yet to start."""
+        return self.action.role if isinstance(self.action, StartActor) else self.actor
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.subject}: {self.reason}"
+
+
+# Sleep.
+
+SleepStateName = Literal["awake", "falling_asleep", "asleep", "waking_up"]
+
+
+@dataclass(frozen=True)
+class CheckpointLocation:
+    """Where a /wake_up found its weights."""
+
+    name: str  # as the caller gave it
+    source: str  # this and the next as in an EngineSpec
+    fetched: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True)
+class SleepState:
+    """Whether the cluster is awake, and with which weights."""
+
+    launch: str  # the prefix of the actors' names
+    name: SleepStateName = "awake"
+    version: int = 0  # of the weights: the number of wake-ups that have worked
+    checkpoint: CheckpointLocation | None = None  # None for the model of the launch
+    digest: str | None = None  # of the weights that every actor must have, once one has loaded
+    pool_tokens: int | None = None  # for a replica that starts while there is no actor to ask
+
+    @property
+    def has_actors(self) -> bool:
+        """Whether there are actors that requests may run on."""
+        return self.name in ("awake", "falling_asleep")
+
+
+# An error is returned and not raised, or Serve would log it as a fault of the controller.
+SleepOutcome = SleepState | ServingError | RequestError
+
+
+# From an ingress replica to the controller, and back.
+
+
 @dataclass(frozen=True)
 class QueueStats:
-    """What ingress replicas keep back from the prefill actors; see cluster/ingress/request_queue.py."""
+    """The requests in an ingress replica's RequestQueue, or in those of all replicas."""
 
     requests: int = 0
     tokens: int = 0
@@ -95,28 +172,22 @@ class QueueStats:
 
 
 @dataclass(frozen=True)
-class Decision:
-    kind: DecisionKind
-    actor: str  # empty for a start
-    reason: str
-    action: object = None  # for the actor; for a start, the role
+class IngressStatus:
+    id: str
+    sleep_state: SleepState | None  # the last that it heard of
+    requests: int  # that still need an actor
+    is_connected: bool  # to every actor that it heard of
 
-    @property
-    def subject(self) -> str:
-        return self.actor or str(self.action)
-
-    def __str__(self) -> str:
-        return f"{self.kind} {self.actor or self.action}: {self.reason}"
-
-
-TICK_SECONDS = 0.5
+    def knows(self, state: SleepState) -> bool:
+        own = self.sleep_state
+        return own is not None and (own.name, own.version) == (state.name, state.version)
 
 
 @dataclass(frozen=True)
 class ClusterState:
     actors: list[ActorSnapshot]
     is_complete: bool  # no actor is starting
-    fault: str | None
+    start_error: str | None  # why no actor can be started
     counts_by_source: CountsBySource
     queued: QueueStats
     decisions: tuple[tuple[float, Decision], ...] = ()  # the latest, each with its Unix time
@@ -126,7 +197,9 @@ class ClusterState:
 
 @dataclass(frozen=True)
 class StartReport:
+    """For `tandem serve`, while it waits until the cluster is ready."""
+
     is_complete: bool  # every actor has loaded the model
-    fault: str | None
+    start_error: str | None
     progress: Progress
     backends: list[str]  # of the actors, each once

@@ -1,15 +1,19 @@
-"""NEEDS A DOCSTRING."""
+"""What ingress replicas and controllers count, in a form that outlives each of them.
+
+Each counts under its own name, and they pass all counts to each other. Counts only rise, so of two
+copies the larger is the later.
+"""
 
 Counts = dict[tuple[str, str | int], float]  # by metric, and by label or bucket
-CountsBySource = dict[str, Counts]  # by who counted
+CountsBySource = dict[str, Counts]  # by the process that counted
 
 
-def merge_counts(counts_by_source: CountsBySource, other: CountsBySource) -> None:
-    for name, counts in other.items():
-        known = counts_by_source.setdefault(name, {})
+def merge_counts(into: CountsBySource, other: CountsBySource) -> None:
+    for source, counts in other.items():
+        known = into.setdefault(source, {})
         for key, count in counts.items():
             known[key] = max(known.get(key, 0), count)
 
 
 def copy_counts(counts_by_source: CountsBySource) -> CountsBySource:
-    return {name: dict(counts) for name, counts in counts_by_source.items()}
+    return {source: dict(counts) for source, counts in counts_by_source.items()}

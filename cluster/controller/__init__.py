@@ -1,0 +1,1 @@
+"""The controller process: it starts and replaces workers, and rebalances them by its policy."""

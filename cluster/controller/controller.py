@@ -1,32 +1,33 @@
-"""Applies the policy to the fleet, and tells each ingress who is there. No token passes it."""
+"""Applies the policy to the workers, and tells each ingress who is there. No token passes it."""
 
 import asyncio
 import logging
 import time
 import uuid
 from collections import defaultdict, deque
-from typing import cast
 
-import ray
-from ray import serve
-
+from tandem.cluster.common import ray_compat
+from tandem.cluster.common.clients import WorkerClass
 from tandem.cluster.common.messages import (
     TICK_SECONDS,
     ClusterState,
     Decision,
     IngressStatus,
     QueueStats,
+    SleepOutcome,
+    StartActor,
     StartReport,
+    StopActor,
 )
-from tandem.cluster.common.metric_counts import CountsBySource, copy_counts, merge_counts
+from tandem.cluster.common.metric_counts import Counts, CountsBySource, copy_counts, merge_counts
 from tandem.cluster.controller.policy.bounds import ScalingBounds
 from tandem.cluster.controller.policy.decide import PolicyState, decide
 from tandem.cluster.controller.policy.reconciler import reconcile
 from tandem.cluster.controller.resources import RankResources
-from tandem.cluster.controller.sleep import SleepManager, SleepOutcome
+from tandem.cluster.controller.sleep import SleepManager
 from tandem.cluster.controller.worker_manager import WorkerManager
 from tandem.core.config import ServeConfig
-from tandem.core.messages import Drain, RoleName
+from tandem.core.messages import Drain
 from tandem.engine.spec import EngineSpec
 
 logger = logging.getLogger("ray.serve.tandem")  # Serve writes it to the replica's log
@@ -36,45 +37,46 @@ _DECISIONS_SHOWN = 30
 
 
 class Controller:
-    def __init__(self, config: ServeConfig, spec: EngineSpec, share: RankResources) -> None:
-        self._bounds = ScalingBounds.of(config)
-        self._workers = WorkerManager(config, spec, share)
+    """A Serve deployment with the methods of ControllerApi."""
+
+    def __init__(
+        self,
+        worker_class: WorkerClass,
+        config: ServeConfig,
+        spec: EngineSpec,
+        resources: RankResources,
+    ) -> None:
+        self._application = ray_compat.current_application_name()
+        self._workers = WorkerManager(worker_class, config, spec, resources)
         self._sleep_manager = SleepManager(
-            self._workers, spec, share.prefix, config.api_server_count
+            self._workers, spec, resources.prefix, config.api_server_count
         )
-        self._memory: PolicyState | None = None
-        self._counts: defaultdict[tuple[str, str | int], float] = defaultdict(float)
-        self._counts_by_source: CountsBySource = {
-            f"controller-{uuid.uuid4().hex[:8]}": self._counts
-        }
+
+        self._bounds = ScalingBounds.of(config)
+        self._policy_state: PolicyState | None = None
         self._queued = QueueStats()  # of the replicas that have called since the last tick
         self._decisions: deque[tuple[float, Decision]] = deque(maxlen=_DECISIONS_SHOWN)
-        self._application = serve.get_replica_context().app_name
-        self._cluster_state: asyncio.Future[ClusterState] = (
-            asyncio.get_running_loop().create_future()
-        )
-        self._ticking = asyncio.create_task(self._tick())
+
+        self._counts: Counts = defaultdict(float)
+        own_name = f"controller-{uuid.uuid4().hex[:8]}"
+        self._counts_by_source: CountsBySource = {own_name: self._counts}
+
+        self._next_state: asyncio.Future[ClusterState] = asyncio.get_running_loop().create_future()
+        self._loop_task = asyncio.create_task(self._run())
 
     async def exchange(
-        self,
-        counts_by_source: CountsBySource,
-        queued: QueueStats,
-        ingress_status: IngressStatus | None = None,
+        self, counts: CountsBySource, queued: QueueStats, ingress: IngressStatus
     ) -> ClusterState:
-        """Waits for the next tick, so that every ingress replica gets the same answer."""
-        merge_counts(self._counts_by_source, counts_by_source)
+        merge_counts(self._counts_by_source, counts)
         self._queued += queued
-        if ingress_status:
-            self._sleep_manager.roll.note(ingress_status)
-        return await asyncio.shield(self._cluster_state)
+        self._sleep_manager.ingresses.update(ingress)
+        return await asyncio.shield(self._next_state)
 
     async def start_report(self) -> StartReport:
         """As of the next tick."""
-        cluster_state = await self.exchange({}, QueueStats())
-        backends = sorted({actor.info.backend for actor in cluster_state.actors})
-        return StartReport(
-            cluster_state.is_complete, cluster_state.fault, self._workers.progress(), backends
-        )
+        state = await asyncio.shield(self._next_state)
+        backends = sorted({actor.info.backend for actor in state.actors})
+        return StartReport(state.is_complete, state.start_error, self._workers.progress(), backends)
 
     async def sleep(self, seconds: float) -> SleepOutcome:
         return await self._sleep_manager.sleep(seconds)
@@ -84,13 +86,20 @@ class Controller:
 
     async def check_health(self) -> None:
         """Serve replaces a controller whose loop has failed."""
-        if self._ticking.done():
-            self._ticking.result()
+        if self._loop_task.done():
+            self._loop_task.result()
 
-    async def _tick(self) -> None:
+    async def __del__(self) -> None:
+        """Serve calls this when it deletes the application, and when it replaces this replica."""
+        self._loop_task.cancel()
+        if await asyncio.to_thread(ray_compat.is_application_deleted, self._application):
+            self._workers.stop_all()
+            self._sleep_manager.delete_saved_state()
+
+    async def _run(self) -> None:
         await self._sleep_manager.resume()
         while True:
-            for decision in await self._evacuations():
+            for decision in await self._drains_for_leaving_nodes():
                 self._apply(decision)
             queued, self._queued = self._queued, QueueStats()
             for decision in self._decide(queued):
@@ -99,30 +108,49 @@ class Controller:
             self._publish(queued)
             await asyncio.sleep(TICK_SECONDS)
 
+    async def _drains_for_leaving_nodes(self) -> list[Decision]:
+        nodes = await asyncio.to_thread(ray_compat.draining_node_ids)
+        return [
+            Decision(actor.id, "its node is shutting down", Drain())
+            for actor in self._workers.actors.values()
+            if actor.info.node_id in nodes and actor.next_role
+        ]
+
     def _decide(self, queued: QueueStats) -> list[Decision]:
         actors, starting = list(self._workers.actors.values()), dict(self._workers.starting)
-        bounds, sleep_state, now = self._bounds, self._sleep_manager.sleep_state, time.monotonic()
+        sleep_state = self._sleep_manager.state
         if sleep_state.has_actors:
-            self._memory, decisions = decide(bounds, self._memory, actors, starting, queued, now)
+            self._policy_state, decisions = decide(
+                self._bounds, self._policy_state, actors, starting, queued, time.monotonic()
+            )
             return decisions
-        self._memory = None
+        self._policy_state = None
         if sleep_state.name == "waking_up":
-            return list(reconcile(bounds.launch, actors, starting, may_switch=False))
+            return list(reconcile(self._bounds.launch, actors, starting, may_switch=False))
         return []
+
+    def _apply(self, decision: Decision) -> None:
+        logger.info("%s", decision)
+        self._decisions.append((time.time(), decision))
+        self._counts["controller_decisions", decision.kind] += 1
+        match decision.action:
+            case StartActor(role):
+                self._workers.start(role)
+            case StopActor():
+                self._workers.stop(decision.actor)
+            case message:
+                self._workers.send(decision.actor, message)
 
     def _publish(self, queued: QueueStats) -> None:
         """No replica learns of a wake-up's actors before all of them have loaded."""
-        workers, sleep_state = self._workers, self._sleep_manager.sleep_state
+        workers, sleep_state = self._workers, self._sleep_manager.state
         self._counts["actors_lost", ""] = workers.losses
-        cluster_state, self._cluster_state = (
-            self._cluster_state,
-            asyncio.get_running_loop().create_future(),
-        )
-        cluster_state.set_result(
+        awaited, self._next_state = self._next_state, asyncio.get_running_loop().create_future()
+        awaited.set_result(
             ClusterState(
                 actors=list(workers.actors.values()) if sleep_state.has_actors else [],
                 is_complete=not (sleep_state.has_actors and workers.starting),
-                fault=workers.fault() if sleep_state.has_actors else None,
+                start_error=workers.start_error() if sleep_state.has_actors else None,
                 counts_by_source=copy_counts(self._counts_by_source),
                 queued=queued,
                 decisions=tuple(self._decisions),
@@ -130,31 +158,3 @@ class Controller:
                 sleep_state=sleep_state,
             )
         )
-
-    async def _evacuations(self) -> list[Decision]:
-        """Ray announces a node's shutdown, be it the autoscaler's, a cloud's or an operator's."""
-        nodes = await asyncio.to_thread(ray._private.state.state.get_draining_nodes)
-        return [
-            Decision("drain", actor.id, "its node is shutting down", Drain())
-            for actor in self._workers.actors.values()
-            if actor.info.node_id in nodes and actor.next_role
-        ]
-
-    def _apply(self, decision: Decision) -> None:
-        logger.info("%s", decision)
-        self._decisions.append((time.time(), decision))
-        self._counts["controller_decisions", decision.kind] += 1
-        if decision.kind == "start":
-            self._workers.start(cast(RoleName, decision.action))
-        elif decision.kind == "stop":
-            self._workers.stop(decision.actor)
-        else:
-            self._workers.send(decision.actor, decision.action)
-
-    async def __del__(self) -> None:
-        """Serve calls this when it deletes the application, and when it replaces this replica."""
-        self._ticking.cancel()
-        ours = (await asyncio.to_thread(serve.status)).applications.get(self._application)
-        if ours is None or ours.status == "DELETING":
-            self._workers.stop_all()
-            self._sleep_manager.forget()

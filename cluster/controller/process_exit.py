@@ -10,37 +10,35 @@ import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-_PATIENCE_SECONDS = 30
+from tandem.cluster.common import ray_compat
+
+_TIMEOUT_SECONDS = 30
 
 Process = tuple[str, int]  # a node's id, and a pid there
 
 
-def process_of(handle: Any) -> Process | None:
-    entry = ray._private.state.actors(handle._actor_id.hex())
-    return (entry["Address"]["NodeID"], entry["Pid"]) if entry.get("Pid") else None
-
-
-async def survivors(processes: set[Process]) -> set[Process]:
-    """Those that are not known to have gone in time. Only a task on their node can see them."""
+async def wait_for_exits(processes: set[Process]) -> set[Process]:
+    """Returns those that are not known to have gone in time."""
     by_node: dict[str, list[int]] = {}
     for node, pid in processes:
         by_node.setdefault(node, []).append(pid)
-    left = await asyncio.gather(*(_left_on(node, pids) for node, pids in by_node.items()))
-    return {(node, pid) for node, pids in zip(by_node, left, strict=True) for pid in pids}
+    late = await asyncio.gather(*(_wait_on_node(node, pids) for node, pids in by_node.items()))
+    return {(node, pid) for node, pids in zip(by_node, late, strict=True) for pid in pids}
 
 
-async def _left_on(node: str, pids: list[int]) -> Iterable[int]:
-    there: Any = NodeAffinitySchedulingStrategy(node, soft=False)
-    task: Any = ray.remote(num_cpus=0, scheduling_strategy=there)(_wait_here)
+async def _wait_on_node(node: str, pids: list[int]) -> Iterable[int]:
+    """Only a task on their node can see the processes."""
+    on_node: Any = NodeAffinitySchedulingStrategy(node, soft=False)
+    task: Any = ray.remote(num_cpus=0, scheduling_strategy=on_node)(_wait_locally)
     try:
-        return await asyncio.wait_for(task.remote(pids), 2 * _PATIENCE_SECONDS)
+        return await asyncio.wait_for(task.remote(pids), 2 * _TIMEOUT_SECONDS)
     except (RayError, TimeoutError):
-        nodes = await asyncio.to_thread(ray.nodes)
-        return pids if any(n["NodeID"] == node and n["Alive"] for n in nodes) else ()
+        alive = await asyncio.to_thread(ray_compat.alive_nodes)
+        return pids if any(each.id == node for each in alive) else ()
 
 
-def _wait_here(pids: list[int]) -> list[int]:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+def _wait_locally(pids: list[int]) -> list[int]:
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while (pids := list(filter(_holds_memory, pids))) and time.monotonic() < deadline:
         time.sleep(0.02)
     return pids

@@ -1,4 +1,4 @@
-"""Blueprints for other weights than the launch's, and a guard for files that a trainer rewrites."""
+"""The EngineSpec for the weights that a /wake_up names, in place of the launch's."""
 
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -29,12 +29,12 @@ def locate_checkpoint(name: str) -> CheckpointLocation:
     return CheckpointLocation(name, name, tuple(folder.glob("*.json")))
 
 
-def spec_for(origin: CheckpointLocation | None, launch: EngineSpec) -> EngineSpec:
-    if origin is None:
+def spec_for(checkpoint: CheckpointLocation | None, launch: EngineSpec) -> EngineSpec:
+    if checkpoint is None:
         return launch
     config = launch.config
     if config.load_format == "dummy":  # a loop may start so, and bring its weights later
         config = config.model_copy(update={"load_format": "auto"})
     settings = {field.name: getattr(launch, field.name) for field in fields(launch)}
-    settings |= {"config": config, "source": origin.source, "fetched": origin.fetched}
+    settings |= {"config": config, "source": checkpoint.source, "fetched": checkpoint.fetched}
     return ReloadedSpec(**settings, launch=launch)

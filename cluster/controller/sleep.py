@@ -1,7 +1,7 @@
 """The controller's side of /sleep and /wake_up.
 
-To sleep is to have no actors. So weights, KV, CUDA contexts and Ray's reservations all go, and no
-block can outlive the weights that it came from.
+A sleeping cluster has no actors. So weights, KV, CUDA contexts and Ray's reservations all go, and
+no block can outlive the weights that it came from.
 """
 
 import asyncio
@@ -12,11 +12,15 @@ from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import Any
 
-from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
-
+from tandem.cluster.common import ray_compat
 from tandem.cluster.common.connection import NAMESPACE, SILENCE_SECONDS
 from tandem.cluster.common.errors import BadCheckpoint, Conflict, LoadFailed, ServingError, TimedOut
-from tandem.cluster.common.messages import CheckpointLocation, IngressStatus, SleepState
+from tandem.cluster.common.messages import (
+    CheckpointLocation,
+    IngressStatus,
+    SleepOutcome,
+    SleepState,
+)
 from tandem.cluster.controller.reload import locate_checkpoint, spec_for
 from tandem.cluster.controller.worker_manager import WorkerManager
 from tandem.core.errors import RequestError, TandemError, short_repr
@@ -26,10 +30,6 @@ logger = logging.getLogger("ray.serve.tandem")
 
 _ABSENT_SECONDS = SILENCE_SECONDS + 2  # by then a replica has given up a call and made the next
 
-SleepOutcome = (
-    SleepState | ServingError | RequestError
-)  # an error is returned, or Serve would log it as ours
-
 
 class IngressTracker:
     """The ingress replicas, as they last reported."""
@@ -37,20 +37,21 @@ class IngressTracker:
     def __init__(self, expected: int) -> None:
         self._expected = expected
         self._began = time.monotonic()
-        self._heard: dict[str, tuple[float, IngressStatus]] = {}
+        self._latest: dict[str, tuple[float, IngressStatus]] = {}
 
-    def note(self, ingress_status: IngressStatus) -> None:
-        self._heard[ingress_status.id] = time.monotonic(), ingress_status
+    def update(self, status: IngressStatus) -> None:
+        self._latest[status.id] = time.monotonic(), status
 
-    def all_say(self, holds: Callable[[IngressStatus], bool]) -> bool:
+    def all_satisfy(self, condition: Callable[[IngressStatus], bool]) -> bool:
+        """A replica that has been silent for long does not count."""
         since = time.monotonic() - _ABSENT_SECONDS
-        self._heard = {name: last for name, last in self._heard.items() if last[0] > since}
-        is_full = len(self._heard) >= self._expected or self._began < since
-        return is_full and all(holds(ingress_status) for _, ingress_status in self._heard.values())
+        self._latest = {name: last for name, last in self._latest.items() if last[0] > since}
+        has_all = len(self._latest) >= self._expected or self._began < since
+        return has_all and all(condition(status) for _, status in self._latest.values())
 
 
 class SleepManager:
-    """Calls take turns, and each runs to its end whatever becomes of its caller.
+    """Calls run one at a time, and each runs to its end whatever becomes of its caller.
 
     Only `awake` and `asleep` are saved, so after a crash a call has happened wholly or not at all.
     """
@@ -58,46 +59,46 @@ class SleepManager:
     def __init__(
         self, workers: WorkerManager, launch: EngineSpec, prefix: str, replicas: int
     ) -> None:
-        saved = _internal_kv_get(prefix, namespace=NAMESPACE)
-        self.sleep_state: SleepState = pickle.loads(saved) if saved else SleepState(prefix)
-        self.roll = IngressTracker(replicas)
+        saved = ray_compat.kv_get(prefix, NAMESPACE)
+        self.state: SleepState = pickle.loads(saved) if saved else SleepState(prefix)
+        self.ingresses = IngressTracker(replicas)
         self._workers = workers
         self._launch = launch
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         self._tasks: set[asyncio.Task[SleepOutcome]] = set()
-        workers.renew(spec_for(self.sleep_state.origin, launch), self.sleep_state.digest)
+        workers.set_weights(spec_for(self.state.checkpoint, launch), self.state.digest)
 
     async def resume(self) -> None:
         """Takes over from an earlier controller, if there was one."""
-        async with self._turn:
+        async with self._lock:
             await self._workers.adopt()
-            if not self.sleep_state.has_actors:
-                self._workers.dismiss()
+            if not self.state.has_actors:
+                self._workers.stop_all_and_track_exits()
 
     def save_digest(self) -> None:
-        """Of the launch's weights, which is known once an actor has loaded them."""
-        if self.sleep_state.name == "awake" and self.sleep_state.digest != self._workers.digest:
-            self._enter(replace(self.sleep_state, digest=self._workers.digest))
+        """The digest of the launch's weights is known only once an actor has loaded them."""
+        if self.state.name == "awake" and self.state.digest != self._workers.digest:
+            self._save(replace(self.state, digest=self._workers.digest))
 
-    def forget(self) -> None:
-        _internal_kv_del(self.sleep_state.launch, namespace=NAMESPACE)
+    def delete_saved_state(self) -> None:
+        ray_compat.kv_delete(self.state.launch, NAMESPACE)
 
     async def sleep(self, seconds: float) -> SleepOutcome:
         """Running requests have so long to finish."""
-        return await self._in_turn(self._sleep(seconds))
+        return await self._run_exclusively(self._sleep(seconds))
 
     async def wake_up(self, name: str | None, seconds: float) -> SleepOutcome:
-        return await self._in_turn(self._wake_up(name, seconds))
+        return await self._run_exclusively(self._wake_up(name, seconds))
 
-    async def _in_turn(self, work: Coroutine[Any, Any, None]) -> SleepOutcome:
+    async def _run_exclusively(self, work: Coroutine[Any, Any, None]) -> SleepOutcome:
         async def run() -> SleepOutcome:
-            async with self._turn:
+            async with self._lock:
                 try:
                     await work
                 except (ServingError, RequestError) as error:
                     logger.warning("%r", str(error))
                     return error
-                return self.sleep_state
+                return self.state
 
         task = asyncio.create_task(run())
         self._tasks.add(task)
@@ -105,63 +106,56 @@ class SleepManager:
         return await asyncio.shield(task)
 
     async def _sleep(self, seconds: float) -> None:
-        if self.sleep_state.has_actors:
-            self.sleep_state = replace(self.sleep_state, name="falling_asleep")
-            await self._until_replicas(lambda replica: not replica.requests, seconds)
+        if self.state.has_actors:
+            self.state = replace(self.state, name="falling_asleep")
+            await self._wait_for_ingresses(lambda ingress: not ingress.requests, seconds)
             pools = [actor.info.endpoint.pool_tokens for actor in self._workers.actors.values()]
-            self._enter(
-                replace(self.sleep_state, name="asleep", pool_tokens=min(pools, default=None))
-            )
-            await self._until_replicas()  # or they would take the actors' end for crashes
-        self._workers.dismiss()
-        if left := await self._workers.survivors():
+            self._save(replace(self.state, name="asleep", pool_tokens=min(pools, default=None)))
+            await self._wait_for_ingresses()  # or they would take the actors' end for crashes
+        self._workers.stop_all_and_track_exits()
+        if late := await self._workers.wait_for_exits():
             raise TimedOut(
-                f"the server is asleep, but {len(left)} of its processes may still hold memory, "
-                "among them {1} on Ray's node {0}; call /sleep again to wait on".format(*min(left))
+                f"the server is asleep, but {len(late)} of its processes may still hold memory, "
+                "among them {1} on Ray's node {0}; call /sleep again to wait on".format(*min(late))
             )
 
     async def _wake_up(self, name: str | None, seconds: float) -> None:
-        before, workers = self.sleep_state, self._workers
+        before, workers, launch = self.state, self._workers, self._launch
         if before.has_actors:
-            known = before.origin or CheckpointLocation(
-                self._launch.config.model, self._launch.source
-            )
-            if name not in (None, known.name, known.source):
+            loaded = before.checkpoint or CheckpointLocation(launch.config.model, launch.source)
+            if name not in (None, loaded.name, loaded.source):
                 raise Conflict(
                     f"the server is awake; call /sleep before it loads {short_repr(name)}"
                 )
             return
-        origin = await self._origin(name)
-        workers.renew(spec_for(origin, self._launch), None)
-        self.sleep_state = replace(before, name="waking_up")  # the controller starts the actors
+        checkpoint = await self._find_checkpoint(name)
+        workers.set_weights(spec_for(checkpoint, launch), None)
+        self.state = replace(before, name="waking_up")  # the controller starts the actors
         try:
-            await self._until_loaded(seconds)
-            version, digest = before.version + 1, workers.digest
-            self._enter(
-                replace(before, name="awake", version=version, origin=origin, digest=digest)
-            )
+            await self._wait_for_workers(seconds)
+            awake = replace(before, name="awake", version=before.version + 1)
+            self._save(replace(awake, checkpoint=checkpoint, digest=workers.digest))
         except Exception:
-            self.sleep_state = before
-            workers.dismiss()
-            await workers.survivors()  # the next try needs their memory
+            self.state = before
+            workers.stop_all_and_track_exits()
+            await workers.wait_for_exits()  # the next try needs their memory
             raise
-        await self._until_replicas(lambda replica: replica.is_connected)
+        await self._wait_for_ingresses(lambda ingress: ingress.is_connected)
 
-    async def _origin(self, name: str | None) -> CheckpointLocation | None:
+    async def _find_checkpoint(self, name: str | None) -> CheckpointLocation | None:
         """A hub name is looked up again, since it may have a new revision."""
-        last, launch = self.sleep_state.origin, self._launch
+        last, launch = self.state.checkpoint, self._launch
         if name is None and last is None and launch.config.load_format == "dummy":
             return None
+        name = name or (last.name if last else launch.source)
         try:
-            return await asyncio.to_thread(
-                locate_checkpoint, name or (last.name if last else launch.source)
-            )
+            return await asyncio.to_thread(locate_checkpoint, name)
         except (TandemError, OSError) as error:
             raise RequestError("model_path", f"{error}; the server stays asleep") from None
 
-    async def _until_loaded(self, seconds: float) -> None:
+    async def _wait_for_workers(self, seconds: float) -> None:
         workers = self._workers
-        await _until(
+        await _wait_until(
             lambda: bool(workers.failure or (workers.actors and not workers.starting)), seconds
         )
         if isinstance(workers.failure, BadCheckpoint):
@@ -174,21 +168,25 @@ class SleepManager:
                 "server stays asleep; see `ray status` for any that have no node, or raise timeout"
             )
 
-    async def _until_replicas(
-        self, holds: Callable[[IngressStatus], bool] = bool, seconds: float = 2 * _ABSENT_SECONDS
+    async def _wait_for_ingresses(
+        self,
+        condition: Callable[[IngressStatus], bool] = bool,
+        seconds: float = 2 * _ABSENT_SECONDS,
     ) -> None:
-        """Until each has heard of the phase, and `holds` for it."""
-        await _until(
-            lambda: self.roll.all_say(lambda r: r.knows(self.sleep_state) and holds(r)), seconds
-        )
+        """Until each replica has heard of the present state, and meets the condition."""
 
-    def _enter(self, sleep_state: SleepState) -> None:
-        _internal_kv_put(sleep_state.launch, pickle.dumps(sleep_state), namespace=NAMESPACE)
-        self.sleep_state = sleep_state
-        logger.info("%s, with version %d of the weights", sleep_state.name, sleep_state.version)
+        def is_ready(ingress: IngressStatus) -> bool:
+            return ingress.knows(self.state) and condition(ingress)
+
+        await _wait_until(lambda: self.ingresses.all_satisfy(is_ready), seconds)
+
+    def _save(self, state: SleepState) -> None:
+        ray_compat.kv_put(state.launch, pickle.dumps(state), NAMESPACE)
+        self.state = state
+        logger.info("%s, with version %d of the weights", state.name, state.version)
 
 
-async def _until(holds: Callable[[], bool], seconds: float) -> None:
+async def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
     deadline = time.monotonic() + seconds
-    while not holds() and time.monotonic() < deadline:
+    while not condition() and time.monotonic() < deadline:
         await asyncio.sleep(0.02)

@@ -1,7 +1,7 @@
-"""An ingress's side of the cluster: it places requests on actors and brings their tokens back.
+"""Places an ingress's requests on actors, and brings their tokens back.
 
-A request runs as one attempt, or as two while it migrates. Whenever it has none left, it is
-submitted again with the tokens so far. No threads, sockets or Ray.
+Whenever a request has no attempt left, it is submitted again with its tokens so far. No threads,
+sockets or Ray.
 """
 
 import itertools
@@ -15,15 +15,19 @@ from tandem.cluster.ingress.request_queue import RequestQueue
 from tandem.cluster.ingress.request_state import Attempt, RequestState
 from tandem.cluster.ingress.request_stats import RequestStats
 from tandem.cluster.ingress.router import ActorLoad, Router
-from tandem.core.messages import Abort, MigrationRequest, SetQuarantine, StepMessage, Submit
+from tandem.core.messages import (
+    Abort,
+    IngressMessage,
+    MigrationRequest,
+    SetQuarantine,
+    StepMessage,
+    Submit,
+)
 from tandem.core.output_tokens import Tokens
 
 logger = logging.getLogger(__name__)
 
 DECODE_WAIT_SECONDS = 300.0  # for a decode actor to come; a large model takes minutes to load
-SUSPECT_AT = 2  # crashes
-_GUILTY_AT = 2  # crashes while it ran alone, since one may have been somebody's kill -9
-_TRIAL_TOKENS = 8  # more than an actor can have made and not sent when it crashed
 
 
 class Dispatcher:
@@ -31,39 +35,28 @@ class Dispatcher:
         self,
         ingress_id: str,
         router: Router,
-        send: Callable[[str, object], None],
+        send: Callable[[str, IngressMessage], None],
         stats: RequestStats,
         max_requests: int,
         clock: Callable[[], float],
     ) -> None:
-        self.queue: RequestQueue[RequestState] = RequestQueue(router)
         self._id = ingress_id
         self._router = router
         self._send = send
         self._stats = stats
         self._max_requests = max_requests
         self._clock = clock
-        self._preparing = 0
-        self._closed: ServingError | None = None
-        self._numbers = itertools.count()
+
+        self._preparing = 0  # requests that are being read or tokenized
         self._requests: dict[Generation, RequestState] = {}
-        self._attempts: dict[str, Attempt] = {}
+        # A request that has not ended is in one of the next three.
+        self.queue: RequestQueue[RequestState] = RequestQueue(router)
         self._unplaced: dict[RequestState, float] = {}  # no decode actor has served since that time
+        self._attempts: dict[str, Attempt] = {}
+        self._attempt_numbers = itertools.count()
+        self._closed: ServingError | None = None
 
-    @property
-    def unfinished(self) -> int:
-        """Requests that still need an actor. One that only waits for its reader does not."""
-        return self._preparing + sum(not generation.finish_reason for generation in self._requests)
-
-    def close(self, reason: ServingError) -> None:
-        """Ends every request, and those that come until `reopen`."""
-        self._closed = reason
-        for state in self._requests.values():
-            self.queue.leave(state)
-            self._fail(state, reason)
-
-    def reopen(self) -> None:
-        self._closed = None
+    # For the HTTP routes.
 
     def require_room(self, choices: int) -> None:
         """Each counts as a request. An idle ingress takes any number, or some could never run."""
@@ -87,7 +80,7 @@ class Dispatcher:
 
     @contextmanager
     def running(self, generation: Generation) -> Iterator[None]:
-        """However the block ends, the request's blocks come back."""
+        """Runs a request for the length of the block. However that ends, its KV is released."""
         state = self._requests[generation] = RequestState(generation)
         try:
             if self._closed:
@@ -96,69 +89,86 @@ class Dispatcher:
                 self._place(state)
             yield
         finally:
-            self.queue.leave(state)
-            self._end_all(state)
+            self.queue.remove(state)
+            self._end_attempts(state)
             self._unplaced.pop(self._requests.pop(generation), None)
             self._stats.record_finish(generation)
-            self.release()
+            self.place_queued()
 
-    def release(self) -> None:
-        """Call it after an actor's news."""
+    # For the cluster client.
+
+    @property
+    def unfinished(self) -> int:
+        """Requests that still need an actor. One that only waits for its client does not."""
+        return self._preparing + sum(not generation.finish_reason for generation in self._requests)
+
+    def close(self, reason: ServingError) -> None:
+        """Ends every request, and those that come until `reopen`."""
+        self._closed = reason
+        for state in self._requests.values():
+            self.queue.remove(state)
+            self._fail(state, reason)
+
+    def reopen(self) -> None:
+        self._closed = None
+
+    def place_queued(self) -> None:
+        """Call it whenever a prefill actor may have room again."""
         for state in self.queue.dequeue_ready():
             self._place(state)
+
+    def retry_unplaced(self, start_error: str | None = None) -> None:
+        """Call it now and then. `start_error` is why no actor can be started."""
+        for state, since in list(self._unplaced.items()):
+            self._place(state)
+            is_hopeless = start_error or self._clock() - since > DECODE_WAIT_SECONDS
+            if state in self._unplaced and is_hopeless:
+                reason = start_error or "none came"
+                self._fail(state, Unavailable(f"no decode actor is available: {reason}"))
 
     def receive(self, sender: str, message: StepMessage) -> None:
         for tokens in message.tokens:
             if attempt := self._attempts.get(tokens.request_id):
-                self._tokens_came(attempt, sender, tokens)
-            elif not tokens.finish_reason:  # perhaps our Abort was lost with a link
+                self._on_tokens(attempt, sender, tokens)
+            elif not tokens.finish_reason:  # perhaps our Abort was lost with a connection
                 self._send(sender, Abort(tokens.request_id))
         for request_id in message.dropped:
             if attempt := self._attempts.get(request_id):
-                self._end(attempt, abort=False)
-                self._resume(attempt.state)
-        for move in message.moves:
-            if attempt := self._attempts.get(move.request_id):
-                self._move(attempt, move)
+                self._end_attempt(attempt, abort=False)
+                self._replay(attempt.state)
+        for migration in message.migrations:
+            if attempt := self._attempts.get(migration.request_id):
+                self._migrate(attempt, migration)
         if message.quarantined in self._attempts:
             self._attempts[message.quarantined].is_quarantined = True
             self._send(sender, SetQuarantine(message.quarantined, begins=True))
         elif message.quarantined:
             self._send(sender, Abort(message.quarantined))
 
-    def lost(self, actor: str) -> None:
+    def actor_lost(self, actor: str) -> None:
         load = self._router.loads[actor]
         self._router.remove(actor)
-        attempts = self._attempts.values()
-        for attempt in [a for a in attempts if load in (a.decode, a.route and a.route.prefill)]:
+        for attempt in [each for each in self._attempts.values() if each.depends_on(load)]:
             state = attempt.state
-            state.crashes += 1
-            state.crashes_alone += attempt.is_quarantined
-            if state.crashes_alone == _GUILTY_AT:
+            attempt.record_crash()
+            if state.is_guilty:
                 self._fail(state, CrashesActors("the request crashed actors while it ran alone"))
-            elif state.crashes == SUSPECT_AT:
-                self._end_all(state)
-                self._resume(state)
+            elif state.has_just_become_suspect:
+                self._end_attempts(state)
+                self._replay(state)
             elif attempt.decode is load:
-                self._end(attempt)
-                self._resume(state)
-        self.release()
+                self._end_attempt(attempt)
+                self._replay(state)
+        self.place_queued()
 
-    def retry_unplaced(self, fault: str | None = None) -> None:
-        """Call it now and then. `fault` is why no actor can be started."""
-        for state, since in list(self._unplaced.items()):
-            self._place(state)
-            if state in self._unplaced and (fault or self._clock() - since > DECODE_WAIT_SECONDS):
-                self._fail(
-                    state, Unavailable(f"no decode actor is available: {fault or 'none came'}")
-                )
+    # Starting attempts.
 
     def _place(self, state: RequestState) -> None:
         generation, router = state.generation, self._router
-        suspect, prefix_hashes = state.crashes >= SUSPECT_AT, generation.prefix_hashes
+        hashes = generation.prefix_hashes
         try:
-            decode = router.pick_decode(generation.request.max_length, prefix_hashes)
-            prefill = None if suspect else router.pick_prefill(generation.length, prefix_hashes)
+            decode = router.pick_decode(generation.request.max_length, hashes)
+            prefill = None if state.is_suspect else router.pick_prefill(generation.length, hashes)
         except Exception:
             logger.exception("the router failed")
             self._fail(state, Unavailable("the request could not be routed"))
@@ -171,84 +181,84 @@ class Dispatcher:
             self._unplaced.pop(state, None)
             self._submit(state, decode, prefill)
 
-    def _submit(
-        self,
-        state: RequestState,
-        decode: ActorLoad,
-        source: ActorLoad | None,
-        continues: str | None = None,
-    ) -> None:
-        request = state.generation.next_attempt(f"{self._id}-{next(self._numbers)}", self._id)
-        prefill, prefix_hashes = None if continues else source, state.generation.prefix_hashes
-        route = self._router.add_route(decode, prefill, len(request.tokens), prefix_hashes)
-        attempt = Attempt(request.id, state, decode, route)
-        self._attempts[request.id] = attempt
-        state.attempts.append(attempt)
-        endpoint = source.info.endpoint if source else None
-        self._send(decode.id, Submit(request, endpoint, continues, state.crashes >= SUSPECT_AT))
-
-    def _tokens_came(self, attempt: Attempt, sender: str, tokens: Tokens) -> None:
-        state = attempt.state
-        new = state.generation.receive(tokens)
-        if new is None:
-            self._end_all(state)
-            self._resume(state)
-            return
-        self._dequeue(attempt)
-        self._stats.record_tokens(state.generation, new)
-        attempt.made += new
-        if tokens.finish_reason:
-            self._end(attempt, abort=sender != attempt.decode.id)
-            self._end_all(state)
-        elif attempt.is_quarantined and attempt.made >= _TRIAL_TOKENS:
-            attempt.is_quarantined, state.crashes, state.crashes_alone = False, 0, 0
-            self._send(sender, SetQuarantine(attempt.id, begins=False))
-
-    def _move(self, attempt: Attempt, move: MigrationRequest) -> None:
-        state, generation = attempt.state, attempt.state.generation
-        if move.target:
-            target = self._router.loads.get(move.target)
-        else:
-            target = self._router.pick_decode(
-                generation.request.max_length, generation.prefix_hashes
-            )
-        if (
-            target not in self._router.serving["decode"]
-            or target is attempt.decode
-            or target.info.endpoint.pool_tokens < generation.request.max_length
-            or len(state.attempts) > 1
-            or state.crashes >= SUSPECT_AT
-        ):
-            return
-        if move.is_running:
-            self._submit(state, target, attempt.decode, attempt.id)
-        else:
-            self._end(attempt)
-            prefill = self._router.pick_prefill(generation.length, generation.prefix_hashes)
-            self._submit(state, target, prefill)
-
-    def _resume(self, state: RequestState) -> None:
+    def _replay(self, state: RequestState) -> None:
         if not state.attempts:
             self._stats.record_replay()
             self._place(state)
 
+    def _migrate(self, attempt: Attempt, migration: MigrationRequest) -> None:
+        state, generation, router = attempt.state, attempt.state.generation, self._router
+        if migration.target:
+            target = router.loads.get(migration.target)
+        else:
+            target = router.pick_decode(generation.request.max_length, generation.prefix_hashes)
+        if (
+            target not in router.serving["decode"]
+            or target is attempt.decode
+            or target.info.endpoint.pool_tokens < generation.request.max_length
+            or len(state.attempts) > 1
+            or state.is_suspect
+        ):
+            return
+        if migration.is_running:
+            self._submit(state, target, attempt.decode, attempt.id)
+        else:
+            self._end_attempt(attempt)
+            prefill = router.pick_prefill(generation.length, generation.prefix_hashes)
+            self._submit(state, target, prefill)
+
+    def _submit(
+        self,
+        state: RequestState,
+        decode: ActorLoad,
+        source: ActorLoad | None,  # of its KV: a prefill actor, or the decode actor that it leaves
+        continues: str | None = None,  # in a migration, the attempt that runs there
+    ) -> None:
+        generation, prefill = state.generation, None if continues else source
+        request = generation.next_attempt(f"{self._id}-{next(self._attempt_numbers)}", self._id)
+        route = self._router.add_route(
+            decode, prefill, len(request.tokens), generation.prefix_hashes
+        )
+        attempt = self._attempts[request.id] = Attempt(request.id, state, decode, route)
+        state.attempts.append(attempt)
+        endpoint = source.info.endpoint if source else None
+        self._send(decode.id, Submit(request, endpoint, continues, state.is_suspect))
+
+    # Following and ending them.
+
+    def _on_tokens(self, attempt: Attempt, sender: str, tokens: Tokens) -> None:
+        state = attempt.state
+        new = state.generation.receive(tokens)
+        if new is None:  # they contradict what the client has
+            self._end_attempts(state)
+            self._replay(state)
+            return
+        self._remove_route(attempt)
+        self._stats.record_tokens(state.generation, new)
+        attempt.generated += new
+        if tokens.finish_reason:
+            self._end_attempt(attempt, abort=sender != attempt.decode.id)
+            self._end_attempts(state)
+        elif attempt.is_quarantined and attempt.leave_quarantine_if_due():
+            self._send(sender, SetQuarantine(attempt.id, begins=False))
+
     def _fail(self, state: RequestState, error: ServingError) -> None:
-        self._end_all(state)
+        self._end_attempts(state)
         self._unplaced.pop(state, None)
         state.generation.fail(error)
 
-    def _dequeue(self, attempt: Attempt) -> None:
-        if attempt.route:
-            self._router.leave(attempt.route)
-            attempt.route = None
+    def _end_attempts(self, state: RequestState) -> None:
+        while state.attempts:
+            self._end_attempt(state.attempts[0])
 
-    def _end(self, attempt: Attempt, abort: bool = True) -> None:
-        self._dequeue(attempt)
+    def _end_attempt(self, attempt: Attempt, abort: bool = True) -> None:
+        self._remove_route(attempt)
         del self._attempts[attempt.id]
         attempt.state.attempts.remove(attempt)
         if abort and attempt.decode.id in self._router.loads:
             self._send(attempt.decode.id, Abort(attempt.id))
 
-    def _end_all(self, state: RequestState) -> None:
-        while state.attempts:
-            self._end(state.attempts[0])
+    def _remove_route(self, attempt: Attempt) -> None:
+        if attempt.route:
+            self._router.remove_route(attempt.route)
+            attempt.route = None

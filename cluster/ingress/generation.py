@@ -1,4 +1,4 @@
-"""One request as the ingress follows it, across the actors that work on it."""
+"""One request's output as the ingress collects it, across the actors that work on it."""
 
 import asyncio
 import time
@@ -43,7 +43,7 @@ class Generation:
         self._taken = 0
         self.finish_reason: FinishReason | None = None  # as an actor reported it
         self._error: Exception | None = None
-        self._has_news = asyncio.Event()
+        self._has_update = asyncio.Event()
 
     @property
     def length(self) -> int:
@@ -68,12 +68,12 @@ class Generation:
         self._prompt = self._prompt or tokens.prompt
         self.finish_reason = tokens.finish_reason
         if len(known) < len(tokens.ids):
-            self._has_news.set()
+            self._has_update.set()
         return len(tokens.ids) - len(known)
 
     def fail(self, error: Exception) -> None:
         self._error = error
-        self._has_news.set()
+        self._has_update.set()
 
     async def advance(self) -> None:
         """Waits for tokens, and puts all that have come into the output."""
@@ -81,10 +81,10 @@ class Generation:
         while given == len(self._ids):
             if self._error:
                 raise self._error
-            self._has_news.clear()
-            await self._has_news.wait()
-        news = (self._ids[given:], self._logprobs[given:], self.finish_reason, self._tops[given:])
-        self.output.extend(Tokens(self.request.id, given, *news, self._prompt))
+            self._has_update.clear()
+            await self._has_update.wait()
+        new = (self._ids[given:], self._logprobs[given:], self.finish_reason, self._tops[given:])
+        self.output.extend(Tokens(self.request.id, given, *new, self._prompt))
         if self.output.finish_reason == "error":
             raise GrammarFailed(
                 "the grammar became too complex to follow; simplify the schema or the pattern"

@@ -25,7 +25,7 @@ class RequestQueue(Generic[Item]):
         return QueueStats(len(self._lengths), self._tokens)
 
     def enqueue_if_busy(self, item: Item, length: int, prefix_hashes: PrefixHashes) -> bool:
-        """Takes it in, if it has to wait."""
+        """Returns whether the request has to wait, and is now in the queue."""
         router = self._router
         if not (self._lengths or router.prefill_is_full) or router.is_local(length, prefix_hashes):
             return False
@@ -33,11 +33,11 @@ class RequestQueue(Generic[Item]):
         self._tokens += length
         return True
 
-    def leave(self, item: Item) -> None:
+    def remove(self, item: Item) -> None:
         self._tokens -= self._lengths.pop(item, 0)
 
     def dequeue_ready(self) -> Iterator[Item]:
         """Route each before asking for the next."""
         while self._lengths and not self._router.prefill_is_full:
-            self.leave(item := next(iter(self._lengths)))
+            self.remove(item := next(iter(self._lengths)))
             yield item

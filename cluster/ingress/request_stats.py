@@ -1,8 +1,4 @@
-"""What ingress replicas and controllers count, in a form that outlives each of them.
-
-Each counts under its own name, and they pass all counts round. Counts only rise, so of two copies
-the larger is the later.
-"""
+"""What an ingress counts and times for /metrics, request by request."""
 
 import time
 from bisect import bisect_left
@@ -35,16 +31,16 @@ class RequestStats:
         self.counts["request_success", reason or "abort"] += 1
         if not reason:
             return
-        made, prompt = len(generation.output.token_ids), generation.output.prompt
+        generated, prompt = len(generation.output.token_ids), generation.output.prompt
         self._observe("e2e_request_latency", time.monotonic() - generation.arrived)
         self._observe("request_prompt_tokens", generation.request.prompt_length, TOKEN_BUCKETS)
-        self._observe("request_generation_tokens", made, TOKEN_BUCKETS)
+        self._observe("request_generation_tokens", generated, TOKEN_BUCKETS)
         self.counts["prompt_tokens_cached", ""] += prompt.cached_tokens
         if generation.first_token is not None and generation.last_token is not None:
             decoding = generation.last_token - generation.first_token
             self._observe("request_decode_time", decoding)
-            if made > 1:
-                self._observe("request_time_per_output_token", decoding / (made - 1))
+            if generated > 1:
+                self._observe("request_time_per_output_token", decoding / (generated - 1))
 
     def record_replay(self) -> None:
         self.counts["replays", ""] += 1

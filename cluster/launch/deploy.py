@@ -41,6 +41,8 @@ def deploy(config: ServeConfig, spec: EngineSpec, logs: str, host: str | None) -
     from ray import serve
 
     from tandem.cluster.application import CONTROLLER, application
+    from tandem.cluster.common import ray_compat
+    from tandem.cluster.common.clients import ControllerClient
     from tandem.cluster.common.connection import APPLICATION
     from tandem.cluster.controller.resources import RankResources
 
@@ -51,18 +53,18 @@ def deploy(config: ServeConfig, spec: EngineSpec, logs: str, host: str | None) -
         serve.start(proxy_location="HeadOnly", http_options=options, logging_config=quiet)
         bound = application(config, spec, RankResources.of(config, spec))
         serve.run(bound, name=APPLICATION, logging_config=quiet)
-        controller = serve.get_deployment_handle(CONTROLLER, APPLICATION)
+        controller = ControllerClient(ray_compat.deployment_handle(CONTROLLER, APPLICATION))
         with ProgressBar() as bar:
             while True:
-                report = controller.start_report.remote().result()
+                report = controller.wait_for_start_report()
                 bar.show(report.progress)
-                if report.is_complete or report.fault:
+                if report.is_complete or report.start_error:
                     break
     except Exception as error:
         reason = last_line(error)
         raise TandemError(f"Ray Serve did not start: {reason} (logs are in {logs})") from error
-    if report.fault:
-        raise TandemError(report.fault)
+    if report.start_error:
+        raise TandemError(report.start_error)
     deadline, replicas = time.monotonic() + _HEALTH_SECONDS, range(config.api_server_count)
     while host and not all(_is_healthy(host, config.port) for _ in replicas):  # in turn
         if time.monotonic() > deadline:
@@ -71,10 +73,10 @@ def deploy(config: ServeConfig, spec: EngineSpec, logs: str, host: str | None) -
     return "; ".join(report.backends) or spec.device  # none if it has been put to sleep
 
 
-def ready_message(config: ServeConfig, host: str, where: str) -> str:
+def ready_message(config: ServeConfig, host: str, backends: str) -> str:
     url = f"http://{f'[{host}]' if ':' in host else host}:{config.port}/v1"
     actors = f"{config.prefill} prefill and {config.decode} decode actors"
-    return f"Tandem is ready at {url} with {actors} ({where})."
+    return f"Tandem is ready at {url} with {actors} ({backends})."
 
 
 def last_line(error: Exception) -> str:

@@ -1,7 +1,6 @@
 """`tandem serve`: a private Ray cluster on this machine, from first check to last process."""
 
 import ctypes
-import logging
 import os
 import shutil
 import signal
@@ -12,8 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, NoReturn
-from unittest.mock import patch
+from typing import NoReturn
 
 import psutil
 
@@ -38,11 +36,11 @@ def serve_until_stopped(config: ServeConfig) -> NoReturn:
         if spec.renderer().tokenizer is None:
             print("The model has no tokenizer, so prompts must be token ids.", file=sys.stderr)
 
-        outcome = ExitReason()  # takes over the signals
+        exit_reason = ExitReason()  # takes over the signals
         scratch = Path(tempfile.mkdtemp(prefix="tandem-", dir="/tmp"))
         configure_ray(config.host, scratch, config.api_server_count * config.max_num_queued_reqs)
-        threading.Thread(target=_run, args=(config, spec, outcome), daemon=True).start()
-        _exit(outcome.wait(), scratch)
+        threading.Thread(target=_run, args=(config, spec, exit_reason), daemon=True).start()
+        _exit(exit_reason.wait(), scratch)
 
 
 @contextmanager
@@ -55,29 +53,31 @@ def _exiting_on_stop() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _exit(fault: str | None = None, scratch: Path | None = None) -> NoReturn:
+def _exit(error_message: str | None = None, scratch: Path | None = None) -> NoReturn:
     try:
-        if fault:
-            print(f"error: {fault}", file=sys.stderr, flush=True)
+        if error_message:
+            print(f"error: {error_message}", file=sys.stderr, flush=True)
         _kill_descendants()
         if scratch:
             shutil.rmtree(scratch, ignore_errors=True)
     finally:
-        os._exit(1 if fault else 0)
+        os._exit(1 if error_message else 0)
 
 
-def _run(config: ServeConfig, spec: EngineSpec, outcome: ExitReason) -> None:
+def _run(config: ServeConfig, spec: EngineSpec, exit_reason: ExitReason) -> None:
     try:
-        logs = _start_ray()
-        _check_room(config, spec)
+        from tandem.cluster.common import ray_compat
+
+        logs = ray_compat.start_local_cluster()
+        _check_capacity(config, spec)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-        where = deploy(config, spec, logs, host)
-        message = ready_message(config, config.host, where)
+        backends = deploy(config, spec, logs, host)
+        message = ready_message(config, config.host, backends)
         print(f"{message}\nLogs are in {logs}. Ctrl-C stops it.", flush=True)
     except TandemError as error:
-        outcome.put(str(error))
+        exit_reason.put(str(error))
     except Exception as error:
-        outcome.put(f"Ray did not start: {last_line(error)}")
+        exit_reason.put(f"Ray did not start: {last_line(error)}")
     threading.Event().wait()  # Ray's processes die with the thread that started them
 
 
@@ -92,23 +92,6 @@ def _check_address(config: ServeConfig) -> None:
             f"cannot listen on {config.host!r} port {config.port}: "
             f"{getattr(error, 'strerror', error)}; choose another --host or --port"
         ) from None
-
-
-def _start_ray() -> str:
-    """Returns the folder of its logs."""
-    import ray
-
-    # Without the dashboard, all that its process does is gather usage statistics. Even with those
-    # off, it queries cloud metadata addresses, and Ray has no setting to leave it out.
-    with patch("ray._private.node.Node.start_api_server"):
-        context: Any = ray.init(
-            address="local",
-            _node_ip_address="127.0.0.1",
-            include_dashboard=False,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-        )
-    return f"{context.address_info['session_dir']}/logs"
 
 
 def _kill_descendants() -> None:
@@ -128,20 +111,23 @@ def _kill_descendants() -> None:
     psutil.wait_procs(frozen, timeout=10)
 
 
-def _check_room(config: ServeConfig, spec: EngineSpec) -> None:
+def _check_capacity(config: ServeConfig, spec: EngineSpec) -> None:
     from tandem.cluster.controller.resources import RankResources
 
-    share, ranks = RankResources.of(config, spec), config.launch_ranks
-    room, what = share.sharers * share.devices, "ranks" if config.max_ranks > 1 else "actors"
+    resources, ranks = RankResources.of(config, spec), config.launch_ranks
+    room, what = (
+        resources.sharers * resources.devices,
+        "ranks" if config.max_ranks > 1 else "actors",
+    )
     if ranks <= room:  # no other node will come
         return
     if spec.device == "cuda" and config.max_ranks > 1:
         raise TandemError(
-            f"the actors' {ranks} ranks need a GPU each, and this machine has {share.devices}; "
+            f"the actors' {ranks} ranks need a GPU each, and this machine has {resources.devices}; "
             "use fewer ranks or actors, or --prefill 0"
         )
     if config.actors_per_device:
         raise TandemError(
-            f"--actors-per-device {share.sharers} leaves room for {room} "
+            f"--actors-per-device {resources.sharers} leaves room for {room} "
             f"of the {ranks} {what} on this machine; raise it or start fewer"
         )

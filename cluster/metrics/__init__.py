@@ -1,0 +1,1 @@
+"""The Prometheus metrics: definitions.py names them, and exposition.py writes /metrics."""

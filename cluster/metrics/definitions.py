@@ -1,4 +1,8 @@
-"""NEEDS A DOCSTRING."""
+"""The metrics' names, help texts and buckets. A new metric is usually one line here.
+
+COUNTERS and HISTOGRAMS are recorded in cluster/ingress/request_stats.py or by the controller. The
+ACTOR tables read core/stats.py. The few that are derived from several values are in exposition.py.
+"""
 
 from tandem.cluster.common.messages import DECISION_KINDS
 
@@ -35,13 +39,13 @@ VLLM_HISTOGRAMS = {  # its name: ours
     "time_per_output_token_seconds": "inter_token_latency_seconds",
     "request_max_num_generation_tokens": "request_generation_tokens",
 }
-ACTOR_GAUGES = {  # metric: (path in ActorReport, help)
+ACTOR_GAUGES = {  # metric: (path in EngineStats, help)
     "num_requests_running": ("running", "Requests that hold blocks."),
     "queued_prompt_tokens": ("queued_tokens", "Prompt tokens that no step has been given yet."),
     "kv_device_free_list_blocks": ("lent_blocks", "Free blocks that the device may take."),
     "kv_watermark_blocks": ("kept_blocks", "The most blocks that are kept from new prompts."),
 }
-ACTOR_COUNTERS = {  # metric: (path in ActorReport, help)
+ACTOR_COUNTERS = {  # metric: (path in EngineStats, help)
     "prefill_tokens": ("counters.prefill_tokens", "Prompt tokens that this actor computed."),
     "prefix_cache_queries": ("counters.prefix_cache_queries", "Prompt tokens looked up."),
     "prefix_cache_hits": ("counters.prefix_cache_hits", "Prompt tokens found in the cache."),
@@ -55,7 +59,7 @@ ACTOR_COUNTERS = {  # metric: (path in ActorReport, help)
     "spec_decode_num_draft_tokens": ("drafts.draft_tokens", "Tokens drafted."),
     "spec_decode_num_accepted_tokens": ("drafts.accepted_tokens", "Drafts that saved a step."),
 }
-TRANSFER_COUNTERS = {  # field of ActorReport: help
+TRANSFER_COUNTERS = {  # field of EngineStats: help
     "transfer_bytes": "Bytes of KV blocks received.",
     "transfer_seconds": "Time spent on copying them.",
 }

@@ -1,4 +1,4 @@
-"""The cluster's Prometheus metrics. A scrape reads what has been reported, and calls nobody.
+"""Writes the cluster's /metrics. A scrape reads what has been reported, and calls nobody.
 
 The text is written here because prometheus_client is too slow for the loop that carries tokens.
 """
@@ -50,28 +50,30 @@ class MetricsSnapshot:
 class Exposition:
     """Answers scrapes, at a bounded cost to the event loop however often they come."""
 
-    def __init__(self, prefix: str, model_name: str, look: Callable[[], MetricsSnapshot]) -> None:
+    def __init__(
+        self, prefix: str, model_name: str, take_snapshot: Callable[[], MetricsSnapshot]
+    ) -> None:
         self._writer = _Writer(prefix, model_name)
-        self._look = look
+        self._take_snapshot = take_snapshot
         self._lock = asyncio.Lock()
         self._text = b""
-        self._good_until = 0.0
+        self._cached_until = 0.0
 
     async def text(self) -> bytes:
         async with self._lock:
-            if time.monotonic() < self._good_until:
+            if time.monotonic() < self._cached_until:
                 return self._text
             began = time.thread_time()
-            view, parts, cost = self._look(), [], 0.0
-            is_large = len(view.live) > _FEW_ACTORS
-            for family in self._writer.families(view):
+            snapshot, parts, cost = self._take_snapshot(), [], 0.0
+            is_large = len(snapshot.live) > _FEW_ACTORS
+            for family in self._writer.families(snapshot):
                 parts.append(family.encode())
                 if is_large:
                     cost += time.thread_time() - began
                     await asyncio.sleep(0)  # lets tokens pass
                     began = time.thread_time()
             self._text = b"".join(parts)
-            self._good_until = time.monotonic() + cost / _LOOP_SHARE
+            self._cached_until = time.monotonic() + cost / _LOOP_SHARE
             return self._text
 
 
@@ -82,18 +84,18 @@ class _Writer:
         escaped = model_name.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
         self._model = f'model_name="{escaped}"'
 
-    def families(self, view: MetricsSnapshot) -> Iterator[str]:
+    def families(self, snapshot: MetricsSnapshot) -> Iterator[str]:
         counts: Counts = defaultdict(float)
-        for theirs in view.counts_by_source.values():
+        for theirs in snapshot.counts_by_source.values():
             for key, count in theirs.items():
                 counts[key] += count
         yield from self._totals(counts)
-        yield from self._staff(view)
-        yield from self._sleep(view.sleep_state)
+        yield from self._actor_states(snapshot)
+        yield from self._sleep(snapshot.sleep_state)
         if self._is_vllm:
-            yield from self._as_one_engine(view, counts)
-        yield from self._actor_gauges(view)
-        yield from self._actor_counters(view.counted)
+            yield from self._as_one_engine(snapshot, counts)
+        yield from self._actor_gauges(snapshot)
+        yield from self._actor_counters(snapshot.counted)
 
     def _totals(self, counts: Counts) -> Iterator[str]:
         for name, text in COUNTERS.items():
@@ -104,11 +106,13 @@ class _Writer:
         for name in HISTOGRAMS:
             yield self._histogram(name, name, counts)
 
-    def _staff(self, view: MetricsSnapshot) -> Iterator[str]:
-        staff: Counter[tuple[str, str]] = Counter((role, "starting") for role in view.starting)
-        staff.update((actor.status.role, actor.status.state) for actor in view.live)
+    def _actor_states(self, snapshot: MetricsSnapshot) -> Iterator[str]:
+        by_state: Counter[tuple[str, str]] = Counter(
+            (role, "starting") for role in snapshot.starting
+        )
+        by_state.update((actor.status.role, actor.status.state) for actor in snapshot.live)
         samples = [
-            (f',role="{role}",state="{state}"', staff[role, state])
+            (f',role="{role}",state="{state}"', by_state[role, state])
             for role in ROLES
             for state in ("starting", *get_args(ActorState))
         ]
@@ -116,7 +120,7 @@ class _Writer:
         yield self._family(
             "controller_silence_seconds",
             "Time since the controller last answered.",
-            [("", view.controller_silence)],
+            [("", snapshot.controller_silence)],
         )
 
     def _sleep(self, sleep_state: SleepState | None) -> Iterator[str]:
@@ -128,13 +132,15 @@ class _Writer:
         version = sleep_state.version if sleep_state else 0
         yield self._family("weight_version", "Wake-ups that have loaded weights.", [("", version)])
 
-    def _as_one_engine(self, view: MetricsSnapshot, counts: Counts) -> Iterator[str]:
+    def _as_one_engine(self, snapshot: MetricsSnapshot, counts: Counts) -> Iterator[str]:
         """Every routed request is on one decode actor, also while it waits at a prefill actor."""
-        decodes = [a.status.report for a in view.live if a.status.role == "decode"]
-        at_prefill = sum(a.status.report.waiting for a in view.live if a.status.role == "prefill")
+        decodes = [a.status.report for a in snapshot.live if a.status.role == "decode"]
+        at_prefill = sum(
+            a.status.report.waiting for a in snapshot.live if a.status.role == "prefill"
+        )
         running = max(sum(report.running for report in decodes) - at_prefill, 0)
-        waiting = view.queued.requests + at_prefill + sum(report.waiting for report in decodes)
-        pools = [a.status.report.blocks for a in view.live if a.serves("decode")]
+        waiting = snapshot.queued.requests + at_prefill + sum(report.waiting for report in decodes)
+        pools = [a.status.report.blocks for a in snapshot.live if a.serves("decode")]
         total = sum(pool.total for pool in pools)
         usage = sum(pool.used for pool in pools) / total if total else 1
         asked, found = counts["request_prompt_tokens", "sum"], counts["prompt_tokens_cached", ""]
@@ -148,34 +154,34 @@ class _Writer:
         ):
             yield self._family(name, text, [(',actor="cluster",role="cluster"', value)])
         if pools:
-            size = view.live[0].info.endpoint.fingerprint.block_size
+            size = snapshot.live[0].info.endpoint.fingerprint.block_size
             labels = f',block_size="{size}",num_gpu_blocks="{total}"'
             yield self._family("cache_config_info", "The decode pools together.", [(labels, 1)])
         for name, ours in VLLM_HISTOGRAMS.items():
             yield self._histogram(name, ours, counts)
 
-    def _actor_gauges(self, view: MetricsSnapshot) -> Iterator[str]:
-        reports = [(_labels(actor), actor.status.report) for actor in view.live]
+    def _actor_gauges(self, snapshot: MetricsSnapshot) -> Iterator[str]:
+        reports = [(_labels(actor), actor.status.report) for actor in snapshot.live]
         for name, (path, text) in ACTOR_GAUGES.items():
             read = attrgetter(path)
-            yield self._by_actor(name, text, ((who, read(r)) for who, r in reports))
-        queued = ',actor="ingress",role="ingress"', view.queued.requests
+            yield self._by_actor(name, text, ((labels, read(r)) for labels, r in reports))
+        queued = ',actor="ingress",role="ingress"', snapshot.queued.requests
         yield self._by_actor(
             "num_requests_waiting",
             "Requests that hold no blocks yet.",
-            [queued, *((who, r.waiting) for who, r in reports)],
+            [queued, *((labels, r.waiting) for labels, r in reports)],
         )
         yield self._by_actor(
             "kv_cache_usage_perc",
             "The share of the KV pool in use, from 0 to 1.",
-            ((who, r.blocks.used / r.blocks.total) for who, r in reports),
+            ((labels, r.blocks.used / r.blocks.total) for labels, r in reports),
         )
         yield self._by_actor(
             "kv_blocks",
             "The blocks of the KV pool.",
             (
-                (f'{who},state="{state}"', getattr(r.blocks, state))
-                for who, r in reports
+                (f'{labels},state="{state}"', getattr(r.blocks, state))
+                for labels, r in reports
                 for state in ("free", "cached", "used")
             ),
         )
@@ -184,11 +190,13 @@ class _Writer:
         reports = [(_labels(actor), actor.status.report) for actor in actors]
         for name, (path, text) in ACTOR_COUNTERS.items():
             read = attrgetter(path)
-            yield self._by_actor(f"{name}_total", text, ((who, read(r)) for who, r in reports))
+            yield self._by_actor(
+                f"{name}_total", text, ((labels, read(r)) for labels, r in reports)
+            )
         for field, text in TRANSFER_COUNTERS.items():
             samples = (
-                (f'{who},transport="{transport}"', amount)
-                for who, report in reports
+                (f'{labels},transport="{transport}"', amount)
+                for labels, report in reports
                 for transport, amount in getattr(report, field).items()
             )
             yield self._by_actor(f"kv_{field}_total", text, samples)
@@ -196,8 +204,8 @@ class _Writer:
             "spec_decode_num_accepted_tokens_per_pos_total",
             "Accepted tokens by their place among a step's drafts, from 0.",
             (
-                (f'{who},position="{position}"', count)
-                for who, report in reports
+                (f'{labels},position="{position}"', count)
+                for labels, report in reports
                 for position, count in enumerate(report.drafts.accepted_by_position or (0,))
             ),
         )
@@ -210,7 +218,7 @@ class _Writer:
 
     def _family(self, name: str, text: str, samples: Samples) -> str:
         kind = "counter" if name.endswith("_total") else "gauge"
-        return self._head(name, text, kind) + self._lines(name, samples)
+        return self._header(name, text, kind) + self._lines(name, samples)
 
     def _histogram(self, name: str, source: str, counts: Counts) -> str:
         edges = [*(SECONDS_BUCKETS if source.endswith("_seconds") else TOKEN_BUCKETS), "+Inf"]
@@ -218,13 +226,13 @@ class _Writer:
         below = list(accumulate(counts[key, bucket] for bucket in range(len(edges))))
         buckets = zip((f',le="{edge}"' for edge in edges), below, strict=True)
         return (
-            self._head(name, HISTOGRAMS[source], "histogram")
+            self._header(name, HISTOGRAMS[source], "histogram")
             + self._lines(f"{name}_bucket", buckets)
             + self._lines(f"{name}_count", [("", below[-1])])
             + self._lines(f"{name}_sum", [("", counts[key, "sum"])])
         )
 
-    def _head(self, name: str, text: str, kind: str) -> str:
+    def _header(self, name: str, text: str, kind: str) -> str:
         return f"# HELP {self._prefix}:{name} {text}\n# TYPE {self._prefix}:{name} {kind}\n"
 
     def _lines(self, name: str, samples: Samples) -> str:

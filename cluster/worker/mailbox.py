@@ -1,4 +1,4 @@
-"""A worker's mail: the queue into its engine thread, and the ways out to the cluster."""
+"""A worker's messages: the queue into its engine thread, and the ways out to the cluster."""
 
 import asyncio
 from collections import defaultdict
@@ -7,29 +7,29 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from tandem.cluster.common.connection import Connection
+from tandem.cluster.common.messages import WorkerMessage, WorkerUpdate
 from tandem.core.messages import ActorStatus, PeerLost, StepMessage
+from tandem.kvtransfer.messages import TransferMessage
 
 _HEARTBEAT_SECONDS = 1.0
-_NEWS_SECONDS = 0.02  # a status waits so long for tokens to ride with, and out of their way
-_SILENT_BEATS = 10  # an ingress that collects nothing for so long counts as dead
-_FORGOTTEN_BEATS = 600
-
-Mail = tuple[
-    list[StepMessage], ActorStatus, frozenset[int] | None
-]  # the landmarks, if they changed
+_URGENT_SECONDS = 0.02  # an urgent status waits so long for tokens to go with, and out of their way
+_DEAD_AFTER_HEARTBEATS = 10  # an ingress that collects nothing for so long counts as dead
+_FORGET_AFTER_HEARTBEATS = 600
 
 
 @dataclass
 class _IngressQueue:
+    """What waits for one ingress to collect it."""
+
     messages: list[StepMessage] = field(default_factory=list)
-    has_news: asyncio.Event = field(default_factory=asyncio.Event)
-    silent_beats: int = 0
-    link: int = -1  # the ingress's latest; a call over an earlier one gets nothing
-    prefix_hashes: frozenset[int] | None = None
+    is_ready: asyncio.Event = field(default_factory=asyncio.Event)
+    missed_heartbeats: int = 0
+    connection: int = -1  # the ingress's latest; a call over an earlier one gets nothing
+    prefix_hashes: frozenset[int] | None = None  # the last that it collected
 
 
 class Mailbox:
-    """Actors are pushed to. An ingress is a Serve replica with no name, so it collects instead.
+    """It pushes messages to actors. An ingress is a Serve replica with no name, so it collects.
 
     `to_ingress` and `flush` are for the engine thread, `to_actor` is for any, and the rest runs on
     the event loop.
@@ -38,83 +38,80 @@ class Mailbox:
     status: ActorStatus  # from the first `flush` on
 
     def __init__(self, actor_id: str) -> None:
-        self.inbox: SimpleQueue[object] = SimpleQueue()
-        self.outbox: list[tuple[str, StepMessage]] = []
+        self.inbox: SimpleQueue[WorkerMessage | PeerLost] = SimpleQueue()
+        self.unflushed: list[tuple[str, StepMessage]] = []
         self.prefix_hashes: frozenset[int] = frozenset()
         self._id = actor_id
         self._loop = asyncio.get_running_loop()
         self._connections: dict[str, Connection] = {}
-        self._mailboxes: defaultdict[str, _IngressQueue] = defaultdict(_IngressQueue)
-        self._sweeper = asyncio.create_task(self._sweep())
+        self._queues: defaultdict[str, _IngressQueue] = defaultdict(_IngressQueue)
+        self._heartbeat_task = asyncio.create_task(self._watch_ingresses())
 
     def to_ingress(self, ingress: str, message: StepMessage) -> None:
-        self.outbox.append((ingress, message))
+        self.unflushed.append((ingress, message))
 
-    def to_actor(self, actor: str, message: object) -> None:
+    def to_actor(self, actor: str, message: TransferMessage) -> None:
         if actor == self._id:
             self.inbox.put(message)
         else:
-            self._loop.call_soon_threadsafe(lambda: self._link(actor).send(message))
+            self._loop.call_soon_threadsafe(lambda: self._connect(actor).send(message))
 
-    def flush(self, status: ActorStatus, is_news: bool = False) -> None:
-        """A status rides along with the next tokens or heartbeat, unless it is news."""
+    def flush(self, status: ActorStatus, is_urgent: bool = False) -> None:
+        """The status goes with the next tokens or heartbeat, unless it is urgent."""
         self.status = status
-        if self.outbox or is_news:
-            outbox, self.outbox = self.outbox, []
-            self._loop.call_soon_threadsafe(self._file, outbox, is_news)
+        if self.unflushed or is_urgent:
+            messages, self.unflushed = self.unflushed, []
+            self._loop.call_soon_threadsafe(self._enqueue, messages, is_urgent)
 
-    def deliver(self, sender: str | None, messages: list[object]) -> None:
+    def deliver(self, sender: str | None, messages: list[WorkerMessage]) -> None:
         for message in messages:
             self.inbox.put(message)
         if sender:
-            self._link(sender)  # to hear of its death
+            self._connect(sender)  # to hear of its death
 
-    async def collect(self, ingress: str, link: int) -> Mail:
-        mailbox = self._mailboxes[ingress]
-        mailbox.silent_beats = 0
-        if link > mailbox.link:
-            mailbox.link, mailbox.prefix_hashes = link, None
+    async def collect(self, ingress: str, connection: int) -> WorkerUpdate:
+        queue = self._queues[ingress]
+        queue.missed_heartbeats = 0
+        if connection > queue.connection:
+            queue.connection, queue.prefix_hashes = connection, None
         else:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HEARTBEAT_SECONDS):
-                    await mailbox.has_news.wait()
-        if link < mailbox.link:
-            return [], self.status, None
-        mailbox.has_news.clear()
-        messages, mailbox.messages = mailbox.messages, []
-        known, mailbox.prefix_hashes = mailbox.prefix_hashes, self.prefix_hashes
-        return (
-            messages,
-            self.status,
-            None if known is mailbox.prefix_hashes else mailbox.prefix_hashes,
-        )
+                    await queue.is_ready.wait()
+        if connection < queue.connection:
+            return WorkerUpdate([], self.status, None)
+        queue.is_ready.clear()
+        messages, queue.messages = queue.messages, []
+        known, queue.prefix_hashes = queue.prefix_hashes, self.prefix_hashes
+        changed = None if known is queue.prefix_hashes else queue.prefix_hashes
+        return WorkerUpdate(messages, self.status, changed)
 
-    def _file(self, outbox: list[tuple[str, StepMessage]], is_news: bool) -> None:
-        for ingress, message in outbox:
-            self._mailboxes[ingress].messages.append(message)
-            self._mailboxes[ingress].has_news.set()
-        if is_news:
-            self._loop.call_later(_NEWS_SECONDS, self._wake_all)
+    def _enqueue(self, messages: list[tuple[str, StepMessage]], is_urgent: bool) -> None:
+        for ingress, message in messages:
+            self._queues[ingress].messages.append(message)
+            self._queues[ingress].is_ready.set()
+        if is_urgent:
+            self._loop.call_later(_URGENT_SECONDS, self._wake_all)
 
     def _wake_all(self) -> None:
-        for mailbox in self._mailboxes.values():
-            mailbox.has_news.set()
+        for queue in self._queues.values():
+            queue.is_ready.set()
 
-    def _link(self, actor: str) -> Connection:
+    def _connect(self, actor: str) -> Connection:
         if actor not in self._connections:
-            self._connections[actor] = Connection(actor, self._id, self._lost)
+            self._connections[actor] = Connection(actor, self._id, self._on_lost)
         return self._connections[actor]
 
-    def _lost(self, actor: str) -> None:
+    def _on_lost(self, actor: str) -> None:
         del self._connections[actor]
         self.inbox.put(PeerLost(actor))
 
-    async def _sweep(self) -> None:
+    async def _watch_ingresses(self) -> None:
         while True:
             await asyncio.sleep(_HEARTBEAT_SECONDS)
-            for ingress, mailbox in list(self._mailboxes.items()):
-                mailbox.silent_beats += 1
-                if mailbox.silent_beats > _FORGOTTEN_BEATS:
-                    del self._mailboxes[ingress]
-                elif mailbox.silent_beats > _SILENT_BEATS:
+            for ingress, queue in list(self._queues.items()):
+                queue.missed_heartbeats += 1
+                if queue.missed_heartbeats > _FORGET_AFTER_HEARTBEATS:
+                    del self._queues[ingress]
+                elif queue.missed_heartbeats > _DEAD_AFTER_HEARTBEATS:
                     self.inbox.put(PeerLost(ingress))

@@ -1,155 +1,147 @@
-"""The Ray actors that host a worker's other ranks, and the worker's hold on them.
+"""The Ray actors that host a worker's other tensor-parallel ranks, and how rank 0 starts them.
 
-Ray carries their start and the orders to copy blocks. Steps go over the sockets of engine/distributed/leader.py.
+Ray carries their start and the calls to copy blocks. Steps go over Unix sockets; see
+engine/distributed/.
 """
 
-import logging
 import os
 import socket
 import struct
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import ray
 
-from tandem.cluster.common.connection import SILENCE_SECONDS
+from tandem.cluster.common.clients import ActorClient, start_actor
 from tandem.cluster.common.rank_placement import follower_options
+from tandem.cluster.worker.transport_registry import open_transports
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.engine.distributed.leader import Leader
 from tandem.engine.follower_main import run_follower
 from tandem.engine.kv_cache.kv_pool import KVPool
-from tandem.kvtransfer.resharding import ActorTransport, RankTransport
-from tandem.kvtransfer.transports.base import PoolTransport, Transport
-from tandem.kvtransfer.transports.object_store import ObjectStore
+from tandem.kvtransfer.resharding import (
+    ActorTransport,
+    RankTransport,
+    TransportCall,
+    TransportReply,
+)
+from tandem.kvtransfer.transports.base import Transport
 from tandem.models.loader.sharding import Shard
 
-logger = logging.getLogger(__name__)
-
 _START_SECONDS = 120  # for a process, once its resources are reserved
-_CARDS = "CUDA_VISIBLE_DEVICES"
+_MAX_CONCURRENT_CALLS = 4  # a copy may take seconds, and must not hold up a Connect
+
+
+@dataclass(frozen=True)
+class RankInfo:
+    pid: int
+    socket_address: bytes
+    gpus: list[str]
 
 
 class Rank:
     def __init__(self) -> None:
-        self._door = socket.socket(socket.AF_UNIX)
-        self._door.bind("")  # Linux picks a name that is no file
-        self._door.listen()
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind("")  # Linux picks a name that is no file
+        self._listener.listen()
         self._pool: Future[KVPool] = Future()
         self._transports: dict[str, RankTransport] = {}
 
-    def introduce(self) -> tuple[int, bytes, list[str]]:
-        return os.getpid(), self._door.getsockname(), _assigned_cards()
+    def info(self) -> RankInfo:
+        return RankInfo(os.getpid(), self._listener.getsockname(), _assigned_gpus())
 
     def start(self, variables: dict[str, str], ordinal: int) -> None:
-        """Anybody on this host can knock, and what comes through is unpickled."""
+        """Accepts only our own user: anybody on this host can connect, and we unpickle."""
         os.environ.update(variables)
-        while _user_of(end := self._door.accept()[0]) != os.geteuid():
-            end.close()
-        self._door.close()
-        arguments = (end, ordinal, self._pool.set_result)
+        while _peer_uid(connection := self._listener.accept()[0]) != os.geteuid():
+            connection.close()
+        self._listener.close()
+        arguments = (connection, ordinal, self._pool.set_result)
         threading.Thread(target=run_follower, args=arguments, daemon=True).start()
 
-    def open(self, config: ServeConfig, shard: Shard, kv_heads: int) -> dict[str, bytes]:
-        self._transports = _transports(self._bound_pool(), config, shard, kv_heads)
+    def open_transports(self, config: ServeConfig, shard: Shard, kv_heads: int) -> dict[str, bytes]:
+        """Returns their addresses."""
+        self._transports = open_transports(self._bind_pool(), config, shard, kv_heads)
         return {name: transport.address for name, transport in self._transports.items()}
 
-    def copy(self, transport: str, method: str, arguments: tuple[object, ...]) -> object:
-        self._bound_pool()
-        return getattr(self._transports[transport], method)(*arguments)
+    def call_transport(self, name: str, call: TransportCall) -> TransportReply:
+        self._bind_pool()
+        return self._transports[name].handle(call)
 
-    def _bound_pool(self) -> KVPool:
-        """Ray runs each call on any of its threads."""
+    def _bind_pool(self) -> KVPool:
+        """Ray runs each call on any of its threads, which must first be bound to the device."""
         (pool := self._pool.result()).device.bind_thread()
         return pool
 
 
 class Followers:
-    """There are none at a size of 1. It must be made before this process uses its card."""
+    """The ranks after the first, if any. Make it before this process uses its GPU."""
 
     def __init__(self, actor_id: str, size: int, on_gpus: bool) -> None:
-        kind: Any = ray.remote(Rank)
-        self._handles = [
-            # A copy may take seconds, and must not hold up a `connect`.
-            kind.options(**follower_options(actor_id, rank), max_concurrency=4).remote()
+        self._ranks = [
+            start_actor(
+                Rank, follower_options(actor_id, rank) | {"max_concurrency": _MAX_CONCURRENT_CALLS}
+            )
             for rank in range(1, size)
         ]
-        met = ray.get(
-            [handle.introduce.remote() for handle in self._handles], timeout=_START_SECONDS
-        )
-        self.pids = tuple(pid for pid, _, _ in met)
-        # NCCL's multicast needs all ranks to number the cards alike. Rank n takes card n of them.
-        cards = [*_assigned_cards(), *(card for _, _, theirs in met for card in theirs)]
-        in_order = ",".join(sorted(cards, key=lambda card: (len(card), card)))
-        variables = {_CARDS: in_order} if on_gpus and cards else {}
+        infos = ray.get([rank.call(Rank.info) for rank in self._ranks], timeout=_START_SECONDS)
+        self.pids = tuple(info.pid for info in infos)
+
+        # NCCL's multicast needs all ranks to number the GPUs alike. Rank n takes GPU n of them.
+        gpus = [*_assigned_gpus(), *(gpu for info in infos for gpu in info.gpus)]
+        in_order = ",".join(sorted(gpus, key=lambda gpu: (len(gpu), gpu)))
+        variables = {"CUDA_VISIBLE_DEVICES": in_order} if on_gpus and gpus else {}
         os.environ.update(variables)
-        ends = [_knock(door) for _, door, _ in met]
+
+        sockets = [_connect(info.socket_address) for info in infos]
         starts = [
-            handle.start.remote(variables, rank if on_gpus else 0)
-            for rank, handle in enumerate(self._handles, 1)
+            rank.call(Rank.start, variables, number if on_gpus else 0)
+            for number, rank in enumerate(self._ranks, 1)
         ]
         ray.get(starts, timeout=_START_SECONDS)
-        self.leader = Leader(ends) if ends else None
+        self.leader = Leader(sockets) if sockets else None
 
-    def connect(
+    def open_transports(
         self, pool: KVPool, config: ServeConfig, kv_heads: int
     ) -> tuple[Sequence[Transport], tuple[dict[str, bytes], ...]]:
-        """The transports that every rank has, and the followers' addresses."""
-        size = 1 + len(self._handles)
+        """Returns the transports that every rank has, and the followers' addresses."""
+        size = 1 + len(self._ranks)
         opening = [
-            handle.open.remote(config, Shard(rank, size), kv_heads)
-            for rank, handle in enumerate(self._handles, 1)
+            rank.call(Rank.open_transports, config, Shard(number, size), kv_heads)
+            for number, rank in enumerate(self._ranks, 1)
         ]
-        own, addresses = _transports(pool, config, Shard(0, size), kv_heads), ray.get(opening)
-        return [
-            ActorTransport(transport, [partial(_copy, handle, name) for handle in self._handles])
+        own = open_transports(pool, config, Shard(0, size), kv_heads)
+        addresses = ray.get(opening)
+        transports = [
+            ActorTransport(transport, [partial(_call, rank, name) for rank in self._ranks])
             for name, transport in own.items()
             if all(name in theirs for theirs in addresses)
-        ], tuple(addresses)
+        ]
+        return transports, tuple(addresses)
 
 
-def _assigned_cards() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES takes them, which Ray may have been told not to set."""
+def _assigned_gpus() -> list[str]:
+    """In the form of CUDA_VISIBLE_DEVICES, which Ray may have been told not to set."""
     return ray.get_runtime_context().get_accelerator_ids()["GPU"]
 
 
-def _copy(handle: Any, transport: str, method: str, arguments: tuple[object, ...]) -> Future[Any]:
-    return handle.copy.remote(transport, method, arguments).future()
+def _call(rank: ActorClient[Rank], transport: str, call: TransportCall) -> Future[TransportReply]:
+    return rank.call(Rank.call_transport, transport, call).future()
 
 
-def _knock(door: bytes) -> socket.socket:
-    end = socket.socket(socket.AF_UNIX)
-    end.connect(door)
-    if _user_of(end) != os.geteuid():
+def _connect(address: bytes) -> socket.socket:
+    connection = socket.socket(socket.AF_UNIX)
+    connection.connect(address)
+    if _peer_uid(connection) != os.geteuid():
         raise TandemError("a rank has died, and another user's program has taken its socket")
-    return end
+    return connection
 
 
-def _user_of(end: socket.socket) -> int:
+def _peer_uid(connection: socket.socket) -> int:
     credentials = struct.Struct("iII")  # process, user and group
-    packed = end.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
+    packed = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
     return credentials.unpack(packed)[1]
-
-
-def _transports(
-    pool: KVPool, config: ServeConfig, shard: Shard, kv_heads: int
-) -> dict[str, RankTransport]:
-    """The best first."""
-    found: list[PoolTransport] = []
-    if pool.device.name == "cuda":
-        from tandem.kvtransfer.transports.cuda_ipc import CudaIpc
-
-        try:
-            found.append(CudaIpc(pool))
-        except RuntimeError as error:
-            logger.warning("this host has no CUDA IPC: %s", error)
-    if config.kv_transport != "auto":
-        from tandem.kvtransfer.transports.mooncake import Mooncake
-
-        node = ray.util.get_node_ip_address()
-        found.append(Mooncake(pool, node, "tcp" if "tcp" in config.kv_transport else "rdma"))
-    found.append(ObjectStore(pool, ray.put, partial(ray.get, timeout=SILENCE_SECONDS)))
-    return {plain.name: RankTransport(plain, shard, kv_heads) for plain in found}

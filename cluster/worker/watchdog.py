@@ -2,25 +2,27 @@
 
 from tandem.engine.engine import Engine
 
-_STILL_SECONDS = 10
-_SECONDS_A_TOKEN = 0.00025  # a GPU shows no progress within a step
-_SECONDS_AN_IMAGE_TOKEN = 0.016  # two cores need minutes for one layer of the largest picture
+_STALL_SECONDS = 10
+_SECONDS_PER_TOKEN = 0.00025  # a GPU shows no progress within a step
+_SECONDS_PER_IMAGE_TOKEN = 0.016  # two cores need minutes for one layer of the largest picture
 
 
 class Watchdog:
     def __init__(self, engine: Engine) -> None:
-        self.turns = 0  # of the engine thread's loop, which counts them
+        self.iterations = 0  # of the engine thread's loop, which counts them
         self._engine = engine
-        self._last = (-1, -1)
-        self._still = 0
+        self._last_progress = (-1, -1)
+        self._stalled_seconds = 0
 
     def is_hung(self) -> bool:
         """Call it once a second. It counts calls, so time spent frozen does not count."""
         engine = self._engine
-        progress = (self.turns, engine.progress)
-        self._still = self._still + 1 if progress == self._last else 0
-        self._last = progress
-        unseen = engine.scheduler.tokens_in_flight if engine.overlap else 0
+        progress = (self.iterations, engine.progress)
+        self._stalled_seconds = self._stalled_seconds + 1 if progress == self._last_progress else 0
+        self._last_progress = progress
+        in_flight = engine.scheduler.tokens_in_flight if engine.overlap else 0
         encoding = engine.runner.encoder.tokens_in_progress if engine.runner.encoder else 0
-        allowed = _STILL_SECONDS + unseen * _SECONDS_A_TOKEN + encoding * _SECONDS_AN_IMAGE_TOKEN
-        return self._still >= allowed
+        allowed = (
+            _STALL_SECONDS + in_flight * _SECONDS_PER_TOKEN + encoding * _SECONDS_PER_IMAGE_TOKEN
+        )
+        return self._stalled_seconds >= allowed

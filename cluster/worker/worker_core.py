@@ -1,14 +1,14 @@
-"""An actor as the cluster knows it: an engine whose role is state. No threads, sockets or Ray."""
+"""A worker's logic: an engine, and the role that it has for now. No threads, sockets or Ray."""
 
 import math
 from collections.abc import Callable
 
+from tandem.cluster.common.messages import WorkerMessage
 from tandem.core.messages import (
     OTHER_ROLE,
     ActorState,
     ActorStatus,
     Drain,
-    IngressSender,
     MigrateRequests,
     PeerLost,
     ResetCache,
@@ -19,11 +19,12 @@ from tandem.core.messages import (
 from tandem.decode_actor.role import DecodeRole
 from tandem.engine.engine import Engine
 from tandem.kvtransfer.kv_sender import KVSender
+from tandem.kvtransfer.messages import Outbox
 from tandem.kvtransfer.transports.base import Transfers
 from tandem.prefill_actor.role import PrefillRole
 
-_REMIND_SECONDS = 1.0
-_SHED_SECONDS = 0.25  # a request that found no room elsewhere is offered again
+_RESEND_SECONDS = 1.0
+_MIGRATE_SECONDS = 0.25  # a request that found no room elsewhere is offered again
 
 
 class WorkerCore:
@@ -32,27 +33,27 @@ class WorkerCore:
         actor_id: str,
         role: RoleName,
         engine: Engine,
-        mailbox: IngressSender,
+        outbox: Outbox,
         transfers: Transfers,
         min_remote_prefill: int,
         clock: Callable[[], float],
     ) -> None:
         self.role = role
         self.state: ActorState = "serving"
-        self.kv_sender = KVSender(engine, mailbox, transfers, clock)
+        self.kv_sender = KVSender(engine, outbox, transfers, clock)
         self._engine = engine
         self._transfers = transfers
         self._clock = clock
-        self._prefill = PrefillRole(engine, mailbox, self.kv_sender)
+        self._prefill = PrefillRole(engine, outbox, self.kv_sender)
         self._decode = DecodeRole(
-            actor_id, engine, mailbox, transfers, self.kv_sender, min_remote_prefill
+            actor_id, engine, outbox, transfers, self.kv_sender, min_remote_prefill
         )
         self._cache_resets = 0
         self._busy_seconds = 0.0
         self._busy_since: float | None = None
-        self._reminded = self._shed = -math.inf
+        self._resent_at = self._migrated_at = -math.inf
 
-    def handle(self, message: object) -> None:
+    def handle(self, message: WorkerMessage | PeerLost) -> None:
         match message:
             case SetHeadroom(tokens):
                 self._engine.scheduler.watermark.headroom = tokens
@@ -65,20 +66,21 @@ class WorkerCore:
                 self._engine.scheduler.pool.reset_cache()
                 self._engine.scheduler.encoder_cache.reset_cache()
                 self._cache_resets += 1
+            case PeerLost(peer):
+                self._role().handle(message)
+                for transport in self._transfers.transports:
+                    transport.disconnect(peer)
             case _:
                 self._role().handle(message)
-        if isinstance(message, PeerLost):
-            for transport in self._transfers.transports:
-                transport.disconnect(message.peer)
 
     def step(self) -> bool:
         """Does some work. False means that there is none until a message or the clock brings it."""
         now = self._clock()
-        if now - self._reminded >= _REMIND_SECONDS:
-            self._reminded = now
+        if now - self._resent_at >= _RESEND_SECONDS:
+            self._resent_at = now
             self._decode.resend()
-        if self.state != "serving" and now - self._shed >= _SHED_SECONDS:
-            self._shed = now
+        if self.state != "serving" and now - self._migrated_at >= _MIGRATE_SECONDS:
+            self._migrated_at = now
             self._role().handle(MigrateRequests())
         busy = self._role().step()
         if self._busy_since is not None:
@@ -90,8 +92,8 @@ class WorkerCore:
 
     def status(self) -> ActorStatus:
         state = "drained" if self.state == "draining" and self._is_empty() else self.state
-        handoffs = self._decode.handoffs
-        report = self._engine.report(handoffs.bytes_received, handoffs.seconds_copying)
+        receiver = self._decode.kv_receiver
+        report = self._engine.report(receiver.bytes_received, receiver.seconds_copying)
         return ActorStatus(self.role, state, report, self._busy_seconds, self._cache_resets)
 
     def _role(self) -> PrefillRole | DecodeRole:

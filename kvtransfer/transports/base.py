@@ -1,11 +1,12 @@
-"""Ways of getting blocks from a peer's pool into one's own. Nobody writes to a peer's pool."""
+"""The interface of a transport: it pulls blocks from a peer's pool, and never writes to one."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from tandem.core.messages import Endpoint
 from tandem.engine.kv_cache.kv_pool import HeadSlice
+from tandem.kvtransfer.tickets import PoolTicket, Ticket
 
 
 class Transport(Protocol):
@@ -18,21 +19,24 @@ class Transport(Protocol):
 
     def disconnect(self, peer: str) -> None: ...
 
-    def export(self, blocks: Sequence[int]) -> object:
+    def export(self, blocks: Sequence[int]) -> Ticket:
         """A ticket for some of our own blocks."""
 
-    def release(self, ticket: Any) -> None:
-        """Frees what `export` kept for the ticket's reader, once its lease has ended."""
+    def release(self, ticket: Ticket) -> None:
+        """Frees what `export` kept for the ticket's receiver, once its lease has ended."""
 
-    def pull(self, peer: str, ticket: Any, blocks: Sequence[int]) -> None:
+    def pull(self, peer: str, ticket: Ticket, blocks: Sequence[int]) -> None:
         """Fills our `blocks` from a peer's ticket, and returns when they are written."""
 
 
 class PoolTransport(Transport, Protocol):
-    """One between two pools, which may have different heads."""
+    """A transport between two ranks' pools, which may hold different KV heads. A new transport
+    implements this, and resharding.py makes it work for actors of several ranks."""
+
+    def export(self, blocks: Sequence[int]) -> PoolTicket: ...
 
     def pull(
-        self, peer: str, ticket: Any, blocks: Sequence[int], heads: HeadSlice | None = None
+        self, peer: str, ticket: Ticket, blocks: Sequence[int], heads: HeadSlice | None = None
     ) -> None:
         """By default all heads, from a pool like ours."""
 
@@ -54,6 +58,7 @@ class Transfers:
         return any(t.name == name and t.keeps_copies for t in self.transports)
 
     def find_for_peer(self, peer: Endpoint) -> Transport | None:
+        """The best one that can pull from the peer."""
         return next(
             (t for t in self.transports if t.name in peer.addresses and t.connect(peer)), None
         )

@@ -3,12 +3,12 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import msgpack
 
 from tandem.core.messages import Endpoint
 from tandem.engine.kv_cache.kv_pool import HeadSlice, KVPool
+from tandem.kvtransfer.tickets import BlockTicket, Ticket
 from tandem.ops import cuda
 from tandem.ops.device import Memory
 
@@ -34,19 +34,20 @@ class CudaIpc:
         """Closes the handle. Until then, a dead peer's pool stays allocated."""
         self._peers.pop(peer, None)
 
-    def export(self, blocks: Sequence[int]) -> object:
-        return tuple(blocks)
+    def export(self, blocks: Sequence[int]) -> BlockTicket:
+        return BlockTicket(tuple(blocks))
 
-    def release(self, ticket: Any) -> None:
+    def release(self, ticket: Ticket) -> None:
         pass
 
     def pull(
-        self, peer: str, ticket: Any, blocks: Sequence[int], heads: HeadSlice | None = None
+        self, peer: str, ticket: Ticket, blocks: Sequence[int], heads: HeadSlice | None = None
     ) -> None:
+        assert isinstance(ticket, BlockTicket)
         opened = self._peers.get(peer)
         if opened is None:
             raise RuntimeError(f"the pool of {peer} is not open")
-        self._pool.copy_from(self._pool.view(*opened, heads), ticket, blocks, heads)
+        self._pool.copy_from(self._pool.view(*opened, heads), ticket.blocks, blocks, heads)
 
     def _open(self, peer: Endpoint) -> tuple[Memory, int] | None:
         host, card, handle = msgpack.unpackb(peer.addresses[self.name])

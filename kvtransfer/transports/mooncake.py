@@ -4,8 +4,8 @@ A read cannot be cancelled, and one that has failed or timed out may still land.
 staging area and not into the pool, and an area whose read went wrong is never used again.
 
 Over TCP, Mooncake would copy GPU memory on CUDA's legacy default stream, which waits for all our
-streams and breaks a graph capture. So there it is given only host memory: the reader's staging area
-lies on the host, and the sender offers copies in a send buffer. CPU pools take the same path.
+streams and breaks a graph capture. So there it is given only host memory: the receiver's staging
+area lies on the host, and the sender offers copies in a send buffer. CPU pools take the same path.
 
 Mooncake listens on every interface and asks for no credential: whoever reaches its ports can read
 and write the blocks.
@@ -32,19 +32,20 @@ import msgpack
 from tandem.core.errors import TandemError
 from tandem.core.messages import Endpoint
 from tandem.engine.kv_cache.kv_pool import HeadSlice, KVPool, Regions
-from tandem.kvtransfer.transports.send_buffer import STAMP_BYTES, SendBuffer, Stamp, Ticket
+from tandem.kvtransfer.tickets import BlockTicket, Stamp, Ticket
+from tandem.kvtransfer.transports.send_buffer import STAMP_BYTES, SendBuffer
 from tandem.ops.device import Memory
 
 logger = logging.getLogger(__name__)
 
 _STAGING_BYTES = 16 << 20
-_SHUN_SECONDS = 60
-_MAX_SET_ASIDE = 8  # staging areas
-_BATCH_PIECES = 1024  # over TCP, Mooncake refuses a batch of much more than twice this
+_BACKOFF_SECONDS = 60
+_MAX_ABANDONED = 8  # staging areas
+_MAX_BATCH_READS = 1024  # over TCP, Mooncake refuses a batch of much more than twice this
 _NO_BATCH = (0, 2**64 - 1)  # what a refused submission returns in place of a pointer
 
 
-class _Piece(NamedTuple):
+class _Read(NamedTuple):
     target: int  # an address here
     source: int  # an address at the peer
     size: int
@@ -56,7 +57,7 @@ class _Peer:
     num_blocks: int
     pool: Memory  # or its send buffer, in the peer's address space
     answering: bool = False  # as last seen by the transfer thread
-    shunned_until: float = 0  # after a greeting failed, so that another transport gets its turn
+    retry_at: float = 0  # after a probe failed, so that another transport gets its turn
 
 
 class Mooncake:
@@ -79,8 +80,8 @@ class Mooncake:
         self._timeout = timeout
         self._engine = _start_engine(host, protocol, timeout, extra)
         self._peers: dict[str, _Peer] = {}
-        self._first_at: dict[str, str] = {}  # peer ids, by segment
-        self._set_aside = 0
+        self._first_peer_at: dict[str, str] = {}  # peer ids, by segment
+        self._abandoned = 0
 
         # The engine may touch these for as long as it lives, and an abandoned call keeps it alive.
         self._registered: list[Memory] = []
@@ -96,25 +97,29 @@ class Mooncake:
         self.address: bytes = msgpack.packb([protocol, segment, memory.address, blocks])
 
     def connect(self, peer: Endpoint) -> bool:
-        """Sends nothing: the first pull shakes hands."""
-        if self._set_aside >= _MAX_SET_ASIDE:
+        """Sends nothing: the first pull does the handshake."""
+        if self._abandoned >= _MAX_ABANDONED:
             return False
         if peer.id not in self._peers:
             protocol, segment, address, num_blocks = msgpack.unpackb(peer.addresses[self.name])
             # Mooncake caches a segment's details for good, so it would mistake a later actor that
             # drew the same port for the earlier one.
-            if protocol != self._protocol or self._first_at.setdefault(segment, peer.id) != peer.id:
+            if (
+                protocol != self._protocol
+                or self._first_peer_at.setdefault(segment, peer.id) != peer.id
+            ):
                 return False
             self._peers[peer.id] = _Peer(segment, num_blocks, Memory(address))
-        return time.monotonic() >= self._peers[peer.id].shunned_until
+        return time.monotonic() >= self._peers[peer.id].retry_at
 
     def disconnect(self, peer: str) -> None:
         self._peers.pop(peer, None)
 
-    def export(self, blocks: Sequence[int]) -> object:
-        return self._send_buffer.add(blocks) if self._send_buffer else Ticket(tuple(blocks))
+    def export(self, blocks: Sequence[int]) -> BlockTicket:
+        return self._send_buffer.add(blocks) if self._send_buffer else BlockTicket(tuple(blocks))
 
     def release(self, ticket: Ticket) -> None:
+        assert isinstance(ticket, BlockTicket)
         if self._send_buffer:
             self._send_buffer.release(ticket)
 
@@ -122,6 +127,7 @@ class Mooncake:
         self, peer: str, ticket: Ticket, blocks: Sequence[int], heads: HeadSlice | None = None
     ) -> None:
         """If it raises, some of `blocks` may have been written, but none will be later."""
+        assert isinstance(ticket, BlockTicket)
         source, heads = self._peers.get(peer), heads or self._pool.all_heads
         if source is None:
             raise RuntimeError(f"the pool of {peer} is not open")
@@ -130,15 +136,15 @@ class Mooncake:
         for block in ticket.blocks:
             if not 0 <= block < source.num_blocks:
                 raise ValueError(f"{peer} has {source.num_blocks} blocks, and no block {block}")
-        self._greet(source)
+        self._probe(source)
         pairs = sorted(zip(ticket.blocks, blocks, strict=True))  # for longer runs
         for first in range(0, len(pairs), self._staging_blocks):
             theirs, ours = zip(*pairs[first : first + self._staging_blocks], strict=True)
             staged = self._stage(source, theirs, heads, ticket.stamp)
             self._pool.copy_from(staged, range(len(ours)), ours, heads.compacted())
 
-    def _greet(self, peer: _Peer) -> None:
-        """Asks a new or doubtful peer for a sign of life, which puts no staging area at risk.
+    def _probe(self, peer: _Peer) -> None:
+        """Checks that a new or doubtful peer answers, which puts no staging area at risk.
 
         Mooncake's own handshake holds a lock while it waits, so with a frozen peer it would hold
         up the reads from all the others.
@@ -147,7 +153,7 @@ class Mooncake:
             try:
                 self._wait_for(peer, lambda: self._engine.send_probe(peer.segment) == 0)
             except OSError:
-                peer.shunned_until = time.monotonic() + _SHUN_SECONDS
+                peer.retry_at = time.monotonic() + _BACKOFF_SECONDS
                 raise
             peer.answering = True
 
@@ -155,35 +161,35 @@ class Mooncake:
         self, peer: _Peer, blocks: Sequence[int], heads: HeadSlice, stamp: Stamp | None
     ) -> Regions:
         """Reads some heads of the peer's blocks into the staging area, as a pool of just those."""
-        if self._set_aside >= _MAX_SET_ASIDE:
-            raise RuntimeError(f"Mooncake is out of use after {self._set_aside} failed reads")
+        if self._abandoned >= _MAX_ABANDONED:
+            raise RuntimeError(f"Mooncake is out of use after {self._abandoned} failed reads")
         self._staging = self._staging or self._new_staging()
         staged = self._pool.view(self._staging, len(blocks), heads.compacted())
         source = self._pool.view(peer.pool, peer.num_blocks, heads)
-        pieces = list(
-            _pieces(source, blocks, staged, heads.source_start * self._pool.layout.slab_bytes)
+        reads = list(
+            _plan_reads(source, blocks, staged, heads.source_start * self._pool.layout.slab_bytes)
         )
-        batches = [pieces[i : i + _BATCH_PIECES] for i in range(0, len(pieces), _BATCH_PIECES)]
+        batches = [reads[i : i + _MAX_BATCH_READS] for i in range(0, len(reads), _MAX_BATCH_READS)]
         stamp_here = self._staging.address + self._staging_blocks * self._pool.layout.block_bytes
-        if stamp:  # by itself and last, since a batch's pieces are read in any order
-            batches.append([_Piece(stamp_here, stamp.address, STAMP_BYTES)])
+        if stamp:  # by itself and last, since a batch's reads are read in any order
+            batches.append([_Read(stamp_here, stamp.address, STAMP_BYTES)])
         try:
             for batch in batches:
                 self._wait_for(peer, partial(self._read, peer.segment, batch))
         except BaseException:
             self._staging = None
-            self._set_aside += 1
+            self._abandoned += 1
             peer.answering = False
-            if self._set_aside == _MAX_SET_ASIDE:
-                logger.warning("giving up on Mooncake after %d failed reads", self._set_aside)
+            if self._abandoned == _MAX_ABANDONED:
+                logger.warning("giving up on Mooncake after %d failed reads", self._abandoned)
             raise
         if stamp and ctypes.c_uint64.from_address(stamp_here).value != stamp.value:
             raise RuntimeError(f"the lease ran out, and {peer.segment} has let the blocks go")
         return staged
 
-    def _read(self, segment: str, pieces: Sequence[_Piece]) -> bool:
+    def _read(self, segment: str, reads: Sequence[_Read]) -> bool:
         # The synchronous call retries, so it could succeed with an earlier try still in flight.
-        targets, sources, sizes = map(list, zip(*pieces, strict=True))
+        targets, sources, sizes = map(list, zip(*reads, strict=True))
         batch = self._engine.batch_transfer_async_read(segment, targets, sources, sizes)
         return batch not in _NO_BATCH and self._engine.get_batch_transfer_status([batch]) == 0
 
@@ -224,7 +230,9 @@ class Mooncake:
         self._registered.append(memory)
 
 
-def _pieces(source: Regions, blocks: Sequence[int], target: Regions, skip: int) -> Iterator[_Piece]:
+def _plan_reads(
+    source: Regions, blocks: Sequence[int], target: Regions, skip: int
+) -> Iterator[_Read]:
     """One for each layer and run of consecutive `blocks`, which the target holds end to end. If it
     has fewer heads, one for each plane, without its first `skip` bytes."""
     starts = [i for i, block in enumerate(blocks) if i == 0 or block != blocks[i - 1] + 1]
@@ -237,10 +245,10 @@ def _pieces(source: Regions, blocks: Sequence[int], target: Regions, skip: int) 
             ours = here.data_ptr() + (layer * len(blocks) + start) * planes * size
             count = (end - start) * planes
             if size == whole:
-                yield _Piece(ours, theirs, count * size)
+                yield _Read(ours, theirs, count * size)
             else:
                 yield from (
-                    _Piece(ours + i * size, theirs + i * whole + skip, size) for i in range(count)
+                    _Read(ours + i * size, theirs + i * whole + skip, size) for i in range(count)
                 )
 
 

@@ -1,20 +1,22 @@
-"""NEEDS A DOCSTRING."""
+"""Blocks through host memory and Ray's object store, which every actor can reach."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tandem.core.messages import Endpoint
 from tandem.engine.kv_cache.kv_pool import HeadSlice, KVPool
+from tandem.kvtransfer.tickets import ObjectReference, ObjectTicket, Ticket
+from tandem.ops.device import HostArray
 
 
 class ObjectStore:
-    """Through host memory and a store that every actor can reach."""
-
     name = "object_store"
     address = b""
     keeps_copies = False
 
-    def __init__(self, pool: KVPool, put: Callable[[Any], Any], get: Callable[[Any], Any]) -> None:
+    def __init__(
+        self, pool: KVPool, put: Callable[[HostArray], ObjectReference], get: Callable[[Any], Any]
+    ) -> None:
         self._pool = pool
         self._put = put
         self._get = get
@@ -25,13 +27,14 @@ class ObjectStore:
     def disconnect(self, peer: str) -> None:
         pass
 
-    def export(self, blocks: Sequence[int]) -> object:
-        return self._put(self._pool.read(blocks))
+    def export(self, blocks: Sequence[int]) -> ObjectTicket:
+        return ObjectTicket(self._put(self._pool.read(blocks)))
 
-    def release(self, ticket: Any) -> None:
+    def release(self, ticket: Ticket) -> None:
         """The store keeps an object for as long as anybody has its ticket."""
 
     def pull(
-        self, peer: str, ticket: Any, blocks: Sequence[int], heads: HeadSlice | None = None
+        self, peer: str, ticket: Ticket, blocks: Sequence[int], heads: HeadSlice | None = None
     ) -> None:
-        self._pool.write(blocks, self._get(ticket), heads)
+        assert isinstance(ticket, ObjectTicket)
+        self._pool.write(blocks, self._get(ticket.reference), heads)

@@ -3,29 +3,16 @@
 import heapq
 import itertools
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import psutil
 
 from tandem.engine.kv_cache.kv_pool import KVPool
+from tandem.kvtransfer.tickets import BlockTicket, Stamp
 from tandem.ops.device import Memory
 
 STAMP_BYTES = 8
 _MAX_BYTES = 16 << 30  # at 1 GB/s, a much longer backlog would outlast its leases anyway
-
-
-class Stamp(NamedTuple):
-    """A number in the sender's memory. It is erased before the slots are used again, so a reader
-    that finds it after reading them has read the right blocks."""
-
-    address: int
-    value: int
-
-
-class Ticket(NamedTuple):
-    blocks: tuple[int, ...]  # of a pool, or slots of a send buffer
-    stamp: Stamp | None = None
 
 
 class SendBuffer:
@@ -36,9 +23,9 @@ class SendBuffer:
     """
 
     def __init__(self, pool: KVPool) -> None:
-        layout, most = pool.layout, min(_MAX_BYTES, psutil.virtual_memory().total // 4)
+        layout, max_bytes = pool.layout, min(_MAX_BYTES, psutil.virtual_memory().total // 4)
         self._pool = pool
-        self.slots = slots = max(most // layout.block_bytes, 1)
+        self.slots = slots = max(max_bytes // layout.block_bytes, 1)
         self.size = slots * (layout.block_bytes + STAMP_BYTES)
         data = np.zeros(self.size, np.uint8)
         self.memory = Memory(data.ctypes.data, data)
@@ -54,9 +41,9 @@ class SendBuffer:
         self._released: list[int] = []  # a heap
         self._unused = range(slots)
 
-    def add(self, blocks: Sequence[int]) -> Ticket:
+    def add(self, blocks: Sequence[int]) -> BlockTicket:
         if not blocks:
-            return Ticket(())
+            return BlockTicket(())
         slots = self._take(len(blocks))
         try:
             for block, slot in zip(blocks, slots, strict=True):
@@ -67,9 +54,9 @@ class SendBuffer:
             self._free(slots)
             raise
         self._stamps[slots[0]] = value = next(self._stamp_values)
-        return Ticket(slots, Stamp(self._stamps.ctypes.data + slots[0] * STAMP_BYTES, value))
+        return BlockTicket(slots, Stamp(self._stamps.ctypes.data + slots[0] * STAMP_BYTES, value))
 
-    def release(self, ticket: Ticket) -> None:
+    def release(self, ticket: BlockTicket) -> None:
         """A repeat does no harm."""
         if ticket.stamp and self._stamps[ticket.blocks[0]] == ticket.stamp.value:
             self._stamps[ticket.blocks[0]] = 0

@@ -24,7 +24,7 @@ from tests.helpers.pangu_reference import Pangu
 from tests.helpers.tiny_models import SMOLLM, VOCAB, save_random_model
 from tests.test_cli import one_line, refusal
 
-pytestmark = pytest.mark.skipif(Backend.choose(None, None).device != "cuda", reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
 
 

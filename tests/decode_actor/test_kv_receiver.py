@@ -1,3 +1,5 @@
+"""Hand-offs between real engines, with a fault at every moment."""
+
 import shutil
 from dataclasses import replace
 
@@ -75,7 +77,7 @@ def test_only_blocks_that_the_decode_actor_lacks_move(cluster, colocated):
     cluster.settle()
     assert [place for offer in sent(cluster, Offer) for place in offer.blocks] == [5, 6, 7]
     size = 3 * cluster.decode.engine.pool.layout.block_bytes
-    assert cluster.decode.role.handoffs.bytes_received == {"object_store": size}
+    assert cluster.decode.role.kv_receiver.bytes_received == {"object_store": size}
     assert cluster.answer(request) == colocated(request)
 
 
@@ -84,11 +86,11 @@ def test_a_short_uncached_remainder_stays_on_the_decode_actor(tiny_llama):
     for length in (9, 40, 45):
         cluster.submit(make_request(length))
         cluster.settle()
-    assert [len(order.request.tokens) for order in sent(cluster, Fetch)] == [40]
+    assert [len(fetch.request.tokens) for fetch in sent(cluster, Fetch)] == [40]
 
 
-@pytest.mark.parametrize("mishap", ["hang-up", "ingress dies", "prefill dies", "decode dies"])
-def test_a_mishap_at_any_moment_returns_all_blocks(tiny_llama, colocated, mishap):
+@pytest.mark.parametrize("fault", ["hang-up", "ingress dies", "prefill dies", "decode dies"])
+def test_a_fault_at_any_moment_returns_all_blocks(tiny_llama, colocated, fault):
     """From queued, through prefill and transfer, to decoding. The clock stands still, so nothing
     comes back merely because a lease ran out."""
     request, lengths = replace(make_request(30), ingress="ingress"), set()
@@ -98,19 +100,19 @@ def test_a_mishap_at_any_moment_returns_all_blocks(tiny_llama, colocated, mishap
         for _ in range(moment):
             cluster.run_events()
         lengths.add(len(cluster.answer(request)[0]))
-        if mishap == "hang-up":
+        if fault == "hang-up":
             cluster.abort(request)
-        elif mishap == "ingress dies":
+        elif fault == "ingress dies":
             cluster.links["ingress", "decode"].append(PeerLost("ingress"))
         else:
-            cluster.kill(mishap.split()[0])
+            cluster.kill(fault.split()[0])
         cluster.settle()
-        if mishap == "prefill dies":
+        if fault == "prefill dies":
             assert cluster.answer(request) == colocated(request)
     assert {0, 1, 6} <= lengths
 
 
-def test_a_reader_that_outlives_its_lease_discards_what_it_read(cluster, colocated):
+def test_a_receiver_that_outlives_its_lease_discards_what_it_read(cluster, colocated):
     request, decode, prefill = make_request(10), cluster.decode, cluster.prefill
     cluster.submit(request)
     cluster.run_until(lambda: decode.jobs)
@@ -168,8 +170,10 @@ def test_a_record_round_trips_and_other_bytes_are_refused(cluster):
     request = make_request(5, logit_bias={3: -1.5}, stop="ü", stop_token_sequences=[[1, 2]])
     more = {"reasoning": Reasoning(3, 4, True, 9), "grammar": "start: /a/", "seed": 2**64 - 1}
     top = ((7, -0.25), (8, -2.0))
-    made = Tokens(request.id, 0, [7], [-0.25], "stop", [top], PromptReport(16, ((-1.0, top),)))
-    record = HandoffRecord(fingerprint, replace(request, tokens=(*request.tokens, 7), **more), made)
+    generated = Tokens(request.id, 0, [7], [-0.25], "stop", [top], PromptReport(16, ((-1.0, top),)))
+    record = HandoffRecord(
+        fingerprint, replace(request, tokens=(*request.tokens, 7), **more), generated
+    )
     assert HandoffRecord.unpack(record.pack(), fingerprint) == record
     with pytest.raises(TandemError, match="version is 3 here but 1"):
         HandoffRecord.unpack(msgpack.packb({"version": 1}), fingerprint)

@@ -12,6 +12,7 @@ from tandem.decode_actor.role import DecodeRole
 from tandem.engine.setup import load_engine
 from tandem.engine.spec import prepare_spec
 from tandem.kvtransfer.kv_sender import KVSender
+from tandem.kvtransfer.tickets import ObjectTicket
 from tandem.kvtransfer.transports.base import Transfers
 from tandem.kvtransfer.transports.object_store import ObjectStore
 from tandem.prefill_actor.role import PrefillRole
@@ -43,15 +44,18 @@ def run_alone(engine, requests):
 class Direct(ObjectStore):
     """Reads the sender's pool at the moment of the pull, as CUDA IPC does."""
 
+    def __init__(self, pool):
+        super().__init__(pool, None, lambda read: read())
+
     def export(self, blocks):
-        return partial(self._pool.read, blocks)
+        return ObjectTicket(partial(self._pool.read, blocks))
 
 
 class Actor:
     def __init__(self, cluster, name, engine):
         self.cluster, self.name, self.engine = cluster, name, engine
         self.jobs, self.sequences = deque(), []
-        transport = Direct(engine.pool, None, lambda ticket: ticket())
+        transport = Direct(engine.pool)
         self.transfers = Transfers([transport], self.jobs.append)
         self.endpoint = Endpoint(
             name, engine.fingerprint, engine.pool.num_blocks, self.transfers.addresses()

@@ -13,6 +13,7 @@ from tandem.engine.kv_cache import kv_pool
 from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.kvtransfer.resharding import ActorTransport, RankTransport
+from tandem.kvtransfer.tickets import ObjectTicket, RankTickets
 from tandem.kvtransfer.transports.object_store import ObjectStore
 from tandem.models.loader.sharding import Shard
 from tandem.ops.device import CpuDevice
@@ -39,12 +40,12 @@ class Actor:
         for rank, pool in enumerate(self.pools):
             for block in range(blocks):
                 pool.write([block], self.expected(rank, block))
-        self.shares = [
+        self.parts = [
             RankTransport(transport(pool), Shard(rank, ranks), layout.heads)
             for rank, pool in enumerate(self.pools)
         ]
-        self.transport = ActorTransport(self.shares[0], list(map(on_a_thread, self.shares[1:])))
-        first, *others = ({share.name: share.address} for share in self.shares)
+        self.transport = ActorTransport(self.parts[0], list(map(on_a_thread, self.parts[1:])))
+        first, *others = ({part.name: part.address} for part in self.parts)
         self.endpoint = Endpoint(f"actor-{id(self)}", None, blocks, first, tuple(others))
 
     def expected(self, rank, block):
@@ -62,9 +63,9 @@ class Actor:
             assert np.array_equal(pool.read([block]), self.expected(rank, block))
 
 
-def on_a_thread(share):
+def on_a_thread(part):
     thread = ThreadPoolExecutor(1)
-    return lambda method, arguments: thread.submit(getattr(share, method), *arguments)
+    return lambda call: thread.submit(part.handle, call)
 
 
 @pytest.fixture(scope="module")
@@ -75,22 +76,22 @@ def device():
 @pytest.mark.parametrize("layout", [LAYOUT, replace(LAYOUT, heads=1, planes=1, state_size=0)])
 def test_every_rank_gets_its_heads_from_any_number_of_ranks(device, layout, monkeypatch):
     monkeypatch.setattr(kv_pool, "_STAGING_BYTES", 5000)  # from several blocks to less than one
-    for senders, readers in product([1, 2, 3, 6, 12], repeat=2):
-        Actor(device, layout, readers, 7).check_pull(Actor(device, layout, senders, 9))
+    for senders, receivers in product([1, 2, 3, 6, 12], repeat=2):
+        Actor(device, layout, receivers, 7).check_pull(Actor(device, layout, senders, 9))
 
 
 def test_a_transport_declines_if_any_rank_cannot_reach_the_peer(device):
-    reader, sender = Actor(device, LAYOUT, 3, 7), Actor(device, LAYOUT, 2, 9)
-    reader.shares[2]._transport.connect = lambda peer: False
-    assert not reader.transport.connect(sender.endpoint)
+    receiver, sender = Actor(device, LAYOUT, 3, 7), Actor(device, LAYOUT, 2, 9)
+    receiver.parts[2]._transport.connect = lambda peer: False
+    assert not receiver.transport.connect(sender.endpoint)
 
 
 def test_a_failed_pull_ends_only_when_no_rank_writes_any_more(device):
-    reader, sender, may_end = Actor(device, LAYOUT, 2, 7), Actor(device, LAYOUT, 2, 9), Event()
-    reader.transport.connect(sender.endpoint)
-    reader.shares[1].pull = lambda *_: may_end.wait()
-    tickets = (np.zeros(1), None)  # rank 0 fails at once
-    pull = ThreadPoolExecutor(1).submit(reader.transport.pull, sender.endpoint.id, tickets, OURS)
+    receiver, sender, may_end = Actor(device, LAYOUT, 2, 7), Actor(device, LAYOUT, 2, 9), Event()
+    receiver.transport.connect(sender.endpoint)
+    receiver.parts[1].pull = lambda *_: may_end.wait()
+    tickets = RankTickets((ObjectTicket(np.zeros(1)), None))  # rank 0 fails at once
+    pull = ThreadPoolExecutor(1).submit(receiver.transport.pull, sender.endpoint.id, tickets, OURS)
     with pytest.raises(TimeoutError):
         pull.result(0.1)
     may_end.set()

@@ -1,1 +1,1 @@
-"""What the controller decides: pure functions of the actors' reports, a memory and the time."""
+"""What the controller decides: pure functions of the actors' reports, a state and the time."""

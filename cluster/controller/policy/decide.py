@@ -1,4 +1,4 @@
-"""All three ranges together."""
+"""One tick of the policy: scale the roles, balance the decode actors, and set their headroom."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from tandem.cluster.controller.policy.autoscaler import AutoscalerState, autosca
 from tandem.cluster.controller.policy.bounds import ScalingBounds
 from tandem.cluster.controller.policy.load_balancer import balance
 from tandem.cluster.controller.policy.reconciler import reconcile
-from tandem.cluster.controller.policy.role_load import RoleLoads, observe
+from tandem.cluster.controller.policy.role_load import RoleLoads, update_loads
 from tandem.cluster.controller.policy.watermarks import Turnover, adjust_headroom
 from tandem.core.messages import RoleName
 
@@ -18,45 +18,46 @@ from tandem.core.messages import RoleName
 class PolicyState:
     """Only for damping. A new controller makes do without its predecessor's."""
 
-    sizes: AutoscalerState
+    autoscaler: AutoscalerState
     loads: RoleLoads
     turnovers: dict[str, Turnover] = field(default_factory=dict)
-    last_moves: dict[str, float] = field(default_factory=dict)
+    last_migrations: dict[str, float] = field(default_factory=dict)
 
 
 def decide(
     bounds: ScalingBounds,
-    memory: PolicyState | None,
+    state: PolicyState | None,
     actors: Sequence[ActorSnapshot],
     starting: Mapping[str, RoleName],
     queued: QueueStats,
     now: float,
 ) -> tuple[PolicyState, list[Decision]]:
-    memory = memory or PolicyState(
-        AutoscalerState(_as_found(bounds, actors, starting)), RoleLoads(now)
+    state = state or PolicyState(
+        AutoscalerState(_initial_sizes(bounds, actors, starting)), RoleLoads(now)
     )
     if not bounds.rebalance:
-        return memory, list(reconcile(bounds.launch, actors, starting, may_switch=False))
+        return state, list(reconcile(bounds.launch, actors, starting, may_switch=False))
 
-    loads = observe(memory.loads, actors, queued, now, memory.sizes.swings.smoothing_seconds)
-    sizes = autoscale(bounds, memory.sizes, loads)
-    decisions = list(reconcile(sizes.wanted, actors, starting, bounds.may_switch_roles))
+    smoothing_seconds = state.autoscaler.oscillations.smoothing_seconds
+    loads = update_loads(state.loads, actors, queued, now, smoothing_seconds)
+    scaled = autoscale(bounds, state.autoscaler, loads)
+    decisions = list(reconcile(scaled.wanted, actors, starting, bounds.may_switch_roles))
     leaving = {decision.actor for decision in decisions}
     staying = [actor for actor in actors if actor.serves("decode") and actor.id not in leaving]
-    last_moves, moves = balance(staying, memory.last_moves, now)
+    last_migrations, migrations = balance(staying, state.last_migrations, now)
     turnovers = {}
     for actor in staying:
-        turnovers[actor.id], decision = adjust_headroom(actor, memory.turnovers.get(actor.id))
+        turnovers[actor.id], decision = adjust_headroom(actor, state.turnovers.get(actor.id))
         decisions += [decision] if decision else []
-    return PolicyState(sizes, loads, turnovers, last_moves), decisions + moves
+    return PolicyState(scaled, loads, turnovers, last_migrations), decisions + migrations
 
 
-def _as_found(
+def _initial_sizes(
     bounds: ScalingBounds, actors: Sequence[ActorSnapshot], starting: Mapping[str, RoleName]
 ) -> dict[RoleName, int]:
     """The split that an earlier controller left, with the actors that have died since."""
     found = Counter([*starting.values(), *(actor.next_role for actor in actors)])
-    wanted = {r: min(max(found[r], bounds.min_by_role[r]), bounds.most[r]) for r in ROLES}
+    wanted = {r: min(max(found[r], bounds.min_by_role[r]), bounds.max_by_role[r]) for r in ROLES}
     while sum(wanted.values()) < bounds.min_total:
         wanted[min(ROLES, key=lambda role: wanted[role] - bounds.launch[role])] += 1
     while sum(wanted.values()) > bounds.max_total:

@@ -1,25 +1,29 @@
-"""Between decode actors: the fullest gives requests to the emptiest, and so on inwards."""
+"""Migrates requests from the fullest decode actor to the emptiest, then the next pair."""
 
 from collections.abc import Mapping, Sequence
 
 from tandem.cluster.common.messages import ActorSnapshot, Decision
 from tandem.core.messages import MigrateRequests
 
-REST_SECONDS = 2.0  # for both actors' reports to show the last move
+_COOLDOWN_SECONDS = 2.0  # for both actors' reports to show the last migration
 _CROWDED = 0.75
-_GAP = 0.25  # half of it is moved, so a move cannot cause its own reverse
+_MIN_GAP = 0.25  # half of it is moved, so a migration cannot cause its own reverse
 
 
 def balance(
-    actors: Sequence[ActorSnapshot], last_moves: Mapping[str, float], now: float
+    actors: Sequence[ActorSnapshot], last_migrations: Mapping[str, float], now: float
 ) -> tuple[dict[str, float], list[Decision]]:
-    resting = {actor: when for actor, when in last_moves.items() if now - when < REST_SECONDS}
-    ranked = sorted((a for a in actors if a.serves("decode") and a.id not in resting), key=_demand)
+    cooling_down = {
+        actor: when for actor, when in last_migrations.items() if now - when < _COOLDOWN_SECONDS
+    }
+    ranked = sorted(
+        (a for a in actors if a.serves("decode") and a.id not in cooling_down), key=_demand
+    )
     decisions = []
     for target, source in zip(ranked[: len(ranked) // 2], reversed(ranked), strict=False):
         gap = _demand(source) - _demand(target)
         is_crowded = _demand(source) > _CROWDED or source.status.report.waiting
-        if gap < _GAP or not is_crowded or target.status.report.waiting:
+        if gap < _MIN_GAP or not is_crowded or target.status.report.waiting:
             continue
         report = source.status.report
         blocks = min(gap / 2, _CROWDED - target.usage) / _demand(source) * _blocks_wanted(source)
@@ -28,11 +32,9 @@ def balance(
                 f"{source.usage:.0%} in use and {report.waiting} waiting, against "
                 f"{target.usage:.0%} on {target.id}"
             )
-            decisions.append(
-                Decision("move", source.id, reason, MigrateRequests(int(blocks), target.id))
-            )
-            resting[source.id] = resting[target.id] = now
-    return resting, decisions
+            decisions.append(Decision(source.id, reason, MigrateRequests(int(blocks), target.id)))
+            cooling_down[source.id] = cooling_down[target.id] = now
+    return cooling_down, decisions
 
 
 def _blocks_wanted(actor: ActorSnapshot) -> float:

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from tandem.cluster.common.messages import ROLES, ActorSnapshot, Decision
+from tandem.cluster.common.messages import ROLES, ActorSnapshot, Decision, StartActor, StopActor
 from tandem.core.messages import OTHER_ROLE, Drain, RoleName, SwitchRole
 
 
@@ -14,10 +14,10 @@ def reconcile(
     may_switch: bool,
 ) -> Iterator[Decision]:
     yield from (
-        Decision("stop", a.id, "it is empty") for a in actors if a.status.state == "drained"
+        Decision(a.id, "it is empty", StopActor()) for a in actors if a.status.state == "drained"
     )
     have = Counter([*starting.values(), *(actor.next_role for actor in actors)])
-    idlest = {
+    by_usage = {  # the least used last
         role: sorted((actor for actor in actors if actor.serves(role)), key=lambda a: -a.usage)
         for role in ROLES
     }
@@ -25,12 +25,12 @@ def reconcile(
     def switch(role: RoleName, reason: str) -> Decision:
         have[role] += 1
         have[OTHER_ROLE[role]] -= 1
-        return Decision("switch", idlest[OTHER_ROLE[role]].pop().id, reason, SwitchRole(role))
+        return Decision(by_usage[OTHER_ROLE[role]].pop().id, reason, SwitchRole(role))
 
     def can_spare(role: RoleName) -> bool:
-        return have[role] > wanted[role] and len(idlest[role]) > 1
+        return have[role] > wanted[role] and len(by_usage[role]) > 1
 
-    if may_switch and idlest["prefill"] and all(a.next_role != "decode" for a in actors):
+    if may_switch and by_usage["prefill"] and all(a.next_role != "decode" for a in actors):
         yield switch("decode", "to decode, since no actor does")
     for role in ROLES:
         while have[role] < wanted[role]:
@@ -42,13 +42,13 @@ def reconcile(
                 break  # the other role can spare one as soon as its new actors serve
             else:
                 have[role] += 1
-                yield Decision("start", "", reason, role)
+                yield Decision("", reason, StartActor(role))
     for role in (role for role in ROLES if have[OTHER_ROLE[role]] >= wanted[OTHER_ROLE[role]]):
-        unborn = [actor for actor, its_role in starting.items() if its_role == role]
-        while have[role] > wanted[role] and (unborn or can_spare(role)):
+        loading = [actor for actor, its_role in starting.items() if its_role == role]
+        while have[role] > wanted[role] and (loading or can_spare(role)):
             reason = f"{role} has {have[role]} actors and needs {wanted[role]}"
             have[role] -= 1
-            if unborn:
-                yield Decision("stop", unborn.pop(), reason)
+            if loading:
+                yield Decision(loading.pop(), reason, StopActor())
             else:
-                yield Decision("drain", idlest[role].pop().id, reason, Drain())
+                yield Decision(by_usage[role].pop().id, reason, Drain())

@@ -24,13 +24,13 @@ class RoleLoads:
     mean: ByRole = field(default_factory=lambda: dict.fromkeys(ROLES, 0.0))
     peak: ByRole = field(default_factory=lambda: dict.fromkeys(ROLES, 0.0))  # of the mean
     work: dict[str, tuple[float, int]] = field(default_factory=dict)  # seconds, tokens by actor
-    seconds_a_token: float = 0.0  # of prefill
+    seconds_per_token: float = 0.0  # of prefill
 
 
-def observe(
+def update_loads(
     loads: RoleLoads,
     actors: Sequence[ActorSnapshot],
-    held: QueueStats,
+    ingress_queue: QueueStats,
     now: float,
     smoothing_seconds: float,
 ) -> RoleLoads:
@@ -39,31 +39,33 @@ def observe(
     prefills = [actor for actor in actors if actor.status.role == "prefill"]
     decodes = [actor for actor in actors if actor.status.role == "decode"]
     elapsed = now - loads.at
-    weight, fade = 1 - math.exp(-elapsed / smoothing_seconds), math.exp(-elapsed / _PEAK_SECONDS)
+    weight, decay = 1 - math.exp(-elapsed / smoothing_seconds), math.exp(-elapsed / _PEAK_SECONDS)
 
     work = {
         a.id: (a.status.busy_seconds, a.status.report.counters.prefill_tokens) for a in prefills
     }
     spans = [(done, loads.work[actor]) for actor, done in work.items() if actor in loads.work]
     seconds, tokens = (sum(after[i] - before[i] for after, before in spans) for i in (0, 1))
-    pace = loads.seconds_a_token
+    pace = loads.seconds_per_token
     if tokens:
         pace += (seconds / tokens - pace) * (weight if pace else 1)
 
-    # What is held back waits for decode where that has a queue, and else for prefill.
+    # The ingress's queue counts for decode where that has a queue too, and else for prefill.
     share = 1 / max(len(decodes), 1)
     blocked = share * sum(actor.status.report.waiting > 0 for actor in decodes)
-    queued = (1 - blocked) * held.tokens + sum(a.status.report.queued_tokens for a in prefills)
+    queued = (1 - blocked) * ingress_queue.tokens + sum(
+        a.status.report.queued_tokens for a in prefills
+    )
     latest: ByRole = {
         "prefill": seconds / elapsed + pace * queued / _BACKLOG_SECONDS,
-        "decode": sum(_decode_load(actor, share * held.requests) for actor in decodes),
+        "decode": sum(_decode_load(actor, share * ingress_queue.requests) for actor in decodes),
     }
     mean = {role: old + weight * (latest[role] - old) for role, old in loads.mean.items()}
-    peak = {r: min(max(fade * loads.peak[r], mean[r]), mean[r] + _BURST) for r in ROLES}
+    peak = {r: min(max(decay * loads.peak[r], mean[r]), mean[r] + _BURST) for r in ROLES}
     return RoleLoads(now, mean, peak, work, pace)
 
 
-def _decode_load(actor: ActorSnapshot, held: float) -> float:
+def _decode_load(actor: ActorSnapshot, at_ingress: float) -> float:
     report = actor.status.report
-    waiting = report.waiting + held if report.waiting else 0
+    waiting = report.waiting + at_ingress if report.waiting else 0
     return actor.usage * (1 + min(waiting / max(report.running, 1), 1))

@@ -1,4 +1,4 @@
-"""Inside a decode actor: how much room each running request keeps to grow.
+"""A decode actor's headroom: how much KV is kept free for each running request to grow into.
 
 A preemption doubles it. It shrinks slowly, after turnovers of requests in which some waited and
 the pool stayed well short of full, since a change takes a long request's life to show.
@@ -12,11 +12,13 @@ from tandem.core.messages import SetHeadroom
 _FULL = 0.85
 _TURNOVERS = 3
 _STEP = 0.85  # a smaller change is not worth a decision
-_LEAST_TOKENS = 16
+_MIN_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class Turnover:
+    """What an actor has shown since its headroom was last looked at."""
+
     preemptions: int  # the actor's counts at its start
     finished: int
     peak: float = 0
@@ -34,20 +36,22 @@ def adjust_headroom(
     if preempted := counters.preemptions - turnover.preemptions:
         # No request has shown a need for more than twice the longest output.
         wanted = max(
-            min(2 * (headroom or report.longest_output), 2 * report.longest_output), _LEAST_TOKENS
+            min(2 * (headroom or report.longest_output), 2 * report.longest_output), _MIN_TOKENS
         )
         is_more = _STEP * wanted > (headroom or 0)
-        return fresh, _set(actor, wanted, f"{preempted} preemptions") if is_more else None
+        return fresh, _set_headroom(actor, wanted, f"{preempted} preemptions") if is_more else None
 
     peak, some_waited = max(turnover.peak, actor.usage), turnover.some_waited or report.waiting > 0
     if counters.finished - turnover.finished <= _TURNOVERS * max(report.running, 8):
         return replace(turnover, peak=peak, some_waited=some_waited), None
-    if headroom and headroom > _LEAST_TOKENS and some_waited and peak < _FULL:
-        wanted = max(int(headroom * min(max(peak / _FULL, 0.5), _STEP)), _LEAST_TOKENS)
-        return fresh, _set(actor, wanted, f"requests waited with {peak:.0%} in use at most")
+    if headroom and headroom > _MIN_TOKENS and some_waited and peak < _FULL:
+        wanted = max(int(headroom * min(max(peak / _FULL, 0.5), _STEP)), _MIN_TOKENS)
+        return fresh, _set_headroom(
+            actor, wanted, f"requests waited with {peak:.0%} in use at most"
+        )
     return fresh, None
 
 
-def _set(actor: ActorSnapshot, tokens: int, why: str) -> Decision:
+def _set_headroom(actor: ActorSnapshot, tokens: int, why: str) -> Decision:
     reason = f"{why}, so each request keeps {tokens} tokens to grow"
-    return Decision("watermark", actor.id, reason, SetHeadroom(tokens))
+    return Decision(actor.id, reason, SetHeadroom(tokens))

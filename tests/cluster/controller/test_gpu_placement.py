@@ -1,4 +1,4 @@
-"""Which cards the actors get: the choice, and the real fleet on Ray nodes with made-up GPUs."""
+"""Which GPUs the actors get: the choice, and the real WorkerManager on made-up GPUs."""
 
 import asyncio
 import os
@@ -20,18 +20,18 @@ from tests.helpers.network_namespace import run_in_namespace
 
 
 @dataclass
-class Blueprint:
+class FakeSpec:
     config: ServeConfig
     device: str = "cuda"
 
 
-class StandIn:
-    """A worker with no model. It tells which card it got."""
+class FakeWorker:
+    """A worker with no model. It tells which GPU it got."""
 
     def __init__(self, name, role, config, spec, sharers):
         self._role = role
 
-    async def first_role(self):
+    async def initial_role(self):
         return self._role
 
     async def progress(self):
@@ -43,13 +43,13 @@ class StandIn:
         [gpu], node = ray.get_gpu_ids(), ray.get_runtime_context().get_node_id()
         fingerprint = SimpleNamespace(weights="", mtp_head="")
         endpoint = SimpleNamespace(fingerprint=fingerprint, num_blocks=1)
-        return SimpleNamespace(card=(node, gpu), endpoint=endpoint, follower_pids=())
+        return SimpleNamespace(gpu=(node, gpu), endpoint=endpoint, follower_pids=())
 
     async def status(self):
         return None
 
 
-def test_an_actor_gets_an_unused_card_or_else_the_emptiest_that_has_a_gpu():
+def test_an_actor_gets_an_unused_gpu_or_else_the_emptiest_group_that_has_one():
     from tandem.cluster.controller.gpu_placement import GpuGroup, choose_gpu
 
     full, two, one, pending = (
@@ -77,24 +77,26 @@ def test_an_actor_gets_an_unused_card_or_else_the_emptiest_that_has_a_gpu():
         ("cpu", 4, {"decode": 4}, False),
     ],
 )
-def test_ray_chooses_unless_actors_share_several_cards_by_default(device, gpus, flags, spreads):
+def test_ray_chooses_unless_actors_share_several_gpus_by_default(device, gpus, flags, spreads):
+    from tandem.cluster.common.ray_compat import NodeInfo
     from tandem.cluster.controller.resources import RankResources
 
     config = ServeConfig(model="-", **flags)
-    with patch("ray.nodes", lambda: [{"Alive": True, "Resources": {"GPU": gpus, "CPU": 8}}]):
-        assert RankResources.of(config, Blueprint(config, device)).spreads == spreads
+    node = NodeInfo("", "", is_head=True, num_cpus=8, num_gpus=gpus)
+    with patch("tandem.cluster.common.ray_compat.alive_nodes", lambda: [node]):
+        assert RankResources.of(config, FakeSpec(config, device)).spreads == spreads
 
 
 @pytest.mark.timeout(240)
 @pytest.mark.parametrize("scenario", ["on_one_node", "as_nodes_come_and_go"])
-def test_actors_spread_over_the_cards(scenario):
+def test_actors_spread_over_the_gpus(scenario):
     script = f"from {__name__} import run, {scenario}; run({scenario})"
     done = run_in_namespace([sys.executable, "-c", script], timeout=220)
     assert done.returncode == 0, done.stdout[-6000:]
 
 
 @pytest.mark.parametrize("ray_sets_them", [True, False])
-def test_ranks_see_their_own_cards_in_one_order(ray_sets_them, monkeypatch):
+def test_ranks_see_their_own_gpus_in_one_order(ray_sets_them, monkeypatch):
     monkeypatch.setenv("RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES", str(int(not ray_sets_them)))
     script = f"from {__name__} import run, with_ranks; run(with_ranks)"
     done = run_in_namespace([sys.executable, "-c", script], timeout=220)
@@ -105,7 +107,7 @@ class QuietRank:
     """Mixed into the real one. It loads nothing, and tells what it would load on."""
 
     def start(self, variables, ordinal):
-        with patch("tandem.cluster.worker.rank.follow"):
+        with patch("tandem.cluster.worker.rank.run_follower"):
             super().start(variables, ordinal)
         self._ordinal = ordinal
 
@@ -121,7 +123,7 @@ class FirstRank:
 
         with patch.object(rank, "Rank", type("Rank", (QuietRank, rank.Rank), {})):
             self._followers = rank.Followers(name, size, on_gpus=True)
-        others = ray.get([handle.place.remote() for handle in self._followers._handles])
+        others = ray.get([each.handle.place.remote() for each in self._followers._ranks])
         return [(os.environ["CUDA_VISIBLE_DEVICES"], 0), *others]
 
 
@@ -137,7 +139,7 @@ async def with_ranks(cluster):
         actors.append(ray.remote(FirstRank).options(**options).remote())
         found.append(await actors[-1].places.remote(name, size))
     [(alone, _)], group = found
-    others = ",".join(card for card in "0123" if card != alone)
+    others = ",".join(gpu for gpu in "0123" if gpu != alone)
     assert group == [(others, 0), (others, 1), (others, 2)]
 
 
@@ -152,7 +154,6 @@ def run(scenario):
         with (
             patch("ray._private.node.Node.start_api_server"),
             patch("ray.serve.get_replica_context", lambda: SimpleNamespace(app_name="tandem")),
-            patch("tandem.cluster.controller.worker_manager.Worker", StandIn),
         ):
             asyncio.run(scenario(Cluster()))
 
@@ -167,13 +168,13 @@ def add_node(cluster, gpus):
     return node
 
 
-def fleet_maker(**flags):
+def manager_factory(**flags):
     from tandem.cluster.controller.resources import RankResources
     from tandem.cluster.controller.worker_manager import WorkerManager
 
     config = ServeConfig(model="-", **flags)
-    share = RankResources.of(config, Blueprint(config))
-    return lambda: WorkerManager(config, Blueprint(config), share)
+    resources = RankResources.of(config, FakeSpec(config))
+    return lambda: WorkerManager(FakeWorker, config, FakeSpec(config), resources)
 
 
 async def until(condition, seconds=60):
@@ -184,20 +185,20 @@ async def until(condition, seconds=60):
 
 
 async def start(workers, count, waiting=0):
-    """Returns how many actors each card in use has, once all but `waiting` run."""
+    """Returns how many actors each GPU in use has, once all but `waiting` run."""
     for _ in range(count):
         workers.start("decode")
     await until(lambda: len(workers.starting) <= waiting)
     assert workers.failure is None
-    return sorted(Counter(seen.info.card for seen in workers.actors.values()).values())
+    return sorted(Counter(actor.info.gpu for actor in workers.actors.values()).values())
 
 
 def neighbours(workers, count):
-    """The names of the actors on some card that has so many."""
-    on_card = {}
-    for name, seen in workers.actors.items():
-        on_card.setdefault(seen.info.card, []).append(name)
-    return next(names for names in on_card.values() if len(names) == count)
+    """The names of the actors on some GPU that has so many."""
+    on_gpu = {}
+    for name, actor in workers.actors.items():
+        on_gpu.setdefault(actor.info.gpu, []).append(name)
+    return next(names for names in on_gpu.values() if len(names) == count)
 
 
 async def kill(workers, names):
@@ -227,8 +228,8 @@ async def on_one_node(cluster):
     import ray
 
     add_node(cluster, gpus=4)
-    new_fleet = fleet_maker(max_actors=8)
-    workers = new_fleet()
+    new_manager = manager_factory(max_actors=8)
+    workers = new_manager()
     assert await start(workers, 2) == [1, 1]
     assert await start(workers, 3) == [1, 1, 1, 2]
     await kill(workers, neighbours(workers, 1))
@@ -241,7 +242,7 @@ async def on_one_node(cluster):
         task.cancel()
     ray.kill(ray.get_actor(next(iter(workers.actors)), "tandem"))
     await asyncio.sleep(1)
-    await (workers := new_fleet()).adopt()
+    await (workers := new_manager()).adopt()
     await until(lambda: free_gpus() == 1)
     assert await start(workers, 6, waiting=1) == [2, 2, 2, 2]
     await until(lambda: demands() == [{"GPU": 1}])
@@ -249,8 +250,8 @@ async def on_one_node(cluster):
     assert await start(workers, 0) == [2, 2, 2, 2]
     await until(lambda: not demands())
 
-    workers.dismiss()
-    assert not await workers.survivors()
+    workers.stop_all_and_track_exits()
+    assert not await workers.wait_for_exits()
     await until(lambda: free_gpus() == 4)
 
     (held := ray.util.placement_group([{"GPU": 2}])).wait(30)  # another program's
@@ -269,7 +270,7 @@ async def as_nodes_come_and_go(cluster):
 
     add_node(cluster, gpus=2)
     second = add_node(cluster, gpus=2)
-    workers = fleet_maker(max_actors=8)()
+    workers = manager_factory(max_actors=8)()
     assert await start(workers, 4) == [1, 1, 1, 1]
     cluster.remove_node(second, allow_graceful=False)
     await until(lambda: len(workers.actors) == 2)
@@ -283,4 +284,4 @@ async def as_nodes_come_and_go(cluster):
     await until(lambda: third.node_id in ray._private.state.state.get_draining_nodes())
     workers.stop(neighbours(workers, 2)[0])
     assert await start(workers, 1) == [1, 2, 2]
-    assert sum(seen.info.card[0] == third.node_id for seen in workers.actors.values()) == 1
+    assert sum(actor.info.gpu[0] == third.node_id for actor in workers.actors.values()) == 1

@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from tandem import TandemError
-from tandem.cluster.common.messages import TICK_SECONDS, QueueStats
+from tandem.cluster.common.messages import TICK_SECONDS, QueueStats, StartActor
 from tandem.cluster.controller.policy.bounds import ScalingBounds
 from tandem.cluster.controller.policy.decide import decide
 from tandem.core.config import ServeConfig
@@ -19,21 +19,21 @@ def bounds(**flags):
     return ScalingBounds.of(ServeConfig(model="-", **flags))
 
 
-def tick_at(now, memory, actors, queued=None, **flags):
-    return decide(bounds(**flags), memory, actors, {}, queued or QueueStats(), now)
+def tick_at(now, state, actors, queued=None, **flags):
+    return decide(bounds(**flags), state, actors, {}, queued or QueueStats(), now)
 
 
 def decisions_over(reports, **flags):
-    memory, made = None, []
+    state, by_tick = None, []
     for tick, actors in enumerate(reports):
-        memory, decisions = tick_at(tick * TICK_SECONDS, memory, actors, **flags)
-        made.append(decisions)
-    return made
+        state, decisions = tick_at(tick * TICK_SECONDS, state, actors, **flags)
+        by_tick.append(decisions)
+    return by_tick
 
 
 def splits(loads, noise=0.0, **flags):
     """Obeys the policy. Each of `loads` is a tick's work for each role, in actors."""
-    rng, memory, roles, busy, history = random.Random(0), None, {}, Counter(), []
+    rng, state, roles, busy, history = random.Random(0), None, {}, Counter(), []
     for tick, (prefill, decode) in enumerate(loads):
         count, actors = Counter(roles.values()), []
         for name, role in roles.items():
@@ -48,10 +48,10 @@ def splits(loads, noise=0.0, **flags):
             actors.append(
                 actor_snapshot(name, role, busy=busy[name], prefill_tokens=tokens, **fields)
             )
-        memory, decisions = tick_at(tick * TICK_SECONDS, memory, actors, **flags)
+        state, decisions = tick_at(tick * TICK_SECONDS, state, actors, **flags)
         for number, decision in enumerate(decisions):
             if decision.kind == "start":
-                roles[f"{tick}-{number}"] = decision.action
+                roles[f"{tick}-{number}"] = decision.action.role
             elif decision.kind == "switch":
                 roles[decision.actor] = decision.action.role
             elif decision.kind == "drain":
@@ -61,7 +61,7 @@ def splits(loads, noise=0.0, **flags):
     return history
 
 
-def test_roles_follow_the_load_and_noise_does_not_swing_them():
+def test_roles_follow_the_load_and_noise_does_not_make_them_oscillate():
     history = splits([(5.0, 1.6)] * 600 + [(1.6, 5.0)] * 600, noise=0.4, prefill=4, decode=4)
     prefills = [prefill for prefill, _ in history]
     turn = prefills.index(6)
@@ -85,19 +85,19 @@ def test_each_role_scales_on_its_own_signal_between_its_limits():
     assert splits([(9, 6)] * 200 + [(0, 0)] * 2000, **limits)[-1] == (1, 2)
 
 
-def test_roles_with_unequal_ranks_never_trade_actors():
+def test_roles_with_unequal_ranks_never_switch_roles():
     unequal = {"prefill": 4, "decode": 4, "prefill_tensor_parallel_size": 2}
     assert splits([(5.0, 1.6)] * 600, **unequal) == [(4, 4)]
     assert splits([(5.0, 1.6)] * 600, **unequal, tensor_parallel_size=2)[-1] == (6, 2)
     assert splits([(5.0, 2.8)] * 600, **unequal, max_actors=10)[-1] == (6, 4)
     [decisions] = decisions_over([[actor_snapshot(name, "prefill") for name in "abcd"]], **unequal)
-    assert [(d.kind, d.action) for d in decisions] == [("start", "decode")] * 4
+    assert [d.action for d in decisions] == [StartActor("decode")] * 4
 
 
 def test_without_rebalancing_actors_are_only_replaced():
     assert splits([(9, 0)] * 200, prefill=2, decode=2, max_actors=9, rebalance=False) == [(2, 2)]
     [[decision]] = decisions_over([[actor_snapshot("p", "prefill")]], rebalance=False)
-    assert (decision.kind, decision.action) == ("start", "decode")
+    assert decision.action == StartActor("decode")
 
 
 def test_a_new_controller_keeps_the_split_that_it_finds():
@@ -109,7 +109,7 @@ def test_a_new_controller_keeps_the_split_that_it_finds():
     ]
     assert decisions_over([actors], prefill=2, decode=2) == [[]]
     [[decision]] = decisions_over([actors[1:]], max_actors=9)
-    assert (decision.kind, decision.action) == ("start", "prefill")
+    assert decision.action == StartActor("prefill")
 
 
 def test_the_fullest_gives_to_the_emptiest_and_then_both_rest():
@@ -118,9 +118,9 @@ def test_the_fullest_gives_to_the_emptiest_and_then_both_rest():
         actor_snapshot("full", used=90),
         actor_snapshot("empty", used=10),
     ]
-    made = decisions_over([actors] * 5, prefill=0, decode=3)
-    assert [(d.actor, d.action) for d in made[0]] == [("full", MigrateRequests(40, "empty"))]
-    assert made[1:] == [[], [], [], made[0]]
+    by_tick = decisions_over([actors] * 5, prefill=0, decode=3)
+    assert [(d.actor, d.action) for d in by_tick[0]] == [("full", MigrateRequests(40, "empty"))]
+    assert by_tick[1:] == [[], [], [], by_tick[0]]
 
 
 @pytest.mark.parametrize("used", [(60, 0), (90, 70)])
@@ -136,7 +136,7 @@ def test_headroom_rises_with_preemptions_and_falls_only_after_calm_turnovers():
     def actor(**fields):
         return [actor_snapshot("d", **{"running": 8, "longest_output": 300, "used": 70} | fields)]
 
-    made = decisions_over(
+    by_tick = decisions_over(
         [
             actor(),
             actor(preemptions=2, longest_output=50),
@@ -148,7 +148,7 @@ def test_headroom_rises_with_preemptions_and_falls_only_after_calm_turnovers():
         prefill=0,
     )
     wanted = [[], [100], [200], [], [164], []]
-    assert [[d.action for d in ds] for ds in made] == [list(map(SetHeadroom, w)) for w in wanted]
+    assert [[d.action for d in ds] for ds in by_tick] == [list(map(SetHeadroom, w)) for w in wanted]
 
 
 def test_a_decision_changes_none_of_its_inputs():
@@ -157,10 +157,10 @@ def test_a_decision_changes_none_of_its_inputs():
         actor_snapshot("b"),
         actor_snapshot("p", "prefill", busy=1),
     ]
-    memory, _ = tick_at(0, None, actors, decode=2)
-    before = copy.deepcopy(memory)
-    assert tick_at(9, memory, actors, decode=2) == tick_at(9, memory, actors, decode=2)
-    assert memory == before
+    state, _ = tick_at(0, None, actors, decode=2)
+    before = copy.deepcopy(state)
+    assert tick_at(9, state, actors, decode=2) == tick_at(9, state, actors, decode=2)
+    assert state == before
 
 
 @pytest.mark.parametrize(
@@ -194,12 +194,12 @@ def test_bursts_switch_an_actor_once_and_a_real_shift_takes_it_back_within_secon
 @pytest.mark.parametrize(("waiting", "role"), [(0, "prefill"), (1, "decode")])
 def test_what_an_ingress_holds_back_is_load_for_the_role_that_keeps_it(waiting, role):
     def started(queued):
-        memory, roles = None, set()
+        state, roles = None, set()
         for tick in range(20):
             prefill = actor_snapshot("p", "prefill", busy=0.3 * tick, prefill_tokens=3000 * tick)
             actors = [prefill, actor_snapshot("d", used=60, running=20, waiting=waiting)]
-            memory, decisions = tick_at(tick * TICK_SECONDS, memory, actors, queued, max_actors=9)
-            roles |= {decision.action for decision in decisions if decision.kind == "start"}
+            state, decisions = tick_at(tick * TICK_SECONDS, state, actors, queued, max_actors=9)
+            roles |= {d.action.role for d in decisions if d.kind == "start"}
         return roles
 
     assert (started(QueueStats()), started(QueueStats(30, 30_000))) == (set(), {role})

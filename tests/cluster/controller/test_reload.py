@@ -102,7 +102,7 @@ def test_a_path_replaces_dummy_weights_and_brings_its_own_head(tiny_llama, tmp_p
 
 
 def test_a_replica_that_missed_a_whole_sleep_continues_no_request():
-    async def story():
+    async def scenario():
         replies, asked = asyncio.Queue(), asyncio.Semaphore(0)
         replica = ClusterClient(
             ServeConfig(model="m"), 100, lambda *_: asked.release() or replies.get()
@@ -144,4 +144,4 @@ def test_a_replica_that_missed_a_whole_sleep_continues_no_request():
         replica._tasks.cancel()
         await asyncio.gather(replica._tasks, return_exceptions=True)
 
-    asyncio.run(story())
+    asyncio.run(scenario())

@@ -50,31 +50,31 @@ def test_the_router_picks_the_most_room_and_the_shortest_queue_that_fit():
 @pytest.mark.parametrize("others", [1, 500])
 def test_a_cached_prefix_wins_until_its_actor_is_much_busier(others):
     router = router_of(*(actor_snapshot(f"cold-{i}", "prefill") for i in range(others)))
-    warm, marks = (
+    warm, hashes = (
         actor_snapshot("warm", "prefill", queued_tokens=300),
         prefix_hashes(range(400), 16),
     )
     router.add(warm.info, warm.status)
-    router.update("warm", warm.status, frozenset(mark for mark, _ in marks))
-    assert router.pick_prefill(400, marks).id == "warm"
+    router.update("warm", warm.status, frozenset(each for each, _ in hashes))
+    assert router.pick_prefill(400, hashes).id == "warm"
     assert router.pick_prefill(400, prefix_hashes(range(1, 401), 16)).id != "warm"
     router.loads["warm"].queued_tokens = 400
-    assert router.pick_prefill(400, marks).id != "warm"
+    assert router.pick_prefill(400, hashes).id != "warm"
     router.remove("warm")
-    assert not router._holders
+    assert not router._cached_on
 
 
-def test_a_pools_landmarks_are_a_prompts_and_go_with_their_blocks():
+def test_a_pools_prefix_hashes_are_a_prompts_and_go_with_their_blocks():
     pool, tokens, digest = BlockPool(40), range(161), b""
     for index, block in enumerate(blocks := pool.allocate(40)):
         digest = block_hash(digest, tokens[4 * index : 4 * index + 4])
         pool.publish(block, digest, index + 1)
-    marks = prefix_hashes(tokens, 4)
-    assert [depth // 4 for _, depth in marks][7:] == [8, 10, 12, 14, 16, 20, 24, 28, 32, 40]
-    assert pool.prefix_hashes == {mark for mark, _ in marks}
+    hashes = prefix_hashes(tokens, 4)
+    assert [depth // 4 for _, depth in hashes][7:] == [8, 10, 12, 14, 16, 20, 24, 28, 32, 40]
+    assert pool.prefix_hashes == {each for each, _ in hashes}
     pool.release(blocks)
     pool.allocate(30)
-    assert pool.prefix_hashes == {mark for mark, depth in marks if depth <= 40}
+    assert pool.prefix_hashes == {each for each, depth in hashes if depth <= 40}
 
 
 def fill(router, decode="d", prompts=(100, 100)):
@@ -88,9 +88,9 @@ def test_prompts_past_two_steps_of_work_wait_in_order_for_room_or_a_new_actor():
     assert all(
         queue.enqueue_if_busy(name, 100, ()) for name in ("first", "hung up", "second", "third")
     )
-    queue.leave("hung up")
+    queue.remove("hung up")
     assert (queue.queued, list(queue.dequeue_ready())) == (QueueStats(3, 300), [])
-    router.leave(routes[0])
+    router.remove_route(routes[0])
     assert queue.enqueue_if_busy("late", 100, ())
     assert [name for name in queue.dequeue_ready() if fill(router, prompts=[100])] == ["first"]
     router.add((new := actor_snapshot("new", "prefill")).info, new.status)
@@ -103,22 +103,22 @@ def test_prompts_past_two_steps_of_work_wait_in_order_for_room_or_a_new_actor():
 
 
 def test_a_prompt_that_needs_no_prefill_actor_neither_waits_nor_makes_others_wait():
-    router, marks = (
+    router, hashes = (
         router_of(actor_snapshot("d"), actor_snapshot("p", "prefill")),
         prefix_hashes(range(400), 16),
     )
-    router.update("d", router.loads["d"].status, frozenset(mark for mark, _ in marks))
+    router.update("d", router.loads["d"].status, frozenset(each for each, _ in hashes))
     for _ in range(9):
-        router.add_route(router.loads["d"], router.loads["p"], 400, marks)
+        router.add_route(router.loads["d"], router.loads["p"], 400, hashes)
     assert not router.prefill_is_full
     fill(router)
     queue = RequestQueue(router)
     assert not queue.enqueue_if_busy("short", 9, ()) and not queue.enqueue_if_busy(
-        "cached", 400, marks
+        "cached", 400, hashes
     )
     assert queue.enqueue_if_busy("new", 400, prefix_hashes(range(1, 401), 16))
     assert queue.enqueue_if_busy(
-        "with a tail past its last landmark", 440, prefix_hashes(range(440), 16)
+        "with a tail past its last prefix hash", 440, prefix_hashes(range(440), 16)
     )
 
 
@@ -203,9 +203,9 @@ def test_an_old_copy_of_the_counts_lowers_none():
 
 def test_each_choice_counts_as_a_request_unless_the_ingress_is_idle():
     dispatcher, _, generation, _ = start()
-    most = dispatcher._max_requests
-    dispatcher.require_room(most + 1)
+    limit = dispatcher._max_requests
+    dispatcher.require_room(limit + 1)
     with dispatcher.running(generation):
-        dispatcher.require_room(most - 1)
+        dispatcher.require_room(limit - 1)
         with pytest.raises(Overloaded):
-            dispatcher.require_room(most)
+            dispatcher.require_room(limit)

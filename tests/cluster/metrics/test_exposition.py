@@ -98,21 +98,25 @@ def test_a_finished_request_is_in_the_histograms_of_vllms_dashboard(monkeypatch)
     assert [values("request_prompt_tokens_bucket", le=le) for le in ("10.0", "20.0")] == [[0], [2]]
 
 
-@pytest.mark.parametrize(("actors", "writings"), [(3, 11), (64, 2)])
-def test_a_large_clusters_text_is_reused_for_a_while(monkeypatch, actors, writings):
-    fleet, looks, cpu = [actor_snapshot(str(i)) for i in range(actors)], [], iter(range(10**6))
+@pytest.mark.parametrize(("actors", "expected"), [(3, 11), (64, 2)])
+def test_a_large_clusters_text_is_reused_for_a_while(monkeypatch, actors, expected):
+    snapshots, snapshots_taken, cpu = (
+        [actor_snapshot(str(i)) for i in range(actors)],
+        [],
+        iter(range(10**6)),
+    )
     clock = SimpleNamespace(monotonic=lambda: 0, thread_time=lambda: next(cpu))
     monkeypatch.setattr(exposition, "time", clock)
 
     async def scrapes():
-        view = MetricsSnapshot({}, fleet, fleet, QueueStats())
-        exposition = Exposition("tandem", "m", lambda: looks.append(1) or view)
-        assert len(set(await asyncio.gather(*(exposition.text() for _ in range(10))))) == 1
+        view = MetricsSnapshot({}, snapshots, snapshots, QueueStats())
+        metrics = Exposition("tandem", "m", lambda: snapshots_taken.append(1) or view)
+        assert len(set(await asyncio.gather(*(metrics.text() for _ in range(10))))) == 1
         clock.monotonic = lambda: 10**6
-        await exposition.text()
+        await metrics.text()
 
     asyncio.run(scrapes())
-    assert len(looks) == writings
+    assert len(snapshots_taken) == expected
 
 
 def test_a_replica_gives_no_count_that_falls_and_no_gauge_that_is_stale(monkeypatch):
@@ -122,7 +126,7 @@ def test_a_replica_gives_no_count_that_falls_and_no_gauge_that_is_stale(monkeypa
         [], True, None, {"dead replica": {("replays", ""): 7}}, QueueStats(5, 50)
     )
 
-    async def story():
+    async def scenario():
         replies, asked = asyncio.Queue(), asyncio.Semaphore(0)
         config = ServeConfig(model="m", api_server_count=2)
         replica = cluster_client.ClusterClient(
@@ -151,4 +155,4 @@ def test_a_replica_gives_no_count_that_falls_and_no_gauge_that_is_stale(monkeypa
         replica._tasks.cancel()
         await asyncio.gather(replica._tasks, return_exceptions=True)
 
-    asyncio.run(story())
+    asyncio.run(scenario())

@@ -33,7 +33,7 @@ def expected_answer(request):
                 return tokens[request.prompt_length :], logprobs, reason
 
 
-class Pool:
+class FakePool:
     layout = SimpleNamespace(block_bytes=1)
 
     def __init__(self, blocks, block_size):
@@ -47,7 +47,7 @@ class Pool:
             self.slots[block] = values
 
 
-class Runner:
+class FakeRunner:
     def __init__(self, limits, rng):
         self.limits, self.rng, self.rows, self.free = limits, rng, {}, deque()
 
@@ -67,18 +67,21 @@ class Runner:
     def launch(self, pool, scheduler_output):
         self.apply(scheduler_output)
         rows = [(self.rows[row], count) for row, count in scheduler_output.entries]
-        made = [self.advance(pool, row, count) for row, count in rows]
-        assert not any(made[scheduler_output.sampled :])
+        generated = [self.advance(pool, row, count) for row, count in rows]
+        assert not any(generated[scheduler_output.sampled :])
         taken = [self.take_blocks(row) for row, _ in rows]
         output = ModelRunnerOutput(
-            [[len(m), row.status, t, 0] for m, (row, _), t in zip(made, rows, taken, strict=True)],
-            [[value % VOCAB for value in values] for values in made],
-            [[float(value) for value in values] for values in made],
+            [
+                [len(m), row.status, t, 0]
+                for m, (row, _), t in zip(generated, rows, taken, strict=True)
+            ],
+            [[value % VOCAB for value in values] for values in generated],
+            [[float(value) for value in values] for values in generated],
         )
         return lambda: output
 
     def advance(self, pool, row, count):
-        size, made = self.limits.block_size, []
+        size, generated = self.limits.block_size, []
         earlier = [value for block in row.blocks for value in pool.slots[block]][: row.computed]
         while count and row.status == RowStatus.RUNNING:
             if row.tokens[row.computed] == POISON:
@@ -87,7 +90,7 @@ class Runner:
             pool.slots[row.blocks[row.computed // size]][row.computed % size] = value
             row.computed, count = row.computed + 1, count - 1
             if row.computed == len(row.tokens):
-                made.append(value)
+                generated.append(value)
                 row.tokens.append(value % VOCAB)
                 if row.tokens[-1] in row.request.end_tokens:
                     row.status = RowStatus.STOPPED
@@ -95,7 +98,7 @@ class Runner:
                     row.status = RowStatus.AT_LENGTH
                 elif self.rng.random() < 0.3:  # the next draft was wrong
                     break
-        return made
+        return generated
 
     def take_blocks(self, row):
         if row.status not in (RowStatus.RUNNING, RowStatus.PAUSED):
@@ -110,7 +113,7 @@ class Runner:
 
 def fake_engine(limits, blocks, rng, ratio=1.0, overlap=False):
     fingerprint = Fingerprint(limits.block_size, "", "", "", "", "", "")
-    scheduler, pool = Scheduler(limits, blocks, ratio), Pool(blocks, limits.block_size)
+    scheduler, pool = Scheduler(limits, blocks, ratio), FakePool(blocks, limits.block_size)
     return Engine(
-        scheduler, Runner(limits, rng), pool, fingerprint, overlap, GrammarManager(lambda: None)
+        scheduler, FakeRunner(limits, rng), pool, fingerprint, overlap, GrammarManager(lambda: None)
     )

@@ -1,6 +1,7 @@
-"""A whole cluster in one thread: real members, dispatcher, router and policy, on a pretend network.
+"""A whole cluster in one thread: real worker cores, dispatcher, router and policy, on a fake
+network.
 
-A seed decides what happens in which order, and ownership is checked after every event.
+A seed decides what happens in which order, and block ownership is checked after every event.
 """
 
 import itertools
@@ -32,12 +33,14 @@ class Actor:
     def __init__(self, cluster, name, role):
         self.cluster, self.name, self.engine = cluster, name, cluster.make_engine()
         self.jobs, self.sequences, self.awake, self.frozen_at = deque(), [], True, None
-        transport = Direct(self.engine.pool, None, lambda ticket: ticket())
-        transfers, least = (
+        transport = Direct(self.engine.pool)
+        transfers, threshold = (
             Transfers([transport], self.jobs.append),
             cluster.config.min_remote_prefill,
         )
-        self.core = WorkerCore(name, role, self.engine, self, transfers, least, lambda: cluster.now)
+        self.core = WorkerCore(
+            name, role, self.engine, self, transfers, threshold, lambda: cluster.now
+        )
         scheduler = self.scheduler = self.engine.scheduler
         addresses = transfers.addresses()
         endpoint = Endpoint(name, self.engine.fingerprint, scheduler.pool.total, addresses)
@@ -86,8 +89,8 @@ class SimulatedCluster:
     def __init__(self, rng, make_engine, repeats=0.0, **flags):
         self.rng, self.make_engine, self.repeats, self.now = rng, make_engine, repeats, 0.0
         self.config = ServeConfig(model="-", **{"min_remote_prefill": 0} | flags)
-        self.links, self.slow_links, self.seen = defaultdict(deque), {}, Counter()
-        self.actors, self.starting, self.dismissed, self.memory = {}, {}, set(), None
+        self.links, self.slow_links, self.counts = defaultdict(deque), {}, Counter()
+        self.actors, self.starting, self.given_up, self.policy_state = {}, {}, set(), None
         step_tokens = rng.choice([1, 16])  # the fewer, the more requests the ingress holds back
         self.router = Router(rng, step_tokens, self.config.min_remote_prefill)
         self.stats, self.clients = RequestStats(), {}
@@ -100,11 +103,11 @@ class SimulatedCluster:
     # Clients.
 
     def submit(self, request):
-        marks = prefix_hashes(request.tokens, self.config.block_size, None, request.pictures)
-        generation = Generation(request, None, marks)
+        hashes = prefix_hashes(request.tokens, self.config.block_size, None, request.pictures)
+        generation = Generation(request, None, hashes)
         self.clients[generation] = client = ExitStack()
         client.enter_context(self.dispatcher.running(generation))
-        self.seen["held back"] += self.dispatcher.queue.queued.requests > 0
+        self.counts["queued"] += self.dispatcher.queue.queued.requests > 0
         return generation
 
     def hang_up(self, generation):
@@ -113,7 +116,7 @@ class SimulatedCluster:
     # The network.
 
     def send(self, sender, receiver, message):
-        self.seen[type(message).__name__] += 1
+        self.counts[type(message).__name__] += 1
         link = self.links[sender, receiver]
         link.append(message)
         if sender != receiver and self.rng.random() < self.repeats:
@@ -131,7 +134,7 @@ class SimulatedCluster:
                 if sender in self.actors:
                     self.report(self.actors[sender])
                 self.dispatcher.receive(sender, message)
-                self.dispatcher.release()
+                self.dispatcher.place_queued()
         elif receiver in self.actors:
             self.actors[receiver].handle(message)
         elif sender in self.actors:
@@ -142,17 +145,17 @@ class SimulatedCluster:
             attempts = self.dispatcher._attempts.values()
             is_quarantined = [a for a in attempts if a.is_quarantined and a.decode.id == name]
             self.blamed.update(attempt.state.generation for attempt in is_quarantined)
-            self.dispatcher.lost(name)
+            self.dispatcher.actor_lost(name)
 
     def report(self, actor):
-        marks = frozenset(actor.scheduler.pool.prefix_hashes)
-        self.router.update(actor.name, actor.core.status(), marks)
+        hashes = frozenset(actor.scheduler.pool.prefix_hashes)
+        self.router.update(actor.name, actor.core.status(), hashes)
 
     # Faults.
 
     def kill(self, name):
         """Some of what it had sent is lost with it."""
-        self.seen.update(vars(self.actors.pop(name).scheduler.counters))
+        self.counts.update(vars(self.actors.pop(name).scheduler.counters))
         for (sender, _), messages in self.links.items():
             while sender == name and len(messages) > 1 and self.rng.random() < 0.7:
                 messages.pop()
@@ -173,7 +176,7 @@ class SimulatedCluster:
 
     def thaw(self, name):
         self.actors[name].frozen_at = None
-        self.seen["thawed after its dismissal"] += name in self.dismissed
+        self.counts["thawed after it was given up"] += name in self.given_up
 
     # Time, and the controller.
 
@@ -186,29 +189,31 @@ class SimulatedCluster:
                 del self.starting[name]
         for name, actor in self.actors.items():
             actor.awake = True
-            if name in self.dismissed:
+            if name in self.given_up:
                 continue
             if actor.frozen_at is None:
                 if name not in self.router.loads:
                     self.router.add(actor.info, actor.core.status())
                 self.report(actor)
             elif self.now - actor.frozen_at > SILENCE_SECONDS:
-                self.dismissed.add(name)  # it may still thaw before it is killed
+                self.given_up.add(name)  # it may still thaw before it is killed
                 self.announce(name)
         self.control()
         self.dispatcher.retry_unplaced()
-        self.dispatcher.release()
+        self.dispatcher.place_queued()
 
     def control(self):
-        living = [actor for name, actor in self.actors.items() if name not in self.dismissed]
+        living = [actor for name, actor in self.actors.items() if name not in self.given_up]
         seen = [ActorSnapshot(actor.info, actor.core.status()) for actor in living]
         starting = {name: role for name, (role, _) in self.starting.items()}
         bounds, queued = ScalingBounds.of(self.config), self.dispatcher.queue.queued
-        self.memory, decisions = decide(bounds, self.memory, seen, starting, queued, self.now)
+        self.policy_state, decisions = decide(
+            bounds, self.policy_state, seen, starting, queued, self.now
+        )
         for decision in decisions:
-            self.seen[decision.kind] += 1
+            self.counts[decision.kind] += 1
             if decision.kind == "start":
-                self.starting[f"actor-{next(self.numbers)}"] = (decision.action, self.now)
+                self.starting[f"actor-{next(self.numbers)}"] = (decision.action.role, self.now)
             elif decision.kind != "stop":
                 self.send("controller", decision.actor, decision.action)
             elif not self.starting.pop(decision.actor, None):
@@ -231,7 +236,7 @@ class SimulatedCluster:
     def run_events(self, count=1):
         for _ in range(count):
             events = self.events()
-            self.seen["events"] += 1
+            self.counts["events"] += 1
             (self.rng.choice(events) if events and self.rng.random() > 0.02 else self.tick)()
 
     def run_until(self, condition):
@@ -245,7 +250,7 @@ class SimulatedCluster:
         """Ends the faults, and runs until every request has ended and every block is back."""
         self.slow_links.clear()
         for name in list(self.actors):
-            self.kill(name) if name in self.dismissed else self.thaw(name)
+            self.kill(name) if name in self.given_up else self.thaw(name)
         self.run_until(lambda: all(g.finish_reason or g._error for g in self.clients))
         for generation in list(self.clients):
             self.hang_up(generation)
@@ -257,13 +262,13 @@ class SimulatedCluster:
         for actor in self.actors.values():
             check_idle(actor.scheduler)
             assert actor.core._is_empty()
-            self.seen.update(vars(actor.scheduler.counters))
+            self.counts.update(vars(actor.scheduler.counters))
         assert not self.dispatcher._attempts
         assert not any(
             load.queued_tokens or load.prefill_in_flight for load in self.router.loads.values()
         )
         assert not self.router._prefill_in_flight and self.dispatcher.queue.queued == QueueStats()
-        self.seen["replays"] += self.stats.counts["replays", ""]
+        self.counts["replays"] += self.stats.counts["replays", ""]
 
 
 def answer(generation):

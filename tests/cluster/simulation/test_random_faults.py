@@ -64,7 +64,9 @@ def inject_fault(cluster, rng):
             tell(
                 rng.choice([SetHeadroom(rng.choice([1, 30])), MigrateRequests(), MigrateRequests()])
             )
-            cluster.memory = None if rng.random() < 0.3 else cluster.memory  # a new controller
+            cluster.policy_state = (
+                None if rng.random() < 0.3 else cluster.policy_state
+            )  # a new controller
 
 
 def play(cluster, rng, cases):
@@ -88,14 +90,14 @@ def play(cluster, rng, cases):
         ids, logprobs, _ = got = answer(generation)
         if generation._error:
             assert isinstance(generation._error, CrashesActors) and cluster.blamed[generation] > 1
-            cluster.seen["poison failed" if right is None else "killed on trial"] += 1
+            cluster.counts["poison failed" if right is None else "killed in quarantine"] += 1
         elif generation not in hung_up:
             assert got == right
         assert not ids or (ids, logprobs) == (right[0][: len(ids)], right[1][: len(ids)])
-    return cluster.seen
+    return cluster.counts
 
 
-def pretend_history(seed):
+def run_history(seed):
     rng = random.Random(seed)
     size, width = rng.choice([2, 4, 8]), rng.choice([1, 1, 3])
     limits = BatchLimits(rng.choice([2, 8]), LONGEST, rng.choice([5, 16, 64]), size, width)
@@ -126,24 +128,31 @@ def pretend_history(seed):
 
 @pytest.mark.parametrize("first", range(0, HISTORIES, BATCH))
 def test_crashes_delays_repeats_and_aborts_lose_no_stream_or_block_and_change_no_answer(first):
-    seen = Counter()
+    counts = Counter()
     for seed in range(first, first + BATCH):
         try:
-            seen.update(pretend_history(seed))
+            counts.update(run_history(seed))
         except Exception as error:
             error.add_note(f"in history {seed}")
             raise
-    print(dict(seen))
-    paths = ["handoffs", "handoff_failures", "migrations", "preemptions", "replays", "Trial"]
-    paths += ["poison failed", "thawed after its dismissal", "start", "stop", "switch", "move"]
-    paths += ["watermark", "held back"]
-    assert min(seen[path] for path in paths) >= 5, "the histories missed a path"
+    print(dict(counts))
+    paths = [
+        "handoffs",
+        "handoff_failures",
+        "migrations",
+        "preemptions",
+        "replays",
+        "SetQuarantine",
+    ]
+    paths += ["poison failed", "thawed after it was given up", "start", "stop", "switch", "move"]
+    paths += ["watermark", "queued"]
+    assert min(counts[path] for path in paths) >= 5, "the histories missed a path"
 
 
 @pytest.mark.parametrize("speculative", [None, "mtp"])
 def test_with_real_kernels_migrations_and_replays_change_no_bit(tmp_path, speculative):
     save_predictable_model(tmp_path, noise=0.15)
-    answers, seen = plain_answers(tmp_path), Counter()
+    answers, counts = plain_answers(tmp_path), Counter()
     settings = {"block_size": 4, "num_blocks": 50, "max_num_seqs": 8, "speculative": speculative}
     for seed in range(12):
         rng = random.Random(seed)
@@ -152,5 +161,5 @@ def test_with_real_kernels_migrations_and_replays_change_no_bit(tmp_path, specul
             return make_engine(tmp_path, rng.random() < 0.5, max_num_batched_tokens=33, **settings)
 
         cluster = SimulatedCluster(rng, engine, block_size=4, decode=2)
-        seen.update(play(cluster, rng, rng.sample(answers, 12)))
-    assert min(seen["migrations"], seen["replays"], seen["handoffs"]) >= 5, seen
+        counts.update(play(cluster, rng, rng.sample(answers, 12)))
+    assert min(counts["migrations"], counts["replays"], counts["handoffs"]) >= 5, counts

@@ -32,7 +32,7 @@ def make_request(length=40, max_tokens=100, first=1):
     )
 
 
-def finishes_right(cluster, *generations):
+def finishes_correctly(cluster, *generations):
     cluster.settle()
     return all(answer(g) == expected_answer(g.request) for g in generations)
 
@@ -53,9 +53,9 @@ def test_a_request_runs_on_while_its_full_blocks_move_and_nothing_is_recomputed(
     before = generation.length
     cluster.run_until(lambda: generation.length > before + 20)
     assert source.scheduler.running and not target.scheduler.running
-    assert finishes_right(cluster, generation)
+    assert finishes_correctly(cluster, generation)
     counters = target.scheduler.counters
-    assert (counters.migrations, counters.prefill_tokens, cluster.seen["replays"]) == (1, 0, 0)
+    assert (counters.migrations, counters.prefill_tokens, cluster.counts["replays"]) == (1, 0, 0)
     cluster.run_until(lambda: source.name not in cluster.actors and len(cluster.actors) == 2)
 
 
@@ -65,9 +65,9 @@ def test_a_request_stays_where_it_is_while_no_other_actor_has_room():
     generations = [cluster.submit(make_request(300, 90, first)) for first in (1, 2)]
     cluster.run_until(lambda: min(generation.length for generation in generations) > 300)
     cluster.send("controller", next(iter(cluster.actors)), Drain())
-    cluster.run_until(lambda: cluster.seen["Submit"] > 2)
-    assert finishes_right(cluster, *generations)
-    assert cluster.seen["replays"] == cluster.seen["preemptions"] == 0
+    cluster.run_until(lambda: cluster.counts["Submit"] > 2)
+    assert finishes_correctly(cluster, *generations)
+    assert cluster.counts["replays"] == cluster.counts["preemptions"] == 0
 
 
 def test_tokens_from_blocks_whose_lease_ran_out_are_never_sent_or_cached():
@@ -83,7 +83,7 @@ def test_tokens_from_blocks_whose_lease_ran_out_are_never_sent_or_cached():
     cluster.slow_links = {(prefill.name, decode.name): float("inf")}
     cluster.run_until(lambda: any(len(s.tokens) > 45 for s in decode.scheduler.running))
     assert generation.length == 41 and not decode.scheduler.pool.prefix_hashes
-    assert finishes_right(cluster, generation)
+    assert finishes_correctly(cluster, generation)
 
 
 def test_blocks_that_a_pull_may_still_write_are_not_reused():
@@ -96,7 +96,7 @@ def test_blocks_that_a_pull_may_still_write_are_not_reused():
     cluster.kill(prefill.name)
     cluster.run_until(lambda: generation.finish_reason)
     assert first.status is SequenceStatus.DONE and all(map(decode.scheduler.pool.holders, blocks))
-    assert finishes_right(cluster, generation)
+    assert finishes_correctly(cluster, generation)
 
 
 @pytest.mark.parametrize("prefill", [0, 1])
@@ -107,9 +107,9 @@ def test_a_request_that_crashes_actors_fails_at_the_fourth_and_its_neighbours_fi
     cluster.run_until(lambda: all(generation.length > 42 for generation in neighbours))
     request = make_request()
     poison = cluster.submit(replace(request, tokens=(*request.tokens[:-1], POISON)))
-    assert finishes_right(cluster, *neighbours)
+    assert finishes_correctly(cluster, *neighbours)
     assert isinstance(poison._error, CrashesActors)
-    assert cluster.seen["start"] == 1 + prefill + 4
+    assert cluster.counts["start"] == 1 + prefill + 4
 
 
 def test_a_suspect_runs_with_no_other_request_in_its_steps():
@@ -124,16 +124,16 @@ def test_a_suspect_runs_with_no_other_request_in_its_steps():
     at_most = len(neighbour.tokens) + neighbour.pins
     cluster.run_until(lambda: not actor.scheduler.solo)
     assert suspect.length >= before + 8 and len(neighbour.tokens) <= at_most
-    assert finishes_right(cluster, suspect, other)
+    assert finishes_correctly(cluster, suspect, other)
 
 
-def test_a_suspect_survives_one_kill_during_its_trial():
+def test_a_suspect_survives_one_kill_in_quarantine():
     cluster, _ = make_cluster(prefill=0)
     suspect = cluster.submit(make_request())
     for _ in range(3):
         actor = running_on(cluster)[0]
         cluster.kill(actor.name)
-    assert actor.scheduler.solo and finishes_right(cluster, suspect)
+    assert actor.scheduler.solo and finishes_correctly(cluster, suspect)
 
 
 def test_the_prefill_actor_takes_over_from_the_only_decode_actor():
@@ -142,7 +142,7 @@ def test_the_prefill_actor_takes_over_from_the_only_decode_actor():
     generation = cluster.submit(make_request())
     cluster.run_until(lambda: generation.length > 50)
     cluster.kill(decode.name)
-    assert finishes_right(cluster, generation)
+    assert finishes_correctly(cluster, generation)
     assert prefill.core.role == "decode"
     assert [role for role, _ in cluster.starting.values()] == ["prefill"]
 
@@ -153,7 +153,7 @@ def test_a_decode_actor_moves_its_requests_away_before_it_takes_prompts():
     source, target = running_on(cluster)
     cluster.send("controller", source.name, SwitchRole("prefill"))
     cluster.run_until(lambda: source.core.role == "prefill")
-    assert not generation.finish_reason and finishes_right(cluster, generation)
+    assert not generation.finish_reason and finishes_correctly(cluster, generation)
     assert target.scheduler.counters.migrations == 1
 
 
@@ -176,7 +176,7 @@ def test_a_prompt_goes_to_the_actors_that_have_its_prefix():
     cluster, *actors = make_cluster(prefill=3, decode=3)
     for length in (100, 130):
         generations = [cluster.submit(make_request(length, 4, first)) for first in range(3)]
-        assert finishes_right(cluster, *generations)
+        assert finishes_correctly(cluster, *generations)
         cluster.tick()
         cluster.router.serving["decode"].reverse()
         cluster.router.serving["prefill"].reverse()

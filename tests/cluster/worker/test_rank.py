@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from tandem import TandemError
+from tandem.cluster.common.ray_compat import NodeInfo
 from tandem.cluster.controller.resources import RankResources
 from tandem.cluster.launch import local_cluster
 from tandem.core.config import ServeConfig
@@ -96,17 +97,18 @@ def test_sleep_frees_frozen_ranks_and_waking_brings_whole_groups(server, undistu
     assert list(server.stream(PROMPT, seed=2, max_tokens=40)) == undisturbed[:40]
 
 
-def check_room(device, resources, **flags):
+def check_capacity(device, resources, **flags):
     config, spec = ServeConfig(model="-", **flags), SimpleNamespace(device=device)
-    with patch("ray.nodes", lambda: [{"Alive": True, "Resources": resources}]):
-        local_cluster._check_room(config, spec)
+    node = NodeInfo("", "", True, resources.get("CPU", 0), resources.get("GPU", 0))
+    with patch("tandem.cluster.common.ray_compat.alive_nodes", lambda: [node]):
+        local_cluster._check_capacity(config, spec)
         return RankResources.of(config, spec)
 
 
 def test_room_is_counted_in_ranks():
     sizes = {"tensor_parallel_size": 4, "prefill_tensor_parallel_size": 2}
-    assert check_room("cuda", {"GPU": 6}, **sizes).resources["num_gpus"] == 1
-    assert check_room("cpu", {"CPU": 12}, **sizes).sharers == 6
+    assert check_capacity("cuda", {"GPU": 6}, **sizes).options["num_gpus"] == 1
+    assert check_capacity("cpu", {"CPU": 12}, **sizes).sharers == 6
     for device, flags, message in [
         ("cuda", {}, "6 ranks need a GPU each, and this machine has 5"),
         ("cuda", {"actors_per_device": 2}, "each rank takes a GPU"),
@@ -114,4 +116,4 @@ def test_room_is_counted_in_ranks():
         ("cpu", {"actors_per_device": 3}, "an actor's 4 lie on one machine"),
     ]:
         with pytest.raises(TandemError, match=message):
-            check_room(device, {"GPU": 5, "CPU": 12}, **sizes, **flags)
+            check_capacity(device, {"GPU": 5, "CPU": 12}, **sizes, **flags)

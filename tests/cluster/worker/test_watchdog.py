@@ -1,3 +1,5 @@
+"""The watchdog tells a hang from a long step."""
+
 import numpy as np
 
 from tandem import SamplingParams

@@ -159,7 +159,7 @@ def test_a_ticket_released_before_or_during_a_pull_never_brings_other_blocks():
         return read(*arguments)
 
     with patch.object(reader.transport, "_read", reuse_and_read):
-        for _ in range(mooncake._MAX_SET_ASIDE + 1):  # it is no fault of the transport's
+        for _ in range(mooncake._MAX_ABANDONED + 1):  # it is no fault of the transport's
             with pytest.raises(RuntimeError, match="lease ran out"):
                 reader.transport.pull(peer.id, stale, [0, 1])
     assert later[0].blocks == stale.blocks
@@ -212,7 +212,7 @@ def test_a_killed_peer_is_an_error_and_costs_one_staging_area():
         check_pull(node, dead, [0], [0])
         dead.kill()
         before = node.blocks()
-        for _ in range(mooncake._MAX_SET_ASIDE + 1):
+        for _ in range(mooncake._MAX_ABANDONED + 1):
             with raises_in_time((ConnectionError, TimeoutError)):
                 node.pull(dead, [1], [1])
         assert np.array_equal(node.blocks(), before)
@@ -224,7 +224,7 @@ def test_a_killed_peer_is_an_error_and_costs_one_staging_area():
 def test_after_too_many_failed_reads_it_gives_way_to_the_next_transport():
     node = Node(PLAIN, 4)
     with Peer(PLAIN, 4, seed=1) as peer:
-        for _ in range(mooncake._MAX_SET_ASIDE):
+        for _ in range(mooncake._MAX_ABANDONED):
             check_pull(node, peer, [0], [1])
             failing = patch.object(node.transport, "_read", return_value=False)
             with failing, pytest.raises(ConnectionError):

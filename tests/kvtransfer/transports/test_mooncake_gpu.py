@@ -13,7 +13,7 @@ from tandem.ops.backend import Backend
 from tests.helpers.network_namespace import in_namespace
 from tests.kvtransfer.test_resharding import LAYOUT, Actor
 
-pytestmark = pytest.mark.skipif(Backend.choose(None, None).device != "cuda", reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.skipif(not find_spec("mooncake"), reason="needs Mooncake")
