@@ -190,7 +190,8 @@ def gpu_uuid() -> str:
 
 def _free(ordinal: int, address: int) -> None:
     """Runs on any thread. If that has no context, CUDA would make one on GPU 0."""
-    if driver.cuCtxGetDevice()[0] != driver.CUresult.CUDA_SUCCESS:
+    status, context = driver.cuCtxGetCurrent()
+    if status != driver.CUresult.CUDA_SUCCESS or not int(context):
         runtime.cudaSetDevice(ordinal)
     runtime.cudaFree(address)
 

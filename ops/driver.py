@@ -65,7 +65,10 @@ class Driver:
 
     def current_gpu(self) -> GpuInfo:
         """The first GPU, unless the calling thread already works on another."""
-        has_context = self._cuda.cuCtxGetDevice(byref(device := c_int())) == 0
+        # With no context cuCtxGetDevice fails, which compute-sanitizer would count as an error.
+        cuda, context, device = self._cuda, c_void_p(), c_int()
+        cuda.cuCtxGetCurrent(byref(context))
+        has_context = bool(context) and cuda.cuCtxGetDevice(byref(device)) == 0
         return self._describe_gpu(device.value if has_context else 0)
 
     def free_bytes(self, gpu: GpuInfo) -> int:

@@ -10,15 +10,20 @@ static long long gpu_setting(const char* name, int gpu) {  // from numbers with 
   return atoll(rest);
 }
 
-static int current = -1, retained = 0;
+static int current = -1, retained = 0, missing_contexts = 0;
 
 extern "C" {
 int cuInit(unsigned) { return setting("FAKE_DRIVER_INIT"); }
 int cuDriverGetVersion(int* version) { return *version = setting("FAKE_DRIVER_VERSION"), 0; }
 int cuDeviceGetCount(int* count) { return *count = setting("FAKE_DRIVER_GPUS"), 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
-int cuCtxGetDevice(int* device) { return *device = current, current < 0 ? 201 : 0; }
+int cuCtxGetCurrent(long long* context) { return *context = current + 1, 0; }
 int cuDeviceTotalMem_v2(size_t* total, int) { return *total = setting("FAKE_DRIVER_TOTAL"), 0; }
+
+int cuCtxGetDevice(int* device) {
+  if (current < 0) return ++missing_contexts, 201;
+  return *device = current, 0;
+}
 
 int cuDeviceGetName(char* name, int size, int) {
   return snprintf(name, size, "%s", getenv("FAKE_DRIVER_NAME")), 0;
@@ -51,4 +56,6 @@ int cuGetErrorName(int status, const char** name) {
 
 // For the tests: primary contexts that are still retained.
 int contexts() { return retained; }
+// For the tests: calls of cuCtxGetDevice that failed for lack of a context.
+int context_errors() { return missing_contexts; }
 }

@@ -10,6 +10,7 @@ from tandem.commands.doctor import machine_checks as doctor
 from tandem.core.config import EngineConfig, ServeConfig, TrainConfig
 from tandem.engine.spec import EngineSpec, prepare_spec
 from tandem.ops.backend import Backend
+from tandem.ops.driver import Driver
 from tandem.training.train_mtp import _engine_config
 from tests.helpers.fake_driver import MISMATCH, NO_DEVICE, STUB_LIBRARY, fake_gpu_env
 from tests.helpers.network_namespace import ROOT
@@ -188,6 +189,19 @@ def test_only_the_gpus_that_actors_will_take_must_have_room(fake_host, llama_8b,
     prepare_spec(ServeConfig(model=llama_8b, actors_per_device=2))
     assert "has only 0.0 GiB" in start_error(ServeConfig(model=llama_8b))
     assert ctypes.CDLL(fake_driver).contexts() == 0
+
+
+def test_the_current_gpu_is_found_without_a_failing_driver_call(fake_host, fake_driver):
+    """compute-sanitizer's memcheck counts every error status."""
+    fake_host("cuda", free=[79, 79])
+    library = ctypes.CDLL(fake_driver)
+    assert Driver().current_gpu().ordinal == 0
+    library.cuCtxPushCurrent_v2(ctypes.c_longlong(2))  # the second GPU's
+    try:
+        assert Driver().current_gpu().ordinal == 1
+    finally:
+        library.cuCtxPopCurrent_v2(None)
+    assert library.context_errors() == 0
 
 
 def test_actors_divide_what_other_programs_leave_of_a_gpu(fake_host, llama_8b, capsys):
