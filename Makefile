@@ -18,6 +18,10 @@ EXTRAS := $(shell $(PROBE) && echo cuda || echo cpu)
 endif
 SERVE := .venv/.serve-$(EXTRAS)
 
+CXX_SOURCES = $(shell find csrc tests benchmarks -regextype egrep -regex '.*\.(h|cc|cu|cuh)')
+# The extra nvidia, for `make cuda`. Among the other packages it would make Tandem insist on a GPU.
+NVCC_WHEELS := .venv/nvcc
+
 .PHONY: setup serve test lint cuda
 
 setup: $(SERVE)
@@ -34,10 +38,13 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p tandem -p benchmarks
 	$(BIN)/lint-imports
+	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
-# Compiles the CUDA kernels for Ampere and Hopper. Needs nvcc but no GPU.
-cuda: .venv/.cublas
-	for arch in $(CUDA_ARCHS); do $(BIN)/tandem build --cuda-arch $$arch || exit; done
+# Compiles the CUDA kernels for Ampere and Hopper. Needs neither a GPU nor a CUDA toolkit.
+cuda: .venv/.nvcc
+	for arch in $(CUDA_ARCHS); do \
+		PYTHONPATH=$(NVCC_WHEELS) $(BIN)/tandem build --cuda-arch $$arch || exit; \
+	done
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 14))' || \
@@ -53,6 +60,9 @@ $(SERVE): pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable '.[mooncake]' || echo 'Mooncake did not install; its tests will skip.' >&2
 	touch $@
 
-.venv/.cublas: $(SERVE)
-	$(INSTALL) 'nvidia-cublas>=13.0,<13.2'
+.venv/.nvcc: $(SERVE)
+	rm -rf $(NVCC_WHEELS)
+	$(BIN)/python -c 'import sys, tomllib; project = tomllib.load(sys.stdin.buffer)["project"]; \
+		print(*project["optional-dependencies"]["nvidia"], sep="\n")' <pyproject.toml >$@.txt
+	$(INSTALL) --target $(NVCC_WHEELS) --requirement $@.txt
 	touch $@

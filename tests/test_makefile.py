@@ -1,10 +1,11 @@
-"""What `make serve` installs. The installer and the server are scripts that note their words."""
+"""What make installs. The installer and `tandem` are scripts that echo their arguments."""
 
 import os
 import shlex
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -13,7 +14,7 @@ from tests.helpers.network_namespace import ROOT
 
 
 @pytest.fixture
-def make_serve(tmp_path, fake_driver):
+def checkout(tmp_path):
     for name in ("Makefile", "pyproject.toml", "constraints.txt", "ops/driver.py"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / name, tmp_path / name)
@@ -22,12 +23,16 @@ def make_serve(tmp_path, fake_driver):
     for name, text in (("python", python), ("tandem", 'echo tandem "$@"')):
         (script := tmp_path / ".venv/bin" / name).write_text(f"#!/bin/sh\n{text}\n")
         script.chmod(0o700)
+    return tmp_path
 
-    def run(*words, **hardware):
+
+@pytest.fixture
+def make_serve(checkout, fake_driver):
+    def run(*arguments, **hardware):
         """Returns the extras of each install."""
-        command = ["make", "--silent", "serve", "PYTHON=too-old", "MODEL=m", *words]
+        command = ["make", "--silent", "serve", "PYTHON=too-old", "MODEL=m", *arguments]
         env = {"PATH": os.environ["PATH"]} | fake_gpu_env(fake_driver, **hardware)
-        *installs, start = subprocess.check_output(command, cwd=tmp_path, env=env).splitlines()
+        *installs, start = subprocess.check_output(command, cwd=checkout, env=env).splitlines()
         assert start == b"tandem serve m"
         return [line.decode().rpartition(" --editable ")[2] for line in installs]
 
@@ -40,7 +45,7 @@ def make_serve(tmp_path, fake_driver):
         ({}, ".[cuda]"),
         ({"init": NO_DEVICE}, ".[cpu]"),
         ({"init": STUB_LIBRARY}, ".[cpu]"),
-        # The start then says what is wrong, and does not take the CPU in silence.
+        # The start then says what is wrong, and does not silently use the CPU.
         ({"init": MISMATCH}, ".[cuda]"),
         ({"cuda": 12040}, ".[cuda]"),
     ],
@@ -50,7 +55,7 @@ def test_the_driver_decides_and_a_second_start_installs_nothing(make_serve, hard
     assert make_serve(**hardware) == []
 
 
-def test_a_card_that_comes_later_gets_its_packages(make_serve):
+def test_a_gpu_that_is_added_later_gets_its_packages(make_serve):
     assert make_serve(init=NO_DEVICE) == [".[cpu]"]
     assert make_serve() == [".[cuda]"]
 
@@ -60,9 +65,23 @@ def test_the_choice_can_be_overridden(make_serve):
 
 
 @pytest.mark.parametrize(
-    ("words", "hardware"), [([], {}), ([], {"init": NO_DEVICE}), (["EXTRAS=cpu"], {})]
+    ("arguments", "hardware"), [([], {}), ([], {"init": NO_DEVICE}), (["EXTRAS=cpu"], {})]
 )
-def test_a_gpu_build_of_paddle_is_never_replaced(make_serve, tmp_path, words, hardware):
-    site = tmp_path / ".venv/lib/python3.12/site-packages"
+def test_a_gpu_build_of_paddle_is_never_replaced(make_serve, checkout, arguments, hardware):
+    site = checkout / ".venv/lib/python3.12/site-packages"
     (site / "paddlepaddle_gpu-3.3.1.dist-info").mkdir(parents=True)
-    assert make_serve(*words, **hardware) == [".[gpu,nvidia]"]
+    assert make_serve(*arguments, **hardware) == [".[gpu,nvidia]"]
+
+
+def test_make_cuda_builds_for_ampere_and_hopper_with_wheels_that_serving_does_not_see(checkout):
+    """With the extra nvidia among its packages, Tandem would not start without a GPU."""
+    (checkout / ".venv/bin/tandem").write_text('#!/bin/sh\necho "$PYTHONPATH" "$@"\n')
+    command, env = ["make", "--silent", "cuda", "EXTRAS=cpu"], {"PATH": os.environ["PATH"]}
+    output = subprocess.check_output(command, cwd=checkout, env=env, text=True)
+    _, install, *builds = output.splitlines()
+    *_, option, target, _, requirements = install.split()
+    assert option == "--target"
+    assert builds == [f"{target} build --cuda-arch {arch}" for arch in (80, 90)]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    installed = (checkout / requirements).read_text().splitlines()
+    assert installed == project["optional-dependencies"]["nvidia"]
