@@ -1,7 +1,7 @@
 # Tandem for GPUs. This image has never been built. From the checkout:
 #     docker build --file deploy/Dockerfile --tag tandem .
 
-# nvcc comes with the extra, and stays for a card that CUDA_ARCHS does not name.
+# nvcc comes with the extra, and stays for a GPU that CUDA_ARCHS does not name.
 FROM nvidia/cuda:13.0.1-base-ubuntu24.04
 
 # KubeRay's probes may call wget.

@@ -22,7 +22,7 @@ available_node_types:
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 300, VolumeType: gp3}
-  # Keep to one kind of card: actors refuse KV blocks from another build of the kernels.
+  # Keep to one kind of GPU: actors refuse KV blocks from another build of the kernels.
   one_l40s:
     min_workers: 0
     max_workers: 8

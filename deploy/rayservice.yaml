@@ -38,7 +38,7 @@ spec:
               image: IMAGE
               env:  # gives the proxy's own errors OpenAI's form
                 - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
-                  value: tandem.cluster.ingress.api.proxy_errors.middlewares
+                  value: tandem.cluster.ray_settings.proxy_middlewares
               envFrom:
                 - secretRef: {name: tandem}
               ports:

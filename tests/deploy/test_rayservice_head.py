@@ -1,4 +1,4 @@
-"""The head of the RayService. Nothing is launched."""
+"""The head node of deploy/rayservice.yaml. Nothing is launched."""
 
 from unittest.mock import patch
 
