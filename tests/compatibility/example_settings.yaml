@@ -1,0 +1,68 @@
+# A value for every key of each command that takes --config. record.py writes a release's settings
+# files from these, and stops if that release has a key that is missing here.
+# Give no key its default: a key that is ignored would then go unnoticed.
+# The files are only read. Name no real model or cluster, so that they could start nothing.
+serve:
+  model: /no/such/model
+  load-format: safetensors
+  device: cuda
+  tensor-library: torch
+  limit-mm-per-prompt: '{"image": 8, "video": 1}'
+  allowed-media-domains: Images.example, video.example
+  allowed-local-media-path: /srv/media
+  quantization: wint8
+  kv-cache-dtype: int8
+  block-size: 32
+  num-blocks: 4000
+  kv-cache-ratio: 0.75
+  max-model-len: 8192
+  max-num-seqs: 96
+  max-num-batched-tokens: 2048
+  encoder-cache-tokens: 4096
+  gpu-memory-utilization: 0.8
+  num-threads: 6
+  tensor-parallel-size: 2
+  deterministic: true
+  speculative: mtp
+  num-speculative-tokens: 3
+  adaptive-speculation: false
+  mtp-weights: /srv/head
+  chat-template: /srv/chat.jinja
+  host: localhost
+  port: 8123
+  address: head.invalid:6379
+  detach: true
+  prefill: 3
+  decode: 5
+  prefill-tensor-parallel-size: 4
+  api-server-count: 7
+  min-remote-prefill: 128
+  max-num-queued-reqs: 500
+  max-media-memory: 1024
+  kv-transport: mooncake-tcp
+  rebalance: false
+  min-prefill: 2
+  max-prefill: 9
+  min-decode: 4
+  max-decode: 10
+  min-actors: 6
+  max-actors: 12
+  actors-per-device: 1
+  served-model-name: "1.10"
+  metrics-prefix: vllm
+  tool-call-parser: hermes
+  api-key: example-key
+  admin-api-key: example-admin-key
+  enable-log-requests: true
+train-mtp:
+  model: /no/such/model
+  load-format: pdparams
+  device: cpu
+  tensor-library: paddle
+  out: /srv/head
+  minutes: 2.5
+  data: /srv/texts.jsonl
+  draft-vocab-size: 5000
+  num-blocks: 300
+  seed: 7
+  overwrite: true

@@ -1,0 +1,9 @@
+model: model
+device: cpu
+num-threads: 1
+num-blocks: 64
+min-remote-prefill: 0
+speculative: mtp
+mtp-weights: head
+adaptive-speculation: false
+served-model-name: recorded

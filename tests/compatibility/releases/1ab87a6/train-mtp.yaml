@@ -1,0 +1,11 @@
+model: /no/such/model
+load-format: pdparams
+device: cpu
+tensor-library: paddle
+out: /srv/head
+minutes: 2.5
+data: /srv/texts.jsonl
+draft-vocab-size: 5000
+num-blocks: 300
+seed: 7
+overwrite: true
