@@ -1,1 +1,1 @@
-"""Configuration, request and message types, and block accounting. No tensors."""
+"""What every other package shares: configs, requests, messages and errors. No tensors."""

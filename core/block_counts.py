@@ -1,4 +1,4 @@
-"""NEEDS A DOCSTRING."""
+"""How a KV pool's blocks are used, as the metrics and the controller see it."""
 
 from dataclasses import dataclass
 

@@ -1,10 +1,10 @@
-"""Block accounting for one KV pool: who holds each block, and which prefixes are cached."""
+"""The hashes by which the prefix cache finds a block, and a router finds an actor that has it."""
 
 import hashlib
 from array import array
 from collections.abc import Sequence
 
-from tandem.core.pictures import Picture, touching
+from tandem.core.pictures import Picture, pictures_touching
 
 
 def root_hash(salt: str | None) -> bytes:
@@ -13,7 +13,7 @@ def root_hash(salt: str | None) -> bytes:
 
 
 def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full block by all the tokens up to its end. Users choose them, hence SHA-256."""
+    """Identifies a full block by all the tokens up to its end. Users choose them, hence SHA-256."""
     return hashlib.sha256(parent + array("i", tokens).tobytes()).digest()
 
 
@@ -23,7 +23,7 @@ def hash_of_block(
     """A picture's tokens are the same whatever it shows, so its label goes in too."""
     start, end = index * size, (index + 1) * size
     digest = block_hash(parent, tokens[start:end])
-    for picture in touching(pictures, start, end) if pictures else ():
+    for picture in pictures_touching(pictures, start, end) if pictures else ():
         digest = hashlib.sha256(picture.label + digest).digest()
     return digest
 
@@ -34,6 +34,7 @@ def has_prefix_hash(depth: int) -> bool:
 
 
 def prefix_hash(digest: bytes) -> int:
+    """The short form of a block's hash that routers get. A collision costs only a cache miss."""
     return int.from_bytes(digest[:7])
 
 
@@ -43,7 +44,7 @@ def prefix_hashes(
     salt: str | None = None,
     pictures: Sequence[Picture] = (),
 ) -> list[tuple[int, int]]:
-    """A prompt's landmarks, each with the tokens up to it."""
+    """A prompt's prefix hashes, shortest prefix first, each with its length in tokens."""
     digest, found = root_hash(salt), []
     for depth in range(1, (len(tokens) - 1) // block_size + 1):
         digest = hash_of_block(digest, tokens, pictures, depth - 1, block_size)

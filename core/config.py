@@ -38,12 +38,12 @@ class ModelSettings(BaseModel):
 
     @field_validator("*")
     @classmethod
-    def _from_home(cls, value: object) -> object:
+    def _expand_user(cls, value: object) -> object:
         return Path(os.path.expanduser(value)) if isinstance(value, Path) else value
 
     @classmethod
     def checked(cls, places: Mapping[str, str] | None = None, /, **settings: Any) -> Self:
-        """Like the constructor, but a fault is one sentence that names the flag. `places` says
+        """Like the constructor, but an error is one sentence that names the flag. `places` says
         what to call the settings that were not given as flags."""
 
         def name_of(field: str) -> str:
@@ -61,9 +61,9 @@ class ModelSettings(BaseModel):
         try:
             return cls(**settings)
         except ValidationError as error:
-            field, fault = first_validation_error(error)
-            fault = fault.partition("; got")[0] if field.endswith("api_key") else fault
-            raise TandemError(f"{name_of(field)} {fault}") from None
+            field, reason = first_validation_error(error)
+            reason = reason.partition("; got")[0] if field.endswith("api_key") else reason
+            raise TandemError(f"{name_of(field)} {reason}") from None
 
     @classmethod
     def from_mapping(cls, settings: Mapping[str, Any]) -> Self:
@@ -90,8 +90,8 @@ class MediaSettings(BaseModel):
 
     @property
     def media_counts(self) -> dict[str, int]:
-        usual = MediaSettings.model_fields["limit_mm_per_prompt"].default
-        pairs = (pair.split("=") for pair in f"{usual},{self.limit_mm_per_prompt}".split(","))
+        default = MediaSettings.model_fields["limit_mm_per_prompt"].default
+        pairs = (pair.split("=") for pair in f"{default},{self.limit_mm_per_prompt}".split(","))
         return {kind: int(count) for kind, count in pairs}
 
     @property
@@ -101,7 +101,7 @@ class MediaSettings(BaseModel):
     @field_validator("limit_mm_per_prompt", mode="before")
     @classmethod
     def _as_pairs(cls, counts: object) -> str:
-        """vLLM takes JSON."""
+        """Also accepts the JSON that vLLM takes."""
         text = json.dumps(dict(counts), default=str) if isinstance(counts, Mapping) else str(counts)
         text = re.sub(r"""[\s{}"']""", "", text).replace(":", "=")
         if not re.fullmatch(r"((image|video)=[0-9]{1,4}(,(?!$)|$))+", text):
@@ -119,8 +119,8 @@ class MediaSettings(BaseModel):
 
     @field_validator("allowed_local_media_path", mode="before")
     @classmethod
-    def _from_here(cls, path: object) -> object:
-        """An ingress has another working directory."""
+    def _make_absolute(cls, path: object) -> object:
+        """Makes the path absolute, since an ingress has another working directory."""
         if path == "":
             raise ValueError("it must name a folder")
         return os.path.abspath(os.path.expanduser(path)) if isinstance(path, str | Path) else path
@@ -300,7 +300,7 @@ class ServeConfig(EngineConfig):
 
     @property
     def ranks(self) -> dict[RoleName, int]:
-        """Of an actor, by its role."""
+        """The tensor-parallel size of an actor, by its role."""
         decode = self.tensor_parallel_size
         prefill = self.prefill_tensor_parallel_size if self.prefill else None
         return {"prefill": prefill or decode, "decode": decode}
@@ -314,7 +314,7 @@ class ServeConfig(EngineConfig):
         return self.prefill * self.ranks["prefill"] + self.decode * self.ranks["decode"]
 
     def ranks_per_device(self, on_gpu: bool, devices: int) -> int:
-        """The most that will share a GPU, or a machine's cores."""
+        """The most ranks that will share a GPU, or a machine's cores."""
         given, ranks = self.actors_per_device, self.max_ranks
         if on_gpu and ranks > 1:
             if given not in (None, 1):
@@ -339,7 +339,7 @@ class ServeConfig(EngineConfig):
 
     @field_validator("api_key", "admin_api_key")
     @classmethod
-    def _fit_for_a_header(cls, key: str | None, info: ValidationInfo) -> str | None:
+    def _is_valid_in_a_header(cls, key: str | None, info: ValidationInfo) -> str | None:
         if key is not None and not re.fullmatch("[!-~]+", key):
             raise ValueError("it must be ASCII with no spaces, and not empty")
         if key is not None and key == info.data.get("api_key"):
@@ -350,7 +350,7 @@ class ServeConfig(EngineConfig):
         *(f"{end}_{of}" for end in ("min", "max") for of in ("prefill", "decode", "actors"))
     )
     @classmethod
-    def _admits_the_launch(cls, bound: int | None, info: ValidationInfo) -> int | None:
+    def _allows_the_initial_actors(cls, bound: int | None, info: ValidationInfo) -> int | None:
         end, of = str(info.field_name).split("_")
         roles = ("prefill", "decode") if of == "actors" else (of,)
         count = sum(info.data.get(role, 0) for role in roles)

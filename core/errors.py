@@ -10,7 +10,7 @@ class TandemError(Exception):
 
 
 class RequestError(TandemError, ValueError):
-    """One request cannot be served. `field` names the part of it that is at fault."""
+    """One request cannot be served. `field` names the part of it that is wrong."""
 
     def __init__(self, field: str | None, message: str) -> None:
         super().__init__(field, message)
@@ -32,14 +32,14 @@ def format_gib(size: float) -> str:
 
 
 def first_validation_error(error: ValidationError) -> tuple[str, str]:
-    """The top-level field of the first fault, and what is wrong with it."""
-    fault = error.errors()[0]
-    field = str(fault["loc"][0]) if fault["loc"] else ""
-    if fault["type"] == "missing":
-        inner = f"needs {fault['loc'][-1]!r}"
-        return field, "is required" if len(fault["loc"]) == 1 else inner
-    if fault["type"] == "extra_forbidden":
-        inner = f"does not support {short_repr(fault['loc'][-1])}"
-        return field, "is not a known setting" if len(fault["loc"]) == 1 else inner
-    reason = fault["msg"].removeprefix("Value error, ")
-    return field, f"is invalid: {reason[0].lower()}{reason[1:]}; got {short_repr(fault['input'])}"
+    """The top-level field of the first error, and what is wrong with it."""
+    first = error.errors()[0]
+    field = str(first["loc"][0]) if first["loc"] else ""
+    if first["type"] == "missing":
+        inner = f"needs {first['loc'][-1]!r}"
+        return field, "is required" if len(first["loc"]) == 1 else inner
+    if first["type"] == "extra_forbidden":
+        inner = f"does not support {short_repr(first['loc'][-1])}"
+        return field, "is not a known setting" if len(first["loc"]) == 1 else inner
+    reason = first["msg"].removeprefix("Value error, ")
+    return field, f"is invalid: {reason[0].lower()}{reason[1:]}; got {short_repr(first['input'])}"

@@ -39,7 +39,7 @@ def find_folder(model: str) -> Path:
         raise TandemError(f"{model} is a file; name the folder that holds config.json")
     folder = path.absolute() if path.is_dir() else _fetch_small_files(model)
     if not (folder / "config.json").exists():
-        raise _not_a_model(model)
+        raise _not_a_model_error(model)
     return folder
 
 
@@ -50,7 +50,7 @@ def fetch_weights(model: str, folder: Path, load_format: str = "auto", below: st
     paths = weight_files(folder / below, load_format)
     if not paths or rank_of(paths[0]) is not None:  # no file says how many ranks there are
         try:
-            paths = _offered(model, folder, load_format, below)
+            paths = _list_weight_files(model, folder, load_format, below)
         except TandemError:
             if not paths:
                 raise
@@ -58,9 +58,9 @@ def fetch_weights(model: str, folder: Path, load_format: str = "auto", below: st
         _download(model, allow_patterns=missing, revision=folder.name)
 
 
-def _offered(model: str, folder: Path, load_format: str, below: str) -> list[Path]:
+def _list_weight_files(model: str, folder: Path, load_format: str, below: str) -> list[Path]:
     """Where the weight files of a repository with no index belong."""
-    with _asking_for(model):
+    with _explain_hub_errors(model):
         paths = [folder / name for name in list_repo_files(model, revision=folder.name)]
     paths = [path for path in paths if path.parent == folder / below]
     for format in formats(load_format):
@@ -70,7 +70,7 @@ def _offered(model: str, folder: Path, load_format: str, below: str) -> list[Pat
     return []
 
 
-class _Silent(tqdm):
+class _SilentProgressBar(tqdm):
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options | {"disable": True})
 
@@ -80,26 +80,30 @@ def _fetch_small_files(model: str) -> Path:
     later one, whose files it lacks."""
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise TandemError(f"there is no folder {model}")
-    with _asking_for(model):
+    with _explain_hub_errors(model):
         try:
-            commit = Path(hf_hub_download(model, "config.json", tqdm_class=_Silent)).parent.name
+            commit = Path(
+                hf_hub_download(model, "config.json", tqdm_class=_SilentProgressBar)
+            ).parent.name
         except RemoteEntryNotFoundError:
-            raise _not_a_model(model) from None
-    return _download(model, revision=commit, allow_patterns=list(_SMALL_FILES), tqdm_class=_Silent)
+            raise _not_a_model_error(model) from None
+    return _download(
+        model, revision=commit, allow_patterns=list(_SMALL_FILES), tqdm_class=_SilentProgressBar
+    )
 
 
-def _not_a_model(model: str) -> TandemError:
+def _not_a_model_error(model: str) -> TandemError:
     return TandemError(f"{model} has no config.json, so it is not a model that Tandem can load")
 
 
 def _download(model: str, **options: Any) -> Path:
     """Given a commit, some releases of the client ask the hub even when it is set to be offline."""
-    with _asking_for(model):
+    with _explain_hub_errors(model):
         return Path(snapshot_download(model, local_files_only=is_offline_mode(), **options))
 
 
 @contextmanager
-def _asking_for(model: str) -> Iterator[None]:
+def _explain_hub_errors(model: str) -> Iterator[None]:
     try:
         yield
     except TandemError:

@@ -1,4 +1,4 @@
-"""Records from JSON Lines or a JSON array, each with its place in the file."""
+"""Reads records from JSON Lines or a JSON array, each with its place for error messages."""
 
 import json
 import re
@@ -31,9 +31,9 @@ def json_records(path: Path, text: str) -> Iterator[tuple[str, object]]:
 def refuse_misspellings(place: str, unknown: Iterable[str], lacking: tuple[str, ...]) -> None:
     """Records may carry keys of their own, so only one that is close to a key they lack is bad."""
     for key in unknown:
-        if meant := _nearest(key, lacking):
+        if nearest := _nearest(key, lacking):
             raise TandemError(
-                f"{place}: {short_repr(key)} is not a known key; did you mean {meant!r}?"
+                f"{place}: {short_repr(key)} is not a known key; did you mean {nearest!r}?"
             )
 
 

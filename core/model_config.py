@@ -91,8 +91,8 @@ def configured_sampling(folder: Path) -> dict[str, Any]:
     try:
         return SamplingParams(**given).model_dump(exclude_unset=True)
     except ValidationError as error:
-        field, fault = first_validation_error(error)
-        raise TandemError(f"{path}: {field.replace('max_', 'max_new_')} {fault}") from None
+        field, reason = first_validation_error(error)
+        raise TandemError(f"{path}: {field.replace('max_', 'max_new_')} {reason}") from None
 
 
 def image_settings(folder: Path) -> dict[str, Any]:

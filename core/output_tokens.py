@@ -1,4 +1,4 @@
-"""A run of a request's output, as it travels from an actor to whoever asked for it."""
+"""A request's new output tokens, as an actor sends them to the ingress."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ TokenScore = tuple[
 
 
 class PromptReport(NamedTuple):
-    """From the actor that made a request's first token."""
+    """What the actor that generated a request's first token knows about its prompt."""
 
     cached_tokens: int = 0
     scores: tuple[TokenScore, ...] = ()  # if they were asked for, from the second token on
@@ -32,6 +32,6 @@ class Tokens:
     prompt: PromptReport | None = None  # at index 0
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Each step sends one for each request, and a dataclass's own way is slower."""
-        usual = (self.request_id, self.index, self.ids, self.logprobs, self.finish_reason)
-        return Tokens, (*usual, self.tops, self.prompt)
+        """Each step sends one for each request, and a dataclass's default pickling is slower."""
+        fields = (self.request_id, self.index, self.ids, self.logprobs, self.finish_reason)
+        return Tokens, (*fields, self.tops, self.prompt)

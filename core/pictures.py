@@ -1,4 +1,4 @@
-"""The pictures in a prompt, and what follows from where they stand."""
+"""The pictures in a prompt, and the tokens and positions that they take."""
 
 import hashlib
 from bisect import bisect_left, bisect_right
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
-MAX_PATCHES = 32_768  # of one picture, and of all that a vision tower takes at once
+MAX_PATCHES = 32_768  # in one picture, and in one pass of a vision tower
 
 
 class Size(NamedTuple):
@@ -25,8 +25,8 @@ class Picture:
     columns: int
     digest: bytes  # of the size and the pixels
     pixels: bytes = field(repr=False, compare=False)  # [frames, height, width, RGB] uint8
-    start: int = 0  # its first token's place in the prompt
-    time: int = 0  # how many pictures of the same video stand before it
+    start: int = 0  # its first token's index in the prompt
+    time: int = 0  # how many pictures of the same video come before it
 
     @classmethod
     def of(cls, pixels: bytes, size: Size, rows: int, columns: int, time: int = 0) -> Self:
@@ -48,16 +48,16 @@ class Picture:
         return self.digest + repr((self.start, self.rows, self.columns, self.time)).encode()
 
 
-def touching(pictures: Sequence[Picture], start: int, end: int) -> Sequence[Picture]:
-    """Those that bear on the tokens in a range. The token on either side counts as a picture's,
-    since it marks it, and may go to the same experts."""
+def pictures_touching(pictures: Sequence[Picture], start: int, end: int) -> Sequence[Picture]:
+    """The pictures that overlap a range of tokens. The marker token on either side counts as part
+    of a picture, since it may go to the same experts."""
     first = bisect_right(pictures, start, key=lambda picture: picture.end + 1)
     return pictures[first : bisect_left(pictures, end, key=lambda picture: picture.start - 1)]
 
 
-def origins(pictures: Sequence[Picture]) -> Iterator[tuple[Picture, int, int]]:
-    """For 3D RoPE. With each picture, the position from which its image or video counts time, rows
-    and columns, and the offset from the later text's places to its positions."""
+def rope_origins(pictures: Sequence[Picture]) -> Iterator[tuple[Picture, int, int]]:
+    """For 3D RoPE. Yields each picture, the position from which its image or video counts time,
+    rows and columns, and the offset from the index of a later text token to its position."""
     origin = offset = 0
     for picture in pictures:
         origin = origin if picture.time else picture.start + offset

@@ -13,7 +13,7 @@ class Progress(NamedTuple):
 
 
 class ProgressBar:
-    """On stderr."""
+    """Shows the loading of weights on stderr."""
 
     def __init__(self) -> None:
         self._bar: tqdm | None = None

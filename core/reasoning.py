@@ -10,7 +10,7 @@ class Reasoning(NamedTuple):
     opening: int
     closing: int
     has_begun: bool  # in the prompt
-    max_tokens: int  # between the two
+    max_tokens: int  # between the opening and the closing token
 
     def goes_on(self, was_on: bool, index: int, token: int) -> bool:
         """Whether it is under way after the output's token at `index`."""

@@ -1,4 +1,4 @@
-"""A request as the engine sees it, and the checks that stand before it."""
+"""A request as the engine sees it, and the checks that it must pass first."""
 
 import secrets
 import uuid
@@ -8,11 +8,11 @@ from itertools import chain
 from typing import Literal
 
 from tandem.core.errors import RequestError, short_repr
-from tandem.core.pictures import Picture, origins
+from tandem.core.pictures import Picture, rope_origins
 from tandem.core.reasoning import Reasoning
 from tandem.core.sampling_params import SamplingParams
 
-FinishReason = Literal["stop", "length", "error"]  # the last, when a grammar proved too complex
+FinishReason = Literal["stop", "length", "error"]  # "error": a grammar proved too complex
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Request:
     seed: int
     end_tokens: tuple[int, ...]
     params: SamplingParams
-    ingress: str = ""  # who gets the tokens
+    ingress: str = ""  # the replica that gets the tokens
     name: str = ""  # the id that its client knows, for logs
     reasoning: Reasoning | None = None
     grammar: str | None = None  # for the answer, in llguidance's form
@@ -34,15 +34,15 @@ class Request:
 
     @property
     def position_offset(self) -> int:
-        """Of the text after the last picture, under 3D RoPE."""
-        return [0, *(offset for *_, offset in origins(self.pictures))][-1]
+        """Under 3D RoPE, what to add to a token's index after the last picture for its position."""
+        return [0, *(offset for *_, offset in rope_origins(self.pictures))][-1]
 
-    def has_pictures_from(self, place: int) -> bool:
-        """Counting the token that closes the last."""
-        return bool(self.pictures) and place <= self.pictures[-1].end
+    def has_pictures_from(self, index: int) -> bool:
+        """Whether a picture, or the marker that closes one, lies at that token or later."""
+        return bool(self.pictures) and index <= self.pictures[-1].end
 
     def without_pixels(self) -> "Request":
-        """For a message to one that will encode nothing."""
+        """A smaller copy, for a receiver that will not run the vision tower."""
         if not self.pictures:
             return self
         return replace(self, pictures=tuple(replace(p, pixels=b"") for p in self.pictures))
@@ -50,6 +50,8 @@ class Request:
 
 @dataclass(frozen=True)
 class RequestLimits:
+    """What a model and its KV pool allow. Every `Request` is made and checked here."""
+
     vocab_size: int
     end_tokens: frozenset[int]
     max_model_len: int
@@ -101,8 +103,8 @@ class RequestLimits:
         if max_tokens is not None and prompt + max_tokens > limit:
             raise RequestError(
                 "max_tokens",
-                f"max_tokens is {short_repr(max_tokens)} and {field} has {prompt:,} tokens, but {name} "
-                f"{limit:,}; ask for at most {limit - prompt:,} or raise {flag}",
+                f"max_tokens is {short_repr(max_tokens)} and {field} has {prompt:,} tokens, but "
+                f"{name} {limit:,}; ask for at most {limit - prompt:,} or raise {flag}",
             )
         return limit if max_tokens is None else prompt + max_tokens
 

@@ -1,16 +1,16 @@
-"""What a caller may ask of a generation."""
+"""The sampling parameters of a request, with their defaults and limits."""
 
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic_core import from_json
 
-# The room for these in a row of the batch; csrc/batch.h has the same numbers.
+# The capacity of a row of the batch; csrc/batch.h has the same numbers.
 MAX_END_TOKENS = 128
 MAX_BIASES = 512
 MAX_PHRASE_TOKENS = 2048
 MAX_TOP_LOGPROBS = 20
-_MOST_ITEMS = max(MAX_BIASES, MAX_PHRASE_TOKENS)
+_MAX_ITEMS = max(MAX_BIASES, MAX_PHRASE_TOKENS)
 
 Phrases = tuple[Annotated[tuple[int, ...], Field(min_length=1)], ...]
 ShortText = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -75,18 +75,18 @@ class SamplingParams(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _not_huge(cls, value: object) -> object:
+    def _refuse_huge_values(cls, value: object) -> object:
         """Pydantic would first make an error for each bad item, and hold the GIL meanwhile."""
         if isinstance(value, list | tuple | dict) and (
-            len(value) > _MOST_ITEMS
-            or sum(len(item) for item in value if isinstance(item, list | tuple)) > _MOST_ITEMS
+            len(value) > _MAX_ITEMS
+            or sum(len(item) for item in value if isinstance(item, list | tuple)) > _MAX_ITEMS
         ):
             raise ValueError("it has too many items")
         return value
 
     @field_validator("stop", mode="before")
     @classmethod
-    def _one_or_many(cls, stop: object) -> object:
+    def _as_tuple(cls, stop: object) -> object:
         if isinstance(stop, str):
             return (stop,) if stop else ()
         return () if stop is None else stop

@@ -1,4 +1,4 @@
-"""Settings from a YAML file, with the line of each, however an editor saved it."""
+"""Reads settings from the YAML file of --config, with the line of each for error messages."""
 
 from pathlib import Path
 from typing import Any
@@ -8,13 +8,13 @@ import yaml
 from tandem.core.errors import TandemError, short_repr
 from tandem.core.files import read_text
 
-_MOST_CHARACTERS = 1 << 20
+_MAX_CHARACTERS = 1 << 20
 
 
 def read_settings(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """The values by field name, and where each stands. Null means the same as absent."""
+    """The values by field name, and the file and line of each. Null means the same as absent."""
     text = read_text(path)
-    if len(text) > _MOST_CHARACTERS:
+    if len(text) > _MAX_CHARACTERS:
         raise TandemError(f"{path} has {len(text):,} characters, too many for a file of settings")
     try:
         root = yaml.compose(text, yaml.SafeLoader)

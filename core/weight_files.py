@@ -32,13 +32,13 @@ class Format:
 
 
 def formats(load_format: str = "auto") -> list[Format]:
-    """In order of preference."""
+    """The formats that `load_format` allows, in order of preference."""
     known = [Format("model", "safetensors"), Format("model_state", "pdparams")]
     return [format for format in known if load_format in ("auto", format.suffix)]
 
 
 def weight_files(folder: Path, load_format: str = "auto") -> list[Path]:
-    """Those that should be there, so some may be missing. Empty if the folder has no weights."""
+    """The files that should be there, of which some may be missing. Empty if it has no weights."""
     for format in formats(load_format):
         # Saving a model whole over a sharded one leaves the old index behind.
         if (folder / format.whole).exists():
@@ -46,11 +46,11 @@ def weight_files(folder: Path, load_format: str = "auto") -> list[Path]:
         if names := _indexed_shards(folder / format.index):
             return [folder / name for name in names]
         if paths := sorted(folder.glob(format.parts)):
-            return _without_gaps(paths)
+            return _with_missing_files(paths)
     for format in formats(load_format):
         paths = sorted(folder.glob(f"[!.]*.{format.suffix}"))
         if paths := [path for path in paths if path.stem != "scheduler"]:  # a trainer's state
-            return _without_gaps(paths)
+            return _with_missing_files(paths)
     return []
 
 
@@ -74,8 +74,8 @@ def of_rank(path: Path, rank: int) -> Path:
     return path.with_name(_RANK.sub(f".tp{rank:02}", path.name))
 
 
-def _without_gaps(paths: list[Path]) -> list[Path]:
-    """With the earlier ranks and the other shards that the names call for."""
+def _with_missing_files(paths: list[Path]) -> list[Path]:
+    """Adds the files of earlier ranks and other shards that the names imply."""
     last, present = paths[-1], {rank_of(path) for path in paths}
     gaps = {of_rank(last, rank) for rank in range(rank_of(last) or 0) if rank not in present}
     is_from_one = "-00000-of-" not in paths[0].name

@@ -1,1 +1,1 @@
-"""What both roles run: the scheduler, the KV pool and the step."""
+"""One model on one actor: the scheduler, the KV cache and the model runner. Both roles run it."""

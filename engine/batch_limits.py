@@ -1,24 +1,24 @@
-"""The sizes of a batch, which the scheduler keeps to and the buffers are made for."""
+"""The size limits of a batch. The scheduler keeps to them, and the device's buffers fit them."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class EncoderLimits:
-    """Any one picture that the ingress lets through fits both."""
+    """Any one picture that the ingress accepts fits both `patches` and `cache_tokens`."""
 
-    patches: int = 0  # that the tower takes in one step
-    cache_tokens: int = 0
+    patches: int = 0  # the most that the vision tower takes in one step
+    cache_tokens: int = 0  # the size of the encoder cache
     patches_per_token: int = 1  # of one frame
 
 
 @dataclass(frozen=True)
 class BatchLimits:
-    max_rows: int
-    max_length: int  # of one request
-    token_budget: int  # of one step; decoding rows all run even if they exceed it
+    max_rows: int  # --max-num-seqs
+    max_length: int  # --max-model-len
+    token_budget: int  # --max-num-batched-tokens; all decoding rows run even if they exceed it
     block_size: int
-    width: int = 1  # k + 1, for the most drafts that a step may have
+    width: int = 1  # the most tokens of a decoding row in one step: its last one, and k drafts
     encoder: EncoderLimits = EncoderLimits()
 
     @property

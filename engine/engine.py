@@ -1,4 +1,4 @@
-"""A scheduler and a runner, stepped together."""
+"""The engine's step: schedule a batch, run it, and update the scheduler from its output."""
 
 import time
 from collections import defaultdict, deque
@@ -27,46 +27,50 @@ class Engine:
     fingerprint: Fingerprint
     overlap: bool  # launch the next step before reading the last one
     grammar_manager: GrammarManager
-    ranks: int = 1  # the runner and the pool are the first one's
+    ranks: int = 1  # the runner and the pool are those of rank 0
     _launched: deque[Callable[[], ModelRunnerOutput]] = field(default_factory=deque)
 
     def step(self) -> GeneratedTokens | None:
         """Launches a step, reads one, or both. None means that there was nothing to do."""
         scheduler = self.scheduler
-        scheduler.held = self.grammar_manager.unready(scheduler.guided)
-        plan = scheduler.plan()
-        if plan and plan.guided:
-            made = self._launch_guided(plan)
-            return made if self.overlap else self._complete()
-        if plan:
-            self._launched.append(self.runner.launch(self.pool, plan))
+        scheduler.awaiting_masks = self.grammar_manager.find_unready(scheduler.guided)
+        step = scheduler.schedule()
+        if step and step.guided:
+            generated = self._launch_with_masks(step)
+            return generated if self.overlap else self._read_oldest_step()
+        if step:
+            self._launched.append(self.runner.launch(self.pool, step))
             if self.overlap and len(self._launched) == 1:
                 return []
         if self._launched:
-            return self._complete()
-        if scheduler.held:
-            self.grammar_manager.wait_a_little()
+            return self._read_oldest_step()
+        if scheduler.awaiting_masks:
+            self.grammar_manager.wait_briefly()
             return []
         return None
 
-    def _launch_guided(self, plan: SchedulerOutput) -> GeneratedTokens:
-        """Masks follow from the last step's tokens, so that step is read halfway through this."""
-        began, drafts = time.monotonic(), self.runner.launch_to_logits(self.pool, plan)
-        made = self._complete() if self._launched else []
-        drafted, planned = drafts(), {e: self.scheduler.planned(e) for e in plan.guided}
-        live = {e: s for e, s in planned.items() if s.status is not SequenceStatus.DONE}
-        wanted = {sequence: drafted[entry] for entry, sequence in live.items()}
-        masks = self.grammar_manager.masks(wanted, began, self.pool.device.is_busy)
+    def _launch_with_masks(self, step: SchedulerOutput) -> GeneratedTokens:
+        """Grammar masks depend on the previous step's tokens, so that step is read during this
+        one's forward pass. Returns its tokens."""
+        began = time.monotonic()
+        wait_for_drafts = self.runner.launch_to_logits(self.pool, step)
+        generated = self._read_oldest_step() if self._launched else []
+        drafts = wait_for_drafts()
+        guided = {entry: self.scheduler.scheduled_sequence(entry) for entry in step.guided}
+        live = {entry: s for entry, s in guided.items() if s.status is not SequenceStatus.DONE}
+        by_sequence = {sequence: drafts[entry] for entry, sequence in live.items()}
+        masks = self.grammar_manager.collect_masks(by_sequence, began, self.pool.device.is_busy)
         by_entry = {entry: masks[sequence] for entry, sequence in live.items()}
-        self._launched.append(self.runner.launch_rest(self.pool, plan, by_entry))
-        return made
+        self._launched.append(self.runner.launch_rest(self.pool, step, by_entry))
+        return generated
 
-    def _complete(self) -> GeneratedTokens:
-        return self.scheduler.complete(self._launched.popleft()())
+    def _read_oldest_step(self) -> GeneratedTokens:
+        wait_for_output = self._launched.popleft()
+        return self.scheduler.update_from_output(wait_for_output())
 
     @property
     def progress(self) -> int:
-        """Rises during a long step too, on a device whose kernels run as they are called."""
+        """Layers run so far. On a synchronous device it rises during a long step too."""
         encoder = self.runner.encoder
         return self.runner.model.layers_run + (encoder.tower.layers_run if encoder else 0)
 
@@ -91,15 +95,15 @@ class Engine:
             ),
             headroom=watermark.headroom,
             transfer_seconds=dict(transfer_seconds or {}),
-            lent_blocks=len(scheduler.free_list.blocks),
+            lent_blocks=len(scheduler.kv_cache.free_list.blocks),
             kept_blocks=kept,
         )
 
 
-def send_tokens(post: IngressSender, made: GeneratedTokens) -> None:
+def send_tokens(sender: IngressSender, generated: GeneratedTokens) -> None:
     """One message to each ingress, however many requests it has in the step."""
     by_ingress: defaultdict[str, list[Tokens]] = defaultdict(list)
-    for sequence, tokens in made:
+    for sequence, tokens in generated:
         by_ingress[sequence.request.ingress].append(tokens)
     for ingress, batch in by_ingress.items():
-        post.to_ingress(ingress, StepMessage(tuple(batch)))
+        sender.to_ingress(ingress, StepMessage(tuple(batch)))

@@ -1,6 +1,7 @@
-"""The life of a rank other than 0.
+"""The entry point of a tensor-parallel rank other than 0.
 
-`python -m tandem.engine.follower_main ORDINAL` is one, on that card and led over stdin.
+`python -m tandem.engine.follower_main ORDINAL` runs one on that GPU, with the leader's socket as
+stdin. It lies outside distributed/ because it needs setup.py, which imports that package.
 """
 
 import logging

@@ -20,7 +20,7 @@ _CPU_POOL = 384 * _MIB  # other programs need memory too, and a CPU runs few req
 
 
 def weight_bytes(architecture: Architecture, quantization: Quantization | None, ranks: int) -> int:
-    """Of one rank. It leaves out scales, padding and an MTP head, so it is never too high."""
+    """A lower bound for one rank, which leaves out scales, padding and an MTP head."""
     precision, bits = Precision.of(quantization, bool(architecture.experts)), 0
     for name, shape in shard_architecture(architecture, ranks).weight_shapes().items():
         each = precision.experts if ".experts." in name else precision.dense
@@ -31,72 +31,73 @@ def weight_bytes(architecture: Architecture, quantization: Quantization | None, 
 
 @dataclass(frozen=True)
 class Footprint:
-    """The least that one rank takes of a card. What passes here may still run out later."""
+    """The minimum GPU memory of one rank. A model that passes may still run out later."""
 
     architecture: Architecture
     config: EngineConfig
     ranks: int  # of its actor
 
-    def require_room(self, card: GpuInfo, free: int, sharers: int, unloaded: int = 1) -> None:
-        """Of the card's `sharers`, so many have yet to take their memory."""
+    def require_room(self, gpu: GpuInfo, free: int, sharers: int, unloaded: int = 1) -> None:
+        """`sharers` ranks share the GPU, and `unloaded` of them have yet to take their memory."""
         if self.config.num_blocks:  # nobody is held to a share then
             sharers = unloaded
-        needed = self._bytes(self.config.quantization)
-        if needed > self._share(card, sharers):
-            raise self._too_large(card, sharers)
+        needed = self._needed_bytes(self.config.quantization)
+        if needed > self._share_bytes(gpu, sharers):
+            raise self._too_large_error(gpu, sharers)
         if needed * unloaded > free:
             raise TandemError(
-                f"the {card.name} has only {format_gib(free)} of its {format_gib(card.total_bytes)} free, and "
-                f"the model needs at least {format_gib(needed * unloaded)}; stop the other programs that "
-                "nvidia-smi shows, choose another card with CUDA_VISIBLE_DEVICES, or use "
-                "--device cpu"
+                f"the {gpu.name} has only {format_gib(free)} of its "
+                f"{format_gib(gpu.total_bytes)} free, and the model needs at least "
+                f"{format_gib(needed * unloaded)}; stop the other programs that nvidia-smi shows, "
+                "choose another card with CUDA_VISIBLE_DEVICES, or use --device cpu"
             )
 
-    def _too_large(self, card: GpuInfo, sharers: int) -> TandemError:
-        config, share = self.config, self._share(card, sharers)
-        needed, remedies = self._bytes(config.quantization), []
-        if sharers > 1 and needed <= self._share(card, 1):
+    def _too_large_error(self, gpu: GpuInfo, sharers: int) -> TandemError:
+        config, share = self.config, self._share_bytes(gpu, sharers)
+        needed, remedies = self._needed_bytes(config.quantization), []
+        if sharers > 1 and needed <= self._share_bytes(gpu, 1):
             remedies.append(
                 "fewer actors a card (--prefill 0, or a lower --decode, --max-actors or "
                 "--actors-per-device)"
             )
-        if needed <= card.total_bytes / sharers:
+        if needed <= gpu.total_bytes / sharers:
             remedies.append("a higher --gpu-memory-utilization")
-        for rounding in ("wint8", "wint4"):
-            if (less := self._bytes(rounding)) <= share:
-                remedies.append(f"--quantization {rounding} ({format_gib(less)})")
+        for quantization in ("wint8", "wint4"):
+            if (smaller := self._needed_bytes(quantization)) <= share:
+                remedies.append(f"--quantization {quantization} ({format_gib(smaller)})")
         remedies += ["more cards with --tensor-parallel-size", "or --device cpu"]
-        whose = "a rank of the model" if self.ranks > 1 else "the model"
-        taker = f"each of {sharers} actors" if sharers > 1 else "an actor"
+        subject = "a rank of the model" if self.ranks > 1 else "the model"
+        recipient = f"each of {sharers} actors" if sharers > 1 else "an actor"
         return TandemError(
-            f"{whose} needs at least {format_gib(needed)}, but {taker} gets {format_gib(share)} of the "
-            f"{card.name}'s {format_gib(card.total_bytes)}; try {', '.join(remedies)}"
+            f"{subject} needs at least {format_gib(needed)}, but {recipient} gets "
+            f"{format_gib(share)} of the {gpu.name}'s {format_gib(gpu.total_bytes)}; "
+            f"try {', '.join(remedies)}"
         )
 
-    def _bytes(self, quantization: Quantization | None) -> int:
-        beside = 0 if self.config.num_blocks else _GPU_UNMEASURED
-        return weight_bytes(self.architecture, quantization, self.ranks) + beside
+    def _needed_bytes(self, quantization: Quantization | None) -> int:
+        overhead = 0 if self.config.num_blocks else _GPU_UNMEASURED
+        return weight_bytes(self.architecture, quantization, self.ranks) + overhead
 
-    def _share(self, card: GpuInfo, sharers: int) -> int:
+    def _share_bytes(self, gpu: GpuInfo, sharers: int) -> int:
         utilization = 1 if self.config.num_blocks else self.config.gpu_memory_utilization
-        return int(card.total_bytes * utilization / sharers)
+        return int(gpu.total_bytes * utilization / sharers)
 
 
-def fit_to_cards(architecture: Architecture, config: EngineConfig) -> float:
-    """Checks the cards of this machine that a start will use. Returns the share of each that its
+def fit_gpu_memory_utilization(architecture: Architecture, config: EngineConfig) -> float:
+    """Checks the GPUs of this machine that a start will use. Returns the share of each that its
     actors may divide, which is lower than was asked if other programs hold the rest."""
     asked = utilization = config.gpu_memory_utilization
     try:
         driver = Driver()
-        cards = driver.gpus()[driver.current_gpu().ordinal :]
-        ranks, sharers, counts = _placement(config, len(cards))
-        for card, count in zip(cards, counts, strict=False):
-            free = driver.free_bytes(card)
-            Footprint(architecture, config, ranks).require_room(card, free, sharers, count)
+        gpus = driver.gpus()[driver.current_gpu().ordinal :]
+        ranks, sharers, counts = _placement(config, len(gpus))
+        for gpu, count in zip(gpus, counts, strict=False):
+            free = driver.free_bytes(gpu)
+            Footprint(architecture, config, ranks).require_room(gpu, free, sharers, count)
             # A lone actor takes what is free. Of several, the first would leave the others none.
-            is_short = free + _GPU_UNMEASURED < utilization * card.total_bytes
+            is_short = free + _GPU_UNMEASURED < utilization * gpu.total_bytes
             if is_short and count > 1 and not config.num_blocks:
-                utilization = free / card.total_bytes
+                utilization = free / gpu.total_bytes
     except DriverError as error:
         raise TandemError(f"{error}, or use --device cpu") from None
     if utilization < asked:
@@ -108,19 +109,19 @@ def fit_to_cards(architecture: Architecture, config: EngineConfig) -> float:
     return utilization
 
 
-def _placement(config: EngineConfig, cards: int) -> tuple[int, int, list[int]]:
-    """The largest actor's ranks, the most that may share a card, and how many start on each."""
+def _placement(config: EngineConfig, gpus: int) -> tuple[int, int, list[int]]:
+    """The largest actor's ranks, the most that may share a GPU, and how many start on each."""
     if not isinstance(config, ServeConfig):
         return config.tensor_parallel_size, 1, [1] * config.tensor_parallel_size
-    sharers, total = config.ranks_per_device(True, cards), config.launch_ranks
-    if config.actors_per_device or config.max_ranks > 1:  # Ray fills one card before the next
+    sharers, total = config.ranks_per_device(True, gpus), config.launch_ranks
+    if config.actors_per_device or config.max_ranks > 1:  # Ray fills one GPU before the next
         counts = [min(sharers, total - first) for first in range(0, total, sharers)]
     else:
-        counts = [len(range(card, total, cards)) for card in range(min(cards, total))]
+        counts = [len(range(first, total, gpus)) for first in range(min(gpus, total))]
     return config.max_ranks, sharers, counts
 
 
-def pool_blocks(
+def choose_num_blocks(
     config: EngineConfig,
     limits: BatchLimits,
     device: Device,
@@ -128,7 +129,7 @@ def pool_blocks(
     free_before: int,
     sharers: int,
 ) -> int:
-    """Once the model has loaded and run its largest step."""
+    """The size of the KV pool. Call it once the model has loaded and run its largest step."""
     free, total = device.memory()
     if config.num_blocks:
         if (size := config.num_blocks * layout.block_bytes) > free:
@@ -147,7 +148,8 @@ def pool_blocks(
     if room < layout.block_bytes:
         raise TandemError(
             f"no memory is left for KV blocks beside the model ({(free_before - free) // _MIB:,} "
-            f"MiB an actor, with {format_gib(free)} of {format_gib(total)} free); use fewer actors or a lower "
-            "--max-num-batched-tokens, raise --gpu-memory-utilization, or stop other programs"
+            f"MiB an actor, with {format_gib(free)} of {format_gib(total)} free); use fewer "
+            "actors or a lower --max-num-batched-tokens, raise --gpu-memory-utilization, or stop "
+            "other programs"
         )
     return room // layout.block_bytes

@@ -10,14 +10,14 @@ from tandem.core.request import FinishReason, Request
 
 class SequenceStatus(Enum):
     WAITING = auto()
-    RESERVED = auto()  # it has a row and blocks, and waits for a transfer or its trial
+    RESERVED = auto()  # it has a row and blocks, and waits for a transfer or its turn in quarantine
     RUNNING = auto()
     DONE = auto()
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    """Owned by the scheduler. It trails the device by the steps in flight."""
+    """The scheduler owns it. It lags behind the device's row by the steps in flight."""
 
     request: Request
     tokens: list[int]
@@ -27,20 +27,20 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     hashes: list[bytes] = field(default_factory=list)  # of the full blocks of tokens, so far
     computed: int = 0  # tokens whose keys and values are in the blocks
-    published: int = 0  # blocks that have been offered to the cache
+    published: int = 0  # how many of its blocks have been offered to the prefix cache
     confirmed: bool = True  # if not, its blocks came from a peer and may be wrong
     logprobs: list[float] = field(default_factory=list)  # of the tokens after the request's
-    tops: list[TopLogprobs] = field(default_factory=list)  # likewise, if it asks for them
-    cached_tokens: int = 0  # of the prompt, when it was first admitted
-    prompt_scores: list[TokenScore] = field(default_factory=list)
+    tops: list[TopLogprobs] = field(default_factory=list)  # their top logprobs, if it asks
+    cached_tokens: int = 0  # prefix cache hits when it was first admitted
+    prompt_scores: list[TokenScore] = field(default_factory=list)  # prompt logprobs so far
     grammar_failed: bool = False
-    unplanned: int = 0  # prompt tokens that no step has been given yet
-    paused: bool = False
+    unscheduled: int = 0  # prompt tokens that no step has been given yet
+    paused: bool = False  # its row needs a block, and the device's free list had none
     resumed: bool = False  # it has been admitted before, here or elsewhere
     pins: int = 0  # steps and transfers that may still touch the blocks
 
     @property
-    def scores_prompt(self) -> bool:
+    def needs_prompt_logprobs(self) -> bool:
         """Whether the prompt's logprobs are still owed. They go out with the first token."""
         request = self.request
         is_new = len(self.tokens) == request.prompt_length
@@ -55,7 +55,7 @@ class Sequence:
         return hashes[index]
 
     def latest(self, count: int, finish_reason: FinishReason | None) -> Tokens:
-        """Its last so many tokens, all of which came after the request's."""
+        """Its last `count` tokens as a message. All must have come after the request's."""
         start, first = len(self.tokens) - count, len(self.logprobs) - count
         index = start - self.request.prompt_length
         prompt = None if index else PromptReport(self.cached_tokens, tuple(self.prompt_scores))
@@ -63,7 +63,7 @@ class Sequence:
         return Tokens(self.request.id, index, ids, logprobs, finish_reason, tops, prompt)
 
     def adopt(self, tokens: Tokens) -> None:
-        """Goes on from tokens that another actor made."""
+        """Appends tokens that another actor generated."""
         self.tokens += tokens.ids
         self.logprobs += tokens.logprobs
         self.tops += tokens.tops

@@ -1,9 +1,4 @@
-"""From a config to an engine.
-
-`resolve_spec` needs only the model's small files. `prepare_spec` also finds every other fault that it can
-without a tensor library, so that a command line fails before any cluster starts. `load_engine` then
-runs wherever the model is to live.
-"""
+"""Builds an engine from its spec: loads the model on each rank, and sizes the KV pool."""
 
 import hashlib
 import os
@@ -12,12 +7,14 @@ from dataclasses import replace
 
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.progress import Progress, ProgressBar
-from tandem.engine.distributed.leader import Alone, Leader, LeadingRunner, Ranks
+from tandem.engine.distributed.leader import Leader
+from tandem.engine.distributed.leading_runner import LeadingRunner
 from tandem.engine.distributed.local_followers import start_followers
+from tandem.engine.distributed.rank_group import RankGroup, SingleRank
 from tandem.engine.engine import Engine
 from tandem.engine.grammar_manager import GrammarManager
 from tandem.engine.kv_cache.kv_pool import KVPool
-from tandem.engine.memory import Footprint, pool_blocks, weight_bytes
+from tandem.engine.memory import Footprint, choose_num_blocks, weight_bytes
 from tandem.engine.runner.batch_invariance import check_invariance
 from tandem.engine.runner.encoder import Encoder
 from tandem.engine.runner.input_batch import allocate_batch
@@ -32,119 +29,160 @@ from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.linear import Precision
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.loader.mtp_weights import head_shapes
-from tandem.models.loader.sharding import ShardedWeights, shard_architecture
+from tandem.models.loader.sharding import Shard, ShardedWeights, shard_architecture
 from tandem.models.mtp import MtpHead
+from tandem.models.registry import load_tower
+from tandem.ops.batch import BoundBatch
 from tandem.ops.device import Device
 
-Report = Callable[[Progress], object]
+ProgressCallback = Callable[[Progress], object]
 
 
 def load_engine(
     spec: EngineSpec,
     sharers: int = 1,
     leader: Leader | None = None,
-    report: Report | None = None,
+    report: ProgressCallback | None = None,
 ) -> Engine:
-    """`sharers` is the number of ranks, this one included, on the same card or cores. Without a
+    """`sharers` is the number of ranks, this one included, on the same GPU or cores. Without a
     `leader`, any other ranks of this engine become child processes. Without a `report`, the
     progress shows on stderr."""
-    config, limits, head = spec.config, spec.limits, spec.head
+    _ = spec.head  # so that a bad MTP head is refused before any rank starts
     with ProgressBar() as bar:
-        if config.tensor_parallel_size == 1:
-            runner, pool = load_rank(spec, sharers, Alone(), report=report or bar.show)
-        else:
-            runner, pool = _load_with_followers(spec, sharers, leader, report or bar.show)
+        runner, pool = _load_all_ranks(spec, sharers, leader, report or bar.show)
     device = pool.device
-    layout = spec.kv_layout(device.activations)  # the whole model's, whatever the ranks
-    fingerprint = Fingerprint(
-        block_size=layout.block_size,
-        mtp_head=head.source.digest() if head else "none",
-        kv_dtype=layout.cache_dtype,
-        kv_shape=f"{layout.layers}x{layout.heads}x{layout.head_dim}",
-        model_config=hashlib.sha256(repr(spec.architecture).encode()).hexdigest()[:16],
-        weights=spec.weights.digest(),
-        kernels=device.build_key,
-        quantization=config.quantization or "none",
+    draft_length = _draft_length(spec, device)
+    return Engine(
+        scheduler=Scheduler(spec.limits, pool.num_blocks, spec.config.kv_cache_ratio, draft_length),
+        runner=runner,
+        pool=pool,
+        fingerprint=_fingerprint(spec, device),
+        overlap=device.asynchronous,
+        grammar_manager=GrammarManager(lambda: spec.renderer().vocabulary),
+        ranks=spec.config.tensor_parallel_size,
     )
-    draft_length = None
-    if config.speculative and config.adaptive_speculation:
-        cost = head.draft_cost(spec.architecture) if head else 0
-        draft_length = DraftLength(config.max_drafts, cost, device.ridge_tokens)
-    scheduler = Scheduler(limits, pool.num_blocks, config.kv_cache_ratio, draft_length)
-    grammar_manager = GrammarManager(lambda: spec.renderer().vocabulary)
-    ranks = config.tensor_parallel_size
-    return Engine(scheduler, runner, pool, fingerprint, device.asynchronous, grammar_manager, ranks)
 
 
-def load_rank(
-    spec: EngineSpec, sharers: int, ranks: Ranks, ordinal: int = 0, report: Report = id
+def _load_all_ranks(
+    spec: EngineSpec, sharers: int, leader: Leader | None, report: ProgressCallback
 ) -> tuple[ModelRunner, KVPool]:
-    """On a GPU, `ordinal` picks among the visible cards."""
-    config, limits, size = spec.config, spec.limits, ranks.shard.size
-    spec.fetch_and_build()  # before the card is locked
-    threads = config.num_threads or _default_threads(sharers, size)
-    device = spec.backend.open(threads, config.deterministic, ordinal)
-    ranks.join(device)
-    layout = spec.kv_layout(device.activations, size)
-    with device.exclusive():
-        free_before, _ = device.memory()
-        if device.gpu:
-            footprint = Footprint(spec.architecture, config, size)
-            footprint.require_room(device.gpu, free_before, sharers)
-        runner = _load_runner(spec, device, ranks, report)
-        ranks.least(0)  # a rank that fails to load must not leave the others in a collective
-        if device.asynchronous:  # the CPU's kernels take no memory of their own
-            runner.warm_up(KVPool(device, layout, 1))
-        blocks = ranks.least(pool_blocks(config, limits, device, layout, free_before, sharers))
-        runner.record_graphs(pool := KVPool(device, layout, blocks))
-    ranks.least(0)  # all are ready
-    return runner, pool
-
-
-def _load_with_followers(
-    spec: EngineSpec, sharers: int, leader: Leader | None, report: Report
-) -> tuple[ModelRunner, KVPool]:
+    """Returns rank 0's runner and pool, once every rank has loaded."""
+    size = spec.config.tensor_parallel_size
+    if size == 1:
+        return load_rank(spec, sharers, SingleRank(), report=report)
     if leader is None:
-        size = spec.config.tensor_parallel_size
         leader = start_followers(size, spec.device)
         sharers *= size if spec.device == "cpu" else 1
     try:
-        leader.invite(spec, sharers)
+        leader.send_load(spec, sharers)
         return load_rank(spec, sharers, leader, report=report)
     except BaseException:
         leader.close()
         raise
 
 
-def _load_runner(spec: EngineSpec, device: Device, ranks: Ranks, report: Report) -> ModelRunner:
-    limits, whole, shard = spec.limits, spec.architecture, ranks.shard
-    own, bound = shard_architecture(whole, shard.size), allocate_batch(device, limits)
-    weights = ShardedWeights(spec.weights, shard, whole.weight_shapes(), own.weight_shapes())
-    precision = Precision.of(spec.config.quantization, bool(whole.experts))
-    total = weight_bytes(whole, None, shard.size)
-    with LoadQueue(device, lambda done: report(Progress(min(done, total), total))) as queue:
-        load = LayerLoader(device, weights, queue, precision)
-        model = Decoder(load, own, limits.max_tokens, limits.max_rows * limits.width)
-        proposer: Proposer | None = None
-        if head := spec.head:
-            source = ShardedWeights(head.source, shard, head_shapes(whole), head_shapes(own))
-            layer = MtpHead(load, model, replace(head, source=source))
-            proposer = MtpProposer(device, layer, bound)
-        elif spec.config.speculative == "ngram":
-            proposer = NgramProposer(device.kernels)
-        encoder = None
-        if whole.tower:  # each rank runs all of it
-            tower = whole.tower.load(load, limits.encoder.patches)
-            encoder = Encoder(device, tower, limits, whole.config.hidden_size)
-    report(Progress(total, total))
-    if device.asynchronous and spec.config.deterministic:
-        check_invariance(load, model.lm_head, limits)
-    parts = (device, model, bound, proposer, encoder)
-    return LeadingRunner(ranks, *parts) if isinstance(ranks, Leader) else ModelRunner(*parts)
+def load_rank(
+    spec: EngineSpec,
+    sharers: int,
+    ranks: RankGroup,
+    ordinal: int = 0,
+    report: ProgressCallback = id,
+) -> tuple[ModelRunner, KVPool]:
+    """Every rank of an engine runs this at once. `ordinal` picks among the visible GPUs."""
+    config, size = spec.config, ranks.shard.size
+    spec.fetch_and_build()  # before the GPU is locked
+    threads = config.num_threads or _default_threads(sharers, size)
+    device = spec.backend.open(threads, config.deterministic, ordinal)
+    ranks.join(device)
+    layout = spec.kv_layout(device.activations, size)
+
+    with device.exclusive():  # or another actor's allocations would count as ours
+        free_before, _ = device.memory()
+        if device.gpu:
+            footprint = Footprint(spec.architecture, config, size)
+            footprint.require_room(device.gpu, free_before, sharers)
+        runner = _load_runner(spec, device, ranks, report)
+        ranks.barrier()  # a rank that fails to load must not leave the others in a collective
+
+        # The KV pool gets the memory that the weights and the largest step leave.
+        if device.asynchronous:  # the CPU's kernels take no memory of their own
+            runner.warm_up(KVPool(device, layout, 1))
+        blocks = choose_num_blocks(config, spec.limits, device, layout, free_before, sharers)
+        pool = KVPool(device, layout, ranks.all_reduce_min(blocks))
+        runner.record_graphs(pool)
+    ranks.barrier()
+    return runner, pool
 
 
 def _default_threads(sharers: int, ranks: int) -> int:
-    """A fair share, but two at least: one actor is often idle while the other works. An actor's
-    ranks all work at once."""
+    """A fair share of the cores, but two at least, since one actor is often idle while another
+    works. An actor's own ranks all work at once."""
     cores = len(os.sched_getaffinity(0))
     return min(max(cores // sharers, 2), max(cores // ranks, 1), 32)
+
+
+def _load_runner(
+    spec: EngineSpec, device: Device, ranks: RankGroup, report: ProgressCallback
+) -> ModelRunner:
+    limits, whole, shard = spec.limits, spec.architecture, ranks.shard
+    own = shard_architecture(whole, shard.size)
+    bound = allocate_batch(device, limits)
+    weights = ShardedWeights(spec.weights, shard, whole.weight_shapes(), own.weight_shapes())
+    precision = Precision.of(spec.config.quantization, bool(whole.experts))
+
+    total = weight_bytes(whole, None, shard.size)
+    with LoadQueue(device, lambda done: report(Progress(min(done, total), total))) as queue:
+        loader = LayerLoader(device, weights, queue, precision)
+        model = Decoder(loader, own, limits.max_tokens, limits.max_rows * limits.width)
+        proposer = _load_proposer(spec, loader, model, bound, shard)
+        encoder = _load_encoder(spec, loader)
+    report(Progress(total, total))
+
+    if device.asynchronous and spec.config.deterministic:
+        check_invariance(loader, model.lm_head, limits)
+    if isinstance(ranks, Leader):
+        return LeadingRunner(ranks, device, model, bound, proposer, encoder)
+    return ModelRunner(device, model, bound, proposer, encoder)
+
+
+def _load_proposer(
+    spec: EngineSpec, loader: LayerLoader, model: Decoder, bound: BoundBatch, shard: Shard
+) -> Proposer | None:
+    if head := spec.head:
+        whole, own = spec.architecture, shard_architecture(spec.architecture, shard.size)
+        source = ShardedWeights(head.source, shard, head_shapes(whole), head_shapes(own))
+        layer = MtpHead(loader, model, replace(head, source=source))
+        return MtpProposer(loader.device, layer, bound)
+    if spec.config.speculative == "ngram":
+        return NgramProposer(loader.device.kernels)
+    return None
+
+
+def _load_encoder(spec: EngineSpec, loader: LayerLoader) -> Encoder | None:
+    """The vision tower is not sharded: each rank runs all of it."""
+    architecture, limits = spec.architecture, spec.limits
+    if not architecture.tower:
+        return None
+    tower = load_tower(loader, architecture.tower, limits.encoder.patches)
+    return Encoder(loader.device, tower, limits, architecture.config.hidden_size)
+
+
+def _draft_length(spec: EngineSpec, device: Device) -> DraftLength | None:
+    if not (spec.config.speculative and spec.config.adaptive_speculation):
+        return None
+    cost = spec.head.draft_cost(spec.architecture) if spec.head else 0
+    return DraftLength(spec.config.max_drafts, cost, device.ridge_tokens)
+
+
+def _fingerprint(spec: EngineSpec, device: Device) -> Fingerprint:
+    layout = spec.kv_layout(device.activations)  # the whole model's, whatever the ranks
+    return Fingerprint(
+        block_size=layout.block_size,
+        mtp_head=spec.head.source.digest() if spec.head else "none",
+        kv_dtype=layout.cache_dtype,
+        kv_shape=f"{layout.layers}x{layout.heads}x{layout.head_dim}",
+        model_config=hashlib.sha256(repr(spec.architecture).encode()).hexdigest()[:16],
+        weights=spec.weights.digest(),
+        kernels=device.build_key,
+        quantization=spec.config.quantization or "none",
+    )

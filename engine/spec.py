@@ -1,4 +1,4 @@
-"""NEEDS A DOCSTRING."""
+"""An `EngineSpec` is a config checked against its model, with every default filled in."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ from tandem.core.pictures import MAX_PATCHES
 from tandem.core.weight_files import HEAD_FOLDER
 from tandem.engine.batch_limits import BatchLimits, EncoderLimits
 from tandem.engine.kv_cache.kv_layout import KVLayout
-from tandem.engine.memory import fit_to_cards
+from tandem.engine.memory import fit_gpu_memory_utilization
 from tandem.models.architecture import Architecture, TowerSpec
 from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.loader.config_compare import require_same_architecture
@@ -32,13 +32,13 @@ from tandem.text.renderer import Renderer
 
 @dataclass(frozen=True)
 class EngineSpec:
-    """A config with its defaults settled. Only its fields travel: the properties are looked up,
-    and downloaded if need be, on the machine that asks for them."""
+    """Only its fields are pickled. The properties are looked up, and downloaded if need be, on the
+    machine that asks for them."""
 
     config: EngineConfig
     device: DeviceName
     source: str  # a Hugging Face name, or a folder that does not depend on the working directory
-    fetched: tuple[Path, ...]  # a hub model's small files; who has them need not ask the hub again
+    fetched: tuple[Path, ...]  # a hub model's small files; a machine with them need not ask again
     architecture: Architecture
     limits: BatchLimits
     chat_template: str | None  # the text, in place of the model's own
@@ -78,11 +78,9 @@ class EngineSpec:
         return MtpWeights.open(self.folder, self.architecture, self.config.load_format)
 
     def kv_layout(self, activations: DType, ranks: int = 1) -> KVLayout:
-        """Of one among so many ranks."""
-        own, is_int8 = (
-            shard_architecture(self.architecture, ranks),
-            self.config.kv_cache_dtype == "int8",
-        )
+        """The layout of one rank's blocks, in an engine of `ranks` ranks."""
+        own = shard_architecture(self.architecture, ranks)
+        is_int8 = self.config.kv_cache_dtype == "int8"
         return KVLayout.of(own, self.limits.block_size, activations, bool(self.head), is_int8)
 
     def renderer(self) -> Renderer:
@@ -90,13 +88,31 @@ class EngineSpec:
         return Renderer(self.folder, vocab_size, self.limits.max_length, template)
 
     def fetch_and_build(self) -> None:
-        """Gets this machine the weights and the kernels. What may take long comes last."""
+        """Fetches the weights and builds the kernels on this machine, after the quick checks."""
         self.backend.check_compilers()
         _ = self.head, self.weights
         self.backend.build()
 
 
+def prepare_spec(config: EngineConfig) -> EngineSpec:
+    """Resolves a spec for this machine, and gets its weights and kernels.
+
+    It finds every error that it can without a tensor library, so that a command fails before any
+    cluster starts.
+    """
+    backend = Backend.choose(config.device, config.tensor_library)
+    if backend.notice:
+        print(backend.notice, file=sys.stderr, flush=True)
+    spec = resolve_spec(config, backend.device)
+    if backend.device == "cuda":  # before a download that would be in vain
+        share = {"gpu_memory_utilization": fit_gpu_memory_utilization(spec.architecture, config)}
+        spec = replace(spec, config=spec.config.model_copy(update=share))
+    spec.fetch_and_build()
+    return spec
+
+
 def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
+    """Needs only the model's small files: no weights, and no GPU on this machine."""
     template = read_text(config.chat_template) if config.chat_template else None
     folder = find_folder(config.model)
     architecture = read_architecture(folder)
@@ -104,16 +120,7 @@ def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
     for field in ("tensor_parallel_size", "prefill_tensor_parallel_size"):
         size, flag = getattr(config, field, None) or 1, f"--{field.replace('_', '-')}"
         check_tensor_parallel_size(architecture, device, bool(config.quantization), size, flag)
-    on_gpu = device == "cuda"
-    limits = BatchLimits(
-        max_rows=config.max_num_seqs or (256 if on_gpu else 64),
-        max_length=max_length(config.max_model_len, architecture),
-        token_budget=config.max_num_batched_tokens or (8192 if on_gpu else 256),
-        block_size=config.block_size,
-        width=config.max_drafts + 1,
-    )
-    if architecture.tower:
-        limits = replace(limits, encoder=_encoder_limits(architecture.tower, limits, config))
+    limits = _batch_limits(config, architecture, on_gpu=device == "cuda")
     if config.mtp_weights:
         config = config.model_copy(update={"mtp_weights": config.mtp_weights.absolute()})
     source = str(folder) if os.path.isdir(config.model) else config.model
@@ -122,27 +129,29 @@ def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
     return EngineSpec(config, device, source, fetched, architecture, limits, template)
 
 
+def _batch_limits(config: EngineConfig, architecture: Architecture, on_gpu: bool) -> BatchLimits:
+    limits = BatchLimits(
+        max_rows=config.max_num_seqs or (256 if on_gpu else 64),
+        max_length=max_length(config.max_model_len, architecture),
+        token_budget=config.max_num_batched_tokens or (8192 if on_gpu else 256),
+        block_size=config.block_size,
+        width=config.max_drafts + 1,
+    )
+    if architecture.tower:
+        return replace(limits, encoder=_encoder_limits(architecture.tower, limits, config))
+    return limits
+
+
 def _encoder_limits(tower: TowerSpec, limits: BatchLimits, config: EngineConfig) -> EncoderLimits:
-    """For a step full of images, or for the largest picture, which may have two frames."""
-    each = tower.patches_per_token
-    largest = min(tower.max_picture_patches, 2 * each * limits.max_length)
-    patches = max(largest, min(each * limits.token_budget, MAX_PATCHES))
-    return EncoderLimits(patches, max(config.encoder_cache_tokens, patches // each), each)
-
-
-def prepare_spec(config: EngineConfig) -> EngineSpec:
-    backend = Backend.choose(config.device, config.tensor_library)
-    if backend.notice:
-        print(backend.notice, file=sys.stderr, flush=True)
-    spec = resolve_spec(config, backend.device)
-    if backend.device == "cuda":  # before a download that would be in vain
-        share = {"gpu_memory_utilization": fit_to_cards(spec.architecture, config)}
-        spec = replace(spec, config=spec.config.model_copy(update=share))
-    spec.fetch_and_build()
-    return spec
+    """Room for a step full of images, or for the largest picture, which may have two frames."""
+    per_token = tower.patches_per_token
+    largest = min(tower.max_picture_patches, 2 * per_token * limits.max_length)
+    patches = max(largest, min(per_token * limits.token_budget, MAX_PATCHES))
+    return EncoderLimits(patches, max(config.encoder_cache_tokens, patches // per_token), per_token)
 
 
 def max_length(wanted: int | None, architecture: Architecture) -> int:
+    """--max-model-len if it is given and the model allows it, or else the model's limit."""
     model = architecture.config
     limit = RopeConfig.of(model).max_length(model.max_position_embeddings)
     if wanted and wanted > limit:

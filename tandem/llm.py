@@ -24,6 +24,7 @@ from tandem.decode_actor.role import DecodeRole
 from tandem.engine.setup import load_engine
 from tandem.engine.spec import prepare_spec
 from tandem.kvtransfer.kv_sender import KVSender
+from tandem.kvtransfer.messages import TransferMessage
 from tandem.kvtransfer.transports.base import Transfers
 from tandem.media.connector import MediaContext, remote_attachments
 from tandem.text.chat.messages import ChatOptions, Message, attachments
@@ -55,13 +56,15 @@ class RequestOutput:
 
 
 class _Inbox:
+    """Takes the place of an ingress: it keeps the tokens that the decode role sends."""
+
     def __init__(self) -> None:
         self.tokens: deque[Tokens] = deque()
 
     def to_ingress(self, ingress: str, message: StepMessage) -> None:
         self.tokens.extend(message.tokens)
 
-    def to_actor(self, actor: str, message: object) -> None:
+    def to_actor(self, actor: str, message: TransferMessage) -> None:
         raise AssertionError("a local engine has no peers")
 
 
@@ -75,11 +78,12 @@ class LLM:
         engine = load_engine(spec)
         self._limits = self._renderer.limits(engine.pool.num_blocks * spec.limits.block_size)
         self._inbox = _Inbox()
-        self._scheduler, transfers = engine.scheduler, Transfers((), lambda job: job())
-        offers = KVSender(engine, self._inbox, transfers, time.monotonic)
-        self._role = DecodeRole("local", engine, self._inbox, transfers, offers)
-        self._one_caller = threading.Lock()
-        self._broken = False  # a step cut short leaves the host and the device at odds
+        self._scheduler = engine.scheduler
+        transfers = Transfers((), lambda job: job())
+        kv_sender = KVSender(engine, self._inbox, transfers, time.monotonic)
+        self._role = DecodeRole("local", engine, self._inbox, transfers, kv_sender)
+        self._lock = threading.Lock()
+        self._broken = False  # a step cut short leaves the host and the device out of sync
 
     def generate(
         self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None
@@ -88,12 +92,8 @@ class LLM:
         items: Any = prompts
         if isinstance(items, str | Mapping) or (len(items) and isinstance(items[0], Integral)):
             items = [items]
-        requests = [
-            self._input_processor.completion(
-                self._renderer.encode(_plain(prompt)), params, self._limits
-            )
-            for prompt, params in zip(items, _for_each(sampling_params, len(items)), strict=True)
-        ]
+        all_params = _params_per_prompt(sampling_params, len(items))
+        requests = [self._completion_request(*pair) for pair in zip(items, all_params, strict=True)]
         return self._run(requests, markers=None)
 
     def chat(
@@ -109,9 +109,10 @@ class LLM:
             chat_template_kwargs=dict(chat_template_kwargs or {}),
             mm_processor_kwargs=dict(mm_processor_kwargs or {}),
         )
+        all_params = _params_per_prompt(sampling_params, len(chats))
         requests = [
-            self._chat_request([Message(**m) for m in chat], options, params)
-            for chat, params in zip(chats, _for_each(sampling_params, len(chats)), strict=True)
+            self._chat_request([Message(**message) for message in chat], options, params)
+            for chat, params in zip(chats, all_params, strict=True)
         ]
         return self._run(requests, markers=frozenset())
 
@@ -119,14 +120,15 @@ class LLM:
         """What speculation has done in all calls so far."""
         return self._scheduler.drafts
 
+    def _completion_request(self, prompt: Prompt, params: SamplingParams) -> Request:
+        tokens = self._renderer.encode(_text_or_ids(prompt))
+        return self._input_processor.completion(tokens, params, self._limits)
+
     def _chat_request(
         self, messages: list[Message], options: ChatOptions, params: SamplingParams
     ) -> Request:
-        media, found, media_context = (
-            self._input_processor.media,
-            attachments(messages),
-            MediaContext(),
-        )
+        media, found = self._input_processor.media, attachments(messages)
+        media_context = MediaContext()
         if remote_attachments(found):
             media.check(found, options.mm_processor_kwargs)
             with ThreadPoolExecutor(1) as thread:  # the caller's may have an event loop already
@@ -139,7 +141,7 @@ class LLM:
         tokenizer = self._renderer.tokenizer
         outputs = {request.id: OutputProcessor(request, tokenizer, markers) for request in requests}
         unfinished = dict(outputs)
-        with self._one_caller, deferred_interrupt() as interrupted:
+        with self._lock, deferred_interrupt() as interrupted:
             if self._broken:
                 raise TandemError("an earlier call failed inside a step; make a new LLM")
             self._broken = True
@@ -150,7 +152,7 @@ class LLM:
                 while interrupted and unfinished:
                     self._role.handle(Abort(unfinished.popitem()[0]))
             self._broken = False
-        return [_result(request, outputs[request.id]) for request in requests]
+        return [_request_output(request, outputs[request.id]) for request in requests]
 
     def _deliver(self, unfinished: dict[str, OutputProcessor]) -> None:
         while self._inbox.tokens:
@@ -162,7 +164,7 @@ class LLM:
                     self._role.handle(Abort(tokens.request_id))
 
 
-def _plain(prompt: Prompt) -> str | list[int]:
+def _text_or_ids(prompt: Prompt) -> str | list[int]:
     try:
         ids = prompt["prompt_token_ids"] if isinstance(prompt, Mapping) else prompt
         return ids if isinstance(ids, str) else list(map(operator.index, ids))
@@ -170,7 +172,7 @@ def _plain(prompt: Prompt) -> str | list[int]:
         raise RequestError("prompt", "prompt must be text or a list of token ids") from None
 
 
-def _for_each(params: Params, count: int) -> Sequence[SamplingParams]:
+def _params_per_prompt(params: Params, count: int) -> Sequence[SamplingParams]:
     if params is None or isinstance(params, SamplingParams):
         return [params or SamplingParams()] * count
     if len(params) != count:
@@ -178,7 +180,7 @@ def _for_each(params: Params, count: int) -> Sequence[SamplingParams]:
     return params
 
 
-def _result(request: Request, output: OutputProcessor) -> RequestOutput:
+def _request_output(request: Request, output: OutputProcessor) -> RequestOutput:
     assert output.finish_reason is not None
     completion = CompletionOutput(
         output.take_text(),

@@ -1,3 +1,5 @@
+"""`LLM`, the offline interface: its prompts, its errors, and Ctrl-C."""
+
 import signal
 import subprocess
 import sys

@@ -1,4 +1,4 @@
-"""NEEDS A DOCSTRING."""
+"""The other ranks' end of the socket: it does what rank 0 commands, and sends heartbeats."""
 
 import os
 import socket
@@ -6,65 +6,98 @@ import threading
 import time
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import NoReturn, TypeVar, assert_never
 
 from tandem.core.errors import TandemError
-from tandem.engine.distributed.leader import (
-    _BEAT_SECONDS,
-    RankLost,
+from tandem.engine.distributed.messages import (
+    HEARTBEAT_SECONDS,
+    Failed,
+    FollowerMessage,
+    Heartbeat,
+    JoinGroup,
+    Launch,
+    LaunchRest,
+    LaunchToLogits,
+    LeaderMessage,
+    Load,
+    MinInput,
+    MinResult,
 )
+from tandem.engine.distributed.rank_group import RankGroup
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.runner.model_runner import ModelRunner
 from tandem.ops.device import Device, Rendezvous
 
+Expected = TypeVar("Expected", bound=LeaderMessage)
 
-class Follower:
-    """It ends its process when the leader is gone, whatever that is doing."""
+
+class Follower(RankGroup):
+    """It ends its process when the leader is gone, whatever the process is doing."""
 
     def __init__(self, end: socket.socket) -> None:
         self._socket = end
-        self._wire = Connection(os.dup(end.fileno()))
-        self._sending = threading.Lock()
+        self._connection = Connection(os.dup(end.fileno()))
+        self._send_lock = threading.Lock()
         threading.Thread(target=self._beat, daemon=True).start()
-        self.shard, *self.load_arguments = self._receive()
+        load = self._expect(Load)
+        self.shard = load.shard
+        self.load_arguments = (load.spec, load.sharers)  # for `load_rank`
 
     def join(self, device: Device) -> None:
-        self.least(0)
-        token, (_, files, _, _) = self._receive(), socket.recv_fds(self._socket, 1, 1)
+        self.barrier()
+        token = self._expect(JoinGroup).token
+        _, files, _, _ = socket.recv_fds(self._socket, 1, 1)
         device.join(Rendezvous(token, files), self.shard.rank, self.shard.size)
 
-    def least(self, number: int) -> int:
-        self._send(number)
-        return self._receive()
+    def all_reduce_min(self, number: int) -> int:
+        self._send(MinInput(number))
+        return self._expect(MinResult).number
 
     def follow(self, runner: ModelRunner, pool: KVPool) -> NoReturn:
-        earlier: Callable[[], object] = dict
+        """Launches each step that the leader launches."""
+        wait_for_previous: Callable[[], object] | None = None
+        wait: Callable[[], object]
         while True:
-            method, arguments = self._receive()
-            latest = method(runner, pool, *arguments)
-            earlier()  # which frees its buffers, while the device has the latest to do
-            earlier = latest
+            match message := self._receive():
+                case Launch():
+                    wait = runner.launch(pool, message.step)
+                case LaunchToLogits():
+                    wait = runner.launch_to_logits(pool, message.step)
+                case LaunchRest():
+                    wait = runner.launch_rest(pool, message.step, message.masks)
+                case Load() | JoinGroup() | MinResult():
+                    raise AssertionError(f"{type(message).__name__} came after loading")
+                case _:
+                    assert_never(message)
+            if wait_for_previous:  # which frees its buffers, while the device has this step to do
+                wait_for_previous()
+            wait_for_previous = wait
 
     def fail(self, error: BaseException) -> NoReturn:
-        reason = str(error) if isinstance(error, TandemError) else repr(error)
-        self._send(RankLost(f"rank {self.shard.rank} failed: {reason}"))
+        self._send(Failed(str(error) if isinstance(error, TandemError) else repr(error)))
         self._exit(1)
 
     def _beat(self) -> None:
         while True:
-            self._send(None)
-            time.sleep(_BEAT_SECONDS)
+            self._send(Heartbeat())
+            time.sleep(HEARTBEAT_SECONDS)
 
-    def _send(self, message: object) -> None:
+    def _send(self, message: FollowerMessage) -> None:
         try:
-            with self._sending:
-                self._wire.send(message)
+            with self._send_lock:
+                self._connection.send(message)
         except OSError:
             self._exit(0)
 
-    def _receive(self) -> Any:
+    def _expect(self, kind: type[Expected]) -> Expected:
+        """While the ranks load they run the same code, so the next message's kind is known."""
+        message = self._receive()
+        assert isinstance(message, kind), f"expected {kind.__name__}, got {type(message).__name__}"
+        return message
+
+    def _receive(self) -> LeaderMessage:
         try:
-            return self._wire.recv()
+            return self._connection.recv()
         except (EOFError, OSError):
             self._exit(0)
 

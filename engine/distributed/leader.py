@@ -1,169 +1,121 @@
-"""How the ranks of a tensor-parallel engine keep in step.
-
-Rank 0 leads: it has the scheduler, and passes each call of its runner on to the followers, over a
-Unix socket each. Every rank has the same batch and the same logits, so each samples for itself and
-nothing comes back but a sign of life.
-"""
+"""Rank 0's end of the sockets: it sends commands to the followers, and notices when one is lost."""
 
 import os
 import pickle
 import socket
 import threading
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import assert_never
 
 from tandem.core.errors import TandemError
-from tandem.engine.kv_cache.kv_pool import KVPool
-from tandem.engine.runner.model_runner import Masks, ModelRunner
-from tandem.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
+from tandem.engine.distributed.messages import (
+    HEARTBEAT_SECONDS,
+    Failed,
+    FollowerMessage,
+    Heartbeat,
+    JoinGroup,
+    LeaderMessage,
+    Load,
+    MinInput,
+    MinResult,
+    StepCommand,
+)
+from tandem.engine.distributed.rank_group import RankGroup
+from tandem.engine.spec import EngineSpec
 from tandem.models.loader.sharding import Shard
 from tandem.ops.device import Device
 
-_BEAT_SECONDS = 0.5
-_SILENT_BEATS = 16
-_SILENT_BEATS_LOADING = 90  # until the first step, since imports hold the GIL
+_MAX_MISSED_HEARTBEATS = 16
+_MAX_MISSED_HEARTBEATS_LOADING = 90  # until the first step, since imports hold the GIL
 
 
 class RankLost(TandemError):
     pass
 
 
-class Ranks(Protocol):
-    """The others, as one rank sees them while all load."""
-
-    shard: Shard
-
-    def join(self, device: Device) -> None:
-        """Makes the device's collectives work."""
-
-    def least(self, number: int) -> int:
-        """Waits for every rank's number."""
-
-
-class Alone:
-    shard = Shard()
-
-    def join(self, device: Device) -> None:
-        pass
-
-    def least(self, number: int) -> int:
-        return number
-
-
-class Leader:
+class Leader(RankGroup):
     def __init__(self, sockets: Sequence[socket.socket]) -> None:
-        """One for each follower, by rank."""
+        """`sockets` has one for each follower, in the order of their ranks."""
         self.shard = Shard(0, len(sockets) + 1)
         self.lost: Future[Exception] = Future()  # why the group cannot go on
         self._sockets = sockets
-        self._wires = [Connection(os.dup(end.fileno())) for end in sockets]
-        self._numbers: SimpleQueue[int | None] = SimpleQueue()
-        self._patience = _SILENT_BEATS_LOADING
-        for rank, wire in enumerate(self._wires, 1):
-            threading.Thread(target=self._listen, args=(rank, wire), daemon=True).start()
+        self._connections = [Connection(os.dup(end.fileno())) for end in sockets]
+        self._min_inputs: SimpleQueue[int | None] = SimpleQueue()  # None when a rank is lost
+        self._max_missed = _MAX_MISSED_HEARTBEATS_LOADING
+        for rank, connection in enumerate(self._connections, 1):
+            threading.Thread(target=self._listen, args=(rank, connection), daemon=True).start()
 
-    def invite(self, *arguments: object) -> None:
-        """Tells each follower what to load."""
-        for rank, wire in enumerate(self._wires, 1):
+    def send_load(self, spec: EngineSpec, sharers: int) -> None:
+        for rank, connection in enumerate(self._connections, 1):
             with suppress(OSError):  # `_listen` says why
-                wire.send((Shard(rank, self.shard.size), *arguments))
+                connection.send(Load(Shard(rank, self.shard.size), spec, sharers))
 
     def join(self, device: Device) -> None:
-        meeting = device.create_rendezvous(self.shard.size)
-        self.least(0)  # on a GPU, nothing can end the wait below
-        self._tell(meeting.token)
+        rendezvous = device.create_rendezvous(self.shard.size)
+        self.barrier()  # on a GPU, nothing can interrupt `device.join` if a rank never comes
+        self._broadcast(JoinGroup(rendezvous.token))
         for end in self._sockets:
             with suppress(OSError):
-                socket.send_fds(end, [b"."], meeting.files)
-        abandon = device.join(meeting, 0, self.shard.size)
-        # NCCL ends its waits at once, but returns only when the graphs that use it are gone.
-        self.lost.add_done_callback(lambda _: threading.Thread(target=abandon, daemon=True).start())
+                socket.send_fds(end, [b"."], rendezvous.files)
+        abort = device.join(rendezvous, 0, self.shard.size)
+        # The abort ends NCCL's waits at once, but returns only when its graphs are gone.
+        self.lost.add_done_callback(lambda _: threading.Thread(target=abort, daemon=True).start())
 
-    def least(self, number: int) -> int:
-        for _ in self._wires:
-            if (theirs := self._numbers.get()) is None:
+    def all_reduce_min(self, number: int) -> int:
+        for _ in self._connections:
+            if (theirs := self._min_inputs.get()) is None:
                 raise self.lost.result()
             number = min(number, theirs)
-        self._tell(number)
+        self._broadcast(MinResult(number))
         return number
 
-    def order(self, method: Callable[..., Any], arguments: tuple[object, ...]) -> None:
-        """Has the followers call a method of their runners."""
-        self._patience = _SILENT_BEATS
-        self._tell((method, arguments))
+    def send_step(self, command: StepCommand) -> None:
+        self._max_missed = _MAX_MISSED_HEARTBEATS
+        self._broadcast(command)
 
     def close(self) -> None:
-        """The followers then exit."""
+        """Shuts the sockets, which makes the followers exit."""
         for end in self._sockets:
             with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
 
-    def _tell(self, message: object) -> None:
+    def _broadcast(self, message: LeaderMessage) -> None:
         data = pickle.dumps(message)
         try:
-            for wire in self._wires:
-                wire.send_bytes(data)
+            for connection in self._connections:
+                connection.send_bytes(data)
         except OSError:
             raise self.lost.result() from None
 
-    def _listen(self, rank: int, wire: Connection) -> None:
-        with suppress(InvalidStateError):  # another was first
-            self.lost.set_result(self._until_lost(rank, wire))
-        self._numbers.put(None)
+    def _listen(self, rank: int, connection: Connection) -> None:
+        with suppress(InvalidStateError):  # another rank was lost first
+            self.lost.set_result(self._receive_until_lost(rank, connection))
+        self._min_inputs.put(None)
         self.close()
 
-    def _until_lost(self, rank: int, wire: Connection) -> Exception:
-        """Counts beats and not seconds, so that a leader that was frozen itself blames nobody."""
-        silent = 0
-        while silent < self._patience:
-            silent += 1
+    def _receive_until_lost(self, rank: int, connection: Connection) -> RankLost:
+        """Counts polls and not seconds, so that a leader that was frozen itself blames nobody."""
+        missed = 0
+        while missed < self._max_missed:
             try:
-                if wire.poll(_BEAT_SECONDS):
-                    silent, message = 0, wire.recv()
-                    if isinstance(message, Exception):
-                        return message
-                    if message is not None:
-                        self._numbers.put(message)
+                if not connection.poll(HEARTBEAT_SECONDS):
+                    missed += 1
+                    continue
+                message: FollowerMessage = connection.recv()
             except (EOFError, OSError):
                 return RankLost(f"rank {rank} has died")
-        return RankLost(f"rank {rank} has been silent for {silent * _BEAT_SECONDS:g} s")
-
-
-class LeadingRunner(ModelRunner):
-    """A runner whose followers do as it does."""
-
-    def __init__(self, leader: Leader, *parts: Any) -> None:
-        super().__init__(*parts)
-        self._leader = leader
-        weakref.finalize(self, leader.close).atexit = False
-
-    def launch(self, pool: KVPool, plan: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
-        return self._with_all(ModelRunner.launch, pool, plan)
-
-    def launch_to_logits(
-        self, pool: KVPool, plan: SchedulerOutput
-    ) -> Callable[[], dict[int, list[int]]]:
-        return self._with_all(ModelRunner.launch_to_logits, pool, plan)
-
-    def launch_rest(
-        self, pool: KVPool, plan: SchedulerOutput, masks: Masks
-    ) -> Callable[[], ModelRunnerOutput]:
-        return self._with_all(ModelRunner.launch_rest, pool, plan, masks)
-
-    def _with_all(self, method: Callable[..., Any], pool: KVPool, *arguments: object) -> Any:
-        self._leader.order(method, arguments)
-        wait = self._checked(method, self, pool, *arguments)
-        return lambda: self._checked(wait)
-
-    def _checked(self, work: Callable[..., Any], *arguments: object) -> Any:
-        """A GPU's step ends without an error when its collectives are aborted, but with garbage."""
-        try:
-            return work(*arguments)
-        finally:
-            if self._leader.lost.done():
-                raise self._leader.lost.result()
+            missed = 0
+            match message:
+                case Heartbeat():
+                    pass
+                case MinInput(number):
+                    self._min_inputs.put(number)
+                case Failed(reason):
+                    return RankLost(f"rank {rank} failed: {reason}")
+                case _:
+                    assert_never(message)
+        return RankLost(f"rank {rank} has been silent for {missed * HEARTBEAT_SECONDS:g} s")

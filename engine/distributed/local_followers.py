@@ -15,28 +15,28 @@ _COMMAND = (sys.executable, "-P", "-m", "tandem.engine.follower_main")
 
 def start_followers(size: int, device: DeviceName) -> Leader:
     ordinals = _ordinals(size) if device == "cuda" else [0] * size
-    variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     ends, children = [], []
     for ordinal in ordinals[1:]:
         command = (*_COMMAND, str(ordinal))
-        near, far = socket.socketpair()
-        with far:  # in a session of its own, since Ctrl-C is for the leader to handle
-            child = Popen(command, stdin=far.fileno(), env=variables, start_new_session=True)
-        ends.append(near)
+        ours, theirs = socket.socketpair()
+        with theirs:  # in a session of its own, since Ctrl-C is for the leader to handle
+            child = Popen(command, stdin=theirs.fileno(), env=environment, start_new_session=True)
+        ends.append(ours)
         children.append(child)
 
-    def reap(_: object) -> None:
+    def kill_children(_: object) -> None:
         for child in children:
             child.kill()
             child.wait()
 
     leader = Leader(ends)
-    leader.lost.add_done_callback(reap)
+    leader.lost.add_done_callback(kill_children)
     return leader
 
 
 def _ordinals(count: int) -> list[int]:
-    """The followers see the same cards as this process, since NCCL needs all ranks to number them
+    """The followers see the same GPUs as this process, since NCCL needs all ranks to number them
     alike."""
     driver = Driver()
     first = driver.current_gpu().ordinal

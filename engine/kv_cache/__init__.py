@@ -1,0 +1,1 @@
+"""The paged KV cache: its memory, its layout, and who holds each block."""

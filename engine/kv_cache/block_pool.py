@@ -1,4 +1,4 @@
-"""NEEDS A DOCSTRING."""
+"""Block accounting for one KV pool: who holds each block, and which prefixes are cached."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -17,7 +17,7 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self.prefix_hashes: set[int] = set()
+        self.prefix_hashes: set[int] = set()  # what routers are told about this cache
 
     @property
     def available(self) -> int:
@@ -39,7 +39,7 @@ class BlockPool:
         return blocks
 
     def match(self, hashes: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest prefix that is here. They are not held yet."""
+        """The blocks of the longest cached prefix. The caller does not hold them yet."""
         blocks = []
         for digest in hashes:
             if digest not in self._by_hash:
@@ -68,7 +68,7 @@ class BlockPool:
                 self._free.append(block)
 
     def publish(self, block: int, digest: bytes, depth: int = 1) -> None:
-        """Lets later prompts find a held block that has been filled. The first of its kind wins."""
+        """Lets later prompts find a held block that is full, unless another has the same hash."""
         if digest not in self._by_hash:
             self._by_hash[digest] = block
             self._hash_of[block] = digest
@@ -76,7 +76,7 @@ class BlockPool:
                 self.prefix_hashes.add(prefix_hash(digest))
 
     def reset_cache(self) -> None:
-        """Empties the cache. Held blocks stay with their holders, and are found no more."""
+        """Empties the cache. Held blocks stay with their holders, but can no longer be found."""
         self._free += self._cached
         for known in (self._cached, self._by_hash, self._hash_of, self.prefix_hashes):
             known.clear()

@@ -6,7 +6,7 @@ from tandem.engine.kv_cache.block_pool import BlockPool
 
 
 def blocks_per_row(width: int, block_size: int) -> int:
-    """The most that a row takes in two steps: the one in flight and the one being planned."""
+    """The most blocks that a row takes in two steps: the one in flight and the next."""
     return -(-2 * width // block_size)
 
 
@@ -31,11 +31,11 @@ class FreeList:
         return [self.blocks.popleft() for _ in range(count)]
 
     def reclaim(self) -> None:
-        """Returns all to the pool. No step may be in flight."""
+        """Returns all its blocks to the pool. No step may be in flight."""
         self._reclaimed |= bool(self.blocks)
         self._pool.release(self.take(len(self.blocks)))
 
     def pop_reclaimed(self) -> bool:
-        """Whether the device has yet to hear of a `reclaim`."""
+        """Whether the device's list must be cleared, after a `reclaim`. It says so only once."""
         reclaimed, self._reclaimed = self._reclaimed, False
         return reclaimed

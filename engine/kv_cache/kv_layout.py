@@ -1,4 +1,4 @@
-"""What a KV block holds.
+"""The shape and size of a KV block.
 
 A pool is [layers, blocks, planes, heads] slabs, and then each block's state. Layers come first, so
 that one attention kernel touches few pages. Copies treat a slab as bytes, and only the
@@ -35,11 +35,15 @@ class KVLayout:
         has_head: bool,
         is_int8: bool = False,
     ) -> "KVLayout":
-        c = architecture.config
-        layers, state_size = c.num_hidden_layers + has_head, c.hidden_size * has_head
-        layout = cls(layers, c.kv_heads, block_size, c.head_size, dtype, state_size, 2, 0, is_int8)
+        config = architecture.config
+        layers, state_size = config.num_hidden_layers + has_head, config.hidden_size * has_head
+        layout = cls(
+            layers, config.kv_heads, block_size, config.head_size, dtype, state_size, 2, 0, is_int8
+        )
         if latent := architecture.latent:
-            return replace(layout, planes=1, heads=1, head_dim=latent.rank, rope_dim=c.head_size)
+            return replace(
+                layout, planes=1, heads=1, head_dim=latent.rank, rope_dim=config.head_size
+            )
         return layout
 
     def view(self, kernels: Kernels, address: int, blocks: int) -> Tensor:

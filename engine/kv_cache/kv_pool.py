@@ -12,22 +12,21 @@ from tandem.ops.tensor import Tensor, size_in_bytes
 
 _STAGING_BYTES = 16 << 20
 
-
 Regions = list[Tensor]  # a pool as copies see it: parts of [layers, blocks, planes, values]
 
 
 @dataclass(frozen=True)
 class HeadSlice:
-    """Some KV heads of another pool, which may have more or fewer than ours. The blocks' states
-    go with our first head."""
+    """A run of KV heads to copy from another pool, which may have more or fewer than ours. The
+    blocks' MTP states are copied with the slice that has our first head."""
 
     count: int
-    source_heads: int  # the heads of that pool
+    source_heads: int  # how many heads that pool has
     source_start: int = 0  # the first one's place in that pool
     target_start: int = 0  # and in ours
 
     def compacted(self) -> "HeadSlice":
-        """The same, in a pool that has no others."""
+        """The same slice, from a source that holds only these heads."""
         return replace(self, source_heads=self.count, source_start=0)
 
 
@@ -48,7 +47,7 @@ class KVPool:
         self._regions = self.view(self.memory, num_blocks)
 
     def view(self, memory: Memory, num_blocks: int, heads: HeadSlice | None = None) -> Regions:
-        """Some memory as the pool that has those heads: keys and values, then any states."""
+        """Views `memory` as the source pool of `heads`: keys and values, then any states."""
         layout, view, heads = self.layout, self.device.kernels.view, heads or self.all_heads
         shape = (layout.layers, num_blocks, layout.planes, heads.source_heads * self._slab_values)
         cache = view(memory.address, shape)
@@ -81,9 +80,8 @@ class KVPool:
         for part, span in _in_parts(ids, block_bytes):
             planes = layout.layers * len(part) * layout.planes
             cache, states = np.split(data[span], [planes * heads.source_heads * layout.slab_bytes])
-            ours = cache.reshape(planes, heads.source_heads, -1)[:, heads.source_start :][
-                :, : heads.count
-            ]
+            by_head = cache.reshape(planes, heads.source_heads, -1)
+            ours = by_head[:, heads.source_start : heads.source_start + heads.count]
             self._staging[: ours.size].reshape(ours.shape)[:] = ours
             self._staging[ours.size :][: states.size] = states
             staged = self.view(Memory(self._staging.ctypes.data), len(part), heads.compacted())
@@ -114,9 +112,9 @@ class KVPool:
 
 
 def _in_parts(ids: Sequence[int], block_bytes: int) -> Iterator[tuple[Sequence[int], slice]]:
-    """As many blocks at a time as staging memory holds: their ids, and their span of the data,
-    where they lie as a pool of just those."""
-    most = max(_STAGING_BYTES // block_bytes, 1)
-    for first in range(0, len(ids), most):
-        part = ids[first : first + most]
+    """Cuts `ids` into parts that fit the staging memory. Yields each with its span of the data,
+    which is laid out as a pool of just those blocks."""
+    per_part = max(_STAGING_BYTES // block_bytes, 1)
+    for first in range(0, len(ids), per_part):
+        part = ids[first : first + per_part]
         yield part, slice(first * block_bytes, (first + len(part)) * block_bytes)

@@ -1,4 +1,4 @@
-"""The encoder pass on the device: the tower, the cache of its output, and a step's marks."""
+"""Runs the vision tower on a step's new pictures, and keeps their embeddings on the device."""
 
 import numpy as np
 
@@ -11,31 +11,31 @@ from tandem.ops.device import Device
 
 class Encoder:
     def __init__(
-        self, device: Device, tower: VisionTower, limits: BatchLimits, hidden: int
+        self, device: Device, tower: VisionTower, limits: BatchLimits, hidden_size: int
     ) -> None:
         self._device = device
         self.tower = tower
-        self.tokens_in_progress = 0  # in the tower's call, where a pair of frames counts twice
+        self.tokens_in_progress = 0  # while the tower runs; a pair of frames counts twice
         rows = limits.encoder.cache_tokens
-        self._sources = device.zeros([rows], "int32")  # of the cache's rows, in the tower's output
-        self._splice = MultimodalMerge(
-            cache=device.zeros([rows, hidden], device.activations),
+        self._sources = device.zeros([rows], "int32")  # for each cache row, its tower output
+        self._merge = MultimodalMerge(
+            cache=device.zeros([rows, hidden_size], device.activations),
             marks=device.zeros([limits.max_tokens, 4], "int32"),
             firsts=device.zeros([limits.max_rows], "int32"),
             text_rows=device.zeros([limits.max_tokens], "int32"),
             vision_rows=device.zeros([limits.max_tokens], "int32"),
         )
 
-    def __call__(self, sights: EncoderInputs, entries: int) -> MultimodalMerge:
-        device, splice = self._device, self._splice
-        if sights.new:
-            sources = np.full(sights.targets.max() + 1, -1, np.int32)
-            sources[sights.targets] = np.arange(len(sights.targets))
+    def __call__(self, inputs: EncoderInputs, entries: int) -> MultimodalMerge:
+        device, merge = self._device, self._merge
+        if inputs.new:
+            sources = np.full(inputs.targets.max() + 1, -1, np.int32)
+            sources[inputs.targets] = np.arange(len(inputs.targets))
             device.write(self._sources, sources)
-            self.tokens_in_progress = sum(new.size.frames * new.tokens for new in sights.new)
-            device.kernels.gather(self._sources, self.tower(sights.new), splice.cache, len(sources))
+            self.tokens_in_progress = sum(new.size.frames * new.tokens for new in inputs.new)
+            device.kernels.gather(self._sources, self.tower(inputs.new), merge.cache, len(sources))
             self.tokens_in_progress = 0
-        firsts = [sights.firsts.get(entry, -1) for entry in range(entries)]
-        device.write(splice.firsts, np.array(firsts, np.int32))
-        device.write(splice.marks, sights.marks)
-        return splice
+        firsts = [inputs.firsts.get(entry, -1) for entry in range(entries)]
+        device.write(merge.firsts, np.array(firsts, np.int32))
+        device.write(merge.marks, inputs.marks)
+        return merge

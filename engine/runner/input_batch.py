@@ -1,4 +1,4 @@
-"""Allocating the device's batch, and writing the host's plan into it."""
+"""Allocates the device's batch, and writes each `SchedulerOutput` into it."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from tandem.ops.batch import SETTINGS, BoundBatch, InputBatch, StepBuffers
 from tandem.ops.device import Device, HostArray
 from tandem.ops.tensor import Tensor
 
-_LOWEST_TEMPERATURE = 1e-5  # below this, sampling is greedy
+_MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
 
 
 def allocate_batch(device: Device, limits: BatchLimits) -> BoundBatch:
@@ -58,16 +58,16 @@ class BatchWriter:
         self._entries = bound.buffers.entries
         self._free_tail = 0
 
-    def apply(self, plan: SchedulerOutput, padded_entries: int) -> None:
-        for start in plan.starts:
+    def apply(self, step: SchedulerOutput, padded_entries: int) -> None:
+        for start in step.starts:
             self._start(start)
-        if plan.clear_free_list:
+        if step.clear_free_list:
             self._free_tail = 0
             self._write(self._batch.free_head, 0, [0])
-        if plan.clear_free_list or plan.refill:
-            self._refill(plan.refill)
-        padding = ((-1, 0),) * (padded_entries - len(plan.entries))
-        self._device.write(self._entries, np.array(plan.entries + padding, np.int32))
+        if step.clear_free_list or step.refill:
+            self._refill(step.refill)
+        padding = ((-1, 0),) * (padded_entries - len(step.entries))
+        self._device.write(self._entries, np.array(step.entries + padding, np.int32))
 
     def _start(self, start: RowStart) -> None:
         batch, row = self._batch, start.row
@@ -94,6 +94,7 @@ class BatchWriter:
 
 
 def _settings(request: Request) -> HostArray:
+    """A row's sampling parameters, as the kernels read them."""
     params = request.params
     settings = np.zeros(1, SETTINGS)
     row = settings[0]
@@ -102,7 +103,7 @@ def _settings(request: Request) -> HostArray:
     row["max_length"] = request.max_length
     row["min_tokens"] = params.min_tokens
     row["position_offset"] = request.position_offset
-    row["temperature"] = params.temperature if params.temperature >= _LOWEST_TEMPERATURE else 0
+    row["temperature"] = params.temperature if params.temperature >= _MIN_TEMPERATURE else 0
     row["top_k"] = max(params.top_k, 0)
     row["top_p"] = params.top_p
     row["min_p"] = params.min_p

@@ -1,4 +1,4 @@
-"""One step on the device, from a plan to its output."""
+"""Runs one step on the device, from a `SchedulerOutput` to a `ModelRunnerOutput`."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -10,18 +10,19 @@ import numpy as np
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.runner.encoder import Encoder
 from tandem.engine.runner.input_batch import BatchWriter
-from tandem.engine.runner.logprobs import Ranker, Scores
+from tandem.engine.runner.logprobs import LogprobsComputer, PendingScores
 from tandem.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from tandem.engine.spec_decode.proposer import Proposer
 from tandem.models.decoder import Decoder
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 
-_EMPTY_PLAN = SchedulerOutput(
+_EMPTY_STEP = SchedulerOutput(
     starts=(), clear_free_list=False, refill=(), entries=(), decodes=0, sampled=0
 )
 
-Masks = dict[int, list[bytes]]  # by entry, for its first slots
+Drafts = dict[int, list[int]]  # by entry
+Masks = dict[int, list[bytes]]  # by entry: a grammar mask for each of its first slots
 
 
 class ModelRunner:
@@ -52,16 +53,16 @@ class ModelRunner:
         self._scores = device.zeros([slots, model.vocab_size], "float32")  # after penalties
         self._masks = device.zeros([slots, -(-model.vocab_size // 32)], "int32")
         tokens = bound.buffers.token_ids.shape[0]
-        self._ranker = Ranker(device, model.lm_head, self._hidden, self._logits, tokens)
-        self._prompt_scores: Scores = dict  # of the step that is being launched
+        self._logprobs = LogprobsComputer(device, model.lm_head, self._hidden, self._logits, tokens)
+        self._prompt_scores: PendingScores = dict  # of the step that is being launched
         self._graph_sizes: list[int] = []
         self._graphs: dict[tuple[int, int], Callable[[], None]] = {}  # by size and width
-        self._half_graphs: dict[tuple[int, int], Callable[[], None]] = {}  # up to the logits
+        self._forward_graphs: dict[tuple[int, int], Callable[[], None]] = {}  # up to the logits
 
     def warm_up(self, pool: KVPool) -> None:
         """Runs the largest step with no row in it, so that libraries take the memory they need."""
         rows, tokens = self._rows, self.bound.buffers.token_ids.shape[0]
-        self._writer.apply(_EMPTY_PLAN, rows)
+        self._writer.apply(_EMPTY_STEP, rows)
         self._run(pool, self.bound, StepShape(rows, rows // 2, rows, tokens))
         self._device.synchronize()
 
@@ -69,47 +70,45 @@ class ModelRunner:
         """Decode steps then replay the smallest graph that is large enough, if one is."""
         rows = self._rows
         self._graph_sizes = self._device.graph_sizes(rows)
-        self._writer.apply(_EMPTY_PLAN, rows)
+        self._writer.apply(_EMPTY_STEP, rows)
         for size, (width, bound) in product(self._graph_sizes, self._by_width.items()):
-            step = partial(self._run, pool, bound, StepShape(size, size, size, size * width))
-            self._graphs[size, width] = self._device.record(step)
+            run = partial(self._run, pool, bound, StepShape(size, size, size, size * width))
+            self._graphs[size, width] = self._device.record(run)
         self._device.synchronize()
 
-    def launch(self, pool: KVPool, plan: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
+    def launch(self, pool: KVPool, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
         """Starts a step that needs no mask. The result waits for its output."""
-        if size := self._write(plan):
-            self._graphs[size, plan.width]()
+        if size := self._write_step(step):
+            self._graphs[size, step.width]()
         else:
-            self._run(pool, self._by_width[plan.width], self.shape, plan)
-        return self._collect(plan)
+            self._run(pool, self._by_width[step.width], self.shape, step)
+        return self._download_output(step)
 
-    def launch_to_logits(
-        self, pool: KVPool, plan: SchedulerOutput
-    ) -> Callable[[], dict[int, list[int]]]:
+    def launch_to_logits(self, pool: KVPool, step: SchedulerOutput) -> Callable[[], Drafts]:
         """Starts a step that `launch_rest` will end. The result waits only for the drafts, and
         gives those of the guided entries."""
-        size, bound = self._write(plan), self._by_width[plan.width]
-        self._prepare(pool, bound, self.shape)
+        size, bound = self._write_step(step), self._by_width[step.width]
+        self._draft_and_pack(pool, bound, self.shape)
         download = self._device.download([bound.buffers.offsets, bound.buffers.token_ids])
-        forward = partial(self._forward, pool, bound, self.shape, plan)
-        if size and (size, plan.width) not in self._half_graphs:
-            self._half_graphs[size, plan.width] = self._device.record(forward)
-        self._half_graphs.get((size, plan.width), forward)()
+        forward = partial(self._forward, pool, bound, self.shape, step)
+        if size and (size, step.width) not in self._forward_graphs:
+            self._forward_graphs[size, step.width] = self._device.record(forward)
+        self._forward_graphs.get((size, step.width), forward)()
 
-        def drafts() -> dict[int, list[int]]:
+        def wait() -> Drafts:
             offsets, ids = (array.view(np.int32) for array in download())
             return {
-                e: ids[offsets[e] + 1 : offsets[e + 1]].tolist() if e < plan.decodes else []
-                for e in plan.guided
+                e: ids[offsets[e] + 1 : offsets[e + 1]].tolist() if e < step.decodes else []
+                for e in step.guided
             }
 
-        return drafts
+        return wait
 
     def launch_rest(
-        self, pool: KVPool, plan: SchedulerOutput, masks: Masks
+        self, pool: KVPool, step: SchedulerOutput, masks: Masks
     ) -> Callable[[], ModelRunnerOutput]:
-        """A guided entry's slots that have no mask are struck out, and give no token."""
-        bound, width = self._by_width[plan.width], plan.width
+        """Ends the step that `launch_to_logits` began. A slot with no mask gives no token."""
+        bound, width = self._by_width[step.width], step.width
         blank = bytes(size := 4 * self._masks.shape[1])
         # One copy for each run of neighbouring entries.
         for _, run in groupby(enumerate(masks), lambda pair: pair[1] - pair[0]):
@@ -119,49 +118,50 @@ class ModelRunner:
             self._device.write(self._masks, np.frombuffer(data, np.uint8), offset)
         for entry, ready in masks.items():
             if len(ready) < width:
-                struck = np.full(width - len(ready), -1, np.int32)
+                unused = np.full(width - len(ready), -1, np.int32)
                 first = entry * width + len(ready)
-                self._device.write(bound.buffers.slot_tokens, struck, 4 * first)
-        self._conclude(pool, bound, self.shape)
-        return self._collect(plan)
+                self._device.write(bound.buffers.slot_tokens, unused, 4 * first)
+        self._sample_and_update(pool, bound, self.shape)
+        return self._download_output(step)
 
-    def _write(self, plan: SchedulerOutput) -> int:
-        """Writes the plan to the device. Returns the size of the graph for it, or 0."""
-        entries, size = len(plan.entries), 0
-        if plan.decodes == entries and self._graphs and entries <= self._graph_sizes[-1]:
+    def _write_step(self, step: SchedulerOutput) -> int:
+        """Writes the step to the device. Returns the size of the graph for it, or 0."""
+        entries, size = len(step.entries), 0
+        if step.decodes == entries and self._graphs and entries <= self._graph_sizes[-1]:
             size = self._graph_sizes[bisect_left(self._graph_sizes, entries)]
-            self.shape = StepShape(size, size, size, size * plan.width)
+            self.shape = StepShape(size, size, size, size * step.width)
         else:
-            tokens = sum(count for _, count in plan.entries)
-            splice = self.encoder(plan.sights, entries) if self.encoder and plan.sights else None
-            self.shape = StepShape(entries, plan.decodes, plan.sampled, tokens, splice)
-        self._writer.apply(plan, size or entries)
+            tokens = sum(count for _, count in step.entries)
+            inputs = step.encoder_inputs
+            merge = self.encoder(inputs, entries) if self.encoder and inputs else None
+            self.shape = StepShape(entries, step.decodes, step.sampled, tokens, merge)
+        self._writer.apply(step, size or entries)
         self._prompt_scores = dict
         return size
 
     def _run(
-        self, pool: KVPool, bound: BoundBatch, shape: StepShape, plan: SchedulerOutput = _EMPTY_PLAN
+        self, pool: KVPool, bound: BoundBatch, shape: StepShape, step: SchedulerOutput = _EMPTY_STEP
     ) -> None:
-        self._prepare(pool, bound, shape)
-        self._forward(pool, bound, shape, plan)
-        self._conclude(pool, bound, shape)
+        self._draft_and_pack(pool, bound, shape)
+        self._forward(pool, bound, shape, step)
+        self._sample_and_update(pool, bound, shape)
 
-    def _prepare(self, pool: KVPool, bound: BoundBatch, shape: StepShape) -> None:
+    def _draft_and_pack(self, pool: KVPool, bound: BoundBatch, shape: StepShape) -> None:
         if self.proposer and shape.decodes and bound.width > 1:
             self.proposer.propose(bound, pool, shape.decodes)
         self._device.kernels.pack(bound, shape.entries, shape.tokens)
 
     def _forward(
-        self, pool: KVPool, bound: BoundBatch, shape: StepShape, plan: SchedulerOutput
+        self, pool: KVPool, bound: BoundBatch, shape: StepShape, step: SchedulerOutput
     ) -> None:
         hidden = self.model(bound, pool.tensor, shape)
-        if plan.scored:
-            self._prompt_scores = self._ranker.score_prompts(bound, plan, hidden)
+        if step.prompt_logprobs:
+            self._prompt_scores = self._logprobs.launch_prompt_logprobs(bound, step, hidden)
         if slots := shape.sampled * bound.width:
             self._device.kernels.gather(bound.buffers.slot_tokens, hidden, self._hidden, slots)
             self.model.lm_head(self._hidden, self._logits, slots)
 
-    def _conclude(self, pool: KVPool, bound: BoundBatch, shape: StepShape) -> None:
+    def _sample_and_update(self, pool: KVPool, bound: BoundBatch, shape: StepShape) -> None:
         kernels = self._device.kernels
         if shape.sampled:
             kernels.penalize(bound, self._logits, self._scores, shape.sampled, masks=self._masks)
@@ -173,10 +173,12 @@ class ModelRunner:
         if self.proposer:
             self.proposer.observe(bound, pool, self.model.buffers.normed, shape.tokens)
 
-    def _collect(self, plan: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
-        buffers, entries, width = self.bound.buffers, len(plan.entries), plan.width
-        ranked = self._ranker.rank_samples(self.bound, plan) if plan.ranked else dict
-        scored = self._prompt_scores
+    def _download_output(self, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
+        buffers, entries, width = self.bound.buffers, len(step.entries), step.width
+        top_scores: PendingScores = dict
+        if step.top_logprobs:
+            top_scores = self._logprobs.launch_top_logprobs(self.bound, step)
+        prompt_scores = self._prompt_scores
         download = self._device.download([buffers.reports, buffers.sampled, buffers.logprobs])
 
         def wait() -> ModelRunnerOutput:
@@ -185,8 +187,8 @@ class ModelRunner:
                 reports.view(np.int32).reshape(buffers.reports.shape)[:entries].tolist(),
                 tokens.view(np.int32)[: entries * width].reshape(-1, width).tolist(),
                 logprobs.view(np.float32)[: entries * width].reshape(-1, width).tolist(),
-                ranked(),
-                scored(),
+                top_scores(),
+                prompt_scores(),
             )
 
         return wait

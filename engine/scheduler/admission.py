@@ -1,18 +1,22 @@
-"""The line between the blocks open to new prompts and those kept for running requests to grow."""
+"""The rules for when a waiting request may take a row and blocks."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from tandem.engine.kv_cache.kv_cache_manager import BlockDemand, KVCacheManager
 from tandem.engine.sequence import Sequence
 
 
 @dataclass
 class Watermark:
-    """It starts as a fixed share of the pool. Once the controller has set a headroom, it follows
-    the requests: each keeps that many tokens free, or fewer if it may not make so many."""
+    """How much of the pool is kept from new prompts, so that running requests can grow.
 
-    ratio: float
-    headroom: int | None = None
+    It starts as a fixed share of the pool. Once the controller has set a headroom, it follows the
+    requests: each keeps that many tokens free, or fewer if it may not generate so many.
+    """
+
+    ratio: float  # the share of the pool that is open to new prompts
+    headroom: int | None = None  # tokens a request
 
     def kept_tokens(self, pool_tokens: int, sequences: Iterable[Sequence]) -> float:
         if self.headroom is None:
@@ -20,4 +24,34 @@ class Watermark:
         return sum(map(self.growth, sequences))
 
     def growth(self, sequence: Sequence) -> int:
+        """The tokens that are kept free for one sequence, if there is a headroom."""
         return min(sequence.request.max_length - len(sequence.tokens), self.headroom or 0)
+
+
+def has_prefill_backlog(unscheduled: int, stalled: Iterable[Sequence], token_budget: int) -> bool:
+    """Whether the running prompts fill a step already, without those that cannot run now.
+
+    Admission stops there, so that later prompts find the earlier ones' blocks in the prefix cache.
+    """
+    return unscheduled - sum(sequence.unscheduled for sequence in stalled) >= token_budget
+
+
+def has_room(
+    kv_cache: KVCacheManager,
+    sequence: Sequence,
+    demand: BlockDemand,
+    kept_tokens: float,
+    is_alone: bool,
+) -> bool:
+    """Whether the blocks are available, and leave `kept_tokens` free for requests to grow.
+
+    The watermark does not hold back a request that will not grow. Nor does it hold back one that
+    has the engine to itself, which would otherwise never run.
+    """
+    pool = kv_cache.pool
+    if demand.taken > pool.available:
+        return False
+    if is_alone or sequence.prefill_only:
+        return True
+    kept_blocks = kept_tokens / kv_cache.limits.block_size
+    return kv_cache.block_counts().used + demand.taken + kept_blocks <= pool.total

@@ -5,7 +5,7 @@ from collections import OrderedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.core.pictures import Picture, origins, touching
+from tandem.core.pictures import Picture, pictures_touching, rope_origins
 from tandem.core.request import Request
 from tandem.core.stats import Counters
 from tandem.engine.batch_limits import EncoderLimits
@@ -16,10 +16,10 @@ Key = tuple[str | None, bytes]  # the cache salt, and the picture's digest
 
 
 class EncoderCache:
-    """A row for each token; the picture that was used longest ago makes room.
+    """The cache has a row for each token of a picture, and evicts the least recently used picture.
 
-    Steps run in the order in which they are planned. So only the pictures of the step that is being
-    planned must stay, and one that goes too early is merely encoded again.
+    Steps run in the order in which they are scheduled. So only the pictures of the step that is
+    being scheduled must stay, and one that is evicted too early is merely encoded again.
     """
 
     def __init__(self, limits: EncoderLimits, counters: Counters) -> None:
@@ -29,17 +29,17 @@ class EncoderCache:
         self._begin_step()
 
     def reset_cache(self) -> None:
-        self._rows: OrderedDict[Key, Rows] = OrderedDict()  # the next to go comes first
+        self._rows: OrderedDict[Key, Rows] = OrderedDict()  # the next to be evicted comes first
         self._free: Rows = np.arange(self._limits.cache_tokens, dtype=np.int32)
 
-    def provide(self, request: Request, chunk: range, entry: int) -> int:
-        """Takes a chunk into the step, up to a picture that has no room. Returns its length."""
+    def add_chunk(self, request: Request, chunk: range, entry: int) -> int:
+        """Adds a chunk to the step, up to any picture that has no room. Returns its length."""
         if not chunk or not request.has_pictures_from(chunk.start):
             return len(chunk)
         found = {}
-        for picture in touching(request.pictures, chunk.start, chunk.stop):
+        for picture in pictures_touching(request.pictures, chunk.start, chunk.stop):
             if picture.start < chunk.stop and picture.end > chunk.start:
-                rows = self._find(request, picture, is_begun=picture.start < chunk.start)
+                rows = self._find_or_allocate(request, picture, picture.start < chunk.start)
                 if rows is None:
                     chunk = range(chunk.start, picture.start)
                     break
@@ -55,9 +55,9 @@ class EncoderCache:
         starts = np.cumsum([0, *map(len, marks[:-1])]).tolist()
         targets = np.concatenate([self._free[:0], *(self._rows[key] for key in self._new)])
         firsts = dict(zip(self._marks, starts, strict=True))
-        sights = EncoderInputs(tuple(self._new.values()), targets, np.concatenate(marks), firsts)
+        inputs = EncoderInputs(tuple(self._new.values()), targets, np.concatenate(marks), firsts)
         self._begin_step()
-        return sights
+        return inputs
 
     def _begin_step(self) -> None:
         self._marks: dict[int, Rows] = {}  # by entry
@@ -65,12 +65,12 @@ class EncoderCache:
         self._used: set[Key] = set()
         self._patches = self._used_tokens = 0
 
-    def _find(self, request: Request, picture: Picture, is_begun: bool) -> Rows | None:
+    def _find_or_allocate(self, request: Request, picture: Picture, is_begun: bool) -> Rows | None:
         key, counters = (request.params.cache_salt or None, picture.digest), self._counters
         if key in self._rows:
             counters.encoder_cache_queries += not is_begun
             counters.encoder_cache_hits += not is_begun
-        elif self._admit(key, picture):
+        elif self._allocate(key, picture):
             counters.encoder_cache_queries += 1
         else:
             return None
@@ -79,12 +79,12 @@ class EncoderCache:
         self._used.add(key)
         return self._rows[key]
 
-    def _admit(self, key: Key, picture: Picture) -> bool:
+    def _allocate(self, key: Key, picture: Picture) -> bool:
         limits, tokens = self._limits, picture.tokens
         patches = self._patches + picture.size.frames * tokens * limits.patches_per_token
         if patches > limits.patches or self._used_tokens + tokens > limits.cache_tokens:
             return False
-        while len(self._free) < tokens:  # the step's own come last, and are not reached
+        while len(self._free) < tokens:  # this step's pictures come last, and are not reached
             self._free = np.concatenate([self._free, self._rows.popitem(last=False)[1]])
         self._rows[key], self._free = self._free[:tokens].copy(), self._free[tokens:]
         self._new[key], self._patches = picture, patches
@@ -92,19 +92,19 @@ class EncoderCache:
 
 
 def _marks(request: Request, chunk: range, found: dict[int, Rows]) -> Rows:
-    """`found` has the cache's rows for the chunk's pictures, by their starts."""
-    places = np.arange(chunk.start, chunk.stop)
-    placed = list(origins(request.pictures))
-    passed = np.searchsorted([picture.end for picture, *_ in placed], places, side="right")
+    """The chunk's `EncoderInputs.marks`. `found` has its pictures' cache rows, by their starts."""
+    indices = np.arange(chunk.start, chunk.stop)
+    placed = list(rope_origins(request.pictures))
+    passed = np.searchsorted([picture.end for picture, *_ in placed], indices, side="right")
     offsets = np.array([0, *(offset for *_, offset in placed)])
     marks = np.full((len(chunk), 4), TEXT, np.int32)
-    marks[:, 1:] = (places + offsets[passed])[:, None]
-    beside = [place for picture, *_ in placed for place in (picture.start - 1, picture.end)]
-    marks[np.isin(places, beside), 0] = MARKER
+    marks[:, 1:] = (indices + offsets[passed])[:, None]
+    markers = [index for picture, *_ in placed for index in (picture.start - 1, picture.end)]
+    marks[np.isin(indices, markers), 0] = MARKER
     for picture, origin, _ in placed:
         if picture.start in found:
-            inside = (places >= picture.start) & (places < picture.end)
-            own = places[inside] - picture.start
+            inside = (indices >= picture.start) & (indices < picture.end)
+            own = indices[inside] - picture.start
             marks[inside, 0] = found[picture.start][own]
             marks[inside, 1] = origin + picture.time
             marks[inside, 2:] = origin + np.stack(divmod(own, picture.columns), axis=1)

@@ -1,4 +1,4 @@
-"""What passes between the scheduler and the device in one step."""
+"""What passes between the scheduler and the model runner in one step."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -21,23 +21,25 @@ class RowStatus(IntEnum):
 
 @dataclass(frozen=True)
 class RowStart:
+    """What the host writes into a row when a sequence starts to run in it."""
+
     row: int
     request: Request
-    tokens: tuple[int, ...]  # the request's, and what it made before a preemption
+    tokens: tuple[int, ...]  # the request's, and any that it generated before a preemption
     computed: int  # how many of them are in the blocks already
     blocks: tuple[int, ...]
 
 
-# Mirror csrc/multimodal_merge.h. The sources of tokens that keep their own embeddings.
+# The sources of tokens that keep their own embeddings. csrc/multimodal_merge.h has the same.
 TEXT = -1
-MARKER = -2  # it stands beside a picture
+MARKER = -2  # the token just before or after a picture
 
 
 @dataclass(frozen=True, eq=False)
 class EncoderInputs:
-    """What a step needs if its chunks have pictures, or stand before one."""
+    """What a step needs if one of its chunks contains a picture, or comes before one."""
 
-    new: tuple[Picture, ...]  # for the tower
+    new: tuple[Picture, ...]  # not in the encoder cache yet, so the vision tower must run on them
     targets: NDArray[np.int32]  # the encoder cache's row for each of their tokens
     marks: NDArray[np.int32]  # [tokens, 4]: source, a row of that cache; then time, row, column
     firsts: dict[int, int]  # by entry, where its tokens' marks start
@@ -45,27 +47,27 @@ class EncoderInputs:
 
 @dataclass(frozen=True)
 class SchedulerOutput:
-    """All the host's input to a step. A row that no entry names is left alone."""
+    """All the host's input to a step. It has an entry for each row that runs."""
 
     starts: tuple[RowStart, ...]
-    clear_free_list: bool  # the host has taken back what was on it
-    refill: tuple[int, ...]  # blocks to append to it
+    clear_free_list: bool  # the host has taken back the blocks on the device's free list
+    refill: tuple[int, ...]  # blocks to append to that list
     entries: tuple[tuple[int, int], ...]  # (row, the most tokens it may run)
-    decodes: int  # the first entries decode, and the rest are prompt chunks
-    sampled: int  # the first entries reach their last known token; at most one chunk does not
+    decodes: int  # the first so many entries decode, and the rest are prompt chunks
+    sampled: int  # the first so many reach their last known token; at most one chunk does not
     width: int = 1  # k + 1, for k drafts a decoding row
     guided: tuple[int, ...] = ()  # the sampled entries that have a grammar
-    ranked: tuple[tuple[int, int], ...] = ()  # (sampled entry, the top logprobs that it wants)
-    scored: tuple[tuple[int, int, int], ...] = ()  # (entry, prompt logprobs, top logprobs of each)
-    sights: EncoderInputs | None = None
+    top_logprobs: tuple[tuple[int, int], ...] = ()  # (sampled entry, how many it wants)
+    prompt_logprobs: tuple[tuple[int, int, int], ...] = ()  # (entry, tokens, top logprobs of each)
+    encoder_inputs: EncoderInputs | None = None
 
 
 @dataclass(frozen=True)
 class ModelRunnerOutput:
-    """The device's answer, entry by entry."""
+    """A step's result, by entry."""
 
     reports: list[list[int]]  # [accepted tokens, RowStatus, blocks taken, drafts verified]
     tokens: list[list[int]]  # k + 1 each, of which the accepted ones count
     logprobs: list[list[float]]
-    ranked: dict[int, list[TokenScore]] = field(default_factory=dict)  # k + 1 each
-    scored: dict[int, list[TokenScore]] = field(default_factory=dict)
+    top_logprobs: dict[int, list[TokenScore]] = field(default_factory=dict)  # k + 1 each
+    prompt_logprobs: dict[int, list[TokenScore]] = field(default_factory=dict)

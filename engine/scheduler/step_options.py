@@ -6,23 +6,29 @@ from tandem.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from tandem.engine.sequence import Sequence
 
 
-def with_wishes(plan: SchedulerOutput, sequences: list[Sequence]) -> SchedulerOutput:
-    guided, ranked, scored = [], [], []
+def with_step_options(step: SchedulerOutput, sequences: list[Sequence]) -> SchedulerOutput:
+    """`sequences` are those of the step's entries, in order."""
+    guided, top_logprobs, prompt_logprobs = [], [], []
     for entry, sequence in enumerate(sequences):
-        params, is_sampled = sequence.request.params, entry < plan.sampled
+        params, is_sampled = sequence.request.params, entry < step.sampled
         if is_sampled and sequence.request.grammar:
             guided.append(entry)
         if is_sampled and params.logprobs:
-            ranked.append((entry, params.logprobs))
-        if entry >= plan.decodes and sequence.scores_prompt:
-            # The logits of the prompt's last token are for the output.
-            scored.append((entry, plan.entries[entry][1] - is_sampled, params.prompt_logprobs or 0))
-    return replace(plan, guided=tuple(guided), ranked=tuple(ranked), scored=tuple(scored))
+            top_logprobs.append((entry, params.logprobs))
+        if entry >= step.decodes and sequence.needs_prompt_logprobs:
+            tokens = step.entries[entry][1] - is_sampled  # the last token's logits are the output's
+            prompt_logprobs.append((entry, tokens, params.prompt_logprobs or 0))
+    return replace(
+        step,
+        guided=tuple(guided),
+        top_logprobs=tuple(top_logprobs),
+        prompt_logprobs=tuple(prompt_logprobs),
+    )
 
 
-def take_logprobs(output: ModelRunnerOutput, sequences: list[Sequence]) -> None:
-    for entry, scores in output.scored.items():
+def store_logprobs(output: ModelRunnerOutput, sequences: list[Sequence]) -> None:
+    for entry, scores in output.prompt_logprobs.items():
         sequences[entry].prompt_scores += scores
-    for entry, scores in output.ranked.items():
+    for entry, scores in output.top_logprobs.items():
         accepted = output.reports[entry][0]
         sequences[entry].tops += [top for _, top in scores[:accepted]]

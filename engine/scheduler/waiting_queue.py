@@ -1,4 +1,4 @@
-"""The sequences that wait for a row and blocks."""
+"""The order in which waiting sequences are admitted."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -8,11 +8,11 @@ from tandem.engine.sequence import Sequence
 
 
 class WaitingQueue:
-    """One that resumes stands before anything new, and after those that resumed earlier."""
+    """First come, first served, except that resumed sequences go before all new ones."""
 
     def __init__(self) -> None:
         self._lengths: OrderedDict[Sequence, int] = OrderedDict()
-        self.tokens = 0
+        self.tokens = 0  # of all the waiting sequences
 
     def __len__(self) -> int:
         return len(self._lengths)
@@ -27,5 +27,5 @@ class WaitingQueue:
         for early in () if ahead is None else reversed([*ahead, sequence]):
             self._lengths.move_to_end(early, last=False)
 
-    def leave(self, sequence: Sequence) -> None:
+    def discard(self, sequence: Sequence) -> None:
         self.tokens -= self._lengths.pop(sequence, 0)

@@ -1,0 +1,1 @@
+"""Speculative decoding: the proposers, and how many drafts a step tries."""

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 
-_MEMORY = 0.99  # what is left of an observation after each step
-_OVERHEAD = 0.02  # of each draft, in plain steps: launches, sampling and attention
+_DECAY = 0.99  # the weight that an observation keeps after each step
+_OVERHEAD = 0.02  # the cost of a draft's launches, sampling and attention, in plain steps
 
 
 class DraftLength:
@@ -12,39 +12,41 @@ class DraftLength:
 
     Acceptance is estimated as if one extra first draft had been right. While no drafts are tried,
     the real observations fade and that one prevails, so drafting is tried again now and then. If it
-    never pays, those tries take about 1 - _MEMORY of the time, whatever a draft costs.
+    never pays, those tries take about 1 - _DECAY of the time, whatever a draft costs.
     """
 
-    def __init__(self, most: int, draft_cost: float, ridge_tokens: float) -> None:
+    def __init__(self, max_drafts: int, draft_cost: float, ridge_tokens: float) -> None:
         self._draft_cost = draft_cost  # the proposer's weights, as a share of the target's
         self._ridge_tokens = ridge_tokens
-        self._tried = [0.0] * most  # by position: rows that got so far, and those that passed it
-        self._passed = [0.0] * most
+        self._tried = [0.0] * max_drafts  # by position: the rows that got so far
+        self._accepted = [0.0] * max_drafts  # and those whose draft there was accepted
 
     def choose(self, rows: int) -> int:
-        best, best_rate = 0, 1 / self._pass_cost(rows)
+        best, best_rate = 0, 1 / self._forward_cost(rows)
         tokens = chance = rate = 1.0
-        draft = _OVERHEAD + self._draft_cost * self._pass_cost(rows)
-        for length, (tried, passed) in enumerate(zip(self._tried, self._passed, strict=True), 1):
-            rate = (passed + rate) / (tried + 1)  # an untried position is like the one before
+        draft = _OVERHEAD + self._draft_cost * self._forward_cost(rows)
+        for length, (tried, accepted) in enumerate(
+            zip(self._tried, self._accepted, strict=True), 1
+        ):
+            rate = (accepted + rate) / (tried + 1)  # an untried position is like the one before
             chance *= rate
             tokens += chance
-            cost = self._pass_cost(rows * (length + 1)) + length * draft
+            cost = self._forward_cost(rows * (length + 1)) + length * draft
             if tokens / cost > best_rate:
                 best, best_rate = length, tokens / cost
         return best
 
     def observe(self, rows_by_tokens: Sequence[int]) -> None:
-        """Item i counts the rows that made i + 1 tokens, in a step with room for len() of them."""
+        """Item i counts the rows that generated i + 1 tokens. Its length is the step's width."""
         reached = sum(rows_by_tokens)
         for position in range(len(self._tried)):
-            self._tried[position] *= _MEMORY
-            self._passed[position] *= _MEMORY
+            self._tried[position] *= _DECAY
+            self._accepted[position] *= _DECAY
             if position + 1 < len(rows_by_tokens):
                 self._tried[position] += reached
                 reached -= rows_by_tokens[position]
-                self._passed[position] += reached
+                self._accepted[position] += reached
 
-    def _pass_cost(self, tokens: int) -> float:
+    def _forward_cost(self, tokens: int) -> float:
         """Flat while reading the weights takes longer than the arithmetic, then proportional."""
         return math.hypot(1, tokens / self._ridge_tokens)

@@ -32,14 +32,14 @@ class MtpProposer:
         self._head = head
         # The target packs after the last draft, so its step buffers are free until then.
         batch = ProposerInputBatch.clone(device, target.batch)
-        self._own = device.kernels.bind(batch, target.buffers, target.block_size, width=1)
+        self._draft_batch = device.kernels.bind(batch, target.buffers, target.block_size, width=1)
         self._previous = device.zeros([tokens, head.hidden_size], device.activations)
         self._by_entry = device.zeros([rows, head.hidden_size], device.activations)
         self.logits = device.zeros([rows, head.vocab_size], "float32")
         self._scores = device.zeros([rows, head.vocab_size], "float32")  # after penalties
 
     def propose(self, bound: BoundBatch, pool: KVPool, decodes: int) -> None:
-        kernels, head, own = self._kernels, self._head, self._own
+        kernels, head, own = self._kernels, self._head, self._draft_batch
         shape, state = StepShape(decodes, decodes, decodes, decodes), self._previous
         kernels.begin_drafts(bound, own, decodes)
         for draft in range(bound.width - 1):

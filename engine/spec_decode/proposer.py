@@ -1,4 +1,4 @@
-"""What drafts tokens for the target to verify. A draft can change a step's cost, never a token."""
+"""The proposer interface, and the n-gram proposer. Drafts change a step's cost, never a token."""
 
 from typing import Protocol
 

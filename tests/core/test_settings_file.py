@@ -1,3 +1,5 @@
+"""The YAML file of `tandem serve --config`, and the errors for bad settings."""
+
 import pytest
 from typer.testing import CliRunner
 
@@ -69,7 +71,7 @@ def test_flags_and_variables_override_the_file_even_with_a_default_value(serve, 
         ("admin-api-key: my secret", "admin-api-key is invalid: [^;]*$"),
     ],
 )
-def test_a_fault_names_the_file_the_line_and_the_key(serve, line, message):
+def test_an_error_names_the_file_the_line_and_the_key(serve, line, message):
     with pytest.raises(TandemError, match=rf"tandem\.yaml, line 9: {message}"):
         serve(f"{FILE}{line}\n")
 

@@ -1,4 +1,4 @@
-"""Promise 3, as a check that can run after any event."""
+"""Checks that no KV block is lost or has two writers. They can run after any event."""
 
 from collections import Counter
 
@@ -8,7 +8,7 @@ from tandem.engine.sequence import SequenceStatus
 def check_blocks(scheduler, sequences, leased=()):
     """Each block is free, cached or counted by its holders, and has at most one writer."""
     pool, size = scheduler.pool, scheduler.limits.block_size
-    holders = Counter([*scheduler.free_list.blocks, *leased])
+    holders = Counter([*scheduler.kv_cache.free_list.blocks, *leased])
     for sequence in sequences:
         assert len(set(sequence.blocks)) == len(sequence.blocks)
         holders.update(sequence.blocks)
@@ -17,7 +17,7 @@ def check_blocks(scheduler, sequences, leased=()):
     ]
     assert sorted([*pool._free, *pool._cached, *holders]) == list(range(pool.total))
 
-    writable = [*scheduler.free_list.blocks]
+    writable = [*scheduler.kv_cache.free_list.blocks]
     for sequence in sequences:
         if sequence.status is not SequenceStatus.DONE:
             writable += sequence.blocks[sequence.computed // size :]

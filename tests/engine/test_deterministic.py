@@ -1,4 +1,4 @@
-"""Promise 1 on a GPU, under --deterministic."""
+"""On a GPU under --deterministic, a request's answer is the same in any batch or history."""
 
 import random
 import shutil
@@ -8,12 +8,11 @@ from pathlib import Path
 import pytest
 
 from tandem import LLM, SamplingParams, TandemError
-from tandem.ops.backend import Backend
 from tandem.ops.kernels import Kernels
 from tests.engine.test_one_answer import STYLES, plain_answers, random_history, text_paths
 from tests.helpers.mtp_heads import save_predictable_model
 
-pytestmark = pytest.mark.skipif(Backend.choose(None, None).device != "cuda", reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
 
 

@@ -100,10 +100,10 @@ def test_hand_offs_migrations_and_replays_change_no_bit(model, cases, backend, s
             more = {"device": backend.device, "speculative": speculative}
             return make_engine(model[0], rng.random() < 0.5, **settings | more)
 
-        world = SimulatedCluster(rng, engine, block_size=4, decode=2)
-        submit = world.submit
-        world.submit = lambda r, g=generations, submit=submit: g.append(submit(r)) or g[-1]
-        seen.update(play(world, rng, pairs))
+        cluster = SimulatedCluster(rng, engine, block_size=4, decode=2)
+        submit = cluster.submit
+        cluster.submit = lambda r, g=generations, submit=submit: g.append(submit(r)) or g[-1]
+        seen.update(play(cluster, rng, pairs))
         for generation, (tops, scores) in zip(generations, rest, strict=True):
             assert generation._tops == tops[: len(generation._ids)]
             assert not generation._ids or generation._prompt.scores == scores
@@ -186,20 +186,20 @@ def test_a_bad_word_is_banned_with_a_space_before_it_and_without(llm):
 def test_a_mask_that_does_not_come_holds_up_only_its_own_request(model, cases, monkeypatch):
     """It is stuck halfway through the request, until the other two have ended."""
     llm, others_done = LLM(model[0], speculative="mtp", **SMALL), threading.Event()
-    take, waits = GrammarState.accept_tokens, []
+    accept, waits = GrammarState.accept_tokens, []
 
     def stuck(guide, tokens):
         if guide._request.seed == 1 and guide._index >= 2 and not waits:
             waits.append(others_done.wait(60))
-        return take(guide, tokens)
+        return accept(guide, tokens)
 
-    def watch(self, running, unready=GrammarManager.unready):
+    def watch(self, running, find_unready=GrammarManager.find_unready):
         if llm._scheduler.counters.finished == 2:
             others_done.set()
-        return unready(self, running)
+        return find_unready(self, running)
 
     monkeypatch.setattr(GrammarState, "accept_tokens", stuck)
-    monkeypatch.setattr(GrammarManager, "unready", watch)
+    monkeypatch.setattr(GrammarManager, "find_unready", watch)
     prompt, params, expected = cases[1]
     plain = SamplingParams(max_tokens=400, ignore_eos=True)
     guided = SamplingParams(max_tokens=400, seed=0, structured_outputs={"regex": "[ab]{400}"})
@@ -208,9 +208,9 @@ def test_a_mask_that_does_not_come_holds_up_only_its_own_request(model, cases, m
 
 
 def test_masks_that_are_always_late_change_no_bit(model, cases, monkeypatch):
-    take = GrammarState.accept_tokens
+    accept = GrammarState.accept_tokens
     monkeypatch.setattr(
-        GrammarState, "accept_tokens", lambda *arguments: time.sleep(0.005) or take(*arguments)
+        GrammarState, "accept_tokens", lambda *arguments: time.sleep(0.005) or accept(*arguments)
     )
     prompts, params, expected = zip(*cases[:12], strict=True)
     assert LLM(model[0], speculative="mtp", **SMALL).generate(prompts, params) == list(expected)

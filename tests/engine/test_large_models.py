@@ -1,4 +1,7 @@
-"""Experts, quantization and latent caches keep promise 1. A GPU runs --deterministic."""
+"""Experts, quantization and latent caches give the same answer in any batch or history.
+
+A GPU runs them under --deterministic.
+"""
 
 from collections import Counter
 

@@ -1,4 +1,4 @@
-"""Promises 1 and 3 on the CPU: the same bits whatever happens, and every block comes back."""
+"""On the CPU, an answer has the same bits whatever happens, and every block comes back."""
 
 import random
 from collections import Counter
@@ -69,14 +69,14 @@ def random_history(folder, answers, seed, **settings):
         cluster.submit(request, remote=rng.random() < 0.8)
         for _ in range(rng.choice([0, 3, 10, 60])):
             cluster.run_events()
-        mishap = rng.random()
-        if mishap < 0.2:
+        fault_draw = rng.random()
+        if fault_draw < 0.2:
             victim, _ = rng.choice(chosen[:count][-3:])
             aborted.add(victim.id)
             cluster.abort(victim)
-        elif mishap < 0.4:
+        elif fault_draw < 0.4:
             cluster.now += LEASE_SECONDS
-        elif mishap < 0.42 and "prefill" in cluster.alive:
+        elif fault_draw < 0.42 and "prefill" in cluster.alive:
             cluster.kill("prefill")
     cluster.settle()
     for request, (ids, logprobs, finish_reason) in chosen:

@@ -1,4 +1,4 @@
-"""Promises 1 and 3 for prompts with pictures, and what the caches may and may not reuse."""
+"""Prompts with pictures: the same answer in any history, and what the caches may reuse."""
 
 import gc
 import random
@@ -86,11 +86,8 @@ def test_migrations_and_replays_change_no_bit(folder, answers, exact):
         def engine(rng=rng, settings=settings):
             return make_engine(folder, rng.random() < 0.5, speculative="mtp", **settings)
 
-        seen.update(
-            play(
-                SimulatedCluster(rng, engine, block_size=4, decode=2), rng, rng.sample(answers, 12)
-            )
-        )
+        cluster = SimulatedCluster(rng, engine, block_size=4, decode=2)
+        seen.update(play(cluster, rng, rng.sample(answers, 12)))
         if seed >= 5 and min(seen["migrations"], seen["replays"], seen["handoffs"]) >= 2:
             return
     pytest.fail(f"the histories missed a path: {seen}")

@@ -1,4 +1,4 @@
-"""A blueprint on a machine other than the one that made it."""
+"""An engine spec on a machine other than the one that made it."""
 
 import pickle
 import shutil

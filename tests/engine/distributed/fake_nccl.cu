@@ -1,5 +1,6 @@
-// As much of NCCL's API as Tandem calls, for ranks that share one card, which NCCL refuses.
-// Data goes through the host and the file that STAND_IN_FILE names, in steps that a graph can hold.
+// As much of NCCL's API as Tandem calls, for ranks that share one GPU, which NCCL refuses.
+// Data goes through the host and the file that FAKE_NCCL_FILE names, in steps that a graph can
+// hold.
 #include <cuda_bf16.h>
 #include <cuda_runtime.h>
 #include <fcntl.h>
@@ -22,12 +23,12 @@ struct Communicator {
   int rank, size;
   Shared* shared;
   char* pinned;
-  long meetings;
+  long barriers;
   std::atomic<bool> is_aborted;
 
-  void meet() {
-    ++shared->arrivals, ++meetings;
-    while (shared->arrivals < meetings * size && !is_aborted) sched_yield();
+  void barrier() {
+    ++shared->arrivals, ++barriers;
+    while (shared->arrivals < barriers * size && !is_aborted) sched_yield();
   }
 };
 
@@ -40,9 +41,9 @@ struct Call {
 void on_host(void* argument) {
   const auto [c, bytes, sums] = *static_cast<Call*>(argument);
   std::memcpy(c->shared->parts + c->rank * bytes, c->pinned, bytes);
-  c->meet();
+  c->barrier();
   std::memcpy(c->pinned, c->shared->parts, c->size * bytes);
-  c->meet();
+  c->barrier();
   auto* x = reinterpret_cast<__nv_bfloat16*>(c->pinned);
   for (size_t i = bytes / 2; sums && i < c->size * bytes / 2; ++i) {
     x[i % (bytes / 2)] = float(x[i % (bytes / 2)]) + float(x[i]);
@@ -63,18 +64,18 @@ struct UniqueId {
 
 extern "C" {
 
-const char* ncclGetErrorString(int) { return "the stand-in failed"; }
+const char* ncclGetErrorString(int) { return "the fake NCCL failed"; }
 
 int ncclGetUniqueId(UniqueId* id) {
-  std::strncpy(id->internal, std::getenv("STAND_IN_FILE"), sizeof id->internal - 1);
+  std::strncpy(id->internal, std::getenv("FAKE_NCCL_FILE"), sizeof id->internal - 1);
   return truncate(id->internal, 0) || truncate(id->internal, sizeof(Shared));
 }
 
-int ncclCommInitRank(Communicator** made, int size, UniqueId id, int rank) {
+int ncclCommInitRank(Communicator** created, int size, UniqueId id, int rank) {
   const int file = open(id.internal, O_RDWR);
   void* shared = mmap(nullptr, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  *made = new Communicator{rank, size, static_cast<Shared*>(shared)};
-  return shared == MAP_FAILED || cudaMallocHost(&(*made)->pinned, kBytes);
+  *created = new Communicator{rank, size, static_cast<Shared*>(shared)};
+  return shared == MAP_FAILED || cudaMallocHost(&(*created)->pinned, kBytes);
 }
 
 int ncclAllGather(const void* in, void* out, size_t count, int type, Communicator* c,

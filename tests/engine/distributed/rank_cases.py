@@ -1,4 +1,4 @@
-"""Requests for engines of several ranks, and what their tests share."""
+"""Prompts, settings and checks that the tests of tensor parallelism share."""
 
 import os
 import random

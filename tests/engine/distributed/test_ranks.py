@@ -64,7 +64,7 @@ def test_a_head_grammars_and_logprobs_give_what_one_rank_does_until_a_rank_dies(
 
 @pytest.mark.usefixtures("_no_rank_outlives_its_engine")
 def test_a_frozen_rank_ends_the_call_and_is_killed(tiny_llama, monkeypatch):
-    monkeypatch.setattr(leader, "_SILENT_BEATS", 3)
+    monkeypatch.setattr(leader, "_MAX_MISSED_HEARTBEATS", 3)
     llm = LLM(tiny_llama, tensor_parallel_size=2, tensor_library="torch", **SMALL)
     followers()[0].send_signal(signal.SIGSTOP)
     with pytest.raises(TandemError, match="rank 1 has been silent"):

@@ -1,4 +1,4 @@
-"""What one card can show of several ranks: NCCL with one rank, and all the rest without NCCL."""
+"""What one GPU can show of several ranks: NCCL with one rank, and all the rest without NCCL."""
 
 import multiprocessing
 import subprocess
@@ -22,7 +22,7 @@ from tests.kvtransfer import test_resharding
 from tests.kvtransfer.test_resharding import Actor
 from tests.ops.harness import Harness, normal
 
-pytestmark = pytest.mark.skipif(Backend.choose(None, None).device != "cuda", reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 
 SMALL = {"num_blocks": 64, "max_num_batched_tokens": 40, "max_num_seqs": 8}
 LAYOUT = replace(test_resharding.LAYOUT, dtype="bfloat16")
@@ -32,7 +32,7 @@ SIZES = [1, 2, 3, 6, 12]
 @pytest.mark.parametrize("deterministic", [False, True])
 def test_nccl_with_one_rank_replays_between_our_kernels(backend, deterministic):
     rig, rng = Harness(device := backend.open(1, deterministic)), np.random.default_rng(0)
-    abandon = device.join(device.create_rendezvous(1), 0, 1)
+    abort = device.join(device.create_rendezvous(1), 0, 1)
     gate_up, gated, matrix = rig.poisoned(5, 128), rig.poisoned(5, 64), rig.matrix(np.eye(64))
     part, logits = (rig.poisoned(5, 64, dtype="float32") for _ in range(2))
 
@@ -50,12 +50,12 @@ def test_nccl_with_one_rank_replays_between_our_kernels(backend, deterministic):
         replay()
         rig.assert_close(rig.get(logits), gate / (1 + np.exp(-gate)) * up)
     del replay
-    assert abandon() == 0
+    assert abort() == 0
 
 
 @pytest.fixture(scope="module")
-def stand_in(tmp_path_factory):
-    library = tmp_path_factory.mktemp("nccl") / "stand_in.so"
+def fake_nccl(tmp_path_factory):
+    library = tmp_path_factory.mktemp("nccl") / "fake_nccl.so"
     flags = ["-std=c++17", "-O2", "-shared", "-Xcompiler=-fPIC", "-o", library]
     cuda, source = find_cuda(), Path(__file__).with_name("fake_nccl.cu")
     subprocess.run([*cuda.nvcc.command, *flags, source, *cuda.link_flags], check=True)
@@ -63,15 +63,15 @@ def stand_in(tmp_path_factory):
 
 
 @pytest.fixture
-def _on_one_card(stand_in, monkeypatch):
-    (file := stand_in.with_name("shared")).unlink(missing_ok=True)
+def _on_one_gpu(fake_nccl, monkeypatch):
+    (file := fake_nccl.with_name("shared")).unlink(missing_ok=True)
     file.touch()
-    monkeypatch.setenv("TANDEM_NCCL", str(stand_in))
-    monkeypatch.setenv("STAND_IN_FILE", str(file))
+    monkeypatch.setenv("TANDEM_NCCL", str(fake_nccl))
+    monkeypatch.setenv("FAKE_NCCL_FILE", str(file))
     monkeypatch.setattr(local_followers, "_ordinals", lambda count: [0] * count)
 
 
-@pytest.mark.usefixtures("_on_one_card")
+@pytest.mark.usefixtures("_on_one_gpu")
 def test_four_ranks_agree_with_transformers(tmp_path):
     reference = save_random_model(
         tmp_path, "qwen2", intermediate_size=256, tie_word_embeddings=True
@@ -83,7 +83,7 @@ def test_four_ranks_agree_with_transformers(tmp_path):
         llm.generate(PROMPTS, GREEDY)
 
 
-@pytest.mark.usefixtures("_on_one_card")
+@pytest.mark.usefixtures("_on_one_gpu")
 def test_two_ranks_with_a_head_and_grammars_keep_one_answer(tmp_path):
     reference = save_predictable_model(tmp_path, noise=0.15, intermediate_size=256)
     drafts = {"speculative": "mtp", "adaptive_speculation": False}
@@ -96,7 +96,7 @@ def test_two_ranks_with_a_head_and_grammars_keep_one_answer(tmp_path):
     assert llm.generate(PROMPTS, MIXED) == alone
 
 
-@pytest.mark.usefixtures("_on_one_card")
+@pytest.mark.usefixtures("_on_one_gpu")
 @pytest.mark.parametrize(
     ("family", "overrides", "settings"),
     [
@@ -118,7 +118,7 @@ def test_two_ranks_with_experts_score_a_text_as_one_rank_does(
         assert result.outputs[0].token_logprobs == pytest.approx(expected, abs=TOLERANCE["cuda"])
 
 
-def test_too_few_cards_are_refused():
+def test_too_few_gpus_are_refused():
     with pytest.raises(TandemError, match="64 ranks need a GPU each"):
         local_followers.start_followers(64, "cuda")
 
@@ -129,18 +129,18 @@ def senders(device):
     return [Actor(device, LAYOUT, size, 9, CudaIpc) for size in SIZES]
 
 
-def offer(pipe):
+def serve_senders(pipe):
     actors = senders(Backend.choose(None, None).open(1))
     pipe.send([actor.endpoint for actor in actors])
     pipe.recv()
 
 
-def test_cuda_ipc_regroups_heads(backend):
+def test_cuda_ipc_reshards_heads(backend):
     from tandem.kvtransfer.transports.cuda_ipc import CudaIpc
 
     context, device = multiprocessing.get_context("spawn"), backend.open(1)
     near, far = context.Pipe()
-    (process := context.Process(target=offer, args=(far,), daemon=True)).start()
+    (process := context.Process(target=serve_senders, args=(far,), daemon=True)).start()
     far.close()
     twins = senders(device)  # they know what the other process's pools hold
     for twin, endpoint in zip(twins, near.recv(), strict=True):

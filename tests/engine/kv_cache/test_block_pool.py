@@ -1,3 +1,5 @@
+"""The block pool's accounting and prefix cache, under random sequences of calls."""
+
 import pytest
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule

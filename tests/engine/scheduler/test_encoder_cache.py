@@ -24,7 +24,7 @@ def request_with(*pictures, salt=None):
 def encoded(cache, *requests):
     for entry, request in enumerate(requests):
         length = len(request.tokens)
-        assert cache.provide(request, range(length), entry) == length
+        assert cache.add_chunk(request, range(length), entry) == length
     return [new.digest.decode() for new in cache.end_step().new]
 
 
@@ -55,32 +55,32 @@ def test_every_token_reads_its_own_row_however_tight_the_limits():
             first = replace(rng.choice(kinds), start=2)
             request = request_with(first, replace(rng.choice(kinds), start=first.end + 2))
             wanted = range(rng.randrange(first.end), len(request.tokens) - rng.randrange(4))
-            count = cache.provide(request, wanted, entry)
+            count = cache.add_chunk(request, wanted, entry)
             assert count or entry, "a step's first chunk always runs"
             chunks += [(request, wanted[:count])] * bool(count)
             if count < len(wanted):
                 cut_short += 1
                 break
-        sights = cache.end_step()
-        assert sum(2 * new.size.frames * new.tokens for new in sights.new) <= limits.patches
-        outputs = [(new.digest, i) for new in sights.new for i in range(new.tokens)]
-        held.update(zip(sights.targets, outputs, strict=True))
+        inputs = cache.end_step()
+        assert sum(2 * new.size.frames * new.tokens for new in inputs.new) <= limits.patches
+        outputs = [(new.digest, i) for new in inputs.new for i in range(new.tokens)]
+        held.update(zip(inputs.targets, outputs, strict=True))
         for entry, (request, chunk) in enumerate(chunks):
             right = {p.start + i: (p.digest, i) for p in request.pictures for i in range(p.tokens)}
-            sources = sights.marks[sights.firsts[entry] :, 0][: len(chunk)]
+            sources = inputs.marks[inputs.firsts[entry] :, 0][: len(chunk)]
             assert [held.get(source) for source in sources] == [*map(right.get, chunk)]
     assert cut_short > 50 and max(held) < limits.cache_tokens
 
 
-def test_a_blocks_name_changes_from_the_marker_before_a_picture_on():
-    def names(*pictures):
-        return [mark for mark, _ in prefix_hashes([0] * 17, 4, None, pictures)]
+def test_a_blocks_hash_changes_from_the_marker_before_a_picture_on():
+    def hashes(*pictures):
+        return [value for value, _ in prefix_hashes([0] * 17, 4, None, pictures)]
 
     def shared(one, other):
         return [a == b for a, b in zip(one, other, strict=True)]
 
-    cat = names(picture("cat", 8))
-    assert shared(cat, names(picture("cat", 8))) == [True] * 4
-    for other in (names(), names(picture("dog", 8)), names(picture("cat", 8, 1, 4))):
+    cat = hashes(picture("cat", 8))
+    assert shared(cat, hashes(picture("cat", 8))) == [True] * 4
+    for other in (hashes(), hashes(picture("dog", 8)), hashes(picture("cat", 8, 1, 4))):
         assert shared(cat, other) == [True, False, False, False]
-    assert shared(names(), names(picture("cat", 9))) == [True, True, False, False]
+    assert shared(hashes(), hashes(picture("cat", 9))) == [True, True, False, False]

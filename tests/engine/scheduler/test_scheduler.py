@@ -1,4 +1,4 @@
-"""The scheduler alone, against a pretend device that knows what every KV slot holds."""
+"""The scheduler alone, against a fake device that knows what every KV slot holds."""
 
 import random
 import zlib
@@ -12,7 +12,7 @@ from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.scheduler.output import ModelRunnerOutput, RowStatus
 from tandem.engine.scheduler.scheduler import Scheduler
 from tandem.engine.sequence import SequenceStatus
-from tests.cluster.simulation.fake_engine import Runner
+from tests.cluster.simulation.fake_engine import FakeRunner
 from tests.engine.block_ownership import check_blocks, check_idle
 
 END = 0
@@ -31,24 +31,24 @@ def expected_tokens(request):
     return tokens
 
 
-class PretendDevice(Runner):
-    """Fails at the first wrong slot, where the other only gives a wrong token."""
+class CheckingRunner(FakeRunner):
+    """Fails at the first wrong slot, where its base class only gives a wrong token."""
 
     def __init__(self, limits, rng):
         super().__init__(limits, rng)
         self.slots = {}
 
-    def run(self, plan):
-        self.apply(plan)
-        rows = [self.rows[row] for row, _ in plan.entries]
-        made = [self.advance(row, n) for row, (_, n) in zip(rows, plan.entries, strict=True)]
-        assert not any(made[plan.sampled :])
+    def run(self, step):
+        self.apply(step)
+        rows = [self.rows[row] for row, _ in step.entries]
+        generated = [self.advance(row, n) for row, (_, n) in zip(rows, step.entries, strict=True)]
+        assert not any(generated[step.sampled :])
         taken = [self.take_blocks(row) for row in rows]
-        reports = [[len(m), r.status, t, 0] for m, r, t in zip(made, rows, taken, strict=True)]
-        return ModelRunnerOutput(reports, made, [[0.0] * len(tokens) for tokens in made])
+        reports = [[len(m), r.status, t, 0] for m, r, t in zip(generated, rows, taken, strict=True)]
+        return ModelRunnerOutput(reports, generated, [[0.0] * len(tokens) for tokens in generated])
 
     def advance(self, row, count):
-        size, made = self.limits.block_size, []
+        size, generated = self.limits.block_size, []
         while count and row.status == RowStatus.RUNNING:
             for position in range(row.computed + 1):
                 slot, context = (row.blocks[position // size], position % size), position + 1
@@ -57,15 +57,15 @@ class PretendDevice(Runner):
                 assert self.slots[slot] == row.tokens[:context], "attended to foreign KV"
             row.computed, count = row.computed + 1, count - 1
             if row.computed == len(row.tokens):
-                made.append(next_token(row.tokens))
-                row.tokens.append(made[-1])
-                if made[-1] in row.request.end_tokens:
+                generated.append(next_token(row.tokens))
+                row.tokens.append(generated[-1])
+                if generated[-1] in row.request.end_tokens:
                     row.status = RowStatus.STOPPED
                 elif len(row.tokens) == row.request.max_length:
                     row.status = RowStatus.AT_LENGTH
                 elif self.rng.random() < 0.3:  # the next draft was wrong
                     break
-        return made
+        return generated
 
 
 def make_request(prompt, max_tokens, ignore_eos=True):
@@ -73,17 +73,12 @@ def make_request(prompt, max_tokens, ignore_eos=True):
     return RequestLimits(40, frozenset([END]), 1000, 1000).make_request(prompt, params)
 
 
-class Loop:
+class EngineLoop:
     def __init__(self, limits, blocks, ratio=1.0, depth=2, seed=0):
         self.scheduler = Scheduler(limits, blocks, ratio)
-        self.device = PretendDevice(limits, random.Random(seed))
-        self.depth, self.outputs, self.sequences, self.plans, self.admissions = (
-            depth,
-            [],
-            [],
-            [],
-            [],
-        )
+        self.device = CheckingRunner(limits, random.Random(seed))
+        self.depth = depth  # the most steps in flight
+        self.outputs, self.sequences, self.steps, self.admissions = [], [], [], []
 
     def add(self, request):
         self.sequences.append(self.scheduler.add(request))
@@ -93,13 +88,13 @@ class Loop:
         for sequence in self.scheduler.admit():
             self.admissions.append(sequence)
             self.scheduler.start(sequence)
-        if plan := self.scheduler.plan():
-            self.plans.append(plan)
-            self.outputs.append(self.device.run(plan))
+        if step := self.scheduler.schedule():
+            self.steps.append(step)
+            self.outputs.append(self.device.run(step))
         check_blocks(self.scheduler, self.sequences)
         busy = bool(self.outputs)
-        if busy and (not plan or len(self.outputs) == self.depth):
-            self.scheduler.complete(self.outputs.pop(0))
+        if busy and (not step or len(self.outputs) == self.depth):
+            self.scheduler.update_from_output(self.outputs.pop(0))
             check_blocks(self.scheduler, self.sequences)
         return busy
 
@@ -118,7 +113,7 @@ def random_history(seed):
         width=rng.choice([1, 1, 2, 4]),
     )
     blocks = limits.blocks_for(40) + rng.choice([0, 1, 5, 30])
-    loop = Loop(limits, blocks, rng.choice([0.5, 0.9, 1]), rng.choice([1, 2]), seed)
+    loop = EngineLoop(limits, blocks, rng.choice([0.5, 0.9, 1]), rng.choice([1, 2]), seed)
     stems, aborted = [rng.choices(range(40), k=20) for _ in range(2)], set()
     for _ in range(80):
         if rng.random() < 0.25:
@@ -146,12 +141,12 @@ def test_random_histories_finish_with_the_right_tokens_and_every_block_back(firs
 
 
 def test_a_long_prompt_runs_in_chunks_beside_decoding_rows():
-    loop = Loop(BatchLimits(4, 100, 10, 4), 50, depth=1)
+    loop = EngineLoop(BatchLimits(4, 100, 10, 4), 50, depth=1)
     loop.add(make_request([1, 2], 20))
     loop.step()
     loop.add(make_request([3] * 25, 1))
     loop.finish()
-    assert [[count for _, count in plan.entries] for plan in loop.plans[:5]] == [
+    assert [[count for _, count in step.entries] for step in loop.steps[:5]] == [
         [2],
         [1, 9],
         [1, 9],
@@ -161,7 +156,7 @@ def test_a_long_prompt_runs_in_chunks_beside_decoding_rows():
 
 
 def test_prompts_that_arrive_together_share_their_prefix():
-    loop = Loop(BatchLimits(8, 100, 32, 4), 200, depth=1)
+    loop = EngineLoop(BatchLimits(8, 100, 32, 4), 200, depth=1)
     for last in range(8):
         loop.add(make_request([5] * 32 + [last], 2))
     loop.finish()
@@ -169,7 +164,7 @@ def test_prompts_that_arrive_together_share_their_prefix():
 
 
 def test_the_victim_has_done_least_and_resumes_before_new_requests():
-    loop = Loop(BatchLimits(2, 100, 64, 4), 10)
+    loop = EngineLoop(BatchLimits(2, 100, 64, 4), 10)
     short, long, late = (loop.add(make_request([n] * n, 20)) for n in (3, 14, 4))
     loop.finish()
     assert loop.admissions[:4] == [short, long, short, late]
@@ -177,7 +172,7 @@ def test_the_victim_has_done_least_and_resumes_before_new_requests():
 
 
 def test_the_ratio_keeps_room_for_running_requests_but_admits_a_lone_large_one():
-    loop = Loop(BatchLimits(4, 100, 100, 4), 10, ratio=0.5)
+    loop = EngineLoop(BatchLimits(4, 100, 100, 4), 10, ratio=0.5)
     large, small = loop.add(make_request([1] * 30, 3)), loop.add(make_request([2], 3))
     loop.step()
     assert (large.status, small.status) == (SequenceStatus.RUNNING, SequenceStatus.WAITING)
@@ -185,7 +180,7 @@ def test_the_ratio_keeps_room_for_running_requests_but_admits_a_lone_large_one()
 
 
 def test_a_paused_row_waits_without_spinning_for_blocks_that_a_hand_off_holds():
-    loop = Loop(BatchLimits(2, 100, 100, 4), 4)
+    loop = EngineLoop(BatchLimits(2, 100, 100, 4), 4)
     reserved = loop.add(make_request([1] * 10, 2))
     assert list(loop.scheduler.admit()) == [reserved]
     growing = loop.add(make_request([2], 12))

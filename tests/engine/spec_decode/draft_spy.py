@@ -1,4 +1,4 @@
-"""Sees what an MTP head makes of each context."""
+"""Lets a test watch the logits of each draft of an MTP head."""
 
 import numpy as np
 
@@ -7,8 +7,8 @@ from tandem.ops.kernels import Kernels
 from tests.ops.harness import Harness
 
 
-def watch_drafts(monkeypatch, device, see):
-    """Calls `see(context, drafts, logits)` for each draft. A context ends in so many drafts."""
+def watch_drafts(monkeypatch, device, on_draft):
+    """Calls `on_draft(context, n, logits)` for each draft. The context ends in n drafts."""
     draft, launch, get = Kernels.draft, ModelRunner.launch, Harness(device).get
 
     def watched(kernels, target, own, logits, scores, count, vocabulary):
@@ -18,11 +18,11 @@ def watch_drafts(monkeypatch, device, see):
         tokens, values = get(own.batch.tokens), get(logits)
         for row in np.flatnonzero(get(own.batch.length) > lengths):
             context = tuple(tokens[row, : lengths[row]].tolist())
-            see(context, int(lengths[row] - known[row]), values[rows.index(row)])
+            on_draft(context, int(lengths[row] - known[row]), values[rows.index(row)])
 
-    def eagerly(runner, pool, plan):  # a graph would go past the spy
+    def launch_eagerly(runner, pool, step):  # a graph would go past the spy
         runner._graphs.clear()
-        return launch(runner, pool, plan)
+        return launch(runner, pool, step)
 
-    monkeypatch.setattr(ModelRunner, "launch", eagerly)
+    monkeypatch.setattr(ModelRunner, "launch", launch_eagerly)
     monkeypatch.setattr(Kernels, "draft", watched)

@@ -1,4 +1,4 @@
-"""The policy against a made-up proposer and device."""
+"""The draft length policy, against a simulated proposer and device."""
 
 import numpy as np
 import pytest
@@ -16,7 +16,7 @@ def lengths(policy, rows, chance, steps=2000):
 
 
 def on_a_gpu():
-    return DraftLength(most=4, draft_cost=0.1, ridge_tokens=250)
+    return DraftLength(max_drafts=4, draft_cost=0.1, ridge_tokens=250)
 
 
 def test_better_drafts_get_more_room():

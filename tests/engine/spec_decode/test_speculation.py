@@ -1,4 +1,4 @@
-"""Promise 1 with proposers, on the CPU: drafts change how many steps it takes, and nothing else."""
+"""Speculative decoding on the CPU: drafts change the number of steps, and nothing else."""
 
 import random
 from collections import Counter
@@ -20,27 +20,27 @@ SMALL = {"device": "cpu", "num_blocks": 400, "max_model_len": 64}
 
 
 @pytest.fixture(scope="module")
-def blurred(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("blurred")
+def noisy(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("noisy")
     return folder, save_predictable_model(folder, noise=0.15)
 
 
 @pytest.fixture(scope="module")
-def answers(blurred):
-    return plain_answers(blurred[0])
+def answers(noisy):
+    return plain_answers(noisy[0])
 
 
 @pytest.mark.parametrize("proposer", ["mtp", "ngram"])
 def test_no_history_changes_a_bit_of_the_answers_or_of_the_heads_logits(
-    blurred, answers, monkeypatch, proposer
+    noisy, answers, monkeypatch, proposer
 ):
-    folder, totals, logits_of = blurred[0], Counter(), {}
+    folder, totals, logits_of = noisy[0], Counter(), {}
 
-    def see(context, drafts, logits):
+    def on_draft(context, drafts, logits):
         totals["drafted before"] += (context, drafts) in logits_of
         assert (logits_of.setdefault((context, drafts), logits) == logits).all()
 
-    watch_drafts(monkeypatch, make_engine(folder, num_blocks=1).pool.device, see)
+    watch_drafts(monkeypatch, make_engine(folder, num_blocks=1).pool.device, on_draft)
     for seed in range(40):
         settings = {"num_speculative_tokens": 1 + seed % 4, "adaptive_speculation": seed % 3 == 0}
         scheduler = random_history(folder, answers, seed, speculative=proposer, **settings)
@@ -51,12 +51,12 @@ def test_no_history_changes_a_bit_of_the_answers_or_of_the_heads_logits(
     assert min(totals.values()) >= 10, f"the histories missed a path: {totals}"
 
 
-def test_acceptance_is_the_same_split_colocated_and_from_the_cache(blurred):
+def test_acceptance_is_the_same_split_colocated_and_from_the_cache(noisy):
     prompt = random.Random(1).choices(range(VOCAB), k=50)
     params = SamplingParams(seed=0, max_tokens=40, ignore_eos=True)
 
     def accepted(remote, warm):
-        cluster = Cluster(*(make_engine(blurred[0], num_blocks=20, **MTP) for _ in range(2)))
+        cluster = Cluster(*(make_engine(noisy[0], num_blocks=20, **MTP) for _ in range(2)))
         for some in [params.model_copy(update={"max_tokens": 1})] * warm + [params]:
             cluster.submit(LIMITS.make_request(prompt, some), remote)
             cluster.settle()
@@ -85,10 +85,10 @@ def test_stops_and_limits_inside_drafts(tmp_path, noise, share):
     stops += [{"stop_token_sequences": [free[i : i + 3]]} for i in range(6)]
     stops += [{"stop_token_ids": [free[2]], "min_tokens": 4}]
     cases = [
-        ([4, 5], SamplingParams(max_tokens=most, **base, **stop))
-        for most in range(1, 13)
+        ([4, 5], SamplingParams(max_tokens=limit, **base, **stop))
+        for limit in range(1, 13)
         for stop in stops
-        if stop.get("min_tokens", 0) <= most
+        if stop.get("min_tokens", 0) <= limit
     ]
     cases += [([4] * length, SamplingParams(max_tokens=None, **base)) for length in range(55, 64)]
 
@@ -108,8 +108,8 @@ def test_stops_and_limits_inside_drafts(tmp_path, noise, share):
 def test_a_stop_string_inside_accepted_drafts():
     prompt, settings = "one two three four five six. " * 3 + "one", {"device": "cpu"}
     params = [
-        SamplingParams(temperature=0, max_tokens=most, stop=stop)
-        for most in range(1, 13)
+        SamplingParams(temperature=0, max_tokens=limit, stop=stop)
+        for limit in range(1, 13)
         for stop in ("ree", "four fi", ".", "never")
     ]
     drafting = LLM(SMOLLM, speculative="ngram", adaptive_speculation=False, **settings)
@@ -119,9 +119,9 @@ def test_a_stop_string_inside_accepted_drafts():
     assert drafting.draft_counts().accepted_by_position[3] > 0
 
 
-def test_sampled_output_follows_the_targets_distribution(blurred):
+def test_sampled_output_follows_the_targets_distribution(noisy):
     """The first three tokens jointly, of which the last two may be drafts, against transformers."""
-    (folder, reference), prompt, draws, top_k = blurred, (4, 5), 6000, 3
+    (folder, reference), prompt, draws, top_k = noisy, (4, 5), 6000, 3
     chances = {(): 1.0}
     for _ in range(3):
         with torch.no_grad():

@@ -1,0 +1,25 @@
+"""The rules for when a running request must give up its blocks, and which one."""
+
+from collections.abc import Collection, Iterable
+
+from tandem.engine.kv_cache.block_pool import BlockPool
+from tandem.engine.scheduler.output import SchedulerOutput
+from tandem.engine.sequence import Sequence
+
+
+def is_out_of_blocks(
+    pool: BlockPool, leaving: Collection[Sequence], in_flight: Iterable[SchedulerOutput]
+) -> bool:
+    """Whether a paused row would wait in vain: no block is available, about to be freed by a
+    sequence that has stopped, or on its way to the device."""
+    return pool.available == 0 and not leaving and not any(step.refill for step in in_flight)
+
+
+def choose_victim(running: Collection[Sequence], solo: Sequence | None) -> Sequence | None:
+    """The sequence with the least work done, so that the oldest request always finishes.
+
+    A lone sequence is never preempted. The other blocks are then reserved for hand-offs, which end.
+    """
+    if len(running) == 1:
+        return None
+    return min(running, key=lambda sequence: (sequence is solo, sequence.computed))
