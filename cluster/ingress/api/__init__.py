@@ -1,1 +1,1 @@
-"""The HTTP interface."""
+"""The HTTP API. `routes.Api` builds the app, and each *_routes.py has one group of routes."""

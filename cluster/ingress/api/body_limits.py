@@ -1,4 +1,4 @@
-"""From the bytes of a request to a JSON object, within limits that keep the event loop free."""
+"""Reads and parses a request's body, within limits that keep the event loop responsive."""
 
 from typing import Any
 
@@ -6,28 +6,29 @@ from fastapi import HTTPException, Request
 from pydantic_core import from_json
 
 from tandem.core.errors import RequestError
-from tandem.media.attachment import Reserve
+from tandem.media.attachment import ReserveMemory
 
 MAX_BODY_BYTES = 16 << 20
-MAX_MEDIA_BODY_BYTES = 104 << 20  # that, and the most files that a request may have, in base64
-# The parser holds the GIL, for a time that grows with these. It has its own limit on nesting.
-_MOST_MARKS = {"commas": (b",", 2_000_000), "opening brackets": (b"[{", 500_000)}
+MAX_MEDIA_BODY_BYTES = 104 << 20  # the above, plus MAX_FILE_BYTES in base64
+# The JSON parser holds the GIL, for a time that grows with the number of these characters. It has
+# its own limit on nesting.
+_MAX_PUNCTUATION = {"commas": (b",", 2_000_000), "opening brackets": (b"[{", 500_000)}
 
 
-async def read_body(request: Request, reserve: Reserve | None = None) -> bytes:
-    """A body that may have media gets more room, and asks `reserve` for that part as it comes."""
-    most = MAX_MEDIA_BODY_BYTES if reserve else MAX_BODY_BYTES
+async def read_body(request: Request, reserve: ReserveMemory | None = None) -> bytes:
+    """With `reserve` the body may have media, and a higher limit; the excess is reserved."""
+    limit = MAX_MEDIA_BODY_BYTES if reserve else MAX_BODY_BYTES
     declared, data = request.headers.get("content-length", ""), bytearray()
-    if not (declared.isdecimal() and int(declared) > most):
+    if not (declared.isdecimal() and int(declared) > limit):
         async for piece in request.stream():
             data += piece
-            if len(data) > most:
+            if len(data) > limit:
                 break
             if reserve and len(data) > MAX_BODY_BYTES:
                 reserve(min(len(piece), len(data) - MAX_BODY_BYTES))
         else:
             return bytes(data)
-    raise HTTPException(413, f"the body is larger than {most >> 20} MiB")
+    raise HTTPException(413, f"the body is larger than {limit >> 20} MiB")
 
 
 def check_text_size(size: int) -> None:
@@ -37,11 +38,13 @@ def check_text_size(size: int) -> None:
         )
 
 
-def json_object(data: bytes) -> dict[str, Any]:
-    """Null means the same as absent."""
-    for name, (marks, most) in _MOST_MARKS.items():
-        if len(data) > most and sum(map(data.count, marks)) > most:
-            raise HTTPException(413, f"the body has more than {most:,} {name}; send less at a time")
+def parse_json_object(data: bytes) -> dict[str, Any]:
+    """Drops null fields, since null means the same as absent."""
+    for name, (characters, limit) in _MAX_PUNCTUATION.items():
+        if len(data) > limit and sum(map(data.count, characters)) > limit:
+            raise HTTPException(
+                413, f"the body has more than {limit:,} {name}; send less at a time"
+            )
     try:
         fields = from_json(data.removeprefix(b"\xef\xbb\xbf"), allow_inf_nan=False)
     except ValueError as error:

@@ -13,8 +13,8 @@ from tandem.core.sampling_params import SamplingParams
 _REFERENCE = "#/components/schemas/{model}"
 
 
-def describe(app: FastAPI, bodies: dict[str, type[Body]]) -> None:
-    """Call it once the routes are in place."""
+def complete_openapi_schema(app: FastAPI, bodies: dict[str, type[Body]]) -> None:
+    """Adds bodies, security and errors to the app's document. Call it after the last route."""
     document = app.openapi()
     models: list[type[BaseModel]] = [SamplingParams, *bodies.values()]
     _, found = models_json_schema([(m, "validation") for m in models], ref_template=_REFERENCE)
@@ -22,9 +22,11 @@ def describe(app: FastAPI, bodies: dict[str, type[Body]]) -> None:
     sampling = schemas.pop("SamplingParams")["properties"]
     for path, body in bodies.items():
         if issubclass(body, GenerationBody):
-            own = schemas[body.__name__]["properties"]
+            properties = schemas[body.__name__]["properties"]
             for name in SAMPLING_FIELDS:  # their defaults depend on the model and the route
-                own.setdefault(name, {k: v for k, v in sampling[name].items() if k != "default"})
+                properties.setdefault(
+                    name, {k: v for k, v in sampling[name].items() if k != "default"}
+                )
         content = {"application/json": {"schema": {"$ref": _REFERENCE.format(model=body.__name__)}}}
         document["paths"][path]["post"]["requestBody"] = {"required": True, "content": content}
     components = document.setdefault("components", {})

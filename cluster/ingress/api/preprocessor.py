@@ -1,12 +1,14 @@
-"""The work on a request's text, which runs in threads: checking, templating and tokenizing."""
+"""The CPU work on a request: validation, templating and tokenizing. It runs in threads."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from tandem.cluster.ingress.api.body_limits import check_text_size, json_object
+from tandem.cluster.ingress.api.body_limits import check_text_size, parse_json_object
+from tandem.cluster.ingress.api.json_encoding import Json
 from tandem.cluster.ingress.api.openai.choices import ChatChoice, Choice, CompletionChoice
-from tandem.cluster.ingress.api.openai.logprobs import Json, Speller
+from tandem.cluster.ingress.api.openai.errors import UnknownModelError
+from tandem.cluster.ingress.api.openai.logprobs import TokenFormatter
 from tandem.cluster.ingress.api.openai.protocol import (
     Body,
     ChatBody,
@@ -15,7 +17,7 @@ from tandem.cluster.ingress.api.openai.protocol import (
     GenerationBody,
     TokenizeBody,
 )
-from tandem.cluster.ingress.api.openai.response_builder import Reply
+from tandem.cluster.ingress.api.openai.response_builder import ResponseBuilder
 from tandem.cluster.ingress.generation import Generation
 from tandem.core.block_hashes import prefix_hashes
 from tandem.core.config import ServeConfig
@@ -30,92 +32,92 @@ from tandem.text.output_processor import OutputProcessor
 from tandem.text.renderer import Renderer
 from tandem.text.tool_calls.parser import ToolParser
 
-Kind = TypeVar("Kind", bound=Body, covariant=True)
+BodyT = TypeVar("BodyT", bound=Body, covariant=True)
 
 MAX_PROMPT_LOGPROBS = 2_000_000
-_MOST_CONTEXTS = 8  # times max_model_len, in tokens to detokenize
-
-
-class UnknownModel(RequestError):
-    pass
+_MAX_DETOKENIZE_CONTEXTS = 8  # the limit of /detokenize, in multiples of max_model_len
 
 
 @dataclass(frozen=True)
-class Order(Generic[Kind]):
-    """A valid body, whose attachments are still to be fetched."""
+class ParsedBody(Generic[BodyT]):
+    """A validated body, with its raw JSON fields and the attachments that are still to fetch."""
 
-    body: Kind
+    body: BodyT
     fields: Json
     attachments: list[Attachment]
 
 
-class Desk:
+class Preprocessor:
+    """Turns request bodies into generations. Its methods block; see AsyncPreprocessor."""
+
     def __init__(self, config: ServeConfig, renderer: Renderer) -> None:
         self.model_name = config.served_model_name or config.model
         self.input_processor = InputProcessor(renderer, config.tool_call_parser, config)
         self._block_size = config.block_size
-        self._media_bytes = config.max_media_memory << 20
+        self._max_media_bytes = config.max_media_memory << 20
         self._renderer = renderer
 
-    def order(self, kind: type[Kind], data: bytes) -> Order[Kind]:
-        body = kind.parse(fields := json_object(data))
+    def parse(self, body_type: type[BodyT], data: bytes) -> ParsedBody[BodyT]:
+        body = body_type.parse(fields := parse_json_object(data))
         if body.model and body.model != self.model_name:
-            raise UnknownModel(
+            raise UnknownModelError(
                 "model",
                 f"model {short_repr(body.model)} is not served here; {self.model_name!r} is",
             )
         if not isinstance(body, ChatBody | TokenizeBody):
-            return Order(body, fields, [])
+            return ParsedBody(body, fields, [])
         found = attachments(body.messages or ())
         check_text_size(len(data) - sum(len(str(attachment.source)) for attachment in found))
         self.input_processor.media.check(found, body.mm_processor_kwargs)
-        return Order(body, fields, found)
+        return ParsedBody(body, fields, found)
 
-    def reply(
+    def prepare_response(
         self,
-        order: Order[GenerationBody],
+        parsed: ParsedBody[GenerationBody],
         media_context: MediaContext,
-        name: str,
+        request_id: str,
         limits: RequestLimits,
-    ) -> tuple[Reply, str]:
-        """Also returns the field that is to blame for a bad grammar."""
-        body = order.body
-        params, field = body.sampling(order.fields)
-        name = body.request_id or name
+    ) -> tuple[ResponseBuilder, str]:
+        """Builds the choices, not yet started. Also returns the field to blame for a grammar."""
+        body = parsed.body
+        params, field = body.sampling_params(parsed.fields)
+        request_id = body.request_id or request_id
         if isinstance(body, ChatBody):
-            choices = self._chat(body, params, name, limits, media_context)
+            choices = self._chat_choices(body, params, request_id, limits, media_context)
         else:
             assert isinstance(body, CompletionBody)
-            choices = self._completions(body, params, name, limits)
-        return Reply(name, self.model_name, body, list(choices)), field
+            choices = self._completion_choices(body, params, request_id, limits)
+        return ResponseBuilder(request_id, self.model_name, body, list(choices)), field
 
     def tokenize(
-        self, order: Order[TokenizeBody], media_context: MediaContext, limits: RequestLimits
+        self, parsed: ParsedBody[TokenizeBody], media_context: MediaContext, limits: RequestLimits
     ) -> Json:
-        body, renderer = order.body, self._renderer
+        body, renderer = parsed.body, self._renderer
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("prompt", "either prompt or messages is required")
         if body.messages and body.add_special_tokens:
             field = "add_special_tokens"
             raise RequestError(field, f"{field} is for a prompt; a chat template adds its own")
         if body.messages:
-            options = self._with_effort(body).with_variables(enable_thinking=body.thinks)
+            options = self._chat_options(body).with_template_kwargs(
+                enable_thinking=body.thinking_enabled
+            )
             tokens = self.input_processor.chat_prompt(body.messages, options, media_context).tokens
         else:
             tokens = list(renderer.encode(body.prompt or "", body.add_special_tokens is not False))
-        speller = Speller(renderer.token_bytes)
-        names = list(map(speller.name, tokens)) if body.return_token_strs else None
+        formatter = TokenFormatter(renderer.token_bytes)
+        names = list(map(formatter.token_string, tokens)) if body.return_token_strs else None
         sizes = {"count": len(tokens), "max_model_len": limits.max_length}
         return sizes | {"tokens": tokens, "token_strs": names}
 
-    def detokenize(self, order: Order[DetokenizeBody], limits: RequestLimits) -> Json:
-        tokens = order.body.tokens
-        if len(tokens) > (most := _MOST_CONTEXTS * limits.max_model_len):
-            raise RequestError("tokens", f"tokens has {len(tokens):,} ids; the limit is {most:,}")
+    def detokenize(self, parsed: ParsedBody[DetokenizeBody], limits: RequestLimits) -> Json:
+        tokens = parsed.body.tokens
+        if len(tokens) > (limit := _MAX_DETOKENIZE_CONTEXTS * limits.max_model_len):
+            raise RequestError("tokens", f"tokens has {len(tokens):,} ids; the limit is {limit:,}")
         limits.check_ids("tokens", tokens)
-        return {"prompt": self._renderer.tokenizer_for("tokens").decode(tokens)}
+        return {"prompt": self._renderer.require_tokenizer("tokens").decode(tokens)}
 
-    def _with_effort(self, body: ChatBody | TokenizeBody) -> ChatOptions:
+    def _chat_options(self, body: ChatBody | TokenizeBody) -> ChatOptions:
         if body.reasoning_effort in (None, "none"):
             return body
         if not self._renderer.template_reads("reasoning_effort"):
@@ -124,89 +126,92 @@ class Desk:
                 "reasoning_effort can only be 'none', since the chat template does not read it; "
                 "use reasoning_max_tokens",
             )
-        return body.with_variables(reasoning_effort=body.reasoning_effort)
+        return body.with_template_kwargs(reasoning_effort=body.reasoning_effort)
 
-    def _chat(
+    def _chat_choices(
         self,
         body: ChatBody,
         params: SamplingParams,
-        name: str,
+        request_id: str,
         limits: RequestLimits,
         media_context: MediaContext,
     ) -> Iterator[Choice]:
         request = self.input_processor.chat(
-            body.messages, self._with_effort(body), params, limits, media_context
+            body.messages, self._chat_options(body), params, limits, media_context
         )
-        self._reserve_copies(request, body.n, media_context)
-        form, names = (
-            self.input_processor.tool_format,
-            {tool.function.name for tool in body.offered},
-        )
-        if not (names or (form and form.wrapper and not request.grammar)):
-            form = None
-        shown, speller = self.input_processor.markers if form else frozenset(), self._speller(body)
-        for index, generation in enumerate(self._generations(request, name, body.n, shown)):
-            parser = ToolParser(form, names, body.parallel_tool_calls) if form else None
-            yield ChatChoice(index, generation, speller, body, parser)
+        self._reserve_pixel_copies(request, body.n, media_context)
+        tool_format = self.input_processor.tool_format
+        names = {tool.function.name for tool in body.active_tools}
+        if not (names or (tool_format and tool_format.wrapper and not request.grammar)):
+            tool_format = None
+        markers = self.input_processor.markers if tool_format else frozenset()
+        formatter = self._token_formatter(body)
+        for index, generation in enumerate(
+            self._make_generations(request, request_id, body.n, markers)
+        ):
+            parser = (
+                ToolParser(tool_format, names, body.parallel_tool_calls) if tool_format else None
+            )
+            yield ChatChoice(index, generation, formatter, body, parser)
 
-    def _reserve_copies(self, request: Request, choices: int, media_context: MediaContext) -> None:
-        """Each choice takes its own copy of the pixels to an actor."""
+    def _reserve_pixel_copies(
+        self, request: Request, choices: int, media_context: MediaContext
+    ) -> None:
+        """Each choice sends its own copy of the pixels to an actor."""
         size = sum(len(picture.pixels) for picture in request.pictures)
-        if choices > 1 and choices * size > self._media_bytes:
+        if choices > 1 and choices * size > self._max_media_bytes:
             raise RequestError(
                 "n",
                 f"n is {choices}, and so many copies of the pixels take {choices * size >> 20:,} "
-                f"MiB, but --max-media-memory is {self._media_bytes >> 20:,}; lower n",
+                f"MiB, but --max-media-memory is {self._max_media_bytes >> 20:,}; lower n",
             )
         media_context.reserve((choices - 1) * size)
 
-    def _completions(
-        self, body: CompletionBody, params: SamplingParams, name: str, limits: RequestLimits
+    def _completion_choices(
+        self, body: CompletionBody, params: SamplingParams, request_id: str, limits: RequestLimits
     ) -> Iterator[Choice]:
-        tokenizer, speller = self._renderer.tokenizer, self._speller(body)
+        tokenizer, formatter = self._renderer.tokenizer, self._token_formatter(body)
         prompts = (self._renderer.encode(prompt, body.add_special_tokens) for prompt in body.prompt)
-        requests, scores = self.input_processor.completions(prompts, params, limits), 0
-        for place, (prompt, request) in enumerate(zip(body.prompt, requests, strict=True)):
+        requests, num_logprobs = self.input_processor.completions(prompts, params, limits), 0
+        for prompt_index, (prompt, request) in enumerate(zip(body.prompt, requests, strict=True)):
             tokens = request.tokens
             if params.prompt_logprobs is not None:
-                scores += body.n * len(tokens) * (1 + params.prompt_logprobs)
-            if scores > MAX_PROMPT_LOGPROBS:
+                num_logprobs += body.n * len(tokens) * (1 + params.prompt_logprobs)
+            if num_logprobs > MAX_PROMPT_LOGPROBS:
                 raise RequestError(
                     "logprobs",
                     f"logprobs with echo would give more than {MAX_PROMPT_LOGPROBS:,} values; "
                     "lower it or n, or send fewer prompts",
                 )
-            generations, echo = self._generations(request, name, body.n), None
+            generations, echo = self._make_generations(request, request_id, body.n), None
             if body.echo and isinstance(prompt, str):
                 echo = (prompt, generations[0])
             elif body.echo:
                 echo = (tokenizer.decode(tokens) if tokenizer else "", generations[0])
-            for index, generation in enumerate(generations, place * body.n):
-                yield CompletionChoice(index, generation, speller, body, echo)
+            for index, generation in enumerate(generations, prompt_index * body.n):
+                yield CompletionChoice(index, generation, formatter, body, echo)
 
-    def _generations(
-        self, request: Request, name: str, count: int, markers: frozenset[int] | None = None
+    def _make_generations(
+        self, request: Request, request_id: str, count: int, markers: frozenset[int] | None = None
     ) -> list[Generation]:
         """Choice i has the seed plus i. Only the first scores the prompt."""
         salt = request.params.cache_salt
-        marks = prefix_hashes(request.tokens, self._block_size, salt, request.pictures)
-        requests = [replace(request, name=name)]
+        hashes = prefix_hashes(request.tokens, self._block_size, salt, request.pictures)
+        requests = [replace(request, name=request_id)]
         for index in range(1, count):
             params = request.params.model_copy(update={"prompt_logprobs": None})
             requests.append(
                 replace(requests[0], seed=(request.seed + index) % 2**64, params=params)
             )
         tokenizer = self._renderer.tokenizer
-        return [
-            Generation(own, OutputProcessor(own, tokenizer, markers), marks * (not _scores(own)))
-            for own in requests
-        ]
+        generations = []
+        for choice_request in requests:
+            # Prompt logprobs need the whole prompt run, so a cached prefix must not steer routing.
+            routing_hashes = hashes if choice_request.params.prompt_logprobs is None else []
+            output = OutputProcessor(choice_request, tokenizer, markers)
+            generations.append(Generation(choice_request, output, routing_hashes))
+        return generations
 
-    def _speller(self, body: GenerationBody) -> Speller:
+    def _token_formatter(self, body: GenerationBody) -> TokenFormatter:
         has_text = self._renderer.tokenizer and not body.return_tokens_as_token_ids
-        return Speller(self._renderer.token_bytes if has_text else None)
-
-
-def _scores(request: Request) -> bool:
-    """Such a request runs its whole prompt, so a cached prefix is no reason to choose an actor."""
-    return request.params.prompt_logprobs is not None
+        return TokenFormatter(self._renderer.token_bytes if has_text else None)

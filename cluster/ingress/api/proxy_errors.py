@@ -5,10 +5,11 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tandem.cluster.common.errors import Unavailable
-from tandem.cluster.ingress.api.openai.response_builder import encode, error_body
+from tandem.cluster.ingress.api.json_encoding import encode_json
+from tandem.cluster.ingress.api.openai.errors import error_body
 
 _MESSAGE = "no ingress replica answered; try again, and see Serve's logs if this lasts"
-_BODY = encode(error_body(Unavailable.status, _MESSAGE, code="no_ingress"))
+_BODY = encode_json(error_body(Unavailable.status, _MESSAGE, code="no_ingress"))
 _HEADERS = {
     "Content-Type": "application/json",
     "Content-Length": str(len(_BODY)),

@@ -1,16 +1,16 @@
-"""The routes with which a training loop takes the GPUs, and gives them back with new weights."""
+"""Sleep and wake-up routes, with which a training loop borrows the GPUs and swaps weights."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from fastapi import FastAPI, Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
-from ray.exceptions import RayActorError
 
+from tandem.cluster.common.clients import ControllerClient
 from tandem.cluster.common.errors import Unavailable
-from tandem.cluster.common.messages import SleepState
+from tandem.cluster.common.messages import SleepOutcome, SleepState
 from tandem.cluster.ingress.api.auth import require_admin
-from tandem.cluster.ingress.api.body_limits import json_object, read_body
-from tandem.cluster.ingress.api.openai.logprobs import Json
+from tandem.cluster.ingress.api.body_limits import parse_json_object, read_body
+from tandem.cluster.ingress.api.json_encoding import Json
 from tandem.cluster.ingress.cluster_client import ClusterClient
 from tandem.core.config import ServeConfig
 from tandem.core.errors import RequestError, first_validation_error, short_repr
@@ -46,38 +46,41 @@ class WakeUpBody(_Strict):
     )
 
 
-Kind = TypeVar("Kind", bound=_Strict)
+ModelT = TypeVar("ModelT", bound=_Strict)
 
 
 class SleepRoutes:
-    def __init__(self, config: ServeConfig, cluster_client: ClusterClient, controller: Any) -> None:
+    def __init__(
+        self, config: ServeConfig, cluster_client: ClusterClient, controller: ControllerClient
+    ) -> None:
         self._config = config
         self._cluster_client = cluster_client
         self._controller = controller
 
     def add_to(self, app: FastAPI) -> None:
         body = {"content": {"application/json": {"schema": WakeUpBody.model_json_schema()}}}
-        waking = _parameters(WakeUpQuery) | {"requestBody": body}
-        app.post("/sleep", openapi_extra=_parameters(SleepQuery))(self.sleep)
-        app.post("/wake_up", openapi_extra=waking)(self.wake_up)
+        wake_up_extra = _openapi_parameters(WakeUpQuery) | {"requestBody": body}
+        app.post("/sleep", openapi_extra=_openapi_parameters(SleepQuery))(self.sleep)
+        app.post("/wake_up", openapi_extra=wake_up_extra)(self.wake_up)
         app.get("/is_sleeping")(self.is_sleeping)
 
     async def sleep(self, request: Request) -> Json:
         """Frees weights and KV. Requests get 503 until /wake_up. Administrative."""
         require_admin(self._config, request)
         query = _parse(SleepQuery, dict(request.query_params))
-        if name := next(iter(await _body(request)), None):
+        if name := next(iter(await _read_optional_body(request)), None):
             raise RequestError(name, f"/sleep takes only query parameters; got {short_repr(name)}")
-        return await _answer(self._controller.sleep.remote(query.timeout * (query.mode == "wait")))
+        seconds = query.timeout * (query.mode == "wait")
+        return _describe_outcome(await self._controller.sleep(seconds))
 
     async def wake_up(self, request: Request) -> Json:
         """Loads the weights again, or new ones, and returns once they serve. Administrative."""
         require_admin(self._config, request)
         query = _parse(WakeUpQuery, dict(request.query_params))
-        path = _parse(WakeUpBody, await _body(request)).model_path
+        path = _parse(WakeUpBody, await _read_optional_body(request)).model_path
         if path and not path.isprintable():
             raise RequestError("model_path", f"model_path is not printable; got {short_repr(path)}")
-        return await _answer(self._controller.wake_up.remote(path, query.timeout))
+        return _describe_outcome(await self._controller.wake_up(path, query.timeout))
 
     async def is_sleeping(self) -> Json:
         """True from the start of /sleep to the end of /wake_up."""
@@ -86,31 +89,28 @@ class SleepRoutes:
         return {"is_sleeping": self._cluster_client.sleep_state.name != "awake"}
 
 
-async def _body(request: Request) -> Json:
+async def _read_optional_body(request: Request) -> Json:
     data = await read_body(request)
-    return json_object(data) if data.strip() else {}
+    return parse_json_object(data) if data.strip() else {}
 
 
-def _parse(kind: type[Kind], fields: Json) -> Kind:
+def _parse(model: type[ModelT], fields: Json) -> ModelT:
     try:
-        return kind.model_validate(fields)
+        return model.model_validate(fields)
     except ValidationError as error:
-        field, fault = first_validation_error(error)
-        if field not in kind.model_fields:
-            fault += f" here; these are: {', '.join(kind.model_fields)}"
-        raise RequestError(field, f"{field} {fault}") from None
+        field, reason = first_validation_error(error)
+        if field not in model.model_fields:
+            reason += f" here; these are: {', '.join(model.model_fields)}"
+        raise RequestError(field, f"{field} {reason}") from None
 
 
-def _parameters(kind: type[_Strict]) -> Json:
-    schemas = kind.model_json_schema()["properties"]
+def _openapi_parameters(model: type[_Strict]) -> Json:
+    schemas = model.model_json_schema()["properties"]
     return {"parameters": [{"name": n, "in": "query", "schema": s} for n, s in schemas.items()]}
 
 
-async def _answer(call: Any) -> Json:
-    try:
-        outcome = await call
-    except RayActorError:
-        raise Unavailable("the controller was lost during the call; call again") from None
+def _describe_outcome(outcome: SleepOutcome) -> Json:
+    """The controller returns its errors as values. Raised here, they get their own status."""
     if not isinstance(outcome, SleepState):
         raise outcome
     return {"is_sleeping": outcome.name != "awake", "weight_version": outcome.version}

@@ -1,25 +1,26 @@
-"""One choice of a reply: turns a generation's deltas into OpenAI's objects."""
+"""One choice of a response: turns a generation's deltas into OpenAI's objects."""
 
 import secrets
 from abc import ABC, abstractmethod
 from itertools import repeat
 
-from tandem.cluster.ingress.api.openai.logprobs import Json, Scored, Speller
+from tandem.cluster.ingress.api.json_encoding import Json
+from tandem.cluster.ingress.api.openai.logprobs import ScoredToken, TokenFormatter
 from tandem.cluster.ingress.api.openai.protocol import ChatBody, CompletionBody
 from tandem.cluster.ingress.generation import Delta, Generation
 from tandem.text.tool_calls.parser import CallDelta, ToolParser
 
 
 class Choice(ABC):
-    """`render` takes the deltas in order. A reply that is not streamed has only one."""
+    """`render` takes the deltas in order. A response that is not streamed has only one."""
 
-    def __init__(self, index: int, generation: Generation, speller: Speller) -> None:
+    def __init__(self, index: int, generation: Generation, formatter: TokenFormatter) -> None:
         self.index = index
         self.generation = generation
-        self._speller = speller
+        self._formatter = formatter
 
     @property
-    def made(self) -> int:
+    def completion_tokens(self) -> int:
         return len(self.generation.output.token_ids)
 
     @abstractmethod
@@ -34,18 +35,18 @@ class CompletionChoice(Choice):
         self,
         index: int,
         generation: Generation,
-        speller: Speller,
+        formatter: TokenFormatter,
         body: CompletionBody,
         echo: tuple[str, Generation] | None,  # the prompt, and the generation that scores it
     ) -> None:
-        super().__init__(index, generation, speller)
+        super().__init__(index, generation, formatter)
         self._body = body
         self._echo = echo
         self._offset = 0
 
     @property
-    def made(self) -> int:
-        return 0 if self._body.only_echoes else super().made
+    def completion_tokens(self) -> int:
+        return 0 if self._body.only_echoes else super().completion_tokens
 
     def render(self, delta: Delta) -> Json:
         body, echo = self._body, self._echo if self._is_first(delta) else None
@@ -64,14 +65,18 @@ class CompletionChoice(Choice):
         if echo:
             (text, scorer), prompt = echo, self.generation.request.tokens
             scores = ((None, ()), *scorer.output.prompt.scores)
-            entries = [Scored(token, *score) for token, score in zip(prompt, scores, strict=True)]
+            entries = [
+                ScoredToken(token, *score) for token, score in zip(prompt, scores, strict=True)
+            ]
             # From the end, since the tokenizer may have put a token or a space before the text.
-            *starts, end = self._speller.offsets(prompt, 0, frozenset())
+            *starts, end = self._formatter.offsets(prompt, 0, frozenset())
             offsets = [max(start + len(text) - end, 0) for start in starts]
             self._offset = len(text)
         hidden = self.generation.output.hidden
-        *starts, self._offset = self._speller.offsets(delta.token_ids, self._offset, hidden)
-        return self._speller.for_completion(entries + _scored(delta), offsets + starts)
+        *starts, self._offset = self._formatter.offsets(delta.token_ids, self._offset, hidden)
+        return self._formatter.completion_logprobs(
+            entries + _scored_tokens(delta), offsets + starts
+        )
 
 
 class ChatChoice(Choice):
@@ -79,11 +84,11 @@ class ChatChoice(Choice):
         self,
         index: int,
         generation: Generation,
-        speller: Speller,
+        formatter: TokenFormatter,
         body: ChatBody,
         parser: ToolParser | None,
     ) -> None:
-        super().__init__(index, generation, speller)
+        super().__init__(index, generation, formatter)
         self._body = body
         self._parser = parser
 
@@ -98,23 +103,29 @@ class ChatChoice(Choice):
         if delta.reasoning:
             message["reasoning_content"] = delta.reasoning
         if calls:
-            message["tool_calls"] = [_call(call, body.stream) for call in calls]
+            message["tool_calls"] = [_format_tool_call(call, body.stream) for call in calls]
         choice = {
             "index": self.index,
             "delta" if body.stream else "message": message,
-            "logprobs": self._speller.for_chat(_scored(delta)) if body.logprobs else None,
+            "logprobs": self._formatter.chat_logprobs(_scored_tokens(delta))
+            if body.logprobs
+            else None,
             "finish_reason": reason,
         }
         return choice | {"token_ids": delta.token_ids} if body.return_token_ids else choice
 
 
-def _scored(delta: Delta) -> list[Scored]:
-    return list(map(Scored, delta.token_ids, delta.logprobs, delta.tops or repeat(())))
+def _scored_tokens(delta: Delta) -> list[ScoredToken]:
+    return list(map(ScoredToken, delta.token_ids, delta.logprobs, delta.tops or repeat(())))
 
 
-def _call(call: CallDelta, is_streamed: bool) -> Json:
-    place = {"index": call.index} if is_streamed else {}
+def _format_tool_call(call: CallDelta, is_streamed: bool) -> Json:
+    index_field = {"index": call.index} if is_streamed else {}
     if call.name is None:
-        return place | {"function": {"arguments": call.arguments}}
+        return index_field | {"function": {"arguments": call.arguments}}
     function = {"name": call.name, "arguments": call.arguments}
-    return place | {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+    return index_field | {
+        "id": f"call_{secrets.token_hex(12)}",
+        "type": "function",
+        "function": function,
+    }

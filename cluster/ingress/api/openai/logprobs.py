@@ -1,42 +1,43 @@
-"""Logprobs in OpenAI's two forms."""
+"""Logprobs in OpenAI's forms for chats and for completions."""
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from tandem.cluster.ingress.api.json_encoding import Json
 from tandem.core.output_tokens import TopLogprobs
-
-Json = dict[str, Any]
 
 _LOWEST_LOGPROB = -9999.0  # JSON has neither infinity nor NaN
 
 
-class Scored(NamedTuple):
+class ScoredToken(NamedTuple):
     token: int
     logprob: float | None  # a prompt's first token has none
     top: TopLogprobs
 
 
-class Speller:
-    """Names tokens by their text if it has `token_bytes`, and otherwise by their ids."""
+class TokenFormatter:
+    """Writes tokens as their text if it has `token_bytes`, and otherwise as their ids."""
 
     def __init__(self, token_bytes: Callable[[int], bytes] | None) -> None:
         self._token_bytes = token_bytes
 
-    def for_chat(self, entries: Iterable[Scored]) -> Json:
+    def chat_logprobs(self, entries: Iterable[ScoredToken]) -> Json:
         content = [
             self._entry(token, logprob or 0) | {"top_logprobs": [self._entry(*t) for t in top]}
             for token, logprob, top in entries
         ]
         return {"content": content, "refusal": None}
 
-    def for_completion(self, entries: Sequence[Scored], offsets: list[int]) -> Json:
+    def completion_logprobs(self, entries: Sequence[ScoredToken], offsets: list[int]) -> Json:
         """The chosen token is always among the top ones."""
         return {
-            "tokens": [self.name(entry.token) for entry in entries],
+            "tokens": [self.token_string(entry.token) for entry in entries],
             "token_logprobs": [None if p is None else _finite(p) for _, p, _ in entries],
             "top_logprobs": [
-                None if p is None else {self.name(t): _finite(x) for t, x in (*top, (token, p))}
+                None
+                if p is None
+                else {self.token_string(t): _finite(x) for t, x in (*top, (token, p))}
                 for token, p, top in entries
             ],
             "text_offset": offsets,
@@ -44,10 +45,10 @@ class Speller:
 
     def offsets(self, tokens: Iterable[int], start: int, hidden: frozenset[int]) -> list[int]:
         """Where each token begins in the text, and where the last one ends."""
-        spell = self._token_bytes
+        token_bytes = self._token_bytes
         widths = (
-            sum(byte & 0xC0 != 0x80 for byte in spell(token))
-            if spell and token not in hidden
+            sum(byte & 0xC0 != 0x80 for byte in token_bytes(token))
+            if token_bytes and token not in hidden
             else 0
             for token in tokens
         )
@@ -55,9 +56,9 @@ class Speller:
 
     def _entry(self, token: int, logprob: float) -> Json:
         data = list(self._token_bytes(token)) if self._token_bytes else None
-        return {"token": self.name(token), "logprob": _finite(logprob), "bytes": data}
+        return {"token": self.token_string(token), "logprob": _finite(logprob), "bytes": data}
 
-    def name(self, token: int) -> str:
+    def token_string(self, token: int) -> str:
         if self._token_bytes is None:
             return f"token_id:{token}"
         data = self._token_bytes(token)

@@ -1,4 +1,7 @@
-"""The bodies of requests. Those that generate also have the fields of SamplingParams."""
+"""Request bodies. Those that generate also accept the fields of SamplingParams.
+
+The classes' names and docstrings appear in /openapi.json.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,18 +9,18 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validator
 
+from tandem.cluster.ingress.api.request_log import REQUEST_ID_PATTERN
 from tandem.core.errors import RequestError, first_validation_error, short_repr
 from tandem.core.sampling_params import SamplingParams, TopCount
 from tandem.text.chat.messages import MAX_MESSAGES, ChatOptions, Message
 
 MAX_N = 128
-MAX_CHOICES = 1024  # n for each of the prompts
-REQUEST_ID = "[A-Za-z0-9_.:=+/@-]{1,200}"
+MAX_CHOICES = 1024  # n times the number of prompts
 
-# Fields that would change the answer, and the values with which they do not. Ignoring them would be
-# worse than refusing them. Fields that we do not know at all are ignored, as clients expect.
-Harmless = dict[str, tuple[object, ...]]
-_NOT_SUPPORTED: Harmless = {
+# Unsupported fields that would change the answer, each with the values at which it does not.
+# Ignoring them would be worse than rejecting them. Unknown fields are ignored, as clients expect.
+NeutralValues = dict[str, tuple[object, ...]]
+_NOT_SUPPORTED: NeutralValues = {
     "allowed_token_ids": (),
     "audio": (),
     "chat_template": (),
@@ -46,31 +49,31 @@ _NOT_SUPPORTED: Harmless = {
 }
 SAMPLING_FIELDS = [name for name in SamplingParams.model_fields if "logprobs" not in name]
 
-Ids = Annotated[list[StrictInt], Field(fail_fast=True)]
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
 
 
 @contextmanager
-def _faults_by_field(**renamed: str) -> Iterator[None]:
+def _as_request_error(**renamed: str) -> Iterator[None]:
     try:
         yield
     except ValidationError as error:
-        field, fault = first_validation_error(error)
+        field, reason = first_validation_error(error)
         field = renamed.get(field, field)
-        raise RequestError(field, f"{field} {fault}") from None
+        raise RequestError(field, f"{field} {reason}") from None
 
 
 class Body(BaseModel):
-    not_supported: ClassVar[Harmless] = {}
+    not_supported: ClassVar[NeutralValues] = {}
 
     model: str | None = None
 
     @classmethod
     def parse(cls, fields: dict[str, Any]) -> Self:
-        for name, harmless in cls.not_supported.items():
-            if name in fields and fields[name] not in harmless:
+        for name, neutral_values in cls.not_supported.items():
+            if name in fields and fields[name] not in neutral_values:
                 raise RequestError(name, f"{name} is not supported; got {short_repr(fields[name])}")
-        with _faults_by_field():
+        with _as_request_error():
             return cls.model_validate(fields)
 
 
@@ -79,19 +82,19 @@ class TokenizeBody(Body, ChatOptions):
 
     prompt: str | None = None
     messages: Messages | None = None
-    add_special_tokens: bool | None = None  # by default to a prompt
+    add_special_tokens: bool | None = None  # by default for a prompt, and never for messages
     return_token_strs: bool = False
     enable_thinking: bool | None = None
     reasoning_effort: str | None = None
 
     @property
-    def thinks(self) -> bool | None:
+    def thinking_enabled(self) -> bool | None:
         is_off = self.enable_thinking is None and self.reasoning_effort == "none"
         return False if is_off else self.enable_thinking
 
 
 class DetokenizeBody(Body):
-    tokens: Ids
+    tokens: TokenIds
 
 
 class StreamOptions(BaseModel):
@@ -117,7 +120,7 @@ class ResponseFormat(BaseModel):
 
 class GenerationBody(Body):
     n: int = Field(default=1, ge=1, le=MAX_N)
-    request_id: str | None = Field(default=None, pattern=f"^{REQUEST_ID}$")
+    request_id: str | None = Field(default=None, pattern=f"^{REQUEST_ID_PATTERN}$")
     best_of: int | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -130,32 +133,32 @@ class GenerationBody(Body):
     guided_regex: str | None = None
     guided_choice: list[str] | None = Field(default=None, fail_fast=True)
 
-    def sampling(self, fields: dict[str, Any]) -> tuple[SamplingParams, str]:
-        """Also returns the field that is to blame for a bad grammar."""
+    def sampling_params(self, fields: dict[str, Any]) -> tuple[SamplingParams, str]:
+        """Also returns the field to name in a grammar error."""
         if self.best_of not in (None, 1, self.n):
             raise RequestError("best_of", f"best_of must equal n; got {short_repr(self.best_of)}")
-        shapes = {
+        constraints = {
             "response_format": self.response_format.as_structured_outputs(),
             "structured_outputs": fields.get("structured_outputs"),
         }
         for kind in ("json", "regex", "choice"):
             value = getattr(self, f"guided_{kind}")
-            shapes[f"guided_{kind}"] = None if value is None else {kind: value}
-        given = [name for name, shape in shapes.items() if shape is not None]
+            constraints[f"guided_{kind}"] = None if value is None else {kind: value}
+        given = [name for name, constraint in constraints.items() if constraint is not None]
         if len(given) > 1:
             raise RequestError(given[1], f"{given[1]} cannot go with {given[0]}")
         field = given[0] if given else "tools"
         aliases = {
             "max_tokens": self.max_completion_tokens,
             "reasoning_max_tokens": self.thinking_token_budget,
-            "structured_outputs": shapes.get(field),
+            "structured_outputs": constraints.get(field),
         }
         sampling = {name: fields[name] for name in SAMPLING_FIELDS if name in fields}
         sampling |= {name: value for name, value in aliases.items() if value is not None}
-        with _faults_by_field(structured_outputs=field):
-            return SamplingParams.model_validate(self._adjusted(sampling)), field
+        with _as_request_error(structured_outputs=field):
+            return SamplingParams.model_validate(self._adjust_sampling(sampling)), field
 
-    def _adjusted(self, sampling: dict[str, Any]) -> dict[str, Any]:
+    def _adjust_sampling(self, sampling: dict[str, Any]) -> dict[str, Any]:
         raise NotImplementedError
 
 
@@ -169,7 +172,7 @@ class CompletionBody(GenerationBody):
         "top_logprobs": (0,),
     }
 
-    prompt: list[str | Ids]
+    prompt: list[str | TokenIds]
     logprobs: TopCount | None = None
     echo: bool = False
     add_special_tokens: bool = True
@@ -179,7 +182,9 @@ class CompletionBody(GenerationBody):
     def only_echoes(self) -> bool:
         return self.echo and self.max_tokens == 0 and not self.max_completion_tokens
 
-    @field_validator("prompt", mode="plain", json_schema_input_type=str | Ids | list[str | Ids])
+    @field_validator(
+        "prompt", mode="plain", json_schema_input_type=str | TokenIds | list[str | TokenIds]
+    )
     @classmethod
     def _one_or_many(cls, prompts: Any) -> Any:
         if not (isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)):
@@ -197,13 +202,13 @@ class CompletionBody(GenerationBody):
     def _false_is_none(cls, count: Any) -> Any:
         return None if count is False else count
 
-    def _adjusted(self, sampling: dict[str, Any]) -> dict[str, Any]:
+    def _adjust_sampling(self, sampling: dict[str, Any]) -> dict[str, Any]:
         if self.n * len(self.prompt) > MAX_CHOICES:
             raise RequestError("n", f"n for each prompt may make {MAX_CHOICES:,} choices in all")
         if self.only_echoes:
-            sampling["max_tokens"] = 1  # which is not shown
-        scored = self.logprobs if self.echo else None
-        return sampling | {"logprobs": self.logprobs, "prompt_logprobs": scored}
+            sampling["max_tokens"] = 1  # a request must generate one; it is not returned
+        prompt_logprobs = self.logprobs if self.echo else None
+        return sampling | {"logprobs": self.logprobs, "prompt_logprobs": prompt_logprobs}
 
 
 class ChatBody(GenerationBody, ChatOptions):
@@ -214,7 +219,7 @@ class ChatBody(GenerationBody, ChatOptions):
     top_logprobs: TopCount = 0
     reasoning_effort: str | None = None
 
-    def _adjusted(self, sampling: dict[str, Any]) -> dict[str, Any]:
+    def _adjust_sampling(self, sampling: dict[str, Any]) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs", "top_logprobs needs logprobs to be true")
         if self.reasoning_effort == "none":

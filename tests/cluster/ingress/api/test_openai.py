@@ -1,4 +1,4 @@
-"""All that the endpoint offers, through the openai client: SmolLM2, split, with drafts and keys."""
+"""The OpenAI API through the openai client: SmolLM2, disaggregated, with drafts and keys."""
 
 import json
 import os
@@ -52,17 +52,17 @@ def complete(server, prompt, extra=None, **fields):
 
 
 def whole_and_streamed(server, extra=None, **fields):
-    """The one choice, once the client's own assembly of the stream has been found the same."""
+    """Returns the only choice, after checking that the streamed answer equals it."""
     [whole] = chat(server, extra, **fields).choices
     state = openai.lib.streaming.chat.ChatCompletionStreamState()
     for chunk in chat(server, extra, stream=True, **fields):
         state.handle_chunk(chunk)
     [streamed] = state.current_completion_snapshot.choices
-    assert essence(streamed) == essence(whole)
+    assert summarize(streamed) == summarize(whole)
     return whole
 
 
-def essence(choice):
+def summarize(choice):
     message = choice.message
     calls = [(call.function.name, call.function.arguments) for call in message.tool_calls or ()]
     reasoning = getattr(message, "reasoning_content", None)
@@ -122,14 +122,14 @@ def test_requests_that_would_multiply_past_a_limit_are_refused(server):
 
 def test_echo_scores_the_prompt_as_generating_it_did(server):
     start = "The parrot 🦜 sat on a branch, and the colour of its long tail feathers was"
-    [made] = complete(server, start, logprobs=3).choices
+    [generated] = complete(server, start, logprobs=3).choices
     for _cache in ("cold", "warm"):
-        reply = complete(server, start + made.text, echo=True, logprobs=3, max_tokens=0)
+        reply = complete(server, start + generated.text, echo=True, logprobs=3, max_tokens=0)
         [echoed], scores = reply.choices, reply.choices[0].logprobs
-        assert (echoed.text, reply.usage.completion_tokens) == (start + made.text, 0)
+        assert (echoed.text, reply.usage.completion_tokens) == (start + generated.text, 0)
         assert (scores.token_logprobs[0], scores.top_logprobs[0]) == (None, None)
-        assert scores.token_logprobs[-4:] == made.logprobs.token_logprobs
-        assert scores.top_logprobs[-4:] == made.logprobs.top_logprobs
+        assert scores.token_logprobs[-4:] == generated.logprobs.token_logprobs
+        assert scores.top_logprobs[-4:] == generated.logprobs.top_logprobs
     for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
         assert token.startswith("bytes:") or echoed.text.startswith(token, offset)
     chunks = [c.choices[0] for c in complete(server, start, echo=True, logprobs=3, stream=True)]
@@ -198,7 +198,7 @@ def test_reasoning_comes_apart_from_the_answer_and_keeps_to_its_budget(server):
     usage = chat(server, thinking | {"thinking_token_budget": 4}).usage
     assert usage.completion_tokens_details.reasoning_tokens == 4
     for off in ({"enable_thinking": False}, {"reasoning_effort": "none"}):
-        reasoning, content, *_ = essence(chat(server, thinking | off).choices[0])
+        reasoning, content, *_ = summarize(chat(server, thinking | off).choices[0])
         assert reasoning is None and content in ("Paris", "Rome")
 
 
@@ -235,7 +235,7 @@ def test_a_grammar_that_cannot_be_followed_is_a_400(server, extra):
     server.wait_until_idle()
 
 
-def asking_after_a_call(city):
+def chat_after_a_call(city):
     call = {"name": "weather", "arguments": '{"city": "Oslo", "days": 3}'}
     return [
         {"role": "user", "content": "Weather in Oslo, 3 days."},
@@ -246,7 +246,7 @@ def asking_after_a_call(city):
 
 @pytest.mark.parametrize("choice", ["auto", "required", tool("weather")])
 def test_tool_calls_come_whole_and_streamed(server, choice):
-    fields = {"messages": asking_after_a_call("Rome"), "tools": TOOLS, "tool_choice": choice}
+    fields = {"messages": chat_after_a_call("Rome"), "tools": TOOLS, "tool_choice": choice}
     reply = whole_and_streamed(server, parallel_tool_calls=False, **fields)
     [call] = reply.message.tool_calls
     assert (reply.finish_reason, reply.message.content) == ("tool_calls", None)
@@ -256,7 +256,7 @@ def test_tool_calls_come_whole_and_streamed(server, choice):
 
 @pytest.mark.parametrize("max_tokens", [3, 9, 21])
 def test_a_call_that_is_cut_off_leaks_no_markup(server, max_tokens):
-    fields = {"messages": asking_after_a_call("Rome"), "tools": TOOLS, "max_tokens": max_tokens}
+    fields = {"messages": chat_after_a_call("Rome"), "tools": TOOLS, "max_tokens": max_tokens}
     reply = whole_and_streamed(server, tool_choice="required", **fields)
     assert (reply.finish_reason, reply.message.content or "") == ("length", "")
     assert bool(reply.message.tool_calls) == (max_tokens == 21)
@@ -298,10 +298,10 @@ def test_logs_have_request_ids_and_neither_prompts_nor_keys(server):
     assert own.parse().id == f"cmpl-{own.headers['x-request-id']}"
     assert (given.parse().id, given.headers["x-request-id"]) == ("cmpl-trace-17", "trace-17")
     assert create(**fields, extra_body={"request_id": "mine"}).parse().id == "cmpl-mine"
-    with pytest.raises(openai.BadRequestError) as refusal:
+    with pytest.raises(openai.BadRequestError) as caught:
         create(**fields, extra_body={"top_k": secret})
     logs = server.ray_logs
-    eventually(lambda: f"{refusal.value.request_id} refused with 400 for top_k" in logs())
+    eventually(lambda: f"{caught.value.request_id} refused with 400 for top_k" in logs())
     assert "request trace-17 finished: 3 prompt and 1 output tokens" in logs()
     assert not re.search(f"{secret}|{KEY}|{ADMIN_KEY}", logs() + server.request("/metrics")[1])
 
@@ -354,5 +354,5 @@ def test_a_drain_and_a_crash_change_nothing_in_a_guided_stream(server):
     os.kill(second["pid"], signal.SIGKILL)  # some 290 steps before the stream would end
     for chunk in stream:
         state.handle_chunk(chunk)
-    assert essence(state.current_completion_snapshot.choices[0]) == essence(expected)
+    assert summarize(state.current_completion_snapshot.choices[0]) == summarize(expected)
     eventually(lambda: server.metric("replays_total") == 1)

@@ -45,7 +45,7 @@ def test_other_answers_pass_unchanged(path, answer):
 def test_the_starter_gives_haproxy_our_error_in_place_of_serves(tmp_path, monkeypatch):
     from ray.serve._private.haproxy import HAProxyApi, HAProxyConfig
 
-    def listens():
+    def is_listening():
         with socket.socket() as probe:
             return not probe.connect_ex(("127.0.0.1", port))
 
@@ -63,7 +63,7 @@ def test_the_starter_gives_haproxy_our_error_in_place_of_serves(tmp_path, monkey
     command = [variables["RAY_SERVE_HAPROXY_BINARY_PATH"], "-db", "-n", "9", "-f", config]
     with subprocess.Popen(command) as haproxy:
         try:
-            eventually(listens)
+            eventually(is_listening)
             status, text = Client("m", port).request("/v1/completions", {})
         finally:
             haproxy.kill()
@@ -90,20 +90,20 @@ class Ingress:
 @pytest.mark.parametrize("haproxy", ["1", "0"])
 def test_a_proxy_with_no_ingress_answers_in_openais_form(haproxy, monkeypatch):
     monkeypatch.setenv("RAY_SERVE_ENABLE_HA_PROXY", haproxy)
-    script = f"from {__name__} import scenario; scenario()"
+    script = f"from {__name__} import run_scenario; run_scenario()"
     done = run_in_namespace([sys.executable, "-c", script], timeout=220)
     assert done.returncode == 0, done.stdout[-6000:]
 
 
-def scenario():
-    """In a namespace, all of whose processes end with this one."""
+def run_scenario():
+    """Runs in a namespace, all of whose processes end with this one."""
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
         configure_ray("127.0.0.1", Path(scratch), max_requests=100)
         os.environ["RAY_TMPDIR"] = scratch
-        check(Path(scratch) / "broken", Path(scratch) / "fatal")
+        check_proxy(Path(scratch) / "broken", Path(scratch) / "fatal")
 
 
-def check(broken, fatal):
+def check_proxy(broken, fatal):
     from ray import serve
 
     from tandem.cluster.launch.local_cluster import _start_ray

@@ -1,0 +1,90 @@
+"""The operator's routes: version, health, metrics, the cluster's state, and administration."""
+
+from dataclasses import asdict
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.exceptions import HTTPException
+
+from tandem.cluster.ingress.api.auth import require_admin
+from tandem.cluster.ingress.api.json_encoding import Json
+from tandem.cluster.ingress.cluster_client import ClusterClient
+from tandem.cluster.ingress.router import ActorLoad
+from tandem.cluster.metrics.exposition import Exposition
+from tandem.core.config import ServeConfig
+from tandem.core.errors import short_repr
+from tandem.core.version import VERSION
+
+
+class ClusterRoutes:
+    def __init__(self, config: ServeConfig, model_name: str, cluster_client: ClusterClient) -> None:
+        self._config = config
+        self._cluster_client = cluster_client
+        self._exposition = Exposition(config.metrics_prefix, model_name, cluster_client.view)
+
+    def add_to(self, app: FastAPI) -> None:
+        app.get("/version")(self.version)
+        app.get("/health")(self.health)
+        app.get("/metrics", response_class=Response)(self.metrics)
+        app.get("/cluster")(self.cluster)
+        app.post("/cluster/actors/{actor}/drain")(self.drain)
+        app.post("/reset_prefix_cache")(self.reset_prefix_cache)
+
+    async def version(self) -> Json:
+        return {"version": VERSION}
+
+    async def health(self) -> Json:
+        """Answers 200 while a decode actor serves."""
+        self._cluster_client.require_health()
+        return {"status": "ok"}
+
+    async def metrics(self) -> Response:
+        """Gives Prometheus text for the whole cluster."""
+        return Response(await self._exposition.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def cluster(self) -> Json:
+        """Lists the live actors, and the controller's latest decisions."""
+        loads = sorted(
+            self._cluster_client.router.loads.values(),
+            key=lambda x: (x.status.role == "decode", x.id),
+        )
+        decisions = [
+            {"time": when, "kind": d.kind, "actor": d.subject, "reason": d.reason}
+            for when, d in self._cluster_client.decisions
+        ]
+        sleep_state = self._cluster_client.sleep_state
+        return {
+            "state": sleep_state.name if sleep_state else None,
+            "weight_version": sleep_state.version if sleep_state else None,
+            "actors": [_describe_actor(load) for load in loads],
+            "decisions": decisions,
+        }
+
+    async def drain(self, request: Request, actor: str) -> Json:
+        """Moves an actor's requests away, and replaces it. Administrative."""
+        require_admin(self._config, request)
+        if actor not in self._cluster_client.router.loads:
+            raise HTTPException(404, f"no live actor has the id {short_repr(actor)}; see /cluster")
+        self._cluster_client.drain(actor)
+        return _describe_actor(self._cluster_client.router.loads[actor])
+
+    async def reset_prefix_cache(self, request: Request) -> Json:
+        """Empties every actor's prefix cache. Running requests go on. Administrative."""
+        require_admin(self._config, request)
+        await self._cluster_client.reset_caches()
+        return {"status": "ok"}
+
+
+def _describe_actor(load: ActorLoad) -> Json:
+    report = load.status.report
+    return {
+        "id": load.id,
+        "role": load.status.role,
+        "state": load.status.state,
+        "node": load.info.node,
+        "pid": load.info.pid,
+        "rank_pids": [load.info.pid, *load.info.follower_pids],
+        "running": report.running,
+        "waiting": report.waiting,
+        "blocks": asdict(report.blocks),
+    }

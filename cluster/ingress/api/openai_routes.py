@@ -1,0 +1,109 @@
+"""OpenAI's routes, with /tokenize and /detokenize. Bad requests end here, and reach no actor."""
+
+import time
+from contextlib import ExitStack
+from functools import partial
+
+from fastapi import FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+
+from tandem.cluster.ingress.api.async_preprocessor import AsyncPreprocessor
+from tandem.cluster.ingress.api.json_encoding import Json
+from tandem.cluster.ingress.api.media_budget import MediaBudget
+from tandem.cluster.ingress.api.openai.protocol import (
+    Body,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
+from tandem.cluster.ingress.api.openai.streaming import GenerationResponse
+from tandem.cluster.ingress.api.preprocessor import ParsedBody, Preprocessor
+from tandem.cluster.ingress.api.request_log import get_request_id
+from tandem.cluster.ingress.cluster_client import ClusterClient
+from tandem.core.config import ServeConfig
+from tandem.core.request import RequestLimits
+from tandem.media.connector import MediaContext
+from tandem.text.renderer import Renderer
+
+BODY_TYPES: dict[str, type[Body]] = {  # by path, for /openapi.json
+    "/v1/chat/completions": ChatBody,
+    "/v1/completions": CompletionBody,
+    "/tokenize": TokenizeBody,
+    "/detokenize": DetokenizeBody,
+}
+
+
+class OpenAIRoutes:
+    def __init__(
+        self, config: ServeConfig, renderer: Renderer, cluster_client: ClusterClient
+    ) -> None:
+        self._renderer = renderer
+        self._cluster_client = cluster_client
+        self._preprocessor = Preprocessor(config, renderer)
+        media_budget = MediaBudget(config.max_media_memory << 20) if renderer.processor else None
+        self._async_preprocessor = AsyncPreprocessor(self._preprocessor, media_budget)
+        self._created = int(time.time())
+        self.model_name = self._preprocessor.model_name
+
+    def add_to(self, app: FastAPI) -> None:
+        app.post("/v1/chat/completions")(self.chat)
+        app.post("/v1/completions")(self.complete)
+        app.get("/v1/models")(self.models)
+        app.post("/tokenize")(self.tokenize)
+        app.post("/detokenize")(self.detokenize)
+
+    async def chat(self, request: Request) -> Response:
+        """Answers a conversation, whole or as server-sent events."""
+        return await self._generate(request, ChatBody)
+
+    async def complete(self, request: Request) -> Response:
+        """Continues one prompt or several, whole or as server-sent events."""
+        return await self._generate(request, CompletionBody)
+
+    async def models(self) -> Json:
+        model = {
+            "id": self.model_name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "tandem",
+            "max_model_len": self._limits().max_length,
+        }
+        return {"object": "list", "data": [model]}
+
+    async def tokenize(self, request: Request) -> Response:
+        """Gives the token ids of a prompt, or of messages in the chat template."""
+        limits = self._limits()
+
+        def work(parsed: ParsedBody[TokenizeBody], media_context: MediaContext) -> Response:
+            return JSONResponse(self._preprocessor.tokenize(parsed, media_context, limits))
+
+        with ExitStack() as resources:
+            return await self._async_preprocessor.process(request, TokenizeBody, work, resources)
+
+    async def detokenize(self, request: Request) -> Response:
+        """Gives the text of token ids, special ones included."""
+        limits = self._limits()
+
+        def work(parsed: ParsedBody[DetokenizeBody], _: MediaContext) -> Response:
+            return JSONResponse(self._preprocessor.detokenize(parsed, limits))
+
+        return await self._async_preprocessor.process(request, DetokenizeBody, work, ExitStack())
+
+    def _limits(self) -> RequestLimits:
+        return self._renderer.limits(self._cluster_client.pool_tokens())
+
+    async def _generate(
+        self, request: Request, body_type: type[ChatBody | CompletionBody]
+    ) -> Response:
+        self._cluster_client.require_awake()
+        request_id, limits = get_request_id(request), self._limits()
+        work = partial(self._preprocessor.prepare_response, request_id=request_id, limits=limits)
+        preprocessor, dispatcher = self._async_preprocessor, self._cluster_client.dispatcher
+        with ExitStack() as resources:
+            with dispatcher.preparing():
+                builder, field = await preprocessor.process(request, body_type, work, resources)
+                await preprocessor.check_grammar(builder, field)
+            if len(builder.choices) > 1:
+                dispatcher.require_room(len(builder.choices))
+            return GenerationResponse(dispatcher, builder, resources.pop_all())
