@@ -1,3 +1,5 @@
+"""Folders of small vision-language models, with a tokenizer and a processor but no weights."""
+
 import pytest
 
 from tandem.core.config import MediaSettings
@@ -14,16 +16,16 @@ _EDGES = {"image_start": 322, "image_end": 323, "video_start": 324, "video_end":
 _EDGE_IDS = {f"{name}_token_id": token for name, token in _EDGES.items()}
 
 
-class Intake:
-    """A model's text and media side, which needs no weights."""
+class InputPipeline:
+    """Turns messages into a request, as the ingress does. It needs no weights."""
 
     def __init__(self, folder, length=4000, template=None, vocab=VOCAB, **settings):
         self.renderer = Renderer(folder, vocab, length, template)
         self.input_processor = InputProcessor(self.renderer, media=MediaSettings(**settings))
         self.limits = self.renderer.limits(length)
 
-    def __call__(self, *messages, options=(), params=(), media_context=None, **budget):
-        options = ChatOptions(mm_processor_kwargs=budget, **dict(options))
+    def __call__(self, *messages, options=(), params=(), media_context=None, **mm_kwargs):
+        options = ChatOptions(mm_processor_kwargs=mm_kwargs, **dict(options))
         messages, params = [Message(**m) for m in messages], SamplingParams(**dict(params))
         return self.input_processor.chat(
             messages, options, params, self.limits, media_context or MediaContext()
@@ -58,9 +60,9 @@ def idefics3_folder(tmp_path_factory):
 
 @pytest.fixture
 def ernie(ernie_folder):
-    return Intake(ernie_folder)
+    return InputPipeline(ernie_folder)
 
 
 @pytest.fixture
 def idefics3(idefics3_folder):
-    return Intake(idefics3_folder)
+    return InputPipeline(idefics3_folder)

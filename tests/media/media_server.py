@@ -1,4 +1,4 @@
-"""A web server on loopback, with good and bad manners."""
+"""A web server on loopback that serves files, redirects, stalls or never stops sending."""
 
 import threading
 from contextlib import suppress
@@ -10,7 +10,7 @@ class MediaServer(ThreadingHTTPServer):
 
     def __init__(self, answers):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.answers, self.asked = answers, []
+        self.answers, self.requested_paths = answers, []
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.closing = threading.Event()
 
@@ -26,7 +26,7 @@ class MediaServer(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.server.asked.append(self.path)
+        self.server.requested_paths.append(self.path)
         with suppress(ConnectionError):
             match self.server.answers.get(self.path):
                 case None:
@@ -65,6 +65,6 @@ def flood(handler):
         handler.wfile.write(bytes(1 << 20))
 
 
-def promise(size):
+def headers_only(size):
     """States a length, and sends nothing."""
     return lambda handler: handler.begin(200, {"Content-Length": size})

@@ -42,7 +42,7 @@ IDEFICS3_TEMPLATE = """\
 
 
 def add_processor(folder):
-    """To a folder whose config.json has the ids of the images' tokens, and a vocabulary of 300.
+    """Completes a folder whose config.json has the image token ids and a vocabulary of 300.
 
     An Idefics3 image becomes up to 2 by 2 tiles and the whole. An ERNIE image gets 4 to 64 tokens,
     and a video 2 to 8 frames, with 4 to 16 tokens a pair.
@@ -95,8 +95,8 @@ def _add_ernie(folder, config):
     )
 
 
-def _area(least, most):
-    return {"shortest_edge": least * 28 * 28, "longest_edge": most * 28 * 28}
+def _area(min_tokens, max_tokens):
+    return {"shortest_edge": min_tokens * 28 * 28, "longest_edge": max_tokens * 28 * 28}
 
 
 def _add_tokenizer(folder, tags, placed, template):

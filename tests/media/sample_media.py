@@ -43,7 +43,7 @@ def data_url(data):
 
 
 def image(source):
-    """A part, of a Pillow image, a file's bytes or a URL."""
+    """A content part, from a Pillow image, a file's bytes or a URL."""
     return _part("image_url", encode_image(source) if isinstance(source, Image.Image) else source)
 
 

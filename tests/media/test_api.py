@@ -1,4 +1,4 @@
-"""The ingress's routes, with a stand-in for the cluster behind them."""
+"""The ingress's routes with images and videos, over a fake cluster."""
 
 import asyncio
 import base64
@@ -16,7 +16,7 @@ from tandem.cluster.ingress.api.request_log import log_body
 from tandem.cluster.ingress.api.routes import Api
 from tandem.core.config import ServeConfig
 from tandem.core.output_tokens import PromptReport, Tokens
-from tandem.media.formats.images import Still
+from tandem.media.formats.images import ImageFile
 from tandem.media.formats.videos import VideoFile
 from tandem.text.renderer import Renderer
 from tests.helpers.chat_tokenizer import add_tokenizer
@@ -29,16 +29,16 @@ PHOTO = photo(112, 84)
 PNG = encode_image(PHOTO)
 
 
-class Ingress:
+class FakeIngress:
     """It is its own dispatcher, and answers each request with one token."""
 
     def __init__(self, folder, **settings):
         self.requests, self.preparing, self.require_room = [], nullcontext, lambda count: None
-        outpost = SimpleNamespace(
+        cluster_client = SimpleNamespace(
             dispatcher=self, view=None, require_awake=lambda: None, pool_tokens=lambda: 4000
         )
-        config = ServeConfig(model="seer", allowed_media_domains="127.0.0.1", **settings)
-        self.app = Api(config, Renderer(folder, VOCAB, 4000), outpost, None).app
+        config = ServeConfig(model="vision", allowed_media_domains="127.0.0.1", **settings)
+        self.app = Api(config, Renderer(folder, VOCAB, 4000), cluster_client, None).app
 
     @contextmanager
     def running(self, generation):
@@ -50,14 +50,14 @@ class Ingress:
         async with httpx.AsyncClient(transport=httpx.ASGITransport(self.app)) as client:
             return await client.post(f"http://127.0.0.1{path}", content=content)
 
-    async def ask(self, *parts, path=CHAT, **fields):
+    async def chat(self, *parts, path=CHAT, **fields):
         return await self.send(json.dumps({"messages": [user(*parts)]} | fields), path)
 
     def __call__(self, *parts, **fields):
-        return asyncio.run(self.ask(*parts, **fields))
+        return asyncio.run(self.chat(*parts, **fields))
 
 
-def refusal(response):
+def describe_error(response):
     error = response.json()["error"]
     return f"{response.status_code} {error['param']}: {error['message']}"
 
@@ -70,21 +70,21 @@ async def until(condition):
 
 @pytest.fixture(scope="module")
 def ingress(ernie_folder):
-    return Ingress(ernie_folder)
+    return FakeIngress(ernie_folder)
 
 
 @pytest.fixture(scope="module")
-def blind(tmp_path_factory):
-    return Ingress(add_tokenizer(tmp_path_factory.mktemp("blind")))
+def text_only(tmp_path_factory):
+    return FakeIngress(add_tokenizer(tmp_path_factory.mktemp("text_only")))
 
 
 def test_a_chat_brings_its_pictures_to_the_cluster_and_tokenize_counts_alike(ingress):
-    budget = {"mm_processor_kwargs": {"video_max_pixels": 784, "num_frames": 2}}
+    fields = {"mm_processor_kwargs": {"video_max_pixels": 784, "num_frames": 2}}
     detailed = {"type": "image_url", "image_url": {"url": data_url(PNG), "detail": "high"}}
     with MediaServer({"/a.png": PNG, "/a.mp4": encode_video([PHOTO] * 4)}) as host:
         parts = ["See", detailed, video(f"{host.url}/a.mp4"), image(f"{host.url}/a.png")]
-        usage = ingress(*parts, n=2, **budget).json()["usage"]
-        counted = ingress(*parts, path="/tokenize", **budget).json()
+        usage = ingress(*parts, n=2, **fields).json()["usage"]
+        counted = ingress(*parts, path="/tokenize", **fields).json()
     for request in ingress.requests[-2:]:
         assert [p.size for p in request.pictures] == [(1, 84, 112), (2, 28, 28), (1, 84, 112)]
         assert request.pictures[0].pixels == request.pictures[2].pixels == PHOTO.tobytes()
@@ -92,31 +92,37 @@ def test_a_chat_brings_its_pictures_to_the_cluster_and_tokenize_counts_alike(ing
     assert usage["prompt_tokens"] == counted["count"]
 
 
-def test_a_refusal_names_the_field_and_the_fault(ingress, blind):
+def test_an_error_names_the_field_and_the_reason(ingress, text_only):
     place = "400 messages: the image at messages[0].content[0]"
     for path in (CHAT, "/tokenize"):
-        assert refusal(blind(image(PNG), path=path)).startswith(f"{place} cannot be used")
-        assert refusal(ingress(image(b"text"), path=path)).startswith(f"{place} is not a JPEG")
-        refused = refusal(ingress("Hi", path=path, mm_processor_kwargs={"fps": 0}))
+        assert describe_error(text_only(image(PNG), path=path)).startswith(
+            f"{place} cannot be used"
+        )
+        assert describe_error(ingress(image(b"text"), path=path)).startswith(
+            f"{place} is not a JPEG"
+        )
+        refused = describe_error(ingress("Hi", path=path, mm_processor_kwargs={"fps": 0}))
         assert refused.startswith("400 mm_processor_kwargs: mm_processor_kwargs.fps is invalid")
-    assert 'needs "video_url": {"url": ...}' in refusal(ingress({"type": "video_url"}))
+    assert 'needs "video_url": {"url": ...}' in describe_error(ingress({"type": "video_url"}))
     for part in ({"type": "input_audio"}, {"type": "image_pil", "image_pil": "a.png"}):
-        assert "only text, image_url and video_url parts" in refusal(ingress(part))
-    refused = refusal(ingress(path="/v1/completions", prompt="Hi", mm_processor_kwargs={"fps": 1}))
+        assert "only text, image_url and video_url parts" in describe_error(ingress(part))
+    refused = describe_error(
+        ingress(path="/v1/completions", prompt="Hi", mm_processor_kwargs={"fps": 1})
+    )
     assert refused.startswith("400 mm_processor_kwargs")
 
 
-def test_only_media_may_make_a_body_large(ingress, blind):
+def test_only_media_may_make_a_body_large(ingress, text_only):
     large = image(PNG + bytes(13 << 20))
     assert ingress(large).status_code == 200
-    assert refusal(blind(large)) == "413 None: the body is larger than 16 MiB"
-    assert refusal(ingress(image(PNG), user=large["image_url"]["url"])).endswith("its media")
+    assert describe_error(text_only(large)) == "413 None: the body is larger than 16 MiB"
+    assert describe_error(ingress(image(PNG), user=large["image_url"]["url"])).endswith("its media")
 
     async def endless():
         while True:
             yield bytes(8 << 20)
 
-    assert refusal(asyncio.run(ingress.send(endless()))).endswith("larger than 104 MiB")
+    assert describe_error(asyncio.run(ingress.send(endless()))).endswith("larger than 104 MiB")
 
 
 def test_the_log_holds_no_media(ingress, caplog):
@@ -131,21 +137,21 @@ def test_the_log_holds_no_media(ingress, caplog):
 
 
 def test_slow_videos_hold_up_neither_text_nor_images(ingress, monkeypatch):
-    threads, go_on, frames = [], threading.Event(), VideoFile.frames
+    threads, release, frames = [], threading.Event(), VideoFile.frames
 
     def slowly(*arguments):
         threads.append(threading.current_thread())
         assert threads[-1] is not threading.main_thread()
-        go_on.wait(30)
+        release.wait(30)
         return frames(*arguments)
 
     async def run():
-        film = video(encode_video([PHOTO] * 2))
-        slow = asyncio.gather(*(ingress.ask(film, cache_salt=str(n)) for n in range(9)))
+        video_file = video(encode_video([PHOTO] * 2))
+        slow = asyncio.gather(*(ingress.chat(video_file, cache_salt=str(n)) for n in range(9)))
         await until(lambda: threads)
-        quick = await asyncio.wait_for(asyncio.gather(*map(ingress.ask, ("Hi", image(PNG)))), 20)
+        quick = await asyncio.wait_for(asyncio.gather(*map(ingress.chat, ("Hi", image(PNG)))), 20)
         assert len(threads) <= 4
-        go_on.set()
+        release.set()
         return {response.status_code for response in quick + await slow}
 
     monkeypatch.setattr(VideoFile, "frames", slowly)
@@ -153,8 +159,10 @@ def test_slow_videos_hold_up_neither_text_nor_images(ingress, monkeypatch):
 
 
 def test_media_past_the_memory_limit_get_a_429_until_others_end(ernie_folder, monkeypatch):
-    ingress, decoded, decode = Ingress(ernie_folder, max_media_memory=2), [], Still.decode
-    monkeypatch.setattr(Still, "decode", lambda still: decoded.append(0) or decode(still))
+    ingress, decoded, decode = FakeIngress(ernie_folder, max_media_memory=2), [], ImageFile.decode
+    monkeypatch.setattr(
+        ImageFile, "decode", lambda image_file: decoded.append(0) or decode(image_file)
+    )
     monkeypatch.setattr(body_limits, "MAX_BODY_BYTES", 1 << 20)
     heavy = [  # as a file, while it is decoded, as pixels, and in copies
         ([image(PNG + bytes(1 << 20))], {}),
@@ -165,23 +173,23 @@ def test_media_past_the_memory_limit_get_a_429_until_others_end(ernie_folder, mo
 
     async def upload():
         yield bytes(3 << 20)
-        pytest.fail("it is read on")
+        pytest.fail("the body is read past the limit")
 
     async def statuses():
-        return [(await ingress.ask(*parts, **fields)).status_code for parts, fields in heavy]
+        return [(await ingress.chat(*parts, **fields)).status_code for parts, fields in heavy]
 
     async def run(host):
-        waiting = asyncio.create_task(ingress.ask(image(f"{host.url}/stall")))
-        await until(lambda: host.asked)
-        assert (await ingress.ask("Hi", *[image(PNG)] * 2)).status_code == 200
+        waiting = asyncio.create_task(ingress.chat(image(f"{host.url}/stall")))
+        await until(lambda: host.requested_paths)
+        assert (await ingress.chat("Hi", *[image(PNG)] * 2)).status_code == 200
         assert await statuses() == [429] * 4
         assert len(decoded) == 1
-        assert "--max-media-memory" in refusal(await ingress.send(upload()))
+        assert "--max-media-memory" in describe_error(await ingress.send(upload()))
         waiting.cancel()
         await asyncio.wait([waiting])
         assert await statuses() == [200] * 4
-        assert (await ingress.ask(image(PNG + bytes(3 << 20)))).status_code == 200  # it is alone
-        assert refusal(await ingress.ask(image(PNG), n=100)).startswith("400 n: n is 100")
+        assert (await ingress.chat(image(PNG + bytes(3 << 20)))).status_code == 200  # it is alone
+        assert describe_error(await ingress.chat(image(PNG), n=100)).startswith("400 n: n is 100")
 
     with MediaServer({"/stall": stall}) as host:
         asyncio.run(run(host))

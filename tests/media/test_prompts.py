@@ -8,13 +8,13 @@ from tandem import LLM, SamplingParams
 from tandem.cluster.ray_settings import free_port
 from tandem.core.errors import RequestError, TandemError
 from tandem.core.pictures import Picture, Size
-from tandem.media.decoded_cache import Shelf
-from tandem.media.formats.images import Still
+from tandem.media.decoded_cache import DecodedCache
+from tandem.media.formats.images import ImageFile
 from tests.commands.mock_server import tandem
 from tests.helpers.chat_tokenizer import add_tokenizer, tool
 from tests.helpers.tiny_models import edit_json
 from tests.helpers.tiny_vision_models import save_random_idefics3
-from tests.media.conftest import IMAGE, VIDEO, Intake
+from tests.media.conftest import IMAGE, VIDEO, InputPipeline
 from tests.media.media_server import MediaServer
 from tests.media.model_folders import add_processor
 from tests.media.sample_media import encode_image, image, photo, user, video
@@ -23,41 +23,43 @@ PHOTO = photo(112, 84)
 
 
 @pytest.mark.parametrize(
-    ("form", "typed"),
+    ("folder_fixture", "typed"),
     [
         ("idefics3_folder", "<image>"),
         ("ernie_folder", "<|IMAGE_PLACEHOLDER|><|VIDEO_PLACEHOLDER|>"),
         ("baidu_folder", "<|IMAGE_START|><|image@placeholder|><|IMAGE_END|><|IMAGE_PLACEHOLDER|>"),
     ],
 )
-def test_a_typed_placeholder_stays_text(request, form, typed):
-    intake = Intake(request.getfixturevalue(form))
-    alone = intake({"role": "user", "content": typed})
+def test_a_typed_placeholder_stays_text(request, folder_fixture, typed):
+    pipeline = InputPipeline(request.getfixturevalue(folder_fixture))
+    alone = pipeline({"role": "user", "content": typed})
     assert alone.pictures == ()
     assert not {IMAGE, VIDEO} & {*alone.tokens}
 
-    plain = intake(user("(", image(PHOTO), ")"))
-    made = intake(user(typed[:3], typed[3:], "(", image(PHOTO), ")", typed))
-    assert [p.digest for p in made.pictures] == [p.digest for p in plain.pictures]
-    assert intake.text(made).count(typed + "(") == intake.text(made).count(")" + typed) == 1
-    places = [place for p in made.pictures for place in range(p.start, p.end)]
-    assert places == [place for place, token in enumerate(made.tokens) if token in (IMAGE, VIDEO)]
+    plain = pipeline(user("(", image(PHOTO), ")"))
+    result = pipeline(user(typed[:3], typed[3:], "(", image(PHOTO), ")", typed))
+    assert [p.digest for p in result.pictures] == [p.digest for p in plain.pictures]
+    assert pipeline.text(result).count(typed + "(") == pipeline.text(result).count(")" + typed) == 1
+    positions = [position for p in result.pictures for position in range(p.start, p.end)]
+    assert positions == [
+        position for position, token in enumerate(result.tokens) if token in (IMAGE, VIDEO)
+    ]
 
 
 def test_a_template_that_reads_only_parts_still_shows_plain_text(idefics3):
-    made = idefics3({"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"})
-    assert "System: Be brief<end_of_utterance>\nUser: Hi<end" in idefics3.text(made)
+    result = idefics3({"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"})
+    assert "System: Be brief<end_of_utterance>\nUser: Hi<end" in idefics3.text(result)
 
 
 def test_images_go_with_tools_reasoning_and_a_continued_turn(ernie):
-    made = ernie(
+    result = ernie(
         user(image(PHOTO)), options={"tools": [tool("clock")]}, params={"reasoning_max_tokens": 5}
     )
-    assert len(made.pictures) == 1
-    assert "clock" in ernie.text(made)
-    assert made.reasoning
-    made = ernie(user("A", image(PHOTO)), options={"continue_final_message": True})
-    assert ernie.text(made).endswith("<|IMAGE_END|>")
+    assert len(result.pictures) == 1
+    assert "clock" in ernie.text(result)
+    assert result.reasoning
+    result = ernie(user("A", image(PHOTO)), options={"continue_final_message": True})
+    assert ernie.text(result).endswith("<|IMAGE_END|>")
 
 
 def test_an_image_that_the_template_drops_or_leaves_bare_is_refused(ernie, ernie_folder):
@@ -65,23 +67,23 @@ def test_an_image_that_the_template_drops_or_leaves_bare_is_refused(ernie, ernie
         ernie(user(image(PHOTO)) | {"role": "assistant"})
     for template in ("<|IMAGE_PLACEHOLDER|>after", "before<|IMAGE_PLACEHOLDER|>"):
         with pytest.raises(RequestError, match="a token before and after each image"):
-            Intake(ernie_folder, template=template)(user(image(PHOTO)))
+            InputPipeline(ernie_folder, template=template)(user(image(PHOTO)))
 
 
 def test_a_model_refuses_the_kinds_that_it_does_not_take(idefics3, ernie_folder, tmp_path):
-    blind = Intake(add_tokenizer(tmp_path))
+    text_only = InputPipeline(add_tokenizer(tmp_path))
     with pytest.raises(RequestError, match=r"content\[1\] .* the model takes only text$"):
-        blind(user("See", image(PHOTO)))
+        text_only(user("See", image(PHOTO)))
     with pytest.raises(RequestError, match="mm_processor_kwargs is not supported"):
-        blind(user("Hi"), max_pixels=9)
+        text_only(user("Hi"), max_pixels=9)
     with pytest.raises(RequestError, match="takes only text and images"):
         idefics3(user(video(b"")))
     with pytest.raises(RequestError, match="1 video, but --limit-mm-per-prompt allows 0"):
-        Intake(ernie_folder, limit_mm_per_prompt="video=0")(user(video(b"")))
+        InputPipeline(ernie_folder, limit_mm_per_prompt="video=0")(user(video(b"")))
 
 
 @pytest.mark.parametrize(
-    ("budget", "size"),
+    ("mm_kwargs", "size"),
     [
         ({"max_pixels": None}, (84, 112)),
         ({"max_pixels": 784}, (28, 28)),
@@ -90,12 +92,12 @@ def test_a_model_refuses_the_kinds_that_it_does_not_take(idefics3, ernie_folder,
         ({"video_max_pixels": 784}, (84, 112)),
     ],
 )
-def test_a_request_sets_its_budget_of_pixels(ernie, budget, size):
-    assert ernie(user(image(PHOTO)), **budget).pictures[0].size == (1, *size)
+def test_a_request_sets_its_budget_of_pixels(ernie, mm_kwargs, size):
+    assert ernie(user(image(PHOTO)), **mm_kwargs).pictures[0].size == (1, *size)
 
 
 @pytest.mark.parametrize(
-    ("family", "budget", "message"),
+    ("family", "mm_kwargs", "message"),
     [
         ("ernie", {"max_pixel": 1}, "has 'max_pixel'; this model takes min_pixels, max_pixels"),
         ("ernie", {"max_pixels": 0}, "max_pixels is invalid"),
@@ -108,15 +110,17 @@ def test_a_request_sets_its_budget_of_pixels(ernie, budget, size):
         ("idefics3", {"max_pixels": 9}, "this model takes size, do_image_splitting"),
     ],
 )
-def test_a_bad_budget_is_refused_by_name(request, family, budget, message):
-    with pytest.raises(RequestError, match=message) as refusal:
-        request.getfixturevalue(family)(user(image(PHOTO)), **budget)
-    assert refusal.value.field == "mm_processor_kwargs"
+def test_a_bad_budget_is_refused_by_name(request, family, mm_kwargs, message):
+    with pytest.raises(RequestError, match=message) as caught:
+        request.getfixturevalue(family)(user(image(PHOTO)), **mm_kwargs)
+    assert caught.value.field == "mm_processor_kwargs"
 
 
 def test_a_file_is_decoded_once_for_each_size_and_salt(ernie, monkeypatch):
-    decoded, decode = [], Still.decode
-    monkeypatch.setattr(Still, "decode", lambda still: decoded.append(0) or decode(still))
+    decoded, decode = [], ImageFile.decode
+    monkeypatch.setattr(
+        ImageFile, "decode", lambda image_file: decoded.append(0) or decode(image_file)
+    )
     first, second = ernie(user(image(PHOTO), image(PHOTO))).pictures
     assert (first.digest, len(decoded)) == (second.digest, 1)
     [other] = ernie(user(image(photo(112, 84, seed=1)))).pictures
@@ -126,29 +130,31 @@ def test_a_file_is_decoded_once_for_each_size_and_salt(ernie, monkeypatch):
     assert len(decoded) == 4
 
 
-def test_the_shelf_drops_what_was_used_longest_ago():
-    shelf, made = Shelf(35_000), []
+def test_the_decoded_cache_evicts_the_least_recently_used():
+    cache, decoded = DecodedCache(35_000), []
 
     def get(key, size=10_000):
-        shelf.get(key, lambda: made.append(key) or [Picture.of(bytes(size), Size(1, 1, 1), 1, 1)])
+        cache.get(
+            key, lambda: decoded.append(key) or [Picture.of(bytes(size), Size(1, 1, 1), 1, 1)]
+        )
 
     for key in "abcadacb":
         get(key)
     get("too large", 30_000)
     get("a")
-    assert made == [*"abcdb", "too large"]
+    assert decoded == [*"abcdb", "too large"]
 
 
 @pytest.fixture(scope="module")
-def seeing_model(tmp_path_factory):
-    save_random_idefics3(folder := tmp_path_factory.mktemp("seeing"))
+def vision_model(tmp_path_factory):
+    save_random_idefics3(folder := tmp_path_factory.mktemp("vision"))
     return add_processor(folder)
 
 
-def test_the_library_takes_images_in_every_form(seeing_model, tmp_path):
+def test_the_library_takes_images_in_every_form(vision_model, tmp_path):
     PHOTO.save(path := tmp_path / "a.png")
     settings = {"allowed_media_domains": ["127.0.0.1"], "allowed_local_media_path": tmp_path}
-    llm, params = LLM(seeing_model, device="cpu", **settings), SamplingParams(temperature=0)
+    llm, params = LLM(vision_model, device="cpu", **settings), SamplingParams(temperature=0)
     with MediaServer({"/a.png": encode_image(PHOTO)}) as host:
         parts = [image(PHOTO), image(path.as_uri()), image(f"{host.url}/a.png")]
         parts += [{"type": "image_pil", "image_pil": PHOTO}, image(photo(112, 84, seed=1))]
@@ -161,8 +167,8 @@ def test_the_library_takes_images_in_every_form(seeing_model, tmp_path):
     assert counts == [16, 5 * 16]
 
 
-def test_tiles_of_another_size_than_the_towers_stop_the_start(seeing_model, tmp_path, monkeypatch):
-    folder = shutil.copytree(seeing_model, tmp_path / "model")
+def test_tiles_of_another_size_than_the_towers_stop_the_start(vision_model, tmp_path, monkeypatch):
+    folder = shutil.copytree(vision_model, tmp_path / "model")
     edit_json(folder / "preprocessor_config.json", max_image_size={"longest_edge": 32})
     message = "max_image_size is 32, but config.json has an image_size of 64"
     with pytest.raises(TandemError, match=message):

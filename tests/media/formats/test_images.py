@@ -20,8 +20,8 @@ WHITE_CORNER = np.where(CLEAR_CORNER[..., 3:], CLEAR_CORNER[..., :3], 255)
 SECOND_FRAME = {"save_all": True, "append_images": [photo(112, 84, seed=1)]}
 
 
-def seen(intake, source):
-    [picture] = intake(user(source if isinstance(source, dict) else image(source))).pictures
+def decoded_pixels(pipeline, source):
+    [picture] = pipeline(user(source if isinstance(source, dict) else image(source))).pictures
     return pixels(picture)[0].astype(int)
 
 
@@ -71,9 +71,11 @@ FILES = {  # how it is saved, what it shows, and the mean error that its compres
 
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_gives_the_pixels_that_a_viewer_shows(ernie, name):
-    source, format, options, shown, error = FILES[name]
+    source, format, options, expected, error = FILES[name]
     source = Image.fromarray(source) if isinstance(source, np.ndarray) else source.copy()
-    assert distance(seen(ernie, encode_image(source, format, **options)), shown) <= error
+    assert (
+        distance(decoded_pixels(ernie, encode_image(source, format, **options)), expected) <= error
+    )
 
 
 @pytest.mark.parametrize(
@@ -81,36 +83,36 @@ def test_a_file_gives_the_pixels_that_a_viewer_shows(ernie, name):
 )
 def test_what_is_transparent_becomes_white(ernie, mode, format):
     black = Image.new(mode, (56, 56))
-    assert not seen(ernie, encode_image(black.convert("L"), format)).any()
+    assert not decoded_pixels(ernie, encode_image(black.convert("L"), format)).any()
     options = {} if mode == "LA" else {"transparency": 0}
-    assert (seen(ernie, encode_image(black, format, **options)) == 255).all()
+    assert (decoded_pixels(ernie, encode_image(black, format, **options)) == 255).all()
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
 def test_a_photo_is_turned_upright(ernie, format):
     for orientation in range(10):
-        notes = Image.Exif()
-        notes[ExifTags.Base.Orientation] = orientation
-        data = encode_image(PHOTO, format, exif=notes.tobytes())
-        shown = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-        assert shown.size == PHOTO.size[:: -1 if 5 <= orientation <= 8 else 1]
+        exif = Image.Exif()
+        exif[ExifTags.Base.Orientation] = orientation
+        data = encode_image(PHOTO, format, exif=exif.tobytes())
+        expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
+        assert expected.size == PHOTO.size[:: -1 if 5 <= orientation <= 8 else 1]
         opened = {"type": "image_pil", "image_pil": Image.open(io.BytesIO(data))}
-        assert distance(seen(ernie, opened), shown) == 0
+        assert distance(decoded_pixels(ernie, opened), expected) == 0
         if format != "TIFF":
-            assert distance(seen(ernie, data), shown) == 0
+            assert distance(decoded_pixels(ernie, data), expected) == 0
 
 
-def test_damaged_notes_do_not_spoil_a_photo(ernie):
+def test_damaged_exif_data_does_not_spoil_a_photo(ernie):
     data = encode_image(PHOTO, "JPEG", quality=95, exif=b"Exif\0\0no notes at all")
-    assert distance(seen(ernie, data), PHOTO) < 3
+    assert distance(decoded_pixels(ernie, data), PHOTO) < 3
 
 
 def test_extreme_sizes_are_resized_or_refused(ernie, idefics3):
-    assert seen(ernie, photo(1, 1)).shape == (56, 56, 3)
-    assert seen(ernie, blank_png(3000, 2000)).shape == (168, 252, 3)
+    assert decoded_pixels(ernie, photo(1, 1)).shape == (56, 56, 3)
+    assert decoded_pixels(ernie, blank_png(3000, 2000)).shape == (168, 252, 3)
     assert len(idefics3(user(image(photo(1, 5000)))).pictures) == 3
     with pytest.raises(RequestError, match=r"1 by 5,000 pixels.*at most 200 times"):
-        seen(ernie, photo(1, 5000))
+        decoded_pixels(ernie, photo(1, 5000))
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
@@ -118,7 +120,7 @@ def test_extreme_sizes_are_resized_or_refused(ernie, idefics3):
 def test_too_many_pixels_are_refused_before_decoding(idefics3, no_decoding, size):
     no_decoding()
     with pytest.raises(RequestError, match="pixels, and the limit is 80,000,000"):
-        seen(idefics3, blank_png(*size))
+        decoded_pixels(idefics3, blank_png(*size))
 
 
 def test_a_prompt_that_cannot_run_is_refused_before_decoding(ernie, no_decoding):
@@ -133,7 +135,7 @@ def test_a_prompt_that_cannot_run_is_refused_before_decoding(ernie, no_decoding)
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "GIF"])
-def test_a_file_that_is_cut_short_is_refused_by_its_place(ernie, format):
+def test_a_truncated_file_is_refused_with_its_location(ernie, format):
     data = encode_image(PHOTO, format)
     for length in (0, 1, 20, len(data) // 2, len(data) - 100):
         with pytest.raises(RequestError, match=r"^the image at messages\[0\].content\[2\] is "):
@@ -143,4 +145,4 @@ def test_a_file_that_is_cut_short_is_refused_by_its_place(ernie, format):
 @pytest.mark.parametrize("format", ["BMP", "EPS", "TIFF"])
 def test_no_other_reader_of_pillow_sees_a_file(ernie, format):
     with pytest.raises(RequestError, match="not a JPEG, PNG, WebP or GIF file"):
-        seen(ernie, encode_image(PHOTO, format))
+        decoded_pixels(ernie, encode_image(PHOTO, format))

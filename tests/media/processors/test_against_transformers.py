@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 
 from tandem.core.hub import find_folder
-from tandem.media.processors.ernie4_5_vl import ErnieProcessor, sampled
-from tandem.media.processors.ernie4_5_vl_settings import Budgets, Span
-from tests.media.conftest import IMAGE, Intake
+from tandem.media.processors.ernie4_5_vl import ErnieVLProcessor, sample_frame_indices
+from tandem.media.processors.ernie4_5_vl_settings import Bounds, ErnieSettings
+from tests.media.conftest import IMAGE, InputPipeline
 from tests.media.sample_media import image, photo, pixels, user
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -24,8 +24,10 @@ def noise(width, height):
     return Image.fromarray(np.random.default_rng(0).integers(0, 256, (height, width, 3), np.uint8))
 
 
-def places(request):
-    return [place for picture in request.pictures for place in range(picture.start, picture.end)]
+def picture_positions(request):
+    return [
+        position for picture in request.pictures for position in range(picture.start, picture.end)
+    ]
 
 
 def as_patches(pictures):
@@ -37,13 +39,13 @@ def as_patches(pictures):
     return np.concatenate(rows)
 
 
-def in_levels(values, processor):
+def denormalize(values, processor):
     """Undoes the normalising of [..., RGB, pixels]."""
     mean, std = (np.array(x)[:, None] for x in (processor.image_mean, processor.image_std))
     return np.rint((np.asarray(values) * std + mean) * 255)
 
 
-def check_idefics3(intake, reference, images, **budget):
+def check_idefics3(pipeline, reference, images, **mm_kwargs):
     def chat(part):
         answer = {"role": "assistant", "content": [{"type": "text", "text": "A cat."}]}
         return [
@@ -52,16 +54,16 @@ def check_idefics3(intake, reference, images, **budget):
             user("Or", *map(part, images[1:])),
         ]
 
-    request = intake(*chat(image), **budget)
+    request = pipeline(*chat(image), **mm_kwargs)
     messages, template = chat(lambda _: {"type": "image"}), reference.tokenizer.chat_template
     text = reference.apply_chat_template(messages, template, add_generation_prompt=True)
-    expected = reference(images=[images], text=text, return_tensors="np", **budget)
+    expected = reference(images=[images], text=text, return_tensors="np", **mm_kwargs)
     [ids], [tiles] = expected["input_ids"], expected["pixel_values"]
     assert request.tokens == tuple(ids)
-    assert places(request) == list(np.flatnonzero(ids == reference.image_token_id))
+    assert picture_positions(request) == list(np.flatnonzero(ids == reference.image_token_id))
     assert len(request.pictures) == len(tiles)
     for picture, tile in zip(request.pictures, tiles, strict=True):
-        levels = in_levels(tile.reshape(3, -1), reference.image_processor)
+        levels = denormalize(tile.reshape(3, -1), reference.image_processor)
         assert np.array_equal(pixels(picture).reshape(-1, 3).T, levels)
 
 
@@ -74,58 +76,62 @@ def idefics3_reference(folder, tokens):
 
 def test_smolvlm_gets_the_tokens_and_pixels_of_transformers():
     folder = find_folder(SMOLVLM)
-    intake, reference = Intake(folder, vocab=49280), idefics3_reference(folder, 64)
-    check_idefics3(intake, reference, [noise(300, 70)])
+    pipeline, reference = InputPipeline(folder, vocab=49280), idefics3_reference(folder, 64)
+    check_idefics3(pipeline, reference, [noise(300, 70)])
 
 
 @pytest.mark.parametrize(
-    "budget",
+    "mm_kwargs",
     [{}, {"do_image_splitting": False}, *({"size": {"longest_edge": n}} for n in (50, 201))],
 )
-def test_idefics3_agrees_at_any_size(idefics3, idefics3_folder, budget):
+def test_idefics3_agrees_at_any_size(idefics3, idefics3_folder, mm_kwargs):
     images = [noise(*size) for size in [*SIZES, (1, 5000)]]
     images[1].putalpha(photo(*SIZES[1]).convert("L"))
-    check_idefics3(idefics3, idefics3_reference(idefics3_folder, 16), images, **budget)
+    check_idefics3(idefics3, idefics3_reference(idefics3_folder, 16), images, **mm_kwargs)
 
 
-@pytest.mark.parametrize("form", ["ernie_folder", "baidu_folder"])
+@pytest.mark.parametrize("folder_fixture", ["ernie_folder", "baidu_folder"])
 @pytest.mark.parametrize("area", [None, (784, 784), (20_000, 90_000)])
-def test_ernie_images_agree_at_any_size(request, ernie_folder, form, area):
+def test_ernie_images_agree_at_any_size(request, ernie_folder, folder_fixture, area):
     from transformers import Ernie4_5_VLMoeImageProcessorPil, TokenizersBackend
 
     reference = Ernie4_5_VLMoeImageProcessorPil.from_pretrained(ernie_folder)
     tokenizer = TokenizersBackend.from_pretrained(ernie_folder)
     images = [noise(*size) for size in SIZES]
-    budget = {"size": {"shortest_edge": area[0], "longest_edge": area[1]}} if area else {}
-    made = Intake(request.getfixturevalue(form))(user("See", *map(image, images)), **budget)
+    mm_kwargs = {"size": {"shortest_edge": area[0], "longest_edge": area[1]}} if area else {}
+    result = InputPipeline(request.getfixturevalue(folder_fixture))(
+        user("See", *map(image, images)), **mm_kwargs
+    )
 
-    expected = reference(images, **budget)
-    grids = [(1, 2 * picture.rows, 2 * picture.columns) for picture in made.pictures]
+    expected = reference(images, **mm_kwargs)
+    grids = [(1, 2 * picture.rows, 2 * picture.columns) for picture in result.pictures]
     assert np.array_equal(grids, expected["image_grid_thw"])
-    levels = in_levels(expected["pixel_values"].reshape(-1, 3, 196), reference)
-    assert np.array_equal(as_patches(made.pictures), levels)
+    levels = denormalize(expected["pixel_values"].reshape(-1, 3, 196), reference)
+    assert np.array_equal(as_patches(result.pictures), levels)
     chat = [user("See", *[{"type": "image"}] * len(images))]
     short = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
     counts = iter(expected["image_grid_thw"].prod(1) // 4)
     ids = np.repeat(short, [next(counts) if token == IMAGE else 1 for token in short])
-    assert made.tokens == tuple(ids)
-    assert places(made) == list(np.flatnonzero(ids == IMAGE))
+    assert result.tokens == tuple(ids)
+    assert picture_positions(result) == list(np.flatnonzero(ids == IMAGE))
 
 
 def test_frames_are_those_that_torch_picks():
     """transformers' own code, which needs torchvision, ends in this call."""
-    unused = Span(1, 1)
+    unused = Bounds(1, 1)
     for total in (*range(1, 400), 1799, 9000, 107_892):
         for fps in (None, 2.0):
             count = min(max(total / 29.97 * fps if fps else total, 16), 180, total)
             expected = torch.arange(0, total, total / count).int().tolist()
-            frames = sampled(total, 29.97, Budgets(unused, unused, Span(16, 180), fps, None))
+            frames = sample_frame_indices(
+                total, 29.97, ErnieSettings(unused, unused, Bounds(16, 180), fps, None)
+            )
             assert frames == [frame for frame in expected if frame < total]
 
 
 @dataclass
-class Frames:
-    """A clip that needs no PyAV."""
+class FakeVideo:
+    """A VideoSource that needs no PyAV."""
 
     images: list
     fps: float
@@ -138,7 +144,7 @@ class Frames:
 
 
 @pytest.mark.parametrize(
-    ("count", "fps", "size", "budget"),
+    ("count", "fps", "size", "mm_kwargs"),
     [
         (1, 24.0, (112, 112), {}),
         (7, 2**-10, (112, 84), {}),  # its times have hours
@@ -148,7 +154,7 @@ class Frames:
         (40, 25.0, (200, 150), {"fps": 0.1, "min_frames": 3}),
     ],
 )
-def test_ernie_videos_agree(ernie_folder, tmp_path, count, fps, size, budget):
+def test_ernie_videos_agree(ernie_folder, tmp_path, count, fps, size, mm_kwargs):
     pytest.importorskip("torchvision")
     from transformers import Ernie4_5_VLMoeVideoProcessor
 
@@ -158,14 +164,14 @@ def test_ernie_videos_agree(ernie_folder, tmp_path, count, fps, size, budget):
     reference = Ernie4_5_VLMoeVideoProcessor.from_pretrained(folder, font=str(font))
     images = [photo(*size, seed) for seed in range(count)]
     metadata = [{"total_num_frames": count, "fps": fps}]
-    expected = reference([torch.tensor(np.stack(images))], video_metadata=metadata, **budget)
+    expected = reference([torch.tensor(np.stack(images))], video_metadata=metadata, **mm_kwargs)
 
-    processor = ErnieProcessor(folder, lambda token: True)
-    layout = processor.video(Frames(images, fps), processor.settings(budget))
-    pictures = list(layout.render())
+    processor = ErnieVLProcessor(folder, lambda token: True)
+    layout = processor.video_layout(FakeVideo(images, fps), processor.settings(mm_kwargs))
+    pictures = list(layout.decode())
     grid = [2 * len(pictures), 2 * pictures[0].rows, 2 * pictures[0].columns]
     assert expected["video_grid_thw"].tolist() == [grid]
-    assert layout.runs == (np.prod(grid) // 8,)
-    levels = in_levels(expected["pixel_values_videos"].reshape(-1, 3, 196), reference)
+    assert layout.run_lengths == (np.prod(grid) // 8,)
+    levels = denormalize(expected["pixel_values_videos"].reshape(-1, 3, 196), reference)
     # It resizes with torchvision, whose weights have fewer bits than Pillow's.
     assert np.abs(as_patches(pictures) - levels).max() <= 2

@@ -13,8 +13,8 @@ from tandem.core.errors import RequestError, TandemError
 from tandem.media import connector
 from tandem.media.urls import downloads
 from tandem.text.chat.messages import Message, attachments
-from tests.media.conftest import Intake
-from tests.media.media_server import MediaServer, drip, flood, promise, stall
+from tests.media.conftest import InputPipeline
+from tests.media.media_server import MediaServer, drip, flood, headers_only, stall
 from tests.media.sample_media import data_url, encode_image, image, photo, user
 
 PHOTO = photo(56, 56)
@@ -22,14 +22,14 @@ PNG = encode_image(PHOTO)
 SIGNED = "/a%2Fb%7E.png?key=1%2F2%3A3~&mac=x%2By%3D"
 
 
-def read(intake, *urls):
-    """Whether each gave PHOTO."""
+def read(pipeline, *urls):
+    """For each URL, whether it decodes to PHOTO."""
     message = user(*map(image, urls))
     media_context = asyncio.run(
-        intake.input_processor.media.download(attachments([Message(**message)]))
+        pipeline.input_processor.media.download(attachments([Message(**message)]))
     )
     return [
-        p.pixels == PHOTO.tobytes() for p in intake(message, media_context=media_context).pictures
+        p.pixels == PHOTO.tobytes() for p in pipeline(message, media_context=media_context).pictures
     ]
 
 
@@ -37,19 +37,19 @@ def read(intake, *urls):
 def shared_host():
     answers = {"/a.png": PNG, SIGNED: PNG, "/caf%C3%A9%20b.png": PNG, "/loop": "/loop"}
     answers |= {"/stall": stall, "/drip": drip, "/flood": flood}
-    with MediaServer(answers | {"/huge": promise(1 << 40), "/cut": promise(100)}) as host:
+    with MediaServer(answers | {"/huge": headers_only(1 << 40), "/cut": headers_only(100)}) as host:
         yield host
 
 
 @pytest.fixture
 def host(shared_host):
-    shared_host.asked.clear()
+    shared_host.requested_paths.clear()
     return shared_host
 
 
 @pytest.fixture
 def online(ernie_folder):
-    return Intake(ernie_folder, allowed_media_domains="127.0.0.1")
+    return InputPipeline(ernie_folder, allowed_media_domains="127.0.0.1")
 
 
 def test_a_data_url_is_read_however_it_was_encoded(ernie):
@@ -80,29 +80,29 @@ def test_a_data_url_is_read_however_it_was_encoded(ernie):
         ("file:///a.png", "needs --allowed-local-media-path"),
     ],
 )
-def test_a_bad_url_is_refused_with_its_fault(ernie, url, message):
+def test_a_bad_url_is_refused_with_a_reason(ernie, url, message):
     with pytest.raises(RequestError, match=message):
         read(ernie, url)
 
 
 def test_the_files_of_a_request_share_one_cap(ernie_folder, host, tmp_path, monkeypatch):
     (tmp_path / "a.png").write_bytes(PNG)
-    intake = Intake(
+    pipeline = InputPipeline(
         ernie_folder, allowed_media_domains="127.0.0.1", allowed_local_media_path=tmp_path
     )
     urls = [data_url(PNG), (tmp_path / "a.png").as_uri(), f"{host.url}/a.png"]
     monkeypatch.setattr(connector, "MAX_FILE_BYTES", 3 * len(PNG))
-    assert read(intake, *urls) == [True] * 3
+    assert read(pipeline, *urls) == [True] * 3
     for url in urls:
         with pytest.raises(RequestError, match=r"content\[3\] is too large"):
-            read(intake, *urls, url)
+            read(pipeline, *urls, url)
 
 
-def test_an_allowed_host_is_asked_once_for_the_very_url(online, host):
+def test_each_url_is_requested_once_and_unchanged(online, host):
     host.answers |= {"/moved": f"{host.url}/again", "/again": SIGNED}
     urls = [f"{host.url}{path}" for path in ("/a.png", "/a.png", "/moved", SIGNED, "/café b.png")]
     assert read(online, *urls) == [True] * 5
-    assert sorted(host.asked) == sorted(
+    assert sorted(host.requested_paths) == sorted(
         ["/a.png", "/moved", "/again", SIGNED, SIGNED, "/caf%C3%A9%20b.png"]
     )
 
@@ -114,7 +114,7 @@ def test_no_host_is_asked_unless_all_are_allowed(ernie, online, host):
     for name in ("localhost", "127.0.0.1@localhost", "127.0.0.1:80@LOCALHOST"):
         with pytest.raises(RequestError, match=r"content\[1\] is at the host 'localhost'"):
             read(online, f"{host.url}/a.png", f"http://{name}:{host.server_port}/a.png")
-    assert host.asked == []
+    assert host.requested_paths == []
 
 
 def test_each_redirect_is_checked(online, host, tmp_path):
@@ -124,7 +124,7 @@ def test_each_redirect_is_checked(online, host, tmp_path):
         host.answers |= {"/first": "/second", "/second": target}
         with pytest.raises(RequestError, match="redirects to "):
             read(online, f"{host.url}/first")
-    assert host.asked == ["/first", "/second"] * 4
+    assert host.requested_paths == ["/first", "/second"] * 4
 
 
 @pytest.mark.parametrize(
@@ -158,30 +158,30 @@ def test_only_files_under_the_allowed_folder_are_read(ernie_folder, tmp_path):
         path.write_bytes(PNG)
     (root / "near.png").symlink_to("sub/é b.png")
     (root / "far.png").symlink_to(beside / "a.png")
-    (root / "door").symlink_to(beside)
+    (root / "link").symlink_to(beside)
     (tmp_path / "alias").symlink_to(root)
     os.mkfifo(root / "pipe")
-    intake = Intake(ernie_folder, allowed_local_media_path=tmp_path / "alias")
+    pipeline = InputPipeline(ernie_folder, allowed_local_media_path=tmp_path / "alias")
 
     inside = ("sub/é b.png", quote("sub/é b.png"), "near.png", "sub/../near.png")
-    assert read(intake, *(f"file://{root}/{name}" for name in inside)) == [True] * 4
-    outside = ("far.png", "door/a.png", "../open-not/a.png", "%2E%2E/open-not/a.png", "../none")
+    assert read(pipeline, *(f"file://{root}/{name}" for name in inside)) == [True] * 4
+    outside = ("far.png", "link/a.png", "../open-not/a.png", "%2E%2E/open-not/a.png", "../none")
     for url in (*(f"file://{root}/{name}" for name in outside), f"file://{beside}/a.png"):
         with pytest.raises(RequestError, match="is not under --allowed-local-media-path"):
-            read(intake, url)
+            read(pipeline, url)
     for name in ("pipe", "sub", "missing.png", "a%00"):
         with pytest.raises(RequestError, match=r"not a regular file|cannot be read"):
-            read(intake, f"file://{root}/{name}")
+            read(pipeline, f"file://{root}/{name}")
 
 
 def test_a_link_that_appears_after_the_check_is_not_followed(ernie_folder, tmp_path, monkeypatch):
     (tmp_path / "a.png").write_bytes(PNG)
     (root := tmp_path / "open").mkdir()
-    (root / "door").symlink_to(tmp_path)
-    intake = Intake(ernie_folder, allowed_local_media_path=root)
+    (root / "link").symlink_to(tmp_path)
+    pipeline = InputPipeline(ernie_folder, allowed_local_media_path=root)
     monkeypatch.setattr(os.path, "realpath", str)
     with pytest.raises(RequestError, match="cannot be read"):
-        read(intake, f"file://{root}/door/a.png")
+        read(pipeline, f"file://{root}/link/a.png")
 
 
 def test_the_flags_take_their_usual_spellings():
