@@ -31,7 +31,8 @@ class Row {
     setText(cells.blocks, `${formatInteger(used)} / ${formatInteger(total)}`);
     this.element.dataset.state = actor.state;
     cells.id.title = `${actor.role}, process ${actor.pid} on ${actor.node}`;
-    this.#bar.title = `${formatInteger(used)} blocks used, ${formatInteger(cached)} cached, ${formatInteger(free)} free`;
+    const [inUse, inCache, unused] = [used, cached, free].map(formatInteger);
+    this.#bar.title = `${inUse} blocks used, ${inCache} cached, ${unused} free`;
     for (const [name, part] of Object.entries(this.#parts)) {
       part.style.width = `${(100 * actor.blocks[name]) / total}%`;
     }
@@ -39,8 +40,9 @@ class Row {
 }
 
 function summary(actors) {
-  const count = (role) => `${formatInteger(actors.filter((actor) => actor.role === role).length)} ${role}`;
-  const sum = (name) => `${formatInteger(actors.reduce((all, actor) => all + actor[name], 0))} ${name}`;
+  const label = (number, word) => `${formatInteger(number)} ${word}`;
+  const count = (role) => label(actors.filter((actor) => actor.role === role).length, role);
+  const sum = (name) => label(actors.reduce((all, actor) => all + actor[name], 0), name);
   return `${count("prefill")}, ${count("decode")} · ${sum("running")}, ${sum("waiting")}`;
 }
 

@@ -74,11 +74,13 @@ export class Chart {
     const { width, height } = this.#plot.getBoundingClientRect();
     const [left, right, floor] = [MARGIN.left, width - MARGIN.right, height - MARGIN.bottom];
     const now = points.at(-1)?.time ?? 0;
-    const span = SPANS.find((seconds) => seconds >= now - (points[0]?.time ?? 0)) ?? HISTORY_SECONDS;
+    const age = now - (points[0]?.time ?? 0);
+    const span = SPANS.find((seconds) => seconds >= age) ?? HISTORY_SECONDS;
     const values = this.#lines.flatMap(({ key }) => points.map((point) => point[key] ?? 0));
     const top = roundUp(Math.max(this.#scale.minAxisTop, ...values));
     const x = (time) => right - ((right - left) * (now - time)) / span;
     const y = (value) => floor - ((floor - MARGIN.top) * value) / top;
+    const middleAge = right - left < NARROW ? "" : formatAge(span / 2);
     const label = (text, x, y, anchor) => svg("text", { x, y, "text-anchor": anchor }, text);
 
     this.#plot.replaceChildren(
@@ -87,7 +89,7 @@ export class Chart {
         label(this.#scale.tick(value), left - 6, y(value) + 4, "end"),
       ]),
       label(formatAge(span), left, height - 3, "start"),
-      label(right - left < NARROW ? "" : formatAge(span / 2), (left + right) / 2, height - 3, "middle"),
+      label(middleAge, (left + right) / 2, height - 3, "middle"),
       label(formatAge(0), right, height - 3, "end"),
       ...this.#lines.map(({ key }, index) =>
         svg("path", { class: `line-${index}`, d: path(points, key, x, y) }),

@@ -41,12 +41,14 @@ class Answer {
   finish() {
     const seconds = (performance.now() - this.#began) / 1000;
     const tokens = `${formatInteger(this.#tokens)} ${this.#tokens === 1 ? "token" : "tokens"}`;
-    const note = `${tokens} in ${formatDuration(seconds)} · first after ${formatDuration(this.#firstToken)}`;
+    const first = formatDuration(this.#firstToken);
+    const note = `${tokens} in ${formatDuration(seconds)} · first after ${first}`;
     this.end(this.#hitTokenLimit ? `${note} · reached the token limit` : note);
   }
 
   fail(error) {
-    const reason = error instanceof ServerError ? error.message : "the connection to the server failed";
+    const reason =
+      error instanceof ServerError ? error.message : "the connection to the server failed";
     this.#note.classList.add("error");
     this.end(`Error: ${reason}`);
   }
@@ -141,8 +143,9 @@ export class Chat {
       this.#keepScrolledToEnd(() => answer.finish());
       return true;
     } catch (error) {
-      this.#keepScrolledToEnd(() => (running.signal.aborted ? answer.end("Stopped") : answer.fail(error)));
-      return running.signal.aborted;
+      const { aborted } = running.signal;
+      this.#keepScrolledToEnd(() => (aborted ? answer.end("Stopped") : answer.fail(error)));
+      return aborted;
     } finally {
       this.#setRunning(null);
     }

@@ -30,7 +30,8 @@ function bucketIncreases(before, after) {
 }
 
 function hasCounterReset(before, after) {
-  return Object.keys(after).some((key) => bucketIncreases(before[key], after[key]).some(([, n]) => n < 0));
+  const hasFallen = (key) => bucketIncreases(before[key], after[key]).some(([, n]) => n < 0);
+  return Object.keys(after).some(hasFallen);
 }
 
 /** Interpolates within a bucket, as Prometheus does. Null if nothing was observed. */
