@@ -2,16 +2,12 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import Literal, Protocol
 
 from tandem.core.config import DeviceName
 from tandem.core.errors import TandemError
 from tandem.core.model_config import ModelConfig
 from tandem.models.rope import RopeConfig
-from tandem.models.vision.tower import VisionTower
-
-if TYPE_CHECKING:
-    from tandem.models.layers.layer_loader import LayerLoader
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
@@ -85,7 +81,10 @@ class MLASpec:
 
 
 class TowerSpec(Protocol):
-    """A vision tower's description: a frozen dataclass with all that affects its arithmetic."""
+    """A vision tower's description: a frozen dataclass with all that affects its arithmetic.
+
+    `registry.load_tower` builds the tower from it.
+    """
 
     @property
     def patch_size(self) -> int: ...
@@ -103,9 +102,6 @@ class TowerSpec(Protocol):
 
     def weight_shapes(self) -> Shapes:
         """Its weights, by the names that `weight_mapping.hf_name` gives them."""
-
-    def load(self, load: "LayerLoader", max_patches: int) -> VisionTower:
-        """For pictures of so many patches together."""
 
 
 @dataclass(frozen=True)

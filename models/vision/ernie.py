@@ -111,9 +111,6 @@ class ErnieTowerSpec:
         shapes |= weight_and_bias_shapes(f"{_RESAMPLER}.mlp", self.hidden, merged)
         return shapes | {f"{_RESAMPLER}.after_norm.weight": (self.hidden,)}
 
-    def load(self, loader: LayerLoader, max_patches: int) -> "ErnieTower":
-        return ErnieTower(loader, self, max_patches)
-
 
 def describe(settings: dict[str, Any], image_config: dict[str, Any]) -> ErnieTowerSpec:
     config = _Config.parse(settings, "config.json")

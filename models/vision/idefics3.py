@@ -91,9 +91,6 @@ class Idefics3TowerSpec:
             f"{_PROJECTION}.weight": (self.hidden, self.encoder.merged_width),
         }
 
-    def load(self, loader: LayerLoader, max_patches: int) -> "Idefics3Tower":
-        return Idefics3Tower(loader, self, max_patches)
-
 
 def describe(settings: dict[str, Any], image_config: dict[str, Any]) -> Idefics3TowerSpec:
     config = _Config.parse(settings, "config.json")
