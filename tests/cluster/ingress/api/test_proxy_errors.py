@@ -106,7 +106,7 @@ def run_scenario():
 def check_proxy(broken, fatal):
     from ray import serve
 
-    from tandem.cluster.launch.local_cluster import _start_ray
+    from tandem.cluster.common.ray_compat import start_local_cluster
 
     def complete(**options):
         return server.client.with_options(**options).completions.create(model="m", prompt="")
@@ -118,7 +118,7 @@ def check_proxy(broken, fatal):
         assert (error.status_code, error.type, error.code) == (503, "server_error", "no_ingress")
         assert error.response.headers["retry-after"] == "5"
 
-    _start_ray()
+    start_local_cluster()
     server = Client("m", free_port())
     serve.start(http_options={"host": "127.0.0.1", "port": server.port})
     # HAProxy's old process answers once more on a connection that is kept across its reload.
