@@ -78,9 +78,8 @@ def test_the_heads_logits_agree_with_transformers(tmp_path, backend, reduced, fi
     assert_close([draft[2] for draft in seen], expected, TOLERANCE[backend.device])
 
 
-def test_a_gpus_head_agrees_with_the_cpus(tiny_llama, tmp_path, backend):
-    if backend.device != "cuda":
-        pytest.skip("needs a GPU")
+@pytest.mark.gpu
+def test_a_gpus_head_agrees_with_the_cpus(tiny_llama, tmp_path):
     head = save_head(tmp_path, random_head(tiny_llama), np.arange(0, VOCAB, 3, dtype=np.int32))
     gpu, cpu = (
         {

@@ -9,7 +9,7 @@ import torch
 from tandem import LLM, SamplingParams
 from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.tiny_models import SMOLLM, VOCAB, save_random_model
-from tests.ops.test_moe import exact_weights
+from tests.ops.test_quant_gemm import exact_weights
 
 SETTINGS = {
     "llama": {"attention_bias": True, "mlp_bias": True},

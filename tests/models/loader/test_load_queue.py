@@ -82,9 +82,8 @@ def test_either_library_casts_and_cuts_on_many_threads_at_once(backend, library)
             assert (Harness(device).get(out) == whole[:, 128:256]).all()
 
 
-def test_a_gpus_threads_load_what_one_thread_does(tmp_path, backend):
-    if backend.device != "cuda":
-        pytest.skip("needs a GPU")
+@pytest.mark.gpu
+def test_a_gpus_threads_load_what_one_thread_does(tmp_path):
     save_random_model(tmp_path, "deepseek_v3")
     for quantization in (None, "wint4"):
         one, many = (

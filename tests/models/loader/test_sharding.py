@@ -112,7 +112,7 @@ def run(llm):
     engine, launch, drafts = llm._role._engine, ModelRunner.launch, defaultdict(list)
     with pytest.MonkeyPatch.context() as patch:
         watch_drafts(patch, engine.pool.device, lambda *d: drafts[get_ident()].append(d[2]))
-        patch.setattr(ModelRunner, "launch", launch)  # the spy's cannot be sent to a follower
+        patch.setattr(ModelRunner, "launch", launch)  # only the leader's graphs are dropped
         patch.setattr(engine.runner, "_graphs", {})
         return llm.generate(PROMPTS, GREEDY), np.array(drafts[get_ident()])
 
