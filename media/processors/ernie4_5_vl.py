@@ -89,7 +89,10 @@ class ErnieVLProcessor:
                 size = Size(2, size.width, size.height)  # the video is stored rotated
             if self._video_settings.draw_on_frames:
                 self._draw_timestamp(frame, indices[position] / video.fps)
-            resized = frame.resize((size.width, size.height), self._video_settings.resample)
+            # Width first, as torchvision does for transformers. Pillow would choose by the shape.
+            resample = self._video_settings.resample
+            resized = frame.resize((size.width, frame.height), resample)
+            resized = resized.resize((size.width, size.height), resample)
             pair.append(resized.tobytes())
             if len(pair) == 2:
                 yield self._make_picture(b"".join(pair), size, time=position // 2)
