@@ -69,7 +69,7 @@ class Ingress:
 
     def dequeue(self, request: SimulatedRequest) -> None:
         if route := self._routes.pop(request, None):
-            self.router.leave(route)
+            self.router.remove_route(route)
 
 
 class Actor:
