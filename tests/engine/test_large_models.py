@@ -59,4 +59,4 @@ def test_a_handoff_moves_only_the_small_form(tiny_llama, tmp_path, family, dtype
     cluster = Cluster(*(make_engine(folder, num_blocks=4, kv_cache_dtype=dtype) for _ in range(2)))
     cluster.submit(LIMITS.make_request([5] * 32, SamplingParams(max_tokens=2, ignore_eos=True)))
     cluster.settle()
-    assert cluster.decode.role.handoffs.bytes_received == {"object_store": 32 * 2 * token_bytes}
+    assert cluster.decode.role.kv_receiver.bytes_received == {"object_store": 32 * 2 * token_bytes}
