@@ -79,7 +79,7 @@ class MediaSettings(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     limit_mm_per_prompt: str = Field(
-        default="image=32,video=4", description="The most images and videos in one request."
+        default="image=32,video=4", description="Maximum images and videos in one request."
     )
     allowed_media_domains: str = Field(
         default="", description="The hosts that image and video URLs may name, with commas."
@@ -128,7 +128,7 @@ class MediaSettings(BaseModel):
 
 class EngineConfig(MediaSettings, ModelSettings):
     quantization: Quantization | None = Field(
-        default=None, description="Round the layers' weights to 8 or 4 bits as they load."
+        default=None, description="Quantize the layers' weights to 8 or 4 bits as they load."
     )
     kv_cache_dtype: Literal["auto", "int8"] = Field(
         default="auto", description="auto is bfloat16 on a GPU and float32 on the CPU."
@@ -165,31 +165,31 @@ class EngineConfig(MediaSettings, ModelSettings):
         description="Encoded image tokens that an actor keeps; no fewer than one step needs.",
     )
     gpu_memory_utilization: float = Field(
-        default=0.9, gt=0, le=1, description="The share of a card that its actors divide."
+        default=0.9, gt=0, le=1, description="The share of a GPU that its actors divide."
     )
     num_threads: int | None = Field(
         default=None, ge=1, le=1024, description="CPU threads per rank. Default: from the cores."
     )
     tensor_parallel_size: int = Field(
-        default=1, ge=1, le=64, description="Ranks that share an actor's work; on GPUs, one a card."
+        default=1, ge=1, le=64, description="Tensor-parallel ranks of an actor, one a GPU."
     )
     deterministic: bool = Field(
         default=False, description="On a GPU, give the same bits whatever the batch, as a CPU does."
     )
     speculative: Literal["ngram", "mtp"] | None = Field(
-        default=None, description="Draft tokens from the request's own text, or with an MTP head."
+        default=None, description="Speculative decoding, with n-grams or an MTP head."
     )
     num_speculative_tokens: int | None = Field(
         default=None,
         ge=1,
         le=4,
-        description="The most drafts in a step. Default: 2 for mtp, 4 for ngram.",
+        description="Maximum draft tokens in a step. Default: 2 for mtp, 4 for ngram.",
     )
     adaptive_speculation: bool = Field(
-        default=True, description="Use fewer drafts, or none, where they would not pay."
+        default=True, description="Use fewer draft tokens, or none, where they would not pay."
     )
     mtp_weights: Path | None = Field(
-        default=None, description="The head's folder or file. Default: the model's own."
+        default=None, description="The MTP head's folder or file. Default: the model's own."
     )
     chat_template: Path | None = Field(
         default=None, description="A Jinja file to use in place of the model's chat template."
@@ -259,15 +259,15 @@ class ServeConfig(EngineConfig):
     rebalance: bool = Field(
         default=True, description="Let the controller move watermarks, requests and actors."
     )
-    min_prefill: int = Field(default=1, ge=1, description="The fewest prefill actors, if any.")
-    max_prefill: int | None = Field(default=None, ge=1, description="The most prefill actors.")
-    min_decode: int = Field(default=1, ge=1, description="The fewest decode actors.")
-    max_decode: int | None = Field(default=None, ge=1, description="The most decode actors.")
+    min_prefill: int = Field(default=1, ge=1, description="Minimum prefill actors, if any.")
+    max_prefill: int | None = Field(default=None, ge=1, description="Maximum prefill actors.")
+    min_decode: int = Field(default=1, ge=1, description="Minimum decode actors.")
+    max_decode: int | None = Field(default=None, ge=1, description="Maximum decode actors.")
     min_actors: int | None = Field(
-        default=None, ge=1, description="The fewest actors in all. Default: as at launch."
+        default=None, ge=1, description="Minimum actors in all. Default: as at launch."
     )
     max_actors: int | None = Field(
-        default=None, ge=1, description="The most actors in all. Default: as at launch."
+        default=None, ge=1, description="Maximum actors in all. Default: as at launch."
     )
     actors_per_device: int | None = Field(
         default=None,
@@ -314,7 +314,7 @@ class ServeConfig(EngineConfig):
         return self.prefill * self.ranks["prefill"] + self.decode * self.ranks["decode"]
 
     def ranks_per_device(self, on_gpu: bool, devices: int) -> int:
-        """The most ranks that will share a GPU, or a machine's cores."""
+        """Maximum ranks that will share a GPU, or a machine's cores."""
         given, ranks = self.actors_per_device, self.max_ranks
         if on_gpu and ranks > 1:
             if given not in (None, 1):

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, Validati
 
 from tandem.core.errors import TandemError, first_validation_error
 from tandem.core.files import read_json
+from tandem.core.json_types import JsonObject
 from tandem.core.sampling_params import SamplingParams
 
 
@@ -38,12 +39,12 @@ class ModelConfig(ModelFile):
     hidden_act: str = "silu"
     tie_word_embeddings: bool = False
     rope_theta: PositiveFloat = 10000.0
-    rope_scaling: dict[str, Any] = {}
-    rope_parameters: dict[str, Any] = {}
+    rope_scaling: JsonObject = {}
+    rope_parameters: JsonObject = {}
     original_max_position_embeddings: PositiveInt | None = None
     partial_rotary_factor: float = 1.0
     use_sliding_window: bool = False
-    quantization_config: dict[str, Any] = {}
+    quantization_config: JsonObject = {}
 
     @property
     def kv_heads(self) -> int:

@@ -1,9 +1,11 @@
 """The sampling parameters of a request, with their defaults and limits."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 from pydantic_core import from_json
+
+from tandem.core.json_types import JsonObject
 
 # The capacity of a row of the batch; csrc/batch.h has the same numbers.
 MAX_END_TOKENS = 128
@@ -22,7 +24,7 @@ class StructuredOutputs(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
-    json_schema: dict[str, Any] | None = Field(default=None, alias="json")
+    json_schema: JsonObject | None = Field(default=None, alias="json")
     json_object: bool | None = None
     regex: str | None = None
     choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)

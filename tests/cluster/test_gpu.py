@@ -22,7 +22,7 @@ from tests.cluster.server import Server, eventually
 from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.pangu_reference import Pangu
 from tests.helpers.tiny_models import SMOLLM, VOCAB, save_random_model
-from tests.test_cli import one_line, refusal
+from tests.test_cli import one_line, serve_error
 
 pytestmark = pytest.mark.gpu
 SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
@@ -141,13 +141,13 @@ class TestPublishedWeightsUnderPaddle:
 def test_a_card_that_is_full_or_too_small_gives_one_message(tmp_path):
     shape = json.loads((SHAPES / "llama-8b.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(shape | {"num_hidden_layers": 400}))
-    assert "the model needs at least 165.5 GiB" in one_line(refusal(tmp_path))
+    assert "the model needs at least 165.5 GiB" in one_line(serve_error(tmp_path))
 
     (tmp_path / "config.json").write_text(json.dumps(shape))
     for left in (3 << 30, 100 << 20):  # the second leaves no room for a context
         held = torch.empty(torch.cuda.mem_get_info()[0] - left, dtype=torch.uint8, device="cuda")
         try:
-            print(line := one_line(refusal(tmp_path)))
+            print(line := one_line(serve_error(tmp_path)))
             assert "stop the other programs" in line
         finally:
             del held

@@ -38,12 +38,12 @@ class EngineChecks:
     def by_name(self) -> dict[str, Callable[[], str]]:
         return {
             "tiny model": self.model,
-            "latent, experts": self.latent_cache,
+            "MLA, MoE": self.latent_cache,
             "int8 cache": self.int8_cache,
-            "rank": self.top_logprobs,
+            "top_logprobs": self.top_logprobs,
             "sample": self.sample,
             "penalize": self.penalize,
-            "think": self.think,
+            "reasoning budget": self.think,
             "n-gram drafts": self.ngram_drafts,
             "MTP drafts": self.mtp_drafts,
         }
@@ -56,7 +56,7 @@ class EngineChecks:
 
     def latent_cache(self) -> str:
         errors = _logprob_errors(self._load(self._latent), self._latent, self._prompts[1:2])
-        ops = "cache_latents, split_queries, latent_attention, route, multiply_routed, mix"
+        ops = "cache_latents, split_queries, latent_attention, moe_route, moe_gemm, moe_combine"
         return self._require_close(ops, errors)
 
     def int8_cache(self) -> str:
@@ -70,7 +70,9 @@ class EngineChecks:
         exact = self._plain.logprobs(prompt[:-1])
         got = [[logprob, *(value for _, value in top)] for logprob, top in result.prompt_logprobs]
         expected = np.column_stack([exact[range(len(exact)), prompt[1:]], -np.sort(-exact)[:, :2]])
-        return self._require_close("pick_prompt, rank", list((got - expected).flat))
+        return self._require_close(
+            "gather_prompt_targets, top_logprobs", list((got - expected).flat)
+        )
 
     def sample(self) -> str:
         draws, prompt = 400, self._prompts[0]
@@ -112,7 +114,7 @@ class EngineChecks:
         llm = self._load(self._predictable, speculative="mtp")
         llm.generate(self._prompts[1:], SamplingParams(**_GREEDY))
         return _require_accepted(
-            llm, "begin_drafts, join_normed, draft, keep_states, recall_states"
+            llm, "begin_drafts, concat_rms_norm, draft, save_hidden_states, load_hidden_states"
         )
 
     @cached_property

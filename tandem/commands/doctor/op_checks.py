@@ -28,23 +28,23 @@ class OpChecks:
         self._rng = np.random.default_rng(0)
 
     def by_name(self) -> dict[str, Callable[[], str]]:
-        """By the label that the command prints. Each method has the name of its op."""
+        """Each check has the name of its op."""
         return {
-            "draw_weights": self.random_weights,
+            "random_weights": self.random_weights,
             "embed": self.embed,
             "gather": self.gather,
-            "splice": self.multimodal_merge,
+            "multimodal_merge": self.multimodal_merge,
             "rms_norm": self.rms_norm,
             "norm_in_place": self.norm_in_place,
             "matmul": self.matmul,
-            "multiply_packed": self.quant_gemm,
+            "quant_gemm": self.quant_gemm,
             "swiglu": self.swiglu,
             "copy_blocks": self.copy_blocks,
-            "cut_patches": self.patchify,
+            "patchify": self.patchify,
             "layer_norm": self.layer_norm,
             "activate": self.activate,
-            "rotate_patches": self.vision_rope,
-            "attend_frames": self.vision_attention,
+            "vision_rope": self.vision_rope,
+            "vision_attention": self.vision_attention,
         }
 
     def random_weights(self) -> str:

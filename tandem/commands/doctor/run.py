@@ -38,7 +38,7 @@ def run_doctor(device: DeviceName | None, library: LibraryName | None) -> bool:
 
 
 def _run_check(name: str, check: Callable[[], str]) -> bool:
-    print(f"{name:<16}", end="", flush=True)  # first, in case the check crashes the process
+    print(f"{name:<18}", end="", flush=True)  # first, in case the check crashes the process
     try:
         verdict, text = "ok", check()
     except machine_checks.Advice as advice:
