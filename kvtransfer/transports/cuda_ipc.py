@@ -50,14 +50,14 @@ class CudaIpc:
         self._pool.copy_from(self._pool.view(*opened, heads), ticket.blocks, blocks, heads)
 
     def _open(self, peer: Endpoint) -> tuple[Memory, int] | None:
-        host, card, handle = msgpack.unpackb(peer.addresses[self.name])
+        host, gpu, handle = msgpack.unpackb(peer.addresses[self.name])
         if host != self._host:
             return None
         try:
             memory = cuda.open_shared(handle)
         except RuntimeError as error:
             logger.warning(
-                "no IPC from card %s to %s on %s: %s", cuda.gpu_uuid(), peer.id, card, error
+                "no IPC from card %s to %s on %s: %s", cuda.gpu_uuid(), peer.id, gpu, error
             )
             return None
         return memory, peer.num_blocks

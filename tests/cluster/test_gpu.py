@@ -1,4 +1,4 @@
-"""The whole cluster on one card."""
+"""The whole cluster on one GPU."""
 
 import json
 import os

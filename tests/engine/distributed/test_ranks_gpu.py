@@ -147,7 +147,7 @@ def test_cuda_ipc_reshards_heads(backend):
         twin.endpoint = endpoint
     for twin, size in product(twins, SIZES):
         (reader := Actor(device, LAYOUT, size, 7, CudaIpc)).check_pull(twin)
-        for share in reader.shares:
+        for share in reader.parts:
             share.disconnect(twin.endpoint.id)
     near.send(None)
     process.join()

@@ -89,7 +89,7 @@ def test_each_rank_reads_only_its_own_heads():
     device = CpuDevice(NUMPY, threads=1)
     over_tcp = partial(mooncake.Mooncake, host="127.0.0.1", protocol="tcp")
     two, three = Actor(device, LAYOUT, 2, 9, over_tcp), Actor(device, LAYOUT, 3, 10, over_tcp)
-    middle = three.shares[1]._plain  # it has a head from each of the two
+    middle = three.parts[1]._transport  # it has a head from each of the two
     with patch.object(middle, "_read", wraps=middle._read) as read:
         three.check_pull(two)
     sizes = [piece.size for (_, pieces), _ in read.call_args_list for piece in pieces]

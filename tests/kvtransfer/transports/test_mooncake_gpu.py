@@ -1,4 +1,4 @@
-"""Mooncake over TCP between pools on one card."""
+"""Mooncake over TCP between pools on one GPU."""
 
 import time
 from concurrent.futures import ThreadPoolExecutor
