@@ -13,7 +13,7 @@ from tandem.cluster.ingress.ingress import Ingress
 from tandem.cluster.worker.worker import Worker
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
-from tandem.engine.spec import EngineSpec, resolve_spec
+from tandem.engine.engine_spec import EngineSpec, resolve_spec
 
 CONTROLLER = "controller"
 

@@ -12,6 +12,7 @@ from tandem.engine.distributed.leading_runner import LeadingRunner
 from tandem.engine.distributed.local_followers import start_followers
 from tandem.engine.distributed.rank_group import RankGroup, SingleRank
 from tandem.engine.engine import Engine
+from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.grammar_manager import GrammarManager
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.memory import Footprint, choose_num_blocks, weight_bytes
@@ -20,7 +21,6 @@ from tandem.engine.runner.encoder import Encoder
 from tandem.engine.runner.input_batch import allocate_batch
 from tandem.engine.runner.model_runner import ModelRunner
 from tandem.engine.scheduler.scheduler import Scheduler
-from tandem.engine.spec import EngineSpec
 from tandem.engine.spec_decode.draft_length import DraftLength
 from tandem.engine.spec_decode.mtp_proposer import MtpProposer
 from tandem.engine.spec_decode.proposer import NgramProposer, Proposer

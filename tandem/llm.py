@@ -21,8 +21,8 @@ from tandem.core.request import FinishReason, Request
 from tandem.core.sampling_params import SamplingParams
 from tandem.core.stats import DraftCounts
 from tandem.decode_actor.role import DecodeRole
+from tandem.engine.engine_spec import prepare_spec
 from tandem.engine.setup import load_engine
-from tandem.engine.spec import prepare_spec
 from tandem.kvtransfer.kv_sender import KVSender
 from tandem.kvtransfer.messages import TransferMessage
 from tandem.kvtransfer.transports.base import Transfers

@@ -14,8 +14,8 @@ from tandem.core.config import EngineConfig, LibraryName, ModelSettings, TrainCo
 from tandem.core.errors import TandemError
 from tandem.core.hub import find_folder
 from tandem.core.interrupts import deferred_interrupt
+from tandem.engine.engine_spec import EngineSpec, max_length, prepare_spec
 from tandem.engine.setup import load_engine
-from tandem.engine.spec import EngineSpec, max_length, prepare_spec
 from tandem.models.loader.mtp_weights import HEAD_FILE, save_head
 from tandem.models.registry import read_architecture
 from tandem.ops.backend import Backend, is_built_for_cuda

@@ -7,7 +7,7 @@ from dataclasses import astuple, dataclass
 import numpy as np
 
 from tandem.core.config import TrainConfig
-from tandem.engine.spec import EngineSpec
+from tandem.engine.engine_spec import EngineSpec
 from tandem.models.architecture import EMBEDDING, FINAL_NORM, LM_HEAD
 from tandem.ops.device import Device, HostArray
 from tandem.ops.tensor_library import Array

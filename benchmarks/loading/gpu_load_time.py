@@ -21,8 +21,8 @@ import numpy as np
 from benchmarks.common.models import LLAMA_8B
 from tandem.core.config import EngineConfig
 from tandem.core.progress import Progress
+from tandem.engine.engine_spec import prepare_spec
 from tandem.engine.setup import load_engine
-from tandem.engine.spec import prepare_spec
 from tandem.models.registry import read_architecture
 
 SHARDS = 4

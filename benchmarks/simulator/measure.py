@@ -27,9 +27,9 @@ from tandem import SamplingParams
 from tandem.core.config import DeviceName, EngineConfig
 from tandem.core.request import RequestLimits
 from tandem.engine.engine import Engine
+from tandem.engine.engine_spec import prepare_spec
 from tandem.engine.sequence import Sequence
 from tandem.engine.setup import load_engine
-from tandem.engine.spec import prepare_spec
 
 PHASES = (WRITING, CHAT, DOCUMENTS)  # the longest answers first, so that the run ends soon
 WARM_STEPS, DECODE_STEPS, CHUNK_STEPS = 2, 12, 5

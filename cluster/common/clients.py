@@ -22,7 +22,7 @@ from tandem.cluster.common.metric_counts import CountsBySource
 from tandem.core.config import RoleName, ServeConfig
 from tandem.core.messages import ActorInfo, ActorStatus
 from tandem.core.progress import Progress
-from tandem.engine.spec import EngineSpec
+from tandem.engine.engine_spec import EngineSpec
 
 Api = TypeVar("Api", covariant=True)
 Arguments = ParamSpec("Arguments")

@@ -28,7 +28,7 @@ from tandem.cluster.controller.sleep import SleepManager
 from tandem.cluster.controller.worker_manager import WorkerManager
 from tandem.core.config import ServeConfig
 from tandem.core.messages import Drain
-from tandem.engine.spec import EngineSpec
+from tandem.engine.engine_spec import EngineSpec
 
 logger = logging.getLogger("ray.serve.tandem")  # Serve writes it to the replica's log
 logger.setLevel(logging.INFO)

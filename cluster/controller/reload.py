@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tandem.cluster.common.messages import CheckpointLocation
 from tandem.core.hub import find_folder
-from tandem.engine.spec import EngineSpec
+from tandem.engine.engine_spec import EngineSpec
 from tandem.text.renderer import Renderer
 
 

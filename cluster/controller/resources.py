@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from tandem.cluster.common import ray_compat
 from tandem.core.config import ServeConfig
-from tandem.engine.spec import EngineSpec
+from tandem.engine.engine_spec import EngineSpec
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from tandem.cluster.common.messages import (
 from tandem.cluster.controller.reload import locate_checkpoint, spec_for
 from tandem.cluster.controller.worker_manager import WorkerManager
 from tandem.core.errors import RequestError, TandemError, short_repr
-from tandem.engine.spec import EngineSpec
+from tandem.engine.engine_spec import EngineSpec
 
 logger = logging.getLogger("ray.serve.tandem")
 

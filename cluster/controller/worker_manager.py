@@ -35,7 +35,7 @@ from tandem.core.config import RoleName, ServeConfig
 from tandem.core.errors import TandemError
 from tandem.core.messages import ActorInfo, ActorStatus, ControllerMessage, Drain, SwitchRole
 from tandem.core.progress import Progress
-from tandem.engine.spec import EngineSpec
+from tandem.engine.engine_spec import EngineSpec
 
 logger = logging.getLogger("ray.serve.tandem")
 

@@ -9,11 +9,11 @@ from tandem.cluster.common import ray_compat
 from tandem.cluster.common.clients import ControllerClient
 from tandem.cluster.common.messages import ClusterState, IngressStatus, QueueStats
 from tandem.cluster.common.metric_counts import CountsBySource
+from tandem.cluster.ingress.api.app import Api
 from tandem.cluster.ingress.api.request_log import configure_request_log
-from tandem.cluster.ingress.api.routes import Api
 from tandem.cluster.ingress.cluster_client import ClusterClient
 from tandem.core.config import ServeConfig
-from tandem.engine.spec import EngineSpec
+from tandem.engine.engine_spec import EngineSpec
 
 
 class Ingress(ray_compat.AsgiIngress):

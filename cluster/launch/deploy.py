@@ -11,7 +11,7 @@ from tandem.cluster.common.errors import Asleep
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.core.progress import ProgressBar
-from tandem.engine.spec import EngineSpec
+from tandem.engine.engine_spec import EngineSpec
 
 _HEALTH_SECONDS = 60
 

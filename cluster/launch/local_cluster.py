@@ -20,7 +20,7 @@ from tandem.cluster.launch.existing_cluster import serve_on_cluster
 from tandem.cluster.ray_settings import configure_ray
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
-from tandem.engine.spec import EngineSpec, prepare_spec
+from tandem.engine.engine_spec import EngineSpec, prepare_spec
 
 _PR_SET_CHILD_SUBREAPER = 36
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tandem.cluster.common.errors import BadCheckpoint
 from tandem.core.errors import TandemError
-from tandem.engine.spec import EngineSpec
+from tandem.engine.engine_spec import EngineSpec
 from tandem.models.loader.checkpoint import UnreadableWeights
 
 _WEIGHT_SUFFIXES = (".safetensors", ".pdparams")

@@ -29,7 +29,7 @@ def open_transports(
             found.append(CudaIpc(pool))
         except RuntimeError as error:
             logger.warning("this host has no CUDA IPC: %s", error)
-    if config.kv_transport != "auto":
+    if config.kv_transport.startswith("mooncake"):
         from tandem.kvtransfer.transports.mooncake import Mooncake
 
         node = ray_compat.node_ip_address()

@@ -30,8 +30,8 @@ from tandem.core.messages import ActorInfo, ActorStatus, Endpoint
 from tandem.core.progress import Progress
 from tandem.engine.distributed.leader import Leader
 from tandem.engine.engine import Engine
+from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.setup import load_engine
-from tandem.engine.spec import EngineSpec
 from tandem.kvtransfer.transports.base import Transfers
 
 logger = logging.getLogger(__name__)

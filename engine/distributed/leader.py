@@ -25,7 +25,7 @@ from tandem.engine.distributed.messages import (
     StepCommand,
 )
 from tandem.engine.distributed.rank_group import RankGroup
-from tandem.engine.spec import EngineSpec
+from tandem.engine.engine_spec import EngineSpec
 from tandem.models.loader.sharding import Shard
 from tandem.ops.device import Device
 

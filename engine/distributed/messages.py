@@ -6,9 +6,9 @@ loaded, a follower sends nothing but heartbeats.
 
 from dataclasses import dataclass
 
+from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.runner.model_runner import Masks
 from tandem.engine.scheduler.output import SchedulerOutput
-from tandem.engine.spec import EngineSpec
 from tandem.models.loader.sharding import Shard
 
 HEARTBEAT_SECONDS = 0.5

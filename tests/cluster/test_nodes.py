@@ -86,7 +86,7 @@ def check(folder):
     from tandem.cluster.common.connection import APPLICATION
     from tandem.cluster.controller.resources import RankResources
     from tandem.core.config import ServeConfig
-    from tandem.engine.spec import prepare_spec
+    from tandem.engine.engine_spec import prepare_spec
 
     def alone(prompt, **fields):
         [output] = llm.generate(prompt, SamplingParams(ignore_eos=True, **fields))[0].outputs

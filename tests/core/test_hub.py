@@ -28,7 +28,7 @@ MISSING_COMMIT = "2" * 40  # named in the metadata of a mirror that lags behind 
 SCRIPT = """
 import sys
 from tandem.core.config import EngineConfig
-from tandem.engine.spec import resolve_spec
+from tandem.engine.engine_spec import resolve_spec
 
 for name in sys.argv[1:]:
     config = EngineConfig(model=f"some/{name}", speculative="mtp" if name == "head" else None)

@@ -12,8 +12,8 @@ import httpx
 import pytest
 
 from tandem.cluster.ingress.api import body_limits
+from tandem.cluster.ingress.api.app import Api
 from tandem.cluster.ingress.api.request_log import log_body
-from tandem.cluster.ingress.api.routes import Api
 from tandem.core.config import ServeConfig
 from tandem.core.output_tokens import PromptReport, Tokens
 from tandem.media.formats.images import ImageFile

@@ -22,8 +22,9 @@ def joined(pieces, max_size=8):
     return st.lists(st.sampled_from(pieces), max_size=max_size).map("".join)
 
 
-def tagged(body):
-    return f"<tool_call>\n{body}\n</tool_call>"
+def tagged(body, format_name="hermes"):
+    tags = TOOL_FORMATS[format_name]
+    return f"{tags.opening}\n{body}\n{tags.closing}"
 
 
 def stream(format_name, text, sizes, names=NAMES, parallel=True):
@@ -76,7 +77,12 @@ def answers(draw):
     prose = content = draw(joined(["Hi", " a < b", "\n\n{}", '"']))
     if format_name == "ernie45" and draw(st.booleans()):
         prose = f"{space}<response>\n{content}\n</response>"
-    return format_name, space.join([prose, *map(tagged, bodies), ""]), content, calls
+    return (
+        format_name,
+        space.join([prose, *(tagged(b, format_name) for b in bodies), ""]),
+        content,
+        calls,
+    )
 
 
 @given(answers(), SIZES)
@@ -121,7 +127,7 @@ def test_an_answer_without_markers_is_unchanged(format_name, text):
     ],
 )
 def test_odd_calls_are_understood(format_name, body, arguments):
-    text = tagged(body) if TOOL_FORMATS[format_name].opening else body
+    text = tagged(body, format_name) if TOOL_FORMATS[format_name].opening else body
     assert parse(format_name, text) == ("", [("f", arguments)], 1)
 
 
@@ -196,7 +202,7 @@ def test_without_tools_only_the_wrapper_is_removed():
 def test_a_call_cut_off_anywhere_leaks_no_markup(format_name, before, content, shortest):
     arguments = '{"city": "</tool_call>\\"}"}'
     body = f'{{"name": "get_weather", "parameters": {arguments}}}'
-    text = tagged(body) if TOOL_FORMATS[format_name].opening else body
+    text = tagged(body, format_name) if TOOL_FORMATS[format_name].opening else body
     named, start = text.index('", "') + 1, text.index(arguments)
     for end in range(shortest, len(text) + 1):
         calls = [("get_weather", text[start:end][: len(arguments)])] if end >= named else []
@@ -262,4 +268,5 @@ def test_the_format_is_read_from_the_template(source, name):
 
 
 def test_markers_are_the_tags_that_a_format_has():
-    assert [len(format_name.markers) for format_name in TOOL_FORMATS.values()] == [2, 0, 4]
+    counts = [len(TOOL_FORMATS[name].markers) for name in ("hermes", "llama3_json", "ernie45")]
+    assert counts == [2, 0, 4]
