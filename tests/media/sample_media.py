@@ -2,6 +2,7 @@
 
 import base64
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 from PIL import Image
@@ -20,6 +21,13 @@ def encode_image(image, format="PNG", **options):
 
 def encode_video(frames, format="mp4", codec="libx264", path=None, **options):
     """At 10 frames a second. Options beside rotation, mirrored and sound go to the container."""
+    # Under root, SVT-AV1 gives its caller real-time priority, which every later child process would
+    # inherit: two busy actors then starve all else. So the caller is a thread that ends.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_encode_video, frames, format, codec, path, options).result()
+
+
+def _encode_video(frames, format, codec, path, options):
     import av
 
     rotation, mirrored, sound = (options.pop(name, 0) for name in ("rotation", "mirrored", "sound"))

@@ -103,7 +103,7 @@ class Sender:
 ENDS = {
     "confirmed": lambda sender: sender.offers.handle(Confirm("request", sender.lease, "reader")),
     "cancelled": lambda sender: sender.offers.handle(Cancel("request")),
-    "refused": lambda sender: sender.offers.refuse(sender.job.order, "it has ended"),
+    "refused": lambda sender: sender.offers.refuse(sender.job.fetch, "it has ended"),
     "reader lost": lambda sender: sender.offers.handle(PeerLost("reader")),
     "expired": lambda sender: sender.wait(LEASE_SECONDS),
 }
