@@ -21,7 +21,7 @@ _KEYS = {"api_key": "TANDEM_API_KEY", "admin_api_key": "TANDEM_ADMIN_API_KEY"}
 _NOT_IN_ARGS = {
     **{key: f"Serve logs them, so set {name} on the nodes" for key, name in _KEYS.items()},
     **dict.fromkeys(("host", "port"), "set it in http_options"),
-    **dict.fromkeys(("address", "detach"), "it is for `tandem serve`"),
+    **dict.fromkeys(("address", "detach", "replace"), "it is for `tandem serve`"),
 }
 
 

@@ -232,6 +232,12 @@ class ServeConfig(EngineConfig):
     detach: bool = Field(
         default=False, description="With --address: return once it is ready, and leave it running."
     )
+    replace: bool = Field(
+        default=False, description="With --address: update the Tandem that runs there, if any."
+    )
+    shutdown_timeout: float = Field(
+        default=30, ge=0, le=86400, description="Seconds that running requests get at SIGTERM."
+    )
     prefill: int = Field(
         default=1, ge=0, description="Prefill actors. With 0, decode actors run all prompts."
     )
@@ -249,6 +255,9 @@ class ServeConfig(EngineConfig):
     )
     max_num_queued_reqs: int = Field(
         default=2048, ge=1, description="Requests in flight for each ingress replica; more get 429."
+    )
+    max_body_memory: int = Field(
+        default=256, ge=1, description="MiB of request bodies that are being read, likewise."
     )
     max_media_memory: int = Field(
         default=2048, ge=1, description="MiB of images and videos in flight, likewise."
@@ -282,6 +291,11 @@ class ServeConfig(EngineConfig):
         default="tandem",
         pattern="^[a-zA-Z_][a-zA-Z0-9_]*$",
         description="What metric names start with. vllm suits vLLM's dashboards and gateways.",
+    )
+    otlp_traces_endpoint: str | None = Field(
+        default=None,
+        pattern=r"^((grpc|https?)://)?[^\s/]+(/\S*)?$",
+        description="An OpenTelemetry collector that gets a trace of each request.",
     )
     tool_call_parser: Literal["hermes", "llama3_json", "ernie45"] | None = Field(
         default=None, description="The format of tool calls. Default: from the chat template."
@@ -330,12 +344,12 @@ class ServeConfig(EngineConfig):
         later = self.max_actors - self.prefill - self.decode if self.max_actors else 0
         return given or max(math.ceil((self.launch_ranks + later * ranks) / max(devices, 1)), ranks)
 
-    @field_validator("detach")
+    @field_validator("detach", "replace")
     @classmethod
-    def _needs_a_cluster(cls, detach: bool, info: ValidationInfo) -> bool:
-        if detach and not info.data.get("address"):
+    def _needs_a_cluster(cls, is_set: bool, info: ValidationInfo) -> bool:
+        if is_set and not info.data.get("address"):
             raise ValueError("it needs --address")
-        return detach
+        return is_set
 
     @field_validator("api_key", "admin_api_key")
     @classmethod

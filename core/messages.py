@@ -12,6 +12,7 @@ from tandem.core.config import RoleName as RoleName
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.output_tokens import Tokens
 from tandem.core.request import Request
+from tandem.core.request_events import RequestEvent
 from tandem.core.stats import EngineStats
 
 OTHER_ROLE: dict[RoleName, RoleName] = {"prefill": "decode", "decode": "prefill"}
@@ -156,6 +157,7 @@ class StepMessage:
     dropped: tuple[str, ...] = ()  # requests that the sender no longer runs
     migrations: tuple[MigrationRequest, ...] = ()
     quarantined: str | None = None  # a suspect request that is ready to run alone
+    events: tuple[RequestEvent, ...] = ()  # taken in before the tokens
 
 
 class IngressSender(Protocol):

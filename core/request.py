@@ -12,7 +12,9 @@ from tandem.core.pictures import Picture, rope_origins
 from tandem.core.reasoning import Reasoning
 from tandem.core.sampling_params import SamplingParams
 
-FinishReason = Literal["stop", "length", "error"]  # "error": a grammar proved too complex
+# "error": a grammar proved too complex. "non_finite": the logits had a NaN or an infinity, and the
+# last token is a placeholder that nobody may be shown.
+FinishReason = Literal["stop", "length", "error", "non_finite"]
 
 
 @dataclass(frozen=True)

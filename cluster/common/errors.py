@@ -25,6 +25,10 @@ class CrashesActors(ServingError):
     status, headers = 500, {"x-should-retry": "false"}  # OpenAI's clients obey it
 
 
+class NonFiniteLogits(ServingError):
+    status, headers, code = 500, {"x-should-retry": "false"}, "non_finite_logits"
+
+
 class GrammarFailed(ServingError):
     status, headers = 400, {}
 

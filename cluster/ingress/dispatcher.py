@@ -6,10 +6,17 @@ sockets or Ray.
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
-from tandem.cluster.common.errors import CrashesActors, Overloaded, ServingError, Unavailable
+from tandem.cluster.common.errors import (
+    CrashesActors,
+    NonFiniteLogits,
+    Overloaded,
+    ServingError,
+    Unavailable,
+)
 from tandem.cluster.ingress.generation import Generation
 from tandem.cluster.ingress.request_queue import RequestQueue
 from tandem.cluster.ingress.request_state import Attempt, RequestState
@@ -48,6 +55,7 @@ class Dispatcher:
         self._clock = clock
 
         self._preparing = 0  # requests that are being read or tokenized
+        self._reserved: set[Generation] = set()  # choices that have room, and are yet to start
         self._requests: dict[Generation, RequestState] = {}
         # A request that has not ended is in one of the next three.
         self.queue: RequestQueue[RequestState] = RequestQueue(router)
@@ -60,7 +68,7 @@ class Dispatcher:
 
     def require_room(self, choices: int) -> None:
         """Each counts as a request. An idle ingress takes any number, or some could never run."""
-        in_flight = len(self._requests) + self._preparing
+        in_flight = len(self._requests) + len(self._reserved) + self._preparing
         if in_flight and in_flight + choices > self._max_requests:
             self._stats.record_rejection()
             raise Overloaded(
@@ -79,9 +87,21 @@ class Dispatcher:
             self._preparing -= 1
 
     @contextmanager
+    def reserving(self, generations: Collection[Generation]) -> Iterator[None]:
+        """Keeps room for each until it runs, or until the block ends."""
+        self.require_room(len(generations))
+        self._reserved.update(generations)
+        try:
+            yield
+        finally:
+            self._reserved.difference_update(generations)
+
+    @contextmanager
     def running(self, generation: Generation) -> Iterator[None]:
         """Runs a request for the length of the block. However that ends, its KV is released."""
+        self._reserved.discard(generation)
         state = self._requests[generation] = RequestState(generation)
+        self._stats.record_start(generation)
         try:
             if self._closed:
                 generation.fail(self._closed)
@@ -127,6 +147,9 @@ class Dispatcher:
                 self._fail(state, Unavailable(f"no decode actor is available: {reason}"))
 
     def receive(self, sender: str, message: StepMessage) -> None:
+        for event in message.events:
+            if attempt := self._attempts.get(event.request_id):
+                self._stats.record_event(attempt.state.generation, sender, event)
         for tokens in message.tokens:
             if attempt := self._attempts.get(tokens.request_id):
                 self._on_tokens(attempt, sender, tokens)
@@ -183,7 +206,7 @@ class Dispatcher:
 
     def _replay(self, state: RequestState) -> None:
         if not state.attempts:
-            self._stats.record_replay()
+            self._stats.record_replay(state.generation)
             self._place(state)
 
     def _migrate(self, attempt: Attempt, migration: MigrationRequest) -> None:
@@ -222,11 +245,16 @@ class Dispatcher:
         attempt = self._attempts[request.id] = Attempt(request.id, state, decode, route)
         state.attempts.append(attempt)
         endpoint = source.info.endpoint if source else None
-        self._send(decode.id, Submit(request, endpoint, continues, state.is_suspect))
+        submit = Submit(request, endpoint, continues, state.is_suspect)
+        self._stats.record_submit(generation, decode.id, submit)
+        self._send(decode.id, submit)
 
     # Following and ending them.
 
     def _on_tokens(self, attempt: Attempt, sender: str, tokens: Tokens) -> None:
+        if tokens.finish_reason == "non_finite":
+            self._on_non_finite(attempt, tokens)
+            return
         state = attempt.state
         new = state.generation.receive(tokens)
         if new is None:  # they contradict what the client has
@@ -241,6 +269,19 @@ class Dispatcher:
             self._end_attempts(state)
         elif attempt.is_quarantined and attempt.leave_quarantine_if_due():
             self._send(sender, SetQuarantine(attempt.id, begins=False))
+
+    def _on_non_finite(self, attempt: Attempt, tokens: Tokens) -> None:
+        """The client gets the tokens before the placeholder, and then the error."""
+        generation, count = attempt.state.generation, len(tokens.ids) - 1
+        kept = replace(tokens, ids=tokens.ids[:count], logprobs=tokens.logprobs[:count])
+        new = generation.receive(replace(kept, tops=tokens.tops[:count], finish_reason=None))
+        self._stats.record_tokens(generation, new or 0)
+        self._stats.record_non_finite()
+        error = NonFiniteLogits(
+            f"the model's logits were not finite at output token {tokens.index + count + 1:,}; "
+            "its activations may have overflowed"
+        )
+        self._fail(attempt.state, error)
 
     def _fail(self, state: RequestState, error: ServingError) -> None:
         self._end_attempts(state)

@@ -42,7 +42,7 @@ class Generation:
         self._prompt: PromptReport | None = None
         self._taken = 0
         self.finish_reason: FinishReason | None = None  # as an actor reported it
-        self._error: Exception | None = None
+        self.error: Exception | None = None
         self._has_update = asyncio.Event()
 
     @property
@@ -72,15 +72,15 @@ class Generation:
         return len(tokens.ids) - len(known)
 
     def fail(self, error: Exception) -> None:
-        self._error = error
+        self.error = error
         self._has_update.set()
 
     async def advance(self) -> None:
         """Waits for tokens, and puts all that have come into the output."""
         given = len(self.output.token_ids)
         while given == len(self._ids):
-            if self._error:
-                raise self._error
+            if self.error:
+                raise self.error
             self._has_update.clear()
             await self._has_update.wait()
         new = (self._ids[given:], self._logprobs[given:], self.finish_reason, self._tops[given:])

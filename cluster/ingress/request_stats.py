@@ -7,11 +7,22 @@ from collections import defaultdict
 from tandem.cluster.common.metric_counts import Counts
 from tandem.cluster.ingress.generation import Generation
 from tandem.cluster.metrics.definitions import SECONDS_BUCKETS, TOKEN_BUCKETS
+from tandem.core.messages import Submit
+from tandem.core.request_events import RequestEvent
 
 
 class RequestStats:
     def __init__(self) -> None:
         self.counts: Counts = defaultdict(float)
+
+    def record_start(self, generation: Generation) -> None:
+        """Called in the context of the task that answers the HTTP request."""
+
+    def record_submit(self, generation: Generation, decode_actor: str, submit: Submit) -> None:
+        pass
+
+    def record_event(self, generation: Generation, actor: str, event: RequestEvent) -> None:
+        pass
 
     def record_tokens(self, generation: Generation, count: int) -> None:
         if count == 0:
@@ -28,7 +39,7 @@ class RequestStats:
 
     def record_finish(self, generation: Generation) -> None:
         reason = generation.output.finish_reason
-        self.counts["request_success", reason or "abort"] += 1
+        self.counts["request_success", reason or ("error" if generation.error else "abort")] += 1
         if not reason:
             return
         generated, prompt = len(generation.output.token_ids), generation.output.prompt
@@ -42,8 +53,11 @@ class RequestStats:
             if generated > 1:
                 self._observe("request_time_per_output_token", decoding / (generated - 1))
 
-    def record_replay(self) -> None:
+    def record_replay(self, generation: Generation) -> None:
         self.counts["replays", ""] += 1
+
+    def record_non_finite(self) -> None:
+        self.counts["non_finite_logits", ""] += 1
 
     def record_rejection(self) -> None:
         self.counts["admission_rejections", ""] += 1

@@ -16,6 +16,7 @@ COUNTERS = {
     "generation_tokens": "Tokens generated.",
     "replays": "Requests resumed from their tokens.",
     "admission_rejections": "Requests refused with 429.",
+    "non_finite_logits": "Requests that ended because their logits had a NaN or an infinity.",
     "actors_lost": "Actors that died or fell silent.",
 }
 LABELLED_COUNTERS = {  # metric: (label, its values, help)

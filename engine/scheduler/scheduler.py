@@ -1,7 +1,7 @@
 """Takes sequences from waiting to done, and decides which of them run in each step."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from operator import attrgetter
 
@@ -44,6 +44,7 @@ class Scheduler:
     ) -> None:
         self.limits = limits
         self.counters = Counters()
+        self.on_preempt: Callable[[Sequence], None] = lambda _: None
         self.watermark = Watermark(admission_ratio)
         self.kv_cache = KVCacheManager(limits, num_blocks)
         self.pool = self.kv_cache.pool
@@ -211,6 +212,7 @@ class Scheduler:
         sequence.resumed = True
         self._leave(sequence, SequenceStatus.WAITING)
         self.waiting.add(sequence)
+        self.on_preempt(sequence)
 
     def _width(self, decodes: int) -> int:
         """The tokens that each decoding row runs: its last one, and its drafts."""

@@ -32,12 +32,15 @@ serve:
   port: 8123
   address: head.invalid:6379
   detach: true
+  replace: true
+  shutdown-timeout: 120
   prefill: 3
   decode: 5
   prefill-tensor-parallel-size: 4
   api-server-count: 7
   min-remote-prefill: 128
   max-num-queued-reqs: 500
+  max-body-memory: 512
   max-media-memory: 1024
   kv-transport: mooncake-tcp
   rebalance: false
@@ -50,6 +53,7 @@ serve:
   actors-per-device: 1
   served-model-name: "1.10"
   metrics-prefix: vllm
+  otlp-traces-endpoint: grpc://collector.invalid:4317
   tool-call-parser: hermes
   api-key: example-key
   admin-api-key: example-admin-key

@@ -6,7 +6,7 @@ A route's function name and docstring are its operation id and description in /o
 from fastapi import FastAPI
 
 from tandem.cluster.common.clients import ControllerClient
-from tandem.cluster.ingress.api.auth import ApiKeyMiddleware
+from tandem.cluster.ingress.api.auth import add_access_checks
 from tandem.cluster.ingress.api.cluster_routes import ClusterRoutes
 from tandem.cluster.ingress.api.error_handlers import add_error_handlers
 from tandem.cluster.ingress.api.openai_routes import BODY_TYPES, OpenAIRoutes
@@ -36,5 +36,4 @@ class Api:
 
         complete_openapi_schema(app, BODY_TYPES)
         add_error_handlers(app)
-        if config.api_key:
-            app.add_middleware(ApiKeyMiddleware, config)
+        add_access_checks(app, config)

@@ -6,7 +6,7 @@ import ipaddress
 from contextlib import suppress
 from dataclasses import dataclass
 
-from fastapi import HTTPException, Request
+from fastapi import FastAPI, HTTPException, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -35,6 +35,11 @@ class ApiKeyMiddleware:
             challenge = 'Basic realm="Tandem"' if is_browser else "Bearer"
             app = JSONResponse(body, 401, {"WWW-Authenticate": challenge})
         await app(scope, receive, send)
+
+
+def add_access_checks(app: FastAPI, config: ServeConfig) -> None:
+    if config.api_key:
+        app.add_middleware(ApiKeyMiddleware, config)
 
 
 def require_admin(config: ServeConfig, request: Request) -> None:

@@ -251,7 +251,7 @@ class SimulatedCluster:
         self.slow_links.clear()
         for name in list(self.actors):
             self.kill(name) if name in self.given_up else self.thaw(name)
-        self.run_until(lambda: all(g.finish_reason or g._error for g in self.clients))
+        self.run_until(lambda: all(g.finish_reason or g.error for g in self.clients))
         for generation in list(self.clients):
             self.hang_up(generation)
         for _ in range(100):

@@ -88,8 +88,8 @@ def play(cluster, rng, cases):
     cluster.settle()
     for generation, right in pending.items():
         ids, logprobs, _ = got = answer(generation)
-        if generation._error:
-            assert isinstance(generation._error, CrashesActors) and cluster.blamed[generation] > 1
+        if generation.error:
+            assert isinstance(generation.error, CrashesActors) and cluster.blamed[generation] > 1
             cluster.counts["poison failed" if right is None else "killed in quarantine"] += 1
         elif generation not in hung_up:
             assert got == right

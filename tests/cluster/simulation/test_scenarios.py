@@ -108,7 +108,7 @@ def test_a_request_that_crashes_actors_fails_at_the_fourth_and_its_neighbours_fi
     request = make_request()
     poison = cluster.submit(replace(request, tokens=(*request.tokens[:-1], POISON)))
     assert finishes_correctly(cluster, *neighbours)
-    assert isinstance(poison._error, CrashesActors)
+    assert isinstance(poison.error, CrashesActors)
     assert cluster.counts["start"] == 1 + prefill + 4
 
 
@@ -164,11 +164,11 @@ def test_a_request_does_not_wait_for_ever_for_a_decode_actor(seconds, fault):
     generation = cluster.submit(make_request())
     cluster.kill(only.name)
     cluster.run_events(50)
-    assert not generation._error
+    assert not generation.error
     cluster.now += seconds
     cluster.dispatcher.retry_unplaced(fault)
-    assert isinstance(generation._error, Unavailable) and (fault or "none") in str(
-        generation._error
+    assert isinstance(generation.error, Unavailable) and (fault or "none") in str(
+        generation.error
     )
 
 
