@@ -64,7 +64,7 @@ class KVReceiver:
         self._transfers = transfers
         self._requests = requests
         self._open: dict[str, _Handoff] = {}  # by request id
-        self._pulls: dict[int, tuple[_Handoff, Offer]] = {}  # on the transfer thread, by id
+        self._pulls: dict[int, tuple[_Handoff, Offer]] = {}  # on their senders' threads, by id
         self._pull_ids = itertools.count()
         self.bytes_received = Counter({transport.name: 0 for transport in transfers.transports})
         self.seconds_copying = dict.fromkeys(self.bytes_received, 0.0)
@@ -175,7 +175,7 @@ class KVReceiver:
 
         self._pulls[pull_id] = handoff, offer
         self._scheduler.pin(handoff.sequence)
-        self._transfers.in_background(pull)
+        self._transfers.queue_pull(handoff.sender, pull)
 
     def _on_pull_done(self, done: PullDone) -> None:
         handoff, offer = self._pulls.pop(done.pull_id)
@@ -187,7 +187,7 @@ class KVReceiver:
             self.bytes_received[handoff.transport.name] += size
             self.seconds_copying[handoff.transport.name] += done.seconds
             self._outbox.to_actor(handoff.sender, Confirm(offer.request_id, offer.lease, self._id))
-            if offer.record is not None:  # pulls run in order, so all the others are done
+            if offer.record is not None:  # a peer's pulls run in order, so the others are done
                 handoff.sequence.computed = offer.computed
                 self._scheduler.start(handoff.sequence)
 

@@ -126,7 +126,7 @@ class KVSender:
                 self._transfers.named(fetch.transport).release(ticket)
 
         def on_end() -> None:
-            # Jobs run in fetch, so the release follows the export however soon the lease ends.
+            # Jobs run in order, so the release follows the export however soon the lease ends.
             if self._transfers.keeps_copies(fetch.transport):
                 self._transfers.in_background(release)
 

@@ -83,7 +83,7 @@ class Refused:
 
 @dataclass(frozen=True)
 class PullDone:
-    """From the receiver's own transfer thread to its engine thread."""
+    """From the receiver's thread that pulls to its engine thread."""
 
     pull_id: int
     error: str | None

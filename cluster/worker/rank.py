@@ -4,12 +4,13 @@ Ray carries their start and the calls to copy blocks. Steps go over Unix sockets
 engine/distributed/.
 """
 
+import asyncio
 import os
 import socket
 import struct
 import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -33,7 +34,9 @@ from tandem.kvtransfer.transports.base import Transport
 from tandem.models.loader.sharding import Shard
 
 _START_SECONDS = 120  # for a process, once its resources are reserved
-_MAX_CONCURRENT_CALLS = 4  # a copy may take seconds, and must not hold up a Connect
+# A pull may take seconds, and must hold up no other call. Rank 0 has at most one under way for each
+# peer, and a thread starts only when all others are busy.
+_MAX_CONCURRENT_CALLS = 1000
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class Rank:
         self._listener.listen()
         self._pool: Future[KVPool] = Future()
         self._transports: dict[str, RankTransport] = {}
+        self._threads = ThreadPoolExecutor(_MAX_CONCURRENT_CALLS, "transfers", self._bind_pool)
 
     def info(self) -> RankInfo:
         return RankInfo(os.getpid(), self._listener.getsockname(), _assigned_gpus())
@@ -68,12 +72,11 @@ class Rank:
         self._transports = open_transports(self._bind_pool(), config, shard, kv_heads)
         return {name: transport.address for name, transport in self._transports.items()}
 
-    def call_transport(self, name: str, call: TransportCall) -> TransportReply:
-        self._bind_pool()
-        return self._transports[name].handle(call)
+    async def call_transport(self, name: str, call: TransportCall) -> TransportReply:
+        return await asyncio.wrap_future(self._threads.submit(self._transports[name].handle, call))
 
     def _bind_pool(self) -> KVPool:
-        """Ray runs each call on any of its threads, which must first be bound to the device."""
+        """A thread must be bound to the device before it uses the pool."""
         (pool := self._pool.result()).device.bind_thread()
         return pool
 

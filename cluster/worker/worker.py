@@ -9,7 +9,6 @@ import logging
 import os
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from typing import NoReturn
@@ -92,7 +91,7 @@ class Worker:
         transports, follower_addresses = await asyncio.to_thread(
             followers.open_transports, pool, self._config, kv_heads
         )
-        transfers = Transfers(transports, ThreadPoolExecutor(1, "transfers").submit)
+        transfers = Transfers.on_threads(transports)
 
         self._start_engine_thread(engine, transfers)
         return ActorInfo(

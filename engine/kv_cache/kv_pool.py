@@ -1,5 +1,6 @@
 """The memory behind the KV blocks, and copies in and out of it."""
 
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -31,7 +32,7 @@ class HeadSlice:
 
 
 class KVPool:
-    """The copies block until they are done. One thread may make them while another steps."""
+    """The copies block until they are done. Several threads may make them while another steps."""
 
     def __init__(self, device: Device, layout: KVLayout, num_blocks: int) -> None:
         self.device = device
@@ -45,6 +46,7 @@ class KVPool:
         self.all_heads = HeadSlice(layout.heads, layout.heads)
         self._slab_values = layout.slab_bytes // layout.value_bytes
         self._regions = self.view(self.memory, num_blocks)
+        self._staging_lock = threading.Lock()  # held for a local copy, and never for a peer
 
     def view(self, memory: Memory, num_blocks: int, heads: HeadSlice | None = None) -> Regions:
         """Views `memory` as the source pool of `heads`: keys and values, then any states."""
@@ -67,9 +69,10 @@ class KVPool:
         """Bytes for `write` on another pool."""
         data = np.empty(len(ids) * self.layout.block_bytes, np.uint8)
         for part, span in _in_parts(ids, self.layout.block_bytes):
-            staged = self.view(Memory(self._staging.ctypes.data), len(part))
-            self._copy(self._regions, part, staged, range(len(part)), self.all_heads)
-            data[span] = self._staging[: span.stop - span.start]
+            with self._staging_lock:
+                staged = self.view(Memory(self._staging.ctypes.data), len(part))
+                self._copy(self._regions, part, staged, range(len(part)), self.all_heads)
+                data[span] = self._staging[: span.stop - span.start]
         return data
 
     def write(self, ids: Sequence[int], data: HostArray, heads: HeadSlice | None = None) -> None:
@@ -82,10 +85,11 @@ class KVPool:
             cache, states = np.split(data[span], [planes * heads.source_heads * layout.slab_bytes])
             by_head = cache.reshape(planes, heads.source_heads, -1)
             ours = by_head[:, heads.source_start : heads.source_start + heads.count]
-            self._staging[: ours.size].reshape(ours.shape)[:] = ours
-            self._staging[ours.size :][: states.size] = states
-            staged = self.view(Memory(self._staging.ctypes.data), len(part), heads.compacted())
-            self.copy_from(staged, range(len(part)), part, heads.compacted())
+            with self._staging_lock:
+                self._staging[: ours.size].reshape(ours.shape)[:] = ours
+                self._staging[ours.size :][: states.size] = states
+                staged = self.view(Memory(self._staging.ctypes.data), len(part), heads.compacted())
+                self.copy_from(staged, range(len(part)), part, heads.compacted())
 
     def _copy(
         self,

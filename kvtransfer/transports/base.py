@@ -1,15 +1,20 @@
 """The interface of a transport: it pulls blocks from a peer's pool, and never writes to one."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
 from tandem.core.messages import Endpoint
 from tandem.engine.kv_cache.kv_pool import HeadSlice
+from tandem.kvtransfer.peer_threads import Job, PeerThreads
 from tandem.kvtransfer.tickets import PoolTicket, Ticket
 
 
 class Transport(Protocol):
+    """Exports and releases come one at a time, and so do the pulls from one peer. All else may
+    overlap."""
+
     name: str
     address: bytes  # what a peer's `connect` needs
     keeps_copies: bool  # of exported blocks, so that each ticket must be released
@@ -43,10 +48,22 @@ class PoolTransport(Transport, Protocol):
 
 @dataclass(frozen=True)
 class Transfers:
-    """An actor's transports, the best first, and the thread on which they copy."""
+    """An actor's transports, the best first, and the threads on which they copy."""
 
     transports: Sequence[Transport]
-    in_background: Callable[[Callable[[], None]], object]  # runs jobs one by one, in order
+    in_background: Callable[[Job], object]  # runs jobs one by one, in order
+    per_peer: Callable[[str, Job], object] | None = None  # the same, with a queue for each peer
+
+    @classmethod
+    def on_threads(cls, transports: Sequence[Transport]) -> "Transfers":
+        """Exports wait for no peer, so one thread makes them all."""
+        return cls(transports, ThreadPoolExecutor(1, "exports").submit, PeerThreads().submit)
+
+    def queue_pull(self, peer: str, job: Job) -> None:
+        if self.per_peer:
+            self.per_peer(peer, job)
+        else:
+            self.in_background(job)
 
     def addresses(self) -> dict[str, bytes]:
         return {transport.name: transport.address for transport in self.transports}

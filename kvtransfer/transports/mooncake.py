@@ -1,7 +1,8 @@
 """Blocks read from a peer's pool by Mooncake Transfer Engine, over RDMA or TCP.
 
 A read cannot be cancelled, and one that has failed or timed out may still land. So reads go to a
-staging area and not into the pool, and an area whose read went wrong is never used again.
+staging area and not into the pool, and an area whose read went wrong is never used again. Each
+pull has an area to itself.
 
 Over TCP, Mooncake would copy GPU memory on CUDA's legacy default stream, which waits for all our
 streams and breaks a graph capture. So there it is given only host memory: the receiver's staging
@@ -21,6 +22,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
@@ -56,7 +58,7 @@ class _Peer:
     segment: str  # host:port, Mooncake's name for it
     num_blocks: int
     pool: Memory  # or its send buffer, in the peer's address space
-    answering: bool = False  # as last seen by the transfer thread
+    answering: bool = False  # as last seen by a pull
     retry_at: float = 0  # after a probe failed, so that another transport gets its turn
 
 
@@ -82,6 +84,7 @@ class Mooncake:
         self._peers: dict[str, _Peer] = {}
         self._first_peer_at: dict[str, str] = {}  # peer ids, by segment
         self._abandoned = 0
+        self._lock = threading.Lock()  # for that count
 
         # The engine may touch these for as long as it lives, and an abandoned call keeps it alive.
         self._registered: list[Memory] = []
@@ -92,7 +95,7 @@ class Mooncake:
         memory, blocks = (buffer.memory, buffer.slots) if buffer else (pool.memory, pool.num_blocks)
         self._register(memory, buffer.size if buffer else blocks * pool.layout.block_bytes)
         self._staging_blocks = max(1, _STAGING_BYTES // pool.layout.block_bytes)
-        self._staging: Memory | None = self._new_staging()
+        self._idle_staging = [self._new_staging()]
         segment = f"{f'[{host}]' if ':' in host else host}:{self._engine.get_rpc_port()}"
         self.address: bytes = msgpack.packb([protocol, segment, memory.address, blocks])
 
@@ -140,8 +143,8 @@ class Mooncake:
         pairs = sorted(zip(ticket.blocks, blocks, strict=True))  # for longer runs
         for first in range(0, len(pairs), self._staging_blocks):
             theirs, ours = zip(*pairs[first : first + self._staging_blocks], strict=True)
-            staged = self._stage(source, theirs, heads, ticket.stamp)
-            self._pool.copy_from(staged, range(len(ours)), ours, heads.compacted())
+            with self._staged(source, theirs, heads, ticket.stamp) as staged:
+                self._pool.copy_from(staged, range(len(ours)), ours, heads.compacted())
 
     def _probe(self, peer: _Peer) -> None:
         """Checks that a new or doubtful peer answers, which puts no staging area at risk.
@@ -157,35 +160,48 @@ class Mooncake:
                 raise
             peer.answering = True
 
-    def _stage(
+    @contextmanager
+    def _staged(
         self, peer: _Peer, blocks: Sequence[int], heads: HeadSlice, stamp: Stamp | None
-    ) -> Regions:
-        """Reads some heads of the peer's blocks into the staging area, as a pool of just those."""
+    ) -> Iterator[Regions]:
+        """Reads some heads of the peer's blocks into a staging area, as a pool of just those."""
         if self._abandoned >= _MAX_ABANDONED:
             raise RuntimeError(f"Mooncake is out of use after {self._abandoned} failed reads")
-        self._staging = self._staging or self._new_staging()
-        staged = self._pool.view(self._staging, len(blocks), heads.compacted())
+        area = self._take_staging()
+        staged = self._pool.view(area, len(blocks), heads.compacted())
         source = self._pool.view(peer.pool, peer.num_blocks, heads)
         reads = list(
             _plan_reads(source, blocks, staged, heads.source_start * self._pool.layout.slab_bytes)
         )
         batches = [reads[i : i + _MAX_BATCH_READS] for i in range(0, len(reads), _MAX_BATCH_READS)]
-        stamp_here = self._staging.address + self._staging_blocks * self._pool.layout.block_bytes
+        stamp_here = area.address + self._staging_blocks * self._pool.layout.block_bytes
         if stamp:  # by itself and last, since a batch's reads are read in any order
             batches.append([_Read(stamp_here, stamp.address, STAMP_BYTES)])
         try:
             for batch in batches:
                 self._wait_for(peer, partial(self._read, peer.segment, batch))
         except BaseException:
-            self._staging = None
-            self._abandoned += 1
             peer.answering = False
+            self._count_abandoned()
+            raise
+        try:
+            if stamp and ctypes.c_uint64.from_address(stamp_here).value != stamp.value:
+                raise RuntimeError(f"the lease ran out, and {peer.segment} has let the blocks go")
+            yield staged
+        finally:
+            self._idle_staging.append(area)
+
+    def _take_staging(self) -> Memory:
+        try:
+            return self._idle_staging.pop()
+        except IndexError:
+            return self._new_staging()
+
+    def _count_abandoned(self) -> None:
+        with self._lock:
+            self._abandoned += 1
             if self._abandoned == _MAX_ABANDONED:
                 logger.warning("giving up on Mooncake after %d failed reads", self._abandoned)
-            raise
-        if stamp and ctypes.c_uint64.from_address(stamp_here).value != stamp.value:
-            raise RuntimeError(f"the lease ran out, and {peer.segment} has let the blocks go")
-        return staged
 
     def _read(self, segment: str, reads: Sequence[_Read]) -> bool:
         # The synchronous call retries, so it could succeed with an earlier try still in flight.

@@ -2,6 +2,7 @@
 
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -173,7 +174,7 @@ def test_a_read_that_lands_after_its_timeout_harms_nothing():
     count = STAGED + 10
     node = Node(WITH_STATES, count, timeout=3 * TIMEOUT)
     everything = list(range(count))
-    area = host_bytes(node.transport._staging.address, 10 * WITH_STATES.block_bytes)
+    area = host_bytes(node.transport._idle_staging[0].address, 10 * WITH_STATES.block_bytes)
     with Peer(WITH_STATES, count, seed=1) as slow, Peer(WITH_STATES, 10, seed=2) as other:
         with before_each_copy(node, slow.freeze), raises_in_time(TimeoutError):
             node.pull(slow, everything, everything)
@@ -203,6 +204,30 @@ def test_a_peer_that_is_frozen_from_the_start_holds_up_no_other():
         check_pull(node, other, [1], [2])
         frozen.thaw()
         check_pull(node, frozen, [3], [1])
+
+
+@in_namespace
+def test_pulls_from_two_peers_overlap_and_share_no_staging_area():
+    node = Node(PLAIN, 4, timeout=60)
+    with Peer(PLAIN, 4, seed=1) as slow, Peer(PLAIN, 4, seed=2) as other:
+        check_pull(node, slow, [0], [0])
+        slow.freeze()
+        stalled = ThreadPoolExecutor(1).submit(node.pull, slow, [2, 3], [0, 1])
+        time.sleep(0.2)  # for its read to be under way
+
+        def finish_the_other_pull():
+            copying.stop()
+            assert not stalled.done()
+            slow.thaw()
+            stalled.result()
+            node.pool.copy_from(*copy_from.call_args.args)
+
+        copying = patch.object(
+            node.pool, "copy_from", side_effect=lambda *_: finish_the_other_pull()
+        )
+        copy_from = copying.start()
+        node.pull(other, [0, 1], [2, 3])
+        assert np.array_equal(node.blocks(), np.vstack([slow.blocks[2:], other.blocks[:2]]))
 
 
 @in_namespace
