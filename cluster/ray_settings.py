@@ -37,6 +37,10 @@ _ANY_CLUSTER = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_FREEZE_GC_ON_STARTUP": "1",
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "tandem.cluster.ray_settings.proxy_middlewares",
+    # A stopping ingress has long to finish its streams, which a frozen one must not get.
+    "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+    # On a busy machine a proxy takes longer to start than Serve's 5 s, three times over.
+    "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
 }
 
 
