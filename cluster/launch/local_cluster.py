@@ -1,28 +1,22 @@
 """`tandem serve`: a private Ray cluster on this machine, from first check to last process."""
 
-import ctypes
 import os
-import shutil
 import signal
 import socket
 import sys
-import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 from typing import NoReturn
 
-import psutil
-
+from tandem.cluster.launch.cleanup import Cleanup
+from tandem.cluster.launch.cluster_watch import watch_own_node
 from tandem.cluster.launch.deploy import ExitReason, deploy, last_line, ready_message, stop_signals
 from tandem.cluster.launch.existing_cluster import serve_on_cluster
 from tandem.cluster.ray_settings import configure_ray
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.engine.engine_spec import EngineSpec, prepare_spec
-
-_PR_SET_CHILD_SUBREAPER = 36
 
 
 def serve_until_stopped(config: ServeConfig) -> NoReturn:
@@ -31,35 +25,37 @@ def serve_until_stopped(config: ServeConfig) -> NoReturn:
     if config.address:
         serve_on_cluster(config, config.address)
     _check_address(config)
-    with _exiting_on_stop():  # a download or a first build may take minutes
+    cleanup = Cleanup()
+    with _exiting_on_stop(cleanup):  # a download or a first build may take minutes
         spec = prepare_spec(config)
         if spec.renderer().tokenizer is None:
             print("The model has no tokenizer, so prompts must be token ids.", file=sys.stderr)
 
         exit_reason = ExitReason()  # takes over the signals
-        scratch = Path(tempfile.mkdtemp(prefix="tandem-", dir="/tmp"))
-        configure_ray(config.host, scratch, config.api_server_count * config.max_num_queued_reqs)
+        max_requests = config.api_server_count * config.max_num_queued_reqs
+        configure_ray(config.host, cleanup.scratch, max_requests)
         threading.Thread(target=_run, args=(config, spec, exit_reason), daemon=True).start()
-        _exit(exit_reason.wait(), scratch)
+        _exit(cleanup, exit_reason.wait())
 
 
 @contextmanager
-def _exiting_on_stop() -> Iterator[None]:
-    handlers = {number: signal.signal(number, lambda *_: _exit()) for number in stop_signals()}
+def _exiting_on_stop(cleanup: Cleanup) -> Iterator[None]:
+    handlers = {
+        number: signal.signal(number, lambda *_: _exit(cleanup)) for number in stop_signals()
+    }
     try:
         yield
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
+        cleanup.cancel()
 
 
-def _exit(error_message: str | None = None, scratch: Path | None = None) -> NoReturn:
+def _exit(cleanup: Cleanup, error_message: str | None = None) -> NoReturn:
     try:
         if error_message:
             print(f"error: {error_message}", file=sys.stderr, flush=True)
-        _kill_descendants()
-        if scratch:
-            shutil.rmtree(scratch, ignore_errors=True)
+        cleanup.run()
     finally:
         os._exit(1 if error_message else 0)
 
@@ -69,6 +65,7 @@ def _run(config: ServeConfig, spec: EngineSpec, exit_reason: ExitReason) -> None
         from tandem.cluster.common import ray_compat
 
         logs = ray_compat.start_local_cluster()
+        watch_own_node(exit_reason.put, logs)
         _check_capacity(config, spec)
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
         backends = deploy(config, spec, logs, host)
@@ -92,23 +89,6 @@ def _check_address(config: ServeConfig) -> None:
             f"cannot listen on {config.host!r} port {config.port}: "
             f"{getattr(error, 'strerror', error)}; choose another --host or --port"
         ) from None
-
-
-def _kill_descendants() -> None:
-    # All are frozen first, so that none can start another behind our back.
-    frozen: set[psutil.Process] = set()
-    while found := set(psutil.Process().children(recursive=True)) - frozen:
-        for process in found:
-            with suppress(psutil.NoSuchProcess):
-                process.suspend()
-        frozen |= found
-    for stream in (sys.stdout, sys.stderr):  # Ray would report each death
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that we can wait for grandchildren
-    for process in frozen:
-        with suppress(psutil.NoSuchProcess):
-            process.kill()
-    psutil.wait_procs(frozen, timeout=10)
 
 
 def _check_capacity(config: ServeConfig, spec: EngineSpec) -> None:
