@@ -1,13 +1,15 @@
-"""The Ray Serve application: ingress replicas, and a controller that starts the workers."""
+"""The Ray Serve application: ingress replicas, which start a controller, which starts workers."""
 
 import os
+from functools import partial
 from typing import Any
 
 from ray import serve
 
 from tandem.cluster.common import ray_compat
-from tandem.cluster.common.clients import ControllerApi, WorkerClass
-from tandem.cluster.controller.controller import Controller
+from tandem.cluster.common.controller_client import ControllerFactory
+from tandem.cluster.controller.controller import find_controller
+from tandem.cluster.controller.launch import Launch
 from tandem.cluster.controller.resources import RankResources
 from tandem.cluster.ingress.ingress import Ingress
 from tandem.cluster.worker.worker import Worker
@@ -15,7 +17,7 @@ from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.engine.engine_spec import EngineSpec, resolve_spec
 
-CONTROLLER = "controller"
+_LONGEST_STREAM_SECONDS = 3600  # that a replica may still send after an update has replaced it
 
 _KEYS = {"api_key": "TANDEM_API_KEY", "admin_api_key": "TANDEM_ADMIN_API_KEY"}
 _NOT_IN_ARGS = {
@@ -25,24 +27,31 @@ _NOT_IN_ARGS = {
 }
 
 
-def application(config: ServeConfig, spec: EngineSpec, resources: RankResources) -> Any:
+def application(
+    config: ServeConfig, spec: EngineSpec, resources: RankResources, is_private: bool = False
+) -> Any:
     deployment: Any = serve.deployment
-    options = {
-        "ray_actor_options": {"num_cpus": 0, "resources": {ray_compat.HEAD_NODE_RESOURCE: 0.001}},
-        "logging_config": {"enable_access_log": False},
-        "max_ongoing_requests": 100_000,  # the dispatcher has its own limit
-        "health_check_period_s": 2,
-        "health_check_timeout_s": 10,
-    }
-    # The annotations have mypy check both classes against what their callers expect.
-    worker_class: WorkerClass = Worker
-    controller_class: type[ControllerApi] = Controller
-    controller = deployment(controller_class, name=CONTROLLER, **options)
     ingress = deployment(
-        serve.ingress()(Ingress), name="ingress", num_replicas=config.api_server_count, **options
+        serve.ingress()(Ingress),
+        name="ingress",
+        num_replicas=config.api_server_count,
+        ray_actor_options={"num_cpus": 0, "resources": {ray_compat.HEAD_NODE_RESOURCE: 0.001}},
+        logging_config={"enable_access_log": False},
+        max_ongoing_requests=100_000,  # the dispatcher has its own limit
+        health_check_period_s=2,
+        health_check_timeout_s=10,
+        # In an update the old replicas stay until the new ones run, and then all leave together.
+        max_surge_percent=100,
+        rolling_update_percentage=1.0,
+        graceful_shutdown_timeout_s=max(config.shutdown_timeout + 30, _LONGEST_STREAM_SECONDS),
     )
-    bound_controller = controller.bind(worker_class, config, spec, resources)
-    return ingress.bind(config, spec, resources.prefix, bound_controller)
+    return ingress.bind(config, spec, controller_factory(config, spec, resources, is_private))
+
+
+def controller_factory(
+    config: ServeConfig, spec: EngineSpec, resources: RankResources, is_private: bool
+) -> ControllerFactory:
+    return partial(find_controller, Launch(Worker, config, spec, resources, is_private))
 
 
 def build(args: dict[str, Any]) -> Any:

@@ -313,6 +313,12 @@ class ServeConfig(EngineConfig):
     )
 
     @property
+    def local_url(self) -> str:
+        """Where a process on the head node reaches the server."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
+
+    @property
     def ranks(self) -> dict[RoleName, int]:
         """The tensor-parallel size of an actor, by its role."""
         decode = self.tensor_parallel_size

@@ -18,6 +18,8 @@ from tandem.core.stats import EngineStats
 OTHER_ROLE: dict[RoleName, RoleName] = {"prefill": "decode", "decode": "prefill"}
 # Only a serving actor is given new work. A switching one takes the other role once it is empty.
 ActorState = Literal["serving", "switching", "draining", "drained"]
+# "crash": its engine failed or hung. "exit": its process ended with no word, as in a kill.
+LossCause = Literal["crash", "exit", "silence"]
 
 
 # What a worker says about itself.

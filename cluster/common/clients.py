@@ -1,14 +1,11 @@
 """The methods that one process may call on another. Ray's own handles take any call with any
 arguments; through these, mypy checks both ends."""
 
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
 import ray
-from ray.exceptions import RayActorError
 
-from tandem.cluster.common.errors import Unavailable
 from tandem.cluster.common.messages import (
     ClusterState,
     IngressStatus,
@@ -27,7 +24,6 @@ from tandem.engine.engine_spec import EngineSpec
 Api = TypeVar("Api", covariant=True)
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
-Reply = TypeVar("Reply", covariant=True)
 
 
 class WorkerApi(Protocol):
@@ -49,8 +45,8 @@ class WorkerApi(Protocol):
     async def collect(self, ingress: str, connection: int) -> WorkerUpdate:
         """A long poll. `connection` rises each time that the ingress connects anew."""
 
-    async def watch(self) -> None:
-        """Never returns, so that the caller learns of this actor's death."""
+    async def watch(self) -> str:
+        """Returns only if the engine crashes, with the reason. Any other death fails the call."""
 
 
 # From the actor's id, its role, the settings, and the number of ranks that share its device.
@@ -70,6 +66,9 @@ class ControllerApi(Protocol):
     async def sleep(self, seconds: float) -> SleepOutcome: ...
 
     async def wake_up(self, name: str | None, seconds: float) -> SleepOutcome: ...
+
+    async def shut_down(self, seconds: float) -> None:
+        """Running requests have so long to finish. Returns when the actors have been stopped."""
 
 
 class ActorClient(Generic[Api]):
@@ -106,49 +105,3 @@ def start_actor(
 ) -> ActorClient[Api]:
     remote_class: Any = ray.remote(actor_class)
     return ActorClient(remote_class.options(**options).remote(*args, **kwargs))
-
-
-class ControllerClient:
-    """A Serve handle to the controller."""
-
-    def __init__(self, handle: Any) -> None:
-        self._handle = handle
-
-    async def exchange(
-        self, counts: CountsBySource, queued: QueueStats, ingress: IngressStatus
-    ) -> ClusterState:
-        return await self._call(ControllerApi.exchange, counts, queued, ingress)
-
-    async def sleep(self, seconds: float) -> SleepOutcome:
-        with _lost_as_unavailable():
-            return await self._call(ControllerApi.sleep, seconds)
-
-    async def wake_up(self, name: str | None, seconds: float) -> SleepOutcome:
-        with _lost_as_unavailable():
-            return await self._call(ControllerApi.wake_up, name, seconds)
-
-    def wait_for_start_report(self) -> StartReport:
-        """For a caller with no event loop."""
-        return self._call(ControllerApi.start_report).result()
-
-    def _call(
-        self,
-        method: Callable[Concatenate[ControllerApi, Arguments], Coroutine[Any, Any, Result]],
-        *args: Arguments.args,
-        **kwargs: Arguments.kwargs,
-    ) -> "_Response[Result]":
-        return getattr(self._handle, method.__name__).remote(*args, **kwargs)
-
-
-class _Response(Awaitable[Reply], Protocol):
-    """Serve's DeploymentResponse."""
-
-    def result(self) -> Reply: ...
-
-
-@contextmanager
-def _lost_as_unavailable() -> Iterator[None]:
-    try:
-        yield
-    except RayActorError:
-        raise Unavailable("the controller was lost during the call; call again") from None

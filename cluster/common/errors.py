@@ -17,6 +17,10 @@ class Asleep(Unavailable):
     code = "asleep"
 
 
+class ShuttingDown(Unavailable):
+    code = "shutting_down"
+
+
 class Overloaded(ServingError):
     status, headers = 429, {"Retry-After": "1"}
 

@@ -4,11 +4,12 @@ An ingress replica calls the controller once a tick, with its IngressStatus, its
 counts, and gets the ClusterState back.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, assert_never, get_args
 
 from tandem.cluster.common.errors import ServingError
+from tandem.cluster.common.events import ClusterEvent
 from tandem.cluster.common.metric_counts import CountsBySource
 from tandem.core.config import RoleName
 from tandem.core.errors import RequestError
@@ -28,6 +29,7 @@ from tandem.core.progress import Progress
 from tandem.kvtransfer.messages import TransferMessage
 
 TICK_SECONDS = 0.5  # the controller's period
+SILENCE_SECONDS = 8  # Ray would let a call to a frozen or cut-off actor hang far longer
 ROLES: tuple[RoleName, ...] = ("decode", "prefill")
 
 
@@ -122,6 +124,18 @@ class Decision:
         return f"{self.kind} {self.subject}: {self.reason}"
 
 
+# A launch's life.
+
+Phase = Literal[
+    "starting",  # Serve sends it no requests yet
+    "serving",
+    "paused",  # an update needs all its actors' room, so new requests wait
+    "replaced",  # new requests go to the launch that took over, and running ones finish here
+    "shutting_down",  # new requests are refused, and running ones have until a deadline
+    "stopped",  # any that still run end with an error
+]
+
+
 # Sleep.
 
 SleepStateName = Literal["awake", "falling_asleep", "asleep", "waking_up"]
@@ -177,6 +191,9 @@ class IngressStatus:
     sleep_state: SleepState | None  # the last that it heard of
     requests: int  # that still need an actor
     is_connected: bool  # to every actor that it heard of
+    phase: Phase | None = None  # the last that it heard of
+    responses: int = 0  # that have not been sent to their end
+    events: tuple[ClusterEvent, ...] = ()
 
     def knows(self, state: SleepState) -> bool:
         own = self.sleep_state
@@ -186,13 +203,15 @@ class IngressStatus:
 @dataclass(frozen=True)
 class ClusterState:
     actors: list[ActorSnapshot]
-    is_complete: bool  # no actor is starting
-    start_error: str | None  # why no actor can be started
+    is_complete: bool  # the launch has the actors with which it begins to serve
+    start_error: str | None  # why no actor can be started, or why the launch has stopped
     counts_by_source: CountsBySource
     queued: QueueStats
     decisions: tuple[tuple[float, Decision], ...] = ()  # the latest, each with its Unix time
-    starting: tuple[RoleName, ...] = ()
+    starting: dict[str, RoleName] = field(default_factory=dict)
     sleep_state: SleepState | None = None
+    phase: Phase = "serving"
+    events: tuple[ClusterEvent, ...] = ()
 
 
 @dataclass(frozen=True)

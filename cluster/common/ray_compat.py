@@ -12,6 +12,7 @@ from typing import Any
 
 import ray
 from ray._raylet import PlacementGroupID
+from ray.exceptions import ActorDiedError
 from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
 from ray.util.placement_group import PlacementGroup
 
@@ -59,23 +60,26 @@ def start_local_cluster() -> str:
     # Without the dashboard, all that its process does is gather usage statistics. Even with those
     # off, it queries cloud metadata addresses, and Ray has no setting to leave it out.
     with patch("ray._private.node.Node.start_api_server"):
-        context = ray.init(
+        ray.init(
             address="local",
             _node_ip_address="127.0.0.1",
             include_dashboard=False,
             log_to_driver=False,
             logging_level=logging.ERROR,
         )
-    return _log_folder(context)
+    return log_folder()
 
 
 def connect_to_cluster(address: str) -> str:
     """Returns the folder of the logs, which is the same on each node."""
-    return _log_folder(ray.init(address, log_to_driver=False, logging_level=logging.ERROR))
+    ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    return log_folder()
 
 
-def _log_folder(context: Any) -> str:
-    return f"{context.address_info['session_dir']}/logs"
+def log_folder() -> str:
+    """That of the node on which this process runs."""
+    node: Any = ray._private.worker._global_node
+    return node.get_logs_dir_path()
 
 
 def resolve_auto_address() -> str:
@@ -221,12 +225,25 @@ def application_names() -> set[str]:
     return set(serve.status().applications)
 
 
-def is_application_deleted(name: str) -> bool:
-    """True from the start of its deletion, so that a replica can tell that from being replaced."""
+def application_status(name: str) -> tuple[str, str] | None:
+    """Serve's word for its state, such as RUNNING or DELETING, and Serve's message. None if there
+    is no such application, or no Serve."""
     from ray import serve
 
-    application = serve.status().applications.get(name)
-    return application is None or application.status == "DELETING"
+    try:
+        application = serve.status().applications.get(name)
+    except ActorDiedError:  # Serve has shut down since this process last asked
+        serve.context._disconnect()
+        return None
+    return (application.status.value, application.message) if application else None
+
+
+def submit_application(application: Any, name: str, logging_config: dict[str, Any]) -> None:
+    """As `serve.run`, which also waits until the replicas of any earlier version have gone."""
+    from ray import serve
+
+    target = serve.RunTarget(application, name, logging_config=logging_config)
+    serve.run_many([target], wait_for_applications_running=False)
 
 
 def current_application_name() -> str:
@@ -234,9 +251,3 @@ def current_application_name() -> str:
     from ray import serve
 
     return serve.get_replica_context().app_name
-
-
-def deployment_handle(deployment: str, application: str) -> Any:
-    from ray import serve
-
-    return serve.get_deployment_handle(deployment, application)

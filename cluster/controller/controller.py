@@ -2,12 +2,19 @@
 
 import asyncio
 import logging
+import os
 import time
 import uuid
 from collections import defaultdict, deque
+from typing import NoReturn
+
+import ray
 
 from tandem.cluster.common import ray_compat
-from tandem.cluster.common.clients import WorkerClass
+from tandem.cluster.common.background_tasks import BackgroundTasks
+from tandem.cluster.common.clients import ActorClient, ControllerApi, start_actor
+from tandem.cluster.common.errors import Conflict
+from tandem.cluster.common.events import ClusterEvent, EventLog
 from tandem.cluster.common.messages import (
     TICK_SECONDS,
     ClusterState,
@@ -20,39 +27,53 @@ from tandem.cluster.common.messages import (
     StopActor,
 )
 from tandem.cluster.common.metric_counts import Counts, CountsBySource, copy_counts, merge_counts
+from tandem.cluster.common.names import CONTROLLER_NAMESPACE
+from tandem.cluster.controller.ingress_tracker import IngressTracker
+from tandem.cluster.controller.launch import Launch
+from tandem.cluster.controller.lifecycle import Lifecycle
 from tandem.cluster.controller.policy.bounds import ScalingBounds
 from tandem.cluster.controller.policy.decide import PolicyState, decide
 from tandem.cluster.controller.policy.reconciler import reconcile
-from tandem.cluster.controller.resources import RankResources
+from tandem.cluster.controller.policy.rolling_update import split_roles
 from tandem.cluster.controller.sleep import SleepManager
 from tandem.cluster.controller.worker_manager import WorkerManager
-from tandem.core.config import ServeConfig
+from tandem.core.config import RoleName
 from tandem.core.messages import Drain
-from tandem.engine.engine_spec import EngineSpec
 
-logger = logging.getLogger("ray.serve.tandem")  # Serve writes it to the replica's log
-logger.setLevel(logging.INFO)
+logger = logging.getLogger(__name__)
 
+_LOG_FILE = "tandem-controller.log"
 _DECISIONS_SHOWN = 30
 
 
+def find_controller(launch: Launch) -> ActorClient[ControllerApi]:
+    """Starts one if the launch has none. It is no Serve deployment, since Serve would replace that
+    at once in an update, while the old launch still needs it."""
+    options = {
+        "name": launch.id,
+        "namespace": CONTROLLER_NAMESPACE,
+        "get_if_exists": True,
+        "lifetime": "detached",
+        "num_cpus": 0,
+        "resources": {ray_compat.HEAD_NODE_RESOURCE: 0.001},
+    }
+    return start_actor(Controller, options, launch)
+
+
 class Controller:
-    """A Serve deployment with the methods of ControllerApi."""
+    """A Ray actor with the methods of ControllerApi. After a bug it exits, and is replaced."""
 
-    def __init__(
-        self,
-        worker_class: WorkerClass,
-        config: ServeConfig,
-        spec: EngineSpec,
-        resources: RankResources,
-    ) -> None:
-        self._application = ray_compat.current_application_name()
-        self._workers = WorkerManager(worker_class, config, spec, resources)
-        self._sleep_manager = SleepManager(
-            self._workers, spec, resources.prefix, config.api_server_count
-        )
+    def __init__(self, launch: Launch) -> None:
+        _configure_log(launch.id)
+        self._is_private = launch.is_private
+        self._events = EventLog()
+        tasks, on_event = BackgroundTasks(on_failure=lambda: os._exit(1)), self._on_event
+        self._ingresses = ingresses = IngressTracker(launch.config.api_server_count)
+        self._workers = workers = WorkerManager(launch, tasks, on_event)
+        self._sleep_manager = SleepManager(launch, workers, ingresses, tasks, on_event)
+        self._lifecycle = Lifecycle(launch, workers, ingresses, tasks, on_event)
 
-        self._bounds = ScalingBounds.of(config)
+        self._bounds = ScalingBounds.of(launch.config)
         self._policy_state: PolicyState | None = None
         self._queued = QueueStats()  # of the replicas that have called since the last tick
         self._decisions: deque[tuple[float, Decision]] = deque(maxlen=_DECISIONS_SHOWN)
@@ -62,50 +83,56 @@ class Controller:
         self._counts_by_source: CountsBySource = {own_name: self._counts}
 
         self._next_state: asyncio.Future[ClusterState] = asyncio.get_running_loop().create_future()
-        self._loop_task = asyncio.create_task(self._run())
+        tasks.start(self._run())
 
     async def exchange(
         self, counts: CountsBySource, queued: QueueStats, ingress: IngressStatus
     ) -> ClusterState:
         merge_counts(self._counts_by_source, counts)
         self._queued += queued
-        self._sleep_manager.ingresses.update(ingress)
+        self._events.merge(ingress.events)
+        self._ingresses.update(ingress)
         return await asyncio.shield(self._next_state)
 
     async def start_report(self) -> StartReport:
         """As of the next tick."""
         state = await asyncio.shield(self._next_state)
         backends = sorted({actor.info.backend for actor in state.actors})
-        return StartReport(state.is_complete, state.start_error, self._workers.progress(), backends)
+        has_all = len(state.actors) >= self._count_wanted() and self._lifecycle.has_all_traffic
+        progress = self._workers.progress()
+        return StartReport(state.is_complete and has_all, state.start_error, progress, backends)
 
     async def sleep(self, seconds: float) -> SleepOutcome:
-        return await self._sleep_manager.sleep(seconds)
+        return self._refuse_unless_serving() or await self._sleep_manager.sleep(seconds)
 
     async def wake_up(self, name: str | None, seconds: float) -> SleepOutcome:
-        return await self._sleep_manager.wake_up(name, seconds)
+        return self._refuse_unless_serving() or await self._sleep_manager.wake_up(name, seconds)
 
-    async def check_health(self) -> None:
-        """Serve replaces a controller whose loop has failed."""
-        if self._loop_task.done():
-            self._loop_task.result()
+    async def shut_down(self, seconds: float) -> None:
+        self._lifecycle.begin_shutdown(seconds)
+        await self._lifecycle.wait_until_stopped()
 
-    async def __del__(self) -> None:
-        """Serve calls this when it deletes the application, and when it replaces this replica."""
-        self._loop_task.cancel()
-        if await asyncio.to_thread(ray_compat.is_application_deleted, self._application):
-            self._workers.stop_all()
-            self._sleep_manager.delete_saved_state()
+    def _refuse_unless_serving(self) -> Conflict | None:
+        if self._lifecycle.record.phase == "serving" and self._lifecycle.actor_limit is None:
+            return None
+        return Conflict("the server is being updated or is shutting down; call again afterwards")
 
-    async def _run(self) -> None:
+    async def _run(self) -> NoReturn:
         await self._sleep_manager.resume()
+        if self._sleep_manager.state.has_actors:
+            self._workers.report_missing(self._lifecycle.record.roles)
         while True:
             for decision in await self._drains_for_leaving_nodes():
                 self._apply(decision)
+            self._lifecycle.update(self._count_wanted())
             queued, self._queued = self._queued, QueueStats()
             for decision in self._decide(queued):
                 self._apply(decision)
             self._sleep_manager.save_digest()
             self._publish(queued)
+            if self._lifecycle.has_ended:
+                self._sleep_manager.delete_saved_state()
+                ray.kill(ray.get_runtime_context().current_actor)
             await asyncio.sleep(TICK_SECONDS)
 
     async def _drains_for_leaving_nodes(self) -> list[Decision]:
@@ -116,45 +143,86 @@ class Controller:
             if actor.info.node_id in nodes and actor.next_role
         ]
 
+    def _wanted(self) -> dict[RoleName, int]:
+        return self._policy_state.autoscaler.wanted if self._policy_state else self._bounds.launch
+
+    def _count_wanted(self) -> int:
+        return sum(self._wanted().values()) if self._sleep_manager.state.has_actors else 0
+
     def _decide(self, queued: QueueStats) -> list[Decision]:
         actors, starting = list(self._workers.actors.values()), dict(self._workers.starting)
-        sleep_state = self._sleep_manager.state
-        if sleep_state.has_actors:
-            self._policy_state, decisions = decide(
-                self._bounds, self._policy_state, actors, starting, queued, time.monotonic()
-            )
-            return decisions
-        self._policy_state = None
-        if sleep_state.name == "waking_up":
-            return list(reconcile(self._bounds.launch, actors, starting, may_switch=False))
-        return []
+        bounds, sleep_state = self._bounds, self._sleep_manager.state
+        limit = self._lifecycle.actor_limit
+        if limit == 0:
+            names = (*self._workers.actors, *starting)
+            return [Decision(name, "this version is to have none", StopActor()) for name in names]
+        if not sleep_state.has_actors:
+            self._policy_state = None
+            is_waking = sleep_state.name == "waking_up"
+            return list(reconcile(bounds.launch, actors, starting, False)) if is_waking else []
+        if limit is not None:
+            may_switch = bounds.rebalance and bounds.may_switch_roles
+            return list(reconcile(split_roles(limit, self._wanted()), actors, starting, may_switch))
+        self._policy_state, decisions = decide(
+            bounds, self._policy_state, actors, starting, queued, time.monotonic()
+        )
+        return decisions
 
     def _apply(self, decision: Decision) -> None:
-        logger.info("%s", decision)
+        workers, actor, reason = self._workers, decision.actor, decision.reason
         self._decisions.append((time.time(), decision))
         self._counts["controller_decisions", decision.kind] += 1
         match decision.action:
             case StartActor(role):
-                self._workers.start(role)
+                self._on_event(ClusterEvent("start", reason, workers.start(role), role))
             case StopActor():
-                self._workers.stop(decision.actor)
+                self._on_event(ClusterEvent("stop", reason, actor, workers.role_of(actor)))
+                if self._lifecycle.actor_limit is None:
+                    workers.stop(actor)
+                else:  # another launch may be waiting for the memory
+                    workers.stop_and_track_exits([actor])
+            case Drain() as message:
+                self._on_event(ClusterEvent("drain", reason, actor, workers.role_of(actor)))
+                workers.send(actor, message)
             case message:
-                self._workers.send(decision.actor, message)
+                logger.info("%s", decision)
+                workers.send(actor, message)
+
+    def _on_event(self, event: ClusterEvent) -> None:
+        logger.info("%s", event)
+        self._events.add(event)
 
     def _publish(self, queued: QueueStats) -> None:
         """No replica learns of a wake-up's actors before all of them have loaded."""
-        workers, sleep_state = self._workers, self._sleep_manager.state
+        workers, sleep_state, record = (
+            self._workers,
+            self._sleep_manager.state,
+            self._lifecycle.record,
+        )
+        is_loading = sleep_state.has_actors and bool(workers.starting)
+        may_fail = sleep_state.has_actors and record.phase != "starting"  # or it will be stopped
         self._counts["actors_lost", ""] = workers.losses
         awaited, self._next_state = self._next_state, asyncio.get_running_loop().create_future()
         awaited.set_result(
             ClusterState(
                 actors=list(workers.actors.values()) if sleep_state.has_actors else [],
-                is_complete=not (sleep_state.has_actors and workers.starting),
-                start_error=workers.start_error() if sleep_state.has_actors else None,
+                is_complete=record.phase != "starting" and not (is_loading and self._is_private),
+                start_error=record.error or (workers.start_error() if may_fail else None),
                 counts_by_source=copy_counts(self._counts_by_source),
                 queued=queued,
                 decisions=tuple(self._decisions),
-                starting=tuple(workers.starting.values()),
+                starting=dict(workers.starting),
                 sleep_state=sleep_state,
+                phase=record.phase,
+                events=self._events.latest,
             )
         )
+
+
+def _configure_log(launch: str) -> None:
+    """All controllers share one file, so it tells of an update from both sides."""
+    handler = logging.FileHandler(os.path.join(ray_compat.log_folder(), _LOG_FILE))
+    handler.setFormatter(logging.Formatter(f"%(asctime)s {launch} %(message)s"))
+    root = logging.getLogger("tandem")
+    root.addHandler(handler)
+    root.setLevel(logging.INFO)

@@ -12,6 +12,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tandem.cluster.common import ray_compat
+from tandem.cluster.common.names import launch_of
 from tandem.cluster.common.rank_placement import RESOURCE_NAMES, bundle_options
 
 _PREFIX = "tandem-"  # other programs' groups are in the same table
@@ -36,12 +37,13 @@ def gpu_group_options(gpu: str, resources: dict[str, float]) -> dict[str, Any]:
 
 
 def list_groups() -> dict[str, ray_compat.PlacementGroupInfo]:
-    """Our groups, by the name of their actor or GPU."""
-    return ray_compat.placement_groups(_PREFIX)
+    """Those of any launch, by the name of their actor or GPU."""
+    groups = ray_compat.placement_groups(_PREFIX)
+    return {name: info for name, info in groups.items() if launch_of(name)}
 
 
-def remove_groups(is_unused: Callable[[str], bool]) -> None:
-    """Removes the groups for whose names `is_unused` holds."""
+def remove_groups(launch: str, is_unused: Callable[[str], bool]) -> None:
+    """Removes the launch's groups for whose names `is_unused` holds."""
     for name, info in list_groups().items():
-        if is_unused(name):
+        if launch_of(name) == launch and is_unused(name):
             ray.util.remove_placement_group(ray_compat.placement_group_handle(info))

@@ -1,10 +1,10 @@
 """What each rank of a launch asks of Ray."""
 
 import math
-import time
 from dataclasses import dataclass
 
 from tandem.cluster.common import ray_compat
+from tandem.cluster.common.names import new_launch_id
 from tandem.core.config import ServeConfig
 from tandem.engine.engine_spec import EngineSpec
 
@@ -16,7 +16,7 @@ class RankResources:
     sharers: int  # the most ranks on one GPU, or on one machine's cores
     devices: int  # GPUs, or machines, that the cluster has now
     options: dict[str, float]  # of a Ray actor
-    prefix: str  # of the names of this launch's actors; a later launch's sorts later
+    prefix: str  # the launch's id, with which the names of its actors begin
     spreads: bool = False  # whether we choose each actor's GPU, and not Ray
 
     @classmethod
@@ -34,4 +34,4 @@ class RankResources:
         # A tiny share of a core keeps actors off a head that offers none.
         options = {"num_cpus": 0, "num_gpus": part} if on_gpu else {"num_cpus": part or 1e-4}
         spreads = on_gpu and not config.actors_per_device and sharers > 1 and devices > 1
-        return cls(sharers, devices, options, f"actor-{int(time.time()):08x}", spreads)
+        return cls(sharers, devices, options, new_launch_id(), spreads)

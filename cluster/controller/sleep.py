@@ -7,47 +7,28 @@ no block can outlive the weights that it came from.
 import asyncio
 import logging
 import pickle
-import time
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import Any
 
 from tandem.cluster.common import ray_compat
-from tandem.cluster.common.connection import NAMESPACE, SILENCE_SECONDS
+from tandem.cluster.common.background_tasks import BackgroundTasks
 from tandem.cluster.common.errors import BadCheckpoint, Conflict, LoadFailed, ServingError, TimedOut
+from tandem.cluster.common.events import ClusterEvent
 from tandem.cluster.common.messages import (
     CheckpointLocation,
     IngressStatus,
     SleepOutcome,
     SleepState,
 )
+from tandem.cluster.common.names import NAMESPACE
+from tandem.cluster.controller.ingress_tracker import ABSENT_SECONDS, IngressTracker, wait_until
+from tandem.cluster.controller.launch import Launch
 from tandem.cluster.controller.reload import locate_checkpoint, spec_for
 from tandem.cluster.controller.worker_manager import WorkerManager
 from tandem.core.errors import RequestError, TandemError, short_repr
-from tandem.engine.engine_spec import EngineSpec
 
-logger = logging.getLogger("ray.serve.tandem")
-
-_ABSENT_SECONDS = SILENCE_SECONDS + 2  # by then a replica has given up a call and made the next
-
-
-class IngressTracker:
-    """The ingress replicas, as they last reported."""
-
-    def __init__(self, expected: int) -> None:
-        self._expected = expected
-        self._began = time.monotonic()
-        self._latest: dict[str, tuple[float, IngressStatus]] = {}
-
-    def update(self, status: IngressStatus) -> None:
-        self._latest[status.id] = time.monotonic(), status
-
-    def all_satisfy(self, condition: Callable[[IngressStatus], bool]) -> bool:
-        """A replica that has been silent for long does not count."""
-        since = time.monotonic() - _ABSENT_SECONDS
-        self._latest = {name: last for name, last in self._latest.items() if last[0] > since}
-        has_all = len(self._latest) >= self._expected or self._began < since
-        return has_all and all(condition(status) for _, status in self._latest.values())
+logger = logging.getLogger(__name__)
 
 
 class SleepManager:
@@ -57,16 +38,22 @@ class SleepManager:
     """
 
     def __init__(
-        self, workers: WorkerManager, launch: EngineSpec, prefix: str, replicas: int
+        self,
+        launch: Launch,
+        workers: WorkerManager,
+        ingresses: IngressTracker,
+        tasks: BackgroundTasks,
+        on_event: Callable[[ClusterEvent], None],
     ) -> None:
-        saved = ray_compat.kv_get(prefix, NAMESPACE)
-        self.state: SleepState = pickle.loads(saved) if saved else SleepState(prefix)
-        self.ingresses = IngressTracker(replicas)
+        saved = ray_compat.kv_get(launch.id, NAMESPACE)
+        self.state: SleepState = pickle.loads(saved) if saved else SleepState(launch.id)
+        self._launch = launch.spec
         self._workers = workers
-        self._launch = launch
+        self._ingresses = ingresses
+        self._tasks = tasks
+        self._on_event = on_event
         self._lock = asyncio.Lock()
-        self._tasks: set[asyncio.Task[SleepOutcome]] = set()
-        workers.set_weights(spec_for(self.state.checkpoint, launch), self.state.digest)
+        workers.set_weights(spec_for(self.state.checkpoint, launch.spec), self.state.digest)
 
     async def resume(self) -> None:
         """Takes over from an earlier controller, if there was one."""
@@ -100,10 +87,7 @@ class SleepManager:
                     return error
                 return self.state
 
-        task = asyncio.create_task(run())
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return await asyncio.shield(task)
+        return await asyncio.shield(self._tasks.start(run()))
 
     async def _sleep(self, seconds: float) -> None:
         if self.state.has_actors:
@@ -111,6 +95,7 @@ class SleepManager:
             await self._wait_for_ingresses(lambda ingress: not ingress.requests, seconds)
             pools = [actor.info.endpoint.pool_tokens for actor in self._workers.actors.values()]
             self._save(replace(self.state, name="asleep", pool_tokens=min(pools, default=None)))
+            self._on_event(ClusterEvent("sleep", "all actors are stopped"))
             await self._wait_for_ingresses()  # or they would take the actors' end for crashes
         self._workers.stop_all_and_track_exits()
         if late := await self._workers.wait_for_exits():
@@ -135,11 +120,13 @@ class SleepManager:
             await self._wait_for_workers(seconds)
             awake = replace(before, name="awake", version=before.version + 1)
             self._save(replace(awake, checkpoint=checkpoint, digest=workers.digest))
-        except Exception:
+        except Exception as error:
             self.state = before
+            self._on_event(ClusterEvent("wake_up", f"it failed: {error}"))
             workers.stop_all_and_track_exits()
             await workers.wait_for_exits()  # the next try needs their memory
             raise
+        self._on_event(ClusterEvent("wake_up", f"with version {awake.version} of the weights"))
         await self._wait_for_ingresses(lambda ingress: ingress.is_connected)
 
     async def _find_checkpoint(self, name: str | None) -> CheckpointLocation | None:
@@ -155,7 +142,7 @@ class SleepManager:
 
     async def _wait_for_workers(self, seconds: float) -> None:
         workers = self._workers
-        await _wait_until(
+        await wait_until(
             lambda: bool(workers.failure or (workers.actors and not workers.starting)), seconds
         )
         if isinstance(workers.failure, BadCheckpoint):
@@ -171,22 +158,15 @@ class SleepManager:
     async def _wait_for_ingresses(
         self,
         condition: Callable[[IngressStatus], bool] = bool,
-        seconds: float = 2 * _ABSENT_SECONDS,
+        seconds: float = 2 * ABSENT_SECONDS,
     ) -> None:
         """Until each replica has heard of the present state, and meets the condition."""
 
         def is_ready(ingress: IngressStatus) -> bool:
             return ingress.knows(self.state) and condition(ingress)
 
-        await _wait_until(lambda: self.ingresses.all_satisfy(is_ready), seconds)
+        await wait_until(lambda: self._ingresses.all_satisfy(is_ready), seconds)
 
     def _save(self, state: SleepState) -> None:
         ray_compat.kv_put(state.launch, pickle.dumps(state), NAMESPACE)
         self.state = state
-        logger.info("%s, with version %d of the weights", state.name, state.version)
-
-
-async def _wait_until(condition: Callable[[], bool], seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        await asyncio.sleep(0.02)

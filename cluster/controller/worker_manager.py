@@ -1,76 +1,72 @@
 """Starts, polls and kills the workers for the controller.
 
 They are detached and named, so they outlive a controller, and the next one finds them again.
-A name also tells the launch, so that an update never adopts the actors of another model.
+A name also tells the launch, so that an update never adopts the actors of another.
 """
 
 import asyncio
-import logging
 import secrets
 import time
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import replace
 
 import ray
-from ray.exceptions import RayTaskError
+from ray.exceptions import RayError, RayTaskError
 
 from tandem.cluster.common import ray_compat
-from tandem.cluster.common.clients import WorkerApi, WorkerClass, start_actor
+from tandem.cluster.common.background_tasks import BackgroundTasks
+from tandem.cluster.common.clients import WorkerApi, start_actor
 from tandem.cluster.common.connection import (
-    APPLICATION,
-    NAMESPACE,
     WorkerClient,
     await_reply,
     find_worker,
+    run_until_lost,
     worker_names,
 )
 from tandem.cluster.common.errors import BadCheckpoint
+from tandem.cluster.common.events import ClusterEvent, EventKind
 from tandem.cluster.common.messages import TICK_SECONDS, ActorSnapshot
+from tandem.cluster.common.names import NAMESPACE, launch_of
 from tandem.cluster.common.rank_placement import follower_handles
 from tandem.cluster.controller.gpu_placement import GpuPlacement
+from tandem.cluster.controller.launch import Launch
+from tandem.cluster.controller.node_tasks import Process, wait_for_exits
 from tandem.cluster.controller.placement import remove_groups, reserve_group
-from tandem.cluster.controller.process_exit import Process, wait_for_exits
-from tandem.cluster.controller.resources import RankResources
-from tandem.core.config import RoleName, ServeConfig
+from tandem.core.config import RoleName
 from tandem.core.errors import TandemError
 from tandem.core.messages import ActorInfo, ActorStatus, ControllerMessage, Drain, SwitchRole
 from tandem.core.progress import Progress
 from tandem.engine.engine_spec import EngineSpec
-
-logger = logging.getLogger("ray.serve.tandem")
 
 _MAX_BACK_OFF_SECONDS = 60
 _LOADING_SILENCE_SECONDS = 45  # imports hold the GIL
 _LOADING_POLL_SECONDS = 1
 _GPU_WAIT_SECONDS = 10  # Ray may take over a second to free the GPU of a removed group
 _MAX_FAILED_STARTS = 3
-_OVERLAP_SECONDS = 120  # for which Serve may run an old controller beside its update
+_START_ERRORS = (RayError, TimeoutError, BadCheckpoint)  # any other is a bug of ours
 
 
 class WorkerManager:
     def __init__(
-        self,
-        worker_class: WorkerClass,
-        config: ServeConfig,
-        spec: EngineSpec,
-        resources: RankResources,
+        self, launch: Launch, tasks: BackgroundTasks, on_event: Callable[[ClusterEvent], None]
     ) -> None:
-        if (name := ray_compat.current_application_name()) != APPLICATION:  # two would conflict
-            raise TandemError(f"the application must be named {APPLICATION!r}, not {name!r}")
-        self._worker_class = worker_class
-        self._config = config
-        self._spec = spec
-        self._resources = resources
-        self._gpu_placement = GpuPlacement(resources)
+        self._worker_class = launch.worker_class
+        self._config = launch.config
+        self._spec = launch.spec
+        self._resources = launch.resources
+        self._gpu_placement = GpuPlacement(launch.resources)
+        self._tasks = tasks
+        self._on_event = on_event
 
         self._workers: dict[str, WorkerClient] = {}  # each is also in one of the next two
         self.actors: dict[str, ActorSnapshot] = {}
         self.starting: dict[str, RoleName] = {}
+        self.without_room: set[str] = set()  # of those: no node, or too little free memory
         self._progress: dict[str, Progress] = {}  # as last heard while each loaded
         # A change of state that a worker has yet to report, and its status before that.
         self._unconfirmed: dict[str, tuple[Drain | SwitchRole, ActorStatus]] = {}
-        self._exiting: set[Process] = set()  # killed, and not yet seen to be gone
-        self._tasks: set[asyncio.Task[None]] = set()
+        self.exiting: set[Process] = set()  # killed, and not yet seen to be gone
 
         self.digest: str | None = None  # of the weights that every actor must have
         self._pool_blocks: dict[int, int] = {}  # the smallest pool so far, by an actor's ranks
@@ -103,7 +99,8 @@ class WorkerManager:
 
     # Starting, messaging and stopping workers.
 
-    def start(self, role: RoleName, may_add_gpu: bool = True) -> None:
+    def start(self, role: RoleName, may_add_gpu: bool = True) -> str:
+        """Returns the new actor's name."""
         ranks, resources = self._config.ranks[role], self._resources
         suffix = secrets.token_hex(4)  # so the name is never one that peers have seen die
         if resources.spreads:
@@ -123,6 +120,7 @@ class WorkerManager:
             self._worker_class, options, name, role, self._config, spec, resources.sharers
         )
         self._track(name, role, worker)
+        return name
 
     def send(self, name: str, message: ControllerMessage) -> None:
         if isinstance(message, Drain | SwitchRole):  # or the next tick might pick another actor too
@@ -132,30 +130,37 @@ class WorkerManager:
             self.actors[name] = replace(actor, status=status)
         self._workers[name].call(WorkerApi.deliver, None, [message])
 
+    def role_of(self, name: str) -> RoleName:
+        return self.starting.get(name) or self.actors[name].status.role
+
     def stop(self, name: str) -> None:
-        self.actors.pop(name, None)
-        self.starting.pop(name, None)
-        self._unconfirmed.pop(name, None)
-        self._progress.pop(name, None)
+        for by_name in (self.actors, self.starting, self._unconfirmed, self._progress):
+            by_name.pop(name, None)
+        self.without_room.discard(name)
         if worker := self._workers.pop(name, None):
             ray.kill(worker.handle)
             if self._config.max_ranks > 1 or self._resources.spreads:
-                remove_groups(lambda group: name.startswith(group) and self._is_unused(group))
+                self._remove_unused_groups(lambda group: name.startswith(group))
 
-    def stop_all(self) -> None:
-        for name in list(self._workers):
+    def stop_and_track_exits(self, names: Collection[str]) -> None:
+        for name in list(names):
+            ranks = [self._workers[name].handle, *follower_handles(name, self._config.max_ranks)]
+            self.exiting.update(filter(None, map(ray_compat.find_actor_process, ranks)))
             self.stop(name)
 
     def stop_all_and_track_exits(self) -> None:
-        for name, worker in self._workers.items():
-            ranks = [worker.handle, *follower_handles(name, self._config.max_ranks)]
-            self._exiting.update(filter(None, map(ray_compat.find_actor_process, ranks)))
-        self.stop_all()
+        self.stop_and_track_exits(self._workers)
+
+    def stop_those_without_room(self) -> None:
+        """Room is being made for them, so their failures no longer count."""
+        self.stop_and_track_exits(self.without_room)
+        self.failure, self._failed_starts = None, 0
 
     async def wait_for_exits(self) -> set[Process]:
         """Waits until the stopped actors' memory is free. Returns the processes that are late."""
-        self._exiting = await wait_for_exits(self._exiting)
-        return self._exiting
+        late = await wait_for_exits(awaited := set(self.exiting))
+        self.exiting -= awaited - late
+        return late
 
     def _spec_for(self, ranks: int) -> EngineSpec:
         changes = {"tensor_parallel_size": ranks}
@@ -164,25 +169,34 @@ class WorkerManager:
             changes["num_blocks"] = self._pool_blocks[ranks]
         return replace(self._spec, config=self._spec.config.model_copy(update=changes))
 
-    def _is_unused(self, group: str) -> bool:
-        return not any(name.startswith(group) for name in list(self._workers))
+    def _remove_unused_groups(self, among: Callable[[str], bool] = bool) -> None:
+        def is_unused(group: str) -> bool:
+            return among(group) and not any(name.startswith(group) for name in list(self._workers))
+
+        remove_groups(self._resources.prefix, is_unused)
+
+    def _report(self, kind: EventKind, name: str, message: str) -> None:
+        self._on_event(ClusterEvent(kind, message, name, self.role_of(name)))
 
     # Taking over from an earlier controller.
 
     async def adopt(self) -> None:
         """Finds an earlier controller's actors, and waits for those that can answer."""
-        names = await worker_names()
-        ours = [name for name in names if name.startswith(self._resources.prefix)]
-        await asyncio.to_thread(kill_workers, [name for name in names if name not in ours])
-        self._tasks.add(asyncio.create_task(self._kill_earlier_launches()))
+        ours = [name for name in await worker_names() if launch_of(name) == self._resources.prefix]
         await asyncio.gather(*map(self._adopt, ours))
-        await asyncio.to_thread(remove_groups, self._is_unused)
+        await asyncio.to_thread(self._remove_unused_groups)
+
+    def report_missing(self, roles: Mapping[str, RoleName]) -> None:
+        """Call it after `adopt`, with the actors that the earlier controller had."""
+        for name in roles.keys() - self._workers.keys():
+            reason = "it was lost while there was no controller"
+            self._on_event(ClusterEvent("death", reason, name, roles[name]))
+            self.losses += 1
 
     async def _adopt(self, name: str) -> None:
         role: RoleName = "decode"  # a guess for one that waits for a node
-        with suppress(ValueError):  # it has just died
-            worker = await find_worker(name)
-            with suppress(Exception):  # `_monitor` will meet the same, and deal with it
+        if worker := await find_worker(name):
+            with suppress(*_START_ERRORS):  # `_monitor` will meet the same, and deal with it
                 role = await await_reply(worker.call(WorkerApi.initial_role), 2)
                 info = await await_reply(worker.call(WorkerApi.info), 2)
                 self._require_same_weights(info)
@@ -190,23 +204,13 @@ class WorkerManager:
                 self.actors[name] = ActorSnapshot(info, status)
             self._track(name, role, worker)
 
-    async def _kill_earlier_launches(self) -> None:
-        """Until it is stopped, an earlier launch's controller replaces the actors that we kill."""
-        prefix = self._resources.prefix
-        for _ in range(_OVERLAP_SECONDS // 2):
-            await asyncio.sleep(2)
-            await asyncio.to_thread(kill_workers, [n for n in await worker_names() if n < prefix])
-            await asyncio.to_thread(remove_groups, lambda name: name < prefix)
-
     # One task for each worker, from its start to its end.
 
     def _track(self, name: str, role: RoleName, worker: WorkerClient) -> None:
         self._workers[name] = worker
         if name not in self.actors:
             self.starting[name] = role
-        task = asyncio.create_task(self._monitor(name, worker))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.start(self._monitor(name, worker))
 
     async def _monitor(self, name: str, worker: WorkerClient) -> None:
         try:
@@ -214,21 +218,19 @@ class WorkerManager:
             if name not in self._workers:
                 return
             self._require_same_weights(info)
-        except Exception as error:
+        except _START_ERRORS as error:
             if name in self._workers:
                 await self._back_off(name, error)
             return
         self._failed_starts = 0
+        self.without_room.discard(name)
         ranks, blocks = 1 + len(info.follower_pids), info.endpoint.num_blocks
         self._pool_blocks[ranks] = min(self._pool_blocks.get(ranks, blocks), blocks)
-        try:
-            await self._poll(name, worker, info)
-        except Exception as error:
-            if name in self._workers:
-                how = "silent" if type(error) is TimeoutError else "dead"
-                logger.warning("%s is %s", name, how)
-                self.losses += 1
-                self.stop(name)
+        _, reason = await run_until_lost(worker, self._poll(name, worker, info))
+        if name in self._workers:
+            self._report("death", name, reason)
+            self.losses += 1
+            self.stop(name)
 
     async def _wait_until_loaded(self, name: str, worker: WorkerClient) -> ActorInfo:
         """It may wait for a node for any time. Once it has one, it must keep answering."""
@@ -236,12 +238,18 @@ class WorkerManager:
         may_move_at = time.monotonic() + _GPU_WAIT_SECONDS
         while not (await asyncio.wait([loading], timeout=_LOADING_POLL_SECONDS))[0]:
             if await asyncio.to_thread(ray_compat.is_actor_alive, worker.handle):
+                self.without_room.discard(name)
                 call = worker.call(WorkerApi.progress)
                 progress = await await_reply(call, _LOADING_SILENCE_SECONDS)
                 if name in self._workers:
                     self._progress[name] = progress
             elif time.monotonic() >= may_move_at:
                 await self._move_to_gpu_with_room(name)
+                process = await asyncio.to_thread(ray_compat.find_actor_process, worker.handle)
+                if name in self.starting and not process:
+                    self.without_room.add(name)
+                else:
+                    self.without_room.discard(name)
         return loading.result()
 
     async def _move_to_gpu_with_room(self, name: str) -> None:
@@ -277,13 +285,14 @@ class WorkerManager:
             else:
                 self.actors[name] = ActorSnapshot(info, status)
                 self._unconfirmed.pop(name, None)
-            self.starting.pop(name, None)
+            if self.starting.pop(name, None):
+                self._report("ready", name, f"it has loaded the model on {info.node}")
             await asyncio.sleep(TICK_SECONDS)
 
     async def _back_off(self, name: str, error: Exception) -> None:
         """A worker that failed to load counts as starting for a while, which delays the next."""
         self.failure = _start_failure(name, error)
-        logger.error("%s", self.failure)
+        self._report("start_failed", name, str(self.failure))
         self._failed_starts += 1
         ray.kill(self._workers[name].handle)
         await asyncio.sleep(min(2**self._failed_starts, _MAX_BACK_OFF_SECONDS))
@@ -297,9 +306,3 @@ def _start_failure(name: str, error: Exception) -> TandemError:
     if isinstance(error, RayTaskError):
         return TandemError(f"{name} could not load the model: {cause!r}")
     return TandemError(f"{name} died while it loaded the model, perhaps for lack of memory")
-
-
-def kill_workers(names: list[str]) -> None:
-    for name in names:
-        with suppress(ValueError):  # it has just died
-            ray.kill(ray.get_actor(name, NAMESPACE))

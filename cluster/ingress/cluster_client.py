@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 import random
 import time
 import uuid
@@ -10,9 +9,11 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
+from tandem.cluster.common.background_tasks import BackgroundTasks
 from tandem.cluster.common.clients import WorkerApi
-from tandem.cluster.common.connection import SILENCE_SECONDS, Connection, WorkerClient, await_reply
-from tandem.cluster.common.errors import Asleep, Unavailable
+from tandem.cluster.common.connection import Connection, WorkerClient, await_reply
+from tandem.cluster.common.errors import Asleep, ShuttingDown, Unavailable
+from tandem.cluster.common.events import ClusterEvent, EventLog
 from tandem.cluster.common.messages import (
     TICK_SECONDS,
     ActorSnapshot,
@@ -24,15 +25,16 @@ from tandem.cluster.common.messages import (
 )
 from tandem.cluster.common.metric_counts import CountsBySource, copy_counts, merge_counts
 from tandem.cluster.ingress.dispatcher import Dispatcher
+from tandem.cluster.ingress.request_gate import RequestGate
 from tandem.cluster.ingress.request_stats import RequestStats
 from tandem.cluster.ingress.router import Router
 from tandem.cluster.metrics.exposition import MetricsSnapshot
-from tandem.core.config import ServeConfig
-from tandem.core.messages import ActorInfo, Drain, IngressMessage, ResetCache
-
-logger = logging.getLogger(__name__)
+from tandem.core.config import RoleName, ServeConfig
+from tandem.core.errors import TandemError
+from tandem.core.messages import ActorInfo, Drain, IngressMessage, LossCause, ResetCache
 
 _STALE_SECONDS = 4 * TICK_SECONDS
+_CONNECT_SECONDS = 3
 
 Exchange = Callable[[CountsBySource, QueueStats, IngressStatus], Awaitable[ClusterState]]
 
@@ -55,16 +57,40 @@ class ClusterClient:
         self._state_came_at: float | None = None
         self.sleep_state: SleepState | None = None
         self._pool_tokens: int | None = None
+        self.gate = RequestGate()
+        self.events = EventLog()
 
         self._connections: dict[str, Connection] = {}
         self._connection_numbers = itertools.count()
-        self._tasks = asyncio.gather(self._poll_controller(exchange), self._run_each_second())
+        self._tasks = BackgroundTasks()
+        self._tasks.start(self._poll_controller(exchange))
+        self._tasks.start(self._run_each_second())
+
+    # For Serve.
+
+    async def wait_until_started(self) -> None:
+        """Raises if the launch has failed to start."""
+        await self.gate.wait_while(None, "starting")
+        if self.gate.phase == "stopped":
+            await self._tasks.cancel()
+            raise TandemError(self._state.start_error or "the server has been shut down")
+        deadline = time.monotonic() + _CONNECT_SECONDS
+        while not self._is_connected() and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+
+    def require_no_failure(self) -> None:
+        if failure := self._tasks.failure:
+            raise Unavailable(f"this ingress replica has failed with {failure!r}; see its log")
 
     # For the HTTP routes.
 
     @property
     def decisions(self) -> tuple[tuple[float, Decision], ...]:
         return self._state.decisions
+
+    @property
+    def starting(self) -> dict[str, RoleName]:
+        return self._state.starting
 
     def pool_tokens(self) -> int:
         """The longest request that any actor could hold."""
@@ -77,13 +103,19 @@ class ClusterClient:
             raise Asleep(f"the server is {state.name.replace('_', ' ')}; try again later")
 
     def require_health(self) -> None:
+        self.require_no_failure()
+        if self.gate.phase in ("shutting_down", "stopped"):
+            raise ShuttingDown("the server is shutting down")
         self.require_awake()
         self.pool_tokens()
-        if not self.router.serving["decode"]:
+        # In a pause requests wait, and a load balancer that took us out would make them fail.
+        if not self.router.serving["decode"] and self.gate.phase != "paused":
             raise Unavailable("no decode actor is available")
 
     def drain(self, actor: str) -> None:
         self._send(actor, Drain())
+        role = self.router.loads[actor].status.role
+        self.events.add(ClusterEvent("drain", "an operator asked for it", actor, role))
         self.router.update(actor, replace(self.router.loads[actor].status, state="draining"))
 
     async def reset_caches(self) -> None:
@@ -103,7 +135,8 @@ class ClusterClient:
             raise Unavailable("this ingress replica has not got the cluster's counts yet")
         state, silence = self._state, time.monotonic() - self._state_came_at
         live = [ActorSnapshot(load.info, load.status) for load in self.router.loads.values()]
-        queued, rest = self.dispatcher.queue.queued, (state.starting, silence, self.sleep_state)
+        queued = self.dispatcher.queue.queued
+        rest = (tuple(state.starting.values()), silence, self.sleep_state)
         if self._is_only_replica:
             return MetricsSnapshot(copy_counts(self._counts_by_source), live, live, queued, *rest)
         if silence < _STALE_SECONDS:
@@ -114,19 +147,25 @@ class ClusterClient:
 
     async def _poll_controller(self, exchange: Exchange) -> None:
         while True:
-            is_connected = all(actor.id in self.router.loads for actor in self._state.actors)
             status = IngressStatus(
-                self._id, self.sleep_state, self.dispatcher.unfinished, is_connected
+                self._id,
+                self.sleep_state,
+                self.dispatcher.unfinished + self.gate.unanswered,
+                self._is_connected(),
+                self.gate.phase,
+                self.gate.responses,
+                self.events.latest,
             )
             counts, queued = copy_counts(self._counts_by_source), self.dispatcher.queue.queued
             try:
-                async with asyncio.timeout(SILENCE_SECONDS):
-                    state = await exchange(counts, queued, status)
-            except Exception as error:  # serving goes on without the controller
-                logger.warning("the controller did not answer: %r", error)
+                state = await exchange(counts, queued, status)
+            except Unavailable:  # serving goes on without the controller
                 await asyncio.sleep(TICK_SECONDS)
             else:
                 self._on_cluster_state(state)
+
+    def _is_connected(self) -> bool:
+        return all(actor.id in self.router.loads for actor in self._state.actors)
 
     def _on_cluster_state(self, state: ClusterState) -> None:
         merge_counts(self._counts_by_source, state.counts_by_source)
@@ -135,6 +174,10 @@ class ClusterClient:
         self._state, self._state_came_at = state, time.monotonic()
         if state.sleep_state:
             self._on_sleep_state(state.sleep_state)
+        if state.phase == "stopped":
+            self.dispatcher.close(ShuttingDown("the server shut down before the request finished"))
+        self.gate.set_phase(state.phase)
+        self.events.merge(state.events)
         self._connect_all()
 
     def _on_sleep_state(self, state: SleepState) -> None:
@@ -168,7 +211,9 @@ class ClusterClient:
         for actor in self._state.actors:
             if actor.id not in self._connections:
                 listen = partial(self._collect, actor.info, next(self._connection_numbers))
-                self._connections[actor.id] = Connection(actor.id, None, self._on_lost, listen)
+                self._connections[actor.id] = Connection(
+                    self._tasks, actor.id, None, self._on_lost, listen
+                )
         self._update_pool_tokens()
 
     def _update_pool_tokens(self) -> None:
@@ -193,7 +238,9 @@ class ClusterClient:
                 self.dispatcher.retry_unplaced()
             self.dispatcher.place_queued()
 
-    def _on_lost(self, actor: str) -> None:
-        if actor in self.router.loads:
-            self.dispatcher.actor_lost(actor)
+    def _on_lost(self, actor: str, cause: LossCause) -> None:
+        load = self.router.loads.get(actor)
+        if load and (count := self.dispatcher.actor_lost(actor, cause)):
+            message = f"{count:,} of its requests went on elsewhere"
+            self.events.add(ClusterEvent("replay", message, actor, load.status.role))
         del self._connections[actor]

@@ -17,6 +17,7 @@ from tandem.cluster.common.errors import (
     ServingError,
     Unavailable,
 )
+from tandem.cluster.common.messages import SILENCE_SECONDS
 from tandem.cluster.ingress.generation import Generation
 from tandem.cluster.ingress.request_queue import RequestQueue
 from tandem.cluster.ingress.request_state import Attempt, RequestState
@@ -25,6 +26,7 @@ from tandem.cluster.ingress.router import ActorLoad, Router
 from tandem.core.messages import (
     Abort,
     IngressMessage,
+    LossCause,
     MigrationRequest,
     SetQuarantine,
     StepMessage,
@@ -120,7 +122,8 @@ class Dispatcher:
     @property
     def unfinished(self) -> int:
         """Requests that still need an actor. One that only waits for its client does not."""
-        return self._preparing + sum(not generation.finish_reason for generation in self._requests)
+        running = sum(not generation.finish_reason for generation in self._requests)
+        return self._preparing + len(self._reserved) + running
 
     def close(self, reason: ServingError) -> None:
         """Ends every request, and those that come until `reopen`."""
@@ -168,21 +171,26 @@ class Dispatcher:
         elif message.quarantined:
             self._send(sender, Abort(message.quarantined))
 
-    def actor_lost(self, actor: str) -> None:
-        load = self._router.loads[actor]
+    def actor_lost(self, actor: str, cause: LossCause) -> int:
+        """Returns the number of requests that are replayed."""
+        load, replays = self._router.loads[actor], 0
         self._router.remove(actor)
+        # A request that came to an actor that was silent already cannot be to blame.
+        lost_at = self._clock() - (SILENCE_SECONDS - 1) * (cause == "silence")
         for attempt in [each for each in self._attempts.values() if each.depends_on(load)]:
-            state = attempt.state
-            attempt.record_crash()
+            state, was_suspect = attempt.state, attempt.state.is_suspect
+            if attempt.began <= lost_at:
+                attempt.record_loss(is_crash=cause == "crash")
             if state.is_guilty:
                 self._fail(state, CrashesActors("the request crashed actors while it ran alone"))
-            elif state.has_just_become_suspect:
+            elif state.is_suspect and not was_suspect:
                 self._end_attempts(state)
-                self._replay(state)
+                replays += self._replay(state)
             elif attempt.decode is load:
                 self._end_attempt(attempt)
-                self._replay(state)
+                replays += self._replay(state)
         self.place_queued()
+        return replays
 
     # Starting attempts.
 
@@ -191,7 +199,7 @@ class Dispatcher:
         hashes = generation.prefix_hashes
         try:
             decode = router.pick_decode(generation.request.max_length, hashes)
-            prefill = None if state.is_suspect else router.pick_prefill(generation.length, hashes)
+            prefill = router.pick_prefill(generation.length, hashes, decode)
         except Exception:
             logger.exception("the router failed")
             self._fail(state, Unavailable("the request could not be routed"))
@@ -202,12 +210,15 @@ class Dispatcher:
             self._unplaced.setdefault(state, self._clock())
         else:
             self._unplaced.pop(state, None)
-            self._submit(state, decode, prefill)
+            self._submit(state, decode, None if state.is_suspect else prefill)
 
-    def _replay(self, state: RequestState) -> None:
-        if not state.attempts:
-            self._stats.record_replay(state.generation)
-            self._place(state)
+    def _replay(self, state: RequestState) -> bool:
+        """Returns False if the request still has another attempt, and so needs no replay."""
+        if state.attempts:
+            return False
+        self._stats.record_replay(state.generation)
+        self._place(state)
+        return True
 
     def _migrate(self, attempt: Attempt, migration: MigrationRequest) -> None:
         state, generation, router = attempt.state, attempt.state.generation, self._router
@@ -223,11 +234,11 @@ class Dispatcher:
             or state.is_suspect
         ):
             return
-        if migration.is_running:
+        if migration.is_running and target.shares_kv_with(attempt.decode):
             self._submit(state, target, attempt.decode, attempt.id)
-        else:
+        else:  # the target computes all its KV
             self._end_attempt(attempt)
-            prefill = router.pick_prefill(generation.length, generation.prefix_hashes)
+            prefill = router.pick_prefill(generation.length, generation.prefix_hashes, target)
             self._submit(state, target, prefill)
 
     def _submit(
@@ -242,7 +253,8 @@ class Dispatcher:
         route = self._router.add_route(
             decode, prefill, len(request.tokens), generation.prefix_hashes
         )
-        attempt = self._attempts[request.id] = Attempt(request.id, state, decode, route)
+        attempt = Attempt(request.id, state, decode, route, self._clock())
+        self._attempts[request.id] = attempt
         state.attempts.append(attempt)
         endpoint = source.info.endpoint if source else None
         submit = Submit(request, endpoint, continues, state.is_suspect)
@@ -263,7 +275,7 @@ class Dispatcher:
             return
         self._remove_route(attempt)
         self._stats.record_tokens(state.generation, new)
-        attempt.generated += new
+        attempt.record_tokens(new)
         if tokens.finish_reason:
             self._end_attempt(attempt, abort=sender != attempt.decode.id)
             self._end_attempts(state)

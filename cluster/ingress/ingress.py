@@ -1,41 +1,42 @@
 """The Serve deployment of an ingress replica: the HTTP API in front of a cluster client."""
 
-from dataclasses import replace
-from typing import Any
-
 from fastapi import FastAPI
+from starlette.middleware import Middleware
 
 from tandem.cluster.common import ray_compat
-from tandem.cluster.common.clients import ControllerClient
-from tandem.cluster.common.messages import ClusterState, IngressStatus, QueueStats
-from tandem.cluster.common.metric_counts import CountsBySource
+from tandem.cluster.common.controller_client import ControllerClient, ControllerFactory
+from tandem.cluster.common.names import APPLICATION
 from tandem.cluster.ingress.api.app import Api
+from tandem.cluster.ingress.api.lifecycle import LifecycleMiddleware
 from tandem.cluster.ingress.api.request_log import configure_request_log
 from tandem.cluster.ingress.cluster_client import ClusterClient
 from tandem.core.config import ServeConfig
+from tandem.core.errors import TandemError
 from tandem.engine.engine_spec import EngineSpec
 
 
 class Ingress(ray_compat.AsgiIngress):
     async def __init__(  # type: ignore[misc]
-        self, config: ServeConfig, spec: EngineSpec, launch: str, controller_handle: Any
+        self, config: ServeConfig, spec: EngineSpec, find_controller: ControllerFactory
     ) -> None:
-        self._launch = launch  # the prefix of its actors' names
-        self._controller = ControllerClient(controller_handle)
+        """Returns once the launch can serve. Until then Serve keeps the replicas of an earlier
+        one, and does not report the application as running."""
+        if (name := ray_compat.current_application_name()) != APPLICATION:  # two would conflict
+            raise TandemError(f"the application must be named {APPLICATION!r}, not {name!r}")
         configure_request_log(config.enable_log_requests)
         renderer = spec.renderer()
         _ = renderer.vocabulary  # it holds the GIL for up to seconds, so before there are streams
-        cluster_client = ClusterClient(config, spec.limits.token_budget, self._exchange)
-        self._api = Api(config, renderer, cluster_client, self._controller)
+        controller = ControllerClient(find_controller)
+        self._cluster_client = ClusterClient(config, spec.limits.token_budget, controller.exchange)
+        self._app = Api(config, renderer, self._cluster_client, controller).app
+        # Innermost, so that only requests with the right key can wait.
+        gate = self._cluster_client.gate
+        self._app.user_middleware.append(Middleware(LifecycleMiddleware, config, gate))
+        await self._cluster_client.wait_until_started()
 
     def asgi_app(self) -> FastAPI:
-        return self._api.app
+        return self._app
 
-    async def _exchange(
-        self, counts: CountsBySource, queued: QueueStats, status: IngressStatus
-    ) -> ClusterState:
-        """During an update, the controller of another launch may answer. Its actors are ignored."""
-        state = await self._controller.exchange(counts, queued, status)
-        if state.sleep_state and state.sleep_state.launch == self._launch:
-            return state
-        return replace(state, actors=[], is_complete=False, sleep_state=None)
+    async def check_health(self) -> None:
+        """Serve replaces a replica for which this raises."""
+        self._cluster_client.require_no_failure()

@@ -6,7 +6,10 @@ from tandem.cluster.ingress.generation import Generation
 from tandem.cluster.ingress.router import ActorLoad, Route
 
 _SUSPECT_AFTER_CRASHES = 2
-_GUILTY_AFTER_CRASHES = 2  # while it ran alone, since one may have been somebody's kill -9
+# A segmentation fault looks like a kill, and an engine that hangs with the GIL like a lost node. A
+# request that causes either gets no further from one loss to the next, as others do.
+_SUSPECT_AFTER_LOSSES = 4
+_GUILTY_AFTER_LOSSES = 2  # while it ran alone, since one may have been somebody's kill -9
 _QUARANTINE_TOKENS = 8  # more than an actor can have generated and not sent when it crashed
 
 
@@ -16,21 +19,14 @@ class RequestState:
 
     generation: Generation
     attempts: list["Attempt"] = field(default_factory=list)
-    crashes: int = 0  # of actors that it was on, since it last left quarantine
-    crashes_alone: int = 0  # of those, the ones in quarantine
-
-    @property
-    def is_suspect(self) -> bool:
-        """It may be what crashes actors, so its next attempt starts in quarantine."""
-        return self.crashes >= _SUSPECT_AFTER_CRASHES
-
-    @property
-    def has_just_become_suspect(self) -> bool:
-        return self.crashes == _SUSPECT_AFTER_CRASHES
+    is_suspect: bool = False  # it may be what crashes actors, so its attempts start in quarantine
+    crashes: int = 0  # of engines that it was on, since it last left quarantine
+    losses: int = 0  # of actors that it was on, for any cause, since its last token
+    losses_alone: int = 0  # in quarantine
 
     @property
     def is_guilty(self) -> bool:
-        return self.crashes_alone == _GUILTY_AFTER_CRASHES
+        return self.losses_alone == _GUILTY_AFTER_LOSSES
 
 
 @dataclass(eq=False)
@@ -41,19 +37,30 @@ class Attempt:
     state: RequestState
     decode: ActorLoad
     route: Route | None  # until its first token
+    began: float
     is_quarantined: bool = False
     generated: int = 0  # tokens
 
     def depends_on(self, actor: ActorLoad) -> bool:
         return actor is self.decode or (self.route is not None and actor is self.route.prefill)
 
-    def record_crash(self) -> None:
-        self.state.crashes += 1
-        self.state.crashes_alone += self.is_quarantined
+    def record_loss(self, is_crash: bool) -> None:
+        state = self.state
+        state.crashes += is_crash
+        state.losses += 1
+        state.losses_alone += self.is_quarantined
+        if state.crashes >= _SUSPECT_AFTER_CRASHES or state.losses >= _SUSPECT_AFTER_LOSSES:
+            state.is_suspect = True
+
+    def record_tokens(self, count: int) -> None:
+        self.generated += count
+        if count:
+            self.state.losses = 0
 
     def leave_quarantine_if_due(self) -> bool:
         """Clears the request of suspicion once it has run alone for long enough."""
         if self.generated < _QUARANTINE_TOKENS:
             return False
-        self.is_quarantined, self.state.crashes, self.state.crashes_alone = False, 0, 0
+        self.is_quarantined = self.state.is_suspect = False
+        self.state.crashes = self.state.losses_alone = 0
         return True

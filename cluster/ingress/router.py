@@ -35,6 +35,10 @@ class ActorLoad:
     def is_late(self) -> bool:
         return self.silent_seconds >= _LATE_SECONDS
 
+    def shares_kv_with(self, other: "ActorLoad") -> bool:
+        """Not so on another kind of GPU or processor, for one."""
+        return self.info.endpoint.fingerprint == other.info.endpoint.fingerprint
+
     @property
     def backlog(self) -> int:
         """A report counts every ingress's requests, but trails a burst of our own."""
@@ -126,21 +130,29 @@ class Router:
     def pick_decode(self, max_length: int, prefix_hashes: PrefixHashes) -> ActorLoad | None:
         return self._best(
             "decode",
-            max_length,
+            lambda load: load.info.endpoint.pool_tokens >= max_length,
             prefix_hashes,
             lambda load, cached: load.room + _CACHED_TOKEN_WEIGHT * cached,
         )
 
-    def pick_prefill(self, prompt: int, prefix_hashes: PrefixHashes) -> ActorLoad | None:
-        """The actor that would have the fewest tokens to compute, up to this prompt's end."""
+    def pick_prefill(
+        self, prompt: int, prefix_hashes: PrefixHashes, decode: ActorLoad | None = None
+    ) -> ActorLoad | None:
+        """The actor that would have the fewest tokens to compute, up to this prompt's end, of
+        those whose KV blocks `decode` can use."""
+
+        def is_eligible(load: ActorLoad) -> bool:
+            fits = load.info.endpoint.pool_tokens > prompt
+            return fits and (decode is None or load.shares_kv_with(decode))
+
         return self._best(
-            "prefill", prompt + 1, prefix_hashes, lambda load, cached: cached - load.backlog
+            "prefill", is_eligible, prefix_hashes, lambda load, cached: cached - load.backlog
         )
 
     def _best(
         self,
         role: RoleName,
-        tokens: int,
+        is_eligible: Callable[[ActorLoad], bool],
         prefix_hashes: PrefixHashes,
         score: Callable[[ActorLoad, int], float],
     ) -> ActorLoad | None:
@@ -153,8 +165,8 @@ class Router:
                     load in cached or len(cached) < 2 * _CANDIDATES
                 ):
                     cached[load] = cached.get(load) or depth
-        fitting = (load for load in cached if load.info.endpoint.pool_tokens >= tokens)
-        return max(fitting, key=lambda x: (not x.is_late, score(x, cached[x])), default=None)
+        eligible = filter(is_eligible, cached)
+        return max(eligible, key=lambda x: (not x.is_late, score(x, cached[x])), default=None)
 
     def _max_prefill_in_flight(self) -> int:
         tokens = len(self.serving["prefill"]) * _STEPS_AHEAD * self._step_tokens

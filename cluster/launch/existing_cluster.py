@@ -5,15 +5,19 @@ import socket
 import sys
 import threading
 import time
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
+from tandem.cluster.common.names import APPLICATION, NAMESPACE
 from tandem.cluster.launch.deploy import ExitReason, deploy, last_line, ready_message
+from tandem.cluster.launch.shutdown import finish_requests, shut_down_launches
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 
 _CONNECT_SECONDS = 5
 _DELETE_SECONDS = 90
+_OWNER_KEY = "owner"  # the command that may delete the application; the last to deploy it
 
 
 @dataclass
@@ -22,8 +26,10 @@ class _Owned:
 
     serve: bool = False
     application: bool = False
+    update: bool = False  # of an application that ran before, and has to stay if that fails
     is_deploying: bool = False
     lock: Any = None
+    token: bytes = field(default_factory=lambda: uuid.uuid4().bytes)
 
 
 class _Lock:
@@ -38,12 +44,19 @@ def serve_on_cluster(config: ServeConfig, address: str) -> NoReturn:
     try:
         if error_message:
             print(f"error: {error_message}", file=sys.stderr, flush=True)
-        if owned.application:
-            print("Deleting the application; the cluster stays.", file=sys.stderr, flush=True)
-            done, terminal = threading.Event(), os.fdopen(os.dup(sys.stderr.fileno()), "w")
+        if owned.application and not (error_message or owned.is_deploying):
+            seconds = 0 if exit_reason.is_interrupted else config.shutdown_timeout
+            finish_requests(seconds, exit_reason)
+        if owned.application or owned.update:
+            notice, clean_up = "Deleting the application; the cluster stays.", _delete_application
+            if owned.update:
+                notice, clean_up = "The application keeps running.", _cancel_update
+            print(notice, file=sys.stderr, flush=True)
+            terminal = os.fdopen(os.dup(sys.stderr.fileno()), "w")
             for stream in (sys.stdout, sys.stderr):  # Ray would report each death
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-            threading.Thread(target=_delete_application, args=(owned, done), daemon=True).start()
+            done = threading.Event()
+            threading.Thread(target=clean_up, args=(owned, done), daemon=True).start()
             if not done.wait(_DELETE_SECONDS):
                 error_message = "the application may still be there; see `serve status`"
                 print(f"error: {error_message}", file=terminal, flush=True)
@@ -55,8 +68,10 @@ def _run(config: ServeConfig, address: str, owned: _Owned, exit_reason: ExitReas
     try:
         logs = _connect(address)
         _start(config, owned, logs)
-        if config.detach:
-            os._exit(0)
+        if not config.detach:
+            _wait_for_another_owner(owned)
+            print("Another `tandem serve` has taken the application over.", flush=True)
+        os._exit(0)
     except TandemError as error:
         exit_reason.put(str(error))
     except Exception as error:
@@ -88,57 +103,78 @@ def _start(config: ServeConfig, owned: _Owned, logs: str) -> None:
     from tandem.cluster.application import fit_to_cluster
     from tandem.cluster.common import ray_compat
 
-    _check_not_deployed(config, owned)
+    is_update = _check_may_deploy(config, owned)
     config, spec = fit_to_cluster(config)
     spec.renderer()  # an error in the tokenizer or the template shows here, not in a replica
     print("Starting. Actors that fit on no node wait for one; see `ray status`.", flush=True)
     [head] = [node for node in ray_compat.alive_nodes() if node.is_head]
     host = head.ip_address if config.host in ("0.0.0.0", "::") else config.host
     is_on_head = head.id == ray.get_runtime_context().get_node_id()
-    owned.application = owned.is_deploying = True
+    ray_compat.kv_put(_OWNER_KEY, owned.token, NAMESPACE)
+    owned.application, owned.update, owned.is_deploying = not is_update, is_update, True
     try:
         backends = deploy(config, spec, logs, host if is_on_head else None)
     finally:
         owned.is_deploying = False
+    owned.application, owned.update = True, False
+    ray.kill(owned.lock)
     end = "It stays running" if config.detach else "Ctrl-C deletes it and leaves the cluster"
     message = ready_message(config, host, backends)
     print(f"{message}\nLogs are in {logs} on each node. {end}.", flush=True)
 
 
-def _check_not_deployed(config: ServeConfig, owned: _Owned) -> None:
+def _wait_for_another_owner(owned: _Owned) -> None:
+    from tandem.cluster.common import ray_compat
+
+    while ray_compat.kv_get(_OWNER_KEY, NAMESPACE) == owned.token:
+        time.sleep(0.5)
+
+
+def _check_may_deploy(config: ServeConfig, owned: _Owned) -> bool:
+    """Returns whether Tandem runs there already."""
     import ray
 
     from tandem.cluster.common import ray_compat
-    from tandem.cluster.common.connection import APPLICATION
 
-    already_there = TandemError(
-        "Tandem is on this cluster already; stop it first, with Ctrl-C or `serve shutdown`"
-    )
     try:
         lock: Any = ray.remote(_Lock)
         owned.lock = lock.options(name="start", namespace="tandem-lock", num_cpus=0).remote()
     except ValueError:
-        raise already_there from None
+        raise TandemError(
+            "another `tandem serve` is starting on this cluster already; wait until it is ready"
+        ) from None
     listening = ray_compat.serve_http_address()
-    if listening and APPLICATION in ray_compat.application_names():
-        raise already_there
+    is_deployed = bool(listening) and APPLICATION in ray_compat.application_names()
+    if is_deployed and not config.replace:
+        raise TandemError(
+            "Tandem is on this cluster already; update it with --replace, or stop it first, with "
+            "Ctrl-C or `serve shutdown`"
+        )
     if listening and listening != (config.host, config.port):
         raise TandemError(
             "Ray Serve runs on this cluster already, and cannot move; "
             "use --host {} --port {}, or run `serve shutdown`".format(*listening)
         )
     owned.serve = not listening
+    return is_deployed
+
+
+def _cancel_update(owned: _Owned, done: threading.Event) -> None:
+    """One that has taken over from the old version goes on."""
+    from tandem.cluster.controller.launch_registry import load_record
+
+    def is_starting(launch: str) -> bool:
+        return bool((record := load_record(launch)) and record.phase == "starting")
+
+    shut_down_launches(0, is_starting)
+    done.set()
 
 
 def _delete_application(owned: _Owned, done: threading.Event) -> None:
-    import asyncio
-
     from ray import serve
 
     from tandem.cluster.common import ray_compat
-    from tandem.cluster.common.connection import APPLICATION, worker_names
-    from tandem.cluster.controller.placement import remove_groups
-    from tandem.cluster.controller.worker_manager import kill_workers
+    from tandem.cluster.controller.launch_registry import launch_ids, remove_launch
 
     while owned.is_deploying and APPLICATION not in ray_compat.application_names():
         time.sleep(0.2)  # or it would arrive after its deletion
@@ -146,6 +182,6 @@ def _delete_application(owned: _Owned, done: threading.Event) -> None:
         serve.delete(APPLICATION)
         if owned.serve and not ray_compat.application_names():
             serve.shutdown()
-    kill_workers(asyncio.run(worker_names()))  # a controller that was not running left them
-    remove_groups(lambda actor: True)
+    for launch in launch_ids():
+        remove_launch(launch)
     done.set()

@@ -6,9 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
+from tandem.cluster.common.background_tasks import BackgroundTasks
 from tandem.cluster.common.connection import Connection
 from tandem.cluster.common.messages import WorkerMessage, WorkerUpdate
-from tandem.core.messages import ActorStatus, PeerLost, StepMessage
+from tandem.core.messages import ActorStatus, LossCause, PeerLost, StepMessage
 from tandem.kvtransfer.messages import TransferMessage
 
 _HEARTBEAT_SECONDS = 1.0
@@ -37,7 +38,7 @@ class Mailbox:
 
     status: ActorStatus  # from the first `flush` on
 
-    def __init__(self, actor_id: str) -> None:
+    def __init__(self, actor_id: str, tasks: BackgroundTasks) -> None:
         self.inbox: SimpleQueue[WorkerMessage | PeerLost] = SimpleQueue()
         self.unflushed: list[tuple[str, StepMessage]] = []
         self.prefix_hashes: frozenset[int] = frozenset()
@@ -45,7 +46,8 @@ class Mailbox:
         self._loop = asyncio.get_running_loop()
         self._connections: dict[str, Connection] = {}
         self._queues: defaultdict[str, _IngressQueue] = defaultdict(_IngressQueue)
-        self._heartbeat_task = asyncio.create_task(self._watch_ingresses())
+        self._tasks = tasks
+        tasks.start(self._watch_ingresses())
 
     def to_ingress(self, ingress: str, message: StepMessage) -> None:
         self.unflushed.append((ingress, message))
@@ -99,10 +101,10 @@ class Mailbox:
 
     def _connect(self, actor: str) -> Connection:
         if actor not in self._connections:
-            self._connections[actor] = Connection(actor, self._id, self._on_lost)
+            self._connections[actor] = Connection(self._tasks, actor, self._id, self._on_lost)
         return self._connections[actor]
 
-    def _on_lost(self, actor: str) -> None:
+    def _on_lost(self, actor: str, _: LossCause) -> None:
         del self._connections[actor]
         self.inbox.put(PeerLost(actor))
 

@@ -1,6 +1,6 @@
 """The Ray actor that hosts an engine, or the first of its tensor-parallel ranks.
 
-The event loop carries messages, one thread steps the engine, and one copies KV blocks. If anything
+The event loop carries messages, one thread steps the engine, and others copy KV blocks. If anything
 goes wrong the process exits, which tells the rest of the cluster to go on without it.
 """
 
@@ -14,8 +14,10 @@ from functools import partial
 from typing import NoReturn
 
 import ray
+from ray.exceptions import RayError
 
 from tandem.cluster.common import ray_compat
+from tandem.cluster.common.background_tasks import BackgroundTasks
 from tandem.cluster.common.connection import SILENCE_SECONDS, worker_names
 from tandem.cluster.common.messages import WorkerMessage, WorkerUpdate
 from tandem.cluster.worker.checkpoint_guard import guard_checkpoint
@@ -25,15 +27,18 @@ from tandem.cluster.worker.rank import Followers
 from tandem.cluster.worker.watchdog import Watchdog
 from tandem.cluster.worker.worker_core import WorkerCore
 from tandem.core.config import RoleName, ServeConfig
+from tandem.core.errors import short_repr
 from tandem.core.messages import ActorInfo, ActorStatus, Endpoint
 from tandem.core.progress import Progress
-from tandem.engine.distributed.leader import Leader
+from tandem.engine.distributed.leader import Leader, RankLost
 from tandem.engine.engine import Engine
 from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.setup import load_engine
 from tandem.kvtransfer.transports.base import Transfers
 
 logger = logging.getLogger(__name__)
+
+_REPORT_SECONDS = 0.5  # for the news of a crash to reach the peers
 
 
 class Worker:
@@ -45,12 +50,15 @@ class Worker:
         self._id = actor_id
         self._initial_role = role
         self._config = config
-        self._mailbox = Mailbox(actor_id)
+        self._tasks = BackgroundTasks(on_failure=_exit)
+        self._mailbox = Mailbox(actor_id, self._tasks)
+        self._crashes: asyncio.Queue[str] = asyncio.Queue()
+        self._crashed = self._tasks.start(self._exit_after_crash())
         self._node_id = ray.get_runtime_context().get_node_id()
         self._progress = Progress()
         self._polled_at = time.monotonic()
-        self._monitors = [asyncio.create_task(self._exit_if_replaced())]
-        self._started = asyncio.create_task(self._start(spec, sharers))
+        self._tasks.start(self._exit_if_replaced())
+        self._started = asyncio.create_task(self._start(spec, sharers))  # `info` raises its error
 
     async def initial_role(self) -> RoleName:
         return self._initial_role
@@ -71,8 +79,8 @@ class Worker:
     async def collect(self, ingress: str, connection: int) -> WorkerUpdate:
         return await self._mailbox.collect(ingress, connection)
 
-    async def watch(self) -> None:
-        await asyncio.Event().wait()
+    async def watch(self) -> str:
+        return await asyncio.shield(self._crashed)
 
     # Starting.
 
@@ -80,7 +88,7 @@ class Worker:
         ranks, on_gpus = spec.config.tensor_parallel_size, spec.device == "cuda"
         self._followers = followers = await asyncio.to_thread(Followers, self._id, ranks, on_gpus)
         if followers.leader:
-            self._monitors.append(asyncio.create_task(self._exit_if_rank_lost(followers.leader)))
+            self._tasks.start(self._exit_if_rank_lost(followers.leader))
 
         engine = await asyncio.to_thread(self._load, spec, sharers, followers.leader)
         # It holds the GIL for up to seconds, so do it before there are streams.
@@ -127,25 +135,40 @@ class Worker:
             time.monotonic,
         )
         mailbox.flush(core.status())
+        loop = asyncio.get_running_loop()
 
         def run() -> None:
             try:
                 run_engine_loop(core, engine, mailbox, watchdog)
-            except BaseException:
+            except RankLost:
+                pass  # its process may have been killed, which is no crash; see _exit_if_rank_lost
+            except BaseException as error:
                 logger.exception("the engine failed")
-                _exit()
+                loop.call_soon_threadsafe(self._crashes.put_nowait, short_repr(error, 200))
 
         threading.Thread(target=run, name="engine", daemon=True).start()
-        self._monitors.append(asyncio.create_task(_exit_if_hung(watchdog)))
+        self._tasks.start(self._report_if_hung(watchdog))
 
     # Exiting.
+
+    async def _exit_after_crash(self) -> str:
+        """Returns the reason first, for `watch`."""
+        reason = await self._crashes.get()
+        asyncio.get_running_loop().call_later(_REPORT_SECONDS, _exit)
+        return reason
+
+    async def _report_if_hung(self, watchdog: Watchdog) -> None:
+        while not watchdog.is_hung():
+            await asyncio.sleep(1)
+        logger.error("the engine has hung")
+        self._crashes.put_nowait("it has hung")
 
     async def _exit_if_replaced(self) -> None:
         """Ray's order to exit does not reach an actor that is cut off, and is not sent again."""
         while True:
             await asyncio.sleep(2)
             if time.monotonic() - self._polled_at > SILENCE_SECONDS:
-                with suppress(Exception):  # it may still be cut off
+                with suppress(RayError):  # it may still be cut off
                     if self._id not in await worker_names():
                         logger.error("the controller has given this actor up")
                         _exit()
@@ -158,13 +181,6 @@ class Worker:
         else:
             await asyncio.sleep(SILENCE_SECONDS)  # in which `info` says why the load failed
         _exit()
-
-
-async def _exit_if_hung(watchdog: Watchdog) -> None:
-    while not watchdog.is_hung():
-        await asyncio.sleep(1)
-    logger.error("the engine has hung")
-    _exit()
 
 
 def _exit() -> NoReturn:

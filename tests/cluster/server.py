@@ -93,8 +93,10 @@ class Client:
 
 
 class Server(Client):
-    def __init__(self, model, flags="", env=None, cwd=None, key="-", python=sys.executable):
-        super().__init__(model, free_port(), key)
+    def __init__(
+        self, model, flags="", env=None, cwd=None, key="-", python=sys.executable, port=None
+    ):
+        super().__init__(model, port or free_port(), key)
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115
         command = ["-m", "tandem", "serve", self.model, "--port", str(self.port), *flags.split()]
         self._began = time.monotonic()

@@ -83,7 +83,7 @@ def check(folder):
 
     from tandem import LLM, SamplingParams
     from tandem.cluster.application import application
-    from tandem.cluster.common.connection import APPLICATION
+    from tandem.cluster.common.names import APPLICATION
     from tandem.cluster.controller.resources import RankResources
     from tandem.core.config import ServeConfig
     from tandem.engine.engine_spec import prepare_spec

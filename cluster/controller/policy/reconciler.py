@@ -28,7 +28,7 @@ def reconcile(
         return Decision(by_usage[OTHER_ROLE[role]].pop().id, reason, SwitchRole(role))
 
     def can_spare(role: RoleName) -> bool:
-        return have[role] > wanted[role] and len(by_usage[role]) > 1
+        return have[role] > wanted[role] and len(by_usage[role]) > min(wanted[role], 1)
 
     if may_switch and by_usage["prefill"] and all(a.next_role != "decode" for a in actors):
         yield switch("decode", "to decode, since no actor does")

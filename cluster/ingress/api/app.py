@@ -5,7 +5,7 @@ A route's function name and docstring are its operation id and description in /o
 
 from fastapi import FastAPI
 
-from tandem.cluster.common.clients import ControllerClient
+from tandem.cluster.common.controller_client import ControllerClient
 from tandem.cluster.ingress.api.auth import add_access_checks
 from tandem.cluster.ingress.api.cluster_routes import ClusterRoutes
 from tandem.cluster.ingress.api.error_handlers import add_error_handlers

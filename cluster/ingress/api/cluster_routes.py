@@ -1,5 +1,6 @@
 """The operator's routes: version, health, metrics, the cluster's state, and administration."""
 
+import time
 from dataclasses import asdict
 
 from fastapi import FastAPI, Request, Response
@@ -43,7 +44,7 @@ class ClusterRoutes:
         return Response(await self._exposition.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def cluster(self) -> Json:
-        """Lists the live actors, and the controller's latest decisions."""
+        """Lists the actors, the latest events and the controller's latest decisions."""
         loads = sorted(
             self._cluster_client.router.loads.values(),
             key=lambda x: (x.status.role == "decode", x.id),
@@ -52,12 +53,17 @@ class ClusterRoutes:
             {"time": when, "kind": d.kind, "actor": d.subject, "reason": d.reason}
             for when, d in self._cluster_client.decisions
         ]
-        sleep_state = self._cluster_client.sleep_state
+        client = self._cluster_client
+        sleep_state, phase = client.sleep_state, client.gate.phase
+        state = sleep_state.name if sleep_state else None
         return {
-            "state": sleep_state.name if sleep_state else None,
+            "time": time.time(),
+            "state": "shutting_down" if phase in ("shutting_down", "stopped") else state,
             "weight_version": sleep_state.version if sleep_state else None,
             "actors": [_describe_actor(load) for load in loads],
+            "starting": [{"id": actor, "role": role} for actor, role in client.starting.items()],
             "decisions": decisions,
+            "events": [asdict(event) for event in client.events.latest],
         }
 
     async def drain(self, request: Request, actor: str) -> Json:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, TypeVar
 from fastapi import FastAPI, Request
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from tandem.cluster.common.clients import ControllerClient
+from tandem.cluster.common.controller_client import ControllerClient
 from tandem.cluster.common.errors import Unavailable
 from tandem.cluster.common.messages import SleepOutcome, SleepState
 from tandem.cluster.ingress.api.auth import require_admin

@@ -286,13 +286,16 @@ def deploy_application():
             return self._application
 
         async def __del__(self):
-            is_deleted = ray_compat.is_application_deleted(self._application)
-            ray_compat.kv_put("deleted", str(is_deleted).encode(), "ours")
+            status, _ = ray_compat.application_status(self._application)
+            ray_compat.kv_put("status", status.encode(), "ours")
 
     quiet = {"log_level": "WARNING", "enable_access_log": False}  # these keys are alpha too
     on_head = {"num_cpus": 0, "resources": {ray_compat.HEAD_NODE_RESOURCE: 0.001}}
     ingress = serve.deployment(serve.ingress()(Ingress), name="ingress", ray_actor_options=on_head)
-    serve.run(ingress.bind("hello"), name="example", logging_config=quiet)
+    ray_compat.submit_application(ingress.bind("hello"), "example", quiet)
+    at_first, _ = ray_compat.application_status("example")
+    wait_until(lambda: ray_compat.application_status("example")[0] == "RUNNING", 60)
+    return at_first
 
 
 @on_cluster
@@ -321,10 +324,8 @@ def test_application_names_has_a_deployed_application():
 
 
 @on_cluster
-def test_deployment_handle_reaches_a_replica():
-    deploy_application()
-    handle = ray_compat.deployment_handle("ingress", "example")
-    assert isinstance(handle.application.remote().result(timeout_s=30), str)
+def test_submit_application_returns_before_the_replicas_run():
+    assert deploy_application() == "DEPLOYING"
 
 
 @on_cluster
@@ -335,12 +336,21 @@ def test_current_application_name_is_known_in_a_replicas_constructor():
 
 
 @on_cluster
-def test_is_application_deleted_holds_already_in_a_replicas_destructor():
+def test_application_status_follows_a_deletion_and_outlives_serve():
     deploy_application()
-    assert not ray_compat.is_application_deleted("example")
+    reader = ray.remote(type("Reader", (), {"call": lambda _, f, *a: f(*a)})).remote()
+    status = lambda: ray.get(reader.call.remote(ray_compat.application_status, "example"))  # noqa: E731
+    assert status() == ("RUNNING", "")
     ray.serve.delete("example")
-    assert ray_compat.kv_get("deleted", "ours") == b"True"
-    assert ray_compat.is_application_deleted("example")
+    assert ray_compat.kv_get("status", "ours") == b"DELETING" and status() is None
+    ray.serve.shutdown()
+    assert status() is None and status() is None
+
+
+@on_cluster
+def test_log_folder_is_that_of_rays_own_logs_in_any_process():
+    in_task = ray.get(ray.remote(ray_compat.log_folder).remote(), timeout=60)
+    assert in_task == ray_compat.log_folder() and os.path.exists(f"{in_task}/raylet.out")
 
 
 # Nodes. These come last, since they add a second node, drain it and kill it.

@@ -43,10 +43,13 @@ class FakeWorker:
         [gpu], node = ray.get_gpu_ids(), ray.get_runtime_context().get_node_id()
         fingerprint = SimpleNamespace(weights="", mtp_head="")
         endpoint = SimpleNamespace(fingerprint=fingerprint, num_blocks=1)
-        return SimpleNamespace(gpu=(node, gpu), endpoint=endpoint, follower_pids=())
+        return SimpleNamespace(gpu=(node, gpu), node=node, endpoint=endpoint, follower_pids=())
 
     async def status(self):
-        return None
+        return SimpleNamespace(role=self._role)
+
+    async def watch(self):
+        await asyncio.Event().wait()
 
 
 def test_an_actor_gets_an_unused_gpu_or_else_the_emptiest_group_that_has_one():
@@ -151,10 +154,7 @@ def run(scenario):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
         from ray.cluster_utils import Cluster
 
-        with (
-            patch("ray._private.node.Node.start_api_server"),
-            patch("ray.serve.get_replica_context", lambda: SimpleNamespace(app_name="tandem")),
-        ):
+        with patch("ray._private.node.Node.start_api_server"):
             asyncio.run(scenario(Cluster()))
 
 
@@ -169,12 +169,15 @@ def add_node(cluster, gpus):
 
 
 def manager_factory(**flags):
+    from tandem.cluster.common.background_tasks import BackgroundTasks
+    from tandem.cluster.controller.launch import Launch
     from tandem.cluster.controller.resources import RankResources
     from tandem.cluster.controller.worker_manager import WorkerManager
 
     config = ServeConfig(model="-", **flags)
     resources = RankResources.of(config, FakeSpec(config))
-    return lambda: WorkerManager(FakeWorker, config, FakeSpec(config), resources)
+    launch = Launch(FakeWorker, config, FakeSpec(config), resources)
+    return lambda: WorkerManager(launch, BackgroundTasks(lambda: os._exit(1)), print)
 
 
 async def until(condition, seconds=60):
@@ -202,9 +205,10 @@ def neighbours(workers, count):
 
 
 async def kill(workers, names):
-    from tandem.cluster.controller.worker_manager import kill_workers
+    import ray
 
-    kill_workers(names)
+    for name in names:
+        ray.kill(ray.get_actor(name, "tandem"))
     await until(lambda: not workers.actors.keys() & set(names))
 
 
@@ -254,9 +258,10 @@ async def on_one_node(cluster):
     assert not await workers.wait_for_exits()
     await until(lambda: free_gpus() == 4)
 
-    (held := ray.util.placement_group([{"GPU": 2}])).wait(30)  # another program's
+    (held := ray.util.placement_group([{"GPU": 2}], name="tandem-trainer")).wait(30)  # not ours
+    await workers.adopt()
     assert await start(workers, 3) == [1, 2]
-    workers.stop_all()
+    workers.stop_all_and_track_exits()
     await until(lambda: free_gpus() == 2 and not demands())
 
     # A GPU that comes back a little late, as a stopped actor's does, is worth the wait.

@@ -141,7 +141,6 @@ def test_a_replica_that_missed_a_whole_sleep_continues_no_request():
         await hear(version=1, name="asleep")
         with replica.dispatcher.running(late):  # it was being tokenized
             assert await has_failed(late)
-        replica._tasks.cancel()
-        await asyncio.gather(replica._tasks, return_exceptions=True)
+        await replica._tasks.cancel()
 
     asyncio.run(scenario())

@@ -70,7 +70,7 @@ def answer_of(folder):
 
 def kill_controller(shared_server):
     [first] = [
-        p for p in shared_server.processes() if is_alive(p) and "tandem:controller" in p.name()
+        p for p in shared_server.processes() if is_alive(p) and "ray::Controller" in p.name()
     ]
     first.kill()
 

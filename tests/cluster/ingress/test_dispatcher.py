@@ -16,7 +16,7 @@ from tandem.cluster.ingress.request_queue import RequestQueue
 from tandem.cluster.ingress.request_stats import RequestStats
 from tandem.cluster.ingress.router import Router
 from tandem.core.block_hashes import block_hash, prefix_hashes
-from tandem.core.messages import Abort, StepMessage
+from tandem.core.messages import Abort, MigrationRequest, StepMessage
 from tandem.core.output_tokens import Tokens
 from tandem.core.request import RequestLimits
 from tandem.core.sampling_params import SamplingParams
@@ -193,6 +193,36 @@ def test_a_repeat_is_dropped_and_a_contradiction_resumes_from_what_the_client_ha
         assert (sent[2].request.tokens, sent[2].request.prompt_length) == ((1, 2, 5), 2)
     assert sent[3:] == [Abort(sent[2].request.id)]
     assert router.loads["d"].queued_tokens == 0
+
+
+def on_other_hardware(actor):
+    endpoint = actor.info.endpoint
+    endpoint = replace(endpoint, fingerprint=replace(endpoint.fingerprint, kernels="other"))
+    return replace(actor.info, endpoint=endpoint), actor.status
+
+
+def test_only_actors_with_equal_fingerprints_are_asked_for_each_others_kv():
+    dispatcher, router, generation, sent = start()
+    router.add(*on_other_hardware(actor_snapshot("idle", "prefill")))
+    router.add((busy := actor_snapshot("busy", "prefill", queued_tokens=90)).info, busy.status)
+    with dispatcher.running(generation):
+        [first] = sent
+        assert first.source.id == "busy"
+        router.add(*on_other_hardware(actor_snapshot("target")))
+        move = MigrationRequest(first.request.id, "target", is_running=True)
+        dispatcher.receive("d", StepMessage(migrations=(move,)))
+        assert sent[1] == Abort(first.request.id)
+        assert (sent[2].source.id, sent[2].continues) == ("idle", None)
+
+
+def test_a_request_is_not_blamed_for_actors_that_were_silent_before_it_came():
+    dispatcher, router, generation, sent = start()
+    with dispatcher.running(generation):
+        for number in range(9):
+            [lost], new = router.loads, actor_snapshot(str(number))
+            router.add(new.info, new.status)
+            assert dispatcher.actor_lost(lost, "silence") == 1
+        assert len(sent) == 10 and not any(submit.suspect for submit in sent)
 
 
 def test_an_old_copy_of_the_counts_lowers_none():

@@ -12,18 +12,25 @@ import psutil
 
 from tandem.cluster.ray_settings import configure_ray
 from tandem.ops.build import cache_folder
-from tests.cluster.server import Server, eventually, is_alive
+from tests.cluster.server import Client, Server, eventually, is_alive
+from tests.cluster.steady_load import SteadyLoad, answers_of
 from tests.cluster.test_nodes import RAY, named
 from tests.helpers.network_namespace import run_in_namespace
 from tests.helpers.tiny_models import save_random_model
 
 ADDRESS = "127.0.0.2:6379"  # Ray takes 127.0.0.1 to mean a machine's outer address
+KEY = "of-the-nodes"
 FLAGS = "--device cpu --prefill 0 --num-blocks 64 --host 0.0.0.0"
 
 
 def test_tandem_joins_a_cluster_is_updated_there_and_leaves_it_running(tmp_path):
     for name, layers in (("first", 2), ("second", 1)):
-        save_random_model(tmp_path / "worker" / name, "llama", num_hidden_layers=layers)
+        save_random_model(
+            tmp_path / "worker" / name,
+            "llama",
+            num_hidden_layers=layers,
+            max_position_embeddings=1024,
+        )
     shutil.copytree(
         tmp_path / "worker", tmp_path / "head", ignore=shutil.ignore_patterns("*.safetensors")
     )
@@ -35,7 +42,7 @@ def test_tandem_joins_a_cluster_is_updated_there_and_leaves_it_running(tmp_path)
 def scenario(homes):
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
         start_nodes(Path(homes), Path(scratch))
-        check()
+        check(Path(homes) / "worker")
 
 
 def start_nodes(homes, scratch):
@@ -54,7 +61,7 @@ def start_nodes(homes, scratch):
         ("head", "--node-ip-address=127.0.0.2 --head --num-cpus=0 --include-dashboard=false"),
         ("worker", f"--node-ip-address=127.0.0.3 --address={ADDRESS} --num-cpus=1"),
     ):
-        own = {"HOME": str(homes / home), "TANDEM_API_KEY": "of-the-nodes"}
+        own = {"HOME": str(homes / home), "TANDEM_API_KEY": KEY}
         subprocess.run([*start, *flags.split()], check=True, env=os.environ | own)
 
 
@@ -65,7 +72,7 @@ def refusal(address, **variables):
     return done.stderr
 
 
-def check():
+def check(weights):
     import ray
 
     assert "no Ray cluster answers at 127.0.0.1:1" in refusal("127.0.0.1:1")
@@ -76,17 +83,27 @@ def check():
         assert list(server.stream([5, 6, 7], seed=1)) == first
 
         ray.init(ADDRESS)
-        old = psutil.Process(server.actors()[0]["pid"])
-        update(server)
+        old, client = psutil.Process(server.actors()[0]["pid"]), Client("", server.port, KEY)
+        with SteadyLoad(client, *(answers_of(weights / n) for n in ("first", "second"))) as load:
+            update(server)
+            eventually(lambda: not is_alive(old), 60)
+            load.wait_for_answers()
+        assert (load.served_by[0], load.served_by[-1]) == (0, 1)
         assert list(server.stream([5, 6, 7], seed=1)) != first
-        assert not is_alive(old)
         assert server.request("/v1/models", key="")[0] == 401
         status, text = server.request("/reset_prefix_cache", {})
         assert status == 403 and "beyond loopback" in text
 
         assert server.stop() == 0, server.log()
         assert server.log().endswith("the cluster stays.\n"), server.log()
-    eventually(lambda: not [a for a in named(ray) if a["namespace"] in ("tandem", "serve")], 30)
+    eventually(
+        lambda: (
+            not [
+                a for a in named(ray) if a["namespace"] in ("tandem", "tandem-controllers", "serve")
+            ]
+        ),
+        30,
+    )
     assert [node["Alive"] for node in ray.nodes()] == [True, True]
 
 
@@ -99,7 +116,7 @@ def update(server):
         status, text = server.request("/v1/models")
         return status == 200 and json.loads(text)["data"][0]["id"] == server.model
 
-    server.model, server.key = "~/second", "of-the-nodes"
+    server.model, server.key = "~/second", KEY
     server.client = server.client.with_options(api_key=server.key)
     args = {"model": server.model, "device": "cpu", "prefill": 0, "num-blocks": 64}
     entry = {"name": "tandem", "import_path": "tandem.cluster.application:build", "args": args}

@@ -152,7 +152,6 @@ def test_a_replica_gives_no_count_that_falls_and_no_gauge_that_is_stale(monkeypa
         view = replica.view()
         assert (view.controller_silence, view.queued.requests) == (60, 0)
         assert (view.live, view.counted) == ([actor], [])
-        replica._tasks.cancel()
-        await asyncio.gather(replica._tasks, return_exceptions=True)
+        await replica._tasks.cancel()
 
     asyncio.run(scenario())

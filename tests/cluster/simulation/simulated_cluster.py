@@ -76,7 +76,7 @@ class Actor:
         try:
             self.awake = self.core.step()
         except Crash:
-            self.cluster.kill(self.name)
+            self.cluster.kill(self.name, self.cluster.crash_cause)
         else:
             self.check()
 
@@ -97,6 +97,7 @@ class SimulatedCluster:
         send, clock = partial(self.send, INGRESS), lambda: self.now
         self.dispatcher = Dispatcher(INGRESS, self.router, send, self.stats, 1000, clock)
         self.numbers, self.start_seconds, self.blamed = itertools.count(), 0.0, Counter()
+        self.causes, self.crash_cause = {}, "crash"  # "exit" for a segmentation fault
         self.tick()
         self.tick()
 
@@ -145,7 +146,7 @@ class SimulatedCluster:
             attempts = self.dispatcher._attempts.values()
             is_quarantined = [a for a in attempts if a.is_quarantined and a.decode.id == name]
             self.blamed.update(attempt.state.generation for attempt in is_quarantined)
-            self.dispatcher.actor_lost(name)
+            self.dispatcher.actor_lost(name, self.causes.get(name, "silence"))
 
     def report(self, actor):
         hashes = frozenset(actor.scheduler.pool.prefix_hashes)
@@ -153,8 +154,9 @@ class SimulatedCluster:
 
     # Faults.
 
-    def kill(self, name):
+    def kill(self, name, cause="exit"):
         """Some of what it had sent is lost with it."""
+        self.causes[name] = cause
         self.counts.update(vars(self.actors.pop(name).scheduler.counters))
         for (sender, _), messages in self.links.items():
             while sender == name and len(messages) > 1 and self.rng.random() < 0.7:

@@ -116,7 +116,7 @@ def test_a_suspect_runs_with_no_other_request_in_its_steps():
     cluster, _ = make_cluster(prefill=0)
     suspect = cluster.submit(make_request())
     for _ in range(2):
-        cluster.kill(running_on(cluster)[0].name)
+        cluster.kill(running_on(cluster)[0].name, "crash")
     other = cluster.submit(make_request(first=2))
     cluster.run_until(lambda: any(actor.scheduler.solo for actor in cluster.actors.values()))
     [actor], before = cluster.actors.values(), suspect.length
@@ -130,10 +130,38 @@ def test_a_suspect_runs_with_no_other_request_in_its_steps():
 def test_a_suspect_survives_one_kill_in_quarantine():
     cluster, _ = make_cluster(prefill=0)
     suspect = cluster.submit(make_request())
-    for _ in range(3):
+    for cause in ("crash", "crash", "exit"):
         actor = running_on(cluster)[0]
-        cluster.kill(actor.name)
+        cluster.kill(actor.name, cause)
     assert actor.scheduler.solo and finishes_correctly(cluster, suspect)
+
+
+@pytest.mark.parametrize("cause", ["exit", "silence"])
+def test_killed_actors_and_lost_nodes_put_no_request_in_quarantine(cause):
+    cluster, _ = make_cluster(prefill=0)
+    generations = [cluster.submit(make_request(first=first, max_tokens=300)) for first in range(3)]
+    for _ in range(8):
+        lengths = [generation.length for generation in generations]
+        cluster.run_until(
+            lambda lengths=lengths: all(
+                g.length > n for g, n in zip(generations, lengths, strict=True)
+            )
+        )
+        cluster.tick(9)
+        cluster.kill(running_on(cluster)[0].name, cause)
+        cluster.run_until(lambda: not cluster.router.loads.keys() - cluster.actors.keys())
+    assert finishes_correctly(cluster, *generations)
+    assert cluster.counts["replays"] == 3 * 8 and not cluster.counts["SetQuarantine"]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_request_that_ends_actors_with_no_word_is_found_too(seed):
+    cluster, _ = make_cluster(seed, prefill=0)
+    cluster.crash_cause = "exit"
+    neighbour, request = cluster.submit(make_request(max_tokens=300)), make_request()
+    poison = cluster.submit(replace(request, tokens=(*request.tokens[:-1], POISON)))
+    assert finishes_correctly(cluster, neighbour)
+    assert isinstance(poison.error, CrashesActors) and cluster.counts["start"] == 1 + 6
 
 
 def test_the_prefill_actor_takes_over_from_the_only_decode_actor():
@@ -167,9 +195,7 @@ def test_a_request_does_not_wait_for_ever_for_a_decode_actor(seconds, fault):
     assert not generation.error
     cluster.now += seconds
     cluster.dispatcher.retry_unplaced(fault)
-    assert isinstance(generation.error, Unavailable) and (fault or "none") in str(
-        generation.error
-    )
+    assert isinstance(generation.error, Unavailable) and (fault or "none") in str(generation.error)
 
 
 def test_a_prompt_goes_to_the_actors_that_have_its_prefix():

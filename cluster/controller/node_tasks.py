@@ -1,9 +1,9 @@
-"""Waits for the processes of killed actors. Ray counts one as dead before its memory is free."""
+"""Work that only a task on a certain node can do, such as waiting for a process there."""
 
 import asyncio
 import time
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
 
 import psutil
 import ray
@@ -15,10 +15,21 @@ from tandem.cluster.common import ray_compat
 _TIMEOUT_SECONDS = 30
 
 Process = tuple[str, int]  # a node's id, and a pid there
+Argument = TypeVar("Argument")
+Result = TypeVar("Result")
+
+
+async def run_on_node(
+    node: str, function: Callable[[Argument], Result], argument: Argument
+) -> Result:
+    on_node: Any = NodeAffinitySchedulingStrategy(node, soft=False)
+    task: Any = ray.remote(num_cpus=0, scheduling_strategy=on_node)(function)
+    return await task.remote(argument)
 
 
 async def wait_for_exits(processes: set[Process]) -> set[Process]:
-    """Returns those that are not known to have gone in time."""
+    """Ray counts a killed actor as dead before its memory is free. Returns the processes that are
+    not known to have gone in time."""
     by_node: dict[str, list[int]] = {}
     for node, pid in processes:
         by_node.setdefault(node, []).append(pid)
@@ -27,11 +38,8 @@ async def wait_for_exits(processes: set[Process]) -> set[Process]:
 
 
 async def _wait_on_node(node: str, pids: list[int]) -> Iterable[int]:
-    """Only a task on their node can see the processes."""
-    on_node: Any = NodeAffinitySchedulingStrategy(node, soft=False)
-    task: Any = ray.remote(num_cpus=0, scheduling_strategy=on_node)(_wait_locally)
     try:
-        return await asyncio.wait_for(task.remote(pids), 2 * _TIMEOUT_SECONDS)
+        return await asyncio.wait_for(run_on_node(node, _wait_locally, pids), 2 * _TIMEOUT_SECONDS)
     except (RayError, TimeoutError):
         alive = await asyncio.to_thread(ray_compat.alive_nodes)
         return pids if any(each.id == node for each in alive) else ()

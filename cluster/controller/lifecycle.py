@@ -1,0 +1,190 @@
+"""The controller's side of updates and shutdown: feeds policy/rolling_update.py, and obeys it."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import replace
+
+from ray.exceptions import RayError, RayTaskError
+
+from tandem.cluster.common import ray_compat
+from tandem.cluster.common.background_tasks import BackgroundTasks
+from tandem.cluster.common.events import ClusterEvent
+from tandem.cluster.common.messages import IngressStatus
+from tandem.cluster.common.names import APPLICATION
+from tandem.cluster.controller.ingress_tracker import ABSENT_SECONDS, IngressTracker, wait_until
+from tandem.cluster.controller.launch import Launch
+from tandem.cluster.controller.launch_registry import OtherLaunches, load_record, save_record
+from tandem.cluster.controller.node_tasks import run_on_node
+from tandem.cluster.controller.policy import rolling_update
+from tandem.cluster.controller.policy.rolling_update import LaunchRecord, LaunchStatus
+from tandem.cluster.controller.worker_manager import WorkerManager
+from tandem.engine.engine_spec import EngineSpec
+
+_POLL_SECONDS = 1
+_NO_INGRESS_SECONDS = 120  # after which a start is given up
+_LAST_EVENT_SECONDS = 3  # for the ingress replicas to end their streams with an error
+
+
+class Lifecycle:
+    def __init__(
+        self,
+        launch: Launch,
+        workers: WorkerManager,
+        ingresses: IngressTracker,
+        tasks: BackgroundTasks,
+        on_event: Callable[[ClusterEvent], None],
+    ) -> None:
+        self._launch = launch
+        self._workers = workers
+        self._ingresses = ingresses
+        self._tasks = tasks
+        self._on_event = on_event
+        self._others = OtherLaunches(launch.id)
+        self._serve_status = ""
+        self._preparing: asyncio.Task[str | None] | None = None
+        self._exits: asyncio.Task[object] | None = None
+        self.actor_limit: int | None = None
+
+        self._others.refresh(may_remove_unrecorded=False)
+        number = 1 + max((other.number for other in self._others.records), default=0)
+        first = LaunchRecord(launch.id, number, "serving" if launch.is_private else "starting")
+        self.record = load_record(launch.id) or first
+        save_record(self.record)
+        if not launch.is_private:
+            tasks.start(self._poll_other_launches())
+            tasks.start(self._poll_serve())
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the launch has nothing left but its controller."""
+        is_over = self.record.phase in ("replaced", "stopped") and not self.record.actors
+        return is_over and self._ingresses.silent_seconds > ABSENT_SECONDS
+
+    @property
+    def has_all_traffic(self) -> bool:
+        """A launch with no number keeps no record, and Serve alone takes its traffic away."""
+        recorded = (other for other in self._others.records if other.number)
+        return all(other.phase not in ("serving", "paused") for other in recorded)
+
+    @property
+    def _has_earlier_actors(self) -> bool:
+        return bool(rolling_update.earlier_actors(self.record, self._others.records))
+
+    def update(self, wanted_actors: int) -> None:
+        """Call it at each tick, before `actor_limit` is used."""
+        workers, others = self._workers, self._others.records
+        if workers.without_room and self._has_earlier_actors and not self._preparing:
+            nodes = {node for other in others for node in other.nodes}
+            self._preparing = self._tasks.start(_prepare_nodes(self._launch.spec, nodes))
+        if workers.exiting and not (self._exits and not self._exits.done()):
+            self._exits = self._tasks.start(workers.wait_for_exits())
+
+        status, before = self._status(wanted_actors), self.record
+        nodes = {actor.info.node_id for actor in workers.actors.values()}
+        actors = status.ready + status.loading + bool(workers.exiting)
+        roles = {name: actor.status.role for name, actor in workers.actors.items()}
+        record = replace(before, actors=actors, nodes=tuple(sorted(nodes)), roles=roles)
+        record = rolling_update.advance(record, status, others, time.time())
+        if record.phase == "starting" and (error := self._reason_to_give_up()):
+            record = replace(record, phase="stopped", error=error)
+        self._save(record)
+        if record.phase != before.phase:
+            status = replace(status, has_requests=True)  # the replicas have yet to hear of it
+        self.actor_limit = rolling_update.actor_limit(record, status, others)
+        if record.earlier_limit != before.earlier_limit:
+            workers.stop_those_without_room()  # or they would load before the memory is free
+
+    def begin_shutdown(self, seconds: float) -> None:
+        self._save(rolling_update.shut_down(self.record, time.time() + seconds))
+
+    async def wait_until_stopped(self) -> None:
+        await wait_until(lambda: self.record.phase == "stopped", math.inf)
+        await wait_until(lambda: not self._any_replica(lambda s: s.responses), _LAST_EVENT_SECONDS)
+        await wait_until(lambda: not (self._workers.actors or self._workers.starting), math.inf)
+
+    def _status(self, wanted_actors: int) -> LaunchStatus:
+        workers, ingresses, preparing = self._workers, self._ingresses, self._preparing
+        return LaunchStatus(
+            wanted=wanted_actors,
+            ready=len(workers.actors),
+            loading=len(workers.starting),
+            without_room=len(workers.without_room),
+            has_decode=any(actor.serves("decode") for actor in workers.actors.values()),
+            start_error=workers.start_error(),
+            is_prepared=bool(preparing and preparing.done() and not preparing.result()),
+            has_ingress=ingresses.has_heard and ingresses.silent_seconds < ABSENT_SECONDS,
+            has_requests=self._any_replica(lambda status: status.requests),
+            has_responses=self._any_replica(lambda status: status.responses),
+        )
+
+    def _any_replica(self, has: Callable[[IngressStatus], int]) -> bool:
+        """One that has not heard of the phase may still take requests, and so counts too."""
+        phase = self.record.phase
+        return not self._ingresses.all_satisfy(lambda s: s.phase == phase and not has(s))
+
+    def _reason_to_give_up(self) -> str | None:
+        if self._ingresses.silent_seconds > _NO_INGRESS_SECONDS:
+            return "no ingress replica has started; see `serve status`"
+        return self._preparing.result() if self._preparing and self._preparing.done() else None
+
+    def _save(self, record: LaunchRecord) -> None:
+        before, self.record = self.record, record
+        if record != before:
+            save_record(record)
+        if event := _describe_change(before, record, self._has_earlier_actors):
+            self._on_event(event)
+
+    async def _poll_other_launches(self) -> None:
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            # Serve says RUNNING once the replicas of all earlier versions have gone.
+            has_no_use = self._serve_status == "RUNNING" or self.record.earlier_limit is not None
+            await asyncio.to_thread(self._others.refresh, has_no_use)
+
+    async def _poll_serve(self) -> None:
+        """Serve tells a replica of its deletion only once that has no request left."""
+        while True:
+            await asyncio.sleep(_POLL_SECONDS)
+            was_deployed = self._ingresses.has_heard or self.record.phase != "starting"
+            with suppress(RayError):  # Serve's own controller is restarting
+                status = await asyncio.to_thread(ray_compat.application_status, APPLICATION)
+                self._serve_status = status[0] if status else "DELETING"
+                if was_deployed and self._serve_status == "DELETING":
+                    self.begin_shutdown(self._launch.config.shutdown_timeout)
+
+
+async def _prepare_nodes(spec: EngineSpec, nodes: Iterable[str]) -> str | None:
+    """Downloads and compiles while the earlier launch still serves. Returns why it could not."""
+    preparing = (run_on_node(node, EngineSpec.fetch_and_build, spec) for node in nodes)
+    for outcome in await asyncio.gather(*preparing, return_exceptions=True):
+        if isinstance(outcome, RayTaskError):  # any other error is that of a lost node
+            return str(outcome.cause)
+    return None
+
+
+def _describe_change(
+    before: LaunchRecord, after: LaunchRecord, has_earlier: bool
+) -> ClusterEvent | None:
+    if after.phase == before.phase:
+        if after.earlier_limit in (before.earlier_limit, None):
+            return None
+        keeps = f"the old version is to keep {after.earlier_limit} actors"
+        return ClusterEvent("update", f"a new actor has no room, so {keeps}")
+    match after.phase:
+        case "serving" if before.phase == "paused":
+            return ClusterEvent("update", "the new version has failed, and this one serves again")
+        case "serving" if has_earlier or after.earlier_limit is not None:
+            return ClusterEvent("update", "this version has taken over from the old one")
+        case "paused":
+            return ClusterEvent("update", "requests wait, since a new version needs all the room")
+        case "replaced":
+            return ClusterEvent("update", "a new version has taken over; running requests finish")
+        case "shutting_down":
+            seconds = after.deadline - time.time()
+            return ClusterEvent("shutdown", f"running requests have {seconds:.0f} s to finish")
+        case "stopped":
+            return ClusterEvent("shutdown", after.error or "the server has stopped")
+    return None

@@ -1,0 +1,79 @@
+"""Sends a request back through Serve's proxy, for the replicas of a later version to answer.
+
+HTTP is all that two versions are sure to have in common.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterable
+
+import aiohttp
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+from yarl import URL
+
+from tandem.cluster.common.errors import Unavailable
+from tandem.cluster.ingress.api.openai.errors import serving_error_response
+
+_FORWARDED = "x-tandem-forwarded"
+_RETRY_SECONDS = 0.5
+_HOP_HEADERS = frozenset(["connection", "keep-alive", "transfer-encoding", "te", "expect"])
+_SET_BY_OUR_SERVER = frozenset(["date", "server", "x-request-id"])
+
+
+async def forward(root_url: str, scope: Scope, receive: Receive, send: Send) -> None:
+    request, has_read_body = Request(scope, receive), asyncio.Event()
+    if _FORWARDED in request.headers:  # the proxy still sends requests to this version
+        await asyncio.sleep(_RETRY_SECONDS)
+
+    async def read_body() -> AsyncIterator[bytes]:
+        async for piece in request.stream():
+            yield piece
+        has_read_body.set()
+
+    async def send_response() -> None:
+        has_body = "content-length" in request.headers or "transfer-encoding" in request.headers
+        if not has_body:
+            has_read_body.set()
+        await _relay(root_url, request, read_body() if has_body else None, send)
+
+    async def wait_for_disconnect() -> None:
+        await has_read_body.wait()
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    tasks = [asyncio.create_task(send_response()), asyncio.create_task(wait_for_disconnect())]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+async def _relay(
+    root_url: str, request: Request, body: AsyncIterator[bytes] | None, send: Send
+) -> None:
+    scope = request.scope
+    url = URL(root_url).with_path(scope["path"]).with_query(request.query_params.multi_items())
+    headers = [*_without(request.headers.items(), _HOP_HEADERS | {_FORWARDED}), (_FORWARDED, "1")]
+    async with aiohttp.ClientSession(
+        timeout=aiohttp.ClientTimeout(),
+        auto_decompress=False,
+        skip_auto_headers=["accept", "accept-encoding", "content-type", "user-agent"],
+    ) as session:
+        try:
+            answer = await session.request(
+                request.method, url, headers=headers, data=body, allow_redirects=False
+            )
+        except (aiohttp.ClientError, ClientDisconnect):
+            error = Unavailable("the server is being updated; try again")
+            await serving_error_response(error)(scope, request.receive, send)
+            return
+        kept = _without(answer.headers.items(), _HOP_HEADERS | _SET_BY_OUR_SERVER)
+        response = StreamingResponse(answer.content.iter_any(), answer.status, dict(kept))
+        await response.stream_response(send)
+
+
+def _without(headers: Iterable[tuple[str, str]], names: frozenset[str]) -> list[tuple[str, str]]:
+    return [(name, value) for name, value in headers if name.lower() not in names]
