@@ -19,8 +19,10 @@ FILE_ORDER = (
     "commands/test_bench.py",
     "cluster/ingress/api/test_request_log.py",
     "deploy/test_monitoring.py",
-    "cluster/ingress/test_page.py",
+    "cluster/ingress/page/test_page.py",
+    "cluster/ingress/page/test_chat.py",
     "cluster/controller/test_sleep.py",
+    "cluster/ingress/page/test_docs.py",
     "commands/test_status.py",
 )
 

@@ -1,18 +1,27 @@
-// A line chart in SVG, under the latest value of each line.
+// A chart of lines or bands in SVG, under the latest value of each.
 
 import { html, setText, svg } from "./dom.js";
-import { formatCompact, formatDuration } from "./format.js";
+import { formatCompact, formatDuration, formatDurationRange } from "./format.js";
 import { HISTORY_SECONDS } from "./history.js";
 
 const MARGIN = { top: 8, right: 6, bottom: 20, left: 48 };
 const NARROW = 150; // pixels; three time labels would not fit under a narrower plot
 const SPANS = [60, 120, 240, HISTORY_SECONDS]; // seconds; the time axis widens as the history grows
 
-export const RATE = { format: formatCompact, tick: formatCompact, minAxisTop: 10 };
+export const RATE = {
+  format: formatCompact,
+  tick: formatCompact,
+  minAxisTop: 10,
+  extent: (rate) => rate,
+  draw: line,
+};
+// A latency is known only as the [low, high] of a histogram's bucket. The last has no upper edge.
 export const LATENCY = {
-  format: formatDuration,
+  format: formatDurationRange,
   tick: (seconds) => (seconds ? formatDuration(seconds) : "0"),
   minAxisTop: 0.002,
+  extent: ([low, high]) => (high === Infinity ? 2 * low : high),
+  draw: band,
 };
 
 /** The next round number whose half is round too. */
@@ -26,18 +35,27 @@ function formatAge(seconds) {
   return seconds % 60 ? `−${seconds} s` : `−${seconds / 60} min`;
 }
 
-function path(points, key, x, y) {
-  let isDrawing = false;
-  let commands = "";
+/** The stretches between gaps, each a list of [x, value]. */
+function stretches(points, key, x) {
+  const found = [[]];
   for (const point of points) {
-    const hasValue = point[key] != null;
-    if (hasValue) {
-      const place = `${x(point.time).toFixed(1)} ${y(point[key]).toFixed(1)}`;
-      commands += isDrawing ? `L${place}` : `M${place}h0`; // h0 shows a lone point as a dot
-    }
-    isDrawing = hasValue;
+    if (point[key] == null) found.push([]);
+    else found.at(-1).push([x(point.time).toFixed(1), point[key]]);
   }
-  return commands;
+  return found.filter((stretch) => stretch.length);
+}
+
+function line(stretch, y) {
+  const places = stretch.map(([x, value]) => `${x} ${y(value)}`);
+  return `M${places.join("L")}h0`; // h0 shows a lone point as a dot
+}
+
+/** Out along the upper edges and back along the lower, in steps: a slope would invent values. */
+function band(stretch, y) {
+  const upper = stretch.map(([x, [, high]]) => `V${y(high)}H${x}`);
+  const lower = stretch.map(([x, [low]]) => `H${x}V${y(low)}`).reverse();
+  const [x, [low]] = stretch[0];
+  return `M${x} ${y(low)}${upper.join("")}${lower.join("")}Z`;
 }
 
 export class Chart {
@@ -76,10 +94,12 @@ export class Chart {
     const now = points.at(-1)?.time ?? 0;
     const age = now - (points[0]?.time ?? 0);
     const span = SPANS.find((seconds) => seconds >= age) ?? HISTORY_SECONDS;
-    const values = this.#lines.flatMap(({ key }) => points.map((point) => point[key] ?? 0));
-    const top = roundUp(Math.max(this.#scale.minAxisTop, ...values));
+    const { minAxisTop, extent, draw } = this.#scale;
+    const values = this.#lines.flatMap(({ key }) => points.map((point) => point[key]));
+    const top = roundUp(Math.max(minAxisTop, ...values.filter(Boolean).map(extent)));
     const x = (time) => right - ((right - left) * (now - time)) / span;
-    const y = (value) => floor - ((floor - MARGIN.top) * value) / top;
+    const y = (value) => floor - (floor - MARGIN.top) * Math.min(value / top, 1);
+    const path = (key) => stretches(points, key, x).map((stretch) => draw(stretch, y));
     const middleAge = right - left < NARROW ? "" : formatAge(span / 2);
     const label = (text, x, y, anchor) => svg("text", { x, y, "text-anchor": anchor }, text);
 
@@ -92,7 +112,7 @@ export class Chart {
       label(middleAge, (left + right) / 2, height - 3, "middle"),
       label(formatAge(0), right, height - 3, "end"),
       ...this.#lines.map(({ key }, index) =>
-        svg("path", { class: `line-${index}`, d: path(points, key, x, y) }),
+        svg("path", { class: `line-${index} ${draw.name}`, d: path(key).join("") }),
       ),
     );
   }

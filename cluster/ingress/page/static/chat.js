@@ -2,8 +2,9 @@
 
 import { html } from "./dom.js";
 import { formatDuration, formatInteger } from "./format.js";
-import { ServerError, streamChat } from "./server.js";
 import { PendingImages, thumbnail } from "./pending_images.js";
+import { ScrollFollower } from "./scroll_follower.js";
+import { ServerError, streamChat } from "./server.js";
 
 class Answer {
   #reasoningText = html("p", "text");
@@ -65,6 +66,11 @@ function contentOf(text, images) {
   return text ? [...parts, { type: "text", text }] : parts;
 }
 
+/** Whether the same message would be refused again, at any time and with any settings. */
+function refusesMessage(error) {
+  return [400, 413].includes(error?.status) && !["temperature", "max_tokens"].includes(error.field);
+}
+
 export class Chat {
   #log;
   #pending;
@@ -74,11 +80,9 @@ export class Chat {
 
   constructor(card) {
     const form = card.querySelector("form");
-    this.#log = card.querySelector("[role=log]");
+    this.#log = new ScrollFollower(card.querySelector("[role=log]"));
     this.#fields = form.elements;
     this.#pending = new PendingImages(card);
-    // An image takes up its space only once it has loaded.
-    this.#log.addEventListener("load", () => (this.#log.scrollTop = this.#log.scrollHeight), true);
     form.addEventListener("submit", (event) => {
       event.preventDefault();
       this.#send();
@@ -99,7 +103,7 @@ export class Chat {
     this.#running?.abort();
     this.#messages = [];
     this.#pending.take();
-    this.#log.replaceChildren();
+    this.#log.clear();
     this.#fields.message.focus();
   }
 
@@ -116,39 +120,46 @@ export class Chat {
       max_tokens: limit.value ? limit.valueAsNumber : null,
     };
     const answer = new Answer();
+    const turn = html("div", "turn", answer.element);
+    if (text) turn.prepend(html("p", "text question", text));
+    if (images.length) turn.prepend(html("div", "sent-images", ...images.map(thumbnail)));
     message.value = "";
-    if (images.length) this.#log.append(html("div", "sent-images", ...images.map(thumbnail)));
-    if (text) this.#log.append(html("p", "text question", text));
-    this.#log.append(answer.element);
-    this.#log.scrollTop = this.#log.scrollHeight;
+    this.#log.append(turn);
 
-    const hasFailed = !(await this.#stream(body, answer));
-    if (hasFailed) {
-      message.value ||= text;
-      if (this.#pending.isEmpty) for (const image of images) this.#pending.add(image);
-    } else if (answer.text) {
-      // Turns are kept in pairs, since many chat templates insist that the roles alternate.
-      earlier.push(question, { role: "assistant", content: answer.text });
-    }
+    const error = await this.#stream(body, answer);
+    if (earlier !== this.#messages) return;
+    // Turns are kept whole or not at all, since many chat templates insist that roles alternate.
+    if (answer.text && !error) earlier.push(question, { role: "assistant", content: answer.text });
+    else this.#leaveOut(turn, text, images, error);
   }
 
-  /** False if the answer failed. An answer that the user stops is no failure. */
+  /** Says that a turn is not part of the conversation, and offers its question again. */
+  #leaveOut(turn, text, images, error) {
+    const isRestored = this.#pending.isEmpty && !refusesMessage(error);
+    if (isRestored) for (const image of images) this.#pending.add(image);
+    this.#fields.message.value ||= text;
+    const lost = images.length && !isRestored ? " Its images were not attached again." : "";
+    turn.classList.add("left-out");
+    turn.append(html("p", "notice", `The model will not see this turn.${lost}`));
+  }
+
+  /** Returns the error, if the answer failed. An answer that the user stops is no failure. */
   async #stream(body, answer) {
     const running = new AbortController();
     this.#setRunning(running);
     try {
-      for await (const chunk of streamChat(body, running.signal)) {
-        this.#keepScrolledToEnd(() => answer.add(chunk));
-      }
-      this.#keepScrolledToEnd(() => answer.finish());
-      return true;
+      for await (const chunk of streamChat(body, running.signal)) answer.add(chunk);
+      answer.finish();
     } catch (error) {
-      const { aborted } = running.signal;
-      this.#keepScrolledToEnd(() => (aborted ? answer.end("Stopped") : answer.fail(error)));
-      return aborted;
+      if (!running.signal.aborted) {
+        answer.fail(error);
+        return error;
+      }
+      answer.end("Stopped");
     } finally {
       this.#setRunning(null);
     }
+    return null;
   }
 
   #setRunning(running) {
@@ -158,13 +169,5 @@ export class Chat {
     this.#running = running;
     send.disabled = Boolean(running);
     stop.disabled = !running;
-  }
-
-  /** Keeps the end in view across a change, unless the reader has scrolled up. */
-  #keepScrolledToEnd(change) {
-    const log = this.#log;
-    const wasAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 24;
-    change();
-    if (wasAtEnd) log.scrollTop = log.scrollHeight;
   }
 }

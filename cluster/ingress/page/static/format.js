@@ -11,3 +11,11 @@ export const formatTime = (date) => CLOCK.format(date);
 export function formatDuration(seconds) {
   return seconds < 0.9995 ? `${formatCompact(seconds * 1000)} ms` : `${formatCompact(seconds)} s`;
 }
+
+/** A histogram's bucket, with both ends in one unit. */
+export function formatDurationRange([low, high]) {
+  if (high === Infinity) return `> ${formatDuration(low)}`;
+  if (low === 0) return `≤ ${formatDuration(high)}`;
+  const end = formatDuration(high);
+  return `${formatCompact(end.endsWith("ms") ? low * 1000 : low)}–${end}`;
+}

@@ -34,14 +34,12 @@ function hasCounterReset(before, after) {
   return Object.keys(after).some(hasFallen);
 }
 
-/** Interpolates within a bucket, as Prometheus does. Null if nothing was observed. */
+/** The [low, high] edges of a percentile's bucket, which is all that is known of it, or null. */
 function percentile(buckets, share) {
   const rank = share * (buckets.at(-1)?.[1] ?? 0);
   if (rank === 0) return null;
   const index = buckets.findIndex(([, count]) => count >= rank);
-  const [low, below] = buckets[index - 1] ?? [0, 0];
-  const [high, count] = buckets[index];
-  return high === Infinity ? low : low + ((high - low) * (rank - below)) / (count - below);
+  return [buckets[index - 1]?.[0] ?? 0, buckets[index][0]];
 }
 
 function pointBetween(first, last) {

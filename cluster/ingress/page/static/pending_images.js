@@ -7,13 +7,15 @@ export function thumbnail(image) {
   return Object.assign(html("img", "thumbnail"), { src: image.url, alt: image.name });
 }
 
-function read(file) {
-  return new Promise((resolve, reject) => {
+async function read(file) {
+  const image = await new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve({ name: file.name, url: reader.result });
     reader.onerror = () => reject(reader.error);
     reader.readAsDataURL(file);
   });
+  await thumbnail(image).decode(); // a file's type comes from its name alone
+  return image;
 }
 
 export class PendingImages {
@@ -84,8 +86,8 @@ export class PendingImages {
   async #addFile(file) {
     const isImage = this.#fields.files.accept.split(",").includes(file.type);
     const image = isImage && (await read(file).catch(() => null));
-    const error = isImage ? "cannot be read" : "is not a JPEG, PNG, WebP or GIF file";
+    const error = isImage ? "cannot be read as an image" : "is not a JPEG, PNG, WebP or GIF file";
     if (image) this.add(image);
-    else this.#problem.textContent = `${file.name} ${error}`;
+    else this.#problem.append(html("p", "", `${file.name} ${error}`));
   }
 }

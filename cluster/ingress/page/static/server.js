@@ -4,9 +4,10 @@ const TIMEOUT_MS = 10_000;
 
 /** An error that the server sent, as opposed to a failure to reach it. */
 export class ServerError extends Error {
-  constructor(message, status) {
+  constructor(message, status, field) {
     super(message);
     this.status = status;
+    this.field = field;
   }
 }
 
@@ -16,7 +17,8 @@ async function request(path, options) {
   const response = await fetch(url, { cache: "no-store", ...options });
   if (response.ok) return response;
   const body = await response.json().catch(() => null); // a proxy's errors are not JSON
-  throw new ServerError(body?.error?.message ?? `HTTP status ${response.status}`, response.status);
+  const { message = `HTTP status ${response.status}`, param } = body?.error ?? {};
+  throw new ServerError(message, response.status, param);
 }
 
 const get = (path) => request(path, { signal: AbortSignal.timeout(TIMEOUT_MS) });
