@@ -7,13 +7,29 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from tandem.cluster.ingress.api.auth import OPEN_PATHS
+from tandem.cluster.ingress.api.json_encoding import Json
 from tandem.cluster.ingress.api.openai.protocol import SAMPLING_FIELDS, Body, GenerationBody
 from tandem.core.sampling_params import SamplingParams
+from tandem.text.renderer import Renderer
 
 _REFERENCE = "#/components/schemas/{model}"
 
 
-def complete_openapi_schema(app: FastAPI, bodies: dict[str, type[Body]]) -> None:
+def example_bodies(model: str, renderer: Renderer) -> dict[str, Json]:
+    """By path. Left to itself, Swagger UI fills in every field, with values that are refused."""
+    tokens, question = [1, 2, 3], {"role": "user", "content": "Why is the sky blue?"}
+    prompt = "The sky is" if renderer.tokenizer else tokens
+    return {
+        "/v1/chat/completions": {"model": model, "messages": [question], "max_tokens": 32},
+        "/v1/completions": {"model": model, "prompt": prompt, "max_tokens": 16},
+        "/tokenize": {"prompt": "The sky is"},
+        "/detokenize": {"tokens": tokens},
+    }
+
+
+def complete_openapi_schema(
+    app: FastAPI, bodies: dict[str, type[Body]], examples: dict[str, Json]
+) -> None:
     """Adds bodies, security and errors to the app's document. Call it after the last route."""
     document = app.openapi()
     models: list[type[BaseModel]] = [SamplingParams, *bodies.values()]
@@ -33,7 +49,15 @@ def complete_openapi_schema(app: FastAPI, bodies: dict[str, type[Body]]) -> None
     components.setdefault("schemas", {}).update(schemas)
     components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in document["paths"].items():
+        if "post" in operations:
+            _add_example(operations["post"], examples.get(path, {}))
         for operation in operations.values():
             operation["security"] = [] if path in OPEN_PATHS else [{"key": []}]
             operation["responses"].pop("422", None)
             operation["responses"]["default"] = {"description": "An error in OpenAI's form"}
+
+
+def _add_example(operation: Json, example: Json) -> None:
+    # Even a route that reads no body gets one: a browser's login counts only for a POST of JSON.
+    empty = {"content": {"application/json": {"schema": {"type": "object", "maxProperties": 0}}}}
+    operation.setdefault("requestBody", empty)["content"]["application/json"]["example"] = example
