@@ -3,14 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from tandem.core.messages import IngressSender, MigrationRequest, StepMessage
+from tandem.core.event_sender import EventSender
+from tandem.core.messages import MigrationRequest, StepMessage
 from tandem.engine.engine import GeneratedTokens, send_tokens
 from tandem.engine.scheduler.scheduler import Scheduler
 from tandem.engine.sequence import Sequence
 
 
 class ActiveRequests(dict[str, Sequence]):
-    def __init__(self, scheduler: Scheduler, outbox: IngressSender) -> None:
+    def __init__(self, scheduler: Scheduler, outbox: EventSender) -> None:
         self._scheduler = scheduler
         self._outbox = outbox
 

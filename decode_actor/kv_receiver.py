@@ -12,8 +12,10 @@ from dataclasses import dataclass, field, replace
 from typing import assert_never
 
 from tandem.core.errors import TandemError
+from tandem.core.event_sender import EventSender
 from tandem.core.messages import Endpoint
 from tandem.core.request import Request
+from tandem.core.request_events import Reserved, Scheduled, Transferred
 from tandem.decode_actor.active_requests import ActiveRequests
 from tandem.engine.engine import Engine, GeneratedTokens
 from tandem.engine.sequence import Sequence
@@ -42,6 +44,9 @@ class _Handoff:
     is_migration: bool
     transport: Transport | None
     next_block: int
+    began: float  # when the first offer came, and until then when the fetch was sent
+    has_offer: bool = False
+    size: int = 0  # bytes so far
     record: HandoffRecord | None = None
     offers: dict[int, Offer] = field(default_factory=dict)  # by lease, until they are confirmed
     withheld: GeneratedTokens = field(default_factory=list)
@@ -56,6 +61,7 @@ class KVReceiver:
         outbox: Outbox,
         transfers: Transfers,
         requests: ActiveRequests,
+        events: EventSender,
     ) -> None:
         self._id = actor_id
         self._engine = engine
@@ -63,6 +69,7 @@ class KVReceiver:
         self._outbox = outbox
         self._transfers = transfers
         self._requests = requests
+        self._events = events
         self._open: dict[str, _Handoff] = {}  # by request id
         self._pulls: dict[int, tuple[_Handoff, Offer]] = {}  # on their senders' threads, by id
         self._pull_ids = itertools.count()
@@ -72,7 +79,9 @@ class KVReceiver:
     def begin(self, sequence: Sequence, sender: Endpoint, continues: str | None = None) -> None:
         """Asks a peer to fill a reserved sequence's blocks."""
         request, has_blocks = sequence.request, sequence.published
-        handoff = _Handoff(sequence, sender.id, continues is not None, None, has_blocks)
+        now = self._events.clock()
+        handoff = _Handoff(sequence, sender.id, continues is not None, None, has_blocks, now)
+        self._events.record(request.ingress, Reserved(request.id))
         self._open[request.id] = handoff
         self._scheduler.pin(sequence)
         sequence.confirmed = False
@@ -133,6 +142,11 @@ class KVReceiver:
     def _on_offer(self, handoff: _Handoff, offer: Offer) -> None:
         if handoff.record or offer.blocks.start < handoff.next_block:
             return  # a repeat
+        if not handoff.has_offer:
+            handoff.has_offer, handoff.began = True, self._events.clock()
+        if offer.record is not None and offer.prefill_seconds is not None:
+            scheduled = Scheduled(offer.request_id, True, age=offer.prefill_seconds)
+            self._events.record(handoff.sequence.request.ingress, scheduled)
         if offer.blocks.start > handoff.next_block:
             self._fail(handoff, "an offer was lost")
         elif offer.record is None or self._adopt(handoff, offer.record):
@@ -184,6 +198,7 @@ class KVReceiver:
             self._fail(handoff, done.error)
         elif handoff.is_open and handoff.transport:
             size = len(offer.blocks) * self._engine.pool.layout.block_bytes * self._engine.ranks
+            handoff.size += size
             self.bytes_received[handoff.transport.name] += size
             self.seconds_copying[handoff.transport.name] += done.seconds
             self._outbox.to_actor(handoff.sender, Confirm(offer.request_id, offer.lease, self._id))
@@ -205,6 +220,7 @@ class KVReceiver:
             counters = self._scheduler.counters
             counters.migrations += handoff.is_migration
             counters.handoffs += not handoff.is_migration
+            self._record_end(handoff)
             self._close(handoff)
             self._requests.send(handoff.withheld)
 
@@ -212,6 +228,7 @@ class KVReceiver:
         """The request starts over in other blocks, since a pull may still be writing to these.
         It finds the confirmed ones in the cache."""
         sequence, request = handoff.sequence, handoff.sequence.request
+        self._record_end(handoff, reason)
         self._scheduler.end(sequence)
         self.cancel(request.id)
         if handoff.is_migration and not handoff.record:  # it still runs at the sender
@@ -224,6 +241,19 @@ class KVReceiver:
             _confirmed_request(handoff), resumed=True
         )
         again.cached_tokens = sequence.cached_tokens
+
+    def _record_end(self, handoff: _Handoff, error: str | None = None) -> None:
+        request = handoff.sequence.request
+        event = Transferred(
+            request.id,
+            source=handoff.sender,
+            is_migration=handoff.is_migration,
+            seconds=self._events.clock() - handoff.began,
+            transport=handoff.transport.name if handoff.transport else None,
+            size=handoff.size,
+            error=error,
+        )
+        self._events.record(request.ingress, event)
 
     def _close(self, handoff: _Handoff) -> None:
         handoff.is_open = False

@@ -5,14 +5,16 @@ The ingress is told before a request runs alone, so it knows whom to blame if th
 
 from collections import deque
 
-from tandem.core.messages import IngressSender, SetQuarantine, StepMessage
+from tandem.core.event_sender import EventSender
+from tandem.core.messages import SetQuarantine, StepMessage
 from tandem.core.request import Request
+from tandem.core.request_events import Scheduled
 from tandem.engine.scheduler.scheduler import Scheduler
 from tandem.engine.sequence import Sequence, SequenceStatus
 
 
 class Quarantine:
-    def __init__(self, scheduler: Scheduler, outbox: IngressSender) -> None:
+    def __init__(self, scheduler: Scheduler, outbox: EventSender) -> None:
         self._scheduler = scheduler
         self._outbox = outbox
         self._next: deque[Sequence] = deque()  # with no blocks, which the current one may need
@@ -43,3 +45,4 @@ class Quarantine:
         elif sequence.status is SequenceStatus.RESERVED:
             self._scheduler.solo = sequence
             self._scheduler.start(sequence)
+            self._outbox.record(sequence.request.ingress, Scheduled(sequence.request.id))

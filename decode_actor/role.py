@@ -2,6 +2,7 @@
 
 from typing import assert_never
 
+from tandem.core.event_sender import EventSender
 from tandem.core.messages import (
     Abort,
     Endpoint,
@@ -11,6 +12,7 @@ from tandem.core.messages import (
     StepMessage,
     Submit,
 )
+from tandem.core.request_events import Preempted, Scheduled
 from tandem.decode_actor.active_requests import ActiveRequests
 from tandem.decode_actor.kv_receiver import KVReceiver
 from tandem.decode_actor.migrations import Migrations
@@ -45,14 +47,17 @@ class DecodeRole:
     ) -> None:
         self._engine = engine
         self._scheduler = engine.scheduler
-        self._outbox = outbox
+        self._events = events = EventSender(outbox, kv_sender.clock)
         self._kv_sender = kv_sender
         self._min_remote_prefill = min_remote_prefill
         self._prefill_of: dict[str, Endpoint] = {}  # until a request's first admission
-        self.requests = ActiveRequests(engine.scheduler, outbox)
-        self.kv_receiver = KVReceiver(actor_id, engine, outbox, transfers, self.requests)
+        self.requests = ActiveRequests(engine.scheduler, events)
+        self.kv_receiver = KVReceiver(actor_id, engine, outbox, transfers, self.requests, events)
         self._migrations = Migrations(engine.scheduler, kv_sender, self.requests)
-        self._quarantine = Quarantine(engine.scheduler, outbox)
+        self._quarantine = Quarantine(engine.scheduler, events)
+        engine.scheduler.on_preempt = lambda sequence: events.record(
+            sequence.request.ingress, Preempted(sequence.request.id)
+        )
 
     def handle(self, message: RoleMessage) -> None:
         match message:
@@ -88,8 +93,10 @@ class DecodeRole:
                 self.kv_receiver.begin(sequence, prefill)
             else:
                 self._scheduler.start(sequence)
+                self._events.record(sequence.request.ingress, Scheduled(sequence.request.id))
         generated = self._engine.step()
         self.requests.send(self.kv_receiver.filter_confirmed(generated or []))
+        self._events.send_overdue()
         return generated is not None
 
     def resend(self) -> None:
@@ -113,7 +120,7 @@ class DecodeRole:
                 self.requests[request.id] = sequence
                 self.kv_receiver.begin(sequence, submit.source, submit.continues)
             else:
-                self._outbox.to_ingress(request.ingress, StepMessage(dropped=(request.id,)))
+                self._events.to_ingress(request.ingress, StepMessage(dropped=(request.id,)))
         else:
             has_begun = len(request.tokens) > request.prompt_length
             self.requests[request.id] = self._scheduler.add(request, resumed=has_begun)

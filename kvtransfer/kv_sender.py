@@ -30,6 +30,7 @@ class SendJob:
     sequence: Sequence
     offered: int  # blocks that the receiver has, or has been offered
     cancelled: bool = False
+    scheduled_at: float | None = None  # on a prefill actor
 
 
 class KVSender:
@@ -42,6 +43,7 @@ class KVSender:
         transfers: Transfers,
         clock: Callable[[], float],
     ) -> None:
+        self.clock = clock
         self._engine = engine
         self._outbox = outbox
         self._transfers = transfers
@@ -108,6 +110,7 @@ class KVSender:
         blocks = job.sequence.blocks[job.offered : end]
         job.offered = end
         ticket: Ticket | None = None
+        seconds = None if job.scheduled_at is None else self.clock() - job.scheduled_at
 
         def export() -> None:
             nonlocal ticket
@@ -115,7 +118,7 @@ class KVSender:
                 ticket = self._transfers.named(fetch.transport).export(blocks) if blocks else None
                 packed = record.pack() if record else None
                 reply: Offer | Refused = Offer(
-                    fetch.request.id, lease, indices, computed, ticket, packed
+                    fetch.request.id, lease, indices, computed, ticket, packed, seconds
                 )
             except Exception as error:  # the receiver must hear something, or it would wait
                 reply = Refused(fetch.request.id, f"the export failed: {error}")

@@ -66,6 +66,7 @@ class Offer:
     computed: int  # the tokens that the blocks up to here hold
     ticket: Ticket | None  # None if there are no blocks
     record: bytes | None  # a packed HandoffRecord
+    prefill_seconds: float | None = None  # since a prefill actor scheduled the prompt
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from typing import assert_never
 
+from tandem.core.event_sender import EventSender
 from tandem.core.messages import (
     Abort,
     MigrateRequests,
@@ -10,6 +11,7 @@ from tandem.core.messages import (
     StepMessage,
     Submit,
 )
+from tandem.core.request_events import Scheduled
 from tandem.engine.engine import Engine, send_tokens
 from tandem.kvtransfer.kv_sender import KVSender, SendJob
 from tandem.kvtransfer.messages import (
@@ -30,7 +32,7 @@ class PrefillRole:
     def __init__(self, engine: Engine, outbox: Outbox, kv_sender: KVSender) -> None:
         self._engine = engine
         self._scheduler = engine.scheduler
-        self._outbox = outbox
+        self._events = EventSender(outbox, kv_sender.clock)
         self._kv_sender = kv_sender
         self._admitted: dict[str, SendJob] = {}  # each pins its sequence until its last offer
 
@@ -43,7 +45,7 @@ class PrefillRole:
                 for job in self._kv_sender.handle(message):
                     self._end(job)
             case Submit(request):
-                self._outbox.to_ingress(request.ingress, StepMessage(dropped=(request.id,)))
+                self._events.to_ingress(request.ingress, StepMessage(dropped=(request.id,)))
             case Abort() | SetQuarantine() | MigrateRequests():
                 pass  # it has no request that decodes
             case Offer() | Confirmed() | Refused() | PullDone():
@@ -54,11 +56,15 @@ class PrefillRole:
     def step(self) -> bool:
         self._kv_sender.leases.expire()
         for sequence in self._scheduler.admit():
-            self._admitted[sequence.request.id] = self._kv_sender.jobs[sequence.request.id]
+            request = sequence.request
+            job = self._admitted[request.id] = self._kv_sender.jobs[request.id]
+            job.scheduled_at = self._events.clock()
+            self._events.record(request.ingress, Scheduled(request.id, on_prefill_actor=True))
             self._scheduler.pin(sequence)
             self._scheduler.start(sequence)
         generated = self._engine.step()
-        send_tokens(self._outbox, generated or [])
+        send_tokens(self._events, generated or [])
+        self._events.send_overdue()
         for _, first in generated or []:
             job = self._admitted[first.request_id]
             self._kv_sender.hand_off(job, first.finish_reason)

@@ -28,6 +28,12 @@ groups:
         annotations:
           summary: Requests are running, but no token comes.
 
+      - alert: TandemNonFiniteLogits
+        expr: sum by (instance) (increase(tandem:non_finite_logits_total[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: A request's logits had a NaN or an infinity. Check the weights and quantization.
+
       - alert: TandemControllerSilent
         expr: max by (instance) (tandem:controller_silence_seconds) > 30
         for: 1m

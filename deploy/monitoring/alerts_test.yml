@@ -185,3 +185,17 @@ tests:
           - exp_labels: {instance: a, severity: warning}
             exp_annotations:
               summary: Over one hand-off in twenty fails. The decode actors' logs say why.
+
+  - interval: 1m
+    input_series:
+      - series: tandem:non_finite_logits_total{instance="a"}
+        values: 0x30 1x30
+    alert_rule_test:
+      - {alertname: TandemNonFiniteLogits, eval_time: 20m, exp_alerts: []}
+      - alertname: TandemNonFiniteLogits
+        eval_time: 40m
+        exp_alerts:
+          - exp_labels: {instance: a, severity: warning}
+            exp_annotations:
+              summary: A request's logits had a NaN or an infinity. Check the weights and quantization.
+      - {alertname: TandemNonFiniteLogits, eval_time: 50m, exp_alerts: []}
