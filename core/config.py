@@ -313,10 +313,9 @@ class ServeConfig(EngineConfig):
     )
 
     @property
-    def local_url(self) -> str:
+    def local_host(self) -> str:
         """Where a process on the head node reaches the server."""
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return f"http://{f'[{host}]' if ':' in host else host}:{self.port}"
+        return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
 
     @property
     def ranks(self) -> dict[RoleName, int]:

@@ -8,6 +8,8 @@ imported on first use, since workers need neither.
 import logging
 import os
 from dataclasses import dataclass
+from functools import partial
+from subprocess import Popen
 from typing import Any
 
 import ray
@@ -59,7 +61,10 @@ def start_local_cluster() -> str:
 
     # Without the dashboard, all that its process does is gather usage statistics. Even with those
     # off, it queries cloud metadata addresses, and Ray has no setting to leave it out.
-    with patch("ray._private.node.Node.start_api_server"):
+    no_dashboard = patch("ray._private.node.Node.start_api_server")
+    # A SIGTERM to our whole process group must not end Ray's processes while streams finish.
+    own_groups = patch("ray._private.services.ConsolePopen", partial(Popen, process_group=0))
+    with no_dashboard, own_groups:
         ray.init(
             address="local",
             _node_ip_address="127.0.0.1",

@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
+from operator import attrgetter
 
 from ray.exceptions import RayError, RayTaskError
 
 from tandem.cluster.common import ray_compat
 from tandem.cluster.common.background_tasks import BackgroundTasks
 from tandem.cluster.common.events import ClusterEvent
-from tandem.cluster.common.messages import IngressStatus
+from tandem.cluster.common.messages import IngressStatus, Phase
 from tandem.cluster.common.names import APPLICATION
 from tandem.cluster.controller.ingress_tracker import ABSENT_SECONDS, IngressTracker, wait_until
 from tandem.cluster.controller.launch import Launch
@@ -26,6 +27,8 @@ from tandem.engine.engine_spec import EngineSpec
 _POLL_SECONDS = 1
 _NO_INGRESS_SECONDS = 120  # after which a start is given up
 _LAST_EVENT_SECONDS = 3  # for the ingress replicas to end their streams with an error
+
+_requests, _responses = attrgetter("requests"), attrgetter("responses")
 
 
 class Lifecycle:
@@ -76,6 +79,7 @@ class Lifecycle:
     def update(self, wanted_actors: int) -> None:
         """Call it at each tick, before `actor_limit` is used."""
         workers, others = self._workers, self._others.records
+        workers.may_lack_room = self._has_earlier_actors
         if workers.without_room and self._has_earlier_actors and not self._preparing:
             nodes = {node for other in others for node in other.nodes}
             self._preparing = self._tasks.start(_prepare_nodes(self._launch.spec, nodes))
@@ -91,8 +95,6 @@ class Lifecycle:
         if record.phase == "starting" and (error := self._reason_to_give_up()):
             record = replace(record, phase="stopped", error=error)
         self._save(record)
-        if record.phase != before.phase:
-            status = replace(status, has_requests=True)  # the replicas have yet to hear of it
         self.actor_limit = rolling_update.actor_limit(record, status, others)
         if record.earlier_limit != before.earlier_limit:
             workers.stop_those_without_room()  # or they would load before the memory is free
@@ -102,7 +104,7 @@ class Lifecycle:
 
     async def wait_until_stopped(self) -> None:
         await wait_until(lambda: self.record.phase == "stopped", math.inf)
-        await wait_until(lambda: not self._any_replica(lambda s: s.responses), _LAST_EVENT_SECONDS)
+        await wait_until(lambda: not self._any_replica(_responses, "stopped"), _LAST_EVENT_SECONDS)
         await wait_until(lambda: not (self._workers.actors or self._workers.starting), math.inf)
 
     def _status(self, wanted_actors: int) -> LaunchStatus:
@@ -116,14 +118,13 @@ class Lifecycle:
             start_error=workers.start_error(),
             is_prepared=bool(preparing and preparing.done() and not preparing.result()),
             has_ingress=ingresses.has_heard and ingresses.silent_seconds < ABSENT_SECONDS,
-            has_requests=self._any_replica(lambda status: status.requests),
-            has_responses=self._any_replica(lambda status: status.responses),
+            has_requests=self._any_replica(_requests, "paused", "replaced"),
+            has_responses=self._any_replica(_responses, "shutting_down"),
         )
 
-    def _any_replica(self, has: Callable[[IngressStatus], int]) -> bool:
-        """One that has not heard of the phase may still take requests, and so counts too."""
-        phase = self.record.phase
-        return not self._ingresses.all_satisfy(lambda s: s.phase == phase and not has(s))
+    def _any_replica(self, count: Callable[[IngressStatus], int], *closed: Phase) -> bool:
+        """One that is in none of the `closed` phases may still take requests, and so counts too."""
+        return not self._ingresses.all_satisfy(lambda s: s.phase in closed and not count(s))
 
     def _reason_to_give_up(self) -> str | None:
         if self._ingresses.silent_seconds > _NO_INGRESS_SECONDS:

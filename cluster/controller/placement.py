@@ -1,5 +1,5 @@
-"""Ray placement groups: one for each actor of several ranks, with a bundle a rank on one node, and
-one for each GPU of gpu_placement.py.
+"""Ray placement groups: one for each actor that has several ranks or starts in an update, with a
+bundle a rank on one node, and one for each GPU of gpu_placement.py.
 
 A group is detached like its actors and has its actor's or GPU's name, so any controller finds it.
 Removing it kills whatever still runs in it, frozen ranks too.
@@ -20,8 +20,6 @@ _PREFIX = "tandem-"  # other programs' groups are in the same table
 
 def reserve_group(actor: str, ranks: int, resources: dict[str, float]) -> dict[str, Any]:
     """Returns the actor options of the first rank. `resources` are the options of each rank."""
-    if ranks == 1:
-        return resources
     bundle = {RESOURCE_NAMES[option]: amount for option, amount in resources.items() if amount}
     group = ray.util.placement_group([bundle] * ranks, "STRICT_PACK", _PREFIX + actor, "detached")
     return bundle_options(group, 0)
@@ -40,6 +38,11 @@ def list_groups() -> dict[str, ray_compat.PlacementGroupInfo]:
     """Those of any launch, by the name of their actor or GPU."""
     groups = ray_compat.placement_groups(_PREFIX)
     return {name: info for name, info in groups.items() if launch_of(name)}
+
+
+def waits_for_room(actor: str) -> bool:
+    """False for an actor with no group: Ray does not say why one of those has not started."""
+    return any(info.is_unplaced for name, info in list_groups().items() if actor.startswith(name))
 
 
 def remove_groups(launch: str, is_unused: Callable[[str], bool]) -> None:

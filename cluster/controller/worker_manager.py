@@ -32,7 +32,7 @@ from tandem.cluster.common.rank_placement import follower_handles
 from tandem.cluster.controller.gpu_placement import GpuPlacement
 from tandem.cluster.controller.launch import Launch
 from tandem.cluster.controller.node_tasks import Process, wait_for_exits
-from tandem.cluster.controller.placement import remove_groups, reserve_group
+from tandem.cluster.controller.placement import remove_groups, reserve_group, waits_for_room
 from tandem.core.config import RoleName
 from tandem.core.errors import TandemError
 from tandem.core.messages import ActorInfo, ActorStatus, ControllerMessage, Drain, SwitchRole
@@ -42,7 +42,7 @@ from tandem.engine.engine_spec import EngineSpec
 _MAX_BACK_OFF_SECONDS = 60
 _LOADING_SILENCE_SECONDS = 45  # imports hold the GIL
 _LOADING_POLL_SECONDS = 1
-_GPU_WAIT_SECONDS = 10  # Ray may take over a second to free the GPU of a removed group
+_ROOM_WAIT_SECONDS = 10  # Ray may take over a second to free the GPU of a removed group
 _MAX_FAILED_STARTS = 3
 _START_ERRORS = (RayError, TimeoutError, BadCheckpoint)  # any other is a bug of ours
 
@@ -70,6 +70,7 @@ class WorkerManager:
 
         self.digest: str | None = None  # of the weights that every actor must have
         self._pool_blocks: dict[int, int] = {}  # the smallest pool so far, by an actor's ranks
+        self.may_lack_room = False  # an earlier launch has actors
         self.losses = 0
         self.failure: TandemError | None = None  # of the last start that failed
         self._failed_starts = 0  # in a row
@@ -107,8 +108,9 @@ class WorkerManager:
             group, placement = self._gpu_placement.reserve(self._workers, may_add_gpu)
             name = group + suffix
         else:
-            name = resources.prefix + suffix
-            placement = reserve_group(name, ranks, resources.options)
+            name, placement = resources.prefix + suffix, resources.options
+            if ranks > 1 or self.may_lack_room:
+                placement = reserve_group(name, ranks, resources.options)
         options = placement | {
             "name": name,
             "namespace": NAMESPACE,
@@ -139,8 +141,7 @@ class WorkerManager:
         self.without_room.discard(name)
         if worker := self._workers.pop(name, None):
             ray.kill(worker.handle)
-            if self._config.max_ranks > 1 or self._resources.spreads:
-                self._remove_unused_groups(lambda group: name.startswith(group))
+            self._remove_unused_groups(name.startswith)
 
     def stop_and_track_exits(self, names: Collection[str]) -> None:
         for name in list(names):
@@ -235,7 +236,7 @@ class WorkerManager:
     async def _wait_until_loaded(self, name: str, worker: WorkerClient) -> ActorInfo:
         """It may wait for a node for any time. Once it has one, it must keep answering."""
         loading = asyncio.wrap_future(worker.call(WorkerApi.info).future())
-        may_move_at = time.monotonic() + _GPU_WAIT_SECONDS
+        began = time.monotonic()
         while not (await asyncio.wait([loading], timeout=_LOADING_POLL_SECONDS))[0]:
             if await asyncio.to_thread(ray_compat.is_actor_alive, worker.handle):
                 self.without_room.discard(name)
@@ -243,10 +244,9 @@ class WorkerManager:
                 progress = await await_reply(call, _LOADING_SILENCE_SECONDS)
                 if name in self._workers:
                     self._progress[name] = progress
-            elif time.monotonic() >= may_move_at:
+            elif time.monotonic() - began >= _ROOM_WAIT_SECONDS:
                 await self._move_to_gpu_with_room(name)
-                process = await asyncio.to_thread(ray_compat.find_actor_process, worker.handle)
-                if name in self.starting and not process:
+                if await asyncio.to_thread(waits_for_room, name) and name in self.starting:
                     self.without_room.add(name)
                 else:
                     self.without_room.discard(name)

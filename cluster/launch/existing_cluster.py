@@ -6,10 +6,12 @@ import sys
 import threading
 import time
 import uuid
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from tandem.cluster.common.names import APPLICATION, NAMESPACE
+from tandem.cluster.launch.cluster_watch import watch_cluster
 from tandem.cluster.launch.deploy import ExitReason, deploy, last_line, ready_message
 from tandem.cluster.launch.shutdown import finish_requests, shut_down_launches
 from tandem.core.config import ServeConfig
@@ -65,8 +67,13 @@ def serve_on_cluster(config: ServeConfig, address: str) -> NoReturn:
 
 
 def _run(config: ServeConfig, address: str, owned: _Owned, exit_reason: ExitReason) -> None:
+    def on_loss(message: str) -> None:
+        owned.application = owned.update = False  # no call to Ray may return any more
+        exit_reason.put(message)
+
     try:
         logs = _connect(address)
+        watch_cluster(on_loss, address)
         _start(config, owned, logs)
         if not config.detach:
             _wait_for_another_owner(owned)
@@ -124,9 +131,14 @@ def _start(config: ServeConfig, owned: _Owned, logs: str) -> None:
 
 
 def _wait_for_another_owner(owned: _Owned) -> None:
+    from ray.exceptions import RayError
+
     from tandem.cluster.common import ray_compat
 
-    while ray_compat.kv_get(_OWNER_KEY, NAMESPACE) == owned.token:
+    while True:
+        with suppress(RayError):  # the head may be restarting, and `watch_cluster` knows if not
+            if ray_compat.kv_get(_OWNER_KEY, NAMESPACE) != owned.token:
+                return
         time.sleep(0.5)
 
 

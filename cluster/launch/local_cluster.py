@@ -13,6 +13,7 @@ from tandem.cluster.launch.cleanup import Cleanup
 from tandem.cluster.launch.cluster_watch import watch_own_node
 from tandem.cluster.launch.deploy import ExitReason, deploy, last_line, ready_message, stop_signals
 from tandem.cluster.launch.existing_cluster import serve_on_cluster
+from tandem.cluster.launch.shutdown import finish_requests
 from tandem.cluster.ray_settings import configure_ray
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
@@ -21,7 +22,8 @@ from tandem.engine.engine_spec import EngineSpec, prepare_spec
 
 def serve_until_stopped(config: ServeConfig) -> NoReturn:
     """Ray runs on a thread of its own, because it crashes if a signal interrupts its start. The
-    cluster keeps nothing worth saving, so a stop kills its processes and leaves at once."""
+    cluster keeps nothing worth saving, so a stop kills its processes: at once for Ctrl-C, and for
+    SIGTERM when the requests have finished."""
     if config.address:
         serve_on_cluster(config, config.address)
     _check_address(config)
@@ -34,8 +36,13 @@ def serve_until_stopped(config: ServeConfig) -> NoReturn:
         exit_reason = ExitReason()  # takes over the signals
         max_requests = config.api_server_count * config.max_num_queued_reqs
         configure_ray(config.host, cleanup.scratch, max_requests)
-        threading.Thread(target=_run, args=(config, spec, exit_reason), daemon=True).start()
-        _exit(cleanup, exit_reason.wait())
+        is_ready = threading.Event()
+        arguments = (config, spec, exit_reason, is_ready)
+        threading.Thread(target=_run, args=arguments, daemon=True).start()
+        error_message = exit_reason.wait()
+        if is_ready.is_set() and not (error_message or exit_reason.is_interrupted):
+            finish_requests(config.shutdown_timeout, exit_reason)
+        _exit(cleanup, error_message)
 
 
 @contextmanager
@@ -60,15 +67,17 @@ def _exit(cleanup: Cleanup, error_message: str | None = None) -> NoReturn:
         os._exit(1 if error_message else 0)
 
 
-def _run(config: ServeConfig, spec: EngineSpec, exit_reason: ExitReason) -> None:
+def _run(
+    config: ServeConfig, spec: EngineSpec, exit_reason: ExitReason, is_ready: threading.Event
+) -> None:
     try:
         from tandem.cluster.common import ray_compat
 
         logs = ray_compat.start_local_cluster()
         watch_own_node(exit_reason.put, logs)
         _check_capacity(config, spec)
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
-        backends = deploy(config, spec, logs, host)
+        backends = deploy(config, spec, logs, config.local_host)
+        is_ready.set()
         message = ready_message(config, config.host, backends)
         print(f"{message}\nLogs are in {logs}. Ctrl-C stops it.", flush=True)
     except TandemError as error:

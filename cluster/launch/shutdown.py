@@ -1,5 +1,6 @@
 """How `tandem serve` lets running requests finish before it stops anything."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +15,8 @@ _FLUSH_SECONDS = 0.5  # for the proxy to pass the last bytes on
 def finish_requests(seconds: float, exit_reason: ExitReason) -> None:
     """Refuses new requests, and ends with an error those that still run after `seconds`. Ctrl-C
     ends the wait."""
+    if seconds:
+        print(f"Running requests have {seconds:g} s to finish.", file=sys.stderr, flush=True)
     thread = threading.Thread(target=shut_down_launches, args=(seconds,), daemon=True)
     thread.start()
     deadline = time.monotonic() + seconds + _MARGIN_SECONDS

@@ -1,6 +1,7 @@
 """Clients that send request after request while a test does something to the server."""
 
 import itertools
+import logging
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -34,6 +35,7 @@ class SteadyLoad:
         self.longest_wait = 0
 
     def __enter__(self):
+        logging.getLogger("httpx").setLevel(logging.WARNING)  # or a line for each request
         self._clients = [self._pool.submit(self._run, first) for first in range(len(CASES))]
         self.wait_for_answers()
         return self

@@ -47,7 +47,7 @@ class LaunchStatus:
     start_error: str | None = None
     is_prepared: bool = False  # the earlier launches' nodes have its weights and kernels
     has_ingress: bool = False
-    has_requests: bool = True  # that need an actor; also until every replica knows the phase
+    has_requests: bool = True  # that need an actor; also while a replica may take new ones
     has_responses: bool = True  # that are still being sent; likewise
 
 

@@ -14,6 +14,7 @@ from yarl import URL
 
 from tandem.cluster.common.errors import Unavailable
 from tandem.cluster.ingress.api.openai.errors import serving_error_response
+from tandem.core.config import ServeConfig
 
 _FORWARDED = "x-tandem-forwarded"
 _RETRY_SECONDS = 0.5
@@ -21,7 +22,7 @@ _HOP_HEADERS = frozenset(["connection", "keep-alive", "transfer-encoding", "te",
 _SET_BY_OUR_SERVER = frozenset(["date", "server", "x-request-id"])
 
 
-async def forward(root_url: str, scope: Scope, receive: Receive, send: Send) -> None:
+async def forward(config: ServeConfig, scope: Scope, receive: Receive, send: Send) -> None:
     request, has_read_body = Request(scope, receive), asyncio.Event()
     if _FORWARDED in request.headers:  # the proxy still sends requests to this version
         await asyncio.sleep(_RETRY_SECONDS)
@@ -35,7 +36,7 @@ async def forward(root_url: str, scope: Scope, receive: Receive, send: Send) -> 
         has_body = "content-length" in request.headers or "transfer-encoding" in request.headers
         if not has_body:
             has_read_body.set()
-        await _relay(root_url, request, read_body() if has_body else None, send)
+        await _relay(config, request, read_body() if has_body else None, send)
 
     async def wait_for_disconnect() -> None:
         await has_read_body.wait()
@@ -52,10 +53,11 @@ async def forward(root_url: str, scope: Scope, receive: Receive, send: Send) -> 
 
 
 async def _relay(
-    root_url: str, request: Request, body: AsyncIterator[bytes] | None, send: Send
+    config: ServeConfig, request: Request, body: AsyncIterator[bytes] | None, send: Send
 ) -> None:
     scope = request.scope
-    url = URL(root_url).with_path(scope["path"]).with_query(request.query_params.multi_items())
+    url = URL.build(scheme="http", host=config.local_host, port=config.port, path=scope["path"])
+    url = url.with_query(request.query_params.multi_items())
     headers = [*_without(request.headers.items(), _HOP_HEADERS | {_FORWARDED}), (_FORWARDED, "1")]
     async with aiohttp.ClientSession(
         timeout=aiohttp.ClientTimeout(),

@@ -32,7 +32,7 @@ class LifecycleMiddleware:
             if refusal:
                 await serving_error_response(refusal)(scope, receive, send)
             elif gate.phase == "replaced":
-                await forward(self.config.local_url, scope, receive, send)
+                await forward(self.config, scope, receive, send)
             elif generates:
                 await self._admit(scope, receive, send)
             else:
