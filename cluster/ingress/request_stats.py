@@ -28,8 +28,8 @@ class RequestStats:
 
     def record_start(self, generation: Generation) -> None:
         """Called in the context of the task that answers the HTTP request."""
-        if http := HTTP_TRACE.get():
-            self._traces[generation] = RequestTrace(http, generation)
+        if (http := HTTP_TRACE.get()) and (trace := http.trace_choice(generation)):
+            self._traces[generation] = trace
 
     def record_submit(self, generation: Generation, decode_actor: str, submit: Submit) -> None:
         if trace := self._traces.get(generation):

@@ -19,8 +19,12 @@ PhaseName = Literal["wait", "prefill", "decode", "preemption", "replay", "migrat
 
 _ACTOR, _SOURCE = "tandem.actor", "tandem.source_actor"
 
+# A request's choices start and end together. Thousands of spans at once would hold up the event
+# loop, and push other requests' spans out of the exporter's queue.
+MAX_TRACED_CHOICES = 128
 
-@dataclass(frozen=True)
+
+@dataclass
 class HttpTrace:
     """An HTTP request that is being traced."""
 
@@ -28,6 +32,11 @@ class HttpTrace:
     span: Span
     model_name: str
     epoch: int  # the Unix time, in nanoseconds, at which the monotonic clock showed 0
+    choices: int = 0  # that have started
+
+    def trace_choice(self, generation: Generation) -> "RequestTrace | None":
+        self.choices += 1
+        return RequestTrace(self, generation) if self.choices <= MAX_TRACED_CHOICES else None
 
     def nanoseconds(self, at: float) -> int:
         return self.epoch + round(at * 1e9)

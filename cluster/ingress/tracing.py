@@ -24,6 +24,7 @@ from tandem.core.errors import TandemError
 from tandem.core.version import VERSION
 
 _TRACED_PATHS = ("/v1/chat/completions", "/v1/completions")
+_BATCH_MILLISECONDS = 250  # the SDK's 5 s would lose far more with a replica that is killed
 _FLUSH_SECONDS = 2.0  # a dead collector delays a replica's end by no more
 
 
@@ -38,7 +39,10 @@ class Tracing:
             resource = ours.merge(EnvironmentResource().detect())
             self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
             exporter = make_exporter(config.otlp_traces_endpoint)
-            self._provider.add_span_processor(BatchSpanProcessor(exporter))
+            delay = None if os.environ.get("OTEL_BSP_SCHEDULE_DELAY") else _BATCH_MILLISECONDS
+            self._provider.add_span_processor(
+                BatchSpanProcessor(exporter, schedule_delay_millis=delay)
+            )
 
     def add_to(self, app: Starlette) -> None:
         """Inside the app's middleware so far, so that a caller with no key makes no span."""
@@ -113,6 +117,7 @@ class _TracingMiddleware:
             _set_error(span, type(error).__name__)  # not its message, which may quote the prompt
             raise
         finally:
+            span.set_attribute("tandem.choices", trace.choices)
             span.end(trace.nanoseconds(time.monotonic()))
             HTTP_TRACE.reset(token)
 

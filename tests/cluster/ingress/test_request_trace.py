@@ -13,7 +13,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from tandem.cluster.ingress import generation as generation_module
 from tandem.cluster.ingress import request_stats
-from tandem.cluster.ingress.request_trace import HTTP_TRACE, HttpTrace
+from tandem.cluster.ingress.request_trace import HTTP_TRACE, MAX_TRACED_CHOICES, HttpTrace
 from tandem.core.messages import Drain
 from tandem.engine.batch_limits import BatchLimits
 from tests.cluster.simulation import simulated_cluster
@@ -52,6 +52,7 @@ def traces(monkeypatch):
     def take():
         spans = exporter.get_finished_spans()
         exporter.clear()
+        HTTP_TRACE.get().choices = 0
         roots = [span for span in spans if span.name == "llm_request"]
         return [(r, [s for s in spans if s.parent.span_id == r.context.span_id]) for r in roots]
 
@@ -212,6 +213,13 @@ def test_a_request_that_is_aborted_in_its_prefill_shows_that_phase(traces):
     assert phases(spans) == [("wait", 0), ("prefill", 2)] and cluster.seconds() == [0] * 4
     assert root.attributes["gen_ai.response.finish_reasons"] == ("abort",) and root.status.is_ok
     assert not cluster.stats._scheduled and not cluster.stats._traces
+
+
+def test_a_request_of_very_many_choices_makes_a_bounded_number_of_spans(traces):
+    cluster = TimedCluster()
+    for generation in [cluster.submit(make_request()) for _ in range(3 * MAX_TRACED_CHOICES)]:
+        cluster.hang_up(generation)
+    assert len(traces()) == MAX_TRACED_CHOICES
 
 
 def test_through_random_faults_the_phases_follow_one_another_and_add_up(traces):

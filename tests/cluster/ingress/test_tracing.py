@@ -52,7 +52,8 @@ def post(endpoint, headers=(), path="/v1/completions", times=1):
 
 
 @pytest.mark.parametrize("scheme", ["grpc://", "http://", ""])
-def test_grpc_is_the_default_and_spans_are_sent_at_shutdown(receiver, scheme):
+def test_grpc_is_the_default_and_spans_are_sent_at_shutdown(receiver, monkeypatch, scheme):
+    monkeypatch.setenv("OTEL_BSP_SCHEDULE_DELAY", "600000")
     post(scheme + receiver.grpc_address)
     [span] = receiver.spans
     assert (span.name, span.parent, span.failed) == ("POST /v1/completions", "", False)
