@@ -7,10 +7,12 @@ import pytest
 
 from tandem.commands.remote_server import RemoteServer
 from tests.commands.mock_server import mock_server, tandem
+from tests.helpers.cluster_events import ACTORS, EVENTS, eventful_cluster
 from tests.helpers.shared_cluster import KEY
 
 
 def cluster_json(state, reason="busy"):
+    """As the first release answers: with no events and no starting actors."""
     blocks = {"total": 100, "free": 70, "cached": 5, "used": 25}
     common = {"node": "n1", "running": 2, "waiting": 1, "blocks": blocks}
     actors = [
@@ -39,15 +41,27 @@ def test_totals_add_up_and_the_servers_text_stays_text(capsys):
     assert out.endswith(r"drain b [/red]\x1b[2J:smile:")
 
 
+def test_events_and_decisions_are_one_list_and_lost_actors_keep_a_row(capsys):
+    with mock_server(lambda *_: (200, json.dumps(eventful_cluster()))) as url:
+        assert tandem("status", url) == 0
+    summary, actors, events = capsys.readouterr().out.split("\n\n")
+    assert summary.endswith("0 prefill and 2 decode serving, 1 starting, 2 dead, 1 failed")
+    *rows, total = (line.split() for line in actors.splitlines()[1:])
+    assert sorted(tuple(row[:3]) for row in rows) == sorted(ACTORS)
+    assert total[:3] == ["total", "4", "2"]
+    assert [" ".join(line.split()[3:]) for line in events.splitlines()[2:]] == EVENTS
+
+
 @pytest.mark.parametrize(
     ("status", "text", "message"),
     [
         (200, cluster_json("draining"), "has no serving decode actor"),
+        (200, json.dumps(eventful_cluster() | {"state": "shutting_down"}), "is shutting down"),
         (200, "<html>", "is not a Tandem server"),
         (404, "{}", "is not a Tandem server"),
         (503, '{"error": {"message": "a\\nb"}}', "is not serving (HTTP 503: a b)"),
     ],
-    ids=["no decode", "a page", "no route", "down"],
+    ids=["no decode", "shutting down", "a page", "no route", "down"],
 )
 def test_a_server_that_cannot_serve_is_an_error(status, text, message):
     with mock_server(lambda *_: (status, text)) as url:

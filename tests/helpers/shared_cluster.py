@@ -23,6 +23,7 @@ FILE_ORDER = (
     "cluster/ingress/page/test_chat.py",
     "cluster/controller/test_sleep.py",
     "cluster/ingress/page/test_docs.py",
+    "cluster/ingress/page/test_events.py",
     "commands/test_status.py",
 )
 

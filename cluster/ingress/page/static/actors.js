@@ -3,6 +3,21 @@
 import { html, setChildren, setText } from "./dom.js";
 import { formatInteger } from "./format.js";
 
+const LOST_STATES = new Map([["death", "dead"], ["start_failed", "failed"]]); // by kind of event
+const LOST_SECONDS = 300; // how long such an actor keeps its row
+
+/** The lost and the starting actors, which have no load, and then the others. */
+function listActors({ actors, starting = [], events = [], time: now }) {
+  const lost = events
+    .filter(({ kind, time }) => LOST_STATES.has(kind) && now - time < LOST_SECONDS)
+    .map(({ kind, actor, role }) => ({ id: actor, role, state: LOST_STATES.get(kind) }));
+  const loading = starting.map((actor) => ({ ...actor, state: "starting" }));
+  // The lists come from two processes, so for a moment an actor can be in both.
+  const latest = new Map([...loading, ...actors, ...lost].map((actor) => [actor.id, actor]));
+  const ids = new Set([...lost, ...loading, ...actors].map(({ id }) => id));
+  return [...ids].map((id) => ({ node: "", ...latest.get(id) }));
+}
+
 class Row {
   #cells = {
     id: html("td", "id"),
@@ -24,12 +39,19 @@ class Row {
   }
 
   show(actor) {
-    const { total, used, cached, free } = actor.blocks;
     const cells = this.#cells;
     for (const name of ["id", "role", "state", "node"]) setText(cells[name], actor[name]);
+    this.element.dataset.state = actor.state;
+    this.#bar.hidden = !actor.blocks;
+    if (actor.blocks) this.#showLoad(actor);
+    else for (const name of ["running", "waiting", "blocks"]) setText(cells[name], "–");
+  }
+
+  #showLoad(actor) {
+    const { total, used, cached, free } = actor.blocks;
+    const cells = this.#cells;
     for (const name of ["running", "waiting"]) setText(cells[name], formatInteger(actor[name]));
     setText(cells.blocks, `${formatInteger(used)} / ${formatInteger(total)}`);
-    this.element.dataset.state = actor.state;
     cells.id.title = `${actor.role}, process ${actor.pid} on ${actor.node}`;
     const [inUse, inCache, unused] = [used, cached, free].map(formatInteger);
     this.#bar.title = `${inUse} blocks used, ${inCache} cached, ${unused} free`;
@@ -40,10 +62,16 @@ class Row {
 }
 
 function summary(actors) {
+  const live = actors.filter((actor) => actor.blocks);
   const label = (number, word) => `${formatInteger(number)} ${word}`;
-  const count = (role) => label(actors.filter((actor) => actor.role === role).length, role);
-  const sum = (name) => label(actors.reduce((all, actor) => all + actor[name], 0), name);
-  return `${count("prefill")}, ${count("decode")} · ${sum("running")}, ${sum("waiting")}`;
+  const count = (among, key, value) => label(among.filter((a) => a[key] === value).length, value);
+  const sum = (name) => label(live.reduce((all, actor) => all + actor[name], 0), name);
+  const otherStates = new Set(actors.filter((actor) => !actor.blocks).map(({ state }) => state));
+  const counts = [
+    ...["prefill", "decode"].map((role) => count(live, "role", role)),
+    ...[...otherStates].map((state) => count(actors, "state", state)),
+  ];
+  return `${counts.join(", ")} · ${sum("running")}, ${sum("waiting")}`;
 }
 
 export class ActorTable {
@@ -55,21 +83,25 @@ export class ActorTable {
   constructor(card) {
     this.#card = card;
     this.#filter = card.querySelector("input");
-    this.#filter.addEventListener("input", () => this.show(this.#actors));
+    this.#filter.addEventListener("input", () => this.#draw());
   }
 
-  show(actors) {
+  show(cluster) {
+    this.#actors = listActors(cluster);
+    this.#draw();
+  }
+
+  #draw() {
     const words = this.#filter.value.toLowerCase().split(/\s+/);
-    const shown = actors.filter(({ id, role, state, node }) => {
+    const shown = this.#actors.filter(({ id, role, state, node }) => {
       const text = `${id} ${role} ${state} ${node}`.toLowerCase();
       return words.every((word) => text.includes(word));
     });
-    this.#actors = actors;
     this.#rows = new Map(shown.map(({ id }) => [id, this.#rows.get(id) ?? new Row()]));
     for (const actor of shown) this.#rows.get(actor.id).show(actor);
     const elements = [...this.#rows.values()].map((row) => row.element);
     setChildren(this.#card.querySelector("tbody"), elements);
     this.#card.querySelector(".empty").hidden = shown.length > 0;
-    setText(this.#card.querySelector(".summary"), summary(actors));
+    setText(this.#card.querySelector(".summary"), summary(this.#actors));
   }
 }

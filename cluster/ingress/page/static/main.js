@@ -3,17 +3,18 @@
 import { ActorTable } from "./actors.js";
 import { Chart, LATENCY, RATE } from "./chart.js";
 import { Chat } from "./chat.js";
-import { DecisionList } from "./decisions.js";
 import { setText } from "./dom.js";
+import { EventList } from "./events.js";
 import { formatInteger, formatTime } from "./format.js";
 import { History } from "./history.js";
 import { getJson, getText, ServerError } from "./server.js";
 
 const POLL_MS = 1000;
-const SLEEP_STATES = {
+const CLOSED_STATES = {
   falling_asleep: ["Falling asleep", "Running requests are finishing, and new ones get 503."],
   asleep: ["Asleep", "Weights and KV are freed. Requests get 503 until /wake_up."],
   waking_up: ["Waking up", "Requests get 503 until the weights have loaded."],
+  shutting_down: ["Shutting down", "Running requests are finishing, and new ones are refused."],
 };
 
 const byId = (id) => document.getElementById(id);
@@ -22,14 +23,14 @@ const now = () => Date.now() / 1000; // performance.now() may stand still while 
 class Monitor {
   #history = new History(document.querySelector("meta[name=metrics-prefix]").content);
   #actors = new ActorTable(byId("actors"));
-  #decisions = new DecisionList(byId("decisions"));
+  #events = new EventList(byId("events"));
   #charts = [
     new Chart(byId("output"), RATE, { output: "tokens/s" }),
     new Chart(byId("prompt"), RATE, { prompt: "tokens/s" }),
     new Chart(byId("first-token"), LATENCY, { firstToken50: "p50", firstToken95: "p95" }),
     new Chart(byId("inter-token"), LATENCY, { interToken50: "p50", interToken95: "p95" }),
   ];
-  #hasModel = false;
+  #modelSince = null; // the time of the latest rolling update when the model was read, or 0
   #lastUpdate = null;
 
   async run() {
@@ -43,14 +44,16 @@ class Monitor {
   async #poll() {
     const [cluster, metrics] = await Promise.all([getJson("cluster"), getText("metrics")]);
     this.#history.add(now(), metrics);
-    this.#actors.show(cluster.actors);
-    this.#decisions.show(cluster.decisions);
+    this.#actors.show(cluster);
+    this.#events.show(cluster);
     this.#lastUpdate = new Date();
-    if (Object.hasOwn(SLEEP_STATES, cluster.state)) {
-      showStatus("waiting", ...SLEEP_STATES[cluster.state]);
+    if (Object.hasOwn(CLOSED_STATES, cluster.state)) {
+      showStatus("waiting", ...CLOSED_STATES[cluster.state]);
     } else if (cluster.actors.some(({ role, state }) => role === "decode" && state === "serving")) {
       showStatus("live", "Live", "");
-      if (!this.#hasModel) await this.#showModel();
+      const since = cluster.events?.findLast(({ kind }) => kind === "update")?.time ?? 0;
+      if (since !== this.#modelSince) await this.#showModel();
+      this.#modelSince = since;
     } else {
       showStatus("waiting", "Not serving", "No decode actor is serving at the moment.");
     }
@@ -60,12 +63,11 @@ class Monitor {
     const [model] = (await getJson("v1/models")).data;
     setText(byId("model"), `${model.id} · ${formatInteger(model.max_model_len)}-token context`);
     document.title = `Tandem · ${model.id}`;
-    this.#hasModel = true;
   }
 
   #showFailure(error) {
     this.#history.addGap(now());
-    this.#hasModel = false; // the server may come back with another
+    this.#modelSince = null; // the server may come back with another
     const age = this.#lastUpdate ? ` What you see is from ${formatTime(this.#lastUpdate)}.` : "";
     if (error.status === 401) {
       showStatus("down", "Key refused", `Reload, and give the API key as the password.${age}`);

@@ -11,6 +11,7 @@ from playwright.sync_api import expect
 from tandem.cluster.ingress.page.routes import add_page
 from tests.cluster.ingress.page.tab import CHAT, MARKUP, actor, delta, sse
 from tests.cluster.server import eventually
+from tests.helpers.cluster_events import eventful_cluster
 
 POSITIVE = re.compile("[1-9]")
 TO = "\N{EN DASH}"
@@ -29,7 +30,9 @@ def test_a_chat_by_keyboard_gets_the_models_answer_and_updates_the_charts(tab, s
     assert "default-src 'none'" in tab.open().headers["content-security-policy"]
     assert tab.texts("#status") == ["Live"]
     assert tab.texts("#model") == ["tiny · 4,096-token context"]
-    assert tab.texts("td.id") == [entry["id"] for entry in shared_server.actors()]
+    assert tab.texts("[data-state=serving] .id") == [
+        entry["id"] for entry in shared_server.actors()
+    ]
 
     tab.page.get_by_label("Temperature").fill("0")
     tab.page.get_by_label("Max tokens").fill("24")
@@ -50,10 +53,12 @@ def test_a_chat_by_keyboard_gets_the_models_answer_and_updates_the_charts(tab, s
     tab.expect(".note").to_contain_text(f"{reply.usage.completion_tokens} tokens")
 
 
-def test_a_sleeping_server_is_shown_as_asleep(tab):
-    tab.mock_route("**/cluster", json={"state": "asleep", "actors": [], "decisions": []})
+def test_a_server_that_sleeps_or_shuts_down_says_so(tab):
     tab.open()
-    assert tab.texts("#status") == ["Asleep"]
+    for state, word in (("asleep", "Asleep"), ("shutting_down", "Shutting down")):
+        tab.mock_route("**/cluster", json={"state": state, "actors": [actor("a")], "decisions": []})
+        tab.poll()
+        assert tab.texts("#status") == [word]
 
 
 def test_markup_from_the_model_and_the_cluster_stays_text(tab):
@@ -71,7 +76,7 @@ def test_markup_from_the_model_and_the_cluster_stays_text(tab):
     tab.expect(".note").to_have_text(f"Error: {MARKUP}")
     for selector in (".question", ".reasoning p", ".content", "td.id", "td.node"):
         assert tab.texts(selector) == [MARKUP]
-    assert tab.texts(".reason") == [MARKUP, "older"]
+    assert tab.texts(".message") == [MARKUP, "older"]
     assert tab.texts("#model")[0].startswith(MARKUP)
     assert tab.page.locator("i, main img, body script").count() == 0
 
@@ -185,7 +190,10 @@ def test_no_text_overlaps_or_overflows_at_any_width(tab, shared_server):
         actor(long_id, state="switching", node=node, running=12_345, waiting=99_999, blocks=blocks),
     ]
     decision = {"time": 1e9, "kind": "watermark", "actor": long_id, "reason": "word" * 40}
-    tab.mock_route("**/cluster", json={"actors": actors, "decisions": [decision]})
+    cluster = eventful_cluster()
+    cluster["actors"] += actors
+    cluster["decisions"].append(decision)
+    tab.mock_route("**/cluster", json=cluster)
     tab.open()
     for width in (320, 360, 480, 704, 705, 900, 1088, 1089, 1600):
         tab.resize(width)
