@@ -68,7 +68,7 @@ class RequestLimits:
             raise RequestError(
                 "min_tokens",
                 f"min_tokens is {params.min_tokens:,} but at most {max_length - len(prompt):,} "
-                "tokens may be generated; lower it or raise max_tokens",
+                f"tokens may be generated after {prompt_field}; lower it or raise max_tokens",
             )
         self.check_ids(prompt_field, prompt)
         self.check_ids("logit_bias", params.logit_bias)

@@ -1,18 +1,33 @@
 """The sampling parameters of a request, with their defaults and limits."""
 
+from collections.abc import Sequence
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
-from pydantic_core import from_json
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
-from tandem.core.json_types import JsonObject
+from tandem.core.json_types import JsonObject, check_value_count, count_values, parse_json
 
 # The capacity of a row of the batch; csrc/batch.h has the same numbers.
 MAX_END_TOKENS = 128
 MAX_BIASES = 512
 MAX_PHRASE_TOKENS = 2048
 MAX_TOP_LOGPROBS = 20
-_MAX_ITEMS = max(MAX_BIASES, MAX_PHRASE_TOKENS)
+
+MAX_GRAMMAR_CHARACTERS = 1 << 20
+_MAX_ITEMS = {
+    "logit_bias": MAX_BIASES,
+    "bad_words": MAX_PHRASE_TOKENS,
+    "stop": 64,
+    "stop_token_ids": MAX_END_TOKENS // 2,
+}
 
 Phrases = tuple[Annotated[tuple[int, ...], Field(min_length=1)], ...]
 ShortText = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -26,13 +41,16 @@ class StructuredOutputs(BaseModel):
 
     json_schema: JsonObject | None = Field(default=None, alias="json")
     json_object: bool | None = None
-    regex: str | None = None
+    regex: str | None = Field(default=None, max_length=MAX_GRAMMAR_CHARACTERS)
     choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
 
     @field_validator("json_schema", mode="before")
     @classmethod
     def _as_object(cls, schema: object) -> object:
-        return from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
+        if isinstance(schema, str):
+            schema = parse_json(schema.encode())
+            check_value_count("the schema", count_values(schema))
+        return schema
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
@@ -58,12 +76,12 @@ class SamplingParams(BaseModel):
     frequency_penalty: float = Field(default=0.0, ge=-2, le=2)
     presence_penalty: float = Field(default=0.0, ge=-2, le=2)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field(
-        default={}, max_length=MAX_BIASES
+        default={}, max_length=_MAX_ITEMS["logit_bias"]
     )
     bad_token_sequences: Phrases = ()
     bad_words: tuple[ShortText, ...] = ()
-    stop: tuple[ShortText, ...] = Field(default=(), max_length=64)
-    stop_token_ids: tuple[int, ...] = Field(default=(), max_length=MAX_END_TOKENS // 2)
+    stop: tuple[ShortText, ...] = Field(default=(), max_length=_MAX_ITEMS["stop"])
+    stop_token_ids: tuple[int, ...] = Field(default=(), max_length=_MAX_ITEMS["stop_token_ids"])
     stop_token_sequences: Phrases = ()
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
@@ -75,16 +93,14 @@ class SamplingParams(BaseModel):
     reasoning_max_tokens: int | None = Field(default=None, ge=0, lt=2**31)
     structured_outputs: StructuredOutputs | None = None
 
-    @field_validator("*", mode="before")
+    @field_validator(*_MAX_ITEMS, mode="before")
     @classmethod
-    def _refuse_huge_values(cls, value: object) -> object:
+    def _refuse_too_many(cls, items: object, info: ValidationInfo) -> object:
         """Pydantic would first make an error for each bad item, and hold the GIL meanwhile."""
-        if isinstance(value, list | tuple | dict) and (
-            len(value) > _MAX_ITEMS
-            or sum(len(item) for item in value if isinstance(item, list | tuple)) > _MAX_ITEMS
-        ):
-            raise ValueError("it has too many items")
-        return value
+        limit = _MAX_ITEMS[str(info.field_name)]
+        if isinstance(items, list | tuple | dict) and len(items) > limit:
+            raise ValueError(f"it has {len(items):,} items, and the limit is {limit:,}")
+        return items
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -93,9 +109,19 @@ class SamplingParams(BaseModel):
             return (stop,) if stop else ()
         return () if stop is None else stop
 
-    @field_validator("bad_token_sequences", "stop_token_sequences")
+    @field_validator("bad_token_sequences", "stop_token_sequences", mode="wrap")
     @classmethod
-    def _fits_a_row(cls, phrases: Phrases) -> Phrases:
-        if sum(len(phrase) + 1 for phrase in phrases) > MAX_PHRASE_TOKENS:
-            raise ValueError(f"tokens and sequences together may number {MAX_PHRASE_TOKENS:,}")
+    def _fits_a_row(cls, given: object, validate: ValidatorFunctionWrapHandler) -> Phrases:
+        """Also before validation, for the same reason."""
+        if isinstance(given, list | tuple):
+            _check_phrase_size(given)
+        _check_phrase_size(phrases := validate(given))
         return phrases
+
+
+def _check_phrase_size(phrases: Sequence[object]) -> None:
+    size = len(phrases) + sum(len(each) for each in phrases if isinstance(each, list | tuple))
+    if size > MAX_PHRASE_TOKENS:
+        raise ValueError(
+            f"its tokens and sequences number {size:,}, and the limit is {MAX_PHRASE_TOKENS:,}"
+        )

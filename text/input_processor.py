@@ -1,6 +1,6 @@
 """Builds a Request from a prompt or a chat: sampling defaults, reasoning, grammar and pictures."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tandem.core.config import MediaSettings
@@ -41,15 +41,25 @@ class InputProcessor:
         self.markers = frozenset(self._marker_ids.values())
 
     def completions(
-        self, prompts: Iterable[Sequence[int]], params: SamplingParams, limits: RequestLimits
+        self,
+        prompts: Sequence[str | Sequence[int]],
+        params: SamplingParams,
+        limits: RequestLimits,
+        add_special_tokens: bool = True,
     ) -> Iterator[Request]:
         """One request a prompt. Reasoning tags are ordinary tokens unless `params` mention them."""
         uses_tags = params.enable_thinking is not None or params.reasoning_max_tokens is not None
         constraint = params.structured_outputs
         grammar = structured_output_grammar(constraint) if constraint else None
         params = self._resolve_params(params)
-        for prompt in prompts:
-            request = self._make_request(prompt, params, limits, "prompt")
+        for index, prompt in enumerate(prompts):
+            name = f"prompt[{index}]" if len(prompts) > 1 else "prompt"
+            try:
+                tokens = self._renderer.encode(prompt, add_special_tokens, name)
+                request = self._make_request(tokens, params, limits, name)
+            except RequestError as error:  # only the message has the index
+                field = "prompt" if error.field == name else error.field
+                raise RequestError(field, error.message) from None
             reasoning = self._initial_reasoning(request, is_mid_turn=True) if uses_tags else None
             yield replace(request, reasoning=reasoning, grammar=grammar)
 

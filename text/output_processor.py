@@ -1,7 +1,10 @@
 """Turns one request's tokens into reasoning and text, and matches stop strings."""
 
+from array import array
+
 from tandem.core.output_tokens import PromptReport, Tokens, TopLogprobs
 from tandem.core.request import FinishReason, Request
+from tandem.text.stop_strings import StopMatcher, StopStrings
 from tandem.text.tokenization.detokenizer import Detokenizer
 from tandem.text.tokenization.tokenizer import Tokenizer
 
@@ -10,15 +13,19 @@ class OutputProcessor:
     """Works token by token, so the result is the same however the tokens were grouped."""
 
     def __init__(
-        self, request: Request, tokenizer: Tokenizer | None, markers: frozenset[int] | None = None
+        self,
+        request: Request,
+        tokenizer: Tokenizer | None,
+        markers: frozenset[int] | None = None,
+        stops: StopStrings | None = None,  # the request's, if they have been compiled already
     ) -> None:
         """`markers` is None for a completion.
 
         For a chat it has the special tokens, if any, that the tool parser must see. Only a chat's
         reasoning is separated from its text.
         """
-        self.token_ids: list[int] = []
-        self.logprobs: list[float] = []
+        self.ids = array("i")  # unlike a list, it takes the garbage collector no time
+        self.logprobs: list[float] = []  # these two since the last `take_logprobs`
         self.tops: list[TopLogprobs] = []
         self.prompt = PromptReport()
         self.reasoning_tokens = 0
@@ -33,13 +40,20 @@ class OutputProcessor:
         self._detokenizer = self._new_detokenizer()
         self._reasoning_pieces: list[str] = []
         self._text_pieces: list[str] = []
-        self._held_text = ""  # held back, since it may be the start of a stop string
+        self._stop_matcher = None
+        if (params := request.params).stop:
+            stops = stops or StopStrings(params.stop)
+            self._stop_matcher = StopMatcher(stops, params.include_stop_str_in_output)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self.ids.tolist()
 
     def extend(self, tokens: Tokens) -> None:
         self.prompt = tokens.prompt or self.prompt
         for index, (token, logprob) in enumerate(zip(tokens.ids, tokens.logprobs, strict=True), 1):
             if self.finish_reason is None:
-                self.token_ids.append(token)
+                self.ids.append(token)
                 self.logprobs.append(logprob)
                 self.tops += tokens.tops[index - 1 : index]
                 self.finish_reason = tokens.finish_reason if index == len(tokens.ids) else None
@@ -55,6 +69,10 @@ class OutputProcessor:
         pieces, self._reasoning_pieces = self._reasoning_pieces, []
         return "".join(pieces)
 
+    def take_logprobs(self) -> tuple[list[float], list[TopLogprobs]]:
+        taken, self.logprobs, self.tops = (self.logprobs, self.tops), [], []
+        return taken
+
     def _new_detokenizer(self) -> Detokenizer | None:
         tokenizer = self._tokenizer
         return Detokenizer(tokenizer, self._request.tokens, self.hidden) if tokenizer else None
@@ -64,7 +82,7 @@ class OutputProcessor:
         if (reasoning := self._request.reasoning) is None:
             return False
         was_reasoning = self._is_reasoning
-        index = len(self.token_ids) - 1
+        index = len(self.ids) - 1
         is_reasoning = self._is_reasoning = reasoning.goes_on(was_reasoning, index, token)
         self.reasoning_tokens += was_reasoning and is_reasoning
         if not self._is_chat or not (was_reasoning or is_reasoning):
@@ -79,7 +97,7 @@ class OutputProcessor:
         return True
 
     def _add_answer_token(self, detokenizer: Detokenizer, token: int) -> None:
-        text, params = self._held_text, self._request.params
+        text, params = "", self._request.params
         is_kept = params.include_stop_str_in_output and token in params.stop_token_ids
         if is_kept or token not in self._request.end_tokens:
             text += detokenizer.add(token)
@@ -89,21 +107,8 @@ class OutputProcessor:
             text = text.lstrip("\n")
             self._follows_reasoning = not text
 
-        stops = params.stop if len(self.token_ids) > params.min_tokens else ()
-        if found := [(start, len(stop)) for stop in stops if (start := text.find(stop)) >= 0]:
-            self.finish_reason = "stop"
-            start, size = min(found)
-            text = text[: start + size * params.include_stop_str_in_output]
-        end = len(text)
-        if self.finish_reason is None:
-            end = min((_find_partial_stop(text, stop) for stop in stops), default=end)
-        self._text_pieces.append(text[:end])
-        self._held_text = text[end:]
-
-
-def _find_partial_stop(text: str, stop: str) -> int:
-    """The start of the longest suffix of `text` that is a prefix of `stop`, or else len(text)."""
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
+        if self._stop_matcher and len(self.ids) > params.min_tokens:
+            text, has_stopped = self._stop_matcher.feed(text, self.finish_reason is not None)
+            if has_stopped:
+                self.finish_reason = "stop"
+        self._text_pieces.append(text)

@@ -17,10 +17,11 @@ from tandem.text.chat.placeholders import ChatPrompt, Placeholders, media_too_lo
 from tandem.text.chat.template import ChatTemplate
 from tandem.text.family_defaults import FamilyDefaults
 from tandem.text.tokenization.config import TokenizerConfig
-from tandem.text.tokenization.tokenizer import Tokenizer, load_tokenizer
+from tandem.text.tokenization.tokenizer import Tokenizer, TooManyTokens, load_tokenizer
 from tandem.text.tool_calls.formats import detect_tool_format
 
 _MAX_CHARACTERS_PER_TOKEN = 32  # on average over a prompt; prose has about 4
+_MAX_TEXT_TOKENS = 2_000_000  # even for /tokenize: making the list of ids holds the GIL
 _MAX_MEDIA_CONTEXTS = 8  # times max_model_len; /tokenize accepts more than one context
 _DEFAULT_OPTIONS = ChatOptions()
 
@@ -102,9 +103,11 @@ class Renderer:
     def template_reads(self, variable: str) -> bool:
         return self._template is not None and variable in self._template.source
 
-    def encode(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Sequence[int]:
+    def encode(
+        self, prompt: str | Sequence[int], add_special_tokens: bool = True, field: str = "prompt"
+    ) -> Sequence[int]:
         if isinstance(prompt, str):
-            return self._encode("prompt", prompt, add_special_tokens)
+            return self._encode(field, prompt, add_special_tokens)
         return prompt
 
     def encode_chat(
@@ -152,7 +155,15 @@ class Renderer:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(field, f"{field} has a lone surrogate at {error.start}") from None
-        return self.require_tokenizer(field).encode(text, add_special_tokens)
+        limit = max(_MAX_TEXT_TOKENS, self._max_model_len)
+        try:
+            return self.require_tokenizer(field).encode(text, add_special_tokens, limit)
+        except TooManyTokens as error:
+            raise RequestError(
+                field,
+                f"{field} has {error.count:,} tokens, but max_model_len is "
+                f"{self._max_model_len:,}, and no text may have more than {limit:,}; shorten it",
+            ) from None
 
     def require_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:

@@ -2,13 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from array import array
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tandem.cluster.common.errors import GrammarFailed
 from tandem.core.output_tokens import PromptReport, Tokens, TopLogprobs
 from tandem.core.request import FinishReason, Request
 from tandem.text.output_processor import OutputProcessor
+
+# At most so many are detokenized, parsed or encoded at a time, which takes a few milliseconds.
+BATCH_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,9 @@ class Generation:
         self.arrived = time.monotonic()
         self.first_token: float | None = None  # when it came
         self.last_token: float | None = None
+        self.on_update: Callable[[], None] | None = None  # called when `advance` need not wait
+        self._received = array("i")
+        # The next three are the backlog: what `advance` has yet to put into the output.
         self._ids: list[int] = []
         self._logprobs: list[float] = []
         self._tops: list[TopLogprobs] = []
@@ -47,10 +54,20 @@ class Generation:
 
     @property
     def length(self) -> int:
-        return len(self.request.tokens) + len(self._ids)
+        return len(self.request.tokens) + len(self._received)
+
+    @property
+    def can_advance(self) -> bool:
+        return bool(self._ids or self.error)
+
+    @property
+    def untaken(self) -> int:
+        """The number of tokens that `take` would give."""
+        return len(self.output.ids) - self._taken
 
     def next_attempt(self, attempt_id: str, ingress: str) -> Request:
-        tokens = (*self.request.tokens, *self._ids)
+        # With no output yet this is the prompt's own tuple, pickled once for all its choices.
+        tokens = self.request.tokens + tuple(self._received)
         return replace(self.request, id=attempt_id, tokens=tokens, ingress=ingress)
 
     def receive(self, tokens: Tokens) -> int | None:
@@ -59,46 +76,49 @@ class Generation:
         A first token comes from both actors. They can differ on a GPU, when a failed hand-off makes
         the decode actor compute it again.
         """
-        known = self._ids[tokens.index : tokens.index + len(tokens.ids)]
-        if tokens.index > len(self._ids) or known != tokens.ids[: len(known)]:
+        known = self._received[tokens.index : tokens.index + len(tokens.ids)].tolist()
+        if tokens.index > len(self._received) or known != tokens.ids[: len(known)]:
             return None
-        self._ids += tokens.ids[len(known) :]
+        new = tokens.ids[len(known) :]
+        self._received.extend(new)
+        self._ids += new
         self._logprobs += tokens.logprobs[len(known) :]
         self._tops += tokens.tops[len(known) :]
         self._prompt = self._prompt or tokens.prompt
         self.finish_reason = tokens.finish_reason
-        if len(known) < len(tokens.ids):
-            self._has_update.set()
-        return len(tokens.ids) - len(known)
+        if new:
+            self._notify()
+        return len(new)
 
     def fail(self, error: Exception) -> None:
         self.error = error
-        self._has_update.set()
+        self._notify()
 
     async def advance(self) -> None:
-        """Waits for tokens, and puts all that have come into the output."""
-        given = len(self.output.token_ids)
-        while given == len(self._ids):
+        """Waits for tokens, and puts the first BATCH_TOKENS of those that came into the output."""
+        while not self._ids:
             if self.error:
                 raise self.error
             self._has_update.clear()
             await self._has_update.wait()
-        new = (self._ids[given:], self._logprobs[given:], self.finish_reason, self._tops[given:])
-        self.output.extend(Tokens(self.request.id, given, *new, self._prompt))
+        batch = slice(BATCH_TOKENS)
+        reason = self.finish_reason if len(self._ids) <= BATCH_TOKENS else None
+        new = (self._ids[batch], self._logprobs[batch], reason, self._tops[batch])
+        del self._ids[batch], self._logprobs[batch], self._tops[batch]
+        self.output.extend(Tokens(self.request.id, len(self.output.ids), *new, self._prompt))
         if self.output.finish_reason == "error":
             raise GrammarFailed(
                 "the grammar became too complex to follow; simplify the schema or the pattern"
             )
 
     def take(self) -> Delta:
-        """What the output has gained since the last call: a reader that lags gets larger deltas."""
-        output, new = self.output, slice(self._taken, None)
-        self._taken = len(output.token_ids)
-        return Delta(
-            output.take_reasoning(),
-            output.take_text(),
-            output.token_ids[new],
-            output.logprobs[new],
-            output.tops[new],
-            output.finish_reason,
-        )
+        """What the output has gained since the last call."""
+        output = self.output
+        ids, self._taken = output.ids[self._taken :].tolist(), len(output.ids)
+        reasoning, text = output.take_reasoning(), output.take_text()
+        return Delta(reasoning, text, ids, *output.take_logprobs(), output.finish_reason)
+
+    def _notify(self) -> None:
+        self._has_update.set()
+        if self.on_update:
+            self.on_update()

@@ -84,7 +84,7 @@ class Placeholders:
 
     def _typed_placeholders(self, text: str) -> list[int]:
         """A run length of 0 for each placeholder that the user typed."""
-        return [0] * len(self._pattern.findall(text))
+        return [0 for _ in self._pattern.finditer(text)]
 
 
 def media_too_long_error(layouts: Sequence[MediaLayout], limit: int) -> RequestError:

@@ -1,6 +1,5 @@
 """The model's Jinja chat template, which turns messages into a prompt."""
 
-import json
 import re
 import secrets
 from collections.abc import Mapping, Sequence
@@ -15,10 +14,10 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from pydantic_core import from_json
 
 from tandem.core.errors import RequestError, TandemError
 from tandem.core.files import read_text
+from tandem.core.json_types import check_value_count, count_values, parse_json, write_json
 from tandem.media.attachment import Attachment, Modality
 from tandem.text.chat.messages import ChatOptions, Message, Parts, attachments
 from tandem.text.tokenization.config import TokenizerConfig
@@ -91,7 +90,11 @@ class ChatTemplate:
         return pieces[::2]
 
     def _render_with_markers(self, messages: Sequence[Message], options: ChatOptions) -> str:
-        dicts = [self._message_dict(message) for message in messages]
+        dicts, values = [], 0
+        for message in messages:
+            dicts.append(fields := self._message_dict(message))
+            if message.tool_calls:  # whose arguments were only a text until now
+                check_value_count("messages", values := values + count_values(fields["tool_calls"]))
         tools = [
             {"type": "function"} | t.model_dump(exclude_unset=True) for t in options.active_tools
         ]
@@ -182,7 +185,7 @@ def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
     Arguments that do not parse, as in a truncated call, stay text.
     """
     with suppress(KeyError, TypeError, ValueError):
-        arguments = from_json(call["function"]["arguments"] or "{}", allow_inf_nan=False)
+        arguments = parse_json(str.encode(call["function"]["arguments"] or "{}"))
         return call | {"function": call["function"] | {"arguments": arguments}}
     return call
 
@@ -198,7 +201,7 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return write_json(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _raise_exception(message: str) -> NoReturn:

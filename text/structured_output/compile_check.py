@@ -25,9 +25,9 @@ def _compile(grammar: str) -> None:
 
 
 if __name__ == "__main__":
-    seconds = int(sys.argv[1])
+    seconds, stack_mib, memory_mib = map(int, sys.argv[1:])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds + 1))
-    resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
-    threading.stack_size(1 << 20)
+    resource.setrlimit(resource.RLIMIT_DATA, (memory_mib << 20, memory_mib << 20))
+    threading.stack_size(stack_mib << 20)
     threading.Thread(target=_compile, args=(sys.stdin.buffer.read().decode(),)).start()

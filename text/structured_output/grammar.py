@@ -11,14 +11,20 @@ from typing import Any
 from llguidance import LLTokenizer, regex_to_lark
 
 from tandem.core.errors import RequestError
-from tandem.core.sampling_params import StructuredOutputs
+from tandem.core.json_types import write_json
+from tandem.core.sampling_params import MAX_GRAMMAR_CHARACTERS, StructuredOutputs
 from tandem.text.chat.messages import ChatOptions, Function, Tool
 from tandem.text.structured_output.grammar_state import compile_grammar
 from tandem.text.tool_calls.formats import ToolFormat
 
-MAX_GRAMMAR_CHARACTERS = 1 << 20
 _MAX_TOTAL_CHARACTERS = 32 << 20  # over all the choices of a request
 _COMPILE_SECONDS = 5  # of CPU time
+_COMPILE_STACK_MIB, _COMPILE_MEMORY_MIB = 1, 1024
+# llguidance's errors that leave out its limit.
+_LIMIT_ERRORS = {
+    "recursion limit exceeded": "a schema's JSON is nested more than 127 deep",
+    "schema too large": "a schema takes more than 50,000 steps to compile; use fewer parts",
+}
 
 # Free whitespace lets a model go on for ever without saying anything.
 _JSON_WHITESPACE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -126,12 +132,16 @@ def _find_compile_error(vocabulary: LLTokenizer, grammar: str) -> str | None:
     # A long chain of references overflows llguidance's stack, and some patterns compile for
     # minutes. Neither can be caught, so another process tries first.
     script = Path(__file__).with_name("compile_check.py")
-    command = [sys.executable, "-P", str(script), str(_COMPILE_SECONDS)]
+    limits = (_COMPILE_SECONDS, _COMPILE_STACK_MIB, _COMPILE_MEMORY_MIB)
+    command = [sys.executable, "-P", str(script), *map(str, limits)]
     process = subprocess.run(command, input=grammar.encode(), capture_output=True)
     if process.returncode == -signal.SIGXCPU:
         return f"it takes more than {_COMPILE_SECONDS} s to compile"
     if not process.stdout:
-        return "it is nested too deeply, or takes too much memory"
+        return (
+            f"it is nested too deeply to compile in {_COMPILE_STACK_MIB} MiB of stack, or takes "
+            f"more than {_COMPILE_MEMORY_MIB:,} MiB of memory"
+        )
     if error := json.loads(process.stdout):
         return _describe_error(error)
     matcher = compile_grammar(vocabulary, grammar)
@@ -143,7 +153,8 @@ def _describe_error(error: str) -> str:
     """llguidance's reason, without its position in our grammar, which the caller never saw."""
     lines = [line.strip() for line in error.replace("<non-verbose/>", "").splitlines()]
     reasons = [line for line in lines if line.startswith("error: ")] or lines
-    return reasons[0].split("): ", 1)[-1].removeprefix("error: ")[:200]
+    reason = reasons[0].split("): ", 1)[-1].removeprefix("error: ")[:200]
+    return next((ours for theirs, ours in _LIMIT_ERRORS.items() if theirs in reason), reason)
 
 
 def _arguments_schema(function: Function, is_free: bool) -> dict[str, Any]:
@@ -153,7 +164,7 @@ def _arguments_schema(function: Function, is_free: bool) -> dict[str, Any]:
 def _json_rule(schema: dict[str, Any] | None, lenient: bool = False) -> str:
     """If `lenient`, keywords that llguidance lacks are ignored instead of rejected."""
     options = {"x-guidance": _JSON_WHITESPACE | {"lenient": lenient}}
-    return "%json " + json.dumps(_simplify_schema(schema or {}) | options, ensure_ascii=False)
+    return "%json " + write_json(_simplify_schema(schema or {}) | options, ensure_ascii=False)
 
 
 def _simplify_schema(schema: Any) -> Any:

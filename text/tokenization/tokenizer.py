@@ -1,6 +1,7 @@
 """Text to token ids and back, from tokenizer.json or from a SentencePiece model alone."""
 
 import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -19,10 +20,16 @@ from tandem.text.tokenization.config import TokenizerConfig
 _NO_LEADING_SPACE = b"\x1a\x02\x18\x00"
 
 
+class TooManyTokens(Exception):
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+
 class Tokenizer(Protocol):
     special_ids: frozenset[int]  # these never show in generated text
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]: ...
+    def encode(self, text: str, add_special_tokens: bool, limit: int = sys.maxsize) -> list[int]:
+        """Raises TooManyTokens past the limit."""
 
     def encode_continuation(self, text: str) -> list[int]:
         """Encodes as in the middle of a text: adds no leading space and no special tokens."""
@@ -74,11 +81,13 @@ class JsonTokenizer:
             {i for i, token in added.items() if token.special} | {i for i in named if i in added}
         )
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool, limit: int = sys.maxsize) -> list[int]:
         # The batch form releases the GIL.
         [encoding] = self._tokenizer.encode_batch_fast(
             [text], add_special_tokens=add_special_tokens
         )
+        if len(encoding) > limit:
+            raise TooManyTokens(len(encoding))
         return encoding.ids
 
     def encode_continuation(self, text: str) -> list[int]:
@@ -130,13 +139,15 @@ class SentencePieceTokenizer:
         bos = self.token_id(config.bos_token) if config.bos_token else pieces.bos_id()
         self._bos_ids = [bos] if config.add_bos_token and bos is not None and bos >= 0 else []
 
-    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool, limit: int = sys.maxsize) -> list[int]:
         ids = list(self._bos_ids) if add_special_tokens else []
         for index, part in enumerate(self._splitter.split(text)):
             if index % 2:
                 ids.append(self._atomic_ids[part])
             else:
                 ids += (self._after_atomic if index else self._pieces).encode(part)
+        if len(ids) > limit:
+            raise TooManyTokens(len(ids))
         return ids
 
     def encode_continuation(self, text: str) -> list[int]:

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from tandem.cluster.ingress.api.body_limits import check_text_size, parse_json_object
+from tandem.cluster.ingress.api.body_limits import check_text_size
+from tandem.cluster.ingress.api.body_parsing import parse_json_object
 from tandem.cluster.ingress.api.json_encoding import Json
-from tandem.cluster.ingress.api.openai.choices import ChatChoice, Choice, CompletionChoice
+from tandem.cluster.ingress.api.openai.choices import ChatChoice, Choice, CompletionChoice, Echo
 from tandem.cluster.ingress.api.openai.errors import UnknownModelError
 from tandem.cluster.ingress.api.openai.logprobs import TokenFormatter
 from tandem.cluster.ingress.api.openai.protocol import (
@@ -30,6 +31,7 @@ from tandem.text.chat.messages import ChatOptions, attachments
 from tandem.text.input_processor import InputProcessor
 from tandem.text.output_processor import OutputProcessor
 from tandem.text.renderer import Renderer
+from tandem.text.stop_strings import StopStrings
 from tandem.text.tool_calls.parser import ToolParser
 
 BodyT = TypeVar("BodyT", bound=Body, covariant=True)
@@ -146,9 +148,8 @@ class Preprocessor:
             tool_format = None
         markers = self.input_processor.markers if tool_format else frozenset()
         formatter = self._token_formatter(body)
-        for index, generation in enumerate(
-            self._make_generations(request, request_id, body.n, markers)
-        ):
+        generations = self._make_generations(request, request_id, body.n, _stops(params), markers)
+        for index, generation in enumerate(generations):
             parser = (
                 ToolParser(tool_format, names, body.parallel_tool_calls) if tool_format else None
             )
@@ -171,28 +172,37 @@ class Preprocessor:
         self, body: CompletionBody, params: SamplingParams, request_id: str, limits: RequestLimits
     ) -> Iterator[Choice]:
         tokenizer, formatter = self._renderer.tokenizer, self._token_formatter(body)
-        prompts = (self._renderer.encode(prompt, body.add_special_tokens) for prompt in body.prompt)
-        requests, num_logprobs = self.input_processor.completions(prompts, params, limits), 0
+        requests = self.input_processor.completions(
+            body.prompt, params, limits, body.add_special_tokens
+        )
+        stops, num_logprobs = _stops(params), 0
         for prompt_index, (prompt, request) in enumerate(zip(body.prompt, requests, strict=True)):
             tokens = request.tokens
             if params.prompt_logprobs is not None:
                 num_logprobs += body.n * len(tokens) * (1 + params.prompt_logprobs)
             if num_logprobs > MAX_PROMPT_LOGPROBS:
+                where = f" up to prompt[{prompt_index}]" if len(body.prompt) > 1 else ""
                 raise RequestError(
                     "logprobs",
-                    f"logprobs with echo would give more than {MAX_PROMPT_LOGPROBS:,} values; "
-                    "lower it or n, or send fewer prompts",
+                    f"logprobs with echo would give {num_logprobs:,} values{where}, and the limit "
+                    f"is {MAX_PROMPT_LOGPROBS:,}; lower it or n, or send fewer prompts",
                 )
-            generations, echo = self._make_generations(request, request_id, body.n), None
+            generations, echo = self._make_generations(request, request_id, body.n, stops), None
             if body.echo and isinstance(prompt, str):
-                echo = (prompt, generations[0])
+                echo = Echo.of(prompt, generations[0], formatter)
             elif body.echo:
-                echo = (tokenizer.decode(tokens) if tokenizer else "", generations[0])
+                text = tokenizer.decode(tokens) if tokenizer else ""
+                echo = Echo.of(text, generations[0], formatter)
             for index, generation in enumerate(generations, prompt_index * body.n):
                 yield CompletionChoice(index, generation, formatter, body, echo)
 
     def _make_generations(
-        self, request: Request, request_id: str, count: int, markers: frozenset[int] | None = None
+        self,
+        request: Request,
+        request_id: str,
+        count: int,
+        stops: StopStrings | None,
+        markers: frozenset[int] | None = None,
     ) -> list[Generation]:
         """Choice i has the seed plus i. Only the first scores the prompt."""
         salt = request.params.cache_salt
@@ -208,10 +218,14 @@ class Preprocessor:
         for choice_request in requests:
             # Prompt logprobs need the whole prompt run, so a cached prefix must not steer routing.
             routing_hashes = hashes if choice_request.params.prompt_logprobs is None else []
-            output = OutputProcessor(choice_request, tokenizer, markers)
+            output = OutputProcessor(choice_request, tokenizer, markers, stops)
             generations.append(Generation(choice_request, output, routing_hashes))
         return generations
 
     def _token_formatter(self, body: GenerationBody) -> TokenFormatter:
         has_text = self._renderer.tokenizer and not body.return_tokens_as_token_ids
         return TokenFormatter(self._renderer.token_bytes if has_text else None)
+
+
+def _stops(params: SamplingParams) -> StopStrings | None:
+    return StopStrings(params.stop) if params.stop else None

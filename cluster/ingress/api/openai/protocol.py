@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, StrictInt, ValidationError, field_validat
 
 from tandem.cluster.ingress.api.request_log import REQUEST_ID_PATTERN
 from tandem.core.errors import RequestError, first_validation_error, short_repr
+from tandem.core.json_types import check_value_count, count_values
 from tandem.core.sampling_params import SamplingParams, TopCount
 from tandem.text.chat.messages import MAX_MESSAGES, ChatOptions, Message
 
@@ -48,6 +49,18 @@ _NOT_SUPPORTED: NeutralValues = {
     "web_search_options": (),
 }
 SAMPLING_FIELDS = [name for name in SamplingParams.model_fields if "logprobs" not in name]
+# Fields that may hold any JSON, or lists with no limit of their own.
+_OPEN_ENDED_FIELDS = (
+    "messages",
+    "tools",
+    "tool_choice",
+    "chat_template_kwargs",
+    "mm_processor_kwargs",
+    "response_format",
+    "structured_outputs",
+    "guided_json",
+    "guided_choice",
+)
 
 TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
@@ -73,6 +86,9 @@ class Body(BaseModel):
         for name, neutral_values in cls.not_supported.items():
             if name in fields and fields[name] not in neutral_values:
                 raise RequestError(name, f"{name} is not supported; got {short_repr(fields[name])}")
+        for name in _OPEN_ENDED_FIELDS:
+            if name in fields:
+                check_value_count(name, count_values(fields[name]))
         with _as_request_error():
             return cls.model_validate(fields)
 
@@ -190,10 +206,12 @@ class CompletionBody(GenerationBody):
         if not (isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)):
             prompts = [prompts]
         if len(prompts) > MAX_CHOICES:
-            raise ValueError(f"it may hold {MAX_CHOICES:,} prompts")
-        for prompt in prompts:
+            raise ValueError(f"it has {len(prompts):,} prompts, and the limit is {MAX_CHOICES:,}")
+        for index, prompt in enumerate(prompts):
             is_ids = isinstance(prompt, list) and set(map(type, prompt)) <= {int}
             if not is_ids and not isinstance(prompt, str):
+                if len(prompts) > 1:
+                    raise ValueError(f"prompt[{index}] must be a text or a list of token ids")
                 raise ValueError("it must be a text, a list of token ids, or a list of those")
         return prompts
 
@@ -203,8 +221,12 @@ class CompletionBody(GenerationBody):
         return None if count is False else count
 
     def _adjust_sampling(self, sampling: dict[str, Any]) -> dict[str, Any]:
-        if self.n * len(self.prompt) > MAX_CHOICES:
-            raise RequestError("n", f"n for each prompt may make {MAX_CHOICES:,} choices in all")
+        if (choices := self.n * len(self.prompt)) > MAX_CHOICES:
+            raise RequestError(
+                "n",
+                f"n is {self.n} for each of {len(self.prompt):,} prompts, which makes {choices:,} "
+                f"choices, and the limit is {MAX_CHOICES:,}; lower it or send fewer prompts",
+            )
         if self.only_echoes:
             sampling["max_tokens"] = 1  # a request must generate one; it is not returned
         prompt_logprobs = self.logprobs if self.echo else None

@@ -1,17 +1,19 @@
 """Builds OpenAI's response objects, whole or as chunks of a stream."""
 
 import time
-from collections.abc import Sequence
+from operator import add, sub
 
-from tandem.cluster.ingress.api.json_encoding import Json, encode_json
+from tandem.cluster.ingress.api.json_encoding import Json
 from tandem.cluster.ingress.api.openai.choices import Choice
 from tandem.cluster.ingress.api.openai.protocol import ChatBody, GenerationBody
-from tandem.cluster.ingress.generation import Delta
+
+_Counts = tuple[int, ...]  # of cached, completion and reasoning tokens
+_NO_COUNTS: _Counts = (0, 0, 0)
 
 
 class ResponseBuilder:
     def __init__(
-        self, request_id: str, model: str, body: GenerationBody, choices: Sequence[Choice]
+        self, request_id: str, model: str, body: GenerationBody, choices: list[Choice]
     ) -> None:
         self.id = request_id
         self.body = body
@@ -25,22 +27,18 @@ class ResponseBuilder:
             "created": int(time.time()),
             "model": model,
         }
+        self._prompt_tokens = sum(c.generation.request.prompt_length for c in choices[:: body.n])
+        self._counted: dict[int, _Counts] = {}  # by choice, its share of the next
+        self._totals = _NO_COUNTS
 
-    def encode_full_response(self) -> bytes:
-        """Encodes one choice at a time, since the JSON encoder holds the GIL."""
-        choices = b",".join(encode_json(c.render(c.generation.take())) for c in self.choices)
-        return b'%s,"choices":[%s]}' % (
-            encode_json(self._common_fields | {"usage": self.usage()})[:-1],
-            choices,
-        )
+    def full_response(self, choices: list[Json]) -> Json:
+        return self._common_fields | {"usage": self.usage(), "choices": choices}
 
-    def chunk(self, choice: Choice, delta: Delta) -> Json:
-        chunk, options = (
-            self._common_fields | {"choices": [choice.render(delta)]},
-            self.body.stream_options,
-        )
+    def chunk(self, choice: Choice, rendered: Json) -> Json:
+        chunk, options = self._common_fields | {"choices": [rendered]}, self.body.stream_options
         if options.continuous_usage_stats:
-            return chunk | {"usage": self.usage()}
+            self._count(choice)  # counting all for each chunk would take quadratic time
+            return chunk | {"usage": self._counted_usage()}
         return chunk | {"usage": None} if options.include_usage else chunk
 
     def usage_chunk(self) -> Json:
@@ -48,11 +46,20 @@ class ResponseBuilder:
 
     def usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
-        first_choices = [choice.generation for choice in self.choices[:: self.body.n]]
-        prompt = sum(first.request.prompt_length for first in first_choices)
-        cached = sum(first.output.prompt.cached_tokens for first in first_choices)
-        generated = sum(choice.completion_tokens for choice in self.choices)
-        reasoning = sum(choice.generation.output.reasoning_tokens for choice in self.choices)
+        for choice in self.choices:
+            self._count(choice)
+        return self._counted_usage()
+
+    def _count(self, choice: Choice) -> None:
+        output = choice.generation.output
+        cached = 0 if choice.index % self.body.n else output.prompt.cached_tokens
+        before = self._counted.get(choice.index, _NO_COUNTS)
+        now = (cached, choice.completion_tokens, output.reasoning_tokens)
+        self._counted[choice.index] = now
+        self._totals = tuple(map(add, self._totals, map(sub, now, before)))
+
+    def _counted_usage(self) -> Json:
+        prompt, (cached, generated, reasoning) = self._prompt_tokens, self._totals
         return {
             "prompt_tokens": prompt,
             "completion_tokens": generated,

@@ -1,19 +1,23 @@
 """The HTTP response, streamed or not, that runs generations for as long as its client listens."""
 
 import asyncio
+from collections import OrderedDict
+from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tandem.cluster.common.errors import ServingError
-from tandem.cluster.ingress.api.json_encoding import Json, encode_json
+from tandem.cluster.ingress.api.json_encoding import Json, append_part, encode_json, json_pieces
+from tandem.cluster.ingress.api.openai.body_writer import BodyWriter, TimeSlice
 from tandem.cluster.ingress.api.openai.choices import Choice
 from tandem.cluster.ingress.api.openai.errors import serving_error_body, serving_error_response
 from tandem.cluster.ingress.api.openai.response_builder import ResponseBuilder
 from tandem.cluster.ingress.api.request_log import log_response
 from tandem.cluster.ingress.dispatcher import Dispatcher
-from tandem.cluster.ingress.generation import Delta
+from tandem.cluster.ingress.generation import BATCH_TOKENS
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -23,7 +27,11 @@ _DONE = b"data: [DONE]\n\n"
 
 
 class GenerationResponse(Response):
-    """Nothing is sent before the first token, so a failure until then has its own status."""
+    """Nothing is sent before the first token, so a failure until then has its own status.
+
+    One task serves all the choices in turn, a batch of tokens at a time, and yields whenever its
+    time slice is over. So no number of choices or tokens holds the event loop for longer.
+    """
 
     def __init__(
         self, dispatcher: Dispatcher, builder: ResponseBuilder, resources: ExitStack
@@ -34,103 +42,140 @@ class GenerationResponse(Response):
         self._dispatcher = dispatcher
         self._builder = builder
         self._running: dict[Choice, ExitStack] = {}
-        self._unfinished = len(builder.choices)
-        self._send_lock = asyncio.Lock()
-        self._is_streaming = False
+        self._ready: OrderedDict[Choice, None] = OrderedDict()  # those that can advance
+        self._has_ready = asyncio.Event()
+        self._time_slice = TimeSlice()
+        # Where the response is not streamed, each choice as far as it has been rendered.
+        self._wholes: list[Json] = [] if builder.body.stream else [{} for _ in builder.choices]
         self._outcome = "ended early"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         responding = asyncio.create_task(self._respond(scope, receive, send))
         disconnect = asyncio.create_task(_wait_for_disconnect(receive))
         try:
-            for first in self._builder.choices[:: self._builder.body.n]:
-                self._start(first)
             await asyncio.wait([responding, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if responding.done():
                 responding.result()
         finally:
-            self._unfinished = 0
-            self._resources.close()
             responding.cancel()
             disconnect.cancel()
-            # Last first: a choice that is still queued must leave before others make room for it.
-            for running in reversed(self._running.values()):
-                running.close()
+            self._resources.close()
             usage = self._builder.usage()
             counts = (usage["prompt_tokens"], usage["completion_tokens"])
             log_response(self._builder.id, self._outcome, *counts)
-
-    def _start(self, choice: Choice) -> None:
-        self._running[choice] = ExitStack()
-        self._running[choice].enter_context(self._dispatcher.running(choice.generation))
+            await self._clean_up()
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        error = None
+        builder, events = self._builder, BodyWriter(send, _STREAM_HEADERS, self._time_slice)
         try:
-            async with asyncio.TaskGroup() as tasks:
-                for first in self._running:
-                    tasks.create_task(self._run_choice(first, tasks, send))
-        except* ServingError as errors:
-            error = errors.exceptions[0]
-        if isinstance(error, ServingError):
+            await self._generate(events)
+        except ServingError as error:
             self._outcome = f"failed with {error.status}"
-            if self._is_streaming:
-                await self._send(send, _sse_event(serving_error_body(error)) + _DONE)
-            else:
+            if not events.has_begun:
                 await serving_error_response(error)(scope, receive, send)
-        elif not self._is_streaming:
-            await (await self._full_response())(scope, receive, send)
-
-    async def _run_choice(self, choice: Choice, tasks: asyncio.TaskGroup, send: Send) -> None:
-        builder, generation = self._builder, choice.generation
-        await generation.advance()
-        if choice.index % builder.body.n == 0 and self._unfinished:
-            # The prompt is in the prefix cache now, so its other choices can start.
-            for other in builder.choices[choice.index + 1 : choice.index + builder.body.n]:
-                self._start(other)
-                tasks.create_task(self._run_choice(other, tasks, send))
-        # Only a choice's first chunk has the prompt's logprobs.
-        is_large = builder.choices[0].generation.request.params.prompt_logprobs is not None
-        while not generation.output.finish_reason:
-            if builder.body.stream:
-                event = await self._encode_chunk(choice, generation.take(), is_large)
-                await self._send(send, event, more=True)
-                is_large = False
-            await generation.advance()
-        self._running[choice].close()
-        event = b""
-        if builder.body.stream:
-            event = await self._encode_chunk(choice, generation.take(), is_large)
-        self._unfinished -= 1
-        if not self._unfinished:
-            self._outcome = "finished"
-            if event and builder.body.stream_options.include_usage:
-                event += _sse_event(builder.usage_chunk())
-        if event:
-            more = self._unfinished > 0
-            await self._send(send, event if more else event + _DONE, more)
-
-    async def _encode_chunk(self, choice: Choice, delta: Delta, is_large: bool) -> bytes:
-        if is_large:
-            return await asyncio.to_thread(lambda: _sse_event(self._builder.chunk(choice, delta)))
-        return _sse_event(self._builder.chunk(choice, delta))
-
-    async def _full_response(self) -> Response:
-        """Logprobs are encoded in a thread, since thousands of them would stall other streams."""
-        builder = self._builder
-        if builder.choices[0].generation.request.params.logprobs is None:
-            body = builder.encode_full_response()
+                return
+            events.add(_sse_event(serving_error_body(error)))
         else:
-            body = await asyncio.to_thread(builder.encode_full_response)
-        return Response(body, media_type="application/json")
+            self._outcome = "finished"
+            if not builder.body.stream:
+                await self._send_full_response(send)
+                return
+            if builder.body.stream_options.include_usage:
+                events.add(_sse_event(builder.usage_chunk()))
+        events.add(_DONE)
+        await events.flush(is_last=True)
 
-    async def _send(self, send: Send, events: bytes, more: bool = False) -> None:
-        async with self._send_lock:
-            if not self._is_streaming:
-                self._is_streaming = True
-                start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-                await send(start)
-            await send({"type": "http.response.body", "body": events, "more_body": more})
+    async def _generate(self, events: BodyWriter) -> None:
+        self._time_slice.restart()
+        await self._start(self._builder.choices[:: self._builder.body.n])
+        while self._running:
+            if not self._ready or self._time_slice.is_over:
+                await events.flush()
+                await self._wait_for_turn()
+            await self._advance(self._ready.popitem(last=False)[0], events)
+
+    async def _wait_for_turn(self) -> None:
+        if self._ready:
+            await self._time_slice.yield_if_over()
+        else:
+            self._has_ready.clear()
+            await self._has_ready.wait()
+            self._time_slice.restart()
+
+    async def _start(self, choices: Iterable[Choice]) -> None:
+        for choice in choices:
+            generation, self._running[choice] = choice.generation, ExitStack()
+            generation.on_update = partial(self._mark_ready, choice)
+            self._running[choice].callback(setattr, generation, "on_update", None)
+            self._running[choice].enter_context(self._dispatcher.running(generation))
+            if generation.can_advance:
+                self._mark_ready(choice)
+            await self._time_slice.yield_if_over()
+
+    def _mark_ready(self, choice: Choice) -> None:
+        self._ready[choice] = None
+        self._has_ready.set()
+
+    async def _advance(self, choice: Choice, events: BodyWriter) -> None:
+        """Takes one batch of a ready choice's tokens as far as the response."""
+        builder, generation = self._builder, choice.generation
+        is_first = not generation.output.ids
+        await generation.advance()
+        if is_first and choice.index % builder.body.n == 0:
+            # The prompt is in the prefix cache now, so its other choices can start.
+            await self._start(builder.choices[choice.index + 1 : choice.index + builder.body.n])
+        if generation.output.finish_reason:
+            self._running.pop(choice).close()
+            self._ready.pop(choice, None)
+        elif generation.can_advance:
+            self._mark_ready(choice)
+
+        echoed = await self._render_prompt(choice) if is_first and choice.echoes else None
+        if not builder.body.stream:
+            whole = self._wholes[choice.index] = echoed or self._wholes[choice.index]
+            if generation.output.finish_reason or generation.untaken >= BATCH_TOKENS:
+                append_part(whole, choice.render(generation.take()))
+        elif echoed:
+            append_part(echoed, choice.render(generation.take()))
+            events.add(b"data: ")
+            await events.write(json_pieces(builder.chunk(choice, echoed)))
+            events.add(b"\n\n")
+        else:
+            events.add(_sse_event(builder.chunk(choice, choice.render(generation.take()))))
+
+    async def _render_prompt(self, choice: Choice) -> Json:
+        whole: Json = {}
+        for part in choice.render_prompt():
+            append_part(whole, part)
+            await self._time_slice.yield_if_over()
+        return whole
+
+    async def _send_full_response(self, send: Send) -> None:
+        """It is encoded twice, first for its length: n copies of a long echo could fill memory."""
+        response, size = self._builder.full_response(self._wholes), 0
+        for piece in json_pieces(response):
+            size += len(piece)
+            await self._time_slice.yield_if_over()
+        headers = [(b"content-length", b"%d" % size), (b"content-type", b"application/json")]
+        writer = BodyWriter(send, headers, self._time_slice)
+        await writer.write(json_pieces(response))
+        await writer.flush(is_last=True)
+
+    async def _clean_up(self) -> None:
+        """Ends the choices and frees them one by one, since either can take long for them all."""
+        self._time_slice.restart()
+        with ExitStack() as running:  # which ends the rest at once if this task is cancelled
+            for each in self._running.values():
+                running.push(each)
+            # Last first: a choice that is still queued must leave before others make room for it.
+            while self._running:
+                self._running.popitem()[1].close()
+                await self._time_slice.yield_if_over()
+        self._ready.clear()
+        for items in (self._wholes, self._builder.choices):
+            while items:
+                items.pop()
+                await self._time_slice.yield_if_over()
 
 
 def _sse_event(data: Json) -> bytes:

@@ -1,0 +1,86 @@
+"""The preprocessor and the response in the test's own process, with no cluster."""
+
+import asyncio
+import json
+from contextlib import ExitStack, contextmanager
+
+from tandem.cluster.ingress.api.openai.protocol import (
+    ChatBody,
+    CompletionBody,
+)
+from tandem.cluster.ingress.api.openai.streaming import GenerationResponse
+from tandem.cluster.ingress.api.preprocessor import Preprocessor
+from tandem.core.config import ServeConfig
+from tandem.core.output_tokens import PromptReport, Tokens
+from tandem.media.connector import MediaContext
+from tandem.text.renderer import Renderer
+from tests.cluster.ingress.api import heavy_requests as heavy
+from tests.cluster.ingress.api.heavy_requests import LETTER_A
+from tests.helpers.tiny_models import VOCAB
+
+CONTEXT = 131_072
+TOP = tuple((LETTER_A + rank, -rank / 7) for rank in range(20))
+
+
+class Ingress:
+    """Stands in for the dispatcher too: a choice gets all its tokens as soon as it starts."""
+
+    def __init__(self, folder):
+        self.renderer = Renderer(folder, VOCAB, CONTEXT)
+        self.preprocessor = Preprocessor(ServeConfig(model="tiny"), self.renderer)
+        self.limits = self.renderer.limits(CONTEXT)
+        self.output, self.error, self.started, self.open = [LETTER_A], None, 0, 0
+
+    @contextmanager
+    def running(self, generation):
+        request, count = generation.request, len(self.output)
+        tops = [TOP[: request.params.logprobs]] * count if request.params.logprobs else ()
+        scored = (request.prompt_length - 1) * (request.params.prompt_logprobs is not None)
+        report = PromptReport(1, ((-1.0, TOP[: request.params.prompt_logprobs]),) * scored)
+        reason = None if self.error else "length"
+        generation.receive(Tokens("", 0, self.output, [-0.5] * count, reason, tops, report))
+        if self.error:
+            generation.fail(self.error)
+        self.started, self.open = self.started + 1, self.open + 1
+        try:
+            yield
+        finally:
+            self.open -= 1
+
+    def prepare(self, body):
+        data = body if isinstance(body, bytes) else heavy.encode(body)
+        body_type = ChatBody if b'"messages"' in data[:100] else CompletionBody
+        parsed = self.preprocessor.parse(body_type, data)
+        builder, field = self.preprocessor.prepare_response(parsed, MediaContext(), "", self.limits)
+        request = builder.choices[0].generation.request
+        self.preprocessor.input_processor.check(request, field, len(builder.choices))
+        return builder
+
+    async def answer(self, body, hang_up_when=lambda: False):
+        """The messages that the response sends."""
+        messages = []
+
+        async def send(message):
+            messages.append(message)
+
+        async def receive():
+            while not hang_up_when():
+                await asyncio.sleep(0.001)
+            return {"type": "http.disconnect"}
+
+        builder = await asyncio.to_thread(self.prepare, body)
+        await GenerationResponse(self, builder, ExitStack())({"type": "http"}, receive, send)
+        assert self.open == 0
+        return messages
+
+    def text(self, body):
+        start, *rest = asyncio.run(self.answer(body))
+        data = b"".join(message["body"] for message in rest)
+        assert not rest[-1].get("more_body")
+        assert int(dict(start["headers"]).get(b"content-length", len(data))) == len(data)
+        return data.decode()
+
+    def chunks(self, body):
+        *events, done, _ = self.text(body | {"stream": True}).split("\n\n")
+        assert done == "data: [DONE]"
+        return [json.loads(event.removeprefix("data: ")) for event in events]
