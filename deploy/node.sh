@@ -42,6 +42,9 @@ for process in psutil.process_iter(["name", "cmdline"]):
         process.kill()' "$root/run/"
 }
 
+# On the head. It fails if Tandem does not run, and then there is nothing to finish.
+finish_requests() { tandem stop 2>/dev/null || true; }
+
 start() {
     local variables own_address
     stop_node
@@ -57,6 +60,7 @@ start() {
 # `ray down` ends nothing on own hosts but the head. The head goes first, or it would restart them.
 stop() {
     local user workers worker status=0
+    finish_requests
     stop_node
     read -r user workers < <(python -c '
 import json, sys
@@ -71,11 +75,14 @@ print(config["auth"]["ssh_user"], *config["provider"]["worker_ips"])' <~/ray_boo
 
 case ${1:-} in
 install) install "${@:2}" ;;
-head) start --head --port=6379 --autoscaling-config="$HOME/ray_bootstrap_config.yaml" "${@:2}" ;;
+head)
+    finish_requests
+    start --head --port=6379 --autoscaling-config="$HOME/ray_bootstrap_config.yaml" "${@:2}"
+    ;;
 worker) start --address="$RAY_HEAD_IP:6379" "${@:2}" ;;
 serve)
     read_secrets
-    exec tandem serve --config "$root/deploy/tandem.yaml" --address auto --detach
+    exec tandem serve --config "$root/deploy/tandem.yaml" --address auto --detach --replace
     ;;
 stop) stop ;;
 stop-node) stop_node ;;

@@ -6,6 +6,8 @@ kind: RayService
 metadata:
   name: tandem
 spec:
+  # After an upgrade has moved the traffic to a new cluster, the old one's streams get this long.
+  rayClusterDeletionDelaySeconds: 600
   serveConfigV2: |
     proxy_location: HeadOnly
     http_options:
@@ -21,6 +23,7 @@ spec:
           prefill: 1
           decode: 1
           actors-per-device: 1
+          shutdown-timeout: 30  # if you raise it, raise the pods' times below as much
   rayClusterConfig:
     rayVersion: "2.61.0"
     authOptions:
@@ -33,12 +36,17 @@ spec:
         num-gpus: "0"
       template:
         spec:
+          terminationGracePeriodSeconds: 75
           containers:
             - name: ray-head
               image: IMAGE
-              env:  # gives the proxy's own errors OpenAI's form
-                - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
+              lifecycle:
+                preStop: {exec: {command: [tandem, stop]}}
+              env:
+                - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH  # OpenAI's errors, and deadlines
                   value: tandem.cluster.ray_settings.proxy_middlewares
+                - name: RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS  # a frozen ingress gets no grace
+                  value: "1"
               envFrom:
                 - secretRef: {name: tandem}
               ports:
@@ -56,11 +64,14 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            terminationGracePeriodSeconds: 75
             tolerations:
               - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
             containers:
               - name: ray-worker
                 image: IMAGE
+                lifecycle:  # the actors go on while the head's requests finish
+                  preStop: {exec: {command: [sleep, "45"]}}
                 envFrom:
                   - secretRef: {name: tandem}
                 resources:

@@ -14,3 +14,4 @@ applications:
       prefill: 1
       decode: 1
       actors-per-device: 1
+      shutdown-timeout: 30

@@ -4,5 +4,6 @@ device: cuda
 prefill: 1
 decode: 1
 actors-per-device: 1
+shutdown-timeout: 30
 host: 0.0.0.0
 port: 8000

@@ -72,6 +72,20 @@ def serve(config: ServeConfig) -> None:
     serve_until_stopped(config)
 
 
+@app.command()
+def stop(
+    address: Annotated[str, typer.Option(help="The Ray cluster, as HOST:PORT or auto.")] = "auto",
+    shutdown_timeout: Annotated[
+        float | None,
+        typer.Option(min=0, help="Seconds that running requests get. Default: as it was started."),
+    ] = None,
+) -> None:
+    """Let running requests finish, then delete Tandem from a Ray cluster, which stays."""
+    from tandem.cluster.launch.existing_cluster import stop_on_cluster
+
+    stop_on_cluster(address, shutdown_timeout)
+
+
 @_command_with_flags_of(TrainConfig)
 def train_mtp(config: TrainConfig) -> None:
     """Train an MTP head for MODEL, to use with --speculative mtp."""

@@ -67,8 +67,9 @@ class ControllerApi(Protocol):
 
     async def wake_up(self, name: str | None, seconds: float) -> SleepOutcome: ...
 
-    async def shut_down(self, seconds: float) -> None:
-        """Running requests have so long to finish. Returns when the actors have been stopped."""
+    async def shut_down(self, seconds: float | None) -> None:
+        """Running requests have so long to finish, by default --shutdown-timeout. Returns when the
+        actors have been stopped. Commands of other versions call it, so it must not change."""
 
 
 class ActorClient(Generic[Api]):

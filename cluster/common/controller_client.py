@@ -57,9 +57,6 @@ class ControllerClient:
     async def wake_up(self, name: str | None, seconds: float) -> SleepOutcome:
         return await self._call(None, ControllerApi.wake_up, name, seconds)
 
-    async def shut_down(self, seconds: float) -> None:
-        await self._call(None, ControllerApi.shut_down, seconds)
-
     async def _call(
         self,
         seconds: int | None,

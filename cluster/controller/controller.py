@@ -108,7 +108,7 @@ class Controller:
     async def wake_up(self, name: str | None, seconds: float) -> SleepOutcome:
         return self._refuse_unless_serving() or await self._sleep_manager.wake_up(name, seconds)
 
-    async def shut_down(self, seconds: float) -> None:
+    async def shut_down(self, seconds: float | None) -> None:
         self._lifecycle.begin_shutdown(seconds)
         await self._lifecycle.wait_until_stopped()
 

@@ -99,7 +99,8 @@ class Lifecycle:
         if record.earlier_limit != before.earlier_limit:
             workers.stop_those_without_room()  # or they would load before the memory is free
 
-    def begin_shutdown(self, seconds: float) -> None:
+    def begin_shutdown(self, seconds: float | None = None) -> None:
+        seconds = self._launch.config.shutdown_timeout if seconds is None else seconds
         self._save(rolling_update.shut_down(self.record, time.time() + seconds))
 
     async def wait_until_stopped(self) -> None:
@@ -154,7 +155,7 @@ class Lifecycle:
                 status = await asyncio.to_thread(ray_compat.application_status, APPLICATION)
                 self._serve_status = status[0] if status else "DELETING"
                 if was_deployed and self._serve_status == "DELETING":
-                    self.begin_shutdown(self._launch.config.shutdown_timeout)
+                    self.begin_shutdown()
 
 
 async def _prepare_nodes(spec: EngineSpec, nodes: Iterable[str]) -> str | None:

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import uuid
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
@@ -13,7 +14,7 @@ from typing import Any, NoReturn
 from tandem.cluster.common.names import APPLICATION, NAMESPACE
 from tandem.cluster.launch.cluster_watch import watch_cluster
 from tandem.cluster.launch.deploy import ExitReason, deploy, last_line, ready_message
-from tandem.cluster.launch.shutdown import finish_requests, shut_down_launches
+from tandem.cluster.launch.shutdown import delete_application, finish_requests, shut_down_launches
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 
@@ -50,20 +51,29 @@ def serve_on_cluster(config: ServeConfig, address: str) -> NoReturn:
             seconds = 0 if exit_reason.is_interrupted else config.shutdown_timeout
             finish_requests(seconds, exit_reason)
         if owned.application or owned.update:
-            notice, clean_up = "Deleting the application; the cluster stays.", _delete_application
-            if owned.update:
-                notice, clean_up = "The application keeps running.", _cancel_update
+            deletes = "Deleting the application; the cluster stays."
+            notice = "The application keeps running." if owned.update else deletes
             print(notice, file=sys.stderr, flush=True)
             terminal = os.fdopen(os.dup(sys.stderr.fileno()), "w")
             for stream in (sys.stdout, sys.stderr):  # Ray would report each death
                 os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-            done = threading.Event()
-            threading.Thread(target=clean_up, args=(owned, done), daemon=True).start()
-            if not done.wait(_DELETE_SECONDS):
+            cleaning = ThreadPoolExecutor(1).submit(_clean_up, owned)
+            if not wait([cleaning], _DELETE_SECONDS).done or cleaning.exception():
                 error_message = "the application may still be there; see `serve status`"
                 print(f"error: {error_message}", file=terminal, flush=True)
     finally:
         os._exit(1 if error_message else 0)
+
+
+def stop_on_cluster(address: str, seconds: float | None) -> None:
+    from tandem.cluster.common import ray_compat
+
+    _connect(address)
+    if APPLICATION not in ray_compat.application_names():
+        raise TandemError(f"Tandem does not run on the Ray cluster at {address}")
+    ray_compat.kv_delete(_OWNER_KEY, NAMESPACE)
+    shut_down_launches(seconds)
+    delete_application(with_serve=False)
 
 
 def _run(config: ServeConfig, address: str, owned: _Owned, exit_reason: ExitReason) -> None:
@@ -77,7 +87,7 @@ def _run(config: ServeConfig, address: str, owned: _Owned, exit_reason: ExitReas
         _start(config, owned, logs)
         if not config.detach:
             _wait_for_another_owner(owned)
-            print("Another `tandem serve` has taken the application over.", flush=True)
+            print("Another `tandem` command has taken the application over.", flush=True)
         os._exit(0)
     except TandemError as error:
         exit_reason.put(str(error))
@@ -134,12 +144,16 @@ def _wait_for_another_owner(owned: _Owned) -> None:
     from ray.exceptions import RayError
 
     from tandem.cluster.common import ray_compat
+    from tandem.cluster.controller.launch_registry import launch_ids
 
     while True:
         with suppress(RayError):  # the head may be restarting, and `watch_cluster` knows if not
             if ray_compat.kv_get(_OWNER_KEY, NAMESPACE) != owned.token:
                 return
-        time.sleep(0.5)
+            if not launch_ids() and APPLICATION not in ray_compat.application_names():
+                owned.application = False
+                raise TandemError("the application has been deleted from the cluster")
+        time.sleep(1)
 
 
 def _check_may_deploy(config: ServeConfig, owned: _Owned) -> bool:
@@ -171,29 +185,12 @@ def _check_may_deploy(config: ServeConfig, owned: _Owned) -> bool:
     return is_deployed
 
 
-def _cancel_update(owned: _Owned, done: threading.Event) -> None:
-    """One that has taken over from the old version goes on."""
-    from tandem.cluster.controller.launch_registry import load_record
-
-    def is_starting(launch: str) -> bool:
-        return bool((record := load_record(launch)) and record.phase == "starting")
-
-    shut_down_launches(0, is_starting)
-    done.set()
-
-
-def _delete_application(owned: _Owned, done: threading.Event) -> None:
-    from ray import serve
-
+def _clean_up(owned: _Owned) -> None:
     from tandem.cluster.common import ray_compat
-    from tandem.cluster.controller.launch_registry import launch_ids, remove_launch
 
+    if owned.update:
+        shut_down_launches(0, ["starting"])  # one that has taken over from the old version goes on
+        return
     while owned.is_deploying and APPLICATION not in ray_compat.application_names():
         time.sleep(0.2)  # or it would arrive after its deletion
-    if ray_compat.serve_http_address():
-        serve.delete(APPLICATION)
-        if owned.serve and not ray_compat.application_names():
-            serve.shutdown()
-    for launch in launch_ids():
-        remove_launch(launch)
-    done.set()
+    delete_application(with_serve=owned.serve)

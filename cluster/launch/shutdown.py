@@ -1,15 +1,19 @@
-"""How `tandem serve` lets running requests finish before it stops anything."""
+"""Lets running requests finish, and deletes the application."""
 
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Collection
 from contextlib import suppress
+from typing import get_args
 
+from tandem.cluster.common.messages import Phase
+from tandem.cluster.common.names import APPLICATION, CONTROLLER_NAMESPACE
 from tandem.cluster.launch.deploy import ExitReason
 
 _MARGIN_SECONDS = 15  # past the timeout; a controller may have to be replaced first
 _FLUSH_SECONDS = 0.5  # for the proxy to pass the last bytes on
+_LIVE_PHASES: set[Phase] = set(get_args(Phase)) - {"stopped"}
 
 
 def finish_requests(seconds: float, exit_reason: ExitReason) -> None:
@@ -26,26 +30,39 @@ def finish_requests(seconds: float, exit_reason: ExitReason) -> None:
         thread.join(0.1)
 
 
-def shut_down_launches(seconds: float, is_chosen: Callable[[str], bool] = bool) -> None:
+def shut_down_launches(seconds: float | None, phases: Collection[Phase] = _LIVE_PHASES) -> None:
+    """Those in the given phases. Without `seconds`, each has its own --shutdown-timeout."""
     import ray
     from ray.exceptions import RayActorError
 
     from tandem.cluster.common.clients import ActorClient, ControllerApi
-    from tandem.cluster.common.names import CONTROLLER_NAMESPACE
     from tandem.cluster.controller.launch_registry import launch_ids, load_record
 
-    deadline = time.monotonic() + seconds
     while launches := [
         launch
-        for launch in filter(is_chosen, launch_ids())
-        if (record := load_record(launch)) and record.phase != "stopped"
+        for launch in launch_ids()
+        if (record := load_record(launch)) and record.phase in phases
     ]:
         calls = []
         for launch in launches:
             with suppress(ValueError):  # until an ingress replica has started another
-                handle = ray.get_actor(launch, CONTROLLER_NAMESPACE)
-                left = max(deadline - time.monotonic(), 0)
-                calls.append(ActorClient[ControllerApi](handle).call(ControllerApi.shut_down, left))
+                controller = ActorClient[ControllerApi](ray.get_actor(launch, CONTROLLER_NAMESPACE))
+                calls.append(controller.call(ControllerApi.shut_down, seconds))
         with suppress(RayActorError):
             ray.get(calls)
         time.sleep(_FLUSH_SECONDS)
+
+
+def delete_application(with_serve: bool) -> None:
+    """`with_serve` also stops Serve, unless it has other applications."""
+    from ray import serve
+
+    from tandem.cluster.common import ray_compat
+    from tandem.cluster.controller.launch_registry import launch_ids, remove_launch
+
+    if ray_compat.serve_http_address():
+        serve.delete(APPLICATION)
+        if with_serve and not ray_compat.application_names():
+            serve.shutdown()
+    for launch in launch_ids():
+        remove_launch(launch)

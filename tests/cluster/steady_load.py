@@ -49,6 +49,9 @@ class SteadyLoad:
         count = len(self.served_by) + 2 * len(CASES)
         eventually(lambda: len(self.served_by) >= count or any(c.done() for c in self._clients), 90)
 
+    def wait_until_refused(self):
+        eventually(lambda: all(client.done() for client in self._clients), 90)
+
     def _run(self, first):
         for number in itertools.count(first):
             (prompt, fields), began = CASES[number % len(CASES)], time.monotonic()

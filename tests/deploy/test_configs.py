@@ -14,7 +14,7 @@ from ray._common.utils import import_attr
 from ray.serve.schema import ServeDeploySchema
 
 from tandem.cluster.application import build
-from tandem.cluster.common.connection import APPLICATION
+from tandem.cluster.common.names import APPLICATION
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.core.settings_file import read_settings
@@ -76,6 +76,21 @@ def test_a_serve_config_fits_serves_schema_and_tandems_settings(name):
     assert ServeConfig.from_mapping(application.args).device == "cuda"
 
 
+def test_the_ray_services_pods_outlast_the_shutdown_timeout():
+    spec = load("rayservice.yaml")["spec"]
+    [application] = yaml.safe_load(spec["serveConfigV2"])["applications"]
+    seconds = ServeConfig.from_mapping(application["args"]).shutdown_timeout
+    cluster = spec["rayClusterConfig"]
+    head, worker = (
+        g["template"]["spec"] for g in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"])
+    )
+    stop, sleep = (
+        pod["containers"][0]["lifecycle"]["preStop"]["exec"]["command"] for pod in (head, worker)
+    )
+    assert stop == ["tandem", "stop"] and sleep[0] == "sleep"
+    assert seconds < int(sleep[1]) < min(p["terminationGracePeriodSeconds"] for p in (head, worker))
+
+
 def test_the_ray_service_names_the_ray_that_the_image_installs():
     cluster = load("rayservice.yaml")["spec"]["rayClusterConfig"]
     assert f"\nray=={cluster['rayVersion']}\n" in (ROOT / "constraints.txt").read_text()
@@ -92,6 +107,7 @@ def test_the_builder_refuses_what_does_not_belong_in_args(key, advice):
     assert "hush" not in str(caught.value)
 
 
-def test_detach_needs_an_address():
-    with pytest.raises(TandemError, match=r"--detach .* needs --address"):
-        ServeConfig.checked(model="m", detach=True)
+@pytest.mark.parametrize("flag", ["detach", "replace"])
+def test_a_flag_for_an_existing_cluster_needs_an_address(flag):
+    with pytest.raises(TandemError, match=rf"--{flag} .* needs --address"):
+        ServeConfig.checked(model="m", **{flag: True})

@@ -1,7 +1,6 @@
 """`tandem serve --replace` under load, on a cluster whose one worker node has no spare room."""
 
 import json
-import signal
 import subprocess
 import sys
 import tempfile
@@ -72,6 +71,10 @@ def check(model):
             load.wait_for_answers()
             assert len(last.actors()) == 1
             print(f"longest wait for a first token, with no room: {load.longest_wait:.1f} s")
-            last.process.send_signal(signal.SIGTERM)
-            assert last.process.wait(120) == 0, last.log()
+            command = [sys.executable, "-m", "tandem", "stop"]
+            stopping = subprocess.Popen(command)
+            load.wait_until_refused()
+            assert stopping.wait(120) == 0 and last.process.wait(10) == 0, last.log()
+    again = subprocess.run(command, capture_output=True, text=True)
+    assert again.returncode == 1 and "does not run" in again.stderr
     print(f"{len(load.served_by)} answers")
