@@ -14,8 +14,8 @@ from tests.cluster.server import eventually
 CASES = [([seed + 1] * 80, {"seed": seed, "max_tokens": n}) for seed, n in enumerate([5, 60, 400])]
 
 
-def answers_of(folder):
-    llm = LLM(str(folder), device="cpu", num_blocks=64)
+def answers_of(folder, device="cpu"):
+    llm = LLM(str(folder), device=device, num_blocks=64, deterministic=True)
 
     def answer(prompt, fields):
         [output] = llm.generate(prompt, SamplingParams(ignore_eos=True, **fields))[0].outputs

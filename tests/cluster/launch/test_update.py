@@ -1,38 +1,55 @@
-"""`tandem serve --replace` under load, on a cluster whose one worker node has no spare room."""
+"""`tandem serve --replace` under load, on a cluster of one node with no spare room."""
 
 import json
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.cluster.launch.test_existing_cluster import ADDRESS, start_nodes
+from tandem.cluster.launch.cleanup import Cleanup
+from tandem.cluster.ray_settings import configure_ray
 from tests.cluster.server import Server, eventually
 from tests.cluster.steady_load import SteadyLoad, answers_of
-from tests.helpers.network_namespace import run_in_namespace
+from tests.helpers.network_namespace import ROOT
 from tests.helpers.tiny_models import save_random_model
 
-FLAGS = f"--address {ADDRESS} --device cpu --num-threads 1 --host 0.0.0.0 --min-remote-prefill 0"
+TANDEM = [sys.executable, "-m", "tandem"]
 
 
 @pytest.mark.timeout(620)
-def test_updates_and_a_failed_one_lose_no_stream_and_change_no_answer(tmp_path):
-    save_random_model(tmp_path / "model", "llama", max_position_embeddings=1024)
-    script = f"from {__name__} import scenario; scenario({str(tmp_path)!r})"
-    done = run_in_namespace([sys.executable, "-c", script], timeout=600)
-    assert done.returncode == 0, done.stdout[-6000:]
-    print(done.stdout[-1000:])
+@pytest.mark.parametrize(
+    ("check", "device"),
+    [
+        ("updates_and_a_failed_one", "cpu"),
+        pytest.param("updates_and_a_failed_one", "cuda", marks=pytest.mark.gpu),
+        pytest.param("an_update_with_a_free_share_but_no_memory", "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_no_stream_is_lost_and_no_answer_changes_in(check, device, tmp_path):
+    save_random_model(tmp_path, "qwen3", max_position_embeddings=1024, head_dim=64)
+    script = f"from {__name__} import run, {check}; run({check}, {str(tmp_path)!r}, {device!r})"
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, timeout=600
+    )
+    print(done.stdout[-6000:])
+    assert done.returncode == 0, done.stderr[-6000:]
 
 
-def scenario(folder):
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        start_nodes(Path(folder), Path(scratch))
-        try:
-            check(Path(folder) / "model")
-        finally:
-            print(*(path.read_text() for path in Path(scratch).glob("ray/*_latest/logs/tandem-*")))
+def run(check, model, device):
+    """The cluster's processes end with this one."""
+    configure_ray("127.0.0.1", Cleanup().scratch, max_requests=100)
+    import ray
+
+    from tandem.cluster.common import ray_compat
+
+    answers, logs = answers_of(model, device), ray_compat.start_local_cluster()
+    address = ray.get_runtime_context().gcs_address
+    flags = f"--address {address} --device {device} --deterministic --num-threads 1"
+    try:
+        check(model, f"{flags} --min-remote-prefill 0", answers)
+    finally:
+        print(Path(logs, "tandem-controller.log").read_text(), flush=True)
 
 
 def updates(server):
@@ -40,41 +57,66 @@ def updates(server):
     return " | ".join(event["message"] for event in events if event["kind"] == "update")
 
 
-def check(model):
-    halves = f"{FLAGS} --actors-per-device 2 --num-blocks 128"
-    whole = f"{FLAGS} --replace --actors-per-device 1 --prefill 0"
-    answers = answers_of(model)
+def ids(server):
+    return {actor["id"] for actor in server.actors()}
+
+
+def pool_blocks(server):
+    return [actor["blocks"]["total"] for actor in server.actors()]
+
+
+def updates_and_a_failed_one(model, flags, answers):
+    halves = f"{flags} --actors-per-device 2"
+    whole = f"{flags} --replace --actors-per-device 1 --prefill 0"
     with Server(model, halves) as first, SteadyLoad(first, answers, may_be_refused=True) as load:
         # Actor for actor, although the two versions could not use each other's blocks.
-        old = {actor["id"] for actor in first.actors()}
+        old, blocks = ids(first), min(pool_blocks(first))
         with Server(model, f"{halves} --replace --block-size 32", port=first.port) as second:
             assert first.process.wait(10) == 0 and "has taken the application over" in first.log()
             load.wait_for_answers()
-            new = {actor["id"] for actor in second.actors()}
-            assert len(new) == 2 and not new & old
+            assert len(new := ids(second)) == 2 and not new & old
+            assert min(pool_blocks(second)) > 0.95 * blocks / 2  # the old one's memory was free
             assert "to keep 1 actors" in updates(second) and "keep 0" not in updates(second)
             eventually(lambda: second.metric("handoffs_total") > 0)
             print(f"longest wait for a first token, actor for actor: {load.longest_wait:.1f} s")
 
-            # This one needs the whole node, and then cannot load.
-            command = [sys.executable, "-m", "tandem", "serve", model, "--port", str(first.port)]
-            command += f"{whole} --num-blocks 999999999".split()
-            failed = subprocess.run(command, capture_output=True, text=True)
+            # This one needs the whole device, and then cannot load.
+            command = [*TANDEM, "serve", model, "--port", str(first.port), *whole.split()]
+            failed = subprocess.run(
+                [*command, "--num-blocks", "999999999"], capture_output=True, text=True
+            )
         assert failed.returncode == 1 and "--num-blocks 999999999 takes" in failed.stderr
         assert failed.stderr.endswith("The application keeps running.\n"), failed.stderr
         load.wait_for_answers()
-        eventually(lambda: len(first.actors()) == 2, 90)
-        assert not new & {actor["id"] for actor in first.actors()}
+        eventually(lambda: len(ids(first)) == 2, 90)
+        assert not new & ids(first)
         assert "requests wait" in updates(first) and "serves again" in updates(first)
+        print(f"longest wait for a first token, in a failed update: {load.longest_wait:.1f} s")
 
-        with Server(model, f"{whole} --num-blocks 128", port=first.port) as last:
+        load.longest_wait = 0
+        with Server(model, whole, port=first.port) as last:
             load.wait_for_answers()
-            assert len(last.actors()) == 1
+            assert len(ids(last)) == 1
             print(f"longest wait for a first token, with no room: {load.longest_wait:.1f} s")
-            command = [sys.executable, "-m", "tandem", "stop"]
-            stopping = subprocess.Popen(command)
+            stop = [*TANDEM, "stop", *flags.split()[:2]]
+            stopping = subprocess.Popen(stop)
             load.wait_until_refused()
             assert stopping.wait(120) == 0 and last.process.wait(10) == 0, last.log()
-    again = subprocess.run(command, capture_output=True, text=True)
+    again = subprocess.run(stop, capture_output=True, text=True)
     assert again.returncode == 1 and "does not run" in again.stderr
     print(f"{len(load.served_by)} answers")
+
+
+def an_update_with_a_free_share_but_no_memory(model, flags, answers):
+    """Each version's one actor has half of the GPU from Ray, and takes most of its memory."""
+    import torch
+
+    config = json.loads(Path(model, "config.json").read_text())
+    token_bytes = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * 64
+    blocks = int(0.6 * torch.cuda.mem_get_info()[0] / (256 * token_bytes))
+    flags += f" --actors-per-device 2 --prefill 0 --block-size 256 --num-blocks {blocks}"
+    with Server(model, f"{flags} --replace") as first, SteadyLoad(first, answers) as load:
+        second = Server(model, f"{flags} --replace --detach", port=first.port)
+        assert second.process.wait(200) == 0, second.log()
+        load.wait_for_answers()
+        assert "to keep 0 actors" in updates(second) and pool_blocks(second) == [blocks]
