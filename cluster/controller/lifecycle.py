@@ -119,7 +119,7 @@ class Lifecycle:
             start_error=workers.start_error(),
             is_prepared=bool(preparing and preparing.done() and not preparing.result()),
             has_ingress=ingresses.has_heard and ingresses.silent_seconds < ABSENT_SECONDS,
-            has_requests=self._any_replica(_requests, "paused", "replaced"),
+            has_requests=self._any_replica(_requests, "paused", "replaced", "shutting_down"),
             has_responses=self._any_replica(_responses, "shutting_down"),
         )
 

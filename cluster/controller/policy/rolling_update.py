@@ -89,11 +89,12 @@ def actor_limit(
 ) -> int | None:
     """The most actors that the launch may have now, or None if only its settings limit them."""
     allowed, present = _allowance(own, others), status.ready + status.loading
-    is_leaving = own.phase == "replaced" or (own.phase == "paused" and allowed == 0)
-    if own.phase == "stopped" or (is_leaving and not status.has_requests):
+    is_leaving = own.phase in ("replaced", "shutting_down")
+    is_closed = is_leaving or (own.phase == "paused" and allowed == 0)
+    if own.phase == "stopped" or (is_closed and not status.has_requests):
         return 0
     limits = [] if allowed is None else [allowed]
-    if own.phase in ("replaced", "shutting_down"):
+    if is_leaving:
         limits.append(present)
     elif _waits_for_room(own, earlier := earlier_actors(own, others)):
         return min([present - status.without_room, *limits])

@@ -166,6 +166,7 @@ def test_a_shutdown_ends_with_the_last_response_or_at_its_earliest_deadline():
     assert advance(record, busy, [], 10).phase == "stopped"
     assert advance(record, replace(busy, has_responses=False), [], 0).phase == "stopped"
     assert actor_limit(record, replace(busy, ready=0), []) == 1  # for the streams of a dead one
+    assert actor_limit(record, replace(busy, has_requests=False), []) == 0
 
 
 def test_roles_grow_in_proportion_and_a_decode_actor_comes_first():
