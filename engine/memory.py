@@ -12,6 +12,7 @@ from tandem.models.architecture import LM_HEAD, Architecture
 from tandem.models.layers.linear import Precision
 from tandem.models.loader.sharding import shard_architecture
 from tandem.ops.device import Device
+from tandem.ops.device import NotEnoughMemory as NotEnoughMemory
 from tandem.ops.driver import Driver, DriverError, GpuInfo
 
 _MIB = 1 << 20
@@ -45,7 +46,7 @@ class Footprint:
         if needed > self._share_bytes(gpu, sharers):
             raise self._too_large_error(gpu, sharers)
         if needed * unloaded > free:
-            raise TandemError(
+            raise NotEnoughMemory(
                 f"the {gpu.name} has only {format_gib(free)} of its "
                 f"{format_gib(gpu.total_bytes)} free, and the model needs at least "
                 f"{format_gib(needed * unloaded)}; stop the other programs that nvidia-smi shows, "
@@ -133,7 +134,7 @@ def choose_num_blocks(
     free, total = device.memory()
     if config.num_blocks:
         if (size := config.num_blocks * layout.block_bytes) > free:
-            raise TandemError(
+            raise NotEnoughMemory(
                 f"--num-blocks {config.num_blocks} takes {size // _MIB:,} MiB "
                 f"but {free // _MIB:,} MiB are free"
             )
@@ -146,7 +147,7 @@ def choose_num_blocks(
     else:
         room = min(free // 2 // sharers, max(_CPU_POOL, one_request))
     if room < layout.block_bytes:
-        raise TandemError(
+        raise NotEnoughMemory(
             f"no memory is left for KV blocks beside the model ({(free_before - free) // _MIB:,} "
             f"MiB an actor, with {format_gib(free)} of {format_gib(total)} free); use fewer "
             "actors or a lower --max-num-batched-tokens, raise --gpu-memory-utilization, or stop "

@@ -73,9 +73,14 @@ def _load_all_ranks(
     if leader is None:
         leader = start_followers(size, spec.device)
         sharers *= size if spec.device == "cpu" else 1
+
+    def report_unless_lost(progress: Progress) -> None:
+        leader.raise_if_lost()  # or the reason would wait until this rank has loaded
+        report(progress)
+
     try:
         leader.send_load(spec, sharers)
-        return load_rank(spec, sharers, leader, report=report)
+        return load_rank(spec, sharers, leader, report=report_unless_lost)
     except BaseException:
         leader.close()
         raise

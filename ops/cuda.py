@@ -15,10 +15,10 @@ import numpy as np
 from cuda.bindings import driver, runtime
 from filelock import FileLock
 
-from tandem.core.errors import TandemError, format_gib
+from tandem.core.errors import format_gib
 from tandem.ops.build import Target, cache_folder
 from tandem.ops.collectives import AbortGroup
-from tandem.ops.device import Device, HostArray, Memory, Rendezvous, host_bytes
+from tandem.ops.device import Device, HostArray, Memory, NotEnoughMemory, Rendezvous, host_bytes
 from tandem.ops.driver import Driver, GpuInfo
 from tandem.ops.nccl import Nccl
 from tandem.ops.tensor import DType, Tensor, size_in_bytes
@@ -47,7 +47,7 @@ def _check_allocation(result: tuple[Any, ...], size: int, gpu: GpuInfo) -> Any:
         return _check(result)
     runtime.cudaGetLastError()
     free, total = format_gib(Driver().free_bytes(gpu)), format_gib(gpu.total_bytes)
-    raise TandemError(
+    raise NotEnoughMemory(
         f"the {gpu.name} has {free} of its {total} free, too little for the next "
         f"{size >> 20:,} MiB; stop other programs that nvidia-smi shows, use fewer actors, "
         "--quantization or a lower --max-num-batched-tokens, or use --device cpu"

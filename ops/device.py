@@ -16,6 +16,7 @@ import psutil
 from numpy.typing import NDArray
 
 from tandem.core.config import DeviceName
+from tandem.core.errors import TandemError
 from tandem.ops.build import Target, load
 from tandem.ops.collectives import AbortGroup, ProcessGroup
 from tandem.ops.driver import GpuInfo
@@ -26,6 +27,10 @@ from tandem.ops.tensor_library import Array, TensorLibrary
 HostArray = NDArray[Any]
 
 _ARENA_BYTES = 256 << 20
+
+
+class NotEnoughMemory(TandemError):
+    """Too little of the device's memory is free. A load may succeed once others give some back."""
 
 
 @dataclass(frozen=True)

@@ -26,7 +26,8 @@ from tandem.engine.distributed.messages import (
 from tandem.engine.distributed.rank_group import RankGroup
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.runner.model_runner import ModelRunner
-from tandem.ops.device import Device, Rendezvous
+from tandem.models.loader.checkpoint import UnreadableWeights
+from tandem.ops.device import Device, NotEnoughMemory, Rendezvous
 
 Expected = TypeVar("Expected", bound=LeaderMessage)
 
@@ -74,7 +75,8 @@ class Follower(RankGroup):
             wait_for_previous = wait
 
     def fail(self, error: BaseException) -> NoReturn:
-        self._send(Failed(str(error) if isinstance(error, TandemError) else repr(error)))
+        kind = type(error) if isinstance(error, UnreadableWeights | NotEnoughMemory) else None
+        self._send(Failed(str(error) if isinstance(error, TandemError) else repr(error), kind))
         self._exit(1)
 
     def _beat(self) -> None:

@@ -77,6 +77,10 @@ class Leader(RankGroup):
         self._max_missed = _MAX_MISSED_HEARTBEATS
         self._broadcast(command)
 
+    def raise_if_lost(self) -> None:
+        if self.lost.done():
+            raise self.lost.result()
+
     def close(self) -> None:
         """Shuts the sockets, which makes the followers exit."""
         for end in self._sockets:
@@ -97,7 +101,7 @@ class Leader(RankGroup):
         self._min_inputs.put(None)
         self.close()
 
-    def _receive_until_lost(self, rank: int, connection: Connection) -> RankLost:
+    def _receive_until_lost(self, rank: int, connection: Connection) -> TandemError:
         """Counts polls and not seconds, so that a leader that was frozen itself blames nobody."""
         missed = 0
         while missed < self._max_missed:
@@ -114,8 +118,8 @@ class Leader(RankGroup):
                     pass
                 case MinInput(number):
                     self._min_inputs.put(number)
-                case Failed(reason):
-                    return RankLost(f"rank {rank} failed: {reason}")
+                case Failed(reason, kind):
+                    return (kind or RankLost)(f"rank {rank} failed: {reason}")
                 case _:
                     assert_never(message)
         return RankLost(f"rank {rank} has been silent for {missed * HEARTBEAT_SECONDS:g} s")

@@ -58,5 +58,4 @@ class LeadingRunner(ModelRunner):
         try:
             return work()
         finally:
-            if self._leader.lost.done():
-                raise self._leader.lost.result()
+            self._leader.raise_if_lost()

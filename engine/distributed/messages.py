@@ -6,6 +6,7 @@ loaded, a follower sends nothing but heartbeats.
 
 from dataclasses import dataclass
 
+from tandem.core.errors import TandemError
 from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.runner.model_runner import Masks
 from tandem.engine.scheduler.output import SchedulerOutput
@@ -80,6 +81,7 @@ class Failed:
     """The follower's last message before it exits."""
 
     reason: str
+    kind: type[TandemError] | None = None  # if rank 0's caller must tell it from other failures
 
 
 FollowerMessage = Heartbeat | MinInput | Failed
