@@ -14,6 +14,7 @@ from tandem.core.weight_files import HEAD_FOLDER, weight_files
 from tandem.models.architecture import Architecture, Shapes, prefix_shapes
 from tandem.models.loader.checkpoint import Checkpoint, stored_tensors
 from tandem.models.loader.dummy_weights import DummyWeights
+from tandem.models.loader.finite_check import describe_non_finite, is_finite
 from tandem.models.loader.stored_tensor import StoredTensor
 from tandem.models.loader.weight_source import WeightSource
 
@@ -125,6 +126,12 @@ def save_head(
     """Writes atomically, so that a failure leaves an earlier head intact."""
     path, temporary = folder / HEAD_FILE, folder / f".{HEAD_FILE}.part"
     tensors = {name: np.ascontiguousarray(values) for name, values in weights.items()}
+    for name, values in tensors.items():
+        if not is_finite(values):
+            raise TandemError(
+                f"the training has diverged, so no head was saved: {name} "
+                f"{describe_non_finite(values)}"
+            )
     try:
         save_file(tensors | {VOCABULARY: vocabulary}, temporary, {_VERSION_KEY: FORMAT_VERSION})
         return temporary.replace(path)

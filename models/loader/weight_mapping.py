@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from tandem.core.errors import TandemError
 from tandem.core.weight_files import of_rank, rank_of
 from tandem.models.architecture import EMBEDDING, LM_HEAD, Shapes
+from tandem.models.loader.finite_check import describe_non_finite, is_finite
 from tandem.models.loader.stored_tensor import NUMPY_TYPES, StoredTensor
 
 _PADDLE_PREFIX = re.compile(r"(ernie|llama|qwen\d(_moe)?|deepseek_v\d)\.")
@@ -84,7 +85,17 @@ class MappedWeight:
     replica: _View | None = None  # another rank's part that should equal the first, by the config
 
     def read(self) -> NDArray[Any]:
-        """Returns a contiguous array that owns its memory."""
+        """Returns a contiguous array that owns its memory. All its values are finite."""
+        if not is_finite(values := self._join_parts()):
+            part = next((p for p in self.parts if not is_finite(p.read())), self.parts[0])
+            expert = "" if part.expert is None else f", in expert {part.expert},"
+            raise TandemError(
+                f"{part.tensor.path}: {part.tensor.name}{expert} {describe_non_finite(part.read())}"
+                "; its training may have diverged, so use an earlier checkpoint"
+            )
+        return values
+
+    def _join_parts(self) -> NDArray[Any]:
         if self.replica and self.replica.read().tobytes() != self.parts[0].read().tobytes():
             tensor = self.replica.tensor
             raise TandemError(

@@ -1,11 +1,13 @@
 """New weights, for what a real cluster cannot be made to do on cue or only slowly."""
 
 import asyncio
+import math
 import os
 import pickle
 import shutil
 
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from tandem.cluster.common.errors import Asleep, BadCheckpoint
 from tandem.cluster.common.messages import ClusterState, QueueStats, SleepState
@@ -89,6 +91,21 @@ def test_a_file_that_is_cut_under_a_load_is_the_checkpoints_fault(tiny_llama, tr
     spec = reloaded(tiny_llama, trained)
     with pytest.raises(BadCheckpoint, match="has changed since"), guard_checkpoint(spec):
         os.truncate(trained / "model.safetensors", 9999)
+        load_engine(spec)
+
+
+@pytest.mark.parametrize("finder", [0, 1])
+def test_a_nan_is_the_checkpoints_fault_whichever_rank_finds_it(
+    tiny_llama, trained, monkeypatch, finder
+):
+    weights = load_file(trained / "model.safetensors")
+    weights["model.norm.weight"][-1] = math.nan
+    save_file(weights, trained / "model.safetensors")
+    if finder:  # the follower is another process
+        monkeypatch.setattr("tandem.models.loader.weight_mapping.is_finite", lambda _: True)
+    spec = reloaded(tiny_llama, trained, tensor_parallel_size=1 + finder)
+    why = "rank 1 failed: " * finder + ".*model.norm.weight has 1 of 128 values that are NaN"
+    with pytest.raises(BadCheckpoint, match=why), guard_checkpoint(spec):
         load_engine(spec)
 
 
