@@ -1,6 +1,7 @@
 """Compiles csrc/ into one library per back end, in a cache keyed by content and toolchain."""
 
 import ctypes
+import errno
 import hashlib
 import os
 import platform
@@ -8,7 +9,9 @@ import shlex
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib import metadata
 from pathlib import Path
@@ -31,8 +34,28 @@ def cache_folder() -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
-        raise TandemError(f"cannot use {folder}: {error.strerror}; set TANDEM_CACHE_DIR") from error
+        raise _cache_error(folder, error) from error
     return folder
+
+
+@contextmanager
+def host_lock(name: str) -> Iterator[None]:
+    """A lock among this user's processes. It works with a read-only cache too."""
+    cache = cache_folder()
+    folder = cache if os.access(cache, os.W_OK) else Path(tempfile.gettempdir())
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(folder / f"tandem-{os.getuid()}-{name}.lock"))
+        except OSError as error:
+            raise _cache_error(folder, error) from error
+        yield
+
+
+def _cache_error(folder: Path, error: OSError) -> TandemError:
+    return TandemError(
+        f"cannot write to the kernel cache {folder}: {error.strerror}; set TANDEM_CACHE_DIR to a "
+        "writable folder with free space, or fill this one ahead with `tandem build`"
+    )
 
 
 @dataclass(frozen=True)
@@ -66,7 +89,7 @@ class Target:
         return sorted(path for path in files if path.suffix in (".h", ".cuh", ".cc", ".cu"))
 
     def key(self) -> str:
-        """Equal for builds that may exchange KV blocks, whatever compiled them."""
+        """Equal for builds of the same sources and flags, whatever compiled them."""
         settings = (self, _COMMON_FLAGS, metadata.version("apache-tvm-ffi"))
         digest = hashlib.sha256(repr(settings).encode())
         for path in self.sources():
@@ -92,14 +115,27 @@ def build(target: Target) -> Path:
     library = locate(target)
     if library.exists():
         return library
-    with FileLock(library.with_suffix(".lock")):
-        if not library.exists():
-            prefix = f"{library.stem}.build-"
-            for unfinished in library.parent.glob(f"{prefix}*"):  # left by a killed process
-                shutil.rmtree(unfinished, ignore_errors=True)
-            with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as work:
-                _compile(target, Path(work)).replace(library)
+    try:
+        with FileLock(library.with_suffix(".lock")):
+            if not library.exists():
+                _build_into(target, library)
+    except OSError as error:
+        raise _cache_error(library.parent, error) from error
     return library
+
+
+def _build_into(target: Target, library: Path) -> None:
+    prefix = f"{library.stem}.build-"
+    for unfinished in library.parent.glob(f"{prefix}*"):  # left by a killed process
+        shutil.rmtree(unfinished, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as work:
+        try:
+            _compile(target, Path(work)).replace(library)
+        except TandemError as failure:
+            for code in (errno.EDQUOT, errno.ENOSPC):
+                if os.strerror(code) in str(failure):
+                    raise OSError(code, os.strerror(code)) from failure
+            raise
 
 
 def load(target: Target) -> Module:
@@ -109,7 +145,13 @@ def load(target: Target) -> Module:
     if target.folder == "cuda":
         for path in in_wheels("*/lib/libcublasLt.so.*"):
             ctypes.CDLL(str(path))
-    return load_module(str(library))
+    try:
+        return load_module(str(library))
+    except RuntimeError as error:
+        raise TandemError(
+            f"cannot load the kernels ({str(error).splitlines()[-1]}); delete {library} if it is "
+            "damaged, or set TANDEM_CACHE_DIR to a folder from which programs may run"
+        ) from error
 
 
 def _toolchain(target: Target) -> tuple[Compiler, CudaToolkit | None]:
@@ -137,15 +179,17 @@ def _compile(target: Target, work: Path) -> Path:
     print(f"Compiling the {target.folder} kernels; this happens once.", file=sys.stderr, flush=True)
     objects = {s: work / f"{s.name}.o" for s in target.sources() if s.suffix in compilers}
     commands = [[*compilers[s.suffix], "-c", str(s), "-o", str(o)] for s, o in objects.items()]
-    _run_all(commands)
+    _run_all(commands, work)
     library = work / "kernels.so"
-    _run_all([[*linker, "-shared", *map(str, objects.values()), *link, "-o", str(library)]])
+    _run_all([[*linker, "-shared", *map(str, objects.values()), *link, "-o", str(library)]], work)
     return library
 
 
-def _run_all(commands: list[list[str]]) -> None:
+def _run_all(commands: list[list[str]], work: Path) -> None:
     """Runs the commands, one per core at a time. The pool only waits: this thread starts them all,
     so none can start after a signal handler has looked for the children to kill."""
+    # Temporary files go to the cache too, so only one disk can be full, and says so in English.
+    env = os.environ | {"TMPDIR": str(work), "LC_ALL": "C"}
     cores = os.cpu_count() or 1
     running: set[Future[None]] = set()
     with ThreadPoolExecutor(cores) as pool:
@@ -154,7 +198,7 @@ def _run_all(commands: list[list[str]]) -> None:
                 done, running = wait(running, return_when=FIRST_COMPLETED)
                 for job in done:
                     job.result()
-            process = Popen(command, stdout=DEVNULL, stderr=PIPE, text=True, errors="replace")
+            process = Popen(command, stdout=DEVNULL, stderr=PIPE, errors="replace", env=env)
             running.add(pool.submit(_finish, process, command))
         for job in running:
             job.result()

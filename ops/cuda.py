@@ -13,10 +13,9 @@ from typing import Any
 
 import numpy as np
 from cuda.bindings import driver, runtime
-from filelock import FileLock
 
 from tandem.core.errors import format_gib
-from tandem.ops.build import Target, cache_folder
+from tandem.ops.build import Target, host_lock
 from tandem.ops.collectives import AbortGroup
 from tandem.ops.device import Device, HostArray, Memory, NotEnoughMemory, Rendezvous, host_bytes
 from tandem.ops.driver import Driver, GpuInfo
@@ -178,7 +177,7 @@ class CudaDevice(Device):
     def exclusive(self) -> AbstractContextManager[object]:
         if self.kernels.group:  # a rank has its GPU to itself
             return nullcontext()
-        return FileLock(cache_folder() / f"card-{gpu_uuid()}.lock")
+        return host_lock(f"card-{gpu_uuid()}")
 
 
 def gpu_uuid() -> str:
