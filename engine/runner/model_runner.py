@@ -67,13 +67,15 @@ class ModelRunner:
         self._device.synchronize()
 
     def record_graphs(self, pool: KVPool) -> None:
-        """Decode steps then replay the smallest graph that is large enough, if one is."""
-        rows = self._rows
+        """Decode steps then replay the smallest graph that is large enough, if one is. Those
+        for grammars are recorded now too, since a capture would stall every stream."""
+        rows, record = self._rows, self._device.record
         self._graph_sizes = self._device.graph_sizes(rows)
         self._writer.apply(_EMPTY_STEP, rows)
         for size, (width, bound) in product(self._graph_sizes, self._by_width.items()):
-            run = partial(self._run, pool, bound, StepShape(size, size, size, size * width))
-            self._graphs[size, width] = self._device.record(run)
+            arguments = (pool, bound, StepShape(size, size, size, size * width), _EMPTY_STEP)
+            self._graphs[size, width] = record(partial(self._run, *arguments))
+            self._forward_graphs[size, width] = record(partial(self._forward, *arguments))
         self._device.synchronize()
 
     def launch(self, pool: KVPool, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
@@ -90,10 +92,10 @@ class ModelRunner:
         size, bound = self._write_step(step), self._by_width[step.width]
         self._draft_and_pack(pool, bound, self.shape)
         download = self._device.download([bound.buffers.offsets, bound.buffers.token_ids])
-        forward = partial(self._forward, pool, bound, self.shape, step)
-        if size and (size, step.width) not in self._forward_graphs:
-            self._forward_graphs[size, step.width] = self._device.record(forward)
-        self._forward_graphs.get((size, step.width), forward)()
+        if size:
+            self._forward_graphs[size, step.width]()
+        else:
+            self._forward(pool, bound, self.shape, step)
 
         def wait() -> Drafts:
             offsets, ids = (array.view(np.int32) for array in download())
