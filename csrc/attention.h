@@ -12,6 +12,10 @@ namespace tandem {
 //
 // A slab is [block_size, head_dim] of Act or int8, then [block_size, rope_dim] of Act, and then,
 // with int8, [block_size] float scales. Mirrors engine/kv_cache/kv_layout.py.
+//
+// On a GPU, the tokens of a tile give the values of later ones a weight of 0, and 0 * NaN is NaN.
+// So a value that has overflowed is stored as zeros, and its key gets a NaN. Masks replace scores,
+// so that NaN reaches just the tokens that may see it.
 struct KVCache {
   char* data;
   int heads, block_size, head_dim;
@@ -34,7 +38,10 @@ struct KVCache {
   HOST_DEVICE int key_to_value() const { return heads * block_size * head_dim; }  // not for int8
 };
 
-// Quantizes one vector to int8, given its largest magnitude.
+// Infinite if x has overflowed, since a maximum would pass over a NaN.
+HOST_DEVICE float magnitude(float x) { return has_overflowed(x) ? INFINITY : fabsf(x); }
+
+// Quantizes one vector to int8, given its largest `magnitude`.
 struct Int8Rounding {
   float scale, inverse;
 

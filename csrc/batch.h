@@ -2,6 +2,7 @@
 // shapes.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #ifdef __CUDACC__
@@ -13,7 +14,7 @@
 namespace tandem {
 
 // Mirrors RowStatus in engine/scheduler/output.py.
-enum Status : int { kEmpty, kRunning, kPaused, kStopped, kAtLength };
+enum Status : int { kEmpty, kRunning, kPaused, kStopped, kAtLength, kNonFinite };
 
 // Mirror the limits in core/sampling_params.py.
 constexpr int kMaxEndTokens = 128;
@@ -125,6 +126,9 @@ struct TopLogprobsParams {
 
 HOST_DEVICE int min_int(int a, int b) { return a < b ? a : b; }
 HOST_DEVICE int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// True for a NaN, an infinity, and a number so large that scaling or subtracting may give one.
+HOST_DEVICE bool has_overflowed(float x) { return !(fabsf(x) < 1e35f); }
 
 // Whether `phrase` ends right before `end` without reaching back past `begin`.
 HOST_DEVICE bool ends_with(const int* tokens, int begin, int end, const int* phrase, int size) {

@@ -104,8 +104,11 @@ HOST_DEVICE int status_after(const Settings& settings, const int* tokens, int po
 HOST_DEVICE void stop_entry(const Batch& batch, const Step& step, int e) {
   const int row = step.entries[e].row;
   for (int j = 0; j < step.reports[e].accepted; ++j) {
-    const int status = status_after(batch.settings[row], batch.tokens_of(row),
-                                    batch.length[row] + j, step.sampled[e * step.width + j]);
+    const int slot = e * step.width + j;
+    const int status = std::isnan(step.logprobs[slot])  // as `sample` leaves it
+                           ? kNonFinite
+                           : status_after(batch.settings[row], batch.tokens_of(row),
+                                          batch.length[row] + j, step.sampled[slot]);
     if (status != kRunning) {
       batch.status[row] = status;
       step.reports[e].accepted = j + 1;

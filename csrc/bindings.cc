@@ -220,6 +220,8 @@ void random_weights(Tensor out, int64_t first, int64_t stride, int64_t seed, flo
                          size(out, 0));
 }
 
+ffi::String instruction_set() { return tandem::instruction_set(); }
+
 struct Borrow {
   void* address;
   ffi::Any owner;
@@ -282,6 +284,7 @@ EXPORT(swiglu, binding::swiglu)
 EXPORT(matmul, binding::matmul)
 EXPORT(copy_blocks, binding::copy_blocks)
 EXPORT(random_weights, binding::random_weights)
+EXPORT(instruction_set, binding::instruction_set)
 EXPORT(tensor_at, binding::tensor_at)
 EXPORT(view, binding::view<tandem::Act>)
 EXPORT(view_bytes, binding::view<char>)

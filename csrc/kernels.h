@@ -96,6 +96,9 @@ void copy_blocks(BlockList from, BlockList to, int count, int layers, int planes
 // A repacked matrix has its rows padded to a multiple of this.
 int row_multiple();
 
+// Which variant of the kernels this is. Two builds of the same variant give the same bits.
+const char* instruction_set();
+
 #ifndef TANDEM_CUDA
 void repack(const Bf16* plain, int rows, int columns, Bf16* repacked);
 void set_threads(int count);

@@ -31,7 +31,7 @@ struct TopLogprobs {
     if (params.counts[row] < 0) return;
     const Scores<ThreadGroup> raw{
         threads, params.logits + int64_t{row} * params.vocab, {params.vocab}};
-    const float top = raw.best().value;
+    const float top = raw.best_logit().value;
     const double total = raw.mass_from(-INFINITY, top, 1);
     const auto put = [&](int place, int token) {
       if (threads.rank != 0) return;

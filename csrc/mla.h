@@ -36,32 +36,49 @@ struct CacheLatents {
       normalize(threads, latent - params.query_rank, params.rope.q_norm, params.rope.eps,
                 params.queries + t * params.query_rank, params.query_rank);
     }
-    if (cache.is_int8) {
-      write_int8(threads, latent, cache.vector<int8_t>(block, 0, slot),
-                 cache.scale(block, 0, slot));
-    } else {
-      normalize(threads, latent, params.rope.k_norm, params.rope.eps, cache.vector(block, 0, slot),
-                rank);
-    }
+    Act* key = cache.rotated(block, slot);
     for (int pair = threads.rank; pair < pairs; pair += threads.size) {
-      rotate_pair(params.rope, position, pair, pairs, latent + rank, cache.rotated(block, slot));
+      rotate_pair(params.rope, position, pair, pairs, latent + rank, key);
     }
+    // Both writes sum over the threads first, so `key` is complete by their end.
+    const bool overflowed = cache.is_int8
+                                ? write_int8(threads, latent, cache.vector<int8_t>(block, 0, slot),
+                                             cache.scale(block, 0, slot))
+                                : write(threads, latent, cache.vector(block, 0, slot));
+    if (overflowed) key[0] = to_act(NAN);  // see KVCache
+  }
+
+  // Returns whether this thread stored a zero in place of a number that has overflowed.
+  template <class ThreadGroup>
+  HOST_DEVICE bool write(const ThreadGroup& threads, const Act* x, Act* out) const {
+    const int rank = params.cache.head_dim;
+    const float norm = inverse_rms(threads, x, params.rope.eps, rank);
+    bool overflowed = false;
+    for (int i = threads.rank; i < rank; i += threads.size) {
+      const float value = to_float(x[i]) * norm * to_float(params.rope.k_norm[i]);
+      overflowed |= has_overflowed(value);
+      out[i] = to_act(has_overflowed(value) ? 0 : value);
+    }
+    return overflowed;
   }
 
   // The norm's division is folded into the int8 scale.
   template <class ThreadGroup>
-  HOST_DEVICE void write_int8(const ThreadGroup& threads, const Act* x, int8_t* out,
+  HOST_DEVICE bool write_int8(const ThreadGroup& threads, const Act* x, int8_t* out,
                               float* scale) const {
     const int rank = params.cache.head_dim;
     const auto weighted = [&](int i) { return to_float(x[i]) * to_float(params.rope.k_norm[i]); };
     float largest = 0;
     for (int i = threads.rank; i < rank; i += threads.size) {
-      largest = fmaxf(largest, fabsf(weighted(i)));
+      largest = fmaxf(largest, magnitude(weighted(i)));
     }
     const Int8Rounding round(threads.reduce(largest, [](float a, float b) { return fmaxf(a, b); }));
     for (int i = threads.rank; i < rank; i += threads.size) out[i] = round(weighted(i));
     const float norm = inverse_rms(threads, x, params.rope.eps, rank);
-    if (threads.rank == 0) *scale = round.scale * norm;
+    if (threads.rank != 0) return false;
+    const bool overflowed = has_overflowed(127 * round.scale * norm);
+    *scale = overflowed ? 0 : round.scale * norm;
+    return overflowed;
   }
 };
 

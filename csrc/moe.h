@@ -53,7 +53,8 @@ struct MoeRoute {
     }
     for (int e = threads.rank; e < experts; e += threads.size) {
       const float share = sigmoid ? 1 / (1 + expf(-scores[e])) : expf(scores[e] - top) / total;
-      scores[e] = share >= 0 ? share : 0;  // a NaN would take every top-k position
+      // A NaN would take every top-k position. An infinity has a rank, and shows in the result too.
+      scores[e] = share >= 0 ? share : INFINITY;
       keys[e] = scores[e] + (bias ? bias[e] : 0);
     }
   }

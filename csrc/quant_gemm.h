@@ -50,6 +50,7 @@ struct QuantGemmParams {
 };
 
 HOST_DEVICE Bf16 round_to_bf16(float x) {
+  if (std::isnan(x)) return {0x7fc0};  // rounding would carry a GPU's NaN into the sign
   uint32_t bits;
   memcpy(&bits, &x, sizeof bits);
   return {static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16)};

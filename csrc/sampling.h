@@ -158,6 +158,17 @@ struct Scores {
     return threads.reduce(best, ArgMax{});
   }
 
+  // The same for the model's own logits, in which nothing is masked. Its value is infinite if any
+  // of them has overflowed.
+  HOST_DEVICE Candidate best_logit() const {
+    Candidate best{-INFINITY, 0};
+    for_each([&](int v, float x) {
+      if (has_overflowed(x)) x = INFINITY;
+      if (x > best.value) best = {x, v};
+    });
+    return threads.reduce(best, ArgMax{});
+  }
+
   HOST_DEVICE int count_from(float threshold) const {
     int count = 0;
     for_each([&](int, float x) { count += x >= threshold; });
@@ -233,9 +244,12 @@ struct Scores {
   }
 };
 
-// `total` sums e^(x - top) over all the logits.
-HOST_DEVICE float logprob(float logit, float top, double total) { return logit - top - log(total); }
+// `top` is from `best_logit`, and `total` sums e^(x - top) over all the logits.
+HOST_DEVICE float logprob(float logit, float top, double total) {
+  return top < INFINITY ? logit - top - log(total) : NAN;
+}
 
+// A slot whose logits have overflowed gets some token of the vocabulary, and a logprob of NaN.
 struct Sample {
   Batch batch;
   Step step;
@@ -252,7 +266,7 @@ struct Sample {
     const Scores<ThreadGroup> adjusted{threads, (settings.penalized ? scores : logits) + start,
                                        vocabulary};
 
-    const Candidate top = raw.best();
+    const Candidate top = raw.best_logit();
     const double total = raw.mass_from(-INFINITY, top.value, 1);
     const int position = batch.length[row] + slot % step.width;
     const int drawn =

@@ -15,6 +15,7 @@ from tandem.engine.runner.model_runner import ModelRunner
 from tandem.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from tandem.engine.scheduler.scheduler import Scheduler
 from tandem.engine.sequence import Sequence, SequenceStatus
+from tandem.engine.step_timer import StepTimer
 
 GeneratedTokens = list[tuple[Sequence, Tokens]]
 
@@ -28,6 +29,7 @@ class Engine:
     overlap: bool  # launch the next step before reading the last one
     grammar_manager: GrammarManager
     ranks: int = 1  # the runner and the pool are those of rank 0
+    timer: StepTimer = field(default_factory=StepTimer)
     _launched: deque[Callable[[], ModelRunnerOutput]] = field(default_factory=deque)
 
     def step(self) -> GeneratedTokens | None:
@@ -35,6 +37,8 @@ class Engine:
         scheduler = self.scheduler
         scheduler.awaiting_masks = self.grammar_manager.find_unready(scheduler.guided)
         step = scheduler.schedule()
+        if step:
+            self.timer.begin(step, scheduler.last_scheduled, time.monotonic())
         if step and step.guided:
             generated = self._launch_with_masks(step)
             return generated if self.overlap else self._read_oldest_step()
@@ -56,7 +60,7 @@ class Engine:
         wait_for_drafts = self.runner.launch_to_logits(self.pool, step)
         generated = self._read_oldest_step() if self._launched else []
         drafts = wait_for_drafts()
-        guided = {entry: self.scheduler.scheduled_sequence(entry) for entry in step.guided}
+        guided = {entry: self.scheduler.last_scheduled[entry] for entry in step.guided}
         live = {entry: s for entry, s in guided.items() if s.status is not SequenceStatus.DONE}
         by_sequence = {sequence: drafts[entry] for entry, sequence in live.items()}
         masks = self.grammar_manager.collect_masks(by_sequence, began, self.pool.device.is_busy)
@@ -65,8 +69,9 @@ class Engine:
         return generated
 
     def _read_oldest_step(self) -> GeneratedTokens:
-        wait_for_output = self._launched.popleft()
-        return self.scheduler.update_from_output(wait_for_output())
+        output = self._launched.popleft()()
+        self.timer.end(time.monotonic())
+        return self.scheduler.update_from_output(output)
 
     @property
     def progress(self) -> int:

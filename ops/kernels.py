@@ -69,7 +69,7 @@ class Kernels(AttentionKernels, CollectiveKernels, MoeKernels, QuantGemmKernels,
 
     def sample(self, bound: BoundBatch, logits: Tensor, scores: Tensor, entries: int) -> None:
         """Draws a token for each slot, applies the reasoning budget, and gives the token's logprob
-        under the unadjusted logits."""
+        under the unadjusted logits. That is NaN if any of them is not finite."""
         self._c.sample(bound.addresses, logits, scores, entries)
 
     def verify(self, bound: BoundBatch, entries: int) -> None:
@@ -78,7 +78,8 @@ class Kernels(AttentionKernels, CollectiveKernels, MoeKernels, QuantGemmKernels,
         self._c.verify(bound.addresses, entries)
 
     def stop(self, bound: BoundBatch, entries: int) -> None:
-        """Finishes rows at an end token, a stop sequence or their length, and cuts there."""
+        """Finishes rows at an end token, a stop sequence, their length or a logprob of NaN, and
+        cuts there."""
         self._c.stop(bound.addresses, entries)
 
     def update(self, bound: BoundBatch, entries: int) -> None:

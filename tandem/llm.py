@@ -1,6 +1,7 @@
 """Batch generation in one process: the decode role with local prefill, and no Ray."""
 
 import asyncio
+import logging
 import operator
 import os
 import threading
@@ -8,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any
 
@@ -31,6 +32,8 @@ from tandem.text.chat.messages import ChatOptions, Message, attachments
 from tandem.text.input_processor import InputProcessor
 from tandem.text.output_processor import OutputProcessor
 
+logger = logging.getLogger(__name__)
+
 # Text, token ids, or {"prompt_token_ids": ids}.
 Prompt = str | Sequence[int] | Mapping[str, Sequence[int]]
 Conversation = Sequence[Mapping[str, Any]]
@@ -42,7 +45,7 @@ class CompletionOutput:
     text: str
     token_ids: list[int]
     token_logprobs: list[float]  # the model's own, before penalties and temperature
-    finish_reason: FinishReason
+    finish_reason: FinishReason  # "non_finite" if the logits after its last token overflowed
     reasoning_content: str = ""  # of a chat
     top_logprobs: list[TopLogprobs] = field(default_factory=list)
 
@@ -158,10 +161,25 @@ class LLM:
         while self._inbox.tokens:
             tokens = self._inbox.tokens.popleft()
             if output := unfinished.get(tokens.request_id):
-                output.extend(tokens)
+                if tokens.finish_reason == "non_finite":
+                    _end_before_placeholder(output, tokens)
+                else:
+                    output.extend(tokens)
                 if output.finish_reason:  # perhaps by a stop string, which only we see
                     del unfinished[tokens.request_id]
                     self._role.handle(Abort(tokens.request_id))
+
+
+def _end_before_placeholder(output: OutputProcessor, tokens: Tokens) -> None:
+    ids, logprobs, tops = tokens.ids[:-1], tokens.logprobs[:-1], tokens.tops[:-1]
+    output.extend(replace(tokens, ids=ids, logprobs=logprobs, tops=tops, finish_reason=None))
+    if output.finish_reason is None:  # a stop string may have come first
+        output.finish_reason = "non_finite"
+        logger.warning(
+            "a request ends after %d tokens, since the model's logits were not finite; its "
+            "activations may have overflowed",
+            len(output.token_ids),
+        )
 
 
 def _text_or_ids(prompt: Prompt) -> str | list[int]:

@@ -7,6 +7,8 @@
 
 namespace tandem {
 
+const char* instruction_set() { return kLanes == 16 ? "avx512" : kLanes == 8 ? "avx2" : "generic"; }
+
 inline Act to_act(float x) { return x; }
 
 struct ThreadGroup {

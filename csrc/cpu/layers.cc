@@ -29,7 +29,7 @@ void write(const KVCache& cache, int block, int slab, int slot, const float* hea
   const int dim = cache.head_dim;
   if (!cache.is_int8) return void(std::memcpy(cache.vector(block, slab, slot), head, 4u * dim));
   float largest = 0;
-  for (int i = 0; i < dim; ++i) largest = std::max(largest, std::abs(head[i]));
+  for (int i = 0; i < dim; ++i) largest = std::max(largest, magnitude(head[i]));
   const Int8Rounding round(largest);
   std::transform(head, head + dim, cache.vector<int8_t>(block, slab, slot), round);
   *cache.scale(block, slab, slot) = round.scale;

@@ -7,6 +7,11 @@
 
 namespace tandem {
 
+const char* instruction_set() {
+  static const std::string name = "sm_" + std::to_string(TANDEM_ARCH);
+  return name.c_str();
+}
+
 struct ThreadGroup {
   static constexpr int size = 1024;
   int rank;

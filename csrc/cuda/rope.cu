@@ -1,7 +1,9 @@
 // RoPE and the cache write. Queries are rotated in place; keys and values go to the cache.
 //
 // blockIdx.x is the token. Dim / 8 neighbouring lanes hold a head, a vec each, and take a few
-// heads in turn with the same angles.
+// queries, a key and its value in turn with the same angles.
+#include <algorithm>
+
 #include "../attention.h"
 #include "launch.cuh"
 
@@ -50,11 +52,18 @@ struct Rotator {
   }
 };
 
+__device__ bool any_has_overflowed(Bf16x8 vec) {
+  const auto* pairs = reinterpret_cast<const __nv_bfloat162*>(vec.at);
+  __nv_bfloat162 largest = __habs2(pairs[0]);
+  for (int j = 1; j < 4; ++j) largest = __hmax2_nan(largest, __habs2(pairs[j]));
+  return has_overflowed(__bfloat162float(__hmax_nan(largest.x, largest.y)));
+}
+
 // All lanes of a warp must call it. Those with no slab of their own pass a negative one.
 template <int Dim>
 __device__ void write_int8(const KVCache& cache, int block, int slab, int slot, Bf16x8 vec) {
   float largest = 0;
-  for (int j = 0; j < 8; ++j) largest = fmaxf(largest, fabsf(to_float(vec.at[j])));
+  for (int j = 0; j < 8; ++j) largest = fmaxf(largest, magnitude(to_float(vec.at[j])));
   const Int8Rounding round(warp_max<Dim / 8>(largest));
   if (slab < 0) return;
   struct alignas(8) Codes {
@@ -66,48 +75,60 @@ __device__ void write_int8(const KVCache& cache, int block, int slab, int slot, 
   if (part == 0) *cache.scale(block, slab, slot) = round.scale;
 }
 
-template <int Dim, int HeadsPerLane, bool Int8>
-__global__ void rope_cache_kernel(State s, Bf16x8* qkv, int heads, RopeParams rope, KVCache cache) {
+// Keys and values go to the first thread blocks along y, and queries to those from `query_block`
+// on.
+template <int Dim, int Queries, bool Int8>
+__global__ void rope_cache_kernel(State s, Bf16x8* qkv, int heads, RopeParams rope, KVCache cache,
+                                  int query_block) {
   constexpr int kParts = Dim / 8, kStride = kThreads / kParts;
   wait_for_prior_kernels();
-  const int all_heads = heads + 2 * cache.heads, part = threadIdx.x % kParts;
-  const int first = blockIdx.y * HeadsPerLane * kStride + threadIdx.x / kParts;
-  Bf16x8* own = qkv + int64_t{blockIdx.x} * all_heads * kParts + part;
-  Bf16x8 vecs[HeadsPerLane] = {};
+  const int part = threadIdx.x % kParts, kv_head = blockIdx.y * kStride + threadIdx.x / kParts;
+  const int first = (blockIdx.y - query_block) * Queries * kStride + threadIdx.x / kParts;
+  const auto has_query = [&](int i) { return first >= 0 && first + i * kStride < heads; };
+  const bool has_key = kv_head < cache.heads;
+  Bf16x8* own = qkv + int64_t{blockIdx.x} * (heads + 2 * cache.heads) * kParts + part;
+  Bf16x8* own_queries = own + first * kParts;
+  Bf16x8 queries[Queries] = {};
 #pragma unroll
-  for (int i = 0; i < HeadsPerLane; ++i) {
-    if (const int head = first + i * kStride; head < all_heads) vecs[i] = own[head * kParts];
+  for (int i = 0; i < Queries; ++i) {
+    if (has_query(i)) queries[i] = own_queries[i * kThreads];
   }
+  // Lanes with no key read the last one, since a branch would keep the loads from overlapping.
+  const Bf16x8* own_key = own + (heads + min(kv_head, cache.heads - 1)) * kParts;
+  Bf16x8 key = own_key[0], value = own_key[cache.heads * kParts];
   const int row = s.step.token_rows[blockIdx.x], position = s.step.positions[blockIdx.x];
   if (row < 0) return;
   const int block = s.batch.blocks_of(row)[position / cache.block_size];
   const Rotator<Dim> rotate(rope, s.step);
 #pragma unroll
-  for (int i = 0; i < HeadsPerLane; ++i) {
-    const int head = first + i * kStride;
-    const bool is_value = head >= heads + cache.heads;
-    if (!__all_sync(kFullWarp, is_value)) {
-      const Bf16x8 rotated = rotate(vecs[i], rope, head < heads ? rope.q_norm : rope.k_norm);
-      if (!is_value) vecs[i] = rotated;
-    }
-    // A block's value heads follow its key heads, as they do in qkv.
-    const int slab = head < all_heads ? head - heads : -1, slot = position % cache.block_size;
-    if constexpr (Int8) write_int8<Dim>(cache, block, slab, slot, vecs[i]);
-    if (head < heads) {
-      own[head * kParts] = vecs[i];
-    } else if (!Int8 && head < all_heads) {
-      reinterpret_cast<Bf16x8*>(cache.vector(block, slab, slot))[part] = vecs[i];
-    }
+  for (int i = 0; i < Queries; ++i) {
+    if (!__any_sync(kFullWarp, has_query(i))) break;
+    const Bf16x8 rotated = rotate(queries[i], rope, rope.q_norm);
+    if (has_query(i)) own_queries[i * kThreads] = rotated;
+  }
+  if (!__any_sync(kFullWarp, has_key)) return;
+  key = rotate(key, rope, rope.k_norm);
+  if (any_has_overflowed(value)) key.at[0] = to_act(NAN), value = {};  // see KVCache
+  const int slot = position % cache.block_size;
+  if constexpr (Int8) {
+    write_int8<Dim>(cache, block, has_key ? kv_head : -1, slot, key);
+    write_int8<Dim>(cache, block, has_key ? cache.heads + kv_head : -1, slot, value);
+  } else if (has_key) {
+    Bf16* target = cache.vector(block, kv_head, slot);
+    as_vecs(target)[part] = key;
+    as_vecs(target + cache.key_to_value())[part] = value;
   }
 }
 
-// A few tokens are fastest with a thread for each vec, and many with more loads in flight.
+// A few tokens are fastest if each lane rotates one vec, and many with more loads in flight.
 template <int Dim, bool Int8>
 void run(const State& s, Bf16* qkv, int heads, RopeParams rope, KVCache cache, int tokens) {
-  const int heads_per_lane = tokens <= 64 ? 1 : 6;
-  const dim3 grid(tokens, ceil_div((heads + 2 * cache.heads) * Dim / 8, heads_per_lane * kThreads));
-  launch(heads_per_lane == 1 ? rope_cache_kernel<Dim, 1, Int8> : rope_cache_kernel<Dim, 6, Int8>,
-         grid, kThreads, s, reinterpret_cast<Bf16x8*>(qkv), heads, rope, cache);
+  constexpr int kStride = kThreads * 8 / Dim;
+  const int queries = tokens <= 64 ? 1 : 4, key_blocks = ceil_div(cache.heads, kStride);
+  const int query_block = queries == 1 ? key_blocks : 0;
+  const dim3 grid(tokens, std::max(key_blocks, query_block + ceil_div(heads, queries * kStride)));
+  launch(queries == 1 ? rope_cache_kernel<Dim, 1, Int8> : rope_cache_kernel<Dim, 4, Int8>, grid,
+         kThreads, s, as_vecs(qkv), heads, rope, cache, query_block);
 }
 
 }  // namespace

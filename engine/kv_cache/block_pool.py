@@ -75,6 +75,12 @@ class BlockPool:
             if has_prefix_hash(depth):
                 self.prefix_hashes.add(prefix_hash(digest))
 
+    def unpublish(self, block: int) -> None:
+        """Later prompts no longer find a held block."""
+        if (digest := self._hash_of.pop(block, None)) is not None:
+            del self._by_hash[digest]
+            self.prefix_hashes.discard(prefix_hash(digest))
+
     def reset_cache(self) -> None:
         """Empties the cache. Held blocks stay with their holders, but can no longer be found."""
         self._free += self._cached
@@ -83,7 +89,5 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
-        digest = self._hash_of.pop(block)
-        del self._by_hash[digest]
-        self.prefix_hashes.discard(prefix_hash(digest))
+        self.unpublish(block)
         return block

@@ -68,6 +68,11 @@ class KVCacheManager:
             sequence.published += 1
             self.pool.publish(sequence.blocks[index], sequence.block_hash(index, size), index + 1)
 
+    def unpublish(self, sequence: Sequence) -> None:
+        """Takes its blocks out of the prefix cache. Others that hold them keep them."""
+        for block in sequence.blocks:
+            self.pool.unpublish(block)
+
     def free(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0

@@ -17,6 +17,7 @@ class RowStatus(IntEnum):
     PAUSED = 2  # it needs a block, and the device's free list had none
     STOPPED = 3
     AT_LENGTH = 4
+    NON_FINITE = 5  # its logits had overflowed, and its last token is a placeholder
 
 
 @dataclass(frozen=True)

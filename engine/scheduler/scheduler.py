@@ -15,7 +15,11 @@ from tandem.engine.scheduler.admission import Watermark, has_prefill_backlog, ha
 from tandem.engine.scheduler.encoder_cache import EncoderCache
 from tandem.engine.scheduler.output import ModelRunnerOutput, RowStart, RowStatus, SchedulerOutput
 from tandem.engine.scheduler.preemption import choose_victim, is_out_of_blocks
-from tandem.engine.scheduler.step_options import store_logprobs, with_step_options
+from tandem.engine.scheduler.step_options import (
+    has_non_finite_prompt_logprobs,
+    store_logprobs,
+    with_step_options,
+)
 from tandem.engine.scheduler.waiting_queue import WaitingQueue
 from tandem.engine.sequence import Sequence, SequenceStatus
 from tandem.engine.spec_decode.draft_length import DraftLength
@@ -24,6 +28,7 @@ from tandem.engine.spec_decode.draft_tracker import DraftTracker
 _FINISH_REASONS: dict[int, FinishReason] = {
     RowStatus.STOPPED: "stop",
     RowStatus.AT_LENGTH: "length",
+    RowStatus.NON_FINITE: "non_finite",
 }
 
 
@@ -200,9 +205,10 @@ class Scheduler:
         self._in_flight.append((step, sequences))
         return step
 
-    def scheduled_sequence(self, entry: int) -> Sequence:
-        """The sequence of an entry in the step that was scheduled last."""
-        return self._in_flight[-1][1][entry]
+    @property
+    def last_scheduled(self) -> list[Sequence]:
+        """The sequences of the latest step, by entry."""
+        return self._in_flight[-1][1]
 
     def _is_out_of_blocks(self) -> bool:
         return is_out_of_blocks(self.pool, self._leaving, (step for step, _ in self._in_flight))
@@ -255,6 +261,9 @@ class Scheduler:
                 sequence.tokens += output.tokens[index][:accepted]
                 sequence.logprobs += output.logprobs[index][:accepted]
                 self._set_computed(sequence, len(sequence.tokens) - 1)
+                if index >= step.decodes and has_non_finite_prompt_logprobs(sequence):
+                    sequence.prompt_scores.clear()
+                    row_status = RowStatus.NON_FINITE
                 finish_reason = self._end_if_finished(sequence, row_status)
                 generated.append((sequence, sequence.latest(accepted, finish_reason)))
             elif index >= step.sampled:
@@ -274,10 +283,14 @@ class Scheduler:
 
     def _end_if_finished(self, sequence: Sequence, row_status: int) -> FinishReason | None:
         finish_reason = _FINISH_REASONS.get(row_status)
+        if finish_reason and sequence.grammar_failed and finish_reason != "non_finite":
+            finish_reason = "error"
+        if finish_reason == "non_finite":
+            self.kv_cache.unpublish(sequence)  # if the cause was a fault, a retry gets past it
         if finish_reason or sequence.prefill_only:
             self.counters.finished += 1
             self.end(sequence)
-        return "error" if finish_reason and sequence.grammar_failed else finish_reason
+        return finish_reason
 
     # 4. A sequence stops, and gives back its row and blocks.
 

@@ -1,5 +1,6 @@
 """The parts of a step that only some requests ask for: masks, top logprobs, prompt logprobs."""
 
+import math
 from dataclasses import replace
 
 from tandem.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
@@ -32,3 +33,8 @@ def store_logprobs(output: ModelRunnerOutput, sequences: list[Sequence]) -> None
     for entry, scores in output.top_logprobs.items():
         accepted = output.reports[entry][0]
         sequences[entry].tops += [top for _, top in scores[:accepted]]
+
+
+def has_non_finite_prompt_logprobs(sequence: Sequence) -> bool:
+    """A prompt token's logits can overflow although the last one's do not."""
+    return any(math.isnan(logprob) for logprob, _ in sequence.prompt_scores)

@@ -31,7 +31,7 @@ def cache_locations(row, block_size, start=0):
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (35, 1)])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (35, 1), (20, 20)])
 @pytest.mark.parametrize("is_int8", [False, True])
 def test_rope_rotates_queries_and_fills_the_cache(
     harness, rng, dim, interleaved, normed, heads, kv_heads, is_int8

@@ -28,7 +28,7 @@ def random_row(rng, width):
         max_length=max_length,
         blocks=[1000 + i for i in range(-(-min(len(known) + width - 1, max_length - 1) // BLOCK))],
         drafts=tokens(rng.randrange(width)) if decoding else [],
-        status=rng.choices(list(RowStatus)[1:], [12, 1, 1, 1])[0],
+        status=rng.choices(list(RowStatus)[1:], [15, 1, 1, 1, 1])[0],
         end_tokens=tuple(tokens(rng.choice([0, 0, 1]))),
         params=SamplingParams(
             stop_token_sequences=[tokens(rng.randint(2, 3)) for _ in range(rng.randrange(3))],

@@ -116,6 +116,20 @@ def test_degenerate_logits_still_give_a_token_of_the_vocabulary(harness, value):
     assert all(0 <= token < 100 for token in tokens)
 
 
+@pytest.mark.parametrize("value", [np.nan, np.inf, -np.inf, 3e38, -3e38])
+@pytest.mark.parametrize("vocab", [3, 50_001])
+def test_one_non_finite_logit_marks_its_own_slot_even_if_it_is_masked(harness, rng, value, vocab):
+    styles = [*FILTERS, {"bad_token_sequences": [[1]]}, {"logit_bias": {0: 100}}]
+    rows = [decoding([0], params=SamplingParams(**style)) for style in styles for _ in range(2)]
+    logits = normal(rng, len(rows), vocab)
+    _, clean_tokens, clean_logprobs = run_sampler(harness, rows, logits)
+    logits[np.arange(0, len(rows), 2), [*rng.integers(vocab, size=len(FILTERS)), 1, 1]] = value
+    _, tokens, logprobs = run_sampler(harness, rows, logits)
+    assert np.isfinite(clean_logprobs).all() and np.isnan(logprobs[::2]).all()
+    assert ((tokens >= 0) & (tokens < vocab)).all()
+    assert (tokens == clean_tokens)[1::2].all() and (logprobs == clean_logprobs)[1::2].all()
+
+
 def test_sample_closes_the_reasoning_at_its_budget_or_at_an_end_token(harness, rng):
     def random_tokens(count):
         return rng.choice([OPEN, CLOSE, 5], count, p=[0.35, 0.15, 0.5]).tolist()
