@@ -4,6 +4,9 @@ from dataclasses import dataclass, fields
 
 from tandem.core.errors import TandemError
 
+# Raise it with any change to the bits or the layout of a KV block, or to a logit's bits.
+NUMERICS_VERSION = 1
+
 
 class FingerprintMismatch(TandemError):
     pass
@@ -17,7 +20,7 @@ class Fingerprint:
     kv_shape: str  # layers, heads and head size
     model_config: str  # a hash of everything in it that affects the arithmetic
     weights: str  # a hash of the checkpoint's bytes
-    kernels: str  # the build, which covers the sources and the instruction set
+    kernels: str  # NUMERICS_VERSION, the instruction set, and whether they are batch-invariant
     quantization: str = "none"
 
     def require_same(self, theirs: "Fingerprint") -> None:

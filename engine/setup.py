@@ -1,11 +1,10 @@
 """Builds an engine from its spec: loads the model on each rank, and sizes the KV pool."""
 
-import hashlib
 import os
 from collections.abc import Callable
 from dataclasses import replace
 
-from tandem.core.fingerprint import Fingerprint
+from tandem.core.fingerprint import NUMERICS_VERSION, Fingerprint
 from tandem.core.progress import Progress, ProgressBar
 from tandem.engine.distributed.leader import Leader
 from tandem.engine.distributed.leading_runner import LeadingRunner
@@ -24,9 +23,11 @@ from tandem.engine.scheduler.scheduler import Scheduler
 from tandem.engine.spec_decode.draft_length import DraftLength
 from tandem.engine.spec_decode.mtp_proposer import MtpProposer
 from tandem.engine.spec_decode.proposer import NgramProposer, Proposer
+from tandem.engine.step_timer import StepTimer, StepWork
 from tandem.models.decoder import Decoder
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.linear import Precision
+from tandem.models.loader.config_compare import architecture_digest
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.loader.mtp_weights import head_shapes
 from tandem.models.loader.sharding import Shard, ShardedWeights, shard_architecture
@@ -60,6 +61,7 @@ def load_engine(
         overlap=device.asynchronous,
         grammar_manager=GrammarManager(lambda: spec.renderer().vocabulary),
         ranks=spec.config.tensor_parallel_size,
+        timer=StepTimer(StepWork.of(spec.architecture, device.ridge_tokens), device.name),
     )
 
 
@@ -186,8 +188,8 @@ def _fingerprint(spec: EngineSpec, device: Device) -> Fingerprint:
         mtp_head=spec.head.source.digest() if spec.head else "none",
         kv_dtype=layout.cache_dtype,
         kv_shape=f"{layout.layers}x{layout.heads}x{layout.head_dim}",
-        model_config=hashlib.sha256(repr(spec.architecture).encode()).hexdigest()[:16],
+        model_config=architecture_digest(spec.architecture),
         weights=spec.weights.digest(),
-        kernels=device.build_key,
+        kernels=f"v{NUMERICS_VERSION}-{device.variant}",
         quantization=spec.config.quantization or "none",
     )

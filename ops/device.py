@@ -4,6 +4,7 @@ import ctypes
 import math
 import mmap
 import os
+import platform
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
@@ -63,8 +64,11 @@ class Device(ABC):
         self, library: TensorLibrary, target: Target, workspace_bytes: int, deterministic: bool
     ) -> None:
         self.library = library
-        self.build_key = target.key() + "-deterministic" * deterministic
         self._module = load(target)
+        # Devices with the same variant compute the same bits, whatever compiled their kernels.
+        machine = platform.machine() if self.name == "cpu" else self.name
+        self.variant = f"{machine}-{self._module.instruction_set()}"
+        self.variant += "-deterministic" * deterministic
         self.kernels = Kernels(self._module, self.zeros([workspace_bytes], "uint8"), deterministic)
 
     @property

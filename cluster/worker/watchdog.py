@@ -3,7 +3,8 @@
 from tandem.engine.engine import Engine
 
 _STALL_SECONDS = 10
-_SECONDS_PER_TOKEN = 0.00025  # a GPU shows no progress within a step
+_STEP_MARGIN = 5  # a step may take so many times what the measured ones predict
+_SECONDS_PER_TOKEN = 0.00025  # on a GPU, for the pictures that a step's tokens may come from
 _SECONDS_PER_IMAGE_TOKEN = 0.016  # two cores need minutes for one layer of the largest picture
 
 
@@ -22,7 +23,6 @@ class Watchdog:
         self._last_progress = progress
         in_flight = engine.scheduler.tokens_in_flight if engine.overlap else 0
         encoding = engine.runner.encoder.tokens_in_progress if engine.runner.encoder else 0
-        allowed = (
-            _STALL_SECONDS + in_flight * _SECONDS_PER_TOKEN + encoding * _SECONDS_PER_IMAGE_TOKEN
-        )
-        return self._stalled_seconds >= allowed
+        for_step = int(_STEP_MARGIN * engine.timer.expected_seconds())
+        for_pictures = in_flight * _SECONDS_PER_TOKEN + encoding * _SECONDS_PER_IMAGE_TOKEN
+        return self._stalled_seconds >= _STALL_SECONDS + for_step + for_pictures

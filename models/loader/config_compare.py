@@ -1,9 +1,12 @@
-"""Checks that two config.json files describe the same network, however each was saved."""
+"""Whether two config.json files describe the same network, however each was saved."""
 
-from dataclasses import fields
+import hashlib
+import json
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 
 from tandem.core.errors import TandemError, short_repr
+from tandem.core.model_config import ModelConfig
 from tandem.models.architecture import Architecture
 from tandem.models.rope import RopeConfig
 
@@ -14,6 +17,7 @@ _POSITION_KEYS = {
     "rope_parameters",
     "rope_scaling",
 }
+_UNBOUNDED_ROPES = ("default", "linear")  # their frequencies do not depend on any length
 # These are compared through MoESpec.layers, since tools differ in how they save them:
 # transformers writes an end of -1 as the last index.
 _LAYER_KEYS = {
@@ -35,13 +39,41 @@ def require_same_architecture(found: Architecture, expected: Architecture, path:
             )
 
 
+def architecture_digest(architecture: Architecture) -> str:
+    """A hash of the values that the layers read. Those at their defaults are left out, so that it
+    stays the same when a later version adds a field."""
+    text = json.dumps(_canonical(architecture), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def _canonical(value: object) -> object:
+    if isinstance(value, ModelConfig):  # a family's own keys act through the Architecture
+        shared = {n: f.default for n, f in ModelConfig.model_fields.items()}
+        own = {
+            n: getattr(value, n) for n, default in shared.items() if getattr(value, n) != default
+        }
+        rope = _rope_and_heads(value, exclude_defaults=True)
+        return {n: _canonical(v) for n, v in own.items() if n not in _POSITION_KEYS} | rope
+    if is_dataclass(value):
+        pairs = ((f, getattr(value, f.name)) for f in fields(value))
+        return {f.name: _canonical(v) for f, v in pairs if v != f.default}
+    if isinstance(value, tuple):
+        return [*map(_canonical, value)]
+    return float(value) if isinstance(value, int) else value  # since 1 equals 1.0
+
+
+def _rope_and_heads(config: ModelConfig, exclude_defaults: bool = False) -> dict[str, object]:
+    """The settings that config.json can state in several ways, each in one way."""
+    rope = RopeConfig.of(config)
+    unused = {"original_max_position_embeddings"} if rope.rope_type in _UNBOUNDED_ROPES else set()
+    heads = {"num_key_value_heads": config.kv_heads, "head_dim": config.head_size}
+    return rope.model_dump(exclude=unused, exclude_defaults=exclude_defaults) | heads
+
+
 def _comparable_settings(architecture: Architecture) -> dict[str, object]:
     config, experts = architecture.config, architecture.experts
-    rope = RopeConfig.of(config).model_dump()
-    if rope["rope_type"] in ("default", "linear"):
-        del rope["original_max_position_embeddings"]
-    heads = {"num_key_value_heads": config.kv_heads, "head_dim": config.head_size}
     traits = {f.name: getattr(architecture, f.name) for f in fields(architecture)}
     del traits["config"]
     layers = {"the list of layers with experts": experts.layers if experts else ()}
-    return config.model_dump(exclude=_POSITION_KEYS | _LAYER_KEYS) | rope | heads | layers | traits
+    stated = config.model_dump(exclude=_POSITION_KEYS | _LAYER_KEYS)
+    return stated | _rope_and_heads(config) | layers | traits

@@ -1,6 +1,7 @@
 """Random weights, for --load-format dummy."""
 
 import hashlib
+import json
 import zlib
 
 from tandem.models.architecture import Shapes
@@ -25,4 +26,5 @@ class DummyWeights:
         return RandomWeight(whole=shape, mean=mean, deviation=deviation, seed=seed)
 
     def digest(self) -> str:
-        return f"dummy-{hashlib.sha256(repr(self._shapes).encode()).hexdigest()[:16]}"
+        shapes = json.dumps(self._shapes, sort_keys=True)
+        return f"dummy-{hashlib.sha256(shapes.encode()).hexdigest()[:16]}"

@@ -1,12 +1,18 @@
 """The watchdog tells a hang from a long step."""
 
+from dataclasses import replace
+from types import SimpleNamespace
+
 import numpy as np
+import pytest
 
 from tandem import SamplingParams
 from tandem.cluster.worker.watchdog import Watchdog
 from tandem.core.request import RequestLimits
+from tandem.engine.step_timer import StepTimer, StepWork
+from tandem.models.registry import read_architecture
 from tests.engine.simulation import make_engine, run_alone
-from tests.helpers.tiny_models import VOCAB
+from tests.helpers.tiny_models import VOCAB, save_random_model
 from tests.helpers.tiny_vision_models import build_request, random_picture, save_random_ernie_vl
 
 
@@ -45,3 +51,73 @@ def test_the_tower_gets_time_by_the_size_of_its_pictures(tmp_path):
     run_alone(engine, [build_request([random_picture(np.random.default_rng(0), 1, 16, 16)])])
     assert verdicts == [False] * 15 + [True]
     assert [watchdog.is_hung() for _second in range(11)] == [False] * 10 + [True]
+
+
+class SlowDevice:
+    """Lets an engine's steps take so many seconds for each token and for each key that a token
+    sees, on a clock of its own. Meanwhile the watchdog is asked once a second."""
+
+    def __init__(self, engine, monkeypatch, per_token, per_key):
+        self.now, self.longest, self.verdicts, self.watchdog = 0.0, 0, [], Watchdog(engine)
+        monkeypatch.setattr(
+            "tandem.engine.engine.time", SimpleNamespace(monotonic=lambda: self.now)
+        )
+        launch = engine.runner.launch
+
+        def launch_slowly(pool, step):
+            wait, tokens = launch(pool, step), sum(count for _, count in step.entries)
+            context = max(len(s.tokens) - s.unscheduled for s in engine.scheduler.last_scheduled)
+            seconds = max(tokens, 5) * (per_token + per_key * context)
+            return lambda: self.spend(seconds) or wait()
+
+        monkeypatch.setattr(engine.runner, "launch", launch_slowly)
+
+    def spend(self, seconds):
+        self.now, self.longest = self.now + seconds, max(self.longest, seconds)
+        self.verdicts += [self.watchdog.is_hung() for _second in range(int(seconds))]
+        self.watchdog.iterations += 1
+
+
+def prompt_of(length, max_tokens=2):
+    params = SamplingParams(max_tokens=max_tokens, cache_salt=str(length))
+    return RequestLimits(VOCAB, frozenset(), 9999, 9999).make_request([5] * length, params)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize(
+    ("per_token", "per_key"), [(0.5, 0), (0.01, 1e-4)], ids=["large model", "long context"]
+)
+def test_short_steps_tell_how_long_a_healthy_long_one_may_take(
+    tmp_path, monkeypatch, overlap, per_token, per_key
+):
+    save_random_model(tmp_path, "llama", max_position_embeddings=4096, intermediate_size=8)
+    engine = make_engine(tmp_path, overlap, num_blocks=200, max_num_batched_tokens=512)
+    device = SlowDevice(engine, monkeypatch, per_token, per_key)
+    run_alone(engine, [prompt_of(3)])
+    assert device.longest < 10
+    run_alone(engine, [prompt_of(2048)])
+    assert device.longest > 100 and not any(device.verdicts)
+
+
+@pytest.mark.parametrize(("length", "found_after"), [(3, 10 + 5 * 2.5), (200, 10 + 5 * 100)])
+def test_a_step_that_hangs_is_found_by_its_own_size(tiny_llama, monkeypatch, length, found_after):
+    engine = make_engine(tiny_llama, num_blocks=64)
+    device = SlowDevice(engine, monkeypatch, per_token=0.5, per_key=0)
+    run_alone(engine, [prompt_of(201)])
+    device.verdicts.clear()
+    monkeypatch.setattr(engine.runner, "launch", lambda *_: lambda: device.spend(999) or 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        run_alone(engine, [prompt_of(length)])
+    assert device.verdicts.index(True) == pytest.approx(found_after, rel=0.2)
+
+
+def test_a_large_models_first_step_gets_time_although_none_has_been_measured(tiny_llama):
+    engine = make_engine(tiny_llama, num_blocks=64)
+    small = read_architecture(tiny_llama)
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
+    large = replace(small, config=small.config.model_copy(update=sizes))
+    engine.timer, engine.overlap = StepTimer(StepWork.of(large, min_tokens=250), "cuda"), True
+    engine.scheduler.start(engine.scheduler.admit_now(prompt_of(256)))
+    assert engine.step() == []
+    watchdog = Watchdog(engine)
+    assert 60 < [watchdog.is_hung() for _second in range(999)].index(True) < 120
