@@ -1,10 +1,11 @@
-"""API keys: the one for all routes, and the one for administrative routes."""
+"""Who may use a route: API keys, and without them, no web page of another site."""
 
 import base64
 import hmac
 import ipaddress
 from contextlib import suppress
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from fastapi import FastAPI, HTTPException, Request
 from starlette.responses import JSONResponse
@@ -13,8 +14,11 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from tandem.cluster.ingress.api.openai.errors import error_body
 from tandem.cluster.ingress.api.request_log import get_request_id, log_rejection
 from tandem.core.config import ServeConfig
+from tandem.core.errors import short_repr
 
 OPEN_PATHS = ("/health", "/metrics")
+
+_READING_METHODS = ("GET", "HEAD", "OPTIONS")
 
 
 @dataclass(frozen=True)
@@ -25,9 +29,9 @@ class ApiKeyMiddleware:
     config: ServeConfig
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app, keys = self.app, (self.config.api_key, self.config.admin_api_key)
+        app = self.app
         needs_key = scope["type"] == "http" and scope["path"] not in OPEN_PATHS
-        if needs_key and not any(_has_key(Request(scope), key) for key in keys):
+        if needs_key and not _has_either_key(self.config, Request(scope)):
             log_rejection(get_request_id(Request(scope)), 401, None)
             message = "the API key is missing or wrong; send it as 'Authorization: Bearer KEY'"
             body = error_body(401, message, code="invalid_api_key")
@@ -37,7 +41,27 @@ class ApiKeyMiddleware:
         await app(scope, receive, send)
 
 
+@dataclass(frozen=True)
+class CrossSiteMiddleware:
+    """Any page in a user's browser can post to a server that the browser reaches. A request with a
+    key passes, since such a page cannot send one."""
+
+    app: ASGIApp
+    config: ServeConfig
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self.app
+        if scope["type"] == "http" and scope["method"] not in _READING_METHODS:
+            request = Request(scope)
+            message = _foreign_origin(request) or _rebound_page(self.config, request)
+            if message and not _has_either_key(self.config, request):
+                log_rejection(get_request_id(request), 403, None)
+                app = JSONResponse(error_body(403, message), 403)
+        await app(scope, receive, send)
+
+
 def add_access_checks(app: FastAPI, config: ServeConfig) -> None:
+    app.add_middleware(CrossSiteMiddleware, config)
     if config.api_key:
         app.add_middleware(ApiKeyMiddleware, config)
 
@@ -49,6 +73,8 @@ def require_admin(config: ServeConfig, request: Request) -> None:
         raise HTTPException(
             403, "this route is off: the server listens beyond loopback and has no --admin-api-key"
         )
+    if not _has_either_key(config, request) and (message := _foreign_host(request)):
+        raise HTTPException(403, message)
 
 
 def is_loopback(host: str) -> bool:
@@ -56,6 +82,59 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def _foreign_origin(request: Request) -> str | None:
+    """Why the request is taken for another site's, if so. Only browsers send these headers."""
+    origin, site = request.headers.get("origin"), request.headers.get("sec-fetch-site")
+    scheme, _, host = (origin or "").lower().partition("://")
+    if origin is None:
+        is_ours = site not in ("cross-site", "same-site")
+    elif host and scheme not in ("http", "https"):  # an installed application or an extension
+        is_ours = True
+    elif site:  # the browser's own verdict, which holds whatever a proxy does to Host
+        is_ours = site in ("same-origin", "none")
+    else:
+        names = (request.headers.get(name, "") for name in ("host", "x-forwarded-host"))
+        is_ours = bool(host) and host in map(str.lower, names)
+    if is_ours:
+        return None
+    return (
+        f"the Origin {short_repr(origin)} is another site's; use --api-key, or have a reverse "
+        "proxy pass the Host header on"
+    )
+
+
+def _rebound_page(config: ServeConfig, request: Request) -> str | None:
+    """A site can point its own name at loopback (DNS rebinding), and is then its own origin. It has
+    to name our port, whereas a page that came through a reverse proxy names the proxy's."""
+    if "origin" not in request.headers or not is_loopback(config.host):
+        return None
+    _, own_port = request.scope.get("server") or (None, None)  # behind HAProxy, another one
+    return _foreign_host(request) if _host(request)[1] in (config.port, own_port) else None
+
+
+def _foreign_host(request: Request) -> str | None:
+    name, _ = _host(request)
+    if is_loopback(name) or name.endswith(".localhost"):
+        return None
+    return (
+        f"the Host {short_repr(request.headers['host'])} is not a name of loopback, where the "
+        "server listens; use localhost or 127.0.0.1, or start the server with --api-key"
+    )
+
+
+def _host(request: Request) -> tuple[str, int]:
+    """The name, or "" if it is malformed, and the port."""
+    try:
+        address = urlsplit(f"//{request.headers.get('host', 'localhost')}")
+        return address.hostname or "", address.port or 80
+    except ValueError:
+        return "", 80
+
+
+def _has_either_key(config: ServeConfig, request: Request) -> bool:
+    return _has_key(request, config.api_key) or _has_key(request, config.admin_api_key)
 
 
 def _has_key(request: Request, key: str | None) -> bool:
