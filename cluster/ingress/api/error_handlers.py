@@ -1,9 +1,12 @@
 """Turns the exceptions that routes raise into error responses, and logs them."""
 
+from dataclasses import dataclass
+
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tandem.cluster.common.errors import ServingError
 from tandem.cluster.ingress.api.openai.errors import (
@@ -11,27 +14,58 @@ from tandem.cluster.ingress.api.openai.errors import (
     error_body,
     serving_error_response,
 )
-from tandem.cluster.ingress.api.request_log import get_request_id, log_rejection
+from tandem.cluster.ingress.api.request_log import get_request_id, log_failure, log_rejection
 from tandem.core.errors import RequestError
 
 
 def add_error_handlers(app: FastAPI) -> None:
     for error_type in (RequestError, ServingError, HTTPException, ClientDisconnect):
         app.add_exception_handler(error_type, _handle_error)
+    app.add_middleware(_UnexpectedErrors)
+
+
+@dataclass(frozen=True)
+class _UnexpectedErrors:
+    """A handler would not do: Starlette raises the error again, and Serve logs it unescaped."""
+
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self.app(scope, receive, send)
+            return
+        has_begun = False
+
+        async def forward(message: Message) -> None:
+            nonlocal has_begun
+            has_begun = True
+            await send(message)
+
+        try:
+            await self.app(scope, receive, forward)
+        except Exception as error:
+            log_failure(request_id := get_request_id(Request(scope)), error)
+            message = f"request {request_id} failed in the server; see the ingress's log"
+            if has_begun:
+                raise RuntimeError(message) from None  # which cuts the connection
+            await JSONResponse(error_body(500, message), 500)(scope, receive, send)
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
-    match error:
-        case UnknownModelError():
-            body = error_body(404, str(error), error.field, "model_not_found")
-            response = JSONResponse(body, 404)
-        case RequestError():
-            response = JSONResponse(error_body(400, str(error), error.field), 400)
-        case HTTPException(status_code=status):
-            response = JSONResponse(error_body(status, error.detail), status, error.headers)
-        case ServingError():
-            response = serving_error_response(error)
-        case _:  # ClientDisconnect
-            response = JSONResponse(error_body(400, "the body did not arrive whole"), 400)
+    response = error_response(error)
     log_rejection(get_request_id(request), response.status_code, getattr(error, "field", None))
     return response
+
+
+def error_response(error: Exception) -> Response:
+    match error:
+        case UnknownModelError():
+            return JSONResponse(error_body(404, str(error), error.field, "model_not_found"), 404)
+        case RequestError():
+            return JSONResponse(error_body(400, str(error), error.field), 400)
+        case HTTPException(status_code=status):
+            return JSONResponse(error_body(status, error.detail), status, error.headers)
+        case ServingError():
+            return serving_error_response(error)
+        case _:  # ClientDisconnect
+            return JSONResponse(error_body(400, "the body did not arrive whole"), 400)

@@ -2,11 +2,16 @@
 
 import logging
 import re
+import traceback
 import uuid
 
 from fastapi import Request
 
+from tandem.core.errors import short_repr
+
 REQUEST_ID_PATTERN = "[A-Za-z0-9_.:=+/@-]{1,200}"
+
+_FIELD_PATTERN = r"[A-Za-z0-9_.\[\]-]{1,100}"
 
 logger = logging.getLogger("tandem.requests")
 
@@ -37,8 +42,18 @@ def log_body(request_id: str, data: bytes) -> None:
 
 
 def log_rejection(request_id: str, status: int, field: str | None) -> None:
-    """Leaves out the error's message, which may quote the request."""
+    """Leaves out the error's message, which may quote the request. The client may have made up the
+    field's name too."""
+    if field and not re.fullmatch(_FIELD_PATTERN, field):
+        field = short_repr(field)
     logger.info("request %s refused with %d%s", request_id, status, f" for {field}" * bool(field))
+
+
+def log_failure(request_id: str, error: Exception) -> None:
+    """A message may quote the request, so no line of the traceback can pass for a record."""
+    lines = "".join(traceback.format_exception(error)).removesuffix("\n").split("\n")
+    escaped = (line if line.isprintable() else repr(line) for line in lines)
+    logger.error("request %s failed:%s", request_id, "".join(f"\n  | {line}" for line in escaped))
 
 
 def log_response(request_id: str, outcome: str, prompt_tokens: int, output_tokens: int) -> None:
