@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
-from tandem.cluster.ingress.api import body_limits
+from tandem.cluster.ingress.api import body_reader
 from tandem.cluster.ingress.api.app import Api
 from tandem.cluster.ingress.api.request_log import log_body
 from tandem.core.config import ServeConfig
@@ -34,6 +34,7 @@ class FakeIngress:
 
     def __init__(self, folder, **settings):
         self.requests, self.preparing, self.require_room = [], nullcontext, lambda count: None
+        self.reserving = nullcontext
         cluster_client = SimpleNamespace(
             dispatcher=self, view=None, require_awake=lambda: None, pool_tokens=lambda: 4000
         )
@@ -163,7 +164,7 @@ def test_media_past_the_memory_limit_get_a_429_until_others_end(ernie_folder, mo
     monkeypatch.setattr(
         ImageFile, "decode", lambda image_file: decoded.append(0) or decode(image_file)
     )
-    monkeypatch.setattr(body_limits, "MAX_BODY_BYTES", 1 << 20)
+    monkeypatch.setattr(body_reader, "MAX_BODY_BYTES", 1 << 20)
     heavy = [  # as a file, while it is decoded, as pixels, and in copies
         ([image(PNG + bytes(1 << 20))], {}),
         ([image(photo(400, 400))], {}),

@@ -9,8 +9,9 @@ from typing import TypeVar
 
 from fastapi import Request
 
-from tandem.cluster.ingress.api.body_limits import MAX_BODY_BYTES, read_body
-from tandem.cluster.ingress.api.media_budget import MediaBudget
+from tandem.cluster.ingress.api.body_limits import MAX_BODY_BYTES
+from tandem.cluster.ingress.api.body_reader import BodyReader
+from tandem.cluster.ingress.api.memory_budget import MemoryBudget
 from tandem.cluster.ingress.api.openai.protocol import ChatBody, TokenizeBody
 from tandem.cluster.ingress.api.openai.response_builder import ResponseBuilder
 from tandem.cluster.ingress.api.preprocessor import BodyT, ParsedBody, Preprocessor
@@ -26,9 +27,12 @@ _MAX_MEDIA_THREADS = 8
 class AsyncPreprocessor:
     """Each slow kind of work has its own threads, so no ordinary request queues behind it."""
 
-    def __init__(self, preprocessor: Preprocessor, media_budget: MediaBudget | None) -> None:
+    def __init__(
+        self, preprocessor: Preprocessor, body_reader: BodyReader, media_budget: MemoryBudget | None
+    ) -> None:
         """`media_budget` is None for a model that takes only text."""
         self._preprocessor = preprocessor
+        self._body_reader = body_reader
         self._media_budget = media_budget
         self._text_threads = ThreadPoolExecutor()
         self._large_body_threads = ThreadPoolExecutor()
@@ -43,30 +47,34 @@ class AsyncPreprocessor:
         body_type: type[BodyT],
         work: Callable[[ParsedBody[BodyT], MediaContext], Result],
         resources: ExitStack,
+        admit: Callable[[], None] = lambda: None,
     ) -> Result:
         """Parses the body, downloads its media, and calls `work` on them in a thread.
 
         The memory of any images and videos stays reserved until `resources` is closed.
+        `admit` is called once the body has arrived, and may refuse the request.
         """
         reserve = None
         if self._media_budget and body_type in (ChatBody, TokenizeBody):
             reserve = resources.enter_context(self._media_budget.reservation())
-        data = await read_body(request, reserve)
         request_id, run = get_request_id(request), asyncio.get_running_loop().run_in_executor
 
-        def parse_and_work_if_text() -> ParsedBody[BodyT] | Result:
+        def parse_and_work_if_text(data: bytes) -> ParsedBody[BodyT] | Result:
             """One trip to a thread is enough for a request with no media."""
             log_body(request_id, data)
             parsed = self._preprocessor.parse(body_type, data)
             return parsed if parsed.attachments else work(parsed, MediaContext())
 
-        threads = self._large_body_threads if len(data) > _LARGE_BODY_BYTES else self._text_threads
-        outcome = await run(threads, parse_and_work_if_text)
+        async with self._body_reader.reading(request, reserve) as data:
+            admit()
+            is_large = len(data) > _LARGE_BODY_BYTES
+            threads = self._large_body_threads if is_large else self._text_threads
+            outcome = await run(threads, parse_and_work_if_text, data)
         if not isinstance(outcome, ParsedBody):
             return outcome
 
         assert reserve
-        reserve(min(len(data), MAX_BODY_BYTES))  # read_body has reserved the rest
+        reserve(min(len(data), MAX_BODY_BYTES))  # the reader has reserved the rest
         connector = self._preprocessor.input_processor.media
         media_context = await connector.download(outcome.attachments, reserve)
         has_video = any(attachment.modality == "video" for attachment in outcome.attachments)

@@ -1,34 +1,17 @@
-"""Reads and parses a request's body, within limits that keep the event loop responsive."""
+"""Parses a request's body, within limits that keep the event loop responsive."""
 
 from typing import Any
 
-from fastapi import HTTPException, Request
+from fastapi import HTTPException
 from pydantic_core import from_json
 
 from tandem.core.errors import RequestError
-from tandem.media.attachment import ReserveMemory
 
 MAX_BODY_BYTES = 16 << 20
 MAX_MEDIA_BODY_BYTES = 104 << 20  # the above, plus MAX_FILE_BYTES in base64
 # The JSON parser holds the GIL, for a time that grows with the number of these characters. It has
 # its own limit on nesting.
 _MAX_PUNCTUATION = {"commas": (b",", 2_000_000), "opening brackets": (b"[{", 500_000)}
-
-
-async def read_body(request: Request, reserve: ReserveMemory | None = None) -> bytes:
-    """With `reserve` the body may have media, and a higher limit; the excess is reserved."""
-    limit = MAX_MEDIA_BODY_BYTES if reserve else MAX_BODY_BYTES
-    declared, data = request.headers.get("content-length", ""), bytearray()
-    if not (declared.isdecimal() and int(declared) > limit):
-        async for piece in request.stream():
-            data += piece
-            if len(data) > limit:
-                break
-            if reserve and len(data) > MAX_BODY_BYTES:
-                reserve(min(len(piece), len(data) - MAX_BODY_BYTES))
-        else:
-            return bytes(data)
-    raise HTTPException(413, f"the body is larger than {limit >> 20} MiB")
 
 
 def check_text_size(size: int) -> None:

@@ -8,8 +8,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
 from tandem.cluster.ingress.api.async_preprocessor import AsyncPreprocessor
+from tandem.cluster.ingress.api.body_reader import BodyReader
 from tandem.cluster.ingress.api.json_encoding import Json
-from tandem.cluster.ingress.api.media_budget import MediaBudget
+from tandem.cluster.ingress.api.memory_budget import MemoryBudget
 from tandem.cluster.ingress.api.openai.protocol import (
     Body,
     ChatBody,
@@ -41,8 +42,14 @@ class OpenAIRoutes:
         self._renderer = renderer
         self._cluster_client = cluster_client
         self._preprocessor = Preprocessor(config, renderer)
-        media_budget = MediaBudget(config.max_media_memory << 20) if renderer.processor else None
-        self._async_preprocessor = AsyncPreprocessor(self._preprocessor, media_budget)
+        media_budget = MemoryBudget(
+            config.max_media_memory << 20, "images and videos", "--max-media-memory"
+        )
+        self._async_preprocessor = AsyncPreprocessor(
+            self._preprocessor,
+            BodyReader(config.max_body_memory << 20),
+            media_budget if renderer.processor else None,
+        )
         self._created = int(time.time())
         self.model_name = self._preprocessor.model_name
 
@@ -100,10 +107,19 @@ class OpenAIRoutes:
         request_id, limits = get_request_id(request), self._limits()
         work = partial(self._preprocessor.prepare_response, request_id=request_id, limits=limits)
         preprocessor, dispatcher = self._async_preprocessor, self._cluster_client.dispatcher
+        dispatcher.require_room(1)  # so that no body is read in vain
         with ExitStack() as resources:
-            with dispatcher.preparing():
-                builder, field = await preprocessor.process(request, body_type, work, resources)
+            with ExitStack() as preparing:
+
+                def admit() -> None:
+                    """Not before the body is whole, or stalled uploads could take all the room."""
+                    self._cluster_client.require_awake()
+                    preparing.enter_context(dispatcher.preparing())
+
+                builder, field = await preprocessor.process(
+                    request, body_type, work, resources, admit
+                )
                 await preprocessor.check_grammar(builder, field)
-            if len(builder.choices) > 1:
-                dispatcher.require_room(len(builder.choices))
+            generations = [choice.generation for choice in builder.choices]
+            resources.enter_context(dispatcher.reserving(generations))
             return GenerationResponse(dispatcher, builder, resources.pop_all())

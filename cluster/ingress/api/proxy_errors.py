@@ -1,7 +1,8 @@
-"""OpenAI's form for the errors that Serve's proxies give when no ingress replica answers."""
+"""OpenAI's form for the errors that Serve's proxies give without an ingress replica."""
 
-from starlette.middleware import Middleware
-from starlette.responses import Response
+from http import HTTPStatus
+
+from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tandem.cluster.common.errors import Unavailable
@@ -9,22 +10,21 @@ from tandem.cluster.ingress.api.json_encoding import encode_json
 from tandem.cluster.ingress.api.openai.errors import error_body
 
 _MESSAGE = "no ingress replica answered; try again, and see Serve's logs if this lasts"
-_BODY = encode_json(error_body(Unavailable.status, _MESSAGE, code="no_ingress"))
-_HEADERS = {
-    "Content-Type": "application/json",
-    "Content-Length": str(len(_BODY)),
-    **Unavailable.headers,
-}
+_CODE = "no_ingress"
 
 
-def haproxy_error_file() -> bytes:
-    head = "".join(f"{name}: {value}\r\n" for name, value in _HEADERS.items())
-    return f"HTTP/1.1 503 Service Unavailable\r\n{head}\r\n".encode() + _BODY
+def raw_error_response(
+    status: int, message: str, code: str | None = None, headers: dict[str, str] | None = None
+) -> bytes:
+    """For a proxy to write to a connection that it then closes."""
+    body = encode_json(error_body(status, message, code=code))
+    own = {"Content-Type": "application/json", "Content-Length": len(body), "Connection": "close"}
+    head = "".join(f"{name}: {value}\r\n" for name, value in (own | (headers or {})).items())
+    return f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n{head}\r\n".encode() + body
 
 
-def middlewares() -> list[Middleware]:
-    """Serve calls this in its Python proxy, and behind HAProxy in the ingress replicas too."""
-    return [Middleware(ProxyErrors)]
+def no_ingress_response() -> bytes:
+    return raw_error_response(Unavailable.status, _MESSAGE, _CODE, Unavailable.headers)
 
 
 class ProxyErrors:
@@ -49,7 +49,8 @@ class ProxyErrors:
 
         await self._app(scope, receive, forward)
         if not is_answered:
-            await Response(_BODY, Unavailable.status, _HEADERS)(scope, receive, send)
+            body = error_body(Unavailable.status, _MESSAGE, code=_CODE)
+            await JSONResponse(body, Unavailable.status, Unavailable.headers)(scope, receive, send)
 
 
 def _is_plain_503(start: Message) -> bool:

@@ -9,13 +9,16 @@ from tandem.cluster.common.controller_client import ControllerClient
 from tandem.cluster.common.errors import Unavailable
 from tandem.cluster.common.messages import SleepOutcome, SleepState
 from tandem.cluster.ingress.api.auth import require_admin
-from tandem.cluster.ingress.api.body_limits import parse_json_object, read_body
+from tandem.cluster.ingress.api.body_limits import parse_json_object
+from tandem.cluster.ingress.api.body_reader import BodyReader
 from tandem.cluster.ingress.api.json_encoding import Json
 from tandem.cluster.ingress.cluster_client import ClusterClient
 from tandem.core.config import ServeConfig
 from tandem.core.errors import RequestError, first_validation_error, short_repr
 
 Seconds = Annotated[float, Field(ge=0, le=86400)]
+
+_BODY_MEMORY = 1 << 20  # apart from the users' bodies, which so cannot keep a trainer out
 
 
 class _Strict(BaseModel):
@@ -56,6 +59,7 @@ class SleepRoutes:
         self._config = config
         self._cluster_client = cluster_client
         self._controller = controller
+        self._body_reader = BodyReader(_BODY_MEMORY)
 
     def add_to(self, app: FastAPI) -> None:
         body = {"content": {"application/json": {"schema": WakeUpBody.model_json_schema()}}}
@@ -68,7 +72,7 @@ class SleepRoutes:
         """Frees weights and KV. Requests get 503 until /wake_up. Administrative."""
         require_admin(self._config, request)
         query = _parse(SleepQuery, dict(request.query_params))
-        if name := next(iter(await _read_optional_body(request)), None):
+        if name := next(iter(await self._read_optional_body(request)), None):
             raise RequestError(name, f"/sleep takes only query parameters; got {short_repr(name)}")
         seconds = query.timeout * (query.mode == "wait")
         return _describe_outcome(await self._controller.sleep(seconds))
@@ -77,7 +81,7 @@ class SleepRoutes:
         """Loads the weights again, or new ones, and returns once they serve. Administrative."""
         require_admin(self._config, request)
         query = _parse(WakeUpQuery, dict(request.query_params))
-        path = _parse(WakeUpBody, await _read_optional_body(request)).model_path
+        path = _parse(WakeUpBody, await self._read_optional_body(request)).model_path
         if path and not path.isprintable():
             raise RequestError("model_path", f"model_path is not printable; got {short_repr(path)}")
         return _describe_outcome(await self._controller.wake_up(path, query.timeout))
@@ -88,10 +92,9 @@ class SleepRoutes:
             raise Unavailable("this ingress replica has not heard from the controller yet")
         return {"is_sleeping": self._cluster_client.sleep_state.name != "awake"}
 
-
-async def _read_optional_body(request: Request) -> Json:
-    data = await read_body(request)
-    return parse_json_object(data) if data.strip() else {}
+    async def _read_optional_body(self, request: Request) -> Json:
+        async with self._body_reader.reading(request) as data:
+            return parse_json_object(data) if data.strip() else {}
 
 
 def _parse(model: type[ModelT], fields: Json) -> ModelT:

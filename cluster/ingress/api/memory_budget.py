@@ -1,4 +1,4 @@
-"""Limits the memory that an ingress's images and videos take, from upload to last token."""
+"""Limits the memory that an ingress's requests take together, for their bodies or their media."""
 
 import threading
 from collections.abc import Iterator
@@ -8,8 +8,10 @@ from tandem.cluster.common.errors import Overloaded
 from tandem.media.attachment import ReserveMemory
 
 
-class MediaBudget:
-    def __init__(self, capacity: int) -> None:
+class MemoryBudget:
+    def __init__(self, capacity: int, contents: str, flag: str) -> None:
+        """A refusal names what the memory holds, and the flag that sets `capacity`."""
+        self._contents, self._flag = contents, flag
         self._capacity = capacity
         self._reserved: dict[object, int] = {}  # bytes, by request
         self._total_reserved = 0
@@ -34,9 +36,9 @@ class MediaBudget:
             is_alone = self._total_reserved == self._reserved[key]
             if size > 0 and not is_alone and self._total_reserved + size > self._capacity:
                 raise Overloaded(
-                    f"images and videos in flight take {self._total_reserved >> 20:,} MiB, and "
+                    f"{self._contents} in flight take {self._total_reserved >> 20:,} MiB, and "
                     f"this request's would pass the {self._capacity >> 20:,} of "
-                    "--max-media-memory; try again later"
+                    f"{self._flag}; try again later"
                 )
             self._reserved[key] += size
             self._total_reserved += size
