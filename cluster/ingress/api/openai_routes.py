@@ -5,11 +5,10 @@ from contextlib import ExitStack
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
-from fastapi.responses import JSONResponse
 
 from tandem.cluster.ingress.api.async_preprocessor import AsyncPreprocessor
 from tandem.cluster.ingress.api.body_reader import BodyReader
-from tandem.cluster.ingress.api.json_encoding import Json
+from tandem.cluster.ingress.api.json_encoding import Json, json_response
 from tandem.cluster.ingress.api.memory_budget import MemoryBudget
 from tandem.cluster.ingress.api.openai.protocol import (
     Body,
@@ -83,7 +82,7 @@ class OpenAIRoutes:
         limits = self._limits()
 
         def work(parsed: ParsedBody[TokenizeBody], media_context: MediaContext) -> Response:
-            return JSONResponse(self._preprocessor.tokenize(parsed, media_context, limits))
+            return json_response(self._preprocessor.tokenize(parsed, media_context, limits))
 
         with ExitStack() as resources:
             return await self._async_preprocessor.process(request, TokenizeBody, work, resources)
@@ -93,7 +92,7 @@ class OpenAIRoutes:
         limits = self._limits()
 
         def work(parsed: ParsedBody[DetokenizeBody], _: MediaContext) -> Response:
-            return JSONResponse(self._preprocessor.detokenize(parsed, limits))
+            return json_response(self._preprocessor.detokenize(parsed, limits))
 
         return await self._async_preprocessor.process(request, DetokenizeBody, work, ExitStack())
 

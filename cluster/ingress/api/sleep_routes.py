@@ -9,7 +9,7 @@ from tandem.cluster.common.controller_client import ControllerClient
 from tandem.cluster.common.errors import Unavailable
 from tandem.cluster.common.messages import SleepOutcome, SleepState
 from tandem.cluster.ingress.api.auth import require_admin
-from tandem.cluster.ingress.api.body_limits import parse_json_object
+from tandem.cluster.ingress.api.body_parsing import parse_json_object
 from tandem.cluster.ingress.api.body_reader import BodyReader
 from tandem.cluster.ingress.api.json_encoding import Json
 from tandem.cluster.ingress.cluster_client import ClusterClient
