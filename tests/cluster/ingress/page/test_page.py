@@ -198,3 +198,13 @@ def test_no_text_overlaps_or_overflows_at_any_width(tab, shared_server):
     for width in (320, 360, 480, 704, 705, 900, 1088, 1089, 1600):
         tab.resize(width)
         assert tab.layout_faults() == [], width
+
+
+def test_a_real_id_fits_on_one_line(tab):
+    tab.open()
+    for width in (360, 704, 800, 1280):
+        tab.resize(width)
+        lines = tab.page.locator("td.id").evaluate_all(
+            "cells => cells.map(e => e.offsetHeight / parseFloat(getComputedStyle(e).lineHeight))"
+        )
+        assert set(map(round, lines)) == {1}, width
