@@ -26,6 +26,7 @@ from tandem.ops.toolchain import Compiler, CudaToolkit, NoCompiler, find_cuda, f
 SOURCES = Path(__file__).parent.parent / "csrc"
 MIN_CAPABILITY = (8, 0)
 _COMMON_FLAGS = ("-std=c++17", "-O3")
+_ROOM = 256 << 20  # bytes; with fewer free, a compiler's failure is put down to a full disk
 
 
 def cache_folder() -> Path:
@@ -132,9 +133,11 @@ def _build_into(target: Target, library: Path) -> None:
         try:
             _compile(target, Path(work)).replace(library)
         except TandemError as failure:
-            for code in (errno.EDQUOT, errno.ENOSPC):
-                if os.strerror(code) in str(failure):
-                    raise OSError(code, os.strerror(code)) from failure
+            if os.strerror(errno.EDQUOT) in str(failure):
+                raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT)) from failure
+            # nvcc does not always say so, and has removed its temporary files by now.
+            if os.strerror(errno.ENOSPC) in str(failure) or shutil.disk_usage(work).free < _ROOM:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC)) from failure
             raise
 
 

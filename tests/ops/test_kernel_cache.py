@@ -46,6 +46,18 @@ def test_a_cache_that_cannot_take_the_build_gives_one_line(tmp_path, options, be
     assert status == 1 and f"kernel cache {tmp_path}{below}: {reason}; set TANDEM_CACHE_DIR" in line
 
 
+@pytest.mark.parametrize(("size", "is_full"), [("2m", True), ("1g", False)])
+def test_a_failure_with_no_reason_is_a_full_disk_only_where_room_is_short(tmp_path, size, is_full):
+    """nvcc's front end fails in this way."""
+    (compiler := tmp_path / "c++").write_text("#!/bin/sh\necho Compilation aborted. >&2; exit 1")
+    compiler.chmod(0o700)
+    (disk := tmp_path / "cache").mkdir()
+    run = f'CXX={shlex.quote(str(compiler))} TANDEM_CACHE_DIR="$DISK" {BUILD}'
+    status, lines = run_on_tmpfs(disk, f"size={size}", run)
+    assert status == 1 and ("No space left on device" in lines[0]) == is_full
+    assert ("Compilation aborted." in lines) != is_full
+
+
 def test_a_read_only_cache_that_has_the_build_serves(tmp_path):
     """On a GPU, actors also take a lock while they measure their memory."""
     use = (
