@@ -1,10 +1,13 @@
 """Two ingress replicas and two actors of each role, with small pools, through one fault after
 another. The tests run in order."""
 
+import asyncio
 import json
+import math
 import os
 import signal
 import time
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from itertools import islice
@@ -13,8 +16,15 @@ import openai
 import psutil
 import pytest
 
+from benchmarks.cluster import load_generator
+from benchmarks.cluster.chaos import faults
+from benchmarks.cluster.chaos.cluster import Cluster
+from benchmarks.cluster.chaos.processes import CONTROLLER, INGRESS, find_processes, logged_requests
+from benchmarks.cluster.chaos.runs import Load, inject_faults
 from tandem import LLM, SamplingParams
 from tests.cluster.server import Server, eventually, is_alive, open_request
+from tests.helpers.chat_tokenizer import add_tokenizer
+from tests.helpers.client_recipes import stream_chat, stream_token_ids
 from tests.helpers.tiny_models import save_random_model
 
 POOL_TOKENS = 4096
@@ -24,13 +34,13 @@ POOL_TOKENS = 4096
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     save_random_model(folder, "qwen3", max_position_embeddings=8192, num_hidden_layers=4)
-    return folder
+    return add_tokenizer(folder)
 
 
 @pytest.fixture(scope="module")
 def server(folder):
     flags = "--device cpu --prefill 2 --decode 2 --min-remote-prefill 20 --num-blocks 256"
-    flags += " --num-threads 1 --min-prefill 2 --min-decode 2"
+    flags += " --num-threads 1 --min-prefill 2 --min-decode 2 --enable-log-requests"
     with Server(folder, flags + " --api-server-count 2 --max-num-queued-reqs 24") as server:
         yield server
 
@@ -104,7 +114,7 @@ def serving(server):
 
 
 def controller(server):
-    return [p for p in server.processes() if is_alive(p) and "tandem:controller" in p.name()]
+    return find_processes(psutil.Process(server.process.pid), CONTROLLER)
 
 
 def test_a_drained_actor_moves_its_stream_away_and_is_replaced(server, alone):
@@ -170,3 +180,84 @@ def test_a_stream_waits_out_the_death_of_every_actor(server, alone):
     eventually(lambda: server.request("/health")[0] == 503)
     assert start + list(stream) == alone([5] * 50, **LONG)
     server.wait_until_idle()
+
+
+def test_the_documented_clients_survive_the_death_of_their_ingress_replica(server, alone):
+    def count_send(request):
+        sends[request.headers["x-request-id"]] += 1
+
+    def request(name):
+        headers, extra = {"x-request-id": name}, {"ignore_eos": True}
+        return {"model": server.model, "extra_headers": headers, "extra_body": extra, **LONG}
+
+    def begin_on_each_replica(kind, open_stream):
+        """HAProxy gives a request to the replica with fewer, so two are enough."""
+        for name in (f"{kind}-0", f"{kind}-1"):
+            streams[name] = open_stream(name)
+            starts[name] = list(islice(streams[name], 5))
+
+    eventually(lambda: all(len(serving(server)) == 4 for _ in "ab"), 90)
+    sends, streams, starts = Counter(), {}, {}
+    hooks = openai.DefaultHttpxClient(event_hooks={"request": [count_send]})
+    client = server.client.with_options(http_client=hooks)
+    chat, prompt = {"messages": [{"role": "user", "content": "Hello"}]}, [4] * 50
+    whole = server.client.chat.completions.create(**chat, **request("whole"))
+    victim, _ = find_processes(psutil.Process(server.process.pid), INGRESS)
+    server.wait_until_idle()
+
+    begin_on_each_replica("chat", lambda name: stream_chat(client, **chat, **request(name)))
+    begin_on_each_replica("ids", lambda name: stream_token_ids(client, prompt, **request(name)))
+    held = logged_requests(victim) & set(streams)
+    victim.kill()
+    with ThreadPoolExecutor(4) as pool:
+        ends = dict(zip(streams, pool.map(list, streams.values()), strict=True))
+
+    assert sorted(name[:-2] for name in held) == ["chat", "ids"]
+    assert {name for name, count in sends.items() if count > 1} == held
+    for number in "01":
+        text = "".join(starts[f"chat-{number}"] + ends[f"chat-{number}"])
+        assert text == whole.choices[0].message.content
+        ids = starts[f"ids-{number}"] + ends[f"ids-{number}"]
+        assert ids == [token for token, _ in alone(prompt, **LONG)]
+    server.wait_until_idle(40)
+
+
+# The chaos run can fail. tests/benchmarks/test_chaos.py has one that passes.
+
+
+def run_chaos(server, alone, kind, change=lambda answer: answer):
+    """What the run reports after one fault."""
+    prompt, fields = [2] * 50, {"seed": 4, "max_tokens": 500}
+    body = fields | {"prompt": prompt, "ignore_eos": True}
+    load = Load([load_generator.Case(body, change(alone(prompt, **fields)))], clients=2, seed=0)
+    cluster = Cluster(server.url, psutil.Process(server.process.pid), actors=4)
+    return asyncio.run(inject_faults(cluster, load, count=1, kinds=[kind], overlap=1))
+
+
+def test_the_chaos_run_fails_for_one_changed_bit_and_for_blocks_in_use(server, alone, monkeypatch):
+    def change_last_bit(answer):
+        token, logprob = answer[0]
+        return [(token, math.nextafter(logprob, 0)), *answer[1:]]
+
+    async def while_blocks_are_held(generator):
+        with open_request(server, prompt=[1] * 50, n=8):
+            eventually(lambda: any(actor["blocks"]["used"] for actor in server.actors()))
+            return await leaked_blocks(generator)
+
+    leaked_blocks = load_generator.LoadGenerator.leaked_blocks
+    monkeypatch.setattr(load_generator.LoadGenerator, "leaked_blocks", while_blocks_are_held)
+    monkeypatch.setattr(load_generator, "LEAK_SECONDS", 0)
+    wrong, leak = run_chaos(server, alone, "actor-drained", change_last_bit)
+    assert wrong.endswith("wrong streams") and leak.endswith("blocks leaked")
+    server.wait_until_idle()
+
+
+def test_the_chaos_run_excuses_no_stream_of_another_replica(server, alone, monkeypatch):
+    def swap_logs(replica):
+        """So the run kills one replica, and takes the other's requests for the victim's."""
+        others = set(find_processes(psutil.Process(server.process.pid), INGRESS)) - {replica}
+        return logged_requests(others.pop()) if others else set()
+
+    monkeypatch.setattr(faults, "logged_requests", swap_logs)
+    [lost] = run_chaos(server, alone, "ingress-killed")
+    assert lost.endswith("lost streams")

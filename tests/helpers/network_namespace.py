@@ -14,17 +14,21 @@ from pathlib import Path
 import psutil
 import pytest
 
+from benchmarks.cluster.chaos.network import UNSHARE
+
 ROOT = Path(__file__).parents[2]
 
-# With process ids of its own too, so that nothing outlives the command, even if it is stopped.
-UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 LOOPBACK_UP = ["sh", "-c", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"', "sh"]
+
+
+def require_namespaces():
+    if error := _namespace_error():
+        pytest.skip(f"cannot make a network namespace: {error}")
 
 
 def run_in_namespace(command, timeout=60):
     """The finished process, with its output as text. Skips the test if there are no namespaces."""
-    if error := _namespace_error():
-        pytest.skip(f"cannot make a network namespace: {error}")
+    require_namespaces()
     return _run(command, timeout)
 
 

@@ -1,0 +1,33 @@
+"""Finds a cluster's processes, and the requests that an ingress replica has taken."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+# Ray names each process after its actor.
+INGRESS = "ray::ServeReplica:tandem:ingress"
+CONTROLLER = "ray::Controller"
+SERVE_CONTROLLER = "ray::ServeController"
+WORKER = "ray::Worker"
+
+
+def find_processes(root: psutil.Process, title: str) -> list[psutil.Process]:
+    """Only descendants of `root`, since another cluster's have the same titles."""
+    found = []
+    for process in root.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if "".join(process.cmdline()).startswith(title):
+                found.append(process)
+    return found
+
+
+def logged_requests(replica: psutil.Process) -> set[str]:
+    """The id of each request that has reached it. That takes --enable-log-requests."""
+    with suppress(psutil.NoSuchProcess):
+        for file in replica.open_files():
+            if file.path.endswith(f"-{replica.pid}.err"):
+                log = Path(file.path).read_text(errors="replace")
+                return set(re.findall(r"request (\S+) has the body", log))
+    return set()
