@@ -101,10 +101,14 @@ class Generation:
                 raise self.error
             self._has_update.clear()
             await self._has_update.wait()
-        batch = slice(BATCH_TOKENS)
-        reason = self.finish_reason if len(self._ids) <= BATCH_TOKENS else None
-        new = (self._ids[batch], self._logprobs[batch], reason, self._tops[batch])
-        del self._ids[batch], self._logprobs[batch], self._tops[batch]
+        ids, logprobs, tops, reason = self._ids, self._logprobs, self._tops, self.finish_reason
+        if len(ids) <= BATCH_TOKENS:
+            self._ids, self._logprobs, self._tops = [], [], []
+        else:
+            batch, reason = slice(BATCH_TOKENS), None
+            ids, logprobs, tops = ids[batch], logprobs[batch], tops[batch]
+            del self._ids[batch], self._logprobs[batch], self._tops[batch]
+        new = (ids, logprobs, reason, tops)
         self.output.extend(Tokens(self.request.id, len(self.output.ids), *new, self._prompt))
         if self.output.finish_reason == "error":
             raise GrammarFailed(

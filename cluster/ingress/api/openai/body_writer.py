@@ -44,8 +44,12 @@ class BodyWriter:
         self._size = 0
 
     @property
+    def has_pieces(self) -> bool:
+        return bool(self._pieces)
+
+    @property
     def has_begun(self) -> bool:
-        return self._headers is None or bool(self._pieces)
+        return self._headers is None or self.has_pieces
 
     def add(self, piece: bytes) -> None:
         self._pieces.append(piece)
@@ -60,8 +64,6 @@ class BodyWriter:
             await self._time_slice.yield_if_over()
 
     async def flush(self, is_last: bool = False) -> None:
-        if not (self._pieces or is_last):
-            return
         body, self._pieces, self._size = b"".join(self._pieces), [], 0
         if self._headers is not None:
             headers, self._headers = self._headers, None

@@ -43,7 +43,7 @@ class GenerationResponse(Response):
         self._builder = builder
         self._running: dict[Choice, ExitStack] = {}
         self._ready: OrderedDict[Choice, None] = OrderedDict()  # those that can advance
-        self._has_ready = asyncio.Event()
+        self._wake_up: asyncio.Future[None] | None = None  # cheaper than an Event
         self._time_slice = TimeSlice()
         # Where the response is not streamed, each choice as far as it has been rendered.
         self._wholes: list[Json] = [] if builder.body.stream else [{} for _ in builder.choices]
@@ -86,21 +86,19 @@ class GenerationResponse(Response):
         await events.flush(is_last=True)
 
     async def _generate(self, events: BodyWriter) -> None:
+        loop = asyncio.get_running_loop()
         self._time_slice.restart()
         await self._start(self._builder.choices[:: self._builder.body.n])
         while self._running:
-            if not self._ready or self._time_slice.is_over:
+            if events.has_pieces and (not self._ready or self._time_slice.is_over):
                 await events.flush()
-                await self._wait_for_turn()
+            if self._ready:
+                await self._time_slice.yield_if_over()
+            else:
+                self._wake_up = loop.create_future()
+                await self._wake_up
+                self._time_slice.restart()
             await self._advance(self._ready.popitem(last=False)[0], events)
-
-    async def _wait_for_turn(self) -> None:
-        if self._ready:
-            await self._time_slice.yield_if_over()
-        else:
-            self._has_ready.clear()
-            await self._has_ready.wait()
-            self._time_slice.restart()
 
     async def _start(self, choices: Iterable[Choice]) -> None:
         for choice in choices:
@@ -114,7 +112,8 @@ class GenerationResponse(Response):
 
     def _mark_ready(self, choice: Choice) -> None:
         self._ready[choice] = None
-        self._has_ready.set()
+        if self._wake_up and not self._wake_up.done():
+            self._wake_up.set_result(None)
 
     async def _advance(self, choice: Choice, events: BodyWriter) -> None:
         """Takes one batch of a ready choice's tokens as far as the response."""
