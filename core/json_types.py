@@ -23,6 +23,7 @@ JsonObject = dict[str, Annotated[JsonValue, GetPydanticSchema(lambda *_: any_sch
 
 MAX_JSON_VALUES = 250_000
 _FRACTION_VALUES = 10  # a float takes about so many times as long to write
+_MAX_MODEL_KEYS = 1024
 _MAX_DEPTH = 200  # from_json's own
 _TOO_DEEP = f"it is nested more than {_MAX_DEPTH} deep"
 _NATIVE_PUNCTUATION = 50_000  # from_json takes up to 1 µs for each
@@ -75,6 +76,13 @@ def check_value_count(field: str, count: int) -> None:
             f"{field} has more than {MAX_JSON_VALUES:,} JSON values, where a fraction counts as "
             f"{_FRACTION_VALUES} and an integer of more than 64 bits as its bits; shorten it",
         )
+
+
+def check_key_count(fields: object) -> object:
+    """For a model that keeps or refuses each unknown key, all in one C call."""
+    if isinstance(fields, dict) and len(fields) > _MAX_MODEL_KEYS:
+        raise ValueError(f"it has {len(fields):,} keys, and the limit is {_MAX_MODEL_KEYS:,}")
+    return fields
 
 
 def _is_quick_to_parse(data: bytes) -> bool:

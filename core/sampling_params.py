@@ -13,7 +13,13 @@ from pydantic import (
     model_validator,
 )
 
-from tandem.core.json_types import JsonObject, check_value_count, count_values, parse_json
+from tandem.core.json_types import (
+    JsonObject,
+    check_key_count,
+    check_value_count,
+    count_values,
+    parse_json,
+)
 
 # The capacity of a row of the batch; csrc/batch.h has the same numbers.
 MAX_END_TOKENS = 128
@@ -43,6 +49,8 @@ class StructuredOutputs(BaseModel):
     json_object: bool | None = None
     regex: str | None = Field(default=None, max_length=MAX_GRAMMAR_CHARACTERS)
     choice: list[str] | None = Field(default=None, min_length=1, fail_fast=True)
+
+    _check_key_count = model_validator(mode="before")(check_key_count)
 
     @field_validator("json_schema", mode="before")
     @classmethod

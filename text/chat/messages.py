@@ -13,8 +13,10 @@ from pydantic import (
     PlainValidator,
     ValidationInfo,
     field_validator,
+    model_validator,
 )
 
+from tandem.core.json_types import check_key_count
 from tandem.media.attachment import Attachment
 
 MAX_MESSAGES = 16_384
@@ -85,6 +87,8 @@ class Function(BaseModel):
     description: str | None = None
     parameters: dict[str, Any] | None = None
     strict: bool | None = None
+
+    _check_key_count = model_validator(mode="before")(check_key_count)
 
 
 class Tool(BaseModel):

@@ -47,6 +47,10 @@ def _call(**function):
     return {"messages": [{"role": "assistant", "tool_calls": [{"function": function}]}]}
 
 
+def _as_members(value):
+    return value if isinstance(value, dict) else {"unknown": value}
+
+
 def _hidden_text(value):
     """JSON in a string. `encode` then escapes its punctuation, which no count of bytes sees."""
     text = json.dumps(value, separators=(",", ":"))[: 3 << 20]
@@ -65,6 +69,8 @@ PLACES = {
     "a template's variable": lambda value: {"chat_template_kwargs": {"think": value}},
     "a schema": lambda value: {"guided_json": {"default": value}},
     "a schema's text": lambda value: {"guided_json": _hidden_text({"default": value})},
+    "options": lambda value: {"structured_outputs": value},
+    "a function": lambda value: {"tools": [tool("f", **_as_members(value))]},
     "the choices": lambda value: {"guided_choice": value},
 }
 

@@ -57,6 +57,11 @@ def nested_schema(depth):
             "logprobs",
             r"2,690,688 values up to prompt\[1\], and the limit is 2,000,000",
         ),
+        (
+            {"structured_outputs": dict.fromkeys(range(1025), 1)},
+            "structured_outputs",
+            "1,025 keys, and the limit is 1,024",
+        ),
         ({"messages": HELLO * 16_385}, "messages", "16,385 items, and the limit is 16,384"),
         (
             {"messages": HELLO, "tools": [tool(f"f{i}") for i in range(1025)]},
