@@ -134,7 +134,8 @@ def choose_num_blocks(
     free, total = device.memory()
     if config.num_blocks:
         if (size := config.num_blocks * layout.block_bytes) > free:
-            raise NotEnoughMemory(
+            could_fit = size + free_before - free <= total  # once other programs leave
+            raise (NotEnoughMemory if could_fit else TandemError)(
                 f"--num-blocks {config.num_blocks} takes {size // _MIB:,} MiB "
                 f"but {free // _MIB:,} MiB are free"
             )
@@ -143,11 +144,13 @@ def choose_num_blocks(
     one_request = limits.blocks_for(limits.max_length) * layout.block_bytes
     if device.name == "cuda":
         share = int(total * config.gpu_memory_utilization / sharers)
-        room = min(share - (free_before - free), free) - _GPU_UNMEASURED
+        at_best = share - (free_before - free) - _GPU_UNMEASURED
+        room = min(at_best, free - _GPU_UNMEASURED)
     else:
+        at_best = total // 2 // sharers
         room = min(free // 2 // sharers, max(_CPU_POOL, one_request))
     if room < layout.block_bytes:
-        raise NotEnoughMemory(
+        raise (NotEnoughMemory if at_best >= layout.block_bytes else TandemError)(
             f"no memory is left for KV blocks beside the model ({(free_before - free) // _MIB:,} "
             f"MiB an actor, with {format_gib(free)} of {format_gib(total)} free); use fewer "
             "actors or a lower --max-num-batched-tokens, raise --gpu-memory-utilization, or stop "

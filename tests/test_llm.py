@@ -101,8 +101,9 @@ def test_a_huge_field_gives_one_error_and_not_one_per_item(value):
 
 
 def test_a_pool_larger_than_memory_is_refused(tiny_llama):
-    with pytest.raises(TandemError, match="--num-blocks 10000000000 takes"):
+    with pytest.raises(TandemError, match="--num-blocks 10000000000 takes") as refusal:
         LLM(tiny_llama, num_blocks=10**10)
+    assert type(refusal.value) is TandemError  # an update would drain old actors for it in vain
 
 
 def test_dummy_weights_are_the_same_in_another_process_which_imports_no_ray(tiny_llama, backend):

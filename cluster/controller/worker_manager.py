@@ -38,6 +38,7 @@ from tandem.core.errors import TandemError
 from tandem.core.messages import ActorInfo, ActorStatus, ControllerMessage, Drain, SwitchRole
 from tandem.core.progress import Progress
 from tandem.engine.engine_spec import EngineSpec
+from tandem.engine.memory import NotEnoughMemory
 
 _MAX_BACK_OFF_SECONDS = 60
 _LOADING_SILENCE_SECONDS = 45  # imports hold the GIL
@@ -293,6 +294,8 @@ class WorkerManager:
         """A worker that failed to load counts as starting for a while, which delays the next."""
         self.failure = _start_failure(name, error)
         self._report("start_failed", name, str(self.failure))
+        if isinstance(self.failure, NotEnoughMemory):
+            self.without_room.add(name)
         self._failed_starts += 1
         ray.kill(self._workers[name].handle)
         await asyncio.sleep(min(2**self._failed_starts, _MAX_BACK_OFF_SECONDS))

@@ -61,10 +61,10 @@ def deploy(config: ServeConfig, spec: EngineSpec, logs: str, host: str | None) -
     quiet = {"log_level": "WARNING", "enable_access_log": False}
     launch = (config, spec, RankResources.of(config, spec), not config.address)
     try:
-        find_controller = controller_factory(*launch)
-        find_controller()  # now, so that the actors load while Serve starts
         options = {"host": config.host, "port": config.port}
         serve.start(proxy_location="HeadOnly", http_options=options, logging_config=quiet)
+        find_controller = controller_factory(*launch)
+        find_controller()  # now, so that the actors load while the ingress starts
         ray_compat.submit_application(application(*launch), APPLICATION, quiet)
         backends = asyncio.run(_wait_until_ready(ControllerClient(find_controller), config))
     except TandemError:

@@ -34,8 +34,9 @@ def serve_until_stopped(config: ServeConfig) -> NoReturn:
             print("The model has no tokenizer, so prompts must be token ids.", file=sys.stderr)
 
         exit_reason = ExitReason()  # takes over the signals
-        max_requests = config.api_server_count * config.max_num_queued_reqs
-        configure_ray(config.host, cleanup.scratch, max_requests)
+        replicas = config.api_server_count
+        limits = (replicas * config.max_num_queued_reqs, replicas * config.max_body_memory)
+        configure_ray(config.host, cleanup.scratch, *limits)
         is_ready = threading.Event()
         arguments = (config, spec, exit_reason, is_ready)
         threading.Thread(target=_run, args=arguments, daemon=True).start()

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from fastapi import HTTPException, Request
+from starlette.types import Message, Receive
 
 from tandem.cluster.common.errors import Overloaded
 from tandem.cluster.ingress.api.body_limits import MAX_BODY_BYTES, MAX_MEDIA_BODY_BYTES
@@ -109,6 +110,21 @@ class BodyReader:
         upload.refusal = refusal
         if not upload.deadline.expired():
             upload.deadline.reschedule(0)
+
+
+def replay_body(body: bytes, receive: Receive) -> Receive:
+    """For an app behind a middleware that has read the body."""
+    unsent: list[Message] = [{"type": "http.request", "body": body, "more_body": False}]
+
+    async def receive_again() -> Message:
+        return unsent.pop() if unsent else await receive()
+
+    return receive_again
+
+
+async def wait_for_disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
 
 
 def _check_size(size: int, limit: int) -> None:

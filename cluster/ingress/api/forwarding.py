@@ -4,15 +4,16 @@ HTTP is all that two versions are sure to have in common.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import Iterable
 
 import aiohttp
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 from yarl import URL
 
 from tandem.cluster.common.errors import Unavailable
+from tandem.cluster.ingress.api.body_reader import wait_for_disconnect
 from tandem.cluster.ingress.api.openai.errors import serving_error_response
 from tandem.core.config import ServeConfig
 
@@ -22,28 +23,12 @@ _HOP_HEADERS = frozenset(["connection", "keep-alive", "transfer-encoding", "te",
 _SET_BY_OUR_SERVER = frozenset(["date", "server", "x-request-id"])
 
 
-async def forward(config: ServeConfig, scope: Scope, receive: Receive, send: Send) -> None:
-    request, has_read_body = Request(scope, receive), asyncio.Event()
+async def forward(config: ServeConfig, request: Request, body: bytes, send: Send) -> None:
+    """`body` is the request's, which has been read."""
     if _FORWARDED in request.headers:  # the proxy still sends requests to this version
         await asyncio.sleep(_RETRY_SECONDS)
-
-    async def read_body() -> AsyncIterator[bytes]:
-        async for piece in request.stream():
-            yield piece
-        has_read_body.set()
-
-    async def send_response() -> None:
-        has_body = "content-length" in request.headers or "transfer-encoding" in request.headers
-        if not has_body:
-            has_read_body.set()
-        await _relay(config, request, read_body() if has_body else None, send)
-
-    async def wait_for_disconnect() -> None:
-        await has_read_body.wait()
-        while (await receive())["type"] != "http.disconnect":
-            pass
-
-    tasks = [asyncio.create_task(send_response()), asyncio.create_task(wait_for_disconnect())]
+    work = (_relay(config, request, body, send), wait_for_disconnect(request.receive))
+    tasks = [asyncio.create_task(each) for each in work]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
@@ -52,9 +37,7 @@ async def forward(config: ServeConfig, scope: Scope, receive: Receive, send: Sen
             task.cancel()
 
 
-async def _relay(
-    config: ServeConfig, request: Request, body: AsyncIterator[bytes] | None, send: Send
-) -> None:
+async def _relay(config: ServeConfig, request: Request, body: bytes, send: Send) -> None:
     scope = request.scope
     url = URL.build(scheme="http", host=config.local_host, port=config.port, path=scope["path"])
     url = url.with_query(request.query_params.multi_items())
@@ -66,9 +49,9 @@ async def _relay(
     ) as session:
         try:
             answer = await session.request(
-                request.method, url, headers=headers, data=body, allow_redirects=False
+                request.method, url, headers=headers, data=body or None, allow_redirects=False
             )
-        except (aiohttp.ClientError, ClientDisconnect):
+        except aiohttp.ClientError:
             error = Unavailable("the server is being updated; try again")
             await serving_error_response(error)(scope, request.receive, send)
             return

@@ -6,10 +6,10 @@ control, so they pile up in both processes before the replica's budget sees them
 
 from fastapi import HTTPException, Request
 from starlette.requests import ClientDisconnect
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tandem.cluster.common.errors import Overloaded
-from tandem.cluster.ingress.api.body_reader import BodyReader
+from tandem.cluster.ingress.api.body_reader import BodyReader, replay_body
 from tandem.cluster.ingress.api.error_handlers import error_response
 
 # Our routes that read a body. The proxy may serve other applications too.
@@ -26,16 +26,12 @@ class ProxyBodies:
             await self._app(scope, receive, send)
             return
         try:
-            unsent = [await self._read(Request(scope, receive))]
+            receive_again = await self._read(Request(scope, receive))
         except (HTTPException, Overloaded, ClientDisconnect) as error:
             await error_response(error)(scope, receive, send)
             return
-
-        async def receive_again() -> Message:
-            return unsent.pop() if unsent else await receive()
-
         await self._app(scope, receive_again, send)
 
-    async def _read(self, request: Request) -> Message:
+    async def _read(self, request: Request) -> Receive:
         async with self._reader.reading(request) as data:
-            return {"type": "http.request", "body": data, "more_body": False}
+            return replay_body(data, request.receive)

@@ -22,7 +22,6 @@ def server(request, tmp_path_factory):
     save_random_model(folder, "llama", max_position_embeddings=4096)
     flags = "--device cpu --prefill 0 --num-threads 1 --num-blocks 512 --enable-log-requests"
     variables = {"RAY_SERVE_ENABLE_HA_PROXY": str(int(request.param == "HAProxy"))}
-    variables["TANDEM_PROXY_BODY_MEMORY"] = "64"
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))  # as in a login shell
     try:
