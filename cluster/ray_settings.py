@@ -46,6 +46,8 @@ _ANY_CLUSTER = {
     "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": "tandem.cluster.ray_settings.proxy_middlewares",
     # A stopping ingress has long to finish its streams, which a frozen one must not get.
     "RAY_SERVE_FORCE_STOP_UNHEALTHY_REPLICAS": "1",
+    # For HAProxy to let a stopping ingress go. Each deletion waits for it, and Serve takes 30.
+    "RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S": "10",
     # On a busy machine a proxy takes longer to start than Serve's 5 s, three times over.
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "60",
 }

@@ -118,9 +118,7 @@ class Controller:
         return Conflict("the server is being updated or is shutting down; call again afterwards")
 
     async def _run(self) -> NoReturn:
-        await self._sleep_manager.resume()
-        if self._sleep_manager.state.has_actors:
-            self._workers.report_missing(self._lifecycle.record.roles)
+        await self._sleep_manager.resume(self._lifecycle.record.roles)
         while True:
             for decision in await self._drains_for_leaving_nodes():
                 self._apply(decision)

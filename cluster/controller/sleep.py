@@ -7,7 +7,7 @@ no block can outlive the weights that it came from.
 import asyncio
 import logging
 import pickle
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -26,6 +26,7 @@ from tandem.cluster.controller.ingress_tracker import ABSENT_SECONDS, IngressTra
 from tandem.cluster.controller.launch import Launch
 from tandem.cluster.controller.reload import locate_checkpoint, spec_for
 from tandem.cluster.controller.worker_manager import WorkerManager
+from tandem.core.config import RoleName
 from tandem.core.errors import RequestError, TandemError, short_repr
 
 logger = logging.getLogger(__name__)
@@ -55,10 +56,10 @@ class SleepManager:
         self._lock = asyncio.Lock()
         workers.set_weights(spec_for(self.state.checkpoint, launch.spec), self.state.digest)
 
-    async def resume(self) -> None:
+    async def resume(self, was_ready: Mapping[str, RoleName]) -> None:
         """Takes over from an earlier controller, if there was one."""
         async with self._lock:
-            await self._workers.adopt()
+            await self._workers.adopt(was_ready if self.state.has_actors else {})
             if not self.state.has_actors:
                 self._workers.stop_all_and_track_exits()
 

@@ -5,6 +5,7 @@ A name also tells the launch, so that an update never adopts the actors of anoth
 """
 
 import asyncio
+import math
 import secrets
 import time
 from collections.abc import Callable, Collection, Mapping
@@ -74,7 +75,8 @@ class WorkerManager:
         self.may_lack_room = False  # an earlier launch has actors
         self.losses = 0
         self.failure: TandemError | None = None  # of the last start that failed
-        self._failed_starts = 0  # in a row
+        self._failed_starts = 0  # in a row; actors that were loading together count once
+        self._failed_at = -math.inf
 
     def set_weights(self, spec: EngineSpec, digest: str | None) -> None:
         """Call it while there are no actors. Without a digest, the first actor sets it."""
@@ -85,7 +87,7 @@ class WorkerManager:
         """Why starts fail, once there is little hope that the next will not."""
         if not self.starting:
             self._failed_starts = 0
-        limit = _MAX_FAILED_STARTS if self._pool_blocks else 1
+        limit = _MAX_FAILED_STARTS if self.digest else 1  # one has loaded, now or before
         return str(self.failure) if self._failed_starts >= limit else None
 
     def progress(self) -> Progress:
@@ -182,21 +184,18 @@ class WorkerManager:
 
     # Taking over from an earlier controller.
 
-    async def adopt(self) -> None:
+    async def adopt(self, was_ready: Mapping[str, RoleName]) -> None:
         """Finds an earlier controller's actors, and waits for those that can answer."""
         ours = [name for name in await worker_names() if launch_of(name) == self._resources.prefix]
-        await asyncio.gather(*map(self._adopt, ours))
+        await asyncio.gather(*(self._adopt(name, was_ready.get(name)) for name in ours))
+        for name in was_ready.keys() - self._workers.keys():
+            reason = "it was lost while there was no controller"
+            self._on_event(ClusterEvent("death", reason, name, was_ready[name]))
+            self.losses += 1
         await asyncio.to_thread(self._remove_unused_groups)
 
-    def report_missing(self, roles: Mapping[str, RoleName]) -> None:
-        """Call it after `adopt`, with the actors that the earlier controller had."""
-        for name in roles.keys() - self._workers.keys():
-            reason = "it was lost while there was no controller"
-            self._on_event(ClusterEvent("death", reason, name, roles[name]))
-            self.losses += 1
-
-    async def _adopt(self, name: str) -> None:
-        role: RoleName = "decode"  # a guess for one that waits for a node
+    async def _adopt(self, name: str, last_role: RoleName | None) -> None:
+        role = last_role or "decode"  # a guess for one that waits for a node
         if worker := await find_worker(name):
             with suppress(*_START_ERRORS):  # `_monitor` will meet the same, and deal with it
                 role = await await_reply(worker.call(WorkerApi.initial_role), 2)
@@ -204,32 +203,45 @@ class WorkerManager:
                 self._require_same_weights(info)
                 status = await await_reply(worker.call(WorkerApi.status), 2)
                 self.actors[name] = ActorSnapshot(info, status)
-            self._track(name, role, worker)
+            self._track(name, role, worker, has_loaded=last_role is not None)
 
     # One task for each worker, from its start to its end.
 
-    def _track(self, name: str, role: RoleName, worker: WorkerClient) -> None:
+    def _track(
+        self, name: str, role: RoleName, worker: WorkerClient, has_loaded: bool = False
+    ) -> None:
         self._workers[name] = worker
         if name not in self.actors:
             self.starting[name] = role
-        self._tasks.start(self._monitor(name, worker))
+        self._tasks.start(self._monitor(name, worker, has_loaded))
 
-    async def _monitor(self, name: str, worker: WorkerClient) -> None:
+    async def _monitor(self, name: str, worker: WorkerClient, has_loaded: bool) -> None:
+        began = time.monotonic()
         try:
-            info = await self._wait_until_loaded(name, worker)
+            if has_loaded:
+                info = await await_reply(worker.call(WorkerApi.info))
+            else:
+                info = await self._wait_until_loaded(name, worker)
             if name not in self._workers:
                 return
             self._require_same_weights(info)
         except _START_ERRORS as error:
-            if name in self._workers:
-                await self._back_off(name, error)
+            if has_loaded:
+                self._on_lost(name, "it did not answer the new controller")
+            elif await asyncio.to_thread(_has_lost_its_node, worker):
+                self._on_lost(name, "its node was lost while it loaded the model")
+            elif name in self._workers:
+                await self._back_off(name, error, began)
             return
         self._failed_starts = 0
         self.without_room.discard(name)
         ranks, blocks = 1 + len(info.follower_pids), info.endpoint.num_blocks
         self._pool_blocks[ranks] = min(self._pool_blocks.get(ranks, blocks), blocks)
         _, reason = await run_until_lost(worker, self._poll(name, worker, info))
-        if name in self._workers:
+        self._on_lost(name, reason)
+
+    def _on_lost(self, name: str, reason: str) -> None:
+        if name in self._workers:  # or we have stopped it
             self._report("death", name, reason)
             self.losses += 1
             self.stop(name)
@@ -290,16 +302,22 @@ class WorkerManager:
                 self._report("ready", name, f"it has loaded the model on {info.node}")
             await asyncio.sleep(TICK_SECONDS)
 
-    async def _back_off(self, name: str, error: Exception) -> None:
+    async def _back_off(self, name: str, error: Exception, began: float) -> None:
         """A worker that failed to load counts as starting for a while, which delays the next."""
         self.failure = _start_failure(name, error)
         self._report("start_failed", name, str(self.failure))
         if isinstance(self.failure, NotEnoughMemory):
             self.without_room.add(name)
-        self._failed_starts += 1
+        if began > self._failed_at or not self._failed_starts:
+            self._failed_starts, self._failed_at = self._failed_starts + 1, time.monotonic()
         ray.kill(self._workers[name].handle)
         await asyncio.sleep(min(2**self._failed_starts, _MAX_BACK_OFF_SECONDS))
         self.stop(name)
+
+
+def _has_lost_its_node(worker: WorkerClient) -> bool:
+    process = ray_compat.find_actor_process(worker.handle)
+    return process is not None and all(node.id != process[0] for node in ray_compat.alive_nodes())
 
 
 def _start_failure(name: str, error: Exception) -> TandemError:

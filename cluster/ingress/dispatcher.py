@@ -56,7 +56,7 @@ class Dispatcher:
         self._max_requests = max_requests
         self._clock = clock
 
-        self._preparing = 0  # requests that are being read or tokenized
+        self._preparing = 0  # requests that are being parsed or tokenized
         self._reserved: set[Generation] = set()  # choices that have room, and are yet to start
         self._requests: dict[Generation, RequestState] = {}
         # A request that has not ended is in one of the next three.
@@ -80,7 +80,7 @@ class Dispatcher:
 
     @contextmanager
     def preparing(self) -> Iterator[None]:
-        """A request counts as in flight while it is read and tokenized."""
+        """A request counts as in flight while it is parsed and tokenized."""
         self.require_room(1)
         self._preparing += 1
         try:

@@ -5,6 +5,7 @@ goes wrong the process exits, which tells the rest of the cluster to go on witho
 """
 
 import asyncio
+import gc
 import logging
 import os
 import threading
@@ -101,6 +102,8 @@ class Worker:
         )
         transfers = Transfers.on_threads(transports)
 
+        gc.collect()
+        gc.freeze()  # a full collection would walk the libraries' objects, and pause every stream
         self._start_engine_thread(engine, transfers)
         return ActorInfo(
             node=ray_compat.node_ip_address(),

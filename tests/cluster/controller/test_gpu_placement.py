@@ -26,10 +26,11 @@ class FakeSpec:
 
 
 class FakeWorker:
-    """A worker with no model. It tells which GPU it got."""
+    """A worker with no model. It tells which GPU it got. As a prefill actor, it never loads."""
 
     def __init__(self, name, role, config, spec, sharers):
         self._role = role
+        self._load_seconds = 3600 if role == "prefill" else 0
 
     async def initial_role(self):
         return self._role
@@ -40,6 +41,7 @@ class FakeWorker:
     async def info(self):
         import ray
 
+        await asyncio.sleep(self._load_seconds)
         [gpu], node = ray.get_gpu_ids(), ray.get_runtime_context().get_node_id()
         fingerprint = SimpleNamespace(weights="", mtp_head="")
         endpoint = SimpleNamespace(fingerprint=fingerprint, num_blocks=1)
@@ -246,7 +248,9 @@ async def on_one_node(cluster):
         task.cancel()
     ray.kill(ray.get_actor(next(iter(workers.actors)), "tandem"))
     await asyncio.sleep(1)
-    await (workers := new_manager()).adopt()
+    was_ready = dict.fromkeys(workers.actors, "decode")
+    await (workers := new_manager()).adopt(was_ready)
+    assert workers.losses == 1
     await until(lambda: free_gpus() == 1)
     assert await start(workers, 6, waiting=1) == [2, 2, 2, 2]
     await until(lambda: demands() == [{"GPU": 1}])
@@ -259,7 +263,7 @@ async def on_one_node(cluster):
     await until(lambda: free_gpus() == 4)
 
     (held := ray.util.placement_group([{"GPU": 2}], name="tandem-trainer")).wait(30)  # not ours
-    await workers.adopt()
+    await workers.adopt({})
     assert await start(workers, 3) == [1, 2]
     workers.stop_all_and_track_exits()
     await until(lambda: free_gpus() == 2 and not demands())
@@ -273,12 +277,24 @@ async def as_nodes_come_and_go(cluster):
     import ray
     from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
 
+    from tandem.cluster.common import ray_compat
+
     add_node(cluster, gpus=2)
     second = add_node(cluster, gpus=2)
     workers = manager_factory(max_actors=8)()
     assert await start(workers, 4) == [1, 1, 1, 1]
+    loading = [ray.get_actor(workers.start("prefill"), "tandem") for _ in range(4)]
+    await until(lambda: all(map(ray_compat.is_actor_alive, loading)))
     cluster.remove_node(second, allow_graceful=False)
-    await until(lambda: len(workers.actors) == 2)
+    await until(lambda: len(workers.actors) == len(workers.starting) == 2)
+    assert workers.failure is None  # a lost node says nothing about the next start
+    for handle in loading:
+        ray.kill(handle)
+    await until(lambda: workers.failure)
+    await asyncio.sleep(1)
+    assert workers._failed_starts == 1 and not workers.start_error()
+    await until(lambda: not workers.starting)
+    workers.failure = None
     assert await start(workers, 3, waiting=1) == [2, 2]
     await until(lambda: demands() == [{"GPU": 1}])
     third = add_node(cluster, gpus=2)

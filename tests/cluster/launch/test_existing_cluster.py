@@ -53,8 +53,6 @@ def start_nodes(homes, scratch):
         HOME=str(homes / "head"),
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="1",
         RAY_TMPDIR=str(scratch),
-        # Shorter than Serve's 30 s. With none, an old ingress leaves before HAProxy has let it go.
-        RAY_SERVE_DIRECT_INGRESS_MIN_DRAINING_PERIOD_S="10",
     )
     start = [*RAY, "start", f"--object-store-memory={100 << 20}"]
     for home, flags in (
