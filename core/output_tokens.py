@@ -1,9 +1,9 @@
 """A request's new output tokens, as an actor sends them to the ingress."""
 
-import pickle
+import marshal
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tandem.core.request import FinishReason
 
@@ -14,25 +14,48 @@ TokenScore = tuple[
     float, TopLogprobs
 ]  # of a prompt token: its logprob, and what else could have stood there
 
-_PART_SCORES = 256
+_PART_SCORES = 64
+_MARSHAL_VERSION = 2  # the last that does not look for shared objects, which is slow
+
+
+class PackedScores(Sequence[TokenScore]):
+    """Scores on their way to a client, unpacked part by part as they are read.
+
+    There can be millions of values, in a message that has other requests' tokens too. Pickling and
+    unpickling them all would hold those up for a second.
+    """
+
+    def __init__(self, scores: Sequence[TokenScore]) -> None:
+        self._length = len(scores)
+        self._parts = [
+            marshal.dumps(tuple(scores[start : start + _PART_SCORES]), _MARSHAL_VERSION)
+            for start in range(0, len(scores), _PART_SCORES)
+        ]
+        self._unpacked: tuple[int, Sequence[TokenScore]] = (-1, ())  # the part last read
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return tuple(self[at] for at in range(self._length)[index])
+        part, at = divmod(range(self._length)[index], _PART_SCORES)
+        if self._unpacked[0] != part:
+            self._unpacked = (part, marshal.loads(self._parts[part]))
+        return self._unpacked[1][at]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and tuple(self) == tuple(other)
 
 
 class PromptReport(NamedTuple):
     """What the actor that generated a request's first token knows about its prompt."""
 
     cached_tokens: int = 0
-    scores: tuple[TokenScore, ...] = ()  # if they were asked for, from the second token on
+    scores: Sequence[TokenScore] = ()  # if they were asked for, from the second token on
 
     def __reduce__(self) -> tuple[object, ...]:
-        """In parts, since pickle holds the GIL, and there can be millions of values."""
-        starts = range(0, len(self.scores), _PART_SCORES)
-        parts = [pickle.dumps(self.scores[start : start + _PART_SCORES]) for start in starts]
-        return _report_from_parts, (self.cached_tokens, parts)
-
-
-def _report_from_parts(cached_tokens: int, parts: list[bytes]) -> PromptReport:
-    scores = tuple(score for part in parts for score in pickle.loads(part))
-    return PromptReport(cached_tokens, scores)
+        return PromptReport, (self.cached_tokens, self.scores and PackedScores(self.scores))
 
 
 @dataclass(frozen=True, slots=True)

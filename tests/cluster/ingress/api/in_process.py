@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import pickle
 from contextlib import ExitStack, contextmanager
 
 from tandem.cluster.ingress.api.openai.protocol import (
@@ -37,6 +38,7 @@ class Ingress:
         tops = [TOP[: request.params.logprobs]] * count if request.params.logprobs else ()
         scored = (request.prompt_length - 1) * (request.params.prompt_logprobs is not None)
         report = PromptReport(1, ((-1.0, TOP[: request.params.prompt_logprobs]),) * scored)
+        report = pickle.loads(pickle.dumps(report))  # as it comes from an actor
         reason = None if self.error else "length"
         generation.receive(Tokens("", 0, self.output, [-0.5] * count, reason, tops, report))
         if self.error:

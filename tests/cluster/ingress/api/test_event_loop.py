@@ -130,12 +130,14 @@ def test_tokenizing_and_detokenizing_do_not_hold_the_gil(ingress):
     assert text == "a" * 8 * CONTEXT
 
 
-def test_a_long_prompts_scores_are_unpickled_without_holding_the_gil():
-    scores = tuple((-at / 3, tuple((at + i, i / 7) for i in range(20))) for at in range(95_000))
-    data = pickle.dumps(report := PromptReport(16, scores))
-    expected = hash(report)
-    del report, scores
-    assert hash(check_no_stall(asyncio.to_thread(pickle.loads, data))) == expected
+def test_a_long_prompts_scores_hardly_hold_up_the_message_that_carries_them():
+    scores = tuple((-at / 3, tuple((at + i, i / 7) for i in range(20))) for at in range(20_000))
+    began = time.thread_time()
+    report = pickle.loads(pickle.dumps(PromptReport(16, scores)))
+    print(f"there and back took {(seconds := time.thread_time() - began):.3f} s")
+    assert seconds < LONGEST_STALL / 2
+    assert (report.cached_tokens, tuple(report.scores)) == (16, scores)
+    assert (report.scores[-1], report.scores[60:70]) == (scores[-1], scores[60:70])
 
 
 def test_the_choices_of_a_prompt_share_it_in_their_message_to_an_actor(ingress):
