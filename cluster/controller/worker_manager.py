@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from tandem.cluster.common import ray_compat
 from tandem.cluster.common.background_tasks import BackgroundTasks
@@ -228,7 +228,7 @@ class WorkerManager:
         except _START_ERRORS as error:
             if has_loaded:
                 self._on_lost(name, "it did not answer the new controller")
-            elif await asyncio.to_thread(_has_lost_its_node, worker):
+            elif await asyncio.to_thread(_has_lost_its_node, worker, error):
                 self._on_lost(name, "its node was lost while it loaded the model")
             elif name in self._workers:
                 await self._back_off(name, error, began)
@@ -249,6 +249,7 @@ class WorkerManager:
     async def _wait_until_loaded(self, name: str, worker: WorkerClient) -> ActorInfo:
         """It may wait for a node for any time. Once it has one, it must keep answering."""
         loading = asyncio.wrap_future(worker.call(WorkerApi.info).future())
+        loading.add_done_callback(lambda done: done.exception())  # `progress` may fail first
         began = time.monotonic()
         while not (await asyncio.wait([loading], timeout=_LOADING_POLL_SECONDS))[0]:
             if await asyncio.to_thread(ray_compat.is_actor_alive, worker.handle):
@@ -315,7 +316,9 @@ class WorkerManager:
         self.stop(name)
 
 
-def _has_lost_its_node(worker: WorkerClient) -> bool:
+def _has_lost_its_node(worker: WorkerClient, error: Exception) -> bool:
+    if isinstance(error, ActorUnavailableError):  # a living node would have reported the death
+        return True
     process = ray_compat.find_actor_process(worker.handle)
     return process is not None and all(node.id != process[0] for node in ray_compat.alive_nodes())
 
