@@ -232,14 +232,14 @@ def application_names() -> set[str]:
 
 def application_status(name: str) -> tuple[str, str] | None:
     """Serve's word for its state, such as RUNNING or DELETING, and Serve's message. None if there
-    is no such application, or no Serve."""
+    is no such application, or no Serve. Raises RayActorError if Serve's controller dies."""
     from ray import serve
 
     try:
         application = serve.status().applications.get(name)
-    except ActorDiedError:  # Serve has shut down since this process last asked
-        serve.context._disconnect()
-        return None
+    except ActorDiedError:
+        serve.context._disconnect()  # so that the next call finds out whether it is back
+        raise
     return (application.status.value, application.message) if application else None
 
 

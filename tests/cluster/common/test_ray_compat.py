@@ -344,7 +344,9 @@ def test_application_status_follows_a_deletion_and_outlives_serve():
     ray.serve.delete("example")
     assert ray_compat.kv_get("status", "ours") == b"DELETING" and status() is None
     ray.serve.shutdown()
-    assert status() is None and status() is None
+    with pytest.raises(ray.exceptions.RayError):
+        status()
+    assert status() is None
 
 
 @on_cluster
