@@ -171,7 +171,9 @@ class LoadGenerator:
                 await self._send(stream, request_id)
             except (aiohttp.ClientError, TimeoutError, _ErrorEvent) as error:
                 if not (request_id in self.on_dead_ingress and _is_from_dead_ingress(error)):
-                    _complain(f"{request_id} was lost after {stream.received} tokens: {error!r}")
+                    _complain(
+                        f"{request_id} was lost at token {stream.received}: {_describe(error)}"
+                    )
                     return "lost"
                 self.resumed += 1
             else:
@@ -239,6 +241,11 @@ def _is_from_dead_ingress(error: Exception) -> bool:
     if isinstance(error, aiohttp.ClientResponseError):
         return "no_ingress" in error.message
     return not isinstance(error, _ErrorEvent | TimeoutError)
+
+
+def _describe(error: Exception) -> str:
+    """The repr of a response's error has the request's headers, and so the key."""
+    return f"{type(error).__name__}: {error}"
 
 
 def _complain(text: str) -> None:

@@ -221,7 +221,8 @@ class NodeFaults:
         def has_handoffs(link: str) -> bool:
             return any(a[0] != b[0] and a[1] != b[1] for a, b in combinations(roles(link), 2))
 
-        links = {" to ".join(pair): pair for pair in combinations(self._nodes.workers, 2)}
+        ends = [address for address in self._nodes.workers if address not in taken]
+        links = {" to ".join(pair): pair for pair in combinations(ends, 2)}
         if not (free := [link for link in links if link not in taken]):
             return None
         link, cut = self._rng.choice(list(filter(has_handoffs, free)) or free), ExitStack()

@@ -39,6 +39,7 @@ async def inject_faults(
                 async with generator.running(load.cases, load.clients, HANG_UP_SHARE):
                     await schedule.run_round(order[first : first + ROUND])
                 leaked = max(leaked, await generator.leaked_blocks())
+                print(f"so far: {dict(generator.outcomes)}, {leaked} blocks leaked", flush=True)
         except* Stuck as stuck:
             failures.append(_first_message(stuck))
     _print_faults(schedule, time.monotonic() - began)
