@@ -229,7 +229,7 @@ def run_chaos(server, alone, kind, change=lambda answer: answer):
     """What the run reports after one fault."""
     prompt, fields = [2] * 50, {"seed": 4, "max_tokens": 500}
     body = fields | {"prompt": prompt, "ignore_eos": True}
-    load = Load([load_generator.Case(body, change(alone(prompt, **fields)))], clients=2, seed=0)
+    load = Load([load_generator.Case(body, change(alone(prompt, **fields)))], clients=8, seed=0)
     cluster = Cluster(server.url, psutil.Process(server.process.pid), actors=4)
     return asyncio.run(inject_faults(cluster, load, count=1, kinds=[kind], overlap=1))
 
