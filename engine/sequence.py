@@ -1,5 +1,7 @@
 """The host's record of a request inside one engine."""
 
+import marshal
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -30,7 +32,7 @@ class Sequence:
     published: int = 0  # how many of its blocks have been offered to the prefix cache
     confirmed: bool = True  # if not, its blocks came from a peer and may be wrong
     logprobs: list[float] = field(default_factory=list)  # of the tokens after the request's
-    tops: list[TopLogprobs] = field(default_factory=list)  # their top logprobs, if it asks
+    _tops: list[bytes] = field(default_factory=list)  # their top logprobs, if it asks; packed
     cached_tokens: int = 0  # prefix cache hits when it was first admitted
     prompt_scores: list[TokenScore] = field(default_factory=list)  # prompt logprobs so far
     grammar_failed: bool = False
@@ -59,14 +61,19 @@ class Sequence:
         start, first = len(self.tokens) - count, len(self.logprobs) - count
         index = start - self.request.prompt_length
         prompt = None if index else PromptReport(self.cached_tokens, tuple(self.prompt_scores))
-        ids, logprobs, tops = self.tokens[start:], self.logprobs[first:], self.tops[first:]
+        ids, logprobs = self.tokens[start:], self.logprobs[first:]
+        tops = [marshal.loads(top) for top in self._tops[first:]]
         return Tokens(self.request.id, index, ids, logprobs, finish_reason, tops, prompt)
+
+    def add_tops(self, tops: Iterable[TopLogprobs]) -> None:
+        """As tuples they are 60 objects a token, and freeing them would pause every stream."""
+        self._tops += map(marshal.dumps, tops)
 
     def adopt(self, tokens: Tokens) -> None:
         """Appends tokens that another actor generated."""
         self.tokens += tokens.ids
         self.logprobs += tokens.logprobs
-        self.tops += tokens.tops
+        self.add_tops(tokens.tops)
         if tokens.prompt:
             self.cached_tokens = tokens.prompt.cached_tokens
             self.prompt_scores = list(tokens.prompt.scores)

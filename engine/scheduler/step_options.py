@@ -32,7 +32,7 @@ def store_logprobs(output: ModelRunnerOutput, sequences: list[Sequence]) -> None
         sequences[entry].prompt_scores += scores
     for entry, scores in output.top_logprobs.items():
         accepted = output.reports[entry][0]
-        sequences[entry].tops += [top for _, top in scores[:accepted]]
+        sequences[entry].add_tops(top for _, top in scores[:accepted])
 
 
 def has_non_finite_prompt_logprobs(sequence: Sequence) -> bool:
