@@ -25,13 +25,20 @@ class PackedScores(Sequence[TokenScore]):
     unpickling them all would hold those up for a second.
     """
 
-    def __init__(self, scores: Sequence[TokenScore]) -> None:
-        self._length = len(scores)
-        self._parts = [
+    def __init__(self, length: int, parts: Sequence[bytes]) -> None:
+        self._length = length
+        self.parts = parts
+        self._unpacked: tuple[int, Sequence[TokenScore]] = (-1, ())  # the part last read
+
+    @classmethod
+    def of(cls, scores: Sequence[TokenScore]) -> "PackedScores":
+        if isinstance(scores, PackedScores):
+            return scores
+        parts = [
             marshal.dumps(tuple(scores[start : start + _PART_SCORES]), _MARSHAL_VERSION)
             for start in range(0, len(scores), _PART_SCORES)
         ]
-        self._unpacked: tuple[int, Sequence[TokenScore]] = (-1, ())  # the part last read
+        return cls(len(scores), parts)
 
     def __len__(self) -> int:
         return self._length
@@ -41,7 +48,7 @@ class PackedScores(Sequence[TokenScore]):
             return tuple(self[at] for at in range(self._length)[index])
         part, at = divmod(range(self._length)[index], _PART_SCORES)
         if self._unpacked[0] != part:
-            self._unpacked = (part, marshal.loads(self._parts[part]))
+            self._unpacked = (part, marshal.loads(self.parts[part]))
         return self._unpacked[1][at]
 
     def __eq__(self, other: object) -> bool:
@@ -55,7 +62,7 @@ class PromptReport(NamedTuple):
     scores: Sequence[TokenScore] = ()  # if they were asked for, from the second token on
 
     def __reduce__(self) -> tuple[object, ...]:
-        return PromptReport, (self.cached_tokens, self.scores and PackedScores(self.scores))
+        return PromptReport, (self.cached_tokens, self.scores and PackedScores.of(self.scores))
 
 
 @dataclass(frozen=True, slots=True)

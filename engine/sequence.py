@@ -35,6 +35,7 @@ class Sequence:
     _tops: list[bytes] = field(default_factory=list)  # their top logprobs, if it asks; packed
     cached_tokens: int = 0  # prefix cache hits when it was first admitted
     prompt_scores: list[TokenScore] = field(default_factory=list)  # prompt logprobs so far
+    adopted_report: PromptReport | None = None  # of the actor that ran its prompt, if another did
     grammar_failed: bool = False
     unscheduled: int = 0  # prompt tokens that no step has been given yet
     paused: bool = False  # its row needs a block, and the device's free list had none
@@ -60,7 +61,7 @@ class Sequence:
         """Its last `count` tokens as a message. All must have come after the request's."""
         start, first = len(self.tokens) - count, len(self.logprobs) - count
         index = start - self.request.prompt_length
-        prompt = None if index else PromptReport(self.cached_tokens, tuple(self.prompt_scores))
+        prompt = None if index else self._prompt_report()
         ids, logprobs = self.tokens[start:], self.logprobs[first:]
         tops = [marshal.loads(top) for top in self._tops[first:]]
         return Tokens(self.request.id, index, ids, logprobs, finish_reason, tops, prompt)
@@ -69,6 +70,9 @@ class Sequence:
         """As tuples they are 60 objects a token, and freeing them would pause every stream."""
         self._tops += map(marshal.dumps, tops)
 
+    def _prompt_report(self) -> PromptReport:
+        return self.adopted_report or PromptReport(self.cached_tokens, tuple(self.prompt_scores))
+
     def adopt(self, tokens: Tokens) -> None:
         """Appends tokens that another actor generated."""
         self.tokens += tokens.ids
@@ -76,4 +80,4 @@ class Sequence:
         self.add_tops(tokens.tops)
         if tokens.prompt:
             self.cached_tokens = tokens.prompt.cached_tokens
-            self.prompt_scores = list(tokens.prompt.scores)
+            self.adopted_report = tokens.prompt

@@ -7,13 +7,13 @@ import msgpack
 
 from tandem.core.errors import TandemError
 from tandem.core.fingerprint import Fingerprint
-from tandem.core.output_tokens import PromptReport, Tokens
+from tandem.core.output_tokens import PackedScores, PromptReport, Tokens
 from tandem.core.pictures import Picture, Size
 from tandem.core.reasoning import Reasoning
 from tandem.core.request import Request
 from tandem.core.sampling_params import SamplingParams
 
-VERSION = 3
+VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,13 @@ class HandoffRecord:
             "params": request.params.model_dump(),
             "pictures": [*map(astuple, request.pictures)],
         }
+        report = new.prompt and _pack_report(new.prompt)
         return msgpack.packb(
             {
                 "version": VERSION,
                 "fingerprint": asdict(self.fingerprint),
                 "request": vars(request) | plain,
-                "made": [new.index, new.logprobs, new.finish_reason, new.tops, new.prompt],
+                "made": [new.index, new.logprobs, new.finish_reason, new.tops, report],
             }
         )
 
@@ -54,6 +55,15 @@ class HandoffRecord:
             raise TandemError(f"the hand-off record is damaged ({type(error).__name__})") from error
 
 
+def _pack_report(report: PromptReport) -> tuple[object, ...]:
+    """The receiver passes the scores on without unpacking them, which would pause its streams."""
+    return report.cached_tokens, len(report.scores), PackedScores.of(report.scores).parts
+
+
+def _unpack_report(cached_tokens: int, length: int, parts: tuple[bytes, ...]) -> PromptReport:
+    return PromptReport(cached_tokens, PackedScores(length, parts) if length else ())
+
+
 def _unpack_request(fields: dict[str, Any]) -> Request:
     reasoning = fields["reasoning"] and Reasoning(*fields["reasoning"])
     params = SamplingParams(**fields["params"])
@@ -64,8 +74,6 @@ def _unpack_request(fields: dict[str, Any]) -> Request:
 def _unpack_tokens(
     request: Request, index: int, logprobs: Any, finish_reason: Any, tops: Any, prompt: Any
 ) -> Tokens:
-    ids, report = (
-        list(request.tokens[request.prompt_length + index :]),
-        prompt and PromptReport(*prompt),
-    )
+    ids = list(request.tokens[request.prompt_length + index :])
+    report = prompt and _unpack_report(*prompt)
     return Tokens(request.id, index, ids, list(logprobs), finish_reason, list(tops), report)

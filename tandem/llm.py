@@ -7,11 +7,11 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeVar
 
 from tandem.core.config import EngineConfig
 from tandem.core.errors import RequestError, TandemError
@@ -38,6 +38,7 @@ logger = logging.getLogger(__name__)
 Prompt = str | Sequence[int] | Mapping[str, Sequence[int]]
 Conversation = Sequence[Mapping[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class LLM:
         if isinstance(items, str | Mapping) or (len(items) and isinstance(items[0], Integral)):
             items = [items]
         all_params = _params_per_prompt(sampling_params, len(items))
-        requests = [self._completion_request(*pair) for pair in zip(items, all_params, strict=True)]
+        requests = _make_requests(self._completion_request, items, all_params, "prompts")
         return self._run(requests, markers=None)
 
     def chat(
@@ -113,10 +114,11 @@ class LLM:
             mm_processor_kwargs=dict(mm_processor_kwargs or {}),
         )
         all_params = _params_per_prompt(sampling_params, len(chats))
-        requests = [
-            self._chat_request([Message(**message) for message in chat], options, params)
-            for chat, params in zip(chats, all_params, strict=True)
-        ]
+
+        def make_request(chat: Conversation, params: SamplingParams) -> Request:
+            return self._chat_request([Message(**message) for message in chat], options, params)
+
+        requests = _make_requests(make_request, chats, all_params, "messages")
         return self._run(requests, markers=frozenset())
 
     def draft_counts(self) -> DraftCounts:
@@ -168,6 +170,23 @@ class LLM:
                 if output.finish_reason:  # perhaps by a stop string, which only we see
                     del unfinished[tokens.request_id]
                     self._role.handle(Abort(tokens.request_id))
+
+
+def _make_requests(
+    make: Callable[[Item, SamplingParams], Request],
+    items: Sequence[Item],
+    all_params: Sequence[SamplingParams],
+    name: str,
+) -> list[Request]:
+    """In a batch, an error says which of the argument `name` is at fault."""
+    requests = []
+    for index, pair in enumerate(zip(items, all_params, strict=True)):
+        try:
+            requests.append(make(*pair))
+        except RequestError as error:
+            place = f" (in {name}[{index}])" if len(items) > 1 else ""
+            raise RequestError(error.field, error.message + place) from None
+    return requests
 
 
 def _end_before_placeholder(output: OutputProcessor, tokens: Tokens) -> None:

@@ -100,6 +100,11 @@ def test_a_huge_field_gives_one_error_and_not_one_per_item(value):
         SamplingParams(bad_token_sequences=value)
 
 
+def test_an_error_in_a_batch_names_the_prompt_at_fault(tiny_llama):
+    with pytest.raises(RequestError, match=r"token id 999999.* \(in prompts\[2\]\)$"):
+        LLM(tiny_llama, num_blocks=8).generate([[1], [2], [999_999]])
+
+
 def test_a_pool_larger_than_memory_is_refused(tiny_llama):
     with pytest.raises(TandemError, match="--num-blocks 10000000000 takes") as refusal:
         LLM(tiny_llama, num_blocks=10**10)

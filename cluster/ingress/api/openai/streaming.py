@@ -10,6 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tandem.cluster.common.errors import ServingError
+from tandem.cluster.ingress.api.body_reader import wait_for_disconnect
 from tandem.cluster.ingress.api.json_encoding import Json, append_part, encode_json, json_pieces
 from tandem.cluster.ingress.api.openai.body_writer import BodyWriter, TimeSlice
 from tandem.cluster.ingress.api.openai.choices import Choice
@@ -51,7 +52,7 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         responding = asyncio.create_task(self._respond(scope, receive, send))
-        disconnect = asyncio.create_task(_wait_for_disconnect(receive))
+        disconnect = asyncio.create_task(wait_for_disconnect(receive))
         try:
             await asyncio.wait([responding, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if responding.done():
@@ -179,8 +180,3 @@ class GenerationResponse(Response):
 
 def _sse_event(data: Json) -> bytes:
     return b"data: %s\n\n" % encode_json(data)
-
-
-async def _wait_for_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
