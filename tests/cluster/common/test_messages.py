@@ -59,7 +59,7 @@ def test_no_message_between_ranks_has_an_open_type(union):
 
 def test_the_actors_have_no_method_that_their_interfaces_lack():
     assert remote_methods(Worker).keys() == remote_methods(WorkerApi).keys()
-    assert remote_methods(Controller).keys() == {*remote_methods(ControllerApi), "check_health"}
+    assert remote_methods(Controller).keys() == remote_methods(ControllerApi).keys()
 
 
 @dataclass
