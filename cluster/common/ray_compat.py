@@ -14,7 +14,7 @@ from typing import Any
 
 import ray
 from ray._raylet import PlacementGroupID
-from ray.exceptions import ActorDiedError
+from ray.exceptions import ActorDiedError, ActorUnavailableError
 from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_get, _internal_kv_put
 from ray.util.placement_group import PlacementGroup
 
@@ -22,6 +22,9 @@ from tandem.core.errors import TandemError
 
 HEAD_NODE_RESOURCE = "node:__internal_head__"  # only the head node has it
 
+# Without the dashboard, all that its process does is gather usage statistics. Even with those off,
+# it queries cloud metadata addresses, and Ray has no setting to leave it out.
+_START_DASHBOARD = "ray._private.node.Node.start_api_server"
 _UNPLACED_STATES = ("NO_RESOURCES", "INFEASIBLE")  # not a new group, which Ray has yet to look at
 
 
@@ -59,12 +62,9 @@ def start_local_cluster() -> str:
     """Starts one node on loopback and connects to it. Returns the folder of its logs."""
     from unittest.mock import patch
 
-    # Without the dashboard, all that its process does is gather usage statistics. Even with those
-    # off, it queries cloud metadata addresses, and Ray has no setting to leave it out.
-    no_dashboard = patch("ray._private.node.Node.start_api_server")
     # A SIGTERM to our whole process group must not end Ray's processes while streams finish.
     own_groups = patch("ray._private.services.ConsolePopen", partial(Popen, process_group=0))
-    with no_dashboard, own_groups:
+    with patch(_START_DASHBOARD), own_groups:
         ray.init(
             address="local",
             _node_ip_address="127.0.0.1",
@@ -73,6 +73,27 @@ def start_local_cluster() -> str:
             logging_level=logging.ERROR,
         )
     return log_folder()
+
+
+def run_minimal_cli() -> None:
+    """The `ray` command, for nodes with no dashboard, no client server and an agent with no
+    modules. It takes its arguments from sys.argv."""
+    from unittest.mock import patch
+
+    from ray.scripts.scripts import main
+
+    with (
+        patch(_START_DASHBOARD),
+        patch("ray._private.node.Node.start_ray_client_server"),
+        patch("ray._private.utils.get_dashboard_dependency_error"),
+    ):
+        main()
+
+
+def mute_error_reports() -> None:
+    """Ray prints a long paragraph in its driver for each process or node that dies."""
+    worker: Any = ray._private.worker
+    worker.print_to_stdstream = lambda *_, **__: None
 
 
 def connect_to_cluster(address: str) -> str:
@@ -160,6 +181,11 @@ def actor_names(namespace: str) -> list[str]:
 def is_actor_alive(handle: Any) -> bool:
     """False while the actor waits for a node or runs its constructor, and after its death."""
     return _actor_entry(handle).get("State") == "ALIVE"
+
+
+def is_unreachable(error: BaseException) -> bool:
+    """Whether a call failed on an actor that Ray does not count as dead."""
+    return isinstance(error, ActorUnavailableError)
 
 
 def find_actor_process(handle: Any) -> tuple[str, int] | None:

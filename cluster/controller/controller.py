@@ -126,6 +126,7 @@ class Controller:
             queued, self._queued = self._queued, QueueStats()
             for decision in self._decide(queued):
                 self._apply(decision)
+            self._lifecycle.record_actors()
             self._sleep_manager.save_digest()
             self._publish(queued)
             if self._lifecycle.has_ended:

@@ -86,18 +86,23 @@ class Lifecycle:
         if workers.exiting and not (self._exits and not self._exits.done()):
             self._exits = self._tasks.start(workers.wait_for_exits())
 
+        self.record_actors()
         status, before = self._status(wanted_actors), self.record
-        nodes = {actor.info.node_id for actor in workers.actors.values()}
-        actors = status.ready + status.loading + bool(workers.exiting)
-        roles = {name: actor.status.role for name, actor in workers.actors.items()}
-        record = replace(before, actors=actors, nodes=tuple(sorted(nodes)), roles=roles)
-        record = rolling_update.advance(record, status, others, time.time())
+        record = rolling_update.advance(before, status, others, time.time())
         if record.phase == "starting" and (error := self._reason_to_give_up()):
             record = replace(record, phase="stopped", error=error)
         self._save(record)
         self.actor_limit = rolling_update.actor_limit(record, status, others)
         if record.earlier_limit != before.earlier_limit:
             workers.stop_those_without_room()  # or they would load before the memory is free
+
+    def record_actors(self) -> None:
+        """Call it after a stop too, or the next controller might take that for a death."""
+        workers = self._workers
+        count = len(workers.actors) + len(workers.starting) + bool(workers.exiting)
+        nodes = tuple(sorted({actor.info.node_id for actor in workers.actors.values()}))
+        roles = {name: actor.status.role for name, actor in workers.actors.items()}
+        self._save(replace(self.record, actors=count, nodes=nodes, roles=roles))
 
     def begin_shutdown(self, seconds: float | None = None) -> None:
         seconds = self._launch.config.shutdown_timeout if seconds is None else seconds

@@ -13,7 +13,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import ray
-from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
+from ray.exceptions import RayError, RayTaskError
 
 from tandem.cluster.common import ray_compat
 from tandem.cluster.common.background_tasks import BackgroundTasks
@@ -317,7 +317,7 @@ class WorkerManager:
 
 
 def _has_lost_its_node(worker: WorkerClient, error: Exception) -> bool:
-    if isinstance(error, ActorUnavailableError):  # a living node would have reported the death
+    if ray_compat.is_unreachable(error):  # a living node would have reported the death
         return True
     process = ray_compat.find_actor_process(worker.handle)
     return process is not None and all(node.id != process[0] for node in ray_compat.alive_nodes())

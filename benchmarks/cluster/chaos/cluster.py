@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from unittest.mock import patch
 
 import psutil
 
@@ -52,6 +51,6 @@ async def on_nodes(folder: str, actors: int, flags: str, scratch: Path) -> Async
 
     from tandem.cluster.common import ray_compat
 
-    with patch("ray._private.worker.print_to_stdstream"):  # Ray would report each death at length
-        ray_compat.connect_to_cluster(nodes.address)
-        yield Cluster("http://127.0.0.1:8000", psutil.Process(1), actors, nodes, key)
+    ray_compat.mute_error_reports()
+    ray_compat.connect_to_cluster(nodes.address)
+    yield Cluster("http://127.0.0.1:8000", psutil.Process(1), actors, nodes, key)

@@ -11,18 +11,7 @@ from tandem.cluster.ray_settings import configure_ray
 
 ACTORS_PER_NODE = 2
 
-# Even with --include-dashboard=false, its process starts and queries cloud metadata addresses.
-# The other two patches save work: no client server, and an agent with no modules.
-_RAY_WITHOUT_DASHBOARD = """
-from unittest.mock import patch
-from ray.scripts.scripts import main
-with (
-    patch("ray._private.node.Node.start_api_server"),
-    patch("ray._private.node.Node.start_ray_client_server"),
-    patch("ray._private.utils.get_dashboard_dependency_error"),
-):
-    main()
-"""
+_RAY_CLI = "from tandem.cluster.common import ray_compat; ray_compat.run_minimal_cli()"
 _SETTINGS = {
     # Ray then gives a silent node up after about 16 s, and not after a minute. That is still well
     # after Tandem has given its actors up.
@@ -66,7 +55,7 @@ class RayNodes:
 def _start_ray(host: Host, flags: str) -> None:
     flags += f" --node-ip-address={host.address} --object-store-memory={100 << 20}"
     flags += " --include-log-monitor=false --disable-usage-stats"
-    command = host.command(sys.executable, "-c", _RAY_WITHOUT_DASHBOARD, "start", *flags.split())
+    command = host.command(sys.executable, "-c", _RAY_CLI, "start", *flags.split())
     done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(f"Ray did not start on {host.address}:\n{done.stderr[-2000:]}")

@@ -19,6 +19,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from tandem.cluster.common import ray_compat
+from tandem.cluster.ray_settings import configure_ray
 from tandem.core.errors import TandemError
 from tests.helpers.network_namespace import in_namespace, run_in_namespace
 
@@ -131,6 +132,30 @@ def test_start_local_cluster_starts_no_dashboard_process():
     assert not list(Path(log_folder()).glob("dashboard.*"))
 
 
+@in_namespace
+def test_run_minimal_cli_starts_a_head_with_no_dashboard_process():
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
+        configure_ray("127.0.0.1", Path(scratch), 100)
+        script = "from tandem.cluster.common import ray_compat; ray_compat.run_minimal_cli()"
+        flags = "start --head --node-ip-address=127.0.0.1 --include-dashboard=false --num-cpus=0"
+        command = [sys.executable, "-c", script, *flags.split()]
+        subprocess.run(command, env=os.environ | {"RAY_TMPDIR": scratch}, check=True)
+        commands = " ".join(" ".join(process.cmdline()) for process in psutil.process_iter())
+        assert "/gcs_server" in commands and "dashboard/dashboard.py" not in commands
+
+
+@on_cluster
+def test_mute_error_reports_keeps_a_workers_death_out_of_the_output():
+    def output(first):
+        die = "ray.wait([ray.remote(max_retries=0)(lambda: os._exit(1)).remote()]); time.sleep(2)"
+        script = "import os, time, ray; from tandem.cluster.common import ray_compat; "
+        script += f"{first}; ray_compat.connect_to_cluster({head_address()!r}); {die}"
+        return subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60)
+
+    assert "A worker died" in output("pass")
+    assert "A worker died" not in output("ray_compat.mute_error_reports()")
+
+
 @on_cluster
 def test_connect_to_cluster_returns_the_same_logs():
     assert log_folder() in run_driver(f"connect_to_cluster({head_address()!r})").splitlines()
@@ -195,6 +220,18 @@ def test_find_actor_process_is_the_actors_own_or_none_while_it_waits():
     running, waiting = start_actor(), start_actor(resources={"missing": 1})
     assert process_of(running) == ray_compat.find_actor_process(running)
     assert ray_compat.find_actor_process(waiting) is None
+
+
+@on_cluster
+def test_is_unreachable_holds_for_an_actor_that_may_come_back():
+    def fails_as_unreachable(**options):
+        actor = ray.remote(type("Actor", (), {"die": lambda _: os._exit(1)})).options(**options)
+        with pytest.raises(ray.exceptions.RayActorError) as failure:
+            ray.get((handle := actor.remote()).die.remote(), timeout=60)
+        ray.kill(handle)
+        return ray_compat.is_unreachable(failure.value)
+
+    assert fails_as_unreachable(max_restarts=1) and not fails_as_unreachable()
 
 
 # Placement groups
