@@ -1,15 +1,19 @@
 """The Ray Serve application: ingress replicas, which start a controller, which starts workers."""
 
+import json
 import os
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import ray
 from ray import serve
 
 from tandem.cluster.common import ray_compat
 from tandem.cluster.common.controller_client import ControllerFactory
 from tandem.cluster.controller.controller import find_controller
 from tandem.cluster.controller.launch import Launch
+from tandem.cluster.controller.launch_registry import launch_id_for
 from tandem.cluster.controller.resources import RankResources
 from tandem.cluster.ingress.ingress import Ingress
 from tandem.cluster.worker.worker import Worker
@@ -64,7 +68,12 @@ def build(args: dict[str, Any]) -> Any:
     host, port = ray_compat.serve_http_address() or ("0.0.0.0", None)
     config = ServeConfig.from_mapping(args | keys | {"host": host, "port": port})
     config, spec = fit_to_cluster(config)
-    return application(config, spec, RankResources.of(config, spec))
+    resources = RankResources.of(config, spec)
+    deployment = json.dumps(
+        [args, ray.get_runtime_context().runtime_env], sort_keys=True, default=str
+    )
+    resources = replace(resources, prefix=launch_id_for(deployment, resources.prefix))
+    return application(config, spec, resources)
 
 
 def fit_to_cluster(config: ServeConfig) -> tuple[ServeConfig, EngineSpec]:

@@ -42,6 +42,7 @@ class PlacementGroupInfo:
     id: str
     node_id: str  # of its first bundle; empty until it is placed
     is_unplaced: bool  # Ray has tried to place it, and no node has room
+    is_too_large: bool  # for any node that there is, even an empty one
 
 
 class AsgiIngress:
@@ -209,6 +210,7 @@ def placement_groups(prefix: str) -> dict[str, PlacementGroupInfo]:
             node_id=entry["bundles_to_node_id"][0],
             is_unplaced=entry["state"] != "CREATED"
             and entry["stats"]["scheduling_state"] in _UNPLACED_STATES,
+            is_too_large=entry["stats"]["scheduling_state"] == "INFEASIBLE",
         )
         for entry in ray.util.placement_group_table().values()
         if entry["name"].startswith(prefix) and entry["state"] != "REMOVED"

@@ -199,14 +199,13 @@ class Controller:
             self._lifecycle.record,
         )
         is_loading = sleep_state.has_actors and bool(workers.starting)
-        may_fail = sleep_state.has_actors and record.phase != "starting"  # or it will be stopped
         self._counts["actors_lost", ""] = workers.losses
         awaited, self._next_state = self._next_state, asyncio.get_running_loop().create_future()
         awaited.set_result(
             ClusterState(
                 actors=list(workers.actors.values()) if sleep_state.has_actors else [],
                 is_complete=record.phase != "starting" and not (is_loading and self._is_private),
-                start_error=record.error or (workers.start_error() if may_fail else None),
+                start_error=self._lifecycle.start_error if sleep_state.has_actors else None,
                 counts_by_source=copy_counts(self._counts_by_source),
                 queued=queued,
                 decisions=tuple(self._decisions),

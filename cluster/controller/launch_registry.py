@@ -1,5 +1,6 @@
 """The launches on a Ray cluster: their records in its key-value store, and what they have left."""
 
+import hashlib
 import json
 import time
 from contextlib import suppress
@@ -33,6 +34,18 @@ def launch_ids() -> set[str]:
     return set(filter(None, map(launch_of, names)))
 
 
+def launch_id_for(deployment: str, new_id: str) -> str:
+    """That of the launch that serves this deployment already, if one does. When a config is
+    deployed again after a failed update, Serve builds it anew but keeps its running replicas."""
+    key = f"built/{hashlib.sha256(deployment.encode()).hexdigest()}"
+    known = (ray_compat.kv_get(key, NAMESPACE) or b"").decode()
+    record = load_record(known) if known in launch_ids() else None
+    if record and record.phase in ("serving", "paused"):
+        return known
+    ray_compat.kv_put(key, new_id.encode(), NAMESPACE)
+    return new_id
+
+
 def remove_launch(launch: str) -> None:
     """Kills its controller and its workers, and frees what they had reserved."""
     for namespace in (CONTROLLER_NAMESPACE, NAMESPACE):
@@ -64,9 +77,18 @@ class OtherLaunches:
                 remove_launch(launch)
                 del seen_at[launch]
             else:
-                actors = sum(launch_of(name) == launch for name in workers)
-                records.append(record or LaunchRecord(launch, 0, "serving", actors))
+                names = [name for name in workers if launch_of(name) == launch]
+                records.append(record or _infer_record(launch, names))
         self.records = records
+
+
+def _infer_record(launch: str, workers: list[str]) -> LaunchRecord:
+    nodes = set()
+    for name in workers:
+        with suppress(ValueError):  # it has just died
+            if process := ray_compat.find_actor_process(ray.get_actor(name, NAMESPACE)):
+                nodes.add(process[0])
+    return LaunchRecord(launch, 0, "serving", len(workers), tuple(nodes))
 
 
 def _controllers() -> list[str]:

@@ -25,7 +25,11 @@ from tandem.cluster.controller.worker_manager import WorkerManager
 from tandem.engine.engine_spec import EngineSpec
 
 _POLL_SECONDS = 1
-_NO_INGRESS_SECONDS = 120  # after which a start is given up
+_ROUTING_SECONDS = 3  # for Serve's proxy to learn of the new ingress replicas
+# After these, a launch that has had no traffic yet is given up.
+_NO_INGRESS_SECONDS = 120
+_LOST_INGRESS_SECONDS = 30  # Serve has stopped its replicas, since the deployment was taken back
+_NO_ROOM_SECONDS = 60  # although the earlier launches have given up all their actors
 _LAST_EVENT_SECONDS = 3  # for the ingress replicas to end their streams with an error
 
 _requests, _responses = attrgetter("requests"), attrgetter("responses")
@@ -49,6 +53,7 @@ class Lifecycle:
         self._serve_status = ""
         self._preparing: asyncio.Task[str | None] | None = None
         self._exits: asyncio.Task[object] | None = None
+        self._had_room_at = time.monotonic()
         self.actor_limit: int | None = None
 
         self._others.refresh(may_remove_unrecorded=False)
@@ -73,6 +78,17 @@ class Lifecycle:
         return all(other.phase not in ("serving", "paused") for other in recorded)
 
     @property
+    def start_error(self) -> str | None:
+        """An update gets past some failures by taking room, and says so itself if it gives up."""
+        if self.record.phase == "starting" and self._is_update:
+            return None
+        return self.record.error or self._workers.start_error()
+
+    @property
+    def _is_update(self) -> bool:
+        return rolling_update.is_update(self.record, self._others.records)
+
+    @property
     def _has_earlier_actors(self) -> bool:
         return bool(rolling_update.earlier_actors(self.record, self._others.records))
 
@@ -89,7 +105,8 @@ class Lifecycle:
         self.record_actors()
         status, before = self._status(wanted_actors), self.record
         record = rolling_update.advance(before, status, others, time.time())
-        if record.phase == "starting" and (error := self._reason_to_give_up()):
+        is_unproven = record.phase in ("starting", "serving") and not record.has_traffic
+        if is_unproven and not self._launch.is_private and (error := self._reason_to_give_up()):
             record = replace(record, phase="stopped", error=error)
         self._save(record)
         self.actor_limit = rolling_update.actor_limit(record, status, others)
@@ -124,6 +141,7 @@ class Lifecycle:
             start_error=workers.start_error(),
             is_prepared=bool(preparing and preparing.done() and not preparing.result()),
             has_ingress=ingresses.has_heard and ingresses.silent_seconds < ABSENT_SECONDS,
+            is_routed=ingresses.served_seconds > _ROUTING_SECONDS,
             has_requests=self._any_replica(_requests, "paused", "replaced", "shutting_down"),
             has_responses=self._any_replica(_responses, "shutting_down"),
         )
@@ -133,8 +151,16 @@ class Lifecycle:
         return not self._ingresses.all_satisfy(lambda s: s.phase in closed and not count(s))
 
     def _reason_to_give_up(self) -> str | None:
-        if self._ingresses.silent_seconds > _NO_INGRESS_SECONDS:
-            return "no ingress replica has started; see `serve status`"
+        ingresses, workers, now = self._ingresses, self._workers, time.monotonic()
+        may_be_taken_back = ingresses.has_heard and self._is_update
+        patience = _LOST_INGRESS_SECONDS if may_be_taken_back else _NO_INGRESS_SECONDS
+        if ingresses.silent_seconds > patience:
+            return "it has no ingress replica; see `serve status`"
+        has_taken_all = self.record.earlier_limit == 0 and not self._has_earlier_actors
+        if not (has_taken_all and workers.without_room) or workers.actors:
+            self._had_room_at = now
+        if now - self._had_room_at > _NO_ROOM_SECONDS:
+            return "no actor has found room, even with the old ones gone; see `ray status`"
         return self._preparing.result() if self._preparing and self._preparing.done() else None
 
     def _save(self, record: LaunchRecord) -> None:

@@ -41,8 +41,10 @@ def list_groups() -> dict[str, ray_compat.PlacementGroupInfo]:
 
 
 def waits_for_room(actor: str) -> bool:
-    """False for an actor with no group: Ray does not say why one of those has not started."""
-    return any(info.is_unplaced for name, info in list_groups().items() if actor.startswith(name))
+    """Whether it would fit if others left. False for an actor with no group, since Ray does not
+    say why one of those has not started."""
+    groups = (info for name, info in list_groups().items() if actor.startswith(name))
+    return any(info.is_unplaced and not info.is_too_large for info in groups)
 
 
 def remove_groups(launch: str, is_unused: Callable[[str], bool]) -> None:

@@ -167,7 +167,8 @@ def _check_may_deploy(config: ServeConfig, owned: _Owned) -> bool:
         owned.lock = lock.options(name="start", namespace="tandem-lock", num_cpus=0).remote()
     except ValueError:
         raise TandemError(
-            "another `tandem serve` is starting on this cluster already; wait until it is ready"
+            "another `tandem serve` is starting on this cluster already; wait until it is ready. "
+            "One of the first release never lets go, but SIGKILL ends it and not its application"
         ) from None
     listening = ray_compat.serve_http_address()
     is_deployed = bool(listening) and APPLICATION in ray_compat.application_names()

@@ -13,7 +13,6 @@ from tandem.cluster.common.messages import Phase
 from tandem.core.config import RoleName
 
 _BATCH_SHARE = 0.25  # of its actors, that a launch loads at a time while an earlier one has any
-_ROUTING_SECONDS = 3  # for Serve's proxy to learn of the new ingress replicas
 
 
 @dataclass(frozen=True)
@@ -27,8 +26,9 @@ class LaunchRecord:
     nodes: tuple[str, ...] = ()  # the ids of those with its actors
     roles: dict[str, RoleName] = field(default_factory=dict)  # of those that are ready, by id
     earlier_limit: int | None = None  # the most actors that earlier launches may keep, together
-    serving_since: float | None = None  # Unix time, like the next; all controllers are on the head
-    deadline: float = math.inf  # for running requests, once it is shutting down
+    actors_with_room: int = 0  # its own, when it last lowered that limit
+    has_traffic: bool = False  # Serve sends the requests to its ingress, or has done so
+    deadline: float = math.inf  # for running requests in a shutdown; Unix time on the head
     error: str | None = None  # why it stopped before it ever served
 
     def is_later_than(self, other: "LaunchRecord") -> bool:
@@ -47,6 +47,7 @@ class LaunchStatus:
     start_error: str | None = None
     is_prepared: bool = False  # the earlier launches' nodes have its weights and kernels
     has_ingress: bool = False
+    is_routed: bool = False  # a replica has served for long enough that Serve's proxy knows it
     has_requests: bool = True  # that need an actor; also while a replica may take new ones
     has_responses: bool = True  # that are still being sent; likewise
 
@@ -61,9 +62,10 @@ def advance(
         own = _ask_for_room(own, status, earlier_actors(own, others))
     match own.phase:
         case "starting":
-            return _advance_start(own, status, earlier_actors(own, others), now)
+            return _advance_start(own, status, others)
         case "serving" | "paused":
-            if any(now >= (o.serving_since or math.inf) + _ROUTING_SECONDS for o in later):
+            own = replace(own, has_traffic=own.has_traffic or status.is_routed)
+            if any(other.has_traffic for other in later):
                 return replace(own, phase="replaced")
             if _allowance(own, others) == 0:
                 return replace(own, phase="paused")
@@ -96,10 +98,11 @@ def actor_limit(
     limits = [] if allowed is None else [allowed]
     if is_leaving:
         limits.append(present)
-    elif _waits_for_room(own, earlier := earlier_actors(own, others)):
-        return min([present - status.without_room, *limits])
-    elif earlier:
-        limits.append(status.ready + math.ceil(_BATCH_SHARE * status.wanted))
+    elif own.phase == "starting" or status.ready < status.wanted:
+        if _waits_for_room(own, earlier := earlier_actors(own, others)):
+            return min([max(present - status.without_room, own.actors_with_room), *limits])
+        if earlier:
+            limits.append(status.ready + math.ceil(_BATCH_SHARE * status.wanted))
     return max(min(limits), 1) if limits else None  # running requests need one
 
 
@@ -114,15 +117,22 @@ def earlier_actors(own: LaunchRecord, others: Sequence[LaunchRecord]) -> int:
     return sum(other.actors for other in others if own.is_later_than(other))
 
 
+def is_update(own: LaunchRecord, others: Sequence[LaunchRecord]) -> bool:
+    """Whether there is an earlier launch to fall back on."""
+    return any(own.is_later_than(o) and o.phase in ("serving", "paused") for o in others)
+
+
 def _advance_start(
-    own: LaunchRecord, status: LaunchStatus, earlier: int, now: float
+    own: LaunchRecord, status: LaunchStatus, others: Sequence[LaunchRecord]
 ) -> LaunchRecord:
-    """Where room is short, traffic moves once this launch has the larger share of the actors."""
-    if status.start_error and not (status.without_room and earlier):
+    """A first launch that fails keeps trying. Where room is short, traffic moves once this launch
+    has the larger share of the actors."""
+    earlier = earlier_actors(own, others)
+    if status.start_error and is_update(own, others) and not (status.without_room and earlier):
         return replace(own, phase="stopped", error=status.start_error)
     enough = status.wanted if own.earlier_limit is None else min(status.wanted, earlier)
     if status.has_ingress and status.has_decode and status.ready >= enough:
-        return replace(own, phase="serving", serving_since=now)
+        return replace(own, phase="serving")
     return own
 
 
@@ -131,7 +141,9 @@ def _ask_for_room(own: LaunchRecord, status: LaunchStatus, earlier: int) -> Laun
     is_worth_it = status.without_room and status.is_prepared and status.has_ingress
     if not (earlier and is_worth_it) or _waits_for_room(own, earlier):
         return own
-    return replace(own, earlier_limit=max(earlier - status.without_room, int(earlier > 1)))
+    limit = max(earlier - status.without_room, int(earlier > 1))
+    with_room = status.ready + status.loading - status.without_room
+    return replace(own, earlier_limit=limit, actors_with_room=with_room)
 
 
 def _waits_for_room(own: LaunchRecord, earlier: int) -> bool:

@@ -266,6 +266,19 @@ def test_placement_groups_tells_placed_from_unplaced_and_omits_removed_ones():
 
 
 @on_cluster
+def test_placement_groups_tells_one_that_waits_for_others_from_one_that_is_too_large():
+    most = {ray_compat.HEAD_NODE_RESOURCE: 0.6}
+    create = ray.util.placement_group
+    (placed := create([most], "STRICT_PACK", "size-placed")).wait(30)
+    others = [create([most] * ranks, "STRICT_PACK", f"size-{ranks}") for ranks in (1, 2)]
+    wait_until(lambda: all(ray_compat.placement_groups("size-")[n].is_unplaced for n in "12"))
+    groups = ray_compat.placement_groups("size-")
+    assert {name for name, group in groups.items() if group.is_too_large} == {"2"}
+    for group in (*others, placed):
+        ray.util.remove_placement_group(group)
+
+
+@on_cluster
 def test_placement_group_handle_places_an_actor_and_removes_the_group():
     ray.util.placement_group([{"CPU": 0.5}], name="handle", lifetime="detached")
     [group] = ray_compat.placement_groups("handle").values()

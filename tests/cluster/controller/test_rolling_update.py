@@ -2,9 +2,12 @@
 
 import random
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 
+from tandem.cluster.common.messages import IngressStatus
+from tandem.cluster.controller import ingress_tracker
 from tandem.cluster.controller.policy.rolling_update import (
     LaunchRecord,
     LaunchStatus,
@@ -61,6 +64,7 @@ class Launch:
             start_error="broken" if has_failed else None,
             is_prepared=True,
             has_ingress=True,
+            is_routed=self.record.phase != "starting",
             has_requests=bool(self.streams),
         )
         before = replace(self.record, actors=len(self.actors))
@@ -157,6 +161,47 @@ def test_updates_that_overlap_end_with_one_working_version(seed):
     [serving] = [launch for launch in cluster.launches if launch.actors]
     assert (serving.record.phase, serving.ready) == ("serving", serving.wanted)
     assert serving is last or last.is_broken
+
+
+OLD = LaunchRecord("old", 1, "serving", actors=1, has_traffic=True)
+READY = LaunchStatus(2, ready=2, has_decode=True, has_ingress=True)
+
+
+def test_a_new_version_replaces_its_dead_actors_while_it_waits_for_the_old_ones_last():
+    new = LaunchRecord("new", 2, "serving", has_traffic=True)
+    waiting = replace(READY, ready=1, loading=1, without_room=1, is_prepared=True)
+    new = advance(new, waiting, [OLD], 0)
+    assert new.earlier_limit == 0 and actor_limit(new, LaunchStatus(2), [OLD]) == 1
+
+
+def test_a_new_version_with_all_its_actors_may_scale_while_the_old_one_finishes():
+    assert actor_limit(LaunchRecord("new", 2, "serving"), READY, [OLD]) is None
+
+
+def test_the_old_version_serves_until_requests_reach_the_new_one():
+    new = advance(LaunchRecord("new", 2, "starting"), READY, [OLD], 0)
+    new = advance(new, READY, [OLD], 99)
+    assert (new.phase, advance(OLD, READY, [new], 99).phase) == ("serving", "serving")
+    new = advance(new, replace(READY, is_routed=True), [OLD], 99)
+    assert advance(OLD, READY, [new], 99).phase == "replaced"
+
+
+def test_a_first_launch_that_fails_keeps_trying():
+    own, failing = LaunchRecord("new", 2, "starting"), LaunchStatus(2, start_error="no hub")
+    assert advance(own, failing, [], 0).phase == "starting"
+    assert advance(own, failing, [replace(OLD, actors=0)], 0).phase == "stopped"  # it sleeps
+
+
+def test_a_controller_that_stood_still_does_not_take_its_replicas_for_gone(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(ingress_tracker, "time", clock)
+    now = 0
+    tracker = ingress_tracker.IngressTracker(expected=1)
+    tracker.update(IngressStatus("i", None, requests=3, is_connected=True))
+    verdicts = []
+    for now in range(15, 30):  # noqa: B007
+        verdicts.append(tracker.all_satisfy(lambda status: not status.requests))
+    assert not any(verdicts[:8]) and verdicts[-1]
 
 
 def test_a_shutdown_ends_with_the_last_response_or_at_its_earliest_deadline():

@@ -6,9 +6,11 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tandem.cluster.ray_settings import configure_ray
 from tandem.ops.build import cache_folder
@@ -23,19 +25,21 @@ KEY = "of-the-nodes"
 FLAGS = "--device cpu --prefill 0 --num-blocks 64 --host 0.0.0.0"
 
 
+@pytest.mark.timeout(500)
 def test_tandem_joins_a_cluster_is_updated_there_and_leaves_it_running(tmp_path):
-    for name, layers in (("first", 2), ("second", 1)):
+    for name, layers in (("first", 2), ("second", 1), ("cut", 1)):
         save_random_model(
             tmp_path / "worker" / name,
             "llama",
             num_hidden_layers=layers,
             max_position_embeddings=1024,
         )
+    os.truncate(tmp_path / "worker/cut/model.safetensors", 9999)
     shutil.copytree(
         tmp_path / "worker", tmp_path / "head", ignore=shutil.ignore_patterns("*.safetensors")
     )
     script = f"from {__name__} import scenario; scenario({str(tmp_path)!r})"
-    done = run_in_namespace([sys.executable, "-c", script], timeout=280)
+    done = run_in_namespace([sys.executable, "-c", script], timeout=480)
     assert done.returncode == 0, done.stdout[-6000:]
 
 
@@ -92,6 +96,8 @@ def check(weights):
         status, text = server.request("/reset_prefix_cache", {})
         assert status == 403 and "beyond loopback" in text
 
+        roll_back_a_failed_update(server)
+
         assert server.stop() == 0, server.log()
         assert server.log().endswith("the cluster stays.\n"), server.log()
     eventually(
@@ -105,18 +111,48 @@ def check(weights):
     assert [node["Alive"] for node in ray.nodes()] == [True, True]
 
 
-def update(server):
+def deploy(model):
     """As the dashboard does for `serve deploy`."""
     from ray.serve.context import _get_global_client
     from ray.serve.schema import ServeDeploySchema
 
+    args = {"model": model, "device": "cpu", "prefill": 0, "num-blocks": 64}
+    entry = {"name": "tandem", "import_path": "tandem.cluster.application:build", "args": args}
+    _get_global_client().deploy_apps(ServeDeploySchema(applications=[entry]))
+
+
+def update(server):
     def is_updated():
         status, text = server.request("/v1/models")
         return status == 200 and json.loads(text)["data"][0]["id"] == server.model
 
     server.model, server.key = "~/second", KEY
     server.client = server.client.with_options(api_key=server.key)
-    args = {"model": server.model, "device": "cpu", "prefill": 0, "num-blocks": 64}
-    entry = {"name": "tandem", "import_path": "tandem.cluster.application:build", "args": args}
-    _get_global_client().deploy_apps(ServeDeploySchema(applications=[entry]))
+    deploy(server.model)
     eventually(is_updated, 120)
+
+
+def roll_back_a_failed_update(server):
+    """The running launch is Serve's target again, so a new ingress replica finds its actors."""
+    import ray
+
+    from tandem.cluster.common.ray_compat import application_status
+
+    def wait_for(status):
+        eventually(lambda: time.sleep(0.5) or application_status("tandem")[0] == status, 120)
+
+    def ingresses():
+        named = psutil.process_iter(["name"])
+        return [p for p in named if "tandem:ingress" in (p.info["name"] or "") and is_alive(p)]
+
+    actors = [actor["id"] for actor in server.actors()]
+    deploy("~/cut")
+    wait_for("DEPLOY_FAILED")
+    assert "is damaged" in str(ray.serve.status().applications["tandem"])
+    deploy(server.model)
+    wait_for("RUNNING")
+    [ingress] = ingresses()
+    ingress.kill()
+    eventually(lambda: time.sleep(0.5) or set(ingresses()) - {ingress}, 60)
+    eventually(lambda: server.request("/health")[0] == 200, 60)
+    assert [actor["id"] for actor in server.actors()] == actors
