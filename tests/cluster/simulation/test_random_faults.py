@@ -154,7 +154,7 @@ def test_with_real_kernels_migrations_and_replays_change_no_bit(tmp_path, specul
     save_predictable_model(tmp_path, noise=0.15)
     answers, counts = plain_answers(tmp_path), Counter()
     settings = {"block_size": 4, "num_blocks": 50, "max_num_seqs": 8, "speculative": speculative}
-    for seed in range(12):
+    for seed in range(60):  # only about every third history has a migration
         rng = random.Random(seed)
 
         def engine(rng=rng):
@@ -162,4 +162,6 @@ def test_with_real_kernels_migrations_and_replays_change_no_bit(tmp_path, specul
 
         cluster = SimulatedCluster(rng, engine, block_size=4, decode=2)
         counts.update(play(cluster, rng, rng.sample(answers, 12)))
-    assert min(counts["migrations"], counts["replays"], counts["handoffs"]) >= 5, counts
+        if seed >= 11 and min(counts["migrations"], counts["replays"], counts["handoffs"]) >= 5:
+            return
+    pytest.fail(f"the histories missed a path: {counts}")
