@@ -18,6 +18,7 @@ from tandem.cluster.controller.resources import RankResources
 from tandem.cluster.ingress.ingress import Ingress
 from tandem.cluster.worker.worker import Worker
 from tandem.core.config import ServeConfig
+from tandem.core.default_roles import with_default_roles
 from tandem.core.errors import TandemError
 from tandem.engine.engine_spec import EngineSpec, resolve_spec
 
@@ -86,4 +87,7 @@ def fit_to_cluster(config: ServeConfig) -> tuple[ServeConfig, EngineSpec]:
     device = config.device or "cuda"
     if device == "cuda" and not has_gpus:
         config = config.model_copy(update={"actors_per_device": config.actors_per_device or 1})
+    if device == "cuda":
+        gpus = int(sum(node.num_gpus for node in ray_compat.alive_nodes()))
+        config = with_default_roles(config, gpus)
     return config, resolve_spec(config, device)

@@ -1,6 +1,5 @@
 """The settings of an engine, a cluster and a training run. Each field is also a flag."""
 
-import json
 import math
 import os
 import re
@@ -12,6 +11,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from tandem.core.errors import TandemError, first_validation_error
+from tandem.core.media_settings import MediaSettings
 
 DeviceName = Literal["cpu", "cuda"]
 LibraryName = Literal["paddle", "torch"]
@@ -73,59 +73,6 @@ class ModelSettings(BaseModel):
         return cls.checked({"model": "model"} | places, **given)
 
 
-class MediaSettings(BaseModel):
-    """Which images and videos a request may bring. Lists are text, as flags and YAML give them."""
-
-    model_config = ConfigDict(frozen=True)
-
-    limit_mm_per_prompt: str = Field(
-        default="image=32,video=4", description="Maximum images and videos in one request."
-    )
-    allowed_media_domains: str = Field(
-        default="", description="The hosts that image and video URLs may name, with commas."
-    )
-    allowed_local_media_path: Path | None = Field(
-        default=None, description="The folder that file:// URLs may read from."
-    )
-
-    @property
-    def media_counts(self) -> dict[str, int]:
-        default = MediaSettings.model_fields["limit_mm_per_prompt"].default
-        pairs = (pair.split("=") for pair in f"{default},{self.limit_mm_per_prompt}".split(","))
-        return {kind: int(count) for kind, count in pairs}
-
-    @property
-    def media_hosts(self) -> frozenset[str]:
-        return frozenset(self.allowed_media_domains.split(",")) - {""}
-
-    @field_validator("limit_mm_per_prompt", mode="before")
-    @classmethod
-    def _as_pairs(cls, counts: object) -> str:
-        """Also accepts the JSON that vLLM takes."""
-        text = json.dumps(dict(counts), default=str) if isinstance(counts, Mapping) else str(counts)
-        text = re.sub(r"""[\s{}"']""", "", text).replace(":", "=")
-        if not re.fullmatch(r"((image|video)=[0-9]{1,4}(,(?!$)|$))+", text):
-            raise ValueError('it must be like image=8,video=1 or {"image": 8}')
-        return text
-
-    @field_validator("allowed_media_domains", mode="before")
-    @classmethod
-    def _as_hosts(cls, hosts: object) -> str:
-        text = ",".join(map(str, hosts if isinstance(hosts, list | tuple | set) else [hosts or ""]))
-        names = [name.strip("[]") for name in re.findall(r"[^\s,]+", text.lower())]
-        if not all(re.fullmatch(r"[\w.-]+|[0-9a-f]*:[0-9a-f]*:[0-9a-f:.]*", n) for n in names):
-            raise ValueError("it takes host names, with no scheme, port, path or wildcard")
-        return ",".join(names)
-
-    @field_validator("allowed_local_media_path", mode="before")
-    @classmethod
-    def _make_absolute(cls, path: object) -> object:
-        """Makes the path absolute, since an ingress has another working directory."""
-        if path == "":
-            raise ValueError("it must name a folder")
-        return os.path.abspath(os.path.expanduser(path)) if isinstance(path, str | Path) else path
-
-
 class EngineConfig(MediaSettings, ModelSettings):
     quantization: Quantization | None = Field(
         default=None, description="Quantize the layers' weights to 8 or 4 bits as they load."
@@ -156,7 +103,14 @@ class EngineConfig(MediaSettings, ModelSettings):
         default=None,
         ge=1,
         le=65536,
-        description="Tokens in a step. Default: 8192 on a GPU, 256 on the CPU.",
+        description="Maximum tokens in a step. Default: 8192 on a GPU, 256 on the CPU.",
+    )
+    target_itl_ms: float | None = Field(
+        default=None,
+        gt=0,
+        le=3_600_000,
+        description="The longest gap between a stream's tokens that prompts may cause. "
+        "Default: from the model and the device.",
     )
     encoder_cache_tokens: int = Field(
         default=16384,
@@ -198,6 +152,11 @@ class EngineConfig(MediaSettings, ModelSettings):
     @property
     def max_drafts(self) -> int:
         return self.num_speculative_tokens or {None: 0, "mtp": 2, "ngram": 4}[self.speculative]
+
+    @property
+    def sizes_steps_by_time(self) -> bool:
+        """Not by default for `LLM`, which has no streams."""
+        return self.target_itl_ms is not None
 
     @field_validator("num_speculative_tokens")
     @classmethod
@@ -268,7 +227,22 @@ class ServeConfig(EngineConfig):
     rebalance: bool = Field(
         default=True, description="Let the controller move watermarks, requests and actors."
     )
-    min_prefill: int = Field(default=1, ge=1, description="Minimum prefill actors, if any.")
+    target_ttft_ms: float | None = Field(
+        default=None,
+        gt=0,
+        le=3_600_000,
+        description="The time to first token that the controller sizes the roles for. "
+        "Default: from the model and the device.",
+    )
+    scheduling_policy: Literal["fcfs", "priority"] = Field(
+        default="fcfs", description="With priority, a request may have one; lower goes first."
+    )
+    min_prefill: int = Field(
+        default=1,
+        ge=0,
+        description="Minimum prefill actors, if any. With 0, prompts go wherever they finish "
+        "first; that is the default on GPUs if no flag about roles is given.",
+    )
     max_prefill: int | None = Field(default=None, ge=1, description="Maximum prefill actors.")
     min_decode: int = Field(default=1, ge=1, description="Minimum decode actors.")
     max_decode: int | None = Field(default=None, ge=1, description="Maximum decode actors.")
@@ -313,6 +287,15 @@ class ServeConfig(EngineConfig):
     )
 
     @property
+    def sizes_steps_by_time(self) -> bool:
+        return True
+
+    @property
+    def places_by_cost(self) -> bool:
+        """If not, every prompt of some length goes to a prefill actor."""
+        return not (self.prefill and self.min_prefill)
+
+    @property
     def local_host(self) -> str:
         """Where a process on the head node reaches the server."""
         return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
@@ -348,6 +331,14 @@ class ServeConfig(EngineConfig):
             )
         later = self.max_actors - self.prefill - self.decode if self.max_actors else 0
         return given or max(math.ceil((self.launch_ranks + later * ranks) / max(devices, 1)), ranks)
+
+    @field_validator("min_prefill")
+    @classmethod
+    def _needs_equal_roles(cls, bound: int, info: ValidationInfo) -> int:
+        ranks = {info.data.get(f"{role}tensor_parallel_size") for role in ("", "prefill_")}
+        if not bound and info.data.get("prefill") and len(ranks - {None}) > 1:
+            raise ValueError("actors can switch roles only if both have the same number of ranks")
+        return bound
 
     @field_validator("detach", "replace")
     @classmethod

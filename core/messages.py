@@ -55,6 +55,7 @@ class ActorInfo:
     node_id: str = ""
     follower_pids: tuple[int, ...] = ()  # of its other ranks, on the same node
     backend: str = ""  # its device, GPU model and tensor library
+    warning: str | None = None  # about its settings
 
 
 @dataclass(frozen=True)

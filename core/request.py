@@ -15,6 +15,7 @@ from tandem.core.sampling_params import SamplingParams
 # "error": a grammar proved too complex. "non_finite": the logits had a NaN or an infinity, and the
 # last token is a placeholder that nobody may be shown.
 FinishReason = Literal["stop", "length", "error", "non_finite"]
+Client = tuple[str, str]  # who shares the cluster with others: an address, and a digest of its user
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Request:
     params: SamplingParams
     ingress: str = ""  # the replica that gets the tokens
     name: str = ""  # the id that its client knows, for logs
+    priority: int = 0  # lower goes first
+    client: Client = ("", "")
     reasoning: Reasoning | None = None
     grammar: str | None = None  # for the answer, in llguidance's form
     pictures: tuple[Picture, ...] = ()  # in order, each with a token of the prompt on either side

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from tandem.core.block_counts import BlockCounts
 from tandem.core.config import RoleName as RoleName
+from tandem.core.step_budget import StepBudget
+from tandem.core.step_costs import StepWork
 
 
 @dataclass
@@ -21,6 +23,13 @@ class Counters:
     handoff_failures: int = 0
     migrations: int = 0  # received
     finished: int = 0
+    # The work of the steps, from which the controller tells the traffic's mix.
+    prompts: int = 0  # that have been computed to their end
+    prompt_pairs: float = 0  # of a prompt token and a token that it attends to
+    decode_rows: int = 0  # summed over the steps, like the next
+    decode_keys: float = 0
+    step_seconds: float = 0
+    step_error_seconds: float = 0  # by which the cost model missed them, either way
 
 
 @dataclass(frozen=True)
@@ -67,3 +76,5 @@ class EngineStats:
     transfer_seconds: dict[str, float] = field(default_factory=dict)
     lent_blocks: int = 0  # of the free ones, those on the device's free list
     kept_blocks: float = 0  # from new prompts by the watermark, at most
+    step_budget: StepBudget | None = None  # with the cost model as it stands
+    decoding: StepWork = field(default_factory=StepWork)  # the latest step's rows; none if idle

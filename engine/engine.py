@@ -29,8 +29,11 @@ class Engine:
     overlap: bool  # launch the next step before reading the last one
     grammar_manager: GrammarManager
     ranks: int = 1  # the runner and the pool are those of rank 0
-    timer: StepTimer = field(default_factory=StepTimer)
+    timer: StepTimer = field(init=False)
     _launched: deque[Callable[[], ModelRunnerOutput]] = field(default_factory=deque)
+
+    def __post_init__(self) -> None:
+        self.timer = StepTimer(self.scheduler)
 
     def step(self) -> GeneratedTokens | None:
         """Launches a step, reads one, or both. None means that there was nothing to do."""
@@ -38,7 +41,7 @@ class Engine:
         scheduler.awaiting_masks = self.grammar_manager.find_unready(scheduler.guided)
         step = scheduler.schedule()
         if step:
-            self.timer.begin(step, scheduler.last_scheduled, time.monotonic())
+            self.timer.begin(step, time.monotonic())
         if step and step.guided:
             generated = self._launch_with_masks(step)
             return generated if self.overlap else self._read_oldest_step()
@@ -102,6 +105,8 @@ class Engine:
             transfer_seconds=dict(transfer_seconds or {}),
             lent_blocks=len(scheduler.kv_cache.free_list.blocks),
             kept_blocks=kept,
+            step_budget=scheduler.step_budget,
+            decoding=scheduler.decoding,
         )
 
 

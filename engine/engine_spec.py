@@ -7,7 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tandem.core.config import DeviceName, EngineConfig
+from tandem.core.config import DeviceName, EngineConfig, ServeConfig
+from tandem.core.default_roles import with_default_roles
 from tandem.core.errors import TandemError
 from tandem.core.files import read_text
 from tandem.core.hub import fetch_weights, find_folder
@@ -26,6 +27,7 @@ from tandem.models.loader.weight_source import WeightSource
 from tandem.models.registry import read_architecture
 from tandem.models.rope import RopeConfig
 from tandem.ops.backend import Backend
+from tandem.ops.driver import Driver
 from tandem.ops.tensor import DType
 from tandem.text.renderer import Renderer
 
@@ -103,6 +105,8 @@ def prepare_spec(config: EngineConfig) -> EngineSpec:
     backend = Backend.choose(config.device, config.tensor_library)
     if backend.notice:
         print(backend.notice, file=sys.stderr, flush=True)
+    if backend.device == "cuda" and isinstance(config, ServeConfig):
+        config = with_default_roles(config, len(Driver().gpus()))
     spec = resolve_spec(config, backend.device)
     if backend.device == "cuda":  # before a download that would be in vain
         share = {"gpu_memory_utilization": fit_gpu_memory_utilization(spec.architecture, config)}

@@ -43,6 +43,10 @@ class Sequence:
     pins: int = 0  # steps and transfers that may still touch the blocks
 
     @property
+    def priority(self) -> int:
+        return self.request.priority
+
+    @property
     def needs_prompt_logprobs(self) -> bool:
         """Whether the prompt's logprobs are still owed. They go out with the first token."""
         request = self.request

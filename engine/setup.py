@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from tandem.core.fingerprint import NUMERICS_VERSION, Fingerprint
 from tandem.core.progress import Progress, ProgressBar
+from tandem.core.step_budget import StepBudget
 from tandem.engine.distributed.leader import Leader
 from tandem.engine.distributed.leading_runner import LeadingRunner
 from tandem.engine.distributed.local_followers import start_followers
@@ -23,7 +24,7 @@ from tandem.engine.scheduler.scheduler import Scheduler
 from tandem.engine.spec_decode.draft_length import DraftLength
 from tandem.engine.spec_decode.mtp_proposer import MtpProposer
 from tandem.engine.spec_decode.proposer import NgramProposer, Proposer
-from tandem.engine.step_timer import StepTimer, StepWork
+from tandem.engine.step_profiler import profile_budget
 from tandem.models.decoder import Decoder
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.linear import Precision
@@ -53,16 +54,25 @@ def load_engine(
         runner, pool = _load_all_ranks(spec, sharers, leader, report or bar.show)
     device = pool.device
     draft_length = _draft_length(spec, device)
+    scheduler = Scheduler(spec.limits, pool.num_blocks, spec.config.kv_cache_ratio, draft_length)
+    if spec.config.sizes_steps_by_time:
+        scheduler.step_budget = _step_budget(spec, runner, pool)
     return Engine(
-        scheduler=Scheduler(spec.limits, pool.num_blocks, spec.config.kv_cache_ratio, draft_length),
+        scheduler=scheduler,
         runner=runner,
         pool=pool,
         fingerprint=_fingerprint(spec, device),
         overlap=device.asynchronous,
         grammar_manager=GrammarManager(lambda: spec.renderer().vocabulary),
         ranks=spec.config.tensor_parallel_size,
-        timer=StepTimer(StepWork.of(spec.architecture, device.ridge_tokens), device.name),
     )
+
+
+def _step_budget(spec: EngineSpec, runner: ModelRunner, pool: KVPool) -> StepBudget:
+    config = spec.config
+    heads = spec.architecture.config.num_attention_heads // config.tensor_parallel_size
+    with pool.device.exclusive():  # or the actors of one GPU would time each other's steps
+        return profile_budget(runner, pool, spec.limits, heads, config)
 
 
 def _load_all_ranks(

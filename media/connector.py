@@ -9,8 +9,8 @@ from typing import Any
 
 from PIL.Image import Image
 
-from tandem.core.config import MediaSettings
 from tandem.core.errors import RequestError, short_repr
+from tandem.core.media_settings import MediaSettings
 from tandem.core.pictures import Picture
 from tandem.media.attachment import Attachment, MediaError, MediaLayout, ReserveMemory
 from tandem.media.decoded_cache import DecodedCache

@@ -28,6 +28,7 @@ _ANY_DIRECTION = runtime.cudaMemcpyKind.cudaMemcpyDefault
 _RING_BYTES = 32 << 20
 _MAX_LOAD_THREADS = 8
 _CONTEXT_BYTES = 512 << 20  # roughly what a CUDA context takes
+_PREFILL_ROWS = 128  # kPrefillRows, which one SM takes at a time
 _HANDLE_BYTES = 64  # CUDA_IPC_HANDLE_SIZE; only some versions of cuda-bindings expose the field
 
 
@@ -58,6 +59,7 @@ class CudaDevice(Device):
     activations = "bfloat16"
     asynchronous = True
     ridge_tokens = 250
+    tile_tokens = 64
 
     def __init__(
         self, library: TensorLibrary, threads: int, deterministic: bool, ordinal: int
@@ -67,6 +69,9 @@ class CudaDevice(Device):
         self.load_threads = min(threads, _MAX_LOAD_THREADS)
         _check_allocation(runtime.cudaSetDevice(self.gpu.ordinal), _CONTEXT_BYTES, self.gpu)
         super().__init__(library, Target.cuda(self.gpu.capability), 64 << 20, deterministic)
+        sm_count = runtime.cudaDeviceAttr.cudaDevAttrMultiProcessorCount
+        sms = _check(runtime.cudaDeviceGetAttribute(sm_count, self.gpu.ordinal))
+        self.attention_rows = sms * _PREFILL_ROWS
         # Copies are asynchronous only through pinned memory.
         self._ring = self.staging(_RING_BYTES)  # a ring buffer for uploads
         self._ring_used = 0

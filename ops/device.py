@@ -57,6 +57,8 @@ class Device(ABC):
     activations: DType  # also the KV cache's type
     asynchronous: bool
     ridge_tokens: int  # about this many tokens' arithmetic takes as long as reading the weights
+    tile_tokens: int  # the matmuls run well on multiples of this many
+    attention_rows = 1  # pairs of a query token and a head that keep the whole device busy
     gpu: GpuInfo | None = None
     load_threads = 0  # how many may fill weights while another thread builds the model
 
@@ -186,6 +188,7 @@ class CpuDevice(Device):
     activations = "float32"
     asynchronous = False
     ridge_tokens = 5
+    tile_tokens = 6  # kTileTokens
 
     def __init__(self, library: TensorLibrary, threads: int) -> None:
         super().__init__(library, Target.cpu(), workspace_bytes=256, deterministic=True)

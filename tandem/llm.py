@@ -80,6 +80,8 @@ class LLM:
         self._renderer = spec.renderer()
         self._input_processor = InputProcessor(self._renderer, media=spec.config)
         engine = load_engine(spec)
+        if (budget := engine.scheduler.step_budget) and budget.warning:
+            logger.warning("%s", budget.warning)
         self._limits = self._renderer.limits(engine.pool.num_blocks * spec.limits.block_size)
         self._inbox = _Inbox()
         self._scheduler = engine.scheduler

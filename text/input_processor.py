@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tandem.core.config import MediaSettings
 from tandem.core.errors import RequestError
+from tandem.core.media_settings import MediaSettings
 from tandem.core.reasoning import Reasoning
 from tandem.core.request import Request, RequestLimits
 from tandem.core.sampling_params import MAX_PHRASE_TOKENS, SamplingParams

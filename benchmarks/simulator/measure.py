@@ -1,167 +1,116 @@
-"""Measures the simulator's step costs on one GPU, and records a real run to check it against.
+"""Measures the simulator's step costs on one GPU, and records real runs to check it against.
 
-python -m benchmarks.simulator.measure --out benchmarks/simulator/h100.json
+python -m benchmarks.simulator.measure TRACES --out benchmarks/simulator/h100.json
 """
 
 import argparse
 import asyncio
 import json
 import random
-import shutil
-import sys
-import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
 from functools import partial
-from itertools import product
 from multiprocessing import get_context
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.common.http_client import Client, with_client
-from benchmarks.common.models import LLAMA_8B, save_word_tokenizer
-from benchmarks.common.server import start_server
-from benchmarks.simulator.measurements import Measurements, Run, ServedRequest, Step
-from benchmarks.simulator.traffic import CHAT, DOCUMENTS, WRITING, Arrival, arrivals
-from tandem import SamplingParams
-from tandem.core.config import DeviceName, EngineConfig
-from tandem.core.request import RequestLimits
-from tandem.engine.engine import Engine
-from tandem.engine.engine_spec import prepare_spec
-from tandem.engine.sequence import Sequence
-from tandem.engine.setup import load_engine
+from benchmarks.common.models import LLAMA_8B, model_folder, save_word_tokenizer
+from benchmarks.common.server import serve_command, start_server
+from benchmarks.gpu.step_costs import SHAPES, TRACES, load_shape, print_errors, time_trace
+from benchmarks.simulator.measurements import GpuProfile, Measurements, Run, ServedRequest
+from benchmarks.simulator.traffic import CHAT, DOCUMENTS, WRITING, Arrival, Shifting, Turn
+from tandem.core.step_costs import StepCostModel
+from tandem.engine.step_profiler import StepProfiler
 
 PHASES = (WRITING, CHAT, DOCUMENTS)  # the longest answers first, so that the run ends soon
-WARM_STEPS, DECODE_STEPS, CHUNK_STEPS = 2, 12, 5
-# (rows, context, chunk, chunk_context)
-POINTS = (
-    *product((1, 8, 32, 64, 96, 128, 160, 192, 256), (128, 1024, 3072), (0,), (0,)),
-    *product((0,), (0,), (64, 128, 256, 512, 1024, 2048, 4096, 8000), (0,)),
-    *product((0,), (0,), (256, 512, 2048), (2048, 5120)),
-    *product((32, 128, 224), (1024,), (128, 288, 1024, 3072), (0,)),
-    *product((32, 96), (3072,), (416,), (2048,)),
-)
+RATE, SECONDS = 16, 18
+LONE_TURNS = [Turn(prompt, 16) for prompt in (512, 2048, 4096, 8000) for _ in range(7)]
+_NOISE_QUANTILES = 200
+_STALLED = 1.5  # times its prediction; such a step is noise, and is left out of the fit
 
 
-def time_step(
-    engine: Engine, vocab: int, rows: int, context: int, chunk: int, chunk_context: int
-) -> Step:
-    """Times equal steps back to back, so that the host's work overlaps as it does in service."""
-    scheduler, limits = engine.scheduler, engine.scheduler.limits
-    timed = CHUNK_STEPS if chunk else DECODE_STEPS
-    steps = WARM_STEPS + timed + 1  # the last is only launched
-    sequences = [_reserve(engine, vocab, context + 1, context, 2 * steps) for _ in range(rows)]
-    if chunk:
-        length = chunk_context + chunk
-        sequences += [_reserve(engine, vocab, length, chunk_context, 1) for _ in range(steps)]
-    scheduler.limits = replace(limits, token_budget=rows + chunk)  # one prompt in each step
-    for sequence in sequences:
-        scheduler.start(sequence)
-    ends: list[float] = []
-    while len(ends) < WARM_STEPS + timed:
-        if engine.step():
-            ends.append(time.perf_counter())
-    for sequence in list(scheduler.running):
-        scheduler.end(sequence)
-    while engine.step() is not None:
-        pass
-    scheduler.limits = limits
-    seconds = (ends[-1] - ends[WARM_STEPS - 1]) / timed
-    return Step(rows, context, chunk, chunk_context, round(seconds, 6))
-
-
-def _reserve(engine: Engine, vocab: int, length: int, cached: int, output: int) -> Sequence:
-    """Marks `cached` tokens as computed. What their blocks hold does not change the work."""
-    scheduler, longest = engine.scheduler, engine.scheduler.limits.max_length
-    request = RequestLimits(vocab, frozenset(), longest, longest).make_request(
-        random.choices(range(vocab), k=length), SamplingParams(temperature=0, max_tokens=output)
-    )
-    sequence = scheduler.admit_now(request)
-    if sequence is None:
-        raise RuntimeError(f"the pool has no room for another {length:,} tokens")
-    sequence.computed = cached
-    scheduler.hash_ahead(sequence)
-    return sequence
-
-
-def step_costs(folder: str, device: DeviceName, shape: str) -> Measurements:
-    import torch
-
-    config = EngineConfig(model=folder, load_format="dummy", device=device, tensor_library="torch")
-    spec = prepare_spec(config)
-    engine, limits = load_engine(spec), spec.limits
-    model = spec.architecture.config
-    pool_tokens = engine.pool.num_blocks * limits.block_size
-    prompts = WARM_STEPS + CHUNK_STEPS + 1
-    steps = [
-        time_step(engine, model.vocab_size, rows, context, chunk, before)
-        for rows, context, chunk, before in POINTS
-        if rows + prompts * bool(chunk) <= limits.max_rows
-        and rows + chunk <= limits.token_budget
-        and rows * context + prompts * (chunk + before) < 0.85 * pool_tokens
+def measure_profile(shape: str, traces: Path) -> tuple[str, GpuProfile]:
+    """The costs are fitted to the steps of real traffic, and to those that only a prefill actor
+    or a full pool has. Also returns the GPU's name."""
+    engine, timed = load_shape(shape, "cuda"), []
+    for trace in TRACES:
+        print_errors(shape, trace, steps := time_trace(engine, trace, traces))
+        timed += steps
+    limits, pool, budget = engine.scheduler.limits, engine.pool, engine.scheduler.step_budget
+    assert budget and pool.device.gpu
+    profiler, sizes = StepProfiler(engine.runner, pool, limits), budget.costs.sizes
+    probes = [
+        *(profiler.prompt(0, size) for size in sizes[2:]),
+        *(profiler.prompt(32768, size) for size in (128, 512, 2048, 8192)),
+        *(profiler.decode(rows, context) for rows in (8, 64, 256) for context in (128, 32768)),
     ]
-    return Measurements(
-        card=torch.cuda.get_device_name() if device == "cuda" else "CPU",
-        shape=shape,
-        pool_tokens=pool_tokens,
+    usual = [(s.work, s.measured) for s in timed if s.measured < _STALLED * s.predicted]
+    costs = StepCostModel.fit([*usual, *probes * 10], sizes, budget.costs.min_chunk)
+    ratios = [step.measured / step.predicted for step in timed if step.work.span]
+    middles = (np.arange(_NOISE_QUANTILES) + 0.5) / _NOISE_QUANTILES
+    return pool.device.gpu.name, GpuProfile(
+        costs,
+        np.quantile(ratios, middles).round(3).tolist(),
+        pool_tokens=pool.num_blocks * limits.block_size,
         block_size=limits.block_size,
-        token_bytes=2 * model.num_hidden_layers * model.kv_heads * model.head_size * 2,  # bfloat16
+        token_bytes=pool.layout.block_bytes // limits.block_size,
         max_rows=limits.max_rows,
-        token_budget=limits.token_budget,
-        steps=steps,
-        runs=[],
     )
 
 
-async def serve_trace(trace: list[Arrival], vocab: int, client: Client) -> list[ServedRequest]:
-    *prompts, warm = (
-        random.choices(range(vocab), k=length) for length in [*(a.prompt for a in trace), 512]
-    )
-    await asyncio.gather(*(client.stream(warm, 4) for _ in range(16)))  # reaches every ingress
-    start = time.perf_counter()
+async def serve(arrivals: Sequence[Arrival], vocab: int, client: Client) -> list[ServedRequest]:
+    def prompt_of(length: int) -> list[int]:
+        return random.choices(range(vocab), k=length)
 
-    async def send(arrival: Arrival, prompt: list[int]) -> ServedRequest:
+    await asyncio.gather(*(client.stream(prompt_of(512), 4) for _ in range(16)))
+    prompts = [[prompt_of(turn.prompt) for turn in arrival.turns] for arrival in arrivals]
+    start, served = time.perf_counter(), []
+
+    async def send(arrival: Arrival, own_prompts: list[list[int]]) -> None:
         await asyncio.sleep(start + arrival.at - time.perf_counter())
-        stream = await client.stream(prompt, arrival.output)
-        times = stream.sent, stream.arrivals[0], stream.arrivals[-1]
-        at, first, end = (round(when - start, 4) for when in times)
-        return ServedRequest(at, arrival.prompt, arrival.output, first, end)
+        for turn, prompt in zip(arrival.turns, own_prompts, strict=True):
+            stream = await client.stream(prompt, turn.output)
+            chunks, gap = stream.arrivals, np.quantile(stream.gaps or [0], 0.99, method="higher")
+            times = stream.sent, chunks[0], chunks[:2][-1], chunks[-1], start + float(gap)
+            at, first, second, end, p99 = (round(when - start, 4) for when in times)
+            served.append(ServedRequest(at, first, second, end, p99, turn.prompt, turn.output))
 
-    return await asyncio.gather(*map(send, trace, prompts))
+    await asyncio.gather(*map(send, arrivals, prompts))
+    return sorted(served)
+
+
+def record_runs(prefill: int) -> list[Run]:
+    """Two actors on one GPU slow each other down, so they get only one request at a time."""
+    shape = json.loads(LLAMA_8B.read_text())
+    loads = {0: [Arrival(0, LONE_TURNS)]}
+    if not prefill:
+        loads[RATE] = list(Shifting(PHASES).arrivals(RATE, SECONDS))
+    with model_folder(shape) as folder:
+        save_word_tokenizer(folder, vocab := shape["vocab_size"])
+        with start_server(serve_command(folder, f"--prefill={prefill}")) as server:
+            return [
+                Run(prefill, rate, with_client(server.url, partial(serve, arrivals, vocab)))
+                for rate, arrivals in loads.items()
+            ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("traces", type=Path, help="the folder of the traces")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--shape", type=Path, default=LLAMA_8B)
-    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
-    parser.add_argument("--rates", type=float, nargs="+", default=[6, 14], help="requests a second")
-    parser.add_argument("--seconds", type=float, default=18, help="of arrivals at each rate")
-    parser.add_argument("--api-server-count", type=int, default=4)
     options = parser.parse_args()
-    vocab = json.loads(options.shape.read_text())["vocab_size"]
-    with tempfile.TemporaryDirectory() as folder:
-        shutil.copy(options.shape, f"{folder}/config.json")
+    profiles = {}
+    for shape in SHAPES:
         with ProcessPoolExecutor(1, get_context("spawn")) as process:  # its exit frees the GPU
-            future = process.submit(step_costs, folder, options.device, options.shape.stem)
-            measured = future.result()
+            card, profiles[shape] = process.submit(measure_profile, shape, options.traces).result()
+    measured = Measurements(card, profiles)
+    for prefill in 0, 1:
         measured.save(options.out)
-        print(f"{measured.card}: {len(measured.steps)} kinds of step", flush=True)
-
-        save_word_tokenizer(folder, vocab)
-        flags = (
-            f"--load-format=dummy --tensor-library=torch --device={options.device} --prefill=0 "
-            f"--api-server-count={options.api_server_count}"
-        )
-        with start_server(
-            [sys.executable, "-m", "tandem", "serve", folder, *flags.split()]
-        ) as server:
-            for seed, rate in enumerate(options.rates):
-                trace = list(arrivals(rate, PHASES, options.seconds / len(PHASES), seed))
-                served = with_client(server.url, partial(serve_trace, trace, vocab))
-                measured.runs.append(Run(rate, served))
-                measured.save(options.out)
-                print(f"{len(served)} requests at {rate:g} a second", flush=True)
+        measured.runs.extend(record_runs(prefill))
+    measured.save(options.out)
 
 
 if __name__ == "__main__":

@@ -1,46 +1,50 @@
 """What was measured on a real GPU, and its file."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from tandem.core.step_costs import StepCostModel
 
-class Step(NamedTuple):
-    rows: int  # that decode
-    context: int  # cached tokens of each of them
-    chunk: int  # prompt tokens
-    chunk_context: int  # cached tokens before them
-    seconds: float
+
+@dataclass(frozen=True)
+class GpuProfile:
+    """One rank of a model."""
+
+    costs: StepCostModel
+    noise: list[float]  # quantiles of a step's time over its prediction
+    pool_tokens: int
+    block_size: int
+    token_bytes: int  # of keys and values
+    max_rows: int
+    gpus: int = 1  # of an actor
 
 
 class ServedRequest(NamedTuple):
-    at: float  # all times are seconds from the start of the run
+    at: float  # seconds from the start of the run, like the next three
+    first: float
+    second: float
+    end: float
+    p99_gap: float
     prompt: int
     output: int
-    first: float
-    end: float
 
 
 @dataclass(frozen=True)
 class Run:
-    """A real run of one colocated actor behind `tandem serve`."""
+    """A real run behind `tandem serve`, at the llama-8b shape."""
 
-    rate: float
+    prefill: int  # actors, beside one decode actor on the same GPU
+    rate: float  # 0 where each request waited for the one before
     requests: list[ServedRequest]
 
 
 @dataclass(frozen=True)
 class Measurements:
     card: str  # the GPU's name
-    shape: str
-    pool_tokens: int
-    block_size: int
-    token_bytes: int  # of keys and values
-    max_rows: int
-    token_budget: int
-    steps: list[Step]
-    runs: list[Run]
+    profiles: dict[str, GpuProfile] = field(default_factory=dict)  # by shape
+    runs: list[Run] = field(default_factory=list)
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self), separators=(",", ":")) + "\n")
@@ -48,9 +52,12 @@ class Measurements:
     @classmethod
     def load(cls, path: Path) -> "Measurements":
         fields = json.loads(path.read_text())
-        steps = [Step(*step) for step in fields.pop("steps")]
+        profiles = {
+            shape: GpuProfile(**profile | {"costs": StepCostModel(**profile["costs"])})
+            for shape, profile in fields["profiles"].items()
+        }
         runs = [
-            Run(run["rate"], [ServedRequest(*request) for request in run["requests"]])
-            for run in fields.pop("runs")
+            Run(run["prefill"], run["rate"], [ServedRequest(*each) for each in run["requests"]])
+            for run in fields["runs"]
         ]
-        return cls(**fields, steps=steps, runs=runs)
+        return cls(fields["card"], profiles, runs)

@@ -1,54 +1,141 @@
-"""The traffic and its latency limits.
+"""The workloads: public traces, and a made-up mix that shifts. Requests arrive at random."""
 
-Requests arrive at one rate throughout, so only the mix shifts. Holding the offered GPU work
-constant instead would make the traffic depend on the costs of the system under test.
-"""
-
+import csv
+import itertools
+import json
 import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
-MAX_TTFT_SECONDS = 1.0
-MAX_TPOT_SECONDS = 0.030  # a request's mean, from its first token to its last
-SLO_ATTAINMENT = 0.9
+from tandem.commands.bench.trace import read_trace
 
-_SIGMA = 0.5  # lengths are log-normal, with this deviation of the logarithm
+CACHE_BLOCK = 256  # tokens; the simulated prefix cache is no finer
+
+_SIGMA = 0.5  # made-up lengths are log-normal, with this deviation of the logarithm
 _MAX_LENGTH_FACTOR = 2.5  # times the mean, so that every request fits in 8,192 positions
+_AGENT_TURNS, _AGENT_PAUSE_SECONDS, _AGENT_OUTPUT = 8, 5, 512  # each at most
+
+
+class Turn(NamedTuple):
+    prompt: int
+    output: int
+    blocks: Sequence[int] = ()  # an id for each full block, equal where the prefixes are equal
+    pause: float = 0  # seconds after the answer to the turn before
+
+
+class Arrival(NamedTuple):
+    """A client that sends its turns one after the other."""
+
+    at: float
+    turns: Sequence[Turn]
+
+
+class Workload(Protocol):
+    def arrivals(self, rate: float, seconds: float) -> Iterator[Arrival]:
+        """`rate` is in turns a second."""
 
 
 @dataclass(frozen=True)
-class Mix:
-    name: str
+class Trace:
+    """Its conversations in their order, and then again with other text."""
+
+    conversations: Sequence[Sequence[Turn]]
+
+    def arrivals(self, rate: float, seconds: float) -> Iterator[Arrival]:
+        turns = sum(map(len, self.conversations)) / len(self.conversations)
+        for number, at in enumerate(_poisson(rate / turns, seconds)):
+            lap, index = divmod(number, len(self.conversations))
+            shift = lap << 32
+            yield Arrival(
+                at,
+                [
+                    turn._replace(blocks=[b + shift for b in turn.blocks]) if lap else turn
+                    for turn in self.conversations[index]
+                ],
+            )
+
+    @classmethod
+    def azure(cls, path: Path) -> "Trace":
+        with path.open(newline="") as file:
+            rows = list(csv.DictReader(file))
+        return cls([[Turn(int(r["ContextTokens"]), int(r["GeneratedTokens"]))] for r in rows])
+
+    @classmethod
+    def mooncake(cls, path: Path) -> "Trace":
+        """Each of its ids stands for 512 tokens."""
+        conversations = []
+        for record in read_trace(path, "completions", None, needs_times=False):
+            assert isinstance(record.prompt, int)
+            ids = [2 * block + half for block in record.hash_ids for half in (0, 1)]
+            blocks = ids[: (record.prompt - 1) // CACHE_BLOCK]
+            conversations.append([Turn(record.prompt, record.output_tokens, blocks)])
+        return cls(conversations)
+
+    @classmethod
+    def agents(cls, path: Path) -> "Trace":
+        """WEKA's coding agents. Their ids stand for 64 tokens, and only within a conversation."""
+        conversations, known = [], dict[tuple[int, ...], int]()
+        for number, line in enumerate(path.read_text().splitlines()):
+            turns = []
+            for request in json.loads(line)["requests"][:_AGENT_TURNS]:
+                ids = [i for first, n in request["hash_runs"] for i in range(first, first + n)]
+                length, blocks, step = request["input_length"], [-1 - number], CACHE_BLOCK // 64
+                for end in range(step, min(len(ids), (length - 1) // 64) + 1, step):
+                    blocks.append(
+                        known.setdefault((blocks[-1], *ids[end - step : end]), len(known))
+                    )
+                output = min(max(request["output_length"], 1), _AGENT_OUTPUT)
+                pause = min(request["think_time"], _AGENT_PAUSE_SECONDS)
+                turns.append(Turn(length, output, blocks[1:], pause))
+            conversations.append(turns)
+        return cls(conversations)
+
+
+class Mix(NamedTuple):
     prompt: int  # mean tokens
     output: int
 
 
-WRITING = Mix("writing", 250, 1000)
-CHAT = Mix("chat", 1000, 300)
-DOCUMENTS = Mix("documents", 3000, 100)
+WRITING, CHAT, DOCUMENTS = Mix(250, 1000), Mix(1000, 300), Mix(3000, 100)
 
 
-class Arrival(NamedTuple):
-    at: float
-    prompt: int
-    output: int
+@dataclass(frozen=True)
+class Shifting:
+    """Equal phases, whose mix changes at once. The rate stays: holding the offered GPU work
+    constant instead would make the traffic depend on the costs of the system under test."""
+
+    phases: Sequence[Mix] = (WRITING, DOCUMENTS, CHAT)  # the first shift is the largest there is
+
+    def arrivals(self, rate: float, seconds: float) -> Iterator[Arrival]:
+        rng = random.Random(1)
+        for at in _poisson(rate, seconds):
+            mix = self.phases[int(at / seconds * len(self.phases))]
+            yield Arrival(at, [Turn(_length(rng, mix.prompt), _length(rng, mix.output))])
 
 
-def arrivals(
-    rate: float, phases: Sequence[Mix], phase_seconds: float, seed: int = 0
-) -> Iterator[Arrival]:
-    """A Poisson process whose mix changes at once from each phase to the next."""
-    rng, now = random.Random(seed), 0.0
-    while (now := now + rng.expovariate(rate)) < len(phases) * phase_seconds:
-        mix = phases[int(now / phase_seconds)]
-        yield Arrival(now, _length(rng, mix.prompt), _length(rng, mix.output))
+TRACE_FILES = {  # name: its file, and how to read it
+    "azure-conversations": ("azure2023_conv.csv", Trace.azure),
+    "azure-code": ("azure2023_code.csv", Trace.azure),
+    "mooncake": ("mooncake_conversation.jsonl", Trace.mooncake),
+    "agents": ("weka_agentic_128_sessions.jsonl", Trace.agents),
+}
 
 
-def is_within_limits(first_token: float, rest: float, output: int) -> bool:
-    """`first_token` is the seconds to the first token, and `rest` from there to the last."""
-    return first_token <= MAX_TTFT_SECONDS and rest <= MAX_TPOT_SECONDS * (output - 1)
+def load_workload(name: str, folder: Path) -> Workload:
+    if name == "shifting":
+        return Shifting()
+    file, read = TRACE_FILES[name]
+    return read(folder / file)
+
+
+def _poisson(rate: float, seconds: float) -> Iterator[float]:
+    """The same at any rate but for the scale, so that a search is not misled by chance."""
+    rng = random.Random(0)
+    times = itertools.accumulate(rng.expovariate(rate) for _ in itertools.count())
+    return itertools.takewhile(lambda at: at < seconds, times)
 
 
 def _length(rng: random.Random, mean: int) -> int:

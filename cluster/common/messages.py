@@ -222,3 +222,4 @@ class StartReport:
     start_error: str | None
     progress: Progress
     backends: list[str]  # of the actors, each once
+    warning: str | None = None  # of the first actor that had one

@@ -75,6 +75,7 @@ class Controller:
 
         self._bounds = ScalingBounds.of(launch.config)
         self._policy_state: PolicyState | None = None
+        self._warning: str | None = None
         self._queued = QueueStats()  # of the replicas that have called since the last tick
         self._decisions: deque[tuple[float, Decision]] = deque(maxlen=_DECISIONS_SHOWN)
 
@@ -100,7 +101,8 @@ class Controller:
         backends = sorted({actor.info.backend for actor in state.actors})
         has_all = len(state.actors) >= self._count_wanted() and self._lifecycle.has_all_traffic
         progress = self._workers.progress()
-        return StartReport(state.is_complete and has_all, state.start_error, progress, backends)
+        is_complete = state.is_complete and has_all
+        return StartReport(is_complete, state.start_error, progress, backends, self._warning)
 
     async def sleep(self, seconds: float) -> SleepOutcome:
         return self._refuse_unless_serving() or await self._sleep_manager.sleep(seconds)
@@ -128,6 +130,7 @@ class Controller:
                 self._apply(decision)
             self._lifecycle.record_actors()
             self._sleep_manager.save_digest()
+            self._warn_once()
             self._publish(queued)
             if self._lifecycle.has_ended:
                 self._sleep_manager.delete_saved_state()
@@ -142,8 +145,14 @@ class Controller:
             if actor.info.node_id in nodes and actor.next_role
         ]
 
+    def _warn_once(self) -> None:
+        for actor in self._workers.actors.values():
+            if actor.info.warning and not self._warning:
+                self._warning = actor.info.warning
+                logger.warning("%s", self._warning)
+
     def _wanted(self) -> dict[RoleName, int]:
-        return self._policy_state.autoscaler.wanted if self._policy_state else self._bounds.launch
+        return self._policy_state.wanted if self._policy_state else self._bounds.launch
 
     def _count_wanted(self) -> int:
         return sum(self._wanted().values()) if self._sleep_manager.state.has_actors else 0

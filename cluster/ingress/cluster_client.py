@@ -43,11 +43,15 @@ class ClusterClient:
     def __init__(self, config: ServeConfig, step_tokens: int, exchange: Exchange) -> None:
         self._id = f"ingress-{uuid.uuid4().hex[:8]}"
         self._is_only_replica = config.api_server_count == 1
-        stats = RequestStats()
+        self._stats = stats = RequestStats()
         self._counts_by_source: CountsBySource = {self._id: stats.counts}
 
         self.router = Router(
-            random.Random(), step_tokens, config.min_remote_prefill, config.api_server_count
+            random.Random(),
+            step_tokens,
+            config.min_remote_prefill,
+            config.api_server_count,
+            config.places_by_cost,
         )
         self.dispatcher = Dispatcher(
             self._id, self.router, self._send, stats, config.max_num_queued_reqs, time.monotonic
@@ -136,7 +140,7 @@ class ClusterClient:
         state, silence = self._state, time.monotonic() - self._state_came_at
         live = [ActorSnapshot(load.info, load.status) for load in self.router.loads.values()]
         queued = self.dispatcher.queue.queued
-        rest = (tuple(state.starting.values()), silence, self.sleep_state)
+        rest = (tuple(state.starting.values()), silence, self.sleep_state, self._stats.limits)
         if self._is_only_replica:
             return MetricsSnapshot(copy_counts(self._counts_by_source), live, live, queued, *rest)
         if silence < _STALE_SECONDS:
@@ -231,6 +235,7 @@ class ClusterClient:
             if actor not in router.loads:
                 router.add(info, update.status)
                 self._update_pool_tokens()
+                self._stats.adopt_limits(update.status.report.step_budget)
             router.update(actor, update.status, update.prefix_hashes)
             for message in update.messages:
                 self.dispatcher.receive(actor, message)

@@ -6,7 +6,7 @@ sockets or Ray.
 
 import itertools
 import logging
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -18,11 +18,13 @@ from tandem.cluster.common.errors import (
     Unavailable,
 )
 from tandem.cluster.common.messages import SILENCE_SECONDS
+from tandem.cluster.ingress.actor_load import ActorLoad
 from tandem.cluster.ingress.generation import Generation
+from tandem.cluster.ingress.request_limit import RequestLimit
 from tandem.cluster.ingress.request_queue import RequestQueue
 from tandem.cluster.ingress.request_state import Attempt, RequestState
 from tandem.cluster.ingress.request_stats import RequestStats
-from tandem.cluster.ingress.router import ActorLoad, Router
+from tandem.cluster.ingress.router import Router
 from tandem.core.messages import (
     Abort,
     IngressMessage,
@@ -33,6 +35,7 @@ from tandem.core.messages import (
     Submit,
 )
 from tandem.core.output_tokens import Tokens
+from tandem.core.request import Client
 
 logger = logging.getLogger(__name__)
 
@@ -53,7 +56,7 @@ class Dispatcher:
         self._router = router
         self._send = send
         self._stats = stats
-        self._max_requests = max_requests
+        self._limit = RequestLimit(max_requests)
         self._clock = clock
 
         self._preparing = 0  # requests that are being parsed or tokenized
@@ -68,52 +71,61 @@ class Dispatcher:
 
     # For the HTTP routes.
 
-    def require_room(self, choices: int) -> None:
-        """Each counts as a request. An idle ingress takes any number, or some could never run."""
-        in_flight = len(self._requests) + len(self._reserved) + self._preparing
-        if in_flight and in_flight + choices > self._max_requests:
+    def require_room(self, choices: int, client: Client = ("", "")) -> None:
+        """Each choice counts as a request."""
+        if not self._limit.has_room(client, choices):
             self._stats.record_rejection()
             raise Overloaded(
-                f"{in_flight:,} requests are in flight, and {choices:,} more would pass the "
-                f"{self._max_requests:,} of --max-num-queued-reqs; try again later"
+                f"{self._limit.in_flight:,} requests are in flight, and {choices:,} more would "
+                f"pass the {self._limit.limit:,} of --max-num-queued-reqs; try again later"
             )
 
     @contextmanager
-    def preparing(self) -> Iterator[None]:
+    def preparing(self, address: str = "") -> Iterator[None]:
         """A request counts as in flight while it is parsed and tokenized."""
-        self.require_room(1)
+        self.require_room(1, (address, ""))
         self._preparing += 1
+        self._limit.add(address, None, 1)
         try:
             yield
         finally:
             self._preparing -= 1
+            self._limit.add(address, None, -1)
 
     @contextmanager
-    def reserving(self, generations: Collection[Generation]) -> Iterator[None]:
-        """Keeps room for each until it runs, or until the block ends."""
-        self.require_room(len(generations))
+    def reserving(self, generations: Sequence[Generation]) -> Iterator[None]:
+        """Keeps room for each of a request's choices until it runs, or until the block ends."""
+        client = generations[0].request.client
+        self.require_room(len(generations), client)
         self._reserved.update(generations)
+        self._limit.add(*client, len(generations))
         try:
             yield
         finally:
+            self._limit.add(*client, -len(self._reserved.intersection(generations)))
             self._reserved.difference_update(generations)
 
     @contextmanager
     def running(self, generation: Generation) -> Iterator[None]:
         """Runs a request for the length of the block. However that ends, its KV is released."""
+        request, hashes = generation.request, generation.prefix_hashes
+        self._limit.add(*request.client, generation not in self._reserved)
         self._reserved.discard(generation)
         state = self._requests[generation] = RequestState(generation)
         self._stats.record_start(generation)
         try:
             if self._closed:
                 generation.fail(self._closed)
-            elif not self.queue.enqueue_if_busy(state, generation.length, generation.prefix_hashes):
+            elif self.queue.enqueue_if_busy(state, request, generation.length, hashes):
+                self.place_queued()
+            else:
                 self._place(state)
             yield
         finally:
             self.queue.remove(state)
             self._end_attempts(state)
             self._unplaced.pop(self._requests.pop(generation), None)
+            self._limit.add(*request.client, -1)
             self._stats.record_finish(generation)
             self.place_queued()
 
@@ -155,7 +167,7 @@ class Dispatcher:
                 self._stats.record_event(attempt.state.generation, sender, event)
         for tokens in message.tokens:
             if attempt := self._attempts.get(tokens.request_id):
-                self._on_tokens(attempt, sender, tokens)
+                self._on_message_tokens(attempt, sender, tokens)
             elif not tokens.finish_reason:  # perhaps our Abort was lost with a connection
                 self._send(sender, Abort(tokens.request_id))
         for request_id in message.dropped:
@@ -198,8 +210,7 @@ class Dispatcher:
         generation, router = state.generation, self._router
         hashes = generation.prefix_hashes
         try:
-            decode = router.pick_decode(generation.request.max_length, hashes)
-            prefill = router.pick_prefill(generation.length, hashes, decode)
+            decode, prefill = router.place(generation.length, generation.request.max_length, hashes)
         except Exception:
             logger.exception("the router failed")
             self._fail(state, Unavailable("the request could not be routed"))
@@ -254,6 +265,8 @@ class Dispatcher:
             decode, prefill, len(request.tokens), generation.prefix_hashes
         )
         attempt = Attempt(request.id, state, decode, route, self._clock())
+        is_new = len(request.tokens) == request.prompt_length
+        attempt.holds_first_token = bool(prefill) and is_new and self._router.places_by_cost
         self._attempts[request.id] = attempt
         state.attempts.append(attempt)
         endpoint = source.info.endpoint if source else None
@@ -262,6 +275,20 @@ class Dispatcher:
         self._send(decode.id, submit)
 
     # Following and ending them.
+
+    def _on_message_tokens(self, attempt: Attempt, sender: str, tokens: Tokens) -> None:
+        """A hand-off to an actor that runs prompts takes up to two of its long steps. So that this
+        is no gap in the stream, the first token waits for the second."""
+        if attempt.holds_first_token and not tokens.index and not tokens.finish_reason:
+            self._remove_route(attempt)
+            if sender == attempt.decode.id:  # whose copy the later tokens are sure to follow from
+                attempt.first_token = tokens
+            return
+        first, attempt.first_token, attempt.holds_first_token = attempt.first_token, None, False
+        if first:
+            self._on_tokens(attempt, sender, first)
+        if attempt.id in self._attempts:
+            self._on_tokens(attempt, sender, tokens)
 
     def _on_tokens(self, attempt: Attempt, sender: str, tokens: Tokens) -> None:
         if tokens.finish_reason == "non_finite":

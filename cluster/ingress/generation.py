@@ -40,6 +40,7 @@ class Generation:
         self.arrived = time.monotonic()
         self.first_token: float | None = None  # when it came
         self.last_token: float | None = None
+        self.gaps = self.long_gaps = 0  # between its steps, and those over the limit
         self.on_update: Callable[[], None] | None = None  # called when `advance` need not wait
         self._received = array("i")
         # The next three are the backlog: what `advance` has yet to put into the output.

@@ -4,40 +4,44 @@ A request that has been routed reserves blocks and is tied to its two actors. On
 holds nothing, and can go to an actor that has only just started or changed its role.
 """
 
-from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Generic, TypeVar
+from typing import Generic
 
 from tandem.cluster.common.messages import QueueStats
-from tandem.cluster.ingress.router import PrefixHashes, Router
-
-Item = TypeVar("Item")
+from tandem.cluster.ingress.actor_load import PrefixHashes
+from tandem.cluster.ingress.router import Router
+from tandem.core.fair_queue import FairQueue, Item, Queueable
 
 
 class RequestQueue(Generic[Item]):
     def __init__(self, router: Router) -> None:
         self._router = router
-        self._lengths: OrderedDict[Item, int] = OrderedDict()
-        self._tokens = 0
+        self._waiting: FairQueue[Item] = FairQueue()
 
     @property
     def queued(self) -> QueueStats:
-        return QueueStats(len(self._lengths), self._tokens)
+        return QueueStats(len(self._waiting), self._waiting.tokens)
 
-    def enqueue_if_busy(self, item: Item, length: int, prefix_hashes: PrefixHashes) -> bool:
-        """Returns whether the request has to wait, and is now in the queue."""
+    def enqueue_if_busy(
+        self, item: Item, request: Queueable, length: int, prefix_hashes: PrefixHashes
+    ) -> bool:
+        """Returns whether the request is now in the queue, which it may leave at once."""
         router = self._router
-        if not (self._lengths or router.prefill_is_full) or router.is_local(length, prefix_hashes):
+        if not (self._waiting or router.prefill_is_full) or router.is_local(length, prefix_hashes):
             return False
-        self._lengths[item] = length
-        self._tokens += length
+        self._waiting.add(item, request, length)
         return True
 
     def remove(self, item: Item) -> None:
-        self._tokens -= self._lengths.pop(item, 0)
+        self._waiting.discard(item)
 
     def dequeue_ready(self) -> Iterator[Item]:
         """Route each before asking for the next."""
-        while self._lengths and not self._router.prefill_is_full:
-            self.remove(item := next(iter(self._lengths)))
+        waiting, router = self._waiting, self._router
+        while waiting:
+            if not router.prefill_is_full:
+                item = waiting.first()
+            elif not router.may_pass_long_prompts(waiting.length_of(item := waiting.shortest())):
+                return
+            waiting.serve(item)
             yield item

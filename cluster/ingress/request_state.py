@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass, field
 
+from tandem.cluster.ingress.actor_load import ActorLoad
 from tandem.cluster.ingress.generation import Generation
-from tandem.cluster.ingress.router import ActorLoad, Route
+from tandem.cluster.ingress.router import Route
+from tandem.core.output_tokens import Tokens
 
 _SUSPECT_AFTER_CRASHES = 2
 # A segmentation fault looks like a kill, and an engine that hangs with the GIL like a lost node. A
@@ -40,6 +42,8 @@ class Attempt:
     began: float
     is_quarantined: bool = False
     generated: int = 0  # tokens
+    holds_first_token: bool = False  # until the second comes
+    first_token: Tokens | None = None  # while it is held
 
     def depends_on(self, actor: ActorLoad) -> bool:
         return actor is self.decode or (self.route is not None and actor is self.route.prefill)

@@ -10,6 +10,7 @@ from tandem.cluster.ingress.request_trace import HTTP_TRACE, RequestTrace
 from tandem.cluster.metrics.definitions import SECONDS_BUCKETS, TOKEN_BUCKETS
 from tandem.core.messages import Submit
 from tandem.core.request_events import RequestEvent, Scheduled
+from tandem.core.step_budget import StepBudget
 
 _HISTOGRAMS = {  # by the latency's name in a trace
     "e2e": "e2e_request_latency",
@@ -23,8 +24,13 @@ _HISTOGRAMS = {  # by the latency's name in a trace
 class RequestStats:
     def __init__(self) -> None:
         self.counts: Counts = defaultdict(float)
+        self.limits: StepBudget | None = None
         self._scheduled: dict[Generation, float] = {}  # when an engine first ran it
         self._traces: dict[Generation, RequestTrace] = {}
+
+    def adopt_limits(self, budget: StepBudget | None) -> None:
+        """Actors may measure slightly different defaults. The first that is seen counts."""
+        self.limits = self.limits or budget
 
     def record_start(self, generation: Generation) -> None:
         """Called in the context of the task that answers the HTTP request."""
@@ -39,6 +45,8 @@ class RequestStats:
         """An event seems later by the time that its message took, as a token does."""
         at = max(time.monotonic() - event.age, generation.arrived)
         if isinstance(event, Scheduled) and generation.first_token is None:
+            if generation not in self._scheduled:
+                self.counts["prompts_run", "prefill" if event.on_prefill_actor else "decode"] += 1
             self._scheduled.setdefault(generation, at)
         if trace := self._traces.get(generation):
             trace.on_event(actor, event, at)
@@ -52,7 +60,9 @@ class RequestStats:
             self._observe("time_to_first_token", now - generation.arrived)
             self.counts["prompt_tokens", ""] += generation.request.prompt_length
         else:
-            self._observe("inter_token_latency", now - generation.last_token)
+            self._observe("inter_token_latency", gap := now - generation.last_token)
+            generation.gaps += 1
+            generation.long_gaps += bool(self.limits and gap > self.limits.target_seconds)
         generation.last_token = now
         self.counts["generation_tokens", ""] += count
         if self._traces and (trace := self._traces.get(generation)):
@@ -72,6 +82,7 @@ class RequestStats:
             self._observe(_HISTOGRAMS[name], latencies[name])
         self._observe("request_prompt_tokens", generation.request.prompt_length, TOKEN_BUCKETS)
         self._observe("request_generation_tokens", generated, TOKEN_BUCKETS)
+        self.counts["requests_by_latency", self._verdict(generation, latencies)] += 1
         self.counts["prompt_tokens_cached", ""] += prompt.cached_tokens
         if generated > 1 and (decoding := latencies.get("time_in_model_decode")) is not None:
             self._observe("request_time_per_output_token", decoding / (generated - 1))
@@ -86,6 +97,12 @@ class RequestStats:
 
     def record_rejection(self) -> None:
         self.counts["admission_rejections", ""] += 1
+
+    def _verdict(self, generation: Generation, latencies: dict[str, float]) -> str:
+        """The limit on gaps is for a request's 99th percentile."""
+        if self.limits and latencies.get("time_to_first_token", 0) > self.limits.ttft_seconds:
+            return "late_first_token"
+        return "long_gaps" if 100 * generation.long_gaps >= max(generation.gaps, 1) else "within"
 
     def _observe(self, name: str, value: float, edges: list[float] = SECONDS_BUCKETS) -> None:
         self.counts[name, bisect_left(edges, value)] += 1

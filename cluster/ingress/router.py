@@ -3,54 +3,16 @@
 import math
 import random
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
+from tandem.cluster.ingress.actor_load import ActorLoad, PrefixHashes
+from tandem.cluster.ingress.prompt_placement import best_for_prompt
 from tandem.core.messages import ActorInfo, ActorStatus, RoleName
-
-PrefixHashes = Sequence[tuple[int, int]]  # each with its length; see core/block_hashes.py
 
 _CANDIDATES = 16  # in a larger pool, so many are drawn at random, and so many for their cache
 _CACHED_TOKEN_WEIGHT = 4  # of a cached token, in free ones: it saves both a slot and its prefill
 _STEPS_AHEAD = 2  # of work, with which a prefill actor never waits for the next prompt
-_LATE_SECONDS = 2  # an actor reports every second at least
-
-
-@dataclass(eq=False)
-class ActorLoad:
-    """An actor as one ingress sees it."""
-
-    info: ActorInfo
-    status: ActorStatus
-    queued_tokens: int = 0  # of our prompts there that have no first token yet
-    prefill_in_flight: int = 0  # on a decode actor: their routes' `work`
-    prefix_hashes: frozenset[int] = frozenset()
-    silent_seconds: int = 0
-
-    @property
-    def id(self) -> str:
-        return self.info.endpoint.id
-
-    @property
-    def is_late(self) -> bool:
-        return self.silent_seconds >= _LATE_SECONDS
-
-    def shares_kv_with(self, other: "ActorLoad") -> bool:
-        """Not so on another kind of GPU or processor, for one."""
-        return self.info.endpoint.fingerprint == other.info.endpoint.fingerprint
-
-    @property
-    def backlog(self) -> int:
-        """A report counts every ingress's requests, but trails a burst of our own."""
-        return max(self.queued_tokens, self.status.report.queued_tokens)
-
-    @property
-    def room(self) -> float:
-        """Free KV, in tokens. An actor that is short of rows has less use for its blocks."""
-        endpoint, report = self.info.endpoint, self.status.report
-        by_rows = (report.running + report.waiting) / self.info.max_rows * endpoint.pool_tokens
-        used = max(report.blocks.used * endpoint.fingerprint.block_size, by_rows)
-        return endpoint.pool_tokens - used - self.backlog
 
 
 @dataclass(frozen=True)
@@ -60,13 +22,20 @@ class Route:
     decode: ActorLoad
     prefill: ActorLoad | None
     tokens: int
+    uncached: int
     work: int  # for the prefill actor; a step's at most, so that one long prompt holds up no other
 
 
 class Router:
     def __init__(
-        self, rng: random.Random, step_tokens: int, min_remote_prefill: int, replicas: int = 1
+        self,
+        rng: random.Random,
+        step_tokens: int,
+        min_remote_prefill: int,
+        replicas: int = 1,
+        places_by_cost: bool = False,  # if not, prompts run on prefill actors while there are any
     ) -> None:
+        self.places_by_cost = places_by_cost
         self.loads: dict[str, ActorLoad] = {}  # the actors that have answered and are alive
         self.serving: dict[RoleName, list[ActorLoad]] = {"prefill": [], "decode": []}
         self._cached_on: defaultdict[int, dict[ActorLoad, None]] = defaultdict(dict)  # by prefix
@@ -75,6 +44,7 @@ class Router:
         self._min_remote_prefill = min_remote_prefill
         self._replicas = replicas  # of the ingress, which divide the prefill actors' time
         self._prefill_in_flight = 0  # `_counted_in_flight`, summed over the loads
+        self._short_in_flight = 0  # the `work` of routes that take less than a step
 
     def add(self, info: ActorInfo, status: ActorStatus) -> None:
         self.loads[info.endpoint.id] = ActorLoad(info, status)
@@ -104,14 +74,10 @@ class Router:
     def add_route(
         self, decode: ActorLoad, prefill: ActorLoad | None, tokens: int, prefix_hashes: PrefixHashes
     ) -> Route:
-        work = 0
+        uncached, work = tokens - (prefill or decode).cached_tokens(prefix_hashes), 0
         if prefill:
-            known = (prefill.prefix_hashes, decode.prefix_hashes)
-            cached = max(
-                (n for digest, n in prefix_hashes if any(digest in k for k in known)), default=0
-            )
-            work = min(tokens - cached, self._step_tokens)
-        self._count(route := Route(decode, prefill, tokens, work), 1)
+            work = min(uncached, tokens - decode.cached_tokens(prefix_hashes), self._step_tokens)
+        self._count(route := Route(decode, prefill, tokens, uncached, work), 1)
         return route
 
     def remove_route(self, route: Route) -> None:
@@ -119,7 +85,14 @@ class Router:
 
     @property
     def prefill_is_full(self) -> bool:
-        return 0 < self._max_prefill_in_flight() <= self._prefill_in_flight
+        """Never under placement by cost, where a decode actor can take any prompt."""
+        is_full = 0 < self._max_prefill_in_flight() <= self._prefill_in_flight
+        return is_full and not self.places_by_cost
+
+    def may_pass_long_prompts(self, prompt: int) -> bool:
+        """Whether a prompt may go to prefill actors that are full of much longer ones."""
+        is_short = 2 * prompt <= self._step_tokens
+        return is_short and _STEPS_AHEAD * self._short_in_flight < self._max_prefill_in_flight()
 
     def is_local(self, prompt: int, prefix_hashes: PrefixHashes) -> bool:
         """Whether a decode actor is known to have so much of the prompt that it runs it."""
@@ -127,35 +100,64 @@ class Router:
         is_cached = any(load.status.role == "decode" for load in self._cached_on.get(digest, ()))
         return prompt - depth * is_cached < self._min_remote_prefill
 
+    def place(
+        self, prompt: int, max_length: int, prefix_hashes: PrefixHashes
+    ) -> tuple[ActorLoad | None, ActorLoad | None]:
+        """A request's decode actor, and its prefill actor unless the first is to run the prompt."""
+        if self.places_by_cost:
+            return self._place_by_cost(prompt, max_length, prefix_hashes)
+        decode = self.pick_decode(max_length, prefix_hashes)
+        return decode, self.pick_prefill(prompt, prefix_hashes, decode)
+
     def pick_decode(self, max_length: int, prefix_hashes: PrefixHashes) -> ActorLoad | None:
-        return self._best(
-            "decode",
-            lambda load: load.info.endpoint.pool_tokens >= max_length,
-            prefix_hashes,
-            lambda load, cached: load.room + _CACHED_TOKEN_WEIGHT * cached,
-        )
+        return _roomiest(self._decode_candidates(max_length, prefix_hashes))
 
     def pick_prefill(
         self, prompt: int, prefix_hashes: PrefixHashes, decode: ActorLoad | None = None
     ) -> ActorLoad | None:
-        """The actor that would have the fewest tokens to compute, up to this prompt's end, of
-        those whose KV blocks `decode` can use."""
+        """The actor that would have the fewest tokens to compute, up to this prompt's end."""
+        cached = self._prefill_candidates(prompt, prefix_hashes, decode)
+        return max(cached, key=lambda x: (not x.is_late, cached[x] - x.backlog), default=None)
+
+    def _place_by_cost(
+        self, prompt: int, max_length: int, prefix_hashes: PrefixHashes
+    ) -> tuple[ActorLoad | None, ActorLoad | None]:
+        decodes = self._decode_candidates(max_length, prefix_hashes)
+        if not (local := best_for_prompt(decodes, prompt)):
+            return None, None
+        prediction, decode = local
+        if not (prediction.lacks_room or self.serving["prefill"]):
+            return decode, None
+        roomiest = _roomiest(decodes)
+        remote = best_for_prompt(self._prefill_candidates(prompt, prefix_hashes, roomiest), prompt)
+        if (
+            remote
+            and remote[0] < prediction
+            and prompt - decodes[decode] >= self._min_remote_prefill
+        ):
+            return roomiest, remote[1]
+        return roomiest if prediction.lacks_room else decode, None
+
+    def _decode_candidates(self, max_length: int, hashes: PrefixHashes) -> dict[ActorLoad, int]:
+        return self._candidates(
+            "decode", lambda load: load.info.endpoint.pool_tokens >= max_length, hashes
+        )
+
+    def _prefill_candidates(
+        self, prompt: int, hashes: PrefixHashes, decode: ActorLoad | None
+    ) -> dict[ActorLoad, int]:
+        """Those whose KV blocks `decode` can use."""
 
         def is_eligible(load: ActorLoad) -> bool:
             fits = load.info.endpoint.pool_tokens > prompt
             return fits and (decode is None or load.shares_kv_with(decode))
 
-        return self._best(
-            "prefill", is_eligible, prefix_hashes, lambda load, cached: cached - load.backlog
-        )
+        return self._candidates("prefill", is_eligible, hashes)
 
-    def _best(
-        self,
-        role: RoleName,
-        is_eligible: Callable[[ActorLoad], bool],
-        prefix_hashes: PrefixHashes,
-        score: Callable[[ActorLoad, int], float],
-    ) -> ActorLoad | None:
+    def _candidates(
+        self, role: RoleName, is_eligible: Callable[[ActorLoad], bool], prefix_hashes: PrefixHashes
+    ) -> dict[ActorLoad, int]:
+        """Each with the tokens of the prompt that it has cached."""
         pool = self.serving[role]
         drawn = pool if len(pool) <= _CANDIDATES else self._rng.choices(pool, k=_CANDIDATES)
         cached = dict.fromkeys(drawn, 0)
@@ -165,8 +167,7 @@ class Router:
                     load in cached or len(cached) < 2 * _CANDIDATES
                 ):
                     cached[load] = cached.get(load) or depth
-        eligible = filter(is_eligible, cached)
-        return max(eligible, key=lambda x: (not x.is_late, score(x, cached[x])), default=None)
+        return {load: tokens for load, tokens in cached.items() if is_eligible(load)}
 
     def _max_prefill_in_flight(self) -> int:
         tokens = len(self.serving["prefill"]) * _STEPS_AHEAD * self._step_tokens
@@ -184,6 +185,8 @@ class Router:
     def _count(self, route: Route, sign: int) -> None:
         for load in filter(None, (route.decode, route.prefill)):
             load.queued_tokens += sign * route.tokens
+        (route.prefill or route.decode).uncached_tokens += sign * route.uncached
+        self._short_in_flight += sign * route.work * (route.work < self._step_tokens)
         if self.loads.get(route.decode.id) is route.decode:
             self._prefill_in_flight -= self._counted_in_flight(route.decode)
             route.decode.prefill_in_flight += sign * route.work
@@ -203,3 +206,11 @@ class Router:
             if not self._cached_on[digest]:
                 del self._cached_on[digest]
         load.prefix_hashes = prefix_hashes
+
+
+def _roomiest(cached: dict[ActorLoad, int]) -> ActorLoad | None:
+    return max(
+        cached,
+        key=lambda load: (not load.is_late, load.room + _CACHED_TOKEN_WEIGHT * cached[load]),
+        default=None,
+    )

@@ -4,6 +4,7 @@ import asyncio
 import http.client
 import logging
 import signal
+import sys
 import time
 from contextlib import closing, suppress
 from queue import SimpleQueue
@@ -101,7 +102,10 @@ async def _wait_until_ready(controller: "ControllerClient", config: ServeConfig)
             if status in ("DEPLOY_FAILED", "DELETING"):
                 raise RuntimeError(message or "the application was deleted")
             if report.is_complete and (status == "RUNNING" or config.replace):
-                return report.backends
+                break
+    if report.warning:
+        print(f"warning: {report.warning}", file=sys.stderr, flush=True)
+    return report.backends
 
 
 def ready_message(config: ServeConfig, host: str, backends: str) -> str:

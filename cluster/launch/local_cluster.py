@@ -30,6 +30,8 @@ def serve_until_stopped(config: ServeConfig) -> NoReturn:
     cleanup = Cleanup()
     with _exiting_on_stop(cleanup):  # a download or a first build may take minutes
         spec = prepare_spec(config)
+        assert isinstance(spec.config, ServeConfig)
+        config = spec.config  # with the roles that suit this machine
         if spec.renderer().tokenizer is None:
             print("The model has no tokenizer, so prompts must be token ids.", file=sys.stderr)
 

@@ -4,7 +4,7 @@ COUNTERS and HISTOGRAMS are recorded in cluster/ingress/request_stats.py or by t
 ACTOR tables read core/stats.py. The few that are derived from several values are in exposition.py.
 """
 
-from tandem.cluster.common.messages import DECISION_KINDS
+from tandem.cluster.common.messages import DECISION_KINDS, ROLES
 
 SECONDS_BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5)]  # buckets
 TOKEN_BUCKETS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]
@@ -25,6 +25,12 @@ LABELLED_COUNTERS = {  # metric: (label, its values, help)
         ("stop", "length", "abort", "error"),
         "Requests that ended.",
     ),
+    "requests_by_latency": (
+        "outcome",
+        ("within", "late_first_token", "long_gaps"),
+        "Finished requests, by whether they met --target-ttft-ms and --target-itl-ms.",
+    ),
+    "prompts_run": ("role", ROLES, "Prompts, by the role of the actor that first ran them."),
     "controller_decisions": ("kind", DECISION_KINDS, "What the controller has decided."),
 }
 HISTOGRAMS = {
@@ -59,6 +65,8 @@ ACTOR_COUNTERS = {  # metric: (path in EngineStats, help)
     "handoffs": ("counters.handoffs", "Requests taken over from a prefill actor."),
     "handoff_failures": ("counters.handoff_failures", "Hand-offs replaced by local prefill."),
     "migrations": ("counters.migrations", "Running requests taken over from another actor."),
+    "step_seconds": ("counters.step_seconds", "Time of the steps that the cost model predicted."),
+    "step_error_seconds": ("counters.step_error_seconds", "By how much it missed, either way."),
     "spec_decode_num_drafts": ("drafts.drafts", "Steps of a request in which it had drafts."),
     "spec_decode_num_draft_tokens": ("drafts.draft_tokens", "Tokens drafted."),
     "spec_decode_num_accepted_tokens": ("drafts.accepted_tokens", "Drafts that saved a step."),

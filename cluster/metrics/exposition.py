@@ -27,6 +27,7 @@ from tandem.cluster.metrics.definitions import (
     VLLM_HISTOGRAMS,
 )
 from tandem.core.messages import ActorState, RoleName
+from tandem.core.step_budget import StepBudget
 
 _FEW_ACTORS = 16  # up to so many, every scrape gets a new text
 _LOOP_SHARE = 0.05  # the most that writing texts may take of the event loop, with more actors
@@ -45,6 +46,7 @@ class MetricsSnapshot:
     starting: Sequence[RoleName] = ()
     controller_silence: float = 0  # seconds
     sleep_state: SleepState | None = None
+    limits: StepBudget | None = None  # once an actor has measured their defaults
 
 
 class Exposition:
@@ -92,6 +94,7 @@ class _Writer:
         yield from self._totals(counts)
         yield from self._actor_states(snapshot)
         yield from self._sleep(snapshot.sleep_state)
+        yield from self._limits(snapshot.limits)
         if self._is_vllm:
             yield from self._as_one_engine(snapshot, counts)
         yield from self._actor_gauges(snapshot)
@@ -131,6 +134,11 @@ class _Writer:
         yield self._family("engine_sleep_state", "1 for the state that holds.", samples)
         version = sleep_state.version if sleep_state else 0
         yield self._family("weight_version", "Wake-ups that have loaded weights.", [("", version)])
+
+    def _limits(self, limits: StepBudget | None) -> Iterator[str]:
+        seconds = {"itl": limits.target_seconds, "ttft": limits.ttft_seconds} if limits else {}
+        samples = [(f',latency="{name}"', value) for name, value in seconds.items()]
+        yield self._family("latency_target_seconds", "The limits, given or by default.", samples)
 
     def _as_one_engine(self, snapshot: MetricsSnapshot, counts: Counts) -> Iterator[str]:
         """Every routed request is on one decode actor, also while it waits at a prefill actor."""

@@ -104,6 +104,7 @@ class Worker:
 
         gc.collect()
         gc.freeze()  # a full collection would walk the libraries' objects, and pause every stream
+        warning = budget.warning if (budget := engine.scheduler.step_budget) else None
         self._start_engine_thread(engine, transfers)
         return ActorInfo(
             node=ray_compat.node_ip_address(),
@@ -119,6 +120,7 @@ class Worker:
             node_id=self._node_id,
             follower_pids=followers.pids,
             backend=pool.device.description,
+            warning=warning,
         )
 
     def _load(self, spec: EngineSpec, sharers: int, leader: Leader | None) -> Engine:

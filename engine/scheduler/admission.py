@@ -28,14 +28,6 @@ class Watermark:
         return min(sequence.request.max_length - len(sequence.tokens), self.headroom or 0)
 
 
-def has_prefill_backlog(unscheduled: int, stalled: Iterable[Sequence], token_budget: int) -> bool:
-    """Whether the running prompts fill a step already, without those that cannot run now.
-
-    Admission stops there, so that later prompts find the earlier ones' blocks in the prefix cache.
-    """
-    return unscheduled - sum(sequence.unscheduled for sequence in stalled) >= token_budget
-
-
 def has_room(
     kv_cache: KVCacheManager,
     sequence: Sequence,

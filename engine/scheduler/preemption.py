@@ -16,10 +16,13 @@ def is_out_of_blocks(
 
 
 def choose_victim(running: Collection[Sequence], solo: Sequence | None) -> Sequence | None:
-    """The sequence with the least work done, so that the oldest request always finishes.
+    """Of the sequences with the highest priority value, the one with the least work done. So the
+    oldest of the most urgent requests always finishes.
 
     A lone sequence is never preempted. The other blocks are then reserved for hand-offs, which end.
     """
     if len(running) == 1:
         return None
-    return min(running, key=lambda sequence: (sequence is solo, sequence.computed))
+    return min(
+        running, key=lambda sequence: (sequence is solo, -sequence.priority, sequence.computed)
+    )

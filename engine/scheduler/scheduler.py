@@ -9,12 +9,15 @@ from tandem.core.block_counts import BlockCounts
 from tandem.core.output_tokens import Tokens
 from tandem.core.request import FinishReason, Request
 from tandem.core.stats import Counters, DraftCounts
+from tandem.core.step_budget import StepBudget
+from tandem.core.step_costs import StepWork
 from tandem.engine.batch_limits import BatchLimits
-from tandem.engine.kv_cache.kv_cache_manager import KVCacheManager
-from tandem.engine.scheduler.admission import Watermark, has_prefill_backlog, has_room
+from tandem.engine.kv_cache.kv_cache_manager import BlockDemand, KVCacheManager
+from tandem.engine.scheduler.admission import Watermark, has_room
 from tandem.engine.scheduler.encoder_cache import EncoderCache
 from tandem.engine.scheduler.output import ModelRunnerOutput, RowStart, RowStatus, SchedulerOutput
 from tandem.engine.scheduler.preemption import choose_victim, is_out_of_blocks
+from tandem.engine.scheduler.prompt_queue import PromptQueue
 from tandem.engine.scheduler.step_options import (
     has_non_finite_prompt_logprobs,
     store_logprobs,
@@ -48,6 +51,7 @@ class Scheduler:
         draft_length: DraftLength | None = None,
     ) -> None:
         self.limits = limits
+        self.step_budget: StepBudget | None = None  # without one, only tokens limit a step
         self.counters = Counters()
         self.on_preempt: Callable[[Sequence], None] = lambda _: None
         self.watermark = Watermark(admission_ratio)
@@ -60,6 +64,7 @@ class Scheduler:
         self.waiting = WaitingQueue()
         self.reserved: set[Sequence] = set()
         self.running: dict[Sequence, None] = {}  # in the order that they started
+        self._prompts: PromptQueue[Sequence] = PromptQueue()  # running, with tokens to schedule
         self._leaving: set[Sequence] = set()  # no longer running, but pinned
 
         # The running sequences that need special treatment.
@@ -71,8 +76,8 @@ class Scheduler:
         self._free_rows = list(reversed(range(limits.max_rows)))
         self._in_flight: deque[tuple[SchedulerOutput, list[Sequence]]] = deque()
         self._starts: dict[Sequence, RowStart] = {}  # for the next step to write to the device
-        self._unscheduled = 0  # prompt tokens, summed over the running sequences
         self._any_paused = False
+        self.last_work = self._last_decoding = StepWork()  # of the latest step, and of its rows
 
     @property
     def admitted(self) -> int:
@@ -80,7 +85,11 @@ class Scheduler:
 
     @property
     def queued_tokens(self) -> int:
-        return self.waiting.tokens + self._unscheduled
+        return self.waiting.tokens + self._prompts.tokens
+
+    @property
+    def decoding(self) -> StepWork:
+        return self._last_decoding if self.running else StepWork()
 
     @property
     def tokens_in_flight(self) -> int:
@@ -104,30 +113,38 @@ class Scheduler:
         """Reserves a row and blocks for each waiting sequence in turn, while there is room."""
         kept = self._kept_tokens() if self.waiting and self._free_rows else 0
         while self.waiting and self._free_rows and not self._any_paused:
-            if has_prefill_backlog(
-                self._unscheduled, self.awaiting_masks, self.limits.token_budget
-            ):
+            for sequence in self.waiting.candidates():
+                demand = self.kv_cache.find_demand(sequence)
+                if not self._has_backlog_for(sequence, demand):
+                    break
+            else:
                 return
-            sequence = next(iter(self.waiting))
             kept += self.watermark.growth(sequence)
-            if sequence.pins or not self._reserve(sequence, kept):
+            if sequence.pins or not self._reserve(sequence, demand, kept):
                 return
-            self.waiting.discard(sequence)
+            self.waiting.admit(sequence)
             yield sequence
 
     def admit_now(self, request: Request) -> Sequence | None:
         """Reserves ahead of the waiting sequences, or returns None if there is no room now."""
         sequence = Sequence(request, list(request.tokens), resumed=True)
         kept = self._kept_tokens() + self.watermark.growth(sequence)
-        is_open = self._free_rows and not self._any_paused
-        return sequence if is_open and self._reserve(sequence, kept) else None
+        if not self._free_rows or self._any_paused:
+            return None
+        demand = self.kv_cache.find_demand(sequence)
+        return sequence if self._reserve(sequence, demand, kept) else None
+
+    def _has_backlog_for(self, sequence: Sequence, demand: BlockDemand) -> bool:
+        """Whether the prompts that it may not pass fill the largest step already."""
+        uncached = len(sequence.tokens) - len(demand.hits) * self.limits.block_size
+        ahead = self._prompts.tokens_ahead(sequence.priority, uncached, self.awaiting_masks)
+        return ahead >= self.limits.token_budget
 
     def _kept_tokens(self) -> float:
         pool_tokens = self.pool.total * self.limits.block_size
         return self.watermark.kept_tokens(pool_tokens, chain(self.running, self.reserved))
 
-    def _reserve(self, sequence: Sequence, kept_tokens: float) -> bool:
-        demand = self.kv_cache.find_demand(sequence)
+    def _reserve(self, sequence: Sequence, demand: BlockDemand, kept_tokens: float) -> bool:
         if not has_room(self.kv_cache, sequence, demand, kept_tokens, is_alone=not self.admitted):
             return False
         self.kv_cache.allocate(sequence, demand)
@@ -147,10 +164,10 @@ class Scheduler:
         assert sequence.status is SequenceStatus.RESERVED and sequence.row is not None
         uncomputed = len(sequence.tokens) - sequence.computed
         is_chunk = uncomputed > 1 or sequence.request.has_pictures_from(sequence.computed)
-        sequence.unscheduled = uncomputed if is_chunk or sequence.prefill_only else 0
+        if is_chunk or sequence.prefill_only:
+            self._prompts.add(sequence, uncomputed)
         sequence.status = SequenceStatus.RUNNING
         self.reserved.remove(sequence)
-        self._unscheduled += sequence.unscheduled
         self.running[sequence] = None
         if sequence.request.grammar:
             self.guided.add(sequence)
@@ -182,10 +199,15 @@ class Scheduler:
         decodes = len(sequences)
         width = self._width(decodes)
         counts = [width] * decodes
-        if self._unscheduled:
+        keys = sum(map(attrgetter("computed"), sequences))
+        self.last_work = self._last_decoding = StepWork(decodes * width, decodes * width, keys)
+        if self._prompts.tokens:
             self._add_prompt_chunks(runnable, sequences, counts)
         if not sequences:
             return None
+        self.counters.decode_rows += decodes
+        self.counters.decode_keys += keys
+        self.counters.prompt_pairs += self.last_work.pairs
 
         step = SchedulerOutput(
             starts=tuple(self._starts.values()),
@@ -227,19 +249,28 @@ class Scheduler:
     def _add_prompt_chunks(
         self, runnable: Iterable[Sequence], sequences: list[Sequence], counts: list[int]
     ) -> None:
-        """Only the last may stop short: at the token budget, or before a picture with no room."""
-        budget = self.limits.token_budget - sum(counts)
-        for sequence in filter(attrgetter("unscheduled"), runnable):
+        """Only the last may stop short: at the step's size, or before a picture with no room."""
+        prompts = self._prompts.next_step(filter(attrgetter("unscheduled"), runnable))
+        room = self._step_size(prompts) - sum(counts)
+        for sequence in prompts:
             start = len(sequence.tokens) - sequence.unscheduled
-            wanted = range(start, start + min(sequence.unscheduled, budget))
+            wanted = range(start, start + min(sequence.unscheduled, room))
             if count := self.encoder_cache.add_chunk(sequence.request, wanted, len(sequences)):
-                budget -= count
-                sequence.unscheduled -= count
-                self._unscheduled -= count
+                room -= count
+                self._prompts.advance(sequence, count)
+                logits = count if sequence.needs_prompt_logprobs else not sequence.unscheduled
+                self.last_work = self.last_work.with_chunk(start, count, logits)
                 sequences.append(sequence)
                 counts.append(count)
             if sequence.unscheduled:
                 return
+
+    def _step_size(self, prompts: list[Sequence]) -> int:
+        """Time limits a step only while a stream waits for it, or may do so before it ends."""
+        if not (self.step_budget and (self._last_decoding.tokens or self.reserved)):
+            return self.limits.token_budget
+        left = [(len(s.tokens) - s.unscheduled, s.unscheduled) for s in prompts]
+        return int(self.step_budget.fill(self._last_decoding, left).tokens)
 
     # 3. Its output comes back.
 
@@ -255,6 +286,7 @@ class Scheduler:
             sequence.paused = row_status == RowStatus.PAUSED
             if index >= step.decodes:
                 self.counters.prefill_tokens += step.entries[index][1]
+                self.counters.prompts += index < step.sampled
             if sequence.status is SequenceStatus.DONE:
                 pass
             elif accepted:
@@ -319,8 +351,7 @@ class Scheduler:
         self._starts.pop(sequence, None)
         for group in (self.guided, self.awaiting_masks, self._with_logprobs):
             group.discard(sequence)
-        self._unscheduled -= sequence.unscheduled
-        sequence.unscheduled = 0
+        self._prompts.advance(sequence, sequence.unscheduled)
         if sequence.paused:
             self._any_paused = any(other.paused for other in self.running)
         self._reclaim_if_idle()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tandem.core.config import MediaSettings
+from tandem.core.media_settings import MediaSettings
 from tandem.core.sampling_params import SamplingParams
 from tandem.media.connector import MediaContext
 from tandem.text.chat.messages import ChatOptions, Message

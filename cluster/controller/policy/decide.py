@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tandem.cluster.common.messages import ROLES, ActorSnapshot, Decision, QueueStats
 from tandem.cluster.controller.policy.autoscaler import AutoscalerState, autoscale
@@ -10,6 +10,7 @@ from tandem.cluster.controller.policy.bounds import ScalingBounds
 from tandem.cluster.controller.policy.load_balancer import balance
 from tandem.cluster.controller.policy.reconciler import reconcile
 from tandem.cluster.controller.policy.role_load import RoleLoads, update_loads
+from tandem.cluster.controller.policy.role_planner import RolePlan, plan_roles
 from tandem.cluster.controller.policy.watermarks import Turnover, adjust_headroom
 from tandem.core.messages import RoleName
 
@@ -20,8 +21,13 @@ class PolicyState:
 
     autoscaler: AutoscalerState
     loads: RoleLoads
+    plan: RolePlan | None = None  # under --min-prefill 0, in place of those two
     turnovers: dict[str, Turnover] = field(default_factory=dict)
     last_migrations: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def wanted(self) -> dict[RoleName, int]:
+        return (self.plan or self.autoscaler).wanted
 
 
 def decide(
@@ -38,10 +44,14 @@ def decide(
     if not bounds.rebalance:
         return state, list(reconcile(bounds.launch, actors, starting, may_switch=False))
 
-    smoothing_seconds = state.autoscaler.oscillations.smoothing_seconds
-    loads = update_loads(state.loads, actors, queued, now, smoothing_seconds)
-    scaled = autoscale(bounds, state.autoscaler, loads)
-    decisions = list(reconcile(scaled.wanted, actors, starting, bounds.may_switch_roles))
+    if bounds.plans_roles:
+        plan = state.plan or RolePlan.starting_from(state.wanted, now)
+        state = replace(state, plan=plan_roles(bounds, plan, actors, now))
+    else:
+        smoothing_seconds = state.autoscaler.oscillations.smoothing_seconds
+        loads = update_loads(state.loads, actors, queued, now, smoothing_seconds)
+        state = replace(state, autoscaler=autoscale(bounds, state.autoscaler, loads), loads=loads)
+    decisions = list(reconcile(state.wanted, actors, starting, bounds.may_switch_roles))
     leaving = {decision.actor for decision in decisions}
     staying = [actor for actor in actors if actor.serves("decode") and actor.id not in leaving]
     last_migrations, migrations = balance(staying, state.last_migrations, now)
@@ -49,7 +59,8 @@ def decide(
     for actor in staying:
         turnovers[actor.id], decision = adjust_headroom(actor, state.turnovers.get(actor.id))
         decisions += [decision] if decision else []
-    return PolicyState(scaled, loads, turnovers, last_migrations), decisions + migrations
+    state = replace(state, turnovers=turnovers, last_migrations=last_migrations)
+    return state, decisions + migrations
 
 
 def _initial_sizes(

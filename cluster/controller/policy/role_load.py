@@ -1,7 +1,7 @@
 """Each role's load: the number of actors that it would just fill.
 
 For prefill that comes from the time they work and their queued prompt tokens, and for decode from
-the blocks that are not free.
+the blocks that are not free, or from how near their steps are to the target.
 """
 
 import math
@@ -10,8 +10,10 @@ from dataclasses import dataclass, field
 
 from tandem.cluster.common.messages import ROLES, ActorSnapshot, QueueStats
 from tandem.core.messages import RoleName
+from tandem.core.stats import EngineStats
+from tandem.core.step_costs import StepWork
 
-_BACKLOG_SECONDS = 2.0  # in which queued prompts should be worked off
+BACKLOG_LIMITS = 2.0  # times --target-ttft-ms, in which queued prompts should be worked off
 _PEAK_SECONDS = 120.0  # in which a peak fades by two thirds
 _BURST = 1.0  # actors; a load that falls further below its peak has really changed
 
@@ -56,8 +58,10 @@ def update_loads(
     queued = (1 - blocked) * ingress_queue.tokens + sum(
         a.status.report.queued_tokens for a in prefills
     )
+    budgets = filter(None, (actor.status.report.step_budget for actor in actors))
+    ttft_seconds = max((budget.ttft_seconds for budget in budgets), default=1.0)
     latest: ByRole = {
-        "prefill": seconds / elapsed + pace * queued / _BACKLOG_SECONDS,
+        "prefill": seconds / elapsed + pace * queued / (BACKLOG_LIMITS * ttft_seconds),
         "decode": sum(_decode_load(actor, share * ingress_queue.requests) for actor in decodes),
     }
     mean = {role: old + weight * (latest[role] - old) for role, old in loads.mean.items()}
@@ -68,4 +72,14 @@ def update_loads(
 def _decode_load(actor: ActorSnapshot, at_ingress: float) -> float:
     report = actor.status.report
     waiting = report.waiting + at_ingress if report.waiting else 0
-    return actor.usage * (1 + min(waiting / max(report.running, 1), 1))
+    return max(actor.usage * (1 + min(waiting / max(report.running, 1), 1)), _time_load(report))
+
+
+def _time_load(report: EngineStats) -> float:
+    """The share that its rows take of the time that the target leaves for rows. A target that
+    leaves none cannot be met with more actors either."""
+    if not (budget := report.step_budget):
+        return 0
+    empty = budget.costs.seconds(StepWork())
+    room = budget.aim_seconds - empty
+    return min((budget.costs.seconds(report.decoding) - empty) / room, 2) if room > 0 else 0

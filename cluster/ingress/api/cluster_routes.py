@@ -7,10 +7,10 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
+from tandem.cluster.ingress.actor_load import ActorLoad
 from tandem.cluster.ingress.api.auth import require_admin
 from tandem.cluster.ingress.api.json_encoding import Json
 from tandem.cluster.ingress.cluster_client import ClusterClient
-from tandem.cluster.ingress.router import ActorLoad
 from tandem.cluster.metrics.exposition import Exposition
 from tandem.core.config import ServeConfig
 from tandem.core.errors import short_repr

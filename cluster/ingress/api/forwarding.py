@@ -14,6 +14,7 @@ from yarl import URL
 
 from tandem.cluster.common.errors import Unavailable
 from tandem.cluster.ingress.api.body_reader import wait_for_disconnect
+from tandem.cluster.ingress.api.client_address import client_address
 from tandem.cluster.ingress.api.openai.errors import serving_error_response
 from tandem.core.config import ServeConfig
 
@@ -41,7 +42,8 @@ async def _relay(config: ServeConfig, request: Request, body: bytes, send: Send)
     scope = request.scope
     url = URL.build(scheme="http", host=config.local_host, port=config.port, path=scope["path"])
     url = url.with_query(request.query_params.multi_items())
-    headers = [*_without(request.headers.items(), _HOP_HEADERS | {_FORWARDED}), (_FORWARDED, "1")]
+    own = {_FORWARDED: "1", "x-forwarded-for": client_address(request)}
+    headers = [*_without(request.headers.items(), _HOP_HEADERS.union(own)), *own.items()]
     async with aiohttp.ClientSession(
         timeout=aiohttp.ClientTimeout(),
         auto_decompress=False,

@@ -8,6 +8,7 @@ from fastapi import FastAPI, Request, Response
 
 from tandem.cluster.ingress.api.async_preprocessor import AsyncPreprocessor
 from tandem.cluster.ingress.api.body_reader import BodyReader
+from tandem.cluster.ingress.api.client_address import client_address
 from tandem.cluster.ingress.api.json_encoding import Json, json_response
 from tandem.cluster.ingress.api.memory_budget import MemoryBudget
 from tandem.cluster.ingress.api.openai.protocol import (
@@ -104,16 +105,17 @@ class OpenAIRoutes:
     ) -> Response:
         self._cluster_client.require_awake()
         request_id, limits = get_request_id(request), self._limits()
-        work = partial(self._preprocessor.prepare_response, request_id=request_id, limits=limits)
+        address, prepare = client_address(request), self._preprocessor.prepare_response
+        work = partial(prepare, request_id=request_id, limits=limits, address=address)
         preprocessor, dispatcher = self._async_preprocessor, self._cluster_client.dispatcher
-        dispatcher.require_room(1)  # so that no body is read in vain
+        dispatcher.require_room(1, (address, ""))  # so that no body is read in vain
         with ExitStack() as resources:
             with ExitStack() as preparing:
 
                 def admit() -> None:
                     """Not before the body is whole, or stalled uploads could take all the room."""
                     self._cluster_client.require_awake()
-                    preparing.enter_context(dispatcher.preparing())
+                    preparing.enter_context(dispatcher.preparing(address))
 
                 builder, field = await preprocessor.process(
                     request, body_type, work, resources, admit

@@ -1,8 +1,9 @@
 """The CPU work on a request: validation, templating and tokenizing. It runs in threads."""
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from tandem.cluster.ingress.api.body_limits import check_text_size
 from tandem.cluster.ingress.api.body_parsing import parse_json_object
@@ -23,7 +24,7 @@ from tandem.cluster.ingress.generation import Generation
 from tandem.core.block_hashes import prefix_hashes
 from tandem.core.config import ServeConfig
 from tandem.core.errors import RequestError, short_repr
-from tandem.core.request import Request, RequestLimits
+from tandem.core.request import Client, Request, RequestLimits
 from tandem.core.sampling_params import SamplingParams
 from tandem.media.attachment import Attachment
 from tandem.media.connector import MediaContext
@@ -49,12 +50,21 @@ class ParsedBody(Generic[BodyT]):
     attachments: list[Attachment]
 
 
+class _Sender(NamedTuple):
+    """The fields of a `Request` that all choices of one HTTP request share."""
+
+    name: str
+    priority: int
+    client: Client
+
+
 class Preprocessor:
     """Turns request bodies into generations. Its methods block; see AsyncPreprocessor."""
 
     def __init__(self, config: ServeConfig, renderer: Renderer) -> None:
         self.model_name = config.served_model_name or config.model
         self.input_processor = InputProcessor(renderer, config.tool_call_parser, config)
+        self._takes_priority = config.scheduling_policy == "priority"
         self._block_size = config.block_size
         self._max_media_bytes = config.max_media_memory << 20
         self._renderer = renderer
@@ -79,16 +89,24 @@ class Preprocessor:
         media_context: MediaContext,
         request_id: str,
         limits: RequestLimits,
+        address: str = "",
     ) -> tuple[ResponseBuilder, str]:
         """Builds the choices, not yet started. Also returns the field to blame for a grammar."""
         body = parsed.body
         params, field = body.sampling_params(parsed.fields)
         request_id = body.request_id or request_id
+        if body.priority and not self._takes_priority:
+            raise RequestError(
+                "priority", f"priority is {body.priority}, which needs --scheduling-policy priority"
+            )
+        user = body.user or params.cache_salt
+        digest = hashlib.blake2s(ascii(user).encode(), digest_size=8).hexdigest() if user else ""
+        sender = _Sender(request_id, body.priority, (address, digest))
         if isinstance(body, ChatBody):
-            choices = self._chat_choices(body, params, request_id, limits, media_context)
+            choices = self._chat_choices(body, params, sender, limits, media_context)
         else:
             assert isinstance(body, CompletionBody)
-            choices = self._completion_choices(body, params, request_id, limits)
+            choices = self._completion_choices(body, params, sender, limits)
         return ResponseBuilder(request_id, self.model_name, body, list(choices)), field
 
     def tokenize(
@@ -134,7 +152,7 @@ class Preprocessor:
         self,
         body: ChatBody,
         params: SamplingParams,
-        request_id: str,
+        sender: _Sender,
         limits: RequestLimits,
         media_context: MediaContext,
     ) -> Iterator[Choice]:
@@ -148,7 +166,7 @@ class Preprocessor:
             tool_format = None
         markers = self.input_processor.markers if tool_format else frozenset()
         formatter = self._token_formatter(body)
-        generations = self._make_generations(request, request_id, body.n, _stops(params), markers)
+        generations = self._make_generations(request, sender, body.n, _stops(params), markers)
         for index, generation in enumerate(generations):
             parser = (
                 ToolParser(tool_format, names, body.parallel_tool_calls) if tool_format else None
@@ -169,7 +187,7 @@ class Preprocessor:
         media_context.reserve((choices - 1) * size)
 
     def _completion_choices(
-        self, body: CompletionBody, params: SamplingParams, request_id: str, limits: RequestLimits
+        self, body: CompletionBody, params: SamplingParams, sender: _Sender, limits: RequestLimits
     ) -> Iterator[Choice]:
         tokenizer, formatter = self._renderer.tokenizer, self._token_formatter(body)
         requests = self.input_processor.completions(
@@ -187,7 +205,7 @@ class Preprocessor:
                     f"logprobs with echo would give {num_logprobs:,} values{where}, and the limit "
                     f"is {MAX_PROMPT_LOGPROBS:,}; lower it or n, or send fewer prompts",
                 )
-            generations, echo = self._make_generations(request, request_id, body.n, stops), None
+            generations, echo = self._make_generations(request, sender, body.n, stops), None
             if body.echo and isinstance(prompt, str):
                 echo = Echo.of(prompt, generations[0], formatter)
             elif body.echo:
@@ -199,7 +217,7 @@ class Preprocessor:
     def _make_generations(
         self,
         request: Request,
-        request_id: str,
+        sender: _Sender,
         count: int,
         stops: StopStrings | None,
         markers: frozenset[int] | None = None,
@@ -207,7 +225,7 @@ class Preprocessor:
         """Choice i has the seed plus i. Only the first scores the prompt."""
         salt = request.params.cache_salt
         hashes = prefix_hashes(request.tokens, self._block_size, salt, request.pictures)
-        requests = [replace(request, name=request_id)]
+        requests = [replace(request, **sender._asdict())]
         for index in range(1, count):
             params = request.params.model_copy(update={"prompt_logprobs": None})
             requests.append(

@@ -47,9 +47,9 @@ class Actor:
         self.info = ActorInfo("", 0, endpoint, scheduler.limits.max_rows)
         reserve = scheduler._reserve
 
-        def tracked(sequence, kept):
+        def tracked(sequence, *room):
             self.sequences = [s for s in self.sequences if s.row is not None] + [sequence]
-            return reserve(sequence, kept)
+            return reserve(sequence, *room)
 
         scheduler._reserve = tracked
 

@@ -36,7 +36,6 @@ _NOT_SUPPORTED: NeutralValues = {
     "logits_processors": ([],),
     "logprob_token_ids": ([],),
     "modalities": (["text"],),
-    "priority": (0,),
     "prompt_embeds": (),
     "prompt_logprobs": (),
     "spaces_between_special_tokens": (True,),
@@ -137,6 +136,8 @@ class ResponseFormat(BaseModel):
 class GenerationBody(Body):
     n: int = Field(default=1, ge=1, le=MAX_N)
     request_id: str | None = Field(default=None, pattern=f"^{REQUEST_ID_PATTERN}$")
+    priority: int = Field(default=0, ge=-(2**63), lt=2**63)
+    user: Any = None  # any value tells one user from another
     best_of: int | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -1,0 +1,59 @@
+"""An actor as one ingress sees it: its last report, and what we have sent it since."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tandem.core.messages import ActorInfo, ActorStatus
+
+PrefixHashes = Sequence[tuple[int, int]]  # each with its length; see core/block_hashes.py
+
+_LATE_SECONDS = 2  # an actor reports every second at least
+
+
+@dataclass(eq=False)
+class ActorLoad:
+    info: ActorInfo
+    status: ActorStatus
+    queued_tokens: int = 0  # of our prompts there that have no first token yet
+    uncached_tokens: int = 0  # of those prompts, the tokens that this actor is to compute
+    prefill_in_flight: int = 0  # on a decode actor: their routes' `work`
+    prefix_hashes: frozenset[int] = frozenset()
+    silent_seconds: int = 0
+
+    @property
+    def id(self) -> str:
+        return self.info.endpoint.id
+
+    @property
+    def is_late(self) -> bool:
+        return self.silent_seconds >= _LATE_SECONDS
+
+    def cached_tokens(self, prefix_hashes: PrefixHashes) -> int:
+        return next((n for digest, n in reversed(prefix_hashes) if digest in self.prefix_hashes), 0)
+
+    def shares_kv_with(self, other: "ActorLoad") -> bool:
+        """Not so on another kind of GPU or processor, for one."""
+        return self.info.endpoint.fingerprint == other.info.endpoint.fingerprint
+
+    @property
+    def backlog(self) -> int:
+        """A report counts every ingress's requests, but trails a burst of our own."""
+        return max(self.queued_tokens, self.status.report.queued_tokens)
+
+    @property
+    def prompt_backlog(self) -> int:
+        """Like `backlog`, for the tokens that it has to compute."""
+        return max(self.uncached_tokens, self.status.report.queued_tokens)
+
+    @property
+    def usage(self) -> float:
+        blocks = self.status.report.blocks
+        return blocks.used / blocks.total
+
+    @property
+    def room(self) -> float:
+        """Free KV, in tokens. An actor that is short of rows has less use for its blocks."""
+        endpoint, report = self.info.endpoint, self.status.report
+        by_rows = (report.running + report.waiting) / self.info.max_rows * endpoint.pool_tokens
+        used = max(report.blocks.used * endpoint.fingerprint.block_size, by_rows)
+        return endpoint.pool_tokens - used - self.backlog

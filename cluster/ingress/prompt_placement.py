@@ -1,0 +1,57 @@
+"""Placement by cost: on which actor a prompt is predicted to finish first."""
+
+import heapq
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from tandem.cluster.ingress.actor_load import ActorLoad
+
+# The prompt's own tokens count so many times, since they also delay all that come after it.
+_OWN_WEIGHT = 4
+_PREDICTED = 3  # candidates; the others are ruled out by their tokens alone
+
+
+class Prediction(NamedTuple):
+    """The smaller is the better."""
+
+    is_late: bool
+    lacks_room: bool  # so that the request would wait for others to end
+    breaks_target: bool  # of the streams there
+    seconds: float
+
+
+def best_for_prompt(
+    cached_on: Mapping[ActorLoad, int], prompt: int
+) -> tuple[Prediction, ActorLoad] | None:
+    """`cached_on` has the candidates, each with the tokens of the prompt that it has cached."""
+
+    def estimate(load: ActorLoad) -> tuple[bool, bool, float]:
+        tokens = load.prompt_backlog + _OWN_WEIGHT * (prompt - cached_on[load])
+        return load.is_late, _lacks_room(load, prompt), tokens * (1 + load.usage)
+
+    likely = heapq.nsmallest(_PREDICTED, cached_on, key=estimate)
+    predictions = [(_predict(load, cached_on[load], prompt), load) for load in likely]
+    return min(predictions, key=lambda pair: pair[0], default=None)
+
+
+def _predict(load: ActorLoad, cached: int, prompt: int) -> Prediction:
+    """The prompt and the backlog run at the pace of a step halfway through the prompt."""
+    report, own = load.status.report, prompt - cached
+    budget, decoding = report.step_budget, report.decoding
+    assert budget, "every worker fits a cost model"
+    has_streams = load.status.role == "decode" and report.running > 0
+    halfway = [(cached + own / 2, own + load.prompt_backlog)]
+    step = budget.fill(decoding, halfway) if has_streams else budget.fill_alone(halfway)
+    pace = budget.costs.seconds(step) / max(step.tokens - decoding.tokens, 1)
+    last_step = decoding.with_chunk(prompt - 1, 1)
+    return Prediction(
+        load.is_late,
+        _lacks_room(load, prompt),
+        has_streams and budget.costs.seconds(last_step) > budget.aim_seconds,
+        pace * (load.prompt_backlog + _OWN_WEIGHT * own),
+    )
+
+
+def _lacks_room(load: ActorLoad, prompt: int) -> bool:
+    """A prefill actor's blocks come free with each prompt, so its backlog says all."""
+    return load.status.role == "decode" and load.room < prompt

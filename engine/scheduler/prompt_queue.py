@@ -1,0 +1,60 @@
+"""The running prompts: the order in which steps take their tokens, and the backlog."""
+
+from collections.abc import Container, Iterable
+from typing import Generic, Protocol, TypeVar
+
+_OLDEST_EVERY = 4  # steps
+_MUCH_LONGER = 2  # times
+
+
+class RunningPrompt(Protocol):
+    unscheduled: int  # tokens that no step has been given yet
+
+    @property
+    def priority(self) -> int: ...
+
+
+Item = TypeVar("Item", bound=RunningPrompt)
+
+
+class PromptQueue(Generic[Item]):
+    """The lowest priority goes first, and then the fewest tokens left. Every few steps the oldest
+    goes first instead, so that no prompt starves."""
+
+    def __init__(self) -> None:
+        self.tokens = 0  # unscheduled, of all
+        self._prompts: dict[Item, None] = {}  # the oldest first
+        self._steps = 0
+
+    def add(self, prompt: Item, tokens: int) -> None:
+        prompt.unscheduled = tokens
+        self.tokens += tokens
+        self._prompts[prompt] = None
+
+    def advance(self, prompt: Item, tokens: int) -> None:
+        """A prompt leaves with its last token."""
+        prompt.unscheduled -= tokens
+        self.tokens -= tokens
+        if not prompt.unscheduled:
+            self._prompts.pop(prompt, None)
+
+    def next_step(self, runnable: Iterable[Item] | None = None) -> list[Item]:
+        """The order for one step, of all prompts or of those that are given, oldest first."""
+        prompts = list(self._prompts if runnable is None else runnable)
+        self._steps += 1
+        kept = self._steps % _OLDEST_EVERY == 0
+        prompts[kept:] = sorted(prompts[kept:], key=lambda p: (p.priority, p.unscheduled))
+        return prompts
+
+    def tokens_ahead(self, priority: int, tokens: int, stalled: Container[Item] = ()) -> int:
+        """The backlog that a new prompt must wait for, leaving out those that cannot run now.
+
+        It may pass only prompts that are much longer. One of a like length may well have the same
+        prefix, which the new one finds in the cache if it waits.
+        """
+        return sum(
+            prompt.unscheduled
+            for prompt in self._prompts
+            if (prompt.priority, prompt.unscheduled) <= (priority, _MUCH_LONGER * tokens)
+            and prompt not in stalled
+        )
