@@ -23,13 +23,39 @@ class Counters:
     handoff_failures: int = 0
     migrations: int = 0  # received
     finished: int = 0
-    # The work of the steps, from which the controller tells the traffic's mix.
-    prompts: int = 0  # that have been computed to their end
-    prompt_pairs: float = 0  # of a prompt token and a token that it attends to
-    decode_rows: int = 0  # summed over the steps, like the next
+
+
+@dataclass
+class StepTotals:
+    """The work of an actor's steps since it started, which tells the controller the traffic's mix,
+    and their time."""
+
+    # A prompt counts whole when it starts. One that would stall any stream counts only as long.
+    prompts: int = 0
+    prompt_tokens: float = 0
+    prompt_pairs: float = 0
+    long_prompts: int = 0
+    long_tokens: float = 0
+    long_pairs: float = 0
+    decode_rows: float = 0
     decode_keys: float = 0
-    step_seconds: float = 0
-    step_error_seconds: float = 0  # by which the cost model missed them, either way
+    seconds: float = 0
+    error_seconds: float = 0  # by which the cost model missed them, either way
+
+    def add_prompt(self, budget: StepBudget | None, cached: int, length: int) -> None:
+        work = StepWork().with_chunk(cached, length - cached)
+        if budget and budget.stalls_streams(length, StepWork(tokens=1)):
+            self.long_prompts += 1
+            self.long_tokens += work.tokens
+            self.long_pairs += work.pairs
+        else:
+            self.prompts += 1
+            self.prompt_tokens += work.tokens
+            self.prompt_pairs += work.pairs
+
+    def add_rows(self, rows: int, keys: int, steps: int = 1) -> None:
+        self.decode_rows += steps * rows
+        self.decode_keys += steps * keys
 
 
 @dataclass(frozen=True)
@@ -76,5 +102,6 @@ class EngineStats:
     transfer_seconds: dict[str, float] = field(default_factory=dict)
     lent_blocks: int = 0  # of the free ones, those on the device's free list
     kept_blocks: float = 0  # from new prompts by the watermark, at most
+    steps: StepTotals = field(default_factory=StepTotals)
     step_budget: StepBudget | None = None  # with the cost model as it stands
     decoding: StepWork = field(default_factory=StepWork)  # the latest step's rows; none if idle

@@ -9,9 +9,14 @@ from dataclasses import dataclass
 
 from tandem.core.step_costs import StepCostModel, StepWork
 
-_AIM = 0.85  # of the target; the rest is for the model's error and the tokens' way to the client
-_MIN_GROWTH = 1.15  # prompts may lengthen the shortest step that advances them by so much
-_SIZES_COMPARED = 3  # of those that fit, the largest
+# A step aims below the target: by some times the model's mean error, and by a little for each
+# stream, since an ingress writes a step's tokens stream by stream.
+_ERRORS, _MAX_ERROR = 4, 0.15
+_SECONDS_PER_STREAM = 30e-6
+_MIN_PROMPT_SHARE = 0.25  # prompt tokens in a step, for each token of its decoding rows
+_GROWTH = 1.5  # of the shortest step, if even that misses the target
+_SIZES_COMPARED = 2  # of those that fit, the largest
+_MIN_GAIN = 1.02  # in prompt tokens a second, for which the smaller is taken
 
 Prompt = tuple[float, float]  # tokens that are computed, and tokens that are left
 
@@ -23,9 +28,15 @@ class StepBudget:
     target_seconds: float  # --target-itl-ms
     ttft_seconds: float  # --target-ttft-ms, which steers only the controller
 
-    @property
-    def aim_seconds(self) -> float:
-        return _AIM * self.target_seconds
+    def aim_seconds(self, decoding: StepWork) -> float:
+        """How long a step with these decoding rows should take at most."""
+        margin = _ERRORS * min(self.costs.error, _MAX_ERROR)
+        return self.target_seconds / (1 + margin) - _SECONDS_PER_STREAM * decoding.logits
+
+    def stalls_streams(self, length: float, decoding: StepWork) -> bool:
+        """Whether a prompt is so long that even the shortest chunk at its end misses the aim."""
+        step = decoding.with_chunk(length - 1, 1)
+        return self.costs.seconds(step) > self.aim_seconds(decoding)
 
     @property
     def warning(self) -> str | None:
@@ -44,25 +55,28 @@ class StepBudget:
     def fill(self, decoding: StepWork, prompts: Sequence[Prompt]) -> StepWork:
         """The step that adds tokens of the prompts, in their order, to the decoding rows.
 
-        It ends with the prompts or at one of the model's sizes. It misses the aim only if the
-        decoding rows leave no room, since prompts always advance.
+        It ends with the prompts or at one of the model's sizes. Prompts always advance, so it
+        misses the aim if the decoding rows leave no room. If it must miss the target too, it grows
+        a little more: few long gaps are better than many, and larger steps waste less.
         """
-        seconds, sizes = self.costs.seconds, self.costs.sizes
+        seconds, sizes, aim = self.costs.seconds, self.costs.sizes, self.aim_seconds(decoding)
         most = min(decoding.tokens + sum(left for _, left in prompts), self.max_tokens)
-        if seconds(whole := _with_prompts(decoding, prompts, most)) <= self.aim_seconds:
+        if seconds(whole := _with_prompts(decoding, prompts, most)) <= aim:
             return whole
-        choices = [*sizes[bisect_right(sizes, decoding.tokens) : bisect_left(sizes, most)], most]
+        least = (1 + _MIN_PROMPT_SHARE) * decoding.tokens
+        choices = [*sizes[bisect_right(sizes, least) : bisect_left(sizes, most)], most]
 
         def seconds_at(size: float) -> float:
             return seconds(_with_prompts(decoding, prompts, size))
 
-        limit = max(self.aim_seconds, _MIN_GROWTH * seconds_at(choices[0]))
+        shortest = seconds_at(choices[0])
+        limit = aim if shortest <= self.target_seconds else _GROWTH * shortest
         end = bisect_right(choices, limit, 1, key=seconds_at)
         best, best_rate = choices[0], 0.0
-        for size in choices[max(end - _SIZES_COMPARED, 0) : end]:
+        for size in reversed(choices[max(end - _SIZES_COMPARED, 0) : end]):
             taken = seconds_at(size)
             if taken <= limit and (rate := (size - decoding.tokens) / taken) > best_rate:
-                best, best_rate = size, rate
+                best, best_rate = size, _MIN_GAIN * rate
         return _with_prompts(decoding, prompts, best)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 _MIN_SHARE = 0.01  # of some measured step, for each term; a term at 0 could never be corrected
 _MAX_LOG_ERROR = 0.3  # a stalled step counts as no slower than this
+_ERROR_STEPS = 100  # over which the error is averaged
 _TERM_GAIN, _SCALE_GAIN = 0.2, 0.02  # how much of a step's error is corrected at once
 
 
@@ -45,6 +46,7 @@ class StepCostModel:
     per_prompt_step: float  # a step with a prompt chunk replays no CUDA graph
     min_chunk: int = 1  # a shorter chunk's attention leaves part of the device idle
     scale: float = 1.0
+    error: float = 0.04  # relative, the mean over the latest steps with prompts
 
     def seconds(self, work: StepWork) -> float:
         tokens, logits, keys, pairs, span = work
@@ -70,8 +72,9 @@ class StepCostModel:
             for rate, amount in zip(self._rates, _amounts(work, self.min_chunk), strict=True)
         )
         scale = self.scale * (1 + _SCALE_GAIN * error)
+        mean = self.error + (abs(error) - self.error) / _ERROR_STEPS * bool(work.span)
         return StepCostModel(
-            self.sizes, tuple(by_size), logit, key, pair, prompt_step, self.min_chunk, scale
+            self.sizes, tuple(by_size), logit, key, pair, prompt_step, self.min_chunk, scale, mean
         )
 
     @classmethod
@@ -81,7 +84,7 @@ class StepCostModel:
         """By least relative errors. Past the largest size that was measured, the matmuls' time is
         taken to be proportional to the tokens."""
         tokens, seconds = np.array([(work.tokens, taken) for work, taken in steps]).T
-        sizes = sorted({1, 2, *sizes})
+        sizes = sorted({1, *(max(size, 2) for size in sizes)})
         knots = [size for size in sizes if size in tokens]
         by_knot = [np.interp(tokens, knots, unit) for unit in np.eye(len(knots))]
         amounts = np.array([_amounts(work, min_chunk) for work, _ in steps]).T

@@ -105,6 +105,7 @@ class Engine:
             transfer_seconds=dict(transfer_seconds or {}),
             lent_blocks=len(scheduler.kv_cache.free_list.blocks),
             kept_blocks=kept,
+            steps=replace(scheduler.step_totals),
             step_budget=scheduler.step_budget,
             decoding=scheduler.decoding,
         )

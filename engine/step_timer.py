@@ -34,8 +34,8 @@ class StepTimer:
         seconds, self._last_end = now - max(began, self._last_end), now  # it may have queued
         if counts and (budget := scheduler.step_budget):
             self.latest = TimedStep(work, budget.costs.seconds(work), seconds)
-            scheduler.counters.step_seconds += seconds
-            scheduler.counters.step_error_seconds += abs(self.latest.predicted - seconds)
+            scheduler.step_totals.seconds += seconds
+            scheduler.step_totals.error_seconds += abs(self.latest.predicted - seconds)
             scheduler.step_budget = replace(budget, costs=budget.costs.corrected(work, seconds))
 
     def expected_seconds(self) -> float:

@@ -1,114 +1,134 @@
-"""Simulates the controller against a colocated pool and the best fixed split.
+"""Simulates the default roles against the best-tuned colocated pool.
 
-python -m benchmarks.simulator [--gpus 8 64 1024]
+python -m benchmarks.simulator TRACES [--workloads mooncake] [--shapes 70b] [--gpus 8 64]
 
 Each size seeds the searches of the next, so give them in rising order.
 """
 
 import argparse
 import gc
+import math
 import sys
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.simulator.engine import GpuProfile
-from benchmarks.simulator.experiment import PHASE_SECONDS, PHASES, Setup, sustains
+from benchmarks.simulator.experiment import ATTAINMENT, Experiment, Limits, Outcome, Setup
+from benchmarks.simulator.hardware import Hardware, shapes_of
 from benchmarks.simulator.measurements import Measurements
 from benchmarks.simulator.rate_search import RATE_STEP, Candidate, RateSearch
-from benchmarks.simulator.replay import latency_metrics, replay
-from benchmarks.simulator.traffic import MAX_TPOT_SECONDS, MAX_TTFT_SECONDS, SLO_ATTAINMENT
+from benchmarks.simulator.replay import compare
+from benchmarks.simulator.traffic import load_workload
+from tandem.core.step_costs import StepWork
 
-BUDGETS = (512, 2048, 8192)  # tokens in a colocated step
-FIRST_LEVEL = 105  # 8 requests a second for each GPU
-LARGE = 256  # GPUs, from which phases are abridged and the searches are coarser
-SHORT_PHASE_SECONDS = 40.0
+DEFAULT_ROLES = Setup(prefill_share=0.5)
+COLOCATED = Setup()  # with steps sized by time
+CHUNKS = (64, 128, 192, 256, 384, 512, 768, 1024, 1280, 1536, 2048)
+GAP_LIMITS = {"8b": (50, 20), "70b": (100, 30)}  # ms
+WORKLOADS = {  # the limit on a first token for each shape, and the shortest run, in seconds
+    "azure-conversations": ({"8b": 1, "70b": 2}, 40),
+    "azure-code": ({"8b": 1, "70b": 2}, 30),
+    "shifting": ({"8b": 1, "70b": 2}, 120),
+    "mooncake": ({"8b": 10, "70b": 10}, 120),
+    "agents": ({"8b": 10, "70b": 10}, 240),
+}
+_CHUNKS_KEPT = 3  # the most promising, for the next size
 
 
-@dataclass(frozen=True)
-class Comparison:
-    colocated: Candidate
-    fixed: Candidate
-    controller: Candidate
+def compare_sizes(experiment: Experiment, sizes: list[int]) -> Iterator[str]:
+    """The last cells of a row, for each size."""
+    costs, limit = experiment.hardware.profile.costs, experiment.limits.gap
+    chunks = [n for n in CHUNKS if limit / 4 < costs.seconds(StepWork(n)) < limit]
+    ours, jump, lead = Candidate(DEFAULT_ROLES, _first_level(experiment)), 16, 0
+    for gpus in sizes:
+        runs = _Runs(replace(experiment, gpus=gpus))
+        search = RateSearch(runs.sustains)
+        ours = search.highest(ours, jump)
+        by_time = search.highest(Candidate(COLOCATED, ours.level - lead))
+        best = search.best(by_time, (Setup(chunk=chunk) for chunk in chunks))
+        theirs, rate = (gpus * candidate.rate_per_gpu for candidate in (best, ours))
+        ratio = f"{rate / theirs:.2f}" if theirs else "-"
+        share = runs.outcomes[ours].prefill_share if rate else 0
+        tuned = best.setup.chunk or "by time"
+        yield f"{gpus} | {theirs:,.4g} ({tuned}) | {rate:,.4g} | {ratio} | {share:.0%}"
+        jump, lead = 4, ours.level - by_time.level
+        chunks = sorted(chunks, key=runs.promise_of, reverse=True)[:_CHUNKS_KEPT]
 
 
-def compare(profile: GpuProfile, gpus: int, seed: Comparison | None, seconds: float) -> Comparison:
-    def run(setup: Setup, rate: float) -> bool:
-        began, passed = time.process_time(), sustains(profile, setup, rate, seconds)
+class _Runs:
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
+        self.outcomes: dict[Candidate, Outcome] = {}
+
+    def sustains(self, candidate: Candidate) -> bool:
+        began, rate = time.process_time(), self._experiment.gpus * candidate.rate_per_gpu
+        outcome = self.outcomes[candidate] = self._experiment.run(candidate.setup, rate)
         gc.collect()
-        verdict, spent = "holds" if passed else "fails", time.process_time() - began
-        print(f"{setup} {verdict} at {rate:,.1f} a second ({spent:.0f} s)", file=sys.stderr)
-        return passed
+        spent = time.process_time() - began
+        print(f"{candidate.setup} at {rate:,.2f}: {outcome} ({spent:.0f} s)", file=sys.stderr)
+        return outcome.within >= ATTAINMENT
 
-    def guess(candidate: Candidate) -> Candidate:
-        prefill = round(candidate.setup.prefill * gpus / candidate.setup.gpus)
-        return Candidate(replace(candidate.setup, gpus=gpus, prefill=prefill), candidate.level)
-
-    is_coarse = gpus >= LARGE and seed is not None
-    search = RateSearch(run, stride=2 if is_coarse else 1)
-    seed = seed or Comparison(
-        Candidate(Setup(2, 0, token_budget=BUDGETS[0]), FIRST_LEVEL),
-        Candidate(Setup(2, 1), FIRST_LEVEL),
-        Candidate(Setup(2, 1, may_switch=True), FIRST_LEVEL),
-    )
-    colocated = search.highest(guess(seed.colocated))
-    if not is_coarse:  # else the seed's chunk is kept
-        others = [budget for budget in BUDGETS if budget != colocated.setup.token_budget]
-        colocated = search.best(colocated, (Setup(gpus, 0, token_budget=b) for b in others))
-    fixed = search.best_split(guess(seed.fixed), step=max(gpus // 64, 1))
-    return Comparison(colocated, fixed, search.highest(guess(seed.controller)))
+    def promise_of(self, chunk: int) -> float:
+        """The share within the limits at the chunk's highest rate."""
+        tried = [(c.level, o.within) for c, o in self.outcomes.items() if c.setup.chunk == chunk]
+        return max(tried)[1]
 
 
-def print_error(profile: GpuProfile, measured: Measurements) -> None:
-    errors = [abs(profile.costs.error(step)) for step in measured.steps]
-    print(
-        f"Step costs: {len(errors)} kinds of step of {measured.shape} on {measured.card}, fitted "
-        f"within {mean(errors):.1%} on average and {max(errors):.1%} at worst.\n\n"
-        "The simulator against real runs of one colocated actor:\n\n"
-        "| requests a second | figure | real | simulated | error |\n" + "| --- " * 5 + "|"
-    )
+def _first_level(experiment: Experiment) -> int:
+    """The rate at which prompts would take half of the time."""
+    hardware, step = experiment.hardware, StepWork(4096)
+    prompts = [arrival.turns[0].prompt for arrival in experiment.workload.arrivals(1000, 1)]
+    rate = step.tokens / hardware.profile.costs.seconds(step) / mean(prompts) / hardware.gpus
+    return round(math.log(rate / 2, RATE_STEP))
+
+
+def print_error(hardware: Hardware, measured: Measurements) -> None:
+    print(f"The simulator against real runs on one {measured.card}:\n")
+    print("| actors | requests a second | figure | real | simulated |\n" + "| --- " * 5 + "|")
     for run in measured.runs:
-        simulated = latency_metrics(replay(profile, measured.token_budget, run))
-        for name, real in latency_metrics(run.requests).items():
-            ours = simulated[name]
-            error = f"{ours / real - 1:+.1%}" if real else ""
-            print(f"| {run.rate:g} | {name} | {real:,.1f} | {ours:,.1f} | {error} |")
+        actors, rate = "split" if run.prefill else "colocated", run.rate or "one at a time"
+        for name, real, ours in compare(hardware, run):
+            print(f"| {actors} | {rate} | {name} | {real:,.1f} | {ours:,.1f} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--gpus", type=int, nargs="*", default=[8, 64, 1024])
+    parser.add_argument("traces", type=Path, help="the folder of the traces")
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--shapes", nargs="+", choices=GAP_LIMITS, default=list(GAP_LIMITS))
+    parser.add_argument("--gpus", type=int, nargs="+", default=[8, 64])
+    parser.add_argument("--gap-ms", type=float, nargs="+", help="default: two for each shape")
     parser.add_argument("--measured", type=Path, default=Path(__file__).with_name("h100.json"))
-    parser.add_argument("--abridge", action="store_true", help="at every size, to see its effect")
+    parser.add_argument(
+        "--split-attention",
+        action="store_true",
+        help="as if a short chunk's attention kept the whole GPU busy, which today's does not",
+    )
     options = parser.parse_args()
-    if any(gpus < 2 for gpus in options.gpus):
-        parser.error(f"--gpus has {min(options.gpus)}, but a split needs 2 at least")
-    measured = Measurements.load(options.measured)
-    profile = GpuProfile.of(measured)
-    print_error(profile, measured)
-
-    phases = ", ".join(f"{mix.name} {mix.prompt:,}:{mix.output:,}" for mix in PHASES)
+    shapes = shapes_of(measured := Measurements.load(options.measured))
+    if min(options.gpus) < (least := 2 * max(shapes[shape].gpus for shape in options.shapes)):
+        parser.error(f"--gpus has {min(options.gpus)}, but a split needs {least} at least")
+    print_error(shapes["8b"], measured)
     print(
-        f"\nSIMULATED requests a second at which {SLO_ATTAINMENT:.0%} get a first token within "
-        f"{MAX_TTFT_SECONDS:g} s and then a token every {1e3 * MAX_TPOT_SECONDS:g} ms.\n"
-        f"Phases of {PHASE_SECONDS:g} s, with mean prompt:output tokens: {phases}.\n"
-        f"Rates are {RATE_STEP - 1:.0%} apart, and twice that from {LARGE} GPUs on.\n\n"
-        "| GPUs | seconds run of a phase | colocated (chunk) | best fixed split (prefill:decode) "
-        "| controller | over colocated | over fixed |\n" + "| --- " * 7 + "|"
+        f"\nSIMULATED requests a second at which {ATTAINMENT:.0%} meet both limits. "
+        f"Rates are {RATE_STEP - 1:.0%} apart.\n\n"
+        "| workload | shape | first token, s | p99 gap, ms | GPUs | colocated (chunk) "
+        "| default roles | ratio | prefill actors |\n" + "| --- " * 9 + "|"
     )
     gc.disable()  # it would walk the requests in flight again and again; each run ends with one
-    row = None
-    for gpus in options.gpus:
-        seconds = SHORT_PHASE_SECONDS if options.abridge or gpus >= LARGE else PHASE_SECONDS
-        row = compare(profile, gpus, row, seconds)
-        colocated, fixed, ours = row.colocated, row.fixed, row.controller.rate
-        print(
-            f"| {gpus:,} | {seconds:g} | {colocated.rate:,.0f} ({colocated.setup.token_budget}) "
-            f"| {fixed.rate:,.0f} ({fixed.setup.prefill}:{gpus - fixed.setup.prefill}) "
-            f"| {ours:,.0f} | {ours / colocated.rate:.2f} | {ours / fixed.rate:.2f} |",
-            flush=True,
+    for name, shape in product(options.workloads, options.shapes):
+        workload, (first_token, seconds) = load_workload(name, options.traces), WORKLOADS[name]
+        hardware = (
+            shapes[shape].with_split_attention() if options.split_attention else shapes[shape]
         )
+        for gap_ms in options.gap_ms or GAP_LIMITS[shape]:
+            limits = Limits(first_token[shape], gap_ms / 1e3)
+            experiment = Experiment(hardware, 0, workload, limits, seconds)
+            for cells in compare_sizes(experiment, options.gpus):
+                print(f"| {name} | {shape} | {limits[0]} | {gap_ms:g} | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
 """A request, and the rows that decode together on one GPU."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
+
+from benchmarks.simulator.traffic import Turn
+from tandem.core.request import Client
 
 
 @dataclass(eq=False, slots=True)
@@ -9,11 +13,20 @@ class SimulatedRequest:
     at: float  # when it arrives
     prompt: int
     output: int
-    first: float = 0  # the times of its first and last tokens
+    blocks: Sequence[int] = ()
+    later_turns: Sequence[Turn] = ()
+    first: float = 0  # when the client gets its first, second and last tokens
+    second: float = 0
     end: float = 0
-    generated: int = 0  # stale while it is in a batch; ask `Batch.generated`
+    long_gaps: int = 0  # this and the next are stale while it is in a batch
+    generated: int = 0
+    paused_at: float = 0  # of its latest token, while it is in no batch
     unscheduled: int = 0  # prompt tokens that no step has been given yet
     ready: float = 0  # when it reaches the engine that is to run it next
+    # All come from one client.
+    priority: int = 0
+    client: Client = ("", "")
+    name: str = ""
 
     @property
     def length(self) -> int:
@@ -26,10 +39,10 @@ class Batch:
     def __init__(self) -> None:
         self.rows: dict[SimulatedRequest, int] = {}  # with their last steps, the oldest first
         self.tokens = 0
+        self.long_steps = 0  # so far, that were a long gap for every row
         self._steps = 0
-        self._ends: list[
-            tuple[int, float, int, SimulatedRequest]
-        ] = []  # a heap; rows that left stay in it
+        # A heap, in which rows that left stay.
+        self._ends: list[tuple[int, float, int, SimulatedRequest]] = []
 
     def generated(self, request: SimulatedRequest) -> int:
         return request.output - (self.rows[request] - self._steps)
@@ -40,11 +53,13 @@ class Batch:
     def add(self, request: SimulatedRequest) -> None:
         last = self.rows[request] = self._steps + request.output - request.generated
         self.tokens += request.length
+        request.long_gaps -= self.long_steps
         heappush(self._ends, (last, request.at, id(request), request))
 
     def remove(self, request: SimulatedRequest) -> None:
         request.generated = self.generated(request)
         self.tokens -= request.length
+        request.long_gaps += self.long_steps
         del self.rows[request]
 
     def steps_to_next_finish(self) -> int:

@@ -1,10 +1,10 @@
-"""Simulated actors, one to a GPU, under the real policy."""
+"""Simulated actors under the real policy."""
 
 from collections.abc import Iterable, Iterator
 
-from benchmarks.simulator.actors import Actor, Ingress, token_budget
+from benchmarks.simulator.actors import Actor, Ingress
 from benchmarks.simulator.batch import SimulatedRequest
-from benchmarks.simulator.engine import GpuProfile
+from benchmarks.simulator.engine import EngineSettings
 from benchmarks.simulator.event_queue import EventQueue
 from benchmarks.simulator.traffic import Arrival
 from tandem.cluster.common.messages import ROLES, TICK_SECONDS, ActorSnapshot, Decision, QueueStats
@@ -17,31 +17,31 @@ _STALE_SECONDS = TICK_SECONDS / 2  # the mean age of what the controller has pol
 
 
 class Cluster:
-    def __init__(self, profile: GpuProfile, config: ServeConfig) -> None:
+    def __init__(self, settings: EngineSettings, config: ServeConfig) -> None:
         self.events = EventQueue()
-        self.ingress = Ingress(token_budget(profile, config), config.min_remote_prefill)
+        self.ingress = Ingress(config, settings.budget.max_tokens, self.events)
         self.switches = 0
+        self.prefill_seconds = 0.0  # that actors have spent in that role
         self._bounds = ScalingBounds.of(config)
         self._policy_state: PolicyState | None = None
         self._snapshots: list[ActorSnapshot] = []
         self._queued = QueueStats()  # at the last tick, as from a real ingress
-        for role in ROLES:
-            for number in range(self._bounds.launch[role]):
-                Actor(f"{role}-{number}", role, profile, config, self.events, self.ingress)
+        roles = [role for role in ROLES for _ in range(self._bounds.launch[role])]
+        for number, role in enumerate(roles):  # the name seeds its noise
+            Actor(f"actor-{number}", role, settings, config, self.events, self.ingress)
         self.events.add(0, self._poll)
 
     def serve(self, arrivals: Iterable[Arrival]) -> Iterator[SimulatedRequest]:
-        """Yields the requests as they end."""
-        events, ingress, unfinished = self.events, self.ingress, 0
+        """Yields the requests as they end. No turn is sent after the last client has come."""
+        events, ingress = self.events, self.ingress
         for arrival in arrivals:
             events.run_until(arrival.at)
-            ingress.arrive(SimulatedRequest(*arrival))
-            unfinished += 1 - len(ingress.ended)
+            ingress.arrive(arrival.turns)
             yield from ingress.ended
             ingress.ended.clear()
-        while unfinished:
+        ingress.last_arrival = events.now
+        while ingress.unfinished:
             events.run_until(events.now + TICK_SECONDS)
-            unfinished -= len(ingress.ended)
             yield from ingress.ended
             ingress.ended.clear()
 
@@ -56,6 +56,7 @@ class Cluster:
         self._policy_state, decisions = decide(
             self._bounds, self._policy_state, self._snapshots, {}, queued, now
         )
+        self.prefill_seconds += TICK_SECONDS * len(self.ingress.router.serving["prefill"])
         for decision in decisions:
             self._apply(decision)
         self.events.add(now + TICK_SECONDS - _STALE_SECONDS, self._poll)

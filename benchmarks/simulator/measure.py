@@ -28,7 +28,6 @@ from tandem.engine.step_profiler import StepProfiler
 PHASES = (WRITING, CHAT, DOCUMENTS)  # the longest answers first, so that the run ends soon
 RATE, SECONDS = 16, 18
 LONE_TURNS = [Turn(prompt, 16) for prompt in (512, 2048, 4096, 8000) for _ in range(7)]
-_NOISE_QUANTILES = 200
 _STALLED = 1.5  # times its prediction; such a step is noise, and is left out of the fit
 
 
@@ -43,17 +42,14 @@ def measure_profile(shape: str, traces: Path) -> tuple[str, GpuProfile]:
     assert budget and pool.device.gpu
     profiler, sizes = StepProfiler(engine.runner, pool, limits), budget.costs.sizes
     probes = [
-        *(profiler.prompt(0, size) for size in sizes[2:]),
+        *(profiler.prompt(0, size) for size in sizes[1:]),
         *(profiler.prompt(32768, size) for size in (128, 512, 2048, 8192)),
         *(profiler.decode(rows, context) for rows in (8, 64, 256) for context in (128, 32768)),
     ]
     usual = [(s.work, s.measured) for s in timed if s.measured < _STALLED * s.predicted]
     costs = StepCostModel.fit([*usual, *probes * 10], sizes, budget.costs.min_chunk)
-    ratios = [step.measured / step.predicted for step in timed if step.work.span]
-    middles = (np.arange(_NOISE_QUANTILES) + 0.5) / _NOISE_QUANTILES
     return pool.device.gpu.name, GpuProfile(
         costs,
-        np.quantile(ratios, middles).round(3).tolist(),
         pool_tokens=pool.num_blocks * limits.block_size,
         block_size=limits.block_size,
         token_bytes=pool.layout.block_bytes // limits.block_size,

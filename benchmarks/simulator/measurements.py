@@ -13,12 +13,10 @@ class GpuProfile:
     """One rank of a model."""
 
     costs: StepCostModel
-    noise: list[float]  # quantiles of a step's time over its prediction
     pool_tokens: int
     block_size: int
     token_bytes: int  # of keys and values
     max_rows: int
-    gpus: int = 1  # of an actor
 
 
 class ServedRequest(NamedTuple):

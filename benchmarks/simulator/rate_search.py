@@ -9,9 +9,7 @@ from dataclasses import dataclass, replace
 from benchmarks.simulator.experiment import Setup
 
 RATE_STEP = 1.02
-_MIN_LEVEL = -200  # a request a minute for each GPU
-
-Sustains = Callable[[Setup, float], bool]
+MIN_LEVEL = -250  # a request in about two minutes for each GPU
 
 
 @dataclass(frozen=True)
@@ -20,55 +18,42 @@ class Candidate:
     level: int
 
     @property
-    def rate(self) -> float:
-        return self.setup.gpus * RATE_STEP**self.level
+    def rate_per_gpu(self) -> float:
+        """0 if it meets the limits at no rate."""
+        return RATE_STEP**self.level if self.level >= MIN_LEVEL else 0
 
 
 @dataclass(frozen=True)
 class RateSearch:
-    sustains: Sustains
-    stride: int = 1  # levels between the rate that it reports and one that failed
+    sustains: Callable[[Candidate], bool]
 
-    def highest(self, guess: Candidate) -> Candidate:
-        if self._is_sustained(guess):
-            return self._climb(guess)
-        failed, jump = guess, self.stride
-        while not self._is_sustained(lower := replace(failed, level=failed.level - jump)):
-            if lower.level < _MIN_LEVEL:
-                raise ValueError(f"{guess.setup} meets the limits at no rate")
+    def highest(self, guess: Candidate, jump: int = 1) -> Candidate:
+        """`jump` is about how many levels the guess may be off."""
+        if self.sustains(guess):
+            return self._climb(guess, jump)
+        failed = guess
+        while (lower := replace(failed, level=failed.level - jump)).rate_per_gpu:
+            if self.sustains(lower):
+                return self._bisect(lower, failed.level)
             failed, jump = lower, 2 * jump
-        return self._bisect(lower, jump)
+        return lower
 
     def best(self, best: Candidate, alternatives: Iterable[Setup]) -> Candidate:
         """An alternative that is no better costs one run."""
         for setup in alternatives:
-            if self._is_sustained(higher := Candidate(setup, best.level + self.stride)):
-                best = self._climb(higher)
+            if self.sustains(higher := Candidate(setup, max(best.level + 1, MIN_LEVEL))):
+                best = self._climb(higher, 1)
         return best
 
-    def best_split(self, guess: Candidate, step: int) -> Candidate:
-        """Hill climbing, `step` actors at a time: one role limits each side of the peak."""
-        best = self.highest(guess)
-        for change in step, -step:
-            while 0 < (prefill := best.setup.prefill + change) < best.setup.gpus:
-                before, best = best, self.best(best, [replace(best.setup, prefill=prefill)])
-                if best is before:
-                    break
-            if best.setup != guess.setup:
-                break
-        return best
-
-    def _climb(self, passed: Candidate) -> Candidate:
-        jump = self.stride
-        while self._is_sustained(higher := replace(passed, level=passed.level + jump)):
+    def _climb(self, passed: Candidate, jump: int) -> Candidate:
+        while self.sustains(higher := replace(passed, level=passed.level + jump)):
             passed, jump = higher, 2 * jump
-        return self._bisect(passed, jump)
+        return self._bisect(passed, higher.level)
 
-    def _bisect(self, passed: Candidate, gap: int) -> Candidate:
-        while (gap := gap // 2) >= self.stride:
-            if self._is_sustained(higher := replace(passed, level=passed.level + gap)):
-                passed = higher
+    def _bisect(self, passed: Candidate, failed: int) -> Candidate:
+        while failed - passed.level > 1:
+            if self.sustains(middle := replace(passed, level=(passed.level + failed) // 2)):
+                passed = middle
+            else:
+                failed = middle.level
         return passed
-
-    def _is_sustained(self, candidate: Candidate) -> bool:
-        return self.sustains(candidate.setup, candidate.rate)

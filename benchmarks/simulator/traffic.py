@@ -88,7 +88,7 @@ class Trace:
                         known.setdefault((blocks[-1], *ids[end - step : end]), len(known))
                     )
                 output = min(max(request["output_length"], 1), _AGENT_OUTPUT)
-                pause = min(request["think_time"], _AGENT_PAUSE_SECONDS)
+                pause = min(request["think_time"] or 0, _AGENT_PAUSE_SECONDS)
                 turns.append(Turn(length, output, blocks[1:], pause))
             conversations.append(turns)
         return cls(conversations)

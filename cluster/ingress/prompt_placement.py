@@ -8,7 +8,7 @@ from tandem.cluster.ingress.actor_load import ActorLoad
 
 # The prompt's own tokens count so many times, since they also delay all that come after it.
 _OWN_WEIGHT = 4
-_PREDICTED = 3  # candidates; the others are ruled out by their tokens alone
+_PREDICTED = 2  # candidates; the others are ruled out by their tokens alone
 
 
 class Prediction(NamedTuple):
@@ -43,11 +43,10 @@ def _predict(load: ActorLoad, cached: int, prompt: int) -> Prediction:
     halfway = [(cached + own / 2, own + load.prompt_backlog)]
     step = budget.fill(decoding, halfway) if has_streams else budget.fill_alone(halfway)
     pace = budget.costs.seconds(step) / max(step.tokens - decoding.tokens, 1)
-    last_step = decoding.with_chunk(prompt - 1, 1)
     return Prediction(
         load.is_late,
         _lacks_room(load, prompt),
-        has_streams and budget.costs.seconds(last_step) > budget.aim_seconds,
+        has_streams and budget.stalls_streams(prompt, decoding),
         pace * (load.prompt_backlog + _OWN_WEIGHT * own),
     )
 

@@ -1,6 +1,6 @@
 """The running prompts: the order in which steps take their tokens, and the backlog."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import Generic, Protocol, TypeVar
 
 _OLDEST_EVERY = 4  # steps
@@ -26,6 +26,12 @@ class PromptQueue(Generic[Item]):
         self._prompts: dict[Item, None] = {}  # the oldest first
         self._steps = 0
 
+    def __len__(self) -> int:
+        return len(self._prompts)
+
+    def __iter__(self) -> Iterator[Item]:
+        return iter(self._prompts)
+
     def add(self, prompt: Item, tokens: int) -> None:
         prompt.unscheduled = tokens
         self.tokens += tokens
@@ -38,9 +44,9 @@ class PromptQueue(Generic[Item]):
         if not prompt.unscheduled:
             self._prompts.pop(prompt, None)
 
-    def next_step(self, runnable: Iterable[Item] | None = None) -> list[Item]:
-        """The order for one step, of all prompts or of those that are given, oldest first."""
-        prompts = list(self._prompts if runnable is None else runnable)
+    def next_step(self, runnable: Iterable[Item]) -> list[Item]:
+        """The order for one step, of those that can run. Give them oldest first."""
+        prompts = list(runnable)
         self._steps += 1
         kept = self._steps % _OLDEST_EVERY == 0
         prompts[kept:] = sorted(prompts[kept:], key=lambda p: (p.priority, p.unscheduled))

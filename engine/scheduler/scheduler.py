@@ -8,7 +8,7 @@ from operator import attrgetter
 from tandem.core.block_counts import BlockCounts
 from tandem.core.output_tokens import Tokens
 from tandem.core.request import FinishReason, Request
-from tandem.core.stats import Counters, DraftCounts
+from tandem.core.stats import Counters, DraftCounts, StepTotals
 from tandem.core.step_budget import StepBudget
 from tandem.core.step_costs import StepWork
 from tandem.engine.batch_limits import BatchLimits
@@ -52,7 +52,7 @@ class Scheduler:
     ) -> None:
         self.limits = limits
         self.step_budget: StepBudget | None = None  # without one, only tokens limit a step
-        self.counters = Counters()
+        self.counters, self.step_totals = Counters(), StepTotals()
         self.on_preempt: Callable[[Sequence], None] = lambda _: None
         self.watermark = Watermark(admission_ratio)
         self.kv_cache = KVCacheManager(limits, num_blocks)
@@ -166,6 +166,7 @@ class Scheduler:
         is_chunk = uncomputed > 1 or sequence.request.has_pictures_from(sequence.computed)
         if is_chunk or sequence.prefill_only:
             self._prompts.add(sequence, uncomputed)
+            self.step_totals.add_prompt(self.step_budget, sequence.computed, len(sequence.tokens))
         sequence.status = SequenceStatus.RUNNING
         self.reserved.remove(sequence)
         self.running[sequence] = None
@@ -205,9 +206,7 @@ class Scheduler:
             self._add_prompt_chunks(runnable, sequences, counts)
         if not sequences:
             return None
-        self.counters.decode_rows += decodes
-        self.counters.decode_keys += keys
-        self.counters.prompt_pairs += self.last_work.pairs
+        self.step_totals.add_rows(decodes, keys)
 
         step = SchedulerOutput(
             starts=tuple(self._starts.values()),
@@ -286,7 +285,6 @@ class Scheduler:
             sequence.paused = row_status == RowStatus.PAUSED
             if index >= step.decodes:
                 self.counters.prefill_tokens += step.entries[index][1]
-                self.counters.prompts += index < step.sampled
             if sequence.status is SequenceStatus.DONE:
                 pass
             elif accepted:

@@ -212,7 +212,7 @@ def test_experts_and_a_latent_int8_cache_give_the_same_bits_through_cuda_ipc(tmp
 def test_two_actors_on_dummy_weights_divide_the_card(tmp_path):
     shutil.copy(SHAPES / "qwen3-0.6b.json", tmp_path / "config.json")
     free_before, total = torch.cuda.mem_get_info()
-    with Server(tmp_path, "--load-format dummy --gpu-memory-utilization 0.5") as server:
+    with Server(tmp_path, "--load-format dummy --gpu-memory-utilization 0.5 --prefill 1") as server:
         assert 0.45 < (free_before - torch.cuda.mem_get_info()[0]) / total <= 0.5
         first, second = (actor["blocks"]["total"] for actor in server.actors())
         assert first == pytest.approx(second, rel=0.1)

@@ -18,6 +18,7 @@ serve:
   max-model-len: 8192
   max-num-seqs: 96
   max-num-batched-tokens: 2048
+  target-itl-ms: 35.5
   encoder-cache-tokens: 4096
   gpu-memory-utilization: 0.8
   num-threads: 6
@@ -44,6 +45,8 @@ serve:
   max-media-memory: 1024
   kv-transport: mooncake-tcp
   rebalance: false
+  target-ttft-ms: 2500
+  scheduling-policy: priority
   min-prefill: 2
   max-prefill: 9
   min-decode: 4

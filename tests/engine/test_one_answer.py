@@ -10,6 +10,7 @@ from tandem import LLM, SamplingParams
 from tandem.core.request import RequestLimits
 from tandem.kvtransfer.leases import LEASE_SECONDS
 from tests.engine.simulation import Cluster, make_engine
+from tests.helpers.step_costs import size_steps
 from tests.helpers.tiny_models import EOS, VOCAB
 
 LIMITS = RequestLimits(VOCAB, frozenset([EOS]), 96, 96)
@@ -63,6 +64,9 @@ def random_history(folder, answers, seed, **settings):
         )
         for _ in range(2)
     ]
+    for engine in engines:
+        if target := rng.choice([None, 0.001, 0.03]):
+            size_steps(engine, target)
     cluster = Cluster(*engines, seed, min_remote_prefill=rng.choice([0, 0, 10]))
     chosen, aborted = rng.sample(answers, 16), set()
     for count, (request, _) in enumerate(chosen, 1):

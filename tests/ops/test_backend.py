@@ -155,7 +155,7 @@ def test_with_no_gpu_only_an_install_for_a_gpu_says_so(fake_host, monkeypatch, i
 
 def test_a_model_that_is_too_large_is_refused_with_what_would_fit(fake_host, llama_8b):
     fake_host("cuda", name="NVIDIA L4", capability=89, total=24, free=[23.5])
-    assert start_error(ServeConfig(model=llama_8b)) == (
+    assert start_error(ServeConfig(model=llama_8b, prefill=1)) == (
         "the model needs at least 16.0 GiB, but each of 2 actors gets 10.8 GiB of the NVIDIA L4's "
         "24.0 GiB; try fewer actors a card (--prefill 0, or a lower --decode, --max-actors or "
         "--actors-per-device), "
@@ -163,7 +163,7 @@ def test_a_model_that_is_too_large_is_refused_with_what_would_fit(fake_host, lla
         "more cards with --tensor-parallel-size, or --device cpu"
     )
     prepare_spec(ServeConfig(model=llama_8b, prefill=0))
-    prepare_spec(ServeConfig(model=llama_8b, quantization="wint8"))
+    prepare_spec(ServeConfig(model=llama_8b, prefill=1, quantization="wint8"))
     for room_for_more in ({"max_actors": 2}, {"actors_per_device": 2}):
         assert "each of 2" in start_error(ServeConfig(model=llama_8b, prefill=0, **room_for_more))
         prepare_spec(ServeConfig(model=llama_8b, prefill=0, num_blocks=100, **room_for_more))
@@ -177,10 +177,31 @@ def test_a_model_that_is_too_large_is_refused_with_what_would_fit(fake_host, lla
 @pytest.mark.parametrize("free", [0, 20])
 def test_a_gpu_that_another_program_has_filled_is_refused(fake_host, llama_8b, free):
     fake_host("cuda", free=[free])
-    assert start_error(ServeConfig(model=llama_8b)).startswith(
+    assert start_error(ServeConfig(model=llama_8b, prefill=1)).startswith(
         f"the NVIDIA H100 has only {free}.0 GiB of its 80.0 GiB free, and the model needs at least "
         "31.9 GiB; stop the other programs"
     )
+
+
+@pytest.mark.parametrize(
+    ("gpus", "flags", "roles", "reason"),
+    [
+        (1, {}, (0, 1, True), "two on the one GPU would take turns"),
+        (3, {"tensor_parallel_size": 2}, (0, 1, True), "the 3 GPUs hold only one group of 2"),
+        (2, {}, (1, 1, True), ""),
+        (1, {"max_actors": 3}, (1, 1, True), ""),
+        (1, {"prefill": 1}, (1, 1, False), ""),
+        (1, {"min_remote_prefill": 64}, (1, 1, False), ""),
+        (3, {"decode": 2}, (1, 2, False), ""),
+        (1, {"device": "cpu", "load_format": "dummy"}, (1, 1, False), ""),
+    ],
+)
+def test_the_default_roles_suit_the_gpus(fake_host, llama_8b, capsys, gpus, flags, roles, reason):
+    fake_host("cuda", free=[79] * gpus)
+    config = prepare_spec(ServeConfig(model=llama_8b, **flags)).config
+    assert (config.prefill, config.decode, config.places_by_cost) == roles
+    said = capsys.readouterr().err
+    assert reason in said and bool(said) == bool(reason)
 
 
 def test_only_the_gpus_that_actors_will_take_must_have_room(fake_host, llama_8b, fake_driver):
@@ -206,10 +227,11 @@ def test_the_current_gpu_is_found_without_a_failing_driver_call(fake_host, fake_
 
 def test_actors_divide_what_other_programs_leave_of_a_gpu(fake_host, llama_8b, capsys):
     fake_host("cuda", free=[40])
-    assert prepare_spec(ServeConfig(model=llama_8b)).config.gpu_memory_utilization == 0.5
+    config = ServeConfig(model=llama_8b, prefill=1)
+    assert prepare_spec(config).config.gpu_memory_utilization == 0.5
     assert "the actors divide 50% of it and not 90%" in capsys.readouterr().err
     fake_host("cuda", free=[79])
-    assert prepare_spec(ServeConfig(model=llama_8b)).config.gpu_memory_utilization == 0.9
+    assert prepare_spec(config).config.gpu_memory_utilization == 0.9
     assert not capsys.readouterr().err
 
 

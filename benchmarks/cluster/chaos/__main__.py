@@ -39,6 +39,7 @@ def parse_options() -> argparse.Namespace:
     add("--overlap", type=int, default=4, help="the most faults at a time")
     add("--clients", type=int, help="default: 8, and 24 in a soak or on a GPU")
     add("--seed", type=int, default=0, help="for the requests and the faults' order")
+    add("--flags", default="", help="more for `tandem serve`, as --flags='--min-prefill 0'")
     add(
         "--one-machine",
         action="store_true",
@@ -63,7 +64,8 @@ def parse_options() -> argparse.Namespace:
 async def run(options: argparse.Namespace) -> list[str]:
     rng = random.Random(options.seed)
     lengths = [(rng.randint(1, 600), rng.choice([1, 20, 100, 300, 900])) for _ in range(60)]
-    flags = f"--device {options.device}" + " --enable-log-requests" * (not options.soak)
+    flags = f"--device {options.device} {options.flags}"
+    flags += " --enable-log-requests" * (not options.soak)
     with model_folder(SMALL_LLAMA) as folder:
         load = Load(make_cases(folder, options.device, lengths), options.clients, options.seed)
         async with (

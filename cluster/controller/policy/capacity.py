@@ -15,6 +15,7 @@ from tandem.core.step_costs import StepWork
 
 _USABLE = 0.8  # of a decode actor's rows and blocks; the rest is for prompts and for growth
 _BATCH_SIZES, _BATCH_RATIO = 20, 0.8  # that are tried, down from the largest
+_MAY_MISS = 0.1  # the share of requests that need not meet the limits
 _QUEUEING = 2  # a first token waits for about so many prompts before an actor counts as full
 
 
@@ -31,41 +32,58 @@ class Capacity:
     ttft_seconds: float
     prefill_rate: float
     decode_rates: list[Rates]  # the ways in which a decode actor can run
+    long_load: float  # the prefill actors that long prompts would fill
+    stall_load: float  # the decode actors among which they would stall few enough streams
 
     @classmethod
     def of(cls, actor: ActorSnapshot, traffic: Work) -> "Capacity":
         """All actors are taken to be like `actor`."""
         budget = actor.status.report.step_budget
         assert budget, "every worker fits a cost model"
-        prompt_context = traffic.prompt_pairs / max(traffic.prefill_tokens, 1e-9)
-        length = traffic.prefill_tokens / max(traffic.prompts, 1e-9)
-        context = max(traffic.decode_keys / max(traffic.decode_rows, 1e-9), 1)
+        prompt_context = _ratio(traffic.prompt_pairs, traffic.prompt_tokens)
+        length = _ratio(traffic.prompt_tokens, traffic.prompts)
+        context = max(_ratio(traffic.decode_keys, traffic.decode_rows), 1)
 
         def in_time(rate: float) -> float:
             """A slow actor must be idle more often, if first tokens are to meet their limit."""
             return rate and rate / (1 + _QUEUEING * length / rate / budget.ttft_seconds)
 
-        full = StepWork(budget.max_tokens, pairs=budget.max_tokens * prompt_context, span=1)
         rows = _USABLE * min(actor.info.max_rows, actor.info.endpoint.pool_tokens / context)
         decode_rates = [
             Rates(rates.output, in_time(rates.prompt))
             for step in range(_BATCH_SIZES)
             for rates in _decode_rates(budget, rows * _BATCH_RATIO**step, context, prompt_context)
         ]
-        prefill_rate = in_time(full.tokens / budget.costs.seconds(full))
-        return cls(traffic, budget.ttft_seconds, prefill_rate, decode_rates)
+        long_context = _ratio(traffic.long_pairs, traffic.long_tokens)
+        long_load = traffic.long_tokens / _prefill_rate(budget, long_context)
+        # A stream is stalled if such a prompt runs at any time in its life.
+        life = _ratio(traffic.decode_rows, traffic.all_prompts) * budget.target_seconds / 2
+        stall_load = (long_load + traffic.long_prompts * life) / _MAY_MISS
+        prefill_rate = in_time(_prefill_rate(budget, prompt_context))
+        return cls(traffic, budget.ttft_seconds, prefill_rate, decode_rates, long_load, stall_load)
 
     def load(self, prefill: int, decode: int) -> float:
         """1 where the actors just keep up. It is infinite if they cannot meet the limits at all."""
-        outputs, prompts = self.traffic.decode_rows, self.traffic.prefill_tokens
+        outputs = self.traffic.decode_rows
+        prompts = self.traffic.prompt_tokens + self.long_load * self.prefill_rate
+        least = self.long_load / prefill if prefill else self.stall_load / decode
         return min(
             (
-                max(outputs / (decode * rates.output), prompts / prompt_rate)
+                max(outputs / (decode * rates.output), prompts / prompt_rate, least)
                 for rates in self.decode_rates
                 if (prompt_rate := prefill * self.prefill_rate + decode * rates.prompt)
             ),
             default=math.inf,
         )
+
+
+def _ratio(total: float, count: float) -> float:
+    return total / count if count else 0
+
+
+def _prefill_rate(budget: StepBudget, context: float) -> float:
+    step = StepWork(budget.max_tokens, pairs=budget.max_tokens * context, span=1)
+    return step.tokens / budget.costs.seconds(step)
 
 
 def _decode_rates(
@@ -75,7 +93,7 @@ def _decode_rates(
     decoding = StepWork(rows, rows, rows * context)
     mixed = budget.fill(decoding, [(prompt_context, budget.max_tokens)])
     plain_seconds, mixed_seconds = budget.costs.seconds(decoding), budget.costs.seconds(mixed)
-    if plain_seconds > budget.aim_seconds:
+    if plain_seconds > budget.aim_seconds(decoding):
         return []
     shares = (0, 0.125, 0.25, 0.5, 1) if mixed_seconds <= budget.target_seconds else (0,)
     return [

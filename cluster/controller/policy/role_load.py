@@ -81,5 +81,5 @@ def _time_load(report: EngineStats) -> float:
     if not (budget := report.step_budget):
         return 0
     empty = budget.costs.seconds(StepWork())
-    room = budget.aim_seconds - empty
+    room = budget.aim_seconds(report.decoding) - empty
     return min((budget.costs.seconds(report.decoding) - empty) / room, 2) if room > 0 else 0

@@ -16,9 +16,10 @@ from tandem.cluster.controller.policy.role_load import BACKLOG_LIMITS, RoleLoads
 from tandem.cluster.controller.policy.traffic import Traffic
 from tandem.core.messages import RoleName
 
+_PERIOD_SECONDS = 0.9  # every other tick
 _IDLE_SECONDS = 20.0  # after which the mix is unknown, and the prefill role as small as allowed
 _SPLIT_COST = 1.1  # for hand-offs and smaller pools, which the model leaves out
-_MIN_GAIN = 1.05  # of a change, which moves requests
+_MIN_GAIN = 1.1  # of a change, which moves requests
 _CONFIRM_SECONDS = 4.0  # for which more prefill actors must look better; outputs trail prompts
 _SPLITS_COMPARED = 16
 
@@ -43,6 +44,8 @@ class RolePlan:
 def plan_roles(
     bounds: ScalingBounds, plan: RolePlan, actors: Sequence[ActorSnapshot], now: float
 ) -> RolePlan:
+    if now - plan.traffic.at < _PERIOD_SECONDS:
+        return plan
     plan = replace(plan, traffic=plan.traffic.after(actors, now))
     load = 0.0
     if now - plan.traffic.last_busy >= _IDLE_SECONDS:

@@ -3,50 +3,71 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 from tandem.cluster.common.messages import ActorSnapshot
 
-# Work is averaged over the time that so many prompts take, within limits.
-_PROMPTS, _MIN_SECONDS, _MAX_SECONDS = 100, 4.0, 60.0
+_MIN_RATE, _MAX_RATE = 1.5, 25  # prompts a second; they bound the time of an average
 
 
 class Work(NamedTuple):
-    """The fields are those of `Counters`."""
+    """The fields are those of `StepTotals`."""
 
     prompts: float = 0
-    prefill_tokens: float = 0
+    prompt_tokens: float = 0
     prompt_pairs: float = 0
+    long_prompts: float = 0
+    long_tokens: float = 0
+    long_pairs: float = 0
     decode_rows: float = 0
     decode_keys: float = 0
+
+    @property
+    def all_prompts(self) -> float:
+        return self.prompts + self.long_prompts
+
+
+@dataclass(frozen=True)
+class _Average:
+    """Over the time that so many prompts take."""
+
+    prompts: int
+    sums: Work = field(default_factory=Work)  # older work counts for less, and so do its seconds
+    seconds: float = 1e-9
+
+    def after(self, new: Sequence[float], elapsed: float) -> "_Average":
+        rate = min(max(self.sums.all_prompts / self.seconds, _MIN_RATE), _MAX_RATE)
+        kept = math.exp(-elapsed * rate / self.prompts)
+        sums = Work(*(kept * old + added for old, added in zip(self.sums, new, strict=True)))
+        return _Average(self.prompts, sums, kept * self.seconds + elapsed)
 
 
 @dataclass(frozen=True)
 class Traffic:
     at: float
     last_busy: float
-    sums: Work = field(default_factory=Work)  # older work counts for less, and so do its seconds
-    seconds: float = 0
+    recent: _Average = _Average(100)
+    lasting: _Average = _Average(1000)  # for the share of long prompts, which may be rare
     counted: dict[str, Work] = field(default_factory=dict)  # each actor's totals
 
     @property
     def per_second(self) -> Work:
-        return Work(*(amount / self.seconds for amount in self.sums)) if self.seconds else Work()
+        work = Work(*(amount / self.recent.seconds for amount in self.recent.sums))
+        lasting = self.lasting.sums
+        scale = work.all_prompts / max(lasting.all_prompts, 1e-9)
+        return work._replace(
+            long_prompts=scale * lasting.long_prompts,
+            long_tokens=scale * lasting.long_tokens,
+            long_pairs=scale * lasting.long_pairs,
+        )
 
     def after(self, actors: Sequence[ActorSnapshot], now: float) -> "Traffic":
-        counted = {
-            actor.id: Work(*(getattr(actor.status.report.counters, name) for name in Work._fields))
-            for actor in actors
-        }
+        counted = {actor.id: Work(*_read_work(actor.status.report.steps)) for actor in actors}
         known = [(work, self.counted[a]) for a, work in counted.items() if a in self.counted]
-        new = [
-            sum(after[i] - before[i] for after, before in known) for i in range(len(Work._fields))
-        ]
-        elapsed, prompts = now - self.at, self.per_second.prompts
-        window = (
-            min(max(_PROMPTS / prompts, _MIN_SECONDS), _MAX_SECONDS) if prompts else _MIN_SECONDS
-        )
-        kept = math.exp(-elapsed / window)
-        sums = Work(*(kept * old + added for old, added in zip(self.sums, new, strict=True)))
-        last_busy = now if any(new) else self.last_busy
-        return Traffic(now, last_busy, sums, kept * self.seconds + elapsed, counted)
+        new = [sum(w[i] - before[i] for w, before in known) for i in range(len(Work._fields))]
+        recent, lasting = (each.after(new, now - self.at) for each in (self.recent, self.lasting))
+        return Traffic(now, now if any(new) else self.last_busy, recent, lasting, counted)
+
+
+_read_work = attrgetter(*Work._fields)

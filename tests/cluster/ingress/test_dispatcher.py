@@ -3,6 +3,7 @@
 import asyncio
 import random
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 
 import pytest
@@ -20,12 +21,15 @@ from tandem.core.messages import Abort, MigrationRequest, StepMessage
 from tandem.core.output_tokens import Tokens
 from tandem.core.request import RequestLimits
 from tandem.core.sampling_params import SamplingParams
+from tandem.core.step_costs import StepWork
 from tandem.engine.kv_cache.block_pool import BlockPool
 from tests.cluster.snapshots import actor_snapshot
 
+REQUEST = RequestLimits(10, frozenset(), 99, 99).make_request([1, 2], SamplingParams())
 
-def router_of(*actors, replicas=1):
-    router = Router(random.Random(0), step_tokens=100, min_remote_prefill=20, replicas=replicas)
+
+def router_of(*actors, replicas=1, by_cost=False):
+    router = Router(random.Random(0), 100, 20, replicas, by_cost)
     for actor in actors:
         router.add(actor.info, actor.status)
     return router
@@ -86,12 +90,13 @@ def test_prompts_past_two_steps_of_work_wait_in_order_for_room_or_a_new_actor():
     router = router_of(actor_snapshot("d"), actor_snapshot("p", "prefill"))
     queue, routes = RequestQueue(router), fill(router)
     assert all(
-        queue.enqueue_if_busy(name, 100, ()) for name in ("first", "hung up", "second", "third")
+        queue.enqueue_if_busy(name, REQUEST, 100, ())
+        for name in ("first", "hung up", "second", "third")
     )
     queue.remove("hung up")
     assert (queue.queued, list(queue.dequeue_ready())) == (QueueStats(3, 300), [])
     router.remove_route(routes[0])
-    assert queue.enqueue_if_busy("late", 100, ())
+    assert queue.enqueue_if_busy("late", REQUEST, 100, ())
     assert [name for name in queue.dequeue_ready() if fill(router, prompts=[100])] == ["first"]
     router.add((new := actor_snapshot("new", "prefill")).info, new.status)
     assert [name for name in queue.dequeue_ready() if fill(router, prompts=[100])] == [
@@ -113,13 +118,30 @@ def test_a_prompt_that_needs_no_prefill_actor_neither_waits_nor_makes_others_wai
     assert not router.prefill_is_full
     fill(router)
     queue = RequestQueue(router)
-    assert not queue.enqueue_if_busy("short", 9, ()) and not queue.enqueue_if_busy(
-        "cached", 400, hashes
+    assert not queue.enqueue_if_busy("short", REQUEST, 9, ()) and not queue.enqueue_if_busy(
+        "cached", REQUEST, 400, hashes
     )
-    assert queue.enqueue_if_busy("new", 400, prefix_hashes(range(1, 401), 16))
+    assert queue.enqueue_if_busy("new", REQUEST, 400, prefix_hashes(range(1, 401), 16))
     assert queue.enqueue_if_busy(
-        "with a tail past its last prefix hash", 440, prefix_hashes(range(440), 16)
+        "with a tail past its last prefix hash", REQUEST, 440, prefix_hashes(range(440), 16)
     )
+
+
+def test_the_queue_goes_by_priority_and_client_and_lets_a_short_prompt_pass_long_ones():
+    router = router_of(actor_snapshot("d"), actor_snapshot("p", "prefill"))
+    queue, routes = RequestQueue(router), fill(router, prompts=[50_000, 50_000])
+    for name in "flood 1", "flood 2", "flood 3":
+        queue.enqueue_if_busy(name, REQUEST, 9000, ())
+    queue.enqueue_if_busy("other", replace(REQUEST, client=("10.0.0.2", "")), 9000, ())
+    for number in range(9):
+        queue.enqueue_if_busy(number, REQUEST, 40, ())
+    short = {name: fill(router, prompts=[40]) for name in queue.dequeue_ready()}
+    assert list(short) == [0, 1, 2]  # a step's worth, so that the long ones keep their share
+
+    queue.enqueue_if_busy("urgent", replace(REQUEST, priority=-1), 9000, ())
+    for route in [*routes, *(route for [route] in short.values())]:
+        router.remove_route(route)
+    assert list(queue.dequeue_ready())[:4] == ["urgent", "other", "flood 1", "flood 2"]
 
 
 def test_neither_one_long_prompt_nor_one_full_decode_actor_holds_up_the_rest():
@@ -168,7 +190,7 @@ def start(limit=9):
 def test_a_request_that_cannot_be_routed_fails_at_once(fault):
     dispatcher, router, generation, _ = start()
     if fault == "routed":
-        router.pick_decode = lambda *_: 1 / 0
+        router.place = lambda *_: 1 / 0
     generation.request = replace(generation.request, max_length=10**6)
     with dispatcher.running(generation), pytest.raises(Unavailable, match=fault):
         asyncio.run(asyncio.wait_for(generation.advance(), 1))
@@ -233,9 +255,47 @@ def test_an_old_copy_of_the_counts_lowers_none():
 
 def test_each_choice_counts_as_a_request_unless_the_ingress_is_idle():
     dispatcher, _, generation, _ = start()
-    limit = dispatcher._max_requests
+    limit = dispatcher._limit.limit
     dispatcher.require_room(limit + 1)
     with dispatcher.running(generation):
         dispatcher.require_room(limit - 1)
         with pytest.raises(Overloaded):
             dispatcher.require_room(limit)
+
+
+def test_past_the_limit_a_client_with_few_requests_still_gets_in():
+    dispatcher, _, _, _ = start(limit=128)
+
+    def send(address, user=""):
+        generation = Generation(replace(REQUEST, client=(address, user)), None)
+        try:
+            running.enter_context(dispatcher.reserving([generation]))
+        except Overloaded:
+            return False
+        running.enter_context(dispatcher.running(generation))
+        return True
+
+    with ExitStack() as running:
+        assert sum(send("flood") for _ in range(200)) == 128
+        assert sum(send("flood", f"made up {n}") for n in range(200)) == 8
+        assert sum(send("other") for _ in range(200)) == 2
+        assert sum(send(f"10.0.0.{n}") for n in range(200)) == 6
+    assert not dispatcher._limit.in_flight and not dispatcher._limit._counts
+
+
+def test_under_placement_by_cost_a_handed_off_first_token_waits_for_the_second():
+    streams = {"running": 9, "decoding": StepWork(9, 9, 900)}
+    actors = actor_snapshot("d", **streams), actor_snapshot("p", "prefill")
+    router, sent = router_of(*actors, by_cost=True), []
+    dispatcher = Dispatcher("i", router, lambda _, m: sent.append(m), RequestStats(), 9, lambda: 0)
+    request = RequestLimits(10, frozenset(), 999, 999).make_request([1] * 900, SamplingParams())
+    with dispatcher.running(generation := Generation(request, None)):
+        [submit] = sent
+        assert submit.source.id == "p"
+        # After a failed hand-off on a GPU, the decode actor may compute another first token.
+        for sender, index, token in ("d", 0, 5), ("p", 0, 4), ("d", 1, 6):
+            assert not generation.can_advance
+            tokens = Tokens(submit.request.id, index, [token], [0.0], None)
+            dispatcher.receive(sender, StepMessage((tokens,)))
+        asyncio.run(generation.advance())
+        assert generation.take().token_ids == [5, 6] and len(sent) == 1

@@ -16,8 +16,10 @@ from tandem.cluster.metrics.exposition import Exposition, MetricsSnapshot
 from tandem.core.config import ServeConfig
 from tandem.core.output_tokens import PromptReport, Tokens
 from tandem.core.request import RequestLimits
+from tandem.core.request_events import Scheduled
 from tandem.core.sampling_params import SamplingParams
 from tests.cluster.snapshots import actor_snapshot
+from tests.helpers.step_costs import BUDGET
 
 
 def scrape(actors=(), prefix="tandem", model="m", counts_by_source=None, **fields):
@@ -155,3 +157,36 @@ def test_a_replica_gives_no_count_that_falls_and_no_gauge_that_is_stale(monkeypa
         await replica._tasks.cancel()
 
     asyncio.run(scenario())
+
+
+@pytest.mark.parametrize(
+    ("first", "long_gaps", "gaps", "outcome"),
+    [
+        (1, 0, 0, "within"),
+        (1, 1, 101, "within"),
+        (1, 1, 100, "long_gaps"),
+        (1, 2, 150, "long_gaps"),
+        (1.1, 1, 1, "late_first_token"),
+    ],
+)
+def test_a_request_counts_by_its_first_token_its_p99_gap_and_where_its_prompt_ran(
+    monkeypatch, first, long_gaps, gaps, outcome
+):
+    request = RequestLimits(10, frozenset(), 999, 999).make_request([1], SamplingParams())
+    generation, stats, clock = Generation(request, None), request_stats.RequestStats(), [0.0]
+    monkeypatch.setattr(request_stats, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    generation.arrived = 0
+    stats.adopt_limits(BUDGET)
+    for _copy in range(2):
+        stats.record_event(generation, "p", Scheduled("r", on_prefill_actor=True))
+    for index, wait in enumerate([first, *[0.051] * long_gaps, *[0.049] * (gaps - long_gaps)]):
+        clock[0] += wait
+        tokens = Tokens("r", index, [1], [0], "length" if index == gaps else None)
+        stats.record_tokens(generation, generation.receive(tokens))
+        asyncio.run(generation.advance())
+    stats.record_finish(generation)
+
+    values = scrape(counts_by_source={"one": stats.counts})
+    assert values("requests_by_latency_total", outcome=outcome) == [1]
+    assert sum(values("requests_by_latency_total")) == sum(values("prompts_run_total")) == 1
+    assert values("prompts_run_total", role="prefill") == [1]

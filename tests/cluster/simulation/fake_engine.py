@@ -9,6 +9,7 @@ from tandem.engine.engine import Engine
 from tandem.engine.grammar_manager import GrammarManager
 from tandem.engine.scheduler.output import ModelRunnerOutput, RowStatus
 from tandem.engine.scheduler.scheduler import Scheduler
+from tests.helpers.step_costs import size_steps
 
 VOCAB, END, POISON = 40, 0, 41  # a step that runs POISON crashes
 
@@ -111,9 +112,10 @@ class FakeRunner:
         return len(taken)
 
 
-def fake_engine(limits, blocks, rng, ratio=1.0, overlap=False):
+def fake_engine(limits, blocks, rng, ratio=1.0, overlap=False, target=9.0):
     fingerprint = Fingerprint(limits.block_size, "", "", "", "", "", "")
     scheduler, pool = Scheduler(limits, blocks, ratio), FakePool(blocks, limits.block_size)
-    return Engine(
-        scheduler, FakeRunner(limits, rng), pool, fingerprint, overlap, GrammarManager(lambda: None)
-    )
+    runner, grammars = FakeRunner(limits, rng), GrammarManager(lambda: None)
+    engine = Engine(scheduler, runner, pool, fingerprint, overlap, grammars)
+    size_steps(engine, target)
+    return engine

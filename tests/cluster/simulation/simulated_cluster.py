@@ -92,7 +92,9 @@ class SimulatedCluster:
         self.links, self.slow_links, self.counts = defaultdict(deque), {}, Counter()
         self.actors, self.starting, self.given_up, self.policy_state = {}, {}, set(), None
         step_tokens = rng.choice([1, 16])  # the fewer, the more requests the ingress holds back
-        self.router = Router(rng, step_tokens, self.config.min_remote_prefill)
+        self.router = Router(
+            rng, step_tokens, self.config.min_remote_prefill, 1, self.config.places_by_cost
+        )
         self.stats, self.clients = RequestStats(), {}
         send, clock = partial(self.send, INGRESS), lambda: self.now
         self.dispatcher = Dispatcher(INGRESS, self.router, send, self.stats, 1000, clock)
@@ -108,6 +110,8 @@ class SimulatedCluster:
         generation = Generation(request, None, hashes)
         self.clients[generation] = client = ExitStack()
         client.enter_context(self.dispatcher.running(generation))
+        attempts = self.dispatcher._requests[generation].attempts
+        self.counts["held"] += any(attempt.holds_first_token for attempt in attempts)
         self.counts["queued"] += self.dispatcher.queue.queued.requests > 0
         return generation
 
@@ -269,6 +273,8 @@ class SimulatedCluster:
         assert not any(
             load.queued_tokens or load.prefill_in_flight for load in self.router.loads.values()
         )
+        assert not any(load.uncached_tokens for load in self.router.loads.values())
+        assert not self.router._short_in_flight and not self.dispatcher._limit.in_flight
         assert not self.router._prefill_in_flight and self.dispatcher.queue.queued == QueueStats()
         self.counts["replays"] += self.stats.counts["replays", ""]
 

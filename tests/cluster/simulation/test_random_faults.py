@@ -102,13 +102,15 @@ def run_history(seed):
     size, width = rng.choice([2, 4, 8]), rng.choice([1, 1, 3])
     limits = BatchLimits(rng.choice([2, 8]), LONGEST, rng.choice([5, 16, 64]), size, width)
     blocks, ratio = rng.choice([64, 80, 160, 240]) // size, rng.choice([0.7, 1])
+    target = rng.choice([0.001, 0.03, 9])
     cluster = SimulatedCluster(
         rng,
-        lambda: fake_engine(limits, blocks, rng, ratio, overlap=rng.random() < 0.5),
+        lambda: fake_engine(limits, blocks, rng, ratio, rng.random() < 0.5, target),
         repeats=rng.choice([0, 0.1]),
         block_size=size,
         prefill=rng.choice([0, 1, 1, 2]),
         decode=rng.choice([1, 2, 2, 3]),
+        min_prefill=rng.choice([0, 1, 1]),
         max_actors=rng.choice([None, 6]),
         min_remote_prefill=rng.choice([0, 0, 8]),
     )
@@ -119,6 +121,7 @@ def run_history(seed):
         request = RequestLimits(VOCAB, frozenset([END]), LONGEST, LONGEST).make_request(
             prompt, params
         )
+        request = replace(request, priority=rng.choice([0, 0, -1]), client=(rng.choice("ab"), ""))
         if rng.random() < 0.02:
             cases.append((replace(request, tokens=(*prompt[:-1], POISON)), None))
         else:
@@ -145,7 +148,7 @@ def test_crashes_delays_repeats_and_aborts_lose_no_stream_or_block_and_change_no
         "SetQuarantine",
     ]
     paths += ["poison failed", "thawed after it was given up", "start", "stop", "switch", "move"]
-    paths += ["watermark", "queued"]
+    paths += ["watermark", "queued", "held"]
     assert min(counts[path] for path in paths) >= 5, "the histories missed a path"
 
 

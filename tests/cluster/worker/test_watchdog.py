@@ -1,6 +1,5 @@
 """The watchdog tells a hang from a long step."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,9 +7,9 @@ import pytest
 
 from tandem import SamplingParams
 from tandem.cluster.worker.watchdog import Watchdog
+from tandem.core.config import EngineConfig
 from tandem.core.request import RequestLimits
-from tandem.engine.step_timer import StepTimer, StepWork
-from tandem.models.registry import read_architecture
+from tandem.engine.step_profiler import profile_budget
 from tests.engine.simulation import make_engine, run_alone
 from tests.helpers.tiny_models import VOCAB, save_random_model
 from tests.helpers.tiny_vision_models import build_request, random_picture, save_random_ernie_vl
@@ -55,22 +54,28 @@ def test_the_tower_gets_time_by_the_size_of_its_pictures(tmp_path):
 
 class SlowDevice:
     """Lets an engine's steps take so many seconds for each token and for each key that a token
-    sees, on a clock of its own. Meanwhile the watchdog is asked once a second."""
+    sees, on a clock of its own. Meanwhile the watchdog is asked once a second. The engine is
+    profiled on that clock, as at a worker's start."""
 
     def __init__(self, engine, monkeypatch, per_token, per_key):
         self.now, self.longest, self.verdicts, self.watchdog = 0.0, 0, [], Watchdog(engine)
-        monkeypatch.setattr(
-            "tandem.engine.engine.time", SimpleNamespace(monotonic=lambda: self.now)
-        )
-        launch = engine.runner.launch
+        clock = SimpleNamespace(monotonic=lambda: self.now, perf_counter=lambda: self.now)
+        for module in "engine", "step_profiler":
+            monkeypatch.setattr(f"tandem.engine.{module}.time", clock)
+        launch, contexts = engine.runner.launch, {}
 
         def launch_slowly(pool, step):
-            wait, tokens = launch(pool, step), sum(count for _, count in step.entries)
-            context = max(len(s.tokens) - s.unscheduled for s in engine.scheduler.last_scheduled)
-            seconds = max(tokens, 5) * (per_token + per_key * context)
-            return lambda: self.spend(seconds) or wait()
+            contexts.update((start.row, start.computed) for start in step.starts)
+            wait, tokens, keys = launch(pool, step), 0, 0
+            for row, count in step.entries:
+                tokens, keys = tokens + count, keys + count * (contexts[row] + count / 2)
+                contexts[row] += count
+            return lambda: self.spend(max(tokens, 5) * per_token + keys * per_key) or wait()
 
         monkeypatch.setattr(engine.runner, "launch", launch_slowly)
+        parts = engine.runner, engine.pool, engine.scheduler.limits
+        engine.scheduler.step_budget = profile_budget(*parts, 4, EngineConfig(model="-"))
+        self.longest, self.verdicts = 0, []
 
     def spend(self, seconds):
         self.now, self.longest = self.now + seconds, max(self.longest, seconds)
@@ -85,7 +90,7 @@ def prompt_of(length, max_tokens=2):
 
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize(
-    ("per_token", "per_key"), [(0.5, 0), (0.01, 1e-4)], ids=["large model", "long context"]
+    ("per_token", "per_key"), [(0.5, 0), (0.01, 1.2e-4)], ids=["large model", "long context"]
 )
 def test_short_steps_tell_how_long_a_healthy_long_one_may_take(
     tmp_path, monkeypatch, overlap, per_token, per_key
@@ -111,12 +116,9 @@ def test_a_step_that_hangs_is_found_by_its_own_size(tiny_llama, monkeypatch, len
     assert device.verdicts.index(True) == pytest.approx(found_after, rel=0.2)
 
 
-def test_a_large_models_first_step_gets_time_although_none_has_been_measured(tiny_llama):
-    engine = make_engine(tiny_llama, num_blocks=64)
-    small = read_architecture(tiny_llama)
-    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
-    large = replace(small, config=small.config.model_copy(update=sizes))
-    engine.timer, engine.overlap = StepTimer(StepWork.of(large, min_tokens=250), "cuda"), True
+def test_a_large_models_first_step_gets_time_by_its_profile(tiny_llama, monkeypatch):
+    engine = make_engine(tiny_llama, overlap=True, num_blocks=64)
+    SlowDevice(engine, monkeypatch, per_token=0.06, per_key=0)
     engine.scheduler.start(engine.scheduler.admit_now(prompt_of(256)))
     assert engine.step() == []
     watchdog = Watchdog(engine)

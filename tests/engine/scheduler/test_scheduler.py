@@ -3,6 +3,7 @@
 import random
 import zlib
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 
@@ -14,6 +15,7 @@ from tandem.engine.scheduler.scheduler import Scheduler
 from tandem.engine.sequence import SequenceStatus
 from tests.cluster.simulation.fake_engine import FakeRunner
 from tests.engine.block_ownership import check_blocks, check_idle
+from tests.helpers.step_costs import small_budget
 
 END = 0
 
@@ -68,9 +70,10 @@ class CheckingRunner(FakeRunner):
         return generated
 
 
-def make_request(prompt, max_tokens, ignore_eos=True):
+def make_request(prompt, max_tokens, ignore_eos=True, **fields):
     params = SamplingParams(max_tokens=max_tokens, ignore_eos=ignore_eos)
-    return RequestLimits(40, frozenset([END]), 1000, 1000).make_request(prompt, params)
+    request = RequestLimits(40, frozenset([END]), 1000, 1000).make_request(prompt, params)
+    return replace(request, **fields)
 
 
 class EngineLoop:
@@ -114,11 +117,15 @@ def random_history(seed):
     )
     blocks = limits.blocks_for(40) + rng.choice([0, 1, 5, 30])
     loop = EngineLoop(limits, blocks, rng.choice([0.5, 0.9, 1]), rng.choice([1, 2]), seed)
+    if target := rng.choice([None, 0.001, 0.03]):
+        loop.scheduler.step_budget = small_budget(limits.token_budget, target)
     stems, aborted = [rng.choices(range(40), k=20) for _ in range(2)], set()
     for _ in range(80):
         if rng.random() < 0.25:
             prompt = rng.choice(stems)[: rng.randint(1, 20)] + [1] * rng.randrange(3)
-            loop.add(make_request(prompt, rng.randint(1, 40 - len(prompt)), rng.random() < 0.7))
+            sender = {"priority": rng.choice([0, 0, 1]), "client": (rng.choice("ab"), "")}
+            most = rng.randint(1, 40 - len(prompt))
+            loop.add(make_request(prompt, most, rng.random() < 0.7, **sender))
         elif loop.sequences and rng.random() < 0.08:
             aborted.add(sequence := rng.choice(loop.sequences))
             loop.scheduler.end(sequence)
@@ -189,3 +196,82 @@ def test_a_paused_row_waits_without_spinning_for_blocks_that_a_hand_off_holds():
     loop.scheduler.end(reserved)
     loop.finish()
     assert growing.tokens == expected_tokens(growing.request)
+
+
+def step_sizes(loop):
+    return [sum(count for _, count in step.entries) for step in loop.steps]
+
+
+@pytest.mark.parametrize(("target", "cap", "size"), [(0.04, 64, 16), (0.04, 12, 12), (1e-6, 64, 8)])
+def test_time_limits_a_step_only_beside_streams_and_tokens_always_do(target, cap, size):
+    loop = EngineLoop(BatchLimits(4, 200, cap, 4), 100, depth=1)
+    loop.scheduler.step_budget = small_budget(cap, target)
+    loop.add(make_request([1] * 70, 30))
+    while not loop.steps or not loop.steps[-1].sampled:
+        loop.step()
+    assert step_sizes(loop)[0] == cap
+    loop.steps.clear()
+    loop.add(make_request([2] * 70, 1))
+    loop.finish()
+    assert step_sizes(loop)[:4] == [size] * 4
+
+
+def test_time_limits_a_step_while_a_hand_off_may_bring_a_stream():
+    loop = EngineLoop(BatchLimits(4, 200, 64, 4), 100, depth=1)
+    loop.scheduler.step_budget = small_budget(64, 0.04)
+    loop.sequences.append(loop.scheduler.admit_now(make_request([1] * 9, 9)))
+    loop.add(make_request([2] * 70, 1))
+    loop.step()
+    assert step_sizes(loop) == [16]
+
+
+def steps_to_first_token(loop, sequence):
+    for steps in range(1, 500):
+        loop.step()
+        if len(sequence.tokens) > sequence.request.prompt_length:
+            return steps
+    raise AssertionError("it never got one")
+
+
+def test_a_short_prompt_passes_long_ones_that_run_and_that_wait():
+    loop = EngineLoop(BatchLimits(4, 400, 8, 16), 100, depth=1)
+    for token in 1, 2, 3:
+        loop.add(make_request([token] * 200, 1))
+    loop.step()
+    assert steps_to_first_token(loop, loop.add(make_request([4] * 6, 1))) <= 2
+    loop.finish()
+
+
+def test_a_flood_of_short_or_urgent_prompts_does_not_starve_a_long_one():
+    loop = EngineLoop(BatchLimits(8, 400, 8, 16), 100, depth=1)
+    for number in range(400):
+        loop.add(make_request([number % 40, number // 40, 1, 1], 1, priority=-9))
+    long = loop.add(make_request([1] * 80, 1, client=("other", "")))
+    assert steps_to_first_token(loop, long) <= 10 + 4 * 80 // 8
+    assert len(loop.scheduler.waiting) > 300
+
+
+@pytest.mark.parametrize(
+    "other", [{"client": ("10.0.0.2", "")}, {"client": ("", "user")}, {"name": "another request"}]
+)
+def test_beside_200_queued_requests_another_client_gets_the_next_free_row(other):
+    loop = EngineLoop(BatchLimits(4, 100, 16, 4), 200)
+    flood = [loop.add(make_request([n % 40] * 8, 20 + 9 * (n % 4))) for n in range(204)]
+    for _ in range(5):
+        loop.step()
+    short = loop.add(make_request([1, 2, 3, 4], 4, **other))
+    while not any(sequence.status is SequenceStatus.DONE for sequence in flood):
+        loop.step()
+    assert len(loop.scheduler.waiting) == 201
+    assert steps_to_first_token(loop, short) <= 3
+
+
+def test_the_lowest_priority_is_admitted_first_and_preempted_last():
+    loop = EngineLoop(BatchLimits(2, 100, 64, 4), 10)
+    late, long, short = (
+        loop.add(make_request([n] * n, 20, priority=priority))
+        for n, priority in ((4, 5), (14, 1), (3, -1))
+    )
+    loop.finish()
+    assert loop.admissions[:4] == [short, long, long, late]
+    assert not short.resumed

@@ -1,7 +1,7 @@
 // A chart of lines or bands in SVG, under the latest value of each.
 
 import { html, setText, svg } from "./dom.js";
-import { formatCompact, formatDuration, formatDurationRange } from "./format.js";
+import { formatCompact, formatDuration, formatDurationRange, formatPercent } from "./format.js";
 import { HISTORY_SECONDS } from "./history.js";
 
 const MARGIN = { top: 8, right: 6, bottom: 20, left: 48 };
@@ -15,6 +15,7 @@ export const RATE = {
   extent: (rate) => rate,
   draw: line,
 };
+export const SHARE = { ...RATE, format: formatPercent, tick: formatPercent, minAxisTop: 1 };
 // A latency is known only as the [low, high] of a histogram's bucket. The last has no upper edge.
 export const LATENCY = {
   format: formatDurationRange,

@@ -2,10 +2,12 @@
 
 const INTEGER = new Intl.NumberFormat("en");
 const COMPACT = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
+const PERCENT = new Intl.NumberFormat("en", { style: "percent" });
 const CLOCK = new Intl.DateTimeFormat("en", { timeStyle: "medium", hourCycle: "h23" });
 
 export const formatInteger = (number) => INTEGER.format(number);
 export const formatCompact = (number) => COMPACT.format(number);
+export const formatPercent = (share) => PERCENT.format(share);
 export const formatTime = (date) => CLOCK.format(date);
 
 export function formatDuration(seconds) {

@@ -1,22 +1,26 @@
-// Turns scrapes of /metrics into rates and percentiles over time. Times are in seconds.
+// Turns scrapes of /metrics into rates, shares and percentiles over time. Times are in seconds.
 
 const COUNTERS = { output: "generation_tokens_total", prompt: "prompt_tokens_total" };
 const HISTOGRAMS = {
   firstToken: "time_to_first_token_seconds_bucket",
   interToken: "inter_token_latency_seconds_bucket",
 };
+// Counters whose series are shown as shares of their sum, each under its value of this label.
+const SHARES = { outcome: "requests_by_latency_total", role: "prompts_run_total" };
 const WINDOW = 10; // each point covers this long, since one second holds too few requests
 const MAX_SCRAPE_GAP = 90; // browsers wake a hidden tab once a minute
 export const HISTORY_SECONDS = 600;
 
-/** For each metric, its counts by bucket edge, summed over series. A counter has one bucket. */
+/** For each metric, its counts by bucket edge or by label, summed over series. */
 function parse(text, prefix) {
   const counts = {};
-  for (const [key, name] of Object.entries({ ...COUNTERS, ...HISTOGRAMS })) {
+  for (const [key, name] of Object.entries({ ...COUNTERS, ...HISTOGRAMS, ...SHARES })) {
     const buckets = (counts[key] = new Map());
     const sample = new RegExp(`^${prefix}:${name}(\\{.*\\})? (\\S+)`, "gm");
     for (const [, labels = "", value] of text.matchAll(sample)) {
-      const edge = Number(labels.match(/[{,]le="([\d.e+-]+)"/)?.[1] ?? Infinity);
+      const edge = Object.hasOwn(SHARES, key)
+        ? labels.match(new RegExp(`[{,]${key}="(\\w+)"`))?.[1]
+        : Number(labels.match(/[{,]le="([\d.e+-]+)"/)?.[1] ?? Infinity);
       buckets.set(edge, (buckets.get(edge) ?? 0) + Number(value));
     }
   }
@@ -52,6 +56,10 @@ function pointBetween(first, last) {
   for (const key of Object.keys(HISTOGRAMS)) {
     point[`${key}50`] = percentile(increases(key), 0.5);
     point[`${key}95`] = percentile(increases(key), 0.95);
+  }
+  for (const key of Object.keys(SHARES)) {
+    const total = increases(key).reduce((sum, [, count]) => sum + count, 0);
+    for (const [label, count] of increases(key)) point[label] = total ? count / total : null;
   }
   return point;
 }

@@ -1,7 +1,7 @@
 // Polls the server, and passes its answers to the parts of the page.
 
 import { ActorTable } from "./actors.js";
-import { Chart, LATENCY, RATE } from "./chart.js";
+import { Chart, LATENCY, RATE, SHARE } from "./chart.js";
 import { Chat } from "./chat.js";
 import { setText } from "./dom.js";
 import { EventList } from "./events.js";
@@ -29,6 +29,8 @@ class Monitor {
     new Chart(byId("prompt"), RATE, { prompt: "tokens/s" }),
     new Chart(byId("first-token"), LATENCY, { firstToken50: "p50", firstToken95: "p95" }),
     new Chart(byId("inter-token"), LATENCY, { interToken50: "p50", interToken95: "p95" }),
+    new Chart(byId("limits"), SHARE, { within: "of requests" }),
+    new Chart(byId("placement"), SHARE, { prefill: "prefill", decode: "decode" }),
   ];
   #modelSince = null; // the time of the latest rolling update when the model was read, or 0
   #lastUpdate = null;

@@ -41,10 +41,12 @@ def test_a_chat_by_keyboard_gets_the_models_answer_and_updates_the_charts(tab, s
 
     def have_moved():
         tab.poll(0.01)
-        return all(POSITIVE.search(text) for text in tab.texts(".figures b"))
+        shares = "#limits b, #placement b"
+        others = tab.texts(f".figures b:not({shares})")
+        return all(map(POSITIVE.search, others)) and all("%" in t for t in tab.texts(shares))
 
     eventually(have_moved, 30)
-    assert len(tab.texts(".figures b")) == 6
+    assert len(tab.texts(".figures b")) == 9
     reply = shared_server.client.chat.completions.create(
         model="tiny", messages=[{"role": "user", "content": MARKUP}], temperature=0, max_tokens=24
     )
@@ -109,6 +111,25 @@ def test_figures_follow_the_prefix_sum_over_series_and_survive_a_reset(tab, shar
     line = tab.page.locator("#output path").get_attribute("d")
     assert re.sub("[^ML]", "", line) == "MLML"
     assert tab.texts("#output text")[:3] == ["0", "30", "60"]
+
+
+def test_the_shares_within_the_limits_and_by_role_are_those_of_the_latest_requests(tab):
+    def scrape(within, late, long_gaps, prefill, decode, seconds=20):
+        outcomes = {"within": within, "late_first_token": late, "long_gaps": long_gaps}
+        lines = [
+            f'tandem:requests_by_latency_total{{outcome="{k}"}} {n}' for k, n in outcomes.items()
+        ]
+        for role, count in ("prefill", prefill), ("decode", decode):
+            lines.append(f'tandem:prompts_run_total{{model_name="m",role="{role}"}} {count}')
+        tab.mock_route("**/metrics", body="\n".join(lines))
+        tab.poll(seconds)
+        return tab.texts("#limits b, #placement b")
+
+    tab.open()
+    scrape(0, 500, 500, 0, 1000, seconds=3600)
+    assert scrape(17, 501, 502, 15, 1005) == ["85%", "75%", "25%"]
+    assert scrape(17, 501, 502, 15, 1005) == [TO] * 3
+    assert tab.texts("#limits text")[:3] == ["0%", "50%", "100%"]
 
 
 @pytest.mark.parametrize(
