@@ -15,7 +15,8 @@ def with_default_roles(config: ServeConfig, gpus: int) -> ServeConfig:
     if any(getattr(config, flag) is not None for flag in config.model_fields_set & _ROLE_FLAGS):
         return config
     ranks = config.tensor_parallel_size
-    asks_for_several = config.min_actors or config.max_actors or config.actors_per_device
+    most = max(config.min_actors or 1, config.max_actors or 1)
+    asks_for_several = most > 1 or config.actors_per_device  # perhaps on nodes yet to come
     if asks_for_several or gpus // ranks != 1:
         return config.model_copy(update={"min_prefill": 0})
     reason = (

@@ -35,7 +35,9 @@ class StepBudget:
 
     def stalls_streams(self, length: float, decoding: StepWork) -> bool:
         """Whether a prompt is so long that even the shortest chunk at its end misses the aim."""
-        step = decoding.with_chunk(length - 1, 1)
+        size = self.costs.sizes[min(self._first_size(decoding), len(self.costs.sizes) - 1)]
+        count = min(size - decoding.tokens, length)
+        step = decoding.with_chunk(length - count, count)
         return self.costs.seconds(step) > self.aim_seconds(decoding)
 
     @property
@@ -63,8 +65,7 @@ class StepBudget:
         most = min(decoding.tokens + sum(left for _, left in prompts), self.max_tokens)
         if seconds(whole := _with_prompts(decoding, prompts, most)) <= aim:
             return whole
-        least = (1 + _MIN_PROMPT_SHARE) * decoding.tokens
-        choices = [*sizes[bisect_right(sizes, least) : bisect_left(sizes, most)], most]
+        choices = [*sizes[self._first_size(decoding) : bisect_left(sizes, most)], most]
 
         def seconds_at(size: float) -> float:
             return seconds(_with_prompts(decoding, prompts, size))
@@ -78,6 +79,10 @@ class StepBudget:
             if taken <= limit and (rate := (size - decoding.tokens) / taken) > best_rate:
                 best, best_rate = size, _MIN_GAIN * rate
         return _with_prompts(decoding, prompts, best)
+
+    def _first_size(self, decoding: StepWork) -> int:
+        """The index of the smallest size that leaves prompts their share."""
+        return bisect_right(self.costs.sizes, (1 + _MIN_PROMPT_SHARE) * decoding.tokens)
 
 
 def _with_prompts(work: StepWork, prompts: Sequence[Prompt], size: float) -> StepWork:

@@ -11,6 +11,7 @@ import numpy as np
 _MIN_SHARE = 0.01  # of some measured step, for each term; a term at 0 could never be corrected
 _MAX_LOG_ERROR = 0.3  # a stalled step counts as no slower than this
 _ERROR_STEPS = 100  # over which the error is averaged
+_RETURN_GAIN = 0.002  # towards the fit, since a size that seems too slow is not tried again
 _TERM_GAIN, _SCALE_GAIN = 0.2, 0.02  # how much of a step's error is corrected at once
 
 
@@ -47,6 +48,7 @@ class StepCostModel:
     min_chunk: int = 1  # a shorter chunk's attention leaves part of the device idle
     scale: float = 1.0
     error: float = 0.04  # relative, the mean over the latest steps with prompts
+    fitted: tuple[float, ...] = ()  # `by_size` before any correction
 
     def seconds(self, work: StepWork) -> float:
         tokens, logits, keys, pairs, span = work
@@ -65,16 +67,21 @@ class StepCostModel:
         error = max(-_MAX_LOG_ERROR, min(error, _MAX_LOG_ERROR))
         gain = _TERM_GAIN * error * self.scale / predicted
         by_size, (upper, weight) = list(self.by_size), self._locate(work.tokens)
-        by_size[upper - 1] *= 1 + gain * (1 - weight) * by_size[upper - 1]
-        by_size[upper] *= 1 + gain * weight * by_size[upper]
+        by_size[upper - 1] *= math.exp(gain * (1 - weight) * by_size[upper - 1])
+        by_size[upper] *= math.exp(gain * weight * by_size[upper])
+        fitted = self.fitted or self.by_size
+        if work.span:
+            pairs = zip(by_size, fitted, strict=True)
+            by_size = [now * (first / now) ** _RETURN_GAIN for now, first in pairs]
         logit, key, pair, prompt_step = (
-            rate * (1 + gain * rate * amount)
+            rate * math.exp(gain * rate * amount)
             for rate, amount in zip(self._rates, _amounts(work, self.min_chunk), strict=True)
         )
-        scale = self.scale * (1 + _SCALE_GAIN * error)
+        scale = self.scale * math.exp(_SCALE_GAIN * error)
         mean = self.error + (abs(error) - self.error) / _ERROR_STEPS * bool(work.span)
+        rates = logit, key, pair, prompt_step
         return StepCostModel(
-            self.sizes, tuple(by_size), logit, key, pair, prompt_step, self.min_chunk, scale, mean
+            self.sizes, tuple(by_size), *rates, self.min_chunk, scale, mean, fitted
         )
 
     @classmethod

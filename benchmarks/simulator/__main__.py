@@ -41,7 +41,7 @@ _CHUNKS_KEPT = 3  # the most promising, for the next size
 def compare_sizes(experiment: Experiment, sizes: list[int]) -> Iterator[str]:
     """The last cells of a row, for each size."""
     costs, limit = experiment.hardware.profile.costs, experiment.limits.gap
-    chunks = [n for n in CHUNKS if limit / 4 < costs.seconds(StepWork(n)) < limit]
+    chunks = [n for n in CHUNKS if costs.seconds(StepWork(n)) < limit]
     ours, jump, lead = Candidate(DEFAULT_ROLES, _first_level(experiment)), 16, 0
     for gpus in sizes:
         runs = _Runs(replace(experiment, gpus=gpus))
@@ -71,10 +71,10 @@ class _Runs:
         print(f"{candidate.setup} at {rate:,.2f}: {outcome} ({spent:.0f} s)", file=sys.stderr)
         return outcome.within >= ATTAINMENT
 
-    def promise_of(self, chunk: int) -> float:
-        """The share within the limits at the chunk's highest rate."""
+    def promise_of(self, chunk: int) -> tuple[int, float]:
+        """The chunk's highest level, which only a better chunk gets to, and how it did there."""
         tried = [(c.level, o.within) for c, o in self.outcomes.items() if c.setup.chunk == chunk]
-        return max(tried)[1]
+        return max(tried)
 
 
 def _first_level(experiment: Experiment) -> int:

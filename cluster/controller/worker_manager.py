@@ -167,7 +167,11 @@ class WorkerManager:
         return late
 
     def _spec_for(self, ranks: int) -> EngineSpec:
-        changes = {"tensor_parallel_size": ranks}
+        changes: dict[str, float] = {"tensor_parallel_size": ranks}
+        for actor in self.actors.values():  # beside busy actors it would measure looser defaults
+            if (budget := actor.status.report.step_budget) and actor.serves("decode"):
+                changes["target_itl_ms"] = 1e3 * budget.target_seconds
+                changes["target_ttft_ms"] = 1e3 * budget.ttft_seconds
         if ranks in self._pool_blocks and self._failed_starts < _MAX_FAILED_STARTS:
             # Free memory is no guide while a dead actor's may be held, and requests must still fit.
             changes["num_blocks"] = self._pool_blocks[ranks]

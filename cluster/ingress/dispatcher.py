@@ -35,7 +35,6 @@ from tandem.core.messages import (
     Submit,
 )
 from tandem.core.output_tokens import Tokens
-from tandem.core.request import Client
 
 logger = logging.getLogger(__name__)
 
@@ -71,9 +70,9 @@ class Dispatcher:
 
     # For the HTTP routes.
 
-    def require_room(self, choices: int, client: Client = ("", "")) -> None:
+    def require_room(self, choices: int, address: str = "", user: str | None = None) -> None:
         """Each choice counts as a request."""
-        if not self._limit.has_room(client, choices):
+        if not self._limit.has_room(address, user, choices):
             self._stats.record_rejection()
             raise Overloaded(
                 f"{self._limit.in_flight:,} requests are in flight, and {choices:,} more would "
@@ -83,7 +82,7 @@ class Dispatcher:
     @contextmanager
     def preparing(self, address: str = "") -> Iterator[None]:
         """A request counts as in flight while it is parsed and tokenized."""
-        self.require_room(1, (address, ""))
+        self.require_room(1, address)
         self._preparing += 1
         self._limit.add(address, None, 1)
         try:
@@ -96,7 +95,7 @@ class Dispatcher:
     def reserving(self, generations: Sequence[Generation]) -> Iterator[None]:
         """Keeps room for each of a request's choices until it runs, or until the block ends."""
         client = generations[0].request.client
-        self.require_room(len(generations), client)
+        self.require_room(len(generations), *client)
         self._reserved.update(generations)
         self._limit.add(*client, len(generations))
         try:

@@ -15,23 +15,22 @@ class Prediction(NamedTuple):
     """The smaller is the better."""
 
     is_late: bool
-    lacks_room: bool  # so that the request would wait for others to end
     breaks_target: bool  # of the streams there
     seconds: float
 
 
 def best_for_prompt(
     cached_on: Mapping[ActorLoad, int], prompt: int
-) -> tuple[Prediction, ActorLoad] | None:
+) -> tuple[Prediction, ActorLoad]:
     """`cached_on` has the candidates, each with the tokens of the prompt that it has cached."""
 
-    def estimate(load: ActorLoad) -> tuple[bool, bool, float]:
+    def estimate(load: ActorLoad) -> tuple[bool, float]:
         tokens = load.prompt_backlog + _OWN_WEIGHT * (prompt - cached_on[load])
-        return load.is_late, _lacks_room(load, prompt), tokens * (1 + load.usage)
+        return load.is_late, tokens * (1 + load.usage)
 
     likely = heapq.nsmallest(_PREDICTED, cached_on, key=estimate)
     predictions = [(_predict(load, cached_on[load], prompt), load) for load in likely]
-    return min(predictions, key=lambda pair: pair[0], default=None)
+    return min(predictions, key=lambda pair: pair[0])
 
 
 def _predict(load: ActorLoad, cached: int, prompt: int) -> Prediction:
@@ -45,12 +44,6 @@ def _predict(load: ActorLoad, cached: int, prompt: int) -> Prediction:
     pace = budget.costs.seconds(step) / max(step.tokens - decoding.tokens, 1)
     return Prediction(
         load.is_late,
-        _lacks_room(load, prompt),
         has_streams and budget.stalls_streams(prompt, decoding),
         pace * (load.prompt_backlog + _OWN_WEIGHT * own),
     )
-
-
-def _lacks_room(load: ActorLoad, prompt: int) -> bool:
-    """A prefill actor's blocks come free with each prompt, so its backlog says all."""
-    return load.status.role == "decode" and load.room < prompt

@@ -16,19 +16,21 @@ class RequestLimit:
         self._reserve = limit // _RESERVE_SHARE
         self._counts: Counter[Client | str] = Counter()  # by client, and by address
 
-    def has_room(self, client: Client, count: int) -> bool:
-        """An idle ingress takes any number, or some could never run."""
+    def has_room(self, address: str, user: str | None, count: int) -> bool:
+        """`user` is None until a body is parsed. An idle ingress takes any number, or some could
+        never run."""
         if not self.in_flight or self.in_flight + count <= self.limit:
             return True
+        own = 0 if user is None else self._counts[address, user]
         return (
             self.in_flight + count <= self.limit + self._reserve
-            and self._counts[client] + count <= max(self._reserve // _RESERVE_SHARE, 1)
+            and own + count <= max(self._reserve // _RESERVE_SHARE, 1)
             # An address may make up as many users as it likes.
-            and self._counts[client[0]] + count <= self.limit + self._reserve // 2
+            and self._counts[address] + count <= self.limit + self._reserve // 2
         )
 
     def add(self, address: str, user: str | None, count: int) -> None:
-        """`count` is negative for requests that leave, and `user` None until a body is parsed."""
+        """`count` is negative for requests that leave."""
         self.in_flight += count
         keys: list[Client | str] = [address] if user is None else [address, (address, user)]
         for key in keys:

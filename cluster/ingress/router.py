@@ -122,21 +122,20 @@ class Router:
     def _place_by_cost(
         self, prompt: int, max_length: int, prefix_hashes: PrefixHashes
     ) -> tuple[ActorLoad | None, ActorLoad | None]:
-        decodes = self._decode_candidates(max_length, prefix_hashes)
-        if not (local := best_for_prompt(decodes, prompt)):
+        """An actor that lacks room would make the request wait for others to end."""
+        if not (decodes := self._decode_candidates(max_length, prefix_hashes)):
             return None, None
-        prediction, decode = local
-        if not (prediction.lacks_room or self.serving["prefill"]):
-            return decode, None
-        roomiest = _roomiest(decodes)
-        remote = best_for_prompt(self._prefill_candidates(prompt, prefix_hashes, roomiest), prompt)
-        if (
-            remote
-            and remote[0] < prediction
-            and prompt - decodes[decode] >= self._min_remote_prefill
-        ):
-            return roomiest, remote[1]
-        return roomiest if prediction.lacks_room else decode, None
+        with_room = {d: n for d, n in decodes.items() if d.room >= prompt and not d.is_late}
+        if not with_room and (roomiest := _roomiest(decodes)):
+            with_room = {roomiest: decodes[roomiest]}
+        local, decode = best_for_prompt(with_room, prompt)
+        if self.serving["prefill"] and prompt - decodes[decode] >= self._min_remote_prefill:
+            roomiest = _roomiest(decodes)
+            if prefills := self._prefill_candidates(prompt, prefix_hashes, roomiest):
+                remote, prefill = best_for_prompt(prefills, prompt)
+                if remote < local:
+                    return roomiest, prefill
+        return decode, None
 
     def _decode_candidates(self, max_length: int, hashes: PrefixHashes) -> dict[ActorLoad, int]:
         return self._candidates(

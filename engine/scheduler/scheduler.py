@@ -266,7 +266,8 @@ class Scheduler:
 
     def _step_size(self, prompts: list[Sequence]) -> int:
         """Time limits a step only while a stream waits for it, or may do so before it ends."""
-        if not (self.step_budget and (self._last_decoding.tokens or self.reserved)):
+        has_streams = self._last_decoding.tokens or self.reserved or self.awaiting_masks
+        if not (self.step_budget and has_streams):
             return self.limits.token_budget
         left = [(len(s.tokens) - s.unscheduled, s.unscheduled) for s in prompts]
         return int(self.step_budget.fill(self._last_decoding, left).tokens)

@@ -1,63 +1,97 @@
-"""The simulator, on round costs whose results can be worked out by hand."""
+"""The simulator, on round costs whose results can be worked out by hand, and against real runs."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
-from benchmarks.simulator.actors import LINK_BYTES_PER_SECOND, MESSAGE_SECONDS
-from benchmarks.simulator.cluster import Cluster
-from benchmarks.simulator.cost_model import CostModel, attention_pairs
-from benchmarks.simulator.engine import GpuProfile
-from benchmarks.simulator.experiment import Setup, sustains
-from benchmarks.simulator.measure import POINTS
-from benchmarks.simulator.measurements import Step
+from benchmarks import simulator
+from benchmarks.simulator.experiment import Experiment, Limits, Setup
+from benchmarks.simulator.hardware import Hardware, shapes_of
+from benchmarks.simulator.measurements import GpuProfile, Measurements
 from benchmarks.simulator.rate_search import Candidate, RateSearch
-from benchmarks.simulator.traffic import DOCUMENTS, WRITING, Arrival, arrivals
+from benchmarks.simulator.replay import compare
+from benchmarks.simulator.traffic import (
+    CHAT,
+    DOCUMENTS,
+    WRITING,
+    Arrival,
+    Mix,
+    Shifting,
+    Trace,
+    Turn,
+)
+from tandem.core.step_costs import StepCostModel
 
-STEP, TOKEN = 0.01, 2e-5  # seconds for any step, and for each token in it
-COSTS = CostModel([STEP + TOKEN * tokens for tokens in range(8193)], 0, 0, 0, 0)
+STEP, TOKEN, MESSAGE = 0.01, 2e-5, 0.001  # seconds for any step, for each token, and for a message
+SIZES = (1, *range(128, 8193, 128))
+COSTS = StepCostModel(SIZES, tuple(STEP + TOKEN * size for size in SIZES), 0, 0, 0, 0)
 PROFILE = GpuProfile(COSTS, pool_tokens=400_000, block_size=16, token_bytes=100_000, max_rows=64)
+LIMITS = Limits(first_token=1, gap=0.05)
+COLOCATED, WHOLE_CHUNKS = Setup(), Setup(chunk=8192)
+SPLIT, DEFAULT_ROLES = Setup(0.5, min_prefill=1), Setup(0.5)
+MEASURED = Measurements.load(Path(simulator.__file__).with_name("h100.json"))
 
 
-def simulate(setup, trace, profile=PROFILE):
-    return sorted(Cluster(profile, setup.config()).serve(trace), key=lambda request: request.at)
+def hardware(**changes):
+    profile = replace(PROFILE, **changes)
+    return Hardware(profile, message_seconds=MESSAGE, step_noise=0, stream_noise_seconds=0)
 
 
-@pytest.mark.parametrize(("budget", "chunks"), [(8192, 1), (512, 4)])
-def test_a_lone_request_takes_its_chunks_and_then_a_step_for_each_token(budget, chunks):
-    [request] = simulate(Setup(1, 0, token_budget=budget), [Arrival(1, 2000, 101)])
-    assert request.first == pytest.approx(1 + 2 * MESSAGE_SECONDS + chunks * STEP + 2000 * TOKEN)
+def simulate(setup, *requests, **changes):
+    """Each request is its time and the fields of a Turn."""
+    cluster = setup.cluster(hardware(**changes), 2 if setup.prefill_share else 1, LIMITS)
+    served = cluster.serve(Arrival(at, [Turn(*turn)]) for at, *turn in requests)
+    return sorted(served, key=lambda request: request.at)
+
+
+@pytest.mark.parametrize(("setup", "chunks"), [(COLOCATED, 1), (Setup(chunk=512), 4)])
+def test_a_lone_request_takes_its_chunks_and_then_a_step_for_each_token(setup, chunks):
+    [request] = simulate(setup, (1, 2000, 101))
+    assert request.first == pytest.approx(1 + 2 * MESSAGE + chunks * STEP + 2000 * TOKEN)
     assert request.end - request.first == pytest.approx(100 * (STEP + TOKEN))
 
 
 def test_a_hand_off_delays_the_second_token_by_the_copy():
-    [request] = simulate(Setup(2, 1), [Arrival(1, 2000, 101)])
-    copy = MESSAGE_SECONDS + 2000 * PROFILE.token_bytes / LINK_BYTES_PER_SECOND
-    assert request.end - request.first == pytest.approx(copy + 100 * (STEP + TOKEN))
+    [request] = simulate(SPLIT, (1, 2000, 101))
+    copy = 2 * MESSAGE + 2000 * PROFILE.token_bytes / hardware().link_bytes_per_second
+    assert request.end - request.first == pytest.approx(copy + 100 * (STEP + TOKEN), abs=1e-5)
 
 
-@pytest.mark.parametrize(("setup", "stall"), [(Setup(1, 0), 8000 * TOKEN), (Setup(2, 1), 0)])
-def test_a_long_prompt_stalls_a_stream_only_when_colocated(setup, stall):
-    [alone] = simulate(setup, [Arrival(0, 100, 200)])
-    stream, _ = simulate(setup, [Arrival(0, 100, 200), Arrival(1, 8000, 2)])
+@pytest.mark.parametrize(
+    ("setup", "stall", "long_gaps"),
+    [(WHOLE_CHUNKS, 8000 * TOKEN, 1), (COLOCATED, 8000 * TOKEN, 0), (SPLIT, 0, 0)],
+)
+def test_a_long_prompt_delays_a_colocated_stream_at_once_or_a_little_at_a_time(
+    setup, stall, long_gaps
+):
+    [alone] = simulate(setup, (0, 100, 200))
+    stream, _ = simulate(setup, (0, 100, 200), (1, 8000, 2))
     assert stream.end - alone.end == pytest.approx(stall + TOKEN)
+    assert stream.long_gaps == long_gaps
 
 
 def test_a_prompt_does_not_run_until_a_decode_actor_has_a_row_for_it():
-    trace = [Arrival(0, 100, 200), Arrival(0.1, 100, 2)]
-    first, second = simulate(Setup(2, 1), trace, replace(PROFILE, max_rows=1))
+    first, second = simulate(SPLIT, (0, 100, 200), (0.1, 100, 2), max_rows=1)
     assert first.end < second.first < first.end + 3 * STEP
 
 
-def test_every_request_ends_once_and_no_block_is_lost_in_overload():
-    trace = list(arrivals(30, [WRITING, DOCUMENTS, WRITING], 20))
-    cluster = Cluster(replace(PROFILE, pool_tokens=30_000), Setup(6, 3, may_switch=True).config())
+@pytest.mark.parametrize(("pool_tokens", "computed"), [(400_000, 5121 - 4096), (6000, 5121 - 768)])
+def test_a_cached_prefix_is_not_computed_again_unless_it_was_evicted(pool_tokens, computed):
+    turns = (0, 4097, 2, range(16)), (1, 5000, 2, range(100, 119)), (2, 5121, 2, range(20))
+    *_, again = simulate(COLOCATED, *turns, pool_tokens=pool_tokens)
+    assert again.first - again.at == pytest.approx(2 * MESSAGE + STEP + computed * TOKEN)
+
+
+@pytest.mark.parametrize("setup", [SPLIT, DEFAULT_ROLES])
+def test_every_request_ends_once_and_no_block_is_lost_in_overload(setup):
+    trace = list(Shifting([WRITING, DOCUMENTS, WRITING]).arrivals(30, 60))
+    cluster = setup.cluster(hardware(pool_tokens=30_000), 6, LIMITS)
     requests = list(cluster.serve(trace))
-    assert (
-        sorted(Arrival(request.at, request.prompt, request.generated) for request in requests)
-        == trace
-    )
-    assert all(request.end - request.first >= (request.output - 1) * STEP for request in requests)
+    served = sorted(Arrival(r.at, [Turn(r.prompt, r.generated)]) for r in requests)
+    assert served == trace
+    assert all(request.end - request.first >= (request.output - 2) * STEP for request in requests)
     cluster.events.run_until(cluster.events.now + 1)
     loads = cluster.ingress.router.loads.values()
     reports = [load.status.report for load in loads]
@@ -66,41 +100,96 @@ def test_every_request_ends_once_and_no_block_is_lost_in_overload():
     assert not any(load.backlog for load in loads)
 
 
-def test_the_controller_follows_a_shift_and_a_fixed_split_stays():
-    def prefills(setup):
-        cluster, counts = Cluster(PROFILE, setup.config()), []
-        for when in 39, 79:
-            serving = cluster.ingress.router.serving
-            cluster.events.add(when, lambda serving=serving: counts.append(len(serving["prefill"])))
-        list(cluster.serve(arrivals(40, [WRITING, DOCUMENTS], 40)))
-        return counts
+def prefill_actors(cluster, arrivals, times):
+    counts, serving = [], cluster.ingress.router.serving
+    for when in times:
+        cluster.events.add(when, lambda: counts.append(len(serving["prefill"])))
+    requests = list(cluster.serve(arrivals))
+    cluster.events.run_until(max(*times, cluster.events.now))
+    return counts, requests
 
-    writing, documents = prefills(Setup(8, 4, may_switch=True))
+
+def test_with_a_prefill_actor_at_all_times_the_controller_follows_a_shift():
+    arrivals = Shifting([WRITING, DOCUMENTS]).arrivals(40, 80)
+    (writing, documents), _ = prefill_actors(
+        SPLIT.cluster(hardware(), 8, LIMITS), arrivals, (39, 79)
+    )
     assert writing <= 2 and documents >= 4
-    assert prefills(Setup(8, 4)) == [4, 4]
+
+
+def test_the_default_roles_ride_out_the_shift_from_long_answers_to_long_prompts():
+    def within(setup):
+        workload = Shifting([WRITING, DOCUMENTS])
+        return Experiment(shapes_of(MEASURED)["8b"], 4, workload, LIMITS, 40).run(setup, 36).within
+
+    assert within(DEFAULT_ROLES) > 0.95 and within(SPLIT) < 0.9
+
+
+def test_the_prefill_role_comes_where_it_pays_and_goes_where_it_does_not():
+    shape, limits = shapes_of(MEASURED)["70b"], Limits(10, 0.03)
+    arrivals = list(Shifting([Mix(12_000, 200)]).arrivals(0.5, 200))
+    split, colocated = (
+        prefill_actors(setup.cluster(shape, 2, limits), arrivals, (190, 300))
+        for setup in (DEFAULT_ROLES, COLOCATED)
+    )
+    assert split[0] == [1, 0]
+    within = [sum(map(limits.are_met_by, requests)) for _, requests in (split, colocated)]
+    assert within[0] > 0.9 * len(arrivals) and within[1] < 0.7 * len(arrivals)
+
+    cluster = DEFAULT_ROLES.cluster(shapes_of(MEASURED)["8b"], 4, LIMITS)
+    assert prefill_actors(cluster, Shifting([CHAT]).arrivals(50, 20), (19, 19))[0] == [0, 0]
 
 
 def test_a_split_sustains_no_more_than_its_prefill_actor_can_compute():
-    profile, max_rate = replace(PROFILE, max_rows=256), 1 / (DOCUMENTS.prompt * TOKEN)
-    assert sustains(profile, Setup(3, 1), 0.5 * max_rate)
-    assert not sustains(profile, Setup(3, 1), 1.1 * max_rate)
+    experiment = Experiment(hardware(max_rows=256), 2, Shifting([DOCUMENTS]), LIMITS, 100)
+    max_rate = 1 / (DOCUMENTS.prompt * TOKEN)
+    assert experiment.run(SPLIT, 0.5 * max_rate).within > 0.9
+    assert experiment.run(SPLIT, 1.1 * max_rate).within < 0.9
 
 
-@pytest.mark.parametrize("guess", [Candidate(Setup(16, 3), 150), Candidate(Setup(16, 14), 0)])
+@pytest.mark.parametrize("guess", [150, -200, 0])
 def test_the_search_finds_the_peak_from_either_side(guess):
-    def is_sustained(setup, rate):
-        return rate <= min(10 * setup.prefill, 30 * (16 - setup.prefill))
+    search = RateSearch(
+        lambda c: c.rate_per_gpu <= {None: 5, 64: 0, 512: 9, 1024: 7}[c.setup.chunk]
+    )
+    first = search.highest(Candidate(COLOCATED, guess), 8)
+    best = search.best(first, [Setup(chunk=chunk) for chunk in (64, 512, 1024)])
+    assert 5 / 1.02 < first.rate_per_gpu <= 5
+    assert best.setup.chunk == 512 and 9 / 1.02 < best.rate_per_gpu <= 9
+    assert search.highest(Candidate(Setup(chunk=64), guess)).rate_per_gpu == 0
 
-    best = RateSearch(is_sustained).best_split(guess, step=1)
-    assert best.setup.prefill == 12 and 120 / 1.02 < best.rate <= 120
+
+def test_the_traces_share_blocks_where_their_ids_do_and_nowhere_else(tmp_path):
+    def read(reader, *records):
+        (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, records)))
+        return reader(path)
+
+    chat = {"timestamp": 0, "input_length": 1100, "output_length": 5}
+    trace = read(Trace.mooncake, chat | {"hash_ids": [0, 1, 2]}, chat | {"hash_ids": [0, 3, 4]})
+    first, second, again, *_ = (set(a.turns[0].blocks) for a in trace.arrivals(9, 9))
+    assert (len(first), len(first & second), len(first & again)) == (4, 2, 0)
+
+    turn = {"input_length": 1030, "output_length": 999, "think_time": 60}
+    turns = [turn | {"hash_runs": [[1, 16]]}, turn | {"hash_runs": [[1, 9], [30, 7]]}]
+    (first, second), (other, _) = read(Trace.agents, *[{"requests": turns}] * 2).conversations
+    assert (first.prompt, first.output, first.pause, len(first.blocks)) == (1030, 512, 5, 4)
+    assert len({*first.blocks} & {*second.blocks}) == 2 and not {*first.blocks} & {*other.blocks}
+
+    (path := tmp_path / "trace.csv").write_text("TIMESTAMP,ContextTokens,GeneratedTokens\r\n-,7,3")
+    assert Trace.azure(path).conversations == [[Turn(7, 3)]]
 
 
-def test_the_fit_recovers_costs_between_the_measured_steps():
-    true = replace(COSTS, row=3e-6, cached_token=4e-8, pair=1e-9, ungraphed=1e-3)
-    steps = [
-        Step(rows, context, chunk, before, true.step(rows, rows * context, chunk, pairs))
-        for rows, context, chunk, before in POINTS
-        for pairs in [attention_pairs(chunk, before)]
-    ]
-    unseen = 50, 70_000, 700, 1e6
-    assert CostModel.fit(steps).step(*unseen) == pytest.approx(true.step(*unseen), rel=1e-4)
+def test_an_agents_next_turn_follows_its_last_answer():
+    cluster = COLOCATED.cluster(hardware(), 1, LIMITS)
+    arrivals = Arrival(0, [Turn(9, 9), Turn(9, 9, pause=2)]), Arrival(9, [Turn(9, 9)])
+    first, second, _ = cluster.serve(arrivals)
+    assert second.at == first.end + 2
+
+
+@pytest.mark.parametrize("run", MEASURED.runs, ids=lambda run: f"{run.prefill}-{run.rate}")
+def test_it_stays_near_the_recorded_runs_and_their_hand_offs(run):
+    figures = list(compare(shapes_of(MEASURED)["8b"], run))
+    assert len(figures) >= 5
+    for name, real, simulated in figures:
+        slack = 2.5 if name.startswith("second") else 7  # ms, or percentage points
+        assert simulated == pytest.approx(real, rel=0.15, abs=slack), name

@@ -43,7 +43,6 @@ CLUSTER = {
     },
     "available_node_types": NODE_TYPES,
     "head_node_type": "ray.head.default",
-    "idle_timeout_minutes": 5,
     **{key: {} for key in ("auth", "file_mounts")},
     **{f"{kind}_commands": [] for kind in ("setup", "worker_setup", "worker_start_ray")},
     "cluster_synced_files": [],
@@ -58,14 +57,16 @@ def test_the_autoscaler_supplies_nodes_and_streams_outlive_a_shutdown_and_a_cut_
     assert done.returncode == 0, done.stdout[-6000:]
 
 
-def start_head(scratch):
+def start_head(scratch, idle_minutes=5):
     """The namespace has no way out, and all its processes end with this one."""
     configure_ray("127.0.0.1", scratch, max_requests=100)
     os.environ.update(
         RAY_FAKE_CLUSTER="1", AUTOSCALER_UPDATE_INTERVAL_S="1", RAY_TMPDIR=str(scratch)
     )
     as_head = {"RAY_CLOUD_INSTANCE_ID": HEAD, "RAY_OVERRIDE_NODE_ID_FOR_TESTING": HEAD}
-    (config := scratch / "cluster.json").write_text(json.dumps(CLUSTER))
+    (config := scratch / "cluster.json").write_text(
+        json.dumps(CLUSTER | {"idle_timeout_minutes": idle_minutes})
+    )
     flags = f"--autoscaling-config={config} --num-cpus=1 --object-store-memory={100 << 20}"
     flags += " --node-ip-address=127.0.0.1 --include-dashboard=false --disable-usage-stats"
     subprocess.run([*RAY, "start", "--head", *flags.split()], check=True, env=os.environ | as_head)

@@ -56,6 +56,19 @@ def test_measured_steps_correct_the_model_in_spite_of_noise_and_stalls(change):
     assert median_error(costs, true, rng) < 0.05 < before / 4
 
 
+def test_sizes_that_are_out_of_use_neither_drift_nor_stay_wrong():
+    slow = [
+        seconds * (3 if size == 4096 else 1)
+        for size, seconds in zip(SIZES, TRUE.by_size, strict=True)
+    ]
+    rng, costs = random.Random(0), replace(TRUE, by_size=tuple(slow), fitted=TRUE.by_size)
+    for number in range(40_000):
+        work = rows(8).with_chunk(0, rng.randint(1, 200)) if number % 10 == 0 else rows(8)
+        costs = costs.corrected(work, TRUE.seconds(work) * rng.lognormvariate(0, 0.15))
+    for size in 1024, 4096:
+        assert costs.seconds(StepWork(size)) == pytest.approx(TRUE.seconds(StepWork(size)), rel=0.1)
+
+
 def test_a_step_takes_as_many_prompt_tokens_as_fit_and_fewer_beside_more_work():
     sizes = []
     for decoding, before in (rows(1), 0), (rows(200), 0), (rows(200), 20_000):
@@ -63,7 +76,7 @@ def test_a_step_takes_as_many_prompt_tokens_as_fit_and_fewer_beside_more_work():
         larger = decoding.with_chunk(before, SIZES[SIZES.index(step.tokens) + 1] - decoding.tokens)
         assert COSTS.seconds(step) <= BUDGET.aim_seconds(decoding) < COSTS.seconds(larger)
         sizes.append(step.tokens)
-    assert sizes == [1536, 1024, 512]
+    assert sizes == [1536, 1024, 640]
 
 
 def test_a_step_ends_with_its_prompts_or_at_the_cap_if_that_comes_first():

@@ -33,7 +33,7 @@ class FakeIngress:
     """It is its own dispatcher, and answers each request with one token."""
 
     def __init__(self, folder, **settings):
-        self.requests, self.preparing, self.require_room = [], nullcontext, lambda count: None
+        self.requests, self.preparing, self.require_room = [], nullcontext, lambda *_: None
         self.reserving = nullcontext
         cluster_client = SimpleNamespace(
             dispatcher=self, view=None, require_awake=lambda: None, pool_tokens=lambda: 4000

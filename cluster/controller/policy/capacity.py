@@ -13,7 +13,7 @@ from tandem.cluster.controller.policy.traffic import Work
 from tandem.core.step_budget import StepBudget
 from tandem.core.step_costs import StepWork
 
-_USABLE = 0.8  # of a decode actor's rows and blocks; the rest is for prompts and for growth
+_USABLE = 0.8  # of the rows that a decode actor has memory or time for; the rest is for bursts
 _BATCH_SIZES, _BATCH_RATIO = 20, 0.8  # that are tried, down from the largest
 _MAY_MISS = 0.1  # the share of requests that need not meet the limits
 _QUEUEING = 2  # a first token waits for about so many prompts before an actor counts as full
@@ -32,13 +32,14 @@ class Capacity:
     ttft_seconds: float
     prefill_rate: float
     decode_rates: list[Rates]  # the ways in which a decode actor can run
+    reserved_load: float  # the decode actors that prompts fill while prefill actors run them
     long_load: float  # the prefill actors that long prompts would fill
     stall_load: float  # the decode actors among which they would stall few enough streams
 
     @classmethod
     def of(cls, actor: ActorSnapshot, traffic: Work) -> "Capacity":
         """All actors are taken to be like `actor`."""
-        budget = actor.status.report.step_budget
+        info, budget = actor.info, actor.status.report.step_budget
         assert budget, "every worker fits a cost model"
         prompt_context = _ratio(traffic.prompt_pairs, traffic.prompt_tokens)
         length = _ratio(traffic.prompt_tokens, traffic.prompts)
@@ -48,7 +49,7 @@ class Capacity:
             """A slow actor must be idle more often, if first tokens are to meet their limit."""
             return rate and rate / (1 + _QUEUEING * length / rate / budget.ttft_seconds)
 
-        rows = _USABLE * min(actor.info.max_rows, actor.info.endpoint.pool_tokens / context)
+        rows = _USABLE * min(info.max_rows, info.endpoint.pool_tokens / context)
         decode_rates = [
             Rates(rates.output, in_time(rates.prompt))
             for step in range(_BATCH_SIZES)
@@ -60,16 +61,20 @@ class Capacity:
         life = _ratio(traffic.decode_rows, traffic.all_prompts) * budget.target_seconds / 2
         stall_load = (long_load + traffic.long_prompts * life) / _MAY_MISS
         prefill_rate = in_time(_prefill_rate(budget, prompt_context))
-        return cls(traffic, budget.ttft_seconds, prefill_rate, decode_rates, long_load, stall_load)
+        tokens = traffic.prompt_tokens + traffic.long_tokens
+        reserved = max(traffic.all_prompts / info.max_rows, tokens / info.endpoint.pool_tokens)
+        wait = min(budget.ttft_seconds / 2, 2 * _QUEUEING * length / prefill_rate)
+        loads = reserved * wait, long_load, stall_load
+        return cls(traffic, budget.ttft_seconds, prefill_rate, decode_rates, *loads)
 
     def load(self, prefill: int, decode: int) -> float:
         """1 where the actors just keep up. It is infinite if they cannot meet the limits at all."""
-        outputs = self.traffic.decode_rows
+        outputs, reserved = self.traffic.decode_rows, self.reserved_load * bool(prefill)
         prompts = self.traffic.prompt_tokens + self.long_load * self.prefill_rate
         least = self.long_load / prefill if prefill else self.stall_load / decode
         return min(
             (
-                max(outputs / (decode * rates.output), prompts / prompt_rate, least)
+                max((outputs / rates.output + reserved) / decode, prompts / prompt_rate, least)
                 for rates in self.decode_rates
                 if (prompt_rate := prefill * self.prefill_rate + decode * rates.prompt)
             ),
@@ -93,9 +98,10 @@ def _decode_rates(
     decoding = StepWork(rows, rows, rows * context)
     mixed = budget.fill(decoding, [(prompt_context, budget.max_tokens)])
     plain_seconds, mixed_seconds = budget.costs.seconds(decoding), budget.costs.seconds(mixed)
-    if plain_seconds > budget.aim_seconds(decoding):
+    peak = StepWork(*(amount / _USABLE for amount in decoding))
+    if budget.costs.seconds(peak) > budget.aim_seconds(peak):
         return []
-    shares = (0, 0.125, 0.25, 0.5, 1) if mixed_seconds <= budget.target_seconds else (0,)
+    shares = (0, 0.125, 0.25, 0.5, 1) if mixed_seconds <= budget.aim_seconds(decoding) else (0,)
     return [
         Rates(rows / seconds, share * (mixed.tokens - rows) / seconds)
         for share in shares

@@ -18,8 +18,9 @@ from tandem.core.messages import RoleName
 
 _PERIOD_SECONDS = 0.9  # every other tick
 _IDLE_SECONDS = 20.0  # after which the mix is unknown, and the prefill role as small as allowed
-_SPLIT_COST = 1.1  # for hand-offs and smaller pools, which the model leaves out
+_SPLIT_COST = 1.05  # for hand-offs and smaller pools, which the model leaves out
 _MIN_GAIN = 1.1  # of a change, which moves requests
+_AS_GOOD = 1.04  # then the fewer prefill actors, since decode actors can do both kinds of work
 _CONFIRM_SECONDS = 4.0  # for which more prefill actors must look better; outputs trail prompts
 _SPLITS_COMPARED = 16
 
@@ -70,9 +71,11 @@ def _with_best_split(
         return capacity.load(prefill, total - prefill) * (_SPLIT_COST if prefill else 1)
 
     allowed = bounds.prefill_counts(total)
-    best = min(allowed[:: math.ceil(len(allowed) / _SPLITS_COMPARED)], key=load)
-    if not _MIN_GAIN * load(best) < load(plan.prefill):
+    loads = {count: load(count) for count in allowed[:: math.ceil(len(allowed) / _SPLITS_COMPARED)]}
+    least = min(loads.values())
+    if not _MIN_GAIN * least < load(plan.prefill):
         return replace(plan, wants_more_since=math.inf)
+    best = min(count for count in loads if loads[count] <= _AS_GOOD * least)
     since = min(plan.wants_more_since, now)
     if best > plan.prefill and now - since < _CONFIRM_SECONDS:
         return replace(plan, wants_more_since=since)

@@ -108,7 +108,7 @@ class OpenAIRoutes:
         address, prepare = client_address(request), self._preprocessor.prepare_response
         work = partial(prepare, request_id=request_id, limits=limits, address=address)
         preprocessor, dispatcher = self._async_preprocessor, self._cluster_client.dispatcher
-        dispatcher.require_room(1, (address, ""))  # so that no body is read in vain
+        dispatcher.require_room(1, address)  # so that no body is read in vain
         with ExitStack() as resources:
             with ExitStack() as preparing:
 

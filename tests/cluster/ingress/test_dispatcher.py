@@ -269,6 +269,8 @@ def test_past_the_limit_a_client_with_few_requests_still_gets_in():
     def send(address, user=""):
         generation = Generation(replace(REQUEST, client=(address, user)), None)
         try:
+            with dispatcher.preparing(address):
+                pass
             running.enter_context(dispatcher.reserving([generation]))
         except Overloaded:
             return False

@@ -60,3 +60,11 @@ def test_an_actor_with_no_room_is_chosen_last_however_idle_its_steps_are():
     router = router_of(decode("full", 1, used=29_950), decode("busy", 50), by_cost=True)
     assert place(router, 2000) == ("busy", None)
     assert place(router, 10**6) == (None, None)
+
+
+def test_a_burst_past_all_room_is_still_shared_with_the_decode_actors():
+    router = router_of(*(decode(f"d{n}") for n in range(7)), prefill(), by_cost=True)
+    for _ in range(1200):
+        router.add_route(*router.place(4000, 4001, ()), 4000, ())
+    shares = [load.uncached_tokens for load in router.loads.values()]
+    assert max(shares) < 1.5 * min(shares)
