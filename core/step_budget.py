@@ -13,6 +13,9 @@ from tandem.core.step_costs import StepCostModel, StepWork
 # stream, since an ingress writes a step's tokens stream by stream.
 _ERRORS, _MAX_ERROR = 4, 0.15
 _SECONDS_PER_STREAM = 30e-6
+# A host stalls for about so long now and then. While few prompt tokens wait, a step leaves room for
+# that as well, unless prompts would then get less than this.
+_STALL_SECONDS = 0.012
 _MIN_PROMPT_SHARE = 0.25  # prompt tokens in a step, for each token of its decoding rows
 _GROWTH = 1.5  # of the shortest step, if even that misses the target
 _SIZES_COMPARED = 2  # of those that fit, the largest
@@ -61,17 +64,21 @@ class StepBudget:
         misses the aim if the decoding rows leave no room. If it must miss the target too, it grows
         a little more: few long gaps are better than many, and larger steps waste less.
         """
-        seconds, sizes, aim = self.costs.seconds, self.costs.sizes, self.aim_seconds(decoding)
-        most = min(decoding.tokens + sum(left for _, left in prompts), self.max_tokens)
-        if seconds(whole := _with_prompts(decoding, prompts, most)) <= aim:
-            return whole
+        seconds, sizes = self.costs.seconds, self.costs.sizes
+        backlog = sum(left for _, left in prompts)
+        most = min(decoding.tokens + backlog, self.max_tokens)
         choices = [*sizes[self._first_size(decoding) : bisect_left(sizes, most)], most]
 
         def seconds_at(size: float) -> float:
             return seconds(_with_prompts(decoding, prompts, size))
 
-        shortest = seconds_at(choices[0])
-        limit = aim if shortest <= self.target_seconds else _GROWTH * shortest
+        shortest, aim = seconds_at(choices[0]), self.aim_seconds(decoding)
+        spare = min(max(aim - shortest - _STALL_SECONDS, 0), _STALL_SECONDS)
+        limit = aim - spare * max(1 - backlog / self.max_tokens, 0)
+        if shortest > self.target_seconds:
+            limit = _GROWTH * shortest
+        if seconds(whole := _with_prompts(decoding, prompts, most)) <= limit:
+            return whole
         end = bisect_right(choices, limit, 1, key=seconds_at)
         best, best_rate = choices[0], 0.0
         for size in reversed(choices[max(end - _SIZES_COMPARED, 0) : end]):

@@ -124,6 +124,8 @@ def load_rank(
         # The KV pool gets the memory that the weights and the largest step leave.
         if device.asynchronous:  # the CPU's kernels take no memory of their own
             runner.warm_up(KVPool(device, layout, 1))
+            if config.sizes_steps_by_time:
+                runner.load_kernels(KVPool(device, layout, 1))
         blocks = choose_num_blocks(config, spec.limits, device, layout, free_before, sharers)
         pool = KVPool(device, layout, ranks.all_reduce_min(blocks))
         runner.record_graphs(pool)

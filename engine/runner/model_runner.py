@@ -20,6 +20,7 @@ from tandem.ops.device import Device
 _EMPTY_STEP = SchedulerOutput(
     starts=(), clear_free_list=False, refill=(), entries=(), decodes=0, sampled=0
 )
+_WARMED_TOKENS = range(17, 2048, 24)  # odd, since multiples of 8 get kernels of their own
 
 Drafts = dict[int, list[int]]  # by entry
 Masks = dict[int, list[bytes]]  # by entry: a grammar mask for each of its first slots
@@ -64,6 +65,16 @@ class ModelRunner:
         rows, tokens = self._rows, self.bound.buffers.token_ids.shape[0]
         self._writer.apply(_EMPTY_STEP, rows)
         self._run(pool, self.bound, StepShape(rows, rows // 2, rows, tokens))
+        self._device.synchronize()
+
+    def load_kernels(self, pool: KVPool) -> None:
+        """Runs empty steps of many sizes. cuBLASLt picks a kernel by the number of tokens, and CUDA
+        loads each at its first use, which waits for the running step and delays its tokens."""
+        self._writer.apply(_EMPTY_STEP, self._rows)
+        for number, tokens in enumerate(_WARMED_TOKENS):
+            if tokens <= self.bound.buffers.token_ids.shape[0]:
+                entries = min(_WARMED_TOKENS.start + 4 * number, self._rows, tokens)
+                self._run(pool, self._by_width[1], StepShape(entries, 0, entries, tokens))
         self._device.synchronize()
 
     def record_graphs(self, pool: KVPool) -> None:

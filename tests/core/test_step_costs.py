@@ -79,6 +79,12 @@ def test_a_step_takes_as_many_prompt_tokens_as_fit_and_fewer_beside_more_work():
     assert sizes == [1536, 1024, 640]
 
 
+def test_a_step_comes_near_the_aim_only_when_prompts_queue_or_time_is_short():
+    assert [BUDGET.fill(rows(1), [(0, left)]).tokens for left in (1500, 9000)] == [1280, 1536]
+    tight = replace(BUDGET, target_seconds=0.02)
+    assert [tight.fill(rows(1), [(0, left)]).tokens for left in (1500, 9000)] == [640, 640]
+
+
 def test_a_step_ends_with_its_prompts_or_at_the_cap_if_that_comes_first():
     assert BUDGET.fill(rows(10), [(0, 70), (0, 21)]).tokens == 101
     assert replace(BUDGET, max_tokens=300).fill(rows(10), [(0, 9000)]).tokens == 300
