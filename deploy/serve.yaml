@@ -13,5 +13,6 @@ applications:
       device: cuda
       prefill: 1
       decode: 1
+      # min-prefill: 0  # lets prompts run on either role, and the prefill role come and go
       actors-per-device: 1
       shutdown-timeout: 30

@@ -32,12 +32,14 @@ SHORT, LONG = 128, 4096  # prompt tokens
 STREAMS, STREAM_TOKENS, LONG_PROMPTS_PER_SECOND = 32, 1024, 4
 IDLE_RUNS, IDLE_SECONDS = 21, 0.05
 
+_FIXED = "--target-itl-ms 3600000 --max-num-batched-tokens"
 SETUPS = {
-    "default": "--prefill 0",
-    "colocated-4096": "--prefill 0 --max-num-batched-tokens 4096 --api-server-count 4",
-    "split-4096": "--prefill 1 --max-num-batched-tokens 4096 --api-server-count 4",
-    "colocated-512": "--prefill 0 --max-num-batched-tokens 512 --api-server-count 4",
-    "split-512": "--prefill 1 --max-num-batched-tokens 512 --api-server-count 4",
+    "default": "",
+    "colocated-8192": f"--prefill 0 {_FIXED} 8192",
+    "colocated-4096": f"--prefill 0 {_FIXED} 4096 --api-server-count 4",
+    "split-4096": f"--prefill 1 {_FIXED} 4096 --api-server-count 4",
+    "colocated-512": f"--prefill 0 {_FIXED} 512 --api-server-count 4",
+    "split-512": f"--prefill 1 {_FIXED} 512 --api-server-count 4",
 }
 
 
@@ -150,7 +152,7 @@ def main() -> None:
                 flush=True,
             )
     if options.plot:
-        plot({name: result for name, result in results.items() if name != "default"}, options.plot)
+        plot({name: result for name, result in results.items() if "4096" in name or "512" in name}, options.plot)
 
 
 if __name__ == "__main__":

@@ -25,7 +25,7 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(folder):
     flags = "--device cpu --prefill 0 --max-num-seqs 2 --num-threads 1 --target-itl-ms 0.001"
-    with Server(folder, f"{flags} --scheduling-policy priority") as server:
+    with Server(folder, f"{flags} --target-ttft-ms 600000 --scheduling-policy priority") as server:
         yield server
 
 
