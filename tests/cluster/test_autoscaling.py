@@ -4,6 +4,7 @@ import itertools
 import sys
 import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -42,7 +43,11 @@ def check(folder):
     from tandem.engine.engine_spec import prepare_spec
 
     def roles():
-        return sorted(actor["role"] for actor in server.actors() if actor["state"] == "serving")
+        found = sorted(actor["role"] for actor in server.actors() if actor["state"] == "serving")
+        if found != history[-1]:
+            history.append(found)
+            print(time.strftime("%X"), found, flush=True)  # shown on failure
+        return found
 
     def nodes():
         return sum(node["Alive"] for node in ray.nodes())
@@ -60,6 +65,7 @@ def check(folder):
     scaling = {"min_prefill": 0, "max_actors": 3, "actors_per_device": 1, "target_ttft_ms": 100}
     config = ServeConfig(model=folder, **settings, **scaling)
     server, spec = Client(folder, free_port()), prepare_spec(config)
+    history = [None]
     ray.init("127.0.0.1:6379")
     serve.start(http_options={"host": "127.0.0.1", "port": server.port})
     serve.run(application(config, spec, RankResources.of(config, spec)), name=APPLICATION)
