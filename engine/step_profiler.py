@@ -87,9 +87,9 @@ class StepProfiler:
     def decode(self, rows: int, context: int) -> Measured:
         """The rows and their context are cut to what the engine holds."""
         rows = min(rows, self._most_rows)
-        blocks = self._blocks // rows
-        room = min(blocks * self._limits.block_size, self.longest + 1) - self._output_tokens
-        context = max(min(context, room), 1)
+        room = min(self._blocks // rows * self._limits.block_size, self.longest + 1)
+        context = max(min(context, room - self._output_tokens), 1)
+        blocks = self._limits.blocks_for(context + self._output_tokens)
         starts = tuple(
             self._start(row, context, context - 1, self._output_tokens, row * blocks)
             for row in range(rows)

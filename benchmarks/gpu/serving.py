@@ -152,7 +152,8 @@ def main() -> None:
                 flush=True,
             )
     if options.plot:
-        plot({name: result for name, result in results.items() if "4096" in name or "512" in name}, options.plot)
+        pairs = {name: each for name, each in results.items() if name.endswith(("4096", "512"))}
+        plot(pairs, options.plot)
 
 
 if __name__ == "__main__":

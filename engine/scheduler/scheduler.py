@@ -17,6 +17,7 @@ from tandem.engine.scheduler.admission import Watermark, has_room
 from tandem.engine.scheduler.encoder_cache import EncoderCache
 from tandem.engine.scheduler.output import ModelRunnerOutput, RowStart, RowStatus, SchedulerOutput
 from tandem.engine.scheduler.preemption import choose_victim, is_out_of_blocks
+from tandem.engine.scheduler.prompt_chunks import cut_chunks, size_by_time
 from tandem.engine.scheduler.prompt_queue import PromptQueue
 from tandem.engine.scheduler.step_options import (
     has_non_finite_prompt_logprobs,
@@ -248,29 +249,18 @@ class Scheduler:
     def _add_prompt_chunks(
         self, runnable: Iterable[Sequence], sequences: list[Sequence], counts: list[int]
     ) -> None:
-        """Only the last may stop short: at the step's size, or before a picture with no room."""
-        prompts = self._prompts.next_step(filter(attrgetter("unscheduled"), runnable))
-        room = self._step_size(prompts) - sum(counts)
-        for sequence in prompts:
-            start = len(sequence.tokens) - sequence.unscheduled
-            wanted = range(start, start + min(sequence.unscheduled, room))
-            if count := self.encoder_cache.add_chunk(sequence.request, wanted, len(sequences)):
-                room -= count
-                self._prompts.advance(sequence, count)
-                logits = count if sequence.needs_prompt_logprobs else not sequence.unscheduled
-                self.last_work = self.last_work.with_chunk(start, count, logits)
-                sequences.append(sequence)
-                counts.append(count)
-            if sequence.unscheduled:
-                return
-
-    def _step_size(self, prompts: list[Sequence]) -> int:
         """Time limits a step only while a stream waits for it, or may do so before it ends."""
-        has_streams = self._last_decoding.tokens or self.reserved or self.awaiting_masks
-        if not (self.step_budget and has_streams):
-            return self.limits.token_budget
-        left = [(len(s.tokens) - s.unscheduled, s.unscheduled) for s in prompts]
-        return int(self.step_budget.fill(self._last_decoding, left).tokens)
+        prompts = self._prompts.next_step(filter(attrgetter("unscheduled"), runnable))
+        size, decoding = self.limits.token_budget, self._last_decoding
+        if self.step_budget and (decoding.tokens or self.reserved or self.awaiting_masks):
+            size = size_by_time(self.step_budget, decoding, prompts)
+        room, entry = size - sum(counts), len(sequences)
+        for sequence, chunk in cut_chunks(prompts, room, self.encoder_cache, entry):
+            self._prompts.advance(sequence, count := len(chunk))
+            logits = count if sequence.needs_prompt_logprobs else not sequence.unscheduled
+            self.last_work = self.last_work.with_chunk(chunk.start, count, logits)
+            sequences.append(sequence)
+            counts.append(count)
 
     # 3. Its output comes back.
 

@@ -31,6 +31,16 @@ def decisions_over(reports, **flags):
     return by_tick
 
 
+def obey(decisions, roles, tick):
+    for number, decision in enumerate(decisions):
+        if decision.kind == "start":
+            roles[f"{tick}-{number}"] = decision.action.role
+        elif decision.kind == "switch":
+            roles[decision.actor] = decision.action.role
+        elif decision.kind == "drain":
+            del roles[decision.actor]
+
+
 def splits(loads, noise=0.0, **flags):
     """Obeys the policy. Each of `loads` is a tick's work for each role, in actors."""
     rng, state, roles, busy, history = random.Random(0), None, {}, Counter(), []
@@ -49,13 +59,7 @@ def splits(loads, noise=0.0, **flags):
                 actor_snapshot(name, role, busy=busy[name], prefill_tokens=tokens, **fields)
             )
         state, decisions = tick_at(tick * TICK_SECONDS, state, actors, **flags)
-        for number, decision in enumerate(decisions):
-            if decision.kind == "start":
-                roles[f"{tick}-{number}"] = decision.action.role
-            elif decision.kind == "switch":
-                roles[decision.actor] = decision.action.role
-            elif decision.kind == "drain":
-                del roles[decision.actor]
+        obey(decisions, roles, tick)
         split = (Counter(roles.values())["prefill"], Counter(roles.values())["decode"])
         history += [split] * (split not in history[-1:])
     return history

@@ -11,7 +11,7 @@ from tandem.cluster.common.messages import TICK_SECONDS
 from tandem.core.config import ServeConfig
 from tandem.core.stats import StepTotals
 from tandem.core.step_costs import StepWork
-from tests.cluster.controller.test_policy import tick_at
+from tests.cluster.controller.test_policy import obey, tick_at
 from tests.cluster.snapshots import actor_snapshot
 from tests.helpers.step_costs import BUDGET, COSTS
 
@@ -42,13 +42,7 @@ def splits(*phases, budget=BUDGET, **flags):
                 for name, role in roles.items()
             ]
             state, decisions = tick_at(tick * TICK_SECONDS, state, actors, **FLAGS | flags)
-            for number, decision in enumerate(decisions):
-                if decision.kind == "start":
-                    roles[f"{tick}-{number}"] = decision.action.role
-                elif decision.kind == "switch":
-                    roles[decision.actor] = decision.action.role
-                elif decision.kind == "drain":
-                    del roles[decision.actor]
+            obey(decisions, roles, tick)
         counts = Counter(roles.values())
         found.append((counts["prefill"], counts["decode"]))
     return found
