@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tandem import LLM, SamplingParams
+from tandem.engine.engine import Engine
 from tandem.models.loader.mtp_weights import save_head
 from tests.engine.simulation import Cluster, make_engine
 from tests.engine.spec_decode.draft_spy import watch_drafts
@@ -34,16 +35,29 @@ def answers(noisy):
 def test_no_history_changes_a_bit_of_the_answers_or_of_the_heads_logits(
     noisy, answers, monkeypatch, proposer
 ):
+    """A row runs before its hand-off is confirmed. If the lease had run out, its blocks may be
+    another request's, and all that it computed is discarded, so those drafts do not count."""
     folder, totals, logits_of = noisy[0], Counter(), {}
+    seen, running, launch = [], [], Engine.step
+
+    def step(engine):
+        running[:] = engine.scheduler.running
+        return launch(engine)
 
     def on_draft(context, drafts, logits):
-        totals["drafted before"] += (context, drafts) in logits_of
-        assert (logits_of.setdefault((context, drafts), logits) == logits).all()
+        owners = [s for s in running if context[: len(s.tokens)] == tuple(s.tokens)]
+        seen.append((context, drafts, logits.copy(), owners))
 
+    monkeypatch.setattr(Engine, "step", step)
     watch_drafts(monkeypatch, make_engine(folder, num_blocks=1).pool.device, on_draft)
     for seed in range(40):
         settings = {"num_speculative_tokens": 1 + seed % 4, "adaptive_speculation": seed % 3 == 0}
         scheduler = random_history(folder, answers, seed, speculative=proposer, **settings)
+        for context, count, logits, owners in seen:
+            if all(sequence.confirmed for sequence in owners):
+                totals["drafted before"] += (context, count) in logits_of
+                assert (logits_of.setdefault((context, count), logits) == logits).all()
+        seen.clear()
         drafts = scheduler.drafts
         totals.update(text_paths(scheduler), accepted=drafts.accepted_tokens)
         totals["refused"] += drafts.draft_tokens - drafts.accepted_tokens
