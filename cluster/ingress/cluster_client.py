@@ -235,7 +235,8 @@ class ClusterClient:
             if actor not in router.loads:
                 router.add(info, update.status)
                 self._update_pool_tokens()
-                self._stats.adopt_limits(update.status.report.step_budget)
+                if update.status.role == "decode":
+                    self._stats.adopt_limits(update.status.report.step_budget)
             router.update(actor, update.status, update.prefix_hashes)
             for message in update.messages:
                 self.dispatcher.receive(actor, message)

@@ -99,9 +99,7 @@ class Preprocessor:
             raise RequestError(
                 "priority", f"priority is {body.priority}, which needs --scheduling-policy priority"
             )
-        user = body.user or params.cache_salt
-        digest = hashlib.blake2s(ascii(user).encode(), digest_size=8).hexdigest() if user else ""
-        sender = _Sender(request_id, body.priority, (address, digest))
+        sender = _Sender(request_id, body.priority, (address, _user_digest(body.user, params)))
         if isinstance(body, ChatBody):
             choices = self._chat_choices(body, params, sender, limits, media_context)
         else:
@@ -243,6 +241,11 @@ class Preprocessor:
     def _token_formatter(self, body: GenerationBody) -> TokenFormatter:
         has_text = self._renderer.tokenizer and not body.return_tokens_as_token_ids
         return TokenFormatter(self._renderer.token_bytes if has_text else None)
+
+
+def _user_digest(user: object, params: SamplingParams) -> str:
+    name = (str(user) if isinstance(user, str | int) else "") or params.cache_salt
+    return hashlib.blake2s(ascii(name[:1024]).encode(), digest_size=8).hexdigest() if name else ""
 
 
 def _stops(params: SamplingParams) -> StopStrings | None:

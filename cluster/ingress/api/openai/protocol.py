@@ -137,7 +137,7 @@ class GenerationBody(Body):
     n: int = Field(default=1, ge=1, le=MAX_N)
     request_id: str | None = Field(default=None, pattern=f"^{REQUEST_ID_PATTERN}$")
     priority: int = Field(default=0, ge=-(2**63), lt=2**63)
-    user: Any = None  # any value tells one user from another
+    user: Any = None  # text or a number tells one user from another, and the rest is ignored
     best_of: int | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
