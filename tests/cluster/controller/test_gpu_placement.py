@@ -48,7 +48,7 @@ class FakeWorker:
         return SimpleNamespace(gpu=(node, gpu), node=node, endpoint=endpoint, follower_pids=())
 
     async def status(self):
-        return SimpleNamespace(role=self._role)
+        return SimpleNamespace(role=self._role, report=SimpleNamespace(step_budget=None))
 
     async def watch(self):
         await asyncio.Event().wait()
