@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -89,5 +90,7 @@ def fit_to_cluster(config: ServeConfig) -> tuple[ServeConfig, EngineSpec]:
         config = config.model_copy(update={"actors_per_device": config.actors_per_device or 1})
     if device == "cuda":
         gpus = int(sum(node.num_gpus for node in ray_compat.alive_nodes()))
-        config = with_default_roles(config, gpus)
+        config, notice = with_default_roles(config, gpus)
+        if notice:
+            print(notice, file=sys.stderr, flush=True)
     return config, resolve_spec(config, device)

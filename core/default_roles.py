@@ -1,7 +1,5 @@
 """The roles of a server on GPUs, when no flag says what they should be."""
 
-import sys
-
 from tandem.core.config import ServeConfig
 
 _ROLE_FLAGS = {
@@ -10,19 +8,19 @@ _ROLE_FLAGS = {
 }
 
 
-def with_default_roles(config: ServeConfig, gpus: int) -> ServeConfig:
-    """`gpus` are those that the cluster has now. If they hold only one actor, it says so."""
+def with_default_roles(config: ServeConfig, gpus: int) -> tuple[ServeConfig, str]:
+    """`gpus` are those that the cluster has now. Also returns any notice for the user."""
     if any(getattr(config, flag) is not None for flag in config.model_fields_set & _ROLE_FLAGS):
-        return config
+        return config, ""
     ranks = config.tensor_parallel_size
     most = max(config.min_actors or 1, config.max_actors or 1)
     asks_for_several = most > 1 or config.actors_per_device  # perhaps on nodes yet to come
     if asks_for_several or gpus // ranks != 1:
-        return config.model_copy(update={"min_prefill": 0})
+        return config.model_copy(update={"min_prefill": 0}), ""
     reason = (
         "two on the one GPU would take turns and hold the weights twice (--prefill 1 starts them)"
         if ranks == 1
         else f"the {gpus} GPUs hold only one group of {ranks} ranks"
     )
-    print(f"One actor runs both prompts and outputs, since {reason}.", file=sys.stderr, flush=True)
-    return config.model_copy(update={"prefill": 0})
+    notice = f"One actor runs both prompts and outputs, since {reason}."
+    return config.model_copy(update={"prefill": 0}), notice

@@ -105,12 +105,15 @@ def prepare_spec(config: EngineConfig) -> EngineSpec:
     backend = Backend.choose(config.device, config.tensor_library)
     if backend.notice:
         print(backend.notice, file=sys.stderr, flush=True)
+    notice = ""
     if backend.device == "cuda" and isinstance(config, ServeConfig):
-        config = with_default_roles(config, len(Driver().gpus()))
+        config, notice = with_default_roles(config, len(Driver().gpus()))
     spec = resolve_spec(config, backend.device)
     if backend.device == "cuda":  # before a download that would be in vain
         share = {"gpu_memory_utilization": fit_gpu_memory_utilization(spec.architecture, config)}
         spec = replace(spec, config=spec.config.model_copy(update=share))
+    if notice:  # only now, so that a failed check is the only message
+        print(notice, file=sys.stderr, flush=True)
     spec.fetch_and_build()
     return spec
 

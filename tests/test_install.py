@@ -130,7 +130,7 @@ def test_a_plain_install_serves_smollm_and_says_that_a_gpu_goes_unused(environme
     [
         ({"cuda": 12040}, "supports CUDA 12.4, and CUDA 13 is needed"),
         ({"capability": 75}, "has compute capability 7.5"),
-        ({"total": 2}, "needs at least 1.3 GiB, but each of 2 actors gets 0.9 GiB"),
+        ({"total": 1}, "needs at least 1.3 GiB, but an actor gets 0.9 GiB"),
         ({"free": [1]}, "has only 1.0 GiB of its 80.0 GiB free"),
         ({"init": NO_DEVICE}, "shows no GPU"),
     ],
