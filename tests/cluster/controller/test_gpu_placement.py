@@ -1,7 +1,8 @@
-"""Which GPUs the actors get: the choice, and the real WorkerManager on made-up GPUs."""
+"""Which GPUs, roles and limits the actors get, with the real WorkerManager on made-up GPUs."""
 
 import asyncio
 import os
+import random
 import sys
 import tempfile
 import time
@@ -13,6 +14,7 @@ from unittest.mock import patch
 
 import pytest
 
+from benchmarks.common.models import SMALL_LLAMA, model_folder
 from tandem.cluster.ray_settings import configure_ray
 from tandem.core.config import ServeConfig
 from tandem.core.progress import Progress
@@ -31,6 +33,7 @@ class FakeWorker:
     def __init__(self, name, role, config, spec, sharers):
         self._role = role
         self._load_seconds = 3600 if role == "prefill" else 0
+        self._limits = spec.config.target_itl_ms, spec.config.target_ttft_ms
 
     async def initial_role(self):
         return self._role
@@ -48,7 +51,10 @@ class FakeWorker:
         return SimpleNamespace(gpu=(node, gpu), node=node, endpoint=endpoint, follower_pids=())
 
     async def status(self):
-        return SimpleNamespace(role=self._role, report=SimpleNamespace(step_budget=None))
+        measured = random.randrange(50, 10**9)  # each actor would find other defaults
+        itl, ttft = ((limit or measured) / 1e3 for limit in self._limits)
+        report = SimpleNamespace(step_budget=SimpleNamespace(target_seconds=itl, ttft_seconds=ttft))
+        return SimpleNamespace(role=self._role, state="serving", report=report)
 
     async def watch(self):
         await asyncio.Event().wait()
@@ -214,6 +220,11 @@ async def kill(workers, names):
     await until(lambda: not workers.actors.keys() & set(names))
 
 
+def limits(actor):
+    budget = actor.status.report.step_budget
+    return budget.target_seconds, budget.ttft_seconds
+
+
 def free_gpus():
     import ray
 
@@ -236,7 +247,9 @@ async def on_one_node(cluster):
     add_node(cluster, gpus=4)
     new_manager = manager_factory(max_actors=8)
     workers = new_manager()
-    assert await start(workers, 2) == [1, 1]
+    assert await start(workers, 1) == [1]
+    [first] = workers.actors.values()
+    assert await start(workers, 1) == [1, 1]
     assert await start(workers, 3) == [1, 1, 1, 2]
     await kill(workers, neighbours(workers, 1))
     assert await start(workers, 1) == [1, 1, 1, 2]
@@ -253,6 +266,8 @@ async def on_one_node(cluster):
     assert workers.losses == 1
     await until(lambda: free_gpus() == 1)
     assert await start(workers, 6, waiting=1) == [2, 2, 2, 2]
+    for actor in workers.actors.values():  # added, replaced or started by the next controller
+        assert limits(actor) == pytest.approx(limits(first), rel=1e-12)
     await until(lambda: demands() == [{"GPU": 1}])
     workers.stop(neighbours(workers, 2)[0])  # as after a drain, for which the ninth was waiting
     assert await start(workers, 0) == [2, 2, 2, 2]
@@ -273,6 +288,15 @@ async def on_one_node(cluster):
     assert await start(workers, 3) == [1, 1, 1]
 
 
+def default_roles(**flags):
+    """For `--address` or a Serve config: the prefill actors, and whether prompts go by cost."""
+    from tandem.cluster.application import fit_to_cluster
+
+    with model_folder(SMALL_LLAMA) as folder:
+        config, _ = fit_to_cluster(ServeConfig(model=folder, **flags))
+    return config.prefill, config.places_by_cost
+
+
 async def as_nodes_come_and_go(cluster):
     import ray
     from ray.core.generated.autoscaler_pb2 import DRAIN_NODE_REASON_PREEMPTION
@@ -280,7 +304,11 @@ async def as_nodes_come_and_go(cluster):
     from tandem.cluster.common import ray_compat
 
     add_node(cluster, gpus=2)
+    assert default_roles(tensor_parallel_size=2) == (0, True)
+    assert default_roles() == (1, True)
+    assert default_roles(decode=1) == (1, False)
     second = add_node(cluster, gpus=2)
+    assert default_roles(tensor_parallel_size=2) == (1, True)
     workers = manager_factory(max_actors=8)()
     assert await start(workers, 4) == [1, 1, 1, 1]
     loading = [ray.get_actor(workers.start("prefill"), "tandem") for _ in range(4)]
