@@ -252,8 +252,7 @@ class Actor:
 
     def _report(self) -> None:
         self._reported = self._events.now
-        own = self.engine.cache.prefix_hashes
-        changed = frozenset(own) if own != self.load.prefix_hashes else None
-        self._ingress.router.update(self.load.id, self._status(), changed)
+        changes = self.engine.cache.prefix_hashes.take_changes()
+        self._ingress.router.update(self.load.id, self._status(), changes)
         if self._ingress.queue.queued.requests:
             self._events.add(self._events.now + self._message, self._ingress.release)

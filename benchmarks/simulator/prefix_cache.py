@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from benchmarks.simulator.batch import SimulatedRequest
 from benchmarks.simulator.traffic import CACHE_BLOCK
 from tandem.core.block_hashes import has_prefix_hash
+from tandem.core.prefix_hash_set import PrefixHashSet
 
 _ROUTED_DEPTHS = [depth for depth in range(1, 4096) if has_prefix_hash(depth)]
 
@@ -19,7 +20,7 @@ def prefix_hashes(blocks: Sequence[int]) -> list[tuple[int, int]]:
 
 class PrefixCache:
     def __init__(self) -> None:
-        self.prefix_hashes: set[int] = set()
+        self.prefix_hashes = PrefixHashSet()
         self._holders: dict[int, int] = {}
         self._unheld: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
         self._held_by: dict[SimulatedRequest, int] = {}  # how many of its blocks
@@ -40,7 +41,8 @@ class PrefixCache:
         for block in blocks[start:]:
             self._holders[block] = self._holders.get(block, 0) + 1
             self._unheld.pop(block, None)
-        self.prefix_hashes.update(digest for digest, _ in prefix_hashes(blocks))
+        for digest, _ in prefix_hashes(blocks):
+            self.prefix_hashes.add(digest)
 
     def release(self, request: SimulatedRequest) -> None:
         for block in reversed(request.blocks[: self._held_by.pop(request, 0)]):

@@ -25,6 +25,7 @@ from tandem.core.messages import (
     StepMessage,
     SwitchRole,
 )
+from tandem.core.prefix_hash_set import PrefixChanges
 from tandem.core.progress import Progress
 from tandem.kvtransfer.messages import TransferMessage
 
@@ -44,7 +45,8 @@ class WorkerUpdate:
 
     messages: list[StepMessage]
     status: ActorStatus
-    prefix_hashes: frozenset[int] | None  # of its prefix cache; None if they have not changed
+    prefix_changes: PrefixChanges  # since the last update
+    is_first: bool  # the worker knows of no earlier update, so its changes start from no hash
 
 
 @dataclass(frozen=True)

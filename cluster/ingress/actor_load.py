@@ -1,7 +1,7 @@
 """An actor as one ingress sees it: its last report, and what we have sent it since."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tandem.core.messages import ActorInfo, ActorStatus
 
@@ -17,7 +17,7 @@ class ActorLoad:
     queued_tokens: int = 0  # of our prompts there that have no first token yet
     uncached_tokens: int = 0  # of those prompts, the tokens that this actor is to compute
     prefill_in_flight: int = 0  # on a decode actor: their routes' `work`
-    prefix_hashes: frozenset[int] = frozenset()
+    prefix_hashes: set[int] = field(default_factory=set)
     silent_seconds: int = 0
 
     @property

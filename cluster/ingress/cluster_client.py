@@ -237,7 +237,9 @@ class ClusterClient:
                 self._update_pool_tokens()
                 if update.status.role == "decode":
                     self._stats.adopt_limits(update.status.report.step_budget)
-            router.update(actor, update.status, update.prefix_hashes)
+            if update.is_first:
+                router.forget_prefixes(actor)
+            router.update(actor, update.status, update.prefix_changes)
             for message in update.messages:
                 self.dispatcher.receive(actor, message)
             if (update.status.role, update.status.state) == ("decode", "serving"):

@@ -2,13 +2,13 @@
 
 import math
 import random
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from tandem.cluster.ingress.actor_load import ActorLoad, PrefixHashes
 from tandem.cluster.ingress.prompt_placement import best_for_prompt
 from tandem.core.messages import ActorInfo, ActorStatus, RoleName
+from tandem.core.prefix_hash_set import PrefixChanges, apply_changes
 
 _CANDIDATES = 16  # in a larger pool, so many are drawn at random, and so many for their cache
 _CACHED_TOKEN_WEIGHT = 4  # of a cached token, in free ones: it saves both a slot and its prefill
@@ -38,7 +38,8 @@ class Router:
         self.places_by_cost = places_by_cost
         self.loads: dict[str, ActorLoad] = {}  # the actors that have answered and are alive
         self.serving: dict[RoleName, list[ActorLoad]] = {"prefill": [], "decode": []}
-        self._cached_on: defaultdict[int, dict[ActorLoad, None]] = defaultdict(dict)  # by prefix
+        # Actors by prefix hash. The garbage collector skips tuples of strings, and these are many.
+        self._cached_on: dict[int, tuple[str, ...]] = {}
         self._rng = rng
         self._step_tokens = step_tokens
         self._min_remote_prefill = min_remote_prefill
@@ -50,17 +51,19 @@ class Router:
         self.loads[info.endpoint.id] = ActorLoad(info, status)
         self._regroup()
 
-    def update(
-        self, actor: str, status: ActorStatus, prefix_hashes: frozenset[int] | None = None
-    ) -> None:
+    def update(self, actor: str, status: ActorStatus, changes: PrefixChanges | None = None) -> None:
         load = self.loads[actor]
         self._prefill_in_flight -= self._counted_in_flight(load)
         before, load.status, load.silent_seconds = load.status, status, 0
         self._prefill_in_flight += self._counted_in_flight(load)
         if (before.role, before.state) != (status.role, status.state):
             self._regroup()
-        if prefix_hashes is not None:
-            self._index_prefixes(load, prefix_hashes)
+        if changes:
+            self._index_prefixes(load, changes)
+
+    def forget_prefixes(self, actor: str) -> None:
+        load = self.loads[actor]
+        self._index_prefixes(load, dict.fromkeys(load.prefix_hashes, False))
 
     def second_passed(self) -> None:
         for load in self.loads.values():
@@ -68,7 +71,8 @@ class Router:
         self._regroup()
 
     def remove(self, actor: str) -> None:
-        self._index_prefixes(self.loads.pop(actor), frozenset())
+        self.forget_prefixes(actor)
+        del self.loads[actor]
         self._regroup()
 
     def add_route(
@@ -97,7 +101,7 @@ class Router:
     def is_local(self, prompt: int, prefix_hashes: PrefixHashes) -> bool:
         """Whether a decode actor is known to have so much of the prompt that it runs it."""
         digest, depth = prefix_hashes[-1] if prefix_hashes else (0, 0)
-        is_cached = any(load.status.role == "decode" for load in self._cached_on.get(digest, ()))
+        is_cached = any(load.status.role == "decode" for load in self._holders(digest))
         return prompt - depth * is_cached < self._min_remote_prefill
 
     def place(
@@ -161,7 +165,7 @@ class Router:
         drawn = pool if len(pool) <= _CANDIDATES else self._rng.choices(pool, k=_CANDIDATES)
         cached = dict.fromkeys(drawn, 0)
         for digest, depth in reversed(prefix_hashes):
-            for load in self._cached_on.get(digest, ()):
+            for load in self._holders(digest):
                 if (load.status.role, load.status.state) == (role, "serving") and (
                     load in cached or len(cached) < 2 * _CANDIDATES
                 ):
@@ -197,14 +201,16 @@ class Router:
             self.serving[role] = [load for load in serving if load.status.role == role]
         self._prefill_in_flight = sum(map(self._counted_in_flight, self.loads.values()))
 
-    def _index_prefixes(self, load: ActorLoad, prefix_hashes: frozenset[int]) -> None:
-        for digest in prefix_hashes - load.prefix_hashes:
-            self._cached_on[digest][load] = None
-        for digest in load.prefix_hashes - prefix_hashes:
-            del self._cached_on[digest][load]
-            if not self._cached_on[digest]:
-                del self._cached_on[digest]
-        load.prefix_hashes = prefix_hashes
+    def _holders(self, digest: int) -> Iterator[ActorLoad]:
+        return map(self.loads.__getitem__, self._cached_on.get(digest, ()))
+
+    def _index_prefixes(self, load: ActorLoad, changes: PrefixChanges) -> None:
+        apply_changes(load.prefix_hashes, changes)
+        actor = load.id
+        for digest, is_cached in changes.items():
+            others = [other for other in self._cached_on.pop(digest, ()) if other != actor]
+            if actors := (*others, actor) if is_cached else tuple(others):
+                self._cached_on[digest] = actors
 
 
 def _roomiest(cached: dict[ActorLoad, int]) -> ActorLoad | None:

@@ -10,6 +10,7 @@ from tandem.cluster.common.background_tasks import BackgroundTasks
 from tandem.cluster.common.connection import Connection
 from tandem.cluster.common.messages import WorkerMessage, WorkerUpdate
 from tandem.core.messages import ActorStatus, LossCause, PeerLost, StepMessage
+from tandem.core.prefix_hash_set import PrefixChanges, apply_changes, merge_changes
 from tandem.kvtransfer.messages import TransferMessage
 
 _HEARTBEAT_SECONDS = 1.0
@@ -26,7 +27,7 @@ class _IngressQueue:
     is_ready: asyncio.Event = field(default_factory=asyncio.Event)
     missed_heartbeats: int = 0
     connection: int = -1  # the ingress's latest; a call over an earlier one gets nothing
-    prefix_hashes: frozenset[int] | None = None  # the last that it collected
+    prefix_changes: PrefixChanges = field(default_factory=dict)
 
 
 class Mailbox:
@@ -41,7 +42,7 @@ class Mailbox:
     def __init__(self, actor_id: str, tasks: BackgroundTasks) -> None:
         self.inbox: SimpleQueue[WorkerMessage | PeerLost] = SimpleQueue()
         self.unflushed: list[tuple[str, StepMessage]] = []
-        self.prefix_hashes: frozenset[int] = frozenset()
+        self._prefix_hashes: set[int] = set()  # for an ingress that connects
         self._id = actor_id
         self._loop = asyncio.get_running_loop()
         self._connections: dict[str, Connection] = {}
@@ -58,12 +59,14 @@ class Mailbox:
         else:
             self._loop.call_soon_threadsafe(lambda: self._connect(actor).send(message))
 
-    def flush(self, status: ActorStatus, is_urgent: bool = False) -> None:
-        """The status goes with the next tokens or heartbeat, unless it is urgent."""
+    def flush(
+        self, status: ActorStatus, is_urgent: bool = False, changes: PrefixChanges | None = None
+    ) -> None:
+        """The status and the changes go with the next tokens or heartbeat, unless urgent."""
         self.status = status
-        if self.unflushed or is_urgent:
+        if self.unflushed or is_urgent or changes:
             messages, self.unflushed = self.unflushed, []
-            self._loop.call_soon_threadsafe(self._enqueue, messages, is_urgent)
+            self._loop.call_soon_threadsafe(self._enqueue, messages, is_urgent, changes or {})
 
     def deliver(self, sender: str | None, messages: list[WorkerMessage]) -> None:
         for message in messages:
@@ -74,21 +77,26 @@ class Mailbox:
     async def collect(self, ingress: str, connection: int) -> WorkerUpdate:
         queue = self._queues[ingress]
         queue.missed_heartbeats = 0
-        if connection > queue.connection:
-            queue.connection, queue.prefix_hashes = connection, None
+        if is_first := connection > queue.connection:
+            queue.connection = connection
+            queue.prefix_changes = dict.fromkeys(self._prefix_hashes, True)
         else:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HEARTBEAT_SECONDS):
                     await queue.is_ready.wait()
         if connection < queue.connection:
-            return WorkerUpdate([], self.status, None)
+            return WorkerUpdate([], self.status, {}, is_first=False)
         queue.is_ready.clear()
         messages, queue.messages = queue.messages, []
-        known, queue.prefix_hashes = queue.prefix_hashes, self.prefix_hashes
-        changed = None if known is queue.prefix_hashes else queue.prefix_hashes
-        return WorkerUpdate(messages, self.status, changed)
+        changes, queue.prefix_changes = queue.prefix_changes, {}
+        return WorkerUpdate(messages, self.status, changes, is_first)
 
-    def _enqueue(self, messages: list[tuple[str, StepMessage]], is_urgent: bool) -> None:
+    def _enqueue(
+        self, messages: list[tuple[str, StepMessage]], is_urgent: bool, changes: PrefixChanges
+    ) -> None:
+        apply_changes(self._prefix_hashes, changes)
+        for queue in self._queues.values():
+            merge_changes(queue.prefix_changes, changes)
         for ingress, message in messages:
             self._queues[ingress].messages.append(message)
             self._queues[ingress].is_ready.set()

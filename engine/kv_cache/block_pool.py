@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from tandem.core.block_counts import BlockCounts
 from tandem.core.block_hashes import has_prefix_hash, prefix_hash
+from tandem.core.prefix_hash_set import PrefixHashSet
 
 
 class BlockPool:
@@ -17,7 +18,7 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self.prefix_hashes: set[int] = set()  # what routers are told about this cache
+        self.prefix_hashes = PrefixHashSet()  # what routers are told about this cache
 
     @property
     def available(self) -> int:

@@ -59,13 +59,24 @@ def test_a_cached_prefix_wins_until_its_actor_is_much_busier(others):
         prefix_hashes(range(400), 16),
     )
     router.add(warm.info, warm.status)
-    router.update("warm", warm.status, frozenset(each for each, _ in hashes))
+    router.update("warm", warm.status, {each: True for each, _ in hashes})
     assert router.pick_prefill(400, hashes).id == "warm"
     assert router.pick_prefill(400, prefix_hashes(range(1, 401), 16)).id != "warm"
     router.loads["warm"].queued_tokens = 400
     assert router.pick_prefill(400, hashes).id != "warm"
     router.remove("warm")
     assert not router._cached_on
+
+
+def test_a_prefix_that_one_actor_evicts_is_still_found_on_another():
+    router = router_of(*(actor_snapshot(name, "prefill") for name in "abc"))
+    hashes = prefix_hashes(range(400), 16)
+    for name, is_cached in ("b", True), ("c", True), ("b", False), ("a", False):
+        router.update(name, router.loads[name].status, {each: is_cached for each, _ in hashes})
+    assert router.pick_prefill(400, hashes).id == "c"
+    assert [load.cached_tokens(hashes) for load in router.loads.values()] == [0, 0, 384]
+    router.forget_prefixes("c")
+    assert not router._cached_on and not router.loads["c"].prefix_hashes
 
 
 def test_a_pools_prefix_hashes_are_a_prompts_and_go_with_their_blocks():
@@ -75,10 +86,10 @@ def test_a_pools_prefix_hashes_are_a_prompts_and_go_with_their_blocks():
         pool.publish(block, digest, index + 1)
     hashes = prefix_hashes(tokens, 4)
     assert [depth // 4 for _, depth in hashes][7:] == [8, 10, 12, 14, 16, 20, 24, 28, 32, 40]
-    assert pool.prefix_hashes == {each for each, _ in hashes}
+    assert pool.prefix_hashes.hashes == {each for each, _ in hashes}
     pool.release(blocks)
     pool.allocate(30)
-    assert pool.prefix_hashes == {each for each, depth in hashes if depth <= 40}
+    assert pool.prefix_hashes.hashes == {each for each, depth in hashes if depth <= 40}
 
 
 def fill(router, decode="d", prompts=(100, 100)):
@@ -112,7 +123,7 @@ def test_a_prompt_that_needs_no_prefill_actor_neither_waits_nor_makes_others_wai
         router_of(actor_snapshot("d"), actor_snapshot("p", "prefill")),
         prefix_hashes(range(400), 16),
     )
-    router.update("d", router.loads["d"].status, frozenset(each for each, _ in hashes))
+    router.update("d", router.loads["d"].status, {each: True for each, _ in hashes})
     for _ in range(9):
         router.add_route(router.loads["d"], router.loads["p"], 400, hashes)
     assert not router.prefill_is_full

@@ -52,7 +52,7 @@ def test_among_decode_actors_more_slack_a_faster_device_and_a_cached_prefix_win(
         router = router_of(worse, decode("better"), by_cost=True)
         assert place(router, 4000) == ("better", None)
     hashes = prefix_hashes(range(4000), 16)
-    router.update("worse", worse.status, frozenset(digest for digest, _ in hashes))
+    router.update("worse", worse.status, {digest: True for digest, _ in hashes})
     assert place(router, 4000, hashes) == ("worse", None)
 
 

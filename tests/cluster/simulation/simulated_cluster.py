@@ -152,9 +152,16 @@ class SimulatedCluster:
             self.blamed.update(attempt.state.generation for attempt in is_quarantined)
             self.dispatcher.actor_lost(name, self.causes.get(name, "silence"))
 
+    def connect(self, actor):
+        """As from a mailbox, the first update has all the hashes."""
+        known, status = actor.scheduler.pool.prefix_hashes, actor.core.status()
+        known.take_changes()
+        self.router.add(actor.info, status)
+        self.router.update(actor.name, status, dict.fromkeys(known.hashes, True))
+
     def report(self, actor):
-        hashes = frozenset(actor.scheduler.pool.prefix_hashes)
-        self.router.update(actor.name, actor.core.status(), hashes)
+        changes = actor.scheduler.pool.prefix_hashes.take_changes()
+        self.router.update(actor.name, actor.core.status(), changes)
 
     # Faults.
 
@@ -199,7 +206,7 @@ class SimulatedCluster:
                 continue
             if actor.frozen_at is None:
                 if name not in self.router.loads:
-                    self.router.add(actor.info, actor.core.status())
+                    self.connect(actor)
                 self.report(actor)
             elif self.now - actor.frozen_at > SILENCE_SECONDS:
                 self.given_up.add(name)  # it may still thaw before it is killed

@@ -82,7 +82,7 @@ def test_tokens_from_blocks_whose_lease_ran_out_are_never_sent_or_cached():
     prefill.engine.pool.write(range(200), [[7] * 4 for _ in range(200)])
     cluster.slow_links = {(prefill.name, decode.name): float("inf")}
     cluster.run_until(lambda: any(len(s.tokens) > 45 for s in decode.scheduler.running))
-    assert generation.length == 41 and not decode.scheduler.pool.prefix_hashes
+    assert generation.length == 41 and not decode.scheduler.pool.prefix_hashes.hashes
     assert finishes_correctly(cluster, generation)
 
 
