@@ -16,7 +16,8 @@ class ResponseBuilder:
         self, request_id: str, model: str, body: GenerationBody, choices: list[Choice]
     ) -> None:
         self.id = request_id
-        self.body = body
+        # Not the body: after a hang-up this stays in a reference cycle until a full collection.
+        self.n, self.stream, self.stream_options = body.n, body.stream, body.stream_options
         self.choices = choices  # n for the first prompt, then n for the next
         prefix, kind = "cmpl", "text_completion"
         if isinstance(body, ChatBody):
@@ -35,7 +36,7 @@ class ResponseBuilder:
         return self._common_fields | {"usage": self.usage(), "choices": choices}
 
     def chunk(self, choice: Choice, rendered: Json) -> Json:
-        chunk, options = self._common_fields | {"choices": [rendered]}, self.body.stream_options
+        chunk, options = self._common_fields | {"choices": [rendered]}, self.stream_options
         if options.continuous_usage_stats:
             self._count(choice)  # counting all for each chunk would take quadratic time
             return chunk | {"usage": self._counted_usage()}
@@ -52,7 +53,7 @@ class ResponseBuilder:
 
     def _count(self, choice: Choice) -> None:
         output = choice.generation.output
-        cached = 0 if choice.index % self.body.n else output.prompt.cached_tokens
+        cached = 0 if choice.index % self.n else output.prompt.cached_tokens
         before = self._counted.get(choice.index, _NO_COUNTS)
         now = (cached, choice.completion_tokens, output.reasoning_tokens)
         self._counted[choice.index] = now

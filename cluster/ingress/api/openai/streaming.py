@@ -47,7 +47,7 @@ class GenerationResponse(Response):
         self._wake_up: asyncio.Future[None] | None = None  # cheaper than an Event
         self._time_slice = TimeSlice()
         # Where the response is not streamed, each choice as far as it has been rendered.
-        self._wholes: list[Json] = [] if builder.body.stream else [{} for _ in builder.choices]
+        self._wholes: list[Json] = [] if builder.stream else [{} for _ in builder.choices]
         self._outcome = "ended early"
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -71,6 +71,7 @@ class GenerationResponse(Response):
         try:
             await self._generate(events)
         except ServingError as error:
+            error.__traceback__ = None  # the generation keeps the error, so this would be a cycle
             self._outcome = f"failed with {error.status}"
             if not events.has_begun:
                 await serving_error_response(error)(scope, receive, send)
@@ -78,10 +79,10 @@ class GenerationResponse(Response):
             events.add(_sse_event(serving_error_body(error)))
         else:
             self._outcome = "finished"
-            if not builder.body.stream:
+            if not builder.stream:
                 await self._send_full_response(send)
                 return
-            if builder.body.stream_options.include_usage:
+            if builder.stream_options.include_usage:
                 events.add(_sse_event(builder.usage_chunk()))
         events.add(_DONE)
         await events.flush(is_last=True)
@@ -89,7 +90,7 @@ class GenerationResponse(Response):
     async def _generate(self, events: BodyWriter) -> None:
         loop = asyncio.get_running_loop()
         self._time_slice.restart()
-        await self._start(self._builder.choices[:: self._builder.body.n])
+        await self._start(self._builder.choices[:: self._builder.n])
         while self._running:
             if events.has_pieces and (not self._ready or self._time_slice.is_over):
                 await events.flush()
@@ -121,9 +122,9 @@ class GenerationResponse(Response):
         builder, generation = self._builder, choice.generation
         is_first = not generation.output.ids
         await generation.advance()
-        if is_first and choice.index % builder.body.n == 0:
+        if is_first and choice.index % builder.n == 0:
             # The prompt is in the prefix cache now, so its other choices can start.
-            await self._start(builder.choices[choice.index + 1 : choice.index + builder.body.n])
+            await self._start(builder.choices[choice.index + 1 : choice.index + builder.n])
         if generation.output.finish_reason:
             self._running.pop(choice).close()
             self._ready.pop(choice, None)
@@ -131,7 +132,7 @@ class GenerationResponse(Response):
             self._mark_ready(choice)
 
         echoed = await self._render_prompt(choice) if is_first and choice.echoes else None
-        if not builder.body.stream:
+        if not builder.stream:
             whole = self._wholes[choice.index] = echoed or self._wholes[choice.index]
             if generation.output.finish_reason or generation.untaken >= BATCH_TOKENS:
                 append_part(whole, choice.render(generation.take()))

@@ -8,6 +8,7 @@ import gc
 import json
 import pickle
 import time
+import weakref
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import accumulate
 
@@ -21,6 +22,7 @@ from tandem.cluster.ingress.api.openai.protocol import (
     DetokenizeBody,
     TokenizeBody,
 )
+from tandem.cluster.ingress.api.openai.streaming import GenerationResponse
 from tandem.core.errors import RequestError
 from tandem.core.output_tokens import PromptReport
 from tandem.media.connector import MediaContext
@@ -153,6 +155,35 @@ def test_a_client_that_hangs_up_while_choices_start_leaves_none_running(ingress)
     ingress.output = [LETTER_A] * 1000
     asyncio.run(ingress.answer(MANY, hang_up_when=lambda: ingress.started > 8))
     assert 8 < ingress.started < 1024
+
+
+def test_what_is_left_of_a_response_does_not_hold_the_requests_body(ingress):
+    builder = ingress.prepare({"messages": [{"role": "user", "content": "a"}], "stream": True})
+    body = weakref.ref(builder.choices[0]._body)
+
+    async def send(_):
+        raise ConnectionResetError
+
+    response = GenerationResponse(ingress, builder, ExitStack())
+    with pytest.raises(ConnectionResetError):
+        asyncio.run(response({"type": "http"}, asyncio.Event().wait, send))
+    gc.collect()
+    assert body() is None and builder.usage()["prompt_tokens"]
+
+
+@pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
+def test_a_failed_request_is_freed_without_a_garbage_collection(ingress, stream):
+    ingress.error = Unavailable("no decode actor is available")
+    builder = ingress.prepare({"prompt": "a", "stream": stream})
+    generation, messages = weakref.ref(builder.choices[0].generation), asyncio.Queue()
+    response = GenerationResponse(ingress, builder, ExitStack())
+    gc.disable()
+    try:
+        asyncio.run(response({"type": "http"}, asyncio.Event().wait, messages.put))
+        assert generation() is None
+    finally:
+        gc.enable()
+    assert messages.get_nowait()["status"] == (200 if stream else 503)
 
 
 def test_a_response_that_is_cancelled_again_and_again_leaves_no_choice_running(ingress):
