@@ -7,6 +7,7 @@ from starlette.middleware import Middleware
 
 from tandem.cluster.common import ray_compat
 from tandem.cluster.common.controller_client import ControllerClient, ControllerFactory
+from tandem.cluster.common.full_collections import defer_full_collections
 from tandem.cluster.common.names import APPLICATION
 from tandem.cluster.ingress.api.app import Api
 from tandem.cluster.ingress.api.lifecycle import LifecycleMiddleware
@@ -39,6 +40,7 @@ class Ingress(ray_compat.AsgiIngress):
         gate = self._cluster_client.gate
         self._app.user_middleware.append(Middleware(LifecycleMiddleware, config, gate))
         await self._cluster_client.wait_until_started()
+        defer_full_collections()
 
     def asgi_app(self) -> FastAPI:
         return self._app

@@ -5,7 +5,6 @@ goes wrong the process exits, which tells the rest of the cluster to go on witho
 """
 
 import asyncio
-import gc
 import logging
 import os
 import threading
@@ -20,6 +19,7 @@ from ray.exceptions import RayError
 from tandem.cluster.common import ray_compat
 from tandem.cluster.common.background_tasks import BackgroundTasks
 from tandem.cluster.common.connection import SILENCE_SECONDS, worker_names
+from tandem.cluster.common.full_collections import defer_full_collections
 from tandem.cluster.common.messages import WorkerMessage, WorkerUpdate
 from tandem.cluster.worker.checkpoint_guard import guard_checkpoint
 from tandem.cluster.worker.engine_loop import run_engine_loop
@@ -102,8 +102,7 @@ class Worker:
         )
         transfers = Transfers.on_threads(transports)
 
-        gc.collect()
-        gc.freeze()  # a full collection would walk the libraries' objects, and pause every stream
+        defer_full_collections()
         warning = budget.warning if (budget := engine.scheduler.step_budget) else None
         self._start_engine_thread(engine, transfers)
         return ActorInfo(
