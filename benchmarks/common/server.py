@@ -43,6 +43,11 @@ def serve_command(folder: str, flags: str) -> list[str]:
     return [sys.executable, "-m", "tandem", "serve", folder, "--load-format=dummy", *flags.split()]
 
 
+def fixed_chunk_flags(tokens: int) -> str:
+    """Steps are then sized by tokens alone."""
+    return f"--target-itl-ms 3600000 --max-num-batched-tokens {tokens}"
+
+
 @contextmanager
 def start_server(command: Sequence[str]) -> Iterator[Server]:
     """Gives the command a free port on loopback, and yields once /health answers."""

@@ -21,7 +21,7 @@ import numpy as np
 
 from benchmarks.common.http_client import Client, with_client
 from benchmarks.common.models import LLAMA_8B, save_word_tokenizer
-from benchmarks.common.server import start_server
+from benchmarks.common.server import fixed_chunk_flags, start_server
 from benchmarks.common.workloads import Workload, random_prompt, time_workload, workloads
 from tandem import LLM
 
@@ -32,14 +32,13 @@ SHORT, LONG = 128, 4096  # prompt tokens
 STREAMS, STREAM_TOKENS, LONG_PROMPTS_PER_SECOND = 32, 1024, 4
 IDLE_RUNS, IDLE_SECONDS = 21, 0.05
 
-_FIXED = "--target-itl-ms 3600000 --max-num-batched-tokens"
 SETUPS = {
     "default": "",
-    "colocated-8192": f"--prefill 0 {_FIXED} 8192",
-    "colocated-4096": f"--prefill 0 {_FIXED} 4096 --api-server-count 4",
-    "split-4096": f"--prefill 1 {_FIXED} 4096 --api-server-count 4",
-    "colocated-512": f"--prefill 0 {_FIXED} 512 --api-server-count 4",
-    "split-512": f"--prefill 1 {_FIXED} 512 --api-server-count 4",
+    "colocated-8192": f"--prefill 0 {fixed_chunk_flags(8192)}",
+    "colocated-4096": f"--prefill 0 {fixed_chunk_flags(4096)} --api-server-count 4",
+    "split-4096": f"--prefill 1 {fixed_chunk_flags(4096)} --api-server-count 4",
+    "colocated-512": f"--prefill 0 {fixed_chunk_flags(512)} --api-server-count 4",
+    "split-512": f"--prefill 1 {fixed_chunk_flags(512)} --api-server-count 4",
 }
 
 
