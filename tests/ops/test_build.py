@@ -72,9 +72,10 @@ def test_an_upgrade_of_either_compiler_or_of_cublas_rebuilds(tools):
 
 def test_a_build_removes_what_a_killed_one_left(tools):
     cache, compiler = tools.folder / "cache", tools.folder / "bin/c++"
-    compiler.write_text(compiler.read_text().replace(': >"$2"', "kill -KILL $PPID"))
+    # The whole process group: a compiler that outlived the build could write during the removal.
+    compiler.write_text(compiler.read_text().replace(': >"$2"', ': >"$2"; kill -KILL 0'))
     command = [sys.executable, "-m", "tandem", "build", "--device", "cpu"]
-    assert subprocess.run(command).returncode == -signal.SIGKILL
+    assert subprocess.run(command, start_new_session=True).returncode == -signal.SIGKILL
     [unfinished] = filter(Path.is_dir, cache.iterdir())
     tools.compiler("bin/c++", "c++ 12.2.0")
     assert build(Target.cpu()).exists() and not unfinished.exists()
