@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from tandem.core.pictures import Picture, pictures_touching
 
+BlockKey = tuple[bytes, int]  # a block's hash, and its depth: 1 for a prompt's first block
+
 
 def root_hash(salt: str | None) -> bytes:
     """The parent of a prompt's first block. Only prompts with the same salt share blocks."""

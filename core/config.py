@@ -90,6 +90,12 @@ class EngineConfig(MediaSettings, ModelSettings):
         le=1,
         description="The share of a pool open to new prompts; the rest is room to grow.",
     )
+    kv_offloading_size: float | None = Field(
+        default=None,
+        ge=0,
+        description="GiB of host memory behind each actor's prefix cache; 0 turns it off. "
+        "Default: when serving on a GPU, a share of the free memory.",
+    )
     max_model_len: int | None = Field(
         default=None, ge=2, description="Prompt and output tokens. Default: the model's limit."
     )
@@ -314,6 +320,10 @@ class ServeConfig(EngineConfig):
     @property
     def launch_ranks(self) -> int:
         return self.prefill * self.ranks["prefill"] + self.decode * self.ranks["decode"]
+
+    @property
+    def most_actors(self) -> int:
+        return self.max_actors or self.prefill + self.decode
 
     def ranks_per_device(self, on_gpu: bool, devices: int) -> int:
         """Maximum ranks that will share a GPU, or a machine's cores."""

@@ -45,6 +45,14 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
+class PrefixSource:
+    """A peer that has a prompt's first so many blocks cached, and perhaps more."""
+
+    endpoint: Endpoint
+    blocks: int
+
+
+@dataclass(frozen=True)
 class ActorInfo:
     """What stays the same for all of an actor's life."""
 
@@ -65,6 +73,7 @@ class ActorStatus:
     report: EngineStats
     busy_seconds: float = 0
     cache_resets: int = 0
+    has_prefixes: bool = False  # it is drained, and has yet to offer its cache to a peer
 
 
 # From an ingress to a worker.
@@ -76,6 +85,7 @@ class Submit:
     source: Endpoint | None = None  # who runs the prompt, unless little of it is uncached
     continues: str | None = None  # in a migration, the id under which it runs at the source
     suspect: bool = False  # it may be what crashes actors, so it starts in quarantine
+    cached_on: PrefixSource | None = None  # has more of the prompt than the decode actor
 
 
 @dataclass(frozen=True)
@@ -123,11 +133,18 @@ class MigrateRequests:
 
 
 @dataclass(frozen=True)
+class MigratePrefixes:
+    """For a drained actor: offer the latest used cached blocks to the target."""
+
+    target: str
+
+
+@dataclass(frozen=True)
 class SwitchRole:
     role: RoleName
 
 
-ControllerMessage = SetHeadroom | MigrateRequests | SwitchRole | Drain
+ControllerMessage = SetHeadroom | MigrateRequests | MigratePrefixes | SwitchRole | Drain
 
 
 # From a worker's event loop to its engine thread.

@@ -2,11 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 from tandem.core.block_counts import BlockCounts
 from tandem.core.config import RoleName as RoleName
 from tandem.core.step_budget import StepBudget
 from tandem.core.step_costs import StepWork
+
+TierName = Literal["device", "host", "peer"]
+TIERS: tuple[TierName, ...] = get_args(TierName)
+_NO_BLOCKS = BlockCounts(0, 0, 0, 0)
 
 
 @dataclass
@@ -15,7 +20,12 @@ class Counters:
 
     prefill_tokens: int = 0
     prefix_cache_queries: int = 0  # in tokens
-    prefix_cache_hits: int = 0
+    prefix_cache_hits: int = 0  # in any tier
+    device_hits: int = 0
+    host_hits: int = 0
+    peer_hits: int = 0
+    prefix_pulls: int = 0
+    prefix_pull_failures: int = 0
     encoder_cache_queries: int = 0  # in pictures
     encoder_cache_hits: int = 0
     preemptions: int = 0
@@ -23,6 +33,24 @@ class Counters:
     handoff_failures: int = 0
     migrations: int = 0  # received
     finished: int = 0
+
+    def add_hits(self, tier: TierName, tokens: int) -> None:
+        self.prefix_cache_hits += tokens
+        setattr(self, f"{tier}_hits", self.hits_in(tier) + tokens)
+
+    def hits_in(self, tier: TierName) -> int:
+        return getattr(self, f"{tier}_hits")
+
+
+@dataclass(frozen=True)
+class HostTierStats:
+    """Its slots now, and its copies since the actor started. Bytes are those of all ranks."""
+
+    blocks: BlockCounts = _NO_BLOCKS  # a used one is being copied
+    saved_bytes: int = 0
+    save_seconds: float = 0
+    restored_bytes: int = 0
+    restore_seconds: float = 0
 
 
 @dataclass
@@ -105,3 +133,4 @@ class EngineStats:
     steps: StepTotals = field(default_factory=StepTotals)
     step_budget: StepBudget | None = None  # with the cost model as it stands
     decoding: StepWork = field(default_factory=StepWork)  # the latest step's rows; none if idle
+    host_tier: HostTierStats = HostTierStats()

@@ -57,6 +57,11 @@ class StepBudget:
         """The step of an actor on which no stream waits."""
         return _with_prompts(StepWork(), prompts, self.max_tokens)
 
+    def prefill_seconds(self, before: float, count: float) -> float:
+        """What `count` prompt tokens after `before` computed ones cost, in full steps."""
+        step = self.fill_alone([(before + count / 2, self.max_tokens)])
+        return count * self.costs.seconds(step) / step.tokens
+
     def fill(self, decoding: StepWork, prompts: Sequence[Prompt]) -> StepWork:
         """The step that adds tokens of the prompts, in their order, to the decoding rows.
 

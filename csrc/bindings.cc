@@ -193,6 +193,14 @@ void matmul(Tensor x, Tensor weight, Optional<Tensor> bias, Tensor out, int toke
                  unpack_workspace(workspace, deterministic));
 }
 
+const int* block_ids(const Tensor& ids, int count, int64_t limit) {
+  const int* blocks = data<int>("ids", ids, {count}, kDLCPU);
+  for (int i = 0; i < count; ++i) {
+    REQUIRE(0 <= blocks[i] && blocks[i] < limit) << "no block " << blocks[i];
+  }
+  return blocks;
+}
+
 void copy_blocks(Tensor from, Tensor from_ids, int64_t from_first, Tensor to, Tensor to_ids,
                  int64_t to_first, int64_t values) {
   const int count = size(from_ids, 0), layers = size(from, 0), planes = size(from, 2);
@@ -202,15 +210,25 @@ void copy_blocks(Tensor from, Tensor from_ids, int64_t from_first, Tensor to, Te
     Act* start = data<Act>("pool", pool, {layers, pool.size(1), planes, pool.size(3)});
     REQUIRE(0 <= first && 0 < values && first + values <= pool.size(3))
         << "no " << values << " values from " << first;
-    const int* blocks = data<int>("ids", ids, {count}, kDLCPU);
-    for (int i = 0; i < count; ++i) {
-      REQUIRE(0 <= blocks[i] && blocks[i] < pool.size(1)) << "no block " << blocks[i];
-    }
+    const int* blocks = block_ids(ids, count, pool.size(1));
     const int64_t plane_bytes = joined * pool.size(3) * sizeof(Act);
     return BlockList{reinterpret_cast<char*>(start + first), pool.size(1), plane_bytes, blocks};
   };
   tandem::copy_blocks(list(from, from_ids, from_first), list(to, to_ids, to_first), count, layers,
                       planes / joined, joined * values * sizeof(Act));
+}
+
+void copy_host_blocks(Tensor pool, Tensor ids, Tensor host, Tensor slots, int64_t offset,
+                      bool to_host) {
+  const int count = size(ids, 0), layers = size(pool, 0);
+  Act* blocks = data<Act>("pool", pool, {layers, pool.size(1), pool.size(2), pool.size(3)});
+  char* rows = data<char>("host", host, {host.size(0), host.size(1)});
+  const int64_t bytes = pool.size(2) * pool.size(3) * sizeof(Act);
+  REQUIRE(0 <= offset && offset + layers * bytes <= host.size(1)) << "no block fits at " << offset;
+  const BlockList list{reinterpret_cast<char*>(blocks), pool.size(1), bytes,
+                       block_ids(ids, count, pool.size(1))};
+  tandem::copy_host_blocks({list, rows + offset, host.size(1),
+                            block_ids(slots, count, host.size(0)), count, layers, to_host});
 }
 
 void random_weights(Tensor out, int64_t first, int64_t stride, int64_t seed, float mean,
@@ -283,6 +301,7 @@ EXPORT(norm_in_place, binding::norm_in_place)
 EXPORT(swiglu, binding::swiglu)
 EXPORT(matmul, binding::matmul)
 EXPORT(copy_blocks, binding::copy_blocks)
+EXPORT(copy_host_blocks, binding::copy_host_blocks)
 EXPORT(random_weights, binding::random_weights)
 EXPORT(instruction_set, binding::instruction_set)
 EXPORT(tensor_at, binding::tensor_at)

@@ -62,6 +62,25 @@ struct BlockList {
   const int* ids;  // on the host
 };
 
+// Blocks of a pool, and the host's slots for them. A slot has a block's layers end to end.
+struct HostCopy {
+  BlockList pool;  // all of a layer's planes count as one
+  char* host;
+  int64_t slot_bytes;
+  const int* slots;
+  int count, layers;
+  bool to_host;
+
+  char* in_pool(int i, int layer) const {
+    return pool.data + (layer * pool.blocks + pool.ids[i]) * pool.plane_bytes;
+  }
+  char* on_host(int i, int layer) const {
+    return host + slots[i] * slot_bytes + layer * pool.plane_bytes;
+  }
+  char* source(int i, int layer) const { return to_host ? in_pool(i, layer) : on_host(i, layer); }
+  char* target(int i, int layer) const { return to_host ? on_host(i, layer) : in_pool(i, layer); }
+};
+
 void pack(const State& s, int entries, int tokens);
 void penalize(const State& s, const float* logits, float* scores, Vocabulary v,
               const uint32_t* masks, int slots);
@@ -92,6 +111,7 @@ void swiglu(const Act* gate_up, Act* out, int width, int tokens);
 void matmul(const Act* x, Matrix weight, const Bf16* bias, void* out, bool out_is_float, int tokens,
             Workspace workspace);
 void copy_blocks(BlockList from, BlockList to, int count, int layers, int planes, int64_t bytes);
+void copy_host_blocks(const HostCopy& copy);  // returns when they have arrived
 
 // A repacked matrix has its rows padded to a multiple of this.
 int row_multiple();

@@ -13,7 +13,7 @@ from typing import assert_never
 
 from tandem.core.errors import TandemError
 from tandem.core.event_sender import EventSender
-from tandem.core.messages import Endpoint
+from tandem.core.messages import Endpoint, PrefixSource
 from tandem.core.request import Request
 from tandem.core.request_events import Reserved, Scheduled, Transferred
 from tandem.decode_actor.active_requests import ActiveRequests
@@ -76,8 +76,15 @@ class KVReceiver:
         self.bytes_received = Counter({transport.name: 0 for transport in transfers.transports})
         self.seconds_copying = dict.fromkeys(self.bytes_received, 0.0)
 
-    def begin(self, sequence: Sequence, sender: Endpoint, continues: str | None = None) -> None:
-        """Asks a peer to fill a reserved sequence's blocks."""
+    def begin(
+        self,
+        sequence: Sequence,
+        sender: Endpoint,
+        continues: str | None = None,
+        own: Endpoint | None = None,
+    ) -> None:
+        """Asks a peer to fill a reserved sequence's blocks. With our `own` endpoint, it may pull
+        those that we have instead of computing them."""
         request, has_blocks = sequence.request, sequence.published
         now = self._events.clock()
         handoff = _Handoff(sequence, sender.id, continues is not None, None, has_blocks, now)
@@ -86,15 +93,13 @@ class KVReceiver:
         self._scheduler.pin(sequence)
         sequence.confirmed = False
         try:
-            self._engine.fingerprint.require_same(sender.fingerprint)
-            handoff.transport = transport = self._transfers.find_for_peer(sender)
-            if transport is None:
-                raise TandemError("no transport reaches it")
+            handoff.transport = transport = self._transfers.reach(sender, self._engine.fingerprint)
         except TandemError as error:
             self._fail(handoff, str(error))
         else:
             request = request.without_pixels() if continues else request
-            fetch = Fetch(request, self._id, has_blocks, transport.name, continues)
+            cached_on = PrefixSource(own, has_blocks) if own and has_blocks else None
+            fetch = Fetch(request, self._id, has_blocks, transport.name, continues, cached_on)
             self._outbox.to_actor(sender.id, fetch)
             self._scheduler.hash_ahead(sequence)
 

@@ -32,6 +32,7 @@ from tandem.kvtransfer.messages import (
     RoleMessage,
     StillWaiting,
 )
+from tandem.kvtransfer.peer_tier import PeerTier, PrefixPuller
 from tandem.kvtransfer.transports.base import Transfers
 
 
@@ -44,7 +45,9 @@ class DecodeRole:
         transfers: Transfers,
         kv_sender: KVSender,
         min_remote_prefill: int = 0,
+        puller: PrefixPuller | None = None,
     ) -> None:
+        self._puller = puller
         self._engine = engine
         self._scheduler = engine.scheduler
         self._events = events = EventSender(outbox, kv_sender.clock)
@@ -90,7 +93,8 @@ class DecodeRole:
             if sequence is self._quarantine.current:
                 self._quarantine.announce()
             elif prefill and self._should_prefill_remotely(sequence):
-                self.kv_receiver.begin(sequence, prefill)
+                own = self._puller.endpoint if self._puller else None
+                self.kv_receiver.begin(sequence, prefill, own=own)
             else:
                 self._scheduler.start(sequence)
                 self._events.record(sequence.request.ingress, Scheduled(sequence.request.id))
@@ -123,7 +127,9 @@ class DecodeRole:
                 self._events.to_ingress(request.ingress, StepMessage(dropped=(request.id,)))
         else:
             has_begun = len(request.tokens) > request.prompt_length
-            self.requests[request.id] = self._scheduler.add(request, resumed=has_begun)
+            sequence = self.requests[request.id] = self._scheduler.add(request, resumed=has_begun)
+            if self._puller and submit.cached_on:
+                sequence.peer = PeerTier(self._puller, submit.cached_on)
             if submit.source:
                 self._prefill_of[request.id] = submit.source
 

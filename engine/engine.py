@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.messages import IngressSender, StepMessage
 from tandem.core.output_tokens import Tokens
-from tandem.core.stats import EngineStats
+from tandem.core.stats import EngineStats, HostTierStats
 from tandem.engine.grammar_manager import GrammarManager
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.runner.model_runner import ModelRunner
@@ -53,6 +53,9 @@ class Engine:
             return self._read_oldest_step()
         if scheduler.awaiting_masks:
             self.grammar_manager.wait_briefly()
+            return []
+        if (host := scheduler.kv_cache.host) and host.is_copying:
+            host.wait_briefly()
             return []
         return None
 
@@ -108,6 +111,7 @@ class Engine:
             steps=replace(scheduler.step_totals),
             step_budget=scheduler.step_budget,
             decoding=scheduler.decoding,
+            host_tier=host.stats() if (host := scheduler.kv_cache.host) else HostTierStats(),
         )
 
 

@@ -15,6 +15,7 @@ from tandem.core.hub import fetch_weights, find_folder
 from tandem.core.pictures import MAX_PATCHES
 from tandem.core.weight_files import HEAD_FOLDER
 from tandem.engine.batch_limits import BatchLimits, EncoderLimits
+from tandem.engine.host_tier_size import check_size, default_size
 from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.engine.memory import fit_gpu_memory_utilization
 from tandem.models.architecture import Architecture, TowerSpec
@@ -85,6 +86,15 @@ class EngineSpec:
         is_int8 = self.config.kv_cache_dtype == "int8"
         return KVLayout.of(own, self.limits.block_size, activations, bool(self.head), is_int8)
 
+    def with_host_tier(self, actors: int) -> "EngineSpec":
+        """Fills in the tier's size or checks it, for one of so many actors on this host."""
+        config, gib = self.config, self.config.kv_offloading_size
+        if gib is None:
+            gib = default_size(self.device, actors)
+        else:
+            check_size(gib, self.device, config.tensor_parallel_size, actors)
+        return replace(self, config=config.model_copy(update={"kv_offloading_size": gib}))
+
     def renderer(self) -> Renderer:
         vocab_size, template = self.architecture.config.vocab_size, self.chat_template
         return Renderer(self.folder, vocab_size, self.limits.max_length, template)
@@ -109,6 +119,9 @@ def prepare_spec(config: EngineConfig) -> EngineSpec:
     if backend.device == "cuda" and isinstance(config, ServeConfig):
         config, notice = with_default_roles(config, len(Driver().gpus()))
     spec = resolve_spec(config, backend.device)
+    if gib := config.kv_offloading_size:
+        actors = config.most_actors if isinstance(config, ServeConfig) else 1
+        check_size(gib, backend.device, config.tensor_parallel_size, actors, unloaded=actors)
     if backend.device == "cuda":  # before a download that would be in vain
         share = {"gpu_memory_utilization": fit_gpu_memory_utilization(spec.architecture, config)}
         spec = replace(spec, config=spec.config.model_copy(update=share))

@@ -24,9 +24,9 @@ def run_follower(
     follower = Follower(end)
     try:
         spec, sharers = follower.load_arguments
-        runner, pool = load_rank(spec, sharers, follower, ordinal)
+        runner, pool, host_pool = load_rank(spec, sharers, follower, ordinal)
         on_loaded(pool)
-        follower.follow(runner, pool)
+        follower.follow(runner, pool, host_pool)
     except BaseException as error:
         if not isinstance(error, TandemError):
             logger.exception("rank %d failed", follower.shard.rank)

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from tandem.core.block_hashes import hash_of_block, root_hash
+from tandem.core.kv_tier import KVTier
 from tandem.core.output_tokens import PromptReport, Tokens, TokenScore, TopLogprobs
 from tandem.core.request import FinishReason, Request
 
 
 class SequenceStatus(Enum):
     WAITING = auto()
+    LOADING = auto()  # it has a row and blocks, and its prefix comes from another tier
     RESERVED = auto()  # it has a row and blocks, and waits for a transfer or its turn in quarantine
     RUNNING = auto()
     DONE = auto()
@@ -24,6 +26,7 @@ class Sequence:
     request: Request
     tokens: list[int]
     prefill_only: bool = False  # it runs up to its first new token and no further
+    peer: KVTier | None = None  # may have more of its prefix; asked at its first admission
     status: SequenceStatus = SequenceStatus.WAITING
     row: int | None = None
     blocks: list[int] = field(default_factory=list)
@@ -33,7 +36,7 @@ class Sequence:
     confirmed: bool = True  # if not, its blocks came from a peer and may be wrong
     logprobs: list[float] = field(default_factory=list)  # of the tokens after the request's
     _tops: list[bytes] = field(default_factory=list)  # their top logprobs, if it asks; packed
-    cached_tokens: int = 0  # prefix cache hits when it was first admitted
+    cached_tokens: int = 0  # prefix cache hits, in any tier, when it was first admitted
     prompt_scores: list[TokenScore] = field(default_factory=list)  # prompt logprobs so far
     adopted_report: PromptReport | None = None  # of the actor that ran its prompt, if another did
     grammar_failed: bool = False

@@ -8,12 +8,16 @@ from tandem.core.fingerprint import NUMERICS_VERSION, Fingerprint
 from tandem.core.progress import Progress, ProgressBar
 from tandem.core.step_budget import StepBudget
 from tandem.engine.distributed.leader import Leader
+from tandem.engine.distributed.leading_host_pool import LeadingHostPool
 from tandem.engine.distributed.leading_runner import LeadingRunner
 from tandem.engine.distributed.local_followers import start_followers
 from tandem.engine.distributed.rank_group import RankGroup, SingleRank
 from tandem.engine.engine import Engine
 from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.grammar_manager import GrammarManager
+from tandem.engine.host_tier_size import count_slots
+from tandem.engine.kv_cache.host_pool import HostPool
+from tandem.engine.kv_cache.host_tier import HostTier
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.memory import Footprint, choose_num_blocks, weight_bytes
 from tandem.engine.runner.batch_invariance import check_invariance
@@ -38,6 +42,7 @@ from tandem.ops.batch import BoundBatch
 from tandem.ops.device import Device
 
 ProgressCallback = Callable[[Progress], object]
+LoadedRank = tuple[ModelRunner, KVPool, HostPool | None]
 
 
 def load_engine(
@@ -51,12 +56,16 @@ def load_engine(
     progress shows on stderr."""
     _ = spec.head  # so that a bad MTP head is refused before any rank starts
     with ProgressBar() as bar:
-        runner, pool = _load_all_ranks(spec, sharers, leader, report or bar.show)
+        leader, (runner, pool, host_pool) = _load_all_ranks(
+            spec, sharers, leader, report or bar.show
+        )
     device = pool.device
     draft_length = _draft_length(spec, device)
     scheduler = Scheduler(spec.limits, pool.num_blocks, spec.config.kv_cache_ratio, draft_length)
     if spec.config.sizes_steps_by_time:
         scheduler.step_budget = _step_budget(spec, runner, pool)
+    if host_pool:
+        scheduler.kv_cache.host = _host_tier(scheduler, host_pool, leader)
     return Engine(
         scheduler=scheduler,
         runner=runner,
@@ -75,13 +84,21 @@ def _step_budget(spec: EngineSpec, runner: ModelRunner, pool: KVPool) -> StepBud
         return profile_budget(runner, pool, spec.limits, heads, config)
 
 
+def _host_tier(scheduler: Scheduler, own: HostPool, leader: Leader | None) -> HostTier:
+    """Over a link that is slower than the model, waiting for saves would slow every prompt."""
+    budget, size = scheduler.step_budget, scheduler.limits.block_size
+    waits_for_saves = not budget or own.time_save() < budget.prefill_seconds(0, size)
+    copier = LeadingHostPool(leader, own) if leader else own
+    return HostTier(scheduler.pool, copier, waits_for_saves)
+
+
 def _load_all_ranks(
     spec: EngineSpec, sharers: int, leader: Leader | None, report: ProgressCallback
-) -> tuple[ModelRunner, KVPool]:
-    """Returns rank 0's runner and pool, once every rank has loaded."""
+) -> tuple[Leader | None, LoadedRank]:
+    """Returns rank 0, once every rank has loaded."""
     size = spec.config.tensor_parallel_size
     if size == 1:
-        return load_rank(spec, sharers, SingleRank(), report=report)
+        return None, load_rank(spec, sharers, SingleRank(), report=report)
     if leader is None:
         leader = start_followers(size, spec.device)
         sharers *= size if spec.device == "cpu" else 1
@@ -92,7 +109,7 @@ def _load_all_ranks(
 
     try:
         leader.send_load(spec, sharers)
-        return load_rank(spec, sharers, leader, report=report_unless_lost)
+        return leader, load_rank(spec, sharers, leader, report=report_unless_lost)
     except BaseException:
         leader.close()
         raise
@@ -104,7 +121,7 @@ def load_rank(
     ranks: RankGroup,
     ordinal: int = 0,
     report: ProgressCallback = id,
-) -> tuple[ModelRunner, KVPool]:
+) -> LoadedRank:
     """Every rank of an engine runs this at once. `ordinal` picks among the visible GPUs."""
     config, size = spec.config, ranks.shard.size
     spec.fetch_and_build()  # before the GPU is locked
@@ -112,6 +129,7 @@ def load_rank(
     device = spec.backend.open(threads, config.deterministic, ordinal)
     ranks.join(device)
     layout = spec.kv_layout(device.activations, size)
+    slots = count_slots(config.kv_offloading_size or 0, size * layout.block_bytes)
 
     with device.exclusive():  # or another actor's allocations would count as ours
         free_before, _ = device.memory()
@@ -129,8 +147,9 @@ def load_rank(
         blocks = choose_num_blocks(config, spec.limits, device, layout, free_before, sharers)
         pool = KVPool(device, layout, ranks.all_reduce_min(blocks))
         runner.record_graphs(pool)
+    host_pool = HostPool(pool, slots) if slots else None
     ranks.barrier()
-    return runner, pool
+    return runner, pool, host_pool
 
 
 def _default_threads(sharers: int, ranks: int) -> int:

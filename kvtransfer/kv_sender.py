@@ -105,37 +105,52 @@ class KVSender:
         self._offer(job, job.offered if finish_reason else filled, sequence.computed, record)
         del self.jobs[request.id]
 
-    def _offer(self, job: SendJob, end: int, computed: int, record: HandoffRecord | None) -> int:
-        fetch, indices = job.fetch, range(job.offered, end)
-        blocks = job.sequence.blocks[job.offered : end]
-        job.offered = end
+    def offer_blocks(
+        self,
+        request_id: str,
+        receiver: str,
+        transport: str,
+        blocks: list[int],
+        make_offer: Callable[[int, Ticket | None], Offer],
+    ) -> int:
+        """Returns their lease. Another thread exports them, and then calls `make_offer`."""
         ticket: Ticket | None = None
-        seconds = None if job.scheduled_at is None else self.clock() - job.scheduled_at
 
         def export() -> None:
             nonlocal ticket
             try:
-                ticket = self._transfers.named(fetch.transport).export(blocks) if blocks else None
-                packed = record.pack() if record else None
-                reply: Offer | Refused = Offer(
-                    fetch.request.id, lease, indices, computed, ticket, packed, seconds
-                )
+                ticket = self._transfers.named(transport).export(blocks) if blocks else None
+                reply: Offer | Refused = make_offer(lease, ticket)
             except Exception as error:  # the receiver must hear something, or it would wait
-                reply = Refused(fetch.request.id, f"the export failed: {error}")
-            self._outbox.to_actor(fetch.receiver, reply)
+                reply = Refused(request_id, f"the export failed: {error}")
+            self._outbox.to_actor(receiver, reply)
 
         def release() -> None:
             if ticket is not None:
-                self._transfers.named(fetch.transport).release(ticket)
+                self._transfers.named(transport).release(ticket)
 
         def on_end() -> None:
             # Jobs run in order, so the release follows the export however soon the lease ends.
-            if self._transfers.keeps_copies(fetch.transport):
+            if self._transfers.keeps_copies(transport):
                 self._transfers.in_background(release)
 
-        lease = self.leases.grant(fetch.request.id, fetch.receiver, blocks, on_end)
+        lease = self.leases.grant(request_id, receiver, blocks, on_end)
         self._transfers.in_background(export)
         return lease
+
+    def _offer(self, job: SendJob, end: int, computed: int, record: HandoffRecord | None) -> int:
+        fetch, indices = job.fetch, range(job.offered, end)
+        blocks = job.sequence.blocks[job.offered : end]
+        job.offered = end
+        seconds = None if job.scheduled_at is None else self.clock() - job.scheduled_at
+
+        def make_offer(lease: int, ticket: Ticket | None) -> Offer:
+            packed = record.pack() if record else None
+            return Offer(fetch.request.id, lease, indices, computed, ticket, packed, seconds)
+
+        return self.offer_blocks(
+            fetch.request.id, fetch.receiver, fetch.transport, blocks, make_offer
+        )
 
     def _cancel(self, request_id: str) -> list[SendJob]:
         self.leases.revoke(lambda lease: lease.request_id == request_id)

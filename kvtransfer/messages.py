@@ -9,16 +9,21 @@ migration another decode actor.
                     <------       Confirmed
 
 Either side can give up: the receiver with Cancel, the sender with Refused. A repeat does no harm.
+
+A pull of cached blocks begins with FetchPrefix instead, and has one Offer with no record.
 """
 
 from dataclasses import dataclass
 from typing import Protocol
 
+from tandem.core.block_hashes import BlockKey
 from tandem.core.messages import (
     Abort,
+    Endpoint,
     IngressSender,
     MigrateRequests,
     PeerLost,
+    PrefixSource,
     SetQuarantine,
     Submit,
 )
@@ -33,6 +38,7 @@ class Fetch:
     has_blocks: int  # the receiver has the first so many already
     transport: str
     continues: str | None = None  # in a migration, the id under which it runs at the sender
+    cached_on: PrefixSource | None = None  # the receiver, whose blocks a prefill actor may lack
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,7 @@ class Offer:
     ticket: Ticket | None  # None if there are no blocks
     record: bytes | None  # a packed HandoffRecord
     prefill_seconds: float | None = None  # since a prefill actor scheduled the prompt
+    has_more: bool = False  # after a FetchPrefix: the next block is cached too, so ask again
 
 
 @dataclass(frozen=True)
@@ -92,10 +99,40 @@ class PullDone:
 
 
 ToReceiver = Offer | Confirmed | Refused | PullDone
-TransferMessage = ToSender | ToReceiver
+
+
+@dataclass(frozen=True)
+class FetchPrefix:
+    """Asks for the first so many of these blocks that the sender has cached, in either tier."""
+
+    request_id: str  # the pull's own
+    receiver: str
+    hashes: tuple[bytes, ...]
+    transport: str
+
+
+@dataclass(frozen=True)
+class PrefixCopied:
+    """Like `PullDone`."""
+
+    request_id: str
+    error: str | None
+    seconds: float
+
+
+@dataclass(frozen=True)
+class OfferPrefixes:
+    """From a drained actor. The receiver fetches what it wants, and then sends Cancel."""
+
+    request_id: str
+    sender: Endpoint
+    keys: tuple[BlockKey, ...]  # the latest used first
+
+
+TransferMessage = ToSender | ToReceiver | FetchPrefix | PrefixCopied | OfferPrefixes
 
 # All that a role handles. The worker keeps the other messages, which concern the whole actor.
-RoleMessage = Submit | Abort | SetQuarantine | MigrateRequests | PeerLost | TransferMessage
+RoleMessage = Submit | Abort | SetQuarantine | MigrateRequests | PeerLost | ToSender | ToReceiver
 
 
 class Outbox(IngressSender, Protocol):

@@ -5,9 +5,11 @@ KV blocks runs beside the one that steps, and nobody passes streams around.
 """
 
 import gc
+import mmap
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -17,7 +19,15 @@ from cuda.bindings import driver, runtime
 from tandem.core.errors import format_gib
 from tandem.ops.build import Target, host_lock
 from tandem.ops.collectives import AbortGroup
-from tandem.ops.device import Device, HostArray, Memory, NotEnoughMemory, Rendezvous, host_bytes
+from tandem.ops.device import (
+    Device,
+    HostArray,
+    Memory,
+    NotEnoughMemory,
+    Rendezvous,
+    host_bytes,
+    map_pages,
+)
 from tandem.ops.driver import Driver, GpuInfo
 from tandem.ops.nccl import Nccl
 from tandem.ops.tensor import DType, Tensor, size_in_bytes
@@ -27,6 +37,7 @@ _STREAM = runtime.cudaStream_t(runtime.cudaStreamPerThread)
 _ANY_DIRECTION = runtime.cudaMemcpyKind.cudaMemcpyDefault
 _RING_BYTES = 32 << 20
 _MAX_LOAD_THREADS = 8
+_FAULT_THREADS = 16
 _CONTEXT_BYTES = 512 << 20  # roughly what a CUDA context takes
 _PREFILL_ROWS = 128  # kPrefillRows, which one SM takes at a time
 _HANDLE_BYTES = 64  # CUDA_IPC_HANDLE_SIZE; only some versions of cuda-bindings expose the field
@@ -130,6 +141,23 @@ class CudaDevice(Device):
         weakref.finalize(memory, _free, self.gpu.ordinal, memory.address).atexit = False
         return memory
 
+    def allocate_pinned(self, size: int) -> Memory:
+        """CUDA would fault the pages in on one thread, which takes several times as long."""
+        pages = map_pages(size)
+        parts = np.array_split(host_bytes(pages.address, size)[:: mmap.PAGESIZE], _FAULT_THREADS)
+        with ThreadPoolExecutor(_FAULT_THREADS) as threads:
+            list(threads.map(lambda part: part.fill(0), parts))
+        try:
+            _check(runtime.cudaHostRegister(pages.address, size, runtime.cudaHostRegisterDefault))
+        except RuntimeError as error:
+            raise NotEnoughMemory(
+                f"{format_gib(size)} of host memory could not be pinned ({error}); lower "
+                "--kv-offloading-size, or give 0 to turn the host tier off"
+            ) from None
+        memory = Memory(pages.address, pages)
+        weakref.finalize(memory, _unpin, self.gpu.ordinal, pages).atexit = False
+        return memory
+
     def staging(self, size: int) -> HostArray:
         address = _check(runtime.cudaMallocHost(size))
         array = host_bytes(address, size)
@@ -193,11 +221,20 @@ def gpu_uuid() -> str:
 
 
 def _free(ordinal: int, address: int) -> None:
-    """Runs on any thread. If that has no context, CUDA would make one on GPU 0."""
+    _require_context(ordinal)
+    runtime.cudaFree(address)
+
+
+def _unpin(ordinal: int, pages: Memory) -> None:
+    _require_context(ordinal)
+    runtime.cudaHostUnregister(pages.address)
+
+
+def _require_context(ordinal: int) -> None:
+    """A finalizer runs on any thread. If that has no context, CUDA would make one on GPU 0."""
     status, context = driver.cuCtxGetCurrent()
     if status != driver.CUresult.CUDA_SUCCESS or not int(context):
         runtime.cudaSetDevice(ordinal)
-    runtime.cudaFree(address)
 
 
 @contextmanager

@@ -139,6 +139,10 @@ class Device(ABC):
     def allocate(self, size: int) -> Memory:
         """Uninitialized bytes."""
 
+    def allocate_pinned(self, size: int) -> Memory:
+        """Many uninitialized bytes on the host, which `copy_host_blocks` reaches at full speed."""
+        return map_pages(size)
+
     @abstractmethod
     def staging(self, size: int) -> HostArray:
         """Bytes on the host that kernels can reach."""
@@ -167,6 +171,10 @@ class Device(ABC):
     def bind_thread(self) -> None:  # noqa: B027
         """Lets the calling thread use this device. On the first GPU, all threads can already."""
 
+    def fence(self) -> Callable[[], object]:
+        """The result waits, on any thread, for the calling thread's work so far. Call it once."""
+        return self.download(())
+
     def synchronize(self) -> None:  # noqa: B027
         """Waits for the calling thread's work."""
 
@@ -181,6 +189,15 @@ class Device(ABC):
 
 def host_bytes(address: int, size: int) -> HostArray:
     return np.ctypeslib.as_array(ctypes.cast(address, ctypes.POINTER(ctypes.c_uint8)), (size,))
+
+
+def map_pages(size: int) -> Memory:
+    """Host memory whose pages cost nothing until they are written."""
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(OSError):  # a step streams through far more than small pages' TLB covers
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    pages = np.frombuffer(mapping, np.uint8)
+    return Memory(pages.ctypes.data, pages)
 
 
 class CpuDevice(Device):
@@ -226,12 +243,7 @@ class CpuDevice(Device):
         return address
 
     def allocate(self, size: int) -> Memory:
-        # Pages cost nothing until they are written.
-        mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-        with suppress(OSError):  # a step streams through far more than small pages' TLB covers
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        pages = np.frombuffer(mapping, np.uint8)
-        return Memory(pages.ctypes.data, pages)
+        return map_pages(size)
 
     def staging(self, size: int) -> HostArray:
         return np.empty(size, np.uint8)

@@ -230,3 +230,17 @@ class Kernels(AttentionKernels, CollectiveKernels, MoeKernels, QuantGemmKernels,
         values], its block ids, and its first value."""
         sides = [(v, from_dlpack(np.array(ids, np.int32)), at) for v, ids, at in (source, target)]
         self._c.copy_blocks(*sides[0], *sides[1], values)
+
+    def copy_host_blocks(
+        self,
+        pool: Tensor,
+        blocks: Sequence[int],
+        host: Tensor,
+        slots: Sequence[int],
+        offset: int,
+        to_host: bool,
+    ) -> None:
+        """Copies between blocks of a [layers, blocks, planes, values] view and rows of pinned
+        [slots, bytes], in which they start at `offset`. It returns when they have arrived."""
+        ids = [from_dlpack(np.array(each, np.int32)) for each in (blocks, slots)]
+        self._c.copy_host_blocks(pool, ids[0], host, ids[1], offset, to_host)

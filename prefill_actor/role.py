@@ -26,10 +26,18 @@ from tandem.kvtransfer.messages import (
     RoleMessage,
     StillWaiting,
 )
+from tandem.kvtransfer.peer_tier import PeerTier, PrefixPuller
 
 
 class PrefillRole:
-    def __init__(self, engine: Engine, outbox: Outbox, kv_sender: KVSender) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        outbox: Outbox,
+        kv_sender: KVSender,
+        puller: PrefixPuller | None = None,
+    ) -> None:
+        self._puller = puller
         self._engine = engine
         self._scheduler = engine.scheduler
         self._events = EventSender(outbox, kv_sender.clock)
@@ -77,7 +85,10 @@ class PrefillRole:
         if fetch.request.id in self._kv_sender.jobs:
             return  # a repeat
         if fetch.continues is None:
-            self._kv_sender.open(fetch, self._scheduler.add(fetch.request, prefill_only=True))
+            sequence = self._scheduler.add(fetch.request, prefill_only=True)
+            if self._puller and fetch.cached_on:
+                sequence.peer = PeerTier(self._puller, fetch.cached_on)
+            self._kv_sender.open(fetch, sequence)
         else:
             self._kv_sender.refuse(fetch, "it is a prefill actor now")
 

@@ -20,6 +20,7 @@ from tandem.core.messages import (
     ControllerMessage,
     Drain,
     IngressMessage,
+    MigratePrefixes,
     MigrateRequests,
     SetHeadroom,
     StepMessage,
@@ -110,7 +111,7 @@ class Decision:
                 return "drain"
             case SwitchRole():
                 return "switch"
-            case MigrateRequests():
+            case MigrateRequests() | MigratePrefixes():
                 return "move"
             case SetHeadroom():
                 return "watermark"

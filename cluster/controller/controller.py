@@ -33,6 +33,7 @@ from tandem.cluster.controller.launch import Launch
 from tandem.cluster.controller.lifecycle import Lifecycle
 from tandem.cluster.controller.policy.bounds import ScalingBounds
 from tandem.cluster.controller.policy.decide import PolicyState, decide
+from tandem.cluster.controller.policy.prefix_keeper import keep_prefixes
 from tandem.cluster.controller.policy.reconciler import reconcile
 from tandem.cluster.controller.policy.rolling_update import split_roles
 from tandem.cluster.controller.sleep import SleepManager
@@ -66,6 +67,7 @@ class Controller:
     def __init__(self, launch: Launch) -> None:
         _configure_log(launch.id)
         self._is_private = launch.is_private
+        self._resources, self._max_ranks = launch.resources, launch.config.max_ranks
         self._events = EventLog()
         tasks, on_event = BackgroundTasks(on_failure=lambda: os._exit(1)), self._on_event
         self._ingresses = ingresses = IngressTracker(launch.config.api_server_count)
@@ -174,7 +176,15 @@ class Controller:
         self._policy_state, decisions = decide(
             bounds, self._policy_state, actors, starting, queued, time.monotonic()
         )
-        return decisions
+        return list(keep_prefixes(decisions, actors, self._is_one_loading(decisions)))
+
+    def _is_one_loading(self, decisions: list[Decision]) -> bool:
+        """Whether an actor is starting, or is about to, and needs no other one to stop first."""
+        workers, ranks = self._workers, self._max_ranks
+        starts = sum(isinstance(decision.action, StartActor) for decision in decisions)
+        coming = len(workers.starting) + starts
+        has_room = self._resources.has_room_for(ranks * (len(workers.actors) + coming))
+        return bool(coming) and has_room and not workers.without_room
 
     def _apply(self, decision: Decision) -> None:
         workers, actor, reason = self._workers, decision.actor, decision.reason

@@ -8,6 +8,8 @@ from tandem.cluster.common.names import new_launch_id
 from tandem.core.config import ServeConfig
 from tandem.engine.engine_spec import EngineSpec
 
+_TINY_SHARE = 1e-4  # of a core, which keeps actors off a head that offers none
+
 
 @dataclass(frozen=True)
 class RankResources:
@@ -18,6 +20,11 @@ class RankResources:
     options: dict[str, float]  # of a Ray actor
     prefix: str  # the launch's id, with which the names of its actors begin
     spreads: bool = False  # whether we choose each actor's GPU, and not Ray
+
+    def has_room_for(self, ranks: int) -> bool:
+        """On the devices that the cluster had at launch."""
+        is_shared_freely = max(self.options.values()) <= _TINY_SHARE
+        return is_shared_freely or ranks <= self.sharers * self.devices
 
     @classmethod
     def of(cls, config: ServeConfig, spec: EngineSpec) -> "RankResources":
@@ -31,7 +38,6 @@ class RankResources:
         else:  # cores are shared freely, unless the flag says otherwise
             whole = min(filter(None, counts), default=1) if config.actors_per_device else 0
         part = whole // sharers or math.floor(1e4 * whole / sharers) / 1e4  # as Ray wants it
-        # A tiny share of a core keeps actors off a head that offers none.
-        options = {"num_cpus": 0, "num_gpus": part} if on_gpu else {"num_cpus": part or 1e-4}
+        options = {"num_cpus": 0, "num_gpus": part} if on_gpu else {"num_cpus": part or _TINY_SHARE}
         spreads = on_gpu and not config.actors_per_device and sharers > 1 and devices > 1
         return cls(sharers, devices, options, new_launch_id(), spreads)

@@ -269,7 +269,8 @@ class Dispatcher:
         self._attempts[request.id] = attempt
         state.attempts.append(attempt)
         endpoint = source.info.endpoint if source else None
-        submit = Submit(request, endpoint, continues, state.is_suspect)
+        cached_on = self._router.find_prefix_source(generation.prefix_hashes, decode, prefill)
+        submit = Submit(request, endpoint, continues, state.is_suspect, cached_on)
         self._stats.record_submit(generation, decode.id, submit)
         self._send(decode.id, submit)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tandem.cluster.ingress.actor_load import ActorLoad, PrefixHashes
 from tandem.cluster.ingress.prompt_placement import best_for_prompt
-from tandem.core.messages import ActorInfo, ActorStatus, RoleName
+from tandem.core.messages import ActorInfo, ActorStatus, PrefixSource, RoleName
 from tandem.core.prefix_hash_set import PrefixChanges, apply_changes
 
 _CANDIDATES = 16  # in a larger pool, so many are drawn at random, and so many for their cache
@@ -122,6 +122,24 @@ class Router:
         """The actor that would have the fewest tokens to compute, up to this prompt's end."""
         cached = self._prefill_candidates(prompt, prefix_hashes, decode)
         return max(cached, key=lambda x: (not x.is_late, cached[x] - x.backlog), default=None)
+
+    def find_prefix_source(
+        self, prefix_hashes: PrefixHashes, decode: ActorLoad, prefill: ActorLoad | None
+    ) -> PrefixSource | None:
+        """The actor with the most of a prompt, if that is more than `decode` has. Of several, a
+        decode actor, which also has the answer that it generated. `prefill` needs no asking."""
+        for digest, depth in reversed(prefix_hashes):
+            if digest in decode.prefix_hashes:
+                break
+            able = [x for x in self._holders(digest) if x.shares_kv_with(decode) and not x.is_late]
+            if able:
+                best = min(
+                    able, key=lambda x: (x.status.role != "decode", x is not prefill, x.usage)
+                )
+                endpoint = best.info.endpoint
+                blocks = depth // endpoint.fingerprint.block_size
+                return None if best is prefill else PrefixSource(endpoint, blocks)
+        return None
 
     def _place_by_cost(
         self, prompt: int, max_length: int, prefix_hashes: PrefixHashes

@@ -58,7 +58,13 @@ ACTOR_GAUGES = {  # metric: (path in EngineStats, help)
 ACTOR_COUNTERS = {  # metric: (path in EngineStats, help)
     "prefill_tokens": ("counters.prefill_tokens", "Prompt tokens that this actor computed."),
     "prefix_cache_queries": ("counters.prefix_cache_queries", "Prompt tokens looked up."),
-    "prefix_cache_hits": ("counters.prefix_cache_hits", "Prompt tokens found in the cache."),
+    "prefix_cache_hits": ("counters.prefix_cache_hits", "Prompt tokens found in any tier."),
+    "prefix_pulls": ("counters.prefix_pulls", "Runs of cached blocks that came from a peer."),
+    "prefix_pull_failures": ("counters.prefix_pull_failures", "Pulls that were given up."),
+    "kv_host_saved_bytes": ("host_tier.saved_bytes", "Bytes copied to the host tier."),
+    "kv_host_save_seconds": ("host_tier.save_seconds", "Time spent on those copies."),
+    "kv_host_restored_bytes": ("host_tier.restored_bytes", "Bytes copied from the host tier."),
+    "kv_host_restore_seconds": ("host_tier.restore_seconds", "Time spent on those copies."),
     "mm_cache_queries": ("counters.encoder_cache_queries", "Pictures that a step needed."),
     "mm_cache_hits": ("counters.encoder_cache_hits", "Of those, the ones that skipped the tower."),
     "num_preemptions": ("counters.preemptions", "Requests that gave up their blocks for a while."),
@@ -70,6 +76,10 @@ ACTOR_COUNTERS = {  # metric: (path in EngineStats, help)
     "spec_decode_num_drafts": ("drafts.drafts", "Steps of a request in which it had drafts."),
     "spec_decode_num_draft_tokens": ("drafts.draft_tokens", "Tokens drafted."),
     "spec_decode_num_accepted_tokens": ("drafts.accepted_tokens", "Drafts that saved a step."),
+}
+BLOCK_GAUGES = {  # metric: (path of its BlockCounts in EngineStats, help)
+    "kv_blocks": ("blocks", "The blocks of the KV pool."),
+    "kv_host_blocks": ("host_tier.blocks", "The host tier's blocks. A used one is being copied."),
 }
 TRANSFER_COUNTERS = {  # field of EngineStats: help
     "transfer_bytes": "Bytes of KV blocks received.",

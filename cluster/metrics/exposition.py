@@ -17,6 +17,7 @@ from tandem.cluster.common.metric_counts import Counts, CountsBySource
 from tandem.cluster.metrics.definitions import (
     ACTOR_COUNTERS,
     ACTOR_GAUGES,
+    BLOCK_GAUGES,
     CLUSTER_WIDE_FOR_VLLM,
     COUNTERS,
     HISTOGRAMS,
@@ -27,6 +28,7 @@ from tandem.cluster.metrics.definitions import (
     VLLM_HISTOGRAMS,
 )
 from tandem.core.messages import ActorState, RoleName
+from tandem.core.stats import TIERS
 from tandem.core.step_budget import StepBudget
 
 _FEW_ACTORS = 16  # up to so many, every scrape gets a new text
@@ -184,15 +186,13 @@ class _Writer:
             "The share of the KV pool in use, from 0 to 1.",
             ((labels, r.blocks.used / r.blocks.total) for labels, r in reports),
         )
-        yield self._by_actor(
-            "kv_blocks",
-            "The blocks of the KV pool.",
-            (
-                (f'{labels},state="{state}"', getattr(r.blocks, state))
+        for name, (path, text) in BLOCK_GAUGES.items():
+            samples = (
+                (f'{labels},state="{state}"', attrgetter(f"{path}.{state}")(r))
                 for labels, r in reports
                 for state in ("free", "cached", "used")
-            ),
-        )
+            )
+            yield self._by_actor(name, text, samples)
 
     def _actor_counters(self, actors: Sequence[ActorSnapshot]) -> Iterator[str]:
         reports = [(_labels(actor), actor.status.report) for actor in actors]
@@ -201,6 +201,15 @@ class _Writer:
             yield self._by_actor(
                 f"{name}_total", text, ((labels, read(r)) for labels, r in reports)
             )
+        yield self._by_actor(
+            "prefix_cache_tier_hits_total",
+            "Prompt tokens found in the cache, by where they lay.",
+            (
+                (f'{labels},tier="{tier}"', report.counters.hits_in(tier))
+                for labels, report in reports
+                for tier in TIERS
+            ),
+        )
         for field, text in TRANSFER_COUNTERS.items():
             samples = (
                 (f'{labels},transport="{transport}"', amount)

@@ -15,7 +15,7 @@ _IDLE_SECONDS = 0.25  # leases run out even when no message comes
 def run_engine_loop(
     core: WorkerCore, engine: Engine, mailbox: Mailbox, watchdog: Watchdog
 ) -> NoReturn:
-    inbox, prefix_hashes = mailbox.inbox, engine.scheduler.pool.prefix_hashes
+    inbox, kv_cache = mailbox.inbox, engine.scheduler.kv_cache
     busy = False
     while True:
         with suppress(Empty):
@@ -32,4 +32,4 @@ def run_engine_loop(
         is_urgent = (status.role, status.state) != (last.role, last.state)
         is_urgent |= status.cache_resets != last.cache_resets
         is_urgent |= not busy and status != last
-        mailbox.flush(status, is_urgent, prefix_hashes.take_changes())
+        mailbox.flush(status, is_urgent, kv_cache.take_prefix_changes())

@@ -6,6 +6,7 @@ goes wrong the process exits, which tells the rest of the cluster to go on witho
 
 import asyncio
 import logging
+import math
 import os
 import threading
 import time
@@ -104,17 +105,14 @@ class Worker:
 
         defer_full_collections()
         warning = budget.warning if (budget := engine.scheduler.step_budget) else None
-        self._start_engine_thread(engine, transfers)
+        endpoint = Endpoint(
+            self._id, engine.fingerprint, pool.num_blocks, transfers.addresses(), follower_addresses
+        )
+        self._start_engine_thread(engine, transfers, endpoint)
         return ActorInfo(
             node=ray_compat.node_ip_address(),
             pid=os.getpid(),
-            endpoint=Endpoint(
-                self._id,
-                engine.fingerprint,
-                pool.num_blocks,
-                transfers.addresses(),
-                follower_addresses,
-            ),
+            endpoint=endpoint,
             max_rows=spec.limits.max_rows,
             node_id=self._node_id,
             follower_pids=followers.pids,
@@ -124,13 +122,22 @@ class Worker:
 
     def _load(self, spec: EngineSpec, sharers: int, leader: Leader | None) -> Engine:
         spec.backend.check_compilers()  # and the driver, before any download
+        spec = spec.with_host_tier(self._actors_on_host(spec, sharers))
         with guard_checkpoint(spec):
             return load_engine(spec, sharers, leader, partial(setattr, self, "_progress"))
 
-    def _start_engine_thread(self, engine: Engine, transfers: Transfers) -> None:
+    def _actors_on_host(self, spec: EngineSpec, sharers: int) -> int:
+        """The most of this launch that there may be."""
+        gpus = sum(node.num_gpus for node in ray_compat.alive_nodes() if node.id == self._node_id)
+        ranks = sharers * max(int(gpus) * (spec.device == "cuda"), 1)
+        return min(math.ceil(ranks / spec.config.tensor_parallel_size), self._config.most_actors)
+
+    def _start_engine_thread(
+        self, engine: Engine, transfers: Transfers, endpoint: Endpoint
+    ) -> None:
         mailbox, watchdog = self._mailbox, Watchdog(engine)
         core = WorkerCore(
-            self._id,
+            endpoint,
             self._initial_role,
             engine,
             mailbox,

@@ -18,4 +18,12 @@ void copy_blocks(BlockList from, BlockList to, int count, int layers, int planes
   }
 }
 
+void copy_host_blocks(const HostCopy& copy) {
+  for (int i = 0; i < copy.count; ++i) {
+    for (int layer = 0; layer < copy.layers; ++layer) {
+      std::memcpy(copy.target(i, layer), copy.source(i, layer), copy.pool.plane_bytes);
+    }
+  }
+}
+
 }  // namespace tandem

@@ -5,12 +5,16 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import NoReturn, TypeVar, assert_never
 
 from tandem.core.errors import TandemError
 from tandem.engine.distributed.messages import (
     HEARTBEAT_SECONDS,
+    Copied,
+    CopyBlocks,
     Failed,
     FollowerMessage,
     Heartbeat,
@@ -24,6 +28,7 @@ from tandem.engine.distributed.messages import (
     MinResult,
 )
 from tandem.engine.distributed.rank_group import RankGroup
+from tandem.engine.kv_cache.host_pool import HostPool
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.runner.model_runner import ModelRunner
 from tandem.models.loader.checkpoint import UnreadableWeights
@@ -54,8 +59,8 @@ class Follower(RankGroup):
         self._send(MinInput(number))
         return self._expect(MinResult).number
 
-    def follow(self, runner: ModelRunner, pool: KVPool) -> NoReturn:
-        """Launches each step that the leader launches."""
+    def follow(self, runner: ModelRunner, pool: KVPool, host_pool: HostPool | None) -> NoReturn:
+        """Launches each step and each copy that the leader launches."""
         wait_for_previous: Callable[[], object] | None = None
         wait: Callable[[], object]
         while True:
@@ -66,6 +71,12 @@ class Follower(RankGroup):
                     wait = runner.launch_to_logits(pool, message.step)
                 case LaunchRest():
                     wait = runner.launch_rest(pool, message.step, message.masks)
+                case CopyBlocks(number, direction, blocks, slots):
+                    # The leader knows only that its own rank has ended the steps that wrote them.
+                    assert host_pool
+                    copy = host_pool.copy(direction, blocks, slots, after=pool.device.fence())
+                    copy.add_done_callback(partial(self._on_copied, number))
+                    continue
                 case Load() | JoinGroup() | MinResult():
                     raise AssertionError(f"{type(message).__name__} came after loading")
                 case _:
@@ -78,6 +89,11 @@ class Follower(RankGroup):
         kind = type(error) if isinstance(error, UnreadableWeights | NotEnoughMemory) else None
         self._send(Failed(str(error) if isinstance(error, TandemError) else repr(error), kind))
         self._exit(1)
+
+    def _on_copied(self, number: int, copy: Future[float]) -> None:
+        if error := copy.exception():
+            self.fail(error)
+        self._send(Copied(number, copy.result()))
 
     def _beat(self) -> None:
         while True:

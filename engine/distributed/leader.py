@@ -1,5 +1,6 @@
 """Rank 0's end of the sockets: it sends commands to the followers, and notices when one is lost."""
 
+import itertools
 import os
 import pickle
 import socket
@@ -14,6 +15,8 @@ from typing import assert_never
 from tandem.core.errors import TandemError
 from tandem.engine.distributed.messages import (
     HEARTBEAT_SECONDS,
+    Copied,
+    CopyBlocks,
     Failed,
     FollowerMessage,
     Heartbeat,
@@ -26,6 +29,7 @@ from tandem.engine.distributed.messages import (
 )
 from tandem.engine.distributed.rank_group import RankGroup
 from tandem.engine.engine_spec import EngineSpec
+from tandem.engine.kv_cache.host_tier import Direction
 from tandem.models.loader.sharding import Shard
 from tandem.ops.device import Device
 
@@ -46,6 +50,9 @@ class Leader(RankGroup):
         self._connections = [Connection(os.dup(end.fileno())) for end in sockets]
         self._min_inputs: SimpleQueue[int | None] = SimpleQueue()  # None when a rank is lost
         self._max_missed = _MAX_MISSED_HEARTBEATS_LOADING
+        self._copy_numbers = itertools.count()
+        self._copies: dict[int, tuple[Future[float], list[float]]] = {}  # with the seconds so far
+        self._copies_lock = threading.Lock()
         for rank, connection in enumerate(self._connections, 1):
             threading.Thread(target=self._listen, args=(rank, connection), daemon=True).start()
 
@@ -77,6 +84,13 @@ class Leader(RankGroup):
         self._max_missed = _MAX_MISSED_HEARTBEATS
         self._broadcast(command)
 
+    def send_copy(self, direction: Direction, blocks: list[int], slots: list[int]) -> Future[float]:
+        """The result is the slowest follower's seconds. It never comes if one is lost."""
+        number, future = next(self._copy_numbers), Future[float]()
+        self._copies[number] = future, []
+        self._broadcast(CopyBlocks(number, direction, blocks, slots))
+        return future
+
     def raise_if_lost(self) -> None:
         if self.lost.done():
             raise self.lost.result()
@@ -94,6 +108,14 @@ class Leader(RankGroup):
                 connection.send_bytes(data)
         except OSError:
             raise self.lost.result() from None
+
+    def _on_copied(self, copied: Copied) -> None:
+        with self._copies_lock:
+            future, seconds = self._copies[copied.number]
+            seconds.append(copied.seconds)
+            if len(seconds) == len(self._connections):
+                del self._copies[copied.number]
+                future.set_result(max(seconds))
 
     def _listen(self, rank: int, connection: Connection) -> None:
         with suppress(InvalidStateError):  # another rank was lost first
@@ -118,6 +140,8 @@ class Leader(RankGroup):
                     pass
                 case MinInput(number):
                     self._min_inputs.put(number)
+                case Copied():
+                    self._on_copied(message)
                 case Failed(reason, kind):
                     return (kind or RankLost)(f"rank {rank} failed: {reason}")
                 case _:

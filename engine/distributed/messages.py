@@ -1,13 +1,14 @@
 """Every message between rank 0 and the other ranks. They are pickled, over a Unix socket each.
 
 Every rank has the same batch and the same logits, and samples for itself. So once the model has
-loaded, a follower sends nothing but heartbeats.
+loaded, a follower sends nothing but heartbeats and the ends of its copies.
 """
 
 from dataclasses import dataclass
 
 from tandem.core.errors import TandemError
 from tandem.engine.engine_spec import EngineSpec
+from tandem.engine.kv_cache.host_tier import Direction
 from tandem.engine.runner.model_runner import Masks
 from tandem.engine.scheduler.output import SchedulerOutput
 from tandem.models.loader.sharding import Shard
@@ -60,8 +61,18 @@ class LaunchRest:
     masks: Masks
 
 
+@dataclass(frozen=True)
+class CopyBlocks:
+    """Call `HostPool.copy`, and send `Copied` when it has ended."""
+
+    number: int
+    direction: Direction
+    blocks: list[int]
+    slots: list[int]
+
+
 StepCommand = Launch | LaunchToLogits | LaunchRest
-LeaderMessage = Load | JoinGroup | MinResult | StepCommand
+LeaderMessage = Load | JoinGroup | MinResult | StepCommand | CopyBlocks
 
 
 @dataclass(frozen=True)
@@ -77,6 +88,12 @@ class MinInput:
 
 
 @dataclass(frozen=True)
+class Copied:
+    number: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Failed:
     """The follower's last message before it exits."""
 
@@ -84,4 +101,4 @@ class Failed:
     kind: type[TandemError] | None = None  # if rank 0's caller must tell it from other failures
 
 
-FollowerMessage = Heartbeat | MinInput | Failed
+FollowerMessage = Heartbeat | MinInput | Copied | Failed

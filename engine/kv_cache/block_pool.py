@@ -2,34 +2,53 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import chain, islice
 
 from tandem.core.block_counts import BlockCounts
-from tandem.core.block_hashes import has_prefix_hash, prefix_hash
+from tandem.core.block_hashes import BlockKey, has_prefix_hash, prefix_hash
 from tandem.core.prefix_hash_set import PrefixHashSet
 
 
 class BlockPool:
-    """Each block is free, cached or held. One with a hash is full and is never written again."""
+    """Each block is free, cached or held. One with a hash is full and is never written again.
+
+    The device's blocks have one, and so do the host tier's slots.
+    """
 
     def __init__(self, total: int) -> None:
         self.total = total
         self._holders = [0] * total
         self._free = list(reversed(range(total)))
-        self._cached: OrderedDict[int, None] = OrderedDict()  # the next to be evicted comes first
+        # A cached block is in one of these two, and the next to be evicted comes first.
+        self._duplicated: OrderedDict[int, None] = OrderedDict()  # the other tier has it too
+        self._cached: OrderedDict[int, None] = OrderedDict()  # evicted only after those
         self._by_hash: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self._depths = [0] * total  # of those that have a hash
         self.prefix_hashes = PrefixHashSet()  # what routers are told about this cache
+
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._by_hash
 
     @property
     def available(self) -> int:
-        return len(self._free) + len(self._cached)
+        return self.spare + len(self._cached)
+
+    @property
+    def spare(self) -> int:
+        """The blocks that can be allocated without losing any cached one for good."""
+        return len(self._free) + len(self._duplicated)
 
     def counts(self) -> BlockCounts:
-        free, cached = len(self._free), len(self._cached)
-        return BlockCounts(self.total, free, cached, self.total - free - cached)
+        free, available = len(self._free), self.available
+        return BlockCounts(self.total, free, available - free, self.total - available)
 
     def holders(self, block: int) -> int:
         return self._holders[block]
+
+    def key_of(self, block: int) -> BlockKey | None:
+        digest = self._hash_of.get(block)
+        return None if digest is None else (digest, self._depths[block])
 
     def allocate(self, count: int) -> list[int]:
         if count > self.available:
@@ -48,14 +67,28 @@ class BlockPool:
             blocks.append(self._by_hash[digest])
         return blocks
 
+    def find(self, hashes: Iterable[bytes]) -> list[int]:
+        """Like `match`, but it skips the hashes that are missing."""
+        return [self._by_hash[digest] for digest in hashes if digest in self._by_hash]
+
+    def least_recent(self, count: int) -> list[int]:
+        """The cached blocks that would be lost first, once the spare ones are gone."""
+        return list(islice(self._cached, count))
+
+    def keys_by_recency(self) -> Iterable[BlockKey]:
+        """Of the cached blocks, the latest used first. So a prefix's start comes before its end."""
+        blocks = chain(reversed(self._cached), reversed(self._duplicated))
+        return ((self._hash_of[block], self._depths[block]) for block in blocks)
+
     def hold(self, blocks: Iterable[int]) -> None:
         """Adds a holder to blocks that are held or cached."""
         for block in blocks:
             if self._holders[block] == 0:
-                del self._cached[block]
+                del (self._cached if block in self._cached else self._duplicated)[block]
             self._holders[block] += 1
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], are_duplicated: bool = False) -> None:
+        cached = self._duplicated if are_duplicated else self._cached
         # Backwards, so that a prefix outlives what follows it.
         for block in reversed(blocks):
             if self._holders[block] == 0:
@@ -64,15 +97,20 @@ class BlockPool:
             if self._holders[block] > 0:
                 continue
             if block in self._hash_of:
-                self._cached[block] = None
+                cached[block] = None
             else:
                 self._free.append(block)
+
+    def touch(self, hashes: Iterable[bytes]) -> None:
+        """Counts as a use of those that are here. The first will be evicted last."""
+        self.hold(blocks := self.find(hashes))
+        self.release(blocks)
 
     def publish(self, block: int, digest: bytes, depth: int = 1) -> None:
         """Lets later prompts find a held block that is full, unless another has the same hash."""
         if digest not in self._by_hash:
             self._by_hash[digest] = block
-            self._hash_of[block] = digest
+            self._hash_of[block], self._depths[block] = digest, depth
             if has_prefix_hash(depth):
                 self.prefix_hashes.add(prefix_hash(digest))
 
@@ -84,11 +122,12 @@ class BlockPool:
 
     def reset_cache(self) -> None:
         """Empties the cache. Held blocks stay with their holders, but can no longer be found."""
-        self._free += self._cached
-        for known in (self._cached, self._by_hash, self._hash_of, self.prefix_hashes):
+        self._free += chain(self._duplicated, self._cached)
+        queues = self._duplicated, self._cached
+        for known in (*queues, self._by_hash, self._hash_of, self.prefix_hashes):
             known.clear()
 
     def _evict(self) -> int:
-        block, _ = self._cached.popitem(last=False)
+        block, _ = (self._duplicated or self._cached).popitem(last=False)
         self.unpublish(block)
         return block

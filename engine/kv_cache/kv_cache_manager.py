@@ -1,12 +1,17 @@
 """Gives blocks to sequences, from the prefix cache where it can, and caches those they fill."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, islice
 from typing import NamedTuple
 
 from tandem.core.block_counts import BlockCounts
+from tandem.core.block_hashes import BlockKey
+from tandem.core.prefix_hash_set import PrefixChanges, PrefixHashSet
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.block_pool import BlockPool
 from tandem.engine.kv_cache.free_list import FreeList, blocks_per_row
+from tandem.engine.kv_cache.host_tier import HostTier
 from tandem.engine.sequence import Sequence
 
 
@@ -16,6 +21,7 @@ class BlockDemand(NamedTuple):
     hits: list[int]  # the blocks of its longest cached prefix
     new: int  # how many it needs after those
     taken: int  # how many of the pool's available blocks it takes: the new ones and unheld hits
+    on_host: list[bytes]  # the hashes of the first new ones, which the host tier has
 
 
 class KVCacheManager:
@@ -25,6 +31,17 @@ class KVCacheManager:
         self.limits = limits
         self.pool = BlockPool(num_blocks)
         self.free_list = FreeList(self.pool)
+        self.host: HostTier | None = None
+        self._prefix_hashes = PrefixHashSet()  # of both tiers
+
+    @property
+    def pools(self) -> list[BlockPool]:
+        return [self.pool, self.host.slots] if self.host else [self.pool]
+
+    @property
+    def saving(self) -> int:
+        """The blocks that will be available once their saves have ended."""
+        return self.host.saving if self.host else 0
 
     def block_counts(self) -> BlockCounts:
         """Blocks on the device's free list count as free, although the pool has lent them out."""
@@ -32,18 +49,45 @@ class KVCacheManager:
         return replace(counts, free=counts.free + lent, used=counts.used - lent)
 
     def find_demand(self, sequence: Sequence) -> BlockDemand:
-        size = self.limits.block_size
-        # A token must run to give logits, and a shared block must not be written.
-        full_blocks = 0 if sequence.needs_prompt_logprobs else (len(sequence.tokens) - 1) // size
-        hits = self.pool.match(sequence.block_hash(index, size) for index in range(full_blocks))
+        hits = self.pool.match(self._hashes_from(sequence, 0))
+        on_host = self.host.match(self._hashes_from(sequence, len(hits))) if self.host else []
         new = self._blocks_to_run(sequence) - len(hits)
-        return BlockDemand(hits, new, new + sum(self.pool.holders(block) == 0 for block in hits))
+        taken = new + sum(self.pool.holders(block) == 0 for block in hits)
+        return BlockDemand(hits, new, taken, on_host)
 
-    def allocate(self, sequence: Sequence, demand: BlockDemand) -> None:
+    def allocate(self, sequence: Sequence, demand: BlockDemand, may_wait: bool = True) -> bool:
+        """False if it should be called again, when the blocks that it would evict are saved."""
         hits = demand.hits
         self.pool.hold(hits)
+        if may_wait and self.host and not self.host.make_spare(demand.new, demand.on_host):
+            self.pool.release(hits)
+            return False
         sequence.blocks = hits + self.pool.allocate(demand.new)
         sequence.computed, sequence.published = len(hits) * self.limits.block_size, len(hits)
+        return True
+
+    def missing_hashes(self, sequence: Sequence) -> Iterator[bytes]:
+        """Of an allocated sequence's blocks that a cache could still fill, in order."""
+        return self._hashes_from(sequence, sequence.published)
+
+    def add_hits(self, sequence: Sequence) -> int:
+        """Trades its next empty blocks for those that the device has cached since `allocate`.
+        Returns their tokens."""
+        hits, first = self.pool.match(self.missing_hashes(sequence)), sequence.published
+        self.pool.hold(hits)
+        self.pool.release(sequence.blocks[first : first + len(hits)])
+        sequence.blocks[first : first + len(hits)] = hits
+        sequence.published += len(hits)
+        sequence.computed += (tokens := len(hits) * self.limits.block_size)
+        return tokens
+
+    def allocate_for_cache(self, wanted: int, keep: Iterable[bytes] = ()) -> list[int] | None:
+        """Blocks to fill for no request of this engine: at most half of those that are not in use.
+        None means that it should be called again, as for `allocate`. The host tier keeps `keep`."""
+        count = min(wanted, (self.pool.available + self.saving) // 2)
+        if count > self.pool.available or (self.host and not self.host.make_spare(count, keep)):
+            return None
+        return self.pool.allocate(count)
 
     def grow(self, sequence: Sequence) -> bool:
         """Adds blocks for tokens that came after `allocate`. False if too few are available."""
@@ -56,9 +100,11 @@ class KVCacheManager:
 
     def lend(self, rows: int) -> tuple[int, ...]:
         """Tops up the device's free list for so many growing rows. Returns the added blocks."""
-        return self.free_list.top_up(
-            rows * blocks_per_row(self.limits.width, self.limits.block_size)
-        )
+        lent = len(self.free_list.blocks)
+        wanted = rows * blocks_per_row(self.limits.width, self.limits.block_size) - lent
+        if self.host and not self.host.make_spare(wanted):
+            wanted = self.pool.spare
+        return self.free_list.top_up(lent + wanted)
 
     def publish(self, sequence: Sequence, tokens: int) -> None:
         """Puts the full blocks among its first `tokens` tokens into the prefix cache."""
@@ -72,10 +118,35 @@ class KVCacheManager:
         """Takes its blocks out of the prefix cache. Others that hold them keep them."""
         for block in sequence.blocks:
             self.pool.unpublish(block)
+        if self.host:
+            self.host.forget(sequence.hashes)
 
     def free(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
+
+    def reset_cache(self) -> None:
+        for pool in self.pools:
+            pool.reset_cache()
+
+    def keys_by_recency(self, count: int) -> list[BlockKey]:
+        """Of the latest used cached blocks, in both tiers."""
+        keys = chain.from_iterable(pool.keys_by_recency() for pool in self.pools)
+        return list(dict.fromkeys(islice(keys, count)))
+
+    def take_prefix_changes(self) -> PrefixChanges:
+        """To routers both tiers are one cache, since a restore costs little beside a prefill."""
+        sets, known = [pool.prefix_hashes for pool in self.pools], self._prefix_hashes
+        for digest in chain.from_iterable(each.take_changes() for each in sets):
+            is_cached = any(digest in each.hashes for each in sets)
+            (known.add if is_cached else known.discard)(digest)
+        return known.take_changes()
+
+    def _hashes_from(self, sequence: Sequence, first: int) -> Iterator[bytes]:
+        size = self.limits.block_size
+        # A token must run to give logits, and a shared block must not be written.
+        full_blocks = 0 if sequence.needs_prompt_logprobs else (len(sequence.tokens) - 1) // size
+        return (sequence.block_hash(index, size) for index in range(first, full_blocks))
 
     def _blocks_to_run(self, sequence: Sequence, extra_tokens: int = 0) -> int:
         """Enough for the step after the prompt as well, which then never starts paused."""

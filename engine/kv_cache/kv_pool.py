@@ -45,7 +45,7 @@ class KVPool:
         )
         self.all_heads = HeadSlice(layout.heads, layout.heads)
         self._slab_values = layout.slab_bytes // layout.value_bytes
-        self._regions = self.view(self.memory, num_blocks)
+        self.regions = self.view(self.memory, num_blocks)
         self._staging_lock = threading.Lock()  # held for a local copy, and never for a peer
 
     def view(self, memory: Memory, num_blocks: int, heads: HeadSlice | None = None) -> Regions:
@@ -56,6 +56,9 @@ class KVPool:
         states = view(memory.address + size_in_bytes(cache), (1, num_blocks, 1, layout.state_size))
         return [cache, states] if layout.state_size and not heads.target_start else [cache]
 
+    def bytes_per_block(self, region: Tensor) -> int:
+        return size_in_bytes(region) // self.num_blocks
+
     def copy_from(
         self,
         source: Regions,
@@ -63,7 +66,7 @@ class KVPool:
         ids: Sequence[int],
         heads: HeadSlice | None = None,
     ) -> None:
-        self._copy(source, source_ids, self._regions, ids, heads or self.all_heads)
+        self._copy(source, source_ids, self.regions, ids, heads or self.all_heads)
 
     def read(self, ids: Sequence[int]) -> HostArray:
         """Bytes for `write` on another pool."""
@@ -71,7 +74,7 @@ class KVPool:
         for part, span in _in_parts(ids, self.layout.block_bytes):
             with self._staging_lock:
                 staged = self.view(Memory(self._staging.ctypes.data), len(part))
-                self._copy(self._regions, part, staged, range(len(part)), self.all_heads)
+                self._copy(self.regions, part, staged, range(len(part)), self.all_heads)
                 data[span] = self._staging[: span.stop - span.start]
         return data
 

@@ -2,17 +2,18 @@
 
 from collections.abc import Collection, Iterable
 
-from tandem.engine.kv_cache.block_pool import BlockPool
+from tandem.engine.kv_cache.kv_cache_manager import KVCacheManager
 from tandem.engine.scheduler.output import SchedulerOutput
 from tandem.engine.sequence import Sequence
 
 
 def is_out_of_blocks(
-    pool: BlockPool, leaving: Collection[Sequence], in_flight: Iterable[SchedulerOutput]
+    kv_cache: KVCacheManager, leaving: Collection[Sequence], in_flight: Iterable[SchedulerOutput]
 ) -> bool:
     """Whether a paused row would wait in vain: no block is available, about to be freed by a
-    sequence that has stopped, or on its way to the device."""
-    return pool.available == 0 and not leaving and not any(step.refill for step in in_flight)
+    save or a sequence that has stopped, or on its way to the device."""
+    has_blocks = kv_cache.pool.available or kv_cache.saving or leaving
+    return not has_blocks and not any(step.refill for step in in_flight)
 
 
 def choose_victim(running: Collection[Sequence], solo: Sequence | None) -> Sequence | None:

@@ -13,6 +13,7 @@ from tandem.core.step_budget import StepBudget
 from tandem.core.step_costs import StepWork
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.kv_cache_manager import BlockDemand, KVCacheManager
+from tandem.engine.kv_cache.prefix_loader import PrefixLoader
 from tandem.engine.scheduler.admission import Watermark, has_room
 from tandem.engine.scheduler.encoder_cache import EncoderCache
 from tandem.engine.scheduler.output import ModelRunnerOutput, RowStart, RowStatus, SchedulerOutput
@@ -58,12 +59,13 @@ class Scheduler:
         self.watermark = Watermark(admission_ratio)
         self.kv_cache = KVCacheManager(limits, num_blocks)
         self.pool = self.kv_cache.pool
+        self._loader = PrefixLoader(self.kv_cache, self.counters)
         self.encoder_cache = EncoderCache(limits.encoder, self.counters)
         self._draft_tracker = DraftTracker(limits.width - 1, draft_length)
 
         # The sequences, by how far they have come.
         self.waiting = WaitingQueue()
-        self.reserved: set[Sequence] = set()
+        self.reserved: set[Sequence] = set()  # with those that are loading
         self.running: dict[Sequence, None] = {}  # in the order that they started
         self._prompts: PromptQueue[Sequence] = PromptQueue()  # running, with tokens to schedule
         self._leaving: set[Sequence] = set()  # no longer running, but pinned
@@ -111,7 +113,11 @@ class Scheduler:
         return sequence
 
     def admit(self) -> Iterator[Sequence]:
-        """Reserves a row and blocks for each waiting sequence in turn, while there is room."""
+        """Reserves a row and blocks for each waiting sequence in turn, while there is room. Yields
+        each once it has all of its prefix that any tier has, which may be in a later call."""
+        if self.kv_cache.host:
+            self.kv_cache.host.poll()
+        yield from self._take_loaded()
         kept = self._kept_tokens() if self.waiting and self._free_rows else 0
         while self.waiting and self._free_rows and not self._any_paused:
             for sequence in self.waiting.candidates():
@@ -124,7 +130,17 @@ class Scheduler:
             if sequence.pins or not self._reserve(sequence, demand, kept):
                 return
             self.waiting.admit(sequence)
-            yield sequence
+            sequence.status = SequenceStatus.LOADING
+            self.pin(sequence)
+            self._loader.advance(sequence)
+            yield from self._take_loaded()
+
+    def _take_loaded(self) -> Iterator[Sequence]:
+        while self._loader.finished:
+            self.unpin(sequence := self._loader.finished.popleft())
+            if sequence.status is SequenceStatus.LOADING:
+                sequence.status, sequence.peer = SequenceStatus.RESERVED, None
+                yield sequence
 
     def admit_now(self, request: Request) -> Sequence | None:
         """Reserves ahead of the waiting sequences, or returns None if there is no room now."""
@@ -133,11 +149,12 @@ class Scheduler:
         if not self._free_rows or self._any_paused:
             return None
         demand = self.kv_cache.find_demand(sequence)
-        return sequence if self._reserve(sequence, demand, kept) else None
+        return sequence if self._reserve(sequence, demand, kept, False) else None
 
     def _has_backlog_for(self, sequence: Sequence, demand: BlockDemand) -> bool:
         """Whether the prompts that it may not pass fill the largest step already."""
-        uncached = len(sequence.tokens) - len(demand.hits) * self.limits.block_size
+        cached = (len(demand.hits) + len(demand.on_host)) * self.limits.block_size
+        uncached = len(sequence.tokens) - cached
         ahead = self._prompts.tokens_ahead(sequence.priority, uncached, self.awaiting_masks)
         return ahead >= self.limits.token_budget
 
@@ -145,10 +162,13 @@ class Scheduler:
         pool_tokens = self.pool.total * self.limits.block_size
         return self.watermark.kept_tokens(pool_tokens, chain(self.running, self.reserved))
 
-    def _reserve(self, sequence: Sequence, demand: BlockDemand, kept_tokens: float) -> bool:
+    def _reserve(
+        self, sequence: Sequence, demand: BlockDemand, kept_tokens: float, may_wait: bool = True
+    ) -> bool:
         if not has_room(self.kv_cache, sequence, demand, kept_tokens, is_alone=not self.admitted):
             return False
-        self.kv_cache.allocate(sequence, demand)
+        if not self.kv_cache.allocate(sequence, demand, may_wait):
+            return False
         sequence.row = self._free_rows.pop()
         sequence.status = SequenceStatus.RESERVED
         self.reserved.add(sequence)
@@ -157,7 +177,7 @@ class Scheduler:
         if not sequence.resumed:
             sequence.cached_tokens = sequence.computed
             self.counters.prefix_cache_queries += len(sequence.tokens)
-            self.counters.prefix_cache_hits += sequence.computed
+            self.counters.add_hits("device", sequence.computed)
         return True
 
     def start(self, sequence: Sequence) -> None:
@@ -233,7 +253,8 @@ class Scheduler:
         return self._in_flight[-1][1]
 
     def _is_out_of_blocks(self) -> bool:
-        return is_out_of_blocks(self.pool, self._leaving, (step for step, _ in self._in_flight))
+        steps = (step for step, _ in self._in_flight)
+        return is_out_of_blocks(self.kv_cache, self._leaving, steps)
 
     def _preempt(self, sequence: Sequence) -> None:
         self.counters.preemptions += 1

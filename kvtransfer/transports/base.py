@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Protocol
 
+from tandem.core.errors import TandemError
+from tandem.core.fingerprint import Fingerprint
 from tandem.core.messages import Endpoint
 from tandem.engine.kv_cache.kv_pool import HeadSlice
 from tandem.kvtransfer.peer_threads import Job, PeerThreads
@@ -73,6 +75,13 @@ class Transfers:
 
     def keeps_copies(self, name: str) -> bool:
         return any(t.name == name and t.keeps_copies for t in self.transports)
+
+    def reach(self, peer: Endpoint, own: Fingerprint) -> Transport:
+        """Raises if the peer's blocks are of no use here, or cannot be pulled."""
+        own.require_same(peer.fingerprint)
+        if (transport := self.find_for_peer(peer)) is None:
+            raise TandemError("no transport reaches it")
+        return transport
 
     def find_for_peer(self, peer: Endpoint) -> Transport | None:
         """The best one that can pull from the peer."""

@@ -39,7 +39,7 @@ class ScalingBounds:
 
     @classmethod
     def of(cls, config: ServeConfig) -> "ScalingBounds":
-        max_total = config.max_actors or config.prefill + config.decode
+        max_total = config.most_actors
         has_prefill = config.prefill > 0
         return cls(
             launch={"prefill": config.prefill, "decode": config.decode},

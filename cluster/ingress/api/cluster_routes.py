@@ -14,6 +14,7 @@ from tandem.cluster.ingress.cluster_client import ClusterClient
 from tandem.cluster.metrics.exposition import Exposition
 from tandem.core.config import ServeConfig
 from tandem.core.errors import short_repr
+from tandem.core.stats import TIERS
 from tandem.core.version import VERSION
 
 
@@ -93,4 +94,9 @@ def _describe_actor(load: ActorLoad) -> Json:
         "running": report.running,
         "waiting": report.waiting,
         "blocks": asdict(report.blocks),
+        "host_blocks": asdict(report.host_tier.blocks),
+        "prefix_cache": {
+            "queries": report.counters.prefix_cache_queries,
+            "hits": {tier: report.counters.hits_in(tier) for tier in TIERS},
+        },
     }

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from tandem.core.fingerprint import Fingerprint
 from tandem.engine.engine import Engine
 from tandem.engine.grammar_manager import GrammarManager
+from tandem.engine.kv_cache.host_tier import HostTier
 from tandem.engine.scheduler.output import ModelRunnerOutput, RowStatus
 from tandem.engine.scheduler.scheduler import Scheduler
 from tests.helpers.step_costs import size_steps
@@ -46,6 +47,21 @@ class FakePool:
     def write(self, ids, data, heads=None):
         for block, values in zip(ids, data, strict=True):
             self.slots[block] = values
+
+
+class FakeHostPool:
+    block_bytes = 100 << 20  # so that a save has two blocks
+
+    def __init__(self, pool, num_slots):
+        self.pool, self.num_slots, self.slots = pool, num_slots, [None] * num_slots
+
+    def _copy_now(self, direction, blocks, slots):
+        for block, slot in zip(blocks, slots, strict=True):
+            if direction == "save":
+                [self.slots[slot]] = self.pool.read([block])
+            else:
+                self.pool.write([block], [list(self.slots[slot])])
+        return 0.0
 
 
 class FakeRunner:
@@ -112,10 +128,12 @@ class FakeRunner:
         return len(taken)
 
 
-def fake_engine(limits, blocks, rng, ratio=1.0, overlap=False, target=9.0):
+def fake_engine(limits, blocks, rng, ratio=1.0, overlap=False, target=9.0, host_slots=0):
     fingerprint = Fingerprint(limits.block_size, "", "", "", "", "", "")
     scheduler, pool = Scheduler(limits, blocks, ratio), FakePool(blocks, limits.block_size)
     runner, grammars = FakeRunner(limits, rng), GrammarManager(lambda: None)
     engine = Engine(scheduler, runner, pool, fingerprint, overlap, grammars)
     size_steps(engine, target)
+    if host_slots:
+        scheduler.kv_cache.host = HostTier(scheduler.pool, FakeHostPool(pool, host_slots))
     return engine

@@ -13,6 +13,7 @@ from tandem.cluster.common.connection import SILENCE_SECONDS
 from tandem.cluster.common.messages import TICK_SECONDS, ActorSnapshot, QueueStats
 from tandem.cluster.controller.policy.bounds import ScalingBounds
 from tandem.cluster.controller.policy.decide import decide
+from tandem.cluster.controller.policy.prefix_keeper import keep_prefixes
 from tandem.cluster.ingress.dispatcher import Dispatcher
 from tandem.cluster.ingress.generation import Generation
 from tandem.cluster.ingress.request_stats import RequestStats
@@ -21,29 +22,51 @@ from tandem.cluster.worker.worker_core import WorkerCore
 from tandem.core.block_hashes import prefix_hashes
 from tandem.core.config import ServeConfig
 from tandem.core.messages import ActorInfo, Endpoint, PeerLost
+from tandem.engine.sequence import SequenceStatus
 from tandem.kvtransfer.transports.base import Transfers
 from tests.cluster.simulation.fake_engine import Crash
 from tests.engine.block_ownership import check_blocks, check_idle
 from tests.engine.simulation import Direct
+from tests.helpers.stepwise_copies import StepwiseCopies
 
 INGRESS = "ingress"
+
+
+class Interruptible(Direct):
+    """The sender may die halfway through a copy, which then fails or reads whatever is there."""
+
+    def __init__(self, actor):
+        super().__init__(actor.engine.pool)
+        self.cluster, self.pulls = actor.cluster, lambda: actor.core.prefixes.puller.pulls
+
+    def pull(self, peer, ticket, blocks, heads=None):
+        super().pull(peer, ticket, blocks, heads)
+        cluster, half = self.cluster, len(blocks) // 2
+        is_prefix = any(blocks[0] in pull.blocks for pull in self.pulls().values())
+        if is_prefix and peer in cluster.actors and cluster.rng.random() < cluster.deaths_in_pulls:
+            cluster.counts["died in a pull"] += 1
+            cluster.kill(peer)
+            self._pool.write(blocks[half:], self._pool.read([0] * len(blocks[half:])))
+            if cluster.rng.random() < 0.5:
+                raise ConnectionError("the peer has died")
 
 
 class Actor:
     def __init__(self, cluster, name, role):
         self.cluster, self.name, self.engine = cluster, name, cluster.make_engine()
         self.jobs, self.sequences, self.awake, self.frozen_at = deque(), [], True, None
-        transport = Direct(self.engine.pool)
+        transport = Interruptible(self)
         transfers, threshold = (
             Transfers([transport], self.jobs.append),
             cluster.config.min_remote_prefill,
         )
-        self.core = WorkerCore(
-            name, role, self.engine, self, transfers, threshold, lambda: cluster.now
-        )
         scheduler = self.scheduler = self.engine.scheduler
         addresses = transfers.addresses()
         endpoint = Endpoint(name, self.engine.fingerprint, scheduler.pool.total, addresses)
+        self.core = WorkerCore(
+            endpoint, role, self.engine, self, transfers, threshold, lambda: cluster.now
+        )
+        self.copies = StepwiseCopies(self.engine) if scheduler.kv_cache.host else None
         self.info = ActorInfo("", 0, endpoint, scheduler.limits.max_rows)
         reserve = scheduler._reserve
 
@@ -72,6 +95,15 @@ class Actor:
         self.engine.pool.write(blocks, self.engine.pool.read(blocks[::-1]))
         self.scheduler.pool.release(blocks)
 
+    def evict_to_host(self):
+        """As other prompts would, so that the next turns must restore their prefixes."""
+        host = self.scheduler.kv_cache.host
+        host.make_spare(self.scheduler.pool.available)
+        self.copies.finish()
+        host.poll()
+        self.reuse_blocks()
+        self.awake = True
+
     def step(self):
         try:
             self.awake = self.core.step()
@@ -82,7 +114,14 @@ class Actor:
 
     def check(self):
         leased = [b for lease in self.core.kv_sender.leases.open.values() for b in lease.blocks]
-        check_blocks(self.scheduler, self.sequences, leased)
+        host, pulls = self.scheduler.kv_cache.host, self.core.prefixes.puller.pulls.values()
+        filled = [pull.blocks for pull in pulls]
+        filled += [restore.blocks for restore in host._restores] if host else []
+        owned = {block for sequence in self.sequences for block in sequence.blocks}
+        for blocks in filled:  # a copy's blocks all belong to one sequence, or to none
+            assert len({block in owned for block in blocks}) == 1
+        unowned = [block for blocks in filled for block in blocks if block not in owned]
+        check_blocks(self.scheduler, self.sequences, leased, unowned)
 
 
 class SimulatedCluster:
@@ -99,6 +138,7 @@ class SimulatedCluster:
         send, clock = partial(self.send, INGRESS), lambda: self.now
         self.dispatcher = Dispatcher(INGRESS, self.router, send, self.stats, 1000, clock)
         self.numbers, self.start_seconds, self.blamed = itertools.count(), 0.0, Counter()
+        self.deaths_in_pulls = 0.0  # the share of pulls
         self.causes, self.crash_cause = {}, "crash"  # "exit" for a segmentation fault
         self.tick()
         self.tick()
@@ -116,6 +156,12 @@ class SimulatedCluster:
         return generation
 
     def hang_up(self, generation):
+        attempts = {attempt.id for attempt in self.dispatcher._requests[generation].attempts}
+        self.counts["hung up in a load"] += any(
+            sequence.status is SequenceStatus.LOADING and sequence.request.id in attempts
+            for actor in self.actors.values()
+            for sequence in actor.sequences
+        )
         self.clients.pop(generation).close()
 
     # The network.
@@ -154,13 +200,13 @@ class SimulatedCluster:
 
     def connect(self, actor):
         """As from a mailbox, the first update has all the hashes."""
-        known, status = actor.scheduler.pool.prefix_hashes, actor.core.status()
-        known.take_changes()
+        known, status = actor.scheduler.kv_cache._prefix_hashes, actor.core.status()
+        actor.scheduler.kv_cache.take_prefix_changes()
         self.router.add(actor.info, status)
         self.router.update(actor.name, status, dict.fromkeys(known.hashes, True))
 
     def report(self, actor):
-        changes = actor.scheduler.pool.prefix_hashes.take_changes()
+        changes = actor.scheduler.kv_cache.take_prefix_changes()
         self.router.update(actor.name, actor.core.status(), changes)
 
     # Faults.
@@ -223,7 +269,7 @@ class SimulatedCluster:
         self.policy_state, decisions = decide(
             bounds, self.policy_state, seen, starting, queued, self.now
         )
-        for decision in decisions:
+        for decision in keep_prefixes(decisions, seen, bool(starting)):
             self.counts[decision.kind] += 1
             if decision.kind == "start":
                 self.starting[f"actor-{next(self.numbers)}"] = (decision.action.role, self.now)
@@ -244,6 +290,8 @@ class SimulatedCluster:
                 events.append(actor.step)
             if name not in frozen and actor.jobs and self.slow_links.get(name, 0) <= self.now:
                 events.append(lambda jobs=actor.jobs: jobs.popleft()())
+            if name not in frozen and actor.copies:
+                events += actor.copies.pending
         return events
 
     def run_events(self, count=1):
@@ -262,6 +310,7 @@ class SimulatedCluster:
     def settle(self):
         """Ends the faults, and runs until every request has ended and every block is back."""
         self.slow_links.clear()
+        self.deaths_in_pulls = 0
         for name in list(self.actors):
             self.kill(name) if name in self.given_up else self.thaw(name)
         self.run_until(lambda: all(g.finish_reason or g.error for g in self.clients))

@@ -9,7 +9,7 @@ import pytest
 
 from tandem import SamplingParams
 from tandem.cluster.common.errors import CrashesActors
-from tandem.core.messages import Drain, MigrateRequests, SetHeadroom, SwitchRole
+from tandem.core.messages import Drain, MigrateRequests, ResetCache, SetHeadroom, SwitchRole
 from tandem.core.request import RequestLimits
 from tandem.engine.batch_limits import BatchLimits
 from tests.cluster.simulation.fake_engine import END, POISON, VOCAB, expected_answer, fake_engine
@@ -17,6 +17,7 @@ from tests.cluster.simulation.simulated_cluster import INGRESS, SimulatedCluster
 from tests.engine.simulation import make_engine
 from tests.engine.test_one_answer import plain_answers
 from tests.helpers.mtp_heads import save_predictable_model
+from tests.helpers.step_costs import size_steps
 
 HISTORIES, BATCH = int(os.environ.get("TANDEM_HISTORIES", 200)), 200
 LONGEST = 64
@@ -62,14 +63,16 @@ def inject_fault(cluster, rng):
             )
         case _:
             tell(
-                rng.choice([SetHeadroom(rng.choice([1, 30])), MigrateRequests(), MigrateRequests()])
+                rng.choice(
+                    [SetHeadroom(rng.choice([1, 30])), *[MigrateRequests()] * 2, ResetCache()]
+                )
             )
             cluster.policy_state = (
                 None if rng.random() < 0.3 else cluster.policy_state
             )  # a new controller
 
 
-def play(cluster, rng, cases):
+def play(cluster, rng, cases, hang_ups=0.15):
     """`cases` are requests with their right answers, or with None if they crash any actor."""
     cluster.start_seconds, pending, hung_up = rng.choice([0, 2, 10]), {}, set()
     trouble = rng.choice([0.1, 0.4])
@@ -82,7 +85,10 @@ def play(cluster, rng, cases):
         for actor in [actor for actor in cluster.actors.values() if actor.scheduler.running]:
             cluster.send("controller", actor.name, MigrateRequests())
             cluster.run_events(rng.choice([5, 15, 40]))
-        if rng.random() < 0.15:
+        for actor in cluster.actors.values():
+            if actor.copies and rng.random() < 0.2:
+                actor.evict_to_host()
+        if rng.random() < hang_ups:
             hung_up.add(victim := rng.choice(list(cluster.clients)))
             cluster.hang_up(victim)
     cluster.settle()
@@ -97,15 +103,36 @@ def play(cluster, rng, cases):
     return cluster.counts
 
 
-def run_history(seed):
+def agents_turns(rng):
+    """A turn has the last one's prompt and answer, and some new tokens."""
+    contexts, limits = [[]] * 5, RequestLimits(VOCAB, frozenset(), LONGEST, LONGEST)
+    for _ in range(16):
+        agent = rng.randrange(len(contexts))
+        if not 0 < len(contexts[agent]) < LONGEST - 22:
+            contexts[agent] = rng.choices(range(VOCAB), k=rng.randint(8, 30))
+        prompt = contexts[agent] + rng.choices(range(VOCAB), k=2)
+        request = limits.make_request(prompt, SamplingParams(max_tokens=rng.choice([1, 4, 20])))
+        yield request, (right := expected_answer(request))
+        contexts[agent] = prompt + right[0]
+
+
+def run_history(seed, has_host_tier=False):
+    """With a host tier, the requests are the turns of a few agents, in pools too small for all."""
     rng = random.Random(seed)
     size, width = rng.choice([2, 4, 8]), rng.choice([1, 1, 3])
     limits = BatchLimits(rng.choice([2, 8]), LONGEST, rng.choice([5, 16, 64]), size, width)
     blocks, ratio = rng.choice([64, 80, 160, 240]) // size, rng.choice([0.7, 1])
     target = rng.choice([0.001, 0.03, 9])
+    if has_host_tier:
+        blocks = rng.choice([64, 80]) // size
+
+    def engine():
+        slots = rng.choice([0, 16, 80, 400, 400]) // size if has_host_tier else 0
+        return fake_engine(limits, blocks, rng, ratio, rng.random() < 0.5, target, slots)
+
     cluster = SimulatedCluster(
         rng,
-        lambda: fake_engine(limits, blocks, rng, ratio, rng.random() < 0.5, target),
+        engine,
         repeats=rng.choice([0, 0.1]),
         block_size=size,
         prefill=rng.choice([0, 1, 1, 2]),
@@ -114,6 +141,9 @@ def run_history(seed):
         max_actors=rng.choice([None, 6]),
         min_remote_prefill=rng.choice([0, 0, 8]),
     )
+    if has_host_tier:
+        cluster.deaths_in_pulls = rng.choice([0, 0.2])
+        return play(cluster, rng, agents_turns(rng), hang_ups=0.3)
     stems, cases = [rng.choices(range(VOCAB), k=24) for _ in range(2)], []
     for _ in range(8):
         prompt = rng.choice(stems)[: rng.randint(1, 24)] + rng.choices(range(VOCAB), k=2)
@@ -129,16 +159,29 @@ def run_history(seed):
     return play(cluster, rng, cases)
 
 
-@pytest.mark.parametrize("first", range(0, HISTORIES, BATCH))
-def test_crashes_delays_repeats_and_aborts_lose_no_stream_or_block_and_change_no_answer(first):
+def run_batch(first, **options):
     counts = Counter()
     for seed in range(first, first + BATCH):
         try:
-            counts.update(run_history(seed))
+            counts.update(run_history(seed, **options))
         except Exception as error:
             error.add_note(f"in history {seed}")
             raise
     print(dict(counts))
+    return counts
+
+
+@pytest.mark.parametrize("first", range(0, HISTORIES, BATCH))
+def test_restores_and_pulls_among_faults_lose_no_stream_or_block_and_change_no_answer(first):
+    counts = run_batch(first, has_host_tier=True)
+    paths = ["host_hits", "peer_hits", "prefix_pull_failures", "preemptions", "OfferPrefixes"]
+    paths += ["died in a pull", "hung up in a load", "ResetCache", "migrations"]
+    assert min(counts[path] for path in paths) >= 5, "the histories missed a path"
+
+
+@pytest.mark.parametrize("first", range(0, HISTORIES, BATCH))
+def test_crashes_delays_repeats_and_aborts_lose_no_stream_or_block_and_change_no_answer(first):
+    counts = run_batch(first)
     paths = [
         "handoffs",
         "handoff_failures",
@@ -153,18 +196,23 @@ def test_crashes_delays_repeats_and_aborts_lose_no_stream_or_block_and_change_no
 
 
 @pytest.mark.parametrize("speculative", [None, "mtp"])
-def test_with_real_kernels_migrations_and_replays_change_no_bit(tmp_path, speculative):
+def test_with_real_kernels_migrations_replays_restores_and_pulls_change_no_bit(
+    tmp_path, speculative
+):
     save_predictable_model(tmp_path, noise=0.15)
     answers, counts = plain_answers(tmp_path), Counter()
     settings = {"block_size": 4, "num_blocks": 50, "max_num_seqs": 8, "speculative": speculative}
+    paths = ["migrations", "replays", "handoffs", "host_hits", "peer_hits"]
     for seed in range(60):  # only about every third history has a migration
         rng = random.Random(seed)
 
         def engine(rng=rng):
-            return make_engine(tmp_path, rng.random() < 0.5, max_num_batched_tokens=33, **settings)
+            sizes = {"max_num_batched_tokens": 33, "kv_offloading_size": rng.choice([0, 0.001])}
+            size_steps(made := make_engine(tmp_path, rng.random() < 0.5, **sizes, **settings), 9)
+            return made
 
         cluster = SimulatedCluster(rng, engine, block_size=4, decode=2)
         counts.update(play(cluster, rng, rng.sample(answers, 12)))
-        if seed >= 11 and min(counts["migrations"], counts["replays"], counts["handoffs"]) >= 5:
+        if seed >= 11 and min(counts[path] for path in paths) >= 5:
             return
     pytest.fail(f"the histories missed a path: {counts}")

@@ -82,9 +82,9 @@ def follow(end, pools):
     with end, suppress(SystemExit):
         follower = FollowerThread(end)
         try:
-            runner, pool = setup.load_rank(*follower.load_arguments, follower)
+            runner, pool, host_pool = setup.load_rank(*follower.load_arguments, follower)
             pools.put((follower.shard.rank, pool))
-            follower.follow(runner, pool)
+            follower.follow(runner, pool, host_pool)
         except Exception as error:
             follower.fail(error)
 

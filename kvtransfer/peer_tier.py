@@ -1,0 +1,211 @@
+"""Pulling cached blocks from a peer: the receiving side, and the peer as a `KVTier`."""
+
+import itertools
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from itertools import islice
+from typing import assert_never
+
+from tandem.core.errors import TandemError
+from tandem.core.messages import Endpoint, PrefixSource
+from tandem.core.stats import TierName
+from tandem.engine.engine import Engine
+from tandem.kvtransfer.messages import (
+    Cancel,
+    Confirm,
+    Confirmed,
+    FetchPrefix,
+    Offer,
+    Outbox,
+    PrefixCopied,
+    Refused,
+)
+from tandem.kvtransfer.transports.base import Transfers, Transport
+
+logger = logging.getLogger(__name__)
+
+REPLY_SECONDS = 4.0  # a peer that takes longer over a message is not waited for
+MAX_BLOCKS = 4096  # in one pull
+_MESSAGE_SECONDS = 0.002  # what a pull costs the two actors besides its copy
+# Until a peer's own copies outweigh it, its link counts as having carried this much in that time.
+_PRIOR_BYTES, _PRIOR_SECONDS = 1e9, 0.1
+
+# How many of the first blocks are right, and whether the peer has the next one as well.
+OnPulled = Callable[[int, bool], None]
+
+
+@dataclass(eq=False)
+class _Pull:
+    id: str
+    peer: str
+    transport: Transport
+    blocks: list[int]
+    on_done: OnPulled
+    deadline: float | None  # for the peer's next message; none while the copy runs
+    offer: Offer | None = None
+    error: str | None = None  # one that came while the copy ran, which cannot be stopped
+
+
+class PrefixPuller:
+    """A failed pull costs only time: its blocks are computed instead."""
+
+    def __init__(
+        self,
+        endpoint: Endpoint,
+        engine: Engine,
+        outbox: Outbox,
+        transfers: Transfers,
+        clock: Callable[[], float],
+    ) -> None:
+        self.endpoint = endpoint
+        self._engine = engine
+        self._outbox = outbox
+        self._transfers = transfers
+        self._clock = clock
+        self._numbers = itertools.count()
+        self.pulls: dict[str, _Pull] = {}
+        self._links: dict[str, tuple[float, float]] = {}  # bytes and seconds of copies, by peer
+        self.bytes_received: Counter[str] = Counter()  # by transport
+        self.seconds_copying: dict[str, float] = {}
+
+    def is_cheaper(self, peer: str, depth: int, blocks: int) -> bool:
+        """Than computing so many blocks after the first `depth`."""
+        scheduler = self._engine.scheduler
+        size, budget = scheduler.limits.block_size, scheduler.step_budget
+        assert budget, "every worker fits a cost model"
+        copied, seconds = self._links.get(peer, (_PRIOR_BYTES, _PRIOR_SECONDS))
+        pulling = _MESSAGE_SECONDS + self._bytes_of(blocks) * seconds / copied
+        return pulling < budget.prefill_seconds(depth * size, blocks * size)
+
+    def pull(
+        self, peer: Endpoint, hashes: list[bytes], blocks: list[int], on_done: OnPulled
+    ) -> None:
+        """The caller keeps `blocks` until `on_done`, which may come at once."""
+        try:
+            transport = self._transfers.reach(peer, self._engine.fingerprint)
+        except TandemError as error:
+            self._count_failure(peer.id, str(error))
+            on_done(0, False)
+            return
+        name, deadline = f"{self.endpoint.id}-pull-{next(self._numbers)}", self._deadline()
+        self.pulls[name] = _Pull(name, peer.id, transport, blocks, on_done, deadline)
+        fetch = FetchPrefix(name, self.endpoint.id, tuple(hashes), transport.name)
+        self._outbox.to_actor(peer.id, fetch)
+
+    def awaits(self, message: Offer | Confirmed | Refused) -> bool:
+        """If not, the message is part of a hand-off or a migration, or is late."""
+        return message.request_id in self.pulls
+
+    def handle(self, message: Offer | PrefixCopied | Confirmed | Refused) -> None:
+        pull = self.pulls[message.request_id]
+        match message:
+            case Offer():
+                if not pull.offer:  # or it is a repeat
+                    self._copy(pull, message)
+            case PrefixCopied():
+                self._on_copied(pull, message)
+            case Confirmed(held=False):
+                self._fail(pull, "its lease ran out")
+            case Confirmed():
+                assert pull.offer
+                self._engine.scheduler.counters.prefix_pulls += 1
+                del self.pulls[pull.id]
+                pull.on_done(len(pull.offer.blocks), pull.offer.has_more)
+            case Refused():
+                if not pull.offer:  # it has evicted the blocks, which is no failure
+                    self._cancel(pull)
+            case _:
+                assert_never(message)
+
+    def expire(self) -> None:
+        now = self._clock()
+        for pull in [p for p in self.pulls.values() if p.deadline and p.deadline <= now]:
+            self._fail(pull, f"it has not answered for {REPLY_SECONDS:g} s")
+
+    def peer_lost(self, peer: str) -> None:
+        self._links.pop(peer, None)
+        for pull in [pull for pull in self.pulls.values() if pull.peer == peer]:
+            self._fail(pull, "it is gone")
+
+    def give_up_all(self, reason: str) -> None:
+        for pull in list(self.pulls.values()):
+            self._fail(pull, reason)
+
+    def _copy(self, pull: _Pull, offer: Offer) -> None:
+        pull.offer, pull.deadline = offer, None
+
+        def copy() -> None:
+            failure, began = None, time.perf_counter()
+            try:
+                assert offer.ticket is not None
+                pull.transport.pull(pull.peer, offer.ticket, pull.blocks[: len(offer.blocks)])
+            except Exception as error:  # the engine thread must hear of it, to give up the blocks
+                failure = f"the copy failed: {error}"
+            copied = PrefixCopied(pull.id, failure, time.perf_counter() - began)
+            self._outbox.to_actor(self.endpoint.id, copied)
+
+        self._transfers.queue_pull(pull.peer, copy)
+
+    def _on_copied(self, pull: _Pull, copied: PrefixCopied) -> None:
+        assert pull.offer
+        pull.deadline = self._deadline()
+        if error := pull.error or copied.error:
+            self._fail(pull, error)
+            return
+        size, transport = self._bytes_of(len(pull.offer.blocks)), pull.transport.name
+        self.bytes_received[transport] += size
+        self.seconds_copying[transport] = self.seconds_copying.get(transport, 0) + copied.seconds
+        before, seconds = self._links.get(pull.peer, (_PRIOR_BYTES, _PRIOR_SECONDS))
+        self._links[pull.peer] = before + size, seconds + copied.seconds
+        self._outbox.to_actor(pull.peer, Confirm(pull.id, pull.offer.lease, self.endpoint.id))
+
+    def _fail(self, pull: _Pull, reason: str) -> None:
+        if pull.deadline is None:
+            pull.error = reason
+            return
+        self._count_failure(pull.peer, reason)
+        self._cancel(pull)
+
+    def _cancel(self, pull: _Pull) -> None:
+        self._outbox.to_actor(pull.peer, Cancel(pull.id))
+        del self.pulls[pull.id]
+        pull.on_done(0, False)
+
+    def _count_failure(self, peer: str, reason: str) -> None:
+        logger.info("no prefix from %s: %s", peer, reason)
+        self._engine.scheduler.counters.prefix_pull_failures += 1
+
+    def _deadline(self) -> float:
+        return self._clock() + REPLY_SECONDS
+
+    def _bytes_of(self, blocks: int) -> int:
+        return blocks * self._engine.pool.layout.block_bytes * self._engine.ranks
+
+
+class PeerTier:
+    """What one peer has of one sequence's prefix."""
+
+    name: TierName = "peer"
+
+    def __init__(self, puller: PrefixPuller, source: PrefixSource) -> None:
+        self._puller = puller
+        self._source = source
+        self._has_more: bool | None = None  # as its last reply said
+
+    def match(self, hashes: Iterable[bytes], depth: int) -> list[bytes]:
+        """It asks for more than the peer is known to have, such as its last answer."""
+        peer, known = self._source.endpoint.id, self._source.blocks - depth
+        is_worth_asking = self._has_more
+        if is_worth_asking is None:
+            is_worth_asking = known > 0 and self._puller.is_cheaper(peer, depth, known)
+        return list(islice(hashes, MAX_BLOCKS)) if is_worth_asking else []
+
+    def load(self, hashes: list[bytes], blocks: list[int], on_done: Callable[[int], None]) -> None:
+        def on_pulled(count: int, has_more: bool) -> None:
+            self._has_more = has_more or count == MAX_BLOCKS
+            on_done(count)
+
+        self._puller.pull(self._source.endpoint, hashes, blocks, on_pulled)
