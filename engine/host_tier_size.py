@@ -31,7 +31,7 @@ def check_size(gib: float, device: DeviceName, ranks: int, actors: int, unloaded
         each = f", {gib / ranks:g} GiB a rank" * (ranks > 1)
         raise TandemError(
             f"--kv-offloading-size is {gib:g} GiB{each}, but a process may lock only "
-            f"{locked / GIB:.3g} GiB here; lower it, or raise `ulimit -l` (in Docker, with "
+            f"{int(locked) >> 10:,} KiB here; lower it, or raise `ulimit -l` (in Docker, with "
             "--ulimit memlock=-1)"
         )
 
@@ -40,7 +40,7 @@ def count_slots(gib: float, block_bytes: int) -> int:
     """`block_bytes` is that of all ranks together."""
     if gib and gib * GIB < block_bytes:
         raise TandemError(
-            f"--kv-offloading-size is {gib:g} GiB, but a block takes {block_bytes / GIB:.3g} GiB; "
-            "raise it, or give 0 to turn the host tier off"
+            f"--kv-offloading-size is {gib:g} GiB, but a block takes "
+            f"{block_bytes / 1024:,.0f} KiB; raise it, or give 0 to turn the host tier off"
         )
     return int(gib * GIB // block_bytes)

@@ -75,10 +75,9 @@ class PrefixPuller:
         """Than computing so many blocks after the first `depth`."""
         scheduler = self._engine.scheduler
         size, budget = scheduler.limits.block_size, scheduler.step_budget
-        assert budget, "every worker fits a cost model"
         copied, seconds = self._links.get(peer, (_PRIOR_BYTES, _PRIOR_SECONDS))
         pulling = _MESSAGE_SECONDS + self._bytes_of(blocks) * seconds / copied
-        return pulling < budget.prefill_seconds(depth * size, blocks * size)
+        return not budget or pulling < budget.prefill_seconds(depth * size, blocks * size)
 
     def pull(
         self, peer: Endpoint, hashes: list[bytes], blocks: list[int], on_done: OnPulled
@@ -138,6 +137,7 @@ class PrefixPuller:
         pull.offer, pull.deadline = offer, None
 
         def copy() -> None:
+            logger.debug("copying %d cached blocks from %s", len(offer.blocks), pull.peer)
             failure, began = None, time.perf_counter()
             try:
                 assert offer.ticket is not None

@@ -241,6 +241,7 @@ class Kernels(AttentionKernels, CollectiveKernels, MoeKernels, QuantGemmKernels,
         to_host: bool,
     ) -> None:
         """Copies between blocks of a [layers, blocks, planes, values] view and rows of pinned
-        [slots, bytes], in which they start at `offset`. It returns when they have arrived."""
+        [slots, bytes], in which they start at `offset`. It waits for no earlier work, and
+        returns when they have arrived."""
         ids = [from_dlpack(np.array(each, np.int32)) for each in (blocks, slots)]
         self._c.copy_host_blocks(pool, ids[0], host, ids[1], offset, to_host)

@@ -131,11 +131,14 @@ class LoadGenerator:
         return counts
 
     async def leaked_blocks(self) -> int:
-        """The blocks that stay in use after traffic has stopped."""
+        """The blocks of either tier that stay in use after traffic has stopped."""
         deadline = time.monotonic() + LEAK_SECONDS
         while True:
             await asyncio.sleep(1.5)  # every actor reports once a second
-            used = sum(actor["blocks"]["used"] for actor in await self.actors())
+            actors = await self.actors()
+            used = sum(
+                actor[tier]["used"] for actor in actors for tier in ("blocks", "host_blocks")
+            )
             if not used or time.monotonic() > deadline:
                 return used
 

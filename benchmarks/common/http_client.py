@@ -17,6 +17,7 @@ Result = TypeVar("Result")
 class Stream:
     sent: float
     arrivals: list[float]  # of the chunks that had tokens
+    cached_tokens: int = 0
 
     @property
     def first_token(self) -> float:
@@ -46,7 +47,8 @@ class Client:
         usage = json.loads(last.removeprefix(b"data: "))["usage"]
         if (usage["prompt_tokens"], usage["completion_tokens"]) != (len(prompt), tokens):
             raise RuntimeError(f"asked for {tokens} tokens after {len(prompt)}, and got {usage}")
-        return Stream(sent, [when for when, _ in chunks])
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        return Stream(sent, [when for when, _ in chunks], cached)
 
 
 def with_client(url: str, work: Callable[[Client], Awaitable[Result]]) -> Result:

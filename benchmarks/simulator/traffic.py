@@ -8,15 +8,16 @@ import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tandem.commands.bench.trace import read_trace
 
 CACHE_BLOCK = 256  # tokens; the simulated prefix cache is no finer
+AGENT_BLOCK, AGENT_TURNS = 64, 8  # the tokens that a block id stands for, and the most turns
 
 _SIGMA = 0.5  # made-up lengths are log-normal, with this deviation of the logarithm
 _MAX_LENGTH_FACTOR = 2.5  # times the mean, so that every request fits in 8,192 positions
-_AGENT_TURNS, _AGENT_PAUSE_SECONDS, _AGENT_OUTPUT = 8, 5, 512  # each at most
+_AGENT_PAUSE_SECONDS, _AGENT_OUTPUT = 5, 512  # each at most
 
 
 class Turn(NamedTuple):
@@ -76,22 +77,31 @@ class Trace:
 
     @classmethod
     def agents(cls, path: Path) -> "Trace":
-        """WEKA's coding agents. Their ids stand for 64 tokens, and only within a conversation."""
+        """WEKA's coding agents. Their ids hold only within a conversation."""
         conversations, known = [], dict[tuple[int, ...], int]()
         for number, line in enumerate(path.read_text().splitlines()):
             turns = []
-            for request in json.loads(line)["requests"][:_AGENT_TURNS]:
-                ids = [i for first, n in request["hash_runs"] for i in range(first, first + n)]
-                length, blocks, step = request["input_length"], [-1 - number], CACHE_BLOCK // 64
-                for end in range(step, min(len(ids), (length - 1) // 64) + 1, step):
+            for request in json.loads(line)["requests"][:AGENT_TURNS]:
+                ids, turn = agent_block_ids(request), agent_turn(request)
+                blocks, step = [-1 - number], CACHE_BLOCK // AGENT_BLOCK
+                for end in range(step, min(len(ids), (turn.prompt - 1) // AGENT_BLOCK) + 1, step):
                     blocks.append(
                         known.setdefault((blocks[-1], *ids[end - step : end]), len(known))
                     )
-                output = min(max(request["output_length"], 1), _AGENT_OUTPUT)
-                pause = min(request["think_time"] or 0, _AGENT_PAUSE_SECONDS)
-                turns.append(Turn(length, output, blocks[1:], pause))
+                turns.append(turn._replace(blocks=blocks[1:]))
             conversations.append(turns)
         return cls(conversations)
+
+
+def agent_block_ids(request: dict[str, Any]) -> list[int]:
+    return [i for first, count in request["hash_runs"] for i in range(first, first + count)]
+
+
+def agent_turn(request: dict[str, Any]) -> Turn:
+    """Without its blocks."""
+    output = min(max(request["output_length"], 1), _AGENT_OUTPUT)
+    pause = min(request["think_time"] or 0, _AGENT_PAUSE_SECONDS)
+    return Turn(request["input_length"], output, pause=pause)
 
 
 class Mix(NamedTuple):

@@ -36,6 +36,7 @@ from tandem.engine.distributed.leader import Leader, RankLost
 from tandem.engine.engine import Engine
 from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.setup import load_engine
+from tandem.kvtransfer import peer_tier
 from tandem.kvtransfer.transports.base import Transfers
 
 logger = logging.getLogger(__name__)
@@ -49,6 +50,8 @@ class Worker:
     def __init__(
         self, actor_id: str, role: RoleName, config: ServeConfig, spec: EngineSpec, sharers: int
     ) -> None:
+        if config.enable_log_requests:
+            _log_pulls()
         self._id = actor_id
         self._initial_role = role
         self._config = config
@@ -192,6 +195,12 @@ class Worker:
         else:
             await asyncio.sleep(SILENCE_SECONDS)  # in which `info` says why the load failed
         _exit()
+
+
+def _log_pulls() -> None:
+    pulls = logging.getLogger(peer_tier.__name__)
+    pulls.setLevel(logging.DEBUG)
+    pulls.addHandler(logging.StreamHandler())
 
 
 def _exit() -> NoReturn:

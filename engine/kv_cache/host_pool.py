@@ -13,7 +13,7 @@ _TIMED_BYTES = 64 << 20
 
 
 class HostPool:
-    """A slot is laid out as a pool of one block. On a GPU each thread has its own stream, and the
+    """A slot is laid out as a pool of one block. On a GPU each thread has its own streams, and the
     copies run on its copy engines, so they take no multiprocessor from a step."""
 
     def __init__(self, pool: KVPool, num_slots: int) -> None:

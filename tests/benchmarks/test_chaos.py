@@ -27,14 +27,15 @@ def test_one_fault_of_each_kind_loses_no_stream_bit_or_block():
     done = run([*CHAOS, "--faults", str(len(KINDS)), "--overlap", "5"])
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
     assert sorted(re.findall(r"^\| (\S+) \| 1 \|", done.stdout, re.MULTILINE)) == sorted(KINDS)
-    for count in ("# overlapped", "were resumed: #", "# replays", "# tokens", "at least #"):
+    counts = ["# overlapped", "were resumed: #", "# replays", "# tokens", "at least #"]
+    for count in (*counts, "# prefix_pulls", "# prefix_pull_failures", "# kv_host_restored"):
         assert re.search(count.replace("#", r"\b[1-9][\d,]*"), done.stdout), count
 
 
 def test_a_seed_fixes_the_order_and_the_kinds_come_equally_often():
     first, again, other = (plan(KINDS, 300, random.Random(seed)) for seed in (1, 1, 2))
     assert first == again != other
-    assert sorted(Counter(first).values()) == [23] * 12 + [24]
+    assert sorted(Counter(first).values()) == [21] * 8 + [22] * 6
 
 
 def test_a_fault_that_needs_nodes_is_refused_on_one_machine():

@@ -17,6 +17,7 @@ from tandem.kvtransfer.transports.base import Transfers
 from tandem.kvtransfer.transports.object_store import ObjectStore
 from tandem.prefill_actor.role import PrefillRole
 from tests.engine.block_ownership import check_blocks, check_idle
+from tests.helpers.stepwise_copies import StepwiseCopies
 
 
 def make_engine(folder, overlap=False, **settings):
@@ -28,10 +29,10 @@ def run_alone(engine, requests):
     """Each one's tokens, their logprobs, and why it ended."""
     scheduler = engine.scheduler
     answers = {scheduler.add(request): [[], [], None] for request in requests}
-    while scheduler.waiting or scheduler.running:
+    while scheduler.waiting or scheduler.admitted:
         for sequence in scheduler.admit():
             scheduler.start(sequence)
-        for sequence, tokens in engine.step():
+        for sequence, tokens in engine.step() or ():
             ids, logprobs, _ = answers[sequence]
             answers[sequence] = (
                 [*ids, *tokens.ids],
@@ -39,6 +40,16 @@ def run_alone(engine, requests):
                 tokens.finish_reason,
             )
     return list(answers.values())
+
+
+def evict_to_host(engine):
+    """Leaves an idle engine's cached blocks in its host tier alone, and noise in the device's."""
+    pool, host = engine.scheduler.pool, engine.scheduler.kv_cache.host
+    while host.is_copying or not host.make_spare(pool.available):
+        host.wait_briefly()
+        host.poll()
+    pool.release(blocks := pool.allocate(pool.available))
+    engine.pool.write(blocks, engine.pool.read(blocks) // 3)
 
 
 class Direct(ObjectStore):
@@ -55,6 +66,7 @@ class Actor:
     def __init__(self, cluster, name, engine):
         self.cluster, self.name, self.engine = cluster, name, engine
         self.jobs, self.sequences = deque(), []
+        self.copies = StepwiseCopies(engine).pending if engine.scheduler.kv_cache.host else []
         transport = Direct(engine.pool)
         self.transfers = Transfers([transport], self.jobs.append)
         self.endpoint = Endpoint(
@@ -117,6 +129,7 @@ class Cluster:
         events = [partial(self.deliver, *link) for link, mail in self.links.items() if mail]
         for actor in self.alive.values():
             events += [actor.role.step] + [lambda a=actor: a.jobs.popleft()()] * bool(actor.jobs)
+            events += actor.copies
         return events
 
     def deliver(self, sender, receiver):

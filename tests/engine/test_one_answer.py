@@ -15,6 +15,7 @@ from tests.helpers.tiny_models import EOS, VOCAB
 
 LIMITS = RequestLimits(VOCAB, frozenset([EOS]), 96, 96)
 ALONE = {"num_blocks": 8, "max_num_seqs": 1}
+BETWEEN_PEERS = ("migrations", "peer_hits", "prefix_pulls", "prefix_pull_failures")  # counters
 STYLES = [
     {"temperature": 0},
     {"temperature": 1},
@@ -60,6 +61,7 @@ def random_history(folder, answers, seed, **settings):
             max_num_seqs=rng.choice([2, 8, 16]),
             max_num_batched_tokens=rng.choice([3, 16, 33, 200]),
             num_threads=rng.choice([1, 2]),
+            kv_offloading_size=[0.01, 0, 0.0003][seed % 3],
             **settings,
         )
         for _ in range(2)
@@ -94,7 +96,7 @@ def random_history(folder, answers, seed, **settings):
 
 def text_paths(scheduler):
     """The counts that such a history can raise. It has one decode actor, and no pictures."""
-    others = ("migrations", "encoder_cache_queries", "encoder_cache_hits")
+    others = (*BETWEEN_PEERS, "encoder_cache_queries", "encoder_cache_hits")
     return {name: n for name, n in vars(scheduler.counters).items() if name not in others}
 
 

@@ -16,8 +16,8 @@ from tests.cluster.server import eventually
 from tests.cluster.simulation.simulated_cluster import SimulatedCluster
 from tests.cluster.simulation.test_random_faults import play
 from tests.engine.distributed.rank_cases import followers
-from tests.engine.simulation import Cluster, make_engine, run_alone
-from tests.engine.test_one_answer import STYLES, random_history
+from tests.engine.simulation import Cluster, evict_to_host, make_engine, run_alone
+from tests.engine.test_one_answer import BETWEEN_PEERS, STYLES, random_history
 from tests.helpers.mtp_heads import random_head
 from tests.helpers.tiny_models import VOCAB
 from tests.helpers.tiny_vision_models import (
@@ -74,7 +74,8 @@ def test_batching_cutting_caching_preemption_and_failures_change_no_bit(folder, 
         settings = {"speculative": [None, "mtp"][seed % 2], "encoder_cache_tokens": 1}
         scheduler = random_history(folder, answers, seed, max_model_len=96, **settings, **exact)
         totals.update(vars(scheduler.counters))
-    del totals["migrations"]  # there is one decode actor
+    for name in BETWEEN_PEERS:  # there is one decode actor
+        del totals[name]
     assert min(totals.values()) > 0, f"the histories missed a path: {totals}"
 
 
@@ -105,17 +106,20 @@ def test_two_ranks_answer_as_one_does(folder, answers):
     eventually(lambda: not followers())
 
 
-def test_only_the_same_picture_is_a_hit_and_it_skips_the_tower(folder):
+@pytest.mark.parametrize("tier", ["device", "host"])
+def test_only_the_same_picture_is_a_hit_and_it_skips_the_tower(folder, tier):
     picture = random_picture(np.random.default_rng(0), 1, 4, 4)
     one_bit = bytes([picture.pixels[0] ^ 1]) + picture.pixels[1:]
-    engine = make_engine(folder, **SMALL)
+    engine = make_engine(folder, kv_offloading_size=0.01 * (tier == "host"), **SMALL)
     counters, tower = engine.scheduler.counters, engine.runner.encoder.tower
 
     def reused(*parts, **params):
         """The tokens that the prefix cache had, and whether the tower was skipped."""
-        hits, layers = counters.prefix_cache_hits, tower.layers_run
+        if tier == "host":
+            evict_to_host(engine)
+        hits, layers = counters.hits_in(tier), tower.layers_run
         run_alone(engine, [build_request([*parts, *range(9, 20)], max_tokens=1, **params)])
-        return counters.prefix_cache_hits - hits, tower.layers_run == layers
+        return counters.hits_in(tier) - hits, tower.layers_run == layers
 
     assert reused(*range(8), picture) == (0, False)
     assert reused(*range(8), picture) == (36, True)

@@ -21,6 +21,7 @@ FILE_ORDER = (
     "deploy/test_monitoring.py",
     "cluster/ingress/page/test_page.py",
     "cluster/ingress/page/test_chat.py",
+    "cluster/test_cache_tiers.py",
     "cluster/controller/test_sleep.py",
     "cluster/ingress/page/test_docs.py",
     "cluster/ingress/page/test_events.py",
@@ -49,7 +50,7 @@ def shared_server(tmp_path_factory):
         "--device cpu --num-threads 1 --decode 2 --min-decode 2 --api-server-count 2 "
         "--min-remote-prefill 20 --num-blocks 256 --speculative ngram --no-adaptive-speculation "
         f"--served-model-name tiny --api-key {KEY} --admin-api-key {ADMIN_KEY} "
-        "--enable-log-requests"
+        "--enable-log-requests --kv-offloading-size 0.05"
     )
     with Server(add_tokenizer(folder), flags, key=KEY) as server:
         server.model = "tiny"

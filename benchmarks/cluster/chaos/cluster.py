@@ -29,6 +29,7 @@ def _command(folder: str, actors: int, flags: str) -> list[str]:
     prefill = max(actors // 3, 1)
     flags += f" --prefill {prefill} --decode {actors - prefill} --min-remote-prefill 0"
     flags += " --deterministic --max-num-seqs 32 --num-threads 1 --num-blocks 512"
+    flags += " --kv-offloading-size 0.125"
     return serve_command(folder, f"{flags} --api-server-count {INGRESS_REPLICAS}")
 
 

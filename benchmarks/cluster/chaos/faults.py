@@ -1,7 +1,10 @@
 """Each kind of fault: how it picks its victim, what it does, and when it is over."""
 
 import asyncio
+import os
 import random
+import threading
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
@@ -19,6 +22,7 @@ from benchmarks.cluster.chaos.processes import (
     CONTROLLER,
     INGRESS,
     SERVE_CONTROLLER,
+    find_log,
     find_processes,
     logged_requests,
 )
@@ -31,6 +35,7 @@ LOCAL_KINDS = (
     "actor-killed",
     "actor-frozen",
     "actor-drained",
+    "peer-killed-in-pull",
     "controller-killed",
     "controller-frozen",
     "serve-controller-killed",
@@ -64,6 +69,7 @@ def injectors(cluster: Cluster, load: LoadGenerator, rng: random.Random) -> dict
         "actor-killed": actors.kill,
         "actor-frozen": actors.freeze,
         "actor-drained": actors.drain,
+        "peer-killed-in-pull": actors.kill_in_pull,
         "controller-killed": partial(head.signal_controller, CONTROLLER, SIGKILL),
         "controller-frozen": partial(head.signal_controller, CONTROLLER, SIGSTOP),
         "serve-controller-killed": partial(head.signal_controller, SERVE_CONTROLLER, SIGKILL),
@@ -122,6 +128,22 @@ class ActorFaults:
             return Fault(actor["id"], over()) if await self._load.drain(actor["id"]) else None
         return None
 
+    async def kill_in_pull(self, serving: Sequence[Actor], taken: set[str]) -> Fault | None:
+        """Drains an actor, so that its peers pull its prefixes, and kills it in the first copy. If
+        it leaves with no pull, there has been no fault."""
+        if not (free := [a for a in serving if a["id"] not in taken and a["blocks"]["cached"]]):
+            return None
+        victim, stop = self._rng.choice(free), threading.Event()
+        killing = asyncio.create_task(asyncio.to_thread(_kill_in_copy, victim, serving, stop))
+        try:
+            while not killing.done() and (listed := await self._listed(victim)):
+                if listed["state"] == "serving":
+                    await self._load.drain(victim["id"])
+                await asyncio.wait([killing], timeout=0.5)
+        finally:
+            stop.set()
+        return Fault(victim["id"], self._gone(victim)) if await killing else None
+
     def _pick(self, serving: Sequence[Actor], taken: set[str]) -> Actor:
         """Mostly one with requests. A prefill actor seldom has any when it is asked."""
         free = [actor for actor in serving if actor["id"] not in taken]
@@ -134,6 +156,27 @@ class ActorFaults:
     async def _gone(self, actor: Actor) -> None:
         while await self._listed(actor):
             await asyncio.sleep(0.2)
+
+
+def _kill_in_copy(victim: Actor, peers: Sequence[Actor], stop: threading.Event) -> bool:
+    """Follows the peers' logs. The one that begins to copy is held there while the victim dies."""
+    with ExitStack() as files, suppress(psutil.NoSuchProcess):
+        paths = {peer["pid"]: find_log(peer["pid"]) for peer in peers}
+        logs = {pid: files.enter_context(path.open("rb")) for pid, path in paths.items() if path}
+        for log in logs.values():
+            log.seek(0, os.SEEK_END)
+        while not stop.wait(0.0005):
+            for pid, log in logs.items():
+                if f"cached blocks from {victim['id']}".encode() in log.read():
+                    puller, process = psutil.Process(pid), psutil.Process(victim["pid"])
+                    puller.suspend()
+                    try:
+                        process.kill()
+                        time.sleep(0.2)
+                    finally:
+                        puller.resume()
+                    return True
+    return False
 
 
 class HeadFaults:

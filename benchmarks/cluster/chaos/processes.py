@@ -1,4 +1,4 @@
-"""Finds a cluster's processes, and the requests that an ingress replica has taken."""
+"""Finds a cluster's processes, their logs, and the requests that an ingress replica has taken."""
 
 import re
 from contextlib import suppress
@@ -25,9 +25,13 @@ def find_processes(root: psutil.Process, title: str) -> list[psutil.Process]:
 
 def logged_requests(replica: psutil.Process) -> set[str]:
     """The id of each request that has reached it. That takes --enable-log-requests."""
+    log = path.read_text(errors="replace") if (path := find_log(replica.pid)) else ""
+    return set(re.findall(r"request (\S+) has the body", log))
+
+
+def find_log(pid: int) -> Path | None:
     with suppress(psutil.NoSuchProcess):
-        for file in replica.open_files():
-            if file.path.endswith(f"-{replica.pid}.err"):
-                log = Path(file.path).read_text(errors="replace")
-                return set(re.findall(r"request (\S+) has the body", log))
-    return set()
+        for file in psutil.Process(pid).open_files():
+            if file.path.endswith(f"-{pid}.err"):
+                return Path(file.path)
+    return None

@@ -15,7 +15,7 @@ from benchmarks.cluster.load_generator import Case, LoadGenerator, sum_counter
 
 HANG_UP_SHARE = 0.1
 MAX_GROWTH = 0.01  # of memory from a soak's second third to its last; more is a leak
-ROUND = 26  # faults between checks for leaked blocks, which would vanish with their actor
+ROUND = 28  # faults between checks for leaked blocks, which would vanish with their actor
 
 
 @dataclass(frozen=True)
@@ -96,5 +96,6 @@ def _print_faults(schedule: Schedule, seconds: float) -> None:
 
 
 def _print_counters(counters: Counter[tuple[str, str]]) -> None:
-    names = ("handoffs", "handoff_failures", "migrations", "replays", "num_preemptions")
+    names = ["handoffs", "handoff_failures", "migrations", "replays", "num_preemptions"]
+    names += ["prefix_pulls", "prefix_pull_failures", "kv_host_restored_bytes"]
     print(", ".join(f"{sum_counter(counters, name):,} {name}" for name in names))

@@ -85,7 +85,7 @@ class Actor:
     def handle(self, message):
         self.core.handle(message)
         self.awake = True
-        if isinstance(message, PeerLost) and self.cluster.rng.random() < 0.5:
+        if isinstance(message, PeerLost) and self.cluster.rng.random() < self.cluster.reuses:
             self.reuse_blocks()
         self.check()
 
@@ -138,6 +138,7 @@ class SimulatedCluster:
         send, clock = partial(self.send, INGRESS), lambda: self.now
         self.dispatcher = Dispatcher(INGRESS, self.router, send, self.stats, 1000, clock)
         self.numbers, self.start_seconds, self.blamed = itertools.count(), 0.0, Counter()
+        self.reuses = 0.5  # the share of lost peers after which an actor's cache is written over
         self.deaths_in_pulls = 0.0  # the share of pulls
         self.causes, self.crash_cause = {}, "crash"  # "exit" for a segmentation fault
         self.tick()

@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -17,11 +18,10 @@ from tests.cluster.simulation.fake_engine import POISON, VOCAB, expected_answer,
 from tests.cluster.simulation.simulated_cluster import SimulatedCluster, answer
 
 
-def make_cluster(seed=0, blocks=200, **flags):
+def make_cluster(seed=0, blocks=200, host_slots=0, **flags):
     rng, limits = random.Random(seed), BatchLimits(8, 800, 64, 4)
-    cluster = SimulatedCluster(
-        rng, lambda: fake_engine(limits, blocks, rng, overlap=True), block_size=4, **flags
-    )
+    engine = partial(fake_engine, limits, blocks, rng, overlap=True, host_slots=host_slots)
+    cluster = SimulatedCluster(rng, engine, block_size=4, **flags)
     return cluster, *cluster.actors.values()
 
 

@@ -61,7 +61,7 @@ def test_no_history_changes_a_bit_of_the_answers_or_of_the_heads_logits(
         drafts = scheduler.drafts
         totals.update(text_paths(scheduler), accepted=drafts.accepted_tokens)
         totals["refused"] += drafts.draft_tokens - drafts.accepted_tokens
-    assert len(totals) == 9 + (proposer == "mtp")
+    assert len(totals) == 11 + (proposer == "mtp")
     assert min(totals.values()) >= 10, f"the histories missed a path: {totals}"
 
 

@@ -1,0 +1,104 @@
+"""The host's memory under cgroups, and the host tier's size."""
+
+import math
+import os
+import resource
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from tandem import LLM, TandemError
+from tandem.core.host_memory import HostMemory, host_memory
+from tandem.engine import host_tier_size
+from tandem.engine.host_tier_size import GIB, check_size, default_size
+from tandem.ops.device import NotEnoughMemory
+
+V2 = {"memory.max": 16 * GIB, "memory.current": 10 * GIB}
+V1 = {"memory.limit_in_bytes": 16 * GIB, "memory.usage_in_bytes": 10 * GIB}
+CACHE = f"anon 5\nfile {9 * GIB}\nactive_file {GIB}\ninactive_file {2 * GIB}\n"
+V1_CACHE = f"inactive_file 7\ntotal_inactive_file {3 * GIB}\n"
+
+
+@pytest.mark.parametrize(
+    ("cgroup", "groups", "free", "total"),
+    [
+        ("0::/a/b", {"a/b": V2 | {"memory.max": "max"}}, 100, 128),
+        ("0::/", {"": V2}, 6, 16),
+        ("0::/a:b/c", {"a:b": V2 | {"memory.stat": CACHE}, "a:b/c": {"memory.max": "max"}}, 9, 16),
+        (
+            "0::/a/b",
+            {"a": V2 | {"memory.max": 20 * GIB}, "a/b": V2 | {"memory.current": 0}},
+            10,
+            16,
+        ),
+        ("4:memory:/docker/1\n1:cpu:/\n0::/", {"memory": V1 | {"memory.stat": V1_CACHE}}, 9, 16),
+        ("4:memory:/a", {"memory/a": V1 | {"memory.limit_in_bytes": 2**63 - 4096}}, 100, 128),
+        ("0::/", {"": V2 | {"memory.current": 17 * GIB}}, 0, 16),
+    ],
+)
+def test_the_tightest_limit_counts_and_the_page_cache_is_free(
+    tmp_path, monkeypatch, cgroup, groups, free, total
+):
+    machine = SimpleNamespace(available=100 * GIB, total=128 * GIB)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"{cgroup}\n")
+    for group, files in groups.items():
+        (folder := tmp_path / "sys/fs/cgroup" / group).mkdir(parents=True, exist_ok=True)
+        for name, content in files.items():
+            (folder / name).write_text(f"{content}\n")
+    assert host_memory(tmp_path) == (free * GIB, total * GIB)
+
+
+@pytest.fixture
+def small_host(monkeypatch):
+    monkeypatch.setattr(host_tier_size, "host_memory", lambda: HostMemory(100 * GIB, 128 * GIB))
+    monkeypatch.setattr(host_tier_size, "locked_memory_limit", lambda: math.inf)
+
+
+@pytest.mark.usefixtures("small_host")
+def test_by_default_a_hosts_gpu_actors_divide_a_share_of_its_free_memory():
+    assert [default_size("cuda", 1), default_size("cuda", 4), default_size("cpu", 1)] == [60, 15, 0]
+
+
+@pytest.mark.usefixtures("small_host")
+def test_a_size_past_the_hosts_memory_is_refused_with_both_figures():
+    check_size(64, "cuda", 1, actors=2)
+    with pytest.raises(TandemError, match=r"65 GiB for each of 2 actors, 130 .* 128\.0 GiB of mem"):
+        check_size(65, "cuda", 1, actors=2)
+    with pytest.raises(NotEnoughMemory, match=r"is 101 GiB, but .* 100\.0 GiB free"):
+        check_size(101, "cpu", 1, actors=1)
+
+
+def test_a_size_past_the_limit_on_locked_memory_is_refused_where_it_would_be_pinned():
+    script = (
+        "from tandem.engine.host_tier_size import check_size\n"
+        "check_size(0.5, 'cpu', 1, 1); check_size(2**-15, 'cuda', 1, 1); print('allowed')\n"
+        "check_size(0.5, 'cuda', 2, 1)"
+    )
+    without_capability = ["setpriv", "--bounding-set=-ipc_lock"] * (os.geteuid() == 0)
+    done = subprocess.run(
+        [*without_capability, sys.executable, "-c", script],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_MEMLOCK, (1 << 16, 1 << 16)),
+        capture_output=True,
+        text=True,
+    )
+    assert done.stdout == "allowed\n"
+    assert "is 0.5 GiB, 0.25 GiB a rank, but a process may lock only 64 KiB" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("size", "complaint"),
+    [
+        (1e6, r"is 1e\+06 GiB, but this host or its container has [\d,.]+ GiB of memory"),
+        (1e-9, "but a block takes"),
+        (-1, "--kv-offloading-size"),
+        (math.nan, "--kv-offloading-size"),
+    ],
+)
+def test_a_size_that_cannot_work_is_refused_at_start(tiny_llama, size, complaint):
+    with pytest.raises(TandemError, match=complaint):
+        LLM(tiny_llama, device="cpu", kv_offloading_size=size)
