@@ -176,15 +176,11 @@ class Controller:
         self._policy_state, decisions = decide(
             bounds, self._policy_state, actors, starting, queued, time.monotonic()
         )
-        return list(keep_prefixes(decisions, actors, self._is_one_loading(decisions)))
+        return list(keep_prefixes(decisions, actors, len(starting), self._has_room_for))
 
-    def _is_one_loading(self, decisions: list[Decision]) -> bool:
-        """Whether an actor is starting, or is about to, and needs no other one to stop first."""
-        workers, ranks = self._workers, self._max_ranks
-        starts = sum(isinstance(decision.action, StartActor) for decision in decisions)
-        coming = len(workers.starting) + starts
-        has_room = self._resources.has_room_for(ranks * (len(workers.actors) + coming))
-        return bool(coming) and has_room and not workers.without_room
+    def _has_room_for(self, actors: int) -> bool:
+        has_room = self._resources.has_room_for(actors * self._max_ranks)
+        return has_room and not self._workers.without_room
 
     def _apply(self, decision: Decision) -> None:
         workers, actor, reason = self._workers, decision.actor, decision.reason

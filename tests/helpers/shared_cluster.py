@@ -53,5 +53,5 @@ def shared_server(tmp_path_factory):
         "--enable-log-requests --kv-offloading-size 0.05"
     )
     with Server(add_tokenizer(folder), flags, key=KEY) as server:
-        server.model = "tiny"
+        server.model, server.folder = "tiny", folder
         yield server

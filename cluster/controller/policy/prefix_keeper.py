@@ -1,23 +1,27 @@
 """Before a drained actor is stopped, its latest used prefixes go to one that stays."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from tandem.cluster.common.messages import ActorSnapshot, Decision, StopActor
+from tandem.cluster.common.messages import ActorSnapshot, Decision, StartActor, StopActor
 from tandem.core.messages import MigratePrefixes
 
 
 def keep_prefixes(
-    decisions: Sequence[Decision], actors: Sequence[ActorSnapshot], is_one_loading: bool
+    decisions: Sequence[Decision],
+    actors: Sequence[ActorSnapshot],
+    starting: int,
+    has_room_for: Callable[[int], bool],  # so many actors at once
 ) -> Iterator[Decision]:
     """Replaces the stops of actors that have prefixes to offer. With no actor to take them, a stop
-    waits for one that is loading, unless that needs the room."""
+    waits for one that is starting, unless that needs the room."""
+    starting += sum(isinstance(decision.action, StartActor) for decision in decisions)
     by_id = {actor.id: actor for actor in actors if actor.status.has_prefixes}
     for decision in decisions:
         if decision.action != StopActor() or not (actor := by_id.get(decision.actor)):
             yield decision
         elif target := _choose_target(actor, actors):
             yield Decision(actor.id, f"its cached prefixes to {target}", MigratePrefixes(target))
-        elif not is_one_loading:
+        elif not (starting and has_room_for(len(actors) + starting)):
             yield decision
 
 

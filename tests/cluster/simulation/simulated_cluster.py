@@ -5,6 +5,7 @@ A seed decides what happens in which order, and block ownership is checked after
 """
 
 import itertools
+import math
 from collections import Counter, defaultdict, deque
 from contextlib import ExitStack
 from functools import partial
@@ -138,6 +139,7 @@ class SimulatedCluster:
         send, clock = partial(self.send, INGRESS), lambda: self.now
         self.dispatcher = Dispatcher(INGRESS, self.router, send, self.stats, 1000, clock)
         self.numbers, self.start_seconds, self.blamed = itertools.count(), 0.0, Counter()
+        self.room = math.inf  # for actors, as far as a drained one must make way
         self.reuses = 0.5  # the share of lost peers after which an actor's cache is written over
         self.deaths_in_pulls = 0.0  # the share of pulls
         self.causes, self.crash_cause = {}, "crash"  # "exit" for a segmentation fault
@@ -270,7 +272,9 @@ class SimulatedCluster:
         self.policy_state, decisions = decide(
             bounds, self.policy_state, seen, starting, queued, self.now
         )
-        for decision in keep_prefixes(decisions, seen, bool(starting)):
+        for decision in keep_prefixes(
+            decisions, seen, len(starting), lambda count: count <= self.room
+        ):
             self.counts[decision.kind] += 1
             if decision.kind == "start":
                 self.starting[f"actor-{next(self.numbers)}"] = (decision.action.role, self.now)

@@ -116,12 +116,13 @@ def test_a_drained_actors_latest_prefixes_outlive_it_from_both_of_its_tiers():
     assert found == [80, 80, 80, 40, 0]  # half of the target's 140 blocks
 
 
-def test_a_lone_actor_waits_for_its_replacement_to_take_them():
+@pytest.mark.parametrize(("room", "kept"), [(2, 80), (1, 0)])
+def test_a_lone_actor_waits_for_its_replacement_unless_that_needs_its_room(room, kept):
     cluster, only = make_cluster(prefill=0)
-    cluster.start_seconds = 30
+    cluster.start_seconds, cluster.room = 30, room
     cached_tokens(cluster, make_request(81, 1))
     drain(cluster, only)
-    assert cached_tokens(cluster, make_request(81, 1)) == 80
+    assert cached_tokens(cluster, make_request(81, 1)) == kept
 
 
 def test_a_drain_ends_although_the_target_never_takes_the_prefixes():

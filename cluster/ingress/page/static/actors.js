@@ -1,7 +1,7 @@
 // The table of actors. Rows are updated in place, which keeps hundreds of them cheap.
 
 import { html, setChildren, setText } from "./dom.js";
-import { formatInteger } from "./format.js";
+import { formatInteger, formatPercent } from "./format.js";
 
 const LOST_STATES = new Map([["death", "dead"], ["start_failed", "failed"]]); // by kind of event
 const LOST_SECONDS = 300; // how long such an actor keeps its row
@@ -18,6 +18,14 @@ function listActors({ actors, starting = [], events = [], time: now }) {
   return [...ids].map((id) => ({ node: "", ...latest.get(id) }));
 }
 
+/** The hits are those since the actor started. */
+function describeTiers({ host_blocks: { total, free }, prefix_cache: { queries, hits } }) {
+  const [held, slots] = [total - free, total].map(formatInteger);
+  const host = total ? `${held} / ${slots} blocks on the host` : "no host tier";
+  const share = ([tier, tokens]) => `${formatPercent(tokens / (queries || 1))} ${tier}`;
+  return `${host} · ${Object.entries(hits).map(share).join(", ")}`;
+}
+
 class Row {
   #cells = {
     id: html("td", "id"),
@@ -28,6 +36,7 @@ class Row {
     waiting: html("td", "number"),
     pool: html("td", "pool"),
     blocks: html("td", "number wide"),
+    tiers: html("td", "tiers"),
   };
   #parts = { used: html("span", "used"), cached: html("span", "cached") };
   #bar = html("div", "bar", ...Object.values(this.#parts));
@@ -43,6 +52,7 @@ class Row {
     for (const name of ["id", "role", "state", "node"]) setText(cells[name], actor[name]);
     this.element.dataset.state = actor.state;
     this.#bar.hidden = !actor.blocks;
+    setText(cells.tiers, actor.prefix_cache ? describeTiers(actor) : "");
     if (actor.blocks) this.#showLoad(actor);
     else for (const name of ["running", "waiting", "blocks"]) setText(cells[name], "–");
   }

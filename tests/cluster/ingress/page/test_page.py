@@ -178,6 +178,20 @@ def test_an_outage_is_shown_and_the_page_recovers(tab):
     tab.ignore_error("ERR_INTERNET_DISCONNECTED")
 
 
+def test_an_actor_shows_its_host_tier_and_the_hits_of_each_tier(tab):
+    cache = {"queries": 200, "hits": {"device": 100, "host": 50, "peer": 2}}
+    actors = [
+        actor("a", host_blocks={"total": 4096, "free": 96}, prefix_cache=cache),
+        actor("b", host_blocks={"total": 0, "free": 0}, prefix_cache=cache),
+    ]
+    tab.mock_route("**/cluster", json={"actors": actors, "decisions": []})
+    tab.open()
+    assert tab.texts("td.tiers") == [
+        "4,000 / 4,096 blocks on the host · 50% device, 25% host, 1% peer",
+        "no host tier · 50% device, 25% host, 1% peer",
+    ]
+
+
 def test_hundreds_of_actors_fit_a_phone_and_can_be_filtered(tab):
     actors = [
         actor(f"actor-{n:08}", state="serving" if n % 250 else "draining") for n in range(500)
