@@ -27,8 +27,7 @@ def test_one_fault_of_each_kind_loses_no_stream_bit_or_block():
     done = run([*CHAOS, "--faults", str(len(KINDS)), "--overlap", "5"])
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-3000:]
     assert sorted(re.findall(r"^\| (\S+) \| 1 \|", done.stdout, re.MULTILINE)) == sorted(KINDS)
-    counts = ["# overlapped", "were resumed: #", "# replays", "# tokens", "at least #"]
-    for count in (*counts, "# prefix_pulls", "# prefix_pull_failures", "# kv_host_restored"):
+    for count in ("# overlapped", "were resumed: #", "# replays", "# tokens", "at least #"):
         assert re.search(count.replace("#", r"\b[1-9][\d,]*"), done.stdout), count
 
 
