@@ -89,10 +89,8 @@ class Engine:
         self, transfer_bytes: dict[str, int], transfer_seconds: dict[str, float] | None = None
     ) -> EngineStats:
         scheduler, watermark = self.scheduler, self.scheduler.watermark
-        if watermark.headroom is None:
-            kept = (1 - watermark.ratio) * scheduler.pool.total
-        else:  # the exact figure would take a pass over the requests at every step
-            kept = watermark.headroom * scheduler.admitted / scheduler.limits.block_size
+        size = scheduler.limits.block_size
+        kept = watermark.most_kept(scheduler.pool.total * size, scheduler.admitted) / size
         return EngineStats(
             running=scheduler.admitted,
             waiting=len(scheduler.waiting),

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from tandem.core.hub import fetch_weights, find_folder
 from tandem.core.pictures import MAX_PATCHES
 from tandem.core.weight_files import HEAD_FOLDER
 from tandem.engine.batch_limits import BatchLimits, EncoderLimits
-from tandem.engine.host_tier_size import check_size, default_size
+from tandem.engine.host_tier_size import check_size
 from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.engine.memory import fit_gpu_memory_utilization
 from tandem.models.architecture import Architecture, TowerSpec
@@ -45,9 +45,11 @@ class EngineSpec:
     architecture: Architecture
     limits: BatchLimits
     chat_template: str | None  # the text, in place of the model's own
+    # The ranks that divide this host's memory for their default host tiers. With 0 there is none.
+    host_ranks: int = field(default=0, kw_only=True)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
     @cached_property
     def backend(self) -> Backend:
@@ -86,15 +88,6 @@ class EngineSpec:
         is_int8 = self.config.kv_cache_dtype == "int8"
         return KVLayout.of(own, self.limits.block_size, activations, bool(self.head), is_int8)
 
-    def with_host_tier(self, actors: int) -> "EngineSpec":
-        """Fills in the tier's size or checks it, for one of so many actors on this host."""
-        config, gib = self.config, self.config.kv_offloading_size
-        if gib is None:
-            gib = default_size(self.device, actors)
-        else:
-            check_size(gib, self.device, config.tensor_parallel_size, actors)
-        return replace(self, config=config.model_copy(update={"kv_offloading_size": gib}))
-
     def renderer(self) -> Renderer:
         vocab_size, template = self.architecture.config.vocab_size, self.chat_template
         return Renderer(self.folder, vocab_size, self.limits.max_length, template)
@@ -121,7 +114,7 @@ def prepare_spec(config: EngineConfig) -> EngineSpec:
     spec = resolve_spec(config, backend.device)
     if gib := config.kv_offloading_size:
         actors = config.most_actors if isinstance(config, ServeConfig) else 1
-        check_size(gib, backend.device, config.tensor_parallel_size, actors, unloaded=actors)
+        check_size(gib, backend.device, config.tensor_parallel_size, actors)
     if backend.device == "cuda":  # before a download that would be in vain
         share = {"gpu_memory_utilization": fit_gpu_memory_utilization(spec.architecture, config)}
         spec = replace(spec, config=spec.config.model_copy(update=share))
@@ -137,8 +130,8 @@ def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
     folder = find_folder(config.model)
     architecture = read_architecture(folder)
     architecture.check(device)
-    for field in ("tensor_parallel_size", "prefill_tensor_parallel_size"):
-        size, flag = getattr(config, field, None) or 1, f"--{field.replace('_', '-')}"
+    for name in ("tensor_parallel_size", "prefill_tensor_parallel_size"):
+        size, flag = getattr(config, name, None) or 1, f"--{name.replace('_', '-')}"
         check_tensor_parallel_size(architecture, device, bool(config.quantization), size, flag)
     limits = _batch_limits(config, architecture, on_gpu=device == "cuda")
     if config.mtp_weights:

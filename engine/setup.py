@@ -8,16 +8,14 @@ from tandem.core.fingerprint import NUMERICS_VERSION, Fingerprint
 from tandem.core.progress import Progress, ProgressBar
 from tandem.core.step_budget import StepBudget
 from tandem.engine.distributed.leader import Leader
-from tandem.engine.distributed.leading_host_pool import LeadingHostPool
 from tandem.engine.distributed.leading_runner import LeadingRunner
 from tandem.engine.distributed.local_followers import start_followers
 from tandem.engine.distributed.rank_group import RankGroup, SingleRank
 from tandem.engine.engine import Engine
 from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.grammar_manager import GrammarManager
-from tandem.engine.host_tier_size import count_slots
+from tandem.engine.host_tier_setup import allocate_host_pool, make_host_tier
 from tandem.engine.kv_cache.host_pool import HostPool
-from tandem.engine.kv_cache.host_tier import HostTier
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.memory import Footprint, choose_num_blocks, weight_bytes
 from tandem.engine.runner.batch_invariance import check_invariance
@@ -65,7 +63,7 @@ def load_engine(
     if spec.config.sizes_steps_by_time:
         scheduler.step_budget = _step_budget(spec, runner, pool)
     if host_pool:
-        scheduler.kv_cache.host = _host_tier(scheduler, host_pool, leader)
+        scheduler.kv_cache.host = make_host_tier(spec, scheduler, host_pool, leader)
     return Engine(
         scheduler=scheduler,
         runner=runner,
@@ -82,14 +80,6 @@ def _step_budget(spec: EngineSpec, runner: ModelRunner, pool: KVPool) -> StepBud
     heads = spec.architecture.config.num_attention_heads // config.tensor_parallel_size
     with pool.device.exclusive():  # or the actors of one GPU would time each other's steps
         return profile_budget(runner, pool, spec.limits, heads, config)
-
-
-def _host_tier(scheduler: Scheduler, own: HostPool, leader: Leader | None) -> HostTier:
-    """Over a link that is slower than the model, waiting for saves would slow every prompt."""
-    budget, size = scheduler.step_budget, scheduler.limits.block_size
-    waits_for_saves = not budget or own.time_save() < budget.prefill_seconds(0, size)
-    copier = LeadingHostPool(leader, own) if leader else own
-    return HostTier(scheduler.pool, copier, waits_for_saves)
 
 
 def _load_all_ranks(
@@ -129,7 +119,6 @@ def load_rank(
     device = spec.backend.open(threads, config.deterministic, ordinal)
     ranks.join(device)
     layout = spec.kv_layout(device.activations, size)
-    slots = count_slots(config.kv_offloading_size or 0, size * layout.block_bytes)
 
     with device.exclusive():  # or another actor's allocations would count as ours
         free_before, _ = device.memory()
@@ -147,7 +136,7 @@ def load_rank(
         blocks = choose_num_blocks(config, spec.limits, device, layout, free_before, sharers)
         pool = KVPool(device, layout, ranks.all_reduce_min(blocks))
         runner.record_graphs(pool)
-    host_pool = HostPool(pool, slots) if slots else None
+    host_pool = allocate_host_pool(spec, pool, ranks)
     ranks.barrier()
     return runner, pool, host_pool
 

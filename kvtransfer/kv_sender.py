@@ -1,5 +1,6 @@
 """The sending side of a KV transfer, in a hand-off and in a migration alike."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import assert_never
@@ -111,16 +112,18 @@ class KVSender:
         receiver: str,
         transport: str,
         blocks: list[int],
-        make_offer: Callable[[int, Ticket | None], Offer],
+        make_offer: Callable[[int, Ticket | None, float], Offer],
     ) -> int:
-        """Returns their lease. Another thread exports them, and then calls `make_offer`."""
+        """Returns their lease. Another thread exports them, and then calls `make_offer` with the
+        lease, their ticket and the seconds that it took."""
         ticket: Ticket | None = None
 
         def export() -> None:
             nonlocal ticket
             try:
+                began = time.perf_counter()
                 ticket = self._transfers.named(transport).export(blocks) if blocks else None
-                reply: Offer | Refused = make_offer(lease, ticket)
+                reply: Offer | Refused = make_offer(lease, ticket, time.perf_counter() - began)
             except Exception as error:  # the receiver must hear something, or it would wait
                 reply = Refused(request_id, f"the export failed: {error}")
             self._outbox.to_actor(receiver, reply)
@@ -144,7 +147,7 @@ class KVSender:
         job.offered = end
         seconds = None if job.scheduled_at is None else self.clock() - job.scheduled_at
 
-        def make_offer(lease: int, ticket: Ticket | None) -> Offer:
+        def make_offer(lease: int, ticket: Ticket | None, _: float) -> Offer:
             packed = record.pack() if record else None
             return Offer(fetch.request.id, lease, indices, computed, ticket, packed, seconds)
 

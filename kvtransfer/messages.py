@@ -74,6 +74,7 @@ class Offer:
     record: bytes | None  # a packed HandoffRecord
     prefill_seconds: float | None = None  # since a prefill actor scheduled the prompt
     has_more: bool = False  # after a FetchPrefix: the next block is cached too, so ask again
+    export_seconds: float = 0  # likewise: what it took to make the ticket
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -11,6 +12,7 @@ from typing import assert_never
 
 from tandem.core.errors import TandemError
 from tandem.core.messages import Endpoint, PrefixSource
+from tandem.core.request import Request
 from tandem.core.stats import TierName
 from tandem.engine.engine import Engine
 from tandem.kvtransfer.messages import (
@@ -28,13 +30,24 @@ from tandem.kvtransfer.transports.base import Transfers, Transport
 logger = logging.getLogger(__name__)
 
 REPLY_SECONDS = 4.0  # a peer that takes longer over a message is not waited for
-MAX_BLOCKS = 4096  # in one pull
+_BACK_OFF_SECONDS = 10.0  # after a failure, in which no request asks that peer
+_LINK_SECONDS = 60.0  # for which measurements count; a link that seems too slow gives no new ones
 _MESSAGE_SECONDS = 0.002  # what a pull costs the two actors besides its copy
-# Until a peer's own copies outweigh it, its link counts as having carried this much in that time.
-_PRIOR_BYTES, _PRIOR_SECONDS = 1e9, 0.1
+# A longer prefix comes in several pulls, since a peer's hand-offs wait for each one's export.
+_PULL_SECONDS, _MAX_BLOCKS = 0.1, 4096
 
 # How many of the first blocks are right, and whether the peer has the next one as well.
 OnPulled = Callable[[int, bool], None]
+
+
+@dataclass
+class _Link:
+    """The latest pulls from one peer. It begins with a guess, which they soon outweigh."""
+
+    since: float
+    size: float = 1e8  # bytes
+    seconds: float = 0.01  # of exports and copies
+    failed_at: float = -math.inf
 
 
 @dataclass(eq=False)
@@ -67,7 +80,7 @@ class PrefixPuller:
         self._clock = clock
         self._numbers = itertools.count()
         self.pulls: dict[str, _Pull] = {}
-        self._links: dict[str, tuple[float, float]] = {}  # bytes and seconds of copies, by peer
+        self._links: dict[str, _Link] = {}
         self.bytes_received: Counter[str] = Counter()  # by transport
         self.seconds_copying: dict[str, float] = {}
 
@@ -75,9 +88,16 @@ class PrefixPuller:
         """Than computing so many blocks after the first `depth`."""
         scheduler = self._engine.scheduler
         size, budget = scheduler.limits.block_size, scheduler.step_budget
-        copied, seconds = self._links.get(peer, (_PRIOR_BYTES, _PRIOR_SECONDS))
-        pulling = _MESSAGE_SECONDS + self._bytes_of(blocks) * seconds / copied
+        if self._clock() < (link := self._link(peer)).failed_at + _BACK_OFF_SECONDS:
+            return False
+        pulling = _MESSAGE_SECONDS + self._bytes_of(blocks) * link.seconds / link.size
         return not budget or pulling < budget.prefill_seconds(depth * size, blocks * size)
+
+    def most_blocks(self, peer: str) -> int:
+        """In one pull."""
+        link = self._link(peer)
+        blocks = math.ceil(_PULL_SECONDS * link.size / link.seconds / self._bytes_of(1))
+        return min(blocks, _MAX_BLOCKS)
 
     def pull(
         self, peer: Endpoint, hashes: list[bytes], blocks: list[int], on_done: OnPulled
@@ -125,9 +145,9 @@ class PrefixPuller:
             self._fail(pull, f"it has not answered for {REPLY_SECONDS:g} s")
 
     def peer_lost(self, peer: str) -> None:
-        self._links.pop(peer, None)
         for pull in [pull for pull in self.pulls.values() if pull.peer == peer]:
             self._fail(pull, "it is gone")
+        self._links.pop(peer, None)
 
     def give_up_all(self, reason: str) -> None:
         for pull in list(self.pulls.values()):
@@ -141,7 +161,8 @@ class PrefixPuller:
             failure, began = None, time.perf_counter()
             try:
                 assert offer.ticket is not None
-                pull.transport.pull(pull.peer, offer.ticket, pull.blocks[: len(offer.blocks)])
+                if not pull.error:  # or each that is queued would wait out a dead peer's timeout
+                    pull.transport.pull(pull.peer, offer.ticket, pull.blocks[: len(offer.blocks)])
             except Exception as error:  # the engine thread must hear of it, to give up the blocks
                 failure = f"the copy failed: {error}"
             copied = PrefixCopied(pull.id, failure, time.perf_counter() - began)
@@ -158,8 +179,9 @@ class PrefixPuller:
         size, transport = self._bytes_of(len(pull.offer.blocks)), pull.transport.name
         self.bytes_received[transport] += size
         self.seconds_copying[transport] = self.seconds_copying.get(transport, 0) + copied.seconds
-        before, seconds = self._links.get(pull.peer, (_PRIOR_BYTES, _PRIOR_SECONDS))
-        self._links[pull.peer] = before + size, seconds + copied.seconds
+        link = self._link(pull.peer)
+        link.size += size
+        link.seconds += pull.offer.export_seconds + copied.seconds
         self._outbox.to_actor(pull.peer, Confirm(pull.id, pull.offer.lease, self.endpoint.id))
 
     def _fail(self, pull: _Pull, reason: str) -> None:
@@ -176,7 +198,14 @@ class PrefixPuller:
 
     def _count_failure(self, peer: str, reason: str) -> None:
         logger.info("no prefix from %s: %s", peer, reason)
+        self._link(peer).failed_at = self._clock()
         self._engine.scheduler.counters.prefix_pull_failures += 1
+
+    def _link(self, peer: str) -> _Link:
+        now = self._clock()
+        if peer not in self._links or now > self._links[peer].since + _LINK_SECONDS:
+            self._links[peer] = _Link(now)
+        return self._links[peer]
 
     def _deadline(self) -> float:
         return self._clock() + REPLY_SECONDS
@@ -190,22 +219,22 @@ class PeerTier:
 
     name: TierName = "peer"
 
-    def __init__(self, puller: PrefixPuller, source: PrefixSource) -> None:
+    def __init__(self, puller: PrefixPuller, source: PrefixSource, request: Request) -> None:
         self._puller = puller
+        self._length = len(request.tokens) // source.endpoint.fingerprint.block_size
         self._source = source
-        self._has_more: bool | None = None  # as its last reply said
+        self._known = source.blocks  # of the prefix, that the peer is thought to have
 
     def match(self, hashes: Iterable[bytes], depth: int) -> list[bytes]:
         """It asks for more than the peer is known to have, such as its last answer."""
-        peer, known = self._source.endpoint.id, self._source.blocks - depth
-        is_worth_asking = self._has_more
-        if is_worth_asking is None:
-            is_worth_asking = known > 0 and self._puller.is_cheaper(peer, depth, known)
-        return list(islice(hashes, MAX_BLOCKS)) if is_worth_asking else []
+        peer, puller = self._source.endpoint.id, self._puller
+        if self._known <= depth or not puller.is_cheaper(peer, depth, self._known - depth):
+            return []
+        return list(islice(hashes, puller.most_blocks(peer)))
 
     def load(self, hashes: list[bytes], blocks: list[int], on_done: Callable[[int], None]) -> None:
         def on_pulled(count: int, has_more: bool) -> None:
-            self._has_more = has_more or count == MAX_BLOCKS
+            self._known = self._length if has_more or count == len(hashes) else 0
             on_done(count)
 
         self._puller.pull(self._source.endpoint, hashes, blocks, on_pulled)

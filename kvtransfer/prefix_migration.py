@@ -7,7 +7,7 @@ from itertools import islice
 from tandem.core.block_hashes import BlockKey
 from tandem.engine.kv_cache.kv_cache_manager import KVCacheManager
 from tandem.kvtransfer.messages import Cancel, OfferPrefixes, Outbox
-from tandem.kvtransfer.peer_tier import MAX_BLOCKS, PrefixPuller
+from tandem.kvtransfer.peer_tier import PrefixPuller
 
 MAX_KEYS = 1 << 16  # in the offer
 MIGRATION_SECONDS = 10.0  # after which the drained actor counts as empty all the same
@@ -30,7 +30,8 @@ class PrefixMigration:
     def step(self) -> None:
         if self.is_pulling or self.has_ended:
             return
-        blocks = self._kv_cache.allocate_for_cache(min(len(self._missing), MAX_BLOCKS))
+        most = self._puller.most_blocks(self._offer.sender.id)
+        blocks = self._kv_cache.allocate_for_cache(min(len(self._missing), most))
         if blocks:
             self.is_pulling = True
             keys = list(islice(self._missing, len(blocks)))

@@ -8,6 +8,7 @@ from functools import partial
 from tandem.engine.kv_cache.kv_cache_manager import KVCacheManager
 from tandem.kvtransfer.kv_sender import KVSender
 from tandem.kvtransfer.messages import FetchPrefix, Offer, Outbox, Refused
+from tandem.kvtransfer.tickets import Ticket
 
 _MAX_PARTS = 32  # a pool so full that a prefix would need more round trips does not send it
 
@@ -68,14 +69,13 @@ class PrefixSender:
             return
         after = fetch.hashes[len(blocks) : len(blocks) + 1]
         has_more = any(pool.match(after) for pool in self._kv_cache.pools)
+
+        def make_offer(lease: int, ticket: Ticket | None, seconds: float) -> Offer:
+            indices = range(len(blocks))
+            return Offer(fetch.request_id, lease, indices, 0, ticket, None, None, has_more, seconds)
+
         self._kv_sender.offer_blocks(
-            fetch.request_id,
-            fetch.receiver,
-            fetch.transport,
-            blocks,
-            lambda lease, ticket: Offer(
-                fetch.request_id, lease, range(len(blocks)), 0, ticket, None, has_more=has_more
-            ),
+            fetch.request_id, fetch.receiver, fetch.transport, blocks, make_offer
         )
 
     def _refuse(self, fetch: FetchPrefix, reason: str) -> None:

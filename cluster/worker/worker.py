@@ -6,11 +6,11 @@ goes wrong the process exits, which tells the rest of the cluster to go on witho
 
 import asyncio
 import logging
-import math
 import os
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
@@ -35,6 +35,7 @@ from tandem.core.progress import Progress
 from tandem.engine.distributed.leader import Leader, RankLost
 from tandem.engine.engine import Engine
 from tandem.engine.engine_spec import EngineSpec
+from tandem.engine.host_tier_size import check_size
 from tandem.engine.setup import load_engine
 from tandem.kvtransfer import peer_tier
 from tandem.kvtransfer.transports.base import Transfers
@@ -125,15 +126,18 @@ class Worker:
 
     def _load(self, spec: EngineSpec, sharers: int, leader: Leader | None) -> Engine:
         spec.backend.check_compilers()  # and the driver, before any download
-        spec = spec.with_host_tier(self._actors_on_host(spec, sharers))
+        spec = self._on_this_host(spec, sharers)
         with guard_checkpoint(spec):
             return load_engine(spec, sharers, leader, partial(setattr, self, "_progress"))
 
-    def _actors_on_host(self, spec: EngineSpec, sharers: int) -> int:
-        """The most of this launch that there may be."""
+    def _on_this_host(self, spec: EngineSpec, sharers: int) -> EngineSpec:
+        """Every rank that the host has room for counts for the default size of the host tier."""
+        config, on_gpus = spec.config, spec.device == "cuda"
         gpus = sum(node.num_gpus for node in ray_compat.alive_nodes() if node.id == self._node_id)
-        ranks = sharers * max(int(gpus) * (spec.device == "cuda"), 1)
-        return min(math.ceil(ranks / spec.config.tensor_parallel_size), self._config.most_actors)
+        ranks, size = sharers * (max(int(gpus), 1) if on_gpus else 1), config.tensor_parallel_size
+        if gib := config.kv_offloading_size:
+            check_size(gib, spec.device, size, min(ranks // size, self._config.most_actors))
+        return replace(spec, host_ranks=ranks) if on_gpus else spec
 
     def _start_engine_thread(
         self, engine: Engine, transfers: Transfers, endpoint: Endpoint

@@ -56,12 +56,10 @@ class _Restore:
 class HostTier:
     name: TierName = "host"
 
-    def __init__(self, pool: BlockPool, copier: HostCopier, waits_for_saves: bool = True) -> None:
-        """Unless it `waits_for_saves`, a block that is needed before it is saved is lost."""
+    def __init__(self, pool: BlockPool, copier: HostCopier) -> None:
         self.slots = BlockPool(copier.num_slots)
         self._pool = pool
         self._copier = copier
-        self._waits_for_saves = waits_for_saves
         self._spare_target = max(min(pool.total, copier.num_slots) // _SPARE_PART, 1)
         self._saves: deque[_Save] = deque()  # they count as ended only in this order
         self._restores: list[_Restore] = []
@@ -125,13 +123,13 @@ class HostTier:
         """Whether so many of the device's blocks may be allocated now. If not, saves are under way
         that free them, and the caller should ask again. They leave the slots of `keep` alone."""
         pool = self._pool
-        if count <= pool.spare or not self._waits_for_saves:
+        if count <= pool.spare:
             return True
         if (short := count - pool.spare - self.saving) > 0:
             self.slots.hold(kept := self.slots.find(keep))
             self._save(short + self._spare_target)  # running rows take some meanwhile
             self.slots.release(kept)
-        return count <= pool.spare or not self._saves
+        return count <= pool.spare or (count <= pool.available and not self._saves)
 
     def _save(self, count: int) -> None:
         """The device's next blocks to be evicted, as far as there are slots for them."""

@@ -1,7 +1,6 @@
 """Gives blocks to sequences, from the prefix cache where it can, and caches those they fill."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -21,7 +20,6 @@ class BlockDemand(NamedTuple):
     hits: list[int]  # the blocks of its longest cached prefix
     new: int  # how many it needs after those
     taken: int  # how many of the pool's available blocks it takes: the new ones and unheld hits
-    on_host: list[bytes]  # the hashes of the first new ones, which the host tier has
 
 
 class KVCacheManager:
@@ -44,22 +42,29 @@ class KVCacheManager:
         return self.host.saving if self.host else 0
 
     def block_counts(self) -> BlockCounts:
-        """Blocks on the device's free list count as free, although the pool has lent them out."""
-        counts, lent = self.pool.counts(), len(self.free_list.blocks)
-        return replace(counts, free=counts.free + lent, used=counts.used - lent)
+        """Blocks on the device's free list count as free, and those that are being saved as cached,
+        although the pool has lent both out."""
+        counts, lent, saving = self.pool.counts(), len(self.free_list.blocks), self.saving
+        free, cached = counts.free + lent, counts.cached + saving
+        return BlockCounts(counts.total, free, cached, counts.total - free - cached)
 
     def find_demand(self, sequence: Sequence) -> BlockDemand:
         hits = self.pool.match(self._hashes_from(sequence, 0))
-        on_host = self.host.match(self._hashes_from(sequence, len(hits))) if self.host else []
         new = self._blocks_to_run(sequence) - len(hits)
-        taken = new + sum(self.pool.holders(block) == 0 for block in hits)
-        return BlockDemand(hits, new, taken, on_host)
+        return BlockDemand(hits, new, new + sum(self.pool.holders(block) == 0 for block in hits))
+
+    def find_on_host(self, sequence: Sequence, demand: BlockDemand) -> list[bytes]:
+        """The hashes of its first new blocks, as far as the host tier has them."""
+        return self.host.match(self._hashes_from(sequence, len(demand.hits))) if self.host else []
 
     def allocate(self, sequence: Sequence, demand: BlockDemand, may_wait: bool = True) -> bool:
         """False if it should be called again, when the blocks that it would evict are saved."""
         hits = demand.hits
         self.pool.hold(hits)
-        if may_wait and self.host and not self.host.make_spare(demand.new, demand.on_host):
+        can_take = demand.new <= self.pool.available
+        if may_wait and self.host and demand.new > self.pool.spare:
+            can_take = self.host.make_spare(demand.new, self.find_on_host(sequence, demand))
+        if not can_take:
             self.pool.release(hits)
             return False
         sequence.blocks = hits + self.pool.allocate(demand.new)
@@ -69,6 +74,13 @@ class KVCacheManager:
     def missing_hashes(self, sequence: Sequence) -> Iterator[bytes]:
         """Of an allocated sequence's blocks that a cache could still fill, in order."""
         return self._hashes_from(sequence, sequence.published)
+
+    def is_missing(self, sequence: Sequence, key: BlockKey) -> bool:
+        """Whether that block is among its `missing_hashes`."""
+        digest, depth = key
+        return depth > sequence.published and digest == next(
+            self._hashes_from(sequence, depth - 1), None
+        )
 
     def add_hits(self, sequence: Sequence) -> int:
         """Trades its next empty blocks for those that the device has cached since `allocate`.

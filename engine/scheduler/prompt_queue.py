@@ -52,15 +52,18 @@ class PromptQueue(Generic[Item]):
         prompts[kept:] = sorted(prompts[kept:], key=lambda p: (p.priority, p.unscheduled))
         return prompts
 
-    def tokens_ahead(self, priority: int, tokens: int, stalled: Container[Item] = ()) -> int:
+    def tokens_ahead(
+        self,
+        priority: int,
+        tokens: int,
+        stalled: Container[Item] = (),
+        coming: Iterable[tuple[int, int]] = (),  # priorities and tokens of some that start soon
+    ) -> int:
         """The backlog that a new prompt must wait for, leaving out those that cannot run now.
 
         It may pass only prompts that are much longer. One of a like length may well have the same
         prefix, which the new one finds in the cache if it waits.
         """
-        return sum(
-            prompt.unscheduled
-            for prompt in self._prompts
-            if (prompt.priority, prompt.unscheduled) <= (priority, _MUCH_LONGER * tokens)
-            and prompt not in stalled
-        )
+        running = [(p.priority, p.unscheduled) for p in self._prompts if p not in stalled]
+        limit = (priority, _MUCH_LONGER * tokens)
+        return sum(each[1] for each in (*running, *coming) if each <= limit)

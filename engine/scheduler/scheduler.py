@@ -14,7 +14,7 @@ from tandem.core.step_costs import StepWork
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.kv_cache_manager import BlockDemand, KVCacheManager
 from tandem.engine.kv_cache.prefix_loader import PrefixLoader
-from tandem.engine.scheduler.admission import Watermark, has_room
+from tandem.engine.scheduler.admission import Watermark
 from tandem.engine.scheduler.encoder_cache import EncoderCache
 from tandem.engine.scheduler.output import ModelRunnerOutput, RowStart, RowStatus, SchedulerOutput
 from tandem.engine.scheduler.preemption import choose_victim, is_out_of_blocks
@@ -88,7 +88,8 @@ class Scheduler:
 
     @property
     def queued_tokens(self) -> int:
-        return self.waiting.tokens + self._prompts.tokens
+        loading = sum(tokens for _, tokens in self._loader.backlog.values())
+        return self.waiting.tokens + loading + self._prompts.tokens
 
     @property
     def decoding(self) -> StepWork:
@@ -118,55 +119,60 @@ class Scheduler:
         if self.kv_cache.host:
             self.kv_cache.host.poll()
         yield from self._take_loaded()
-        kept = self._kept_tokens() if self.waiting and self._free_rows else 0
         while self.waiting and self._free_rows and not self._any_paused:
-            for sequence in self.waiting.candidates():
-                demand = self.kv_cache.find_demand(sequence)
-                if not self._has_backlog_for(sequence, demand):
-                    break
-            else:
-                return
-            kept += self.watermark.growth(sequence)
-            if sequence.pins or not self._reserve(sequence, demand, kept):
+            if (sequence := self._reserve_next()) is None:
                 return
             self.waiting.admit(sequence)
-            sequence.status = SequenceStatus.LOADING
             self.pin(sequence)
-            self._loader.advance(sequence)
+            self._loader.begin(sequence)
             yield from self._take_loaded()
-
-    def _take_loaded(self) -> Iterator[Sequence]:
-        while self._loader.finished:
-            self.unpin(sequence := self._loader.finished.popleft())
-            if sequence.status is SequenceStatus.LOADING:
-                sequence.status, sequence.peer = SequenceStatus.RESERVED, None
-                yield sequence
 
     def admit_now(self, request: Request) -> Sequence | None:
         """Reserves ahead of the waiting sequences, or returns None if there is no room now."""
         sequence = Sequence(request, list(request.tokens), resumed=True)
-        kept = self._kept_tokens() + self.watermark.growth(sequence)
         if not self._free_rows or self._any_paused:
             return None
         demand = self.kv_cache.find_demand(sequence)
-        return sequence if self._reserve(sequence, demand, kept, False) else None
+        fits = self._has_room(sequence, demand)
+        return sequence if fits and self._reserve(sequence, demand, may_wait=False) else None
+
+    def _reserve_next(self) -> Sequence | None:
+        """One that waits for a backlog or for saves may be passed, but not one that lacks room."""
+        for sequence in self.waiting.candidates():
+            demand = self.kv_cache.find_demand(sequence)
+            if self._has_backlog_for(sequence, demand):
+                continue
+            if sequence.pins or not self._has_room(sequence, demand):
+                return None
+            if self._reserve(sequence, demand):
+                return sequence
+        return None
+
+    def _take_loaded(self) -> Iterator[Sequence]:
+        for sequence in self._loader.take_finished():
+            self.unpin(sequence)
+            if sequence.status is SequenceStatus.RESERVED:
+                yield sequence
 
     def _has_backlog_for(self, sequence: Sequence, demand: BlockDemand) -> bool:
         """Whether the prompts that it may not pass fill the largest step already."""
-        cached = (len(demand.hits) + len(demand.on_host)) * self.limits.block_size
-        uncached = len(sequence.tokens) - cached
-        ahead = self._prompts.tokens_ahead(sequence.priority, uncached, self.awaiting_masks)
-        return ahead >= self.limits.token_budget
 
-    def _kept_tokens(self) -> float:
-        pool_tokens = self.pool.total * self.limits.block_size
-        return self.watermark.kept_tokens(pool_tokens, chain(self.running, self.reserved))
+        def is_behind(cached_blocks: int) -> bool:
+            uncached = len(sequence.tokens) - cached_blocks * self.limits.block_size
+            stalled, coming = self.awaiting_masks, self._loader.backlog.values()
+            ahead = self._prompts.tokens_ahead(sequence.priority, uncached, stalled, coming)
+            return ahead >= self.limits.token_budget
 
-    def _reserve(
-        self, sequence: Sequence, demand: BlockDemand, kept_tokens: float, may_wait: bool = True
-    ) -> bool:
-        if not has_room(self.kv_cache, sequence, demand, kept_tokens, is_alone=not self.admitted):
-            return False
+        hits = len(demand.hits)  # the host's are looked up only if they can change the answer
+        return is_behind(hits) and is_behind(
+            hits + len(self.kv_cache.find_on_host(sequence, demand))
+        )
+
+    def _has_room(self, sequence: Sequence, demand: BlockDemand) -> bool:
+        admitted = chain(self.running, self.reserved)
+        return self.watermark.has_room(self.kv_cache, sequence, demand, admitted, self.admitted)
+
+    def _reserve(self, sequence: Sequence, demand: BlockDemand, may_wait: bool = True) -> bool:
         if not self.kv_cache.allocate(sequence, demand, may_wait):
             return False
         sequence.row = self._free_rows.pop()

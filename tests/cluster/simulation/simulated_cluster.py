@@ -71,9 +71,9 @@ class Actor:
         self.info = ActorInfo("", 0, endpoint, scheduler.limits.max_rows)
         reserve = scheduler._reserve
 
-        def tracked(sequence, *room):
+        def tracked(sequence, *demand, **options):
             self.sequences = [s for s in self.sequences if s.row is not None] + [sequence]
-            return reserve(sequence, *room)
+            return reserve(sequence, *demand, **options)
 
         scheduler._reserve = tracked
 

@@ -2,15 +2,17 @@
 
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from tandem import SamplingParams
-from tandem.core.messages import Drain, ResetCache
+from tandem.core.messages import Drain, PeerLost, ResetCache
 from tandem.core.request import RequestLimits
 from tandem.kvtransfer.peer_tier import REPLY_SECONDS
 from tandem.kvtransfer.prefix_migration import MIGRATION_SECONDS
 from tests.cluster.simulation.fake_engine import VOCAB, expected_answer
+from tests.cluster.simulation.simulated_cluster import Interruptible
 from tests.cluster.simulation.test_scenarios import finishes_correctly, make_cluster, make_request
 
 
@@ -89,13 +91,29 @@ def test_a_pull_that_goes_wrong_in_its_copy_caches_nothing_and_changes_no_answer
     assert (counters.peer_hits, counters.prefix_pull_failures) == (0, 1)
 
 
-def test_a_request_waits_only_briefly_for_a_peer_that_has_frozen():
+def test_a_long_prefix_comes_in_pulls_that_each_take_little_time():
+    cluster, _, target, turn = two_decode_actors()
+    target.engine.pool.layout = SimpleNamespace(block_bytes=30 << 20)
+    assert cached_tokens(cluster, turn) == 240 and cluster.counts["FetchPrefix"] == 2
+
+
+def test_a_copy_that_is_still_queued_when_its_peer_is_lost_is_not_made(monkeypatch):
+    cluster, source, target, turn = two_decode_actors()
+    generation = cluster.submit(turn)
+    cluster.slow_links[target.name] = float("inf")
+    cluster.run_until(lambda: target.jobs)
+    target.handle(PeerLost(source.name))
+    monkeypatch.setattr(Interruptible, "pull", pull := Mock())
+    assert finishes_correctly(cluster, generation) and not pull.called
+
+
+def test_requests_wait_only_briefly_and_only_once_for_a_peer_that_has_frozen():
     cluster, source, _, turn = two_decode_actors()
     source.frozen_at, began = cluster.now, cluster.now
-    generation = cluster.submit(turn)
-    cluster.run_until(lambda: generation.finish_reason)
-    assert cluster.now - began <= REPLY_SECONDS + 2
-    assert finishes_correctly(cluster, generation)
+    generations = [cluster.submit(turn) for _ in range(3)]
+    cluster.run_until(lambda: all(generation.finish_reason for generation in generations))
+    assert cluster.now - began <= REPLY_SECONDS + 2 and cluster.counts["FetchPrefix"] == 1
+    assert finishes_correctly(cluster, *generations)
 
 
 def drain(cluster, actor):

@@ -5,13 +5,13 @@ import random
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 
 from tandem import LLM, SamplingParams
 from tandem.engine.kv_cache.host_pool import HostPool
 from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.engine.kv_cache.kv_pool import KVPool
-from tests.cluster.server import eventually
 from tests.engine.distributed.rank_cases import followers
 from tests.engine.simulation import evict_to_host
 from tests.helpers.mtp_heads import save_predictable_model
@@ -72,7 +72,7 @@ def test_a_restored_prefix_gives_the_same_bits_and_the_same_drafts(tmp_path, fam
     assert llm._scheduler.counters.host_hits == 100
     del llm
     gc.collect()
-    eventually(lambda: not followers())
+    assert not psutil.wait_procs(followers(), timeout=10)[1]
 
 
 def test_a_restored_block_has_the_heads_entries(tmp_path):

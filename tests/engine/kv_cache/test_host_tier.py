@@ -97,16 +97,42 @@ def test_a_request_takes_the_blocks_that_were_saved_ahead_and_waits_for_no_save(
     assert sequence.status is SequenceStatus.DONE and loop.copies.pending
 
 
-@pytest.mark.parametrize("waits", [True, False])
-def test_a_prompt_that_needs_more_waits_for_saves_unless_the_link_is_too_slow(waits):
-    loop = Loop()
-    loop.host._waits_for_saves = waits
-    loop.run(text(0, 20))
-    sequence = loop.add(text(1, 20))
+def test_a_prompt_that_needs_more_waits_for_saves_and_a_short_one_passes_it():
+    loop = Loop(blocks=64, slots=128)
+    loop.run(text(0, 60))
+    long, short = loop.add(text(1, 40)), loop.add(text(2, 2))
     loop.step(5)
-    assert (sequence.status is SequenceStatus.WAITING) == waits
+    assert (long.status, short.status) == (SequenceStatus.WAITING, SequenceStatus.DONE)
+    assert loop.scheduler.block_counts().used == 0 < loop.host.saving
     loop.finish()
-    assert (loop.run(text(0, 20)) == 20) == waits
+    assert loop.run(text(0, 60)) == 60
+
+
+def test_a_request_does_not_wait_for_a_long_restore_of_which_it_shares_little(loop):
+    loop.host.make_spare(24)
+    loop.finish()
+    long, short = loop.add(text(0, 10)), loop.add([*text(0, 1), 7, 7])
+    loop.step()
+    _, own = loop.copies.pending[:2]
+    own()
+    loop.copies.pending[1]()
+    loop.step(2)
+    assert (long.status, short.status) == (SequenceStatus.LOADING, SequenceStatus.DONE)
+    assert short.cached_tokens == SIZE
+
+
+def test_prompts_that_are_being_restored_count_as_backlog():
+    """Or a burst with the same system prompt would take every row, ahead of short prompts."""
+    loop = Loop(blocks=400, slots=800)
+    loop.run(text(0, 2))
+    loop.run(text(1, 199))
+    loop.run(text(2, 199))
+    loop.run(text(3, 9))
+    for seed in range(8):
+        loop.add([*text(0, 2), *text(10 + seed, 20)])
+    loop.step(3)
+    assert (loop.scheduler.admitted, loop.scheduler.queued_tokens) == (1, 8 * 90 - 8)
+    loop.finish()
 
 
 def test_the_choices_of_a_request_share_one_restore(loop):

@@ -186,6 +186,17 @@ def test_the_ratio_keeps_room_for_running_requests_but_admits_a_lone_large_one()
     loop.finish()
 
 
+@pytest.mark.parametrize(("max_tokens", "admitted"), [(4, 4), (100, 2)])
+def test_the_ratio_keeps_no_more_than_the_requests_may_still_generate(max_tokens, admitted):
+    loop = EngineLoop(BatchLimits(4, 200, 200, 4), 50, ratio=0.5)
+    for token in range(1, 5):
+        loop.add(make_request([token] * 38, max_tokens))
+    loop.step()
+    assert loop.scheduler.admitted == admitted
+    loop.finish()
+    assert admitted < 4 or not loop.scheduler.counters.preemptions
+
+
 def test_a_paused_row_waits_without_spinning_for_blocks_that_a_hand_off_holds():
     loop = EngineLoop(BatchLimits(2, 100, 100, 4), 4)
     reserved = loop.add(make_request([1] * 10, 2))

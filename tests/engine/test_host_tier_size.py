@@ -5,16 +5,22 @@ import os
 import resource
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import psutil
 import pytest
 
 from tandem import LLM, TandemError
+from tandem.core.config import ServeConfig
 from tandem.core.host_memory import HostMemory, host_memory
 from tandem.engine import host_tier_size
-from tandem.engine.host_tier_size import GIB, check_size, default_size
-from tandem.ops.device import NotEnoughMemory
+from tandem.engine.engine_spec import prepare_spec
+from tandem.engine.host_tier_size import GIB, asked_bytes, check_size, default_bytes
+from tandem.engine.kv_cache.host_pool import HostPool
+from tandem.engine.setup import load_engine
+from tandem.ops.device import CpuDevice, NotEnoughMemory
 
 V2 = {"memory.max": 16 * GIB, "memory.current": 10 * GIB}
 V1 = {"memory.limit_in_bytes": 16 * GIB, "memory.usage_in_bytes": 10 * GIB}
@@ -59,9 +65,33 @@ def small_host(monkeypatch):
     monkeypatch.setattr(host_tier_size, "locked_memory_limit", lambda: math.inf)
 
 
-@pytest.mark.usefixtures("small_host")
-def test_by_default_a_hosts_gpu_actors_divide_a_share_of_its_free_memory():
-    assert [default_size("cuda", 1), default_size("cuda", 4), default_size("cpu", 1)] == [60, 15, 0]
+@pytest.mark.parametrize(
+    ("free", "sizes"), [(950, [150] * 4), (600, [150, 150, 50, 0]), (200, [0] * 4)]
+)
+def test_by_default_a_hosts_ranks_get_equal_shares_as_long_as_enough_stays_free(
+    monkeypatch, free, sizes
+):
+    taken = []
+    monkeypatch.setattr(host_tier_size, "host_memory", lambda: HostMemory(free - sum(taken), 1000))
+    for _ in sizes:
+        taken.append(default_bytes(ranks=4))
+    assert taken == sizes
+
+
+def test_a_default_tier_that_cannot_be_had_or_would_be_too_slow_is_left_out(
+    tiny_llama, monkeypatch, caplog
+):
+    def slots():
+        config = ServeConfig(model=str(tiny_llama), device="cpu", num_blocks=64)
+        engine = load_engine(replace(prepare_spec(config), host_ranks=3))
+        return engine.report({}).host_tier.blocks.total
+
+    monkeypatch.setattr(host_tier_size, "host_memory", lambda: HostMemory(5 << 20, 5 << 20))
+    assert slots() == 32  # of 32 KiB
+    monkeypatch.setattr(HostPool, "time_save", lambda _: 1.0)
+    assert slots() == 0 and "a block takes 1000000 µs to save" in caplog.text
+    monkeypatch.setattr(CpuDevice, "allocate_pinned", Mock(side_effect=NotEnoughMemory("no pages")))
+    assert slots() == 0 and "no host tier by default: no pages" in caplog.text
 
 
 @pytest.mark.usefixtures("small_host")
@@ -70,7 +100,7 @@ def test_a_size_past_the_hosts_memory_is_refused_with_both_figures():
     with pytest.raises(TandemError, match=r"65 GiB for each of 2 actors, 130 .* 128\.0 GiB of mem"):
         check_size(65, "cuda", 1, actors=2)
     with pytest.raises(NotEnoughMemory, match=r"is 101 GiB, but .* 100\.0 GiB free"):
-        check_size(101, "cpu", 1, actors=1)
+        asked_bytes(101, ranks=1, block_bytes=1)
 
 
 def test_a_size_past_the_limit_on_locked_memory_is_refused_where_it_would_be_pinned():
