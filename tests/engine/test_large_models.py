@@ -36,12 +36,14 @@ def test_no_history_changes_a_bit(tmp_path, backend, family, dtype, quantization
         Pangu(tmp_path, attention_kv_lora_dim=512 if backend.device == "cuda" else 48)
     settings = {"device": backend.device, "kv_cache_dtype": dtype, "quantization": quantization}
     answers, totals = plain_answers(tmp_path, count=18, **settings), Counter()
-    for seed in range(6):
+    for seed in range(24):
         drafting = {"speculative": "mtp" if seed % 3 else None, "adaptive_speculation": False}
         scheduler = random_history(
             tmp_path, answers, seed, deterministic=True, **drafting, **settings
         )
         totals.update(text_paths(scheduler), accepted=scheduler.drafts.accepted_tokens)
+        if seed >= 5 and min(totals.values()):
+            break
     assert min(totals.values()) > 0, f"the histories missed a path: {totals}"
 
 
