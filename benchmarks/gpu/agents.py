@@ -103,6 +103,7 @@ def main() -> None:
     parser.add_argument("--agents", type=int, default=16)
     parser.add_argument("--blocks", type=int, default=16384)
     parser.add_argument("--setups", nargs="*", choices=SETUPS, default=list(SETUPS))
+    parser.add_argument("--flags", default="", help="more, as --flags='--kv-offloading-size 64'")
     parser.add_argument("--peer", help="another server's command; MODEL stands for the folder")
     options = parser.parse_args()
     agents = read_agents(options.traces, options.agents)
@@ -112,7 +113,9 @@ def main() -> None:
     with model_folder(CONFIG) as folder:
         save_word_tokenizer(folder, CONFIG["vocab_size"])
         commands = {
-            name: serve_command(folder, SETUPS[name].format(blocks=options.blocks))
+            name: serve_command(
+                folder, f"{SETUPS[name]} {options.flags}".format(blocks=options.blocks)
+            )
             for name in options.setups
         }
         if options.peer:
