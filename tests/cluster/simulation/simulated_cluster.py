@@ -158,13 +158,16 @@ class SimulatedCluster:
         self.counts["queued"] += self.dispatcher.queue.queued.requests > 0
         return generation
 
-    def hang_up(self, generation):
+    def is_loading(self, generation):
         attempts = {attempt.id for attempt in self.dispatcher._requests[generation].attempts}
-        self.counts["hung up in a load"] += any(
+        return any(
             sequence.status is SequenceStatus.LOADING and sequence.request.id in attempts
             for actor in self.actors.values()
             for sequence in actor.sequences
         )
+
+    def hang_up(self, generation):
+        self.counts["hung up in a load"] += self.is_loading(generation)
         self.clients.pop(generation).close()
 
     # The network.

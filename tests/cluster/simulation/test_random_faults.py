@@ -72,12 +72,18 @@ def inject_fault(cluster, rng):
             )  # a new controller
 
 
-def play(cluster, rng, cases, hang_ups=0.15):
+def play(cluster, rng, cases, hang_ups_in_loads=0):
     """`cases` are requests with their right answers, or with None if they crash any actor."""
     cluster.start_seconds, pending, hung_up = rng.choice([0, 2, 10]), {}, set()
     trouble = rng.choice([0.1, 0.4])
     for request, right in cases:
-        pending[cluster.submit(request)] = right
+        pending[generation := cluster.submit(request)] = right
+        for _ in range(30 if hang_ups_in_loads and rng.random() < hang_ups_in_loads else 0):
+            cluster.run_events()
+            if cluster.is_loading(generation):
+                hung_up.add(generation)
+                cluster.hang_up(generation)
+                break
         for _ in range(2):
             cluster.run_events(rng.choice([0, 3, 10, 40]))
             if rng.random() < trouble:
@@ -88,7 +94,7 @@ def play(cluster, rng, cases, hang_ups=0.15):
         for actor in cluster.actors.values():
             if actor.copies and rng.random() < 0.2:
                 actor.evict_to_host()
-        if rng.random() < hang_ups:
+        if rng.random() < 0.15 and cluster.clients:
             hung_up.add(victim := rng.choice(list(cluster.clients)))
             cluster.hang_up(victim)
     cluster.settle()
@@ -143,7 +149,7 @@ def run_history(seed, has_host_tier=False):
     )
     if has_host_tier:
         cluster.deaths_in_pulls = rng.choice([0, 0.2])
-        return play(cluster, rng, agents_turns(rng), hang_ups=0.3)
+        return play(cluster, rng, agents_turns(rng), hang_ups_in_loads=0.2)
     stems, cases = [rng.choices(range(VOCAB), k=24) for _ in range(2)], []
     for _ in range(8):
         prompt = rng.choice(stems)[: rng.randint(1, 24)] + rng.choices(range(VOCAB), k=2)
