@@ -17,6 +17,9 @@ from tandem.ops.device import NotEnoughMemory
 
 logger = logging.getLogger(__name__)
 
+# Of an idle link, that saves may need while prompts run. At about 0.8, prompts took 18% longer.
+_MAX_LINK_SHARE = 0.5
+
 
 def allocate_host_pool(spec: EngineSpec, pool: KVPool, ranks: RankGroup) -> HostPool | None:
     """Every rank calls it, and all get the same number of slots."""
@@ -42,7 +45,7 @@ def make_host_tier(
     """Prompts wait for saves, so by default there is no tier behind a link that is too slow."""
     if spec.config.kv_offloading_size is None and (budget := scheduler.step_budget):
         saving, computing = own.time_save(), budget.prefill_seconds(0, spec.limits.block_size)
-        if saving > computing:
+        if saving > _MAX_LINK_SHARE * computing:
             logger.warning(
                 "no host tier by default: a block takes %.0f µs to save, and %.0f µs to compute",
                 1e6 * saving,

@@ -53,7 +53,9 @@ class Client:
 
 def with_client(url: str, work: Callable[[Client], Awaitable[Result]]) -> Result:
     async def run() -> Result:
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        # uvicorn closes a connection after 5 idle seconds, and a request sent just then is lost.
+        connector = aiohttp.TCPConnector(limit=0, keepalive_timeout=4)
+        async with aiohttp.ClientSession(connector=connector) as session:
             return await work(Client(session, url))
 
     return asyncio.run(run())

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import Literal, Protocol
 
 from tandem.core.block_hashes import BlockKey
@@ -138,31 +138,26 @@ class HostTier:
             return
         keys = [key for block in blocks if (key := pool.key_of(block))]
         slots.hold(found := slots.find(digest for digest, _ in keys))  # or they might be evicted
+        missing = [index for index, (digest, _) in enumerate(keys) if digest not in slots]
+        end = missing[slots.available] if len(missing) > slots.available else len(blocks)
         per_copy = max(_SAVE_BYTES // self._copier.block_bytes, 1)
-        for first in range(0, len(blocks), per_copy):
-            if not self._begin_save(blocks[first:][:per_copy], keys[first:][:per_copy]):
-                break
+        for first in range(0, end, per_copy):
+            part = slice(first, min(first + per_copy, end))
+            self._begin_save(blocks[part], keys[part])
         slots.release(found)
         self._end_saves()
 
-    def _begin_save(self, blocks: list[int], keys: list[BlockKey]) -> bool:
-        """Returns whether there were slots for all."""
-        slots, sources, targets = [], [], []
-        for block, (digest, _) in zip(blocks, keys, strict=True):
-            if digest in self.slots:
-                self.slots.hold(slot := self.slots.match([digest]))
-            elif self.slots.available:
-                targets += (slot := self.slots.allocate(1))
-                sources.append(block)
-            else:
-                break
-            slots += slot
-        if count := len(slots):
-            self._pool.hold(blocks[:count])
-            self.saving += count
-            future = self._copier.copy("save", sources, targets) if sources else None
-            self._saves.append(_Save(blocks[:count], slots, keys[:count], len(sources), future))
-        return count == len(blocks)
+    def _begin_save(self, blocks: list[int], keys: list[BlockKey]) -> None:
+        is_new = [digest not in self.slots for digest, _ in keys]
+        self.slots.hold(found := self.slots.find(digest for digest, _ in keys))
+        sources = list(compress(blocks, is_new))
+        targets = self.slots.allocate(len(sources))
+        old, new = iter(found), iter(targets)
+        slots = [next(new if each else old) for each in is_new]
+        self._pool.hold(blocks)
+        self.saving += len(blocks)
+        future = self._copier.copy("save", sources, targets) if sources else None
+        self._saves.append(_Save(blocks, slots, keys, len(sources), future))
 
     def _end_saves(self) -> None:
         """A block that has lost its hash meanwhile, as in a reset, leaves its slot free."""
