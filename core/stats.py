@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from tandem.core.block_counts import BlockCounts
 from tandem.core.config import RoleName as RoleName
@@ -11,7 +11,6 @@ from tandem.core.step_costs import StepWork
 
 TierName = Literal["device", "host", "peer"]
 TIERS: tuple[TierName, ...] = get_args(TierName)
-_NO_BLOCKS = BlockCounts(0, 0, 0, 0)
 
 
 @dataclass
@@ -42,11 +41,10 @@ class Counters:
         return getattr(self, f"{tier}_hits")
 
 
-@dataclass(frozen=True)
-class HostTierStats:
+class HostTierStats(NamedTuple):
     """Its slots now, and its copies since the actor started. Bytes are those of all ranks."""
 
-    blocks: BlockCounts = _NO_BLOCKS  # a used one is being copied
+    blocks: BlockCounts = BlockCounts(0, 0, 0, 0)  # a used one is being copied
     saved_bytes: int = 0
     save_seconds: float = 0
     restored_bytes: int = 0
@@ -133,4 +131,4 @@ class EngineStats:
     steps: StepTotals = field(default_factory=StepTotals)
     step_budget: StepBudget | None = None  # with the cost model as it stands
     decoding: StepWork = field(default_factory=StepWork)  # the latest step's rows; none if idle
-    host_tier: HostTierStats = HostTierStats()
+    host_tier: HostTierStats = field(default_factory=HostTierStats)

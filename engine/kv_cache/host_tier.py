@@ -7,7 +7,7 @@ and hold few blocks twice. A copy holds its block and its slot until it has ende
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import compress, takewhile
 from typing import Literal, Protocol
 
@@ -71,7 +71,7 @@ class HostTier:
         return bool(self._saves or self._restores)
 
     def stats(self) -> HostTierStats:
-        return replace(self._totals, blocks=self.slots.counts())
+        return self._totals._replace(blocks=self.slots.counts())
 
     def poll(self) -> None:
         """Takes in the copies that have ended, and saves ahead of the device's evictions."""
@@ -108,8 +108,7 @@ class HostTier:
     def _end_restore(self, restore: _Restore) -> None:
         """A slot that has lost its hash meanwhile, as in a reset, does not count."""
         totals, size = self._totals, len(restore.blocks) * self._copier.block_bytes
-        self._totals = replace(
-            totals,
+        self._totals = totals._replace(
             restored_bytes=totals.restored_bytes + size,
             restore_seconds=totals.restore_seconds + restore.future.result(),
         )
@@ -164,8 +163,7 @@ class HostTier:
         pool, saves = self._pool, self._saves
         while saves and not ((future := saves[0].future) and not future.done()):
             save, totals = saves.popleft(), self._totals
-            self._totals = replace(
-                totals,
+            self._totals = totals._replace(
                 saved_bytes=totals.saved_bytes + save.copied * self._copier.block_bytes,
                 save_seconds=totals.save_seconds + (future.result() if future else 0),
             )

@@ -9,6 +9,7 @@ import numpy as np
 from tandem.commands.doctor import vision_reference
 from tandem.commands.doctor.reference import Floats, random_bfloat16, require, rms_norm, silu
 from tandem.engine.batch_limits import BatchLimits
+from tandem.engine.kv_cache.host_pool import HostPool
 from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.runner.input_batch import allocate_batch
@@ -40,6 +41,7 @@ class OpChecks:
             "quant_gemm": self.quant_gemm,
             "swiglu": self.swiglu,
             "copy_blocks": self.copy_blocks,
+            "copy_host_blocks": self.copy_host_blocks,
             "patchify": self.patchify,
             "layer_norm": self.layer_norm,
             "activate": self.activate,
@@ -129,6 +131,19 @@ class OpChecks:
         target.copy_from(target.view(source.memory, 4), [3, 1], [0, 2])
         require(np.array_equal(target.read([0, 2]), data), "the blocks did not arrive as they left")
         return "blocks pass from the host to a pool, to another, and back"
+
+    def copy_host_blocks(self) -> str:
+        layout = KVLayout(2, 2, 16, 64, self._device.activations, 0)
+        host = HostPool(pool := KVPool(self._device, layout, 4), 2)
+        data = self._rng.integers(0, 127, 2 * layout.block_bytes, np.uint8)
+        pool.write([3, 1], data)
+        pool.write([0, 2], 0 * data)
+        host.copy("save", [3, 1], [1, 0]).result()
+        host.copy("restore", [0, 2], [1, 0]).result()
+        require(
+            np.array_equal(pool.read([0, 2]), data), "the blocks did not come back as they left"
+        )
+        return "blocks pass to the host tier and back"
 
     def patchify(self) -> str:
         device, pixels = self._device, self._rng.integers(0, 256, (4, 8, 3), np.uint8)
