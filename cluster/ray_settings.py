@@ -97,11 +97,12 @@ def proxy_middlewares() -> list[Middleware]:
 
 
 def free_port() -> int:
-    """Below those that the kernel hands out, of which Ray's processes take many as they start."""
-    for port in random.sample(range(12000, 16000), 100):
+    """Outside the ranges from which Ray's processes take ports at random as they start: those of
+    `ray start`'s workers, of Serve's replicas and of the kernel."""
+    for port in random.sample(range(20000, 24000), 100):
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
-    raise TandemError("no port from 12000 to 15999 is free on 127.0.0.1")
+    raise TandemError("no port from 20000 to 23999 is free on 127.0.0.1")
 
 
 def _haproxy(scratch: Path, max_requests: int) -> dict[str, str]:

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import ray
 
-from tandem.cluster.ray_settings import configure_ray
+from tandem.cluster.ray_settings import configure_ray, free_port
 from tests.helpers.network_namespace import ROOT
 
 RAY_FOLDER = Path(ray.__file__).parent
@@ -40,3 +40,13 @@ def test_ray_still_reads_every_variable_that_we_set(tmp_path):
 def test_the_launch_imports_no_ray_before_it_has_set_the_variables():
     script = "import sys, tandem.cluster.launch.local_cluster; sys.exit('ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_free_port_is_not_one_that_a_process_of_ray_may_take_meanwhile():
+    from ray.scripts.scripts import start
+    from ray.serve._private.constants import RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT
+
+    defaults = {option.name: option.default for option in start.params}
+    ports = [free_port() for _ in range(50)]
+    assert defaults["max_worker_port"] < min(ports)
+    assert max(ports) < RAY_SERVE_DIRECT_INGRESS_MIN_HTTP_PORT
