@@ -12,6 +12,8 @@ namespace {
 // for the part that is under way.
 constexpr int64_t kPartBytes = 8 << 20;
 constexpr int64_t kMaxPitch = INT32_MAX;  // cudaDevAttrMaxPitch; past it, a third of the rate
+// For pieces this large a batch is about a tenth faster than a strided copy, and more beside steps.
+constexpr int64_t kMinBatchedBytes = CUDART_VERSION >= 13000 ? 64 << 10 : INT64_MAX;
 
 // A thread's two streams take turns, so one part is submitted while the other is copied.
 struct Streams {
@@ -59,13 +61,14 @@ void copy_by_layer(const HostCopy& copy, int first, int end, cudaStream_t stream
 
 void copy_host_blocks(const HostCopy& copy) {
   thread_local const Streams streams;
-  const bool has_small_pitch = copy.pool.blocks * copy.pool.plane_bytes <= kMaxPitch;
-  const int part = std::max<int64_t>(kPartBytes / (copy.layers * copy.pool.plane_bytes), 1);
+  const int64_t width = copy.pool.plane_bytes;
+  const bool is_strided = width < kMinBatchedBytes && copy.pool.blocks * width <= kMaxPitch;
+  const int part = std::max<int64_t>(kPartBytes / (copy.layers * width), 1);
   for (int first = 0; first < copy.count; first += part) {
     const cudaStream_t stream = streams.at[first / part % 2];
     check(cudaStreamSynchronize(stream));
     const int end = min_int(first + part, copy.count);
-    (has_small_pitch ? copy_as_matrices : copy_by_layer)(copy, first, end, stream);
+    (is_strided ? copy_as_matrices : copy_by_layer)(copy, first, end, stream);
   }
   for (const cudaStream_t stream : streams.at) check(cudaStreamSynchronize(stream));
 }
