@@ -29,6 +29,7 @@ class Engine:
     overlap: bool  # launch the next step before reading the last one
     grammar_manager: GrammarManager
     ranks: int = 1  # the runner and the pool are those of rank 0
+    warning: str | None = None  # for the user, at start
     timer: StepTimer = field(init=False)
     _launched: deque[Callable[[], ModelRunnerOutput]] = field(default_factory=deque)
 

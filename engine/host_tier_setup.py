@@ -2,29 +2,39 @@
 
 import logging
 import socket
+from bisect import bisect_left
 
+from tandem.core.step_budget import StepBudget
+from tandem.core.step_costs import StepWork
+from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.distributed.leader import Leader
 from tandem.engine.distributed.leading_host_pool import LeadingHostPool
 from tandem.engine.distributed.rank_group import RankGroup
 from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.host_tier_size import asked_bytes, default_bytes
+from tandem.engine.kv_cache.block_pool import BlockPool
 from tandem.engine.kv_cache.host_pool import HostPool
 from tandem.engine.kv_cache.host_tier import HostTier
 from tandem.engine.kv_cache.kv_pool import KVPool
-from tandem.engine.scheduler.scheduler import Scheduler
 from tandem.ops.build import host_lock
 from tandem.ops.device import NotEnoughMemory
 
 logger = logging.getLogger(__name__)
 
-# Of an idle link, that saves may need while prompts run. At about 0.8, prompts took 18% longer.
+# Of an idle link's rate, the most that a prompt's saves may need if it is to wait for them. Beside
+# steps and restores they get much less than all of it.
 _MAX_LINK_SHARE = 0.5
+
+
+def wants_host_tier(spec: EngineSpec) -> bool:
+    gib = spec.config.kv_offloading_size
+    return bool(spec.host_ranks if gib is None else gib)
 
 
 def allocate_host_pool(spec: EngineSpec, pool: KVPool, ranks: RankGroup) -> HostPool | None:
     """Every rank calls it, and all get the same number of slots."""
     gib, block_bytes = spec.config.kv_offloading_size, pool.layout.block_bytes
-    if not (gib or (gib is None and spec.host_ranks)):
+    if not wants_host_tier(spec):
         return None
     with host_lock(f"host-tier-{socket.gethostname()}"):  # or two would count the same free memory
         if gib:
@@ -40,19 +50,17 @@ def allocate_host_pool(spec: EngineSpec, pool: KVPool, ranks: RankGroup) -> Host
 
 
 def make_host_tier(
-    spec: EngineSpec, scheduler: Scheduler, own: HostPool, leader: Leader | None
-) -> HostTier | None:
-    """Prompts wait for saves, so by default there is no tier behind a link that is too slow."""
-    if spec.config.kv_offloading_size is None and (budget := scheduler.step_budget):
-        saving, computing = own.time_save(), budget.prefill_seconds(0, spec.limits.block_size)
-        if saving > _MAX_LINK_SHARE * computing:
-            logger.warning(
-                "no host tier by default: a block takes %.0f µs to save, and %.0f µs to compute",
-                1e6 * saving,
-                1e6 * computing,
-            )
-            return None
-    return HostTier(scheduler.pool, LeadingHostPool(leader, own) if leader else own)
+    pool: BlockPool, own: HostPool, leader: Leader | None, budget: StepBudget, limits: BatchLimits
+) -> HostTier:
+    """Attention makes a longer prompt's tokens slower to compute, but no slower to save."""
+    tokens, save_seconds = budget.max_tokens, own.time_save() / limits.block_size
+
+    def is_worth_waiting(length: int) -> bool:
+        full_step = StepWork(tokens, pairs=tokens * length / 2, span=length)
+        return tokens * save_seconds <= _MAX_LINK_SHARE * budget.costs.seconds(full_step)
+
+    shortest = bisect_left(range(limits.max_length), True, key=is_worth_waiting)
+    return HostTier(pool, LeadingHostPool(leader, own) if leader else own, shortest)
 
 
 def _allocate_default(pool: KVPool, host_ranks: int) -> HostPool | None:

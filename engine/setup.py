@@ -14,7 +14,7 @@ from tandem.engine.distributed.rank_group import RankGroup, SingleRank
 from tandem.engine.engine import Engine
 from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.grammar_manager import GrammarManager
-from tandem.engine.host_tier_setup import allocate_host_pool, make_host_tier
+from tandem.engine.host_tier_setup import allocate_host_pool, make_host_tier, wants_host_tier
 from tandem.engine.kv_cache.host_pool import HostPool
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.memory import Footprint, choose_num_blocks, weight_bytes
@@ -63,7 +63,9 @@ def load_engine(
     if spec.config.sizes_steps_by_time:
         scheduler.step_budget = _step_budget(spec, runner, pool)
     if host_pool:
-        scheduler.kv_cache.host = make_host_tier(spec, scheduler, host_pool, leader)
+        budget = scheduler.step_budget or _step_budget(spec, runner, pool)
+        tier = make_host_tier(scheduler.pool, host_pool, leader, budget, spec.limits)
+        scheduler.kv_cache.host = tier
     return Engine(
         scheduler=scheduler,
         runner=runner,
@@ -72,7 +74,18 @@ def load_engine(
         overlap=device.asynchronous,
         grammar_manager=GrammarManager(lambda: spec.renderer().vocabulary),
         ranks=spec.config.tensor_parallel_size,
+        warning=_start_warning(spec, scheduler),
     )
+
+
+def _start_warning(spec: EngineSpec, scheduler: Scheduler) -> str | None:
+    warnings = [scheduler.step_budget.warning] if scheduler.step_budget else []
+    if wants_host_tier(spec) and not scheduler.kv_cache.host:
+        warnings.append(
+            "an actor has no host tier, since too little of its host's memory is free or can be "
+            "pinned; free some, or set --kv-offloading-size"
+        )
+    return "; and ".join(filter(None, warnings)) or None
 
 
 def _step_budget(spec: EngineSpec, runner: ModelRunner, pool: KVPool) -> StepBudget:

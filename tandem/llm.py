@@ -80,8 +80,8 @@ class LLM:
         self._renderer = spec.renderer()
         self._input_processor = InputProcessor(self._renderer, media=spec.config)
         engine = load_engine(spec)
-        if (budget := engine.scheduler.step_budget) and budget.warning:
-            logger.warning("%s", budget.warning)
+        if engine.warning:
+            logger.warning("%s", engine.warning)
         self._limits = self._renderer.limits(engine.pool.num_blocks * spec.limits.block_size)
         self._inbox = _Inbox()
         self._scheduler = engine.scheduler
@@ -158,6 +158,8 @@ class LLM:
                 self._deliver(unfinished)
                 while interrupted and unfinished:
                     self._role.handle(Abort(unfinished.popitem()[0]))
+                if not (unfinished or self._scheduler.admitted):
+                    break  # saves to the host tier go on meanwhile
             self._broken = False
         return [_request_output(request, outputs[request.id]) for request in requests]
 

@@ -108,7 +108,6 @@ class Worker:
         transfers = Transfers.on_threads(transports)
 
         defer_full_collections()
-        warning = budget.warning if (budget := engine.scheduler.step_budget) else None
         endpoint = Endpoint(
             self._id, engine.fingerprint, pool.num_blocks, transfers.addresses(), follower_addresses
         )
@@ -121,7 +120,7 @@ class Worker:
             node_id=self._node_id,
             follower_pids=followers.pids,
             backend=pool.device.description,
-            warning=warning,
+            warning=engine.warning,
         )
 
     def _load(self, spec: EngineSpec, sharers: int, leader: Leader | None) -> Engine:

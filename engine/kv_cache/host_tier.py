@@ -20,6 +20,7 @@ Direction = Literal["save", "restore"]
 # An eighth of the smaller tier is kept spare on the device, so that most prompts wait for no save.
 # It is refilled once an eighth of that is gone, since a copy of one block a step would be wasteful.
 _SPARE_PART = _REFILL_PART = 8
+_MAX_SAVED_AHEAD = 512  # blocks between two steps; the accounts take up to 10 µs for each
 _SAVE_BYTES = 256 << 20  # of one copy; its blocks are spare only when all of it has ended
 
 
@@ -56,7 +57,9 @@ class _Restore:
 class HostTier:
     name: TierName = "host"
 
-    def __init__(self, pool: BlockPool, copier: HostCopier) -> None:
+    def __init__(self, pool: BlockPool, copier: HostCopier, min_waiting_length: int = 0) -> None:
+        # A shorter prompt is computed so fast that it evicts unsaved blocks rather than wait.
+        self.min_waiting_length = min_waiting_length
         self.slots = BlockPool(copier.num_slots)
         self._pool = pool
         self._copier = copier
@@ -81,7 +84,7 @@ class HostTier:
             self._end_restore(restore)
         short = self._spare_target - self._pool.spare - self.saving
         if short * _REFILL_PART >= self._spare_target:
-            self._save(short)
+            self._save(min(short, _MAX_SAVED_AHEAD))
 
     def wait_briefly(self) -> None:
         first_save = [self._saves[0].future] if self._saves else []
@@ -126,7 +129,7 @@ class HostTier:
             return True
         if (short := count - pool.spare - self.saving) > 0:
             self.slots.hold(kept := self.slots.find(keep))
-            self._save(short + self._spare_target)  # running rows take some meanwhile
+            self._save(short + min(self._spare_target, _MAX_SAVED_AHEAD))  # others take some first
             self.slots.release(kept)
         return count <= pool.spare or (count <= pool.available and not self._saves)
 

@@ -62,8 +62,9 @@ class KVCacheManager:
         hits = demand.hits
         self.pool.hold(hits)
         can_take = demand.new <= self.pool.available
-        if may_wait and self.host and demand.new > self.pool.spare:
-            can_take = self.host.make_spare(demand.new, self.find_on_host(sequence, demand))
+        host = self.host if may_wait and demand.new > self.pool.spare else None
+        if host and len(sequence.tokens) >= host.min_waiting_length:
+            can_take = host.make_spare(demand.new, self.find_on_host(sequence, demand))
         if not can_take:
             self.pool.release(hits)
             return False
@@ -114,7 +115,8 @@ class KVCacheManager:
         """Tops up the device's free list for so many growing rows. Returns the added blocks."""
         lent = len(self.free_list.blocks)
         wanted = rows * blocks_per_row(self.limits.width, self.limits.block_size) - lent
-        if self.host and not self.host.make_spare(wanted):
+        # Where short prompts leave no spare block, rows would never get one by waiting.
+        if self.host and not self.host.min_waiting_length and not self.host.make_spare(wanted):
             wanted = self.pool.spare
         return self.free_list.top_up(lent + wanted)
 

@@ -15,10 +15,14 @@ import pytest
 from tandem import LLM, TandemError
 from tandem.core.config import ServeConfig
 from tandem.core.host_memory import HostMemory, host_memory
+from tandem.core.step_budget import StepBudget
+from tandem.core.step_costs import StepCostModel
 from tandem.engine import host_tier_size
+from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.engine_spec import prepare_spec
+from tandem.engine.host_tier_setup import make_host_tier
 from tandem.engine.host_tier_size import GIB, asked_bytes, check_size, default_bytes
-from tandem.engine.kv_cache.host_pool import HostPool
+from tandem.engine.kv_cache.block_pool import BlockPool
 from tandem.engine.setup import load_engine
 from tandem.ops.device import CpuDevice, NotEnoughMemory
 
@@ -78,20 +82,33 @@ def test_by_default_a_hosts_ranks_get_equal_shares_as_long_as_enough_stays_free(
     assert taken == sizes
 
 
-def test_a_default_tier_that_cannot_be_had_or_would_be_too_slow_is_left_out(
+def test_a_default_tier_that_cannot_be_had_is_left_out_with_a_warning(
     tiny_llama, monkeypatch, caplog
 ):
-    def slots():
-        config = ServeConfig(model=str(tiny_llama), device="cpu", num_blocks=64)
+    def load(**settings):
+        config = ServeConfig(model=str(tiny_llama), device="cpu", num_blocks=64, **settings)
         engine = load_engine(replace(prepare_spec(config), host_ranks=3))
-        return engine.report({}).host_tier.blocks.total
+        return engine.report({}).host_tier.blocks.total, engine.warning
 
     monkeypatch.setattr(host_tier_size, "host_memory", lambda: HostMemory(5 << 20, 5 << 20))
-    assert slots() == 32  # of 32 KiB
-    monkeypatch.setattr(HostPool, "time_save", lambda _: 1.0)
-    assert slots() == 0 and "a block takes 1000000 µs to save" in caplog.text
+    assert load() == (32, None)  # of 32 KiB
+    assert load(kv_offloading_size=0) == (0, None)
     monkeypatch.setattr(CpuDevice, "allocate_pinned", Mock(side_effect=NotEnoughMemory("no pages")))
-    assert slots() == 0 and "no host tier by default: no pages" in caplog.text
+    slots, warning = load()
+    assert slots == 0 and "has no host tier" in warning
+    assert "no host tier by default: no pages" in caplog.text
+
+
+@pytest.mark.parametrize(("save_us", "shortest"), [(0.4, 0), (2.001, 6005), (100, 32768)])
+def test_a_prompt_waits_for_saves_if_they_take_at_most_half_as_long_as_computing_it(
+    save_us, shortest
+):
+    """A token takes 1 µs to compute, and 1 µs more for each 1,000 that it attends to."""
+    costs = StepCostModel((1, 8192), (1e-6, 8192e-6), 0, 0, per_pair=1e-9, per_prompt_step=0)
+    own = Mock(num_slots=8, time_save=lambda: 16 * save_us / 1e6)
+    budget, limits = StepBudget(costs, 8192, 1, 1), BatchLimits(8, 32768, 8192, 16)
+    tier = make_host_tier(BlockPool(8), own, None, budget, limits)
+    assert tier.min_waiting_length == pytest.approx(shortest, abs=1)
 
 
 @pytest.mark.usefixtures("small_host")

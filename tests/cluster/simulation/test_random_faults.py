@@ -134,7 +134,10 @@ def run_history(seed, has_host_tier=False):
 
     def engine():
         slots = rng.choice([0, 16, 80, 400, 400]) // size if has_host_tier else 0
-        return fake_engine(limits, blocks, rng, ratio, rng.random() < 0.5, target, slots)
+        made = fake_engine(limits, blocks, rng, ratio, rng.random() < 0.5, target, slots)
+        if host := made.scheduler.kv_cache.host:
+            host.min_waiting_length = rng.choice([0, 0, 0, 24, LONGEST])
+        return made
 
     cluster = SimulatedCluster(
         rng,

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import threading
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +23,12 @@ SMALL = {"num_blocks": 40, "block_size": 4, "max_num_seqs": 8, "max_model_len": 
 TIER = {"kv_offloading_size": 0.01}
 PARAMS = SamplingParams(seed=1, max_tokens=30, ignore_eos=True)
 MTP = {"speculative": "mtp", "adaptive_speculation": False}
+
+
+@pytest.fixture(autouse=True)
+def prompts_wait_for_saves(monkeypatch):
+    """A GPU computes a tiny model's block faster than it saves one, so none would."""
+    monkeypatch.setattr("tandem.engine.host_tier_setup._MAX_LINK_SHARE", 1e9)
 
 
 def prompt(seed, length=101):
@@ -87,6 +94,19 @@ def test_a_restored_block_has_the_heads_entries(tmp_path):
     assert not pool.find(hashes) and engine.pool.layout.state_size
     llm.generate(prompt(0), SamplingParams(max_tokens=1))
     assert np.array_equal(engine.pool.read(pool.match(hashes)), before)
+
+
+def test_generate_returns_while_the_last_saves_are_under_way(tiny_llama):
+    llm = LLM(tiny_llama, deterministic=True, **SMALL, **TIER)
+    host, may_save = llm._scheduler.kv_cache.host, threading.Event()
+    host._copier._threads["save"].submit(may_save.wait, 20)
+    [first] = llm.generate(prompt(0, 129), PARAMS)
+    llm.generate([1], SamplingParams(max_tokens=1))
+    assert host.saving
+    may_save.set()
+    llm.generate(prompt(1, 129), PARAMS)
+    [again] = llm.generate(prompt(0, 129), PARAMS)
+    assert again == first and again.num_cached_tokens == 128
 
 
 def test_preempted_requests_compute_only_their_last_partial_block_again(tiny_llama):

@@ -9,6 +9,7 @@ from tandem.core.block_hashes import prefix_hashes
 from tandem.core.prefix_hash_set import apply_changes
 from tandem.core.request import RequestLimits
 from tandem.engine.batch_limits import BatchLimits
+from tandem.engine.kv_cache import host_tier
 from tandem.engine.sequence import SequenceStatus
 from tests.cluster.simulation.fake_engine import VOCAB, expected_answer, fake_engine
 from tests.engine.block_ownership import check_blocks, check_idle
@@ -106,6 +107,34 @@ def test_a_prompt_that_needs_more_waits_for_saves_and_a_short_one_passes_it():
     assert loop.scheduler.block_counts().used == 0 < loop.host.saving
     loop.finish()
     assert loop.run(text(0, 60)) == 60
+
+
+def test_behind_a_slow_link_only_long_prompts_wait_for_saves():
+    loop = Loop(blocks=64, slots=128)
+    loop.host.min_waiting_length = 30 * SIZE
+    loop.run(text(0, 60))
+    short = loop.add(text(1, 20), max_tokens=10 * SIZE)
+    loop.step(60)
+    assert len(short.tokens) == short.request.max_length and loop.copies.pending
+    loop.finish()
+    long = loop.add(text(2, 30))
+    loop.step(5)
+    assert long.status is SequenceStatus.WAITING
+    loop.finish()
+    assert 0 < loop.run(text(0, 60)) < 60
+
+
+def test_the_accounts_of_saving_ahead_are_spread_over_steps(monkeypatch):
+    monkeypatch.setattr(host_tier, "_MAX_SAVED_AHEAD", 3)
+    loop = Loop(blocks=96, slots=128)
+    loop.run(text(0, 95))
+    loop.add(text(1, 10), max_tokens=3)
+    saving = []
+    for _ in range(4):
+        loop.step()
+        saving.append(loop.host.saving)
+    assert saving == [0, 3, 6, 9]
+    loop.finish()
 
 
 def test_a_request_does_not_wait_for_a_long_restore_of_which_it_shares_little(loop):
