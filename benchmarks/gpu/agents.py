@@ -30,6 +30,7 @@ from benchmarks.simulator.traffic import (
 
 CONFIG = json.loads(LLAMA_8B.read_text()) | {"max_position_embeddings": 65536}
 LONGEST_PROMPT = 50_000
+WARM_UP_PROMPT = 9_000  # a server may compile kernels at its first request
 SETUPS = {
     "fits": "--prefill 0",
     "colocated": "--prefill 0 --num-blocks {blocks}",
@@ -86,6 +87,7 @@ def play(url: str, agents: Sequence[Sequence[Turn]]) -> list[list[Stream]]:
 
 
 def measure(name: str, url: str, agents: Sequence[Sequence[Turn]]) -> None:
+    play(url, [[Turn(0, random_prompt(WARM_UP_PROMPT, CONFIG["vocab_size"]), 8)]])
     began = time.monotonic()
     streams = play(url, agents)
     seconds, later = time.monotonic() - began, [each for turns in streams for each in turns[1:]]
@@ -93,8 +95,9 @@ def measure(name: str, url: str, agents: Sequence[Sequence[Turn]]) -> None:
     share = cached / sum(len(turn.prompt) for turns in agents for turn in turns)
     median, p90 = np.quantile([stream.first_token for stream in later], [0.5, 0.9])
     gap = np.quantile([gap for stream in later for gap in stream.gaps], 0.99)
+    cold = np.median([turns[0].first_token for turns in streams])
     row = f"{seconds:.0f} | {share:.0%} | {median:.2f} s | {p90:.2f} s | {1e3 * gap:.0f} ms"
-    print(f"| {name} | {row} |", flush=True)
+    print(f"| {name} | {row} | {cold:.2f} s |", flush=True)
 
 
 def main() -> None:
@@ -107,9 +110,8 @@ def main() -> None:
     parser.add_argument("--peer", help="another server's command; MODEL stands for the folder")
     options = parser.parse_args()
     agents = read_agents(options.traces, options.agents)
-    print(
-        "| server | seconds | cached | first token, p50 | p90 | gap, p99 |\n" + "| --- " * 6 + "|"
-    )
+    print("| server | seconds | cached | TTFT, p50 | p90 | ITL, p99 | first turns' TTFT, p50 |")
+    print("| --- " * 7 + "|")
     with model_folder(CONFIG) as folder:
         save_word_tokenizer(folder, CONFIG["vocab_size"])
         commands = {

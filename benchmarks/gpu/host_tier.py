@@ -1,7 +1,7 @@
 """The host tier on one GPU: how fast it copies, and what it costs when nothing is found in it.
 
 python -m benchmarks.gpu.host_tier rates
-python -m benchmarks.gpu.host_tier no-hits [--shapes qwen3-0.6b]
+python -m benchmarks.gpu.host_tier no-hits [--shapes qwen3-0.6b] [--runs 4]
 """
 
 import argparse
@@ -26,7 +26,7 @@ from tandem.engine.kv_cache.host_tier import Direction, HostTier
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.ops.device import Device
 
-COPIED_BYTES = 4 << 30
+COPIED_BYTES, COPIES = 4 << 30, 5
 HOST_GIB = 32
 DIRECTIONS: tuple[Direction, ...] = ("restore", "save")
 
@@ -35,12 +35,10 @@ def shape_config(shape: str) -> dict[str, int]:
     return json.loads((SHAPES / f"{shape}.json").read_text())
 
 
-def link_rate(device: Device, direction: Direction) -> float:
-    """Bytes a second, in one copy between pinned memory and the device."""
-    ends = [device.allocate_pinned(COPIED_BYTES), device.allocate(COPIED_BYTES)]
-    target, source = ends if direction == "save" else ends[::-1]
-    copy = partial(device._copy_now, target.address, source.address, COPIED_BYTES)
-    return COPIED_BYTES / min(_seconds(copy) for _ in range(3))
+def link_seconds(device: Device, direction: Direction, pinned: int, on_device: int) -> float:
+    """Of one contiguous copy between the two addresses."""
+    target, source = (pinned, on_device) if direction == "save" else (on_device, pinned)
+    return _seconds(partial(device._copy_now, target, source, COPIED_BYTES))
 
 
 def step_copy_seconds(device: Device, copy: Future[float]) -> float:
@@ -64,15 +62,24 @@ def print_rates(shape: str) -> None:
         spec = prepare_spec(EngineConfig(model=folder, load_format="dummy", device="cuda"))
     device = spec.backend.open(1)
     layout, rng = spec.kv_layout(device.activations), random.Random(0)
-    links = {direction: link_rate(device, direction) for direction in DIRECTIONS}
-    count = COPIED_BYTES // layout.block_bytes
+    ends = device.allocate_pinned(COPIED_BYTES), device.allocate(COPIED_BYTES)
+    count, slots = COPIED_BYTES // layout.block_bytes, (HOST_GIB << 30) // layout.block_bytes
+
+    def copy(host: HostPool, direction: Direction, num_blocks: int) -> Future[float]:
+        blocks = rng.sample(range(num_blocks), count)
+        return host.copy(direction, blocks, rng.sample(range(slots), count))
+
     for num_blocks in (16384, int(0.9 * device.memory()[0]) // layout.block_bytes):
-        host = HostPool(KVPool(device, layout, num_blocks), 2 * count)
-        for direction, link in links.items():
-            ids = rng.sample(range(num_blocks), count), rng.sample(range(2 * count), count)
-            seconds = min(host.copy(direction, *ids).result() for _ in range(3))
-            rate = count * layout.block_bytes / seconds
-            delay = step_copy_seconds(device, host.copy(direction, *ids))
+        host = HostPool(KVPool(device, layout, num_blocks), slots)
+        for direction in DIRECTIONS:
+            rates, links = [], []
+            for _ in range(COPIES):  # in turns, since a shared host's link varies
+                seconds = copy(host, direction, num_blocks).result()
+                rates.append(count * layout.block_bytes / seconds)
+                seconds = link_seconds(device, direction, *(end.address for end in ends))
+                links.append(COPIED_BYTES / seconds)
+            rate, link = np.median(rates), np.median(links)
+            delay = step_copy_seconds(device, copy(host, direction, num_blocks))
             figures = f"{rate / 1e9:.1f} | {link / 1e9:.1f} | {rate / link:.0%} | {1e3 * delay:.1f}"
             print(f"| {shape} | {num_blocks:,} | {direction} | {figures} |", flush=True)
         del host
@@ -86,7 +93,12 @@ def fill_cache(pool: BlockPool, rng: random.Random) -> None:
     pool.release(blocks)
 
 
-def print_costs(shape: str) -> None:
+def finish_saves(llm: LLM) -> None:
+    while llm._role.step():
+        pass
+
+
+def print_costs(shape: str, runs: int) -> None:
     """One engine takes turns with its tier and without it. Its pool is full throughout."""
     config, rng = shape_config(shape), random.Random(0)
     with model_folder(config) as folder:
@@ -96,16 +108,19 @@ def print_costs(shape: str) -> None:
     assert host
     for name, workload in workloads().items():
         best: dict[HostTier | None, float] = {}
-        saved = host.stats().saved_bytes
-        for tier in (None, host) * RUNS:
+        saved = 0
+        for tier in (None, host) * runs:
+            finish_saves(llm)
             kv_cache.host = tier
             fill_cache(kv_cache.pool, rng)
-            llm.generate([1])  # after which the tier has saved ahead, as in a server that waits
+            finish_saves(llm)  # as a server would while it waits
+            saved -= host.stats().saved_bytes
             seconds = time_workload(llm, workload, config["vocab_size"], rng)
+            saved += host.stats().saved_bytes
             best[tier] = min(seconds, best.get(tier, seconds))
-        gib, loss = (host.stats().saved_bytes - saved) / RUNS / 2**30, best[host] / best[None] - 1
+        gib, loss = saved / runs / 2**30, best[host] / best[None] - 1
         figures = f"{best[None]:.3f} | {best[host]:.3f} | {loss:.1%} | {gib:.1f}"
-        print(f"| {shape} | {name} | {figures} |", flush=True)
+        print(f"| {shape} | {name} | {figures} | {host.min_waiting_length:,} |", flush=True)
 
 
 def _seconds(work: Callable[[], object]) -> float:
@@ -119,14 +134,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=["rates", "no-hits"])
     parser.add_argument("--shapes", nargs="+", choices=shapes, default=shapes)
+    parser.add_argument("--runs", type=int, default=RUNS, help="for no-hits; the fastest counts")
     options = parser.parse_args()
     if options.table == "rates":
         columns = ["pool's blocks", "copy", "GB/s", "the link's", "share", "a step's copies, ms"]
     else:
-        columns = ["workload", "seconds without", "with", "loss", "GiB saved a run"]
+        columns = ["workload", "seconds without", "with", "loss", "GiB saved", "waits from, tokens"]
     print(f"| shape | {' | '.join(columns)} |\n" + "| --- " * (len(columns) + 1) + "|")
     for shape in options.shapes:
-        (print_rates if options.table == "rates" else print_costs)(shape)
+        if options.table == "rates":
+            print_rates(shape)
+        else:
+            print_costs(shape, options.runs)
         gc.collect()  # the next one needs this one's memory
 
 
