@@ -6,6 +6,7 @@ import random
 import time
 import uuid
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -35,6 +36,7 @@ from tandem.core.messages import ActorInfo, Drain, IngressMessage, LossCause, Re
 
 _STALE_SECONDS = 4 * TICK_SECONDS
 _CONNECT_SECONDS = 3
+_CATCH_UP_SECONDS = 5  # for which a request waits at a replica that has not found the actors yet
 
 Exchange = Callable[[CountsBySource, QueueStats, IngressStatus], Awaitable[ClusterState]]
 
@@ -61,6 +63,7 @@ class ClusterClient:
         self._state_came_at: float | None = None
         self.sleep_state: SleepState | None = None
         self._pool_tokens: int | None = None
+        self._has_pool_tokens = asyncio.Event()
         self.gate = RequestGate()
         self.events = EventLog()
 
@@ -96,8 +99,15 @@ class ClusterClient:
     def starting(self) -> dict[str, RoleName]:
         return self._state.starting
 
-    def pool_tokens(self) -> int:
-        """The longest request that any actor could hold."""
+    async def pool_tokens(self) -> int:
+        """The longest request that any actor could hold. Each replica finds the actors by itself,
+        so another may have told the client already that the server is healthy."""
+        if not (self._pool_tokens or self._is_only_replica):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_pool_tokens.wait(), _CATCH_UP_SECONDS)
+        return self._require_pool_tokens()
+
+    def _require_pool_tokens(self) -> int:
         if self._pool_tokens is None:
             raise Unavailable("no decode actor has loaded the model yet")
         return self._pool_tokens
@@ -111,7 +121,7 @@ class ClusterClient:
         if self.gate.phase in ("shutting_down", "stopped"):
             raise ShuttingDown("the server is shutting down")
         self.require_awake()
-        self.pool_tokens()
+        self._require_pool_tokens()
         # In a pause requests wait, and a load balancer that took us out would make them fail.
         if not self.router.serving["decode"] and self.gate.phase != "paused":
             raise Unavailable("no decode actor is available")
@@ -227,6 +237,8 @@ class ClusterClient:
         has_served = any(("prompt_tokens", "") in each for each in self._counts_by_source.values())
         if loads and (self._pool_tokens or has_all or has_served):
             self._pool_tokens = min(load.info.endpoint.pool_tokens for load in loads)
+        if self._pool_tokens:
+            self._has_pool_tokens.set()
 
     async def _collect(self, info: ActorInfo, connection: int, worker: WorkerClient) -> None:
         actor, router = info.endpoint.id, self.router

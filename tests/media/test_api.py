@@ -7,6 +7,7 @@ import logging
 import threading
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import httpx
 import pytest
@@ -36,7 +37,10 @@ class FakeIngress:
         self.requests, self.preparing, self.require_room = [], nullcontext, lambda *_: None
         self.reserving = nullcontext
         cluster_client = SimpleNamespace(
-            dispatcher=self, view=None, require_awake=lambda: None, pool_tokens=lambda: 4000
+            dispatcher=self,
+            view=None,
+            require_awake=lambda: None,
+            pool_tokens=AsyncMock(return_value=4000),
         )
         config = ServeConfig(model="vision", allowed_media_domains="127.0.0.1", **settings)
         self.app = Api(config, Renderer(folder, VOCAB, 4000), cluster_client, None).app

@@ -69,18 +69,19 @@ class OpenAIRoutes:
         return await self._generate(request, CompletionBody)
 
     async def models(self) -> Json:
+        limits = await self._limits()
         model = {
             "id": self.model_name,
             "object": "model",
             "created": self._created,
             "owned_by": "tandem",
-            "max_model_len": self._limits().max_length,
+            "max_model_len": limits.max_length,
         }
         return {"object": "list", "data": [model]}
 
     async def tokenize(self, request: Request) -> Response:
         """Gives the token ids of a prompt, or of messages in the chat template."""
-        limits = self._limits()
+        limits = await self._limits()
 
         def work(parsed: ParsedBody[TokenizeBody], media_context: MediaContext) -> Response:
             return json_response(self._preprocessor.tokenize(parsed, media_context, limits))
@@ -90,21 +91,21 @@ class OpenAIRoutes:
 
     async def detokenize(self, request: Request) -> Response:
         """Gives the text of token ids, special ones included."""
-        limits = self._limits()
+        limits = await self._limits()
 
         def work(parsed: ParsedBody[DetokenizeBody], _: MediaContext) -> Response:
             return json_response(self._preprocessor.detokenize(parsed, limits))
 
         return await self._async_preprocessor.process(request, DetokenizeBody, work, ExitStack())
 
-    def _limits(self) -> RequestLimits:
-        return self._renderer.limits(self._cluster_client.pool_tokens())
+    async def _limits(self) -> RequestLimits:
+        return self._renderer.limits(await self._cluster_client.pool_tokens())
 
     async def _generate(
         self, request: Request, body_type: type[ChatBody | CompletionBody]
     ) -> Response:
         self._cluster_client.require_awake()
-        request_id, limits = get_request_id(request), self._limits()
+        request_id, limits = get_request_id(request), await self._limits()
         address, prepare = client_address(request), self._preprocessor.prepare_response
         work = partial(prepare, request_id=request_id, limits=limits, address=address)
         preprocessor, dispatcher = self._async_preprocessor, self._cluster_client.dispatcher
