@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import traceback
 import urllib.request
 from functools import cache
 from pathlib import Path
@@ -21,61 +20,16 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tandem.cluster.common import ray_compat
 from tandem.cluster.ray_settings import configure_ray
 from tandem.core.errors import TandemError
-from tests.helpers.network_namespace import in_namespace, run_in_namespace
+from tests.cluster.common.cluster_process import log_folder, on_cluster, run_in_child
+from tests.helpers.network_namespace import in_namespace
 
 RAY_FOLDER = Path(ray.__file__).parent
 HTTP_PORT = 8123  # every port is free in a new network namespace
-CLUSTER_TESTS = []
-
-# Ray reads its variables on import, so they are set before this module is imported.
-CHILD_SCRIPT = f"""
-import os, pathlib, sys
-from tandem.cluster.ray_settings import configure_ray
-scratch = pathlib.Path(sys.argv[1])
-os.environ.update(RAY_TMPDIR=str(scratch), RAY_SERVE_ENABLE_HA_PROXY="0", CUDA_VISIBLE_DEVICES="")
-os.environ.pop("RAY_ADDRESS", None)
-configure_ray("127.0.0.1", scratch, 100)
-from {__name__} import run_cluster_tests
-run_cluster_tests(scratch / "errors.json")
-"""
-
-
-def on_cluster(test):
-    """Runs a test in the child process that has the cluster. They all run, in the file's order."""
-    CLUSTER_TESTS.append(test)
-
-    def report(cluster_errors):
-        if error := cluster_errors[test.__name__]:
-            pytest.fail(error, pytrace=False)
-
-    return report
 
 
 @pytest.fixture(scope="module")
 def cluster_errors():
-    """Each cluster test's traceback, or None. Ray's processes end with the namespace."""
-    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
-        done = run_in_namespace([sys.executable, "-c", CHILD_SCRIPT, scratch], timeout=280)
-        assert done.returncode == 0, done.stdout[-6000:]
-        return json.loads((Path(scratch) / "errors.json").read_text())
-
-
-def run_cluster_tests(output):
-    log_folder()  # if this fails no test may run, or Ray would start a cluster with its defaults
-    errors = {}
-    for test in CLUSTER_TESTS:
-        try:
-            errors[test.__name__] = test()
-        except (Exception, pytest.fail.Exception):
-            errors[test.__name__] = traceback.format_exc()
-    output.write_text(json.dumps(errors))
-    os._exit(0)  # an orderly shutdown takes seconds
-
-
-@cache
-def log_folder():
-    """Starts the cluster on the first call."""
-    return ray_compat.start_local_cluster()
+    return run_in_child(__name__)
 
 
 def head_address():
