@@ -1,22 +1,67 @@
-// Bindings for the ops of quant_gemm.h.
+// Bindings for the ops of quant_gemm.h and round_weight.h.
 #pragma once
 
 #include "bind.h"
-#include "quant_gemm.h"
+#include "round_weight.h"
 
 namespace tandem::binding {
 
-int64_t quant_weight_bytes(int rows, int columns, int bits) {
-  REQUIRE(bits == 4 || bits == 8 || bits == 16) << bits << " bits";
-  return tandem::quant_weight_bytes(rows, columns, bits);
+QuantFormat unpack_format(int element, int group_size) {
+  const QuantFormat format{static_cast<Element>(element), group_size};
+  REQUIRE(0 <= element && format.element <= Element::kFp4 && format.is_supported())
+      << "element " << element << " in groups of " << group_size;
+  return format;
 }
 
-void quantize_weight(Tensor plain, int bits, Tensor quantized, int index) {
-  const int rows = size(plain, 0), columns = size(plain, 1);
-  const int64_t stride = quant_weight_bytes(rows, columns, bits);
+MatrixShape unpack_shape(int element, int group_size, int rows, int columns, bool is_gated) {
+  REQUIRE(rows > 0 && columns > 0 && !(is_gated && rows % 2)) << rows << " x " << columns;
+  return {unpack_format(element, group_size), rows, columns, is_gated};
+}
+
+PlainWeight unpack_plain(const MatrixShape& shape, const Tensor& codes,
+                         const Optional<Tensor>& scales, const Optional<Tensor>& zeros,
+                         const Optional<Tensor>& row_scales) {
+  const int rows = shape.rows, groups = shape.format.groups(shape.columns);
+  const bool is_bf16 = shape.format.element == Element::kBf16;
+  REQUIRE(scales.has_value() == (groups > 0)) << "scales go with groups";
+  REQUIRE(zeros.has_value() == shape.format.is_integer()) << "zeros go with integers";
+  REQUIRE(!(is_bf16 && row_scales.has_value())) << "bfloat16 has no row_scales";
+  return {is_bf16 ? static_cast<void*>(data<Bf16>("codes", codes, {rows, shape.columns}))
+                  : data<char>("codes", codes, {rows, shape.columns}),
+          data<float>("scales", scales, {rows, groups}),
+          data<float>("zeros", zeros, {rows, groups}),
+          data<float>("row_scales", row_scales, {rows})};
+}
+
+int64_t quant_weight_bytes(int element, int group_size, int rows, int columns, bool is_gated) {
+  return tandem::quant_weight_bytes(unpack_shape(element, group_size, rows, columns, is_gated));
+}
+
+int64_t quant_scratch_bytes(int element, int group_size, int rows, int columns, bool is_gated,
+                            bool is_reordered, int input_rows, int output_rows) {
+  return tandem::quant_scratch_bytes(unpack_shape(element, group_size, rows, columns, is_gated),
+                                     is_reordered, input_rows, output_rows);
+}
+
+void round_weight(Tensor weight, int element, int group_size, Tensor codes, Optional<Tensor> scales,
+                  Optional<Tensor> zeros, Optional<Tensor> row_scales) {
+  const MatrixShape shape = unpack_shape(element, group_size, size(weight, 0), size(weight, 1), 0);
+  const bool is_fp8 = shape.format.element == Element::kFp8 && !group_size;
+  REQUIRE(is_fp8 || shape.format.is_integer()) << "no rounding to element " << element;
+  REQUIRE(row_scales.has_value() == is_fp8) << "row_scales go with FP8";
+  tandem::round_weight({data<Bf16>("weight", weight, {shape.rows, shape.columns}), shape.columns,
+                        shape.format, unpack_plain(shape, codes, scales, zeros, row_scales)},
+                       shape.rows);
+}
+
+void pack_weight(Tensor codes, Optional<Tensor> scales, Optional<Tensor> zeros,
+                 Optional<Tensor> row_scales, int element, int group_size, int rows, int columns,
+                 bool is_gated, Tensor packed, int index) {
+  const MatrixShape shape = unpack_shape(element, group_size, rows, columns, is_gated);
+  const int64_t stride = tandem::quant_weight_bytes(shape);
   REQUIRE(index >= 0) << "matrix " << index;
-  tandem::quantize_weight(data<Bf16>("plain", plain, {rows, columns}), rows, columns, bits,
-                          data<char>("quantized", quantized, {index + 1, stride}) + index * stride);
+  tandem::pack_weight(unpack_plain(shape, codes, scales, zeros, row_scales), shape,
+                      data<char>("packed", packed, {index + 1, stride}) + index * stride);
 }
 
 ExpertRows unpack_expert_rows(const Tensor& counts, const Tensor& rows, int matrices, int tokens) {
@@ -26,29 +71,38 @@ ExpertRows unpack_expert_rows(const Tensor& counts, const Tensor& rows, int matr
           data<int>("expert_rows", rows, {matrices, capacity}), capacity};
 }
 
-void quant_gemm(Tensor x, Tensor quantized, int bits, Optional<Tensor> bias, Tensor out, int tokens,
-                Optional<Tensor> counts, Optional<Tensor> row_lists, int top_k, int rows_per_input,
-                Tensor workspace, bool deterministic) {
-  const int count = size(quantized, 0), rows = size(out, 1), columns = size(x, 1);
-  const int64_t stride = quant_weight_bytes(rows, columns, bits);
-  const int per_token = counts.has_value() ? top_k : count;
+void quant_gemm(Tensor x, Tensor packed, int element, int group_size, int rows, int columns,
+                bool is_gated, Optional<Tensor> input_order, Optional<Tensor> bias, Tensor out,
+                int tokens, Optional<Tensor> counts, Optional<Tensor> row_lists, int top_k,
+                int rows_per_input, Optional<Tensor> scratch, Tensor workspace,
+                bool deterministic) {
+  const MatrixShape shape = unpack_shape(element, group_size, rows, columns, is_gated);
+  const int count = size(packed, 0), per_token = counts.has_value() ? top_k : count;
+  const int width = input_order.has_value() ? size(x, 1) : columns;
   REQUIRE(tokens > 0 && rows_per_input > 0 && per_token % rows_per_input == 0)
       << rows_per_input << " rows per input";
+  const int output_rows = tokens * per_token, input_rows = output_rows / rows_per_input;
+  const int64_t stride = tandem::quant_weight_bytes(shape);
+  const int64_t scratch_bytes =
+      tandem::quant_scratch_bytes(shape, input_order.has_value(), input_rows, output_rows);
+  REQUIRE(scratch.has_value() || !scratch_bytes) << "no scratch of " << scratch_bytes << " bytes";
   tandem::quant_gemm(
-      {data<Act>("x", x, {tokens * per_token / rows_per_input, columns}),
-       {data<char>("quantized", quantized, {count, stride}), stride, count, rows, columns, bits},
-       data<Bf16>("bias", bias, {rows}),
-       data<Act>("out", out, {tokens * per_token, rows}),
-       tokens,
-       per_token,
-       rows_per_input,
+      {data<Act>("x", x, {input_rows, width}), width,
+       data<int>("input_order", input_order, {count, columns}),
+       QuantWeights{shape, data<char>("packed", packed, {count, stride}), stride, count},
+       data<Bf16>("bias", bias, {rows}), data<Act>("out", out, {output_rows, shape.outputs()}),
+       tokens, per_token, rows_per_input,
        counts.has_value() ? unpack_expert_rows(counts.value(), row_lists.value(), count, tokens)
-                          : ExpertRows{}},
+                          : ExpertRows{},
+       data<char>("scratch", scratch, {scratch_bytes})},
       unpack_workspace(workspace, deterministic));
 }
 
 }  // namespace tandem::binding
 
 EXPORT(quant_weight_bytes, binding::quant_weight_bytes)
-EXPORT(quantize_weight, binding::quantize_weight)
+EXPORT(quant_scratch_bytes, binding::quant_scratch_bytes)
+EXPORT(has_fp8_inputs, tandem::has_fp8_inputs)
+EXPORT(round_weight, binding::round_weight)
+EXPORT(pack_weight, binding::pack_weight)
 EXPORT(quant_gemm, binding::quant_gemm)

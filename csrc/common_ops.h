@@ -13,6 +13,7 @@
 #include "mtp.h"
 #include "multimodal_merge.h"
 #include "random.h"
+#include "round_weight.h"
 #include "sampling.h"
 #include "spec_decode.h"
 
@@ -53,6 +54,8 @@ void gather_prompt_targets(const State& s, int entry, int first, int* packed, in
 void top_logprobs(const TopLogprobsParams& params, int rows) {
   launch_groups(rows, TopLogprobs{params});
 }
+
+void round_weight(const RoundWeight& op, int rows) { launch_groups(rows, op); }
 
 void draft_ngram(const State& s, int entries) {
   launch_groups(entries, DraftNgram{s.batch, s.step});

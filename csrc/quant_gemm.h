@@ -1,8 +1,9 @@
-// Weight-only quantized and grouped GEMM: weights of 16, 8 or 4 bits in a back end's own layout,
-// and several matrices in one launch.
+// Quantized and grouped GEMM: weights of 16, 8 or 4 bits in a back end's own layout, and several
+// matrices in one launch.
 //
-// Below 16 bits, each output's inputs are cut into groups that share a bfloat16 scale, and a weight
-// is a signed integer times that scale.
+// Each output's inputs are cut into groups. A weight is
+//
+//   (value of its code - zero point of its group) * scale of its group * scale of its row.
 #pragma once
 
 #include <cmath>
@@ -11,13 +12,49 @@
 
 namespace tandem {
 
-constexpr int kQuantGroupSize = 64;
+// What a code stands for. Integers are unsigned. kFp8 is E4M3 without its NaN, and kFp4 is E2M1.
+enum class Element { kBf16, kInt8, kInt4, kFp8, kFp4 };
 
-// `count` matrices of `rows` outputs and `columns` inputs, `stride` bytes apart.
-struct QuantWeights {
+struct QuantFormat {
+  Element element;
+  int group_size;  // 0 for no groups
+
+  HOST_DEVICE int groups(int columns) const {
+    return group_size ? ceil_div(columns, group_size) : 0;
+  }
+  HOST_DEVICE bool is_integer() const {
+    return element == Element::kInt8 || element == Element::kInt4;
+  }
+  bool is_supported() const {
+    if (is_integer()) return group_size >= 32 && !(group_size & (group_size - 1));
+    if (element == Element::kFp4) return group_size == 16 || group_size == 32;
+    return group_size == 0 || (element == Element::kFp8 && group_size == 128);
+  }
+};
+
+// One matrix before it is packed.
+struct PlainWeight {
+  void* codes;        // [rows, columns] of Bf16, or else of one byte each
+  float* scales;      // [rows, groups]; null without groups
+  float* zeros;       // [rows, groups], which need not be whole numbers; null unless for integers
+  float* row_scales;  // [rows]; null for ones
+};
+
+// A matrix has `rows` outputs and `columns` inputs. If it `is_gated`, its first half of rows is a
+// gate and the second goes with it: the GEMM writes their SwiGLU, with the bits of `swiglu`.
+struct MatrixShape {
+  QuantFormat format;
+  int rows, columns;
+  bool is_gated;
+
+  HOST_DEVICE int outputs() const { return is_gated ? rows / 2 : rows; }
+};
+
+// `count` packed matrices, `stride` bytes apart.
+struct QuantWeights : MatrixShape {
   const char* data;
   int64_t stride;
-  int count, rows, columns, bits;
+  int count;
 };
 
 // Which rows each matrix multiplies. `moe_route` fills it.
@@ -29,13 +66,17 @@ struct ExpertRows {
 
 // Each token has `per_token` rows of output. Without `expert_rows`, its row m is for matrix m.
 struct QuantGemmParams {
-  const Act* x;
+  const Act* x;  // [.., width]
+  int width;     // the weights' columns, unless there is an `input_order`
+  // [matrices, columns] or null: the input that each column multiplies, or -1 for none
+  const int* input_order;
   QuantWeights weights;
-  const Bf16* bias;
-  Act* out;
+  const Bf16* bias;  // [rows] or null
+  Act* out;          // [tokens * per_token, outputs]
   int tokens, per_token;
   int rows_per_input;  // neighbouring rows of the output that have the same row of x
   ExpertRows expert_rows;
+  char* scratch;  // of `quant_scratch_bytes`
 
   HOST_DEVICE int size(int matrix) const {
     return expert_rows.counts ? expert_rows.counts[matrix] : tokens;
@@ -44,9 +85,7 @@ struct QuantGemmParams {
     return expert_rows.counts ? expert_rows.rows[matrix * expert_rows.capacity + i]
                               : i * per_token + matrix;
   }
-  HOST_DEVICE const Act* input(int row) const {
-    return x + int64_t{row / rows_per_input} * weights.columns;
-  }
+  HOST_DEVICE const Act* input(int row) const { return x + int64_t{row / rows_per_input} * width; }
 };
 
 HOST_DEVICE Bf16 round_to_bf16(float x) {
@@ -56,48 +95,16 @@ HOST_DEVICE Bf16 round_to_bf16(float x) {
   return {static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
 }
 
-// Quantizes one group of weights. `size` is below the group size at the end of a row.
-class Quantizer {
- public:
-  // The weight of largest magnitude maps to the negative end of the integer range, which is longer.
-  // At 4 bits it often pays to miss that end by a little, so the scale with the smallest squared
-  // error wins.
-  HOST_DEVICE Quantizer(const Bf16* weights, int size, int bits)
-      : weights_(weights), size_(size), end_(1 << (bits - 1)) {
-    float extreme = 0, min_error = INFINITY;
-    for (int i = 0; i < size; ++i) {
-      if (fabsf(to_float(weights[i])) > fabsf(extreme)) extreme = to_float(weights[i]);
-    }
-    Bf16 best = scale = round_to_bf16(-extreme / end_);
-    for (float end = 7; bits == 4 && end <= 10; end += 0.5f) {
-      scale = round_to_bf16(-extreme / end);
-      float error = 0;
-      for (int i = 0; i < size; ++i) {
-        const float gap = fmaf(-to_float(scale), integer(i), to_float(weights[i]));
-        error = fmaf(gap, gap, error);
-      }
-      if (error < min_error) min_error = error, best = scale;
-    }
-    scale = best;
-  }
-
-  HOST_DEVICE float integer(int i) const {
-    if (i >= size_ || to_float(scale) == 0) return 0;
-    const float nearest = rintf(to_float(weights_[i]) / to_float(scale));
-    return nearest < -end_ ? -end_ : nearest < end_ ? nearest : end_ - 1;
-  }
-
-  Bf16 scale;
-
- private:
-  const Bf16* weights_;
-  int size_;
-  float end_;
-};
-
-int64_t quant_weight_bytes(int rows, int columns, int bits);
-// `quantized` must hold zeros.
-void quantize_weight(const Bf16* plain, int rows, int columns, int bits, char* quantized);
+int64_t quant_weight_bytes(const MatrixShape& shape);
+// Room for the inputs once they are reordered or quantized. Reordered ones have a row for each row
+// of the output.
+int64_t quant_scratch_bytes(const MatrixShape& shape, bool is_reordered, int input_rows,
+                            int output_rows);
+// Whether `quant_gemm` may round the inputs of kFp8 weights to E4M3 too. Each row then has its own
+// scale: the least power of two with which its largest magnitude is at most 448.
+bool has_fp8_inputs();
+// `packed` must hold zeros.
+void pack_weight(const PlainWeight& plain, const MatrixShape& shape, char* packed);
 void quant_gemm(const QuantGemmParams& p, Workspace workspace);
 
 }  // namespace tandem

@@ -132,7 +132,7 @@ class Device(ABC):
         load threads keeps it as it is, since they may still be filling it."""
 
     def allocate_weights(self, count: int, size: int) -> Tensor:
-        """[count, size] zero bytes, for `quantize_weight`."""
+        """[count, size] zero bytes, for `pack_weight`."""
         return self.zeros([count, size], "uint8")
 
     @abstractmethod

@@ -30,13 +30,14 @@ class MoeKernels:
         out: Tensor,
         tokens: int,
         spread: bool,
+        scratch: Tensor | None = None,
     ) -> None:
         """Each row of out is its expert's product with the same row of x. If `spread`, x has only
         one row for each token, which all its experts read."""
         top_k = routing.topk_weights.shape[1]
         rows = (routing.counts, routing.expert_rows, top_k, top_k if spread else 1)
         self._c.quant_gemm(
-            x, weights.data, weights.bits, None, out, tokens, *rows, *self._workspace
+            x, *weights.arguments, None, out, tokens, *rows, scratch, *self._workspace
         )
 
     def moe_route(

@@ -1,17 +1,70 @@
-"""The ops of csrc/quant_gemm.h: weight-only quantization, and matmul with its weights."""
+"""The ops of csrc/quant_gemm.h and csrc/round_weight.h: quantized weights, and matmul with them."""
 
 from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
 
 from tandem.ops.call_recorder import CallRecorder
 from tandem.ops.tensor import Tensor
 
+Element = Literal["bfloat16", "int8", "int4", "fp8", "fp4"]  # in the order of the C++ enum
+
+
+@dataclass(frozen=True)
+class QuantFormat:
+    """A weight is (its code's value - its group's zero point) * its group's scale * its row's.
+
+    Integers are unsigned, in groups of a power of two from 32 on. `fp8` is E4M3, without groups or
+    in groups of 128. `fp4` is E2M1, in groups of 16 or 32. A row's last group may be short.
+    """
+
+    element: Element
+    group_size: int = 0  # inputs; 0 for no groups
+
+    @property
+    def is_integer(self) -> bool:
+        return self.element in ("int8", "int4")
+
+    @property
+    def arguments(self) -> tuple[int, int]:
+        return get_args(Element).index(self.element), self.group_size
+
+    def groups(self, columns: int) -> int:
+        return -(-columns // self.group_size) if self.group_size else 0
+
+
+@dataclass(frozen=True)
+class MatrixShape:
+    format: QuantFormat
+    rows: int
+    columns: int
+    is_gated: bool = False  # the rows are gate, then up, and the GEMM writes their SwiGLU
+
+    @property
+    def arguments(self) -> tuple[int, int, int, int, bool]:
+        return (*self.format.arguments, self.rows, self.columns, self.is_gated)
+
+
+class PlainWeight(NamedTuple):
+    """One matrix on the device, before it is packed."""
+
+    codes: Tensor  # [rows, columns] bfloat16, or uint8 with one code in each
+    scales: Tensor | None = None  # [rows, groups] float32, if there are groups
+    zeros: Tensor | None = None  # [rows, groups] float32, for integers; need not be whole numbers
+    row_scales: Tensor | None = None  # [rows] float32; None for ones
+
 
 @dataclass(frozen=True)
 class QuantWeights:
-    """One or more weights of one shape, in the back end's own layout."""
+    """One or more matrices of one shape, in the back end's own layout."""
 
     data: Tensor  # [count, bytes] uint8
-    bits: int  # 16 for bfloat16; with 8 or 4, every 64 inputs of an output share a scale
+    shape: MatrixShape
+    # [count, columns] int32: the input that each column multiplies, or -1 for none
+    input_order: Tensor | None = None
+
+    @property
+    def arguments(self) -> tuple[object, ...]:
+        return (self.data, *self.shape.arguments, self.input_order)
 
 
 class QuantGemmKernels:
@@ -20,17 +73,39 @@ class QuantGemmKernels:
     _c: CallRecorder
     _workspace: tuple[Tensor, bool]
 
-    def quant_weight_bytes(self, outputs: int, inputs: int, bits: int) -> int:
-        return self._c.quant_weight_bytes(outputs, inputs, bits)
+    def quant_weight_bytes(self, shape: MatrixShape) -> int:
+        return self._c.quant_weight_bytes(*shape.arguments)
 
-    def quantize_weight(self, plain: Tensor, weights: QuantWeights, index: int) -> None:
-        """Quantizes [outputs, inputs] bfloat16 into matrix `index`, which must hold zeros."""
-        self._c.quantize_weight(plain, weights.bits, weights.data, index)
+    def quant_scratch_bytes(self, weights: QuantWeights, input_rows: int, output_rows: int) -> int:
+        """The scratch that a GEMM needs for up to this many rows of x and of out; often none."""
+        is_reordered = weights.input_order is not None
+        return self._c.quant_scratch_bytes(
+            *weights.shape.arguments, is_reordered, input_rows, output_rows
+        )
+
+    def has_fp8_inputs(self) -> bool:
+        """Whether the inputs of `fp8` weights may be rounded to FP8 too, with a scale per token."""
+        return self._c.has_fp8_inputs()
+
+    def round_weight(self, weight: Tensor, format: QuantFormat, out: PlainWeight) -> None:
+        """Rounds [rows, columns] bfloat16 to integers, or to `fp8` with a scale for each row."""
+        self._c.round_weight(weight, *format.arguments, *out)
+
+    def pack_weight(self, plain: PlainWeight, weights: QuantWeights, index: int) -> None:
+        """Fills matrix `index`, which must hold zeros."""
+        self._c.pack_weight(*plain, *weights.shape.arguments, weights.data, index)
 
     def quant_gemm(
-        self, x: Tensor, weights: QuantWeights, bias: Tensor | None, out: Tensor, tokens: int
+        self,
+        x: Tensor,
+        weights: QuantWeights,
+        bias: Tensor | None,
+        out: Tensor,
+        tokens: int,
+        scratch: Tensor | None = None,  # [bytes] uint8
     ) -> None:
         """Like `matmul`. With n matrices, a token has n rows of x and of out, one for each."""
+        rows = (None, None, 0, 1)
         self._c.quant_gemm(
-            x, weights.data, weights.bits, bias, out, tokens, None, None, 0, 1, *self._workspace
+            x, *weights.arguments, bias, out, tokens, *rows, scratch, *self._workspace
         )

@@ -5,6 +5,7 @@
 // a vector of scales precedes each group. Each output is a single chain of multiply-adds over the
 // inputs in order, so neither the tile shape nor the batch changes a bit.
 #include <algorithm>
+#include <stdexcept>
 #include <vector>
 
 #include "../quant_gemm.h"
@@ -14,6 +15,7 @@
 namespace tandem {
 namespace {
 
+constexpr int kQuantGroupSize = 64;
 constexpr int kPanel = 2 * kLanes;
 constexpr int kTaskPanels = 4;   // their weights stay in L2 while tokens stream past
 constexpr int kTaskTokens = 96;  // a multiple of kTileTokens
@@ -170,33 +172,34 @@ void multiply(const QuantGemmParams& p) {
 void quantize_row(const Bf16* plain, int row, int columns, int bits, Bf16* quantized) {
   const int64_t vectors = panel_vectors(columns, bits);
   for (int k = 0; bits == 16 && k < columns; ++k) quantized[index_of(row, k, vectors)] = plain[k];
-  for (int first = 0; bits < 16 && first < columns; first += kQuantGroupSize) {
-    const Quantizer group(
-        plain + first, columns - first < kQuantGroupSize ? columns - first : kQuantGroupSize, bits);
-    Bf16* at = quantized + index_of(row, first / kQuantGroupSize * group_vectors(bits), vectors);
-    at[0] = group.scale;
-    for (int i = 0; i < kQuantGroupSize; ++i) {
-      const int field = static_cast<int>(group.integer(i)) & ((1 << bits) - 1);
-      at[(1 + i * bits / 16) * kPanel].bits |= field << (i * bits % 16);
-    }
-  }
 }
 
 }  // namespace
 
 int row_multiple() { return kPanel * kTaskPanels; }
 
-int64_t quant_weight_bytes(int rows, int columns, int bits) {
-  return ceil_div(rows, row_multiple()) * kTaskPanels * panel_vectors(columns, bits) * sizeof(Bits);
+int64_t quant_weight_bytes(const MatrixShape& shape) {
+  if (shape.format.element != Element::kBf16 || shape.is_gated)
+    throw std::invalid_argument("format");
+  return ceil_div(shape.rows, row_multiple()) * kTaskPanels * panel_vectors(shape.columns, 16) *
+         sizeof(Bits);
 }
 
-void quantize_weight(const Bf16* plain, int rows, int columns, int bits, char* quantized) {
+int64_t quant_scratch_bytes(const MatrixShape&, bool, int, int) { return 0; }
+
+bool has_fp8_inputs() { return false; }
+
+static void quantize_weight(const Bf16* plain, int rows, int columns, int bits, char* quantized) {
   parallel_for(ceil_div(rows, kPanel), [&](int panel) {
     for (int row = panel * kPanel; row < std::min(rows, (panel + 1) * kPanel); ++row) {
       quantize_row(plain + int64_t{row} * columns, row, columns, bits,
                    reinterpret_cast<Bf16*>(quantized));
     }
   });
+}
+
+void pack_weight(const PlainWeight& plain, const MatrixShape& shape, char* packed) {
+  quantize_weight(static_cast<const Bf16*>(plain.codes), shape.rows, shape.columns, 16, packed);
 }
 
 void repack(const Bf16* plain, int rows, int columns, Bf16* repacked) {
@@ -212,15 +215,16 @@ void embed(const int* ids, Matrix table, float* out, int tokens) {
   });
 }
 
-void quant_gemm(const QuantGemmParams& p, Workspace) {
-  p.weights.bits == 16 ? multiply<16>(p) : p.weights.bits == 8 ? multiply<8>(p) : multiply<4>(p);
-}
+void quant_gemm(const QuantGemmParams& p, Workspace) { multiply<16>(p); }
 
 void matmul(const float* x, Matrix weight, const Bf16* bias, void* out, bool, int tokens,
             Workspace) {
-  const QuantWeights one{
-      reinterpret_cast<const char*>(weight.data), 0, 1, weight.rows, weight.columns, 16};
-  multiply<16>({x, one, bias, static_cast<float*>(out), tokens, 1, 1, {}});
+  const QuantWeights one{{{Element::kBf16, 0}, weight.rows, weight.columns, false},
+                         reinterpret_cast<const char*>(weight.data),
+                         0,
+                         1};
+  multiply<16>(
+      {x, weight.columns, nullptr, one, bias, static_cast<float*>(out), tokens, 1, 1, {}, nullptr});
 }
 
 }  // namespace tandem

@@ -10,7 +10,7 @@ from tandem.models.layers.norm import RMSNorm
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.loader.weight_source import HostWeight, LazyWeight, WeightSource
 from tandem.ops.device import Device
-from tandem.ops.quant_gemm import QuantWeights
+from tandem.ops.quant_gemm import MatrixShape, PlainWeight, QuantFormat, QuantWeights
 from tandem.ops.tensor import DType, Tensor, size_in_bytes
 from tandem.ops.tensor_library import Array
 
@@ -89,12 +89,14 @@ class LayerLoader:
     def _load_packed(self, matrix_parts: Sequence[Sequence[LazyWeight]], bits: int) -> QuantWeights:
         """A matrix takes device memory in bfloat16 only while its job runs."""
         device, shape = self.device, _concatenated_shape(matrix_parts[0])
-        size = device.kernels.quant_weight_bytes(shape[0], shape[1], bits)
-        matrices = QuantWeights(device.allocate_weights(len(matrix_parts), size), bits)
+        own = MatrixShape(QuantFormat("bfloat16"), shape[0], shape[1])
+        assert bits == 16
+        size = device.kernels.quant_weight_bytes(own)
+        matrices = QuantWeights(device.allocate_weights(len(matrix_parts), size), own)
 
         def pack(index: int) -> None:
             _copy_parts(device, matrix_parts[index], unpacked := device.empty(shape, "bfloat16"))
-            device.kernels.quantize_weight(unpacked, matrices, index)
+            device.kernels.pack_weight(PlainWeight(unpacked), matrices, index)
             device.synchronize()  # before `unpacked` is freed
 
         for index in range(len(matrix_parts)):
