@@ -57,7 +57,7 @@ void swiglu(const float* gate_up, float* out, int width, int tokens) {
     const float* gates = gate_up + t * 2 * width;
     for (int i = 0; i < width; i += kLanes) {
       const Vec gate = load(gates + i, width - i), up = load(gates + width + i, width - i);
-      store(out + t * width + i, gate / (1 + exponential(-gate)) * up, width - i);
+      store(out + t * width + i, swiglu_of(gate, up), width - i);
     }
   });
 }

@@ -85,4 +85,6 @@ inline Vec exponential(Vec x) {
   return bounded_exponential(x < splat(-87) ? splat(-87) : x > splat(88) ? splat(88) : x);
 }
 
+inline Vec swiglu_of(Vec gate, Vec up) { return gate / (1 + exponential(-gate)) * up; }
+
 }  // namespace tandem
