@@ -12,7 +12,8 @@ from tandem.commands.doctor.op_checks import OpChecks
 from tandem.commands.doctor.run import run_doctor
 from tandem.ops.kernels import Kernels
 
-NOT_OPS = {"record_calls", "bind", "view", "view_bytes", "tensor_at", "quant_weight_bytes", "group"}
+NOT_OPS = {"record_calls", "bind", "view", "view_bytes", "tensor_at", "group"}
+NOT_OPS |= {"quant_weight_bytes", "quant_scratch_bytes", "has_fp8_inputs"}
 COLLECTIVES = {"all_reduce", "all_gather", "barrier"}  # the doctor has one process
 OPS = {name for name in dir(Kernels) if name[0] != "_"} - NOT_OPS - COLLECTIVES
 # Without one of these an engine never ends a request, or reads outside its buffers.

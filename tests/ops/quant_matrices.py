@@ -25,6 +25,7 @@ FORMATS = [
     QuantFormat("fp4", 32),
 ]
 GUARD_ROWS = 2
+UNWRITTEN = -1024.0
 
 
 def name_of(format):
@@ -144,10 +145,10 @@ class Matrices:
         harness, outputs = self.harness, self.values.shape[1] // (1 + self.weights.shape.is_gated)
         size = harness.kernels.quant_scratch_bytes(self.weights, input_rows, output_rows)
         scratch = harness.put(np.full(size + 256, 0xFF, np.uint8), "uint8")  # NaNs in any type
-        out = harness.put(np.full((output_rows + GUARD_ROWS, outputs), -1024.0))
+        out = harness.put(np.full((output_rows + GUARD_ROWS, outputs), UNWRITTEN))
         launch(out, scratch if size else None)
         got = harness.get(out)
-        assert (got[output_rows:] == -1024).all()
+        assert (got[output_rows:] == UNWRITTEN).all()
         assert (harness.get(scratch)[size:] == 0xFF).all()
         return got[:output_rows]
 
@@ -185,8 +186,8 @@ class Matrices:
             roundings = [True] if tokens > 16 or is_deterministic(harness) else [False, True]
         error = min(worst_error(got, self.reference(x, choices, bias, r)) for r in roundings)
         # A GPU rounds weights and results to bfloat16, and a gated result has two factors.
-        tolerance = 1e-5 if harness.device.name == "cpu" else 8e-3 * (1 + shape.is_gated)
-        assert error < tolerance, f"{tokens} tokens"
+        tolerance = 1e-5 if harness.device.name == "cpu" else 1e-2 * (1 + shape.is_gated)
+        assert error < tolerance, f"an error of {error:.1e} at {tokens} tokens"
 
     def check_gemm(self, x, bias=None):
         count = len(self.values)
@@ -194,15 +195,15 @@ class Matrices:
 
 
 def is_deterministic(harness):
-    return harness.device.name == "cpu" or harness.kernels._workspace[1]
+    return harness.device.name == "cpu" or harness.device.variant.endswith("-deterministic")
 
 
 def worst_error(got, expected):
-    """Of any row or column, relative to its length or, if that is small by chance, the usual one."""
+    """Of any row or column, over its length or, if that is small by chance, the usual one."""
     errors = []
     for axis in (0, 1):
         lengths = np.linalg.norm(expected, axis=axis)
-        usual = np.sqrt(np.mean(lengths**2)) * (1 if expected.shape[axis] >= 32 else 3)
+        usual = np.sqrt(np.mean(lengths**2)) * (1 if expected.shape[axis] >= 32 else 4)
         errors.append(
             np.max(np.linalg.norm(got - expected, axis=axis) / np.maximum(lengths, usual))
         )

@@ -5,7 +5,7 @@ import pytest
 
 from tandem.ops.moe import Routing
 from tests.ops.harness import Row, normal
-from tests.ops.test_quant_gemm import exact_weights, quantize
+from tests.ops.quant_matrices import MAIN_FORMATS, UNWRITTEN, Matrices, is_deterministic, name_of
 
 
 def empty_routing(harness, tokens, experts, top_k):
@@ -14,30 +14,74 @@ def empty_routing(harness, tokens, experts, top_k):
     return Routing(topk_weights, harness.put(counts, "int32"), harness.put(expert_rows, "int32"))
 
 
-@pytest.mark.parametrize("bits", [4, 8, 16])
-@pytest.mark.parametrize("tokens", [1, 9, 70, 700])
-@pytest.mark.parametrize("spread", [False, True])
-def test_each_row_is_multiplied_by_its_own_expert(harness, rng, tokens, bits, spread):
-    experts, top_k, outputs, inputs = 37, 3, 136, 200
-    weights = exact_weights(rng, experts, outputs, inputs, bits)
-    affinities = rng.random((tokens, experts)) + np.eye(experts)[35] - np.eye(experts)[4]
-    choices = np.argsort(-affinities)[:, :top_k].reshape(-1)  # one gets all tokens, and one none
+def choose_experts(rng, tokens, experts, top_k):
+    """The last expert gets every token, and the second none."""
+    affinities = rng.random((tokens, experts)) + np.eye(experts)[-1] - np.eye(experts)[1]
+    return np.argsort(-affinities)[:, :top_k]
+
+
+def multiply_routed(harness, rng, matrices, x, choices, spread):
+    """`choices` is [tokens, top_k], with -1 for a token of padding."""
+    experts, (tokens, top_k) = len(matrices.values), choices.shape
     expert_rows = np.full((experts, tokens), -1)
     for expert in range(experts):
         own = rng.permutation(np.flatnonzero(choices == expert))
         expert_rows[expert, : len(own)] = own
-    routing = empty_routing(harness, tokens, experts, top_k)
+    routing, inputs = empty_routing(harness, tokens, experts, top_k), harness.put(x)
     harness.set(routing.counts, (expert_rows >= 0).sum(1))
     harness.set(routing.expert_rows, expert_rows)
-    x = normal(rng, tokens * (1 if spread else top_k), inputs)
-    out = harness.poisoned(tokens * top_k + 1, outputs)
-    harness.kernels.moe_gemm(
-        harness.put(x), quantize(harness, weights, bits), routing, out, tokens, spread
-    )
-    rows = np.repeat(x, top_k, 0) if spread else x
-    expected = [weights[expert] @ row for expert, row in zip(choices, rows, strict=True)]
-    harness.assert_close(harness.get(out)[:-1], np.array(expected))
-    assert np.isnan(harness.get(out)[-1]).all()
+
+    def launch(out, scratch):
+        harness.kernels.moe_gemm(inputs, matrices.weights, routing, out, tokens, spread, scratch)
+
+    return matrices.run(launch, len(x), tokens * top_k)
+
+
+@pytest.mark.parametrize("format", MAIN_FORMATS, ids=name_of)
+@pytest.mark.parametrize("spread", [False, True], ids=["own_rows", "spread"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"is_gated": True, "has_row_scales": True}, {"width": 232}],
+    ids=["plain", "gated", "reordered"],
+)
+def test_each_row_is_multiplied_by_its_own_expert(harness, rng, format, spread, options):
+    is_cpu, top_k = harness.device.name == "cpu", 3
+    experts, rows = (7, 80) if is_cpu else (37, 144 if "is_gated" in options else 136)
+    matrices = Matrices.random(harness, rng, format, rows, 200, count=experts, **options)
+    for tokens in (1, 9, 100) if is_cpu else (1, 2, 9, 16, 17, 70, 129, 257, 700):
+        choices = choose_experts(rng, tokens, experts, top_k)
+        x = normal(rng, tokens * (1 if spread else top_k), options.get("width", 200))
+        got = multiply_routed(harness, rng, matrices, x, choices, spread)
+        matrices.check(got, np.repeat(x, top_k, 0) if spread else x, choices.ravel(), tokens)
+
+
+@pytest.mark.parametrize("format", MAIN_FORMATS, ids=name_of)
+@pytest.mark.parametrize("spread", [False, True], ids=["own_rows", "spread"])
+def test_padding_is_neither_written_nor_mixed_in(harness, rng, format, spread):
+    matrices = Matrices.random(harness, rng, format, 72, 136, count=5)
+    for tokens, real in ((4, 0), (4, 3), (40, 1), (160, 131)):
+        choices, x = choose_experts(rng, tokens, 5, 2), normal(rng, tokens * (2 - spread), 136)
+        choices[real:], x[real * (2 - spread) :] = -1, np.nan
+        got = multiply_routed(harness, rng, matrices, x, choices, spread)
+        assert (got[2 * real :] == UNWRITTEN).all()
+        if real:
+            rows = np.repeat(x, 1 + spread, 0)[: 2 * real]
+            matrices.check(got[: 2 * real], rows, choices[:real].ravel(), tokens)
+
+
+@pytest.mark.parametrize("format", MAIN_FORMATS, ids=name_of)
+def test_large_experts_give_a_token_the_same_result_in_any_batch(harness, rng, format):
+    is_cpu = harness.device.name == "cpu"
+    rows, columns, most = (32, 520, 100) if is_cpu else (768, 2048, 600)
+    matrices = Matrices.random(harness, rng, format, rows, columns, count=8, is_gated=True)
+    choices, x = choose_experts(rng, most, 8, 3), normal(rng, most, columns)
+    whole = multiply_routed(harness, rng, matrices, x, choices, True).reshape(most, -1)
+    for tokens in (1, 3, 16, 17, 65, most):
+        picked = rng.permutation(most)[:tokens]
+        got = multiply_routed(harness, rng, matrices, x[picked], choices[picked], True)
+        matrices.check(got, np.repeat(x[picked], 3, 0), choices[picked].ravel(), tokens)
+        if is_deterministic(harness):
+            np.testing.assert_array_equal(got.reshape(tokens, -1), whole[picked])
 
 
 def reference_routing(logits, bias, sigmoid, groups, kept, top_k):

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from functools import cached_property
-from itertools import product
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tandem.commands.doctor import vision_reference
+from tandem.commands.doctor import quant_reference, vision_reference
 from tandem.commands.doctor.reference import Floats, random_bfloat16, require, rms_norm, silu
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.host_pool import HostPool
@@ -17,10 +18,17 @@ from tandem.engine.scheduler.output import TEXT
 from tandem.ops.backend import Backend
 from tandem.ops.batch import MultimodalMerge
 from tandem.ops.device import Device
-from tandem.ops.quant_gemm import QuantWeights
+from tandem.ops.quant_gemm import MatrixShape, PlainWeight, QuantFormat, QuantWeights
 from tandem.ops.tensor import DType, Tensor, rows_as_float32
 
 _WIDTH = 256
+_ROUNDED_FORMATS = (QuantFormat("int8", 128), QuantFormat("int4", 32), QuantFormat("fp8"))
+_FORMATS = (
+    *_ROUNDED_FORMATS,
+    QuantFormat("fp8", 128),
+    QuantFormat("fp4", 16),
+    QuantFormat("bfloat16"),
+)
 
 
 class OpChecks:
@@ -38,6 +46,8 @@ class OpChecks:
             "rms_norm": self.rms_norm,
             "norm_in_place": self.norm_in_place,
             "matmul": self.matmul,
+            "round_weight": self.round_weight,
+            "pack_weight": self.pack_weight,
             "quant_gemm": self.quant_gemm,
             "swiglu": self.swiglu,
             "copy_blocks": self.copy_blocks,
@@ -101,21 +111,28 @@ class OpChecks:
             results.append((out, x @ weight.T))
         return self._compare(*results)
 
+    def round_weight(self) -> str:
+        weight, texts = random_bfloat16(self._rng, 16, _WIDTH), []
+        for format, limit in zip(_ROUNDED_FORMATS, (0.01, 0.12, 0.04), strict=True):
+            blank = quant_reference.random_matrix(self._rng, format, *weight.shape)
+            out = self._plain(blank if format.element == "fp8" else blank._replace(row_scales=None))
+            self._device.kernels.round_weight(self._put(weight, "bfloat16"), format, out)
+            self._device.synchronize()
+            parts = (None if part is None else self._get(part) for part in out[1:])
+            rounded = quant_reference.QuantMatrix(self._get(out.codes), *parts).values(format)
+            error = np.linalg.norm(rounded - weight) / np.linalg.norm(weight)
+            texts.append(f"{error:.1%} in {format.element}")
+            require(error < limit, f"changes a matrix by {texts[-1]}")
+        return f"changes a matrix by {', '.join(texts)}"
+
+    def pack_weight(self) -> str:
+        """The layout is the back end's own, so a product with the identity reads it back."""
+        return self._compare(*(self._product(format, np.eye(_WIDTH)) for format in _FORMATS))
+
     def quant_gemm(self) -> str:
-        device, results = self._device, []
-        weight = self._rng.integers(-8, 8, (512, _WIDTH)) / 8
-        weight[:, ::64] = -1  # so that rounding loses nothing
-        plain = self._put(weight, "bfloat16")
-        for bits, tokens in product((4, 8), (1, 100)):
-            size = device.kernels.quant_weight_bytes(512, _WIDTH, bits)
-            matrices = QuantWeights(device.allocate_weights(1, size), bits)
-            device.kernels.quantize_weight(plain, matrices, 0)
-            x, out = random_bfloat16(self._rng, tokens, _WIDTH), self._put(np.zeros((tokens, 512)))
-            device.synchronize()
-            device.kernels.quant_gemm(self._put(x), matrices, None, out, tokens)
-            device.synchronize()
-            results.append((out, x @ weight.T))
-        return self._compare(*results)
+        # FP8 holds these inputs, so it does not matter whether a GPU rounds them to it.
+        inputs = [self._rng.integers(-8, 9, (tokens, _WIDTH)) / 4 for tokens in (1, 100)]
+        return self._compare(*(self._product(format, x) for format in _FORMATS for x in inputs))
 
     def swiglu(self) -> str:
         gate, up = random_bfloat16(self._rng, 2, 3, _WIDTH)
@@ -201,6 +218,37 @@ class OpChecks:
 
     def _matrix(self, values: Floats) -> Tensor:
         return self._device.matrix(self._put(values, "bfloat16"))
+
+    def _plain(self, matrix: quant_reference.QuantMatrix) -> PlainWeight:
+        codes = self._device.zeros(matrix.codes.shape, "uint8")
+        self._device.write(codes, matrix.codes)
+        floats = (None if part is None else self._put(part, "float32") for part in matrix[1:])
+        return PlainWeight(codes, *floats)
+
+    def _product(self, format: QuantFormat, x: Floats) -> tuple[Tensor, Floats]:
+        """Of x and a random matrix, on the device and in NumPy."""
+        device, kernels, shape = (
+            self._device,
+            self._device.kernels,
+            MatrixShape(format, 512, _WIDTH),
+        )
+        if format.element == "bfloat16":
+            values = random_bfloat16(self._rng, shape.rows, _WIDTH)
+            plain = PlainWeight(self._put(values, "bfloat16"))
+        else:
+            matrix = quant_reference.random_matrix(self._rng, format, shape.rows, _WIDTH)
+            values, plain = matrix.values(format), self._plain(matrix)
+        weights = QuantWeights(device.allocate_weights(1, kernels.quant_weight_bytes(shape)), shape)
+        scratch = device.zeros([kernels.quant_scratch_bytes(weights, len(x), len(x)) + 1], "uint8")
+        inputs, out = self._put(x), self._put(np.zeros((len(x), shape.rows)))
+        kernels.pack_weight(plain, weights, 0)
+        kernels.quant_gemm(inputs, weights, None, out, len(x), scratch)
+        device.synchronize()
+        return out, x @ values.T
+
+    def _get(self, tensor: Tensor) -> NDArray[Any]:
+        [data] = self._device.download([tensor])()
+        return data.view(str(tensor.dtype)).reshape(tensor.shape)
 
     def _fill(self, tensor: Tensor, values: Floats) -> Tensor:
         bits = values.astype(np.float32).view(np.uint32)
