@@ -7,11 +7,6 @@
 
 namespace tandem {
 
-__device__ inline uint32_t pack_bf16x2(float low, float high) {
-  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-  return reinterpret_cast<const uint32_t&>(pair);
-}
-
 // Converts from the register layout of an mma's result to that of its A operand.
 template <int Vecs>
 __device__ inline void weights_to_bf16(const float (&wide)[Vecs][4], uint32_t (&out)[Vecs / 2][4]) {
@@ -32,11 +27,6 @@ __device__ inline void transpose_among_four(uint32_t (&items)[4]) {
     items[low] = is_upper ? got : items[low];
     items[low + step] = is_upper ? items[low + step] : got;
   }
-}
-
-__device__ inline float fast_exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
 }
 
 // Replaces minus infinity as a running maximum, so that differences never give NaN.

@@ -1,4 +1,4 @@
-// Wrappers for Hopper's mbarrier and wgmma instructions.
+// Wrappers for Hopper's mbarrier, bulk copy and wgmma instructions.
 #pragma once
 
 #include "tiles.cuh"
@@ -19,9 +19,21 @@ struct Barrier {
     __syncwarp();
     if (threadIdx.x % 32 == 0) arrive();
   }
+  // Has no branch, which would make the compiler wait for each wgmma around it.
+  __device__ void arrive_if(bool is_wanted) {
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }"
+                 :
+                 : "r"(address()), "r"(int{is_wanted})
+                 : "memory");
+  }
   // Arrives once this thread's copies so far have landed.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+  // Arrives, and holds the phase open until bulk copies have brought `bytes` more.
+  __device__ void arrive_and_expect(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
   }
   // Phases count from 0, and phase -1 is complete at the start.
   __device__ void wait(int phase) {
@@ -36,6 +48,18 @@ struct Barrier {
   __device__ uint32_t address() const { return shared_address(this); }
 };
 
+// Starts a copy to shared memory, whose bytes `barrier` expects: of the box at `at` in the array of
+// four dimensions that a CUtensorMap describes. What lies outside the array arrives as zeros.
+__device__ inline void copy_box(void* target, const void* map, int4 at, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6];"
+      :
+      : "r"(shared_address(target)), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+        "r"(barrier.address())
+      : "memory");
+}
+
 // The wgmma descriptor of an operand in a tile of `Rows` rows, which must start at a multiple of
 // 1,024 bytes.
 template <int Rows>
@@ -45,41 +69,51 @@ __device__ inline uint64_t smem_descriptor(const Bf16x8* tile) {
 }
 
 #define TANDEM_4(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
-#define TANDEM_16(i) TANDEM_4(i), TANDEM_4(i + 1), TANDEM_4(i + 2), TANDEM_4(i + 3)
-#define TANDEM_FIRST_32                                                                        \
-  "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21,%22,%23,%24," \
-  "%25,%26,%27,%28,%29,%30,%31"
-#define TANDEM_INPUTS \
-  "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{add}), "n"(int{BHasRowsOfN})
+#define TANDEM_8(i) TANDEM_4(i), TANDEM_4(i + 1)
+#define TANDEM_16(i) TANDEM_8(i), TANDEM_8(i + 2)
+#define TANDEM_32(i) TANDEM_16(i), TANDEM_16(i + 4)
+#define TANDEM_FIRST_8 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define TANDEM_FIRST_16 TANDEM_FIRST_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define TANDEM_FIRST_32 \
+  TANDEM_FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define TANDEM_FIRST_40 TANDEM_FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define TANDEM_FIRST_48 TANDEM_FIRST_40 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define TANDEM_FIRST_64 \
+  TANDEM_FIRST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define TANDEM_FIRST_80 \
+  TANDEM_FIRST_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define TANDEM_FIRST_96 \
+  TANDEM_FIRST_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define TANDEM_WGMMA_OF(kind, sums, a_and_b, add, last, ...)                                       \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64n" kind \
+               " {" sums "}, " a_and_b ", p, 1, 1" last "; }"                                      \
+               : __VA_ARGS__                                                                       \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{is_added}),           \
+                 "n"(int{BHasRowsOfN}))
+#define TANDEM_WGMMA(n, sums, a_and_b, add, transpose, ...)                                   \
+  if constexpr (8 * Vecs == n && IsFp8) {                                                     \
+    TANDEM_WGMMA_OF(#n "k32.f32.e4m3.e4m3", sums, a_and_b, add, "", __VA_ARGS__);             \
+  } else if constexpr (8 * Vecs == n) {                                                       \
+    TANDEM_WGMMA_OF(#n "k16.f32.bf16.bf16", sums, a_and_b, add, ", " transpose, __VA_ARGS__); \
+  } else
 
-// Starts c[64 x N] = a[64 x 16] * b[16 x N], plus c if `add`. Each warp has 16 rows of a and c,
-// laid out as for `mma`. The rows of b's tile run along K (the 16), unless `BHasRowsOfN`.
-template <bool BHasRowsOfN, int Vecs>
-__device__ inline void wgmma(float (&c)[Vecs][4], const uint32_t (&a)[4], uint64_t b, bool add) {
-  static_assert(Vecs == 8 || Vecs == 10 || Vecs == 16);
-  if constexpr (Vecs == 8) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %37, 0;"
-        "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" TANDEM_FIRST_32
-        "}, {%32,%33,%34,%35}, %36, p, 1, 1, %38; }"
-        : TANDEM_16(0), TANDEM_16(4)
-        : TANDEM_INPUTS);
-  } else if constexpr (Vecs == 10) {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %45, 0;"
-        "wgmma.mma_async.sync.aligned.m64n80k16.f32.bf16.bf16 {" TANDEM_FIRST_32
-        ",%32,%33,%34,%35,%36,%37,%38,%39}, {%40,%41,%42,%43}, %44, p, 1, 1, %46; }"
-        : TANDEM_16(0), TANDEM_16(4), TANDEM_4(8), TANDEM_4(9)
-        : TANDEM_INPUTS);
-  } else {
-    asm volatile(
-        "{ .reg .pred p; setp.ne.b32 p, %69, 0;"
-        "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" TANDEM_FIRST_32
-        ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53,"
-        "%54,%55,%56,%57,%58,%59,%60,%61,%62,%63}, {%64,%65,%66,%67}, %68, p, 1, 1, %70; }"
-        : TANDEM_16(0), TANDEM_16(4), TANDEM_16(8), TANDEM_16(12)
-        : TANDEM_INPUTS);
-  }
+// Starts c[64 x N] = a[64 x K] * b[K x N], plus c if it `is_added`. K is 16 of bfloat16, or 32 of
+// FP8. Each warp has 16 rows of a and c, laid out as for `mma`. The rows of b's tile run along K,
+// unless `BHasRowsOfN`.
+template <bool BHasRowsOfN, bool IsFp8 = false, int Vecs>
+__device__ inline void wgmma(float (&c)[Vecs][4], const uint32_t (&a)[4], uint64_t b,
+                             bool is_added) {
+  // clang-format off
+  TANDEM_WGMMA(16, TANDEM_FIRST_8, "{%8,%9,%10,%11}, %12", "%13", "%14", TANDEM_8(0))
+  TANDEM_WGMMA(32, TANDEM_FIRST_16, "{%16,%17,%18,%19}, %20", "%21", "%22", TANDEM_16(0))
+  TANDEM_WGMMA(64, TANDEM_FIRST_32, "{%32,%33,%34,%35}, %36", "%37", "%38", TANDEM_32(0))
+  TANDEM_WGMMA(80, TANDEM_FIRST_40, "{%40,%41,%42,%43}, %44", "%45", "%46", TANDEM_32(0), TANDEM_8(8))
+  TANDEM_WGMMA(96, TANDEM_FIRST_48, "{%48,%49,%50,%51}, %52", "%53", "%54", TANDEM_32(0), TANDEM_16(8))
+  TANDEM_WGMMA(128, TANDEM_FIRST_64, "{%64,%65,%66,%67}, %68", "%69", "%70", TANDEM_32(0), TANDEM_32(8))
+  TANDEM_WGMMA(160, TANDEM_FIRST_80, "{%80,%81,%82,%83}, %84", "%85", "%86", TANDEM_32(0), TANDEM_32(8), TANDEM_16(16))
+  TANDEM_WGMMA(192, TANDEM_FIRST_96, "{%96,%97,%98,%99}, %100", "%101", "%102", TANDEM_32(0), TANDEM_32(8), TANDEM_32(16))
+  static_assert(Vecs < 0, "no such N");
+  // clang-format on
 }
 
 // The same for N = 64, with `a` in a tile too. The rows of both tiles run along K.
@@ -88,7 +122,7 @@ __device__ inline void wgmma(float (&c)[8][4], uint64_t a, uint64_t b, bool add)
       "{ .reg .pred p; setp.ne.b32 p, %34, 0;"
       "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" TANDEM_FIRST_32
       "}, %32, %33, p, 1, 1, 0, 0; }"
-      : TANDEM_16(0), TANDEM_16(4)
+      : TANDEM_32(0)
       : "l"(a), "l"(b), "r"(int{add}));
 }
 
@@ -97,6 +131,12 @@ template <int Vecs>
 __device__ inline void fence_registers(float (&c)[Vecs][4]) {
 #pragma unroll
   for (int i = 0; i < Vecs; ++i) asm volatile("" : TANDEM_4(i)::"memory");
+}
+
+template <int Vecs>
+__device__ inline void fence_registers(uint32_t (&a)[Vecs][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * Vecs; ++i) asm volatile("" : "+r"(a[i / 4][i % 4])::"memory");
 }
 
 template <int Vecs>

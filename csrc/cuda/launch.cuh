@@ -56,6 +56,20 @@ void launch_with_large_smem(dim3 grid, int threads, const Arguments&... argument
 
 HOST_DEVICE Bf16 to_act(float x) { return {__nv_bfloat16_raw(__float2bfloat16(x)).x}; }
 
+__device__ inline uint32_t pack_bf16x2(float low, float high) {
+  const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+__device__ inline float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float swiglu_of(float gate, float up) {
+  return __fdividef(gate, 1 + fast_exp2(-1.44269504f * gate)) * up;
+}
+
 // Eight activations, which are one 16-byte access. The kernels call this unit a "vec".
 struct alignas(16) Bf16x8 {
   Bf16 at[8];

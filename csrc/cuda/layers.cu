@@ -65,8 +65,7 @@ __global__ void swiglu_kernel(const Bf16x8* gate_up, Bf16x8* out, int vecs) {
   Bf16x8 gate = gate_up[2 * token * vecs + i];
   const Bf16x8 up = gate_up[(2 * token + 1) * vecs + i];
   for (int j = 0; j < 8; ++j) {
-    const float g = to_float(gate.at[j]);
-    gate.at[j] = to_act(__fdividef(g, 1 + __expf(-g)) * to_float(up.at[j]));
+    gate.at[j] = to_act(swiglu_of(to_float(gate.at[j]), to_float(up.at[j])));
   }
   out[token * vecs + i] = gate;
 }

@@ -1,192 +1,137 @@
-// The kernel of quant_gemm. A thread block takes a tile of tokens that go to one matrix, and a warp
-// streams a run of that matrix's weight tiles through a ring buffer in shared memory.
+// The kernel of quant_gemm for all GPUs; Hopper has another for more than a few tokens. A thread
+// block takes a tile of tokens that go to one matrix, and a warp streams a run of one of that
+// matrix's strips through a ring buffer in shared memory.
 //
-// For a few tokens, the warps share 32 outputs and divide the inputs, which keeps enough loads in
-// flight. For many, each warp has its own outputs, and they share the tokens.
+// For a few tokens, the warps share a strip and divide the inputs, which keeps enough loads in
+// flight. For many, each warp has its own strip, and they share the tokens.
 #pragma once
 
 #include "quant_gemm_mma.cuh"
 
 namespace tandem {
 
-template <int Bits, int Tokens, int RowWarps, int InputWarps, int Kilobytes>
+template <class W, int Tokens, int RowWarps, int InputWarps, int Kilobytes>
 struct Tiling {
   static_assert(RowWarps == 1 || InputWarps == 1);
-  using Weights = WeightTile<Bits>;
-  static constexpr int kBits = Bits, kTokens = Tokens;
-  static constexpr int kRowWarps = RowWarps, kInputWarps = InputWarps;
+  using Weights = W;
+  static constexpr int kTokens = Tokens, kRowWarps = RowWarps, kInputWarps = InputWarps;
   static constexpr int kWarps = RowWarps * InputWarps;
-  static constexpr int kStageBytes =
-      InputWarps * Tokens * kQuantGroupSize * 2 + kWarps * sizeof(Weights);
-  static constexpr int kStages = (Kilobytes << 10) / kStageBytes;
-  // With wgmma, one stage's multiplications still run during the next stage.
-  static constexpr bool kUsesWgmma = TANDEM_ARCH == 90 && RowWarps % 4 == 0 && Tokens >= 64;
-  static constexpr int kAhead = kStages - (RowWarps > 1) - kUsesWgmma;
+  static constexpr int kStages =
+      (Kilobytes << 10) / (InputWarps * Tokens * 128 + kWarps * W::kBytes);
+  static constexpr int kAhead = kStages - (RowWarps > 1);
   static_assert(kAhead > 0);
 
+  struct Slot {
+    typename W::Codes codes;
+    typename W::Groups groups;
+  };
   struct Ring {
-    Bf16x8 x[kStages][InputWarps][Tokens * kQuantGroupSize / 8];
-    Weights weights[kStages][kWarps];
+    Bf16x8 x[kStages][InputWarps][Tokens * 8];
+    Slot weights[kStages][kWarps];
   };
-  using Sums = float[2][(Tokens + 7) / 8][4];  // [half, 8 tokens], as `mma` has them
+  static_assert(InputWarps == 1 || 32 * kWarps * sizeof(Sums<Tokens>) <= sizeof(Ring));
 };
 
-// How blocks divide the work. blockIdx.z and x give the token tile, so that a band of tiles runs at
-// once and finds its weights in the L2 cache. blockIdx.y gives the outputs and the split.
-struct SplitK {
-  int splits;       // of the inputs
-  float* partials;  // [parts, rows of the output, outputs], if there are several
-};
-
-// The tokens [first, end) of those that go to a matrix.
-struct TokenTile {
-  int matrix, first, end;
-};
-
-// Tiles are numbered by matrix. Those beyond the last are empty.
-template <int Tokens>
-__device__ TokenTile find_tile(const QuantGemmParams& p, int index) {
-  const auto tile = [](int matrix, int own, int size) {
-    return TokenTile{matrix, own * Tokens, min(size, (own + 1) * Tokens)};
-  };
-  if (!p.expert_rows.counts) {
-    const int each = ceil_div(p.tokens, Tokens);
-    return index < each * p.weights.count ? tile(index / each, index % each, p.tokens)
-                                          : TokenTile{};
-  }
-  const int lane = threadIdx.x % 32;
-  for (int first = 0; first < p.weights.count; first += 32) {
-    const int size = first + lane < p.weights.count ? p.expert_rows.counts[first + lane] : 0;
-    int end = ceil_div(size, Tokens);
-    for (int step = 1; step < 32; step *= 2) {
-      const int lower = __shfl_up_sync(kFullWarp, end, step);
-      end += lane >= step ? lower : 0;
-    }
-    if (const int holder = __ffs(__ballot_sync(kFullWarp, index < end)) - 1; holder >= 0) {
-      const int own = __shfl_sync(kFullWarp, index - end + ceil_div(size, Tokens), holder);
-      return tile(first + holder, own, __shfl_sync(kFullWarp, size, holder));
-    }
-    index -= __shfl_sync(kFullWarp, end, 31);
-  }
-  return {};
-}
-
-// Copies one warp's run of weight tiles into the ring, and its share of x.
+// Copies one warp's run of stages into the ring, and its share of x.
 template <class T>
-class TileLoader {
+class StageLoader {
  public:
-  __device__ TileLoader(const QuantGemmParams& p, TokenTile tile, int output_tile, int split,
-                        int splits) {
-    const int across = ceil_div(p.weights.columns, kQuantGroupSize),
-              each = ceil_div(across, splits);
-    const int64_t own = min(output_tile, (p.weights.rows - 1) / kWeightTileRows);
-    const char* matrix = p.weights.data + tile.matrix * p.weights.stride;
-    length = min(each, across - split * each);
-    weights_ = reinterpret_cast<const Bf16x8*>(matrix) + (own * across + split * each) * kVecs;
-    weights_ += threadIdx.x % 32;
-    column_ = split * each * kQuantGroupSize + threadIdx.x % 8 * 8;
-    columns_ = p.weights.columns;
+  __device__ StageLoader(const Gemm& g, TokenTile tile, int strip, int split, int splits) : g_(g) {
+    const int all = W::count(g.layout), each = ceil_div(all, splits), lane = threadIdx.x % 32;
+    const int64_t own = min(strip, g.layout.strips - 1);
+    const char* matrix = g.matrix(tile.matrix) + 16 * lane;
+    stage_ = split * each;
+    length = min(each, all - stage_);
+    codes_ = matrix + (own * all + stage_) * kCodeBytes;
+    groups_ = matrix + g.layout.scales + own * g.layout.groups * kGroupBytes;
+    const int groups = min(g.layout.groups, max(W::kInputs >> g.layout.group_shift, 1));
+    copies_groups_ = W::kBits < 16 && 16 * lane < groups * kGroupBytes;
+    offset_ = stage_ * 128 + threadIdx.x % 8 * 16;
   }
 
-  __device__ void find_tokens(const QuantGemmParams& p, TokenTile tile) {
+  __device__ void find_tokens(TokenTile tile) {
 #pragma unroll
     for (int i = 0; i < kOwnTokens; ++i) {
       const int token = tile.first + own_token(i);
-      x_[i] = token < tile.end ? p.input(p.row(tile.matrix, token)) : nullptr;
+      x_[i] = token < tile.end ? g_.input_bytes(g_.row(tile.matrix, token)) : nullptr;
     }
   }
 
-  __device__ void next_weights(typename T::Weights& weight_tile) {
+  __device__ void next_weights(typename T::Slot& weights) {
     const int lane = threadIdx.x % 32;
-    Bf16x8* target = reinterpret_cast<Bf16x8*>(&weight_tile) + lane;
 #pragma unroll
-    for (int i = 0; i < kVecs; i += 32) {
-      if (i + 32 <= kVecs || lane < kVecs - i) copy_async(target + i, weights_[i].at, true);
+    for (int i = 0; i < kCodeBytes / 512; ++i) {
+      copy_async(&weights.codes[i][lane], codes_ + 512 * i, true);
     }
-    weights_ += kVecs;
+    if (copies_groups_) {
+      copy_async(weights.groups + lane, groups_ + W::groups_offset(g_.layout, stage_), true);
+    }
+    codes_ += kCodeBytes, ++stage_;
   }
 
   // Tokens that the tile lacks stay as they are, and so spoil only sums that are not written.
   __device__ void next_tokens(Bf16x8* tile) {
-    const bool exists = column_ < columns_;
+    const bool exists = offset_ < g_.row_bytes;
 #pragma unroll
     for (int i = 0; i < kOwnTokens; ++i) {
       Bf16x8* target = tile + tile_index<T::kTokens>(own_token(i), threadIdx.x % 8);
-      if (x_[i]) copy_async(target, x_[i] + (exists ? column_ : 0), exists);
+      if (x_[i]) copy_async(target, x_[i] + (exists ? offset_ : 0), exists);
     }
-    column_ += kQuantGroupSize;
+    offset_ += 128;
   }
 
-  int length;  // in weight tiles; may be 0 or less
+  int length;  // in stages; may be 0 or less
 
  private:
-  static constexpr int kVecs = sizeof(typename T::Weights) / sizeof(Bf16x8);
+  using W = typename T::Weights;
+  static constexpr int kCodeBytes = sizeof(typename W::Codes),
+                       kGroupBytes = group_bytes(W::kElement);
   static constexpr int kAtOnce = 4 * T::kRowWarps;
   static constexpr int kOwnTokens = (T::kTokens + kAtOnce - 1) / kAtOnce;
 
   static __device__ int own_token(int i) { return threadIdx.x / 8 % kAtOnce + i * kAtOnce; }
 
-  const Bf16x8* weights_;
-  const Bf16* x_[kOwnTokens];
-  int column_, columns_;
+  const Gemm& g_;
+  const char *codes_, *groups_, *x_[kOwnTokens];
+  int stage_, offset_;
+  bool copies_groups_;
 };
 
-// Writes four outputs of one row, from `output` on.
-__device__ inline void write_outputs(const QuantGemmParams& p, int64_t row, int output,
-                                     float4 sums) {
-  struct alignas(8) {
-    Bf16 at[4];
-  } four;
-  const float values[] = {sums.x, sums.y, sums.z, sums.w};
-  for (int i = 0; i < 4; ++i) {
-    four.at[i] = to_act(p.bias ? values[i] + to_float(p.bias[output + i]) : values[i]);
-  }
-  *reinterpret_cast<decltype(four)*>(p.out + row * p.weights.rows + output) = four;
-}
-
-__device__ inline float4& partial(const QuantGemmParams& p, SplitK d, int split, int row,
-                                  int output) {
-  const int64_t at = (int64_t{split} * p.tokens * p.per_token + row) * p.weights.rows + output;
-  return *reinterpret_cast<float4*>(d.partials + at);
-}
-
 template <class T>
-__device__ void write_sums(const QuantGemmParams& p, SplitK d, TokenTile tile, int output_tile,
-                           const typename T::Sums& sums) {
-  const int lane = threadIdx.x % 32, output = output_tile * kWeightTileRows + lane / 4 * 4;
-#pragma unroll
-  for (int i = 0; i < (T::kTokens + 7) / 8 * 2; ++i) {
-    const int token = tile.first + i / 2 * 8 + lane % 4 * 2 + i % 2;
-    if (token >= tile.end || output >= p.weights.rows) continue;
-    const float (&low)[4] = sums[0][i / 2], (&high)[4] = sums[1][i / 2];
-    const float4 four{low[i % 2], low[i % 2 + 2], high[i % 2], high[i % 2 + 2]};
-    const int row = p.row(tile.matrix, token);
-    if (d.splits > 1) {
-      partial(p, d, blockIdx.y % d.splits, row, output) = four;
-    } else {
-      write_outputs(p, row, output, four);
-    }
+__device__ void accumulate_stage(Sums<T::kTokens>& sums, const typename T::Slot& weights,
+                                 const Bf16x8* tokens, const WeightLayout& layout) {
+  using W = typename T::Weights;
+  const Dequantizer<W> dequantize(weights.codes, weights.groups, layout);
+  if constexpr (W::kFp8Inputs) {
+    accumulate_fp8<T::kTokens>(sums, dequantize, tokens);
+  } else if (W::kElement == Element::kInt4 && T::kTokens <= 16 &&
+             1 << layout.group_shift >= kTileInputs) {
+    accumulate_biased<T::kTokens>(sums, dequantize, tokens);
+  } else {
+    accumulate<T::kTokens>(sums, dequantize, tokens);
   }
 }
 
+// blockIdx.z and x give the token tile, so that a band of tiles runs at once and finds its weights
+// in the L2 cache. blockIdx.y gives the strips and the split.
 template <class T>
 __global__ void __launch_bounds__(32 * T::kWarps)
-    quant_gemm_kernel(const QuantGemmParams p, const SplitK d) {
+    quant_gemm_kernel(const __grid_constant__ Gemm g) {
   extern __shared__ __align__(1024) Bf16x8 shared[];
-  const bool is_routed = p.expert_rows.counts;  // or else the weights can start to come in at once
+  const bool is_routed = g.expert_rows.counts;  // or else the weights can start to come in at once
   if (is_routed) wait_for_prior_kernels();
-  const TokenTile tile = find_tile<T::kTokens>(p, blockIdx.z * gridDim.x + blockIdx.x);
+  const TokenTile tile = find_tile<T::kTokens>(g, blockIdx.z * gridDim.x + blockIdx.x);
   if (tile.end == 0) return;
   const int warp = threadIdx.x / 32;
-  const int output_tile = blockIdx.y / d.splits * T::kRowWarps + warp % T::kRowWarps;
-  const int split = blockIdx.y % d.splits * T::kInputWarps + warp / T::kRowWarps;
+  const int strip = blockIdx.y / g.splits * T::kRowWarps + warp % T::kRowWarps;
+  const int split = blockIdx.y % g.splits * T::kInputWarps + warp / T::kRowWarps;
   auto& ring = *reinterpret_cast<typename T::Ring*>(shared);
   const auto weights = [&](int stage) -> auto& { return ring.weights[stage][warp]; };
   const auto tokens = [&](int stage) -> Bf16x8* { return ring.x[stage][warp / T::kRowWarps]; };
-  TileLoader<T> loader(p, tile, output_tile, split, d.splits * T::kInputWarps);
+  StageLoader<T> loader(g, tile, strip, split, g.splits * T::kInputWarps);
 #pragma unroll 1
   for (int at = 0; at < min(T::kAhead, loader.length); ++at) loader.next_weights(weights(at));
-  loader.find_tokens(p, tile);
+  loader.find_tokens(tile);
   if (!is_routed) wait_for_prior_kernels();
 #pragma unroll 1
   for (int at = 0; at < T::kAhead; ++at) {
@@ -194,21 +139,13 @@ __global__ void __launch_bounds__(32 * T::kWarps)
     commit_copy_group();
   }
 
-  typename T::Sums sums = {};
-  if constexpr (T::kUsesWgmma) fence_registers(sums[0]), fence_registers(sums[1]);
+  const Epilogue<T::kTokens, T::Weights::kFp8Inputs> finish(g, tile, strip);
+  Sums<T::kTokens> sums = {};
   const auto after = [](int stage) { return stage + 1 < T::kStages ? stage + 1 : 0; };
   for (int at = 0, full = 0, empty = T::kAhead % T::kStages; at < loader.length; ++at) {
     wait_copy_groups<T::kAhead - 1>();
-    if constexpr (T::kUsesWgmma) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
     T::kRowWarps > 1 ? __syncthreads() : __syncwarp();
-    const Dequantizer<T::kBits> dequantize(weights(full));
-    if constexpr (T::kUsesWgmma) {
-      start_accumulating<T>(sums, dequantize, tokens(full));
-    } else if constexpr (T::kBits == 4 && T::kTokens <= 16) {
-      accumulate_biased<T>(sums, dequantize, tokens(full));
-    } else {
-      accumulate<T>(sums, dequantize, tokens(full));
-    }
+    accumulate_stage<T>(sums, weights(full), tokens(full), g.layout);
     __syncwarp();
     if (at + T::kAhead < loader.length) {
       loader.next_weights(weights(empty));
@@ -217,9 +154,24 @@ __global__ void __launch_bounds__(32 * T::kWarps)
     commit_copy_group();
     full = after(full), empty = after(empty);
   }
-  if constexpr (T::kUsesWgmma) wgmma_wait<0>(sums[0]), fence_registers(sums[1]);
-  if constexpr (T::kInputWarps > 1) reduce_across_warps<T>(sums, reinterpret_cast<float4*>(shared));
-  if (warp < T::kRowWarps) write_sums<T>(p, d, tile, output_tile, sums);
+  if constexpr (T::kInputWarps > 1) {
+    reduce_across_warps<T::kTokens, T::kWarps>(sums, reinterpret_cast<float4*>(shared));
+  }
+  if (warp < T::kRowWarps) finish(sums, blockIdx.y % g.splits);
+}
+
+template <class T>
+void run_tiling(Gemm g, Workspace workspace) {
+  constexpr int kBand = 8;
+  const int tiles = count_tiles(g, T::kTokens), across = ceil_div(g.layout.strips, T::kRowWarps);
+  if (T::kInputWarps == 1) {
+    g.splits = std::clamp(2 * num_sms() / (tiles * across), 1, max_splits(g, workspace));
+    g.partials = static_cast<float*>(workspace.data);
+  }
+  const int band = std::min(tiles, kBand);
+  launch_with_large_smem<quant_gemm_kernel<T>, sizeof(typename T::Ring)>(
+      dim3(band, across * g.splits, ceil_div(tiles, band)), 32 * T::kWarps, g);
+  reduce_splits(g);
 }
 
 }  // namespace tandem

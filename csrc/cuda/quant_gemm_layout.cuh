@@ -1,108 +1,107 @@
-// The layout of quantized weights on a GPU. A matrix is cut into tiles of 32 outputs and 64 inputs,
-// stored along the inputs first. A tile is in the order that the tensor cores want, so a lane loads
-// its own weights and dequantizes them in registers.
+// The layout of packed weights on a GPU. A matrix is cut into strips of 32 rows, and a strip into
+// tiles of 64 inputs. A tile is in the order that the tensor cores want, so a lane loads its own
+// weights and dequantizes them in registers. After the tiles come the groups' scales, strip by
+// strip, and then the rows' scales.
+//
+// A gated matrix has each row of the gate just before its row of the other half.
 #pragma once
+
+#include <type_traits>
 
 #include "../quant_gemm.h"
 #include "launch.cuh"
 
 namespace tandem {
 
-constexpr int kWeightTileRows = 32;
+constexpr int kStripRows = 32, kTileInputs = 64;
 
-// A lane has four outputs, from lane / 4 * 4 on: two in each half. For every step of 16 inputs and
-// each half it has four pairs of neighbouring inputs, in which the two outputs alternate. Integers
-// are stored with half their range added.
-template <int Bits>
-struct WeightTile {
-  uint4 words[Bits / 2][32];  // [.., lane]
-  Bf16 scales[kWeightTileRows];
-};
-
-template <>
-struct WeightTile<16> {
-  uint4 words[8][32];
-};
-
-// Where weight i of a pair starts in the lane's words. At 4 bits, a shift and a mask leave the pair
-// in the two halves of a word.
-template <int Bits>
-__device__ constexpr int first_bit(int step, int half, int pair, int i) {
-  return 8 * Bits * (2 * step + half) + (Bits == 4 ? 4 * pair + 16 * i : Bits * (2 * pair + i));
+HOST_DEVICE constexpr int bits_of(Element element) {
+  return element == Element::kBf16                               ? 16
+         : element == Element::kInt8 || element == Element::kFp8 ? 8
+                                                                 : 4;
 }
 
-// A lane's view of a weight tile in shared memory.
-template <int Bits>
-class Dequantizer {
- public:
-  static constexpr uint32_t kBias = 0x43084308;  // 136 twice
-
-  __device__ explicit Dequantizer(const WeightTile<Bits>& weight_tile) : weight_tile_(weight_tile) {
-    if constexpr (Bits < 16) {
-      scales_ = reinterpret_cast<const uint2*>(weight_tile.scales)[threadIdx.x % 32 / 4];
-    }
-  }
-
-  // The weights as the operand `a` of `mma`.
-  __device__ void operator()(uint32_t (&a)[4], int step, int half) const {
-#pragma unroll
-    for (int pair = 0; pair < 4; ++pair) {
-      if constexpr (Bits == 16) {
-        a[pair] = word(step, half, pair);
-      } else if constexpr (Bits == 8) {
-        a[pair] =
-            as_word(__floats2bfloat162_rn(byte(step, half, pair, 0), byte(step, half, pair, 1)));
-      } else {
-        const uint32_t both = __byte_perm(scales(half), 0, pair % 2 ? 0x3232 : 0x1010);
-        a[pair] = as_word(
-            __hmul2(__hsub2(as_pair(biased(step, half, pair)), as_pair(kBias)), as_pair(both)));
-      }
-    }
-  }
-
-  // A pair of 4-bit integers as bfloat16, each plus 136. They go into the mantissa of 128, where
-  // one step is worth 1.
-  __device__ uint32_t biased(int step, int half, int pair) const {
-    uint32_t bits = word(step, half, pair) >> 4 * pair;
-    asm("lop3.b32 %0, %0, 0x000f000f, 0x43004300, 0xea;" : "+r"(bits));  // (a & b) | c
-    return bits;
-  }
-
-  __device__ float scale(int half, int output) const {
-    return __uint_as_float(output ? scales(half) & 0xffff0000 : scales(half) << 16);
-  }
-
- private:
-  static __device__ __nv_bfloat162 as_pair(uint32_t x) {
-    return reinterpret_cast<__nv_bfloat162&>(x);
-  }
-  static __device__ uint32_t as_word(__nv_bfloat162 x) { return reinterpret_cast<uint32_t&>(x); }
-
-  __device__ uint32_t scales(int half) const { return half ? scales_.y : scales_.x; }
-
-  __device__ uint32_t word(int step, int half, int pair) const {
-    const int index = first_bit<Bits>(step, half, pair, 0) / 32;
-    const uint4 four = weight_tile_.words[index / 4][threadIdx.x % 32];
-    return index % 4 == 0 ? four.x : index % 4 == 1 ? four.y : index % 4 == 2 ? four.z : four.w;
-  }
-
-  // The byte goes into the mantissa of the float32 32,768, where one step is worth 1.
-  __device__ float byte(int step, int half, int pair, int i) const {
-    const int selector = 0x7404 | (pair % 2 * 2 + i) << 4;
-    const float biased = __uint_as_float(__byte_perm(word(step, half, pair), 0x47000000, selector));
-    return fmaf(biased, scale(half, pair % 2), -(32768 + 128) * scale(half, pair % 2));
-  }
-
-  const WeightTile<Bits>& weight_tile_;
-  uint2 scales_;
+// What a row stores for each group. FP8 has a float, FP4 a bfloat16, and integers have this.
+struct alignas(4) IntegerGroup {
+  Bf16 scale, offset;  // a weight is (its code - half the range) * scale + offset
 };
 
-// Calls `visit` with the number of bits as a type.
+HOST_DEVICE constexpr int group_bytes(Element element) {
+  return kStripRows * (element == Element::kFp4 ? sizeof(Bf16) : sizeof(float));
+}
+
+struct WeightLayout {
+  int strips, tiles, groups;          // the last two for each strip
+  int group_shift;                    // log2 of the group size
+  int64_t scales, row_scales, bytes;  // where these start, and where the matrix ends
+
+  explicit WeightLayout(const MatrixShape& shape) {
+    const auto [element, group_size] = shape.format;
+    strips = ceil_div(shape.rows, kStripRows);
+    tiles = ceil_div(shape.columns, kTileInputs);
+    if (element == Element::kFp8) tiles += tiles % 2;  // FP8 inputs go through two at a time
+    groups = shape.format.groups(tiles * kTileInputs);
+    group_shift = group_size ? __builtin_ctz(group_size) : 30;
+    scales = int64_t{strips} * tiles * kStripRows * kTileInputs * bits_of(element) / 8;
+    row_scales = scales + int64_t{strips} * groups * group_bytes(element);
+    bytes = row_scales + strips * kStripRows * sizeof(float);
+  }
+};
+
+// The row of the plain matrix that is stored as `row`.
+__device__ inline int plain_row(const MatrixShape& shape, int row) {
+  return shape.is_gated ? row / 2 + row % 2 * shape.outputs() : row;
+}
+
+// A tile is [bits / 2, lanes] of 128 bits. A lane has four rows, from lane / 4 * 4 on: two in each
+// half. For every step of 16 inputs and each half it has four pairs of neighbouring inputs, in
+// which the two rows alternate. This is where weight i of a pair starts in the lane's bits.
+//
+// A shift and a mask leave a pair in the two halves of a word. At 8 bits a word has one row's
+// codes, and 128 bits are the operand of an FP8 mma, whose inputs must be in `fp8_input_order`.
+HOST_DEVICE constexpr int first_bit(int bits, int step, int half, int pair, int i) {
+  if (bits == 16) return 128 * (2 * step + half) + 32 * pair + 16 * i;
+  if (bits == 4) return 32 * (2 * step + half) + 4 * pair + 16 * i;
+  return 128 * (step / 2 * 2 + half) + 32 * (step % 2 * 2 + pair % 2) + 8 * (pair / 2) + 16 * i;
+}
+
+// Which of a step's 16 inputs an FP8 mma must find at `place`.
+HOST_DEVICE constexpr int fp8_input_order(int place) {
+  return place / 4 * 2 + place % 2 * 8 + place / 2 % 2;
+}
+
+// What one warp multiplies with 128 bytes of each token's inputs.
+template <Element E, bool Fp8Inputs>
+struct StageWeights {
+  static constexpr Element kElement = E;
+  static constexpr bool kFp8Inputs = Fp8Inputs;
+  static constexpr int kBits = bits_of(E), kInputs = Fp8Inputs ? 2 * kTileInputs : kTileInputs;
+  static constexpr int kMaxGroups = E == Element::kFp4 ? 4 : E == Element::kFp8 ? 1 : 2;
+
+  using Codes = uint4[kInputs * kBits / 128][32];
+  using Groups = uint4[kMaxGroups * group_bytes(E) / 16];
+  static constexpr int kBytes = sizeof(Codes) + sizeof(Groups);
+
+  // Of a strip.
+  HOST_DEVICE static int count(const WeightLayout& layout) {
+    return layout.tiles / (kInputs / kTileInputs);
+  }
+  // Where a stage's groups start among its strip's, in bytes.
+  __device__ static int groups_offset(const WeightLayout& layout, int stage) {
+    return (stage * kInputs >> layout.group_shift) * group_bytes(E);
+  }
+};
+
+// Calls `visit` with the element as a type.
 template <class Visit>
-auto dispatch_bits(int bits, Visit visit) {
-  return bits == 4   ? visit(std::integral_constant<int, 4>{})
-         : bits == 8 ? visit(std::integral_constant<int, 8>{})
-                     : visit(std::integral_constant<int, 16>{});
+void dispatch_element(Element element, Visit visit) {
+  switch (element) {
+    case Element::kBf16: return visit(std::integral_constant<Element, Element::kBf16>{});
+    case Element::kInt8: return visit(std::integral_constant<Element, Element::kInt8>{});
+    case Element::kInt4: return visit(std::integral_constant<Element, Element::kInt4>{});
+    case Element::kFp8: return visit(std::integral_constant<Element, Element::kFp8>{});
+    case Element::kFp4: return visit(std::integral_constant<Element, Element::kFp4>{});
+  }
 }
 
 }  // namespace tandem

@@ -20,7 +20,7 @@ __device__ inline uint32_t shared_address(const void* pointer) {
 }
 
 // Starts the copy of a vec, or writes zeros if it is not `wanted`.
-__device__ inline void copy_async(Bf16x8* target, const Bf16* source, bool wanted) {
+__device__ inline void copy_async(void* target, const void* source, bool wanted) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                :
                : "r"(shared_address(target)), "l"(source), "r"(wanted ? 16 : 0)
@@ -59,6 +59,14 @@ __device__ inline void ldmatrix(uint32_t (&m)[4], const Bf16x8* row) {
 // c[16x8] += a[16x16] * b[16x8]
 __device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same for a[16x32] and b[32x8] in E4M3, from Ada on.
+__device__ inline void mma_fp8(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32 "
       "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));

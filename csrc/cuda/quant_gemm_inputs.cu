@@ -1,0 +1,118 @@
+// Prepares the inputs of quant_gemm in its scratch: in the order of the columns, and in FP8.
+#include <cuda_fp8.h>
+
+#include "../fp8.h"
+#include "quant_gemm_tiles.cuh"
+
+namespace tandem {
+namespace {
+
+constexpr int kReorderThreads = 256, kMaxThreads = 1024;
+
+int64_t reordered_bytes(int columns, int64_t rows) {
+  return (rows * columns * sizeof(Bf16) + 127) / 128 * 128;
+}
+int fp8_row_bytes(int columns) { return ceil_div(columns, 128) * 128; }
+
+// A block makes the input for one row of the output.
+__global__ void reorder_kernel(const QuantGemmParams p, Bf16x8* out) {
+  wait_for_prior_kernels();
+  const TokenTile tile = find_tile<1>(p, blockIdx.x);
+  if (tile.end == 0) return;
+  const int64_t row = p.row(tile.matrix, tile.first), vecs = p.weights.columns / 8;
+  const Bf16* x = p.input(row);
+  const int4* order = reinterpret_cast<const int4*>(p.input_order) + 2 * tile.matrix * vecs;
+  const auto at = [&](int input) { return input < 0 ? Bf16{} : x[input]; };
+  for (int i = threadIdx.x; i < vecs; i += kReorderThreads) {
+    const int4 a = order[2 * i], b = order[2 * i + 1];
+    out[row * vecs + i] = {at(a.x), at(a.y), at(a.z), at(a.w), at(b.x), at(b.y), at(b.z), at(b.w)};
+  }
+}
+
+// Sixteen inputs, which are one thread's at a time.
+struct Step16 {
+  Bf16x8 halves[2];
+
+  __device__ float operator[](int i) const { return to_float(halves[i / 8].at[i % 8]); }
+
+  __device__ uint4 to_fp8(float factor) const {
+    uint32_t words[4] = {};
+#pragma unroll
+    for (int place = 0; place < 16; place += 2) {
+      const float2 pair{(*this)[fp8_input_order(place)] * factor,
+                        (*this)[fp8_input_order(place + 1)] * factor};
+      words[place / 4] |= uint32_t{__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, __NV_E4M3)}
+                          << place % 4 * 8;
+    }
+    return {words[0], words[1], words[2], words[3]};
+  }
+};
+
+// A block takes a row. A thread's first two steps stay in registers, and it reads any others twice.
+__global__ void round_to_fp8_kernel(const Bf16x8* x, int vecs, uint4* out, int steps,
+                                    float* scales) {
+  wait_for_prior_kernels();
+  const int64_t row = blockIdx.x;
+  const auto load = [&](int step) {
+    const auto vec = [&](int i) { return i < vecs ? x[row * vecs + i] : Bf16x8{}; };
+    return Step16{{vec(2 * step), vec(2 * step + 1)}};
+  };
+  float largest = 0;
+  const auto include = [&](const Step16& own) {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) largest = fmaxf(largest, fabsf(own[i]));
+  };
+  const int first = threadIdx.x, second = first + blockDim.x;
+  const Step16 kept[] = {load(first), load(second)};
+  include(kept[0]), include(kept[1]);
+  for (int step = second + blockDim.x; step < steps; step += blockDim.x) include(load(step));
+
+  __shared__ float of_warp[kMaxThreads / 32];
+  largest = warp_max(largest);
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = largest;
+  __syncthreads();
+  largest = warp_max(threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : 0);
+  // A NaN stays one, and an infinity becomes one.
+  const float scale = largest < INFINITY ? fp8_scale(largest) : INFINITY, factor = 1 / scale;
+  if (threadIdx.x == 0) scales[row] = scale;
+  out += row * steps;
+  if (first < steps) out[first] = kept[0].to_fp8(factor);
+  if (second < steps) out[second] = kept[1].to_fp8(factor);
+  for (int step = second + blockDim.x; step < steps; step += blockDim.x) {
+    out[step] = load(step).to_fp8(factor);
+  }
+}
+
+}  // namespace
+
+bool has_fp8_inputs() { return TANDEM_ARCH >= 89; }
+
+int64_t quant_scratch_bytes(const MatrixShape& shape, bool is_reordered, int input_rows,
+                            int output_rows) {
+  const int64_t rows = is_reordered ? output_rows : input_rows;
+  const bool is_fp8 = shape.format.element == Element::kFp8 && has_fp8_inputs();
+  return (is_reordered ? reordered_bytes(shape.columns, rows) : 0) +
+         (is_fp8 ? rows * (fp8_row_bytes(shape.columns) + sizeof(float)) : 0);
+}
+
+Gemm prepare_inputs(const QuantGemmParams& p, bool to_fp8) {
+  const int columns = p.weights.columns, output_rows = p.tokens * p.per_token;
+  Gemm g{p, WeightLayout(p.weights), 2 * columns, nullptr, 1, nullptr};
+  char* spare = p.scratch;
+  if (p.input_order) {
+    launch(reorder_kernel, output_rows, kReorderThreads, p, reinterpret_cast<Bf16x8*>(spare));
+    g.x = reinterpret_cast<const Bf16*>(spare), g.rows_per_input = 1;
+    spare += reordered_bytes(columns, output_rows);
+  }
+  if (to_fp8) {
+    g.row_bytes = fp8_row_bytes(columns);
+    const int rows = output_rows / g.rows_per_input, steps = g.row_bytes / 16;
+    float* scales = reinterpret_cast<float*>(spare + int64_t{rows} * g.row_bytes);
+    launch(round_to_fp8_kernel, rows, std::min(kMaxThreads, ceil_div(steps, 64) * 32), as_vecs(g.x),
+           columns / 8, reinterpret_cast<uint4*>(spare), steps, scales);
+    g.x = reinterpret_cast<const Bf16*>(spare), g.input_scales = scales;
+  }
+  return g;
+}
+
+}  // namespace tandem

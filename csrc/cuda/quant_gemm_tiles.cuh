@@ -1,0 +1,202 @@
+// What the kernels of quant_gemm share: how its rows are cut into tiles, and how sums are written.
+#pragma once
+
+#include <algorithm>
+
+#include "quant_gemm_layout.cuh"
+#include "tiles.cuh"
+
+namespace tandem {
+
+// A GEMM whose inputs are ready: in the order of the columns, and in bfloat16 or FP8.
+struct Gemm : QuantGemmParams {
+  WeightLayout layout;
+  int row_bytes;              // of x
+  const float* input_scales;  // [rows of x] if it is in FP8, or else null
+  // Split-K: several blocks share a sum where there would be too few to fill the GPU.
+  int splits;
+  float* partials;  // [splits, rows of the output, rows of the weights], if there are several
+
+  __device__ const char* input_bytes(int row) const {
+    return reinterpret_cast<const char*>(x) + int64_t{row / rows_per_input} * row_bytes;
+  }
+  __device__ const char* matrix(int index) const { return weights.data + index * weights.stride; }
+  __device__ float4& partial(int split, int row, int output) const {
+    const int64_t at = (int64_t{split} * tokens * per_token + row) * weights.rows + output;
+    return *reinterpret_cast<float4*>(partials + at);
+  }
+};
+
+// Reorders the inputs, and rounds them to FP8 if asked, into the scratch.
+Gemm prepare_inputs(const QuantGemmParams& p, bool to_fp8);
+// Adds up the partials, if there are any.
+void reduce_splits(const Gemm& g);
+void quant_gemm_hopper(const Gemm& g, Workspace workspace);
+
+// The host does not know the routing, so this is an upper bound.
+inline int count_tiles(const QuantGemmParams& p, int tokens) {
+  const int rows = p.tokens * p.per_token, matrices = p.weights.count;
+  const int each_in_full = matrices * ceil_div(p.tokens, tokens);
+  return std::min({rows, each_in_full, (rows + matrices * (tokens - 1)) / tokens});
+}
+
+// If tokens are routed, this allows for random imbalance, not for hot experts.
+inline int tokens_per_matrix(const QuantGemmParams& p) {
+  return std::min(p.tokens, ceil_div(3 * p.tokens * p.per_token, 2 * p.weights.count));
+}
+
+inline int max_splits(const QuantGemmParams& p, Workspace workspace) {
+  if (workspace.deterministic || p.expert_rows.counts) return 1;
+  const int room = workspace.bytes / (sizeof(float) * p.tokens * p.per_token * p.weights.rows);
+  return std::max(1, std::min(p.weights.columns / 512, room));
+}
+
+// The tokens [first, end) of those that go to a matrix.
+struct TokenTile {
+  int matrix, first, end;
+};
+
+// Tiles are numbered by matrix. Those beyond the last are empty. A whole warp must call it.
+template <int Tokens>
+__device__ TokenTile find_tile(const QuantGemmParams& p, int index) {
+  const auto tile = [](int matrix, int own, int size) {
+    return TokenTile{matrix, own * Tokens, min(size, (own + 1) * Tokens)};
+  };
+  if (!p.expert_rows.counts) {
+    const int each = ceil_div(p.tokens, Tokens);
+    return index < each * p.weights.count ? tile(index / each, index % each, p.tokens)
+                                          : TokenTile{};
+  }
+  const int lane = threadIdx.x % 32;
+  for (int first = 0; first < p.weights.count; first += 32) {
+    const int size = first + lane < p.weights.count ? p.expert_rows.counts[first + lane] : 0;
+    int end = ceil_div(size, Tokens);
+    for (int step = 1; step < 32; step *= 2) {
+      const int lower = __shfl_up_sync(kFullWarp, end, step);
+      end += lane >= step ? lower : 0;
+    }
+    if (const int holder = __ffs(__ballot_sync(kFullWarp, index < end)) - 1; holder >= 0) {
+      const int own = __shfl_sync(kFullWarp, index - end + ceil_div(size, Tokens), holder);
+      return tile(first + holder, own, __shfl_sync(kFullWarp, size, holder));
+    }
+    index -= __shfl_sync(kFullWarp, end, 31);
+  }
+  return {};
+}
+
+// A warp's sums for a strip: [half, 8 tokens], as `mma` has them.
+template <int Tokens>
+using Sums = float[2][(Tokens + 7) / 8][4];
+
+// Stores without a branch, so that the compiler can overlap the work for one with that for the
+// next.
+#define TANDEM_STORE(type, registers, ...)                                                    \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global." type " [%1], " registers \
+               "; }" ::"r"(int{is_wanted}),                                                   \
+               "l"(target), __VA_ARGS__)
+
+__device__ inline void store_if(bool is_wanted, void* target, uint32_t x) {
+  TANDEM_STORE("b32", "%2", "r"(x));
+}
+__device__ inline void store_if(bool is_wanted, void* target, uint2 x) {
+  TANDEM_STORE("v2.b32", "{%2, %3}", "r"(x.x), "r"(x.y));
+}
+__device__ inline void store_if(bool is_wanted, void* target, float4 x) {
+  TANDEM_STORE("v4.f32", "{%2, %3, %4, %5}", "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w));
+}
+
+// Finishes and writes the sums of four stored rows of the weights, from `output` on.
+class OutputWriter {
+ public:
+  __device__ OutputWriter(const Gemm& g, int output) : g_(g), output_(output) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const bool has_bias = g.bias && output < g.weights.rows;
+      bias_[i] = has_bias ? to_float(g.bias[plain_row(g.weights, output + i)]) : -0.f;
+    }
+  }
+
+  // A negative row is not written.
+  __device__ void write_plain(int row, float4 sums) const {
+    store_if(exists(row), g_.out + output_ + int64_t{row} * g_.weights.rows, rounded(sums));
+  }
+
+  __device__ void write_gated(int row, float4 sums) const {
+    const uint2 pairs = rounded(sums);
+    const auto gated = [](uint32_t pair) {
+      return swiglu_of(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000));
+    };
+    store_if(exists(row), g_.out + output_ / 2 + int64_t{row} * (g_.weights.rows >> 1),
+             pack_bf16x2(gated(pairs.x), gated(pairs.y)));
+  }
+
+  __device__ void write_partial(int split, int row, float4 sums) const {
+    store_if(exists(row), &g_.partial(split, row, output_), sums);
+  }
+
+ private:
+  __device__ bool exists(int row) const { return row >= 0 && output_ < g_.weights.rows; }
+  __device__ uint2 rounded(float4 sums) const {
+    return {pack_bf16x2(__fadd_rn(sums.x, bias_[0]), __fadd_rn(sums.y, bias_[1])),
+            pack_bf16x2(__fadd_rn(sums.z, bias_[2]), __fadd_rn(sums.w, bias_[3]))};
+  }
+
+  const Gemm& g_;
+  int output_;
+  float bias_[4];
+};
+
+// Scales a warp's sums and writes them. It loads what it needs when it is made, which can be before
+// the sums are complete.
+template <int Tokens, bool Fp8Inputs>
+class Epilogue {
+ public:
+  __device__ Epilogue(const Gemm& g, TokenTile tile, int strip)
+      : g_(g), output_(strip * kStripRows + threadIdx.x % 32 / 4 * 4), writer_(g, output_) {
+    const auto* scales =
+        reinterpret_cast<const float4*>(g.matrix(tile.matrix) + g.layout.row_scales);
+    scales_ = scales[min(output_, g.weights.rows - 4) / 4];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      const int token = tile.first + 32 * i + threadIdx.x % 32;
+      rows_[i] = token < tile.end ? g.row(tile.matrix, token) : -1;
+      if (Fp8Inputs) input_scales_[i] = g.input_scales[max(rows_[i], 0) / g.rows_per_input];
+    }
+  }
+
+  __device__ void operator()(const Sums<Tokens>& sums, int split) const {
+    if (g_.splits > 1) {
+      for_each(sums, [&](int row, float4 four) { writer_.write_partial(split, row, four); });
+    } else if (g_.weights.is_gated) {
+      for_each(sums, [&](int row, float4 four) { writer_.write_gated(row, four); });
+    } else {
+      for_each(sums, [&](int row, float4 four) { writer_.write_plain(row, four); });
+    }
+  }
+
+ private:
+  static constexpr int kEach = (Tokens + 31) / 32;  // tokens that a lane looks up
+
+  template <class Write>
+  __device__ void for_each(const Sums<Tokens>& sums, Write write) const {
+#pragma unroll
+    for (int i = 0; i < (Tokens + 7) / 8 * 2; ++i) {
+      const int holder = i / 2 % 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      const int row = __shfl_sync(kFullWarp, rows_[i / 8], holder);
+      const float scale = Fp8Inputs ? __shfl_sync(kFullWarp, input_scales_[i / 8], holder) : 1;
+      const float (&low)[4] = sums[0][i / 2], (&high)[4] = sums[1][i / 2];
+      const float4 four{low[i % 2] * scales_.x * scale, low[i % 2 + 2] * scales_.y * scale,
+                        high[i % 2] * scales_.z * scale, high[i % 2 + 2] * scales_.w * scale};
+      write(row, four);
+    }
+  }
+
+  const Gemm& g_;
+  int output_;
+  OutputWriter writer_;
+  float4 scales_;
+  int rows_[kEach];
+  float input_scales_[kEach];
+};
+
+}  // namespace tandem
