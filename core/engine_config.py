@@ -12,14 +12,14 @@ from tandem.core.media_settings import MediaSettings
 from tandem.core.model_settings import ModelSettings
 from tandem.core.source_settings import TextSettings
 
-Quantization = Literal["wint8", "wint4"]
+Quantization = Literal["wint8", "wint4", "fp8"]
 
 MAX_DRAFTS = 4
 
 
 class EngineConfig(MediaSettings, TextSettings, ModelSettings):
     quantization: Quantization | None = Field(
-        default=None, description="Quantize the layers' weights to 8 or 4 bits as they load."
+        default=None, description="Quantize the layers' weights to 8 or 4 bits or FP8 as they load."
     )
     kv_cache_dtype: Literal["auto", "int8"] = Field(
         default="auto", description="auto is bfloat16 on a GPU and float32 on the CPU."

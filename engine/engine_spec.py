@@ -151,7 +151,9 @@ def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
     architecture.check(device)
     for name in ("tensor_parallel_size", "prefill_tensor_parallel_size"):
         size, flag = getattr(config, name, None) or 1, f"--{name.replace('_', '-')}"
-        check_tensor_parallel_size(architecture, device, bool(config.quantization), size, flag)
+        check_tensor_parallel_size(
+            architecture, device, config.quantization in ("wint8", "wint4"), size, flag
+        )
     limits = _batch_limits(config, architecture, on_gpu=device == "cuda")
     generation = GenerationConfig.read(
         folder, config.generation_config, config.override_generation_config

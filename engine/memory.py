@@ -9,8 +9,8 @@ from tandem.core.errors import TandemError, format_gib
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.models.architecture import LM_HEAD, Architecture
-from tandem.models.layers.linear import Precision
 from tandem.models.loader.sharding import shard_architecture
+from tandem.models.quantization.rounding import Precision
 from tandem.ops.device import Device
 from tandem.ops.device import NotEnoughMemory as NotEnoughMemory
 from tandem.ops.driver import Driver, DriverError, GpuInfo
@@ -24,7 +24,7 @@ def weight_bytes(architecture: Architecture, quantization: Quantization | None, 
     """A lower bound for one rank, which leaves out scales, padding and an MTP head."""
     precision, bits = Precision.of(quantization, bool(architecture.experts)), 0
     for name, shape in shard_architecture(architecture, ranks).weight_shapes().items():
-        each = precision.experts if ".experts." in name else precision.dense
+        each = precision.expert_bits if ".experts." in name else precision.dense_bits
         count = math.prod(shape) // (ranks if name == LM_HEAD else 1)
         bits += count * (each if "_proj" in name else 16)
     return bits // 8

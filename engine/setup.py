@@ -29,12 +29,12 @@ from tandem.engine.spec_decode.proposer import NgramProposer, Proposer
 from tandem.engine.step_profiler import profile_budget
 from tandem.models.decoder import Decoder
 from tandem.models.layers.layer_loader import LayerLoader
-from tandem.models.layers.linear import Precision
 from tandem.models.loader.config_compare import architecture_digest
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.loader.mtp_weights import head_shapes
 from tandem.models.loader.sharding import Shard, ShardedWeights, shard_architecture
 from tandem.models.mtp import MtpHead
+from tandem.models.quantization.rounding import Precision
 from tandem.models.registry import load_tower
 from tandem.ops.batch import BoundBatch
 from tandem.ops.device import Device
@@ -178,7 +178,7 @@ def _load_runner(
 
     total = weight_bytes(whole, None, shard.size)
     with LoadQueue(device, lambda done: report(Progress(min(done, total), total))) as queue:
-        loader = LayerLoader(device, weights, queue, precision)
+        loader = LayerLoader(device, weights, queue, precision, limits.max_tokens)
         model = Decoder(loader, own, limits.max_tokens, limits.max_rows * limits.width)
         proposer = _load_proposer(spec, loader, model, bound, shard)
         encoder = _load_encoder(spec, loader)

@@ -18,7 +18,7 @@ from benchmarks.common.workloads import RUNS, time_workload, workloads
 from benchmarks.gpu.roofline import measure_ceilings
 from tandem import LLM, SamplingParams
 from tandem.models.architecture import Architecture
-from tandem.models.layers.linear import Precision
+from tandem.models.quantization.rounding import Precision
 from tandem.models.registry import read_architecture
 
 # transformers' defaults for this family.
@@ -79,8 +79,8 @@ def step_bytes(model: Architecture, precision: Precision, batch: int, experts: f
     context = PROMPT + SKIPPED + STEPS / 2  # the mean over the timed steps
     cached = batch * context * config.num_hidden_layers * config.kv_heads * config.head_size
     return (
-        len(moe.layers) * experts * expert_weights * size[precision.experts]
-        + dense * size[precision.dense]
+        len(moe.layers) * experts * expert_weights * size[precision.expert_bits]
+        + dense * size[precision.dense_bits]
         + 2 * (config.vocab_size * config.hidden_size + 2 * cached)
     )
 

@@ -13,7 +13,7 @@ class FeedForwardBuffers:
     def __init__(self, device: Device, architecture: Architecture, tokens: int) -> None:
         c, experts = architecture.config, architecture.experts
         self._architecture = architecture
-        self._dense = SwigluBuffers.allocate(device, tokens, c.intermediate_size)
+        self._dense = SwigluBuffers(device, tokens, c.intermediate_size)
         self._moe = experts and MoEBuffers.allocate(device, experts, c.hidden_size, tokens)
 
     def build_layer(self, loader: LayerLoader, index: int) -> SwigluMLP | MoE:

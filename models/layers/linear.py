@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from tandem.core.config import Quantization
+from tandem.ops.device import Device
 from tandem.ops.kernels import Kernels
+from tandem.ops.moe import Routing
 from tandem.ops.quant_gemm import QuantWeights
 from tandem.ops.tensor import Tensor
 
@@ -18,6 +19,19 @@ class Linear:
         self.kernels.matmul(x, self.weight, self.bias, out, tokens)
 
 
+class GemmScratch:
+    """Room for a quantized GEMM's inputs once they are reordered or rounded to FP8. All layers
+    share it. It grows while they are built, and stays in place once they run."""
+
+    def __init__(self) -> None:
+        self.tensor: Tensor | None = None  # [bytes] uint8
+
+    def reserve(self, device: Device, size: int) -> None:
+        if size > (0 if self.tensor is None else self.tensor.shape[0]):
+            self.tensor = None  # so that the two are never held at once
+            self.tensor = device.zeros([size], "uint8")
+
+
 @dataclass(frozen=True)
 class PackedLinear:
     """A Linear in the quantized GEMM's layout, or a stack of them that each take their own row."""
@@ -25,20 +39,20 @@ class PackedLinear:
     kernels: Kernels
     weights: QuantWeights
     bias: Tensor | None  # [outputs]
+    scratch: GemmScratch
 
     def __call__(self, x: Tensor, out: Tensor, tokens: int) -> None:
-        self.kernels.quant_gemm(x, self.weights, self.bias, out, tokens)
+        self.kernels.quant_gemm(x, self.weights, self.bias, out, tokens, self.scratch.tensor)
 
 
 @dataclass(frozen=True)
-class Precision:
-    """Bits for each weight of the layers' matrices."""
+class ExpertLinear:
+    """One projection of all the experts of a layer."""
 
-    dense: int = 16
-    experts: int = 16
+    kernels: Kernels
+    weights: QuantWeights
+    scratch: GemmScratch
 
-    @classmethod
-    def of(cls, quantization: Quantization | None, has_experts: bool) -> "Precision":
-        """An MoE model's dense matrices keep 8 bits: they are small, and every token uses them."""
-        bits = {None: 16, "wint8": 8, "wint4": 4}[quantization]
-        return cls(max(bits, 8) if has_experts else bits, bits)
+    def __call__(self, x: Tensor, routing: Routing, out: Tensor, tokens: int) -> None:
+        spread = self.weights.shape.is_gated  # the first projection, whose input is the token's
+        self.kernels.moe_gemm(x, self.weights, routing, out, tokens, spread, self.scratch.tensor)

@@ -15,7 +15,7 @@ from tandem.ops.tensor import Tensor
 class MoEBuffers:
     logits: Tensor  # [tokens, 2 * experts] float32
     routing: Routing
-    routed: list[SwigluBuffers]  # for each set of experts, with tokens * top_k rows
+    routed: list[Tensor]  # [tokens * top_k, size] for each set of experts, after SwiGLU
     results: Tensor  # [tokens * top_k, hidden]
     shared: SwigluBuffers | None
 
@@ -28,11 +28,9 @@ class MoEBuffers:
                 counts=device.zeros([moe.count], "int32"),
                 expert_rows=device.zeros([moe.count, tokens], "int32"),
             ),
-            routed=[SwigluBuffers.allocate(device, tokens * moe.top_k, size) for size in moe.sizes],
+            routed=[device.zeros([tokens * moe.top_k, n], device.activations) for n in moe.sizes],
             results=device.zeros([tokens * moe.top_k, hidden], device.activations),
-            shared=(
-                SwigluBuffers.allocate(device, tokens, moe.shared_size) if moe.shared_size else None
-            ),
+            shared=(SwigluBuffers(device, tokens, moe.shared_size) if moe.shared_size else None),
         )
 
 
@@ -50,8 +48,9 @@ class ExpertSet:
         self._bias = (
             loader.float32_vector(experts.bias[0], index, experts.count) if experts.bias else None
         )
-        self._gate_up = loader.experts(experts.expert_ids(index), "gate_proj", "up_proj")
-        self._down = loader.experts(experts.expert_ids(index), "down_proj")
+        ids, top_k = experts.expert_ids(index), experts.top_k
+        self._gate_up = loader.experts(ids, top_k, "gate_proj", "up_proj", is_gated=True)
+        self._down = loader.experts(ids, top_k, "down_proj")
 
     def __call__(self, normed: Tensor, token_rows: Tensor, out: Tensor, tokens: int) -> None:
         """If there are shared experts, `out` holds their result, and this adds to it."""
@@ -60,9 +59,8 @@ class ExpertSet:
         self._router(normed, logits, tokens)
         is_sigmoid, groups = moe.scoring == "sigmoid", (moe.groups, moe.topk_groups)
         kernels.moe_route(token_rows, logits, self._bias, is_sigmoid, groups, routing, tokens)
-        kernels.moe_gemm(normed, self._gate_up, routing, routed.gate_up, tokens, spread=True)
-        kernels.swiglu(routed.gate_up, routed.gated, tokens * moe.top_k)
-        kernels.moe_gemm(routed.gated, self._down, routing, results, tokens, spread=False)
+        self._gate_up(normed, routing, routed, tokens)
+        self._down(routed, routing, results, tokens)
         accumulate = bool(buffers.shared)
         kernels.moe_combine(
             token_rows, results, routing, moe.min_score_sum, moe.scale, accumulate, out, tokens

@@ -14,10 +14,11 @@ from tandem.core.model_config import image_settings
 from tandem.core.pictures import Picture, Size
 from tandem.engine.runner.batch_invariance import check_tower
 from tandem.models.layers.layer_loader import LayerLoader
-from tandem.models.layers.linear import Linear, Precision
+from tandem.models.layers.linear import Linear
 from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.loader.dummy_weights import DummyWeights
 from tandem.models.loader.load_queue import LoadQueue
+from tandem.models.quantization.rounding import Precision
 from tandem.models.registry import load_tower
 from tandem.models.vision import ernie, idefics3
 from tandem.models.vision.patches import Normalization
@@ -47,7 +48,9 @@ class Case:
 
     def load(self, device, weights=None):
         """Towers ignore the precision."""
-        loader = LayerLoader(device, weights or self.weights, LoadQueue(device), Precision(4, 4))
+        loader = LayerLoader(
+            device, weights or self.weights, LoadQueue(device), Precision.of("wint4", False)
+        )
         patches = sum(p.size.frames * p.tokens for p in self.pictures)
         return loader, load_tower(loader, self.spec, patches * self.spec.patches_per_token)
 

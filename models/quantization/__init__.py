@@ -1,0 +1,1 @@
+"""Quantized weights: the formats that checkpoints store, and rounding as a model loads."""

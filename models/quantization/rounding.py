@@ -1,0 +1,58 @@
+"""--quantization: rounds a bfloat16 checkpoint's matrices on the device as they load."""
+
+from dataclasses import dataclass
+
+from tandem.ops.device import Device
+from tandem.ops.quant_gemm import PlainWeight, QuantFormat
+from tandem.ops.tensor import Tensor
+
+BFLOAT16 = QuantFormat("bfloat16")
+# By the flag's value. Tensor-parallel ranks hold whole groups, so wider ones allow fewer sizes.
+ROUNDED_FORMATS = {
+    "wint8": QuantFormat("int8", 64),
+    "wint4": QuantFormat("int4", 64),
+    "fp8": QuantFormat("fp8"),
+}
+_BITS = {"bfloat16": 16, "int8": 8, "fp8": 8, "int4": 4, "fp4": 4}
+
+
+def bits_per_weight(format: QuantFormat) -> int:
+    """Without scales and zero points."""
+    return _BITS[format.element]
+
+
+@dataclass(frozen=True)
+class Precision:
+    """The formats that --quantization gives the layers' matrices."""
+
+    dense: QuantFormat = BFLOAT16
+    experts: QuantFormat = BFLOAT16
+
+    @classmethod
+    def of(cls, quantization: str | None, has_experts: bool) -> "Precision":
+        """An MoE model's dense matrices keep 8 bits: they are small, and every token uses them."""
+        format = ROUNDED_FORMATS[quantization] if quantization else BFLOAT16
+        is_too_coarse = has_experts and bits_per_weight(format) < 8
+        return cls(ROUNDED_FORMATS["wint8"] if is_too_coarse else format, format)
+
+    @property
+    def dense_bits(self) -> int:
+        return bits_per_weight(self.dense)
+
+    @property
+    def expert_bits(self) -> int:
+        return bits_per_weight(self.experts)
+
+
+def round_matrix(device: Device, matrix: Tensor, format: QuantFormat) -> PlainWeight:
+    """Keep the bfloat16 `matrix` until the device has finished."""
+    if format == BFLOAT16:
+        return PlainWeight(matrix)
+    rows, columns = matrix.shape
+    codes, groups = device.empty([rows, columns], "uint8"), [rows, format.groups(columns)]
+    if format.is_integer:
+        plain = PlainWeight(codes, device.empty(groups, "float32"), device.empty(groups, "float32"))
+    else:
+        plain = PlainWeight(codes, row_scales=device.empty([rows], "float32"))
+    device.kernels.round_weight(matrix, format, plain)
+    return plain
