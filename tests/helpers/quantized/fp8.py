@@ -20,6 +20,8 @@ def round_to_fp8(weight, block):
     codes, scales = Fp8Quantize(quantizer).convert({"matrix.weight": [padded]}).values()
     stored = {"weight": [codes], "weight_scale_inv": [scales]}
     [unpacked] = Fp8Dequantize(quantizer).convert(stored).values()
+    if isinstance(unpacked, list):  # as in transformers 5.17
+        [unpacked] = unpacked
     assert unpacked.dtype == torch.float32
     return codes[:rows, :columns], scales, unpacked[:rows, :columns]
 

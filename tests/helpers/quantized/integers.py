@@ -1,7 +1,7 @@
 """Writes AWQ and GPTQ checkpoints.
 
-These packers are our own. They give the bytes of AutoAWQ 0.2.7, AutoGPTQ 0.7.1 and GPTQModel 7.7,
-which need other versions of transformers or many more packages.
+These packers are our own, and give the bytes of AutoAWQ 0.2.7, AutoGPTQ 0.7.1 and GPTQModel 7.7.
+Those bring compiled packages such as pyarrow, and take long to import.
 """
 
 from dataclasses import dataclass

@@ -5,16 +5,23 @@ import random
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
 from tandem import LLM, SamplingParams
 from tests.engine.distributed.test_ranks_gpu import _on_one_gpu, fake_nccl  # noqa: F401
 from tests.engine.simulation import make_engine, run_alone
 from tests.helpers import tiny_vision_models
-from tests.helpers.agreement import assert_agrees
-from tests.helpers.quantized.checkpoint import quantize_checkpoint, vary_magnitudes
+from tests.helpers.agreement import TOLERANCE, assert_agrees
+from tests.helpers.quantized.checkpoint import (
+    edit_tensors,
+    is_projection,
+    quantize_checkpoint,
+    vary_magnitudes,
+)
 from tests.helpers.quantized.models import (
     FORMATS,
+    FP8_INPUT_TOLERANCE,
     SIZES,
     load_reference,
     save_quantized_model,
@@ -38,6 +45,11 @@ def check(folder, family, format, device, ranks=1, **overrides):
     reference = save_quantized_model(folder, family, format, device.name, **overrides)
     results = LLM(folder, tensor_parallel_size=ranks, **SMALL).generate(PROMPTS, GREEDY)
     assert_agrees(reference, results, tolerance(format, device))
+
+
+def head_tolerance(format, device):
+    """A GPU's is wider: it holds for every logit, and later drafts build on earlier ones."""
+    return tolerance(format, device) * (2 if device.name == "cuda" else 1)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -111,7 +123,7 @@ def test_a_heads_drafts_agree(tmp_path, device, family, format, overrides):
     head, seen = MtpModel.from_pretrained(model), collect_drafts(tmp_path)[::4]
     with torch.no_grad():
         expected = [reference_logits(model, head, *draft[:2]).numpy() for draft in seen]
-    assert_close([draft[2] for draft in seen], expected, tolerance(format, device))
+    assert_close([draft[2] for draft in seen], expected, head_tolerance(format, device))
 
 
 @pytest.mark.gpu
@@ -124,7 +136,34 @@ def test_a_gpus_head_agrees_with_the_cpus(tmp_path, device, format):
     )
     both = gpu.keys() & cpu.keys()  # a near tie may send them different ways
     assert len(both) > 10
-    assert_close([gpu[key] for key in both], [cpu[key] for key in both], tolerance(format, device))
+    bound = head_tolerance(format, device)
+    assert_close([gpu[key] for key in both], [cpu[key] for key in both], bound)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("format", ["fp8-block", "fp8-tensor-static", "ct-fp8-channel"])
+def test_few_tokens_keep_their_precision_with_fp8_weights(tmp_path, format):
+    reference = save_quantized_model(tmp_path, "llama", format)
+    llm = LLM(tmp_path, **SMALL | {"max_num_batched_tokens": 8})
+    assert_agrees(reference, llm.generate(PROMPTS, GREEDY), TOLERANCE["cuda"])
+
+
+def test_the_bound_for_fp8_inputs_admits_their_rounding_and_no_wrong_scale(tmp_path):
+    def round_inputs(_module, inputs):
+        scales = 2 ** (inputs[0].abs().amax(-1, keepdim=True) / 448).log2().ceil()
+        return (inputs[0] / scales).to(torch.float8_e4m3fn).float() * scales
+
+    reference = save_quantized_model(tmp_path, "llama", "fp8-block")
+    for name, module in reference.named_modules():
+        if is_projection(name):
+            module.register_forward_pre_hook(round_inputs)
+    assert_agrees(reference, LLM(tmp_path, **SMALL).generate(PROMPTS, GREEDY), FP8_INPUT_TOLERANCE)
+
+    name = "model.layers.0.mlp.down_proj.weight_scale_inv"
+    edit_tensors(tmp_path, {name: load_file(tmp_path / "model.safetensors")[name].roll(1, 1)})
+    results = LLM(tmp_path, **SMALL).generate(PROMPTS, GREEDY)
+    with pytest.raises(AssertionError):
+        assert_agrees(reference, results, FP8_INPUT_TOLERANCE)
 
 
 def test_a_model_with_a_tower_agrees(tmp_path, device):
