@@ -12,14 +12,21 @@ from tandem.core.media_settings import MediaSettings
 from tandem.core.model_settings import ModelSettings
 from tandem.core.source_settings import TextSettings
 
-Quantization = Literal["wint8", "wint4", "fp8"]
+# The first three round a checkpoint as it loads. The others are vLLM's names for stored formats.
+Quantization = Literal[
+    "wint8", "wint4", "fp8", "fbgemm_fp8", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin",
+    "auto_gptq", "moe_wna16", "auto-round", "inc", "compressed-tensors", "modelopt", "modelopt_fp4",
+    "modelopt_mixed", "quark",
+]  # fmt: skip
 
 MAX_DRAFTS = 4
 
 
 class EngineConfig(MediaSettings, TextSettings, ModelSettings):
     quantization: Quantization | None = Field(
-        default=None, description="Quantize the layers' weights to 8 or 4 bits or FP8 as they load."
+        default=None,
+        description="wint8, wint4 and fp8 quantize the layers' weights as they load. A quantized "
+        "checkpoint needs no flag; the other values only confirm its format.",
     )
     kv_cache_dtype: Literal["auto", "int8"] = Field(
         default="auto", description="auto is bfloat16 on a GPU and float32 on the CPU."

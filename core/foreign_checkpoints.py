@@ -49,3 +49,12 @@ def refuse_torch_pickles(location: str | Path, paths: Iterable[Path]) -> None:
         f"{location} has its weights in {names[0]}{more}, a pickle that Tandem does not read. "
         f'To convert them to safetensors, run `python -c "{_CONVERT}"` in {place}'
     )
+
+
+def refuse_gguf(location: str | Path, paths: Iterable[Path]) -> None:
+    """For a model that has no weights in a format that Tandem reads."""
+    if names := sorted(path.name for path in paths if path.suffix.lower() == ".gguf"):
+        raise TandemError(
+            f"{location} has its weights in GGUF ({names[0]}), which Tandem does not read; serve "
+            "the model's safetensors, in AWQ, GPTQ or FP8, or in bfloat16 with --quantization"
+        )

@@ -22,7 +22,13 @@ from huggingface_hub.errors import (
 from huggingface_hub.utils.tqdm import tqdm
 
 from tandem.core.errors import TandemError
-from tandem.core.foreign_checkpoints import ADAPTER_CONFIGS, refuse_adapter, refuse_torch_pickles
+from tandem.core.foreign_checkpoints import (
+    ADAPTER_CONFIGS,
+    refuse_adapter,
+    refuse_gguf,
+    refuse_torch_pickles,
+)
+from tandem.core.model_files import MODELOPT_CONFIG
 from tandem.core.weight_files import HEAD_FOLDER, formats, rank_of, weight_files
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model")
@@ -38,6 +44,7 @@ _TOKENIZER_FILES = (
 )
 _MODEL_FILES = (
     "config.json",
+    MODELOPT_CONFIG,
     "generation_config.json",
     "processor_config.json",
     "preprocessor_config.json",
@@ -81,12 +88,23 @@ def is_folder(name: str) -> bool:
 
 def find_folder(model: str, revision: str | None = None, download_dir: Path | None = None) -> Path:
     """The model's folder. Of a hub model, only the small files have been fetched so far."""
+    if not is_folder(model):
+        refuse_gguf(model, [Path(model)])
     folder = _find(model, revision, download_dir, ("config.json", *ADAPTER_CONFIGS), _MODEL_FILES)
     if folder:
         refuse_adapter(model, folder)
     if not (folder and (folder / "config.json").exists()):
+        refuse_gguf(model, folder.iterdir() if folder else _gguf_files(model, revision))
         raise TandemError(f"{model} has no config.json, so it is not a model that Tandem can load")
     return folder
+
+
+def _gguf_files(model: str, revision: str | None) -> list[Path]:
+    """The files of a repository whose name suggests GGUF. Others are not worth a request."""
+    if "gguf" not in model.lower():
+        return []
+    with _explain_hub_errors(model, revision):
+        return [Path(name) for name in list_repo_files(model, revision=revision)]
 
 
 def find_tokenizer(name: str, revision: str | None, download_dir: Path | None) -> Path:
@@ -127,6 +145,7 @@ def _list_weight_files(model: str, folder: Path, load_format: str, below: str) -
                 return found
     if not any(path.suffix in (".safetensors", ".pdparams") for path in paths):
         refuse_torch_pickles(model, paths)
+        refuse_gguf(model, paths)
     return []
 
 

@@ -9,6 +9,7 @@ from tandem.core.files import read_json
 from tandem.core.generation_config import GenerationConfig
 from tandem.core.model_config import ModelConfig, end_tokens, text_settings
 
+MODELOPT_CONFIG = "hf_quant_config.json"
 _NESTED_CONFIGS = ("text_config", "vision_config")
 _ROPE_KEYS = {"rope_parameters", "rope_scaling", "rope_theta"}
 _ROPE_TYPE_KEYS = {"rope_type", "type"}
@@ -39,7 +40,7 @@ class ModelFiles:
 def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """As in vLLM, an override replaces its key's whole value, but one for a nested config is merged
     into it. An override for the decoder reaches it even if its settings are nested."""
-    settings, overrides = read_json(folder / "config.json"), overrides or {}
+    settings, overrides = _read_settings(folder), overrides or {}
     nested = {
         key: value
         for key, value in overrides.items()
@@ -53,6 +54,18 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dic
         settings["text_config"] = _override(text, {k: v for k, v in flat.items() if k in keys})
     settings = _override(settings, flat)
     return settings | {key: _override(settings[key], nested[key], merges=True) for key in nested}
+
+
+def _read_settings(folder: Path) -> dict[str, Any]:
+    """config.json, with the `quantization_config` that older tools saved elsewhere."""
+    settings = read_json(folder / "config.json")
+    if settings.get("quantization_config") or text_settings(settings).get("quantization_config"):
+        return settings
+    if compression := settings.get("compression_config"):
+        return settings | {"quantization_config": compression}
+    if modelopt := read_json(folder / MODELOPT_CONFIG):
+        return settings | {"quantization_config": modelopt | {"quant_method": "modelopt"}}
+    return settings
 
 
 def unknown_keys(folder: Path, overrides: Mapping[str, Any]) -> list[str]:

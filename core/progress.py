@@ -8,7 +8,7 @@ _QUIET_SECONDS = 1  # a load that is over by then shows nothing
 
 
 class Progress(NamedTuple):
-    done: int = 0  # bytes of weights, counted as bfloat16
+    done: int = 0  # bytes of weights, with any float of 16 bits or more counted as bfloat16
     total: int = 0
 
 

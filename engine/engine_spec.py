@@ -26,6 +26,7 @@ from tandem.models.loader.dummy_weights import DummyWeights
 from tandem.models.loader.mtp_weights import MtpWeights
 from tandem.models.loader.sharding import check_tensor_parallel_size, shard_architecture
 from tandem.models.loader.weight_source import WeightSource
+from tandem.models.quantization.registry import check_flag
 from tandem.models.registry import names_a_generator, read_architecture
 from tandem.models.rope import RopeConfig
 from tandem.ops.backend import Backend
@@ -78,12 +79,14 @@ class EngineSpec:
     @cached_property
     def weights(self) -> WeightSource:
         if self.config.load_format == "dummy":
-            return DummyWeights(self.architecture.weight_shapes())
+            return DummyWeights(self.architecture.weight_shapes(), self.architecture.quantization)
         fetch_weights(self.source, self.folder, self.config.load_format)
         own = read_architecture(self.folder, self.config.hf_overrides)  # a wake-up's may skip more
         shapes, load_format = own.weight_shapes(), self.config.load_format
         is_generator = names_a_generator(read_config(self.folder, self.config.hf_overrides))
-        return Checkpoint(self.folder, shapes, load_format, own.skipped_layers, is_generator)
+        return Checkpoint(
+            self.folder, shapes, load_format, own.skipped_layers, is_generator, own.quantization
+        )
 
     @cached_property
     def head(self) -> MtpWeights | None:
@@ -149,11 +152,11 @@ def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
     folder = find_folder(config.model, config.revision, config.download_dir)
     architecture = read_architecture(folder, config.hf_overrides)
     architecture.check(device)
+    check_flag(config.quantization, architecture.quantization)
+    precision = architecture.precision(config.quantization)
     for name in ("tensor_parallel_size", "prefill_tensor_parallel_size"):
         size, flag = getattr(config, name, None) or 1, f"--{name.replace('_', '-')}"
-        check_tensor_parallel_size(
-            architecture, device, config.quantization in ("wint8", "wint4"), size, flag
-        )
+        check_tensor_parallel_size(architecture, device, precision, size, flag)
     limits = _batch_limits(config, architecture, on_gpu=device == "cuda")
     generation = GenerationConfig.read(
         folder, config.generation_config, config.override_generation_config

@@ -10,7 +10,7 @@ from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.models.architecture import LM_HEAD, Architecture
 from tandem.models.loader.sharding import shard_architecture
-from tandem.models.quantization.rounding import Precision
+from tandem.models.quantization.config import is_layer_matrix
 from tandem.ops.device import Device
 from tandem.ops.device import NotEnoughMemory as NotEnoughMemory
 from tandem.ops.driver import Driver, DriverError, GpuInfo
@@ -22,11 +22,15 @@ _CPU_POOL = 384 * _MIB  # other programs need memory too, and a CPU runs few req
 
 def weight_bytes(architecture: Architecture, quantization: Quantization | None, ranks: int) -> int:
     """A lower bound for one rank, which leaves out scales, padding and an MTP head."""
-    precision, bits = Precision.of(quantization, bool(architecture.experts)), 0
+    precision, stored, bits = architecture.precision(quantization), architecture.quantization, 0
     for name, shape in shard_architecture(architecture, ranks).weight_shapes().items():
-        each = precision.expert_bits if ".experts." in name else precision.dense_bits
-        count = math.prod(shape) // (ranks if name == LM_HEAD else 1)
-        bits += count * (each if "_proj" in name else 16)
+        if stored and (method := stored.layer_method(name)):
+            each = method.bits
+        elif is_layer_matrix(name):
+            each = precision.expert_bits if ".experts." in name else precision.dense_bits
+        else:
+            each = 16
+        bits += math.prod(shape) // (ranks if name == LM_HEAD else 1) * each
     return bits // 8
 
 
@@ -63,7 +67,7 @@ class Footprint:
             )
         if needed <= gpu.total_bytes / sharers:
             remedies.append("a higher --gpu-memory-utilization")
-        for quantization in ("wint8", "wint4"):
+        for quantization in () if self.architecture.quantization else ("wint8", "wint4"):
             if (smaller := self._needed_bytes(quantization)) <= share:
                 remedies.append(f"--quantization {quantization} ({format_gib(smaller)})")
         remedies += ["more cards with --tensor-parallel-size", "or --device cpu"]

@@ -1,5 +1,6 @@
 """Builds an engine from its spec: loads the model on each rank, and sizes the KV pool."""
 
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -34,10 +35,11 @@ from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.loader.mtp_weights import head_shapes
 from tandem.models.loader.sharding import Shard, ShardedWeights, shard_architecture
 from tandem.models.mtp import MtpHead
-from tandem.models.quantization.rounding import Precision
 from tandem.models.registry import load_tower
 from tandem.ops.batch import BoundBatch
 from tandem.ops.device import Device
+
+logger = logging.getLogger(__name__)
 
 ProgressCallback = Callable[[Progress], object]
 LoadedRank = tuple[ModelRunner, KVPool, HostPool | None]
@@ -174,7 +176,7 @@ def _load_runner(
     own = shard_architecture(whole, shard.size)
     bound = allocate_batch(device, limits)
     weights = ShardedWeights(spec.weights, shard, whole.weight_shapes(), own.weight_shapes())
-    precision = Precision.of(spec.config.quantization, bool(whole.experts))
+    precision = whole.precision(spec.config.quantization)
 
     total = weight_bytes(whole, None, shard.size)
     with LoadQueue(device, lambda done: report(Progress(min(done, total), total))) as queue:
@@ -183,6 +185,13 @@ def _load_runner(
         proposer = _load_proposer(spec, loader, model, bound, shard)
         encoder = _load_encoder(spec, loader)
     report(Progress(total, total))
+    if loader.dequantized and not shard.rank:
+        logger.warning(
+            "%s and %d other matrices are held in bfloat16, since each is fused with one that is "
+            "stored in another format or order",
+            loader.dequantized[0],
+            len(loader.dequantized) - 1,
+        )
 
     if device.asynchronous and spec.config.deterministic:
         check_invariance(loader, model.lm_head, limits)
@@ -222,6 +231,7 @@ def _draft_length(spec: EngineSpec, device: Device) -> DraftLength | None:
 
 def _fingerprint(spec: EngineSpec, device: Device) -> Fingerprint:
     layout = spec.kv_layout(device.activations)  # the whole model's, whatever the ranks
+    stored = spec.architecture.quantization
     return Fingerprint(
         block_size=layout.block_size,
         mtp_head=spec.head.source.digest() if spec.head else "none",
@@ -230,5 +240,5 @@ def _fingerprint(spec: EngineSpec, device: Device) -> Fingerprint:
         model_config=architecture_digest(spec.architecture),
         weights=spec.weights.digest(),
         kernels=f"v{NUMERICS_VERSION}-{device.variant}",
-        quantization=spec.config.quantization or "none",
+        quantization=stored.name if stored else spec.config.quantization or "none",
     )

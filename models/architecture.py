@@ -2,11 +2,15 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal, Protocol
 
 from tandem.core.config import DeviceName
 from tandem.core.errors import TandemError
 from tandem.core.model_config import ModelConfig
+from tandem.models.quantization.config import QuantConfig
+from tandem.models.quantization.registry import read_quantization
+from tandem.models.quantization.rounding import Precision
 from tandem.models.rope import RopeConfig
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -123,15 +127,24 @@ class Architecture:
     # Layers that config.json says not to run, and that a checkpoint may still hold.
     skipped_layers: tuple[int, ...] = field(default=(), compare=False)
 
+    @cached_property
+    def quantization(self) -> QuantConfig | None:
+        """The format of the checkpoint's matrices, if they are quantized."""
+        return read_quantization(self.config.quantization_config)
+
+    def precision(self, flag: str | None) -> Precision:
+        """What --quantization rounds to. For a quantized checkpoint it only names the format."""
+        return Precision.of(None if self.quantization else flag, bool(self.experts))
+
     def check(self, device: DeviceName) -> None:
         """Refuses what the kernels would get wrong or cannot run."""
         c = self.config
         RopeConfig.of(c)
+        _ = self.quantization
         unsupported = self.latent.unsupported_features(device, c.head_size) if self.latent else {}
         unsupported |= {
             f"hidden_act {c.hidden_act!r}": c.hidden_act not in ("silu", "swish"),
             "use_sliding_window": c.use_sliding_window,
-            "quantization_config": bool(c.quantization_config),
             "num_attention_heads that is no multiple of num_key_value_heads": (
                 c.num_attention_heads % c.kv_heads != 0
             ),

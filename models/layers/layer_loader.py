@@ -1,18 +1,25 @@
 """Builds layers from a weight source: allocates their weights and queues jobs to fill them."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tandem.models.layers.linear import ExpertLinear, GemmScratch, Linear, PackedLinear
 from tandem.models.layers.norm import RMSNorm
+from tandem.models.layers.weight_packing import (
+    Matrices,
+    concatenated_shape,
+    copy_parts,
+    pack_rounded,
+    pack_stored,
+    stored_layout,
+)
 from tandem.models.loader.load_queue import LoadQueue
-from tandem.models.loader.weight_source import HostWeight, LazyWeight, WeightSource
-from tandem.models.quantization.rounding import BFLOAT16, Precision, round_matrix
+from tandem.models.loader.weight_source import HostWeight, LazyWeight, QuantizedWeight, WeightSource
+from tandem.models.quantization.rounding import BFLOAT16, Precision
 from tandem.ops.device import Device
-from tandem.ops.quant_gemm import MatrixShape, QuantFormat, QuantWeights
-from tandem.ops.tensor import DType, Tensor, size_in_bytes
+from tandem.ops.quant_gemm import QuantFormat, QuantWeights
+from tandem.ops.tensor import DType, Tensor
 from tandem.ops.tensor_library import Array
 
 
@@ -31,6 +38,9 @@ class LayerLoader:
     # For --deterministic's check: each Linear with its output type, and in a tower its max rows.
     linears: list[tuple[Linear, DType]] = field(default_factory=list)
     tower_linears: list[tuple[Linear, DType, int]] = field(default_factory=list)
+    # Modules that are stored quantized but held in bfloat16, for lack of a format that their fused
+    # projections or experts have in common.
+    dequantized: list[str] = field(default_factory=list)
 
     def scoped(self, prefix: str) -> "LayerLoader":
         return replace(self, prefix=f"{self.prefix}{prefix}.")
@@ -42,9 +52,10 @@ class LayerLoader:
     def linear(self, *names: str, is_gated: bool = False) -> Linear | PackedLinear:
         """Fuses several projections of the same input into one layer. If they are a gate and its
         up projection (`is_gated`), a PackedLinear writes their SwiGLU."""
-        if self.precision.dense == BFLOAT16:
+        matrices = [self._matrices(names)]
+        weights = self._pack_quantized(matrices, self.precision.dense, is_gated, names[0])
+        if weights is None:
             return self._record(self.unquantized_linear(*names), self.device.activations)
-        weights = self._load_packed([self._matrices(names)], self.precision.dense, is_gated)
         self._reserve_scratch(weights, 1, 1)
         return PackedLinear(self.device.kernels, weights, self._bias(names), self.scratch)
 
@@ -64,15 +75,16 @@ class LayerLoader:
 
     def stacked_linear(self, arrays: Sequence[Array]) -> PackedLinear:
         parts = [[HostWeight(whole=tuple(array.shape), array=array)] for array in arrays]
-        weights = self._load_packed(parts, BFLOAT16, is_gated=False)
+        weights = pack_rounded(self.device, self.queue, parts, BFLOAT16, is_gated=False)
         self._reserve_scratch(weights, len(arrays), len(arrays))
         return PackedLinear(self.device.kernels, weights, None, self.scratch)
 
     def experts(
         self, expert_ids: range, top_k: int, *names: str, is_gated: bool = False
     ) -> ExpertLinear:
-        matrix_parts = [self.scoped(f"experts.{number}")._matrices(names) for number in expert_ids]
-        weights = self._load_packed(matrix_parts, self.precision.experts, is_gated)
+        matrices = [self.scoped(f"experts.{number}")._matrices(names) for number in expert_ids]
+        weights = self._pack_quantized(matrices, self.precision.experts, is_gated, "experts")
+        weights = weights or pack_rounded(self.device, self.queue, matrices, BFLOAT16, is_gated)
         self._reserve_scratch(weights, 1 if is_gated else top_k, top_k)
         return ExpertLinear(self.device.kernels, weights, self.scratch)
 
@@ -98,28 +110,22 @@ class LayerLoader:
         self.scratch.reserve(self.device, self.device.kernels.quant_scratch_bytes(weights, *rows))
 
     def _load_concatenated(self, parts: Sequence[LazyWeight]) -> Tensor:
-        whole = self.device.empty(_concatenated_shape(parts), "bfloat16")
-        self.queue.submit(size_in_bytes(whole), partial(_copy_parts, self.device, parts, whole))
+        whole = self.device.empty(concatenated_shape(parts), "bfloat16")
+        size = sum(part.stored_bytes for part in parts)
+        self.queue.submit(size, partial(copy_parts, self.device, parts, whole))
         return whole
 
-    def _load_packed(
-        self, matrix_parts: Sequence[Sequence[LazyWeight]], format: QuantFormat, is_gated: bool
-    ) -> QuantWeights:
-        """A matrix takes device memory in bfloat16 only while its job runs."""
-        device, shape = self.device, _concatenated_shape(matrix_parts[0])
-        own = MatrixShape(format, shape[0], shape[1], is_gated)
-        size = device.kernels.quant_weight_bytes(own)
-        matrices = QuantWeights(device.allocate_weights(len(matrix_parts), size), own)
-
-        def pack(index: int) -> None:
-            _copy_parts(device, matrix_parts[index], unpacked := device.empty(shape, "bfloat16"))
-            plain = round_matrix(device, unpacked, format)
-            device.kernels.pack_weight(plain, matrices, index)
-            device.synchronize()  # before `unpacked` and `plain` are freed
-
-        for index in range(len(matrix_parts)):
-            self.queue.submit(2 * math.prod(shape), partial(pack, index))
-        return matrices
+    def _pack_quantized(
+        self, matrices: Matrices, rounded: QuantFormat, is_gated: bool, name: str
+    ) -> QuantWeights | None:
+        """In the format that they are stored in, or else `rounded`. None for bfloat16."""
+        if layout := stored_layout(matrices):
+            return pack_stored(self.device, self.queue, matrices, layout, is_gated)
+        if rounded != BFLOAT16:
+            return pack_rounded(self.device, self.queue, matrices, rounded, is_gated)
+        if any(isinstance(part, QuantizedWeight) for parts in matrices for part in parts):
+            self.dequantized.append(self.prefix + name)
+        return None
 
     def _matrices(self, names: Sequence[str]) -> list[LazyWeight]:
         return self._weights([f"{name}.weight" for name in names])
@@ -129,15 +135,3 @@ class LayerLoader:
 
     def _weights(self, names: Sequence[str]) -> list[LazyWeight]:
         return [self.source.weight(self.prefix + name) for name in names]
-
-
-def _concatenated_shape(parts: Sequence[LazyWeight]) -> tuple[int, ...]:
-    return (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-
-
-def _copy_parts(device: Device, parts: Sequence[LazyWeight], whole: Tensor) -> None:
-    """Copies the parts into `whole`, concatenated along the first axis."""
-    address = whole.data_ptr()
-    for part in parts:
-        part.copy_to(device, target := device.kernels.tensor_at(address, part.shape, "bfloat16"))
-        address += size_in_bytes(target)

@@ -2,7 +2,8 @@
 
 import ctypes
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,18 @@ import xxhash
 from numpy.typing import NDArray
 
 from tandem.core.errors import TandemError
-from tandem.core.foreign_checkpoints import refuse_torch_pickles
+from tandem.core.foreign_checkpoints import refuse_gguf, refuse_torch_pickles
 from tandem.core.weight_files import weight_files
 from tandem.models.architecture import EMBEDDING, LM_HEAD, Shapes
 from tandem.models.loader.pdparams import read_pdparams_header
+from tandem.models.loader.quantized_mapping import QuantizedMapping
 from tandem.models.loader.stored_tensor import StoredTensor, read_safetensors_header
 from tandem.models.loader.unused_tensors import refuse_adapter_tensors, refuse_unused
 from tandem.models.loader.weight_mapping import WeightMapping, hf_name
-from tandem.models.loader.weight_source import LazyWeight, SavedWeight
+from tandem.models.loader.weight_source import LazyWeight, QuantizedWeight, SavedWeight
+from tandem.models.quantization.config import QuantConfig
+from tandem.models.quantization.host_matrix import HostMatrix, Indices
+from tandem.models.quantization.method import Tensors
 
 _TRIM_VALUES = 8 << 20  # values read between two trims of the heap
 
@@ -42,11 +47,22 @@ class Checkpoint:
         load_format: str = "auto",
         skipped_layers: Iterable[int] = (),
         is_generator: bool = False,
+        quantization: QuantConfig | None = None,
     ) -> None:
-        mapping = WeightMapping(location, _list_tensors(location, load_format), shapes)
+        quantized = QuantizedMapping(location, _list_tensors(location, load_format), quantization)
+        tied_head = {LM_HEAD: shapes[EMBEDDING]} if EMBEDDING in shapes else {}
+        self._matrices = quantized.matrices(shapes | tied_head)
+        others = {name: shape for name, shape in shapes.items() if name not in self._matrices}
+        mapping = WeightMapping(location, quantized.other_tensors(), others)
         self._weights = mapping.weights()
         if EMBEDDING in shapes:
             refuse_unused(mapping.unused, skipped_layers, is_generator)
+            if quantization and quantization.has_quantized_weights and not self._matrices:
+                raise TandemError(
+                    f"config.json has a quantization_config for {quantization.name}, but no matrix "
+                    f"in {location} is quantized; take out that key, or give "
+                    "--hf-overrides '{\"quantization_config\": null}'"
+                )
         self._is_tied = LM_HEAD not in shapes
         self._hashes: dict[str, bytes] = {}
         self._values_since_trim = 0
@@ -54,37 +70,73 @@ class Checkpoint:
 
     def has(self, name: str) -> bool:
         """An LM head that only repeats a tied model's embedding does not count."""
-        if name == LM_HEAD and self._is_tied and name in self._weights:
+        is_stored = name in self._weights or name in self._matrices
+        if name == LM_HEAD and self._is_tied and is_stored:
             return self._hash(LM_HEAD) != self._hash(EMBEDDING)
-        return name in self._weights
+        return is_stored
 
     def weight(self, name: str) -> LazyWeight:
+        if matrix := self._matrices.get(name):
+            return QuantizedWeight(
+                whole=matrix.shape,
+                name=name,
+                method=matrix.method,
+                matrix=partial(self._decode, name),
+                reordered_groups=partial(self._reordered_groups, name),
+            )
         return SavedWeight(whole=self._weights[name].shape, values=partial(self._values, name))
 
     def digest(self) -> str:
         """A hash of the values, whatever their layout. Weights already read are not read again."""
         digest = xxhash.xxh3_128()
-        for name in filter(self.has, sorted(self._weights)):
+        for name in filter(self.has, sorted([*self._weights, *self._matrices])):
             digest.update(name.encode() + self._hash(name))
         return digest.hexdigest()
 
     def _values(self, name: str) -> NDArray[Any]:
-        weight = self._weights[name]
-        self._values_since_trim += math.prod(weight.shape)
+        self._trim_before(self._weights[name].shape)
+        with _reading():
+            values = self._weights[name].read()
+        self._hashes[name] = _hash_values(values)
+        return values
+
+    def _tensors(self, name: str) -> Tensors:
+        self._trim_before(self._matrices[name].shape)
+        with _reading():
+            tensors = self._matrices[name].read()
+        self._hashes[name] = b"".join(map(_hash_values, tensors.values()))
+        return tensors
+
+    def _decode(self, name: str) -> HostMatrix:
+        with _reading():
+            return self._matrices[name].decode(self._tensors(name))
+
+    def _reordered_groups(self, name: str) -> Indices | None:
+        with _reading():
+            return self._matrices[name].reordered_groups()
+
+    def _trim_before(self, shape: tuple[int, ...]) -> None:
+        self._values_since_trim += math.prod(shape)
         if self._values_since_trim >= _TRIM_VALUES:  # so always before a large tensor
             self._values_since_trim = 0
             _trim_heap()
-        try:
-            values = weight.read()
-        except TandemError as error:
-            raise UnreadableWeights(str(error)) from error
-        self._hashes[name] = xxhash.xxh3_128_digest(values.data) + values.dtype.str.encode()
-        return values
 
     def _hash(self, name: str) -> bytes:
         if name not in self._hashes:
-            self._values(name)
+            (self._tensors if name in self._matrices else self._values)(name)
         return self._hashes[name]
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
+    except TandemError as error:
+        raise UnreadableWeights(str(error)) from error
+
+
+def _hash_values(values: NDArray[Any]) -> bytes:
+    return xxhash.xxh3_128_digest(values.data) + values.dtype.str.encode()
 
 
 def stored_tensors(location: Path, load_format: str = "auto") -> dict[str, StoredTensor]:
@@ -97,6 +149,7 @@ def _list_tensors(location: Path, load_format: str) -> list[StoredTensor]:
     if not paths:
         if not weight_files(location):
             refuse_torch_pickles(location, location.iterdir())
+            refuse_gguf(location, location.iterdir())
         kinds = ".safetensors or .pdparams" if load_format == "auto" else f".{load_format}"
         raise TandemError(
             f"{location} has no {kinds} weights; convert them to that format, "

@@ -4,14 +4,21 @@ import hashlib
 import json
 import zlib
 
+import numpy as np
+
 from tandem.models.architecture import Shapes
-from tandem.models.loader.weight_source import LazyWeight, RandomWeight
+from tandem.models.loader.weight_source import LazyWeight, QuantizedWeight, RandomWeight
+from tandem.models.quantization.config import QuantConfig
+from tandem.models.quantization.host_matrix import HostMatrix, Indices, random_matrix
+from tandem.models.quantization.method import QuantMethod
 
 
 class DummyWeights:
-    """Random, and the same in every process and on every device."""
+    """Random, and the same in every process and on every device. Matrices are in the format that
+    the `quantization` gives them."""
 
-    def __init__(self, shapes: Shapes) -> None:
+    def __init__(self, shapes: Shapes, quantization: QuantConfig | None = None) -> None:
+        self._quantization = quantization
         self._shapes = shapes
 
     def has(self, name: str) -> bool:
@@ -19,6 +26,8 @@ class DummyWeights:
 
     def weight(self, name: str) -> LazyWeight:
         shape = self._shapes[name]
+        if self._quantization and (method := self._quantization.layer_method(name)):
+            return _random_quantized(name, method, *shape)
         mean = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0  # 1 for a norm's weight
         # A bias as large as the weights would send all tokens to the same few experts.
         deviation = 1e-4 if "correction_bias" in name else shape[-1] ** -0.5
@@ -28,3 +37,24 @@ class DummyWeights:
     def digest(self) -> str:
         shapes = json.dumps(self._shapes, sort_keys=True)
         return f"dummy-{hashlib.sha256(shapes.encode()).hexdigest()[:16]}"
+
+
+def _random_quantized(name: str, method: QuantMethod, rows: int, columns: int) -> QuantizedWeight:
+    def groups() -> Indices:
+        """Projections of one input are reordered alike, as they are by its activations."""
+        in_order, module = method.column_groups({}, columns), name.rsplit(".", 2)[0]
+        if not method.is_reordered:
+            return in_order
+        return np.random.default_rng(zlib.crc32(module.encode())).permutation(in_order)
+
+    def matrix() -> HostMatrix:
+        has_groups, seed = method.kernel_format(columns).group_size > 0, zlib.crc32(name.encode())
+        return random_matrix(method.element, rows, groups(), has_groups, columns**-0.5, seed)
+
+    return QuantizedWeight(
+        whole=(rows, columns),
+        name=name,
+        method=method,
+        matrix=matrix,
+        reordered_groups=lambda: groups() if method.is_reordered else None,
+    )

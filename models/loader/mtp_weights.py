@@ -39,7 +39,7 @@ class HeadNames:
     projection: str = PROJECTION
     block: str = BLOCK
     final_norm: str | None = None  # without one, it has the target's
-    copies: tuple[str, ...] = ()  # of the target's weights, which are not read again
+    copies: tuple[str, ...] = ()  # prefixes of the target's weights, which are not read again
 
     @classmethod
     def of(cls, architecture: Architecture) -> "HeadNames":
@@ -53,11 +53,13 @@ class HeadNames:
             projection=f"{layer}.eh_proj",
             block=layer,
             final_norm=f"{layer}.shared_head.norm",
-            copies=(f"{layer}.embed_tokens.weight", f"{layer}.shared_head.head.weight"),
+            copies=(f"{layer}.embed_tokens.", f"{layer}.shared_head.head."),
         )
 
     def includes(self, name: str) -> bool:
-        return name == VOCABULARY or (name.startswith(self.prefix) and name not in self.copies)
+        return name == VOCABULARY or (
+            name.startswith(self.prefix) and not name.startswith(self.copies)
+        )
 
 
 def head_shapes(architecture: Architecture) -> Shapes:
@@ -75,7 +77,7 @@ class MtpWeights:
 
     @classmethod
     def dummy(cls, architecture: Architecture) -> "MtpWeights":
-        return cls(DummyWeights(head_shapes(architecture)))
+        return cls(DummyWeights(head_shapes(architecture), architecture.quantization))
 
     @classmethod
     def open(
@@ -102,7 +104,7 @@ class MtpWeights:
         }:
             _check_version(path)
         shapes = head_shapes(architecture)
-        source = Checkpoint(location, shapes, load_format)
+        source = Checkpoint(location, shapes, load_format, quantization=architecture.quantization)
         for name, tensor in stored.items():
             if name in source.unused and name != VOCABULARY and not is_buffer(tensor):
                 raise TandemError(

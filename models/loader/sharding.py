@@ -7,8 +7,7 @@ from tandem.core.config import DeviceName
 from tandem.core.errors import TandemError
 from tandem.models.architecture import Architecture, Shapes
 from tandem.models.loader.weight_source import LazyWeight, WeightSource
-
-_SCALE_GROUP = 64  # inputs of a quantized matrix; kQuantGroupSize in csrc/quant_gemm.h
+from tandem.models.quantization.rounding import Precision
 
 
 @dataclass(frozen=True)
@@ -51,9 +50,9 @@ def shard_architecture(architecture: Architecture, size: int) -> Architecture:
 
 
 def check_tensor_parallel_size(
-    architecture: Architecture, device: DeviceName, is_quantized: bool, size: int, flag: str
+    architecture: Architecture, device: DeviceName, precision: Precision, size: int, flag: str
 ) -> None:
-    error_for = partial(_find_size_error, architecture, device, is_quantized)
+    error_for = partial(_find_size_error, architecture, device, precision)
     if error := error_for(size):
         sizes = range(1, architecture.config.num_attention_heads + 1)
         allowed = ", ".join(str(n) for n in sizes if not error_for(n))
@@ -61,7 +60,7 @@ def check_tensor_parallel_size(
 
 
 def _find_size_error(
-    architecture: Architecture, device: DeviceName, is_quantized: bool, size: int
+    architecture: Architecture, device: DeviceName, precision: Precision, size: int
 ) -> str | None:
     """Why the model cannot be split among `size` ranks, or None if it can."""
     c, experts = architecture.config, architecture.experts
@@ -74,18 +73,36 @@ def _find_size_error(
     for label, count in (heads | inputs).items():
         if count % size:
             return f"does not divide the model's {count:,} {label}"
-    if is_quantized and size > 1:  # a cut through a scale group would change the rounding
+    group = max(precision.dense.group_size, precision.experts.group_size)
+    if group and size > 1:  # a cut through a scale group would change the rounding
         _, inputs["outputs of attention"] = architecture.layer_shapes(0)["self_attn.o_proj.weight"]
         for label, count in inputs.items():
-            if count // size % _SCALE_GROUP:
+            if count // size % group:
                 return (
                     f"leaves each rank {count // size:,} of the {count:,} {label}, but "
-                    f"--quantization needs a multiple of {_SCALE_GROUP}"
+                    f"--quantization needs a multiple of {group}"
                 )
+    if size > 1 and (error := _find_cut_group(architecture, size)):
+        return error
     try:
         shard_architecture(architecture, size).check(device)
     except TandemError as error:
         return f"leaves each rank a model that cannot run ({error})"
+    return None
+
+
+def _find_cut_group(architecture: Architecture, size: int) -> str | None:
+    """A matrix of a quantized checkpoint whose groups the ranks cannot divide among them."""
+    if not (quantization := architecture.quantization):
+        return None
+    for name, (*_, columns) in architecture.weight_shapes().items():
+        is_row_parallel = name.endswith((".o_proj.weight", ".down_proj.weight"))
+        method = quantization.layer_method(name) if is_row_parallel else None
+        if method and not method.can_split(columns // size):
+            return (
+                f"leaves each rank {columns // size:,} of the {columns:,} inputs of {name}, but "
+                f"its quantization_config has a group or block size of {method.group_size}"
+            )
     return None
 
 

@@ -21,6 +21,7 @@ from tandem.core.errors import TandemError
 
 # By safetensors' names. NumPy has no bfloat16, so Paddle saves it as uint16, and we hold it so too.
 NUMPY_TYPES = {"BF16": "u2", "U16": "u2", "F16": "f2", "F32": "f4", "I32": "i4", "I64": "i8"}
+NUMPY_TYPES |= {"I8": "i1", "U8": "u1", "F8_E4M3": "u1", "F8_E8M0": "u1"}  # nor any FP8
 WEIGHT_TYPES = ("BF16", "U16", "F16", "F32")
 _TEXT_CHUNK_BYTES = 1 << 20
 

@@ -9,6 +9,9 @@ from typing import Any, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tandem.core.errors import TandemError
+from tandem.models.quantization.host_matrix import HostMatrix, Indices
+from tandem.models.quantization.method import QuantMethod
 from tandem.ops.device import Device
 from tandem.ops.tensor import Tensor
 from tandem.ops.tensor_library import Array
@@ -27,6 +30,11 @@ class LazyWeight(ABC):
         if self.span is None:
             return self.whole
         return (*self.whole[: self.axis], len(self.span), *self.whole[self.axis + 1 :])
+
+    @property
+    def stored_bytes(self) -> int:
+        """For the progress of a load: without scales, and with any float counted as bfloat16."""
+        return 2 * math.prod(self.shape)
 
     def part(self, axis: int, span: range) -> Self:
         """A slice. `span` counts from the start of the whole weight, not of an earlier slice."""
@@ -48,6 +56,43 @@ class SavedWeight(LazyWeight):
     def read(self, device: Device) -> Array:
         array = device.library.from_numpy(self.values())
         return array if self.span is None else device.library.part(array, self.axis, self.span)
+
+
+@dataclass(frozen=True, kw_only=True)
+class QuantizedWeight(LazyWeight):
+    """A matrix of codes and scales. Reading it as any other weight dequantizes it."""
+
+    name: str
+    method: QuantMethod
+    # Both are of the whole matrix. The second gives None if its groups are of neighbours.
+    matrix: Callable[[], HostMatrix]
+    reordered_groups: Callable[[], Indices | None]
+
+    @property
+    def stored_bytes(self) -> int:
+        return math.prod(self.shape) * self.method.bits // 8
+
+    def part(self, axis: int, span: range) -> Self:
+        if axis and not self.method.can_split(len(span)):
+            raise TandemError(
+                f"each rank would have {len(span):,} inputs of {self.name}, which is quantized in "
+                f"groups of {self.method.group_size}; lower --tensor-parallel-size"
+            )
+        return super().part(axis, span)
+
+    def decode(self) -> HostMatrix:
+        return self.matrix() if self.span is None else self.matrix().part(self.axis, self.span)
+
+    def column_groups(self) -> tuple[Indices, bool]:
+        """The group of each of its columns, and whether the whole matrix's are out of order."""
+        reordered = self.reordered_groups()
+        groups = self.method.column_groups({}, self.whole[1]) if reordered is None else reordered
+        if self.axis and self.span:
+            groups = groups[self.span.start : self.span.stop]
+        return groups, reordered is not None
+
+    def read(self, device: Device) -> Array:
+        return device.library.from_numpy(self.decode().dequantize())
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tandem.models.quantization.method import bits_per_weight
 from tandem.ops.device import Device
 from tandem.ops.quant_gemm import PlainWeight, QuantFormat
 from tandem.ops.tensor import Tensor
@@ -13,12 +14,6 @@ ROUNDED_FORMATS = {
     "wint4": QuantFormat("int4", 64),
     "fp8": QuantFormat("fp8"),
 }
-_BITS = {"bfloat16": 16, "int8": 8, "fp8": 8, "int4": 4, "fp4": 4}
-
-
-def bits_per_weight(format: QuantFormat) -> int:
-    """Without scales and zero points."""
-    return _BITS[format.element]
 
 
 @dataclass(frozen=True)
@@ -32,16 +27,16 @@ class Precision:
     def of(cls, quantization: str | None, has_experts: bool) -> "Precision":
         """An MoE model's dense matrices keep 8 bits: they are small, and every token uses them."""
         format = ROUNDED_FORMATS[quantization] if quantization else BFLOAT16
-        is_too_coarse = has_experts and bits_per_weight(format) < 8
+        is_too_coarse = has_experts and bits_per_weight(format.element) < 8
         return cls(ROUNDED_FORMATS["wint8"] if is_too_coarse else format, format)
 
     @property
     def dense_bits(self) -> int:
-        return bits_per_weight(self.dense)
+        return bits_per_weight(self.dense.element)
 
     @property
     def expert_bits(self) -> int:
-        return bits_per_weight(self.experts)
+        return bits_per_weight(self.experts.element)
 
 
 def round_matrix(device: Device, matrix: Tensor, format: QuantFormat) -> PlainWeight:

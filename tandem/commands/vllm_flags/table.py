@@ -148,7 +148,7 @@ _REFUSED = {
     cpu-offload-gb=0(\.0*)? cpu-offload-params+= offload-backend=auto offload-group-size=0
     offload-num-in-group= offload-prefetch-step= offload-params+=
     """,
-    "Tandem's quantization is --quantization wint8 or wint4, and --kv-cache-dtype int8": """
+    "Tandem reads a checkpoint's own format, and has --quantization and --kv-cache-dtype": """
     quantization-config= quantization-param-path= kv-cache-dtype-skip-layers+=
     mm-encoder-attn-dtype= mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-path=
     mm-encoder-fp8-scale-save-margin=
@@ -283,11 +283,11 @@ RULES: dict[str, Rule] = _rules(_ACCEPTED, _REFUSED) | {
     "limit_mm_per_prompt": MediaLimits(),
     "speculative_config": SpeculativeConfig(_SPECULATIVE_KEYS),
     "structured_outputs_config": Section(_STRUCTURED_OUTPUTS_KEYS),
-    "dtype": Refused(f"{_PRECISION}; leave it out", "auto|bfloat16|float32|float", _PRECISION),
-    "device": Choice(synonyms={"auto": None}),
-    "quantization": Choice(
-        ", which quantize an unquantized checkpoint as it loads", {"None": None}
+    "dtype": Refused(
+        f"{_PRECISION}; leave it out", "auto|bfloat16|float16|half|float32|float", _PRECISION
     ),
+    "device": Choice(synonyms={"auto": None}),
+    "quantization": Choice("; a quantized checkpoint needs no flag", {"None": None}),
     "kv_cache_dtype": Choice("; int8 halves the cache as fp8 does", {"bfloat16": "auto"}),
     "load_format": Choice(synonyms={"hf": "auto"} | dict.fromkeys(_FASTER_LOADERS, "safetensors")),
     "tool_call_parser": Choice(

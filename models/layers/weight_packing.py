@@ -1,0 +1,136 @@
+"""Queues the jobs that put matrices into the quantized GEMM's layout.
+
+Each matrix is a list of parts, which are fused along the rows. It is on the host, and on the device
+unpacked, only while its job runs.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import cast
+
+import numpy as np
+
+from tandem.models.loader.load_queue import LoadQueue
+from tandem.models.loader.weight_source import LazyWeight, QuantizedWeight
+from tandem.models.quantization.host_matrix import Indices
+from tandem.models.quantization.layout import Layout, common_format, sorted_layout
+from tandem.models.quantization.rounding import round_matrix
+from tandem.ops.device import Device, HostArray
+from tandem.ops.quant_gemm import MatrixShape, PlainWeight, QuantFormat, QuantWeights
+from tandem.ops.tensor import DType, Tensor, size_in_bytes
+
+Matrices = Sequence[Sequence[LazyWeight]]
+
+
+def concatenated_shape(parts: Sequence[LazyWeight]) -> tuple[int, ...]:
+    return (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+
+
+def copy_parts(device: Device, parts: Sequence[LazyWeight], whole: Tensor) -> None:
+    """Copies the parts into `whole` as bfloat16, concatenated along the first axis."""
+    address = whole.data_ptr()
+    for part in parts:
+        part.copy_to(device, target := device.kernels.tensor_at(address, part.shape, "bfloat16"))
+        address += size_in_bytes(target)
+
+
+def stored_layout(matrices: Matrices) -> Layout | None:
+    """How the kernels can take the matrices as they are stored. None unless all parts are
+    quantized, in formats that go together, and each matrix's parts order their columns alike."""
+    if not all(isinstance(part, QuantizedWeight) for parts in matrices for part in parts):
+        return None
+    quantized, columns = (
+        cast(Sequence[Sequence[QuantizedWeight]], matrices),
+        matrices[0][0].shape[1],
+    )
+    methods = {part.method for parts in quantized for part in parts}
+    if not (format := common_format([method.kernel_format(columns) for method in methods])):
+        return None
+    groups = [[part.column_groups() for part in parts] for parts in quantized]
+    if not any(is_reordered for parts in groups for _, is_reordered in parts):
+        return Layout(format)
+    if any(not np.array_equal(own, parts[0][0]) for parts in groups for own, _ in parts):
+        return None
+    return sorted_layout(format, [parts[0][0] for parts in groups])
+
+
+def pack_stored(
+    device: Device, queue: LoadQueue, matrices: Matrices, layout: Layout, is_gated: bool
+) -> QuantWeights:
+    """For the matrices that `stored_layout` gave this layout."""
+    (rows, columns), orders = concatenated_shape(matrices[0]), layout.orders
+    columns = columns if orders is None else orders.shape[1]
+    shape = MatrixShape(layout.format, rows, columns, is_gated)
+    weights = _allocate(device, len(matrices), shape, orders)
+
+    def pack(index: int) -> None:
+        parts = cast(Sequence[QuantizedWeight], matrices[index])
+        plain = _upload(device, parts, shape, None if orders is None else orders[index])
+        device.kernels.pack_weight(plain, weights, index)
+        device.synchronize()  # before `plain` is freed
+
+    _submit(queue, matrices, pack)
+    return weights
+
+
+def pack_rounded(
+    device: Device, queue: LoadQueue, matrices: Matrices, format: QuantFormat, is_gated: bool
+) -> QuantWeights:
+    """Reads the matrices as bfloat16, and rounds them unless that is the `format`."""
+    rows, columns = concatenated_shape(matrices[0])
+    weights = _allocate(device, len(matrices), MatrixShape(format, rows, columns, is_gated), None)
+
+    def pack(index: int) -> None:
+        copy_parts(device, matrices[index], unpacked := device.empty([rows, columns], "bfloat16"))
+        plain = round_matrix(device, unpacked, format)
+        device.kernels.pack_weight(plain, weights, index)
+        device.synchronize()  # before `unpacked` and `plain` are freed
+
+    _submit(queue, matrices, pack)
+    return weights
+
+
+def _allocate(
+    device: Device, count: int, shape: MatrixShape, orders: Indices | None
+) -> QuantWeights:
+    data = device.allocate_weights(count, device.kernels.quant_weight_bytes(shape))
+    if orders is None:
+        return QuantWeights(data, shape)
+    device.copy_array(orders, input_order := device.empty(orders.shape, "int32"))
+    return QuantWeights(data, shape, input_order)
+
+
+def _submit(queue: LoadQueue, matrices: Matrices, pack: Callable[[int], None]) -> None:
+    for index, parts in enumerate(matrices):
+        queue.submit(sum(part.stored_bytes for part in parts), partial(pack, index))
+
+
+def _upload(
+    device: Device, parts: Sequence[QuantizedWeight], shape: MatrixShape, order: Indices | None
+) -> PlainWeight:
+    """Decodes one part at a time. The tensors share one allocation, since a GPU's are slow."""
+    rows, groups = shape.rows, shape.format.groups(shape.columns)
+    shapes = [(rows, shape.columns), (rows, groups), (rows, groups), (rows,)]
+    dtypes: list[DType] = ["uint8", "float32", "float32", "float32"]
+    sizes = [math.prod(own) * np.dtype(t).itemsize for own, t in zip(shapes, dtypes, strict=True)]
+    starts = [0, *accumulate(-(-size // 256) * 256 for size in sizes)]
+    memory, first, is_used = device.allocate(starts[-1]), 0, [False] * 4
+    for part in parts:
+        arrays: list[HostArray | None] = [*part.decode().arrange(shape.format, order)]
+        is_used = [used or x is not None for used, x in zip(is_used, arrays, strict=True)]
+        if arrays[-1] is None:  # another part may have row scales
+            arrays[-1] = np.ones(part.shape[0], np.float32)
+        for values, start, size, dtype in zip(arrays, starts, sizes, dtypes, strict=False):
+            if values is not None:
+                address = memory.address + start + first * size // rows
+                target = device.kernels.tensor_at(address, values.shape, dtype)
+                device.copy_array(np.require(values, requirements="CW"), target)
+        first += part.shape[0]
+    codes, *others = (
+        device.kernels.tensor_at(memory.address + start, own, dtype, memory) if used else None
+        for start, own, dtype, used in zip(starts, shapes, dtypes, is_used, strict=False)
+    )
+    assert codes is not None
+    return PlainWeight(codes, *others)

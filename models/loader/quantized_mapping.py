@@ -1,0 +1,259 @@
+"""Maps each quantized matrix to the stored tensors that hold it, and reads them."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tandem.core.errors import TandemError
+from tandem.models.architecture import Shapes
+from tandem.models.loader.finite_check import describe_non_finite, is_finite
+from tandem.models.loader.stored_tensor import NUMPY_TYPES, WEIGHT_TYPES, StoredTensor
+from tandem.models.loader.weight_mapping import hf_name
+from tandem.models.quantization.config import QuantConfig
+from tandem.models.quantization.host_matrix import HostMatrix, Indices, code_values
+from tandem.models.quantization.method import (
+    FLOAT_TYPES,
+    BadValues,
+    QuantMethod,
+    TensorRule,
+    Tensors,
+)
+
+_CODE_NAMES = ("qweight", "weight_packed")  # where a format has no `weight`
+_SCALE_NAMES = ("weight_scale", "weight_scale_inv")
+_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj")
+# Tandem scales activations for each token as it runs, and the KV cache likewise.
+_CALIBRATION = re.compile(
+    r".*[._](input|output|activation|[qkv]|kv)_(scale|global_scale|scale_ub|zero_point)"
+    r"|.*\.[kv]_proj\.[kv]_bias"
+)
+_REMEDY = "download the model again, or use the config.json that was saved with it"
+
+
+@dataclass(frozen=True, slots=True)
+class _Entry:
+    """A stored tensor, or the part of a stack that is one expert's."""
+
+    tensor: StoredTensor
+    expert: int | None = None
+    element: int | None = None  # of that part, if it has one scale each for gate and up
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.element is not None:
+            return ()
+        return self.tensor.shape if self.expert is None else self.tensor.shape[1:]
+
+    def read(self) -> NDArray[Any]:
+        if self.expert is None:
+            return self.tensor.read()
+        values = self.tensor.read(range(self.expert, self.expert + 1))
+        return (
+            values.reshape(self.shape) if self.element is None else values.ravel()[[self.element]]
+        )
+
+    def error(self, problem: str) -> TandemError:
+        expert = "" if self.expert is None else f", in expert {self.expert},"
+        return TandemError(f"{self.tensor.path}: {self.tensor.name}{expert} {problem}; {_REMEDY}")
+
+
+@dataclass(frozen=True, slots=True)
+class MappedMatrix:
+    """One of the model's matrices: some `rows` of a stored one, which may fuse gate and up."""
+
+    method: QuantMethod
+    stored_shape: tuple[int, int]
+    rows: range
+    entries: dict[str, _Entry]  # by the method's names
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.rows), self.stored_shape[1]
+
+    def read(self) -> Tensors:
+        """The tensors as they are stored."""
+        return {name: entry.read() for name, entry in self.entries.items()}
+
+    def decode(self, stored: Tensors) -> HostMatrix:
+        rules = self.method.tensor_rules(*self.stored_shape)
+        tensors = {n: _checked(self.entries[n], rules[n], values) for n, values in stored.items()}
+        try:
+            return self.method.decode(tensors, *self.stored_shape).part(0, self.rows)
+        except BadValues as error:
+            raise self.entries[error.tensor].error(error.problem) from None
+
+    def reordered_groups(self) -> Indices | None:
+        """Each column's group, unless the groups are of neighbours."""
+        name, columns = self.method.group_tensor, self.stored_shape[1]
+        if name not in self.entries:
+            return None
+        try:
+            groups = self.method.column_groups({name: self.entries[name].read()}, columns)
+        except BadValues as error:
+            raise self.entries[name].error(error.problem) from None
+        return None if np.array_equal(groups, self.method.column_groups({}, columns)) else groups
+
+
+def _checked(entry: _Entry, rule: TensorRule, values: NDArray[Any]) -> NDArray[Any]:
+    """Refuses what is not finite. Scales become float32."""
+    dtype = entry.tensor.dtype
+    if rule.kind == "scales":
+        values = _as_float32(values, dtype)
+        if not is_finite(values):
+            raise entry.error(describe_non_finite(values))
+    elif dtype == "F8_E4M3" and (values.max() == 0xFF or values.view(np.int8).max() == 0x7F):
+        count = np.count_nonzero(values & 0x7F == 0x7F)
+        raise entry.error(f"has {count:,} of {values.size:,} values that are NaN")
+    return values
+
+
+def _as_float32(values: NDArray[Any], dtype: str) -> NDArray[np.float32]:
+    values = np.atleast_1d(values)
+    if dtype == "F8_E4M3":
+        return code_values("fp8").take(values)
+    if dtype in ("U8", "F8_E8M0"):  # an exponent alone, of which 255 is NaN
+        return np.append(np.exp2(np.arange(255.0) - 127), np.nan).astype(np.float32).take(values)
+    if dtype == "BF16":
+        return (values.astype(np.uint32) << 16).view(np.float32)
+    return values.astype(np.float32, copy=False)
+
+
+class QuantizedMapping:
+    """The config gives a matrix's format, but one that is stored unquantized is read as it is:
+    many configs do not list the routers, the LM head or the tower that they leave out."""
+
+    def __init__(
+        self, location: Path, tensors: list[StoredTensor], config: QuantConfig | None
+    ) -> None:
+        self._location, self._tensors, self._config = location, tensors, config
+        self._stored = {hf_name(tensor.name): tensor for tensor in reversed(tensors)}
+        self._used: set[int] = set()  # by id, so that a second tensor of a name is left over
+
+    def matrices(self, shapes: Shapes) -> dict[str, MappedMatrix]:
+        """Those of the weights that are stored quantized."""
+        found = {}
+        for name, shape in shapes.items():
+            is_matrix = len(shape) == 2 and name.endswith(".weight")
+            if is_matrix and (matrix := self._find(name.removesuffix(".weight"), *shape)):
+                found[name] = matrix
+                self._accept_zeros(name, shapes)
+        return found
+
+    def other_tensors(self) -> list[StoredTensor]:
+        """Neither part of a matrix that was found, nor scales for activations or the KV cache."""
+        others = []
+        for tensor in (tensor for tensor in self._tensors if id(tensor) not in self._used):
+            if not (self._config and _CALIBRATION.fullmatch(tensor.name)):
+                others.append(tensor)
+            elif tensor.name.endswith("scale"):
+                _check_calibration(tensor)
+        return others
+
+    def _find(self, module: str, rows: int, columns: int) -> MappedMatrix | None:
+        if evidence := self._evidence(f"{module}.weight", f"{module}."):
+            stored_module = evidence.name.rpartition(".")[0]
+            method = self._method(evidence, stored_module)
+            rules = method.tensor_rules(rows, columns)
+            entries = {n: self._entry(f"{module}.", stored_module, n, r) for n, r in rules.items()}
+            return self._matrix(method, (rows, columns), range(rows), entries)
+        if f"{module}.weight" not in self._stored and (match := _EXPERT.fullmatch(module)):
+            return self._find_stacked(match, rows, columns)
+        return None
+
+    def _find_stacked(self, match: re.Match[str], rows: int, columns: int) -> MappedMatrix | None:
+        """transformers' experts: `gate_up_proj` and `gate_up_proj_scale_inv`, and so on."""
+        experts, expert, half = match[1], int(match[2]), int(match[3] == "up")
+        is_fused = match[3] != "down"
+        stack = f"{experts}.{'gate_up' if is_fused else 'down'}_proj"
+        if not (evidence := self._evidence(stack, f"{stack}_")):
+            return None
+        stored_experts = evidence.name.rpartition(".")[0]
+        method = self._method(evidence, f"{stored_experts}.{expert}.{match[3]}_proj")
+        shape, entries = (rows * (1 + is_fused), columns), {}
+        for name, rule in method.tensor_rules(*shape).items():
+            suffixes = [n.removeprefix("weight") for n in (name, *rule.aliases)]
+            names = [f"{stack}{suffix}" for suffix in suffixes] + [f"{stack}_{name}"]
+            tensor = self._take(names, names[0], rule)
+            if tensor and tensor.shape[:1] <= (expert,):
+                raise _Entry(tensor).error(f"of shape {list(tensor.shape)} lacks expert {expert}")
+            has_two = tensor and tensor.shape[1:] in ((2,), (2, 1)) and not method.group_size
+            is_per_half = is_fused and has_two and rule.kind == "scales"
+            entries[name] = tensor and _Entry(tensor, expert, half if is_per_half else None)
+        return self._matrix(method, shape, range(half * rows, (half + 1) * rows), entries)
+
+    def _evidence(self, weight_name: str, prefix: str) -> StoredTensor | None:
+        """A tensor which shows that a module is quantized."""
+        weight = self._stored.get(weight_name)
+        if weight and weight.dtype not in WEIGHT_TYPES:
+            return weight if self._config or weight.dtype.startswith("F8") else None
+        names = (prefix + name for name in (*_CODE_NAMES, *_SCALE_NAMES, "scale_inv", "scales"))
+        return next((self._stored[name] for name in names if name in self._stored), None)
+
+    def _method(self, evidence: StoredTensor, module: str) -> QuantMethod:
+        if self._config and (method := self._config.method_for(module)):
+            return method
+        reason = (
+            f"quantization_config in config.json leaves {module} unquantized"
+            if self._config
+            else "config.json has no quantization_config"
+        )
+        raise _Entry(evidence).error(f"({evidence.dtype}) is of a quantized matrix, but {reason}")
+
+    def _entry(self, prefix: str, module: str, name: str, rule: TensorRule) -> _Entry | None:
+        names = [prefix + each for each in (name, *rule.aliases)]
+        tensor = self._take(names, f"{module}.{name}", rule)
+        return tensor and _Entry(tensor)
+
+    def _take(self, names: list[str], label: str, rule: TensorRule) -> StoredTensor | None:
+        tensor = next((self._stored[name] for name in names if name in self._stored), None)
+        if tensor:
+            self._used.add(id(tensor))
+        elif rule.is_required:
+            assert self._config
+            others = "".join(f" (or {alias})" for alias in rule.aliases)
+            raise TandemError(
+                f"the checkpoint in {self._location} lacks {label}{others} of shape "
+                f"{list(rule.shapes[0])}, which its {self._config.name} format needs; {_REMEDY}"
+            )
+        return tensor
+
+    def _matrix(
+        self,
+        method: QuantMethod,
+        shape: tuple[int, int],
+        rows: range,
+        entries: dict[str, _Entry | None],
+    ) -> MappedMatrix:
+        rules, present = method.tensor_rules(*shape), {n: e for n, e in entries.items() if e}
+        for name, entry in present.items():
+            rule, implies = rules[name], "but config.json and its quantization_config imply"
+            if entry.tensor.dtype not in rule.types:
+                raise entry.error(f"is {entry.tensor.dtype}, {implies} {' or '.join(rule.types)}")
+            if entry.shape not in rule.shapes:
+                raise entry.error(
+                    f"has shape {list(entry.shape)}, {implies} {list(rule.shapes[0])}"
+                )
+        return MappedMatrix(method, shape, rows, present)
+
+    def _accept_zeros(self, weight_name: str, shapes: Shapes) -> None:
+        """AutoGPTQ gives every matrix a bias, and older compressed-tensors give floats a zero point.
+        Unless they are all zero, they are left over and so refused."""
+        for name in (weight_name.removesuffix("weight") + "bias", f"{weight_name}_zero_point"):
+            tensor = self._stored.get(name)
+            is_spare = tensor and name not in shapes and id(tensor) not in self._used
+            if tensor and is_spare and tensor.dtype in NUMPY_TYPES and not tensor.read().any():
+                self._used.add(id(tensor))
+
+
+def _check_calibration(tensor: StoredTensor) -> None:
+    """An input has one scale. A stack of experts has one for each, and a cache may for each head."""
+    is_single = ".input_" in tensor.name or ".activation_" in tensor.name
+    if tensor.dtype not in FLOAT_TYPES:
+        raise _Entry(tensor).error(f"is {tensor.dtype}, but a scale is {' or '.join(FLOAT_TYPES)}")
+    if is_single and math.prod(tensor.shape) != 1:
+        raise _Entry(tensor).error(f"has shape {list(tensor.shape)}, but must be one number")

@@ -1,0 +1,94 @@
+"""AWQ in its GEMM packing: 4-bit integers as [inputs, outputs], eight outputs in a word."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import AliasChoices, Field
+
+from tandem.core.model_config import ModelFile
+from tandem.models.quantization.config import (
+    SOURCE,
+    ModuleList,
+    QuantConfig,
+    integer_group,
+    unsupported,
+)
+from tandem.models.quantization.gptq import refuse_gptqmodel_extras
+from tandem.models.quantization.host_matrix import Codes, HostMatrix
+from tandem.models.quantization.method import (
+    FLOAT_TYPES,
+    QuantMethod,
+    TensorRule,
+    Tensors,
+    transposed,
+    words_for,
+)
+from tandem.ops.quant_gemm import Element
+
+_OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # of a word's nibbles, from the lowest
+
+
+@dataclass(frozen=True, kw_only=True)
+class AwqMethod(QuantMethod):
+    element: Element = "int4"
+
+    @classmethod
+    def of(cls, bits: int, group_size: int) -> "AwqMethod":
+        if bits != 4:
+            raise unsupported("bits", bits, "AWQ in 4")
+        return cls(group_size=integer_group(group_size))
+
+    def tensor_rules(self, rows: int, columns: int) -> dict[str, TensorRule]:
+        groups, words = self.group_count(columns), words_for(rows, 4)
+        return {
+            "qweight": TensorRule("codes", ("I32",), ((columns, words),)),
+            "qzeros": TensorRule("codes", ("I32",), ((groups, words),)),
+            "scales": TensorRule("scales", FLOAT_TYPES, ((groups, rows),)),
+        }
+
+    def decode(self, tensors: Tensors, rows: int, columns: int) -> HostMatrix:
+        codes, zeros = (_unpack_outputs(tensors[name])[:rows] for name in ("qweight", "qzeros"))
+        groups = self.column_groups(tensors, columns)
+        return HostMatrix("int4", codes, groups, tensors["scales"].T, zeros.astype(np.float32))
+
+
+def _unpack_outputs(words: NDArray[np.int32]) -> Codes:
+    """From [n, outputs / 8] to [outputs, n]. Transposing words is far quicker than bytes."""
+    words = transposed(words)
+    codes = np.empty((len(words), 8, words.shape[1]), np.uint8)
+    for nibble, output in enumerate(_OUTPUTS):
+        np.right_shift(words, 4 * nibble, out=codes[:, output], casting="unsafe")
+    codes &= 15
+    return codes.reshape(-1, words.shape[1])
+
+
+class _Settings(ModelFile):
+    bits: int = Field(validation_alias=AliasChoices("bits", "w_bit"))
+    group_size: int = Field(validation_alias=AliasChoices("group_size", "q_group_size"))
+    zero_point: bool = True
+    version: str = "gemm"
+    format: str = "gemm"  # GPTQModel's and newer transformers' name for the version
+    backend: str = "autoawq"
+    modules_to_not_convert: list[str] = []
+
+
+class AwqConfig(QuantConfig):
+    flag_values = ("awq", "awq_marlin", "auto_awq", "moe_wna16")
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        own = _Settings.parse(settings, SOURCE)
+        for key, packing in (("version", own.version), ("format", own.format)):
+            if packing.lower() != "gemm":
+                raise unsupported(key, packing, "AWQ's gemm packing")
+        if own.backend == "llm-awq":
+            raise unsupported("backend", own.backend, "AutoAWQ's gemm packing")
+        if not own.zero_point:
+            raise unsupported("zero_point", False, "AWQ with zero points")
+        refuse_gptqmodel_extras(settings)
+        self._method = AwqMethod.of(own.bits, own.group_size)
+        self._ignored = ModuleList(own.modules_to_not_convert)
+
+    def method_for(self, module: str) -> QuantMethod | None:
+        return None if module in self._ignored else self._method

@@ -1,0 +1,107 @@
+"""compressed-tensors' integers, which are signed and stored as [outputs, inputs]."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tandem.models.quantization.host_matrix import Codes, Floats, HostMatrix, Indices
+from tandem.models.quantization.method import (
+    FLOAT_TYPES,
+    BadValues,
+    QuantMethod,
+    Shape,
+    TensorRule,
+    Tensors,
+    scale_shapes,
+    unpack_bits,
+    words_for,
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class IntMethod(QuantMethod):
+    """`int-quantized`: a byte for each weight."""
+
+    is_per_tensor: bool = False
+    is_symmetric: bool = True
+    group_tensor = "weight_g_idx"
+
+    def tensor_rules(self, rows: int, columns: int) -> dict[str, TensorRule]:
+        groups = self.group_count(columns)
+        shapes = scale_shapes(1 if self.is_per_tensor else rows, groups)
+        return self._code_rules(rows, columns) | {
+            "weight_scale": TensorRule("scales", FLOAT_TYPES, shapes),
+            "weight_zero_point": self._zero_rule(rows, groups, shapes),
+            "weight_g_idx": TensorRule("indices", ("I32", "I64"), ((columns,),), self.is_reordered),
+        }
+
+    def decode(self, tensors: Tensors, rows: int, columns: int) -> HostMatrix:
+        shape, groups = (rows, self.group_count(columns)), self.column_groups(tensors, columns)
+        scales, zeros = (
+            np.broadcast_to(values.reshape(-1, shape[1]), shape)
+            for values in (tensors["weight_scale"], self._zeros(tensors, shape))
+        )
+        return HostMatrix(self.element, self._codes(tensors, rows, columns), groups, scales, zeros)
+
+    def column_groups(self, tensors: Tensors, columns: int) -> Indices:
+        """Older versions save -1 for every column of a matrix that they did not reorder."""
+        is_unset = "weight_g_idx" in tensors and (tensors["weight_g_idx"] == -1).all()
+        return super().column_groups({} if is_unset else tensors, columns)
+
+    @property
+    def _offset(self) -> int:
+        """Added to codes and zero points, since the kernels' integers are unsigned."""
+        return 1 << self.bits - 1
+
+    def _code_rules(self, rows: int, columns: int) -> dict[str, TensorRule]:
+        return {"weight": TensorRule("codes", ("I8",), ((rows, columns),))}
+
+    def _zero_rule(self, rows: int, groups: int, shapes: tuple[Shape, ...]) -> TensorRule:
+        return TensorRule("codes", ("I8",), shapes, not self.is_symmetric)
+
+    def _codes(self, tensors: Tensors, rows: int, columns: int) -> Codes:
+        codes: Codes = tensors["weight"].view(np.uint8) + np.uint8(self._offset)
+        if self.bits < 8 and codes.max() >> self.bits:
+            raise BadValues("weight", f"has values that do not fit into {self.bits} bits")
+        return codes
+
+    def _zeros(self, tensors: Tensors, shape: tuple[int, int]) -> Floats:
+        signed = tensors.get("weight_zero_point", np.zeros(shape[1]))
+        return np.asarray(signed.astype(np.float32) + self._offset)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedIntMethod(IntMethod):
+    """`pack-quantized`: neighbouring inputs in a word, with the offset added. Zero points are
+    packed along the outputs, except by older versions."""
+
+    def _code_rules(self, rows: int, columns: int) -> dict[str, TensorRule]:
+        return {
+            "weight_packed": TensorRule(
+                "codes", ("I32",), ((rows, words_for(columns, self.bits)),)
+            ),
+            "weight_shape": TensorRule("indices", ("I64", "I32"), ((2,),), is_required=False),
+        }
+
+    def _zero_rule(self, rows: int, groups: int, shapes: tuple[Shape, ...]) -> TensorRule:
+        packed = (words_for(rows, self.bits), groups)
+        return TensorRule("codes", ("I32", "I8"), (packed, *shapes), not self.is_symmetric)
+
+    def _codes(self, tensors: Tensors, rows: int, columns: int) -> Codes:
+        if "weight_shape" in tensors and tensors["weight_shape"].tolist() != [rows, columns]:
+            found = tensors["weight_shape"].tolist()
+            raise BadValues(
+                "weight_shape", f"is {found}, but config.json implies {[rows, columns]}"
+            )
+        return unpack_bits(tensors["weight_packed"], self.bits, columns)
+
+    def _zeros(self, tensors: Tensors, shape: tuple[int, int]) -> Floats:
+        if (stored := tensors.get("weight_zero_point")) is None:
+            return super()._zeros(tensors, shape)
+        is_packed, rows = stored.dtype == np.int32, 1 if self.is_per_tensor else shape[0]
+        if stored.size != (words_for(shape[0], self.bits) if is_packed else rows) * shape[1]:
+            raise BadValues("weight_zero_point", f"is {stored.dtype} of shape {list(stored.shape)}")
+        if not is_packed:
+            return super()._zeros(tensors, shape)
+        words = stored.reshape(-1, shape[1]).T
+        return unpack_bits(words, self.bits, shape[0]).T.astype(np.float32)
