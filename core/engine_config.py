@@ -18,6 +18,7 @@ Quantization = Literal[
     "auto_gptq", "moe_wna16", "auto-round", "inc", "compressed-tensors", "modelopt", "modelopt_fp4",
     "modelopt_mixed", "quark",
 ]  # fmt: skip
+KVCacheDType = Literal["auto", "int8", "fp8"]
 
 MAX_DRAFTS = 4
 
@@ -28,8 +29,10 @@ class EngineConfig(MediaSettings, TextSettings, ModelSettings):
         description="wint8, wint4 and fp8 quantize the layers' weights as they load. A quantized "
         "checkpoint needs no flag; the other values only confirm its format.",
     )
-    kv_cache_dtype: Literal["auto", "int8"] = Field(
-        default="auto", description="auto is bfloat16 on a GPU and float32 on the CPU."
+    kv_cache_dtype: KVCacheDType = Field(
+        default="auto",
+        description="auto is bfloat16 on a GPU and float32 on the CPU. int8 and fp8 (E4M3) have "
+        "a scale per token and head.",
     )
     block_size: int = Field(default=16, ge=1, le=256, description="Tokens in a KV block.")
     num_blocks: int | None = Field(

@@ -3,15 +3,19 @@
 
 #include <cmath>
 
+#include "fp8.h"
 #include "kernels.h"
 
 namespace tandem {
 
+// What a cache's vectors are made of: activations, or 8-bit codes with a scale for each vector.
+enum class KVElement { kAct, kInt8, kFp8 };
+
 // One layer of the KV pool: [blocks, slabs]. Grouped attention has a slab for each head's keys, and
 // then one for each head's values. Latent attention has a single slab, whose vectors serve as both.
 //
-// A slab is [block_size, head_dim] of Act or int8, then [block_size, rope_dim] of Act, and then,
-// with int8, [block_size] float scales. Mirrors engine/kv_cache/kv_layout.py.
+// A slab is [block_size, head_dim] of Act or codes, then [block_size, rope_dim] of Act, and then,
+// with codes, [block_size] float scales. Mirrors engine/kv_cache/kv_layout.py.
 //
 // On a GPU, the tokens of a tile give the values of later ones a weight of 0, and 0 * NaN is NaN.
 // So a value that has overflowed is stored as zeros, and its key gets a NaN. Masks replace scores,
@@ -20,34 +24,52 @@ struct KVCache {
   char* data;
   int heads, block_size, head_dim;
   int rope_dim;  // of the rotated key beside each latent vector; 0 for grouped attention
-  bool is_int8;
+  KVElement element;
   int slabs, slab_bytes;
 
+  HOST_DEVICE bool is_quantized() const { return element != KVElement::kAct; }
   template <class T = Act>
   HOST_DEVICE T* vector(int block, int slab, int slot) const {
     return reinterpret_cast<T*>(data + (int64_t{block} * slabs + slab) * slab_bytes) +
            slot * head_dim;
   }
   HOST_DEVICE Act* rotated(int block, int slot, int slab = 0) const {
-    const int vectors = block_size * head_dim * (is_int8 ? 1 : int{sizeof(Act)});
+    const int vectors = block_size * head_dim * (is_quantized() ? 1 : int{sizeof(Act)});
     return reinterpret_cast<Act*>(vector<char>(block, slab, 0) + vectors) + slot * rope_dim;
   }
   HOST_DEVICE float* scale(int block, int slab, int slot) const {
     return reinterpret_cast<float*>(rotated(block, block_size, slab)) + slot;
   }
-  HOST_DEVICE int key_to_value() const { return heads * block_size * head_dim; }  // not for int8
+  HOST_DEVICE int key_to_value() const { return heads * block_size * head_dim; }  // not for codes
 };
 
 // Infinite if x has overflowed, since a maximum would pass over a NaN.
 HOST_DEVICE float magnitude(float x) { return has_overflowed(x) ? INFINITY : fabsf(x); }
 
-// Quantizes one vector to int8, given its largest `magnitude`.
-struct Int8Rounding {
+// Quantizes one vector times `factor`, given the vector's largest `magnitude`. The scale is not
+// finite if that has overflowed.
+struct KVRounding {
+  bool is_fp8;
   float scale, inverse;
 
-  HOST_DEVICE explicit Int8Rounding(float largest)
-      : scale(fmaxf(largest, 1e-30f) / 127), inverse(1 / scale) {}
-  HOST_DEVICE int8_t operator()(float x) const { return static_cast<int8_t>(rintf(x * inverse)); }
+  HOST_DEVICE KVRounding(KVElement element, float largest, float factor = 1)
+      : is_fp8(element == KVElement::kFp8) {
+    const float step = fmaxf(largest, 1e-30f) / largest_code();
+    scale = is_fp8 ? short_scale(step * factor) : step * factor;
+    inverse = is_fp8 ? factor / scale : 1 / step;
+  }
+  HOST_DEVICE float largest_code() const { return is_fp8 ? kMaxFp8 : 127; }
+  HOST_DEVICE uint8_t operator()(float x) const {
+    return is_fp8 ? round_to_fp8(x * inverse) : static_cast<int8_t>(rintf(x * inverse));
+  }
+
+  // An FP8 scale has only bfloat16's bits, so that a GPU applies it to two codes at once. An
+  // infinite one could make a score minus infinity, which would hide the overflow.
+  HOST_DEVICE static float short_scale(float scale) {
+    uint32_t bits;
+    memcpy(&bits, &scale, sizeof bits);
+    return has_overflowed(scale) ? NAN : to_float(Bf16{uint16_t((bits + 0x8000) >> 16)});
+  }
 };
 
 struct RopeParams {

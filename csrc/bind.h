@@ -36,8 +36,13 @@ constexpr DLDeviceType kDevice = kDLCPU;
 
 #define REQUIRE(condition) TVM_FFI_CHECK(condition, ValueError)
 
+struct Fp8 {
+  uint8_t code;
+};
+
 template <class T>
 constexpr DLDataType dtype_of() {
+  if (std::is_same_v<T, Fp8>) return {kDLFloat8_e4m3fn, 8, 1};
   if (std::is_same_v<T, int>) return {kDLInt, 32, 1};
   if (std::is_same_v<T, float>) return {kDLFloat, 32, 1};
   if (std::is_same_v<T, Bf16>) return {kDLBfloat, 16, 1};

@@ -6,23 +6,29 @@
 
 namespace tandem::binding {
 
-// The pool is [layers, blocks, planes, heads, a slab's values], or for int8 a slab's bytes.
+// The pool is [layers, blocks, planes, heads, a slab's values]. A quantized one has a slab's bytes
+// there, typed as FP8 or, for int8, as plain bytes.
 KVCache cache(const State& s, const Tensor& pool, int layer, int head_dim, int rope_dim = 0) {
   REQUIRE(pool.ndim() == 5 && layer >= 0) << "not a pool, or not one of its layers";
   REQUIRE(head_dim > 0 && head_dim % 16 == 0 && rope_dim % 16 == 0)
       << "head sizes of " << head_dim << " and " << rope_dim << " are no multiples of 16";
-  const bool is_int8 = pool.dtype() == dtype_of<char>();
+  const KVElement element = pool.dtype() == dtype_of<char>()  ? KVElement::kInt8
+                            : pool.dtype() == dtype_of<Fp8>() ? KVElement::kFp8
+                                                              : KVElement::kAct;
+  const bool is_quantized = element != KVElement::kAct;
   const int blocks = size(pool, 1), slots = s.batch.block_size, act = sizeof(Act);
   const int planes = rope_dim ? 1 : 2, heads = rope_dim ? 1 : size(pool, 3);
-  const int token_bytes = (is_int8 ? head_dim + 4 : head_dim * act) + rope_dim * act;
+  const int token_bytes = (is_quantized ? head_dim + 4 : head_dim * act) + rope_dim * act;
   const int bytes = ceil_div(slots * token_bytes, 16) * 16;
   const std::initializer_list<int64_t> shape{layer + 1, blocks, planes, heads,
-                                             is_int8 ? bytes : bytes / act};
-  char* all = is_int8 ? data<char>("pool", pool, shape)
-                      : reinterpret_cast<char*>(data<Act>("pool", pool, shape));
+                                             is_quantized ? bytes : bytes / act};
+  char* all = element == KVElement::kInt8 ? data<char>("pool", pool, shape)
+              : element == KVElement::kFp8
+                  ? reinterpret_cast<char*>(data<Fp8>("pool", pool, shape))
+                  : reinterpret_cast<char*>(data<Act>("pool", pool, shape));
   const int slabs = planes * heads;
   all += int64_t{layer} * blocks * slabs * bytes;
-  return {all, heads, slots, head_dim, rope_dim, is_int8, slabs, bytes};
+  return {all, heads, slots, head_dim, rope_dim, element, slabs, bytes};
 }
 
 void rope_cache(Bytes bound, Tensor qkv, Tensor frequencies, float scale, bool interleaved,

@@ -306,6 +306,7 @@ EXPORT(random_weights, binding::random_weights)
 EXPORT(instruction_set, binding::instruction_set)
 EXPORT(tensor_at, binding::tensor_at)
 EXPORT(view, binding::view<tandem::Act>)
+EXPORT(view_fp8, binding::view<binding::Fp8>)
 EXPORT(view_bytes, binding::view<char>)
 #ifndef TANDEM_CUDA
 EXPORT(replay, binding::replay)

@@ -41,10 +41,10 @@ struct CacheLatents {
       rotate_pair(params.rope, position, pair, pairs, latent + rank, key);
     }
     // Both writes sum over the threads first, so `key` is complete by their end.
-    const bool overflowed = cache.is_int8
-                                ? write_int8(threads, latent, cache.vector<int8_t>(block, 0, slot),
-                                             cache.scale(block, 0, slot))
-                                : write(threads, latent, cache.vector(block, 0, slot));
+    const bool overflowed =
+        cache.is_quantized() ? write_codes(threads, latent, cache.vector<uint8_t>(block, 0, slot),
+                                           cache.scale(block, 0, slot))
+                             : write(threads, latent, cache.vector(block, 0, slot));
     if (overflowed) key[0] = to_act(NAN);  // see KVCache
   }
 
@@ -62,22 +62,23 @@ struct CacheLatents {
     return overflowed;
   }
 
-  // The norm's division is folded into the int8 scale.
+  // The norm's division is folded into the scale.
   template <class ThreadGroup>
-  HOST_DEVICE bool write_int8(const ThreadGroup& threads, const Act* x, int8_t* out,
-                              float* scale) const {
+  HOST_DEVICE bool write_codes(const ThreadGroup& threads, const Act* x, uint8_t* out,
+                               float* scale) const {
     const int rank = params.cache.head_dim;
     const auto weighted = [&](int i) { return to_float(x[i]) * to_float(params.rope.k_norm[i]); };
     float largest = 0;
     for (int i = threads.rank; i < rank; i += threads.size) {
       largest = fmaxf(largest, magnitude(weighted(i)));
     }
-    const Int8Rounding round(threads.reduce(largest, [](float a, float b) { return fmaxf(a, b); }));
-    for (int i = threads.rank; i < rank; i += threads.size) out[i] = round(weighted(i));
+    largest = threads.reduce(largest, [](float a, float b) { return fmaxf(a, b); });
     const float norm = inverse_rms(threads, x, params.rope.eps, rank);
+    const KVRounding round(params.cache.element, largest, norm);
+    for (int i = threads.rank; i < rank; i += threads.size) out[i] = round(weighted(i));
     if (threads.rank != 0) return false;
-    const bool overflowed = has_overflowed(127 * round.scale * norm);
-    *scale = overflowed ? 0 : round.scale * norm;
+    const bool overflowed = has_overflowed(round.largest_code() * round.scale);
+    *scale = overflowed ? 0 : round.scale;
     return overflowed;
   }
 };

@@ -102,8 +102,8 @@ class EngineSpec:
     def kv_layout(self, activations: DType, ranks: int = 1) -> KVLayout:
         """The layout of one rank's blocks, in an engine of `ranks` ranks."""
         own = shard_architecture(self.architecture, ranks)
-        is_int8 = self.config.kv_cache_dtype == "int8"
-        return KVLayout.of(own, self.limits.block_size, activations, bool(self.head), is_int8)
+        element = self.config.kv_cache_dtype
+        return KVLayout.of(own, self.limits.block_size, activations, bool(self.head), element)
 
     def renderer(self) -> Renderer:
         config, folder = self.config, self.folder

@@ -220,6 +220,9 @@ class Kernels(AttentionKernels, CollectiveKernels, MoeKernels, QuantGemmKernels,
     def view_bytes(self, address: int, shape: Sequence[int]) -> Tensor:
         return self._c.view_bytes(address, tuple(shape))
 
+    def view_fp8(self, address: int, shape: Sequence[int]) -> Tensor:
+        return self._c.view_fp8(address, tuple(shape))
+
     def copy_blocks(
         self,
         source: tuple[Tensor, Sequence[int], int],

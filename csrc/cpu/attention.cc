@@ -44,9 +44,18 @@ void accumulate(float* out, const float* weights, const float* values, int count
   for (int v = 0; v < Vectors; ++v) store(out + v * kLanes, sums[v]);
 }
 
+// `fp8_to_float` of kLanes codes. No step makes a subnormal float, which would be slow.
+Vec load_fp8_codes(const int8_t* codes) {
+  Bits bits;
+  for (int lane = 0; lane < kLanes; ++lane) bits[lane] = codes[lane];  // extends the sign
+  const Vec normal = (Vec)(((bits & 0x7f) << 20) + (120 << 23));
+  const Vec subnormal = normal + normal - 0x1p-6f;  // the lesser just where the exponent is 0
+  return (Vec)((Bits)(subnormal < normal ? subnormal : normal) | (bits & 0x80000000));
+}
+
 // The first `count` vectors of a slab as floats, valid until this thread's next call.
 const float* read(const KVCache& cache, int block, int slab, int count) {
-  if (!cache.is_int8) return cache.vector(block, slab, 0);
+  if (!cache.is_quantized()) return cache.vector(block, slab, 0);
   const int dim = cache.head_dim;
   thread_local std::vector<float> memory;
   memory.resize(std::max(memory.size(), size_t{1} * count * dim));
@@ -55,7 +64,11 @@ const float* read(const KVCache& cache, int block, int slab, int count) {
   const float* scales = cache.scale(block, slab, 0);
   for (int i = 0; i < count * dim; i += 16) {
     const float scale = scales[i / dim];
-    for (int j = i; j < i + 16; ++j) out[j] = codes[j] * scale;
+    if (cache.element == KVElement::kFp8) {
+      for (int j = i; j < i + 16; j += kLanes) store(out + j, load_fp8_codes(codes + j) * scale);
+    } else {
+      for (int j = i; j < i + 16; ++j) out[j] = codes[j] * scale;
+    }
   }
   return out;
 }

@@ -27,11 +27,11 @@ void rotate(float* head, const float* cos, const float* sin, int pairs, bool int
 
 void write(const KVCache& cache, int block, int slab, int slot, const float* head) {
   const int dim = cache.head_dim;
-  if (!cache.is_int8) return void(std::memcpy(cache.vector(block, slab, slot), head, 4u * dim));
+  if (!cache.is_quantized()) return void(std::copy_n(head, dim, cache.vector(block, slab, slot)));
   float largest = 0;
   for (int i = 0; i < dim; ++i) largest = std::max(largest, magnitude(head[i]));
-  const Int8Rounding round(largest);
-  std::transform(head, head + dim, cache.vector<int8_t>(block, slab, slot), round);
+  const KVRounding round(cache.element, largest);
+  std::transform(head, head + dim, cache.vector<uint8_t>(block, slab, slot), round);
   *cache.scale(block, slab, slot) = round.scale;
 }
 

@@ -6,7 +6,7 @@
 // context is split over several blocks too, and a second kernel merges them.
 #include <type_traits>
 
-#include "attention_int8.cuh"
+#include "attention_quantized.cuh"
 #include "attention_split_kv.cuh"
 
 namespace tandem {
@@ -15,13 +15,15 @@ namespace {
 constexpr int kTileKeys = 64;
 constexpr int kBlocksPerSm = 4;
 
-template <int HeadDim, bool Decoding, bool Int8>
+template <int HeadDim, bool Decoding, KVElement Element>
 struct Shape {
   static constexpr int kDim = HeadDim;
-  static constexpr bool kDecoding = Decoding, kInt8 = Int8;
-  using Warp = std::conditional_t<Int8, Int8WarpAttention<kDim>, WarpAttention<kDim>>;
-  using Tile = std::conditional_t<Int8, Int8Vector<kDim>[kTileKeys], Bf16x8[kTileKeys * kDim / 8]>;
-  static constexpr int kStages = Int8 ? 4 : 3;
+  static constexpr bool kDecoding = Decoding, kQuantized = Element != KVElement::kAct;
+  using Warp =
+      std::conditional_t<kQuantized, QuantizedWarpAttention<kDim, Element>, WarpAttention<kDim>>;
+  using Tile = std::conditional_t<kQuantized, QuantizedVector<kDim>[kTileKeys],
+                                  Bf16x8[kTileKeys * kDim / 8]>;
+  static constexpr int kStages = kQuantized ? 4 : 3;
   static constexpr int kRowWarps = Decoding ? 1 : kPrefillRows / 16, kKeyWarps = Decoding ? 4 : 1;
   static constexpr int kRows = 16 * kRowWarps, kThreads = 32 * kRowWarps * kKeyWarps;
   static constexpr int kMinBlocks = !Decoding ? 0 : kDim == 64 ? 4 : 3;  // per SM
@@ -51,7 +53,7 @@ __device__ void stream_keys(typename S::Warp& warp, Bf16x8* shared, const KVCach
     if (tile < tiles) {
       auto& [keys, values] = stages[tile % kStages];
       const int first = begin + tile * kTileKeys;
-      if constexpr (S::kInt8) {
+      if constexpr (S::kQuantized) {
         const KeyLocations<kTileKeys, S::kThreads> locations(cache, rows, first, end);
         copy_vectors(keys, cache, locations, rows.kv_head);
         copy_vectors(values, cache, locations, rows.kv_head + cache.heads);
@@ -69,7 +71,7 @@ __device__ void stream_keys(typename S::Warp& warp, Bf16x8* shared, const KVCach
     __syncthreads();  // this tile has landed for all, and all are done with the one before
     prefetch(tile + kStages - 1);
     const auto& [keys, values] = stages[tile % kStages];
-    const int own = S::kInt8 ? own_key : tile_index<kTileKeys>(own_key, 0);
+    const int own = S::kQuantized ? own_key : tile_index<kTileKeys>(own_key, 0);
     float scores[kWarpKeys / 8][4] = {};
     warp.template score<kTileKeys>(scores, keys + own);
     warp.template add_values<kTileKeys>(scores, values + own, begin + tile * kTileKeys + own_key);
@@ -129,17 +131,17 @@ void run(const AttentionParams& a, int tiles, int splits, PartialRow<S::kDim>* p
                                                                S::kThreads, a, partials);
 }
 
-template <int Dim, bool Int8>
+template <int Dim, KVElement Element>
 void attend(AttentionParams a, Workspace workspace) {
-  using Decode = Shape<Dim, true, Int8>;
+  using Decode = Shape<Dim, true, Element>;
   const int group = a.heads / a.cache.heads, width = a.state.step.width;
   // A prompt's row sums over its keys in order, in tiles at fixed positions, whatever the batch.
   if (workspace.deterministic) a.decodes = 0;
   if (a.entries > a.decodes) {
 #if TANDEM_ARCH == 90
-    prefill_attention_hopper<Dim, Int8>(a, workspace);
+    prefill_attention_hopper<Dim, Decode::kQuantized>(a, workspace);
 #else
-    run<Shape<Dim, false, Int8>>(a, prefill_tiles(a), 1, nullptr);
+    run<Shape<Dim, false, Element>>(a, prefill_tiles(a), 1, nullptr);
 #endif
   }
   if (a.decodes == 0) return;
@@ -152,13 +154,22 @@ void attend(AttentionParams a, Workspace workspace) {
   merge_splits(a, partials, splits);
 }
 
+template <int Dim>
+void attend(const AttentionParams& a, Workspace workspace) {
+  switch (a.cache.element) {
+    case KVElement::kAct: return attend<Dim, KVElement::kAct>(a, workspace);
+    case KVElement::kInt8: return attend<Dim, KVElement::kInt8>(a, workspace);
+    case KVElement::kFp8: return attend<Dim, KVElement::kFp8>(a, workspace);
+  }
+}
+
 }  // namespace
 
 void attention(const AttentionParams& a, Workspace workspace) {
   const KVCache& c = a.cache;
   if (c.rope_dim) return mla_attention(a, workspace);
-  if (c.head_dim == 64) return (c.is_int8 ? attend<64, true> : attend<64, false>)(a, workspace);
-  if (c.head_dim == 128) return (c.is_int8 ? attend<128, true> : attend<128, false>)(a, workspace);
+  if (c.head_dim == 64) return attend<64>(a, workspace);
+  if (c.head_dim == 128) return attend<128>(a, workspace);
   throw std::invalid_argument("the head size must be 64 or 128");
 }
 

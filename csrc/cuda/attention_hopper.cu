@@ -1,8 +1,8 @@
 // Prefill attention on Hopper, as a persistent kernel. Each SM has one thread block, whose producer
 // warps claim tiles of 128 rows until none is left.
 #if TANDEM_ARCH == 90
-#include "attention_int8.cuh"
 #include "attention_pipeline.cuh"
+#include "attention_quantized.cuh"
 
 namespace tandem {
 namespace {
@@ -48,21 +48,21 @@ __device__ void fetch_queries(const AttentionParams& a, const RowTile& tile, Bf1
   }
 }
 
-// Fills a stage from an int8 cache, in two halves for lack of registers.
+// Fills a stage from a quantized cache, in two halves for lack of registers.
 template <int Dim>
 __device__ void dequantize_stage(const KVCache& cache, const RowTile& tile, int slab, int first,
                                  int end, Shared<Dim>& shared, int stage) {
 #pragma unroll 1
   for (int key = 0; key < kKeys; key += kKeys / 2) {
-    Int8Copy<Dim, kKeys / 2, kGroupThreads> copy;
+    QuantizedCopy<Dim, kKeys / 2, kGroupThreads> copy;
     copy.fetch(cache, {cache, tile, first + key, end}, slab);
-    copy.template store<kKeys>(shared.wait_empty(stage) + tile_index<kKeys>(key, 0));
+    copy.template store<kKeys>(cache, shared.wait_empty(stage) + tile_index<kKeys>(key, 0));
   }
   wait_all_copies();  // the queries' copies
   shared.full[stage % kStages].arrive();
 }
 
-template <int Dim, bool Int8>
+template <int Dim, bool Quantized>
 __device__ void load(const AttentionParams& a, unsigned* counter, Shared<Dim>& shared) {
   for (int number = 0, stage = 0;; ++number) {
     if (threadIdx.x == 0) {
@@ -77,7 +77,7 @@ __device__ void load(const AttentionParams& a, unsigned* counter, Shared<Dim>& s
     shared.taken.arrive();
     fetch_queries<Dim>(a, tile, shared.queries);
     for (int first = 0, end = tile.context(); first < end; first += kKeys) {
-      if constexpr (Int8) {
+      if constexpr (Quantized) {
 #pragma unroll 1
         for (int slab = tile.kv_head; slab < a.cache.slabs; slab += a.cache.heads) {
           dequantize_stage(a.cache, tile, slab, first, end, shared, stage++);
@@ -125,7 +125,7 @@ __device__ void compute(const AttentionParams& a, Shared<Dim>& shared) {
   }
 }
 
-template <int Dim, bool Int8>
+template <int Dim, bool Quantized>
 __global__ void __launch_bounds__(kThreads, 1)
     hopper_attention_kernel(const __grid_constant__ AttentionParams a, unsigned* counter) {
   extern __shared__ __align__(1024) char memory[];
@@ -135,7 +135,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   wait_for_prior_kernels();
   if (threadIdx.x < kGroupThreads) {
     become_producer();
-    load<Dim, Int8>(a, counter, shared);
+    load<Dim, Quantized>(a, counter, shared);
   } else {
     become_consumer();
     compute(a, shared);
@@ -144,10 +144,10 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-template <int Dim, bool Int8>
+template <int Dim, bool Quantized>
 void prefill_attention_hopper(const AttentionParams& a, Workspace workspace) {
   const int blocks = min_int(prefill_tiles(a) * a.cache.heads, num_sms());
-  launch_with_large_smem<hopper_attention_kernel<Dim, Int8>, sizeof(Shared<Dim>)>(
+  launch_with_large_smem<hopper_attention_kernel<Dim, Quantized>, sizeof(Shared<Dim>)>(
       blocks, kThreads, a, workspace.counter);
 }
 

@@ -113,7 +113,7 @@ struct KeyCopy {
 void mla_attention(const AttentionParams& a, Workspace workspace);
 
 #if TANDEM_ARCH == 90
-template <int Dim, bool Int8>
+template <int Dim, bool Quantized>
 void prefill_attention_hopper(const AttentionParams& a, Workspace workspace);
 #endif
 

@@ -34,7 +34,7 @@ struct Shared {
   }
 };
 
-template <bool Int8>
+template <bool Quantized>
 __global__ void __launch_bounds__(32 * kWarps)
     mla_kernel(const __grid_constant__ AttentionParams a, int tiles_each,
                LatentPartialRow* partials) {
@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   if (tile.rows <= 0) return;
   const KeySpan span = own_keys<kKeys>(a, tile, partials);
   if (span.begin >= span.end) return;
-  LatentLoader<kKeys, Int8> loader(a.cache, tile, span);
+  LatentLoader<kKeys, Quantized> loader(a.cache, tile, span);
   loader.fill(shared.stages[0]);
 
   const int quarter = threadIdx.x / 32, column = quarter * kColumns;
@@ -76,8 +76,9 @@ __global__ void __launch_bounds__(32 * kWarps)
 }  // namespace
 
 void mla_attention(const AttentionParams& a, Workspace workspace) {
-  const auto run = a.cache.is_int8 ? run_mla<mla_kernel<true>, kRows, 32 * kWarps, sizeof(Shared)>
-                                   : run_mla<mla_kernel<false>, kRows, 32 * kWarps, sizeof(Shared)>;
+  const auto run = a.cache.is_quantized()
+                       ? run_mla<mla_kernel<true>, kRows, 32 * kWarps, sizeof(Shared)>
+                       : run_mla<mla_kernel<false>, kRows, 32 * kWarps, sizeof(Shared)>;
   run(a, workspace, 4 * num_sms());
 }
 

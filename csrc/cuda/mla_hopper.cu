@@ -95,11 +95,11 @@ __device__ void run_scoring_warpgroup(const AttentionParams& a, const RowTile& t
   write_rows(warp, a, tile, first_row, 0, partials);
 }
 
-template <bool Int8>
+template <bool Quantized>
 __device__ void run_loading_warpgroup(const AttentionParams& a, const RowTile& tile, KeySpan span,
                                       Shared& shared, LatentPartialRow* partials) {
   const int own = threadIdx.x - kGroupThreads;
-  LatentLoader<kKeys, Int8> loader(a.cache, tile, span);
+  LatentLoader<kKeys, Quantized> loader(a.cache, tile, span);
   loader.fill(shared.stages[0]);
   Warp warp;
   for (int first = span.begin, stage = 0; first < span.end; first += kKeys, stage ^= 1) {
@@ -121,7 +121,7 @@ __device__ void run_loading_warpgroup(const AttentionParams& a, const RowTile& t
   write_rows(warp, a, tile, own / 32 * 16, kColumns, partials);
 }
 
-template <bool Int8>
+template <bool Quantized>
 __global__ void __launch_bounds__(kThreads, 1)
     mla_kernel(const __grid_constant__ AttentionParams a, int tiles_each,
                LatentPartialRow* partials) {
@@ -136,15 +136,16 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (__shfl_sync(kFullWarp, threadIdx.x / kGroupThreads, 0) == 0) {
     run_scoring_warpgroup(a, tile, span, shared, partials);
   } else {
-    run_loading_warpgroup<Int8>(a, tile, span, shared, partials);
+    run_loading_warpgroup<Quantized>(a, tile, span, shared, partials);
   }
 }
 
 }  // namespace
 
 void mla_attention(const AttentionParams& a, Workspace workspace) {
-  const auto run = a.cache.is_int8 ? run_mla<mla_kernel<true>, kRows, kThreads, sizeof(Shared)>
-                                   : run_mla<mla_kernel<false>, kRows, kThreads, sizeof(Shared)>;
+  const auto run = a.cache.is_quantized()
+                       ? run_mla<mla_kernel<true>, kRows, kThreads, sizeof(Shared)>
+                       : run_mla<mla_kernel<false>, kRows, kThreads, sizeof(Shared)>;
   run(a, workspace, 2 * num_sms());
 }
 

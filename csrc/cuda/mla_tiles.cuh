@@ -4,7 +4,7 @@
 // A row's 512 sums are too many for one warp, so several warps each take some of the columns.
 #pragma once
 
-#include "attention_int8.cuh"
+#include "attention_quantized.cuh"
 #include "attention_split_kv.cuh"
 
 namespace tandem {
@@ -20,18 +20,18 @@ __device__ RowTile latent_tile(const AttentionParams& a, int tiles_each) {
 }
 
 // One of 128 threads that bring a span's keys to shared memory, a tile at a time.
-template <int Keys, bool Int8>
+template <int Keys, bool Quantized>
 struct LatentLoader {
   using Locations = KeyLocations<Keys, 128>;
   const KVCache& cache;
   const RowTile& rows;
   KeySpan left;
   Locations locations;  // of the next tile
-  Int8Copy<kRank, Keys, 128> ahead;
+  QuantizedCopy<kRank, Keys, 128> ahead;
 
   __device__ LatentLoader(const KVCache& cache, const RowTile& rows, KeySpan span)
       : cache(cache), rows(rows), left(span), locations(cache, rows, span.begin, span.end) {
-    if constexpr (Int8) ahead.fetch(cache, locations, 0);
+    if constexpr (Quantized) ahead.fetch(cache, locations, 0);
   }
 
   // The tile is complete when the copies of all these threads have landed.
@@ -42,7 +42,7 @@ struct LatentLoader {
     for (int i = 0; i < Locations::kCount; ++i) {
       const Bf16* latent = cache.vector(locations.blocks[i], 0, locations.slots[i]) + own;
 #pragma unroll
-      for (int subtile = 0; subtile < (Int8 ? 0 : kRank / 64); ++subtile) {
+      for (int subtile = 0; subtile < (Quantized ? 0 : kRank / 64); ++subtile) {
         copy_async(tile + Locations::index(i, subtile), latent + 64 * subtile, true);
       }
       copy_async(tile + Locations::index(i, kRank / 64),
@@ -50,7 +50,7 @@ struct LatentLoader {
     }
     left.begin += Keys;
     locations = Locations(cache, rows, left.begin, left.end);
-    if constexpr (Int8) ahead.store(tile), ahead.fetch(cache, locations, 0);
+    if constexpr (Quantized) ahead.store(cache, tile), ahead.fetch(cache, locations, 0);
   }
 };
 

@@ -61,23 +61,23 @@ __device__ bool any_has_overflowed(Bf16x8 vec) {
 
 // All lanes of a warp must call it. Those with no slab of their own pass a negative one.
 template <int Dim>
-__device__ void write_int8(const KVCache& cache, int block, int slab, int slot, Bf16x8 vec) {
+__device__ void write_codes(const KVCache& cache, int block, int slab, int slot, Bf16x8 vec) {
   float largest = 0;
   for (int j = 0; j < 8; ++j) largest = fmaxf(largest, magnitude(to_float(vec.at[j])));
-  const Int8Rounding round(warp_max<Dim / 8>(largest));
+  const KVRounding round(cache.element, warp_max<Dim / 8>(largest));
   if (slab < 0) return;
   struct alignas(8) Codes {
-    int8_t at[8];
+    uint8_t at[8];
   } codes;
   for (int j = 0; j < 8; ++j) codes.at[j] = round(to_float(vec.at[j]));
   const int part = threadIdx.x % (Dim / 8);
-  reinterpret_cast<Codes*>(cache.vector<int8_t>(block, slab, slot))[part] = codes;
+  reinterpret_cast<Codes*>(cache.vector<uint8_t>(block, slab, slot))[part] = codes;
   if (part == 0) *cache.scale(block, slab, slot) = round.scale;
 }
 
 // Keys and values go to the first thread blocks along y, and queries to those from `query_block`
 // on.
-template <int Dim, int Queries, bool Int8>
+template <int Dim, int Queries, bool Quantized>
 __global__ void rope_cache_kernel(State s, Bf16x8* qkv, int heads, RopeParams rope, KVCache cache,
                                   int query_block) {
   constexpr int kParts = Dim / 8, kStride = kThreads / kParts;
@@ -110,9 +110,9 @@ __global__ void rope_cache_kernel(State s, Bf16x8* qkv, int heads, RopeParams ro
   key = rotate(key, rope, rope.k_norm);
   if (any_has_overflowed(value)) key.at[0] = to_act(NAN), value = {};  // see KVCache
   const int slot = position % cache.block_size;
-  if constexpr (Int8) {
-    write_int8<Dim>(cache, block, has_key ? kv_head : -1, slot, key);
-    write_int8<Dim>(cache, block, has_key ? cache.heads + kv_head : -1, slot, value);
+  if constexpr (Quantized) {
+    write_codes<Dim>(cache, block, has_key ? kv_head : -1, slot, key);
+    write_codes<Dim>(cache, block, has_key ? cache.heads + kv_head : -1, slot, value);
   } else if (has_key) {
     Bf16* target = cache.vector(block, kv_head, slot);
     as_vecs(target)[part] = key;
@@ -121,14 +121,14 @@ __global__ void rope_cache_kernel(State s, Bf16x8* qkv, int heads, RopeParams ro
 }
 
 // A few tokens are fastest if each lane rotates one vec, and many with more loads in flight.
-template <int Dim, bool Int8>
+template <int Dim, bool Quantized>
 void run(const State& s, Bf16* qkv, int heads, RopeParams rope, KVCache cache, int tokens) {
   constexpr int kStride = kThreads * 8 / Dim;
   const int queries = tokens <= 64 ? 1 : 4, key_blocks = ceil_div(cache.heads, kStride);
   const int query_block = queries == 1 ? key_blocks : 0;
   const dim3 grid(tokens, std::max(key_blocks, query_block + ceil_div(heads, queries * kStride)));
-  launch(queries == 1 ? rope_cache_kernel<Dim, 1, Int8> : rope_cache_kernel<Dim, 4, Int8>, grid,
-         kThreads, s, as_vecs(qkv), heads, rope, cache, query_block);
+  launch(queries == 1 ? rope_cache_kernel<Dim, 1, Quantized> : rope_cache_kernel<Dim, 4, Quantized>,
+         grid, kThreads, s, as_vecs(qkv), heads, rope, cache, query_block);
 }
 
 }  // namespace
@@ -137,8 +137,8 @@ void rope_cache(const State& s, Bf16* qkv, int heads, RopeParams rope, KVCache c
   if (cache.head_dim != 64 && cache.head_dim != 128) {
     throw std::invalid_argument("the head size must be 64 or 128");
   }
-  const auto small = cache.is_int8 ? run<64, true> : run<64, false>;
-  const auto large = cache.is_int8 ? run<128, true> : run<128, false>;
+  const auto small = cache.is_quantized() ? run<64, true> : run<64, false>;
+  const auto large = cache.is_quantized() ? run<128, true> : run<128, false>;
   (cache.head_dim == 64 ? small : large)(s, qkv, heads, rope, cache, tokens);
 }
 

@@ -7,6 +7,7 @@ kernels know what is in one (csrc/attention.h).
 
 from dataclasses import dataclass, replace
 
+from tandem.core.engine_config import KVCacheDType
 from tandem.models.architecture import Architecture
 from tandem.ops.kernels import Kernels
 from tandem.ops.tensor import DType, Tensor
@@ -24,7 +25,8 @@ class KVLayout:
     state_size: int = 0  # of the hidden state that each block keeps for an MTP head
     planes: int = 2  # keys and values; a latent vector serves as both
     rope_dim: int = 0  # of the rotated key beside each latent vector
-    is_int8: bool = False  # but not the rotated keys, whose size no norm bounds, nor the states
+    # Of the vectors. The rotated keys, whose size no norm bounds, and the states stay `dtype`.
+    element: KVCacheDType = "auto"
 
     @classmethod
     def of(
@@ -33,12 +35,12 @@ class KVLayout:
         block_size: int,
         dtype: DType,
         has_head: bool,
-        is_int8: bool = False,
+        element: KVCacheDType = "auto",
     ) -> "KVLayout":
         config = architecture.config
         layers, state_size = config.num_hidden_layers + has_head, config.hidden_size * has_head
         layout = cls(
-            layers, config.kv_heads, block_size, config.head_size, dtype, state_size, 2, 0, is_int8
+            layers, config.kv_heads, block_size, config.head_size, dtype, state_size, 2, 0, element
         )
         if latent := architecture.latent:
             return replace(
@@ -47,15 +49,20 @@ class KVLayout:
         return layout
 
     def view(self, kernels: Kernels, address: int, blocks: int) -> Tensor:
-        """The slabs as attention takes them. Their type tells it whether they hold int8."""
+        """The slabs as attention takes them. Their type tells it their element."""
         slabs = (self.layers, blocks, self.planes, self.heads)
-        if self.is_int8:
-            return kernels.view_bytes(address, (*slabs, self.slab_bytes))
+        if self.is_quantized:
+            view = kernels.view_fp8 if self.element == "fp8" else kernels.view_bytes
+            return view(address, (*slabs, self.slab_bytes))
         return kernels.view(address, (*slabs, self.slab_bytes // self.value_bytes))
 
     @property
+    def is_quantized(self) -> bool:
+        return self.element != "auto"
+
+    @property
     def cache_dtype(self) -> str:
-        return "int8" if self.is_int8 else self.dtype
+        return self.element if self.is_quantized else self.dtype
 
     @property
     def value_bytes(self) -> int:
@@ -64,7 +71,8 @@ class KVLayout:
     @property
     def slab_bytes(self) -> int:
         """One head's keys, or its values, in one block and layer. A multiple of 16."""
-        vector = self.head_dim + _SCALE_BYTES if self.is_int8 else self.head_dim * self.value_bytes
+        dim = self.head_dim
+        vector = dim + _SCALE_BYTES if self.is_quantized else dim * self.value_bytes
         return -(-self.block_size * (vector + self.rope_dim * self.value_bytes) // 16) * 16
 
     @property

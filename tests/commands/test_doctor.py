@@ -12,7 +12,7 @@ from tandem.commands.doctor.op_checks import OpChecks
 from tandem.commands.doctor.run import run_doctor
 from tandem.ops.kernels import Kernels
 
-NOT_OPS = {"record_calls", "bind", "view", "view_bytes", "tensor_at", "group"}
+NOT_OPS = {"record_calls", "bind", "view", "view_bytes", "view_fp8", "tensor_at", "group"}
 NOT_OPS |= {"quant_weight_bytes", "quant_scratch_bytes", "has_fp8_inputs"}
 COLLECTIVES = {"all_reduce", "all_gather", "barrier"}  # the doctor has one process
 OPS = {name for name in dir(Kernels) if name[0] != "_"} - NOT_OPS - COLLECTIVES

@@ -156,6 +156,8 @@ def test_an_edit_of_the_sources_keeps_it_and_other_arithmetic_does_not(
     first, library = fingerprint(), build.build(build.Target.cpu())
     assert fingerprint(num_blocks=9, max_num_seqs=3, speculative="ngram", num_threads=2) == first
     assert fingerprint(quantization="wint8") == replace(first, quantization="wint8")
+    for dtype in ("int8", "fp8"):  # whose blocks have the same size
+        assert fingerprint(kv_cache_dtype=dtype) == replace(first, kv_dtype=dtype)
     edit_json(shutil.copytree(tiny_llama, tmp_path / "eps") / "config.json", rms_norm_eps=0.1)
     assert fingerprint(tmp_path / "eps").model_config != first.model_config
     with monkeypatch.context() as patch:

@@ -20,6 +20,7 @@ from tests.helpers.tiny_models import save_random_model
     ("family", "dtype", "quantization"),
     [
         ("llama", "int8", "wint4"),
+        ("llama", "fp8", None),
         ("pangu", "auto", None),
         ("pangu", "int8", "wint8"),
         ("ernie4_5_moe", "auto", "wint4"),
@@ -51,6 +52,7 @@ def test_no_history_changes_a_bit(tmp_path, backend, family, dtype, quantization
     ("family", "dtype", "token_bytes"),
     [
         ("llama", "int8", 2 * 2 * (64 + 4)),
+        ("llama", "fp8", 2 * 2 * (64 + 4)),
         ("pangu", "auto", (512 + 64) * 4),
         ("pangu", "int8", 512 + 4 + 64 * 4),
     ],

@@ -28,9 +28,11 @@ CASES = {
     "only values": ("llama", "self_attn.v_proj", {}),
     "only keys, int8": ("llama", "self_attn.k_proj", {"kv_cache_dtype": "int8"}),
     "only values, int8": ("llama", "self_attn.v_proj", {"kv_cache_dtype": "int8"}),
+    "only keys, fp8": ("llama", "self_attn.k_proj", {"kv_cache_dtype": "fp8"}),
     "quantized": ("llama", "input_layernorm", {"kv_cache_dtype": "int8", "quantization": "wint4"}),
     "only latents": ("pangu", "self_attn.kv_a_proj_with_mqa", {}),
     "latents, int8": ("pangu", "self_attn.kv_a_proj_with_mqa", {"kv_cache_dtype": "int8"}),
+    "latents, fp8": ("pangu", "self_attn.kv_a_proj_with_mqa", {"kv_cache_dtype": "fp8"}),
     "experts": ("qwen3_moe", "input_layernorm", {"quantization": "wint8"}),
     "only the router": ("qwen3_moe", "mlp.gate", {}),
 }

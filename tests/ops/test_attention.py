@@ -9,7 +9,7 @@ from tandem.ops.batch import StepShape
 from tests.ops import oracles
 from tests.ops.conftest import ON_GPU
 from tests.ops.harness import Row, normal
-from tests.ops.host_kv_pool import LAYER, HostKVPool
+from tests.ops.host_kv_pool import FP8, FP8_CODES, LAYER, HostKVPool
 
 
 def scattered_rows(rng, spans, block_size):
@@ -32,9 +32,9 @@ def cache_locations(row, block_size, start=0):
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("normed", [False, True])
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (35, 1), (20, 20)])
-@pytest.mark.parametrize("is_int8", [False, True])
+@pytest.mark.parametrize("element", ["auto", "int8", "fp8"])
 def test_rope_rotates_queries_and_fills_the_cache(
-    harness, rng, dim, interleaved, normed, heads, kv_heads, is_int8
+    harness, rng, dim, interleaved, normed, heads, kv_heads, element
 ):
     spans = [(1, 1), (137, 20 if heads == 9 else 120), (2000, 3)]
     tokens = sum(new for _, new in spans) + 2  # the last two are padding
@@ -47,7 +47,7 @@ def test_rope_rotates_queries_and_fills_the_cache(
     rotation = RopeParams(harness.put(frequencies, "float32"), 1.25, interleaved, *weights, eps=0.1)
     qkv, pool = (
         harness.put(x.reshape(tokens, -1)),
-        HostKVPool(harness, (blocks, 2, kv_heads, 16), dim, is_int8),
+        HostKVPool(harness, (blocks, 2, kv_heads, 16), dim, element),
     )
 
     harness.kernels.rope_cache(bound, qkv, rotation, pool.upload(), LAYER, tokens)
@@ -67,7 +67,7 @@ def test_rope_rotates_queries_and_fills_the_cache(
     written = np.concatenate([cache_locations(row, 16, row.computed) for row in rows], axis=1)
     harness.assert_close(harness.get(qkv).reshape(x.shape)[:-2, :heads], queries)
     pool.download()
-    assert is_int8 or (pool.read(written)[0][:, kv_heads:] == values).all()
+    assert element != "auto" or (pool.read(written)[0][:, kv_heads:] == values).all()
     pool.assert_holds_only(written, np.concatenate([keys, values], axis=1))
 
 
@@ -113,21 +113,43 @@ def make_batch(harness, rng, batch, block_size, first_key):
 )
 @pytest.mark.parametrize("name", BATCHES)
 def test_attention(harness, rng, name, heads, kv_heads, dim, block_size, first_key):
-    check_attention(harness, rng, name, heads, kv_heads, dim, block_size, first_key, is_int8=False)
+    check_attention(harness, rng, name, heads, kv_heads, dim, block_size, first_key, "auto")
 
 
 @pytest.mark.parametrize("sizes", [(3, 3, 64, 1, 0), (4, 2, 128, 16, 1)], ids=str)
 @pytest.mark.parametrize("name", BATCHES if ON_GPU else ["drafts", "mixed"])  # a CPU has no tiles
-def test_int8_attention(harness, rng, name, sizes):
-    check_attention(harness, rng, name, *sizes, is_int8=True)
+@pytest.mark.parametrize("element", ["int8", "fp8"])
+def test_quantized_attention(harness, rng, name, sizes, element):
+    check_attention(harness, rng, name, *sizes, element)
 
 
-def check_attention(harness, rng, name, heads, kv_heads, dim, block_size, first_key, is_int8):
+@pytest.mark.parametrize("factor", [2.0**-40, 2.0**40])
+def test_fp8_attention_has_room_for_tiny_and_huge_numbers(harness, rng, factor):
+    check_attention(harness, rng, "mixed", 8, 2, 128, 16, 0, "fp8", factor)
+
+
+@pytest.mark.parametrize("batch", [(1, [(1, 1)], []), (1, [], [(1, 1)])], ids=["decode", "prompt"])
+def test_a_lone_token_gets_the_exact_value_of_every_fp8_code(harness, rng, batch):
+    bound, shape, blocks, [(locations, _)] = make_batch(harness, rng, batch, 16, first_key=0)
+    pool, codes = HostKVPool(harness, (blocks, 2, 2, 16), 128, "fp8"), np.resize(FP8_CODES, 256)
+    pool.write(locations, np.resize(codes, (4, 128)), 0.25)
+    qkv, out = harness.put(np.zeros((shape.tokens, 6 * 128))), harness.poisoned(shape.tokens, 256)
+
+    harness.kernels.attention(bound, qkv, pool.upload(), LAYER, out, shape)
+
+    assert (harness.get(out)[0] == FP8[codes] / 4).all()
+
+
+def check_attention(
+    harness, rng, name, heads, kv_heads, dim, block_size, first_key, element, factor=1
+):
+    """`factor` multiplies the queries and the values, and divides the keys."""
     bound, shape, blocks, work = make_batch(harness, rng, BATCHES[name], block_size, first_key)
-    x = normal(rng, shape.tokens, heads + 2 * kv_heads, dim, scale=2)
-    pool, expected = HostKVPool(harness, (blocks, 2, kv_heads, block_size), dim, is_int8), []
+    x = normal(rng, shape.tokens, heads + 2 * kv_heads, dim, scale=2) * factor
+    factors = np.repeat([[1 / factor], [factor]], kv_heads, axis=0)
+    pool, expected = HostKVPool(harness, (blocks, 2, kv_heads, block_size), dim, element), []
     for locations, new in work:
-        keys, values = np.split(pool.fill(rng, locations)[0][first_key:], 2, axis=1)
+        keys, values = np.split(pool.fill(rng, locations, factors)[0][first_key:], 2, axis=1)
         expected += list(oracles.attention(x[len(expected) :][:new, :heads], keys, values))
     qkv, out = harness.put(x.reshape(shape.tokens, -1)), harness.poisoned(shape.tokens, heads * dim)
 

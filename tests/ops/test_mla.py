@@ -26,11 +26,11 @@ def positions_of(work):
 
 
 @pytest.mark.parametrize(
-    ("query_rank", "interleaved", "is_int8"),
-    [(0, False, False), (1536, True, False), (48, True, True)],
+    ("query_rank", "interleaved", "element"),
+    [(0, False, "auto"), (1536, True, "auto"), (48, True, "int8"), (0, False, "fp8")],
 )
 def test_latents_are_normed_and_keys_rotated_into_the_cache(
-    harness, rng, query_rank, interleaved, is_int8
+    harness, rng, query_rank, interleaved, element
 ):
     bound, shape, blocks, work = make_batch(harness, rng, BATCHES["mixed"], 2, first_key=0)
     positions = positions_of(work)
@@ -39,7 +39,7 @@ def test_latents_are_normed_and_keys_rotated_into_the_cache(
     norms = [harness.put(norm, "bfloat16") if len(norm) else None for norm in (q_norm, k_norm)]
     rope = RopeParams(harness.put(FREQUENCIES, "float32"), 1.25, interleaved, *norms, eps=0.5)
     out = harness.poisoned(shape.tokens, query_rank) if query_rank else None
-    pool = HostKVPool(harness, (blocks, 1, 1, 2), RANK, is_int8, ROPE_DIM)
+    pool = HostKVPool(harness, (blocks, 1, 1, 2), RANK, element, ROPE_DIM)
 
     harness.kernels.cache_latents(
         bound, harness.put(x[:, 0]), rope, out, pool.upload(), LAYER, shape.tokens
@@ -77,14 +77,20 @@ def test_queries_are_split_and_rotated(harness, rng, heads, size, interleaved):
 
 
 @pytest.mark.parametrize(
-    ("heads", "block_size", "first_key", "is_int8"),
-    [(128, 16, 0, False), (5, 1, 1, False), (16, 128, 0, True), (3, 2, 1, True)],
+    ("heads", "block_size", "first_key", "element"),
+    [
+        (128, 16, 0, "auto"),
+        (5, 1, 1, "auto"),
+        (16, 128, 0, "int8"),
+        (3, 2, 1, "int8"),
+        (16, 16, 1, "fp8"),
+    ],
 )
 @pytest.mark.parametrize("name", BATCHES if ON_GPU else ["mixed"])  # a CPU has no tiles
-def test_latent_attention(harness, rng, name, heads, block_size, first_key, is_int8):
+def test_latent_attention(harness, rng, name, heads, block_size, first_key, element):
     bound, shape, blocks, work = make_batch(harness, rng, BATCHES[name], block_size, first_key)
     x = normal(rng, shape.tokens, heads, RANK + ROPE_DIM)
-    pool, expected = HostKVPool(harness, (blocks, 1, 1, block_size), RANK, is_int8, ROPE_DIM), []
+    pool, expected = HostKVPool(harness, (blocks, 1, 1, block_size), RANK, element, ROPE_DIM), []
     for locations, new in work:
         cached = (part[first_key:, 0] for part in pool.fill(rng, locations))
         expected += list(oracles.latent_attention(x[len(expected) :][:new], *cached, scale=0.08))

@@ -39,7 +39,8 @@ class EngineChecks:
         return {
             "tiny model": self.model,
             "MLA, MoE": self.latent_cache,
-            "int8 cache": self.int8_cache,
+            "int8 cache": lambda: self.quantized_cache("int8", rounding=0.05),
+            "fp8 cache": lambda: self.quantized_cache("fp8", rounding=0.2),
             "top_logprobs": self.top_logprobs,
             "sample": self.sample,
             "penalize": self.penalize,
@@ -59,10 +60,10 @@ class EngineChecks:
         ops = "cache_latents, split_queries, latent_attention, moe_route, moe_gemm, moe_combine"
         return self._require_close(ops, errors)
 
-    def int8_cache(self) -> str:
-        llm = self._load(self._plain, kv_cache_dtype="int8")
+    def quantized_cache(self, dtype: str, rounding: float) -> str:
+        llm = self._load(self._plain, kv_cache_dtype=dtype)
         errors = _logprob_errors(llm, self._plain, self._prompts[1:2])
-        return self._require_close("rope_cache, attention", errors, rounding=0.05)
+        return self._require_close("rope_cache, attention", errors, rounding)
 
     def top_logprobs(self) -> str:
         prompt = self._prompts[-1]

@@ -288,7 +288,9 @@ RULES: dict[str, Rule] = _rules(_ACCEPTED, _REFUSED) | {
     ),
     "device": Choice(synonyms={"auto": None}),
     "quantization": Choice("; a quantized checkpoint needs no flag", {"None": None}),
-    "kv_cache_dtype": Choice("; int8 halves the cache as fp8 does", {"bfloat16": "auto"}),
+    "kv_cache_dtype": Choice(
+        "; fp8 is E4M3, with a scale per token and head", {"bfloat16": "auto", "fp8_e4m3": "fp8"}
+    ),
     "load_format": Choice(synonyms={"hf": "auto"} | dict.fromkeys(_FASTER_LOADERS, "safetensors")),
     "tool_call_parser": Choice(
         "; by default it follows the chat template",

@@ -39,6 +39,7 @@ YARN_JSON = """'{"rope_type": "yarn", "factor": 4.0}'"""
         ("org/m --tool-call-parser qwen3_xml", {"tool_call_parser": "qwen3_coder"}),
         ("org/m --load-format runai_streamer", {"load_format": "safetensors"}),
         ("org/m --kv-cache-dtype bfloat16 -q wint8", {"quantization": "wint8"}),
+        ("org/m --kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8"}),
         ("org/m --language-model-only", {"limit_mm_per_prompt": "image=0,video=0"}),
         (
             "org/m --limit-mm-per-prompt.video 0 --limit-mm-per-prompt.audio=0",
@@ -128,7 +129,7 @@ def test_profiling_sizes_of_media_are_accepted_and_their_counts_honoured(serve):
         ("-ep", "-ep cannot be used: .*expert"),
         ("--lora-modules a=x b=y --enable-lora", "--lora-modules, --enable-lora cannot .*merge"),
         ("-q awq", "-q 'awq' cannot be used: Tandem has wint8, wint4"),
-        ("--kv-cache-dtype fp8", "'fp8' cannot be used: Tandem has auto, int8"),
+        ("--kv-cache-dtype fp8_e5m2", "'fp8_e5m2' cannot be used: Tandem has auto, int8, fp8"),
         ("--tool-call-parser pythonic", "'pythonic' cannot be used: Tandem has hermes"),
         ("--dtype half", "--dtype 'half' cannot be used: .*bfloat16"),
         ("--dtype float32", "--dtype 'float32' cannot be used: .*--device cpu"),

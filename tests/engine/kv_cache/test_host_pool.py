@@ -39,7 +39,7 @@ def prompt(seed, length=101):
 def test_a_slot_brings_every_byte_back_to_any_block_and_touches_no_other(backend, blocks):
     """The larger pool's layers lie further apart than a strided copy reaches."""
     device = backend.open(1)
-    layout = KVLayout(3, 2, 16, 64, device.activations, state_size=40, is_int8=True)
+    layout = KVLayout(3, 2, 16, 64, device.activations, state_size=40, element="int8")
     pool, ids = KVPool(device, layout, blocks), list(range(blocks - 9, blocks))
     rng, host = np.random.default_rng(0), HostPool(pool, 5)
     for block in ids:
@@ -57,10 +57,11 @@ def test_a_slot_brings_every_byte_back_to_any_block_and_touches_no_other(backend
     ("family", "settings"),
     [
         ("llama", {"kv_cache_dtype": "int8", **MTP}),
+        ("llama", {"kv_cache_dtype": "fp8", **MTP}),
         ("pangu", MTP),
         ("llama", {"tensor_parallel_size": 2, "device": "cpu", **MTP}),
     ],
-    ids=["int8 scales", "latent vectors", "two ranks"],
+    ids=["int8 scales", "fp8 scales", "latent vectors", "two ranks"],
 )
 def test_a_restored_prefix_gives_the_same_bits_and_the_same_drafts(tmp_path, family, settings):
     Pangu(tmp_path) if family == "pangu" else save_predictable_model(tmp_path, noise=0.15)

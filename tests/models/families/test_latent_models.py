@@ -83,13 +83,15 @@ def test_pangus_head_agrees(pangu, backend):
 
 
 @pytest.mark.parametrize("family", ["llama", "pangu_ultra_moe"])
-def test_an_int8_cache_costs_little_accuracy(family, tmp_path, backend):
+@pytest.mark.parametrize(("dtype", "rounding"), [("int8", 0.06), ("fp8", 0.3)])
+def test_a_quantized_cache_costs_little_accuracy(family, dtype, rounding, tmp_path, backend):
+    """E4M3 rounds normally distributed values about five times as coarsely as int8."""
     if family == "llama":
         reference = save_random_model(tmp_path, family)
     else:
         reference = Pangu(tmp_path, num_dense_layers=2)
-    results = answers(tmp_path, kv_cache_dtype="int8")
-    assert_agrees(reference, results, 0.06 + TOLERANCE[backend.device])
+    results = answers(tmp_path, kv_cache_dtype=dtype)
+    assert_agrees(reference, results, rounding + TOLERANCE[backend.device])
     assert results != answers(tmp_path)
 
 

@@ -31,7 +31,7 @@ from tests.kvtransfer.test_resharding import in_memory, on_a_thread
 # Paddle's threads share its eager mode, and can switch it off for each other.
 THREADED = SMALL | {"num_threads": 1, "tensor_library": "torch"}
 MTP = {"speculative": "mtp", "adaptive_speculation": False}
-INT8_TOLERANCE = 0.01  # a last bit may round a cached value to the next integer
+QUANTIZED_TOLERANCE = 0.01  # a last bit may round a cached value to the next code
 CASES = {
     "two ranks a KV head, biases, tied": (
         ("ernie4_5", {"use_bias": True, "tie_word_embeddings": True}),
@@ -150,13 +150,18 @@ def make_transport(llm, follower_pools):
     return ActorTransport(own, list(map(on_a_thread, others))), endpoint
 
 
-@pytest.mark.parametrize(("family", "sizes"), [("qwen3", (1, 4, 2)), ("deepseek_v3", (2, 1, 4))])
-def test_an_int8_cache_keeps_its_scales_between_sizes(tmp_path, follower_pools, family, sizes):
+@pytest.mark.parametrize(
+    ("family", "sizes", "dtype"),
+    [("qwen3", (1, 4, 2), "int8"), ("deepseek_v3", (2, 1, 4), "int8"), ("qwen3", (2, 1), "fp8")],
+)
+def test_a_quantized_cache_keeps_its_scales_between_sizes(
+    tmp_path, follower_pools, family, sizes, dtype
+):
     """Each engine's cached prompt is overwritten with the blocks that the one before it made of
     another prompt. It must then go on as that one does."""
     save_random_model(tmp_path, family)
     sender_prompt, receiver_prompt = PROMPTS[-1][:81], [*PROMPTS[-1][79::-1], PROMPTS[-1][80]]
-    settings, blocks = THREADED | {"kv_cache_dtype": "int8"}, range(64)
+    settings, blocks = THREADED | {"kv_cache_dtype": dtype}, range(64)
     sender = expected = None
     for size in sizes:
         llm = LLM(tmp_path, tensor_parallel_size=size, **settings)
@@ -168,5 +173,5 @@ def test_an_int8_cache_keeps_its_scales_between_sizes(tmp_path, follower_pools, 
             assert transport.connect(sender[1])
             transport.pull(sender[1].id, sender[0].export(blocks), blocks)
         [result] = llm.generate(prompt, GREEDY)
-        assert_alike([result], [expected := expected or result], INT8_TOLERANCE)
+        assert_alike([result], [expected := expected or result], QUANTIZED_TOLERANCE)
         sender = transport, endpoint

@@ -1,5 +1,6 @@
-// Attention over an int8 cache. attention.cu takes the integers straight from shared memory, with
-// Int8WarpAttention. The other kernels first dequantize them to a tile of bfloat16, with Int8Copy.
+// Attention over a cache of int8 or FP8 codes. attention.cu takes the codes straight from shared
+// memory, with QuantizedWarpAttention. The other kernels first dequantize them to a tile of
+// bfloat16, with QuantizedCopy.
 #pragma once
 
 #include "attention_tiles.cuh"
@@ -34,7 +35,7 @@ struct KeyLocations {
 
 // Conversion instructions are slow. So each code, plus 128, is put into the mantissa of the float
 // 2^15 where one step is worth 1, and one multiply-add removes both offsets and scales it.
-__device__ inline uint4 dequantize_vec(uint2 codes, float scale) {
+__device__ inline uint4 dequantize_int8(uint2 codes, float scale) {
   const float offset = -(32768 + 128) * scale;
   const auto value = [&](int i) {
     const uint32_t word = (i < 4 ? codes.x : codes.y) ^ 0x80808080;
@@ -44,9 +45,34 @@ __device__ inline uint4 dequantize_vec(uint2 codes, float scale) {
           pack_bf16x2(value(4), value(5)), pack_bf16x2(value(6), value(7))};
 }
 
+__device__ inline uint32_t multiply_pair(uint32_t pair, float factor) {
+  const __nv_bfloat162 product =
+      __hmul2(reinterpret_cast<const __nv_bfloat162&>(pair), __float2bfloat162_rn(factor));
+  return reinterpret_cast<const uint32_t&>(product);
+}
+
+// Bytes `low` and `high` among the eight of two words, as two bfloat16 that are 2^120 times too
+// small. Each code gets its sign extended to 16 bits, and then moves under bfloat16's exponent.
+__device__ inline uint32_t fp8_to_small_bf16(uint32_t first, uint32_t second, int low, int high) {
+  uint32_t extended;
+  asm("prmt.b32 %0, %1, %2, %3;"
+      : "=r"(extended)
+      : "r"(first), "r"(second), "r"(0x8080 | low * 0x11 | high * 0x1100));
+  return extended << 4 & 0x87f087f0;
+}
+
+// bfloat16 holds the scale exactly (see KVRounding), so only the last product is rounded.
+__device__ inline uint4 dequantize_fp8(uint2 codes, float scale) {
+  const auto pair = [&](int i) {
+    const uint32_t small = fp8_to_small_bf16(codes.x, codes.y, i, i + 1);
+    return multiply_pair(multiply_pair(small, 0x1p120f), scale);
+  };
+  return {pair(0), pair(2), pair(4), pair(6)};
+}
+
 // One thread's part of a tile. Other work between `fetch` and `store` hides the wait for memory.
 template <int Dim, int Keys, int Threads>
-struct Int8Copy {
+struct QuantizedCopy {
   using Locations = KeyLocations<Keys, Threads>;
   uint2 codes[Locations::kCount][Dim / 64];
   float scales[Locations::kCount];
@@ -65,13 +91,19 @@ struct Int8Copy {
   }
 
   template <int TileKeys = Keys>
-  __device__ void store(Bf16x8* tile) const {
+  __device__ void store(const KVCache& cache, Bf16x8* tile) const {
+    if (cache.element == KVElement::kFp8) return store_with<TileKeys, dequantize_fp8>(tile);
+    store_with<TileKeys, dequantize_int8>(tile);
+  }
+
+  template <int TileKeys, uint4 (*Dequantize)(uint2, float)>
+  __device__ void store_with(Bf16x8* tile) const {
 #pragma unroll
     for (int i = 0; i < Locations::kCount; ++i) {
 #pragma unroll
       for (int subtile = 0; subtile < Dim / 64; ++subtile) {
         reinterpret_cast<uint4*>(tile)[Locations::template index<TileKeys>(i, subtile)] =
-            dequantize_vec(codes[i][subtile], scales[i]);
+            Dequantize(codes[i][subtile], scales[i]);
       }
     }
   }
@@ -79,7 +111,7 @@ struct Int8Copy {
 
 // A key or a value in shared memory. The scale's 16 bytes also move each to other memory banks.
 template <int Dim>
-struct alignas(16) Int8Vector {
+struct alignas(16) QuantizedVector {
   uint32_t words[Dim / 4];
   float scale;
 
@@ -95,12 +127,12 @@ struct alignas(16) Int8Vector {
 
 // Starts one thread's part in copying a tile of one slab's vectors.
 template <int Dim, int Keys, int Threads>
-__device__ void copy_vectors(Int8Vector<Dim>* tile, const KVCache& cache,
+__device__ void copy_vectors(QuantizedVector<Dim>* tile, const KVCache& cache,
                              const KeyLocations<Keys, Threads>& locations, int slab) {
   const int part = threadIdx.x % 8;
 #pragma unroll
   for (int i = 0; i < locations.kCount; ++i) {
-    Int8Vector<Dim>& target = tile[threadIdx.x / 8 + i * locations.kStride];
+    QuantizedVector<Dim>& target = tile[threadIdx.x / 8 + i * locations.kStride];
     const Bf16* start = cache.vector(locations.blocks[i], slab, 0);
     const Bf16* codes = start + locations.slots[i] * Dim / 2;
     const auto* scales = reinterpret_cast<const float*>(start + cache.block_size * Dim / 2);
@@ -122,36 +154,54 @@ __device__ inline uint32_t even_bytes_to_bf16(uint32_t word) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-// The scales multiply the scores and the weights, which are far fewer than the integers. A head's
+// The scales multiply the scores and the weights, which are far fewer than the codes. A head's
 // columns are shuffled, so that each lane's lie side by side in memory.
-template <int Dim>
-struct Int8WarpAttention : WarpAttention<Dim> {
+//
+// FP8 codes enter the products 2^120 times too small. The other operand makes up for half of that
+// and the sum for the rest, which leaves both room for anything from 2^-60 to 2^60.
+template <int Dim, KVElement Element>
+struct QuantizedWarpAttention : WarpAttention<Dim> {
+  static constexpr bool kFp8 = Element == KVElement::kFp8;
+  static constexpr float kFactor = kFp8 ? 0x1p60f : 1;
+
+  // Bytes `byte` and `byte + 2` of a key's word, for mma.
+  __device__ static uint32_t key_pair(uint32_t word, int byte) {
+    return kFp8 ? fp8_to_small_bf16(word, 0, byte, byte + 2) : even_bytes_to_bf16(word >> 8 * byte);
+  }
+
+  // The same byte of two values' words.
+  __device__ static uint32_t value_pair(uint32_t first, uint32_t second, int byte) {
+    if constexpr (kFp8) return fp8_to_small_bf16(first, second, byte, byte + 4);
+    return key_pair(__byte_perm(first, second, byte < 2 ? 0x5410 : 0x7632), byte % 2);
+  }
+
   __device__ void set_query(int half, const Bf16* q) {
     const uint2* fours = reinterpret_cast<const uint2*>(q + threadIdx.x % 4 * Dim / 4);
 #pragma unroll
     for (int d = 0; d < Dim / 16; ++d) {
-      const uint2 four = fours[d];
+      uint2 four = fours[d];
+      if constexpr (kFp8) four = {multiply_pair(four.x, kFactor), multiply_pair(four.y, kFactor)};
       this->query[d][half] = __byte_perm(four.x, four.y, 0x5410);
       this->query[d][half + 2] = __byte_perm(four.x, four.y, 0x7632);
     }
   }
 
   template <int, int Vecs>
-  __device__ void score(float (&scores)[Vecs][4], const Int8Vector<Dim>* keys) const {
+  __device__ void score(float (&scores)[Vecs][4], const QuantizedVector<Dim>* keys) const {
 #pragma unroll
     for (int k = 0; k < Vecs; ++k) {
       const auto own = keys[8 * k + threadIdx.x % 32 / 4].template run<Dim / 16>(threadIdx.x % 4);
 #pragma unroll
       for (int d = 0; d < Dim / 16; ++d) {
-        mma(scores[k], this->query[d], even_bytes_to_bf16(own.at[d]),
-            even_bytes_to_bf16(own.at[d] >> 8));
+        mma(scores[k], this->query[d], key_pair(own.at[d], 0), key_pair(own.at[d], 1));
       }
     }
     apply_scales(scores, keys);
   }
 
   template <int, int Vecs>
-  __device__ void add_values(float (&scores)[Vecs][4], const Int8Vector<Dim>* values, int first) {
+  __device__ void add_values(float (&scores)[Vecs][4], const QuantizedVector<Dim>* values,
+                             int first) {
     float correction[2];
     uint32_t weights[Vecs / 2][4];
     this->online_softmax(scores, first, correction);
@@ -161,31 +211,31 @@ struct Int8WarpAttention : WarpAttention<Dim> {
 #pragma unroll
     for (int k = 0; k < Vecs / 2; ++k) {
       const auto of_key = [&](int key) {
-        const Int8Vector<Dim>& value = values[16 * k + threadIdx.x % 4 * 2 + key];
+        const QuantizedVector<Dim>& value = values[16 * k + threadIdx.x % 4 * 2 + key];
         return value.template run<Dim / 32>(threadIdx.x % 32 / 4);
       };
       const auto v0 = of_key(0), v1 = of_key(1), v8 = of_key(8), v9 = of_key(9);
 #pragma unroll
-      for (int d = 0; d < Dim / 8; d += 2) {
-        const int bytes = d % 4 ? 0x7632 : 0x5410;
-        const uint32_t low = __byte_perm(v0.at[d / 4], v1.at[d / 4], bytes);
-        const uint32_t high = __byte_perm(v8.at[d / 4], v9.at[d / 4], bytes);
-        mma(this->out[d], weights[k], even_bytes_to_bf16(low), even_bytes_to_bf16(high));
-        mma(this->out[d + 1], weights[k], even_bytes_to_bf16(low >> 8),
-            even_bytes_to_bf16(high >> 8));
+      for (int d = 0; d < Dim / 8; ++d) {
+        mma(this->out[d], weights[k], value_pair(v0.at[d / 4], v1.at[d / 4], d % 4),
+            value_pair(v8.at[d / 4], v9.at[d / 4], d % 4));
       }
     }
   }
 
-  __device__ void write(PartialRow<Dim>* rows) const {
+  __device__ void write(PartialRow<Dim>* rows) {
+    if constexpr (kFp8) this->rescale({kFactor, kFactor});
     WarpAttention<Dim>::template write<1, Dim / 8>(rows);
   }
 
   template <int Vecs>
-  __device__ static void apply_scales(float (&scores)[Vecs][4], const Int8Vector<Dim>* vectors) {
+  __device__ static void apply_scales(float (&scores)[Vecs][4],
+                                      const QuantizedVector<Dim>* vectors) {
 #pragma unroll
     for (int i = 0; i < 4 * Vecs; ++i) {
-      scores[i / 4][i % 4] *= vectors[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2].scale;
+      float& score = scores[i / 4][i % 4];
+      score *= vectors[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2].scale;
+      if constexpr (kFp8) score *= kFactor;  // last, so that a weight of 0 stays 0 at any scale
     }
   }
 };
