@@ -49,18 +49,18 @@ __device__ void stream_keys(typename S::Warp& warp, Bf16x8* shared, const KVCach
   const int own_key = threadIdx.x / 32 % S::kKeyWarps * kWarpKeys;
   const int tiles = ceil_div(end - begin, kTileKeys);
   auto* stages = reinterpret_cast<typename S::Tile(*)[2]>(shared);  // keys and values
+  using Copy = VectorCopy<S::kDim, kTileKeys, kTileKeys * 32 / S::kThreads>;
+  [[maybe_unused]] Copy vectors(cache, rows, begin, end);
   const auto prefetch = [&](int tile) {
     if (tile < tiles) {
-      auto& [keys, values] = stages[tile % kStages];
-      const int first = begin + tile * kTileKeys;
+      auto& stage = stages[tile % kStages];
       if constexpr (S::kQuantized) {
-        const KeyLocations<kTileKeys, S::kThreads> locations(cache, rows, first, end);
-        copy_vectors(keys, cache, locations, rows.kv_head);
-        copy_vectors(values, cache, locations, rows.kv_head + cache.heads);
+        vectors.start_next(stage);
       } else {
+        const int first = begin + tile * kTileKeys;
         const KeyCopy<S::kDim, kTileKeys, S::kThreads> copy(cache, rows, first, end);
-        copy.start(keys, 0);
-        copy.start(values, cache.key_to_value());
+        copy.start(stage[0], 0);
+        copy.start(stage[1], cache.key_to_value());
       }
     }
     commit_copy_group();
@@ -68,7 +68,13 @@ __device__ void stream_keys(typename S::Warp& warp, Bf16x8* shared, const KVCach
   for (int tile = 0; tile < kStages - 1; ++tile) prefetch(tile);
   for (int tile = 0; tile < tiles; ++tile) {
     wait_copy_groups<kStages - 2>();
-    __syncthreads();  // this tile has landed for all, and all are done with the one before
+    // This tile has landed for all its readers, and they are done with the one before. A decoding
+    // warp reads just the codes that it has copied itself.
+    if constexpr (S::kQuantized && S::kDecoding) {
+      __syncwarp();
+    } else {
+      __syncthreads();
+    }
     prefetch(tile + kStages - 1);
     const auto& [keys, values] = stages[tile % kStages];
     const int own = S::kQuantized ? own_key : tile_index<kTileKeys>(own_key, 0);

@@ -125,22 +125,56 @@ struct alignas(16) QuantizedVector {
   }
 };
 
-// Starts one thread's part in copying a tile of one slab's vectors.
-template <int Dim, int Keys, int Threads>
-__device__ void copy_vectors(QuantizedVector<Dim>* tile, const KVCache& cache,
-                             const KeyLocations<Keys, Threads>& locations, int slab) {
-  const int part = threadIdx.x % 8;
-#pragma unroll
-  for (int i = 0; i < locations.kCount; ++i) {
-    QuantizedVector<Dim>& target = tile[threadIdx.x / 8 + i * locations.kStride];
-    const Bf16* start = cache.vector(locations.blocks[i], slab, 0);
-    const Bf16* codes = start + locations.slots[i] * Dim / 2;
-    const auto* scales = reinterpret_cast<const float*>(start + cache.block_size * Dim / 2);
-    Bf16x8* own = reinterpret_cast<Bf16x8*>(target.words) + part;
-    if (part < Dim / 16) copy_async(own, codes + 8 * part, true);
-    if (part == 7) copy_async(&target.scale, scales + locations.slots[i]);
+// One warp's part in copying tiles of `TileKeys` keys and their values: `Keys` of each tile. A lane
+// locates one key, copies its scale or its value's, and tells the others where the codes are.
+// Positions from `end` on repeat the last, because the cache may hold anything there.
+template <int Dim, int TileKeys, int Keys>
+struct VectorCopy {
+  static constexpr int kParts = Dim / 16, kStride = 32 / kParts;
+  static_assert(Keys <= 16 && Keys % kStride == 0);
+  const KVCache& cache;
+  const int* blocks;
+  const char* keys;  // the head's slab in block 0
+  int last, position;
+  int block;  // read a tile ahead, so that no copy waits for the block table
+
+  __device__ VectorCopy(const KVCache& cache, const RowTile& rows, int begin, int end)
+      : cache(cache),
+        blocks(rows.blocks),
+        keys(cache.vector<char>(0, rows.kv_head, 0)),
+        last(end - 1) {
+    locate(begin + threadIdx.x / 32 * Keys + threadIdx.x % Keys);
   }
-}
+
+  __device__ void locate(int wanted) {
+    position = min(wanted, last);
+    block = blocks[position >> (__ffs(cache.block_size) - 1)];
+  }
+
+  __device__ void start_next(QuantizedVector<Dim> (&stage)[2][TileKeys]) {
+    const unsigned lane = threadIdx.x % 32, first = threadIdx.x / 32 * Keys, part = lane % kParts;
+    const unsigned slot = position & (cache.block_size - 1), is_value = lane / Keys;
+    const unsigned to_values = cache.heads * cache.slab_bytes;
+    const char* slab = keys + uint64_t{unsigned(block)} * (2 * to_values);
+    if (is_value < 2) {
+      const char* scale = slab + (is_value * to_values + cache.block_size * Dim + 4 * slot);
+      copy_async(&stage[is_value][first + lane % Keys].scale,
+                 reinterpret_cast<const float*>(scale));
+    }
+    const auto own = reinterpret_cast<uint64_t>(slab + slot * Dim);
+#pragma unroll
+    for (int i = 0; i < Keys / kStride; ++i) {
+      const int key = i * kStride + lane / kParts;
+      const uint64_t codes = __shfl_sync(kFullWarp, own, key) + 16 * part;
+#pragma unroll
+      for (int plane = 0; plane < 2; ++plane) {
+        copy_async(reinterpret_cast<Bf16x8*>(stage[plane][first + key].words) + part,
+                   reinterpret_cast<const Bf16*>(codes + plane * to_values), true);
+      }
+    }
+    locate(position + TileKeys);  // last, or the compiler waits for the load to move its result
+  }
+};
 
 // Bytes 0 and 2 as two bfloat16. Under the exponent of 128, a byte's low bits add themselves, and
 // its sign bit makes 256.
@@ -196,7 +230,7 @@ struct QuantizedWarpAttention : WarpAttention<Dim> {
         mma(scores[k], this->query[d], key_pair(own.at[d], 0), key_pair(own.at[d], 1));
       }
     }
-    apply_scales(scores, keys);
+    apply_scales(scores, keys, 1);
   }
 
   template <int, int Vecs>
@@ -204,9 +238,9 @@ struct QuantizedWarpAttention : WarpAttention<Dim> {
                              int first) {
     float correction[2];
     uint32_t weights[Vecs / 2][4];
-    this->online_softmax(scores, first, correction);
+    this->online_softmax(scores, first, correction, this->kDefaultScale * kFactor);
     this->rescale(correction);
-    apply_scales(scores, values);
+    apply_scales(scores, values, kFactor);
     weights_to_bf16(scores, weights);
 #pragma unroll
     for (int k = 0; k < Vecs / 2; ++k) {
@@ -229,13 +263,13 @@ struct QuantizedWarpAttention : WarpAttention<Dim> {
   }
 
   template <int Vecs>
-  __device__ static void apply_scales(float (&scores)[Vecs][4],
-                                      const QuantizedVector<Dim>* vectors) {
+  __device__ static void apply_scales(float (&scores)[Vecs][4], const QuantizedVector<Dim>* vectors,
+                                      float factor) {
 #pragma unroll
     for (int i = 0; i < 4 * Vecs; ++i) {
       float& score = scores[i / 4][i % 4];
       score *= vectors[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2].scale;
-      if constexpr (kFp8) score *= kFactor;  // last, so that a weight of 0 stays 0 at any scale
+      score *= factor;  // last, so that a weight of 0 stays 0 at any scale
     }
   }
 };
