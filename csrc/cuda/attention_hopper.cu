@@ -48,18 +48,64 @@ __device__ void fetch_queries(const AttentionParams& a, const RowTile& tile, Bf1
   }
 }
 
-// Fills a stage from a quantized cache, in two halves for lack of registers.
+// Fills a tile's stages: keys, their values, and so on.
 template <int Dim>
-__device__ void dequantize_stage(const KVCache& cache, const RowTile& tile, int slab, int first,
-                                 int end, Shared<Dim>& shared, int stage) {
-#pragma unroll 1
-  for (int key = 0; key < kKeys; key += kKeys / 2) {
-    QuantizedCopy<Dim, kKeys / 2, kGroupThreads> copy;
-    copy.fetch(cache, {cache, tile, first + key, end}, slab);
-    copy.template store<kKeys>(cache, shared.wait_empty(stage) + tile_index<kKeys>(key, 0));
+__device__ void copy_stages(const KVCache& cache, const RowTile& tile, Shared<Dim>& shared,
+                            int& stage) {
+  for (int first = 0, end = tile.context(); first < end; first += kKeys) {
+    const KeyCopy<Dim, kKeys, kGroupThreads> copy(cache, tile, first, end);
+#pragma unroll
+    for (int is_value = 0; is_value < 2; ++is_value, ++stage) {
+      copy.start(shared.wait_empty(stage), is_value * cache.key_to_value());
+      shared.full[stage % kStages].arrive_after_copies();
+    }
   }
-  wait_all_copies();  // the queries' copies
-  shared.full[stage % kStages].arrive();
+}
+
+// The same from a quantized cache. Eight neighbours share a key, so a warp has 32 of a stage's.
+// Each lane locates one and reads its scale. That leaves registers for most of a stage's codes, and
+// the rest arrive while those are dequantized.
+template <int Dim, uint4 (*Dequantize)(uint2, float)>
+__device__ void dequantize_stages(const KVCache& cache, const RowTile& tile, Shared<Dim>& shared,
+                                  int& stage) {
+  using Layout = KeyLocations<kKeys, kGroupThreads>;
+  constexpr int kAhead = Dim == 64 ? 8 : 5;  // of a thread's eight keys; more would spill
+  const int lane = threadIdx.x % 32, last = tile.context() - 1;
+  const int shift = __ffs(cache.block_size) - 1;
+  // Positions past the last repeat it, because the cache may hold anything there.
+  int position = min(int(threadIdx.x) / 32 * 4 + lane % 4 + lane / 4 * Layout::kStride, last);
+  int block = tile.blocks[position >> shift];
+#pragma unroll 1
+  for (int left = 2 * (last / kKeys + 1); left > 0; --left, ++stage) {
+    const int is_value = left % 2, slab = tile.kv_head + is_value * cache.heads;
+    const int slot = position & (cache.block_size - 1);
+    const auto own = reinterpret_cast<uint64_t>(cache.vector<char>(block, slab, slot));
+    const float own_scale = *cache.scale(block, slab, slot);
+    uint2 codes[Layout::kCount][Dim / 64];
+    const auto fetch = [&](int i) {
+      const auto* vector = reinterpret_cast<uint2*>(__shfl_sync(kFullWarp, own, 4 * i + lane / 8));
+#pragma unroll
+      for (int subtile = 0; subtile < Dim / 64; ++subtile) {
+        codes[i][subtile] = __ldcg(vector + lane % 8 + 8 * subtile);
+      }
+    };
+#pragma unroll
+    for (int i = 0; i < kAhead; ++i) fetch(i);
+    position = min(position + is_value * kKeys, last);
+    block = tile.blocks[position >> shift];
+    auto* target = reinterpret_cast<uint4*>(shared.wait_empty(stage));
+#pragma unroll
+    for (int i = 0; i < Layout::kCount; ++i) {
+      const float scale = __shfl_sync(kFullWarp, own_scale, 4 * i + lane / 8);
+#pragma unroll
+      for (int subtile = 0; subtile < Dim / 64; ++subtile) {
+        target[Layout::index(i, subtile)] = Dequantize(codes[i][subtile], scale);
+      }
+      if (i + kAhead < Layout::kCount) fetch(i + kAhead);
+    }
+    wait_all_copies();  // the queries' copies
+    shared.full[stage % kStages].arrive();
+  }
 }
 
 template <int Dim, bool Quantized>
@@ -76,20 +122,12 @@ __device__ void load(const AttentionParams& a, unsigned* counter, Shared<Dim>& s
     if (tile.rows <= 0) break;
     shared.taken.arrive();
     fetch_queries<Dim>(a, tile, shared.queries);
-    for (int first = 0, end = tile.context(); first < end; first += kKeys) {
-      if constexpr (Quantized) {
-#pragma unroll 1
-        for (int slab = tile.kv_head; slab < a.cache.slabs; slab += a.cache.heads) {
-          dequantize_stage(a.cache, tile, slab, first, end, shared, stage++);
-        }
-        continue;
-      }
-      const KeyCopy<Dim, kKeys, kGroupThreads> copy(a.cache, tile, first, end);
-#pragma unroll
-      for (int is_value = 0; is_value < 2; ++is_value, ++stage) {
-        copy.start(shared.wait_empty(stage), is_value * a.cache.key_to_value());
-        shared.full[stage % kStages].arrive_after_copies();
-      }
+    if constexpr (!Quantized) {
+      copy_stages(a.cache, tile, shared, stage);
+    } else if (a.cache.element == KVElement::kFp8) {
+      dequantize_stages<Dim, dequantize_fp8>(a.cache, tile, shared, stage);
+    } else {
+      dequantize_stages<Dim, dequantize_int8>(a.cache, tile, shared, stage);
     }
   }
   wait_all_copies();

@@ -1,6 +1,6 @@
 // Attention over a cache of int8 or FP8 codes. attention.cu takes the codes straight from shared
 // memory, with QuantizedWarpAttention. The other kernels first dequantize them to a tile of
-// bfloat16, with QuantizedCopy.
+// bfloat16.
 #pragma once
 
 #include "attention_tiles.cuh"
@@ -26,10 +26,9 @@ struct KeyLocations {
   }
 
   // This thread's vec of its key `i`, in one of the tile's subtiles.
-  template <int TileKeys = Keys>
   __device__ static int index(int i, int subtile) {
-    return tile_index<TileKeys>(threadIdx.x % Threads / 8, threadIdx.x % 8) +
-           (subtile * TileKeys + i * kStride) * 8;
+    return tile_index<Keys>(threadIdx.x % Threads / 8, threadIdx.x % 8) +
+           (subtile * Keys + i * kStride) * 8;
   }
 };
 
@@ -90,19 +89,18 @@ struct QuantizedCopy {
     }
   }
 
-  template <int TileKeys = Keys>
   __device__ void store(const KVCache& cache, Bf16x8* tile) const {
-    if (cache.element == KVElement::kFp8) return store_with<TileKeys, dequantize_fp8>(tile);
-    store_with<TileKeys, dequantize_int8>(tile);
+    if (cache.element == KVElement::kFp8) return store_with<dequantize_fp8>(tile);
+    store_with<dequantize_int8>(tile);
   }
 
-  template <int TileKeys, uint4 (*Dequantize)(uint2, float)>
+  template <uint4 (*Dequantize)(uint2, float)>
   __device__ void store_with(Bf16x8* tile) const {
 #pragma unroll
     for (int i = 0; i < Locations::kCount; ++i) {
 #pragma unroll
       for (int subtile = 0; subtile < Dim / 64; ++subtile) {
-        reinterpret_cast<uint4*>(tile)[Locations::template index<TileKeys>(i, subtile)] =
+        reinterpret_cast<uint4*>(tile)[Locations::index(i, subtile)] =
             Dequantize(codes[i][subtile], scales[i]);
       }
     }
