@@ -1,6 +1,8 @@
 // Wrappers for Hopper's mbarrier, bulk copy and wgmma instructions.
 #pragma once
 
+#include <type_traits>
+
 #include "tiles.cuh"
 
 namespace tandem {
@@ -48,6 +50,11 @@ struct Barrier {
   __device__ uint32_t address() const { return shared_address(this); }
 };
 
+// Lets wgmma and bulk copies see what ordinary instructions wrote to shared memory.
+__device__ inline void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
 // Starts a copy to shared memory, whose bytes `barrier` expects: of the box at `at` in the array of
 // four dimensions that a CUtensorMap describes. What lies outside the array arrives as zeros.
 __device__ inline void copy_box(void* target, const void* map, int4 at, Barrier& barrier) {
@@ -84,46 +91,43 @@ __device__ inline uint64_t smem_descriptor(const Bf16x8* tile) {
   TANDEM_FIRST_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define TANDEM_FIRST_96 \
   TANDEM_FIRST_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define TANDEM_WGMMA_OF(kind, sums, a_and_b, add, last, ...)                                       \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, " add ", 0; wgmma.mma_async.sync.aligned.m64n" kind \
-               " {" sums "}, " a_and_b ", p, 1, 1" last "; }"                                      \
-               : __VA_ARGS__                                                                       \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int{is_added}),           \
-                 "n"(int{BHasRowsOfN}))
-#define TANDEM_WGMMA(n, sums, a_and_b, add, transpose, ...)                                   \
-  if constexpr (8 * Vecs == n && IsFp8) {                                                     \
-    TANDEM_WGMMA_OF(#n "k32.f32.e4m3.e4m3", sums, a_and_b, add, "", __VA_ARGS__);             \
-  } else if constexpr (8 * Vecs == n) {                                                       \
-    TANDEM_WGMMA_OF(#n "k16.f32.bf16.bf16", sums, a_and_b, add, ", " transpose, __VA_ARGS__); \
+// `i0` to `i6` are the numbers of the operands after the sums.
+#define TANDEM_WGMMA_OF(kind, sums, a, last, i4, i5, a_operands, ...)                    \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i5                                    \
+               ", 0; wgmma.mma_async.sync.aligned.m64n" kind " {" sums "}, " a ", %" #i4 \
+               ", p, 1, 1" last "; }"                                                    \
+               : __VA_ARGS__                                                             \
+               : a_operands(), "l"(b), "r"(int{is_added}), "n"(int{BHasRowsOfN}))
+#define TANDEM_IN_REGISTERS() "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3])
+#define TANDEM_IN_TILE() "l"(a), "n"(0), "n"(0), "n"(0)
+#define TANDEM_WGMMA(n, sums, i0, i1, i2, i3, i4, i5, i6, ...)                                   \
+  if constexpr (8 * Vecs == n && std::is_array_v<A>) {                                           \
+    TANDEM_WGMMA_OF(#n "k16.f32.bf16.bf16", sums, "{%" #i0 ",%" #i1 ",%" #i2 ",%" #i3 "}",       \
+                    ", %" #i6, i4, i5, TANDEM_IN_REGISTERS, __VA_ARGS__);                        \
+  } else if constexpr (8 * Vecs == n && IsFp8) {                                                 \
+    TANDEM_WGMMA_OF(#n "k32.f32.e4m3.e4m3", sums, "%" #i0, "", i4, i5, TANDEM_IN_TILE,           \
+                    __VA_ARGS__);                                                                \
+  } else if constexpr (8 * Vecs == n) {                                                          \
+    TANDEM_WGMMA_OF(#n "k16.f32.bf16.bf16", sums, "%" #i0, ", 0, %" #i6, i4, i5, TANDEM_IN_TILE, \
+                    __VA_ARGS__);                                                                \
   } else
 
 // Starts c[64 x N] = a[64 x K] * b[K x N], plus c if it `is_added`. K is 16 of bfloat16, or 32 of
-// FP8. Each warp has 16 rows of a and c, laid out as for `mma`. The rows of b's tile run along K,
-// unless `BHasRowsOfN`.
-template <bool BHasRowsOfN, bool IsFp8 = false, int Vecs>
-__device__ inline void wgmma(float (&c)[Vecs][4], const uint32_t (&a)[4], uint64_t b,
-                             bool is_added) {
+// FP8. Each warp has 16 rows of c, laid out as for `mma`. So is `a` if it is four registers of
+// bfloat16; or else it is a descriptor, like b. Rows of tiles run along K, unless `BHasRowsOfN`.
+template <bool BHasRowsOfN = false, bool IsFp8 = false, int Vecs, class A>
+__device__ inline void wgmma(float (&c)[Vecs][4], const A& a, uint64_t b, bool is_added) {
   // clang-format off
-  TANDEM_WGMMA(16, TANDEM_FIRST_8, "{%8,%9,%10,%11}, %12", "%13", "%14", TANDEM_8(0))
-  TANDEM_WGMMA(32, TANDEM_FIRST_16, "{%16,%17,%18,%19}, %20", "%21", "%22", TANDEM_16(0))
-  TANDEM_WGMMA(64, TANDEM_FIRST_32, "{%32,%33,%34,%35}, %36", "%37", "%38", TANDEM_32(0))
-  TANDEM_WGMMA(80, TANDEM_FIRST_40, "{%40,%41,%42,%43}, %44", "%45", "%46", TANDEM_32(0), TANDEM_8(8))
-  TANDEM_WGMMA(96, TANDEM_FIRST_48, "{%48,%49,%50,%51}, %52", "%53", "%54", TANDEM_32(0), TANDEM_16(8))
-  TANDEM_WGMMA(128, TANDEM_FIRST_64, "{%64,%65,%66,%67}, %68", "%69", "%70", TANDEM_32(0), TANDEM_32(8))
-  TANDEM_WGMMA(160, TANDEM_FIRST_80, "{%80,%81,%82,%83}, %84", "%85", "%86", TANDEM_32(0), TANDEM_32(8), TANDEM_16(16))
-  TANDEM_WGMMA(192, TANDEM_FIRST_96, "{%96,%97,%98,%99}, %100", "%101", "%102", TANDEM_32(0), TANDEM_32(8), TANDEM_32(16))
+  TANDEM_WGMMA(16, TANDEM_FIRST_8, 8, 9, 10, 11, 12, 13, 14, TANDEM_8(0))
+  TANDEM_WGMMA(32, TANDEM_FIRST_16, 16, 17, 18, 19, 20, 21, 22, TANDEM_16(0))
+  TANDEM_WGMMA(64, TANDEM_FIRST_32, 32, 33, 34, 35, 36, 37, 38, TANDEM_32(0))
+  TANDEM_WGMMA(80, TANDEM_FIRST_40, 40, 41, 42, 43, 44, 45, 46, TANDEM_32(0), TANDEM_8(8))
+  TANDEM_WGMMA(96, TANDEM_FIRST_48, 48, 49, 50, 51, 52, 53, 54, TANDEM_32(0), TANDEM_16(8))
+  TANDEM_WGMMA(128, TANDEM_FIRST_64, 64, 65, 66, 67, 68, 69, 70, TANDEM_32(0), TANDEM_32(8))
+  TANDEM_WGMMA(160, TANDEM_FIRST_80, 80, 81, 82, 83, 84, 85, 86, TANDEM_32(0), TANDEM_32(8), TANDEM_16(16))
+  TANDEM_WGMMA(192, TANDEM_FIRST_96, 96, 97, 98, 99, 100, 101, 102, TANDEM_32(0), TANDEM_32(8), TANDEM_32(16))
   static_assert(Vecs < 0, "no such N");
   // clang-format on
-}
-
-// The same for N = 64, with `a` in a tile too. The rows of both tiles run along K.
-__device__ inline void wgmma(float (&c)[8][4], uint64_t a, uint64_t b, bool add) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %34, 0;"
-      "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" TANDEM_FIRST_32
-      "}, %32, %33, p, 1, 1, 0, 0; }"
-      : TANDEM_32(0)
-      : "l"(a), "l"(b), "r"(int{add}));
 }
 
 // Keeps the compiler from moving its own use of these registers across this point.

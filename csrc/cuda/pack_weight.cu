@@ -15,7 +15,8 @@ __device__ void pack_scales(const PlainWeight& plain, const MatrixShape& shape,
   const int64_t row = plain_row(shape, stored);
   if (tile == 0) {
     reinterpret_cast<float*>(packed + layout.row_scales)[stored] =
-        plain.row_scales ? plain.row_scales[row] : 1;
+        (plain.row_scales ? plain.row_scales[row] : 1) *
+        (E == Element::kBf16 || E == Element::kFp8 ? 1 : kRowFactor);
   }
   const int groups = shape.format.groups(shape.columns);
   const int end = min(groups, shape.format.groups((tile + 1) * kTileInputs));
@@ -26,11 +27,13 @@ __device__ void pack_scales(const PlainWeight& plain, const MatrixShape& shape,
     if constexpr (E == Element::kFp8) {
       reinterpret_cast<float*>(all)[own] = scale;
     } else if constexpr (E == Element::kFp4) {
-      reinterpret_cast<Bf16*>(all)[own] = to_act(scale);
+      reinterpret_cast<Bf16*>(all)[own] = to_act(scale * (0x1p126f / kRowFactor));
     } else if constexpr (E != Element::kBf16) {
-      const float shift = (1 << (bits_of(E) - 1)) - plain.zeros[row * groups + group];
-      reinterpret_cast<IntegerGroup*>(all)[own] = {to_act(scale),
-                                                   to_act(shift * to_float(to_act(scale)))};
+      // The lowest bit is worth 2^-133. At 4 bits, an odd row's codes lie four bits higher.
+      const float factor = (E == Element::kInt4 && own % 2 ? 4 : 64) * (0x1p127f / kRowFactor);
+      const float offset =
+          -plain.zeros[row * groups + group] * to_float(to_act(scale)) / kRowFactor;
+      reinterpret_cast<IntegerGroup*>(all)[own] = {to_act(scale * factor), to_act(offset)};
     }
   }
 }
@@ -50,18 +53,15 @@ __global__ void pack_kernel(const PlainWeight plain, const MatrixShape shape,
     const int row = blockIdx.x * kStripRows + lane / 4 * 4 + 2 * half + pair % 2;
     const int column = tile * kTileInputs + 16 * step + pair / 2 * 8 + lane % 4 * 2 + i;
     if (row >= shape.rows || column >= shape.columns) continue;
-    uint32_t code = static_cast<const Code*>(
+    const uint32_t code = static_cast<const Code*>(
         plain.codes)[int64_t{plain_row(shape, row)} * shape.columns + column];
-    if (E == Element::kInt8) code ^= 0x80;  // less half the range, in two's complement
     const int bit = first_bit(kBits, step, half, pair, i);
     words[bit / 32] |= (code & ((1 << kBits) - 1)) << bit % 32;
   }
-  uint4* codes =
-      reinterpret_cast<uint4*>(packed) + (int64_t{blockIdx.x} * layout.tiles + tile) * 16 * kBits;
+  uint32_t* codes = reinterpret_cast<uint32_t*>(packed) +
+                    (int64_t{blockIdx.x} * layout.tiles + tile) * 64 * kBits;
 #pragma unroll
-  for (int i = 0; i < kBits / 2; ++i) {
-    codes[32 * i + lane] = {words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
-  }
+  for (int i = 0; i < 2 * kBits; ++i) codes[32 * i + lane] = words[i];
   pack_scales<E>(plain, shape, layout, tile, packed);
 }
 

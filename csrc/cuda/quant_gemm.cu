@@ -5,8 +5,8 @@ namespace tandem {
 namespace {
 
 constexpr int kReduceThreads = 128;
-// Up to here FP8 weights take bfloat16 inputs: reading the weights is all that takes time.
-constexpr int kFewTokens = 16;
+// Up to here reading the weights is all that takes time, and FP8 ones take bfloat16 inputs.
+constexpr int kFewTokens = 8;
 
 __global__ void reduce_splits_kernel(const __grid_constant__ Gemm g) {
   const int row = blockIdx.x, output = 4 * (blockIdx.y * kReduceThreads + threadIdx.x);
@@ -40,7 +40,8 @@ template <class W>
 void run_many(const Gemm& g, Workspace workspace) {
   if constexpr (TANDEM_ARCH == 90) {
     quant_gemm_hopper(g, workspace);
-  } else {  // these two add up each output in the same order
+  } else {  // these add up each output in the same order
+    if (tokens_per_matrix(g) <= 16) return run_tiling<Tiling<W, 16, 4, 1, 72>>(g, workspace);
     tokens_per_matrix(g) > 64 ? run_tiling<Tiling<W, 128, 4, 1, 98>>(g, workspace)
                               : run_tiling<Tiling<W, 64, 4, 1, 98>>(g, workspace);
   }
@@ -49,16 +50,11 @@ void run_many(const Gemm& g, Workspace workspace) {
 template <Element E>
 void choose_tiling(const QuantGemmParams& p, Workspace workspace) {
   using W = StageWeights<E, false>;
-  const bool is_many = tokens_per_matrix(p) > kFewTokens || workspace.deterministic;
-  if constexpr (E == Element::kFp8 && TANDEM_ARCH >= 89) {
-    if (is_many || p.tokens > kFewTokens) {
-      return run_many<StageWeights<E, true>>(prepare_inputs(p, true), workspace);
-    }
-  } else if (is_many) {
-    return run_many<W>(prepare_inputs(p, false), workspace);
+  if (p.tokens > kFewTokens || workspace.deterministic) {
+    constexpr bool kFp8Inputs = E == Element::kFp8 && TANDEM_ARCH >= 89;
+    return run_many<StageWeights<E, kFp8Inputs>>(prepare_inputs(p, kFp8Inputs), workspace);
   }
   const Gemm g = prepare_inputs(p, false);
-  if (p.tokens > 8) return run_tiling<Tiling<W, 16, 4, 1, 72>>(g, workspace);
   // Shared memory that tokens do not need holds more weights.
   constexpr int kMinTokens = TANDEM_ARCH == 90 && W::kBits < 16 ? 2 : 8;
   p.tokens > kMinTokens ? run_skinny<W, 8>(g, workspace) : run_skinny<W, kMinTokens>(g, workspace);

@@ -4,8 +4,20 @@
 
 namespace tandem {
 namespace hopper {
+namespace {
 
-CUtensorMap make_map(const void* data, const Dimension (&dimensions)[4], bool is_swizzled) {
+constexpr int kMaxSplits = 8;
+
+// One dimension of an array of 32-bit words: how many entries it has, the bytes from one to the
+// next, and how many of them a copy takes.
+struct Dimension {
+  int64_t size, stride;
+  int box;
+};
+
+// Describes an array to the copy engine. The words of the first dimension lie side by side.
+CUtensorMap make_map(const void* data, const Dimension (&dimensions)[4],
+                     CUtensorMapSwizzle swizzle) {
   static const auto encode = [] {
     void* function;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -20,26 +32,99 @@ CUtensorMap make_map(const void* data, const Dimension (&dimensions)[4], bool is
   CUtensorMap map;
   const CUresult result =
       encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT32, 4, const_cast<void*>(data), sizes, strides + 1,
-             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             is_swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+             box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS)
     throw std::runtime_error("no tensor map: error " + std::to_string(result));
   return map;
 }
 
+template <class T>
+void run(const Gemm& g) {
+  using W = typename T::Weights;
+  const auto map_strips = [&](int64_t start, int words, int box_words, int rows, int box_rows) {
+    return make_map(g.weights.data + start,
+                    {{words, 4, box_words},
+                     {rows, 4 * words, box_rows},
+                     {g.layout.strips, 4 * words * rows, T::kStrips},
+                     {g.weights.count, g.weights.stride, 1}},
+                    CU_TENSOR_MAP_SWIZZLE_NONE);
+  };
+  Schedule s{};
+  s.codes =
+      map_strips(0, 256, 256, g.layout.tiles * W::kBits / 4, W::kBits / 4);  // in rows of 1 KB
+  if (const int words = g.layout.groups * group_bytes(W::kElement) / 4) {
+    s.groups = map_strips(g.layout.scales, words, sizeof(typename W::Groups) / 4, 1, 1);
+  }
+  s.has_map = g.per_token == 1 && !g.expert_rows.counts;
+  if (s.has_map) {
+    const Dimension one{1, int64_t{g.row_bytes} * g.tokens, 1};
+    s.x = make_map(g.x, {{g.row_bytes / 4, 4, 32}, {g.tokens, g.row_bytes, T::kTokens}, one, one},
+                   CU_TENSOR_MAP_SWIZZLE_128B);
+  }
+  s.across = ceil_div(g.layout.strips, T::kStrips) * g.splits;
+  s.items = count_tiles(g, T::kTokens) * s.across;
+  launch_with_large_smem<quant_gemm_kernel<T>, sizeof(typename T::Ring)>(
+      std::min(s.items, T::kBlocksPerSm * num_sms()), T::kThreads, g, s);
+  reduce_splits(g);
+}
+
+// A fit to the times of the llama-8b shape's matrices on an H100, from 16 to 1,024 tokens.
+template <class T>
+float estimate_microseconds(const Gemm& g, int splits) {
+  const int matrices = std::min(g.weights.count, g.tokens * g.per_token);
+  const int tiles = matrices * ceil_div(tokens_per_matrix(g), T::kTokens);
+  const int rounds = ceil_div(tiles * ceil_div(g.layout.strips, T::kStrips) * splits, num_sms());
+  const float each_consumer =
+      T::Weights::kIsOperand ? 0.08f + 0.0019f * T::kTokens : 0.11f + 0.0015f * T::kTokens;
+  const float stage = 0.04f + T::kStrips / 4 * each_consumer;
+  const float item = stage * T::Weights::count(g.layout) / splits + 0.016f * T::kTokens;
+  const float reading = matrices * g.weights.stride / 3e6f;
+  const float partials = 4e-6f * splits * g.tokens * g.per_token * g.weights.rows;  // in MB
+  return hypotf(rounds * item, 0.6f * reading) + (splits > 1 ? 2 + 0.4f * partials : 0);
+}
+
+template <class... Tilings>
+void run_fastest(Gemm g, Workspace workspace) {
+  void (*best)(const Gemm&) = nullptr;
+  float to_beat = INFINITY;
+  const auto consider = [&](auto run, float (*estimate)(const Gemm&, int)) {
+    for (int splits = 1; splits <= std::min(kMaxSplits, max_splits(g, workspace)); ++splits) {
+      if (const float time = estimate(g, splits); time < to_beat) {
+        best = run, g.splits = splits, to_beat = time;
+      }
+    }
+  };
+  (consider(run<Tilings>, estimate_microseconds<Tilings>), ...);
+  g.partials = static_cast<float*>(workspace.data);
+  best(g);
+}
+
+// Each tiling takes seconds to compile, so the rarer formats have fewer.
+template <Element E>
+void choose_tiling(const Gemm& g, Workspace workspace) {
+  using W = StageWeights<E, E == Element::kFp8>;
+  using Small = Tiling<W, W::kFp8Inputs, 32, 1, 2>;
+  using Medium = Tiling<W, W::kFp8Inputs, 64, 1, 2>;
+  using Large = Tiling<W, W::kFp8Inputs, 128, 2>;
+  if constexpr (E == Element::kFp8) {
+    if (g.layout.groups) return run_fastest<Small, Medium, Large>(g, workspace);
+    run_fastest<Tiling<W, false, 32, 1>, Tiling<W, false, 64, 1>, Tiling<W, false, 128, 1>,
+                Tiling<W, false, 96, 2>, Tiling<W, false, 128, 2>>(g, workspace);
+  } else if constexpr (E == Element::kInt4) {
+    run_fastest<Tiling<W, false, 16, 2, 2>, Small, Medium, Tiling<W, false, 96, 2>, Large,
+                Tiling<W, false, 160, 2>>(g, workspace);
+  } else {
+    run_fastest<Small, Medium, Large>(g, workspace);
+  }
+}
+
+}  // namespace
 }  // namespace hopper
 
 void quant_gemm_hopper(const Gemm& g, Workspace workspace) {
-#ifndef HARNESS
-  dispatch_element(g.weights.format.element, [&](auto element) {
-    using W = StageWeights<element(), element() == Element::kFp8>;
-    if constexpr (W::kFp8Inputs) {
-      if (g.layout.groups) return hopper::run<hopper::Tiling<W, true, 128, 2, 1>>(g, 8, true);
-    }
-    hopper::run<hopper::Tiling<W, false, 128, 2, 1>>(g, 8, true);
-  });
-#endif
+  dispatch_element(g.weights.format.element,
+                   [&](auto element) { hopper::choose_tiling<element()>(g, workspace); });
 }
 
 }  // namespace tandem

@@ -22,7 +22,7 @@ struct Tiling {
   static_assert(kAhead > 0);
 
   struct Slot {
-    typename W::Codes codes;
+    Bf16x8 codes[W::kTiles * 16 * W::kBits];
     typename W::Groups groups;
   };
   struct Ring {
@@ -61,7 +61,7 @@ class StageLoader {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < kCodeBytes / 512; ++i) {
-      copy_async(&weights.codes[i][lane], codes_ + 512 * i, true);
+      copy_async(weights.codes + 32 * i + lane, codes_ + 512 * i, true);
     }
     if (copies_groups_) {
       copy_async(weights.groups + lane, groups_ + W::groups_offset(g_.layout, stage_), true);
@@ -84,7 +84,7 @@ class StageLoader {
 
  private:
   using W = typename T::Weights;
-  static constexpr int kCodeBytes = sizeof(typename W::Codes),
+  static constexpr int kCodeBytes = W::kTiles * sizeof(typename W::Tile),
                        kGroupBytes = group_bytes(W::kElement);
   static constexpr int kAtOnce = 4 * T::kRowWarps;
   static constexpr int kOwnTokens = (T::kTokens + kAtOnce - 1) / kAtOnce;
@@ -104,9 +104,6 @@ __device__ void accumulate_stage(Sums<T::kTokens>& sums, const typename T::Slot&
   const Dequantizer<W> dequantize(weights.codes, weights.groups, layout);
   if constexpr (W::kFp8Inputs) {
     accumulate_fp8<T::kTokens>(sums, dequantize, tokens);
-  } else if (W::kElement == Element::kInt4 && T::kTokens <= 16 &&
-             1 << layout.group_shift >= kTileInputs) {
-    accumulate_biased<T::kTokens>(sums, dequantize, tokens);
   } else {
     accumulate<T::kTokens>(sums, dequantize, tokens);
   }

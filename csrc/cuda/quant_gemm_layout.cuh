@@ -21,9 +21,14 @@ HOST_DEVICE constexpr int bits_of(Element element) {
                                                                  : 4;
 }
 
+// Conversion instructions are slow, so a code's bits are moved to the low end of a bfloat16. There
+// they stand for a tiny multiple of its value, and the group's scale is stored larger to match. It
+// would overflow if it made up for all, so integers and FP4 leave this much to the row's scale.
+constexpr float kRowFactor = 0x1p32f;
+
 // What a row stores for each group. FP8 has a float, FP4 a bfloat16, and integers have this.
 struct alignas(4) IntegerGroup {
-  Bf16 scale, offset;  // a weight is (its code - half the range) * scale + offset
+  Bf16 scale, offset;
 };
 
 HOST_DEVICE constexpr int group_bytes(Element element) {
@@ -53,16 +58,17 @@ __device__ inline int plain_row(const MatrixShape& shape, int row) {
   return shape.is_gated ? row / 2 + row % 2 * shape.outputs() : row;
 }
 
-// A tile is [bits / 2, lanes] of 128 bits. A lane has four rows, from lane / 4 * 4 on: two in each
-// half. For every step of 16 inputs and each half it has four pairs of neighbouring inputs, in
-// which the two rows alternate. This is where weight i of a pair starts in the lane's bits.
+// A tile is [2 * bits, lanes] of 32-bit words. A lane has four rows, from lane / 4 * 4 on: two in
+// each half. For every step of 16 inputs and each half it has four pairs of neighbouring inputs, in
+// which the two rows alternate. This is where weight i of a pair starts in the lane's words.
 //
-// A shift and a mask leave a pair in the two halves of a word. At 8 bits a word has one row's
-// codes, and 128 bits are the operand of an FP8 mma, whose inputs must be in `fp8_input_order`.
+// A shift and a mask leave a pair in the two halves of a word. From 8 bits on a word has one row's
+// codes, and the lanes' words are one of wgmma's core matrices, so it can read the tile as it lies.
+// FP8 inputs must then be in `fp8_input_order`.
 HOST_DEVICE constexpr int first_bit(int bits, int step, int half, int pair, int i) {
-  if (bits == 16) return 128 * (2 * step + half) + 32 * pair + 16 * i;
   if (bits == 4) return 32 * (2 * step + half) + 4 * pair + 16 * i;
-  return 128 * (step / 2 * 2 + half) + 32 * (step % 2 * 2 + pair % 2) + 8 * (pair / 2) + 16 * i;
+  return 16 * bits * (pair % 2 * 2 + half) + 4 * bits * step + (bits == 8 ? 8 : 32) * (pair / 2) +
+         16 * i;
 }
 
 // Which of a step's 16 inputs an FP8 mma must find at `place`.
@@ -75,17 +81,17 @@ template <Element E, bool Fp8Inputs>
 struct StageWeights {
   static constexpr Element kElement = E;
   static constexpr bool kFp8Inputs = Fp8Inputs;
-  static constexpr int kBits = bits_of(E), kInputs = Fp8Inputs ? 2 * kTileInputs : kTileInputs;
+  static constexpr int kBits = bits_of(E), kTiles = Fp8Inputs ? 2 : 1,
+                       kInputs = kTiles * kTileInputs;
+  static constexpr bool kIsOperand = Fp8Inputs || kBits == 16;  // as it is stored
   static constexpr int kMaxGroups = E == Element::kFp4 ? 4 : E == Element::kFp8 ? 1 : 2;
 
-  using Codes = uint4[kInputs * kBits / 128][32];
+  using Tile = Bf16x8[16 * kBits];
   using Groups = uint4[kMaxGroups * group_bytes(E) / 16];
-  static constexpr int kBytes = sizeof(Codes) + sizeof(Groups);
+  static constexpr int kBytes = kTiles * sizeof(Tile) + sizeof(Groups);
 
   // Of a strip.
-  HOST_DEVICE static int count(const WeightLayout& layout) {
-    return layout.tiles / (kInputs / kTileInputs);
-  }
+  HOST_DEVICE static int count(const WeightLayout& layout) { return layout.tiles / kTiles; }
   // Where a stage's groups start among its strip's, in bytes.
   __device__ static int groups_offset(const WeightLayout& layout, int stage) {
     return (stage * kInputs >> layout.group_shift) * group_bytes(E);

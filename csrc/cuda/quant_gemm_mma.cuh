@@ -32,40 +32,6 @@ __device__ void accumulate(Sums<Tokens>& sums, const Dequantizer<W>& dequantize,
   }
 }
 
-// At 4 bits dequantizing is hardly faster than memory. A few tokens have fewer sums than the stage
-// has weights, so if it lies in one group, the scale and the offset are applied to the sums
-// instead.
-template <int Tokens, class W>
-__device__ void accumulate_biased(Sums<Tokens>& sums, const Dequantizer<W>& dequantize,
-                                  const Bf16x8* tile) {
-  constexpr uint32_t kOnes = 0x3f803f80;
-#pragma unroll
-  for (int eight = 0; eight < (Tokens + 7) / 8; ++eight) {
-    float biased[2][4] = {}, inputs[4] = {};
-    uint32_t x[4];
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      if (step % 2 == 0) load_tokens<Tokens>(x, tile, eight, step);
-      const uint32_t b0 = x[step % 2 * 2], b1 = x[step % 2 * 2 + 1];
-      mma(inputs, {kOnes, kOnes, kOnes, kOnes}, b0, b1);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const auto pair = [&](int i) { return dequantize.biased(step, half, i); };
-        mma(biased[half], {pair(0), pair(1), pair(2), pair(3)}, b0, b1);
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      const int half = i / 4, own = i % 4;
-      const uint32_t group = dequantize.group(0, i / 2);
-      const float scale = __uint_as_float(group << 16),
-                  offset = __uint_as_float(group & 0xffff0000);
-      float& sum = sums[half][eight][own];
-      sum = fmaf(biased[half][own], scale, fmaf(inputs[own % 2], fmaf(-136, scale, offset), sum));
-    }
-  }
-}
-
 // For Ada's FP8 tensor cores.
 template <int Tokens, class W>
 __device__ void accumulate_fp8(Sums<Tokens>& sums, const Dequantizer<W>& dequantize,
