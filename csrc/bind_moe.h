@@ -16,7 +16,7 @@ void moe_route(Tensor token_rows, Tensor logits, Optional<Tensor> bias, bool sig
                      data<float>("logits", logits, {tokens, 2 * experts}),
                      data<float>("bias", bias, {experts}), experts, top_k, groups, kept_groups,
                      sigmoid, data<float>("topk_weights", topk_weights, {tokens, top_k}),
-                     unpack_expert_rows(counts, row_lists, experts, tokens)},
+                     unpack_expert_rows(counts, row_lists, experts, tokens, false)},
                     tokens);
 }
 

@@ -64,17 +64,18 @@ void pack_weight(Tensor codes, Optional<Tensor> scales, Optional<Tensor> zeros,
                       data<char>("packed", packed, {index + 1, stride}) + index * stride);
 }
 
-ExpertRows unpack_expert_rows(const Tensor& counts, const Tensor& rows, int matrices, int tokens) {
+ExpertRows unpack_expert_rows(const Tensor& counts, const Tensor& rows, int matrices, int tokens,
+                              bool is_reused) {
   const int capacity = size(rows, 1);
   REQUIRE(tokens <= capacity) << tokens << " tokens for expert_rows of " << capacity;
   return {data<int>("counts", counts, {matrices}),
-          data<int>("expert_rows", rows, {matrices, capacity}), capacity};
+          data<int>("expert_rows", rows, {matrices, capacity}), capacity, is_reused};
 }
 
 void quant_gemm(Tensor x, Tensor packed, int element, int group_size, int rows, int columns,
                 bool is_gated, Optional<Tensor> input_order, Optional<Tensor> bias, Tensor out,
                 int tokens, Optional<Tensor> counts, Optional<Tensor> row_lists, int top_k,
-                int rows_per_input, Optional<Tensor> scratch, Tensor workspace,
+                int rows_per_input, bool is_reused, Optional<Tensor> scratch, Tensor workspace,
                 bool deterministic) {
   const MatrixShape shape = unpack_shape(element, group_size, rows, columns, is_gated);
   const int count = size(packed, 0), per_token = counts.has_value() ? top_k : count;
@@ -92,8 +93,9 @@ void quant_gemm(Tensor x, Tensor packed, int element, int group_size, int rows, 
        QuantWeights{shape, data<char>("packed", packed, {count, stride}), stride, count},
        data<Bf16>("bias", bias, {rows}), data<Act>("out", out, {output_rows, shape.outputs()}),
        tokens, per_token, rows_per_input,
-       counts.has_value() ? unpack_expert_rows(counts.value(), row_lists.value(), count, tokens)
-                          : ExpertRows{},
+       counts.has_value()
+           ? unpack_expert_rows(counts.value(), row_lists.value(), count, tokens, is_reused)
+           : ExpertRows{},
        data<char>("scratch", scratch, {scratch_bytes})},
       unpack_workspace(workspace, deterministic));
 }

@@ -2,7 +2,7 @@
 //
 // Such an op is a functor that a thread group runs: one thread on the CPU (cpu/common_ops.cc), one
 // thread block on a GPU (cuda/common_ops.cu). Those two files include this one after they define
-// launch_groups(count, op), which calls op(threads, i) for each i below count.
+// launch_groups<size on a GPU>(count, op), which calls op(threads, i) for each i below count.
 #pragma once
 
 #include "batch_ops.h"
@@ -99,8 +99,10 @@ void multimodal_merge(const MultimodalMerge& op, int tokens) { launch_groups(tok
 
 void random_weights(const RandomWeights& op, int rows) { launch_groups(rows * op.pieces(), op); }
 
-void moe_route(const MoeRoute& op, int tokens) { launch_groups(tokens, op); }
+void moe_route(const MoeRoute& op, int tokens) { launch_groups<128>(tokens, op); }
 
-void moe_combine(const MoeCombine& op, int tokens) { launch_groups(tokens, op); }
+void moe_combine(const MoeCombine& op, int tokens) {
+  launch_groups<MoeCombine::kSpan / MoeCombine::kRun>(tokens * op.spans(), op);
+}
 
 }  // namespace tandem

@@ -1,6 +1,5 @@
-// The routing and combining ops of a mixture of experts, for both back ends. One thread group
-// handles one packed token. Between the two, `quant_gemm` gives the token a row for each of its
-// experts, best first.
+// The routing and combining ops of a mixture of experts, for both back ends. Between the two,
+// `quant_gemm` gives each packed token a row for each of its experts, best first.
 #pragma once
 
 #include <cmath>
@@ -9,6 +8,7 @@
 
 namespace tandem {
 
+// One thread group handles one token.
 struct MoeRoute {
   const int* token_rows;
   float* logits;      // [tokens, 2, experts], two parts to add up; used as scratch
@@ -21,8 +21,10 @@ struct MoeRoute {
   // Top-k without sorting: each expert counts those that beat it, and the lower index wins a tie.
   template <class ThreadGroup>
   HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t t) const {
-    if (token_rows[t] < 0) return;
-    float *scores = logits + 2 * t * experts, *keys = scores + experts;
+    const bool is_skipped = token_rows[t] < 0;
+    float *scores = threads.scratch_copy(logits + 2 * t * experts, 2 * experts),
+          *keys = scores + experts;
+    if (is_skipped) return;
     score(threads, scores, keys);
     threads.sync();
     for (int e = threads.rank; kept_groups < groups && e < experts; e += threads.size) {
@@ -81,8 +83,16 @@ struct MoeRoute {
   }
 };
 
-// Sums a token's weighted expert outputs in order, and resets the counts for the next layer.
+// Sums a token's weighted expert outputs in order, and resets the counts for the next layer. One
+// thread group handles a span of a token's width.
 struct MoeCombine {
+  static constexpr int kSpan = 1024;
+  static constexpr int kRun =
+      sizeof(Act) == sizeof(Bf16) ? 8 : 1;  // a GPU's widths are multiples of 8
+  struct alignas(kRun * sizeof(Act)) Run {
+    Act at[kRun];
+  };
+
   const int* token_rows;
   const Act* results;         // [tokens, chosen, width]
   const float* topk_weights;  // [tokens, chosen]
@@ -92,22 +102,44 @@ struct MoeCombine {
   Act* out;
   int* counts;
 
+  HOST_DEVICE int spans() const { return ceil_div(width, kSpan); }
+
   template <class ThreadGroup>
-  HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t t) const {
-    for (int e = threads.rank; t == 0 && e < experts; e += threads.size) counts[e] = 0;
-    if (token_rows[t] < 0) return;
-    const float* own = topk_weights + t * top_k;
-    float total = 0;
-    for (int j = 0; j < top_k; ++j) total += own[j];
-    const float factor = min_total < 0 ? scale : scale / fmaxf(total, min_total);
-    for (int i = threads.rank; i < width; i += threads.size) {
-      float sum = 0;
-      for (int j = 0; j < top_k; ++j) {
-        sum += own[j] * to_float(results[(t * top_k + j) * width + i]);
+  HOST_DEVICE void operator()(const ThreadGroup& threads, int index) const {
+    for (int e = threads.rank; index == 0 && e < experts; e += threads.size) counts[e] = 0;
+    const int first = index % spans() * kSpan, end = min_int(first + kSpan, width);
+    for (int i = first + kRun * threads.rank; i < end; i += kRun * threads.size)
+      combine(index / spans(), i);
+  }
+
+  // Whatever the token, it loads before it branches, so that a GPU waits for memory only once.
+  HOST_DEVICE void combine(int64_t t, int i) const {
+    constexpr int kAtOnce = kRun;
+    const bool is_skipped = token_rows[t] < 0;
+    Run& target = *reinterpret_cast<Run*>(out + t * width + i);
+    Run run = target;
+    float total = 0, sums[kRun] = {};
+    for (int first = 0; first < top_k; first += kAtOnce) {
+      Run parts[kAtOnce];
+      float weights[kAtOnce];
+      for (int j = 0; j < kAtOnce; ++j) {
+        const int64_t row = t * top_k + min_int(first + j, top_k - 1);
+        parts[j] = *reinterpret_cast<const Run*>(results + row * width + i);
+        weights[j] = topk_weights[row];
       }
-      Act& target = out[t * width + i];
-      assign(target, sum * factor + (accumulate ? to_float(target) : 0));
+      for (int j = 0; j < kAtOnce; ++j) {
+        const bool exists = first + j < top_k;
+        total += exists ? weights[j] : 0;
+        for (int k = 0; k < kRun; ++k) {
+          sums[k] = exists ? sums[k] + weights[j] * to_float(parts[j].at[k]) : sums[k];
+        }
+      }
     }
+    const float factor = min_total < 0 ? scale : scale / fmaxf(total, min_total);
+    for (int k = 0; k < kRun; ++k) {
+      assign(run.at[k], sums[k] * factor + (accumulate ? to_float(run.at[k]) : 0));
+    }
+    if (!is_skipped) target = run;
   }
 
   static HOST_DEVICE void assign(float& target, float value) { target = value; }

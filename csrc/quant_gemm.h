@@ -62,6 +62,7 @@ struct ExpertRows {
   int* counts;  // [matrices]
   int* rows;    // [matrices, capacity], of the output, in no particular order
   int capacity;
+  bool is_reused;  // the op before was a GEMM with the same lists, so they are complete already
 };
 
 // Each token has `per_token` rows of output. Without `expert_rows`, its row m is for matrix m.

@@ -31,11 +31,13 @@ class MoeKernels:
         tokens: int,
         spread: bool,
         scratch: Tensor | None = None,
+        reuses_routing: bool = False,
     ) -> None:
         """Each row of out is its expert's product with the same row of x. If `spread`, x has only
-        one row for each token, which all its experts read."""
+        one row for each token, which all its experts read. If it `reuses_routing`, the op just
+        before was another of these with the same routing, and a GPU fetches its weights sooner."""
         top_k = routing.topk_weights.shape[1]
-        rows = (routing.counts, routing.expert_rows, top_k, top_k if spread else 1)
+        rows = (routing.counts, routing.expert_rows, top_k, top_k if spread else 1, reuses_routing)
         self._c.quant_gemm(
             x, *weights.arguments, None, out, tokens, *rows, scratch, *self._workspace
         )

@@ -21,6 +21,8 @@ struct ThreadGroup {
     return __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED);
   }
 
+  float* scratch_copy(float* values, int) const { return values; }
+
   template <class Visit>
   void for_each(const float* values, int count, Visit visit) const {
     for (int i = 0; i < count; ++i) visit(i, values[i]);
@@ -54,7 +56,7 @@ struct ThreadGroup {
   int exclusive_scan(int value, int& total) const { return (total += value) - value; }
 };
 
-template <class Op>
+template <int = 1, class Op>
 void launch_groups(int count, const Op& op) {
   parallel_for(count, [&](int i) { op(ThreadGroup{}, i); });
 }

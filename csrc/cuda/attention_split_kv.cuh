@@ -20,7 +20,9 @@ template <int Keys, int Dim>
 __device__ KeySpan own_keys(const AttentionParams& a, const RowTile& tile,
                             PartialRow<Dim>* partials) {
   const int context = tile.context(), splits = gridDim.z;
-  const int share = ceil_div(ceil_div(context, splits), Keys) * Keys;
+  // With a block for each SM even unsplit, a short context is not worth the start of several.
+  const int least = gridDim.x * gridDim.y >= 128 ? 512 : 0;
+  const int share = max(ceil_div(ceil_div(context, splits), Keys) * Keys, least);
   const int begin = blockIdx.z * share, end = min(context, begin + share);
   if (begin >= end && threadIdx.x < tile.rows) {
     partials[tile.index(a, threadIdx.x) * splits + blockIdx.z].total = 0;
@@ -34,20 +36,27 @@ template <int Dim>
 __global__ void merge_kernel(const __grid_constant__ AttentionParams a,
                              const PartialRow<Dim>* partials, int splits) {
   wait_for_prior_kernels();
-  if (blockIdx.y >= a.state.step.offsets[a.decodes]) return;
   const int64_t index = int64_t{blockIdx.y} * a.heads + blockIdx.x;
   const PartialRow<Dim>* parts = partials + index * splits;
   const int lane = threadIdx.x % 32;
-  const float total = lane < splits ? parts[lane].total : 0;
-  const float row_max = total != 0 ? parts[lane].row_max : kLowest;
+  // All is loaded before any of it decides what counts, so as to wait for memory once.
+  const int tokens = a.state.step.offsets[a.decodes];
+  const PartialRow<Dim>& own = parts[min(lane, splits - 1)];
+  const float own_total = own.total, own_max = own.row_max;
+  float values[kMaxSplits];
+#pragma unroll
+  for (int s = 0; s < kMaxSplits; ++s) values[s] = s < splits ? parts[s].values[threadIdx.x] : 0;
+  const float total = lane < splits ? own_total : 0, row_max = total != 0 ? own_max : kLowest;
   const float weight = fast_exp2(row_max - warp_max(row_max));
   const int used = __popc(__ballot_sync(kFullWarp, total != 0));
   float value = 0;
-#pragma unroll 8
-  for (int s = 0; s < used; ++s) {
-    value += __shfl_sync(kFullWarp, weight, s) * parts[s].values[threadIdx.x];
+#pragma unroll
+  for (int s = 0; s < kMaxSplits; ++s) {
+    const float own_weight = __shfl_sync(kFullWarp, weight, s);
+    value = s < used ? fmaf(own_weight, values[s], value) : value;
   }
-  a.out[index * Dim + threadIdx.x] = to_act(value / warp_sum(weight * total));
+  value /= warp_sum(weight * total);
+  if (blockIdx.y < tokens) a.out[index * Dim + threadIdx.x] = to_act(value);
 }
 
 template <int Dim>

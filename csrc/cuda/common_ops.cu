@@ -12,14 +12,24 @@ const char* instruction_set() {
   return name.c_str();
 }
 
+template <int Size>
 struct ThreadGroup {
-  static constexpr int size = 1024;
+  static constexpr int size = Size;
   int rank;
 
   __device__ void sync() const { __syncthreads(); }
   __device__ void atomic_store(float* target, float value) const { atomicExch(target, value); }
   __device__ void atomic_add(float* target, float value) const { atomicAdd(target, value); }
   __device__ int fetch_increment(int* counter) const { return atomicAdd(counter, 1); }
+
+  // Scratch that starts out as these values: a copy in faster memory, if they are few enough.
+  __device__ float* scratch_copy(float* values, int count) const {
+    __shared__ float copy[1024];
+    if (count > 1024) return values;
+    for (int i = rank; i < count; i += size) copy[i] = values[i];
+    sync();
+    return copy;
+  }
 
   // Calls visit(i, values[i]) for this thread's share, in order, with several loads in flight.
   template <class Visit>
@@ -77,15 +87,15 @@ struct ThreadGroup {
   }
 };
 
-template <class Op>
-__global__ void __launch_bounds__(ThreadGroup::size, 1) thread_group_kernel(const Op op) {
+template <int Size, class Op>
+__global__ void __launch_bounds__(Size, 1024 / Size) thread_group_kernel(const Op op) {
   wait_for_prior_kernels();
-  op(ThreadGroup{static_cast<int>(threadIdx.x)}, blockIdx.x);
+  op(ThreadGroup<Size>{static_cast<int>(threadIdx.x)}, blockIdx.x);
 }
 
-template <class Op>
+template <int Size = 1024, class Op>
 void launch_groups(int count, const Op& op) {
-  launch(thread_group_kernel<Op>, count, ThreadGroup::size, op);
+  launch(thread_group_kernel<Size, Op>, count, Size, op);
 }
 
 }  // namespace tandem

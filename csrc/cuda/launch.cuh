@@ -37,6 +37,15 @@ __device__ inline void wait_for_prior_kernels() {
 #endif
 }
 
+// The same, but the next kernel starts only after the wait. So it may read at once what the kernels
+// before this one wrote.
+__device__ inline void wait_before_next_kernel() {
+#if TANDEM_ARCH >= 90
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 template <int SharedBytes = 0, class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), dim3 grid, int threads, const Arguments&... arguments) {
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};

@@ -74,14 +74,17 @@ template <class T>
 float estimate_microseconds(const Gemm& g, int splits) {
   const int matrices = std::min(g.weights.count, g.tokens * g.per_token);
   const int tiles = matrices * ceil_div(tokens_per_matrix(g), T::kTokens);
-  const int rounds = ceil_div(tiles * ceil_div(g.layout.strips, T::kStrips) * splits, num_sms());
-  const float each_consumer =
-      T::Weights::kIsOperand ? 0.08f + 0.0019f * T::kTokens : 0.11f + 0.0015f * T::kTokens;
-  const float stage = 0.04f + T::kStrips / 4 * each_consumer;
-  const float item = stage * T::Weights::count(g.layout) / splits + 0.016f * T::kTokens;
+  const int each_sm = ceil_div(tiles * ceil_div(g.layout.strips, T::kStrips) * splits, num_sms());
+  const int rounds = ceil_div(each_sm, T::kBlocksPerSm);
+  // A stage takes at least its latency, and the consumers of an SM take turns.
+  const float latency =
+      T::Weights::kIsOperand ? 0.15f + 0.0017f * T::kTokens : 0.25f + 0.0011f * T::kTokens;
+  const float turns = each_sm * T::kStrips / 4 * (0.15f + 0.0015f * T::kTokens);
+  const float working = fmaxf(rounds * latency, turns) * T::Weights::count(g.layout) / splits +
+                        rounds * 0.016f * T::kTokens;
   const float reading = matrices * g.weights.stride / 3e6f;
   const float partials = 4e-6f * splits * g.tokens * g.per_token * g.weights.rows;  // in MB
-  return hypotf(rounds * item, 0.6f * reading) + (splits > 1 ? 2 + 0.4f * partials : 0);
+  return hypotf(working, reading) + (splits > 1 ? 1.5f + 0.4f * partials : 0);
 }
 
 template <class... Tilings>
@@ -112,8 +115,10 @@ void choose_tiling(const Gemm& g, Workspace workspace) {
     run_fastest<Tiling<W, false, 32, 1>, Tiling<W, false, 64, 1>, Tiling<W, false, 128, 1>,
                 Tiling<W, false, 96, 2>, Tiling<W, false, 128, 2>>(g, workspace);
   } else if constexpr (E == Element::kInt4) {
-    run_fastest<Tiling<W, false, 16, 2, 2>, Small, Medium, Tiling<W, false, 96, 2>, Large,
-                Tiling<W, false, 160, 2>>(g, workspace);
+    if (g.expert_rows.counts && tokens_per_matrix(g) <= 16)
+      return run<Tiling<W, false, 16, 2, 2>>(g);
+    run_fastest<Small, Medium, Tiling<W, false, 96, 2>, Large, Tiling<W, false, 160, 2>>(g,
+                                                                                         workspace);
   } else {
     run_fastest<Small, Medium, Large>(g, workspace);
   }

@@ -78,7 +78,6 @@ struct Position {
 template <class T>
 __device__ void load_weights(const Gemm& g, const Schedule& s, typename T::Ring& ring) {
   using W = typename T::Weights;
-  if (g.expert_rows.counts) wait_for_prior_kernels();
   const int bytes = sizeof ring.codes[0] + (g.layout.groups ? sizeof ring.groups[0] : 0);
   Position<T::kStages> at;
   for_each_work<T>(g, s, [&](const Work& work) {
@@ -276,6 +275,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm)
     fence_async_proxy();
   }
   __syncthreads();
+  g.wait_for_routing();
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);  // known to be uniform this way
   if (warp < 4) {
     if constexpr (T::kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(40));

@@ -115,10 +115,10 @@ template <class T>
 __global__ void __launch_bounds__(32 * T::kWarps)
     quant_gemm_kernel(const __grid_constant__ Gemm g) {
   extern __shared__ __align__(1024) Bf16x8 shared[];
-  const bool is_routed = g.expert_rows.counts;  // or else the weights can start to come in at once
-  if (is_routed) wait_for_prior_kernels();
+  g.wait_for_routing();
   const TokenTile tile = find_tile<T::kTokens>(g, blockIdx.z * gridDim.x + blockIdx.x);
-  if (tile.end == 0) return;
+  // A kernel must not end before the one before it, so the first tile waits even if it is empty.
+  if (tile.end == 0) return blockIdx.x + blockIdx.z ? void() : wait_for_prior_kernels();
   const int warp = threadIdx.x / 32;
   const int strip = blockIdx.y / g.splits * T::kRowWarps + warp % T::kRowWarps;
   const int split = blockIdx.y % g.splits * T::kInputWarps + warp / T::kRowWarps;
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(32 * T::kWarps)
 #pragma unroll 1
   for (int at = 0; at < min(T::kAhead, loader.length); ++at) loader.next_weights(weights(at));
   loader.find_tokens(tile);
-  if (!is_routed) wait_for_prior_kernels();
+  wait_for_prior_kernels();
 #pragma unroll 1
   for (int at = 0; at < T::kAhead; ++at) {
     if (at < loader.length) loader.next_tokens(tokens(at));

@@ -17,6 +17,11 @@ struct Gemm : QuantGemmParams {
   int splits;
   float* partials;  // [splits, rows of the output, rows of the weights], if there are several
 
+  // Unless the routing is new, the weights can start to come in while earlier kernels still run.
+  __device__ bool has_new_routing() const { return expert_rows.counts && !expert_rows.is_reused; }
+  __device__ void wait_for_routing() const {
+    if (has_new_routing()) wait_before_next_kernel();
+  }
   __device__ const char* input_bytes(int row) const {
     return reinterpret_cast<const char*>(x) + int64_t{row / rows_per_input} * row_bytes;
   }

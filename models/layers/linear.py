@@ -54,5 +54,7 @@ class ExpertLinear:
     scratch: GemmScratch
 
     def __call__(self, x: Tensor, routing: Routing, out: Tensor, tokens: int) -> None:
-        spread = self.weights.shape.is_gated  # the first projection, whose input is the token's
-        self.kernels.moe_gemm(x, self.weights, routing, out, tokens, spread, self.scratch.tensor)
+        is_first = self.weights.shape.is_gated  # of the two projections; its input is the token's
+        self.kernels.moe_gemm(
+            x, self.weights, routing, out, tokens, is_first, self.scratch.tensor, not is_first
+        )
