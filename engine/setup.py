@@ -187,10 +187,10 @@ def _load_runner(
     report(Progress(total, total))
     if loader.dequantized and not shard.rank:
         logger.warning(
-            "%s and %d other matrices are held in bfloat16, since each is fused with one that is "
-            "stored in another format or order",
+            "%d fused matrices are held in bfloat16, since their parts are stored in different "
+            "formats or orders; the first is %s",
+            len(loader.dequantized),
             loader.dequantized[0],
-            len(loader.dequantized) - 1,
         )
 
     if device.asynchronous and spec.config.deterministic:

@@ -189,8 +189,9 @@ class QuantizedMapping:
     def _evidence(self, weight_name: str, prefix: str) -> StoredTensor | None:
         """A tensor which shows that a module is quantized."""
         weight = self._stored.get(weight_name)
-        if weight and weight.dtype not in WEIGHT_TYPES:
-            return weight if self._config or weight.dtype.startswith("F8") else None
+        is_coded = weight and weight.dtype not in WEIGHT_TYPES
+        if weight and is_coded and (self._config or weight.dtype.startswith("F8")):
+            return weight
         names = (prefix + name for name in (*_CODE_NAMES, *_SCALE_NAMES, "scale_inv", "scales"))
         return next((self._stored[name] for name in names if name in self._stored), None)
 
@@ -232,17 +233,16 @@ class QuantizedMapping:
         rules, present = method.tensor_rules(*shape), {n: e for n, e in entries.items() if e}
         for name, entry in present.items():
             rule, implies = rules[name], "but config.json and its quantization_config imply"
+            usual = list(rule.shapes[0])
             if entry.tensor.dtype not in rule.types:
                 raise entry.error(f"is {entry.tensor.dtype}, {implies} {' or '.join(rule.types)}")
             if entry.shape not in rule.shapes:
-                raise entry.error(
-                    f"has shape {list(entry.shape)}, {implies} {list(rule.shapes[0])}"
-                )
+                raise entry.error(f"has shape {list(entry.shape)}, {implies} {usual}")
         return MappedMatrix(method, shape, rows, present)
 
     def _accept_zeros(self, weight_name: str, shapes: Shapes) -> None:
-        """AutoGPTQ gives every matrix a bias, and older compressed-tensors give floats a zero point.
-        Unless they are all zero, they are left over and so refused."""
+        """AutoGPTQ gives every matrix a bias, and older compressed-tensors give floats a zero
+        point. Unless they are all zero, they are left over and so refused."""
         for name in (weight_name.removesuffix("weight") + "bias", f"{weight_name}_zero_point"):
             tensor = self._stored.get(name)
             is_spare = tensor and name not in shapes and id(tensor) not in self._used
@@ -251,7 +251,7 @@ class QuantizedMapping:
 
 
 def _check_calibration(tensor: StoredTensor) -> None:
-    """An input has one scale. A stack of experts has one for each, and a cache may for each head."""
+    """An input has one scale. A stack of experts has one for each, and a cache may have more."""
     is_single = ".input_" in tensor.name or ".activation_" in tensor.name
     if tensor.dtype not in FLOAT_TYPES:
         raise _Entry(tensor).error(f"is {tensor.dtype}, but a scale is {' or '.join(FLOAT_TYPES)}")

@@ -62,7 +62,7 @@ class _Targets:
 
     def __init__(self, entries: Iterable[str], key: str) -> None:
         self.names = {entry for entry in entries if not entry.startswith("re:")}
-        self.patterns = {e: compile_pattern(e[3:], key) for e in sorted(entries) if e[:3] == "re:"}
+        self.patterns = {e: compile_pattern(e, key, 3) for e in sorted(entries) if e[:3] == "re:"}
 
     def find(self, module: str) -> str | None:
         """The entry that fits best: its own name, or else a pattern, or else its class."""
@@ -84,6 +84,8 @@ class CompressedTensorsConfig(QuantConfig):
             raise unsupported("sparsity_config's format", own.sparsity_config["format"])
         if own.transform_config:
             raise unsupported("transform_config", own.transform_config)
+        if own.format not in (*_FORMATS, "mixed-precision", "dense"):  # a group may have its own
+            raise unsupported("format", own.format, ", ".join(_FORMATS))
         self._methods: dict[str, QuantMethod | None] = {}
         for name, entry in own.config_groups.items():
             group = _Group.parse(entry, f"{SOURCE}: {name}")

@@ -68,9 +68,10 @@ def unsupported(key: str, value: object, supported: str = "") -> TandemError:
     return TandemError(f"{SOURCE}: {key} {short_repr(value)} is not supported{hint}; {ADVICE}")
 
 
-def compile_pattern(pattern: str, key: str) -> re.Pattern[str]:
+def compile_pattern(pattern: str, key: str, start: int = 0) -> re.Pattern[str]:
+    """`start` is the length of a prefix that is no part of the expression."""
     try:
-        return re.compile(pattern)
+        return re.compile(pattern[start:])
     except (re.error, RecursionError, OverflowError) as error:
         raise TandemError(
             f"{SOURCE}: {key} has {short_repr(pattern)}, which is no regular expression ({error}); "

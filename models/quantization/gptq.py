@@ -92,7 +92,7 @@ class GptqConfig(QuantConfig):
         self._method, self._overrides = own.method(), []
         shared = own.model_dump(exclude={"dynamic"})
         for key in sorted(own.dynamic, key=lambda key: not key.startswith("-:")):  # exclusions win
-            pattern = compile_pattern(key.removeprefix("-:").removeprefix("+:"), "dynamic")
+            pattern = compile_pattern(key, "dynamic", 2 * key.startswith(("-:", "+:")))
             changed = _Settings.parse(shared | own.dynamic[key], f"{SOURCE}: dynamic")
             self._overrides.append((pattern, None if key.startswith("-:") else changed.method()))
 

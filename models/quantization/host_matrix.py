@@ -97,7 +97,8 @@ def random_matrix(
     drawn = np.random.default_rng(seed).normal(0, spread, rows + len(groups) - 1)
     nearest = by_value[np.searchsorted((levels[1:] + levels[:-1]) / 2, drawn)].astype(np.uint8)
     codes = np.lib.stride_tricks.sliding_window_view(nearest, len(groups))
-    scale = np.float32(deviation / spread)
+    mantissa, exponent = np.frexp(deviation / spread)
+    scale = np.float32(np.ldexp(round(16 * mantissa) / 16, exponent))  # FP4's must be short
     if not has_groups:
         return HostMatrix(element, codes, groups, row_scales=np.broadcast_to(scale, rows))
     shape = (rows, int(groups.max()) + 1)

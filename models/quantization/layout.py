@@ -14,7 +14,7 @@ from tandem.ops.quant_gemm import QuantFormat
 @dataclass(frozen=True)
 class Layout:
     format: QuantFormat
-    # [matrices, columns]: the stored column that each is, or -1 for padding. None if all are in place
+    # [matrices, columns]: the stored column that each is, or -1 for padding; None if in order
     orders: Indices | None = None
 
 

@@ -46,7 +46,7 @@ def check_flag(flag: str | None, stored: QuantConfig | None) -> None:
     if stored:
         raise TandemError(
             f"--quantization {flag} contradicts config.json, whose quantization_config has "
-            f"quant_method {stored.name!r}; leave out the flag, since the checkpoint names its format"
+            f"quant_method {stored.name!r}; leave out the flag, which this model does not need"
         )
     raise TandemError(
         f"--quantization {flag} needs a checkpoint in that format, but config.json has no "

@@ -1,4 +1,4 @@
-"""Quantized models against transformers, on weights that rounding leaves as they are."""
+"""--quantization against transformers, which is given the weights as they were rounded."""
 
 import random
 
@@ -7,9 +7,11 @@ import pytest
 import torch
 
 from tandem import LLM, SamplingParams
-from tests.helpers.agreement import TOLERANCE, assert_agrees
+from tandem.models.quantization.host_matrix import HostMatrix
+from tandem.models.quantization.rounding import ROUNDED_FORMATS, round_matrix
+from tests.helpers.agreement import assert_agrees
+from tests.helpers.quantized.models import tolerance
 from tests.helpers.tiny_models import SMOLLM, VOCAB, save_random_model
-from tests.ops.test_quant_gemm import exact_weights
 
 SETTINGS = {
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -17,42 +19,40 @@ SETTINGS = {
 }
 
 
-def save_model(folder, family, dense_bits, expert_bits):
-    model, rng = save_random_model(folder, family, **SETTINGS[family]), np.random.default_rng(0)
-    for name, weight in model.named_parameters():
-        if name.endswith(("_proj.weight", "_proj")):
-            count, bits = (len(weight), expert_bits) if weight.ndim == 3 else (1, dense_bits)
-            values = exact_weights(rng, count, *weight.shape[-2:], bits) / 16
-            weight.data = torch.tensor(values).float().reshape(weight.shape)
-    model.save_pretrained(folder)
-    return model
-
-
-def answers(folder, quantization):
-    rng = random.Random(0)
-    prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 17, 150)]
-    llm = LLM(folder, quantization=quantization, num_blocks=32, max_num_seqs=4)
-    return llm.generate(prompts, SamplingParams(temperature=0, max_tokens=12, ignore_eos=True))
+def rounded(device, weight, format):
+    rows, columns = weight.shape
+    matrix = device.from_array(device.library.from_numpy(weight.numpy()))
+    codes, *floats = round_matrix(device, matrix, format)
+    scales, zeros, row_scales = (
+        None if x is None else device.fetch(x).view(np.float32).reshape(x.shape) for x in floats
+    )
+    groups = np.arange(columns) // (format.group_size or columns)
+    codes = device.fetch(codes).reshape(rows, columns)
+    return torch.tensor(
+        HostMatrix(format.element, codes, groups, scales, zeros, row_scales).dequantize()
+    )
 
 
 @pytest.mark.parametrize(
-    ("family", "quantization", "bits"),
+    ("family", "quantization", "dense"),
     [
-        ("llama", "wint8", (8, 8)),
-        ("llama", "wint4", (4, 4)),
-        ("ernie4_5_moe", "wint8", (8, 8)),
-        ("ernie4_5_moe", "wint4", (8, 4)),
+        ("llama", "wint8", "wint8"),
+        ("llama", "wint4", "wint4"),
+        ("llama", "fp8", "fp8"),
+        ("ernie4_5_moe", "wint4", "wint8"),
+        ("ernie4_5_moe", "fp8", "fp8"),
     ],
 )
-def test_weights_that_fit_their_bits_lose_nothing(tmp_path, backend, family, quantization, bits):
-    reference = save_model(tmp_path, family, *bits)
-    assert_agrees(reference, answers(tmp_path, quantization), TOLERANCE[backend.device])
-
-
-@pytest.mark.parametrize("family", SETTINGS)
-def test_weights_that_need_more_bits_are_rounded(tmp_path, family):
-    save_model(tmp_path, family, 8, 8)
-    assert answers(tmp_path, "wint4") != answers(tmp_path, "wint8")
+def test_layers_multiply_the_rounded_weights(tmp_path, backend, family, quantization, dense):
+    reference, device = save_random_model(tmp_path, family, **SETTINGS[family]), backend.open(1)
+    for name, weight in reference.named_parameters():
+        if name.endswith(("_proj.weight", "_proj")):
+            format = ROUNDED_FORMATS[quantization if weight.ndim == 3 else dense]
+            weight.data = rounded(device, weight.data.flatten(0, -2), format).reshape(weight.shape)
+    prompts = [random.Random(n).choices(range(VOCAB), k=n) for n in (1, 17, 150)]
+    llm = LLM(tmp_path, quantization=quantization, num_blocks=32, max_num_seqs=4)
+    results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=12, ignore_eos=True))
+    assert_agrees(reference, results, tolerance(quantization, device))
 
 
 def test_smollm_still_knows_a_capital_at_four_bits():
