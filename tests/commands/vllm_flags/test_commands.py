@@ -40,7 +40,7 @@ YARN_JSON = """'{"rope_type": "yarn", "factor": 4.0}'"""
         ("org/m --load-format runai_streamer", {"load_format": "safetensors"}),
         ("org/m --kv-cache-dtype bfloat16 -q wint8", {"quantization": "wint8"}),
         ("org/m --kv-cache-dtype fp8_e4m3", {"kv_cache_dtype": "fp8"}),
-        ("org/m --dtype half -q awq_marlin", {"quantization": "awq_marlin"}),
+        ("org/m -q awq_marlin", {"quantization": "awq_marlin"}),
         ("org/m --language-model-only", {"limit_mm_per_prompt": "image=0,video=0"}),
         (
             "org/m --limit-mm-per-prompt.video 0 --limit-mm-per-prompt.audio=0",
@@ -176,10 +176,11 @@ def test_each_tool_format_can_be_chosen(serve, name):
 
 def test_float32_is_what_the_cpu_does_anyway(serve):
     assert serve("m --dtype float32 --device cpu") == ServeConfig(model="m", device="cpu")
+    assert serve("m --dtype half") == ServeConfig(model="m")
 
 
 def test_one_error_has_all_that_is_wrong(serve):
-    flags = "-pp 2 -q fp8 --ssl-keyfile k --ssl-certfile c --max-model-len big --block-size 3"
+    flags = "-pp 2 -q gguf --ssl-keyfile k --ssl-certfile c --max-model-len big --block-size 3"
     lines = serve.error(f"m {flags} --enforce-eager").splitlines()[1:]
     starts = ["-pp", "-q", "--ssl-keyfile,", "--max-model-len", "--block-size"]
     assert [line.split()[0] for line in lines] == starts
