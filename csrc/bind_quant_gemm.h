@@ -44,14 +44,23 @@ int64_t quant_scratch_bytes(int element, int group_size, int rows, int columns, 
 }
 
 void round_weight(Tensor weight, int element, int group_size, Tensor codes, Optional<Tensor> scales,
-                  Optional<Tensor> zeros, Optional<Tensor> row_scales) {
+                  Optional<Tensor> zeros, Optional<Tensor> row_scales,
+                  Optional<Tensor> importance) {
   const MatrixShape shape = unpack_shape(element, group_size, size(weight, 0), size(weight, 1), 0);
   const bool is_fp8 = shape.format.element == Element::kFp8 && !group_size;
   REQUIRE(is_fp8 || shape.format.is_integer()) << "no rounding to element " << element;
   REQUIRE(row_scales.has_value() == is_fp8) << "row_scales go with FP8";
-  tandem::round_weight({data<Bf16>("weight", weight, {shape.rows, shape.columns}), shape.columns,
+  tandem::round_weight({data<Bf16>("weight", weight, {shape.rows, shape.columns}),
+                        data<float>("importance", importance, {shape.columns}), shape.columns,
                         shape.format, unpack_plain(shape, codes, scales, zeros, row_scales)},
                        shape.rows);
+}
+
+void measure_columns(Tensor weight, Tensor out) {
+  const int rows = size(weight, 0), columns = size(weight, 1);
+  float* squares = data<float>("out", out, {2, columns});
+  tandem::measure_columns(
+      {data<Bf16>("weight", weight, {rows, columns}), rows, columns, squares, squares + columns});
 }
 
 void pack_weight(Tensor codes, Optional<Tensor> scales, Optional<Tensor> zeros,
@@ -106,5 +115,6 @@ EXPORT(quant_weight_bytes, binding::quant_weight_bytes)
 EXPORT(quant_scratch_bytes, binding::quant_scratch_bytes)
 EXPORT(has_fp8_inputs, tandem::has_fp8_inputs)
 EXPORT(round_weight, binding::round_weight)
+EXPORT(measure_columns, binding::measure_columns)
 EXPORT(pack_weight, binding::pack_weight)
 EXPORT(quant_gemm, binding::quant_gemm)

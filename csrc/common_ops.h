@@ -57,6 +57,10 @@ void top_logprobs(const TopLogprobsParams& params, int rows) {
 
 void round_weight(const RoundWeight& op, int rows) { launch_groups(rows, op); }
 
+void measure_columns(const MeasureColumns& op) {
+  launch_groups(ceil_div(op.columns, MeasureColumns::kColumns), op);
+}
+
 void draft_ngram(const State& s, int entries) {
   launch_groups(entries, DraftNgram{s.batch, s.step});
 }

@@ -87,9 +87,22 @@ class QuantGemmKernels:
         """Whether the inputs of `fp8` weights may be rounded to FP8 too, with a scale per token."""
         return self._c.has_fp8_inputs()
 
-    def round_weight(self, weight: Tensor, format: QuantFormat, out: PlainWeight) -> None:
-        """Rounds [rows, columns] bfloat16 to integers, or to `fp8` with a scale for each row."""
-        self._c.round_weight(weight, *format.arguments, *out)
+    def round_weight(
+        self,
+        weight: Tensor,
+        format: QuantFormat,
+        out: PlainWeight,
+        importance: Tensor | None = None,
+    ) -> None:
+        """Rounds [rows, columns] bfloat16 to integers, or to `fp8` with a scale for each row.
+
+        `importance` is [columns] float32 and positive: what a squared error costs in each column.
+        """
+        self._c.round_weight(weight, *format.arguments, *out, importance)
+
+    def measure_columns(self, weight: Tensor, out: Tensor) -> None:
+        """Writes [2, columns] float32: each column's sum of squares, and its largest magnitude."""
+        self._c.measure_columns(weight, out)
 
     def pack_weight(self, plain: PlainWeight, weights: QuantWeights, index: int) -> None:
         """Fills matrix `index`, which must hold zeros."""
