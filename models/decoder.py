@@ -52,7 +52,7 @@ class DecoderLayer:
         self._kernels = loader.device.kernels
         self._attention_norm = loader.norm("input_layernorm", eps)
         self._attention = buffers.attention.build_layer(
-            loader.scoped("self_attn"), index, first_key
+            loader.after_norm("input_layernorm").scoped("self_attn"), index, first_key
         )
         self._mlp_norm = loader.norm("post_attention_layernorm", eps)
         self._attention_output_norm = self._mlp_output_norm = None
@@ -60,7 +60,10 @@ class DecoderLayer:
             self._attention_output_norm = self._mlp_norm
             self._mlp_norm = loader.norm("pre_mlp_layernorm", eps)
             self._mlp_output_norm = loader.norm("post_mlp_layernorm", eps)
-        self._mlp = buffers.feed_forward.build_layer(loader.scoped("mlp"), index)
+        mlp_norm = "pre_mlp_layernorm" if architecture.sandwich_norm else "post_attention_layernorm"
+        self._mlp = buffers.feed_forward.build_layer(
+            loader.after_norm(mlp_norm).scoped("mlp"), index
+        )
 
     def __call__(
         self, delta: Tensor | None, batch: BoundBatch, pool: Tensor, shape: StepShape

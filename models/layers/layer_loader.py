@@ -16,6 +16,7 @@ from tandem.models.layers.weight_packing import (
 )
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.loader.weight_source import HostWeight, LazyWeight, QuantizedWeight, WeightSource
+from tandem.models.quantization.importance import BranchInputs, InputSizes, NormedInputs
 from tandem.models.quantization.rounding import BFLOAT16, Precision
 from tandem.ops.device import Device
 from tandem.ops.quant_gemm import QuantFormat, QuantWeights
@@ -34,6 +35,7 @@ class LayerLoader:
     precision: Precision = field(default_factory=Precision)
     max_tokens: int = 1  # of a step
     prefix: str = ""
+    normed_inputs: NormedInputs | None = None  # see `after_norm`
     scratch: GemmScratch = field(default_factory=GemmScratch)
     # For --deterministic's check: each Linear with its output type, and in a tower its max rows.
     linears: list[tuple[Linear, DType]] = field(default_factory=list)
@@ -44,6 +46,17 @@ class LayerLoader:
 
     def scoped(self, prefix: str) -> "LayerLoader":
         return replace(self, prefix=f"{self.prefix}{prefix}.")
+
+    def after_norm(self, name: str) -> "LayerLoader":
+        """For the branch of a decoder layer that reads this norm. It matters only to rounding."""
+        values = f"{self.prefix}self_attn.v_proj.weight"
+        if self.precision.dense == BFLOAT16 or not self.source.has(values):
+            return self
+        [norm], whole = (
+            self._weights([f"{name}.weight"]),
+            replace(self.source.weight(values), span=None),
+        )
+        return replace(self, normed_inputs=NormedInputs(norm, whole))
 
     def read(self, name: str) -> Array:
         """Reads a weight to the host at once, for the few that are rearranged there."""
@@ -122,10 +135,18 @@ class LayerLoader:
         if layout := stored_layout(matrices):
             return pack_stored(self.device, self.queue, matrices, layout, is_gated)
         if rounded != BFLOAT16:
-            return pack_rounded(self.device, self.queue, matrices, rounded, is_gated)
+            return pack_rounded(
+                self.device, self.queue, matrices, rounded, is_gated, self._inputs(name)
+            )
         if any(isinstance(part, QuantizedWeight) for parts in matrices for part in parts):
             self.dequantized.append(self.prefix + name)
         return None
+
+    def _inputs(self, name: str) -> InputSizes | None:
+        """What is known of the inputs of the matrix that starts with this projection."""
+        if name in ("o_proj", "down_proj"):
+            return BranchInputs()
+        return self.normed_inputs if name in ("q_proj", "gate_proj") else None
 
     def _matrices(self, names: Sequence[str]) -> list[LazyWeight]:
         return self._weights([f"{name}.weight" for name in names])

@@ -15,6 +15,7 @@ import numpy as np
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.loader.weight_source import LazyWeight, QuantizedWeight
 from tandem.models.quantization.host_matrix import Indices
+from tandem.models.quantization.importance import InputSizes
 from tandem.models.quantization.layout import Layout, common_format, sorted_layout
 from tandem.models.quantization.rounding import round_matrix
 from tandem.ops.device import Device, HostArray
@@ -76,7 +77,12 @@ def pack_stored(
 
 
 def pack_rounded(
-    device: Device, queue: LoadQueue, matrices: Matrices, format: QuantFormat, is_gated: bool
+    device: Device,
+    queue: LoadQueue,
+    matrices: Matrices,
+    format: QuantFormat,
+    is_gated: bool,
+    inputs: InputSizes | None = None,
 ) -> QuantWeights:
     """Reads the matrices as bfloat16, and rounds them unless that is the `format`."""
     rows, columns = concatenated_shape(matrices[0])
@@ -84,7 +90,7 @@ def pack_rounded(
 
     def pack(index: int) -> None:
         copy_parts(device, matrices[index], unpacked := device.empty([rows, columns], "bfloat16"))
-        plain = round_matrix(device, unpacked, format)
+        plain = round_matrix(device, unpacked, format, inputs)
         device.kernels.pack_weight(plain, weights, index)
         device.synchronize()  # before `unpacked` and `plain` are freed
 

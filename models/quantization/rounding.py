@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tandem.models.quantization.importance import InputSizes, column_importance
 from tandem.models.quantization.method import bits_per_weight
 from tandem.ops.device import Device
 from tandem.ops.quant_gemm import PlainWeight, QuantFormat
@@ -39,7 +40,9 @@ class Precision:
         return bits_per_weight(self.experts.element)
 
 
-def round_matrix(device: Device, matrix: Tensor, format: QuantFormat) -> PlainWeight:
+def round_matrix(
+    device: Device, matrix: Tensor, format: QuantFormat, inputs: InputSizes | None = None
+) -> PlainWeight:
     """Keep the bfloat16 `matrix` until the device has finished."""
     if format == BFLOAT16:
         return PlainWeight(matrix)
@@ -49,5 +52,11 @@ def round_matrix(device: Device, matrix: Tensor, format: QuantFormat) -> PlainWe
         plain = PlainWeight(codes, device.empty(groups, "float32"), device.empty(groups, "float32"))
     else:
         plain = PlainWeight(codes, row_scales=device.empty([rows], "float32"))
-    device.kernels.round_weight(matrix, format, plain)
+    importance = None
+    if inputs and format.element == "int4":
+        costs = column_importance(inputs.estimate(device, matrix), format.group_size)
+        device.copy_array(costs, importance := device.empty([columns], "float32"))
+    device.kernels.round_weight(matrix, format, plain, importance)
+    if importance is not None:
+        device.synchronize()  # before it is freed
     return plain

@@ -47,6 +47,7 @@ class OpChecks:
             "norm_in_place": self.norm_in_place,
             "matmul": self.matmul,
             "round_weight": self.round_weight,
+            "measure_columns": self.measure_columns,
             "pack_weight": self.pack_weight,
             "quant_gemm": self.quant_gemm,
             "swiglu": self.swiglu,
@@ -124,6 +125,12 @@ class OpChecks:
             texts.append(f"{error:.1%} in {format.element}")
             require(error < limit, f"changes a matrix by {texts[-1]}")
         return f"changes a matrix by {', '.join(texts)}"
+
+    def measure_columns(self) -> str:
+        weight = random_bfloat16(self._rng, 16, _WIDTH)
+        out = self._put(np.zeros((2, _WIDTH)), "float32")
+        self._device.kernels.measure_columns(self._put(weight, "bfloat16"), out)
+        return self._compare((out, np.stack([(weight**2).sum(0), abs(weight).max(0)])))
 
     def pack_weight(self) -> str:
         """The layout is the back end's own, so a product with the identity reads it back."""
