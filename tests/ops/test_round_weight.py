@@ -1,8 +1,8 @@
 """Rounding a bfloat16 matrix to integers or FP8, and measuring its columns."""
 
-import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 from tandem.commands.doctor.quant_reference import QuantMatrix
 from tandem.ops.backend import Backend
@@ -60,8 +60,8 @@ def test_every_bfloat16_becomes_the_nearest_e4m3(harness, scale):
     values = values[np.abs(values) <= 448 * scale][None]
     result = rounded(harness, values, FP8)
     assert result.row_scales.tolist() == [scale]
-    expected = (values / np.float32(scale)).astype(ml_dtypes.float8_e4m3fn)
-    np.testing.assert_array_equal(result.codes, expected.view(np.uint8))
+    expected = torch.tensor(values / np.float32(scale)).to(torch.float8_e4m3fn)
+    np.testing.assert_array_equal(result.codes, expected.view(torch.uint8).numpy())
 
 
 def test_an_fp8_row_has_the_least_power_of_two_that_clips_nothing(harness, rng):
