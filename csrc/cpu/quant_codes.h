@@ -1,8 +1,8 @@
 // How each element's codes lie in a vector, and how they become floats.
 //
-// A vector has the codes of a panel's rows for kInputs inputs. `bit(slot, input)` is where one
-// starts. `value(words, input, half)` is the codes' values for half of the panel, over a power of
-// two that saves an instruction; the input is multiplied by that `factor` instead.
+// A vector has the codes of a panel's rows for kInputs inputs, and `bit(slot, input)` is where one
+// starts. After `load`, `values(input)` gives their values over a power of two that saves an
+// instruction; the input is multiplied by that `factor` instead.
 #pragma once
 
 #include "gemm_panels.h"
@@ -11,6 +11,13 @@ namespace tandem {
 
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 
+inline Vec to_floats(Bits integers) { return __builtin_convertvector((Ints)integers, Vec); }
+
+// A vector for each half of a panel.
+struct Halves {
+  Vec low, high;
+};
+
 // Each slot's codes are together in 16 bits.
 template <int Width>
 struct InterleavedCodes {
@@ -18,6 +25,9 @@ struct InterleavedCodes {
   static constexpr bool kHasZeros = false;
   static int bit(int slot, int input) { return 16 * interleaved(slot) + Width * input; }
   static constexpr float factor(int) { return 1; }
+
+  Bits words;
+  void load(const char* at) { words = words_at(at); }
 };
 
 // Masked where they lie, with no shift for each.
@@ -25,9 +35,9 @@ template <int Width>
 struct IntegerCodes : InterleavedCodes<Width> {
   static constexpr bool kHasZeros = true;
   static constexpr float factor(int input) { return 1.0f / (1 << Width * input); }
-  static Vec value(Bits words, int input, int half) {
-    const Bits codes = words >> 16 * half & ((1u << Width) - 1) << Width * input;
-    return __builtin_convertvector((Ints)codes, Vec);
+  Halves values(int input) const {
+    const uint32_t mask = ((1u << Width) - 1) << Width * input;
+    return {to_floats(this->words & mask), to_floats(this->words >> 16 & mask)};
   }
 };
 
@@ -35,14 +45,17 @@ struct IntegerCodes : InterleavedCodes<Width> {
 // which some processors multiply very slowly.
 template <int Exponent, int Mantissa, int Width = 1 + Exponent + Mantissa>
 struct FloatCodes : InterleavedCodes<Width> {
-  static Vec value(Bits words, int input, int half) {
+  Halves values(int input) const {
+    const Bits raised = this->words << (16 - Width * (input + 1));
+    return {of_top_bits(raised << 16), of_top_bits(raised)};
+  }
+  static Vec of_top_bits(Bits codes) {
     constexpr int kBias = (1 << (Exponent - 1)) - 1;
     constexpr float kSmallest = 1.0f / (1 << (kBias + Mantissa - 1));
-    const Bits raised = words << (32 - 16 * half - Width * (input + 1));
-    const Ints size = (Ints)(raised << 1 >> (33 - Width));
+    const Bits size = codes << 1 >> (33 - Width);
     const Vec normal = (Vec)((size << (23 - Mantissa)) + ((127 - kBias) << 23));
-    const Vec subnormal = __builtin_convertvector(size, Vec) * kSmallest;
-    return (Vec)((Bits)(size < 1 << Mantissa ? subnormal : normal) | (raised & 0x80000000u));
+    const Vec value = (Ints)size < 1 << Mantissa ? to_floats(size) * kSmallest : normal;
+    return (Vec)((Bits)value | (codes & 0x80000000u));
   }
 };
 
@@ -51,15 +64,21 @@ struct FloatCodes : InterleavedCodes<Width> {
 struct Fp8Codes : InterleavedCodes<8> {
   static int bit(int slot, int input) { return 16 * slot + 8 * input; }
   static constexpr float factor(int) { return 256; }
-  static Vec value(Bits words, int input, int half) {
+
+  Bits float16s[kInputs];
+  void load(const char* at) {
     typedef int16_t Shorts __attribute__((vector_size(sizeof(Bits))));
-    const Bits float16s = (Bits)((Shorts)(input ? words : words << 8) >> 1) & 0xbf80bf80u;
+    float16s[0] = (Bits)((Shorts)(words_at(at) << 8) >> 1) & 0xbf80bf80u;
+    float16s[1] = (Bits)((Shorts)words_at(at) >> 1) & 0xbf80bf80u;
+    asm("" : "+m"(float16s));  // a conversion from memory needs no shuffle, and is twice as fast
+  }
+  Halves values(int input) const {
 #if defined(__AVX512F__)
-    const __m512i all = (__m512i)float16s;
-    return _mm512_cvtph_ps(half ? _mm512_extracti64x4_epi64(all, 1) : _mm512_castsi512_si256(all));
+    const __m256i* halves = reinterpret_cast<const __m256i*>(&float16s[input]);
+    return {_mm512_cvtph_ps(halves[0]), _mm512_cvtph_ps(halves[1])};
 #else
-    const __m256i all = (__m256i)float16s;
-    return _mm256_cvtph_ps(half ? _mm256_extracti128_si256(all, 1) : _mm256_castsi256_si128(all));
+    const __m128i* halves = reinterpret_cast<const __m128i*>(&float16s[input]);
+    return {_mm256_cvtph_ps(halves[0]), _mm256_cvtph_ps(halves[1])};
 #endif
   }
 };
@@ -70,9 +89,10 @@ using Fp8Codes = FloatCodes<4, 3>;
 #if defined(__AVX512F__)
 // A vector is a table of all 16 values.
 struct Fp4Codes : InterleavedCodes<4> {
-  static Vec value(Bits words, int input, int half) {
+  Halves values(int input) const {
     const Vec table = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6};
-    return _mm512_permutexvar_ps((__m512i)(words >> (16 * half + 4 * input)), table);
+    return {_mm512_permutexvar_ps((__m512i)(words >> 4 * input), table),
+            _mm512_permutexvar_ps((__m512i)(words >> (16 + 4 * input)), table)};
   }
 };
 #elif defined(__AVX2__) && defined(__FMA__)
@@ -81,15 +101,15 @@ struct Fp4Codes : InterleavedCodes<4> {
   static int bit(int slot, int input) {
     return interleaved(slot) / 8 * 128 + input % 2 * 64 + interleaved(slot) % 8 * 8 + input / 2 * 4;
   }
-  static Vec value(Bits words, int input, int half) {
+  Halves values(int input) const {
     constexpr int64_t kLow = 0xc0804000c0800000, kHigh = 0x404040403f3f3f00;
     constexpr int64_t kNegative = 0xc0c0c0c0bfbfbf80;
     const __m256i codes = (__m256i)(words >> input / 2 * 4 & 0x0f0f0f0fu);
     const __m256i low = _mm256_shuffle_epi8(__m256i{kLow, kLow, kLow, kLow}, codes);
     const __m256i high = _mm256_shuffle_epi8(__m256i{kHigh, kNegative, kHigh, kNegative}, codes);
-    return floats_of(
-        (Bits)(input % 2 ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high)),
-        half);
+    const Bits both =
+        (Bits)(input % 2 ? _mm256_unpackhi_epi8(low, high) : _mm256_unpacklo_epi8(low, high));
+    return {floats_of(both, 0), floats_of(both, 1)};
   }
 };
 #else

@@ -10,6 +10,7 @@
 namespace tandem {
 
 constexpr int kHeaderBytes = 64;
+constexpr int kMinSpan = 16;
 constexpr int kMaxSpan = 128;
 constexpr int kColumnMultiple = 32;  // the last span is padded to it
 
