@@ -23,6 +23,12 @@ HOST_DEVICE float clamp_float(float x, float low, float high) {
 }
 HOST_DEVICE float round_to_whole(float x) { return x + 0x1.8p23f - 0x1.8p23f; }  // below 2^22
 
+// What rounding to E4M3's four significant bits takes from x, by Veltkamp's splitting.
+HOST_DEVICE float error_in_four_bits(float x) {
+  const float large = unfused_product(x, 0x1p20f + 1);
+  return x - (large - (large - x));
+}
+
 // Chooses one group's scale and zero point, for the least sum of importance * error^2.
 //
 // The plain choice spans the group's range, from its least value to its greatest. For 4 bits, the
@@ -166,6 +172,9 @@ class GroupRounder {
 };
 
 // A thread group takes one row, and for integers a thread takes one group.
+//
+// Without `importance`, an FP8 row's scale is a power of two, so that a part of the row rounds as
+// it does in the whole. With it, the scale is searched for.
 struct RoundWeight {
   const Bf16* weight;       // [rows, columns]
   const float* importance;  // [columns], positive: what a squared error costs; null for ones
@@ -188,12 +197,47 @@ struct RoundWeight {
     for (int i = threads.rank; i < columns; i += threads.size) {
       largest = fmaxf(largest, fabsf(to_float(own[i])));
     }
-    const float scale =
-        fp8_scale(threads.reduce(largest, [](float a, float b) { return fmaxf(a, b); }));
+    float scale = fp8_scale(threads.reduce(largest, [](float a, float b) { return fmaxf(a, b); }));
+    if (importance) scale *= best_fp8_factor(threads, own, scale);
     if (threads.rank == 0) out.row_scales[row] = scale;
     for (int i = threads.rank; i < columns; i += threads.size) {
       static_cast<uint8_t*>(out.codes)[row * columns + i] = round_to_fp8(to_float(own[i]) / scale);
     }
+  }
+
+  // E4M3's values repeat in every octave, so factors from 1 to 2 give all the ways to round a row.
+  // Runs of columns are summed as floats and then as integers, whose order does not matter.
+  template <class ThreadGroup>
+  HOST_DEVICE float best_fp8_factor(const ThreadGroup& threads, const Bf16* own,
+                                    float scale) const {
+    constexpr int kFactors = 16, kRun = 32;
+    float best = 1;
+    int64_t least = INT64_MAX, totals[kFactors] = {};
+    float inverses[kFactors];
+    for (int k = 0; k < kFactors; ++k) inverses[k] = kFactors / static_cast<float>(kFactors + k);
+    for (int first = threads.rank * kRun; first < columns; first += threads.size * kRun) {
+      float errors[kFactors] = {};
+      for (int i = first; i < first + kRun && i < columns; ++i) {
+        const float x = to_float(own[i]) / scale, cost = importance[i];
+#ifndef __CUDACC__
+#pragma GCC unroll 1
+#endif
+        for (int k = 0; k < kFactors; ++k) {
+          const float miss = error_in_four_bits(unfused_product(x, inverses[k]));
+          errors[k] += unfused_product(cost, miss * miss);
+        }
+      }
+      for (int k = 0; k < kFactors; ++k) {
+        totals[k] += static_cast<int64_t>(fminf(errors[k], 0x1p26f) * 0x1p14f);
+      }
+    }
+    for (int k = 0; k < kFactors; ++k) {
+      const int64_t total = threads.sum(totals[k]) * (kFactors + k) * (kFactors + k);
+      if (total >= least) continue;
+      least = total;
+      best = static_cast<float>(kFactors + k) / kFactors;
+    }
+    return best;
   }
 
   HOST_DEVICE void round_integers(int64_t row, int group) const {

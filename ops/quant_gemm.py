@@ -97,6 +97,7 @@ class QuantGemmKernels:
         """Rounds [rows, columns] bfloat16 to integers, or to `fp8` with a scale for each row.
 
         `importance` is [columns] float32 and positive: what a squared error costs in each column.
+        Without it an `fp8` scale is a power of two, with which a part of a row rounds as the whole.
         """
         self._c.round_weight(weight, *format.arguments, *out, importance)
 

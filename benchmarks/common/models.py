@@ -30,7 +30,9 @@ QUANTIZATIONS: dict[str, dict[str, Any]] = {
     "bfloat16": {},
     "wint8": {"quantization": "wint8"},
     "wint4": {"quantization": "wint4"},
+    "fp8": {"quantization": "fp8"},
     "int8-kv": {"kv_cache_dtype": "int8"},
+    "fp8-kv": {"kv_cache_dtype": "fp8"},
 }
 
 

@@ -6,7 +6,7 @@ channel are small. An estimate is the same for any tensor-parallel split along g
 """
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,8 @@ _MAX_IMPORTANCE = 1000
 
 
 class InputSizes(Protocol):
+    are_whole: ClassVar[bool]  # whether every tensor-parallel rank has all the inputs
+
     def estimate(self, device: Device, matrix: Tensor) -> Floats:
         """[columns]: the size of each of the bfloat16 `matrix`'s inputs, up to a common factor."""
 
@@ -32,6 +34,7 @@ class NormedInputs:
     """For a matrix that reads the residual through a norm. The residual's large channels show best
     in the layer's value projection, whichever matrix is being rounded."""
 
+    are_whole: ClassVar[bool] = True
     norm: LazyWeight
     values: LazyWeight  # with the rows of all ranks
 
@@ -46,6 +49,8 @@ class NormedInputs:
 class BranchInputs:
     """For a matrix that writes to the residual. The columns that make the residual's large channels
     have large inputs themselves, and a few weights far above their others."""
+
+    are_whole: ClassVar[bool] = False
 
     def estimate(self, device: Device, matrix: Tensor) -> Floats:
         squares, peaks = _measure_columns(device, matrix)

@@ -53,8 +53,9 @@ def round_matrix(
     else:
         plain = PlainWeight(codes, row_scales=device.empty([rows], "float32"))
     importance = None
-    if inputs and format.element == "int4":
-        costs = column_importance(inputs.estimate(device, matrix), format.group_size)
+    # An FP8 row has one scale, and ranks that share the row would each find another.
+    if inputs and (format.element == "int4" or (format.element == "fp8" and inputs.are_whole)):
+        costs = column_importance(inputs.estimate(device, matrix), format.group_size or columns)
         device.copy_array(costs, importance := device.empty([columns], "float32"))
     device.kernels.round_weight(matrix, format, plain, importance)
     if importance is not None:

@@ -70,6 +70,16 @@ def test_an_fp8_row_has_the_least_power_of_two_that_clips_nothing(harness, rng):
     assert rounded(harness, weight, FP8).row_scales.tolist() == [1, 2, 0.5, 1]
 
 
+def test_with_importance_an_fp8_row_gets_the_best_of_sixteen_scales(harness, rng):
+    weight, costs = heavy_tailed(rng, 40, 1100), uneven_importance(rng, 1100)
+    plain, errors = rounded(harness, weight, FP8).row_scales[:, None], []
+    for scale in plain * (1 + np.arange(16) / 16)[:, None, None]:
+        values = torch.tensor(weight / scale).to(torch.float8_e4m3fn).double().numpy() * scale
+        errors.append((values - weight) ** 2 @ costs)
+    own = (rounded(harness, weight, FP8, costs).values(FP8) - weight) ** 2 @ costs
+    np.testing.assert_allclose(own, np.min(errors, 0), rtol=1e-3)
+
+
 @pytest.mark.parametrize("format", INTEGERS, ids=name_of)
 @pytest.mark.parametrize("is_weighted", [False, True])
 def test_no_group_is_worse_than_with_its_plain_range(harness, rng, format, is_weighted):

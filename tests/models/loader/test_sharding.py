@@ -50,6 +50,7 @@ CASES = {
         {"tensor_parallel_size": 2, "quantization": "wint8"},
     ),
     "wint4": (("qwen3", IN_64S), {"tensor_parallel_size": 4, "quantization": "wint4"}),
+    "fp8": (("llama", IN_64S), {"tensor_parallel_size": 2, "quantization": "fp8"}),
     "ernie4_5_moe in wint4 with a head": (
         ("ernie4_5_moe", IN_64S),
         {"tensor_parallel_size": 2, "quantization": "wint4", **MTP},
