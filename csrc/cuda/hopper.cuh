@@ -55,8 +55,17 @@ __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Starts a copy to shared memory, whose bytes `barrier` expects: of the box at `at` in the array of
-// four dimensions that a CUtensorMap describes. What lies outside the array arrives as zeros.
+// Starts a copy to shared memory, of a multiple of 16 bytes that `barrier` expects.
+__device__ inline void copy_bulk(void* target, const void* source, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      :
+      : "r"(shared_address(target)), "l"(source), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
+// The same for the box at `at` in the array of four dimensions that a CUtensorMap describes. What
+// lies outside the array arrives as zeros.
 __device__ inline void copy_box(void* target, const void* map, int4 at, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "

@@ -46,20 +46,32 @@ __device__ inline void wait_before_next_kernel() {
 #endif
 }
 
-template <int SharedBytes = 0, class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), dim3 grid, int threads, const Arguments&... arguments) {
+template <class... Parameters, class... Arguments>
+void launch_with_smem(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes,
+                      const Arguments&... arguments) {
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = TANDEM_ARCH >= 90;
-  const cudaLaunchConfig_t config{grid, dim3(threads), SharedBytes, cudaStreamPerThread, &early, 1};
+  const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, cudaStreamPerThread, &early,
+                                  1};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
+template <int SharedBytes = 0, class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), dim3 grid, int threads, const Arguments&... arguments) {
+  launch_with_smem(kernel, grid, threads, SharedBytes, arguments...);
+}
+
 // For a kernel that needs more shared memory than the usual 48 KB.
-template <auto Kernel, int SharedBytes, class... Arguments>
-void launch_with_large_smem(dim3 grid, int threads, const Arguments&... arguments) {
+template <auto Kernel, int SharedBytes>
+void allow_large_smem() {
   static const cudaError_t allowed =
       cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, SharedBytes);
   check(allowed);
+}
+
+template <auto Kernel, int SharedBytes, class... Arguments>
+void launch_with_large_smem(dim3 grid, int threads, const Arguments&... arguments) {
+  allow_large_smem<Kernel, SharedBytes>();
   launch<SharedBytes>(Kernel, grid, threads, arguments...);
 }
 

@@ -1,6 +1,6 @@
-// The kernel of quant_gemm for all GPUs; Hopper has another for more than a few tokens. A thread
-// block takes a tile of tokens that go to one matrix, and a warp streams a run of one of that
-// matrix's strips through a ring buffer in shared memory.
+// The kernel of quant_gemm for Ampere and Ada. A thread block takes a tile of tokens that go to one
+// matrix, and a warp streams a run of one of that matrix's strips through a ring buffer in shared
+// memory.
 //
 // For a few tokens, the warps share a strip and divide the inputs, which keeps enough loads in
 // flight. For many, each warp has its own strip, and they share the tokens.
@@ -115,10 +115,9 @@ template <class T>
 __global__ void __launch_bounds__(32 * T::kWarps)
     quant_gemm_kernel(const __grid_constant__ Gemm g) {
   extern __shared__ __align__(1024) Bf16x8 shared[];
-  g.wait_for_routing();
+  wait_for_prior_kernels();
   const TokenTile tile = find_tile<T::kTokens>(g, blockIdx.z * gridDim.x + blockIdx.x);
-  // A kernel must not end before the one before it, so the first tile waits even if it is empty.
-  if (tile.end == 0) return blockIdx.x + blockIdx.z ? void() : wait_for_prior_kernels();
+  if (tile.end == 0) return;
   const int warp = threadIdx.x / 32;
   const int strip = blockIdx.y / g.splits * T::kRowWarps + warp % T::kRowWarps;
   const int split = blockIdx.y % g.splits * T::kInputWarps + warp / T::kRowWarps;
@@ -126,17 +125,13 @@ __global__ void __launch_bounds__(32 * T::kWarps)
   const auto weights = [&](int stage) -> auto& { return ring.weights[stage][warp]; };
   const auto tokens = [&](int stage) -> Bf16x8* { return ring.x[stage][warp / T::kRowWarps]; };
   StageLoader<T> loader(g, tile, strip, split, g.splits * T::kInputWarps);
-#pragma unroll 1
-  for (int at = 0; at < min(T::kAhead, loader.length); ++at) loader.next_weights(weights(at));
   loader.find_tokens(tile);
-  wait_for_prior_kernels();
 #pragma unroll 1
   for (int at = 0; at < T::kAhead; ++at) {
-    if (at < loader.length) loader.next_tokens(tokens(at));
+    if (at < loader.length) loader.next_weights(weights(at)), loader.next_tokens(tokens(at));
     commit_copy_group();
   }
 
-  const Epilogue<T::kTokens, T::Weights::kFp8Inputs> finish(g, tile, strip);
   Sums<T::kTokens> sums = {};
   const auto after = [](int stage) { return stage + 1 < T::kStages ? stage + 1 : 0; };
   for (int at = 0, full = 0, empty = T::kAhead % T::kStages; at < loader.length; ++at) {
@@ -154,7 +149,8 @@ __global__ void __launch_bounds__(32 * T::kWarps)
   if constexpr (T::kInputWarps > 1) {
     reduce_across_warps<T::kTokens, T::kWarps>(sums, reinterpret_cast<float4*>(shared));
   }
-  if (warp < T::kRowWarps) finish(sums, blockIdx.y % g.splits);
+  if (warp >= T::kRowWarps) return;
+  Epilogue<T::kTokens, T::Weights::kFp8Inputs>(g, tile, strip)(sums, blockIdx.y % g.splits);
 }
 
 template <class T>

@@ -18,14 +18,17 @@ struct Gemm : QuantGemmParams {
   float* partials;  // [splits, rows of the output, rows of the weights], if there are several
 
   // Unless the routing is new, the weights can start to come in while earlier kernels still run.
-  __device__ bool has_new_routing() const { return expert_rows.counts && !expert_rows.is_reused; }
   __device__ void wait_for_routing() const {
-    if (has_new_routing()) wait_before_next_kernel();
+    if (!expert_rows.counts) return;
+    expert_rows.is_reused ? __threadfence() : wait_before_next_kernel();  // either clears L1
   }
   __device__ const char* input_bytes(int row) const {
     return reinterpret_cast<const char*>(x) + int64_t{row / rows_per_input} * row_bytes;
   }
   __device__ const char* matrix(int index) const { return weights.data + index * weights.stride; }
+  __device__ float4 row_scales(int index, int output) const {
+    return reinterpret_cast<const float4*>(matrix(index) + layout.row_scales)[output / 4];
+  }
   __device__ float4& partial(int split, int row, int output) const {
     const int64_t at = (int64_t{split} * tokens * per_token + row) * weights.rows + output;
     return *reinterpret_cast<float4*>(partials + at);
@@ -36,6 +39,7 @@ struct Gemm : QuantGemmParams {
 Gemm prepare_inputs(const QuantGemmParams& p, bool to_fp8);
 // Adds up the partials, if there are any.
 void reduce_splits(const Gemm& g);
+void skinny_quant_gemm(const Gemm& g);
 void quant_gemm_hopper(const Gemm& g, Workspace workspace);
 
 // The host does not know the routing, so this is an upper bound.
@@ -93,6 +97,20 @@ __device__ TokenTile find_tile(const QuantGemmParams& p, int index) {
 template <int Tokens>
 using Sums = float[2][(Tokens + 7) / 8][4];
 
+// A lane's four rows for its token `i`: it has two of every eight.
+template <int Tokens>
+__device__ float4 four_sums(const Sums<Tokens>& sums, int i) {
+  const float (&low)[4] = sums[0][i / 2], (&high)[4] = sums[1][i / 2];
+  return {low[i % 2], low[i % 2 + 2], high[i % 2], high[i % 2 + 2]};
+}
+
+__device__ inline float4 operator+(float4 a, float4 b) {
+  return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w};
+}
+__device__ inline float4 operator*(float4 a, float4 b) {
+  return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w};
+}
+
 // Stores without a branch, so that the compiler can overlap the work for one with that for the
 // next.
 #define TANDEM_STORE(type, registers, ...)                                                    \
@@ -122,6 +140,10 @@ class OutputWriter {
   }
 
   // A negative row is not written.
+  __device__ void write(int row, float4 sums) const {
+    g_.weights.is_gated ? write_gated(row, sums) : write_plain(row, sums);
+  }
+
   __device__ void write_plain(int row, float4 sums) const {
     store_if(exists(row), g_.out + output_ + int64_t{row} * g_.weights.rows, rounded(sums));
   }
@@ -151,16 +173,13 @@ class OutputWriter {
   float bias_[4];
 };
 
-// Scales a warp's sums and writes them. It loads what it needs when it is made, which can be before
-// the sums are complete.
+// Scales a warp's sums and writes them. It loads what it needs when it is made.
 template <int Tokens, bool Fp8Inputs>
 class Epilogue {
  public:
   __device__ Epilogue(const Gemm& g, TokenTile tile, int strip)
       : g_(g), output_(strip * kStripRows + threadIdx.x % 32 / 4 * 4), writer_(g, output_) {
-    const auto* scales =
-        reinterpret_cast<const float4*>(g.matrix(tile.matrix) + g.layout.row_scales);
-    scales_ = scales[min(output_, g.weights.rows - 4) / 4];
+    scales_ = g.row_scales(tile.matrix, min(output_, g.weights.rows - 4));
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int token = tile.first + 32 * i + threadIdx.x % 32;
@@ -189,10 +208,7 @@ class Epilogue {
       const int holder = i / 2 % 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
       const int row = __shfl_sync(kFullWarp, rows_[i / 8], holder);
       const float scale = Fp8Inputs ? __shfl_sync(kFullWarp, input_scales_[i / 8], holder) : 1;
-      const float (&low)[4] = sums[0][i / 2], (&high)[4] = sums[1][i / 2];
-      const float4 four{low[i % 2] * scales_.x * scale, low[i % 2 + 2] * scales_.y * scale,
-                        high[i % 2] * scales_.z * scale, high[i % 2 + 2] * scales_.w * scale};
-      write(row, four);
+      write(row, four_sums<Tokens>(sums, i) * scales_ * float4{scale, scale, scale, scale});
     }
   }
 
