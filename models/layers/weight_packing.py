@@ -18,11 +18,14 @@ from tandem.models.quantization.host_matrix import Indices
 from tandem.models.quantization.importance import InputSizes
 from tandem.models.quantization.layout import Layout, common_format, sorted_layout
 from tandem.models.quantization.rounding import round_matrix
-from tandem.ops.device import Device, HostArray
+from tandem.ops.device import Device
 from tandem.ops.quant_gemm import MatrixShape, PlainWeight, QuantFormat, QuantWeights
-from tandem.ops.tensor import DType, Tensor, size_in_bytes
+from tandem.ops.tensor import ITEM_BYTES, DType, Tensor, size_in_bytes
 
 Matrices = Sequence[Sequence[LazyWeight]]
+
+_PLAIN_TYPES: tuple[DType, ...] = ("uint8", "float32", "float32", "float32")  # of a PlainWeight
+_ALIGNMENT = 256  # bytes
 
 
 def concatenated_shape(parts: Sequence[LazyWeight]) -> tuple[int, ...]:
@@ -116,27 +119,32 @@ def _submit(queue: LoadQueue, matrices: Matrices, pack: Callable[[int], None]) -
 def _upload(
     device: Device, parts: Sequence[QuantizedWeight], shape: MatrixShape, order: Indices | None
 ) -> PlainWeight:
-    """Decodes one part at a time. The tensors share one allocation, since a GPU's are slow."""
+    """Decodes one part at a time."""
+    plain, first, has_row_scales = _allocate_plain(device, shape), 0, False
+    for part in parts:
+        rows = part.shape[0]
+        *arrays, row_scales = part.decode().arrange(shape.format, order)
+        has_row_scales |= row_scales is not None
+        arrays.append(np.ones(rows, np.float32) if row_scales is None else row_scales)
+        for values, whole, dtype in zip(arrays, plain, _PLAIN_TYPES, strict=True):
+            if values is not None and whole is not None:
+                address = whole.data_ptr() + first * size_in_bytes(whole) // shape.rows
+                target = device.kernels.tensor_at(address, values.shape, dtype)
+                device.copy_array(np.require(values, requirements=["C", "W"]), target)
+        first += rows
+    return plain if has_row_scales else plain._replace(row_scales=None)
+
+
+def _allocate_plain(device: Device, shape: MatrixShape) -> PlainWeight:
+    """In one allocation, since a GPU's are slow and a model may have 40,000 matrices."""
     rows, groups = shape.rows, shape.format.groups(shape.columns)
     shapes = [(rows, shape.columns), (rows, groups), (rows, groups), (rows,)]
-    dtypes: list[DType] = ["uint8", "float32", "float32", "float32"]
-    sizes = [math.prod(own) * np.dtype(t).itemsize for own, t in zip(shapes, dtypes, strict=True)]
-    starts = [0, *accumulate(-(-size // 256) * 256 for size in sizes)]
-    memory, first, is_used = device.allocate(starts[-1]), 0, [False] * 4
-    for part in parts:
-        arrays: list[HostArray | None] = [*part.decode().arrange(shape.format, order)]
-        is_used = [used or x is not None for used, x in zip(is_used, arrays, strict=True)]
-        if arrays[-1] is None:  # another part may have row scales
-            arrays[-1] = np.ones(part.shape[0], np.float32)
-        for values, start, size, dtype in zip(arrays, starts, sizes, dtypes, strict=False):
-            if values is not None:
-                address = memory.address + start + first * size // rows
-                target = device.kernels.tensor_at(address, values.shape, dtype)
-                device.copy_array(np.require(values, requirements="CW"), target)
-        first += part.shape[0]
-    codes, *others = (
-        device.kernels.tensor_at(memory.address + start, own, dtype, memory) if used else None
-        for start, own, dtype, used in zip(starts, shapes, dtypes, is_used, strict=False)
+    sizes = (math.prod(own) * ITEM_BYTES[t] for own, t in zip(shapes, _PLAIN_TYPES, strict=True))
+    *starts, total = 0, *accumulate(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)
+    memory = device.allocate(total)
+    codes, scales, zeros, row_scales = (
+        device.kernels.tensor_at(memory.address + start, own, dtype, memory)
+        for start, own, dtype in zip(starts, shapes, _PLAIN_TYPES, strict=True)
     )
-    assert codes is not None
-    return PlainWeight(codes, *others)
+    has_zeros = shape.format.is_integer
+    return PlainWeight(codes, scales if groups else None, zeros if has_zeros else None, row_scales)

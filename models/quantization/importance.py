@@ -11,7 +11,6 @@ from typing import ClassVar, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.models.loader.weight_source import LazyWeight
 from tandem.ops.device import Device
 from tandem.ops.tensor import Tensor
 
@@ -20,6 +19,15 @@ Floats = NDArray[np.float64]
 # Over a group's median. No column counts for less than the median, so that a wrong estimate can
 # waste a group's zero point but cannot have a column clipped.
 _MAX_IMPORTANCE = 1000
+
+
+class Weight(Protocol):
+    """What an estimate needs of the loader's lazy weights."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def copy_to(self, device: Device, target: Tensor) -> None: ...
 
 
 class InputSizes(Protocol):
@@ -35,8 +43,8 @@ class NormedInputs:
     in the layer's value projection, whichever matrix is being rounded."""
 
     are_whole: ClassVar[bool] = True
-    norm: LazyWeight
-    values: LazyWeight  # with the rows of all ranks
+    norm: Weight
+    values: Weight  # with the rows of all ranks
 
     def estimate(self, device: Device, matrix: Tensor) -> Floats:
         self.values.copy_to(device, values := device.empty(self.values.shape, "bfloat16"))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tandem import LLM, SamplingParams
+from tandem.models.layers import weight_packing
 from tandem.models.quantization.host_matrix import HostMatrix
 from tandem.models.quantization.rounding import ROUNDED_FORMATS, round_matrix
 from tests.helpers.agreement import assert_agrees
@@ -19,18 +20,26 @@ SETTINGS = {
 }
 
 
-def rounded(device, weight, format):
-    rows, columns = weight.shape
-    matrix = device.from_array(device.library.from_numpy(weight.numpy()))
-    codes, *floats = round_matrix(device, matrix, format)
-    scales, zeros, row_scales = (
-        None if x is None else device.fetch(x).view(np.float32).reshape(x.shape) for x in floats
-    )
-    groups = np.arange(columns) // (format.group_size or columns)
-    codes = device.fetch(codes).reshape(rows, columns)
-    return torch.tensor(
-        HostMatrix(format.element, codes, groups, scales, zeros, row_scales).dequantize()
-    )
+@pytest.fixture
+def rounded_rows(monkeypatch):
+    """What each row becomes as a model loads, and in which format, by its bytes in bfloat16."""
+    found = {}
+
+    def round_and_record(device, matrix, format, *others):
+        codes, *floats = plain = round_matrix(device, matrix, format, *others)
+        scales, zeros, row_scales = (
+            None if x is None else device.fetch(x).view(np.float32).reshape(x.shape) for x in floats
+        )
+        rows, columns = matrix.shape
+        groups = np.arange(columns) // (format.group_size or columns)
+        codes = device.fetch(codes).reshape(rows, columns)
+        after = HostMatrix(format.element, codes, groups, scales, zeros, row_scales).dequantize()
+        for before, row in zip(device.fetch(matrix).reshape(rows, -1), after, strict=True):
+            found[before.tobytes()] = row, format
+        return plain
+
+    monkeypatch.setattr(weight_packing, "round_matrix", round_and_record)
+    return found
 
 
 @pytest.mark.parametrize(
@@ -43,15 +52,21 @@ def rounded(device, weight, format):
         ("ernie4_5_moe", "fp8", "fp8"),
     ],
 )
-def test_layers_multiply_the_rounded_weights(tmp_path, backend, family, quantization, dense):
+def test_layers_multiply_the_rounded_weights(
+    tmp_path, backend, rounded_rows, family, quantization, dense
+):
     reference, device = save_random_model(tmp_path, family, **SETTINGS[family]), backend.open(1)
-    for name, weight in reference.named_parameters():
-        if name.endswith(("_proj.weight", "_proj")):
-            format = ROUNDED_FORMATS[quantization if weight.ndim == 3 else dense]
-            weight.data = rounded(device, weight.data.flatten(0, -2), format).reshape(weight.shape)
     prompts = [random.Random(n).choices(range(VOCAB), k=n) for n in (1, 17, 150)]
     llm = LLM(tmp_path, quantization=quantization, num_blocks=32, max_num_seqs=4)
     results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=12, ignore_eos=True))
+    for name, weight in reference.named_parameters():
+        if name.endswith(("_proj.weight", "_proj")):
+            saved = weight.data.flatten(0, -2).bfloat16().view(torch.uint8).numpy()
+            rows, formats = zip(*(rounded_rows[row.tobytes()] for row in saved), strict=True)
+            assert set(formats) == {ROUNDED_FORMATS[quantization if weight.ndim == 3 else dense]}
+            rounded = torch.tensor(np.stack(rows)).reshape(weight.shape)
+            assert 0 < (rounded - weight).norm() < 0.12 * weight.norm()
+            weight.data = rounded
     assert_agrees(reference, results, tolerance(quantization, device))
 
 
