@@ -113,6 +113,12 @@ void matmul(const Act* x, Matrix weight, const Bf16* bias, void* out, bool out_i
 void copy_blocks(BlockList from, BlockList to, int count, int layers, int planes, int64_t bytes);
 void copy_host_blocks(const HostCopy& copy);  // returns when they have arrived
 
+// Ops between the first two start after all earlier ones, but a GPU may run them beside later ones,
+// up to the join. The CPU runs everything in order.
+void enter_side_stream();
+void leave_side_stream();
+void join_side_stream();
+
 // A repacked matrix has its rows padded to a multiple of this.
 int row_multiple();
 

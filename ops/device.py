@@ -71,7 +71,12 @@ class Device(ABC):
         machine = platform.machine() if self.name == "cpu" else self.name
         self.variant = f"{machine}-{self._module.instruction_set()}"
         self.variant += "-deterministic" * deterministic
-        self.kernels = Kernels(self._module, self.zeros([workspace_bytes], "uint8"), deterministic)
+        self._workspace_bytes = workspace_bytes
+        self.kernels = Kernels(self._module, self.new_workspace(), deterministic)
+
+    def new_workspace(self) -> Tensor:
+        """Scratch memory for the ops of one stream."""
+        return self.zeros([self._workspace_bytes], "uint8")
 
     @property
     def description(self) -> str:

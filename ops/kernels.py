@@ -5,7 +5,8 @@ Weights are bfloat16 and the residual stream is float32. Other activations are f
 and bfloat16 on a GPU.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -40,6 +41,22 @@ class Kernels(AttentionKernels, CollectiveKernels, MoeKernels, QuantGemmKernels,
     def record_calls(self, work: Callable[[], None]) -> list[Call]:
         """The functions that `work` would call, each with its arguments. None of them runs."""
         return self._c.record(work)
+
+    @contextmanager
+    def side_stream(self, workspace: Tensor) -> Iterator[None]:
+        """Ops within start after all earlier ones, but a GPU may run them beside later ones, up to
+        `join_side_stream`. So they need a `Device.new_workspace` and scratch of their own."""
+        main = self._workspace
+        self._c.enter_side_stream()
+        self._workspace = (workspace, main[1])
+        try:
+            yield
+        finally:
+            self._workspace = main
+            self._c.leave_side_stream()
+
+    def join_side_stream(self) -> None:
+        self._c.join_side_stream()
 
     # The batch and sampling: csrc/batch_ops.h, csrc/sampling.h and csrc/reasoning_budget.h.
 

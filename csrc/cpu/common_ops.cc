@@ -9,6 +9,10 @@ namespace tandem {
 
 const char* instruction_set() { return kLanes == 16 ? "avx512" : kLanes == 8 ? "avx2" : "generic"; }
 
+void enter_side_stream() {}
+void leave_side_stream() {}
+void join_side_stream() {}
+
 inline Act to_act(float x) { return x; }
 
 struct ThreadGroup {

@@ -13,6 +13,8 @@ namespace tandem {
 
 constexpr unsigned kFullWarp = 0xffffffff;
 
+inline thread_local cudaStream_t current_stream = cudaStreamPerThread;
+
 inline void check(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
 }
@@ -51,8 +53,7 @@ void launch_with_smem(void (*kernel)(Parameters...), dim3 grid, int threads, siz
                       const Arguments&... arguments) {
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
   early.val.programmaticStreamSerializationAllowed = TANDEM_ARCH >= 90;
-  const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, cudaStreamPerThread, &early,
-                                  1};
+  const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, current_stream, &early, 1};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 

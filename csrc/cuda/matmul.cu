@@ -88,7 +88,7 @@ class GemmPlan {
     const float one = 1, zero = 0;
     check(cublasLtMatmul(handle(), operation_, &one, p.weight.data, weight_, p.x.data, x_, &zero,
                          p.out, out_, p.out, out_, &algorithm, workspace.data, workspace.bytes,
-                         cudaStreamPerThread));
+                         current_stream));
   }
 
   Algorithm chosen;
@@ -117,11 +117,11 @@ float time_ms(GemmPlan& plan, const GemmParams& p, const Algorithm& algorithm, W
     tandem::check(cudaEventCreate(&start));
     tandem::check(cudaEventCreate(&end));
     launch(flush_l2_kernel, w.bytes / sizeof(uint4) / 256, 256, static_cast<uint4*>(w.data));
-    tandem::check(cudaEventRecord(start, cudaStreamPerThread));
+    tandem::check(cudaEventRecord(start, current_stream));
     plan.run(p, algorithm, w);
-    tandem::check(cudaEventRecord(end, cudaStreamPerThread));
+    tandem::check(cudaEventRecord(end, current_stream));
   }
-  tandem::check(cudaStreamSynchronize(cudaStreamPerThread));
+  tandem::check(cudaStreamSynchronize(current_stream));
   float best = INFINITY, time;
   for (auto& [start, end] : events) {
     tandem::check(cudaEventElapsedTime(&time, start, end));

@@ -11,13 +11,22 @@ from tandem.ops.moe import Routing
 from tandem.ops.tensor import Tensor
 
 
+class SharedExpertBuffers:
+    """Shared experts run on the side stream, while the others are chosen and start."""
+
+    def __init__(self, device: Device, tokens: int, size: int) -> None:
+        self.swiglu = SwigluBuffers(device, tokens, size)
+        self.workspace = device.new_workspace()
+        self.scratch = GemmScratch()
+
+
 @dataclass(frozen=True)
 class MoEBuffers:
     logits: Tensor  # [tokens, 2 * experts] float32
     routing: Routing
     routed: list[Tensor]  # [tokens * top_k, size] for each set of experts, after SwiGLU
     results: Tensor  # [tokens * top_k, hidden]
-    shared: SwigluBuffers | None
+    shared: SharedExpertBuffers | None
 
     @classmethod
     def allocate(cls, device: Device, moe: MoESpec, hidden: int, tokens: int) -> "MoEBuffers":
