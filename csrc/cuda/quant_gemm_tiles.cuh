@@ -63,6 +63,8 @@ inline int max_splits(const QuantGemmParams& p, Workspace workspace) {
 // The tokens [first, end) of those that go to a matrix.
 struct TokenTile {
   int matrix, first, end;
+
+  __device__ int size() const { return end - first; }
 };
 
 // Tiles are numbered by matrix. Those beyond the last are empty. A whole warp must call it.

@@ -1,9 +1,10 @@
 """The mixture-of-experts layer: a router, the routed experts and any shared ones."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tandem.models.architecture import ROUTERS, MoESpec
 from tandem.models.layers.layer_loader import LayerLoader
+from tandem.models.layers.linear import GemmScratch
 from tandem.models.layers.mlp import SwigluBuffers, SwigluMLP
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
@@ -39,7 +40,9 @@ class MoEBuffers:
             ),
             routed=[device.zeros([tokens * moe.top_k, n], device.activations) for n in moe.sizes],
             results=device.zeros([tokens * moe.top_k, hidden], device.activations),
-            shared=(SwigluBuffers(device, tokens, moe.shared_size) if moe.shared_size else None),
+            shared=(
+                SharedExpertBuffers(device, tokens, moe.shared_size) if moe.shared_size else None
+            ),
         )
 
 
@@ -62,7 +65,7 @@ class ExpertSet:
         self._down = loader.experts(ids, top_k, "down_proj")
 
     def __call__(self, normed: Tensor, token_rows: Tensor, out: Tensor, tokens: int) -> None:
-        """If there are shared experts, `out` holds their result, and this adds to it."""
+        """This adds to `out` if shared experts leave their result there, on the side stream."""
         kernels, moe, buffers, routed = self._kernels, self._experts, self._buffers, self._routed
         logits, routing, results = buffers.logits, buffers.routing, buffers.results
         self._router(normed, logits, tokens)
@@ -70,19 +73,30 @@ class ExpertSet:
         kernels.moe_route(token_rows, logits, self._bias, is_sigmoid, groups, routing, tokens)
         self._gate_up(normed, routing, routed, tokens)
         self._down(routed, routing, results, tokens)
-        accumulate = bool(buffers.shared)
+        if accumulate := bool(buffers.shared):
+            kernels.join_side_stream()
         kernels.moe_combine(
             token_rows, results, routing, moe.min_score_sum, moe.scale, accumulate, out, tokens
         )
+
+
+class SharedExperts:
+    def __init__(self, loader: LayerLoader, buffers: SharedExpertBuffers) -> None:
+        self._kernels = loader.device.kernels
+        self._workspace = buffers.workspace
+        own = replace(loader.scoped("shared_experts"), scratch=buffers.scratch)
+        self._mlp = SwigluMLP(own, buffers.swiglu)
+
+    def __call__(self, normed: Tensor, batch: BoundBatch, out: Tensor, shape: StepShape) -> None:
+        with self._kernels.side_stream(self._workspace):
+            self._mlp(normed, batch, out, shape)
 
 
 class MoE:
     def __init__(self, loader: LayerLoader, experts: MoESpec, buffers: MoEBuffers) -> None:
         self._text = ExpertSet(loader, experts, buffers, 0)
         self._vision = ExpertSet(loader, experts, buffers, 1) if experts.vision_size else None
-        self._shared = (
-            SwigluMLP(loader.scoped("shared_experts"), buffers.shared) if buffers.shared else None
-        )
+        self._shared = buffers.shared and SharedExperts(loader, buffers.shared)
 
     def __call__(self, normed: Tensor, batch: BoundBatch, out: Tensor, shape: StepShape) -> None:
         if self._shared:
