@@ -183,7 +183,9 @@ class QuantizedMapping:
                 raise _Entry(tensor).error(f"of shape {list(tensor.shape)} lacks expert {expert}")
             has_two = tensor and tensor.shape[1:] in ((2,), (2, 1)) and not method.group_size
             is_per_half = is_fused and has_two and rule.kind == "scales"
-            entries[name] = tensor and _Entry(tensor, expert, half if is_per_half else None)
+            entries[name] = (
+                _Entry(tensor, expert, half if is_per_half else None) if tensor else None
+            )
         return self._matrix(method, shape, range(half * rows, (half + 1) * rows), entries)
 
     def _evidence(self, weight_name: str, prefix: str) -> StoredTensor | None:
@@ -208,7 +210,7 @@ class QuantizedMapping:
     def _entry(self, prefix: str, module: str, name: str, rule: TensorRule) -> _Entry | None:
         names = [prefix + each for each in (name, *rule.aliases)]
         tensor = self._take(names, f"{module}.{name}", rule)
-        return tensor and _Entry(tensor)
+        return _Entry(tensor) if tensor else None
 
     def _take(self, names: list[str], label: str, rule: TensorRule) -> StoredTensor | None:
         tensor = next((self._stored[name] for name in names if name in self._stored), None)

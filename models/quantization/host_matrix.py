@@ -54,7 +54,7 @@ class HostMatrix:
 
     def dequantize(self) -> Floats:
         out = np.empty(self.codes.shape, np.float32)
-        step = max(_CHUNK_VALUES // out.shape[1], 1)
+        step = max(_CHUNK_VALUES // len(self.groups), 1)
         for start in range(0, len(out), step):
             part, values = self.part(0, range(start, start + step)), out[start : start + step]
             values[:] = code_values(self.element)[part.codes]

@@ -70,7 +70,7 @@ class QuantMethod(ABC):
     def column_groups(self, tensors: Tensors, columns: int) -> Indices:
         """The group that each column is in. It needs only the `group_tensor`."""
         name, count = self.group_tensor, self.group_count(columns)
-        if name not in tensors:
+        if name is None or name not in tensors:
             return np.arange(columns, dtype=np.int32) // (self.group_size or columns)
         groups = tensors[name]
         if groups.min() < 0 or groups.max() >= count:
