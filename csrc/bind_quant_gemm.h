@@ -81,13 +81,11 @@ ExpertRows unpack_expert_rows(const Tensor& counts, const Tensor& rows, int matr
           data<int>("expert_rows", rows, {matrices, capacity}), capacity, is_reused};
 }
 
-void quant_gemm(Tensor x, Tensor packed, int element, int group_size, int rows, int columns,
-                bool is_gated, Optional<Tensor> input_order, Optional<Tensor> bias, Tensor out,
-                int tokens, Optional<Tensor> counts, Optional<Tensor> row_lists, int top_k,
-                int rows_per_input, bool is_reused, Optional<Tensor> scratch, Tensor workspace,
-                bool deterministic) {
-  const MatrixShape shape = unpack_shape(element, group_size, rows, columns, is_gated);
-  const int count = size(packed, 0), per_token = counts.has_value() ? top_k : count;
+QuantGemmParams unpack_gemm(const Tensor& x, const Tensor& packed, const MatrixShape& shape,
+                            const Optional<Tensor>& input_order, const Optional<Tensor>& bias,
+                            const Tensor& out, int tokens, int per_token, int rows_per_input,
+                            const Optional<Tensor>& scratch) {
+  const int count = size(packed, 0), rows = shape.rows, columns = shape.columns;
   const int width = input_order.has_value() ? size(x, 1) : columns;
   REQUIRE(tokens > 0 && rows_per_input > 0 && per_token % rows_per_input == 0)
       << rows_per_input << " rows per input";
@@ -96,17 +94,46 @@ void quant_gemm(Tensor x, Tensor packed, int element, int group_size, int rows, 
   const int64_t scratch_bytes =
       tandem::quant_scratch_bytes(shape, input_order.has_value(), input_rows, output_rows);
   REQUIRE(scratch.has_value() || !scratch_bytes) << "no scratch of " << scratch_bytes << " bytes";
-  tandem::quant_gemm(
-      {data<Act>("x", x, {input_rows, width}), width,
-       data<int>("input_order", input_order, {count, columns}),
-       QuantWeights{shape, data<char>("packed", packed, {count, stride}), stride, count},
-       data<Bf16>("bias", bias, {rows}), data<Act>("out", out, {output_rows, shape.outputs()}),
-       tokens, per_token, rows_per_input,
-       counts.has_value()
-           ? unpack_expert_rows(counts.value(), row_lists.value(), count, tokens, is_reused)
-           : ExpertRows{},
-       data<char>("scratch", scratch, {scratch_bytes})},
-      unpack_workspace(workspace, deterministic));
+  return {data<Act>("x", x, {input_rows, width}),
+          width,
+          data<int>("input_order", input_order, {count, columns}),
+          QuantWeights{shape, data<char>("packed", packed, {count, stride}), stride, count},
+          data<Bf16>("bias", bias, {rows}),
+          data<Act>("out", out, {output_rows, shape.outputs()}),
+          tokens,
+          per_token,
+          rows_per_input,
+          ExpertRows{},
+          data<char>("scratch", scratch, {scratch_bytes})};
+}
+
+void quant_gemm(Tensor x, Tensor packed, int element, int group_size, int rows, int columns,
+                bool is_gated, Optional<Tensor> input_order, Optional<Tensor> bias, Tensor out,
+                int tokens, Optional<Tensor> counts, Optional<Tensor> row_lists, int top_k,
+                int rows_per_input, bool is_reused, Optional<Tensor> scratch, Tensor workspace,
+                bool deterministic) {
+  const MatrixShape shape = unpack_shape(element, group_size, rows, columns, is_gated);
+  const int count = size(packed, 0), per_token = counts.has_value() ? top_k : count;
+  QuantGemmParams p = unpack_gemm(x, packed, shape, input_order, bias, out, tokens, per_token,
+                                  rows_per_input, scratch);
+  if (counts.has_value()) {
+    p.expert_rows = unpack_expert_rows(counts.value(), row_lists.value(), count, tokens, is_reused);
+  }
+  tandem::quant_gemm(p, unpack_workspace(workspace, deterministic));
+}
+
+void norm_quant_gemm(Tensor residual, Optional<Tensor> delta, Tensor weight, float eps, Tensor x,
+                     Tensor packed, int element, int group_size, int rows, int columns,
+                     bool is_gated, Optional<Tensor> input_order, Optional<Tensor> bias, Tensor out,
+                     int tokens, Optional<Tensor> scratch, Tensor workspace, bool deterministic) {
+  REQUIRE(size(packed, 0) == 1) << size(packed, 0) << " matrices after a norm";
+  const MatrixShape shape = unpack_shape(element, group_size, rows, columns, is_gated);
+  const QuantGemmParams p =
+      unpack_gemm(x, packed, shape, input_order, bias, out, tokens, 1, 1, scratch);
+  tandem::norm_quant_gemm(
+      {data<float>("residual", residual, {tokens, p.width}),
+       data<Act>("delta", delta, {tokens, p.width}), data<Bf16>("weight", weight, {p.width}), eps},
+      p, unpack_workspace(workspace, deterministic));
 }
 
 }  // namespace tandem::binding
@@ -118,3 +145,4 @@ EXPORT(round_weight, binding::round_weight)
 EXPORT(measure_columns, binding::measure_columns)
 EXPORT(pack_weight, binding::pack_weight)
 EXPORT(quant_gemm, binding::quant_gemm)
+EXPORT(norm_quant_gemm, binding::norm_quant_gemm)

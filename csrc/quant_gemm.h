@@ -89,6 +89,18 @@ struct QuantGemmParams {
   HOST_DEVICE const Act* input(int row) const { return x + int64_t{row / rows_per_input} * width; }
 };
 
+// The arguments of the `rms_norm` that makes a GEMM's inputs.
+struct InputNorm {
+  float* residual;
+  const Act* delta;
+  const Bf16* weight;
+  float eps;
+
+  void write_inputs(const QuantGemmParams& p) const {
+    rms_norm(residual, delta, weight, eps, const_cast<Act*>(p.x), p.width, p.tokens);
+  }
+};
+
 HOST_DEVICE Bf16 round_to_bf16(float x) {
   if (std::isnan(x)) return {0x7fc0};  // rounding would carry a GPU's NaN into the sign
   uint32_t bits;
@@ -107,5 +119,8 @@ bool has_fp8_inputs();
 // `packed` must hold zeros.
 void pack_weight(const PlainWeight& plain, const MatrixShape& shape, char* packed);
 void quant_gemm(const QuantGemmParams& p, Workspace workspace);
+// `rms_norm` into x, and then `quant_gemm` with one matrix. Where the inputs are rounded to FP8,
+// they go straight to the scratch, and x stays as it is.
+void norm_quant_gemm(const InputNorm& norm, const QuantGemmParams& p, Workspace workspace);
 
 }  // namespace tandem

@@ -73,16 +73,16 @@ class DecoderLayer:
         self.fill_cache(delta, batch, pool, tokens)
         self._attention.attend(batch, pool, shape, buffers.branch)
         self._end_branch(self._attention_output_norm, tokens)
-        self._mlp_norm(buffers.residual, buffers.branch, buffers.normed, tokens)
-        self._mlp(buffers.normed, batch, buffers.branch, shape)
+        norm = self._mlp_norm.defer(buffers.residual, buffers.branch, buffers.normed)
+        self._mlp(norm, batch, buffers.branch, shape)
         self._end_branch(self._mlp_output_norm, tokens)
         return buffers.branch
 
     def fill_cache(
         self, delta: Tensor | None, batch: BoundBatch, pool: Tensor, tokens: int
     ) -> None:
-        self._attention_norm(self._buffers.residual, delta, self._buffers.normed, tokens)
-        self._attention.fill_cache(self._buffers.normed, batch, pool, tokens)
+        norm = self._attention_norm.defer(self._buffers.residual, delta, self._buffers.normed)
+        self._attention.fill_cache(norm, batch, pool, tokens)
 
     def _end_branch(self, norm: RMSNorm | None, tokens: int) -> None:
         self._kernels.all_reduce(self._buffers.branch, tokens)

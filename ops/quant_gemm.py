@@ -67,6 +67,16 @@ class QuantWeights:
         return (self.data, *self.shape.arguments, self.input_order)
 
 
+class DeferredNorm(NamedTuple):
+    """The arguments of an `rms_norm` that has not run yet, so that a GEMM can take it over."""
+
+    residual: Tensor
+    delta: Tensor | None
+    weight: Tensor
+    eps: float
+    out: Tensor
+
+
 class QuantGemmKernels:
     """The quantized matmul of `Kernels`."""
 
@@ -122,4 +132,18 @@ class QuantGemmKernels:
         rows = (None, None, 0, 1, False)
         self._c.quant_gemm(
             x, *weights.arguments, bias, out, tokens, *rows, scratch, *self._workspace
+        )
+
+    def norm_quant_gemm(
+        self,
+        norm: DeferredNorm,
+        weights: QuantWeights,
+        bias: Tensor | None,
+        out: Tensor,
+        tokens: int,
+        scratch: Tensor | None = None,
+    ) -> None:
+        """`rms_norm`, and then `quant_gemm` with one matrix. `norm.out` may stay unwritten."""
+        self._c.norm_quant_gemm(
+            *norm, *weights.arguments, bias, out, tokens, scratch, *self._workspace
         )

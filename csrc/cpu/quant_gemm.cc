@@ -157,6 +157,11 @@ int64_t quant_scratch_bytes(const MatrixShape& shape, bool is_reordered, int inp
 
 bool has_fp8_inputs() { return false; }
 
+void norm_quant_gemm(const InputNorm& norm, const QuantGemmParams& p, Workspace workspace) {
+  norm.write_inputs(p);
+  quant_gemm(p, workspace);
+}
+
 void quant_gemm(const QuantGemmParams& p, Workspace) {
   if (p.weights.format.element == Element::kBf16) return bf16_gemm(p);
   with_codes(p.weights.format.element, [&](auto codes) {

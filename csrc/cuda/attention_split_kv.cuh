@@ -32,7 +32,7 @@ __device__ KeySpan own_keys(const AttentionParams& a, const RowTile& tile,
 
 // blockIdx is (head, token), and each thread sums one value over the splits that saw a key. Those
 // are the first ones, because a row sees every key up to its own.
-template <int Dim>
+template <int Dim, int MaxSplits>
 __global__ void merge_kernel(const __grid_constant__ AttentionParams a,
                              const PartialRow<Dim>* partials, int splits) {
   wait_for_prior_kernels();
@@ -43,15 +43,15 @@ __global__ void merge_kernel(const __grid_constant__ AttentionParams a,
   const int tokens = a.state.step.offsets[a.decodes];
   const PartialRow<Dim>& own = parts[min(lane, splits - 1)];
   const float own_total = own.total, own_max = own.row_max;
-  float values[kMaxSplits];
+  float values[MaxSplits];
 #pragma unroll
-  for (int s = 0; s < kMaxSplits; ++s) values[s] = s < splits ? parts[s].values[threadIdx.x] : 0;
+  for (int s = 0; s < MaxSplits; ++s) values[s] = s < splits ? parts[s].values[threadIdx.x] : 0;
   const float total = lane < splits ? own_total : 0, row_max = total != 0 ? own_max : kLowest;
   const float weight = fast_exp2(row_max - warp_max(row_max));
   const int used = __popc(__ballot_sync(kFullWarp, total != 0));
   float value = 0;
 #pragma unroll
-  for (int s = 0; s < kMaxSplits; ++s) {
+  for (int s = 0; s < MaxSplits; ++s) {
     const float own_weight = __shfl_sync(kFullWarp, weight, s);
     value = s < used ? fmaf(own_weight, values[s], value) : value;
   }
@@ -69,7 +69,8 @@ int limit_splits(const AttentionParams& a, Workspace workspace, int wanted) {
 template <int Dim>
 void merge_splits(const AttentionParams& a, const PartialRow<Dim>* partials, int splits) {
   const dim3 grid(a.heads, a.decodes * a.state.step.width);
-  if (splits > 1) launch(merge_kernel<Dim>, grid, Dim, a, partials, splits);
+  const auto kernel = splits <= 4 ? merge_kernel<Dim, 4> : merge_kernel<Dim, kMaxSplits>;
+  if (splits > 1) launch(kernel, grid, Dim, a, partials, splits);
 }
 
 }  // namespace tandem

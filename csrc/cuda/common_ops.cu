@@ -3,6 +3,7 @@
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
+#include "../moe.h"
 #include "launch.cuh"
 
 namespace tandem {
@@ -89,7 +90,8 @@ struct ThreadGroup {
 
 template <int Size, class Op>
 __global__ void __launch_bounds__(Size, 1024 / Size) thread_group_kernel(const Op op) {
-  wait_for_prior_kernels();
+  // The experts' blocks can do nothing before the routing, and would keep the shared ones' waiting.
+  std::is_same_v<Op, MoeRoute> ? wait_before_next_kernel() : wait_for_prior_kernels();
   op(ThreadGroup<Size>{static_cast<int>(threadIdx.x)}, blockIdx.x);
 }
 

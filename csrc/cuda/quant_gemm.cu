@@ -30,6 +30,17 @@ void choose_tiling(const Gemm& g, bool is_few, Workspace workspace) {
   run_tiling<Tiling<W, 128, 4, 1, 98>>(g, workspace);
 }
 
+void run(const QuantGemmParams& p, const InputNorm* norm, Workspace workspace) {
+  const bool is_few = p.tokens <= kFewTokens && !workspace.deterministic;
+  const Element element = p.weights.format.element;
+  const Gemm g = prepare_inputs(p, norm, element == Element::kFp8 && has_fp8_inputs() && !is_few);
+#if TANDEM_ARCH == 90
+  is_few ? skinny_quant_gemm(g) : quant_gemm_hopper(g, workspace);
+#else
+  dispatch_element(element, [&](auto e) { choose_tiling<e()>(g, is_few, workspace); });
+#endif
+}
+
 }  // namespace
 
 void reduce_splits(const Gemm& g) {
@@ -38,15 +49,10 @@ void reduce_splits(const Gemm& g) {
   launch(reduce_splits_kernel, grid, kReduceThreads, g);
 }
 
-void quant_gemm(const QuantGemmParams& p, Workspace workspace) {
-  const bool is_few = p.tokens <= kFewTokens && !workspace.deterministic;
-  const Element element = p.weights.format.element;
-  const Gemm g = prepare_inputs(p, element == Element::kFp8 && has_fp8_inputs() && !is_few);
-#if TANDEM_ARCH == 90
-  is_few ? skinny_quant_gemm(g) : quant_gemm_hopper(g, workspace);
-#else
-  dispatch_element(element, [&](auto e) { choose_tiling<e()>(g, is_few, workspace); });
-#endif
+void quant_gemm(const QuantGemmParams& p, Workspace workspace) { run(p, nullptr, workspace); }
+
+void norm_quant_gemm(const InputNorm& norm, const QuantGemmParams& p, Workspace workspace) {
+  run(p, &norm, workspace);
 }
 
 }  // namespace tandem

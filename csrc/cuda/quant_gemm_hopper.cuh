@@ -232,6 +232,11 @@ __device__ void consume(const Gemm& g, const Schedule& s, typename T::Ring& ring
   wait_for_prior_kernels();
   Position<T::kStages> at;
   for_each_work<T>(g, s, [&](const Work& work) {
+    // Behind the weights' copies its loads are slow, so they start now if registers allow.
+    constexpr bool kHasRoom =
+        T::kTokens * T::kBlocksPerSm * (1 + T::kScalesSums) <= (T::kBlocksPerSm > 1 ? 64 : 128);
+    Epilogue<T::kTokens, W::kFp8Inputs> finish(g, work.strip + warp);
+    if (kHasRoom) finish.load(work.tile);
     Sums<T::kTokens> sums = {};
     fence_registers(sums[0]), fence_registers(sums[1]);
     int running = -1;  // the stage whose last step may not be complete
@@ -259,7 +264,8 @@ __device__ void consume(const Gemm& g, const Schedule& s, typename T::Ring& ring
     }
     wgmma_wait<0>(sums[0]), fence_registers(sums[1]);
     release();
-    Epilogue<T::kTokens, W::kFp8Inputs>(g, work.tile, work.strip + warp)(sums, work.split);
+    if (!kHasRoom) finish.load(work.tile);
+    finish(sums, work.split);
   });
 }
 

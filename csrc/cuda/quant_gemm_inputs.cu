@@ -48,9 +48,24 @@ struct Step16 {
   }
 };
 
+// The largest of the block's first values, and the sum of the second in a fixed order.
+__device__ float2 block_reduce(float largest, float sum) {
+  __shared__ float2 of_warp[kMaxThreads / 32];
+  const float2 own{warp_max(largest), warp_sum(sum)};
+  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = own;
+  __syncthreads();
+  const float2 other = threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : float2{};
+  return {warp_max(other.x), warp_sum(other.y)};
+}
+
+// With it a NaN stays one, and an infinity becomes one.
+__device__ float scale_for(float largest) {
+  return largest < INFINITY ? fp8_scale(largest) : INFINITY;
+}
+
 // A block takes a row. A thread's first two steps stay in registers, and it reads any others twice.
-__global__ void round_to_fp8_kernel(const Bf16x8* x, int vecs, uint4* out, int steps,
-                                    float* scales) {
+__global__ void __launch_bounds__(kMaxThreads)
+    round_to_fp8_kernel(const Bf16x8* x, int vecs, uint4* out, int steps, float* scales) {
   wait_for_prior_kernels();
   const int64_t row = blockIdx.x;
   const auto load = [&](int step) {
@@ -67,13 +82,7 @@ __global__ void round_to_fp8_kernel(const Bf16x8* x, int vecs, uint4* out, int s
   include(kept[0]), include(kept[1]);
   for (int step = second + blockDim.x; step < steps; step += blockDim.x) include(load(step));
 
-  __shared__ float of_warp[kMaxThreads / 32];
-  largest = warp_max(largest);
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = largest;
-  __syncthreads();
-  largest = warp_max(threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : 0);
-  // A NaN stays one, and an infinity becomes one.
-  const float scale = largest < INFINITY ? fp8_scale(largest) : INFINITY, factor = 1 / scale;
+  const float scale = scale_for(block_reduce(largest, 0).x), factor = 1 / scale;
   if (threadIdx.x == 0) scales[row] = scale;
   out += row * steps;
   if (first < steps) out[first] = kept[0].to_fp8(factor);
@@ -81,6 +90,45 @@ __global__ void round_to_fp8_kernel(const Bf16x8* x, int vecs, uint4* out, int s
   for (int step = second + blockDim.x; step < steps; step += blockDim.x) {
     out[step] = load(step).to_fp8(factor);
   }
+}
+
+// RMSNorm and then the same. A block takes a row, and a thread one step.
+__global__ void __launch_bounds__(kMaxThreads)
+    norm_to_fp8_kernel(const InputNorm norm, int vecs, uint4* out, int steps, float* scales) {
+  Bf16x8 weights[2] = {};
+  const auto exists = [&](int half) { return 2 * threadIdx.x + half < vecs; };
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (exists(half)) weights[half] = as_vecs(norm.weight)[2 * threadIdx.x + half];
+  }
+  wait_for_prior_kernels();
+  const int64_t row = blockIdx.x, first = row * vecs + 2 * threadIdx.x;
+  F32x8 x[2] = {};
+  Bf16x8 delta[2] = {};
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (exists(half)) x[half] = as_vecs(norm.residual)[first + half];
+    if (exists(half) && norm.delta) delta[half] = as_vecs(norm.delta)[first + half];
+  }
+  float largest = 0, squares = 0;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    for (int j = 0; j < 8; ++j) x[half].at[j] += to_float(delta[half].at[j]);
+    if (exists(half) && norm.delta) as_vecs(norm.residual)[first + half] = x[half];
+    for (int j = 0; j < 8; ++j) {
+      squares += x[half].at[j] * x[half].at[j];
+      largest = fmaxf(largest, fabsf(x[half].at[j] *= to_float(weights[half].at[j])));
+    }
+  }
+  const float2 all = block_reduce(largest, squares);
+  const float inverse_rms = rsqrtf(all.y / (8 * vecs) + norm.eps);
+  const float scale = scale_for(to_float(to_act(all.x * inverse_rms)));
+  Step16 normed;
+#pragma unroll
+  for (int i = 0; i < 16; ++i)
+    normed.halves[i / 8].at[i % 8] = to_act(x[i / 8].at[i % 8] * inverse_rms);
+  if (threadIdx.x == 0) scales[row] = scale;
+  if (threadIdx.x < steps) out[row * steps + threadIdx.x] = normed.to_fp8(1 / scale);
 }
 
 }  // namespace
@@ -95,10 +143,12 @@ int64_t quant_scratch_bytes(const MatrixShape& shape, bool is_reordered, int inp
          (is_fp8 ? rows * (fp8_row_bytes(shape.columns) + sizeof(float)) : 0);
 }
 
-Gemm prepare_inputs(const QuantGemmParams& p, bool to_fp8) {
+Gemm prepare_inputs(const QuantGemmParams& p, const InputNorm* norm, bool to_fp8) {
   const int columns = p.weights.columns, output_rows = p.tokens * p.per_token;
   Gemm g{p, WeightLayout(p.weights), 2 * columns, nullptr, 1, nullptr};
   char* spare = p.scratch;
+  const bool fuses_norm = norm && to_fp8 && !p.input_order && columns <= 16 * kMaxThreads;
+  if (norm && !fuses_norm) norm->write_inputs(p);
   if (p.input_order) {
     launch(reorder_kernel, output_rows, kReorderThreads, p, reinterpret_cast<Bf16x8*>(spare));
     g.x = reinterpret_cast<const Bf16*>(spare), g.rows_per_input = 1;
@@ -108,8 +158,14 @@ Gemm prepare_inputs(const QuantGemmParams& p, bool to_fp8) {
     g.row_bytes = fp8_row_bytes(columns);
     const int rows = output_rows / g.rows_per_input, steps = g.row_bytes / 16;
     float* scales = reinterpret_cast<float*>(spare + int64_t{rows} * g.row_bytes);
-    launch(round_to_fp8_kernel, rows, std::min(kMaxThreads, ceil_div(steps, 64) * 32), as_vecs(g.x),
-           columns / 8, reinterpret_cast<uint4*>(spare), steps, scales);
+    uint4* out = reinterpret_cast<uint4*>(spare);
+    if (fuses_norm) {
+      launch(norm_to_fp8_kernel, rows, ceil_div(steps, 32) * 32, *norm, columns / 8, out, steps,
+             scales);
+    } else {
+      const int threads = std::min(kMaxThreads, ceil_div(steps, 64) * 32);
+      launch(round_to_fp8_kernel, rows, threads, as_vecs(g.x), columns / 8, out, steps, scales);
+    }
     g.x = reinterpret_cast<const Bf16*>(spare), g.input_scales = scales;
   }
   return g;

@@ -150,7 +150,9 @@ __global__ void __launch_bounds__(32 * T::kWarps)
     reduce_across_warps<T::kTokens, T::kWarps>(sums, reinterpret_cast<float4*>(shared));
   }
   if (warp >= T::kRowWarps) return;
-  Epilogue<T::kTokens, T::Weights::kFp8Inputs>(g, tile, strip)(sums, blockIdx.y % g.splits);
+  Epilogue<T::kTokens, T::Weights::kFp8Inputs> finish(g, strip);
+  finish.load(tile);
+  finish(sums, blockIdx.y % g.splits);
 }
 
 template <class T>

@@ -165,7 +165,7 @@ void skinny_quant_gemm(const Gemm& g) {
   const int each_sm = ceil_div(grid.x * grid.y, num_sms());
   int warps = each_sm == 1 ? 16 : each_sm <= 3 ? 8 : 4;
   const int alone = g.tokens > 2 ? 154 : 115, least = g.tokens > 2 ? 30 : 20;  // in KB
-  int bytes = (each_sm == 1 ? alone : each_sm == 2 ? 99 : std::max(120 / each_sm, least)) << 10;
+  int bytes = (each_sm == 1 ? alone : each_sm == 2 ? 99 : std::max(100 / each_sm, least)) << 10;
   const Plan plan(g, warps, bytes);
   bytes = each_sm <= 2 ? std::max(bytes, plan.bytes()) : plan.bytes();
   dispatch_element(g.weights.format.element, [&](auto element) {

@@ -35,8 +35,8 @@ struct Gemm : QuantGemmParams {
   }
 };
 
-// Reorders the inputs, and rounds them to FP8 if asked, into the scratch.
-Gemm prepare_inputs(const QuantGemmParams& p, bool to_fp8);
+// Makes the inputs if there is a `norm`. Reorders them, and rounds them if asked, into the scratch.
+Gemm prepare_inputs(const QuantGemmParams& p, const InputNorm* norm, bool to_fp8);
 // Adds up the partials, if there are any.
 void reduce_splits(const Gemm& g);
 void skinny_quant_gemm(const Gemm& g);
@@ -175,28 +175,31 @@ class OutputWriter {
   float bias_[4];
 };
 
-// Scales a warp's sums and writes them. It loads what it needs when it is made.
+// Scales a warp's sums and writes them. `load` must come first.
 template <int Tokens, bool Fp8Inputs>
 class Epilogue {
  public:
-  __device__ Epilogue(const Gemm& g, TokenTile tile, int strip)
-      : g_(g), output_(strip * kStripRows + threadIdx.x % 32 / 4 * 4), writer_(g, output_) {
-    scales_ = g.row_scales(tile.matrix, min(output_, g.weights.rows - 4));
+  __device__ Epilogue(const Gemm& g, int strip)
+      : g_(g), output_(strip * kStripRows + threadIdx.x % 32 / 4 * 4) {}
+
+  __device__ void load(TokenTile tile) {
+    scales_ = g_.row_scales(tile.matrix, min(output_, g_.weights.rows - 4));
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int token = tile.first + 32 * i + threadIdx.x % 32;
-      rows_[i] = token < tile.end ? g.row(tile.matrix, token) : -1;
-      if (Fp8Inputs) input_scales_[i] = g.input_scales[max(rows_[i], 0) / g.rows_per_input];
+      rows_[i] = token < tile.end ? g_.row(tile.matrix, token) : -1;
+      if (Fp8Inputs) input_scales_[i] = g_.input_scales[max(rows_[i], 0) / g_.rows_per_input];
     }
   }
 
   __device__ void operator()(const Sums<Tokens>& sums, int split) const {
+    const OutputWriter writer(g_, output_);
     if (g_.splits > 1) {
-      for_each(sums, [&](int row, float4 four) { writer_.write_partial(split, row, four); });
+      for_each(sums, [&](int row, float4 four) { writer.write_partial(split, row, four); });
     } else if (g_.weights.is_gated) {
-      for_each(sums, [&](int row, float4 four) { writer_.write_gated(row, four); });
+      for_each(sums, [&](int row, float4 four) { writer.write_gated(row, four); });
     } else {
-      for_each(sums, [&](int row, float4 four) { writer_.write_plain(row, four); });
+      for_each(sums, [&](int row, float4 four) { writer.write_plain(row, four); });
     }
   }
 
@@ -216,7 +219,6 @@ class Epilogue {
 
   const Gemm& g_;
   int output_;
-  OutputWriter writer_;
   float4 scales_;
   int rows_[kEach];
   float input_scales_[kEach];

@@ -8,6 +8,7 @@ from tandem.models.rope import RopeConfig
 from tandem.ops.attention import RopeParams
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
+from tandem.ops.quant_gemm import DeferredNorm
 from tandem.ops.tensor import Tensor
 
 
@@ -59,9 +60,9 @@ class Attention:
         )
         self._output = loader.linear("o_proj")
 
-    def fill_cache(self, normed: Tensor, batch: BoundBatch, pool: Tensor, tokens: int) -> None:
+    def fill_cache(self, norm: DeferredNorm, batch: BoundBatch, pool: Tensor, tokens: int) -> None:
         """Writes the tokens' keys and values, and keeps their queries for `attend`."""
-        self._qkv(normed, self._buffers.qkv, tokens)
+        self._qkv.after_norm(norm, self._buffers.qkv, tokens)
         self._kernels.rope_cache(
             batch, self._buffers.qkv, self._rope_params, pool, self._layer_index, tokens
         )

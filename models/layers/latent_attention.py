@@ -11,10 +11,12 @@ from tandem.models.architecture import Architecture, MLASpec
 from tandem.models.layers.attention import make_rope_params
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.linear import PackedLinear
+from tandem.models.layers.norm import run_norm
 from tandem.models.rope import RopeConfig
 from tandem.ops.attention import LatentQueries, RopeParams
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
+from tandem.ops.quant_gemm import DeferredNorm
 from tandem.ops.tensor import Tensor
 
 
@@ -80,9 +82,9 @@ class LatentAttention:
         self._absorb, self._expand = _load_per_head(loader, buffers.latent, buffers.queries.heads)
         self._output = loader.linear("o_proj")
 
-    def fill_cache(self, normed: Tensor, batch: BoundBatch, pool: Tensor, tokens: int) -> None:
+    def fill_cache(self, norm: DeferredNorm, batch: BoundBatch, pool: Tensor, tokens: int) -> None:
         """Writes the tokens' latent vectors and keys, and keeps their queries for `attend`."""
-        buffers = self._buffers
+        buffers, normed = self._buffers, run_norm(self._kernels, norm, tokens)
         self._compress(normed, buffers.compressed, tokens)
         self._kernels.cache_latents(
             batch,

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass
 
+from tandem.models.layers.norm import run_norm
 from tandem.ops.device import Device
 from tandem.ops.kernels import Kernels
 from tandem.ops.moe import Routing
-from tandem.ops.quant_gemm import QuantWeights
+from tandem.ops.quant_gemm import DeferredNorm, QuantWeights
 from tandem.ops.tensor import Tensor
 
 
@@ -17,6 +18,9 @@ class Linear:
 
     def __call__(self, x: Tensor, out: Tensor, tokens: int) -> None:
         self.kernels.matmul(x, self.weight, self.bias, out, tokens)
+
+    def after_norm(self, norm: DeferredNorm, out: Tensor, tokens: int) -> None:
+        self(run_norm(self.kernels, norm, tokens), out, tokens)
 
 
 class GemmScratch:
@@ -43,6 +47,10 @@ class PackedLinear:
 
     def __call__(self, x: Tensor, out: Tensor, tokens: int) -> None:
         self.kernels.quant_gemm(x, self.weights, self.bias, out, tokens, self.scratch.tensor)
+
+    def after_norm(self, norm: DeferredNorm, out: Tensor, tokens: int) -> None:
+        scratch = self.scratch.tensor
+        self.kernels.norm_quant_gemm(norm, self.weights, self.bias, out, tokens, scratch)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.linear import Linear
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
+from tandem.ops.quant_gemm import DeferredNorm
 from tandem.ops.tensor import Tensor
 
 
@@ -25,14 +26,21 @@ class SwigluMLP:
     def __init__(self, loader: LayerLoader, buffers: SwigluBuffers) -> None:
         self._kernels = loader.device.kernels
         self._gate_up = loader.linear("gate_proj", "up_proj", is_gated=True)
-        self._ungated = buffers.gate_up if isinstance(self._gate_up, Linear) else None
+        self._projected = buffers.gate_up if isinstance(self._gate_up, Linear) else buffers.gated
         self._gated = buffers.gated
         self._down = loader.linear("down_proj")
 
-    def __call__(self, normed: Tensor, batch: BoundBatch, out: Tensor, shape: StepShape) -> None:
-        if self._ungated is None:
-            self._gate_up(normed, self._gated, shape.tokens)
-        else:
-            self._gate_up(normed, self._ungated, shape.tokens)
-            self._kernels.swiglu(self._ungated, self._gated, shape.tokens)
-        self._down(self._gated, out, shape.tokens)
+    def __call__(
+        self, norm: DeferredNorm, batch: BoundBatch, out: Tensor, shape: StepShape
+    ) -> None:
+        self._gate_up.after_norm(norm, self._projected, shape.tokens)
+        self._finish(out, shape.tokens)
+
+    def run_normed(self, normed: Tensor, out: Tensor, tokens: int) -> None:
+        self._gate_up(normed, self._projected, tokens)
+        self._finish(out, tokens)
+
+    def _finish(self, out: Tensor, tokens: int) -> None:
+        if self._projected is not self._gated:
+            self._kernels.swiglu(self._projected, self._gated, tokens)
+        self._down(self._gated, out, tokens)

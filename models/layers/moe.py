@@ -6,9 +6,11 @@ from tandem.models.architecture import ROUTERS, MoESpec
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.linear import GemmScratch
 from tandem.models.layers.mlp import SwigluBuffers, SwigluMLP
+from tandem.models.layers.norm import run_norm
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 from tandem.ops.moe import Routing
+from tandem.ops.quant_gemm import DeferredNorm
 from tandem.ops.tensor import Tensor
 
 
@@ -31,6 +33,7 @@ class MoEBuffers:
 
     @classmethod
     def allocate(cls, device: Device, moe: MoESpec, hidden: int, tokens: int) -> "MoEBuffers":
+        shared = moe.shared_size
         return cls(
             logits=device.zeros([tokens, 2 * moe.count], "float32"),
             routing=Routing(
@@ -40,9 +43,7 @@ class MoEBuffers:
             ),
             routed=[device.zeros([tokens * moe.top_k, n], device.activations) for n in moe.sizes],
             results=device.zeros([tokens * moe.top_k, hidden], device.activations),
-            shared=(
-                SharedExpertBuffers(device, tokens, moe.shared_size) if moe.shared_size else None
-            ),
+            shared=SharedExpertBuffers(device, tokens, shared) if shared else None,
         )
 
 
@@ -87,20 +88,24 @@ class SharedExperts:
         own = replace(loader.scoped("shared_experts"), scratch=buffers.scratch)
         self._mlp = SwigluMLP(own, buffers.swiglu)
 
-    def __call__(self, normed: Tensor, batch: BoundBatch, out: Tensor, shape: StepShape) -> None:
+    def __call__(self, normed: Tensor, out: Tensor, tokens: int) -> None:
         with self._kernels.side_stream(self._workspace):
-            self._mlp(normed, batch, out, shape)
+            self._mlp.run_normed(normed, out, tokens)
 
 
 class MoE:
     def __init__(self, loader: LayerLoader, experts: MoESpec, buffers: MoEBuffers) -> None:
+        self._kernels = loader.device.kernels
         self._text = ExpertSet(loader, experts, buffers, 0)
         self._vision = ExpertSet(loader, experts, buffers, 1) if experts.vision_size else None
         self._shared = buffers.shared and SharedExperts(loader, buffers.shared)
 
-    def __call__(self, normed: Tensor, batch: BoundBatch, out: Tensor, shape: StepShape) -> None:
+    def __call__(
+        self, norm: DeferredNorm, batch: BoundBatch, out: Tensor, shape: StepShape
+    ) -> None:
+        normed = run_norm(self._kernels, norm, shape.tokens)
         if self._shared:
-            self._shared(normed, batch, out, shape)
+            self._shared(normed, out, shape.tokens)
         if self._vision and shape.multimodal_merge:
             self._text(normed, shape.multimodal_merge.text_rows, out, shape.tokens)
             self._vision(normed, shape.multimodal_merge.vision_rows, out, shape.tokens)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tandem.ops.quant_gemm import MatrixShape, PlainWeight, QuantFormat
+from tandem.ops.quant_gemm import DeferredNorm, MatrixShape, PlainWeight, QuantFormat
 from tests.ops.harness import normal
 from tests.ops.quant_matrices import (
     BF16,
@@ -200,3 +200,32 @@ def test_bfloat16_on_the_cpu_has_the_bits_of_matmul(harness, rng):
     out = harness.poisoned(7, 72)
     harness.kernels.matmul(harness.put(x), harness.matrix(matrices.values[0]), None, out, 7)
     np.testing.assert_array_equal(matrices.multiply(x), harness.get(out))
+
+
+@main_formats
+@pytest.mark.parametrize("has_delta", [False, True], ids=["first", "delta"])
+@pytest.mark.parametrize(("columns", "width"), [(328, None), (4096, None), (264, 328)])
+def test_a_norm_before_the_gemm_gives_what_the_two_ops_give(
+    harness, rng, format, has_delta, columns, width
+):
+    matrices = Matrices.random(harness, rng, format, 40, columns, width=width)
+    width = width or columns
+    # With powers of two, the order of a norm's factors does not change its rounding.
+    weight = harness.put(rng.choice([-2, 0.5, 1], width), "bfloat16")
+    for tokens in (1, 9, 70):
+        residual = normal(rng, tokens, width) * 2.0 ** rng.integers(-4, 12, (tokens, 1))
+        delta = harness.put(normal(rng, tokens, width)) if has_delta else None
+        apart, fused = (
+            DeferredNorm(
+                harness.put(residual, "float32"), delta, weight, 1e-5, harness.put(0 * residual)
+            )
+            for _ in range(2)
+        )
+        harness.kernels.rms_norm(*apart, tokens)
+
+        def launch(out, scratch, norm=fused, tokens=tokens):
+            harness.kernels.norm_quant_gemm(norm, matrices.weights, None, out, tokens, scratch)
+
+        got = matrices.run(launch, tokens, tokens)
+        matrices.check(got, harness.get(apart.out), np.zeros(tokens, int), tokens)
+        np.testing.assert_array_equal(harness.get(fused.residual), harness.get(apart.residual))
