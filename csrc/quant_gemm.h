@@ -116,7 +116,7 @@ int64_t quant_scratch_bytes(const MatrixShape& shape, bool is_reordered, int inp
 // Whether `quant_gemm` may round the inputs of kFp8 weights to E4M3 too. Each row then has its own
 // scale: the least power of two with which its largest magnitude is at most 448.
 bool has_fp8_inputs();
-// `packed` must hold zeros.
+// `packed` must hold zeros. The scales of kFp4 must be values of bfloat16.
 void pack_weight(const PlainWeight& plain, const MatrixShape& shape, char* packed);
 void quant_gemm(const QuantGemmParams& p, Workspace workspace);
 // `rms_norm` into x, and then `quant_gemm` with one matrix. Where the inputs are rounded to FP8,

@@ -33,6 +33,7 @@ QUANTIZATIONS: dict[str, dict[str, Any]] = {
     "fp8": {"quantization": "fp8"},
     "int8-kv": {"kv_cache_dtype": "int8"},
     "fp8-kv": {"kv_cache_dtype": "fp8"},
+    "fp8+fp8-kv": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
 }
 
 

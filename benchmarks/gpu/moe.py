@@ -18,8 +18,10 @@ from benchmarks.common.workloads import RUNS, time_workload, workloads
 from benchmarks.gpu.roofline import measure_ceilings
 from tandem import LLM, SamplingParams
 from tandem.models.architecture import Architecture
-from tandem.models.quantization.rounding import Precision
+from tandem.models.quantization.method import bits_per_weight
+from tandem.models.quantization.rounding import ROUNDED_FORMATS, Precision
 from tandem.models.registry import read_architecture
+from tandem.ops.quant_gemm import QuantFormat
 
 # transformers' defaults for this family.
 SHAPE = {
@@ -68,6 +70,11 @@ def count_experts(llm: LLM, batch: int, tokens: int) -> int:
     return int(sum(used))
 
 
+def bytes_per_weight(format: QuantFormat) -> float:
+    """A group's scale and zero point take four bytes."""
+    return bits_per_weight(format.element) / 8 + (4 / format.group_size if format.group_size else 0)
+
+
 def step_bytes(model: Architecture, precision: Precision, batch: int, experts: float) -> float:
     """The bytes that a decode step must read, with `experts` active in each layer."""
     config, moe = model.config, model.experts
@@ -75,12 +82,11 @@ def step_bytes(model: Architecture, precision: Precision, batch: int, experts: f
     expert_weights = 3 * moe.size * config.hidden_size
     dense = sum(map(model.active_parameters, range(config.num_hidden_layers)))
     dense -= len(moe.layers) * moe.top_k * expert_weights
-    size = {16: 2, 8: 1 + 1 / 32, 4: 1 / 2 + 1 / 32}  # bytes a weight, with its scale, by bits
     context = PROMPT + SKIPPED + STEPS / 2  # the mean over the timed steps
     cached = batch * context * config.num_hidden_layers * config.kv_heads * config.head_size
     return (
-        len(moe.layers) * experts * expert_weights * size[precision.expert_bits]
-        + dense * size[precision.dense_bits]
+        len(moe.layers) * experts * expert_weights * bytes_per_weight(precision.experts)
+        + dense * bytes_per_weight(precision.dense)
         + 2 * (config.vocab_size * config.hidden_size + 2 * cached)
     )
 
@@ -88,7 +94,7 @@ def step_bytes(model: Architecture, precision: Precision, batch: int, experts: f
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 8, 64])
-    parser.add_argument("--quantization", choices=["wint8", "wint4"])
+    parser.add_argument("--quantization", choices=ROUNDED_FORMATS)
     options = parser.parse_args()
     bandwidth, _ = measure_ceilings()
     with tempfile.TemporaryDirectory() as folder:

@@ -18,7 +18,7 @@ from tandem.engine.scheduler.output import TEXT
 from tandem.ops.backend import Backend
 from tandem.ops.batch import MultimodalMerge
 from tandem.ops.device import Device
-from tandem.ops.quant_gemm import MatrixShape, PlainWeight, QuantFormat, QuantWeights
+from tandem.ops.quant_gemm import DeferredNorm, MatrixShape, PlainWeight, QuantFormat, QuantWeights
 from tandem.ops.tensor import DType, Tensor, rows_as_float32
 
 _WIDTH = 256
@@ -50,6 +50,7 @@ class OpChecks:
             "measure_columns": self.measure_columns,
             "pack_weight": self.pack_weight,
             "quant_gemm": self.quant_gemm,
+            "norm_quant_gemm": self.norm_quant_gemm,
             "swiglu": self.swiglu,
             "copy_blocks": self.copy_blocks,
             "copy_host_blocks": self.copy_host_blocks,
@@ -140,6 +141,13 @@ class OpChecks:
         # FP8 holds these inputs, so it does not matter whether a GPU rounds them to it.
         inputs = [self._rng.integers(-8, 9, (tokens, _WIDTH)) / 4 for tokens in (1, 100)]
         return self._compare(*(self._product(format, x) for format in _FORMATS for x in inputs))
+
+    def norm_quant_gemm(self) -> str:
+        """Inputs that are all equally large are normed to their signs, which FP8 holds."""
+        signs, weight = self._rng.choice([-1.0, 1.0], (100, _WIDTH)), np.ones(_WIDTH)
+        inputs = (self._put(3 * signs, "float32"), None, self._put(weight, "bfloat16"))
+        norm = DeferredNorm(*inputs, 1e-6, self._put(0 * signs))
+        return self._compare(self._product(QuantFormat("fp8"), signs, norm))
 
     def swiglu(self) -> str:
         gate, up = random_bfloat16(self._rng, 2, 3, _WIDTH)
@@ -232,13 +240,12 @@ class OpChecks:
         floats = (None if part is None else self._put(part, "float32") for part in matrix[1:])
         return PlainWeight(codes, *floats)
 
-    def _product(self, format: QuantFormat, x: Floats) -> tuple[Tensor, Floats]:
-        """Of x and a random matrix, on the device and in NumPy."""
-        device, kernels, shape = (
-            self._device,
-            self._device.kernels,
-            MatrixShape(format, 512, _WIDTH),
-        )
+    def _product(
+        self, format: QuantFormat, x: Floats, norm: DeferredNorm | None = None
+    ) -> tuple[Tensor, Floats]:
+        """Of x and a random matrix, on the device and in NumPy. There the `norm` may make x."""
+        device, kernels = self._device, self._device.kernels
+        shape = MatrixShape(format, 512, _WIDTH)
         if format.element == "bfloat16":
             values = random_bfloat16(self._rng, shape.rows, _WIDTH)
             plain = PlainWeight(self._put(values, "bfloat16"))
@@ -249,7 +256,10 @@ class OpChecks:
         scratch = device.zeros([kernels.quant_scratch_bytes(weights, len(x), len(x)) + 1], "uint8")
         inputs, out = self._put(x), self._put(np.zeros((len(x), shape.rows)))
         kernels.pack_weight(plain, weights, 0)
-        kernels.quant_gemm(inputs, weights, None, out, len(x), scratch)
+        if norm:
+            kernels.norm_quant_gemm(norm, weights, None, out, len(x), scratch)
+        else:
+            kernels.quant_gemm(inputs, weights, None, out, len(x), scratch)
         device.synchronize()
         return out, x @ values.T
 
