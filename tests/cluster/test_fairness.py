@@ -1,4 +1,4 @@
-"""Clients share a real server of two rows, whose target no step can meet."""
+"""Clients share a real server of two rows and 4-bit weights, whose target no step can meet."""
 
 import http.client
 import json
@@ -10,6 +10,8 @@ import pytest
 
 from tandem import LLM, SamplingParams
 from tests.cluster.server import Server, eventually
+from tests.helpers.quantized.checkpoint import quantize_checkpoint
+from tests.helpers.quantized.integers import Gptq
 from tests.helpers.tiny_models import save_random_model
 
 FLOOD = {"max_tokens": 600}
@@ -18,7 +20,9 @@ FLOOD = {"max_tokens": 600}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    save_random_model(folder, "llama", max_position_embeddings=4096, num_hidden_layers=4)
+    sizes = {"max_position_embeddings": 4096, "num_hidden_layers": 4, "intermediate_size": 256}
+    save_random_model(folder, "llama", **sizes)
+    quantize_checkpoint(folder, Gptq(desc_act=True))
     return folder
 
 

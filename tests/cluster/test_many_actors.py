@@ -1,5 +1,5 @@
 """Two ingress replicas and two actors of each role, with small pools, through one fault after
-another. The tests run in order."""
+another. The weights and the cache are FP8. The tests run in order."""
 
 import asyncio
 import json
@@ -25,6 +25,8 @@ from tandem import LLM, SamplingParams
 from tests.cluster.server import Server, eventually, is_alive, open_request
 from tests.helpers.chat_tokenizer import add_tokenizer
 from tests.helpers.client_recipes import stream_chat, stream_token_ids
+from tests.helpers.quantized.checkpoint import quantize_checkpoint
+from tests.helpers.quantized.fp8 import Fp8Blocks
 from tests.helpers.tiny_models import save_random_model
 
 POOL_TOKENS = 4096
@@ -34,6 +36,7 @@ POOL_TOKENS = 4096
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
     save_random_model(folder, "qwen3", max_position_embeddings=8192, num_hidden_layers=4)
+    quantize_checkpoint(folder, Fp8Blocks())
     return add_tokenizer(folder)
 
 
@@ -41,13 +44,14 @@ def folder(tmp_path_factory):
 def server(folder):
     flags = "--device cpu --prefill 2 --decode 2 --min-remote-prefill 20 --num-blocks 256"
     flags += " --num-threads 1 --min-prefill 2 --min-decode 2 --enable-log-requests"
+    flags += " --kv-cache-dtype fp8"
     with Server(folder, flags + " --api-server-count 2 --max-num-queued-reqs 24") as server:
         yield server
 
 
 @pytest.fixture(scope="module")
 def alone(folder):
-    llm = LLM(folder, device="cpu")
+    llm = LLM(folder, device="cpu", kv_cache_dtype="fp8")
 
     def answer(prompt, **fields):
         [output] = llm.generate(prompt, SamplingParams(ignore_eos=True, **fields))[0].outputs

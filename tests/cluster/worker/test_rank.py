@@ -1,7 +1,7 @@
 """A prefill actor of one rank and a decode actor of two, through one fault after another.
 
 The machine has room for just these ranks, so a placement group that was left behind would keep the
-next actor from starting. The tests run in order.
+next actor from starting. The model and its head are in 4 bits, from GPTQ. The tests run in order.
 """
 
 import random
@@ -22,6 +22,8 @@ from tests.cluster.test_gpu import as_result
 from tests.cluster.test_many_actors import controller, serving
 from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.mtp_heads import save_predictable_model
+from tests.helpers.quantized.checkpoint import quantize_checkpoint
+from tests.helpers.quantized.models import FORMATS, load_reference
 from tests.helpers.tiny_models import VOCAB
 
 # Streams stay below --min-remote-prefill, so that only actors of one size compute them.
@@ -36,7 +38,8 @@ PROMPT, LONG = [7] * 50, {"seed": 2, "max_tokens": 1000}
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("model")
-    return folder, save_predictable_model(folder, noise=0.15, max_position_embeddings=2048)
+    save_predictable_model(folder, noise=0.15, max_position_embeddings=2048, intermediate_size=256)
+    return folder, load_reference(quantize_checkpoint(folder, FORMATS["gptq-act-order"]))
 
 
 @pytest.fixture(scope="module")
