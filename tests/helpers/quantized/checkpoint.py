@@ -75,6 +75,9 @@ def quantize_checkpoint(folder, writer):
     tensors = load_file(folder / "model.safetensors")
     quantized = writer.quantize(matrices_of(tensors))
     unpacked = {f"{module}.weight": weight for module, weight in quantized.unpacked.items()}
+    for name in unpacked:
+        if "kv_b_proj" in name:  # which latent attention absorbs, and so holds in bfloat16
+            unpacked[name] = unpacked[name].bfloat16().float()
     # A router's correction bias is published in float32.
     others = {
         name: tensor if "correction_bias" in name else tensor.to(quantized.dtype)

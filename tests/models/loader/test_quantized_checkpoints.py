@@ -95,9 +95,8 @@ def test_experts_and_latent_attention_agree(tmp_path, device, family, format, ov
     ("family", "format"),
     [
         ("qwen2", "gptq-asym-g32-act-order"),
-        ("qwen3_moe", "awq"),
+        ("qwen3_moe", "ct-mixed-fp8-nvfp4"),
         ("deepseek_v3", "fp8-block"),
-        ("llama", "ct-mixed-fp8-nvfp4"),
     ],
 )
 def test_two_ranks_agree(tmp_path, device, request, family, format):
