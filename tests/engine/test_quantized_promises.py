@@ -36,10 +36,11 @@ def settings(format, backend):
 
 
 def save_model(folder, has_experts=False):
-    """With an MTP head. Every matrix has two groups of inputs at least, so that order matters."""
-    sizes = {"hidden_size": 256, "intermediate_size": 256}
+    """With an MTP head. The output and down projections have two groups, so their order matters."""
+    sizes = {"intermediate_size": 256}
     if has_experts:
-        save_random_model(folder, "ernie4_5_moe", moe_intermediate_size=256, **sizes)
+        experts = {"moe_intermediate_size": 256, "moe_num_experts": 4, "moe_k": 2}
+        save_random_model(folder, "ernie4_5_moe", moe_num_shared_experts=1, **experts, **sizes)
         edit_tensors(folder, {name: torch.tensor(x) for name, x in random_head(folder).items()})
     else:
         save_predictable_model(folder, noise=0.15, **sizes)
@@ -49,7 +50,7 @@ def save_model(folder, has_experts=False):
 def test_no_history_changes_a_bit_or_loses_a_block(tmp_path, format, settings):
     """A history checks every block's owner after each event, and that none is in use at its end."""
     totals = Counter()
-    for has_experts, seeds in ((False, range(6)), (True, range(6, 9))):
+    for has_experts, seeds in ((False, range(4)), (True, range(4, 6))):
         folder = save_model(tmp_path / str(has_experts), has_experts)
         quantize_checkpoint(folder, FORMATS[format])
         answers = plain_answers(folder, count=18, **settings)

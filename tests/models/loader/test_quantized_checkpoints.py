@@ -62,7 +62,11 @@ def test_dense_layers_agree(tmp_path, device, format):
     [
         ("qwen2", "awq", {"tie_word_embeddings": True}),  # with biases
         ("qwen2", "fp8-tensor-static", {}),
-        ("qwen3", "fp8-block", {"hidden_size": 192, "intermediate_size": 200, "head_dim": 32}),
+        (
+            "qwen3",
+            "fp8-block",
+            {"hidden_size": 192, "intermediate_size": 200, "num_key_value_heads": 1},
+        ),
         ("qwen3", "ct-fp8-block", {"hidden_size": 192, "intermediate_size": 328}),
         ("llama", "gptq-act-order", {"hidden_size": 192, "intermediate_size": 352}),
         ("llama", "ct-w8a8", {"hidden_size": 192, "intermediate_size": 200}),
