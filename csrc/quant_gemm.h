@@ -114,7 +114,8 @@ int64_t quant_weight_bytes(const MatrixShape& shape);
 int64_t quant_scratch_bytes(const MatrixShape& shape, bool is_reordered, int input_rows,
                             int output_rows);
 // Whether `quant_gemm` may round the inputs of kFp8 weights to E4M3 too. Each row then has its own
-// scale: the least power of two with which its largest magnitude is at most 448.
+// scale: the least power of two that brings it within 448, times 1 + j / 32. The row's runs of 16
+// inputs are dealt to 32 shares in turn, and j is the first that rounds the shares' largest best.
 bool has_fp8_inputs();
 // `packed` must hold zeros. The scales of kFp4 must be values of bfloat16.
 void pack_weight(const PlainWeight& plain, const MatrixShape& shape, char* packed);

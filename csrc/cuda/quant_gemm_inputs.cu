@@ -48,19 +48,36 @@ struct Step16 {
   }
 };
 
-// The largest of the block's first values, and the sum of the second in a fixed order.
+// The largest of the first values in this lane of all warps, and the sum of the block's second
+// values in a fixed order.
 __device__ float2 block_reduce(float largest, float sum) {
-  __shared__ float2 of_warp[kMaxThreads / 32];
-  const float2 own{warp_max(largest), warp_sum(sum)};
-  if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = own;
+  __shared__ float maxima[kMaxThreads], sums[kMaxThreads / 32];
+  const int lane = threadIdx.x % 32, warps = blockDim.x / 32;
+  maxima[threadIdx.x] = largest, sum = warp_sum(sum);
+  if (lane == 0) sums[threadIdx.x / 32] = sum;
   __syncthreads();
-  const float2 other = threadIdx.x % 32 < blockDim.x / 32 ? of_warp[threadIdx.x % 32] : float2{};
-  return {warp_max(other.x), warp_sum(other.y)};
+  for (int warp = 0; warp < warps; ++warp) largest = fmaxf(largest, maxima[32 * warp + lane]);
+  return {largest, warp_sum(lane < warps ? sums[lane] : 0)};
 }
 
-// With it a NaN stays one, and an infinity becomes one.
-__device__ float scale_for(float largest) {
-  return largest < INFINITY ? fp8_scale(largest) : INFINITY;
+// A few inputs are far larger than the rest, and their rounding is most of the error. Each lane has
+// the largest of its share, and tries one scale on those of all lanes. With the result a NaN stays
+// one, and an infinity becomes one.
+__device__ float choose_scale(float own_largest) {
+  const float largest = warp_max(own_largest);
+  if (largest == INFINITY) return INFINITY;
+  const float least = fp8_scale(largest), step = 1 + threadIdx.x % 32 / 32.f, factor = 1 / step;
+  own_largest /= least;
+  float squares = 0;
+#pragma unroll
+  for (int lane = 0; lane < 32; ++lane) {
+    const float x = __shfl_sync(kFullWarp, own_largest, lane);
+    const float rounded = __uint_as_float(__float_as_uint(x * factor) + 0x80000 & 0xfff00000);
+    const float error = fmaf(rounded, step, -x);
+    squares = fmaf(error, error, squares);
+  }
+  const unsigned rank = __float_as_uint(squares) & ~31 | threadIdx.x % 32;
+  return least * (1 + __reduce_min_sync(kFullWarp, rank) % 32 / 32.f);
 }
 
 // A block takes a row. A thread's first two steps stay in registers, and it reads any others twice.
@@ -82,7 +99,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   include(kept[0]), include(kept[1]);
   for (int step = second + blockDim.x; step < steps; step += blockDim.x) include(load(step));
 
-  const float scale = scale_for(block_reduce(largest, 0).x), factor = 1 / scale;
+  const float scale = choose_scale(block_reduce(largest, 0).x), factor = 1 / scale;
   if (threadIdx.x == 0) scales[row] = scale;
   out += row * steps;
   if (first < steps) out[first] = kept[0].to_fp8(factor);
@@ -122,7 +139,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
   const float2 all = block_reduce(largest, squares);
   const float inverse_rms = rsqrtf(all.y / (8 * vecs) + norm.eps);
-  const float scale = scale_for(to_float(to_act(all.x * inverse_rms)));
+  const float scale = choose_scale(to_float(to_act(all.x * inverse_rms)));
   Step16 normed;
 #pragma unroll
   for (int i = 0; i < 16; ++i)

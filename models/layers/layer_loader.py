@@ -17,7 +17,7 @@ from tandem.models.layers.weight_packing import (
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.loader.weight_source import HostWeight, LazyWeight, QuantizedWeight, WeightSource
 from tandem.models.quantization.importance import BranchInputs, InputSizes, NormedInputs
-from tandem.models.quantization.rounding import BFLOAT16, Precision
+from tandem.models.quantization.rounding import BFLOAT16, Precision, format_for
 from tandem.ops.device import Device
 from tandem.ops.quant_gemm import QuantFormat, QuantWeights
 from tandem.ops.tensor import DType, Tensor
@@ -135,9 +135,9 @@ class LayerLoader:
         if layout := stored_layout(matrices):
             return pack_stored(self.device, self.queue, matrices, layout, is_gated)
         if rounded != BFLOAT16:
-            return pack_rounded(
-                self.device, self.queue, matrices, rounded, is_gated, self._inputs(name)
-            )
+            inputs = self._inputs(name)
+            format = format_for(rounded, inputs)
+            return pack_rounded(self.device, self.queue, matrices, format, is_gated, inputs)
         if any(isinstance(part, QuantizedWeight) for parts in matrices for part in parts):
             self.dequantized.append(self.prefix + name)
         return None

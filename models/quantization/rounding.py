@@ -40,6 +40,12 @@ class Precision:
         return bits_per_weight(self.experts.element)
 
 
+def format_for(format: QuantFormat, inputs: InputSizes | None) -> QuantFormat:
+    """4-bit groups are twice as wide where no rank splits them and an estimate guards them."""
+    is_wider = format.element == "int4" and inputs is not None and inputs.are_whole
+    return QuantFormat("int4", 2 * format.group_size) if is_wider else format
+
+
 def round_matrix(
     device: Device, matrix: Tensor, format: QuantFormat, inputs: InputSizes | None = None
 ) -> PlainWeight:

@@ -47,19 +47,19 @@ MODEL_CONFIGS = {
 }
 # By Fingerprint.kernels. If the arithmetic has changed, raise NUMERICS_VERSION and record anew.
 BITS = {
-    "v1-x86_64-generic-deterministic": {
+    "v2-x86_64-generic-deterministic": {
         "llama": "49563bb80d49",
         "ernie": "534670288574",
-        "experts": "6d404423e85a",
+        "experts": "5963fbb4e41b",
         "latents": "d6f38f2b97db",
     },
-    "v1-cuda-sm_80-deterministic": {
+    "v2-cuda-sm_80-deterministic": {
         "llama": "bc90cf1450e4",
         "ernie": "83ecb1e58fb4",
         "experts": "db9c2b6f8084",
         "latents": "d7ed8107be42",
     },
-    "v1-cuda-sm_90-deterministic": {
+    "v2-cuda-sm_90-deterministic": {
         "llama": "bc90cf1450e4",
         "ernie": "bf5fc66b7e3e",
         "experts": "db9c2b6f8084",

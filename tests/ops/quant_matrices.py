@@ -57,10 +57,19 @@ def as_bfloat16(values):
 
 
 def round_inputs_to_fp8(x):
-    """Each row over the least power of two that brings it within 448, to the nearest E4M3."""
-    scale = 2.0 ** np.ceil(np.log2(np.abs(x).max(-1, keepdims=True) / 448))
-    step = scale * 2.0 ** (np.floor(np.log2(np.maximum(np.abs(x) / scale, 2.0**-6))) - 3)
-    return np.rint(x / step) * step
+    """Each row over the scale that csrc/quant_gemm.h describes, to the nearest E4M3."""
+
+    def rounded(x, scale):
+        x = (x.astype(np.float32) * (1 / scale.astype(np.float32))).astype(np.float64)
+        step = 2.0 ** (np.floor(np.log2(np.maximum(np.abs(x), 2.0**-6))) - 3)
+        return np.rint(x / step) * step * scale
+
+    padded = np.pad(np.abs(x), ((0, 0), (0, -x.shape[1] % 512)))
+    largest = padded.reshape(len(x), -1, 32, 16).max((1, 3))[:, None, :]
+    least = 2.0 ** np.ceil(np.log2(largest.max(-1, keepdims=True) / 448))
+    scales = least * (1 + np.arange(32)[:, None] / 32)
+    best = np.square(rounded(largest, scales) - largest).sum(-1).argmin(-1)
+    return rounded(x, scales[np.arange(len(x)), best])
 
 
 def random_matrix(harness, rng, shape, scale_type, whole_zeros, has_row_scales):
@@ -183,7 +192,7 @@ class Matrices:
         harness, shape = self.harness, self.weights.shape
         roundings = [False]
         if shape.format.element == "fp8" and harness.kernels.has_fp8_inputs():
-            roundings = [True] if tokens > 16 or is_deterministic(harness) else [False, True]
+            roundings = [True] if tokens > 8 or is_deterministic(harness) else [False, True]
         error = min(worst_error(got, self.reference(x, choices, bias, r)) for r in roundings)
         # A GPU rounds weights and results to bfloat16, and a gated result has two factors.
         tolerance = 1e-5 if harness.device.name == "cpu" else 1e-2 * (1 + shape.is_gated)

@@ -1,6 +1,7 @@
 """--quantization against transformers, which is given the weights as they were rounded."""
 
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -63,7 +64,10 @@ def test_layers_multiply_the_rounded_weights(
         if name.endswith(("_proj.weight", "_proj")):
             saved = weight.data.flatten(0, -2).bfloat16().view(torch.uint8).numpy()
             rows, formats = zip(*(rounded_rows[row.tobytes()] for row in saved), strict=True)
-            assert set(formats) == {ROUNDED_FORMATS[quantization if weight.ndim == 3 else dense]}
+            format = ROUNDED_FORMATS[quantization if weight.ndim == 3 else dense]
+            if dense == "wint4" and not name.endswith(("o_proj.weight", "down_proj.weight")):
+                format = replace(format, group_size=128)
+            assert set(formats) == {format}
             rounded = torch.tensor(np.stack(rows)).reshape(weight.shape)
             assert 0 < (rounded - weight).norm() < 0.12 * weight.norm()
             weight.data = rounded
