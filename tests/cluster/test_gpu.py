@@ -21,6 +21,7 @@ from tandem.ops.backend import Backend
 from tests.cluster.server import Server, eventually
 from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.pangu_reference import Pangu
+from tests.helpers.quantized.models import save_quantized_model
 from tests.helpers.tiny_models import SMOLLM, VOCAB, save_random_model
 from tests.test_cli import one_line, serve_error
 
@@ -207,6 +208,26 @@ def test_experts_and_a_latent_int8_cache_give_the_same_bits_through_cuda_ipc(tmp
         server.wait_until_idle()
         assert server.metric("handoffs_total") == len(prompts)
         assert server.metric("kv_transfer_bytes_total", transport="cuda_ipc") > 0
+
+
+@pytest.mark.parametrize(("format", "cache"), [("fp8-block", "fp8"), ("gptq-act-order", "auto")])
+def test_a_quantized_stream_keeps_its_bits_when_its_actor_dies(tmp_path, format, cache):
+    save_quantized_model(tmp_path, "ernie4_5_moe", format, max_position_embeddings=4096)
+    prompt, fields = random.Random(0).choices(range(VOCAB), k=70), {"seed": 1, "max_tokens": 3000}
+    llm = LLM(tmp_path, deterministic=True, num_blocks=256, max_num_seqs=1, kv_cache_dtype=cache)
+    [output] = llm.generate(prompt, SamplingParams(ignore_eos=True, **fields))[0].outputs
+    expected = list(zip(output.token_ids, output.token_logprobs, strict=True))
+    flags = f"--min-remote-prefill 0 --num-blocks 256 --deterministic --kv-cache-dtype {cache}"
+    with Server(tmp_path, flags) as server:
+        assert list(server.stream(prompt, seed=1, max_tokens=20)) == expected[:20]
+        eventually(lambda: server.metric("kv_transfer_bytes_total", transport="cuda_ipc"))
+        [decode] = server.actors("decode")
+        stream = server.stream(prompt, **fields)
+        start = list(islice(stream, 3))
+        os.kill(decode["pid"], signal.SIGKILL)
+        assert start + list(stream) == expected
+        eventually(lambda: server.metric("replays_total") == 1)
+        server.wait_until_idle()
 
 
 def test_two_actors_on_dummy_weights_divide_the_card(tmp_path):
