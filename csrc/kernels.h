@@ -1,5 +1,5 @@
 // The basic types and the core ops that a back end implements, on raw pointers. The bindings have
-// checked every shape. CUDA launchers queue their work on the calling thread's own stream and
+// checked every shape. CUDA launchers queue their work on the calling thread's current stream and
 // return at once.
 #pragma once
 

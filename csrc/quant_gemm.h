@@ -117,11 +117,12 @@ int64_t quant_scratch_bytes(const MatrixShape& shape, bool is_reordered, int inp
 // scale: the least power of two that brings it within 448, times 1 + j / 32. The row's runs of 16
 // inputs are dealt to 32 shares in turn, and j is the first that rounds the shares' largest best.
 bool has_fp8_inputs();
-// `packed` must hold zeros. The scales of kFp4 must be values of bfloat16.
+// `packed` must hold zeros. The scales of kFp4 must be values of bfloat16, and those of kFp8 below
+// 256. A GEMM reads its weights while earlier ops still run, so wait for this before one.
 void pack_weight(const PlainWeight& plain, const MatrixShape& shape, char* packed);
 void quant_gemm(const QuantGemmParams& p, Workspace workspace);
-// `rms_norm` into x, and then `quant_gemm` with one matrix. Where the inputs are rounded to FP8,
-// they go straight to the scratch, and x stays as it is.
+// `rms_norm` into x, and then `quant_gemm` with one matrix. If the inputs are rounded to FP8, x may
+// stay as it is, and the norm may round otherwise.
 void norm_quant_gemm(const InputNorm& norm, const QuantGemmParams& p, Workspace workspace);
 
 }  // namespace tandem

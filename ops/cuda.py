@@ -1,7 +1,7 @@
 """The CUDA back end's memory, copies and graphs.
 
-All work goes to the calling thread's own stream, here and in csrc/cuda. So the thread that moves
-KV blocks runs beside the one that steps, and nobody passes streams around.
+All work goes to the calling thread's own stream, or for a while to its side stream. So the thread
+that moves KV blocks runs beside the one that steps, and nobody passes streams around.
 """
 
 import gc

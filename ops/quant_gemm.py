@@ -116,7 +116,8 @@ class QuantGemmKernels:
         self._c.measure_columns(weight, out)
 
     def pack_weight(self, plain: PlainWeight, weights: QuantWeights, index: int) -> None:
-        """Fills matrix `index`, which must hold zeros."""
+        """Fills matrix `index`, which must hold zeros. Synchronize before a GEMM, which reads
+        its weights while earlier ops still run."""
         self._c.pack_weight(*plain, *weights.shape.arguments, weights.data, index)
 
     def quant_gemm(

@@ -151,7 +151,8 @@ void attend(AttentionParams a, Workspace workspace) {
 #endif
   }
   if (a.decodes == 0) return;
-  const int wanted_blocks = kBlocksPerSm * num_sms();
+  // A little fewer will do, or a power of two would be split once more for a few blocks' sake.
+  const int wanted_blocks = kBlocksPerSm * num_sms() * 31 / 32;
   const int tiles = a.decodes * ceil_div(width * group, Decode::kRows);
   const int splits =
       limit_splits<Dim>(a, workspace, ceil_div(wanted_blocks, tiles * a.cache.heads));

@@ -53,14 +53,13 @@ size_t exchange_bytes(const ProcessGroup& group, Workspace workspace) {
 const void* exchange(const ProcessGroup& group, const void* own, size_t bytes,
                      Workspace workspace) {
   const auto gather = reinterpret_cast<AllGather>(group.all_gather);
-  check_nccl(group,
-             gather(own, workspace.data, bytes, kNcclUint8, group.comm, cudaStreamPerThread));
+  check_nccl(group, gather(own, workspace.data, bytes, kNcclUint8, group.comm, current_stream));
   return workspace.data;
 }
 
 void nccl_all_reduce(const ProcessGroup& group, Bf16* x, int64_t count) {
   const auto reduce = reinterpret_cast<AllReduce>(group.all_reduce);
-  check_nccl(group, reduce(x, x, count, kNcclBfloat16, kNcclSum, group.comm, cudaStreamPerThread));
+  check_nccl(group, reduce(x, x, count, kNcclBfloat16, kNcclSum, group.comm, current_stream));
 }
 
 void add_parts(const Bf16* parts, int ranks, int64_t count, Bf16* out) {

@@ -98,8 +98,6 @@ __device__ inline uint64_t smem_descriptor(const Bf16x8* tile) {
   TANDEM_FIRST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define TANDEM_FIRST_80 \
   TANDEM_FIRST_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define TANDEM_FIRST_96 \
-  TANDEM_FIRST_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
 // `i0` to `i6` are the numbers of the operands after the sums.
 #define TANDEM_WGMMA_OF(kind, sums, a, last, i4, i5, a_operands, ...)                    \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i5                                    \
@@ -134,7 +132,6 @@ __device__ inline void wgmma(float (&c)[Vecs][4], const A& a, uint64_t b, bool i
   TANDEM_WGMMA(96, TANDEM_FIRST_48, 48, 49, 50, 51, 52, 53, 54, TANDEM_32(0), TANDEM_16(8))
   TANDEM_WGMMA(128, TANDEM_FIRST_64, 64, 65, 66, 67, 68, 69, 70, TANDEM_32(0), TANDEM_32(8))
   TANDEM_WGMMA(160, TANDEM_FIRST_80, 80, 81, 82, 83, 84, 85, 86, TANDEM_32(0), TANDEM_32(8), TANDEM_16(16))
-  TANDEM_WGMMA(192, TANDEM_FIRST_96, 96, 97, 98, 99, 100, 101, 102, TANDEM_32(0), TANDEM_32(8), TANDEM_32(16))
   static_assert(Vecs < 0, "no such N");
   // clang-format on
 }

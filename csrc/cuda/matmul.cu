@@ -160,7 +160,8 @@ void matmul(const Bf16* x, Matrix weight, const Bf16* bias, void* out, bool out_
   // Without split-K, cuBLASLt is slow up to 32 tokens, and with a number of outputs that is no
   // multiple of 8 it falls back on kernels that sum in another order.
   const bool is_skinny = workspace.deterministic ? tokens <= 32 || weight.rows % 8 : tokens <= 16;
-  if (is_skinny) return skinny_gemm(p);
+  // A router has so few outputs that cuBLASLt's start, which cannot overlap, is most of its time.
+  if (is_skinny || (weight.rows <= 256 && tokens <= 128)) return skinny_gemm(p);
 
   // One plan for each weight shape and token count, kept for the life of the process.
   static auto& plans = *new std::map<std::tuple<int, int, int, bool, bool, bool>, GemmPlan>;

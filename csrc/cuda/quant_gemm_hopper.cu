@@ -64,8 +64,11 @@ void run(const Gemm& g) {
   }
   s.across = ceil_div(g.layout.strips, T::kStrips) * g.splits;
   s.items = count_tiles(g, T::kTokens) * s.across;
-  launch_with_large_smem<quant_gemm_kernel<T>, sizeof(typename T::Ring)>(
-      std::min(s.items, T::kBlocksPerSm * num_sms()), T::kThreads, g, s);
+  // Where blocks share an SM, one covers another's start, and the GPU can deal out the experts'
+  // work.
+  const bool is_persistent = T::kBlocksPerSm == 1 || T::kTokens > 16;
+  const int blocks = is_persistent ? std::min(s.items, T::kBlocksPerSm * num_sms()) : s.items;
+  launch_with_large_smem<quant_gemm_kernel<T>, sizeof(typename T::Ring)>(blocks, T::kThreads, g, s);
   reduce_splits(g);
 }
 
@@ -115,8 +118,9 @@ void choose_tiling(const Gemm& g, Workspace workspace) {
     run_fastest<Tiling<W, false, 32, 1>, Tiling<W, false, 64, 1>, Tiling<W, false, 128, 1>,
                 Tiling<W, false, 96, 2>, Tiling<W, false, 128, 2>>(g, workspace);
   } else if constexpr (E == Element::kInt4) {
-    if (g.expert_rows.counts && tokens_per_matrix(g) <= 16)
-      return run<Tiling<W, false, 16, 2, 2>>(g);
+    if (g.expert_rows.counts && tokens_per_matrix(g) <= 16) {
+      return run_fastest<Tiling<W, false, 16, 2, 2>, Tiling<W, false, 16, 5>>(g, workspace);
+    }
     run_fastest<Small, Medium, Tiling<W, false, 96, 2>, Large, Tiling<W, false, 160, 2>>(g,
                                                                                          workspace);
   } else {

@@ -1,7 +1,7 @@
 // The kernel of quant_gemm for more than a few tokens on Hopper. Its blocks are persistent and
-// warp-specialized. The first warpgroup is the producer: two warps stream weights through a ring of
-// stages, and two the tokens. Each consumer warp has a strip, which it dequantizes into registers
-// as wgmma's operand A while the tensor cores work on the step before.
+// warp-specialized. The first warpgroup is the producer: it streams weights and tokens through a
+// ring of stages. Each consumer warp has a strip. wgmma reads FP8 and bfloat16 weights where they
+// lie; a warp dequantizes the others into registers while the tensor cores work on the step before.
 //
 // Without split-K every tiling adds up an output in the same order.
 #pragma once
@@ -49,7 +49,8 @@ struct Work {
   int strip, split, first, end;
 };
 
-// Calls `visit` for each of this block's items. Whole warps must call it.
+// Calls `visit` for each of this block's items. Whole warps must call it. They wait for prior
+// kernels in `visit`, so that the first item is found by then.
 template <class T, class Visit>
 __device__ void for_each_work(const Gemm& g, const Schedule& s, Visit visit) {
   const int stages = T::Weights::count(g.layout);
@@ -84,7 +85,10 @@ __device__ void load_weights(const Gemm& g, const Schedule& s, typename T::Ring&
     for (int k = work.first; threadIdx.x % 32 == 0 && k < work.end; ++k, at.advance()) {
       const auto box = [&](int x, int y) { return int4{x, y, work.strip, work.tile.matrix}; };
       Barrier& full = ring.full[at.stage];
-      ring.empty[at.stage].wait(at.phase - 1);
+      // Where memory sets the pace, it is faster if a strip's tiles are asked for four at a time.
+      auto last = at;
+      for (int i = 1; T::kTokens == 16 && k % 4 == 0 && i < 4; ++i) last.advance();
+      ring.empty[last.stage].wait(last.phase - 1);
       full.arrive_and_expect(bytes);
 #pragma unroll
       for (int i = 0; i < W::kTiles; ++i) {
@@ -101,9 +105,10 @@ __device__ void load_weights(const Gemm& g, const Schedule& s, typename T::Ring&
 // One warp, of which one lane copies.
 template <class T>
 __device__ void load_tokens(const Gemm& g, const Schedule& s, typename T::Ring& ring) {
-  wait_for_prior_kernels();
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&s.x));
   Position<T::kStages> at;
   for_each_work<T>(g, s, [&](const Work& work) {
+    wait_for_prior_kernels();
     for (int k = work.first; threadIdx.x % 32 == 0 && k < work.end; ++k, at.advance()) {
       ring.empty[at.stage].wait(at.phase - 1);
       ring.full[at.stage].arrive_and_expect(sizeof ring.x[0]);
@@ -116,11 +121,11 @@ __device__ void load_tokens(const Gemm& g, const Schedule& s, typename T::Ring& 
 // Two warps.
 template <class T>
 __device__ void gather_tokens(const Gemm& g, const Schedule& s, typename T::Ring& ring) {
-  wait_for_prior_kernels();
   const int own = threadIdx.x % 64 / 8, vec = threadIdx.x % 8;
   constexpr int kEach = (T::kTokens / 8 + 7) / 8;
   Position<T::kStages> at;
   for_each_work<T>(g, s, [&](const Work& work) {
+    wait_for_prior_kernels();
     int starts[kEach];  // in vecs of x; the eight lanes that share tokens each look up some of them
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
@@ -150,9 +155,9 @@ __device__ void gather_tokens(const Gemm& g, const Schedule& s, typename T::Ring
 // One warp. wgmma may read gathered tokens only after a fence, which would hold up the consumers.
 template <class T>
 __device__ void fence_tokens(const Gemm& g, const Schedule& s, typename T::Ring& ring) {
-  wait_for_prior_kernels();
   Position<T::kStages> at;
   for_each_work<T>(g, s, [&](const Work& work) {
+    wait_for_prior_kernels();
     for (int k = work.first; k < work.end; ++k, at.advance()) {
       ring.gathered[at.stage].wait(at.phase);
       fence_async_proxy();
@@ -229,9 +234,9 @@ __device__ void add_scaled_stage(Sums<T::kTokens>& sums, Describe weights, uint6
 template <class T>
 __device__ void consume(const Gemm& g, const Schedule& s, typename T::Ring& ring, int warp) {
   using W = typename T::Weights;
-  wait_for_prior_kernels();
   Position<T::kStages> at;
   for_each_work<T>(g, s, [&](const Work& work) {
+    wait_for_prior_kernels();
     // Behind the weights' copies its loads are slow, so they start now if registers allow.
     constexpr bool kHasRoom =
         T::kTokens * T::kBlocksPerSm * (1 + T::kScalesSums) <= (T::kBlocksPerSm > 1 ? 64 : 128);
@@ -241,7 +246,7 @@ __device__ void consume(const Gemm& g, const Schedule& s, typename T::Ring& ring
     fence_registers(sums[0]), fence_registers(sums[1]);
     int running = -1;  // the stage whose last step may not be complete
     const auto release = [&] {
-      ring.empty[running].arrive_if(running >= 0 && threadIdx.x % 32 == 0);
+      ring.empty[max(running, 0)].arrive_if(running >= 0 && threadIdx.x % 32 == 0);
     };
     for (int k = work.first; k < work.end; ++k, at.advance()) {
       ring.full[at.stage].wait(at.phase);
@@ -267,6 +272,7 @@ __device__ void consume(const Gemm& g, const Schedule& s, typename T::Ring& ring
     if (!kHasRoom) finish.load(work.tile);
     finish(sums, work.split);
   });
+  wait_for_prior_kernels();  // even with no work, a kernel must not end before the one before it
 }
 
 template <class T>

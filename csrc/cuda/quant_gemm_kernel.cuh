@@ -1,6 +1,6 @@
-// The kernel of quant_gemm for Ampere and Ada. A thread block takes a tile of tokens that go to one
-// matrix, and a warp streams a run of one of that matrix's strips through a ring buffer in shared
-// memory.
+// The kernel of quant_gemm for GPUs other than Hopper. A thread block takes a tile of tokens that
+// go to one matrix, and a warp streams a run of one of that matrix's strips through a ring buffer
+// in shared memory.
 //
 // For a few tokens, the warps share a strip and divide the inputs, which keeps enough loads in
 // flight. For many, each warp has its own strip, and they share the tokens.

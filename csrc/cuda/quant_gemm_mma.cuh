@@ -9,7 +9,7 @@ namespace tandem {
 // Loads two steps of eight tokens.
 template <int Tokens>
 __device__ void load_tokens(uint32_t (&x)[4], const Bf16x8* tile, int eight, int step) {
-  const int lane = threadIdx.x % 32, token = (8 * eight + lane % 8) % Tokens;
+  const int lane = threadIdx.x % 32, token = 8 * eight + lane % 8;
   ldmatrix<false>(x, tile + tile_index<Tokens>(token, 2 * step + lane / 8));
 }
 
@@ -22,7 +22,7 @@ __device__ void accumulate(Sums<Tokens>& sums, const Dequantizer<W>& dequantize,
 #pragma unroll
     for (int i = 0; i < 4; ++i) dequantize(a[i / 2][i % 2], step + i / 2, i % 2);
 #pragma unroll
-    for (int eight = 0; eight < (Tokens + 7) / 8; ++eight) {
+    for (int eight = 0; eight < Tokens / 8; ++eight) {
       load_tokens<Tokens>(x, tile, eight, step);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -59,7 +59,7 @@ __device__ void accumulate_fp8(Sums<Tokens>& sums, const Dequantizer<W>& dequant
 // Leaves the first warp with the total, added in a fixed order.
 template <int Tokens, int Warps>
 __device__ void reduce_across_warps(Sums<Tokens>& sums, float4* shared) {
-  constexpr int kEights = (Tokens + 7) / 8, kThreads = 32 * Warps;
+  constexpr int kEights = Tokens / 8, kThreads = 32 * Warps;
   __syncthreads();
 #pragma unroll
   for (int i = 0; i < 2 * kEights; ++i) {

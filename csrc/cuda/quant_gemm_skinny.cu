@@ -17,18 +17,18 @@ constexpr int kMaxWarps = 16, kMaxStages = 16, kMaxSharedBytes = 200 << 10;
 // Shared memory has the barriers, the warps' sums as [warps, tokens, rows], and then the stages.
 struct Plan {
   int warps;  // that multiply; a power of two
-  int stages, tiles, tokens;
+  int stages, tiles;
   int ring, stage_bytes;
   int groups, x, x_stride;  // within a stage, which starts with the tiles; all in bytes
 
   Plan(const Gemm& g, int warps, int max_bytes) : warps(warps) {
     const Element element = g.weights.format.element;
-    tiles = ceil_div(g.weights.columns, kTileInputs), tokens = std::min(g.tokens, 8);
-    ring = 2 * kMaxStages * sizeof(Barrier) + warps * tokens * kStripRows * sizeof(float);
+    tiles = ceil_div(g.weights.columns, kTileInputs);
+    ring = 2 * kMaxStages * sizeof(Barrier) + warps * g.tokens * kStripRows * sizeof(float);
     groups = warps * kStripRows * kTileInputs * bits_of(element) / 8;
     x = groups + g.weights.format.groups(warps * kTileInputs) * group_bytes(element);
     x_stride = warps * 128 + 16;  // the 16 move each token to other memory banks
-    stage_bytes = ceil_div(x + tokens * x_stride, 128) * 128;
+    stage_bytes = ceil_div(x + g.tokens * x_stride, 128) * 128;
     stages = std::min(std::clamp((max_bytes - ring) / stage_bytes, 2, kMaxStages),
                       ceil_div(tiles, warps));
   }
@@ -65,11 +65,16 @@ __device__ void produce(const Gemm& g, const Plan& plan, TokenTile tile, int own
   const char* x = g.input_bytes(own_row);
   wait_for_prior_kernels();
   for (int run = 0, stage = 0, phase = 0; run < runs; ++run) {
-    if (run >= plan.stages) barriers.empty[stage].wait(phase - 1), copy_weights(run, stage);
+    if (run >= plan.stages) {
+      barriers.empty[stage].wait(phase - 1);
+      fence_async_proxy();
+      copy_weights(run, stage);
+    }
     const int start = run * plan.warps * 128, bytes = min(plan.warps * 128, g.row_bytes - start);
     char* target = shared + plan.ring + stage * plan.stage_bytes + plan.x + lane * plan.x_stride;
-    if (lane == 0) barriers.full[stage].arrive_and_expect(tile.size() * bytes);
-    if (lane < tile.size()) copy_bulk(target, x + start, bytes, barriers.full[stage]);
+    if (lane == 0) barriers.full[stage].arrive_and_expect(tile.end * bytes);
+    __syncwarp();
+    if (lane < tile.end) copy_bulk(target, x + start, bytes, barriers.full[stage]);
     if (++stage == plan.stages) stage = 0, ++phase;
   }
 }
@@ -82,7 +87,7 @@ __device__ void consume(Sums<8>& sums, const Gemm& g, const Plan& plan, char* sh
   const int own_codes = warp * sizeof(typename W::Tile);
   const int own_groups = plan.groups + W::groups_offset(g.layout, warp);
   const int own_x =
-      plan.x + min(lane % 8, plan.tokens - 1) * plan.x_stride + warp * 128 + lane / 8 * 16;
+      plan.x + min(lane % 8, g.tokens - 1) * plan.x_stride + warp * 128 + lane / 8 * 16;
   for (int tile = warp, stage = 0, phase = 0; tile < plan.tiles; tile += plan.warps) {
     const char* start = shared + plan.ring + stage * plan.stage_bytes;
     barriers.full[stage].wait(phase);
@@ -101,7 +106,7 @@ __device__ void consume(Sums<8>& sums, const Gemm& g, const Plan& plan, char* sh
       dequantize(a, i / 2, i % 2);
       mma(sums[i % 2][0], a, x[i / 4][i & 2], x[i / 4][(i & 2) + 1]);
     }
-    barriers.empty[stage].arrive_if(lane == 0);
+    barriers.empty[stage].arrive_as_warp();
     if (++stage == plan.stages) stage = 0, ++phase;
   }
 }
@@ -129,8 +134,7 @@ __global__ void __launch_bounds__(32 * (kMaxWarps + 1), 2)
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = lane % 4 * 2 + i;
-      if (token < tile.size())
-        all[(warp * plan.tokens + token) * 8 + lane / 4] = four_sums<8>(sums, i);
+      if (token < tile.end) all[(warp * g.tokens + token) * 8 + lane / 4] = four_sums<8>(sums, i);
     }
     __syncwarp();
     asm volatile("bar.arrive 1, %0;" ::"r"(blockDim.x) : "memory");
@@ -139,19 +143,19 @@ __global__ void __launch_bounds__(32 * (kMaxWarps + 1), 2)
   // The producer also adds up the warps' sums: a lane has four outputs, of two tokens at most.
   const int output = blockIdx.x * kStripRows + lane % 8 * 4;
   const float4 scales = g.row_scales(tile.matrix, output);
-  const int own_row = g.row(tile.matrix, tile.first + min(lane, tile.size() - 1));
+  const int own_row = g.row(tile.matrix, min(lane, tile.end - 1));
   const OutputWriter writer(g, output);
   produce<W>(g, plan, tile, own_row, shared);
   __syncwarp();
   asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory");
-  for (int first = 0; first < tile.size(); first += 4) {
-    const int token = min(first + lane / 8, tile.size() - 1),
+  for (int first = 0; first < tile.end; first += 4) {
+    const int token = min(first + lane / 8, tile.end - 1),
               row = __shfl_sync(kFullWarp, own_row, token);
     float4 sum{};
 #pragma unroll 4
     for (int other = 0; other < plan.warps; ++other)
-      sum = sum + all[(other * plan.tokens + token) * 8 + lane % 8];
-    writer.write(first + lane / 8 < tile.size() ? row : -1, sum * scales);
+      sum = sum + all[(other * g.tokens + token) * 8 + lane % 8];
+    writer.write(first + lane / 8 < tile.end ? row : -1, sum * scales);
   }
 }
 
@@ -159,15 +163,16 @@ __global__ void __launch_bounds__(32 * (kMaxWarps + 1), 2)
 
 // Blocks that start early take whichever SM has room, and an SM with two of them dequantizes more
 // slowly than memory delivers. So a few ask for enough shared memory to spread out. Many are kept
-// small, so that they all run at once and leave room for the next kernel's.
+// small, so that they all run at once and leave room for the next kernel's; and so are those on the
+// side stream, which have to fit in beside others.
 void skinny_quant_gemm(const Gemm& g) {
   const dim3 grid(g.layout.strips, count_tiles(g, 8));
   const int each_sm = ceil_div(grid.x * grid.y, num_sms());
-  int warps = each_sm == 1 ? 16 : each_sm <= 3 ? 8 : 4;
+  const bool spreads = each_sm <= 2 && current_stream == cudaStreamPerThread;
   const int alone = g.tokens > 2 ? 154 : 115, least = g.tokens > 2 ? 30 : 20;  // in KB
-  int bytes = (each_sm == 1 ? alone : each_sm == 2 ? 99 : std::max(100 / each_sm, least)) << 10;
-  const Plan plan(g, warps, bytes);
-  bytes = each_sm <= 2 ? std::max(bytes, plan.bytes()) : plan.bytes();
+  const int kilobytes = !spreads ? std::clamp(100 / each_sm, least, 55) : each_sm == 1 ? alone : 99;
+  const Plan plan(g, (each_sm == 1 ? 8 : 4) << spreads, kilobytes << 10);
+  const int bytes = std::max(spreads ? kilobytes << 10 : 0, plan.bytes());
   dispatch_element(g.weights.format.element, [&](auto element) {
     constexpr auto kKernel = skinny_quant_gemm_kernel<StageWeights<element(), false>>;
     allow_large_smem<kKernel, kMaxSharedBytes>();

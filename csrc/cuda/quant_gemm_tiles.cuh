@@ -63,8 +63,6 @@ inline int max_splits(const QuantGemmParams& p, Workspace workspace) {
 // The tokens [first, end) of those that go to a matrix.
 struct TokenTile {
   int matrix, first, end;
-
-  __device__ int size() const { return end - first; }
 };
 
 // Tiles are numbered by matrix. Those beyond the last are empty. A whole warp must call it.
@@ -97,7 +95,7 @@ __device__ TokenTile find_tile(const QuantGemmParams& p, int index) {
 
 // A warp's sums for a strip: [half, 8 tokens], as `mma` has them.
 template <int Tokens>
-using Sums = float[2][(Tokens + 7) / 8][4];
+using Sums = float[2][Tokens / 8][4];
 
 // A lane's four rows for its token `i`: it has two of every eight.
 template <int Tokens>
@@ -209,7 +207,7 @@ class Epilogue {
   template <class Write>
   __device__ void for_each(const Sums<Tokens>& sums, Write write) const {
 #pragma unroll
-    for (int i = 0; i < (Tokens + 7) / 8 * 2; ++i) {
+    for (int i = 0; i < Tokens / 8 * 2; ++i) {
       const int holder = i / 2 % 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
       const int row = __shfl_sync(kFullWarp, rows_[i / 8], holder);
       const float scale = Fp8Inputs ? __shfl_sync(kFullWarp, input_scales_[i / 8], holder) : 1;

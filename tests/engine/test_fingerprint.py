@@ -56,13 +56,13 @@ BITS = {
     "v2-cuda-sm_80-deterministic": {
         "llama": "bc90cf1450e4",
         "ernie": "83ecb1e58fb4",
-        "experts": "db9c2b6f8084",
+        "experts": "c781d49c83b9",
         "latents": "d7ed8107be42",
     },
     "v2-cuda-sm_90-deterministic": {
         "llama": "bc90cf1450e4",
         "ernie": "bf5fc66b7e3e",
-        "experts": "db9c2b6f8084",
+        "experts": "c781d49c83b9",
         "latents": "ab2fc315a02c",
     },
 }

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from tandem.ops.moe import Routing
+from tandem.ops.quant_gemm import QuantFormat
 from tests.ops.harness import Row, normal
 from tests.ops.quant_matrices import MAIN_FORMATS, UNWRITTEN, Matrices, is_deterministic, name_of
 
@@ -82,6 +83,32 @@ def test_large_experts_give_a_token_the_same_result_in_any_batch(harness, rng, f
         matrices.check(got, np.repeat(x[picked], 3, 0), choices[picked].ravel(), tokens)
         if is_deterministic(harness):
             np.testing.assert_array_equal(got.reshape(tokens, -1), whole[picked])
+
+
+@pytest.mark.parametrize("tokens", [1, 64])
+def test_the_second_projection_follows_a_routing_that_is_still_being_made(harness, rng, tokens):
+    """On a GPU nothing waits between the three ops. The width is ERNIE's, for its tilings."""
+    experts, width = (8, 64) if harness.device.name == "cpu" else (64, 2560)
+    format, kernels, top_k = QuantFormat("int4", 64), harness.kernels, 6
+    up = Matrices.random(harness, rng, format, 256, 128, count=experts, is_gated=True)
+    down = Matrices.random(harness, rng, format, width, 128, count=experts)
+    routing, rows = empty_routing(harness, tokens, experts, top_k), tokens * top_k
+    token_rows, x = harness.put(np.zeros(tokens), "int32"), harness.put(normal(rng, tokens, 128))
+    gated = harness.poisoned(rows, 128)
+    for _ in range(2):  # the second time, the first's lists are still there
+        parts = rng.normal(0, 1, (tokens, 2, experts)).astype(np.float32)
+        logits = harness.put(parts.reshape(tokens, -1), "float32")
+        harness.set(routing.counts, np.zeros(experts))
+
+        def launch(out, scratch, logits=logits):
+            kernels.moe_route(token_rows, logits, None, False, (1, 1), routing, tokens)
+            kernels.moe_gemm(x, up.weights, routing, gated, tokens, True, scratch)
+            kernels.moe_gemm(gated, down.weights, routing, out, tokens, False, scratch, True)
+
+        got = down.run(launch, rows, rows)
+        choices = np.argsort(-parts.sum(1))[:, :top_k].ravel()
+        up.check(harness.get(gated), np.repeat(harness.get(x), top_k, 0), choices, tokens)
+        down.check(got, harness.get(gated), choices, tokens)
 
 
 def reference_routing(logits, bias, sigmoid, groups, kept, top_k):

@@ -256,6 +256,7 @@ class OpChecks:
         scratch = device.zeros([kernels.quant_scratch_bytes(weights, len(x), len(x)) + 1], "uint8")
         inputs, out = self._put(x), self._put(np.zeros((len(x), shape.rows)))
         kernels.pack_weight(plain, weights, 0)
+        device.synchronize()
         if norm:
             kernels.norm_quant_gemm(norm, weights, None, out, len(x), scratch)
         else:
