@@ -16,15 +16,14 @@ from tandem.models.quantization.config import (
     unsupported,
 )
 from tandem.models.quantization.gptq import refuse_gptqmodel_extras
-from tandem.models.quantization.host_matrix import Codes, HostMatrix
+from tandem.models.quantization.host_matrix import HostMatrix
 from tandem.models.quantization.method import (
     FLOAT_TYPES,
     QuantMethod,
     TensorRule,
     Tensors,
-    transposed,
-    words_for,
 )
+from tandem.models.quantization.packed_codes import Codes, PackedCodes, words_for
 from tandem.ops.quant_gemm import Element
 
 _OUTPUTS = (0, 2, 4, 6, 1, 3, 5, 7)  # of a word's nibbles, from the lowest
@@ -49,17 +48,23 @@ class AwqMethod(QuantMethod):
         }
 
     def decode(self, tensors: Tensors, rows: int, columns: int) -> HostMatrix:
-        codes, zeros = (_unpack_outputs(tensors[name])[:rows] for name in ("qweight", "qzeros"))
+        def unpack(rows: slice, columns: slice) -> Codes:
+            return _unpack_outputs(tensors["qweight"][columns, rows.start // 8 : rows.stop // 8])
+
+        codes = PackedCodes(unpack, range(rows), range(columns))
+        zeros = _unpack_outputs(tensors["qzeros"])[:rows]
         groups = self.column_groups(tensors, columns)
         return HostMatrix("int4", codes, groups, tensors["scales"].T, zeros.astype(np.float32))
 
 
 def _unpack_outputs(words: NDArray[np.int32]) -> Codes:
     """From [n, outputs / 8] to [outputs, n]. Transposing words is far quicker than bytes."""
-    words = transposed(words)
+    words = np.ascontiguousarray(words.copy().T)  # quicker once they lie together
     codes = np.empty((len(words), 8, words.shape[1]), np.uint8)
-    for nibble, output in enumerate(_OUTPUTS):
-        np.right_shift(words, 4 * nibble, out=codes[:, output], casting="unsafe")
+    for byte in range(4):
+        low, high = (codes[:, output] for output in _OUTPUTS[2 * byte : 2 * byte + 2])
+        low[:] = words >> 8 * byte
+        np.right_shift(low, 4, out=high)
     codes &= 15
     return codes.reshape(-1, words.shape[1])
 

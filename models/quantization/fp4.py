@@ -12,8 +12,8 @@ from tandem.models.quantization.method import (
     QuantMethod,
     TensorRule,
     Tensors,
-    unpack_bits,
 )
+from tandem.models.quantization.packed_codes import PackedCodes
 from tandem.ops.quant_gemm import Element
 
 
@@ -34,7 +34,7 @@ class Mxfp4Method(QuantMethod):
         }
 
     def decode(self, tensors: Tensors, rows: int, columns: int) -> HostMatrix:
-        codes = unpack_bits(tensors[self.codes_name], 4, columns)
+        codes = PackedCodes.along_rows(tensors[self.codes_name], 4, columns)
         groups = self.column_groups(tensors, columns)
         return HostMatrix("fp4", codes, groups, tensors["weight_scale"])
 

@@ -25,10 +25,8 @@ from tandem.models.quantization.method import (
     QuantMethod,
     TensorRule,
     Tensors,
-    transposed,
-    unpack_bits,
-    words_for,
 )
+from tandem.models.quantization.packed_codes import PackedCodes, unpack_bits, words_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,7 +51,7 @@ class GptqMethod(QuantMethod):
         }
 
     def decode(self, tensors: Tensors, rows: int, columns: int) -> HostMatrix:
-        codes = unpack_bits(transposed(tensors["qweight"]), self.bits, columns)
+        codes = PackedCodes.along_rows(tensors["qweight"].T, self.bits, columns)
         words = tensors["qzeros"].view(np.uint32)
         if self.is_v1:  # GPTQModel subtracts from whole words, so a zero of 0 borrows from the next
             words = words + np.uint32(0x11111111 if self.bits == 4 else 0x01010101)

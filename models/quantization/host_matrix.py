@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tandem.models.quantization.packed_codes import Codes, PackedCodes
 from tandem.ops.quant_gemm import Element, QuantFormat
 
-Codes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Indices = NDArray[np.int32]
 
@@ -34,7 +34,7 @@ class HostMatrix:
     """A weight is (its code's value - its group's zero point) * its group's scale * its row's."""
 
     element: Element
-    codes: Codes  # [rows, columns]
+    codes: Codes | PackedCodes  # [rows, columns]
     groups: Indices  # [columns], the group that each is in
     scales: Floats | None = None  # [rows, groups]; None for ones
     zeros: Floats | None = None  # [rows, groups], for integers
@@ -49,7 +49,7 @@ class HostMatrix:
             None if x is None else x[own] for x in (self.scales, self.zeros, self.row_scales)
         )
         return replace(
-            self, codes=self.codes[own], scales=scales, zeros=zeros, row_scales=row_scales
+            self, codes=self.codes[own, :], scales=scales, zeros=zeros, row_scales=row_scales
         )
 
     def dequantize(self) -> Floats:
@@ -57,7 +57,7 @@ class HostMatrix:
         step = max(_CHUNK_VALUES // len(self.groups), 1)
         for start in range(0, len(out), step):
             part, values = self.part(0, range(start, start + step)), out[start : start + step]
-            values[:] = code_values(self.element)[part.codes]
+            values[:] = code_values(self.element)[np.asarray(part.codes)]
             if part.zeros is not None:
                 values -= part.zeros.take(self.groups, axis=1)
             if part.scales is not None:
@@ -71,7 +71,8 @@ class HostMatrix:
     ) -> tuple[Codes, Floats | None, Floats | None, Floats | None]:
         """The arrays of a `PlainWeight`, with the columns in `order`. Each of the format's groups
         must then start with a real column, and hold those of one stored group only."""
-        codes = self.codes if order is None else self.codes.take(order, axis=1)
+        codes = np.asarray(self.codes)
+        codes = codes if order is None else codes.take(order, axis=1)
         if not format.group_size:
             return codes, None, None, self.row_scales
         groups = (self.groups if order is None else self.groups[order])[:: format.group_size]

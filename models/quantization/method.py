@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.models.quantization.host_matrix import Codes, HostMatrix, Indices
+from tandem.models.quantization.host_matrix import HostMatrix, Indices
 from tandem.ops.quant_gemm import Element, QuantFormat
 
 Shape = tuple[int, ...]
@@ -70,9 +70,9 @@ class QuantMethod(ABC):
     def column_groups(self, tensors: Tensors, columns: int) -> Indices:
         """The group that each column is in. It needs only the `group_tensor`."""
         name, count = self.group_tensor, self.group_count(columns)
-        if name is None or name not in tensors:
+        # Some tools save 0 or -1 for every column of a matrix that they did not reorder.
+        if name is None or name not in tensors or _is_unset(groups := tensors[name]):
             return np.arange(columns, dtype=np.int32) // (self.group_size or columns)
-        groups = tensors[name]
         if groups.min() < 0 or groups.max() >= count:
             found = f"from {groups.min():,} to {groups.max():,}"
             raise BadValues(name, f"names groups {found}, but there are {count:,}")
@@ -91,20 +91,8 @@ class QuantMethod(ABC):
         return not self.group_size or columns % self.group_size == 0
 
 
-def unpack_bits(words: NDArray[Any], bits: int, count: int) -> Codes:
-    """The first `count` codes of each row. A word holds its first code in its lowest bits."""
-    data = np.ascontiguousarray(words).view(np.uint8)
-    if bits == 4:
-        pairs = data.astype(np.uint16)
-        pairs |= pairs << 4
-        pairs &= 0x0F0F
-        data = pairs.view(np.uint8)
-    return data[:, :count]
-
-
-def words_for(count: int, bits: int) -> int:
-    """The 32-bit words that hold `count` codes."""
-    return -(-count * bits // 32)
+def _is_unset(groups: NDArray[Any]) -> bool:
+    return not groups.any() or bool((groups == -1).all())
 
 
 def scale_shapes(rows: int, groups: int) -> tuple[Shape, ...]:
@@ -112,11 +100,3 @@ def scale_shapes(rows: int, groups: int) -> tuple[Shape, ...]:
     if groups > 1:
         return ((rows, groups),)
     return ((rows, 1), (rows,)) if rows > 1 else SCALAR_SHAPES
-
-
-def transposed(matrix: NDArray[Any]) -> NDArray[Any]:
-    """A contiguous copy, made a few rows at a time so that they stay in the cache."""
-    out = np.empty(matrix.shape[::-1], matrix.dtype)
-    for start in range(0, len(matrix), 32):
-        out[:, start : start + 32] = matrix[start : start + 32].T
-    return out

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tandem.models.quantization.host_matrix import Codes, Floats, HostMatrix, Indices
+from tandem.models.quantization.host_matrix import Floats, HostMatrix
 from tandem.models.quantization.method import (
     FLOAT_TYPES,
     BadValues,
@@ -13,9 +13,8 @@ from tandem.models.quantization.method import (
     TensorRule,
     Tensors,
     scale_shapes,
-    unpack_bits,
-    words_for,
 )
+from tandem.models.quantization.packed_codes import Codes, PackedCodes, unpack_bits, words_for
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,11 +42,6 @@ class IntMethod(QuantMethod):
         )
         return HostMatrix(self.element, self._codes(tensors, rows, columns), groups, scales, zeros)
 
-    def column_groups(self, tensors: Tensors, columns: int) -> Indices:
-        """Older versions save -1 for every column of a matrix that they did not reorder."""
-        is_unset = "weight_g_idx" in tensors and (tensors["weight_g_idx"] == -1).all()
-        return super().column_groups({} if is_unset else tensors, columns)
-
     @property
     def _offset(self) -> int:
         """Added to codes and zero points, since the kernels' integers are unsigned."""
@@ -59,7 +53,7 @@ class IntMethod(QuantMethod):
     def _zero_rule(self, rows: int, groups: int, shapes: tuple[Shape, ...]) -> TensorRule:
         return TensorRule("codes", ("I8",), shapes, not self.is_symmetric)
 
-    def _codes(self, tensors: Tensors, rows: int, columns: int) -> Codes:
+    def _codes(self, tensors: Tensors, rows: int, columns: int) -> Codes | PackedCodes:
         codes: Codes = tensors["weight"].view(np.uint8) + np.uint8(self._offset)
         if self.bits < 8 and codes.max() >> self.bits:
             raise BadValues("weight", f"has values that do not fit into {self.bits} bits")
@@ -87,13 +81,13 @@ class PackedIntMethod(IntMethod):
         packed = (words_for(rows, self.bits), groups)
         return TensorRule("codes", ("I32", "I8"), (packed, *shapes), not self.is_symmetric)
 
-    def _codes(self, tensors: Tensors, rows: int, columns: int) -> Codes:
+    def _codes(self, tensors: Tensors, rows: int, columns: int) -> PackedCodes:
         if "weight_shape" in tensors and tensors["weight_shape"].tolist() != [rows, columns]:
             found = tensors["weight_shape"].tolist()
             raise BadValues(
                 "weight_shape", f"is {found}, but config.json implies {[rows, columns]}"
             )
-        return unpack_bits(tensors["weight_packed"], self.bits, columns)
+        return PackedCodes.along_rows(tensors["weight_packed"], self.bits, columns)
 
     def _zeros(self, tensors: Tensors, shape: tuple[int, int]) -> Floats:
         if (stored := tensors.get("weight_zero_point")) is None:

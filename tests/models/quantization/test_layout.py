@@ -9,6 +9,7 @@ import torch
 from tandem.models.quantization.gptq import GptqMethod
 from tandem.models.quantization.host_matrix import HostMatrix, code_values, random_matrix
 from tandem.models.quantization.layout import common_format, sorted_layout
+from tandem.models.quantization.packed_codes import PackedCodes
 from tandem.ops.quant_gemm import QuantFormat
 
 ROWS = 5
@@ -85,3 +86,14 @@ def test_random_weights_have_the_deviation_asked_for(element):
     values = random_matrix(element, 2048, groups, element != "fp8", 0.02, seed=0).dequantize()
     assert abs(values.mean()) < 0.002
     assert values.std() == pytest.approx(0.02, rel=0.1)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    "part", [np.s_[:, :], np.s_[3:290, :], np.s_[:, 13:2070], np.s_[299:, 7:9]]
+)
+def test_any_part_of_packed_codes_unpacks_alone(bits, part):
+    codes = np.random.default_rng(0).integers(0, 1 << bits, (300, 2104), np.uint8)
+    words = (codes if bits == 8 else codes[:, ::2] | codes[:, 1::2] << 4).view(np.int32)
+    packed = PackedCodes.along_rows(np.asfortranarray(words), bits, 2100)
+    np.testing.assert_array_equal(np.asarray(packed[part]), codes[:, :2100][part])
