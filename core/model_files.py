@@ -61,7 +61,8 @@ def _read_settings(folder: Path) -> dict[str, Any]:
     settings = read_json(folder / "config.json")
     if settings.get("quantization_config") or text_settings(settings).get("quantization_config"):
         return settings
-    if compression := settings.get("compression_config"):
+    compression = settings.get("compression_config")
+    if isinstance(compression, dict) and compression.get("config_groups"):  # not sparsity alone
         return settings | {"quantization_config": compression}
     if modelopt := read_json(folder / MODELOPT_CONFIG):
         return settings | {"quantization_config": modelopt | {"quant_method": "modelopt"}}

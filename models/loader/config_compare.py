@@ -37,6 +37,21 @@ def require_same_architecture(found: Architecture, expected: Architecture, path:
                 f"{path} is not the one that Tandem started with: {name} is "
                 f"{short_repr(new.get(name))} and not {short_repr(running.get(name))}"
             )
+    if matrix := _find_other_format(found, expected):
+        raise TandemError(
+            f"{path} is not the one that Tandem started with: its quantization_config gives "
+            f"{matrix} another format; quantize the model as before, or start Tandem anew"
+        )
+
+
+def _find_other_format(found: Architecture, expected: Architecture) -> str | None:
+    """Makers also save their version and how they calibrated, which may differ."""
+    new, running = found.quantization, expected.quantization
+    if new and running and found.config.quantization_config != expected.config.quantization_config:
+        for name in expected.weight_shapes():
+            if new.layer_method(name) != running.layer_method(name):
+                return name
+    return None
 
 
 def architecture_digest(architecture: Architecture) -> str:
@@ -75,5 +90,6 @@ def _comparable_settings(architecture: Architecture) -> dict[str, object]:
     traits = {f.name: getattr(architecture, f.name) for f in fields(architecture) if f.compare}
     del traits["config"]
     layers = {"the list of layers with experts": experts.layers if experts else ()}
-    stated = config.model_dump(exclude=_POSITION_KEYS | _LAYER_KEYS)
+    stated = config.model_dump(exclude=_POSITION_KEYS | _LAYER_KEYS | {"quantization_config"})
+    stated["quant_method"] = architecture.quantization and architecture.quantization.name
     return stated | _rope_and_heads(config) | layers | traits

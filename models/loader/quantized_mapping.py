@@ -14,7 +14,7 @@ from tandem.models.architecture import Shapes
 from tandem.models.loader.finite_check import describe_non_finite, is_finite
 from tandem.models.loader.stored_tensor import NUMPY_TYPES, WEIGHT_TYPES, StoredTensor
 from tandem.models.loader.weight_mapping import hf_name
-from tandem.models.quantization.config import QuantConfig
+from tandem.models.quantization.config import ADVICE, QuantConfig
 from tandem.models.quantization.host_matrix import HostMatrix, Indices, code_values
 from tandem.models.quantization.method import (
     FLOAT_TYPES,
@@ -33,6 +33,10 @@ _CALIBRATION = re.compile(
     r"|.*\.[kv]_proj\.[kv]_bias"
 )
 _REMEDY = "download the model again, or use the config.json that was saved with it"
+_ADD_CONFIG = (
+    "add that key there or with --hf-overrides, with the quant_method and the settings that older "
+    "tools save in quantize_config.json or quant_config.json"
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,9 +61,9 @@ class _Entry:
             values.reshape(self.shape) if self.element is None else values.ravel()[[self.element]]
         )
 
-    def error(self, problem: str) -> TandemError:
+    def error(self, problem: str, remedy: str = _REMEDY) -> TandemError:
         expert = "" if self.expert is None else f", in expert {self.expert},"
-        return TandemError(f"{self.tensor.path}: {self.tensor.name}{expert} {problem}; {_REMEDY}")
+        return TandemError(f"{self.tensor.path}: {self.tensor.name}{expert} {problem}; {remedy}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -200,12 +204,11 @@ class QuantizedMapping:
     def _method(self, evidence: StoredTensor, module: str) -> QuantMethod:
         if self._config and (method := self._config.method_for(module)):
             return method
-        reason = (
-            f"quantization_config in config.json leaves {module} unquantized"
-            if self._config
-            else "config.json has no quantization_config"
-        )
-        raise _Entry(evidence).error(f"({evidence.dtype}) is of a quantized matrix, but {reason}")
+        entry, found = _Entry(evidence), f"({evidence.dtype}) is of a quantized matrix, but"
+        if self._config:
+            reason = f"quantization_config in config.json leaves {module} unquantized"
+            raise entry.error(f"{found} {reason}")
+        raise entry.error(f"{found} config.json has no quantization_config", _ADD_CONFIG)
 
     def _entry(self, prefix: str, module: str, name: str, rule: TensorRule) -> _Entry | None:
         names = [prefix + each for each in (name, *rule.aliases)]
@@ -236,8 +239,10 @@ class QuantizedMapping:
         for name, entry in present.items():
             rule, implies = rules[name], "but config.json and its quantization_config imply"
             usual = list(rule.shapes[0])
-            if entry.tensor.dtype not in rule.types:
-                raise entry.error(f"is {entry.tensor.dtype}, {implies} {' or '.join(rule.types)}")
+            if (dtype := entry.tensor.dtype) not in rule.types:
+                is_other_fp8 = dtype.startswith("F8") and "F8_E4M3" in rule.types
+                problem = f"is {dtype}, {implies} {' or '.join(rule.types)}"
+                raise entry.error(problem, ADVICE if is_other_fp8 else _REMEDY)
             if entry.shape not in rule.shapes:
                 raise entry.error(f"has shape {list(entry.shape)}, {implies} {usual}")
         return MappedMatrix(method, shape, rows, present)

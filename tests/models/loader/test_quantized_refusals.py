@@ -147,7 +147,9 @@ def test_a_config_that_would_be_misread_is_refused(checkpoint, format, changes, 
 @pytest.mark.parametrize("format", ["awq", "gptq", "fp8-block", "ct-w4a16"])
 def test_groups_that_the_ranks_cannot_divide_are_refused(checkpoint, format):
     folder = checkpoint(format, intermediate_size=384)
-    assert_refused(folder, "--tensor-parallel-size", "128", tensor_parallel_size=2)
+    assert_refused(
+        folder, "--tensor-parallel-size", "128", "model allows 1", tensor_parallel_size=2
+    )
 
 
 @pytest.mark.parametrize(

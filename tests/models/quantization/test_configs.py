@@ -145,5 +145,7 @@ def test_modelopts_own_file_counts_unless_config_json_or_an_override_speaks(tmp_
 
     (tmp_path / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
     assert name({}) == "modelopt"
+    assert name({"compression_config": compressed((["Linear"], {}))}) == "compressed-tensors"
+    assert name({"compression_config": {"sparsity_config": {"format": "dense"}}}) == "modelopt"
     assert name({"quantization_config": AWQ}) == "awq"
     assert name({}, {"quantization_config": None}) is None

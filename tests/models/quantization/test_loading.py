@@ -14,7 +14,9 @@ from tandem.core.config import EngineConfig
 from tandem.engine.engine_spec import resolve_spec
 from tandem.engine.memory import weight_bytes
 from tandem.models.loader.checkpoint import UnreadableWeights
+from tandem.models.loader.config_compare import require_same_architecture
 from tandem.models.loader.weight_source import QuantizedWeight
+from tandem.models.registry import read_architecture
 from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.quantized.checkpoint import (
     UNPACKED,
@@ -141,6 +143,8 @@ def test_what_is_not_finite_is_refused_as_it_loads(fp8, name, value, message):
     ("name", "tensor", "message"),
     [
         ("weight", torch.ones(256, 512), "is F32, but .* F8_E4M3"),
+        ("weight", torch.ones(256, 512).to(torch.float8_e5m2), "is F8_E5M2, .*; serve the model"),
+        ("weight", torch.ones(256, 512).to(torch.float8_e4m3fnuz), "is F8_E4M3FNUZ, .*; serve"),
         ("weight_scale", torch.ones(1, dtype=torch.int32), "is I32"),
         ("input_scale", torch.ones(512), r"has shape \[512\]"),
         ("bias", torch.ones(256), "implies no such tensor"),
@@ -168,6 +172,24 @@ def test_a_group_that_does_not_exist_is_refused(tmp_path):
     edit_tensors(tmp_path, {f"{DOWN}.g_idx": torch.arange(512, dtype=torch.int32) // 100})
     with pytest.raises(UnreadableWeights, match="g_idx names groups from 0 to 5, but there are 4"):
         answer(tmp_path)
+
+
+def test_groups_that_are_all_zero_mean_that_nothing_was_reordered(tmp_path):
+    save_quantized_model(tmp_path, "llama", "gptq")
+    edit_tensors(tmp_path, {f"{DOWN}.g_idx": torch.zeros(512, dtype=torch.int32)})
+    assert_holds_its_unpacked_copy(tmp_path)
+
+
+def test_new_weights_may_differ_in_their_makers_notes_but_not_in_format(fp8):
+    def compare(settings):
+        new = read_architecture(fp8, {"quantization_config": settings})
+        require_same_architecture(new, read_architecture(fp8), fp8)
+
+    compare({"quant_method": "fp8", "version": "2", "ignored_layers": ["mlp.gate", "lm_head"]})
+    with pytest.raises(TandemError, match=f"gives {DOWN}.weight another format"):
+        compare({"quant_method": "fp8", "ignored_layers": [DOWN]})
+    with pytest.raises(TandemError, match="quant_method is None and not 'fp8'"):
+        compare(None)
 
 
 def test_the_digest_covers_the_scales(fp8):
