@@ -9,6 +9,7 @@ from unittest.mock import ANY
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file
 
 from tandem import LLM, SamplingParams
 from tandem.models.loader.mtp_weights import save_head
@@ -18,6 +19,7 @@ from tests.helpers.chat_tokenizer import add_tokenizer
 from tests.helpers.mtp_heads import random_head, save_predictable_model
 from tests.helpers.overflow import POISON, with_overflow
 from tests.helpers.pangu_reference import Pangu
+from tests.helpers.quantized.checkpoint import edit_tensors
 from tests.helpers.tiny_models import VOCAB, save_random_model
 
 CLEAN = [token for token in range(3, VOCAB) if token != POISON]
@@ -45,6 +47,8 @@ def case(request, tmp_path_factory, backend):
     healthy = tmp_path_factory.mktemp("healthy")
     if family == "llama":
         save_predictable_model(healthy, noise=0.15)
+        if settings.get("quantization") == "wint4":
+            give_first_input_full_importance(healthy)
     elif family == "pangu":
         Pangu(healthy, attention_kv_lora_dim=512 if backend.device == "cuda" else 48)
     else:
@@ -55,6 +59,15 @@ def case(request, tmp_path_factory, backend):
     overflowing = with_overflow(healthy, folder, f"model.layers.0.{weight}.weight")
     settings = {"device": backend.device, "adaptive_speculation": False} | settings
     return healthy, overflowing, settings
+
+
+def give_first_input_full_importance(folder):
+    """wint4 weighs columns by the norm before them, up to a limit. This way both models reach it,
+    and so round alike."""
+    name = "model.layers.0.input_layernorm.weight"
+    norm = load_file(folder / "model.safetensors")[name]
+    norm[0] = 1024
+    edit_tensors(folder, {name: norm})
 
 
 def head_of(folder, vocabulary):

@@ -44,7 +44,7 @@ def test_3d_rope_rotates_each_pair_by_its_own_coordinate(harness, rng, dim, spat
     harness.set(bound.buffers.coordinates, coordinates)
     frequencies = 1e3 ** -np.linspace(0, 1, dim // 2)
     rotation = RopeParams(harness.put(frequencies, "float32"), 1, True, spatial_pairs=spatial)
-    qkv, pool = harness.put(x.reshape(10, -1)), HostKVPool(harness, (1, 2, 1, 16), dim, False)
+    qkv, pool = harness.put(x.reshape(10, -1)), HostKVPool(harness, (1, 2, 1, 16), dim, "auto")
 
     harness.kernels.rope_cache(bound, qkv, rotation, pool.upload(), LAYER, 10)
 

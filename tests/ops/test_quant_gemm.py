@@ -121,10 +121,11 @@ def test_a_token_of_zeros_gives_zeros(harness, rng, format):
 
 
 @main_formats
-@pytest.mark.parametrize(("rows", "columns"), [(16, 40), (272, 328), (512, 2304)])
+@pytest.mark.parametrize(
+    ("rows", "columns"),
+    [(16, 40), (272, 328), pytest.param(512, 2304, marks=pytest.mark.gpu)],  # a GPU splits the last
+)
 def test_a_gated_matrix_gives_the_swiglu_of_its_biased_halves(harness, rng, format, rows, columns):
-    if harness.device.name == "cpu" and columns > 328:
-        pytest.skip("only a GPU splits the columns")
     gated, plain = (  # of the same weights
         Matrices.random(
             harness,
