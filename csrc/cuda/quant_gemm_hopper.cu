@@ -72,7 +72,8 @@ void run(const Gemm& g) {
   reduce_splits(g);
 }
 
-// A fit to the times of the llama-8b shape's matrices on an H100, from 16 to 1,024 tokens.
+// A fit to the times of the llama-8b shape's matrices on an H100 and an H200, from 16 to 1,024
+// tokens.
 template <class T>
 float estimate_microseconds(const Gemm& g, int splits) {
   const int matrices = std::min(g.weights.count, g.tokens * g.per_token);

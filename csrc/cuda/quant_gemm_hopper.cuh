@@ -1,7 +1,8 @@
-// The kernel of quant_gemm for more than a few tokens on Hopper. Its blocks are persistent and
-// warp-specialized. The first warpgroup is the producer: it streams weights and tokens through a
-// ring of stages. Each consumer warp has a strip. wgmma reads FP8 and bfloat16 weights where they
-// lie; a warp dequantizes the others into registers while the tensor cores work on the step before.
+// The kernel of quant_gemm for more than a few tokens on Hopper. Its blocks loop over work items,
+// and are warp-specialized. The first warpgroup is the producer: it streams weights and tokens
+// through a ring of stages. Each consumer warp has a strip. wgmma reads FP8 and bfloat16 weights
+// where they lie; a warp dequantizes the others into registers while the tensor cores work on the
+// step before.
 //
 // Without split-K every tiling adds up an output in the same order.
 #pragma once
