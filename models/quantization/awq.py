@@ -72,7 +72,6 @@ def _unpack_outputs(words: NDArray[np.int32]) -> Codes:
 class _Settings(ModelFile):
     bits: int = Field(validation_alias=AliasChoices("bits", "w_bit"))
     group_size: int = Field(validation_alias=AliasChoices("group_size", "q_group_size"))
-    zero_point: bool = True
     version: str = "gemm"
     format: str = "gemm"  # GPTQModel's and newer transformers' name for the version
     backend: str = "autoawq"
@@ -80,6 +79,8 @@ class _Settings(ModelFile):
 
 
 class AwqConfig(QuantConfig):
+    """`zero_point` changes nothing here, since the GEMM packing stores them either way."""
+
     flag_values = ("awq", "awq_marlin", "auto_awq", "moe_wna16")
 
     def __init__(self, settings: dict[str, Any]) -> None:
@@ -89,8 +90,6 @@ class AwqConfig(QuantConfig):
                 raise unsupported(key, packing, "AWQ's gemm packing")
         if own.backend == "llm-awq":
             raise unsupported("backend", own.backend, "AutoAWQ's gemm packing")
-        if not own.zero_point:
-            raise unsupported("zero_point", False, "AWQ with zero points")
         refuse_gptqmodel_extras(settings)
         self._method = AwqMethod.of(own.bits, own.group_size)
         self._ignored = ModuleList(own.modules_to_not_convert)

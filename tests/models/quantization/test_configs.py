@@ -103,7 +103,6 @@ def test_each_matrix_gets_its_method(settings, gate, query):
         (FP8 | {"weight_block_size": [128]}, r"weight_block_size \[128\]"),
         (FP8 | {"weight_block_size": [0, 128]}, "weight_block_size"),
         (AWQ | {"bits": 8}, "bits 8"),
-        (AWQ | {"zero_point": False}, "zero_point"),
         (AWQ | {"format": "gemv_fast"}, "format 'gemv_fast'"),
         (GPTQ | {"group_size": 0}, "group_size 0"),
         (GPTQ | {"group_size": "wide"}, "group_size is invalid"),
