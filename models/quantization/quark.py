@@ -10,6 +10,7 @@ from tandem.models.quantization.fp4 import Mxfp4Method
 from tandem.models.quantization.fp8 import Fp8Method
 from tandem.models.quantization.method import QuantMethod
 
+_READ = "FP8 per tensor or channel, and MXFP4"
 _METHODS: dict[tuple[str, str], QuantMethod] = {
     ("fp8_e4m3", "per_tensor"): Fp8Method(),
     ("fp8_e4m3", "per_channel"): Fp8Method(block_rows=1),
@@ -25,13 +26,14 @@ class _Settings(ModelFile):
 
 
 class _Layer(ModelFile):
-    weight: JsonObject | None = None
+    weight: JsonObject | list[JsonObject] | None = None
 
 
 class _Weight(ModelFile):
     dtype: str
     qscheme: str
     ch_axis: int = 0
+    scale_format: str = "e8m0"
 
 
 class QuarkConfig(QuantConfig):
@@ -55,9 +57,14 @@ class QuarkConfig(QuantConfig):
 def _method(layer: JsonObject) -> QuantMethod | None:
     if (settings := _Layer.parse(layer, SOURCE).weight) is None:
         return None
+    if isinstance(settings, list):  # as for NVFP4, whose scales are quantized in turn
+        raise unsupported("weight in stages", [stage.get("dtype") for stage in settings], _READ)
     weight = _Weight.parse(settings, f"{SOURCE}: weight")
     if (kind := (weight.dtype, weight.qscheme)) not in _METHODS:
-        raise unsupported("dtype and qscheme", kind, "FP8 per tensor or channel, and MXFP4")
+        raise unsupported("dtype and qscheme", kind, _READ)
+    # The scales of AMDFP4 have the type and shape of MXFP4's, and only this tells them apart.
+    if weight.dtype == "fp4" and weight.scale_format != "e8m0":
+        raise unsupported("scale_format", weight.scale_format, "FP4 with e8m0 scales")
     if weight.qscheme == "per_channel" and weight.ch_axis:
         raise unsupported("ch_axis", weight.ch_axis, "a scale for each output")
     return _METHODS[kind]

@@ -116,6 +116,8 @@ def test_each_matrix_gets_its_method(settings, gate, query):
         (compressed(sparsity_config={"format": "sparse-24-bitmask"}), "sparse-24-bitmask"),
         ({"quant_algo": "NVFP4", "group_size": 32}, "group_size 32"),
         (quark({"dtype": "uint4", "qscheme": "per_group"}), "uint4"),
+        (quark({"dtype": "fp4", "qscheme": "per_group", "scale_format": "e5m3"}), "'e5m3'.*; "),
+        (quark([{"dtype": "fp4"}, {"dtype": "fp8_e4m3"}]), "weight in stages.*; "),
     ],
 )
 def test_what_cannot_be_served_is_refused(settings, message):
