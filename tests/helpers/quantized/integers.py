@@ -1,7 +1,7 @@
 """Writes AWQ and GPTQ checkpoints.
 
-These packers are our own, and give the bytes of AutoAWQ 0.2.7, AutoGPTQ 0.7.1 and GPTQModel 7.7.
-Those bring compiled packages such as pyarrow, and take long to import.
+These packers are our own, so they take any model and need no library. test_makers_checkpoints.py
+compares their bytes with those of AutoAWQ and GPTQModel.
 """
 
 from dataclasses import dataclass
@@ -21,6 +21,11 @@ class Rounded:
 
     def unpack(self):
         return ((self.codes - self.zeros[self.group_of]) * self.scales[self.group_of].float()).T
+
+    def as_linear(self):
+        linear = torch.nn.Linear(*self.codes.shape, bias=False)
+        linear.weight.data = self.unpack()
+        return linear
 
 
 def round_to_integers(weight, bits, group_of, is_symmetric):
@@ -58,10 +63,13 @@ class Awq:
         result = Quantized(config, dtype=torch.float16)
         for module, weight in matrices.items():
             if is_projection(module) and not any(part in module for part in self.skipped):
-                group_of = torch.arange(weight.shape[1]) // self.group_size
-                rounded = round_to_integers(weight, 4, group_of, is_symmetric=False)
+                rounded = self.round(weight)
                 result.add(module, rounded.unpack(), **self.pack(rounded))
         return result
+
+    def round(self, weight):
+        group_of = torch.arange(weight.shape[1]) // self.group_size
+        return round_to_integers(weight, 4, group_of, is_symmetric=False)
 
     def pack(self, rounded):
         def even_outputs_first(codes):  # within each word

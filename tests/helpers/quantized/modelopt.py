@@ -1,7 +1,7 @@
 """Writes the FP8 and NVFP4 checkpoints of NVIDIA's Model Optimizer.
 
-The packer is our own, and gives the bytes of nvidia-modelopt 0.49, which takes ten seconds to
-import and needs SciPy.
+The packer is our own, so it takes any model and needs no library. test_makers_checkpoints.py
+compares its bytes with those of nvidia-modelopt.
 """
 
 from dataclasses import dataclass

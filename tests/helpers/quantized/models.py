@@ -87,6 +87,12 @@ def save_quantized_model(folder, family, format, device="cpu", has_head=False, *
     return load_reference(quantize_checkpoint(folder, FORMATS[format]))
 
 
+def sample_matrix():
+    """A module's name and its weight, to compare two packers with."""
+    weight = torch.randn(96, 384, generator=torch.Generator().manual_seed(0)) / 20
+    return "model.layers.1.mlp.down_proj", weight.bfloat16().float()
+
+
 def load_reference(folder, loader=AutoModelForCausalLM):
     model, report = loader.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     assert not report["missing_keys"]
