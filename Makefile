@@ -21,6 +21,8 @@ SERVE := .venv/.serve-$(EXTRAS)
 CXX_SOURCES = $(shell find csrc tests benchmarks -regextype egrep -regex '.*\.(h|cc|cu|cuh)')
 # The extra nvidia, for `make cuda`. Among the other packages it would make Tandem insist on a GPU.
 NVCC_WHEELS := .venv/nvcc
+# The libraries that write quantized checkpoints. transformers behaves differently if it finds them.
+QUANTIZERS := .venv/quantizers
 
 .PHONY: setup serve test lint cuda
 
@@ -30,7 +32,7 @@ setup: $(SERVE)
 serve: setup
 	exec $(BIN)/tandem serve $(MODEL) $(ARGS)
 
-test: .venv/.dev
+test: .venv/.dev .venv/.quantizers
 	$(BIN)/pytest $(ARGS)
 
 lint: .venv/.dev
@@ -66,3 +68,10 @@ $(SERVE): pyproject.toml constraints.txt | $(BIN)/python
 		print(*project["optional-dependencies"]["nvidia"], sep="\n")' <pyproject.toml >$@.txt
 	$(INSTALL) --target $(NVCC_WHEELS) --requirement $@.txt
 	touch $@
+
+.venv/.quantizers: .venv/.dev
+	rm -rf $(QUANTIZERS)
+	$(BIN)/python -c 'import sys, tomllib; groups = tomllib.load(sys.stdin.buffer)["dependency-groups"]; \
+		print(*groups["quantizers"], sep="\n")' <pyproject.toml >$@.txt
+	$(INSTALL) --no-deps --no-compile --target $(QUANTIZERS) --requirement $@.txt && touch $@ || \
+		{ rm -rf $(QUANTIZERS); echo 'The quantizers did not install; their tests will skip.' >&2; }
