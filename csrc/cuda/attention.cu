@@ -41,30 +41,37 @@ __device__ RowTile find_tile(const AttentionParams& a) {
   }
 }
 
-// One warp attends to the keys in [begin, end), while the other stages are being fetched.
-template <class S>
+// One warp attends to the keys in [begin, end), while the other stages are being fetched. Those of
+// earlier steps start to come in before `load_query`, which waits for prior kernels.
+template <class S, class LoadQuery>
 __device__ void stream_keys(typename S::Warp& warp, Bf16x8* shared, const KVCache& cache,
-                            const RowTile& rows, int begin, int end) {
+                            const RowTile& rows, int begin, int end, LoadQuery load_query) {
   constexpr int kWarpKeys = kTileKeys / S::kKeyWarps, kStages = S::kStages;
   const int own_key = threadIdx.x / 32 % S::kKeyWarps * kWarpKeys;
   const int tiles = ceil_div(end - begin, kTileKeys);
   auto* stages = reinterpret_cast<typename S::Tile(*)[2]>(shared);  // keys and values
   using Copy = VectorCopy<S::kDim, kTileKeys, kTileKeys * 32 / S::kThreads>;
   [[maybe_unused]] Copy vectors(cache, rows, begin, end);
-  const auto prefetch = [&](int tile) {
-    if (tile < tiles) {
-      auto& stage = stages[tile % kStages];
-      if constexpr (S::kQuantized) {
-        vectors.start_next(stage);
-      } else {
-        const int first = begin + tile * kTileKeys;
-        const KeyCopy<S::kDim, kTileKeys, S::kThreads> copy(cache, rows, first, end);
-        copy.start(stage[0], 0);
-        copy.start(stage[1], cache.key_to_value());
-      }
+  int fetched = 0;
+  const auto fetch_next = [&] {
+    auto& stage = stages[fetched % kStages];
+    if constexpr (S::kQuantized) {
+      vectors.start_next(stage);
+    } else {
+      const int first = begin + fetched * kTileKeys;
+      const KeyCopy<S::kDim, kTileKeys, S::kThreads> copy(cache, rows, first, end);
+      copy.start(stage[0], 0);
+      copy.start(stage[1], cache.key_to_value());
     }
+    ++fetched;
+  };
+  const auto prefetch = [&](int tile) {
+    if (tile == fetched && tile < tiles) fetch_next();
     commit_copy_group();
   };
+  const int earlier = S::kDecoding ? (min(rows.first_position, end) - begin) / kTileKeys : 0;
+  while (fetched < min(earlier, kStages)) fetch_next();
+  load_query();
   for (int tile = 0; tile < kStages - 1; ++tile) prefetch(tile);
   for (int tile = 0; tile < tiles; ++tile) {
     wait_copy_groups<kStages - 2>();
@@ -91,19 +98,22 @@ __global__ void __launch_bounds__(S::kThreads, S::kMinBlocks)
     attention_kernel(const __grid_constant__ AttentionParams a, PartialRow<S::kDim>* partials) {
   constexpr int kDim = S::kDim;
   extern __shared__ Bf16x8 shared[];
-  wait_for_prior_kernels();
+  __threadfence();  // clears L1. The step is packed before any later kernel starts
   const RowTile tile = find_tile<S>(a);
   const int rows = tile.rows, splits = gridDim.z;
-  if (rows <= 0) return;
-  const auto [begin, end] = own_keys<kTileKeys>(a, tile, partials);
-  if (begin >= end) return;
+  const KeySpan span = rows > 0 ? own_keys<kTileKeys>(tile) : KeySpan{};
+  if (span.begin >= span.end) return own_split() ? void() : wait_for_prior_kernels();
 
   const int row_warp = threadIdx.x / 32 / S::kKeyWarps, key_warp = threadIdx.x / 32 % S::kKeyWarps;
   typename S::Warp warp;
   set_positions(warp, a, tile, row_warp * 16);
-  warp.set_query(0, tile.query(a, own_row(tile, row_warp * 16, 0)));
-  warp.set_query(1, tile.query(a, own_row(tile, row_warp * 16, 1)));
-  stream_keys<S>(warp, shared, a.cache, tile, begin, end);
+  const Bf16* queries[] = {tile.query(a, own_row(tile, row_warp * 16, 0)),
+                           tile.query(a, own_row(tile, row_warp * 16, 1))};
+  stream_keys<S>(warp, shared, a.cache, tile, span.begin, span.end, [&] {
+    wait_for_prior_kernels();
+    warp.set_query(0, queries[0]), warp.set_query(1, queries[1]);
+  });
+  mark_empty_splits(a, tile, span, partials);
 
   auto* sums = reinterpret_cast<PartialRow<kDim>*>(shared);  // [key warps, rows]
   warp.write(sums + key_warp * S::kRows + row_warp * 16);
@@ -120,11 +130,12 @@ __global__ void __launch_bounds__(S::kThreads, S::kMinBlocks)
       total += weight * part.total;
       for (int i = 0; i < kDim / 32; ++i) values[i] += weight * part.values[i * 32 + lane];
     }
-    if (splits == 1) {
+    if (splits == 1 || tile.position(row) < least_keys(gridDim)) {
+      if (own_split()) continue;
       Bf16* out = a.out + tile.index(a, row) * kDim;
       for (int i = 0; i < kDim / 32; ++i) out[i * 32 + lane] = to_act(__fdividef(values[i], total));
     } else {
-      PartialRow<kDim>& partial = partials[tile.index(a, row) * splits + blockIdx.z];
+      PartialRow<kDim>& partial = partials[tile.index(a, row) * splits + own_split()];
       for (int i = 0; i < kDim / 32; ++i) partial.values[i * 32 + lane] = values[i];
       if (lane == 0) partial.row_max = row_max, partial.total = total;
     }
@@ -133,8 +144,9 @@ __global__ void __launch_bounds__(S::kThreads, S::kMinBlocks)
 
 template <class S>
 void run(const AttentionParams& a, int tiles, int splits, PartialRow<S::kDim>* partials) {
-  launch_with_large_smem<attention_kernel<S>, S::kSharedBytes>(dim3(a.cache.heads, tiles, splits),
-                                                               S::kThreads, a, partials);
+  const dim3 grid(a.cache.heads, tiles, splits);
+  launch_with_large_smem<attention_kernel<S>, S::kSharedBytes>(grid, S::kThreads, a, partials);
+  merge_splits(a, partials, grid, true);
 }
 
 template <int Dim, KVElement Element>
@@ -158,7 +170,6 @@ void attend(AttentionParams a, Workspace workspace) {
       limit_splits<Dim>(a, workspace, ceil_div(wanted_blocks, tiles * a.cache.heads));
   auto* partials = static_cast<PartialRow<Dim>*>(workspace.data);
   run<Decode>(a, tiles, splits, partials);
-  merge_splits(a, partials, splits);
 }
 
 template <int Dim>

@@ -3,6 +3,7 @@
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
+#include "../batch_ops.h"
 #include "../moe.h"
 #include "launch.cuh"
 
@@ -88,11 +89,36 @@ struct ThreadGroup {
   }
 };
 
+template <class ThreadGroup, class Op>
+__device__ void run_group(const ThreadGroup& threads, const Op& op) {
+  wait_for_prior_kernels();
+  op(threads, blockIdx.x);
+}
+
+// No later kernel starts until the step is packed, so attention finds its keys without waiting.
+template <class ThreadGroup>
+__device__ void run_group(const ThreadGroup& threads, const Pack& op) {
+  wait_without_starting_next();
+  op(threads, blockIdx.x);
+  __threadfence();
+}
+
+template <class ThreadGroup>
+__device__ void run_group(const ThreadGroup& threads, const MoeRoute& op) {
+  // The weights of a whole layer have gone through the cache since these were used.
+  prefetch_to_l2(op.token_rows + blockIdx.x);
+  if (const int e = 8 * threads.rank; e < op.experts) {
+    prefetch_to_l2(op.expert_rows.counts + e);
+    if (op.bias) prefetch_to_l2(op.bias + e);
+  }
+  // The experts' blocks can do nothing before the routing, and would keep the shared ones' waiting.
+  wait_before_next_kernel();
+  op(threads, blockIdx.x);
+}
+
 template <int Size, class Op>
 __global__ void __launch_bounds__(Size, 1024 / Size) thread_group_kernel(const Op op) {
-  // The experts' blocks can do nothing before the routing, and would keep the shared ones' waiting.
-  std::is_same_v<Op, MoeRoute> ? wait_before_next_kernel() : wait_for_prior_kernels();
-  op(ThreadGroup<Size>{static_cast<int>(threadIdx.x)}, blockIdx.x);
+  run_group(ThreadGroup<Size>{static_cast<int>(threadIdx.x)}, op);
 }
 
 template <int Size = 1024, class Op>

@@ -14,6 +14,7 @@ namespace tandem {
 constexpr unsigned kFullWarp = 0xffffffff;
 
 inline thread_local cudaStream_t current_stream = cudaStreamPerThread;
+inline bool is_on_side_stream() { return current_stream != cudaStreamPerThread; }
 
 inline void check(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
@@ -29,36 +30,58 @@ inline int num_sms() {
   return count;
 }
 
-// Programmatic dependent launch: from Hopper on, a kernel starts while those before it still run.
-// Every thread must call this before it writes, or reads what another kernel writes. It lets the
-// next kernel start too.
-__device__ inline void wait_for_prior_kernels() {
+// Programmatic dependent launch: from Hopper on, a kernel starts once every block of the one before
+// has called this or ended.
+__device__ inline void start_next_kernel() {
 #if TANDEM_ARCH >= 90
-  asm volatile("griddepcontrol.launch_dependents;");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Every thread must wait before it writes, or reads what a kernel that may still run writes. Some
+// thread of each kernel must wait, or it could end before the one before it.
+__device__ inline void wait_without_starting_next() {
+#if TANDEM_ARCH >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// The same, but the next kernel starts only after the wait. So it may read at once what the kernels
-// before this one wrote.
-__device__ inline void wait_before_next_kernel() {
-#if TANDEM_ARCH >= 90
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
+__device__ inline void wait_for_prior_kernels() {
+  start_next_kernel(), wait_without_starting_next();
 }
+
+// The next kernel may then read at once what the kernels before this one wrote.
+__device__ inline void wait_before_next_kernel() {
+  wait_without_starting_next(), start_next_kernel();
+}
+
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Each `cluster` neighbours along x run at once, and can read each other's shared memory.
+struct Grid {
+  dim3 blocks;
+  unsigned cluster = 1;
+
+  Grid(dim3 blocks) : blocks(blocks) {}
+  Grid(int blocks, int cluster = 1) : blocks(blocks), cluster(cluster) {}
+};
 
 template <class... Parameters, class... Arguments>
-void launch_with_smem(void (*kernel)(Parameters...), dim3 grid, int threads, size_t shared_bytes,
+void launch_with_smem(void (*kernel)(Parameters...), Grid grid, int threads, size_t shared_bytes,
                       const Arguments&... arguments) {
-  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
-  early.val.programmaticStreamSerializationAllowed = TANDEM_ARCH >= 90;
-  const cudaLaunchConfig_t config{grid, dim3(threads), shared_bytes, current_stream, &early, 1};
+  cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                      {cudaLaunchAttributeClusterDimension}};
+  attributes[0].val.programmaticStreamSerializationAllowed = TANDEM_ARCH >= 90;
+  attributes[1].val.clusterDim = {grid.cluster, 1, 1};
+  const cudaLaunchConfig_t config{grid.blocks,    dim3(threads), shared_bytes,
+                                  current_stream, attributes,    grid.cluster > 1 ? 2u : 1u};
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
 template <int SharedBytes = 0, class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), dim3 grid, int threads, const Arguments&... arguments) {
+void launch(void (*kernel)(Parameters...), Grid grid, int threads, const Arguments&... arguments) {
   launch_with_smem(kernel, grid, threads, SharedBytes, arguments...);
 }
 
@@ -71,7 +94,7 @@ void allow_large_smem() {
 }
 
 template <auto Kernel, int SharedBytes, class... Arguments>
-void launch_with_large_smem(dim3 grid, int threads, const Arguments&... arguments) {
+void launch_with_large_smem(Grid grid, int threads, const Arguments&... arguments) {
   allow_large_smem<Kernel, SharedBytes>();
   launch<SharedBytes>(Kernel, grid, threads, arguments...);
 }

@@ -43,8 +43,9 @@ __global__ void __launch_bounds__(32 * kWarps)
   wait_for_prior_kernels();
   const RowTile tile = latent_tile<kRows>(a, tiles_each);
   if (tile.rows <= 0) return;
-  const KeySpan span = own_keys<kKeys>(a, tile, partials);
+  const KeySpan span = own_keys<kKeys>(tile);
   if (span.begin >= span.end) return;
+  mark_empty_splits(a, tile, span, partials);
   LatentLoader<kKeys, Quantized> loader(a.cache, tile, span);
   loader.fill(shared.stages[0]);
 

@@ -130,8 +130,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   wait_for_prior_kernels();
   const RowTile tile = latent_tile<kRows>(a, tiles_each);
   if (tile.rows <= 0) return;
-  const KeySpan span = own_keys<kKeys>(a, tile, partials);
+  const KeySpan span = own_keys<kKeys>(tile);
   if (span.begin >= span.end) return;
+  mark_empty_splits(a, tile, span, partials);
   // The shuffle tells the compiler that the branch is warp-uniform.
   if (__shfl_sync(kFullWarp, threadIdx.x / kGroupThreads, 0) == 0) {
     run_scoring_warpgroup(a, tile, span, shared, partials);

@@ -66,7 +66,7 @@ __device__ void write_rows(const WarpAttention<Columns>& warp, const AttentionPa
     if (gridDim.z == 1) {
       warp.finish(half, a.out + index * kRank + column, row < tile.rows);
     } else if (const float total = warp_sum<4>(warp.total[half]); row < tile.rows) {
-      LatentPartialRow& sums = partials[index * gridDim.z + blockIdx.z];
+      LatentPartialRow& sums = partials[index * gridDim.z + own_split()];
       auto* pairs = reinterpret_cast<float2*>(sums.values + column) + lane % 4;
 #pragma unroll
       for (int i = 0; i < Columns / 8; ++i) {
@@ -91,9 +91,9 @@ void run_mla(AttentionParams a, Workspace workspace, int wanted_blocks) {
   }
   if (a.decodes == 0) return;
   const int each = ceil_div(a.state.step.width * a.heads, Rows), tiles = a.decodes * each;
-  const int splits = limit_splits<kRank>(a, workspace, wanted_blocks / tiles);
-  launch_with_large_smem<Kernel, SharedBytes>(dim3(tiles, 1, splits), Threads, a, each, partials);
-  merge_splits(a, partials, splits);
+  const dim3 grid(tiles, 1, limit_splits<kRank>(a, workspace, wanted_blocks / tiles));
+  launch_with_large_smem<Kernel, SharedBytes>(grid, Threads, a, each, partials);
+  merge_splits(a, partials, grid, false);
 }
 
 }  // namespace tandem

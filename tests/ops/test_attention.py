@@ -76,6 +76,8 @@ BATCHES = {
     "one token": (1, [(1, 1)], []),
     "long decode": (1, [(2500, 1), (65, 1), (64, 1), (63, 1)], []),
     "many decodes": (1, [(1 + 7 * i % 90, 1) for i in range(370)], []),
+    # With so many rows a GPU splits a context only from 512 keys on.
+    "some long": (3, [(513, 3), (512, 3), (1100, 2), *[(3 + 5 * i, 1) for i in range(62)]], []),
     "drafts": (5, [(130, 5), (5, 5), (66, 4), (700, 1)], []),
     "prompts": (1, [], [(1, 1), (129, 129), (64, 64), (400, 77), (300, 2)]),
     "long prompts": (1, [], [(1500, 700), (900, 900)]),
