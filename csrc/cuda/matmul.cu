@@ -1,5 +1,6 @@
-// Matmul through cuBLASLt, or skinny_gemm.cu for a few tokens. cuBLASLt is column-major, so out = x
-// * weight^T is asked for as out^T = weight * x^T. Weights keep the checkpoint's layout.
+// Matmul through cuBLASLt, or skinny_gemm.cu and narrow_gemm.cu for a few tokens. cuBLASLt is
+// column-major, so out = x * weight^T is asked for as out^T = weight * x^T. Weights keep the
+// checkpoint's layout.
 #include <cublasLt.h>
 
 #include <cmath>
@@ -157,6 +158,7 @@ int row_multiple() { return 1; }
 void matmul(const Bf16* x, Matrix weight, const Bf16* bias, void* out, bool out_is_float,
             int tokens, Workspace workspace) {
   const GemmParams p{{x, tokens, weight.columns}, weight, bias, out, out_is_float};
+  if (!workspace.deterministic && is_narrow(p)) return narrow_gemm(p);
   // Without split-K, cuBLASLt is slow up to 32 tokens, and with a number of outputs that is no
   // multiple of 8 it falls back on kernels that sum in another order.
   const bool is_skinny = workspace.deterministic ? tokens <= 32 || weight.rows % 8 : tokens <= 16;

@@ -9,7 +9,7 @@ from tests.ops import oracles
 from tests.ops.harness import normal
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(8, 8), (331, 200), (1000, 1800)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(8, 8), (331, 200), (1000, 1800), (20, 5128)])
 @pytest.mark.parametrize("tokens", [1, 2, 3, 4, 5, 7, 13, 29, 40, 101])
 @pytest.mark.parametrize("kind", ["plain", "bias", "logits"])
 def test_matmul(harness, rng, tokens, outputs, inputs, kind):
