@@ -161,17 +161,20 @@ __global__ void __launch_bounds__(32 * (kMaxWarps + 1), 2)
 
 }  // namespace
 
-// Blocks that start early take whichever SM has room, and an SM with two of them dequantizes more
-// slowly than memory delivers. So a few ask for enough shared memory to spread out. Many are kept
-// small, so that they all run at once and leave room for the next kernel's; and so are those on the
-// side stream, which have to fit in beside others.
+// Blocks that start early take whichever SM has room, and an SM with more than its share
+// dequantizes more slowly than memory delivers. So a few ask for enough shared memory to spread
+// out, and so do more of them if they have 4 bits. Others are kept small, so that they all run at
+// once and leave room for the next kernel's; and so are those on the side stream, which have to fit
+// in beside others.
 void skinny_quant_gemm(const Gemm& g) {
   const dim3 grid(g.layout.strips, count_tiles(g, 8));
   const int each_sm = ceil_div(grid.x * grid.y, num_sms());
-  const bool spreads = each_sm <= 2 && current_stream == cudaStreamPerThread;
   const int alone = g.tokens > 2 ? 154 : 115, least = g.tokens > 2 ? 30 : 20;  // in KB
-  const int kilobytes = !spreads ? std::clamp(100 / each_sm, least, 55) : each_sm == 1 ? alone : 99;
-  const Plan plan(g, (each_sm == 1 ? 8 : 4) << spreads, kilobytes << 10);
+  const bool has_4_bits = bits_of(g.weights.format.element) == 4 && !g.expert_rows.counts;
+  const bool spreads = each_sm <= (has_4_bits ? 216 / least : 2) && !is_on_side_stream();
+  const int share = each_sm == 1 ? alone : each_sm == 2 ? 99 : 228 / (each_sm + 1) + 2;
+  const int kilobytes = spreads ? share : std::clamp(100 / each_sm, least, 55);
+  const Plan plan(g, (each_sm == 1 ? 8 : 4) << (spreads && each_sm <= 2), kilobytes << 10);
   const int bytes = std::max(spreads ? kilobytes << 10 : 0, plan.bytes());
   dispatch_element(g.weights.format.element, [&](auto element) {
     constexpr auto kKernel = skinny_quant_gemm_kernel<StageWeights<element(), false>>;
