@@ -8,7 +8,8 @@
 namespace tandem::binding {
 
 void moe_route(Tensor token_rows, Tensor logits, Optional<Tensor> bias, bool sigmoid, int groups,
-               int kept_groups, Tensor topk_weights, Tensor counts, Tensor row_lists, int tokens) {
+               int kept_groups, Tensor topk_weights, Tensor counts, Tensor row_lists,
+               Tensor finished, int tokens) {
   const int experts = size(counts, 0), top_k = size(topk_weights, 1);
   REQUIRE(groups > 0 && experts % groups == 0 && top_k <= experts / groups * kept_groups)
       << top_k << " of " << experts << " experts from " << kept_groups << " of " << groups;
@@ -16,7 +17,7 @@ void moe_route(Tensor token_rows, Tensor logits, Optional<Tensor> bias, bool sig
                      data<float>("logits", logits, {tokens, 2 * experts}),
                      data<float>("bias", bias, {experts}), experts, top_k, groups, kept_groups,
                      sigmoid, data<float>("topk_weights", topk_weights, {tokens, top_k}),
-                     unpack_expert_rows(counts, row_lists, experts, tokens, false)},
+                     unpack_expert_rows(counts, row_lists, finished, experts, tokens, false)},
                     tokens);
 }
 

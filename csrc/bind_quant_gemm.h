@@ -73,12 +73,13 @@ void pack_weight(Tensor codes, Optional<Tensor> scales, Optional<Tensor> zeros,
                       data<char>("packed", packed, {index + 1, stride}) + index * stride);
 }
 
-ExpertRows unpack_expert_rows(const Tensor& counts, const Tensor& rows, int matrices, int tokens,
-                              bool is_reused) {
+ExpertRows unpack_expert_rows(const Tensor& counts, const Tensor& rows, const Tensor& finished,
+                              int matrices, int tokens, bool is_reused) {
   const int capacity = size(rows, 1);
   REQUIRE(tokens <= capacity) << tokens << " tokens for expert_rows of " << capacity;
   return {data<int>("counts", counts, {matrices}),
-          data<int>("expert_rows", rows, {matrices, capacity}), capacity, is_reused};
+          data<int>("expert_rows", rows, {matrices, capacity}),
+          data<int>("finished", finished, {matrices}), capacity, is_reused};
 }
 
 QuantGemmParams unpack_gemm(const Tensor& x, const Tensor& packed, const MatrixShape& shape,
@@ -109,15 +110,16 @@ QuantGemmParams unpack_gemm(const Tensor& x, const Tensor& packed, const MatrixS
 
 void quant_gemm(Tensor x, Tensor packed, int element, int group_size, int rows, int columns,
                 bool is_gated, Optional<Tensor> input_order, Optional<Tensor> bias, Tensor out,
-                int tokens, Optional<Tensor> counts, Optional<Tensor> row_lists, int top_k,
-                int rows_per_input, bool is_reused, Optional<Tensor> scratch, Tensor workspace,
-                bool deterministic) {
+                int tokens, Optional<Tensor> counts, Optional<Tensor> row_lists,
+                Optional<Tensor> finished, int top_k, int rows_per_input, bool is_reused,
+                Optional<Tensor> scratch, Tensor workspace, bool deterministic) {
   const MatrixShape shape = unpack_shape(element, group_size, rows, columns, is_gated);
   const int count = size(packed, 0), per_token = counts.has_value() ? top_k : count;
   QuantGemmParams p = unpack_gemm(x, packed, shape, input_order, bias, out, tokens, per_token,
                                   rows_per_input, scratch);
   if (counts.has_value()) {
-    p.expert_rows = unpack_expert_rows(counts.value(), row_lists.value(), count, tokens, is_reused);
+    p.expert_rows = unpack_expert_rows(counts.value(), row_lists.value(), finished.value(), count,
+                                       tokens, is_reused);
   }
   tandem::quant_gemm(p, unpack_workspace(workspace, deterministic));
 }

@@ -24,6 +24,8 @@ struct MoeRoute {
     const bool is_skipped = token_rows[t] < 0;
     float *scores = threads.scratch_copy(logits + 2 * t * experts, 2 * experts),
           *keys = scores + experts;
+    for (int e = threads.rank; t == 0 && e < experts; e += threads.size)
+      expert_rows.finished[e] = 0;
     if (is_skipped) return;
     score(threads, scores, keys);
     threads.sync();

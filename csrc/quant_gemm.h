@@ -61,6 +61,9 @@ struct QuantWeights : MatrixShape {
 struct ExpertRows {
   int* counts;  // [matrices]
   int* rows;    // [matrices, capacity], of the output, in no particular order
+  // [matrices]: the outputs that the first GEMM has finished, if its kernel counts them. The second
+  // can then start on an expert before the first has ended.
+  int* finished;
   int capacity;
   bool is_reused;  // the op before was a GEMM with the same lists, so they are complete already
 };

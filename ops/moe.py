@@ -14,6 +14,11 @@ class Routing:
     topk_weights: Tensor  # [tokens, top_k] float32, the experts' scores
     counts: Tensor  # [experts] int32, zero between layers
     expert_rows: Tensor  # [experts, tokens] int32, each expert's rows, valid up to its count
+    finished: Tensor  # [experts] int32, how far the first GEMM is with each; `moe_route` resets it
+
+    @property
+    def lists(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.counts, self.expert_rows, self.finished
 
 
 class MoeKernels:
@@ -34,10 +39,10 @@ class MoeKernels:
         reuses_routing: bool = False,
     ) -> None:
         """Each row of out is its expert's product with the same row of x. If `spread`, x has only
-        one row for each token, which all its experts read. If it `reuses_routing`, the op just
-        before was another of these with the same routing, and a GPU fetches its weights sooner."""
+        one row for each token, which all its experts read. If it `reuses_routing`, the two ops
+        before were `moe_route` and the one of these that wrote x, and a GPU starts it sooner."""
         top_k = routing.topk_weights.shape[1]
-        rows = (routing.counts, routing.expert_rows, top_k, top_k if spread else 1, reuses_routing)
+        rows = (*routing.lists, top_k, top_k if spread else 1, reuses_routing)
         self._c.quant_gemm(
             x, *weights.arguments, None, out, tokens, *rows, scratch, *self._workspace
         )
@@ -53,7 +58,7 @@ class MoeKernels:
         tokens: int,
     ) -> None:
         """Scores the experts, chooses by score plus bias, and lists each one's rows."""
-        lists = (routing.topk_weights, routing.counts, routing.expert_rows)
+        lists = (routing.topk_weights, *routing.lists)
         self._c.moe_route(token_rows, logits, bias, sigmoid, *groups, *lists, tokens)
 
     def moe_combine(

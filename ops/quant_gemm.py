@@ -130,7 +130,7 @@ class QuantGemmKernels:
         scratch: Tensor | None = None,  # [bytes] uint8
     ) -> None:
         """Like `matmul`. With n matrices, a token has n rows of x and of out, one for each."""
-        rows = (None, None, 0, 1, False)
+        rows = (None, None, None, 0, 1, False)
         self._c.quant_gemm(
             x, *weights.arguments, bias, out, tokens, *rows, scratch, *self._workspace
         )

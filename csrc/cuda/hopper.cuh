@@ -76,20 +76,43 @@ __device__ inline void copy_box(void* target, const void* map, int4 at, Barrier&
       : "memory");
 }
 
+// A barrier for the threads of a cluster that have not ended. Whole warps must call both.
+__device__ inline void arrive_in_cluster() {
+  asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
+}
+__device__ inline void wait_in_cluster() {
+  asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Reads the same place in the shared memory of the cluster's block `rank`.
+__device__ inline float4 load_from_block(const float4* own, int rank) {
+  float4 x;
+  asm volatile(
+      "{ .reg .u32 a; mapa.shared::cluster.u32 a, %4, %5; "
+      "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [a]; }"
+      : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w)
+      : "r"(shared_address(own)), "r"(rank));
+  return x;
+}
+
+// In vecs, and without the block's rank in its cluster, which an address has in its upper bits.
+__device__ inline uint32_t descriptor_start(const Bf16x8* tile) {
+  return (shared_address(tile) & 0x3ffff) / 16;
+}
+
 // The wgmma descriptor of an operand in a tile of `Rows` rows, which must start at a multiple of
 // 1,024 bytes.
 template <int Rows>
 __device__ inline uint64_t smem_descriptor(const Bf16x8* tile) {
   constexpr uint64_t kSubtile = Rows * 8, kEightRows = 64, kSwizzle128 = 1;  // strides in vecs
-  return shared_address(tile) / 16 | kSubtile << 16 | kEightRows << 32 | kSwizzle128 << 62;
+  return descriptor_start(tile) | kSubtile << 16 | kEightRows << 32 | kSwizzle128 << 62;
 }
 
 #define TANDEM_4(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])
 #define TANDEM_8(i) TANDEM_4(i), TANDEM_4(i + 1)
 #define TANDEM_16(i) TANDEM_8(i), TANDEM_8(i + 2)
 #define TANDEM_32(i) TANDEM_16(i), TANDEM_16(i + 4)
-#define TANDEM_FIRST_8 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define TANDEM_FIRST_16 TANDEM_FIRST_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define TANDEM_FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
 #define TANDEM_FIRST_32 \
   TANDEM_FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
 #define TANDEM_FIRST_40 TANDEM_FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39"
@@ -125,7 +148,6 @@ __device__ inline uint64_t smem_descriptor(const Bf16x8* tile) {
 template <bool BHasRowsOfN = false, bool IsFp8 = false, int Vecs, class A>
 __device__ inline void wgmma(float (&c)[Vecs][4], const A& a, uint64_t b, bool is_added) {
   // clang-format off
-  TANDEM_WGMMA(16, TANDEM_FIRST_8, 8, 9, 10, 11, 12, 13, 14, TANDEM_8(0))
   TANDEM_WGMMA(32, TANDEM_FIRST_16, 16, 17, 18, 19, 20, 21, 22, TANDEM_16(0))
   TANDEM_WGMMA(64, TANDEM_FIRST_32, 32, 33, 34, 35, 36, 37, 38, TANDEM_32(0))
   TANDEM_WGMMA(80, TANDEM_FIRST_40, 40, 41, 42, 43, 44, 45, 46, TANDEM_32(0), TANDEM_8(8))

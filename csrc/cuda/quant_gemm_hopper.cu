@@ -6,8 +6,6 @@ namespace tandem {
 namespace hopper {
 namespace {
 
-constexpr int kMaxSplits = 8;
-
 // One dimension of an array of 32-bit words: how many entries it has, the bytes from one to the
 // next, and how many of them a copy takes.
 struct Dimension {
@@ -39,6 +37,13 @@ CUtensorMap make_map(const void* data, const Dimension (&dimensions)[4],
   return map;
 }
 
+// A cluster needs room within one group of SMs, so a part of the GPU's room cannot be used.
+template <class T>
+bool sums_in_cluster(int blocks, int splits) {
+  return T::kCanSumInCluster && splits > 1 &&
+         blocks <= (is_on_side_stream() ? 1 : 1.55f) * num_sms();
+}
+
 template <class T>
 void run(const Gemm& g) {
   using W = typename T::Weights;
@@ -64,12 +69,13 @@ void run(const Gemm& g) {
   }
   s.across = ceil_div(g.layout.strips, T::kStrips) * g.splits;
   s.items = count_tiles(g, T::kTokens) * s.across;
-  // Where blocks share an SM, one covers another's start, and the GPU can deal out the experts'
-  // work.
-  const bool is_persistent = T::kBlocksPerSm == 1 || T::kTokens > 16;
-  const int blocks = is_persistent ? std::min(s.items, T::kBlocksPerSm * num_sms()) : s.items;
-  launch_with_large_smem<quant_gemm_kernel<T>, sizeof(typename T::Ring)>(blocks, T::kThreads, g, s);
-  reduce_splits(g);
+  s.sums_in_cluster = sums_in_cluster<T>(s.items, g.splits);
+  // With mma there is a block for each item, and the GPU deals them out. Blocks for more than one
+  // tile of each expert would mostly find no work, and keep the next kernel from starting.
+  const int blocks = T::kUsesMma ? g.weights.count * s.across : T::kBlocksPerSm * num_sms();
+  const Grid grid(std::min(s.items, blocks), s.sums_in_cluster ? g.splits : 1);
+  launch_with_large_smem<quant_gemm_kernel<T>, sizeof(typename T::Ring)>(grid, T::kThreads, g, s);
+  if (!s.sums_in_cluster) reduce_splits(g);
 }
 
 // A fit to the times of the llama-8b shape's matrices on an H100 and an H200, from 16 to 1,024
@@ -78,8 +84,10 @@ template <class T>
 float estimate_microseconds(const Gemm& g, int splits) {
   const int matrices = std::min(g.weights.count, g.tokens * g.per_token);
   const int tiles = matrices * ceil_div(tokens_per_matrix(g), T::kTokens);
-  const int each_sm = ceil_div(tiles * ceil_div(g.layout.strips, T::kStrips) * splits, num_sms());
-  const int rounds = ceil_div(each_sm, T::kBlocksPerSm);
+  const int blocks = tiles * ceil_div(g.layout.strips, T::kStrips) * splits;
+  const bool in_cluster = sums_in_cluster<T>(blocks, splits);
+  const float each_sm = in_cluster ? 1.f * blocks / num_sms() : ceil_div(blocks, num_sms());
+  const int rounds = ceil_div(blocks, T::kBlocksPerSm * num_sms());
   // A stage takes at least its latency, and the consumers of an SM take turns.
   const float latency =
       T::Weights::kIsOperand ? 0.15f + 0.0017f * T::kTokens : 0.25f + 0.0011f * T::kTokens;
@@ -88,15 +96,19 @@ float estimate_microseconds(const Gemm& g, int splits) {
                         rounds * 0.016f * T::kTokens;
   const float reading = matrices * g.weights.stride / 3e6f;
   const float partials = 4e-6f * splits * g.tokens * g.per_token * g.weights.rows;  // in MB
-  return hypotf(working, reading) + (splits > 1 ? 1.5f + 0.4f * partials : 0);
+  return hypotf(working, reading) + (in_cluster   ? 0.3f * splits
+                                     : splits > 1 ? 1.5f + 0.4f * partials
+                                                  : 0);
 }
 
 template <class... Tilings>
 void run_fastest(Gemm g, Workspace workspace) {
   void (*best)(const Gemm&) = nullptr;
   float to_beat = INFINITY;
+  // On the side stream, more blocks would only take the room of other work.
+  const int most = std::min(is_on_side_stream() ? 2 : kMaxSplits, max_splits(g, workspace));
   const auto consider = [&](auto run, float (*estimate)(const Gemm&, int)) {
-    for (int splits = 1; splits <= std::min(kMaxSplits, max_splits(g, workspace)); ++splits) {
+    for (int splits = 1; splits <= most; ++splits) {
       if (const float time = estimate(g, splits); time < to_beat) {
         best = run, g.splits = splits, to_beat = time;
       }
@@ -114,14 +126,16 @@ void choose_tiling(const Gemm& g, Workspace workspace) {
   using Small = Tiling<W, W::kFp8Inputs, 32, 1, 2>;
   using Medium = Tiling<W, W::kFp8Inputs, 64, 1, 2>;
   using Large = Tiling<W, W::kFp8Inputs, 128, 2>;
+  // With more bits, reading the experts hides the time of wgmma.
+  if constexpr (W::kBits == 4) {
+    if (g.expert_rows.counts && tokens_per_matrix(g) <= 16)
+      return run<Tiling<W, false, 16, 2, 2>>(g);
+  }
   if constexpr (E == Element::kFp8) {
     if (g.layout.groups) return run_fastest<Small, Medium, Large>(g, workspace);
     run_fastest<Tiling<W, false, 32, 1>, Tiling<W, false, 64, 1>, Tiling<W, false, 128, 1>,
                 Tiling<W, false, 96, 2>, Tiling<W, false, 128, 2>>(g, workspace);
   } else if constexpr (E == Element::kInt4) {
-    if (g.expert_rows.counts && tokens_per_matrix(g) <= 16) {
-      return run_fastest<Tiling<W, false, 16, 2, 2>, Tiling<W, false, 16, 5>>(g, workspace);
-    }
     run_fastest<Small, Medium, Tiling<W, false, 96, 2>, Large, Tiling<W, false, 160, 2>>(g,
                                                                                          workspace);
   } else {

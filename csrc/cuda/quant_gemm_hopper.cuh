@@ -2,170 +2,16 @@
 // and are warp-specialized. The first warpgroup is the producer: it streams weights and tokens
 // through a ring of stages. Each consumer warp has a strip. wgmma reads FP8 and bfloat16 weights
 // where they lie; a warp dequantizes the others into registers while the tensor cores work on the
-// step before.
+// step before. A wgmma takes little less time for 16 tokens than for 64, so the tiling of 16 uses
+// mma.
 //
 // Without split-K every tiling adds up an output in the same order.
 #pragma once
 
-#include <cuda.h>
-
-#include "hopper.cuh"
 #include "quant_gemm_dequantize.cuh"
-#include "quant_gemm_tiles.cuh"
+#include "quant_gemm_hopper_producer.cuh"
 
 namespace tandem::hopper {
-
-template <class W, bool ScalesSums, int Tokens, int Consumers, int BlocksPerSm = 1>
-struct Tiling {
-  using Weights = W;
-  static constexpr bool kScalesSums = ScalesSums;  // after each stage, for FP8 inputs with groups
-  static constexpr int kTokens = Tokens, kStrips = 4 * Consumers, kBlocksPerSm = BlocksPerSm;
-  static constexpr int kThreads = 128 + 32 * kStrips;
-  static constexpr bool kMovesRegisters = Consumers == 2 && BlocksPerSm == 1;
-  static constexpr int kStages = std::min<int>(
-      12, (((228 << 10) / BlocksPerSm) - 1344) / (128 * Tokens + kStrips * W::kBytes));
-
-  struct Ring {
-    Bf16x8 x[kStages][Tokens * 8];
-    typename W::Tile codes[kStages][W::kTiles][kStrips];
-    typename W::Groups groups[kStages][kStrips];
-    Barrier full[kStages], empty[kStages], gathered[kStages];
-  };
-};
-
-// Token tiles that run at once, and so find their weights in the L2 cache.
-constexpr int kBand = 16;
-
-struct Schedule {
-  CUtensorMap codes, groups;
-  CUtensorMap x;  // if it `has_map`; or else the tokens are gathered row by row
-  bool has_map;
-  int across;  // work items for each token tile
-  int items;
-};
-
-// A tile of tokens, with a block's strips over some of the stages.
-struct Work {
-  TokenTile tile;
-  int strip, split, first, end;
-};
-
-// Calls `visit` for each of this block's items. Whole warps must call it. They wait for prior
-// kernels in `visit`, so that the first item is found by then.
-template <class T, class Visit>
-__device__ void for_each_work(const Gemm& g, const Schedule& s, Visit visit) {
-  const int stages = T::Weights::count(g.layout);
-  for (int item = blockIdx.x; item < s.items; item += gridDim.x) {
-    const int first_tile = item / (kBand * s.across) * kBand, own = item - first_tile * s.across;
-    const int band = min(kBand, s.items / s.across - first_tile);
-    const TokenTile tile = find_tile<T::kTokens>(g, first_tile + own % band);
-    const int split = own / band % g.splits;
-    if (tile.end == 0) continue;
-    visit(Work{tile, own / band / g.splits * T::kStrips, split, split * stages / g.splits,
-               (split + 1) * stages / g.splits});
-  }
-}
-
-// A place in the ring.
-template <int Stages>
-struct Position {
-  int stage = 0, phase = 0;
-
-  __device__ void advance() {
-    if (++stage == Stages) stage = 0, phase ^= 1;
-  }
-};
-
-// One warp, of which one lane copies.
-template <class T>
-__device__ void load_weights(const Gemm& g, const Schedule& s, typename T::Ring& ring) {
-  using W = typename T::Weights;
-  const int bytes = sizeof ring.codes[0] + (g.layout.groups ? sizeof ring.groups[0] : 0);
-  Position<T::kStages> at;
-  for_each_work<T>(g, s, [&](const Work& work) {
-    for (int k = work.first; threadIdx.x % 32 == 0 && k < work.end; ++k, at.advance()) {
-      const auto box = [&](int x, int y) { return int4{x, y, work.strip, work.tile.matrix}; };
-      Barrier& full = ring.full[at.stage];
-      // Where memory sets the pace, it is faster if a strip's tiles are asked for four at a time.
-      auto last = at;
-      for (int i = 1; T::kTokens == 16 && k % 4 == 0 && i < 4; ++i) last.advance();
-      ring.empty[last.stage].wait(last.phase - 1);
-      full.arrive_and_expect(bytes);
-#pragma unroll
-      for (int i = 0; i < W::kTiles; ++i) {
-        copy_box(ring.codes[at.stage][i], &s.codes, box(0, (k * W::kTiles + i) * W::kBits / 4),
-                 full);
-      }
-      if (!g.layout.groups) continue;
-      copy_box(ring.groups[at.stage], &s.groups, box(W::groups_offset(g.layout, k) / 4, 0), full);
-    }
-    __syncwarp();
-  });
-}
-
-// One warp, of which one lane copies.
-template <class T>
-__device__ void load_tokens(const Gemm& g, const Schedule& s, typename T::Ring& ring) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&s.x));
-  Position<T::kStages> at;
-  for_each_work<T>(g, s, [&](const Work& work) {
-    wait_for_prior_kernels();
-    for (int k = work.first; threadIdx.x % 32 == 0 && k < work.end; ++k, at.advance()) {
-      ring.empty[at.stage].wait(at.phase - 1);
-      ring.full[at.stage].arrive_and_expect(sizeof ring.x[0]);
-      copy_box(ring.x[at.stage], &s.x, {32 * k, work.tile.first, 0, 0}, ring.full[at.stage]);
-    }
-    __syncwarp();
-  });
-}
-
-// Two warps.
-template <class T>
-__device__ void gather_tokens(const Gemm& g, const Schedule& s, typename T::Ring& ring) {
-  const int own = threadIdx.x % 64 / 8, vec = threadIdx.x % 8;
-  constexpr int kEach = (T::kTokens / 8 + 7) / 8;
-  Position<T::kStages> at;
-  for_each_work<T>(g, s, [&](const Work& work) {
-    wait_for_prior_kernels();
-    int starts[kEach];  // in vecs of x; the eight lanes that share tokens each look up some of them
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const int token = work.tile.first + own + 8 * (8 * i + vec);
-      starts[i] = -1;
-      if (token < work.tile.end)
-        starts[i] = g.row(work.tile.matrix, token) / g.rows_per_input * (g.row_bytes / 16);
-    }
-    for (int k = work.first; k < work.end; ++k, at.advance()) {
-      const bool exists = 128 * k + 16 * vec < g.row_bytes;
-      const int offset = 8 * k + vec;
-      Bf16x8* target = ring.x[at.stage] + tile_index<T::kTokens>(own, vec);
-      ring.empty[at.stage].wait(at.phase - 1);
-#pragma unroll
-      for (int i = 0; i < T::kTokens / 8; ++i) {
-        const int start = __shfl_sync(kFullWarp, starts[i / 8], i % 8, 8);
-        const bool is_wanted = exists && start >= 0;
-        copy_async(target + 64 * i, as_vecs(g.x) + unsigned(is_wanted ? start + offset : 0),
-                   is_wanted);
-      }
-      ring.gathered[at.stage].arrive_after_copies();
-    }
-  });
-  wait_all_copies();
-}
-
-// One warp. wgmma may read gathered tokens only after a fence, which would hold up the consumers.
-template <class T>
-__device__ void fence_tokens(const Gemm& g, const Schedule& s, typename T::Ring& ring) {
-  Position<T::kStages> at;
-  for_each_work<T>(g, s, [&](const Work& work) {
-    wait_for_prior_kernels();
-    for (int k = work.first; k < work.end; ++k, at.advance()) {
-      ring.gathered[at.stage].wait(at.phase);
-      fence_async_proxy();
-      ring.full[at.stage].arrive_as_warp();
-    }
-  });
-}
 
 // The descriptor of one half of a consumer's strips, for a step of 32 bytes.
 template <class T>
@@ -176,7 +22,7 @@ __device__ uint64_t describe_weights(const typename T::Ring& ring, int stage, in
   constexpr int kSteps = 4 / W::kTiles;
   const Bf16x8* first = ring.codes[stage][step / kSteps][warp / 4 * 4];
   const int offset = half * kNextRows / 2 + step % kSteps * 2 * kNextColumns;
-  return shared_address(first) / 16 + offset | kNextColumns << 16 | kNextRows << 32;
+  return descriptor_start(first) + offset | kNextColumns << 16 | kNextRows << 32;
 }
 
 // Both leave their last wgmma running, and call `release` when the stage before is complete.
@@ -232,12 +78,78 @@ __device__ void add_scaled_stage(Sums<T::kTokens>& sums, Describe weights, uint6
   }
 }
 
+// For the first `Vecs` times eight tokens.
+template <int Vecs, class W>
+__device__ void add_stage_by_mma(Sums<16>& sums, const Dequantizer<W>& dequantize,
+                                 const Bf16x8* x) {
+  const int lane = threadIdx.x % 32;
+#pragma unroll
+  for (int step = 0; step < 4; step += 2) {
+    uint32_t a[4], b[Vecs][4];
+#pragma unroll
+    for (int vec = 0; vec < Vecs; ++vec) {
+      ldmatrix<false>(b[vec], x + tile_index<16>(8 * vec + lane % 8, 2 * step + lane / 8));
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      dequantize(a, step + i / 2, i % 2);
+#pragma unroll
+      for (int vec = 0; vec < Vecs; ++vec) {
+        mma(sums[i % 2][vec], a, b[vec][i & 2], b[vec][(i & 2) + 1]);
+      }
+    }
+  }
+}
+
+// A warp reports its strip of the first projection.
+__device__ inline void count_finished(const Gemm& g, TokenTile tile, int strip) {
+  const int rows = min(kStripRows, g.weights.rows - strip * kStripRows);
+  __syncwarp();
+  if (g.expert_rows.is_reused || rows <= 0 || threadIdx.x % 32) return;
+  asm volatile(
+      "red.release.gpu.global.add.s32 [%0], %1;" ::"l"(g.expert_rows.finished + tile.matrix),
+      "r"((tile.end - tile.first) * (rows >> g.weights.is_gated))
+      : "memory");
+}
+
+// The blocks of a cluster each have one split of the same work, and no other. Each leaves its sums
+// where its ring was, and adds up those of all for a share of the tokens.
+template <class T, class Finish>
+__device__ void sum_in_cluster(const Gemm& g, const Work& work, const Sums<T::kTokens>& sums,
+                               const Finish& finish, typename T::Ring& ring) {
+  constexpr int kFours = T::kStrips * kStripRows / 4, kConsumers = 32 * T::kStrips;
+  auto& all = reinterpret_cast<float4(&)[T::kTokens][kFours + 1]>(ring);  // + 1 for the banks
+  static_assert(sizeof all <= offsetof(typename T::Ring, full));
+  const int thread = threadIdx.x - 128, own = thread % kFours;
+  const OutputWriter writer(g, work.strip * kStripRows + 4 * own);
+  asm volatile("bar.sync 1, %0;" ::"n"(kConsumers) : "memory");
+  int i = 0;
+  finish.for_each(sums, [&](int, float4 four) {
+    all[i / 2 * 8 + thread % 4 * 2 + i % 2][thread / 4] = four, ++i;
+  });
+  arrive_in_cluster(), wait_in_cluster();
+  const int tokens = work.tile.end - work.tile.first;
+#pragma unroll 2
+  for (int token = 4 * work.split + thread / kFours; token < tokens; token += 4 * g.splits) {
+    float4 parts[kMaxSplits], sum{};
+#pragma unroll
+    for (int split = 0; split < kMaxSplits; ++split) {
+      parts[split] = split < g.splits ? load_from_block(&all[token][own], split) : float4{};
+    }
+    for (const float4& part : parts) sum = sum + part;
+    writer.write(g.row(work.tile.matrix, work.tile.first + token), sum);
+  }
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+  wait_in_cluster();  // a block's memory must outlast the others' reads
+}
+
 template <class T>
 __device__ void consume(const Gemm& g, const Schedule& s, typename T::Ring& ring, int warp) {
   using W = typename T::Weights;
   Position<T::kStages> at;
   for_each_work<T>(g, s, [&](const Work& work) {
-    wait_for_prior_kernels();
+    if (!T::kUsesMma) wait_for_prior_kernels();  // or else the tokens come only after it
     // Behind the weights' copies its loads are slow, so they start now if registers allow.
     constexpr bool kHasRoom =
         T::kTokens * T::kBlocksPerSm * (1 + T::kScalesSums) <= (T::kBlocksPerSm > 1 ? 64 : 128);
@@ -260,6 +172,13 @@ __device__ void consume(const Gemm& g, const Schedule& s, typename T::Ring& ring
         add_scaled_stage<T>(sums, weights, x, load_fp8_scales(groups, g.layout));
         ring.empty[at.stage].arrive_as_warp();
         continue;
+      } else if constexpr (T::kUsesMma) {
+        const Dequantizer<W> dequantize(ring.codes[at.stage][0][warp], groups, g.layout);
+        const bool is_half = work.tile.end - work.tile.first <= 8;
+        is_half ? add_stage_by_mma<1>(sums, dequantize, ring.x[at.stage])
+                : add_stage_by_mma<2>(sums, dequantize, ring.x[at.stage]);
+        ring.empty[at.stage].arrive_as_warp();
+        continue;
       } else if constexpr (W::kIsOperand) {
         start_stage<T>(sums, weights, x, release);
       } else {
@@ -268,12 +187,15 @@ __device__ void consume(const Gemm& g, const Schedule& s, typename T::Ring& ring
       }
       running = at.stage;
     }
-    wgmma_wait<0>(sums[0]), fence_registers(sums[1]);
-    release();
+    if constexpr (!T::kUsesMma) wgmma_wait<0>(sums[0]), fence_registers(sums[1]), release();
     if (!kHasRoom) finish.load(work.tile);
+    if constexpr (T::kCanSumInCluster) {
+      if (s.sums_in_cluster) return sum_in_cluster<T>(g, work, sums, finish, ring);
+    }
     finish(sums, work.split);
+    if (T::kUsesMma) count_finished(g, work.tile, work.strip + warp);
   });
-  wait_for_prior_kernels();  // even with no work, a kernel must not end before the one before it
+  if (blockIdx.x == gridDim.x - 1) wait_for_prior_kernels();  // even if it had no work
 }
 
 template <class T>
@@ -282,7 +204,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm)
   extern __shared__ __align__(1024) Bf16x8 shared[];
   auto& ring = *reinterpret_cast<typename T::Ring*>(shared);
   if (threadIdx.x < T::kStages) {
-    ring.full[threadIdx.x].init(2);
+    ring.full[threadIdx.x].init(T::kUsesMma ? 1 + 64 : 2);
     ring.gathered[threadIdx.x].init(64);
     ring.empty[threadIdx.x].init(T::kStrips);
     fence_async_proxy();
@@ -293,7 +215,8 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm)
   if (warp < 4) {
     if constexpr (T::kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(40));
     if (warp == 0) load_weights<T>(g, s, ring);
-    if (warp == 1) s.has_map ? load_tokens<T>(g, s, ring) : fence_tokens<T>(g, s, ring);
+    if (warp == 1 && s.has_map) load_tokens<T>(g, s, ring);
+    if (warp == 1 && !s.has_map && !T::kUsesMma) fence_tokens<T>(g, s, ring);
     if (warp >= 2 && !s.has_map) gather_tokens<T>(g, s, ring);
   } else {
     if constexpr (T::kMovesRegisters)

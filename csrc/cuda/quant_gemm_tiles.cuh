@@ -201,9 +201,7 @@ class Epilogue {
     }
   }
 
- private:
-  static constexpr int kEach = (Tokens + 31) / 32;  // tokens that a lane looks up
-
+  // Calls write(row, four sums) for each of the lane's tokens.
   template <class Write>
   __device__ void for_each(const Sums<Tokens>& sums, Write write) const {
 #pragma unroll
@@ -214,6 +212,9 @@ class Epilogue {
       write(row, four_sums<Tokens>(sums, i) * scales_ * float4{scale, scale, scale, scale});
     }
   }
+
+ private:
+  static constexpr int kEach = (Tokens + 31) / 32;  // tokens that a lane looks up
 
   const Gemm& g_;
   int output_;

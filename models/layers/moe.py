@@ -40,6 +40,7 @@ class MoEBuffers:
                 topk_weights=device.zeros([tokens, moe.top_k], "float32"),
                 counts=device.zeros([moe.count], "int32"),
                 expert_rows=device.zeros([moe.count, tokens], "int32"),
+                finished=device.zeros([moe.count], "int32"),
             ),
             routed=[device.zeros([tokens * moe.top_k, n], device.activations) for n in moe.sizes],
             results=device.zeros([tokens * moe.top_k, hidden], device.activations),

@@ -12,7 +12,7 @@ from tests.ops.quant_matrices import MAIN_FORMATS, UNWRITTEN, Matrices, is_deter
 def empty_routing(harness, tokens, experts, top_k):
     counts, expert_rows = np.zeros(experts), np.full((experts, tokens), -1)
     topk_weights = harness.poisoned(tokens, top_k, dtype="float32")
-    return Routing(topk_weights, harness.put(counts, "int32"), harness.put(expert_rows, "int32"))
+    return Routing(topk_weights, *(harness.put(x, "int32") for x in (counts, expert_rows, counts)))
 
 
 def choose_experts(rng, tokens, experts, top_k):
@@ -86,29 +86,40 @@ def test_large_experts_give_a_token_the_same_result_in_any_batch(harness, rng, f
 
 
 @pytest.mark.parametrize("tokens", [1, 64])
-def test_the_second_projection_follows_a_routing_that_is_still_being_made(harness, rng, tokens):
-    """On a GPU nothing waits between the three ops. The width is ERNIE's, for its tilings."""
-    experts, width = (8, 64) if harness.device.name == "cpu" else (64, 2560)
-    format, kernels, top_k = QuantFormat("int4", 64), harness.kernels, 6
-    up = Matrices.random(harness, rng, format, 256, 128, count=experts, is_gated=True)
-    down = Matrices.random(harness, rng, format, width, 128, count=experts)
+@pytest.mark.parametrize(
+    ("first", "second"), [("int4", "int4"), ("int8", "int4"), ("int4", "int8")]
+)
+def test_the_second_projection_follows_a_routing_that_is_still_being_made(
+    harness, rng, tokens, first, second
+):
+    """On a GPU nothing waits between the three ops. The first GEMM is slow there, and leaves room
+    for all of the second to start."""
+    experts, columns = (8, 64) if harness.device.name == "cpu" else (40, 2048)
+    kernels, top_k, size = harness.kernels, 6, 136
+    up = Matrices.random(
+        harness, rng, QuantFormat(first, 64), 2 * size, columns, count=experts, is_gated=True
+    )
+    down = Matrices.random(harness, rng, QuantFormat(second, 64), 264, size, count=experts)
     routing, rows = empty_routing(harness, tokens, experts, top_k), tokens * top_k
-    token_rows, x = harness.put(np.zeros(tokens), "int32"), harness.put(normal(rng, tokens, 128))
-    gated = harness.poisoned(rows, 128)
-    for _ in range(2):  # the second time, the first's lists are still there
-        parts = rng.normal(0, 1, (tokens, 2, experts)).astype(np.float32)
+    token_rows = harness.put(np.zeros(tokens), "int32")
+    parts = rng.normal(0, 1, (tokens, 2, experts)).astype(np.float32)
+    parts[:, 0, 3] += 9  # an expert with more than one tile of tokens
+    choices = np.argsort(-parts.sum(1))[:, :top_k].ravel()
+    for _ in range(2):  # the second time, the first's lists and counts of outputs are still there
+        x, gated = harness.put(normal(rng, tokens, columns)), harness.poisoned(rows, size)
         logits = harness.put(parts.reshape(tokens, -1), "float32")
         harness.set(routing.counts, np.zeros(experts))
 
-        def launch(out, scratch, logits=logits):
+        def launch(out, scratch, logits=logits, x=x, gated=gated):
             kernels.moe_route(token_rows, logits, None, False, (1, 1), routing, tokens)
             kernels.moe_gemm(x, up.weights, routing, gated, tokens, True, scratch)
             kernels.moe_gemm(gated, down.weights, routing, out, tokens, False, scratch, True)
 
         got = down.run(launch, rows, rows)
-        choices = np.argsort(-parts.sum(1))[:, :top_k].ravel()
         up.check(harness.get(gated), np.repeat(harness.get(x), top_k, 0), choices, tokens)
         down.check(got, harness.get(gated), choices, tokens)
+        parts = parts[::-1].copy()  # other lists of the same lengths
+        choices = choices.reshape(tokens, top_k)[::-1].ravel()
 
 
 def reference_routing(logits, bias, sigmoid, groups, kept, top_k):

@@ -149,10 +149,11 @@ def test_a_gated_matrix_gives_the_swiglu_of_its_biased_halves(harness, rng, form
 
 @main_formats
 @gated_or_not
-def test_each_matrix_of_a_stack_has_its_own_row_of_a_token(harness, rng, format, is_gated):
-    matrices = Matrices.random(harness, rng, format, 48, 136, count=3, is_gated=is_gated)
+@pytest.mark.parametrize("columns", [136, pytest.param(2568, marks=pytest.mark.gpu, id="split")])
+def test_each_matrix_of_a_stack_has_its_own_row_of_a_token(harness, rng, format, is_gated, columns):
+    matrices = Matrices.random(harness, rng, format, 48, columns, count=3, is_gated=is_gated)
     for tokens in few_token_counts(harness):
-        matrices.check_gemm(normal(rng, 3 * tokens, 136), normal(rng, 48))
+        matrices.check_gemm(normal(rng, 3 * tokens, columns), normal(rng, 48))
 
 
 @main_formats

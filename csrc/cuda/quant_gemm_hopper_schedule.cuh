@@ -1,0 +1,76 @@
+// What the warps of quant_gemm_hopper.cuh share: the ring of stages, and the order of the work.
+#pragma once
+
+#include <cuda.h>
+
+#include "hopper.cuh"
+#include "quant_gemm_tiles.cuh"
+
+namespace tandem::hopper {
+
+template <class W, bool ScalesSums, int Tokens, int Consumers, int BlocksPerSm = 1>
+struct Tiling {
+  using Weights = W;
+  static constexpr bool kScalesSums = ScalesSums;  // after each stage, for FP8 inputs with groups
+  static constexpr int kTokens = Tokens, kStrips = 4 * Consumers, kBlocksPerSm = BlocksPerSm;
+  static constexpr bool kUsesMma = Tokens == 16;  // only for routed tokens
+  static constexpr bool kCanSumInCluster = BlocksPerSm > 1 && !kUsesMma;
+  static constexpr int kThreads = 128 + 32 * kStrips;
+  static constexpr bool kMovesRegisters = Consumers == 2 && BlocksPerSm == 1;
+  static constexpr int kStages = std::min<int>(
+      12, (((228 << 10) / BlocksPerSm) - 1344) / (128 * Tokens + kStrips * W::kBytes));
+
+  struct Ring {
+    Bf16x8 x[kStages][Tokens * 8];
+    typename W::Tile codes[kStages][W::kTiles][kStrips];
+    typename W::Groups groups[kStages][kStrips];
+    Barrier full[kStages], empty[kStages], gathered[kStages];
+  };
+};
+
+constexpr int kMaxSplits = 8;  // as many as a cluster has
+// Token tiles that run at once, and so find their weights in the L2 cache.
+constexpr int kBand = 16;
+
+struct Schedule {
+  CUtensorMap codes, groups;
+  CUtensorMap x;  // if it `has_map`; or else the tokens are gathered row by row
+  bool has_map;
+  bool sums_in_cluster;  // the splits of a tile are a cluster, and each block has one item
+  int across;            // work items for each token tile
+  int items;
+};
+
+// A tile of tokens, with a block's strips over some of the stages.
+struct Work {
+  TokenTile tile;
+  int strip, split, first, end;
+};
+
+// Calls `visit` for each of this block's items. Whole warps must call it. They wait for prior
+// kernels in `visit`, so that the first item is found by then.
+template <class T, class Visit>
+__device__ void for_each_work(const Gemm& g, const Schedule& s, Visit visit) {
+  const int stages = T::Weights::count(g.layout);
+  for (int item = blockIdx.x; item < s.items; item += gridDim.x) {
+    const int first_tile = item / (kBand * s.across) * kBand, own = item - first_tile * s.across;
+    const int band = min(kBand, s.items / s.across - first_tile);
+    const TokenTile tile = find_tile<T::kTokens>(g, first_tile + own / g.splits % band);
+    const int split = own % g.splits;
+    if (tile.end == 0) continue;
+    visit(Work{tile, own / band / g.splits * T::kStrips, split, split * stages / g.splits,
+               (split + 1) * stages / g.splits});
+  }
+}
+
+// A place in the ring.
+template <int Stages>
+struct Position {
+  int stage = 0, phase = 0;
+
+  __device__ void advance() {
+    if (++stage == Stages) stage = 0, phase ^= 1;
+  }
+};
+
+}  // namespace tandem::hopper
