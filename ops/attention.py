@@ -62,7 +62,11 @@ class AttentionKernels:
         shape: StepShape,
         first_key: int = 0,
     ) -> None:
-        """Causal attention of the queries in `qkv` over the pool, from position 0 or 1 on."""
+        """Causal attention of the queries in `qkv` over the pool, from position 0 or 1 on.
+
+        A GPU reads the packed step, the block tables and earlier steps' keys and values while the
+        ops before this one still run, so none since `pack` may write them.
+        """
         sizes = (shape.entries, shape.decodes, shape.tokens, first_key)
         self._c.attention(bound.addresses, qkv, pool, layer, out, *sizes, *self._workspace)
 

@@ -92,16 +92,17 @@ __device__ void stream_keys(typename S::Warp& warp, Bf16x8* shared, const KVCach
   __syncthreads();
 }
 
-// blockIdx is (KV head, tile of rows, split).
+// blockIdx is (KV head, tile of rows, split from the last).
 template <class S>
 __global__ void __launch_bounds__(S::kThreads, S::kMinBlocks)
     attention_kernel(const __grid_constant__ AttentionParams a, PartialRow<S::kDim>* partials) {
   constexpr int kDim = S::kDim;
   extern __shared__ Bf16x8 shared[];
-  __threadfence();  // clears L1. The step is packed before any later kernel starts
+  invalidate_l1();
   const RowTile tile = find_tile<S>(a);
   const int rows = tile.rows, splits = gridDim.z;
   const KeySpan span = rows > 0 ? own_keys<kTileKeys>(tile) : KeySpan{};
+  // The first split waits even if it has no work.
   if (span.begin >= span.end) return own_split() ? void() : wait_for_prior_kernels();
 
   const int row_warp = threadIdx.x / 32 / S::kKeyWarps, key_warp = threadIdx.x / 32 % S::kKeyWarps;

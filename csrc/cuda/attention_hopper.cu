@@ -22,14 +22,18 @@ struct Shared : Stages<Dim> {
   }
 };
 
-// A block's first ticket is its index. Every ticket leads to one more increment, so the counter
-// wraps back to zero with the last.
-__device__ RowTile claim_tile(const AttentionParams& a, unsigned* counter, bool is_first) {
+__device__ RowTile tile_of_ticket(const AttentionParams& a, unsigned ticket) {
+  return prefill_tile(a, ticket / a.cache.heads, ticket % a.cache.heads);
+}
+
+// A block's first ticket is its index, and these are the later ones. Every ticket leads to one more
+// increment, so the counter wraps back to zero with the last.
+__device__ RowTile claim_tile(const AttentionParams& a, unsigned* counter) {
   const unsigned tickets = prefill_tiles(a) * a.cache.heads;
-  for (;; is_first = false) {
-    const unsigned ticket = is_first ? blockIdx.x : gridDim.x + atomicInc(counter, tickets - 1);
+  for (;;) {
+    const unsigned ticket = gridDim.x + atomicInc(counter, tickets - 1);
     if (ticket >= tickets) return {};
-    const RowTile tile = prefill_tile(a, ticket / a.cache.heads, ticket % a.cache.heads);
+    const RowTile tile = tile_of_ticket(a, ticket);
     if (tile.rows > 0) return tile;
   }
 }
@@ -112,7 +116,8 @@ template <int Dim, bool Quantized>
 __device__ void load(const AttentionParams& a, unsigned* counter, Shared<Dim>& shared) {
   for (int number = 0, stage = 0;; ++number) {
     if (threadIdx.x == 0) {
-      const RowTile next = claim_tile(a, counter, number == 0);
+      const bool has_first = number == 0 && shared.tile.rows > 0;
+      const RowTile next = has_first ? shared.tile : claim_tile(a, counter);
       shared.taken.wait(number - 1);
       shared.tile = next;
       shared.posted.arrive();
@@ -168,7 +173,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     hopper_attention_kernel(const __grid_constant__ AttentionParams a, unsigned* counter) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared<Dim>*>(memory);
-  if (threadIdx.x == 0) shared.prepare();
+  if (threadIdx.x == 0) {
+    shared.prepare();
+    invalidate_l1();
+    shared.tile = tile_of_ticket(a, blockIdx.x);
+  }
   __syncthreads();
   wait_for_prior_kernels();
   if (threadIdx.x < kGroupThreads) {

@@ -35,7 +35,8 @@ template <int Dim>
 __device__ void mark_empty_splits(const AttentionParams& a, const RowTile& tile, KeySpan own,
                                   PartialRow<Dim>* partials) {
   if (own.begin > 0) return;
-  const int splits = gridDim.z, used = ceil_div(tile.context(), own.end), empty = splits - used;
+  const int splits = gridDim.z, used = ceil_div(tile.context(), own.end);
+  const int empty = min(splits, ceil_div(tile.context(), least_keys(gridDim))) - used;  // and read
   for (int i = threadIdx.x; i < tile.rows * empty; i += blockDim.x) {
     partials[tile.index(a, i / empty) * splits + used + i % empty].total = 0;
   }
@@ -51,6 +52,7 @@ __global__ void merge_kernel(const __grid_constant__ AttentionParams a,
   const Step& step = a.state.step;
   const int position =
       blockIdx.y < __ldcg(step.offsets + a.decodes) ? __ldcg(step.positions + blockIdx.y) : -1;
+  // One block waits even if it has no work.
   if (position < unsplit) return blockIdx.x || blockIdx.y ? void() : wait_for_prior_kernels();
   const int64_t index = int64_t{blockIdx.y} * a.heads + blockIdx.x;
   const PartialRow<Dim>* parts = partials + index * splits;

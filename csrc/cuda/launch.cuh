@@ -38,8 +38,8 @@ __device__ inline void start_next_kernel() {
 #endif
 }
 
-// Every thread must wait before it writes, or reads what a kernel that may still run writes. Some
-// thread of each kernel must wait, or it could end before the one before it.
+// Until this returns, prior kernels may still read and write. Some thread of each kernel must call
+// it, or the kernel could end before the one before it.
 __device__ inline void wait_without_starting_next() {
 #if TANDEM_ARCH >= 90
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -70,8 +70,8 @@ void run(const Gemm& g) {
   s.across = ceil_div(g.layout.strips, T::kStrips) * g.splits;
   s.items = count_tiles(g, T::kTokens) * s.across;
   s.sums_in_cluster = sums_in_cluster<T>(s.items, g.splits);
-  // With mma there is a block for each item, and the GPU deals them out. Blocks for more than one
-  // tile of each expert would mostly find no work, and keep the next kernel from starting.
+  // With mma there are blocks for one tile of each expert, which the GPU deals out. More would
+  // mostly find no work, and keep the next kernel from starting.
   const int blocks = T::kUsesMma ? g.weights.count * s.across : T::kBlocksPerSm * num_sms();
   const Grid grid(std::min(s.items, blocks), s.sums_in_cluster ? g.splits : 1);
   launch_with_large_smem<quant_gemm_kernel<T>, sizeof(typename T::Ring)>(grid, T::kThreads, g, s);

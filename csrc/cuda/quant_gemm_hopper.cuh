@@ -5,7 +5,8 @@
 // step before. A wgmma takes little less time for 16 tokens than for 64, so the tiling of 16 uses
 // mma.
 //
-// Without split-K every tiling adds up an output in the same order.
+// Without split-K every tiling adds up an output in the same order. That mma and wgmma then give
+// the same bits is not documented; tests/ops/test_moe.py checks it.
 #pragma once
 
 #include "quant_gemm_dequantize.cuh"
@@ -149,7 +150,8 @@ __device__ void consume(const Gemm& g, const Schedule& s, typename T::Ring& ring
   using W = typename T::Weights;
   Position<T::kStages> at;
   for_each_work<T>(g, s, [&](const Work& work) {
-    if (!T::kUsesMma) wait_for_prior_kernels();  // or else the tokens come only after it
+    // Routed blocks start after the routing, and so after all that read their outputs' old values.
+    if (!T::kUsesMma) wait_for_prior_kernels();
     // Behind the weights' copies its loads are slow, so they start now if registers allow.
     constexpr bool kHasRoom =
         T::kTokens * T::kBlocksPerSm * (1 + T::kScalesSums) <= (T::kBlocksPerSm > 1 ? 64 : 128);

@@ -47,8 +47,8 @@ struct Work {
   int strip, split, first, end;
 };
 
-// Calls `visit` for each of this block's items. Whole warps must call it. They wait for prior
-// kernels in `visit`, so that the first item is found by then.
+// Calls `visit` for each of this block's items. Whole warps must call it. Those that wait for
+// prior kernels do so in `visit`, so that the first item is found by then.
 template <class T, class Visit>
 __device__ void for_each_work(const Gemm& g, const Schedule& s, Visit visit) {
   const int stages = T::Weights::count(g.layout);

@@ -16,7 +16,7 @@ struct GemmParams {
 // Correct for any number of tokens, but it reads the weights again for every 32.
 void skinny_gemm(const GemmParams& p);
 
-// For a router, whose few outputs would leave most SMs idle in the others. It splits each sum.
+// For so few float outputs, such as a router's, that most SMs would be idle. It splits each sum.
 bool is_narrow(const GemmParams& p);
 void narrow_gemm(const GemmParams& p);
 
