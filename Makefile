@@ -18,6 +18,12 @@ EXTRAS := $(shell $(PROBE) && echo cuda || echo cpu)
 endif
 SERVE := .venv/.serve-$(EXTRAS)
 
+# A GPU has the memory for only one test at a time.
+TEST_WORKERS ?= $(if $(filter cpu,$(EXTRAS)),2,0)
+# Beside another worker, OpenMP's threads would spin, and Ray's actors starve at their low priority.
+PARALLEL_PYTEST := OMP_NUM_THREADS=1 RAY_worker_niceness=0 $(BIN)/pytest \
+	--numprocesses $(TEST_WORKERS) --dist loadfile --no-loadscope-reorder
+
 CXX_SOURCES = $(shell find csrc tests benchmarks -regextype egrep -regex '.*\.(h|cc|cu|cuh)')
 # The extra nvidia, for `make cuda`. Among the other packages it would make Tandem insist on a GPU.
 NVCC_WHEELS := .venv/nvcc
@@ -32,8 +38,13 @@ setup: $(SERVE)
 serve: setup
 	exec $(BIN)/tandem serve $(MODEL) $(ARGS)
 
+# With ARGS it is plain pytest. Without, both passes run, and a failure in either fails it.
 test: .venv/.dev .venv/.quantizers
+ifneq ($(strip $(ARGS)),)
 	$(BIN)/pytest $(ARGS)
+else
+	$(PARALLEL_PYTEST) -m 'not serial'; status=$$?; $(BIN)/pytest -m serial && exit $$status
+endif
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

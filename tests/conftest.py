@@ -3,15 +3,27 @@
 import signal
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from tandem.ops.backend import Backend
 from tests.helpers.fake_driver import build_driver
 from tests.helpers.tiny_models import SMOLLM, save_random_model
 
-pytest_plugins = ["pytester", "tests.helpers.shared_cluster", "tests.helpers.skip_policy"]
+pytest_plugins = [
+    "pytester",
+    "tests.helpers.shared_cluster",
+    "tests.helpers.skip_policy",
+    "tests.helpers.two_passes",
+]
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+# How long an example takes to draw or to run depends on what the other worker is doing.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
 
 

@@ -1,4 +1,4 @@
-"""What make installs. The installer and `tandem` are scripts that echo their arguments."""
+"""What make installs and runs. The programs that it calls are scripts that echo their arguments."""
 
 import os
 import shlex
@@ -85,3 +85,37 @@ def test_make_cuda_builds_for_ampere_and_hopper_with_wheels_that_serving_does_no
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     installed = (checkout / requirements).read_text().splitlines()
     assert installed == project["optional-dependencies"]["nvidia"]
+
+
+@pytest.fixture
+def make_test(checkout):
+    def run(*arguments, failing=""):
+        """Whether make succeeded, and each pytest's arguments. The pass named `failing` fails."""
+        script = checkout / ".venv/bin/pytest"
+        script.write_text('#!/bin/sh\necho "$@"; for last; do :; done; [ "$last" != "$FAILING" ]\n')
+        script.chmod(0o700)
+        installed = ["--assume-old=.venv/.dev", "--assume-old=.venv/.quantizers"]
+        command = ["make", "--silent", *installed, "test", "EXTRAS=cpu", *arguments]
+        env = {"PATH": os.environ["PATH"], "FAILING": failing}
+        done = subprocess.run(command, cwd=checkout, env=env, capture_output=True, text=True)
+        return done.returncode == 0, done.stdout.splitlines()
+
+    return run
+
+
+@pytest.mark.parametrize("failing", ["", "not serial", "serial"])
+def test_make_test_runs_both_passes_and_fails_if_either_does(make_test, failing):
+    has_passed, (first, second) = make_test(failing=failing)
+    assert has_passed == (not failing)
+    assert first.startswith("--numprocesses 2 ") and first.endswith(" -m not serial")
+    assert second == "-m serial"
+
+
+def test_on_a_gpu_no_two_tests_run_at_once(make_test):
+    _, (first, _) = make_test("EXTRAS=cuda")
+    assert first.startswith("--numprocesses 0 ")
+
+
+@pytest.mark.parametrize("failing", ["", "gpu"])
+def test_make_test_with_arguments_is_one_plain_pytest(make_test, failing):
+    assert make_test("ARGS=-s -m gpu", failing=failing) == (not failing, ["-s -m gpu"])

@@ -1,8 +1,8 @@
-"""The suite's own pytest plugins: which tests may skip, and when the shared cluster's users run."""
+"""The suite's own pytest plugins: which tests may skip, and in which pass and order they run."""
 
 import pytest
 
-from tests.helpers import shared_cluster, skip_policy
+from tests.helpers import shared_cluster, skip_policy, two_passes
 
 SKIPS = {
     "call": "def test(): pytest.skip('no frobnicator')",
@@ -63,16 +63,39 @@ def test_an_expected_failure_is_not_a_skip(run_pytest):
     run_pytest(source, in_ci=True).assert_outcomes(xfailed=1)
 
 
-def test_files_that_use_the_shared_cluster_run_last_whole_and_in_order(pytester, monkeypatch):
+@pytest.fixture
+def collect(pytester, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+
+    def run(*arguments):
+        plugins = [shared_cluster, two_passes]
+        recorder = pytester.inline_run("--collect-only", *arguments, plugins=plugins)
+        return [item.nodeid for item in recorder.getcall("pytest_collection_finish").session.items]
+
+    return run
+
+
+def test_files_that_use_the_shared_cluster_run_last_whole_and_in_order(
+    pytester, monkeypatch, collect
+):
     monkeypatch.setattr(shared_cluster, "TESTS", pytester.path)
     monkeypatch.setattr(shared_cluster, "FILE_ORDER", ("test_c.py", "test_b.py"))
     user = "def test_with(shared_server): pass\ndef test_without(): pass"
     pytester.makepyfile(test_a=user, test_b=user, test_c=user, test_d="def test(): pass")
-    recorder = pytester.inline_run("--collect-only", plugins=[shared_cluster])
-    order = [item.nodeid for item in recorder.getcall("pytest_collection_finish").session.items]
     users = [f"test_{file}.py::test_{name}" for file in "cba" for name in ("with", "without")]
-    assert order == ["test_d.py::test", *users]
+    assert collect() == ["test_d.py::test", *users]
+    assert collect("-m", "serial") == users
+    assert collect("-m", "not serial") == ["test_d.py::test"]
+
+
+def test_a_worker_has_the_files_with_a_timeout_of_their_own_first(pytester, collect):
+    slow = "import pytest\ndef test_1(): pass\n@pytest.mark.timeout(900)\ndef test_2(): pass"
+    pytester.makepyfile(test_a="def test(): pass", test_b=slow)
+    pytester.makeini("[pytest]\nmarkers = timeout")
+    short, long = ["test_a.py::test"], ["test_b.py::test_1", "test_b.py::test_2"]
+    assert collect() == short + long
+    pytester.makeconftest("def pytest_configure(config): config.workerinput = {}")
+    assert collect() == long + short
 
 
 def test_the_order_names_files_that_use_the_shared_cluster():

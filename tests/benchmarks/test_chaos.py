@@ -22,6 +22,7 @@ def run(command):
 
 
 @pytest.mark.timeout(600)
+@pytest.mark.serial  # its nodes and its load fill both cores
 def test_one_fault_of_each_kind_loses_no_stream_bit_or_block():
     require_namespaces()
     done = run([*CHAOS, "--faults", str(len(KINDS)), "--overlap", "5"])

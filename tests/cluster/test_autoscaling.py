@@ -19,6 +19,7 @@ CLIENTS, FIELDS = 4, {"seed": 1, "max_tokens": 12}
 
 
 @pytest.mark.timeout(500)
+@pytest.mark.serial  # the controller decides by measured speeds
 def test_the_cluster_grows_and_splits_under_load_and_undoes_both_afterwards(smollm_folder):
     script = f"from {__name__} import scenario; scenario({str(smollm_folder)!r})"
     done = run_in_namespace([sys.executable, "-c", script], timeout=480)

@@ -14,6 +14,8 @@ from tests.helpers.quantized.checkpoint import quantize_checkpoint
 from tests.helpers.quantized.integers import Gptq
 from tests.helpers.tiny_models import save_random_model
 
+pytestmark = pytest.mark.serial  # the clients must keep up with the actor
+
 FLOOD = {"max_tokens": 600}
 
 

@@ -29,6 +29,8 @@ from tests.helpers.quantized.checkpoint import quantize_checkpoint
 from tests.helpers.quantized.fp8 import Fp8Blocks
 from tests.helpers.tiny_models import save_random_model
 
+pytestmark = pytest.mark.serial  # it times refusals, and how soon a fault is noticed
+
 POOL_TOKENS = 4096
 
 

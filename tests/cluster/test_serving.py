@@ -17,6 +17,8 @@ from tandem.ops.backend import Backend
 from tests.cluster.server import Server, eventually, is_alive, open_request
 from tests.helpers.tiny_models import SMOLLM
 
+pytestmark = pytest.mark.serial  # it times the start and the stop
+
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 ANSWER = "The capital of France is Paris."
 

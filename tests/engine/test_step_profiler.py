@@ -24,6 +24,7 @@ from tests.helpers.tiny_models import save_random_model
 from tests.helpers.tiny_vision_models import save_random_ernie_vl
 
 
+@pytest.mark.serial  # it compares predicted and measured times
 def test_the_default_target_follows_the_model_and_the_predictions_follow_its_steps(tiny_llama):
     small, engine = (
         load_engine(prepare_spec(ServeConfig(model=str(model), device="cpu")))

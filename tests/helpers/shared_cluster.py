@@ -1,7 +1,7 @@
 """A pytest plugin: one real cluster, `shared_server`, for tests all over the tree.
 
 It runs until the session ends. So the files that use it run last, after every other cluster has
-stopped, and they must start none of their own.
+stopped, and they must start none of their own. All their tests are marked `serial`.
 """
 
 from pathlib import Path
@@ -29,11 +29,15 @@ FILE_ORDER = (
 )
 
 
-@pytest.hookimpl(trylast=True)  # after pytest has grouped tests by their fixtures' parameters
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     users = [item.path for item in items if "shared_server" in item.fixturenames]
     paths = dict.fromkeys([*(TESTS / name for name in FILE_ORDER), *users])
     positions = {path: position for position, path in enumerate(paths)}
+    for item in items:
+        if item.path in positions:
+            item.add_marker("serial")
+    yield  # pytest applies -m, and groups tests by their fixtures' parameters
     items.sort(key=lambda item: positions.get(item.path, -1))
 
 

@@ -106,6 +106,7 @@ def test_overlong_or_invalid_text_is_refused_before_it_is_tokenized(piece_folder
 
 
 @pytest.mark.parametrize("kind", ["smollm_folder", "piece_folder"])
+@pytest.mark.serial  # it times another thread's pauses
 def test_other_threads_run_while_a_huge_prompt_is_tokenized(kind, request):
     renderer = Renderer(request.getfixturevalue(kind), 50_000, 1 << 20)
     with ThreadPoolExecutor(1) as pool:

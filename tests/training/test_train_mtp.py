@@ -47,6 +47,7 @@ def served_tokens_per_step(folder, head):
     return llm.draft_counts().tokens_per_step
 
 
+@pytest.mark.serial  # it must learn enough in the time given
 def test_a_run_ends_in_time_with_a_head_that_serves_as_it_reported(folder, tmp_path):
     began, process = time.monotonic(), start(folder, "--out", tmp_path / "a b", "--minutes", 0.5)
     report, progress = process.communicate()
@@ -61,6 +62,7 @@ def test_a_run_ends_in_time_with_a_head_that_serves_as_it_reported(folder, tmp_p
     assert served_tokens_per_step(folder, tmp_path / "a b") == pytest.approx(reported, rel=0.15)
 
 
+@pytest.mark.serial  # it must learn enough in the time given
 def test_pytorch_learns_from_data_in_several_rounds(folder, tmp_path, monkeypatch, capsys):
     rng, data = random.Random(0), tmp_path / "data.jsonl"
     records = [{"token_ids": rng.choices(range(VOCAB), k=200)} for _ in range(100)]
@@ -92,6 +94,7 @@ def test_one_phase_does_not_hide_the_progress_of_another(capsys):
 
 
 @pytest.mark.usefixtures("interruptible")
+@pytest.mark.serial  # it must learn enough in the time given
 def test_ctrl_c_inside_a_backward_pass_keeps_what_was_learned(
     folder, tmp_path, monkeypatch, capsys
 ):

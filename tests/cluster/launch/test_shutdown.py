@@ -16,6 +16,7 @@ from tests.helpers.tiny_models import save_random_model
 TIMEOUT = 12
 
 
+@pytest.mark.serial  # streams must finish within TIMEOUT
 def test_sigterm_refuses_new_requests_finishes_streams_and_ends_the_rest_with_an_error(tmp_path):
     save_random_model(tmp_path, "llama", max_position_embeddings=200_000)
     answers = answers_of(tmp_path)

@@ -23,6 +23,8 @@ from tests.helpers.network_namespace import in_namespace, run_in_namespace
 from tests.kvtransfer.test_resharding import LAYOUT, OURS, Actor
 from tests.kvtransfer.transports.peers import NUMPY, Node, Peer
 
+pytestmark = pytest.mark.serial  # a healthy peer must answer within TIMEOUT
+
 PLAIN = KVLayout(layers=8, heads=1, block_size=16, head_dim=16, dtype="float32")
 WITH_STATES = replace(PLAIN, state_size=24)
 STAGED = mooncake._STAGING_BYTES // WITH_STATES.block_bytes  # blocks in a staging area

@@ -319,6 +319,7 @@ def no_collections():
 
 @pytest.mark.usefixtures("no_collections")
 @pytest.mark.parametrize("name", HOSTILE)
+@pytest.mark.serial  # a busy machine stretches even a pause's CPU time
 def test_a_hostile_schema_is_refused_in_time_and_lets_other_threads_run(monkeypatch, name):
     monkeypatch.setattr(rewriting, "_SECONDS", 0.3)
     schema, errors = HOSTILE[name](), []

@@ -22,6 +22,8 @@ from tests.cluster.server import Server, eventually
 from tests.helpers.chat_tokenizer import add_tokenizer, tool
 from tests.helpers.tiny_models import save_random_model
 
+pytestmark = pytest.mark.serial  # it times the gaps in a stream
+
 LONGEST_GAP = 0.25
 CONTEXT = 16_384
 EXAMPLES = int(os.environ.get("TANDEM_BYSTANDER", 20))

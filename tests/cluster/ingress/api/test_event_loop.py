@@ -32,6 +32,8 @@ from tests.cluster.ingress.api.in_process import CONTEXT, SCOPE, Ingress
 from tests.core.test_json_types import DOCUMENTS
 from tests.helpers.chat_tokenizer import add_tokenizer, tool
 
+pytestmark = pytest.mark.serial  # a busy machine stretches even a stall's CPU time
+
 LONGEST_STALL = 0.2
 
 

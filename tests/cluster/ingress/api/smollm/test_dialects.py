@@ -12,6 +12,8 @@ from tests.cluster.ingress.api.dialects.conversations import BY_PATH, CHAT, MESS
 from tests.cluster.ingress.page.conftest import CHROMIUM
 from tests.cluster.raw_http import serving
 
+pytestmark = pytest.mark.serial  # the files of this folder share a cluster
+
 ROME, RESULT = {"city": "Rome", "days": 3}, "Sunny, 25 °C."
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 

@@ -21,6 +21,8 @@ from tests.helpers.chat_tokenizer import WEATHER, tool
 from tests.helpers.shared_cluster import ADMIN_KEY, KEY
 from tests.text.structured_output.test_grammar import chain_of_references
 
+pytestmark = pytest.mark.serial  # the files of this folder share a cluster
+
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 TOOLS = [tool("weather", WEATHER), tool("clock")]
 
