@@ -15,7 +15,7 @@ enum class KVElement { kAct, kInt8, kFp8 };
 // then one for each head's values. Latent attention has a single slab, whose vectors serve as both.
 //
 // A slab is [block_size, head_dim] of Act or codes, then [block_size, rope_dim] of Act, and then,
-// with codes, [block_size] float scales. Mirrors engine/kv_cache/kv_layout.py.
+// with codes, [block_size] float scales. Padding may follow. Mirrors engine/kv_cache/kv_layout.py.
 //
 // On a GPU, the tokens of a tile give the values of later ones a weight of 0, and 0 * NaN is NaN.
 // So a value that has overflowed is stored as zeros, and its key gets a NaN. Masks replace scores,
@@ -40,7 +40,7 @@ struct KVCache {
   HOST_DEVICE float* scale(int block, int slab, int slot) const {
     return reinterpret_cast<float*>(rotated(block, block_size, slab)) + slot;
   }
-  HOST_DEVICE int key_to_value() const { return heads * block_size * head_dim; }  // not for codes
+  HOST_DEVICE int key_to_value() const { return heads * slab_bytes / int{sizeof(Act)}; }  // in Act
 };
 
 // Infinite if x has overflowed, since a maximum would pass over a NaN.

@@ -22,6 +22,10 @@ constexpr int kMaxBiases = 512;
 constexpr int kMaxPhraseTokens = 2048;
 constexpr int kLogprobsPerToken = 1 + 20;  // a target token and the top logprobs
 
+// Mirror the same in ops/batch.py.
+constexpr int kSnapshots = 2;
+constexpr int kSnapshotInterval = 64;
+
 // Token sequences laid end to end, each as its length and then its tokens.
 struct TokenSequences {
   int size;
@@ -68,10 +72,16 @@ struct Batch {
   const Settings* settings;
   int *tokens, *length, *computed, *num_drafts, *status;
   int *block_table, *num_blocks;
+  int tables, state_width;
+  const int *table_parts, *state_blocks, *snapshot_positions;
   int *free_blocks, *free_head, *free_tail;
 
   HOST_DEVICE int* tokens_of(int row) const { return tokens + int64_t{row} * max_length; }
   HOST_DEVICE int* blocks_of(int row) const { return block_table + int64_t{row} * max_blocks; }
+  // Of the row's recurrent state. Copy 0 is the running one, and copy 1 + i is snapshot i.
+  HOST_DEVICE const int* state_of(int row, int copy) const {
+    return state_blocks + (int64_t{row} * (1 + kSnapshots) + copy) * state_width;
+  }
   // How many more drafts fit. A step ends on a token from the target model, which must fit too.
   HOST_DEVICE int max_drafts(int row) const { return settings[row].max_length - length[row] - 1; }
 };

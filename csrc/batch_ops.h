@@ -156,17 +156,15 @@ struct TakeBlocks {
   HOST_DEVICE void operator()(const ThreadGroup& threads, int) const {
     const int head = *batch.free_head, capacity = batch.free_capacity;
     const int available = (*batch.free_tail - head + capacity) % capacity;
-    int wanted = 0, taken = 0;
+    int wanted = 0, taken = 0, parts = 0;
+    for (int table = 0; table < batch.tables; ++table) parts += batch.table_parts[table];
     for (int first = 0; first < entries; first += threads.size) {
       const int e = first + threads.rank;
       const int row = e < entries ? step.entries[e].row : -1;
-      const int need = is_live(row) ? blocks_needed(row) : 0;
+      const int need = is_live(row) ? positions_needed(row) * parts : 0;
       const int before = threads.exclusive_scan(need, wanted);
       const int granted = before + need <= available ? need : 0;
-      for (int i = 0; i < granted; ++i) {
-        const int block = batch.free_blocks[(head + before + i) % capacity];
-        batch.blocks_of(row)[batch.num_blocks[row]++] = block;
-      }
+      for (int i = 0; i < granted; i += parts) extend_tables(row, head + before + i, parts);
       if (is_live(row)) batch.status[row] = granted == need ? kRunning : kPaused;
       if (e < entries) {
         step.reports[e].status = row < 0 ? kEmpty : batch.status[row];
@@ -178,11 +176,24 @@ struct TakeBlocks {
     if (threads.rank == 0) *batch.free_head = (head + taken) % capacity;
   }
 
+  // Gives each table its blocks for one more position, from the free list's place `next` on.
+  HOST_DEVICE void extend_tables(int row, int next, int all_parts) const {
+    const int position = batch.num_blocks[row]++;
+    int* table = batch.blocks_of(row);
+    for (int t = 0; t < batch.tables; ++t) {
+      const int parts = batch.table_parts[t];
+      for (int part = 0; part < parts; ++part) {
+        table[position * parts + part] = batch.free_blocks[next++ % batch.free_capacity];
+      }
+      table += batch.max_blocks / all_parts * parts;
+    }
+  }
+
   HOST_DEVICE bool is_live(int row) const {
     return row >= 0 && (batch.status[row] == kRunning || batch.status[row] == kPaused);
   }
 
-  HOST_DEVICE int blocks_needed(int row) const {
+  HOST_DEVICE int positions_needed(int row) const {
     // A request's very last token is never run, so it needs no place in the cache.
     const int positions =
         min_int(batch.length[row] + batch.max_width - 1, batch.settings[row].max_length - 1);

@@ -6,6 +6,15 @@
 
 namespace tandem::binding {
 
+// The batch as one layer sees it: with its own block table, and its own block size.
+State with_table(State s, int first_column, int parts) {
+  REQUIRE(0 <= first_column && first_column < s.batch.max_blocks) << "column " << first_column;
+  REQUIRE(parts > 0 && s.batch.block_size % parts == 0) << parts << " parts of a block";
+  s.batch.block_table += first_column;
+  s.batch.block_size /= parts;
+  return s;
+}
+
 // The pool is [layers, blocks, planes, heads, a slab's values]. A quantized one has a slab's bytes
 // there, typed as FP8 or, for int8, as plain bytes.
 KVCache cache(const State& s, const Tensor& pool, int layer, int head_dim, int rope_dim = 0) {
@@ -19,7 +28,9 @@ KVCache cache(const State& s, const Tensor& pool, int layer, int head_dim, int r
   const int blocks = size(pool, 1), slots = s.batch.block_size, act = sizeof(Act);
   const int planes = rope_dim ? 1 : 2, heads = rope_dim ? 1 : size(pool, 3);
   const int token_bytes = (is_quantized ? head_dim + 4 : head_dim * act) + rope_dim * act;
-  const int bytes = ceil_div(slots * token_bytes, 16) * 16;
+  const int bytes = size(pool, 4) * (is_quantized ? 1 : act);
+  REQUIRE(bytes >= slots * token_bytes && bytes % 16 == 0)
+      << "a slab of " << bytes << " bytes for " << slots << " tokens of " << token_bytes;
   const std::initializer_list<int64_t> shape{layer + 1, blocks, planes, heads,
                                              is_quantized ? bytes : bytes / act};
   char* all = element == KVElement::kInt8 ? data<char>("pool", pool, shape)
@@ -33,8 +44,8 @@ KVCache cache(const State& s, const Tensor& pool, int layer, int head_dim, int r
 
 void rope_cache(Bytes bound, Tensor qkv, Tensor frequencies, float scale, bool interleaved,
                 Optional<Tensor> q_norm, Optional<Tensor> k_norm, float eps, int spatial_pairs,
-                Tensor pool, int layer, int tokens) {
-  const State s = unbind(bound, 1, tokens);
+                Tensor pool, int layer, int first_column, int parts, int tokens) {
+  const State s = with_table(unbind(bound, 1, tokens), first_column, parts);
   const KVCache c = cache(s, pool, layer, 2 * size(frequencies, 0));
   const int heads = size(qkv, 1) / c.head_dim - 2 * c.heads;
   const RopeParams rope{data<float>("frequencies", frequencies, {c.head_dim / 2}),
@@ -56,9 +67,10 @@ void attend(const AttentionParams& a, Workspace workspace) {
   tandem::attention(a, workspace);
 }
 
-void attention(Bytes bound, Tensor qkv, Tensor pool, int layer, Tensor out, int entries,
-               int decodes, int tokens, int first_key, Tensor workspace, bool deterministic) {
-  const State s = unbind(bound, entries, tokens);
+void attention(Bytes bound, Tensor qkv, Tensor pool, int layer, int first_column, int parts,
+               Tensor out, int entries, int decodes, int tokens, int first_key, Tensor workspace,
+               bool deterministic) {
+  const State s = with_table(unbind(bound, entries, tokens), first_column, parts);
   const int dim = (size(qkv, 1) - size(out, 1)) / (2 * size(pool, 3));
   const KVCache c = cache(s, pool, layer, dim);
   const int heads = size(out, 1) / dim, stride = heads + 2 * c.heads;
@@ -70,8 +82,8 @@ void attention(Bytes bound, Tensor qkv, Tensor pool, int layer, Tensor out, int 
 
 void cache_latents(Bytes bound, Tensor x, Tensor frequencies, float scale, bool interleaved,
                    Optional<Tensor> q_norm, Tensor k_norm, float eps, Optional<Tensor> queries,
-                   Tensor pool, int layer, int tokens) {
-  const State s = unbind(bound, 1, tokens);
+                   Tensor pool, int layer, int first_column, int parts, int tokens) {
+  const State s = with_table(unbind(bound, 1, tokens), first_column, parts);
   const KVCache c = cache(s, pool, layer, size(k_norm, 0), 2 * size(frequencies, 0));
   REQUIRE(q_norm.has_value() == queries.has_value()) << "q_norm and queries go together";
   const int query_rank = q_norm.has_value() ? size(q_norm.value(), 0) : 0;
@@ -104,9 +116,9 @@ void split_queries(Bytes bound, Tensor x, Tensor frequencies, float scale, bool 
 }
 
 void latent_attention(Bytes bound, Tensor x, Tensor rotated, int heads, float scale, Tensor pool,
-                      int layer, int entries, int decodes, int tokens, int first_key,
-                      Tensor workspace, bool deterministic) {
-  const State s = unbind(bound, entries, tokens);
+                      int layer, int first_column, int parts, int entries, int decodes, int tokens,
+                      int first_key, Tensor workspace, bool deterministic) {
+  const State s = with_table(unbind(bound, entries, tokens), first_column, parts);
   const KVCache c = cache(s, pool, layer, size(x, 1), size(rotated, 1));
   Act* rows = data<Act>("x", x, {tokens * heads, c.head_dim});
   attend({s, rows, data<Act>("rotated", rotated, {tokens * heads, c.rope_dim}), rows, c, heads,

@@ -5,6 +5,7 @@
 #include "bind.h"
 #include "bind_attention.h"
 #include "bind_collectives.h"
+#include "bind_gated_delta.h"
 #include "bind_moe.h"
 #include "bind_multimodal_merge.h"
 #include "bind_quant_gemm.h"
@@ -38,6 +39,11 @@ Bytes bind(Fields fields, int block_size, int width) {
   b.status = ints("status", {rows});
   b.block_table = ints("block_table", {rows, b.max_blocks});
   b.num_blocks = ints("num_blocks", {rows});
+  b.tables = size(fields.at("table_parts"), 0);
+  b.table_parts = ints("table_parts", {b.tables});
+  b.state_width = size(fields.at("state_blocks"), 2);
+  b.state_blocks = ints("state_blocks", {rows, 1 + kSnapshots, b.state_width});
+  b.snapshot_positions = ints("snapshot_positions", {rows, kSnapshots});
   b.free_blocks = ints("free_blocks", {b.free_capacity});
   b.free_head = ints("free_head", {1});
   b.free_tail = ints("free_tail", {1});

@@ -20,6 +20,8 @@ class BatchLimits:
     block_size: int
     width: int = 1  # the most tokens of a decoding row in one step: its last one, and k drafts
     encoder: EncoderLimits = EncoderLimits()
+    table_parts: tuple[int, ...] = (1,)
+    state_blocks: int = 0
 
     @property
     def max_tokens(self) -> int:

@@ -19,7 +19,7 @@ from tandem.engine.batch_limits import BatchLimits, EncoderLimits
 from tandem.engine.host_tier_size import check_size
 from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.engine.memory import fit_gpu_memory_utilization
-from tandem.models.architecture import Architecture, TowerSpec
+from tandem.models.architecture import Architecture
 from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.loader.config_compare import require_same_architecture
 from tandem.models.loader.dummy_weights import DummyWeights
@@ -29,6 +29,7 @@ from tandem.models.loader.weight_source import WeightSource
 from tandem.models.quantization.registry import check_flag
 from tandem.models.registry import names_a_generator, read_architecture
 from tandem.models.rope import RopeConfig
+from tandem.models.specs.tower import TowerSpec
 from tandem.ops.backend import Backend
 from tandem.ops.driver import Driver
 from tandem.ops.tensor import DType

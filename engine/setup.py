@@ -35,7 +35,7 @@ from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.loader.mtp_weights import head_shapes
 from tandem.models.loader.sharding import Shard, ShardedWeights, shard_architecture
 from tandem.models.mtp import MtpHead
-from tandem.models.registry import load_tower
+from tandem.models.vision.registry import load_tower
 from tandem.ops.batch import BoundBatch
 from tandem.ops.device import Device
 

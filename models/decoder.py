@@ -1,17 +1,19 @@
 """The decoder: pre-norm layers of attention and an MLP or a mixture of experts."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
 from tandem.models.architecture import LM_HEAD, Architecture
-from tandem.models.layers.attention import AttentionBuffers
 from tandem.models.layers.feed_forward import FeedForwardBuffers
-from tandem.models.layers.latent_attention import LatentAttentionBuffers
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.lm_head import load_lm_head
+from tandem.models.layers.mixers import MixerBuffers, allocate_mixer_buffers
 from tandem.models.layers.norm import RMSNorm
+from tandem.models.specs.mixer import MixerSpec
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
+from tandem.ops.layer_cache import LayerCache
 from tandem.ops.tensor import Tensor
 
 
@@ -22,18 +24,18 @@ class DecoderBuffers:
     residual: Tensor  # [tokens, hidden] float32: rounding here would add up over the layers
     normed: Tensor  # [tokens, hidden]
     branch: Tensor  # [tokens, hidden], what the next norm adds to the residual
-    attention: AttentionBuffers | LatentAttentionBuffers
+    mixers: dict[MixerSpec, MixerBuffers]
     feed_forward: FeedForwardBuffers
 
     @classmethod
     def allocate(cls, device: Device, architecture: Architecture, tokens: int) -> "DecoderBuffers":
         shape = [tokens, architecture.config.hidden_size]
-        attention = LatentAttentionBuffers if architecture.latent else AttentionBuffers
+        specs = dict.fromkeys(architecture.mixers)
         return cls(
             residual=device.zeros(shape, "float32"),
             normed=device.zeros(shape, device.activations),
             branch=device.zeros(shape, device.activations),
-            attention=attention.allocate(device, architecture, tokens),
+            mixers={spec: allocate_mixer_buffers(device, spec, tokens) for spec in specs},
             feed_forward=FeedForwardBuffers(device, architecture, tokens),
         )
 
@@ -47,12 +49,12 @@ class DecoderLayer:
         index: int,
         first_key: int = 0,
     ) -> None:
-        eps = architecture.config.rms_norm_eps
+        eps, mixer = architecture.config.rms_norm_eps, architecture.mixer_in(index)
         self._buffers = buffers
         self._kernels = loader.device.kernels
         self._attention_norm = loader.norm("input_layernorm", eps)
-        self._attention = buffers.attention.build_layer(
-            loader.after_norm("input_layernorm").scoped("self_attn"), index, first_key
+        self._attention = buffers.mixers[mixer].build_layer(
+            loader.after_norm("input_layernorm").scoped(mixer.module), first_key
         )
         self._mlp_norm = loader.norm("post_attention_layernorm", eps)
         self._attention_output_norm = self._mlp_output_norm = None
@@ -66,12 +68,12 @@ class DecoderLayer:
         )
 
     def __call__(
-        self, delta: Tensor | None, batch: BoundBatch, pool: Tensor, shape: StepShape
+        self, delta: Tensor | None, batch: BoundBatch, cache: LayerCache, shape: StepShape
     ) -> Tensor:
         """Takes and returns what is still to be added to the residual."""
         buffers, tokens = self._buffers, shape.tokens
-        self.fill_cache(delta, batch, pool, tokens)
-        self._attention.attend(batch, pool, shape, buffers.branch)
+        self.fill_cache(delta, batch, cache, tokens)
+        self._attention.attend(batch, cache, shape, buffers.branch)
         self._end_branch(self._attention_output_norm, tokens)
         norm = self._mlp_norm.defer(buffers.residual, buffers.branch, buffers.normed)
         self._mlp(norm, batch, buffers.branch, shape)
@@ -79,10 +81,10 @@ class DecoderLayer:
         return buffers.branch
 
     def fill_cache(
-        self, delta: Tensor | None, batch: BoundBatch, pool: Tensor, tokens: int
+        self, delta: Tensor | None, batch: BoundBatch, cache: LayerCache, tokens: int
     ) -> None:
         norm = self._attention_norm.defer(self._buffers.residual, delta, self._buffers.normed)
-        self._attention.fill_cache(norm, batch, pool, tokens)
+        self._attention.fill_cache(norm, batch, cache, tokens)
 
     def _end_branch(self, norm: RMSNorm | None, tokens: int) -> None:
         self._kernels.all_reduce(self._buffers.branch, tokens)
@@ -112,7 +114,7 @@ class Decoder:
         is_shared = head_name != "lm_head" and not self._kernels.group
         self.lm_head = self.embedding if is_shared else self.load_lm_head()
 
-    def __call__(self, batch: BoundBatch, pool: Tensor, shape: StepShape) -> Tensor:
+    def __call__(self, batch: BoundBatch, caches: Sequence[LayerCache], shape: StepShape) -> Tensor:
         """Runs the packed tokens. Returns their final hidden states, [tokens, hidden]."""
         buffers = self.buffers
         self._kernels.embed(
@@ -123,8 +125,8 @@ class Decoder:
                 batch, shape.multimodal_merge, buffers.residual, shape.entries, shape.tokens
             )
         delta = None
-        for layer in self.layers:
-            delta = layer(delta, batch, pool, shape)
+        for layer, cache in zip(self.layers, caches, strict=False):  # an MTP head has one more
+            delta = layer(delta, batch, cache, shape)
             self.layers_run += 1
         self.norm(buffers.residual, delta, buffers.normed, shape.tokens)
         return buffers.normed

@@ -14,6 +14,7 @@ from tandem.models.loader.mtp_weights import HeadNames, MtpWeights
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device, HostArray
 from tandem.ops.kernels import DraftVocabulary
+from tandem.ops.layer_cache import LayerCache
 from tandem.ops.tensor import Tensor
 
 
@@ -46,21 +47,21 @@ class MtpHead:
             self._reduce_vocabulary(device, weights.vocabulary)
 
     def __call__(
-        self, batch: BoundBatch, previous_hidden: Tensor, pool: Tensor, shape: StepShape
+        self, batch: BoundBatch, previous_hidden: Tensor, cache: LayerCache, shape: StepShape
     ) -> Tensor:
         """Runs the packed tokens, each on the hidden state before it. Returns the head's own."""
         buffers = self._target.buffers
         self._project_inputs(batch, previous_hidden, shape.tokens)
-        delta = self._layer(None, batch, pool, shape)
+        delta = self._layer(None, batch, cache, shape)
         self._final_norm(buffers.residual, delta, buffers.normed, shape.tokens)
         return buffers.normed
 
     def fill_cache(
-        self, batch: BoundBatch, previous_hidden: Tensor, pool: Tensor, tokens: int
+        self, batch: BoundBatch, previous_hidden: Tensor, cache: LayerCache, tokens: int
     ) -> None:
         """With one layer, keys and values need neither attention nor the MLP."""
         self._project_inputs(batch, previous_hidden, tokens)
-        self._layer.fill_cache(None, batch, pool, tokens)
+        self._layer.fill_cache(None, batch, cache, tokens)
 
     def _project_inputs(self, batch: BoundBatch, previous_hidden: Tensor, tokens: int) -> None:
         target, residual = self._target, self._target.buffers.residual

@@ -1,14 +1,14 @@
 """Maps a config.json's model_type to its family. A new family is registered here."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from tandem.core.errors import TandemError, short_repr
 from tandem.core.model_config import image_settings, text_settings
 from tandem.core.model_files import read_config
-from tandem.models.architecture import Architecture, TowerSpec
+from tandem.models.architecture import Architecture
 from tandem.models.families import (
     deepseek_v3,
     ernie4_5,
@@ -21,10 +21,6 @@ from tandem.models.families import (
     qwen3,
     qwen3_moe,
 )
-from tandem.models.layers.layer_loader import LayerLoader
-from tandem.models.vision.ernie import ErnieTower, ErnieTowerSpec
-from tandem.models.vision.idefics3 import Idefics3Tower, Idefics3TowerSpec
-from tandem.models.vision.tower import VisionTower
 
 _FAMILIES = {
     "llama": llama.describe,
@@ -40,10 +36,6 @@ _VISION_FAMILIES = {
     "ernie4_5_vl_moe": ernie4_5_vl.describe,
     "ernie4_5_moe_vl": ernie4_5_vl.describe,
     "idefics3": idefics3.describe,
-}
-_TOWERS: dict[type[TowerSpec], Callable[[LayerLoader, Any, int], VisionTower]] = {
-    ErnieTowerSpec: ErnieTower,
-    Idefics3TowerSpec: Idefics3Tower,
 }
 _NOT_A_GENERATOR = re.compile("Classification|QuestionAnswering|MaskedLM|Reward|ForScore")
 _GENERATOR = re.compile("CausalLM|ConditionalGeneration|LMHead")
@@ -87,8 +79,3 @@ def _require_generator(settings: dict[str, Any], path: Path) -> None:
             f"{path}: architectures names {short_repr(names[0])}, which scores text and does not "
             "generate it; Tandem serves only causal language models"
         )
-
-
-def load_tower(loader: LayerLoader, spec: TowerSpec, max_patches: int) -> VisionTower:
-    """Builds the vision tower for `spec`, with buffers for `max_patches` patches at a time."""
-    return _TOWERS[type(spec)](loader, spec, max_patches)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.call_recorder import CallRecorder
+from tandem.ops.layer_cache import AttentionCache
 from tandem.ops.tensor import Tensor
 
 
@@ -41,23 +42,21 @@ class AttentionKernels:
         bound: BoundBatch,
         qkv: Tensor,
         rope: RopeParams,
-        pool: Tensor,
-        layer: int,
+        cache: AttentionCache,
         tokens: int,
     ) -> None:
         """Rotates the queries in place, and writes the rotated keys and the values to the pool."""
         rotation = (rope.frequencies, rope.scale, rope.interleaved)
         norm = (rope.q_norm, rope.k_norm, rope.eps)
         self._c.rope_cache(
-            bound.addresses, qkv, *rotation, *norm, rope.spatial_pairs, pool, layer, tokens
+            bound.addresses, qkv, *rotation, *norm, rope.spatial_pairs, *cache, tokens
         )
 
     def attention(
         self,
         bound: BoundBatch,
         qkv: Tensor,
-        pool: Tensor,
-        layer: int,
+        cache: AttentionCache,
         out: Tensor,
         shape: StepShape,
         first_key: int = 0,
@@ -68,7 +67,7 @@ class AttentionKernels:
         ops before this one still run, so none since `pack` may write them.
         """
         sizes = (shape.entries, shape.decodes, shape.tokens, first_key)
-        self._c.attention(bound.addresses, qkv, pool, layer, out, *sizes, *self._workspace)
+        self._c.attention(bound.addresses, qkv, *cache, out, *sizes, *self._workspace)
 
     def cache_latents(
         self,
@@ -76,14 +75,13 @@ class AttentionKernels:
         x: Tensor,  # [tokens, query_rank + rank + rope_dim]
         rope: RopeParams,
         queries: Tensor | None,  # [tokens, query_rank]
-        pool: Tensor,
-        layer: int,
+        cache: AttentionCache,
         tokens: int,
     ) -> None:
         """Norms x's first part into `queries`. Caches the second normed, and the last rotated."""
         rotation = (rope.frequencies, rope.scale, rope.interleaved)
         norm = (rope.q_norm, rope.k_norm, rope.eps)
-        self._c.cache_latents(bound.addresses, x, *rotation, *norm, queries, pool, layer, tokens)
+        self._c.cache_latents(bound.addresses, x, *rotation, *norm, queries, *cache, tokens)
 
     def split_queries(
         self,
@@ -101,12 +99,11 @@ class AttentionKernels:
         self,
         bound: BoundBatch,
         queries: LatentQueries,
-        pool: Tensor,
-        layer: int,
+        cache: AttentionCache,
         shape: StepShape,
         first_key: int = 0,
     ) -> None:
         """Like `attention`. Each row of `queries.absorbed` becomes its weighted mean of latents."""
         parts = (queries.absorbed, queries.rotated, queries.heads, queries.scale)
         sizes = (shape.entries, shape.decodes, shape.tokens, first_key)
-        self._c.latent_attention(bound.addresses, *parts, pool, layer, *sizes, *self._workspace)
+        self._c.latent_attention(bound.addresses, *parts, *cache, *sizes, *self._workspace)

@@ -7,6 +7,9 @@ import numpy as np
 from tandem.core.sampling_params import MAX_BIASES, MAX_END_TOKENS, MAX_PHRASE_TOKENS
 from tandem.ops.tensor import Tensor
 
+SNAPSHOTS = 2  # the most copies of its recurrent state that a row leaves for the prefix cache
+SNAPSHOT_INTERVAL = 64  # tokens; a snapshot is taken after a multiple of this
+
 _TOKEN_SEQUENCES = np.dtype([("size", "i4"), ("data", "i4", MAX_PHRASE_TOKENS)])
 # A request's sampling and stopping parameters. Mirrors Settings in csrc/batch.h.
 SETTINGS = np.dtype(
@@ -49,8 +52,12 @@ class InputBatch:
     computed: Tensor  # [rows] int32, tokens whose keys and values are in the cache
     num_drafts: Tensor  # [rows] int32, at most k
     status: Tensor  # [rows] int32, a RowStatus
-    block_table: Tensor  # [rows, max_blocks] int32, valid up to num_blocks
-    num_blocks: Tensor  # [rows] int32
+    # The tables lie side by side. A windowed one is valid only from the row's window on.
+    block_table: Tensor  # [rows, max_blocks * sum(table_parts)] int32
+    num_blocks: Tensor  # [rows] int32: the tables cover this many times block_size tokens
+    table_parts: Tensor  # [tables] int32, the blocks that each has for block_size tokens
+    state_blocks: Tensor  # [rows, 1 + SNAPSHOTS, blocks] int32: the running state, then snapshots
+    snapshot_positions: Tensor  # [rows, SNAPSHOTS] int32: after how many tokens; 0 for none
     free_blocks: Tensor  # [capacity] int32, a ring
     free_head: Tensor  # [1] int32, where the device takes from it
     free_tail: Tensor  # [1] int32, where the host adds to it

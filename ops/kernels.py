@@ -15,6 +15,7 @@ from tandem.ops.attention import AttentionKernels
 from tandem.ops.batch import BoundBatch, InputBatch, MultimodalMerge, StepBuffers
 from tandem.ops.call_recorder import Call, CallRecorder
 from tandem.ops.collectives import CollectiveKernels
+from tandem.ops.gated_delta import GatedDeltaKernels
 from tandem.ops.moe import MoeKernels
 from tandem.ops.quant_gemm import QuantGemmKernels
 from tandem.ops.tensor import DType, Module, Tensor, from_dlpack
@@ -33,7 +34,14 @@ def _vocabulary_tensors(vocabulary: DraftVocabulary | None) -> tuple[Tensor | No
     return (vocabulary.ids, vocabulary.indices) if vocabulary else (None, None)
 
 
-class Kernels(AttentionKernels, CollectiveKernels, MoeKernels, QuantGemmKernels, VisionKernels):
+class Kernels(
+    AttentionKernels,
+    GatedDeltaKernels,
+    CollectiveKernels,
+    MoeKernels,
+    QuantGemmKernels,
+    VisionKernels,
+):
     def __init__(self, module: Module, workspace: Tensor, deterministic: bool) -> None:
         self._c = CallRecorder(module)
         self._workspace = (workspace, deterministic)  # [bytes] uint8

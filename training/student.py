@@ -9,7 +9,8 @@ import numpy as np
 from tandem.core.errors import TandemError
 from tandem.models.architecture import Architecture
 from tandem.models.loader.mtp_weights import BLOCK, EMBEDDING_NORM, HIDDEN_NORM, PROJECTION
-from tandem.models.rope import RopeConfig
+from tandem.models.specs.attention import AttentionSpec
+from tandem.models.specs.latent_attention import MLASpec
 from tandem.ops.device import HostArray
 from tandem.ops.tensor_library import Array
 from tandem.training.autograd import Framework
@@ -19,7 +20,7 @@ _ATTENTION = f"{BLOCK}.self_attn"
 
 
 def check_trainable(architecture: Architecture) -> None:
-    if architecture.latent:
+    if isinstance(architecture.mixers[-1], MLASpec):
         raise TandemError(
             "this model's MTP head has latent attention, which `tandem train-mtp` cannot train; "
             "serve the head in its checkpoint with --speculative mtp, or use --speculative ngram"
@@ -55,9 +56,11 @@ class Student:
         self._config = config = architecture.config
         self._embedding = frozen.embedding
         self._final_norm = framework.array(frozen.final_norm)
-        rope, pairs = RopeConfig.of(config), np.arange(config.head_size // 2)
+        attention = architecture.mixers[-1]
+        assert isinstance(attention, AttentionSpec)
+        rope, pairs = attention.rope, np.arange(config.head_size // 2)
         first, second = (
-            (2 * pairs, 2 * pairs + 1) if architecture.interleaved else (pairs, pairs + len(pairs))
+            (2 * pairs, 2 * pairs + 1) if attention.interleaved else (pairs, pairs + len(pairs))
         )
         self._rope_scale = rope.scale()
         self._frequencies = np.empty(config.head_size, np.float32)

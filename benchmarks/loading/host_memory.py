@@ -22,8 +22,8 @@ from tandem.core.config import EngineConfig
 from tandem.engine.engine_spec import prepare_spec
 from tandem.engine.memory import weight_bytes
 from tandem.engine.setup import load_engine
-from tandem.models.architecture import Shapes
 from tandem.models.registry import read_architecture
+from tandem.models.specs.shapes import Shapes
 
 DENSE = {
     "model_type": "ernie4_5",

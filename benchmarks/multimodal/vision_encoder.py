@@ -29,7 +29,8 @@ from tandem.engine.setup import load_engine
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.loader.load_queue import LoadQueue
-from tandem.models.registry import load_tower, read_architecture
+from tandem.models.registry import read_architecture
+from tandem.models.vision.registry import load_tower
 from tandem.ops.backend import Backend
 
 RUNS, TOKEN_SIDE = 11, 28

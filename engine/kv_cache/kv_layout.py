@@ -5,10 +5,11 @@ that one attention kernel touches few pages. Copies treat a slab as bytes, and o
 kernels know what is in one (csrc/attention.h).
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tandem.core.engine_config import KVCacheDType
 from tandem.models.architecture import Architecture
+from tandem.models.specs.kv_cache import AttentionCacheSpec
 from tandem.ops.kernels import Kernels
 from tandem.ops.tensor import DType, Tensor
 
@@ -39,14 +40,19 @@ class KVLayout:
     ) -> "KVLayout":
         config = architecture.config
         layers, state_size = config.num_hidden_layers + has_head, config.hidden_size * has_head
-        layout = cls(
-            layers, config.kv_heads, block_size, config.head_size, dtype, state_size, 2, 0, element
+        s = architecture.mixer_in(0).cache_spec()
+        assert isinstance(s, AttentionCacheSpec)
+        return cls(
+            layers,
+            s.heads,
+            block_size,
+            s.head_dim,
+            dtype,
+            state_size,
+            s.planes,
+            s.rope_dim,
+            element,
         )
-        if latent := architecture.latent:
-            return replace(
-                layout, planes=1, heads=1, head_dim=latent.rank, rope_dim=config.head_size
-            )
-        return layout
 
     def view(self, kernels: Kernels, address: int, blocks: int) -> Tensor:
         """The slabs as attention takes them. Their type tells it their element."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.ops.device import Device, HostArray, Memory
+from tandem.ops.layer_cache import AttentionCache
 from tandem.ops.tensor import Tensor, size_in_bytes
 
 _STAGING_BYTES = 16 << 20
@@ -40,6 +41,7 @@ class KVPool:
         self.num_blocks = num_blocks
         self.memory = device.allocate(num_blocks * layout.block_bytes)
         self.tensor = layout.view(device.kernels, self.memory.address, num_blocks)
+        self.caches = [AttentionCache(self.tensor, layer) for layer in range(layout.layers)]
         self.states = device.kernels.view(
             self.memory.address + size_in_bytes(self.tensor), (num_blocks, layout.state_size)
         )

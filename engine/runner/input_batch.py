@@ -8,7 +8,7 @@ from tandem.core.request import Request
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.free_list import blocks_per_row
 from tandem.engine.scheduler.output import RowStart, RowStatus, SchedulerOutput
-from tandem.ops.batch import SETTINGS, BoundBatch, InputBatch, StepBuffers
+from tandem.ops.batch import SETTINGS, SNAPSHOTS, BoundBatch, InputBatch, StepBuffers
 from tandem.ops.device import Device, HostArray
 from tandem.ops.tensor import Tensor
 
@@ -30,6 +30,9 @@ def allocate_batch(device: Device, limits: BatchLimits) -> BoundBatch:
         status=ints(rows),
         block_table=ints(rows, limits.blocks_for(limits.max_length)),
         num_blocks=ints(rows),
+        table_parts=device.put(np.array(limits.table_parts, np.int32)),
+        state_blocks=ints(rows, 1 + SNAPSHOTS, max(limits.state_blocks, 1)),
+        snapshot_positions=ints(rows, SNAPSHOTS),
         free_blocks=ints(rows * blocks_per_row(limits.width, limits.block_size) + 1),
         free_head=ints(1),
         free_tail=ints(1),

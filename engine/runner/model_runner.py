@@ -167,7 +167,7 @@ class ModelRunner:
     def _forward(
         self, pool: KVPool, bound: BoundBatch, shape: StepShape, step: SchedulerOutput
     ) -> None:
-        hidden = self.model(bound, pool.tensor, shape)
+        hidden = self.model(bound, pool.caches, shape)
         if step.prompt_logprobs:
             self._prompt_scores = self._logprobs.launch_prompt_logprobs(bound, step, hidden)
         if slots := shape.sampled * bound.width:

@@ -46,7 +46,7 @@ class MtpProposer:
             kernels.pack(own, decodes, decodes)
             if draft == 0:  # later drafts go on from the head's own output
                 kernels.load_hidden_states(own, self._by_entry, pool.states, state, decodes)
-            state = head(own, state, pool.tensor, shape)
+            state = head(own, state, pool.caches[-1], shape)
             kernels.gather(own.buffers.slot_tokens, state, self._by_entry, decodes)
             head.lm_head(self._by_entry, self.logits, decodes)
             kernels.penalize(own, self.logits, self._scores, decodes, head.vocabulary)
@@ -56,5 +56,5 @@ class MtpProposer:
         """Writes the head's entries from the target's states, over those that drafting left."""
         self._kernels.load_hidden_states(bound, hidden, pool.states, self._previous, tokens)
         self._kernels.save_hidden_states(bound, hidden, pool.states, tokens)
-        self._head.fill_cache(bound, self._previous, pool.tensor, tokens)
+        self._head.fill_cache(bound, self._previous, pool.caches[-1], tokens)
         self._kernels.barrier()  # or rank 0 might offer or free blocks that others still write

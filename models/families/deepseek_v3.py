@@ -6,7 +6,10 @@ from typing import Any, Literal, Self
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from tandem.core.model_config import ModelConfig
-from tandem.models.architecture import Architecture, MLASpec, MoESpec
+from tandem.models.architecture import Architecture
+from tandem.models.rope import RopeConfig
+from tandem.models.specs.feed_forward import MoESpec
+from tandem.models.specs.latent_attention import MLASpec
 
 _OFF_IF_NULL = ("q_lora_rank", "n_shared_experts", "norm_topk_prob", "rope_interleave")
 
@@ -70,12 +73,16 @@ def moe_spec(c: DeepseekConfig, has_bias: bool) -> MoESpec:
 
 
 def build_architecture(c: DeepseekConfig, experts: MoESpec, latent_eps: float) -> Architecture:
-    return Architecture(
-        c,
-        qkv_bias=c.attention_bias,
-        output_bias=c.attention_bias,
+    attention = MLASpec(
+        heads=c.num_attention_heads,
+        rank=c.kv_lora_rank,
+        query_rank=c.q_lora_rank,
+        key_size=c.qk_nope_head_dim,
+        rope_dim=c.qk_rope_head_dim,
+        value_size=c.v_head_dim,
+        rope=RopeConfig.of(c),
+        eps=latent_eps,
+        bias=c.attention_bias,
         interleaved=c.rope_interleave,
-        experts=experts,
-        latent=MLASpec(c.kv_lora_rank, c.q_lora_rank, c.qk_nope_head_dim, c.v_head_dim, latent_eps),
-        mtp_is_extra_layer=True,
     )
+    return Architecture(c, (attention,), experts=experts, mtp_is_extra_layer=True)

@@ -1,11 +1,14 @@
 """Dense ERNIE-4.5: Llama that rotates neighbouring pairs, with one switch for all biases."""
 
+from dataclasses import replace
 from typing import Any
 
 from pydantic import PositiveFloat, PositiveInt
 
 from tandem.core.model_config import ModelConfig
-from tandem.models.architecture import Architecture, MoESpec
+from tandem.models.architecture import Architecture
+from tandem.models.specs.attention import AttentionSpec
+from tandem.models.specs.feed_forward import MoESpec
 
 
 class ErnieConfig(ModelConfig):
@@ -23,6 +26,5 @@ def describe(settings: dict[str, Any]) -> Architecture:
 
 def build_architecture(config: ErnieConfig, experts: MoESpec | None = None) -> Architecture:
     bias = config.use_bias
-    return Architecture(
-        config, qkv_bias=bias, output_bias=bias, mlp_bias=bias, interleaved=True, experts=experts
-    )
+    attention = replace(AttentionSpec.of(config), qkv_bias=bias, output_bias=bias, interleaved=True)
+    return Architecture(config, (attention,), mlp_bias=bias, experts=experts)

@@ -6,8 +6,9 @@ from typing import Any
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from tandem.core.errors import TandemError
-from tandem.models.architecture import Architecture, MoESpec
+from tandem.models.architecture import Architecture
 from tandem.models.families.ernie4_5 import ErnieConfig, build_architecture
+from tandem.models.specs.feed_forward import MoESpec
 
 
 class ErnieMoeConfig(ErnieConfig):

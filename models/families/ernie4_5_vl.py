@@ -13,6 +13,7 @@ from tandem.core.errors import TandemError
 from tandem.core.model_config import ModelFile, text_settings
 from tandem.models.architecture import Architecture
 from tandem.models.families import ernie4_5_moe
+from tandem.models.specs.attention import AttentionSpec
 from tandem.models.vision import ernie
 
 _Value = TypeVar("_Value")
@@ -58,7 +59,10 @@ def describe(settings: dict[str, Any], image_config: dict[str, Any]) -> Architec
         vision_size=vision.experts.size,
     )
     tower, spatial_pairs = ernie.describe(settings, image_config), _spatial_pairs(model, modalities)
-    return replace(model, experts=experts, tower=tower, spatial_pairs=spatial_pairs)
+    [attention] = model.mixers
+    assert isinstance(attention, AttentionSpec)
+    attention = replace(attention, spatial_pairs=spatial_pairs)
+    return replace(model, mixers=(attention,), experts=experts, tower=tower)
 
 
 def _spatial_pairs(model: Architecture, modalities: _ModalityConfig) -> int:

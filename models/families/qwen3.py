@@ -1,11 +1,13 @@
 """Dense Qwen3: Llama with an RMSNorm on each query and key head."""
 
+from dataclasses import replace
 from typing import Any
 
 from pydantic import PositiveInt
 
 from tandem.core.model_config import ModelConfig
 from tandem.models.architecture import Architecture
+from tandem.models.specs.attention import AttentionSpec
 
 
 class Qwen3Config(ModelConfig):
@@ -17,4 +19,5 @@ class Qwen3Config(ModelConfig):
 def describe(settings: dict[str, Any]) -> Architecture:
     config = Qwen3Config.parse(settings, "config.json")
     bias = config.attention_bias
-    return Architecture(config, qkv_bias=bias, output_bias=bias, qk_norm=True)
+    attention = replace(AttentionSpec.of(config), qkv_bias=bias, output_bias=bias, qk_norm=True)
+    return Architecture(config, (attention,))

@@ -1,11 +1,14 @@
 """Qwen3 with experts: softmax scores, and no shared expert."""
 
+from dataclasses import replace
 from typing import Any
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
 from tandem.core.model_config import ModelConfig
-from tandem.models.architecture import Architecture, MoESpec
+from tandem.models.architecture import Architecture
+from tandem.models.specs.attention import AttentionSpec
+from tandem.models.specs.feed_forward import MoESpec
 
 
 class Qwen3MoeConfig(ModelConfig):
@@ -36,10 +39,6 @@ def describe(settings: dict[str, Any]) -> Architecture:
         size=c.moe_intermediate_size,
         min_score_sum=0 if c.norm_topk_prob else None,
     )
-    return Architecture(
-        c,
-        qkv_bias=c.attention_bias,
-        output_bias=c.attention_bias,
-        qk_norm=True,
-        experts=experts if layers and c.num_experts else None,
-    )
+    bias = c.attention_bias
+    attention = replace(AttentionSpec.of(c), qkv_bias=bias, output_bias=bias, qk_norm=True)
+    return Architecture(c, (attention,), experts=experts if layers and c.num_experts else None)

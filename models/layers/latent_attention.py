@@ -7,15 +7,15 @@ as decoding, which costs more arithmetic but gives both the same sums.
 
 from dataclasses import dataclass, replace
 
-from tandem.models.architecture import Architecture, MLASpec
 from tandem.models.layers.attention import make_rope_params
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.linear import PackedLinear
 from tandem.models.layers.norm import run_norm
-from tandem.models.rope import RopeConfig
+from tandem.models.specs.latent_attention import MLASpec
 from tandem.ops.attention import LatentQueries, RopeParams
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
+from tandem.ops.layer_cache import AttentionCache
 from tandem.ops.quant_gemm import DeferredNorm
 from tandem.ops.tensor import Tensor
 
@@ -35,21 +35,16 @@ class LatentAttentionBuffers:
     attended_by_head: Tensor  # the same as [tokens * heads, value_size]
 
     @classmethod
-    def allocate(
-        cls, device: Device, architecture: Architecture, tokens: int
-    ) -> "LatentAttentionBuffers":
-        c, latent = architecture.config, architecture.latent
-        assert latent
-
+    def allocate(cls, device: Device, latent: MLASpec, tokens: int) -> "LatentAttentionBuffers":
         def zeros(*shape: int) -> Tensor:
             return device.zeros(shape, device.activations)
 
-        heads, rope_dim = c.num_attention_heads, c.head_size
+        heads, rope_dim = latent.heads, latent.rope_dim
         rows, attended = tokens * heads, zeros(tokens, heads * latent.value_size)
-        scale = RopeConfig.of(c).latent_score_scale() * (latent.key_size + rope_dim) ** -0.5
+        scale = latent.rope.latent_score_scale() * (latent.key_size + rope_dim) ** -0.5
         return cls(
             latent,
-            make_rope_params(device, architecture, latent.eps),
+            make_rope_params(device, latent.rope, rope_dim, latent.interleaved, latent.eps),
             compressed=zeros(tokens, latent.query_rank + latent.rank + rope_dim),
             latent_queries=zeros(tokens, latent.query_rank) if latent.query_rank else None,
             full_queries=zeros(tokens, heads * (latent.key_size + rope_dim)),
@@ -59,17 +54,16 @@ class LatentAttentionBuffers:
             attended_by_head=device.kernels.view(attended.data_ptr(), (rows, latent.value_size)),
         )
 
-    def build_layer(self, loader: LayerLoader, index: int, first_key: int) -> "LatentAttention":
-        return LatentAttention(loader, self, index, first_key)
+    def build_layer(self, loader: LayerLoader, first_key: int) -> "LatentAttention":
+        return LatentAttention(loader, self, first_key)
 
 
 class LatentAttention:
     def __init__(
-        self, loader: LayerLoader, buffers: LatentAttentionBuffers, index: int, first_key: int
+        self, loader: LayerLoader, buffers: LatentAttentionBuffers, first_key: int
     ) -> None:
         self._kernels = loader.device.kernels
         self._buffers = buffers
-        self._layer_index = index  # in the KV pool
         self._first_key = first_key  # earlier positions are never attended to
         has_latent_queries = buffers.latent_queries is not None
         self._compress = loader.linear(*["q_a_proj"] * has_latent_queries, "kv_a_proj_with_mqa")
@@ -82,7 +76,9 @@ class LatentAttention:
         self._absorb, self._expand = _load_per_head(loader, buffers.latent, buffers.queries.heads)
         self._output = loader.linear("o_proj")
 
-    def fill_cache(self, norm: DeferredNorm, batch: BoundBatch, pool: Tensor, tokens: int) -> None:
+    def fill_cache(
+        self, norm: DeferredNorm, batch: BoundBatch, cache: AttentionCache, tokens: int
+    ) -> None:
         """Writes the tokens' latent vectors and keys, and keeps their queries for `attend`."""
         buffers, normed = self._buffers, run_norm(self._kernels, norm, tokens)
         self._compress(normed, buffers.compressed, tokens)
@@ -91,23 +87,22 @@ class LatentAttention:
             buffers.compressed,
             self._rope_params,
             buffers.latent_queries,
-            pool,
-            self._layer_index,
+            cache,
             tokens,
         )
         if buffers.latent_queries is None:
             self._query(normed, buffers.full_queries, tokens)
 
-    def attend(self, batch: BoundBatch, pool: Tensor, shape: StepShape, out: Tensor) -> None:
+    def attend(
+        self, batch: BoundBatch, cache: AttentionCache, shape: StepShape, out: Tensor
+    ) -> None:
         buffers, kernels, tokens = self._buffers, self._kernels, shape.tokens
         if buffers.latent_queries is not None:
             self._query(buffers.latent_queries, buffers.full_queries, tokens)
         parts = (buffers.nope_queries, buffers.queries.rotated)
         kernels.split_queries(batch, buffers.full_queries, buffers.rope_params, parts, tokens)
         self._absorb(buffers.nope_queries, buffers.queries.absorbed, tokens)
-        kernels.latent_attention(
-            batch, buffers.queries, pool, self._layer_index, shape, self._first_key
-        )
+        kernels.latent_attention(batch, buffers.queries, cache, shape, self._first_key)
         self._expand(buffers.queries.absorbed, buffers.attended_by_head, tokens)
         self._output(buffers.attended, out, tokens)
 

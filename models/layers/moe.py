@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, replace
 
-from tandem.models.architecture import ROUTERS, MoESpec
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.linear import GemmScratch
 from tandem.models.layers.mlp import SwigluBuffers, SwigluMLP
 from tandem.models.layers.norm import run_norm
+from tandem.models.specs.feed_forward import ROUTERS, MoESpec
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 from tandem.ops.moe import Routing

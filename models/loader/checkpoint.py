@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from tandem.core.errors import TandemError
 from tandem.core.foreign_checkpoints import refuse_gguf, refuse_torch_pickles
 from tandem.core.weight_files import weight_files
-from tandem.models.architecture import EMBEDDING, LM_HEAD, Shapes
+from tandem.models.architecture import EMBEDDING, LM_HEAD
 from tandem.models.loader.pdparams import read_pdparams_header
 from tandem.models.loader.quantized_mapping import QuantizedMapping
 from tandem.models.loader.stored_tensor import StoredTensor, read_safetensors_header
@@ -24,6 +24,7 @@ from tandem.models.loader.weight_source import LazyWeight, QuantizedWeight, Save
 from tandem.models.quantization.config import QuantConfig
 from tandem.models.quantization.host_matrix import HostMatrix, Indices
 from tandem.models.quantization.method import Tensors
+from tandem.models.specs.shapes import Shapes
 
 _TRIM_VALUES = 8 << 20  # values read between two trims of the heap
 

@@ -4,11 +4,15 @@ import hashlib
 import json
 from dataclasses import fields, is_dataclass
 from pathlib import Path
+from typing import Any
 
 from tandem.core.errors import TandemError, short_repr
 from tandem.core.model_config import ModelConfig
 from tandem.models.architecture import Architecture
 from tandem.models.rope import RopeConfig
+from tandem.models.specs.attention import AttentionSpec
+from tandem.models.specs.latent_attention import MLASpec
+from tandem.models.specs.mixer import MixerSpec
 
 # These are compared through RopeConfig, which holds their effect on the arithmetic.
 _POSITION_KEYS = {
@@ -57,8 +61,27 @@ def _find_other_format(found: Architecture, expected: Architecture) -> str | Non
 def architecture_digest(architecture: Architecture) -> str:
     """A hash of the values that the layers read. Those at their defaults are left out, so that it
     stays the same when a later version adds a field."""
-    text = json.dumps(_canonical(architecture), sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    values = _canonical_fields(architecture)
+    if len(architecture.mixers) == 1:
+        del values["mixers"]
+        values |= _lone_mixer(architecture.mixers[0], architecture.config)
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _lone_mixer(mixer: MixerSpec, config: ModelConfig) -> dict[str, object]:
+    """What it adds to the config, in the form that releases hash."""
+    implied = _canonical_fields(AttentionSpec.of(config))
+    own = {name: v for name, v in _canonical_fields(mixer).items() if implied.get(name) != v}
+    if not isinstance(mixer, MLASpec):
+        return own
+    latent = {n: v for n, v in own.items() if n not in ("rope_dim", "bias", "interleaved")}
+    flags = {"qkv_bias": mixer.bias, "output_bias": mixer.bias, "interleaved": mixer.interleaved}
+    return {"latent": latent | {"eps": mixer.eps}} | {n: 1.0 for n, on in flags.items() if on}
+
+
+def _canonical_fields(spec: Any) -> dict[str, object]:
+    pairs = ((f, getattr(spec, f.name)) for f in fields(spec) if f.compare)
+    return {f.name: _canonical(v) for f, v in pairs if v != f.default}
 
 
 def _canonical(value: object) -> object:
@@ -69,9 +92,10 @@ def _canonical(value: object) -> object:
         }
         rope = _rope_and_heads(value, exclude_defaults=True)
         return {n: _canonical(v) for n, v in own.items() if n not in _POSITION_KEYS} | rope
+    if isinstance(value, RopeConfig):
+        return _rope_settings(value, exclude_defaults=True)
     if is_dataclass(value):
-        pairs = ((f, getattr(value, f.name)) for f in fields(value) if f.compare)
-        return {f.name: _canonical(v) for f, v in pairs if v != f.default}
+        return _canonical_fields(value)
     if isinstance(value, tuple):
         return [*map(_canonical, value)]
     return float(value) if isinstance(value, int) else value  # since 1 equals 1.0
@@ -79,16 +103,20 @@ def _canonical(value: object) -> object:
 
 def _rope_and_heads(config: ModelConfig, exclude_defaults: bool = False) -> dict[str, object]:
     """The settings that config.json can state in several ways, each in one way."""
-    rope = RopeConfig.of(config)
-    unused = {"original_max_position_embeddings"} if rope.rope_type in _UNBOUNDED_ROPES else set()
     heads = {"num_key_value_heads": config.kv_heads, "head_dim": config.head_size}
-    return rope.model_dump(exclude=unused, exclude_defaults=exclude_defaults) | heads
+    return _rope_settings(RopeConfig.of(config), exclude_defaults) | heads
+
+
+def _rope_settings(rope: RopeConfig, exclude_defaults: bool) -> dict[str, object]:
+    unused = {"original_max_position_embeddings"} if rope.rope_type in _UNBOUNDED_ROPES else set()
+    return rope.model_dump(exclude=unused, exclude_defaults=exclude_defaults)
 
 
 def _comparable_settings(architecture: Architecture) -> dict[str, object]:
     config, experts = architecture.config, architecture.experts
     traits = {f.name: getattr(architecture, f.name) for f in fields(architecture) if f.compare}
     del traits["config"]
+    traits["mixers"] = _canonical(architecture.mixers)
     layers = {"the list of layers with experts": experts.layers if experts else ()}
     stated = config.model_dump(exclude=_POSITION_KEYS | _LAYER_KEYS | {"quantization_config"})
     stated["quant_method"] = architecture.quantization and architecture.quantization.name

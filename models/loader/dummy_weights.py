@@ -6,11 +6,11 @@ import zlib
 
 import numpy as np
 
-from tandem.models.architecture import Shapes
 from tandem.models.loader.weight_source import LazyWeight, QuantizedWeight, RandomWeight
 from tandem.models.quantization.config import QuantConfig
 from tandem.models.quantization.host_matrix import HostMatrix, Indices, random_matrix
 from tandem.models.quantization.method import QuantMethod
+from tandem.models.specs.shapes import Shapes
 
 
 class DummyWeights:

@@ -11,13 +11,14 @@ from safetensors.numpy import save_file
 
 from tandem.core.errors import TandemError, short_repr
 from tandem.core.weight_files import HEAD_FOLDER, weight_files
-from tandem.models.architecture import Architecture, Shapes, prefix_shapes
+from tandem.models.architecture import Architecture
 from tandem.models.loader.checkpoint import Checkpoint, stored_tensors
 from tandem.models.loader.dummy_weights import DummyWeights
 from tandem.models.loader.finite_check import describe_non_finite, is_finite
 from tandem.models.loader.stored_tensor import StoredTensor
 from tandem.models.loader.unused_tensors import is_buffer
 from tandem.models.loader.weight_source import WeightSource
+from tandem.models.specs.shapes import Shapes, prefix_shapes
 
 HEAD_FILE = "mtp.safetensors"
 FORMAT_VERSION = "1"

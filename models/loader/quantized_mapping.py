@@ -10,7 +10,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tandem.core.errors import TandemError
-from tandem.models.architecture import Shapes
 from tandem.models.loader.finite_check import describe_non_finite, is_finite
 from tandem.models.loader.stored_tensor import NUMPY_TYPES, WEIGHT_TYPES, StoredTensor
 from tandem.models.loader.weight_mapping import hf_name
@@ -23,6 +22,7 @@ from tandem.models.quantization.method import (
     TensorRule,
     Tensors,
 )
+from tandem.models.specs.shapes import Shapes
 
 _CODE_NAMES = ("qweight", "weight_packed")  # where a format has no `weight`
 _SCALE_NAMES = ("weight_scale", "weight_scale_inv")

@@ -5,9 +5,10 @@ from functools import partial
 
 from tandem.core.config import DeviceName
 from tandem.core.errors import TandemError
-from tandem.models.architecture import Architecture, Shapes
+from tandem.models.architecture import Architecture
 from tandem.models.loader.weight_source import LazyWeight, WeightSource
 from tandem.models.quantization.rounding import Precision
+from tandem.models.specs.shapes import Shapes
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,12 @@ def shard_architecture(architecture: Architecture, size: int) -> Architecture:
         "num_key_value_heads": len(Shard(0, size).heads(c.kv_heads)),
         "intermediate_size": c.intermediate_size // size,
     }
-    if experts:
-        experts = replace(
-            experts,
-            size=experts.size // size,
-            shared_size=experts.shared_size // size,
-            vision_size=experts.vision_size // size,
-        )
-    return replace(architecture, config=c.model_copy(update=local), experts=experts)
+    return replace(
+        architecture,
+        config=c.model_copy(update=local),
+        mixers=tuple(mixer.shard(size) for mixer in architecture.mixers),
+        experts=experts and experts.shard(size),
+    )
 
 
 def check_tensor_parallel_size(
@@ -64,19 +63,21 @@ def _find_size_error(
 ) -> str | None:
     """Why the model cannot be split among `size` ranks, or None if it can."""
     c, experts = architecture.config, architecture.experts
-    heads = {"attention heads": c.num_attention_heads}
-    heads |= {"KV heads": c.kv_heads} if size % c.kv_heads else {}
+    heads = [pair for mixer in architecture.mixers for pair in mixer.divided_counts(size).items()]
     inputs = {"intermediate units": c.intermediate_size}  # of the matrices whose outputs add up
     if experts:
         inputs |= {"units of an expert": experts.size, "shared units": experts.shared_size}
         inputs["units of a vision expert"] = experts.vision_size
-    for label, count in (heads | inputs).items():
+    for label, count in (*heads, *inputs.items()):
         if count % size:
             return f"does not divide the model's {count:,} {label}"
     group = max(precision.dense.group_size, precision.experts.group_size)
     if group and size > 1:  # a cut through a scale group would change the rounding
-        _, inputs["outputs of attention"] = architecture.layer_shapes(0)["self_attn.o_proj.weight"]
-        for label, count in inputs.items():
+        mixed = [
+            ("outputs of attention", each.weight_shapes(c.hidden_size)[f"{each.output}.weight"][1])
+            for each in architecture.mixers
+        ]
+        for label, count in (*inputs.items(), *mixed):
             if count // size % group:
                 return (
                     f"leaves each rank {count // size:,} of the {count:,} {label}, but "
@@ -95,9 +96,9 @@ def _find_cut_group(architecture: Architecture, size: int) -> str | None:
     """A matrix of a quantized checkpoint whose groups the ranks cannot divide among them."""
     if not (quantization := architecture.quantization):
         return None
+    row_parallel = (".down_proj.weight", *(f".{m.output}.weight" for m in architecture.mixers))
     for name, (*_, columns) in architecture.weight_shapes().items():
-        is_row_parallel = name.endswith((".o_proj.weight", ".down_proj.weight"))
-        method = quantization.layer_method(name) if is_row_parallel else None
+        method = quantization.layer_method(name) if name.endswith(row_parallel) else None
         if method and not method.can_split(columns // size):
             return (
                 f"leaves each rank {columns // size:,} of the {columns:,} inputs of {name}, but "

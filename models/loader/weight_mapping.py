@@ -22,9 +22,10 @@ from numpy.typing import NDArray
 
 from tandem.core.errors import TandemError
 from tandem.core.weight_files import of_rank, rank_of
-from tandem.models.architecture import EMBEDDING, LM_HEAD, Shapes
+from tandem.models.architecture import EMBEDDING, LM_HEAD
 from tandem.models.loader.finite_check import describe_non_finite, is_finite
 from tandem.models.loader.stored_tensor import NUMPY_TYPES, WEIGHT_TYPES, StoredTensor
+from tandem.models.specs.shapes import Shapes
 
 _PADDLE_PREFIX = re.compile(r"(ernie|llama|qwen\d(_moe)?|deepseek_v\d)\.")
 _TEXT_PREFIX = re.compile(r"^(text_model|language_model)\.")  # in a model that also has a tower

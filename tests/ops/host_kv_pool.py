@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tandem.ops.layer_cache import AttentionCache
 from tests.ops.harness import bfloat16_bits, from_bits, normal
 
 LAYER = 1
@@ -85,8 +86,8 @@ class HostKVPool:
         self._tensor = device.zeros(shape, "uint8" if self._is_quantized else device.activations)
         device.write(self._tensor, data)
         if self._element == "fp8":
-            return device.kernels.view_fp8(self._tensor.data_ptr(), shape)
-        return self._tensor
+            return AttentionCache(device.kernels.view_fp8(self._tensor.data_ptr(), shape), LAYER)
+        return AttentionCache(self._tensor, LAYER)
 
     def download(self):
         self._bytes.reshape(-1)[:] = self._harness.device.download([self._tensor])()[0]

@@ -9,7 +9,7 @@ from tandem.ops.batch import StepShape
 from tests.ops import oracles
 from tests.ops.conftest import ON_GPU
 from tests.ops.harness import Row, normal
-from tests.ops.host_kv_pool import FP8, FP8_CODES, LAYER, HostKVPool
+from tests.ops.host_kv_pool import FP8, FP8_CODES, HostKVPool
 
 
 def scattered_rows(rng, spans, block_size):
@@ -50,7 +50,7 @@ def test_rope_rotates_queries_and_fills_the_cache(
         HostKVPool(harness, (blocks, 2, kv_heads, 16), dim, element),
     )
 
-    harness.kernels.rope_cache(bound, qkv, rotation, pool.upload(), LAYER, tokens)
+    harness.kernels.rope_cache(bound, qkv, rotation, pool.upload(), tokens)
 
     queries, keys, values = np.split(x[:-2], [heads, heads + kv_heads], axis=1)
     positions = [p for context, new in spans for p in range(context - new, context)]
@@ -137,7 +137,7 @@ def test_a_lone_token_gets_the_exact_value_of_every_fp8_code(harness, rng, batch
     pool.write(locations, np.resize(codes, (4, 128)), 0.25)
     qkv, out = harness.put(np.zeros((shape.tokens, 6 * 128))), harness.poisoned(shape.tokens, 256)
 
-    harness.kernels.attention(bound, qkv, pool.upload(), LAYER, out, shape)
+    harness.kernels.attention(bound, qkv, pool.upload(), out, shape)
 
     assert (harness.get(out)[0] == FP8[codes] / 4).all()
 
@@ -155,7 +155,7 @@ def check_attention(
         expected += list(oracles.attention(x[len(expected) :][:new, :heads], keys, values))
     qkv, out = harness.put(x.reshape(shape.tokens, -1)), harness.poisoned(shape.tokens, heads * dim)
 
-    harness.kernels.attention(bound, qkv, pool.upload(), LAYER, out, shape, first_key)
+    harness.kernels.attention(bound, qkv, pool.upload(), out, shape, first_key)
 
     result = harness.get(out).reshape(shape.tokens, heads, dim)
     harness.assert_close(result[: len(expected)], np.array(expected))

@@ -7,7 +7,7 @@ from tandem.ops.attention import LatentQueries, RopeParams
 from tests.ops import oracles
 from tests.ops.conftest import ON_GPU
 from tests.ops.harness import normal
-from tests.ops.host_kv_pool import LAYER, HostKVPool
+from tests.ops.host_kv_pool import HostKVPool
 from tests.ops.test_attention import make_batch
 
 RANK, ROPE_DIM = 512, 64
@@ -42,7 +42,7 @@ def test_latents_are_normed_and_keys_rotated_into_the_cache(
     pool = HostKVPool(harness, (blocks, 1, 1, 2), RANK, element, ROPE_DIM)
 
     harness.kernels.cache_latents(
-        bound, harness.put(x[:, 0]), rope, out, pool.upload(), LAYER, shape.tokens
+        bound, harness.put(x[:, 0]), rope, out, pool.upload(), shape.tokens
     )
 
     queries, latents, keys = np.split(x[: len(positions)], [query_rank, query_rank + RANK], axis=2)
@@ -97,7 +97,7 @@ def test_latent_attention(harness, rng, name, heads, block_size, first_key, elem
     absorbed, rotated = map(harness.put, np.split(x.reshape(-1, RANK + ROPE_DIM), [RANK], axis=1))
     queries = LatentQueries(absorbed, rotated, heads, scale=0.08)
 
-    harness.kernels.latent_attention(bound, queries, pool.upload(), LAYER, shape, first_key)
+    harness.kernels.latent_attention(bound, queries, pool.upload(), shape, first_key)
 
     result, ran = harness.get(absorbed).reshape(-1, heads, RANK), len(expected)
     harness.assert_close(result[:ran], np.array(expected))

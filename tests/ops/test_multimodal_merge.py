@@ -9,7 +9,7 @@ from tandem.ops.attention import RopeParams
 from tandem.ops.batch import MultimodalMerge
 from tests.ops import oracles
 from tests.ops.harness import Row, normal
-from tests.ops.host_kv_pool import LAYER, HostKVPool
+from tests.ops.host_kv_pool import HostKVPool
 
 
 def test_marks_find_their_tokens_though_an_earlier_row_ran_none(harness, rng):
@@ -46,7 +46,7 @@ def test_3d_rope_rotates_each_pair_by_its_own_coordinate(harness, rng, dim, spat
     rotation = RopeParams(harness.put(frequencies, "float32"), 1, True, spatial_pairs=spatial)
     qkv, pool = harness.put(x.reshape(10, -1)), HostKVPool(harness, (1, 2, 1, 16), dim, "auto")
 
-    harness.kernels.rope_cache(bound, qkv, rotation, pool.upload(), LAYER, 10)
+    harness.kernels.rope_cache(bound, qkv, rotation, pool.upload(), 10)
 
     by_axis = [oracles.rotate(x[:, :2], along, frequencies, True) for along in coordinates.T]
     axes = np.repeat([1, 2] * (spatial // 2) + [0] * (dim // 2 - spatial), 2)

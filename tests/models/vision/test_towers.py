@@ -19,9 +19,9 @@ from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.loader.dummy_weights import DummyWeights
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.quantization.rounding import Precision
-from tandem.models.registry import load_tower
 from tandem.models.vision import ernie, idefics3
 from tandem.models.vision.patches import Normalization
+from tandem.models.vision.registry import load_tower
 from tandem.ops.backend import Backend
 from tests.helpers import tiny_vision_models
 from tests.helpers.tiny_vision_models import random_picture

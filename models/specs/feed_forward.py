@@ -1,0 +1,74 @@
+"""A layer's feed-forward network: a gated MLP, or a mixture of experts made of them."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, Self
+
+from tandem.core.config import DeviceName
+from tandem.models.specs.shapes import Shapes, linear_shapes, prefix_shapes
+
+ROUTERS = ("gate.weight", "gate.weight_1")  # for text, and for pictures
+
+
+def mlp_shapes(hidden: int, size: int, bias: bool) -> Shapes:
+    shapes = linear_shapes("gate_proj", size, hidden, bias)
+    shapes |= linear_shapes("up_proj", size, hidden, bias)
+    return shapes | linear_shapes("down_proj", hidden, size, bias)
+
+
+@dataclass(frozen=True)
+class MoESpec:
+    """A mixture of experts (MoE), which some layers have in place of a dense MLP."""
+
+    layers: tuple[int, ...]  # an MTP head's layer counts as the one after the last
+    count: int
+    top_k: int  # experts chosen for each token
+    size: int  # each expert's intermediate size
+    shared_size: int = 0  # intermediate size of the shared experts, which every token passes
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    # The correction bias's name under `mlp`, and its shape. It affects only the choice of experts.
+    bias: tuple[str, tuple[int, ...]] | None = None
+    groups: int = 1  # of consecutive experts; a group is rated by its two best scores
+    topk_groups: int = 1  # the best groups, from which a token chooses its experts
+    # The chosen scores are divided by max(their sum, this). None leaves them unnormalized.
+    min_score_sum: float | None = None
+    scale: float = 1.0  # multiplies the routed experts' output
+    vision_size: int = 0  # intermediate size of a second set of `count` experts, for image tokens
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The intermediate size of each set of experts: text, and then vision if there is one."""
+        return (self.size, self.vision_size) if self.vision_size else (self.size,)
+
+    def expert_ids(self, set_index: int) -> range:
+        """The numbers that a set's experts have in the checkpoint."""
+        return range(set_index * self.count, (set_index + 1) * self.count)
+
+    def unsupported_features(self, device: DeviceName) -> dict[str, bool]:
+        group_size, kept = self.count // self.groups, min(self.topk_groups, self.groups)
+        return {
+            f"cutting {self.count} experts into {self.groups} groups": self.groups > 1
+            and (self.count % self.groups != 0 or group_size < 2),
+            f"choosing {self.top_k} experts of {kept * group_size}": self.top_k > kept * group_size,
+            "on a GPU, a moe_intermediate_size that is no multiple of 8": (
+                device == "cuda" and (self.size | self.shared_size | self.vision_size) % 8 != 0
+            ),
+        }
+
+    def weight_shapes(self, hidden: int, shared_bias: bool) -> Shapes:
+        shapes: Shapes = dict.fromkeys(ROUTERS[: len(self.sizes)], (self.count, hidden))
+        shapes.update([self.bias] if self.bias else [])
+        if self.shared_size:
+            shared = mlp_shapes(hidden, self.shared_size, shared_bias)
+            shapes |= prefix_shapes("shared_experts", shared)
+        for index, size in enumerate(self.sizes):
+            for expert in self.expert_ids(index):
+                shapes |= prefix_shapes(f"experts.{expert}", mlp_shapes(hidden, size, bias=False))
+        return shapes
+
+    def shard(self, ranks: int) -> Self:
+        return replace(
+            self,
+            size=self.size // ranks,
+            shared_size=self.shared_size // ranks,
+            vision_size=self.vision_size // ranks,
+        )
