@@ -1,7 +1,7 @@
 """A model's config.json, as older and newer versions of transformers save it."""
 
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
 
@@ -14,17 +14,23 @@ class ModelFile(BaseModel):
     """Typed settings from one of a model's JSON files. Null means the same as absent."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    # The exceptions: keys that null switches off, and absence leaves at their defaults.
+    zero_if_null: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def parse(cls, settings: dict[str, Any], source: object) -> Self:
+        off = {key: 0 for key in cls.zero_if_null if key in settings}
         try:
-            return cls.model_validate({k: v for k, v in settings.items() if v is not None})
+            return cls.model_validate(off | {k: v for k, v in settings.items() if v is not None})
         except ValidationError as error:
             raise TandemError("{}: {} {}".format(source, *first_validation_error(error))) from None
 
 
 class ModelConfig(ModelFile):
     """The keys that the supported families share. Each family's file sets its own defaults."""
+
+    # What the family implements among RoPE's parameters, beyond the scaling that all have.
+    rope_keys: ClassVar[tuple[str, ...]] = ()
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt

@@ -1,7 +1,7 @@
 """DeepSeek-V3: latent attention, and experts chosen by sigmoid scores from the best groups."""
 
 from dataclasses import replace
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -11,10 +11,10 @@ from tandem.models.rope import RopeConfig
 from tandem.models.specs.feed_forward import MoESpec
 from tandem.models.specs.latent_attention import MLASpec
 
-_OFF_IF_NULL = ("q_lora_rank", "n_shared_experts", "norm_topk_prob", "rope_interleave")
-
 
 class DeepseekConfig(ModelConfig):
+    zero_if_null = ("q_lora_rank", "n_shared_experts", "norm_topk_prob", "rope_interleave")
+
     max_position_embeddings: PositiveInt = 4096
     attention_bias: bool = False
     q_lora_rank: NonNegativeInt = 1536
@@ -35,11 +35,6 @@ class DeepseekConfig(ModelConfig):
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     norm_topk_prob: bool = True
     routed_scaling_factor: PositiveFloat = 2.5
-
-    @classmethod
-    def parse(cls, settings: dict[str, Any], source: object) -> Self:
-        off = {key: 0 for key in _OFF_IF_NULL if settings.get(key, 1) is None}
-        return super().parse(settings | off, source)
 
     @property
     def kv_heads(self) -> int:
