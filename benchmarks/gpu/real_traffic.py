@@ -20,7 +20,8 @@ from benchmarks.common.http_client import Client, Stream, with_client
 from benchmarks.common.models import LLAMA_8B, model_folder, save_word_tokenizer
 from benchmarks.common.server import fixed_chunk_flags, serve_command, start_server
 from benchmarks.common.workloads import random_prompt
-from benchmarks.simulator.traffic import Arrival, Workload, load_workload
+from benchmarks.simulator.traffic import load_workload
+from tandem.commands.plan.simulator.workload import Arrival, Workload
 
 CONFIG = json.loads(LLAMA_8B.read_text())
 TTFT_SECONDS, GAP_SECONDS = 1.0, 0.050  # the second is for a request's p99 gap

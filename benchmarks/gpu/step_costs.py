@@ -14,8 +14,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.common.models import LLAMA_8B, model_folder
-from benchmarks.simulator.traffic import Arrival, load_workload
+from benchmarks.simulator.traffic import load_workload
 from tandem import SamplingParams
+from tandem.commands.plan.simulator.workload import Arrival
 from tandem.core.config import DeviceName, ServeConfig
 from tandem.core.request import RequestLimits
 from tandem.engine.engine import Engine

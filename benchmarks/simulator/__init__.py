@@ -1,1 +1,1 @@
-"""The controller and the router on simulated GPUs, with step costs measured on a real one."""
+"""The simulator of `tandem plan` on public traces, with step costs measured on a real GPU."""

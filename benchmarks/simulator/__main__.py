@@ -16,12 +16,12 @@ from itertools import product
 from pathlib import Path
 from statistics import mean
 
-from benchmarks.simulator.experiment import ATTAINMENT, Experiment, Limits, Outcome, Setup
-from benchmarks.simulator.hardware import Hardware, shapes_of
-from benchmarks.simulator.measurements import Measurements
-from benchmarks.simulator.rate_search import RATE_STEP, Candidate, RateSearch
+from benchmarks.simulator.measurements import Measurements, shapes_of
 from benchmarks.simulator.replay import compare
 from benchmarks.simulator.traffic import load_workload
+from tandem.commands.plan.simulator.experiment import ATTAINMENT, Experiment, Limits, Outcome, Setup
+from tandem.commands.plan.simulator.hardware import Hardware
+from tandem.commands.plan.simulator.rate_search import RATE_STEP, Candidate, RateSearch
 from tandem.core.step_costs import StepWork
 
 DEFAULT_ROLES = Setup(prefill_share=0.5)

@@ -20,8 +20,10 @@ from benchmarks.common.http_client import Client, with_client
 from benchmarks.common.models import LLAMA_8B, model_folder, save_word_tokenizer
 from benchmarks.common.server import serve_command, start_server
 from benchmarks.gpu.step_costs import SHAPES, TRACES, load_shape, print_errors, time_trace
-from benchmarks.simulator.measurements import GpuProfile, Measurements, Run, ServedRequest
-from benchmarks.simulator.traffic import CHAT, DOCUMENTS, WRITING, Arrival, Shifting, Turn
+from benchmarks.simulator.measurements import Measurements, Run, ServedRequest
+from benchmarks.simulator.traffic import CHAT, DOCUMENTS, WRITING, Shifting
+from tandem.commands.plan.simulator.hardware import GpuProfile
+from tandem.commands.plan.simulator.workload import Arrival, Turn
 from tandem.core.step_costs import StepCostModel
 from tandem.engine.step_profiler import StepProfiler
 

@@ -1,22 +1,16 @@
 """What was measured on a real GPU, and its file."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
+from tandem.commands.plan.simulator.hardware import GpuProfile, Hardware
 from tandem.core.step_costs import StepCostModel
 
-
-@dataclass(frozen=True)
-class GpuProfile:
-    """One rank of a model."""
-
-    costs: StepCostModel
-    pool_tokens: int
-    block_size: int
-    token_bytes: int  # of keys and values
-    max_rows: int
+# The all-reduces of the 70B shape: two in each of 80 layers, in a ring of four over NVLink.
+_ALL_REDUCES, _ALL_REDUCE_SECONDS = 2 * 80, 10e-6
+_ALL_REDUCE_TOKEN_SECONDS = 8192 * 2 * 1.5 / 350e9
 
 
 class ServedRequest(NamedTuple):
@@ -59,3 +53,15 @@ class Measurements:
             for run in fields["runs"]
         ]
         return cls(fields["card"], profiles, runs)
+
+
+def shapes_of(measured: Measurements) -> dict[str, Hardware]:
+    rank = measured.profiles["llama-70b-rank"]
+    by_size = tuple(
+        seconds + _ALL_REDUCES * (_ALL_REDUCE_SECONDS + size * _ALL_REDUCE_TOKEN_SECONDS)
+        for size, seconds in zip(rank.costs.sizes, rank.costs.by_size, strict=True)
+    )
+    return {
+        "8b": Hardware(measured.profiles["llama-8b"]),
+        "70b": Hardware(replace(rank, costs=replace(rank.costs, by_size=by_size)), gpus=4),
+    }

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from benchmarks.simulator.batch import SimulatedRequest
-from benchmarks.simulator.experiment import Limits, Setup
-from benchmarks.simulator.hardware import Hardware
 from benchmarks.simulator.measurements import Run, ServedRequest
-from benchmarks.simulator.traffic import Arrival, Turn
+from tandem.commands.plan.simulator.batch import SimulatedRequest
+from tandem.commands.plan.simulator.experiment import Limits, Setup
+from tandem.commands.plan.simulator.hardware import Hardware
+from tandem.commands.plan.simulator.workload import Arrival, Turn
 
 LIMITS = Limits(1, 0.05)  # the defaults of the real runs
 _SAME_GPU_BYTES_PER_SECOND = 1.5e12  # a copy reads and writes

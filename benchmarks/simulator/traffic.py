@@ -1,42 +1,28 @@
 """The workloads: public traces, and a made-up mix that shifts. Requests arrive at random."""
 
 import csv
-import itertools
 import json
 import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 from tandem.commands.bench.trace import read_trace
+from tandem.commands.plan.simulator.workload import (
+    CACHE_BLOCK,
+    Arrival,
+    Turn,
+    Workload,
+    poisson_times,
+)
 
-CACHE_BLOCK = 256  # tokens; the simulated prefix cache is no finer
 AGENT_BLOCK, AGENT_TURNS = 64, 8  # the tokens that a block id stands for, and the most turns
 
 _SIGMA = 0.5  # made-up lengths are log-normal, with this deviation of the logarithm
 _MAX_LENGTH_FACTOR = 2.5  # times the mean, so that every request fits in 8,192 positions
 _AGENT_PAUSE_SECONDS, _AGENT_OUTPUT = 5, 512  # each at most
-
-
-class Turn(NamedTuple):
-    prompt: int
-    output: int
-    blocks: Sequence[int] = ()  # an id for each full block, equal where the prefixes are equal
-    pause: float = 0  # seconds after the answer to the turn before
-
-
-class Arrival(NamedTuple):
-    """A client that sends its turns one after the other."""
-
-    at: float
-    turns: Sequence[Turn]
-
-
-class Workload(Protocol):
-    def arrivals(self, rate: float, seconds: float) -> Iterator[Arrival]:
-        """`rate` is in turns a second."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +33,7 @@ class Trace:
 
     def arrivals(self, rate: float, seconds: float) -> Iterator[Arrival]:
         turns = sum(map(len, self.conversations)) / len(self.conversations)
-        for number, at in enumerate(_poisson(rate / turns, seconds)):
+        for number, at in enumerate(poisson_times(rate / turns, seconds)):
             lap, index = divmod(number, len(self.conversations))
             shift = lap << 32
             yield Arrival(
@@ -121,7 +107,7 @@ class Shifting:
 
     def arrivals(self, rate: float, seconds: float) -> Iterator[Arrival]:
         rng = random.Random(1)
-        for at in _poisson(rate, seconds):
+        for at in poisson_times(rate, seconds):
             mix = self.phases[int(at / seconds * len(self.phases))]
             yield Arrival(at, [Turn(_length(rng, mix.prompt), _length(rng, mix.output))])
 
@@ -139,13 +125,6 @@ def load_workload(name: str, folder: Path) -> Workload:
         return Shifting()
     file, read = TRACE_FILES[name]
     return read(folder / file)
-
-
-def _poisson(rate: float, seconds: float) -> Iterator[float]:
-    """The same at any rate but for the scale, so that a search is not misled by chance."""
-    rng = random.Random(0)
-    times = itertools.accumulate(rng.expovariate(rate) for _ in itertools.count())
-    return itertools.takewhile(lambda at: at < seconds, times)
 
 
 def _length(rng: random.Random, mean: int) -> int:

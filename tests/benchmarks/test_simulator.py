@@ -7,21 +7,13 @@ from pathlib import Path
 import pytest
 
 from benchmarks import simulator
-from benchmarks.simulator.experiment import Experiment, Limits, Setup
-from benchmarks.simulator.hardware import Hardware, shapes_of
-from benchmarks.simulator.measurements import GpuProfile, Measurements
-from benchmarks.simulator.rate_search import Candidate, RateSearch
+from benchmarks.simulator.measurements import Measurements, shapes_of
 from benchmarks.simulator.replay import compare
-from benchmarks.simulator.traffic import (
-    CHAT,
-    DOCUMENTS,
-    WRITING,
-    Arrival,
-    Mix,
-    Shifting,
-    Trace,
-    Turn,
-)
+from benchmarks.simulator.traffic import CHAT, DOCUMENTS, WRITING, Mix, Shifting, Trace
+from tandem.commands.plan.simulator.experiment import Experiment, Limits, Setup
+from tandem.commands.plan.simulator.hardware import GpuProfile, Hardware
+from tandem.commands.plan.simulator.rate_search import Candidate, RateSearch
+from tandem.commands.plan.simulator.workload import Arrival, Turn
 from tandem.core.step_costs import StepCostModel
 
 STEP, TOKEN, MESSAGE = 0.01, 2e-5, 0.001  # seconds for any step, for each token, and for a message

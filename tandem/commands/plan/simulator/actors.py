@@ -5,14 +5,14 @@ import random
 from collections.abc import Sequence
 from functools import partial
 
-from benchmarks.simulator.batch import SimulatedRequest
-from benchmarks.simulator.engine import EngineSettings, SimulatedEngine
-from benchmarks.simulator.event_queue import EventQueue
-from benchmarks.simulator.prefix_cache import prefix_hashes
-from benchmarks.simulator.traffic import Turn
 from tandem.cluster.ingress.actor_load import ActorLoad
 from tandem.cluster.ingress.request_queue import RequestQueue
 from tandem.cluster.ingress.router import Route, Router
+from tandem.commands.plan.simulator.batch import SimulatedRequest
+from tandem.commands.plan.simulator.engine import EngineSettings, SimulatedEngine
+from tandem.commands.plan.simulator.event_queue import EventQueue
+from tandem.commands.plan.simulator.prefix_cache import prefix_hashes
+from tandem.commands.plan.simulator.workload import Turn
 from tandem.core.config import ServeConfig
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.messages import (

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Protocol
 
-from benchmarks.simulator.batch import Batch, SimulatedRequest
-from benchmarks.simulator.event_queue import EventQueue
-from benchmarks.simulator.hardware import Hardware
-from benchmarks.simulator.prefix_cache import PrefixCache
+from tandem.commands.plan.simulator.batch import Batch, SimulatedRequest
+from tandem.commands.plan.simulator.event_queue import EventQueue
+from tandem.commands.plan.simulator.hardware import Hardware
+from tandem.commands.plan.simulator.prefix_cache import PrefixCache
 from tandem.core.block_counts import BlockCounts
 from tandem.core.stats import Counters, EngineStats, StepTotals
 from tandem.core.step_budget import StepBudget

@@ -6,7 +6,7 @@ The rate per GPU is `RATE_STEP ** level`, so one cluster size's result is a firs
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from benchmarks.simulator.experiment import Setup
+from tandem.commands.plan.simulator.experiment import Setup
 
 RATE_STEP = 1.02
 MIN_LEVEL = -250  # a request in about two minutes for each GPU

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 
-from benchmarks.simulator.actors import Actor, Ingress
-from benchmarks.simulator.batch import SimulatedRequest
-from benchmarks.simulator.engine import EngineSettings
-from benchmarks.simulator.event_queue import EventQueue
-from benchmarks.simulator.traffic import Arrival
 from tandem.cluster.common.messages import ROLES, TICK_SECONDS, ActorSnapshot, Decision, QueueStats
 from tandem.cluster.controller.policy.bounds import ScalingBounds
 from tandem.cluster.controller.policy.decide import PolicyState, decide
+from tandem.commands.plan.simulator.actors import Actor, Ingress
+from tandem.commands.plan.simulator.batch import SimulatedRequest
+from tandem.commands.plan.simulator.engine import EngineSettings
+from tandem.commands.plan.simulator.event_queue import EventQueue
+from tandem.commands.plan.simulator.workload import Arrival
 from tandem.core.config import ServeConfig
 from tandem.core.messages import MigrateRequests, SetHeadroom, SwitchRole
 

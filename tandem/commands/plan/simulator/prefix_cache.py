@@ -3,8 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
-from benchmarks.simulator.batch import SimulatedRequest
-from benchmarks.simulator.traffic import CACHE_BLOCK
+from tandem.commands.plan.simulator.batch import SimulatedRequest
+from tandem.commands.plan.simulator.workload import CACHE_BLOCK
 from tandem.core.block_hashes import has_prefix_hash
 from tandem.core.prefix_hash_set import PrefixHashSet
 

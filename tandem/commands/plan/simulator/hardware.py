@@ -2,11 +2,18 @@
 
 from dataclasses import dataclass, replace
 
-from benchmarks.simulator.measurements import GpuProfile, Measurements
+from tandem.core.step_costs import StepCostModel
 
-# The all-reduces of the 70B shape: two in each of 80 layers, in a ring of four over NVLink.
-_ALL_REDUCES, _ALL_REDUCE_SECONDS = 2 * 80, 10e-6
-_ALL_REDUCE_TOKEN_SECONDS = 8192 * 2 * 1.5 / 350e9
+
+@dataclass(frozen=True)
+class GpuProfile:
+    """One rank of a model."""
+
+    costs: StepCostModel
+    pool_tokens: int
+    block_size: int
+    token_bytes: int  # of keys and values
+    max_rows: int
 
 
 @dataclass(frozen=True)
@@ -23,15 +30,3 @@ class Hardware:
         """As with a kernel that splits a long context among the SMs for a short chunk."""
         costs = replace(self.profile.costs, min_chunk=self.profile.costs.min_chunk // 8)
         return replace(self, profile=replace(self.profile, costs=costs))
-
-
-def shapes_of(measured: Measurements) -> dict[str, Hardware]:
-    rank = measured.profiles["llama-70b-rank"]
-    by_size = tuple(
-        seconds + _ALL_REDUCES * (_ALL_REDUCE_SECONDS + size * _ALL_REDUCE_TOKEN_SECONDS)
-        for size, seconds in zip(rank.costs.sizes, rank.costs.by_size, strict=True)
-    )
-    return {
-        "8b": Hardware(measured.profiles["llama-8b"]),
-        "70b": Hardware(replace(rank, costs=replace(rank.costs, by_size=by_size)), gpus=4),
-    }

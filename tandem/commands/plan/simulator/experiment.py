@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from benchmarks.simulator.batch import SimulatedRequest
-from benchmarks.simulator.cluster import Cluster
-from benchmarks.simulator.engine import EngineSettings
-from benchmarks.simulator.hardware import Hardware
-from benchmarks.simulator.traffic import Workload
+from tandem.commands.plan.simulator.batch import SimulatedRequest
+from tandem.commands.plan.simulator.cluster import Cluster
+from tandem.commands.plan.simulator.engine import EngineSettings
+from tandem.commands.plan.simulator.hardware import Hardware
+from tandem.commands.plan.simulator.workload import Workload
 from tandem.core.config import ServeConfig
 from tandem.core.step_budget import StepBudget
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from heapq import heappop, heappush
 
-from benchmarks.simulator.traffic import Turn
+from tandem.commands.plan.simulator.workload import Turn
 from tandem.core.request import Client
 
 

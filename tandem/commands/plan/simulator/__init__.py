@@ -1,0 +1,1 @@
+"""Coarse models of actors, under the real router, step sizing and controller policy."""
