@@ -16,7 +16,7 @@ from tandem.core.source_settings import TextSettings
 Quantization = Literal[
     "wint8", "wint4", "fp8", "fbgemm_fp8", "awq", "awq_marlin", "auto_awq", "gptq", "gptq_marlin",
     "auto_gptq", "moe_wna16", "auto-round", "inc", "compressed-tensors", "modelopt", "modelopt_fp4",
-    "modelopt_mixed", "quark",
+    "modelopt_mixed", "quark", "mxfp4", "gpt_oss_mxfp4",
 ]  # fmt: skip
 KVCacheDType = Literal["auto", "int8", "fp8"]
 

@@ -19,12 +19,13 @@ from tandem.models.loader.pdparams import read_pdparams_header
 from tandem.models.loader.quantized_mapping import QuantizedMapping
 from tandem.models.loader.stored_tensor import StoredTensor, read_safetensors_header
 from tandem.models.loader.unused_tensors import refuse_adapter_tensors, refuse_unused
-from tandem.models.loader.weight_mapping import WeightMapping, hf_name
+from tandem.models.loader.weight_mapping import WeightMapping, model_name
 from tandem.models.loader.weight_source import LazyWeight, QuantizedWeight, SavedWeight
 from tandem.models.quantization.config import QuantConfig
 from tandem.models.quantization.host_matrix import HostMatrix, Indices
 from tandem.models.quantization.method import Tensors
 from tandem.models.specs.shapes import Shapes
+from tandem.models.specs.stored_layout import AS_ASKED, StoredLayout
 
 _TRIM_VALUES = 8 << 20  # values read between two trims of the heap
 
@@ -49,15 +50,16 @@ class Checkpoint:
         skipped_layers: Iterable[int] = (),
         is_generator: bool = False,
         quantization: QuantConfig | None = None,
+        layout: StoredLayout = AS_ASKED,
     ) -> None:
-        quantized = QuantizedMapping(location, _list_tensors(location, load_format), quantization)
+        tensors = _list_tensors(location, load_format)
+        quantized = QuantizedMapping(location, tensors, quantization, layout)
         tied_head = {LM_HEAD: shapes[EMBEDDING]} if EMBEDDING in shapes else {}
         self._matrices = quantized.matrices(shapes | tied_head)
-        others = {name: shape for name, shape in shapes.items() if name not in self._matrices}
-        mapping = WeightMapping(location, quantized.other_tensors(), others)
-        self._weights = mapping.weights()
+        mapping = WeightMapping(location, quantized.other_tensors(), shapes, layout)
+        self._weights = mapping.weights(self._matrices)
         if EMBEDDING in shapes:
-            refuse_unused(mapping.unused, skipped_layers, is_generator)
+            refuse_unused(mapping.unused, skipped_layers, is_generator, layout.unused)
             if quantization and quantization.has_quantized_weights and not self._matrices:
                 raise TandemError(
                     f"config.json has a quantization_config for {quantization.name}, but no matrix "
@@ -67,7 +69,7 @@ class Checkpoint:
         self._is_tied = LM_HEAD not in shapes
         self._hashes: dict[str, bytes] = {}
         self._values_since_trim = 0
-        self.unused = mapping.unused  # tensors that the model does not use, by Hugging Face name
+        self.unused = mapping.unused  # tensors that the model does not use, by its names
 
     def has(self, name: str) -> bool:
         """An LM head that only repeats a tied model's embedding does not count."""
@@ -140,9 +142,11 @@ def _hash_values(values: NDArray[Any]) -> bytes:
     return xxhash.xxh3_128_digest(values.data) + values.dtype.str.encode()
 
 
-def stored_tensors(location: Path, load_format: str = "auto") -> dict[str, StoredTensor]:
+def stored_tensors(
+    location: Path, load_format: str = "auto", layout: StoredLayout = AS_ASKED
+) -> dict[str, StoredTensor]:
     """What a file or a model's folder holds, with `model.` in place of any other prefix."""
-    return {hf_name(tensor.name): tensor for tensor in _list_tensors(location, load_format)}
+    return {model_name(tensor, layout): tensor for tensor in _list_tensors(location, load_format)}
 
 
 def _list_tensors(location: Path, load_format: str) -> list[StoredTensor]:

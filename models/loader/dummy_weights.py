@@ -12,6 +12,10 @@ from tandem.models.quantization.host_matrix import HostMatrix, Indices, random_m
 from tandem.models.quantization.method import QuantMethod
 from tandem.models.specs.shapes import Shapes
 
+_FACTORS = (".weight", "scale", ".layer_scalar")  # the vectors that multiply, as a norm's does
+# A bias as large as the weights would send all tokens to the same few experts.
+_NEARLY_EVEN = ("correction_bias", ".router.bias", ".layer_scalar")
+
 
 class DummyWeights:
     """Random, and the same in every process and on every device. Matrices are in the format that
@@ -28,9 +32,8 @@ class DummyWeights:
         shape = self._shapes[name]
         if self._quantization and (method := self._quantization.layer_method(name)):
             return _random_quantized(name, method, *shape)
-        mean = 1.0 if len(shape) == 1 and name.endswith(".weight") else 0.0  # 1 for a norm's weight
-        # A bias as large as the weights would send all tokens to the same few experts.
-        deviation = 1e-4 if "correction_bias" in name else shape[-1] ** -0.5
+        mean = float(len(shape) == 1 and name.endswith(_FACTORS))
+        deviation = 1e-4 if name.endswith(_NEARLY_EVEN) else shape[-1] ** -0.5
         seed = zlib.crc32(name.encode())
         return RandomWeight(whole=shape, mean=mean, deviation=deviation, seed=seed)
 

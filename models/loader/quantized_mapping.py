@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from tandem.core.errors import TandemError
 from tandem.models.loader.finite_check import describe_non_finite, is_finite
 from tandem.models.loader.stored_tensor import NUMPY_TYPES, WEIGHT_TYPES, StoredTensor
-from tandem.models.loader.weight_mapping import hf_name
+from tandem.models.loader.weight_mapping import model_name
 from tandem.models.quantization.config import ADVICE, QuantConfig
 from tandem.models.quantization.host_matrix import HostMatrix, Indices, code_values
 from tandem.models.quantization.method import (
@@ -23,10 +23,10 @@ from tandem.models.quantization.method import (
     Tensors,
 )
 from tandem.models.specs.shapes import Shapes
+from tandem.models.specs.stored_layout import Rows, Stacked, StoredLayout
 
 _CODE_NAMES = ("qweight", "weight_packed")  # where a format has no `weight`
 _SCALE_NAMES = ("weight_scale", "weight_scale_inv")
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj")
 # Tandem scales activations for each token as it runs, and the KV cache likewise.
 _CALIBRATION = re.compile(
     r".*[._](input|output|activation|[qkv]|kv)_(scale|global_scale|scale_ub|zero_point)"
@@ -46,20 +46,22 @@ class _Entry:
     tensor: StoredTensor
     expert: int | None = None
     element: int | None = None  # of that part, if it has one scale each for gate and up
+    is_transposed: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
         if self.element is not None:
             return ()
-        return self.tensor.shape if self.expert is None else self.tensor.shape[1:]
+        shape = self.tensor.shape if self.expert is None else self.tensor.shape[1:]
+        return shape[::-1] if self.is_transposed else shape
 
     def read(self) -> NDArray[Any]:
         if self.expert is None:
             return self.tensor.read()
-        values = self.tensor.read(range(self.expert, self.expert + 1))
-        return (
-            values.reshape(self.shape) if self.element is None else values.ravel()[[self.element]]
-        )
+        values = self.tensor.entry(self.expert).read()
+        if self.element is not None:
+            return values.ravel()[[self.element]]
+        return values.T.copy() if self.is_transposed else values
 
     def error(self, problem: str, remedy: str = _REMEDY) -> TandemError:
         expert = "" if self.expert is None else f", in expert {self.expert},"
@@ -68,11 +70,11 @@ class _Entry:
 
 @dataclass(frozen=True, slots=True)
 class MappedMatrix:
-    """One of the model's matrices: some `rows` of a stored one, which may fuse gate and up."""
+    """One of the model's matrices: some `rows` of a stored one, which may fuse several."""
 
     method: QuantMethod
     stored_shape: tuple[int, int]
-    rows: range
+    rows: Rows
     entries: dict[str, _Entry]  # by the method's names
 
     @property
@@ -87,9 +89,12 @@ class MappedMatrix:
         rules = self.method.tensor_rules(*self.stored_shape)
         tensors = {n: _checked(self.entries[n], rules[n], values) for n, values in stored.items()}
         try:
-            return self.method.decode(tensors, *self.stored_shape).part(0, self.rows)
+            whole = self.method.decode(tensors, *self.stored_shape)
         except BadValues as error:
             raise self.entries[error.tensor].error(error.problem) from None
+        if self.rows.groups == 1:
+            return whole.part(0, self.rows.span)
+        return whole.take_rows(np.array(self.rows.indices(), np.int32))
 
     def reordered_groups(self) -> Indices | None:
         """Each column's group, unless the groups are of neighbours."""
@@ -132,10 +137,16 @@ class QuantizedMapping:
     many configs do not list the routers, the LM head or the tower that they leave out."""
 
     def __init__(
-        self, location: Path, tensors: list[StoredTensor], config: QuantConfig | None
+        self,
+        location: Path,
+        tensors: list[StoredTensor],
+        config: QuantConfig | None,
+        layout: StoredLayout,
     ) -> None:
         self._location, self._tensors, self._config = location, tensors, config
-        self._stored = {hf_name(tensor.name): tensor for tensor in reversed(tensors)}
+        self._layout = layout
+        self._stored = {model_name(tensor, layout): tensor for tensor in reversed(tensors)}
+        self._stored_shapes = {name: tensor.shape for name, tensor in self._stored.items()}
         self._used: set[int] = set()  # by id, so that a second tensor of a name is left over
 
     def matrices(self, shapes: Shapes) -> dict[str, MappedMatrix]:
@@ -143,9 +154,8 @@ class QuantizedMapping:
         found = {}
         for name, shape in shapes.items():
             is_matrix = len(shape) == 2 and name.endswith(".weight")
-            if is_matrix and (matrix := self._find(name.removesuffix(".weight"), *shape)):
+            if is_matrix and (matrix := self._find(name, shapes)):
                 found[name] = matrix
-                self._accept_zeros(name, shapes)
         return found
 
     def other_tensors(self) -> list[StoredTensor]:
@@ -158,39 +168,39 @@ class QuantizedMapping:
                 _check_calibration(tensor)
         return others
 
-    def _find(self, module: str, rows: int, columns: int) -> MappedMatrix | None:
-        if evidence := self._evidence(f"{module}.weight", f"{module}."):
-            stored_module = evidence.name.rpartition(".")[0]
-            method = self._method(evidence, stored_module)
-            rules = method.tensor_rules(rows, columns)
-            entries = {n: self._entry(f"{module}.", stored_module, n, r) for n, r in rules.items()}
-            return self._matrix(method, (rows, columns), range(rows), entries)
-        if f"{module}.weight" not in self._stored and (match := _EXPERT.fullmatch(module)):
-            return self._find_stacked(match, rows, columns)
-        return None
+    def _find(self, name: str, shapes: Shapes) -> MappedMatrix | None:
+        own, (count, columns) = name.removesuffix(".weight"), shapes[name]
+        for module, rows in ((own, Rows.of([count], 0)), *self._layout.fused_in(name, shapes)):
+            if evidence := self._evidence(f"{module}.weight", f"{module}."):
+                stored = evidence.name.rpartition(".")[0]
+                method = self._method(evidence, stored)
+                rules = method.tensor_rules(rows.total, columns)
+                entries = {n: self._entry(f"{module}.", stored, n, r) for n, r in rules.items()}
+                self._accept_zeros(module, has_bias=f"{own}.bias" in shapes)
+                return self._matrix(method, (rows.total, columns), rows, entries)
+            if f"{module}.weight" in self._stored:
+                return None
+        stack = self._layout.stacked_in(own, shapes, self._stored_shapes)
+        return stack and self._find_stacked(stack, own.rpartition(".")[2], columns)
 
-    def _find_stacked(self, match: re.Match[str], rows: int, columns: int) -> MappedMatrix | None:
+    def _find_stacked(self, stack: Stacked, projection: str, columns: int) -> MappedMatrix | None:
         """transformers' experts: `gate_up_proj` and `gate_up_proj_scale_inv`, and so on."""
-        experts, expert, half = match[1], int(match[2]), int(match[3] == "up")
-        is_fused = match[3] != "down"
-        stack = f"{experts}.{'gate_up' if is_fused else 'down'}_proj"
-        if not (evidence := self._evidence(stack, f"{stack}_")):
+        if not (evidence := self._evidence(stack.name, f"{stack.name}_")):
             return None
-        stored_experts = evidence.name.rpartition(".")[0]
-        method = self._method(evidence, f"{stored_experts}.{expert}.{match[3]}_proj")
-        shape, entries = (rows * (1 + is_fused), columns), {}
+        stored_experts, expert = evidence.name.rpartition(".")[0], stack.expert
+        method = self._method(evidence, f"{stored_experts}.{expert}.{projection}")
+        shape, entries = (stack.rows.total, columns), {}
         for name, rule in method.tensor_rules(*shape).items():
-            suffixes = [n.removeprefix("weight") for n in (name, *rule.aliases)]
-            names = [f"{stack}{suffix}" for suffix in suffixes] + [f"{stack}_{name}"]
+            own = (name, *rule.aliases)
+            names = [stack.name + n.removeprefix("weight") for n in own if n.startswith("weight")]
+            names += [f"{stack.name}_{n}" for n in own]
             tensor = self._take(names, names[0], rule)
             if tensor and tensor.shape[:1] <= (expert,):
                 raise _Entry(tensor).error(f"of shape {list(tensor.shape)} lacks expert {expert}")
-            has_two = tensor and tensor.shape[1:] in ((2,), (2, 1)) and not method.group_size
-            is_per_half = is_fused and has_two and rule.kind == "scales"
-            entries[name] = (
-                _Entry(tensor, expert, half if is_per_half else None) if tensor else None
-            )
-        return self._matrix(method, shape, range(half * rows, (half + 1) * rows), entries)
+            has_two = tensor and tensor.shape[1:] in ((2,), (2, 1)) and () in rule.shapes
+            half = {"gate_proj": 0, "up_proj": 1}.get(projection) if has_two else None
+            entries[name] = _Entry(tensor, expert, half, stack.is_transposed) if tensor else None
+        return self._matrix(method, shape, stack.rows, entries)
 
     def _evidence(self, weight_name: str, prefix: str) -> StoredTensor | None:
         """A tensor which shows that a module is quantized."""
@@ -202,7 +212,7 @@ class QuantizedMapping:
         return next((self._stored[name] for name in names if name in self._stored), None)
 
     def _method(self, evidence: StoredTensor, module: str) -> QuantMethod:
-        if self._config and (method := self._config.method_for(module)):
+        if self._config and (method := self._config.stored_method(module)):
             return method
         entry, found = _Entry(evidence), f"({evidence.dtype}) is of a quantized matrix, but"
         if self._config:
@@ -232,7 +242,7 @@ class QuantizedMapping:
         self,
         method: QuantMethod,
         shape: tuple[int, int],
-        rows: range,
+        rows: Rows,
         entries: dict[str, _Entry | None],
     ) -> MappedMatrix:
         rules, present = method.tensor_rules(*shape), {n: e for n, e in entries.items() if e}
@@ -247,12 +257,12 @@ class QuantizedMapping:
                 raise entry.error(f"has shape {list(entry.shape)}, {implies} {usual}")
         return MappedMatrix(method, shape, rows, present)
 
-    def _accept_zeros(self, weight_name: str, shapes: Shapes) -> None:
+    def _accept_zeros(self, module: str, has_bias: bool) -> None:
         """AutoGPTQ gives every matrix a bias, and older compressed-tensors give floats a zero
         point. Unless they are all zero, they are left over and so refused."""
-        for name in (weight_name.removesuffix("weight") + "bias", f"{weight_name}_zero_point"):
-            tensor = self._stored.get(name)
-            is_spare = tensor and name not in shapes and id(tensor) not in self._used
+        for name in ("weight_zero_point",) if has_bias else ("weight_zero_point", "bias"):
+            tensor = self._stored.get(f"{module}.{name}")
+            is_spare = tensor and id(tensor) not in self._used
             if tensor and is_spare and tensor.dtype in NUMPY_TYPES and not tensor.read().any():
                 self._used.add(id(tensor))
 

@@ -8,7 +8,7 @@ import codecs
 import json
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from io import BufferedReader
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,6 +46,12 @@ class StoredTensor:
     def can_read_rows(self) -> bool:
         """Whether its rows can be read on their own."""
         return len(self.spans) == 1 and not self.spans[0].text_size and not self.is_column_major
+
+    def entry(self, index: int) -> "StoredTensor":
+        """One entry of the first axis of a tensor whose rows can be read."""
+        size = self.spans[0].size // self.shape[0]
+        spans = (Span(self.spans[0].offset + index * size, size),)
+        return replace(self, shape=self.shape[1:], spans=spans)
 
     def read(self, rows: range | None = None) -> NDArray[Any]:
         """All of it, or some entries of its first axis."""

@@ -37,9 +37,12 @@ def refuse_adapter_tensors(tensors: Iterable[StoredTensor]) -> None:
 
 
 def refuse_unused(
-    unused: Mapping[str, StoredTensor], skipped_layers: Iterable[int], is_generator: bool
+    unused: Mapping[str, StoredTensor],
+    skipped_layers: Iterable[int],
+    is_generator: bool,
+    harmless: Iterable[str],
 ) -> None:
-    """Buffers and heads pass. The keys are Hugging Face's names."""
+    """Buffers, heads and names with a `harmless` start pass. The keys are the model's names."""
     if bias := unused.get("lm_head.bias"):
         raise TandemError(f"{bias.path} has {bias.name}, which is not supported")
     value_head = [
@@ -53,7 +56,7 @@ def refuse_unused(
         )
     head_layers = [match[1] for name in unused if (match := _HEAD_LAYER.fullmatch(name))]
     layers = (f"model.layers.{i}." for i in (*head_layers, *skipped_layers))
-    passing = (*_HEAD_PREFIXES, *_VALUE_HEAD_PREFIXES, *layers)
+    passing = (*_HEAD_PREFIXES, *_VALUE_HEAD_PREFIXES, *layers, *harmless)
     names = sorted(n for n, t in unused.items() if not (n.startswith(passing) or is_buffer(t)))
     if not names:
         return

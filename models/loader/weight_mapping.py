@@ -9,10 +9,12 @@ differ from that in these ways:
 - transformers can save a layer's experts stacked, and a correction bias under its name in memory.
 - An MTP head's projection may lie either way, whatever the layout of the other matrices.
 - A layer with routers for text and for pictures has both as [inputs, outputs], whoever saved it.
+- A family's `StoredLayout` states its own differences.
 """
 
 import math
 import re
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,10 +28,11 @@ from tandem.models.architecture import EMBEDDING, LM_HEAD
 from tandem.models.loader.finite_check import describe_non_finite, is_finite
 from tandem.models.loader.stored_tensor import NUMPY_TYPES, WEIGHT_TYPES, StoredTensor
 from tandem.models.specs.shapes import Shapes
+from tandem.models.specs.stored_layout import Rows, StoredLayout
 
 _PADDLE_PREFIX = re.compile(r"(ernie|llama|qwen\d(_moe)?|deepseek_v\d)\.")
-_TEXT_PREFIX = re.compile(r"^(text_model|language_model)\.")  # in a model that also has a tower
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+# In a model that also has a tower.
+_TEXT_PREFIX = re.compile(r"^((text_model|language_model)\.(model\.)?)+")
 _PROJECTION = re.compile(r"(.*)\.(q|k|v|o|gate|up|down)_proj\.(weight|bias)")
 _HEAD_PROJECTION = re.compile(r".*\.(mtp_linear_proj\.\d+|eh_proj)\.weight")
 _COPY_COLUMNS = 32  # columns that are copied at a time, so that a transposition stays in the cache
@@ -43,6 +46,10 @@ def hf_name(name: str) -> str:
     return name if name.startswith("lm_head.") else f"model.{name}"
 
 
+def model_name(tensor: StoredTensor, layout: StoredLayout) -> str:
+    return layout.model_name(hf_name(tensor.name))
+
+
 @dataclass(frozen=True, slots=True)
 class _View:
     """A stored tensor, or one expert of it, as [outputs, inputs] and sliced to some outputs."""
@@ -50,7 +57,7 @@ class _View:
     tensor: StoredTensor
     expert: int | None
     is_transposed: bool
-    outputs: range | None = None
+    outputs: Rows | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -59,23 +66,30 @@ class _View:
         return shape if self.outputs is None else (len(self.outputs), *shape[1:])
 
     def read(self) -> NDArray[Any]:
-        if self.expert is None:
-            return self._arrange(self.tensor.read())
-        return self._arrange(self.tensor.read(range(self.expert, self.expert + 1))[0])
+        if self.outputs and self.outputs.groups == 1 and not self.is_transposed:
+            return self._matrix.read(self.outputs.span)
+        return self._arrange(self._matrix.read())
 
     def read_into(self, out: NDArray[Any]) -> None:
         if not (self.is_transposed and self.tensor.can_read_rows):
             _copy(self.read(), out)
             return
-        inputs, outputs = self.tensor.shape
+        inputs, outputs = self._matrix.shape
         step = _COPY_COLUMNS * -(-_CHUNK_VALUES // (_COPY_COLUMNS * outputs))
         for start in range(0, inputs, step):
             rows = range(inputs)[start : start + step]
-            _copy(self._arrange(self.tensor.read(rows)), out[:, start : start + step])
+            _copy(self._arrange(self._matrix.read(rows)), out[:, start : start + step])
+
+    @property
+    def _matrix(self) -> StoredTensor:
+        return self.tensor if self.expert is None else self.tensor.entry(self.expert)
 
     def _arrange(self, values: NDArray[Any]) -> NDArray[Any]:
         values = values.T if self.is_transposed else values
-        return values if self.outputs is None else values[self.outputs.start : self.outputs.stop]
+        if (rows := self.outputs) is None:
+            return values
+        runs = values.reshape(rows.groups, -1, *values.shape[1:])
+        return runs[:, rows.span.start : rows.span.stop].reshape(-1, *values.shape[1:])
 
 
 @dataclass(frozen=True, slots=True)
@@ -107,7 +121,7 @@ class MappedWeight:
             )
         first = self.parts[0]
         if len(self.parts) == 1 and first.is_transposed == first.tensor.is_column_major:
-            return first.read()
+            return np.ascontiguousarray(first.read())
         values, start = np.empty(self.shape, NUMPY_TYPES[first.tensor.dtype]), 0
         for part in self.parts:
             end = start + part.shape[self.axis]
@@ -127,14 +141,16 @@ def _copy(source: NDArray[Any], out: NDArray[Any]) -> None:
 class WeightMapping:
     """Matches the shapes that the model asks for with a checkpoint's tensors."""
 
-    def __init__(self, location: Path, tensors: list[StoredTensor], shapes: Shapes) -> None:
-        self._location, self._shapes = location, shapes
+    def __init__(
+        self, location: Path, tensors: list[StoredTensor], shapes: Shapes, layout: StoredLayout
+    ) -> None:
+        self._location, self._shapes, self._layout = location, shapes, layout
         ranks = {path: rank_of(path) or 0 for path in {tensor.path for tensor in tensors}}
         self._rank_count = len(set(ranks.values()))
         self._stored: dict[str, dict[int, StoredTensor]] = {}
         self._repeats: list[tuple[StoredTensor, StoredTensor]] = []  # two for the same place
         for tensor in tensors:
-            by_rank = self._stored.setdefault(hf_name(tensor.name), {})
+            by_rank = self._stored.setdefault(model_name(tensor, layout), {})
             if (first := by_rank.setdefault(ranks[tensor.path], tensor)) is not tensor:
                 self._repeats.append((first, tensor))
         prefixes = {match[1] for t in tensors if (match := _PADDLE_PREFIX.match(t.name))}
@@ -143,11 +159,13 @@ class WeightMapping:
             tensor.dtype == "U16" or tensor.path.suffix == ".pdparams" for tensor in tensors
         )
         self.unused = {name: by_rank[min(by_rank)] for name, by_rank in self._stored.items()}
+        self._stored_shapes = {name: tensor.shape for name, tensor in self.unused.items()}
 
-    def weights(self) -> dict[str, MappedWeight]:
-        """All that the model asks for, and a tied model's LM head if there is one."""
-        shapes, weights = self._shapes, {}
-        if EMBEDDING in shapes and LM_HEAD not in shapes and LM_HEAD in self._stored:
+    def weights(self, quantized: Container[str]) -> dict[str, MappedWeight]:
+        """All else that the model asks for, and a tied model's LM head if there is one."""
+        shapes = {name: shape for name, shape in self._shapes.items() if name not in quantized}
+        weights = {}
+        if EMBEDDING in shapes and LM_HEAD not in self._shapes and LM_HEAD in self._stored:
             weights[LM_HEAD] = self._find_lm_head(shapes[EMBEDDING], is_tied=True)
             if EMBEDDING not in self._stored:
                 weights[EMBEDDING] = weights.pop(LM_HEAD)
@@ -162,7 +180,7 @@ class WeightMapping:
     def _refuse_conflicts(self) -> None:
         """Pipeline stages repeat a tied embedding. Copies that differ are of two checkpoints."""
         for first, second in self._repeats:
-            if hf_name(first.name) not in self.unused and (
+            if model_name(first, self._layout) not in self.unused and (
                 (first.dtype, first.shape) != (second.dtype, second.shape)
                 or first.read().tobytes() != second.read().tobytes()
             ):
@@ -195,33 +213,52 @@ class WeightMapping:
         is_transposed = is_paired_router or (self._is_paddle and is_matrix)
         if name in self._stored and _HEAD_PROJECTION.fullmatch(name):  # which is never square
             return self._find_either_way(name, shape, is_transposed)
-        for key, expert, members in self._candidates(name):
+        for key, members in self._candidates(name):
             if key in self._stored:
-                views = self._views(key, expert, is_transposed)
-                return self._assemble(name, shape, views, members)
-        raise TandemError(f"the checkpoint in {self._location} lacks {name} of shape {list(shape)}")
+                return self._assemble(name, shape, self._views(key, None, is_transposed), members)
+        if not self._is_paddle and (weight := self._find_among_others(name, shape)):
+            return weight
+        module, _, kind = name.rpartition(".")
+        stored = f"{self._layout.stored_module(module)}.{kind}"
+        raise TandemError(
+            f"the checkpoint in {self._location} lacks {name} of shape {list(shape)}"
+            + (f", which this family stores in {stored}" if stored != name else "")
+        )
 
-    def _candidates(self, name: str) -> list[tuple[str, int | None, list[str] | None]]:
-        """The tensors that may hold a weight: name, expert, and the weights fused in it."""
-        candidates: list[tuple[str, int | None, list[str] | None]] = [(name, None, None)]
+    def _find_among_others(self, name: str, shape: tuple[int, ...]) -> MappedWeight | None:
+        """In a fused matrix of the family's, or in a stack of experts."""
+        module, _, kind = name.rpartition(".")
+        for fused, rows in self._layout.fused_in(name, self._shapes):
+            if (key := f"{fused}.{kind}") in self._stored:
+                return self._some_rows(shape, self._views(key, None, False), rows)
+        if stack := self._layout.stacked_in(module, self._shapes, self._stored_shapes):
+            key = stack.name if kind == "weight" else f"{stack.name}_{kind}"
+            if key in self._stored:
+                views = self._views(key, stack.expert, stack.is_transposed and kind == "weight")
+                return self._some_rows(shape, views, stack.rows)
+        return None
+
+    def _some_rows(self, shape: tuple[int, ...], views: list[_View], rows: Rows) -> MappedWeight:
+        if views[0].shape != (whole := (rows.total, *shape[1:])):
+            raise self._shape_error(views, whole)
+        return MappedWeight(shape, 0, [replace(views[0], outputs=rows)])
+
+    def _candidates(self, name: str) -> list[tuple[str, list[str] | None]]:
+        """The tensors that may hold a weight, each with the weights that Paddle fuses in it."""
+        candidates: list[tuple[str, list[str] | None]] = [(name, None)]
         if name in self._stored:
             return candidates
-        candidates.append((name.replace(".mlp.moe_statics.", ".mlp.gate.moe_statics."), None, None))
+        candidates.append((name.replace(".mlp.moe_statics.", ".mlp.gate.moe_statics."), None))
         if not (match := _PROJECTION.fullmatch(name)):
             return candidates
         module, projection, kind = match.groups()
         if projection in ("gate", "up"):
             gate_up = [f"{module}.{member}_proj.{kind}" for member in ("gate", "up")]
-            candidates.append((f"{module}.up_gate_proj.{kind}", None, gate_up))
-            candidates.append((f"{module}.gate_up_fused_proj.{kind}", None, gate_up))
+            candidates.append((f"{module}.up_gate_proj.{kind}", gate_up))
+            candidates.append((f"{module}.gate_up_fused_proj.{kind}", gate_up))
         if projection in ("q", "k", "v") and self._is_ernie:  # other families order theirs by head
             qkv = [f"{module}.{member}_proj.{kind}" for member in "qkv"]
-            candidates.append((f"{module}.qkv_proj.{kind}", None, qkv))
-        if not self._is_paddle and (match := _EXPERT.fullmatch(name)):
-            stack, members = (
-                ("down_proj", None) if projection == "down" else ("gate_up_proj", gate_up)
-            )
-            candidates.append((f"{match[1]}.{stack}", int(match[2]), members))
+            candidates.append((f"{module}.qkv_proj.{kind}", qkv))
         return candidates
 
     def _views(self, key: str, expert: int | None, is_transposed: bool) -> list[_View]:
@@ -291,7 +328,8 @@ def _fused_member(view: _View, index: int, sizes: list[int], shards: int) -> _Vi
     first = sizes[0] // shards
     other = -(-(view.shape[0] - first) // (len(sizes) - 1))
     start = first + (index - 1) * other if index else 0
-    return replace(view, outputs=range(view.shape[0])[start : start + (other if index else first)])
+    span = range(view.shape[0])[start : start + (other if index else first)]
+    return replace(view, outputs=Rows(view.shape[0], span))
 
 
 def _drop_axis(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:

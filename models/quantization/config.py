@@ -8,14 +8,19 @@ from typing import Any, ClassVar
 
 from tandem.core.errors import TandemError, short_repr
 from tandem.models.quantization.method import MIN_INTEGER_GROUP, QuantMethod
+from tandem.models.specs.stored_layout import AS_ASKED, StoredLayout
 from tandem.ops.quant_gemm import Element
 
 SOURCE = "config.json: quantization_config"
 ADVICE = "serve the model in bfloat16 or in a format that docs/quantization.md lists"
 # The matrices that the quantized GEMM multiplies. The others are rearranged, or stay in bfloat16.
 _LAYER_MATRIX = re.compile(
-    r"model\.(layers|mtp_block)\.\d+\.(self_attn|mlp)\.(?!kv_b_proj).*_proj(_with_mqa)?\.weight"
+    r"model\.(layers|mtp_block|mtp\.layers)\.\d+\.(self_attn|linear_attn|mlp|experts)\."
+    r"(?!kv_b_proj|in_proj_[ab]\.).*_proj\w*\.weight"
 )
+# How the decoder's layers are named in a model with a tower, by transformers 5 and by 4.
+_NESTED_LAYERS = ("model.language_model.layers.", "language_model.model.layers.")
+_LAYERS = re.compile(r"((model|language_model)\.)+layers\.")
 
 
 def is_layer_matrix(name: str) -> bool:
@@ -27,13 +32,27 @@ class QuantConfig(ABC):
 
     flag_values: ClassVar[tuple[str, ...]]  # of --quantization that mean it; first its own name
     has_quantized_weights = True  # or else it describes only activations or the KV cache
+    _layout = AS_ASKED
+    _layers_prefix: str | None = None
 
     @abstractmethod
     def __init__(self, settings: dict[str, Any]) -> None: ...
 
     @abstractmethod
     def method_for(self, module: str) -> QuantMethod | None:
-        """For a module such as `model.layers.0.mlp.up_proj`. None if it is not quantized."""
+        """For a module as the config names it. None if it is not quantized."""
+
+    def learn_names(self, settings: dict[str, Any], layout: StoredLayout) -> None:
+        """A maker lists modules by their names in memory, which need not be those in the files."""
+        text = str(settings).replace("\\", "")  # a regular expression escapes its dots
+        self._layers_prefix = next((each for each in _NESTED_LAYERS if each in text), None)
+        self._layout = layout
+
+    def stored_method(self, module: str) -> QuantMethod | None:
+        """For a module as the files name it."""
+        if self._layers_prefix and (layers := _LAYERS.match(module)):
+            module = self._layers_prefix + module[layers.end() :]
+        return self.method_for(module)
 
     @property
     def name(self) -> str:
@@ -41,7 +60,10 @@ class QuantConfig(ABC):
 
     def layer_method(self, name: str) -> QuantMethod | None:
         """The format in which a weight is held, as far as the config tells without the files."""
-        return self.method_for(name.removesuffix(".weight")) if is_layer_matrix(name) else None
+        if not is_layer_matrix(name):
+            return None
+        module = self._layout.stored_module(name.removesuffix(".weight"))
+        return self.stored_method(module.replace("model.mtp.", "mtp."))
 
 
 class ModuleList:

@@ -45,12 +45,19 @@ class HostMatrix:
         own = slice(span.start, span.stop)
         if axis:
             return replace(self, codes=self.codes[:, own], groups=self.groups[own])
+        return self._with_rows(self.codes[own, :], own)
+
+    def take_rows(self, rows: Indices) -> Self:
+        """Some rows, ascending. Packed codes stay packed."""
+        if isinstance(self.codes, PackedCodes):
+            return self._with_rows(self.codes.take_rows(rows), rows)
+        return self._with_rows(self.codes[rows], rows)
+
+    def _with_rows(self, codes: Codes | PackedCodes, rows: slice | Indices) -> Self:
         scales, zeros, row_scales = (
-            None if x is None else x[own] for x in (self.scales, self.zeros, self.row_scales)
+            None if x is None else x[rows] for x in (self.scales, self.zeros, self.row_scales)
         )
-        return replace(
-            self, codes=self.codes[own, :], scales=scales, zeros=zeros, row_scales=row_scales
-        )
+        return replace(self, codes=codes, scales=scales, zeros=zeros, row_scales=row_scales)
 
     def dequantize(self) -> Floats:
         out = np.empty(self.codes.shape, np.float32)

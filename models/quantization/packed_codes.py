@@ -42,6 +42,17 @@ class PackedCodes:
     def __getitem__(self, key: tuple[slice, slice]) -> Self:
         return replace(self, rows=self.rows[key[0]], columns=self.columns[key[1]])
 
+    def take_rows(self, indices: NDArray[np.int32]) -> Self:
+        """Some rows, ascending."""
+        stored = indices + self.rows.start
+
+        def unpack(rows: slice, columns: slice) -> Codes:
+            own = stored[rows]
+            around, _ = _widen(range(own[0], own[-1] + 1))
+            return self.unpack(around, columns)[own - around.start]
+
+        return replace(self, unpack=unpack, rows=range(len(indices)))
+
     def __array__(self, dtype: object = None, copy: object = None) -> Codes:
         out = np.empty(self.shape, np.uint8)
         for row in range(0, len(self.rows), _TILE_ROWS):

@@ -10,8 +10,10 @@ from tandem.models.quantization.config import ADVICE, SOURCE, QuantConfig, unsup
 from tandem.models.quantization.fp8 import FbgemmFp8Config, Fp8Config
 from tandem.models.quantization.gptq import GptqConfig
 from tandem.models.quantization.modelopt import ModelOptConfig
+from tandem.models.quantization.mxfp4 import Mxfp4Config
 from tandem.models.quantization.quark import QuarkConfig
 from tandem.models.quantization.rounding import ROUNDED_FORMATS
+from tandem.models.specs.stored_layout import AS_ASKED, StoredLayout
 
 _MAKERS: tuple[type[QuantConfig], ...] = (
     Fp8Config,
@@ -22,11 +24,14 @@ _MAKERS: tuple[type[QuantConfig], ...] = (
     CompressedTensorsConfig,
     ModelOptConfig,
     QuarkConfig,
+    Mxfp4Config,
 )
 CONFIGS = {maker.flag_values[0]: maker for maker in _MAKERS}
 
 
-def read_quantization(settings: dict[str, Any]) -> QuantConfig | None:
+def read_quantization(
+    settings: dict[str, Any], layout: StoredLayout = AS_ASKED
+) -> QuantConfig | None:
     """Parses a `quantization_config`, which is empty for a model that is not quantized."""
     if not settings:
         return None
@@ -36,7 +41,9 @@ def read_quantization(settings: dict[str, Any]) -> QuantConfig | None:
         raise TandemError(f"{SOURCE} has no quant_method, so its format is unknown; {ADVICE}")
     if (maker := CONFIGS.get(str(method).lower())) is None:
         raise unsupported("quant_method", method, ", ".join(CONFIGS))
-    return maker(settings)
+    config = maker(settings)
+    config.learn_names(settings, layout)
+    return config
 
 
 def check_flag(flag: str | None, stored: QuantConfig | None) -> None:

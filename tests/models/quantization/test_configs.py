@@ -98,7 +98,7 @@ def test_each_matrix_gets_its_method(settings, gate, query):
     [
         ({"bits": 4, "group_size": 64}, "has no quant_method"),
         ({"quant_method": ["fp8"]}, "quant_method"),
-        ({"quant_method": "mxfp4"}, "quant_method 'mxfp4'"),
+        ({"quant_method": "mxfp8"}, "quant_method 'mxfp8'"),
         (FP8 | {"fmt": "e5m2"}, "fmt is invalid"),
         (FP8 | {"weight_block_size": [128]}, r"weight_block_size \[128\]"),
         (FP8 | {"weight_block_size": [0, 128]}, "weight_block_size"),
