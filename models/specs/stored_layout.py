@@ -59,7 +59,8 @@ class StoredLayout:
     """All of it is optional: a tensor that is stored as the model asks for it is found too."""
 
     # The model's name by the stored one, as whole dotted parts. One that starts with `model.`
-    # replaces the start of a name. The others hold only in the decoder's layers.
+    # replaces the start of a name. The others hold only in the decoder's layers. Of several
+    # stored names for one, the usual one comes last.
     renames: Mapping[str, str] = field(default_factory=dict, hash=False)
     fused: tuple[Fused, ...] = ()
     transposed_experts: bool = False  # stacks may be [experts, inputs, outputs]; shapes tell

@@ -12,7 +12,12 @@ from tests.helpers.tiny_models import edit_json
 
 UNPACKED = "unpacked"  # the copy's folder, inside the checkpoint's
 # Routers, towers and an MTP head's projection are published as they were trained.
-_PROJECTION = re.compile(r"(?!.*(vision|connector|resampler)).*\.(self_attn|mlp)\..*_proj\w*")
+_PROJECTION = re.compile(
+    r"(?!.*(vision|visual|connector|resampler))"
+    r".*\.(self_attn|linear_attn|mlp|experts)\.(.*_proj\w*|\d+\.w[123])"
+)
+# Tandem holds these in bfloat16, however they are stored.
+_DEQUANTIZED = re.compile(r"(kv_b_proj|lm_head|in_proj_(a|b|ba))\.weight")
 
 
 @dataclass
@@ -76,7 +81,7 @@ def quantize_checkpoint(folder, writer):
     quantized = writer.quantize(matrices_of(tensors))
     unpacked = {f"{module}.weight": weight for module, weight in quantized.unpacked.items()}
     for name in unpacked:
-        if "kv_b_proj" in name:  # which latent attention absorbs, and so holds in bfloat16
+        if _DEQUANTIZED.search(name):
             unpacked[name] = unpacked[name].bfloat16().float()
     # A router's correction bias is published in float32.
     others = {
@@ -99,6 +104,6 @@ def quantize_checkpoint(folder, writer):
 
 def input_order(module, columns):
     """An order of a matrix's inputs by importance. Matrices with the same inputs share it."""
-    source = re.sub(r"\.(q|k|v|q_a|kv_a|gate|up)_proj\w*$", "", module)
+    source = re.sub(r"\.((q|k|v|q_a|kv_a|gate|up|in)_proj\w*|w[13])$", "", module)
     seed = int.from_bytes(source.encode()) % (2**31 - 1)
     return torch.randperm(columns, generator=torch.Generator().manual_seed(seed))

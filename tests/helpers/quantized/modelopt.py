@@ -25,13 +25,17 @@ def pack_fp8(weight):
 def pack_nvfp4(weight):
     groups, overall = weight.unflatten(1, (-1, 16)), weight.abs().max() / (6 * 448)
     scales = (groups.abs().amax(-1) / (6 * overall)).clamp(2**-9, 448).to(_E4M3)
-    steps = (scales.float() * overall)[..., None]
+    unpacked, packed = pack_fp4(groups, (scales.float() * overall)[..., None])
+    return unpacked, {"weight": packed, "weight_scale": scales, "weight_scale_2": overall}
+
+
+def pack_fp4(groups, steps):
+    """Rounds [rows, groups, size] to E2M1 times `steps`. Returns that, and two codes a byte."""
     distances = ((groups / steps).abs()[..., None] - _E2M1[_EVEN_FIRST]).abs()
     magnitudes = _EVEN_FIRST[distances.argmin(-1)]
     codes = (magnitudes + 8 * (groups < 0)).flatten(1).to(torch.uint8)
     unpacked = (_E2M1[magnitudes] * groups.sign() * steps).flatten(1)
-    packed = codes[:, 0::2] | codes[:, 1::2] << 4
-    return unpacked, {"weight": packed, "weight_scale": scales, "weight_scale_2": overall}
+    return unpacked, codes[:, 0::2] | codes[:, 1::2] << 4
 
 
 @dataclass(frozen=True)
