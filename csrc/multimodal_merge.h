@@ -20,10 +20,11 @@ struct MultimodalMerge {
   int entries;
   const int* firsts;  // [entries], where each one's marks start, or -1
   const Mark* marks;
-  const Act* cache;  // [rows, width]
+  const Act* cache;  // [rows, cache_width], of which the first `width` are the embedding
   float* residual;   // [tokens, width]
-  int width;
+  int width, cache_width;
   int *text_rows, *vision_rows;
+  int* last_keys;  // may be null
 
   template <class ThreadGroup>
   HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t t) const {
@@ -35,9 +36,15 @@ struct MultimodalMerge {
       text_rows[t] = source == kText ? row : -1;
       vision_rows[t] = source == kText ? -1 : row;
       if (mark) step.coordinates[t] = mark->coordinates;
+      if (last_keys) {
+        const int left = source >= 0 ? step.offsets[e + 1] - t : 0;  // in the chunk
+        int ahead = 0;
+        while (ahead + 1 < left && mark[ahead + 1].source >= 0) ++ahead;
+        last_keys[t] = step.positions[t] + ahead;
+      }
     }
     for (int i = threads.rank; source >= 0 && i < width; i += threads.size) {
-      residual[t * width + i] = to_float(cache[source * width + i]);
+      residual[t * width + i] = to_float(cache[source * cache_width + i]);
     }
   }
 };

@@ -94,11 +94,15 @@ class BoundBatch:
 class MultimodalMerge:
     """The buffers that merge pictures' embeddings into a step's token embeddings."""
 
-    cache: Tensor  # [rows, hidden], the embeddings of pictures' tokens
+    cache: Tensor  # [rows, features * hidden]: a token's embedding, then any deep-stack features
     marks: Tensor  # [tokens, 4] int32, as in EncoderInputs
     firsts: Tensor  # [entries] int32: where each entry's marks start, or -1
     text_rows: Tensor  # [tokens] int32: token_rows, but -1 for pictures and their markers
     vision_rows: Tensor  # [tokens] int32: token_rows for those alone, else -1
+    # [tokens] int32, if a picture's tokens attend to each other in both directions: the position of
+    # the last key that a token sees. That is its own, or that of its picture's last token, which is
+    # in the same chunk.
+    last_keys: Tensor | None = None
 
 
 @dataclass(frozen=True)

@@ -21,18 +21,19 @@ def test_marks_find_their_tokens_though_an_earlier_row_ran_none(harness, rng):
         Row([7] * 2),
     ]
     bound = harness.batch(rows, [(0, 1), (1, 1), (2, 4), (3, 2)])
-    cache, x = normal(rng, 5, 1032), normal(rng, 8, 1032)
+    cache, x = normal(rng, 5, 2 * 1032), normal(rng, 8, 1032)
     marks = np.zeros((8, 4), int)
     marks[1:5] = [[TEXT, 1, 1, 1], [MARKER, 2, 2, 2], [4, 3, 4, 5], [0, 3, 4, 6]]
-    ints = [harness.put(values, "int32") for values in (marks, [-1, -1, 1, -1], [9] * 8, [9] * 8)]
+    ints = [harness.put(values, "int32") for values in (marks, [-1, -1, 1, -1], *[[9] * 8] * 3)]
     merge, residual = MultimodalMerge(harness.put(cache), *ints), harness.put(x, "float32")
 
     harness.kernels.multimodal_merge(bound, merge, residual, 4, 8)
 
-    x[3:5] = cache[[4, 0]]
+    x[3:5] = cache[[4, 0], :1032]
     assert (harness.get(residual) == x).all()
     assert harness.get(merge.text_rows).tolist() == [1, 2, -1, -1, -1, 3, 3, -1]
     assert harness.get(merge.vision_rows).tolist() == [-1, -1, 2, 2, 2, -1, -1, -1]
+    assert harness.get(merge.last_keys)[:7].tolist() == [19, 5, 6, 8, 8, 0, 1]
     expected = [[19 - 8] * 3, *marks[1:5, 1:].tolist(), [0] * 3, [1] * 3]
     assert harness.get(bound.buffers.coordinates)[:7].tolist() == expected
 
