@@ -72,31 +72,82 @@ struct KVRounding {
   }
 };
 
+// Where the heads lie in a token's projections: queries, keys, and then any values.
+struct QKVLayout {
+  int heads, kv_heads;
+  bool gated;           // each query is followed by the gate of its head's output
+  bool keys_as_values;  // a value is its key before that is normed and rotated
+
+  HOST_DEVICE int query(int head) const { return head << gated; }
+  HOST_DEVICE int key(int head) const { return query(heads) + head; }
+  HOST_DEVICE int value(int head) const { return key(head) + (keys_as_values ? 0 : kv_heads); }
+  HOST_DEVICE int stride() const { return value(kv_heads); }
+};
+
 struct RopeParams {
   const float* frequencies;  // [pairs], radians per position
   float scale;
   bool interleaved;             // pairs are (2i, 2i + 1), not (i, i + pairs)
   const Bf16 *q_norm, *k_norm;  // RMSNorm of each head or latent vector, or null
   float eps;
+
+  // The rest is for grouped attention only.
+  int pairs;          // at the start of a head; the values after them are not rotated
   int spatial_pairs;  // 3D RoPE: this many pairs alternate height and width; the rest use time
+  int height_pairs, width_pairs;  // or time, height and width take turns while these two last
+  float norm_offset;              // is added to the norms' weights
+  bool value_norm;                // an RMSNorm of each value, without weights
+  // If the norms span all heads: [tokens, ranks, 2], each rank's `qk_mean_squares`. Else null.
+  const float* mean_squares;
+  int ranks;
 
   HOST_DEVICE float angle(const Step& step, int64_t token, int pair) const {
-    if (!spatial_pairs) return step.positions[token] * frequencies[pair];
+    if (!(spatial_pairs | height_pairs | width_pairs)) {
+      return step.positions[token] * frequencies[pair];
+    }
     const Coordinates& at = step.coordinates[token];
-    return (pair >= spatial_pairs ? at.time : pair % 2 ? at.width : at.height) * frequencies[pair];
+    const bool is_spatial = pair < spatial_pairs;
+    const bool is_height = is_spatial ? pair % 2 == 0 : pair % 3 == 1 && pair < 3 * height_pairs;
+    const bool is_width = is_spatial || (pair % 3 == 2 && pair < 3 * width_pairs);
+    return (is_height ? at.height : is_width ? at.width : at.time) * frequencies[pair];
+  }
+
+  // Of all the model's queries or keys. If ranks repeat KV heads, they repeat each equally often.
+  HOST_DEVICE float mean_square(int64_t token, bool of_keys) const {
+    float sum = 0;
+    for (int rank = 0; rank < ranks; ++rank) {
+      sum += mean_squares[(token * ranks + rank) * 2 + of_keys];
+    }
+    return sum / ranks;
   }
 };
 
 struct AttentionParams {
   State state;
-  const Act* queries;  // [tokens, stride, head_dim], of which the first `heads` are read
+  const Act* queries;  // [tokens, stride, head_dim], which starts with `heads` queries
   const Act* rotated;  // [tokens, heads, rope_dim], the rest of latent attention's queries
   Act* out;            // [tokens, heads, head_dim]; may be `queries` if the stride is `heads`
   KVCache cache;
   int heads, stride;
-  float scale;                   // softmax scale; 1 / sqrt(head_dim) for grouped attention
+  float scale;                   // softmax scale
   int entries, decodes, tokens;  // the first `decodes` entries run at most `width` tokens each
   int first_key;                 // 0 or 1: no query sees a position before it
+
+  // The rest is for grouped attention only.
+  //
+  // A token sees its own position and the `window` - 1 before it; all of them if `window` is 0.
+  // Before the window of an entry's first token, the block table and the cache may hold anything.
+  int window;
+  // [tokens], the last position that each sees, or null for its own. It never falls within an
+  // entry, nor passes the entry's last token, and a decoding token's is its own.
+  const int* last_keys;
+  float soft_cap;     // a scaled score s becomes soft_cap * tanh(s / soft_cap); 0 for none
+  const Bf16* sinks;  // [heads], one more score in each softmax, with no value; or null
+  bool gated;         // each query is followed by a gate, whose sigmoid multiplies the output
+
+  HOST_DEVICE int window_start(int position) const {
+    return window && position >= window ? position + 1 - window : 0;
+  }
 };
 
 // The down-projections of MLA, and where `cache_latents` writes their normed and rotated parts.
@@ -115,7 +166,10 @@ struct SplitQueriesParams {
   int heads, plain_dim, rope_dim;
 };
 
-void rope_cache(const State& s, Act* qkv, int heads, RopeParams rope, KVCache cache, int tokens);
+// out[t] = the mean square of token t's queries, and that of its keys.
+void qk_mean_squares(const Act* qkv, QKVLayout layout, int head_dim, float* out, int tokens);
+void rope_cache(const State& s, Act* qkv, QKVLayout layout, RopeParams rope, KVCache cache,
+                int tokens);
 void cache_latents(const State& s, const CacheLatentsParams& params, int tokens);
 void split_queries(const State& s, const SplitQueriesParams& params, int tokens);
 void attention(const AttentionParams& a, Workspace workspace);

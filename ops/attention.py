@@ -1,6 +1,7 @@
 """The ops of csrc/attention.h and csrc/mla.h, which read and write the KV cache."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.call_recorder import CallRecorder
@@ -8,17 +9,49 @@ from tandem.ops.layer_cache import AttentionCache
 from tandem.ops.tensor import Tensor
 
 
+class QKVLayout(NamedTuple):
+    """What a token's projections hold besides queries and then keys, head by head."""
+
+    gated: bool = False  # each query is followed by a gate, whose sigmoid multiplies the output
+    keys_as_values: bool = False  # no values follow: each is its key before the norm and RoPE
+
+
 @dataclass(frozen=True)
 class RopeParams:
     """How one layer's queries and keys are normed and rotated before attention."""
 
-    frequencies: Tensor  # [head_dim / 2] float32, radians per position
+    frequencies: Tensor  # [pairs] float32, radians per position
     scale: float
-    interleaved: bool  # pairs are (2i, 2i + 1), not (i, i + head_dim / 2)
+    interleaved: bool  # pairs are (2i, 2i + 1), not (i, i + pairs)
     q_norm: Tensor | None = None  # an RMSNorm of each head before the rotation, or of a latent
     k_norm: Tensor | None = None
     eps: float = 1e-6
+    # The rest is for grouped attention only.
+    unrotated: int = 0  # the values of a head that follow its pairs
     spatial_pairs: int = 0  # 3D RoPE: this many alternate height and width; the rest use time
+    height_pairs: int = 0  # or time, height and width take turns while these two last
+    width_pairs: int = 0
+    norm_offset: float = 0.0  # is added to the norms' weights, in float32
+    value_norm: bool = False  # an RMSNorm of each value, without weights
+    # [tokens, 2 * ranks] float32, all ranks' `qk_mean_squares`. The norms then span all heads.
+    mean_squares: Tensor | None = None
+
+
+class SoftmaxParams(NamedTuple):
+    """Which keys a query sees, and how their scores become weights."""
+
+    scale: float = 0.0  # 0 for head_dim ** -0.5
+    # The positions that a token sees, up to its own; 0 for all. Before the window of a chunk's
+    # first token, the block table and the pool may hold anything.
+    window: int = 0
+    soft_cap: float = 0.0  # a scaled score s becomes soft_cap * tanh(s / soft_cap); 0 for none
+    sinks: Tensor | None = None  # [heads] bfloat16: one more score for each head, with no value
+    # [tokens] int32: the last position that each token sees, if not just its own. It never falls
+    # within a chunk, nor passes the chunk's end.
+    last_keys: Tensor | None = None
+
+
+_PLAIN_LAYOUT, _PLAIN_SOFTMAX = QKVLayout(), SoftmaxParams()
 
 
 @dataclass(frozen=True)
@@ -37,6 +70,12 @@ class AttentionKernels:
     _c: CallRecorder
     _workspace: tuple[Tensor, bool]
 
+    def qk_mean_squares(
+        self, qkv: Tensor, layout: QKVLayout, kv_heads: int, head_dim: int, out: Tensor, tokens: int
+    ) -> None:
+        """out[t] = the mean square of token t's queries, and that of its keys, in float32."""
+        self._c.qk_mean_squares(qkv, *layout, kv_heads, head_dim, out, tokens)
+
     def rope_cache(
         self,
         bound: BoundBatch,
@@ -44,12 +83,22 @@ class AttentionKernels:
         rope: RopeParams,
         cache: AttentionCache,
         tokens: int,
+        layout: QKVLayout = _PLAIN_LAYOUT,
     ) -> None:
         """Rotates the queries in place, and writes the rotated keys and the values to the pool."""
-        rotation = (rope.frequencies, rope.scale, rope.interleaved)
-        norm = (rope.q_norm, rope.k_norm, rope.eps)
+        rotation = (rope.frequencies, rope.scale, rope.interleaved, rope.unrotated)
+        axes = (rope.spatial_pairs, rope.height_pairs, rope.width_pairs)
+        norm = (rope.q_norm, rope.k_norm, rope.eps, rope.norm_offset, rope.value_norm)
         self._c.rope_cache(
-            bound.addresses, qkv, *rotation, *norm, rope.spatial_pairs, *cache, tokens
+            bound.addresses,
+            qkv,
+            *layout,
+            *rotation,
+            *axes,
+            *norm,
+            rope.mean_squares,
+            *cache,
+            tokens,
         )
 
     def attention(
@@ -60,6 +109,8 @@ class AttentionKernels:
         out: Tensor,
         shape: StepShape,
         first_key: int = 0,
+        softmax: SoftmaxParams = _PLAIN_SOFTMAX,
+        layout: QKVLayout = _PLAIN_LAYOUT,
     ) -> None:
         """Causal attention of the queries in `qkv` over the pool, from position 0 or 1 on.
 
@@ -67,7 +118,9 @@ class AttentionKernels:
         ops before this one still run, so none since `pack` may write them.
         """
         sizes = (shape.entries, shape.decodes, shape.tokens, first_key)
-        self._c.attention(bound.addresses, qkv, *cache, out, *sizes, *self._workspace)
+        self._c.attention(
+            bound.addresses, qkv, *layout, *softmax, *cache, out, *sizes, *self._workspace
+        )
 
     def cache_latents(
         self,

@@ -14,8 +14,8 @@
 namespace tandem {
 namespace {
 
-// Turns scores into unnormalized weights and returns their sum.
-float exponentiate(float* scores, int size, float scale) {
+// Turns scores into unnormalized weights and returns their sum, with that of any sink.
+float exponentiate(float* scores, int size, float scale, const Bf16* sink) {
   Vec tops = splat(scores[0]);
   int i = 0;
   for (; i + kLanes <= size; i += kLanes) tops = load(scores + i) > tops ? load(scores + i) : tops;
@@ -28,7 +28,7 @@ float exponentiate(float* scores, int size, float scale) {
     store(scores + i, exponential((load(scores + i, size - i) - top) * scale), size - i);
     total += load(scores + i, size - i);
   }
-  return sum_lanes(total);
+  return sum_lanes(total) + (sink ? std::exp(to_float(*sink) - top * scale) : 0);
 }
 
 // out[0 : Vectors * kLanes] += the weighted sum of `count` values that lie `stride` apart.
@@ -53,15 +53,15 @@ Vec load_fp8_codes(const int8_t* codes) {
   return (Vec)((Bits)(subnormal < normal ? subnormal : normal) | (bits & 0x80000000));
 }
 
-// The first `count` vectors of a slab as floats, valid until this thread's next call.
-const float* read(const KVCache& cache, int block, int slab, int count) {
-  if (!cache.is_quantized()) return cache.vector(block, slab, 0);
+// `count` vectors of a slab as floats, valid until this thread's next call.
+const float* read(const KVCache& cache, int block, int slab, int slot, int count) {
+  if (!cache.is_quantized()) return cache.vector(block, slab, slot);
   const int dim = cache.head_dim;
   thread_local std::vector<float> memory;
   memory.resize(std::max(memory.size(), size_t{1} * count * dim));
   float* __restrict out = memory.data();
-  const int8_t* __restrict codes = cache.vector<int8_t>(block, slab, 0);
-  const float* scales = cache.scale(block, slab, 0);
+  const int8_t* __restrict codes = cache.vector<int8_t>(block, slab, slot);
+  const float* scales = cache.scale(block, slab, slot);
   for (int i = 0; i < count * dim; i += 16) {
     const float scale = scales[i / dim];
     if (cache.element == KVElement::kFp8) {
@@ -73,6 +73,22 @@ const float* read(const KVCache& cache, int block, int slab, int count) {
   return out;
 }
 
+// Turns one head's scores for the keys from `begin` on into weights, and returns their sum.
+float softmax_weights(const AttentionParams& a, int head, float* scores, int begin, int size) {
+  for (int i = 0; a.soft_cap && i < size; ++i) {
+    scores[i] = std::tanh(scores[i] * (a.scale / a.soft_cap));
+  }
+  std::fill_n(scores, std::max(a.first_key - begin, 0), -INFINITY);
+  const Bf16* sink = a.sinks ? a.sinks + head : nullptr;
+  return exponentiate(scores, size, a.soft_cap ? a.soft_cap : a.scale, sink);
+}
+
+void apply_gate(float* out, const float* gate, int dim) {
+  for (int d = 0; d < dim; d += kLanes) {
+    store(out + d, load(out + d) / (1 + exponential(-load(gate + d))));
+  }
+}
+
 // Dim is the head size where it is known when compiling, else 0.
 template <int Dim>
 void attend(const AttentionParams& a, int64_t token, int first_head, int group) {
@@ -80,34 +96,36 @@ void attend(const AttentionParams& a, int64_t token, int first_head, int group) 
   if (row < 0) return;
   const KVCache& cache = a.cache;
   const int dim = Dim ? Dim : cache.head_dim, rope_dim = cache.rope_dim;
-  const int context = a.state.step.positions[token] + 1;
+  const int position = a.state.step.positions[token], begin = a.window_start(position);
+  const int context = (a.last_keys ? a.last_keys[token] : position) + 1 - begin;
   const int key_slab = first_head / (a.heads / cache.heads);
   const int* blocks = a.state.batch.blocks_of(row);
   const int64_t index = token * a.heads + first_head;
-  const float* queries = a.queries + (token * a.stride + first_head) * dim;
+  const int query_step = dim << a.gated;
+  const float* queries = a.queries + token * a.stride * dim + first_head * query_step;
   float* out = a.out + index * dim;
 
   thread_local std::vector<float> memory;
   memory.resize(std::max(memory.size(), size_t{1} * group * (context + 1)));
   float *scores = memory.data(), *totals = scores + group * context;
   const auto each_block = [&](int slab, auto visit) {
-    for (int first = 0; first < context; first += cache.block_size) {
-      const int block = blocks[first / cache.block_size];
-      const int count = std::min(cache.block_size, context - first);
-      const float* vectors = read(cache, block, slab, count);
+    for (int first = 0, count; first < context; first += count) {
+      const int block = blocks[(begin + first) / cache.block_size];
+      const int slot = (begin + first) % cache.block_size;
+      count = std::min(cache.block_size - slot, context - first);
+      const float* vectors = read(cache, block, slab, slot, count);
       for (int g = 0; g < group; ++g) visit(g, block, vectors, scores + g * context + first, count);
     }
   };
 
   each_block(key_slab, [&](int g, int block, const float* keys, float* score, int count) {
-    for (int i = 0; i < count; ++i) score[i] = dot(queries + g * dim, keys + i * dim, dim);
-    for (int i = 0; rope_dim && i < count; ++i) {
+    for (int i = 0; i < count; ++i) score[i] = dot(queries + g * query_step, keys + i * dim, dim);
+    for (int i = 0; rope_dim && i < count; ++i) {  // latent attention has no window
       score[i] += dot(a.rotated + (index + g) * rope_dim, cache.rotated(block, i), rope_dim);
     }
   });
   for (int g = 0; g < group; ++g) {
-    std::fill_n(scores + g * context, a.first_key, -INFINITY);
-    totals[g] = exponentiate(scores + g * context, context, a.scale);
+    totals[g] = softmax_weights(a, first_head + g, scores + g * context, begin, context);
   }
   std::fill(out, out + group * dim, 0.0f);
   const int value_slab = key_slab + cache.slabs - cache.heads;
@@ -119,6 +137,7 @@ void attend(const AttentionParams& a, int64_t token, int first_head, int group) 
   });
   for (int g = 0; g < group; ++g) {
     for (int d = 0; d < dim; ++d) out[g * dim + d] /= totals[g];
+    if (a.gated) apply_gate(out + g * dim, queries + g * query_step + dim, dim);
   }
 }
 
@@ -127,6 +146,7 @@ void attend(const AttentionParams& a, int64_t token, int first_head, int group) 
 void attention(const AttentionParams& a, Workspace) {
   const auto run = a.cache.head_dim == 64    ? attend<64>
                    : a.cache.head_dim == 128 ? attend<128>
+                   : a.cache.head_dim == 256 ? attend<256>
                    : a.cache.head_dim == 512 ? attend<512>
                                              : attend<0>;
   // All of MLA's heads share one KV head, and as one group they would keep a decoding token on one

@@ -10,9 +10,14 @@
 namespace tandem {
 namespace {
 
-void normalize(const float* x, const Bf16* weight, float eps, float* out, int width) {
-  const float scale = 1 / std::sqrt(dot(x, x, width) / width + eps);
-  for (int i = 0; i < width; ++i) out[i] = x[i] * scale * to_float(weight[i]);
+float mean_square(const float* x, int width) { return dot(x, x, width) / width; }
+
+// `weight` may be null.
+void normalize(float* x, float mean_square, const Bf16* weight, const RopeParams& rope, int width) {
+  const float scale = 1 / std::sqrt(mean_square + rope.eps);
+  for (int i = 0; i < width; ++i) {
+    x[i] = x[i] * scale * (weight ? rope.norm_offset + to_float(weight[i]) : 1);
+  }
 }
 
 void rotate(float* head, const float* cos, const float* sin, int pairs, bool interleaved) {
@@ -37,27 +42,50 @@ void write(const KVCache& cache, int block, int slab, int slot, const float* hea
 
 }  // namespace
 
-void rope_cache(const State& s, float* qkv, int heads, RopeParams rope, KVCache cache, int tokens) {
-  const int dim = cache.head_dim, pairs = dim / 2;
+void qk_mean_squares(const float* qkv, QKVLayout layout, int dim, float* out, int tokens) {
+  parallel_for(tokens, [&](int64_t t) {
+    const float* heads = qkv + t * layout.stride() * dim;
+    float queries = 0;
+    for (int h = 0; h < layout.heads; ++h)
+      queries += mean_square(heads + layout.query(h) * dim, dim);
+    out[2 * t] = queries / layout.heads;
+    out[2 * t + 1] = mean_square(heads + layout.key(0) * dim, layout.kv_heads * dim);
+  });
+}
+
+void rope_cache(const State& s, float* qkv, QKVLayout layout, RopeParams rope, KVCache cache,
+                int tokens) {
+  const int dim = cache.head_dim;
   parallel_for(tokens, [&](int64_t t) {
     const int row = s.step.token_rows[t], position = s.step.positions[t];
     if (row < 0) return;
-    std::vector<float> cos(pairs), sin(pairs);
-    for (int i = 0; i < pairs; ++i) {
+    std::vector<float> memory(2 * rope.pairs + dim);
+    float *cos = memory.data(), *sin = cos + rope.pairs, *value = sin + rope.pairs;
+    for (int i = 0; i < rope.pairs; ++i) {
       const float angle = rope.angle(s.step, t, i);
       cos[i] = std::cos(angle) * rope.scale;
       sin[i] = std::sin(angle) * rope.scale;
     }
+    float* heads = qkv + t * layout.stride() * dim;
+    const auto norm_and_rotate = [&](int h, bool is_key) {
+      float* head = heads + (is_key ? layout.key(h) : layout.query(h)) * dim;
+      const Bf16* norm = is_key ? rope.k_norm : rope.q_norm;
+      if (rope.mean_squares) {
+        normalize(head, rope.mean_square(t, is_key), norm + h * dim, rope, dim);
+      } else if (norm) {
+        normalize(head, mean_square(head, dim), norm, rope, dim);
+      }
+      rotate(head, cos, sin, rope.pairs, rope.interleaved);
+      return head;
+    };
+    for (int h = 0; h < layout.heads; ++h) norm_and_rotate(h, false);
     const int block = s.batch.blocks_of(row)[position / cache.block_size];
-    for (int h = 0; h < heads + cache.heads; ++h) {
-      float* head = qkv + (t * (heads + 2 * cache.heads) + h) * dim;
-      const Bf16* norm = h < heads ? rope.q_norm : rope.k_norm;
-      if (norm) normalize(head, norm, rope.eps, head, dim);
-      rotate(head, cos.data(), sin.data(), pairs, rope.interleaved);
-      if (h < heads) continue;
-      const int slab = h - heads, slot = position % cache.block_size;
-      write(cache, block, slab, slot, head);
-      write(cache, block, slab + cache.heads, slot, head + cache.heads * dim);
+    const int slot = position % cache.block_size;
+    for (int h = 0; h < cache.heads; ++h) {
+      std::copy_n(heads + layout.value(h) * dim, dim, value);
+      if (rope.value_norm) normalize(value, mean_square(value, dim), nullptr, rope, dim);
+      write(cache, block, h, slot, norm_and_rotate(h, true));
+      write(cache, block, cache.heads + h, slot, value);
     }
   });
 }

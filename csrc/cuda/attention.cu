@@ -187,6 +187,10 @@ void attend(const AttentionParams& a, Workspace workspace) {
 void attention(const AttentionParams& a, Workspace workspace) {
   const KVCache& c = a.cache;
   if (c.rope_dim) return mla_attention(a, workspace);
+  if (a.window || a.last_keys || a.soft_cap || a.sinks || a.gated ||
+      a.scale != 1 / sqrtf(c.head_dim)) {
+    throw std::invalid_argument("a GPU runs only plain causal attention");
+  }
   if (c.head_dim == 64) return attend<64>(a, workspace);
   if (c.head_dim == 128) return attend<128>(a, workspace);
   throw std::invalid_argument("the head size must be 64 or 128");

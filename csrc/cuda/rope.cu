@@ -1,10 +1,11 @@
 // RoPE and the cache write. Queries are rotated in place; keys and values go to the cache.
 //
-// blockIdx.x is the token. Dim / 8 neighbouring lanes hold a head, a vec each, and take a few
-// queries, a key and its value in turn with the same angles.
+// blockIdx.x is the token. Some neighbouring lanes hold a head, and take a few queries, a key and
+// its value in turn with the same angles.
 #include <algorithm>
 
 #include "../attention.h"
+#include "head_sizes.cuh"
 #include "launch.cuh"
 
 namespace tandem {
@@ -12,43 +13,107 @@ namespace {
 
 constexpr int kThreads = 128;
 
+// One lane's share of a head: a vec, or two of the widest heads. Lanes past the end hold zeros.
 template <int Dim>
-struct Rotator {
-  static constexpr int kParts = Dim / 8;
-  float cos[8], sin[8];  // of this lane's values; the sine is negated for the first of a pair
+struct Head {
+  static constexpr int kParts = Dim / 8, kLanes = Dim <= 64 ? 8 : Dim <= 128 ? 16 : 32;
+  static constexpr int kVecs = (kParts + kLanes - 1) / kLanes;
+  static constexpr int kPerBlock = kThreads / kLanes;
+  Bf16x8 vecs[kVecs];
 
-  __device__ Rotator(const RopeParams& rope, const Step& step) {
-    constexpr int kPairs = Dim / 2;
-    __shared__ float all_cos[kPairs], all_sin[kPairs];
-    if (const int i = threadIdx.x; i < kPairs) {
-      sincosf(rope.angle(step, blockIdx.x, i), all_sin + i, all_cos + i);
-    }
-    __syncthreads();
+  __device__ static int part(int v) { return threadIdx.x % kLanes + v * kLanes; }
+  __device__ static bool has(int v) { return kParts % kLanes == 0 || part(v) < kParts; }
+
+  __device__ static Head load(const Bf16* from) {
+    Head head{};
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      const int d = threadIdx.x % kParts * 8 + j, pair = rope.interleaved ? d / 2 : d % kPairs;
-      const bool is_first = rope.interleaved ? j % 2 == 0 : d < kPairs;
-      cos[j] = all_cos[pair] * rope.scale;
-      sin[j] = all_sin[pair] * (is_first ? -rope.scale : rope.scale);
+    for (int v = 0; v < kVecs; ++v) {
+      if (has(v)) head.vecs[v] = as_vecs(from)[part(v)];
+    }
+    return head;
+  }
+
+  __device__ void store(Bf16* to) const {
+#pragma unroll
+    for (int v = 0; v < kVecs; ++v) {
+      if (has(v)) as_vecs(to)[part(v)] = vecs[v];
     }
   }
 
-  // All lanes of a warp must call it, with a norm or all without.
-  __device__ Bf16x8 operator()(Bf16x8 vec, const RopeParams& rope, const Bf16* norm) const {
-    float x[8], squares = 0;
-    for (int j = 0; j < 8; ++j) x[j] = to_float(vec.at[j]), squares = fmaf(x[j], x[j], squares);
-    if (norm) {
-      const float scale = rsqrtf(warp_sum<kParts>(squares) / Dim + rope.eps);
-      const Bf16x8 weight = reinterpret_cast<const Bf16x8*>(norm)[threadIdx.x % kParts];
-      for (int j = 0; j < 8; ++j) x[j] *= scale * to_float(weight.at[j]);
+  __device__ float operator[](int i) const { return to_float(vecs[i / 8].at[i % 8]); }
+
+  // All lanes of a warp must call it.
+  __device__ float mean_square() const {
+    float squares = 0;
+#pragma unroll
+    for (int i = 0; i < 8 * kVecs; ++i) squares = fmaf((*this)[i], (*this)[i], squares);
+    return warp_sum<kLanes>(squares) / Dim;
+  }
+};
+
+template <int Dim>
+struct Rotator {
+  using H = Head<Dim>;
+  const RopeParams& rope;
+  // Of this lane's values. The sine is negated for the first of a pair.
+  float cos[8 * H::kVecs], sin[8 * H::kVecs];
+  int partners[H::kVecs];  // the vec that holds the other halves of the pairs
+
+  __device__ Rotator(const RopeParams& rope, const Step& step) : rope(rope) {
+    __shared__ float all_cos[Dim / 2], all_sin[Dim / 2];
+    const int pairs = rope.pairs;
+#pragma unroll
+    for (int first = 0; first < Dim / 2; first += kThreads) {
+      if (const int i = first + threadIdx.x; i < pairs) {
+        sincosf(rope.angle(step, blockIdx.x, i), all_sin + i, all_cos + i);
+      }
+    }
+    __syncthreads();
+#pragma unroll
+    for (int v = 0; v < H::kVecs; ++v) {
+      const int d = 8 * H::part(v);
+      const bool is_rotated = d < 2 * pairs, is_low = d < pairs;
+      partners[v] = H::part(v) + (!is_rotated ? 0 : is_low ? pairs / 8 : -pairs / 8);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const int pair = rope.interleaved ? (d + j) / 2 : d + j - (is_low ? 0 : pairs);
+        const bool is_first = rope.interleaved ? j % 2 == 0 : is_low;
+        cos[8 * v + j] = is_rotated ? all_cos[pair] * rope.scale : 1;
+        sin[8 * v + j] = is_rotated ? all_sin[pair] * (is_first ? -rope.scale : rope.scale) : 0;
+      }
+    }
+  }
+
+  // Norms and rotates the query or key of head `number`. All lanes of a warp must call it.
+  __device__ H operator()(H head, int number, bool is_key) const {
+    float x[8 * H::kVecs];
+#pragma unroll
+    for (int i = 0; i < 8 * H::kVecs; ++i) x[i] = head[i];
+    if (const Bf16* norm = is_key ? rope.k_norm : rope.q_norm) {
+      const bool spans_heads = rope.mean_squares;
+      const H weight = H::load(norm + (spans_heads ? number * Dim : 0));
+      const float square = spans_heads ? rope.mean_square(blockIdx.x, is_key) : head.mean_square();
+      const float scale = rsqrtf(square + rope.eps);
+#pragma unroll
+      for (int i = 0; i < 8 * H::kVecs; ++i) x[i] *= scale * (rope.norm_offset + weight[i]);
     }
 #pragma unroll
-    for (int j = 0; j < 8; ++j) {
-      const float partner =
-          rope.interleaved ? x[j ^ 1] : __shfl_xor_sync(kFullWarp, x[j], kParts / 2);
-      vec.at[j] = to_act(fmaf(x[j], cos[j], partner * sin[j]));
+    for (int i = 0; i < 8 * H::kVecs; ++i) {
+      const float partner = rope.interleaved ? x[i ^ 1] : fetch(x, partners[i / 8], i % 8);
+      head.vecs[i / 8].at[i % 8] = to_act(fmaf(x[i], cos[i], partner * sin[i]));
     }
-    return vec;
+    return head;
+  }
+
+  // Value j of the head's vec `part`.
+  __device__ static float fetch(const float (&x)[8 * H::kVecs], int part, int j) {
+    const float low = __shfl_sync(kFullWarp, x[j], part, H::kLanes);
+    if constexpr (H::kVecs == 1) {
+      return low;
+    } else {
+      const float high = __shfl_sync(kFullWarp, x[8 + j], part, H::kLanes);
+      return part < H::kLanes ? low : high;
+    }
   }
 };
 
@@ -61,41 +126,64 @@ __device__ bool any_has_overflowed(Bf16x8 vec) {
 
 // All lanes of a warp must call it. Those with no slab of their own pass a negative one.
 template <int Dim>
-__device__ void write_codes(const KVCache& cache, int block, int slab, int slot, Bf16x8 vec) {
+__device__ void write_codes(const KVCache& cache, int block, int slab, int slot, Head<Dim> head) {
+  using H = Head<Dim>;
   float largest = 0;
-  for (int j = 0; j < 8; ++j) largest = fmaxf(largest, magnitude(to_float(vec.at[j])));
-  const KVRounding round(cache.element, warp_max<Dim / 8>(largest));
+#pragma unroll
+  for (int i = 0; i < 8 * H::kVecs; ++i) largest = fmaxf(largest, magnitude(head[i]));
+  const KVRounding round(cache.element, warp_max<H::kLanes>(largest));
   if (slab < 0) return;
   struct alignas(8) Codes {
     uint8_t at[8];
-  } codes;
-  for (int j = 0; j < 8; ++j) codes.at[j] = round(to_float(vec.at[j]));
-  const int part = threadIdx.x % (Dim / 8);
-  reinterpret_cast<Codes*>(cache.vector<uint8_t>(block, slab, slot))[part] = codes;
-  if (part == 0) *cache.scale(block, slab, slot) = round.scale;
+  };
+  auto* target = reinterpret_cast<Codes*>(cache.vector<uint8_t>(block, slab, slot));
+#pragma unroll
+  for (int v = 0; v < H::kVecs; ++v) {
+    Codes codes;
+    for (int j = 0; j < 8; ++j) codes.at[j] = round(head[8 * v + j]);
+    if (H::has(v)) target[H::part(v)] = codes;
+  }
+  if (H::part(0) == 0) *cache.scale(block, slab, slot) = round.scale;
+}
+
+// Norms a value if it has a norm, and moves any overflow to its key (see KVCache).
+template <int Dim>
+__device__ void finish_value(const RopeParams& rope, Head<Dim>& key, Head<Dim>& value) {
+  const float scale = rope.value_norm ? rsqrtf(value.mean_square() + rope.eps) : 1;
+#pragma unroll
+  for (int v = 0; v < Head<Dim>::kVecs; ++v) {
+    Bf16x8& vec = value.vecs[v];
+    if (rope.value_norm) {
+      for (int j = 0; j < 8; ++j) vec.at[j] = to_act(to_float(vec.at[j]) * scale);
+    }
+    if (any_has_overflowed(vec)) key.vecs[v].at[0] = to_act(NAN), vec = {};
+  }
 }
 
 // Keys and values go to the first thread blocks along y, and queries to those from `query_block`
 // on.
 template <int Dim, int Queries, bool Quantized>
-__global__ void rope_cache_kernel(State s, Bf16x8* qkv, int heads, RopeParams rope, KVCache cache,
+__global__ void rope_cache_kernel(State s, Bf16* qkv, QKVLayout layout,
+                                  const __grid_constant__ RopeParams rope, KVCache cache,
                                   int query_block) {
-  constexpr int kParts = Dim / 8, kStride = kThreads / kParts;
+  using H = Head<Dim>;
+  constexpr int kStride = H::kPerBlock;
   wait_for_prior_kernels();
-  const int part = threadIdx.x % kParts, kv_head = blockIdx.y * kStride + threadIdx.x / kParts;
-  const int first = (blockIdx.y - query_block) * Queries * kStride + threadIdx.x / kParts;
-  const auto has_query = [&](int i) { return first >= 0 && first + i * kStride < heads; };
+  const int kv_head = blockIdx.y * kStride + threadIdx.x / H::kLanes;
+  const int first = (blockIdx.y - query_block) * Queries * kStride + threadIdx.x / H::kLanes;
+  const auto has_query = [&](int i) { return first >= 0 && first + i * kStride < layout.heads; };
   const bool has_key = kv_head < cache.heads;
-  Bf16x8* own = qkv + int64_t{blockIdx.x} * (heads + 2 * cache.heads) * kParts + part;
-  Bf16x8* own_queries = own + first * kParts;
-  Bf16x8 queries[Queries] = {};
+  Bf16* own = qkv + int64_t{blockIdx.x} * layout.stride() * Dim;
+  const auto query_at = [&](int i) { return own + layout.query(first + i * kStride) * Dim; };
+  H queries[Queries] = {};
 #pragma unroll
   for (int i = 0; i < Queries; ++i) {
-    if (has_query(i)) queries[i] = own_queries[i * kThreads];
+    if (has_query(i)) queries[i] = H::load(query_at(i));
   }
   // Lanes with no key read the last one, since a branch would keep the loads from overlapping.
-  const Bf16x8* own_key = own + (heads + min(kv_head, cache.heads - 1)) * kParts;
-  Bf16x8 key = own_key[0], value = own_key[cache.heads * kParts];
+  const int own_key = min(kv_head, cache.heads - 1);
+  H key = H::load(own + layout.key(own_key) * Dim);
+  H value = H::load(own + layout.value(own_key) * Dim);
   const int row = s.step.token_rows[blockIdx.x], position = s.step.positions[blockIdx.x];
   if (row < 0) return;
   const int block = s.batch.blocks_of(row)[position / cache.block_size];
@@ -103,43 +191,69 @@ __global__ void rope_cache_kernel(State s, Bf16x8* qkv, int heads, RopeParams ro
 #pragma unroll
   for (int i = 0; i < Queries; ++i) {
     if (!__any_sync(kFullWarp, has_query(i))) break;
-    const Bf16x8 rotated = rotate(queries[i], rope, rope.q_norm);
-    if (has_query(i)) own_queries[i * kThreads] = rotated;
+    const H rotated = rotate(queries[i], has_query(i) ? first + i * kStride : 0, false);
+    if (has_query(i)) rotated.store(query_at(i));
   }
   if (!__any_sync(kFullWarp, has_key)) return;
-  key = rotate(key, rope, rope.k_norm);
-  if (any_has_overflowed(value)) key.at[0] = to_act(NAN), value = {};  // see KVCache
+  key = rotate(key, own_key, true);
+  finish_value(rope, key, value);
   const int slot = position % cache.block_size;
   if constexpr (Quantized) {
-    write_codes<Dim>(cache, block, has_key ? kv_head : -1, slot, key);
-    write_codes<Dim>(cache, block, has_key ? cache.heads + kv_head : -1, slot, value);
+    write_codes(cache, block, has_key ? kv_head : -1, slot, key);
+    write_codes(cache, block, has_key ? cache.heads + kv_head : -1, slot, value);
   } else if (has_key) {
     Bf16* target = cache.vector(block, kv_head, slot);
-    as_vecs(target)[part] = key;
-    as_vecs(target + cache.key_to_value())[part] = value;
+    key.store(target);
+    value.store(target + cache.key_to_value());
   }
 }
 
 // A few tokens are fastest if each lane rotates one vec, and many with more loads in flight.
-template <int Dim, bool Quantized>
-void run(const State& s, Bf16* qkv, int heads, RopeParams rope, KVCache cache, int tokens) {
-  constexpr int kStride = kThreads * 8 / Dim;
+template <int Dim>
+void run(const State& s, Bf16* qkv, QKVLayout layout, RopeParams rope, KVCache cache, int tokens) {
+  constexpr int kStride = Head<Dim>::kPerBlock;
   const int queries = tokens <= 64 ? 1 : 4, key_blocks = ceil_div(cache.heads, kStride);
   const int query_block = queries == 1 ? key_blocks : 0;
-  const dim3 grid(tokens, std::max(key_blocks, query_block + ceil_div(heads, queries * kStride)));
-  launch(queries == 1 ? rope_cache_kernel<Dim, 1, Quantized> : rope_cache_kernel<Dim, 4, Quantized>,
-         grid, kThreads, s, as_vecs(qkv), heads, rope, cache, query_block);
+  const int blocks = std::max(key_blocks, query_block + ceil_div(layout.heads, queries * kStride));
+  const bool has_codes = cache.is_quantized();
+  const auto few = has_codes ? rope_cache_kernel<Dim, 1, true> : rope_cache_kernel<Dim, 1, false>;
+  const auto many = has_codes ? rope_cache_kernel<Dim, 4, true> : rope_cache_kernel<Dim, 4, false>;
+  launch(queries == 1 ? few : many, dim3(tokens, blocks), kThreads, s, qkv, layout, rope, cache,
+         query_block);
+}
+
+// blockIdx is (token, whether it takes the keys).
+__global__ void qk_mean_squares_kernel(const Bf16x8* qkv, QKVLayout layout, int parts, float* out) {
+  __shared__ float sums[kThreads / 32];
+  wait_for_prior_kernels();
+  const Bf16x8* own = qkv + int64_t{blockIdx.x} * layout.stride() * parts;
+  const int vecs = (blockIdx.y ? layout.kv_heads : layout.heads) * parts;
+  float squares = 0;
+#pragma unroll 4
+  for (int i = threadIdx.x; i < vecs; i += kThreads) {
+    const int head = blockIdx.y ? layout.key(i / parts) : layout.query(i / parts);
+    const Bf16x8 vec = own[head * parts + i % parts];
+    for (const Bf16 x : vec.at) squares = fmaf(to_float(x), to_float(x), squares);
+  }
+  squares = warp_sum(squares);
+  if (threadIdx.x % 32 == 0) sums[threadIdx.x / 32] = squares;
+  __syncthreads();
+  squares = warp_sum<kThreads / 32>(sums[threadIdx.x % (kThreads / 32)]);
+  if (threadIdx.x == 0) out[2 * blockIdx.x + blockIdx.y] = squares / (8 * vecs);
 }
 
 }  // namespace
 
-void rope_cache(const State& s, Bf16* qkv, int heads, RopeParams rope, KVCache cache, int tokens) {
-  if (cache.head_dim != 64 && cache.head_dim != 128) {
-    throw std::invalid_argument("the head size must be 64 or 128");
-  }
-  const auto small = cache.is_quantized() ? run<64, true> : run<64, false>;
-  const auto large = cache.is_quantized() ? run<128, true> : run<128, false>;
-  (cache.head_dim == 64 ? small : large)(s, qkv, heads, rope, cache, tokens);
+void qk_mean_squares(const Bf16* qkv, QKVLayout layout, int head_dim, float* out, int tokens) {
+  launch(qk_mean_squares_kernel, dim3(tokens, 2), kThreads, as_vecs(qkv), layout, head_dim / 8,
+         out);
+}
+
+void rope_cache(const State& s, Bf16* qkv, QKVLayout layout, RopeParams rope, KVCache cache,
+                int tokens) {
+  if (rope.pairs % 8) throw std::invalid_argument("RoPE's pairs must be a multiple of 8");
+  with_head_size(cache.head_dim,
+                 [&](auto dim) { run<dim()>(s, qkv, layout, rope, cache, tokens); });
 }
 
 }  // namespace tandem

@@ -47,6 +47,8 @@ class MLASpec:
     def unsupported_features(self, device: DeviceName) -> dict[str, bool]:
         sizes = self.rank | self.query_rank | self.key_size | self.value_size | self.rope_dim
         return {
+            "latent attention with a partial_rotary_factor": self.rope.partial_rotary_factor != 1,
+            "latent attention with rope_type 'longrope'": self.rope.rope_type == "longrope",
             "latent attention with a rank or a head size that is no multiple of 16": sizes % 16 > 0,
             f"on a GPU, a latent cache of {self.rank} + {self.rope_dim}, which is not 512 + 64,": (
                 device == "cuda" and (self.rank, self.rope_dim) != (512, 64)

@@ -15,7 +15,7 @@ FP8_CODES = np.flatnonzero(np.isfinite(FP8))
 class HostKVPool:
     """`locations` are arrays of blocks and of slots. Values there are [locations, slabs, dim]."""
 
-    def __init__(self, harness, shape, dim, element, rope_dim=0):
+    def __init__(self, harness, shape, dim, element, rope_dim=0, padding=0):
         *slabs, block_size = shape  # blocks, planes and heads
         self._harness, self._element = harness, element
         self._is_quantized = element != "auto"
@@ -25,7 +25,7 @@ class HostKVPool:
             ("rotated", self._act, (block_size, rope_dim)),
             ("scales", "f4", (block_size, int(self._is_quantized))),
         ]
-        slab = np.dtype([*fields, ("padding", "u1", (-np.dtype(fields).itemsize % 16,))])
+        slab = np.dtype([*fields, ("padding", "u1", (-np.dtype(fields).itemsize % 16 + padding,))])
         self._bytes = np.full((2, *slabs, slab.itemsize), 255, np.uint8)
         self._slabs = self._bytes.view(slab).reshape(2, slabs[0], -1)[LAYER]
 
@@ -39,9 +39,12 @@ class HostKVPool:
             codes = rng.choice(FP8_CODES, vectors) if is_fp8 else rng.integers(-127, 128, vectors)
             self.write(locations, codes, factors * 2.0 ** rng.integers(-8, -5, (*vectors[:2], 1)))
         else:
-            slabs["vectors"][block, :, slot] = self._to_activations(normal(rng, *vectors))
+            self.store(locations, normal(rng, *vectors))
         slabs["rotated"][block, :, slot] = self._to_activations(normal(rng, *rotated))
         return self.read(locations)[:2]
+
+    def store(self, locations, vectors):
+        self._slabs["vectors"][locations[0], :, locations[1]] = self._to_activations(vectors)
 
     def write(self, locations, codes, scales):
         (block, slot), slabs = locations, self._slabs

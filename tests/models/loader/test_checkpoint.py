@@ -126,7 +126,7 @@ def test_a_config_saved_on_windows_loads(tiny_llama, folder, encoding):
     [
         ({"model_type": "ernie4_5_moe", "moe_k": 65}, "choosing 65 experts of 64 is not"),
         ({"model_type": "gpt2"}, "model_type 'gpt2' is not supported; these are: llama, "),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "rope_type is invalid.*'longrope'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope' needs a short_factor"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_type is invalid.*'dynamic'"),
         ({"rope_scaling": {"type": "linear"}}, "needs a factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
