@@ -19,6 +19,7 @@ from tandem.commands.doctor.reference import (
 )
 from tandem.core.sampling_params import SamplingParams
 from tandem.llm import LLM
+from tandem.ops.attention import QKVLayout
 from tandem.ops.backend import Backend
 
 _TOKENS = 40
@@ -39,6 +40,7 @@ class EngineChecks:
         return {
             "tiny model": self.model,
             "MLA, MoE": self.latent_cache,
+            "qk_mean_squares": self.mean_squares,
             "int8 cache": lambda: self.quantized_cache("int8", rounding=0.05),
             "fp8 cache": lambda: self.quantized_cache("fp8", rounding=0.2),
             "top_logprobs": self.top_logprobs,
@@ -59,6 +61,16 @@ class EngineChecks:
         errors = _logprob_errors(self._load(self._latent), self._latent, self._prompts[1:2])
         ops = "cache_latents, split_queries, latent_attention, moe_route, moe_gemm, moe_combine"
         return self._require_close(ops, errors)
+
+    def mean_squares(self) -> str:
+        device = self._backend.open(1)
+        qkv, out = device.zeros([3, 4 * 64], device.activations), device.zeros([3, 2], "float32")
+        heads = np.tile(np.repeat(np.array([1, 3, 2, 7], np.float32), 64), 3).view(np.uint32)
+        is_bfloat16 = device.activations == "bfloat16"
+        device.write(qkv, (heads >> 16).astype(np.uint16) if is_bfloat16 else heads)
+        device.kernels.qk_mean_squares(qkv, QKVLayout(), 1, 64, out, 3)
+        require(np.allclose(device.fetch(out).view(np.float32), [5, 4] * 3), "its sums are wrong")
+        return "gives the mean squares of queries and keys"
 
     def quantized_cache(self, dtype: str, rounding: float) -> str:
         llm = self._load(self._plain, kv_cache_dtype=dtype)
