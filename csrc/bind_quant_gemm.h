@@ -82,10 +82,32 @@ ExpertRows unpack_expert_rows(const Tensor& counts, const Tensor& rows, const Te
           data<int>("finished", finished, {matrices}), capacity, is_reused};
 }
 
+GatedActivation unpack_activation(const Bytes& packed) {
+  GatedActivation activation;
+  REQUIRE(packed.size() == sizeof activation) << "not a gated activation";
+  std::memcpy(&activation, packed.data(), sizeof activation);
+  return activation;
+}
+
+ResidualNorm unpack_norm(const Tensor& residual, const Optional<Tensor>& delta,
+                         const Tensor& weight, float eps, float offset,
+                         const Optional<Tensor>& delta_weight, const Optional<Tensor>& scalar,
+                         int width, int tokens) {
+  REQUIRE(delta.has_value() || !delta_weight.has_value()) << "delta_weight needs a delta";
+  REQUIRE(delta_weight.has_value() || !scalar.has_value()) << "scalar needs a delta_weight";
+  return {data<float>("residual", residual, {tokens, width}),
+          data<Act>("delta", delta, {tokens, width}),
+          data<Bf16>("weight", weight, {width}),
+          eps,
+          offset,
+          data<Bf16>("delta_weight", delta_weight, {width}),
+          data<Bf16>("scalar", scalar, {1})};
+}
+
 QuantGemmParams unpack_gemm(const Tensor& x, const Tensor& packed, const MatrixShape& shape,
-                            const Optional<Tensor>& input_order, const Optional<Tensor>& bias,
-                            const Tensor& out, int tokens, int per_token, int rows_per_input,
-                            const Optional<Tensor>& scratch) {
+                            const Optional<Tensor>& input_order, const Bytes& activation,
+                            const Optional<Tensor>& bias, const Tensor& out, int tokens,
+                            int per_token, int rows_per_input, const Optional<Tensor>& scratch) {
   const int count = size(packed, 0), rows = shape.rows, columns = shape.columns;
   const int width = input_order.has_value() ? size(x, 1) : columns;
   REQUIRE(tokens > 0 && rows_per_input > 0 && per_token % rows_per_input == 0)
@@ -105,19 +127,22 @@ QuantGemmParams unpack_gemm(const Tensor& x, const Tensor& packed, const MatrixS
           per_token,
           rows_per_input,
           ExpertRows{},
-          data<char>("scratch", scratch, {scratch_bytes})};
+          data<char>("scratch", scratch, {scratch_bytes}),
+          unpack_activation(activation)};
 }
 
 void quant_gemm(Tensor x, Tensor packed, int element, int group_size, int rows, int columns,
-                bool is_gated, Optional<Tensor> input_order, Optional<Tensor> bias, Tensor out,
-                int tokens, Optional<Tensor> counts, Optional<Tensor> row_lists,
-                Optional<Tensor> finished, int top_k, int rows_per_input, bool is_reused,
-                Optional<Tensor> scratch, Tensor workspace, bool deterministic) {
+                bool is_gated, Optional<Tensor> input_order, Bytes activation,
+                Optional<Tensor> bias, Tensor out, int tokens, Optional<Tensor> counts,
+                Optional<Tensor> row_lists, Optional<Tensor> finished, int top_k,
+                int rows_per_input, bool is_reused, Optional<Tensor> scratch, Tensor workspace,
+                bool deterministic) {
   const MatrixShape shape = unpack_shape(element, group_size, rows, columns, is_gated);
   const int count = size(packed, 0), per_token = counts.has_value() ? top_k : count;
-  QuantGemmParams p = unpack_gemm(x, packed, shape, input_order, bias, out, tokens, per_token,
-                                  rows_per_input, scratch);
+  QuantGemmParams p = unpack_gemm(x, packed, shape, input_order, activation, bias, out, tokens,
+                                  per_token, rows_per_input, scratch);
   if (counts.has_value()) {
+    p.bias = data<Bf16>("bias", bias, {count * rows});
     p.expert_rows = unpack_expert_rows(counts.value(), row_lists.value(), finished.value(), count,
                                        tokens, is_reused);
   }
@@ -125,17 +150,18 @@ void quant_gemm(Tensor x, Tensor packed, int element, int group_size, int rows, 
 }
 
 void norm_quant_gemm(Tensor residual, Optional<Tensor> delta, Tensor weight, float eps, Tensor x,
+                     float offset, Optional<Tensor> delta_weight, Optional<Tensor> scalar,
                      Tensor packed, int element, int group_size, int rows, int columns,
-                     bool is_gated, Optional<Tensor> input_order, Optional<Tensor> bias, Tensor out,
-                     int tokens, Optional<Tensor> scratch, Tensor workspace, bool deterministic) {
+                     bool is_gated, Optional<Tensor> input_order, Bytes activation,
+                     Optional<Tensor> bias, Tensor out, int tokens, Optional<Tensor> scratch,
+                     Tensor workspace, bool deterministic) {
   REQUIRE(size(packed, 0) == 1) << size(packed, 0) << " matrices after a norm";
   const MatrixShape shape = unpack_shape(element, group_size, rows, columns, is_gated);
   const QuantGemmParams p =
-      unpack_gemm(x, packed, shape, input_order, bias, out, tokens, 1, 1, scratch);
+      unpack_gemm(x, packed, shape, input_order, activation, bias, out, tokens, 1, 1, scratch);
   tandem::norm_quant_gemm(
-      {data<float>("residual", residual, {tokens, p.width}),
-       data<Act>("delta", delta, {tokens, p.width}), data<Bf16>("weight", weight, {p.width}), eps},
-      p, unpack_workspace(workspace, deterministic));
+      unpack_norm(residual, delta, weight, eps, offset, delta_weight, scalar, p.width, tokens), p,
+      unpack_workspace(workspace, deterministic));
 }
 
 }  // namespace tandem::binding

@@ -144,19 +144,19 @@ void save_hidden_states(Bytes bound, Tensor hidden, Tensor states, int tokens) {
 }
 
 void concat_rms_norm(Tensor left, Tensor right, Tensor left_weight, Tensor right_weight, float eps,
-                     Tensor out, int tokens) {
+                     float offset, Tensor out, int tokens) {
   const int width = size(left, 1);
   tandem::concat_rms_norm(
       {data<float>("left", left, {tokens, width}), data<Act>("right", right, {tokens, width}),
        data<Bf16>("left_weight", left_weight, {width}),
-       data<Bf16>("right_weight", right_weight, {width}), eps,
+       data<Bf16>("right_weight", right_weight, {width}), eps, offset,
        data<Act>("out", out, {tokens, 2 * width}), width},
       tokens);
 }
 
-void embed(Tensor ids, Tensor table, Tensor out, int tokens) {
+void embed(Tensor ids, Tensor table, float scale, Tensor out, int tokens) {
   const int width = size(out, 1);
-  tandem::embed(data<int>("ids", ids, {tokens}), matrix(table, size(table, 0), width),
+  tandem::embed(data<int>("ids", ids, {tokens}), matrix(table, size(table, 0), width), scale,
                 data<float>("out", out, {tokens, width}), tokens);
 }
 
@@ -167,24 +167,38 @@ void gather(Tensor indices, Tensor x, Tensor out, int count) {
 }
 
 void rms_norm(Tensor residual, Optional<Tensor> delta, Tensor weight, float eps, Tensor out,
-              int tokens) {
+              float offset, Optional<Tensor> delta_weight, Optional<Tensor> scalar, int tokens) {
   const int width = size(out, 1);
-  tandem::rms_norm(data<float>("residual", residual, {tokens, width}),
-                   data<Act>("delta", delta, {tokens, width}),
-                   data<Bf16>("weight", weight, {width}), eps,
-                   data<Act>("out", out, {tokens, width}), width, tokens);
+  tandem::rms_norm(
+      unpack_norm(residual, delta, weight, eps, offset, delta_weight, scalar, width, tokens),
+      data<Act>("out", out, {tokens, width}), width, tokens);
 }
 
-void norm_in_place(Tensor x, Tensor weight, float eps, int tokens) {
+void norm_in_place(Tensor x, Tensor weight, float eps, float offset, int tokens) {
   const int width = size(x, 1);
   tandem::norm_in_place(data<Act>("x", x, {tokens, width}), data<Bf16>("weight", weight, {width}),
-                        eps, width, tokens);
+                        eps, offset, width, tokens);
 }
 
-void swiglu(Tensor gate_up, Tensor out, int tokens) {
+void sum_rms_norms(Tensor x, Tensor y, Tensor x_weight, Tensor y_weight, float eps, float offset,
+                   int tokens) {
+  const int width = size(x, 1);
+  tandem::sum_rms_norms({data<Act>("x", x, {tokens, width}), data<Act>("y", y, {tokens, width}),
+                         data<Bf16>("x_weight", x_weight, {width}),
+                         data<Bf16>("y_weight", y_weight, {width}), eps, offset, width},
+                        tokens);
+}
+
+void swiglu(Tensor gate_up, Bytes activation, Tensor out, int tokens) {
   const int width = size(out, 1);
-  tandem::swiglu(data<Act>("gate_up", gate_up, {tokens, 2 * width}),
+  tandem::swiglu(data<Act>("gate_up", gate_up, {tokens, 2 * width}), unpack_activation(activation),
                  data<Act>("out", out, {tokens, width}), width, tokens);
+}
+
+void soft_cap(Tensor logits, float cap, int rows) {
+  const int vocab = size(logits, 1);
+  REQUIRE(cap > 0) << "a cap of " << cap;
+  tandem::soft_cap(data<float>("logits", logits, {rows, vocab}), cap, vocab, rows);
 }
 
 void matmul(Tensor x, Tensor weight, Optional<Tensor> bias, Tensor out, int tokens,
@@ -304,7 +318,9 @@ EXPORT(embed, binding::embed)
 EXPORT(gather, binding::gather)
 EXPORT(rms_norm, binding::rms_norm)
 EXPORT(norm_in_place, binding::norm_in_place)
+EXPORT(sum_rms_norms, binding::sum_rms_norms)
 EXPORT(swiglu, binding::swiglu)
+EXPORT(soft_cap, binding::soft_cap)
 EXPORT(matmul, binding::matmul)
 EXPORT(copy_blocks, binding::copy_blocks)
 EXPORT(copy_host_blocks, binding::copy_host_blocks)

@@ -15,6 +15,7 @@
 #include "random.h"
 #include "round_weight.h"
 #include "sampling.h"
+#include "soft_cap.h"
 #include "spec_decode.h"
 
 namespace tandem {
@@ -91,8 +92,17 @@ void split_queries(const State& s, const SplitQueriesParams& params, int tokens)
   launch_groups(tokens, SplitQueries{s.step, params});
 }
 
-void norm_in_place(Act* x, const Bf16* weight, float eps, int width, int tokens) {
-  launch_groups(tokens, NormInPlace{x, weight, eps, width});
+void norm_in_place(Act* x, const Bf16* weight, float eps, float offset, int width, int tokens) {
+  launch_groups(tokens, NormInPlace{x, weight, eps, offset, width});
+}
+
+void sum_rms_norms(const SumRmsNormsParams& pair, int tokens) {
+  launch_groups<512>(tokens, SumRmsNorms{pair});
+}
+
+void soft_cap(float* logits, float cap, int vocab, int rows) {
+  const SoftCap op{logits, cap, vocab};
+  launch_groups(rows * op.spans(), op);
 }
 
 void concat_rms_norm(const ConcatRmsNormParams& pair, int tokens) {

@@ -3,6 +3,7 @@
 // return at once.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstring>
 
@@ -45,12 +46,44 @@ struct Workspace {
   bool deterministic;  // allows only algorithms whose result does not depend on the batch
 };
 
+// What a gated MLP makes of a gate g and its up projection u:
+//
+//   g * sigmoid(slope * g + cubic * g^3) * (u + shift), with g and |u| cut off at `limit`.
+//
+// The defaults give SwiGLU. GELU's tanh form has a cubic term, and gpt-oss a limit and a shift.
+struct GatedActivation {
+  float slope = 1, cubic = 0, limit = INFINITY, shift = 0;
+
+  HOST_DEVICE bool is_swiglu() const {
+    return slope == 1 && cubic == 0 && limit == INFINITY && shift == 0;
+  }
+};
+
+// residual += delta, and then its RMSNorm. `offset` is added to each norm's weights, in float32.
+struct ResidualNorm {
+  float* residual;   // [tokens, width]
+  const Act* delta;  // [tokens, width] or null
+  const Bf16* weight;
+  float eps, offset;
+  const Bf16* delta_weight;  // of an RMSNorm that delta passes first, or null
+  const Bf16* scalar;        // [1] or null: with a `delta_weight`, it multiplies the new residual
+};
+
+// x = the sum of the RMSNorms of x and y, which are [tokens, width].
+struct SumRmsNormsParams {
+  Act* x;
+  const Act* y;
+  const Bf16 *x_weight, *y_weight;
+  float eps, offset;
+  int width;
+};
+
 // Two RMSNorms side by side: [tokens, width] twice in, [tokens, 2 * width] out.
 struct ConcatRmsNormParams {
   const float* left;
   const Act* right;
   const Bf16 *left_weight, *right_weight;
-  float eps;
+  float eps, offset;
   Act* out;
   int width;
 };
@@ -102,12 +135,13 @@ void load_hidden_states(const State& s, const Act* hidden, const Act* states, Ac
 void save_hidden_states(const State& s, const Act* hidden, Act* states, int width, int tokens);
 void concat_rms_norm(const ConcatRmsNormParams& pair, int tokens);
 
-void embed(const int* ids, Matrix table, float* out, int tokens);
+void embed(const int* ids, Matrix table, float scale, float* out, int tokens);
 void gather(const int* indices, const Act* x, Act* out, int width, int count);
-void rms_norm(float* residual, const Act* delta, const Bf16* weight, float eps, Act* out, int width,
-              int tokens);
-void norm_in_place(Act* x, const Bf16* weight, float eps, int width, int tokens);
-void swiglu(const Act* gate_up, Act* out, int width, int tokens);
+void rms_norm(const ResidualNorm& norm, Act* out, int width, int tokens);
+void norm_in_place(Act* x, const Bf16* weight, float eps, float offset, int width, int tokens);
+void sum_rms_norms(const SumRmsNormsParams& pair, int tokens);
+void swiglu(const Act* gate_up, GatedActivation activation, Act* out, int width, int tokens);
+void soft_cap(float* logits, float cap, int vocab, int rows);
 void matmul(const Act* x, Matrix weight, const Bf16* bias, void* out, bool out_is_float, int tokens,
             Workspace workspace);
 void copy_blocks(BlockList from, BlockList to, int count, int layers, int planes, int64_t bytes);

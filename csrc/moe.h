@@ -2,6 +2,7 @@
 // `quant_gemm` gives each packed token a row for each of its experts, best first.
 #pragma once
 
+#include <climits>
 #include <cmath>
 
 #include "quant_gemm.h"
@@ -11,18 +12,22 @@ namespace tandem {
 // One thread group handles one token.
 struct MoeRoute {
   const int* token_rows;
-  float* logits;      // [tokens, 2, experts], two parts to add up; used as scratch
-  const float* bias;  // [experts] or null
+  float* logits;  // [tokens, stride]: two parts of `experts` to add up, which are used as scratch
+  int stride;
+  const float* logit_bias;  // [experts] or null
+  const float* bias;        // [experts] or null: added to the scores, only to choose by
+  // [experts] or null. With them the chosen scores are divided by their sum, and then scaled.
+  const float* expert_scales;
   int experts, top_k, groups, kept_groups;
   bool sigmoid;         // or softmax
   float* topk_weights;  // [tokens, chosen], the chosen experts' scores
   ExpertRows expert_rows;
 
-  // Top-k without sorting: each expert counts those that beat it, and the lower index wins a tie.
+  // The lower index wins a tie.
   template <class ThreadGroup>
   HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t t) const {
     const bool is_skipped = token_rows[t] < 0;
-    float *scores = threads.scratch_copy(logits + 2 * t * experts, 2 * experts),
+    float *scores = threads.scratch_copy(logits + t * stride, 2 * experts),
           *keys = scores + experts;
     for (int e = threads.rank; t == 0 && e < experts; e += threads.size)
       expert_rows.finished[e] = 0;
@@ -33,22 +38,64 @@ struct MoeRoute {
       if (!is_kept(keys, e / (experts / groups))) scores[e] = -1;
     }
     threads.sync();
-    for (int e = threads.rank; e < experts; e += threads.size) {
-      const float key = keys[e];
-      int place = 0;
-      for (int i = 0; i < experts; ++i) place += (scores[i] >= 0) & beats(keys[i], i, key, e);
-      if (scores[e] < 0 || place >= top_k) continue;
-      topk_weights[t * top_k + place] = scores[e];
-      expert_rows.rows[e * expert_rows.capacity + threads.fetch_increment(expert_rows.counts + e)] =
-          t * top_k + place;
+    if (experts <= threads.size && !expert_scales) return choose_at_once(threads, scores, keys, t);
+    if (threads.rank < threads.lanes) choose_in_turn(threads, scores, keys, t);
+  }
+
+  // Top-k without sorting, where each expert has a thread: it counts those that beat it.
+  template <class ThreadGroup>
+  HOST_DEVICE void choose_at_once(const ThreadGroup& threads, const float* scores,
+                                  const float* keys, int64_t t) const {
+    const int e = threads.rank;
+    if (e >= experts) return;
+    const float key = keys[e];
+    int place = 0;
+    for (int i = 0; i < experts; ++i) place += (scores[i] >= 0) & beats(keys[i], i, key, e);
+    if (scores[e] >= 0 && place < top_k) assign(threads, e, t * top_k + place, scores[e]);
+  }
+
+  // Counting takes too long for hundreds of experts, so the lanes find the best top_k times over.
+  // Each keeps one of the chosen, so that they all wait for memory at the same time.
+  template <class ThreadGroup>
+  HOST_DEVICE void choose_in_turn(const ThreadGroup& threads, const float* scores,
+                                  const float* keys, int64_t t) const {
+    float total = 0, last_key = INFINITY;
+    for (int first = 0, last = -1; first < top_k; first += threads.lanes) {
+      int own = -1;
+      for (int place = first; place < min_int(top_k, first + threads.lanes); ++place) {
+        float best_key = -INFINITY;
+        int best = INT_MAX;
+        for (int e = threads.rank; e < experts; e += threads.lanes) {
+          const bool is_left = (scores[e] >= 0) & beats(last_key, last, keys[e], e);
+          if (is_left & beats(keys[e], e, best_key, best)) best_key = keys[e], best = e;
+        }
+        last = min_int(threads.best_of_lanes(best_key, best), experts - 1);
+        last_key = keys[last], total += scores[last];
+        if (place == first + threads.rank) own = last;
+      }
+      if (own < 0) continue;
+      const float weight = scores[own] * (expert_scales ? expert_scales[own] : 1);
+      assign(threads, own, t * top_k + first + threads.rank, weight);
     }
+    for (int place = threads.rank; expert_scales && place < top_k; place += threads.lanes) {
+      topk_weights[t * top_k + place] /= total;
+    }
+  }
+
+  template <class ThreadGroup>
+  HOST_DEVICE void assign(const ThreadGroup& threads, int expert, int row, float weight) const {
+    topk_weights[row] = weight;
+    const int place = threads.fetch_increment(expert_rows.counts + expert);
+    expert_rows.rows[expert * expert_rows.capacity + place] = row;
   }
 
   template <class ThreadGroup>
   HOST_DEVICE void score(const ThreadGroup& threads, float* scores, float* keys) const {
     float top = -INFINITY, total = 0;
     for (int e = threads.rank; e < experts; e += threads.size) {
-      top = fmaxf(top, scores[e] += keys[e]);
+      scores[e] += keys[e];
+      if (logit_bias) scores[e] += logit_bias[e];
+      top = fmaxf(top, scores[e]);
     }
     if (!sigmoid) {
       top = threads.reduce(top, [](float a, float b) { return fmaxf(a, b); });
@@ -103,6 +150,9 @@ struct MoeCombine {
   bool accumulate;         // adds to what `out` holds
   Act* out;
   int* counts;
+  // [tokens, gate_stride] or null: two parts of a logit, whose sigmoid scales what `out` holds
+  const float* gate_logits;
+  int gate_stride;
 
   HOST_DEVICE int spans() const { return ceil_div(width, kSpan); }
 
@@ -120,6 +170,8 @@ struct MoeCombine {
     const bool is_skipped = token_rows[t] < 0;
     Run& target = *reinterpret_cast<Run*>(out + t * width + i);
     Run run = target;
+    const float* gate = gate_logits ? gate_logits + t * gate_stride : nullptr;
+    const float gate_parts[] = {gate ? gate[0] : 0, gate ? gate[1] : 0};
     float total = 0, sums[kRun] = {};
     for (int first = 0; first < top_k; first += kAtOnce) {
       Run parts[kAtOnce];
@@ -138,8 +190,9 @@ struct MoeCombine {
       }
     }
     const float factor = min_total < 0 ? scale : scale / fmaxf(total, min_total);
+    const float share = gate ? 1 / (1 + expf(-gate_parts[0] - gate_parts[1])) : 1;
     for (int k = 0; k < kRun; ++k) {
-      assign(run.at[k], sums[k] * factor + (accumulate ? to_float(run.at[k]) : 0));
+      assign(run.at[k], sums[k] * factor + (accumulate ? to_float(run.at[k]) * share : 0));
     }
     if (!is_skipped) target = run;
   }

@@ -63,8 +63,9 @@ struct ConcatRmsNorm {
   HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t t) const {
     const int width = pair.width;
     Act* out = pair.out + 2 * t * width;
-    normalize(threads, pair.left + t * width, pair.left_weight, pair.eps, out, width);
-    normalize(threads, pair.right + t * width, pair.right_weight, pair.eps, out + width, width);
+    normalize(threads, pair.left + t * width, pair.left_weight, pair.eps, out, width, pair.offset);
+    normalize(threads, pair.right + t * width, pair.right_weight, pair.eps, out + width, width,
+              pair.offset);
   }
 };
 

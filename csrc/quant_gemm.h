@@ -41,7 +41,7 @@ struct PlainWeight {
 };
 
 // A matrix has `rows` outputs and `columns` inputs. If it `is_gated`, its first half of rows is a
-// gate and the second goes with it: the GEMM writes their SwiGLU, with the bits of `swiglu`.
+// gate and the second goes with it: the GEMM writes their product, with the bits of `swiglu`.
 struct MatrixShape {
   QuantFormat format;
   int rows, columns;
@@ -75,13 +75,17 @@ struct QuantGemmParams {
   // [matrices, columns] or null: the input that each column multiplies, or -1 for none
   const int* input_order;
   QuantWeights weights;
-  const Bf16* bias;  // [rows] or null
+  const Bf16* bias;  // [rows], or [matrices, rows] with `expert_rows`, or null
   Act* out;          // [tokens * per_token, outputs]
   int tokens, per_token;
   int rows_per_input;  // neighbouring rows of the output that have the same row of x
   ExpertRows expert_rows;
   char* scratch;  // of `quant_scratch_bytes`
+  GatedActivation activation = {};
 
+  HOST_DEVICE const Bf16* bias_of(int matrix) const {
+    return bias && expert_rows.counts ? bias + matrix * weights.rows : bias;
+  }
   HOST_DEVICE int size(int matrix) const {
     return expert_rows.counts ? expert_rows.counts[matrix] : tokens;
   }
@@ -92,17 +96,9 @@ struct QuantGemmParams {
   HOST_DEVICE const Act* input(int row) const { return x + int64_t{row / rows_per_input} * width; }
 };
 
-// The arguments of the `rms_norm` that makes a GEMM's inputs.
-struct InputNorm {
-  float* residual;
-  const Act* delta;
-  const Bf16* weight;
-  float eps;
-
-  void write_inputs(const QuantGemmParams& p) const {
-    rms_norm(residual, delta, weight, eps, const_cast<Act*>(p.x), p.width, p.tokens);
-  }
-};
+inline void write_normed_inputs(const ResidualNorm& norm, const QuantGemmParams& p) {
+  rms_norm(norm, const_cast<Act*>(p.x), p.width, p.tokens);
+}
 
 HOST_DEVICE Bf16 round_to_bf16(float x) {
   if (std::isnan(x)) return {0x7fc0};  // rounding would carry a GPU's NaN into the sign
@@ -126,6 +122,6 @@ void pack_weight(const PlainWeight& plain, const MatrixShape& shape, char* packe
 void quant_gemm(const QuantGemmParams& p, Workspace workspace);
 // `rms_norm` into x, and then `quant_gemm` with one matrix. If the inputs are rounded to FP8, x may
 // stay as it is, and the norm may round otherwise.
-void norm_quant_gemm(const InputNorm& norm, const QuantGemmParams& p, Workspace workspace);
+void norm_quant_gemm(const ResidualNorm& norm, const QuantGemmParams& p, Workspace workspace);
 
 }  // namespace tandem

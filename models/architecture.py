@@ -11,13 +11,16 @@ from tandem.models.quantization.config import QuantConfig
 from tandem.models.quantization.registry import read_quantization
 from tandem.models.quantization.rounding import Precision
 from tandem.models.specs.feed_forward import MoESpec, mlp_shapes
+from tandem.models.specs.kv_cache import AttentionCacheSpec
 from tandem.models.specs.mixer import MixerSpec
 from tandem.models.specs.shapes import Shapes, prefix_shapes
 from tandem.models.specs.tower import TowerSpec
+from tandem.ops.quant_gemm import GEGLU, SWIGLU, GatedActivation
 
 EMBEDDING = "model.embed_tokens.weight"
 FINAL_NORM = "model.norm.weight"
 LM_HEAD = "lm_head.weight"
+_ACTIVATIONS = {"silu": SWIGLU, "swish": SWIGLU, "gelu_pytorch_tanh": GEGLU, "gelu_new": GEGLU}
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,13 @@ class Architecture:
     sandwich_norm: bool = False  # each branch is normed again before it joins the residual
     mtp_is_extra_layer: bool = False  # the checkpoint stores the MTP head as one more layer
     tower: TowerSpec | None = None
+    swiglu_clamp: tuple[float, float] | None = None  # gpt-oss's activation: its alpha and limit
+    embedding_scale: float = 1.0  # the decoder rounds it to bfloat16, as transformers does
+    norm_offset: float = 0.0  # added to the weights of the norms outside the mixers, in float32
+    # Gemma's form of `sandwich_norm`: other names, and a normed branch is not rounded.
+    feedforward_norms: bool = False
+    layer_scalar: bool = False  # a weight multiplies the residual; it needs `feedforward_norms`
+    logit_softcap: float = 0.0  # logits become cap * tanh(logits / cap); 0 for no cap
     # Layers that config.json says not to run, and that a checkpoint may still hold.
     skipped_layers: tuple[int, ...] = field(default=(), compare=False)
 
@@ -39,6 +49,26 @@ class Architecture:
     def quantization(self) -> QuantConfig | None:
         """The format of the checkpoint's matrices, if they are quantized."""
         return read_quantization(self.config.quantization_config)
+
+    @property
+    def activation(self) -> GatedActivation:
+        """Of every MLP and expert."""
+        if self.swiglu_clamp:
+            return GatedActivation.clamped_swiglu(*self.swiglu_clamp)
+        return _ACTIVATIONS[self.config.hidden_act]
+
+    @property
+    def has_dense_mlp(self) -> bool:
+        """Whether a layer or an MTP head would use the config's `intermediate_size`."""
+        layers = map(self.experts_in, range(self.config.num_hidden_layers + 1))
+        return any(not experts or experts.beside_mlp for experts in layers)
+
+    @property
+    def norm_names(self) -> tuple[str, ...]:
+        """A layer's norms in the order that they run: before each branch, or on both its sides."""
+        mlp = "feedforward" if self.feedforward_norms else "mlp" if self.sandwich_norm else None
+        names = ("input", "post_attention", *([f"pre_{mlp}", f"post_{mlp}"] if mlp else []))
+        return tuple(f"{name}_layernorm" for name in names)
 
     def precision(self, flag: str | None) -> Precision:
         """What --quantization rounds to. For a quantized checkpoint it only names the format."""
@@ -48,11 +78,14 @@ class Architecture:
         """Refuses what the kernels would get wrong or cannot run."""
         c = self.config
         _ = self.quantization
+        caches = (mixer.cache_spec() for mixer in self.mixers)
+        has_window = any(isinstance(each, AttentionCacheSpec) and each.window for each in caches)
+        dense_size = c.intermediate_size if self.has_dense_mlp else 0
         unsupported = {
-            f"hidden_act {c.hidden_act!r}": c.hidden_act not in ("silu", "swish"),
-            "use_sliding_window": c.use_sliding_window,
+            f"hidden_act {c.hidden_act!r}": c.hidden_act not in _ACTIVATIONS,
+            "use_sliding_window in this model": c.use_sliding_window and not has_window,
             "on a GPU, a hidden_size or intermediate_size that is no multiple of 8": (
-                device == "cuda" and (c.hidden_size | c.intermediate_size) % 8 != 0
+                device == "cuda" and (c.hidden_size | dense_size) % 8 != 0
             ),
         }
         unsupported |= self.experts.unsupported_features(device) if self.experts else {}
@@ -81,19 +114,22 @@ class Architecture:
 
     def layer_shapes(self, index: int) -> Shapes:
         hidden, experts = self.config.hidden_size, self.experts_in(index)
-        norm_names = ["input", "post_attention", *["pre_mlp", "post_mlp"] * self.sandwich_norm]
-        norms: Shapes = {f"{norm}_layernorm.weight": (hidden,) for norm in norm_names}
-        mlp = (
-            experts.weight_shapes(hidden, self.mlp_bias)
-            if experts
-            else mlp_shapes(hidden, self.config.intermediate_size, self.mlp_bias)
-        )
+        shapes: Shapes = {f"{norm}.weight": (hidden,) for norm in self.norm_names}
+        if self.layer_scalar:
+            shapes["layer_scalar"] = (1,)
         mixer = self.mixer_in(index)
-        mixing = prefix_shapes(mixer.module, mixer.weight_shapes(hidden))
-        return norms | mixing | prefix_shapes("mlp", mlp)
+        shapes |= prefix_shapes(mixer.module, mixer.weight_shapes(hidden))
+        if experts and not experts.beside_mlp:
+            return shapes | prefix_shapes("mlp", experts.weight_shapes(hidden, self.mlp_bias))
+        mlp = mlp_shapes(hidden, self.config.intermediate_size, self.mlp_bias)
+        shapes |= prefix_shapes("mlp", mlp)
+        return shapes | experts.weight_shapes(hidden, self.mlp_bias) if experts else shapes
 
     def active_parameters(self, index: int) -> int:
         """How many of a layer's parameters one token uses, so without the experts not chosen."""
         total, e = sum(map(math.prod, self.layer_shapes(index).values())), self.experts_in(index)
-        unused_units = e.count * sum(e.sizes) - e.top_k * e.size if e else 0
-        return total - 3 * unused_units * self.config.hidden_size
+        if not e:
+            return total
+        hidden = self.config.hidden_size
+        each = [sum(map(math.prod, mlp_shapes(hidden, n, e.expert_bias).values())) for n in e.sizes]
+        return total - e.count * sum(each) + e.top_k * each[0]

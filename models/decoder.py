@@ -1,5 +1,6 @@
-"""The decoder: pre-norm layers of attention and an MLP or a mixture of experts."""
+"""The decoder: pre-norm layers of a mixer, such as attention, and a feed-forward network."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -7,9 +8,9 @@ from functools import partial
 from tandem.models.architecture import LM_HEAD, Architecture
 from tandem.models.layers.feed_forward import FeedForwardBuffers
 from tandem.models.layers.layer_loader import LayerLoader
-from tandem.models.layers.lm_head import load_lm_head
+from tandem.models.layers.lm_head import LMHead, load_lm_head
 from tandem.models.layers.mixers import MixerBuffers, allocate_mixer_buffers
-from tandem.models.layers.norm import RMSNorm
+from tandem.models.layers.norm import Branch, RMSNorm
 from tandem.models.specs.mixer import MixerSpec
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
@@ -49,47 +50,51 @@ class DecoderLayer:
         index: int,
         first_key: int = 0,
     ) -> None:
-        eps, mixer = architecture.config.rms_norm_eps, architecture.mixer_in(index)
+        eps, offset = architecture.config.rms_norm_eps, architecture.norm_offset
+        names, mixer = architecture.norm_names, architecture.mixer_in(index)
+        norms = [loader.norm(name, eps, offset) for name in names]
+        middle = len(norms) // 2  # with four norms, each branch has one on its output too
         self._buffers = buffers
         self._kernels = loader.device.kernels
-        self._attention_norm = loader.norm("input_layernorm", eps)
-        self._attention = buffers.mixers[mixer].build_layer(
-            loader.after_norm("input_layernorm").scoped(mixer.module), first_key
+        self._attention_norm, self._mlp_norm = norms[0], norms[middle]
+        self._attention_output_norm, self._mlp_output_norm = (
+            norms[1::2] if middle > 1 else [None] * 2
         )
-        self._mlp_norm = loader.norm("post_attention_layernorm", eps)
-        self._attention_output_norm = self._mlp_output_norm = None
-        if architecture.sandwich_norm:  # post_attention_layernorm then norms attention's output
-            self._attention_output_norm = self._mlp_norm
-            self._mlp_norm = loader.norm("pre_mlp_layernorm", eps)
-            self._mlp_output_norm = loader.norm("post_mlp_layernorm", eps)
-        mlp_norm = "pre_mlp_layernorm" if architecture.sandwich_norm else "post_attention_layernorm"
+        self._defers_output_norms = architecture.feedforward_norms
+        self._scalar = loader.weight("layer_scalar") if architecture.layer_scalar else None
+        self._attention = buffers.mixers[mixer].build_layer(
+            loader.after_norm(names[0], offset).scoped(mixer.module), first_key
+        )
         self._mlp = buffers.feed_forward.build_layer(
-            loader.after_norm(mlp_norm).scoped("mlp"), index
+            loader.after_norm(names[middle], offset), index
         )
 
     def __call__(
-        self, delta: Tensor | None, batch: BoundBatch, cache: LayerCache, shape: StepShape
-    ) -> Tensor:
+        self, delta: Branch | None, batch: BoundBatch, cache: LayerCache, shape: StepShape
+    ) -> Branch:
         """Takes and returns what is still to be added to the residual."""
         buffers, tokens = self._buffers, shape.tokens
         self.fill_cache(delta, batch, cache, tokens)
         self._attention.attend(batch, cache, shape, buffers.branch)
-        self._end_branch(self._attention_output_norm, tokens)
-        norm = self._mlp_norm.defer(buffers.residual, buffers.branch, buffers.normed)
+        self._kernels.all_reduce(buffers.branch, tokens)
+        attended = self._end_branch(self._attention_output_norm, tokens)
+        norm = self._mlp_norm.defer(buffers.residual, attended, buffers.normed)
         self._mlp(norm, batch, buffers.branch, shape)
-        self._end_branch(self._mlp_output_norm, tokens)
-        return buffers.branch
+        return self._end_branch(self._mlp_output_norm, tokens)._replace(scalar=self._scalar)
 
     def fill_cache(
-        self, delta: Tensor | None, batch: BoundBatch, cache: LayerCache, tokens: int
+        self, delta: Branch | None, batch: BoundBatch, cache: LayerCache, tokens: int
     ) -> None:
         norm = self._attention_norm.defer(self._buffers.residual, delta, self._buffers.normed)
         self._attention.fill_cache(norm, batch, cache, tokens)
 
-    def _end_branch(self, norm: RMSNorm | None, tokens: int) -> None:
-        self._kernels.all_reduce(self._buffers.branch, tokens)
+    def _end_branch(self, norm: RMSNorm | None, tokens: int) -> Branch:
+        values = self._buffers.branch
+        if norm and self._defers_output_norms:
+            return Branch(values, norm.weight)
         if norm:
-            self._kernels.norm_in_place(self._buffers.branch, norm.weight, norm.eps, tokens)
+            self._kernels.norm_in_place(values, norm.weight, norm.eps, tokens, norm.offset)
+        return Branch(values)
 
 
 class Decoder:
@@ -103,23 +108,24 @@ class Decoder:
         self.vocab_size = config.vocab_size
         self.layers_run = 0  # counts up, so that the watchdog sees progress within a step
         self.embedding = loader.unquantized_linear("model.embed_tokens")
+        self._embedding_scale = _round_to_bfloat16(architecture.embedding_scale)
         self.layers = [
             DecoderLayer(loader.scoped(f"model.layers.{index}"), architecture, self.buffers, index)
             for index in range(config.num_hidden_layers)
         ]
-        self.norm = loader.norm("model.norm", config.rms_norm_eps)
+        self.norm = loader.norm("model.norm", config.rms_norm_eps, architecture.norm_offset)
+        softcap = architecture.logit_softcap
         head_name = "lm_head" if _has_own_lm_head(loader, architecture) else "model.embed_tokens"
         # The MTP head calls this for an LM head over its draft vocabulary.
-        self.load_lm_head = partial(load_lm_head, loader, head_name, max_logits)
+        self.load_lm_head = partial(load_lm_head, loader, head_name, max_logits, softcap)
         is_shared = head_name != "lm_head" and not self._kernels.group
-        self.lm_head = self.embedding if is_shared else self.load_lm_head()
+        shared = LMHead(self._kernels, self.embedding.weight, None, softcap=softcap)
+        self.lm_head = shared if is_shared else self.load_lm_head()
 
     def __call__(self, batch: BoundBatch, caches: Sequence[LayerCache], shape: StepShape) -> Tensor:
         """Runs the packed tokens. Returns their final hidden states, [tokens, hidden]."""
         buffers = self.buffers
-        self._kernels.embed(
-            batch.buffers.token_ids, self.embedding.weight, buffers.residual, shape.tokens
-        )
+        self.embed(batch.buffers.token_ids, shape.tokens)
         if shape.multimodal_merge:
             self._kernels.multimodal_merge(
                 batch, shape.multimodal_merge, buffers.residual, shape.entries, shape.tokens
@@ -130,6 +136,16 @@ class Decoder:
             self.layers_run += 1
         self.norm(buffers.residual, delta, buffers.normed, shape.tokens)
         return buffers.normed
+
+    def embed(self, ids: Tensor, tokens: int) -> None:
+        """Starts the residual stream."""
+        table, residual = self.embedding.weight, self.buffers.residual
+        self._kernels.embed(ids, table, residual, tokens, self._embedding_scale)
+
+
+def _round_to_bfloat16(value: float) -> float:
+    fraction, exponent = math.frexp(value)
+    return math.ldexp(round(256 * fraction), exponent - 8)
 
 
 def _has_own_lm_head(loader: LayerLoader, architecture: Architecture) -> bool:

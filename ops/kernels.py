@@ -17,7 +17,7 @@ from tandem.ops.call_recorder import Call, CallRecorder
 from tandem.ops.collectives import CollectiveKernels
 from tandem.ops.gated_delta import GatedDeltaKernels
 from tandem.ops.moe import MoeKernels
-from tandem.ops.quant_gemm import QuantGemmKernels
+from tandem.ops.quant_gemm import SWIGLU, GatedActivation, QuantGemmKernels
 from tandem.ops.tensor import DType, Module, Tensor, from_dlpack
 from tandem.ops.vision import VisionKernels
 
@@ -177,15 +177,18 @@ class Kernels(
         eps: float,
         out: Tensor,
         tokens: int,
+        offset: float = 0.0,
     ) -> None:
         """out = the RMSNorms of both halves, side by side. The first half is float32."""
-        self._c.concat_rms_norm(*halves, *weights, eps, out, tokens)
+        self._c.concat_rms_norm(*halves, *weights, eps, offset, out, tokens)
 
     # The model.
 
-    def embed(self, ids: Tensor, table: Tensor, out: Tensor, tokens: int) -> None:
+    def embed(
+        self, ids: Tensor, table: Tensor, out: Tensor, tokens: int, scale: float = 1.0
+    ) -> None:
         """Starts the residual stream. `table` comes from Device.matrix."""
-        self._c.embed(ids, table, out, tokens)
+        self._c.embed(ids, table, scale, out, tokens)
 
     def multimodal_merge(
         self, bound: BoundBatch, merge: MultimodalMerge, residual: Tensor, entries: int, tokens: int
@@ -206,13 +209,31 @@ class Kernels(
         eps: float,
         out: Tensor,
         tokens: int,
+        offset: float = 0.0,
+        delta_weight: Tensor | None = None,
+        scalar: Tensor | None = None,  # [1]
     ) -> None:
-        """residual += delta; out = norm(residual) * weight."""
-        self._c.rms_norm(residual, delta, weight, eps, out, tokens)
+        """residual += delta; out = norm(residual) * (weight + offset). With a `delta_weight`, delta
+        is normed likewise first, and a `scalar` may multiply the new residual."""
+        self._c.rms_norm(residual, delta, weight, eps, out, offset, delta_weight, scalar, tokens)
 
-    def norm_in_place(self, x: Tensor, weight: Tensor, eps: float, tokens: int) -> None:
-        """x = norm(x) * weight."""
-        self._c.norm_in_place(x, weight, eps, tokens)
+    def norm_in_place(
+        self, x: Tensor, weight: Tensor, eps: float, tokens: int, offset: float = 0.0
+    ) -> None:
+        """x = norm(x) * (weight + offset)."""
+        self._c.norm_in_place(x, weight, eps, offset, tokens)
+
+    def sum_rms_norms(
+        self,
+        x: Tensor,
+        y: Tensor,
+        weights: tuple[Tensor, Tensor],
+        eps: float,
+        tokens: int,
+        offset: float = 0.0,
+    ) -> None:
+        """x = the sum of the RMSNorms of x and y."""
+        self._c.sum_rms_norms(x, y, *weights, eps, offset, tokens)
 
     def matmul(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tokens: int
@@ -220,9 +241,15 @@ class Kernels(
         """out = x @ weight.T + bias. `weight` comes from Device.matrix; `out` may be float32."""
         self._c.matmul(x, weight, bias, out, tokens, *self._workspace)
 
-    def swiglu(self, gate_up: Tensor, out: Tensor, tokens: int) -> None:
-        """out = silu(first half) * second half."""
-        self._c.swiglu(gate_up, out, tokens)
+    def swiglu(
+        self, gate_up: Tensor, out: Tensor, tokens: int, activation: GatedActivation = SWIGLU
+    ) -> None:
+        """out = silu(first half) * second half, or another gated activation of the two."""
+        self._c.swiglu(gate_up, activation.as_bytes, out, tokens)
+
+    def soft_cap(self, logits: Tensor, cap: float, rows: int) -> None:
+        """logits = cap * tanh(logits / cap), in float32. Those that are not finite stay so."""
+        self._c.soft_cap(logits, cap, rows)
 
     def random_weights(
         self, out: Tensor, first: int, stride: int, seed: int, mean: float, deviation: float

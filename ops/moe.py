@@ -37,6 +37,7 @@ class MoeKernels:
         spread: bool,
         scratch: Tensor | None = None,
         reuses_routing: bool = False,
+        bias: Tensor | None = None,  # [experts * rows]
     ) -> None:
         """Each row of out is its expert's product with the same row of x. If `spread`, x has only
         one row for each token, which all its experts read. If it `reuses_routing`, the two ops
@@ -44,22 +45,27 @@ class MoeKernels:
         top_k = routing.topk_weights.shape[1]
         rows = (*routing.lists, top_k, top_k if spread else 1, reuses_routing)
         self._c.quant_gemm(
-            x, *weights.arguments, None, out, tokens, *rows, scratch, *self._workspace
+            x, *weights.arguments, bias, out, tokens, *rows, scratch, *self._workspace
         )
 
     def moe_route(
         self,
         token_rows: Tensor,  # [tokens] int32; a negative one skips its token
-        logits: Tensor,  # [tokens, 2 * experts] float32, two parts to add up; overwritten
+        logits: Tensor,  # [tokens, 2 * experts or more] float32, two parts to add up; overwritten
         bias: Tensor | None,  # [experts] float32
         sigmoid: bool,
         groups: tuple[int, int],  # groups of experts: in all, and that a token may choose from
         routing: Routing,
         tokens: int,
+        logit_bias: Tensor | None = None,  # [experts] float32
+        expert_scales: Tensor | None = None,  # [experts] float32
     ) -> None:
-        """Scores the experts, chooses by score plus bias, and lists each one's rows."""
+        """Scores the experts, chooses by score plus bias, and lists each one's rows. With
+        `expert_scales`, the chosen scores are divided by their sum and then scaled."""
         lists = (routing.topk_weights, *routing.lists)
-        self._c.moe_route(token_rows, logits, bias, sigmoid, *groups, *lists, tokens)
+        self._c.moe_route(
+            token_rows, logits, bias, sigmoid, *groups, *lists, tokens, logit_bias, expert_scales
+        )
 
     def moe_combine(
         self,
@@ -71,8 +77,12 @@ class MoeKernels:
         accumulate: bool,
         out: Tensor,
         tokens: int,
+        gate_logits: Tensor | None = None,  # the router's, with two more after the experts'
     ) -> None:
         """out = scale * sum(weight * result) / max(sum(weight), min_total), with no division for
-        None. With `accumulate` it adds to out. Resets the routing's counts."""
+        None. With `accumulate` it adds to out, which the sigmoid of any gate's logit scales first.
+        Resets the routing's counts."""
         lists = (routing.topk_weights, routing.counts)
-        self._c.moe_combine(token_rows, results, *lists, min_total, scale, accumulate, out, tokens)
+        self._c.moe_combine(
+            token_rows, results, *lists, min_total, scale, accumulate, out, tokens, gate_logits
+        )

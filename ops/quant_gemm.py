@@ -1,6 +1,9 @@
 """The ops of csrc/quant_gemm.h and csrc/round_weight.h: quantized weights, and matmul with them."""
 
-from dataclasses import dataclass
+import math
+import struct
+from dataclasses import astuple, dataclass
+from functools import cached_property
 from typing import Literal, NamedTuple, get_args
 
 from tandem.ops.call_recorder import CallRecorder
@@ -33,11 +36,35 @@ class QuantFormat:
 
 
 @dataclass(frozen=True)
+class GatedActivation:
+    """Of a gate g and its up projection u: g * sigmoid(slope * g + cubic * g**3) * (u + shift),
+    with g and |u| cut off at `limit`."""
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    limit: float = math.inf
+    shift: float = 0.0
+
+    @classmethod
+    def clamped_swiglu(cls, alpha: float, limit: float) -> "GatedActivation":
+        return cls(slope=alpha, limit=limit, shift=1.0)
+
+    @cached_property
+    def as_bytes(self) -> bytes:
+        return struct.pack("4f", *astuple(self))
+
+
+SWIGLU = GatedActivation()
+# With GELU's tanh form, since (1 + tanh(x)) / 2 is sigmoid(2 * x).
+GEGLU = GatedActivation(slope=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
+
+
+@dataclass(frozen=True)
 class MatrixShape:
     format: QuantFormat
     rows: int
     columns: int
-    is_gated: bool = False  # the rows are gate, then up, and the GEMM writes their SwiGLU
+    is_gated: bool = False  # the rows are gate, then up, and the GEMM writes their product
 
     @property
     def arguments(self) -> tuple[int, int, int, int, bool]:
@@ -61,10 +88,11 @@ class QuantWeights:
     shape: MatrixShape
     # [count, columns] int32: the input that each column multiplies, or -1 for none
     input_order: Tensor | None = None
+    activation: GatedActivation = SWIGLU  # if they are gated
 
     @property
     def arguments(self) -> tuple[object, ...]:
-        return (self.data, *self.shape.arguments, self.input_order)
+        return (self.data, *self.shape.arguments, self.input_order, self.activation.as_bytes)
 
 
 class DeferredNorm(NamedTuple):
@@ -75,6 +103,9 @@ class DeferredNorm(NamedTuple):
     weight: Tensor
     eps: float
     out: Tensor
+    offset: float = 0.0  # added to the weights of both norms, in float32
+    delta_weight: Tensor | None = None  # of an RMSNorm that delta passes first
+    scalar: Tensor | None = None  # [1]: with a `delta_weight`, it multiplies the new residual
 
 
 class QuantGemmKernels:

@@ -16,7 +16,7 @@ void join_side_stream() {}
 inline Act to_act(float x) { return x; }
 
 struct ThreadGroup {
-  static constexpr int rank = 0, size = 1;
+  static constexpr int rank = 0, size = 1, lanes = 1;
 
   void sync() const {}
   void atomic_store(float* target, float value) const { *target = value; }
@@ -56,6 +56,8 @@ struct ThreadGroup {
   T sum(T value) const {
     return value;
   }
+
+  int best_of_lanes(float, int index) const { return index; }
 
   int exclusive_scan(int value, int& total) const { return (total += value) - value; }
 };

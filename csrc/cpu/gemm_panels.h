@@ -73,15 +73,18 @@ inline Vec with_bias(Vec sums, const Bf16* bias, int row, int count) {
   return sums + load(values);
 }
 
-// Writes a panel's two vectors of sums to a row of the output.
-inline void write_panel(const QuantGemmParams& p, int64_t row, int panel, const Vec* sums) {
+// Writes a panel's two vectors of sums to the output's row for a matrix's token.
+inline void write_panel(const QuantGemmParams& p, int matrix, int token, int panel,
+                        const Vec* sums) {
+  const int64_t row = p.row(matrix, token);
+  const Bf16* bias = p.bias_of(matrix);
   const int outputs = p.weights.outputs(), halves = p.weights.is_gated ? 1 : 2;
   for (int half = 0; half < halves; ++half) {
     const int first = (panel * halves + half) * kLanes, count = std::min(kLanes, outputs - first);
     if (count <= 0) return;
-    Vec result = with_bias(sums[half], p.bias, first, count);
+    Vec result = with_bias(sums[half], bias, first, count);
     if (p.weights.is_gated) {
-      result = swiglu_of(result, with_bias(sums[1], p.bias, outputs + first, count));
+      result = gated(p.activation, result, with_bias(sums[1], bias, outputs + first, count));
     }
     store(p.out + row * outputs + first, result, count);
   }

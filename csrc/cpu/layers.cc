@@ -1,4 +1,4 @@
-// The per-token ops: gather, RMSNorm and SwiGLU. One task is one token.
+// The per-token ops: gather, RMSNorm and the gated activations. One task is one token.
 #include <cmath>
 
 #include "../kernels.h"
@@ -8,9 +8,16 @@
 namespace tandem {
 namespace {
 
-void normalize(const float* x, const Bf16* weight, float eps, float* out, int width) {
-  const float scale = 1 / std::sqrt(dot(x, x, width) / width + eps);
-  for (int i = 0; i < width; ++i) out[i] = x[i] * scale * to_float(weight[i]);
+float inverse_rms(const float* x, float eps, int width) {
+  return 1 / std::sqrt(dot(x, x, width) / width + eps);
+}
+
+void add_normed(const ResidualNorm& norm, const float* delta, float* x, int width) {
+  const float scale = inverse_rms(delta, norm.eps, width);
+  const float scalar = norm.scalar ? to_float(*norm.scalar) : 1;
+  for (int i = 0; i < width; ++i) {
+    x[i] = (x[i] + delta[i] * scale * (to_float(norm.delta_weight[i]) + norm.offset)) * scalar;
+  }
 }
 
 }  // namespace
@@ -21,21 +28,27 @@ void gather(const int* indices, const float* x, float* out, int width, int count
   }
 }
 
-void rms_norm(float* residual, const float* delta, const Bf16* weight, float eps, float* out,
-              int width, int tokens) {
+void rms_norm(const ResidualNorm& norm, float* out, int width, int tokens) {
   parallel_for(tokens, [&](int64_t t) {
-    float* x = residual + t * width;
-    for (int i = 0; delta && i < width; ++i) x[i] += delta[t * width + i];
-    normalize(x, weight, eps, out + t * width, width);
+    float* x = norm.residual + t * width;
+    if (norm.delta_weight) {
+      add_normed(norm, norm.delta + t * width, x, width);
+    } else if (norm.delta) {
+      for (int i = 0; i < width; ++i) x[i] += norm.delta[t * width + i];
+    }
+    const float scale = inverse_rms(x, norm.eps, width), offset = norm.offset;
+    for (int i = 0; i < width; ++i) {
+      out[t * width + i] = x[i] * scale * (to_float(norm.weight[i]) + offset);
+    }
   });
 }
 
-void swiglu(const float* gate_up, float* out, int width, int tokens) {
+void swiglu(const float* gate_up, GatedActivation activation, float* out, int width, int tokens) {
   parallel_for(tokens, [&](int64_t t) {
     const float* gates = gate_up + t * 2 * width;
     for (int i = 0; i < width; i += kLanes) {
       const Vec gate = load(gates + i, width - i), up = load(gates + width + i, width - i);
-      store(out + t * width + i, swiglu_of(gate, up), width - i);
+      store(out + t * width + i, gated(activation, gate, up), width - i);
     }
   });
 }

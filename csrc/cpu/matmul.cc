@@ -37,7 +37,7 @@ void multiply_tile(const QuantGemmParams& p, int matrix, int first, int panel) {
 #pragma GCC unroll 4
     for (int i = 0; i < Panels; ++i) {
       const Vec both[] = {sums[t][i][0], sums[t][i][1]};  // a copy, so that sums stay in registers
-      write_panel(p, p.row(matrix, first + t), panel + i, both);
+      write_panel(p, matrix, first + t, panel + i, both);
     }
   }
 }
@@ -97,10 +97,11 @@ void repack(const Bf16* plain, int rows, int columns, Bf16* repacked) {
   pack_bf16(plain, {{Element::kBf16, 0}, rows, columns, false}, repacked);
 }
 
-void embed(const int* ids, Matrix table, float* out, int tokens) {
+void embed(const int* ids, Matrix table, float scale, float* out, int tokens) {
   parallel_for(tokens, [&](int t) {
     for (int k = 0; k < table.columns; ++k) {
       out[int64_t{t} * table.columns + k] =
+          scale *
           to_float(table.data[index_of(ids[t] / kPanel, ids[t] % kPanel, k, table.columns)]);
     }
   });

@@ -139,7 +139,7 @@ void run_task(const QuantGemmParams& p, const GemmTask& task) {
       const char* row_scales = product.panels + i * stride;
       const Vec sums[] = {tokens[t].totals[2 * i] * (Vec)words_at(row_scales),
                           tokens[t].totals[2 * i + 1] * (Vec)words_at(row_scales + sizeof(Vec))};
-      write_panel(p, p.row(task.matrix, task.first + t), task.panel + i, sums);
+      write_panel(p, task.matrix, task.first + t, task.panel + i, sums);
     }
   }
 }
@@ -157,8 +157,8 @@ int64_t quant_scratch_bytes(const MatrixShape& shape, bool is_reordered, int inp
 
 bool has_fp8_inputs() { return false; }
 
-void norm_quant_gemm(const InputNorm& norm, const QuantGemmParams& p, Workspace workspace) {
-  norm.write_inputs(p);
+void norm_quant_gemm(const ResidualNorm& norm, const QuantGemmParams& p, Workspace workspace) {
+  write_normed_inputs(norm, p);
   quant_gemm(p, workspace);
 }
 

@@ -87,4 +87,12 @@ inline Vec exponential(Vec x) {
 
 inline Vec swiglu_of(Vec gate, Vec up) { return gate / (1 + exponential(-gate)) * up; }
 
+inline Vec gated(const GatedActivation& a, Vec gate, Vec up) {
+  if (a.is_swiglu()) return swiglu_of(gate, up);
+  const Vec limit = splat(a.limit);
+  gate = gate > limit ? limit : gate;  // a NaN stays one
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  return gate / (1 + exponential(-(a.cubic * gate * gate + a.slope) * gate)) * (up + a.shift);
+}
+
 }  // namespace tandem

@@ -16,7 +16,7 @@ const char* instruction_set() {
 
 template <int Size>
 struct ThreadGroup {
-  static constexpr int size = Size;
+  static constexpr int size = Size, lanes = 32;  // the first `lanes` threads are a warp
   int rank;
 
   __device__ void sync() const { __syncthreads(); }
@@ -76,6 +76,13 @@ struct ThreadGroup {
     return reduce(value, [](T a, T b) { return a + b; });
   }
 
+  // For the first `lanes` threads alone: the lowest index among those with the largest key.
+  __device__ int best_of_lanes(float key, int index) const {
+    const int bits = __float_as_int(key + 0.f), ordered = bits < 0 ? bits ^ INT_MAX : bits;
+    const bool is_largest = ordered == __reduce_max_sync(kFullWarp, ordered);
+    return __reduce_min_sync(kFullWarp, is_largest ? index : INT_MAX);
+  }
+
   // Returns `total` plus the values of the lower ranks, and adds all the values to `total`.
   __device__ int exclusive_scan(int value, int& total) const {
     using Scan = cub::BlockScan<int, size, cub::BLOCK_SCAN_WARP_SCANS>;
@@ -110,6 +117,8 @@ __device__ void run_group(const ThreadGroup& threads, const MoeRoute& op) {
   if (const int e = 8 * threads.rank; e < op.experts) {
     prefetch_to_l2(op.expert_rows.counts + e);
     if (op.bias) prefetch_to_l2(op.bias + e);
+    if (op.logit_bias) prefetch_to_l2(op.logit_bias + e);
+    if (op.expert_scales) prefetch_to_l2(op.expert_scales + e);
   }
   // The experts' blocks can do nothing before the routing, and would keep the shared ones' waiting.
   wait_before_next_kernel();

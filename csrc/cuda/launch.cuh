@@ -115,6 +115,14 @@ __device__ inline float swiglu_of(float gate, float up) {
   return __fdividef(gate, 1 + fast_exp2(-1.44269504f * gate)) * up;
 }
 
+// For any activation. `swiglu_of` is faster.
+__device__ inline float gated(const GatedActivation& a, float gate, float up) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(a.limit));
+  asm("min.NaN.f32 %0, %0, %1; max.NaN.f32 %0, %0, %2;" : "+&f"(up) : "f"(a.limit), "f"(-a.limit));
+  const float slope = fmaf(-1.44269504f * a.cubic * gate, gate, -1.44269504f * a.slope);
+  return __fdividef(gate, 1 + fast_exp2(slope * gate)) * (up + a.shift);
+}
+
 // Eight activations, which are one 16-byte access. The kernels call this unit a "vec".
 struct alignas(16) Bf16x8 {
   Bf16 at[8];

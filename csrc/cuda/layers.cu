@@ -1,4 +1,4 @@
-// The per-token ops: gather, embed, RMSNorm and SwiGLU. blockIdx.x is the token.
+// The per-token ops: gather, embed, RMSNorm and the gated activations. blockIdx.x is the token.
 #include "launch.cuh"
 
 namespace tandem {
@@ -13,51 +13,102 @@ __global__ void gather_kernel(const int* indices, const Bf16x8* x, Bf16x8* out, 
   for (int i = threadIdx.x; i < vecs; i += kThreads) out[to * vecs + i] = x[from * vecs + i];
 }
 
-__global__ void embed_kernel(const int* ids, const Bf16x8* table, F32x8* out, int vecs) {
+__global__ void embed_kernel(const int* ids, const Bf16x8* table, float scale, F32x8* out,
+                             int vecs) {
   wait_for_prior_kernels();
   const int64_t from = ids[blockIdx.x], to = blockIdx.x;
   for (int i = threadIdx.x; i < vecs; i += kThreads) {
     const Bf16x8 stored = table[from * vecs + i];
     F32x8 x;
-    for (int j = 0; j < 8; ++j) x.at[j] = to_float(stored.at[j]);
+    for (int j = 0; j < 8; ++j) x.at[j] = scale * to_float(stored.at[j]);
     out[to * vecs + i] = x;
   }
 }
 
-// A thread's first vec stays in registers. Any others it reads back in the second pass.
-template <int Threads>
-__global__ void rms_norm_kernel(F32x8* residual, const Bf16x8* delta, const Bf16x8* weight,
-                                float eps, Bf16x8* out, int vecs) {
-  Bf16x8 scales = threadIdx.x < vecs ? weight[threadIdx.x] : Bf16x8{};
-  wait_for_prior_kernels();
-  const int64_t start = int64_t{blockIdx.x} * vecs;
-  float squares = 0;
-  F32x8 kept;
-  for (int i = threadIdx.x; i < vecs; i += Threads) {
-    F32x8 x = residual[start + i];
-    if (delta) {
-      const Bf16x8 d = delta[start + i];
-      for (int j = 0; j < 8; ++j) x.at[j] += to_float(d.at[j]);
-      residual[start + i] = x;
-    }
-    for (int j = 0; j < 8; ++j) squares += x.at[j] * x.at[j];
-    if (i < Threads) kept = x;
-  }
+// Each call in a kernel needs a `Use` of its own, which gives it its own shared memory.
+template <int Threads, int Use>
+__device__ float inverse_rms(float squares, float eps, int vecs) {
   __shared__ float of_warp[Threads / 32];
   squares = warp_sum(squares);
   if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = squares;
   __syncthreads();
   squares = warp_sum<Threads / 32>(of_warp[threadIdx.x % (Threads / 32)]);
-  const float scale = rsqrtf(squares / (8 * vecs) + eps);
+  return rsqrtf(squares / (8 * vecs) + eps);
+}
+
+// The second pass of a norm. `kept` and `weights` are the thread's first vecs.
+template <int Threads>
+__device__ void write_normed(const ResidualNorm& norm, F32x8 kept, Bf16x8 weights, float squares,
+                             Bf16x8* out, int vecs) {
+  const int64_t start = int64_t{blockIdx.x} * vecs;
+  const float scale = inverse_rms<Threads, 0>(squares, norm.eps, vecs);
   for (int i = threadIdx.x; i < vecs; i += Threads) {
-    if (i >= Threads) kept = residual[start + i], scales = weight[i];
+    if (i >= Threads) kept = as_vecs(norm.residual)[start + i], weights = as_vecs(norm.weight)[i];
     Bf16x8 y;
-    for (int j = 0; j < 8; ++j) y.at[j] = to_act(kept.at[j] * scale * to_float(scales.at[j]));
+    for (int j = 0; j < 8; ++j) {
+      y.at[j] = to_act(kept.at[j] * scale * (to_float(weights.at[j]) + norm.offset));
+    }
     out[start + i] = y;
   }
 }
 
-__global__ void swiglu_kernel(const Bf16x8* gate_up, Bf16x8* out, int vecs) {
+// A thread's first vec stays in registers. Any others it reads back in the second pass.
+template <int Threads>
+__global__ void rms_norm_kernel(const ResidualNorm norm, Bf16x8* out, int vecs) {
+  const Bf16x8 weights = threadIdx.x < vecs ? as_vecs(norm.weight)[threadIdx.x] : Bf16x8{};
+  wait_for_prior_kernels();
+  const int64_t start = int64_t{blockIdx.x} * vecs;
+  float squares = 0;
+  F32x8 kept;
+  for (int i = threadIdx.x; i < vecs; i += Threads) {
+    F32x8 x = as_vecs(norm.residual)[start + i];
+    if (norm.delta) {
+      const Bf16x8 d = as_vecs(norm.delta)[start + i];
+      for (int j = 0; j < 8; ++j) x.at[j] += to_float(d.at[j]);
+      as_vecs(norm.residual)[start + i] = x;
+    }
+    for (int j = 0; j < 8; ++j) squares += x.at[j] * x.at[j];
+    if (i < Threads) kept = x;
+  }
+  write_normed<Threads>(norm, kept, weights, squares, out, vecs);
+}
+
+// The same, with a pass before for the delta's own norm. The first vecs of all are loaded at once.
+template <int Threads>
+__global__ void double_rms_norm_kernel(const ResidualNorm norm, Bf16x8* out, int vecs) {
+  const int own = min(static_cast<int>(threadIdx.x), vecs - 1);
+  const Bf16x8 weights = as_vecs(norm.weight)[own];
+  Bf16x8 delta_weights = as_vecs(norm.delta_weight)[own];
+  const float scalar = norm.scalar ? to_float(*norm.scalar) : 1;
+  wait_for_prior_kernels();
+  F32x8* residual = as_vecs(norm.residual) + int64_t{blockIdx.x} * vecs;
+  const Bf16x8* deltas = as_vecs(norm.delta) + int64_t{blockIdx.x} * vecs;
+  F32x8 x = residual[own], kept;
+  Bf16x8 delta = deltas[own];
+  float squares = 0;
+  for (int i = threadIdx.x; i < vecs; i += Threads) {
+    const Bf16x8 d = i < Threads ? delta : deltas[i];
+    for (int j = 0; j < 8; ++j) squares += to_float(d.at[j]) * to_float(d.at[j]);
+  }
+  const float scale = inverse_rms<Threads, 1>(squares, norm.eps, vecs);
+  squares = 0;
+  for (int i = threadIdx.x; i < vecs; i += Threads) {
+    if (i >= Threads)
+      x = residual[i], delta = deltas[i], delta_weights = as_vecs(norm.delta_weight)[i];
+    for (int j = 0; j < 8; ++j) {
+      const float weight = to_float(delta_weights.at[j]) + norm.offset;
+      x.at[j] = fmaf(to_float(delta.at[j]) * scale, weight, x.at[j]) * scalar;
+      squares += x.at[j] * x.at[j];
+    }
+    residual[i] = x;
+    if (i < Threads) kept = x;
+  }
+  write_normed<Threads>(norm, kept, weights, squares, out, vecs);
+}
+
+template <bool IsSwiglu>
+__global__ void swiglu_kernel(const Bf16x8* gate_up, const GatedActivation activation, Bf16x8* out,
+                              int vecs) {
   wait_for_prior_kernels();
   const int64_t token = blockIdx.x;
   const int i = blockIdx.y * kThreads + threadIdx.x;
@@ -65,7 +116,8 @@ __global__ void swiglu_kernel(const Bf16x8* gate_up, Bf16x8* out, int vecs) {
   Bf16x8 gate = gate_up[2 * token * vecs + i];
   const Bf16x8 up = gate_up[(2 * token + 1) * vecs + i];
   for (int j = 0; j < 8; ++j) {
-    gate.at[j] = to_act(swiglu_of(to_float(gate.at[j]), to_float(up.at[j])));
+    const float g = to_float(gate.at[j]), u = to_float(up.at[j]);
+    gate.at[j] = to_act(IsSwiglu ? swiglu_of(g, u) : gated(activation, g, u));
   }
   out[token * vecs + i] = gate;
 }
@@ -77,22 +129,24 @@ void gather(const int* indices, const Bf16* x, Bf16* out, int width, int count) 
   launch(gather_kernel, count, kThreads, indices, as_vecs(x), as_vecs(out), width / 8);
 }
 
-void embed(const int* ids, Matrix table, float* out, int tokens) {
+void embed(const int* ids, Matrix table, float scale, float* out, int tokens) {
   require_multiple_of_8(table.columns);
-  launch(embed_kernel, tokens, kThreads, ids, as_vecs(table.data), as_vecs(out), table.columns / 8);
+  launch(embed_kernel, tokens, kThreads, ids, as_vecs(table.data), scale, as_vecs(out),
+         table.columns / 8);
 }
 
-void rms_norm(float* residual, const Bf16* delta, const Bf16* weight, float eps, Bf16* out,
-              int width, int tokens) {
+void rms_norm(const ResidualNorm& norm, Bf16* out, int width, int tokens) {
   require_multiple_of_8(width);
   const int threads = width <= 1024 ? 128 : 512;
-  launch(threads == 128 ? rms_norm_kernel<128> : rms_norm_kernel<512>, tokens, threads,
-         as_vecs(residual), as_vecs(delta), as_vecs(weight), eps, as_vecs(out), width / 8);
+  const auto single = threads == 128 ? rms_norm_kernel<128> : rms_norm_kernel<512>;
+  const auto twice = threads == 128 ? double_rms_norm_kernel<128> : double_rms_norm_kernel<512>;
+  launch(norm.delta_weight ? twice : single, tokens, threads, norm, as_vecs(out), width / 8);
 }
 
-void swiglu(const Bf16* gate_up, Bf16* out, int width, int tokens) {
+void swiglu(const Bf16* gate_up, GatedActivation activation, Bf16* out, int width, int tokens) {
   require_multiple_of_8(width);
-  launch(swiglu_kernel, dim3(tokens, ceil_div(width / 8, kThreads)), kThreads, as_vecs(gate_up),
+  launch(activation.is_swiglu() ? swiglu_kernel<true> : swiglu_kernel<false>,
+         dim3(tokens, ceil_div(width / 8, kThreads)), kThreads, as_vecs(gate_up), activation,
          as_vecs(out), width / 8);
 }
 

@@ -10,7 +10,7 @@ constexpr int kFewTokens = 8;
 
 __global__ void reduce_splits_kernel(const __grid_constant__ Gemm g) {
   const int row = blockIdx.x, output = 4 * (blockIdx.y * kReduceThreads + threadIdx.x);
-  const OutputWriter writer(g, output);
+  const OutputWriter writer(g, 0, output);
   wait_for_prior_kernels();
   if (output >= g.weights.rows) return;
   float4 sum{};
@@ -30,7 +30,7 @@ void choose_tiling(const Gemm& g, bool is_few, Workspace workspace) {
   run_tiling<Tiling<W, 128, 4, 1, 98>>(g, workspace);
 }
 
-void run(const QuantGemmParams& p, const InputNorm* norm, Workspace workspace) {
+void run(const QuantGemmParams& p, const ResidualNorm* norm, Workspace workspace) {
   const bool is_few = p.tokens <= kFewTokens && !workspace.deterministic;
   const Element element = p.weights.format.element;
   const Gemm g = prepare_inputs(p, norm, element == Element::kFp8 && has_fp8_inputs() && !is_few);
@@ -51,7 +51,7 @@ void reduce_splits(const Gemm& g) {
 
 void quant_gemm(const QuantGemmParams& p, Workspace workspace) { run(p, nullptr, workspace); }
 
-void norm_quant_gemm(const InputNorm& norm, const QuantGemmParams& p, Workspace workspace) {
+void norm_quant_gemm(const ResidualNorm& norm, const QuantGemmParams& p, Workspace workspace) {
   run(p, &norm, workspace);
 }
 

@@ -122,7 +122,7 @@ __device__ void sum_in_cluster(const Gemm& g, const Work& work, const Sums<T::kT
   auto& all = reinterpret_cast<float4(&)[T::kTokens][kFours + 1]>(ring);  // + 1 for the banks
   static_assert(sizeof all <= offsetof(typename T::Ring, full));
   const int thread = threadIdx.x - 128, own = thread % kFours;
-  const OutputWriter writer(g, work.strip * kStripRows + 4 * own);
+  const OutputWriter writer(g, work.tile.matrix, work.strip * kStripRows + 4 * own);
   asm volatile("bar.sync 1, %0;" ::"n"(kConsumers) : "memory");
   int i = 0;
   finish.for_each(sums, [&](int, float4 four) {

@@ -109,14 +109,34 @@ __global__ void __launch_bounds__(kMaxThreads)
   }
 }
 
+// Adds a step of the delta to x, after the delta's own norm.
+__device__ void add_normed(const ResidualNorm& norm, const Step16& delta, const Step16& weights,
+                           float scalar, int vecs, F32x8 (&x)[2]) {
+  float squares = 0;
+#pragma unroll
+  for (int i = 0; i < 16; ++i) squares += delta[i] * delta[i];
+  const float scale = rsqrtf(block_reduce(0, squares).y / (8 * vecs) + norm.eps);
+  __syncthreads();  // before the next block_reduce
+#pragma unroll
+  for (int i = 0; i < 16; ++i) {
+    float& sum = x[i / 8].at[i % 8];
+    sum = fmaf(delta[i] * scale, weights[i] + norm.offset, sum) * scalar;
+  }
+}
+
 // RMSNorm and then the same. A block takes a row, and a thread one step.
+template <bool NormsDelta>
 __global__ void __launch_bounds__(kMaxThreads)
-    norm_to_fp8_kernel(const InputNorm norm, int vecs, uint4* out, int steps, float* scales) {
-  Bf16x8 weights[2] = {};
+    norm_to_fp8_kernel(const ResidualNorm norm, int vecs, uint4* out, int steps, float* scales) {
+  Bf16x8 weights[2] = {}, delta_weights[2] = {};
+  const float scalar = NormsDelta && norm.scalar ? to_float(*norm.scalar) : 1;
   const auto exists = [&](int half) { return 2 * threadIdx.x + half < vecs; };
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (exists(half)) weights[half] = as_vecs(norm.weight)[2 * threadIdx.x + half];
+    if (exists(half) && NormsDelta) {
+      delta_weights[half] = as_vecs(norm.delta_weight)[2 * threadIdx.x + half];
+    }
   }
   wait_for_prior_kernels();
   const int64_t row = blockIdx.x, first = row * vecs + 2 * threadIdx.x;
@@ -127,14 +147,19 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (exists(half)) x[half] = as_vecs(norm.residual)[first + half];
     if (exists(half) && norm.delta) delta[half] = as_vecs(norm.delta)[first + half];
   }
+  if constexpr (NormsDelta) {
+    add_normed(norm, {{delta[0], delta[1]}}, {{delta_weights[0], delta_weights[1]}}, scalar, vecs,
+               x);
+  }
   float largest = 0, squares = 0;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    for (int j = 0; j < 8; ++j) x[half].at[j] += to_float(delta[half].at[j]);
+    for (int j = 0; !NormsDelta && j < 8; ++j) x[half].at[j] += to_float(delta[half].at[j]);
     if (exists(half) && norm.delta) as_vecs(norm.residual)[first + half] = x[half];
     for (int j = 0; j < 8; ++j) {
       squares += x[half].at[j] * x[half].at[j];
-      largest = fmaxf(largest, fabsf(x[half].at[j] *= to_float(weights[half].at[j])));
+      x[half].at[j] *= to_float(weights[half].at[j]) + norm.offset;
+      largest = fmaxf(largest, fabsf(x[half].at[j]));
     }
   }
   const float2 all = block_reduce(largest, squares);
@@ -160,12 +185,12 @@ int64_t quant_scratch_bytes(const MatrixShape& shape, bool is_reordered, int inp
          (is_fp8 ? rows * (fp8_row_bytes(shape.columns) + sizeof(float)) : 0);
 }
 
-Gemm prepare_inputs(const QuantGemmParams& p, const InputNorm* norm, bool to_fp8) {
+Gemm prepare_inputs(const QuantGemmParams& p, const ResidualNorm* norm, bool to_fp8) {
   const int columns = p.weights.columns, output_rows = p.tokens * p.per_token;
   Gemm g{p, WeightLayout(p.weights), 2 * columns, nullptr, 1, nullptr};
   char* spare = p.scratch;
   const bool fuses_norm = norm && to_fp8 && !p.input_order && columns <= 16 * kMaxThreads;
-  if (norm && !fuses_norm) norm->write_inputs(p);
+  if (norm && !fuses_norm) write_normed_inputs(*norm, p);
   if (p.input_order) {
     launch(reorder_kernel, output_rows, kReorderThreads, p, reinterpret_cast<Bf16x8*>(spare));
     g.x = reinterpret_cast<const Bf16*>(spare), g.rows_per_input = 1;
@@ -177,8 +202,8 @@ Gemm prepare_inputs(const QuantGemmParams& p, const InputNorm* norm, bool to_fp8
     float* scales = reinterpret_cast<float*>(spare + int64_t{rows} * g.row_bytes);
     uint4* out = reinterpret_cast<uint4*>(spare);
     if (fuses_norm) {
-      launch(norm_to_fp8_kernel, rows, ceil_div(steps, 32) * 32, *norm, columns / 8, out, steps,
-             scales);
+      launch(norm->delta_weight ? norm_to_fp8_kernel<true> : norm_to_fp8_kernel<false>, rows,
+             ceil_div(steps, 32) * 32, *norm, columns / 8, out, steps, scales);
     } else {
       const int threads = std::min(kMaxThreads, ceil_div(steps, 64) * 32);
       launch(round_to_fp8_kernel, rows, threads, as_vecs(g.x), columns / 8, out, steps, scales);

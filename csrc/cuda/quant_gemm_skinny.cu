@@ -144,7 +144,7 @@ __global__ void __launch_bounds__(32 * (kMaxWarps + 1), 2)
   const int output = blockIdx.x * kStripRows + lane % 8 * 4;
   const float4 scales = g.row_scales(tile.matrix, output);
   const int own_row = g.row(tile.matrix, min(lane, tile.end - 1));
-  const OutputWriter writer(g, output);
+  const OutputWriter writer(g, tile.matrix, output);
   produce<W>(g, plan, tile, own_row, shared);
   __syncwarp();
   asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory");

@@ -36,7 +36,7 @@ struct Gemm : QuantGemmParams {
 };
 
 // Makes the inputs if there is a `norm`. Reorders them, and rounds them if asked, into the scratch.
-Gemm prepare_inputs(const QuantGemmParams& p, const InputNorm* norm, bool to_fp8);
+Gemm prepare_inputs(const QuantGemmParams& p, const ResidualNorm* norm, bool to_fp8);
 // Adds up the partials, if there are any.
 void reduce_splits(const Gemm& g);
 void skinny_quant_gemm(const Gemm& g);
@@ -131,30 +131,34 @@ __device__ inline void store_if(bool is_wanted, void* target, float4 x) {
 // Finishes and writes the sums of four stored rows of the weights, from `output` on.
 class OutputWriter {
  public:
-  __device__ OutputWriter(const Gemm& g, int output) : g_(g), output_(output) {
+  __device__ OutputWriter(const Gemm& g, int matrix, int output) : g_(g), output_(output) {
+    const Bf16* bias = g.bias_of(matrix);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const bool has_bias = g.bias && output < g.weights.rows;
-      bias_[i] = has_bias ? to_float(g.bias[plain_row(g.weights, output + i)]) : -0.f;
+      bias_[i] = has_bias ? to_float(bias[plain_row(g.weights, output + i)]) : -0.f;
     }
   }
 
   // A negative row is not written.
   __device__ void write(int row, float4 sums) const {
-    g_.weights.is_gated ? write_gated(row, sums) : write_plain(row, sums);
+    if (!g_.weights.is_gated) return write_plain(row, sums);
+    g_.activation.is_swiglu() ? write_gated<true>(row, sums) : write_gated<false>(row, sums);
   }
 
   __device__ void write_plain(int row, float4 sums) const {
     store_if(exists(row), g_.out + output_ + int64_t{row} * g_.weights.rows, rounded(sums));
   }
 
+  template <bool IsSwiglu>
   __device__ void write_gated(int row, float4 sums) const {
     const uint2 pairs = rounded(sums);
-    const auto gated = [](uint32_t pair) {
-      return swiglu_of(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000));
+    const auto product = [&](uint32_t pair) {
+      const float gate = __uint_as_float(pair << 16), up = __uint_as_float(pair & 0xffff0000);
+      return IsSwiglu ? swiglu_of(gate, up) : gated(g_.activation, gate, up);
     };
     store_if(exists(row), g_.out + output_ / 2 + int64_t{row} * (g_.weights.rows >> 1),
-             pack_bf16x2(gated(pairs.x), gated(pairs.y)));
+             pack_bf16x2(product(pairs.x), product(pairs.y)));
   }
 
   __device__ void write_partial(int split, int row, float4 sums) const {
@@ -181,6 +185,7 @@ class Epilogue {
       : g_(g), output_(strip * kStripRows + threadIdx.x % 32 / 4 * 4) {}
 
   __device__ void load(TokenTile tile) {
+    matrix_ = tile.matrix;
     scales_ = g_.row_scales(tile.matrix, min(output_, g_.weights.rows - 4));
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
@@ -191,11 +196,13 @@ class Epilogue {
   }
 
   __device__ void operator()(const Sums<Tokens>& sums, int split) const {
-    const OutputWriter writer(g_, output_);
+    const OutputWriter writer(g_, matrix_, output_);
     if (g_.splits > 1) {
       for_each(sums, [&](int row, float4 four) { writer.write_partial(split, row, four); });
+    } else if (g_.weights.is_gated && g_.activation.is_swiglu()) {
+      for_each(sums, [&](int row, float4 four) { writer.write_gated<true>(row, four); });
     } else if (g_.weights.is_gated) {
-      for_each(sums, [&](int row, float4 four) { writer.write_gated(row, four); });
+      for_each(sums, [&](int row, float4 four) { writer.write_gated<false>(row, four); });
     } else {
       for_each(sums, [&](int row, float4 four) { writer.write_plain(row, four); });
     }
@@ -217,7 +224,7 @@ class Epilogue {
   static constexpr int kEach = (Tokens + 31) / 32;  // tokens that a lane looks up
 
   const Gemm& g_;
-  int output_;
+  int matrix_, output_;
   float4 scales_;
   int rows_[kEach];
   float input_scales_[kEach];

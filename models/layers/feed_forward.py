@@ -1,22 +1,53 @@
-"""Chooses each layer's feed-forward network: a dense MLP or a mixture of experts."""
+"""Chooses each layer's feed-forward network: a dense MLP, a mixture of experts, or both."""
+
+from functools import cached_property
+from typing import Protocol
 
 from tandem.models.architecture import Architecture
 from tandem.models.layers.layer_loader import LayerLoader
-from tandem.models.layers.mlp import SwigluBuffers, SwigluMLP
-from tandem.models.layers.moe import MoE, MoEBuffers
+from tandem.models.layers.mlp import GatedMLP, MLPBuffers
+from tandem.models.layers.moe import MoE, MoEBesideMLP, MoEBuffers
+from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
+from tandem.ops.quant_gemm import DeferredNorm
+from tandem.ops.tensor import Tensor
+
+
+class FeedForward(Protocol):
+    def __call__(
+        self, norm: DeferredNorm, batch: BoundBatch, out: Tensor, shape: StepShape
+    ) -> None:
+        """Runs the norm and the network, and adds up the ranks' outputs."""
 
 
 class FeedForwardBuffers:
-    """The activation buffers that all layers' feed-forward networks share."""
+    """The activation buffers that all layers' feed-forward networks share. Each is allocated with
+    the first layer that needs it."""
 
     def __init__(self, device: Device, architecture: Architecture, tokens: int) -> None:
-        c, experts = architecture.config, architecture.experts
+        self._device = device
         self._architecture = architecture
-        self._dense = SwigluBuffers(device, tokens, c.intermediate_size)
-        self._moe = experts and MoEBuffers.allocate(device, experts, c.hidden_size, tokens)
+        self._tokens = tokens
 
-    def build_layer(self, loader: LayerLoader, index: int) -> SwigluMLP | MoE:
-        if self._moe and (experts := self._architecture.experts_in(index)):
-            return MoE(loader, experts, self._moe)
-        return SwigluMLP(loader, self._dense)
+    def build_layer(self, loader: LayerLoader, index: int) -> FeedForward:
+        """`loader` is the decoder layer's."""
+        experts = self._architecture.experts_in(index)
+        if not experts:
+            return GatedMLP(loader.scoped("mlp"), self._dense)
+        if experts.beside_mlp:
+            return MoEBesideMLP(loader, self._architecture, self._moe, self._normed_inputs)
+        return MoE(loader.scoped("mlp"), experts, self._moe)
+
+    @cached_property
+    def _dense(self) -> MLPBuffers:
+        size = self._architecture.config.intermediate_size
+        return MLPBuffers(self._device, self._tokens, size, self._architecture.activation)
+
+    @cached_property
+    def _moe(self) -> MoEBuffers:
+        return MoEBuffers.allocate(self._device, self._architecture, self._tokens)
+
+    @cached_property
+    def _normed_inputs(self) -> tuple[Tensor, Tensor]:
+        device, shape = self._device, [self._tokens, self._architecture.config.hidden_size]
+        return device.zeros(shape, device.activations), device.zeros(shape, device.activations)

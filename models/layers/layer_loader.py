@@ -19,7 +19,7 @@ from tandem.models.loader.weight_source import HostWeight, LazyWeight, Quantized
 from tandem.models.quantization.importance import BranchInputs, InputSizes, NormedInputs
 from tandem.models.quantization.rounding import BFLOAT16, Precision, format_for
 from tandem.ops.device import Device
-from tandem.ops.quant_gemm import QuantFormat, QuantWeights
+from tandem.ops.quant_gemm import GatedActivation, QuantFormat, QuantWeights
 from tandem.ops.tensor import DType, Tensor
 from tandem.ops.tensor_library import Array
 
@@ -47,28 +47,31 @@ class LayerLoader:
     def scoped(self, prefix: str) -> "LayerLoader":
         return replace(self, prefix=f"{self.prefix}{prefix}.")
 
-    def after_norm(self, name: str) -> "LayerLoader":
-        """For the branch of a decoder layer that reads this norm. It matters only to rounding."""
+    def after_norm(self, name: str, offset: float = 0.0) -> "LayerLoader":
+        """For the branch of a decoder layer that reads this norm. It matters only to rounding,
+        which does without the estimate in a layer that has no value projection."""
         values = f"{self.prefix}self_attn.v_proj.weight"
         if self.precision.dense == BFLOAT16 or not self.source.has(values):
             return self
-        [norm], whole = (
-            self._weights([f"{name}.weight"]),
-            replace(self.source.weight(values), span=None),
-        )
+        norm = self.source.weight(f"{self.prefix}{name}.weight")
+        if offset:
+            gains = self.device.library.cast(norm.read(self.device), "float32") + offset
+            norm = HostWeight(whole=norm.shape, array=gains)
+        whole = replace(self.source.weight(values), span=None)
         return replace(self, normed_inputs=NormedInputs(norm, whole))
 
     def read(self, name: str) -> Array:
         """Reads a weight to the host at once, for the few that are rearranged there."""
         return self.source.weight(self.prefix + name).read(self.device)
 
-    def linear(self, *names: str, is_gated: bool = False) -> Linear | PackedLinear:
+    def linear(self, *names: str, gating: GatedActivation | None = None) -> Linear | PackedLinear:
         """Fuses several projections of the same input into one layer. If they are a gate and its
-        up projection (`is_gated`), a PackedLinear writes their SwiGLU."""
+        up projection, a PackedLinear writes their product under the `gating`."""
         matrices = [self._matrices(names)]
-        weights = self._pack_quantized(matrices, self.precision.dense, is_gated, names[0])
+        weights = self._pack_quantized(matrices, self.precision.dense, bool(gating), names[0])
         if weights is None:
             return self._record(self.unquantized_linear(*names), self.device.activations)
+        weights = replace(weights, activation=gating) if gating else weights
         self._reserve_scratch(weights, 1, 1)
         return PackedLinear(self.device.kernels, weights, self._bias(names), self.scratch)
 
@@ -77,13 +80,17 @@ class LayerLoader:
         weight = self.device.matrix(self._load_concatenated(self._matrices(names)))
         return Linear(self.device.kernels, weight, self._bias(names))
 
-    def float32_linear(self, name: str) -> Linear:
-        """Keeps a float32 weight's precision in a bfloat16 matmul. It has twice the outputs: those
-        of the rounded weight, then those of the remainder. The caller adds the two halves."""
-        device, library = self.device, self.device.library
-        whole = library.cast(self.read(name), "float32")
-        remainder = whole - library.cast(library.cast(whole, "bfloat16"), "float32")
-        weight = device.matrix(device.from_array(library.concat([whole, remainder])))
+    def float32_linear(self, *names: str, outputs: int, scale: float = 1.0) -> Linear:
+        """Keeps float32 weights' precision in a bfloat16 matmul. Each has twice its outputs: those
+        of the rounded weight, then those of the remainder, which the caller adds. Zeros fill the
+        rest of the `outputs`."""
+        device, library, parts = self.device, self.device.library, list[Array]()
+        for name in names:
+            whole = library.cast(self.read(name), "float32") * scale
+            parts += [whole, whole - library.cast(library.cast(whole, "bfloat16"), "float32")]
+        if spare := outputs - sum(part.shape[0] for part in parts):
+            parts.append(library.zeros([spare, parts[0].shape[1]], "float32"))
+        weight = device.matrix(device.from_array(library.concat(parts)))
         return self._record(Linear(device.kernels, weight, None), "float32")
 
     def stacked_linear(self, arrays: Sequence[Array]) -> PackedLinear:
@@ -93,25 +100,30 @@ class LayerLoader:
         return PackedLinear(self.device.kernels, weights, None, self.scratch)
 
     def experts(
-        self, expert_ids: range, top_k: int, *names: str, is_gated: bool = False
+        self, expert_ids: range, top_k: int, *names: str, gating: GatedActivation | None = None
     ) -> ExpertLinear:
+        is_gated = bool(gating)
         matrices = [self.scoped(f"experts.{number}")._matrices(names) for number in expert_ids]
         weights = self._pack_quantized(matrices, self.precision.experts, is_gated, "experts")
         weights = weights or pack_rounded(self.device, self.queue, matrices, BFLOAT16, is_gated)
+        weights = replace(weights, activation=gating) if gating else weights
         self._reserve_scratch(weights, 1 if is_gated else top_k, top_k)
-        return ExpertLinear(self.device.kernels, weights, self.scratch)
+        bias = self._bias([f"experts.{number}.{name}" for number in expert_ids for name in names])
+        return ExpertLinear(self.device.kernels, weights, bias, self.scratch)
 
     def float32_vector(self, name: str, row: int, size: int) -> Tensor:
         """One row of a weight, kept in float32 because bfloat16 would be too coarse."""
         return self.device.from_array(self.read(name).reshape([-1, size])[row], "float32")
 
-    def norm(self, name: str, eps: float) -> RMSNorm:
-        weight = self._load_concatenated(self._weights([f"{name}.weight"]))
-        return RMSNorm(self.device.kernels, weight, eps)
+    def norm(self, name: str, eps: float, offset: float = 0.0) -> RMSNorm:
+        return RMSNorm(self.device.kernels, self.weight(f"{name}.weight"), eps, offset)
+
+    def weight(self, *names: str) -> Tensor:
+        """In bfloat16, and end to end if there are several."""
+        return self._load_concatenated(self._weights(names))
 
     def optional_weight(self, *names: str) -> Tensor | None:
-        present = self.source.has(self.prefix + names[0])
-        return self._load_concatenated(self._weights(names)) if present else None
+        return self.weight(*names) if self.source.has(self.prefix + names[0]) else None
 
     def _record(self, linear: Linear, dtype: DType) -> Linear:
         self.linears.append((linear, dtype))
@@ -144,7 +156,7 @@ class LayerLoader:
 
     def _inputs(self, name: str) -> InputSizes | None:
         """What is known of the inputs of the matrix that starts with this projection."""
-        if name in ("o_proj", "down_proj"):
+        if name in ("o_proj", "out_proj", "down_proj"):
             return BranchInputs()
         return self.normed_inputs if name in ("q_proj", "gate_proj") else None
 

@@ -59,10 +59,19 @@ class ExpertLinear:
 
     kernels: Kernels
     weights: QuantWeights
+    bias: Tensor | None  # [experts * outputs]
     scratch: GemmScratch
 
     def __call__(self, x: Tensor, routing: Routing, out: Tensor, tokens: int) -> None:
         is_first = self.weights.shape.is_gated  # of the two projections; its input is the token's
         self.kernels.moe_gemm(
-            x, self.weights, routing, out, tokens, is_first, self.scratch.tensor, not is_first
+            x,
+            self.weights,
+            routing,
+            out,
+            tokens,
+            is_first,
+            self.scratch.tensor,
+            not is_first,
+            self.bias,
         )

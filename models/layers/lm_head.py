@@ -11,7 +11,17 @@ from tandem.ops.tensor import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
-class ParallelLMHead(Linear):
+class LMHead(Linear):
+    softcap: float  # 0 for none
+
+    def __call__(self, x: Tensor, out: Tensor, tokens: int) -> None:
+        super().__call__(x, out, tokens)
+        if self.softcap:
+            self.kernels.soft_cap(out, self.softcap, tokens)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ParallelLMHead(LMHead):
     local_logits: Tensor  # [rows, this rank's tokens] float32
 
     def __call__(self, x: Tensor, out: Tensor, tokens: int) -> None:
@@ -22,11 +32,15 @@ class ParallelLMHead(Linear):
         return Linear(self.kernels, self.weight, None)
 
 
-def load_lm_head(loader: LayerLoader, name: str, rows: int, ids: HostArray | None = None) -> Linear:
-    """An LM head for up to `rows` rows at a time, over the tokens `ids` or the whole vocabulary."""
+def load_lm_head(
+    loader: LayerLoader, name: str, rows: int, softcap: float, ids: HostArray | None = None
+) -> LMHead:
+    """An LM head for up to `rows` rows at a time, over the tokens `ids` or the whole vocabulary.
+    It is held in bfloat16, however it is stored."""
     device, group = loader.device, loader.device.kernels.group
     if ids is None and not group:
-        return loader.unquantized_linear(name)
+        whole_head = loader.unquantized_linear(name)
+        return LMHead(device.kernels, whole_head.weight, whole_head.bias, softcap=softcap)
     whole = loader.read(f"{name}.weight")
     ids = np.arange(whole.shape[0]) if ids is None else ids
     if group:
@@ -35,6 +49,6 @@ def load_lm_head(loader: LayerLoader, name: str, rows: int, ids: HostArray | Non
         ids = ids[min(group.rank * per_rank, len(ids) - per_rank) :][:per_rank]
     weight = device.matrix(device.from_array(device.library.rows(whole, ids.tolist())))
     if not group:
-        return Linear(device.kernels, weight, None)
+        return LMHead(device.kernels, weight, None, softcap=softcap)
     local_logits = device.zeros([rows, len(ids)], "float32")
-    return ParallelLMHead(device.kernels, weight, None, local_logits=local_logits)
+    return ParallelLMHead(device.kernels, weight, None, softcap=softcap, local_logits=local_logits)

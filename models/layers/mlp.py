@@ -1,4 +1,4 @@
-"""The dense SwiGLU MLP."""
+"""The dense gated MLP: SwiGLU, or one of its variants."""
 
 from functools import cached_property
 
@@ -6,26 +6,28 @@ from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.linear import Linear
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
-from tandem.ops.quant_gemm import DeferredNorm
+from tandem.ops.quant_gemm import DeferredNorm, GatedActivation
 from tandem.ops.tensor import Tensor
 
 
-class SwigluBuffers:
-    def __init__(self, device: Device, rows: int, size: int) -> None:
+class MLPBuffers:
+    def __init__(self, device: Device, rows: int, size: int, activation: GatedActivation) -> None:
+        self.activation = activation
         self._device = device
         self.gated = device.zeros([rows, size], device.activations)
 
     @cached_property
     def gate_up(self) -> Tensor:
-        """[rows, 2 * size], allocated for the first layer whose GEMM does not write SwiGLU."""
+        """[rows, 2 * size], allocated for the first layer whose GEMM does not write the product."""
         rows, size = self.gated.shape
         return self._device.zeros([rows, 2 * size], self._device.activations)
 
 
-class SwigluMLP:
-    def __init__(self, loader: LayerLoader, buffers: SwigluBuffers) -> None:
+class GatedMLP:
+    def __init__(self, loader: LayerLoader, buffers: MLPBuffers) -> None:
         self._kernels = loader.device.kernels
-        self._gate_up = loader.linear("gate_proj", "up_proj", is_gated=True)
+        self._activation = buffers.activation
+        self._gate_up = loader.linear("gate_proj", "up_proj", gating=buffers.activation)
         self._projected = buffers.gate_up if isinstance(self._gate_up, Linear) else buffers.gated
         self._gated = buffers.gated
         self._down = loader.linear("down_proj")
@@ -35,12 +37,14 @@ class SwigluMLP:
     ) -> None:
         self._gate_up.after_norm(norm, self._projected, shape.tokens)
         self._finish(out, shape.tokens)
+        self._kernels.all_reduce(out, shape.tokens)
 
     def run_normed(self, normed: Tensor, out: Tensor, tokens: int) -> None:
+        """Writes only this rank's share of the output."""
         self._gate_up(normed, self._projected, tokens)
         self._finish(out, tokens)
 
     def _finish(self, out: Tensor, tokens: int) -> None:
         if self._projected is not self._gated:
-            self._kernels.swiglu(self._projected, self._gated, tokens)
+            self._kernels.swiglu(self._projected, self._gated, tokens, self._activation)
         self._down(self._gated, out, tokens)

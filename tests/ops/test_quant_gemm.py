@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tandem.models.layers.norm import run_norm
 from tandem.ops.quant_gemm import DeferredNorm, MatrixShape, PlainWeight, QuantFormat
 from tests.ops.harness import normal
 from tests.ops.quant_matrices import (
@@ -223,7 +224,7 @@ def test_a_norm_before_the_gemm_gives_what_the_two_ops_give(
             )
             for _ in range(2)
         )
-        harness.kernels.rms_norm(*apart, tokens)
+        run_norm(harness.kernels, apart, tokens)
 
         def launch(out, scratch, norm=fused, tokens=tokens):
             harness.kernels.norm_quant_gemm(norm, matrices.weights, None, out, tokens, scratch)

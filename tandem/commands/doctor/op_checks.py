@@ -45,6 +45,8 @@ class OpChecks:
             "multimodal_merge": self.multimodal_merge,
             "rms_norm": self.rms_norm,
             "norm_in_place": self.norm_in_place,
+            "sum_rms_norms": self.sum_rms_norms,
+            "soft_cap": self.soft_cap,
             "matmul": self.matmul,
             "round_weight": self.round_weight,
             "measure_columns": self.measure_columns,
@@ -104,6 +106,20 @@ class OpChecks:
         out = self._put(x)
         self._device.kernels.norm_in_place(out, self._put(weight, "bfloat16"), 1e-6, 5)
         return self._compare((out, rms_norm(x, weight)))
+
+    def sum_rms_norms(self) -> str:
+        (x, y), (a, b) = (
+            random_bfloat16(self._rng, 2, *shape) for shape in ([5, _WIDTH], [_WIDTH])
+        )
+        weights = (self._put(a, "bfloat16"), self._put(b, "bfloat16"))
+        self._device.kernels.sum_rms_norms(out := self._put(x), self._put(y), weights, 1e-6, 5)
+        return self._compare((out, rms_norm(x, a) + rms_norm(y, b)))
+
+    def soft_cap(self) -> str:
+        logits = random_bfloat16(self._rng, 3, _WIDTH)
+        cap = float(logits.std())
+        self._device.kernels.soft_cap(out := self._put(logits, "float32"), cap, 3)
+        return self._compare((out, cap * np.tanh(logits / cap)))
 
     def matmul(self) -> str:
         weight, results = random_bfloat16(self._rng, 512, _WIDTH), []
