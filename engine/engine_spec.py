@@ -86,7 +86,13 @@ class EngineSpec:
         shapes, load_format = own.weight_shapes(), self.config.load_format
         is_generator = names_a_generator(read_config(self.folder, self.config.hf_overrides))
         return Checkpoint(
-            self.folder, shapes, load_format, own.skipped_layers, is_generator, own.quantization
+            self.folder,
+            shapes,
+            load_format,
+            own.skipped_layers,
+            is_generator,
+            own.quantization,
+            own.stored,
         )
 
     @cached_property

@@ -14,6 +14,7 @@ from tandem.models.specs.feed_forward import MoESpec, mlp_shapes
 from tandem.models.specs.kv_cache import AttentionCacheSpec
 from tandem.models.specs.mixer import MixerSpec
 from tandem.models.specs.shapes import Shapes, prefix_shapes
+from tandem.models.specs.stored_layout import AS_ASKED, StoredLayout
 from tandem.models.specs.tower import TowerSpec
 from tandem.ops.quant_gemm import GEGLU, SWIGLU, GatedActivation
 
@@ -44,11 +45,13 @@ class Architecture:
     logit_softcap: float = 0.0  # logits become cap * tanh(logits / cap); 0 for no cap
     # Layers that config.json says not to run, and that a checkpoint may still hold.
     skipped_layers: tuple[int, ...] = field(default=(), compare=False)
+    # How the family's checkpoints name and arrange the weights.
+    stored: StoredLayout = field(default=AS_ASKED, compare=False)
 
     @cached_property
     def quantization(self) -> QuantConfig | None:
         """The format of the checkpoint's matrices, if they are quantized."""
-        return read_quantization(self.config.quantization_config)
+        return read_quantization(self.config.quantization_config, self.stored)
 
     @property
     def activation(self) -> GatedActivation:
