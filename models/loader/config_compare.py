@@ -21,26 +21,34 @@ _POSITION_KEYS = {
     "rope_parameters",
     "rope_scaling",
 }
-_UNBOUNDED_ROPES = ("default", "linear")  # their frequencies do not depend on any length
-# These are compared through MoESpec.layers, since tools differ in how they save them:
-# transformers writes an end of -1 as the last index.
+# Their frequencies do not depend on any length.
+_UNBOUNDED_ROPES = ("default", "linear", "proportional")
+_ENGINES_CHOICE = "uses_long_factor"  # follows from --max-model-len, and not from config.json
+# An error does not name these, since tools differ in how they save them: transformers writes an end
+# of -1 as the last index, and spells out the layer_types that a pattern implies.
 _LAYER_KEYS = {
     "decoder_sparse_step",
+    "full_attention_interval",
+    "layer_types",
     "mlp_only_layers",
     "moe_layer_end_index",
     "moe_layer_interval",
     "moe_layer_start_index",
+    "per_layer_config",
+    "rope_local_base_freq",
+    "sliding_window_pattern",
 }
 
 
 def require_same_architecture(found: Architecture, expected: Architecture, path: Path) -> None:
-    new, running = _comparable_settings(found), _comparable_settings(expected)
-    for name in running | new:
-        if new.get(name) != running.get(name):
-            raise TandemError(
-                f"{path} is not the one that Tandem started with: {name} is "
-                f"{short_repr(new.get(name))} and not {short_repr(running.get(name))}"
-            )
+    """A family's own keys count by their effect alone, but an error names one if it can."""
+    if _effective_settings(found) != _effective_settings(expected):
+        new, running = (_stated_settings(a) | _effective_settings(a) for a in (found, expected))
+        name = next(name for name in running | new if new.get(name) != running.get(name))
+        raise TandemError(
+            f"{path} is not the one that Tandem started with: {name} is "
+            f"{short_repr(new.get(name))} and not {short_repr(running.get(name))}"
+        )
     if matrix := _find_other_format(found, expected):
         raise TandemError(
             f"{path} is not the one that Tandem started with: its quantization_config gives "
@@ -62,10 +70,16 @@ def architecture_digest(architecture: Architecture) -> str:
     """A hash of the values that the layers read. Those at their defaults are left out, so that it
     stays the same when a later version adds a field."""
     values = _canonical_fields(architecture)
-    if len(architecture.mixers) == 1:
+    values["mixers"] = _canonical(mixers := _each_layers_mixer(architecture))
+    if len(set(mixers)) == 1:
         del values["mixers"]
-        values |= _lone_mixer(architecture.mixers[0], architecture.config)
+        values |= _lone_mixer(mixers[0], architecture.config)
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _each_layers_mixer(architecture: Architecture) -> tuple[MixerSpec, ...]:
+    """An MTP head's too. It is the same for a pattern and for the list that the pattern implies."""
+    return tuple(map(architecture.mixer_in, range(architecture.config.num_hidden_layers + 1)))
 
 
 def _lone_mixer(mixer: MixerSpec, config: ModelConfig) -> dict[str, object]:
@@ -112,12 +126,32 @@ def _rope_settings(rope: RopeConfig, exclude_defaults: bool) -> dict[str, object
     return rope.model_dump(exclude=unused, exclude_defaults=exclude_defaults)
 
 
-def _comparable_settings(architecture: Architecture) -> dict[str, object]:
+def _stated_settings(architecture: Architecture) -> dict[str, object]:
+    return architecture.config.model_dump(
+        exclude=_POSITION_KEYS | _LAYER_KEYS | {"quantization_config"}
+    )
+
+
+def _effective_settings(architecture: Architecture) -> dict[str, object]:
+    """All that the layers read, by names for an error."""
     config, experts = architecture.config, architecture.experts
-    traits = {f.name: getattr(architecture, f.name) for f in fields(architecture) if f.compare}
-    del traits["config"]
-    traits["mixers"] = _canonical(architecture.mixers)
-    layers = {"the list of layers with experts": experts.layers if experts else ()}
-    stated = config.model_dump(exclude=_POSITION_KEYS | _LAYER_KEYS | {"quantization_config"})
-    stated["quant_method"] = architecture.quantization and architecture.quantization.name
-    return stated | _rope_and_heads(config) | layers | traits
+    stated = _stated_settings(architecture)
+    settings = {name: stated[name] for name in ModelConfig.model_fields if name in stated}
+    settings["quant_method"] = architecture.quantization and architecture.quantization.name
+    settings |= _rope_and_heads(config)
+    settings["the list of layers with experts"] = experts.layers if experts else ()
+    traits = (f.name for f in fields(architecture) if f.compare)
+    settings |= {n: getattr(architecture, n) for n in traits if n not in ("config", "mixers")}
+    for layer, mixer in enumerate(_each_layers_mixer(architecture)):
+        own = {"module": mixer.module} | _mixer_settings(mixer)
+        settings |= {f"layer {layer}'s {name}": value for name, value in own.items()}
+    return {name: value for name, value in settings.items() if not name.endswith(_ENGINES_CHOICE)}
+
+
+def _mixer_settings(mixer: Any) -> dict[str, object]:
+    settings: dict[str, object] = {}
+    for name in (f.name for f in fields(mixer) if f.compare):
+        value = getattr(mixer, name)
+        is_rope = isinstance(value, RopeConfig)
+        settings |= _rope_settings(value, exclude_defaults=False) if is_rope else {name: value}
+    return settings
