@@ -63,8 +63,10 @@ def _find_size_error(
 ) -> str | None:
     """Why the model cannot be split among `size` ranks, or None if it can."""
     c, experts = architecture.config, architecture.experts
-    heads = [pair for mixer in architecture.mixers for pair in mixer.divided_counts(size).items()]
-    inputs = {"intermediate units": c.intermediate_size}  # of the matrices whose outputs add up
+    mixers = dict.fromkeys(architecture.mixers)
+    heads = [pair for mixer in mixers for pair in mixer.divided_counts(size).items()]
+    # Of the matrices whose outputs add up.
+    inputs = {"intermediate units": c.intermediate_size if architecture.has_dense_mlp else 0}
     if experts:
         inputs |= {"units of an expert": experts.size, "shared units": experts.shared_size}
         inputs["units of a vision expert"] = experts.vision_size
@@ -75,7 +77,7 @@ def _find_size_error(
     if group and size > 1:  # a cut through a scale group would change the rounding
         mixed = [
             ("outputs of attention", each.weight_shapes(c.hidden_size)[f"{each.output}.weight"][1])
-            for each in architecture.mixers
+            for each in mixers
         ]
         for label, count in (*inputs.items(), *mixed):
             if count // size % group:

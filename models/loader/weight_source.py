@@ -84,12 +84,15 @@ class QuantizedWeight(LazyWeight):
         return self.matrix() if self.span is None else self.matrix().part(self.axis, self.span)
 
     def column_groups(self) -> tuple[Indices, bool]:
-        """The group of each of its columns, and whether the whole matrix's are out of order."""
+        """The group of each of its columns, and whether the kernels need them rearranged: the
+        whole matrix's are out of order, or this part cuts a group."""
         reordered = self.reordered_groups()
         groups = self.method.column_groups({}, self.whole[1]) if reordered is None else reordered
+        is_cut = False
         if self.axis and self.span:
             groups = groups[self.span.start : self.span.stop]
-        return groups, reordered is not None
+            is_cut = len(self.span) % (self.method.group_size or 1) != 0
+        return groups, is_cut or reordered is not None
 
     def read(self, device: Device) -> Array:
         return device.library.from_numpy(self.decode().dequantize())

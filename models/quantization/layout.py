@@ -30,7 +30,7 @@ def common_format(formats: Sequence[QuantFormat]) -> QuantFormat | None:
 
 def sorted_layout(format: QuantFormat, groups: Sequence[Indices]) -> Layout:
     """Sorts each matrix's columns by their `groups`. A rank of a row-parallel matrix has only some
-    columns of each group, and these are padded to the kernels' smallest group."""
+    columns of a group, and these are padded to the kernels' smallest group."""
     counts = [np.bincount(each) for each in groups]
     if any((sizes[:-1] % format.group_size).any() for sizes in counts):
         format = replace(format, group_size=MIN_INTEGER_GROUP)

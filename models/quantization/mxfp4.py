@@ -25,6 +25,10 @@ class Mxfp4BlocksMethod(Mxfp4Method):
         flat = {"weight": tensors["blocks"].reshape(rows, -1), "weight_scale": tensors["scales"]}
         return super().decode(flat, rows, columns)
 
+    def can_split(self, columns: int) -> bool:
+        """gpt-oss's 90 groups divide only between 2 ranks, so more ranks each pad a cut group."""
+        return True
+
 
 class _Settings(ModelFile):
     modules_to_not_convert: list[str] = []
