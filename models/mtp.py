@@ -27,13 +27,15 @@ class MtpHead:
         self._kernels = device.kernels
         self._target = target
         self._concatenated = device.zeros([tokens, 2 * self.hidden_size], device.activations)
-        names = HeadNames.of(target.architecture)
+        names, offset = HeadNames.of(target.architecture), target.architecture.norm_offset
         self._norms = (
-            loader.norm(names.embedding_norm, eps).weight,
-            loader.norm(names.hidden_norm, eps).weight,
+            loader.weight(f"{names.embedding_norm}.weight"),
+            loader.weight(f"{names.hidden_norm}.weight"),
         )
         self._projection = loader.unquantized_linear(names.projection)
-        self._final_norm = loader.norm(names.final_norm, eps) if names.final_norm else target.norm
+        self._final_norm = (
+            loader.norm(names.final_norm, eps, offset) if names.final_norm else target.norm
+        )
         self._layer = DecoderLayer(
             loader.scoped(names.block),
             target.architecture,
@@ -65,9 +67,10 @@ class MtpHead:
 
     def _project_inputs(self, batch: BoundBatch, previous_hidden: Tensor, tokens: int) -> None:
         target, residual = self._target, self._target.buffers.residual
-        self._kernels.embed(batch.buffers.token_ids, target.embedding.weight, residual, tokens)
+        halves, norm = (residual, previous_hidden), target.norm
+        target.embed(batch.buffers.token_ids, tokens)
         self._kernels.concat_rms_norm(
-            (residual, previous_hidden), self._norms, target.norm.eps, self._concatenated, tokens
+            halves, self._norms, norm.eps, self._concatenated, tokens, offset=norm.offset
         )
         self._projection(self._concatenated, residual, tokens)
 

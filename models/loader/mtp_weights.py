@@ -1,6 +1,7 @@
-"""An MTP head's weights, in ERNIE-4.5's layout or DeepSeek-V3's: finding, checking, saving."""
+"""An MTP head's weights, in ERNIE-4.5's, DeepSeek's or Qwen's layout: finding, checking, saving."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,6 +29,8 @@ PROJECTION = "model.mtp_linear_proj.0"
 BLOCK = "model.mtp_block.0"
 VOCABULARY = "model.mtp_vocabulary"  # the draft vocabulary, which only Tandem's heads have
 _VERSION_KEY = "tandem_mtp_version"
+_LATER_BLOCK = re.compile(r"model\.mtp\.layers\.[1-9]")  # the first one makes every draft
+_ASSISTANT_PROJECTION = "model.pre_projection.weight"
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,16 @@ class HeadNames:
 
     @classmethod
     def of(cls, architecture: Architecture) -> "HeadNames":
+        if architecture.stored.has_mtp_module:
+            return cls(
+                prefix="model.mtp.",
+                embedding_norm="model.mtp.pre_fc_norm_embedding",
+                hidden_norm="model.mtp.pre_fc_norm_hidden",
+                projection="model.mtp.fc",
+                block="model.mtp.layers.0",
+                final_norm="model.mtp.norm",
+                copies=("model.mtp.embed_tokens.", "model.mtp.shared_head.head."),
+            )
         if not architecture.mtp_is_extra_layer:
             return cls()
         layer = f"model.layers.{architecture.config.num_hidden_layers}"
@@ -58,9 +71,8 @@ class HeadNames:
         )
 
     def includes(self, name: str) -> bool:
-        return name == VOCABULARY or (
-            name.startswith(self.prefix) and not name.startswith(self.copies)
-        )
+        is_own = name.startswith(self.prefix) and not name.startswith(self.copies)
+        return name == VOCABULARY or (is_own and not _LATER_BLOCK.match(name))
 
 
 def head_shapes(architecture: Architecture) -> Shapes:
@@ -92,20 +104,20 @@ class MtpWeights:
         elif weight_files(location / HEAD_FOLDER):
             location, load_format = location / HEAD_FOLDER, "auto"
         is_empty = location.is_dir() and not weight_files(location, load_format)
-        tensors = {} if is_empty else stored_tensors(location, load_format)
+        layout = architecture.stored
+        tensors = {} if is_empty else stored_tensors(location, load_format, layout)
         names = HeadNames.of(architecture)
         stored = {name: tensor for name, tensor in tensors.items() if names.includes(name)}
         if not stored:
-            raise TandemError(
-                f"{location} has no MTP head; name one with --mtp-weights, "
-                "or make one with `tandem train-mtp`"
-            )
+            raise _no_head_error(location, tensors, names)
         for path in {
             tensor.path for tensor in stored.values() if tensor.path.suffix != ".pdparams"
         }:
             _check_version(path)
         shapes = head_shapes(architecture)
-        source = Checkpoint(location, shapes, load_format, quantization=architecture.quantization)
+        source = Checkpoint(
+            location, shapes, load_format, quantization=architecture.quantization, layout=layout
+        )
         for name, tensor in stored.items():
             if name in source.unused and name != VOCABULARY and not is_buffer(tensor):
                 raise TandemError(
@@ -142,6 +154,20 @@ def save_head(
     except (SafetensorError, OSError) as error:
         temporary.unlink(missing_ok=True)
         raise TandemError(f"cannot write {path}: {error}") from error
+
+
+def _no_head_error(location: Path, tensors: Container[str], names: HeadNames) -> TandemError:
+    if _ASSISTANT_PROJECTION in tensors:
+        return TandemError(
+            f"{location} is a Gemma 4 assistant, a draft model that Tandem does not run; use "
+            "--speculative ngram, or make an MTP head with `tandem train-mtp`"
+        )
+    remedy = (
+        "or make one with `tandem train-mtp`"
+        if names == HeadNames()
+        else "such as the published checkpoint of this model, or use --speculative ngram"
+    )
+    return TandemError(f"{location} has no MTP head; name one with --mtp-weights, {remedy}")
 
 
 def _check_version(path: Path) -> None:
