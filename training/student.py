@@ -1,30 +1,25 @@
 """The head of models/mtp.py once more, in a form that can be differentiated."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
-from tandem.core.errors import TandemError
 from tandem.models.architecture import Architecture
 from tandem.models.loader.mtp_weights import BLOCK, EMBEDDING_NORM, HIDDEN_NORM, PROJECTION
 from tandem.models.specs.attention import AttentionSpec
-from tandem.models.specs.latent_attention import MLASpec
 from tandem.ops.device import HostArray
 from tandem.ops.tensor_library import Array
 from tandem.training.autograd import Framework
+from tandem.training.student_layers import (
+    Cache,
+    Parameters,
+    StudentAttention,
+    rms_normalize,
+    student_mlp,
+)
 from tandem.training.teacher import Passage
-
-_ATTENTION = f"{BLOCK}.self_attn"
-
-
-def check_trainable(architecture: Architecture) -> None:
-    if isinstance(architecture.mixers[-1], MLASpec):
-        raise TandemError(
-            "this model's MTP head has latent attention, which `tandem train-mtp` cannot train; "
-            "serve the head in its checkpoint with --speculative mtp, or use --speculative ngram"
-        )
 
 
 @dataclass(frozen=True)
@@ -32,7 +27,7 @@ class FrozenWeights:
     """The target's weights that the head uses but does not train, in float32."""
 
     embedding: HostArray  # [vocab, hidden]
-    final_norm: HostArray  # [hidden]
+    final_norm: HostArray  # [hidden], as it is stored
 
 
 @dataclass(frozen=True)
@@ -53,21 +48,13 @@ class Student:
     ) -> None:
         self.weights = {name: framework.variable(framework.array(w)) for name, w in weights.items()}
         self._f = framework
-        self._config = config = architecture.config
+        self._architecture, self._config = architecture, architecture.config
+        self._parameters = Parameters(framework, self.weights)
         self._embedding = frozen.embedding
-        self._final_norm = framework.array(frozen.final_norm)
+        self._final_gains = framework.array(frozen.final_norm + architecture.norm_offset)
         attention = architecture.mixers[-1]
         assert isinstance(attention, AttentionSpec)
-        rope, pairs = attention.rope, np.arange(config.head_size // 2)
-        first, second = (
-            (2 * pairs, 2 * pairs + 1) if attention.interleaved else (pairs, pairs + len(pairs))
-        )
-        self._rope_scale = rope.scale()
-        self._frequencies = np.empty(config.head_size, np.float32)
-        self._frequencies[first] = self._frequencies[second] = rope.frequencies(config.head_size)
-        rotate_half = np.zeros((config.head_size,) * 2, np.float32)
-        rotate_half[first, second], rotate_half[second, first] = 1, -1
-        self._rotate_half = framework.array(rotate_half)
+        self._attention = StudentAttention(self._parameters, attention)
 
     def predict(self, passages: Sequence[Passage], depths: int) -> Iterator[Prediction]:
         """Drafts from every position at once, and feeds in the passage's tokens as the drafts.
@@ -85,7 +72,7 @@ class Student:
             has_loss[row, passage.start : size] = True
 
         previous = self._f.array(states[:, :origins].reshape(-1, hidden))
-        cache: list[tuple[Array, Array]] = []
+        cache: Cache = []
         for depth in range(depths):
             slots = slice(depth + 1, depth + 1 + origins)
             previous = self._layer(tokens[:, slots], previous, cache)
@@ -93,58 +80,26 @@ class Student:
             chosen = previous[self._f.array(np.flatnonzero(mask))]
             yield Prediction(chosen, states[:, slots][mask])
 
-    def _layer(self, tokens: HostArray, previous: Array, cache: list[tuple[Array, Array]]) -> Array:
+    def _layer(self, tokens: HostArray, previous: Array, cache: Cache) -> Array:
         """Arrays between the sublayers are [passages * origins, hidden]."""
-        embedded = self._f.array(self._embedding[tokens.reshape(-1)])
+        model, parameters = self._architecture, self._parameters
+        embedded = self._f.array(self._embedding[tokens.reshape(-1)] * model.embedding_scale)
         halves = [self._norm(embedded, EMBEDDING_NORM), self._norm(previous, HIDDEN_NORM)]
-        x = self._linear(self._f.concat(halves), PROJECTION)
-        x = x + self._attention(self._norm(x, f"{BLOCK}.input_layernorm"), len(tokens), cache)
-        normed = self._norm(x, f"{BLOCK}.post_attention_layernorm")
-        gate, up = (self._linear(normed, f"{BLOCK}.mlp.{part}_proj") for part in ("gate", "up"))
-        x = x + self._linear(self._f.silu(gate) * up, f"{BLOCK}.mlp.down_proj")
-        return self._rms_normalize(x) * self._final_norm
+        x = parameters.linear(self._f.concat(halves), PROJECTION)
+        norms, middle = model.norm_names, len(model.norm_names) // 2
+        attention = partial(self._attention, passages=len(tokens), cache=cache)
+        x = x + self._branch(attention, x, *norms[:middle])
+        x = x + self._branch(partial(student_mlp, parameters, model), x, *norms[middle:])
+        if model.layer_scalar:
+            x = x * self.weights[f"{BLOCK}.layer_scalar"]
+        return rms_normalize(x, self._config.rms_norm_eps) * self._final_gains
 
-    def _attention(self, x: Array, count: int, cache: list[tuple[Array, Array]]) -> Array:
-        f, size, origins = self._f, self._config.head_size, x.shape[0] // count
-        angles = np.outer(np.arange(origins, dtype=np.float32) + 1 + len(cache), self._frequencies)
-        cos, sin = (f.array(function(angles) * self._rope_scale) for function in (np.cos, np.sin))
-
-        def heads(name: str) -> Array:
-            """[passages, KV heads, heads that share one, origins, head size]"""
-            y = self._linear(x, f"{_ATTENTION}.{name}_proj")
-            y = y.reshape([count, origins, self._config.kv_heads, -1, size]).permute(0, 2, 3, 1, 4)
-            y = y.contiguous()
-            if f"{_ATTENTION}.{name}_norm.weight" in self.weights:
-                y = self._norm(y, f"{_ATTENTION}.{name}_norm")
-            if name == "v":
-                return y
-            rotated = f.matmul(y.reshape([-1, size]), self._rotate_half).reshape(y.shape)
-            return y * cos + rotated * sin
-
-        def grouped_matmul(a: Array, b: Array, transposed: bool) -> Array:
-            a2, b2 = (y.reshape([*y.shape[:2], -1, y.shape[-1]]) for y in (a, b))
-            return f.matmul(a2, b2, transposed).reshape([*a.shape[:-1], -1])
-
-        queries = heads("q") / math.sqrt(size)
-        cache.append((heads("k"), heads("v")))
-        (keys, values), *later = cache
-        causal_mask = f.array(np.triu(np.full((origins, origins), -1e9, np.float32), 1))
-        scores = grouped_matmul(queries, keys, transposed=True) + causal_mask
-        if later:
-            scores = f.concat([scores, *((queries * k).sum(-1, keepdim=True) for k, _ in later)])
-        probabilities = f.softmax(scores)
-        out = grouped_matmul(probabilities[..., :origins], values, transposed=False)
-        for index, (_, later_values) in enumerate(later, origins):
-            out = out + probabilities[..., index : index + 1] * later_values
-        out = out.permute(0, 3, 1, 2, 4).reshape([count * origins, -1])
-        return self._linear(out, f"{_ATTENTION}.o_proj")
-
-    def _linear(self, x: Array, name: str) -> Array:
-        y = self._f.matmul(x, self.weights[f"{name}.weight"], transposed=True)
-        return y + self.weights[f"{name}.bias"] if f"{name}.bias" in self.weights else y
+    def _branch(
+        self, sublayer: Callable[[Array], Array], x: Array, before: str, after: str | None = None
+    ) -> Array:
+        y = sublayer(self._norm(x, f"{BLOCK}.{before}"))
+        return self._norm(y, f"{BLOCK}.{after}") if after else y
 
     def _norm(self, x: Array, name: str) -> Array:
-        return self._rms_normalize(x) * self.weights[f"{name}.weight"]
-
-    def _rms_normalize(self, x: Array) -> Array:
-        return x * ((x * x).mean(-1, keepdim=True) + self._config.rms_norm_eps).rsqrt()
+        eps, offset = self._config.rms_norm_eps, self._architecture.norm_offset
+        return self._parameters.norm(x, name, eps, offset)

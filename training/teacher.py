@@ -1,5 +1,6 @@
 """Runs the frozen model through the engine, and keeps its hidden state for every token."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -41,6 +42,13 @@ class Passage:
     held_out: bool
 
 
+@dataclass
+class _Progress:
+    task: Task
+    states: NDArray[np.float16]  # [the most tokens that it may have, hidden]
+    known: int = 0  # the first tokens, whose states those are
+
+
 class Teacher:
     def __init__(
         self, engine: Engine, limits: RequestLimits, tasks: Iterator[Task], seed: int
@@ -49,10 +57,10 @@ class Teacher:
         self._limits = limits
         self._tasks = tasks
         self._rng = np.random.default_rng(seed)
-        self._active: dict[Sequence, Task] = {}
-        # Kept by KV block, so that a prefix which the cache supplies has its states too.
-        pool, hidden = engine.pool, engine.runner.model.buffers.normed.shape[1]
-        self._states = np.zeros((pool.num_blocks, pool.layout.block_size, hidden), np.float16)
+        self._active: dict[Sequence, _Progress] = {}
+        self._block_size = engine.scheduler.limits.block_size
+        # By hash, so that a prefix which the cache supplies has its states too.
+        self._recent_blocks: OrderedDict[bytes, NDArray[np.float16]] = OrderedDict()
 
     def step(self) -> list[Passage]:
         """The passages that one more step completes."""
@@ -61,56 +69,79 @@ class Teacher:
             self._add(next(self._tasks))
         for sequence in scheduler.admit():
             scheduler.start(sequence)
-        rows = {sequence: sequence.row for sequence in scheduler.running}
-        tables = {sequence.row: sequence.blocks for sequence in scheduler.running}
+        by_row = {sequence.row: sequence for sequence in scheduler.running}
         generated = self._engine.step()
         assert generated is not None, "the tasks are endless"
-        self._save_states(tables)
+        self._save_states(by_row)
         passages = []
         for sequence in (sequence for sequence, tokens in generated if tokens.finish_reason):
-            task = self._active.pop(sequence)
-            if task.follow_up:
+            progress = self._active.pop(sequence)
+            if (task := progress.task).follow_up:
                 following = task.follow_up(sequence.tokens[len(task.prompt) :])
                 self._add(replace(following, held_out=task.held_out))
             else:
-                blocks = tables[rows[sequence]]
-                passages.append(self._make_passage(task, sequence.tokens[:-1], blocks))
+                passages.append(_make_passage(sequence, progress))
         return _long_enough(passages)
 
     def unfinished(self) -> list[Passage]:
         """The passages that the running tasks have so far."""
-        return _long_enough(
-            self._make_passage(task, sequence.tokens[: sequence.computed], sequence.blocks)
-            for sequence, task in self._active.items()
-        )
+        return _long_enough(_make_passage(*each) for each in self._active.items())
 
     def _add(self, task: Task) -> None:
         limit = self._limits.max_model_len
         if len(task.prompt) >= limit:
             task = replace(task, prompt=task.prompt[-(limit // 2) :])
+        length = min(len(task.prompt) + task.new_tokens + 1, limit)
         params = SamplingParams(
-            max_tokens=min(task.new_tokens + 1, limit - len(task.prompt)),
+            max_tokens=length - len(task.prompt),
             temperature=0 if task.held_out and not task.follow_up else task.temperature,
             seed=int(self._rng.integers(2**63)),
         )
         request = self._limits.make_request(task.prompt, params)
-        self._active[self._engine.scheduler.add(request)] = task
+        hidden = self._engine.runner.model.buffers.normed.shape[1]
+        progress = _Progress(task, np.empty((length, hidden), np.float16))
+        self._active[self._engine.scheduler.add(request)] = progress
 
-    def _save_states(self, tables: dict[int | None, list[int]]) -> None:
-        runner, size = self._engine.runner, self._states.shape[1]
+    def _save_states(self, by_row: dict[int | None, Sequence]) -> None:
+        runner = self._engine.runner
         buffers, hidden = runner.bound.buffers, runner.model.buffers.normed
         tensors = [buffers.token_rows, buffers.positions, hidden]
         rows, positions, states = self._engine.pool.device.download(tensors)()
         count = runner.shape.tokens
         rows, positions = rows.view(np.int32)[:count], positions.view(np.int32)[:count]
-        ran = np.flatnonzero(rows >= 0)
-        blocks = [tables[int(rows[t])][positions[t] // size] for t in ran]
-        self._states[blocks, positions[ran] % size] = rows_as_float32(hidden, states, ran)
+        chunks = [np.flatnonzero(rows == row) for row in np.unique(rows[rows >= 0])]
+        # A prefix may come from a chunk of the same step, which then starts earlier.
+        for chunk in sorted(chunks, key=lambda chunk: positions[chunk[0]]):
+            sequence, start = by_row[int(rows[chunk[0]])], int(positions[chunk[0]])
+            if self._restore_prefix(sequence, start):
+                self._extend(sequence, start, rows_as_float32(hidden, states, chunk))
 
-    def _make_passage(self, task: Task, tokens: list[int], blocks: list[int]) -> Passage:
-        states = self._states[blocks].reshape(-1, self._states.shape[2])[: len(tokens)]
-        start = len(task.prompt) if task.new_tokens else 1
-        return Passage(np.array(tokens, np.int32), states, start, task.held_out)
+    def _restore_prefix(self, sequence: Sequence, length: int) -> bool:
+        """False if the engine has kept a block longer than we have. The passage then ends there."""
+        progress, size = self._active[sequence], self._block_size
+        while progress.known < length:
+            index = progress.known // size
+            if (key := sequence.block_hash(index, size)) not in self._recent_blocks:
+                return False
+            self._recent_blocks.move_to_end(key)
+            progress.known = (index + 1) * size
+            progress.states[index * size : progress.known] = self._recent_blocks[key]
+        return True
+
+    def _extend(self, sequence: Sequence, start: int, states: NDArray[np.float32]) -> None:
+        progress, size, end = self._active[sequence], self._block_size, start + len(states)
+        progress.states[start:end], progress.known = states, max(progress.known, end)
+        for index in range(start // size, end // size):
+            block = progress.states[index * size : (index + 1) * size]
+            self._recent_blocks[sequence.block_hash(index, size)] = block.copy()
+        while len(self._recent_blocks) > 2 * self._engine.pool.num_blocks:
+            self._recent_blocks.popitem(last=False)
+
+
+def _make_passage(sequence: Sequence, progress: _Progress) -> Passage:
+    task, length = progress.task, progress.known
+    tokens, states = np.array(sequence.tokens[:length], np.int32), progress.states[:length].copy()
+    return Passage(tokens, states, len(task.prompt) if task.new_tokens else 1, task.held_out)
 
 
 def _long_enough(passages: Iterable[Passage]) -> list[Passage]:

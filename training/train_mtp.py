@@ -20,9 +20,9 @@ from tandem.models.loader.mtp_weights import HEAD_FILE, save_head
 from tandem.models.registry import read_architecture
 from tandem.ops.backend import Backend, is_built_for_cuda
 from tandem.training.corpus import Corpus
-from tandem.training.student import check_trainable
 from tandem.training.synthetic_data import synthetic_tasks
 from tandem.training.teacher import Passage, Task, Teacher
+from tandem.training.trainable import check_trainable
 from tandem.training.trainer import Acceptance, Trainer
 
 _TEACHER_SHARE = 0.55  # of the time, for running the teacher
