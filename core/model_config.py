@@ -29,8 +29,8 @@ class ModelFile(BaseModel):
 class ModelConfig(ModelFile):
     """The keys that the supported families share. Each family's file sets its own defaults."""
 
-    # What the family implements among RoPE's parameters, beyond the scaling that all have.
-    rope_keys: ClassVar[tuple[str, ...]] = ()
+    # The types of layer that may have an entry of their own in rope_parameters.
+    rope_layer_types: ClassVar[tuple[str, ...]] = ()
 
     vocab_size: PositiveInt
     hidden_size: PositiveInt

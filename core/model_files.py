@@ -12,6 +12,7 @@ from tandem.core.model_config import ModelConfig, end_tokens, text_settings
 MODELOPT_CONFIG = "hf_quant_config.json"
 _NESTED_CONFIGS = ("text_config", "vision_config")
 _ROPE_KEYS = {"rope_parameters", "rope_scaling", "rope_theta"}
+_FULL_ATTENTION = "full_attention"
 _ROPE_TYPE_KEYS = {"rope_type", "type"}
 
 
@@ -83,6 +84,8 @@ def _override(
     if _ROPE_KEYS.isdisjoint(overrides):
         return settings | overrides
     older, newer = (_as_dict(settings.get(key)) for key in ("rope_scaling", "rope_parameters"))
+    if _FULL_ATTENTION in newer:
+        return _override_by_layer_type(settings, overrides, merges)
     theta = older.get("rope_theta") or newer.get("rope_theta") or settings.get("rope_theta")
     rope: Any = {key: value for key, value in (older or newer).items() if key != "rope_theta"}
     if "rope_scaling" in overrides or "rope_parameters" in overrides:
@@ -95,6 +98,21 @@ def _override(
     rope = {"rope_theta": theta} | (rope or {}) if isinstance(rope, dict | None) else rope
     spelled = {"rope_scaling": None, "rope_parameters": rope, "rope_theta": theta}
     return settings | overrides | spelled
+
+
+def _override_by_layer_type(
+    settings: dict[str, Any], overrides: dict[str, Any], merges: bool
+) -> dict[str, Any]:
+    """For rope_parameters with an entry for each type of layer. An override that names no type is
+    for full attention, as rope_scaling and rope_theta are in such a model's older files."""
+    entries = dict(settings["rope_parameters"])
+    given = _as_dict(overrides.get("rope_scaling") or overrides.get("rope_parameters"))
+    changes = {name: {"rope_parameters": given[name]} for name in entries if name in given}
+    plain = {key: value for key, value in overrides.items() if key in _ROPE_KEYS}
+    for name, change in (changes or {_FULL_ATTENTION: plain}).items():
+        entry = _override({"rope_parameters": entries[name]}, change, merges)
+        entries[name] = entry["rope_parameters"]
+    return settings | overrides | {"rope_scaling": None, "rope_parameters": entries}
 
 
 def _as_dict(value: object) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Maps a config.json's model_type to its family. A new family is registered here."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,27 +9,49 @@ from tandem.core.errors import TandemError, short_repr
 from tandem.core.model_config import image_settings, text_settings
 from tandem.core.model_files import read_config
 from tandem.models.architecture import Architecture
+from tandem.models.config_keys import ignored_key_notices, refuse_unread_keys
 from tandem.models.families import (
     deepseek_v3,
     ernie4_5,
     ernie4_5_moe,
     ernie4_5_vl,
+    gemma2,
+    gemma3,
+    gemma4,
+    glm4_moe,
+    gpt_oss,
     idefics3,
     llama,
+    minimax_m2,
+    mistral,
+    mixtral,
     pangu_ultra_moe,
+    phi3,
     qwen2,
     qwen3,
     qwen3_moe,
 )
+from tandem.models.missing_features import find_missing_feature
 
-_FAMILIES = {
+_FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "llama": llama.describe,
+    "mistral": mistral.describe,
+    "ministral": mistral.describe,
+    "mixtral": mixtral.describe,
+    "phi3": phi3.describe,
+    "gemma2": gemma2.describe,
+    "gemma3_text": gemma3.describe_text,
+    "gemma4_text": gemma4.describe_text,
+    "gpt_oss": gpt_oss.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
     "qwen3_moe": qwen3_moe.describe,
     "ernie4_5": ernie4_5.describe,
     "ernie4_5_moe": ernie4_5_moe.describe,
     "deepseek_v3": deepseek_v3.describe,
+    "kimi_k2": deepseek_v3.describe,
+    "glm4_moe": glm4_moe.describe,
+    "minimax_m2": minimax_m2.describe,
     "pangu_ultra_moe": pangu_ultra_moe.describe,
 }
 _VISION_FAMILIES = {
@@ -37,23 +59,44 @@ _VISION_FAMILIES = {
     "ernie4_5_moe_vl": ernie4_5_vl.describe,
     "idefics3": idefics3.describe,
 }
+_DRAFT_MODELS = ("gemma4_assistant", "gemma4_unified_assistant")
 _NOT_A_GENERATOR = re.compile("Classification|QuestionAnswering|MaskedLM|Reward|ForScore")
 _GENERATOR = re.compile("CausalLM|ConditionalGeneration|LMHead")
 
 
 def read_architecture(folder: Path, overrides: Mapping[str, Any] | None = None) -> Architecture:
-    path = folder / "config.json"
-    settings = read_config(folder, overrides)
+    """Needs only config.json. A tower's image settings have defaults."""
+    path, settings = folder / "config.json", read_config(folder, overrides)
     _require_generator(settings, path)
+    family = _supported_family(settings, path)
+    if family in _VISION_FAMILIES:
+        architecture = _VISION_FAMILIES[family](settings, image_settings(folder))
+    else:
+        architecture = _FAMILIES[family](settings)
+    refuse_unread_keys(settings, architecture)
+    return architecture
+
+
+def config_notices(folder: Path, overrides: Mapping[str, Any] | None = None) -> list[str]:
+    """About keys that would change another family's arithmetic."""
+    return ignored_key_notices(read_config(folder, overrides), read_architecture(folder, overrides))
+
+
+def _supported_family(settings: dict[str, Any], path: Path) -> str:
     family = settings.get("model_type")
+    subject = f"{path}: model_type {short_repr(family)}"
+    if family in _DRAFT_MODELS:
+        raise TandemError(
+            f"{subject} is a draft model, which cannot generate alone and which Tandem does not "
+            "use; serve the model that it drafts for, with --speculative ngram if wanted"
+        )
+    if feature := find_missing_feature(settings):
+        raise TandemError(f"{subject} has {feature}, which Tandem does not implement")
     if not isinstance(family, str) or family not in _FAMILIES | _VISION_FAMILIES:
         raise TandemError(
-            f"{path}: model_type {short_repr(family)} is not supported; "
-            f"these are: {', '.join([*_FAMILIES, *_VISION_FAMILIES])}"
+            f"{subject} is not supported; these are: {', '.join([*_FAMILIES, *_VISION_FAMILIES])}"
         )
-    if family in _VISION_FAMILIES:
-        return _VISION_FAMILIES[family](settings, image_settings(folder))
-    return _FAMILIES[family](settings)
+    return family
 
 
 def names_a_generator(settings: dict[str, Any]) -> bool:

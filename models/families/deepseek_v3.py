@@ -1,9 +1,9 @@
-"""DeepSeek-V3: latent attention, and experts chosen by sigmoid scores from the best groups."""
+"""DeepSeek-V3 and Kimi-K2: latent attention, and experts chosen by sigmoid scores and groups."""
 
 from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from tandem.core.model_config import ModelConfig
 from tandem.models.architecture import Architecture
@@ -11,22 +11,18 @@ from tandem.models.rope import RopeConfig
 from tandem.models.specs.feed_forward import MoESpec
 from tandem.models.specs.latent_attention import MLASpec
 
+EXPERT_COUNT = AliasChoices("n_routed_experts", "num_local_experts")
 
-class DeepseekConfig(ModelConfig):
+
+class SigmoidMoeConfig(ModelConfig):
+    """The keys of DeepSeek's experts, which other families have taken over."""
+
     zero_if_null = ("q_lora_rank", "n_shared_experts", "norm_topk_prob", "rope_interleave")
 
-    max_position_embeddings: PositiveInt = 4096
-    attention_bias: bool = False
-    q_lora_rank: NonNegativeInt = 1536
-    kv_lora_rank: PositiveInt = 512
-    qk_nope_head_dim: PositiveInt = 128
-    qk_rope_head_dim: PositiveInt = 64
-    v_head_dim: PositiveInt = 128
-    rope_interleave: bool = True
     first_k_dense_replace: NonNegativeInt = 3
     moe_layer_freq: Literal[1] = 1
     moe_intermediate_size: PositiveInt = 2048
-    n_routed_experts: PositiveInt = 256
+    n_routed_experts: PositiveInt = Field(256, validation_alias=EXPERT_COUNT)
     n_shared_experts: NonNegativeInt = 1
     num_experts_per_tok: PositiveInt = 8
     n_group: PositiveInt = 8
@@ -35,6 +31,17 @@ class DeepseekConfig(ModelConfig):
     topk_method: Literal["noaux_tc"] = "noaux_tc"
     norm_topk_prob: bool = True
     routed_scaling_factor: PositiveFloat = 2.5
+
+
+class DeepseekConfig(SigmoidMoeConfig):
+    max_position_embeddings: PositiveInt = 4096
+    attention_bias: bool = False
+    q_lora_rank: NonNegativeInt = 1536
+    kv_lora_rank: PositiveInt = 512
+    qk_nope_head_dim: PositiveInt = 128
+    qk_rope_head_dim: PositiveInt = 64
+    v_head_dim: PositiveInt = 128
+    rope_interleave: bool = True
 
     @property
     def kv_heads(self) -> int:
@@ -47,12 +54,15 @@ class DeepseekConfig(ModelConfig):
 
 def describe(settings: dict[str, Any]) -> Architecture:
     c = DeepseekConfig.parse(settings, "config.json")
-    grouped = replace(moe_spec(c, has_bias=True), groups=c.n_group, topk_groups=c.topk_group)
     # As in transformers, the latent vectors' norms ignore rms_norm_eps.
-    return build_architecture(c, grouped, latent_eps=1e-6)
+    return build_architecture(c, grouped_moe_spec(c), latent_eps=1e-6)
 
 
-def moe_spec(c: DeepseekConfig, has_bias: bool) -> MoESpec:
+def grouped_moe_spec(c: SigmoidMoeConfig) -> MoESpec:
+    return replace(moe_spec(c, has_bias=True), groups=c.n_group, topk_groups=c.topk_group)
+
+
+def moe_spec(c: SigmoidMoeConfig, has_bias: bool) -> MoESpec:
     mtp_layer = c.num_hidden_layers
     return MoESpec(
         layers=(*range(c.first_k_dense_replace, mtp_layer), mtp_layer),

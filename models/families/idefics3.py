@@ -9,9 +9,18 @@ from tandem.models.architecture import Architecture
 from tandem.models.families import llama
 from tandem.models.vision import idefics3
 
+# A nested config may be saved without the values that are Llama's defaults.
+_SIZES = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
+
 
 def describe(settings: dict[str, Any], image_config: dict[str, Any]) -> Architecture:
-    text = text_settings(settings)
+    text = _SIZES | text_settings(settings)
     if (family := text.get("model_type", "llama")) != "llama":
         raise TandemError(
             f"config.json: a text_config of type {short_repr(family)} is not supported"

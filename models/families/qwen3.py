@@ -5,19 +5,20 @@ from typing import Any
 
 from pydantic import PositiveInt
 
-from tandem.core.model_config import ModelConfig
 from tandem.models.architecture import Architecture
+from tandem.models.families.qwen2 import Qwen2Config, build_architecture
 from tandem.models.specs.attention import AttentionSpec
 
 
-class Qwen3Config(ModelConfig):
-    head_dim: PositiveInt = 128
-    max_position_embeddings: PositiveInt = 32768
+class Qwen3Config(Qwen2Config):
+    head_dim: PositiveInt | None = 128
     attention_bias: bool = False
+
+    def attention(self) -> AttentionSpec:
+        bias = self.attention_bias
+        return replace(AttentionSpec.of(self), qkv_bias=bias, output_bias=bias, qk_norm=True)
 
 
 def describe(settings: dict[str, Any]) -> Architecture:
     config = Qwen3Config.parse(settings, "config.json")
-    bias = config.attention_bias
-    attention = replace(AttentionSpec.of(config), qkv_bias=bias, output_bias=bias, qk_norm=True)
-    return Architecture(config, (attention,))
+    return build_architecture(config, config.attention(), settings)

@@ -5,40 +5,42 @@ from typing import Any
 
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
-from tandem.core.model_config import ModelConfig
 from tandem.models.architecture import Architecture
-from tandem.models.specs.attention import AttentionSpec
+from tandem.models.families.qwen2 import build_architecture
+from tandem.models.families.qwen3 import Qwen3Config
 from tandem.models.specs.feed_forward import MoESpec
 
+EXPERT_COUNT = AliasChoices("num_experts", "num_local_experts")
 
-class Qwen3MoeConfig(ModelConfig):
+
+class Qwen3MoeConfig(Qwen3Config):
     num_key_value_heads: PositiveInt = 4
-    max_position_embeddings: PositiveInt = 32768
-    attention_bias: bool = False
-    num_experts: NonNegativeInt = Field(
-        128, validation_alias=AliasChoices("num_experts", "num_local_experts")
-    )
+    head_dim: PositiveInt | None = None
+    num_experts: NonNegativeInt = Field(128, validation_alias=EXPERT_COUNT)
     num_experts_per_tok: PositiveInt = 8
     moe_intermediate_size: PositiveInt = 768
     norm_topk_prob: bool = False
     decoder_sparse_step: PositiveInt = 1
     mlp_only_layers: list[int] = []
 
+    def experts(self) -> MoESpec | None:
+        layers = tuple(
+            layer
+            for layer in range(self.num_hidden_layers)
+            if layer not in self.mlp_only_layers and (layer + 1) % self.decoder_sparse_step == 0
+        )
+        experts = MoESpec(
+            layers,
+            count=self.num_experts,
+            top_k=self.num_experts_per_tok,
+            size=self.moe_intermediate_size,
+            min_score_sum=0 if self.norm_topk_prob else None,
+        )
+        return experts if layers and self.num_experts else None
+
 
 def describe(settings: dict[str, Any]) -> Architecture:
     c = Qwen3MoeConfig.parse(settings, "config.json")
-    layers = tuple(
-        layer
-        for layer in range(c.num_hidden_layers)
-        if layer not in c.mlp_only_layers and (layer + 1) % c.decoder_sparse_step == 0
-    )
-    experts = MoESpec(
-        layers,
-        count=c.num_experts,
-        top_k=c.num_experts_per_tok,
-        size=c.moe_intermediate_size,
-        min_score_sum=0 if c.norm_topk_prob else None,
-    )
-    bias = c.attention_bias
-    attention = replace(AttentionSpec.of(c), qkv_bias=bias, output_bias=bias, qk_norm=True)
-    return Architecture(c, (attention,), experts=experts if layers and c.num_experts else None)
+    in_all_layers = {"max_window_layers": 0, "layer_types": None}  # if there is a window
+    model = build_architecture(c, c.attention(), settings | in_all_layers)
+    return replace(model, experts=c.experts())

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tandem import LLM, SamplingParams
 from tandem.models.registry import read_architecture
 from tests.helpers.agreement import TOLERANCE, assert_agrees
-from tests.helpers.tiny_models import SMOLLM, VOCAB, save_random_model
+from tests.helpers.tiny_models import SMOLLM, VOCAB, WINDOW, save_random_model
 
 
 def rope(kind, **fields):
@@ -17,6 +17,17 @@ def rope(kind, **fields):
 
 
 ORIGINAL = {"original_max_position_embeddings": 128}
+WINDOWED = {"use_sliding_window": True, "sliding_window": WINDOW}
+# transformers takes the long factors only for a sequence beyond the original context, as all are.
+PHI4_MINI = {
+    "hidden_size": 256,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+    "partial_rotary_factor": 0.75,
+    "original_max_position_embeddings": 20,
+} | rope("longrope", short_factor=[1.0] * 48, long_factor=[1 + i / 4 for i in range(48)])
 MODELS = {
     "llama": ("llama", {}),
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 128}),
@@ -52,6 +63,38 @@ MODELS = {
     "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}),
     "qwen3_moe with every expert chosen": ("qwen3_moe", {"num_experts_per_tok": 8}),
     "qwen3_moe with raw scores and a dense layer": ("qwen3_moe", {"mlp_only_layers": [1]}),
+    "qwen2 with a window in its last layer": ("qwen2", WINDOWED | {"max_window_layers": 1}),
+    "qwen3_moe with a window": ("qwen3_moe", WINDOWED),
+    "mistral": ("mistral", {"sliding_window": None}),
+    "mistral with a window": ("mistral", {"head_dim": 128}),
+    "ministral": ("ministral", {}),
+    "mixtral with a window": ("mixtral", {"sliding_window": WINDOW}),
+    "phi3 with a window": ("phi3", {"sliding_window": WINDOW, "num_key_value_heads": 4}),
+    "phi3 with long and partial rope, as Phi-4-mini": ("phi3", PHI4_MINI),
+    "glm4_moe": (
+        "glm4_moe",
+        {"attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 2.5},
+    ),
+    "glm4_moe with groups": ("glm4_moe", {"head_dim": 128, "n_group": 4, "topk_group": 2}),
+    "minimax_m2": ("minimax_m2", {"head_dim": 128, "partial_rotary_factor": 0.5}),
+    "gemma2": ("gemma2", {}),
+    "gemma3_text": (
+        "gemma3_text",
+        {"head_dim": 256, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "gemma4_text": ("gemma4_text", {"global_head_dim": 64, "num_global_key_value_heads": 2}),
+    "gemma4_text with experts and its own values": (
+        "gemma4_text",
+        {
+            "attention_k_eq_v": False,
+            "global_head_dim": 64,
+            "enable_moe_block": True,
+            "num_experts": 8,
+            "top_k_experts": 3,
+            "moe_intermediate_size": 72,
+        },
+    ),
+    "gpt_oss": ("gpt_oss", {"swiglu_alpha": 1.3}),
 }
 
 
