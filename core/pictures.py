@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 MAX_PATCHES = 32_768  # in one picture, and in one pass of a vision tower
+GEMMA4_TOKEN_BUDGETS = (70, 140, 280, 560, 1120)  # for a picture; it was trained with these
 
 
 class Size(NamedTuple):

@@ -25,6 +25,7 @@ struct MultimodalMerge {
   int width, cache_width;
   int *text_rows, *vision_rows;
   int* last_keys;  // may be null
+  int feature;     // if not 0, the op only adds that part of a cache row to the residual
 
   template <class ThreadGroup>
   HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t t) const {
@@ -32,7 +33,7 @@ struct MultimodalMerge {
     const Mark* mark =
         row >= 0 && firsts[e] >= 0 ? marks + firsts[e] + t - step.offsets[e] : nullptr;
     const int64_t source = mark ? mark->source : kText;
-    if (threads.rank == 0) {
+    if (threads.rank == 0 && !feature) {
       text_rows[t] = source == kText ? row : -1;
       vision_rows[t] = source == kText ? -1 : row;
       if (mark) step.coordinates[t] = mark->coordinates;
@@ -44,7 +45,8 @@ struct MultimodalMerge {
       }
     }
     for (int i = threads.rank; source >= 0 && i < width; i += threads.size) {
-      residual[t * width + i] = to_float(cache[source * cache_width + i]);
+      const float value = to_float(cache[source * cache_width + feature * width + i]);
+      residual[t * width + i] = feature ? residual[t * width + i] + value : value;
     }
   }
 };

@@ -109,6 +109,7 @@ class Decoder:
         self.layers_run = 0  # counts up, so that the watchdog sees progress within a step
         self.embedding = loader.unquantized_linear("model.embed_tokens")
         self._embedding_scale = _round_to_bfloat16(architecture.embedding_scale)
+        self._deepstack_layers = architecture.tower.deepstack_layers if architecture.tower else 0
         self.layers = [
             DecoderLayer(loader.scoped(f"model.layers.{index}"), architecture, self.buffers, index)
             for index in range(config.num_hidden_layers)
@@ -124,15 +125,15 @@ class Decoder:
 
     def __call__(self, batch: BoundBatch, caches: Sequence[LayerCache], shape: StepShape) -> Tensor:
         """Runs the packed tokens. Returns their final hidden states, [tokens, hidden]."""
-        buffers = self.buffers
+        buffers, merge, sizes = self.buffers, shape.multimodal_merge, (shape.entries, shape.tokens)
         self.embed(batch.buffers.token_ids, shape.tokens)
-        if shape.multimodal_merge:
-            self._kernels.multimodal_merge(
-                batch, shape.multimodal_merge, buffers.residual, shape.entries, shape.tokens
-            )
+        if merge:
+            self._kernels.multimodal_merge(batch, merge, buffers.residual, *sizes)
         delta = None
-        for layer, cache in zip(self.layers, caches, strict=False):  # an MTP head has one more
-            delta = layer(delta, batch, cache, shape)
+        for index, layer in enumerate(self.layers):
+            delta = layer(delta, batch, caches[index], shape)
+            if merge and index < self._deepstack_layers:
+                self._kernels.add_deepstack(batch, merge, index, buffers.residual, *sizes)
             self.layers_run += 1
         self.norm(buffers.residual, delta, buffers.normed, shape.tokens)
         return buffers.normed

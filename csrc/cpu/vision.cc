@@ -18,6 +18,28 @@ void each_row(int rows, const std::function<void(int64_t)>& visit) {
   });
 }
 
+template <class Params>
+void fill_rows(const Params& params, int rows) {
+  each_row(rows, [&](int64_t row) {
+    for (int i = 0; i < params.width; ++i)
+      params.out[row * params.width + i] = params.value(row, i);
+  });
+}
+
+// The cosine and sine of each of a patch's pairs.
+struct Rotations {
+  std::vector<float> cos, sin;
+
+  template <class Params>
+  Rotations(const Params& params, const PatchPosition& position, int pairs)
+      : cos(pairs), sin(pairs) {
+    for (int i = 0; i < pairs; ++i) {
+      const float angle = params.angle(position, i);
+      cos[i] = std::cos(angle), sin[i] = std::sin(angle);
+    }
+  }
+};
+
 }  // namespace
 
 void patchify(const PatchifyParams& params, int patches) {
@@ -32,6 +54,12 @@ void patchify(const PatchifyParams& params, int patches) {
     while (out < end) *out++ = 0;
   });
 }
+
+void embed_positions(const EmbedPositionsParams& params, int patches) {
+  fill_rows(params, patches);
+}
+
+void pool_patches(const PoolPatchesParams& params, int tokens) { fill_rows(params, tokens); }
 
 void layer_norm(const LayerNormParams& params, int rows) {
   const int width = params.width;
@@ -72,17 +100,27 @@ void activate(float* all, Activation kind, int width, int rows) {
 void vision_rope(const VisionRopeParams& params, int patches) {
   const int pairs = params.head_dim / 2;
   each_row(patches, [&](int64_t patch) {
-    std::vector<float> cos(pairs), sin(pairs);
-    for (int i = 0; i < pairs; ++i) {
-      const float angle = params.angle(params.positions[patch], i);
-      cos[i] = std::cos(angle), sin[i] = std::sin(angle);
-    }
+    const auto [cos, sin] = Rotations(params, params.positions[patch], pairs);
     for (int h = 0; h < 2 * params.heads; ++h) {
       float* head = params.qkv + (patch * 3 * params.heads + h) * params.head_dim;
       for (int i = 0; i < pairs; ++i) {
         const float x = head[i], y = head[i + pairs];
         head[i] = x * cos[i] - y * sin[i];
         head[i + pairs] = y * cos[i] + x * sin[i];
+      }
+    }
+  });
+}
+
+void vision_norm_rope(const VisionNormRopeParams& params, int patches) {
+  const int heads = params.rope.heads, dim = params.rope.head_dim;
+  each_row(patches, [&](int64_t patch) {
+    const auto [cos, sin] = Rotations(params, params.rope.positions[patch], dim / 2);
+    for (int h = 0; h < 3 * heads; ++h) {
+      float* head = params.rope.qkv + (patch * 3 * heads + h) * dim;
+      const float squares = dot(head, head, dim);
+      for (int i = 0; i < dim / 2; ++i) {
+        params.apply(head, h / heads, i, squares, cos[i], sin[i], [](float x) { return x; });
       }
     }
   });

@@ -71,18 +71,33 @@ __global__ void activate_kernel(Bf16x8* all, Gate gate, int64_t count) {
   all[own] = vec;
 }
 
-// The first threads find the patch's angles. Then each rotates eight pairs of a query or key.
+template <class Params>
+__global__ void fill_rows_kernel(const Params params) {
+  wait_for_prior_kernels();
+  for (int i = threadIdx.x; i < params.width; i += blockDim.x) {
+    params.out[int64_t{blockIdx.x} * params.width + i] = params.value(blockIdx.x, i);
+  }
+}
+
+template <int Size>
+struct alignas(2 * Size) Run {
+  Bf16 at[Size];
+};
+
+// The first threads find the patch's angles. Then each rotates `Size` pairs of a query or key.
+template <int Size>
 __global__ void vision_rope_kernel(const VisionRopeParams params) {
   __shared__ float sin[kMaxPairs], cos[kMaxPairs];
   wait_for_prior_kernels();
-  const int pairs = params.head_dim / 2, parts = pairs / 8, own = threadIdx.x;
+  const int pairs = params.head_dim / 2, parts = pairs / Size, own = threadIdx.x;
   if (own < pairs) sincosf(params.angle(params.positions[blockIdx.x], own), &sin[own], &cos[own]);
   __syncthreads();
-  Bf16x8* row = as_vecs(params.qkv) + int64_t{blockIdx.x} * 3 * params.heads * 2 * parts;
+  auto* row =
+      reinterpret_cast<Run<Size>*>(params.qkv) + int64_t{blockIdx.x} * 3 * params.heads * 2 * parts;
   for (int i = own; i < 2 * params.heads * parts; i += blockDim.x) {
-    Bf16x8* first = row + i / parts * 2 * parts + i % parts;
-    Bf16x8 low = first[0], high = first[parts];
-    for (int j = 0, pair = i % parts * 8; j < 8; ++j, ++pair) {
+    Run<Size>* first = row + i / parts * 2 * parts + i % parts;
+    Run<Size> low = first[0], high = first[parts];
+    for (int j = 0, pair = i % parts * Size; j < Size; ++j, ++pair) {
       const float x = to_float(low.at[j]), y = to_float(high.at[j]);
       low.at[j] = to_act(x * cos[pair] - y * sin[pair]);
       high.at[j] = to_act(y * cos[pair] + x * sin[pair]);
@@ -91,10 +106,42 @@ __global__ void vision_rope_kernel(const VisionRopeParams params) {
   }
 }
 
+// Likewise, but then a warp has one query, key or value at a time.
+__global__ void vision_norm_rope_kernel(const VisionNormRopeParams params) {
+  __shared__ float sin[kMaxPairs], cos[kMaxPairs];
+  wait_for_prior_kernels();
+  const int heads = params.rope.heads, dim = params.rope.head_dim, own = threadIdx.x;
+  if (own < dim / 2)
+    sincosf(params.angle(params.rope.positions[blockIdx.x], own), &sin[own], &cos[own]);
+  __syncthreads();
+  for (int h = own / 32; h < 3 * heads; h += blockDim.x / 32) {
+    Bf16* head = params.rope.qkv + (int64_t{blockIdx.x} * 3 * heads + h) * dim;
+    float squares = 0;
+    for (int i = own % 32; i < dim; i += 32) squares += to_float(head[i]) * to_float(head[i]);
+    squares = warp_sum(squares);
+    __syncwarp();  // every lane has read before any writes
+    for (int i = own % 32; i < dim / 2; i += 32) {
+      params.apply(head, h / heads, i, squares, cos[i], sin[i], [](float x) { return to_act(x); });
+    }
+  }
+}
+
+void require_room_for_angles(int head_dim) {
+  if (head_dim > 2 * kMaxPairs) throw std::invalid_argument("the head size must be at most 128");
+}
+
 }  // namespace
 
 void patchify(const PatchifyParams& params, int patches) {
   launch(patchify_kernel, patches, kThreads, params);
+}
+
+void embed_positions(const EmbedPositionsParams& params, int patches) {
+  launch(fill_rows_kernel<EmbedPositionsParams>, patches, kThreads, params);
+}
+
+void pool_patches(const PoolPatchesParams& params, int tokens) {
+  launch(fill_rows_kernel<PoolPatchesParams>, tokens, kThreads, params);
 }
 
 void layer_norm(const LayerNormParams& params, int rows) {
@@ -111,10 +158,15 @@ void activate(Bf16* x, Activation kind, int width, int rows) {
 }
 
 void vision_rope(const VisionRopeParams& params, int patches) {
-  if (params.head_dim % 16 || params.head_dim > 2 * kMaxPairs) {
-    throw std::invalid_argument("the head size must be a multiple of 16, up to 128");
-  }
-  launch(vision_rope_kernel, patches, 160, params);  // one pass, for 16 heads of 80
+  require_room_for_angles(params.head_dim);
+  // One pass, for 16 heads of 72 or of 80.
+  if (params.head_dim % 16) return launch(vision_rope_kernel<4>, patches, 288, params);
+  launch(vision_rope_kernel<8>, patches, 160, params);
+}
+
+void vision_norm_rope(const VisionNormRopeParams& params, int patches) {
+  require_room_for_angles(params.rope.head_dim);
+  launch(vision_norm_rope_kernel, patches, 256, params);
 }
 
 }  // namespace tandem

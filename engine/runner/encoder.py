@@ -19,7 +19,7 @@ class Encoder:
         rows = limits.encoder.cache_tokens
         self._sources = device.zeros([rows], "int32")  # for each cache row, its tower output
         self._merge = MultimodalMerge(
-            cache=device.zeros([rows, hidden_size], device.activations),
+            cache=device.zeros([rows, tower.features * hidden_size], device.activations),
             marks=device.zeros([limits.max_tokens, 4], "int32"),
             firsts=device.zeros([limits.max_rows], "int32"),
             text_rows=device.zeros([limits.max_tokens], "int32"),

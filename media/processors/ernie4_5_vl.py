@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,19 +15,19 @@ from pydantic import PositiveInt
 from tandem.core.errors import TandemError
 from tandem.core.model_config import ModelFile
 from tandem.core.model_files import ModelFiles
-from tandem.core.pictures import MAX_PATCHES, Picture, Size
+from tandem.core.pictures import Picture, Size
 from tandem.media.attachment import MediaError, MediaLayout, Modality
 from tandem.media.formats.images import ImageFile
 from tandem.media.formats.video_source import VideoSource
+from tandem.media.processors.budgets import Bounds, fit_area, require_room
 from tandem.media.processors.ernie4_5_vl_settings import (
-    Bounds,
     ErnieSettings,
     read_settings,
     resolve_settings,
 )
+from tandem.media.processors.resizing import image_pictures, video_pictures
 
 _IMAGE, _VIDEO = "<|IMAGE_PLACEHOLDER|>", "<|VIDEO_PLACEHOLDER|>"
-_MAX_ASPECT_RATIO = 200
 
 
 class _Vision(ModelFile):
@@ -62,12 +63,9 @@ class ErnieVLProcessor:
 
     def image_layout(self, image_file: ImageFile, settings: ErnieSettings) -> MediaLayout:
         size = self._smart_resize(1, image_file.height, image_file.width, settings.image_pixels)
-
-        def decode() -> Iterator[Picture]:
-            resample = self._image_settings.resample
-            image = image_file.decode().resize((size.width, size.height), resample)
-            yield self._make_picture(image.tobytes(), size)
-
+        decode = partial(
+            image_pictures, image_file, size, self._unit, self._image_settings.resample
+        )
         return MediaLayout(_IMAGE, (self._count_tokens(size),), 3 * math.prod(size), size, decode)
 
     def video_layout(self, video: VideoSource, settings: ErnieSettings) -> MediaLayout:
@@ -83,20 +81,10 @@ class ErnieVLProcessor:
     def _decode_pairs(
         self, video: VideoSource, indices: Sequence[int], size: Size
     ) -> Iterator[Picture]:
-        pair: list[bytes] = []
-        for position, frame in enumerate(video.frames(indices)):
-            if position == 0 and (frame.width > frame.height) != (video.width > video.height):
-                size = Size(2, size.width, size.height)  # the video is stored rotated
-            if self._video_settings.draw_on_frames:
-                self._draw_timestamp(frame, indices[position] / video.fps)
-            # Width first, as torchvision does for transformers. Pillow would choose by the shape.
-            resample = self._video_settings.resample
-            resized = frame.resize((size.width, frame.height), resample)
-            resized = resized.resize((size.width, size.height), resample)
-            pair.append(resized.tobytes())
-            if len(pair) == 2:
-                yield self._make_picture(b"".join(pair), size, time=position // 2)
-                pair.clear()
+        saved = self._video_settings
+        draw = self._draw_timestamp if saved.draw_on_frames else None
+        pairs = video_pictures(video, indices, size, self._unit, saved.resample, draw)
+        return (replace(pair, time=time) for time, pair in enumerate(pairs))
 
     def _draw_timestamp(self, frame: Image, seconds: float) -> None:
         """The model reads the time off the frame: black on a white outline, at the top left."""
@@ -109,33 +97,10 @@ class ErnieVLProcessor:
         ImageDraw.Draw(frame).text((0, 0), text, "black", font, font_size=height, **outline)
 
     def _smart_resize(self, frames: int, height: int, width: int, pixels: Bounds) -> Size:
-        """The nearest size in whole tokens whose area is within `pixels`."""
-        if max(height, width) > _MAX_ASPECT_RATIO * min(height, width):
-            raise MediaError(
-                f"is {width:,} by {height:,} pixels, but one edge may be at most "
-                f"{_MAX_ASPECT_RATIO} times the other; crop or pad it"
-            )
-        unit, area = self._unit, height * width
-        grid = [round(edge / unit) for edge in (height, width)]
-        if math.prod(grid) * unit**2 > pixels.max:
-            shrink = math.sqrt(area / pixels.max)
-            grid = [max(math.floor(edge / shrink / unit), 1) for edge in (height, width)]
-        elif math.prod(grid) * unit**2 < pixels.min:
-            grow = math.sqrt(pixels.min / area)
-            grid = [math.ceil(edge * grow / unit) for edge in (height, width)]
-        size = Size(frames, grid[0] * unit, grid[1] * unit)
-        if (patches := math.prod(size) // self._patch**2) > MAX_PATCHES:
-            raise MediaError(
-                f"would have {patches:,} patches, and the limit is {MAX_PATCHES:,}; lower "
-                "min_pixels in mm_processor_kwargs"
-            )
-        return size
+        return require_room(Size(frames, *fit_area(height, width, self._unit, pixels)), self._patch)
 
     def _count_tokens(self, size: Size) -> int:
         return size.height * size.width // self._unit**2
-
-    def _make_picture(self, pixels: bytes, size: Size, time: int = 0) -> Picture:
-        return Picture.of(pixels, size, size.height // self._unit, size.width // self._unit, time)
 
 
 def sample_frame_indices(total: int, fps: float, settings: ErnieSettings) -> list[int]:

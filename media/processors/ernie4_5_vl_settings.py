@@ -3,28 +3,29 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any
 
 from PIL.Image import Resampling
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt
 
 from tandem.core.errors import RequestError
-from tandem.core.files import read_json
 from tandem.core.model_config import ModelFile, image_settings
 from tandem.core.pictures import MAX_PATCHES
 from tandem.media.formats.video_source import MAX_SAMPLED_FRAMES
 from tandem.media.processors.base import KWARGS_FIELD, ProcessorKwargs
+from tandem.media.processors.budgets import (
+    Area,
+    AreaBudget,
+    Bounds,
+    Frames,
+    Pixels,
+    Rate,
+    refuse_rate_and_count,
+    resolve_bounds,
+)
+from tandem.media.processors.saved_settings import video_settings
 
 _PIXELS_PER_TOKEN = 28 * 28  # in the published models
-
-Pixels = Annotated[int, Field(ge=1, le=1 << 30)]
-Frames = Annotated[int, Field(ge=1, le=MAX_SAMPLED_FRAMES)]
-Rate = Annotated[float, Field(gt=0, le=1000)]
-
-
-class Bounds(NamedTuple):
-    min: int
-    max: int
 
 
 @dataclass(frozen=True)
@@ -36,13 +37,8 @@ class ErnieSettings:
     num_frames: int | None
 
 
-class _Area(ModelFile):
-    shortest_edge: PositiveInt | None = None  # transformers' names for min and max pixels
-    longest_edge: PositiveInt | None = None
-
-
 class ImageSettings(ModelFile):
-    size: _Area = _Area()
+    size: Area = Area()
     min_pixels: PositiveInt = 4 * _PIXELS_PER_TOKEN
     max_pixels: PositiveInt = 6177 * _PIXELS_PER_TOKEN
     resample: Resampling = Resampling.BICUBIC
@@ -64,17 +60,12 @@ class VideoSettings(ImageSettings):
     font: str = "Roboto-Regular.ttf"
 
 
-class _AreaBudget(ProcessorKwargs):
-    shortest_edge: Pixels | None = None
-    longest_edge: Pixels | None = None
-
-
 class _Kwargs(ProcessorKwargs):
     """Accepts the names of transformers, vLLM and FastDeploy."""
 
     min_pixels: Pixels | None = None
     max_pixels: Pixels | None = None
-    size: _AreaBudget | None = None
+    size: AreaBudget | None = None
     image_min_pixels: Pixels | None = None
     image_max_pixels: Pixels | None = None
     video_min_pixels: Pixels | None = None
@@ -91,9 +82,7 @@ class _Kwargs(ProcessorKwargs):
 
 def read_settings(folder: Path) -> tuple[ImageSettings, VideoSettings]:
     """Baidu's folders have no settings for video: its processor takes two frames a second."""
-    video = read_json(folder / "processor_config.json").get("video_processor")
-    if not isinstance(video, dict):
-        video = read_json(folder / "video_preprocessor_config.json") or {"fps": 2}
+    video = video_settings(folder) or {"fps": 2}
     return (
         ImageSettings.parse(image_settings(folder), f"the image settings in {folder}"),
         VideoSettings.parse(video, f"the video settings in {folder}"),
@@ -104,7 +93,7 @@ def resolve_settings(
     image: ImageSettings, video: VideoSettings, mm_kwargs: Mapping[str, Any], patch: int
 ) -> ErnieSettings:
     kwargs = _Kwargs.parse(mm_kwargs)
-    size, limit = kwargs.size or _AreaBudget(), MAX_PATCHES * patch**2
+    size, limit = kwargs.size or AreaBudget(), MAX_PATCHES * patch**2
     lower, upper = kwargs.min_pixels or size.shortest_edge, kwargs.max_pixels or size.longest_edge
     for_images = (kwargs.image_min_pixels or lower, kwargs.image_max_pixels or upper)
     for_videos = (kwargs.video_min_pixels or lower, kwargs.video_max_pixels or upper)
@@ -117,33 +106,17 @@ def resolve_settings(
         kwargs.video_max_frames or kwargs.max_frames,
     )
     fps, count = kwargs.video_fps or kwargs.fps, kwargs.video_target_frames or kwargs.num_frames
-    if fps and count:
-        raise RequestError(KWARGS_FIELD, f"{KWARGS_FIELD} may set fps or num_frames, but not both")
+    refuse_rate_and_count(fps, count)
     if count and not (frames[0] or count) <= count <= (frames[1] or count):
         raise RequestError(
             KWARGS_FIELD, f"{KWARGS_FIELD} has num_frames outside its min_frames and max_frames"
         )
     return ErnieSettings(
-        _resolve_bounds("pixels", image.pixels, *for_images, limit),
-        _resolve_bounds(
-            "pixels", video.pixels, *for_videos, limit // 2
-        ),  # a picture has two frames
-        _resolve_bounds(
+        resolve_bounds("pixels", image.pixels, *for_images, limit),
+        resolve_bounds("pixels", video.pixels, *for_videos, limit // 2),  # a picture has two frames
+        resolve_bounds(
             "frames", Bounds(video.min_frames, video.max_frames), *frames, MAX_SAMPLED_FRAMES
         ),
         fps or video.fps,
         count or (None if fps else video.num_frames),
     )
-
-
-def _resolve_bounds(
-    unit: str, defaults: Bounds, lower: int | None, upper: int | None, limit: int
-) -> Bounds:
-    """If a request gives only one bound, the model's other bound yields to it."""
-    if lower and upper and lower > upper:
-        raise RequestError(
-            KWARGS_FIELD,
-            f"{KWARGS_FIELD} has min_{unit} of {lower:,}, which is above max_{unit} of {upper:,}",
-        )
-    upper = min(upper or max(defaults.max, lower or 0), limit)
-    return Bounds(min(lower or defaults.min, upper), upper)

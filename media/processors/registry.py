@@ -20,4 +20,16 @@ def load_processor(
             from tandem.media.processors.ernie4_5_vl import ErnieVLProcessor
 
             return ErnieVLProcessor(files, has_token)
+        case "qwen3_vl" | "qwen3_vl_moe" | "qwen3_5" | "qwen3_5_moe":
+            from tandem.media.processors.qwen3_vl import Qwen3VLProcessor
+
+            return Qwen3VLProcessor(files)
+        case "gemma3":
+            from tandem.media.processors.gemma3 import Gemma3Processor
+
+            return Gemma3Processor(files)
+        case "gemma4" if files.config.get("vision_config") is not None:
+            from tandem.media.processors.gemma4 import Gemma4Processor
+
+            return Gemma4Processor(files, has_token)
     return None

@@ -23,6 +23,16 @@ class TowerSpec(Protocol):
     def max_picture_patches(self) -> int:
         """The most patches that one picture may have."""
 
+    @property
+    def is_bidirectional(self) -> bool:
+        """Whether, in the decoder, a picture's tokens also attend to its later ones."""
+        return False
+
+    @property
+    def deepstack_layers(self) -> int:
+        """After so many of its first layers, the decoder adds more of the tower's features."""
+        return 0
+
     def unsupported_features(self, device: DeviceName) -> dict[str, bool]:
         """Each feature that the kernels cannot run on this device, and whether it is used."""
 

@@ -1,5 +1,6 @@
 """The vision transformer that the towers share: pre-norm blocks that attend within a frame."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ class EncoderSpec:
     intermediate_size: int  # of a block's MLP
     activation: str
     eps: float
+    mlp_names: tuple[str, str] = ("mlp.fc1", "mlp.fc2")
 
     @property
     def head_size(self) -> int:
@@ -44,17 +46,11 @@ class EncoderSpec:
         return self.width * self.patch.merge**2
 
     def unsupported_features(self, device: DeviceName) -> dict[str, bool]:
-        on_gpu, head = device == "cuda", f"a vision head size of {self.width / self.heads:g}"
-        return {
+        return unsupported_sizes(device, self.width, self.heads, self.intermediate_size) | {
             f"vision_config's hidden_act {short_repr(self.activation)}": (
                 self.activation not in ACTIVATIONS
             ),
             f"a vision tower for {self.channels} colors": self.channels != 3,
-            f"{head}, which is no multiple of 8,": self.width % (8 * self.heads) != 0,
-            f"on a GPU, {head}, which is not 64 or 80,": on_gpu and self.head_size not in (64, 80),
-            "on a GPU, a vision intermediate_size that is no multiple of 8": (
-                on_gpu and self.intermediate_size % 8 != 0
-            ),
         }
 
     def weight_shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
@@ -65,14 +61,28 @@ class EncoderSpec:
         for name in names.qkv:
             block |= weight_and_bias_shapes(name, 3 * width // len(names.qkv), width)
         block |= weight_and_bias_shapes(names.output, width, width)
-        block |= weight_and_bias_shapes(
-            "mlp.fc1", self.intermediate_size, width
-        ) | weight_and_bias_shapes("mlp.fc2", width, self.intermediate_size)
+        block |= weight_and_bias_shapes(self.mlp_names[0], self.intermediate_size, width)
+        block |= weight_and_bias_shapes(self.mlp_names[1], width, self.intermediate_size)
         return weight_and_bias_shapes(f"{prefix}.{names.final_norm}", width) | {
             f"{prefix}.{names.blocks}.{index}.{name}": shape
             for index in range(self.depth)
             for name, shape in block.items()
         }
+
+
+def unsupported_sizes(
+    device: DeviceName, width: int, heads: int, intermediate_size: int
+) -> dict[str, bool]:
+    on_gpu, head = device == "cuda", f"a vision head size of {width / heads:g}"
+    return {
+        f"{head}, which is no multiple of 8,": width % (8 * heads) != 0,
+        f"on a GPU, {head}, which is not 64, 72 or 80,": (
+            on_gpu and width // heads not in (64, 72, 80)
+        ),
+        "on a GPU, a vision intermediate_size that is no multiple of 8": (
+            on_gpu and intermediate_size % 8 != 0
+        ),
+    }
 
 
 @dataclass(frozen=True)
@@ -91,8 +101,7 @@ class _Block:
             loader.linear(*spec.names.qkv),
             loader.linear(spec.names.output),
             loader.norm(spec.names.mlp_norm, spec.eps),
-            loader.linear("mlp.fc1"),
-            loader.linear("mlp.fc2"),
+            *map(loader.linear, spec.mlp_names),
         )
 
 
@@ -110,7 +119,7 @@ class VisionEncoder:
         self.residual = device.zeros([max_rows, spec.width], "float32")
         self.hidden = device.zeros([max_rows, spec.width], device.activations)
         self.delta = device.zeros([max_rows, spec.width], device.activations)
-        widths = (spec.patch.padded_values, 3 * spec.width, spec.intermediate_size)
+        widths = (spec.patch.inputs, 3 * spec.width, spec.intermediate_size)
         # One buffer holds the pixels, the QKV and the MLP's activations, each in turn.
         self.scratch = device.zeros([max_rows, max(widths)], device.activations)
         self.pixels, self._qkv, self._intermediate = (
@@ -123,9 +132,17 @@ class VisionEncoder:
         return self._kernels.view(buffer.data_ptr(), (rows, width))
 
     def __call__(
-        self, patches: PatchBuffers, delta: Tensor | None, frequencies: Tensor | None
+        self,
+        patches: PatchBuffers,
+        delta: Tensor | None,
+        frequencies: Tensor | None,
+        after_blocks: Mapping[int, Callable[[], None]] | None = None,
     ) -> None:
-        """Runs the blocks from residual + delta into `hidden`. No frequencies means no RoPE."""
+        """Runs the blocks from residual + delta into `hidden`. No frequencies means no RoPE.
+
+        A function in `after_blocks` must add `self.delta` to the residual, and may then use the
+        other buffers.
+        """
         kernels, heads, count = self._kernels, self._spec.heads, patches.count
         residual, hidden, qkv, intermediate = (
             self.residual,
@@ -133,7 +150,7 @@ class VisionEncoder:
             self._qkv,
             self._intermediate,
         )
-        for block in self._blocks:
+        for index, block in enumerate(self._blocks):
             block.attention_norm(residual, delta, hidden, count)
             block.qkv(hidden, qkv, count)
             if frequencies is not None:
@@ -144,5 +161,8 @@ class VisionEncoder:
             block.up(hidden, intermediate, count)
             kernels.activate(intermediate, self._spec.activation, count)
             block.down(intermediate, delta, count)
+            if after_blocks and index in after_blocks:
+                after_blocks[index]()
+                delta = None
             self.layers_run += 1
         self._final_norm(residual, delta, hidden, count)

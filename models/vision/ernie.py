@@ -14,9 +14,12 @@ from tandem.core.errors import short_repr
 from tandem.core.model_config import ModelFile
 from tandem.core.pictures import MAX_PATCHES, Picture
 from tandem.models.layers.layer_loader import LayerLoader
+from tandem.models.specs.tower import TowerSpec
 from tandem.models.vision.encoder import EncoderNames, EncoderSpec, VisionEncoder
 from tandem.models.vision.layers import TowerLoader, weight_and_bias_shapes
 from tandem.models.vision.patches import Normalization, PatchBuffers, PatchSpec
+from tandem.models.vision.positions import VisionRope, rope_frequencies
+from tandem.models.vision.tower import VisionTower
 from tandem.ops.tensor import Tensor
 
 _VISION, _RESAMPLER = "model.vision_model", "model.resampler_model"
@@ -58,13 +61,8 @@ class _VisionConfig(ModelFile):
     rope_parameters: dict[str, Any] = {}
 
 
-class _Rope(ModelFile):
-    rope_type: str = "axial"
-    rope_theta: PositiveFloat = 10000.0
-
-
 @dataclass(frozen=True)
-class ErnieTowerSpec:
+class ErnieTowerSpec(TowerSpec):
     encoder: EncoderSpec
     rope_type: str
     theta: float
@@ -115,7 +113,7 @@ class ErnieTowerSpec:
 def describe(settings: dict[str, Any], image_config: dict[str, Any]) -> ErnieTowerSpec:
     config = _Config.parse(settings, "config.json")
     vision = _VisionConfig.parse(config.vision_config, "config.json's vision_config")
-    rope = _Rope.parse(vision.rope_parameters, "config.json's vision_config")
+    rope = VisionRope.parse(vision.rope_parameters, "config.json's vision_config")
     text = _TextConfig.parse(config.text_config or settings, "config.json")
     width = vision.embed_dim or vision.hidden_size
     encoder = EncoderSpec(
@@ -138,7 +136,7 @@ def describe(settings: dict[str, Any], image_config: dict[str, Any]) -> ErnieTow
     frames = config.temporal_conv_size or vision.temporal_merge_size
     return ErnieTowerSpec(
         encoder,
-        rope.rope_type,
+        rope.kind,
         rope.rope_theta,
         merged_side=config.spatial_conv_size or vision.spatial_merge_size,
         merged_frames=frames if config.use_temporal_conv else 1,
@@ -161,17 +159,15 @@ class _Merger:
         self._norm(None, scratch, out, rows)
 
 
-class ErnieTower:
+class ErnieTower(VisionTower):
     def __init__(self, loader: LayerLoader, spec: ErnieTowerSpec, max_patches: int) -> None:
         self._device = device = loader.device
         patch, tokens = spec.encoder.patch, max_patches // spec.patches_per_token
         vision = TowerLoader(loader.scoped(_VISION), max_patches)
         self._patches = PatchBuffers(device, patch, max_patches, max_patches * patch.num_values)
-        self._embedding = vision.patch_embedding("patch_embed.proj", patch.padded_values, "float32")
+        self._embedding = vision.patch_embedding("patch_embed.proj", patch, "float32")
         self._encoder = encoder = VisionEncoder(vision, spec.encoder)
-        count = spec.encoder.head_size // 4
-        self._frequencies = device.zeros([count], "float32")
-        device.write(self._frequencies, (spec.theta ** -(np.arange(count) / count)).astype("f4"))
+        self._frequencies = rope_frequencies(device, spec.encoder.head_size, spec.theta)
 
         resampler = TowerLoader(loader.scoped(_RESAMPLER), tokens)
         self._spatial = _Merger(resampler.scoped("spatial_linear"), spec.encoder.eps)

@@ -2,10 +2,14 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.linear import Linear
+from tandem.models.vision.patches import PatchSpec
 from tandem.ops.kernels import Kernels
 from tandem.ops.tensor import DType, Tensor
+from tandem.ops.tensor_library import Array
 
 
 @dataclass(frozen=True)
@@ -34,22 +38,46 @@ class TowerLoader:
     def linear(self, *names: str) -> Linear:
         return self._record(self.base.unquantized_linear(*names), self.base.device.activations)
 
-    def patch_embedding(self, name: str, inputs: int, dtype: DType) -> Linear:
-        """Loads a matrix or a convolution's weight, padded with zeros to `inputs` columns."""
-        loader, device, library = self.base, self.base.device, self.base.device.library
+    def patch_embedding(
+        self, name: str, patch: PatchSpec, dtype: DType, colors_last: bool = False
+    ) -> Linear:
+        """Loads a matrix or a convolution's weight, with its inputs in the order of `patchify`.
+        They are stored by color, frame, line and pixel, unless `colors_last`."""
+        loader, library, count = (
+            self.base,
+            self.base.device.library,
+            patch.frames * patch.num_values,
+        )
         stored = library.cast(loader.read(f"{name}.weight"), "float32")
-        outputs = stored.shape[0]
-        transposed = stored.reshape([outputs, -1]).T
-        if padding := inputs - transposed.shape[0]:
-            transposed = library.concat([transposed, library.zeros([padding, outputs], "float32")])
-        weight = device.matrix(device.from_array(transposed.T))
-        linear = Linear(device.kernels, weight, loader.optional_weight(f"{name}.bias"))
-        return self._record(linear, dtype)
+        outputs, indices = stored.shape[0], np.arange(count)
+        by_color = indices.reshape(-1, 3).T if colors_last else indices
+        by_frame = by_color.reshape(3, patch.frames, -1).swapaxes(0, 1).reshape(patch.frames, -1)
+        order = np.full((patch.frames, patch.padded_values), count)
+        order[:, : patch.num_values] = by_frame
+        zeros = library.zeros([1, outputs], "float32")
+        inputs = library.concat([stored.reshape([outputs, -1]).T, zeros])
+        bias = loader.optional_weight(f"{name}.bias")
+        return self._from_transposed(library.rows(inputs, order.ravel().tolist()), bias, dtype)
+
+    def transposed_linear(self, name: str) -> Linear:
+        """From a parameter that is stored as [inputs, outputs]."""
+        stored = self.base.device.library.cast(self.base.read(name), "float32")
+        return self._from_transposed(stored, None, self.base.device.activations)
+
+    def weight(self, *names: str) -> Tensor:
+        """The weights as they are stored, end to end."""
+        weight = self.base.optional_weight(*names)
+        assert weight is not None
+        return weight
 
     def norm(self, name: str, eps: float) -> LayerNorm:
-        weight, bias = (self.base.optional_weight(f"{name}.{part}") for part in ("weight", "bias"))
-        assert weight is not None and bias is not None
+        weight, bias = self.weight(f"{name}.weight"), self.weight(f"{name}.bias")
         return LayerNorm(self.base.device.kernels, weight, bias, eps)
+
+    def _from_transposed(self, array: Array, bias: Tensor | None, dtype: DType) -> Linear:
+        device = self.base.device
+        weight = device.matrix(device.from_array(array.T))
+        return self._record(Linear(device.kernels, weight, bias), dtype)
 
     def _record(self, linear: Linear, dtype: DType) -> Linear:
         self.base.tower_linears.append((linear, dtype, self.max_rows))

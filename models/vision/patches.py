@@ -44,6 +44,12 @@ class Normalization:
         mean = self.mean if given.image_mean is None else given.image_mean
         return type(self)(mean, given.image_std or self.deviation, scale)
 
+    def then(self, mean: float, deviation: float) -> Self:
+        """This normalization, followed by another."""
+        first_mean, first_deviation = np.full(3, self.mean), np.full(3, self.deviation)
+        means, deviations = first_mean + mean * first_deviation, deviation * first_deviation
+        return type(self)(tuple(means.tolist()), tuple(deviations.tolist()), self.scale)
+
     def palette(self) -> NDArray[np.float32]:
         """[3, 256]: the normalized value of each level of each channel."""
         levels = np.arange(256)[:, None] * np.full(3, self.scale)
@@ -57,15 +63,22 @@ class PatchSpec:
     side: int  # of a patch, in pixels
     merge: int  # a token's side, in patches
     normalization: Normalization
+    frames: int = 1  # that one patch spans; an image stands for all of them
 
     @property
     def num_values(self) -> int:
+        """In one frame."""
         return 3 * self.side**2
 
     @property
     def padded_values(self) -> int:
         """A GPU's matmul reads eight at a time."""
         return -(-self.num_values // 8) * 8
+
+    @property
+    def inputs(self) -> int:
+        """Of the patch embedding: each frame's padded values in turn."""
+        return self.frames * self.padded_values
 
 
 class PatchBuffers:
@@ -77,13 +90,20 @@ class PatchBuffers:
         self._palette = device.zeros([3, 256], "float32")
         device.write(self._palette, patch.normalization.palette())
         self.places = device.zeros([max_patches, 4], "int32")  # see VisionKernels
+        self._cuts = self.places  # the same, but for each frame of each patch
+        if patch.frames > 1:
+            self._cuts = device.zeros([patch.frames * max_patches, 4], "int32")
         self.starts = device.zeros([max_patches + 1], "int32")  # each frame's first patch
         self.count = self.frames = 0
 
     def patchify(self, pictures: Sequence[Picture], out: Tensor) -> None:
-        """Fills out, which is [patches, padded_values]."""
+        """Fills out, which is [patches, inputs]."""
         patch, device = self._patch, self._device
-        sizes = [p.tokens * patch.merge**2 for p in pictures for _ in range(p.size.frames)]
+        sizes = [
+            picture.tokens * patch.merge**2
+            for picture in pictures
+            for _ in range(0, picture.size.frames, patch.frames)
+        ]
         if not 0 < sum(sizes) <= self._max_patches:
             raise ValueError(
                 f"{sum(sizes)} patches, for a tower that takes 1 to {self._max_patches}"
@@ -94,11 +114,13 @@ class PatchBuffers:
             device.write(self._pixels, np.frombuffer(picture.pixels, np.uint8), offset)
             offset += len(picture.pixels)
         self.count, self.frames = sum(sizes), len(sizes)
-        device.write(self.places, np.concatenate(places))
+        cuts = np.concatenate(places)
+        device.write(self.places, cuts[:: patch.frames])
+        if patch.frames > 1:
+            device.write(self._cuts, cuts)
+            out = device.kernels.view(out.data_ptr(), (len(cuts), patch.padded_values))
         device.write(self.starts, np.cumsum([0, *sizes], dtype=np.int32))
-        device.kernels.patchify(
-            self._pixels, self.places, self._palette, patch.side, out, self.count
-        )
+        device.kernels.patchify(self._pixels, self._cuts, self._palette, patch.side, out, len(cuts))
 
     def _locate_patches(self, picture: Picture, offset: int) -> NDArray[np.int32]:
         (frames, height, width), side = picture.size, self._patch.side
@@ -112,6 +134,10 @@ class PatchBuffers:
         pixel_rows = np.arange(frames)[:, None] * height + row * side
         places[..., 0] = offset + 3 * (pixel_rows * width + column * side)
         places[..., 1], places[..., 2], places[..., 3] = 3 * width, row, column
+        if (spanned := self._patch.frames) > 1:
+            if frames not in (1, spanned):
+                raise ValueError(f"a picture has 1 frame or {spanned}, not {frames}")
+            places = places.repeat(spanned // frames, axis=0).swapaxes(0, 1)
         return places.reshape(-1, 4)
 
 

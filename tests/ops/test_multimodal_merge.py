@@ -37,6 +37,13 @@ def test_marks_find_their_tokens_though_an_earlier_row_ran_none(harness, rng):
     expected = [[19 - 8] * 3, *marks[1:5, 1:].tolist(), [0] * 3, [1] * 3]
     assert harness.get(bound.buffers.coordinates)[:7].tolist() == expected
 
+    harness.kernels.add_deepstack(bound, merge, 0, residual, 4, 8)
+
+    x[3:5] += cache[[4, 0], 1032:]
+    harness.assert_close(harness.get(residual), x)
+    with pytest.raises(ValueError, match="no feature 2"):
+        harness.kernels.add_deepstack(bound, merge, 1, residual, 4, 8)
+
 
 @pytest.mark.parametrize(("dim", "spatial"), [(64, 22), (128, 44)])
 def test_3d_rope_rotates_each_pair_by_its_own_coordinate(harness, rng, dim, spatial):

@@ -62,7 +62,7 @@ def test_activations(harness, rng, name):
     harness.assert_close(harness.get(tensor), [*ACTIVATIONS[name](x[:4]), x[4]])
 
 
-@pytest.mark.parametrize(("heads", "dim"), [(1, 64), (17, 80)])
+@pytest.mark.parametrize(("heads", "dim"), [(1, 64), (17, 72), (17, 80)])
 def test_queries_and_keys_rotate_by_row_and_by_column(harness, rng, heads, dim):
     x, positions = normal(rng, 6, 3, heads, dim), rng.integers(0, 90, (6, 4))
     frequencies, qkv = 1e4 ** -np.linspace(0, 1, dim // 4), harness.put(x.reshape(6, -1))
@@ -75,6 +75,48 @@ def test_queries_and_keys_rotate_by_row_and_by_column(harness, rng, heads, dim):
     rotated = (x[:5, :2, :, : dim // 2] + 1j * x[:5, :2, :, dim // 2 :]) * np.exp(1j * angles)
     x[:5, :2] = np.concatenate([rotated.real, rotated.imag], -1)
     harness.assert_close(harness.get(qkv).reshape(x.shape), x)
+
+
+@pytest.mark.parametrize(("heads", "dim"), [(1, 128), (5, 72)])
+def test_heads_are_normed_and_then_each_half_rotates_by_itself(harness, rng, heads, dim):
+    x, positions = normal(rng, 6, 3, heads, dim, scale=3), rng.integers(0, 90, (6, 4))
+    frequencies, weights = 100 ** -np.linspace(0, 1, dim // 4), normal(rng, 2, dim)
+    qkv, places = harness.put(x.reshape(6, -1)), harness.put(positions, "int32")
+    tables = (harness.put(frequencies, "float32"), harness.put(weights.ravel(), "bfloat16"))
+
+    harness.kernels.vision_norm_rope(qkv, heads, places, *tables, 0.5, 1.5, 5)
+
+    x[:5] /= np.sqrt((x[:5] ** 2).mean(-1, keepdims=True) + 0.5)
+    halves = (x[:5, :2] * (weights * [[1.5], [1]])[:, None]).reshape(5, 2, heads, 2, 2, -1)
+    angles = positions[:5, None, None, [3, 2], None] * frequencies
+    rotated = (halves[..., 0, :] + 1j * halves[..., 1, :]) * np.exp(1j * angles)
+    x[:5, :2] = np.stack([rotated.real, rotated.imag], -2).reshape(5, 2, heads, dim)
+    harness.assert_close(harness.get(qkv).reshape(x.shape), x)
+
+
+@pytest.mark.parametrize("taps", [2, 4])
+def test_a_position_embedding_is_a_weighted_sum_of_rows(harness, rng, taps):
+    table, weights, x = normal(rng, 50, 264), normal(rng, 4, taps), normal(rng, 4, 264)
+    indices, out = rng.integers(0, 50, (4, taps)), harness.put(x, "float32")
+    inputs = (harness.put(indices, "int32"), harness.put(weights, "float32"))
+
+    harness.kernels.embed_positions(harness.put(table, "bfloat16"), *inputs, out, 3)
+
+    x[:3] = (table[indices] * weights[..., None]).sum(1)[:3]
+    harness.assert_close(harness.get(out), x)
+
+
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_a_tokens_patches_are_averaged_and_standardized(harness, rng, is_plain):
+    (x, change), (bias, weight) = normal(rng, 2, 27, 264), normal(rng, 2, 264)
+    out, residual = harness.put(x[:3], "float32"), None if is_plain else harness.put(x, "float32")
+    affine = (harness.put(bias, "bfloat16"), harness.put(weight, "bfloat16"))
+    options = {} if is_plain else {"scale": 3.0, "standardization": affine}
+
+    harness.kernels.pool_patches(residual, harness.put(change), 9, out, 2, **options)
+
+    patches = change if is_plain else (3 * (x + change) - bias) * weight
+    harness.assert_close(harness.get(out), [*patches.reshape(3, 9, -1).mean(1)[:2], x[2]])
 
 
 def attend(harness, x, sizes):
@@ -90,7 +132,7 @@ def attend(harness, x, sizes):
     return harness.get(out)[:-1].reshape(patches, heads, dim)
 
 
-@pytest.mark.parametrize("dim", [64, 80])
+@pytest.mark.parametrize("dim", [64, 72, 80])
 @pytest.mark.parametrize("sizes", [[1], [63, 128, 4, 129, 65, 520], [12] * 90], ids=len)
 def test_a_patch_attends_to_all_of_its_frame_and_no_other(harness, rng, dim, sizes):
     x = normal(rng, sum(sizes), 3, 2, dim, scale=1.5)

@@ -16,7 +16,7 @@ from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.runner.input_batch import allocate_batch
 from tandem.engine.scheduler.output import TEXT
 from tandem.ops.backend import Backend
-from tandem.ops.batch import MultimodalMerge
+from tandem.ops.batch import BoundBatch, MultimodalMerge
 from tandem.ops.device import Device
 from tandem.ops.quant_gemm import DeferredNorm, MatrixShape, PlainWeight, QuantFormat, QuantWeights
 from tandem.ops.tensor import DType, Tensor, rows_as_float32
@@ -60,7 +60,11 @@ class OpChecks:
             "layer_norm": self.layer_norm,
             "activate": self.activate,
             "vision_rope": self.vision_rope,
+            "vision_norm_rope": self.vision_norm_rope,
             "vision_attention": self.vision_attention,
+            "embed_positions": self.embed_positions,
+            "pool_patches": self.pool_patches,
+            "add_deepstack": self.add_deepstack,
         }
 
     def random_weights(self) -> str:
@@ -85,12 +89,23 @@ class OpChecks:
 
     def multimodal_merge(self) -> str:
         device, (cache, x) = self._device, random_bfloat16(self._rng, 2, 3, _WIDTH)
+        device.kernels.multimodal_merge(*self._merge(cache), out := self._put(x, "float32"), 1, 3)
+        return self._compare((out, np.stack([cache[2], x[1], cache[0]])))
+
+    def add_deepstack(self) -> str:
+        (*features, x), kernels = random_bfloat16(self._rng, 3, 3, _WIDTH), self._device.kernels
+        kernels.add_deepstack(
+            *self._merge(np.hstack(features)), 0, out := self._put(x, "float32"), 1, 3
+        )
+        return self._compare((out, x + np.stack([features[1][2], 0 * x[1], features[1][0]])))
+
+    def _merge(self, cache: Floats) -> tuple[BoundBatch, MultimodalMerge]:
+        """Three tokens: the cache's last row, a text token, and the cache's first row."""
+        device = self._device
         bound = allocate_batch(device, BatchLimits(1, 16, 3, 16))  # all its tokens are of row 0
         marks = np.array([[2, 0, 0, 0], [TEXT, 0, 0, 0], [0, 0, 0, 0]], np.int32)
         firsts, text, vision = (device.zeros([3], "int32") for _ in range(3))
-        parts = MultimodalMerge(self._put(cache), device.put(marks), firsts, text, vision)
-        device.kernels.multimodal_merge(bound, parts, out := self._put(x, "float32"), 1, 3)
-        return self._compare((out, np.stack([cache[2], x[1], cache[0]])))
+        return bound, MultimodalMerge(self._put(cache), device.put(marks), firsts, text, vision)
 
     def rms_norm(self) -> str:
         (x, delta), weight = (
@@ -225,9 +240,38 @@ class OpChecks:
         qkv[:, :4] = vision_reference.rotate(qkv[:, :4], angles)
         return self._compare((out, qkv.reshape(3, -1)))
 
+    def vision_norm_rope(self) -> str:
+        qkv, frequencies = random_bfloat16(self._rng, 3, 3, 72), random_bfloat16(self._rng, 18)
+        places, out = self._rng.integers(0, 9, (3, 4), np.int32), self._put(qkv.reshape(3, -1))
+        weights = random_bfloat16(self._rng, 2, 72)
+        inputs = (
+            self._device.put(places),
+            self._put(frequencies, "float32"),
+            self._put(weights.ravel(), "bfloat16"),
+        )
+        self._device.kernels.vision_norm_rope(out, 1, *inputs, 1e-6, 1.0, 3)
+        qkv = rms_norm(qkv, np.vstack([weights, np.ones(72)]))
+        for half, along in zip(np.split(qkv[:, :2], 2, -1), (3, 2), strict=True):
+            half[:] = vision_reference.rotate(half, places[:, along, None] * frequencies)
+        return self._compare((out, qkv.reshape(3, -1)))
+
+    def embed_positions(self) -> str:
+        table, weights = random_bfloat16(self._rng, 9, _WIDTH), random_bfloat16(self._rng, 3, 4)
+        indices, out = self._rng.integers(0, 9, (3, 4), np.int32), self._put(table[:3], "float32")
+        taps = (self._device.put(indices), self._put(weights, "float32"))
+        self._device.kernels.embed_positions(self._put(table, "bfloat16"), *taps, out, 3)
+        return self._compare((out, (table[indices] * weights[..., None]).sum(1)))
+
+    def pool_patches(self) -> str:
+        x = random_bfloat16(self._rng, 8, _WIDTH)
+        self._device.kernels.pool_patches(
+            None, self._put(x), 4, out := self._put(x[:2], "float32"), 2
+        )
+        return self._compare((out, x.reshape(2, 4, -1).mean(1)))
+
     def vision_attention(self) -> str:
         starts, results = self._device.put(np.array([0, 20, 160], np.int32)), []
-        for size in (64, 80):  # a GPU has a kernel for each
+        for size in (64, 72, 80):  # a GPU has a kernel for each
             qkv, out = (
                 random_bfloat16(self._rng, 160, 3, 2, size),
                 self._put(np.zeros((160, 2 * size))),

@@ -12,8 +12,9 @@ from PIL import Image
 
 from tandem.core.hub import find_folder
 from tandem.core.model_files import ModelFiles
+from tandem.media.processors.budgets import Bounds
 from tandem.media.processors.ernie4_5_vl import ErnieVLProcessor, sample_frame_indices
-from tandem.media.processors.ernie4_5_vl_settings import Bounds, ErnieSettings
+from tandem.media.processors.ernie4_5_vl_settings import ErnieSettings
 from tests.media.conftest import IMAGE, InputPipeline
 from tests.media.sample_media import image, photo, pixels, user
 

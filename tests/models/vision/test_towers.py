@@ -1,7 +1,9 @@
 """The vision towers against transformers, and a picture's result against itself."""
 
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,12 +21,13 @@ from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.loader.dummy_weights import DummyWeights
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.quantization.rounding import Precision
-from tandem.models.vision import ernie, idefics3
+from tandem.models.specs.stored_layout import StoredLayout
+from tandem.models.vision import ernie, gemma3, gemma4, idefics3, qwen3_vl
 from tandem.models.vision.patches import Normalization
 from tandem.models.vision.registry import load_tower
 from tandem.ops.backend import Backend
 from tests.helpers import tiny_vision_models
-from tests.helpers.tiny_vision_models import random_picture
+from tests.helpers.tiny_vision_models import random_picture, tiny_vision_settings
 from tests.ops.harness import Harness
 
 ON_GPU = Backend.choose(None, None).device == "cuda"
@@ -39,12 +42,22 @@ BAIDU = {
     "vision_config": {"depth": 32, "embed_dim": 1280, "hidden_size": 3584, "mlp_ratio": 4},
 }
 
+QWEN3_VL, QWEN3_5 = (
+    SimpleNamespace(describe=partial(qwen3_vl.describe, hidden=128, has_deepstack=has_deepstack))
+    for has_deepstack in (True, False)
+)
+QWEN_VISION = {"out_hidden_size": 128}
+
 
 class Case:
-    def __init__(self, family, folder, pictures, expected):
+    def __init__(self, family, folder, pictures, expected, depth=2):
         self.spec = family.describe(read_json(folder / "config.json"), image_settings(folder))
-        self.weights = Checkpoint(folder, self.spec.weight_shapes())
-        self.pictures, self.expected = pictures, expected.numpy()
+        self.weights = Checkpoint(
+            folder,
+            self.spec.weight_shapes(),
+            layout=gemma3.STORED if family is gemma3 else StoredLayout(),
+        )
+        self.pictures, self.expected, self.depth = pictures, expected.numpy(), depth
 
     def load(self, device, weights=None):
         """Towers ignore the precision."""
@@ -80,11 +93,32 @@ def idefics3_case(folder, model, pictures):
     return Case(idefics3, folder, pictures, expected.flatten(0, 1))
 
 
-@pytest.fixture(scope="module", params=["ernie", "idefics3"])
+@torch.no_grad()
+def qwen_or_gemma_case(name, folder, rng):
+    model = tiny_vision_models.save_random_vision_model(folder, tiny_vision_settings(name))
+    config, encode = model.config, model.model.get_image_features
+    pictures = tiny_vision_models.sample_pictures(config, rng)
+    if name == "gemma3":
+        output = encode(tiny_vision_models.idefics3_inputs(pictures)[0])
+        return Case(gemma3, folder, pictures, output.pooler_output.flatten(0, 1))
+    if name == "gemma4":
+        output = encode(*tiny_vision_models.gemma4_inputs(config, pictures))
+        return Case(gemma4, folder, pictures, torch.vstack([*output.pooler_output]))
+    output = model.model.visual(*tiny_vision_models.qwen_inputs(config, pictures))
+    features = torch.hstack([output.pooler_output, *getattr(output, "deepstack_features", ())])
+    family = QWEN3_VL if name == "qwen3_vl" else QWEN3_5
+    return Case(family, folder, pictures, features, config.vision_config.depth)
+
+
+@pytest.fixture(
+    scope="module", params=["ernie", "idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4"]
+)
 def case(request, tmp_path_factory):
     folder, rng = tmp_path_factory.mktemp(request.param), np.random.default_rng(0)
     if request.param == "ernie":
         return ernie_case(folder, rng)
+    if request.param != "idefics3":
+        return qwen_or_gemma_case(request.param, folder, rng)
     tiles = [random_picture(rng, 1, 4, 4, token_side=16) for _ in range(5)]
     return idefics3_case(folder, tiny_vision_models.save_random_idefics3(folder), tiles)
 
@@ -96,7 +130,7 @@ def test_a_tower_agrees_with_transformers(case, backend):
     assert not any(case.spec.unsupported_features(device.name).values())
     error = case.error(encode(device, tower, case.pictures))
     assert error < (2e-5 if device.name == "cpu" else 2e-2)
-    assert tower.layers_run == 2
+    assert tower.layers_run == case.depth
 
 
 def test_a_pictures_bits_depend_on_neither_the_batch_nor_the_threads(case, backend):
@@ -200,6 +234,13 @@ def test_a_bad_setting_is_named():
         (ernie, {"spatial_conv_size": 4}, {}, "cpu", "spatial_conv_size"),
         (idefics3, {"scale_factor": 2}, {}, "cpu", "scale_factor 2 for 7"),
         (idefics3, {"scale_factor": 1}, {"patch_size": 1}, "cpu", "50176 patches"),
+        (QWEN3_VL, {}, QWEN_VISION | {"depth": 24}, "cpu", "indexes [8, 16, 24]"),
+        (QWEN3_VL, {}, QWEN_VISION | {"deepstack_visual_indexes": [2, 1]}, "cpu", "indexes [2, 1]"),
+        (QWEN3_5, {}, QWEN_VISION | {"temporal_patch_size": 1}, "cpu", "temporal_patch_size of 1"),
+        (gemma3, {"mm_tokens_per_image": 50}, {}, "cpu", "mm_tokens_per_image 50"),
+        (gemma3, {"mm_tokens_per_image": 49}, {"model_type": "clip"}, "cpu", "type 'clip'"),
+        (gemma4, {}, {"pooling_kernel_size": 6}, "cpu", "pooling_kernel_size of 6"),
+        (gemma4, {}, {"head_dim": 96, "hidden_size": 1152}, "cuda", "head size of 96"),
     ],
 )
 def test_what_the_kernels_cannot_run_is_reported_as_unsupported(
@@ -208,3 +249,21 @@ def test_what_the_kernels_cannot_run_is_reported_as_unsupported(
     unsupported = family.describe(top | {"vision_config": vision}, {}).unsupported_features(device)
     [found] = [text for text, is_found in unsupported.items() if is_found]
     assert message in found
+
+
+@pytest.mark.parametrize(
+    ("family", "vision", "message"),
+    [
+        (QWEN3_VL, {"out_hidden_size": 64}, "out_hidden_size is 64"),
+        (QWEN3_5, QWEN_VISION | {"deepstack_visual_indexes": [1]}, "deepstack_visual_indexes"),
+        (gemma4, {"use_clipped_linears": True}, "use_clipped_linears"),
+        (gemma4, {"attention_bias": True}, "attention_bias"),
+        (gemma4, {"hidden_activation": "silu"}, "hidden_activation 'silu'"),
+        (gemma4, {"rope_parameters": {"rope_type": "yarn"}}, "rope_type 'yarn'"),
+        (gemma4, {"num_key_value_heads": 4}, "num_key_value_heads 4"),
+        (gemma4, {"head_dim": 72}, "head_dim 72"),
+    ],
+)
+def test_a_key_that_would_change_the_arithmetic_is_refused_by_name(family, vision, message):
+    with pytest.raises(TandemError, match=message):
+        family.describe({"vision_config": vision}, {})
