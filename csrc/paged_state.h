@@ -18,14 +18,24 @@ struct PagedState {
   int heads_per_run;                // of the state, in one of the pool's heads
   int head_bytes, first_byte;       // `first_byte` is this layer's, in each run
 
+  // Where a head's state starts in its run.
+  HOST_DEVICE int start_of(int head) const {
+    return first_byte + head % heads_per_run * head_bytes;
+  }
+  HOST_DEVICE int in_page(int byte) const { return byte & ((1 << page_shift) - 1); }
+
+  // A page of the run that has this head.
+  HOST_DEVICE char* page(const int* blocks, int head, int index) const {
+    const int slab = index % pages_per_block;
+    const int64_t plane = int64_t{blocks[index / pages_per_block]} * planes + slab % planes;
+    return pool + slab / planes * layer_bytes +
+           (plane * pool_heads + head / heads_per_run) * slab_bytes;
+  }
+
   // The byte at `offset` in a head's state. 16 aligned bytes never straddle two pages.
   HOST_DEVICE char* at(const int* blocks, int head, int offset) const {
-    const int byte = first_byte + head % heads_per_run * head_bytes + offset;
-    const int page = byte >> page_shift, slab = page % pages_per_block;
-    const int64_t plane = int64_t{blocks[page / pages_per_block]} * planes + slab % planes;
-    return pool + slab / planes * layer_bytes +
-           (plane * pool_heads + head / heads_per_run) * slab_bytes +
-           (byte & ((1 << page_shift) - 1));
+    const int byte = start_of(head) + offset;
+    return page(blocks, head, byte >> page_shift) + in_page(byte);
   }
 };
 

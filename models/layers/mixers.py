@@ -4,9 +4,11 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from tandem.models.layers.attention import AttentionBuffers
+from tandem.models.layers.gated_delta import GatedDeltaBuffers
 from tandem.models.layers.latent_attention import LatentAttentionBuffers
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.specs.attention import AttentionSpec
+from tandem.models.specs.gated_delta import GatedDeltaSpec
 from tandem.models.specs.latent_attention import MLASpec
 from tandem.models.specs.mixer import MixerSpec
 from tandem.ops.batch import BoundBatch, StepShape
@@ -35,6 +37,7 @@ class MixerBuffers(Protocol):
 _BUFFERS: dict[type[MixerSpec], Callable[[Device, Any, int], MixerBuffers]] = {
     AttentionSpec: AttentionBuffers.allocate,
     MLASpec: LatentAttentionBuffers.allocate,
+    GatedDeltaSpec: GatedDeltaBuffers.allocate,
 }
 
 

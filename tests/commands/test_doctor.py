@@ -39,7 +39,7 @@ def test_it_runs_every_op_and_finds_all_well(monkeypatch, capsys):
 @pytest.mark.parametrize("op", sorted(OPS - ESSENTIAL - UNCHECKED))
 def test_an_op_that_does_nothing_is_found(monkeypatch, capsys, op):
     monkeypatch.setattr(Kernels, op, lambda *_, **__: None)
-    if hasattr(OpChecks, op):  # then that check has to find it, without the slow engines
+    if hasattr(OpChecks, op) or op == "gated_delta":  # its own check must find it, not an engine
         monkeypatch.setattr(EngineChecks, "by_name", lambda _: {})
     assert not run_doctor("cpu", None)
     assert "FAILED" in capsys.readouterr().out

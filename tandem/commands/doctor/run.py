@@ -8,6 +8,7 @@ from pathlib import Path
 from tandem.commands.doctor import machine_checks
 from tandem.commands.doctor.engine_checks import EngineChecks
 from tandem.commands.doctor.op_checks import OpChecks
+from tandem.commands.doctor.recurrent_checks import check_gated_delta
 from tandem.core.config import DeviceName, LibraryName
 from tandem.core.errors import TandemError
 from tandem.ops.backend import Backend
@@ -27,7 +28,9 @@ def run_doctor(device: DeviceName | None, library: LibraryName | None) -> bool:
         print("\nThe ops were not run. Put that right, and try again.")
         return False
     with tempfile.TemporaryDirectory() as folder:
-        checks = OpChecks(backend).by_name() | EngineChecks(backend, Path(folder)).by_name()
+        checks = OpChecks(backend).by_name()
+        checks["gated_delta"] = partial(check_gated_delta, backend)
+        checks |= EngineChecks(backend, Path(folder)).by_name()
         passed += [_run_check(name, check) for name, check in checks.items()]
     where = f"on {backend.device} with {backend.library}"
     if all(passed):
