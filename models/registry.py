@@ -29,7 +29,10 @@ from tandem.models.families import (
     phi3,
     qwen2,
     qwen3,
+    qwen3_5,
     qwen3_moe,
+    qwen3_next,
+    qwen3_vl,
 )
 from tandem.models.missing_features import find_missing_feature
 
@@ -46,6 +49,9 @@ _FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
     "qwen3_moe": qwen3_moe.describe,
+    "qwen3_next": qwen3_next.describe,
+    "qwen3_5_text": qwen3_5.describe_text,
+    "qwen3_5_moe_text": qwen3_5.describe_moe_text,
     "ernie4_5": ernie4_5.describe,
     "ernie4_5_moe": ernie4_5_moe.describe,
     "deepseek_v3": deepseek_v3.describe,
@@ -58,7 +64,14 @@ _VISION_FAMILIES = {
     "ernie4_5_vl_moe": ernie4_5_vl.describe,
     "ernie4_5_moe_vl": ernie4_5_vl.describe,
     "idefics3": idefics3.describe,
+    "gemma3": gemma3.describe,
+    "gemma4": gemma4.describe,
+    "qwen3_vl": qwen3_vl.describe,
+    "qwen3_vl_moe": qwen3_vl.describe_moe,
+    "qwen3_5": qwen3_5.describe,
+    "qwen3_5_moe": qwen3_5.describe_moe,
 }
+MODEL_TYPES = (*_FAMILIES, *_VISION_FAMILIES)
 _DRAFT_MODELS = ("gemma4_assistant", "gemma4_unified_assistant")
 _NOT_A_GENERATOR = re.compile("Classification|QuestionAnswering|MaskedLM|Reward|ForScore")
 _GENERATOR = re.compile("CausalLM|ConditionalGeneration|LMHead")
@@ -92,10 +105,8 @@ def _supported_family(settings: dict[str, Any], path: Path) -> str:
         )
     if feature := find_missing_feature(settings):
         raise TandemError(f"{subject} has {feature}, which Tandem does not implement")
-    if not isinstance(family, str) or family not in _FAMILIES | _VISION_FAMILIES:
-        raise TandemError(
-            f"{subject} is not supported; these are: {', '.join([*_FAMILIES, *_VISION_FAMILIES])}"
-        )
+    if not isinstance(family, str) or family not in MODEL_TYPES:
+        raise TandemError(f"{subject} is not supported; these are: {', '.join(MODEL_TYPES)}")
     return family
 
 

@@ -14,7 +14,7 @@ from tandem.models.families.gemma2 import GemmaConfig, build_architecture
 from tandem.models.layer_types import FULL, SLIDING, full_every, windowed_mixers
 from tandem.models.rope import RopeConfig
 from tandem.models.specs.attention import AttentionSpec
-from tandem.models.specs.stored_layout import StoredLayout
+from tandem.models.vision import gemma3
 
 
 class Gemma3Config(GemmaConfig):
@@ -46,8 +46,8 @@ def describe_text(settings: dict[str, Any], has_pictures: bool = False) -> Archi
 
 
 def describe(settings: dict[str, Any], image_config: dict[str, Any]) -> Architecture:
-    stored = StoredLayout(unused=("model.vision_tower.", "model.multi_modal_projector."))
-    return replace(describe_text(text_settings(settings)), stored=stored)
+    model = describe_text(text_settings(settings), has_pictures=True)
+    return replace(model, tower=gemma3.describe(settings, image_config), stored=gemma3.STORED)
 
 
 def _with_rope_by_layer_type(c: Gemma3Config) -> Gemma3Config:

@@ -17,6 +17,7 @@ from tandem.models.layer_types import FULL, SLIDING, full_every, windowed_mixers
 from tandem.models.specs.attention import AttentionSpec
 from tandem.models.specs.feed_forward import MoESpec
 from tandem.models.specs.stored_layout import StoredLayout
+from tandem.models.vision import gemma4
 
 _ROPE: JsonObject = {
     SLIDING: {"rope_theta": 10000.0},
@@ -77,10 +78,8 @@ def describe_text(settings: dict[str, Any], has_pictures: bool = False) -> Archi
 
 
 def describe(settings: dict[str, Any], image_config: dict[str, Any]) -> Architecture:
-    stored = replace(
-        _STORED, unused=(*_STORED.unused, "model.vision_tower.", "model.embed_vision.")
-    )
-    return replace(describe_text(text_settings(settings)), stored=stored)
+    tower = gemma4.describe(settings, image_config)
+    return replace(describe_text(text_settings(settings), has_pictures=bool(tower)), tower=tower)
 
 
 def _attention(c: Gemma4Config, types: list[str], layer_type: str) -> AttentionSpec:
