@@ -116,7 +116,7 @@ struct alignas(16) QuantizedVector {
   // The `part`th run of `Words`.
   template <int Words>
   __device__ auto run(int part) const {
-    struct alignas(Words < 4 ? 8 : 16) Run {
+    struct alignas(Words % 2 ? 4 : Words % 4 ? 8 : 16) Run {
       uint32_t at[Words];
     };
     return reinterpret_cast<const Run*>(words)[part];
@@ -125,33 +125,35 @@ struct alignas(16) QuantizedVector {
 
 // One warp's part in copying tiles of `TileKeys` keys and their values: `Keys` of each tile. A lane
 // locates one key, copies its scale or its value's, and tells the others where the codes are.
-// Positions from `end` on repeat the last, because the cache may hold anything there.
+// Positions outside `span` repeat the nearest in it.
 template <int Dim, int TileKeys, int Keys>
 struct VectorCopy {
-  static constexpr int kParts = Dim / 16, kStride = 32 / kParts;
+  static constexpr int kParts = Dim / 16;
+  static constexpr int kLanes = Dim == 96 ? 8 : kParts, kStride = 32 / kLanes;  // that share a key
   static_assert(Keys <= 16 && Keys % kStride == 0);
   const KVCache& cache;
   const int* blocks;
   const char* keys;  // the head's slab in block 0
-  int last, position;
+  KeySpan span;
+  int position;
   int block;  // read a tile ahead, so that no copy waits for the block table
 
-  __device__ VectorCopy(const KVCache& cache, const RowTile& rows, int begin, int end)
+  __device__ VectorCopy(const KVCache& cache, const RowTile& rows, int first, KeySpan span)
       : cache(cache),
         blocks(rows.blocks),
         keys(cache.vector<char>(0, rows.kv_head, 0)),
-        last(end - 1) {
-    locate(begin + threadIdx.x / 32 * Keys + threadIdx.x % Keys);
+        span(span) {
+    locate(first + threadIdx.x / 32 * Keys + threadIdx.x % Keys);
   }
 
   __device__ void locate(int wanted) {
-    position = min(wanted, last);
-    block = blocks[position >> (__ffs(cache.block_size) - 1)];
+    position = wanted;
+    block = blocks[span.nearest(position) >> (__ffs(cache.block_size) - 1)];
   }
 
   __device__ void start_next(QuantizedVector<Dim> (&stage)[2][TileKeys]) {
-    const unsigned lane = threadIdx.x % 32, first = threadIdx.x / 32 * Keys, part = lane % kParts;
-    const unsigned slot = position & (cache.block_size - 1), is_value = lane / Keys;
+    const unsigned lane = threadIdx.x % 32, first = threadIdx.x / 32 * Keys, part = lane % kLanes;
+    const unsigned slot = span.nearest(position) & (cache.block_size - 1), is_value = lane / Keys;
     const unsigned to_values = cache.heads * cache.slab_bytes;
     const char* slab = keys + uint64_t{unsigned(block)} * (2 * to_values);
     if (is_value < 2) {
@@ -162,8 +164,9 @@ struct VectorCopy {
     const auto own = reinterpret_cast<uint64_t>(slab + slot * Dim);
 #pragma unroll
     for (int i = 0; i < Keys / kStride; ++i) {
-      const int key = i * kStride + lane / kParts;
+      const int key = i * kStride + lane / kLanes;
       const uint64_t codes = __shfl_sync(kFullWarp, own, key) + 16 * part;
+      if (kParts < kLanes && part >= kParts) continue;
 #pragma unroll
       for (int plane = 0; plane < 2; ++plane) {
         copy_async(reinterpret_cast<Bf16x8*>(stage[plane][first + key].words) + part,
@@ -186,13 +189,14 @@ __device__ inline uint32_t even_bytes_to_bf16(uint32_t word) {
   return reinterpret_cast<const uint32_t&>(pair);
 }
 
-// The scales multiply the scores and the weights, which are far fewer than the codes. A head's
-// columns are shuffled, so that each lane's lie side by side in memory.
+// The scales multiply the scores and the weights, which are far fewer than the codes. Within each
+// run of `Columns`, a head's columns are shuffled, so that each lane's lie side by side in memory.
 //
 // FP8 codes enter the products 2^120 times too small. The other operand makes up for half of that
 // and the sum for the rest, which leaves both room for anything from 2^-60 to 2^60.
-template <int Dim, KVElement Element>
-struct QuantizedWarpAttention : WarpAttention<Dim> {
+template <int Dim, int Columns, KVElement Element>
+struct QuantizedWarpAttention : WarpAttention<Dim, Columns> {
+  static constexpr int kSteps = Columns / 16;  // of mma, along such a run
   static constexpr bool kFp8 = Element == KVElement::kFp8;
   static constexpr float kFactor = kFp8 ? 0x1p60f : 1;
 
@@ -208,10 +212,10 @@ struct QuantizedWarpAttention : WarpAttention<Dim> {
   }
 
   __device__ void set_query(int half, const Bf16* q) {
-    const uint2* fours = reinterpret_cast<const uint2*>(q + threadIdx.x % 4 * Dim / 4);
+    const uint2* fours = reinterpret_cast<const uint2*>(q + threadIdx.x % 4 * Columns / 4);
 #pragma unroll
     for (int d = 0; d < Dim / 16; ++d) {
-      uint2 four = fours[d];
+      uint2 four = fours[d / kSteps * Columns / 4 + d % kSteps];
       if constexpr (kFp8) four = {multiply_pair(four.x, kFactor), multiply_pair(four.y, kFactor)};
       this->query[d][half] = __byte_perm(four.x, four.y, 0x5410);
       this->query[d][half + 2] = __byte_perm(four.x, four.y, 0x7632);
@@ -222,21 +226,27 @@ struct QuantizedWarpAttention : WarpAttention<Dim> {
   __device__ void score(float (&scores)[Vecs][4], const QuantizedVector<Dim>* keys) const {
 #pragma unroll
     for (int k = 0; k < Vecs; ++k) {
-      const auto own = keys[8 * k + threadIdx.x % 32 / 4].template run<Dim / 16>(threadIdx.x % 4);
+      const QuantizedVector<Dim>& key = keys[8 * k + threadIdx.x % 32 / 4];
 #pragma unroll
-      for (int d = 0; d < Dim / 16; ++d) {
-        mma(scores[k], this->query[d], key_pair(own.at[d], 0), key_pair(own.at[d], 1));
+      for (int run = 0; run < Dim / Columns; ++run) {
+        const auto own = key.template run<kSteps>(4 * run + threadIdx.x % 4);
+#pragma unroll
+        for (int d = 0; d < kSteps; ++d) {
+          mma(scores[k], this->query[run * kSteps + d], key_pair(own.at[d], 0),
+              key_pair(own.at[d], 1));
+        }
       }
     }
     apply_scales(scores, keys, 1);
   }
 
+  // The warp's columns are those from `column` on.
   template <int, int Vecs>
   __device__ void add_values(float (&scores)[Vecs][4], const QuantizedVector<Dim>* values,
-                             int first) {
+                             int first, ScoreScale scale, int column) {
     float correction[2];
     uint32_t weights[Vecs / 2][4];
-    this->online_softmax(scores, first, correction, this->kDefaultScale * kFactor);
+    this->online_softmax(scores, first, correction, scale.enlarged(kFactor));
     this->rescale(correction);
     apply_scales(scores, values, kFactor);
     weights_to_bf16(scores, weights);
@@ -244,20 +254,20 @@ struct QuantizedWarpAttention : WarpAttention<Dim> {
     for (int k = 0; k < Vecs / 2; ++k) {
       const auto of_key = [&](int key) {
         const QuantizedVector<Dim>& value = values[16 * k + threadIdx.x % 4 * 2 + key];
-        return value.template run<Dim / 32>(threadIdx.x % 32 / 4);
+        return value.template run<Columns / 32>(column / Columns * 8 + threadIdx.x % 32 / 4);
       };
       const auto v0 = of_key(0), v1 = of_key(1), v8 = of_key(8), v9 = of_key(9);
 #pragma unroll
-      for (int d = 0; d < Dim / 8; ++d) {
+      for (int d = 0; d < Columns / 8; ++d) {
         mma(this->out[d], weights[k], value_pair(v0.at[d / 4], v1.at[d / 4], d % 4),
             value_pair(v8.at[d / 4], v9.at[d / 4], d % 4));
       }
     }
   }
 
-  __device__ void write(PartialRow<Dim>* rows) {
+  __device__ void write(PartialRow<Dim>* rows, int first) {
     if constexpr (kFp8) this->rescale({kFactor, kFactor});
-    WarpAttention<Dim>::template write<1, Dim / 8>(rows);
+    WarpAttention<Dim, Columns>::template write<1, Columns / 8>(rows, first);
   }
 
   template <int Vecs>

@@ -11,6 +11,21 @@ namespace tandem {
 
 constexpr int kPrefillRows = 128;
 
+struct KeySpan {
+  int begin, end;
+
+  __device__ bool has(int position) const {
+    return unsigned(position - begin) < unsigned(end - begin);
+  }
+  __device__ int nearest(int position) const { return max(begin, min(position, end - 1)); }
+};
+
+// The host works it out, so that it takes no registers.
+inline ScoreScale score_scale(const AttentionParams& a) {
+  if (a.soft_cap) return {a.soft_cap * kLog2E, a.scale / a.soft_cap};
+  return a.scale * kLog2E;
+}
+
 // Some of an entry's rows, for one KV head.
 struct RowTile {
   const int* blocks;
@@ -26,7 +41,15 @@ struct RowTile {
     return token(row) * a.heads + head(row);
   }
   __device__ const Bf16* query(const AttentionParams& a, int row) const {
-    return a.queries + (token(row) * a.stride + head(row)) * a.cache.head_dim;
+    return a.queries + (token(row) * a.stride + (head(row) << a.gated)) * a.cache.head_dim;
+  }
+  // `last_keys` may be read only after the wait for prior kernels.
+  __device__ int last_key(const AttentionParams& a, int row) const {
+    return a.last_keys ? __ldcg(a.last_keys + token(row)) : position(row);
+  }
+  // The keys that some row sees. At other positions, the table and the cache may hold anything.
+  __device__ KeySpan visible(const AttentionParams& a) const {
+    return {a.window_start(position(0)), last_key(a, rows - 1) + 1};
   }
 };
 
@@ -72,44 +95,55 @@ __device__ inline int own_row(const RowTile& tile, int first, int half) {
   return min(first + half * 8 + int(threadIdx.x) % 32 / 4, tile.rows - 1);
 }
 
-template <int Dim>
-__device__ void set_positions(WarpAttention<Dim>& warp, const AttentionParams& a,
-                              const RowTile& tile, int first) {
-  warp.first_key = a.first_key;
+template <class Warp>
+__device__ void set_positions(Warp& warp, const AttentionParams& a, const RowTile& tile,
+                              int first) {
+#pragma unroll
   for (int half = 0; half < 2; ++half) {
-    warp.position[half] = tile.position(own_row(tile, first, half));
+    const int row = own_row(tile, first, half);
+    warp.first_key[half] = max(a.first_key, a.window_start(tile.position(row)));
+    warp.position[half] = tile.last_key(a, row);
   }
 }
 
-// One thread's part in copying a tile of keys, or of their values, as one of the block's first
-// `Threads`. Positions from `end` on become zeros, because the cache may hold anything there.
+// One thread's part in copying the tile of keys from `first` on, or of their values, as one of the
+// block's first `Threads`. Positions outside `span` become zeros.
 template <int Dim, int Keys, int Threads>
 struct KeyCopy {
-  static constexpr int kParts = Dim / 8, kStride = Threads / kParts;
+  static constexpr int kLanes = Threads / Keys > 8 ? Threads / Keys : 8;  // that share a key
+  static constexpr int kStride = Threads / kLanes, kCount = Keys / kStride;
   static_assert(kStride % 8 == 0, "all of a thread's vecs are swizzled alike");
-  const Bf16* keys;
-  int slots[Keys / kStride];  // counted from `keys`
-  int left;                   // positions from this thread's first to the end
+  const Bf16* keys[kCount];  // this thread's first vec of each
+  KeySpan span;
+  int own;  // the position of its first key
 
-  __device__ KeyCopy(const KVCache& cache, const RowTile& tile, int first, int end) {
-    const int own = first + threadIdx.x / kParts, shift = __ffs(cache.block_size) - 1;
-    keys = cache.vector(0, 0, tile.kv_head * cache.block_size) + threadIdx.x % kParts * 8;
-    left = end - own;
+  __device__ KeyCopy(const KVCache& cache, const RowTile& tile, int first, KeySpan span)
+      : span(span), own(first + threadIdx.x / kLanes) {
+    const int shift = __ffs(cache.block_size) - 1;
+    const unsigned block_bytes = cache.slabs * cache.slab_bytes;
+    const char* slab = cache.vector<char>(0, tile.kv_head, 0) + threadIdx.x % kLanes * 16;
 #pragma unroll
-    for (int i = 0; i < Keys / kStride; ++i) {
-      const int position = min(own + i * kStride, end - 1);
-      slots[i] = tile.blocks[position >> shift] * (2 * cache.heads * cache.block_size) +
-                 (position & (cache.block_size - 1));
+    for (int i = 0; i < kCount; ++i) {
+      const int position = span.nearest(own + i * kStride);
+      const unsigned block = tile.blocks[position >> shift];
+      const unsigned slot = position & (cache.block_size - 1);
+      const char* key = slab + uint64_t{slot} * (2 * Dim) + uint64_t{block} * block_bytes;
+      keys[i] = reinterpret_cast<const Bf16*>(key);
     }
   }
 
   // `offset` is 0 for the keys.
   __device__ void start(Bf16x8* tile, int offset) const {
-    tile += tile_index<Keys>(threadIdx.x / kParts, threadIdx.x % kParts);
+    const int part = threadIdx.x % kLanes;
+    tile += tile_index<Keys>(threadIdx.x / kLanes, part);
 #pragma unroll
-    for (int i = 0; i < Keys / kStride; ++i) {
-      copy_async(tile + i * kStride * 8, keys + offset + int64_t{slots[i]} * Dim,
-                 i * kStride < left);
+    for (int i = 0; i < kCount; ++i) {
+#pragma unroll
+      for (int vec = 0; vec < Dim / 8; vec += kLanes) {
+        if (vec + kLanes > Dim / 8 && vec + part >= Dim / 8) break;
+        copy_async(tile + vec * Keys + i * kStride * 8, keys[i] + offset + 8 * vec,
+                   span.has(own + i * kStride));
+      }
     }
   }
 };
@@ -117,7 +151,6 @@ struct KeyCopy {
 void mla_attention(const AttentionParams& a, Workspace workspace);
 
 #if TANDEM_ARCH == 90
-template <int Dim, bool Quantized>
 void prefill_attention_hopper(const AttentionParams& a, Workspace workspace);
 #endif
 

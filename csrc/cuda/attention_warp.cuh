@@ -41,16 +41,45 @@ struct PartialRow {
   float row_max, total;
 };
 
-template <int Dim>
+// What turns the product of a query and a key into a score, in units of log2.
+struct ScoreScale {
+  float factor;
+  float before_tanh;  // under a soft cap, `factor` multiplies tanh(product * before_tanh); else 0
+
+  HOST_DEVICE ScoreScale(float factor, float before_tanh = 0)
+      : factor(factor), before_tanh(before_tanh) {}
+
+  // For products that are `times` too small.
+  __device__ ScoreScale enlarged(float times) const {
+    return {before_tanh ? factor : factor * times, before_tanh * times};
+  }
+};
+
+// tanh.approx would do with one special function, but a cap of 50 makes its error 1% of a weight.
+__device__ inline float fast_tanh(float x) {
+  return 1 - __fdividef(2, 1 + fast_exp2(2 * kLog2E * x));
+}
+
+// A sink's term in the total of a row whose maximum is `row_max`.
+__device__ inline float sink_weight(float sink, float row_max) {
+  return fast_exp2(sink * kLog2E - row_max);
+}
+
+__device__ inline float apply_gate(float x, Bf16 gate) {
+  return __fdividef(x, 1 + fast_exp2(-kLog2E * to_float(gate)));
+}
+
+// The warp has whole queries, and sums `Columns` of the values' columns.
+template <int Dim, int Columns = Dim>
 struct WarpAttention {
-  static constexpr float kDefaultScale =  // / sqrt(Dim)
+  static constexpr float kDefaultScale =  // / sqrt(Dim), for the vision towers
       kLog2E * (Dim == 64   ? 0.125f
                 : Dim == 80 ? 0.1118034f
                             : 0.08838835f);
   uint32_t query[Dim / 16][4];
-  int first_key;    // the first key that any row may see: 0 or 1
-  int position[2];  // the last key that each of this lane's rows may see
-  float out[Dim / 8][4] = {};
+  int first_key[2] = {};  // the first key that each of this lane's rows may see
+  int position[2];        // and the last
+  float out[Columns / 8][4] = {};
   float row_max[2] = {kLowest, kLowest};
   float total[2] = {};  // over this lane's columns only
 
@@ -84,7 +113,7 @@ struct WarpAttention {
   // Accumulates those keys' values, the first of which is at position `first`.
   template <int TileKeys, int Vecs>
   __device__ void add_values(float (&scores)[Vecs][4], const Bf16x8* values, int first,
-                             float scale = kDefaultScale) {
+                             ScoreScale scale = kDefaultScale) {
     const int lane = threadIdx.x % 32;
     float correction[2];
     uint32_t b[4], weights[Vecs / 2][4];
@@ -94,7 +123,7 @@ struct WarpAttention {
 #pragma unroll
     for (int k = 0; k < Vecs / 2; ++k) {
 #pragma unroll
-      for (int d = 0; d < Dim / 16; ++d) {
+      for (int d = 0; d < Columns / 16; ++d) {
         ldmatrix<true>(b, values + tile_index<TileKeys>(k * 16 + lane % 16, 2 * d + lane / 16));
         mma(out[2 * d], weights[k], b[0], b[1]);
         mma(out[2 * d + 1], weights[k], b[2], b[3]);
@@ -106,69 +135,107 @@ struct WarpAttention {
   // `correction`. Keys that a row may not see leave its sums exactly as they were.
   template <int Vecs>
   __device__ void online_softmax(float (&scores)[Vecs][4], int first, float (&correction)[2],
-                                 float scale = kDefaultScale) {
-    if (first < first_key || first + 8 * Vecs - 1 > min(position[0], position[1])) {
-      const int own = first + threadIdx.x % 4 * 2;
-      if (own < first_key) scores[0][0] = scores[0][2] = -INFINITY;
+                                 ScoreScale scale) {
+    if (scale.before_tanh) {
 #pragma unroll
       for (int i = 0; i < 4 * Vecs; ++i) {
-        if (i / 4 * 8 + i % 2 > position[i % 4 / 2] - own) scores[i / 4][i % 4] = -INFINITY;
+        scores[i / 4][i % 4] = fast_tanh(scores[i / 4][i % 4] * scale.before_tanh);
       }
     }
+    mask(scores, first);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float highest = -INFINITY;
 #pragma unroll
       for (int i = 0; i < 2 * Vecs; ++i) highest = fmaxf(highest, scores[i / 2][2 * half + i % 2]);
-      highest = fmaxf(row_max[half], warp_max<4>(highest) * scale);
+      highest = fmaxf(row_max[half], warp_max<4>(highest) * scale.factor);
       correction[half] = fast_exp2(row_max[half] - highest);
       row_max[half] = highest;
       total[half] *= correction[half];
 #pragma unroll
       for (int i = 0; i < 2 * Vecs; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
-        score = fast_exp2(score * scale - highest);
+        score = fast_exp2(score * scale.factor - highest);
         total[half] += score;
+      }
+    }
+  }
+
+  template <int Vecs>
+  __device__ void mask(float (&scores)[Vecs][4], int first) const {
+    const int own = first + threadIdx.x % 4 * 2;
+    if (first < max(first_key[0], first_key[1])) {
+#pragma unroll
+      for (int i = 0; i < 4 * Vecs; ++i) {
+        if (i / 4 * 8 + i % 2 < first_key[i % 4 / 2] - own) scores[i / 4][i % 4] = -INFINITY;
+      }
+    }
+    if (first + 8 * Vecs - 1 > min(position[0], position[1])) {
+#pragma unroll
+      for (int i = 0; i < 4 * Vecs; ++i) {
+        if (i / 4 * 8 + i % 2 > position[i % 4 / 2] - own) scores[i / 4][i % 4] = -INFINITY;
       }
     }
   }
 
   __device__ void rescale(const float (&correction)[2]) {
 #pragma unroll
-    for (int i = 0; i < Dim / 2; ++i) out[i / 4][i % 4] *= correction[i % 4 / 2];
+    for (int i = 0; i < Columns / 2; ++i) out[i / 4][i % 4] *= correction[i % 4 / 2];
   }
 
-  // Writes the result of one of this lane's rows, once the warp has seen all its keys.
-  __device__ void finish(int half, Bf16* row, bool wanted) const {
+  // Once the warp has seen all the row's keys.
+  __device__ void add_sink(int half, Bf16 sink) {
+    if (threadIdx.x % 4 == 0) total[half] += sink_weight(to_float(sink), row_max[half]);
+  }
+
+  // Writes the first `vecs` of one of this lane's rows, once the warp has seen all its keys. A
+  // `Gated` row is multiplied by the sigmoid of `gate`.
+  template <bool Gated = false>
+  __device__ void finish(int half, Bf16* row, bool wanted, int vecs = Columns / 8,
+                         const Bf16* gate = nullptr) const {
+    [[maybe_unused]] Bf16x8 gates[(Columns + 31) / 32];  // loaded first, to wait for memory once
+    if constexpr (Gated) {
+#pragma unroll
+      for (int i = 0; i < Columns / 32; ++i) gates[i] = as_vecs(gate)[4 * i + threadIdx.x % 4];
+    }
     const float scale = __fdividef(1, warp_sum<4>(total[half]));
 #pragma unroll
-    for (int i = 0; i < Dim / 8; i += 4) {
+    for (int i = 0; i < Columns / 8; i += 4) {
       uint32_t pairs[4] = {};
 #pragma unroll
-      for (int j = 0; j < 4 && i + j < Dim / 8; ++j) {
+      for (int j = 0; j < 4 && i + j < Columns / 8; ++j) {
         pairs[j] = pack_bf16x2(out[i + j][2 * half] * scale, out[i + j][2 * half + 1] * scale);
       }
       transpose_among_four(pairs);  // so that a lane writes a whole vec
+      if constexpr (Gated) {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) {
+          const float low = __uint_as_float(pairs[j] << 16);
+          const float high = __uint_as_float(pairs[j] & 0xffff0000);
+          pairs[j] = pack_bf16x2(apply_gate(low, gates[i / 4].at[2 * j]),
+                                 apply_gate(high, gates[i / 4].at[2 * j + 1]));
+        }
+      }
       const uint4 vec{pairs[0], pairs[1], pairs[2], pairs[3]};
       const int own = i + threadIdx.x % 4;
-      if (wanted && own < Dim / 8) reinterpret_cast<uint4*>(row)[own] = vec;
+      if (wanted && own < vecs) reinterpret_cast<uint4*>(row)[own] = vec;
     }
   }
 
-  // Column c of the result's vec o is value o * VecStride + c * ColumnStride.
+  // Column c of the result's vec o is value first + o * VecStride + c * ColumnStride.
   template <int VecStride = 8, int ColumnStride = 1>
-  __device__ void write(PartialRow<Dim>* rows) const {
+  __device__ void write(PartialRow<Dim>* rows, int first) const {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       PartialRow<Dim>& row = rows[lane / 4 + 8 * half];
 #pragma unroll
-      for (int i = 0; i < Dim / 4; ++i) {
-        const int column = lane % 4 * 2 + i % 2;
-        row.values[i / 2 * VecStride + column * ColumnStride] = out[i / 2][2 * half + i % 2];
+      for (int i = 0; i < Columns / 4; ++i) {
+        const int column = first + i / 2 * VecStride + (lane % 4 * 2 + i % 2) * ColumnStride;
+        row.values[column] = out[i / 2][2 * half + i % 2];
       }
       const float sum = warp_sum<4>(total[half]);
-      if (lane % 4 == 0) row.row_max = row_max[half], row.total = sum;
+      if (first == 0 && lane % 4 == 0) row.row_max = row_max[half], row.total = sum;
     }
   }
 };

@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   wait_for_prior_kernels();
   const RowTile tile = latent_tile<kRows>(a, tiles_each);
   if (tile.rows <= 0) return;
-  const KeySpan span = own_keys<kKeys>(tile);
+  const KeySpan span = own_keys<kKeys>({0, tile.context()});
   if (span.begin >= span.end) return;
   mark_empty_splits(a, tile, span, partials);
   LatentLoader<kKeys, Quantized> loader(a.cache, tile, span);
@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   const int quarter = threadIdx.x / 32, column = quarter * kColumns;
   WarpAttention<kColumns> warp;
   WarpAttention<kRopeDim / kWarps> rotated;  // only for its part of the scores
-  set_positions(warp, a, tile, 0);
+  set_causal_positions(warp, a, tile, 0);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = own_row(tile, 0, half);

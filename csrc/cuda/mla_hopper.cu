@@ -67,7 +67,7 @@ __device__ void run_scoring_warpgroup(const AttentionParams& a, const RowTile& t
   const int first_row = threadIdx.x / 32 * 16;
   fetch_queries(a, tile, shared.queries);
   Warp warp;
-  set_positions(warp, a, tile, first_row);
+  set_causal_positions(warp, a, tile, first_row);
   for (int first = span.begin, stage = 0; first < span.end; first += kKeys, stage ^= 1) {
     float scores[kKeys / 8][4], correction[2];
     Weights weights;
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   wait_for_prior_kernels();
   const RowTile tile = latent_tile<kRows>(a, tiles_each);
   if (tile.rows <= 0) return;
-  const KeySpan span = own_keys<kKeys>(tile);
+  const KeySpan span = own_keys<kKeys>({0, tile.context()});
   if (span.begin >= span.end) return;
   mark_empty_splits(a, tile, span, partials);
   // The shuffle tells the compiler that the branch is warp-uniform.

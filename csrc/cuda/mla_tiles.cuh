@@ -19,6 +19,17 @@ __device__ RowTile latent_tile(const AttentionParams& a, int tiles_each) {
   return row_tile(a, blockIdx.x / tiles_each, 0, blockIdx.x % tiles_each * Rows, Rows);
 }
 
+// `set_positions` for plain causal attention, which leaves more registers.
+template <class Warp>
+__device__ void set_causal_positions(Warp& warp, const AttentionParams& a, const RowTile& tile,
+                                     int first) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    warp.first_key[half] = a.first_key;
+    warp.position[half] = tile.position(own_row(tile, first, half));
+  }
+}
+
 // One of 128 threads that bring a span's keys to shared memory, a tile at a time.
 template <int Keys, bool Quantized>
 struct LatentLoader {

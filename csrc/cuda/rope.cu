@@ -68,6 +68,9 @@ struct Rotator {
         sincosf(rope.angle(step, blockIdx.x, i), all_sin + i, all_cos + i);
       }
     }
+    if (rope.mean_squares && threadIdx.x < 2) {
+      mean_squares()[threadIdx.x] = rope.mean_square(blockIdx.x, threadIdx.x);
+    }
     __syncthreads();
 #pragma unroll
     for (int v = 0; v < H::kVecs; ++v) {
@@ -84,6 +87,12 @@ struct Rotator {
     }
   }
 
+  // Of all the token's queries and of all its keys, if the norms span them.
+  __device__ static float* mean_squares() {
+    __shared__ float both[2];
+    return both;
+  }
+
   // Norms and rotates the query or key of head `number`. All lanes of a warp must call it.
   __device__ H operator()(H head, int number, bool is_key) const {
     float x[8 * H::kVecs];
@@ -92,7 +101,7 @@ struct Rotator {
     if (const Bf16* norm = is_key ? rope.k_norm : rope.q_norm) {
       const bool spans_heads = rope.mean_squares;
       const H weight = H::load(norm + (spans_heads ? number * Dim : 0));
-      const float square = spans_heads ? rope.mean_square(blockIdx.x, is_key) : head.mean_square();
+      const float square = spans_heads ? mean_squares()[is_key] : head.mean_square();
       const float scale = rsqrtf(square + rope.eps);
 #pragma unroll
       for (int i = 0; i < 8 * H::kVecs; ++i) x[i] *= scale * (rope.norm_offset + weight[i]);
@@ -163,9 +172,11 @@ __device__ void finish_value(const RopeParams& rope, Head<Dim>& key, Head<Dim>& 
 // Keys and values go to the first thread blocks along y, and queries to those from `query_block`
 // on.
 template <int Dim, int Queries, bool Quantized>
-__global__ void rope_cache_kernel(State s, Bf16* qkv, QKVLayout layout,
-                                  const __grid_constant__ RopeParams rope, KVCache cache,
-                                  int query_block) {
+__global__ void __launch_bounds__(kThreads, Dim == 96 || Dim == 512 ? 3
+                                            : Queries == 1          ? 9
+                                                                    : 6)
+    rope_cache_kernel(State s, Bf16* qkv, QKVLayout layout, const __grid_constant__ RopeParams rope,
+                      KVCache cache, int query_block) {
   using H = Head<Dim>;
   constexpr int kStride = H::kPerBlock;
   wait_for_prior_kernels();

@@ -31,7 +31,6 @@ __device__ void copy_tile(const VisionAttentionParams& params, const FrameTile& 
 template <int Dim>
 __device__ void begin(WarpAttention<Dim>& warp, const VisionAttentionParams& params,
                       const FrameTile& tile, int first) {
-  warp.first_key = 0;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = min(first + half * 8 + int(threadIdx.x) % 32 / 4, tile.queries - 1);

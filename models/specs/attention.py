@@ -92,7 +92,7 @@ class AttentionSpec:
                 device == "cuda" and rotated % 16 != 0
             ),
             f"a negative mrope_section, {sections},": sections is not None and min(sections) < 0,
-            f"a sliding_window of {self.window}": self.window < 0,
+            f"a sliding_window of {self.window}": not 0 <= self.window <= 2**30,
             f"an attention scale of {self.scale}": self.scale is not None and self.scale <= 0,
             f"an attn_logit_softcapping of {self.soft_cap}": self.soft_cap < 0,
         }
