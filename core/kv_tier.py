@@ -1,9 +1,30 @@
 """The interface of a place, other than the device's own pool, where cached blocks may lie."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Protocol
 
 from tandem.core.stats import TierName
+
+
+class PrefixSearch(Protocol):
+    """One request's prefix. Depths count `block_size` tokens."""
+
+    @property
+    def depth(self) -> int:
+        """That the request has already."""
+
+    @property
+    def most(self) -> int:
+        """That a cache may give it."""
+
+    @property
+    def can_stop_anywhere(self) -> bool:
+        """Whether each start of a cached prefix is of use, which a window or a state prevents."""
+
+    def hash_at(self, index: int) -> bytes: ...
+
+    def deepest(self, is_cached: Callable[[bytes], bool]) -> int:
+        """The greatest depth from which it could go on with those blocks and its own."""
 
 
 class KVTier(Protocol):
@@ -12,12 +33,12 @@ class KVTier(Protocol):
 
     name: TierName
 
-    def match(self, hashes: Iterable[bytes], depth: int) -> list[bytes]:
-        """The first so many of a prefix's next blocks that are worth loading from here. The device
-        has the `depth` blocks before them."""
+    def find(self, search: PrefixSearch, on_found: Callable[[int], None]) -> None:
+        """The engine thread calls `on_found` once, perhaps at once, with the depth up to which the
+        prefix is worth loading from here."""
 
     def load(self, hashes: list[bytes], blocks: list[int], on_done: Callable[[int], None]) -> None:
-        """Begins to fill the device's `blocks` with what `match` has just returned.
+        """Begins to fill the device's `blocks` with some of what `find` has just found.
 
         The engine thread calls `on_done` once, when nothing writes to them any more, with how many
         of the first ones are right. The others may hold anything.

@@ -34,6 +34,7 @@ class Endpoint:
     num_blocks: int
     addresses: dict[str, bytes]  # by transport
     followers: tuple[dict[str, bytes], ...] = ()  # the addresses of its other ranks
+    max_tokens: int | None = None  # of one request; by default all that the blocks hold
 
     def of_rank(self, rank: int) -> "Endpoint":
         addresses = (self.addresses, *self.followers)[rank]
@@ -42,6 +43,10 @@ class Endpoint:
     @property
     def pool_tokens(self) -> int:
         return self.num_blocks * self.fingerprint.block_size
+
+    @property
+    def longest_request(self) -> int:
+        return self.pool_tokens if self.max_tokens is None else self.max_tokens
 
 
 @dataclass(frozen=True)

@@ -71,7 +71,8 @@ class KVReceiver:
         self._requests = requests
         self._events = events
         self._open: dict[str, _Handoff] = {}  # by request id
-        self._pulls: dict[int, tuple[_Handoff, Offer]] = {}  # on their senders' threads, by id
+        # On their senders' threads, by id. Each has so many blocks.
+        self._pulls: dict[int, tuple[_Handoff, Offer, int]] = {}
         self._pull_ids = itertools.count()
         self.bytes_received = Counter({transport.name: 0 for transport in transfers.transports})
         self.seconds_copying = dict.fromkeys(self.bytes_received, 0.0)
@@ -99,7 +100,10 @@ class KVReceiver:
         else:
             request = request.without_pixels() if continues else request
             cached_on = PrefixSource(own, has_blocks) if own and has_blocks else None
-            fetch = Fetch(request, self._id, has_blocks, transport.name, continues, cached_on)
+            wanted = self._scheduler.kv_cache.expect(sequence)
+            fetch = Fetch(
+                request, self._id, has_blocks, transport.name, continues, cached_on, wanted
+            )
             self._outbox.to_actor(sender.id, fetch)
             self._scheduler.hash_ahead(sequence)
 
@@ -179,7 +183,7 @@ class KVReceiver:
         return handoff.is_open
 
     def _pull(self, handoff: _Handoff, offer: Offer) -> None:
-        blocks = handoff.sequence.blocks[offer.blocks.start : offer.blocks.stop]
+        blocks = self._scheduler.kv_cache.receive(handoff.sequence, offer.spans)
         pull_id = next(self._pull_ids)
 
         def pull() -> None:
@@ -192,17 +196,17 @@ class KVReceiver:
                 failure = f"the copy failed: {error}"
             self._outbox.to_actor(self._id, PullDone(pull_id, failure, time.perf_counter() - began))
 
-        self._pulls[pull_id] = handoff, offer
+        self._pulls[pull_id] = handoff, offer, len(blocks)
         self._scheduler.pin(handoff.sequence)
         self._transfers.queue_pull(handoff.sender, pull)
 
     def _on_pull_done(self, done: PullDone) -> None:
-        handoff, offer = self._pulls.pop(done.pull_id)
+        handoff, offer, blocks = self._pulls.pop(done.pull_id)
         self._scheduler.unpin(handoff.sequence)
         if handoff.is_open and done.error:
             self._fail(handoff, done.error)
         elif handoff.is_open and handoff.transport:
-            size = len(offer.blocks) * self._engine.pool.layout.block_bytes * self._engine.ranks
+            size = blocks * self._engine.pool.layout.block_bytes * self._engine.ranks
             handoff.size += size
             self.bytes_received[handoff.transport.name] += size
             self.seconds_copying[handoff.transport.name] += done.seconds

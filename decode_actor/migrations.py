@@ -75,7 +75,7 @@ class Migrations:
         ]
         running = [s for s in self._scheduler.running if self._can_migrate(s)]
         for sequence in reversed(running + waiting):
-            blocks = self._scheduler.limits.blocks_for(len(sequence.tokens))
+            blocks = self._scheduler.kv_cache.groups.blocks_held(len(sequence.tokens))
             is_running = sequence.status is SequenceStatus.RUNNING
             nearly_done = sequence.request.max_length - len(sequence.tokens) < _MIN_TOKENS_LEFT
             if blocks <= room and not (is_running and nearly_done and message.blocks is not None):

@@ -129,7 +129,7 @@ class DecodeRole:
             has_begun = len(request.tokens) > request.prompt_length
             sequence = self.requests[request.id] = self._scheduler.add(request, resumed=has_begun)
             if self._puller and submit.cached_on:
-                sequence.peer = PeerTier(self._puller, submit.cached_on, request)
+                sequence.peer = PeerTier(self._puller, submit.cached_on)
             if submit.source:
                 self._prefill_of[request.id] = submit.source
 

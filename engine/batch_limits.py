@@ -13,6 +13,15 @@ class EncoderLimits:
 
 
 @dataclass(frozen=True)
+class GroupShape:
+    """The block tables of the layers that have one `AttentionCacheSpec`."""
+
+    window: int = 0  # in tokens; 0 for all
+    tables: int = 1  # a block holds only so many layers, so more of them need more tables
+    parts: int = 1  # the blocks that a table has for `block_size` tokens, if its tokens are large
+
+
+@dataclass(frozen=True)
 class BatchLimits:
     max_rows: int  # --max-num-seqs
     max_length: int  # --max-model-len
@@ -20,12 +29,20 @@ class BatchLimits:
     block_size: int
     width: int = 1  # the most tokens of a decoding row in one step: its last one, and k drafts
     encoder: EncoderLimits = EncoderLimits()
-    table_parts: tuple[int, ...] = (1,)
-    state_blocks: int = 0
+    groups: tuple[GroupShape, ...] = (GroupShape(),)  # of the layers that attend
+    state_blocks: int = 0  # that one recurrent state takes, if the model has such layers
+
+    @property
+    def table_parts(self) -> list[int]:
+        return [group.parts for group in self.groups for _ in range(group.tables)]
 
     @property
     def max_tokens(self) -> int:
         return max(self.token_budget, self.max_rows * self.width)
+
+    @property
+    def max_depth(self) -> int:
+        return self.blocks_for(self.max_length)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

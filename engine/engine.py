@@ -81,6 +81,11 @@ class Engine:
         return self.scheduler.update_from_output(output)
 
     @property
+    def longest_request(self) -> int:
+        """That the pool holds, in tokens."""
+        return self.scheduler.kv_cache.groups.longest_request(self.pool.num_blocks)
+
+    @property
     def progress(self) -> int:
         """Layers run so far. On a synchronous device it rises during a long step too."""
         encoder = self.runner.encoder

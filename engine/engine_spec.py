@@ -18,6 +18,7 @@ from tandem.core.weight_files import HEAD_FOLDER
 from tandem.engine.batch_limits import BatchLimits, EncoderLimits
 from tandem.engine.host_tier_size import check_size
 from tandem.engine.kv_cache.kv_layout import KVLayout
+from tandem.engine.kv_cache.layer_placement import can_reshard, place_layers
 from tandem.engine.memory import fit_gpu_memory_utilization
 from tandem.models.architecture import Architecture
 from tandem.models.loader.checkpoint import Checkpoint
@@ -34,6 +35,8 @@ from tandem.ops.backend import Backend
 from tandem.ops.driver import Driver
 from tandem.ops.tensor import DType
 from tandem.text.renderer import Renderer
+
+_ACTIVATIONS: dict[DeviceName, DType] = {"cpu": "float32", "cuda": "bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -108,9 +111,15 @@ class EngineSpec:
 
     def kv_layout(self, activations: DType, ranks: int = 1) -> KVLayout:
         """The layout of one rank's blocks, in an engine of `ranks` ranks."""
-        own = shard_architecture(self.architecture, ranks)
-        element = self.config.kv_cache_dtype
-        return KVLayout.of(own, self.limits.block_size, activations, bool(self.head), element)
+        return _kv_layout(self.config, self.architecture, activations, ranks)
+
+    @property
+    def kv_heads(self) -> int:
+        """Those that the ranks of this actor and of its peers divide among them."""
+        ranks = self.config.tensor_parallel_size
+        if can_reshard(self.architecture, ranks):
+            return self.kv_layout(_ACTIVATIONS[self.device]).heads
+        return ranks * self.kv_layout(_ACTIVATIONS[self.device], ranks).heads
 
     def renderer(self) -> Renderer:
         config, folder = self.config, self.folder
@@ -164,7 +173,8 @@ def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
     for name in ("tensor_parallel_size", "prefill_tensor_parallel_size"):
         size, flag = getattr(config, name, None) or 1, f"--{name.replace('_', '-')}"
         check_tensor_parallel_size(architecture, device, precision, size, flag)
-    limits = _batch_limits(config, architecture, on_gpu=device == "cuda")
+    _check_roles_can_exchange(config, architecture)
+    limits = _batch_limits(config, architecture, device)
     generation = GenerationConfig.read(
         folder, config.generation_config, config.override_generation_config
     )
@@ -193,13 +203,39 @@ def _ignored_settings(config: EngineConfig, folder: Path) -> Iterator[str]:
         yield f"--hf-overrides sets {short_repr(key)}, which config.json lacks; is that meant?"
 
 
-def _batch_limits(config: EngineConfig, architecture: Architecture, on_gpu: bool) -> BatchLimits:
+def _check_roles_can_exchange(config: EngineConfig, architecture: Architecture) -> None:
+    decode = config.tensor_parallel_size
+    prefill = getattr(config, "prefill_tensor_parallel_size", None) or decode
+    if prefill != decode and not all(can_reshard(architecture, n) for n in (prefill, decode)):
+        sizes = [n for n in range(1, max(prefill, decode)) if can_reshard(architecture, n)]
+        raise TandemError(
+            f"--prefill-tensor-parallel-size is {prefill} and --tensor-parallel-size is {decode}, "
+            "but this model's layers have different numbers of KV heads, so blocks pass only "
+            f"between equal sizes or among {', '.join(map(str, sizes))}"
+        )
+
+
+def _kv_layout(
+    config: EngineConfig, architecture: Architecture, activations: DType, ranks: int
+) -> KVLayout:
+    own, has_head = shard_architecture(architecture, ranks), config.speculative == "mtp"
+    element, width = config.kv_cache_dtype, config.max_drafts + 1
+    return place_layers(own, config.block_size, activations, has_head, element, width)
+
+
+def _batch_limits(
+    config: EngineConfig, architecture: Architecture, device: DeviceName
+) -> BatchLimits:
+    on_gpu = device == "cuda"
+    layout = _kv_layout(config, architecture, _ACTIVATIONS[device], config.tensor_parallel_size)
     limits = BatchLimits(
         max_rows=config.max_num_seqs or (256 if on_gpu else 64),
         max_length=max_length(config.max_model_len, architecture),
         token_budget=config.max_num_batched_tokens or (8192 if on_gpu else 256),
         block_size=config.block_size,
         width=config.max_drafts + 1,
+        groups=layout.groups,
+        state_blocks=layout.state_blocks,
     )
     if architecture.tower:
         return replace(limits, encoder=_encoder_limits(architecture.tower, limits, config))

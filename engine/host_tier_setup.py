@@ -53,7 +53,8 @@ def make_host_tier(
     pool: BlockPool, own: HostPool, leader: Leader | None, budget: StepBudget, limits: BatchLimits
 ) -> HostTier:
     """Attention makes a longer prompt's tokens slower to compute, but no slower to save."""
-    tokens, save_seconds = budget.max_tokens, own.time_save() / limits.block_size
+    tokens = budget.max_tokens
+    save_seconds = own.time_save() * sum(limits.table_parts) / limits.block_size
 
     def is_worth_waiting(length: int) -> bool:
         full_step = StepWork(tokens, pairs=tokens * length / 2, span=length)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tandem.core.config import EngineConfig, Quantization, ServeConfig
 from tandem.core.errors import TandemError, format_gib
 from tandem.engine.batch_limits import BatchLimits
+from tandem.engine.kv_cache.cache_groups import CacheGroups
 from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.models.architecture import LM_HEAD, Architecture
 from tandem.models.loader.sharding import shard_architecture
@@ -145,7 +146,7 @@ def choose_num_blocks(
             )
         return config.num_blocks
 
-    one_request = limits.blocks_for(limits.max_length) * layout.block_bytes
+    one_request = CacheGroups(limits).most_taken(limits.max_length) * layout.block_bytes
     if device.name == "cuda":
         share = int(total * config.gpu_memory_utilization / sharers)
         at_best = share - (free_before - free) - _GPU_UNMEASURED

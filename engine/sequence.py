@@ -4,11 +4,14 @@ import marshal
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from itertools import chain
 
 from tandem.core.block_hashes import hash_of_block, root_hash
 from tandem.core.kv_tier import KVTier
 from tandem.core.output_tokens import PromptReport, Tokens, TokenScore, TopLogprobs
 from tandem.core.request import FinishReason, Request
+
+NO_BLOCK = -1
 
 
 class SequenceStatus(Enum):
@@ -17,6 +20,15 @@ class SequenceStatus(Enum):
     RESERVED = auto()  # it has a row and blocks, and waits for a transfer or its turn in quarantine
     RUNNING = auto()
     DONE = auto()
+
+
+@dataclass(slots=True)
+class StateBlocks:
+    """A sequence's recurrent state, if its model has one."""
+
+    running: list[int] = field(default_factory=list)
+    source: list[int] = field(default_factory=list)  # the cached snapshot that it starts from
+    snapshots: dict[int, list[int]] = field(default_factory=dict)  # still to be taken, by depth
 
 
 @dataclass(eq=False, slots=True)
@@ -29,10 +41,13 @@ class Sequence:
     peer: KVTier | None = None  # may have more of its prefix; asked at its first admission
     status: SequenceStatus = SequenceStatus.WAITING
     row: int | None = None
+    # For each `block_size` tokens in turn, the blocks of every table; NO_BLOCK outside a window.
     blocks: list[int] = field(default_factory=list)
+    reused: set[int] = field(default_factory=set)  # places in `blocks` whose block comes again
+    state: StateBlocks = field(default_factory=StateBlocks)
     hashes: list[bytes] = field(default_factory=list)  # of the full blocks of tokens, so far
     computed: int = 0  # tokens whose keys and values are in the blocks
-    published: int = 0  # how many of its blocks have been offered to the prefix cache
+    published: int = 0  # up to this depth, its blocks have been offered to the prefix cache
     confirmed: bool = True  # if not, its blocks came from a peer and may be wrong
     logprobs: list[float] = field(default_factory=list)  # of the tokens after the request's
     _tops: list[bytes] = field(default_factory=list)  # their top logprobs, if it asks; packed
@@ -55,6 +70,13 @@ class Sequence:
         request = self.request
         is_new = len(self.tokens) == request.prompt_length
         return is_new and request.params.prompt_logprobs is not None
+
+    @property
+    def held_blocks(self) -> list[int]:
+        """A block is here as often as the sequence holds it."""
+        state = self.state
+        held = [block for block in self.blocks if block != NO_BLOCK]
+        return [*held, *state.source, *chain(*state.snapshots.values()), *state.running]
 
     def block_hash(self, index: int, size: int) -> bytes:
         hashes = self.hashes

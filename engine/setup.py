@@ -5,9 +5,11 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 
+from tandem.core.errors import TandemError
 from tandem.core.fingerprint import NUMERICS_VERSION, Fingerprint
 from tandem.core.progress import Progress, ProgressBar
 from tandem.core.step_budget import StepBudget
+from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.distributed.leader import Leader
 from tandem.engine.distributed.leading_runner import LeadingRunner
 from tandem.engine.distributed.local_followers import start_followers
@@ -16,8 +18,10 @@ from tandem.engine.engine import Engine
 from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.grammar_manager import GrammarManager
 from tandem.engine.host_tier_setup import allocate_host_pool, make_host_tier, wants_host_tier
+from tandem.engine.kv_cache.cache_groups import CacheGroups
 from tandem.engine.kv_cache.host_pool import HostPool
 from tandem.engine.kv_cache.kv_pool import KVPool
+from tandem.engine.kv_cache.layer_placement import can_reshard
 from tandem.engine.memory import Footprint, choose_num_blocks, weight_bytes
 from tandem.engine.runner.batch_invariance import check_invariance
 from tandem.engine.runner.encoder import Encoder
@@ -155,11 +159,20 @@ def load_rank(
             if config.sizes_steps_by_time:
                 runner.load_kernels(KVPool(device, layout, 1))
         blocks = choose_num_blocks(config, spec.limits, device, layout, free_before, sharers)
-        pool = KVPool(device, layout, ranks.all_reduce_min(blocks))
+        pool = KVPool(device, layout, ranks.all_reduce_min(blocks), spec.limits.max_depth)
+        _require_one_request(spec.limits, pool)
         runner.record_graphs(pool)
     host_pool = allocate_host_pool(spec, pool, ranks)
     ranks.barrier()
     return runner, pool, host_pool
+
+
+def _require_one_request(limits: BatchLimits, pool: KVPool) -> None:
+    if pool.num_blocks < (least := CacheGroups(limits).most_taken(1)):
+        raise TandemError(
+            f"the KV pool has {pool.num_blocks:,} blocks, but this model's shortest request takes "
+            f"{least:,}; raise --num-blocks or --gpu-memory-utilization"
+        )
 
 
 def _default_threads(sharers: int, ranks: int) -> int:
@@ -181,9 +194,7 @@ def _load_runner(
     total = weight_bytes(whole, None, shard.size)
     with LoadQueue(device, lambda done: report(Progress(min(done, total), total))) as queue:
         loader = LayerLoader(device, weights, queue, precision, limits.max_tokens)
-        model = Decoder(loader, own, limits.max_tokens, limits.max_rows * limits.width)
-        proposer = _load_proposer(spec, loader, model, bound, shard)
-        encoder = _load_encoder(spec, loader)
+        model, proposer, encoder = build_model(spec, loader, bound, shard)
     report(Progress(total, total))
     if loader.dequantized and not shard.rank:
         logger.warning(
@@ -198,6 +209,15 @@ def _load_runner(
     if isinstance(ranks, Leader):
         return LeadingRunner(ranks, device, model, bound, proposer, encoder)
     return ModelRunner(device, model, bound, proposer, encoder)
+
+
+def build_model(
+    spec: EngineSpec, loader: LayerLoader, bound: BoundBatch, shard: Shard
+) -> tuple[Decoder, Proposer | None, Encoder | None]:
+    """All of one rank's layers and buffers. `tandem plan` counts their memory."""
+    limits, own = spec.limits, shard_architecture(spec.architecture, shard.size)
+    model = Decoder(loader, own, limits.max_tokens, limits.max_rows * limits.width)
+    return model, _load_proposer(spec, loader, model, bound, shard), _load_encoder(spec, loader)
 
 
 def _load_proposer(
@@ -230,13 +250,18 @@ def _draft_length(spec: EngineSpec, device: Device) -> DraftLength | None:
 
 
 def _fingerprint(spec: EngineSpec, device: Device) -> Fingerprint:
-    layout = spec.kv_layout(device.activations)  # the whole model's, whatever the ranks
+    ranks = spec.config.tensor_parallel_size
+    own_ranks = 1 if can_reshard(spec.architecture, ranks) else ranks
+    layout = spec.kv_layout(device.activations, own_ranks)  # the whole model's, if it can be
+    shape = f"{layout.layers}x{layout.heads}x{layout.head_dim}"
+    if layout.state_blocks:  # it has room for a step's tokens
+        shape += f", and states for {spec.limits.width - 1} drafts"
     stored = spec.architecture.quantization
     return Fingerprint(
         block_size=layout.block_size,
         mtp_head=spec.head.source.digest() if spec.head else "none",
         kv_dtype=layout.cache_dtype,
-        kv_shape=f"{layout.layers}x{layout.heads}x{layout.head_dim}",
+        kv_shape=shape if own_ranks == 1 else f"{shape}, on each of {ranks} ranks",
         model_config=architecture_digest(spec.architecture),
         weights=spec.weights.digest(),
         kernels=f"v{NUMERICS_VERSION}-{device.variant}",

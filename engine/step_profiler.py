@@ -14,7 +14,7 @@ from tandem.core.step_costs import StepCostModel, StepWork
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.runner.model_runner import ModelRunner
-from tandem.engine.scheduler.output import RowStart, SchedulerOutput
+from tandem.engine.scheduler.output import RowStart, SchedulerOutput, StateStart
 
 # The default target is so many of the shortest step, and no less than a reader could notice.
 _TARGET_STEPS, _MIN_TARGET_MS = 8, 50
@@ -69,10 +69,15 @@ class StepProfiler:
     def __init__(self, runner: ModelRunner, pool: KVPool, limits: BatchLimits) -> None:
         self._runner, self._pool, self._limits = runner, pool, limits
         self._repeats = 2 if pool.device.asynchronous else 1  # a GPU's launches overlap its steps
-        self._blocks = pool.num_blocks
-        self.longest = min(limits.max_length, pool.num_blocks * limits.block_size) - 1  # prompt
+        # States get the first blocks, and each column of the tables an equal run of the others. So
+        # no kernel reads what one of another kind has written, which might not be finite.
+        state, self._columns = limits.state_blocks, sum(limits.table_parts)
+        states = max(min(limits.max_rows, pool.num_blocks // 2 // state), 1) if state else 0
+        self._first_block = states * state
+        self._blocks = (pool.num_blocks - self._first_block) // self._columns  # of a column
+        self.longest = min(limits.max_length, self._blocks * limits.block_size) - 1  # prompt
         blocks_per_row = limits.blocks_for(1 + self._output_tokens)
-        self._most_rows = max(min(limits.max_rows, pool.num_blocks // blocks_per_row), 1)
+        self._most_rows = max(min(states or limits.max_rows, self._blocks // blocks_per_row), 1)
 
     @property
     def _output_tokens(self) -> int:
@@ -105,8 +110,13 @@ class StepProfiler:
         tokens = tuple((row + 7919 * index) % vocab for index in range(length))  # varied, for MoE
         params = SamplingParams(max_tokens=min(output, longest - length), seed=0)
         request = RequestLimits(vocab, frozenset(), longest, longest).make_request(tokens, params)
-        blocks = range(first_block, first_block + self._limits.blocks_for(request.max_length))
-        return RowStart(row, request, tokens, computed, tuple(blocks))
+        limits, firsts = self._limits, range(self._first_block, self._pool.num_blocks, self._blocks)
+        indices = range(first_block, first_block + limits.blocks_for(request.max_length))
+        blocks = tuple(first + index for index in indices for first in firsts[: self._columns])
+        running = tuple(range(row * limits.state_blocks, (row + 1) * limits.state_blocks))
+        return RowStart(
+            row, request, tokens, computed, blocks, StateStart(running) if running else None
+        )
 
     def _time(self, step: SchedulerOutput) -> float:
         def run() -> float:

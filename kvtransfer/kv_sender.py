@@ -91,7 +91,7 @@ class KVSender:
         """Offers the full blocks of the first so many tokens. Returns the lease, if any is new."""
         size = self._engine.scheduler.limits.block_size
         full = tokens // size
-        return self._offer(job, full, full * size, None) if full > job.offered else None
+        return self._offer(job, full, full * size) if full > job.offered else None
 
     def hand_off(self, job: SendJob, finish_reason: FinishReason | None) -> None:
         """Offers the rest, and the record. No step may write to the sequence any more."""
@@ -141,15 +141,21 @@ class KVSender:
         self._transfers.in_background(export)
         return lease
 
-    def _offer(self, job: SendJob, end: int, computed: int, record: HandoffRecord | None) -> int:
+    def _offer(
+        self, job: SendJob, end: int, computed: int, record: HandoffRecord | None = None
+    ) -> int:
         fetch, indices = job.fetch, range(job.offered, end)
-        blocks = job.sequence.blocks[job.offered : end]
+        is_last = record is not None and not record.generated.finish_reason
+        wanted = fetch.wanted or (fetch.has_blocks,)
+        spans, blocks = self._engine.scheduler.kv_cache.send(job.sequence, wanted, indices, is_last)
         job.offered = end
         seconds = None if job.scheduled_at is None else self.clock() - job.scheduled_at
 
         def make_offer(lease: int, ticket: Ticket | None, _: float) -> Offer:
             packed = record.pack() if record else None
-            return Offer(fetch.request.id, lease, indices, computed, ticket, packed, seconds)
+            return Offer(
+                fetch.request.id, lease, indices, computed, ticket, packed, seconds, spans=spans
+            )
 
         return self.offer_blocks(
             fetch.request.id, fetch.receiver, fetch.transport, blocks, make_offer

@@ -10,7 +10,8 @@ migration another decode actor.
 
 Either side can give up: the receiver with Cancel, the sender with Refused. A repeat does no harm.
 
-A pull of cached blocks begins with FetchPrefix instead, and has one Offer with no record.
+A pull of cached blocks begins with FetchPrefix instead, and has one Offer with no record. If the
+model has windows or a recurrent state, FindPrefix first asks where a cached prefix ends.
 """
 
 from dataclasses import dataclass
@@ -39,6 +40,7 @@ class Fetch:
     transport: str
     continues: str | None = None  # in a migration, the id under which it runs at the sender
     cached_on: PrefixSource | None = None  # the receiver, whose blocks a prefill actor may lack
+    wanted: tuple[int, ...] = ()  # from the receiver's `KVCacheManager.expect`
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Offer:
     prefill_seconds: float | None = None  # since a prefill actor scheduled the prompt
     has_more: bool = False  # after a FetchPrefix: the next block is cached too, so ask again
     export_seconds: float = 0  # likewise: what it took to make the ticket
+    spans: tuple[range, ...] = ()  # after a Fetch: which blocks of each cache group the ticket has
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,22 @@ class FetchPrefix:
 
 
 @dataclass(frozen=True)
+class FindPrefix:
+    """Asks how far the sender's cache can take a request."""
+
+    request_id: str  # the question's own
+    receiver: str
+    depth: int  # that the request has already
+    hashes: tuple[bytes, ...]  # of its prefix from there on
+
+
+@dataclass(frozen=True)
+class PrefixFound:
+    request_id: str
+    depth: int
+
+
+@dataclass(frozen=True)
 class PrefixCopied:
     """Like `PullDone`."""
 
@@ -130,7 +149,8 @@ class OfferPrefixes:
     keys: tuple[BlockKey, ...]  # the latest used first
 
 
-TransferMessage = ToSender | ToReceiver | FetchPrefix | PrefixCopied | OfferPrefixes
+PrefixMessage = FindPrefix | PrefixFound | FetchPrefix | OfferPrefixes
+TransferMessage = ToSender | ToReceiver | PrefixMessage | PrefixCopied
 
 # All that a role handles. The worker keeps the other messages, which concern the whole actor.
 RoleMessage = Submit | Abort | SetQuarantine | MigrateRequests | PeerLost | ToSender | ToReceiver

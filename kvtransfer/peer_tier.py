@@ -5,14 +5,13 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import islice
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 from tandem.core.errors import TandemError
+from tandem.core.kv_tier import PrefixSearch
 from tandem.core.messages import Endpoint, PrefixSource
-from tandem.core.request import Request
 from tandem.core.stats import TierName
 from tandem.engine.engine import Engine
 from tandem.kvtransfer.messages import (
@@ -20,9 +19,11 @@ from tandem.kvtransfer.messages import (
     Confirm,
     Confirmed,
     FetchPrefix,
+    FindPrefix,
     Offer,
     Outbox,
     PrefixCopied,
+    PrefixFound,
     Refused,
 )
 from tandem.kvtransfer.transports.base import Transfers, Transport
@@ -62,6 +63,12 @@ class _Pull:
     error: str | None = None  # one that came while the copy ran, which cannot be stopped
 
 
+class _Question(NamedTuple):
+    peer: str
+    deadline: float
+    on_found: Callable[[int], None]
+
+
 class PrefixPuller:
     """A failed pull costs only time: its blocks are computed instead."""
 
@@ -80,6 +87,7 @@ class PrefixPuller:
         self._clock = clock
         self._numbers = itertools.count()
         self.pulls: dict[str, _Pull] = {}
+        self.questions: dict[str, _Question] = {}
         self._links: dict[str, _Link] = {}
         self.bytes_received: Counter[str] = Counter()  # by transport
         self.seconds_copying: dict[str, float] = {}
@@ -90,7 +98,8 @@ class PrefixPuller:
         size, budget = scheduler.limits.block_size, scheduler.step_budget
         if self._clock() < (link := self._link(peer)).failed_at + _BACK_OFF_SECONDS:
             return False
-        pulling = _MESSAGE_SECONDS + self._bytes_of(blocks) * link.seconds / link.size
+        held = scheduler.kv_cache.groups.blocks_held(blocks * size)
+        pulling = _MESSAGE_SECONDS + self._bytes_of(held) * link.seconds / link.size
         return not budget or pulling < budget.prefill_seconds(depth * size, blocks * size)
 
     def most_blocks(self, peer: str) -> int:
@@ -98,6 +107,17 @@ class PrefixPuller:
         link = self._link(peer)
         blocks = math.ceil(_PULL_SECONDS * link.size / link.seconds / self._bytes_of(1))
         return min(blocks, _MAX_BLOCKS)
+
+    def ask(self, peer: str, search: PrefixSearch, on_found: Callable[[int], None]) -> None:
+        """How far the peer's cache can take the search. With no answer, that is to depth 0."""
+        name = f"{self.endpoint.id}-find-{next(self._numbers)}"
+        self.questions[name] = _Question(peer, self._deadline(), on_found)
+        hashes = tuple(map(search.hash_at, range(search.depth, search.most)))
+        self._outbox.to_actor(peer, FindPrefix(name, self.endpoint.id, search.depth, hashes))
+
+    def on_found(self, found: PrefixFound) -> None:
+        if question := self.questions.pop(found.request_id, None):
+            question.on_found(found.depth)
 
     def pull(
         self, peer: Endpoint, hashes: list[bytes], blocks: list[int], on_done: OnPulled
@@ -140,18 +160,22 @@ class PrefixPuller:
                 assert_never(message)
 
     def expire(self) -> None:
-        now = self._clock()
-        for pull in [p for p in self.pulls.values() if p.deadline and p.deadline <= now]:
-            self._fail(pull, f"it has not answered for {REPLY_SECONDS:g} s")
+        now, reason = self._clock(), f"it has not answered for {REPLY_SECONDS:g} s"
+        self._give_up(lambda each: bool(each.deadline and each.deadline <= now), reason)
 
     def peer_lost(self, peer: str) -> None:
-        for pull in [pull for pull in self.pulls.values() if pull.peer == peer]:
-            self._fail(pull, "it is gone")
+        self._give_up(lambda each: each.peer == peer, "it is gone")
         self._links.pop(peer, None)
 
     def give_up_all(self, reason: str) -> None:
-        for pull in list(self.pulls.values()):
+        self._give_up(lambda _: True, reason)
+
+    def _give_up(self, which: Callable[[_Pull | _Question], bool], reason: str) -> None:
+        for pull in [pull for pull in self.pulls.values() if which(pull)]:
             self._fail(pull, reason)
+        for name in [name for name, question in self.questions.items() if which(question)]:
+            self._count_failure(self.questions[name].peer, reason)
+            self.on_found(PrefixFound(name, 0))
 
     def _copy(self, pull: _Pull, offer: Offer) -> None:
         pull.offer, pull.deadline = offer, None
@@ -219,22 +243,43 @@ class PeerTier:
 
     name: TierName = "peer"
 
-    def __init__(self, puller: PrefixPuller, source: PrefixSource, request: Request) -> None:
+    def __init__(self, puller: PrefixPuller, source: PrefixSource) -> None:
         self._puller = puller
-        self._length = len(request.tokens) // source.endpoint.fingerprint.block_size
-        self._source = source
-        self._known = source.blocks  # of the prefix, that the peer is thought to have
+        self._peer = source.endpoint
+        self._known = source.blocks  # the depth that the peer is thought to have
+        self._search: PrefixSearch | None = None
 
-    def match(self, hashes: Iterable[bytes], depth: int) -> list[bytes]:
-        """It asks for more than the peer is known to have, such as its last answer."""
-        peer, puller = self._source.endpoint.id, self._puller
-        if self._known <= depth or not puller.is_cheaper(peer, depth, self._known - depth):
-            return []
-        return list(islice(hashes, puller.most_blocks(peer)))
+    def find(self, search: PrefixSearch, on_found: Callable[[int], None]) -> None:
+        """It looks for more than the peer is known to have, such as its last answer."""
+        peer, depth, self._search = self._peer.id, search.depth, search
+
+        def if_cheaper(end: int) -> int:
+            return end if end > depth and self._puller.is_cheaper(peer, depth, end - depth) else 0
+
+        if depth >= search.most or not if_cheaper(self._known):
+            on_found(0)
+        elif search.can_stop_anywhere:
+            on_found(min(depth + self._puller.most_blocks(peer), search.most))
+        else:
+            self._puller.ask(peer, search, lambda end: on_found(if_cheaper(end)))
 
     def load(self, hashes: list[bytes], blocks: list[int], on_done: Callable[[int], None]) -> None:
-        def on_pulled(count: int, has_more: bool) -> None:
-            self._known = self._length if has_more or count == len(hashes) else 0
-            on_done(count)
+        self._load_from(0, hashes, blocks, on_done)
 
-        self._puller.pull(self._source.endpoint, hashes, blocks, on_pulled)
+    def _load_from(
+        self, first: int, hashes: list[bytes], blocks: list[int], on_done: Callable[[int], None]
+    ) -> None:
+        part = slice(first, first + self._puller.most_blocks(self._peer.id))
+
+        def on_pulled(count: int, has_more: bool) -> None:
+            assert self._search
+            may_have_more = has_more or count == len(hashes[part])
+            self._known = self._search.most if may_have_more else 0
+            if self._search.can_stop_anywhere or first + count == len(hashes):
+                on_done(first + count)
+            elif may_have_more:
+                self._load_from(first + count, hashes, blocks, on_done)
+            else:  # after a reset of the cache, the earlier parts must not enter it either
+                on_done(0)
+
+        self._puller.pull(self._peer, hashes[part], blocks[part], on_pulled)

@@ -5,9 +5,10 @@ Transports read the device's pool, so blocks of the host tier are restored first
 
 from functools import partial
 
+from tandem.engine.kv_cache.cache_groups import Search
 from tandem.engine.kv_cache.kv_cache_manager import KVCacheManager
 from tandem.kvtransfer.kv_sender import KVSender
-from tandem.kvtransfer.messages import FetchPrefix, Offer, Outbox, Refused
+from tandem.kvtransfer.messages import FetchPrefix, FindPrefix, Offer, Outbox, PrefixFound, Refused
 from tandem.kvtransfer.tickets import Ticket
 
 _MAX_PARTS = 32  # a pool so full that a prefix would need more round trips does not send it
@@ -25,6 +26,13 @@ class PrefixSender:
     @property
     def is_idle(self) -> bool:
         return not self.without_room and not self._restoring
+
+    def find(self, find: FindPrefix) -> None:
+        pools, first = self._kv_cache.pools, find.depth
+        most = first + len(find.hashes)
+        search = Search(self._kv_cache.groups, lambda i: find.hashes[i - first], first, most)
+        depth = search.deepest(lambda digest: any(digest in pool for pool in pools))
+        self._outbox.to_actor(find.receiver, PrefixFound(find.request_id, depth))
 
     def fetch(self, fetch: FetchPrefix) -> None:
         name, leases = fetch.request_id, self._kv_sender.leases.open.values()

@@ -87,7 +87,7 @@ class PrefillRole:
         if fetch.continues is None:
             sequence = self._scheduler.add(fetch.request, prefill_only=True)
             if self._puller and fetch.cached_on:
-                sequence.peer = PeerTier(self._puller, fetch.cached_on, fetch.request)
+                sequence.peer = PeerTier(self._puller, fetch.cached_on)
             self._kv_sender.open(fetch, sequence)
         else:
             self._kv_sender.refuse(fetch, "it is a prefill actor now")

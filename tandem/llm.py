@@ -84,7 +84,7 @@ class LLM:
         engine = load_engine(spec)
         if engine.warning:
             logger.warning("%s", engine.warning)
-        self._limits = self._renderer.limits(engine.pool.num_blocks * spec.limits.block_size)
+        self._limits = self._renderer.limits(engine.longest_request)
         self._inbox = _Inbox()
         self._scheduler = engine.scheduler
         transfers = Transfers((), lambda job: job())

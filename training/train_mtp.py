@@ -56,7 +56,7 @@ class _TrainingRun:
         spec = prepare_spec(_engine_config(config))
         tasks = _make_tasks(config, spec, clock)
         engine = load_engine(spec)
-        limits = spec.renderer().limits(engine.pool.num_blocks * spec.limits.block_size)
+        limits = spec.renderer().limits(engine.longest_request)
         self.trainer: Trainer | None = None
         self.held_out: list[Passage] = []
         self._teacher = Teacher(engine, limits, tasks, config.seed)

@@ -94,7 +94,7 @@ class SleepManager:
         if self.state.has_actors:
             self.state = replace(self.state, name="falling_asleep")
             await self._wait_for_ingresses(lambda ingress: not ingress.requests, seconds)
-            pools = [actor.info.endpoint.pool_tokens for actor in self._workers.actors.values()]
+            pools = [actor.info.endpoint.longest_request for actor in self._workers.actors.values()]
             self._save(replace(self.state, name="asleep", pool_tokens=min(pools, default=None)))
             self._on_event(ClusterEvent("sleep", "all actors are stopped"))
             await self._wait_for_ingresses()  # or they would take the actors' end for crashes

@@ -236,7 +236,7 @@ class ClusterClient:
         # A replica that starts while others serve does not wait for actors that may never come.
         has_served = any(("prompt_tokens", "") in each for each in self._counts_by_source.values())
         if loads and (self._pool_tokens or has_all or has_served):
-            self._pool_tokens = min(load.info.endpoint.pool_tokens for load in loads)
+            self._pool_tokens = min(load.info.endpoint.longest_request for load in loads)
         if self._pool_tokens:
             self._has_pool_tokens.set()
 

@@ -239,7 +239,7 @@ class Dispatcher:
         if (
             target not in router.serving["decode"]
             or target is attempt.decode
-            or target.info.endpoint.pool_tokens < generation.request.max_length
+            or target.info.endpoint.longest_request < generation.request.max_length
             or len(state.attempts) > 1
             or state.is_suspect
         ):

@@ -161,7 +161,7 @@ class Router:
 
     def _decode_candidates(self, max_length: int, hashes: PrefixHashes) -> dict[ActorLoad, int]:
         return self._candidates(
-            "decode", lambda load: load.info.endpoint.pool_tokens >= max_length, hashes
+            "decode", lambda load: load.info.endpoint.longest_request >= max_length, hashes
         )
 
     def _prefill_candidates(
@@ -170,7 +170,7 @@ class Router:
         """Those whose KV blocks `decode` can use."""
 
         def is_eligible(load: ActorLoad) -> bool:
-            fits = load.info.endpoint.pool_tokens > prompt
+            fits = load.info.endpoint.longest_request > prompt
             return fits and (decode is None or load.shares_kv_with(decode))
 
         return self._candidates("prefill", is_eligible, hashes)

@@ -10,8 +10,11 @@ from tandem.kvtransfer.kv_sender import KVSender
 from tandem.kvtransfer.messages import (
     Cancel,
     FetchPrefix,
+    FindPrefix,
     OfferPrefixes,
     Outbox,
+    PrefixFound,
+    PrefixMessage,
 )
 from tandem.kvtransfer.peer_tier import PrefixPuller
 from tandem.kvtransfer.prefix_migration import MAX_KEYS, MIGRATION_SECONDS, PrefixMigration
@@ -41,15 +44,20 @@ class PrefixExchange:
     @property
     def is_idle(self) -> bool:
         is_offering = self._clock() < self._offered_until
-        return self._sender.is_idle and not (self.puller.pulls or self._incoming or is_offering)
+        is_pulling = self.puller.pulls or self.puller.questions
+        return self._sender.is_idle and not (is_pulling or self._incoming or is_offering)
 
     @property
     def has_prefixes_to_offer(self) -> bool:
         pools = self._kv_cache.pools
         return not self._target and any(pool.counts().cached for pool in pools)
 
-    def handle(self, message: FetchPrefix | OfferPrefixes | MigratePrefixes) -> None:
+    def handle(self, message: PrefixMessage | MigratePrefixes) -> None:
         match message:
+            case FindPrefix():
+                self._sender.find(message)
+            case PrefixFound():
+                self.puller.on_found(message)
             case FetchPrefix():
                 self._sender.fetch(message)
             case OfferPrefixes(request_id):

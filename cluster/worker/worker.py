@@ -101,15 +101,19 @@ class Worker:
         await asyncio.to_thread(engine.grammar_manager.vocabulary)
 
         pool = engine.pool
-        kv_heads = spec.kv_layout(pool.device.activations).heads
         transports, follower_addresses = await asyncio.to_thread(
-            followers.open_transports, pool, self._config, kv_heads
+            followers.open_transports, pool, self._config, spec.kv_heads
         )
         transfers = Transfers.on_threads(transports)
 
         defer_full_collections()
         endpoint = Endpoint(
-            self._id, engine.fingerprint, pool.num_blocks, transfers.addresses(), follower_addresses
+            self._id,
+            engine.fingerprint,
+            pool.num_blocks,
+            transfers.addresses(),
+            follower_addresses,
+            engine.longest_request,
         )
         self._start_engine_thread(engine, transfers, endpoint)
         return ActorInfo(

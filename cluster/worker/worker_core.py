@@ -27,10 +27,12 @@ from tandem.kvtransfer.messages import (
     Cancel,
     Confirmed,
     FetchPrefix,
+    FindPrefix,
     Offer,
     OfferPrefixes,
     Outbox,
     PrefixCopied,
+    PrefixFound,
     Refused,
 )
 from tandem.kvtransfer.transports.base import Transfers
@@ -84,7 +86,7 @@ class WorkerCore:
                 self._engine.scheduler.encoder_cache.reset_cache()
                 self.prefixes.reset()
                 self._cache_resets += 1
-            case FetchPrefix() | OfferPrefixes() | MigratePrefixes():
+            case FindPrefix() | PrefixFound() | FetchPrefix() | OfferPrefixes() | MigratePrefixes():
                 self.prefixes.handle(message)
             case PrefixCopied():
                 self.prefixes.puller.handle(message)

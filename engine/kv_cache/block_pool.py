@@ -107,11 +107,12 @@ class BlockPool:
         self.release(blocks)
 
     def publish(self, block: int, digest: bytes, depth: int = 1) -> None:
-        """Lets later prompts find a held block that is full, unless another has the same hash."""
+        """Lets later prompts find a held block that is full, unless another has the same hash.
+        Routers do not hear of one whose `depth` is 0."""
         if digest not in self._by_hash:
             self._by_hash[digest] = block
             self._hash_of[block], self._depths[block] = digest, depth
-            if has_prefix_hash(depth):
+            if depth and has_prefix_hash(depth):
                 self.prefix_hashes.add(prefix_hash(digest))
 
     def unpublish(self, block: int) -> None:
@@ -119,6 +120,13 @@ class BlockPool:
         if (digest := self._hash_of.pop(block, None)) is not None:
             del self._by_hash[digest]
             self.prefix_hashes.discard(prefix_hash(digest))
+
+    def forget(self, hashes: Iterable[bytes]) -> None:
+        """Later prompts no longer find these, held or not."""
+        self.hold(blocks := self.find(hashes))
+        for block in blocks:
+            self.unpublish(block)
+        self.release(blocks)
 
     def reset_cache(self) -> None:
         """Empties the cache. Held blocks stay with their holders, but can no longer be found."""

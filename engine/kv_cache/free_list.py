@@ -2,12 +2,13 @@
 
 from collections import deque
 
+from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.block_pool import BlockPool
 
 
-def blocks_per_row(width: int, block_size: int) -> int:
+def blocks_per_row(limits: BatchLimits) -> int:
     """The most blocks that a row takes in two steps: the one in flight and the next."""
-    return -(-2 * width // block_size)
+    return limits.blocks_for(2 * limits.width) * sum(limits.table_parts)
 
 
 class FreeList:

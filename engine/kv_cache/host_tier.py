@@ -12,6 +12,7 @@ from itertools import compress, takewhile
 from typing import Literal, Protocol
 
 from tandem.core.block_hashes import BlockKey
+from tandem.core.kv_tier import PrefixSearch
 from tandem.core.stats import HostTierStats, TierName
 from tandem.engine.kv_cache.block_pool import BlockPool
 
@@ -91,15 +92,17 @@ class HostTier:
         restores = [restore.future for restore in self._restores]
         self._copier.wait_briefly([*filter(None, first_save), *restores])
 
-    def forget(self, hashes: Iterable[bytes]) -> None:
-        self.slots.hold(slots := self.slots.find(hashes))
-        for slot in slots:
-            self.slots.unpublish(slot)
-        self.slots.release(slots)
-
     # Restoring.
 
-    def match(self, hashes: Iterable[bytes], depth: int = 0) -> list[bytes]:
+    def reach(self, search: PrefixSearch) -> int:
+        slots, pool = self.slots, self._pool
+        return search.deepest(lambda digest: digest in pool or digest in slots)
+
+    def find(self, search: PrefixSearch, on_found: Callable[[int], None]) -> None:
+        on_found(self.reach(search))
+
+    def match(self, hashes: Iterable[bytes]) -> list[bytes]:
+        """The first so many that only this tier has."""
         slots, pool = self.slots, self._pool
         return list(takewhile(lambda digest: digest in slots and digest not in pool, hashes))
 

@@ -1,6 +1,7 @@
 """Gives blocks to sequences, from the prefix cache where it can, and caches those they fill."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable
+from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
@@ -9,15 +10,18 @@ from tandem.core.block_hashes import BlockKey
 from tandem.core.prefix_hash_set import PrefixChanges, PrefixHashSet
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.block_pool import BlockPool
+from tandem.engine.kv_cache.cache_group import Start
+from tandem.engine.kv_cache.cache_groups import CacheGroups, Search
 from tandem.engine.kv_cache.free_list import FreeList, blocks_per_row
 from tandem.engine.kv_cache.host_tier import HostTier
-from tandem.engine.sequence import Sequence
+from tandem.engine.sequence import NO_BLOCK, Sequence, StateBlocks
 
 
 class BlockDemand(NamedTuple):
     """The blocks that a sequence needs to start. It is valid until the pool next changes."""
 
-    hits: list[int]  # the blocks of its longest cached prefix
+    start: Start
+    hits: list[list[int]]  # by group, the blocks of its longest cached prefix
     new: int  # how many it needs after those
     taken: int  # how many of the pool's available blocks it takes: the new ones and unheld hits
 
@@ -32,6 +36,7 @@ class KVCacheManager:
         # If not, no block is published, so routers and peers find none here either.
         self.enable_prefix_caching = enable_prefix_caching
         self.pool = BlockPool(num_blocks)
+        self.groups = CacheGroups(limits)
         self.free_list = FreeList(self.pool)
         self.host: HostTier | None = None
         self._prefix_hashes = PrefixHashSet()  # of both tiers
@@ -52,51 +57,77 @@ class KVCacheManager:
         free, cached = counts.free + lent, counts.cached + saving
         return BlockCounts(counts.total, free, cached, counts.total - free - cached)
 
-    def find_demand(self, sequence: Sequence) -> BlockDemand:
-        hits = self.pool.match(self._hashes_from(sequence, 0))
-        new = self._blocks_to_run(sequence) - len(hits)
-        return BlockDemand(hits, new, new + sum(self.pool.holders(block) == 0 for block in hits))
+    def search(self, sequence: Sequence, depth: int = 0) -> Search:
+        """For more of its prefix than the `depth` that it has."""
+        size = self.limits.block_size
+        may_hit = self.enable_prefix_caching and not sequence.needs_prompt_logprobs
+        most = self._last_depth(sequence) if may_hit else depth
+        return Search(self.groups, partial(sequence.block_hash, size=size), depth, most)
 
-    def find_on_host(self, sequence: Sequence, demand: BlockDemand) -> list[bytes]:
-        """The hashes of its first new blocks, as far as the host tier has them."""
-        return self.host.match(self._hashes_from(sequence, len(demand.hits))) if self.host else []
+    def find_demand(self, sequence: Sequence) -> BlockDemand:
+        search, pool = self.search(sequence), self.pool
+        depth, shared = search.depths(pool.__contains__)
+        last = self._last_depth(sequence) if self.enable_prefix_caching else 0
+        start = Start(depth, shared, last, self._depth_to_run(sequence))
+        hits = [pool.match(search.hashes(group, depth)) for group in self.groups]
+        new = sum(group.count_new(start) for group in self.groups)
+        return BlockDemand(start, hits, new, new + sum(not pool.holders(b) for b in chain(*hits)))
+
+    def depth_with_host(self, sequence: Sequence, demand: BlockDemand) -> int:
+        """Of its longest prefix in both tiers."""
+        depth = demand.start.depth
+        return self.host.reach(self.search(sequence, depth)) if self.host else depth
 
     def allocate(self, sequence: Sequence, demand: BlockDemand, may_wait: bool = True) -> bool:
         """False if it should be called again, when the blocks that it would evict are saved."""
-        hits = demand.hits
-        self.pool.hold(hits)
+        start = demand.start
+        self.pool.hold(hits := list(chain(*demand.hits)))
         can_take = demand.new <= self.pool.available
         host = self.host if may_wait and demand.new > self.pool.spare else None
         if host and len(sequence.tokens) >= host.min_waiting_length:
-            can_take = host.make_spare(demand.new, self.find_on_host(sequence, demand))
+            search, depth = (
+                self.search(sequence, start.depth),
+                self.depth_with_host(sequence, demand),
+            )
+            to_restore = chain(*(search.hashes(group, depth) for group in self.groups))
+            can_take = host.make_spare(demand.new, to_restore)
         if not can_take:
             self.pool.release(hits)
             return False
-        sequence.blocks = hits + self.pool.allocate(demand.new)
-        sequence.computed, sequence.published = len(hits) * self.limits.block_size, len(hits)
+        sequence.blocks = [NO_BLOCK] * (start.end * self.groups.columns)
+        for group, own_hits in zip(self.groups, demand.hits, strict=True):
+            group.allocate(self.pool, sequence, start, own_hits)
+        sequence.computed, sequence.published = start.depth * self.limits.block_size, start.depth
         return True
 
-    def missing_hashes(self, sequence: Sequence) -> Iterator[bytes]:
-        """Of an allocated sequence's blocks that a cache could still fill, in order."""
-        return self._hashes_from(sequence, sequence.published)
+    def missing_blocks(self, sequence: Sequence, depth: int) -> dict[bytes, int]:
+        """What a tier must fill for an allocated sequence to go on from `depth`, by hash."""
+        search, missing = self.search(sequence, sequence.published), {}
+        for index in range(sequence.published, depth):
+            for group in (group for group in self.groups if index >= group.first_needed(depth)):
+                hashes, blocks = (
+                    group.hashes(search.hash_at(index)),
+                    group.blocks_at(sequence, index),
+                )
+                missing |= {h: b for h, b in zip(hashes, blocks, strict=True) if h not in self.pool}
+        return missing
 
     def is_missing(self, sequence: Sequence, key: BlockKey) -> bool:
-        """Whether that block is among its `missing_hashes`."""
-        digest, depth = key
-        return depth > sequence.published and digest == next(
-            self._hashes_from(sequence, depth - 1), None
-        )
+        """Whether a cache could still give that block to an allocated sequence."""
+        (digest, depth), search = key, self.search(sequence, sequence.published)
+        return search.depth < depth <= search.most and digest == search.hash_at(depth - 1)
 
-    def add_hits(self, sequence: Sequence) -> int:
-        """Trades its next empty blocks for those that the device has cached since `allocate`.
-        Returns their tokens."""
-        hits, first = self.pool.match(self.missing_hashes(sequence)), sequence.published
-        self.pool.hold(hits)
-        self.pool.release(sequence.blocks[first : first + len(hits)])
-        sequence.blocks[first : first + len(hits)] = hits
-        sequence.published += len(hits)
-        sequence.computed += (tokens := len(hits) * self.limits.block_size)
-        return tokens
+    def add_hits(self, sequence: Sequence, filled: Container[bytes] = ()) -> int:
+        """Takes an allocated sequence as far as the device's cache and its `filled` blocks now
+        allow. Returns the tokens that it has gained."""
+        before, pool = sequence.published, self.pool
+        depth = self.search(sequence, before).deepest(lambda h: h in pool or h in filled)
+        if depth > before:
+            for group in self.groups:
+                group.skip_to(pool, sequence, depth)
+            sequence.computed = depth * self.limits.block_size
+            self.publish(sequence, sequence.computed)
+        return (depth - before) * self.limits.block_size
 
     def allocate_for_cache(self, wanted: int, keep: Iterable[bytes] = ()) -> list[int] | None:
         """Blocks to fill for no request of this engine: at most half of those that are not in use.
@@ -111,7 +142,9 @@ class KVCacheManager:
     def grow(self, sequence: Sequence) -> bool:
         """Adds blocks for tokens that came after `allocate`. False if too few are available."""
         # One token fewer: the blocks are for a step from the last token, not for one after it.
-        missing = max(self._blocks_to_run(sequence, -1) - len(sequence.blocks), 0)
+        missing = max(
+            self._depth_to_run(sequence, -1) * self.groups.columns - len(sequence.blocks), 0
+        )
         if missing > self.pool.available:
             return False
         sequence.blocks += self.pool.allocate(missing)
@@ -120,32 +153,52 @@ class KVCacheManager:
     def lend(self, rows: int) -> tuple[int, ...]:
         """Tops up the device's free list for so many growing rows. Returns the added blocks."""
         lent = len(self.free_list.blocks)
-        wanted = rows * blocks_per_row(self.limits.width, self.limits.block_size) - lent
+        wanted = rows * blocks_per_row(self.limits) - lent
         # Where short prompts leave no spare block, rows would never get one by waiting.
         if self.host and not self.host.min_waiting_length and not self.host.make_spare(wanted):
             wanted = self.pool.spare
         return self.free_list.top_up(lent + wanted)
 
     def publish(self, sequence: Sequence, tokens: int) -> None:
-        """Puts the full blocks among its first `tokens` tokens into the prefix cache."""
-        size = self.limits.block_size
-        while sequence.published < tokens // size:
-            index = sequence.published
-            sequence.published += 1
-            if self.enable_prefix_caching:
-                digest = sequence.block_hash(index, size)
-                self.pool.publish(sequence.blocks[index], digest, index + 1)
+        """Puts the full blocks among its first `tokens` tokens into the prefix cache, and releases
+        those that have left a window."""
+        depth = tokens // self.limits.block_size
+        # Windows and states come with a transfer's last offer, and nothing is of use before.
+        if depth > sequence.published and (sequence.confirmed or self.groups.keep_all_tokens):
+            for group in self.groups:
+                group.advance(self.pool, sequence, depth, self.enable_prefix_caching)
+            sequence.published = depth
 
     def unpublish(self, sequence: Sequence) -> None:
         """Takes its blocks out of the prefix cache. Others that hold them keep them."""
-        for block in sequence.blocks:
-            self.pool.unpublish(block)
-        if self.host:
-            self.host.forget(sequence.hashes)
+        for group in self.groups:
+            digests = sequence.hashes[group.stride - 1 :: group.stride]
+            for pool in self.pools:
+                pool.forget(chain.from_iterable(map(group.hashes, digests)))
 
     def free(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        self.pool.release(sequence.held_blocks)
+        sequence.blocks, sequence.reused, sequence.state = [], set(), StateBlocks()
+        sequence.computed = 0
+
+    # Hand-offs and migrations. Each tuple has an item for each group.
+
+    def expect(self, sequence: Sequence) -> tuple[int, ...]:
+        """A peer will compute an allocated sequence. Returns what the peer's `send` must know."""
+        return tuple(group.expect(self.pool, sequence) for group in self.groups)
+
+    def send(
+        self, sequence: Sequence, wanted: tuple[int, ...], new: range, is_last: bool
+    ) -> tuple[tuple[range, ...], list[int]]:
+        """The spans and the blocks of the offer that brings the `new` indices."""
+        pairs = zip(self.groups, wanted, strict=True)
+        parts = [group.send(self.pool, sequence, own, new, is_last) for group, own in pairs]
+        return tuple(span for span, _ in parts), [block for _, part in parts for block in part]
+
+    def receive(self, sequence: Sequence, spans: tuple[range, ...]) -> list[int]:
+        """The blocks to fill from such an offer."""
+        pairs = zip(self.groups, spans, strict=True)
+        return [b for group, span in pairs for b in group.receive(self.pool, sequence, span)]
 
     def reset_cache(self) -> None:
         for pool in self.pools:
@@ -164,14 +217,11 @@ class KVCacheManager:
             (known.add if is_cached else known.discard)(digest)
         return known.take_changes()
 
-    def _hashes_from(self, sequence: Sequence, first: int) -> Iterator[bytes]:
-        size = self.limits.block_size
-        may_hit = self.enable_prefix_caching and not sequence.needs_prompt_logprobs
-        # A token must run to give logits, and a shared block must not be written.
-        full_blocks = (len(sequence.tokens) - 1) // size if may_hit else 0
-        return (sequence.block_hash(index, size) for index in range(first, full_blocks))
+    def _last_depth(self, sequence: Sequence) -> int:
+        """A token must run to give logits, and a shared block must not be written."""
+        return (len(sequence.tokens) - 1) // self.limits.block_size
 
-    def _blocks_to_run(self, sequence: Sequence, extra_tokens: int = 0) -> int:
+    def _depth_to_run(self, sequence: Sequence, extra_tokens: int = 0) -> int:
         """Enough for the step after the prompt as well, which then never starts paused."""
         positions = len(sequence.tokens) + extra_tokens + self.limits.width
         return self.limits.blocks_for(min(positions, sequence.request.max_length - 1))

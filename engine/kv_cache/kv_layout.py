@@ -2,18 +2,34 @@
 
 A pool is [layers, blocks, planes, heads] slabs, and then each block's state. Layers come first, so
 that one attention kernel touches few pages. Copies treat a slab as bytes, and only the
-kernels know what is in one (csrc/attention.h).
+kernels know what is in one (csrc/attention.h, csrc/paged_state.h).
+
+If a model's layers differ, a block serves some of them at a time; see layer_placement.py.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tandem.core.engine_config import KVCacheDType
-from tandem.models.architecture import Architecture
-from tandem.models.specs.kv_cache import AttentionCacheSpec
+from tandem.engine.batch_limits import GroupShape
 from tandem.ops.kernels import Kernels
+from tandem.ops.layer_cache import AttentionCache, LayerCache, StateCache
 from tandem.ops.tensor import DType, Tensor
 
 _SCALE_BYTES = 4
+
+
+class AttentionPlace(NamedTuple):
+    layer: int  # of the pool
+    heads: int  # its own, which divide the bytes of the pool's
+    table: int
+    parts: int
+
+
+class StatePlace(NamedTuple):
+    layer: int  # among the recurrent ones
+    heads: int
+    head_bytes: int
 
 
 @dataclass(frozen=True)
@@ -28,39 +44,35 @@ class KVLayout:
     rope_dim: int = 0  # of the rotated key beside each latent vector
     # Of the vectors. The rotated keys, whose size no norm bounds, and the states stay `dtype`.
     element: KVCacheDType = "auto"
+    padded_slab_bytes: int = 0  # if a slab must hold more than those sizes need
+    groups: tuple[GroupShape, ...] = (GroupShape(),)
+    state_blocks: int = 0  # that one recurrent state takes
+    places: tuple[AttentionPlace | StatePlace, ...] = field(default=(), repr=False)  # by layer
 
-    @classmethod
-    def of(
-        cls,
-        architecture: Architecture,
-        block_size: int,
-        dtype: DType,
-        has_head: bool,
-        element: KVCacheDType = "auto",
-    ) -> "KVLayout":
-        config = architecture.config
-        layers, state_size = config.num_hidden_layers + has_head, config.hidden_size * has_head
-        s = architecture.mixer_in(0).cache_spec()
-        assert isinstance(s, AttentionCacheSpec)
-        return cls(
-            layers,
-            s.heads,
-            block_size,
-            s.head_dim,
-            dtype,
-            state_size,
-            s.planes,
-            s.rope_dim,
-            element,
-        )
-
-    def view(self, kernels: Kernels, address: int, blocks: int) -> Tensor:
-        """The slabs as attention takes them. Their type tells it their element."""
-        slabs = (self.layers, blocks, self.planes, self.heads)
+    def view(self, kernels: Kernels, address: int, blocks: int, heads: int = 0) -> Tensor:
+        """The slabs as attention takes them, cut for so many `heads`. Their type tells it their
+        element."""
+        slabs = (self.layers, blocks, self.planes, heads or self.heads)
+        size = self.slab_bytes * self.heads // slabs[-1]
         if self.is_quantized:
             view = kernels.view_fp8 if self.element == "fp8" else kernels.view_bytes
-            return view(address, (*slabs, self.slab_bytes))
-        return kernels.view(address, (*slabs, self.slab_bytes // self.value_bytes))
+            return view(address, (*slabs, size))
+        return kernels.view(address, (*slabs, size // self.value_bytes))
+
+    def layer_caches(
+        self, kernels: Kernels, address: int, blocks: int, max_depth: int
+    ) -> list[LayerCache]:
+        parts = [group.parts for group in self.groups for _ in range(group.tables)]
+        shape = (self.layers, blocks, self.planes, self.heads, self.slab_bytes)
+
+        def cache_at(place: AttentionPlace | StatePlace) -> LayerCache:
+            if isinstance(place, StatePlace):
+                return StateCache(kernels.view_bytes(address, shape), *place)
+            pool = self.view(kernels, address, blocks, place.heads)
+            column = max_depth * sum(parts[: place.table])
+            return AttentionCache(pool, place.layer, column, place.parts)
+
+        return [*map(cache_at, self.places)]
 
     @property
     def is_quantized(self) -> bool:
@@ -79,7 +91,8 @@ class KVLayout:
         """One head's keys, or its values, in one block and layer. A multiple of 16."""
         dim = self.head_dim
         vector = dim + _SCALE_BYTES if self.is_quantized else dim * self.value_bytes
-        return -(-self.block_size * (vector + self.rope_dim * self.value_bytes) // 16) * 16
+        needed = self.block_size * (vector + self.rope_dim * self.value_bytes)
+        return max(-(-needed // 16) * 16, self.padded_slab_bytes)
 
     @property
     def block_bytes(self) -> int:

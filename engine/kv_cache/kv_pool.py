@@ -9,7 +9,6 @@ import numpy as np
 
 from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.ops.device import Device, HostArray, Memory
-from tandem.ops.layer_cache import AttentionCache
 from tandem.ops.tensor import Tensor, size_in_bytes
 
 _STAGING_BYTES = 16 << 20
@@ -35,20 +34,31 @@ class HeadSlice:
 class KVPool:
     """The copies block until they are done. Several threads may make them while another steps."""
 
-    def __init__(self, device: Device, layout: KVLayout, num_blocks: int) -> None:
+    def __init__(
+        self, device: Device, layout: KVLayout, num_blocks: int, max_depth: int = 1
+    ) -> None:
+        """`max_depth` is the most tokens of a row, over the block size."""
         self.device = device
         self.layout = layout
         self.num_blocks = num_blocks
         self.memory = device.allocate(num_blocks * layout.block_bytes)
-        self.tensor = layout.view(device.kernels, self.memory.address, num_blocks)
-        self.caches = [AttentionCache(self.tensor, layer) for layer in range(layout.layers)]
+        slabs = layout.view(device.kernels, self.memory.address, num_blocks)
         self.states = device.kernels.view(
-            self.memory.address + size_in_bytes(self.tensor), (num_blocks, layout.state_size)
+            self.memory.address + size_in_bytes(slabs), (num_blocks, layout.state_size)
         )
         self.all_heads = HeadSlice(layout.heads, layout.heads)
         self._slab_values = layout.slab_bytes // layout.value_bytes
         self.regions = self.view(self.memory, num_blocks)
+        # Each layer's part of the pool and of the block tables. An MTP head's is last.
+        self.caches = layout.layer_caches(
+            device.kernels, self.memory.address, num_blocks, max_depth
+        )
         self._staging_lock = threading.Lock()  # held for a local copy, and never for a peer
+
+    def copy_within(self, source_ids: Sequence[int], ids: Sequence[int]) -> None:
+        """Without MTP states. Unlike the other copies, it only queues up, among the steps."""
+        cache = self.regions[0]
+        self.device.kernels.copy_blocks((cache, source_ids, 0), (cache, ids, 0), cache.shape[3])
 
     def view(self, memory: Memory, num_blocks: int, heads: HeadSlice | None = None) -> Regions:
         """Views `memory` as the source pool of `heads`: keys and values, then any states."""

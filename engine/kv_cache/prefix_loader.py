@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tandem.core.block_hashes import BlockKey
+from tandem.core.kv_tier import KVTier
 from tandem.core.stats import Counters, TierName
 from tandem.engine.kv_cache.kv_cache_manager import KVCacheManager
 from tandem.engine.sequence import Sequence, SequenceStatus
@@ -13,7 +14,6 @@ from tandem.engine.sequence import Sequence, SequenceStatus
 
 @dataclass(eq=False)
 class _Load:
-    tier: TierName
     middle: BlockKey
     end: int  # in tokens
     sequences: list[Sequence]  # it fills the first one's blocks
@@ -48,38 +48,51 @@ class PrefixLoader:
                 sequence.status, sequence.peer = SequenceStatus.RESERVED, None
             yield sequence
 
-    def _advance(self, sequence: Sequence) -> None:
-        """Begins the sequence's next load, if there is one to make."""
+    def _advance(self, sequence: Sequence, tiers: list[KVTier] | None = None) -> None:
+        """Asks the next of the `tiers` for more of its prefix. By default they are all."""
         kv_cache = self._kv_cache
+        if tiers is None:
+            tiers = [tier for tier in (kv_cache.host, sequence.peer) if tier]
         if sequence.status is SequenceStatus.LOADING:
             self._count_hits(sequence, "device", kv_cache.add_hits(sequence))
             for load in self._loads:
                 if kv_cache.is_missing(sequence, load.middle):
                     self._join(sequence, load)
                     return
-            depth = sequence.published
-            for tier in filter(None, (kv_cache.host, sequence.peer)):
-                if hashes := tier.match(kv_cache.missing_hashes(sequence), depth):
-                    half, end = (len(hashes) - 1) // 2, depth + len(hashes)
-                    middle, size = (hashes[half], depth + half + 1), kv_cache.limits.block_size
-                    self._loads.append(load := _Load(tier.name, middle, end * size, []))
-                    self._join(sequence, load)
-                    tier.load(hashes, sequence.blocks[depth:end], partial(self._on_loaded, load))
-                    return
+            if tiers:
+                search = kv_cache.search(sequence, sequence.published)
+                tiers[0].find(search, partial(self._on_found, sequence, tiers))
+                return
         self._finished.append(sequence)
+
+    def _on_found(self, sequence: Sequence, tiers: list[KVTier], end: int) -> None:
+        kv_cache, depth = self._kv_cache, sequence.published
+        is_loading = sequence.status is SequenceStatus.LOADING
+        if not (missing := kv_cache.missing_blocks(sequence, end) if is_loading else {}):
+            self._advance(sequence, tiers[1:])
+            return
+        half, size = (depth + end - 1) // 2, kv_cache.limits.block_size
+        load = _Load((sequence.block_hash(half, size), half + 1), end * size, [])
+        self._loads.append(load)
+        self._join(sequence, load)
+        on_loaded = partial(self._on_loaded, load, tiers, list(missing))
+        tiers[0].load(list(missing), list(missing.values()), on_loaded)
 
     def _join(self, sequence: Sequence, load: _Load) -> None:
         load.sequences.append(sequence)
         self.backlog[sequence] = sequence.priority, max(len(sequence.tokens) - load.end, 0)
 
-    def _on_loaded(self, load: _Load, count: int) -> None:
+    def _on_loaded(self, load: _Load, tiers: list[KVTier], hashes: list[bytes], count: int) -> None:
         """The blocks are cached even if the sequence has ended, for its client's next try."""
         self._loads.remove(load)
-        loaded, tokens = load.sequences[0], count * self._kv_cache.limits.block_size
-        loaded.computed += tokens
-        self._kv_cache.publish(loaded, loaded.computed)
-        self._count_hits(loaded, load.tier, tokens)
-        for sequence in load.sequences:
+        loaded, *others = load.sequences
+        tokens = self._kv_cache.add_hits(loaded, set(hashes[:count]))
+        self._count_hits(loaded, tiers[0].name, tokens)
+        if not tokens:
+            self._advance(loaded, tiers[1:])
+        else:  # a further load would write over a window or a state, and it might fail
+            self._advance(loaded, None if self._kv_cache.groups.keep_all_tokens else [])
+        for sequence in others:
             self._advance(sequence)
 
     def _count_hits(self, sequence: Sequence, tier: TierName, tokens: int) -> None:

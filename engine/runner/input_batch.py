@@ -1,13 +1,14 @@
 """Allocates the device's batch, and writes each `SchedulerOutput` into it."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
 from tandem.core.request import Request
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.free_list import blocks_per_row
-from tandem.engine.scheduler.output import RowStart, RowStatus, SchedulerOutput
+from tandem.engine.scheduler.output import RowStart, RowStatus, SchedulerOutput, StateStart
 from tandem.ops.batch import SETTINGS, SNAPSHOTS, BoundBatch, InputBatch, StepBuffers
 from tandem.ops.device import Device, HostArray
 from tandem.ops.tensor import Tensor
@@ -17,6 +18,7 @@ _MIN_TEMPERATURE = 1e-5  # below this, sampling is greedy
 
 def allocate_batch(device: Device, limits: BatchLimits) -> BoundBatch:
     rows, slots, tokens = limits.max_rows, limits.max_rows * limits.width, limits.max_tokens
+    columns = sum(limits.table_parts)
 
     def ints(*shape: int) -> Tensor:
         return device.zeros(shape, "int32")
@@ -28,12 +30,12 @@ def allocate_batch(device: Device, limits: BatchLimits) -> BoundBatch:
         computed=ints(rows),
         num_drafts=ints(rows),
         status=ints(rows),
-        block_table=ints(rows, limits.blocks_for(limits.max_length)),
+        block_table=ints(rows, limits.max_depth * columns),
         num_blocks=ints(rows),
         table_parts=device.put(np.array(limits.table_parts, np.int32)),
         state_blocks=ints(rows, 1 + SNAPSHOTS, max(limits.state_blocks, 1)),
         snapshot_positions=ints(rows, SNAPSHOTS),
-        free_blocks=ints(rows * blocks_per_row(limits.width, limits.block_size) + 1),
+        free_blocks=ints(rows * blocks_per_row(limits) + 1),
         free_head=ints(1),
         free_tail=ints(1),
     )
@@ -60,6 +62,7 @@ class BatchWriter:
         self._batch = bound.batch
         self._entries = bound.buffers.entries
         self._free_tail = 0
+        self._table_parts = device.download([bound.batch.table_parts])()[0].view(np.int32).tolist()
 
     def apply(self, step: SchedulerOutput, padded_entries: int) -> None:
         for start in step.starts:
@@ -76,12 +79,29 @@ class BatchWriter:
         batch, row = self._batch, start.row
         self._device.write(batch.settings, _settings(start.request), row * SETTINGS.itemsize)
         self._write(batch.tokens, row * batch.tokens.shape[1], start.tokens)
-        self._write(batch.block_table, row * batch.block_table.shape[1], start.blocks)
+        self._write_tables(row, start.blocks)
         self._write(batch.length, row, [len(start.tokens)])
         self._write(batch.computed, row, [start.computed])
         self._write(batch.num_drafts, row, [0])
-        self._write(batch.num_blocks, row, [len(start.blocks)])
         self._write(batch.status, row, [RowStatus.RUNNING])
+        if start.state:
+            self._write_state(row, start.state)
+
+    def _write_tables(self, row: int, blocks: Sequence[int]) -> None:
+        table, columns = self._batch.block_table, sum(self._table_parts)
+        by_index, first = np.array(blocks, np.int32).reshape(-1, columns), 0
+        self._write(self._batch.num_blocks, row, [len(by_index)])
+        for parts in self._table_parts if blocks else ():
+            offset = (row * columns + first) * (table.shape[1] // columns)
+            self._device.write(table, by_index[:, first : first + parts].flatten(), 4 * offset)
+            first += parts
+
+    def _write_state(self, row: int, state: StateStart) -> None:
+        copies = chain(state.running, *(blocks for _, blocks in state.snapshots))
+        positions = [position for position, _ in state.snapshots] + [0] * SNAPSHOTS
+        offset = row * (1 + SNAPSHOTS) * len(state.running)
+        self._write(self._batch.state_blocks, offset, list(copies))
+        self._write(self._batch.snapshot_positions, row * SNAPSHOTS, positions[:SNAPSHOTS])
 
     def _refill(self, blocks: Sequence[int]) -> None:
         ring = self._batch.free_blocks

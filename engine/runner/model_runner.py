@@ -91,7 +91,7 @@ class ModelRunner:
 
     def launch(self, pool: KVPool, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
         """Starts a step that needs no mask. The result waits for its output."""
-        if size := self._write_step(step):
+        if size := self._write_step(pool, step):
             self._graphs[size, step.width]()
         else:
             self._run(pool, self._by_width[step.width], self.shape, step)
@@ -100,7 +100,7 @@ class ModelRunner:
     def launch_to_logits(self, pool: KVPool, step: SchedulerOutput) -> Callable[[], Drafts]:
         """Starts a step that `launch_rest` will end. The result waits only for the drafts, and
         gives those of the guided entries."""
-        size, bound = self._write_step(step), self._by_width[step.width]
+        size, bound = self._write_step(pool, step), self._by_width[step.width]
         self._draft_and_pack(pool, bound, self.shape)
         download = self._device.download([bound.buffers.offsets, bound.buffers.token_ids])
         if size:
@@ -137,7 +137,7 @@ class ModelRunner:
         self._sample_and_update(pool, bound, self.shape)
         return self._download_output(step)
 
-    def _write_step(self, step: SchedulerOutput) -> int:
+    def _write_step(self, pool: KVPool, step: SchedulerOutput) -> int:
         """Writes the step to the device. Returns the size of the graph for it, or 0."""
         entries, size = len(step.entries), 0
         if step.decodes == entries and self._graphs and entries <= self._graph_sizes[-1]:
@@ -149,6 +149,9 @@ class ModelRunner:
             merge = self.encoder(inputs, entries) if self.encoder and inputs else None
             self.shape = StepShape(entries, step.decodes, step.sampled, tokens, merge)
         self._writer.apply(step, size or entries)
+        for state in (start.state for start in step.starts):
+            if state and state.source:
+                pool.copy_within(state.source, state.running)
         self._prompt_scores = dict
         return size
 

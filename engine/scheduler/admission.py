@@ -36,11 +36,17 @@ class Watermark:
         if demand.taken > pool.available + kv_cache.saving:
             return False
         free = (pool.total - kv_cache.block_counts().used - demand.taken) * size
-        if not rows or sequence.prefill_only or self.most_kept(pool.total * size, rows + 1) <= free:
+        groups, headroom = kv_cache.groups, self.headroom
+        most = self.most_kept(pool.total * size, (rows + 1) * groups.columns)
+        if not rows or sequence.prefill_only or most <= free:
             return True
-        left = (each.request.max_length - len(each.tokens) for each in chain(admitted, [sequence]))
-        headroom = self.headroom
-        return sum(n + size if headroom is None else min(n, headroom) for n in left) <= free
+
+        def kept(each: Sequence) -> int:
+            left = each.request.max_length - len(each.tokens)
+            more = left + size if headroom is None else min(left, headroom)
+            return groups.growth(len(each.tokens), more)
+
+        return sum(map(kept, chain(admitted, [sequence]))) <= free
 
     def most_kept(self, pool_tokens: int, rows: int) -> float:
         """In tokens. The exact figure takes a pass over the requests."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tandem.core.output_tokens import TokenScore
 from tandem.core.pictures import Picture
 from tandem.core.request import Request
+from tandem.engine.sequence import Sequence
 
 
 class RowStatus(IntEnum):
@@ -21,6 +22,15 @@ class RowStatus(IntEnum):
 
 
 @dataclass(frozen=True)
+class StateStart:
+    """The blocks of a row's recurrent state."""
+
+    running: tuple[int, ...]
+    source: tuple[int, ...] = ()  # a snapshot to copy into those first
+    snapshots: tuple[tuple[int, tuple[int, ...]], ...] = ()  # to take, each after so many tokens
+
+
+@dataclass(frozen=True)
 class RowStart:
     """What the host writes into a row when a sequence starts to run in it."""
 
@@ -28,7 +38,24 @@ class RowStart:
     request: Request
     tokens: tuple[int, ...]  # the request's, and any that it generated before a preemption
     computed: int  # how many of them are in the blocks already
-    blocks: tuple[int, ...]
+    blocks: tuple[int, ...]  # as in `Sequence.blocks`
+    state: StateStart | None = None
+
+    @classmethod
+    def of(cls, sequence: Sequence, block_size: int) -> "RowStart":
+        assert sequence.row is not None
+        own, request = sequence.state, sequence.request.without_pixels()
+        # One that came with a hand-off waits only to be published.
+        snapshots = tuple(
+            (depth * block_size, tuple(blocks))
+            for depth, blocks in own.snapshots.items()
+            if depth * block_size > sequence.computed
+        )
+        state = (
+            StateStart(tuple(own.running), tuple(own.source), snapshots) if own.running else None
+        )
+        tokens, blocks = tuple(sequence.tokens), tuple(sequence.blocks)
+        return cls(sequence.row, request, tokens, sequence.computed, blocks, state)
 
 
 # The sources of tokens that keep their own embeddings. csrc/multimodal_merge.h has the same.

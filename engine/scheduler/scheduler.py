@@ -164,10 +164,9 @@ class Scheduler:
             ahead = self._prompts.tokens_ahead(sequence.priority, uncached, stalled, coming)
             return ahead >= self.limits.token_budget
 
-        hits = len(demand.hits)  # the host's are looked up only if they can change the answer
-        return is_behind(hits) and is_behind(
-            hits + len(self.kv_cache.find_on_host(sequence, demand))
-        )
+        # The host tier is asked only if it can change the answer.
+        cached = demand.start.depth
+        return is_behind(cached) and is_behind(self.kv_cache.depth_with_host(sequence, demand))
 
     def _has_room(self, sequence: Sequence, demand: BlockDemand) -> bool:
         admitted = chain(self.running, self.reserved)
@@ -202,13 +201,7 @@ class Scheduler:
             self.guided.add(sequence)
         if sequence.request.params.logprobs or sequence.needs_prompt_logprobs:
             self._with_logprobs.add(sequence)
-        self._starts[sequence] = RowStart(
-            sequence.row,
-            sequence.request.without_pixels(),
-            tuple(sequence.tokens),
-            sequence.computed,
-            tuple(sequence.blocks),
-        )
+        self._starts[sequence] = RowStart.of(sequence, self.limits.block_size)
 
     # 2. A step is scheduled.
 

@@ -75,6 +75,7 @@ class FakeRunner:
                 tokens=list(start.tokens),
                 computed=start.computed,
                 blocks=list(start.blocks),
+                state=start.state,
                 status=RowStatus.RUNNING,
             )
         if scheduler_output.clear_free_list:
@@ -108,30 +109,93 @@ class FakeRunner:
             row.computed, count = row.computed + 1, count - 1
             if row.computed == len(row.tokens):
                 generated.append(value)
-                row.tokens.append(value % VOCAB)
-                if row.tokens[-1] in row.request.end_tokens:
-                    row.status = RowStatus.STOPPED
-                elif len(row.tokens) == row.request.max_length:
-                    row.status = RowStatus.AT_LENGTH
-                elif self.rng.random() < 0.3:  # the next draft was wrong
+                if not self.append(row, value):
                     break
         return generated
+
+    def append(self, row, value):
+        """Whether the row goes on in this step."""
+        row.tokens.append(value % VOCAB)
+        if row.tokens[-1] in row.request.end_tokens:
+            row.status = RowStatus.STOPPED
+        elif len(row.tokens) == row.request.max_length:
+            row.status = RowStatus.AT_LENGTH
+        return row.status == RowStatus.RUNNING and self.rng.random() >= 0.3  # a right draft
 
     def take_blocks(self, row):
         if row.status not in (RowStatus.RUNNING, RowStatus.PAUSED):
             return 0
         positions = min(len(row.tokens) + self.limits.width - 1, row.request.max_length - 1)
-        need = max(self.limits.blocks_for(positions) - len(row.blocks), 0)
+        columns = sum(self.limits.table_parts)
+        need = max(self.limits.blocks_for(positions) * columns - len(row.blocks), 0)
         row.status = RowStatus.RUNNING if need <= len(self.free) else RowStatus.PAUSED
         taken = [self.free.popleft() for _ in range(need if need <= len(self.free) else 0)]
         row.blocks += taken
         return len(taken)
 
 
+class HybridRunner(FakeRunner):
+    """For windows and states. A row that reads one wrong slot writes and says only garbage."""
+
+    def launch(self, pool, step):
+        for state in (start.state for start in step.starts):
+            if state and state.source:
+                pool.write(state.running, pool.read(state.source))
+        return super().launch(pool, step)
+
+    def advance(self, pool, row, count):
+        generated = []
+        while count and row.status == RowStatus.RUNNING:
+            chunk = range(row.computed, min(row.computed + count, len(row.tokens)))
+            value = self.run_chunk(pool, row, chunk)
+            row.computed, count = chunk.stop, count - len(chunk)
+            if row.computed == len(row.tokens):
+                generated.append(value)
+                if not self.append(row, value):
+                    break
+        return generated
+
+    def run_chunk(self, pool, row, chunk):
+        """As in a real layer, all its slots are written before any is read."""
+        if POISON in row.tokens[chunk.start : chunk.stop]:
+            raise Crash
+        values = vars(row).setdefault("values", [])
+        while len(values) < chunk.stop:
+            values.append(slot_value(row.tokens[len(values)], values))
+        for table, block, slot, position in self.slots(row, lambda _: chunk):
+            pool.slots[block][slot] = table, values[position]
+
+        def seen(window):
+            return range(max(chunk.start + 1 - window, 0) if window else 0, chunk.stop)
+
+        is_right = all(pool.slots[b][s] == (t, values[p]) for t, b, s, p in self.slots(row, seen))
+        if state := row.state:
+            before = [[(part, values[chunk.start - 1])] for part in range(len(state.running))]
+            is_right &= not chunk.start or [s[:1] for s in pool.read(state.running)] == before
+            for end, blocks in ((chunk.stop, state.running), *state.snapshots):
+                for part, block in enumerate(blocks if end - 1 in chunk else ()):
+                    pool.slots[block][0] = part, is_right and values[end - 1]
+        for _, block, slot, _ in () if is_right else self.slots(row, lambda _: chunk):
+            pool.slots[block][slot] = -1
+        return values[chunk.stop - 1] + (not is_right)
+
+    def slots(self, row, positions_for):
+        size, columns, column = self.limits.block_size, sum(self.limits.table_parts), 0
+        for group in self.limits.groups:
+            for _ in range(group.tables):
+                for position in positions_for(group.window):
+                    part, slot = divmod(position % size, size // group.parts)
+                    block = row.blocks[position // size * columns + column + part]
+                    assert block >= 0
+                    yield column, block, slot, position
+                column += group.parts
+
+
 def fake_engine(limits, blocks, rng, ratio=1.0, overlap=False, target=9.0, host_slots=0):
     fingerprint = Fingerprint(limits.block_size, "", "", "", "", "", "")
     scheduler, pool = Scheduler(limits, blocks, ratio), FakePool(blocks, limits.block_size)
-    runner, grammars = FakeRunner(limits, rng), GrammarManager(lambda: None)
+    runner_type = FakeRunner if scheduler.kv_cache.groups.keep_all_tokens else HybridRunner
+    runner, grammars = runner_type(limits, rng), GrammarManager(lambda: None)
     engine = Engine(scheduler, runner, pool, fingerprint, overlap, grammars)
     size_steps(engine, target)
     if host_slots:

@@ -63,7 +63,8 @@ class Actor:
         )
         scheduler = self.scheduler = self.engine.scheduler
         addresses = transfers.addresses()
-        endpoint = Endpoint(name, self.engine.fingerprint, scheduler.pool.total, addresses)
+        sizes = (self.engine.fingerprint, scheduler.pool.total)
+        endpoint = Endpoint(name, *sizes, addresses, max_tokens=self.engine.longest_request)
         self.core = WorkerCore(
             endpoint, role, self.engine, self, transfers, threshold, lambda: cluster.now
         )
@@ -118,7 +119,7 @@ class Actor:
         host, pulls = self.scheduler.kv_cache.host, self.core.prefixes.puller.pulls.values()
         filled = [pull.blocks for pull in pulls]
         filled += [restore.blocks for restore in host._restores] if host else []
-        owned = {block for sequence in self.sequences for block in sequence.blocks}
+        owned = {block for sequence in self.sequences for block in sequence.held_blocks}
         for blocks in filled:  # a copy's blocks all belong to one sequence, or to none
             assert len({block in owned for block in blocks}) == 1
         unowned = [block for blocks in filled for block in blocks if block not in owned]

@@ -11,7 +11,9 @@ from tandem import SamplingParams
 from tandem.cluster.common.errors import CrashesActors
 from tandem.core.messages import Drain, MigrateRequests, ResetCache, SetHeadroom, SwitchRole
 from tandem.core.request import RequestLimits
-from tandem.engine.batch_limits import BatchLimits
+from tandem.engine.batch_limits import BatchLimits, GroupShape
+from tandem.engine.kv_cache import state_group
+from tandem.engine.kv_cache.cache_groups import CacheGroups
 from tests.cluster.simulation.fake_engine import END, POISON, VOCAB, expected_answer, fake_engine
 from tests.cluster.simulation.simulated_cluster import INGRESS, SimulatedCluster, answer
 from tests.engine.simulation import make_engine
@@ -122,7 +124,20 @@ def agents_turns(rng):
         contexts[agent] = prompt + right[0]
 
 
-def run_history(seed, has_host_tier=False):
+def with_mixed_layers(limits, rng):
+    window = GroupShape(rng.choice([2, 7, 12]), rng.choice([1, 2]), rng.choice([1, 2]))
+    groups, state_blocks = rng.choice(
+        [
+            ((GroupShape(), window), 0),
+            ((GroupShape(),), 3),
+            ((GroupShape(window.window),), 0),
+            ((GroupShape(), GroupShape(20), window), 2),
+        ]
+    )
+    return replace(limits, groups=groups, state_blocks=state_blocks)
+
+
+def run_history(seed, has_host_tier=False, is_mixed=False):
     """With a host tier, the requests are the turns of a few agents, in pools too small for all."""
     rng = random.Random(seed)
     size, width = rng.choice([2, 4, 8]), rng.choice([1, 1, 3])
@@ -131,9 +146,13 @@ def run_history(seed, has_host_tier=False):
     target = rng.choice([0.001, 0.03, 9])
     if has_host_tier:
         blocks = rng.choice([64, 80]) // size
+    if is_mixed:
+        limits = with_mixed_layers(limits, rng)
+    one_request = CacheGroups(limits).most_taken(LONGEST)
+    blocks = blocks * size * one_request // LONGEST
 
     def engine():
-        slots = rng.choice([0, 16, 80, 400, 400]) // size if has_host_tier else 0
+        slots = rng.choice([0, 16, 80, 400, 400]) * one_request // LONGEST if has_host_tier else 0
         made = fake_engine(limits, blocks, rng, ratio, rng.random() < 0.5, target, slots)
         if host := made.scheduler.kv_cache.host:
             host.min_waiting_length = rng.choice([0, 0, 0, 24, LONGEST])
@@ -201,6 +220,16 @@ def test_crashes_delays_repeats_and_aborts_lose_no_stream_or_block_and_change_no
     ]
     paths += ["poison failed", "thawed after it was given up", "start", "stop", "switch", "move"]
     paths += ["watermark", "queued", "held"]
+    assert min(counts[path] for path in paths) >= 5, "the histories missed a path"
+
+
+@pytest.mark.parametrize("has_host_tier", [False, True])
+@pytest.mark.parametrize("first", range(0, HISTORIES, BATCH))
+def test_windows_and_states_keep_the_promises_among_faults(first, has_host_tier, monkeypatch):
+    monkeypatch.setattr(state_group, "SNAPSHOT_INTERVAL", 8)
+    counts = run_batch(first, has_host_tier=has_host_tier, is_mixed=True)
+    paths = ["handoffs", "handoff_failures", "migrations", "preemptions", "replays", "device_hits"]
+    paths += ["host_hits", "peer_hits", "PrefixFound", "died in a pull"] * has_host_tier
     assert min(counts[path] for path in paths) >= 5, "the histories missed a path"
 
 

@@ -1,0 +1,95 @@
+"""Fits the caches of a model's layers into one pool of equal blocks.
+
+Layers with equal specs form a group. The first group, which attends furthest back, sets the size
+of a block: `block_size` tokens of all its layers. Another group cuts its layers into tables of as
+many, and its blocks hold fewer tokens if those are larger. A recurrent state spans many blocks.
+
+The pool's heads are what ranks divide: each holds an equal run of every group's own heads.
+"""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from tandem.core.engine_config import KVCacheDType
+from tandem.core.errors import TandemError
+from tandem.engine.batch_limits import GroupShape
+from tandem.engine.kv_cache.kv_layout import AttentionPlace, KVLayout, StatePlace
+from tandem.models.architecture import Architecture
+from tandem.models.specs.kv_cache import AttentionCacheSpec, KVCacheSpec, RecurrentStateSpec
+from tandem.ops.tensor import DType
+
+
+def layer_specs(architecture: Architecture, has_head: bool) -> list[KVCacheSpec]:
+    layers = range(architecture.config.num_hidden_layers + has_head)
+    return [architecture.mixer_in(layer).cache_spec() for layer in layers]
+
+
+def place_layers(
+    architecture: Architecture,
+    block_size: int,
+    dtype: DType,
+    has_head: bool,
+    element: KVCacheDType = "auto",
+    width: int = 1,
+) -> KVLayout:
+    """`architecture` is one rank's, and `width` is the most tokens of a decoding row in a step."""
+    specs = layer_specs(architecture, has_head)
+    counts = Counter(spec for spec in specs if isinstance(spec, AttentionCacheSpec))
+    states = [spec for spec in specs if isinstance(spec, RecurrentStateSpec)]
+    if len({spec.planes for spec in counts}) != 1 or len(set(states)) > 1:
+        raise TandemError(
+            "config.json: a model with no attention layer, with both latent and other attention, "
+            "or with recurrent layers of several sizes is not supported"
+        )
+    ordered = sorted(counts, key=lambda spec: -(spec.window or math.inf))
+    first, heads = ordered[0], math.gcd(*(spec.heads for spec in specs))
+    hidden = architecture.config.hidden_size * has_head
+    layout = KVLayout(counts[first], heads, block_size, first.head_dim, dtype, hidden, first.planes)
+    layout = replace(layout, rope_dim=first.rope_dim, element=element)
+
+    groups, sizes = {}, []
+    for spec in ordered:
+        ratio = _run_bytes(layout, spec, 1) / _run_bytes(layout, first, 1)
+        parts = min(1 << max(round(math.log2(ratio)), 0), block_size)
+        groups[spec] = GroupShape(spec.window, -(-counts[spec] // layout.layers), parts)
+        sizes.append(_run_bytes(layout, spec, parts))
+    unit = 16 * math.lcm(*(spec.heads // heads for spec in ordered))
+    if (slab_bytes := -(-max(sizes) // unit) * unit) > layout.slab_bytes:
+        layout = replace(layout, padded_slab_bytes=slab_bytes)
+
+    places = _places(specs, groups, layout.layers, width)
+    state_bytes = sum(p.heads // heads * p.head_bytes for p in places if isinstance(p, StatePlace))
+    page_bytes = 1 << (slab_bytes.bit_length() - 1)  # as in csrc/bind_paged_state.h
+    state_blocks = -(-state_bytes // (layout.layers * layout.planes * page_bytes))
+    return replace(layout, groups=tuple(groups.values()), state_blocks=state_blocks, places=places)
+
+
+def can_reshard(architecture: Architecture, ranks: int) -> bool:
+    """Whether each of so many ranks has a slice of one rank's blocks. If it repeats one group's
+    heads while it divides another's, its blocks are laid out differently."""
+    heads = {mixer.cache_spec().heads for mixer in architecture.mixers}
+    return len(heads) == 1 or math.gcd(*heads) % ranks == 0
+
+
+def _run_bytes(layout: KVLayout, spec: AttentionCacheSpec, parts: int) -> int:
+    """What the spec's heads need of one of the pool's slabs."""
+    tokens = layout.block_size // parts
+    own = replace(layout, block_size=tokens, head_dim=spec.head_dim, rope_dim=spec.rope_dim)
+    return spec.heads // layout.heads * own.slab_bytes
+
+
+def _places(
+    specs: list[KVCacheSpec], groups: dict[AttentionCacheSpec, GroupShape], layers: int, width: int
+) -> tuple[AttentionPlace | StatePlace, ...]:
+    order, places = list(groups), list[AttentionPlace | StatePlace]()
+    for layer, spec in enumerate(specs):
+        earlier = specs[:layer].count(spec)
+        if isinstance(spec, RecurrentStateSpec):
+            size = spec.head_bytes + width * spec.token_bytes
+            places.append(StatePlace(earlier, spec.heads, size))
+        else:
+            before = sum(groups[other].tables for other in order[: order.index(spec)])
+            table, slot = divmod(earlier, layers)
+            places.append(AttentionPlace(slot, spec.heads, before + table, groups[spec].parts))
+    return tuple(places)
