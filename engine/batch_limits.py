@@ -10,6 +10,7 @@ class EncoderLimits:
     patches: int = 0  # the most that the vision tower takes in one step
     cache_tokens: int = 0  # the size of the encoder cache
     patches_per_token: int = 1  # of one frame
+    unsplit_tokens: int = 0  # if not 0, no chunk ends inside a picture, which has at most so many
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ class BatchLimits:
 
     @property
     def max_tokens(self) -> int:
-        return max(self.token_budget, self.max_rows * self.width)
+        """A picture that may not be split can take a step beyond its budget."""
+        return max(self.token_budget + self.encoder.unsplit_tokens, self.max_rows * self.width)
 
     @property
     def max_depth(self) -> int:

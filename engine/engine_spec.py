@@ -247,7 +247,9 @@ def _encoder_limits(tower: TowerSpec, limits: BatchLimits, config: EngineConfig)
     per_token = tower.patches_per_token
     largest = min(tower.max_picture_patches, 2 * per_token * limits.max_length)
     patches = max(largest, min(per_token * limits.token_budget, MAX_PATCHES))
-    return EncoderLimits(patches, max(config.encoder_cache_tokens, patches // per_token), per_token)
+    unsplit = min(largest // per_token, limits.max_length) if tower.is_bidirectional else 0
+    cache_tokens = max(config.encoder_cache_tokens, patches // per_token)
+    return EncoderLimits(patches, cache_tokens, per_token, unsplit)
 
 
 def max_length(wanted: int | None, architecture: Architecture) -> int:

@@ -16,7 +16,7 @@ class Encoder:
         self._device = device
         self.tower = tower
         self.tokens_in_progress = 0  # while the tower runs; a pair of frames counts twice
-        rows = limits.encoder.cache_tokens
+        rows, is_bidirectional = limits.encoder.cache_tokens, limits.encoder.unsplit_tokens > 0
         self._sources = device.zeros([rows], "int32")  # for each cache row, its tower output
         self._merge = MultimodalMerge(
             cache=device.zeros([rows, tower.features * hidden_size], device.activations),
@@ -24,6 +24,7 @@ class Encoder:
             firsts=device.zeros([limits.max_rows], "int32"),
             text_rows=device.zeros([limits.max_tokens], "int32"),
             vision_rows=device.zeros([limits.max_tokens], "int32"),
+            last_keys=device.zeros([limits.max_tokens], "int32") if is_bidirectional else None,
         )
 
     def __call__(self, inputs: EncoderInputs, entries: int) -> MultimodalMerge:

@@ -33,9 +33,14 @@ class EncoderCache:
         self._free: Rows = np.arange(self._limits.cache_tokens, dtype=np.int32)
 
     def add_chunk(self, request: Request, chunk: range, entry: int) -> int:
-        """Adds a chunk to the step, up to any picture that has no room. Returns its length."""
+        """Adds a chunk to the step, up to any picture that has no room. Returns its length.
+
+        That is more than was asked for if the chunk lies in a picture that may not be split.
+        """
         if not chunk or not request.has_pictures_from(chunk.start):
             return len(chunk)
+        if self._limits.unsplit_tokens:
+            chunk = _end_outside_pictures(request, chunk)
         found = {}
         for picture in pictures_touching(request.pictures, chunk.start, chunk.stop):
             if picture.start < chunk.stop and picture.end > chunk.start:
@@ -89,6 +94,18 @@ class EncoderCache:
         self._rows[key], self._free = self._free[:tokens].copy(), self._free[tokens:]
         self._new[key], self._patches = picture, patches
         return True
+
+
+def _end_outside_pictures(request: Request, chunk: range) -> range:
+    """Stops before the picture that the chunk would split. If that leaves nothing, it goes to the
+    picture's end instead, since no later step need have a larger budget.
+
+    A chunk may start inside a picture: the prefix cache's blocks were computed with all of it.
+    """
+    for picture in pictures_touching(request.pictures, chunk.stop - 1, chunk.stop):
+        if picture.start < chunk.stop < picture.end:
+            return range(chunk.start, picture.start if chunk.start < picture.start else picture.end)
+    return chunk
 
 
 def _marks(request: Request, chunk: range, found: dict[int, Rows]) -> Rows:

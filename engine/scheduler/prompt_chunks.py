@@ -23,7 +23,7 @@ def cut_chunks(
         wanted = range(start, start + min(left, room))
         if count := encoder_cache.add_chunk(sequence.request, wanted, entry):
             room -= count
-            yield sequence, wanted[:count]
+            yield sequence, range(start, start + count)  # may exceed `room`; see add_chunk
         if count < left:
             return
 
