@@ -28,8 +28,9 @@ from tandem.models.loader.mtp_weights import MtpWeights
 from tandem.models.loader.sharding import check_tensor_parallel_size, shard_architecture
 from tandem.models.loader.weight_source import WeightSource
 from tandem.models.quantization.registry import check_flag
-from tandem.models.registry import names_a_generator, read_architecture
+from tandem.models.registry import config_notices, names_a_generator, read_architecture
 from tandem.models.rope import RopeConfig
+from tandem.models.specs.attention import for_max_length
 from tandem.models.specs.tower import TowerSpec
 from tandem.ops.backend import Backend
 from tandem.ops.driver import Driver
@@ -175,6 +176,8 @@ def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
         check_tensor_parallel_size(architecture, device, precision, size, flag)
     _check_roles_can_exchange(config, architecture)
     limits = _batch_limits(config, architecture, device)
+    mixers = for_max_length(architecture.mixers, limits.max_length)
+    architecture = replace(architecture, mixers=mixers)
     generation = GenerationConfig.read(
         folder, config.generation_config, config.override_generation_config
     )
@@ -201,6 +204,7 @@ def _ignored_settings(config: EngineConfig, folder: Path) -> Iterator[str]:
         yield f"--tokenizer-revision does not apply to {name}, which is a folder."
     for key in unknown_keys(folder, config.hf_overrides):
         yield f"--hf-overrides sets {short_repr(key)}, which config.json lacks; is that meant?"
+    yield from config_notices(folder, config.hf_overrides)
 
 
 def _check_roles_can_exchange(config: EngineConfig, architecture: Architecture) -> None:

@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 
 from tandem.core.messages import PeerLost
+from tandem.engine.batch_limits import BatchLimits
+from tandem.engine.kv_cache.kv_cache_manager import KVCacheManager
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.kvtransfer.kv_sender import KVSender
 from tandem.kvtransfer.leases import LEASE_SECONDS
@@ -84,7 +86,8 @@ class Sender:
     def __init__(self, pool):
         self.now, self.jobs, self.post = 0.0, deque(), Mock()
         self.transport, engine = sending_side(pool), Mock()
-        engine.scheduler.limits.block_size = 1
+        engine.scheduler.limits = limits = BatchLimits(1, 9, 9, block_size=1)
+        engine.scheduler.kv_cache = KVCacheManager(limits, 9)
         transfers = Transfers([self.transport], self.jobs.append)
         self.offers = KVSender(engine, self.post, transfers, lambda: self.now)
         order = Fetch(SimpleNamespace(id="request"), "reader", 0, "buffered")
