@@ -20,7 +20,20 @@ from tandem.core.train_config import TrainConfig as TrainConfig
 
 RoleName = Literal["prefill", "decode"]
 ToolFormatName = Literal[
-    "hermes", "llama3_json", "ernie45", "deepseek_v3", "deepseek_v31", "qwen3_coder", "pangu"
+    "hermes",
+    "llama3_json",
+    "ernie45",
+    "deepseek_v3",
+    "deepseek_v31",
+    "qwen3_coder",
+    "pangu",
+    "mistral",
+    "phi4_mini_json",
+    "glm45",
+    "kimi_k2",
+    "minimax_m2",
+    "gemma4",
+    "openai",
 ]
 
 

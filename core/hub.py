@@ -31,7 +31,7 @@ from tandem.core.foreign_checkpoints import (
 from tandem.core.model_files import MODELOPT_CONFIG
 from tandem.core.weight_files import HEAD_FOLDER, formats, rank_of, weight_files
 
-_VOCABULARIES = ("tokenizer.json", "tokenizer.model")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tiktoken.model")
 _OLDER_VOCABULARY = ("vocab.json", "merges.txt")  # large, and of use only without the others
 _TOKENIZER_FILES = (
     "tokenizer_config.json",

@@ -7,19 +7,7 @@ from pydantic import BaseModel, BeforeValidator, Field, field_validator
 
 from tandem.core.generation_config import check_overrides
 from tandem.core.json_types import JsonObject, parse_json, write_json
-
-THINK_TAGS = ("<think>", "</think>")
-# vLLM's names for the parsers whose reasoning lies between two tokens.
-REASONING_TAGS = {
-    "deepseek_r1": THINK_TAGS,
-    "deepseek_v3": THINK_TAGS,
-    "ernie45": THINK_TAGS,
-    "glm45": THINK_TAGS,
-    "mimo": THINK_TAGS,
-    "mistral": ("[THINK]", "[/THINK]"),
-    "qwen3": THINK_TAGS,
-    "seed_oss": ("<seed:think>", "</seed:think>"),
-}
+from tandem.core.reasoning import REASONING_PARSERS
 
 
 def _parse_object(value: object) -> object:
@@ -74,7 +62,7 @@ class TextSettings(BaseModel):
     )
     reasoning_parser: str | None = Field(
         default=None,
-        description=f"The tags around reasoning: {', '.join(REASONING_TAGS)}. "
+        description=f"The tags around reasoning: {', '.join(REASONING_PARSERS)}. "
         "Default: the model family's, if its tokenizer has them.",
     )
 
@@ -84,6 +72,6 @@ class TextSettings(BaseModel):
     @field_validator("reasoning_parser")
     @classmethod
     def _has_known_tags(cls, name: str | None) -> str | None:
-        if name and name not in REASONING_TAGS:
-            raise ValueError(f"it must be one of {', '.join(REASONING_TAGS)}")
+        if name and name not in REASONING_PARSERS:
+            raise ValueError(f"it must be one of {', '.join(REASONING_PARSERS)}")
         return name or None

@@ -146,8 +146,8 @@ class LLM:
     def _run(self, requests: list[Request], markers: frozenset[int] | None) -> list[RequestOutput]:
         for request in requests:
             self._input_processor.check(request, "structured_outputs")
-        tokenizer = self._renderer.tokenizer
-        outputs = {request.id: OutputProcessor(request, tokenizer, markers) for request in requests}
+        tokenizer, reasoning = self._renderer.tokenizer, self._renderer.reasoning
+        outputs = {r.id: OutputProcessor(r, tokenizer, markers, None, reasoning) for r in requests}
         unfinished = dict(outputs)
         with self._lock, deferred_interrupt() as interrupted:
             if self._broken:

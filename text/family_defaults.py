@@ -4,12 +4,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tandem.core.model_files import ModelFiles
-from tandem.core.source_settings import THINK_TAGS
+from tandem.core.reasoning import (
+    GEMMA4_MARKS,
+    GLM_MARKS,
+    HARMONY_MARKS,
+    MISTRAL_MARKS,
+    THINK_MARKS,
+    ReasoningMarks,
+)
 
 
 @dataclass(frozen=True)
 class FamilyDefaults:
-    reasoning_tags: tuple[str, str] = THINK_TAGS  # opening and closing
+    reasoning: ReasoningMarks = THINK_MARKS
     bos_before_chat: bool = False  # even if the template writes none
     tokenizer_defaults: Mapping[str, object] = field(default_factory=dict)  # for TokenizerConfig
 
@@ -21,7 +28,7 @@ class FamilyDefaults:
 
 # `legacy`: both families' tokenizers encode each run between special tokens as a new text.
 _OPENPANGU = FamilyDefaults(
-    reasoning_tags=("[unused16]", "[unused17]"),
+    reasoning=ReasoningMarks("[unused16]", "[unused17]"),
     bos_before_chat=True,
     tokenizer_defaults={"bos_token": "<s>", "legacy": True},
 )
@@ -29,7 +36,15 @@ _ERNIE_VL = FamilyDefaults(tokenizer_defaults={"add_bos_token": False, "legacy":
 _QWEN = FamilyDefaults(tokenizer_defaults={"tokenizer_class": "Qwen2Tokenizer"})
 
 _BY_MODEL_TYPE = {
-    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe"), _QWEN),
+    **dict.fromkeys(("qwen2", "qwen3", "qwen3_moe", "qwen3_next"), _QWEN),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), _QWEN),
+    **dict.fromkeys(
+        ("mistral", "mistral3", "ministral3", "mixtral"), FamilyDefaults(MISTRAL_MARKS)
+    ),
+    **dict.fromkeys(("gemma4", "gemma4_text"), FamilyDefaults(GEMMA4_MARKS)),
+    "glm4_moe": FamilyDefaults(GLM_MARKS),
+    "gpt_oss": FamilyDefaults(HARMONY_MARKS),
+    "kimi_k2": FamilyDefaults(tokenizer_defaults={"tokenizer_class": "TikTokenTokenizer"}),
     "pangu_ultra_moe": _OPENPANGU,
     "ernie4_5_vl_moe": _ERNIE_VL,
     "ernie4_5_moe_vl": _ERNIE_VL,

@@ -5,14 +5,15 @@ from dataclasses import replace
 from functools import partial
 from random import Random, SystemRandom
 
-from tandem.core.errors import RequestError, short_repr
+from tandem.core.errors import RequestError, TandemError, short_repr
 from tandem.core.media_settings import MediaSettings
-from tandem.core.reasoning import Reasoning
 from tandem.core.request import Request, RequestLimits
-from tandem.core.sampling_params import MAX_PHRASE_TOKENS, SamplingParams
+from tandem.core.sampling_params import MAX_PHRASE_TOKENS, SamplingParams, StructuredOutputs
 from tandem.media.connector import MediaConnector, MediaContext
 from tandem.text.chat.messages import ChatOptions, Message, attachments
 from tandem.text.chat.placeholders import ChatPrompt, Placeholders, media_too_long_error
+from tandem.text.reasoning.channel_grammar import channel_grammar
+from tandem.text.reasoning.channels import ChannelFormat
 from tandem.text.renderer import Renderer
 from tandem.text.structured_output.grammar import (
     check_grammar,
@@ -23,6 +24,7 @@ from tandem.text.structured_output.grammar import (
 from tandem.text.structured_output.rewriting import rewriting
 from tandem.text.tool_calls.formats import TOOL_FORMATS
 from tandem.text.tool_calls.grammar import constrains_calls, tool_call_grammar
+from tandem.text.tool_calls.harmony import Harmony
 from tandem.text.truncation import Truncation
 
 _EMPTY_MEDIA_CONTEXT = MediaContext()
@@ -45,7 +47,13 @@ class InputProcessor:
         self._seeds = seeds or SystemRandom()  # for requests that have none
         self.media = MediaConnector(renderer.processor, media or MediaSettings())
         self.tool_format = TOOL_FORMATS[tool_format] if tool_format else renderer.tool_format
-        self._think_ids = renderer.token_ids(renderer.reasoning_tags)
+        self._reasoning = renderer.reasoning
+        has_channels = isinstance(self._reasoning, ChannelFormat)
+        if tool_format and isinstance(self.tool_format, Harmony) != has_channels:
+            raise TandemError(
+                f"--tool-call-parser is {tool_format}, but openai is the format of exactly the "
+                "models that write in gpt-oss's channels; drop the flag"
+            )
         self._marker_ids = renderer.token_ids(self.tool_format.markers if self.tool_format else ())
         self.markers = frozenset(self._marker_ids.values())
 
@@ -71,8 +79,8 @@ class InputProcessor:
             except RequestError as error:  # only the message has the index
                 field = "prompt" if error.field == name else error.field
                 raise type(error)(field, error.message) from None
-            reasoning = self._initial_reasoning(request, is_mid_turn=True) if uses_tags else None
-            yield replace(request, reasoning=reasoning, grammar=grammar)
+            request = replace(request, grammar=grammar)
+            yield self._with_reasoning(request, is_mid_turn=True) if uses_tags else request
 
     def completion(
         self, prompt: str | Sequence[int], params: SamplingParams, limits: RequestLimits
@@ -101,12 +109,13 @@ class InputProcessor:
             truncation.require_no_cut(prompt.tokens)
         if prompt.layouts and len(prompt.tokens) >= limits.max_length:
             raise media_too_long_error(prompt.layouts, limits.max_length)
-        request = self._make_request(
-            prompt.tokens, self._resolve_params(params), limits, "messages"
-        )
-        reasoning = self._initial_reasoning(request, options.continue_final_message)
-        grammar = _with_allowed_tokens(self._chat_grammar(options, params), params, limits)
-        request = replace(request, reasoning=reasoning, grammar=grammar)
+        tokens = prompt.tokens + self._prompt_ending(prompt.tokens, options, params)
+        if truncation and not prompt.layouts:
+            tokens = list(truncation.cut(tokens))
+        request = self._make_request(tokens, self._resolve_params(params), limits, "messages")
+        grammar = _with_allowed_tokens(self._chat_grammar(options, params, tokens), params, limits)
+        request = replace(request, grammar=grammar)
+        request = self._with_reasoning(request, options.continue_final_message)
         if not prompt.layouts:
             return request
         media_context.reserve(sum(layout.pixel_bytes for layout in prompt.layouts))
@@ -212,53 +221,84 @@ class InputProcessor:
                 )
         return tuple(filter(None, phrases))
 
-    def _initial_reasoning(self, request: Request, is_mid_turn: bool) -> Reasoning | None:
-        params, tags = request.params, self._renderer.reasoning_tags
-        if len(self._think_ids) < len(tags):
+    def _prompt_ending(
+        self, prompt: Sequence[int], options: ChatOptions, params: SamplingParams
+    ) -> list[int]:
+        if (
+            not self._reasoning
+            or options.continue_final_message
+            or options.add_generation_prompt is False
+        ):
+            return []
+        has_grammar = bool(params.structured_outputs) or constrains_calls(options)
+        return self._reasoning.prompt_ending(prompt, _budget(params) is not None, has_grammar)
+
+    def _with_reasoning(self, request: Request, is_mid_turn: bool) -> Request:
+        params, marks = request.params, self._renderer.reasoning_marks
+        if self._reasoning is None:
             if params.enable_thinking or params.reasoning_max_tokens:
                 field = "enable_thinking" if params.enable_thinking else "reasoning_max_tokens"
-                raise RequestError(field, f"{field} needs a model with {' and '.join(tags)} tokens")
-            return None
-        opening, closing = self._think_ids.values()
-        last = self._last_reasoning_tag(request.tokens, is_mid_turn)
-        if last == closing:
-            return None
-        limit = 0 if params.enable_thinking is False else params.reasoning_max_tokens
-        limit = request.max_length if limit is None else min(limit, request.max_length)
-        return Reasoning(opening, closing, last == opening, limit)
+                raise RequestError(
+                    field, f"{field} needs a model with {marks.opening} and {marks.closing} tokens"
+                )
+            return request
+        limit = request.max_length
+        if (budget := _budget(params)) is not None:
+            field = "enable_thinking" if params.enable_thinking is False else "reasoning_max_tokens"
+            self._reasoning.check_budget(request.tokens, field)
+            params = _with_banned(params, self._reasoning.banned_after_budget())
+            limit = min(budget, limit)
+        reasoning = self._reasoning.start(request.tokens, is_mid_turn, limit)
+        return replace(request, params=params, reasoning=reasoning)
 
-    def _last_reasoning_tag(self, prompt: Sequence[int], is_mid_turn: bool) -> int | None:
-        """The last reasoning tag in the turn being generated. Earlier messages' tags are text."""
-        tokenizer, tags = self._renderer.require_tokenizer("prompt"), self._think_ids.values()
-        for token in reversed(prompt):
-            if token in tags:
-                return token
-            is_text = not is_mid_turn and tokenizer.decode([token]).strip()
-            if is_text or token in tokenizer.special_ids:
-                break
-        return None
-
-    def _chat_grammar(self, options: ChatOptions, params: SamplingParams) -> str | None:
-        structured_outputs = params.structured_outputs
-        if not options.active_tools:
-            return structured_output_grammar(structured_outputs) if structured_outputs else None
-        if self.tool_format is None:
+    def _chat_grammar(
+        self, options: ChatOptions, params: SamplingParams, prompt: Sequence[int]
+    ) -> str | None:
+        if options.active_tools and self.tool_format is None:
             raise RequestError(
                 "tools",
                 "tools need a known format for calls, and the chat template shows none; "
                 "name one with --tool-call-parser",
             )
-        if not structured_outputs and not constrains_calls(options):
+        if not params.structured_outputs and not constrains_calls(options):
             return None
+        # One time limit for all the tools.
+        with rewriting("tools" if options.active_tools else "structured_outputs"):
+            try:
+                return self._write_grammar(options, params.structured_outputs, prompt)
+            except RequestError as error:
+                raise _name_the_tool(error, options) from None
+
+    def _write_grammar(
+        self, options: ChatOptions, constraint: StructuredOutputs | None, prompt: Sequence[int]
+    ) -> str:
+        if isinstance(channels := self._reasoning, ChannelFormat):
+            return channel_grammar(options, channels.ids, constraint, channels.place(prompt))
+        if not (options.active_tools and self.tool_format):
+            assert constraint is not None
+            return structured_output_grammar(constraint)
         vocabulary, ids = self._renderer.vocabulary, self._marker_ids
         special = {
             tag: i for tag, i in ids.items() if vocabulary and vocabulary.is_special_token(i)
         }
-        with rewriting("tools"):  # one time limit for all of them
-            try:
-                return tool_call_grammar(options, self.tool_format, special, structured_outputs)
-            except RequestError as error:
-                raise _name_the_tool(error, options) from None
+        return tool_call_grammar(options, self.tool_format, special, constraint)
+
+
+def _budget(params: SamplingParams) -> int | None:
+    return 0 if params.enable_thinking is False else params.reasoning_max_tokens
+
+
+def _with_banned(params: SamplingParams, tokens: tuple[int, ...]) -> SamplingParams:
+    if not tokens:
+        return params
+    sequences = (*params.bad_token_sequences, tokens)
+    if sum(len(sequence) + 1 for sequence in sequences) > MAX_PHRASE_TOKENS:
+        raise RequestError(
+            "bad_words",
+            f"bad_words must leave {len(tokens) + 1} of their {MAX_PHRASE_TOKENS:,} tokens free "
+            "for this model's reasoning budget; send fewer",
+        )
+    return params.model_copy(update={"bad_token_sequences": sequences})
 
 
 def _name_the_tool(error: RequestError, options: ChatOptions) -> RequestError:

@@ -4,6 +4,7 @@ from array import array
 
 from tandem.core.output_tokens import PromptReport, Tokens, TopLogprobs
 from tandem.core.request import FinishReason, Request
+from tandem.text.reasoning.tags import Kind, Reader, ReasoningFormat, TagReader
 from tandem.text.stop_strings import StopMatcher, StopStrings
 from tandem.text.tokenization.detokenizer import Detokenizer
 from tandem.text.tokenization.tokenizer import Tokenizer
@@ -18,6 +19,7 @@ class OutputProcessor:
         tokenizer: Tokenizer | None,
         markers: frozenset[int] | None = None,
         stops: StopStrings | None = None,  # the request's, if they have been compiled already
+        reasoning: ReasoningFormat | None = None,  # by default, just the request's two tags
     ) -> None:
         """`markers` is None for a completion.
 
@@ -35,7 +37,11 @@ class OutputProcessor:
         self._request = request
         self._tokenizer = tokenizer
         self._is_chat = markers is not None
-        self._is_reasoning = bool(request.reasoning and request.reasoning.has_begun)
+        self._reader: Reader = TagReader(request.reasoning, None)
+        if reasoning and (self._is_chat or request.reasoning):
+            self._reader = reasoning.reader(request)
+        self._last_kind: Kind = "mark"
+        self._has_answer = False
         self._follows_reasoning = False  # reasoning has ended, and the answer has no text yet
         self._detokenizer = self._new_detokenizer()
         self._reasoning_pieces: list[str] = []
@@ -62,15 +68,15 @@ class OutputProcessor:
                 self.logprobs.append(logprob)
                 self.tops += tokens.tops[index - 1 : index]
                 self.finish_reason = tokens.finish_reason if index == len(tokens.ids) else None
-                if self._detokenizer and not self._add_reasoning_token(self._detokenizer, token):
-                    self._add_answer_token(self._detokenizer, token)
+                if self._detokenizer:
+                    self._add_token(self._detokenizer, token)
 
     def take_text(self) -> str:
         """The text that has become final since the last call."""
         return "".join(self.take_text_pieces())
 
     def take_text_pieces(self) -> list[str]:
-        """The same, with one piece for each token of the answer."""
+        """The same, with one piece for each token from the answer's first on."""
         pieces, self._text_pieces = self._text_pieces, []
         return pieces
 
@@ -86,32 +92,35 @@ class OutputProcessor:
         tokenizer = self._tokenizer
         return Detokenizer(tokenizer, self._request.tokens, self.hidden) if tokenizer else None
 
-    def _add_reasoning_token(self, detokenizer: Detokenizer, token: int) -> bool:
-        """Returns whether the token went to the reasoning, or was one of its tags."""
-        if (reasoning := self._request.reasoning) is None:
-            return False
-        was_reasoning = self._is_reasoning
-        index = len(self.ids) - 1
-        is_reasoning = self._is_reasoning = reasoning.goes_on(was_reasoning, index, token)
-        self.reasoning_tokens += was_reasoning and is_reasoning
-        if not self._is_chat or not (was_reasoning or is_reasoning):
-            return False
-        if was_reasoning and is_reasoning:
-            self._reasoning_pieces.append(detokenizer.add(token))
-        if self.finish_reason or not is_reasoning:
-            # Half a character must not spill into the answer.
-            self._reasoning_pieces.append(detokenizer.flush())
-            self._detokenizer = self._new_detokenizer()
-            self._follows_reasoning = self._request.grammar is None
-        return True
-
-    def _add_answer_token(self, detokenizer: Detokenizer, token: int) -> None:
-        text, params = "", self._request.params
-        is_kept = params.include_stop_str_in_output and token in params.stop_token_ids
-        if is_kept or token not in self._request.end_tokens:
-            text += detokenizer.add(token)
-        if self.finish_reason:
+    def _add_token(self, detokenizer: Detokenizer, token: int) -> None:
+        kind, before = self._reader.read(token)
+        self.reasoning_tokens += kind == "reasoning"
+        if not self._is_chat:
+            kind, before = "answer", ""
+        is_kept = self._request.params.include_stop_str_in_output and kind == "answer"
+        is_kept &= token in self._request.params.stop_token_ids
+        text = ""
+        if kind != "mark" and (is_kept or token not in self._request.end_tokens):
+            text = detokenizer.add(token)
+        owner = self._last_kind if kind == "mark" else kind
+        if self.finish_reason or (kind == "mark" and owner != "mark"):
+            # Half a character must not spill from the reasoning into the answer.
             text += detokenizer.flush()
+            self._detokenizer = self._new_detokenizer()
+        if kind == "reasoning":
+            text, before = before + text, ""
+        if owner == "reasoning":
+            self._reasoning_pieces.append(text)
+            text = ""
+        if kind == "mark" and not self._has_answer:
+            self._follows_reasoning = self._request.grammar is None
+        self._last_kind = kind
+        self._has_answer |= kind == "answer" or bool(before)
+        if self._has_answer:
+            self._add_answer_text(before + text)
+
+    def _add_answer_text(self, text: str) -> None:
+        params = self._request.params
         if self._follows_reasoning:
             text = text.lstrip("\n")
             self._follows_reasoning = not text

@@ -8,18 +8,23 @@ from llguidance import LLTokenizer
 
 from tandem.core.errors import ContextLengthError, RequestError, TandemError, short_repr
 from tandem.core.model_files import ModelFiles
+from tandem.core.reasoning import HARMONY_MARKS, REASONING_PARSERS, THINK_MARKS, ReasoningMarks
 from tandem.core.request import RequestLimits
 from tandem.core.sampling_params import MAX_END_TOKENS
-from tandem.core.source_settings import REASONING_TAGS
 from tandem.media.attachment import MediaLayout
 from tandem.media.processors.registry import load_processor
 from tandem.text.chat.messages import ChatOptions, Message
 from tandem.text.chat.placeholders import ChatPrompt, Placeholders, media_too_long_error
 from tandem.text.chat.template_set import ChatTemplates
 from tandem.text.family_defaults import FamilyDefaults
+from tandem.text.reasoning.channels import ChannelFormat
+from tandem.text.reasoning.tags import ReasoningFormat
 from tandem.text.template_probes import find_turn_end, sample_prompts
 from tandem.text.tokenization.config import TokenizerConfig
-from tandem.text.tokenization.tokenizer import Tokenizer, TooManyTokens, load_tokenizer
+from tandem.text.tokenization.errors import TooManyTokens
+from tandem.text.tokenization.tokenizer import Tokenizer, load_tokenizer
+from tandem.text.tool_calls.formats import TOOL_FORMATS
+from tandem.text.tool_calls.harmony import Harmony
 
 _MAX_CHARACTERS_PER_TOKEN = 32  # on average over a prompt; prose has about 4
 _MAX_TEXT_TOKENS = 2_000_000  # even for /tokenize: making the list of ids holds the GIL
@@ -48,7 +53,6 @@ class Renderer:
         folder, defaults = files.tokenizer_folder, FamilyDefaults.for_model(files)
         config = TokenizerConfig.read(folder, defaults.tokenizer_defaults)
         self.tokenizer = load_tokenizer(folder, config)
-        self.reasoning_tags = self._parser_tags(files.reasoning_parser) or defaults.reasoning_tags
         self.sampling_defaults = files.generation.sampling_defaults
         self.max_output_tokens = files.generation.max_output_tokens
 
@@ -60,6 +64,10 @@ class Renderer:
         placeholders = self.processor.template_placeholders if self.processor else {}
         self._templates = ChatTemplates(folder, config, placeholders, template)
         self.tool_format = self._templates.tool_format
+        self.reasoning_marks = self._choose_marks(files.reasoning_parser, defaults.reasoning)
+        self.reasoning = self._reasoning_format(self.reasoning_marks)
+        if isinstance(self.reasoning, ChannelFormat):
+            self.tool_format = TOOL_FORMATS["openai"]
         wants_bos = defaults.bos_before_chat and config.add_bos_token
         self._chat_prefix = config.bos_token if wants_bos and config.bos_token else ""
 
@@ -68,14 +76,31 @@ class Renderer:
             self._require_rows(self.tokenizer, folder, named)
         self._end_tokens = self._all_end_tokens(named)
 
-    def _parser_tags(self, parser: str | None) -> tuple[str, str] | None:
-        tags = REASONING_TAGS[parser] if parser else None
-        if tags and len(self.token_ids(tags)) < len(tags):
+    def _choose_marks(self, parser: str | None, own: ReasoningMarks) -> ReasoningMarks:
+        """A model that was tuned to reason may have the usual tags in place of its family's."""
+        if not parser:
+            shown = [HARMONY_MARKS] if isinstance(self.tool_format, Harmony) else []
+            return next(filter(self._reasoning_format, (*shown, own, THINK_MARKS)), own)
+        if not self._reasoning_format(marks := REASONING_PARSERS[parser]):
             raise TandemError(
-                f"--reasoning-parser {parser} needs the tokens {' and '.join(tags)}, which this "
-                "model lacks; drop the flag"
+                f"--reasoning-parser {parser} needs the tokens {' and '.join(_tags_of(marks))}, "
+                "which this model lacks; drop the flag"
             )
-        return tags
+        return marks
+
+    def _reasoning_format(self, marks: ReasoningMarks) -> ReasoningFormat | None:
+        """None unless the marks are tokens of the model."""
+        ids = self.token_ids(tags := _tags_of(marks))
+        if self.tokenizer is None or len(ids) < len(tags):
+            return None
+        return (ChannelFormat if marks.has_channels else ReasoningFormat)(
+            marks, self.tokenizer, ids
+        )
+
+    @property
+    def _tags(self) -> set[str]:
+        marks, tool_format = self.reasoning_marks, self.tool_format
+        return {marks.opening, marks.closing, *(tool_format.markers if tool_format else ())}
 
     def _named_end_tokens(self, files: ModelFiles, config: TokenizerConfig) -> set[int]:
         eos = self.tokenizer.token_id(config.eos_token or "") if self.tokenizer else None
@@ -102,9 +127,13 @@ class Renderer:
 
     def _all_end_tokens(self, named: set[int]) -> frozenset[int]:
         """A base model that was tuned to chat may still name only the base's end token."""
-        tags = {*self.reasoning_tags, *(self.tool_format.markers if self.tool_format else ())}
-        turn_end = find_turn_end(self.render_chat, self.tokenizer, tags) if self.tokenizer else None
-        tokens = (*named, turn_end)
+        marks, tool_format = self.reasoning_marks, self.tool_format
+        tokenizer = self.tokenizer
+        turn_end = find_turn_end(self.render_chat, tokenizer, self._tags) if tokenizer else None
+        after_calls = self.token_ids(tool_format.end_tags if tool_format else ()).values()
+        tokens = {*named, turn_end, *after_calls}
+        if isinstance(self.reasoning, ChannelFormat):  # it ends a message, and another follows
+            tokens.discard(self.reasoning.ids[marks.closing])
         end_tokens = frozenset(t for t in tokens if t is not None and t < self._vocab_size)
         if len(end_tokens) > MAX_END_TOKENS // 2:  # the other half is for stop_token_ids
             raise TandemError(f"the model names more than {MAX_END_TOKENS // 2} end tokens")
@@ -123,7 +152,7 @@ class Renderer:
         if self.tokenizer is None or not self._end_tokens:
             return None
         try:
-            source = self.tokenizer.llguidance_source(self._vocab_size)
+            source = self.tokenizer.llguidance_source(self._vocab_size, self._tags)
             size = self._vocab_size if isinstance(source, str) else None
             return LLTokenizer(source, size, sorted(self._end_tokens))
         except ValueError:  # llguidance does not support this tokenizer
@@ -216,3 +245,9 @@ class Renderer:
                 field, f"{field} needs a tokenizer, but the model has none; use token ids"
             )
         return self.tokenizer
+
+
+def _tags_of(marks: ReasoningMarks) -> tuple[str, ...]:
+    if marks.has_channels:
+        return tuple(dict.fromkeys((*Harmony().markers, *Harmony.end_tags)))
+    return marks.opening, marks.closing

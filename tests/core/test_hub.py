@@ -17,6 +17,7 @@ from safetensors.numpy import load_file, save_file
 from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.registry import read_architecture
 from tests.helpers.chat_tokenizer import add_tokenizer
+from tests.helpers.family_folders import save_family
 from tests.helpers.mtp_heads import random_head
 from tests.helpers.paddle_checkpoints import (
     copy_config,
@@ -253,3 +254,13 @@ def test_a_tokenizer_that_was_fetched_is_found_offline(tiny_llama, tmp_path):
         results = load(settings, script=ERRORS_SCRIPT)
     results += load(settings, script=ERRORS_SCRIPT, HF_HUB_OFFLINE="1")
     assert ["Checkpoint object" in result for result in results] == [True, True]
+
+
+def test_a_tiktoken_vocabulary_is_fetched_and_its_code_is_not(tiny_llama, tmp_path):
+    (kimi := tmp_path / "repos/kimi").mkdir(parents=True)
+    (save_family(kimi, "kimi_k2") / "tokenization_kimi.py").write_text("raise SystemExit")
+    settings = json.dumps({"model": str(tiny_llama), "tokenizer": "some/kimi"})
+    with hub(tmp_path) as (server, load):
+        [result] = load(settings, script=ERRORS_SCRIPT)
+    assert "Checkpoint object" in result
+    assert {*server.sent} == {"kimi/tiktoken.model", "kimi/tokenizer_config.json"}

@@ -39,7 +39,7 @@ def split_reasoning(renderer, request, text, cuts=()):
     """The reasoning and the answer, when the tokens come in groups."""
     ids, output = (
         renderer.tokenizer.encode(text, False),
-        OutputProcessor(request, renderer.tokenizer, set()),
+        OutputProcessor(request, renderer.tokenizer, set(), None, renderer.reasoning),
     )
     edges, reasoning, answer = sorted({0, len(ids), *(c % len(ids) for c in cuts)}), "", ""
     for start, end in pairwise(edges):

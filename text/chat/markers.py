@@ -26,6 +26,7 @@ class MarkedChat:
 
     def __init__(self, turns: Sequence[Turn]) -> None:
         self._places: dict[str, str] = {}
+        self._texts: set[str] = set()
         self.turns = [self._mark_turn(turn, f"messages[{i}]") for i, turn in enumerate(turns)]
 
     def mark(self, place: str) -> str:
@@ -38,11 +39,16 @@ class MarkedChat:
         shown = set(_MARKER.findall(prompt))
         return next((place for marker, place in self._places.items() if marker not in shown), None)
 
+    def texts_are_in_order(self, prompt: str) -> bool:
+        shown = [m for m in dict.fromkeys(_MARKER.findall(prompt)) if m in self._texts]
+        return shown == sorted(shown)
+
     def _mark_turn(self, turn: Turn, place: str) -> Turn:
         content = tuple(
             self.mark(f"the text of {place}") if isinstance(part, str) and part.strip() else part
             for part in turn.content
         )
+        self._texts.update(part for part in content if isinstance(part, str))
         calls = tuple(
             self._mark_call(call, f"the call {place}.tool_calls[{index}]")
             for index, call in enumerate(turn.calls)

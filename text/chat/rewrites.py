@@ -1,6 +1,7 @@
 """Ways to restate a chat for a template that cannot show it as it is. None loses any of it."""
 
 import re
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, count, groupby, pairwise, takewhile, zip_longest
@@ -8,7 +9,9 @@ from itertools import chain, count, groupby, pairwise, takewhile, zip_longest
 from tandem.core.json_types import write_json
 from tandem.media.attachment import Attachment
 from tandem.text.chat.messages import Parts
-from tandem.text.chat.turns import Turn
+from tandem.text.chat.turns import Call, Turn
+from tandem.text.tool_calls import harmony, kimi_k2
+from tandem.text.tool_calls.json_formats import Phi4Mini
 
 Rewrite = Callable[[list[Turn]], Iterable[Turn]]
 
@@ -49,6 +52,20 @@ def short_call_ids(turns: list[Turn]) -> Iterator[Turn]:
         yield replace(turn, calls=calls, tool_call_id=result_id)
 
 
+def numbered_call_ids(turns: list[Turn]) -> Iterator[Turn]:
+    """Kimi's, in which the model reads and writes the function's name."""
+    numbers, waiting = count(), defaultdict[str | None, deque[str]](deque)  # by the id as sent
+    for turn in turns:
+        if turn.calls:
+            waiting.clear()
+        calls = [replace(c, id=kimi_k2.call_id(c.name, next(numbers))) for c in turn.calls]
+        for sent, call in zip(turn.calls, calls, strict=True):
+            waiting[sent.id].append(str(call.id))
+        if turn.role == "tool" and (ids := waiting[turn.tool_call_id]):
+            turn = replace(turn, tool_call_id=ids.popleft())
+        yield replace(turn, calls=tuple(calls))
+
+
 def name_results(turns: list[Turn]) -> Iterator[Turn]:
     names: dict[str | None, str] = {}
     for turn in turns:
@@ -64,6 +81,32 @@ def text_before_calls(turns: list[Turn]) -> Iterator[Turn]:
             yield replace(turn, content=(), reasoning=None)
         else:
             yield turn
+
+
+def reasoning_with_calls(turns: list[Turn]) -> Iterator[Turn]:
+    """It moves on to the calls that follow, for a template that shows no other reasoning."""
+    held = None
+    for turn, following in zip_longest(turns, turns[1:]):
+        if held:
+            turn, held = replace(turn, reasoning=held), None
+        elif following and following.calls and not (following.reasoning or turn.calls):
+            turn, held = replace(turn, reasoning=None), turn.reasoning
+        yield turn
+
+
+def text_as_preamble(turns: list[Turn]) -> Iterator[Turn]:
+    """gpt-oss's template has no place for the text beside calls, which is a message of its own
+    after the reasoning. So it goes with the reasoning, for as long as the template shows that."""
+    answers = (i for i, turn in enumerate(turns) if turn.role == "assistant" and not turn.calls)
+    last_answer = max(answers, default=-1)
+    header = f"{harmony.END}{harmony.START}assistant{harmony.CHANNEL}commentary{harmony.MESSAGE}"
+    for index, turn in enumerate(turns):
+        texts = [part for part in turn.content if isinstance(part, str)]
+        is_plain = not turn.is_blank and len(texts) == len(turn.content)
+        if turn.calls and is_plain and index > last_answer:
+            reasoning = (turn.reasoning or "") + header + "\n".join(texts)
+            turn = replace(turn, content=(), reasoning=reasoning)
+        yield turn
 
 
 def result_media_as_user(turns: list[Turn]) -> Iterator[Turn]:
@@ -112,15 +155,15 @@ def arguments_as_text(turns: list[Turn]) -> Iterator[Turn]:
 def calls_as_text(turns: list[Turn]) -> Iterator[Turn]:
     """In Hermes's form, like the results below, since it is the one that most models know."""
     for turn in turns:
-        if turn.calls:
-            lines = (
-                f'<tool_call>\n{{"name": {write_json(call.name, ensure_ascii=False)}, '
-                f'"arguments": {call.arguments_text}}}\n</tool_call>'
-                for call in turn.calls
-            )
-            content = () if turn.is_blank else turn.content
-            turn = replace(turn, content=_join_parts([content, ("\n".join(lines),)]), calls=())
-        yield turn
+        lines = (f"<tool_call>\n{_as_object(call)}\n</tool_call>" for call in turn.calls)
+        yield _with_calls_as(turn, "\n".join(lines))
+
+
+def calls_as_tagged_list(turns: list[Turn]) -> Iterator[Turn]:
+    """In Phi-4-mini's form, whose template shows no calls."""
+    for turn in turns:
+        items = ", ".join(map(_as_object, turn.calls))
+        yield _with_calls_as(turn, f"{Phi4Mini.opening}[{items}]{Phi4Mini.closing}")
 
 
 def results_as_user(turns: list[Turn]) -> Iterator[Turn]:
@@ -135,6 +178,20 @@ def join_same_role(turns: list[Turn]) -> Iterator[Turn]:
     for role, run in groupby(turns, lambda turn: "" if turn.calls else turn.role):
         same = list(run)
         yield from [_joined(same)] if role in ("user", "assistant") else same
+
+
+def alternate_around_calls(turns: list[Turn]) -> Iterator[Turn]:
+    """Mistral's templates pass over calls and results when they check that roles alternate. An
+    empty message goes before each one that would then follow another of its role."""
+    last_role, follows_calls = "", False
+    for turn in turns:
+        if turn.calls or turn.role == "tool":
+            follows_calls = True
+        elif turn.role in ("user", "assistant"):
+            if follows_calls and turn.role == last_role:
+                yield Turn("assistant" if turn.role == "user" else "user")
+            last_role, follows_calls = turn.role, False
+        yield turn
 
 
 def user_first(turns: list[Turn]) -> list[Turn]:
@@ -161,14 +218,19 @@ _ORDER: tuple[Rewrite, ...] = (
     systems_as_user,
     name_results,
     short_call_ids,
+    numbered_call_ids,
     result_media_as_user,
+    calls_as_tagged_list,
     calls_as_text,
+    text_as_preamble,
     text_before_calls,
+    reasoning_with_calls,
     one_call_a_turn,
     results_as_user,
     wrap_broken_arguments,
     arguments_as_text,
     join_same_role,
+    alternate_around_calls,
     user_first,
     join_texts,
     null_content,
@@ -179,6 +241,18 @@ def rewrite(turns: list[Turn], rewrites: Collection[Rewrite]) -> list[Turn]:
     for step in sorted(rewrites, key=_ORDER.index):
         turns = list(step(turns))
     return turns
+
+
+def _as_object(call: Call) -> str:
+    name = write_json(call.name, ensure_ascii=False)
+    return f'{{"name": {name}, "arguments": {call.arguments_text}}}'
+
+
+def _with_calls_as(turn: Turn, text: str) -> Turn:
+    if not turn.calls:
+        return turn
+    content = () if turn.is_blank else turn.content
+    return replace(turn, content=_join_parts([content, (text,)]), calls=())
 
 
 def _first_instructions(turns: list[Turn]) -> list[Turn]:

@@ -56,6 +56,12 @@ def with_optional_keys(value: Any) -> Any:
     return [with_optional_keys(item) for item in value] if isinstance(value, list) else value
 
 
+class Verbatim(str):
+    """Text that `tojson` leaves as it is."""
+
+    __slots__ = ()
+
+
 class _JsonObject(dict[str, Any]):
     def __str__(self) -> str:
         return _to_json(self)
@@ -96,6 +102,8 @@ class _GenerationTag(Extension):
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    if isinstance(value, Verbatim):
+        return value
     value = None if isinstance(value, _Absent) else value
     return write_json(value, ensure_ascii=ensure_ascii, **options)
 

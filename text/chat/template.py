@@ -10,13 +10,19 @@ from typing import Any
 
 from tandem.core.errors import RequestError
 from tandem.core.files import read_text
+from tandem.core.json_types import write_json
 from tandem.media.attachment import Attachment, Modality
 from tandem.text.chat.markers import MARKED_TOOL, MarkedChat, shows_marked_tool
 from tandem.text.chat.messages import ChatOptions, Message, Parts, Tool
 from tandem.text.chat.profile import THINKING_PART, Profile, Show, find_profile, show_call
 from tandem.text.chat.rewrites import calls_as_text, rewrite
-from tandem.text.chat.sandbox import SandboxedTemplate, printed_as_json, with_optional_keys
-from tandem.text.chat.tool_schemas import types_as_any_of
+from tandem.text.chat.sandbox import (
+    SandboxedTemplate,
+    Verbatim,
+    printed_as_json,
+    with_optional_keys,
+)
+from tandem.text.chat.tool_schemas import defaults_as_text, types_as_any_of
 from tandem.text.chat.turns import Turn, to_turns
 from tandem.text.tokenization.config import TokenizerConfig
 from tandem.text.tool_calls.base import ToolFormat
@@ -102,17 +108,22 @@ class ChatTemplate:
     def _render_with_tools(self, variables: Variables, tools: list[Any]) -> str:
         def render(given: list[Any]) -> str:
             shown = [{"type": "function", "function": function} for function in given]
-            return self._template.render(
-                variables | {"tools": with_optional_keys(shown) or self._no_tools}
-            )
+            return self._render(variables | {"tools": with_optional_keys(shown) or self._no_tools})
 
         try:
             return render(tools)
         except RequestError:
-            restated = [{key: types_as_any_of(v) for key, v in tool.items()} for tool in tools]
-            if restated == tools:
-                raise
-            return render(restated)
+            for restate in (defaults_as_text, types_as_any_of):
+                restated = [{key: restate(v) for key, v in tool.items()} for tool in tools]
+                with suppress(RequestError):
+                    if restated != tools:
+                        return render(restated)
+            raise
+
+    def _render(self, variables: Variables) -> str:
+        if variables["tools"] and self._wants_tools_in_system:
+            variables = _with_tools_in_system(variables)
+        return self._template.render(variables)
 
     def _choose_profile(self, turns: list[Turn], variables: Variables) -> Profile:
         """The first with which all of this chat shows. What shows can depend on its order."""
@@ -131,7 +142,7 @@ class ChatTemplate:
     ) -> str:
         """Raises RequestError unless the prompt has all of the chat."""
         messages = self._message_dicts(chat.turns, profile)
-        prompt = self._template.render(variables | {"messages": messages})
+        prompt = self._render(variables | {"messages": messages})
         if needs_tools and not shows_marked_tool(prompt):
             raise RequestError(
                 "tools",
@@ -163,7 +174,9 @@ class ChatTemplate:
 
     def _profile(self, has_tools: bool) -> Profile:
         if has_tools not in self._profiles:
-            self._profiles[has_tools] = find_profile(self._prober(has_tools))
+            self._profiles[has_tools] = find_profile(
+                self._prober(has_tools), detect_tool_format(self._source)
+            )
         return self._profiles[has_tools]
 
     def _prober(self, has_tools: bool) -> Show:
@@ -178,6 +191,8 @@ class ChatTemplate:
 
     def _message_dict(self, turn: Turn, profile: Profile) -> dict[str, Any]:
         content = None if turn.has_null_content else self._template_content(turn.content)
+        if profile.has_verbatim_results and turn.role == "tool" and isinstance(content, str):
+            content = Verbatim(content)
         calls = printed_as_json([call.as_dict() for call in turn.calls], _CALLS_DEPTH)
         optional = {"name": turn.name, "tool_calls": calls, "tool_call_id": turn.tool_call_id}
         if turn.reasoning and profile.reasoning_keys == (THINKING_PART,):
@@ -221,6 +236,15 @@ class ChatTemplate:
         return self._shows_content(_CONTINUE_MARKER, tools), self._shows_content(parts, tools)
 
     @cached_property
+    def _wants_tools_in_system(self) -> bool:
+        """Phi-4-mini's template reads them only there."""
+        chat = {"messages": [{"role": "user", "content": "text"}], "tools": [MARKED_TOOL]}
+        with suppress(RequestError):
+            if not self.reads("tools"):
+                return shows_marked_tool(self._template.render(_with_tools_in_system(chat)))
+        return False
+
+    @cached_property
     def _no_tools(self) -> list[Any] | None:
         """None, as in transformers, unless the template must have a list to loop over."""
         needs_list = not self._shows_content(_CONTINUE_MARKER, None)
@@ -232,6 +256,15 @@ class ChatTemplate:
             text = self._template.render(chat | {"add_generation_prompt": True})
             return _CONTINUE_MARKER in text  # a list that is merely printed has it escaped
         return False
+
+
+def _with_tools_in_system(variables: Variables) -> Variables:
+    """As JSON text, under a key of the first message, which is an empty one if need be."""
+    messages, functions = variables["messages"], [tool["function"] for tool in variables["tools"]]
+    if messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": ""}, *messages]
+    first = messages[0] | {"tools": write_json(functions, ensure_ascii=False)}
+    return variables | {"messages": [first, *messages[1:]]}
 
 
 def _function_dict(tool: Tool) -> dict[str, Any]:

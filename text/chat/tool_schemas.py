@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from tandem.core.json_types import write_json
+
 
 def types_as_any_of(schema: Any) -> Any:
     """A list of types, or the type null, becomes an anyOf. Hermes's templates recurse without end
@@ -22,3 +24,16 @@ def types_as_any_of(schema: Any) -> Any:
     if "anyOf" in schema:
         return {"allOf": [schema, choice]}
     return choice | schema
+
+
+def defaults_as_text(schema: Any) -> Any:
+    """gpt-oss's template adds the default of a parameter with an enum or a oneOf to a string."""
+    if not isinstance(schema, dict) or not isinstance(properties := schema.get("properties"), dict):
+        return schema
+    restated = {
+        name: each | {"default": write_json(each["default"], ensure_ascii=False)}
+        for name, each in properties.items()
+        if isinstance(each, dict) and (each.get("enum") or each.get("oneOf"))
+        if not isinstance(each.get("default", ""), str)
+    }
+    return schema | {"properties": properties | restated}

@@ -54,8 +54,12 @@ def json_rule(schema: dict[str, Any] | None, lenient: bool = False) -> str:
 
 
 def _json_rule(schema: object, options: Options) -> str:
-    rewritten = rewrite_schema(schema, options)
-    rewritten["x-guidance"] = rewritten.get("x-guidance", {}) | _JSON_WHITESPACE
+    return rewritten_json_rule(rewrite_schema(schema, options))
+
+
+def rewritten_json_rule(schema: dict[str, Any]) -> str:
+    """For a schema that `rewrite_schema` has written, or a part of one."""
+    rewritten = schema | {"x-guidance": schema.get("x-guidance", {}) | _JSON_WHITESPACE}
     pieces, size = ["%json "], 0
     for piece in json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).iterencode(rewritten):
         pieces.append(piece)

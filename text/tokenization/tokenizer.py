@@ -3,8 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
 from itertools import groupby
 from pathlib import Path
 from typing import Protocol
@@ -18,14 +17,13 @@ from tandem.core.files import read_text
 from tandem.text.tokenization.added_tokens import add_configured_tokens
 from tandem.text.tokenization.byte_level_bpe import read_byte_level_bpe
 from tandem.text.tokenization.config import TokenizerConfig
+from tandem.text.tokenization.errors import TooManyTokens
+from tandem.text.tokenization.llguidance_adapter import SPECIAL_MARK, wrap_for_llguidance
+from tandem.text.tokenization.tiktoken_vocabulary import TiktokenTokenizer
 
 # normalizer_spec { add_dummy_prefix: false }. Appending to a protocol buffer overrides its fields.
 _NO_LEADING_SPACE = b"\x1a\x02\x18\x00"
-
-
-class TooManyTokens(Exception):
-    def __init__(self, count: int) -> None:
-        self.count = count
+_HTML_TAG = re.compile(r"</?(h[1-6]|[a-z]+)>")
 
 
 class Tokenizer(Protocol):
@@ -44,8 +42,9 @@ class Tokenizer(Protocol):
 
     def token_id(self, token: str) -> int | None: ...
 
-    def llguidance_source(self, vocab_size: int) -> str | TokenizerWrapper:
-        """What llguidance builds its own tokenizer from."""
+    def llguidance_source(self, vocab_size: int, tags: Collection[str]) -> str | TokenizerWrapper:
+        """What llguidance builds its own tokenizer from. No text of a grammar matches `tags`, if
+        they are added tokens."""
 
 
 def load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer | None:
@@ -70,7 +69,8 @@ def load_tokenizer(folder: Path, config: TokenizerConfig) -> Tokenizer | None:
                     f"Tandem cannot use {library.__name__} {library.__version__} ({error!r}); "
                     "`pip check` shows whether that is a version that it supports"
                 ) from error
-    return None
+    path = folder / "tiktoken.model"
+    return TiktokenTokenizer(path, config) if path.exists() else None
 
 
 class JsonTokenizer:
@@ -121,12 +121,24 @@ class JsonTokenizer:
             return self._tokenizer.decode_batch([ids], skip_special_tokens=False)[0]
         return self._tokenizer.decode(ids, skip_special_tokens=False)
 
-    def llguidance_source(self, vocab_size: int) -> str:
-        """llguidance refuses a tokenizer with more tokens than the model has."""
-        if self.size <= vocab_size:
+    def llguidance_source(self, vocab_size: int, tags: Collection[str]) -> str:
+        """llguidance refuses a tokenizer with more tokens than the model has. And it keeps every
+        added token in angle brackets out of texts, though Gemma's `<table>` and `<b>` are text."""
+        model = self._tokenizer.model
+        unlisted = {
+            i
+            for i, token in self._tokenizer.get_added_tokens_decoder().items()
+            if i >= vocab_size
+            or (
+                _HTML_TAG.fullmatch(token.content)
+                and not (i in self.special_ids or token.content in tags)
+                and model.token_to_id(token.content) == i
+            )
+        }
+        if not unlisted:
             return self._tokenizer.to_str()
         parts = json.loads(self._tokenizer.to_str())
-        added = [token for token in parts["added_tokens"] if token["id"] < vocab_size]
+        added = [token for token in parts["added_tokens"] if token["id"] not in unlisted]
         return json.dumps(parts | {"added_tokens": added})
 
     def token_id(self, token: str) -> int | None:
@@ -216,29 +228,15 @@ class SentencePieceTokenizer:
         found = self._pieces.piece_to_id(token)
         return found if self._pieces.id_to_piece(found) == token else None
 
-    def llguidance_source(self, vocab_size: int) -> TokenizerWrapper:
+    def llguidance_source(self, vocab_size: int, tags: Collection[str]) -> TokenizerWrapper:
         tokens = [*map(self._token_bytes, range(vocab_size))]
-        return TokenizerWrapper(_LLGuidanceAdapter(tokens, self.encode_continuation))
+        return wrap_for_llguidance(tokens, self.encode_continuation)
 
     def _token_bytes(self, token: int) -> bytes:
         pieces = self._pieces
         if token in self._text_of or token >= self._size or pieces.is_unknown(token):
-            # 0xFF marks a special token for llguidance, so that no literal matches it.
-            return b"\xff" + self._text_of.get(token, f"<[{token}]>").encode()
+            return SPECIAL_MARK + self._text_of.get(token, f"<[{token}]>").encode()
         piece = pieces.id_to_piece(token)
         return (
             bytes.fromhex(piece[3:5]) if pieces.is_byte(token) else piece.replace("▁", " ").encode()
         )
-
-
-@dataclass
-class _LLGuidanceAdapter:
-    """The form in which llguidance takes a tokenizer that it cannot read itself."""
-
-    tokens: list[bytes]
-    encode: Callable[[str], list[int]]
-    eos_token_id: int = 0  # unused: LLTokenizer gets the end tokens as an argument
-    bos_token_id: None = None
-
-    def __call__(self, text: bytes) -> list[int]:
-        return self.encode(text.decode())

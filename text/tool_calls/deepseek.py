@@ -19,11 +19,14 @@ _NAME = re.compile(r"[^\s<`{]*")
 _AFTER_ARGUMENTS = re.compile(r"[\s`}]*")
 
 
-class _V31Parser(ToolParser):
+class SectionParser(ToolParser):
+    """The format's inner tags are a call's start, the end of its name, and its end."""
+
     def _read_calls(self, opening: str) -> Step[bool]:
         scanner, found = self._scanner, False
+        start, _, end = self._tags.inner
         yield from scanner.read_run(SPACE)
-        while (yield from self._read_tag([_CALL])) and (name := (yield from self._read_name())):
+        while (yield from self._read_tag([start])) and (name := (yield from self._read_name())):
             found = True
             self._accept(call := PartialCall(name))
             yield from scanner.read_run(SPACE)
@@ -35,7 +38,7 @@ class _V31Parser(ToolParser):
             else:
                 call.complete = yield from self._read_arguments(call)
             yield from scanner.read_run(_AFTER_ARGUMENTS)
-            yield from self._read_tag([_CALL_END])
+            yield from self._read_tag([end])
             yield from scanner.read_run(SPACE)
             scanner.taken.clear()
         return (yield from self._drop_if_cut_off()) or found
@@ -45,10 +48,10 @@ class _V31Parser(ToolParser):
         yield from self._scanner.read_run(SPACE)
         name = yield from self._scanner.read_run(_NAME)
         yield from self._scanner.read_run(SPACE)
-        return name if (yield from self._read_tag([_SEPARATOR])) else ""
+        return name if (yield from self._read_tag([self._tags.inner[1]])) else ""
 
 
-class _V3Parser(_V31Parser):
+class _V3Parser(SectionParser):
     def _read_name(self) -> Step[str]:
         if not (yield from super()._read_name()):  # here that is the call's type
             return ""
@@ -60,7 +63,7 @@ class _V3Parser(_V31Parser):
 class DeepSeekV31(ToolFormat):
     opening, closing = _tag("tool calls begin"), _tag("tool calls end")
     inner = (_CALL, _SEPARATOR, _CALL_END)
-    parser_type = _V31Parser
+    parser_type = SectionParser
     _between_calls = ""
 
     def matches(self, template_source: str) -> bool:

@@ -1,5 +1,6 @@
 """Writes the Lark grammar that makes a model's tool calls fit the tools' schemas."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from tandem.core.sampling_params import StructuredOutputs
@@ -7,8 +8,8 @@ from tandem.text.structured_output.grammar import literal, structured_output_gra
 from tandem.text.tool_calls.base import CallSchema, ToolFormat
 from tandem.text.tool_calls.tools import Function, Tool, ToolOptions
 
+ANY_TEXT = "/(?s:.*)/"
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
-_ANY_TEXT = "/(?s:.*)/"
 
 
 def constrains_calls(options: ToolOptions) -> bool:
@@ -24,34 +25,58 @@ def tool_call_grammar(
     constraint: StructuredOutputs | None,
 ) -> str:
     """`tags` has the ids of the markers that are special tokens, which no literal matches."""
+    rules, expressions = tag_expressions(tool_format, tags)
+    rules += call_rules(options, tool_format, expressions)
+    opening = expressions.get(tool_format.opening, "")
+    if options.tool_choice != "auto":
+        rules.append(f"start: {opening} calls")
+    elif constraint:
+        other = tool_format.other_opening and f"| {literal(tool_format.other_opening)} other_calls"
+        answer = structured_output_grammar(constraint, "answer")
+        rules.append(f"start: {opening} calls | answer {other}\n{answer}")
+    elif not opening:
+        rules.append("start: calls | TEXT\nTEXT: /\\s*[^{\\s](?s:.*)/")
+    else:
+        rules += _text_then_calls(tool_format, tags, expressions)
+    return "\n".join(rules) + "\n"
+
+
+def tag_expressions(
+    tool_format: ToolFormat, ids: Mapping[str, int]
+) -> tuple[list[str], dict[str, str]]:
+    """A rule for each marker that has an id, and the Lark expression for every marker."""
+    names = {tag: f"tag{index}" for index, tag in enumerate(ids)}
+    rules = [f"{name}: <[{ids[tag]}]>" for tag, name in names.items()]
+    return rules, {tag: names.get(tag) or literal(tag) for tag in tool_format.markers}
+
+
+def call_rules(options: ToolOptions, tool_format: ToolFormat, tags: Mapping[str, str]) -> list[str]:
+    """They define `calls`, for the tools that the model may choose."""
     choice, functions = options.tool_choice, [tool.function for tool in options.active_tools]
     if isinstance(choice, Tool):
         functions = [function for function in functions if function.name == choice.function.name]
-    tag_rules = {tag: f"tag{index}" for index, tag in enumerate(tags)}
-    expressions = {tag: tag_rules.get(tag) or literal(tag) for tag in tool_format.markers}
-    opening = expressions.get(tool_format.opening, "")
+    calls = [
+        CallSchema(f.name, _arguments_schema(f, choice == "auto" and not f.strict), bool(f.strict))
+        for f in functions
+    ]
     several = options.parallel_tool_calls and not isinstance(choice, Tool)
-    rules = [f"{rule}: <[{tags[tag]}]>" for tag, rule in tag_rules.items()]
-    rules.append(f"calls: {tool_format.calls_expression(several, expressions)}")
-    rules.append(f"call: {' | '.join(f'call{index}' for index in range(len(functions)))}")
-    for index, function in enumerate(functions):
-        schema = _arguments_schema(function, is_free=choice == "auto" and not function.strict)
-        call = CallSchema(function.name, schema, bool(function.strict))
-        rules.append(tool_format.call_rules(f"call{index}", call, expressions))
+    return tool_format.calls_rules(calls, several, tags)
 
-    if choice != "auto":
-        rules.append(f"start: {opening} calls")
-    elif constraint:
-        answer = structured_output_grammar(constraint, "answer")
-        rules.append(f"start: {opening} calls | answer\n{answer}")
-    elif not opening:
-        rules.append("start: calls | TEXT\nTEXT: /\\s*[^{\\s](?s:.*)/")
-    elif tool_format.opening in tags:
-        wrapper = [f"({tag_rules[tag]} TEXT)?" for tag in tool_format.wrapper or () if tag in tags]
-        rules.append(f"start: TEXT {' '.join(wrapper)} ({opening} calls)?\nTEXT: {_ANY_TEXT}")
+
+def _text_then_calls(
+    tool_format: ToolFormat, special: Mapping[str, int], tags: Mapping[str, str]
+) -> list[str]:
+    opening, rules = tags[tool_format.opening], [f"TEXT: {ANY_TEXT}"]
+    if tool_format.opening in special:
+        wrapper = [f"({tags[tag]} TEXT)?" for tag in tool_format.wrapper or () if tag in special]
+        start = f"TEXT {' '.join(wrapper)} ({opening} calls)?"
     else:
-        rules.append(f"start: TEXT | lead calls\nlead[lazy]: TEXT {opening}\nTEXT: {_ANY_TEXT}")
-    return "\n".join(rules) + "\n"
+        start = "TEXT | lead calls"
+        rules.append(f"lead[lazy]: TEXT {opening}")
+    if tool_format.other_opening:
+        start += " | other_lead other_calls"
+        rules.append(f"other_lead[lazy]: TEXT {literal(tool_format.other_opening)}")
+    return [f"start: {start}", *rules]
 
 
 def _arguments_schema(function: Function, is_free: bool) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The formats in which a call is a JSON object with a name and arguments."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tandem.text.structured_output.grammar import json_rule, literal
 from tandem.text.tool_calls.base import CallSchema, ToolFormat
@@ -57,3 +57,22 @@ class Pangu(JsonFormat):
     def calls_expression(self, several: bool, tags: Mapping[str, str]) -> str:
         more = '(", " call)*' if several else ""
         return f'("[" | "\\n[") call {more} "]" "\\n"? {tags[self.closing]}'
+
+
+class Phi4Mini(JsonFormat):
+    """The model writes its own tags, or `functools` if a template asks for that."""
+
+    opening, closing, other_opening = "<|tool_call|>", "<|/tool_call|>", "functools["
+    parser_type = JsonListParser
+
+    def matches(self, template_source: str) -> bool:
+        return "<|/tool|>" in template_source or "functools[" in template_source
+
+    def calls_rules(
+        self, calls: Sequence[CallSchema], several: bool, tags: Mapping[str, str]
+    ) -> list[str]:
+        more = '(", " call)*' if several else ""
+        return [*super().calls_rules(calls, several, tags), f'other_calls: call {more} "]"']
+
+    def calls_expression(self, several: bool, tags: Mapping[str, str]) -> str:
+        return f'"[" other_calls {tags[self.closing]}'

@@ -34,7 +34,7 @@ _FIRST_CHARACTERS = {
     "object": "{",
 }
 # Chat templates write these as Python does, so models do too.
-_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
+PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 
 
 class Parameter:
@@ -55,7 +55,7 @@ class Parameter:
 
     def to_json(self, text: str) -> str:
         """A value that does not fit its type stays a string, for the caller to refuse."""
-        written = _CONSTANTS.get(text.strip(), text.strip())
+        written = PYTHON_CONSTANTS.get(text.strip(), text.strip())
         with suppress(ValueError):
             name = _TYPE_NAMES[type(parse_json(written.encode()))]
             fits = name in self.types or (name == "integer" and "number" in self.types)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tandem.text.tool_calls.scanner import SPACE, JsonScanner, Step, unescape
 from tandem.text.tool_calls.tools import Tool
 
-_WORD = re.compile(r"[^\s<\[]*")  # every tag starts with one of these brackets
+_WORD = re.compile(r"[^\s<\[]*")  # a tag starts with one of these brackets, or else starts a word
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class CallTags:
 
     opening = ""  # empty where a call is bare, at the start of the answer
     closing = ""
+    other_opening = ""  # a word after which calls follow too
     inner: tuple[str, ...] = ()  # between those two, if a tokenizer may have them as tokens
     wrapper: tuple[str, str] | None = None  # around the content
 
@@ -87,7 +88,8 @@ class ToolParser(ABC):
     def _parse_answer(self) -> Step[None]:
         scanner = self._scanner
         wrap, unwrap = self._tags.wrapper or ("", "")
-        openings = (self._tags.opening, *self._other_openings) if self._functions else ()
+        openings = (self._tags.opening, self._tags.other_opening, *self._other_openings)
+        openings = openings if self._functions else ()
         closing = ""  # a tag only while a call's block is open
         has_content = after_markup = False
         quoted = 0  # wrapper tags open within the content, as in an answer about XML
@@ -129,7 +131,9 @@ class ToolParser(ABC):
         for tag in filter(None, tags):
             found = yield from self._scanner.peek_tag(tag)
             # Prose can end in "<" or in "i<t". A longer start of a tag is markup, and so is "</",
-            # and any start that follows other markup.
+            # and any start that follows other markup. The start of a tag that is a word is prose.
+            if found != tag and tag[0].isalpha():
+                continue
             if found and (len(found) > 2 or found == "</" or after_markup):
                 return tag if self._scanner.take(len(found)) == tag else None
         return ""

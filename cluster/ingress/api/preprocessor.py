@@ -203,12 +203,12 @@ class Preprocessor:
             requests.append(
                 replace(requests[0], seed=(request.seed + index) % 2**64, params=params)
             )
-        tokenizer = self._renderer.tokenizer
+        tokenizer, reasoning = self._renderer.tokenizer, self._renderer.reasoning
         generations = []
         for choice_request in requests:
             # Prompt logprobs need the whole prompt run, so a cached prefix must not steer routing.
             routing_hashes = hashes if choice_request.params.prompt_logprobs is None else []
-            output = OutputProcessor(choice_request, tokenizer, markers, stops)
+            output = OutputProcessor(choice_request, tokenizer, markers, stops, reasoning)
             generations.append(Generation(choice_request, output, routing_hashes))
         return generations
 

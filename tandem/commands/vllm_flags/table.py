@@ -294,6 +294,11 @@ RULES: dict[str, Rule] = _rules(_ACCEPTED, _REFUSED) | {
     "load_format": Choice(synonyms={"hf": "auto"} | dict.fromkeys(_FASTER_LOADERS, "safetensors")),
     "tool_call_parser": Choice(
         "; by default it follows the chat template",
-        {"qwen3_xml": "qwen3_coder", "mimo": "qwen3_coder", "llama4_json": "llama3_json"},
+        {
+            "qwen3_xml": "qwen3_coder",
+            "mimo": "qwen3_coder",
+            "llama4_json": "llama3_json",
+            "glm47": "glm45",
+        },
     ),
 }

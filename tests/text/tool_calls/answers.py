@@ -30,6 +30,19 @@ def qwen_call(name, **texts):
     return f"<tool_call>\n<function={name}>\n{values}</function>\n</tool_call>"
 
 
+def gemma_value(value):
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{gemma_value(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{','.join(map(gemma_value, value))}]"
+    return f'<|"|>{value}<|"|>' if isinstance(value, str) else dumps(value)
+
+
+def each_value(form, arguments):
+    texts = {k: v if isinstance(v, str) else dumps(v) for k, v in arguments.items()}
+    return "".join(form.format(key, text) for key, text in texts.items())
+
+
 def write_calls(format_name, *calls):
     """Each call is a name and a dict of arguments."""
     key = "parameters" if format_name == "llama3_json" else "arguments"
@@ -53,6 +66,29 @@ def write_calls(format_name, *calls):
                 qwen_call(name, **{k: v if isinstance(v, str) else dumps(v) for k, v in a.items()})
                 for name, a in calls
             )
+        case "mistral":
+            return "".join(f"[TOOL_CALLS]{n}[ARGS]{dumps(a)}" for n, a in calls)
+        case "phi4_mini_json":
+            return f"<|tool_call|>[{', '.join(objects)}]<|/tool_call|>"
+        case "glm45":
+            pair = "<arg_key>{}</arg_key>\n<arg_value>{}</arg_value>\n"
+            return "\n".join(f"<tool_call>{n}\n{each_value(pair, a)}</tool_call>" for n, a in calls)
+        case "kimi_k2":
+            each = (
+                f"<|tool_call_begin|>functions.{n}:{i}<|tool_call_argument_begin|>{dumps(a)}"
+                "<|tool_call_end|>"
+                for i, (n, a) in enumerate(calls)
+            )
+            return f"<|tool_calls_section_begin|>{''.join(each)}<|tool_calls_section_end|>"
+        case "minimax_m2":
+            pair = '<parameter name="{}">{}</parameter>\n'
+            each = (f'<invoke name="{n}">\n{each_value(pair, a)}</invoke>\n' for n, a in calls)
+            return f"<minimax:tool_call>\n{''.join(each)}</minimax:tool_call>"
+        case "gemma4":
+            return "".join(f"<|tool_call>call:{n}{gemma_value(a)}<tool_call|>" for n, a in calls)
+        case "openai":
+            header = "<|start|>assistant<|channel|>commentary to=functions.{} <|constrain|>json"
+            return "".join(f"{header.format(n)}<|message|>{dumps(a)}<|call|>" for n, a in calls)
 
 
 def make_parser(format_name, tools=TOOLS, parallel=True):

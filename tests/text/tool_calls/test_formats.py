@@ -1,10 +1,10 @@
-"""What the parser of every format must do, and the oddities of DeepSeek's and openPangu's."""
+"""What the parser of every format must do, and the oddities of each."""
 
 import json
 import time
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tandem.text.tool_calls.formats import TOOL_FORMATS
@@ -33,6 +33,8 @@ ARGUMENTS = st.fixed_dictionaries(
     {},
     optional={"text": TEXTS, "list": st.lists(TEXTS | st.none(), max_size=2), "n": st.integers()},
 )
+# These formats have no escapes, so no string can hold its own end.
+STRING_ENDS = {"glm45": "</arg_value>", "gemma4": '<|"|>'}
 SEEDED = settings(max_examples=30, deadline=None, derandomize=True)
 every_format = pytest.mark.parametrize("format_name", TOOL_FORMATS)
 
@@ -42,6 +44,7 @@ every_format = pytest.mark.parametrize("format_name", TOOL_FORMATS)
 @SEEDED
 def test_calls_come_back_as_written_however_they_are_cut(format_name, all_arguments, prose, sizes):
     calls = [*(("f", arguments) for arguments in all_arguments), ("get.time", {})]
+    assume(not any(STRING_ENDS.get(format_name, "\0") in str(a) for a in all_arguments))
     prose *= format_name in TAGGED
     text, expected = (
         f"{prose}\n\n{write_calls(format_name, *calls)}",
@@ -118,6 +121,45 @@ def test_a_mention_of_the_opening_tag_and_calls_with_no_tools_stay_content(forma
             ("Hi", [("f", "{}")], 1),
         ),
         ("deepseek_v31", f"{CALLS}{CALL}no call", (f"{CALLS}{CALL}no call", [], 0)),
+        (
+            "mistral",
+            '[TOOL_CALLS] [{"name": "f", "arguments": {}, "id": "a23456789"}, {"name": "g"}] Hi',
+            ("Hi", [("f", "{}"), ("g", "{}")], 2),
+        ),
+        ("mistral", "[TOOL_CALLS]f[CALL_ID]a23456789[ARGS]{}", ("", [("f", "{}")], 1)),
+        ("mistral", 'So:[TOOL_CALLS]f{"a": [1]}', ("So:", [("f", '{"a": [1]}')], 1)),
+        ("phi4_mini_json", 'So functools[{"name": "f"}]', ("So", [("f", "{}")], 1)),
+        ("phi4_mini_json", '<|tool_call|>{"name": "f"}<|/tool_call|>', ("", [("f", "{}")], 1)),
+        ("phi4_mini_json", "functools[0] is fun", ("functools[0] is fun", [], 0)),
+        ("phi4_mini_json", "Use functools", ("Use functools", [], 0)),
+        (
+            "glm45",
+            "<tool_call>f<arg_key>a</arg_key><arg_value>\n</arg_value> b\n</arg_value></tool_call>",
+            ("", [("f", '{"a": "\\n</arg_value> b\\n"}')], 1),
+        ),
+        ("glm45", "<tool_call>f</tool_call><tool_call>g\n{}", ("", [("f", "{}"), ("g", "{}")], 2)),
+        (
+            "kimi_k2",
+            "<|tool_calls_section_begin|> <|tool_call_begin|> a:b.c:12 "
+            "<|tool_call_argument_begin|><|tool_call_end|>",
+            ("", [("a:b.c", "{}")], 1),
+        ),
+        (
+            "minimax_m2",
+            "<minimax:tool_call><invoke name='f'><parameter name=a> x\n</parameter></invoke>",
+            ("", [("f", '{"a": " x\\n"}')], 1),
+        ),
+        (
+            "gemma4",
+            '<|tool_call>call:f{ <|"|>a:b<|"|> : [[], {}, -1.5,], "c": "\\n", d:None,e:New York}',
+            ("", [("f", '{"a:b": [[], {}, -1.5], "c": "\\n", "d": null, "e": "New York"}')], 1),
+        ),
+        ("gemma4", "<|tool_call>call:f{a:[1<tool_call|>", ("", [("f", '{"a": [1, ')], 0)),
+        (
+            "openai",
+            "<|start|>assistant to=functions.f<|channel|>commentary json<|message|>{}",
+            ("", [("f", "{}")], 1),
+        ),
     ],
 )
 def test_odd_calls_are_understood(format_name, text, expected):
@@ -134,6 +176,8 @@ def test_odd_calls_are_understood(format_name, text, expected):
         ("qwen3_coder", "<function=f><parameter=text>", "</parameter> \n"),
         ("qwen3_coder", "<function=f><parameter=list>", "["),
         ("qwen3_coder", "", "<function=x>"),
+        ("gemma4", "<|tool_call>call:f{a:", "[{a:"),
+        ("openai", "<|start|>", " to<|channel|>"),
     ],
 )
 def test_time_is_linear(format_name, start, unit):

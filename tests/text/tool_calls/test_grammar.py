@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import jsonschema
 import numpy as np
@@ -21,6 +22,7 @@ from tandem.text.structured_output.grammar_state import GrammarState, compute_ma
 from tandem.text.tool_calls.base import CallSchema
 from tandem.text.tool_calls.formats import TOOL_FORMATS
 from tests.helpers.chat_tokenizer import TEMPLATE, WEATHER, add_tokenizer, tool
+from tests.text.structured_output.test_random_schemas import COUNT, random_schema
 from tests.text.tool_calls.answers import make_parser, qwen_call, write_calls
 
 EXECUTOR = LLExecutor(1)
@@ -38,14 +40,15 @@ PROPERTIES = {
 }
 MIXED = {"type": "object", "properties": PROPERTIES, "required": ["code", "note"]}
 MIXED |= {"additionalProperties": False, "$defs": {"point": POINT | {"type": "object"}}}
-# SentencePiece cannot spell DeepSeek's tags, which have its sign for a space.
+# SentencePiece cannot spell DeepSeek's tags, which have its sign for a space. gpt-oss's calls
+# are tried with its channels, in tests/text/reasoning.
 every_format = pytest.mark.parametrize(
     ("renderer", "format_name"),
     [
         (kind, name)
         for kind in ("tokens", "text", "pieces")
         for name in TOOL_FORMATS
-        if kind != "pieces" or "deepseek" not in name
+        if name != "openai" and (kind != "pieces" or "deepseek" not in name)
     ],
     indirect=["renderer"],
     scope="module",
@@ -60,7 +63,8 @@ def renderer(request, tmp_path_factory, piece_folder):
     folder = add_tokenizer(tmp_path_factory.mktemp("tags"), tool_tokens=False)
     if request.param == "tokens":
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-        tokenizer.add_special_tokens([tag for f in TOOL_FORMATS.values() for tag in f.markers])
+        formats = [each for name, each in TOOL_FORMATS.items() if name != "openai"]
+        tokenizer.add_special_tokens([tag for each in formats for tag in each.markers])
         tokenizer.save(str(folder / "tokenizer.json"))
     return Renderer(folder, 340, 4000)
 
@@ -134,14 +138,57 @@ def test_a_strict_tool_leaves_text_free_and_holds_calls_to_the_schema(renderer, 
         assert chat.allows("<response>\nHello\n</response>")
 
 
-def test_bare_values_fit_a_strict_schema_of_mixed_types(renderer):
-    chat = Chat(renderer, "qwen3_coder", [tool("f", MIXED, strict=True)], tool_choice=tool("f"))
-    calls = [arguments for seed in range(40) for _, arguments in chat.random_calls(seed)]
+@pytest.mark.parametrize(
+    ("renderer", "format_name", "walks"),
+    [
+        *((kind, "qwen3_coder", 40) for kind in ("tokens", "text", "pieces")),
+        *((kind, name, 40) for kind in ("tokens", "text") for name in ("glm45", "gemma4")),
+        ("text", "minimax_m2", 100),  # whose walks end sooner
+    ],
+    indirect=["renderer"],
+    scope="module",
+)
+def test_bare_values_fit_a_strict_schema_of_mixed_types(renderer, format_name, walks):
+    chat = Chat(renderer, format_name, [tool("f", MIXED, strict=True)], tool_choice=tool("f"))
+    calls = [arguments for seed in range(walks) for _, arguments in chat.random_calls(seed)]
     for arguments in calls:
         jsonschema.validate(arguments, MIXED)
     assert {key for arguments in calls for key in arguments} == PROPERTIES.keys()
-    assert chat.allows(qwen_call("f", code='"ab1"', note="null"))
-    assert not chat.allows(qwen_call("f", code='"ab1"', note="x"))
+    for note, fits in ((None, True), ("xy", True), ("x", False)):
+        text = write_calls(format_name, ("f", {"code": "CODE", "note": note}))
+        assert chat.allows(re.sub(r'(<\|"\|>)?CODE(<\|"\|>)?', '"ab1"', text)) == fits
+
+
+@pytest.mark.parametrize(
+    ("format_name", "form"),
+    [
+        ("mistral", '[TOOL_CALLS] [{"name": "f", "arguments": {"a": @}, "id": "a23456789"}]'),
+        ("mistral", '[TOOL_CALLS][{"name": "f", "arguments": {"a": @}}]'),
+        ("mistral", '[TOOL_CALLS]f[CALL_ID]a23456789[ARGS]{"a": @}'),
+        ("phi4_mini_json", 'Well, functools[{"name": "f", "arguments": {"a": @}}]'),
+        ("glm45", "<tool_call>f<arg_key>a</arg_key><arg_value>@</arg_value></tool_call>"),
+    ],
+)
+def test_a_strict_tool_holds_in_a_formats_other_forms(renderer, format_name, form):
+    tools = [tool("f", {"properties": {"a": {"const": 1}}}, strict=True)]
+    chat = Chat(renderer, format_name, tools)
+    assert [chat.allows(form.replace("@", value)) for value in "12"] == [True, False]
+
+
+@pytest.mark.parametrize("renderer", ["tokens"], indirect=True)
+def test_every_walk_in_gemmas_notation_is_valid_against_a_random_schema(renderer):
+    enforced = 0
+    for seed in range(COUNT // 4):
+        inner = random_schema(random.Random(seed), 2 + seed % 2)
+        schema = {"properties": {"v": inner}, "required": ["v"]}
+        try:
+            chat = Chat(renderer, "gemma4", [tool("f", schema, strict=True)], tool_choice=tool("f"))
+        except RequestError:
+            continue
+        enforced += 1
+        for [(_, arguments)] in map(chat.random_calls, (seed, -seed - 1)):
+            assert jsonschema.Draft202012Validator(schema).is_valid(arguments), seed
+    assert enforced > COUNT / 8
 
 
 def test_a_bare_string_may_hold_anything_but_its_own_end(renderer):

@@ -227,7 +227,7 @@ def test_time_is_linear_and_nesting_does_not_recurse(start, unit):
         ('<|start_header_id|>Write {"name": the name, "parameters": a dictionary}', "llama3_json"),
         ('<|start_header_id|><tool_call>{"name": "f", "arguments": {}}', "hermes"),
         ('<tool_call><function={{ call["arguments"] }}>', None),
-        ('<tool_call>f<arg_key>{{ call["arguments"] }}', None),
+        ('<tool_call>f<arg_key>{{ call["arguments"] }}', "glm45"),
         ("<tool_call>{{ call.name }}()", None),
         ("<|start_header_id|>{{ message.role }}", None),
     ],

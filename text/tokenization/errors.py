@@ -1,0 +1,6 @@
+"""What every tokenizer may raise."""
+
+
+class TooManyTokens(Exception):
+    def __init__(self, count: int) -> None:
+        self.count = count
