@@ -52,10 +52,11 @@ struct Work {
 template <class T, class Visit>
 __device__ void for_each_work(const Gemm& g, const Schedule& s, Visit visit) {
   const int stages = T::Weights::count(g.layout);
+  const TileFinder<T::kTokens> find(g);
   for (int item = blockIdx.x; item < s.items; item += gridDim.x) {
     const int first_tile = item / (kBand * s.across) * kBand, own = item - first_tile * s.across;
     const int band = min(kBand, s.items / s.across - first_tile);
-    const TokenTile tile = find_tile<T::kTokens>(g, first_tile + own / g.splits % band);
+    const TokenTile tile = find(first_tile + own / g.splits % band);
     const int split = own % g.splits;
     if (tile.end == 0) continue;
     visit(Work{tile, own / band / g.splits * T::kStrips, split, split * stages / g.splits,

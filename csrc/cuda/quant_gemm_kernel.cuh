@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(32 * T::kWarps)
     quant_gemm_kernel(const __grid_constant__ Gemm g) {
   extern __shared__ __align__(1024) Bf16x8 shared[];
   wait_for_prior_kernels();
-  const TokenTile tile = find_tile<T::kTokens>(g, blockIdx.z * gridDim.x + blockIdx.x);
+  const TokenTile tile = TileFinder<T::kTokens>(g)(blockIdx.z * gridDim.x + blockIdx.x);
   if (tile.end == 0) return;
   const int warp = threadIdx.x / 32;
   const int strip = blockIdx.y / g.splits * T::kRowWarps + warp % T::kRowWarps;

@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(32 * (kMaxWarps + 1), 2)
   }
   __syncthreads();
   g.wait_for_routing();
-  const TokenTile tile = find_tile<8>(g, blockIdx.y);
+  const TokenTile tile = TileFinder<8>(g)(blockIdx.y);
   // A kernel must not end before the one before it, so the first tile waits even if it is empty.
   if (tile.end == 0) return blockIdx.y ? void() : wait_for_prior_kernels();
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0), lane = threadIdx.x % 32;

@@ -65,9 +65,19 @@ struct TokenTile {
   int matrix, first, end;
 };
 
-// Tiles are numbered by matrix. Those beyond the last are empty. A whole warp must call it.
+// The sum over this lane and the lower ones.
+__device__ inline int warp_prefix_sum(int x) {
+  for (int step = 1; step < 32; step *= 2) {
+    const int lower = __shfl_up_sync(kFullWarp, x, step);
+    x += threadIdx.x % 32 >= step ? lower : 0;
+  }
+  return x;
+}
+
+// Tiles are numbered by matrix, from the `first` on. Those beyond the last are empty. A whole warp
+// must call it.
 template <int Tokens>
-__device__ TokenTile find_tile(const QuantGemmParams& p, int index) {
+__device__ TokenTile find_tile(const QuantGemmParams& p, int index, int first = 0) {
   const auto tile = [](int matrix, int own, int size) {
     return TokenTile{matrix, own * Tokens, min(size, (own + 1) * Tokens)};
   };
@@ -77,13 +87,9 @@ __device__ TokenTile find_tile(const QuantGemmParams& p, int index) {
                                           : TokenTile{};
   }
   const int lane = threadIdx.x % 32;
-  for (int first = 0; first < p.weights.count; first += 32) {
+  for (; first < p.weights.count; first += 32) {
     const int size = first + lane < p.weights.count ? p.expert_rows.counts[first + lane] : 0;
-    int end = ceil_div(size, Tokens);
-    for (int step = 1; step < 32; step *= 2) {
-      const int lower = __shfl_up_sync(kFullWarp, end, step);
-      end += lane >= step ? lower : 0;
-    }
+    const int end = warp_prefix_sum(ceil_div(size, Tokens));
     if (const int holder = __ffs(__ballot_sync(kFullWarp, index < end)) - 1; holder >= 0) {
       const int own = __shfl_sync(kFullWarp, index - end + ceil_div(size, Tokens), holder);
       return tile(first + holder, own, __shfl_sync(kFullWarp, size, holder));
@@ -92,6 +98,43 @@ __device__ TokenTile find_tile(const QuantGemmParams& p, int index) {
   }
   return {};
 }
+
+// A faster `find_tile` among hundreds of experts. Each lane counts the tiles of a run of them, once
+// and all at the same time, and a search starts at the right run. The routing must be complete.
+template <int Tokens>
+class TileFinder {
+ public:
+  __device__ explicit TileFinder(const QuantGemmParams& p) : p_(p) {
+    if (!run()) return;
+    const int first = threadIdx.x % 32 * run(), end = min(first + run(), p.weights.count);
+#pragma unroll 2
+    for (int matrix = first; matrix < end; matrix += 4) {
+      const int4 sizes = *reinterpret_cast<const int4*>(p.expert_rows.counts + matrix);
+      for (const int size : {sizes.x, sizes.y, sizes.z, sizes.w}) end_ += ceil_div(size, Tokens);
+    }
+    end_ = warp_prefix_sum(end_);
+  }
+
+  __device__ TokenTile operator()(int index) const {
+    int runs_before = 0;
+    if (run()) {
+      runs_before = __popc(__ballot_sync(kFullWarp, end_ <= index));
+      const int tiles_before = __shfl_sync(kFullWarp, end_, runs_before - 1);
+      index -= runs_before ? tiles_before : 0;
+    }
+    return find_tile<Tokens>(p_, index, runs_before * run());
+  }
+
+ private:
+  // The experts of a lane, or 0 for a plain search.
+  __device__ int run() const {
+    const int count = p_.weights.count;
+    return p_.expert_rows.counts && count > 64 && count % 4 == 0 ? ceil_div(count, 128) * 4 : 0;
+  }
+
+  const QuantGemmParams& p_;
+  int end_ = 0;  // of the tiles of the lane's run
+};
 
 // A warp's sums for a strip: [half, 8 tokens], as `mma` has them.
 template <int Tokens>
