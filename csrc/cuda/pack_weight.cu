@@ -56,7 +56,8 @@ __global__ void pack_kernel(const PlainWeight plain, const MatrixShape shape,
     const uint32_t code = static_cast<const Code*>(
         plain.codes)[int64_t{plain_row(shape, row)} * shape.columns + column];
     const int bit = first_bit(kBits, step, half, pair, i);
-    words[bit / 32] |= (code & ((1 << kBits) - 1)) << bit % 32;
+    words[bit / 32] |= E == Element::kFp4 ? pack_fp4(code, pair) << 16 * i
+                                          : (code & ((1 << kBits) - 1)) << bit % 32;
   }
   uint32_t* codes = reinterpret_cast<uint32_t*>(packed) +
                     (int64_t{blockIdx.x} * layout.tiles + tile) * 64 * kBits;

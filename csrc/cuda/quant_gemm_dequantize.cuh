@@ -65,8 +65,7 @@ class Dequantizer {
       const uint32_t sizes = (pair / 2 ? word >> 4 : word << 4) & 0x07f007f0;
       return __hmul2(as_pair(signs | sizes), __float2bfloat162_rn(fp8_scale(row) * 0x1p120f));
     } else if constexpr (W::kElement == Element::kFp4) {
-      // The product has one copy of each code for its sign, and one for the rest.
-      const Pair tiny = as_pair((word >> 4 * pair & 0x000f000f) * 0x1040 & 0x81c081c0);
+      const Pair tiny = as_pair(unpack_fp4(word, pair));
       return __hmul2(tiny, row % 2 ? __high2bfloat162(group) : __low2bfloat162(group));
     } else {
       // Up to 255, a bfloat16 is in proportion to its bits.

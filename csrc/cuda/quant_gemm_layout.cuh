@@ -71,6 +71,24 @@ HOST_DEVICE constexpr int first_bit(int bits, int step, int half, int pair, int 
          16 * i;
 }
 
+// FP4 is the exception: its four pairs share a word in another way. A code's sign and its other
+// three bits must end up at kFp4Bits of a bfloat16. Three pairs lie there but for a shift. The last
+// has the bits that are left, and a product spreads their 16 values over the 16 codes.
+constexpr uint32_t kFp4Bits = 0x81c081c0;
+
+HOST_DEVICE uint32_t unpack_fp4(uint32_t word, int pair) {
+  return (pair < 3 ? word << 3 * pair : (word >> 10 & 0x001b001b) * 0x8a0) & kFp4Bits;
+}
+
+// What a code adds to its half of the word.
+HOST_DEVICE uint32_t pack_fp4(uint32_t code, int pair) {
+  const uint32_t wanted = (code & 8) << 12 | (code & 7) << 6;
+  if (pair < 3) return wanted >> 3 * pair;
+  uint32_t left = 0;
+  while (unpack_fp4(left << 10, pair) != wanted) ++left;
+  return left << 10;
+}
+
 // Which of a step's 16 inputs an FP8 mma must find at `place`.
 HOST_DEVICE constexpr int fp8_input_order(int place) {
   return place / 4 * 2 + place % 2 * 8 + place / 2 % 2;
