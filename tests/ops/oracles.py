@@ -14,6 +14,17 @@ def swiglu(gate_up):
     return gate / (1 + np.exp(-gate)) * up
 
 
+def geglu(gate_up):
+    gate, up = np.split(gate_up, 2, axis=-1)
+    return gate / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3))) * up
+
+
+def clamped_swiglu(gate_up, alpha, limit):
+    gate, up = np.split(gate_up, 2, axis=-1)
+    gate = np.minimum(gate, limit)
+    return gate / (1 + np.exp(-alpha * gate)) * (np.clip(up, -limit, limit) + 1)
+
+
 def rotate(heads, positions, frequencies, interleaved):
     """heads: [tokens, heads, dim]. Each pair is a complex number, and is rotated."""
     half = heads.shape[-1] // 2

@@ -1,10 +1,13 @@
 """Matmul, the per-token ops, copies of KV blocks, and the bindings' checks."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.engine.kv_cache.kv_pool import KVPool
+from tandem.ops.quant_gemm import GEGLU, GatedActivation
 from tests.ops import oracles
 from tests.ops.harness import normal
 
@@ -33,6 +36,73 @@ def test_rms_norm_adds_to_the_residual_first(harness, rng, width, with_delta):
     harness.assert_close(harness.get(out), oracles.rms_norm(x + with_delta * delta, weight, 0.1))
 
 
+def test_a_norms_offset_is_added_in_float32(harness, rng):
+    """bfloat16 rounds 1 + 2**-8 to 1, which would make every output too small."""
+    x, weight = normal(rng, 5, 2048), harness.put(np.full(2048, 2.0**-8), "bfloat16")
+    kernels, residual, expected = (
+        harness.kernels,
+        harness.put(x, "float32"),
+        oracles.rms_norm(x, 1, 0.1),
+    )
+    kernels.rms_norm(residual, None, weight, 0.1, out := harness.poisoned(5, 2048), 5, 1)
+    kernels.norm_in_place(in_place := harness.put(x), weight, 0.1, 5, 1)
+    both = harness.poisoned(5, 4096)
+    kernels.concat_rms_norm((residual, harness.put(x)), (weight, weight), 0.1, both, 5, 1)
+    for got in (harness.get(out), harness.get(in_place), *np.hsplit(harness.get(both), 2)):
+        assert np.mean(got / expected) == pytest.approx(1 + 2**-8, abs=2**-11)
+
+
+@pytest.mark.parametrize("width", [8, 200, 5376])
+@pytest.mark.parametrize(("offset", "scalar"), [(1, None), (0, 0.625)])
+def test_rms_norm_may_norm_the_delta_and_scale_the_sum(harness, rng, width, offset, scalar):
+    (x, delta), weights = normal(rng, 2, 5, width, scale=3), normal(rng, 2, width)
+    residual, out = harness.put(x, "float32"), harness.poisoned(5, width)
+    weight, delta_weight = (harness.put(each, "bfloat16") for each in weights)
+    options = (offset, delta_weight, scalar and harness.put([scalar], "bfloat16"))
+    harness.kernels.rms_norm(residual, harness.put(delta), weight, 0.1, out, 5, *options)
+    summed = (x + oracles.rms_norm(delta, weights[1] + offset, 0.1)) * (scalar or 1)
+    np.testing.assert_allclose(harness.get(residual), summed, atol=2e-5)
+    harness.assert_close(harness.get(out), oracles.rms_norm(summed, weights[0] + offset, 0.1))
+
+
+@pytest.mark.parametrize("width", [8, 2816])
+def test_sum_rms_norms(harness, rng, width):
+    x, y, weights = normal(rng, 4, width), normal(rng, 3, width, scale=9), normal(rng, 2, width)
+    tensors = tuple(harness.put(each, "bfloat16") for each in weights)
+    harness.kernels.sum_rms_norms(out := harness.put(x), harness.put(y), tensors, 0.1, 3, 1)
+    summed = oracles.rms_norm(np.stack([x[:3], y]), 1 + weights[:, None], 0.1).sum(0)
+    harness.assert_close(harness.get(out), np.vstack([summed, x[3:]]))
+
+
+@pytest.mark.parametrize("vocab", [331, 20000])
+def test_soft_cap_bounds_the_logits_but_hides_no_overflow(harness, rng, vocab):
+    logits = normal(rng, 3, vocab, scale=30)
+    expected = np.vstack([30 * np.tanh(logits[:2] / 30), logits[2:]])
+    logits[1, :3] = expected[1, :3] = np.inf, -np.inf, np.nan
+    harness.kernels.soft_cap(out := harness.put(logits, "float32"), 30, 2)
+    np.testing.assert_allclose(harness.get(out), expected, rtol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("activation", "oracle"),
+    [
+        (GEGLU, oracles.geglu),
+        (
+            GatedActivation.clamped_swiglu(1.702, 2),
+            partial(oracles.clamped_swiglu, alpha=1.702, limit=2),
+        ),
+    ],
+    ids=["geglu", "clamped"],
+)
+def test_other_gated_activations(harness, rng, activation, oracle):
+    gate_up, out = normal(rng, 4, 2 * 200, scale=2), harness.poisoned(4, 200)
+    gate_up[2, :2] = -200, 200
+    gate_up[3, [0, 201]] = np.nan
+    harness.kernels.swiglu(harness.put(gate_up), out, 4, activation)
+    harness.assert_close(harness.get(out)[:3], oracle(gate_up[:3]))
+    assert np.isnan(harness.get(out)[3, :2]).all()  # a limit does not hide it
+
+
 @pytest.mark.parametrize("width", [8, 200, 4104])
 def test_swiglu(harness, rng, width):
     gate_up, out = normal(rng, 3, 2 * width, scale=3), harness.poisoned(3, width)
@@ -47,6 +117,8 @@ def test_embed_and_gather_pick_rows(harness, rng):
     harness.kernels.embed(harness.put(ids, "int32"), harness.matrix(table), embedded, 5)
     harness.kernels.gather(harness.put([4, -1, 0], "int32"), harness.put(table[ids]), picked, 3)
     assert (harness.get(embedded) == table[ids]).all()
+    harness.kernels.embed(harness.put(ids, "int32"), harness.matrix(table), embedded, 5, 62)
+    assert (harness.get(embedded) == 62 * table[ids]).all()
     assert (harness.get(picked) == [table[64], np.ones(72), table[330]]).all()
 
 

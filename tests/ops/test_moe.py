@@ -21,7 +21,7 @@ def choose_experts(rng, tokens, experts, top_k):
     return np.argsort(-affinities)[:, :top_k]
 
 
-def multiply_routed(harness, rng, matrices, x, choices, spread):
+def multiply_routed(harness, rng, matrices, x, choices, spread, bias=None):
     """`choices` is [tokens, top_k], with -1 for a token of padding."""
     experts, (tokens, top_k) = len(matrices.values), choices.shape
     expert_rows = np.full((experts, tokens), -1)
@@ -32,8 +32,12 @@ def multiply_routed(harness, rng, matrices, x, choices, spread):
     harness.set(routing.counts, (expert_rows >= 0).sum(1))
     harness.set(routing.expert_rows, expert_rows)
 
+    biases = None if bias is None else harness.put(bias.ravel(), "bfloat16")
+
     def launch(out, scratch):
-        harness.kernels.moe_gemm(inputs, matrices.weights, routing, out, tokens, spread, scratch)
+        harness.kernels.moe_gemm(
+            inputs, matrices.weights, routing, out, tokens, spread, scratch, bias=biases
+        )
 
     return matrices.run(launch, len(x), tokens * top_k)
 
@@ -68,6 +72,27 @@ def test_padding_is_neither_written_nor_mixed_in(harness, rng, format, spread):
         if real:
             rows = np.repeat(x, 1 + spread, 0)[: 2 * real]
             matrices.check(got[: 2 * real], rows, choices[:real].ravel(), tokens)
+
+
+@pytest.mark.parametrize("format", [*MAIN_FORMATS, QuantFormat("fp4", 32)], ids=name_of)
+@pytest.mark.parametrize("is_gated", [False, True], ids=["plain", "gated"])
+def test_each_expert_adds_its_own_bias(harness, rng, format, is_gated):
+    matrices = Matrices.random(harness, rng, format, 80, 192, count=5, is_gated=is_gated)
+    bias = normal(rng, 5, 80)
+    for tokens in (1, 20) if harness.device.name == "cpu" else (1, 8, 12, 50, 120, 700):
+        choices, x = choose_experts(rng, tokens, 5, 2), normal(rng, tokens, 192)
+        got = multiply_routed(harness, rng, matrices, x, choices, True, bias)
+        matrices.check(got, np.repeat(x, 2, 0), choices.ravel(), tokens, bias[choices.ravel()])
+
+
+@pytest.mark.parametrize("format", [QuantFormat("bfloat16"), QuantFormat("fp4", 16)], ids=name_of)
+@pytest.mark.parametrize("experts", [68, 130, 160, 512])
+def test_a_row_finds_its_expert_among_hundreds(harness, rng, format, experts):
+    matrices = Matrices.random(harness, rng, format, 32, 64, count=experts)
+    for tokens in (1, 40) if harness.device.name == "cpu" else (1, 8, 40, 300, 3000):
+        choices, x = choose_experts(rng, tokens, experts, 10), normal(rng, tokens, 64)
+        got = multiply_routed(harness, rng, matrices, x, choices, True)
+        matrices.check(got, np.repeat(x, 10, 0), choices.ravel(), tokens)
 
 
 @pytest.mark.parametrize("format", MAIN_FORMATS, ids=name_of)
@@ -136,6 +161,8 @@ def reference_routing(logits, bias, sigmoid, groups, kept, top_k):
         (8, 8, False, (1, 1), False),
         (64, 6, False, (1, 1), True),
         (256, 8, True, (8, 4), True),
+        (512, 10, False, (1, 1), False),
+        (200, 40, True, (1, 1), True),
         (1100, 3, True, (1, 1), False),
     ],
 )
@@ -168,11 +195,39 @@ def test_routing_takes_the_best_experts_and_skips_padding(
         assert sorted(expert_rows[expert, : counts[expert]]) == expected
 
 
-def test_logits_that_are_not_numbers_still_give_each_token_its_experts(harness):
-    bound, routing = harness.batch([Row([5] * 4)], [(0, 4)]), empty_routing(harness, 7, 8, 3)
-    logits = harness.poisoned(7, 16, dtype="float32")
+@pytest.mark.parametrize("experts", [32, 256])
+@pytest.mark.parametrize("has_scales", [False, True], ids=["unscaled", "scaled"])
+def test_routing_adds_the_logits_bias_and_scales_each_expert(harness, rng, experts, has_scales):
+    logits, (bias, scales) = normal(rng, 5, 2 * experts + 8), rng.normal(1, 0.5, (2, experts))
+    routing, rows = empty_routing(harness, 5, experts, 4), harness.put(np.zeros(5), "int32")
+    tensor = harness.put(logits, "float32")
+    vectors = harness.put(bias, "float32"), harness.put(scales, "float32") if has_scales else None
+    harness.kernels.moe_route(rows, tensor, None, False, (1, 1), routing, 5, *vectors)
+    for token, row in enumerate(logits[:, :experts] + logits[:, experts:-8] + bias):
+        best, scores = reference_routing(row, 0, False, 1, 1, 4)
+        expected = scores / scores.sum() * scales[best] if has_scales else scores
+        np.testing.assert_allclose(harness.get(routing.topk_weights)[token], expected, rtol=1e-5)
+    assert (harness.get(tensor)[:, -8:] == logits[:, -8:]).all()  # a shared expert's gate is there
+
+
+@pytest.mark.parametrize("experts", [8, 256])
+def test_logits_that_are_not_numbers_still_give_each_token_its_experts(harness, experts):
+    bound, routing = harness.batch([Row([5] * 4)], [(0, 4)]), empty_routing(harness, 7, experts, 3)
+    logits = harness.poisoned(7, 2 * experts, dtype="float32")
     harness.kernels.moe_route(bound.buffers.token_rows, logits, None, False, (1, 1), routing, 7)
-    assert harness.get(routing.counts).tolist() == [4, 4, 4, 0, 0, 0, 0, 0]
+    assert harness.get(routing.counts).tolist() == [4, 4, 4] + [0] * (experts - 3)
+
+
+def test_combine_gates_the_shared_experts_output(harness, rng):
+    routing, rows = empty_routing(harness, 4, 16, 10), harness.put(np.zeros(4), "int32")
+    results, shared, logits = normal(rng, 4, 10, 72), normal(rng, 4, 72), normal(rng, 4, 40)
+    harness.set(routing.topk_weights, weights := rng.random((4, 10)) / 5)
+    out, flat = harness.put(shared), harness.put(results.reshape(40, -1))
+    harness.kernels.moe_combine(
+        rows, flat, routing, None, 1, True, out, 4, harness.put(logits, "float32")
+    )
+    gates = 1 / (1 + np.exp(-logits[:, 32:34].sum(1, keepdims=True)))
+    harness.assert_close(harness.get(out), (weights[..., None] * results).sum(1) + gates * shared)
 
 
 @pytest.mark.parametrize(("min_total", "accumulate"), [(None, False), (0, True), (1.5, False)])

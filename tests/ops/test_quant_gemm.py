@@ -1,10 +1,19 @@
 """Packing quantized weights, and matmul with them, against NumPy on the weights' values."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from tandem.models.layers.norm import run_norm
-from tandem.ops.quant_gemm import DeferredNorm, MatrixShape, PlainWeight, QuantFormat
+from tandem.ops.quant_gemm import (
+    GEGLU,
+    DeferredNorm,
+    GatedActivation,
+    MatrixShape,
+    PlainWeight,
+    QuantFormat,
+)
 from tests.ops.harness import normal
 from tests.ops.quant_matrices import (
     BF16,
@@ -149,6 +158,24 @@ def test_a_gated_matrix_gives_the_swiglu_of_its_biased_halves(harness, rng, form
 
 
 @main_formats
+@pytest.mark.parametrize(
+    "activation", [GEGLU, GatedActivation.clamped_swiglu(1.702, 1)], ids=["geglu", "clamped"]
+)
+@pytest.mark.parametrize("columns", [136, pytest.param(2568, marks=pytest.mark.gpu, id="split")])
+def test_a_gated_matrix_takes_any_activation(harness, rng, format, activation, columns):
+    gated, plain = (  # of the same weights
+        Matrices.random(harness, np.random.default_rng(1), format, 144, columns, is_gated=is_gated)
+        for is_gated in (True, False)
+    )
+    gated = replace(gated, weights=replace(gated.weights, activation=activation))
+    for tokens in few_token_counts(harness):
+        x, bias, out = normal(rng, tokens, columns), normal(rng, 144), harness.poisoned(tokens, 72)
+        harness.kernels.swiglu(harness.put(plain.multiply(x, bias)), out, tokens, activation)
+        harness.assert_close(got := gated.multiply(x, bias), harness.get(out))
+        assert (got == harness.get(out)).all() or not is_deterministic(harness)
+
+
+@main_formats
 @gated_or_not
 @pytest.mark.parametrize("columns", [136, pytest.param(2568, marks=pytest.mark.gpu, id="split")])
 def test_each_matrix_of_a_stack_has_its_own_row_of_a_token(harness, rng, format, is_gated, columns):
@@ -206,21 +233,32 @@ def test_bfloat16_on_the_cpu_has_the_bits_of_matmul(harness, rng):
 
 
 @main_formats
-@pytest.mark.parametrize("has_delta", [False, True], ids=["first", "delta"])
+@pytest.mark.parametrize("kind", ["first", "delta", "normed_delta"])
 @pytest.mark.parametrize(("columns", "width"), [(328, None), (4096, None), (264, 328)])
 def test_a_norm_before_the_gemm_gives_what_the_two_ops_give(
-    harness, rng, format, has_delta, columns, width
+    harness, rng, format, kind, columns, width
 ):
     matrices = Matrices.random(harness, rng, format, 40, columns, width=width)
     width = width or columns
     # With powers of two, the order of a norm's factors does not change its rounding.
-    weight = harness.put(rng.choice([-2, 0.5, 1], width), "bfloat16")
+    offset = float(kind == "normed_delta")
+    weight, delta_weight = (
+        harness.put(row, "bfloat16") for row in rng.choice([-2, 0.5, 1], (2, width)) - offset
+    )
+    options = (offset, delta_weight, harness.put([0.75], "bfloat16")) if offset else ()
     for tokens in (1, 9, 70):
         residual = normal(rng, tokens, width) * 2.0 ** rng.integers(-4, 12, (tokens, 1))
-        delta = harness.put(normal(rng, tokens, width)) if has_delta else None
+        delta = harness.put(normal(rng, tokens, width)) if kind != "first" else None
+        if offset:  # whole numbers, whose squares have the same sum in any order
+            harness.set(delta, rng.integers(-9, 10, (tokens, width)))
         apart, fused = (
             DeferredNorm(
-                harness.put(residual, "float32"), delta, weight, 1e-5, harness.put(0 * residual)
+                harness.put(residual, "float32"),
+                delta,
+                weight,
+                1e-5,
+                harness.put(0 * residual),
+                *options,
             )
             for _ in range(2)
         )
