@@ -75,7 +75,8 @@ __global__ void rms_norm_kernel(const ResidualNorm norm, Bf16x8* out, int vecs) 
 
 // The same, with a pass before for the delta's own norm. The first vecs of all are loaded at once.
 template <int Threads>
-__global__ void double_rms_norm_kernel(const ResidualNorm norm, Bf16x8* out, int vecs) {
+__global__ void __launch_bounds__(Threads, 1024 / Threads)
+    double_rms_norm_kernel(const ResidualNorm norm, Bf16x8* out, int vecs) {
   const int own = min(static_cast<int>(threadIdx.x), vecs - 1);
   const Bf16x8 weights = as_vecs(norm.weight)[own];
   Bf16x8 delta_weights = as_vecs(norm.delta_weight)[own];

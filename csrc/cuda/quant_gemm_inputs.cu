@@ -110,17 +110,20 @@ __global__ void __launch_bounds__(kMaxThreads)
 }
 
 // Adds a step of the delta to x, after the delta's own norm.
-__device__ void add_normed(const ResidualNorm& norm, const Step16& delta, const Step16& weights,
-                           float scalar, int vecs, F32x8 (&x)[2]) {
+__device__ void add_normed(const ResidualNorm& norm, const Step16& delta, int vecs, F32x8 (&x)[2]) {
   float squares = 0;
 #pragma unroll
   for (int i = 0; i < 16; ++i) squares += delta[i] * delta[i];
   const float scale = rsqrtf(block_reduce(0, squares).y / (8 * vecs) + norm.eps);
   __syncthreads();  // before the next block_reduce
+  const float scalar = norm.scalar ? to_float(*norm.scalar) : 1;
 #pragma unroll
-  for (int i = 0; i < 16; ++i) {
-    float& sum = x[i / 8].at[i % 8];
-    sum = fmaf(delta[i] * scale, weights[i] + norm.offset, sum) * scalar;
+  for (int half = 0; half < 2; ++half) {
+    const Bf16x8 weights = as_vecs(norm.delta_weight)[min(2 * threadIdx.x + half, vecs - 1)];
+    for (int j = 0; j < 8; ++j) {
+      const float weight = to_float(weights.at[j]) + norm.offset;
+      x[half].at[j] = fmaf(delta[8 * half + j] * scale, weight, x[half].at[j]) * scalar;
+    }
   }
 }
 
@@ -128,16 +131,15 @@ __device__ void add_normed(const ResidualNorm& norm, const Step16& delta, const 
 template <bool NormsDelta>
 __global__ void __launch_bounds__(kMaxThreads)
     norm_to_fp8_kernel(const ResidualNorm norm, int vecs, uint4* out, int steps, float* scales) {
-  Bf16x8 weights[2] = {}, delta_weights[2] = {};
-  const float scalar = NormsDelta && norm.scalar ? to_float(*norm.scalar) : 1;
+  Bf16x8 weights[2] = {};
   const auto exists = [&](int half) { return 2 * threadIdx.x + half < vecs; };
+  const auto load_weights = [&] {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    if (exists(half)) weights[half] = as_vecs(norm.weight)[2 * threadIdx.x + half];
-    if (exists(half) && NormsDelta) {
-      delta_weights[half] = as_vecs(norm.delta_weight)[2 * threadIdx.x + half];
+    for (int half = 0; half < 2; ++half) {
+      if (exists(half)) weights[half] = as_vecs(norm.weight)[2 * threadIdx.x + half];
     }
-  }
+  };
+  if (!NormsDelta) load_weights();  // or else there are too few registers to hold them so long
   wait_for_prior_kernels();
   const int64_t row = blockIdx.x, first = row * vecs + 2 * threadIdx.x;
   F32x8 x[2] = {};
@@ -147,10 +149,7 @@ __global__ void __launch_bounds__(kMaxThreads)
     if (exists(half)) x[half] = as_vecs(norm.residual)[first + half];
     if (exists(half) && norm.delta) delta[half] = as_vecs(norm.delta)[first + half];
   }
-  if constexpr (NormsDelta) {
-    add_normed(norm, {{delta[0], delta[1]}}, {{delta_weights[0], delta_weights[1]}}, scalar, vecs,
-               x);
-  }
+  if (NormsDelta) add_normed(norm, {{delta[0], delta[1]}}, vecs, x), load_weights();
   float largest = 0, squares = 0;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
