@@ -171,8 +171,10 @@ void skinny_quant_gemm(const Gemm& g) {
   const int each_sm = ceil_div(grid.x * grid.y, num_sms());
   const int alone = g.tokens > 2 ? 154 : 115, least = g.tokens > 2 ? 30 : 20;  // in KB
   const bool has_4_bits = bits_of(g.weights.format.element) == 4 && !g.expert_rows.counts;
+  // Quantized experts are small enough for the second projection's blocks to start beside them.
+  const int most = g.expert_rows.counts && g.weights.format.element != Element::kBf16 ? 1 : 2;
   const bool spreads =
-      each_sm <= (has_4_bits ? std::min(9, 216 / least) : 2) && !is_on_side_stream();
+      each_sm <= (has_4_bits ? std::min(9, 216 / least) : most) && !is_on_side_stream();
   const int share = each_sm == 1 ? alone : each_sm == 2 ? 99 : 228 / (each_sm + 1) + 2;
   const int kilobytes = spreads ? share : std::clamp(100 / each_sm, least, 55);
   const Plan plan(g, (each_sm == 1 ? 8 : 4) << (spreads && each_sm <= 2), kilobytes << 10);
