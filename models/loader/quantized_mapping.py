@@ -195,8 +195,8 @@ class QuantizedMapping:
             names = [stack.name + n.removeprefix("weight") for n in own if n.startswith("weight")]
             names += [f"{stack.name}_{n}" for n in own]
             tensor = self._take(names, names[0], rule)
-            if tensor and tensor.shape[:1] <= (expert,):
-                raise _Entry(tensor).error(f"of shape {list(tensor.shape)} lacks expert {expert}")
+            if tensor and (problem := stack.misfit(tensor.shape)):
+                raise _Entry(tensor).error(problem)
             has_two = tensor and tensor.shape[1:] in ((2,), (2, 1)) and () in rule.shapes
             half = {"gate_proj": 0, "up_proj": 1}.get(projection) if has_two else None
             entries[name] = _Entry(tensor, expert, half, stack.is_transposed) if tensor else None

@@ -235,6 +235,8 @@ class WeightMapping:
             key = stack.name if kind == "weight" else f"{stack.name}_{kind}"
             if key in self._stored:
                 views = self._views(key, stack.expert, stack.is_transposed and kind == "weight")
+                if problem := stack.misfit((tensor := views[0].tensor).shape):
+                    raise TandemError(f"{tensor.path}: {tensor.name} {problem}")
                 return self._some_rows(shape, views, stack.rows)
         return None
 
@@ -274,11 +276,6 @@ class WeightMapping:
                 raise TandemError(
                     f"{tensor.path}: {tensor.name} is {tensor.dtype}, "
                     f"but {tensors[0].dtype} in {tensors[0].path.name}"
-                )
-            if expert is not None and tensor.shape[:1] <= (expert,):
-                raise TandemError(
-                    f"{tensor.path}: {tensor.name} of shape {list(tensor.shape)} "
-                    f"lacks expert {expert}"
                 )
         return [_View(tensor, expert, is_transposed) for tensor in tensors]
 

@@ -52,6 +52,15 @@ class Stacked:
     expert: int
     rows: Rows
     is_transposed: bool
+    is_last: bool  # of the layer's experts
+
+    def misfit(self, shape: tuple[int, ...]) -> str | None:
+        """What is wrong with the number of experts in a tensor, to follow its name."""
+        if shape[:1] <= (self.expert,):
+            return f"of shape {list(shape)} lacks expert {self.expert}"
+        if self.is_last and shape[0] > self.expert + 1:
+            return f"has {shape[0]} experts, but config.json implies {self.expert + 1}"
+        return None
 
 
 @dataclass(frozen=True)
@@ -103,11 +112,12 @@ class StoredLayout:
         is_transposed = self.transposed_experts and any(
             len(each) == 3 and each[0] != each[1] == each[2] for each in ends
         )
+        is_last = f"{experts}.{expert + 1}.down_proj.weight" not in shapes
         if projection == "down":
-            return Stacked(down, expert, Rows.of([hidden], 0), is_transposed)
+            return Stacked(down, expert, Rows.of([hidden], 0), is_transposed, is_last)
         groups = size if self.interleaved_experts else 1
         rows = Rows.of([size, size], int(projection == "up"), groups)
-        return Stacked(gate_up, expert, rows, is_transposed)
+        return Stacked(gate_up, expert, rows, is_transposed, is_last)
 
 
 AS_ASKED = StoredLayout()

@@ -1,24 +1,52 @@
 """The head that is trained is the head that is served."""
 
+import itertools
+
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from transformers import AutoConfig
 
-from tandem import LLM, SamplingParams
+from tandem import LLM, SamplingParams, TandemError
+from tandem.core.config import TrainConfig
 from tandem.core.request import RequestLimits
+from tandem.engine.engine_spec import prepare_spec
+from tandem.engine.setup import load_engine
 from tandem.models.loader.mtp_weights import save_head
 from tandem.models.registry import read_architecture
 from tandem.ops.backend import Backend
+from tandem.training import train_mtp
 from tandem.training.autograd import open_framework
 from tandem.training.student import FrozenWeights, Student
 from tandem.training.teacher import Task, Teacher
+from tandem.training.trainable import check_trainable
+from tandem.training.trainer import Acceptance, Trainer
 from tests.engine.simulation import make_engine
 from tests.engine.spec_decode.draft_spy import watch_drafts
 from tests.helpers.mtp_heads import random_head
-from tests.helpers.tiny_models import VOCAB, save_random_model
+from tests.helpers.tiny_models import VOCAB, save_random_model, tiny_settings
 from tests.models.families.test_agreement import MODELS
 
 LIMITS = RequestLimits(VOCAB, frozenset(), 64, 64)
+SHORT_WINDOW = {"sliding_window": 12}  # shorter than the texts
+TRAINABLE = {
+    name: MODELS[name]
+    for name in ("llama with biases", "qwen2 with yarn", "qwen3", "ernie4_5 with biases")
+} | {
+    "mistral": ("mistral", SHORT_WINDOW),
+    "mixtral": ("mixtral", {}),
+    "phi3": ("phi3", {"partial_rotary_factor": 0.5}),
+    "minimax_m2": ("minimax_m2", {}),
+    "gemma2": ("gemma2", SHORT_WINDOW),
+    "gemma3": ("gemma3_text", SHORT_WINDOW),
+    "gemma4": ("gemma4_text", SHORT_WINDOW),
+    "gpt_oss": ("gpt_oss", SHORT_WINDOW),
+}
+_FACTORS = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
+LONG_ROPE = {
+    "original_max_position_embeddings": 128,
+    "rope_parameters": {"rope_type": "longrope", "rope_theta": 5000.0, **_FACTORS},
+}
 
 
 def collect_passages(engine, tasks, count):
@@ -37,27 +65,61 @@ def make_student(folder, library):
     return framework, Student(framework, read_architecture(folder), frozen, random_head(folder))
 
 
-@pytest.mark.parametrize("library", ["paddle", "torch"])
-@pytest.mark.parametrize(
-    "name", ["llama with biases", "qwen2 with yarn", "qwen3", "ernie4_5 with biases"]
-)
-def test_the_student_drafts_as_the_engine_does(tmp_path, monkeypatch, name, library):
-    family, overrides = MODELS[name]
+@pytest.mark.parametrize("name", TRAINABLE)
+def test_the_student_drafts_as_the_engine_does(tmp_path, monkeypatch, name):
+    family, overrides = TRAINABLE[name]
     output = save_random_model(tmp_path, family, **overrides).lm_head.weight.detach().numpy()
     save_head(tmp_path, random_head(tmp_path), np.arange(VOCAB, dtype=np.int32))
-    settings = {"num_speculative_tokens": 3, "adaptive_speculation": False, "num_blocks": 8}
+    settings = {"num_speculative_tokens": 3, "adaptive_speculation": False, "num_blocks": 32}
     llm, seen = LLM(tmp_path, device="cpu", speculative="mtp", **settings), []
-    engine = make_engine(tmp_path, num_blocks=8, max_num_seqs=1)
+    engine = make_engine(tmp_path, num_blocks=32, max_num_seqs=1)
     watch_drafts(monkeypatch, engine.pool.device, lambda *draft: seen.append(draft))
     llm.generate(list(range(20, 40)), SamplingParams(max_tokens=5, ignore_eos=True, seed=0))
 
     text = list(seen[2][0])  # the prompt, the first token and two drafts
     passages = collect_passages(engine, [Task(text), Task([7] * 30)] * 2, 2)
-    framework, student = make_student(tmp_path, library)
-    for depth, prediction in enumerate(student.predict(passages, 3)):
-        logits = framework.to_numpy(prediction.states)[19] @ output.T
-        np.testing.assert_allclose(logits, seen[depth][2], atol=0.01)  # states are in float16
-        assert (prediction.target_states[19] == passages[0].states[20 + depth]).all()
+    check_trainable(architecture := read_architecture(tmp_path))
+    for library in ("paddle", "torch"):
+        framework, student = make_student(tmp_path, library)
+        for depth, prediction in enumerate(student.predict(passages, 3)):
+            logits = framework.to_numpy(prediction.states)[19] @ output.T
+            if cap := architecture.logit_softcap:
+                logits = cap * np.tanh(logits / cap)
+            np.testing.assert_allclose(logits, seen[depth][2], atol=0.01)  # states are in float16
+            assert (prediction.target_states[19] == passages[0].states[20 + depth]).all()
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text", "gpt_oss"])
+def test_a_head_starts_near_its_projection_and_learns(tmp_path, family):
+    save_random_model(tmp_path, family)
+    config = TrainConfig(model=str(tmp_path), out=tmp_path, device="cpu")
+    spec = prepare_spec(train_mtp._engine_config(config))
+    engine = load_engine(spec)
+    passages = collect_passages(engine, (Task([i, 4], 60) for i in itertools.count()), 8)
+    trainer, agreements = Trainer(spec, engine.pool.device, config, passages), []
+    for _ in range(2):
+        agreements.append(sum(map(trainer.acceptance, passages), Acceptance()))
+        for _ in range(6):
+            trainer.train_step(passages, progress=0.5)
+    before, after = (each.first / each.steps for each in agreements)
+    print(before, after)
+    assert 0.1 < before < after
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides", "feature"),
+    [
+        ("deepseek_v3", {}, "latent attention.*the head in its checkpoint"),
+        ("glm4_moe", {}, "experts.*the head in its checkpoint"),
+        ("qwen3_next", {}, "experts.*the head in its checkpoint"),
+        ("qwen3_5_text", {}, "attention with `gated`.*the head in its checkpoint"),
+        ("phi3", LONG_ROPE, "long RoPE.*train; use --speculative ngram"),
+    ],
+)
+def test_a_head_that_the_student_does_not_compute_is_refused(tmp_path, family, overrides, feature):
+    AutoConfig.for_model(family, **tiny_settings(family, **overrides)).save_pretrained(tmp_path)
+    with pytest.raises(TandemError, match=f"MTP head has {feature}"):
+        check_trainable(read_architecture(tmp_path))
 
 
 def test_paddle_and_pytorch_give_the_same_gradients(tiny_llama):
