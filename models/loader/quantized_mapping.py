@@ -25,7 +25,7 @@ from tandem.models.quantization.method import (
 from tandem.models.specs.shapes import Shapes
 from tandem.models.specs.stored_layout import Rows, Stacked, StoredLayout
 
-_CODE_NAMES = ("qweight", "weight_packed")  # where a format has no `weight`
+_CODE_NAMES = ("qweight", "weight_packed", "blocks")  # where a format has no `weight`
 _SCALE_NAMES = ("weight_scale", "weight_scale_inv")
 # Tandem scales activations for each token as it runs, and the KV cache likewise.
 _CALIBRATION = re.compile(

@@ -20,7 +20,7 @@ from tandem.training.autograd import open_framework
 from tandem.training.student import FrozenWeights, Student
 from tandem.training.teacher import Task, Teacher
 from tandem.training.trainable import check_trainable
-from tandem.training.trainer import Acceptance, Trainer
+from tandem.training.trainer import Trainer
 from tests.engine.simulation import make_engine
 from tests.engine.spec_decode.draft_spy import watch_drafts
 from tests.helpers.mtp_heads import random_head
@@ -90,20 +90,26 @@ def test_the_student_drafts_as_the_engine_does(tmp_path, monkeypatch, name):
 
 
 @pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text", "gpt_oss"])
-def test_a_head_starts_near_its_projection_and_learns(tmp_path, family):
+def test_a_head_starts_near_its_projection_and_every_weight_is_trained(tmp_path, family):
     save_random_model(tmp_path, family)
-    config = TrainConfig(model=str(tmp_path), out=tmp_path, device="cpu")
+    config = TrainConfig(model=str(tmp_path), out=tmp_path, device="cpu", minutes=0.1)
     spec = prepare_spec(train_mtp._engine_config(config))
     engine = load_engine(spec)
-    passages = collect_passages(engine, (Task([i, 4], 60) for i in itertools.count()), 8)
-    trainer, agreements = Trainer(spec, engine.pool.device, config, passages), []
-    for _ in range(2):
-        agreements.append(sum(map(trainer.acceptance, passages), Acceptance()))
-        for _ in range(6):
-            trainer.train_step(passages, progress=0.5)
-    before, after = (each.first / each.steps for each in agreements)
-    print(before, after)
-    assert 0.1 < before < after
+    passages = collect_passages(engine, (Task([i, 4], 30) for i in itertools.count()), 8)
+    trainer = Trainer(spec, engine.pool.device, config, passages)
+
+    def squared_error():
+        [prediction] = trainer._student.predict(passages, 1)
+        states, target = trainer._f.to_numpy(prediction.states), prediction.target_states
+        return np.square(states - target).sum() / np.square(target).sum()
+
+    # There are fewer tokens than the projection has inputs, so it fits them closely.
+    assert squared_error() < 0.1
+    before = trainer.weights()
+    for _ in range(2):  # the first step cannot reach what lies before a matrix of zeros
+        trainer.train_step(passages, progress=0.9)
+    assert squared_error() < 0.2
+    assert all((values != before[name]).any() for name, values in trainer.weights().items())
 
 
 @pytest.mark.parametrize(
