@@ -1,6 +1,7 @@
 """Checkpoints whose names and layouts are a family's own, plain and quantized."""
 
 import re
+import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -155,6 +156,20 @@ def test_the_shapes_tell_how_stacks_lie_though_one_is_square(
         assert isinstance(weight, QuantizedWeight) == is_quantized
         found = weight.decode().dequantize() if is_quantized else weight.values()
         np.testing.assert_array_equal(found, values)
+
+
+def test_an_expert_is_read_without_the_rest_of_its_stack(tmp_path):
+    size, experts = 1536, "model.layers.0.mlp.experts"
+    stacks = {"gate_up": (2, size, 2 * size), "down": (2, size, size)}
+    stored = {f"{experts}.{n}_proj": torch.ones(s, dtype=torch.bfloat16) for n, s in stacks.items()}
+    save_file(stored, tmp_path / "model.safetensors")
+    shapes = prefix_shapes(f"{experts}.1", mlp_shapes(size, size, bias=False))
+    layout = StoredLayout(transposed_experts=True, interleaved_experts=True)
+    weight = Checkpoint(tmp_path, shapes, layout=layout).weight(f"{experts}.1.up_proj.weight")
+    tracemalloc.start()
+    values, (_, peak) = weight.values(), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2 * values.nbytes
 
 
 def test_renames_act_once_on_whole_parts_and_only_where_they_are_meant():
