@@ -18,6 +18,7 @@ _LAYER_MATRIX = re.compile(
     r"model\.(layers|mtp_block|mtp\.layers)\.\d+\.(self_attn|linear_attn|mlp|experts)\."
     r"(?!kv_b_proj|in_proj_[ab]\.).*_proj\w*\.weight"
 )
+_PLAIN_LAYERS = "model.layers."
 # How the decoder's layers are named in a model with a tower, by transformers 5 and by 4.
 _NESTED_LAYERS = ("model.language_model.layers.", "language_model.model.layers.")
 _LAYERS = re.compile(r"((model|language_model)\.)+layers\.")
@@ -34,6 +35,7 @@ class QuantConfig(ABC):
     has_quantized_weights = True  # or else it describes only activations or the KV cache
     _layout = AS_ASKED
     _layers_prefix: str | None = None
+    _lists_stored_names = True  # or else those that the layout renames them to
 
     @abstractmethod
     def __init__(self, settings: dict[str, Any]) -> None: ...
@@ -46,13 +48,17 @@ class QuantConfig(ABC):
         """A maker lists modules by their names in memory, which need not be those in the files."""
         text = str(settings).replace("\\", "")  # a regular expression escapes its dots
         self._layers_prefix = next((each for each in _NESTED_LAYERS if each in text), None)
+        self._lists_stored_names = any(stored in text for stored in layout.renames)
         self._layout = layout
 
     def stored_method(self, module: str) -> QuantMethod | None:
         """For a module as the files name it."""
-        if self._layers_prefix and (layers := _LAYERS.match(module)):
-            module = self._layers_prefix + module[layers.end() :]
-        return self.method_for(module)
+        if not (layers := _LAYERS.match(module)):
+            return self.method_for(module)
+        rest = module[layers.end() :]
+        if not self._lists_stored_names:
+            rest = self._layout.model_name(_PLAIN_LAYERS + rest).removeprefix(_PLAIN_LAYERS)
+        return self.method_for((self._layers_prefix or layers[0]) + rest)
 
     @property
     def name(self) -> str:

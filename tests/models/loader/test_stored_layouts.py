@@ -181,6 +181,18 @@ def test_renames_act_once_on_whole_parts_and_only_where_they_are_meant():
     assert rename("model.tower.xy.a") == "model.tower.xy.a"
 
 
+@pytest.mark.parametrize("prefix", ["model.layers", LAYERS, "language_model.model.layers"])
+@pytest.mark.parametrize("module", ["moe.experts.2.w1", "mlp.experts.2.gate_proj"])
+def test_a_config_may_list_a_module_by_any_of_its_names(prefix, module):
+    layout = StoredLayout({"moe": "mlp", "w1": "gate_proj"})
+    listed = {f"{prefix}.1.{module}": {"quant_algo": "FP8"}}
+    config = read_quantization(MIXED | {"quantized_layers": listed}, layout)
+    for layer in (0, 1):
+        stored = config.stored_method(f"model.layers.{layer}.moe.experts.2.w1")
+        assert bool(stored) == (layer == 1)
+        assert config.layer_method(f"model.layers.{layer}.mlp.experts.2.gate_proj.weight") == stored
+
+
 FUSED, EXPERTS = "model.layers.1.self_attn.qkv_proj.weight", "model.layers.1.mlp.experts"
 
 
