@@ -88,7 +88,7 @@ class Teacher:
         return _long_enough(_make_passage(*each) for each in self._active.items())
 
     def _add(self, task: Task) -> None:
-        limit = self._limits.max_model_len
+        limit = min(self._limits.max_model_len, self._limits.pool_tokens)
         if len(task.prompt) >= limit:
             task = replace(task, prompt=task.prompt[-(limit // 2) :])
         length = min(len(task.prompt) + task.new_tokens + 1, limit)

@@ -4,6 +4,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from tandem.core.errors import TandemError
 from tandem.core.hub import find_folder
 from tandem.core.interrupts import deferred_interrupt
 from tandem.engine.engine_spec import EngineSpec, max_length, prepare_spec
+from tandem.engine.kv_cache.cache_groups import CacheGroups
 from tandem.engine.setup import load_engine
 from tandem.models.loader.mtp_weights import HEAD_FILE, save_head
 from tandem.models.registry import read_architecture
@@ -53,7 +55,7 @@ class _ProgressClock:
 
 class _TrainingRun:
     def __init__(self, config: TrainConfig, clock: _ProgressClock) -> None:
-        spec = prepare_spec(_engine_config(config))
+        spec = _prepare_teacher(config)
         tasks = _make_tasks(config, spec, clock)
         engine = load_engine(spec)
         limits = spec.renderer().limits(engine.longest_request)
@@ -154,6 +156,14 @@ def _check_folder(folder: Path, overwrite: bool) -> None:
         raise TandemError(f"--out: cannot write into {folder}: {error.strerror}") from error
     if (folder / HEAD_FILE).exists() and not overwrite:
         raise TandemError(f"{folder / HEAD_FILE} exists; choose another --out, or add --overwrite")
+
+
+def _prepare_teacher(config: TrainConfig) -> EngineSpec:
+    """By default its pool holds a whole text for every row."""
+    spec = prepare_spec(_engine_config(config))
+    one_text = CacheGroups(spec.limits).most_taken(spec.limits.max_length)
+    blocks = {"num_blocks": config.num_blocks or spec.limits.max_rows * one_text}
+    return replace(spec, config=spec.config.model_copy(update=blocks))
 
 
 def _engine_config(config: TrainConfig) -> EngineConfig:

@@ -77,15 +77,21 @@ class ModuleList:
 
     def __init__(self, entries: Iterable[str]) -> None:
         self._names = set(entries)
-        wildcards = [fnmatch.translate(name) for name in self._names if "*" in name]
-        self._wildcards = re.compile("|".join(wildcards)) if wildcards else None
+        wildcards = {name for name in self._names if "*" in name}
+        # A model may have 90,000 matrices, and a list 200 entries, most of them of this kind.
+        simple = {name for name in wildcards if set(name[:-1]).isdisjoint("*?[")}
+        self._starts = tuple(name[:-1] for name in simple)
+        others = [*map(fnmatch.translate, wildcards - simple)]
+        self._wildcards = re.compile("|".join(others)) if others else None
+        self._first_parts = {name.partition(".")[0] for name in self._names - wildcards}
 
     def __contains__(self, module: str) -> bool:
-        if not self._names:
-            return False
+        if f"{module}.".startswith(self._starts):
+            return True
         parts = module.split(".")
-        for end in range(len(parts), 0, -1):
-            if any(".".join(parts[start:end]) in self._names for start in range(end)):
+        for start in (i for i, part in enumerate(parts) if part in self._first_parts):
+            ends = range(start + 1, len(parts) + 1)
+            if any(".".join(parts[start:end]) in self._names for end in ends):
                 return True
         wildcards = self._wildcards
         return bool(wildcards and (wildcards.match(module) or wildcards.match(f"{module}.")))

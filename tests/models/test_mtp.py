@@ -43,7 +43,7 @@ def reference_logits(model, head, tokens, drafts):
 def collect_drafts(folder, **settings):
     """(context, drafts at its end, logits) of each draft, over prompts that cross every edge."""
     llm = LLM(
-        folder, num_speculative_tokens=3, max_num_batched_tokens=50, **MTP_SETTINGS, **settings
+        folder, num_speculative_tokens=3, max_num_batched_tokens=50, **MTP_SETTINGS | settings
     )
     seen, engine, rng = [], llm._role._engine, random.Random(0)
     prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 15, 16, 17, 150)]

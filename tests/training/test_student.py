@@ -10,7 +10,6 @@ from transformers import AutoConfig
 from tandem import LLM, SamplingParams, TandemError
 from tandem.core.config import TrainConfig
 from tandem.core.request import RequestLimits
-from tandem.engine.engine_spec import prepare_spec
 from tandem.engine.setup import load_engine
 from tandem.models.loader.mtp_weights import save_head
 from tandem.models.registry import read_architecture
@@ -93,7 +92,7 @@ def test_the_student_drafts_as_the_engine_does(tmp_path, monkeypatch, name):
 def test_a_head_starts_near_its_projection_and_every_weight_is_trained(tmp_path, family):
     save_random_model(tmp_path, family)
     config = TrainConfig(model=str(tmp_path), out=tmp_path, device="cpu", minutes=0.1)
-    spec = prepare_spec(train_mtp._engine_config(config))
+    spec = train_mtp._prepare_teacher(config)
     engine = load_engine(spec)
     passages = collect_passages(engine, (Task([i, 4], 30) for i in itertools.count()), 8)
     trainer = Trainer(spec, engine.pool.device, config, passages)

@@ -33,6 +33,7 @@ SIZES = {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 64,
 }
+ROOMY = {"num_blocks": 512}  # a recurrent state takes many
 GEMMA_EXPERTS = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 4}
 LAYERS = "model.language_model.layers"
 MXFP4 = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
@@ -85,7 +86,12 @@ CASES = {
         published(MXFP4),
         4,
     ),
-    "qwen3_next, packed and fused head by head": ("qwen3_next", {}, written("awq-g32-skipping"), 2),
+    "qwen3_next, packed and fused head by head": (
+        "qwen3_next",
+        {"linear_num_value_heads": 8},
+        written("awq-g32-skipping"),
+        2,
+    ),
     "qwen3_5_moe in mixed fp8 and fp4": ("qwen3_5_moe_text", {}, published(MIXED), 2),
 }
 
@@ -104,9 +110,9 @@ def test_a_quantized_family_agrees_whole_and_split(tmp_path, backend, name):
     settings = SIZES | overrides | ({"num_experts_per_tok": 8} if on_gpu else {})
     quantize(tmp_path, reference := save_random_model(tmp_path, family, **settings))
     bound = FP8_INPUT_TOLERANCE if on_gpu and "fp8" in name else TOLERANCE[backend.device]
-    assert_agrees(reference, LLM(tmp_path, **SMALL).generate(PROMPTS, GREEDY), bound)
+    assert_agrees(reference, LLM(tmp_path, **SMALL | ROOMY).generate(PROMPTS, GREEDY), bound)
     if ranks > 1:
-        split = LLM(tmp_path, tensor_parallel_size=ranks, **THREADED)
+        split = LLM(tmp_path, tensor_parallel_size=ranks, **THREADED | ROOMY)
         assert_agrees(reference, split.generate(PROMPTS, GREEDY), TOLERANCE["cpu"])
 
     # Random weights and the estimates of memory have only the config to go by.
