@@ -57,9 +57,8 @@ class DecoderLayer:
         self._buffers = buffers
         self._kernels = loader.device.kernels
         self._attention_norm, self._mlp_norm = norms[0], norms[middle]
-        self._attention_output_norm, self._mlp_output_norm = (
-            norms[1::2] if middle > 1 else [None] * 2
-        )
+        self._attention_output_norm = norms[1] if middle > 1 else None
+        self._mlp_output_norm = norms[3] if middle > 1 else None
         self._defers_output_norms = architecture.feedforward_norms
         self._scalar = loader.weight("layer_scalar") if architecture.layer_scalar else None
         self._attention = buffers.mixers[mixer].build_layer(

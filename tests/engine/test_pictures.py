@@ -4,13 +4,17 @@ import gc
 import random
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from tandem.core.config import EngineConfig
 from tandem.core.pictures import Picture
 from tandem.core.reasoning import Reasoning
+from tandem.engine.engine_spec import resolve_spec
+from tandem.engine.kv_cache.cache_groups import CacheGroups
 from tandem.kvtransfer.messages import Offer
 from tests.cluster.server import eventually
 from tests.cluster.simulation.simulated_cluster import SimulatedCluster
@@ -25,9 +29,12 @@ from tests.helpers.tiny_vision_models import (
     random_picture,
     random_video,
     save_random_ernie_vl,
+    save_random_vision_model,
+    tiny_vision_settings,
 )
 
 THINK, END_THINK = 3, 4
+LONGEST = 128
 SMALL = {"block_size": 4, "num_blocks": 60, "max_num_seqs": 8, "max_model_len": 96}
 
 
@@ -77,6 +84,78 @@ def test_batching_cutting_caching_preemption_and_failures_change_no_bit(folder, 
     for name in BETWEEN_PEERS:  # there is one decode actor
         del totals[name]
     assert min(totals.values()) > 0, f"the histories missed a path: {totals}"
+
+
+@pytest.fixture(scope="module", params=["qwen3_vl", "qwen3_5", "gemma3", "gemma4"])
+def family(request, tmp_path_factory, exact):
+    """Qwen3-VL has deep-stack features, Qwen3.5 recurrent layers, and Gemma pictures that may not
+    be split, here longer than its window. A picture has 16 tokens."""
+    name, folder = request.param, tmp_path_factory.mktemp(request.param)
+    text = {"sliding_window": 10} if name.startswith("gemma") else {}
+    changes = {"vision": {"image_size": 48}, "mm_tokens_per_image": 16} if name == "gemma3" else {}
+    save_random_vision_model(folder, tiny_vision_settings(name, text, **changes))
+    rng, pixels = random.Random(0), np.random.default_rng(0)
+    side = {"gemma3": 12, "gemma4": 18}.get(name, 32)
+    images = [random_picture(pixels, 1, 4, 4, side) for _ in range(3)]
+    settings = exact | {"max_model_len": LONGEST, "max_num_seqs": 4, "encoder_cache_tokens": 1}
+    cold, answers = engine_for(folder, 2, **settings, enable_prefix_caching=False), []
+    for seed in range(10):  # after 55 tokens, a state's snapshot falls inside the picture
+        parts = [*range(9, 9 + rng.choice([0, 55])), rng.choice(images[:2])]
+        parts += rng.choice([[], [7], [rng.choice(images), 5, 6]])
+        prompt = build_request(parts, seed=seed, max_tokens=rng.choice([2, 34]), **STYLES[seed % 5])
+        answers.append((prompt, *run_alone(cold, [prompt])))
+    return SimpleNamespace(
+        folder=folder, images=images, settings=settings, answers=answers, cold=cold
+    )
+
+
+def engine_for(folder, requests, overlap=False, **settings):
+    """With a pool for so many of the longest requests."""
+    limits = resolve_spec(EngineConfig(model=str(folder), **settings), settings["device"]).limits
+    blocks = requests * CacheGroups(limits).most_taken(LONGEST)
+    return make_engine(folder, overlap, num_blocks=blocks, **settings)
+
+
+def test_no_history_changes_a_bit_for_qwen_or_gemma(family):
+    seen = Counter()
+    for seed in range(40):  # which paths a history takes depends on the device's answers
+        rng = random.Random(seed)
+        settings = family.settings | {"block_size": 8, "max_num_batched_tokens": [5, 21][seed % 2]}
+
+        def engine(rng=rng, settings=settings):
+            return engine_for(family.folder, rng.choice([1, 3]), rng.random() < 0.5, **settings)
+
+        seen.update(
+            play(SimulatedCluster(rng, engine, block_size=8, decode=2), rng, family.answers)
+        )
+        if seed and all(
+            seen[path] for path in ("handoffs", "migrations", "replays", "device_hits")
+        ):
+            return
+    pytest.fail(f"the histories missed a path: {seen}")
+
+
+def test_a_preempted_request_runs_its_picture_again(family):
+    params = {"temperature": 0, "max_tokens": 100, "ignore_eos": True}
+    requests = [build_request([picture], **params) for picture in family.images]
+    settings = {"block_size": 8, "max_num_batched_tokens": 9, "enable_prefix_caching": False}
+    crowded = engine_for(family.folder, 1, kv_cache_ratio=1, **family.settings | settings)
+    assert run_alone(crowded, requests) == run_alone(family.cold, requests)
+    assert crowded.scheduler.counters.preemptions
+
+
+@pytest.mark.parametrize("family", ["gemma3"], indirect=True)
+def test_a_picture_runs_whole_beside_streams_and_after_a_hit_inside_it(family):
+    settings = family.settings | {"max_num_batched_tokens": 3}
+    engine, picture = engine_for(family.folder, 3, **settings), family.images[0]
+    first, second = (
+        build_request([9, 9, picture, token], max_tokens=3, seed=0) for token in (5, 6)
+    )
+    stream = build_request([9], max_tokens=40, ignore_eos=True, seed=0)
+    assert run_alone(engine, [stream, first]) == run_alone(family.cold, [stream, first])
+    assert run_alone(engine, [second]) == run_alone(family.cold, [second])
+    hit = engine.scheduler.counters.hits_in("device")
+    assert second.pictures[0].start < hit < second.pictures[0].end
 
 
 def test_migrations_and_replays_change_no_bit(folder, answers, exact):

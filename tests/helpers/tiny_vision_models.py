@@ -99,7 +99,7 @@ def shrink_vision_config(settings):
         vision |= {"num_hidden_layers": 2, "image_size": 14 * vision["patch_size"]}
         return settings | {"image_token_index": IMAGE, "mm_tokens_per_image": 49}
     if family == "gemma4":
-        vision |= {"num_hidden_layers": 2, "num_key_value_heads": 2, "position_embedding_size": 256}
+        vision |= {"num_hidden_layers": 2, "num_key_value_heads": 2, "position_embedding_size": 768}
     else:
         count = len(vision.get("deepstack_visual_indexes", ()))
         vision |= {"depth": max(count + 1, 2), "num_position_embeddings": 36}

@@ -40,15 +40,26 @@ IDEFICS3_TEMPLATE = """\
 <end_of_utterance>
 {% endfor %}{{ "Assistant:" * add_generation_prompt }}"""
 
+# Shows an image as IMAGE and a video as VIDEO, for which each family has its own words.
+PLAIN_TEMPLATE = """\
+<bos>{% for message in messages %}{{ message.role }}
+{% if message.content is string %}{{ message.content }}{% else %}{% for part in message.content %}
+{{ "IMAGE" if part.type == "image" else "VIDEO" if part.type == "video" else part.text }}
+{%- endfor %}{% endif %}<eos>{% endfor %}{{ "model\\n" * add_generation_prompt }}"""
+
 
 def add_processor(folder):
     """Completes a folder whose config.json has the image token ids and a vocabulary of 300.
 
     An Idefics3 image becomes up to 2 by 2 tiles and the whole. An ERNIE image gets 4 to 64 tokens,
-    and a video 2 to 8 frames, with 4 to 16 tokens a pair.
+    and a video 2 to 8 frames, with 4 to 16 tokens a pair. A Qwen image likewise gets 4 to 64, and a
+    video as many in all.
     """
     config = json.loads((folder / "config.json").read_text())
-    (_add_idefics3 if config["model_type"] == "idefics3" else _add_ernie)(folder, config)
+    families = {"idefics3": _add_idefics3, "ernie": _add_ernie, "qwen": _add_qwen}
+    families |= {"gemma3": _add_gemma3, "gemma4": _add_gemma4}
+    [add] = [add for name, add in families.items() if config["model_type"].startswith(name)]
+    add(folder, config)
     return folder
 
 
@@ -95,8 +106,62 @@ def _add_ernie(folder, config):
     )
 
 
-def _area(min_tokens, max_tokens):
-    return {"shortest_edge": min_tokens * 28 * 28, "longest_edge": max_tokens * 28 * 28}
+def _add_qwen(folder, config):
+    placed = {"<|image_pad|>": config["image_token_id"], "<|video_pad|>": config["video_token_id"]}
+    edges = ["<|vision_start|>", "<|vision_end|>"]
+    _add_plain_chat(folder, edges, placed, *(pad.join(edges) for pad in placed))
+    shared = {"patch_size": 16, "merge_size": 2, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    edit_json(folder / "preprocessor_config.json", size=_area(4, 64, 32), **shared)
+    edit_json(folder / "video_preprocessor_config.json", size=_area(8, 128, 32), **shared)
+
+
+def _add_gemma3(folder, config):
+    names = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
+    placed = {"<image_soft_token>": config["image_token_index"]}
+    _add_plain_chat(folder, names.values(), placed, "<start_of_image>", "")
+    names["image_token"] = "<image_soft_token>"
+    edit_json(folder / "tokenizer_config.json", extra_special_tokens=names)
+    side = config["vision_config"]["image_size"]
+    edit_json(folder / "preprocessor_config.json", size={"height": side, "width": side})
+
+
+def _add_gemma4(folder, config):
+    names = {"boi_token": "<|image>", "eoi_token": "<image|>", "audio_token": "<|audio|>"}
+    names |= {"boa_token": "<|audio>", "eoa_token": "<audio|>"}
+    placed = {"<|image|>": config["image_token_id"], "<|video|>": config["video_token_id"]}
+    _add_plain_chat(folder, names.values(), placed, *placed)
+    names["image_token"] = "<|image|>"
+    edit_json(folder / "tokenizer_config.json", extra_special_tokens=names)
+    shared = {"patch_size": config["vision_config"]["patch_size"], "max_soft_tokens": 70}
+    edit_json(folder / "processor_config.json", image_processor=shared, video_processor=shared)
+
+
+def _add_plain_chat(folder, tags, placed, image, video):
+    template = PLAIN_TEMPLATE.replace("IMAGE", image).replace("VIDEO", video)
+    _add_tokenizer(folder, ["<bos>", "<pad>", "<eos>", *tags], placed, template)
+    edit_json(folder / "tokenizer_config.json", pad_token="<pad>")
+
+
+def reference_processor(folder):
+    """transformers' processor for a Qwen's or a Gemma's folder. It resizes images with Pillow."""
+    import transformers as hf
+
+    config = json.loads((folder / "config.json").read_text())
+    parts = {"tokenizer": hf.TokenizersBackend.from_pretrained(folder)}
+    parts["chat_template"] = parts["tokenizer"].chat_template
+    if config["model_type"] == "gemma3":
+        images = hf.Gemma3ImageProcessorPil.from_pretrained(folder)
+        return hf.Gemma3Processor(images, image_seq_length=config["mm_tokens_per_image"], **parts)
+    if config["model_type"] == "gemma4":
+        images = hf.Gemma4ImageProcessorPil.from_pretrained(folder)
+        parts["video_processor"] = hf.Gemma4VideoProcessor.from_pretrained(folder)
+        return hf.Gemma4Processor(hf.Gemma4AudioFeatureExtractor(), images, **parts)
+    parts["video_processor"] = hf.Qwen3VLVideoProcessor.from_pretrained(folder)
+    return hf.Qwen3VLProcessor(hf.Qwen2VLImageProcessorPil.from_pretrained(folder), **parts)
+
+
+def _area(min_tokens, max_tokens, side=28):
+    return {"shortest_edge": min_tokens * side**2, "longest_edge": max_tokens * side**2}
 
 
 def _add_tokenizer(folder, tags, placed, template):

@@ -3,6 +3,8 @@
 import random
 from dataclasses import replace
 
+import pytest
+
 from tandem.core.block_hashes import prefix_hashes
 from tandem.core.pictures import Picture, Size
 from tandem.core.request import Request
@@ -70,6 +72,24 @@ def test_every_token_reads_its_own_row_however_tight_the_limits():
             sources = inputs.marks[inputs.firsts[entry] :, 0][: len(chunk)]
             assert [held.get(source) for source in sources] == [*map(right.get, chunk)]
     assert cut_short > 50 and max(held) < limits.cache_tokens
+
+
+@pytest.mark.parametrize(
+    ("wanted", "given"),
+    [
+        (range(5), range(3)),
+        (range(7), range(7)),
+        (range(12), range(9)),
+        (range(3, 4), range(3, 7)),  # the budget is smaller than the picture
+        (range(5, 6), range(5, 7)),  # after a prefix hit inside it
+        (range(5, 10), range(5, 9)),
+        (range(3, 3), range(3, 3)),
+    ],
+)
+def test_no_chunk_ends_inside_a_picture_whose_tokens_see_each_other(wanted, given):
+    cache = EncoderCache(EncoderLimits(100, 100, unsplit_tokens=4), Counters())
+    request = request_with(picture("a", 3), picture("b", 9))
+    assert cache.add_chunk(request, wanted, 0) == len(given)
 
 
 def test_a_blocks_hash_changes_from_the_marker_before_a_picture_on():

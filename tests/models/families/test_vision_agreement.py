@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from tandem import CompletionOutput, RequestOutput, TandemError
+from tandem import LLM, CompletionOutput, RequestOutput, SamplingParams, TandemError
 from tandem.core.model_files import ModelFiles
+from tandem.media.formats.videos import VideoFile
 from tandem.models.loader.config_compare import require_same_architecture
 from tandem.models.registry import read_architecture
 from tests.engine.simulation import make_engine, run_alone
@@ -22,7 +23,12 @@ from tests.helpers.tiny_vision_models import (
     random_picture,
     random_tile,
     random_video,
+    sample_requests,
+    save_random_vision_model,
+    tiny_vision_settings,
 )
+from tests.media.model_folders import add_processor, reference_processor
+from tests.media.sample_media import encode_video, image, photo, user, video
 from tests.ops.harness import Harness
 
 GREEDY = {"temperature": 0, "max_tokens": 12, "ignore_eos": True}
@@ -110,6 +116,51 @@ def test_idefics3_agrees(tmp_path, backend):
     answers = run_alone(make_engine(tmp_path, device=backend.device, **SMALL), requests)
     assert_answers_agree(model, requests, answers, TOLERANCE[backend.device])
     assert ModelFiles.of(tmp_path).end_tokens == {EOS}
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("qwen3_vl", {}),
+        ("qwen3_vl_moe", {"num_experts_per_tok": 8}),
+        ("qwen3_5", {}),
+        ("qwen3_5_moe", {"num_experts_per_tok": 8}),
+        ("gemma3", {}),
+        ("gemma4", {}),
+        ("gemma4", {"use_bidirectional_attention": None}),
+    ],
+)
+def test_qwen_and_gemma_agree_in_chunks_shorter_than_a_picture(tmp_path, backend, family, text):
+    model = save_random_vision_model(tmp_path, tiny_vision_settings(family, text))
+    requests = sample_requests(model, **GREEDY)
+    engine = make_engine(tmp_path, device=backend.device, **SMALL | {"num_blocks": 256})
+    assert_answers_agree(model, requests, run_alone(engine, requests), TOLERANCE[backend.device])
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "gemma4"])
+def test_a_chat_agrees_from_its_files_to_its_logprobs(tmp_path, backend, family):
+    """The frames have a size that needs no scaling, which transformers does with torchvision."""
+    model = save_random_vision_model(tmp_path, tiny_vision_settings(family))
+    processor, images = reference_processor(add_processor(tmp_path)), [photo(150, 90), photo(7, 20)]
+    ours = ["What", image(images[0]), image(images[1]), "is"]
+    theirs, media = ["What", *[{"type": "image"}] * 2, "is"], {"images": [images]}
+    if family == "qwen3_vl":
+        data = encode_video([photo(96, 64, seed) for seed in range(4)])
+        media["videos"] = [torch.tensor(np.stack([*VideoFile(data).frames(range(4))]))]
+        media["video_metadata"] = [{"total_num_frames": 4, "fps": 10.0}]
+        ours, theirs = [*ours, video(data)], [*theirs, {"type": "video"}]
+    text = processor.apply_chat_template([user(*theirs)], add_generation_prompt=True)
+    inputs = dict(processor(text=text, return_tensors="pt", **media))
+    llm = LLM(tmp_path, device=backend.device, **SMALL | {"num_blocks": 256})
+
+    [result] = llm.chat([user(*ours)], SamplingParams(**GREEDY))
+
+    assert [result.prompt_token_ids] == inputs.pop("input_ids").tolist()
+    inputs = {key: value for key, value in inputs.items() if torch.is_tensor(value)}
+    del inputs["attention_mask"]
+    [types] = [key for key in inputs if key.endswith("token_type_ids")]
+    inputs[types] = torch.nn.functional.pad(inputs[types], (0, GREEDY["max_tokens"]))
+    assert_agrees(lambda ids: model(ids, **inputs), [result], TOLERANCE[backend.device])
 
 
 def test_the_devices_positions_are_transformers_own(ernie, backend):
