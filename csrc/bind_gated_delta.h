@@ -9,7 +9,7 @@ namespace tandem::binding {
 inline DeltaStateLayout delta_state_layout(const GatedDeltaParams& p) {
   const int width = p.state.batch.max_width;
   DeltaStateLayout layout{};
-  layout.bytes = p.cache.head_bytes / p.group_size();
+  layout.bytes = p.cache.head_bytes / p.group_size;
   layout.header = p.key_size * p.value_size * sizeof(float);
   layout.history = layout.header + 32;  // a whole sector
   layout.history_slots = p.conv_size - 1 + width;
@@ -34,7 +34,8 @@ void gated_delta(Bytes bound, Tensor projected, Optional<Tensor> gates, Tensor c
   p.key_heads = heads, p.value_heads = size(a_log, 0), p.value_size = size(norm, 0);
   const int channels = size(conv, 0), values = p.value_heads * p.value_size;
   p.key_size = (channels - values) / (2 * heads), p.conv_size = size(conv, 2);
-  REQUIRE(p.value_heads > 0 && p.value_heads % heads == 0 && p.column(0, 3) == channels)
+  p.group_size = p.value_heads / heads;
+  REQUIRE(p.group_size > 0 && p.value_heads % heads == 0 && p.column(0, 3) == channels)
       << channels << " channels for " << heads << " key and " << p.value_heads << " value heads";
   REQUIRE(p.key_size > 0 && (p.key_size | p.value_size) % 16 == 0)
       << "head sizes of " << p.key_size << " and " << p.value_size;

@@ -72,13 +72,12 @@ struct GatedDeltaParams {
   Act* out;       // [tokens, value_heads, value_size]
   char* scratch;  // for a GPU's chunks
   int stride, key_heads, value_heads, key_size, value_size, conv_size;
+  int group_size;  // the value heads of a key head
   int entries, decodes, tokens;
-
-  HOST_DEVICE int group_size() const { return value_heads / key_heads; }
 
   // The first column of a value head's q, k, v or z, which are parts 0 to 3.
   HOST_DEVICE int column(int head, int part) const {
-    return part < 2 ? (part * key_heads + head / group_size()) * key_size
+    return part < 2 ? (part * key_heads + head / group_size) * key_size
                     : 2 * key_heads * key_size + ((part - 2) * value_heads + head) * value_size;
   }
 
@@ -107,14 +106,14 @@ struct GatedDeltaParams {
 
   // Where a value head's state starts in its run of the pool.
   HOST_DEVICE int state_start(int head) const {
-    return cache.start_of(head / group_size()) + head % group_size() * layout.bytes;
+    return cache.start_of(head / group_size) + head % group_size * layout.bytes;
   }
   HOST_DEVICE char* state_page(int row, int copy, int head, int index) const {
-    return cache.page(state.batch.state_of(row, copy), head / group_size(), index);
+    return cache.page(state.batch.state_of(row, copy), head / group_size, index);
   }
   HOST_DEVICE char* state_at(int row, int copy, int head, int offset) const {
-    return cache.at(state.batch.state_of(row, copy), head / group_size(),
-                    head % group_size() * layout.bytes + offset);
+    return cache.at(state.batch.state_of(row, copy), head / group_size,
+                    head % group_size * layout.bytes + offset);
   }
 };
 

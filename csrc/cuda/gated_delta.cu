@@ -11,21 +11,25 @@ namespace tandem {
 namespace {
 
 constexpr int kWarps = 8, kThreads = 32 * kWarps, kGroup = kWarps;
-constexpr int kInputSlots = 16, kInputVecs = 3 * kHeadVecs;
+constexpr int kInputSlots = 16, kInputVecs = 4 * kHeadVecs, kConvolvedVecs = 3 * kHeadVecs;
 constexpr int kUpdateVecs = sizeof(Update) / sizeof(float4);
 constexpr int kCopies = 1 + kSnapshots;
-static_assert(kInputSlots >= kGroup + kTaps - 1 && kMaxStatePages <= kThreads);
+static_assert(kInputSlots >= 2 * kGroup && kGroup >= kTaps - 1);
 
 struct alignas(8) Bf16x4 {
   Bf16 at[4];
 };
 
+// The matrix leaves few registers, so all else lies here.
 struct Shared {
-  Bf16x8 inputs[kInputSlots][kInputVecs];  // q, k and v before the convolution, by position
-  Bf16x8 taps[kInputVecs * kTaps];
+  Bf16x8 inputs[kInputSlots][kInputVecs];  // q, k, v and z as projected, by position
+  Bf16x8 taps[kConvolvedVecs * kTaps];
   Update updates[kGroup];  // `delta` is v until the token has run
-  alignas(16) float queries[kGroup][kHeadSize], outputs[kGroup][kHeadSize], norm[kHeadSize];
+  float queries[kGroup][kHeadSize], outputs[kGroup][kHeadSize], norm[kHeadSize];
   StatePages copies[kCopies];
+  const Bf16x8* parts[4];  // the head's q, k, v and z, of the span's first token
+  float gates[kGroup][2];  // the 4 bytes that have b, and those that have a
+  float a_log, dt_bias;
   int stops[kCopies];  // the position for which each copy is written, or -1
 };
 
@@ -36,9 +40,6 @@ struct HeadRun {
   const int head = blockIdx.x, warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const int own_row = 16 * warp + lane / 4;
   MatrixRows matrix;
-  float a = 0, b = 0;  // in the last warp, of a token of the next group
-
-  __device__ bool has_gates() const { return warp == kWarps - 1 && lane < kGroup; }
 
   __device__ auto lane_part(const float* vector) const {
     return [=, first = lane % 4](int i) {
@@ -46,38 +47,64 @@ struct HeadRun {
     };
   }
 
+  __device__ const Bf16x8* projected(int position, int vec) const {
+    const int64_t skipped = int64_t{position - span.begin} * (p.stride / 8);
+    return shared.parts[vec / kHeadVecs] + skipped + vec % kHeadVecs;
+  }
+
   __device__ const Bf16x8* input(int position, int vec) const {
-    const int part = vec / kHeadVecs;
-    return position < span.begin
-               ? shared.copies[0].at<Bf16x8>(history_offset(p, max(position, 0), 0, vec))
-               : projected_vecs(p, span.token(position), head, part) + vec % kHeadVecs;
+    if (position >= span.begin) return projected(position, vec);
+    return shared.copies[0].at<Bf16x8>(history_offset(p, max(position, 0), 0, vec));
   }
 
-  __device__ void fetch_weights() const {
-    constexpr int kPartVecs = kHeadVecs * kTaps;
-    const int i = threadIdx.x, norm_vec = i - 3 * kPartVecs;
-    if (norm_vec < 0) {
-      const Bf16x8* part = as_vecs(p.conv + p.column(head, i / kPartVecs) * kTaps);
-      copy_async(&shared.taps[i], part + i % kPartVecs, true);
-    } else if (norm_vec < kHeadSize / 4) {
-      copy_async(shared.norm + 4 * norm_vec, p.norm + 4 * norm_vec, true);
+  // Each warp has a part of this: a copy's pages, or the weights of q, k, v or z.
+  __device__ void set_up() const {
+    if (warp < kCopies) {
+      const int position = warp ? p.snapshot(span, warp - 1) : span.settled;
+      if (position >= 0) shared.copies[warp].find(p, span.row, warp, head);
+      if (lane == 0) shared.stops[warp] = position;
+    } else if (const int part = warp - kCopies; part < 4) {
+      if (lane == 0) shared.parts[part] = projected_vecs(p, span.first_token, head, part);
+      if (part == 3) return copy_async(shared.norm + 4 * lane, p.norm + 4 * lane, true);
+      const Bf16x8* taps = as_vecs(p.conv + p.column(head, part) * kTaps);
+      for (int i = lane; i < kHeadVecs * kTaps; i += 32) {
+        copy_async(&shared.taps[part * kHeadVecs * kTaps + i], taps + i, true);
+      }
+    } else if (lane == 0) {
+      copy_async(&shared.a_log, p.a_log + head), copy_async(&shared.dt_bias, p.dt_bias + head);
     }
   }
 
-  __device__ void fetch_inputs(int first, int count) const {
-    for (int i = threadIdx.x; i < count * kInputVecs; i += kThreads) {
-      const int position = first + i / kInputVecs, vec = i % kInputVecs;
-      copy_async(&shared.inputs[position & (kInputSlots - 1)][vec], input(position, vec),
-                 position >= 0);
+  __device__ void fetch_history(int position) const {
+    const int at = position - (kTaps - 1) + int(threadIdx.x / kInputVecs);
+    const int vec = threadIdx.x % kInputVecs;
+    if (at < position && vec < kConvolvedVecs) {
+      copy_async(&shared.inputs[at & (kInputSlots - 1)][vec], input(at, vec), at >= 0);
     }
   }
 
-  __device__ void fetch_group(int position) {
+  __device__ void fetch_group(int position) const {
     const int count = min(kGroup, span.end - position);
-    fetch_inputs(position, count);
-    if (has_gates() && lane < count) {
-      a = p.a(span.token(position + lane), head), b = p.b(span.token(position + lane), head);
+#pragma unroll 1
+    for (int t = threadIdx.x / kInputVecs; t < count; t += kThreads / kInputVecs) {
+      const int at = position + t, vec = threadIdx.x % kInputVecs;
+      copy_async(&shared.inputs[at & (kInputSlots - 1)][vec], projected(at, vec), true);
     }
+    if (warp == kWarps - 1 && lane < 2 * count) {
+      const int64_t token = span.token(position + lane / 2);
+      const int index = lane % 2 * p.value_heads + head;
+      const Act* pair = p.projected + token * p.stride + p.column(0, 4) + index / 2 * 2;
+      copy_async(&shared.gates[lane / 2][lane % 2],
+                 p.gates ? p.gates + token * 2 * p.value_heads + index
+                         : reinterpret_cast<const float*>(pair));
+    }
+  }
+
+  // 0 for b, and 1 for a.
+  __device__ float gate(int t, int which) const {
+    const float& word = shared.gates[t][which];
+    const int half = (which * p.value_heads + head) % 2;
+    return p.gates ? word : to_float(reinterpret_cast<const Bf16*>(&word)[half]);
   }
 
   __device__ void replay(int count) {
@@ -102,7 +129,7 @@ struct HeadRun {
   __device__ void complete_state(int copy, int position) const {
     const int at = position - (kTaps - 1) + int(threadIdx.x) / kInputVecs;
     const int vec = threadIdx.x % kInputVecs;
-    if (0 <= at && at < position) {
+    if (0 <= at && at < position && vec < kConvolvedVecs) {
       *shared.copies[copy].at<Bf16x8>(history_offset(p, at, 0, vec)) = *input(at, vec);
     }
     if (threadIdx.x == 0) *shared.copies[copy].at<int>(p.layout.header) = position;
@@ -147,16 +174,18 @@ struct HeadRun {
     const float2 known = matrix.times(lane_part(u.key));
     const float2 delta = {u.beta * fmaf(-u.decay, known.x, v.x),
                           u.beta * fmaf(-u.decay, known.y, v.y)};
+    __syncwarp();  // all have read v; it also makes them read k again, and not keep 32 registers
     matrix.apply(lane_part(u.key), delta, u.decay);
     const float2 out = matrix.times(lane_part(shared.queries[t]));
-    __syncwarp();
     if (lane % 4) return;
     u.delta[own_row] = delta.x, u.delta[own_row + 8] = delta.y;
     shared.outputs[t][own_row] = out.x, shared.outputs[t][own_row + 8] = out.y;
   }
 
   // By each warp for its own token: the gated norm, and the entry of the log.
-  __device__ void finish(int position, Bf16x4 z, int log_start) const {
+  __device__ void finish(int position, int log_start) const {
+    const Bf16x8* inputs = shared.inputs[position & (kInputSlots - 1)];
+    Bf16x4 z = reinterpret_cast<const Bf16x4*>(inputs + kConvolvedVecs)[lane];
     const float4 o = reinterpret_cast<const float4*>(shared.outputs[warp])[lane];
     const float x[4] = {o.x, o.y, o.z, o.w};
     float squares = 0;
@@ -174,16 +203,11 @@ struct HeadRun {
     }
   }
 
-  __device__ void run_group(int position, int count, int log_start, float2 decay_weights) {
-    Bf16x4 z;
-    if (warp < count) {
-      const Bf16x8* gate = projected_vecs(p, span.token(position + warp), head, 3);
-      z = reinterpret_cast<const Bf16x4*>(gate)[lane];
-    }
+  __device__ void run_group(int position, int count, int log_start) {
     wait_all_copies(), __syncthreads();
-    if (has_gates() && lane < count) {
-      shared.updates[lane].decay = expf(log_decay_of(a, decay_weights.x, decay_weights.y));
-      shared.updates[lane].beta = beta_of(b);
+    if (warp == kWarps - 1 && lane < count) {
+      shared.updates[lane].decay = expf(log_decay_of(gate(lane, 1), shared.a_log, shared.dt_bias));
+      shared.updates[lane].beta = beta_of(gate(lane, 0));
     }
 #pragma unroll 1
     for (int i = warp; i < 3 * count; i += kWarps) convolve(position + i / 3, i / 3, i % 3);
@@ -192,7 +216,7 @@ struct HeadRun {
 #pragma unroll 1
     for (int t = 0; t < count; ++t) advance(t);
     __syncthreads();
-    if (warp < count) finish(position + warp, z, log_start);
+    if (warp < count) finish(position + warp, log_start);
   }
 
   // Stores the matrix where it is due. Returns how many tokens may run before it is due again.
@@ -210,14 +234,7 @@ struct HeadRun {
   __device__ void run() {
     const bool follows_chunks = runs_in_chunks(p, blockIdx.y, span);
     const int first = follows_chunks ? span.settled : span.begin;
-    const float2 decay_weights = {p.a_log[head], p.dt_bias[head]};
-    fetch_weights();
-#pragma unroll 1
-    for (int copy = 0; copy < kCopies; ++copy) {
-      const int position = copy ? p.snapshot(span, copy - 1) : span.settled;
-      if (position >= 0) shared.copies[copy].find(p, span.row, copy, head);
-      if (threadIdx.x == 0) shared.stops[copy] = position;
-    }
+    set_up();
     __syncthreads();
 
     // Most blocks of a large batch start long after the kernel before, so they ask for all at once.
@@ -225,7 +242,7 @@ struct HeadRun {
     if (waits_first) wait_for_prior_kernels();
     const int header = __ldcg(shared.copies[0].at<int>(p.layout.header));
     if (first > 0 && first < span.end) matrix.load(shared.copies[0], warp);
-    fetch_inputs(first - (kTaps - 1), kTaps - 1);
+    fetch_history(first);
     if (waits_first) fetch_group(first);
     const int replayed = follows_chunks ? 0 : p.layout.updates_before(span.begin, header);
     replay(replayed);
@@ -233,15 +250,17 @@ struct HeadRun {
 
     const LogPlan plan(p.layout, span, replayed);
     const int log_start = follows_chunks ? first : plan.start;
+    if (span.settled > span.begin) {
 #pragma unroll 1
-    for (int copy = kSnapshots; copy >= 0; --copy) {  // the running history last, which they read
-      if (copy ? shared.stops[copy] >= 0 : follows_chunks) complete_state(copy, shared.stops[copy]);
+      for (int copy = kSnapshots; copy >= !follows_chunks; --copy) {  // they read copy 0's history
+        if (shared.stops[copy] >= 0) complete_state(copy, shared.stops[copy]);
+      }
     }
     const int first_copy = follows_chunks ? kCopies : plan.stores_matrix ? 0 : 1;
     for (int position = first;;) {
       const int count = store_due(position, first_copy);
       if (count == 0) break;
-      run_group(position, count, log_start, decay_weights);
+      run_group(position, count, log_start);
       position += count;
     }
     if (threadIdx.x == 0) *shared.copies[0].at<int>(p.layout.header) = log_start;

@@ -22,13 +22,15 @@ struct StatePages {
   char* pages[kMaxStatePages];
   int first_byte, shift;
 
-  // By the whole block, which must then synchronize.
+  // By one warp.
   __device__ void find(const GatedDeltaParams& p, int row, int copy, int head) {
-    const int start = p.state_start(head), index = (start >> p.cache.page_shift) + threadIdx.x;
-    if (index <= (start + p.layout.bytes - 1) >> p.cache.page_shift) {
-      pages[threadIdx.x] = p.state_page(row, copy, head, index);
+    const int start = p.state_start(head), first = start >> p.cache.page_shift;
+    const int last = (start + p.layout.bytes - 1) >> p.cache.page_shift;
+#pragma unroll 1
+    for (int i = threadIdx.x % 32; i <= last - first; i += 32) {
+      pages[i] = p.state_page(row, copy, head, first + i);
     }
-    if (threadIdx.x == 0) first_byte = p.cache.in_page(start), shift = p.cache.page_shift;
+    if (threadIdx.x % 32 == 0) first_byte = p.cache.in_page(start), shift = p.cache.page_shift;
   }
 
   template <class T>

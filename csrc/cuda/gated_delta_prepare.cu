@@ -11,7 +11,7 @@ namespace tandem {
 namespace {
 
 constexpr int kWarps = 4, kThreads = 32 * kWarps, kTiles = kChunk / 16;
-constexpr int kRun = kChunk * kHeadVecs / kThreads;
+constexpr int kRun = 8, kPartThreads = kThreads / 2;  // half of the threads have q, and half k
 // Nothing is left after such a decay, and a larger one would make the running sums coarse.
 constexpr float kMinLogDecay = -30;
 
@@ -93,14 +93,14 @@ struct Chunk {
   Shared& shared;
   const RowSpan span;
   const int start;  // a position
-  const int first_head = blockIdx.x * p.group_size();
+  const int first_head = blockIdx.x * p.group_size;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
 
   __device__ bool has(int index) const { return is_in_chunks(span, start + index); }
   __device__ int64_t token(int index) const { return span.token(start + index); }
 
-  __device__ void convolve(int part) const {
-    const int vec = threadIdx.x % kHeadVecs, first = threadIdx.x / kHeadVecs * kRun;
+  __device__ void convolve(int first) const {
+    const int part = threadIdx.x / kPartThreads, vec = threadIdx.x % kHeadVecs;
     ConvolutionRun<kRun> run;
     run.load_taps(p, first_head, part, vec);
     run.load(span, start + first, projected_vecs(p, span.first_token, first_head, part) + vec,
@@ -223,12 +223,15 @@ struct Chunk {
     }
     __syncthreads();
     wait_for_prior_kernels();
-    if (warp < p.group_size()) compute_gates(first_head + warp);
+    if (warp < p.group_size) compute_gates(first_head + warp);
 #pragma unroll 1
-    for (int part = 0; part < 2; ++part) convolve(part);
+    for (int run = threadIdx.x % kPartThreads / kHeadVecs; run < kChunk / kRun;
+         run += kPartThreads / kHeadVecs) {
+      convolve(run * kRun);
+    }
     __syncthreads();
 #pragma unroll 1
-    for (int member = warp; member < p.group_size(); member += kWarps) {
+    for (int member = warp; member < p.group_size; member += kWarps) {
       if (member != warp) __syncwarp(), compute_gates(first_head + member);
       compute_triangles(first_head + member);
     }

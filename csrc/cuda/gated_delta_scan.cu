@@ -103,7 +103,7 @@ struct Scan {
     const auto nearest = [&](int row) {
       return span.token(min(max(start + row, span.begin), span.settled - 1));
     };
-    const Bf16x8* vectors = scratch.unit_vectors + head / p.group_size() * 2 * kHeadVecs + vec;
+    const Bf16x8* vectors = scratch.unit_vectors + head / p.group_size * 2 * kHeadVecs + vec;
     const Bf16x8* triangles = scratch.triangles + head * 2 * kChunkVecs + vec;
 #pragma unroll
     for (int i = 0; i < kChunk; i += kTeam / 16) {
@@ -122,10 +122,14 @@ struct Scan {
   }
 
   __device__ void load_values(ConvolutionRun<kRun>& run, int chunk) const {
-    const int vec = rank % kRowVecs;
-    run.load(span, chunk_start(span, chunk) + rank / kRowVecs * kRun,
-             projected_vecs(p, span.first_token, head, 2) + half * kRowVecs + vec, p.stride / 8,
-             &shared.history[0][vec], kRowVecs);
+    const int vec = rank % kRowVecs, first = chunk_start(span, chunk) + rank / kRowVecs * kRun;
+    const Bf16x8* values = projected_vecs(p, span.first_token, head, 2) + half * kRowVecs + vec;
+    run.load(span, first, values, p.stride / 8, &shared.history[0][vec], kRowVecs);
+    const int later = first + 2 * kChunk + vec / 2;  // two threads for the ends of each row
+    if (later < span.settled) {
+      prefetch_to_l2(values - vec + vec % 2 * (kRowVecs - 1) +
+                     int64_t{later - span.begin} * (p.stride / 8));
+    }
   }
 
   __device__ void produce() const {
@@ -191,7 +195,8 @@ struct Scan {
     }
   }
 
-  __device__ void advance(MatrixRows& matrix, int chunk) const {
+  __device__ void advance(MatrixRows& matrix, float (&sums)[kChunkVecs][4],
+                          float (&out)[kChunkVecs][4], int chunk) const {
     Stage& stage = shared.stages[chunk % kStages];
     const auto& decays = shared.decays[chunk % kStages];
     const auto decay = [&](int kind, int tile) {
@@ -199,14 +204,10 @@ struct Scan {
     };
     const auto unchanged = [](int, int, float2 x) { return x; };
     uint32_t rounded[kHeadSize / 16][4], values[4][4], errors[4][4], deltas[4][4], decayed[4][4];
-    float sums[kChunkVecs][4], out[kChunkVecs][4];
 
     round_operand(rounded, matrix.at, unchanged);
     multiply(sums, rounded, stage.vectors[1], false);
     multiply(out, rounded, stage.vectors[0], false);
-    const float total = decays[0][kChunk - 1];
-#pragma unroll
-    for (int i = 0; i < 4 * kHeadVecs; ++i) matrix.at[i / 4][i % 4] *= total;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int row = 16 * i + lane / 16 * 8 + lane % 8, vec = 2 * warp + lane / 8 % 2;
@@ -230,6 +231,9 @@ struct Scan {
     round_operand(decayed, sums, [&](int tile, int, float2 x) {
       return float2{x.x * decay(1, tile).x, x.y * decay(1, tile).y};
     });
+    const float total = decays[0][kChunk - 1];
+#pragma unroll
+    for (int i = 0; i < 4 * kHeadVecs; ++i) matrix.at[i / 4][i % 4] *= total;
     multiply<true>(matrix.at, decayed, stage.vectors[1], true);
     wait_for<1>(out);
     write_outputs(out, stage.values, chunk_start(span, chunk));
@@ -238,13 +242,14 @@ struct Scan {
 
   __device__ void consume() const {
     MatrixRows matrix;
+    float sums[kChunkVecs][4] = {}, out[kChunkVecs][4] = {};
     if (span.begin > 0) restore(matrix);
     const int stops[] = {span.settled, p.snapshot(span, 0), p.snapshot(span, 1)};
     static_assert(kSnapshots == 2);
     for (int chunk = 0; chunk < chunks; ++chunk) {
       if (kStages == 1) sync_teams();
       sync_teams();
-      advance(matrix, chunk);
+      advance(matrix, sums, out, chunk);
       const int end = min(chunk_start(span, chunk + 1), span.settled);
       int due = (end == stops[0]) | (end == stops[1]) << 1 | (end == stops[2]) << 2;
       for (; due; due &= due - 1) matrix.store(shared.copies[__ffs(due) - 1], matrix_warp());
@@ -252,11 +257,9 @@ struct Scan {
   }
 
   __device__ void run() const {
-#pragma unroll 1
-    for (int copy = 0; copy <= kSnapshots; ++copy) {
-      if (copy == 0 || p.snapshot(span, copy - 1) >= 0) {
-        shared.copies[copy].find(p, span.row, copy, head);
-      }
+    const int copy = threadIdx.x / 32;
+    if (copy == 0 || (copy <= kSnapshots && p.snapshot(span, copy - 1) >= 0)) {
+      shared.copies[copy].find(p, span.row, copy, head);
     }
     if (threadIdx.x >= kTeam && rank < (kTaps - 1) * kRowVecs) {
       const int back = rank / kRowVecs, vec = rank % kRowVecs;
