@@ -77,15 +77,14 @@ class RecurrentRows:
         size = scratch_bytes(spec.key_heads, spec.value_heads, spec.key_size, tokens)
         scratch = harness.put(np.full(size, 255), "uint8")
         projected, out = harness.put(inputs), harness.poisoned(tokens, spec.projections["v"])
-        self._write_rows(runs)
-        harness.kernels.pack(self.bound, entries, tokens)
+        self.pack(runs, tokens)
         shape = StepShape(entries, decodes, entries, tokens)
         harness.kernels.gated_delta(
             self.bound, projected, gates, self.weights, self.caches[layer], out, shape, scratch
         )
         return np.split(harness.get(out), np.cumsum([len(x) for x in running]))[:-1]
 
-    def _write_rows(self, runs):
+    def pack(self, runs, tokens):
         batch = self.bound.batch
         computed, length, drafts, status = np.zeros((4, self.rows), np.int32)
         snapshots = np.zeros((self.rows, SNAPSHOTS), np.int32)
@@ -100,3 +99,4 @@ class RecurrentRows:
         self.harness.set(batch.snapshot_positions, snapshots)
         entries = [(run.row, len(run.inputs)) for run in runs]
         self.harness.set(self.bound.buffers.entries, [*entries, (-1, 0)])
+        self.harness.kernels.pack(self.bound, len(runs) + 1, tokens)
