@@ -6,9 +6,14 @@
 // below it. T and P do not depend on S, so one kernel prepares them for all chunks at once, and
 // another carries S through the chunks.
 //
+// No entry of L, T or P exceeds 1, so they and their products use the finer steps of float16. In
+// bfloat16, T's rounding adds up over a run of equal keys to a tenth of the output.
+//
 // Chunks start at multiples of 64 in their row. So snapshots fall between them, and have nothing
 // of a later token that overflows.
 #pragma once
+
+#include <cuda_fp16.h>
 
 #include "gated_delta.cuh"
 
@@ -32,7 +37,7 @@ HOST_DEVICE bool is_in_chunks(const RowSpan& span, int position) {
 // The scratch memory, by packed token.
 struct ChunkScratch {
   Bf16x8* unit_vectors;  // [tokens, key_heads, 2, kHeadVecs]: q and k
-  Bf16x8* triangles;     // [tokens, value_heads, 2, kChunkVecs]: its rows of T and P
+  Bf16x8* triangles;     // [tokens, value_heads, 2, kChunkVecs]: its rows of T and P, in float16
   float* decays;  // [value_heads, 2, tokens]: from the chunk's start to it, and from it to the end
 
   explicit ChunkScratch(const GatedDeltaParams& p)
@@ -44,11 +49,19 @@ struct ChunkScratch {
 
 void prepare_delta_chunks(const GatedDeltaParams& p);
 
+// Without the care that a division takes of huge divisors.
+__device__ inline float fast_reciprocal(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // The convolution of eight channels over a thread's `Tokens` consecutive positions.
 template <int Tokens>
 struct ConvolutionRun {
   Bf16x8 taps[kTaps];  // channel by channel
-  Bf16x8 inputs[Tokens + kTaps - 1];
+  uint4 inputs[Tokens + kTaps - 1];
+
+  __device__ static uint4 as_bits(const Bf16x8& x) { return reinterpret_cast<const uint4&>(x); }
 
   __device__ void load_taps(const GatedDeltaParams& p, int head, int part, int vec) {
     const Bf16x8* from = as_vecs(p.conv + p.column(head, part) * kTaps) + vec * kTaps;
@@ -60,16 +73,19 @@ struct ConvolutionRun {
   // before it that counts, and those of the later ones follow at `history_stride`.
   __device__ void load(const RowSpan& span, int first, const Bf16x8* projected, int stride,
                        const Bf16x8* history, int history_stride) {
+    const int earliest = first - (kTaps - 1) - span.begin;
+    const Bf16x8* from = projected + int64_t{earliest} * stride;
+    if (earliest >= 0 && first + Tokens <= span.settled) {
+#pragma unroll
+      for (int i = 0; i < Tokens + kTaps - 1; ++i) inputs[i] = as_bits(from[i * stride]);
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < Tokens + kTaps - 1; ++i) {
-      const int position = first - (kTaps - 1) + i, index = position - span.begin;
-      uint4 bits{};
-      if (is_in_chunks(span, position)) {
-        bits = __ldcg(reinterpret_cast<const uint4*>(projected + int64_t{index} * stride));
-      } else if (-kTaps < index && index < 0) {
-        bits = reinterpret_cast<const uint4&>(history[(index + kTaps - 1) * history_stride]);
-      }
-      inputs[i] = reinterpret_cast<const Bf16x8&>(bits);
+      const int index = earliest + i;
+      const Bf16x8* source =
+          index < 0 ? history + (index + kTaps - 1) * history_stride : from + i * stride;
+      inputs[i] = -kTaps < index && span.begin + index < span.settled ? as_bits(*source) : uint4{};
     }
   }
 
@@ -80,9 +96,10 @@ struct ConvolutionRun {
       float sum = 0;
 #pragma unroll
       for (int tap = 0; tap < kTaps; ++tap) {
-        sum += to_float(inputs[token + tap].at[c]) * to_float(taps[c / 2].at[c % 2 * kTaps + tap]);
+        const Bf16 input = reinterpret_cast<const Bf16x8&>(inputs[token + tap]).at[c];
+        sum += to_float(input) * to_float(taps[c / 2].at[c % 2 * kTaps + tap]);
       }
-      x.at[c] = swiglu_of(sum, 1);
+      x.at[c] = sum * fast_reciprocal(1 + fast_exp2(-1.44269504f * sum));
     }
     return x;
   }
@@ -101,6 +118,24 @@ __device__ inline Bf16x8 round_vec(const F32x8& x, float scale = 1) {
   const auto pair = [&](int i) { return pack_bf16x2(x.at[i] * scale, x.at[i + 1] * scale); };
   const uint4 bits = {pair(0), pair(2), pair(4), pair(6)};
   return reinterpret_cast<const Bf16x8&>(bits);
+}
+
+__device__ inline uint32_t pack_half2(float low, float high) {
+  const __half2 pair = __floats2half2_rn(low, high);
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+// `mma` of float16, or else of bfloat16.
+template <bool IsHalf>
+__device__ inline void mma_of(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  if constexpr (IsHalf) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+  } else {
+    mma(c, a, b0, b1);
+  }
 }
 
 // Transposes a warp's 8x8 matrix of 16-bit values.

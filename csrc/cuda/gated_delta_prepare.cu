@@ -1,10 +1,7 @@
 // Prepares the chunks of the gated delta rule. See gated_delta_chunks.cuh.
 //
 // A block has one key head of one chunk. Its threads convolve and norm q and k. Then each warp
-// takes a value head, and works out T and P in registers, in tiles of 16 x 16. The entries of L and
-// of its inverse are at most 1, so they can have the finer steps of float16.
-#include <cuda_fp16.h>
-
+// takes a value head, and works out T and P in registers, in tiles of 16 x 16.
 #include "gated_delta_chunks.cuh"
 
 namespace tandem {
@@ -41,27 +38,14 @@ struct Sums {
   __device__ Tile halves() {
     Tile tile;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const __half2 pair = __floats2half2_rn((*this)[2 * i], (*this)[2 * i + 1]);
-      tile.at[i] = reinterpret_cast<const uint32_t&>(pair);
-    }
+    for (int i = 0; i < 4; ++i) tile.at[i] = pack_half2((*this)[2 * i], (*this)[2 * i + 1]);
     return tile;
   }
 
-  // Adds a b^T, of bfloat16.
-  __device__ void add_products(const Tile& a, const Tile& b) {
-    mma(at[0], a.at, b.at[0], b.at[2]), mma(at[1], a.at, b.at[1], b.at[3]);
-  }
-
-  // The same of float16.
-  __device__ Sums& add_half_products(const Tile& a, const Tile& b) {
-#pragma unroll
-    for (int n = 0; n < 2; ++n) {
-      asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
-          "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-          : "+f"(at[n][0]), "+f"(at[n][1]), "+f"(at[n][2]), "+f"(at[n][3])
-          : "r"(a.at[0]), "r"(a.at[1]), "r"(a.at[2]), "r"(a.at[3]), "r"(b.at[n]), "r"(b.at[n + 2]));
-    }
+  // Adds a b^T.
+  template <bool IsHalf = true>
+  __device__ Sums& add_products(const Tile& a, const Tile& b) {
+    mma_of<IsHalf>(at[0], a.at, b.at[0], b.at[2]), mma_of<IsHalf>(at[1], a.at, b.at[1], b.at[3]);
     return *this;
   }
 };
@@ -82,7 +66,7 @@ __device__ Sums invert(Sums n) {
 #pragma unroll
   for (int size = 2; size < 16; size *= 2) {
     const Tile x = inverse.halves(), added = added_at(size).halves();
-    inverse.add_half_products(x, Sums().add_half_products(x.transposed(), added).halves());
+    inverse.add_products(x, Sums().add_products(x.transposed(), added).halves());
   }
   return inverse;
 }
@@ -98,6 +82,14 @@ struct Chunk {
 
   __device__ bool has(int index) const { return is_in_chunks(span, start + index); }
   __device__ int64_t token(int index) const { return span.token(start + index); }
+
+  // So that memory's latency is paid once, and not for the gates and for each run.
+  __device__ void prefetch() const {
+    const int index = threadIdx.x / 2;
+    if (!has(index)) return;
+    const Bf16x8* vector = projected_vecs(p, token(index), first_head, threadIdx.x % 2);
+    prefetch_to_l2(vector), prefetch_to_l2(vector + 8), prefetch_to_l2(vector + kHeadVecs - 1);
+  }
 
   __device__ void convolve(int first) const {
     const int part = threadIdx.x / kPartThreads, vec = threadIdx.x % kHeadVecs;
@@ -160,7 +152,7 @@ struct Chunk {
       const int row = 16 * i + Sums::row(n), column = 16 * j + Sums::column(n);
       Bf16x8* to =
           scratch.triangles + ((token(row) * p.value_heads + head) * 2 + triangle) * kChunkVecs;
-      if (has(row)) reinterpret_cast<uint32_t*>(to)[column / 2] = pack_bf16x2(x[n], x[n + 1]);
+      if (has(row)) reinterpret_cast<uint32_t*>(to)[column / 2] = pack_half2(x[n], x[n + 1]);
     }
   }
 
@@ -176,8 +168,8 @@ struct Chunk {
 #pragma unroll 4
     for (int step = 0; step < kHeadSize / 16; ++step) {
       const Tile earlier = operand(1, j, step);
-      keys.add_products(i == j ? earlier : operand(1, i, step), earlier);
-      queries.add_products(operand(0, i, step), earlier);
+      keys.add_products<false>(i == j ? earlier : operand(1, i, step), earlier);
+      queries.add_products<false>(operand(0, i, step), earlier);
     }
     const float* g = shared.log_decays[warp];
 #pragma unroll
@@ -207,8 +199,8 @@ struct Chunk {
       for (int j = 0; j < i; ++j) {
         Sums sum, x;
 #pragma unroll
-        for (int m = j; m < i; ++m) sum.add_half_products(transposes[m][j], negated[m]);
-        store_inverse(head, i, j, x.add_half_products(diagonal, sum.halves()));
+        for (int m = j; m < i; ++m) sum.add_products(transposes[m][j], negated[m]);
+        store_inverse(head, i, j, x.add_products(diagonal, sum.halves()));
         if (i + 1 < kTiles) transposes[i][j] = x.halves().transposed();
       }
     }
@@ -223,6 +215,7 @@ struct Chunk {
     }
     __syncthreads();
     wait_for_prior_kernels();
+    prefetch();
     if (warp < p.group_size) compute_gates(first_head + warp);
 #pragma unroll 1
     for (int run = threadIdx.x % kPartThreads / kHeadVecs; run < kChunk / kRun;

@@ -3,18 +3,16 @@
 // The rows of a matrix do not depend on each other, so a block has 64 of them, for one value head
 // of one prompt. Four warps keep 16 each as the sums of tensor cores. They work out the transposes
 // of U and of the outputs, so that each result is the next product's first operand as it lies in
-// registers. Four more warps fetch the chunks and convolve v. The gated norm needs both of a head's
-// blocks, and is a kernel of its own.
-#include "gated_delta_chunks.cuh"
-#if TANDEM_ARCH == 90
-#include "hopper.cuh"
-#endif
+// registers. Four more warps convolve v, and on Hopper yet four more copy the chunks in. The gated
+// norm needs both of a head's blocks, and is a kernel of its own.
+#include "gated_delta_products.cuh"
 
 namespace tandem {
 namespace {
 
-constexpr int kRows = 64, kRowVecs = kRows / 8, kTeam = 128;  // threads that multiply, or fetch
-constexpr int kStages = TANDEM_ARCH == 90 ? 3 : 1;            // some GPUs have only 99 KB
+constexpr int kRows = 64, kRowVecs = kRows / 8, kTeam = 128;  // threads with the same job
+// Other GPUs cannot move registers between warps, and some have only 99 KB of shared memory.
+constexpr int kTeams = TANDEM_ARCH == 90 ? 3 : 2, kStages = TANDEM_ARCH == 90 ? 3 : 1;
 constexpr int kRun = kChunk * kRowVecs / kTeam;
 
 struct Stage {
@@ -31,62 +29,9 @@ struct Shared {
 };
 static_assert(sizeof(Stage) % 1024 == 0);
 
-// Starts c = a b^T for a tile b of 64 rows, or with `IsPlain` c = a b. It may be added to c.
-template <bool IsPlain = false, int Vecs, int Steps>
-__device__ void multiply(float (&c)[Vecs][4], const uint32_t (&a)[Steps][4], const Bf16x8* b,
-                         bool is_added) {
-#if TANDEM_ARCH == 90
-  const uint64_t descriptor = smem_descriptor<kChunk>(b);
-  wgmma_fence(c);
-#pragma unroll
-  for (int s = 0; s < Steps; ++s) {
-    const int vecs = IsPlain ? 16 * s * 8 : s / 4 * kChunk * 8 + s % 4 * 2;
-    wgmma<IsPlain>(c, a[s], descriptor + vecs, is_added || s > 0);
-  }
-  wgmma_commit();
-#else
-  const int lane = threadIdx.x % 32;
-#pragma unroll
-  for (int i = 0; i < 4 * Vecs; ++i) c[i / 4][i % 4] = is_added ? c[i / 4][i % 4] : 0;
-#pragma unroll
-  for (int s = 0; s < Steps; ++s) {
-#pragma unroll
-    for (int n = 0; n < Vecs / 2; ++n) {
-      const int row = 16 * (IsPlain ? s : n) + lane % 16, vec = 2 * (IsPlain ? n : s) + lane / 16;
-      uint32_t m[4];
-      ldmatrix<IsPlain>(m, b + tile_index<kChunk>(row, vec));
-      mma(c[2 * n], a[s], m[0], m[IsPlain ? 1 : 2]);
-      mma(c[2 * n + 1], a[s], m[IsPlain ? 2 : 1], m[3]);
-    }
-  }
-#endif
-}
-
-// Until `c` is complete, and at most `Pending` later products are not.
-template <int Pending, int Vecs>
-__device__ void wait_for(float (&c)[Vecs][4]) {
-#if TANDEM_ARCH == 90
-  wgmma_wait<Pending>(c);
-#endif
-}
-
-// Makes an operand of sums. change(tile of 8 columns, half of the rows, pair) may alter each pair.
-template <int Steps, class Change>
-__device__ void round_operand(uint32_t (&a)[Steps][4], const float (&c)[2 * Steps][4],
-                              Change change) {
-#pragma unroll
-  for (int i = 0; i < 4 * Steps; ++i) {
-    const float* pair = &c[i / 2][i % 2 * 2];
-    const float2 x = change(i / 2, i % 2, float2{pair[0], pair[1]});
-    a[i / 4][i % 4] = pack_bf16x2(x.x, x.y);
-  }
-#if TANDEM_ARCH == 90
-  fence_registers(a);
-#endif
-}
-
-// A barrier that the two teams reach from different places.
-__device__ void sync_teams() { asm volatile("bar.sync 1, %0;" ::"n"(2 * kTeam) : "memory"); }
+// The teams meet before each chunk, each from its own place in the code. Then that chunk's stage is
+// full, and the one before it is free.
+__device__ void sync_teams() { asm volatile("bar.sync 1, %0;" ::"n"(kTeams * kTeam) : "memory"); }
 
 struct Scan {
   const GatedDeltaParams& p;
@@ -125,39 +70,38 @@ struct Scan {
     const int vec = rank % kRowVecs, first = chunk_start(span, chunk) + rank / kRowVecs * kRun;
     const Bf16x8* values = projected_vecs(p, span.first_token, head, 2) + half * kRowVecs + vec;
     run.load(span, first, values, p.stride / 8, &shared.history[0][vec], kRowVecs);
-    const int later = first + 2 * kChunk + vec / 2;  // two threads for the ends of each row
-    if (later < span.settled) {
-      prefetch_to_l2(values - vec + vec % 2 * (kRowVecs - 1) +
-                     int64_t{later - span.begin} * (p.stride / 8));
+  }
+
+  __device__ void convolve_chunks() const {
+    ConvolutionRun<kRun> next;
+    next.load_taps(p, head, 2, half * kRowVecs + rank % kRowVecs);
+    wait_for_prior_kernels();
+    load_values(next, 0);
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      const ConvolutionRun<kRun> run = next;
+      load_values(next, chunk + 1);
+      if (kStages == 1) sync_teams(), fetch(chunk);
+      Bf16x8* values = shared.stages[chunk % kStages].values;
+#pragma unroll
+      for (int i = 0; i < kRun; ++i) {
+        const int row = rank / kRowVecs * kRun + i;
+        values[tile_index<kChunk>(row, rank % kRowVecs)] = round_vec(run.output(i));
+      }
+      if (kStages == 1) wait_all_copies();
+      sync_teams();
     }
   }
 
-  __device__ void produce() const {
-    ConvolutionRun<kRun> run;
-    run.load_taps(p, head, 2, half * kRowVecs + rank % kRowVecs);
-    wait_for_prior_kernels();
-    load_values(run, 0);
-    // The copies run kStages - 1 chunks ahead. A stage is free once the teams have met after it.
-    for (int chunk = 1 - kStages; chunk < chunks; ++chunk) {
-      if (kStages == 1) sync_teams(), fetch(chunk), commit_copy_group();
-      if (chunk >= 0) {
-        Bf16x8* values = shared.stages[chunk % kStages].values;
-#pragma unroll
-        for (int i = 0; i < kRun; ++i) {
-          const int row = rank / kRowVecs * kRun + i;
-          values[tile_index<kChunk>(row, rank % kRowVecs)] = round_vec(run.output(i));
-        }
-        wait_copy_groups<(kStages > 1 ? kStages - 2 : 0)>();
 #if TANDEM_ARCH == 90
-        fence_async_proxy();
-#endif
-        load_values(run, chunk + 1);
-        sync_teams();
-      }
-      if (kStages > 1 && chunk + kStages - 1 < chunks) fetch(chunk + kStages - 1);
+  __device__ void fetch_chunks() const {
+    wait_for_prior_kernels();
+    for (int chunk = 1 - kStages; chunk < chunks; ++chunk) {
+      if (chunk >= 0) wait_copy_groups<kStages - 2>(), fence_async_proxy(), sync_teams();
+      if (chunk + kStages - 1 < chunks) fetch(chunk + kStages - 1);
       commit_copy_group();
     }
   }
+#endif
 
   __device__ int matrix_warp() const { return half * kRows / 16 + warp; }
 
@@ -202,19 +146,17 @@ struct Scan {
     const auto decay = [&](int kind, int tile) {
       return reinterpret_cast<const float2*>(decays[kind])[4 * tile + lane % 4];
     };
-    const auto unchanged = [](int, int, float2 x) { return x; };
-    uint32_t rounded[kHeadSize / 16][4], values[4][4], errors[4][4], deltas[4][4], decayed[4][4];
-
-    round_operand(rounded, matrix.at, unchanged);
+    const Operand<kHeadSize / 16> rounded(matrix.at);
     multiply(sums, rounded, stage.vectors[1], false);
     multiply(out, rounded, stage.vectors[0], false);
+    uint32_t values[4][4];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int row = 16 * i + lane / 16 * 8 + lane % 8, vec = 2 * warp + lane / 8 % 2;
       ldmatrix<true>(values[i], stage.values + tile_index<kChunk>(row, vec));
     }
     wait_for<1>(sums);
-    round_operand(errors, sums, [&](int tile, int rows, float2 known) {
+    const Operand<4, true> errors(sums, [&](int tile, int rows, float2 known) {
       const uint32_t v = values[tile / 2][tile % 2 * 2 + rows];
       return float2{__uint_as_float(v << 16) - known.x * decay(0, tile).x,
                     __uint_as_float(v & 0xffff0000) - known.y * decay(0, tile).y};
@@ -226,9 +168,9 @@ struct Scan {
       out[i / 4][i % 4] *= i % 2 ? decay(0, i / 4).y : decay(0, i / 4).x;
     }
     wait_for<0>(sums);
-    round_operand(deltas, sums, unchanged);
+    const Operand<4, true> deltas(sums);
     multiply(out, deltas, stage.triangles[1], true);
-    round_operand(decayed, sums, [&](int tile, int, float2 x) {
+    const Operand<4> decayed(sums, [&](int tile, int, float2 x) {
       return float2{x.x * decay(1, tile).x, x.y * decay(1, tile).y};
     });
     const float total = decays[0][kChunk - 1];
@@ -240,7 +182,7 @@ struct Scan {
     wait_for<0>(matrix.at);
   }
 
-  __device__ void consume() const {
+  __device__ void multiply_chunks() const {
     MatrixRows matrix;
     float sums[kChunkVecs][4] = {}, out[kChunkVecs][4] = {};
     if (span.begin > 0) restore(matrix);
@@ -261,16 +203,29 @@ struct Scan {
     if (copy == 0 || (copy <= kSnapshots && p.snapshot(span, copy - 1) >= 0)) {
       shared.copies[copy].find(p, span.row, copy, head);
     }
-    if (threadIdx.x >= kTeam && rank < (kTaps - 1) * kRowVecs) {
+    if (threadIdx.x / kTeam == 1 && rank < (kTaps - 1) * kRowVecs) {
       const int back = rank / kRowVecs, vec = rank % kRowVecs;
       shared.history[back][vec] = read_history(p, span, head, back, 2, half * kRowVecs + vec);
     }
     __syncthreads();
-    __shfl_sync(kFullWarp, threadIdx.x / kTeam, 0) ? produce() : consume();
+    const int team = __shfl_sync(kFullWarp, threadIdx.x / kTeam, 0);  // known to be uniform so
+    if (team == 0) {
+#if TANDEM_ARCH == 90
+      asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+#endif
+      multiply_chunks();
+    } else if (team == 1) {
+      convolve_chunks();
+    } else {
+#if TANDEM_ARCH == 90
+      asm volatile("setmaxnreg.dec.sync.aligned.u32 104;");
+      fetch_chunks();
+#endif
+    }
   }
 };
 
-__global__ void __launch_bounds__(2 * kTeam, 1)
+__global__ void __launch_bounds__(kTeams* kTeam, 1)
     scan_chunks_kernel(const __grid_constant__ GatedDeltaParams p,
                        const __grid_constant__ ChunkScratch scratch) {
   extern __shared__ __align__(1024) char memory[];
@@ -309,7 +264,8 @@ __global__ void gated_norm_kernel(const __grid_constant__ GatedDeltaParams p) {
 void gated_delta_chunks(const GatedDeltaParams& p) {
   prepare_delta_chunks(p);
   const dim3 halves(2 * p.value_heads, p.entries - p.decodes);
-  launch_with_large_smem<scan_chunks_kernel, sizeof(Shared)>(halves, 2 * kTeam, p, ChunkScratch(p));
+  launch_with_large_smem<scan_chunks_kernel, sizeof(Shared)>(halves, kTeams * kTeam, p,
+                                                             ChunkScratch(p));
   const dim3 vecs(p.tokens, ceil_div(p.value_heads * kHeadVecs, kNormThreads));
   launch(gated_norm_kernel, vecs, kNormThreads, p);
 }
