@@ -30,6 +30,7 @@ _NEUTRAL: _Values = {
     "clip_qkv": _OFF,
     "compression_ratio": _ONE,
     "dual_chunk_attention_config": _OFF,
+    "index_topk": _OFF,
     "interleaved_sliding_window": _OFF,
     "key_multiplier": _ONE,
     "llama_4_scaling": _OFF,
@@ -39,6 +40,7 @@ _NEUTRAL: _Values = {
     "rope_pct": _ONE,
     "rope_ratio": _ONE,
     "rotary_pct": _ONE,
+    "sparse_attention_config": _OFF,
     "use_alibi": _OFF,
     "use_bidirectional_attention": _OFF,
     "use_dynamic_ntk": _OFF,
@@ -82,12 +84,11 @@ _ALWAYS_READ_IN_ROPE: _Values = {FULL: _OFF, SLIDING: _OFF}
 
 
 def refuse_unread_keys(settings: dict[str, Any], architecture: Architecture) -> None:
-    """A folder with an `auto_map` has code of its own, which may read any key."""
     text, config = text_settings(settings), architecture.config
     family = f"model_type {settings['model_type']!r}"
     if unread := [*_unread(text, config, _ALWAYS_READ, _ALWAYS_READ_IN_ROPE)]:
         raise TandemError(f"config.json: {unread[0]} is not supported with {family}")
-    if settings.get("auto_map") and (foreign := _foreign_keys(text, architecture)):
+    if _has_own_code(settings) and (foreign := _foreign_keys(text, architecture)):
         raise TandemError(
             f"config.json: {foreign[0]} is not supported with {family}, and the code that "
             "auto_map names may act on it; if it does not, set it to null with --hf-overrides"
@@ -102,6 +103,12 @@ def ignored_key_notices(settings: dict[str, Any], architecture: Architecture) ->
     ]
 
 
+def _has_own_code(settings: dict[str, Any]) -> bool:
+    """Such code may read any key. Tandem does not run it."""
+    classes = settings.get("auto_map")
+    return isinstance(classes, dict) and any(name.startswith("AutoModel") for name in classes)
+
+
 def _foreign_keys(text: dict[str, Any], architecture: Architecture) -> list[str]:
     neutral = _NEUTRAL | _values_in_effect(text, architecture)
     return [*_unread(text, architecture.config, neutral, _NEUTRAL_IN_ROPE)]
@@ -113,7 +120,6 @@ def _values_in_effect(text: dict[str, Any], architecture: Architecture) -> _Valu
     values: _Values = {
         "attention_multiplier": (c.head_size**-0.5,),
         "hidden_activation": (c.hidden_act,),
-        "layer_norm_eps": (c.rms_norm_eps,),
         "no_rope_layers": ([], [1] * c.num_hidden_layers),  # 1 is a layer that has RoPE
         "query_pre_attn_scalar": (c.head_size,),
         "rotary_dim": (c.head_size * c.partial_rotary_factor,),

@@ -9,7 +9,7 @@ from tandem.core.model_config import text_settings
 @dataclass(frozen=True)
 class _Feature:
     name: str
-    keys: tuple[str, ...]  # any of these shows it, whatever the model_type
+    keys: tuple[str, ...]  # any of these shows it in a model_type that is not listed
     model_types: tuple[str, ...]
 
 
@@ -27,7 +27,7 @@ _FEATURES = (
     _Feature("Kimi delta attention", ("linear_attn_config",), ("kimi_linear", "kimi_k3")),
     _Feature("layers that differ in size", ("block_configs",), ("nemotron-nas",)),
     _Feature("chunked attention", (), ("llama4", "llama4_text")),
-    _Feature("value heads narrower than its key heads", (), ("mimo_v2_flash",)),
+    _Feature("value heads narrower than key heads", (), ("mimo_v2_flash",)),
     _Feature("the MoonViT vision encoder", (), ("kimi_k25", "kimi_vl")),
     _Feature("per-layer embeddings and shared KV layers", (), ("gemma3n", "gemma3n_text")),
 )

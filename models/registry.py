@@ -97,6 +97,8 @@ def config_notices(folder: Path, overrides: Mapping[str, Any] | None = None) -> 
 
 def _supported_family(settings: dict[str, Any], path: Path) -> str:
     family = settings.get("model_type")
+    if isinstance(family, str) and family in MODEL_TYPES:
+        return family
     subject = f"{path}: model_type {short_repr(family)}"
     if family in _DRAFT_MODELS:
         raise TandemError(
@@ -104,10 +106,8 @@ def _supported_family(settings: dict[str, Any], path: Path) -> str:
             "use; serve the model that it drafts for, with --speculative ngram if wanted"
         )
     if feature := find_missing_feature(settings):
-        raise TandemError(f"{subject} has {feature}, which Tandem does not implement")
-    if not isinstance(family, str) or family not in MODEL_TYPES:
-        raise TandemError(f"{subject} is not supported; these are: {', '.join(MODEL_TYPES)}")
-    return family
+        raise TandemError(f"{subject} is not supported: Tandem does not implement {feature}")
+    raise TandemError(f"{subject} is not supported; these are: {', '.join(MODEL_TYPES)}")
 
 
 def names_a_generator(settings: dict[str, Any]) -> bool:

@@ -15,7 +15,12 @@ from tandem.models.specs.mixer import MixerSpec
 class GemmaConfig(ModelConfig):
     """What Gemma's generations share. Their config.json often leaves even sizes at the defaults."""
 
-    zero_if_null = ("sliding_window", "attn_logit_softcapping", "final_logit_softcapping")
+    zero_if_null = (
+        "sliding_window",
+        "attn_logit_softcapping",
+        "final_logit_softcapping",
+        "hidden_size_per_layer_input",
+    )
 
     hidden_size: PositiveInt = 2304
     intermediate_size: PositiveInt = 9216

@@ -37,7 +37,6 @@ class _Heads(ModelFile):
 
 
 class Gemma4Config(GemmaConfig):
-    zero_if_null = (*GemmaConfig.zero_if_null, "hidden_size_per_layer_input")
     rope_layer_types = (FULL, SLIDING)
 
     vocab_size: PositiveInt = 262144

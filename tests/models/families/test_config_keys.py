@@ -18,6 +18,8 @@ OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling.Model"}}
 NOT_IN_TRANSFORMERS = {"kimi_k2", "pangu_ultra_moe", "ernie4_5_moe_vl"}
 NESTED = ("text_config", "vision_config")
 TOWERS = {"gemma4": {"vision_config": {}}}  # which is optional
+SIZES = {"vocab_size", "num_hidden_layers", "num_attention_heads"}
+SIZES |= {"hidden_size", "intermediate_size", "hidden_size_per_layer_input"}
 # The keys of transformers' config classes that no logit depends on, and why.
 WITHOUT_EFFECT = {
     "training": "attention_dropout embd_pdrop initializer_range output_router_logits resid_pdrop "
@@ -45,6 +47,17 @@ def tiny(family, **changes):
     return tiny_settings(family, model_type=family, **changes)
 
 
+def default_settings(family, **changes):
+    """transformers' config, and all its values, changed only where they would be refused."""
+    config = AutoConfig.for_model(family, **changes | TOWERS.get(family, {}))
+    settings = json.loads(config.to_json_string(use_diff=False))
+    text = settings.get("text_config", settings)
+    text["hidden_size_per_layer_input"] = 0
+    if "out_hidden_size" in (tower := settings.get("vision_config", {})):
+        tower["out_hidden_size"] = text["hidden_size"]
+    return config, settings
+
+
 def keys_of(config):
     """Its fields, and the keys that it takes from its other arguments."""
     common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
@@ -56,12 +69,7 @@ def keys_of(config):
 def test_every_key_of_transformers_is_read_or_known_to_be_harmless(family, tmp_path):
     """A key is read if nonsense in it is refused."""
     changes = {"use_sliding_window": True} if family in ("qwen2", "qwen3", "qwen3_moe") else {}
-    config = AutoConfig.for_model(family, **changes | TOWERS.get(family, {}))
-    settings = json.loads(config.to_json_string(use_diff=False))
-    text = settings.get("text_config", settings)
-    text["hidden_size_per_layer_input"] = 0
-    if "out_hidden_size" in (tower := settings.get("vision_config", {})):
-        tower["out_hidden_size"] = text["hidden_size"]
+    config, settings = default_settings(family, **changes)
     read(tmp_path, settings)
     parts = [(config, settings)]
     parts += [(getattr(config, key), settings[key]) for key in NESTED if key in settings]
@@ -105,10 +113,11 @@ def test_every_key_of_transformers_is_read_or_known_to_be_harmless(family, tmp_p
         ("qwen3_next", {"attn_output_gate": False}, "attn_output_gate is invalid"),
         ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type is invalid"),
         ("qwen3_5_moe_text", {"norm_topk_prob": False}, "norm_topk_prob is invalid"),
-        ("deepseek_v3", {"index_topk": 2048}, r"has sparse attention \(index_topk\)"),
-        ("glm_moe_dsa", {}, "'glm_moe_dsa' has sparse attention"),
-        ("nemotron_h", {}, "'nemotron_h' has Mamba layers"),
-        ("granitemoehybrid", {"mamba_d_state": 128}, "has Mamba layers"),
+        ("deepseek_v3", OWN_CODE | {"index_topk": 2048}, "index_topk 2048 is not supported"),
+        ("deepseek_ref", {"index_topk": 2048}, r"implement sparse attention \(index_topk\)"),
+        ("glm_moe_dsa", {}, "'glm_moe_dsa' is not supported: .* sparse attention"),
+        ("nemotron_h", {}, "'nemotron_h' is not supported: .* Mamba layers"),
+        ("granitemoehybrid", {"mamba_d_state": 128}, "implement Mamba layers"),
         ("gemma4_assistant", {}, "is a draft model"),
     ],
 )
@@ -171,6 +180,18 @@ def test_a_config_means_what_transformers_turns_it_into(family, tmp_path):
     newer = read(tmp_path, json.loads(AutoConfig.for_model(**settings).to_json_string()))
     assert older.mixers == newer.mixers
     require_same_architecture(newer, older, tmp_path)
+
+
+@pytest.mark.parametrize("family", sorted({*MODEL_TYPES} - NOT_IN_TRANSFORMERS))
+def test_absent_keys_have_transformers_defaults(family, tmp_path):
+    full = default_settings(family)[1]
+    bare = {key: value for key, value in full.get("text_config", full).items() if key in SIZES}
+    bare = full | {"text_config": bare} if "text_config" in full else bare | {"model_type": family}
+    if family == "ernie4_5":  # Tandem has Baidu's default, and the weights' shapes would tell
+        bare["num_key_value_heads"] = 2
+    found = read(tmp_path, bare)
+    spelled_out = json.loads(AutoConfig.for_model(**bare).to_json_string(use_diff=False))
+    require_same_architecture(found, read(tmp_path, spelled_out), tmp_path)
 
 
 @pytest.mark.parametrize(
