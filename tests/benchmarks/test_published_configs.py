@@ -33,7 +33,9 @@ def test_no_accepted_config_gets_a_notice(configs, tmp_path):
             assert config_notices(tmp_path) == [], config.name
 
 
-@pytest.mark.parametrize("name", ["moonshotai/Kimi-K2-Instruct", "openai/gpt-oss-20b"])
+@pytest.mark.parametrize(
+    "name", ["moonshotai/Kimi-K2-Instruct", "nvidia/Qwen3.6-27B-NVFP4", "openai/gpt-oss-20b"]
+)
 def test_a_shrunken_model_agrees(configs, name):
     assert compare(configs[name], {})[0] == "served"
 

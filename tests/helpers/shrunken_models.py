@@ -55,7 +55,7 @@ def shrink(published):
     text["num_hidden_layers"] = layers = _layers_needed(settings, text)
     text |= {key: text[key][:layers] for key in ("layer_types", "attn_type_list") if key in text}
     for part in (settings, text):
-        part |= {"bos_token_id": None, "pad_token_id": None, "eos_token_id": EOS}
+        part |= {"bos_token_id": None, "pad_token_id": 0, "eos_token_id": EOS}
     return vision.shrink_vision_config(settings) if "vision_config" in settings else settings
 
 
@@ -70,7 +70,7 @@ def _layers_needed(settings, text):
 def measure_shrunken(folder, settings, modelopt_file):
     """The largest difference in a logprob, and the largest that counts as agreement."""
     model = _save(folder, settings, modelopt_file)
-    llm = LLM(folder, num_blocks=160, max_num_batched_tokens=100, max_num_seqs=8, max_model_len=256)
+    llm = LLM(folder, num_blocks=512, max_num_batched_tokens=100, max_num_seqs=8, max_model_len=256)
     rng = random.Random(0)
     prompts = [rng.choices(range(vision.IMAGE), k=length) for length in (1, 17, 200)]
     results, inputs = llm.generate(prompts, SamplingParams(**_GREEDY)), {}

@@ -55,7 +55,7 @@ FAMILY_SETTINGS = EXPERTS | {
         "attn_logit_softcapping": 2.0,
         "final_logit_softcapping": 4.0,
     },
-    "gemma3_text": _ALTERNATING | {"query_pre_attn_scalar": 48},
+    "gemma3_text": _ALTERNATING | {"query_pre_attn_scalar": 96},
     "gemma4_text": _ALTERNATING
     | {
         "global_head_dim": 128,
@@ -131,8 +131,12 @@ def randomize(model):
             weight.data.normal_(*next((v for k, v in _VECTORS.items() if k in name), matrix))
         weight.data = weight.data.bfloat16().float()
     for module in model.modules():
-        if hasattr(module, "embed_scale"):  # as transformers rounds it for bfloat16 weights
-            module.embed_scale.data = module.embed_scale.data.bfloat16().float()
+        if hasattr(table := getattr(module, "embed_tokens", None), "embed_scale"):
+            # Rounded as for bfloat16 weights. The last norm's factors are centred on 0, since
+            # through so large a tied embedding every token would predict itself.
+            table.embed_scale.data = table.embed_scale.data.bfloat16().float()
+            norm = module.norm.weight.data
+            norm.copy_(norm.normal_(float(norm.mean().round()) - 1, 1).bfloat16())
         if getattr(module, "scaling", None) == 1:  # Gemma 4's weights must scale the scores
             module.q_norm.weight.data /= 2 ** (module.head_dim.bit_length() // 2)
         if hasattr(module, "scalar_root_size"):  # and undo most of its router's fixed scale

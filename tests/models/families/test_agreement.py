@@ -80,14 +80,17 @@ MODELS = {
     "gemma2": ("gemma2", {}),
     "gemma3_text": (
         "gemma3_text",
-        {"head_dim": 256, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+        {
+            "head_dim": 256,
+            "query_pre_attn_scalar": 384,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        },
     ),
-    "gemma4_text": ("gemma4_text", {"global_head_dim": 64, "num_global_key_value_heads": 2}),
+    "gemma4_text": ("gemma4_text", {"head_dim": 256, "global_head_dim": 512}),
     "gemma4_text with experts and its own values": (
         "gemma4_text",
         {
             "attention_k_eq_v": False,
-            "global_head_dim": 64,
             "enable_moe_block": True,
             "num_experts": 8,
             "top_k_experts": 3,
@@ -95,6 +98,12 @@ MODELS = {
         },
     ),
     "gpt_oss": ("gpt_oss", {"swiglu_alpha": 1.3}),
+    "qwen3_next with a dense layer": ("qwen3_next", {"head_dim": 256, "mlp_only_layers": [1]}),
+    "qwen3_5_text": ("qwen3_5_text", {"linear_num_value_heads": 6}),
+    "qwen3_5_moe_text that ends in a recurrent layer": (
+        "qwen3_5_moe_text",
+        {"layer_types": ["linear_attention", "full_attention", "linear_attention"]},
+    ),
 }
 
 
@@ -104,12 +113,19 @@ def test_random_model_agrees(name, tmp_path, backend):
     reference = save_random_model(tmp_path, family, **overrides)
     rng = random.Random(0)
     prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 15, 16, 17, 150, 300)]
-    llm = LLM(tmp_path, num_blocks=64, max_num_batched_tokens=100, max_num_seqs=8)
+    llm = LLM(tmp_path, num_blocks=256, max_num_batched_tokens=100, max_num_seqs=8)
     results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=24, ignore_eos=True))
     # bfloat16 can break a near tie between two experts the other way, which changes that token.
     experts = read_architecture(tmp_path).experts
     has_ties = backend.device == "cuda" and experts and experts.top_k < experts.count
     assert_agrees(reference, results, TOLERANCE[backend.device], 0.9 if has_ties else 1)
+
+
+def test_long_rope_takes_its_short_factors_within_the_original_context(tmp_path, backend):
+    reference = save_random_model(tmp_path, "phi3", **PHI4_MINI | ORIGINAL)
+    llm = LLM(tmp_path, num_blocks=16, max_model_len=128)
+    params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
+    assert_agrees(reference, llm.generate([[*range(100)]], params), TOLERANCE[backend.device])
 
 
 def test_preempted_requests_agree(tmp_path, backend):
