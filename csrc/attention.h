@@ -78,7 +78,7 @@ struct QKVLayout {
   bool gated;           // each query is followed by the gate of its head's output
   bool keys_as_values;  // a value is its key before that is normed and rotated
 
-  HOST_DEVICE int query(int head) const { return head << gated; }
+  HOST_DEVICE int query(int head) const { return head * (1 + gated); }
   HOST_DEVICE int key(int head) const { return query(heads) + head; }
   HOST_DEVICE int value(int head) const { return key(head) + (keys_as_values ? 0 : kv_heads); }
   HOST_DEVICE int stride() const { return value(kv_heads); }
@@ -101,10 +101,10 @@ struct RopeParams {
   const float* mean_squares;
   int ranks;
 
+  HOST_DEVICE bool is_3d() const { return spatial_pairs | height_pairs | width_pairs; }
+
   HOST_DEVICE float angle(const Step& step, int64_t token, int pair) const {
-    if (!(spatial_pairs | height_pairs | width_pairs)) {
-      return step.positions[token] * frequencies[pair];
-    }
+    if (!is_3d()) return step.positions[token] * frequencies[pair];
     const Coordinates& at = step.coordinates[token];
     const bool is_spatial = pair < spatial_pairs;
     const bool is_height = is_spatial ? pair % 2 == 0 : pair % 3 == 1 && pair < 3 * height_pairs;

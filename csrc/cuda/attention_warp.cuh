@@ -163,14 +163,17 @@ struct WarpAttention {
 
   template <int Vecs>
   __device__ void mask(float (&scores)[Vecs][4], int first) const {
+    const bool has_earlier = first < max(first_key[0], first_key[1]);
+    const bool has_later = first + 8 * Vecs - 1 > min(position[0], position[1]);
+    if (!has_earlier && !has_later) return;
     const int own = first + threadIdx.x % 4 * 2;
-    if (first < max(first_key[0], first_key[1])) {
+    if (has_earlier) {
 #pragma unroll
       for (int i = 0; i < 4 * Vecs; ++i) {
         if (i / 4 * 8 + i % 2 < first_key[i % 4 / 2] - own) scores[i / 4][i % 4] = -INFINITY;
       }
     }
-    if (first + 8 * Vecs - 1 > min(position[0], position[1])) {
+    if (has_later) {
 #pragma unroll
       for (int i = 0; i < 4 * Vecs; ++i) {
         if (i / 4 * 8 + i % 2 > position[i % 4 / 2] - own) scores[i / 4][i % 4] = -INFINITY;

@@ -4,9 +4,8 @@
 // its value in turn with the same angles.
 #include <algorithm>
 
-#include "../attention.h"
+#include "attention_tiles.cuh"
 #include "head_sizes.cuh"
-#include "launch.cuh"
 
 namespace tandem {
 namespace {
@@ -51,46 +50,54 @@ struct Head {
   }
 };
 
+// What all heads of a token share. It lies in shared memory.
+template <int Dim>
+struct TokenAngles {
+  // For each of a head's values. The sine is negated for the first of a pair.
+  F32x8 cos[Dim / 8], sin[Dim / 8];
+  float mean_squares[2];  // of all queries and of all keys, if the norms span them
+
+  __device__ void fill(const RopeParams& rope, const Step& step) {
+#pragma unroll
+    for (int start = 0; start < Dim / 2; start += kThreads) {
+      const int pair = start + threadIdx.x;
+      if (pair >= Dim / 2) break;
+      float c = 1, s = 0;
+      if (pair < rope.pairs) {
+        sincosf(rope.angle(step, blockIdx.x, pair), &s, &c);
+        c *= rope.scale, s *= rope.scale;
+      }
+      const bool is_adjacent = rope.interleaved || pair >= rope.pairs;
+      const int first = is_adjacent ? 2 * pair : pair;
+      set(first, c, -s), set(first + (is_adjacent ? 1 : rope.pairs), c, s);
+    }
+    if (rope.mean_squares && threadIdx.x < 2) {
+      mean_squares[threadIdx.x] = rope.mean_square(blockIdx.x, threadIdx.x);
+    }
+    __syncthreads();
+  }
+
+  __device__ void set(int d, float c, float s) {
+    cos[d / 8].at[d % 8] = c, sin[d / 8].at[d % 8] = s;
+  }
+};
+
 template <int Dim>
 struct Rotator {
   using H = Head<Dim>;
   const RopeParams& rope;
-  // Of this lane's values. The sine is negated for the first of a pair.
-  float cos[8 * H::kVecs], sin[8 * H::kVecs];
-  int partners[H::kVecs];  // the vec that holds the other halves of the pairs
+  const float* mean_squares;
+  F32x8 cos[H::kVecs], sin[H::kVecs];  // of this lane's values
+  int partners[H::kVecs];              // the vec that holds the other halves of the pairs
 
-  __device__ Rotator(const RopeParams& rope, const Step& step) : rope(rope) {
-    __shared__ float all_cos[Dim / 2], all_sin[Dim / 2];
-    const int pairs = rope.pairs;
-#pragma unroll
-    for (int first = 0; first < Dim / 2; first += kThreads) {
-      if (const int i = first + threadIdx.x; i < pairs) {
-        sincosf(rope.angle(step, blockIdx.x, i), all_sin + i, all_cos + i);
-      }
-    }
-    if (rope.mean_squares && threadIdx.x < 2) {
-      mean_squares()[threadIdx.x] = rope.mean_square(blockIdx.x, threadIdx.x);
-    }
-    __syncthreads();
+  __device__ Rotator(const RopeParams& rope, const TokenAngles<Dim>& angles)
+      : rope(rope), mean_squares(angles.mean_squares) {
 #pragma unroll
     for (int v = 0; v < H::kVecs; ++v) {
-      const int d = 8 * H::part(v);
-      const bool is_rotated = d < 2 * pairs, is_low = d < pairs;
-      partners[v] = H::part(v) + (!is_rotated ? 0 : is_low ? pairs / 8 : -pairs / 8);
-#pragma unroll
-      for (int j = 0; j < 8; ++j) {
-        const int pair = rope.interleaved ? (d + j) / 2 : d + j - (is_low ? 0 : pairs);
-        const bool is_first = rope.interleaved ? j % 2 == 0 : is_low;
-        cos[8 * v + j] = is_rotated ? all_cos[pair] * rope.scale : 1;
-        sin[8 * v + j] = is_rotated ? all_sin[pair] * (is_first ? -rope.scale : rope.scale) : 0;
-      }
+      const int part = H::has(v) ? H::part(v) : 0, half = rope.pairs / 8;
+      cos[v] = angles.cos[part], sin[v] = angles.sin[part];
+      partners[v] = part + (part < half ? half : part < 2 * half ? -half : 0);
     }
-  }
-
-  // Of all the token's queries and of all its keys, if the norms span them.
-  __device__ static float* mean_squares() {
-    __shared__ float both[2];
-    return both;
   }
 
   // Norms and rotates the query or key of head `number`. All lanes of a warp must call it.
@@ -101,15 +108,16 @@ struct Rotator {
     if (const Bf16* norm = is_key ? rope.k_norm : rope.q_norm) {
       const bool spans_heads = rope.mean_squares;
       const H weight = H::load(norm + (spans_heads ? number * Dim : 0));
-      const float square = spans_heads ? mean_squares()[is_key] : head.mean_square();
+      const float square = spans_heads ? mean_squares[is_key] : head.mean_square();
       const float scale = rsqrtf(square + rope.eps);
 #pragma unroll
       for (int i = 0; i < 8 * H::kVecs; ++i) x[i] *= scale * (rope.norm_offset + weight[i]);
     }
 #pragma unroll
     for (int i = 0; i < 8 * H::kVecs; ++i) {
-      const float partner = rope.interleaved ? x[i ^ 1] : fetch(x, partners[i / 8], i % 8);
-      head.vecs[i / 8].at[i % 8] = to_act(fmaf(x[i], cos[i], partner * sin[i]));
+      const int v = i / 8, j = i % 8;
+      const float other = fetch(x, partners[v], j), partner = rope.interleaved ? x[i ^ 1] : other;
+      head.vecs[v].at[j] = to_act(fmaf(x[i], cos[v].at[j], partner * sin[v].at[j]));
     }
     return head;
   }
@@ -170,7 +178,8 @@ __device__ void finish_value(const RopeParams& rope, Head<Dim>& key, Head<Dim>& 
 }
 
 // Keys and values go to the first thread blocks along y, and queries to those from `query_block`
-// on.
+// on. A few tokens find their blocks and angles while prior kernels still run, from the packed
+// step. Many tokens do so while their heads are on the way.
 template <int Dim, int Queries, bool Quantized>
 __global__ void __launch_bounds__(kThreads, Dim == 96 || Dim == 512 ? 3
                                             : Queries == 1          ? 9
@@ -179,13 +188,34 @@ __global__ void __launch_bounds__(kThreads, Dim == 96 || Dim == 512 ? 3
                       KVCache cache, int query_block) {
   using H = Head<Dim>;
   constexpr int kStride = H::kPerBlock;
-  wait_for_prior_kernels();
+  __shared__ TokenAngles<Dim> angles;
+  int block, slot;
+  const auto find_token = [&] {
+    const int row = s.step.token_rows[blockIdx.x], position = s.step.positions[blockIdx.x];
+    if (row < 0) return false;
+    block = s.batch.blocks_of(row)[position / cache.block_size];
+    slot = position % cache.block_size;
+    angles.fill(rope, s.step);
+    return true;
+  };
+  start_next_kernel();
+  if constexpr (Queries == 1) {
+    invalidate_l1();
+    for (const Bf16* norm : {rope.q_norm, rope.k_norm}) {
+      if (norm && threadIdx.x < H::kParts) prefetch_to_l2(norm + 8 * threadIdx.x);
+    }
+    if (rope.is_3d() || rope.mean_squares) wait_without_starting_next();  // later ops write these
+    if (!find_token()) return wait_without_starting_next();
+  }
+  wait_without_starting_next();
   const int kv_head = blockIdx.y * kStride + threadIdx.x / H::kLanes;
   const int first = (blockIdx.y - query_block) * Queries * kStride + threadIdx.x / H::kLanes;
   const auto has_query = [&](int i) { return first >= 0 && first + i * kStride < layout.heads; };
   const bool has_key = kv_head < cache.heads;
   Bf16* own = qkv + int64_t{blockIdx.x} * layout.stride() * Dim;
-  const auto query_at = [&](int i) { return own + layout.query(first + i * kStride) * Dim; };
+  Bf16* own_queries = own + layout.query(first) * Dim;
+  const int64_t query_step = layout.query(kStride) * Dim;
+  const auto query_at = [&](int i) { return own_queries + i * query_step; };
   H queries[Queries] = {};
 #pragma unroll
   for (int i = 0; i < Queries; ++i) {
@@ -195,10 +225,8 @@ __global__ void __launch_bounds__(kThreads, Dim == 96 || Dim == 512 ? 3
   const int own_key = min(kv_head, cache.heads - 1);
   H key = H::load(own + layout.key(own_key) * Dim);
   H value = H::load(own + layout.value(own_key) * Dim);
-  const int row = s.step.token_rows[blockIdx.x], position = s.step.positions[blockIdx.x];
-  if (row < 0) return;
-  const int block = s.batch.blocks_of(row)[position / cache.block_size];
-  const Rotator<Dim> rotate(rope, s.step);
+  if (Queries > 1 && !find_token()) return;
+  const Rotator<Dim> rotate(rope, angles);
 #pragma unroll
   for (int i = 0; i < Queries; ++i) {
     if (!__any_sync(kFullWarp, has_query(i))) break;
@@ -208,7 +236,6 @@ __global__ void __launch_bounds__(kThreads, Dim == 96 || Dim == 512 ? 3
   if (!__any_sync(kFullWarp, has_key)) return;
   key = rotate(key, own_key, true);
   finish_value(rope, key, value);
-  const int slot = position % cache.block_size;
   if constexpr (Quantized) {
     write_codes(cache, block, has_key ? kv_head : -1, slot, key);
     write_codes(cache, block, has_key ? cache.heads + kv_head : -1, slot, value);
