@@ -153,7 +153,7 @@ def test_attention_sees_just_what_its_options_say(harness, rng, name, batch, ele
 
 @pytest.mark.parametrize("name", ["gpt-oss window", "phi", "gemma window", "qwen", "all at once"])
 def test_a_tokens_bits_depend_on_neither_chunks_nor_blocks(harness, rng, request, name):
-    """Its keys before the window are other numbers in one run, and missing in the others."""
+    """The keys before its window are there in one run, and missing in the others."""
     layer, context = replace(LAYERS[name], picture=0), 450
     queries = random_queries(rng, layer, 300)
     whole = Scene(harness, layer, (1, [], [(context, 300)]), "auto")
