@@ -43,16 +43,12 @@ __device__ RowTile claim_tile(const AttentionParams& a, unsigned* counter) {
   }
 }
 
-// Each lane finds one row, and a warp copies its quarter of the rows a few at a time. Any
-// gates go to the L2 cache, for the end of the tile.
+// Each lane finds one row, and a warp copies its quarter of the rows a few at a time.
 template <int Dim>
 __device__ void fetch_queries(const AttentionParams& a, const RowTile& tile, Bf16x8* queries) {
   constexpr int kRows = Shared<Dim>::kRows, kLanes = Dim == 64 ? 8 : 16;  // that share a row
   const int part = threadIdx.x % kLanes, first = threadIdx.x / 32 * (kRows / 4);
   const auto own = reinterpret_cast<uint64_t>(tile.query(a, first + threadIdx.x % 32));
-  if (a.gated && threadIdx.x % 32 < kRows / 4 && first + threadIdx.x % 32 < tile.rows) {
-    for (int d = 0; d < Dim; d += 64) prefetch_to_l2(reinterpret_cast<const Bf16*>(own) + Dim + d);
-  }
 #pragma unroll 4
   for (int lane = threadIdx.x % 32 / kLanes; lane < kRows / 4; lane += 32 / kLanes) {
     const auto* query = reinterpret_cast<const Bf16*>(__shfl_sync(kFullWarp, own, lane));

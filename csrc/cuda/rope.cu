@@ -94,8 +94,8 @@ struct Rotator {
       : rope(rope), mean_squares(angles.mean_squares) {
 #pragma unroll
     for (int v = 0; v < H::kVecs; ++v) {
-      const int part = H::has(v) ? H::part(v) : 0, half = rope.pairs / 8;
-      cos[v] = angles.cos[part], sin[v] = angles.sin[part];
+      const int part = H::part(v), half = rope.pairs / 8;
+      cos[v] = angles.cos[H::has(v) ? part : 0], sin[v] = angles.sin[H::has(v) ? part : 0];
       partners[v] = part + (part < half ? half : part < 2 * half ? -half : 0);
     }
   }
