@@ -21,11 +21,12 @@ def make_rows(harness, rng):
 
 
 def assert_close(rows, actual, expected):
-    """Chunks on a GPU round the state and four more operands to bfloat16."""
+    """Chunks on a GPU round the state and the other operands of their products to 16 bits."""
     if is_exact(rows):
-        return rows.harness.assert_close(actual, expected)
-    errors = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-    assert errors.max() < 2e-2 and errors.mean() < 8e-3
+        rows.harness.assert_close(actual, expected)
+    else:
+        errors = np.linalg.norm(actual - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+        assert errors.max() < 2e-2 and errors.mean() < 8e-3
 
 
 def is_exact(rows):
