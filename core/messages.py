@@ -5,6 +5,7 @@ messages to each other are in kvtransfer/messages.py, and the controller's excha
 ingress is in cluster/common/messages.py.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -35,6 +36,8 @@ class Endpoint:
     addresses: dict[str, bytes]  # by transport
     followers: tuple[dict[str, bytes], ...] = ()  # the addresses of its other ranks
     max_tokens: int | None = None  # of one request; by default all that the blocks hold
+    # For each cache group: its blocks for `block_size` tokens, and the most tokens that it keeps.
+    groups: tuple[tuple[int, float], ...] = ((1, math.inf),)
 
     def of_rank(self, rank: int) -> "Endpoint":
         addresses = (self.addresses, *self.followers)[rank]
@@ -43,6 +46,10 @@ class Endpoint:
     @property
     def pool_tokens(self) -> int:
         return self.num_blocks * self.fingerprint.block_size
+
+    def requests_held(self, tokens: float) -> float:
+        """About how many of this length the pool has room for."""
+        return self.pool_tokens / sum(width * min(tokens, most) for width, most in self.groups)
 
     @property
     def longest_request(self) -> int:

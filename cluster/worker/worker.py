@@ -114,6 +114,7 @@ class Worker:
             transfers.addresses(),
             follower_addresses,
             engine.longest_request,
+            engine.scheduler.kv_cache.groups.sizes,
         )
         self._start_engine_thread(engine, transfers, endpoint)
         return ActorInfo(

@@ -1,5 +1,6 @@
 """All of a model's cache groups: the blocks that its requests take, and the prefixes they find."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -23,6 +24,12 @@ class CacheGroups:
 
     def __iter__(self) -> Iterator[CacheGroup]:
         return iter(self._groups)
+
+    @property
+    def sizes(self) -> tuple[tuple[int, float], ...]:
+        """For `Endpoint.groups`."""
+        size = self._limits.block_size
+        return tuple((g.width, max(g.window, size) if g.window else math.inf) for g in self._groups)
 
     def blocks_held(self, tokens: int) -> int:
         """By a request that decodes at this length."""

@@ -49,7 +49,7 @@ class Capacity:
             """A slow actor must be idle more often, if first tokens are to meet their limit."""
             return rate and rate / (1 + _QUEUEING * length / rate / budget.ttft_seconds)
 
-        rows = _USABLE * min(info.max_rows, info.endpoint.pool_tokens / context)
+        rows = _USABLE * min(info.max_rows, info.endpoint.requests_held(context))
         decode_rates = [
             Rates(rates.output, in_time(rates.prompt))
             for step in range(_BATCH_SIZES)
@@ -62,7 +62,8 @@ class Capacity:
         stall_load = (long_load + traffic.long_prompts * life) / _MAY_MISS
         prefill_rate = in_time(_prefill_rate(budget, prompt_context))
         tokens = traffic.prompt_tokens + traffic.long_tokens
-        reserved = max(traffic.all_prompts / info.max_rows, tokens / info.endpoint.pool_tokens)
+        held = info.endpoint.requests_held(max(_ratio(tokens, traffic.all_prompts), 1))
+        reserved = traffic.all_prompts / min(info.max_rows, held)
         wait = min(budget.ttft_seconds / 2, 2 * _QUEUEING * length / prefill_rate)
         loads = reserved * wait, long_load, stall_load
         return cls(traffic, budget.ttft_seconds, prefill_rate, decode_rates, *loads)

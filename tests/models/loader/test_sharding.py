@@ -141,10 +141,10 @@ def test_ranks_agree_with_one_rank_and_keep_one_answer(tmp_path, name):
     assert [split.generate(prompt, GREEDY)[0] for prompt in PROMPTS] == results
 
 
-def make_transport(llm, follower_pools):
+def make_transport(llm, follower_pools, heads=None):
     """Builds a transport and its endpoint as a worker does, with the object store's format."""
     engine = llm._role._engine
-    heads = int(engine.fingerprint.kv_shape.split("x")[1])
+    heads = heads or int(engine.fingerprint.kv_shape.split("x")[1])
     pools = [(0, engine.pool), *sorted(follower_pools.get() for _ in range(1, engine.ranks))]
     own, *others = (RankTransport(in_memory(p), Shard(r, engine.ranks), heads) for r, p in pools)
     endpoint = Endpoint(str(id(llm)), None, 0, {}, ({},) * len(others))
