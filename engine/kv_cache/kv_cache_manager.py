@@ -102,7 +102,7 @@ class KVCacheManager:
 
     def missing_blocks(self, sequence: Sequence, depth: int) -> dict[bytes, int]:
         """What a tier must fill for an allocated sequence to go on from `depth`, by hash."""
-        search, missing = self.search(sequence, sequence.published), {}
+        search, missing = self.search(sequence, sequence.published), dict[bytes, int]()
         for index in range(sequence.published, depth):
             for group in (group for group in self.groups if index >= group.first_needed(depth)):
                 hashes, blocks = (
