@@ -99,6 +99,21 @@ def find_folder(model: str, revision: str | None = None, download_dir: Path | No
     return folder
 
 
+def find_config(model: str, revision: str | None = None) -> Path:
+    """The model's config.json. Of a hub model, only that and ModelOpt's settings are fetched."""
+    if is_folder(model) or _is_path(model):
+        return find_folder(model) / "config.json"
+    if not (folder := _find_snapshot(model, revision, None, ["config.json"])):
+        refuse_gguf(model, _gguf_files(model, revision))
+        raise TandemError(f"{model} has no config.json, so it is not a model that Tandem can load")
+    _download(model, folder, [MODELOPT_CONFIG], tqdm_class=_SilentProgressBar)
+    return folder / "config.json"
+
+
+def _is_path(name: str) -> bool:
+    return name.startswith(("/", ".", "~")) or name.count("/") > 1
+
+
 def _gguf_files(model: str, revision: str | None) -> list[Path]:
     """The files of a repository whose name suggests GGUF. Others are not worth a request."""
     if "gguf" not in model.lower():
@@ -166,7 +181,7 @@ def _find(
         return Path(name).expanduser().absolute()
     if os.path.isfile(os.path.expanduser(name)):
         raise TandemError(f"{name} is a file; name the folder that holds {landmarks[0]}")
-    if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+    if _is_path(name):
         raise TandemError(f"there is no folder {name}")
     if folder := _find_snapshot(name, revision, download_dir, landmarks):
         _download(name, folder, files, tqdm_class=_SilentProgressBar)

@@ -127,6 +127,11 @@ def _placement(config: EngineConfig, gpus: int) -> tuple[int, int, list[int]]:
     return config.max_ranks, sharers, counts
 
 
+def gpu_pool_bytes(config: EngineConfig, total: int, used: int, sharers: int = 1) -> int:
+    """What is left for KV blocks of a rank's share of a GPU, once it has `used` so much."""
+    return int(total * config.gpu_memory_utilization / sharers) - used - _GPU_UNMEASURED
+
+
 def choose_num_blocks(
     config: EngineConfig,
     limits: BatchLimits,
@@ -148,8 +153,7 @@ def choose_num_blocks(
 
     one_request = CacheGroups(limits).most_taken(limits.max_length) * layout.block_bytes
     if device.name == "cuda":
-        share = int(total * config.gpu_memory_utilization / sharers)
-        at_best = share - (free_before - free) - _GPU_UNMEASURED
+        at_best = gpu_pool_bytes(config, total, free_before - free, sharers)
         room = min(at_best, free - _GPU_UNMEASURED)
     else:
         at_best = total // 2 // sharers

@@ -20,6 +20,7 @@ from tandem.core.errors import format_gib
 from tandem.ops.build import Target, host_lock
 from tandem.ops.collectives import AbortGroup
 from tandem.ops.device import (
+    GPU_WORKSPACE_BYTES,
     Device,
     HostArray,
     Memory,
@@ -79,7 +80,8 @@ class CudaDevice(Device):
         self.gpu: GpuInfo = Driver().gpus()[ordinal] if ordinal else Driver().current_gpu()
         self.load_threads = min(threads, _MAX_LOAD_THREADS)
         _check_allocation(runtime.cudaSetDevice(self.gpu.ordinal), _CONTEXT_BYTES, self.gpu)
-        super().__init__(library, Target.cuda(self.gpu.capability), 64 << 20, deterministic)
+        target = Target.cuda(self.gpu.capability)
+        super().__init__(library, target, GPU_WORKSPACE_BYTES, deterministic)
         sm_count = runtime.cudaDeviceAttr.cudaDevAttrMultiProcessorCount
         sms = _check(runtime.cudaDeviceGetAttribute(sm_count, self.gpu.ordinal))
         self.attention_rows = sms * _PREFILL_ROWS

@@ -27,6 +27,7 @@ from tandem.ops.tensor_library import Array, TensorLibrary
 
 HostArray = NDArray[Any]
 
+GPU_WORKSPACE_BYTES = 64 << 20
 _ARENA_BYTES = 256 << 20
 
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from tandem.commands.bench.flags import BenchFlags
+from tandem.commands.plan.flags import PlanFlags
 from tandem.commands.secret_flags import CommandWithKeys
 from tandem.commands.server_flags import DEFAULT_URL, Url
 from tandem.commands.settings_flags import with_flags_of
@@ -30,6 +31,20 @@ def serve(config: ServeConfig) -> None:
     from tandem.cluster.launch.local_cluster import serve_until_stopped
 
     serve_until_stopped(config)
+
+
+@app.command()
+def plan(**flags: Any) -> None:
+    """Say whether MODEL is served, which layouts fit the GPUs, and their estimated speed.
+
+    It reads only config.json, and needs no GPU. It exits with 0 if the model is served and fits.
+    """
+    from tandem.commands.plan.run import run_plan
+
+    raise typer.Exit(run_plan(PlanFlags(**flags)))
+
+
+plan.__signature__ = inspect.signature(PlanFlags)  # type: ignore[attr-defined]
 
 
 @app.command()

@@ -1,5 +1,6 @@
 """The models that the benchmarks run. Most are a config alone, loaded with dummy weights."""
 
+import argparse
 import json
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,8 @@ from tokenizers import Tokenizer, models
 
 SHAPES = Path(__file__).parents[1] / "shapes"
 LLAMA_8B = SHAPES / "llama-8b.json"
+# What a script runs unless it is told a shape: these start quickly, and have only full attention.
+STANDARD_SHAPES = ["llama-8b", "qwen3-0.6b"]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # So small that an actor is replaced in seconds, and that a CPU carries many streams.
@@ -35,6 +38,15 @@ QUANTIZATIONS: dict[str, dict[str, Any]] = {
     "fp8-kv": {"kv_cache_dtype": "fp8"},
     "fp8+fp8-kv": {"quantization": "fp8", "kv_cache_dtype": "fp8"},
 }
+
+
+def shape_file(name: str) -> Path:
+    """For argparse: one of the shapes by its name, or any config.json by its path."""
+    for path in SHAPES / f"{name}.json", Path(name):
+        if path.is_file():
+            return path
+    names = ", ".join(sorted(path.stem for path in SHAPES.glob("*.json")))
+    raise argparse.ArgumentTypeError(f"{name} is no file, and none of {names}")
 
 
 @contextmanager

@@ -15,6 +15,9 @@ class Workload:
     lengths: list[tuple[int, int]]  # (prompt tokens, output tokens); all submitted at once
 
 
+WARM_UP = Workload(0.6, [(512, 8)] * 32)
+
+
 def workloads() -> dict[str, Workload]:
     """Prompts are random token ids with no shared prefix; end-of-sequence is ignored."""
     rng = random.Random(0)

@@ -15,7 +15,7 @@ from functools import partial
 
 import numpy as np
 
-from benchmarks.common.models import SHAPES, model_folder
+from benchmarks.common.models import SHAPES, STANDARD_SHAPES, model_folder
 from benchmarks.common.workloads import RUNS, time_workload, workloads
 from tandem import LLM
 from tandem.core.config import EngineConfig
@@ -133,7 +133,7 @@ def main() -> None:
     shapes = sorted(path.stem for path in SHAPES.glob("*.json"))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=["rates", "no-hits"])
-    parser.add_argument("--shapes", nargs="+", choices=shapes, default=shapes)
+    parser.add_argument("--shapes", nargs="+", choices=shapes, default=STANDARD_SHAPES)
     parser.add_argument("--runs", type=int, default=RUNS, help="for no-hits; the fastest counts")
     options = parser.parse_args()
     if options.table == "rates":

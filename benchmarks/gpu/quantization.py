@@ -10,7 +10,7 @@ import random
 from typing import Any
 
 from benchmarks.common.models import LLAMA_8B, QUANTIZATIONS, model_folder
-from benchmarks.common.workloads import RUNS, Workload, time_workload, workloads
+from benchmarks.common.workloads import RUNS, WARM_UP, time_workload, workloads
 from tandem import LLM
 
 # As a checkpoint's config.json has them, under quantization_config.
@@ -20,7 +20,6 @@ CHECKPOINTS: dict[str, dict[str, Any]] = {
     "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16},
 }
 KINDS = [*QUANTIZATIONS, *CHECKPOINTS]
-WARM_UP = Workload(0.6, [(512, 8)] * 32)
 
 
 def measure_rates(kind: str, names: list[str], runs: int) -> list[float]:

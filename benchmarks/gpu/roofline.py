@@ -3,9 +3,10 @@
     python -m benchmarks.gpu.roofline benchmarks/shapes/llama-8b.json
 
 A benchmark reports `roofline seconds / measured seconds` from one run on one GPU, so figures
-from an H100 and an H200 can be compared. The roofline is for a dense bf16 model without
-speculation: prefill at the matmul rate, then decode steps that each read the weights once (or
-multiply, where that takes longer) and read every running request's keys and values.
+from an H100 and an H200 can be compared. The roofline is that of `tandem plan`: prefill at the
+matmul rate, then decode steps that each read the stored weights and the chosen experts once (or
+multiply, where that takes longer), read every running request's keys and values within each
+layer's window, and read and write its recurrent states.
 """
 
 import argparse
@@ -15,7 +16,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from benchmarks.common.models import model_folder
 from benchmarks.common.workloads import Workload, workloads
+from tandem.commands.plan.roofline import Roofline
+from tandem.models.registry import read_architecture
 
 
 def measure_ceilings() -> tuple[float, float]:
@@ -43,19 +47,9 @@ def measure_ceilings() -> tuple[float, float]:
 def roofline_seconds(
     config: dict[str, Any], workload: Workload, bandwidth: float, flops: float
 ) -> float:
-    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
-    q_width = config["num_attention_heads"] * config["head_dim"]
-    kv_width = config["num_key_value_heads"] * config["head_dim"]
-    body = layers * hidden * (2 * q_width + 2 * kv_width + 3 * config["intermediate_size"])
-    weights = body + hidden * config["vocab_size"]
-    kv_bytes_per_token = layers * 2 * kv_width * 2
-
-    total = sum(2 * body * n + 2 * layers * q_width * n * n for n, _ in workload.lengths) / flops
-    for step in range(1, max(out for _, out in workload.lengths)):
-        contexts = [n + step for n, out in workload.lengths if out > step]
-        total += max(2 * weights / bandwidth, 2 * weights * len(contexts) / flops)
-        total += sum(contexts) * kv_bytes_per_token / bandwidth
-    return total
+    with model_folder(config) as folder:
+        roofline = Roofline.of(read_architecture(Path(folder)))
+    return roofline.seconds(workload.lengths, bandwidth, flops)
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common.models import SHAPES, SMOLLM2
+from benchmarks.common.models import SHAPES, SMOLLM2, STANDARD_SHAPES
 from benchmarks.common.workloads import RUNS
 from tandem import LLM, SamplingParams
 from tandem.core.hub import find_folder
@@ -65,7 +65,7 @@ def load_llm(shape: str, tokenizer: Path) -> LLM:
 def main() -> None:
     shapes = sorted(path.stem for path in SHAPES.glob("*.json"))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=shapes, default=shapes)
+    parser.add_argument("--shapes", nargs="+", choices=shapes, default=STANDARD_SHAPES)
     parser.add_argument("--tokenizer", default=SMOLLM2)
     options = parser.parse_args()
     print(f"| shape | requests | plain, tokens/s | {' | '.join(FEATURES)} |")
