@@ -181,7 +181,7 @@ class QuantizedMapping:
             if f"{module}.weight" in self._stored:
                 return None
         stack = self._layout.stacked_in(own, shapes, self._stored_shapes)
-        return stack and self._find_stacked(stack, own.rpartition(".")[2], columns)
+        return self._find_stacked(stack, own.rpartition(".")[2], columns) if stack else None
 
     def _find_stacked(self, stack: Stacked, projection: str, columns: int) -> MappedMatrix | None:
         """transformers' experts: `gate_up_proj` and `gate_up_proj_scale_inv`, and so on."""
@@ -189,12 +189,15 @@ class QuantizedMapping:
             return None
         stored_experts, expert = evidence.name.rpartition(".")[0], stack.expert
         method = self._method(evidence, f"{stored_experts}.{expert}.{projection}")
-        shape, entries = (stack.rows.total, columns), {}
+        shape, entries = (stack.rows.total, columns), dict[str, _Entry | None]()
         for name, rule in method.tensor_rules(*shape).items():
             own = (name, *rule.aliases)
             names = [stack.name + n.removeprefix("weight") for n in own if n.startswith("weight")]
             names += [f"{stack.name}_{n}" for n in own]
             tensor = self._take(names, names[0], rule)
+            if tensor and not tensor.shape:  # ModelOpt has one scale for the whole stack
+                entries[name] = _Entry(tensor)
+                continue
             if tensor and (problem := stack.misfit(tensor.shape)):
                 raise _Entry(tensor).error(problem)
             has_two = tensor and tensor.shape[1:] in ((2,), (2, 1)) and () in rule.shapes

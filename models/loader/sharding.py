@@ -99,7 +99,9 @@ def _find_cut_group(architecture: Architecture, size: int) -> str | None:
     if not (quantization := architecture.quantization):
         return None
     row_parallel = (".down_proj.weight", *(f".{m.output}.weight" for m in architecture.mixers))
-    for name, (*_, columns) in architecture.weight_shapes().items():
+    # A layer's first expert stands for all. One that differs is refused as it loads.
+    experts = architecture.experts and replace(architecture.experts, count=1)
+    for name, (*_, columns) in replace(architecture, experts=experts).weight_shapes().items():
         method = quantization.layer_method(name) if name.endswith(row_parallel) else None
         if method and not method.can_split(columns // size):
             return (

@@ -22,9 +22,12 @@ from tandem.models.specs.stored_layout import StoredLayout
 from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.quantized.checkpoint import edit_tensors
 from tests.helpers.quantized.fp8 import round_to_fp8
+from tests.helpers.quantized.modelopt import pack_nvfp4
 from tests.helpers.quantized.models import FORMATS, FP8_INPUT_TOLERANCE
 from tests.helpers.quantized.published import quantize_as_published, quantize_model
-from tests.helpers.tiny_models import save_random_model
+from tests.helpers.quantized.stacks import stacks_in
+from tests.helpers.tiny_models import edit_json, save_random_model
+from tests.helpers.tiny_vision_models import save_random_vision_model, tiny_vision_settings
 from tests.models.loader.test_quantized_checkpoints import GREEDY, PROMPTS, SMALL
 from tests.models.loader.test_sharding import THREADED, follower_pools  # noqa: F401
 
@@ -130,6 +133,47 @@ def test_the_decoder_is_found_under_either_prefix(tmp_path, prefix):
     renamed = {re.sub(r"^model\.", prefix, name): x for name, x in tensors.items()}
     edit_tensors(tmp_path, dict.fromkeys(tensors) | renamed)
     assert open_checkpoint(tmp_path).digest() == plain
+
+
+def test_qwen3_vls_experts_are_read_as_published_and_as_transformers_saves_them(tmp_path):
+    save_random_vision_model(tmp_path, tiny_vision_settings("qwen3_vl_moe"))
+    saved, stacks = open_checkpoint(tmp_path).digest(), stacks_in(tmp_path)
+    assert stacks
+    edit_tensors(tmp_path, {name: stack.mT for name, stack in stacks.items()})
+    assert open_checkpoint(tmp_path).digest() == saved
+
+
+def test_gemma3_is_read_as_published_and_as_transformers_saves_it(tmp_path):
+    save_random_vision_model(tmp_path, tiny_vision_settings("gemma3"))
+    saved, tensors = open_checkpoint(tmp_path).digest(), load_file(tmp_path / "model.safetensors")
+    for outer, text, tower in (("", "model.", "vision_model."), ("model.", "", "")):
+        renamed = {}
+        for name, tensor in tensors.items():
+            name = re.sub(
+                r"^(language_model\.)(model\.)?", rf"\1{text}", name.removeprefix("model.")
+            )
+            renamed[outer + re.sub(r"^(vision_tower\.)(vision_model\.)?", rf"\1{tower}", name)] = (
+                tensor
+            )
+        save_file(renamed, tmp_path / "model.safetensors")
+        assert open_checkpoint(tmp_path).digest() == saved
+
+
+def test_modelopts_gpt_oss_has_one_scale_for_a_whole_stack(tmp_path):
+    reference, changes = save_random_model(tmp_path, "gpt_oss"), {}
+    for name, stack in stacks_in(tmp_path).items():
+        values, tensors = pack_nvfp4(stack.mT.flatten(0, 1))
+        values, codes, scales = (
+            x.unflatten(0, (len(stack), -1)).mT
+            for x in (values, tensors["weight"], tensors["weight_scale"])
+        )
+        reference.get_parameter(name).data = values
+        changes |= {name: codes, f"{name}_weight_scale": scales}
+        changes[f"{name}_weight_scale_2"] = tensors["weight_scale_2"]
+    edit_tensors(tmp_path, changes)
+    edit_json(tmp_path / "config.json", quantization_config=NVFP4)
+    results = LLM(tmp_path, device="cpu", **SMALL).generate(PROMPTS, GREEDY)
+    assert_agrees(reference, results, TOLERANCE["cpu"])
 
 
 @pytest.mark.parametrize("is_quantized", [False, True])
