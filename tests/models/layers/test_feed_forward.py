@@ -5,8 +5,9 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
-from tandem.core.errors import TandemError
+from tandem import LLM, SamplingParams, TandemError
 from tandem.core.model_config import ModelConfig
 from tandem.models.architecture import Architecture
 from tandem.models.layers.feed_forward import FeedForwardBuffers
@@ -18,7 +19,9 @@ from tandem.models.specs.attention import AttentionSpec
 from tandem.models.specs.feed_forward import MoESpec
 from tandem.ops.batch import StepShape
 from tandem.ops.quant_gemm import DeferredNorm
-from tests.helpers.tiny_models import tiny_settings
+from tests.engine.distributed.rank_cases import SMALL
+from tests.helpers.agreement import TOLERANCE, assert_agrees
+from tests.helpers.tiny_models import save_random_model, tiny_settings
 from tests.ops import oracles
 from tests.ops.harness import Harness, Row, bfloat16_bits, normal
 
@@ -164,3 +167,28 @@ def test_a_model_of_only_experts_has_no_use_for_its_intermediate_size(harness):
     assert_near(harness, run(harness, architecture, weights, x), qwen(weights, x))
     with pytest.raises(TandemError, match="intermediate_size that is no multiple of 8"):
         replace(architecture, experts=replace(EXPERTS, layers=(1, 2))).check("cuda")
+
+
+def test_rounding_counts_a_norms_offset_and_does_without_a_value_projection(harness):
+    device, architecture = harness.device, NETWORKS[gemma3]
+    weights = Weights.random(np.random.default_rng(0), architecture)
+    loader = LayerLoader(device, weights, LoadQueue(device), architecture.precision("wint4"))
+    inputs = loader.after_norm("input_layernorm", 1).normed_inputs
+    inputs.norm.copy_to(device, gains := device.empty([HIDDEN], "bfloat16"))
+    assert (harness.get(gains) == 1 + weights["input_layernorm.weight"]).all()
+    del weights["self_attn.v_proj.weight"]
+    assert loader.after_norm("input_layernorm", 1).normed_inputs is None
+
+
+def test_two_ranks_of_gemma4_norm_whole_outputs_and_cap_all_logprobs(tmp_path):
+    experts = {"num_experts": 8, "top_k_experts": 3, "moe_intermediate_size": 72}
+    reference = save_random_model(tmp_path, "gemma4_text", enable_moe_block=True, **experts)
+    prompt = list(range(9, 60))
+    params = SamplingParams(temperature=0, max_tokens=1, logprobs=5, prompt_logprobs=0)
+    [result] = LLM(tmp_path, tensor_parallel_size=2, **SMALL).generate([prompt], params)
+    assert_agrees(reference, [result], TOLERANCE["cpu"])
+    expected = reference(torch.tensor([prompt])).logits[0].detach().log_softmax(-1).numpy()
+    near = partial(pytest.approx, abs=TOLERANCE["cpu"])
+    assert [score for score, _ in result.prompt_logprobs] == near(expected[range(50), prompt[1:]])
+    [top] = result.outputs[0].top_logprobs
+    assert [score for _, score in top] == near(np.sort(expected[-1])[::-1][:5])
