@@ -2,6 +2,7 @@
 // `quant_gemm` gives each packed token a row for each of its experts, best first.
 #pragma once
 
+#include <cfloat>
 #include <climits>
 #include <cmath>
 
@@ -55,23 +56,21 @@ struct MoeRoute {
   }
 
   // Counting takes too long for hundreds of experts, so the lanes find the best top_k times over.
-  // Each keeps one of the chosen, so that they all wait for memory at the same time.
+  // A key of NaN is out of the running. Each lane keeps one of the chosen, so that they all wait
+  // for memory at the same time.
   template <class ThreadGroup>
-  HOST_DEVICE void choose_in_turn(const ThreadGroup& threads, const float* scores,
-                                  const float* keys, int64_t t) const {
-    float total = 0, last_key = INFINITY;
-    for (int first = 0, last = -1; first < top_k; first += threads.lanes) {
+  HOST_DEVICE void choose_in_turn(const ThreadGroup& threads, const float* scores, float* keys,
+                                  int64_t t) const {
+    for (int e = threads.rank; kept_groups < groups && e < experts; e += threads.lanes) {
+      if (scores[e] < 0) keys[e] = NAN;
+    }
+    float total = 0;
+    for (int first = 0; first < top_k; first += threads.lanes) {
       int own = -1;
       for (int place = first; place < min_int(top_k, first + threads.lanes); ++place) {
-        float best_key = -INFINITY;
-        int best = INT_MAX;
-        for (int e = threads.rank; e < experts; e += threads.lanes) {
-          const bool is_left = (scores[e] >= 0) & beats(last_key, last, keys[e], e);
-          if (is_left & beats(keys[e], e, best_key, best)) best_key = keys[e], best = e;
-        }
-        last = min_int(threads.best_of_lanes(best_key, best), experts - 1);
-        last_key = keys[last], total += scores[last];
-        if (place == first + threads.rank) own = last;
+        const int best = take_best(threads, keys);
+        total += scores[best];
+        if (place == first + threads.rank) own = best;
       }
       if (own < 0) continue;
       const float weight = scores[own] * (expert_scales ? expert_scales[own] : 1);
@@ -80,6 +79,24 @@ struct MoeRoute {
     for (int place = threads.rank; expert_scales && place < top_k; place += threads.lanes) {
       topk_weights[t * top_k + place] /= total;
     }
+  }
+
+  // Only one lane reads and writes each key, so they need no barrier.
+  template <class ThreadGroup>
+  HOST_DEVICE int take_best(const ThreadGroup& threads, float* keys) const {
+    constexpr int kAtOnce = 8, kStride = ThreadGroup::lanes;
+    float best_key = -INFINITY;
+    int best = INT_MAX;
+    for (int first = threads.rank; first < experts; first += kAtOnce * kStride) {
+      for (int i = 0; i < kAtOnce; ++i) {
+        const int e = first + i * kStride;
+        const float key = e < experts ? keys[e] : NAN;
+        if (key > best_key) best_key = key, best = e;
+      }
+    }
+    best = threads.best_of_lanes(best_key, best);
+    if (best % kStride == threads.rank) keys[best] = NAN;
+    return best;
   }
 
   template <class ThreadGroup>
@@ -106,7 +123,7 @@ struct MoeRoute {
       const float share = sigmoid ? 1 / (1 + expf(-scores[e])) : expf(scores[e] - top) / total;
       // A NaN would take every top-k position. An infinity has a rank, and shows in the result too.
       scores[e] = share >= 0 ? share : INFINITY;
-      keys[e] = scores[e] + (bias ? bias[e] : 0);
+      keys[e] = fmaxf(scores[e] + (bias ? bias[e] : 0), -FLT_MAX);  // whatever the bias
     }
   }
 

@@ -8,6 +8,8 @@ namespace tandem {
 namespace {
 
 constexpr int kReorderThreads = 256, kMaxThreads = 1024;
+// In a block. With one each, starting the blocks would take longer than their work.
+constexpr int kShortRows = 4;
 
 int64_t reordered_bytes(int columns, int64_t rows) {
   return (rows * columns * sizeof(Bf16) + 127) / 128 * 128;
@@ -80,11 +82,15 @@ __device__ float choose_scale(float own_largest) {
   return least * (1 + __reduce_min_sync(kFullWarp, rank) % 32 / 32.f);
 }
 
-// A block takes a row. A thread's first two steps stay in registers, and it reads any others twice.
+// A block takes a row, or a warp does if it is short. A thread's first two steps stay in registers,
+// and it reads any others twice.
+template <bool IsShort>
 __global__ void __launch_bounds__(kMaxThreads)
-    round_to_fp8_kernel(const Bf16x8* x, int vecs, uint4* out, int steps, float* scales) {
+    round_to_fp8_kernel(const Bf16x8* x, int rows, int vecs, uint4* out, int steps, float* scales) {
   wait_for_prior_kernels();
-  const int64_t row = blockIdx.x;
+  const int threads = IsShort ? 32 : blockDim.x, first = IsShort ? threadIdx.x % 32 : threadIdx.x;
+  const int64_t row = IsShort ? blockIdx.x * kShortRows + threadIdx.x / 32 : blockIdx.x;
+  if (row >= rows) return;
   const auto load = [&](int step) {
     const auto vec = [&](int i) { return i < vecs ? x[row * vecs + i] : Bf16x8{}; };
     return Step16{{vec(2 * step), vec(2 * step + 1)}};
@@ -94,17 +100,18 @@ __global__ void __launch_bounds__(kMaxThreads)
 #pragma unroll
     for (int i = 0; i < 16; ++i) largest = fmaxf(largest, fabsf(own[i]));
   };
-  const int first = threadIdx.x, second = first + blockDim.x;
+  const int second = first + threads;
   const Step16 kept[] = {load(first), load(second)};
   include(kept[0]), include(kept[1]);
-  for (int step = second + blockDim.x; step < steps; step += blockDim.x) include(load(step));
+  for (int step = second + threads; step < steps; step += threads) include(load(step));
 
-  const float scale = choose_scale(block_reduce(largest, 0).x), factor = 1 / scale;
-  if (threadIdx.x == 0) scales[row] = scale;
+  const float scale = choose_scale(IsShort ? largest : block_reduce(largest, 0).x),
+              factor = 1 / scale;
+  if (first == 0) scales[row] = scale;
   out += row * steps;
   if (first < steps) out[first] = kept[0].to_fp8(factor);
   if (second < steps) out[second] = kept[1].to_fp8(factor);
-  for (int step = second + blockDim.x; step < steps; step += blockDim.x) {
+  for (int step = second + threads; step < steps; step += threads) {
     out[step] = load(step).to_fp8(factor);
   }
 }
@@ -203,9 +210,13 @@ Gemm prepare_inputs(const QuantGemmParams& p, const ResidualNorm* norm, bool to_
     if (fuses_norm) {
       launch(norm->delta_weight ? norm_to_fp8_kernel<true> : norm_to_fp8_kernel<false>, rows,
              ceil_div(steps, 32) * 32, *norm, columns / 8, out, steps, scales);
+    } else if (steps <= 64) {
+      launch(round_to_fp8_kernel<true>, ceil_div(rows, kShortRows), 32 * kShortRows, as_vecs(g.x),
+             rows, columns / 8, out, steps, scales);
     } else {
       const int threads = std::min(kMaxThreads, ceil_div(steps, 64) * 32);
-      launch(round_to_fp8_kernel, rows, threads, as_vecs(g.x), columns / 8, out, steps, scales);
+      launch(round_to_fp8_kernel<false>, rows, threads, as_vecs(g.x), rows, columns / 8, out, steps,
+             scales);
     }
     g.x = reinterpret_cast<const Bf16*>(spare), g.input_scales = scales;
   }
