@@ -176,8 +176,12 @@ void skinny_quant_gemm(const Gemm& g) {
   const bool spreads =
       each_sm <= (has_4_bits ? std::min(9, 216 / least) : most) && !is_on_side_stream();
   const int share = each_sm == 1 ? alone : each_sm == 2 ? 99 : 228 / (each_sm + 1) + 2;
-  const int kilobytes = spreads ? share : std::clamp(100 / each_sm, least, 55);
-  const Plan plan(g, (each_sm == 1 ? 8 : 4) << (spreads && each_sm <= 2), kilobytes << 10);
+  // With so few blocks, four warps each unpack 4-bit experts more slowly than memory delivers.
+  const bool is_wide =
+      bits_of(g.weights.format.element) == 4 && g.expert_rows.is_reused && each_sm == 3;
+  const int kilobytes = spreads ? share : is_wide ? 40 : std::clamp(100 / each_sm, least, 55);
+  const int warps = (each_sm == 1 || is_wide ? 8 : 4) << (spreads && each_sm <= 2);
+  const Plan plan(g, warps, kilobytes << 10);
   const int bytes = std::max(spreads ? kilobytes << 10 : 0, plan.bytes());
   dispatch_element(g.weights.format.element, [&](auto element) {
     constexpr auto kKernel = skinny_quant_gemm_kernel<StageWeights<element(), false>>;
