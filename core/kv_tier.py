@@ -1,6 +1,6 @@
 """The interface of a place, other than the device's own pool, where cached blocks may lie."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from tandem.core.stats import TierName
@@ -21,7 +21,9 @@ class PrefixSearch(Protocol):
     def can_stop_anywhere(self) -> bool:
         """Whether each start of a cached prefix is of use, which a window or a state prevents."""
 
-    def hash_at(self, index: int) -> bytes: ...
+    @property
+    def digests(self) -> Callable[[range], Iterable[bytes]]:
+        """Gives its hashes at some indices."""
 
     def deepest(self, is_cached: Callable[[bytes], bool]) -> int:
         """The greatest depth from which it could go on with those blocks and its own."""

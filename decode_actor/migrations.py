@@ -87,5 +87,6 @@ class Migrations:
             sequence.status is SequenceStatus.RUNNING
             and sequence.confirmed
             and sequence.computed == len(sequence.tokens) - 1
+            and not sequence.state.source  # which a step may not have copied yet
             and sequence is not self._scheduler.solo
         )

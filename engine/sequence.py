@@ -1,7 +1,7 @@
 """The host's record of a request inside one engine."""
 
 import marshal
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import chain
@@ -85,6 +85,11 @@ class Sequence:
             pictures = self.request.pictures
             hashes.append(hash_of_block(parent, self.tokens, pictures, len(hashes), size))
         return hashes[index]
+
+    def block_hashes(self, indices: range, size: int) -> Iterator[bytes]:
+        """Those that are not known yet are computed only as they are asked for."""
+        known = self.hashes[indices.start : indices.stop]
+        return chain(known, (self.block_hash(index, size) for index in indices[len(known) :]))
 
     def latest(self, count: int, finish_reason: FinishReason | None) -> Tokens:
         """Its last `count` tokens as a message. All must have come after the request's."""

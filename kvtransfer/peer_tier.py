@@ -112,7 +112,7 @@ class PrefixPuller:
         """How far the peer's cache can take the search. With no answer, that is to depth 0."""
         name = f"{self.endpoint.id}-find-{next(self._numbers)}"
         self.questions[name] = _Question(peer, self._deadline(), on_found)
-        hashes = tuple(map(search.hash_at, range(search.depth, search.most)))
+        hashes = tuple(search.digests(range(search.depth, search.most)))
         self._outbox.to_actor(peer, FindPrefix(name, self.endpoint.id, search.depth, hashes))
 
     def on_found(self, found: PrefixFound) -> None:

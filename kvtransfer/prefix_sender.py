@@ -29,8 +29,11 @@ class PrefixSender:
 
     def find(self, find: FindPrefix) -> None:
         pools, first = self._kv_cache.pools, find.depth
-        most = first + len(find.hashes)
-        search = Search(self._kv_cache.groups, lambda i: find.hashes[i - first], first, most)
+
+        def digests(indices: range) -> tuple[bytes, ...]:
+            return find.hashes[indices.start - first : indices.stop - first]
+
+        search = Search(self._kv_cache.groups, digests, first, first + len(find.hashes))
         depth = search.deepest(lambda digest: any(digest in pool for pool in pools))
         self._outbox.to_actor(find.receiver, PrefixFound(find.request_id, depth))
 

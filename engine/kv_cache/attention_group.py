@@ -67,7 +67,7 @@ class AttentionGroup(CacheGroup):
         first = max(self.first_needed(depth), sequence.published)
         self._drop(pool, sequence, sequence.published, first)
         for index in range(first, depth):
-            hashes = self.hashes(sequence.block_hash(index, self.block_size))
+            hashes = self.hashes([sequence.block_hash(index, self.block_size)])
             for place, digest in enumerate(hashes, self._place(index).start):
                 for hit in pool.find([digest]):
                     pool.hold([hit])

@@ -119,7 +119,8 @@ class BlockPool:
         """Later prompts no longer find a held block."""
         if (digest := self._hash_of.pop(block, None)) is not None:
             del self._by_hash[digest]
-            self.prefix_hashes.discard(prefix_hash(digest))
+            if self._depths[block]:
+                self.prefix_hashes.discard(prefix_hash(digest))
 
     def forget(self, hashes: Iterable[bytes]) -> None:
         """Later prompts no longer find these, held or not."""

@@ -4,11 +4,14 @@ An index counts `block_size` tokens from a request's start, and a depth is a num
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
+from itertools import takewhile
 from typing import NamedTuple
 
 from tandem.engine.kv_cache.block_pool import BlockPool
 from tandem.engine.sequence import Sequence
+
+Digests = Callable[[range], Iterable[bytes]]  # a request's hashes at some indices
 
 
 class Start(NamedTuple):
@@ -33,35 +36,28 @@ class CacheGroup(ABC):
         self._tags = [bytes([number]) + part.to_bytes(3) for part in range(width)]
         self._tags[0] = self._tags[0] if number else b""
 
-    def hashes(self, digest: bytes) -> list[bytes]:
-        """Of its blocks at the index that has this hash."""
-        return [digest + tag for tag in self._tags]
+    def hashes(self, digests: Iterable[bytes]) -> Iterable[bytes]:
+        """Of its blocks at the indices that have these hashes."""
+        tags = self._tags
+        return digests if tags == [b""] else (digest + tag for digest in digests for tag in tags)
 
     def first_needed(self, depth: int) -> int:
         """The first index whose blocks a sequence needs in order to go on from this depth."""
         size = self.block_size
         return max(depth * size - self.window, 0) // size if self.window else 0
 
-    def deepest(
-        self, floor: int, most: int, hash_at: Callable[[int], bytes], has: Callable[[bytes], bool]
-    ) -> int:
+    def deepest(self, floor: int, most: int, digests: Digests, has: Callable[[bytes], bool]) -> int:
         """The greatest depth up to `most` that it can go on from, given all below `floor`."""
-
-        def first_missing(indices: Iterator[int] | range) -> int | None:
-            for index in indices:
-                digest = hash_at(index)
-                for tag in self._tags:
-                    if not has(digest + tag):
-                        return index
-            return None
-
         if not self.window:
-            return most if (missing := first_missing(range(floor, most))) is None else missing
+            found = list(takewhile(has, self.hashes(digests(range(floor, most)))))
+            return floor + len(found) // self.width
         while (most := most - most % self.stride) > floor:
-            needed = range(max(self.first_needed(most), floor), most)
-            if (missing := first_missing(reversed(needed))) is None:
+            for index in reversed(range(max(self.first_needed(most), floor), most)):
+                if not all(map(has, self.hashes(digests(range(index, index + 1))))):
+                    most = index
+                    break
+            else:
                 return most
-            most = missing
         return floor
 
     def _publish(self, pool: BlockPool, sequence: Sequence, index: int, blocks: list[int]) -> None:

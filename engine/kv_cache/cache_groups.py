@@ -2,12 +2,12 @@
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.attention_group import AttentionGroup
-from tandem.engine.kv_cache.cache_group import CacheGroup
+from tandem.engine.kv_cache.cache_group import CacheGroup, Digests
 from tandem.engine.kv_cache.state_group import StateGroup
 
 
@@ -59,7 +59,7 @@ class Search:
     """A `PrefixSearch` through these groups."""
 
     groups: CacheGroups
-    hash_at: Callable[[int], bytes]
+    digests: Digests
     depth: int
     most: int
 
@@ -75,17 +75,14 @@ class Search:
         The second is the first if there are none such."""
         depth, windowed = self.most, [group for group in self.groups if group.window]
         for group in (whole := [group for group in self.groups if not group.window]):
-            depth = group.deepest(self.depth, depth, self.hash_at, is_cached)
+            depth = group.deepest(self.depth, depth, self.digests, is_cached)
         shared, settled = depth, None
         while depth != settled:
             settled = depth
             for group in windowed:
-                depth = group.deepest(self.depth, depth, self.hash_at, is_cached)
+                depth = group.deepest(self.depth, depth, self.digests, is_cached)
         return depth, shared if whole else depth
 
-    def needed(self, group: CacheGroup, depth: int) -> range:
-        """The indices that the group lacks in order to go on from `depth`."""
-        return range(max(group.first_needed(depth), self.depth), depth)
-
-    def hashes(self, group: CacheGroup, depth: int) -> list[bytes]:
-        return [h for index in self.needed(group, depth) for h in group.hashes(self.hash_at(index))]
+    def hashes(self, group: CacheGroup, depth: int) -> Iterable[bytes]:
+        """Of the blocks that the group lacks in order to go on from `depth`."""
+        return group.hashes(self.digests(range(max(group.first_needed(depth), self.depth), depth)))

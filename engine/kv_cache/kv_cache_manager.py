@@ -62,7 +62,7 @@ class KVCacheManager:
         size = self.limits.block_size
         may_hit = self.enable_prefix_caching and not sequence.needs_prompt_logprobs
         most = self._last_depth(sequence) if may_hit else depth
-        return Search(self.groups, partial(sequence.block_hash, size=size), depth, most)
+        return Search(self.groups, partial(sequence.block_hashes, size=size), depth, most)
 
     def find_demand(self, sequence: Sequence) -> BlockDemand:
         search, pool = self.search(sequence), self.pool
@@ -71,7 +71,7 @@ class KVCacheManager:
         start = Start(depth, shared, last, self._depth_to_run(sequence))
         hits = [pool.match(search.hashes(group, depth)) for group in self.groups]
         new = sum(group.count_new(start) for group in self.groups)
-        return BlockDemand(start, hits, new, new + sum(not pool.holders(b) for b in chain(*hits)))
+        return BlockDemand(start, hits, new, new + [*map(pool.holders, chain(*hits))].count(0))
 
     def depth_with_host(self, sequence: Sequence, demand: BlockDemand) -> int:
         """Of its longest prefix in both tiers."""
@@ -103,19 +103,18 @@ class KVCacheManager:
     def missing_blocks(self, sequence: Sequence, depth: int) -> dict[bytes, int]:
         """What a tier must fill for an allocated sequence to go on from `depth`, by hash."""
         search, missing = self.search(sequence, sequence.published), dict[bytes, int]()
-        for index in range(sequence.published, depth):
-            for group in (group for group in self.groups if index >= group.first_needed(depth)):
-                hashes, blocks = (
-                    group.hashes(search.hash_at(index)),
-                    group.blocks_at(sequence, index),
-                )
-                missing |= {h: b for h, b in zip(hashes, blocks, strict=True) if h not in self.pool}
+        for group in self.groups:
+            indices = range(max(group.first_needed(depth), sequence.published), depth)
+            blocks = chain.from_iterable(group.blocks_at(sequence, index) for index in indices)
+            pairs = zip(search.hashes(group, depth), blocks, strict=True)
+            missing |= {digest: block for digest, block in pairs if digest not in self.pool}
         return missing
 
     def is_missing(self, sequence: Sequence, key: BlockKey) -> bool:
         """Whether a cache could still give that block to an allocated sequence."""
         (digest, depth), search = key, self.search(sequence, sequence.published)
-        return search.depth < depth <= search.most and digest == search.hash_at(depth - 1)
+        is_ahead = search.depth < depth <= search.most
+        return is_ahead and digest == sequence.block_hash(depth - 1, self.limits.block_size)
 
     def add_hits(self, sequence: Sequence, filled: Container[bytes] = ()) -> int:
         """Takes an allocated sequence as far as the device's cache and its `filled` blocks now
@@ -174,7 +173,7 @@ class KVCacheManager:
         for group in self.groups:
             digests = sequence.hashes[group.stride - 1 :: group.stride]
             for pool in self.pools:
-                pool.forget(chain.from_iterable(map(group.hashes, digests)))
+                pool.forget(group.hashes(digests))
 
     def free(self, sequence: Sequence) -> None:
         self.pool.release(sequence.held_blocks)

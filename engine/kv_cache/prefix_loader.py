@@ -53,19 +53,28 @@ class PrefixLoader:
         kv_cache = self._kv_cache
         if tiers is None:
             tiers = [tier for tier in (kv_cache.host, sequence.peer) if tier]
-        if sequence.status is SequenceStatus.LOADING:
-            self._count_hits(sequence, "device", kv_cache.add_hits(sequence))
-            for load in self._loads:
-                if kv_cache.is_missing(sequence, load.middle):
-                    self._join(sequence, load)
-                    return
-            if tiers:
-                search = kv_cache.search(sequence, sequence.published)
-                tiers[0].find(search, partial(self._on_found, sequence, tiers))
-                return
-        self._finished.append(sequence)
+        if self._joins_other_load(sequence):
+            return
+        if tiers and sequence.status is SequenceStatus.LOADING:
+            search = kv_cache.search(sequence, sequence.published)
+            tiers[0].find(search, partial(self._on_found, sequence, tiers))
+        else:
+            self._finished.append(sequence)
+
+    def _joins_other_load(self, sequence: Sequence) -> bool:
+        """After it has taken what the device has cached by now."""
+        if sequence.status is not SequenceStatus.LOADING:
+            return False
+        self._count_hits(sequence, "device", self._kv_cache.add_hits(sequence))
+        for load in self._loads:
+            if self._kv_cache.is_missing(sequence, load.middle):
+                self._join(sequence, load)
+                return True
+        return False
 
     def _on_found(self, sequence: Sequence, tiers: list[KVTier], end: int) -> None:
+        if end > sequence.published and self._joins_other_load(sequence):  # a peer answers late
+            return
         kv_cache, depth = self._kv_cache, sequence.published
         is_loading = sequence.status is SequenceStatus.LOADING
         if not (missing := kv_cache.missing_blocks(sequence, end) if is_loading else {}):
@@ -90,8 +99,10 @@ class PrefixLoader:
         self._count_hits(loaded, tiers[0].name, tokens)
         if not tokens:
             self._advance(loaded, tiers[1:])
-        else:  # a further load would write over a window or a state, and it might fail
-            self._advance(loaded, None if self._kv_cache.groups.keep_all_tokens else [])
+        elif self._kv_cache.groups.keep_all_tokens:
+            self._advance(loaded)
+        else:  # a further load would write over this window in its ring, and it might fail
+            self._finished.append(loaded)
         for sequence in others:
             self._advance(sequence)
 

@@ -40,12 +40,21 @@ class StateGroup(CacheGroup):
             pool.release(state.snapshots.pop(taken))
 
     def blocks_at(self, sequence: Sequence, index: int) -> list[int]:
-        return sequence.state.running
+        """Those of its last snapshot, which nothing has been written to yet."""
+        return sequence.state.snapshots[max(sequence.state.snapshots)]
 
     def skip_to(self, pool: BlockPool, sequence: Sequence, depth: int) -> None:
-        hits = pool.match(self.hashes(sequence.block_hash(depth - 1, self.block_size)))
-        self._set_source(pool, sequence.state, hits if len(hits) == self.width else [])
-        self._drop_snapshots(pool, sequence.state, depth)
+        """The device may have had some of the snapshot's blocks, and a tier the others."""
+        state, hashes = sequence.state, self._hashes_at(sequence, depth)
+        was_loaded = len(pool.find(hashes)) < self.width
+        if was_loaded:
+            self._publish(pool, sequence, depth - 1, self.blocks_at(sequence, depth - 1))
+        self._set_source(pool, state, pool.find(hashes))
+        if was_loaded:
+            pool.release(state.snapshots.pop(last := max(state.snapshots)))
+            if last > depth and pool.available >= self.width:
+                state.snapshots[last] = pool.allocate(self.width)
+        self._drop_snapshots(pool, state, depth)
 
     def expect(self, pool: BlockPool, sequence: Sequence) -> int:
         """The depth of the snapshot that it has room for, or 0."""
@@ -60,8 +69,8 @@ class StateGroup(CacheGroup):
         """The span counts states: the running one, and then the snapshot, if it is cached."""
         if not is_last:
             return range(0), []
-        digest = sequence.block_hash(wanted - 1, self.block_size) if wanted else None
-        if digest and len(snapshot := pool.match(self.hashes(digest))) == self.width:
+        snapshot = pool.match(self._hashes_at(sequence, wanted)) if wanted else []
+        if len(snapshot) == self.width:
             return range(2), sequence.state.running + snapshot
         return range(1), list(sequence.state.running)
 
@@ -70,6 +79,9 @@ class StateGroup(CacheGroup):
         if len(span) == 1:
             self._drop_snapshots(pool, state, max(state.snapshots, default=0))
         return [b for blocks in (state.running, *state.snapshots.values()) for b in blocks if span]
+
+    def _hashes_at(self, sequence: Sequence, depth: int) -> list[bytes]:
+        return list(self.hashes([sequence.block_hash(depth - 1, self.block_size)]))
 
     def _snapshot_depths(self, start: Start) -> list[int]:
         depths = {depth - depth % self.stride for depth in (start.shared, start.last)}

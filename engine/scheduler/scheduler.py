@@ -79,7 +79,7 @@ class Scheduler:
 
         self._free_rows = list(reversed(range(limits.max_rows)))
         self._in_flight: deque[tuple[SchedulerOutput, list[Sequence]]] = deque()
-        self._starts: dict[Sequence, RowStart] = {}  # for the next step to write to the device
+        self._starts: dict[Sequence, RowStart] = {}  # for their first steps to write to the device
         self._any_paused = False
         self.last_work = self._last_decoding = StepWork()  # of the latest step, and of its rows
 
@@ -230,7 +230,7 @@ class Scheduler:
         self.step_totals.add_rows(decodes, keys)
 
         step = SchedulerOutput(
-            starts=tuple(self._starts.values()),
+            starts=self._take_starts(sequences) if self._starts else (),
             clear_free_list=self.kv_cache.free_list.pop_reclaimed(),
             refill=self.kv_cache.lend(sum(not s.prefill_only for s in self.running)),
             entries=tuple(zip(map(_row, sequences), counts, strict=True)),
@@ -241,7 +241,6 @@ class Scheduler:
         )
         if self.guided or self._with_logprobs:
             step = with_step_options(step, sequences)
-        self._starts.clear()
         for sequence in sequences:
             sequence.pins += 1
         self._in_flight.append((step, sequences))
@@ -251,6 +250,10 @@ class Scheduler:
     def last_scheduled(self) -> list[Sequence]:
         """The sequences of the latest step, by entry."""
         return self._in_flight[-1][1]
+
+    def _take_starts(self, sequences: list[Sequence]) -> tuple[RowStart, ...]:
+        """A start may copy blocks, so it goes with a step that pins its sequence."""
+        return tuple(self._starts.pop(each) for each in sequences if each in self._starts)
 
     def _is_out_of_blocks(self) -> bool:
         steps = (step for step, _ in self._in_flight)

@@ -91,9 +91,9 @@ class Actor:
             self.reuse_blocks()
         self.check()
 
-    def reuse_blocks(self):
+    def reuse_blocks(self, share=1):
         """As other prompts would, while a peer may still think that it has a lease."""
-        blocks = self.scheduler.pool.allocate(self.scheduler.pool.available)
+        blocks = self.scheduler.pool.allocate(int(share * self.scheduler.pool.available))
         self.engine.pool.write(blocks, self.engine.pool.read(blocks[::-1]))
         self.scheduler.pool.release(blocks)
 
@@ -103,7 +103,9 @@ class Actor:
         host.make_spare(self.scheduler.pool.available)
         self.copies.finish()
         host.poll()
-        self.reuse_blocks()
+        # A window or a state may then lie partly in each tier.
+        is_mixed = not self.scheduler.kv_cache.groups.keep_all_tokens
+        self.reuse_blocks(self.cluster.rng.uniform(0.5, 1) if is_mixed else 1)
         self.awake = True
 
     def step(self):

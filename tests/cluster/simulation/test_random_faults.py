@@ -129,7 +129,7 @@ def with_mixed_layers(limits, rng):
     groups, state_blocks = rng.choice(
         [
             ((GroupShape(), window), 0),
-            ((GroupShape(),), 3),
+            ((GroupShape(),), rng.choice([3, 11])),
             ((GroupShape(window.window),), 0),
             ((GroupShape(), GroupShape(20), window), 2),
         ]

@@ -2,17 +2,20 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import pytest
 
 from tandem import SamplingParams
 from tandem.core.request import RequestLimits
+from tandem.decode_actor.migrations import Migrations
 from tandem.engine.batch_limits import BatchLimits, GroupShape
 from tandem.engine.kv_cache.cache_groups import CacheGroups
 from tests.cluster.simulation.fake_engine import VOCAB, expected_answer, fake_engine
 from tests.engine.block_ownership import check_blocks, check_idle
 from tests.engine.simulation import Cluster, run_alone
+from tests.helpers.stepwise_copies import StepwiseCopies
 
 FULL = BatchLimits(max_rows=8, max_length=700, token_budget=24, block_size=8)
 WINDOWED = replace(FULL, groups=(GroupShape(), GroupShape(window=30, tables=2, parts=2)))
@@ -111,3 +114,91 @@ def test_a_crowded_pool_preempts_and_loses_nothing(kind, is_cached):
         check_blocks(scheduler, sequences)
     assert [s.logprobs for s in sequences] == [expected_answer(each)[1] for each in requests]
     assert scheduler.counters.preemptions and bool(scheduler.pool.counts().cached) == is_cached
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_prefix_that_lies_partly_in_each_tier_is_found_and_then_stays_on_the_device(kind):
+    prompt = tokens(0, 140)
+    for evicted in range(1, 18):
+        engine = fake_engine(KINDS[kind], 150, random.Random(0), host_slots=400)
+        copies, scheduler = StepwiseCopies(engine), engine.scheduler
+        hits(engine, request(prompt))
+        pool, host = scheduler.pool, scheduler.kv_cache.host
+        while not host.make_spare(pool.available):
+            copies.finish()
+            host.poll()
+        blocks = pool.allocate(pool.counts().free + evicted * pool.counts().cached // 17)
+        engine.pool.write(blocks, [[-1] * 8 for _ in blocks])
+        pool.release(blocks)
+
+        sequence = scheduler.add(asked := request([*prompt, 5], 9))
+        while not (admitted := list(scheduler.admit())):
+            copies.finish()
+        assert sequence.cached_tokens == (128 if kind == "recurrent" else 136)
+        assert scheduler.kv_cache.find_demand(sequence).start.depth * 8 == sequence.cached_tokens
+        scheduler.start(*admitted)
+        while engine.step() is not None:
+            check_blocks(scheduler, [sequence])
+        assert sequence.logprobs == expected_answer(asked)[1]
+
+
+class SlowPeer:
+    """A tier whose answers and copies the test brings about."""
+
+    name = "peer"
+
+    def __init__(self, source, target):
+        self.source, self.target, self.questions, self.loads = source, target, [], []
+
+    def find(self, search, on_found):
+        self.questions.append(
+            partial(on_found, search.deepest(self.source.scheduler.pool.__contains__))
+        )
+
+    def load(self, hashes, blocks, on_done):
+        data = self.source.pool.read(self.source.scheduler.pool.match(hashes))
+        self.loads.append(lambda: self.target.pool.write(blocks, data) or on_done(len(blocks)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_requests_that_ask_a_peer_for_one_prefix_load_it_once(kind):
+    source, engine, prompt = engine_for(KINDS[kind]), engine_for(KINDS[kind]), tokens(0, 128)
+    hits(source, request([*prompt, 0]))
+    scheduler, peer = engine.scheduler, SlowPeer(source, engine)
+    scheduler.limits = replace(scheduler.limits, token_budget=999)  # so that all are admitted
+    sequences = [scheduler.add(request([*prompt, n, n], 5)) for n in range(4)]
+    for sequence in sequences:
+        sequence.peer = peer
+    assert not list(scheduler.admit()) and len(peer.questions) == 4
+    while peer.questions:
+        peer.questions.pop()()
+    [load] = peer.loads
+    load()
+    while peer.questions:
+        peer.questions.pop()()
+    for sequence in scheduler.admit():
+        scheduler.start(sequence)
+    while engine.step() is not None:
+        check_blocks(scheduler, sequences)
+    assert len(peer.loads) == 1 and {s.cached_tokens for s in sequences} == {128}
+    assert [s.logprobs for s in sequences] == [expected_answer(s.request)[1] for s in sequences]
+
+
+def test_a_snapshot_is_copied_in_a_step_that_pins_its_row_and_before_any_migration():
+    engine, prompt = engine_for(RECURRENT), tokens(0, 129)
+    hits(engine, request(prompt))
+    scheduler, migrations = engine.scheduler, Migrations(engine.scheduler, None, None)
+    waits, runs = (scheduler.add(request(prompt, 50)) for _ in range(2))
+    for sequence in scheduler.admit():
+        scheduler.start(sequence)
+    scheduler.awaiting_masks.add(waits)
+    assert [start.row for start in scheduler.schedule().starts] == [runs.row]
+    assert waits.computed == 128 and not migrations._can_migrate(waits)
+
+
+def test_routers_still_hear_of_a_prefix_once_a_window_inside_it_is_evicted():
+    engine = engine_for(WINDOWED)
+    hits(engine, request(tokens(0, 50)))
+    pool, known = engine.scheduler.pool, set(engine.scheduler.pool.prefix_hashes.hashes)
+    pool.forget([digest for digest, depth in pool.keys_by_recency() if not depth])
+    assert set(pool.prefix_hashes.hashes) == known and len(known) == pool.counts().cached == 6
