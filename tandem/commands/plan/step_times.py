@@ -21,6 +21,8 @@ _FP8_SPEEDUP = 1.75  # of a matmul, on a GPU that rounds the inputs too
 _FP4_SLOWDOWN = 1.2  # of reading, since scales are wider in memory than in a checkpoint
 # Reading and multiplying overlap, but not fully: a matmul takes the p-norm of the two times.
 _OVERLAP = 2
+# Experts take the sum of the two, and each one's last tile has about so many rows with no token.
+_UNUSED_ROWS = 64
 _ATTENTION_SHARE = 0.7  # of the matmul rate
 _CACHE_SHARE, _QUANTIZED_CACHE_SHARE = 0.95, 0.76  # of the bandwidth
 _STATE_PASSES = 1.4  # a decode step reads a recurrent state and its log, and seldom writes it
@@ -82,4 +84,7 @@ def _matmul_seconds(matrices: Matrices, gpu: Gpu, tokens: int) -> float:
     reading *= _FP4_SLOWDOWN if matrices.element == "fp4" else 1
     multiplying = 2 * tokens * matrices.parameters / gpu.flops / speedup
     around = tokens * _ACTIVATION_BYTES * matrices.activations / gpu.bandwidth
+    if matrices.are_experts:
+        rows = tokens * matrices.chosen_share  # of an expert
+        return reading + multiplying * (1 + min(_UNUSED_ROWS / rows, 1)) + around
     return (reading**_OVERLAP + multiplying**_OVERLAP) ** (1 / _OVERLAP) + around

@@ -27,7 +27,14 @@ PHI4_MINI = {
     "tie_word_embeddings": True,
     "partial_rotary_factor": 0.75,
     "original_max_position_embeddings": 20,
-} | rope("longrope", short_factor=[1.0] * 48, long_factor=[1 + i / 4 for i in range(48)])
+} | rope(
+    "longrope",
+    short_factor=[1.0] * 48,
+    long_factor=[1 + i / 4 for i in range(48)],
+    # The published model's. These short lengths imply 1.44, which takes transformers' own bfloat16
+    # 0.18 away from its float32.
+    attention_factor=1.19,
+)
 MODELS = {
     "llama": ("llama", {}),
     "llama with biases": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 128}),
@@ -113,7 +120,7 @@ def test_random_model_agrees(name, tmp_path, backend):
     reference = save_random_model(tmp_path, family, **overrides)
     rng = random.Random(0)
     prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 15, 16, 17, 150, 300)]
-    llm = LLM(tmp_path, num_blocks=256, max_num_batched_tokens=100, max_num_seqs=8)
+    llm = LLM(tmp_path, num_blocks=1024, max_num_batched_tokens=100, max_num_seqs=8)
     results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=24, ignore_eos=True))
     # bfloat16 can break a near tie between two experts the other way, which changes that token.
     experts = read_architecture(tmp_path).experts

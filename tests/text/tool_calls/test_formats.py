@@ -2,6 +2,7 @@
 
 import json
 import time
+import timeit
 
 import pytest
 from hypothesis import assume, given, settings
@@ -183,10 +184,14 @@ def test_odd_calls_are_understood(format_name, text, expected):
 def test_time_is_linear(format_name, start, unit):
     def seconds(length):
         text = start + unit * (length // len(unit))
-        parser, began = make_parser(format_name, TOOLS), time.process_time()
-        for at in range(0, len(text), 3):
-            parser.feed(text[at : at + 3])
-        parser.feed("</parameter>", final=True)
-        return time.process_time() - began
+        parser = make_parser(format_name, TOOLS)
+
+        def feed():
+            for at in range(0, len(text), 3):
+                parser.feed(text[at : at + 3])
+            parser.feed("</parameter>", final=True)
+
+        # timeit leaves out garbage collections, whose time depends on what earlier tests loaded.
+        return timeit.timeit(feed, timer=time.process_time, number=1)
 
     assert seconds(100_000) < 60 * seconds(5000)
