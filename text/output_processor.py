@@ -94,6 +94,7 @@ class OutputProcessor:
 
     def _add_token(self, detokenizer: Detokenizer, token: int) -> None:
         kind, before = self._reader.read(token)
+        before += self._reader.held_text() if self.finish_reason else ""
         self.reasoning_tokens += kind == "reasoning"
         if not self._is_chat:
             kind, before = "answer", ""

@@ -53,10 +53,6 @@ struct RowTile {
   }
 };
 
-// No kernel starts until the step is packed, so a tile can be found before the wait for prior
-// kernels. This comes first, or L1 might still hold an earlier step.
-__device__ inline void invalidate_l1() { __threadfence(); }
-
 __device__ inline RowTile row_tile(const AttentionParams& a, int entry, int kv_head, int base,
                                    int limit) {
   const Step& step = a.state.step;

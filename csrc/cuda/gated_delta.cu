@@ -270,6 +270,7 @@ struct HeadRun {
 __global__ void __launch_bounds__(kThreads, 2)
     gated_delta_kernel(const __grid_constant__ GatedDeltaParams p) {
   __shared__ Shared shared;
+  invalidate_l1();
   const RowSpan span = p.span(blockIdx.y);
   if (span.is_empty()) return wait_for_prior_kernels();
   HeadRun{p, shared, span}.run();

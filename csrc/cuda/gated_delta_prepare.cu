@@ -241,6 +241,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     prepare_chunks_kernel(const __grid_constant__ GatedDeltaParams p,
                           const __grid_constant__ ChunkScratch scratch) {
   __shared__ Shared shared;
+  invalidate_l1();
   int entry = p.decodes;
   for (int high = p.entries; high - entry > 1;) {
     const int middle = (entry + high) / 2;

@@ -229,6 +229,7 @@ __global__ void __launch_bounds__(kTeams* kTeam, 1)
     scan_chunks_kernel(const __grid_constant__ GatedDeltaParams p,
                        const __grid_constant__ ChunkScratch scratch) {
   extern __shared__ __align__(1024) char memory[];
+  invalidate_l1();
   const int entry = p.decodes + blockIdx.y;
   const RowSpan span = p.span(entry);
   if (!runs_in_chunks(p, entry, span)) return wait_for_prior_kernels();
@@ -240,6 +241,7 @@ constexpr int kNormThreads = 256;
 // In place, with a thread for each vec. It also passes over the prompts' tokens that were in no
 // chunk, whose outputs the next kernel writes.
 __global__ void gated_norm_kernel(const __grid_constant__ GatedDeltaParams p) {
+  invalidate_l1();
   const int token = p.state.step.offsets[p.decodes] + blockIdx.x;
   const int index = blockIdx.y * kNormThreads + threadIdx.x, vecs = p.value_heads * kHeadVecs;
   const bool is_real = token < p.state.step.offsets[p.entries] && index < vecs;

@@ -50,6 +50,10 @@ __device__ inline void wait_for_prior_kernels() {
   start_next_kernel(), wait_without_starting_next();
 }
 
+// No kernel starts until the step is packed, so the step can be read before the wait for prior
+// kernels. This comes first, or L1 might still hold an earlier step.
+__device__ inline void invalidate_l1() { __threadfence(); }
+
 // The next kernel may then read at once what the kernels before this one wrote.
 __device__ inline void wait_before_next_kernel() {
   wait_without_starting_next(), start_next_kernel();

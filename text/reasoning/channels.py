@@ -25,7 +25,7 @@ Place = Literal["between", "header", "analysis", "text", "call"]
 
 ROLE, ANALYSIS = "assistant", "analysis"
 _IS_ANALYSIS = re.compile(rf"{re.escape(CHANNEL)}\s*{ANALYSIS}")
-_MAX_HEADER_CHARACTERS = 512
+_MAX_HEADER_TOKENS = 256  # each one decodes the header again
 
 
 class ChannelFormat(ReasoningFormat):
@@ -102,7 +102,7 @@ class _ChannelReader:
             return Reading("mark" if tag else "reasoning")
         self._is_on_device = False
         if tag in (END, CALL, RETURN):
-            before = self._before if self._place == "call" else ""
+            before = self._before if self._place == "call" else self.held_text()
             self._place, self._header, self._is_marked, self._before = "between", [], False, ""
             return Reading("mark", before)
         if self._place in ("between", "header") or tag in (START, CHANNEL):
@@ -113,6 +113,10 @@ class _ChannelReader:
         kind: Kind = "reasoning" if self._place == "analysis" else "answer"
         before, self._before = self._before, ""
         return Reading(kind, before)
+
+    def held_text(self) -> str:
+        is_text = self._place == "header" and not self._is_marked
+        return self._tokenizer.decode(self._header) if is_text else ""
 
     def _read_header(self, token: int, tag: str | None) -> Reading:
         if tag == START or self._place not in ("between", "header"):
@@ -128,7 +132,7 @@ class _ChannelReader:
             return Reading("mark")
         text = self._tokenizer.decode([*self._header, token]).lstrip()
         could_be_header = self._is_marked or "to=".startswith(text[:3])
-        if could_be_header and len(text) <= _MAX_HEADER_CHARACTERS:
+        if could_be_header and len(self._header) < _MAX_HEADER_TOKENS:
             self._header.append(token)
             return Reading("mark")
         self._place = "text"  # the model keeps to no format, and what it writes must not be lost

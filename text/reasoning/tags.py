@@ -21,6 +21,9 @@ class Reader(Protocol):
     def read(self, token: int) -> Reading:
         """Takes the output's next token."""
 
+    def held_text(self) -> str:
+        """What it has called marks so far, but is the answer if the output ends here."""
+
 
 class ReasoningFormat:
     """A model's reasoning marks, for a tokenizer that has them as tokens."""
@@ -86,6 +89,9 @@ class TagReader:
         self._lead, self._label = ([], []) if self._is_on else ([*lead], [*label])
         self._matched: list[int] = []  # of the label
         self._index = 0  # of the next token, without the lead
+
+    def held_text(self) -> str:
+        return ""
 
     def read(self, token: int) -> Reading:
         if self._reasoning is None:

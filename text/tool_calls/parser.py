@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from tandem.text.tool_calls.scanner import SPACE, JsonScanner, Step, unescape
 from tandem.text.tool_calls.tools import Tool
 
-_WORD = re.compile(r"[^\s<\[]*")  # a tag starts with one of these brackets, or else starts a word
-
 
 @dataclass(frozen=True)
 class CallDelta:
@@ -53,6 +51,8 @@ class ToolParser(ABC):
         self._functions = {tool.function.name: tool.function for tool in tools}
         self._parallel = parallel
         self._scanner = JsonScanner(tags.closing)
+        # Text up to where a tag may start: at these characters, or at the start of a word.
+        self._word = re.compile(rf"[^\s<\[{tags.other_opening[:1]}]*")
         self._content: list[str] = []
         self._calls: list[PartialCall] = []
         self._coroutine = self._parse_answer()
@@ -106,7 +106,7 @@ class ToolParser(ABC):
                 return
             after_markup = False
             if not tag:
-                self._content.append(space + scanner.take() + scanner.take_run(_WORD))
+                self._content.append(space + scanner.take() + scanner.take_run(self._word))
                 has_content = True
             elif tag in openings:
                 scanner.taken[:] = [space, tag]

@@ -70,10 +70,20 @@ def allows(renderer, request, text):
         (f"{OPEN}Hm<|call|>", ("Hm", "", [])),
         (f"{THOUGHT}<|channel|>commentary to=functions.", ("Hm", "", [])),
         (" today, no header<|return|>", ("", " today, no header", [])),
+        ("to<|return|>", ("", "to", [])),
+        ("to", ("", "to", [])),
     ],
 )
 def test_messages_go_to_reasoning_content_and_calls(renderer, text, expected):
     assert read(renderer, text) == expected
+
+
+def test_endless_spaces_are_not_held_as_a_header(renderer):
+    output = OutputProcessor(
+        make_request(renderer), renderer.tokenizer, (), None, renderer.reasoning
+    )
+    output.extend(Tokens("", 0, renderer.encode(" ", False) * 300, [0.0] * 300, None))
+    assert output.take_text() == " " * 300
 
 
 def test_stop_strings_see_no_header_and_no_reasoning(renderer):

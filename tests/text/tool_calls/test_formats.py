@@ -131,6 +131,7 @@ def test_a_mention_of_the_opening_tag_and_calls_with_no_tools_stay_content(forma
         ("mistral", 'So:[TOOL_CALLS]f{"a": [1]}', ("So:", [("f", '{"a": [1]}')], 1)),
         ("phi4_mini_json", 'So functools[{"name": "f"}]', ("So", [("f", "{}")], 1)),
         ("phi4_mini_json", '<|tool_call|>{"name": "f"}<|/tool_call|>', ("", [("f", "{}")], 1)),
+        ("phi4_mini_json", 'So.functools[{"name": "f"}]', ("So.", [("f", "{}")], 1)),
         ("phi4_mini_json", "functools[0] is fun", ("functools[0] is fun", [], 0)),
         ("phi4_mini_json", "Use functools", ("Use functools", [], 0)),
         (
