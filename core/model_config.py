@@ -3,11 +3,30 @@
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from tandem.core.errors import TandemError, first_validation_error
 from tandem.core.files import read_json
 from tandem.core.json_types import JsonObject
+
+FULL_ATTENTION = "full_attention"
+# Far above any published model's, so that a mistyped size fails before anything is built for it.
+_SIZE_LIMITS = {
+    **dict.fromkeys(("num_hidden_layers", "depth"), 1 << 10),
+    **dict.fromkeys(("num_attention_heads", "num_key_value_heads", "head_dim"), 1 << 12),
+    **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 1 << 14),
+    "moe_num_experts": 1 << 14,
+    **dict.fromkeys(("hidden_size", "intermediate_size", "moe_intermediate_size"), 1 << 20),
+    "vocab_size": 1 << 22,
+}
 
 
 class ModelFile(BaseModel):
@@ -24,6 +43,13 @@ class ModelFile(BaseModel):
             return cls.model_validate(off | {k: v for k, v in settings.items() if v is not None})
         except ValidationError as error:
             raise TandemError("{}: {} {}".format(source, *first_validation_error(error))) from None
+
+    @field_validator(*_SIZE_LIMITS, check_fields=False)
+    @classmethod
+    def _check_size(cls, value: object, info: ValidationInfo) -> object:
+        if isinstance(value, int) and value > (limit := _SIZE_LIMITS[str(info.field_name)]):
+            raise ValueError(f"the limit is {limit:,}")
+        return value
 
 
 class ModelConfig(ModelFile):

@@ -7,12 +7,12 @@ from typing import Any
 
 from tandem.core.files import read_json
 from tandem.core.generation_config import GenerationConfig
-from tandem.core.model_config import ModelConfig, end_tokens, text_settings
+from tandem.core.model_config import FULL_ATTENTION, ModelConfig, end_tokens, text_settings
 
 MODELOPT_CONFIG = "hf_quant_config.json"
 _NESTED_CONFIGS = ("text_config", "vision_config")
+_OUTER_KEYS = ("model_type", "architectures", *_NESTED_CONFIGS)
 _ROPE_KEYS = {"rope_parameters", "rope_scaling", "rope_theta"}
-_FULL_ATTENTION = "full_attention"
 _ROPE_TYPE_KEYS = {"rope_type", "type"}
 
 
@@ -51,8 +51,8 @@ def read_config(folder: Path, overrides: Mapping[str, Any] | None = None) -> dic
     }
     flat = {key: value for key, value in overrides.items() if key not in nested}
     if isinstance(text := settings.get("text_config"), dict):
-        keys = {*text, *ModelConfig.model_fields} - {"model_type", "architectures"}
-        settings["text_config"] = _override(text, {k: v for k, v in flat.items() if k in keys})
+        inner = {key: value for key, value in flat.items() if key not in _OUTER_KEYS}
+        settings["text_config"] = _override(text, inner)
     settings = _override(settings, flat)
     return settings | {key: _override(settings[key], nested[key], merges=True) for key in nested}
 
@@ -84,7 +84,7 @@ def _override(
     if _ROPE_KEYS.isdisjoint(overrides):
         return settings | overrides
     older, newer = (_as_dict(settings.get(key)) for key in ("rope_scaling", "rope_parameters"))
-    if _FULL_ATTENTION in newer:
+    if FULL_ATTENTION in newer:
         return _override_by_layer_type(settings, overrides, merges)
     theta = older.get("rope_theta") or newer.get("rope_theta") or settings.get("rope_theta")
     rope: Any = {key: value for key, value in (older or newer).items() if key != "rope_theta"}
@@ -109,7 +109,7 @@ def _override_by_layer_type(
     given = _as_dict(overrides.get("rope_scaling") or overrides.get("rope_parameters"))
     changes = {name: {"rope_parameters": given[name]} for name in entries if name in given}
     plain = {key: value for key, value in overrides.items() if key in _ROPE_KEYS}
-    for name, change in (changes or {_FULL_ATTENTION: plain}).items():
+    for name, change in (changes or {FULL_ATTENTION: plain}).items():
         entry = _override({"rope_parameters": entries[name]}, change, merges)
         entries[name] = entry["rope_parameters"]
     return settings | overrides | {"rope_scaling": None, "rope_parameters": entries}

@@ -257,12 +257,18 @@ def _encoder_limits(tower: TowerSpec, limits: BatchLimits, config: EngineConfig)
 
 
 def max_length(wanted: int | None, architecture: Architecture) -> int:
-    """--max-model-len if it is given and the model allows it, or else the model's limit."""
+    """--max-model-len if it is given and the model allows it, or else the model's default."""
     model = architecture.config
-    limit = RopeConfig.of(model).max_length(model.max_position_embeddings)
-    if wanted and wanted > limit:
+    if wanted and wanted > (limit := model_positions(architecture)):
         raise TandemError(
             f"--max-model-len is {wanted:,} but the model has {limit:,} positions; lower it, or "
-            "scale RoPE with --hf-overrides"
+            "scale RoPE with --hf-overrides, and if the limit stays, raise max_position_embeddings "
+            "there too"
         )
-    return wanted or limit
+    return wanted or RopeConfig.of(model).default_length(model.max_position_embeddings)
+
+
+def model_positions(architecture: Architecture) -> int:
+    """The highest --max-model-len."""
+    model = architecture.config
+    return RopeConfig.of(model).max_length(model.max_position_embeddings)

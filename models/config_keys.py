@@ -37,6 +37,7 @@ _NEUTRAL: _Values = {
     "no_rope_layer_interval": _OFF,
     "param_sink_number": _OFF,
     "position_embedding_type": ("rope", "rotary"),
+    "rope_interleaved": _OFF,
     "rope_pct": _ONE,
     "rope_ratio": _ONE,
     "rotary_pct": _ONE,
@@ -78,6 +79,11 @@ _NEUTRAL_IN_ROPE: _Values = {
     "long_mscale": (),
     "short_mscale": (),
 }
+# Of those, the keys that vLLM acts on, and where.
+_APPLIED_BY_VLLM = {
+    **dict.fromkeys(("apply_yarn_scaling", "attn_factor", "extrapolation_factor"), "with YaRN"),
+    "dual_chunk_attention_config": "to Qwen's models",
+}
 # transformers acts on these whatever the model_type.
 _ALWAYS_READ: _Values = {"per_layer_config": _OFF}
 _ALWAYS_READ_IN_ROPE: _Values = {FULL: _OFF, SLIDING: _OFF}
@@ -96,11 +102,19 @@ def refuse_unread_keys(settings: dict[str, Any], architecture: Architecture) -> 
 
 
 def ignored_key_notices(settings: dict[str, Any], architecture: Architecture) -> list[str]:
-    return [
-        f"config.json has {key}, which has no effect on model_type {settings['model_type']!r}, "
-        "here or in transformers."
-        for key in _foreign_keys(text_settings(settings), architecture)
-    ]
+    foreign = _foreign_keys(text_settings(settings), architecture)
+    return [_notice(described, settings["model_type"]) for described in foreign]
+
+
+def _notice(described: str, family: str) -> str:
+    key = described.partition(" ")[0]
+    start = f"config.json has {described}, which has no effect on model_type {family!r}"
+    if key == "layer_types":  # transformers may fail on it
+        return f"{start} with its other settings: all its layers are of one type."
+    notice = f"{start}, here or in transformers."
+    if where := _APPLIED_BY_VLLM.get(key):
+        return f"{notice} vLLM applies it {where}, so answers will differ from vLLM's."
+    return notice
 
 
 def _has_own_code(settings: dict[str, Any]) -> bool:
@@ -125,12 +139,6 @@ def _values_in_effect(text: dict[str, Any], architecture: Architecture) -> _Valu
         "rotary_dim": (c.head_size * c.partial_rotary_factor,),
         "use_gemma_norm": (architecture.norm_offset,),
     }
-    has_window = any(isinstance(m, AttentionSpec) and m.window for m in architecture.mixers)
-    if not has_window and text.get("use_sliding_window") is not False:
-        values["layer_types"] = ([FULL] * c.num_hidden_layers,)
-        window = text.get("sliding_window")
-        if isinstance(window, int) and 0 < window < c.max_position_embeddings:
-            values["sliding_window"] = ()
     if experts:
         values |= {
             "moe_gate_act": (experts.scoring,),
@@ -139,6 +147,23 @@ def _values_in_effect(text: dict[str, Any], architecture: Architecture) -> _Valu
             "routed_scaling_factor": (experts.scale,),
             "scoring_func": (experts.scoring,),
         }
+    return values | _window_values(text, architecture)
+
+
+def _window_values(text: dict[str, Any], architecture: Architecture) -> _Values:
+    values: _Values = {}
+    mixers, window = architecture.mixers, text.get("sliding_window")
+    types = {SLIDING if isinstance(m, AttentionSpec) and m.window else FULL for m in mixers}
+    if len(types) > 1:  # the family follows layer_types
+        return values
+    if FULL in types and isinstance(window, int) and text.get("use_sliding_window") is not False:
+        if window >= architecture.config.max_position_embeddings:
+            types.add(SLIDING)  # no context fills it, so the two types are the same
+        elif window > 0:
+            values["sliding_window"] = ()
+    given = text.get("layer_types")
+    if not (isinstance(given, list) and types.issuperset(map(str, given))):
+        values["layer_types"] = ()
     return values
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tandem.core.errors import TandemError, short_repr
-from tandem.core.model_config import ModelConfig
-from tandem.models.rope import FULL_ATTENTION, RopeConfig
+from tandem.core.model_config import FULL_ATTENTION, ModelConfig
+from tandem.models.rope import RopeConfig
 from tandem.models.specs.attention import AttentionSpec
 from tandem.models.specs.mixer import MixerSpec
 

@@ -8,9 +8,7 @@ from numpy.typing import NDArray
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from tandem.core.errors import TandemError
-from tandem.core.model_config import ModelConfig, ModelFile
-
-FULL_ATTENTION = "full_attention"
+from tandem.core.model_config import FULL_ATTENTION, ModelConfig, ModelFile
 
 
 class RopeConfig(ModelFile):
@@ -64,6 +62,10 @@ class RopeConfig(ModelFile):
             rope = rope.model_copy(update={"factor": factor})
         if rope.rope_type in ("linear", "llama3") and "factor" not in given:
             raise TandemError(f"config.json: rope_type {rope.rope_type!r} needs a factor")
+        if rope.rope_type == "yarn" and rope.rope_theta <= 1:
+            raise TandemError(
+                f"config.json: rope_type 'yarn' needs a rope_theta above 1; got {rope.rope_theta:g}"
+            )
         return rope.for_max_length(model.max_position_embeddings)
 
     def for_max_length(self, max_length: int) -> "RopeConfig":
@@ -100,6 +102,12 @@ class RopeConfig(ModelFile):
             scaled = int(self.original_max_position_embeddings * self.factor)
             return max(max_position_embeddings, scaled)
         return max_position_embeddings
+
+    def default_length(self, max_position_embeddings: int) -> int:
+        """As in vLLM, long RoPE keeps to the original context, where its short factors apply."""
+        if self.rope_type == "longrope":
+            return min(self.original_max_position_embeddings, max_position_embeddings)
+        return self.max_length(max_position_embeddings)
 
     def frequencies(self, head_dim: int) -> NDArray[np.float32]:
         """Radians per position for each pair. Every kind slows some pairs down."""

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 from tandem.core.config import DeviceName
-from tandem.core.model_config import ModelConfig
-from tandem.models.rope import FULL_ATTENTION, RopeConfig
+from tandem.core.model_config import FULL_ATTENTION, ModelConfig
+from tandem.models.rope import RopeConfig
 from tandem.models.specs.kv_cache import AttentionCacheSpec
 from tandem.models.specs.mixer import MixerSpec
 from tandem.models.specs.shapes import Shapes, linear_shapes

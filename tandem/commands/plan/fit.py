@@ -11,6 +11,7 @@ from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.memory import gpu_pool_bytes
 
 _MAX_RANKS = 64
+_USUAL_NODE = 8  # GPUs
 _HIGH_UTILIZATION = 0.97
 
 
@@ -27,6 +28,11 @@ class Machines:
     @property
     def max_ranks(self) -> int:
         return min(self.gpus, self.per_node)
+
+    @property
+    def largest_node(self) -> int:
+        """That a remedy may ask for."""
+        return max(self.per_node, _USUAL_NODE)
 
     def replicas(self, ranks: int) -> int:
         """A tensor-parallel group cannot leave its node."""
@@ -62,7 +68,9 @@ class FitSearch:
             if self._fits_within(ranks, **{name: value}):
                 rounding_helps |= name == "quantization"
                 yield f"--{name.replace('_', '-')} {value}"
-        more = [size for size in self._sizes() if size > machines.max_ranks]
+        more = [
+            size for size in self._sizes() if machines.max_ranks < size <= machines.largest_node
+        ]
         if least := self._first_that_fits(more):
             nodes = f" --gpus-per-node {least}" if least > machines.per_node else ""
             yield f"--gpus {max(least, machines.gpus)}{nodes}"
@@ -86,9 +94,10 @@ class FitSearch:
         except TandemError as error:
             return Fit(ranks, str(error))
         if not memory.num_blocks:
+            share = max(gpu_pool_bytes(spec.config, gpu.total_bytes, 0), 0)
             problem = (
                 f"weights and buffers take {format_gib(memory.weights + memory.buffers)}, but a "
-                f"rank has {format_gib(gpu_pool_bytes(spec.config, gpu.total_bytes, 0))}"
+                f"rank has {format_gib(share)}"
             )
         elif (longest := memory.longest_request) < self.tokens:
             problem = f"the KV pool holds {longest:,} of a request's {self.tokens:,} tokens"

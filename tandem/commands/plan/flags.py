@@ -7,9 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from tandem.commands.plan.gpus import GPUS, find_gpu
-from tandem.commands.vllm_flags.flag import parse_size
+from tandem.commands.vllm_flags.flag import Flag
+from tandem.commands.vllm_flags.serve_command import flag_name, translate_flags
 from tandem.core.config import ServeConfig
-from tandem.core.errors import TandemError, short_repr
+from tandem.core.errors import TandemError
 
 _MAX_TOKENS = 1 << 24
 
@@ -59,18 +60,13 @@ class PlanFlags:
         names = [f.name for f in fields(self) if f.name in ServeConfig.model_fields]
         given = {name: value for name in names if (value := getattr(self, name)) is not None}
         del given["model"]
-        if (text := self.max_model_len) is not None:
-            if (size := parse_size(text)) is None:
-                raise TandemError(
-                    f"--max-model-len is {short_repr(text)}; give a number, like 32768 or 32K"
-                )
-            given["max_model_len"] = size
         return given
 
     def checked_config(self) -> ServeConfig:
         """Refuses what is wrong whatever the model."""
         find_gpu(self.gpu)
-        config = ServeConfig.checked(model=self.model, **self.serve_settings())
+        given = {"model": self.model} | self.serve_settings()
+        config, _ = translate_flags([Flag(name, given[name], flag_name(name)) for name in given])
         if self.request_tokens > (config.max_model_len or math.inf):
             raise TandemError(
                 f"--input-tokens and --output-tokens add up to {self.request_tokens:,}, but "

@@ -38,6 +38,14 @@ class ModelSource:
         except TandemError as error:
             raise TandemError(str(error).replace(f"{self.config.model}/", "")) from None
 
+    def refusal(self) -> str | None:
+        """Why the model is not served, even without the flags that it may contradict."""
+        try:
+            self.resolve(quantization=None, max_model_len=None)
+        except TandemError as error:
+            return str(error)
+        return None
+
 
 @contextmanager
 def open_model(config: ServeConfig) -> Iterator[ModelSource]:
@@ -62,4 +70,5 @@ def _find_files(config: ServeConfig) -> dict[str, Path]:
         path = find_config(config.model, config.revision)
     files = {_CONFIG: path}
     modelopt = path.with_name(path.name.removesuffix(_CONFIG) + MODELOPT_CONFIG)
-    return files | {MODELOPT_CONFIG: modelopt} if modelopt.exists() else files
+    is_there = os.path.exists(modelopt)  # Path.exists raises if the name is too long
+    return files | {MODELOPT_CONFIG: modelopt} if is_there else files

@@ -13,7 +13,11 @@ from tandem.commands.plan.model_source import is_file, open_model
 from tandem.commands.plan.simulator.experiment import Limits
 from tandem.commands.plan.simulator.workload import Turn
 from tandem.core.errors import TandemError
-from tandem.engine.engine_spec import EngineSpec
+from tandem.core.model_config import text_settings
+from tandem.core.model_files import read_config
+from tandem.engine.engine_spec import EngineSpec, model_positions
+
+_ONE_NODE = "Tensor parallel cannot span nodes, so the model must fit the GPUs of one node."
 
 
 @dataclass(frozen=True)
@@ -65,15 +69,24 @@ def make_plan(flags: PlanFlags) -> Plan:
     with open_model(config) as source:
         try:
             spec = source.resolve()
-        except TandemError as error:
-            return replace(plan, reason=str(error))
-        if flags.request_tokens > spec.limits.max_length:
-            raise TandemError(
-                f"--input-tokens and --output-tokens add up to {flags.request_tokens:,}, but the "
-                f"model has {spec.limits.max_length:,} positions; lower them"
-            )
+        except TandemError:
+            if reason := source.refusal():
+                return replace(plan, reason=reason)
+            raise
+        _check_length(flags.request_tokens, spec)
         tokens = config.max_model_len or flags.request_tokens
         return _with_layouts(plan, flags, FitSearch(source, spec, machines, tokens))
+
+
+def _check_length(tokens: int, spec: EngineSpec) -> None:
+    start = f"--input-tokens and --output-tokens add up to {tokens:,}, but the model"
+    if tokens > (positions := model_positions(spec.architecture)):
+        raise TandemError(f"{start} has {positions:,} positions; lower them")
+    if tokens > (default := spec.limits.max_length):
+        raise TandemError(
+            f"{start} takes {default:,} by default; lower them, or give a --max-model-len of up "
+            f"to {positions:,}"
+        )
 
 
 def _with_layouts(plan: Plan, flags: PlanFlags, search: FitSearch) -> Plan:
@@ -92,7 +105,9 @@ def _with_layouts(plan: Plan, flags: PlanFlags, search: FitSearch) -> Plan:
     if not layouts:
         reason = f"at tensor-parallel size {loaded[-1].ranks}, {loaded[-1].problem}"
         remedies = list(search.remedies(loaded[-1], flags.request_tokens))
-        return replace(plan, reason=reason, remedies=remedies)
+        more_gpus_help = any(remedy.startswith("--gpus ") for remedy in remedies)
+        notes = [] if more_gpus_help and machines.nodes == 1 else [_ONE_NODE]
+        return replace(plan, reason=reason, remedies=remedies, notes=notes)
     best = best_layout(layouts)
     command = _serve_command(flags, machines, best)
     plan = replace(plan, fits=True, layouts=layouts, best=best, command=command)
@@ -115,7 +130,7 @@ def _serve_command(flags: PlanFlags, machines: Machines, layout: Layout) -> str:
         settings["tensor_parallel_size"] = layout.tensor_parallel_size
     given = settings | {"prefill": layout.prefill, "decode": layout.decode} | flags.serve_settings()
     given |= {"address": "auto"} if machines.nodes > 1 else {}
-    words = ["tandem", "serve", model]
+    words = ["tandem", "serve", f"./{model}" if model.startswith("-") else model]
     for name, value in given.items():
         words += [f"--{name.replace('_', '-')}", _as_text(value)]
     return shlex.join(words)
@@ -123,6 +138,16 @@ def _serve_command(flags: PlanFlags, machines: Machines, layout: Layout) -> str:
 
 def _as_text(value: object) -> str:
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def _head_note(spec: EngineSpec) -> str:
+    settings = text_settings(read_config(spec.folder, spec.config.hf_overrides))
+    if settings.get("num_nextn_predict_layers") == 0:
+        return (
+            "config.json has num_nextn_predict_layers 0, so the checkpoint has no MTP head. Add "
+            "--mtp-weights to the command, or use --speculative ngram."
+        )
+    return "--speculative mtp needs a head in the checkpoint, or --mtp-weights."
 
 
 def _notes(plan: Plan, best: Layout, spec: EngineSpec, machines: Machines) -> Iterator[str]:
@@ -142,7 +167,7 @@ def _notes(plan: Plan, best: Layout, spec: EngineSpec, machines: Machines) -> It
     if spec.config.speculative:
         yield "Speculation counts in the memory, but not in the speed, which depends on the text."
     if spec.head:
-        yield "--speculative mtp needs a head in the checkpoint, or --mtp-weights."
+        yield _head_note(spec)
     if spec.architecture.tower:
         yield "The vision tower counts in the memory, but the speed is for text."
     if machines.nodes > 1:

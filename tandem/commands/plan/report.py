@@ -34,6 +34,8 @@ def print_plan(plan: Plan) -> None:
         say("\nEach of these makes it fit:" if plan.remedies else "\nNo remedy was found.")
         for remedy in plan.remedies:
             say(f"  {remedy}")
+        for note in plan.notes:
+            say(note)
         return
     say("\nLayouts, with ESTIMATED speeds:")
     console.print(_layout_table(plan))

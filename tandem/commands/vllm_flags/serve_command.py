@@ -39,7 +39,7 @@ def read_serve_config(
     """`parsed` is what typer read, from the command line and from variables."""
     flags = [
         *(_read_file(path) if path else ()),
-        *(Flag(name, value, _flag_name(name)) for name, value in parsed.items()),
+        *(Flag(name, value, flag_name(name)) for name, value in parsed.items()),
         *context.meta[__name__],
     ]
     models = [flag.value for flag in flags if flag.name == "model" and not flag.line]
@@ -47,7 +47,7 @@ def read_serve_config(
         may_be_a_key = any(is_secret(flag.name) and not flag.line for flag in flags)
         first, last = "given" if may_be_a_key else short_repr(models[0]), short_repr(models[-1])
         raise TandemError(f"MODEL is {first} but --model is {last}; give one of them")
-    config, accepted = _translate(flags)
+    config, accepted = translate_flags(flags)
     if config.seed is not None and config.api_server_count > 1:
         accepted.append("--seed (with several ingress replicas, seeds stay random)")
     if accepted:
@@ -56,7 +56,7 @@ def read_serve_config(
     return config
 
 
-def _flag_name(name: str) -> str:
+def flag_name(name: str) -> str:
     return "MODEL" if name == "model" else f"--{name.replace('_', '-')}"
 
 
@@ -71,7 +71,7 @@ def _read_file(path: Path) -> list[Flag]:
     return flags
 
 
-def _translate(given: list[Flag]) -> tuple[ServeConfig, list[str]]:
+def translate_flags(given: list[Flag]) -> tuple[ServeConfig, list[str]]:
     """Also returns the accepted flags. One error has all that is refused."""
     by_name: dict[str, list[Flag]] = {}
     for flag in given:

@@ -27,6 +27,7 @@ LLAMA_70B = LLAMA | {
     "num_attention_heads": 64,
 }
 QUICK = ("--max-num-seqs", "16", "--output-tokens", "8")  # little to simulate
+UNMET = ("--target-itl-ms", "1")  # no rate to search for
 
 
 @pytest.fixture
@@ -149,6 +150,48 @@ def test_each_remedy_makes_it_fit(save, config, flags, expected):
         assert plan(save(config), *flags, *remedy.split(), "--target-itl-ms", 0.1)["fits"], remedy
 
 
+@pytest.mark.parametrize(("per_node", "remedies"), [(8, []), (16, ["--gpus 16"])])
+def test_no_remedy_asks_for_an_unusual_node(save, per_node, remedies):
+    flags = "--gpu", "l4", "--gpu-memory-utilization", 0.7, "--gpus-per-node", per_node
+    found = plan(save(LLAMA_70B), *flags)
+    assert [each for each in found["remedies"] if each.startswith("--gpus")] == remedies
+    assert ("cannot span nodes" in run(save(LLAMA_70B), *flags).stdout) == (not remedies)
+
+
+def test_a_share_below_the_reserve_is_not_negative(save):
+    assert "a rank has 0.0 GiB" in plan(save(LLAMA), "--gpu-memory-utilization", 0.001)["reason"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "length", "meaning"), [("fp8_e4m3", "auto", "fp8"), ("bfloat16", -1, "auto")]
+)
+def test_it_takes_vllms_values_as_serve_does(save, dtype, length, meaning):
+    found = plan(save(LLAMA), *UNMET, "--kv-cache-dtype", dtype, "--max-model-len", length)
+    assert found["sizes"] == plan(save(LLAMA), *UNMET, "--kv-cache-dtype", meaning)["sizes"]
+
+
+def test_long_rope_needs_a_max_model_len_beyond_its_original_context(save):
+    rope = {"rope_type": "longrope", "short_factor": [1] * 64, "long_factor": [2] * 64}
+    folder = save(LLAMA | {"rope_scaling": rope, "original_max_position_embeddings": 512})
+    with pytest.raises(TandemError, match=r"512 by default; .*--max-model-len of up to 8,192"):
+        run(folder)
+    assert plan(folder, *UNMET, "--max-model-len", "8K")["fits"]
+
+
+def test_it_says_that_a_config_has_no_mtp_head(save):
+    found = plan(save(LLAMA | {"num_nextn_predict_layers": 0}), *UNMET, "--speculative", "mtp")
+    assert any("has no MTP head" in note for note in found["notes"])
+
+
+def test_odd_file_names(save, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "-d").mkdir()
+    long_name = "a" * 245 + ".json"
+    save(LLAMA, "-d/config.json"), save(LLAMA, long_name)
+    assert plan("./-d/config.json", *UNMET)["command"].startswith("tandem serve ./-d ")
+    assert plan(long_name, *UNMET)["fits"]
+
+
 def test_a_size_that_the_loader_refuses_is_listed_with_its_reason(save):
     config = LLAMA | {"num_attention_heads": 24, "num_key_value_heads": 8}
     found = plan(save(config), "--gpus", 3, "--target-itl-ms", 1)
@@ -176,11 +219,13 @@ def test_of_a_hub_model_it_fetches_only_the_config(tmp_path, monkeypatch):
     ("flags", "message"),
     [
         ("--gpu h1000", "--gpu 'h1000' is not known; give one of h100, h200"),
-        ("--quantization int3", "--quantization is invalid"),
+        ("--quantization int3", "--quantization 'int3' cannot be used"),
+        ("--quantization awq", "--quantization awq needs a checkpoint in that format"),
+        ("--max-model-len 1M", "--max-model-len is 1,048,576 but the model has 8,192"),
         ("--gpu-memory-utilization 1.5", "--gpu-memory-utilization is invalid"),
         ("--target-itl-ms nan", "--target-itl-ms is invalid"),
         ("--hf-overrides {", "--hf-overrides is invalid"),
-        ("--max-model-len long", "--max-model-len is 'long'"),
+        ("--max-model-len long", "--max-model-len is invalid: it must be a number"),
         ("--max-model-len 1000", "add up to 1,032, but --max-model-len is 1,000"),
         ("--input-tokens 9000", "add up to 9,008, but the model has 8,192 positions"),
     ],

@@ -120,7 +120,10 @@ def test_random_model_agrees(name, tmp_path, backend):
     reference = save_random_model(tmp_path, family, **overrides)
     rng = random.Random(0)
     prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 15, 16, 17, 150, 300)]
-    llm = LLM(tmp_path, num_blocks=1024, max_num_batched_tokens=100, max_num_seqs=8)
+    length = 512 if overrides is PHI4_MINI else None  # for the long factors
+    llm = LLM(
+        tmp_path, num_blocks=1024, max_num_batched_tokens=100, max_num_seqs=8, max_model_len=length
+    )
     results = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=24, ignore_eos=True))
     # bfloat16 can break a near tie between two experts the other way, which changes that token.
     experts = read_architecture(tmp_path).experts
@@ -128,9 +131,9 @@ def test_random_model_agrees(name, tmp_path, backend):
     assert_agrees(reference, results, TOLERANCE[backend.device], 0.9 if has_ties else 1)
 
 
-def test_long_rope_takes_its_short_factors_within_the_original_context(tmp_path, backend):
+def test_long_rope_takes_its_short_factors_by_default(tmp_path, backend):
     reference = save_random_model(tmp_path, "phi3", **PHI4_MINI | ORIGINAL)
-    llm = LLM(tmp_path, num_blocks=16, max_model_len=128)
+    llm = LLM(tmp_path, num_blocks=16)
     params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
     assert_agrees(reference, llm.generate([[*range(100)]], params), TOLERANCE[backend.device])
 

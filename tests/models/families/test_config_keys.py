@@ -9,12 +9,14 @@ import pytest
 from transformers import AutoConfig, PreTrainedConfig
 
 from tandem import TandemError
+from tandem.engine.engine_spec import max_length
 from tandem.models.loader.config_compare import architecture_digest, require_same_architecture
 from tandem.models.registry import MODEL_TYPES, config_notices, read_architecture
 from tandem.models.rope import RopeConfig
 from tests.helpers.tiny_models import tiny_settings
 
 OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling.Model"}}
+MIXED = ["sliding_attention", "full_attention"]
 NOT_IN_TRANSFORMERS = {"kimi_k2", "pangu_ultra_moe", "ernie4_5_moe_vl"}
 NESTED = ("text_config", "vision_config")
 TOWERS = {"gemma4": {"vision_config": {}}}  # which is optional
@@ -98,6 +100,11 @@ def test_every_key_of_transformers_is_read_or_known_to_be_harmless(family, tmp_p
         ("llama", OWN_CODE | {"sliding_window": 64}, "sliding_window 64 is not supported"),
         ("qwen2", OWN_CODE | {"rope_scaling": {"alpha": 8}}, "alpha 8 in rope_scaling is not"),
         ("mixtral", OWN_CODE | {"scoring_func": "sigmoid"}, "scoring_func 'sigmoid' is not"),
+        ("qwen3", OWN_CODE | {"layer_types": MIXED}, "layer_types .* is not supported"),
+        ("qwen3", {"rope_theta": 1, "rope_scaling": {"type": "yarn"}}, "rope_theta above 1; got 1"),
+        ("llama", {"vocab_size": 10**18}, "vocab_size is invalid: the limit is 4,194,304"),
+        ("gemma2", {"num_hidden_layers": 100000}, "num_hidden_layers .* the limit is 1,024"),
+        ("mixtral", {"num_local_experts": 10**9}, "num_local_experts .* the limit is 16,384"),
         ("ministral", {"layer_types": ["full_attention"]}, "layer_types has 1 entries"),
         ("ministral", {"sliding_window": None}, "needs a sliding_window"),
         ("gpt_oss", {"layer_types": ["chunked_attention"] * 2}, "'chunked_attention' in layer_"),
@@ -135,7 +142,14 @@ def test_a_key_that_is_not_implemented_is_refused_by_name(family, changes, messa
         ("llama", OWN_CODE | {"sliding_window": 512, "rotary_dim": 64, "alibi": False}, None),
         ("qwen2", OWN_CODE | {"use_sliding_window": False, "sliding_window": 64}, None),
         ("qwen2", {"sliding_window": -1, "max_window_layers": "all"}, None),
-        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}, "dual_chunk"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 64}}, "vLLM applies it to Qwen"),
+        ("qwen3", {"rope_scaling": {"attn_factor": 0.9}}, "answers will differ from vLLM's"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved True"),
+        ("llama", {"rope_interleaved": False}, None),
+        ("qwen3", {"use_sliding_window": False, "layer_types": MIXED}, "layer_types"),
+        ("qwen3", {"use_sliding_window": False, "layer_types": ["linear_attention"]}, "one type"),
+        ("qwen3", {"use_sliding_window": False, "layer_types": ["full_attention"] * 2}, None),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 512, "layer_types": MIXED}, None),
         ("qwen3", {"rope_scaling": {"attn_factor": 0.9}}, "attn_factor 0.9 in rope_scaling"),
         ("qwen3_moe", OWN_CODE | {"scoring_func": "softmax", "routed_scaling_factor": 1}, None),
     ],
@@ -145,6 +159,37 @@ def test_a_key_that_transformers_ignores_changes_nothing(family, changes, notice
     require_same_architecture(found, plain, tmp_path)
     assert architecture_digest(found) == architecture_digest(plain)
     assert [noticed in notice for notice in config_notices(tmp_path)] == [True] * bool(noticed)
+
+
+@pytest.mark.parametrize(("types", "notices"), [(MIXED, 1), (["sliding_attention"] * 2, 0)])
+def test_mixtrals_window_is_in_all_layers_whatever_their_types(types, notices, tmp_path):
+    model = read(tmp_path, tiny("mixtral", sliding_window=64, layer_types=types))
+    assert [mixer.window for mixer in model.mixers] == [64]
+    assert len(config_notices(tmp_path)) == notices
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        {"query_pre_attn_scalar": 64},
+        {"final_logit_softcapping": 30.0},
+        {"sliding_window_pattern": 2},
+        {"rope_local_base_freq": 5e4},
+    ],
+    ids=str,
+)
+def test_an_override_reaches_a_key_that_text_config_omits(override, tmp_path):
+    bare = default_settings("gemma3")[1] | {"text_config": {}}
+    stated = read(tmp_path, bare | {"text_config": override})
+    assert read(tmp_path, bare, override) == stated != read(tmp_path, bare)
+
+
+def test_the_advice_for_a_longer_context_works_for_gemma_3(tmp_path):
+    settings, scaled = tiny("gemma3_text"), {"rope_scaling": LINEAR}
+    with pytest.raises(TandemError, match="raise max_position_embeddings"):
+        max_length(4096, read(tmp_path, settings, scaled))
+    raised = read(tmp_path, settings, scaled | {"max_position_embeddings": 4096})
+    assert max_length(4096, raised) == 4096
 
 
 def test_the_refusals_advice_works(tmp_path):
