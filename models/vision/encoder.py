@@ -7,6 +7,7 @@ from typing import NamedTuple
 from tandem.core.config import DeviceName
 from tandem.core.errors import short_repr
 from tandem.models.layers.linear import Linear
+from tandem.models.specs.tower import TowerSpec
 from tandem.models.vision.layers import LayerNorm, TowerLoader, weight_and_bias_shapes
 from tandem.models.vision.patches import PatchBuffers, PatchSpec
 from tandem.ops.tensor import Tensor
@@ -83,6 +84,21 @@ def unsupported_sizes(
             on_gpu and intermediate_size % 8 != 0
         ),
     }
+
+
+@dataclass(frozen=True)
+class EncoderTowerSpec(TowerSpec):
+    """Of a tower that is built around a `VisionEncoder`."""
+
+    encoder: EncoderSpec
+
+    @property
+    def patch_size(self) -> int:
+        return self.encoder.patch.side
+
+    @property
+    def patches_per_token(self) -> int:
+        return self.encoder.patch.merge**2
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ from tandem.core.errors import short_repr
 from tandem.core.model_config import ModelFile
 from tandem.core.pictures import MAX_PATCHES, Picture
 from tandem.models.layers.layer_loader import LayerLoader
-from tandem.models.specs.tower import TowerSpec
-from tandem.models.vision.encoder import EncoderNames, EncoderSpec, VisionEncoder
+from tandem.models.vision.encoder import EncoderNames, EncoderSpec, EncoderTowerSpec, VisionEncoder
 from tandem.models.vision.layers import TowerLoader, weight_and_bias_shapes
 from tandem.models.vision.patches import Normalization, PatchBuffers, PatchSpec
 from tandem.models.vision.positions import VisionRope, rope_frequencies
@@ -62,22 +61,13 @@ class _VisionConfig(ModelFile):
 
 
 @dataclass(frozen=True)
-class ErnieTowerSpec(TowerSpec):
-    encoder: EncoderSpec
+class ErnieTowerSpec(EncoderTowerSpec):
     rope_type: str
     theta: float
     merged_side: int  # the side of the square of patches that the resampler merges
     merged_frames: int
     hidden: int  # the decoder's
     eps: float  # the decoder's, for the last norm
-
-    @property
-    def patch_size(self) -> int:
-        return self.encoder.patch.side
-
-    @property
-    def patches_per_token(self) -> int:
-        return self.encoder.patch.merge**2
 
     @property
     def max_picture_patches(self) -> int:

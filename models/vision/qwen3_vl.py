@@ -21,8 +21,7 @@ from tandem.core.model_config import ModelFile
 from tandem.core.pictures import MAX_PATCHES, Picture
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.specs.shapes import Shapes
-from tandem.models.specs.tower import TowerSpec
-from tandem.models.vision.encoder import EncoderNames, EncoderSpec, VisionEncoder
+from tandem.models.vision.encoder import EncoderNames, EncoderSpec, EncoderTowerSpec, VisionEncoder
 from tandem.models.vision.layers import TowerLoader, weight_and_bias_shapes
 from tandem.models.vision.patches import Normalization, PatchBuffers, PatchSpec, in_token_order
 from tandem.models.vision.positions import PositionEmbedding, Taps, VisionRope, rope_frequencies
@@ -54,21 +53,12 @@ class _VisionConfig(ModelFile):
 
 
 @dataclass(frozen=True)
-class Qwen3VLTowerSpec(TowerSpec):
-    encoder: EncoderSpec
+class Qwen3VLTowerSpec(EncoderTowerSpec):
     rope_type: str
     theta: float
     position_embeddings: int  # a square grid, which is stretched over each picture
     deepstack_blocks: tuple[int, ...]
     hidden: int  # the decoder's
-
-    @property
-    def patch_size(self) -> int:
-        return self.encoder.patch.side
-
-    @property
-    def patches_per_token(self) -> int:
-        return self.encoder.patch.merge**2
 
     @property
     def max_picture_patches(self) -> int:

@@ -12,8 +12,7 @@ from tandem.core.model_config import ModelFile
 from tandem.core.pictures import MAX_PATCHES, Picture
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.specs.shapes import Shapes
-from tandem.models.specs.tower import TowerSpec
-from tandem.models.vision.encoder import EncoderNames, EncoderSpec, VisionEncoder
+from tandem.models.vision.encoder import EncoderNames, EncoderSpec, EncoderTowerSpec, VisionEncoder
 from tandem.models.vision.layers import TowerLoader, weight_and_bias_shapes
 from tandem.models.vision.patches import Normalization, PatchBuffers, PatchSpec, in_token_order
 
@@ -54,20 +53,11 @@ class SiglipConfig(ModelFile):
 
 
 @dataclass(frozen=True)
-class SiglipTowerSpec(TowerSpec):
+class SiglipTowerSpec(EncoderTowerSpec):
     """A family's spec adds the projection to the decoder."""
 
-    encoder: EncoderSpec
     image_size: int
     hidden: int  # the decoder's
-
-    @property
-    def patch_size(self) -> int:
-        return self.encoder.patch.side
-
-    @property
-    def patches_per_token(self) -> int:
-        return self.encoder.patch.merge**2
 
     @property
     def side(self) -> int:

@@ -30,8 +30,9 @@ EXPERTS = MoESpec(layers=(0, 1, 2), count=8, top_k=3, size=64, min_score_sum=0.0
 
 
 def describe(hidden_act="silu", intermediate_size=256, **fields):
-    settings = tiny_settings("llama", hidden_act=hidden_act, intermediate_size=intermediate_size)
+    settings = tiny_settings("llama", hidden_act=hidden_act)
     config = ModelConfig.parse(settings, "config.json")
+    config = config.model_copy(update={"intermediate_size": intermediate_size})  # past any limit
     return Architecture(config, (AttentionSpec.of(config),), **fields)
 
 
