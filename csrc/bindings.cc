@@ -161,9 +161,14 @@ void embed(Tensor ids, Tensor table, float scale, Tensor out, int tokens) {
 }
 
 void gather(Tensor indices, Tensor x, Tensor out, int count) {
-  const int width = size(out, 1);
-  tandem::gather(data<int>("indices", indices, {count}), data<Act>("x", x, {1, width}),
-                 data<Act>("out", out, {count, width}), width, count);
+  const int width = size(out, 1), *ids = data<int>("indices", indices, {count});
+  const auto run = [&](auto value) {
+    using T = decltype(value);
+    tandem::gather(ids, reinterpret_cast<Act*>(data<T>("x", x, {1, width})),
+                   reinterpret_cast<Act*>(data<T>("out", out, {count, width})),
+                   width * sizeof(T) / sizeof(Act), count);
+  };
+  out.dtype() == dtype_of<float>() ? run(float{}) : run(Act{});
 }
 
 void rms_norm(Tensor residual, Optional<Tensor> delta, Tensor weight, float eps, Tensor out,
@@ -211,6 +216,19 @@ void matmul(Tensor x, Tensor weight, Optional<Tensor> bias, Tensor out, int toke
   tandem::matmul(data<Act>("x", x, {tokens, columns}), matrix(weight, rows, columns),
                  data<Bf16>("bias", bias, {rows}), target, out_is_float, tokens,
                  unpack_workspace(workspace, deterministic));
+}
+
+void gated_matmul(Tensor x, Tensor weight, Optional<Tensor> bias, Bytes activation, Tensor halves,
+                  Tensor out, int tokens, Tensor workspace, bool deterministic) {
+  const int width = size(out, 1), columns = size(x, 1);
+  if (!bias.has_value() &&
+      try_gated_gemm(data<Act>("x", x, {tokens, columns}), matrix(weight, 2 * width, columns),
+                     unpack_activation(activation), data<Act>("out", out, {tokens, width}),
+                     tokens)) {
+    return;
+  }
+  matmul(x, weight, bias, halves, tokens, workspace, deterministic);
+  swiglu(halves, activation, out, tokens);
 }
 
 const int* block_ids(const Tensor& ids, int count, int64_t limit) {
@@ -320,6 +338,7 @@ EXPORT(rms_norm, binding::rms_norm)
 EXPORT(norm_in_place, binding::norm_in_place)
 EXPORT(sum_rms_norms, binding::sum_rms_norms)
 EXPORT(swiglu, binding::swiglu)
+EXPORT(gated_matmul, binding::gated_matmul)
 EXPORT(soft_cap, binding::soft_cap)
 EXPORT(matmul, binding::matmul)
 EXPORT(copy_blocks, binding::copy_blocks)

@@ -144,6 +144,9 @@ void swiglu(const Act* gate_up, GatedActivation activation, Act* out, int width,
 void soft_cap(float* logits, float cap, int vocab, int rows);
 void matmul(const Act* x, Matrix weight, const Bf16* bias, void* out, bool out_is_float, int tokens,
             Workspace workspace);
+// Does a matmul and the `swiglu` of its result in one kernel, with the same bits. Where that would
+// be slower than the two, it does nothing and returns false.
+bool try_gated_gemm(const Act* x, Matrix weight, GatedActivation activation, Act* out, int tokens);
 void copy_blocks(BlockList from, BlockList to, int count, int layers, int planes, int64_t bytes);
 void copy_host_blocks(const HostCopy& copy);  // returns when they have arrived
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from tandem.models.architecture import LM_HEAD, Architecture
@@ -72,14 +72,24 @@ class DecoderLayer:
         self, delta: Branch | None, batch: BoundBatch, cache: LayerCache, shape: StepShape
     ) -> Branch:
         """Takes and returns what is still to be added to the residual."""
-        buffers, tokens = self._buffers, shape.tokens
+        attended = self.attend(delta, batch, cache, shape)
+        return self.feed_forward(self._buffers.residual, attended, batch, shape)
+
+    def attend(
+        self, delta: Branch | None, batch: BoundBatch, cache: LayerCache, shape: StepShape
+    ) -> Branch:
+        branch, tokens = self._buffers.branch, shape.tokens
         self.fill_cache(delta, batch, cache, tokens)
-        self._attention.attend(batch, cache, shape, buffers.branch)
-        self._kernels.all_reduce(buffers.branch, tokens)
-        attended = self._end_branch(self._attention_output_norm, tokens)
-        norm = self._mlp_norm.defer(buffers.residual, attended, buffers.normed)
-        self._mlp(norm, batch, buffers.branch, shape)
-        return self._end_branch(self._mlp_output_norm, tokens)._replace(scalar=self._scalar)
+        self._attention.attend(batch, cache, shape, branch)
+        self._kernels.all_reduce(branch, tokens)
+        return self._end_branch(self._attention_output_norm, tokens)
+
+    def feed_forward(
+        self, residual: Tensor, attended: Branch, batch: BoundBatch, shape: StepShape
+    ) -> Branch:
+        norm = self._mlp_norm.defer(residual, attended, self._buffers.normed)
+        self._mlp(norm, batch, self._buffers.branch, shape)
+        return self._end_branch(self._mlp_output_norm, shape.tokens)._replace(scalar=self._scalar)
 
     def fill_cache(
         self, delta: Branch | None, batch: BoundBatch, cache: LayerCache, tokens: int
@@ -124,23 +134,58 @@ class Decoder:
 
     def __call__(self, batch: BoundBatch, caches: Sequence[LayerCache], shape: StepShape) -> Tensor:
         """Runs the packed tokens. Returns their final hidden states, [tokens, hidden]."""
-        buffers, merge, sizes = self.buffers, shape.multimodal_merge, (shape.entries, shape.tokens)
-        self.embed(batch.buffers.token_ids, shape.tokens)
-        if merge:
-            self._kernels.multimodal_merge(batch, merge, buffers.residual, *sizes)
-        delta = None
-        for index, layer in enumerate(self.layers):
-            delta = layer(delta, batch, caches[index], shape)
-            if merge and index < self._deepstack_layers:
-                self._kernels.add_deepstack(batch, merge, index, buffers.residual, *sizes)
-            self.layers_run += 1
-        self.norm(buffers.residual, delta, buffers.normed, shape.tokens)
-        return buffers.normed
+        delta = self._run_layers(self.layers, batch, caches, shape)
+        self.norm(self.buffers.residual, delta, self.buffers.normed, shape.tokens)
+        return self.buffers.normed
+
+    def run_for_slots(
+        self,
+        batch: BoundBatch,
+        caches: Sequence[LayerCache],
+        shape: StepShape,
+        residual: Tensor,  # [slots, hidden] float32, scratch
+        out: Tensor,  # [slots, hidden]
+    ) -> None:
+        """Likewise, but writes only the states of the tokens that are sampled from. No cache needs
+        the last feed-forward network's output, so the other tokens skip it. The step must have
+        no pictures, and no more slots than tokens."""
+        *layers, last = self.layers
+        delta = self._run_layers(layers, batch, caches, shape)
+        attended = last.attend(delta, batch, caches[len(layers)], shape)
+        self.layers_run += 1
+        if slots := shape.sampled * batch.width:
+            indices = batch.buffers.slot_tokens
+            self._kernels.gather(indices, self.buffers.residual, residual, slots)
+            self._kernels.gather(indices, attended.values, out, slots)
+            # Experts read only the sign of a token's row, to skip the tokens that are not there.
+            batch = replace(batch, buffers=replace(batch.buffers, token_rows=indices))
+            shape = replace(shape, tokens=slots)
+            delta = last.feed_forward(residual, attended._replace(values=out), batch, shape)
+            self.norm(residual, delta, out, slots)
 
     def embed(self, ids: Tensor, tokens: int) -> None:
         """Starts the residual stream."""
         table, residual = self.embedding.weight, self.buffers.residual
         self._kernels.embed(ids, table, residual, tokens, self._embedding_scale)
+
+    def _run_layers(
+        self,
+        layers: Sequence[DecoderLayer],
+        batch: BoundBatch,
+        caches: Sequence[LayerCache],
+        shape: StepShape,
+    ) -> Branch | None:
+        buffers, merge, sizes = self.buffers, shape.multimodal_merge, (shape.entries, shape.tokens)
+        self.embed(batch.buffers.token_ids, shape.tokens)
+        if merge:
+            self._kernels.multimodal_merge(batch, merge, buffers.residual, *sizes)
+        delta = None
+        for index, layer in enumerate(layers):
+            delta = layer(delta, batch, caches[index], shape)
+            if merge and index < self._deepstack_layers:
+                self._kernels.add_deepstack(batch, merge, index, buffers.residual, *sizes)
+            self.layers_run += 1
+        return delta
 
 
 def _round_to_bfloat16(value: float) -> float:

@@ -198,7 +198,7 @@ class Kernels(
         self._c.multimodal_merge(bound.addresses, *vars(merge).values(), residual, entries, tokens)
 
     def gather(self, indices: Tensor, x: Tensor, out: Tensor, count: int) -> None:
-        """out[i] = x[indices[i]], except where the index is negative."""
+        """out[i] = x[indices[i]], except where the index is negative. Both may be float32."""
         self._c.gather(indices, x, out, count)
 
     def rms_norm(
@@ -246,6 +246,21 @@ class Kernels(
     ) -> None:
         """out = silu(first half) * second half, or another gated activation of the two."""
         self._c.swiglu(gate_up, activation.as_bytes, out, tokens)
+
+    def gated_matmul(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        activation: GatedActivation,
+        halves: Tensor,
+        out: Tensor,
+        tokens: int,
+    ) -> None:
+        """`matmul` into `halves`, and their `swiglu`. For many tokens, Hopper does both in one
+        kernel, which leaves `halves` as it was."""
+        arguments = (x, weight, bias, activation.as_bytes, halves, out, tokens)
+        self._c.gated_matmul(*arguments, *self._workspace)
 
     def soft_cap(self, logits: Tensor, cap: float, rows: int) -> None:
         """logits = cap * tanh(logits / cap), in float32. Those that are not finite stay so."""

@@ -53,4 +53,6 @@ void swiglu(const float* gate_up, GatedActivation activation, float* out, int wi
   });
 }
 
+bool try_gated_gemm(const float*, Matrix, GatedActivation, float*, int) { return false; }
+
 }  // namespace tandem

@@ -243,6 +243,7 @@ void prefill_attention_hopper(const AttentionParams& a, Workspace workspace) {
     if (c.head_dim == 64 && !c.is_quantized()) return run<64, false, true>(a, workspace);
     if (c.head_dim == 128 && !c.is_quantized()) return run<128, false, true>(a, workspace);
     if (c.head_dim == 128) return run<128, true, true>(a, workspace);
+    if (c.head_dim == 256 && !c.is_quantized()) return run<256, false, true>(a, workspace);
   }
   with_head_size(a.cache.head_dim, [&](auto dim) {
     (a.cache.is_quantized() ? run<dim(), true> : run<dim(), false>)(a, workspace);

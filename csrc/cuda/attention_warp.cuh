@@ -16,19 +16,6 @@ __device__ inline void weights_to_bf16(const float (&wide)[Vecs][4], uint32_t (&
   }
 }
 
-// Item j of lane l trades places with item l of lane j, in each group of four lanes.
-__device__ inline void transpose_among_four(uint32_t (&items)[4]) {
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const int step = 1 + i / 2, low = i % 2 * (3 - step);
-    const bool is_upper = threadIdx.x & step;
-    const uint32_t got =
-        __shfl_xor_sync(kFullWarp, is_upper ? items[low] : items[low + step], step);
-    items[low] = is_upper ? got : items[low];
-    items[low + step] = is_upper ? items[low + step] : got;
-  }
-}
-
 // Replaces minus infinity as a running maximum, so that differences never give NaN.
 constexpr float kLowest = -1e30f;
 constexpr float kLog2E = 1.44269504f;

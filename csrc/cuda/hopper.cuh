@@ -28,6 +28,15 @@ struct Barrier {
                  : "r"(address()), "r"(int{is_wanted})
                  : "memory");
   }
+  // The same, at this barrier's place in the cluster's block `rank`.
+  __device__ void arrive_in_block_if(int rank, bool is_wanted) {
+    asm volatile(
+        "{ .reg .pred p; .reg .u32 a; setp.ne.b32 p, %2, 0; mapa.shared::cluster.u32 a, %0, %1; "
+        "@p mbarrier.arrive.shared::cluster.b64 _, [a]; }"
+        :
+        : "r"(address()), "r"(rank), "r"(int{is_wanted})
+        : "memory");
+  }
   // Arrives once this thread's copies so far have landed.
   __device__ void arrive_after_copies() {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(address()) : "memory");
@@ -76,6 +85,20 @@ __device__ inline void copy_box(void* target, const void* map, int4 at, Barrier&
       : "memory");
 }
 
+// The same into each of a cluster's first `blocks`, where it counts on that block's `barrier`. L2
+// evicts these bytes first.
+__device__ inline void multicast_box(void* target, const void* map, int4 at, Barrier& barrier,
+                                     int blocks) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, policy; }"
+      :
+      : "r"(shared_address(target)), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+        "r"(barrier.address()), "h"(static_cast<uint16_t>((1 << blocks) - 1))
+      : "memory");
+}
+
 // A barrier for the threads of a cluster that have not ended. Whole warps must call both.
 __device__ inline void arrive_in_cluster() {
   asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
@@ -121,6 +144,11 @@ __device__ inline uint64_t smem_descriptor(const Bf16x8* tile) {
   TANDEM_FIRST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define TANDEM_FIRST_80 \
   TANDEM_FIRST_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define TANDEM_FIRST_128                                                             \
+  TANDEM_FIRST_80                                                                    \
+      ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"             \
+      ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+      ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 // `i0` to `i6` are the numbers of the operands after the sums.
 #define TANDEM_WGMMA_OF(kind, sums, a, last, i4, i5, a_operands, ...)                    \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i5                                    \
@@ -154,6 +182,7 @@ __device__ inline void wgmma(float (&c)[Vecs][4], const A& a, uint64_t b, bool i
   TANDEM_WGMMA(96, TANDEM_FIRST_48, 48, 49, 50, 51, 52, 53, 54, TANDEM_32(0), TANDEM_16(8))
   TANDEM_WGMMA(128, TANDEM_FIRST_64, 64, 65, 66, 67, 68, 69, 70, TANDEM_32(0), TANDEM_32(8))
   TANDEM_WGMMA(160, TANDEM_FIRST_80, 80, 81, 82, 83, 84, 85, 86, TANDEM_32(0), TANDEM_32(8), TANDEM_16(16))
+  TANDEM_WGMMA(256, TANDEM_FIRST_128, 128, 129, 130, 131, 132, 133, 134, TANDEM_32(0), TANDEM_32(8), TANDEM_32(16), TANDEM_32(24))
   static_assert(Vecs < 0, "no such N");
   // clang-format on
 }

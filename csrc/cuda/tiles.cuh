@@ -56,6 +56,19 @@ __device__ inline void ldmatrix(uint32_t (&m)[4], const Bf16x8* row) {
   }
 }
 
+// Item j of lane l trades places with item l of lane j, in each group of four lanes.
+__device__ inline void transpose_among_four(uint32_t (&items)[4]) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int step = 1 + i / 2, low = i % 2 * (3 - step);
+    const bool is_upper = threadIdx.x & step;
+    const uint32_t got =
+        __shfl_xor_sync(kFullWarp, is_upper ? items[low] : items[low + step], step);
+    items[low] = is_upper ? got : items[low];
+    items[low + step] = is_upper ? items[low + step] : got;
+  }
+}
+
 // c[16x8] += a[16x16] * b[16x8]
 __device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
   asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "

@@ -1,7 +1,7 @@
 """Checks at start that each matmul gives a row the same bits in any batch, for --deterministic.
 
 With split sums forbidden, cuBLASLt has done so at every batch size, and has matched our skinny
-GEMM. That is observed and not documented, so a later release or GPU may differ.
+and gated GEMMs. That is observed and not documented, so a later release or GPU may differ.
 """
 
 from tandem.core.errors import TandemError
@@ -16,7 +16,10 @@ _ROWS = 16  # the rows that are compared; with fewer, rounding to bfloat16 could
 
 
 def check_invariance(loader: LayerLoader, lm_head: Linear, limits: BatchLimits) -> None:
-    by_kind = {(*linear.weight.shape, dtype): (linear, dtype) for linear, dtype in loader.linears}
+    by_kind = {
+        (type(linear), *linear.weight.shape, dtype): (linear, dtype)
+        for linear, dtype in loader.linears
+    }
     for linear, dtype in by_kind.values():
         _check_linear(loader.device, linear, dtype, limits.max_tokens)
     own = lm_head.local_shard() if isinstance(lm_head, ParallelLMHead) else lm_head
@@ -36,7 +39,7 @@ def check_tower(loader: LayerLoader) -> None:
 def _check_linear(device: Device, linear: Linear, dtype: DType, max_tokens: int) -> None:
     if max_tokens <= _ROWS:
         return
-    outputs, inputs = linear.weight.shape
+    outputs, inputs = linear.outputs, linear.weight.shape[1]
     x = device.empty([max_tokens, inputs], "bfloat16")
     device.kernels.random_weights(x, 0, inputs, seed=0, mean=0, deviation=1)
     out = device.zeros([max_tokens, outputs], dtype)

@@ -50,6 +50,7 @@ class ModelRunner:
         }
         self._writer = BatchWriter(device, bound)
         self._hidden = device.zeros([slots, model.buffers.normed.shape[1]], device.activations)
+        self._residual = device.zeros(self._hidden.shape, "float32")
         self._logits = device.zeros([slots, model.vocab_size], "float32")
         self._scores = device.zeros([slots, model.vocab_size], "float32")  # after penalties
         self._masks = device.zeros([slots, -(-model.vocab_size // 32)], "int32")
@@ -170,11 +171,17 @@ class ModelRunner:
     def _forward(
         self, pool: KVPool, bound: BoundBatch, shape: StepShape, step: SchedulerOutput
     ) -> None:
-        hidden = self.model(bound, pool.caches, shape)
-        if step.prompt_logprobs:
-            self._prompt_scores = self._logprobs.launch_prompt_logprobs(bound, step, hidden)
-        if slots := shape.sampled * bound.width:
-            self._device.kernels.gather(bound.buffers.slot_tokens, hidden, self._hidden, slots)
+        slots = shape.sampled * bound.width
+        needs_all_states = self.proposer or step.prompt_logprobs or shape.multimodal_merge
+        if slots < shape.tokens and not needs_all_states:
+            self.model.run_for_slots(bound, pool.caches, shape, self._residual, self._hidden)
+        else:
+            hidden = self.model(bound, pool.caches, shape)
+            if step.prompt_logprobs:
+                self._prompt_scores = self._logprobs.launch_prompt_logprobs(bound, step, hidden)
+            if slots:
+                self._device.kernels.gather(bound.buffers.slot_tokens, hidden, self._hidden, slots)
+        if slots:
             self.model.lm_head(self._hidden, self._logits, slots)
 
     def _sample_and_update(self, pool: KVPool, bound: BoundBatch, shape: StepShape) -> None:

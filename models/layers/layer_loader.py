@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from tandem.models.layers.linear import ExpertLinear, GemmScratch, Linear, PackedLinear
+from tandem.models.layers.linear import ExpertLinear, GatedLinear, GemmScratch, Linear, PackedLinear
 from tandem.models.layers.norm import RMSNorm
 from tandem.models.layers.weight_packing import (
     Matrices,
@@ -74,6 +74,11 @@ class LayerLoader:
         weights = replace(weights, activation=gating) if gating else weights
         self._reserve_scratch(weights, 1, 1)
         return PackedLinear(self.device.kernels, weights, self._bias(names), self.scratch)
+
+    def gated(self, linear: Linear, gating: GatedActivation, halves: Tensor) -> Linear:
+        """Makes a Linear write that product too."""
+        gated = GatedLinear(linear.kernels, linear.weight, linear.bias, gating, halves)
+        return self._record(gated, self.device.activations)
 
     def unquantized_linear(self, *names: str) -> Linear:
         """Like `linear`, but never quantized."""

@@ -6,7 +6,7 @@ from tandem.models.layers.norm import run_norm
 from tandem.ops.device import Device
 from tandem.ops.kernels import Kernels
 from tandem.ops.moe import Routing
-from tandem.ops.quant_gemm import DeferredNorm, QuantWeights
+from tandem.ops.quant_gemm import DeferredNorm, GatedActivation, QuantWeights
 from tandem.ops.tensor import Tensor
 
 
@@ -16,11 +16,31 @@ class Linear:
     weight: Tensor  # [outputs, inputs], as Device.matrix lays it out
     bias: Tensor | None  # [outputs]
 
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0]
+
     def __call__(self, x: Tensor, out: Tensor, tokens: int) -> None:
         self.kernels.matmul(x, self.weight, self.bias, out, tokens)
 
     def after_norm(self, norm: DeferredNorm, out: Tensor, tokens: int) -> None:
         self(run_norm(self.kernels, norm, tokens), out, tokens)
+
+
+@dataclass(frozen=True)
+class GatedLinear(Linear):
+    """A gate and its up projection. It writes their product, as a gated PackedLinear does."""
+
+    activation: GatedActivation
+    halves: Tensor  # [tokens, 2 * outputs], scratch
+
+    @property
+    def outputs(self) -> int:
+        return self.halves.shape[1] // 2
+
+    def __call__(self, x: Tensor, out: Tensor, tokens: int) -> None:
+        weight, bias = self.weight, self.bias
+        self.kernels.gated_matmul(x, weight, bias, self.activation, self.halves, out, tokens)
 
 
 class GemmScratch:

@@ -18,7 +18,7 @@ class MLPBuffers:
 
     @cached_property
     def gate_up(self) -> Tensor:
-        """[rows, 2 * size], allocated for the first layer whose GEMM does not write the product."""
+        """[rows, 2 * size], allocated for the first layer in bfloat16."""
         rows, size = self.gated.shape
         return self._device.zeros([rows, 2 * size], self._device.activations)
 
@@ -26,25 +26,20 @@ class MLPBuffers:
 class GatedMLP:
     def __init__(self, loader: LayerLoader, buffers: MLPBuffers) -> None:
         self._kernels = loader.device.kernels
-        self._activation = buffers.activation
         self._gate_up = loader.linear("gate_proj", "up_proj", gating=buffers.activation)
-        self._projected = buffers.gate_up if isinstance(self._gate_up, Linear) else buffers.gated
+        if isinstance(self._gate_up, Linear):
+            self._gate_up = loader.gated(self._gate_up, buffers.activation, buffers.gate_up)
         self._gated = buffers.gated
         self._down = loader.linear("down_proj")
 
     def __call__(
         self, norm: DeferredNorm, batch: BoundBatch, out: Tensor, shape: StepShape
     ) -> None:
-        self._gate_up.after_norm(norm, self._projected, shape.tokens)
-        self._finish(out, shape.tokens)
+        self._gate_up.after_norm(norm, self._gated, shape.tokens)
+        self._down(self._gated, out, shape.tokens)
         self._kernels.all_reduce(out, shape.tokens)
 
     def run_normed(self, normed: Tensor, out: Tensor, tokens: int) -> None:
         """Writes only this rank's share of the output."""
-        self._gate_up(normed, self._projected, tokens)
-        self._finish(out, tokens)
-
-    def _finish(self, out: Tensor, tokens: int) -> None:
-        if self._projected is not self._gated:
-            self._kernels.swiglu(self._projected, self._gated, tokens, self._activation)
+        self._gate_up(normed, self._gated, tokens)
         self._down(self._gated, out, tokens)

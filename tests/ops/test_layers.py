@@ -7,7 +7,7 @@ import pytest
 
 from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.engine.kv_cache.kv_pool import KVPool
-from tandem.ops.quant_gemm import GEGLU, GatedActivation
+from tandem.ops.quant_gemm import GEGLU, SWIGLU, GatedActivation
 from tests.ops import oracles
 from tests.ops.harness import normal
 
@@ -23,6 +23,44 @@ def test_matmul(harness, rng, tokens, outputs, inputs, kind):
     harness.kernels.matmul(harness.put(x), harness.matrix(weight), bias_tensor, out, tokens)
     harness.assert_close(harness.get(out)[:-1], x[:-1] @ weight.T + (0 if bias is None else bias))
     assert np.isnan(harness.get(out)[-1]).all()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "size", "inputs", "has_bias", "fits_hopper"),
+    [
+        (3, 24, 40, True, False),
+        (101, 200, 520, False, False),
+        (1000, 1800, 512, True, False),
+        (800, 1800, 456, False, True),  # the fewest stages, and a block with no tokens
+        (2500, 1800, 712, False, True),  # several tiles for each block, and a part of a band
+    ],
+)
+@pytest.mark.parametrize(
+    ("activation", "oracle"),
+    [(SWIGLU, oracles.swiglu), (GEGLU, oracles.geglu)],
+    ids=["silu", "gelu"],
+)
+def test_gated_matmul(
+    harness, rng, tokens, size, inputs, has_bias, fits_hopper, activation, oracle
+):
+    x, weight = normal(rng, tokens + 1, inputs), normal(rng, 2 * size, inputs, scale=inputs**-0.5)
+    bias = normal(rng, 2 * size) * has_bias
+    operands = (
+        harness.put(x),
+        harness.matrix(weight),
+        harness.put(bias, "bfloat16") if has_bias else None,
+    )
+    halves, out = harness.poisoned(tokens, 2 * size), harness.poisoned(tokens + 1, size)
+    harness.kernels.gated_matmul(*operands, activation, halves, out, tokens)
+    got = harness.get(out).copy()
+    harness.assert_close(got[:-1], oracle(x[:-1] @ weight.T + bias))
+    assert np.isnan(got[-1]).all()
+    variant = harness.device.variant
+    assert np.isnan(harness.get(halves)).all() == (fits_hopper and "sm_90" in variant)
+    if harness.device.name == "cpu" or "deterministic" in variant:
+        harness.kernels.matmul(*operands, halves, tokens)
+        harness.kernels.swiglu(halves, out := harness.poisoned(tokens, size), tokens, activation)
+        assert np.array_equal(got[:-1], harness.get(out))
 
 
 @pytest.mark.parametrize("width", [8, 200, 5128])

@@ -18,7 +18,14 @@ from tandem.engine.scheduler.output import TEXT
 from tandem.ops.backend import Backend
 from tandem.ops.batch import BoundBatch, MultimodalMerge
 from tandem.ops.device import Device
-from tandem.ops.quant_gemm import DeferredNorm, MatrixShape, PlainWeight, QuantFormat, QuantWeights
+from tandem.ops.quant_gemm import (
+    SWIGLU,
+    DeferredNorm,
+    MatrixShape,
+    PlainWeight,
+    QuantFormat,
+    QuantWeights,
+)
 from tandem.ops.tensor import DType, Tensor, rows_as_float32
 
 _WIDTH = 256
@@ -54,6 +61,7 @@ class OpChecks:
             "quant_gemm": self.quant_gemm,
             "norm_quant_gemm": self.norm_quant_gemm,
             "swiglu": self.swiglu,
+            "gated_matmul": self.gated_matmul,
             "copy_blocks": self.copy_blocks,
             "copy_host_blocks": self.copy_host_blocks,
             "patchify": self.patchify,
@@ -183,6 +191,15 @@ class OpChecks:
     def swiglu(self) -> str:
         gate, up = random_bfloat16(self._rng, 2, 3, _WIDTH)
         self._device.kernels.swiglu(self._put(np.hstack([gate, up])), out := self._put(0 * up), 3)
+        return self._compare((out, silu(gate) * up))
+
+    def gated_matmul(self) -> str:
+        tokens, size = 1024, 2048  # enough for Hopper to use one kernel
+        x, weight = (random_bfloat16(self._rng, rows, 512) for rows in (tokens, 2 * size))
+        gate, up = np.hsplit(x @ (weight := weight / 32).T, 2)
+        halves, out = self._put(np.zeros((tokens, 2 * size))), self._put(0 * up)
+        inputs = (self._put(x), self._matrix(weight), None, SWIGLU)
+        self._device.kernels.gated_matmul(*inputs, halves, out, tokens)
         return self._compare((out, silu(gate) * up))
 
     def copy_blocks(self) -> str:
