@@ -72,7 +72,8 @@ struct KVRounding {
   }
 };
 
-// Where the heads lie in a token's projections: queries, keys, and then any values.
+// Where the heads lie in a token's projections: queries, keys, and then any values. A layer that
+// reads the cache of another has no KV heads here.
 struct QKVLayout {
   int heads, kv_heads;
   bool gated;           // each query is followed by the gate of its head's output
@@ -100,11 +101,12 @@ struct RopeParams {
   // If the norms span all heads: [tokens, ranks, 2], each rank's `qk_mean_squares`. Else null.
   const float* mean_squares;
   int ranks;
+  int position_offset;  // without 3D RoPE, a token is rotated as if it came so much later
 
   HOST_DEVICE bool is_3d() const { return spatial_pairs | height_pairs | width_pairs; }
 
   HOST_DEVICE float angle(const Step& step, int64_t token, int pair) const {
-    if (!is_3d()) return step.positions[token] * frequencies[pair];
+    if (!is_3d()) return (step.positions[token] + position_offset) * frequencies[pair];
     const Coordinates& at = step.coordinates[token];
     const bool is_spatial = pair < spatial_pairs;
     const bool is_height = is_spatial ? pair % 2 == 0 : pair % 3 == 1 && pair < 3 * height_pairs;

@@ -45,7 +45,7 @@ KVCache cache(const State& s, const Tensor& pool, int layer, int head_dim, int r
 // The heads that `qkv` has room for, beside the keys and values of `kv_heads`.
 QKVLayout qkv_layout(const Tensor& qkv, int head_dim, int kv_heads, bool gated,
                      bool keys_as_values) {
-  REQUIRE(head_dim > 0 && kv_heads > 0) << kv_heads << " KV heads of " << head_dim;
+  REQUIRE(head_dim > 0 && kv_heads >= 0) << kv_heads << " KV heads of " << head_dim;
   const int heads = (size(qkv, 1) / head_dim - kv_heads * (keys_as_values ? 1 : 2)) / (1 + gated);
   REQUIRE(heads > 0) << "qkv has no room for queries";
   return {heads, kv_heads, gated, keys_as_values};
@@ -53,22 +53,25 @@ QKVLayout qkv_layout(const Tensor& qkv, int head_dim, int kv_heads, bool gated,
 
 void qk_mean_squares(Tensor qkv, bool gated, bool keys_as_values, int kv_heads, int head_dim,
                      Tensor out, int tokens) {
+  REQUIRE(kv_heads > 0) << kv_heads << " KV heads";
   REQUIRE(head_dim % 16 == 0) << "a head size of " << head_dim << " is no multiple of 16";
   const QKVLayout layout = qkv_layout(qkv, head_dim, kv_heads, gated, keys_as_values);
   tandem::qk_mean_squares(data<Act>("qkv", qkv, {tokens, layout.stride() * head_dim}), layout,
                           head_dim, data<float>("out", out, {tokens, 2}), tokens);
 }
 
-void rope_cache(Bytes bound, Tensor qkv, bool gated, bool keys_as_values, Tensor frequencies,
-                float scale, bool interleaved, int unrotated, int spatial_pairs, int height_pairs,
-                int width_pairs, Optional<Tensor> q_norm, Optional<Tensor> k_norm, float eps,
-                float norm_offset, bool value_norm, Optional<Tensor> mean_squares, Tensor pool,
-                int layer, int first_column, int parts, int tokens) {
+void rope_cache(Bytes bound, Tensor qkv, bool gated, bool keys_as_values, int lone_query_size,
+                Tensor frequencies, float scale, bool interleaved, int unrotated, int spatial_pairs,
+                int height_pairs, int width_pairs, int position_offset, Optional<Tensor> q_norm,
+                Optional<Tensor> k_norm, float eps, float norm_offset, bool value_norm,
+                Optional<Tensor> mean_squares, Tensor pool, int layer, int first_column, int parts,
+                int tokens) {
   const State s = with_table(unbind(bound, 1, tokens), first_column, parts);
   REQUIRE(unrotated >= 0) << unrotated << " unrotated values";
   const int pairs = size(frequencies, 0), dim = 2 * pairs + unrotated;
   const KVCache c = cache(s, pool, layer, dim);
-  const QKVLayout layout = qkv_layout(qkv, dim, c.heads, gated, keys_as_values);
+  const QKVLayout layout =
+      qkv_layout(qkv, dim, lone_query_size ? 0 : c.heads, gated, keys_as_values);
   const bool spans_heads = mean_squares.has_value();
   const int ranks = spans_heads ? size(mean_squares.value(), 1) / 2 : 1;
   REQUIRE(!spans_heads || (ranks > 0 && q_norm.has_value() && k_norm.has_value()))
@@ -86,7 +89,8 @@ void rope_cache(Bytes bound, Tensor qkv, bool gated, bool keys_as_values, Tensor
                         norm_offset,
                         value_norm,
                         data<float>("mean_squares", mean_squares, {tokens, 2 * ranks}),
-                        ranks};
+                        ranks,
+                        position_offset};
   tandem::rope_cache(s, data<Act>("qkv", qkv, {tokens, layout.stride() * dim}), layout, rope, c,
                      tokens);
 }
@@ -99,16 +103,19 @@ void attend(const AttentionParams& a, Workspace workspace) {
   tandem::attention(a, workspace);
 }
 
-void attention(Bytes bound, Tensor qkv, bool gated, bool keys_as_values, float scale, int window,
-               float soft_cap, Optional<Tensor> sinks, Optional<Tensor> last_keys, Tensor pool,
-               int layer, int first_column, int parts, Tensor out, int entries, int decodes,
-               int tokens, int first_key, Tensor workspace, bool deterministic) {
+void attention(Bytes bound, Tensor qkv, bool gated, bool keys_as_values, int lone_query_size,
+               float scale, int window, float soft_cap, Optional<Tensor> sinks,
+               Optional<Tensor> last_keys, Tensor pool, int layer, int first_column, int parts,
+               Tensor out, int entries, int decodes, int tokens, int first_key, Tensor workspace,
+               bool deterministic) {
   const State s = with_table(unbind(bound, entries, tokens), first_column, parts);
   REQUIRE(scale >= 0 && window >= 0 && soft_cap >= 0) << "a negative scale, window or soft cap";
   const int keys_and_values = size(qkv, 1) - size(out, 1) * (1 + gated);
-  const int dim = keys_and_values / (size(pool, 3) * (keys_as_values ? 1 : 2));
+  const int dim = lone_query_size ? lone_query_size
+                                  : keys_and_values / (size(pool, 3) * (keys_as_values ? 1 : 2));
   const KVCache c = cache(s, pool, layer, dim);
-  const QKVLayout layout = qkv_layout(qkv, dim, c.heads, gated, keys_as_values);
+  const QKVLayout layout =
+      qkv_layout(qkv, dim, lone_query_size ? 0 : c.heads, gated, keys_as_values);
   const int heads = layout.heads, stride = layout.stride();
   attend({s, data<Act>("qkv", qkv, {tokens, stride * dim}), nullptr,
           data<Act>("out", out, {tokens, heads * dim}), c, heads, stride,

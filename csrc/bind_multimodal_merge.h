@@ -22,12 +22,13 @@ MultimodalMerge unpack_merge(const Bytes& bound, const Tensor& cache, const Tens
 }
 
 void multimodal_merge(Bytes bound, Tensor cache, Tensor marks, Tensor firsts, Tensor text_rows,
-                      Tensor vision_rows, Optional<Tensor> last_keys, Tensor residual, int entries,
-                      int tokens) {
+                      Tensor vision_rows, Optional<Tensor> last_keys, int pad_id, Tensor residual,
+                      int entries, int tokens) {
   MultimodalMerge op = unpack_merge(bound, cache, marks, firsts, residual, 0, entries, tokens);
   op.text_rows = data<int>("text_rows", text_rows, {tokens});
   op.vision_rows = data<int>("vision_rows", vision_rows, {tokens});
   op.last_keys = data<int>("last_keys", last_keys, {tokens});
+  op.pad_id = pad_id;
   tandem::multimodal_merge(op, tokens);
 }
 

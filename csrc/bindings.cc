@@ -8,6 +8,7 @@
 #include "bind_gated_delta.h"
 #include "bind_moe.h"
 #include "bind_multimodal_merge.h"
+#include "bind_per_layer_input.h"
 #include "bind_quant_gemm.h"
 #include "bind_vision.h"
 #include "random.h"
@@ -116,8 +117,18 @@ void on_entries(Bytes bound, int entries) {
   Op(unbind(bound, entries), entries);
 }
 
-void begin_drafts(Bytes target, Bytes proposer, int entries) {
-  tandem::begin_drafts(unbind(target, entries), unbind(proposer, entries), entries);
+void begin_drafts(Bytes target, Bytes proposer, int entries, int lag) {
+  REQUIRE(lag == 0 || lag == 1) << "a lag of " << lag;
+  tandem::begin_drafts(unbind(target, entries), unbind(proposer, entries), entries, lag);
+}
+
+void keep_clusters(Tensor scores, int kept, Tensor cluster_of, Tensor logits, int rows) {
+  const int clusters = size(scores, 1), vocab = size(logits, 1);
+  REQUIRE(0 < kept && kept <= clusters) << kept << " of " << clusters << " clusters";
+  tandem::keep_clusters({data<float>("scores", scores, {rows, clusters}),
+                         data<int>("cluster_of", cluster_of, {vocab}),
+                         data<float>("logits", logits, {rows, vocab}), clusters, vocab, kept},
+                        rows);
 }
 
 void draft(Bytes target, Bytes proposer, Tensor logits, Tensor scores, int entries,
@@ -143,8 +154,10 @@ void save_hidden_states(Bytes bound, Tensor hidden, Tensor states, int tokens) {
                              data<Act>("states", states, {1, width}), width, tokens);
 }
 
-void concat_rms_norm(Tensor left, Tensor right, Tensor left_weight, Tensor right_weight, float eps,
-                     float offset, Tensor out, int tokens) {
+void concat_rms_norm(Tensor left, Tensor right, Optional<Tensor> left_weight,
+                     Optional<Tensor> right_weight, float eps, float offset, Tensor out,
+                     int tokens) {
+  REQUIRE(left_weight.has_value() == right_weight.has_value()) << "the weights go together";
   const int width = size(left, 1);
   tandem::concat_rms_norm(
       {data<float>("left", left, {tokens, width}), data<Act>("right", right, {tokens, width}),
@@ -198,6 +211,14 @@ void swiglu(Tensor gate_up, Bytes activation, Tensor out, int tokens) {
   const int width = size(out, 1);
   tandem::swiglu(data<Act>("gate_up", gate_up, {tokens, 2 * width}), unpack_activation(activation),
                  data<Act>("out", out, {tokens, width}), width, tokens);
+}
+
+void clamp(Tensor x, Tensor bounds, Tensor out, int first, int rows) {
+  const int width = size(x, 1), out_width = size(out, 1);
+  REQUIRE(0 <= first && first + width <= out_width) << width << " columns from " << first;
+  tandem::clamp({data<Act>("x", x, {rows, width}), data<Bf16>("bounds", bounds, {2}),
+                 data<Act>("out", out, {rows, out_width}) + first, width, out_width},
+                rows);
 }
 
 void soft_cap(Tensor logits, float cap, int rows) {
@@ -328,6 +349,7 @@ EXPORT(gather_prompt_targets, binding::gather_prompt_targets)
 EXPORT(top_logprobs, binding::top_logprobs)
 EXPORT(draft_ngram, binding::on_entries<tandem::draft_ngram>)
 EXPORT(begin_drafts, binding::begin_drafts)
+EXPORT(keep_clusters, binding::keep_clusters)
 EXPORT(draft, binding::draft)
 EXPORT(load_hidden_states, binding::load_hidden_states)
 EXPORT(save_hidden_states, binding::save_hidden_states)
@@ -337,6 +359,7 @@ EXPORT(gather, binding::gather)
 EXPORT(rms_norm, binding::rms_norm)
 EXPORT(norm_in_place, binding::norm_in_place)
 EXPORT(sum_rms_norms, binding::sum_rms_norms)
+EXPORT(clamp, binding::clamp)
 EXPORT(swiglu, binding::swiglu)
 EXPORT(gated_matmul, binding::gated_matmul)
 EXPORT(soft_cap, binding::soft_cap)

@@ -6,12 +6,14 @@
 #pragma once
 
 #include "batch_ops.h"
+#include "clamp.h"
 #include "kernels.h"
 #include "logprobs.h"
 #include "mla.h"
 #include "moe.h"
 #include "mtp.h"
 #include "multimodal_merge.h"
+#include "per_layer_input.h"
 #include "random.h"
 #include "round_weight.h"
 #include "sampling.h"
@@ -66,8 +68,12 @@ void draft_ngram(const State& s, int entries) {
   launch_groups(entries, DraftNgram{s.batch, s.step});
 }
 
-void begin_drafts(const State& target, const State& proposer, int entries) {
-  launch_groups(1, BeginDrafts{target.batch, proposer.batch, proposer.step, entries});
+void begin_drafts(const State& target, const State& proposer, int entries, int lag) {
+  launch_groups(1, BeginDrafts{target.batch, proposer.batch, proposer.step, entries, lag});
+}
+
+void keep_clusters(const KeepClustersParams& params, int rows) {
+  launch_groups(rows, KeepClusters{params});
 }
 
 void draft(const State& target, const State& proposer, const float* logits, const float* scores,
@@ -99,6 +105,16 @@ void norm_in_place(Act* x, const Bf16* weight, float eps, float offset, int widt
 void sum_rms_norms(const SumRmsNormsParams& pair, int tokens) {
   launch_groups<512>(tokens, SumRmsNorms{pair});
 }
+
+void add_normed(const AddNormedParams& params, int tokens) {
+  launch_groups<512>(tokens, AddNormed{params});
+}
+
+void gate_layer_input(const GateLayerInputParams& params, int tokens) {
+  launch_groups<128>(tokens, GateLayerInput{params});
+}
+
+void clamp(const ClampParams& params, int rows) { launch_groups<128>(rows, Clamp{params}); }
 
 void soft_cap(float* logits, float cap, int vocab, int rows) {
   const SoftCap op{logits, cap, vocab};

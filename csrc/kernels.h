@@ -78,7 +78,8 @@ struct SumRmsNormsParams {
   int width;
 };
 
-// Two RMSNorms side by side: [tokens, width] twice in, [tokens, 2 * width] out.
+// Two RMSNorms side by side: [tokens, width] twice in, [tokens, 2 * width] out. Without weights,
+// the halves are only copied.
 struct ConcatRmsNormParams {
   const float* left;
   const Act* right;
@@ -86,6 +87,42 @@ struct ConcatRmsNormParams {
   float eps, offset;
   Act* out;
   int width;
+};
+
+struct AddNormedParams {
+  float* residual;   // [tokens, width]
+  const Act* delta;  // [tokens, width] or null
+  const Bf16* weight;
+  float eps;
+  Act* out;
+  int width;
+};
+
+struct GateLayerInputParams {
+  Act* gates;                  // [tokens, width]
+  GatedActivation activation;  // with no limit or shift
+  int layer, layers, width;
+  const int* ids;     // [tokens]
+  const Bf16* table;  // [vocab, layers, width]
+  float table_scale;
+  const Act* projected;  // [tokens, layers, width]
+  const Bf16* norm;      // [width]
+  float eps;
+};
+
+struct ClampParams {
+  const Act* x;        // [rows, width]
+  const Bf16* bounds;  // the least and the most
+  Act* out;            // the first `width` of every `out_width`
+  int width, out_width;
+};
+
+// A draft's logits, of which only those in the best clusters of tokens are kept.
+struct KeepClustersParams {
+  const float* scores;    // [rows, clusters]
+  const int* cluster_of;  // [vocab]
+  float* logits;          // [rows, vocab]
+  int clusters, vocab, kept;
 };
 
 // A pool seen as bytes, [layers, blocks, planes, plane_bytes], and the blocks to copy from or to.
@@ -127,7 +164,8 @@ void gather_prompt_targets(const State& s, int entry, int first, int* packed, in
 void top_logprobs(const TopLogprobsParams& params, int rows);
 
 void draft_ngram(const State& s, int entries);
-void begin_drafts(const State& target, const State& proposer, int entries);
+void begin_drafts(const State& target, const State& proposer, int entries, int lag);
+void keep_clusters(const KeepClustersParams& params, int rows);
 void draft(const State& target, const State& proposer, const float* logits, const float* scores,
            Vocabulary v, int entries);
 void load_hidden_states(const State& s, const Act* hidden, const Act* states, Act* out, int width,
@@ -140,6 +178,9 @@ void gather(const int* indices, const Act* x, Act* out, int width, int count);
 void rms_norm(const ResidualNorm& norm, Act* out, int width, int tokens);
 void norm_in_place(Act* x, const Bf16* weight, float eps, float offset, int width, int tokens);
 void sum_rms_norms(const SumRmsNormsParams& pair, int tokens);
+void add_normed(const AddNormedParams& params, int tokens);
+void gate_layer_input(const GateLayerInputParams& params, int tokens);
+void clamp(const ClampParams& params, int rows);
 void swiglu(const Act* gate_up, GatedActivation activation, Act* out, int width, int tokens);
 void soft_cap(float* logits, float cap, int vocab, int rows);
 void matmul(const Act* x, Matrix weight, const Bf16* bias, void* out, bool out_is_float, int tokens,

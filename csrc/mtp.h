@@ -63,6 +63,12 @@ struct ConcatRmsNorm {
   HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t t) const {
     const int width = pair.width;
     Act* out = pair.out + 2 * t * width;
+    if (!pair.left_weight) {
+      for (int i = threads.rank; i < width; i += threads.size) {
+        out[i] = to_act(pair.left[t * width + i]), out[width + i] = pair.right[t * width + i];
+      }
+      return;
+    }
     normalize(threads, pair.left + t * width, pair.left_weight, pair.eps, out, width, pair.offset);
     normalize(threads, pair.right + t * width, pair.right_weight, pair.eps, out + width, width,
               pair.offset);

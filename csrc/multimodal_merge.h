@@ -25,6 +25,7 @@ struct MultimodalMerge {
   int width, cache_width;
   int *text_rows, *vision_rows;
   int* last_keys;  // may be null
+  int pad_id;      // unless it is negative, it replaces the id of each token of a picture
   int feature;     // if not 0, the op only adds that part of a cache row to the residual
 
   template <class ThreadGroup>
@@ -36,6 +37,7 @@ struct MultimodalMerge {
     if (threads.rank == 0 && !feature) {
       text_rows[t] = source == kText ? row : -1;
       vision_rows[t] = source == kText ? -1 : row;
+      if (source >= 0 && pad_id >= 0) step.token_ids[t] = pad_id;
       if (mark) step.coordinates[t] = mark->coordinates;
       if (last_keys) {
         const int left = source >= 0 ? step.offsets[e + 1] - t : 0;  // in the chunk

@@ -40,20 +40,42 @@ struct DraftNgram {
   }
 };
 
-// Copies the target's lengths to the proposer's batch, and marks the rows that can draft.
+// Copies the target's lengths to the proposer's batch, and marks the rows that can draft. With a
+// `lag` of 1, the proposer runs the last token that the target has computed.
 struct BeginDrafts {
   Batch target, proposer;
   Step step;
-  int entries;
+  int entries, lag;
 
   template <class ThreadGroup>
   HOST_DEVICE void operator()(const ThreadGroup& threads, int) const {
     for (int e = threads.rank; e < entries; e += threads.size) {
       const int row = step.entries[e].row;
       if (row < 0) continue;
-      proposer.length[row] = target.length[row];
-      proposer.computed[row] = target.computed[row];
+      proposer.length[row] = target.length[row] - lag;
+      proposer.computed[row] = target.computed[row] - lag;
       proposer.status[row] = can_draft(target, row) ? kRunning : kEmpty;
+    }
+  }
+};
+
+// Rules out the tokens of all but a row's `kept` best clusters. Tied clusters count as one.
+struct KeepClusters {
+  KeepClustersParams p;
+
+  template <class ThreadGroup>
+  HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t row) const {
+    const float* scores = p.scores + row * p.clusters;
+    float least = INFINITY;
+    for (int round = 0; round < p.kept; ++round) {
+      Candidate next{-INFINITY, 0};
+      for (int i = threads.rank; i < p.clusters; i += threads.size) {
+        if (scores[i] < least) next = ArgMax{}(next, {scores[i], i});
+      }
+      least = threads.reduce(next, ArgMax{}).value;
+    }
+    for (int token = threads.rank; token < p.vocab; token += threads.size) {
+      if (scores[p.cluster_of[token]] < least) p.logits[row * p.vocab + token] = -INFINITY;
     }
   }
 };

@@ -21,6 +21,7 @@ from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.engine.kv_cache.layer_placement import can_reshard, place_layers
 from tandem.engine.memory import fit_gpu_memory_utilization
 from tandem.models.architecture import Architecture
+from tandem.models.loader.assistant_weights import AssistantWeights
 from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.loader.config_compare import require_same_architecture
 from tandem.models.loader.dummy_weights import DummyWeights
@@ -28,8 +29,15 @@ from tandem.models.loader.mtp_weights import MtpWeights
 from tandem.models.loader.sharding import check_tensor_parallel_size, shard_architecture
 from tandem.models.loader.weight_source import WeightSource
 from tandem.models.quantization.registry import check_flag
-from tandem.models.registry import config_notices, names_a_generator, read_architecture
+from tandem.models.quantization.rounding import Precision
+from tandem.models.registry import (
+    config_notices,
+    names_a_generator,
+    read_architecture,
+    read_assistant,
+)
 from tandem.models.rope import RopeConfig
+from tandem.models.specs.assistant import AssistantSpec
 from tandem.models.specs.attention import for_max_length
 from tandem.models.specs.tower import TowerSpec
 from tandem.ops.backend import Backend
@@ -55,6 +63,7 @@ class EngineSpec:
     generation: GenerationConfig
     # The ranks that divide this host's memory for their default host tiers. With 0 there is none.
     host_ranks: int = field(default=0, kw_only=True)
+    assistant: AssistantSpec | None = field(default=None, kw_only=True)  # if --mtp-weights is one
 
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}
@@ -100,9 +109,11 @@ class EngineSpec:
         )
 
     @cached_property
-    def head(self) -> MtpWeights | None:
+    def head(self) -> MtpWeights | AssistantWeights | None:
         if self.config.speculative != "mtp":
             return None
+        if self.config.mtp_weights and self.assistant:
+            return AssistantWeights.open(self.config.mtp_weights, self.assistant)
         if self.config.mtp_weights:
             return MtpWeights.open(self.config.mtp_weights, self.architecture)
         if isinstance(self.weights, DummyWeights):
@@ -112,7 +123,7 @@ class EngineSpec:
 
     def kv_layout(self, activations: DType, ranks: int = 1) -> KVLayout:
         """The layout of one rank's blocks, in an engine of `ranks` ranks."""
-        return _kv_layout(self.config, self.architecture, activations, ranks)
+        return _kv_layout(self.config, self.architecture, self.assistant, activations, ranks)
 
     @property
     def kv_heads(self) -> int:
@@ -171,11 +182,10 @@ def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
     architecture.check(device)
     check_flag(config.quantization, architecture.quantization)
     precision = architecture.precision(config.quantization)
-    for name in ("tensor_parallel_size", "prefill_tensor_parallel_size"):
-        size, flag = getattr(config, name, None) or 1, f"--{name.replace('_', '-')}"
-        check_tensor_parallel_size(architecture, device, precision, size, flag)
+    _check_ranks(config, architecture, device, precision)
+    assistant = _find_assistant(config, architecture, device)
     _check_roles_can_exchange(config, architecture)
-    limits = _batch_limits(config, architecture, device)
+    limits = _batch_limits(config, architecture, assistant, device)
     mixers = for_max_length(architecture.mixers, limits.max_length)
     architecture = replace(architecture, mixers=mixers)
     generation = GenerationConfig.read(
@@ -185,8 +195,36 @@ def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
     for notice in _ignored_settings(config, folder):
         print(notice, file=sys.stderr, flush=True)
     return EngineSpec(
-        config, device, location, tokenizer, architecture, limits, template, generation
+        config,
+        device,
+        location,
+        tokenizer,
+        architecture,
+        limits,
+        template,
+        generation,
+        assistant=assistant,
     )
+
+
+def _check_ranks(
+    config: EngineConfig, architecture: Architecture, device: DeviceName, precision: Precision
+) -> None:
+    for name in ("tensor_parallel_size", "prefill_tensor_parallel_size"):
+        size, flag = getattr(config, name, None) or 1, f"--{name.replace('_', '-')}"
+        check_tensor_parallel_size(architecture, device, precision, size, flag)
+
+
+def _find_assistant(
+    config: EngineConfig, target: Architecture, device: DeviceName
+) -> AssistantSpec | None:
+    try:
+        if assistant := read_assistant(path, target) if (path := config.mtp_weights) else None:
+            assistant.decoder.check(device)
+            _check_ranks(config, assistant.decoder, device, Precision())
+    except TandemError as error:
+        raise TandemError(f"--mtp-weights {path}: {error}") from None
+    return assistant
 
 
 def _locate_tokenizer(config: EngineConfig) -> Location | None:
@@ -220,18 +258,30 @@ def _check_roles_can_exchange(config: EngineConfig, architecture: Architecture) 
 
 
 def _kv_layout(
-    config: EngineConfig, architecture: Architecture, activations: DType, ranks: int
+    config: EngineConfig,
+    architecture: Architecture,
+    assistant: AssistantSpec | None,
+    activations: DType,
+    ranks: int,
 ) -> KVLayout:
-    own, has_head = shard_architecture(architecture, ranks), config.speculative == "mtp"
+    own, has_head = (
+        shard_architecture(architecture, ranks),
+        config.speculative == "mtp" and not assistant,
+    )
     element, width = config.kv_cache_dtype, config.max_drafts + 1
-    return place_layers(own, config.block_size, activations, has_head, element, width)
+    return place_layers(
+        own, config.block_size, activations, has_head, element, width, bool(assistant)
+    )
 
 
 def _batch_limits(
-    config: EngineConfig, architecture: Architecture, device: DeviceName
+    config: EngineConfig,
+    architecture: Architecture,
+    assistant: AssistantSpec | None,
+    device: DeviceName,
 ) -> BatchLimits:
-    on_gpu = device == "cuda"
-    layout = _kv_layout(config, architecture, _ACTIVATIONS[device], config.tensor_parallel_size)
+    on_gpu, ranks = device == "cuda", config.tensor_parallel_size
+    layout = _kv_layout(config, architecture, assistant, _ACTIVATIONS[device], ranks)
     limits = BatchLimits(
         max_rows=config.max_num_seqs or (256 if on_gpu else 64),
         max_length=max_length(config.max_model_len, architecture),

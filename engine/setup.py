@@ -28,12 +28,15 @@ from tandem.engine.runner.encoder import Encoder
 from tandem.engine.runner.input_batch import allocate_batch
 from tandem.engine.runner.model_runner import ModelRunner
 from tandem.engine.scheduler.scheduler import Scheduler
+from tandem.engine.spec_decode.assistant_proposer import AssistantProposer
 from tandem.engine.spec_decode.draft_length import DraftLength
 from tandem.engine.spec_decode.mtp_proposer import MtpProposer
 from tandem.engine.spec_decode.proposer import NgramProposer, Proposer
 from tandem.engine.step_profiler import profile_budget
+from tandem.models.assistant import Assistant
 from tandem.models.decoder import Decoder
 from tandem.models.layers.layer_loader import LayerLoader
+from tandem.models.loader.assistant_weights import AssistantWeights
 from tandem.models.loader.config_compare import architecture_digest
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.loader.mtp_weights import head_shapes
@@ -223,7 +226,13 @@ def build_model(
 def _load_proposer(
     spec: EngineSpec, loader: LayerLoader, model: Decoder, bound: BoundBatch, shard: Shard
 ) -> Proposer | None:
-    if head := spec.head:
+    if isinstance(head := spec.head, AssistantWeights):
+        narrower = replace(head.spec, decoder=shard_architecture(head.spec.decoder, shard.size))
+        shapes = head.spec.weight_shapes(), narrower.weight_shapes()
+        weights = replace(head, spec=narrower, source=ShardedWeights(head.source, shard, *shapes))
+        assistant = Assistant(loader, model, weights, spec.limits.max_rows)
+        return AssistantProposer(loader.device, assistant, bound)
+    if head:
         whole, own = spec.architecture, shard_architecture(spec.architecture, shard.size)
         source = ShardedWeights(head.source, shard, head_shapes(whole), head_shapes(own))
         layer = MtpHead(loader, model, replace(head, source=source))

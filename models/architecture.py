@@ -10,9 +10,11 @@ from tandem.core.model_config import ModelConfig
 from tandem.models.quantization.config import QuantConfig
 from tandem.models.quantization.registry import read_quantization
 from tandem.models.quantization.rounding import Precision
+from tandem.models.specs.attention import AttentionSpec
 from tandem.models.specs.feed_forward import MoESpec, mlp_shapes
 from tandem.models.specs.kv_cache import AttentionCacheSpec
 from tandem.models.specs.mixer import MixerSpec
+from tandem.models.specs.per_layer_embedding import PerLayerEmbeddingSpec
 from tandem.models.specs.shapes import Shapes, prefix_shapes
 from tandem.models.specs.stored_layout import AS_ASKED, StoredLayout
 from tandem.models.specs.tower import TowerSpec
@@ -43,6 +45,8 @@ class Architecture:
     feedforward_norms: bool = False
     layer_scalar: bool = False  # a weight multiplies the residual; it needs `feedforward_norms`
     logit_softcap: float = 0.0  # logits become cap * tanh(logits / cap); 0 for no cap
+    per_layer_embedding: PerLayerEmbeddingSpec | None = None  # it needs `feedforward_norms`
+    double_mlp_layers: tuple[int, ...] = ()  # their dense MLP has twice the `intermediate_size`
     # Layers that config.json says not to run, and that a checkpoint may still hold.
     skipped_layers: tuple[int, ...] = field(default=(), compare=False)
     # How the family's checkpoints name and arrange the weights.
@@ -90,6 +94,9 @@ class Architecture:
             "on a GPU, a hidden_size or intermediate_size that is no multiple of 8": (
                 device == "cuda" and (c.hidden_size | dense_size) % 8 != 0
             ),
+            "on a GPU, a hidden_size_per_layer_input that is no multiple of 8": (
+                device == "cuda" and bool((own := self.per_layer_embedding) and own.size % 8)
+            ),
         }
         unsupported |= self.experts.unsupported_features(device) if self.experts else {}
         unsupported |= self.tower.unsupported_features(device) if self.tower else {}
@@ -103,6 +110,16 @@ class Architecture:
         is_head = layer >= self.config.num_hidden_layers
         return self.mixers[-1 if is_head else layer % len(self.mixers)]
 
+    def kv_layer(self, layer: int) -> int:
+        """The layer whose cache it reads: itself, unless it shares an earlier one's."""
+        shared = (
+            mixer.kv_layer if isinstance(mixer := self.mixer_in(layer), AttentionSpec) else None
+        )
+        return layer if shared is None else shared
+
+    def mlp_size(self, layer: int) -> int:
+        return self.config.intermediate_size * (2 if layer in self.double_mlp_layers else 1)
+
     def experts_in(self, layer: int) -> MoESpec | None:
         return self.experts if self.experts and layer in self.experts.layers else None
 
@@ -113,6 +130,8 @@ class Architecture:
             shapes[LM_HEAD] = shapes[EMBEDDING]
         for index in range(c.num_hidden_layers):
             shapes |= prefix_shapes(f"model.layers.{index}", self.layer_shapes(index))
+        if self.per_layer_embedding:
+            shapes |= self.per_layer_embedding.weight_shapes(c.hidden_size, c.num_hidden_layers)
         return shapes | self.tower.weight_shapes() if self.tower else shapes
 
     def layer_shapes(self, index: int) -> Shapes:
@@ -120,13 +139,22 @@ class Architecture:
         shapes: Shapes = {f"{norm}.weight": (hidden,) for norm in self.norm_names}
         if self.layer_scalar:
             shapes["layer_scalar"] = (1,)
+        if self.per_layer_embedding and index < self.config.num_hidden_layers:
+            shapes |= self.per_layer_embedding.layer_shapes(hidden)
         mixer = self.mixer_in(index)
         shapes |= prefix_shapes(mixer.module, mixer.weight_shapes(hidden))
         if experts and not experts.beside_mlp:
             return shapes | prefix_shapes("mlp", experts.weight_shapes(hidden, self.mlp_bias))
-        mlp = mlp_shapes(hidden, self.config.intermediate_size, self.mlp_bias)
+        mlp = mlp_shapes(hidden, self.mlp_size(index), self.mlp_bias)
         shapes |= prefix_shapes("mlp", mlp)
         return shapes | experts.weight_shapes(hidden, self.mlp_bias) if experts else shapes
+
+    @property
+    def step_parameters(self) -> int:
+        """Those that one token uses, in all layers and the LM head."""
+        c = self.config
+        layers = sum(map(self.active_parameters, range(c.num_hidden_layers)))
+        return layers + c.vocab_size * c.hidden_size
 
     def active_parameters(self, index: int) -> int:
         """How many of a layer's parameters one token uses, so without the experts not chosen."""

@@ -1,6 +1,5 @@
 """The decoder: pre-norm layers of a mixer, such as attention, and a feed-forward network."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,11 +10,12 @@ from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.lm_head import LMHead, load_lm_head
 from tandem.models.layers.mixers import MixerBuffers, allocate_mixer_buffers
 from tandem.models.layers.norm import Branch, RMSNorm
+from tandem.models.layers.per_layer_embedding import PerLayerBranch, PerLayerEmbedding
 from tandem.models.specs.mixer import MixerSpec
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 from tandem.ops.layer_cache import LayerCache
-from tandem.ops.tensor import Tensor
+from tandem.ops.tensor import Tensor, round_to_bfloat16
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class DecoderLayer:
         buffers: DecoderBuffers,
         index: int,
         first_key: int = 0,
+        embedding: PerLayerEmbedding | None = None,
     ) -> None:
         eps, offset = architecture.config.rms_norm_eps, architecture.norm_offset
         names, mixer = architecture.norm_names, architecture.mixer_in(index)
@@ -67,6 +68,7 @@ class DecoderLayer:
         self._mlp = buffers.feed_forward.build_layer(
             loader.after_norm(names[middle], offset), index
         )
+        self._per_layer_branch = embedding and PerLayerBranch(loader, embedding, index)
 
     def __call__(
         self, delta: Branch | None, batch: BoundBatch, cache: LayerCache, shape: StepShape
@@ -89,7 +91,10 @@ class DecoderLayer:
     ) -> Branch:
         norm = self._mlp_norm.defer(residual, attended, self._buffers.normed)
         self._mlp(norm, batch, self._buffers.branch, shape)
-        return self._end_branch(self._mlp_output_norm, shape.tokens)._replace(scalar=self._scalar)
+        delta = self._end_branch(self._mlp_output_norm, shape.tokens)
+        if self._per_layer_branch:
+            delta = self._per_layer_branch(delta, batch, shape)
+        return delta._replace(scalar=self._scalar)
 
     def fill_cache(
         self, delta: Branch | None, batch: BoundBatch, cache: LayerCache, tokens: int
@@ -117,11 +122,15 @@ class Decoder:
         self.vocab_size = config.vocab_size
         self.layers_run = 0  # counts up, so that the watchdog sees progress within a step
         self.embedding = loader.unquantized_linear("model.embed_tokens")
-        self._embedding_scale = _round_to_bfloat16(architecture.embedding_scale)
+        self._embedding_scale = round_to_bfloat16(architecture.embedding_scale)
         self._deepstack_layers = architecture.tower.deepstack_layers if architecture.tower else 0
+        buffers, embedding = self.buffers, None
+        if architecture.per_layer_embedding:
+            embedding = PerLayerEmbedding(loader, architecture, buffers.residual, buffers.normed)
+        self._per_layer_embedding = embedding
         self.layers = [
-            DecoderLayer(loader.scoped(f"model.layers.{index}"), architecture, self.buffers, index)
-            for index in range(config.num_hidden_layers)
+            DecoderLayer(loader.scoped(f"model.layers.{i}"), architecture, buffers, i, 0, embedding)
+            for i in range(config.num_hidden_layers)
         ]
         self.norm = loader.norm("model.norm", config.rms_norm_eps, architecture.norm_offset)
         softcap = architecture.logit_softcap
@@ -134,9 +143,21 @@ class Decoder:
 
     def __call__(self, batch: BoundBatch, caches: Sequence[LayerCache], shape: StepShape) -> Tensor:
         """Runs the packed tokens. Returns their final hidden states, [tokens, hidden]."""
+        self._embed_step(batch, shape)
+        return self.run_from_residual(batch, caches, shape)
+
+    def run_from_residual(
+        self, batch: BoundBatch, caches: Sequence[LayerCache], shape: StepShape
+    ) -> Tensor:
+        """Likewise, for a caller that has started the residual stream."""
         delta = self._run_layers(self.layers, batch, caches, shape)
         self.norm(self.buffers.residual, delta, self.buffers.normed, shape.tokens)
         return self.buffers.normed
+
+    def can_run_for_slots(self, batch: BoundBatch, shape: StepShape) -> bool:
+        """Pictures and per-layer embeddings are found by a token's place in the step."""
+        has_placed_inputs = shape.multimodal_merge or self._per_layer_embedding
+        return shape.sampled * batch.width < shape.tokens and not has_placed_inputs
 
     def run_for_slots(
         self,
@@ -146,10 +167,10 @@ class Decoder:
         residual: Tensor,  # [slots, hidden] float32, scratch
         out: Tensor,  # [slots, hidden]
     ) -> None:
-        """Likewise, but writes only the states of the tokens that are sampled from. No cache needs
-        the last feed-forward network's output, so the other tokens skip it. The step must have
-        no pictures, and no more slots than tokens."""
+        """Runs the packed tokens, but writes only the final states of those that are sampled from.
+        No cache needs the last feed-forward network's output, so the other tokens skip it."""
         *layers, last = self.layers
+        self._embed_step(batch, shape)
         delta = self._run_layers(layers, batch, caches, shape)
         attended = last.attend(delta, batch, caches[len(layers)], shape)
         self.layers_run += 1
@@ -168,6 +189,15 @@ class Decoder:
         table, residual = self.embedding.weight, self.buffers.residual
         self._kernels.embed(ids, table, residual, tokens, self._embedding_scale)
 
+    def _embed_step(self, batch: BoundBatch, shape: StepShape) -> None:
+        self.embed(batch.buffers.token_ids, shape.tokens)
+        if merge := shape.multimodal_merge:
+            spec, sizes = self.architecture.per_layer_embedding, (shape.entries, shape.tokens)
+            pad_id = spec.pad_id if spec else -1
+            self._kernels.multimodal_merge(batch, merge, self.buffers.residual, *sizes, pad_id)
+        if self._per_layer_embedding:
+            self._per_layer_embedding.project(shape.tokens)
+
     def _run_layers(
         self,
         layers: Sequence[DecoderLayer],
@@ -176,9 +206,6 @@ class Decoder:
         shape: StepShape,
     ) -> Branch | None:
         buffers, merge, sizes = self.buffers, shape.multimodal_merge, (shape.entries, shape.tokens)
-        self.embed(batch.buffers.token_ids, shape.tokens)
-        if merge:
-            self._kernels.multimodal_merge(batch, merge, buffers.residual, *sizes)
         delta = None
         for index, layer in enumerate(layers):
             delta = layer(delta, batch, caches[index], shape)
@@ -186,11 +213,6 @@ class Decoder:
                 self._kernels.add_deepstack(batch, merge, index, buffers.residual, *sizes)
             self.layers_run += 1
         return delta
-
-
-def _round_to_bfloat16(value: float) -> float:
-    fraction, exponent = math.frexp(value)
-    return math.ldexp(round(256 * fraction), exponent - 8)
 
 
 def _has_own_lm_head(loader: LayerLoader, architecture: Architecture) -> bool:

@@ -18,6 +18,8 @@ from tandem.models.families import (
     gemma2,
     gemma3,
     gemma4,
+    gemma4_assistant,
+    gemma4_unified,
     glm4_moe,
     gpt_oss,
     idefics3,
@@ -35,6 +37,7 @@ from tandem.models.families import (
     qwen3_vl,
 )
 from tandem.models.missing_features import find_missing_feature
+from tandem.models.specs.assistant import AssistantSpec
 
 _FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "llama": llama.describe,
@@ -45,6 +48,7 @@ _FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "gemma2": gemma2.describe,
     "gemma3_text": gemma3.describe_text,
     "gemma4_text": gemma4.describe_text,
+    "gemma4_unified_text": gemma4_unified.describe_text,
     "gpt_oss": gpt_oss.describe,
     "qwen2": qwen2.describe,
     "qwen3": qwen3.describe,
@@ -66,13 +70,13 @@ _VISION_FAMILIES = {
     "idefics3": idefics3.describe,
     "gemma3": gemma3.describe,
     "gemma4": gemma4.describe,
+    "gemma4_unified": gemma4_unified.describe,
     "qwen3_vl": qwen3_vl.describe,
     "qwen3_vl_moe": qwen3_vl.describe_moe,
     "qwen3_5": qwen3_5.describe,
     "qwen3_5_moe": qwen3_5.describe_moe,
 }
 MODEL_TYPES = (*_FAMILIES, *_VISION_FAMILIES)
-_DRAFT_MODELS = ("gemma4_assistant", "gemma4_unified_assistant")
 _NOT_A_GENERATOR = re.compile("Classification|QuestionAnswering|MaskedLM|Reward|ForScore")
 _GENERATOR = re.compile("CausalLM|ConditionalGeneration|LMHead")
 
@@ -90,6 +94,18 @@ def read_architecture(folder: Path, overrides: Mapping[str, Any] | None = None) 
     return architecture
 
 
+def read_assistant(location: Path, target: Architecture) -> AssistantSpec | None:
+    """None unless it is a folder whose config.json describes an assistant."""
+    if not (location / "config.json").is_file():
+        return None
+    settings = read_config(location)
+    if str(settings.get("model_type")) not in gemma4_assistant.CONFIGS:
+        return None
+    assistant = gemma4_assistant.describe(settings, target)
+    refuse_unread_keys(settings, assistant.decoder)
+    return assistant
+
+
 def config_notices(folder: Path, overrides: Mapping[str, Any] | None = None) -> list[str]:
     """About keys that would change another family's arithmetic."""
     return ignored_key_notices(read_config(folder, overrides), read_architecture(folder, overrides))
@@ -100,10 +116,10 @@ def _supported_family(settings: dict[str, Any], path: Path) -> str:
     if isinstance(family, str) and family in MODEL_TYPES:
         return family
     subject = f"{path}: model_type {short_repr(family)}"
-    if family in _DRAFT_MODELS:
+    if str(family) in gemma4_assistant.CONFIGS:
         raise TandemError(
-            f"{subject} is a draft model, which cannot generate alone and which Tandem does not "
-            "use; serve the model that it drafts for, with --speculative ngram if wanted"
+            f"{subject} is a draft model, which cannot generate alone; serve the model that it "
+            "drafts for, with --speculative mtp and this folder as --mtp-weights"
         )
     if feature := find_missing_feature(settings):
         raise TandemError(f"{subject} is not supported: Tandem does not implement {feature}")

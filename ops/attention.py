@@ -14,6 +14,7 @@ class QKVLayout(NamedTuple):
 
     gated: bool = False  # each query is followed by a gate, whose sigmoid multiplies the output
     keys_as_values: bool = False  # no values follow: each is its key before the norm and RoPE
+    lone_query_size: int = 0  # if not 0, there are only queries of this size; no cache is written
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class RopeParams:
     spatial_pairs: int = 0  # 3D RoPE: this many alternate height and width; the rest use time
     height_pairs: int = 0  # or time, height and width take turns while these two last
     width_pairs: int = 0
+    position_offset: int = 0  # without 3D RoPE, a token is rotated as if it came so much later
     norm_offset: float = 0.0  # is added to the norms' weights, in float32
     value_norm: bool = False  # an RMSNorm of each value, without weights
     # [tokens, 2 * ranks] float32, all ranks' `qk_mean_squares`. The norms then span all heads.
@@ -74,7 +76,9 @@ class AttentionKernels:
         self, qkv: Tensor, layout: QKVLayout, kv_heads: int, head_dim: int, out: Tensor, tokens: int
     ) -> None:
         """out[t] = the mean square of token t's queries, and that of its keys, in float32."""
-        self._c.qk_mean_squares(qkv, *layout, kv_heads, head_dim, out, tokens)
+        self._c.qk_mean_squares(
+            qkv, layout.gated, layout.keys_as_values, kv_heads, head_dim, out, tokens
+        )
 
     def rope_cache(
         self,
@@ -87,7 +91,7 @@ class AttentionKernels:
     ) -> None:
         """Rotates the queries in place, and writes the rotated keys and the values to the pool."""
         rotation = (rope.frequencies, rope.scale, rope.interleaved, rope.unrotated)
-        axes = (rope.spatial_pairs, rope.height_pairs, rope.width_pairs)
+        axes = (rope.spatial_pairs, rope.height_pairs, rope.width_pairs, rope.position_offset)
         norm = (rope.q_norm, rope.k_norm, rope.eps, rope.norm_offset, rope.value_norm)
         self._c.rope_cache(
             bound.addresses,

@@ -17,6 +17,7 @@ from tandem.ops.call_recorder import Call, CallRecorder
 from tandem.ops.collectives import CollectiveKernels
 from tandem.ops.gated_delta import GatedDeltaKernels
 from tandem.ops.moe import MoeKernels
+from tandem.ops.per_layer_input import PerLayerInputKernels
 from tandem.ops.quant_gemm import SWIGLU, GatedActivation, QuantGemmKernels
 from tandem.ops.tensor import DType, Module, Tensor, from_dlpack
 from tandem.ops.vision import VisionKernels
@@ -39,6 +40,7 @@ class Kernels(
     GatedDeltaKernels,
     CollectiveKernels,
     MoeKernels,
+    PerLayerInputKernels,
     QuantGemmKernels,
     VisionKernels,
 ):
@@ -141,9 +143,19 @@ class Kernels(
         """Drafts what followed an earlier occurrence of each row's last tokens."""
         self._c.draft_ngram(bound.addresses, entries)
 
-    def begin_drafts(self, target: BoundBatch, proposer: BoundBatch, entries: int) -> None:
-        """Copies the rows' lengths to the proposer's batch, and marks those that can draft."""
-        self._c.begin_drafts(target.addresses, proposer.addresses, entries)
+    def begin_drafts(
+        self, target: BoundBatch, proposer: BoundBatch, entries: int, lag: int = 0
+    ) -> None:
+        """Copies the rows' lengths to the proposer's batch, less `lag`, and marks those that can
+        draft."""
+        self._c.begin_drafts(target.addresses, proposer.addresses, entries, lag)
+
+    def keep_clusters(
+        self, scores: Tensor, kept: int, cluster_of: Tensor, logits: Tensor, rows: int
+    ) -> None:
+        """A logit becomes minus infinity unless its token's cluster has one of the row's `kept`
+        highest scores. `cluster_of` is [vocab] int32."""
+        self._c.keep_clusters(scores, kept, cluster_of, logits, rows)
 
     def draft(
         self,
@@ -173,14 +185,15 @@ class Kernels(
     def concat_rms_norm(
         self,
         halves: tuple[Tensor, Tensor],
-        weights: tuple[Tensor, Tensor],
+        weights: tuple[Tensor, Tensor] | None,
         eps: float,
         out: Tensor,
         tokens: int,
         offset: float = 0.0,
     ) -> None:
-        """out = the RMSNorms of both halves, side by side. The first half is float32."""
-        self._c.concat_rms_norm(*halves, *weights, eps, offset, out, tokens)
+        """out = the RMSNorms of both halves, side by side. The first half is float32. Without
+        weights there is no norm."""
+        self._c.concat_rms_norm(*halves, *(weights or (None, None)), eps, offset, out, tokens)
 
     # The model.
 
@@ -191,11 +204,19 @@ class Kernels(
         self._c.embed(ids, table, scale, out, tokens)
 
     def multimodal_merge(
-        self, bound: BoundBatch, merge: MultimodalMerge, residual: Tensor, entries: int, tokens: int
+        self,
+        bound: BoundBatch,
+        merge: MultimodalMerge,
+        residual: Tensor,
+        entries: int,
+        tokens: int,
+        pad_id: int = -1,
     ) -> None:
         """Gives the marked tokens their embeddings and coordinates, and splits the token rows into
-        text and vision."""
-        self._c.multimodal_merge(bound.addresses, *vars(merge).values(), residual, entries, tokens)
+        text and vision. Any `pad_id` becomes the id of the pictures' tokens."""
+        self._c.multimodal_merge(
+            bound.addresses, *vars(merge).values(), pad_id, residual, entries, tokens
+        )
 
     def gather(self, indices: Tensor, x: Tensor, out: Tensor, count: int) -> None:
         """out[i] = x[indices[i]], except where the index is negative. Both may be float32."""

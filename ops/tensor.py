@@ -1,5 +1,6 @@
 """The tensor that kernels take: a DLPack view that keeps its owner alive."""
 
+import math
 import sys
 from typing import Literal
 
@@ -46,3 +47,8 @@ def rows_as_float32(
     if matrix.dtype.itemsize == 2:
         return (chosen.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     return chosen.view(np.float32)
+
+
+def round_to_bfloat16(value: float) -> float:
+    fraction, exponent = math.frexp(value)
+    return math.ldexp(round(256 * fraction), exponent - 8)

@@ -53,6 +53,10 @@ class VisionKernels:
         bias, weight = standardization or (None, None)
         self._c.pool_patches(residual, delta, count, scale, bias, weight, out, tokens)
 
+    def clamp(self, x: Tensor, bounds: Tensor, out: Tensor, rows: int, first: int = 0) -> None:
+        """Writes x within the two bfloat16 `bounds` to the columns of `out` from `first` on."""
+        self._c.clamp(x, bounds, out, first, rows)
+
     def layer_norm(
         self,
         residual: Tensor | None,

@@ -41,7 +41,10 @@ _BY_MODEL_TYPE = {
     **dict.fromkeys(
         ("mistral", "mistral3", "ministral3", "mixtral"), FamilyDefaults(MISTRAL_MARKS)
     ),
-    **dict.fromkeys(("gemma4", "gemma4_text"), FamilyDefaults(GEMMA4_MARKS)),
+    **dict.fromkeys(
+        ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"),
+        FamilyDefaults(GEMMA4_MARKS),
+    ),
     "glm4_moe": FamilyDefaults(GLM_MARKS),
     "gpt_oss": FamilyDefaults(HARMONY_MARKS),
     "kimi_k2": FamilyDefaults(tokenizer_defaults={"tokenizer_class": "TikTokenTokenizer"}),

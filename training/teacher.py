@@ -58,6 +58,7 @@ class Teacher:
         self._tasks = tasks
         self._rng = np.random.default_rng(seed)
         self._active: dict[Sequence, _Progress] = {}
+        engine.runner.keeps_all_states = True
         self._block_size = engine.scheduler.limits.block_size
         # By hash, so that a prefix which the cache supplies has its states too.
         self._recent_blocks: OrderedDict[bytes, NDArray[np.float16]] = OrderedDict()

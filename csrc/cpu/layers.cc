@@ -12,7 +12,7 @@ float inverse_rms(const float* x, float eps, int width) {
   return 1 / std::sqrt(dot(x, x, width) / width + eps);
 }
 
-void add_normed(const ResidualNorm& norm, const float* delta, float* x, int width) {
+void add_normed_delta(const ResidualNorm& norm, const float* delta, float* x, int width) {
   const float scale = inverse_rms(delta, norm.eps, width);
   const float scalar = norm.scalar ? to_float(*norm.scalar) : 1;
   for (int i = 0; i < width; ++i) {
@@ -32,7 +32,7 @@ void rms_norm(const ResidualNorm& norm, float* out, int width, int tokens) {
   parallel_for(tokens, [&](int64_t t) {
     float* x = norm.residual + t * width;
     if (norm.delta_weight) {
-      add_normed(norm, norm.delta + t * width, x, width);
+      add_normed_delta(norm, norm.delta + t * width, x, width);
     } else if (norm.delta) {
       for (int i = 0; i < width; ++i) x[i] += norm.delta[t * width + i];
     }

@@ -81,7 +81,7 @@ void rope_cache(const State& s, float* qkv, QKVLayout layout, RopeParams rope, K
     for (int h = 0; h < layout.heads; ++h) norm_and_rotate(h, false);
     const int block = s.batch.blocks_of(row)[position / cache.block_size];
     const int slot = position % cache.block_size;
-    for (int h = 0; h < cache.heads; ++h) {
+    for (int h = 0; h < layout.kv_heads; ++h) {
       std::copy_n(heads + layout.value(h) * dim, dim, value);
       if (rope.value_norm) normalize(value, mean_square(value, dim), nullptr, rope, dim);
       write(cache, block, h, slot, norm_and_rotate(h, true));

@@ -211,7 +211,7 @@ __global__ void __launch_bounds__(kThreads, Dim == 96 || Dim == 512 ? 3
   const int kv_head = blockIdx.y * kStride + threadIdx.x / H::kLanes;
   const int first = (blockIdx.y - query_block) * Queries * kStride + threadIdx.x / H::kLanes;
   const auto has_query = [&](int i) { return first >= 0 && first + i * kStride < layout.heads; };
-  const bool has_key = kv_head < cache.heads;
+  const bool has_key = kv_head < layout.kv_heads;
   Bf16* own = qkv + int64_t{blockIdx.x} * layout.stride() * Dim;
   Bf16* own_queries = own + layout.query(first) * Dim;
   const int64_t query_step = layout.query(kStride) * Dim;
@@ -221,8 +221,8 @@ __global__ void __launch_bounds__(kThreads, Dim == 96 || Dim == 512 ? 3
   for (int i = 0; i < Queries; ++i) {
     if (has_query(i)) queries[i] = H::load(query_at(i));
   }
-  // Lanes with no key read the last one, since a branch would keep the loads from overlapping.
-  const int own_key = min(kv_head, cache.heads - 1);
+  // Lanes with no key read the last head, since a branch would keep the loads from overlapping.
+  const int own_key = min(kv_head, layout.kv_heads - 1);
   H key = H::load(own + layout.key(own_key) * Dim);
   H value = H::load(own + layout.value(own_key) * Dim);
   if (Queries > 1 && !find_token()) return;
@@ -250,7 +250,7 @@ __global__ void __launch_bounds__(kThreads, Dim == 96 || Dim == 512 ? 3
 template <int Dim>
 void run(const State& s, Bf16* qkv, QKVLayout layout, RopeParams rope, KVCache cache, int tokens) {
   constexpr int kStride = Head<Dim>::kPerBlock;
-  const int queries = tokens <= 64 ? 1 : 4, key_blocks = ceil_div(cache.heads, kStride);
+  const int queries = tokens <= 64 ? 1 : 4, key_blocks = ceil_div(layout.kv_heads, kStride);
   const int query_block = queries == 1 ? key_blocks : 0;
   const int blocks = std::max(key_blocks, query_block + ceil_div(layout.heads, queries * kStride));
   const bool has_codes = cache.is_quantized();

@@ -20,11 +20,6 @@ from tandem.models.specs.kv_cache import AttentionCacheSpec, KVCacheSpec, Recurr
 from tandem.ops.tensor import DType
 
 
-def layer_specs(architecture: Architecture, has_head: bool) -> list[KVCacheSpec]:
-    layers = range(architecture.config.num_hidden_layers + has_head)
-    return [architecture.mixer_in(layer).cache_spec() for layer in layers]
-
-
 def place_layers(
     architecture: Architecture,
     block_size: int,
@@ -32,9 +27,13 @@ def place_layers(
     has_head: bool,
     element: KVCacheDType = "auto",
     width: int = 1,
+    has_assistant: bool = False,
 ) -> KVLayout:
-    """`architecture` is one rank's, and `width` is the most tokens of a decoding row in a step."""
-    specs = layer_specs(architecture, has_head)
+    """`architecture` is one rank's, and `width` is the most tokens of a decoding row in a step. An
+    MTP head adds a layer and a hidden state to each block, and an assistant only the state."""
+    layers = range(architecture.config.num_hidden_layers + has_head)
+    owners = [layer for layer in layers if architecture.kv_layer(layer) == layer]
+    specs = [architecture.mixer_in(layer).cache_spec() for layer in owners]
     counts = Counter(spec for spec in specs if isinstance(spec, AttentionCacheSpec))
     states = [spec for spec in specs if isinstance(spec, RecurrentStateSpec)]
     if len({spec.planes for spec in counts}) != 1 or len(set(states)) > 1:
@@ -44,7 +43,7 @@ def place_layers(
         )
     ordered = sorted(counts, key=lambda spec: -(spec.window or math.inf))
     first, heads = ordered[0], math.gcd(*(spec.heads for spec in specs))
-    hidden = architecture.config.hidden_size * has_head
+    hidden = architecture.config.hidden_size * (has_head or has_assistant)
     layout = KVLayout(counts[first], heads, block_size, first.head_dim, dtype, hidden, first.planes)
     layout = replace(layout, rope_dim=first.rope_dim, element=element)
 
@@ -62,6 +61,7 @@ def place_layers(
     state_bytes = sum(p.heads // heads * p.head_bytes for p in places if isinstance(p, StatePlace))
     page_bytes = 1 << (slab_bytes.bit_length() - 1)  # as in csrc/bind_paged_state.h
     state_blocks = -(-state_bytes // (layout.layers * layout.planes * page_bytes))
+    places = tuple(places[owners.index(architecture.kv_layer(layer))] for layer in layers)
     return replace(layout, groups=tuple(groups.values()), state_blocks=state_blocks, places=places)
 
 

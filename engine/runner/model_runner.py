@@ -41,6 +41,8 @@ class ModelRunner:
         self.model = model
         self.proposer = proposer
         self.encoder = encoder
+        # Whether each step leaves all its tokens' final states in the model's `normed` buffer.
+        self.keeps_all_states = proposer is not None
         self.shape = StepShape(0, 0, 0, 0)  # of the last step launched
         self._device = device
         self._rows, slots = bound.batch.length.shape[0], bound.buffers.sampled.shape[0]
@@ -172,8 +174,8 @@ class ModelRunner:
         self, pool: KVPool, bound: BoundBatch, shape: StepShape, step: SchedulerOutput
     ) -> None:
         slots = shape.sampled * bound.width
-        needs_all_states = self.proposer or step.prompt_logprobs or shape.multimodal_merge
-        if slots < shape.tokens and not needs_all_states:
+        needs_all_states = self.keeps_all_states or step.prompt_logprobs
+        if not needs_all_states and self.model.can_run_for_slots(bound, shape):
             self.model.run_for_slots(bound, pool.caches, shape, self._residual, self._hidden)
         else:
             hidden = self.model(bound, pool.caches, shape)

@@ -36,7 +36,8 @@ _Budget = Annotated[int, AfterValidator(_check_budget)]
 class _Vision(ModelFile):
     patch_size: PositiveInt = 16
     pooling_kernel_size: PositiveInt = 3
-    position_embedding_size: PositiveInt = 10240
+    position_embedding_size: PositiveInt = 10240  # in patches
+    mm_posemb_size: PositiveInt = 1120  # in tokens; a unified model has this in place of that
 
 
 class _Config(ModelFile):
@@ -75,6 +76,9 @@ class Gemma4Processor:
         folder = files.folder
         self._vision = vision = _Config.parse(files.config, folder / "config.json").vision_config
         self._unit = vision.patch_size * vision.pooling_kernel_size
+        is_unified = files.config["model_type"] == "gemma4_unified"
+        self._positions_key = "mm_posemb_size" if is_unified else "position_embedding_size"
+        self._positions_per_token = 1 if is_unified else vision.pooling_kernel_size
         required = vision.model_dump(include={"patch_size", "pooling_kernel_size"})
         self._image = read_image_settings(_SavedImage, folder, required)
         self._video = read_video_settings(_SavedVideo, folder, required)
@@ -116,18 +120,16 @@ class Gemma4Processor:
 
     def _fill_budget(self, height: int, width: int, budget: int) -> tuple[Size, int]:
         """The largest size of this shape in whole tokens, and its tokens."""
-        unit, vision = self._unit, self._vision
+        unit, positions = self._unit, getattr(self._vision, self._positions_key)
         scale = math.sqrt(budget * unit**2 / (height * width))
         rows, columns = (math.floor(scale * edge / unit) for edge in (height, width))
         if not rows:
             rows, columns = 1, min(width // height, budget)
         elif not columns:
             rows, columns = min(height // width, budget), 1
-        if (
-            side := max(rows, columns) * vision.pooling_kernel_size
-        ) > vision.position_embedding_size:
+        if (side := max(rows, columns) * self._positions_per_token) > positions:
             raise MediaError(
-                f"would be {side:,} patches long, but the model's position_embedding_size is "
-                f"{vision.position_embedding_size:,}; lower max_soft_tokens in mm_processor_kwargs"
+                f"would be {side:,} patches long, but the model's {self._positions_key} is "
+                f"{positions:,}; lower max_soft_tokens in mm_processor_kwargs"
             )
         return Size(1, rows * unit, columns * unit), rows * columns

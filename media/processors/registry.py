@@ -28,7 +28,7 @@ def load_processor(
             from tandem.media.processors.gemma3 import Gemma3Processor
 
             return Gemma3Processor(files)
-        case "gemma4" if files.config.get("vision_config") is not None:
+        case "gemma4" | "gemma4_unified" if files.config.get("vision_config") is not None:
             from tandem.media.processors.gemma4 import Gemma4Processor
 
             return Gemma4Processor(files, has_token)

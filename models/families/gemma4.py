@@ -1,9 +1,11 @@
 """Gemma 4: wider heads in the layers with full attention, and experts beside the dense MLP.
 
-Its norms add nothing to their weights, its scores are not scaled, and its values are normed.
+Its norms add nothing to their weights, its scores are not scaled, and its values are normed. The
+small models have per-layer embeddings, and their last layers read the KV of earlier ones.
 """
 
 from dataclasses import replace
+from itertools import cycle
 from typing import Any, Literal
 
 from pydantic import AliasChoices, ConfigDict, Field, NonNegativeInt, PositiveInt
@@ -16,6 +18,8 @@ from tandem.models.families.gemma2 import GemmaConfig, build_architecture
 from tandem.models.layer_types import FULL, SLIDING, full_every, windowed_mixers
 from tandem.models.specs.attention import AttentionSpec
 from tandem.models.specs.feed_forward import MoESpec
+from tandem.models.specs.mixer import MixerSpec
+from tandem.models.specs.per_layer_embedding import PerLayerEmbeddingSpec
 from tandem.models.specs.stored_layout import StoredLayout
 from tandem.models.vision import gemma4
 
@@ -26,6 +30,7 @@ _ROPE: JsonObject = {
 _STORED = StoredLayout(
     renames={"moe.experts": "experts", "experts": "experts"},
     unused=("model.audio_tower.", "model.embed_audio."),
+    may_be_infinite=gemma4.BOUNDS,
 )
 
 
@@ -52,6 +57,9 @@ class Gemma4Config(GemmaConfig):
     use_bidirectional_attention: Literal["vision", False] = False
     hidden_size_per_layer_input: NonNegativeInt = 256
     num_kv_shared_layers: NonNegativeInt = 0
+    vocab_size_per_layer_input: NonNegativeInt = 262144
+    use_double_wide_mlp: bool = False
+    pad_token_id: int | None = Field(0, exclude=True)
     enable_moe_block: bool = False
     num_experts: NonNegativeInt = 0
     top_k_experts: NonNegativeInt = 0
@@ -61,24 +69,89 @@ class Gemma4Config(GemmaConfig):
 
 
 def describe_text(settings: dict[str, Any], has_pictures: bool = False) -> Architecture:
-    c = Gemma4Config.parse(settings, "config.json")
-    for key in ("hidden_size_per_layer_input", "num_kv_shared_layers"):
-        if value := getattr(c, key):
-            raise TandemError(
-                f"config.json: {key} {value} is not supported; Tandem serves the larger Gemma 4 "
-                "models, which have no per-layer embeddings and share no layer's KV"
-            )
-    types = [*(c.layer_types or full_every(6, c))[:-1], FULL]  # as transformers insists
+    return describe_config(Gemma4Config.parse(settings, "config.json"), has_pictures)
+
+
+def describe_config(c: Gemma4Config, has_pictures: bool = False) -> Architecture:
+    count = c.num_hidden_layers
+    sharing = range(count - c.num_kv_shared_layers, count)
+    model = describe_layers(c, kv_layers(c), sharing, has_pictures)
+    if not sharing:
+        return model
+    head = _attention(c, _layer_types(c), FULL)  # a trained one has its own KV
+    return replace(model, mixers=(*model.mixers, head))
+
+
+def kv_layers(c: Gemma4Config) -> dict[str, int]:
+    """Of each type, the last layer that has its own KV."""
+    owners = _layer_types(c)[: max(c.num_hidden_layers - c.num_kv_shared_layers, 0)]
+    return {layer_type: layer for layer, layer_type in enumerate(owners)}
+
+
+def describe_layers(
+    c: Gemma4Config, owners: dict[str, int], sharing: range, has_pictures: bool = False
+) -> Architecture:
+    """The `sharing` layers read the cache of the owner of their type."""
+    types = _layer_types(c)
     full, sliding = (_attention(c, types, layer_type) for layer_type in (FULL, SLIDING))
     sees_ahead = has_pictures and c.use_bidirectional_attention == "vision"
     sliding = replace(sliding, bidirectional_pictures=sees_ahead)
-    model = build_architecture(c, windowed_mixers(types, c, c.sliding_window, full, sliding))
-    return replace(model, norm_offset=0.0, layer_scalar=True, experts=_experts(c), stored=_STORED)
+    mixers = windowed_mixers(types, c, c.sliding_window, full, sliding)
+    if sharing:
+        if lacking := set(types[max(sharing.start, 0) :]) - set(owners):
+            raise TandemError(
+                f"config.json: with num_kv_shared_layers {len(sharing):,}, no {min(lacking)} layer "
+                "has KV of its own for the others to read"
+            )
+        mixers = tuple(
+            _reading(mixer, owners[layer_type]) if layer in sharing else mixer
+            for layer, (layer_type, mixer) in enumerate(zip(types, cycle(mixers)))
+        )
+    if c.use_double_wide_mlp and sharing and c.enable_moe_block:
+        raise TandemError("config.json: use_double_wide_mlp with enable_moe_block is not supported")
+    # Some checkpoints hold the projections that these layers do not use.
+    unread = (f"model.layers.{i}.self_attn.{name}_" for i in sharing for name in "kv")
+    return replace(
+        build_architecture(c, mixers),
+        norm_offset=0.0,
+        layer_scalar=True,
+        experts=_experts(c),
+        per_layer_embedding=_per_layer_embedding(c, has_pictures),
+        double_mlp_layers=tuple(sharing) if c.use_double_wide_mlp else (),
+        stored=replace(_STORED, unused=(*_STORED.unused, *unread)),
+    )
 
 
 def describe(settings: dict[str, Any], image_config: dict[str, Any]) -> Architecture:
     tower = gemma4.describe(settings, image_config)
     return replace(describe_text(text_settings(settings), has_pictures=bool(tower)), tower=tower)
+
+
+def _layer_types(c: Gemma4Config) -> list[str]:
+    return [*(c.layer_types or full_every(6, c))[:-1], FULL]  # as transformers insists
+
+
+def _reading(mixer: MixerSpec, layer: int) -> MixerSpec:
+    assert isinstance(mixer, AttentionSpec)
+    return replace(mixer, kv_layer=layer)
+
+
+def _per_layer_embedding(c: Gemma4Config, has_pictures: bool) -> PerLayerEmbeddingSpec | None:
+    size, rows = c.hidden_size_per_layer_input, c.vocab_size_per_layer_input
+    pad_id = c.pad_token_id if has_pictures else 0
+    if not size:
+        return None
+    if rows < c.vocab_size:
+        raise TandemError(
+            f"config.json: vocab_size_per_layer_input {rows:,} is less than vocab_size "
+            f"{c.vocab_size:,}, so some tokens would have no per-layer embedding"
+        )
+    if pad_id is None or not 0 <= pad_id < rows:
+        raise TandemError(
+            f"config.json: pad_token_id {pad_id} is no token, but pictures take its per-layer "
+            "embedding"
+        )
+    return PerLayerEmbeddingSpec(size, rows, size**0.5, pad_id)
 
 
 def _attention(c: Gemma4Config, types: list[str], layer_type: str) -> AttentionSpec:

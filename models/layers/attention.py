@@ -45,6 +45,7 @@ class AttentionBuffers:
             spatial_pairs=spec.spatial_pairs,
             height_pairs=height_pairs,
             width_pairs=width_pairs,
+            position_offset=spec.position_offset,
             norm_offset=spec.norm_offset,
             value_norm=spec.value_norm,
             mean_squares=all_squares,
@@ -68,7 +69,7 @@ class Attention:
         self._buffers = buffers
         self._first_key = first_key  # earlier positions are never attended to
         self._qkv = loader.linear(*spec.projections)
-        self._layout = QKVLayout(spec.gated, spec.keys_as_values)
+        self._layout = QKVLayout(spec.gated, spec.keys_as_values, spec.shares_kv * spec.head_size)
         self._rope_params = replace(
             buffers.rope_params,
             q_norm=loader.optional_weight("q_norm.weight"),

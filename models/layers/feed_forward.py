@@ -1,6 +1,6 @@
 """Chooses each layer's feed-forward network: a dense MLP, a mixture of experts, or both."""
 
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Protocol
 
 from tandem.models.architecture import Architecture
@@ -28,20 +28,16 @@ class FeedForwardBuffers:
         self._device = device
         self._architecture = architecture
         self._tokens = tokens
+        self._dense = cache(partial(MLPBuffers, device, tokens, activation=architecture.activation))
 
     def build_layer(self, loader: LayerLoader, index: int) -> FeedForward:
         """`loader` is the decoder layer's."""
         experts = self._architecture.experts_in(index)
         if not experts:
-            return GatedMLP(loader.scoped("mlp"), self._dense)
+            return GatedMLP(loader.scoped("mlp"), self._dense(self._architecture.mlp_size(index)))
         if experts.beside_mlp:
             return MoEBesideMLP(loader, self._architecture, self._moe, self._normed_inputs)
         return MoE(loader.scoped("mlp"), experts, self._moe)
-
-    @cached_property
-    def _dense(self) -> MLPBuffers:
-        size = self._architecture.config.intermediate_size
-        return MLPBuffers(self._device, self._tokens, size, self._architecture.activation)
 
     @cached_property
     def _moe(self) -> MoEBuffers:

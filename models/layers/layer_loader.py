@@ -47,6 +47,10 @@ class LayerLoader:
     def scoped(self, prefix: str) -> "LayerLoader":
         return replace(self, prefix=f"{self.prefix}{prefix}.")
 
+    def unrounded(self) -> "LayerLoader":
+        """For matrices that --quantization leaves as they are."""
+        return replace(self, precision=Precision())
+
     def after_norm(self, name: str, offset: float = 0.0) -> "LayerLoader":
         """For the branch of a decoder layer that reads this norm. It matters only to rounding,
         which does without the estimate in a layer that has no value projection."""

@@ -20,6 +20,12 @@ def is_finite(values: NDArray[Any]) -> bool:
     return all(c.view(f"i{size}").max() < limit and c.max() < sign + limit for c in chunks)
 
 
+def has_nan(values: NDArray[Any]) -> bool:
+    is_bfloat16 = values.dtype == np.uint16
+    floats = (values.astype(np.uint32) << 16).view(np.float32) if is_bfloat16 else values
+    return bool(np.isnan(floats).any())
+
+
 def describe_non_finite(values: NDArray[Any]) -> str:
     """What is wrong with values that are not finite, to follow the name of their tensor."""
     size = values.itemsize

@@ -131,9 +131,9 @@ class MtpWeights:
         """The weights that one draft reads, as a share of those that the target reads."""
         c = architecture.config
         tokens = c.vocab_size if self.vocabulary is None else len(self.vocabulary)
-        *layers, head_layer = map(architecture.active_parameters, range(c.num_hidden_layers + 1))
-        head = head_layer + (2 * c.hidden_size + tokens) * c.hidden_size
-        return head / (sum(layers) + c.vocab_size * c.hidden_size)
+        layer = architecture.active_parameters(c.num_hidden_layers)
+        head = layer + (2 * c.hidden_size + tokens) * c.hidden_size
+        return head / architecture.step_parameters
 
 
 def save_head(
@@ -159,8 +159,8 @@ def save_head(
 def _no_head_error(location: Path, tensors: Container[str], names: HeadNames) -> TandemError:
     if _ASSISTANT_PROJECTION in tensors:
         return TandemError(
-            f"{location} is a Gemma 4 assistant, a draft model that Tandem does not run; use "
-            "--speculative ngram, or make an MTP head with `tandem train-mtp`"
+            f"{location} is a Gemma 4 assistant; give --mtp-weights its folder, which must have "
+            "its config.json and exist on every node"
         )
     remedy = (
         "or make one with `tandem train-mtp`"

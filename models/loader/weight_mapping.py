@@ -25,7 +25,7 @@ from numpy.typing import NDArray
 from tandem.core.errors import TandemError
 from tandem.core.weight_files import of_rank, rank_of
 from tandem.models.architecture import EMBEDDING, LM_HEAD
-from tandem.models.loader.finite_check import describe_non_finite, is_finite
+from tandem.models.loader.finite_check import describe_non_finite, has_nan, is_finite
 from tandem.models.loader.stored_tensor import NUMPY_TYPES, WEIGHT_TYPES, StoredTensor
 from tandem.models.specs.shapes import Shapes
 from tandem.models.specs.stored_layout import Rows, StoredLayout
@@ -62,6 +62,7 @@ class _View:
     @property
     def shape(self) -> tuple[int, ...]:
         shape = self.tensor.shape if self.expert is None else self.tensor.shape[1:]
+        shape = shape or (1,)  # a scalar counts as a vector of one
         shape = shape[::-1] if self.is_transposed else shape
         return shape if self.outputs is None else (len(self.outputs), *shape[1:])
 
@@ -100,10 +101,13 @@ class MappedWeight:
     axis: int  # along which the parts are concatenated
     parts: list[_View]
     replica: _View | None = None  # another rank's part that should equal the first, by the config
+    may_be_infinite: bool = False
 
     def read(self) -> NDArray[Any]:
-        """Returns a contiguous array that owns its memory. All its values are finite."""
-        if not is_finite(values := self._join_parts()):
+        """Returns a contiguous array that owns its memory. All its values are finite, unless they
+        `may_be_infinite`."""
+        values = self._join_parts()
+        if has_nan(values) if self.may_be_infinite else not is_finite(values):
             part = next((p for p in self.parts if not is_finite(p.read())), self.parts[0])
             expert = "" if part.expert is None else f", in expert {part.expert},"
             raise TandemError(
@@ -174,6 +178,8 @@ class WeightMapping:
                 weights[name] = self._find_lm_head(shape, is_tied=False)
             elif name not in weights:
                 weights[name] = self._find(name, shape)
+            if name.endswith(self._layout.may_be_infinite):
+                weights[name] = replace(weights[name], may_be_infinite=True)
         self._refuse_conflicts()
         return weights
 

@@ -43,6 +43,8 @@ class AttentionSpec:
     # Qwen's M-RoPE: the pairs of time, height and width, which take turns while the last two last.
     mrope_section: tuple[int, int, int] | None = None
     bidirectional_pictures: bool = False  # a picture's tokens also see its later ones
+    kv_layer: int | None = None  # the layer whose cache it reads, if it has no keys or values
+    position_offset: int = 0  # its queries are rotated as if they came so much later
 
     @classmethod
     def of(cls, c: ModelConfig, layer_type: str = FULL_ATTENTION) -> Self:
@@ -52,11 +54,16 @@ class AttentionSpec:
         return cls(c.num_attention_heads, c.kv_heads, c.head_size, rope, c.rms_norm_eps)
 
     @property
+    def shares_kv(self) -> bool:
+        return self.kv_layer is not None
+
+    @property
     def projections(self) -> dict[str, int]:
         """The outputs of each projection of the hidden state, in the order that they are fused."""
         keys = self.kv_heads * self.head_size
-        sizes = {"q_proj": self.heads * self.head_size * (1 + self.gated), "k_proj": keys}
-        return sizes if self.keys_as_values else sizes | {"v_proj": keys}
+        own = "" if self.shares_kv else "k" if self.keys_as_values else "kv"
+        queries = self.heads * self.head_size * (1 + self.gated)
+        return {"q_proj": queries} | {f"{name}_proj": keys for name in own}
 
     def weight_shapes(self, hidden: int) -> Shapes:
         size, shapes = self.head_size, Shapes()
@@ -64,7 +71,8 @@ class AttentionSpec:
             shapes |= linear_shapes(name, outputs, hidden, self.qkv_bias)
         shapes |= linear_shapes("o_proj", hidden, self.heads * size, self.output_bias)
         if self.qk_norm:
-            for name, heads in (("q_norm", self.heads), ("k_norm", self.kv_heads)):
+            norms = {"q_norm": self.heads} | ({} if self.shares_kv else {"k_norm": self.kv_heads})
+            for name, heads in norms.items():
                 shapes[f"{name}.weight"] = (heads * size if self.qk_norm_spans_heads else size,)
         if self.sinks:
             shapes["sinks"] = (self.heads,)

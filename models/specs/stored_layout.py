@@ -75,6 +75,7 @@ class StoredLayout:
     transposed_experts: bool = False  # stacks may be [experts, inputs, outputs]; shapes tell
     interleaved_experts: bool = False  # a stack's gate and up alternate row by row
     unused: tuple[str, ...] = ()  # how the names of harmless tensors start, after the renames
+    may_be_infinite: tuple[str, ...] = ()  # how the names of such weights end
     has_mtp_module: bool = False  # the MTP head is `mtp.fc`, `mtp.layers.0` and so on, as Qwen's
 
     def model_name(self, stored: str) -> str:

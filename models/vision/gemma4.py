@@ -13,6 +13,7 @@ from tandem.core.errors import TandemError, short_repr
 from tandem.core.model_config import ModelFile
 from tandem.core.pictures import GEMMA4_TOKEN_BUDGETS, MAX_PATCHES, Picture
 from tandem.models.layers.layer_loader import LayerLoader
+from tandem.models.layers.linear import Linear
 from tandem.models.layers.norm import Branch, RMSNorm
 from tandem.models.specs.shapes import Shapes, prefix_shapes
 from tandem.models.specs.tower import TowerSpec
@@ -28,6 +29,9 @@ from tandem.ops.tensor import Tensor
 _VISION, _PROJECTION = "model.vision_tower", "model.embed_vision.embedding_projection"
 _PATCHES, _POSITIONS = "patch_embedder.input_proj", "patch_embedder.position_embedding_table"
 _NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
+
+# Of a clipped linear layer: the least and the most of its inputs, and of its outputs.
+BOUNDS = (".input_min", ".input_max", ".output_min", ".output_max")
 
 
 class _Config(ModelFile):
@@ -75,6 +79,7 @@ class Gemma4TowerSpec(TowerSpec):
     standardizes: bool
     hidden: int  # the decoder's
     bidirectional: bool
+    clips: bool = False
 
     @property
     def head_size(self) -> int:
@@ -108,6 +113,8 @@ class Gemma4TowerSpec(TowerSpec):
         block |= {f"self_attn.{name}_norm.weight": (self.head_size,) for name in "qk"}
         block |= {f"mlp.{name}_proj.linear.weight": (inner, width) for name in ("gate", "up")}
         block["mlp.down_proj.linear.weight"] = (width, inner)
+        linears = [name.partition(".linear.")[0] for name in block if ".linear." in name]
+        block |= {name + bound: (1,) for name in linears for bound in BOUNDS if self.clips}
         shapes: Shapes = {
             f"{_PATCHES}.weight": (width, self.patch.num_values),
             _POSITIONS: (2, self.positions, width),
@@ -141,13 +148,13 @@ def describe(settings: dict[str, Any], image_config: dict[str, Any]) -> Gemma4To
         standardizes=vision.standardize,
         hidden=text.hidden_size,
         bidirectional=text.use_bidirectional_attention == "vision",
+        clips=vision.use_clipped_linears,
     )
 
 
 def _refuse_other_arithmetic(vision: _VisionConfig, rope: VisionRope, source: str) -> None:
     heads, activation = vision.num_attention_heads, vision.hidden_activation
     unsupported = {
-        "use_clipped_linears": vision.use_clipped_linears,
         "attention_bias": vision.attention_bias,
         f"hidden_activation {short_repr(activation)}": activation != "gelu_pytorch_tanh",
         f"rope_type {short_repr(rope.kind)}": rope.kind != "axial",
@@ -175,17 +182,50 @@ class _Buffers:
             device.kernels.view(self._scratch.data_ptr(), (rows, width)) for width in widths
         )
         self.frequencies = rope_frequencies(device, spec.head_size, spec.theta)
+        shape = [rows, max(spec.width, spec.intermediate_size)]
+        self.clipping = [device.zeros(shape, device.activations) for _ in range(2 * spec.clips)]
+
+
+class _ClippedLinear:
+    """Projections of one input, side by side. Each clamps its inputs and its outputs to bounds of
+    its own, so they are not fused."""
+
+    def __init__(self, loader: TowerLoader, scratch: list[Tensor], *names: str) -> None:
+        self._kernels = loader.base.device.kernels
+        self._linears = [loader.linear(f"{name}.linear") for name in names]
+        self._bounds = [
+            [loader.weight(*(name + bound for bound in pair)) for pair in (BOUNDS[:2], BOUNDS[2:])]
+            for name in names
+        ]
+        self._scratch = scratch
+
+    def __call__(self, x: Tensor, out: Tensor, rows: int) -> None:
+        widths = x.shape[1], out.shape[1] // len(self._linears)
+        inputs, outputs = (
+            self._kernels.view(each.data_ptr(), (rows, width))
+            for each, width in zip(self._scratch, widths, strict=True)
+        )
+        for index, linear in enumerate(self._linears):
+            input_bounds, output_bounds = self._bounds[index]
+            self._kernels.clamp(x, input_bounds, inputs, rows)
+            linear(inputs, outputs, rows)
+            self._kernels.clamp(outputs, output_bounds, out, rows, index * widths[1])
 
 
 class _Block:
-    def __init__(self, loader: TowerLoader, spec: Gemma4TowerSpec) -> None:
+    def __init__(self, loader: TowerLoader, spec: Gemma4TowerSpec, buffers: _Buffers) -> None:
+        def linear(*names: str) -> Linear | _ClippedLinear:
+            if spec.clips:
+                return _ClippedLinear(loader, buffers.clipping, *names)
+            return loader.linear(*(f"{name}.linear" for name in names))
+
         self._kernels, self._spec = loader.base.device.kernels, spec
         self._norms = [loader.base.norm(f"{name}_layernorm", spec.eps) for name in _NORMS]
-        self._qkv = loader.linear(*(f"self_attn.{name}_proj.linear" for name in "qkv"))
+        self._qkv = linear(*(f"self_attn.{name}_proj" for name in "qkv"))
         self._head_norms = loader.weight("self_attn.q_norm.weight", "self_attn.k_norm.weight")
-        self._output = loader.linear("self_attn.o_proj.linear")
-        self._gate_up = loader.linear("mlp.gate_proj.linear", "mlp.up_proj.linear")
-        self._down = loader.linear("mlp.down_proj.linear")
+        self._output = linear("self_attn.o_proj")
+        self._gate_up = linear("mlp.gate_proj", "mlp.up_proj")
+        self._down = linear("mlp.down_proj")
 
     def __call__(self, buffers: _Buffers, patches: PatchBuffers, branch: Branch) -> Branch:
         """Takes and returns what is still to be added to the residual."""
@@ -218,7 +258,8 @@ class Gemma4Tower(VisionTower):
         table = device.kernels.tensor_at(tables.data_ptr(), shape, "bfloat16", tables)
         self._positions = PositionEmbedding(device, table, 2, max_patches)
         self._blocks = [
-            _Block(vision.scoped(f"encoder.layers.{index}"), spec) for index in range(spec.depth)
+            _Block(vision.scoped(f"encoder.layers.{index}"), spec, self._buffers)
+            for index in range(spec.depth)
         ]
         self._standardization = (
             (vision.weight("std_bias"), vision.weight("std_scale")) if spec.standardizes else None

@@ -8,6 +8,7 @@ from tandem.models.specs.tower import TowerSpec
 from tandem.models.vision.ernie import ErnieTower, ErnieTowerSpec
 from tandem.models.vision.gemma3 import Gemma3Tower, Gemma3TowerSpec
 from tandem.models.vision.gemma4 import Gemma4Tower, Gemma4TowerSpec
+from tandem.models.vision.gemma4_unified import UnifiedTower, UnifiedTowerSpec
 from tandem.models.vision.idefics3 import Idefics3Tower, Idefics3TowerSpec
 from tandem.models.vision.qwen3_vl import Qwen3VLTower, Qwen3VLTowerSpec
 from tandem.models.vision.tower import VisionTower
@@ -18,6 +19,7 @@ _TOWERS: dict[type[TowerSpec], Callable[[LayerLoader, Any, int], VisionTower]] =
     Gemma4TowerSpec: Gemma4Tower,
     Idefics3TowerSpec: Idefics3Tower,
     Qwen3VLTowerSpec: Qwen3VLTower,
+    UnifiedTowerSpec: UnifiedTower,
 }
 
 

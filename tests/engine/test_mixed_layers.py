@@ -24,20 +24,22 @@ from tests.engine.simulation import Cluster, make_engine, run_alone
 from tests.engine.test_non_finite import CLEAN, cut_at_poison
 from tests.engine.test_one_answer import STYLES
 from tests.helpers.chat_tokenizer import add_tokenizer
-from tests.helpers.mtp_heads import random_head
+from tests.helpers.mtp_heads import random_head, save_random_assistant
 from tests.helpers.overflow import POISON, with_overflow
 from tests.helpers.step_costs import size_steps
-from tests.helpers.tiny_models import EOS, VOCAB, save_random_model
+from tests.helpers.tiny_models import EOS, SMALL_GEMMA4, VOCAB, save_random_model
 
 LONGEST = 192  # several windows, and two snapshot intervals
 LIMITS = RequestLimits(VOCAB, frozenset([EOS]), LONGEST, LONGEST)
 COLD = {"enable_prefix_caching": False, "max_num_seqs": 1}
 NGRAM = {"speculative": "ngram", "adaptive_speculation": False}
 MTP = {"speculative": "mtp", "adaptive_speculation": False}
+ASSISTED = MTP | {"num_speculative_tokens": 3}
 CASES = {
     "only windows": ("mistral", {}, MTP),
     "sinks": ("gpt_oss", {}, NGRAM),
     "two head sizes": ("gemma4_text", {"num_key_value_heads": 4}, {"kv_cache_dtype": "fp8"}),
+    "shared KV and an assistant": ("gemma4_text", SMALL_GEMMA4, ASSISTED),
     "states": ("qwen3_5_text", {}, MTP),
     "states and experts": ("qwen3_next", {}, {"kv_cache_dtype": "int8"}),
 }
@@ -70,6 +72,9 @@ def test_no_history_changes_a_bit_or_loses_a_stream_or_a_block(tmp_path, backend
     save_random_model(tmp_path, family, **overrides)
     if own is MTP:
         save_head(tmp_path, random_head(tmp_path), np.arange(VOCAB, dtype=np.int32))
+    if own is ASSISTED:
+        save_random_assistant(tmp_path / "assistant", family, overrides)
+        own = own | {"mtp_weights": tmp_path / "assistant"}
     common = {"device": backend.device, "deterministic": True, "max_model_len": LONGEST}
     plain = common | COLD | {"kv_cache_dtype": own.get("kv_cache_dtype", "auto")}
     alone = make_engine(tmp_path, num_blocks=pool_for(tmp_path, 1, **plain), **plain)

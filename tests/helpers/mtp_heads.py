@@ -5,7 +5,7 @@ from safetensors.numpy import load_file, save_file
 
 from tandem.models.loader.mtp_weights import BLOCK, PROJECTION, head_shapes
 from tandem.models.registry import read_architecture
-from tests.helpers.tiny_models import save_random_model
+from tests.helpers.tiny_models import randomize, save_random_model, tiny_settings
 from tests.ops.harness import bfloat16_bits, from_bits, normal
 
 
@@ -45,3 +45,27 @@ def save_predictable_model(folder, noise, **overrides):
     for name, weight in reference.named_parameters():
         weight.data = weight.new_tensor(model[name])
     return reference
+
+
+def save_random_assistant(folder, family, target_settings, text=(), **top):
+    """For the small random model with those settings. Returns transformers' model, in float32."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    target = tiny_settings(family, **target_settings)
+    own = {"hidden_size": 64, "intermediate_size": 120, "num_attention_heads": 8}
+    own |= {"num_hidden_layers": 3, "layer_types": target["layer_types"][-3:]}
+    own |= {"num_kv_shared_layers": 3, "use_double_wide_mlp": False}
+    own |= {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    config = AutoConfig.for_model(
+        family.replace("_text", "_assistant"),
+        text_config=target | own | dict(text) | {"model_type": family},
+        **{"backbone_hidden_size": target["hidden_size"]} | top,
+    )
+    torch.manual_seed(1)
+    model = AutoModelForCausalLM.from_config(config)
+    randomize(model)
+    if clusters := model.masked_embedding:
+        clusters.token_ordering = torch.randperm(target["vocab_size"])
+    model.save_pretrained(folder)
+    return model.eval()

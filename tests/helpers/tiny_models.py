@@ -64,6 +64,8 @@ FAMILY_SETTINGS = EXPERTS | {
         "hidden_size_per_layer_input": 0,
         "final_logit_softcapping": 4.0,
     },
+    "gemma4_unified_text": _ALTERNATING
+    | {"global_head_dim": 128, "num_global_key_value_heads": 1, "attention_k_eq_v": True},
     "gpt_oss": {
         "sliding_window": WINDOW,
         "num_local_experts": 8,
@@ -76,6 +78,16 @@ FAMILY_SETTINGS = EXPERTS | {
     "qwen3_5_moe_text": _RECURRENT | _SHARED_EXPERT | {"rope_parameters": _MROPE},
 }
 # The mean and deviation of the parameters that are no matrices, by a part of their names.
+# What sets Gemma 4's E2B apart.
+SMALL_GEMMA4 = {
+    "num_hidden_layers": 6,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 48,
+    "vocab_size_per_layer_input": VOCAB + 5,
+    "attention_k_eq_v": False,
+}
 _VECTORS = {
     "correction_bias": (0, 0.1),  # about the size of the scores
     "bias": (0, 0.5),
@@ -121,10 +133,18 @@ def save_random_model(folder, family, shard_size="1GB", **overrides):
 def randomize(model):
     """Moves a new model's weights far from their usual values, so that a wrong norm, bias or
     rotation shows."""
+    import torch
+
     stored = model.state_dict().keys()
-    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in stored]
+    buffers = [
+        (name, buffer)
+        for name, buffer in model.named_buffers()
+        if name in stored and buffer.is_floating_point()
+    ]
     for name, weight in [*model.named_parameters(), *buffers]:
-        if "norm" in name:  # it starts as zeros where the model adds 1 to it
+        if weight.ndim == 0:  # a bound of a clipped linear layer, of which some are left infinite
+            weight.data = (1 + torch.rand(())) * (weight.sign() if torch.rand(()) < 0.9 else weight)
+        elif "norm" in name or "_ln" in name:  # it starts as zeros where the model adds 1 to it
             weight.data.normal_(float(weight.data.any()), 0.3)
         else:
             matrix = (0, 1.2 * weight.shape[-1] ** -0.5)
@@ -137,6 +157,8 @@ def randomize(model):
             table.embed_scale.data = table.embed_scale.data.bfloat16().float()
             norm = module.norm.weight.data
             norm.copy_(norm.normal_(float(norm.mean().round()) - 1, 1).bfloat16())
+        if table := getattr(module, "embed_tokens_per_layer", None):
+            table.embed_scale.data = table.embed_scale.data.bfloat16().float()
         if getattr(module, "scaling", None) == 1:  # Gemma 4's weights must scale the scores
             module.q_norm.weight.data /= 2 ** (module.head_dim.bit_length() // 2)
         if hasattr(module, "scalar_root_size"):  # and undo most of its router's fixed scale

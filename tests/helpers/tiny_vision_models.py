@@ -48,6 +48,7 @@ _FAMILIES = {
         {"use_bidirectional_attention": "vision"},
         _GEMMA | {"head_dim": 72, "patch_size": 6, "standardize": True},
     ),
+    "gemma4_unified": ("gemma4_unified_text", {}, {"patch_size": 4, "mm_posemb_size": 300}),
 }
 
 
@@ -92,6 +93,9 @@ def shrink_vision_config(settings):
     text_config. A picture of Gemma 3 then has 7 x 7 tokens."""
     settings, family = copy.deepcopy(settings), settings["model_type"]
     vision = settings["vision_config"]
+    if family == "gemma4_unified":
+        vision |= {"mm_embed_dim": 96, "output_proj_dims": 96}
+        return settings | {"image_token_id": IMAGE, "video_token_id": VIDEO}
     heads = "num_heads" if family.startswith("qwen") else "num_attention_heads"
     vision |= {"hidden_size": 2 * vision["hidden_size"] // vision[heads], heads: 2}
     vision["intermediate_size"] = 200
@@ -238,14 +242,27 @@ def _qwen_or_gemma_inputs(config, request, length):
     if config.model_type == "gemma3":
         return {"pixel_values": idefics3_inputs(pictures)[0], "token_type_ids": types}
     inputs = {"mm_token_type_ids": types}
-    if config.model_type == "gemma4":
+    if config.model_type.startswith("gemma4"):
         inputs["pixel_values"], inputs["image_position_ids"] = gemma4_inputs(config, pictures)
-        return inputs
+        return with_gemma4_masks(config, inputs)
     if images := [p for p in pictures if p.size.frames == 1]:
         inputs["pixel_values"], inputs["image_grid_thw"] = qwen_inputs(config, images)
     if pairs := [p for p in pictures if p.size.frames == 2]:
         inputs["pixel_values_videos"], inputs["video_grid_thw"] = qwen_inputs(config, pairs)
     return inputs
+
+
+def with_gemma4_masks(config, inputs):
+    """A unified model's `forward` would let pictures see ahead in its full layers too. These are
+    the masks that its class makes for `generate`, which are Gemma 4's and vLLM's."""
+    import torch
+    from transformers import Gemma4UnifiedForConditionalGeneration as Unified
+
+    if config.model_type != "gemma4_unified":
+        return inputs
+    embeddings = torch.zeros(*(types := inputs["mm_token_type_ids"]).shape, 1)
+    masks = Unified.create_masks_for_generate(config, embeddings, None, None, None, types)
+    return inputs | {"attention_mask": masks}
 
 
 def qwen_inputs(config, pictures):
@@ -267,6 +284,8 @@ def gemma4_inputs(config, pictures, tokens=None):
     import torch
 
     side, merge = config.vision_config.patch_size, config.vision_config.pooling_kernel_size
+    if config.model_type == "gemma4_unified":  # its patches are whole tokens
+        side, merge = side * merge, 1
     shape = (len(pictures), (tokens or max(p.tokens for p in pictures) + 1) * merge**2)
     values, positions = np.zeros((*shape, 3 * side**2)), np.full((*shape, 2), -1)
     for i, p in enumerate(pictures):

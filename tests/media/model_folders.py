@@ -156,6 +156,10 @@ def reference_processor(folder):
         images = hf.Gemma4ImageProcessorPil.from_pretrained(folder)
         parts["video_processor"] = hf.Gemma4VideoProcessor.from_pretrained(folder)
         return hf.Gemma4Processor(hf.Gemma4AudioFeatureExtractor(), images, **parts)
+    if config["model_type"] == "gemma4_unified":  # which resizes only with torchvision
+        images = hf.Gemma4UnifiedImageProcessor.from_pretrained(folder)
+        parts["video_processor"] = hf.Gemma4UnifiedVideoProcessor.from_pretrained(folder)
+        return hf.Gemma4UnifiedProcessor(hf.Gemma4UnifiedAudioFeatureExtractor(), images, **parts)
     parts["video_processor"] = hf.Qwen3VLVideoProcessor.from_pretrained(folder)
     return hf.Qwen3VLProcessor(hf.Qwen2VLImageProcessorPil.from_pretrained(folder), **parts)
 

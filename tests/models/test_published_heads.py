@@ -110,7 +110,7 @@ def test_a_checkpoint_saved_without_its_head_is_told_where_to_find_one(tmp_path)
         LLM(tmp_path, **MTP_SETTINGS)
 
 
-def test_gemmas_assistant_is_refused_as_a_head(tiny_llama, tmp_path):
+def test_an_assistants_weights_alone_are_told_to_come_with_their_config(tiny_llama, tmp_path):
     save_file({"pre_projection.weight": np.zeros((64, 256), np.float32)}, tmp_path / HEAD_FILE)
-    with pytest.raises(TandemError, match="is a Gemma 4 assistant"):
+    with pytest.raises(TandemError, match="is a Gemma 4 assistant; give --mtp-weights its folder"):
         LLM(tiny_llama, mtp_weights=tmp_path, **MTP_SETTINGS)

@@ -5,7 +5,7 @@ import pytest
 
 from tandem.core.sampling_params import SamplingParams
 from tandem.engine.scheduler.output import RowStatus
-from tandem.engine.spec_decode.mtp_proposer import ProposerInputBatch
+from tandem.engine.spec_decode.draft_sampler import ProposerInputBatch
 from tandem.ops.kernels import DraftVocabulary
 from tests.ops import oracles
 from tests.ops.harness import Row, normal
@@ -123,3 +123,13 @@ def test_concat_rms_norm(harness, rng, width):
     expected = np.hstack(oracles.rms_norm(halves, weights[:, None], 0.5))
     harness.assert_close(harness.get(out)[:5], expected)
     assert np.isnan(harness.get(out)[5]).all()
+
+
+@pytest.mark.parametrize(("clusters", "kept"), [(3, 3), (2048, 32)])
+def test_keep_clusters_rules_out_the_tokens_of_all_but_the_best(harness, rng, clusters, kept):
+    scores = np.array([rng.permutation(clusters) - 9.0 for _ in range(2)])
+    cluster_of, logits = rng.permutation(5 * clusters) // 5, np.ones((3, 5 * clusters))
+    inputs = (harness.put(scores, "float32"), kept, harness.put(cluster_of, "int32"))
+    harness.kernels.keep_clusters(*inputs, out := harness.put(logits, "float32"), 2)
+    logits[:2][scores[:, cluster_of] < clusters - kept - 9] = -np.inf
+    np.testing.assert_array_equal(harness.get(out), logits)

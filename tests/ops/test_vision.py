@@ -142,3 +142,13 @@ def test_a_patch_attends_to_all_of_its_frame_and_no_other(harness, rng, dim, siz
         weights = np.exp(q @ k.swapaxes(1, 2) / dim**0.5)
         harness.assert_close(own, (weights @ v / weights.sum(-1, keepdims=True)).swapaxes(0, 1))
     assert np.array_equal(attend(harness, x[-sizes[-1] :], sizes[-1:]), got[-sizes[-1] :])
+
+
+@pytest.mark.parametrize("bounds", [(-0.5, 1.25), (-np.inf, 0.5)])
+def test_clamp_writes_its_columns_and_hides_no_nan(harness, rng, bounds):
+    x, out = normal(rng, 3, 200), harness.put(np.zeros((3, 608)))
+    x[1, 5] = np.nan
+    harness.kernels.clamp(harness.put(x), harness.put(bounds, "bfloat16"), out, 2, 400)
+    expected = np.zeros((3, 608))
+    expected[:2, 400:600] = x[:2].clip(*bounds)
+    np.testing.assert_array_equal(harness.get(out), expected)

@@ -35,7 +35,7 @@ def models(tmp_path_factory):
     from transformers import AutoConfig
 
     found = {}
-    for family in ("qwen3_vl", "gemma3", "gemma4"):
+    for family in ("qwen3_vl", "gemma3", "gemma4", "gemma4_unified"):
         config = AutoConfig.for_model(**tiny_vision_settings(family))
         config.save_pretrained(folder := tmp_path_factory.mktemp(family))
         pipeline, reference = (
@@ -101,6 +101,7 @@ def test_images_agree_at_any_size(models, family, mm_kwargs):
         ("gemma4", 40, (90, 160), {}),
         ("gemma4", 700, (32, 18), {"num_frames": 9, "max_soft_tokens": 140}),  # over a minute
         ("gemma4", 53, (320, 240), {"fps": 0.7}),
+        ("gemma4_unified", 40, (90, 160), {}),
     ],
 )
 def test_videos_agree(models, family, count, size, mm_kwargs):
@@ -116,7 +117,7 @@ def test_videos_agree(models, family, count, size, mm_kwargs):
             patch.setattr(reference, "num_frames", None)
         parts = ["See", {"type": "video"}, "it"]
         expected = check_tokens(model, request, parts, **inputs, **mm_kwargs)
-    if family == "gemma4":
+    if family.startswith("gemma4"):
         budget = mm_kwargs.get("max_soft_tokens", 70)
         values, positions = gemma4_inputs(model.config, request.pictures, budget)
         assert torch.equal(positions, expected["video_position_ids"])
@@ -126,7 +127,7 @@ def test_videos_agree(models, family, count, size, mm_kwargs):
     assert not any(picture.time for picture in request.pictures)
     # It resizes with torchvision, whose weights have fewer bits than Pillow's.
     levels = (values - expected["pixel_values_videos"]).abs().max() / LEVEL
-    assert levels * (2 if family == "gemma4" else 1) < 2.01  # Gemma 4's are between 0 and 1
+    assert levels * (2 if "gemma4" in family else 1) < 2.01  # Gemma 4's are between 0 and 1
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tandem import LLM, SamplingParams
 from tandem.models.registry import read_architecture
 from tests.helpers.agreement import TOLERANCE, assert_agrees
-from tests.helpers.tiny_models import SMOLLM, VOCAB, WINDOW, save_random_model
+from tests.helpers.tiny_models import SMALL_GEMMA4, SMOLLM, VOCAB, WINDOW, save_random_model
 
 
 def rope(kind, **fields):
@@ -104,6 +104,7 @@ MODELS = {
             "moe_intermediate_size": 72,
         },
     ),
+    "gemma4_text with per-layer embeddings and shared KV": ("gemma4_text", SMALL_GEMMA4),
     "gpt_oss": ("gpt_oss", {"swiglu_alpha": 1.3}),
     "qwen3_next with a dense layer": ("qwen3_next", {"head_dim": 256, "mlp_only_layers": [1]}),
     "qwen3_5_text": ("qwen3_5_text", {"linear_num_value_heads": 6}),

@@ -13,13 +13,15 @@ from tandem.engine.engine_spec import max_length
 from tandem.models.loader.config_compare import architecture_digest, require_same_architecture
 from tandem.models.registry import MODEL_TYPES, config_notices, read_architecture
 from tandem.models.rope import RopeConfig
-from tests.helpers.tiny_models import tiny_settings
+from tests.helpers.tiny_models import SMALL_GEMMA4, tiny_settings
 
 OWN_CODE = {"auto_map": {"AutoModelForCausalLM": "modeling.Model"}}
 MIXED = ["sliding_attention", "full_attention"]
 NOT_IN_TRANSFORMERS = {"kimi_k2", "pangu_ultra_moe", "ernie4_5_moe_vl"}
 NESTED = ("text_config", "vision_config")
-TOWERS = {"gemma4": {"vision_config": {}}}  # which is optional
+TOWERS = {
+    family: {"vision_config": {}} for family in ("gemma4", "gemma4_unified")
+}  # which is optional
 SIZES = {"vocab_size", "num_hidden_layers", "num_attention_heads"}
 SIZES |= {"hidden_size", "intermediate_size", "hidden_size_per_layer_input"}
 # The keys of transformers' config classes that no logit depends on, and why.
@@ -33,7 +35,6 @@ WITHOUT_EFFECT = {
     "eos_token_id image_end_token_id image_start_token_id image_token_id image_token_index "
     "pad_token_id video_end_token_id video_start_token_id video_token_id vision_end_token_id "
     "vision_start_token_id",
-    "only with per-layer embeddings or shared KV": "use_double_wide_mlp vocab_size_per_layer_input",
     "parts that are never run": "audio_config vision_use_head",
     "its encoder never reads it": "Gemma4VisionConfig.max_position_embeddings",
 }
@@ -50,11 +51,10 @@ def tiny(family, **changes):
 
 
 def default_settings(family, **changes):
-    """transformers' config, and all its values, changed only where they would be refused."""
+    """transformers' config, and all its values, with a tower that fits the decoder."""
     config = AutoConfig.for_model(family, **changes | TOWERS.get(family, {}))
     settings = json.loads(config.to_json_string(use_diff=False))
     text = settings.get("text_config", settings)
-    text["hidden_size_per_layer_input"] = 0
     if "out_hidden_size" in (tower := settings.get("vision_config", {})):
         tower["out_hidden_size"] = text["hidden_size"]
     return config, settings
@@ -112,8 +112,10 @@ def test_every_key_of_transformers_is_read_or_known_to_be_harmless(family, tmp_p
         ("minimax_m2", {"qk_norm_type": "per_head"}, "qk_norm_type is invalid"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"hidden_activation": "relu"}, "hidden_activation is invalid"),
-        ("gemma4_text", {"hidden_size_per_layer_input": 256}, "hidden_size_per_layer_input 256"),
-        ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers 1 is not"),
+        ("gemma4_text", SMALL_GEMMA4 | {"vocab_size_per_layer_input": 9}, "9 is less than vocab"),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, "no full_attention layer has KV of its own"),
+        ("gemma4_text", {"num_kv_shared_layers": 10**12}, "no full_attention layer has KV"),
+        ("gemma4_text", SMALL_GEMMA4 | {"enable_moe_block": True}, "use_double_wide_mlp with"),
         ("gemma4_text", {"per_layer_config": {"2": {"skip": ["mlp"]}}}, "not support 'skip'"),
         ("gemma4_text", {"per_layer_config": {"0": {"head_dim": 32}}}, "differs among sliding"),
         ("gemma4_text", {"enable_moe_block": True}, "enable_moe_block needs num_experts"),

@@ -16,7 +16,8 @@ from tandem.models.registry import read_architecture
 from tests.engine.simulation import make_engine, run_alone
 from tests.helpers import tiny_vision_models
 from tests.helpers.agreement import TOLERANCE, assert_agrees
-from tests.helpers.tiny_models import EOS, VOCAB, edit_json
+from tests.helpers.quantized.checkpoint import edit_tensors
+from tests.helpers.tiny_models import EOS, SMALL_GEMMA4, VOCAB, edit_json
 from tests.helpers.tiny_vision_models import (
     build_request,
     model_inputs,
@@ -26,6 +27,7 @@ from tests.helpers.tiny_vision_models import (
     sample_requests,
     save_random_vision_model,
     tiny_vision_settings,
+    with_gemma4_masks,
 )
 from tests.media.model_folders import add_processor, reference_processor
 from tests.media.sample_media import encode_video, image, photo, user, video
@@ -128,6 +130,8 @@ def test_idefics3_agrees(tmp_path, backend):
         ("gemma3", {}),
         ("gemma4", {}),
         ("gemma4", {"use_bidirectional_attention": None}),
+        ("gemma4_unified", {}),
+        ("gemma4_unified", {"use_bidirectional_attention": None}),
     ],
 )
 def test_qwen_and_gemma_agree_in_chunks_shorter_than_a_picture(tmp_path, backend, family, text):
@@ -137,11 +141,28 @@ def test_qwen_and_gemma_agree_in_chunks_shorter_than_a_picture(tmp_path, backend
     assert_answers_agree(model, requests, run_alone(engine, requests), TOLERANCE[backend.device])
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "gemma4"])
+def test_a_small_gemma4_agrees_with_its_clipped_tower(tmp_path, backend):
+    """A picture's tokens take the per-layer embedding of the padding token."""
+    text = SMALL_GEMMA4 | {"use_bidirectional_attention": None, "pad_token_id": 7}
+    tower = {"use_clipped_linears": True, "standardize": False}
+    model = save_random_vision_model(tmp_path, tiny_vision_settings("gemma4", text, tower))
+    requests = sample_requests(model, **GREEDY)
+    engine = make_engine(tmp_path, device=backend.device, **SMALL | {"num_blocks": 256})
+    assert_answers_agree(model, requests, run_alone(engine, requests), TOLERANCE[backend.device])
+
+    bound = "model.vision_tower.encoder.layers.0.mlp.up_proj.input_max"
+    edit_tensors(tmp_path, {bound: torch.tensor(torch.nan)})
+    with pytest.raises(TandemError, match="input_max has 1 of 1 values that are NaN"):
+        make_engine(tmp_path, device=backend.device, **SMALL)
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "gemma4", "gemma4_unified"])
 def test_a_chat_agrees_from_its_files_to_its_logprobs(tmp_path, backend, family):
     """The frames have a size that needs no scaling, which transformers does with torchvision."""
     model = save_random_vision_model(tmp_path, tiny_vision_settings(family))
     processor, images = reference_processor(add_processor(tmp_path)), [photo(150, 90), photo(7, 20)]
+    if family == "gemma4_unified":  # it would scale these with torchvision too
+        images = [photo(120, 84), photo(60, 168)]
     ours = ["What", image(images[0]), image(images[1]), "is"]
     theirs, media = ["What", *[{"type": "image"}] * 2, "is"], {"images": [images]}
     if family == "qwen3_vl":
@@ -160,6 +181,7 @@ def test_a_chat_agrees_from_its_files_to_its_logprobs(tmp_path, backend, family)
     del inputs["attention_mask"]
     [types] = [key for key in inputs if key.endswith("token_type_ids")]
     inputs[types] = torch.nn.functional.pad(inputs[types], (0, GREEDY["max_tokens"]))
+    inputs = with_gemma4_masks(model.config, inputs)
     assert_agrees(lambda ids: model(ids, **inputs), [result], TOLERANCE[backend.device])
 
 

@@ -256,7 +256,6 @@ def test_what_the_kernels_cannot_run_is_reported_as_unsupported(
     [
         (QWEN3_VL, {"out_hidden_size": 64}, "out_hidden_size is 64"),
         (QWEN3_5, QWEN_VISION | {"deepstack_visual_indexes": [1]}, "deepstack_visual_indexes"),
-        (gemma4, {"use_clipped_linears": True}, "use_clipped_linears"),
         (gemma4, {"attention_bias": True}, "attention_bias"),
         (gemma4, {"hidden_activation": "silu"}, "hidden_activation 'silu'"),
         (gemma4, {"rope_parameters": {"rope_type": "yarn"}}, "rope_type 'yarn'"),
