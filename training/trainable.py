@@ -14,6 +14,7 @@ from tandem.models.specs.latent_attention import MLASpec
 _MODEL_FIELDS = {
     "config", "mixers", "mlp_bias", "experts", "tower", "swiglu_clamp", "embedding_scale",
     "norm_offset", "feedforward_norms", "layer_scalar", "logit_softcap", "mtp_is_extra_layer",
+    "per_layer_embedding", "double_mlp_layers",
 }  # fmt: skip
 _ATTENTION_FIELDS = {
     "heads", "kv_heads", "head_size", "rope", "eps", "qkv_bias", "output_bias", "qk_norm",

@@ -23,7 +23,7 @@ from tandem.training.trainer import Trainer
 from tests.engine.simulation import make_engine
 from tests.engine.spec_decode.draft_spy import watch_drafts
 from tests.helpers.mtp_heads import random_head
-from tests.helpers.tiny_models import VOCAB, save_random_model, tiny_settings
+from tests.helpers.tiny_models import SMALL_GEMMA4, VOCAB, save_random_model, tiny_settings
 from tests.models.families.test_agreement import MODELS
 
 LIMITS = RequestLimits(VOCAB, frozenset(), 64, 64)
@@ -39,6 +39,7 @@ TRAINABLE = {
     "gemma2": ("gemma2", SHORT_WINDOW),
     "gemma3": ("gemma3_text", SHORT_WINDOW),
     "gemma4": ("gemma4_text", SHORT_WINDOW),
+    "gemma4 with shared KV": ("gemma4_text", SMALL_GEMMA4 | SHORT_WINDOW),
     "gpt_oss": ("gpt_oss", SHORT_WINDOW),
 }
 _FACTORS = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48}

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakSet
 
@@ -39,6 +39,7 @@ class CountedTensor:
     shape: tuple[int, ...]
     dtype: np.dtype[Any]  # only its size is right
     copies: int  # that its allocation holds
+    owner: object = None  # what a view keeps alive
 
     @classmethod
     def of(cls, shape: Sequence[int], dtype: DType, copies: int = 1) -> "CountedTensor":
@@ -99,7 +100,7 @@ class _ShapeModule:
     """In place of the compiled library. Its views have their shapes, and its ops do nothing."""
 
     def tensor_at(self, address: int, shape: Sequence[int], dtype: DType, owner: object) -> object:
-        return CountedTensor.of(shape, dtype)
+        return replace(CountedTensor.of(shape, dtype), owner=owner)
 
     def view(self, address: int, shape: Sequence[int]) -> object:
         return CountedTensor.of(shape, CountingDevice.activations)

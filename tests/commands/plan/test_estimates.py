@@ -20,7 +20,8 @@ from tandem.commands.plan.speed import ActorSpeed
 from tandem.core.config import ServeConfig
 from tandem.engine.memory import weight_bytes
 from tandem.ops.quant_gemm import MatrixShape, QuantFormat
-from tests.helpers.tiny_models import FAMILY_SETTINGS, tiny_settings
+from tests.helpers.tiny_models import FAMILY_SETTINGS, SMALL_GEMMA4, tiny_settings
+from tests.helpers.tiny_vision_models import tiny_vision_settings
 
 H100 = GPUS["h100"]
 
@@ -62,6 +63,27 @@ def test_every_familys_layers_are_counted(family, settings):
     spec = spec_of(config, **settings)
     least = weight_bytes(spec.architecture, spec.config.quantization, spec.config.max_ranks)
     assert least <= RankMemory.of(spec, H100).weights < 1.3 * least
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        tiny_vision_settings("gemma4", SMALL_GEMMA4, {"use_clipped_linears": True}),
+        tiny_vision_settings("gemma4_unified"),
+    ],
+    ids=["small", "unified"],
+)
+def test_gemma_4s_other_towers_and_embeddings_are_counted(config):
+    spec = spec_of(config)
+    least = weight_bytes(spec.architecture, None, 1)
+    assert least <= RankMemory.of(spec, H100).weights < 1.3 * least
+
+
+def test_layers_that_share_kv_take_none():
+    own = tiny_settings("gemma4_text", model_type="gemma4_text", **SMALL_GEMMA4)
+    own |= {"layer_types": ["full_attention"] * 6}
+    shared, unshared = (memory_of(own | {"num_kv_shared_layers": n}) for n in (4, 0))
+    assert 3 * shared.request_bytes(100) == unshared.request_bytes(100)
 
 
 def test_each_setting_takes_its_memory():
@@ -138,6 +160,7 @@ def test_the_roofline_reads_and_writes_a_recurrent_state():
         ("gpt-oss-20b", "h100", {}, (502, 13167, 77368)),
         ("qwen3.5-9b", "h100", {}, (175, 8414, 42004)),
         ("gemma-3-12b", "h200", {}, (157, 5299, 26167)),
+        ("gemma-3-12b", "h100", {}, (117, 3668, 26291)),
         ("llama-8b", "h100", {"quantization": "wint4"}, (458, 9855, 42460, 2189)),
         (
             "llama-8b",

@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tandem import LLM, SamplingParams
 from tandem.models.registry import read_architecture
+from tandem.ops.kernels import Kernels
 from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.tiny_models import SMALL_GEMMA4, SMOLLM, VOCAB, WINDOW, save_random_model
 
@@ -137,6 +138,19 @@ def test_long_rope_takes_its_short_factors_by_default(tmp_path, backend):
     llm = LLM(tmp_path, num_blocks=16)
     params = SamplingParams(temperature=0, max_tokens=24, ignore_eos=True)
     assert_agrees(reference, llm.generate([[*range(100)]], params), TOLERANCE[backend.device])
+
+
+def test_only_sampled_tokens_run_the_last_mlp_and_it_changes_no_bit(tiny_llama, monkeypatch):
+    llm = LLM(tiny_llama, deterministic=True, num_blocks=16, enable_prefix_caching=False)
+    gated_matmul, sizes = Kernels.gated_matmul, []
+    monkeypatch.setattr(Kernels, "gated_matmul", lambda *a: sizes.append(a[-1]) or gated_matmul(*a))
+    prompts, params = [[*range(30)], [*range(9, 20)]], SamplingParams(seed=0, max_tokens=1)
+    skipping = llm.generate(prompts, params)
+    assert sizes[:2] == [41, 2]
+    sizes.clear()
+    whole = llm.generate(prompts, params.model_copy(update={"prompt_logprobs": 0}))
+    assert sizes[:2] == [41, 41]
+    assert [each.outputs for each in skipping] == [each.outputs for each in whole]
 
 
 def test_preempted_requests_agree(tmp_path, backend):
