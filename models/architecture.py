@@ -49,6 +49,7 @@ class Architecture:
     double_mlp_layers: tuple[int, ...] = ()  # their dense MLP has twice the `intermediate_size`
     # Layers that config.json says not to run, and that a checkpoint may still hold.
     skipped_layers: tuple[int, ...] = field(default=(), compare=False)
+    has_assistant: bool = field(default=False, compare=False)  # its makers publish one beside it
     # How the family's checkpoints name and arrange the weights.
     stored: StoredLayout = field(default=AS_ASKED, compare=False)
 

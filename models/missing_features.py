@@ -29,7 +29,7 @@ _FEATURES = (
     _Feature("chunked attention", (), ("llama4", "llama4_text")),
     _Feature("value heads narrower than key heads", (), ("mimo_v2_flash",)),
     _Feature("the MoonViT vision encoder", (), ("kimi_k25", "kimi_vl")),
-    _Feature("per-layer embeddings and shared KV layers", (), ("gemma3n", "gemma3n_text")),
+    _Feature("alternating updates (AltUp)", (), ("gemma3n", "gemma3n_text")),
 )
 
 

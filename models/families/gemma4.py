@@ -115,6 +115,7 @@ def describe_layers(
         build_architecture(c, mixers),
         norm_offset=0.0,
         layer_scalar=True,
+        has_assistant=True,
         experts=_experts(c),
         per_layer_embedding=_per_layer_embedding(c, has_pictures),
         double_mlp_layers=tuple(sharing) if c.use_double_wide_mlp else (),

@@ -109,7 +109,7 @@ class MtpWeights:
         names = HeadNames.of(architecture)
         stored = {name: tensor for name, tensor in tensors.items() if names.includes(name)}
         if not stored:
-            raise _no_head_error(location, tensors, names)
+            raise _no_head_error(location, tensors, architecture)
         for path in {
             tensor.path for tensor in stored.values() if tensor.path.suffix != ".pdparams"
         }:
@@ -156,17 +156,19 @@ def save_head(
         raise TandemError(f"cannot write {path}: {error}") from error
 
 
-def _no_head_error(location: Path, tensors: Container[str], names: HeadNames) -> TandemError:
+def _no_head_error(
+    location: Path, tensors: Container[str], architecture: Architecture
+) -> TandemError:
     if _ASSISTANT_PROJECTION in tensors:
         return TandemError(
             f"{location} is a Gemma 4 assistant; give --mtp-weights its folder, which must have "
             "its config.json and exist on every node"
         )
-    remedy = (
-        "or make one with `tandem train-mtp`"
-        if names == HeadNames()
-        else "such as the published checkpoint of this model, or use --speculative ngram"
-    )
+    remedy = "or make one with `tandem train-mtp`"
+    if architecture.has_assistant:
+        remedy = f"such as the folder of this model's published assistant, {remedy}"
+    elif HeadNames.of(architecture) != HeadNames():
+        remedy = "such as the published checkpoint of this model, or use --speculative ngram"
     return TandemError(f"{location} has no MTP head; name one with --mtp-weights, {remedy}")
 
 

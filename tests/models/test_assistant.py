@@ -104,6 +104,12 @@ def test_an_assistant_for_another_model_is_refused(tmp_path, text, top, message)
         LLM(tmp_path, mtp_weights=tmp_path / "assistant", **MTP_SETTINGS)
 
 
+def test_a_gemma_4_with_no_head_is_told_of_its_assistant(tmp_path):
+    save_random_model(tmp_path, "gemma4_text")
+    with pytest.raises(TandemError, match=r"has no MTP head.*published assistant"):
+        LLM(tmp_path, **MTP_SETTINGS)
+
+
 def test_another_family_and_a_damaged_token_order_are_refused(tmp_path, tiny_llama):
     save_pair(tmp_path, CLUSTERED_VOCAB, **CLUSTERS)
     settings = MTP_SETTINGS | {"mtp_weights": tmp_path / "assistant"}

@@ -147,6 +147,11 @@ def _head_note(spec: EngineSpec) -> str:
             "config.json has num_nextn_predict_layers 0, so the checkpoint has no MTP head. Add "
             "--mtp-weights to the command, or use --speculative ngram."
         )
+    if spec.architecture.has_assistant:
+        return (
+            "Add --mtp-weights with the folder of this model's assistant. The memory here is for a "
+            "head from train-mtp; an assistant has other weights, and adds no layer to the KV."
+        )
     return "--speculative mtp needs a head in the checkpoint, or --mtp-weights."
 
 
