@@ -21,6 +21,7 @@ from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.engine.kv_cache.layer_placement import can_reshard, place_layers
 from tandem.engine.memory import fit_gpu_memory_utilization
 from tandem.models.architecture import Architecture
+from tandem.models.assistant_spec import AssistantSpec
 from tandem.models.loader.assistant_weights import AssistantWeights
 from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.loader.config_compare import require_same_architecture
@@ -37,7 +38,6 @@ from tandem.models.registry import (
     read_assistant,
 )
 from tandem.models.rope import RopeConfig
-from tandem.models.specs.assistant import AssistantSpec
 from tandem.models.specs.attention import for_max_length
 from tandem.models.specs.tower import TowerSpec
 from tandem.ops.backend import Backend

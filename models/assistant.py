@@ -4,10 +4,10 @@ gives the next token's logits and a hidden state for the next draft."""
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tandem.models import assistant_spec as names
 from tandem.models.decoder import Decoder
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.loader.assistant_weights import AssistantWeights
-from tandem.models.specs import assistant as names
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.layer_cache import LayerCache
 from tandem.ops.tensor import Tensor

@@ -9,6 +9,7 @@ from tandem.core.errors import TandemError, short_repr
 from tandem.core.model_config import image_settings, text_settings
 from tandem.core.model_files import read_config
 from tandem.models.architecture import Architecture
+from tandem.models.assistant_spec import AssistantSpec
 from tandem.models.config_keys import ignored_key_notices, refuse_unread_keys
 from tandem.models.families import (
     deepseek_v3,
@@ -37,7 +38,6 @@ from tandem.models.families import (
     qwen3_vl,
 )
 from tandem.models.missing_features import find_missing_feature
-from tandem.models.specs.assistant import AssistantSpec
 
 _FAMILIES: dict[str, Callable[[dict[str, Any]], Architecture]] = {
     "llama": llama.describe,

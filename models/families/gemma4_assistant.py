@@ -12,9 +12,9 @@ from pydantic import PositiveInt
 from tandem.core.errors import TandemError
 from tandem.core.model_config import ModelFile, text_settings
 from tandem.models.architecture import Architecture
+from tandem.models.assistant_spec import TOKEN_ORDER, AssistantSpec
 from tandem.models.families.gemma4 import Gemma4Config, describe_layers, kv_layers
 from tandem.models.families.gemma4_unified import UnifiedConfig
-from tandem.models.specs.assistant import TOKEN_ORDER, AssistantSpec
 from tandem.models.specs.attention import AttentionSpec
 
 CONFIGS = {"gemma4_assistant": Gemma4Config, "gemma4_unified_assistant": UnifiedConfig}

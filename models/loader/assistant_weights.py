@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from tandem.core.errors import TandemError
 from tandem.models.architecture import Architecture
+from tandem.models.assistant_spec import TOKEN_ORDER, AssistantSpec
 from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.loader.weight_source import WeightSource
-from tandem.models.specs.assistant import TOKEN_ORDER, AssistantSpec
 
 
 @dataclass(frozen=True)
