@@ -178,7 +178,11 @@ def main() -> None:
     parser.add_argument("--quantization")
     parser.add_argument("--kv-cache-dtype")
     parser.add_argument("--no-details", action="store_true")
-    parser.add_argument("--rate-seconds", type=float, help="also send random arrivals for so long")
+    parser.add_argument(
+        "--rate-seconds",
+        type=float,
+        help="also send random arrivals for so long; 25 shows an overload",
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda", help="cpu tries it")
     options = parser.parse_args()
     if options.output_tokens < 2:

@@ -150,16 +150,16 @@ def test_the_roofline_reads_and_writes_a_recurrent_state():
     assert row == 2 * 24 * 32 * 128 * 128 * 4 + 100 * 8 * 4096
 
 
-# Tokens a second on the standard workloads, from docs/performance.md.
+# Tokens a second on the standard workloads, as measured for docs/performance.md.
 @pytest.mark.parametrize(
     ("name", "gpu", "settings", "measured"),
     [
         ("llama-8b", "h100", {}, (181, 8517, 40957, 1719)),
-        ("llama-8b", "h200", {}, (233, 10328, 41033, 2092)),
+        ("llama-8b", "h200", {}, (244, 10262, 43089, 2143)),
         ("qwen3-0.6b", "h100", {}, (1068, 19845, 332370, 4363)),
         ("gpt-oss-20b", "h100", {}, (502, 13167, 77368)),
-        ("qwen3.5-9b", "h100", {}, (175, 8414, 42004)),
-        ("gemma-3-12b", "h200", {}, (157, 5299, 26167)),
+        ("qwen3.5-9b", "h100", {}, (176, 8383, 41437)),
+        ("gemma-3-12b", "h200", {}, (157, 5413, 28099)),
         ("gemma-3-12b", "h100", {}, (117, 3668, 26291)),
         ("llama-8b", "h100", {"quantization": "wint4"}, (458, 9855, 42460, 2189)),
         (
