@@ -19,14 +19,15 @@ def test_a_long_step_is_no_hang_but_ten_still_seconds_are(tiny_llama):
     engine = make_engine(tiny_llama, num_blocks=16)
     watchdog, model, verdicts = Watchdog(engine), engine.runner.model, []
 
-    def slow(layer):
+    def slow(attend):
         def run(*arguments):
             verdicts.extend(watchdog.is_hung() for _second in range(9))
-            return layer(*arguments)
+            return attend(*arguments)
 
         return run
 
-    model.layers = [slow(layer) for layer in model.layers]
+    for layer in model.layers:
+        layer.attend = slow(layer.attend)
     request = RequestLimits(VOCAB, frozenset(), 99, 99).make_request(range(50), SamplingParams())
     engine.scheduler.start(engine.scheduler.admit_now(request))
     assert engine.step()
