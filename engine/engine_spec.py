@@ -218,8 +218,10 @@ def _check_ranks(
 def _find_assistant(
     config: EngineConfig, target: Architecture, device: DeviceName
 ) -> AssistantSpec | None:
+    if not (path := config.mtp_weights):
+        return None
     try:
-        if assistant := read_assistant(path, target) if (path := config.mtp_weights) else None:
+        if assistant := read_assistant(path, target):
             assistant.decoder.check(device)
             _check_ranks(config, assistant.decoder, device, Precision())
     except TandemError as error:
@@ -264,10 +266,8 @@ def _kv_layout(
     activations: DType,
     ranks: int,
 ) -> KVLayout:
-    own, has_head = (
-        shard_architecture(architecture, ranks),
-        config.speculative == "mtp" and not assistant,
-    )
+    own = shard_architecture(architecture, ranks)
+    has_head = config.speculative == "mtp" and not assistant
     element, width = config.kv_cache_dtype, config.max_drafts + 1
     return place_layers(
         own, config.block_size, activations, has_head, element, width, bool(assistant)

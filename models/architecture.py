@@ -113,10 +113,10 @@ class Architecture:
 
     def kv_layer(self, layer: int) -> int:
         """The layer whose cache it reads: itself, unless it shares an earlier one's."""
-        shared = (
-            mixer.kv_layer if isinstance(mixer := self.mixer_in(layer), AttentionSpec) else None
-        )
-        return layer if shared is None else shared
+        mixer = self.mixer_in(layer)
+        if isinstance(mixer, AttentionSpec) and mixer.kv_layer is not None:
+            return mixer.kv_layer
+        return layer
 
     def mlp_size(self, layer: int) -> int:
         return self.config.intermediate_size * (2 if layer in self.double_mlp_layers else 1)

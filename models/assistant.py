@@ -31,10 +31,8 @@ class Assistant:
             self._centroids = loader.unquantized_linear(names.CENTROIDS)
             self._cluster_of = device.put(weights.cluster_of)
             self._cluster_scores = device.zeros([rows, spec.clusters], "float32")
-        self.vocab_size, self.hidden_size = (
-            self._decoder.vocab_size,
-            spec.decoder.config.hidden_size,
-        )
+        self.vocab_size = self._decoder.vocab_size
+        self.hidden_size = spec.decoder.config.hidden_size
         self.target_hidden = spec.target_hidden
 
     def __call__(

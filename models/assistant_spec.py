@@ -23,9 +23,9 @@ class AssistantSpec:
         shapes = self.decoder.weight_shapes()
         shapes[f"{INPUT}.weight"] = (hidden, 2 * self.target_hidden)
         shapes[f"{OUTPUT}.weight"] = (self.target_hidden, hidden)
-        return (
-            shapes | {f"{CENTROIDS}.weight": (self.clusters, hidden)} if self.clusters else shapes
-        )
+        if self.clusters:
+            shapes[f"{CENTROIDS}.weight"] = (self.clusters, hidden)
+        return shapes
 
     @property
     def parameters(self) -> int:

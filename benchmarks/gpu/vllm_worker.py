@@ -14,11 +14,10 @@ from typing import Any
 
 def even_out_routing(model: Any) -> None:
     """gpt-oss's dummy router biases would send every token to the same experts."""
-    parameters = dict(model.named_parameters())
-    for name, parameter in parameters.items():
-        if name.endswith("router.bias"):
-            parameter.data.zero_()
-            parameters["model.embedding.weight"].data.normal_()
+    if biases := [p for name, p in model.named_parameters() if name.endswith("router.bias")]:
+        model.get_parameter("model.embedding.weight").data.normal_()
+    for bias in biases:
+        bias.data.zero_()
 
 
 def time_workload(llm: Any, temperature: float, lengths: list[list[int]]) -> float:

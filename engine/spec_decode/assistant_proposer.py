@@ -21,10 +21,8 @@ class AssistantProposer:
         self._sampler = DraftSampler(device, target, assistant.vocab_size)
         # The assistant attends from the last computed token, for all of a step's drafts.
         own = {n: device.zeros(getattr(target.buffers, n).shape, "int32") for n in _PACKED}
-        batch, buffers = (
-            ProposerInputBatch.clone(device, target.batch),
-            replace(target.buffers, **own),
-        )
+        batch = ProposerInputBatch.clone(device, target.batch)
+        buffers = replace(target.buffers, **own)
         self._computed = device.kernels.bind(batch, buffers, target.block_size, width=1)
         self._state = device.zeros([rows, assistant.target_hidden], device.activations)
         self._by_entry = device.zeros([rows, assistant.hidden_size], device.activations)

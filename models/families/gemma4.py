@@ -73,8 +73,7 @@ def describe_text(settings: dict[str, Any], has_pictures: bool = False) -> Archi
 
 
 def describe_config(c: Gemma4Config, has_pictures: bool = False) -> Architecture:
-    count = c.num_hidden_layers
-    sharing = range(count - c.num_kv_shared_layers, count)
+    sharing = range(_first_sharing_layer(c), c.num_hidden_layers)
     model = describe_layers(c, kv_layers(c), sharing, has_pictures)
     if not sharing:
         return model
@@ -84,7 +83,7 @@ def describe_config(c: Gemma4Config, has_pictures: bool = False) -> Architecture
 
 def kv_layers(c: Gemma4Config) -> dict[str, int]:
     """Of each type, the last layer that has its own KV."""
-    owners = _layer_types(c)[: max(c.num_hidden_layers - c.num_kv_shared_layers, 0)]
+    owners = _layer_types(c)[: _first_sharing_layer(c)]
     return {layer_type: layer for layer, layer_type in enumerate(owners)}
 
 
@@ -98,9 +97,9 @@ def describe_layers(
     sliding = replace(sliding, bidirectional_pictures=sees_ahead)
     mixers = windowed_mixers(types, c, c.sliding_window, full, sliding)
     if sharing:
-        if lacking := set(types[max(sharing.start, 0) :]) - set(owners):
+        if lacking := set(types[sharing.start :]) - set(owners):
             raise TandemError(
-                f"config.json: with num_kv_shared_layers {len(sharing):,}, no {min(lacking)} layer "
+                f"config.json: with this num_kv_shared_layers, no {min(lacking)} layer "
                 "has KV of its own for the others to read"
             )
         mixers = tuple(
@@ -126,6 +125,10 @@ def describe_layers(
 def describe(settings: dict[str, Any], image_config: dict[str, Any]) -> Architecture:
     tower = gemma4.describe(settings, image_config)
     return replace(describe_text(text_settings(settings), has_pictures=bool(tower)), tower=tower)
+
+
+def _first_sharing_layer(c: Gemma4Config) -> int:
+    return max(c.num_hidden_layers - c.num_kv_shared_layers, 0)
 
 
 def _layer_types(c: Gemma4Config) -> list[str]:

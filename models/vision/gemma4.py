@@ -254,8 +254,7 @@ class Gemma4Tower(VisionTower):
         self._patches = PatchBuffers(device, patch, max_patches, max_patches * patch.num_values)
         self._buffers = _Buffers(device, spec, max_patches)
         self._embedding = vision.patch_embedding(_PATCHES, patch, device.activations, True)
-        tables, shape = vision.weight(_POSITIONS), (2 * spec.positions, spec.width)
-        table = device.kernels.tensor_at(tables.data_ptr(), shape, "bfloat16", tables)
+        table = vision.table(_POSITIONS, 2 * spec.positions, spec.width)
         self._positions = PositionEmbedding(device, table, 2, max_patches)
         self._blocks = [
             _Block(vision.scoped(f"encoder.layers.{index}"), spec, self._buffers)
@@ -264,8 +263,7 @@ class Gemma4Tower(VisionTower):
         self._standardization = (
             (vision.weight("std_bias"), vision.weight("std_scale")) if spec.standardizes else None
         )
-        ones = device.from_array(device.library.from_numpy(np.ones(spec.width, np.float32)))
-        self._norm = RMSNorm(device.kernels, ones, spec.eps)
+        self._norm = RMSNorm(device.kernels, vision.ones(spec.width), spec.eps)
         self._projection = TowerLoader(loader, tokens).linear(_PROJECTION)
         self._pooled = device.zeros([tokens, spec.width], "float32")
         self._out = device.zeros([tokens, spec.hidden], device.activations)

@@ -114,10 +114,9 @@ class UnifiedTower(VisionTower):
         self._pixel_norm = _pixel_norm(vision.base)
         self._dense = vision.patch_embedding(_DENSE, patch, device.activations, colors_last=True)
         self._norms = [vision.norm(name, _LAYER_NORM_EPS) for name in _NORMS]
-        tables, shape = vision.weight(_POSITIONS), (2 * spec.positions, spec.width)
-        table = device.kernels.tensor_at(tables.data_ptr(), shape, "bfloat16", tables)
+        table = vision.table(_POSITIONS, 2 * spec.positions, spec.width)
         self._positions = PositionEmbedding(device, table, 2, rows)
-        self._ones = device.from_array(device.library.from_numpy(np.ones(spec.width, np.float32)))
+        self._ones = vision.ones(spec.width)
         self._projection = TowerLoader(loader, rows).linear(_PROJECTION)
         self._pixels, self._normed_pixels, self._delta, self._hidden, self._out = (
             device.zeros([rows, width], device.activations)

@@ -70,6 +70,16 @@ class TowerLoader:
         assert weight is not None
         return weight
 
+    def ones(self, width: int) -> Tensor:
+        """The weight of a norm that has none."""
+        device = self.base.device
+        return device.from_array(device.library.from_numpy(np.ones(width, np.float32)))
+
+    def table(self, name: str, rows: int, width: int) -> Tensor:
+        """Several stored tables of embeddings, seen as one."""
+        stored, kernels = self.weight(name), self.base.device.kernels
+        return kernels.tensor_at(stored.data_ptr(), (rows, width), "bfloat16", stored)
+
     def norm(self, name: str, eps: float) -> LayerNorm:
         weight, bias = self.weight(f"{name}.weight"), self.weight(f"{name}.bias")
         return LayerNorm(self.base.device.kernels, weight, bias, eps)

@@ -114,7 +114,7 @@ def test_every_key_of_transformers_is_read_or_known_to_be_harmless(family, tmp_p
         ("gemma3_text", {"hidden_activation": "relu"}, "hidden_activation is invalid"),
         ("gemma4_text", SMALL_GEMMA4 | {"vocab_size_per_layer_input": 9}, "9 is less than vocab"),
         ("gemma4_text", {"num_kv_shared_layers": 1}, "no full_attention layer has KV of its own"),
-        ("gemma4_text", {"num_kv_shared_layers": 10**12}, "no full_attention layer has KV"),
+        ("gemma4_text", {"num_kv_shared_layers": 10**30}, "no full_attention layer has KV"),
         ("gemma4_text", SMALL_GEMMA4 | {"enable_moe_block": True}, "use_double_wide_mlp with"),
         ("gemma4_text", {"per_layer_config": {"2": {"skip": ["mlp"]}}}, "not support 'skip'"),
         ("gemma4_text", {"per_layer_config": {"0": {"head_dim": 32}}}, "differs among sliding"),
