@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from tandem.core.errors import TandemError
 
 # Raise it with any change to the bits or the layout of a KV block, or to a logit's bits.
-NUMERICS_VERSION = 2
+NUMERICS_VERSION = 3
 
 
 class FingerprintMismatch(TandemError):

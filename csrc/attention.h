@@ -161,11 +161,13 @@ struct CacheLatentsParams {
   KVCache cache;
 };
 
-struct SplitQueriesParams {
-  const Act* x;  // [tokens, heads, plain_dim + rope_dim]
+struct RotateQueriesParams {
+  const Act* x;  // [tokens, heads, head_dim], of which each head's last `rope_dim` are read
   RopeParams rope;
-  Act *plain, *rotated;  // [tokens, heads, plain_dim] and [tokens, heads, rope_dim]
-  int heads, plain_dim, rope_dim;
+  Act* rotated;  // [tokens, heads, rope_dim]
+  int heads, head_dim, rope_dim;
+
+  HOST_DEVICE const Act* input(int64_t row) const { return x + (row + 1) * head_dim - rope_dim; }
 };
 
 // out[t] = the mean square of token t's queries, and that of its keys.
@@ -173,7 +175,11 @@ void qk_mean_squares(const Act* qkv, QKVLayout layout, int head_dim, float* out,
 void rope_cache(const State& s, Act* qkv, QKVLayout layout, RopeParams rope, KVCache cache,
                 int tokens);
 void cache_latents(const State& s, const CacheLatentsParams& params, int tokens);
-void split_queries(const State& s, const SplitQueriesParams& params, int tokens);
+void rotate_queries(const State& s, const RotateQueriesParams& params, int tokens);
 void attention(const AttentionParams& a, Workspace workspace);
+// `rotate_queries` into `a.rotated`, and then attention. One kernel may do both, and not write
+// there.
+void latent_attention(const AttentionParams& a, const RotateQueriesParams& rotation,
+                      Workspace workspace);
 
 }  // namespace tandem

@@ -7,8 +7,12 @@
 
 #ifdef __CUDACC__
 #define HOST_DEVICE __host__ __device__ inline
+// For a short loop of a kernel that runs once a layer. A layer's weights push all code out of the
+// L2 cache, so such a kernel takes longer to fetch than to run.
+#define NO_UNROLL _Pragma("unroll 1")
 #else
 #define HOST_DEVICE inline
+#define NO_UNROLL
 #endif
 
 namespace tandem {

@@ -95,12 +95,12 @@ void rope_cache(Bytes bound, Tensor qkv, bool gated, bool keys_as_values, int lo
                      tokens);
 }
 
-void attend(const AttentionParams& a, Workspace workspace) {
+const AttentionParams& checked(const AttentionParams& a) {
   REQUIRE(a.heads > 0 && a.heads % a.cache.heads == 0)
       << a.heads << " query heads for " << a.cache.heads << " KV heads";
   REQUIRE(0 <= a.decodes && a.decodes <= a.entries) << a.decodes << " decoding entries";
   REQUIRE(a.first_key == 0 || a.first_key == 1) << "first key " << a.first_key;
-  tandem::attention(a, workspace);
+  return a;
 }
 
 void attention(Bytes bound, Tensor qkv, bool gated, bool keys_as_values, int lone_query_size,
@@ -117,12 +117,16 @@ void attention(Bytes bound, Tensor qkv, bool gated, bool keys_as_values, int lon
   const QKVLayout layout =
       qkv_layout(qkv, dim, lone_query_size ? 0 : c.heads, gated, keys_as_values);
   const int heads = layout.heads, stride = layout.stride();
-  attend({s, data<Act>("qkv", qkv, {tokens, stride * dim}), nullptr,
-          data<Act>("out", out, {tokens, heads * dim}), c, heads, stride,
-          scale ? scale : 1 / sqrtf(dim), entries, decodes, tokens, first_key, window,
-          data<int>("last_keys", last_keys, {tokens}), soft_cap,
-          data<Bf16>("sinks", sinks, {heads}), gated},
-         unpack_workspace(workspace, deterministic));
+  const AttentionParams a{s,        data<Act>("qkv", qkv, {tokens, stride * dim}),
+                          nullptr,  data<Act>("out", out, {tokens, heads * dim}),
+                          c,        heads,
+                          stride,   scale ? scale : 1 / sqrtf(dim),
+                          entries,  decodes,
+                          tokens,   first_key,
+                          window,   data<int>("last_keys", last_keys, {tokens}),
+                          soft_cap, data<Bf16>("sinks", sinks, {heads}),
+                          gated};
+  tandem::attention(checked(a), unpack_workspace(workspace, deterministic));
 }
 
 void cache_latents(Bytes bound, Tensor x, Tensor frequencies, float scale, bool interleaved,
@@ -144,31 +148,26 @@ void cache_latents(Bytes bound, Tensor x, Tensor frequencies, float scale, bool 
                         tokens);
 }
 
-void split_queries(Bytes bound, Tensor x, Tensor frequencies, float scale, bool interleaved,
-                   Tensor plain, Tensor rotated, int tokens) {
-  const State s = unbind(bound, 1, tokens);
-  const int plain_dim = size(plain, 1), rope_dim = size(rotated, 1);
-  REQUIRE(rope_dim > 0 && (plain_dim | rope_dim) % 8 == 0) << "the parts are no multiples of 8";
-  const int heads = size(x, 1) / (plain_dim + rope_dim), rows = tokens * heads;
-  const RopeParams rope{data<float>("frequencies", frequencies, {rope_dim / 2}), scale,
-                        interleaved};
-  tandem::split_queries(
-      s,
-      {data<Act>("x", x, {tokens, heads * (plain_dim + rope_dim)}), rope,
-       data<Act>("plain", plain, {rows, plain_dim}),
-       data<Act>("rotated", rotated, {rows, rope_dim}), heads, plain_dim, rope_dim},
-      tokens);
-}
-
-void latent_attention(Bytes bound, Tensor x, Tensor rotated, int heads, float scale, Tensor pool,
+void latent_attention(Bytes bound, Tensor x, Tensor full, Tensor frequencies, float rope_scale,
+                      bool interleaved, Tensor rotated, int heads, float scale, Tensor pool,
                       int layer, int first_column, int parts, int entries, int decodes, int tokens,
                       int first_key, Tensor workspace, bool deterministic) {
   const State s = with_table(unbind(bound, entries, tokens), first_column, parts);
   const KVCache c = cache(s, pool, layer, size(x, 1), size(rotated, 1));
-  Act* rows = data<Act>("x", x, {tokens * heads, c.head_dim});
-  attend({s, rows, data<Act>("rotated", rotated, {tokens * heads, c.rope_dim}), rows, c, heads,
-          heads, scale, entries, decodes, tokens, first_key},
-         unpack_workspace(workspace, deterministic));
+  const int rows = tokens * heads, full_dim = size(full, 1);
+  REQUIRE(c.rope_dim <= full_dim && full_dim % 8 == 0)
+      << "RoPE on " << c.rope_dim << " of " << full_dim;
+  const RotateQueriesParams rotation{
+      data<Act>("full", full, {rows, full_dim}),
+      {data<float>("frequencies", frequencies, {c.rope_dim / 2}), rope_scale, interleaved},
+      data<Act>("rotated", rotated, {rows, c.rope_dim}),
+      heads,
+      full_dim,
+      c.rope_dim};
+  Act* absorbed = data<Act>("x", x, {rows, c.head_dim});
+  const AttentionParams a{s,     absorbed, rotation.rotated, absorbed, c,      heads,
+                          heads, scale,    entries,          decodes,  tokens, first_key};
+  tandem::latent_attention(checked(a), rotation, unpack_workspace(workspace, deterministic));
 }
 
 }  // namespace tandem::binding
@@ -177,5 +176,4 @@ EXPORT(qk_mean_squares, binding::qk_mean_squares)
 EXPORT(rope_cache, binding::rope_cache)
 EXPORT(attention, binding::attention)
 EXPORT(cache_latents, binding::cache_latents)
-EXPORT(split_queries, binding::split_queries)
 EXPORT(latent_attention, binding::latent_attention)

@@ -110,10 +110,12 @@ ResidualNorm unpack_norm(const Tensor& residual, const Optional<Tensor>& delta,
 QuantGemmParams unpack_gemm(const Tensor& x, const Optional<Tensor>& input_scales,
                             const Tensor& packed, const MatrixShape& shape,
                             const Optional<Tensor>& input_order, const Bytes& activation,
-                            const Optional<Tensor>& bias, const Tensor& out, int tokens,
-                            int per_token, int rows_per_input, const Optional<Tensor>& scratch) {
+                            bool has_scale_blocks, const Optional<Tensor>& bias, const Tensor& out,
+                            int tokens, int per_token, int rows_per_input,
+                            const Optional<Tensor>& scratch) {
   const int count = size(packed, 0), rows = shape.rows, columns = shape.columns;
-  const int width = input_order.has_value() ? size(x, 1) : columns;
+  const int spare = shape.format.element == Element::kBf16 ? size(x, 1) - columns : 0;
+  const int width = input_order.has_value() || (spare > 0 && spare % 8 == 0) ? size(x, 1) : columns;
   REQUIRE(tokens > 0 && rows_per_input > 0 && per_token % rows_per_input == 0)
       << rows_per_input << " rows per input";
   const int output_rows = tokens * per_token, input_rows = output_rows / rows_per_input;
@@ -130,7 +132,8 @@ QuantGemmParams unpack_gemm(const Tensor& x, const Optional<Tensor>& input_scale
               : data<Act>("x", x, {input_rows, width}),
           width,
           data<int>("input_order", input_order, {count, columns}),
-          QuantWeights{shape, data<char>("packed", packed, {count, stride}), stride, count},
+          QuantWeights{shape, data<char>("packed", packed, {count, stride}), stride, count,
+                       has_scale_blocks},
           data<Bf16>("bias", bias, {rows}),
           data<Act>("out", out, {output_rows, shape.outputs()}),
           tokens,
@@ -144,14 +147,15 @@ QuantGemmParams unpack_gemm(const Tensor& x, const Optional<Tensor>& input_scale
 
 void quant_gemm(Tensor x, Optional<Tensor> input_scales, Tensor packed, int element, int group_size,
                 int rows, int columns, bool is_gated, Optional<Tensor> input_order,
-                Bytes activation, Optional<Tensor> bias, Tensor out, int tokens,
-                Optional<Tensor> counts, Optional<Tensor> row_lists, Optional<Tensor> finished,
-                int experts, int top_k, int rows_per_input, bool is_reused,
-                Optional<Tensor> scratch, Tensor workspace, bool deterministic) {
+                Bytes activation, bool has_scale_blocks, Optional<Tensor> bias, Tensor out,
+                int tokens, Optional<Tensor> counts, Optional<Tensor> row_lists,
+                Optional<Tensor> finished, int experts, int top_k, int rows_per_input,
+                bool is_reused, Optional<Tensor> scratch, Tensor workspace, bool deterministic) {
   const MatrixShape shape = unpack_shape(element, group_size, rows, columns, is_gated);
   const int count = size(packed, 0), per_token = counts.has_value() ? top_k : count;
-  QuantGemmParams p = unpack_gemm(x, input_scales, packed, shape, input_order, activation, bias,
-                                  out, tokens, per_token, rows_per_input, scratch);
+  QuantGemmParams p =
+      unpack_gemm(x, input_scales, packed, shape, input_order, activation, has_scale_blocks, bias,
+                  out, tokens, per_token, rows_per_input, scratch);
   if (counts.has_value()) {
     p.bias = data<Bf16>("bias", bias, {count * rows});
     p.expert_rows = unpack_expert_rows(counts.value(), row_lists.value(), finished.value(), count,
@@ -165,12 +169,12 @@ void norm_quant_gemm(Tensor residual, Optional<Tensor> delta, Tensor weight, flo
                      float offset, Optional<Tensor> delta_weight, Optional<Tensor> scalar,
                      Tensor packed, int element, int group_size, int rows, int columns,
                      bool is_gated, Optional<Tensor> input_order, Bytes activation,
-                     Optional<Tensor> bias, Tensor out, int tokens, Optional<Tensor> scratch,
-                     Tensor workspace, bool deterministic) {
+                     bool has_scale_blocks, Optional<Tensor> bias, Tensor out, int tokens,
+                     Optional<Tensor> scratch, Tensor workspace, bool deterministic) {
   REQUIRE(size(packed, 0) == 1) << size(packed, 0) << " matrices after a norm";
   const MatrixShape shape = unpack_shape(element, group_size, rows, columns, is_gated);
-  const QuantGemmParams p =
-      unpack_gemm(x, {}, packed, shape, input_order, activation, bias, out, tokens, 1, 1, scratch);
+  const QuantGemmParams p = unpack_gemm(x, {}, packed, shape, input_order, activation,
+                                        has_scale_blocks, bias, out, tokens, 1, 1, scratch);
   tandem::norm_quant_gemm(
       unpack_norm(residual, delta, weight, eps, offset, delta_weight, scalar, p.width, tokens), p,
       unpack_workspace(workspace, deterministic));

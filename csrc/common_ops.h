@@ -92,11 +92,11 @@ void save_hidden_states(const State& s, const Act* hidden, Act* states, int widt
 }
 
 void cache_latents(const State& s, const CacheLatentsParams& params, int tokens) {
-  launch_groups(tokens, CacheLatents{s, params});
+  launch_groups<512>(tokens, CacheLatents{s, params});
 }
 
-void split_queries(const State& s, const SplitQueriesParams& params, int tokens) {
-  launch_groups(tokens, SplitQueries{s.step, params});
+void rotate_queries(const State& s, const RotateQueriesParams& params, int tokens) {
+  launch_groups<256>(tokens, RotateQueries{s.step, params});
 }
 
 void norm_in_place(Act* x, const Bf16* weight, float eps, float offset, int width, int tokens) {

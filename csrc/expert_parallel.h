@@ -24,9 +24,11 @@ struct MoeListRows {
 
   template <class ThreadGroup>
   HOST_DEVICE void operator()(const ThreadGroup& threads, int index) const {
+    NO_UNROLL
     for (int s = threads.rank; index == 0 && s < slots; s += threads.size)
       expert_rows.finished[s] = 0;
     const int end = min_int((index + 1) * kSpan, tokens * top_k);
+    NO_UNROLL
     for (int row = index * kSpan + threads.rank; row < end; row += threads.size) {
       const int slot = row_slots[row] = slot_for(topk_ids[row], row / top_k);
       if (slot < 0) continue;
@@ -53,6 +55,7 @@ struct MoeClearRows {
 
   template <class ThreadGroup>
   HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t t) const {
+    NO_UNROLL
     for (int s = threads.rank; t == 0 && s < slots; s += threads.size) counts[s] = 0;
     for (int64_t row = t * top_k; row < (t + 1) * top_k; ++row) {
       if (row_slots[row] >= 0) continue;
@@ -82,11 +85,13 @@ struct MoePartialSum {
 
   template <class ThreadGroup>
   HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t t) const {
+    NO_UNROLL
     for (int s = threads.rank; t == 0 && s < slots; s += threads.size) counts[s] = 0;
     const int* own_slots = row_slots + t * top_k;
     const float* weights = topk_weights + t * top_k;
     float total = 0;
     unsigned own = 0;  // a bit for each row that is here; those from kMarked on share the last
+    NO_UNROLL
     for (int first = 0; first < top_k; first += kRun) {
       for (int i = 0; i < kRun; ++i) {  // with no branch, so that a GPU waits for memory once
         const int j = min_int(first + i, top_k - 1);
@@ -97,10 +102,12 @@ struct MoePartialSum {
     }
     const float factor = weighting.factor(total);
     const int64_t home = t - home_first;
+    NO_UNROLL
     for (int first = threads.rank; first < width / kRun; first += kAtOnce * threads.size) {
       float sums[kAtOnce][kRun] = {};
       if (addend && 0 <= home && home < home_tokens)
         add<ThreadGroup::size>(sums, addend + home * width, first, gate.share(home));
+      NO_UNROLL
       for (int j = 0; j < top_k && own >> min_int(j, kMarked); ++j) {
         if (j < kMarked ? !(own >> j & 1) : own_slots[j] < 0) continue;
         add<ThreadGroup::size>(sums, results + (t * top_k + j) * width, first, weights[j] * factor);

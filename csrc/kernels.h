@@ -193,7 +193,7 @@ void copy_host_blocks(const HostCopy& copy);  // returns when they have arrived
 
 // Ops between the first two start after all earlier ones, but a GPU may run them beside later ones,
 // up to the join. The CPU runs everything in order.
-void enter_side_stream();
+void enter_side_stream(int tokens);
 void leave_side_stream();
 void join_side_stream();
 

@@ -7,17 +7,23 @@
 
 namespace tandem {
 
-// Applies RoPE to one pair of a key or query.
-HOST_DEVICE void rotate_pair(const RopeParams& rope, int position, int pair, int pairs,
-                             const Act* x, Act* out) {
-  const int first = rope.interleaved ? 2 * pair : pair;
-  const int second = rope.interleaved ? first + 1 : first + pairs;
-  const float angle = position * rope.frequencies[pair], a = to_float(x[first]),
-              b = to_float(x[second]);
-  const float cos = cosf(angle) * rope.scale, sin = sinf(angle) * rope.scale;
-  out[first] = to_act(a * cos - b * sin);
-  out[second] = to_act(b * cos + a * sin);
-}
+// RoPE for one of the `pairs` of a key or query.
+struct PairRotation {
+  int first, second;
+  float cos, sin;
+
+  HOST_DEVICE PairRotation(const RopeParams& rope, int position, int pair, int pairs)
+      : first(rope.interleaved ? 2 * pair : pair), second(first + (rope.interleaved ? 1 : pairs)) {
+    sincosf(position * rope.frequencies[pair], &sin, &cos);
+    cos *= rope.scale, sin *= rope.scale;
+  }
+
+  HOST_DEVICE void rotate(Act x, Act y, Act& new_x, Act& new_y) const {
+    const float a = to_float(x), b = to_float(y);
+    new_x = to_act(a * cos - b * sin), new_y = to_act(b * cos + a * sin);
+  }
+  HOST_DEVICE void write(Act x, Act y, Act* out) const { rotate(x, y, out[first], out[second]); }
+};
 
 struct CacheLatents {
   State s;
@@ -37,8 +43,10 @@ struct CacheLatents {
                 params.queries + t * params.query_rank, params.query_rank);
     }
     Act* key = cache.rotated(block, slot);
+    NO_UNROLL
     for (int pair = threads.rank; pair < pairs; pair += threads.size) {
-      rotate_pair(params.rope, position, pair, pairs, latent + rank, key);
+      const PairRotation rotation(params.rope, position, pair, pairs);
+      rotation.write(latent[rank + rotation.first], latent[rank + rotation.second], key);
     }
     // Both writes sum over the threads first, so `key` is complete by their end.
     const bool overflowed =
@@ -54,6 +62,7 @@ struct CacheLatents {
     const int rank = params.cache.head_dim;
     const float norm = inverse_rms(threads, x, params.rope.eps, rank);
     bool overflowed = false;
+    NO_UNROLL
     for (int i = threads.rank; i < rank; i += threads.size) {
       const float value = to_float(x[i]) * norm * to_float(params.rope.k_norm[i]);
       overflowed |= has_overflowed(value);
@@ -69,12 +78,14 @@ struct CacheLatents {
     const int rank = params.cache.head_dim;
     const auto weighted = [&](int i) { return to_float(x[i]) * to_float(params.rope.k_norm[i]); };
     float largest = 0;
+    NO_UNROLL
     for (int i = threads.rank; i < rank; i += threads.size) {
       largest = fmaxf(largest, magnitude(weighted(i)));
     }
     largest = threads.reduce(largest, [](float a, float b) { return fmaxf(a, b); });
     const float norm = inverse_rms(threads, x, params.rope.eps, rank);
     const KVRounding round(params.cache.element, largest, norm);
+    NO_UNROLL
     for (int i = threads.rank; i < rank; i += threads.size) out[i] = round(weighted(i));
     if (threads.rank != 0) return false;
     const bool overflowed = has_overflowed(round.largest_code() * round.scale);
@@ -83,28 +94,31 @@ struct CacheLatents {
   }
 };
 
-struct SplitQueries {
-  Step step;
-  SplitQueriesParams params;
+struct RotateQueries {
+  static constexpr int kAtOnce = 8;  // heads, of which a thread loads the same pair
 
-  struct alignas(16) Vec8 {
-    Act at[8];
-  };
+  Step step;
+  RotateQueriesParams params;
 
   template <class ThreadGroup>
   HOST_DEVICE void operator()(const ThreadGroup& threads, int64_t t) const {
-    if (step.token_rows[t] < 0) return;
-    const int whole = params.plain_dim + params.rope_dim, vecs = params.plain_dim / 8;
-    const Act* heads = params.x + t * params.heads * whole;
-    Vec8* plain = reinterpret_cast<Vec8*>(params.plain) + t * params.heads * vecs;
-    for (int i = threads.rank; i < params.heads * vecs; i += threads.size) {
-      plain[i] = reinterpret_cast<const Vec8*>(heads + i / vecs * whole)[i % vecs];
-    }
-    const int pairs = params.rope_dim / 2, position = step.positions[t];
-    for (int i = threads.rank; i < params.heads * pairs; i += threads.size) {
-      const int head = i / pairs;
-      rotate_pair(params.rope, position, i % pairs, pairs, heads + head * whole + params.plain_dim,
-                  params.rotated + (t * params.heads + head) * params.rope_dim);
+    const int row = step.token_rows[t], position = step.positions[t];
+    if (row < 0) return;
+    const int heads = params.heads, pairs = params.rope_dim / 2;
+    const Act* x = params.input(t * heads);
+    Act* out = params.rotated + t * heads * params.rope_dim;
+    NO_UNROLL
+    for (int i = threads.rank; i < ceil_div(heads, kAtOnce) * pairs; i += threads.size) {
+      const int first = i / pairs * kAtOnce;
+      const PairRotation rotation(params.rope, position, i % pairs, pairs);
+      Act a[kAtOnce], b[kAtOnce];
+      for (int j = 0; j < kAtOnce; ++j) {
+        const Act* head = x + min_int(first + j, heads - 1) * params.head_dim;
+        a[j] = head[rotation.first], b[j] = head[rotation.second];
+      }
+      for (int j = 0; j < kAtOnce; ++j) {
+        rotation.write(a[j], b[j], out + min_int(first + j, heads - 1) * params.rope_dim);
+      }
     }
   }
 };

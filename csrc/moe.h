@@ -34,8 +34,10 @@ struct MoeRoute {
     const bool is_skipped = t >= tokens || token_rows[t] < 0;
     float *scores = threads.scratch_copy(logits + t * stride, 2 * experts),
           *keys = scores + experts;
+    NO_UNROLL
     for (int e = threads.rank; t == 0 && !topk_ids && e < experts; e += threads.size)
       expert_rows.finished[e] = 0;
+    NO_UNROLL
     for (int j = threads.rank; is_skipped && topk_ids && j < top_k; j += threads.size)
       topk_ids[t * top_k + j] = -1;
     if (is_skipped) return;
@@ -65,12 +67,15 @@ struct MoeRoute {
   template <class ThreadGroup>
   HOST_DEVICE void choose_in_turn(const ThreadGroup& threads, const float* scores, float* keys,
                                   int64_t t) const {
+    NO_UNROLL
     for (int e = threads.rank; kept_groups < groups && e < experts; e += threads.lanes) {
       if (scores[e] < 0) keys[e] = NAN;
     }
     float total = 0;
+    NO_UNROLL
     for (int first = 0; first < top_k; first += threads.lanes) {
       int own = -1;
+      NO_UNROLL
       for (int place = first; place < min_int(top_k, first + threads.lanes); ++place) {
         const int best = take_best(threads, keys);
         total += scores[best];
@@ -80,6 +85,7 @@ struct MoeRoute {
       const float weight = scores[own] * (expert_scales ? expert_scales[own] : 1);
       assign(threads, own, t * top_k + first + threads.rank, weight);
     }
+    NO_UNROLL
     for (int place = threads.rank; expert_scales && place < top_k; place += threads.lanes) {
       topk_weights[t * top_k + place] /= total;
     }
@@ -91,6 +97,7 @@ struct MoeRoute {
     constexpr int kAtOnce = 8, kStride = ThreadGroup::lanes;
     float best_key = -INFINITY;
     int best = INT_MAX;
+    NO_UNROLL
     for (int first = threads.rank; first < experts; first += kAtOnce * kStride) {
       for (int i = 0; i < kAtOnce; ++i) {
         const int e = first + i * kStride;
@@ -115,6 +122,7 @@ struct MoeRoute {
   template <class ThreadGroup>
   HOST_DEVICE void score(const ThreadGroup& threads, float* scores, float* keys) const {
     float top = -INFINITY, total = 0;
+    NO_UNROLL
     for (int e = threads.rank; e < experts; e += threads.size) {
       scores[e] += keys[e];
       if (logit_bias) scores[e] += logit_bias[e];
@@ -122,9 +130,11 @@ struct MoeRoute {
     }
     if (!sigmoid) {
       top = threads.reduce(top, [](float a, float b) { return fmaxf(a, b); });
+      NO_UNROLL
       for (int e = threads.rank; e < experts; e += threads.size) total += expf(scores[e] - top);
       total = threads.sum(total);
     }
+    NO_UNROLL
     for (int e = threads.rank; e < experts; e += threads.size) {
       const float share = sigmoid ? 1 / (1 + expf(-scores[e])) : expf(scores[e] - top) / total;
       // A NaN would take every top-k position. An infinity has a rank, and shows in the result too.
@@ -137,10 +147,12 @@ struct MoeRoute {
   template <class ThreadGroup>
   HOST_DEVICE void drop_groups(const ThreadGroup& threads, float* scores, const float* keys) const {
     const int size = experts / groups;
+    NO_UNROLL
     for (int first = 0; first < groups; first += threads.lanes) {
       const int group = first + threads.rank;
       const float own = group_score(keys, min_int(group, groups - 1));
       int place = 0;
+      NO_UNROLL
       for (int g = 0; g < groups; ++g) {
         const bool is_rated = first <= g && g < first + threads.lanes;
         place +=

@@ -50,11 +50,16 @@ struct MatrixShape {
   HOST_DEVICE int outputs() const { return is_gated ? rows / 2 : rows; }
 };
 
+constexpr int kScaleBlockRows = 128;
+
 // `count` packed matrices, `stride` bytes apart.
 struct QuantWeights : MatrixShape {
   const char* data;
   int64_t stride;
   int count;
+  // For kFp8: the groups' scales change only every kScaleBlockRows rows, in both halves if it is
+  // gated. A kernel then need not read them all.
+  bool has_scale_blocks;
 };
 
 // Which rows each matrix multiplies. `moe_route` or `moe_list_rows` fills it.
@@ -72,7 +77,7 @@ struct ExpertRows {
 // Each token has `per_token` rows of output. Without `expert_rows`, its row m is for matrix m.
 struct QuantGemmParams {
   const Act* x;  // [.., width]
-  int width;     // the weights' columns, unless there is an `input_order`
+  int width;     // without an `input_order` the columns, or for kBf16 also more, which are skipped
   // [matrices, columns] or null: the input that each column multiplies, or -1 for none
   const int* input_order;
   QuantWeights weights;

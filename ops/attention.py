@@ -60,8 +60,9 @@ _PLAIN_LAYOUT, _PLAIN_SOFTMAX = QKVLayout(), SoftmaxParams()
 class LatentQueries:
     """The queries of multi-head latent attention (MLA), with the keys' up-projection absorbed."""
 
+    full: Tensor  # [tokens * heads, head size]; a row's last `rope_dim` are for the rotated keys
     absorbed: Tensor  # [tokens * heads, rank], multiplied with the cached latents
-    rotated: Tensor  # [tokens * heads, rope_dim], multiplied with the rotated keys
+    rotated: Tensor  # [tokens * heads, rope_dim], scratch for their RoPE
     heads: int
     scale: float  # the softmax scale
 
@@ -140,27 +141,17 @@ class AttentionKernels:
         norm = (rope.q_norm, rope.k_norm, rope.eps)
         self._c.cache_latents(bound.addresses, x, *rotation, *norm, queries, *cache, tokens)
 
-    def split_queries(
-        self,
-        bound: BoundBatch,
-        x: Tensor,
-        rope: RopeParams,
-        out: tuple[Tensor, Tensor],
-        tokens: int,
-    ) -> None:
-        """Cuts each head in two and rotates the second part. `out` has a row for each head."""
-        rotation = (rope.frequencies, rope.scale, rope.interleaved)
-        self._c.split_queries(bound.addresses, x, *rotation, *out, tokens)
-
     def latent_attention(
         self,
         bound: BoundBatch,
         queries: LatentQueries,
+        rope: RopeParams,
         cache: AttentionCache,
         shape: StepShape,
         first_key: int = 0,
     ) -> None:
         """Like `attention`. Each row of `queries.absorbed` becomes its weighted mean of latents."""
-        parts = (queries.absorbed, queries.rotated, queries.heads, queries.scale)
+        rotation = (queries.full, rope.frequencies, rope.scale, rope.interleaved, queries.rotated)
+        parts = (queries.absorbed, *rotation, queries.heads, queries.scale)
         sizes = (shape.entries, shape.decodes, shape.tokens, first_key)
         self._c.latent_attention(bound.addresses, *parts, *cache, *sizes, *self._workspace)

@@ -59,11 +59,11 @@ class Kernels(
         return self._c.record(work)
 
     @contextmanager
-    def side_stream(self, workspace: Tensor) -> Iterator[None]:
+    def side_stream(self, workspace: Tensor, tokens: int) -> Iterator[None]:
         """Ops within start after all earlier ones, but a GPU may run them beside later ones, up to
         `join_side_stream`. So they need a `Device.new_workspace` and scratch of their own."""
         main = self._workspace
-        self._c.enter_side_stream()
+        self._c.enter_side_stream(tokens)
         self._workspace = (workspace, main[1])
         try:
             yield

@@ -10,6 +10,7 @@ from tandem.ops.call_recorder import CallRecorder
 from tandem.ops.tensor import Tensor
 
 Element = Literal["bfloat16", "int8", "int4", "fp8", "fp4"]  # in the order of the C++ enum
+SCALE_BLOCK_ROWS = 128
 
 
 @dataclass(frozen=True)
@@ -89,10 +90,14 @@ class QuantWeights:
     # [count, columns] int32: the input that each column multiplies, or -1 for none
     input_order: Tensor | None = None
     activation: GatedActivation = SWIGLU  # if they are gated
+    # For `fp8`: the groups' scales change only every SCALE_BLOCK_ROWS rows, in both halves if they
+    # are gated. A kernel then need not read them all.
+    has_scale_blocks: bool = False
 
     @property
     def arguments(self) -> tuple[object, ...]:
-        return (self.data, *self.shape.arguments, self.input_order, self.activation.as_bytes)
+        options = (self.input_order, self.activation.as_bytes, self.has_scale_blocks)
+        return (self.data, *self.shape.arguments, *options)
 
 
 class Fp8Rows(NamedTuple):
@@ -175,7 +180,8 @@ class QuantGemmKernels:
         tokens: int,
         scratch: Tensor | None = None,  # [bytes] uint8
     ) -> None:
-        """Like `matmul`. With n matrices, a token has n rows of x and of out, one for each."""
+        """Like `matmul`. With n matrices, a token has n rows of x and of out, one for each.
+        With bfloat16 weights a row of x may be longer by a multiple of 8, which is not read."""
         rows = (None, None, None, 0, 0, 1, False)
         self._c.quant_gemm(
             x, None, *weights.arguments, bias, out, tokens, *rows, scratch, *self._workspace

@@ -157,4 +157,10 @@ void attention(const AttentionParams& a, Workspace) {
                [&](int i) { run(a, i % a.tokens, i / a.tokens * group, group); });
 }
 
+void latent_attention(const AttentionParams& a, const RotateQueriesParams& rotation,
+                      Workspace workspace) {
+  rotate_queries(a.state, rotation, a.tokens);
+  attention(a, workspace);
+}
+
 }  // namespace tandem

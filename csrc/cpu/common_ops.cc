@@ -9,7 +9,7 @@ namespace tandem {
 
 const char* instruction_set() { return kLanes == 16 ? "avx512" : kLanes == 8 ? "avx2" : "generic"; }
 
-void enter_side_stream() {}
+void enter_side_stream(int) {}
 void leave_side_stream() {}
 void join_side_stream() {}
 

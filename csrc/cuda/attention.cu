@@ -229,7 +229,6 @@ void attend(const AttentionParams& a, Workspace workspace) {
 }  // namespace
 
 void attention(const AttentionParams& a, Workspace workspace) {
-  if (a.cache.rope_dim) return mla_attention(a, workspace);
   with_head_size(a.cache.head_dim, [&](auto dim) { attend<dim()>(a, workspace); });
 }
 

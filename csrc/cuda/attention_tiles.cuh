@@ -144,8 +144,6 @@ struct KeyCopy {
   }
 };
 
-void mla_attention(const AttentionParams& a, Workspace workspace);
-
 #if TANDEM_ARCH == 90
 void prefill_attention_hopper(const AttentionParams& a, Workspace workspace);
 #endif

@@ -3,10 +3,12 @@
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
+#include "launch.cuh"
+// After launch.cuh, which defines `to_act`.
 #include "../batch_ops.h"
 #include "../expert_parallel.h"
+#include "../mla.h"
 #include "../moe.h"
-#include "launch.cuh"
 
 namespace tandem {
 
@@ -135,6 +137,19 @@ __device__ void run_group(const ThreadGroup& threads, const MoeRoute& op) {
 template <class ThreadGroup>
 __device__ void run_group(const ThreadGroup& threads, const MoeListRows& op) {
   wait_before_next_kernel();  // as for MoeRoute
+  op(threads, blockIdx.x);
+}
+
+template <class ThreadGroup>
+__device__ void run_group(const ThreadGroup& threads, const CacheLatents& op) {
+  const CacheLatentsParams& p = op.params;
+  const int row = __ldcg(op.s.step.token_rows + blockIdx.x), first = 16 * threads.rank;
+  const int position = __ldcg(op.s.step.positions + blockIdx.x);
+  if (first < p.query_rank) prefetch_to_l2(p.rope.q_norm + first);
+  if (first < p.cache.head_dim) prefetch_to_l2(p.rope.k_norm + first);
+  if (first < p.cache.rope_dim) prefetch_to_l2(p.rope.frequencies + first / 2);
+  if (row >= 0 && !first) prefetch_to_l2(op.s.batch.blocks_of(row) + position / p.cache.block_size);
+  wait_for_prior_kernels();
   op(threads, blockIdx.x);
 }
 

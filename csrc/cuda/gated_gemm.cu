@@ -58,7 +58,8 @@ __device__ void produce(const Params& p, Shared& shared) {
       shared.empty[slot].wait(number / kStages - 1);
       full.arrive_and_expect(sizeof stage);
       copy_box(stage.x, &p.x, {word, tile.token, 0, 0}, full);
-      multicast_box(stage.weights[rank], &p.weight, {word, tile.output, rank, 0}, full, kCluster);
+      multicast_box(stage.weights[rank], &p.weight, {word, tile.output, rank, 0}, full, kCluster,
+                    true);
     }
   });
 }

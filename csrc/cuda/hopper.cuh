@@ -59,6 +59,36 @@ struct Barrier {
   __device__ uint32_t address() const { return shared_address(this); }
 };
 
+// A place in a ring of stages, and the phase of its barriers.
+template <int Stages>
+struct RingPosition {
+  int stage = 0, phase = 0;
+
+  __device__ void advance() {
+    if (++stage == Stages) stage = 0, phase ^= 1;
+  }
+};
+
+// True in one lane. Unlike a test of the lane, it lets the compiler start copies without a loop.
+__device__ inline bool elect_one() {
+  int is_elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
+               : "=r"(is_elected));
+  return is_elected;
+}
+
+// Stores four 8x8 matrices, as `ldmatrix` would load them.
+__device__ inline void stmatrix(Bf16x8* row, const uint32_t (&m)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
+               :
+               : "r"(shared_address(row)), "r"(m[0]), "r"(m[1]), "r"(m[2]), "r"(m[3])
+               : "memory");
+}
+
+__device__ inline void prefetch_map(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map));
+}
+
 // Lets wgmma and bulk copies see what ordinary instructions wrote to shared memory.
 __device__ inline void fence_async_proxy() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -73,30 +103,37 @@ __device__ inline void copy_bulk(void* target, const void* source, int bytes, Ba
       : "memory");
 }
 
+// Runs a copy, with the L2 cache's policy `evict_first` if %7 is set. Otherwise it has none, since
+// with even `evict_normal` a line that many blocks read is slower.
+#define TANDEM_COPY_BOX(modifiers, operands)                                                   \
+  "{ .reg .pred p; .reg .b64 policy; setp.ne.b32 p, %7, 0; "                                   \
+  "createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "                                  \
+  "@p " TANDEM_TENSOR_COPY modifiers ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], " operands \
+  ", policy; @!p " TANDEM_TENSOR_COPY modifiers " [%0], [%1, {%2, %3, %4, %5}], " operands "; }"
+#define TANDEM_TENSOR_COPY \
+  "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+
 // The same for the box at `at` in the array of four dimensions that a CUtensorMap describes. What
-// lies outside the array arrives as zeros.
-__device__ inline void copy_box(void* target, const void* map, int4 at, Barrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%2, %3, %4, %5}], [%6];"
-      :
-      : "r"(shared_address(target)), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
-        "r"(barrier.address())
-      : "memory");
+// lies outside the array arrives as zeros. L2 evicts first what `is_read_once`, and so keeps
+// activations and code.
+__device__ inline void copy_box(void* target, const void* map, int4 at, Barrier& barrier,
+                                bool is_read_once = false) {
+  asm volatile(TANDEM_COPY_BOX("", "[%6]")
+               :
+               : "r"(shared_address(target)), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+                 "r"(barrier.address()), "r"(int{is_read_once})
+               : "memory");
 }
 
-// The same into each of a cluster's first `blocks`, where it counts on that block's `barrier`. L2
-// evicts these bytes first.
+// The same into each of a cluster's first `blocks`, where it counts on that block's `barrier`.
 __device__ inline void multicast_box(void* target, const void* map, int4 at, Barrier& barrier,
-                                     int blocks) {
-  asm volatile(
-      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, policy; }"
-      :
-      : "r"(shared_address(target)), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
-        "r"(barrier.address()), "h"(static_cast<uint16_t>((1 << blocks) - 1))
-      : "memory");
+                                     int blocks, bool is_read_once) {
+  asm volatile(TANDEM_COPY_BOX(".multicast::cluster", "[%6], %8")
+               :
+               : "r"(shared_address(target)), "l"(map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w),
+                 "r"(barrier.address()), "r"(int{is_read_once}),
+                 "h"(static_cast<uint16_t>((1 << blocks) - 1))
+               : "memory");
 }
 
 // A barrier for the threads of a cluster that have not ended. Whole warps must call both.
@@ -105,6 +142,13 @@ __device__ inline void arrive_in_cluster() {
 }
 __device__ inline void wait_in_cluster() {
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Both at once. It orders no writes to memory, and so need not wait for any.
+__device__ inline void meet_in_cluster() {
+  __syncwarp();
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+  wait_in_cluster();
 }
 
 // Reads the same place in the shared memory of the cluster's block `rank`.
@@ -124,11 +168,17 @@ __device__ inline uint32_t descriptor_start(const Bf16x8* tile) {
 }
 
 // The wgmma descriptor of an operand in a tile of `Rows` rows, which must start at a multiple of
-// 1,024 bytes.
-template <int Rows>
+// 1,024 bytes. If such tiles follow each other, `EightRows` is the vecs from one to the next.
+template <int Rows, uint64_t EightRows = 64>
 __device__ inline uint64_t smem_descriptor(const Bf16x8* tile) {
-  constexpr uint64_t kSubtile = Rows * 8, kEightRows = 64, kSwizzle128 = 1;  // strides in vecs
-  return descriptor_start(tile) | kSubtile << 16 | kEightRows << 32 | kSwizzle128 << 62;
+  constexpr uint64_t kSubtile = Rows * 8, kSwizzle128 = 1;  // strides in vecs
+  return descriptor_start(tile) | kSubtile << 16 | EightRows << 32 | kSwizzle128 << 62;
+}
+
+// The same for an operand made of pieces of eight rows, with one vec of each. Strides are in vecs.
+__device__ inline uint64_t unswizzled_descriptor(const Bf16x8* first, uint64_t next_columns,
+                                                 uint64_t next_rows) {
+  return descriptor_start(first) | next_columns << 16 | next_rows << 32;
 }
 
 #define TANDEM_4(i) "+f"(c[i][0]), "+f"(c[i][1]), "+f"(c[i][2]), "+f"(c[i][3])

@@ -15,6 +15,9 @@ constexpr unsigned kFullWarp = 0xffffffff;
 
 inline thread_local cudaStream_t current_stream = cudaStreamPerThread;
 inline bool is_on_side_stream() { return current_stream != cudaStreamPerThread; }
+// Large work on the side stream, which must leave room for the main one. Its kernels do not start
+// early, since their blocks would fill SMs while they wait.
+inline thread_local bool is_in_background = false;
 
 inline void check(cudaError_t error) {
   if (error != cudaSuccess) throw std::runtime_error(cudaGetErrorString(error));
@@ -68,7 +71,7 @@ struct Grid {
   dim3 blocks;
   unsigned cluster = 1;
 
-  Grid(dim3 blocks) : blocks(blocks) {}
+  Grid(dim3 blocks, int cluster = 1) : blocks(blocks), cluster(cluster) {}
   Grid(int blocks, int cluster = 1) : blocks(blocks), cluster(cluster) {}
 };
 
@@ -77,7 +80,7 @@ void launch_with_smem(void (*kernel)(Parameters...), Grid grid, int threads, siz
                       const Arguments&... arguments) {
   cudaLaunchAttribute attributes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                       {cudaLaunchAttributeClusterDimension}};
-  attributes[0].val.programmaticStreamSerializationAllowed = TANDEM_ARCH >= 90;
+  attributes[0].val.programmaticStreamSerializationAllowed = TANDEM_ARCH >= 90 && !is_in_background;
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
   const cudaLaunchConfig_t config{grid.blocks,    dim3(threads), shared_bytes,
                                   current_stream, attributes,    grid.cluster > 1 ? 2u : 1u};

@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(32 * kWarps)
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   wait_for_prior_kernels();
-  const RowTile tile = latent_tile<kRows>(a, tiles_each);
+  const RowTile tile = latent_tile<kRows>(a, blockIdx.x, tiles_each);
   if (tile.rows <= 0) return;
   const KeySpan span = own_keys<kKeys>({0, tile.context()});
   if (span.begin >= span.end) return;
@@ -76,10 +76,12 @@ __global__ void __launch_bounds__(32 * kWarps)
 
 }  // namespace
 
-void mla_attention(const AttentionParams& a, Workspace workspace) {
+void latent_attention(const AttentionParams& a, const RotateQueriesParams& rotation,
+                      Workspace workspace) {
+  rotate_queries(a.state, rotation, a.tokens);
   const auto run = a.cache.is_quantized()
-                       ? run_mla<mla_kernel<true>, kRows, 32 * kWarps, sizeof(Shared)>
-                       : run_mla<mla_kernel<false>, kRows, 32 * kWarps, sizeof(Shared)>;
+                       ? run_mla_kernel<mla_kernel<true>, kRows, 32 * kWarps, sizeof(Shared)>
+                       : run_mla_kernel<mla_kernel<false>, kRows, 32 * kWarps, sizeof(Shared)>;
   run(a, workspace, 4 * num_sms());
 }
 

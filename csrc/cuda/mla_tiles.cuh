@@ -1,4 +1,4 @@
-// What both MLA kernels share. All heads read the same keys, and a tile of keys serves as values
+// What the MLA kernels share. All heads read the same keys, and a tile of keys serves as values
 // too: eight subtiles of latent vectors, and a ninth of rotated keys.
 //
 // A row's 512 sums are too many for one warp, so several warps each take some of the columns.
@@ -12,11 +12,11 @@ namespace tandem {
 constexpr int kRank = 512, kRopeDim = 64, kLatentVecs = (kRank + kRopeDim) / 8;
 using LatentPartialRow = PartialRow<kRank>;
 
-// blockIdx.x is the tile of rows. A decoding entry has `tiles_each`, which is 0 for prompts.
+// A decoding entry has `tiles_each`, which is 0 for prompts.
 template <int Rows>
-__device__ RowTile latent_tile(const AttentionParams& a, int tiles_each) {
-  if (tiles_each == 0) return prefill_tile<Rows>(a, blockIdx.x, 0);
-  return row_tile(a, blockIdx.x / tiles_each, 0, blockIdx.x % tiles_each * Rows, Rows);
+__device__ RowTile latent_tile(const AttentionParams& a, int number, int tiles_each) {
+  if (tiles_each == 0) return prefill_tile<Rows>(a, number, 0);
+  return row_tile(a, number / tiles_each, 0, number % tiles_each * Rows, Rows);
 }
 
 // `set_positions` for plain causal attention, which leaves more registers.
@@ -90,21 +90,30 @@ __device__ void write_rows(const WarpAttention<Columns>& warp, const AttentionPa
 
 // Prompts, and under --deterministic all rows, sum over their keys in order, in tiles at fixed
 // positions. Decoding splits its contexts until there are about `wanted_blocks`.
-template <auto Kernel, int Rows, int Threads, int SharedBytes>
-void run_mla(AttentionParams a, Workspace workspace, int wanted_blocks) {
+// `launch(grid, a, tiles_each, partials)` starts a kernel with `Blocks` for each tile of `Rows`.
+template <int Rows, int Blocks, class Launch>
+void run_mla(AttentionParams a, Workspace workspace, int wanted_blocks, Launch launch) {
   if (a.cache.head_dim != kRank || a.cache.rope_dim != kRopeDim) {
     throw std::invalid_argument("the latent cache must be 512 + 64 wide");
   }
   auto* partials = static_cast<LatentPartialRow*>(workspace.data);
   if (workspace.deterministic) a.decodes = 0;
-  if (a.entries > a.decodes) {
-    launch_with_large_smem<Kernel, SharedBytes>(prefill_tiles<Rows>(a), Threads, a, 0, partials);
-  }
+  if (a.entries > a.decodes) launch(dim3(Blocks * prefill_tiles<Rows>(a)), a, 0, partials);
   if (a.decodes == 0) return;
-  const int each = ceil_div(a.state.step.width * a.heads, Rows), tiles = a.decodes * each;
-  const dim3 grid(tiles, 1, limit_splits<kRank>(a, workspace, wanted_blocks / tiles));
-  launch_with_large_smem<Kernel, SharedBytes>(grid, Threads, a, each, partials);
+  const int each = ceil_div(a.state.step.width * a.heads, Rows), blocks = Blocks * a.decodes * each;
+  const dim3 grid(blocks, 1, limit_splits<kRank>(a, workspace, wanted_blocks / blocks));
+  launch(grid, a, each, partials);
   merge_splits(a, partials, grid, false);
 }
+
+// For a kernel that takes just those arguments.
+template <auto Kernel, int Rows, int Threads, int SharedBytes>
+void run_mla_kernel(const AttentionParams& a, Workspace workspace, int wanted_blocks) {
+  run_mla<Rows, 1>(a, workspace, wanted_blocks, [](dim3 grid, const auto&... arguments) {
+    launch_with_large_smem<Kernel, SharedBytes>(grid, Threads, arguments...);
+  });
+}
+
+void rowwise_mla_attention(const AttentionParams& a, Workspace workspace);
 
 }  // namespace tandem

@@ -7,6 +7,12 @@ namespace tandem {
 namespace hopper {
 namespace {
 
+// Enough to keep the memory busy. More would only lengthen its queues, in which every other load of
+// this kernel and of the next has to wait.
+constexpr int kBytesInFlight = 8'000'000;
+constexpr int kScaleBlockShift = 2;
+static_assert(kStripRows << kScaleBlockShift == kScaleBlockRows);
+
 // A cluster needs room within one group of SMs, so a part of the GPU's room cannot be used.
 template <class T>
 bool sums_in_cluster(int blocks, int splits) {
@@ -17,33 +23,48 @@ bool sums_in_cluster(int blocks, int splits) {
 template <class T>
 void run(const Gemm& g) {
   using W = typename T::Weights;
-  const auto map_strips = [&](int64_t start, int words, int box_words, int rows, int box_rows) {
-    return make_map(g.weights.data + start,
-                    {{words, 4, box_words},
-                     {rows, 4 * words, box_rows},
-                     {g.layout.strips, 4 * words * rows, T::kStrips},
-                     {g.weights.count, g.weights.stride, 1}},
-                    CU_TENSOR_MAP_SWIZZLE_NONE);
+  const auto map_strips = [&](int64_t start, int words, int box_words, int rows, int box_rows,
+                              int shift = 0) {
+    return make_map(
+        g.weights.data + start,
+        {{words, 4, box_words},
+         {rows, 4 * words, box_rows},
+         {ceil_div(g.layout.strips, 1 << shift), 4 * words * rows << shift, T::kStrips >> shift},
+         {g.weights.count, g.weights.stride, 1}},
+        CU_TENSOR_MAP_SWIZZLE_NONE);
   };
   Schedule s{};
   s.codes =
       map_strips(0, 256, 256, g.layout.tiles * W::kBits / 4, W::kBits / 4);  // in rows of 1 KB
   if (const int words = g.layout.groups * group_bytes(W::kElement) / 4) {
-    s.groups = map_strips(g.layout.scales, words, sizeof(typename W::Groups) / 4, 1, 1);
+    s.groups_shift = W::kFp8Inputs && g.weights.has_scale_blocks ? kScaleBlockShift : 0;
+    s.groups =
+        map_strips(g.layout.scales, words, sizeof(typename W::Groups) / 4, 1, 1, s.groups_shift);
   }
-  s.has_map = g.per_token == 1 && !g.expert_rows.counts;
+  s.has_map = g.rows_per_input == 1 && !g.expert_rows.counts;
   if (s.has_map) {
-    const Dimension one{1, int64_t{g.row_bytes} * g.tokens, 1};
-    s.x = make_map(g.x, {{g.row_bytes / 4, 4, 32}, {g.tokens, g.row_bytes, T::kTokens}, one, one},
+    const int64_t token_bytes = int64_t{g.row_stride} * g.per_token;
+    s.x_bytes = 128 * std::min(g.tokens, T::kTokens);  // the copy engine is slow to fill in zeros
+    s.x = make_map(g.x,
+                   {{g.row_bytes / 4, 4, 32},
+                    {g.tokens, token_bytes, s.x_bytes / 128},
+                    {g.per_token, g.row_stride, 1},
+                    {1, token_bytes * g.tokens, 1}},
                    CU_TENSOR_MAP_SWIZZLE_128B);
   }
   s.across = ceil_div(g.layout.strips, T::kStrips) * g.splits;
-  s.items = count_tiles(g, T::kTokens) * s.across;
-  s.sums_in_cluster = sums_in_cluster<T>(s.items, g.splits);
+  s.tiles = count_tiles(g, T::kTokens), s.splits = Divisor(g.splits);
+  const int items = s.tiles * s.across;
+  s.sums_in_cluster = sums_in_cluster<T>(items, g.splits);
   // With mma there are blocks for one tile of each expert, which the GPU deals out. More would
   // mostly find no work, and keep the next kernel from starting.
   const int blocks = T::kUsesMma ? g.weights.count * s.across : T::kBlocksPerSm * num_sms();
-  const Grid grid(std::min(s.items, blocks), s.sums_in_cluster ? g.splits : 1);
+  const Grid grid(std::min(items, blocks), s.sums_in_cluster ? g.splits : 1);
+  s.reads_weights_once = tokens_per_matrix(g) <= T::kTokens;
+  const int round_bytes = grid.blocks.x * T::kStrips * W::kBytes;
+  const bool is_limited = s.reads_weights_once && T::kMovesRegisters;
+  s.in_flight =
+      is_limited ? std::clamp(ceil_div(kBytesInFlight, round_bytes), 2, T::kStages) : T::kStages;
   launch_with_large_smem<quant_gemm_kernel<T>, sizeof(typename T::Ring)>(grid, T::kThreads, g, s);
   if (!s.sums_in_cluster) reduce_splits(g);
 }
@@ -91,6 +112,15 @@ void run_fastest(Gemm g, Workspace workspace) {
   best(g);
 }
 
+// For shared experts. They then overlap the routed ones too, but do not hold up the router.
+template <class T>
+void run_on_few_sms(Gemm g, Workspace workspace) {
+  const int blocks = count_tiles(g, T::kTokens) * ceil_div(g.layout.strips, T::kStrips);
+  g.splits = std::clamp(num_sms() / 4 / blocks, 1, std::min(kMaxSplits, max_splits(g, workspace)));
+  g.partials = static_cast<float*>(workspace.data);
+  run<T>(g);
+}
+
 // Each tiling takes seconds to compile, so the rarer formats have fewer.
 template <Element E>
 void choose_tiling(const Gemm& g, Workspace workspace) {
@@ -104,6 +134,7 @@ void choose_tiling(const Gemm& g, Workspace workspace) {
       return run<Tiling<W, false, 16, 2, 2>>(g);
   }
   if constexpr (E == Element::kFp8) {
+    if (g.layout.groups && is_in_background) return run_on_few_sms<Large>(g, workspace);
     // Under expert parallelism a decode step's experts have about 64 or 128 rows.
     if (g.layout.groups && g.has_foreign_rows()) {
       return run_fastest<Small, Medium, Tiling<W, true, 96, 2>, Large, Tiling<W, true, 160, 2>>(

@@ -23,7 +23,7 @@ __device__ uint64_t describe_weights(const typename T::Ring& ring, int stage, in
   constexpr int kSteps = 4 / W::kTiles;
   const Bf16x8* first = ring.codes[stage][step / kSteps][warp / 4 * 4];
   const int offset = half * kNextRows / 2 + step % kSteps * 2 * kNextColumns;
-  return descriptor_start(first) + offset | kNextColumns << 16 | kNextRows << 32;
+  return unswizzled_descriptor(first, kNextColumns, kNextRows) + offset;
 }
 
 // Both leave their last wgmma running, and call `release` when the stage before is complete.
@@ -33,14 +33,15 @@ __device__ void start_dequantized_stage(Sums<T::kTokens>& sums,
                                         uint64_t x, Release release) {
 #pragma unroll
   for (int step = 0; step < 4; ++step) {
+    // Not after the commit: the next stage's loads then run beside the last two steps.
+    asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+    if (step == 1) release();
     uint32_t a[2][4];
     dequantize(a[0], step, 0), dequantize(a[1], step, 1);
     fence_registers(a);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
     wgmma(sums[0], a[0], x + 2 * step, true), wgmma(sums[1], a[1], x + 2 * step, true);
     wgmma_commit();
-    asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-    if (step == 0) release();
   }
 }
 
@@ -143,33 +144,34 @@ __device__ void sum_in_cluster(const Gemm& g, const Work& work, const Sums<T::kT
     for (const float4& part : parts) sum = sum + part;
     writer.write(g.row(work.tile.matrix, work.tile.first + token), sum);
   }
-  __syncwarp();
-  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
-  wait_in_cluster();  // a block's memory must outlast the others' reads
+  meet_in_cluster();  // a block's memory must outlast the others' reads
 }
 
 template <class T>
 __device__ void consume(const Gemm& g, const Schedule& s, typename T::Ring& ring, int warp) {
   using W = typename T::Weights;
-  Position<T::kStages> at;
+  RingPosition<T::kStages> at;
   for_each_work<T>(g, s, [&](const Work& work) {
     // Routed blocks start after the routing, and so after all that read their outputs' old values.
     if (!T::kUsesMma) wait_for_prior_kernels();
     // Behind the weights' copies its loads are slow, so they start now if registers allow.
     constexpr bool kHasRoom =
-        T::kTokens * T::kBlocksPerSm * (1 + T::kScalesSums) <= (T::kBlocksPerSm > 1 ? 64 : 128);
+        T::kTokens * T::kBlocksPerSm * (1 + T::kScalesSums) <= (T::kBlocksPerSm > 1 ? 64
+                                                                : T::kScalesSums    ? 192
+                                                                                    : 128);
     Epilogue<T::kTokens, W::kFp8Inputs> finish(g, work.strip + warp);
     if (kHasRoom) finish.load(work.tile);
+    if (!kHasRoom && T::kTokens <= 128) finish.prefetch(work.tile);
     Sums<T::kTokens> sums = {};
     fence_registers(sums[0]), fence_registers(sums[1]);
     int running = -1;  // the stage whose last step may not be complete
     const auto release = [&] {
       ring.empty[max(running, 0)].arrive_if(running >= 0 && threadIdx.x % 32 == 0);
     };
-    for (int k = work.first; k < work.end; ++k, at.advance()) {
+    for (int left = work.end - work.first; left > 0; --left, at.advance()) {
       ring.full[at.stage].wait(at.phase);
       const uint64_t x = smem_descriptor<T::kTokens>(ring.x[at.stage]);
-      const auto& groups = ring.groups[at.stage][warp];
+      const auto& groups = ring.groups[at.stage][W::kFp8Inputs ? warp >> s.groups_shift : warp];
       const auto weights = [&](int step, int half) {
         return describe_weights<T>(ring, at.stage, warp, step, half);
       };
@@ -214,15 +216,17 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm)
     ring.empty[threadIdx.x].init(T::kStrips);
     fence_async_proxy();
   }
+  if (threadIdx.x == 32) {
+    prefetch_map(&s.codes);
+    if (g.layout.groups) prefetch_map(&s.groups);
+    if (s.has_map) prefetch_map(&s.x);
+  }
   __syncthreads();
   g.wait_for_routing();
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);  // known to be uniform this way
   if (warp < 4) {
     if constexpr (T::kMovesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(40));
-    if (warp == 0) load_weights<T>(g, s, ring);
-    if (warp == 1 && s.has_map) load_tokens<T>(g, s, ring);
-    if (warp == 1 && !s.has_map && !T::kUsesMma) fence_tokens<T>(g, s, ring);
-    if (warp >= 2 && !s.has_map) gather_tokens<T>(g, s, ring);
+    produce<T>(g, s, ring, warp);
   } else {
     if constexpr (T::kMovesRegisters)
       asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(232));

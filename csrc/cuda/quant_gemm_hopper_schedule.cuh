@@ -36,9 +36,14 @@ struct Schedule {
   CUtensorMap codes, groups;
   CUtensorMap x;  // if it `has_map`; or else the tokens are gathered row by row
   bool has_map;
+  int groups_shift;      // log2 of the neighbouring strips that use the first one's groups
   bool sums_in_cluster;  // the splits of a tile are a cluster, and each block has one item
   int across;            // work items for each token tile
-  int items;
+  int tiles;
+  Divisor splits;
+  bool reads_weights_once;
+  int x_bytes;    // of a stage, if it `has_map`
+  int in_flight;  // the most stages that a block has asked for and not yet received
 };
 
 // A tile of tokens, with a block's strips over some of the stages.
@@ -54,26 +59,20 @@ __device__ void for_each_work(const Gemm& g, const Schedule& s, Visit visit) {
   const int stages = T::Weights::count(g.layout);
   const TileFinder<T::kTokens> find(g);
   // The host's bound is far too high if most rows are other ranks', and would spread ours unevenly.
-  const int tiles = g.has_foreign_rows() ? find.count() : s.items / s.across;
-  for (int item = blockIdx.x; item < tiles * s.across; item += gridDim.x) {
+  const int tiles = g.has_foreign_rows() ? find.count() : s.tiles, items = tiles * s.across;
+  // A last round of a few blocks could not keep the memory busy.
+  const int blocks =
+      !T::kUsesMma && items ? ceil_div(items, ceil_div(items, gridDim.x)) : gridDim.x;
+  if (blockIdx.x >= blocks) return;
+  for (int item = blockIdx.x; item < items; item += blocks) {
     const int first_tile = item / (kBand * s.across) * kBand, own = item - first_tile * s.across;
-    const int band = min(kBand, tiles - first_tile);
-    const TokenTile tile = find(first_tile + own / g.splits % band);
-    const int split = own % g.splits;
+    const int band = min(kBand, tiles - first_tile), whole = own / s.splits;
+    const TokenTile tile = find(first_tile + whole % band);
+    const int split = own - whole * g.splits;
     if (tile.end == 0) continue;
-    visit(Work{tile, own / band / g.splits * T::kStrips, split, split * stages / g.splits,
-               (split + 1) * stages / g.splits});
+    visit(Work{tile, whole / band * T::kStrips, split, split * stages / s.splits,
+               (split + 1) * stages / s.splits});
   }
 }
-
-// A place in the ring.
-template <int Stages>
-struct Position {
-  int stage = 0, phase = 0;
-
-  __device__ void advance() {
-    if (++stage == Stages) stage = 0, phase ^= 1;
-  }
-};
 
 }  // namespace tandem::hopper

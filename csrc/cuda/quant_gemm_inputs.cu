@@ -57,6 +57,7 @@ __device__ float2 block_reduce(float largest, float sum) {
   maxima[threadIdx.x] = largest, sum = warp_sum(sum);
   if (lane == 0) sums[threadIdx.x / 32] = sum;
   __syncthreads();
+#pragma unroll 2
   for (int warp = 0; warp < warps; ++warp) largest = fmaxf(largest, maxima[32 * warp + lane]);
   return {largest, warp_sum(lane < warps ? sums[lane] : 0)};
 }
@@ -70,7 +71,7 @@ __device__ float choose_scale(float own_largest) {
   const float least = fp8_scale(largest), step = 1 + threadIdx.x % 32 / 32.f, factor = 1 / step;
   own_largest /= least;
   float squares = 0;
-#pragma unroll
+#pragma unroll 8
   for (int lane = 0; lane < 32; ++lane) {
     const float x = __shfl_sync(kFullWarp, own_largest, lane);
     const float rounded = __uint_as_float(__float_as_uint(x * factor) + 0x80000 & 0xfff00000);
@@ -81,11 +82,40 @@ __device__ float choose_scale(float own_largest) {
   return least * (1 + __reduce_min_sync(kFullWarp, rank) % 32 / 32.f);
 }
 
+// Memory is idle while a GEMM's inputs are rounded, so the rounding fetches some of its weights to
+// the L2 cache. They are evenly spread, and so shorten the work of all the GEMM's blocks alike.
+class WeightPrefetch {
+ public:
+  WeightPrefetch() = default;
+  WeightPrefetch(const QuantWeights& weights, int blocks) : data_(weights.data) {
+    const int all = weights.count * weights.stride / kPieceBytes;
+    stride_ = ceil_div(all, std::min(kMaxPieces, kPiecesPerBlock * blocks)) | 1,
+    pieces_ = all / stride_;
+  }
+
+  __device__ void start() const {
+#if TANDEM_ARCH == 90
+#pragma unroll 1
+    for (int i = blockIdx.x; threadIdx.x == 0 && i < pieces_; i += gridDim.x) {
+      const char* piece = data_ + int64_t{i} * stride_ * kPieceBytes;
+      asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(piece), "n"(kPieceBytes));
+    }
+#endif
+  }
+
+ private:
+  static constexpr int kPieceBytes = 4096, kMaxPieces = 2560, kPiecesPerBlock = 20;
+
+  const char* data_ = nullptr;
+  int pieces_ = 0, stride_ = 0;  // an odd stride does not meet the same stages of every strip
+};
+
 struct Rounding {
   const Bf16x8* x;  // [rows, vecs]
   uint4* out;       // [rows, steps]
   float* scales;
   int vecs, steps;
+  WeightPrefetch prefetch;
 
   Rounding(const Bf16* x, int columns, char* codes, float* scales)
       : x(as_vecs(x)),
@@ -119,6 +149,7 @@ __device__ void round_row(const Rounding& r, int64_t row) {
   const int second = first + threads;
   const Step16 kept[] = {load(first), load(second)};
   include(kept[0]), include(kept[1]);
+#pragma unroll 1
   for (int step = second + threads; step < steps; step += threads) include(load(step));
 
   const float scale = choose_scale(IsShort ? largest : block_reduce(largest, 0).x),
@@ -127,6 +158,7 @@ __device__ void round_row(const Rounding& r, int64_t row) {
   uint4* out = r.out + row * steps;
   if (first < steps) out[first] = kept[0].to_fp8(factor);
   if (second < steps) out[second] = kept[1].to_fp8(factor);
+#pragma unroll 1
   for (int step = second + threads; step < steps; step += threads) {
     out[step] = load(step).to_fp8(factor);
   }
@@ -139,8 +171,14 @@ __device__ int own_row() {
 
 template <bool IsShort>
 __global__ void __launch_bounds__(kMaxThreads) round_to_fp8_kernel(const Rounding r, int rows) {
+  r.prefetch.start();
   wait_for_prior_kernels();
   if (own_row<IsShort>() < rows) round_row<IsShort>(r, own_row<IsShort>());
+}
+
+void round_rows(const Rounding& r, int rows) {
+  launch(r.is_short() ? round_to_fp8_kernel<true> : round_to_fp8_kernel<false>, r.blocks(rows),
+         r.threads(), r, rows);
 }
 
 // Only the rows in the experts' lists. The grid is for as many as there usually are.
@@ -148,6 +186,7 @@ template <bool IsShort>
 __global__ void __launch_bounds__(kMaxThreads)
     round_listed_kernel(const Rounding r, const __grid_constant__ QuantGemmParams p) {
   p.expert_rows.is_reused ? invalidate_l1() : wait_for_prior_kernels();
+  r.prefetch.start();
   for (int index = own_row<IsShort>();; index += gridDim.x * (IsShort ? kShortRows : 1)) {
     const TokenTile tile = find_tile<1>(p, index);
     const int row = tile.end ? p.row(tile.matrix, tile.first) : -1;
@@ -235,14 +274,15 @@ int64_t quant_scratch_bytes(const MatrixShape& shape, bool is_reordered, int inp
 
 void round_to_fp8(const Bf16* x, int rows, int columns, char* codes, float* scales) {
   require_multiple_of_8(columns);
-  const Rounding r(x, columns, codes, scales);
-  launch(r.is_short() ? round_to_fp8_kernel<true> : round_to_fp8_kernel<false>, r.blocks(rows),
-         r.threads(), r, rows);
+  round_rows({x, columns, codes, scales}, rows);
 }
 
 Gemm prepare_inputs(const QuantGemmParams& p, const ResidualNorm* norm, bool to_fp8) {
   const int columns = p.weights.columns, output_rows = p.tokens * p.per_token;
-  Gemm g{p, WeightLayout(p.weights), to_fp8 ? fp8_row_bytes(columns) : 2 * columns, 1, nullptr};
+  const int row_bytes = to_fp8 ? fp8_row_bytes(columns) : 2 * columns;
+  Gemm g{p, WeightLayout(p.weights), row_bytes, to_fp8 || p.input_order ? row_bytes : 2 * p.width,
+         1};
+  g.per_input = Divisor(p.input_order ? 1 : p.rows_per_input);
   if (p.input_scales) return g;
   char* spare = p.scratch;
   const bool fuses_norm = norm && to_fp8 && !p.input_order && columns <= 16 * kMaxThreads;
@@ -256,16 +296,20 @@ Gemm prepare_inputs(const QuantGemmParams& p, const ResidualNorm* norm, bool to_
     const int rows = output_rows / g.rows_per_input, steps = g.row_bytes / 16;
     float* scales = reinterpret_cast<float*>(spare + int64_t{rows} * g.row_bytes);
     uint4* out = reinterpret_cast<uint4*>(spare);
+    Rounding r(g.x, columns, spare, scales);
+    // With fewer tokens the rounding is too short, and with more the GEMM does not wait for memory.
+    const int tokens = tokens_per_matrix(p);
+    if (64 < tokens && tokens <= 128 && !is_on_side_stream())
+      r.prefetch = WeightPrefetch(p.weights, r.blocks(rows));
     if (fuses_norm) {
       launch(norm->delta_weight ? norm_to_fp8_kernel<true> : norm_to_fp8_kernel<false>, rows,
              ceil_div(steps, 32) * 32, *norm, columns / 8, out, steps, scales);
     } else if (g.has_foreign_rows() && g.rows_per_input == 1) {
-      const Rounding r(g.x, columns, spare, scales);
       const int usual = std::min(rows, tokens_per_matrix(p) * p.weights.count);
       launch(r.is_short() ? round_listed_kernel<true> : round_listed_kernel<false>, r.blocks(usual),
              r.threads(), r, p);
     } else {
-      round_to_fp8(g.x, rows, columns, spare, scales);
+      round_rows(r, rows);
     }
     g.x = reinterpret_cast<const Bf16*>(spare), g.input_scales = scales;
   }

@@ -8,13 +8,23 @@
 
 namespace tandem {
 
+// Divides in two instructions, not twenty. The product of the two numbers must be below 2^31.
+struct Divisor {
+  unsigned reciprocal = 1u << 31;
+
+  Divisor() = default;
+  explicit Divisor(int divisor) : reciprocal(((1u << 31) + divisor - 1) / divisor) {}
+  friend __device__ int operator/(int x, Divisor by) { return __umulhi(2 * x, by.reciprocal); }
+};
+
 // A GEMM whose inputs are ready: in the order of the columns, and in bfloat16 or FP8.
 struct Gemm : QuantGemmParams {
   WeightLayout layout;
-  int row_bytes;  // of x
+  int row_bytes, row_stride;  // of x, both in bytes
   // Split-K: several blocks share a sum where there would be too few to fill the GPU.
   int splits;
-  float* partials;  // [splits, rows of the output, rows of the weights], if there are several
+  float* partials;    // [splits, rows of the output, rows of the weights], if there are several
+  Divisor per_input;  // `rows_per_input`
 
   // Unless the routing is new, the weights can start to come in while earlier kernels still run.
   __device__ void wait_for_routing() const {
@@ -22,10 +32,10 @@ struct Gemm : QuantGemmParams {
     expert_rows.is_reused ? __threadfence() : wait_before_next_kernel();  // either clears L1
   }
   __device__ const char* input_bytes(int row) const {
-    return reinterpret_cast<const char*>(x) + int64_t{row / rows_per_input} * row_bytes;
+    return reinterpret_cast<const char*>(x) + int64_t{row / per_input} * row_stride;
   }
   __device__ const char* matrix(int index) const { return weights.data + index * weights.stride; }
-  __device__ float4 row_scales(int index, int output) const {
+  __device__ const float4& row_scales(int index, int output) const {
     return reinterpret_cast<const float4*>(matrix(index) + layout.row_scales)[output / 4];
   }
   __device__ float4& partial(int split, int row, int output) const {
@@ -90,6 +100,7 @@ __device__ TokenTile find_tile(const QuantGemmParams& p, int index, int first = 
                                           : TokenTile{};
   }
   const int lane = threadIdx.x % 32;
+#pragma unroll 1
   for (; first < p.weights.count; first += 32) {
     const int size = first + lane < p.weights.count ? p.expert_rows.counts[first + lane] : 0;
     const int end = warp_prefix_sum(ceil_div(size, Tokens));
@@ -132,6 +143,7 @@ class TileFinder {
   __device__ int count() const {
     if (run()) return __shfl_sync(kFullWarp, end_, 31);
     int tiles = 0;
+#pragma unroll 1
     for (int matrix = threadIdx.x % 32; matrix < p_.weights.count; matrix += 32)
       tiles += ceil_div(p_.expert_rows.counts[matrix], Tokens);
     return __reduce_add_sync(kFullWarp, tiles);
@@ -239,14 +251,17 @@ class Epilogue {
   __device__ Epilogue(const Gemm& g, int strip)
       : g_(g), output_(strip * kStripRows + threadIdx.x % 32 / 4 * 4) {}
 
+  // For a caller that has no registers to `load` early.
+  __device__ void prefetch(TokenTile tile) const { prefetch_to_l2(&row_scales(tile)); }
+
   __device__ void load(TokenTile tile) {
     matrix_ = tile.matrix;
-    scales_ = g_.row_scales(tile.matrix, min(output_, g_.weights.rows - 4));
+    scales_ = row_scales(tile);
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int token = tile.first + 32 * i + threadIdx.x % 32;
       rows_[i] = token < tile.end ? g_.row(tile.matrix, token) : -1;
-      if (Fp8Inputs) input_scales_[i] = g_.input_scales[max(rows_[i], 0) / g_.rows_per_input];
+      if (Fp8Inputs) input_scales_[i] = g_.input_scales[max(rows_[i], 0) / g_.per_input];
     }
   }
 
@@ -277,6 +292,10 @@ class Epilogue {
 
  private:
   static constexpr int kEach = (Tokens + 31) / 32;  // tokens that a lane looks up
+
+  __device__ const float4& row_scales(TokenTile tile) const {
+    return g_.row_scales(tile.matrix, min(output_, g_.weights.rows - 4));
+  }
 
   const Gemm& g_;
   int matrix_, output_;

@@ -5,6 +5,8 @@
 namespace tandem {
 namespace {
 
+constexpr int kMaxSmallTokens = 64;
+
 struct SideStream {
   cudaStream_t stream;
   cudaEvent_t event;
@@ -28,12 +30,12 @@ const SideStream& side() {
 
 }  // namespace
 
-void enter_side_stream() {
+void enter_side_stream(int tokens) {
   side().order(cudaStreamPerThread, side().stream);
-  current_stream = side().stream;
+  current_stream = side().stream, is_in_background = tokens > kMaxSmallTokens;
 }
 
-void leave_side_stream() { current_stream = cudaStreamPerThread; }
+void leave_side_stream() { current_stream = cudaStreamPerThread, is_in_background = false; }
 
 void join_side_stream() { side().order(side().stream, cudaStreamPerThread); }
 

@@ -29,7 +29,6 @@ class LatentAttentionBuffers:
     compressed: Tensor  # [tokens, query_rank + rank + rope_dim]
     latent_queries: Tensor | None  # [tokens, query_rank]
     full_queries: Tensor  # [tokens, heads * (key_size + rope_dim)]
-    nope_queries: Tensor  # [tokens * heads, key_size], the part that RoPE leaves alone
     queries: LatentQueries
     attended: Tensor  # [tokens, heads * value_size]
     attended_by_head: Tensor  # the same as [tokens * heads, value_size]
@@ -41,15 +40,18 @@ class LatentAttentionBuffers:
 
         heads, rope_dim = latent.heads, latent.rope_dim
         rows, attended = tokens * heads, zeros(tokens, heads * latent.value_size)
-        scale = latent.rope.latent_score_scale() * (latent.key_size + rope_dim) ** -0.5
+        head_dim = latent.key_size + rope_dim
+        full_queries = zeros(tokens, heads * head_dim)
+        by_head = device.kernels.view(full_queries.data_ptr(), (rows, head_dim))
+        absorbed, rotated = zeros(rows, latent.rank), zeros(rows, rope_dim)
+        scale = latent.rope.latent_score_scale() * head_dim**-0.5
         return cls(
             latent,
             make_rope_params(device, latent.rope, rope_dim, latent.interleaved, latent.eps),
             compressed=zeros(tokens, latent.query_rank + latent.rank + rope_dim),
             latent_queries=zeros(tokens, latent.query_rank) if latent.query_rank else None,
-            full_queries=zeros(tokens, heads * (latent.key_size + rope_dim)),
-            nope_queries=zeros(rows, latent.key_size),
-            queries=LatentQueries(zeros(rows, latent.rank), zeros(rows, rope_dim), heads, scale),
+            full_queries=full_queries,
+            queries=LatentQueries(by_head, absorbed, rotated, heads, scale),
             attended=attended,
             attended_by_head=device.kernels.view(attended.data_ptr(), (rows, latent.value_size)),
         )
@@ -80,8 +82,12 @@ class LatentAttention:
         self, norm: DeferredNorm, batch: BoundBatch, cache: AttentionCache, tokens: int
     ) -> None:
         """Writes the tokens' latent vectors and keys, and keeps their queries for `attend`."""
-        buffers, normed = self._buffers, run_norm(self._kernels, norm, tokens)
-        self._compress(normed, buffers.compressed, tokens)
+        buffers = self._buffers
+        if buffers.latent_queries is None:
+            self._query(run_norm(self._kernels, norm, tokens), buffers.full_queries, tokens)
+            self._compress(norm.out, buffers.compressed, tokens)
+        else:
+            self._compress.after_norm(norm, buffers.compressed, tokens)
         self._kernels.cache_latents(
             batch,
             buffers.compressed,
@@ -90,8 +96,6 @@ class LatentAttention:
             cache,
             tokens,
         )
-        if buffers.latent_queries is None:
-            self._query(normed, buffers.full_queries, tokens)
 
     def attend(
         self, batch: BoundBatch, cache: AttentionCache, shape: StepShape, out: Tensor
@@ -99,11 +103,10 @@ class LatentAttention:
         buffers, kernels, tokens = self._buffers, self._kernels, shape.tokens
         if buffers.latent_queries is not None:
             self._query(buffers.latent_queries, buffers.full_queries, tokens)
-        parts = (buffers.nope_queries, buffers.queries.rotated)
-        kernels.split_queries(batch, buffers.full_queries, buffers.rope_params, parts, tokens)
-        self._absorb(buffers.nope_queries, buffers.queries.absorbed, tokens)
-        kernels.latent_attention(batch, buffers.queries, cache, shape, self._first_key)
-        self._expand(buffers.queries.absorbed, buffers.attended_by_head, tokens)
+        queries = buffers.queries
+        self._absorb(queries.full, queries.absorbed, tokens)  # the part that RoPE leaves alone
+        kernels.latent_attention(batch, queries, buffers.rope_params, cache, shape, self._first_key)
+        self._expand(queries.absorbed, buffers.attended_by_head, tokens)
         self._output(buffers.attended, out, tokens)
 
 

@@ -193,7 +193,7 @@ class SharedExperts:
         self._mlp = GatedMLP(replace(loader, scratch=buffers.scratch), buffers.mlp)
 
     def __call__(self, normed: Tensor, out: Tensor, tokens: int) -> None:
-        with self._kernels.side_stream(self._workspace):
+        with self._kernels.side_stream(self._workspace, tokens):
             self._mlp.run_normed(normed, out, tokens)
 
 

@@ -6,6 +6,7 @@ unpacked, only while its job runs.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 from typing import cast
@@ -19,7 +20,13 @@ from tandem.models.quantization.importance import InputSizes
 from tandem.models.quantization.layout import Layout, common_format, sorted_layout
 from tandem.models.quantization.rounding import round_matrix
 from tandem.ops.device import Device
-from tandem.ops.quant_gemm import MatrixShape, PlainWeight, QuantFormat, QuantWeights
+from tandem.ops.quant_gemm import (
+    SCALE_BLOCK_ROWS,
+    MatrixShape,
+    PlainWeight,
+    QuantFormat,
+    QuantWeights,
+)
 from tandem.ops.tensor import ITEM_BYTES, DType, Tensor, size_in_bytes
 
 Matrices = Sequence[Sequence[LazyWeight]]
@@ -60,6 +67,12 @@ def stored_layout(matrices: Matrices) -> Layout | None:
     return sorted_layout(format, [parts[0][0] for parts in groups])
 
 
+def has_scale_blocks(parts: Sequence[QuantizedWeight]) -> bool:
+    """See `QuantWeights`."""
+    are_aligned = all(part.shape[0] % SCALE_BLOCK_ROWS == 0 for part in parts[:-1])
+    return are_aligned and all(part.has_scale_blocks(SCALE_BLOCK_ROWS) for part in parts)
+
+
 def pack_stored(
     device: Device, queue: LoadQueue, matrices: Matrices, layout: Layout, is_gated: bool
 ) -> QuantWeights:
@@ -67,11 +80,12 @@ def pack_stored(
     (rows, columns), orders = concatenated_shape(matrices[0]), layout.orders
     columns = columns if orders is None else orders.shape[1]
     shape = MatrixShape(layout.format, rows, columns, is_gated)
+    quantized = cast(Sequence[Sequence[QuantizedWeight]], matrices)
     weights = _allocate(device, len(matrices), shape, orders)
+    weights = replace(weights, has_scale_blocks=all(map(has_scale_blocks, quantized)))
 
     def pack(index: int) -> None:
-        parts = cast(Sequence[QuantizedWeight], matrices[index])
-        plain = _upload(device, parts, shape, None if orders is None else orders[index])
+        plain = _upload(device, quantized[index], shape, None if orders is None else orders[index])
         device.kernels.pack_weight(plain, weights, index)
         device.synchronize()  # before `plain` is freed
 

@@ -97,6 +97,7 @@ class Checkpoint:
                 method=matrix.method,
                 decode_part=partial(self._decode, name),
                 reordered_groups=partial(self._reordered_groups, name),
+                first_stored_row=matrix.rows.span.start if matrix.rows.groups == 1 else None,
             )
         return SavedWeight(whole=self._weights[name].whole, read_part=partial(self._values, name))
 

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tandem.core.errors import TandemError
 from tandem.models.loader.part_hashes import PartHashes
+from tandem.models.quantization.fp8 import Fp8Method
 from tandem.models.quantization.host_matrix import HostMatrix, Indices
 from tandem.models.quantization.method import QuantMethod
 from tandem.ops.device import Device
@@ -80,6 +81,7 @@ class QuantizedWeight(LazyWeight):
     decode_part: Callable[[int, range], HostMatrix]  # some indices of an axis
     # Of the whole matrix. It gives None if the groups are of neighbours.
     reordered_groups: Callable[[], Indices | None]
+    first_stored_row: int | None = 0  # in a tensor that fuses several; None if its rows lie apart
 
     @property
     def stored_bytes(self) -> int:
@@ -95,6 +97,14 @@ class QuantizedWeight(LazyWeight):
 
     def decode(self) -> HostMatrix:
         return self.decode_part(self.axis, self.indices)
+
+    def has_scale_blocks(self, rows: int) -> bool:
+        """Whether its groups' scales change only every so many rows."""
+        method, first = self.method, self.first_stored_row
+        if first is None or not (isinstance(method, Fp8Method) and method.group_size):
+            return False
+        first += 0 if self.axis else self.indices.start
+        return method.block_rows % rows == first % rows == 0
 
     def column_groups(self) -> tuple[Indices, bool]:
         """The group of each of its columns, and whether the kernels need them rearranged: the

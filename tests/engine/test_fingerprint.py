@@ -47,19 +47,19 @@ MODEL_CONFIGS = {
 }
 # By Fingerprint.kernels. If the arithmetic has changed, raise NUMERICS_VERSION and record anew.
 BITS = {
-    "v2-x86_64-generic-deterministic": {
+    "v3-x86_64-generic-deterministic": {
         "llama": "49563bb80d49",
         "ernie": "534670288574",
         "experts": "5963fbb4e41b",
         "latents": "d6f38f2b97db",
     },
-    "v2-cuda-sm_80-deterministic": {
+    "v3-cuda-sm_80-deterministic": {
         "llama": "bc90cf1450e4",
         "ernie": "83ecb1e58fb4",
         "experts": "c781d49c83b9",
         "latents": "d7ed8107be42",
     },
-    "v2-cuda-sm_90-deterministic": {
+    "v3-cuda-sm_90-deterministic": {
         "llama": "bc90cf1450e4",
         "ernie": "bf5fc66b7e3e",
         "experts": "c781d49c83b9",

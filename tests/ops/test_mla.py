@@ -8,6 +8,7 @@ from tests.ops import oracles
 from tests.ops.conftest import ON_GPU
 from tests.ops.harness import normal
 from tests.ops.host_kv_pool import HostKVPool
+from tests.ops.quant_matrices import as_bfloat16
 from tests.ops.test_attention import make_batch
 
 RANK, ROPE_DIM = 512, 64
@@ -57,29 +58,13 @@ def test_latents_are_normed_and_keys_rotated_into_the_cache(
     )
 
 
-@pytest.mark.parametrize(("heads", "size", "interleaved"), [(3, 48, False), (128, 128, True)])
-def test_queries_are_split_and_rotated(harness, rng, heads, size, interleaved):
-    bound, shape, _, work = make_batch(harness, rng, BATCHES["mixed"], 16, first_key=0)
-    tokens, positions = shape.tokens, positions_of(work)
-    x = normal(rng, tokens, heads, size + ROPE_DIM)
-    rope = RopeParams(harness.put(FREQUENCIES, "float32"), 1.25, interleaved)
-    out = tuple(harness.poisoned(tokens * heads, width) for width in (size, ROPE_DIM))
-
-    harness.kernels.split_queries(bound, harness.put(x.reshape(tokens, -1)), rope, out, tokens)
-
-    plain, rotated = (
-        harness.get(part).reshape(tokens, heads, -1)[: len(positions)] for part in out
-    )
-    x = x[: len(positions)]
-    assert (plain == x[..., :size]).all()
-    expected = oracles.rotate(x[..., size:], positions, FREQUENCIES, interleaved)
-    harness.assert_close(rotated, 1.25 * expected)
-
-
 @pytest.mark.parametrize(
     ("heads", "block_size", "first_key", "element"),
     [
         (128, 16, 0, "auto"),
+        (128, 8, 1, "auto"),
+        (80, 256, 0, "auto"),
+        (5, 16, 1, "auto"),
         (5, 1, 1, "auto"),
         (16, 128, 0, "int8"),
         (3, 2, 1, "int8"),
@@ -89,19 +74,28 @@ def test_queries_are_split_and_rotated(harness, rng, heads, size, interleaved):
 @pytest.mark.parametrize("name", BATCHES if ON_GPU else ["mixed"])  # a CPU has no tiles
 def test_latent_attention(harness, rng, name, heads, block_size, first_key, element):
     bound, shape, blocks, work = make_batch(harness, rng, BATCHES[name], block_size, first_key)
-    x = normal(rng, shape.tokens, heads, RANK + ROPE_DIM)
+    x, full = (
+        normal(rng, shape.tokens, heads, RANK),
+        normal(rng, shape.tokens, heads, 24 + ROPE_DIM),
+    )
+    interleaved, positions = bool(first_key), positions_of(work)
+    ran = len(positions)
+    rotated = 1.25 * oracles.rotate(full[:ran, :, 24:], positions, FREQUENCIES, interleaved)
+    whole = np.concatenate([x[:ran], as_bfloat16(rotated) if ON_GPU else rotated], axis=2)
     pool, expected = HostKVPool(harness, (blocks, 1, 1, block_size), RANK, element, ROPE_DIM), []
     for locations, new in work:
         cached = (part[first_key:, 0] for part in pool.fill(rng, locations))
-        expected += list(oracles.latent_attention(x[len(expected) :][:new], *cached, scale=0.08))
-    absorbed, rotated = map(harness.put, np.split(x.reshape(-1, RANK + ROPE_DIM), [RANK], axis=1))
-    queries = LatentQueries(absorbed, rotated, heads, scale=0.08)
+        own = whole[len(expected) :][:new]
+        expected += list(oracles.latent_attention(own, *cached, scale=0.08))
+    by_head = (harness.put(each.reshape(shape.tokens * heads, -1)) for each in (full, x))
+    queries = LatentQueries(*by_head, harness.poisoned(shape.tokens * heads, ROPE_DIM), heads, 0.08)
+    rope = RopeParams(harness.put(FREQUENCIES, "float32"), 1.25, interleaved)
 
-    harness.kernels.latent_attention(bound, queries, pool.upload(), shape, first_key)
+    harness.kernels.latent_attention(bound, queries, rope, pool.upload(), shape, first_key)
 
-    result, ran = harness.get(absorbed).reshape(-1, heads, RANK), len(expected)
+    result = harness.get(queries.absorbed).reshape(-1, heads, RANK)
     harness.assert_close(result[:ran], np.array(expected))
-    assert (result[ran:] == x[ran:, :, :RANK]).all()
+    assert (result[ran:] == x[ran:]).all()
 
 
 @pytest.mark.parametrize("width", [24, 7680])

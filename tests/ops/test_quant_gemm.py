@@ -8,6 +8,7 @@ import pytest
 from tandem.models.layers.norm import run_norm
 from tandem.ops.quant_gemm import (
     GEGLU,
+    SCALE_BLOCK_ROWS,
     DeferredNorm,
     GatedActivation,
     MatrixShape,
@@ -182,6 +183,45 @@ def test_each_matrix_of_a_stack_has_its_own_row_of_a_token(harness, rng, format,
     matrices = Matrices.random(harness, rng, format, 48, columns, count=3, is_gated=is_gated)
     for tokens in few_token_counts(harness):
         matrices.check_gemm(normal(rng, 3 * tokens, columns), normal(rng, 48))
+
+
+@pytest.mark.parametrize(("rows", "is_gated"), [(456, False), (768, True)])
+def test_scales_in_blocks_give_the_same_bits_with_and_without_the_hint(
+    harness, rng, rows, is_gated
+):
+    shape = MatrixShape(QuantFormat("fp8", 128), rows, 1024, is_gated)
+    codes, scales = rng.choice(CODES["fp8"], (rows, 1024)), rng.uniform(1e-4, 1e-3, (6, 8))
+    scales = scales[np.arange(rows) // SCALE_BLOCK_ROWS]
+    plain = PlainWeight(harness.put(codes, "uint8"), harness.put(scales, "float32"))
+    matrices = Matrices.pack(harness, shape, [(plain, codes)])
+    hinted = replace(matrices, weights=replace(matrices.weights, has_scale_blocks=True))
+    for tokens in token_counts(harness):
+        x = normal(rng, tokens, 1024)
+        assert (hinted.multiply(x) == matrices.multiply(x)).all()
+
+
+@gated_or_not
+def test_a_gemm_on_the_side_stream(harness, rng, is_gated):
+    matrices = Matrices.random(harness, rng, QuantFormat("fp8", 128), 272, 2048, is_gated=is_gated)
+    kernels, workspace = harness.kernels, harness.device.new_workspace()
+    for tokens in few_token_counts(harness):
+        inputs = harness.put(x := normal(rng, tokens, 2048))
+
+        def launch(out, scratch, inputs=inputs, tokens=tokens):
+            with kernels.side_stream(workspace, tokens):
+                kernels.quant_gemm(inputs, matrices.weights, None, out, tokens, scratch)
+            kernels.join_side_stream()
+
+        matrices.check(matrices.run(launch, tokens, tokens), x, np.zeros(tokens, int), tokens)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_bfloat16_weights_skip_the_rest_of_longer_rows(harness, rng, count):
+    matrices = Matrices.random(harness, rng, BF16, 48, 136, count=count)
+    for tokens in few_token_counts(harness):
+        x = normal(rng, count * tokens, 136)
+        longer = np.pad(x, [(0, 0), (0, 64)], constant_values=np.nan)
+        assert (matrices.multiply(longer) == matrices.multiply(x)).all()
 
 
 @main_formats

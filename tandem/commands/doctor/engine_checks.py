@@ -59,7 +59,7 @@ class EngineChecks:
 
     def latent_cache(self) -> str:
         errors = _logprob_errors(self._load(self._latent), self._latent, self._prompts[1:2])
-        ops = "cache_latents, split_queries, latent_attention, moe_route, moe_gemm, moe_combine"
+        ops = "cache_latents, latent_attention, moe_route, moe_gemm, moe_combine"
         return self._require_close(ops, errors)
 
     def mean_squares(self) -> str:

@@ -13,6 +13,7 @@ from tandem import LLM, SamplingParams, TandemError
 from tandem.core.config import EngineConfig
 from tandem.engine.engine_spec import resolve_spec
 from tandem.engine.memory import weight_bytes
+from tandem.models.layers.weight_packing import has_scale_blocks
 from tandem.models.loader.checkpoint import UnreadableWeights
 from tandem.models.loader.config_compare import require_same_architecture
 from tandem.models.loader.weight_source import QuantizedWeight
@@ -190,6 +191,21 @@ def test_new_weights_may_differ_in_their_makers_notes_but_not_in_format(fp8):
         compare({"quant_method": "fp8", "ignored_layers": [DOWN]})
     with pytest.raises(TandemError, match="quant_method is None and not 'fp8'"):
         compare(None)
+
+
+def test_scales_are_said_to_lie_in_blocks_only_where_they_do(tmp_path):
+    save_quantized_model(tmp_path, "phi3", "fp8-block", hidden_size=256, intermediate_size=320)
+    weights = open_weights(tmp_path)
+    gate, up, down = (
+        weights.weight(f"model.layers.0.mlp.{name}_proj.weight") for name in ("gate", "up", "down")
+    )
+    first, middle = gate.part(0, range(128)), gate.part(0, range(160, 320))
+    aligned = [[gate], [down.part(1, range(128, 256))], [first, up.part(0, range(64, 320))]]
+    shifted = [[up], [middle], [gate, first]]  # `up` is stored after the gate's 320 rows
+    for parts in aligned + shifted:
+        scales = np.concatenate([part.decode().scales for part in parts])
+        are_in_blocks = (scales == scales[np.arange(len(scales)) // 128 * 128]).all()
+        assert has_scale_blocks(parts) == are_in_blocks == (parts in aligned)
 
 
 def test_the_digest_covers_the_scales(fp8):
