@@ -26,6 +26,7 @@ _FP4_SLOWDOWN = 1.2  # of reading, since scales are wider in memory than in a ch
 # Reading and multiplying overlap, but not fully: a matmul takes the 2-norm of the two times.
 # Experts take the sum of the two, and each one's last tile has about so many rows with no token.
 _UNUSED_ROWS = 64
+_UNUSED_PARALLEL_ROWS = 24  # under expert parallelism, whose tiles are sized to the mean
 _ATTENTION_SHARE = 0.7  # of the matmul rate
 _CACHE_SHARE, _QUANTIZED_CACHE_SHARE = 0.95, 0.76  # of the bandwidth
 _STATE_PASSES = 1.4  # a decode step reads a recurrent state and its log, and seldom writes it
@@ -91,12 +92,13 @@ class StepTimes:
 
     def _round_seconds(self, tokens: float) -> float:
         total, load, experts = 0.0, self.load, self.spec.architecture.experts
+        unused = _UNUSED_PARALLEL_ROWS if self.spec.config.parallel.expert else _UNUSED_ROWS
         for each in self.roofline.matrices:
             if experts and each.are_experts:
                 busiest = tokens * load.tokens_over_mean(tokens * experts.top_k)
                 reading = _reading_seconds(each, self.gpu, tokens)
                 total += reading * load.reads_over_mean(each.share_read(tokens))
-                padding = min(_UNUSED_ROWS / (busiest * each.chosen_share), 1)
+                padding = min(unused / (busiest * each.chosen_share), 1)
                 total += _multiplying_seconds(each, self.gpu, busiest) * (1 + padding)
                 total += _activation_seconds(each, self.gpu, busiest)
         return total
