@@ -3,6 +3,7 @@
 import random
 from functools import partial
 from itertools import count
+from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from tests.engine.distributed.rank_cases import (
     THREADED,
     assert_close,
     assert_one_answer,
+    count_used_blocks,
     forget_prefixes,
     layout,
 )
@@ -139,6 +141,9 @@ def test_groups_that_run_ahead_with_other_draft_lengths_keep_one_answer(tmp_path
     with Actor(tmp_path, **layout(1, 3, 1), **MTP, **THREADED) as actor:
         actor.ask(vary)
         assert assert_one_answer(actor, 3) == expected
+        plain = itemgetter(0, 2, 3)  # steps with a grammar do not run ahead, and are most of those
+        assert actor.generate(plain(PROMPTS), plain(MIXED), [0, 1, 2]) == list(plain(expected))
+        assert not any(actor.ask(count_used_blocks))
     assert widths == {1, 2, 3}
 
 
