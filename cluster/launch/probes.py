@@ -23,6 +23,10 @@ Api = TypeVar("Api")
 _MAX_CONCURRENT_CALLS = 1000  # so that one that hangs holds up no other
 
 
+class ProbeTimeout(TandemError):
+    pass
+
+
 @dataclass(frozen=True)
 class Node:
     id: str
@@ -75,7 +79,7 @@ def wait_for_all(calls: Sequence[tuple[Node, Any]], seconds: float) -> list[Any]
         done, _ = ray.wait(list(pending), timeout=max(deadline - time.monotonic(), 0))
         if not done:
             silent = ", ".join(dict.fromkeys(node.address for node in pending.values()))
-            raise TandemError(f"{silent} did not finish in {seconds:g} s")
+            raise ProbeTimeout(f"{silent} did not finish in {seconds:g} s")
         node = pending.pop(done[0])
         try:
             ray.get(done[0], timeout=seconds)

@@ -12,7 +12,7 @@ from typing import Any
 
 from tandem.cluster.common import ray_compat
 from tandem.cluster.launch.existing_cluster import connect
-from tandem.cluster.launch.probes import Node, list_nodes, wait_for_all
+from tandem.cluster.launch.probes import Node, ProbeTimeout, list_nodes, wait_for_all
 from tandem.commands.doctor.collective_checks import STEP_TOKENS, WIDTH
 from tandem.commands.doctor.probe_pool import Place, ProbePool
 from tandem.commands.doctor.rank_probe import RankProbe
@@ -161,7 +161,7 @@ class ClusterChecks:
                 [times[target]] = wait_for_all([(source, call)], deadline - time.monotonic())
             except TandemError as error:
                 self._broken.add((source, target))
-                is_late = time.monotonic() >= deadline
+                is_late = isinstance(error, ProbeTimeout)
                 reason = f"no answer in {self._seconds:g} s" if is_late else error
                 where = f"{source.address} to {target.address}"
                 self._fail("rank channel", where, f"{reason}; {_ADVICE['channel']}", [])
