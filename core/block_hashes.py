@@ -9,9 +9,11 @@ from tandem.core.pictures import Picture, pictures_touching
 BlockKey = tuple[bytes, int]  # a block's hash, and its depth: 1 for a prompt's first block
 
 
-def root_hash(salt: str | None) -> bytes:
-    """The parent of a prompt's first block. Only prompts with the same salt share blocks."""
-    return hashlib.blake2s(salt.encode(errors="surrogatepass")).digest() if salt else b""
+def root_hash(salt: str | None, adapter: str = "") -> bytes:
+    """The parent of a prompt's first block. Only prompts with the same salt share blocks, and only
+    under adapters with the same digest."""
+    root = hashlib.blake2s(salt.encode(errors="surrogatepass")).digest() if salt else b""
+    return hashlib.blake2s(adapter.encode() + root, person=b"adapter").digest() if adapter else root
 
 
 def block_hash(parent: bytes, tokens: Sequence[int]) -> bytes:
@@ -45,9 +47,10 @@ def prefix_hashes(
     block_size: int,
     salt: str | None = None,
     pictures: Sequence[Picture] = (),
+    adapter: str = "",
 ) -> list[tuple[int, int]]:
     """A prompt's prefix hashes, shortest prefix first, each with its length in tokens."""
-    digest, found = root_hash(salt), []
+    digest, found = root_hash(salt, adapter), []
     for depth in range(1, (len(tokens) - 1) // block_size + 1):
         digest = hash_of_block(digest, tokens, pictures, depth - 1, block_size)
         if has_prefix_hash(depth):

@@ -12,7 +12,9 @@ from tandem.core.access_settings import VLLM_KEY_VARIABLE, AccessSettings
 from tandem.core.engine_config import MAX_DRAFTS as MAX_DRAFTS
 from tandem.core.engine_config import EngineConfig as EngineConfig
 from tandem.core.engine_config import Quantization as Quantization
+from tandem.core.engine_config import ToolFormatName as ToolFormatName
 from tandem.core.errors import TandemError
+from tandem.core.lora_settings import parse_lora_modules
 from tandem.core.model_settings import DeviceName as DeviceName
 from tandem.core.model_settings import LibraryName as LibraryName
 from tandem.core.model_settings import ModelSettings as ModelSettings
@@ -20,22 +22,6 @@ from tandem.core.parallel import MAX_RANKS, ParallelConfig
 from tandem.core.train_config import TrainConfig as TrainConfig
 
 RoleName = Literal["prefill", "decode"]
-ToolFormatName = Literal[
-    "hermes",
-    "llama3_json",
-    "ernie45",
-    "deepseek_v3",
-    "deepseek_v31",
-    "qwen3_coder",
-    "pangu",
-    "mistral",
-    "phi4_mini_json",
-    "glm45",
-    "kimi_k2",
-    "minimax_m2",
-    "gemma4",
-    "openai",
-]
 
 
 class ServeConfig(AccessSettings, EngineConfig):
@@ -129,6 +115,9 @@ class ServeConfig(AccessSettings, EngineConfig):
     served_model_name: str | tuple[str, ...] | None = Field(
         default=None, description="The name that clients use, or several. Default: MODEL."
     )
+    lora_modules: str | tuple[str, ...] | None = Field(
+        default=None, description="LoRA adapters to serve from the start, each as NAME=PATH."
+    )
     metrics_prefix: str = Field(
         default="tandem",
         pattern="^[a-zA-Z_][a-zA-Z0-9_]*$",
@@ -138,9 +127,6 @@ class ServeConfig(AccessSettings, EngineConfig):
         default=None,
         pattern=r"^((grpc|https?)://)?[^\s/]+(/\S*)?$",
         description="An OpenTelemetry collector that gets a trace of each request.",
-    )
-    tool_call_parser: ToolFormatName | None = Field(
-        default=None, description="The format of tool calls. Default: from the chat template."
     )
     enable_log_requests: bool = Field(
         default=False, description="Write each request's body, prompts and all, to the log."
@@ -167,6 +153,10 @@ class ServeConfig(AccessSettings, EngineConfig):
         """Responses and metrics have the first."""
         names = self.served_model_name or self.model
         return (names,) if isinstance(names, str) else names
+
+    @property
+    def adapter_paths(self) -> dict[str, str]:
+        return {name: path for name, _, path in (x.partition("=") for x in self.lora_modules or ())}
 
     @property
     def places_by_cost(self) -> bool:
@@ -219,6 +209,23 @@ class ServeConfig(AccessSettings, EngineConfig):
         if given is not None and not (names and all(isinstance(n, str) and n for n in names)):
             raise ValueError("it takes one or more names, as text that is not empty")
         return tuple(dict.fromkeys(names)) if len(names) > 1 else names[0]
+
+    @field_validator("lora_modules", mode="before")
+    @classmethod
+    def _as_modules(cls, given: object, info: ValidationInfo) -> tuple[str, ...] | None:
+        modules = parse_lora_modules([] if given is None else given)
+        names = info.data.get("served_model_name") or info.data.get("model", ())
+        for name in (names,) if isinstance(names, str) else names:
+            if any(module.startswith(f"{name}=") for module in modules):
+                raise ValueError(f"{name!r} is the model's own name")
+        return modules or None
+
+    @field_validator("kv_transport")
+    @classmethod
+    def _keeps_no_pool_pinned(cls, transport: str, info: ValidationInfo) -> str:
+        if transport != "auto" and info.data.get("enable_sleep_mode"):
+            raise ValueError("Mooncake holds on to the KV pool, so drop it or --enable-sleep-mode")
+        return transport
 
     @field_validator("min_prefill")
     @classmethod

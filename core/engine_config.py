@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import Field, ValidationInfo, field_validator
 
 from tandem.core.files import read_text
+from tandem.core.lora_settings import LoraSettings
 from tandem.core.media_settings import MediaSettings
 from tandem.core.model_settings import ModelSettings
 from tandem.core.parallel import MAX_RANKS, MAX_TENSOR_RANKS, ParallelConfig
@@ -20,11 +21,27 @@ Quantization = Literal[
     "modelopt_mixed", "quark", "mxfp4", "gpt_oss_mxfp4",
 ]  # fmt: skip
 KVCacheDType = Literal["auto", "int8", "fp8"]
+ToolFormatName = Literal[
+    "hermes",
+    "llama3_json",
+    "ernie45",
+    "deepseek_v3",
+    "deepseek_v31",
+    "qwen3_coder",
+    "pangu",
+    "mistral",
+    "phi4_mini_json",
+    "glm45",
+    "kimi_k2",
+    "minimax_m2",
+    "gemma4",
+    "openai",
+]
 
 MAX_DRAFTS = 4
 
 
-class EngineConfig(MediaSettings, TextSettings, ModelSettings):
+class EngineConfig(LoraSettings, MediaSettings, TextSettings, ModelSettings):
     quantization: Quantization | None = Field(
         default=None,
         description="wint8, wint4 and fp8 quantize the layers' weights as they load. A quantized "
@@ -132,8 +149,16 @@ class EngineConfig(MediaSettings, TextSettings, ModelSettings):
     mtp_weights: Path | None = Field(
         default=None, description="The MTP head's folder or file. Default: the model's own."
     )
+    enable_sleep_mode: bool = Field(
+        default=False,
+        description="A sleep at level 1 keeps the processes and a host copy of the weights, so "
+        "that waking is quick. Ray's GPUs stay reserved.",
+    )
     chat_template: Path | str | None = Field(
         default=None, description="A Jinja file, or its text, in place of the model's template."
+    )
+    tool_call_parser: ToolFormatName | None = Field(
+        default=None, description="The format of tool calls. Default: from the chat template."
     )
     seed: int | None = Field(
         default=None,

@@ -2,10 +2,14 @@
 
 import codecs
 import json
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tandem.core.errors import TandemError
+
+FileVersion = tuple[int, int, int]  # inode, size and mtime
 
 
 def read_text(path: Path) -> str:
@@ -32,3 +36,13 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise TandemError(f"{path} must hold a JSON object, not {type(content).__name__}")
     return content
+
+
+def file_versions(paths: Iterable[Path]) -> dict[Path, FileVersion]:
+    """Of those that exist."""
+    versions = {}
+    for path in paths:
+        with suppress(OSError):
+            stat = path.stat()
+            versions[path] = (stat.st_ino, stat.st_size, stat.st_mtime_ns)
+    return versions

@@ -1,6 +1,7 @@
 """What two actors must have in common before one may use the other's KV blocks."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from typing import NamedTuple, Self
 
 from tandem.core.errors import TandemError
 
@@ -10,6 +11,11 @@ NUMERICS_VERSION = 3
 
 class FingerprintMismatch(TandemError):
     pass
+
+
+class WeightDigests(NamedTuple):
+    weights: str
+    mtp_head: str
 
 
 @dataclass(frozen=True)
@@ -22,6 +28,9 @@ class Fingerprint:
     weights: str  # a hash of the checkpoint's bytes
     kernels: str  # NUMERICS_VERSION, the instruction set, and whether they are batch-invariant
     quantization: str = "none"
+
+    def with_weights(self, digests: WeightDigests) -> Self:
+        return replace(self, weights=digests.weights, mtp_head=digests.mtp_head)
 
     def require_same(self, theirs: "Fingerprint") -> None:
         for field in fields(self):

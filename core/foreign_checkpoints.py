@@ -5,8 +5,10 @@ from pathlib import Path
 
 from tandem.core.errors import TandemError
 
-ADAPTER_CONFIGS = ("adapter_config.json", "lora_config.json")  # PEFT's, and PaddleNLP's
-_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", "lora_model_state.pdparams")
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_CONFIGS = (PEFT_CONFIG, "lora_config.json")  # the second is PaddleNLP's
+ADAPTER_PICKLE = "adapter_model.bin"
+_ADAPTER_WEIGHTS = (PEFT_WEIGHTS, ADAPTER_PICKLE, "lora_model_state.pdparams")
 
 _MERGE = (
     "from peft import AutoPeftModelForCausalLM as M; "
@@ -19,6 +21,10 @@ _CONVERT = (
     "torch.load(f, 'cpu', weights_only=True).items()}, f[8:-3] + 'safetensors') "
     "for f in glob.glob('pytorch_model*.bin')]"
 )
+_CONVERT_ADAPTER = (
+    "import torch; from safetensors.torch import save_file; "
+    f"save_file(torch.load('{ADAPTER_PICKLE}', 'cpu', weights_only=True), '{PEFT_WEIGHTS}')"
+)
 
 
 def refuse_adapter(model: str, folder: Path) -> None:
@@ -27,13 +33,22 @@ def refuse_adapter(model: str, folder: Path) -> None:
     if not names:
         return
     has_base = (folder / "config.json").exists()
+    need = "a whole model is needed here" if PEFT_CONFIG in names else f"there is no {PEFT_CONFIG}"
     raise TandemError(
-        f"{model} holds a LoRA adapter ({', '.join(names)}), and Tandem serves only whole models. "
-        f'With the adapter alone in a folder ADAPTER, run `python -c "{_MERGE}"`, and serve MERGED '
+        f"{model} holds a LoRA adapter ({', '.join(names)}), but {need}. "
+        f'With the adapter alone in a folder ADAPTER, run `python -c "{_MERGE}"`, and use MERGED '
         "with the base as --tokenizer"
-        + ". To serve the weights beside it as they are, move it away"
+        + ". To use the weights beside it as they are, move it away"
         * has_base
     )
+
+
+def refuse_adapter_pickle(folder: Path) -> None:
+    if (folder / ADAPTER_PICKLE).exists():
+        raise TandemError(
+            f"{folder} has its weights in {ADAPTER_PICKLE}, a pickle that Tandem does not read. "
+            f'To convert them to safetensors, run `python -c "{_CONVERT_ADAPTER}"` in that folder'
+        )
 
 
 def refuse_torch_pickles(location: str | Path, paths: Iterable[Path]) -> None:

@@ -24,6 +24,9 @@ from huggingface_hub.utils.tqdm import tqdm
 from tandem.core.errors import TandemError
 from tandem.core.foreign_checkpoints import (
     ADAPTER_CONFIGS,
+    ADAPTER_PICKLE,
+    PEFT_CONFIG,
+    PEFT_WEIGHTS,
     refuse_adapter,
     refuse_gguf,
     refuse_torch_pickles,
@@ -86,17 +89,42 @@ def is_folder(name: str) -> bool:
     return os.path.isdir(os.path.expanduser(name))
 
 
-def find_folder(model: str, revision: str | None = None, download_dir: Path | None = None) -> Path:
+def find_folder(
+    model: str,
+    revision: str | None = None,
+    download_dir: Path | None = None,
+    may_be_adapter: bool = False,
+) -> Path:
     """The model's folder. Of a hub model, only the small files have been fetched so far."""
     if not is_folder(model):
         refuse_gguf(model, [Path(model)])
     folder = _find(model, revision, download_dir, ("config.json", *ADAPTER_CONFIGS), _MODEL_FILES)
+    if folder and may_be_adapter and (folder / PEFT_CONFIG).exists():
+        return folder
     if folder:
         refuse_adapter(model, folder)
     if not (folder and (folder / "config.json").exists()):
         refuse_gguf(model, folder.iterdir() if folder else _gguf_files(model, revision))
         raise TandemError(f"{model} has no config.json, so it is not a model that Tandem can load")
     return folder
+
+
+def find_adapter(name: str, revision: str | None, download_dir: Path | None) -> Path:
+    """The folder of an adapter in PEFT's format, with its weights."""
+    folder = Path(name).expanduser().absolute() if is_folder(name) else None
+    if not folder and (_is_path(name) or os.path.isfile(name)):
+        raise TandemError(f"there is no folder {name}; name the one that holds {PEFT_CONFIG}")
+    if not folder and (folder := _find_snapshot(name, revision, download_dir, [PEFT_CONFIG])):
+        for file in (PEFT_WEIGHTS, ADAPTER_PICKLE):  # the second only for its error
+            if not (folder / PEFT_WEIGHTS).exists():
+                _download(name, folder, [file], tqdm_class=_SilentProgressBar)
+    if not (folder and (folder / PEFT_CONFIG).exists()):
+        raise TandemError(f"{name} has no {PEFT_CONFIG}, so it is no adapter in PEFT's format")
+    return folder
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / file).exists() for file in (*_VOCABULARIES, _OLDER_VOCABULARY[0]))
 
 
 def find_config(model: str, revision: str | None = None) -> Path:
@@ -129,7 +157,7 @@ def find_tokenizer(name: str, revision: str | None, download_dir: Path | None) -
         folder = _find(name, revision, download_dir, vocabularies, _TOKENIZER_FILES)
     except TandemError as error:
         raise TandemError(f"--tokenizer: {error}") from error
-    if not (folder and any((folder / file).exists() for file in vocabularies)):
+    if not (folder and has_tokenizer(folder)):
         raise TandemError(f"--tokenizer: {name} has none of {', '.join(vocabularies)}")
     return folder
 

@@ -39,6 +39,7 @@ class Request:
     # What masks the logits: the answer's grammar in llguidance's form, or one mask for all tokens.
     grammar: str | bytes | None = None
     pictures: tuple[Picture, ...] = ()  # in order, each with a token of the prompt on either side
+    adapter: str = ""  # the digest of its LoRA adapter
 
     @property
     def position_offset(self) -> int:
@@ -48,6 +49,15 @@ class Request:
     def has_pictures_from(self, index: int) -> bool:
         """Whether a picture, or the marker that closes one, lies at that token or later."""
         return bool(self.pictures) and index <= self.pictures[-1].end
+
+    def choices(self, n: int) -> list["Request"]:
+        """Choice i has the seed plus i. Only the first scores the prompt."""
+        params = self.params.model_copy(update={"prompt_logprobs": None}) if n > 1 else self.params
+        others = (
+            replace(self, id=f"{self.id}-{i}", seed=(self.seed + i) % 2**64, params=params)
+            for i in range(1, n)
+        )
+        return [self, *others]
 
     def without_pixels(self) -> "Request":
         """A smaller copy, for a receiver that will not run the vision tower."""

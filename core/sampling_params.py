@@ -99,6 +99,7 @@ class SamplingParams(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
+    n: int = Field(default=1, ge=1, le=16384)  # for `LLM`; a request's body has its own
     max_tokens: int | None = Field(default=16, ge=1)  # None: as many as fit
     min_tokens: int = Field(default=0, ge=0)
     seed: int | None = Field(default=None, ge=-(2**63), lt=2**64)

@@ -32,6 +32,7 @@ class Counters:
     handoff_failures: int = 0
     migrations: int = 0  # received
     finished: int = 0
+    adapter_loads: int = 0  # from the host into a slot
 
     def add_hits(self, tier: TierName, tokens: int) -> None:
         self.prefix_cache_hits += tokens
@@ -49,6 +50,14 @@ class HostTierStats(NamedTuple):
     save_seconds: float = 0
     restored_bytes: int = 0
     restore_seconds: float = 0
+
+
+class AdapterStats(NamedTuple):
+    """By their digests."""
+
+    resident: frozenset[str] = frozenset()  # in the device's slots
+    running: frozenset[str] = frozenset()
+    awaited: frozenset[str] = frozenset()  # by requests that wait for a slot
 
 
 @dataclass
@@ -132,3 +141,4 @@ class EngineStats:
     step_budget: StepBudget | None = None  # with the cost model as it stands
     decoding: StepWork = field(default_factory=StepWork)  # the latest step's rows; none if idle
     host_tier: HostTierStats = field(default_factory=HostTierStats)
+    adapters: AdapterStats = field(default_factory=AdapterStats)

@@ -7,11 +7,13 @@
 #include "bind_collectives.h"
 #include "bind_expert_parallel.h"
 #include "bind_gated_delta.h"
+#include "bind_lora.h"
 #include "bind_moe.h"
 #include "bind_multimodal_merge.h"
 #include "bind_per_layer_input.h"
 #include "bind_quant_gemm.h"
 #include "bind_vision.h"
+#include "cast_weight.h"
 #include "random.h"
 
 namespace tandem::binding {
@@ -291,6 +293,16 @@ void copy_host_blocks(Tensor pool, Tensor ids, Tensor host, Tensor slots, int64_
                             block_ids(slots, count, host.size(0)), count, layers, to_host});
 }
 
+void cast_weight(int64_t source, int type, int64_t row_stride, int64_t column_stride, Tensor out,
+                 Tensor has_non_finite) {
+  const int rows = size(out, 0), columns = size(out, 1);
+  REQUIRE(0 <= type && type <= static_cast<int>(FloatType::kFloat32)) << "type " << type;
+  tandem::cast_weight({reinterpret_cast<const void*>(source), static_cast<FloatType>(type),
+                       row_stride, column_stride, data<Bf16>("out", out, {rows, columns}), columns,
+                       data<float>("has_non_finite", has_non_finite, {1})},
+                      rows);
+}
+
 void random_weights(Tensor out, int64_t first, int64_t stride, int64_t seed, float mean,
                     float deviation) {
   Bf16* values = data<Bf16>("out", out, {out.size(0), out.size(1)});
@@ -311,6 +323,10 @@ struct Borrow {
 Tensor tensor_at(int64_t address, ffi::Shape shape, DLDataType dtype, ffi::Any owner) {
   return Tensor::FromNDAlloc(Borrow{reinterpret_cast<void*>(address), owner}, shape, dtype,
                              DLDevice{kDevice, 0});
+}
+
+int64_t address_of(Tensor tensor) {
+  return reinterpret_cast<int64_t>(tensor.data_ptr()) + tensor.byte_offset();
 }
 
 template <class T>
@@ -372,7 +388,9 @@ EXPORT(enter_side_stream, tandem::enter_side_stream)
 EXPORT(leave_side_stream, tandem::leave_side_stream)
 EXPORT(join_side_stream, tandem::join_side_stream)
 EXPORT(instruction_set, binding::instruction_set)
+EXPORT(cast_weight, binding::cast_weight)
 EXPORT(tensor_at, binding::tensor_at)
+EXPORT(address_of, binding::address_of)
 EXPORT(view, binding::view<tandem::Act>)
 EXPORT(view_fp8, binding::view<binding::Fp8>)
 EXPORT(view_bytes, binding::view<char>)

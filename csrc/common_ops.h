@@ -6,10 +6,12 @@
 #pragma once
 
 #include "batch_ops.h"
+#include "cast_weight.h"
 #include "clamp.h"
 #include "expert_parallel.h"
 #include "kernels.h"
 #include "logprobs.h"
+#include "lora.h"
 #include "mla.h"
 #include "moe.h"
 #include "mtp.h"
@@ -26,6 +28,8 @@ namespace tandem {
 void pack(const State& s, int entries, int tokens) {
   launch_groups(1, Pack{s.batch, s.step, entries, tokens});
 }
+
+void group_by_adapter(const GroupByAdapter& op) { launch_groups(1, op); }
 
 void penalize(const State& s, const float* logits, float* scores, Vocabulary v,
               const uint32_t* masks, int slots) {
@@ -129,6 +133,8 @@ void concat_rms_norm(const ConcatRmsNormParams& pair, int tokens) {
 void multimodal_merge(const MultimodalMerge& op, int tokens) { launch_groups(tokens, op); }
 
 void random_weights(const RandomWeights& op, int rows) { launch_groups(rows * op.pieces(), op); }
+
+void cast_weight(const CastWeight& op, int rows) { launch_groups<256>(rows * op.spans(), op); }
 
 void moe_route(const MoeRoute& op, int tokens) { launch_groups<128>(tokens, op); }
 

@@ -32,6 +32,7 @@ class BatchLimits:
     encoder: EncoderLimits = EncoderLimits()
     groups: tuple[GroupShape, ...] = (GroupShape(),)  # of the layers that attend
     state_blocks: int = 0  # that one recurrent state takes, if the model has such layers
+    adapter_slots: int = 0  # --max-loras, if there are adapters
 
     @property
     def table_parts(self) -> list[int]:

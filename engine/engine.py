@@ -10,7 +10,8 @@ from typing import NamedTuple
 from tandem.core.fingerprint import Fingerprint
 from tandem.core.messages import IngressSender, StepMessage
 from tandem.core.output_tokens import Tokens
-from tandem.core.stats import EngineStats, HostTierStats
+from tandem.core.stats import AdapterStats, EngineStats, HostTierStats
+from tandem.engine.adapter_manager import AdapterManager
 from tandem.engine.distributed.group_steps import GroupStep, PeerLoad, Peers, with_shared_shape
 from tandem.engine.expert_counter import ExpertCounter
 from tandem.engine.grammar_manager import GrammarManager
@@ -20,6 +21,7 @@ from tandem.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from tandem.engine.scheduler.scheduler import Scheduler
 from tandem.engine.sequence import Sequence, SequenceStatus
 from tandem.engine.step_timer import StepTimer
+from tandem.engine.weight_updater import WeightUpdater
 from tandem.models.expert_placement import ExpertTokens
 
 GeneratedTokens = list[tuple[Sequence, Tokens]]
@@ -38,6 +40,8 @@ class Engine:
     fingerprint: Fingerprint
     overlap: bool  # launch the next step before reading the last one
     grammar_manager: GrammarManager
+    adapters: AdapterManager
+    weights: WeightUpdater
     ranks: int = 1  # of its attention group; the runner and the pool are those of the first
     warning: str | None = None  # for the user, at start
     expert_counter: ExpertCounter | None = None
@@ -133,7 +137,7 @@ class Engine:
         self, transfer_bytes: dict[str, int], transfer_seconds: dict[str, float] | None = None
     ) -> EngineStats:
         scheduler, watermark = self.scheduler, self.scheduler.watermark
-        size = scheduler.limits.block_size
+        size, slots = scheduler.limits.block_size, scheduler.waiting.slots
         kept = watermark.most_kept(scheduler.pool.total * size, scheduler.admitted) / size
         return EngineStats(
             running=scheduler.admitted,
@@ -154,6 +158,7 @@ class Engine:
             step_budget=scheduler.step_budget,
             decoding=scheduler.decoding,
             host_tier=host.stats() if (host := scheduler.kv_cache.host) else HostTierStats(),
+            adapters=AdapterStats(slots.resident, slots.running, slots.awaited),
         )
 
 

@@ -10,8 +10,17 @@ from typing import Any
 from tandem.core.config import DeviceName, EngineConfig, ServeConfig
 from tandem.core.default_roles import with_actors_for_groups, with_default_roles
 from tandem.core.errors import TandemError, short_repr
+from tandem.core.fingerprint import WeightDigests
 from tandem.core.generation_config import GenerationConfig
-from tandem.core.hub import Location, fetch_weights, find_folder, find_tokenizer, is_folder
+from tandem.core.hub import (
+    Location,
+    fetch_weights,
+    find_adapter,
+    find_folder,
+    find_tokenizer,
+    is_folder,
+)
+from tandem.core.lora_settings import DEFAULT_MAX_RANK
 from tandem.core.model_files import ModelFiles, read_config, unknown_keys
 from tandem.core.parallel import ParallelConfig
 from tandem.core.pictures import MAX_PATCHES
@@ -22,6 +31,12 @@ from tandem.engine.host_tier_size import check_size
 from tandem.engine.kv_cache.block_conversion import KVLayouts
 from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.engine.kv_cache.layer_placement import place_layers
+from tandem.engine.launch_adapters import (
+    LaunchAdapters,
+    blaming_adapter,
+    find_base,
+    resolve_adapters,
+)
 from tandem.engine.memory import fit_gpu_memory_utilization
 from tandem.models.architecture import Architecture
 from tandem.models.assistant_spec import AssistantSpec
@@ -30,10 +45,12 @@ from tandem.models.loader.assistant_weights import AssistantWeights
 from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.loader.config_compare import require_same_architecture
 from tandem.models.loader.dummy_weights import DummyWeights
+from tandem.models.loader.file_versions import FileVersions
 from tandem.models.loader.layout_check import check_layout
 from tandem.models.loader.mtp_weights import MtpWeights
 from tandem.models.loader.sharding import shard_architecture
 from tandem.models.loader.weight_source import WeightSource
+from tandem.models.lora.adapter import Adapter, read_adapter
 from tandem.models.quantization.registry import check_flag
 from tandem.models.quantization.rounding import Precision
 from tandem.models.registry import (
@@ -71,6 +88,7 @@ class EngineSpec:
     assistant: AssistantSpec | None = field(default=None, kw_only=True)  # if --mtp-weights is one
     # From which redundant experts are placed.
     expert_tokens: ExpertTokens = field(default_factory=dict, kw_only=True, compare=False)
+    adapters: LaunchAdapters = field(default_factory=LaunchAdapters, kw_only=True)
 
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self)}
@@ -86,7 +104,9 @@ class EngineSpec:
     @cached_property
     def folder(self) -> Path:
         at, config = self.location, self.config
-        folder = at.fetched_here or find_folder(at.source, at.commit, config.download_dir)
+        has_adapter = bool((own := self.adapters.of_model) and own.source == at.source)
+        where = (at.source, at.commit, config.download_dir)
+        folder = at.fetched_here or find_folder(*where, may_be_adapter=has_adapter)
         found = read_architecture(folder, config.hf_overrides)
         require_same_architecture(found, self.architecture, folder / "config.json")
         return folder
@@ -128,6 +148,33 @@ class EngineSpec:
         fetch_weights(self.source, self.folder, below=HEAD_FOLDER)
         return MtpWeights.open(self.folder, self.architecture, self.config.load_format)
 
+    @property
+    def weight_sources(self) -> list[WeightSource]:
+        return [self.weights, *([self.head.source] if self.head else [])]
+
+    def digests(self) -> WeightDigests:
+        head = self.head.source.digest() if self.head else "none"
+        return WeightDigests(self.weights.digest(), head)
+
+    def file_versions(self) -> FileVersions:
+        places = (self.folder, self.folder / HEAD_FOLDER, self.config.mtp_weights)
+        return FileVersions.of(self.config.load_format, filter(None, places))
+
+    @cached_property
+    def opened_files(self) -> FileVersions:
+        """As they were before any values were read."""
+        _ = self.weight_sources
+        return self.file_versions()
+
+    @property
+    def max_lora_rank(self) -> int:
+        return self.config.max_lora_rank or DEFAULT_MAX_RANK
+
+    def read_adapter(self, name: str, at: Location) -> Adapter:
+        with blaming_adapter(name):
+            folder = find_adapter(at.source, at.commit, self.config.download_dir)
+            return read_adapter(folder, self.architecture, self.max_lora_rank)
+
     def kv_layout(self, activations: DType, ranks: int = 1) -> KVLayout:
         """The layout of one rank's blocks, in an engine of `ranks` ranks."""
         return _kv_layout(self.config, self.architecture, self.assistant, activations, ranks)
@@ -147,7 +194,7 @@ class EngineSpec:
     def fetch_and_build(self) -> None:
         """Fetches the weights and builds the kernels on this machine, after the quick checks."""
         self.backend.check_compilers()
-        _ = self.tokenizer_folder, self.head, self.weights
+        _ = self.tokenizer_folder, self.head, self.opened_files
         self.backend.build()
 
 
@@ -165,6 +212,8 @@ def prepare_spec(config: EngineConfig, check: Callable[[EngineSpec], object] = i
         config, notice = with_default_roles(config, len(Driver().gpus()))
     spec = resolve_spec(config, backend.device)
     check(spec)
+    for name, at in spec.adapters.locations.items():
+        spec.read_adapter(name, at)
     config = spec.config
     if gib := config.kv_offloading_size:
         actors = config.most_actors if isinstance(config, ServeConfig) else 1
@@ -184,7 +233,8 @@ def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
     template = config.read_chat_template()
     paths = {name: getattr(config, name) for name in ("mtp_weights", "download_dir")}
     config = config.model_copy(update={name: p.absolute() for name, p in paths.items() if p})
-    folder = find_folder(config.model, config.revision, config.download_dir)
+    location, folder, own_adapter = find_base(config)
+    config, adapters = resolve_adapters(config, own_adapter)
     architecture = read_architecture(folder, config.hf_overrides)
     architecture.check(device)
     if isinstance(config, ServeConfig) and not architecture.experts:
@@ -201,7 +251,7 @@ def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
     generation = GenerationConfig.read(
         folder, config.generation_config, config.override_generation_config
     )
-    location, tokenizer = Location.of(config.model, folder), _locate_tokenizer(config)
+    tokenizer = _locate_tokenizer(config)
     for notice in _ignored_settings(config, folder):
         print(notice, file=sys.stderr, flush=True)
     return EngineSpec(
@@ -215,6 +265,7 @@ def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
         generation,
         assistant=assistant,
         expert_tokens=_saved_expert_tokens(config, architecture),
+        adapters=adapters,
     )
 
 
@@ -336,6 +387,7 @@ def _batch_limits(
         width=config.max_drafts + 1,
         groups=layout.groups,
         state_blocks=layout.state_blocks,
+        adapter_slots=config.max_loras * config.enable_lora,
     )
     if architecture.tower:
         return replace(limits, encoder=_encoder_limits(architecture.tower, limits, config))

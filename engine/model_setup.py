@@ -1,9 +1,7 @@
 """Builds one rank's model runner: its share of the layers, a proposer and a vision encoder."""
 
 import logging
-import pickle
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tandem.core.progress import Progress
@@ -24,11 +22,14 @@ from tandem.models.assistant import Assistant
 from tandem.models.decoder import Decoder
 from tandem.models.expert_placement import ExpertPlacement
 from tandem.models.layers.layer_loader import LayerLoader
+from tandem.models.layers.lora import LoraState
 from tandem.models.loader.assistant_weights import AssistantWeights
-from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.loader.load_queue import LoadQueue
+from tandem.models.loader.model_weights import ModelWeights
 from tandem.models.loader.mtp_weights import head_shapes
 from tandem.models.loader.sharding import Shard, ShardedWeights, shard_architecture
+from tandem.models.loader.swappable_source import SwappableSource
+from tandem.models.loader.weight_source import WeightSource
 from tandem.models.mtp import MtpHead
 from tandem.models.vision.registry import load_tower
 from tandem.ops.batch import BoundBatch
@@ -45,7 +46,8 @@ def load_runner(
     limits, whole, shard = spec.limits, spec.architecture, ranks.shard
     own, parallel = rank_architecture(spec), ranks.parallel
     bound = allocate_batch(device, limits)
-    weights = ShardedWeights(spec.weights, shard, whole.weight_shapes(), own.weight_shapes())
+    sources = list(map(SwappableSource, spec.weight_sources))
+    weights = ShardedWeights(sources[0], shard, whole.weight_shapes(), own.weight_shapes())
     precision = whole.precision(spec.config.quantization)
 
     total = weight_bytes(whole, None, parallel)
@@ -54,7 +56,7 @@ def load_runner(
         if parallel.expert:
             placement = ExpertPlacement(parallel, ranks.rank, spec.expert_tokens)
             loader = replace(loader, placement=placement)
-        model, proposer, encoder = build_model(spec, loader, bound, shard)
+        model, proposer, encoder = build_model(spec, loader, bound, shard, sources[1:])
     report(Progress(total, total))
     if loader.dequantized and not ranks.rank:
         logger.warning(
@@ -66,29 +68,10 @@ def load_runner(
 
     if device.asynchronous and spec.config.deterministic:
         check_invariance(loader, model.lm_head, limits)
+    loaded = ModelWeights(queue, sources, list(loader.value_squares.values()))
     if isinstance(ranks, Leader):
-        return LeadingRunner(ranks, device, model, bound, proposer, encoder)
-    return ModelRunner(device, model, bound, proposer, encoder)
-
-
-def gather_weight_hashes(spec: EngineSpec, ranks: RankGroup) -> None:
-    """Each rank has read only its share. Afterwards an attention group's first rank knows the
-    digests of all that the actor has loaded."""
-    if ranks.parallel.ranks == 1:
-        return
-    sources = [spec.weights, *([spec.head.source] if spec.head else [])]
-    if ranks.spans_nodes and isinstance(spec.weights, Checkpoint):
-        spec.weights.read_samples()
-    # The names of 45,000 matrices compress well, and every rank gets every rank's.
-    own = zlib.compress(pickle.dumps([source.part_hashes() for source in sources]), level=1)
-    gathered = ranks.all_gather(own)
-    if ranks.shard.rank:
-        return
-    for packed in gathered[: ranks.rank] + gathered[ranks.rank + 1 :]:
-        for source, hashes in zip(sources, pickle.loads(zlib.decompress(packed)), strict=True):
-            source.add_part_hashes(hashes)
-    for source in sources:
-        source.digest()  # which refuses ranks that have read the same values differently
+        return LeadingRunner(ranks, device, model, bound, proposer, encoder, loaded)
+    return ModelRunner(device, model, bound, proposer, encoder, loaded)
 
 
 def rank_architecture(spec: EngineSpec) -> Architecture:
@@ -97,26 +80,42 @@ def rank_architecture(spec: EngineSpec) -> Architecture:
 
 
 def build_model(
-    spec: EngineSpec, loader: LayerLoader, bound: BoundBatch, shard: Shard
+    spec: EngineSpec,
+    loader: LayerLoader,
+    bound: BoundBatch,
+    shard: Shard,
+    head_sources: Sequence[WeightSource],  # one if it has an MTP head
 ) -> tuple[Decoder, Proposer | None, Encoder | None]:
     """All of one rank's layers and buffers. `tandem plan` counts their memory."""
-    limits, own = spec.limits, rank_architecture(spec)
-    model = Decoder(loader, own, limits.max_tokens, limits.max_rows * limits.width)
-    return model, _load_proposer(spec, loader, model, bound, shard), _load_encoder(spec, loader)
+    limits, own, lora = spec.limits, rank_architecture(spec), None
+    if limits.adapter_slots:
+        sizes = (spec.max_lora_rank, limits.max_rows, limits.max_tokens)
+        lora = LoraState(loader.device, limits.adapter_slots, *sizes)
+    max_logits = limits.max_rows * limits.width
+    model = Decoder(replace(loader, lora=lora), own, limits.max_tokens, max_logits)
+    if lora:
+        loader.queue.track(lora.allocate())
+    proposer = _load_proposer(spec, loader, model, bound, shard, head_sources)
+    return model, proposer, _load_encoder(spec, loader)
 
 
 def _load_proposer(
-    spec: EngineSpec, loader: LayerLoader, model: Decoder, bound: BoundBatch, shard: Shard
+    spec: EngineSpec,
+    loader: LayerLoader,
+    model: Decoder,
+    bound: BoundBatch,
+    shard: Shard,
+    sources: Sequence[WeightSource],
 ) -> Proposer | None:
     if isinstance(head := spec.head, AssistantWeights):
         narrower = replace(head.spec, decoder=shard_architecture(head.spec.decoder, shard.size))
         shapes = head.spec.weight_shapes(), narrower.weight_shapes()
-        weights = replace(head, spec=narrower, source=ShardedWeights(head.source, shard, *shapes))
+        weights = replace(head, spec=narrower, source=ShardedWeights(sources[0], shard, *shapes))
         assistant = Assistant(loader, model, weights, spec.limits.max_rows)
         return AssistantProposer(loader.device, assistant, bound)
     if head:
         whole, own = spec.architecture, rank_architecture(spec)
-        source = ShardedWeights(head.source, shard, head_shapes(whole), head_shapes(own))
+        source = ShardedWeights(sources[0], shard, head_shapes(whole), head_shapes(own))
         layer = MtpHead(loader, model, replace(head, source=source))
         return MtpProposer(loader.device, layer, bound)
     if spec.config.speculative == "ngram":

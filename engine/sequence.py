@@ -81,9 +81,9 @@ class Sequence:
     def block_hash(self, index: int, size: int) -> bytes:
         hashes = self.hashes
         while len(hashes) <= index:
-            parent = hashes[-1] if hashes else root_hash(self.request.params.cache_salt)
-            pictures = self.request.pictures
-            hashes.append(hash_of_block(parent, self.tokens, pictures, len(hashes), size))
+            request = self.request
+            parent = hashes[-1] if hashes else root_hash(request.params.cache_salt, request.adapter)
+            hashes.append(hash_of_block(parent, self.tokens, request.pictures, len(hashes), size))
         return hashes[index]
 
     def block_hashes(self, indices: range, size: int) -> Iterator[bytes]:

@@ -8,11 +8,14 @@ from tandem.core.errors import TandemError
 from tandem.core.fingerprint import NUMERICS_VERSION, Fingerprint
 from tandem.core.progress import Progress, ProgressBar
 from tandem.core.step_budget import StepBudget
+from tandem.engine.adapter_manager import AdapterManager
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.distributed.leader import Leader
 from tandem.engine.distributed.local_followers import start_followers
 from tandem.engine.distributed.messages import Failed
 from tandem.engine.distributed.rank_group import RankGroup, SingleRank
+from tandem.engine.distributed.rank_weights import RankWeights
+from tandem.engine.distributed.weight_hashes import gather_weight_hashes
 from tandem.engine.engine import Engine
 from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.expert_counter import ExpertCounter
@@ -22,11 +25,12 @@ from tandem.engine.kv_cache.cache_groups import CacheGroups
 from tandem.engine.kv_cache.host_pool import HostPool
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.memory import Footprint, choose_num_blocks
-from tandem.engine.model_setup import ProgressCallback, gather_weight_hashes, load_runner
+from tandem.engine.model_setup import ProgressCallback, load_runner
 from tandem.engine.runner.model_runner import ModelRunner
 from tandem.engine.scheduler.scheduler import Scheduler
 from tandem.engine.spec_decode.draft_length import DraftLength
 from tandem.engine.step_profiler import profile_budget
+from tandem.engine.weight_updater import WeightUpdater
 from tandem.models.loader.config_compare import architecture_digest
 from tandem.ops.device import Device
 
@@ -67,6 +71,7 @@ def load_engine(
         scheduler.kv_cache.host = tier
     if leader:
         leader.has_loaded = True
+    weights = RankWeights(spec, leader or SingleRank(), runner.weights, pool)
     return Engine(
         scheduler=scheduler,
         runner=runner,
@@ -78,6 +83,8 @@ def load_engine(
         warning=_start_warning(spec, scheduler),
         expert_counter=ExpertCounter(device, runner.model),
         peers=leader if spec.config.data_parallel_size > 1 else None,
+        adapters=AdapterManager(device, runner, scheduler.waiting, leader),
+        weights=WeightUpdater(device, weights, scheduler, leader),
     )
 
 
@@ -139,6 +146,7 @@ def load_rank(
     spec.fetch_and_build()  # before the GPU is locked
     threads = config.num_threads or _default_threads(sharers, min(ranks.parallel.ranks, sharers))
     device = spec.backend.open(threads, config.deterministic, ordinal)
+    device.may_sleep = config.enable_sleep_mode
     ranks.join(device)
     layout = spec.kv_layout(device.activations, size)
 
@@ -195,14 +203,14 @@ def _fingerprint(spec: EngineSpec, device: Device) -> Fingerprint:
     shape = f"{layout.layers}x{layout.heads}x{layout.head_dim}"
     if layout.state_blocks:  # it has room for a step's tokens
         shape += f", and states for {spec.limits.width - 1} drafts"
-    stored = spec.architecture.quantization
+    stored, digests = spec.architecture.quantization, spec.digests()
     return Fingerprint(
         block_size=layout.block_size,
-        mtp_head=spec.head.source.digest() if spec.head else "none",
+        mtp_head=digests.mtp_head,
         kv_dtype=layout.cache_dtype,
         kv_shape=shape,
         model_config=architecture_digest(spec.architecture),
-        weights=spec.weights.digest(),
+        weights=digests.weights,
         kernels=f"v{NUMERICS_VERSION}-{device.variant}",
         quantization=stored.name if stored else spec.config.quantization or "none",
     )

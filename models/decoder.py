@@ -121,6 +121,7 @@ class Decoder:
         config = architecture.config
         self._kernels = loader.device.kernels
         self.architecture = architecture
+        self.lora = loader.lora
         self.buffers = DecoderBuffers.allocate(loader, architecture, max_tokens, max_logits)
         # The tokens that this group has sent to each expert, by layer and set: [experts] int32,
         # which may wrap around. They are the rows of one tensor, in order.
@@ -162,9 +163,9 @@ class Decoder:
         return self.buffers.normed
 
     def can_run_for_slots(self, batch: BoundBatch, shape: StepShape) -> bool:
-        """Pictures and per-layer embeddings are found by a token's place in the step. And attention
-        groups all run each layer's experts, whatever they sample."""
-        if self._kernels.data_group:
+        """Pictures, adapters and per-layer embeddings are found by a token's place in the step. And
+        attention groups all run each layer's experts, whatever they sample."""
+        if self._kernels.data_group or shape.has_adapters:
             return False
         has_placed_inputs = shape.multimodal_merge or self._per_layer_embedding
         return shape.sampled * batch.width < shape.tokens and not has_placed_inputs

@@ -29,6 +29,7 @@ SETTINGS = np.dtype(
         ("presence_penalty", "f4"),
         ("penalized", "i4"),
         ("guided", "i4"),
+        ("adapter_slot", "i4"),
         ("reasoning", "i4", 4),
         ("num_end_tokens", "i4"),
         ("num_biases", "i4"),
@@ -128,6 +129,7 @@ class StepShape:
     tokens: int
     multimodal_merge: MultimodalMerge | None = None  # if the step has pictures
     shared: SharedShape | None = None  # None if no group has more than this one
+    has_adapters: bool = False  # whether any row may have one
 
     @classmethod
     def for_drafts(cls, decodes: int, shared: SharedShape | None) -> "StepShape":

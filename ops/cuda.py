@@ -14,7 +14,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
-from cuda.bindings import driver, runtime
+from cuda.bindings import runtime
 
 from tandem.core.errors import format_gib
 from tandem.ops.build import Target, host_lock
@@ -32,6 +32,7 @@ from tandem.ops.driver import Driver, GpuInfo
 from tandem.ops.nccl import Nccl
 from tandem.ops.tensor import DType, Tensor, size_in_bytes
 from tandem.ops.tensor_library import TensorLibrary
+from tandem.ops.virtual_memory import OutOfMemory, VirtualMemory, is_supported, require_context
 
 _STREAM = runtime.cudaStream_t(runtime.cudaStreamPerThread)
 _ANY_DIRECTION = runtime.cudaMemcpyKind.cudaMemcpyDefault
@@ -40,6 +41,7 @@ _MAX_LOAD_THREADS = 8
 _FAULT_THREADS = 16
 _CONTEXT_BYTES = 512 << 20  # roughly what a CUDA context takes
 _PREFILL_ROWS = 128  # kPrefillRows, which one SM takes at a time
+_MIN_RELEASED_BYTES = 1 << 20  # smaller allocations share their pages
 _HANDLE_BYTES = 64  # CUDA_IPC_HANDLE_SIZE; only some versions of cuda-bindings expose the field
 
 
@@ -57,8 +59,12 @@ def _check_allocation(result: tuple[Any, ...], size: int, gpu: GpuInfo) -> Any:
     if result[0] != runtime.cudaError_t.cudaErrorMemoryAllocation:
         return _check(result)
     runtime.cudaGetLastError()
+    raise _out_of_memory(size, gpu)
+
+
+def _out_of_memory(size: int, gpu: GpuInfo) -> NotEnoughMemory:
     free, total = format_gib(Driver().free_bytes(gpu)), format_gib(gpu.total_bytes)
-    raise NotEnoughMemory(
+    return NotEnoughMemory(
         f"the {gpu.name} has {free} of its {total} free, too little for the next "
         f"{size >> 20:,} MiB; stop other programs that nvidia-smi shows, use fewer actors, "
         "--quantization or a lower --max-num-batched-tokens, or use --device cpu"
@@ -88,6 +94,7 @@ class CudaDevice(Device):
         self._ring = self.staging(_RING_BYTES)  # a ring buffer for uploads
         self._ring_used = 0
         self._idle_buffers: defaultdict[int, list[HostArray]] = defaultdict(list)  # pinned, by size
+        self._releasable = weakref.WeakValueDictionary[int, VirtualMemory]()  # by address
 
     @property
     def description(self) -> str:
@@ -95,13 +102,15 @@ class CudaDevice(Device):
 
     def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
         tensor = self.empty(shape, dtype)
-        _check(runtime.cudaMemsetAsync(tensor.data_ptr(), 0, size_in_bytes(tensor), _STREAM))
+        self.clear(tensor.data_ptr(), size_in_bytes(tensor))
         self.synchronize()
         return tensor
 
-    def _copy_now(self, target: int, source: int, size: int) -> None:
+    def copy_bytes(self, target: int, source: int, size: int) -> None:
         _copy(target, source, size)
-        self.synchronize()
+
+    def clear(self, address: int, size: int) -> None:
+        _check(runtime.cudaMemsetAsync(address, 0, size, _STREAM))
 
     def _upload(self, address: int, values: HostArray) -> None:
         data = values.reshape(-1).view(np.uint8)
@@ -134,13 +143,32 @@ class CudaDevice(Device):
 
         return wait
 
-    def matrix(self, plain: Tensor) -> Tensor:
-        return plain
-
     def allocate(self, size: int) -> Memory:
         memory = Memory(_check_allocation(runtime.cudaMalloc(size), size, self.gpu))
         weakref.finalize(memory, _free, self.gpu.ordinal, memory.address).atexit = False
         return memory
+
+    def allocate_releasable(self, size: int) -> Memory:
+        if not (self.may_sleep and size > _MIN_RELEASED_BYTES and is_supported(self.gpu.ordinal)):
+            return self.allocate(size)
+        self._map(memory := VirtualMemory(self.gpu.ordinal, size))
+        self._releasable[memory.address] = memory
+        return Memory(memory.address, memory)
+
+    def release(self, address: int, size: int) -> None:
+        if memory := self._releasable.get(address):
+            memory.unmap()
+
+    def reacquire(self, address: int, size: int) -> None:
+        if memory := self._releasable.get(address):
+            self._map(memory)
+            self.clear(address, size)
+
+    def _map(self, memory: VirtualMemory) -> None:
+        try:
+            memory.map()
+        except OutOfMemory:
+            raise _out_of_memory(memory.size, self.gpu) from None
 
     def allocate_pinned(self, size: int) -> Memory:
         """CUDA would fault the pages in on one thread, which takes several times as long."""
@@ -152,8 +180,8 @@ class CudaDevice(Device):
             _check(runtime.cudaHostRegister(pages.address, size, runtime.cudaHostRegisterDefault))
         except RuntimeError as error:
             raise NotEnoughMemory(
-                f"{format_gib(size)} of host memory could not be pinned ({error}); lower "
-                "--kv-offloading-size, or give 0 to turn the host tier off"
+                f"{format_gib(size)} of host memory could not be pinned ({error}); free some, or "
+                "lower --kv-offloading-size, where 0 turns the host tier off"
             ) from None
         memory = Memory(pages.address, pages)
         weakref.finalize(memory, _unpin, self.gpu.ordinal, pages).atexit = False
@@ -206,6 +234,9 @@ class CudaDevice(Device):
     def synchronize(self) -> None:
         _check(runtime.cudaStreamSynchronize(_STREAM))
 
+    def synchronize_all(self) -> None:
+        _check(runtime.cudaDeviceSynchronize())
+
     def is_busy(self) -> bool:
         return runtime.cudaStreamQuery(_STREAM)[0] == runtime.cudaError_t.cudaErrorNotReady
 
@@ -223,20 +254,13 @@ def gpu_uuid() -> str:
 
 
 def _free(ordinal: int, address: int) -> None:
-    _require_context(ordinal)
+    require_context(ordinal)
     runtime.cudaFree(address)
 
 
 def _unpin(ordinal: int, pages: Memory) -> None:
-    _require_context(ordinal)
+    require_context(ordinal)
     runtime.cudaHostUnregister(pages.address)
-
-
-def _require_context(ordinal: int) -> None:
-    """A finalizer runs on any thread. If that has no context, CUDA would make one on GPU 0."""
-    status, context = driver.cuCtxGetCurrent()
-    if status != driver.CUresult.CUDA_SUCCESS or not int(context):
-        runtime.cudaSetDevice(ordinal)
 
 
 @contextmanager
@@ -257,6 +281,8 @@ def _copy(target: int, source: int, size: int) -> None:
 
 def share(memory: Memory) -> bytes:
     """A handle by which another process on this host can open memory from `allocate`."""
+    if isinstance(memory.owner, VirtualMemory):
+        return memory.owner.share()
     handle = _check(runtime.cudaIpcGetMemHandle(memory.address))
     return host_bytes(handle.getPtr(), _HANDLE_BYTES).tobytes()
 
@@ -264,6 +290,9 @@ def share(memory: Memory) -> bytes:
 def open_shared(shared: bytes) -> Memory:
     """Opens a handle from `share`, for as long as the result lives. Raises RuntimeError if this GPU
     cannot reach the memory."""
+    if len(shared) != _HANDLE_BYTES:
+        mapped = VirtualMemory.open_shared(_check(runtime.cudaGetDevice()), shared)
+        return Memory(mapped.address, mapped)
     handle = runtime.cudaIpcMemHandle_t()
     host_bytes(handle.getPtr(), _HANDLE_BYTES)[:] = np.frombuffer(shared, np.uint8)
     flags = runtime.cudaIpcMemLazyEnablePeerAccess

@@ -56,6 +56,7 @@ class Device(ABC):
     attention_rows = 1  # pairs of a query token and a head that keep the whole device busy
     gpu: GpuInfo | None = None
     load_threads = 0  # how many may fill weights while another thread builds the model
+    may_sleep = False  # set it before any allocation that `release` is to free
 
     def __init__(
         self, library: TensorLibrary, target: Target, workspace_bytes: int, deterministic: bool
@@ -79,7 +80,16 @@ class Device(ABC):
         return f"{self.name}, {self.library.name}"
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Tensor:
-        memory = self.allocate(max(math.prod(shape) * ITEM_BYTES[dtype], 1))
+        return self._tensor_in(self.allocate, shape, dtype)
+
+    def empty_weight(self, shape: Sequence[int], dtype: DType) -> Tensor:
+        """One that `release` can free."""
+        return self._tensor_in(self.allocate_releasable, shape, dtype)
+
+    def _tensor_in(
+        self, allocate: Callable[[int], Memory], shape: Sequence[int], dtype: DType
+    ) -> Tensor:
+        memory = allocate(max(math.prod(shape) * ITEM_BYTES[dtype], 1))
         return self._module.tensor_at(memory.address, tuple(shape), dtype, memory)
 
     @abstractmethod
@@ -96,16 +106,25 @@ class Device(ABC):
         source = from_dlpack(array)
         if (source.shape, source.dtype) != (target.shape, target.dtype):
             raise ValueError(f"{source.dtype} {source.shape} is not {target.dtype} {target.shape}")
-        self._copy_now(target.data_ptr(), source.data_ptr(), size_in_bytes(source))
+        self.copy_now(target.data_ptr(), source.data_ptr(), size_in_bytes(source))
 
     def fetch(self, tensor: Tensor) -> HostArray:
         """A tensor's bytes. Unlike `download` it waits, and holds no pinned memory afterwards."""
         data = np.empty(size_in_bytes(tensor), np.uint8)
-        self._copy_now(data.ctypes.data, tensor.data_ptr(), len(data))
+        self.copy_now(data.ctypes.data, tensor.data_ptr(), len(data))
         return data
 
     @abstractmethod
-    def _copy_now(self, target: int, source: int, size: int) -> None: ...
+    def copy_bytes(self, target: int, source: int, size: int) -> None:
+        """Between any addresses of the host and the device."""
+
+    def copy_now(self, target: int, source: int, size: int) -> None:
+        self.copy_bytes(target, source, size)
+        self.synchronize()
+
+    @abstractmethod
+    def clear(self, address: int, size: int) -> None:
+        """Writes zeros."""
 
     def put(self, ids: NDArray[np.int32]) -> Tensor:
         """A new int32 tensor with these values."""
@@ -126,18 +145,40 @@ class Device(ABC):
     def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[HostArray]]:
         """Snapshots the tensors' bytes after the work so far. The result waits for them."""
 
-    @abstractmethod
     def matrix(self, plain: Tensor) -> Tensor:
-        """A bfloat16 weight of [outputs, inputs], laid out for `matmul` and `embed`. A device with
-        load threads keeps it as it is, since they may still be filling it."""
+        """A bfloat16 weight of [outputs, inputs], laid out for `matmul` and `embed`."""
+        return plain
+
+    def empty_matrix(self, shape: Sequence[int]) -> Tensor:
+        """Room for such a weight."""
+        return self.empty_weight(shape, "bfloat16")
+
+    def fill_matrix(
+        self, matrix: Tensor, shape: Sequence[int], fill: Callable[[Tensor], None]
+    ) -> None:
+        """`fill` writes the plain values into the tensor that it is given."""
+        fill(matrix)
 
     def allocate_weights(self, count: int, size: int) -> Tensor:
         """[count, size] zero bytes, for `pack_weight`."""
-        return self.zeros([count, size], "uint8")
+        self.clear((weights := self.empty_weight([count, size], "uint8")).data_ptr(), count * size)
+        self.synchronize()
+        return weights
 
     @abstractmethod
     def allocate(self, size: int) -> Memory:
         """Uninitialized bytes."""
+
+    def allocate_releasable(self, size: int) -> Memory:
+        """Likewise, for `release`."""
+        return self.allocate(size)
+
+    @abstractmethod
+    def release(self, address: int, size: int) -> None:
+        """Frees a weight's or a pool's memory as far as it can, but keeps its addresses."""
+
+    def reacquire(self, address: int, size: int) -> None:  # noqa: B027
+        """Makes released memory usable again. What was freed of it is zeros."""
 
     def allocate_pinned(self, size: int) -> Memory:
         """Many uninitialized bytes on the host, which `copy_host_blocks` reaches at full speed."""
@@ -182,6 +223,9 @@ class Device(ABC):
     def synchronize(self) -> None:  # noqa: B027
         """Waits for the calling thread's work."""
 
+    def synchronize_all(self) -> None:  # noqa: B027
+        """Waits for the work of all threads and libraries."""
+
     def is_busy(self) -> bool:
         """Whether any of the calling thread's work is unfinished."""
         return False
@@ -222,8 +266,11 @@ class CpuDevice(Device):
     def zeros(self, shape: Sequence[int], dtype: DType) -> Tensor:
         return from_dlpack(self.library.zeros(shape, dtype))
 
-    def _copy_now(self, target: int, source: int, size: int) -> None:
+    def copy_bytes(self, target: int, source: int, size: int) -> None:
         ctypes.memmove(target, source, size)
+
+    def clear(self, address: int, size: int) -> None:
+        ctypes.memset(address, 0, size)
 
     def _upload(self, address: int, values: HostArray) -> None:
         ctypes.memmove(address, values.ctypes.data, values.nbytes)
@@ -233,10 +280,18 @@ class CpuDevice(Device):
         return lambda: copies
 
     def matrix(self, plain: Tensor) -> Tensor:
-        shape = (self._module.padded_rows(plain.shape[0]), plain.shape[1])
-        repacked = self.kernels.tensor_at(self._reserve(2 * math.prod(shape)), shape, "bfloat16")
-        self._module.repack(plain, repacked)
+        self._module.repack(plain, repacked := self.empty_matrix(plain.shape))
         return repacked
+
+    def empty_matrix(self, shape: Sequence[int]) -> Tensor:
+        padded = (self._module.padded_rows(shape[0]), shape[1])
+        return self.kernels.tensor_at(self._reserve(2 * math.prod(padded)), padded, "bfloat16")
+
+    def fill_matrix(
+        self, matrix: Tensor, shape: Sequence[int], fill: Callable[[Tensor], None]
+    ) -> None:
+        fill(plain := self.empty(shape, "bfloat16"))
+        self._module.repack(plain, matrix)
 
     def allocate_weights(self, count: int, size: int) -> Tensor:
         return self._module.view_bytes(self._reserve(count * size), (count, size))
@@ -250,6 +305,12 @@ class CpuDevice(Device):
 
     def allocate(self, size: int) -> Memory:
         return map_pages(size)
+
+    def release(self, address: int, size: int) -> None:
+        first = address + -address % mmap.PAGESIZE
+        if (length := (address + size - first) // mmap.PAGESIZE * mmap.PAGESIZE) > 0:
+            pages = ctypes.c_void_p(first), ctypes.c_size_t(length)
+            ctypes.CDLL(None).madvise(*pages, mmap.MADV_DONTNEED)
 
     def staging(self, size: int) -> HostArray:
         return np.empty(size, np.uint8)

@@ -8,6 +8,7 @@ and bfloat16 on a GPU.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import numpy as np
 
@@ -17,11 +18,14 @@ from tandem.ops.call_recorder import Call, CallRecorder
 from tandem.ops.collectives import CollectiveKernels
 from tandem.ops.expert_parallel import ExpertParallelKernels
 from tandem.ops.gated_delta import GatedDeltaKernels
+from tandem.ops.lora import LoraKernels
 from tandem.ops.moe import MoeKernels
 from tandem.ops.per_layer_input import PerLayerInputKernels
 from tandem.ops.quant_gemm import SWIGLU, GatedActivation, QuantGemmKernels
 from tandem.ops.tensor import DType, Module, Tensor, from_dlpack
 from tandem.ops.vision import VisionKernels
+
+FloatType = Literal["BF16", "F16", "F32"]  # in the order of the C++ enum
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Kernels(
     GatedDeltaKernels,
     CollectiveKernels,
     ExpertParallelKernels,
+    LoraKernels,
     MoeKernels,
     PerLayerInputKernels,
     QuantGemmKernels,
@@ -299,11 +304,29 @@ class Kernels(
         """out[r, c] = number first + r * stride + c of the seed's sequence, in bfloat16."""
         self._c.random_weights(out, first, stride, seed, mean, deviation)
 
+    def cast_weight(
+        self,
+        address: int,
+        dtype: FloatType,
+        strides: tuple[int, int],  # in values
+        out: Tensor,
+        has_non_finite: Tensor,  # [1] float32
+    ) -> None:
+        """Rounds a matrix at that address of the device into `out`, in bfloat16. If any result is
+        not finite, `has_non_finite` becomes 1."""
+        self._c.cast_weight(
+            address, get_args(FloatType).index(dtype), *strides, out, has_non_finite
+        )
+
     def tensor_at(
         self, address: int, shape: Sequence[int], dtype: DType, owner: object = None
     ) -> Tensor:
         """A tensor over raw memory. It keeps `owner` alive, which must keep the memory."""
         return self._c.tensor_at(address, tuple(shape), dtype, owner)
+
+    def address_of(self, tensor: Tensor) -> int:
+        """Of its first value. Another library's tensor may start past its `data_ptr`."""
+        return self._c.address_of(tensor)
 
     # KV pools: engine/kv_cache/kv_layout.py.
 

@@ -6,15 +6,17 @@ from tandem.core.errors import RequestError, TandemError
 from tandem.core.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from tandem.llm import LLM, CompletionOutput, RequestOutput
+    from tandem.llm import LLM, CompletionOutput, LoRARequest, RequestOutput, ToolCall
 
 __all__ = [
     "LLM",
     "CompletionOutput",
+    "LoRARequest",
     "RequestError",
     "RequestOutput",
     "SamplingParams",
     "TandemError",
+    "ToolCall",
 ]
 
 

@@ -1,14 +1,21 @@
 """`LLM`, the offline interface: its prompts, its errors, and Ctrl-C."""
 
+import io
+import json
+import shutil
 import signal
 import subprocess
 import sys
+import weakref
 
+import jsonschema
 import numpy as np
+import psutil
 import pytest
 
 from tandem import LLM, RequestError, SamplingParams, TandemError
 from tandem.ops.kernels import Kernels
+from tests.helpers.chat_tokenizer import WEATHER, add_tokenizer, tool
 from tests.helpers.tiny_models import EOS, VOCAB
 
 GREEDY = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True)
@@ -88,11 +95,11 @@ def test_with_no_max_tokens_the_output_fills_the_pool(llm):
     ],
 )
 def test_a_bad_request_is_refused_by_field_before_anything_runs(llm, prompt, fields, field):
-    before = llm._role._engine.report({})
+    before = llm._engine.report({})
     with pytest.raises(RequestError, match=field) as refusal:
         llm.generate([[1, 2], prompt], [GREEDY, SamplingParams(**fields)])
     assert refusal.value.field == field
-    assert llm._role._engine.report({}) == before
+    assert llm._engine.report({}) == before
 
 
 @pytest.mark.usefixtures("interruptible")
@@ -103,7 +110,7 @@ def test_ctrl_c_inside_a_step_leaves_later_answers_right(llm, monkeypatch):
             Kernels, "sample", lambda *a: (signal.raise_signal(signal.SIGINT), sample(*a))
         )
         tokens(llm, [6, 7])
-    assert llm._role._engine.report({}).blocks.used == 0
+    assert llm._engine.report({}).blocks.used == 0
     assert tokens(llm, [4, 5]) == expected
 
 
@@ -144,3 +151,59 @@ print([name for name in ("ray", "paddle", "torch") if name in sys.modules])
     lines = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
     here = LLM(tiny_llama, load_format="dummy", device="cpu", num_blocks=8)
     assert lines == [str(here.generate([1, 2], SamplingParams(seed=0))), str([backend.library])]
+
+
+def test_n_gives_the_answers_of_the_next_seeds_and_runs_the_prompt_once(llm):
+    prompt, counters = [*range(100, 140)], llm._engine.scheduler.counters
+    before = counters.prefill_tokens
+    [result] = llm.generate(prompt, SamplingParams(n=3, seed=5, prompt_logprobs=0))
+    assert counters.prefill_tokens - before == 40 + 2 * 8 and len(result.prompt_logprobs) == 39
+    alone = llm.generate([prompt] * 3, [SamplingParams(seed=seed) for seed in (5, 6, 7)])
+    assert result.outputs == [each.outputs[0] for each in alone]
+    assert [output.index for output in result.outputs] == [0, 1, 2]
+
+
+def test_reset_prefix_cache_empties_it(llm):
+    prompt = [*range(200, 240)]
+    llm.generate(prompt, GREEDY)
+    assert llm.generate(prompt, GREEDY)[0].num_cached_tokens == 32
+    assert llm.reset_prefix_cache() and not llm.generate(prompt, GREEDY)[0].num_cached_tokens
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+@pytest.mark.parametrize("use_tqdm", [None, False, True])
+def test_the_progress_bar_shows_at_a_terminal_or_on_request(
+    llm, monkeypatch, is_terminal, use_tqdm
+):
+    monkeypatch.setattr(sys, "stderr", stderr := io.StringIO())
+    stderr.isatty = lambda: is_terminal
+    llm.generate([[1], [2]], GREEDY.model_copy(update={"n": 2}), use_tqdm=use_tqdm)
+    is_shown = is_terminal if use_tqdm is None else use_tqdm
+    assert ("4/4" in stderr.getvalue() and "48 tokens" in stderr.getvalue()) == is_shown
+    assert is_shown or not stderr.getvalue()
+
+
+def test_a_chat_with_tools_gives_their_calls(tiny_llama, tmp_path):
+    folder = add_tokenizer(shutil.copytree(tiny_llama, tmp_path / "chat"))
+    llm, tools = LLM(folder, device="cpu", num_blocks=64), [tool("weather", WEATHER, strict=True)]
+    chat, params = [{"role": "user", "content": "Oslo?"}], SamplingParams(seed=0, max_tokens=150)
+    params = params.model_copy(update={"logit_bias": {EOS: 100}, "enable_thinking": False})
+    [result] = llm.chat(chat, params, tools=tools, tool_choice="required")
+    [output] = result.outputs
+    assert "weather" in llm._renderer.tokenizer.decode(result.prompt_token_ids)
+    assert (output.finish_reason, output.text) == ("tool_calls", "")
+    assert [call.name for call in output.tool_calls] == ["weather"]
+    jsonschema.validate(json.loads(output.tool_calls[0].arguments), WEATHER)
+    with pytest.raises(RequestError, match=r"tools\[0\]\.function"):
+        llm.chat(chat, params, tools=[{"name": "weather"}])
+
+
+def test_close_frees_the_engine_and_ends_the_other_ranks(tiny_llama):
+    before = set(psutil.Process().children())
+    with LLM(tiny_llama, device="cpu", num_blocks=8, tensor_parallel_size=2) as llm:
+        pool, ranks = weakref.ref(llm._engine.pool), set(psutil.Process().children()) - before
+        assert tokens(llm, [5]) and len(ranks) == 1
+    assert pool() is None and not psutil.wait_procs(ranks, timeout=20)[1]
+    llm.close()
+    with pytest.raises(TandemError, match="closed"):
+        llm.generate([5])

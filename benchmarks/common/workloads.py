@@ -2,9 +2,11 @@
 
 import random
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import cycle, islice
 
-from tandem import LLM, SamplingParams
+from tandem import LLM, LoRARequest, SamplingParams
 
 RUNS = 2  # a benchmark reports the fastest of this many
 
@@ -35,15 +37,23 @@ def random_prompt(length: int, vocab: int) -> list[int]:
     return random.choices(range(vocab), k=length)
 
 
-def time_workload(llm: LLM, workload: Workload, vocab: int, rng: random.Random) -> float:
-    """Returns seconds. The prompts are new each time, so that the prefix cache cannot help."""
+def time_workload(
+    llm: LLM,
+    workload: Workload,
+    vocab: int,
+    rng: random.Random,
+    adapters: Sequence[LoRARequest] = (),
+) -> float:
+    """Returns seconds. The prompts are new each time, so that the prefix cache cannot help. They
+    take any `adapters` in turn."""
     prompts = [rng.choices(range(vocab), k=length) for length, _ in workload.lengths]
     params = [
         SamplingParams(temperature=workload.temperature, max_tokens=output, ignore_eos=True)
         for _, output in workload.lengths
     ]
+    own = list(islice(cycle(adapters), len(prompts))) or None
     start = time.perf_counter()
-    results = llm.generate(prompts, params)
+    results = llm.generate(prompts, params, use_tqdm=False, lora_request=own)
     seconds = time.perf_counter() - start
     generated = [len(result.outputs[0].token_ids) for result in results]
     if generated != [output for _, output in workload.lengths]:

@@ -38,7 +38,7 @@ def shape_config(shape: str) -> dict[str, int]:
 def link_seconds(device: Device, direction: Direction, pinned: int, on_device: int) -> float:
     """Of one contiguous copy between the two addresses."""
     target, source = (pinned, on_device) if direction == "save" else (on_device, pinned)
-    return _seconds(partial(device._copy_now, target, source, COPIED_BYTES))
+    return _seconds(partial(device.copy_now, target, source, COPIED_BYTES))
 
 
 def step_copy_seconds(device: Device, copy: Future[float]) -> float:
@@ -94,7 +94,7 @@ def fill_cache(pool: BlockPool, rng: random.Random) -> None:
 
 
 def finish_saves(llm: LLM) -> None:
-    while llm._role.step():
+    while llm._local.role.step():
         pass
 
 
@@ -103,7 +103,7 @@ def print_costs(shape: str, runs: int) -> None:
     config, rng = shape_config(shape), random.Random(0)
     with model_folder(config) as folder:
         llm = LLM(folder, load_format="dummy", device="cuda", kv_offloading_size=HOST_GIB)
-    kv_cache = llm._scheduler.kv_cache
+    kv_cache = llm._engine.scheduler.kv_cache
     host = kv_cache.host
     assert host
     for name, workload in workloads().items():

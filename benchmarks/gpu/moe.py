@@ -55,7 +55,7 @@ def time_generate(llm: LLM, batch: int, tokens: int) -> float:
 
 def count_experts(llm: LLM, batch: int, tokens: int) -> int:
     """Sums active experts over steps and layers, with CUDA graphs off so the host sees each."""
-    engine, used = llm._role._engine, []
+    engine, used = llm._engine, []
     device, combine = engine.pool.device, engine.pool.device.kernels.moe_combine
 
     def counting_combine(bound: Any, results: Any, routing: Any, *rest: Any) -> None:

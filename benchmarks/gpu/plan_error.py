@@ -107,16 +107,16 @@ def share_within(llm: LLM, flags: PlanFlags, vocab: int, rate: float, seconds: f
         for at in poisson_times(rate, seconds)
     ][::-1]
     times, began = {request.id: [at] for at, request in waiting}, time.perf_counter()
-    while waiting or llm._scheduler.admitted:
+    while waiting or llm._engine.scheduler.admitted:
         while waiting and waiting[-1][0] <= time.perf_counter() - began:
-            llm._role.handle(Submit(waiting.pop()[1]))
-        llm._role.step()
+            llm._local.role.handle(Submit(waiting.pop()[1]))
+        llm._local.role.step()
         now = time.perf_counter() - began
-        while llm._inbox.tokens:
-            tokens = llm._inbox.tokens.popleft()
+        while llm._local.inbox.tokens:
+            tokens = llm._local.inbox.tokens.popleft()
             times[tokens.request_id] += [now] * len(tokens.ids)
-        if not waiting and not llm._scheduler.admitted:
-            llm._role.step()  # it admits any that still wait
+        if not waiting and not llm._engine.scheduler.admitted:
+            llm._local.role.step()  # it admits any that still wait
     gaps = [1e3 * np.diff(each) for each in times.values()]
     return sum(each[0] <= TTFT_MS and np.quantile(each[1:], 0.99) <= ITL_MS for each in gaps) / max(
         len(gaps), 1
@@ -139,7 +139,7 @@ def compare(shape: Path, flags: PlanFlags, options: argparse.Namespace) -> bool:
         holds.append(figure.holds)
 
     llm, used, total = start(flags, options)
-    pool, vocab = llm._role._engine.pool, spec.architecture.config.vocab_size
+    pool, vocab = llm._engine.pool, spec.architecture.config.vocab_size
     real = replace(memory, num_blocks=pool.num_blocks, layout=pool.layout)
     show(Figure("the GPU's memory, MiB", gpu.total_bytes / 2**20, total / 2**20))
     name = f"weights ({memory.weights >> 20:,}) and buffers, MiB"

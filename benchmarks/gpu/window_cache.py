@@ -23,14 +23,14 @@ _SPARE_BLOCKS = 3  # of a table: a window's two ends, and one that is kept for a
 
 def blocks_in_use(llm: LLM, prompt: list[int]) -> list[int]:
     """After each step of one request."""
-    step, counts = llm._role.step, []
+    step, counts = llm._local.role.step, []
 
     def counting_step() -> bool:
         has_stepped = step()
-        counts.append(llm._scheduler.kv_cache.block_counts().used)
+        counts.append(llm._engine.scheduler.kv_cache.block_counts().used)
         return has_stepped
 
-    with patch.object(llm._role, "step", counting_step):
+    with patch.object(llm._local.role, "step", counting_step):
         llm.generate([prompt], SamplingParams(max_tokens=OUTPUT, ignore_eos=True))
     return [count for count in counts if count]
 
@@ -39,7 +39,7 @@ def measure(shape: Path, device: str, longest: int) -> bool:
     config = json.loads(shape.read_text())
     with model_folder(config) as folder:
         llm = LLM(folder, load_format="dummy", device=device)
-    limits, mib = llm._scheduler.limits, llm._role._engine.pool.layout.block_bytes / 2**20
+    limits, mib = llm._engine.scheduler.limits, llm._engine.pool.layout.block_bytes / 2**20
     windowed = [group for group in limits.groups if group.window]
     if not windowed or limits.state_blocks:
         sys.exit(f"{shape} must have windowed layers, and no recurrent ones")

@@ -5,7 +5,6 @@ counts, and gets the ClusterState back.
 """
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Literal, assert_never, get_args
 
 from tandem.cluster.common.errors import ServingError
@@ -28,6 +27,7 @@ from tandem.core.messages import (
 )
 from tandem.core.prefix_hash_set import PrefixChanges
 from tandem.core.progress import Progress
+from tandem.engine.reload import CheckpointLocation
 from tandem.kvtransfer.messages import TransferMessage
 
 TICK_SECONDS = 0.5  # the controller's period
@@ -142,15 +142,6 @@ Phase = Literal[
 # Sleep.
 
 SleepStateName = Literal["awake", "falling_asleep", "asleep", "waking_up"]
-
-
-@dataclass(frozen=True)
-class CheckpointLocation:
-    """Where a /wake_up found its weights."""
-
-    name: str  # as the caller gave it
-    source: str  # this and the next as in an EngineSpec
-    fetched: tuple[Path, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,6 @@ from tandem.cluster.common.background_tasks import BackgroundTasks
 from tandem.cluster.common.errors import BadCheckpoint, Conflict, LoadFailed, ServingError, TimedOut
 from tandem.cluster.common.events import ClusterEvent
 from tandem.cluster.common.messages import (
-    CheckpointLocation,
     IngressStatus,
     SleepOutcome,
     SleepState,
@@ -25,10 +24,10 @@ from tandem.cluster.common.names import NAMESPACE
 from tandem.cluster.controller.expert_totals import ExpertTotals
 from tandem.cluster.controller.ingress_tracker import ABSENT_SECONDS, IngressTracker, wait_until
 from tandem.cluster.controller.launch import Launch
-from tandem.cluster.controller.reload import locate_checkpoint, spec_for
 from tandem.cluster.controller.worker_manager import WorkerManager
 from tandem.core.config import RoleName
 from tandem.core.errors import RequestError, TandemError, short_repr
+from tandem.engine.reload import CheckpointLocation, locate_checkpoint, spec_for
 
 logger = logging.getLogger(__name__)
 

@@ -7,6 +7,7 @@
 // After launch.cuh, which defines `to_act`.
 #include "../batch_ops.h"
 #include "../expert_parallel.h"
+#include "../lora.h"
 #include "../mla.h"
 #include "../moe.h"
 
@@ -113,6 +114,14 @@ __device__ void run_group(const ThreadGroup& threads, const Op& op) {
 // No later kernel starts until the step is packed, so attention finds its keys without waiting.
 template <class ThreadGroup>
 __device__ void run_group(const ThreadGroup& threads, const Pack& op) {
+  wait_without_starting_next();
+  op(threads, blockIdx.x);
+  __threadfence();
+}
+
+// Likewise, so that LoRA's kernels find their adapters.
+template <class ThreadGroup>
+__device__ void run_group(const ThreadGroup& threads, const GroupByAdapter& op) {
   wait_without_starting_next();
   op(threads, blockIdx.x);
   __threadfence();

@@ -5,12 +5,15 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn, TypeVar, assert_never, cast
 
+from tandem.core.errors import TandemError
 from tandem.engine.distributed.channel import RankChannel
 from tandem.engine.distributed.messages import (
     HEARTBEAT_SECONDS,
+    AddAdapter,
     Contribution,
     Copied,
     CopyBlocks,
@@ -23,10 +26,16 @@ from tandem.engine.distributed.messages import (
     LaunchToLogits,
     LeaderMessage,
     Load,
+    LoadWeights,
+    RemoveAdapter,
+    SettleWeights,
+    Sleep,
 )
 from tandem.engine.distributed.rank_group import RankGroup, Value
+from tandem.engine.distributed.rank_weights import RankWeights
 from tandem.engine.kv_cache.host_pool import HostPool
 from tandem.engine.kv_cache.kv_pool import KVPool
+from tandem.engine.runner.adapter_store import PinnedAdapter
 from tandem.engine.runner.model_runner import ModelRunner
 
 Expected = TypeVar("Expected", bound=LeaderMessage)
@@ -48,6 +57,7 @@ class Follower(RankGroup):
 
     def follow(self, runner: ModelRunner, pool: KVPool, host_pool: HostPool | None) -> NoReturn:
         """Launches each step and each copy that the leader launches."""
+        weights = RankWeights(self.load_arguments[0], self, runner.weights, pool)
         wait_for_previous: Callable[[], object] | None = None
         wait: Callable[[], object]
         while True:
@@ -63,6 +73,16 @@ class Follower(RankGroup):
                     assert host_pool
                     copy = host_pool.copy(direction, blocks, slots, after=pool.device.fence())
                     copy.add_done_callback(partial(self._on_copied, number))
+                    continue
+                case AddAdapter(digest, packed):
+                    runner.adapters.add(digest, PinnedAdapter.of(pool.device, packed))
+                    continue
+                case RemoveAdapter(digest):
+                    runner.adapters.remove(digest)
+                    continue
+                case LoadWeights() | SettleWeights() | Sleep():
+                    with suppress(TandemError):  # the leader has the same error
+                        weights.handle(message)
                     continue
                 case Load() | Gathered():
                     raise AssertionError(f"{type(message).__name__} came after loading")

@@ -24,6 +24,7 @@ from tandem.engine.distributed.messages import (
     FollowerMessage,
     Gathered,
     Heartbeat,
+    LeaderMessage,
     LeaderValue,
     Load,
     StepCommand,
@@ -60,8 +61,9 @@ class Leader(RankGroup):
         self._channels = channels
         self._followers = range(rank + 1, rank + parallel.tensor)
         self._peers = sorted(channels.keys() - self._followers)
-        # None when a rank is lost.
+        # None when a rank is lost. Steps wait apart, since only they make an idle group step.
         self._contributions = {each: SimpleQueue[Contribution | None]() for each in channels}
+        self._steps = {each: SimpleQueue[Contribution | None]() for each in self._peers}
         self.is_exchanging = False
         self.has_loaded = False  # and has run the steps that are part of its start
         self._followers_serve = self._peers_serve = False  # from the first request on
@@ -81,7 +83,7 @@ class Leader(RankGroup):
                 self._channels[rank].send(Load(rank, spec, sharers))
 
     def all_gather(self, value: Value) -> list[Value]:
-        own = [value, *map(self._take_contribution, self._followers)]
+        own = [value, *(self._take(self._contributions[rank]) for rank in self._followers)]
         values = [each for group in self.exchange(own) for each in group]
         self._send(self._followers, Gathered(values))
         return values
@@ -111,7 +113,8 @@ class Leader(RankGroup):
         """Waits for every leader's value, and returns them in the order of the groups."""
         self.is_exchanging = True
         self._send(self._peers, Contribution(value))
-        values = list(map(self._take_contribution, self._peers))
+        queues = self._queues_for(value)
+        values = [self._take(queues[rank]) for rank in self._peers]
         self.is_exchanging = False
         values.insert(self.group, value)
         return values
@@ -123,14 +126,21 @@ class Leader(RankGroup):
 
     @property
     def is_step_wanted(self) -> bool:
-        """Whether another leader waits in `exchange`."""
-        return any(not self._contributions[rank].empty() for rank in self._peers)
+        """Whether another leader waits in `share_step`."""
+        return any(not queue.empty() for queue in self._steps.values())
 
     # With the followers.
 
     def send_step(self, command: StepCommand) -> None:
         self._followers_serve = self.has_loaded
         self._send(self._followers, command)
+
+    def send_command(self, command: LeaderMessage) -> None:
+        self._send(self._followers, command)
+
+    def send_each(self, messages: Sequence[LeaderMessage]) -> None:
+        for rank, message in zip(self._followers, messages, strict=True):
+            self._send([rank], message)
 
     def send_copy(self, direction: Direction, blocks: list[int], slots: list[int]) -> Future[float]:
         """The result is the slowest follower's seconds. It never comes if one is lost."""
@@ -156,7 +166,7 @@ class Leader(RankGroup):
     def _give_up(self, reason: TandemError) -> None:
         with suppress(InvalidStateError):  # another rank was lost first
             self.lost.set_result(reason)
-            for queue in self._contributions.values():
+            for queue in (*self._contributions.values(), *self._steps.values()):
                 queue.put(None)
             self.close(Failed.of(reason))
 
@@ -168,9 +178,12 @@ class Leader(RankGroup):
         except OSError:
             raise self.lost.result() from None
 
-    def _take_contribution(self, rank: int) -> Any:
+    def _queues_for(self, value: object) -> dict[int, SimpleQueue[Contribution | None]]:
+        return self._steps if isinstance(value, GroupStep) else self._contributions
+
+    def _take(self, queue: SimpleQueue[Contribution | None]) -> Any:
         self.raise_if_lost()
-        if contribution := self._contributions[rank].get():
+        if contribution := queue.get():
             return contribution.value
         raise self.lost.result()
 
@@ -212,7 +225,7 @@ class Leader(RankGroup):
                 case Heartbeat():
                     pass
                 case Contribution():
-                    self._contributions[rank].put(message)
+                    self._queues_for(message.value)[rank].put(message)
                     if rank not in self._followers and not self.is_exchanging:
                         self.on_step_wanted()
                 case Copied():

@@ -12,6 +12,7 @@ from tandem.engine.runner.model_runner import Drafts, Masks, ModelRunner
 from tandem.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from tandem.engine.spec_decode.proposer import Proposer
 from tandem.models.decoder import Decoder
+from tandem.models.loader.model_weights import ModelWeights
 from tandem.ops.batch import BoundBatch
 from tandem.ops.device import Device
 
@@ -29,8 +30,9 @@ class LeadingRunner(ModelRunner):
         bound: BoundBatch,
         proposer: Proposer | None,
         encoder: Encoder | None,
+        weights: ModelWeights,
     ) -> None:
-        super().__init__(device, model, bound, proposer, encoder)
+        super().__init__(device, model, bound, proposer, encoder, weights)
         self._leader = leader
         weakref.finalize(self, leader.close).atexit = False
 

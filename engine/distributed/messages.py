@@ -2,7 +2,7 @@
 
 A leader talks to its followers and to the other attention groups' leaders. All ranks of a group
 have the same batch and the same logits, and each samples for itself. So once the model has loaded,
-a follower sends nothing but heartbeats and the ends of its copies.
+a follower sends only heartbeats, the ends of its copies, and its part in a `WeightCommand`.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from tandem.engine.kv_cache.host_tier import Direction
 from tandem.engine.runner.model_runner import Masks
 from tandem.engine.scheduler.output import SchedulerOutput
 from tandem.models.loader.checkpoint import UnreadableWeights
-from tandem.ops.device import NotEnoughMemory
+from tandem.ops.device import HostArray, NotEnoughMemory
 
 HEARTBEAT_SECONDS = 0.5
 
@@ -71,8 +71,42 @@ class CopyBlocks:
     slots: list[int]
 
 
+@dataclass(frozen=True)
+class AddAdapter:
+    digest: str
+    packed: HostArray  # the receiver's share, as it lies in a slot
+
+
+@dataclass(frozen=True)
+class RemoveAdapter:
+    digest: str
+
+
+@dataclass(frozen=True)
+class LoadWeights:
+    """Wake up, with the spec's weights. The old ones are kept until `SettleWeights`."""
+
+    spec: EngineSpec | None  # None for those that it has kept
+    keeps_unchanged: bool = False  # files that it has loaded already need not be read
+
+
+@dataclass(frozen=True)
+class SettleWeights:
+    keeps_new: bool  # if not, all is as before the load, asleep or awake
+
+
+@dataclass(frozen=True)
+class Sleep:
+    """Free the KV pool and the weights."""
+
+    keeps_weights: bool  # on the host
+
+
 StepCommand = Launch | LaunchToLogits | LaunchRest
-LeaderMessage = Load | Gathered | StepCommand | CopyBlocks
+WeightCommand = LoadWeights | SettleWeights | Sleep
+LeaderMessage = (
+    Load | Gathered | StepCommand | CopyBlocks | AddAdapter | RemoveAdapter | WeightCommand
+)
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,8 @@ class KVPool:
         self.device = device
         self.layout = layout
         self.num_blocks = num_blocks
-        self.memory = device.allocate(num_blocks * layout.block_bytes)
+        self.size = num_blocks * layout.block_bytes
+        self.memory = device.allocate_releasable(self.size)
         slabs = layout.view(device.kernels, self.memory.address, num_blocks)
         self.states = device.kernels.view(
             self.memory.address + size_in_bytes(slabs), (num_blocks, layout.state_size)

@@ -77,7 +77,9 @@ class BatchWriter:
 
     def _start(self, start: RowStart) -> None:
         batch, row = self._batch, start.row
-        self._device.write(batch.settings, _settings(start.request), row * SETTINGS.itemsize)
+        settings = _settings(start.request)
+        settings["adapter_slot"] = start.adapter_slot
+        self._device.write(batch.settings, settings, row * SETTINGS.itemsize)
         self._write(batch.tokens, row * batch.tokens.shape[1], start.tokens)
         self._write_tables(row, start.blocks)
         self._write(batch.length, row, [len(start.tokens)])

@@ -8,12 +8,14 @@ from itertools import groupby, product
 import numpy as np
 
 from tandem.engine.kv_cache.kv_pool import KVPool
+from tandem.engine.runner.adapter_store import AdapterStore
 from tandem.engine.runner.encoder import Encoder
 from tandem.engine.runner.input_batch import BatchWriter
 from tandem.engine.runner.logprobs import LogprobsComputer, PendingScores
 from tandem.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from tandem.engine.spec_decode.proposer import Proposer
 from tandem.models.decoder import Decoder
+from tandem.models.loader.model_weights import ModelWeights
 from tandem.ops.batch import BoundBatch, SharedShape, StepShape
 from tandem.ops.device import Device
 
@@ -24,6 +26,7 @@ _WARMED_TOKENS = range(17, 2048, 24)  # odd, since multiples of 8 get kernels of
 
 Drafts = dict[int, list[int]]  # by entry
 Masks = dict[int, list[bytes]]  # by entry: a grammar mask for each of its first slots
+_GraphKey = tuple[int, int, bool]  # its size, its width, and whether it applies adapters
 
 
 class ModelRunner:
@@ -36,11 +39,14 @@ class ModelRunner:
         bound: BoundBatch,
         proposer: Proposer | None,
         encoder: Encoder | None,
+        weights: ModelWeights,
     ) -> None:
         self.bound = bound
         self.model = model
         self.proposer = proposer
         self.encoder = encoder
+        self.weights = weights
+        self.adapters = AdapterStore(device, model.lora)
         # Whether each step leaves all its tokens' final states in the model's `normed` buffer.
         self.keeps_all_states = proposer is not None
         self.shape = StepShape(0, 0, 0, 0)  # of the last step launched
@@ -60,14 +66,18 @@ class ModelRunner:
         self._logprobs = LogprobsComputer(device, model.lm_head, self._hidden, self._logits, tokens)
         self._prompt_scores: PendingScores = dict  # of the step that is being launched
         self._graph_sizes: list[int] = []
-        self._graphs: dict[tuple[int, int], Callable[[], None]] = {}  # by size and width
-        self._forward_graphs: dict[tuple[int, int], Callable[[], None]] = {}  # up to the logits
+        self._graphs: dict[_GraphKey, Callable[[], None]] = {}
+        self._forward_graphs: dict[_GraphKey, Callable[[], None]] = {}  # up to the logits
+        # Attention groups must all launch the same graph, whichever of them has adapters.
+        self._always_adapts = bool(model.lora and device.kernels.data_group)
 
     def warm_up(self, pool: KVPool) -> None:
         """Runs the largest step with no row in it, so that libraries take the memory they need."""
         rows, tokens = self._rows, self.bound.buffers.token_ids.shape[0]
         self._writer.apply(_EMPTY_STEP, rows)
-        self._run(pool, self.bound, StepShape(rows, rows // 2, rows, tokens))
+        for has_adapters in self._adapter_variants():
+            shape = StepShape(rows, rows // 2, rows, tokens, has_adapters=has_adapters)
+            self._run(pool, self.bound, shape)
         self._device.synchronize()
 
     def load_kernels(self, pool: KVPool) -> None:
@@ -86,16 +96,19 @@ class ModelRunner:
         rows, record = self._rows, self._device.record
         self._graph_sizes = self._device.graph_sizes(rows)
         self._writer.apply(_EMPTY_STEP, rows)
-        for size, (width, bound) in product(self._graph_sizes, self._by_width.items()):
-            arguments = (pool, bound, StepShape(size, size, size, size * width), _EMPTY_STEP)
-            self._graphs[size, width] = record(partial(self._run, *arguments))
-            self._forward_graphs[size, width] = record(partial(self._forward, *arguments))
+        for key in product(self._graph_sizes, self._by_width, self._adapter_variants()):
+            arguments = (pool, self._by_width[key[1]], _graph_shape(*key), _EMPTY_STEP)
+            self._graphs[key] = record(partial(self._run, *arguments))
+            self._forward_graphs[key] = record(partial(self._forward, *arguments))
         self._device.synchronize()
+
+    def _adapter_variants(self) -> list[bool]:
+        return sorted({self._always_adapts, bool(self.model.lora)})
 
     def launch(self, pool: KVPool, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
         """Starts a step that needs no mask. The result waits for its output."""
         if size := self._write_step(pool, step):
-            self._graphs[size, step.width]()
+            self._graphs[size, step.width, self.shape.has_adapters]()
         else:
             self._run(pool, self._by_width[step.width], self.shape, step)
         return self._download_output(step)
@@ -107,7 +120,7 @@ class ModelRunner:
         self._draft_and_pack(pool, bound, self.shape)
         download = self._device.download([bound.buffers.offsets, bound.buffers.token_ids])
         if size:
-            self._forward_graphs[size, step.width]()
+            self._forward_graphs[size, step.width, self.shape.has_adapters]()
         else:
             self._forward(pool, bound, self.shape, step)
 
@@ -143,13 +156,16 @@ class ModelRunner:
     def _write_step(self, pool: KVPool, step: SchedulerOutput) -> int:
         """Writes the step to the device. Returns the size of the graph for it, or 0."""
         entries, size = len(step.entries), self._choose_graph(step)
+        adapts = step.has_adapters or self._always_adapts
         if size:
-            self.shape = StepShape(size, size, size, size * step.width)
+            self.shape = _graph_shape(size, step.width, adapts)
         else:
             tokens = sum(count for _, count in step.entries)
             inputs = step.encoder_inputs
             merge = self.encoder(inputs, entries) if self.encoder and inputs else None
-            self.shape = StepShape(entries, step.decodes, step.sampled, tokens, merge, step.shared)
+            sizes = (entries, step.decodes, step.sampled, tokens)
+            self.shape = StepShape(*sizes, merge, step.shared, adapts)
+        self.adapters.load(step.adapter_loads)
         self._writer.apply(step, size or entries)
         for state in (start.state for start in step.starts):
             if state and state.source:
@@ -188,6 +204,8 @@ class ModelRunner:
     def _forward(
         self, pool: KVPool, bound: BoundBatch, shape: StepShape, step: SchedulerOutput
     ) -> None:
+        if self.model.lora:
+            self.model.lora.begin_step(bound, shape)
         slots = shape.sampled * bound.width
         needs_all_states = self.keeps_all_states or step.prompt_logprobs
         if not needs_all_states and self.model.can_run_for_slots(bound, shape):
@@ -232,3 +250,7 @@ class ModelRunner:
             )
 
         return wait
+
+
+def _graph_shape(size: int, width: int, has_adapters: bool) -> StepShape:
+    return StepShape(size, size, size, size * width, has_adapters=has_adapters)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tandem.core.output_tokens import TokenScore
 from tandem.core.pictures import Picture
 from tandem.core.request import Request
+from tandem.engine.scheduler.adapter_slots import AdapterLoad
 from tandem.engine.sequence import Sequence
 from tandem.ops.batch import SharedShape
 
@@ -41,9 +42,10 @@ class RowStart:
     computed: int  # how many of them are in the blocks already
     blocks: tuple[int, ...]  # as in `Sequence.blocks`
     state: StateStart | None = None
+    adapter_slot: int = -1
 
     @classmethod
-    def of(cls, sequence: Sequence, block_size: int) -> "RowStart":
+    def of(cls, sequence: Sequence, block_size: int, adapter_slot: int = -1) -> "RowStart":
         assert sequence.row is not None
         own, request = sequence.state, sequence.request.without_pixels()
         # One that came with a hand-off waits only to be published.
@@ -56,7 +58,7 @@ class RowStart:
             StateStart(tuple(own.running), tuple(own.source), snapshots) if own.running else None
         )
         tokens, blocks = tuple(sequence.tokens), tuple(sequence.blocks)
-        return cls(sequence.row, request, tokens, sequence.computed, blocks, state)
+        return cls(sequence.row, request, tokens, sequence.computed, blocks, state, adapter_slot)
 
 
 # The sources of tokens that keep their own embeddings. csrc/multimodal_merge.h has the same.
@@ -90,6 +92,8 @@ class SchedulerOutput:
     prompt_logprobs: tuple[tuple[int, int, int], ...] = ()  # (entry, tokens, top logprobs of each)
     encoder_inputs: EncoderInputs | None = None
     shared: SharedShape | None = None  # if there are other attention groups
+    has_adapters: bool = False
+    adapter_loads: tuple[AdapterLoad, ...] = ()
 
 
 @dataclass(frozen=True)

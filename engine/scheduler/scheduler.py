@@ -14,6 +14,7 @@ from tandem.core.step_costs import StepWork
 from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.kv_cache_manager import BlockDemand, KVCacheManager
 from tandem.engine.kv_cache.prefix_loader import PrefixLoader
+from tandem.engine.scheduler.adapter_slots import AdapterSlots
 from tandem.engine.scheduler.admission import Watermark
 from tandem.engine.scheduler.encoder_cache import EncoderCache
 from tandem.engine.scheduler.output import ModelRunnerOutput, RowStart, RowStatus, SchedulerOutput
@@ -23,6 +24,7 @@ from tandem.engine.scheduler.prompt_queue import PromptQueue
 from tandem.engine.scheduler.step_options import (
     has_non_finite_prompt_logprobs,
     store_logprobs,
+    with_adapters,
     with_step_options,
 )
 from tandem.engine.scheduler.waiting_queue import WaitingQueue
@@ -65,7 +67,7 @@ class Scheduler:
         self._draft_tracker = DraftTracker(limits.width - 1, draft_length)
 
         # The sequences, by how far they have come.
-        self.waiting = WaitingQueue()
+        self.waiting = WaitingQueue(AdapterSlots(limits.adapter_slots, limits.max_rows))
         self.reserved: set[Sequence] = set()  # with those that are loading
         self.running: dict[Sequence, None] = {}  # in the order that they started
         self._prompts: PromptQueue[Sequence] = PromptQueue()  # running, with tokens to schedule
@@ -108,6 +110,10 @@ class Scheduler:
     def block_counts(self) -> BlockCounts:
         return self.kv_cache.block_counts()
 
+    def reset_caches(self) -> None:
+        self.kv_cache.reset_cache()
+        self.encoder_cache.reset_cache()
+
     # 1. A sequence waits, gets a row and blocks, and starts.
 
     def add(self, request: Request, prefill_only: bool = False, resumed: bool = False) -> Sequence:
@@ -135,8 +141,11 @@ class Scheduler:
         if not self._free_rows or self._any_paused:
             return None
         demand = self.kv_cache.find_demand(sequence)
-        fits = self._has_room(sequence, demand)
-        return sequence if fits and self._reserve(sequence, demand, may_wait=False) else None
+        fits = self._has_room(sequence, demand) and self.waiting.slots.claim(sequence)
+        if fits and self._reserve(sequence, demand, may_wait=False):
+            return sequence
+        self.waiting.release_slot(sequence)
+        return None
 
     def _reserve_next(self) -> Sequence | None:
         """One that waits for a backlog or for saves may be passed, but not one that lacks room."""
@@ -202,7 +211,8 @@ class Scheduler:
             self.guided.add(sequence)
         if sequence.request.params.logprobs or sequence.needs_prompt_logprobs:
             self._with_logprobs.add(sequence)
-        self._starts[sequence] = RowStart.of(sequence, self.limits.block_size)
+        slot = self.waiting.slots.slot_of(sequence)
+        self._starts[sequence] = RowStart.of(sequence, self.limits.block_size, slot)
 
     # 2. A step is scheduled.
 
@@ -242,6 +252,9 @@ class Scheduler:
         )
         if self.guided or self._with_logprobs:
             step = with_step_options(step, sequences)
+        if self.limits.adapter_slots:
+            step = with_adapters(step, sequences, self.waiting.slots)
+            self.counters.adapter_loads += len(step.adapter_loads)
         for sequence in sequences:
             sequence.pins += 1
         self._in_flight.append((step, sequences))
@@ -363,6 +376,8 @@ class Scheduler:
         if sequence.row is not None:
             self._leaving.add(sequence)
             self._free_if_unpinned(sequence)
+        else:
+            self.waiting.release_slot(sequence)
 
     def _stop(self, sequence: Sequence, status: SequenceStatus) -> None:
         sequence.status = status
@@ -382,6 +397,8 @@ class Scheduler:
         self.kv_cache.free(sequence)
         self._free_rows.append(_row(sequence))
         sequence.row, sequence.paused = None, False
+        if sequence.status is SequenceStatus.DONE:
+            self.waiting.release_slot(sequence)
 
     def _reclaim_if_idle(self) -> None:
         if not self.running and not self._in_flight:

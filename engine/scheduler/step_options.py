@@ -1,8 +1,9 @@
-"""The parts of a step that only some requests ask for: masks, top logprobs, prompt logprobs."""
+"""The parts of a step that only some requests ask for: masks, logprobs and adapters."""
 
 import math
 from dataclasses import replace
 
+from tandem.engine.scheduler.adapter_slots import AdapterSlots
 from tandem.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from tandem.engine.sequence import Sequence
 
@@ -25,6 +26,13 @@ def with_step_options(step: SchedulerOutput, sequences: list[Sequence]) -> Sched
         top_logprobs=tuple(top_logprobs),
         prompt_logprobs=tuple(prompt_logprobs),
     )
+
+
+def with_adapters(
+    step: SchedulerOutput, sequences: list[Sequence], slots: AdapterSlots
+) -> SchedulerOutput:
+    has_adapters = any(sequence.request.adapter for sequence in sequences)
+    return replace(step, has_adapters=has_adapters, adapter_loads=slots.take_loads())
 
 
 def store_logprobs(output: ModelRunnerOutput, sequences: list[Sequence]) -> None:

@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from tandem.models.layers.layer_loader import LayerLoader
-from tandem.models.layers.linear import Linear
+from tandem.models.layers.layer_loader import LayerLoader, Projection
 from tandem.models.layers.norm import run_norm
 from tandem.models.loader.weight_source import QuantizedWeight
 from tandem.models.quantization.rounding import BFLOAT16
@@ -55,13 +54,13 @@ class GatedDelta:
         spec = buffers.spec
         self._kernels = loader.device.kernels
         self._buffers = buffers
-        self._gates: Linear | None = None
+        self._gates: Projection | None = None
         if _can_fuse_gates(loader, spec):
             self._input, self._projected = loader.linear(*_WIDE, *_GATES), buffers.projected
         else:
             self._input, self._projected = loader.linear(*_WIDE), buffers.without_gates
-            self._gates = loader.unquantized_linear(*_GATES)
-            loader.linears.append((self._gates, "float32"))
+            loader.linears.append((gates := loader.unquantized_linear(*_GATES), "float32"))
+            self._gates = loader.adapted(gates, *_GATES)
         self._weights = GatedDeltaWeights(
             conv=loader.weight(*(f"conv1d_{part}.weight" for part in "qkv")),
             a_log=loader.float32_vector("A_log", 0, spec.value_heads),

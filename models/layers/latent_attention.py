@@ -6,11 +6,14 @@ as decoding, which costs more arithmetic but gives both the same sums.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from tandem.models.layers.attention import make_rope_params
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.linear import PackedLinear
+from tandem.models.layers.lora import LoraState
 from tandem.models.layers.norm import run_norm
+from tandem.models.lora.slot_layout import LoraPart
 from tandem.models.specs.latent_attention import MLASpec
 from tandem.ops.attention import LatentQueries, RopeParams
 from tandem.ops.batch import BoundBatch, StepShape
@@ -18,6 +21,9 @@ from tandem.ops.device import Device
 from tandem.ops.layer_cache import AttentionCache
 from tandem.ops.quant_gemm import DeferredNorm
 from tandem.ops.tensor import Tensor
+from tandem.ops.tensor_library import Array
+
+_PER_HEAD = "kv_b_proj.weight"
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,8 @@ class LatentAttention:
             q_norm=loader.optional_weight("q_a_layernorm.weight"),
             k_norm=loader.optional_weight("kv_a_layernorm.weight"),
         )
-        self._absorb, self._expand = _load_per_head(loader, buffers.latent, buffers.queries.heads)
+        self._absorb, self._expand = _load_per_head(loader, buffers.latent)
+        self._lora = loader.lora and _PerHeadLora(loader, loader.lora, buffers)
         self._output = loader.linear("o_proj")
 
     def fill_cache(
@@ -105,19 +112,42 @@ class LatentAttention:
             self._query(buffers.latent_queries, buffers.full_queries, tokens)
         queries = buffers.queries
         self._absorb(queries.full, queries.absorbed, tokens)  # the part that RoPE leaves alone
+        if self._lora:
+            self._lora.absorb(tokens)
         kernels.latent_attention(batch, queries, buffers.rope_params, cache, shape, self._first_key)
         self._expand(queries.absorbed, buffers.attended_by_head, tokens)
+        if self._lora:
+            self._lora.expand(tokens)
         self._output(buffers.attended, out, tokens)
 
 
-def _load_per_head(
-    loader: LayerLoader, latent: MLASpec, heads: int
-) -> tuple[PackedLinear, PackedLinear]:
+def _load_per_head(loader: LayerLoader, latent: MLASpec) -> list[PackedLinear]:
     """The heads' key matrices, transposed, and their value matrices."""
-    size = latent.key_size
-    kv_b = loader.device.library.cast(loader.read("kv_b_proj.weight"), "bfloat16")
-    kv_b = kv_b.reshape([heads, size + latent.value_size, latent.rank])
-    keys = [kv_b[head, :size].t().contiguous() for head in range(heads)]
-    return loader.stacked_linear(keys), loader.stacked_linear(
-        [kv_b[head, size:].contiguous() for head in range(heads)]
-    )
+    heads, size, rank = latent.heads, latent.key_size, latent.rank
+
+    def split() -> tuple[list[Array], list[Array]]:
+        kv_b = loader.device.library.cast(loader.read(_PER_HEAD), "bfloat16")
+        kv_b = kv_b.reshape([heads, size + latent.value_size, rank])
+        keys = [kv_b[head, :size].t().contiguous() for head in range(heads)]
+        return keys, [kv_b[head, size:].contiguous() for head in range(heads)]
+
+    return loader.stacked_linears(heads, [(rank, size), (latent.value_size, rank)], split)
+
+
+class _PerHeadLora:
+    """An adapter's share of each head's key and value matrix, which is absorbed likewise."""
+
+    def __init__(
+        self, loader: LayerLoader, state: LoraState, buffers: LatentAttentionBuffers
+    ) -> None:
+        latent, name, shape = buffers.latent, loader.prefix + _PER_HEAD, loader.shape(_PER_HEAD)
+        size, rank, keys, values = latent.key_size, latent.rank, [], []
+        for head in range(latent.heads):
+            rows = range(shape[0])[head * (size + latent.value_size) :][: size + latent.value_size]
+            query = head * (size + latent.rope_dim)
+            keys.append(LoraPart(name, shape, rows[:size], query, head * rank, is_transposed=True))
+            values.append(LoraPart(name, shape, rows[size:], head * rank, head * latent.value_size))
+        by_token = (buffers.attended.shape[0], latent.heads * rank)
+        absorbed = loader.device.kernels.view(buffers.queries.absorbed.data_ptr(), by_token)
+        self.absorb = partial(state.add, state.add_parts(keys), buffers.full_queries, absorbed)
+        self.expand = partial(state.add, state.add_parts(values), absorbed, buffers.attended)

@@ -1,22 +1,31 @@
 """Builds layers from a weight source: allocates their weights and queues jobs to fill them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import accumulate
 
 from tandem.models.expert_placement import ExpertPlacement
 from tandem.models.layers.linear import ExpertLinear, GatedLinear, GemmScratch, Linear, PackedLinear
+from tandem.models.layers.lora import GatedLoraLinear, LoraLinear, LoraState
 from tandem.models.layers.norm import RMSNorm
 from tandem.models.layers.weight_packing import (
     Matrices,
     concatenated_shape,
     copy_parts,
     pack_rounded,
+    pack_stacks,
     pack_stored,
     stored_layout,
 )
 from tandem.models.loader.load_queue import LoadQueue
-from tandem.models.loader.weight_source import HostWeight, LazyWeight, QuantizedWeight, WeightSource
+from tandem.models.loader.weight_source import (
+    DerivedWeight,
+    LazyWeight,
+    QuantizedWeight,
+    WeightSource,
+)
+from tandem.models.lora.slot_layout import LoraPart
 from tandem.models.quantization.importance import (
     BranchInputs,
     ColumnSquares,
@@ -28,6 +37,8 @@ from tandem.ops.device import Device
 from tandem.ops.quant_gemm import GatedActivation, QuantFormat, QuantWeights
 from tandem.ops.tensor import DType, Tensor
 from tandem.ops.tensor_library import Array
+
+Projection = Linear | PackedLinear | LoraLinear
 
 
 @dataclass(frozen=True)
@@ -51,13 +62,14 @@ class LayerLoader:
     # projections or experts have in common.
     dequantized: list[str] = field(default_factory=list)
     placement: ExpertPlacement | None = None  # under expert parallelism
+    lora: LoraState | None = None  # if adapters apply to these layers
 
     def scoped(self, prefix: str) -> "LayerLoader":
         return replace(self, prefix=f"{self.prefix}{prefix}.")
 
     def unrounded(self) -> "LayerLoader":
-        """For matrices that --quantization leaves as they are."""
-        return replace(self, precision=Precision())
+        """For matrices that --quantization and adapters leave as they are."""
+        return replace(self, precision=Precision(), lora=None)
 
     def after_norm(self, name: str, offset: float = 0.0) -> "LayerLoader":
         """For the branch of a decoder layer that reads this norm. It matters only to rounding,
@@ -67,55 +79,92 @@ class LayerLoader:
             return self
         norm = self.source.weight(f"{self.prefix}{name}.weight")
         if offset:
-            gains = self.device.library.cast(norm.read(self.device), "float32") + offset
-            norm = HostWeight(whole=norm.shape, array=gains)
+            norm = DerivedWeight(
+                whole=norm.shape, compute=lambda: self.read_float32(f"{name}.weight") + offset
+            )
         whole = replace(self.source.weight(values), span=None)
         squares = self.value_squares.setdefault(values, ColumnSquares(whole))
         return replace(self, normed_inputs=NormedInputs(norm, squares))
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.source.weight(self.prefix + name).shape
+
     def read(self, name: str) -> Array:
-        """Reads a weight to the host at once, for the few that are rearranged there."""
+        """Reads a weight to the host, for the few that are rearranged there. Call it in a job."""
         return self.source.weight(self.prefix + name).read(self.device)
 
-    def linear(self, *names: str, gating: GatedActivation | None = None) -> Linear | PackedLinear:
-        """Fuses several projections of the same input into one layer. If they are a gate and its
-        up projection, a PackedLinear writes their product under the `gating`."""
-        matrices = [self._matrices(names)]
-        weights = self._pack_quantized(matrices, self.precision.dense, bool(gating), names[0])
-        if weights is None:
-            return self._record(self.unquantized_linear(*names), self.device.activations)
-        weights = replace(weights, activation=gating) if gating else weights
-        self._reserve_scratch(weights, 1, 1)
-        return PackedLinear(self.device.kernels, weights, self._bias(names), self.scratch)
+    def read_float32(self, name: str) -> Array:
+        return self.device.library.cast(self.read(name), "float32")
 
-    def gated(self, linear: Linear, gating: GatedActivation, halves: Tensor) -> Linear:
-        """Makes a Linear write that product too."""
-        gated = GatedLinear(linear.kernels, linear.weight, linear.bias, gating, halves)
-        return self._record(gated, self.device.activations)
+    def linear(self, *names: str) -> Projection:
+        """Fuses several projections of the same input into one layer."""
+        return self.adapted(self._base_linear(names), *names)
+
+    def gated_linear(
+        self, gate: str, up: str, gating: GatedActivation, halves: Callable[[], Tensor]
+    ) -> Linear | PackedLinear | GatedLoraLinear:
+        """It writes their product under the `gating`. It may need `halves` as scratch."""
+        base, fused = self._base_linear((gate, up), None if self.lora else gating), None
+        if isinstance(base, Linear):
+            gated = GatedLinear(base.kernels, base.weight, base.bias, gating, halves())
+            fused = self._record(gated, self.device.activations)
+        if isinstance(both := self.adapted(base, gate, up), LoraLinear):
+            return GatedLoraLinear(both, fused, gating, halves())
+        return fused or base
+
+    def adapted(self, base: Linear | PackedLinear, *names: str) -> Projection:
+        """`base` fuses these projections."""
+        if not self.lora:
+            return base
+        shapes = [self.shape(f"{name}.weight") for name in names]
+        starts = accumulate((rows for rows, _ in shapes), initial=0)
+        parts = [
+            LoraPart(f"{self.prefix}{name}.weight", shape, range(shape[0]), first_output=start)
+            for name, shape, start in zip(names, shapes, starts, strict=False)
+        ]
+        return LoraLinear(base, self.lora, self.lora.add_parts(parts))
 
     def unquantized_linear(self, *names: str) -> Linear:
-        """Like `linear`, but never quantized."""
-        weight = self.device.matrix(self._load_concatenated(self._matrices(names)))
-        return Linear(self.device.kernels, weight, self._bias(names))
+        """Like `linear`, but never quantized or adapted."""
+        return Linear(self.device.kernels, self.matrix(*self._matrices(names)), self._bias(names))
+
+    def matrix(self, *parts: LazyWeight) -> Tensor:
+        """In bfloat16, and laid out for `matmul`."""
+        device, shape = self.device, concatenated_shape(parts)
+        matrix = self.queue.track(device.empty_matrix(shape))
+        job = partial(device.fill_matrix, matrix, shape, partial(copy_parts, device, parts))
+        self.queue.submit(sum(part.stored_bytes for part in parts), job)
+        return matrix
 
     def float32_linear(self, *names: str, outputs: int, scale: float = 1.0) -> Linear:
         """Keeps float32 weights' precision in a bfloat16 matmul. Each has twice its outputs: those
         of the rounded weight, then those of the remainder, which the caller adds. Zeros fill the
         rest of the `outputs`."""
-        device, library, parts = self.device, self.device.library, list[Array]()
-        for name in names:
-            whole = library.cast(self.read(name), "float32") * scale
-            parts += [whole, whole - library.cast(library.cast(whole, "bfloat16"), "float32")]
-        if spare := outputs - sum(part.shape[0] for part in parts):
-            parts.append(library.zeros([spare, parts[0].shape[1]], "float32"))
-        weight = device.matrix(device.from_array(library.concat(parts)))
-        return self._record(Linear(device.kernels, weight, None), "float32")
+        library, inputs = self.device.library, self.shape(names[0])[1]
 
-    def stacked_linear(self, arrays: Sequence[Array]) -> PackedLinear:
-        parts = [[HostWeight(whole=tuple(array.shape), array=array)] for array in arrays]
-        weights = pack_rounded(self.device, self.queue, parts, BFLOAT16, is_gated=False)
-        self._reserve_scratch(weights, len(arrays), len(arrays))
-        return PackedLinear(self.device.kernels, weights, None, self.scratch)
+        def compute() -> Array:
+            parts = []
+            for name in names:
+                whole = self.read_float32(name) * scale
+                parts += [whole, whole - library.cast(library.cast(whole, "bfloat16"), "float32")]
+            if spare := outputs - sum(part.shape[0] for part in parts):
+                parts.append(library.zeros([spare, inputs], "float32"))
+            return library.concat(parts)
+
+        weight = self.matrix(DerivedWeight(whole=(outputs, inputs), compute=compute))
+        return self._record(Linear(self.device.kernels, weight, None), "float32")
+
+    def stacked_linears(
+        self,
+        count: int,
+        shapes: Sequence[tuple[int, int]],
+        compute: Callable[[], Sequence[Sequence[Array]]],
+    ) -> list[PackedLinear]:
+        """`compute` gives `count` matrices of each shape."""
+        stacks = pack_stacks(self.device, self.queue, count, shapes, compute)
+        for weights in stacks:
+            self._reserve_scratch(weights, count, count)
+        return [PackedLinear(self.device.kernels, each, None, self.scratch) for each in stacks]
 
     def experts(
         self,
@@ -140,7 +189,15 @@ class LayerLoader:
 
     def float32_vector(self, name: str, row: int, size: int) -> Tensor:
         """One row of a weight, kept in float32 because bfloat16 would be too coarse."""
-        return self.device.from_array(self.read(name).reshape([-1, size])[row], "float32")
+        return self.vector(size, "float32", lambda: self.read(name).reshape([-1, size])[row])
+
+    def vector(self, size: int, dtype: DType, compute: Callable[[], Array]) -> Tensor:
+        device = self.device
+        vector = self.queue.track(device.empty_weight([size], dtype))
+        self.queue.submit(
+            0, lambda: device.copy_array(device.library.cast(compute(), dtype), vector)
+        )
+        return vector
 
     def norm(self, name: str, eps: float, offset: float = 0.0) -> RMSNorm:
         return RMSNorm(self.device.kernels, self.weight(f"{name}.weight"), eps, offset)
@@ -152,6 +209,18 @@ class LayerLoader:
     def optional_weight(self, *names: str) -> Tensor | None:
         return self.weight(*names) if self.source.has(self.prefix + names[0]) else None
 
+    def _base_linear(
+        self, names: Sequence[str], gating: GatedActivation | None = None
+    ) -> Linear | PackedLinear:
+        """Only a PackedLinear applies the `gating` itself."""
+        matrices = [self._matrices(names)]
+        weights = self._pack_quantized(matrices, self.precision.dense, bool(gating), names[0])
+        if weights is None:
+            return self._record(self.unquantized_linear(*names), self.device.activations)
+        weights = replace(weights, activation=gating) if gating else weights
+        self._reserve_scratch(weights, 1, 1)
+        return PackedLinear(self.device.kernels, weights, self._bias(names), self.scratch)
+
     def _record(self, linear: Linear, dtype: DType) -> Linear:
         self.linears.append((linear, dtype))
         return linear
@@ -162,7 +231,7 @@ class LayerLoader:
         self.scratch.reserve(self.device, self.device.kernels.quant_scratch_bytes(weights, *rows))
 
     def _load_concatenated(self, parts: Sequence[LazyWeight]) -> Tensor:
-        whole = self.device.empty(concatenated_shape(parts), "bfloat16")
+        whole = self.queue.track(self.device.empty_weight(concatenated_shape(parts), "bfloat16"))
         size = sum(part.stored_bytes for part in parts)
         self.queue.submit(size, partial(copy_parts, self.device, parts, whole))
         return whole

@@ -1,6 +1,7 @@
 """Linear layers, in bfloat16 or quantized. Each holds its weights and launches its kernel."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from tandem.models.layers.norm import run_norm
 from tandem.ops.device import Device
@@ -64,6 +65,10 @@ class PackedLinear:
     weights: QuantWeights
     bias: Tensor | None  # [outputs]
     scratch: GemmScratch
+
+    @cached_property
+    def rounds_inputs(self) -> bool:
+        return self.weights.shape.format.element == "fp8" and self.kernels.has_fp8_inputs()
 
     def __call__(self, x: Tensor, out: Tensor, tokens: int) -> None:
         self.kernels.quant_gemm(x, self.weights, self.bias, out, tokens, self.scratch.tensor)

@@ -6,8 +6,7 @@ import numpy as np
 
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.linear import Linear
-from tandem.models.layers.weight_packing import copy_parts
-from tandem.models.loader.weight_source import HostWeight, LazyWeight
+from tandem.models.loader.weight_source import DerivedWeight, LazyWeight
 from tandem.ops.device import Device, HostArray
 from tandem.ops.tensor import Tensor
 
@@ -50,24 +49,22 @@ def load_lm_head(
         per_rank = min(8 * -(-len(ids) // (8 * group.size)), len(ids))
         first = min(group.rank * per_rank, len(ids) - per_rank)
         ids, repeated = ids[first:][:per_rank], group.rank * per_rank - first
-    weight = device.matrix(_load_rows(device, whole, np.split(ids, [repeated])))
+    # The rows that the rank before has too are read apart, so that the ranks' parts lie end to end
+    # for the digest.
+    runs = filter(len, np.split(ids, [repeated]))
+    weight = loader.matrix(*(_rows(device, whole, run) for run in runs))
     if not group:
         return LMHead(device.kernels, weight, None, softcap=softcap)
     local_logits = device.zeros([rows, len(ids)], "float32")
     return ParallelLMHead(device.kernels, weight, None, softcap=softcap, local_logits=local_logits)
 
 
-def _load_rows(device: Device, whole: LazyWeight, runs: list[HostArray]) -> Tensor:
-    """Reads each run of ascending ids from its first row to its last. The rows that the rank before
-    has too are a run of their own, so that the ranks' parts lie end to end for the digest."""
-    rows = device.empty([sum(map(len, runs)), whole.shape[1]], "bfloat16")
-    parts = []
-    for ids in filter(len, runs):
-        part = whole.part(0, span := range(int(ids[0]), int(ids[-1]) + 1))
-        if len(span) > len(ids):
-            array = device.library.rows(part.read(device), (ids - span.start).tolist())
-            part = HostWeight(whole=tuple(array.shape), array=array)
-        parts.append(part)
-    copy_parts(device, parts, rows)
-    device.synchronize()  # before the parts are freed
-    return rows
+def _rows(device: Device, whole: LazyWeight, ids: HostArray) -> LazyWeight:
+    """It reads the ascending ids from the first row to the last."""
+    part = whole.part(0, span := range(int(ids[0]), int(ids[-1]) + 1))
+    if len(span) == len(ids):
+        return part
+    return DerivedWeight(
+        whole=(len(ids), whole.shape[1]),
+        compute=lambda: device.library.rows(part.read(device), (ids - span.start).tolist()),
+    )

@@ -3,7 +3,6 @@
 from functools import cached_property
 
 from tandem.models.layers.layer_loader import LayerLoader
-from tandem.models.layers.linear import Linear
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 from tandem.ops.quant_gemm import DeferredNorm, GatedActivation
@@ -18,7 +17,7 @@ class MLPBuffers:
 
     @cached_property
     def gate_up(self) -> Tensor:
-        """[rows, 2 * size], allocated for the first layer in bfloat16."""
+        """[rows, 2 * size], allocated for the first layer that needs it."""
         rows, size = self.gated.shape
         return self._device.zeros([rows, 2 * size], self._device.activations)
 
@@ -26,9 +25,9 @@ class MLPBuffers:
 class GatedMLP:
     def __init__(self, loader: LayerLoader, buffers: MLPBuffers) -> None:
         self._kernels = loader.device.kernels
-        self._gate_up = loader.linear("gate_proj", "up_proj", gating=buffers.activation)
-        if isinstance(self._gate_up, Linear):
-            self._gate_up = loader.gated(self._gate_up, buffers.activation, buffers.gate_up)
+        self._gate_up = loader.gated_linear(
+            "gate_proj", "up_proj", buffers.activation, lambda: buffers.gate_up
+        )
         self._gated = buffers.gated
         self._down = loader.linear("down_proj")
 

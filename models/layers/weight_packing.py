@@ -14,11 +14,11 @@ from typing import cast
 import numpy as np
 
 from tandem.models.loader.load_queue import LoadQueue
-from tandem.models.loader.weight_source import LazyWeight, QuantizedWeight
+from tandem.models.loader.weight_source import DerivedWeight, LazyWeight, QuantizedWeight
 from tandem.models.quantization.host_matrix import Indices
 from tandem.models.quantization.importance import InputSizes
 from tandem.models.quantization.layout import Layout, common_format, sorted_layout
-from tandem.models.quantization.rounding import round_matrix
+from tandem.models.quantization.rounding import BFLOAT16, round_matrix
 from tandem.ops.device import Device
 from tandem.ops.quant_gemm import (
     SCALE_BLOCK_ROWS,
@@ -28,6 +28,7 @@ from tandem.ops.quant_gemm import (
     QuantWeights,
 )
 from tandem.ops.tensor import ITEM_BYTES, DType, Tensor, size_in_bytes
+from tandem.ops.tensor_library import Array
 
 Matrices = Sequence[Sequence[LazyWeight]]
 
@@ -81,13 +82,12 @@ def pack_stored(
     columns = columns if orders is None else orders.shape[1]
     shape = MatrixShape(layout.format, rows, columns, is_gated)
     quantized = cast(Sequence[Sequence[QuantizedWeight]], matrices)
-    weights = _allocate(device, len(matrices), shape, orders)
+    weights = _allocate(device, queue, len(matrices), shape, orders)
     weights = replace(weights, has_scale_blocks=all(map(has_scale_blocks, quantized)))
 
     def pack(index: int) -> None:
         plain = _upload(device, quantized[index], shape, None if orders is None else orders[index])
-        device.kernels.pack_weight(plain, weights, index)
-        device.synchronize()  # before `plain` is freed
+        _pack(device, plain, weights, index)
 
     _submit(queue, matrices, pack)
     return weights
@@ -103,22 +103,53 @@ def pack_rounded(
 ) -> QuantWeights:
     """Reads the matrices as bfloat16, and rounds them unless that is the `format`."""
     rows, columns = concatenated_shape(matrices[0])
-    weights = _allocate(device, len(matrices), MatrixShape(format, rows, columns, is_gated), None)
-
-    def pack(index: int) -> None:
-        copy_parts(device, matrices[index], unpacked := device.empty([rows, columns], "bfloat16"))
-        plain = round_matrix(device, unpacked, format, inputs)
-        device.kernels.pack_weight(plain, weights, index)
-        device.synchronize()  # before `unpacked` and `plain` are freed
-
-    _submit(queue, matrices, pack)
+    weights = _allocate(device, queue, len(matrices), MatrixShape(format, rows, columns, is_gated))
+    _submit(queue, matrices, lambda i: _round_and_pack(device, matrices[i], weights, i, inputs))
     return weights
 
 
+def pack_stacks(
+    device: Device,
+    queue: LoadQueue,
+    count: int,
+    shapes: Sequence[tuple[int, int]],
+    compute: Callable[[], Sequence[Sequence[Array]]],
+) -> list[QuantWeights]:
+    """Stacks of `count` bfloat16 matrices, all of which one call computes."""
+    stacks = [_allocate(device, queue, count, MatrixShape(BFLOAT16, *shape)) for shape in shapes]
+
+    def pack() -> None:
+        for stack, shape, arrays in zip(stacks, shapes, compute(), strict=True):
+            for index in range(count):
+                matrix = DerivedWeight(whole=shape, compute=partial(arrays.__getitem__, index))
+                _round_and_pack(device, [matrix], stack, index)
+
+    queue.submit(2 * count * sum(map(math.prod, shapes)), pack)
+    return stacks
+
+
+def _round_and_pack(
+    device: Device,
+    parts: Sequence[LazyWeight],
+    weights: QuantWeights,
+    index: int,
+    inputs: InputSizes | None = None,
+) -> None:
+    copy_parts(device, parts, unpacked := device.empty(concatenated_shape(parts), "bfloat16"))
+    _pack(device, round_matrix(device, unpacked, weights.shape.format, inputs), weights, index)
+
+
+def _pack(device: Device, plain: PlainWeight, weights: QuantWeights, index: int) -> None:
+    size = weights.data.shape[1]
+    device.clear(weights.data.data_ptr() + index * size, size)  # of any earlier weights
+    device.kernels.pack_weight(plain, weights, index)
+    device.synchronize()  # before `plain` is freed
+
+
 def _allocate(
-    device: Device, count: int, shape: MatrixShape, orders: Indices | None
+    device: Device, queue: LoadQueue, count: int, shape: MatrixShape, orders: Indices | None = None
 ) -> QuantWeights:
-    data = device.allocate_weights(count, device.kernels.quant_weight_bytes(shape))
+    data = queue.track(device.allocate_weights(count, device.kernels.quant_weight_bytes(shape)))
     if orders is None:
         return QuantWeights(data, shape)
     device.copy_array(orders, input_order := device.empty(orders.shape, "int32"))

@@ -37,6 +37,10 @@ class AssistantWeights:
         cluster_of = np.argsort(order, axis=None) // (vocab // spec.clusters)
         return cls(spec, source, cluster_of.astype(np.int32))
 
+    @property
+    def token_table(self) -> NDArray[np.int32] | None:
+        return self.cluster_of
+
     def draft_cost(self, target: Architecture) -> float:
         """The weights that one draft reads, as a share of those that the target reads."""
         return self.spec.parameters / target.step_parameters

@@ -59,8 +59,10 @@ class Checkpoint:
         is_generator: bool = False,
         quantization: QuantConfig | None = None,
         layout: StoredLayout = AS_ASKED,
+        tensors: list[StoredTensor] | None = None,  # in place of those in the files
     ) -> None:
-        tensors = _list_tensors(location, load_format)
+        tensors = _list_tensors(location, load_format) if tensors is None else tensors
+        refuse_adapter_tensors(tensors)
         quantized = QuantizedMapping(location, tensors, quantization, layout)
         tied_head = {LM_HEAD: shapes[EMBEDDING]} if EMBEDDING in shapes else {}
         self._matrices = quantized.matrices(shapes | tied_head)
@@ -200,12 +202,10 @@ def _list_tensors(location: Path, load_format: str) -> list[StoredTensor]:
             f"{location} has no {kinds} weights; convert them to that format, "
             "or use --load-format dummy for random ones"
         )
-    tensors = [tensor for path in paths for tensor in _read_header(path)]
-    refuse_adapter_tensors(tensors)
-    return tensors
+    return [tensor for path in paths for tensor in read_header(path)]
 
 
-def _read_header(path: Path) -> list[StoredTensor]:
+def read_header(path: Path) -> list[StoredTensor]:
     if not path.exists():
         raise TandemError(f"{path} is missing; download the model again")
     try:

@@ -127,6 +127,10 @@ class MtpWeights:
         ids = stored.get(VOCABULARY)
         return cls(source, _read_vocabulary(ids, architecture.config.vocab_size) if ids else None)
 
+    @property
+    def token_table(self) -> NDArray[np.int32] | None:
+        return self.vocabulary
+
     def draft_cost(self, architecture: Architecture) -> float:
         """The weights that one draft reads, as a share of those that the target reads."""
         c = architecture.config

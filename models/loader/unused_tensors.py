@@ -31,8 +31,8 @@ def refuse_adapter_tensors(tensors: Iterable[StoredTensor]) -> None:
     for tensor in tensors:
         if _LORA.search(tensor.name):
             raise TandemError(
-                f"{tensor.path} holds a LoRA adapter ({tensor.name}), and Tandem serves only whole "
-                "models; merge it with PEFT's merge_and_unload(), and save what that returns"
+                f"{tensor.path} holds a LoRA adapter ({tensor.name}) among a model's weights; save "
+                "the adapter by itself, or merge it with PEFT's merge_and_unload()"
             )
 
 

@@ -122,13 +122,13 @@ class QuantizedWeight(LazyWeight):
 
 
 @dataclass(frozen=True, kw_only=True)
-class HostWeight(LazyWeight):
-    """Made on the host from another weight, which is already this rank's part."""
+class DerivedWeight(LazyWeight):
+    """Made on the host from other weights, which are already this rank's parts."""
 
-    array: Array
+    compute: Callable[[], Array]
 
     def read(self, device: Device) -> Array:
-        return self.array
+        return self.compute()
 
 
 @dataclass(frozen=True, kw_only=True)

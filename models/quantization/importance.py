@@ -46,6 +46,9 @@ class ColumnSquares:
         self._squares: Floats | None = None
         self._lock = threading.Lock()  # matrices are rounded on the load threads
 
+    def forget(self) -> None:
+        self._squares = None
+
     def measure(self, device: Device) -> Floats:
         with self._lock:
             if self._squares is None:

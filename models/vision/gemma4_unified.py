@@ -152,7 +152,13 @@ class UnifiedTower(VisionTower):
 
 def _pixel_norm(loader: LayerLoader) -> LayerNorm:
     """Its weights are stored pixel by pixel, and `patchify` gives color by color."""
-    device, names = loader.device, (f"{_PIXEL_NORM}.weight", f"{_PIXEL_NORM}.bias")
-    stored = (device.library.cast(loader.read(name), "float32") for name in names)
-    weight, bias = (device.from_array(each.reshape([-1, 3]).T.reshape([-1])) for each in stored)
-    return LayerNorm(device.kernels, weight, bias, _LAYER_NORM_EPS)
+
+    def load(name: str) -> Tensor:
+        return loader.vector(
+            loader.shape(name)[0],
+            "bfloat16",
+            lambda: loader.read_float32(name).reshape([-1, 3]).T.reshape([-1]),
+        )
+
+    weight, bias = load(f"{_PIXEL_NORM}.weight"), load(f"{_PIXEL_NORM}.bias")
+    return LayerNorm(loader.device.kernels, weight, bias, _LAYER_NORM_EPS)

@@ -6,6 +6,7 @@ import numpy as np
 
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.linear import Linear
+from tandem.models.loader.weight_source import DerivedWeight
 from tandem.models.vision.patches import PatchSpec
 from tandem.ops.kernels import Kernels
 from tandem.ops.tensor import DType, Tensor
@@ -48,21 +49,27 @@ class TowerLoader:
             self.base.device.library,
             patch.frames * patch.num_values,
         )
-        stored = library.cast(loader.read(f"{name}.weight"), "float32")
-        outputs, indices = stored.shape[0], np.arange(count)
+        outputs, indices = loader.shape(f"{name}.weight")[0], np.arange(count)
         by_color = indices.reshape(-1, 3).T if colors_last else indices
         by_frame = by_color.reshape(3, patch.frames, -1).swapaxes(0, 1).reshape(patch.frames, -1)
         order = np.full((patch.frames, patch.padded_values), count)
         order[:, : patch.num_values] = by_frame
-        zeros = library.zeros([1, outputs], "float32")
-        inputs = library.concat([stored.reshape([outputs, -1]).T, zeros])
-        bias = loader.optional_weight(f"{name}.bias")
-        return self._from_transposed(library.rows(inputs, order.ravel().tolist()), bias, dtype)
+
+        def compute() -> Array:
+            stored = loader.read_float32(f"{name}.weight").reshape([outputs, -1])
+            inputs = library.concat([stored.T, library.zeros([1, outputs], "float32")])
+            return library.rows(inputs, order.ravel().tolist()).T
+
+        weight = DerivedWeight(whole=(outputs, order.size), compute=compute)
+        return self._derived(weight, loader.optional_weight(f"{name}.bias"), dtype)
 
     def transposed_linear(self, name: str) -> Linear:
         """From a parameter that is stored as [inputs, outputs]."""
-        stored = self.base.device.library.cast(self.base.read(name), "float32")
-        return self._from_transposed(stored, None, self.base.device.activations)
+        base = self.base
+        weight = DerivedWeight(
+            whole=base.shape(name)[::-1], compute=lambda: base.read_float32(name).T
+        )
+        return self._derived(weight, None, base.device.activations)
 
     def weight(self, *names: str) -> Tensor:
         """The weights as they are stored, end to end."""
@@ -84,10 +91,8 @@ class TowerLoader:
         weight, bias = self.weight(f"{name}.weight"), self.weight(f"{name}.bias")
         return LayerNorm(self.base.device.kernels, weight, bias, eps)
 
-    def _from_transposed(self, array: Array, bias: Tensor | None, dtype: DType) -> Linear:
-        device = self.base.device
-        weight = device.matrix(device.from_array(array.T))
-        return self._record(Linear(device.kernels, weight, bias), dtype)
+    def _derived(self, weight: DerivedWeight, bias: Tensor | None, dtype: DType) -> Linear:
+        return self._record(Linear(self.base.device.kernels, self.base.matrix(weight), bias), dtype)
 
     def _record(self, linear: Linear, dtype: DType) -> Linear:
         self.base.tower_linears.append((linear, dtype, self.max_rows))

@@ -13,7 +13,7 @@ from tandem.commands.doctor.run import run_doctor
 from tandem.ops.kernels import Kernels
 
 NOT_OPS = {"record_calls", "bind", "view", "view_bytes", "view_fp8", "tensor_at", "group"}
-NOT_OPS |= {"data_group", "is_deterministic"}
+NOT_OPS |= {"data_group", "is_deterministic", "address_of"}
 NOT_OPS |= {"quant_weight_bytes", "quant_scratch_bytes", "has_fp8_inputs"}
 NOT_OPS |= {"side_stream", "join_side_stream"}  # they only order the ops
 COLLECTIVES = {"all_reduce", "all_gather", "barrier"}  # the doctor has one process

@@ -43,7 +43,7 @@ for name in sys.argv[1:]:
 """
 REVISIONS_SCRIPT = """
 import json, pickle, shutil, sys
-from tandem.cluster.controller.reload import locate_checkpoint, spec_for
+from tandem.engine.reload import locate_checkpoint, spec_for
 from tandem.core.config import EngineConfig
 from tandem.engine.engine_spec import resolve_spec
 

@@ -56,7 +56,7 @@ def test_yarn_by_override_extends_the_context_as_in_transformers(tmp_path, overr
 def test_an_override_changes_the_fingerprint_only_if_it_changes_the_arithmetic(tiny_llama):
     def fingerprint(**overrides):
         llm = LLM(tiny_llama, device="cpu", num_blocks=8, hf_overrides=overrides)
-        return llm._role._engine.fingerprint
+        return llm._engine.fingerprint
 
     assert fingerprint(rope_theta=10000) == fingerprint() != fingerprint(rope_theta=500)
 

@@ -76,7 +76,7 @@ def test_a_batch_with_drafts_and_a_small_pool_changes_no_bit(model, cases, specu
     llm = LLM(model[0], speculative=speculative, adaptive_speculation=False, **settings)
     prompts, params, expected = zip(*cases, strict=True)
     assert llm.generate(prompts, params) == list(expected)
-    assert llm._scheduler.counters.preemptions
+    assert llm._engine.scheduler.counters.preemptions
     if speculative:
         before = llm.draft_counts().accepted_tokens
         pattern = "(ab){99}" if speculative == "ngram" else "[ -~]{99}"
@@ -200,7 +200,7 @@ def test_a_mask_that_does_not_come_holds_up_only_its_own_request(model, cases, m
         return accept(guide, tokens)
 
     def watch(self, running, find_unready=GrammarManager.find_unready):
-        if llm._scheduler.counters.finished == 2:
+        if llm._engine.scheduler.counters.finished == 2:
             others_done.set()
         return find_unready(self, running)
 

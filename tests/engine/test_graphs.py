@@ -13,7 +13,7 @@ from tests.helpers.tiny_models import save_random_model
 def test_no_step_records_a_graph(tmp_path, monkeypatch, speculative):
     save_random_model(tmp_path, "llama")
     llm = LLM(add_tokenizer(tmp_path), num_blocks=64, max_num_seqs=12, speculative=speculative)
-    monkeypatch.setattr(llm._role._engine.pool.device, "record", pytest.fail)
+    monkeypatch.setattr(llm._engine.pool.device, "record", pytest.fail)
     patterns = [f"[0-9]{{{2 * length}}}" for length in range(1, 13)]  # so the batch has every size
     params = [SamplingParams(max_tokens=40, structured_outputs={"regex": p}) for p in patterns]
     results = llm.generate(["?"] * 13, [*params, SamplingParams(max_tokens=50, logprobs=2)])

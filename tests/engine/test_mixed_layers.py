@@ -123,14 +123,14 @@ def test_a_token_that_runs_again_for_a_late_mask_enters_a_state_once(
     params = [guided, SamplingParams(seed=1, max_tokens=200, ignore_eos=True)]
     expected = llm.generate([[9, 10]] * 2, params)
 
-    accept, masks_of, late = GrammarState.accept_tokens, llm._role._engine.runner.launch_rest, []
+    accept, masks_of, late = GrammarState.accept_tokens, llm._engine.runner.launch_rest, []
     monkeypatch.setattr(GrammarState, "accept_tokens", lambda *a: time.sleep(0.02) or accept(*a))
 
     def launch_rest(pool, step, masks):
         late.extend(entry for entry, ready in masks.items() if not ready)
         return masks_of(pool, step, masks)
 
-    monkeypatch.setattr(llm._role._engine.runner, "launch_rest", launch_rest)
+    monkeypatch.setattr(llm._engine.runner, "launch_rest", launch_rest)
     assert llm.generate([[9, 10]] * 2, params) == expected
     assert late
 

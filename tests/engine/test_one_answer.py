@@ -95,8 +95,8 @@ def random_history(folder, answers, seed, **settings):
 
 
 def text_paths(scheduler):
-    """The counts that such a history can raise. It has one decode actor, and no pictures."""
-    others = (*BETWEEN_PEERS, "encoder_cache_queries", "encoder_cache_hits")
+    """The counts that such a history can raise. It has one decode actor, and only text."""
+    others = (*BETWEEN_PEERS, "encoder_cache_queries", "encoder_cache_hits", "adapter_loads")
     return {name: n for name, n in vars(scheduler.counters).items() if name not in others}
 
 

@@ -77,7 +77,7 @@ def measure_shrunken(folder, settings, modelopt_file):
     if "vision_config" in settings:  # a chat would need the published tokenizer
         requests = vision.sample_requests(model, **_GREEDY)
         inputs = {request.tokens: request for request in requests}
-        results += llm._run(requests, markers=None)
+        results += llm._run(requests, None, False, None)
 
     def reference(ids):
         request = inputs.get(tuple(ids[0, : -_GREEDY["max_tokens"]].tolist()))

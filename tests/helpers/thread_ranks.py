@@ -37,7 +37,7 @@ def _join_on_one_gpu(devices):
             barrier.wait()
             result = combine(np.stack(parts))
             barrier.wait()
-            device._copy_now(target, result.ctypes.data, result.nbytes)
+            device.copy_now(target, result.ctypes.data, result.nbytes)
             return 0
 
         def add(everything):

@@ -73,7 +73,7 @@ def test_it_adds_no_layer_to_a_block_and_its_accepted_drafts_change_no_answer(tm
     assert assisted.generate(PROMPTS, params) == plain.generate(PROMPTS, params)
     drafts = assisted._scheduler.drafts
     assert 0 < drafts.accepted_tokens < drafts.draft_tokens
-    layouts = [llm._role._engine.pool.layout for llm in (plain, assisted)]
+    layouts = [llm._engine.pool.layout for llm in (plain, assisted)]
     assert [(each.layers, each.state_size) for each in layouts] == [(1, 0), (1, 128)]
 
 

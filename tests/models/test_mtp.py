@@ -45,7 +45,7 @@ def collect_drafts(folder, **settings):
     llm = LLM(
         folder, num_speculative_tokens=3, max_num_batched_tokens=50, **MTP_SETTINGS | settings
     )
-    seen, engine, rng = [], llm._role._engine, random.Random(0)
+    seen, engine, rng = [], llm._engine, random.Random(0)
     prompts = [rng.choices(range(VOCAB), k=length) for length in (1, 15, 16, 17, 150)]
     with pytest.MonkeyPatch.context() as patch:
         watch_drafts(patch, engine.pool.device, lambda *draft: seen.append(draft))
@@ -99,13 +99,13 @@ def test_drafting_requests_agree_with_transformers(tmp_path, backend, speculativ
     reference = save_predictable_model(tmp_path, noise=0.1)
     llm = LLM(tmp_path, speculative=speculative, num_speculative_tokens=4, num_blocks=24)
     widths = itertools.cycle([5, 3, 1, 4, 2])
-    llm._role._scheduler._width = lambda decodes: next(widths) if decodes else 1
+    llm._engine.scheduler._width = lambda decodes: next(widths) if decodes else 1
     params = SamplingParams(temperature=0, max_tokens=100, ignore_eos=True)
     results = llm.generate([[i, i + 1, i + 2] for i in range(12)], params)
     results += llm.generate(results[0].prompt_token_ids + results[0].outputs[0].token_ids, params)
     assert_agrees(reference, results, TOLERANCE[backend.device])
     assert min(llm.draft_counts().accepted_by_position) > 10
-    assert llm._role._engine.report({}).counters.preemptions > 0
+    assert llm._engine.report({}).counters.preemptions > 0
 
 
 def test_a_head_that_is_always_right_has_every_draft_accepted(tmp_path):

@@ -42,6 +42,7 @@ class Row:
     reasoning: tuple | None = None
     grammar: str | None = None
     pictures: tuple = ()
+    adapter_slot: int = -1
 
     def __post_init__(self):
         self.prompt_length = self.prompt_length or len(self.tokens)
@@ -102,7 +103,8 @@ class Harness:
                 request, reasoning=row.reasoning, grammar=row.grammar, pictures=row.pictures
             )
             tokens = (*row.tokens, *row.drafts)
-            starts.append(RowStart(index, request, tokens, row.computed, tuple(row.blocks)))
+            rest = (row.computed, tuple(row.blocks), None, row.adapter_slot)
+            starts.append(RowStart(index, request, tokens, *rest))
         scheduler_output = SchedulerOutput(tuple(starts), False, tuple(free), tuple(entries), 0, 0)
         BatchWriter(self.device, bound).apply(scheduler_output, len(entries))
         self.set(bound.batch.length, [len(row.tokens) for row in rows])

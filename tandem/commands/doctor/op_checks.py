@@ -7,6 +7,7 @@ import numpy as np
 from tandem.commands.doctor import quant_reference
 from tandem.commands.doctor.array_checks import WIDTH
 from tandem.commands.doctor.expert_checks import ExpertChecks
+from tandem.commands.doctor.lora_checks import LoraChecks
 from tandem.commands.doctor.reference import Floats, random_bfloat16, require, rms_norm, silu
 from tandem.commands.doctor.vision_checks import VisionChecks
 from tandem.engine.batch_limits import BatchLimits
@@ -36,11 +37,12 @@ _FORMATS = (
 )
 
 
-class OpChecks(ExpertChecks, VisionChecks):
+class OpChecks(ExpertChecks, LoraChecks, VisionChecks):
     def by_name(self) -> dict[str, Callable[[], str]]:
         """Each check has the name of its op."""
         return {
             "random_weights": self.random_weights,
+            "cast_weight": self.cast_weight,
             "embed": self.embed,
             "gather": self.gather,
             "multimodal_merge": self.multimodal_merge,
@@ -59,6 +61,8 @@ class OpChecks(ExpertChecks, VisionChecks):
             "norm_quant_gemm": self.norm_quant_gemm,
             "swiglu": self.swiglu,
             "gated_matmul": self.gated_matmul,
+            "group_by_adapter": self.group_by_adapter,
+            "add_lora": self.add_lora,
             "moe_list_rows": self.moe_list_rows,
             "moe_clear_rows": self.moe_clear_rows,
             "moe_partial_sum": self.moe_partial_sum,
@@ -221,6 +225,13 @@ class OpChecks(ExpertChecks, VisionChecks):
         gate, up = random_bfloat16(self._rng, 2, 3, WIDTH)
         self._device.kernels.swiglu(self._put(np.hstack([gate, up])), out := self._put(0 * up), 3)
         return self._compare((out, silu(gate) * up))
+
+    def cast_weight(self) -> str:
+        values, kernels = random_bfloat16(self._rng, WIDTH, 3), self._device.kernels
+        source, out = self._put(values, "float32"), self._put(0 * values.T, "bfloat16")
+        flag = self._put(np.zeros(1), "float32")
+        kernels.cast_weight(kernels.address_of(source), "F32", (1, 3), out, flag)
+        return self._compare((out, values.T))
 
     def gated_matmul(self) -> str:
         tokens, size = 1024, 2048  # enough for Hopper to use one kernel

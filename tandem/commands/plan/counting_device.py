@@ -169,6 +169,11 @@ class CountingDevice:
         self._buffers.add(tensor := CountedTensor.of(shape, dtype))
         return tensor
 
+    empty_weight = empty
+
+    def empty_matrix(self, shape: Sequence[int]) -> CountedTensor:
+        return self.empty(shape, "bfloat16")
+
     def allocate_weights(self, count: int, size: int) -> CountedTensor:
         return self.empty([count, size], "uint8")
 
@@ -180,9 +185,6 @@ class CountingDevice:
 
     def new_workspace(self) -> CountedTensor:
         return self.zeros([GPU_WORKSPACE_BYTES], "uint8")
-
-    def matrix(self, plain: CountedTensor) -> CountedTensor:
-        return plain
 
     def fetch(self, tensor: CountedTensor) -> HostArray:
         return np.zeros(tensor.numel() * tensor.dtype.itemsize, np.uint8)  # no page is touched

@@ -22,6 +22,7 @@ from tandem.models.layers.expert_parallel import DispatchBuffers
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.linear import ExpertLinear
 from tandem.models.loader.load_queue import LoadQueue
+from tandem.models.loader.model_weights import ModelWeights
 from tandem.models.loader.sharding import Shard, ShardedWeights
 
 _LIBRARY_BYTES = 75 << 20  # that CUDA and cuBLASLt take as the kernels first run
@@ -119,5 +120,5 @@ def _build_runner(spec: EngineSpec, device: Any, shard: Shard) -> ModelRunner:
     if parallel.expert:
         placement = _AnyPlacement(parallel, 0)
         loader = replace(loader, placement=placement, expert_count=placement.per_rank(count))
-    model, proposer, encoder = build_model(spec, loader, bound, shard)
-    return ModelRunner(device, model, bound, proposer, encoder)
+    model, proposer, encoder = build_model(spec, loader, bound, shard, spec.weight_sources[1:])
+    return ModelRunner(device, model, bound, proposer, encoder, ModelWeights(loader.queue, (), ()))

@@ -11,7 +11,6 @@ from safetensors.numpy import load_file, save_file
 
 from tandem.cluster.common.errors import Asleep, BadCheckpoint
 from tandem.cluster.common.messages import ClusterState, QueueStats, SleepState
-from tandem.cluster.controller.reload import locate_checkpoint, spec_for
 from tandem.cluster.ingress.cluster_client import ClusterClient
 from tandem.cluster.ingress.generation import Generation
 from tandem.cluster.worker.checkpoint_guard import guard_checkpoint
@@ -20,6 +19,7 @@ from tandem.core.errors import TandemError
 from tandem.core.request import RequestLimits
 from tandem.core.sampling_params import SamplingParams
 from tandem.engine.engine_spec import resolve_spec
+from tandem.engine.reload import locate_checkpoint, spec_for
 from tandem.engine.setup import load_engine
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import edit_json

@@ -5,6 +5,7 @@ from collections import deque
 from types import SimpleNamespace
 
 from tandem.core.fingerprint import Fingerprint
+from tandem.engine.adapter_manager import AdapterManager
 from tandem.engine.engine import Engine
 from tandem.engine.grammar_manager import GrammarManager
 from tandem.engine.kv_cache.host_tier import HostTier
@@ -196,7 +197,8 @@ def fake_engine(limits, blocks, rng, ratio=1.0, overlap=False, target=9.0, host_
     scheduler, pool = Scheduler(limits, blocks, ratio), FakePool(blocks, limits.block_size)
     runner_type = FakeRunner if scheduler.kv_cache.groups.keep_all_tokens else HybridRunner
     runner, grammars = runner_type(limits, rng), GrammarManager(lambda: None)
-    engine = Engine(scheduler, runner, pool, fingerprint, overlap, grammars)
+    adapters = AdapterManager(None, runner, scheduler.waiting, None)
+    engine = Engine(scheduler, runner, pool, fingerprint, overlap, grammars, adapters, None)
     size_steps(engine, target)
     if host_slots:
         scheduler.kv_cache.host = HostTier(scheduler.pool, FakeHostPool(pool, host_slots))

@@ -40,15 +40,15 @@ def test_ranks_agree_with_transformers_and_go_on_from_each_others_blocks(
     for size in sizes:
         llm = LLM(tmp_path, tensor_parallel_size=size, **SETTINGS)
         spec = resolve_spec(ServeConfig(model=str(tmp_path), tensor_parallel_size=size), "cpu")
-        transport, endpoint = make_transport(llm._role._engine, follower_pools, spec.kv_layouts)
+        transport, endpoint = make_transport(llm._engine, follower_pools, spec.kv_layouts)
         prompt = receiver_prompt if sender else sender_prompt
         assert_agrees(reference, first := llm.generate(prompt, GREEDY), TOLERANCE["cpu"])
         if sender:
             own, theirs = (each.outputs[0].token_logprobs for each in (first[0], expected))
             assert own != pytest.approx(theirs, abs=0.01)
-            assert llm._role._engine.fingerprint == sender[2] and transport.connect(sender[1])
+            assert llm._engine.fingerprint == sender[2] and transport.connect(sender[1])
             transport.pull(sender[1].id, sender[0].export(range(400)), range(400))
         [result] = llm.generate(prompt, GREEDY)
         assert result.num_cached_tokens == 64
         assert_alike([result], [expected := expected or result], TOLERANCE["cpu"])
-        sender = transport, endpoint, llm._role._engine.fingerprint
+        sender = transport, endpoint, llm._engine.fingerprint

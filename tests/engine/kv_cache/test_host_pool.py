@@ -77,7 +77,7 @@ def test_a_restored_prefix_gives_the_same_bits_and_the_same_drafts(tmp_path, fam
     for seed in (1, 2):  # every rank's blocks are written over
         llm.generate(prompt(seed, 129), PARAMS)
     assert answer(llm) == warm
-    assert llm._scheduler.counters.host_hits == 100
+    assert llm._engine.scheduler.counters.host_hits == 100
     del llm
     gc.collect()
     assert not psutil.wait_procs(followers(), timeout=10)[1]
@@ -87,7 +87,7 @@ def test_a_restored_block_has_the_heads_entries(tmp_path):
     """Wrong ones would cost only drafts, and perhaps none in a short answer."""
     save_predictable_model(tmp_path, noise=0.15)
     llm = LLM(tmp_path, **SMALL, **TIER, **MTP)
-    engine, pool = llm._role._engine, llm._scheduler.pool
+    engine, pool = llm._engine, llm._engine.scheduler.pool
     llm.generate(prompt(0), SamplingParams(max_tokens=1))
     hashes = [digest for digest, _ in pool.keys_by_recency()]
     before = engine.pool.read(pool.match(hashes))
@@ -99,7 +99,7 @@ def test_a_restored_block_has_the_heads_entries(tmp_path):
 
 def test_generate_returns_while_the_last_saves_are_under_way(tiny_llama):
     llm = LLM(tiny_llama, deterministic=True, **SMALL, **TIER)
-    host, may_save = llm._scheduler.kv_cache.host, threading.Event()
+    host, may_save = llm._engine.scheduler.kv_cache.host, threading.Event()
     host._copier._threads["save"].submit(may_save.wait, 20)
     [first] = llm.generate(prompt(0, 129), PARAMS)
     llm.generate([1], SamplingParams(max_tokens=1))
@@ -116,7 +116,10 @@ def test_preempted_requests_compute_only_their_last_partial_block_again(tiny_lla
     results, recomputed = {}, {}
     for size in (0, 0.01):
         llm = LLM(tiny_llama, deterministic=True, kv_offloading_size=size, **SMALL)
-        results[size], counters = llm.generate(prompts, params), replace(llm._scheduler.counters)
+        results[size], counters = (
+            llm.generate(prompts, params),
+            replace(llm._engine.scheduler.counters),
+        )
         assert counters.preemptions >= 4
         recomputed[size] = (counters.prefill_tokens - 5 * 20) / counters.preemptions
     assert results[0] == results[0.01]

@@ -159,7 +159,7 @@ def test_preempted_requests_agree(tmp_path, backend):
     params = SamplingParams(temperature=0, max_tokens=150, ignore_eos=True)
     results = llm.generate([[i, i + 1, i + 2] for i in range(32)], params)
     assert [len(result.outputs[0].token_ids) for result in results] == [150] * 32
-    assert llm._role._engine.report({}).counters.preemptions > 10
+    assert llm._engine.report({}).counters.preemptions > 10
     assert_agrees(reference, results, TOLERANCE[backend.device])
 
 

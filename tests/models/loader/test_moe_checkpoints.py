@@ -96,7 +96,7 @@ def test_the_head_drafts_alike_from_ranks_and_from_its_subfolder(ernie, folder, 
     def head_digest(model, **settings):
         assert answer(model, **mtp, **settings)[:2] == ernie.answer[:2]
         llm = LLM(model, device="cpu", num_blocks=8, max_num_seqs=2, **mtp, **settings)
-        return llm._role._engine.fingerprint.mtp_head
+        return llm._engine.fingerprint.mtp_head
 
     save_file(head, tmp_path / "head.safetensors")
     expected = head_digest(ernie.folder, mtp_weights=tmp_path / "head.safetensors")

@@ -150,7 +150,7 @@ def test_the_head_is_found_in_the_checkpoint_or_in_its_subfolder(ernie, folder, 
 
     def result(model, **settings):
         llm = LLM(model, device="cpu", num_blocks=8, max_num_seqs=2, **mtp, **settings)
-        return llm._role._engine.fingerprint.mtp_head
+        return llm._engine.fingerprint.mtp_head
 
     expected = result(ernie.folder, mtp_weights=tmp_path / "head.safetensors")
     save_ranks(folder, ernie.weights | head, 2, dtype="float32")

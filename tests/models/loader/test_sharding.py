@@ -96,7 +96,7 @@ def follower_pools(monkeypatch):
 
 def run(llm):
     """Returns the results, and the logits of an MTP head's drafts, which results would not show."""
-    engine, launch, drafts = llm._role._engine, ModelRunner.launch, defaultdict(list)
+    engine, launch, drafts = llm._engine, ModelRunner.launch, defaultdict(list)
     with pytest.MonkeyPatch.context() as patch:
         watch_drafts(patch, engine.pool.device, lambda *d: drafts[get_ident()].append(d[2]))
         patch.setattr(ModelRunner, "launch", launch)  # only the leader's graphs are dropped
@@ -123,7 +123,7 @@ def test_ranks_agree_with_one_rank_and_keep_one_answer(tmp_path, name):
     np.testing.assert_allclose(drafts, expected_drafts, rtol=0, atol=TOLERANCE["cpu"])
     if "quantization" not in settings:
         assert_agrees(reference, results, TOLERANCE["cpu"])
-    assert split._role._engine.fingerprint == whole._role._engine.fingerprint
+    assert split._engine.fingerprint == whole._engine.fingerprint
     assert [split.generate(prompt, GREEDY)[0] for prompt in PROMPTS] == results
 
 
@@ -152,7 +152,7 @@ def test_a_quantized_cache_keeps_its_scales_between_sizes(
     sender = expected = None
     for size in sizes:
         llm = LLM(tmp_path, tensor_parallel_size=size, **settings)
-        transport, endpoint = make_transport(llm._role._engine, follower_pools)
+        transport, endpoint = make_transport(llm._engine, follower_pools)
         prompt = receiver_prompt if sender else sender_prompt
         [first] = llm.generate(prompt, GREEDY)
         if sender:

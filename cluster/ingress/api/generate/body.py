@@ -29,7 +29,8 @@ from tandem.core.errors import RequestError, first_validation_error, short_repr
 from tandem.core.json_types import check_value_count, count_values
 from tandem.core.sampling_params import SamplingParams
 
-SAMPLING_FIELDS = [name for name in SamplingParams.model_fields if "logprobs" not in name]
+_DIALECT_FIELDS = ("n", "logprobs", "prompt_logprobs")
+SAMPLING_FIELDS = [name for name in SamplingParams.model_fields if name not in _DIALECT_FIELDS]
 # Fields that may hold any JSON, or lists with no limit of their own.
 _OPEN_ENDED_FIELDS = (
     "messages",
