@@ -29,6 +29,10 @@ class Fingerprint:
     kernels: str  # NUMERICS_VERSION, the instruction set, and whether they are batch-invariant
     quantization: str = "none"
 
+    @property
+    def digests(self) -> WeightDigests:
+        return WeightDigests(self.weights, self.mtp_head)
+
     def with_weights(self, digests: WeightDigests) -> Self:
         return replace(self, weights=digests.weights, mtp_head=digests.mtp_head)
 

@@ -132,6 +132,7 @@ class Submit:
     continues: str | None = None  # in a migration, the id under which it runs at the source
     suspect: bool = False  # it may be what crashes actors, so it starts in quarantine
     cached_on: PrefixSource | None = None  # has more of the prompt than the decode actor
+    weight_version: int = 0  # that its reply names
 
 
 @dataclass(frozen=True)
@@ -224,6 +225,7 @@ class StepMessage:
     migrations: tuple[MigrationRequest, ...] = ()
     quarantined: str | None = None  # a suspect request that is ready to run alone
     events: tuple[RequestEvent, ...] = ()  # taken in before the tokens
+    outdated: tuple[str, ...] = ()  # requests whose weights or adapter the sender no longer has
 
 
 class IngressSender(Protocol):

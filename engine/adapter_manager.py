@@ -3,6 +3,8 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
+from tandem.core.errors import format_gib
+from tandem.core.host_memory import host_memory
 from tandem.engine.distributed.leader import Leader
 from tandem.engine.distributed.messages import AddAdapter, RemoveAdapter
 from tandem.engine.runner.adapter_store import PinnedAdapter
@@ -10,7 +12,7 @@ from tandem.engine.runner.model_runner import ModelRunner
 from tandem.engine.scheduler.waiting_queue import WaitingQueue
 from tandem.models.loader.sharding import Shard
 from tandem.models.lora.adapter import Adapter
-from tandem.ops.device import Device, HostArray
+from tandem.ops.device import Device, HostArray, NotEnoughMemory
 
 
 class PreparedAdapter(NamedTuple):
@@ -31,6 +33,8 @@ class AdapterManager:
         """The slow part of `add`, which any thread may do while the engine steps."""
         lora, ranks = self._runner.model.lora, self._leader.shard.size if self._leader else 1
         assert lora
+        if ranks * adapter.size > (free := host_memory().free):
+            raise NotEnoughMemory(f"an actor's host has only {format_gib(free)} of memory free")
         self._device.bind_thread()
         own, *others = (lora.layout.pack(adapter, Shard(rank, ranks)) for rank in range(ranks))
         return PreparedAdapter(adapter.digest, PinnedAdapter.of(self._device, own), others)

@@ -194,7 +194,7 @@ def test_a_chat_with_tools_gives_their_calls(tiny_llama, tmp_path):
     assert (output.finish_reason, output.text) == ("tool_calls", "")
     assert [call.name for call in output.tool_calls] == ["weather"]
     jsonschema.validate(json.loads(output.tool_calls[0].arguments), WEATHER)
-    with pytest.raises(RequestError, match=r"tools\[0\]\.function"):
+    with pytest.raises(RequestError, match="tools needs 'function'"):
         llm.chat(chat, params, tools=[{"name": "weather"}])
 
 

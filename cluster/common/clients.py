@@ -10,6 +10,7 @@ from tandem.cluster.common.messages import (
     ClusterState,
     IngressStatus,
     QueueStats,
+    Refusal,
     SleepOutcome,
     StartReport,
     WorkerMessage,
@@ -17,10 +18,12 @@ from tandem.cluster.common.messages import (
 )
 from tandem.cluster.common.metric_counts import CountsBySource
 from tandem.core.config import RoleName, ServeConfig
+from tandem.core.fingerprint import WeightDigests
 from tandem.core.messages import ActorInfo, ActorStatus
 from tandem.core.progress import Progress
 from tandem.engine.engine_spec import EngineSpec
 from tandem.models.expert_placement import ExpertTokens
+from tandem.models.lora.adapter import Adapter
 
 Api = TypeVar("Api", covariant=True)
 Arguments = ParamSpec("Arguments")
@@ -52,6 +55,27 @@ class WorkerApi(Protocol):
     async def take_expert_tokens(self) -> ExpertTokens:
         """Those that it has routed since the last call."""
 
+    async def check_weights(self, spec: EngineSpec) -> None:
+        """Fetches a checkpoint and checks its headers, while it serves."""
+
+    async def pause(self) -> None:
+        """Ends its requests, and takes none until it settles. Returns once it is idle."""
+
+    async def sleep(self, peers: list[str]) -> None:
+        """For a paused actor, all of whose attention groups get this call and the next at once."""
+
+    async def load_weights(self, spec: EngineSpec, version: int) -> WeightDigests:
+        """A sleeping one wakes up, and reads the files only if they have changed."""
+
+    async def settle(self, version: int) -> ActorInfo:
+        """Keeps what it has loaded as that version, or takes back any other. It then serves that
+        version, unless it is asleep."""
+
+    async def keep_adapters(self, digests: set[str]) -> list[str]:
+        """It drops all others, and returns those that it lacks."""
+
+    async def add_adapter(self, adapter: Adapter) -> None: ...
+
 
 # From the worker's id, its role, the settings, and the number of ranks that share its device.
 WorkerClass = Callable[[str, RoleName, ServeConfig, EngineSpec, int], WorkerApi]
@@ -70,9 +94,17 @@ class ControllerApi(Protocol):
     async def expert_tokens(self) -> ExpertTokens:
         """As of the last tick, so that every ingress replica gets the same."""
 
-    async def sleep(self, seconds: float) -> SleepOutcome: ...
+    async def sleep(self, seconds: float, keeps_actors: bool) -> SleepOutcome: ...
 
     async def wake_up(self, name: str | None, seconds: float) -> SleepOutcome: ...
+
+    async def update_weights(
+        self, name: str, seconds: float, load_seconds: float
+    ) -> SleepOutcome: ...
+
+    async def load_adapter(self, name: str, path: str, replaces: bool) -> Refusal | None: ...
+
+    async def unload_adapter(self, name: str) -> Refusal | None: ...
 
     async def shut_down(self, seconds: float | None) -> None:
         """Running requests have so long to finish, by default --shutdown-timeout. Returns when the

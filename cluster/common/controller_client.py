@@ -15,6 +15,7 @@ from tandem.cluster.common.messages import (
     ClusterState,
     IngressStatus,
     QueueStats,
+    Refusal,
     SleepOutcome,
     StartReport,
 )
@@ -55,11 +56,20 @@ class ControllerClient:
     async def expert_tokens(self) -> ExpertTokens:
         return await self._call(None, ControllerApi.expert_tokens)
 
-    async def sleep(self, seconds: float) -> SleepOutcome:
-        return await self._call(None, ControllerApi.sleep, seconds)
+    async def sleep(self, seconds: float, keeps_actors: bool) -> SleepOutcome:
+        return await self._call(None, ControllerApi.sleep, seconds, keeps_actors)
 
     async def wake_up(self, name: str | None, seconds: float) -> SleepOutcome:
         return await self._call(None, ControllerApi.wake_up, name, seconds)
+
+    async def update_weights(self, name: str, seconds: float, load_seconds: float) -> SleepOutcome:
+        return await self._call(None, ControllerApi.update_weights, name, seconds, load_seconds)
+
+    async def load_adapter(self, name: str, path: str, replaces: bool) -> Refusal | None:
+        return await self._call(None, ControllerApi.load_adapter, name, path, replaces)
+
+    async def unload_adapter(self, name: str) -> Refusal | None:
+        return await self._call(None, ControllerApi.unload_adapter, name)
 
     async def _call(
         self,

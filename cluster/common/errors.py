@@ -1,6 +1,6 @@
 """Why the cluster does not serve a valid request. Each error has its HTTP status."""
 
-from tandem.core.errors import TandemError
+from tandem.core.errors import RequestError, TandemError
 
 
 class ServingError(Exception):
@@ -47,6 +47,10 @@ class LoadFailed(ServingError):
 
 class TimedOut(ServingError):
     status, headers = 504, {}
+
+
+class UnknownModelError(RequestError):
+    pass
 
 
 class BadCheckpoint(TandemError):

@@ -16,6 +16,8 @@ EventKind = Literal[
     "replay",
     "sleep",
     "wake_up",
+    "weights",
+    "adapter",
     "update",
     "shutdown",
 ]

@@ -7,6 +7,7 @@ counts, and gets the ClusterState back.
 from dataclasses import dataclass, field
 from typing import Literal, assert_never, get_args
 
+from tandem.cluster.common.adapter_table import AdapterTable
 from tandem.cluster.common.errors import ServingError
 from tandem.cluster.common.events import ClusterEvent
 from tandem.cluster.common.metric_counts import CountsBySource
@@ -139,9 +140,16 @@ Phase = Literal[
 ]
 
 
-# Sleep.
+# Sleep and new weights.
 
-SleepStateName = Literal["awake", "falling_asleep", "asleep", "waking_up"]
+SleepStateName = Literal[
+    "awake",
+    "falling_asleep",
+    "asleep",
+    "waking_up",
+    "pausing",  # for new weights: new requests wait, and running ones finish
+    "updating_weights",
+]
 
 
 @dataclass(frozen=True)
@@ -150,19 +158,29 @@ class SleepState:
 
     launch: str  # the prefix of the actors' names
     name: SleepStateName = "awake"
-    version: int = 0  # of the weights: the number of wake-ups that have worked
+    version: int = 0  # of the weights: the number of updates and wake-ups that have worked
     checkpoint: CheckpointLocation | None = None  # None for the model of the launch
     digest: str | None = None  # of the weights that every actor must have, once one has loaded
     pool_tokens: int | None = None  # for a replica that starts while there is no actor to ask
+    keeps_actors: bool = False  # while it sleeps: they have freed their devices, and live on
 
     @property
     def has_actors(self) -> bool:
         """Whether there are actors that requests may run on."""
-        return self.name in ("awake", "falling_asleep")
+        return self.name in ("awake", "falling_asleep", "pausing")
+
+    @property
+    def is_updating(self) -> bool:
+        return self.name in ("pausing", "updating_weights")
+
+    @property
+    def is_sleeping(self) -> bool:
+        return self.name != "awake" and not self.is_updating
 
 
 # An error is returned and not raised, or Serve would log it as a fault of the controller.
-SleepOutcome = SleepState | ServingError | RequestError
+Refusal = ServingError | RequestError
+SleepOutcome = SleepState | Refusal
 
 
 # From an ingress replica to the controller, and back.
@@ -188,6 +206,9 @@ class IngressStatus:
     phase: Phase | None = None  # the last that it heard of
     responses: int = 0  # that have not been sent to their end
     events: tuple[ClusterEvent, ...] = ()
+    generating: int = 0  # of its `requests`, those that have got their weight version
+    adapters: int = 0  # the version of the last table that it heard of
+    oldest_adapters: int = 0  # and of the oldest that any request may use
 
     def knows(self, state: SleepState) -> bool:
         own = self.sleep_state
@@ -207,6 +228,7 @@ class ClusterState:
     phase: Phase = "serving"
     events: tuple[ClusterEvent, ...] = ()
     expert_tokens: int = 0  # of all experts together, which shows when to ask for each one's
+    adapters: AdapterTable = field(default_factory=AdapterTable)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import time
 APPLICATION = NAMESPACE = "tandem"  # the second is that of the workers, and of our stored values
 CONTROLLER_NAMESPACE = "tandem-controllers"  # a controller's name is its launch's id
 RESPONSE_STORE = "response-store"  # an actor in NAMESPACE, which all launches share
+SCRATCH_VARIABLE = "_TANDEM_SCRATCH"  # has a private cluster's folder, which goes with it
 
 
 def new_launch_id() -> str:

@@ -6,7 +6,8 @@ import os
 import time
 import uuid
 from collections import defaultdict, deque
-from typing import NoReturn
+from collections.abc import Coroutine
+from typing import Any, NoReturn, TypeVar
 
 import ray
 
@@ -22,6 +23,7 @@ from tandem.cluster.common.messages import (
     Decision,
     IngressStatus,
     QueueStats,
+    Refusal,
     SleepOutcome,
     StartActor,
     StartReport,
@@ -29,10 +31,12 @@ from tandem.cluster.common.messages import (
 )
 from tandem.cluster.common.metric_counts import Counts, CountsBySource, copy_counts, merge_counts
 from tandem.cluster.common.names import CONTROLLER_NAMESPACE
+from tandem.cluster.controller.adapter_registry import AdapterRegistry
 from tandem.cluster.controller.expert_totals import ExpertTotals
 from tandem.cluster.controller.ingress_tracker import IngressTracker
 from tandem.cluster.controller.launch import Launch
 from tandem.cluster.controller.lifecycle import Lifecycle
+from tandem.cluster.controller.orders import Orders
 from tandem.cluster.controller.policy.bounds import ScalingBounds
 from tandem.cluster.controller.policy.decide import PolicyState, decide
 from tandem.cluster.controller.policy.prefix_keeper import keep_prefixes
@@ -45,6 +49,8 @@ from tandem.core.messages import Drain
 from tandem.models.expert_placement import ExpertTokens
 
 logger = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
 
 _LOG_FILE = "tandem-controller.log"
 _DECISIONS_SHOWN = 30
@@ -78,13 +84,17 @@ class Controller:
         self._workers = workers = WorkerManager(launch, tasks, on_event)
         self._experts = experts = ExpertTotals(launch, workers, tasks)
         self._expert_tokens = workers.expert_tokens  # as last published
-        self._sleep_manager = SleepManager(launch, workers, experts, ingresses, tasks, on_event)
+        self._orders = orders = Orders(ingresses, tasks, self._publish)
+        self._sleep_manager = SleepManager(launch, workers, experts, orders, on_event)
+        self._adapters = AdapterRegistry(launch, workers, orders, tasks, on_event)
+        workers.prepare_actor = self._adapters.prepare_actor
         self._lifecycle = Lifecycle(launch, workers, ingresses, tasks, on_event)
 
         self._bounds = ScalingBounds.of(launch.config)
         self._policy_state: PolicyState | None = None
         self._warning: str | None = None
-        self._queued = QueueStats()  # of the replicas that have called since the last tick
+        self._queued_by_ingress: dict[str, QueueStats] = {}  # as reported since the last tick
+        self._queued = QueueStats()  # their sum at that tick
         self._decisions: deque[tuple[float, Decision]] = deque(maxlen=_DECISIONS_SHOWN)
 
         self._counts: Counts = defaultdict(float)
@@ -98,7 +108,7 @@ class Controller:
         self, counts: CountsBySource, queued: QueueStats, ingress: IngressStatus
     ) -> ClusterState:
         merge_counts(self._counts_by_source, counts)
-        self._queued += queued
+        self._queued_by_ingress[ingress.id] = queued
         self._events.merge(ingress.events)
         self._ingresses.update(ingress)
         return await asyncio.shield(self._next_state)
@@ -121,37 +131,51 @@ class Controller:
     async def expert_tokens(self) -> ExpertTokens:
         return self._expert_tokens
 
-    async def sleep(self, seconds: float) -> SleepOutcome:
-        return self._refuse_unless_serving() or await self._sleep_manager.sleep(seconds)
+    async def sleep(self, seconds: float, keeps_actors: bool) -> SleepOutcome:
+        return await self._order(self._sleep_manager.sleep(seconds, keeps_actors))
 
     async def wake_up(self, name: str | None, seconds: float) -> SleepOutcome:
-        return self._refuse_unless_serving() or await self._sleep_manager.wake_up(name, seconds)
+        return await self._order(self._sleep_manager.wake_up(name, seconds))
+
+    async def update_weights(self, name: str, seconds: float, load_seconds: float) -> SleepOutcome:
+        return await self._order(self._sleep_manager.update_weights(name, seconds, load_seconds))
+
+    async def load_adapter(self, name: str, path: str, replaces: bool) -> Refusal | None:
+        return await self._order(self._adapters.load(name, path, replaces))
+
+    async def unload_adapter(self, name: str) -> Refusal | None:
+        return await self._order(self._adapters.unload(name))
 
     async def shut_down(self, seconds: float | None) -> None:
         self._lifecycle.begin_shutdown(seconds)
         await self._lifecycle.wait_until_stopped()
 
-    def _refuse_unless_serving(self) -> Conflict | None:
+    async def _order(self, order: Coroutine[Any, Any, Result]) -> Result | Refusal:
         if self._lifecycle.record.phase == "serving" and self._lifecycle.actor_limit is None:
-            return None
+            return await self._orders.run(order)
+        order.close()
         return Conflict("the server is being updated or is shutting down; call again afterwards")
 
     async def _run(self) -> NoReturn:
-        await self._sleep_manager.resume(self._lifecycle.record.roles)
+        async with self._orders.lock:
+            await self._sleep_manager.resume(self._lifecycle.record.roles)
         while True:
             for decision in await self._drains_for_leaving_nodes():
                 self._apply(decision)
             self._lifecycle.update(self._count_wanted())
-            queued, self._queued = self._queued, QueueStats()
-            for decision in sorted(self._decide(queued), key=self._order):
+            self._queued = sum(self._queued_by_ingress.values(), QueueStats())
+            self._queued_by_ingress.clear()
+            for decision in sorted(self._decide(self._queued), key=self._start_order):
                 self._apply(decision)
             self._lifecycle.record_actors()
             self._sleep_manager.save_digest()
             self._warn_once()
-            self._publish(queued)
+            self._adapters.remove_unused()
+            self._publish()
             if self._lifecycle.has_ended:
                 self._sleep_manager.delete_saved_state()
                 self._experts.delete_saved()
+                self._adapters.delete_saved()
                 ray.kill(ray.get_runtime_context().current_actor)
             await asyncio.sleep(TICK_SECONDS)
 
@@ -183,9 +207,11 @@ class Controller:
         groups, starting = self._groups(), dict(self._workers.starting)
         bounds, sleep_state = self._bounds, self._sleep_manager.state
         limit = self._lifecycle.actor_limit
-        if limit == 0:
+        if limit == 0 or (limit and sleep_state.name == "asleep"):
             names = (*self._workers.actors, *starting)
             return [Decision(name, "this version is to have none", StopActor()) for name in names]
+        if sleep_state.keeps_actors or sleep_state.name == "updating_weights":
+            return []
         if not sleep_state.has_actors:
             self._policy_state = None
             is_waking = sleep_state.name == "waking_up"
@@ -198,7 +224,7 @@ class Controller:
         )
         return list(keep_prefixes(decisions, groups, len(starting), self._has_room_for))
 
-    def _order(self, decision: Decision) -> int:
+    def _start_order(self, decision: Decision) -> int:
         """Larger actors start first, or smaller ones would take a part of every empty node."""
         action = decision.action
         return -self._ranks[action.role] if isinstance(action, StartActor) else -self._max_ranks
@@ -231,7 +257,7 @@ class Controller:
         logger.info("%s", event)
         self._events.add(event)
 
-    def _publish(self, queued: QueueStats) -> None:
+    def _publish(self) -> None:
         """No replica learns of a wake-up's actors before all of them have loaded."""
         workers, sleep_state, record = (
             self._workers,
@@ -248,13 +274,14 @@ class Controller:
                 is_complete=record.phase != "starting" and not (is_loading and self._is_private),
                 start_error=self._lifecycle.start_error if sleep_state.has_actors else None,
                 counts_by_source=copy_counts(self._counts_by_source),
-                queued=queued,
+                queued=self._queued,
                 decisions=tuple(self._decisions),
                 starting=dict(workers.starting),
                 sleep_state=sleep_state,
                 phase=record.phase,
                 events=self._events.latest,
                 expert_tokens=sum(int(each.sum()) for each in self._expert_tokens.values()),
+                adapters=self._adapters.table,
             )
         )
 

@@ -44,6 +44,10 @@ class PolledGroup:
         self.snapshot = replace(self.snapshot, status=status)
         self.worker.call(WorkerApi.deliver, None, [message])
 
+    async def settle(self, version: int) -> None:
+        info = await self.worker.call(WorkerApi.settle, version)
+        self.snapshot = replace(self.snapshot, info=info)
+
     async def poll(self) -> NoReturn:
         """Raises when the worker is lost."""
         while True:
@@ -58,14 +62,15 @@ class PolledGroup:
 
 
 async def find_groups(
-    actor: str, first: WorkerClient, info: ActorInfo, seconds: int = SILENCE_SECONDS
+    actor: str, first: WorkerClient, info: ActorInfo, version: int, seconds: int = SILENCE_SECONDS
 ) -> list[PolledGroup]:
-    """All those of an actor that has loaded, given its first."""
+    """All those of an actor that has loaded, given its first. They settle on that version of the
+    weights, which ends any update that an earlier controller left."""
 
     async def find(group: int) -> PolledGroup:
         if not (worker := await find_worker(group_id(actor, group)) if group else first):
             raise RankLost(f"attention group {group} of {actor} has died")
-        own = await await_reply(worker.call(WorkerApi.info), seconds) if group else info
+        own = await await_reply(worker.call(WorkerApi.settle, version), seconds)
         status = await await_reply(worker.call(WorkerApi.status), seconds)
         return PolledGroup(worker, ActorSnapshot(own, status))
 

@@ -7,7 +7,7 @@ A name also tells the launch, so that an update never adopts the actors of anoth
 import asyncio
 import math
 import time
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -48,6 +48,7 @@ _MAX_BACK_OFF_SECONDS = 60
 _LOADING_SILENCE_SECONDS = 45  # imports hold the GIL
 _LOADING_POLL_SECONDS = 1
 _ROOM_WAIT_SECONDS = 10  # Ray may take over a second to free the GPU of a removed group
+_PREPARE_SECONDS = 600
 _MAX_FAILED_STARTS = 3
 _START_ERRORS = (RayError, TimeoutError, BadCheckpoint, RankLost)  # any other is a bug of ours
 
@@ -74,6 +75,8 @@ class WorkerManager:
         self.exiting: set[Process] = set()  # killed, and not yet seen to be gone
 
         self.digest: str | None = None  # of the weights that every actor must have
+        self._version = 0  # of those
+        self.prepare_actor: Callable[[Sequence[PolledGroup]], Awaitable[None]] | None = None
         self._pool_blocks: dict[ParallelConfig, int] = {}  # the smallest pool so far
         self.expert_tokens: ExpertTokens = launch.spec.expert_tokens  # for the next to start
         self.may_lack_room = False  # an earlier launch has actors
@@ -91,6 +94,9 @@ class WorkerManager:
         """Those that are ready, each as a whole."""
         return {n: merge_groups([g.snapshot for g in own]) for n, own in self._ready.items()}
 
+    def ready_groups(self) -> list[tuple[str, list[PolledGroup]]]:
+        return list(self._ready.items())
+
     def nodes(self) -> dict[str, set[str]]:
         """The ids of those with any rank of each actor that is ready."""
         return {
@@ -98,10 +104,11 @@ class WorkerManager:
             for name, groups in self._ready.items()
         }
 
-    def set_weights(self, spec: EngineSpec, digest: str | None) -> None:
-        """Call it while there are no actors. Without a digest, the first actor sets it."""
-        self._spec, self.digest = spec, digest
-        self.failure, self._failed_starts, self._pool_blocks = None, 0, {}
+    def set_weights(self, spec: EngineSpec, digest: str | None, version: int) -> None:
+        """Call it while no actor is starting. Without a digest, the first actor sets it."""
+        self._spec, self.digest, self._version = spec, digest, version
+        self.failure, self._failed_starts = None, 0
+        self._pool_blocks = self._pool_blocks if self._ready else {}
 
     def start_error(self) -> str | None:
         """Why starts fail, once there is little hope that the next will not."""
@@ -212,8 +219,10 @@ class WorkerManager:
             with suppress(*_START_ERRORS):  # `_monitor` will meet the same, and deal with it
                 role = await await_reply(worker.call(WorkerApi.initial_role), 2)
                 info = await await_reply(worker.call(WorkerApi.info), 2)
-                self._require_same_weights(info)
-                self._ready[name] = await find_groups(name, worker, info, 2)
+                groups = await find_groups(name, worker, info, self._version, 2)
+                self._require_same_weights(groups[0].snapshot.info)
+                if last_role or not self._spec.limits.adapter_slots:  # or it may lack some
+                    self._ready[name] = groups
             self._track(name, role, worker, has_loaded=last_role is not None)
 
     # One task for each actor, from its start to its end.
@@ -233,15 +242,18 @@ class WorkerManager:
                 info = await await_reply(worker.call(WorkerApi.info))
             else:
                 info = await self._wait_until_loaded(name, worker)
-            groups = self._ready.get(name) or await find_groups(name, worker, info)
+            groups = self._ready.get(name) or await find_groups(name, worker, info, self._version)
+            if name not in self._ready and name in self._workers:
+                await self._prepare(groups)
             if name not in self._workers:
                 return
-            self._require_same_weights(info)
+            if name in self.starting:
+                self._require_same_weights(groups[0].snapshot.info)
         except _START_ERRORS as error:
             if has_loaded:
-                self._on_lost(name, "it did not answer the new controller")
+                self.give_up(name, "it did not answer the new controller")
             elif await asyncio.to_thread(_has_lost_a_node, name, worker, error):
-                self._on_lost(name, "its node was lost while it loaded the model")
+                self.give_up(name, "its node was lost while it loaded the model")
             elif name in self._workers:
                 await self._back_off(name, error, began)
             return
@@ -254,9 +266,14 @@ class WorkerManager:
         if self.starting.pop(name, None):
             nodes = dict.fromkeys(rank.node for g in groups for rank in g.snapshot.info.ranks)
             self._report("ready", name, f"it has loaded the model on {', '.join(nodes)}")
-        self._on_lost(name, await poll_until_lost(groups))
+        self.give_up(name, await poll_until_lost(groups))
 
-    def _on_lost(self, name: str, reason: str) -> None:
+    async def _prepare(self, groups: Sequence[PolledGroup]) -> None:
+        if self.prepare_actor:
+            async with asyncio.timeout(_PREPARE_SECONDS):
+                await self.prepare_actor(groups)
+
+    def give_up(self, name: str, reason: str) -> None:
         if name in self._workers:  # or we have stopped it
             self._report("death", name, reason)
             self.losses += 1
@@ -297,13 +314,12 @@ class WorkerManager:
 
     def _require_same_weights(self, info: ActorInfo) -> None:
         """An actor with other weights would continue its peers' streams, and nobody would know."""
-        fingerprint = info.endpoint.fingerprint
-        digest = f"{fingerprint.weights} {fingerprint.mtp_head}"
+        digest = " ".join(info.endpoint.fingerprint.digests)
         self.digest = self.digest or digest
         if digest != self.digest:
             raise BadCheckpoint(
                 f"the weights in {self._spec.source} on {info.node} are not those that the "
-                "other actors loaded; put those back, or call /sleep and /wake_up"
+                "other actors loaded; put those back, or call /update_weights"
             )
 
     async def _back_off(self, name: str, error: Exception, began: float) -> None:

@@ -1,5 +1,6 @@
 """An actor's attention group as one ingress sees it: its last report, and what we sent since."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -20,6 +21,7 @@ class ActorLoad:
     prefix_hashes: set[int] = field(default_factory=set)
     silent_seconds: int = 0
     attempts: int = 0  # ours, of which it is the decode actor
+    routed_adapters: Counter[str] = field(default_factory=Counter)  # of our prompts there
     # The other attention groups of its actor, as far as they have answered.
     siblings: list["ActorLoad"] = field(default_factory=list, repr=False)
 
@@ -38,6 +40,10 @@ class ActorLoad:
 
     def cached_tokens(self, prefix_hashes: PrefixHashes) -> int:
         return next((n for digest, n in reversed(prefix_hashes) if digest in self.prefix_hashes), 0)
+
+    def holds(self, adapter: str) -> bool:
+        """On its device, or it soon will."""
+        return adapter in self.status.report.adapters.resident or adapter in self.routed_adapters
 
     def shares_kv_with(self, other: "ActorLoad") -> bool:
         """Not so on another kind of GPU or processor, for one."""

@@ -25,10 +25,11 @@ from tandem.cluster.common.messages import (
     SleepState,
 )
 from tandem.cluster.common.metric_counts import CountsBySource, copy_counts, merge_counts
-from tandem.cluster.ingress.dispatcher import Dispatcher
+from tandem.cluster.ingress.dispatcher import OUTDATED, Dispatcher
 from tandem.cluster.ingress.request_gate import RequestGate
 from tandem.cluster.ingress.request_stats import RequestStats
 from tandem.cluster.ingress.router import Router
+from tandem.cluster.ingress.served_models import ServedModels
 from tandem.cluster.metrics.exposition import MetricsSnapshot
 from tandem.core.config import RoleName, ServeConfig
 from tandem.core.errors import TandemError
@@ -64,6 +65,10 @@ class ClusterClient:
         self.sleep_state: SleepState | None = None
         self._pool_tokens: int | None = None
         self._has_pool_tokens = asyncio.Event()
+        self._has_weights = asyncio.Event()  # no update holds new requests back
+        self._has_weights.set()
+        self._updating_at = 0.0  # when the controller last spoke of one
+        self.models = ServedModels(config)
         self.gate = RequestGate()
         self.events = EventLog()
 
@@ -117,8 +122,14 @@ class ClusterClient:
         return self._pool_tokens
 
     def require_awake(self) -> None:
-        if (state := self.sleep_state) and state.name != "awake":
+        if (state := self.sleep_state) and state.is_sleeping:
             raise Asleep(f"the server is {state.name.replace('_', ' ')}; try again later")
+
+    async def weight_version(self) -> int:
+        """For a request that starts now. It waits for the end of any update."""
+        while not self._has_weights.is_set():
+            await self._has_weights.wait()
+        return self.dispatcher.weight_version
 
     def require_health(self) -> None:
         self.require_no_failure()
@@ -127,7 +138,8 @@ class ClusterClient:
         self.require_awake()
         self._require_pool_tokens()
         # In a pause requests wait, and a load balancer that took us out would make them fail.
-        if not self.router.serving["decode"] and self.gate.phase != "paused":
+        is_paused = self.gate.phase == "paused" or not self._has_weights.is_set()
+        if not self.router.serving["decode"] and not is_paused:
             raise Unavailable("no decode actor is available")
 
     def drain(self, actor: str) -> None:
@@ -157,7 +169,8 @@ class ClusterClient:
         state, silence = self._state, time.monotonic() - self._state_came_at
         live = [ActorSnapshot(load.info, load.status) for load in self.router.loads.values()]
         queued = self.dispatcher.queue.queued
-        rest = (tuple(state.starting.values()), silence, self.sleep_state, self._stats.limits)
+        starting = tuple(state.starting.values())
+        rest = (starting, silence, self.sleep_state, self._stats.limits, state.adapters.names)
         if self._is_only_replica:
             return MetricsSnapshot(copy_counts(self._counts_by_source), live, live, queued, *rest)
         if silence < _STALE_SECONDS:
@@ -176,6 +189,9 @@ class ClusterClient:
                 self.gate.phase,
                 self.gate.responses,
                 self.events.latest,
+                self.dispatcher.generating,
+                self.models.table.version,
+                self.models.oldest_version,
             )
             counts, queued = copy_counts(self._counts_by_source), self.dispatcher.queue.queued
             try:
@@ -193,6 +209,7 @@ class ClusterClient:
         # A new controller starts from nothing.
         merge_counts(state.counts_by_source, self._state.counts_by_source)
         self._state, self._state_came_at = state, time.monotonic()
+        self.models.table = state.adapters
         if state.sleep_state:
             self._on_sleep_state(state.sleep_state)
         if state.phase == "stopped":
@@ -200,20 +217,32 @@ class ClusterClient:
         self.gate.set_phase(state.phase)
         self.events.merge(state.events)
         self._connect_all()
+        if state.sleep_state and state.sleep_state.is_updating:
+            self._has_weights.clear()
+            self._updating_at = time.monotonic()
+        self._release_held()
+
+    def _release_held(self) -> None:
+        """After an update it first connects to the actors, or all would go to the first."""
+        is_over = not (self.sleep_state and self.sleep_state.is_updating)
+        is_late = time.monotonic() - self._updating_at > _CONNECT_SECONDS
+        if self.gate.phase == "stopped" or (is_over and (is_late or self._is_connected())):
+            self._has_weights.set()
 
     def _on_sleep_state(self, state: SleepState) -> None:
         """A replica that was frozen may have missed a whole sleep, which only the version shows.
         Its requests end too, before it connects to an actor with other weights."""
         before, self.sleep_state = self.sleep_state, state
         if not state.has_actors or (before and before.version != state.version):
-            self.dispatcher.close(Asleep("the server was put to sleep before the request finished"))
+            asleep = Asleep("the server was put to sleep before the request finished")
+            self.dispatcher.close(Unavailable(OUTDATED) if state.is_updating else asleep)
             while self._connections:
                 self._connections.popitem()[1].close()
             for actor in list(self.router.loads):
                 self.router.remove(actor)
             self._pool_tokens = self._pool_tokens or state.pool_tokens
         if state.has_actors:
-            self.dispatcher.reopen()
+            self.dispatcher.reopen(state.version)
 
     # The workers.
 
@@ -256,6 +285,7 @@ class ClusterClient:
             if actor not in router.loads:
                 router.add(info, update.status)
                 self._update_pool_tokens()
+                self._release_held()
                 if update.status.role == "decode":
                     self._stats.adopt_limits(update.status.report.step_budget)
             if update.is_first:

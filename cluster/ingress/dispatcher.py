@@ -39,6 +39,7 @@ from tandem.core.output_tokens import Tokens
 logger = logging.getLogger(__name__)
 
 DECODE_WAIT_SECONDS = 300.0  # for a decode actor to come; a large model takes minutes to load
+OUTDATED = "the weights or the adapter were replaced before the request finished; send it again"
 
 
 class Dispatcher:
@@ -67,6 +68,7 @@ class Dispatcher:
         self._attempts: dict[str, Attempt] = {}
         self._attempt_numbers = itertools.count()
         self._closed: ServingError | None = None
+        self.weight_version = 0  # of every request that has room, and has not failed
 
     # For the HTTP routes.
 
@@ -98,6 +100,8 @@ class Dispatcher:
         self.require_room(len(generations), *client)
         self._reserved.update(generations)
         self._limit.add(*client, len(generations))
+        for generation in generations if self._closed else ():
+            generation.error = self._closed
         try:
             yield
         finally:
@@ -113,8 +117,8 @@ class Dispatcher:
         state = self._requests[generation] = RequestState(generation)
         self._stats.record_start(generation)
         try:
-            if self._closed:
-                generation.fail(self._closed)
+            if error := generation.error or self._closed:
+                generation.fail(error)
             elif self.queue.enqueue_if_busy(state, request, generation.length, hashes):
                 self.place_queued()
             else:
@@ -133,18 +137,24 @@ class Dispatcher:
     @property
     def unfinished(self) -> int:
         """Requests that still need an actor. One that only waits for its client does not."""
+        return self._preparing + self.generating
+
+    @property
+    def generating(self) -> int:
         running = sum(not generation.finish_reason for generation in self._requests)
-        return self._preparing + len(self._reserved) + running
+        return len(self._reserved) + running
 
     def close(self, reason: ServingError) -> None:
         """Ends every request, and those that come until `reopen`."""
         self._closed = reason
+        for generation in self._reserved:  # or a reply's later choices would have other weights
+            generation.error = reason
         for state in self._requests.values():
             self.queue.remove(state)
             self._fail(state, reason)
 
-    def reopen(self) -> None:
-        self._closed = None
+    def reopen(self, weight_version: int) -> None:
+        self._closed, self.weight_version = None, weight_version
 
     def place_queued(self) -> None:
         """Call it whenever a prefill actor may have room again."""
@@ -173,6 +183,9 @@ class Dispatcher:
             if attempt := self._attempts.get(request_id):
                 self._end_attempt(attempt, abort=False)
                 self._replay(attempt.state)
+        for request_id in message.outdated:
+            if attempt := self._attempts.get(request_id):
+                self._fail(attempt.state, Unavailable(OUTDATED))
         for migration in message.migrations:
             if attempt := self._attempts.get(migration.request_id):
                 self._migrate(attempt, migration)
@@ -214,11 +227,12 @@ class Dispatcher:
     def _place(self, state: RequestState) -> None:
         generation, router = state.generation, self._router
         hashes, max_length = generation.prefix_hashes, generation.request.max_length
+        adapter = generation.request.adapter
         try:
             if state.is_suspect:
                 decode, prefill = router.pick_for_quarantine(max_length, hashes), None
             else:
-                decode, prefill = router.place(generation.length, max_length, hashes)
+                decode, prefill = router.place(generation.length, max_length, hashes, adapter)
         except Exception:
             logger.exception("the router failed")
             self._fail(state, Unavailable("the request could not be routed"))
@@ -241,14 +255,17 @@ class Dispatcher:
 
     def _migrate(self, attempt: Attempt, migration: MigrationRequest) -> None:
         state, generation, router = attempt.state, attempt.state.generation, self._router
+        request = generation.request
         if migration.target:
             target = router.loads.get(migration.target)
         else:
-            target = router.pick_decode(generation.request.max_length, generation.prefix_hashes)
+            target = router.pick_decode(
+                request.max_length, generation.prefix_hashes, request.adapter
+            )
         if (
             target not in router.serving["decode"]
             or target is attempt.decode
-            or target.info.endpoint.longest_request < generation.request.max_length
+            or target.info.endpoint.longest_request < request.max_length
             or len(state.attempts) > 1
             or state.is_suspect
         ):
@@ -257,7 +274,9 @@ class Dispatcher:
             self._submit(state, target, attempt.decode, attempt.id)
         else:  # the target computes all its KV
             self._end_attempt(attempt)
-            prefill = router.pick_prefill(generation.length, generation.prefix_hashes, target)
+            prefill = router.pick_prefill(
+                generation.length, generation.prefix_hashes, target, request.adapter
+            )
             self._submit(state, target, prefill)
 
     def _submit(
@@ -270,7 +289,7 @@ class Dispatcher:
         generation, prefill = state.generation, None if continues else source
         request = generation.next_attempt(f"{self._id}-{next(self._attempt_numbers)}", self._id)
         route = self._router.add_route(
-            decode, prefill, len(request.tokens), generation.prefix_hashes
+            decode, prefill, len(request.tokens), generation.prefix_hashes, request.adapter
         )
         attempt = Attempt(request.id, state, decode, route, self._clock())
         is_new = len(request.tokens) == request.prompt_length
@@ -280,7 +299,9 @@ class Dispatcher:
         decode.attempts += 1
         endpoint = source.info.endpoint if source else None
         cached_on = self._router.find_prefix_source(generation.prefix_hashes, decode, prefill)
-        submit = Submit(request, endpoint, continues, state.is_suspect, cached_on)
+        submit = Submit(
+            request, endpoint, continues, state.is_suspect, cached_on, self.weight_version
+        )
         self._stats.record_submit(generation, decode.id, submit)
         self._send(decode.id, submit)
 

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from tandem.core.prefix_hash_set import PrefixChanges, apply_changes
 _CANDIDATES = 16  # in a larger pool, so many are drawn at random, and so many for their cache
 _CACHED_TOKEN_WEIGHT = 4  # of a cached token, in free ones: it saves both a slot and its prefill
 _STEPS_AHEAD = 2  # of work, with which a prefill actor never waits for the next prompt
+_ADAPTER_ROWS = 1 / 8  # of its rows, by which an actor that holds an adapter may be the busier
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Route:
     tokens: int
     uncached: int
     work: int  # for the prefill actor; a step's at most, so that one long prompt holds up no other
+    adapter: str = ""
 
 
 class Router:
@@ -83,12 +86,17 @@ class Router:
         self._regroup()
 
     def add_route(
-        self, decode: ActorLoad, prefill: ActorLoad | None, tokens: int, prefix_hashes: PrefixHashes
+        self,
+        decode: ActorLoad,
+        prefill: ActorLoad | None,
+        tokens: int,
+        prefix_hashes: PrefixHashes,
+        adapter: str = "",
     ) -> Route:
         uncached, work = tokens - (prefill or decode).cached_tokens(prefix_hashes), 0
         if prefill:
             work = min(uncached, tokens - decode.cached_tokens(prefix_hashes), self._step_tokens)
-        self._count(route := Route(decode, prefill, tokens, uncached, work), 1)
+        self._count(route := Route(decode, prefill, tokens, uncached, work, adapter), 1)
         return route
 
     def remove_route(self, route: Route) -> None:
@@ -112,16 +120,18 @@ class Router:
         return prompt - depth * is_cached < self._min_remote_prefill
 
     def place(
-        self, prompt: int, max_length: int, prefix_hashes: PrefixHashes
+        self, prompt: int, max_length: int, prefix_hashes: PrefixHashes, adapter: str = ""
     ) -> tuple[ActorLoad | None, ActorLoad | None]:
         """A request's decode actor, and its prefill actor unless the first is to run the prompt."""
         if self.places_by_cost:
-            return self._place_by_cost(prompt, max_length, prefix_hashes)
-        decode = self.pick_decode(max_length, prefix_hashes)
-        return decode, self.pick_prefill(prompt, prefix_hashes, decode)
+            return self._place_by_cost(prompt, max_length, prefix_hashes, adapter)
+        decode = self.pick_decode(max_length, prefix_hashes, adapter)
+        return decode, self.pick_prefill(prompt, prefix_hashes, decode, adapter)
 
-    def pick_decode(self, max_length: int, prefix_hashes: PrefixHashes) -> ActorLoad | None:
-        return _roomiest(self._decode_candidates(max_length, prefix_hashes))
+    def pick_decode(
+        self, max_length: int, prefix_hashes: PrefixHashes, adapter: str = ""
+    ) -> ActorLoad | None:
+        return _roomiest(self._decode_candidates(max_length, prefix_hashes, adapter))
 
     def pick_for_quarantine(self, max_length: int, prefix_hashes: PrefixHashes) -> ActorLoad | None:
         """Only first attention groups take suspects, so that no two run in one actor at once."""
@@ -130,10 +140,14 @@ class Router:
         return _roomiest({load: load.cached_tokens(prefix_hashes) for load in fitting})
 
     def pick_prefill(
-        self, prompt: int, prefix_hashes: PrefixHashes, decode: ActorLoad | None = None
+        self,
+        prompt: int,
+        prefix_hashes: PrefixHashes,
+        decode: ActorLoad | None = None,
+        adapter: str = "",
     ) -> ActorLoad | None:
         """The actor that would have the fewest tokens to compute, up to this prompt's end."""
-        return _least_to_compute(self._prefill_candidates(prompt, prefix_hashes, decode))
+        return _least_to_compute(self._prefill_candidates(prompt, prefix_hashes, decode, adapter))
 
     def find_prefix_source(
         self, prefix_hashes: PrefixHashes, decode: ActorLoad, prefill: ActorLoad | None
@@ -154,10 +168,10 @@ class Router:
         return None
 
     def _place_by_cost(
-        self, prompt: int, max_length: int, prefix_hashes: PrefixHashes
+        self, prompt: int, max_length: int, prefix_hashes: PrefixHashes, adapter: str
     ) -> tuple[ActorLoad | None, ActorLoad | None]:
         """An actor that lacks room would make the request wait for others to end."""
-        if not (decodes := self._decode_candidates(max_length, prefix_hashes)):
+        if not (decodes := self._decode_candidates(max_length, prefix_hashes, adapter)):
             return None, None
         with_room = {d: n for d, n in decodes.items() if d.room >= prompt and not d.is_late}
         if not with_room and (roomiest := _roomiest(decodes)):
@@ -165,20 +179,23 @@ class Router:
         local, decode = best_for_prompt(_one_of_each_actor(with_room, _roomiest), prompt)
         if self.serving["prefill"] and prompt - decodes[decode] >= self._min_remote_prefill:
             roomiest = _roomiest(decodes)
-            if prefills := self._prefill_candidates(prompt, prefix_hashes, roomiest):
+            if prefills := self._prefill_candidates(prompt, prefix_hashes, roomiest, adapter):
                 prefills = _one_of_each_actor(prefills, _least_to_compute)
                 remote, prefill = best_for_prompt(prefills, prompt)
                 if remote < local:
                     return roomiest, prefill
         return decode, None
 
-    def _decode_candidates(self, max_length: int, hashes: PrefixHashes) -> dict[ActorLoad, int]:
-        return self._candidates(
+    def _decode_candidates(
+        self, max_length: int, hashes: PrefixHashes, adapter: str
+    ) -> dict[ActorLoad, int]:
+        found = self._candidates(
             "decode", lambda load: load.info.endpoint.longest_request >= max_length, hashes
         )
+        return _preferring_holders(found, adapter, lambda load: load.room >= max_length)
 
     def _prefill_candidates(
-        self, prompt: int, hashes: PrefixHashes, decode: ActorLoad | None
+        self, prompt: int, hashes: PrefixHashes, decode: ActorLoad | None, adapter: str
     ) -> dict[ActorLoad, int]:
         """Those whose KV blocks `decode` can use."""
 
@@ -186,7 +203,8 @@ class Router:
             fits = load.info.endpoint.longest_request > prompt
             return fits and (decode is None or load.shares_kv_with(decode))
 
-        return self._candidates("prefill", is_eligible, hashes)
+        found = self._candidates("prefill", is_eligible, hashes)
+        return _preferring_holders(found, adapter, lambda load: load.backlog < self._step_tokens)
 
     def _candidates(
         self, role: RoleName, is_eligible: Callable[[ActorLoad], bool], prefix_hashes: PrefixHashes
@@ -217,6 +235,8 @@ class Router:
     def _count(self, route: Route, sign: int) -> None:
         for load in filter(None, (route.decode, route.prefill)):
             load.queued_tokens += sign * route.tokens
+            if route.adapter:
+                load.routed_adapters += Counter({route.adapter: sign})
         (route.prefill or route.decode).uncached_tokens += sign * route.uncached
         self._short_in_flight += sign * route.work * (route.work < self._step_tokens)
         if self.loads.get(route.decode.id) is route.decode:
@@ -239,6 +259,27 @@ class Router:
             others = [other for other in self._cached_on.pop(digest, ()) if other != actor]
             if actors := (*others, actor) if is_cached else tuple(others):
                 self._cached_on[digest] = actors
+
+
+def _preferring_holders(
+    cached: dict[ActorLoad, int], adapter: str, has_room: Callable[[ActorLoad], bool]
+) -> dict[ActorLoad, int]:
+    """Those that hold the adapter or some of the prompt, while a holder can take the request. So
+    an adapter spreads only under load, and each actor's slots and steps have fewer."""
+    if not (adapter and cached):
+        return cached
+
+    def requests(load: ActorLoad) -> int:
+        return max(load.requests, load.attempts)
+
+    least = min(map(requests, cached))
+    holders = {
+        load
+        for load in cached
+        if load.holds(adapter) and has_room(load) and not load.is_late
+        if requests(load) <= least + _ADAPTER_ROWS * load.info.max_rows
+    }
+    return {load: n for load, n in cached.items() if load in holders or n} if holders else cached
 
 
 def _roomiest(cached: dict[ActorLoad, int]) -> ActorLoad | None:

@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-_MARK = "_TANDEM_SCRATCH"
+_MARK = "_TANDEM_SCRATCH"  # SCRATCH_VARIABLE; as a script, this file imports nothing of Tandem
 _PR_SET_CHILD_SUBREAPER = 36
 _EXIT_SECONDS = 10
 

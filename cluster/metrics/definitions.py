@@ -71,6 +71,7 @@ ACTOR_COUNTERS = {  # metric: (path in EngineStats, help)
     "handoffs": ("counters.handoffs", "Requests taken over from a prefill actor."),
     "handoff_failures": ("counters.handoff_failures", "Hand-offs replaced by local prefill."),
     "migrations": ("counters.migrations", "Running requests taken over from another actor."),
+    "lora_loads": ("counters.adapter_loads", "Adapters copied from the host to the device."),
     "step_seconds": ("steps.seconds", "Time of the steps that the cost model predicted."),
     "step_error_seconds": ("steps.error_seconds", "By how much it missed, either way."),
     "spec_decode_num_drafts": ("drafts.drafts", "Steps of a request in which it had drafts."),

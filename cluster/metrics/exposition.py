@@ -7,7 +7,7 @@ import asyncio
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate
 from operator import attrgetter
 from typing import get_args
@@ -49,15 +49,20 @@ class MetricsSnapshot:
     controller_silence: float = 0  # seconds
     sleep_state: SleepState | None = None
     limits: StepBudget | None = None  # once an actor has measured their defaults
+    adapter_names: dict[str, str] = field(default_factory=dict)  # by digest
 
 
 class Exposition:
     """Answers scrapes, at a bounded cost to the event loop however often they come."""
 
     def __init__(
-        self, prefix: str, model_name: str, take_snapshot: Callable[[], MetricsSnapshot]
+        self,
+        prefix: str,
+        model_name: str,
+        take_snapshot: Callable[[], MetricsSnapshot],
+        max_loras: int = 0,
     ) -> None:
-        self._writer = _Writer(prefix, model_name)
+        self._writer = _Writer(prefix, model_name, max_loras)
         self._take_snapshot = take_snapshot
         self._lock = asyncio.Lock()
         self._text = b""
@@ -81,11 +86,14 @@ class Exposition:
             return self._text
 
 
+def _escape(label: str) -> str:
+    return label.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
+
+
 class LineFormat:
     def __init__(self, prefix: str, model_name: str) -> None:
         self._prefix = prefix
-        escaped = model_name.replace("\\", r"\\").replace("\n", r"\n").replace('"', r"\"")
-        self._model = f'model_name="{escaped}"'
+        self._model = f'model_name="{_escape(model_name)}"'
 
     def header(self, name: str, text: str, kind: str) -> str:
         return f"# HELP {self._prefix}:{name} {text}\n# TYPE {self._prefix}:{name} {kind}\n"
@@ -96,8 +104,9 @@ class LineFormat:
 
 
 class _Writer(LineFormat):
-    def __init__(self, prefix: str, model_name: str) -> None:
+    def __init__(self, prefix: str, model_name: str, max_loras: int) -> None:
         super().__init__(prefix, model_name)
+        self._max_loras = max_loras
         self._is_vllm = prefix == "vllm"
 
     def families(self, snapshot: MetricsSnapshot) -> Iterator[str]:
@@ -109,6 +118,8 @@ class _Writer(LineFormat):
         yield from self._actor_states(snapshot)
         yield from self._sleep(snapshot.sleep_state)
         yield from self._limits(snapshot.limits)
+        if self._max_loras:
+            yield self._adapters(snapshot)
         if self._is_vllm:
             yield from self._as_one_engine(snapshot, counts)
         yield from self._actor_gauges(snapshot)
@@ -141,13 +152,24 @@ class _Writer(LineFormat):
         )
 
     def _sleep(self, sleep_state: SleepState | None) -> Iterator[str]:
-        """The states are vLLM's. Weights are never offloaded here."""
-        now = "discard_all" if sleep_state and sleep_state.name != "awake" else "awake"
+        """The states are vLLM's."""
+        now = "awake"
+        if sleep_state and sleep_state.is_sleeping:
+            now = "weights_offloaded" if sleep_state.keeps_actors else "discard_all"
         states = ("awake", "weights_offloaded", "discard_all")
         samples = [(f',sleep_state="{state}"', int(state == now)) for state in states]
         yield self._family("engine_sleep_state", "1 for the state that holds.", samples)
         version = sleep_state.version if sleep_state else 0
-        yield self._family("weight_version", "Wake-ups that have loaded weights.", [("", version)])
+        yield self._family("weight_version", "Updates and wake-ups so far.", [("", version)])
+
+    def _adapters(self, snapshot: MetricsSnapshot) -> str:
+        """In vLLM's form, whose readers take the series with the latest time as its value."""
+        names, stats = snapshot.adapter_names, [a.status.report.adapters for a in snapshot.live]
+        labels = f',max_lora="{self._max_loras}"'
+        for label, kind in ("running", "running"), ("waiting", "awaited"):
+            own = {names[d] for each in stats for d in getattr(each, kind) if d in names}
+            labels += f',{label}_lora_adapters="{_escape(",".join(sorted(own)))}"'
+        return self._family("lora_requests_info", "The adapters in use.", [(labels, time.time())])
 
     def _limits(self, limits: StepBudget | None) -> Iterator[str]:
         seconds = {"itl": limits.target_seconds, "ttft": limits.ttft_seconds} if limits else {}
@@ -222,13 +244,13 @@ class _Writer(LineFormat):
                 for tier in TIERS
             ),
         )
-        for field, text in TRANSFER_COUNTERS.items():
+        for name, text in TRANSFER_COUNTERS.items():
             samples = (
                 (f'{labels},transport="{transport}"', amount)
                 for labels, report in reports
-                for transport, amount in getattr(report, field).items()
+                for transport, amount in getattr(report, name).items()
             )
-            yield self._by_actor(f"kv_{field}_total", text, samples)
+            yield self._by_actor(f"kv_{name}_total", text, samples)
         yield self._by_actor(
             "spec_decode_num_accepted_tokens_per_pos_total",
             "Accepted tokens by their place among a step's drafts, from 0.",

@@ -4,9 +4,13 @@ from contextlib import suppress
 from queue import Empty
 from typing import NoReturn
 
-from tandem.cluster.worker.mailbox import Mailbox
+from tandem.cluster.common.messages import WorkerMessage
+from tandem.cluster.worker.mailbox import EngineCall, Mailbox
 from tandem.cluster.worker.watchdog import Watchdog
 from tandem.cluster.worker.worker_core import WorkerCore
+from tandem.core.errors import TandemError
+from tandem.core.messages import PeerLost
+from tandem.engine.distributed.channel import RankLost
 from tandem.engine.engine import Engine
 
 _IDLE_SECONDS = 0.25  # leases run out even when no message comes
@@ -17,13 +21,18 @@ def run_engine_loop(
 ) -> NoReturn:
     inbox, kv_cache = mailbox.inbox, engine.scheduler.kv_cache
     busy = False
+
+    def handle(message: WorkerMessage | PeerLost | EngineCall | None) -> None:
+        if isinstance(message, EngineCall):
+            _run(message, watchdog)
+        elif message:
+            core.handle(message)
+
     while True:
         with suppress(Empty):
-            if message := inbox.get(block=not busy, timeout=_IDLE_SECONDS):
-                core.handle(message)
+            handle(inbox.get(block=not busy, timeout=_IDLE_SECONDS))
         for _ in range(inbox.qsize()):
-            if message := inbox.get():
-                core.handle(message)
+            handle(inbox.get())
         if mailbox.unflushed:
             mailbox.flush(core.status())
 
@@ -35,3 +44,16 @@ def run_engine_loop(
         is_urgent |= status.cache_resets != last.cache_resets
         is_urgent |= not busy and status != last
         mailbox.flush(status, is_urgent, kv_cache.take_prefix_changes())
+
+
+def _run(call: EngineCall, watchdog: Watchdog) -> None:
+    """A load may take minutes, and its caller has a time limit of its own."""
+    watchdog.is_suspended = True
+    try:
+        call.result.set_result(call.work())
+    except RankLost:
+        raise
+    except TandemError as error:
+        call.result.set_exception(error)
+    finally:
+        watchdog.is_suspended = False

@@ -2,9 +2,12 @@
 
 import asyncio
 from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from queue import SimpleQueue
+from typing import Any
 
 from tandem.cluster.common.background_tasks import BackgroundTasks
 from tandem.cluster.common.connection import Connection
@@ -17,6 +20,14 @@ _HEARTBEAT_SECONDS = 1.0
 _URGENT_SECONDS = 0.02  # an urgent status waits so long for tokens to go with, and out of their way
 _DEAD_AFTER_HEARTBEATS = 10  # an ingress that collects nothing for so long counts as dead
 _FORGET_AFTER_HEARTBEATS = 600
+
+
+@dataclass(frozen=True)
+class EngineCall:
+    """Work for the engine thread, between two steps."""
+
+    work: Callable[[], Any]
+    result: Future[Any]
 
 
 @dataclass
@@ -40,7 +51,7 @@ class Mailbox:
     status: ActorStatus  # from the first `flush` on
 
     def __init__(self, actor_id: str, tasks: BackgroundTasks) -> None:
-        self.inbox: SimpleQueue[WorkerMessage | PeerLost | None] = SimpleQueue()
+        self.inbox: SimpleQueue[WorkerMessage | PeerLost | EngineCall | None] = SimpleQueue()
         self.unflushed: list[tuple[str, StepMessage]] = []
         self._prefix_hashes: set[int] = set()  # for an ingress that connects
         self._id = actor_id

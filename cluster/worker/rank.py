@@ -15,11 +15,12 @@ from functools import partial
 from typing import Any
 
 import ray
+from ray.exceptions import RayTaskError
 
 from tandem.cluster.common import ray_compat
 from tandem.cluster.common.clients import ActorClient, start_actor
 from tandem.cluster.common.connection import await_reply
-from tandem.cluster.worker.checkpoint_guard import guard_checkpoint
+from tandem.cluster.worker.checkpoint_guard import guard_checkpoint, open_checkpoint
 from tandem.cluster.worker.transport_registry import open_transports
 from tandem.core.config import ServeConfig
 from tandem.core.messages import RankProcess
@@ -95,6 +96,10 @@ class Rank:
         await asyncio.to_thread(spec.backend.check_compilers)
         await asyncio.to_thread(self._guard.enter_context, guard_checkpoint(spec))
 
+    async def fetch(self, spec: EngineSpec) -> None:
+        """Raises if this node lacks the checkpoint, or its headers are wrong."""
+        await asyncio.to_thread(open_checkpoint, spec)
+
     def finish_load(self) -> None:
         self._guard.close()
 
@@ -141,6 +146,12 @@ class Followers:
     def one_on_each_other_node(self) -> list[ActorClient[Rank]]:
         by_node = {p.node_id: rank for p, rank in zip(self.processes, self._ranks, strict=True)}
         return [rank for node, rank in by_node.items() if node != this_process().node_id]
+
+    async def fetch(self, spec: EngineSpec) -> None:
+        try:
+            await asyncio.gather(*(r.call(Rank.fetch, spec) for r in self.one_on_each_other_node()))
+        except RayTaskError as error:
+            raise error.cause from None
 
     def open_transports(
         self, pool: KVPool, config: ServeConfig, layouts: KVLayouts

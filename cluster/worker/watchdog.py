@@ -13,6 +13,7 @@ _MAX_TOWER_LAYERS = 64
 class Watchdog:
     def __init__(self, engine: Engine) -> None:
         self.iterations = 0  # of the engine thread's loop, which counts them
+        self.is_suspended = False
         self._engine = engine
         self._last_progress = (-1, -1)
         self._stalled_seconds = 0
@@ -21,7 +22,8 @@ class Watchdog:
         """Call it once a second. It counts calls, so time spent frozen does not count."""
         engine = self._engine
         progress = (self.iterations, engine.progress)
-        self._stalled_seconds = self._stalled_seconds + 1 if progress == self._last_progress else 0
+        is_stalled = progress == self._last_progress and not self.is_suspended
+        self._stalled_seconds = self._stalled_seconds + 1 if is_stalled else 0
         self._last_progress = progress
         peer = engine.slowest_peer  # the timer has its time already
         in_flight = max(engine.scheduler.tokens_in_flight, peer.tokens) if engine.overlap else 0

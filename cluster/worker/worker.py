@@ -11,6 +11,7 @@ import threading
 import time
 from concurrent.futures import wait
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -24,6 +25,7 @@ from tandem.cluster.common.full_collections import defer_full_collections
 from tandem.cluster.common.messages import WorkerMessage, WorkerUpdate
 from tandem.cluster.worker.checkpoint_guard import guard_checkpoint
 from tandem.cluster.worker.engine_loop import run_engine_loop
+from tandem.cluster.worker.engine_orders import EngineOrders
 from tandem.cluster.worker.host_tier_checks import check_host_tier, size_host_tier
 from tandem.cluster.worker.mailbox import Mailbox
 from tandem.cluster.worker.rank import Rank, RankInfo, this_process
@@ -32,6 +34,7 @@ from tandem.cluster.worker.watchdog import Watchdog
 from tandem.cluster.worker.worker_core import WorkerCore
 from tandem.core.config import RoleName, ServeConfig
 from tandem.core.errors import short_repr
+from tandem.core.fingerprint import WeightDigests
 from tandem.core.messages import ActorInfo, ActorStatus, Endpoint
 from tandem.core.progress import Progress
 from tandem.engine.distributed.channel import RankLost
@@ -43,6 +46,7 @@ from tandem.engine.setup import load_engine
 from tandem.kvtransfer import peer_tier
 from tandem.kvtransfer.transports.base import Transfers
 from tandem.models.expert_placement import ExpertTokens
+from tandem.models.lora.adapter import Adapter
 
 logger = logging.getLogger(__name__)
 
@@ -99,6 +103,29 @@ class Worker:
         before, now = self._expert_tokens, await asyncio.to_thread(self._engine.expert_tokens)
         self._expert_tokens = now
         return {key: counts - before.get(key, 0) for key, counts in now.items()}
+
+    async def check_weights(self, spec: EngineSpec) -> None:
+        await self._orders.check_weights(spec)
+
+    async def pause(self) -> None:
+        await self._orders.pause()
+
+    async def sleep(self, peers: list[str]) -> None:
+        await self._orders.sleep(peers)
+
+    async def load_weights(self, spec: EngineSpec, version: int) -> WeightDigests:
+        return await self._orders.load_weights(spec, version)
+
+    async def settle(self, version: int) -> ActorInfo:
+        info = await self.info()
+        await self._orders.settle(version)
+        return replace(info, endpoint=replace(info.endpoint, fingerprint=self._engine.fingerprint))
+
+    async def keep_adapters(self, digests: set[str]) -> list[str]:
+        return await self._orders.keep_adapters(digests)
+
+    async def add_adapter(self, adapter: Adapter) -> None:
+        await self._orders.add_adapter(adapter)
 
     async def own_ranks(self) -> list[RankInfo]:
         return await asyncio.shield(self._ranks.own_ranks)
@@ -195,6 +222,7 @@ class Worker:
             self._config.min_remote_prefill,
             time.monotonic,
         )
+        self._orders = EngineOrders(core, engine, mailbox, transfers, self._ranks.followers)
         mailbox.flush(core.status())
         loop = asyncio.get_running_loop()
         if leader:

@@ -64,9 +64,9 @@ class RankWeights:
                 self._settle(keeps_new)
             case Sleep(keeps_weights):
                 self._sleep(keeps_weights)
+                self._ranks.barrier()
             case _:
                 assert_never(command)
-        self._ranks.barrier()
         return False
 
     def load_sources(self, sources: Sequence[WeightSource], verify: Callable[[], None]) -> None:

@@ -68,7 +68,7 @@ def save_tensors(tensors: list[MemoryTensor], path: Path) -> None:
     with path.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for each in tensors:
-            file.write(each.read().reshape(-1).view(np.uint8))
+            file.write(each.read().reshape(-1).view(np.uint8).data)
 
 
 @dataclass(frozen=True, kw_only=True)

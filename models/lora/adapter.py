@@ -81,15 +81,16 @@ class _Targets:
         self._shapes, self._layout = architecture.weight_shapes(), architecture.stored
         self._layers = architecture.config.num_hidden_layers
         self._adaptable = set(filter(_ADAPTABLE.fullmatch, self._shapes))
-        self._fused: defaultdict[str, dict[str, Rows | None]] = defaultdict(dict)
+        self._members: defaultdict[str, dict[str, Rows | None]] = defaultdict(dict)
         for name in self._adaptable:
+            self._members[name][name] = None
             for module, rows in self._layout.fused_in(name, self._shapes):
-                self._fused[f"{module}.weight"][name] = rows
+                self._members[f"{module}.weight"][name] = rows
 
     def members(self, module: str, a: StoredTensor, b: StoredTensor) -> dict[str, Rows | None]:
         """Each with its rows of B, if the module fuses several. Empty if it changes nothing."""
         name = self._layout.model_name(hf_name(f"{module}.weight"))
-        members = {name: None} if name in self._adaptable else self._fused.get(name, {})
+        members = self._members.get(name)
         if not members:
             # A module that training never reached, such as a vision tower's, has zeros in B.
             if name.startswith(self._layout.unused) or not b.read().any():

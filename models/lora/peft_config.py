@@ -25,8 +25,8 @@ _UNAPPLIED = {
     "alora_invocation_tokens": "activated LoRA",
 }
 # PEFT names each further variant's key use_X or X_config. These affect only training.
-_TRAINING_ONLY = ("use_rslora", "megatron_config", "eva_config", "loftq_config", "lora_ga_config")
-_TRAINING_ONLY += ("corda_config", "astra_config", "velora_config", "runtime_config")
+_TRAINING_ONLY = {"use_rslora", "megatron_config", "eva_config", "loftq_config", "lora_ga_config"}
+_TRAINING_ONLY |= {"corda_config", "astra_config", "velora_config", "runtime_config"}
 # Others, such as PiSSA, OLoRA and LoftQ, also change the base's weights.
 _PLAIN_STARTS = (None, True, False, "gaussian", "eva", "orthogonal", "mica")
 

@@ -7,6 +7,7 @@ from unittest.mock import AsyncMock, patch
 
 from tandem.cluster.ingress.api.app import Api
 from tandem.cluster.ingress.response_store_client import ResponseStoreActor, ResponseStoreClient
+from tandem.cluster.ingress.served_models import ServedModels
 from tandem.cluster.ray_settings import free_port
 from tandem.core.config import ServeConfig
 from tandem.core.output_tokens import PromptReport, Tokens
@@ -42,13 +43,15 @@ class ScriptedModel:
         self.preparing = self.reserving = nullcontext
         self.require_room = lambda *_: None
         self.renderer = Renderer(folder, VOCAB, CONTEXT)
+        config = ServeConfig(**{"model": "scripted"} | settings)
         cluster_client = SimpleNamespace(
+            models=ServedModels(config),
+            weight_version=AsyncMock(return_value=0),
             dispatcher=self,
             view=None,
             require_awake=lambda: None,
             pool_tokens=AsyncMock(return_value=CONTEXT),
         )
-        config = ServeConfig(**{"model": "scripted"} | settings)
         self.app = Api(
             config, self.renderer, cluster_client, AsyncMock(), LocalStore(store_bytes)
         ).app

@@ -5,14 +5,10 @@ from typing import NamedTuple
 
 from starlette.exceptions import HTTPException
 
-from tandem.cluster.common.errors import ServingError
+from tandem.cluster.common.errors import ServingError, UnknownModelError
 from tandem.core.errors import ContextLengthError, RequestError
 
 CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
-
-
-class UnknownModelError(RequestError):
-    pass
 
 
 class UnknownPreviousResponseError(RequestError):

@@ -13,6 +13,7 @@ from tandem.cluster.ingress.api.auth import add_access_checks
 from tandem.cluster.ingress.api.cluster_routes import ClusterRoutes
 from tandem.cluster.ingress.api.error_handlers import add_error_handlers
 from tandem.cluster.ingress.api.generate.body import Body
+from tandem.cluster.ingress.api.lora_routes import LoraRoutes
 from tandem.cluster.ingress.api.openai_routes import OpenAIRoutes
 from tandem.cluster.ingress.api.openapi_schema import complete_openapi_schema, example_bodies
 from tandem.cluster.ingress.api.request_handler import RequestHandler
@@ -51,6 +52,7 @@ class Api:
         add_unsupported_routes(app)
         ClusterRoutes(config, model_name, cluster_client, controller).add_to(app)
         SleepRoutes(config, cluster_client, controller).add_to(app)
+        LoraRoutes(config, controller).add_to(app)
         add_page(app, config.metrics_prefix)
 
         complete_openapi_schema(app, body_types, example_bodies(model_name, renderer))

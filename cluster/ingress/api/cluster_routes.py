@@ -7,6 +7,7 @@ from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.exceptions import HTTPException
 
+from tandem.cluster.common.adapter_table import AdapterTable
 from tandem.cluster.common.controller_client import ControllerClient
 from tandem.cluster.ingress.actor_load import ActorLoad
 from tandem.cluster.ingress.api.auth import require_admin
@@ -30,7 +31,12 @@ class ClusterRoutes:
     ) -> None:
         self._config = config
         self._cluster_client = cluster_client
-        self._exposition = Exposition(config.metrics_prefix, model_name, cluster_client.view)
+        self._exposition = Exposition(
+            config.metrics_prefix,
+            model_name,
+            cluster_client.view,
+            config.max_loras * config.enable_lora,
+        )
         self._experts = ExpertMetrics(config.metrics_prefix, model_name, controller.expert_tokens)
 
     def add_to(self, app: FastAPI) -> None:
@@ -73,7 +79,7 @@ class ClusterRoutes:
             "time": time.time(),
             "state": "shutting_down" if phase in ("shutting_down", "stopped") else state,
             "weight_version": sleep_state.version if sleep_state else None,
-            "actors": [_describe_actor(load) for load in loads],
+            "actors": [_describe_actor(load, client.models.table) for load in loads],
             "starting": [{"id": actor, "role": role} for actor, role in client.starting.items()],
             "decisions": decisions,
             "events": [asdict(event) for event in client.events.latest],
@@ -85,7 +91,8 @@ class ClusterRoutes:
         if actor not in self._cluster_client.router.loads:
             raise HTTPException(404, f"no live actor has the id {short_repr(actor)}; see /cluster")
         self._cluster_client.drain(actor)
-        return _describe_actor(self._cluster_client.router.loads[actor])
+        client = self._cluster_client
+        return _describe_actor(client.router.loads[actor], client.models.table)
 
     async def reset_prefix_cache(self, request: Request) -> Json:
         """Empties every actor's prefix cache. Running requests go on. Administrative."""
@@ -94,8 +101,8 @@ class ClusterRoutes:
         return {"status": "ok"}
 
 
-def _describe_actor(load: ActorLoad) -> Json:
-    report = load.status.report
+def _describe_actor(load: ActorLoad, adapters: AdapterTable) -> Json:
+    report, names = load.status.report, adapters.names
     return {
         "id": load.id,
         "role": load.status.role,
@@ -107,6 +114,7 @@ def _describe_actor(load: ActorLoad) -> Json:
         "actor": load.info.actor_id,
         "group": load.info.group,
         "layout": load.info.layout.settings,
+        "adapters": sorted(names[each] for each in report.adapters.resident if each in names),
         "running": report.running,
         "waiting": report.waiting,
         "blocks": asdict(report.blocks),

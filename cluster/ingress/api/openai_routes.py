@@ -48,8 +48,8 @@ class OpenAIRoutes:
         return await self._handler.generate(request, CompletionBody, CompletionBuilder)
 
     async def models(self, request: Request) -> Json:
-        names = self._preprocessor.model_names
-        listing = {"object": "list", "data": [await self.model(request, name) for name in names]}
+        length, names = (await self._handler.limits()).max_length, self._preprocessor.models.names
+        listing = {"object": "list", "data": [self._card(request, name, length) for name in names]}
         if speaks_anthropic(request.scope):
             return listing | {"has_more": False, "first_id": names[0], "last_id": names[-1]}
         return listing
@@ -57,12 +57,16 @@ class OpenAIRoutes:
     async def model(self, request: Request, model: str) -> Json:
         if not model:  # /v1/models/, which clients send as often as not
             return await self.models(request)
-        self._preprocessor.check_model(model)
-        length = (await self._handler.limits()).max_length
+        self._preprocessor.find_model(model)
+        return self._card(request, model, (await self._handler.limits()).max_length)
+
+    def _card(self, request: Request, model: str, length: int) -> Json:
         if speaks_anthropic(request.scope):
             names = {"id": model, "type": "model", "display_name": model, "lifecycle": "active"}
             return names | {"created_at": self._created.isoformat(), "max_input_tokens": length}
         names = {"id": model, "object": "model", "owned_by": "tandem"}
+        if adapter := (models := self._preprocessor.models).table.by_name.get(model):
+            names |= {"root": adapter.location.source, "parent": models.own_names[0]}
         return names | {"created": int(self._created.timestamp()), "max_model_len": length}
 
     async def tokenize(self, request: Request) -> Response:

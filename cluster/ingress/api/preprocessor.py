@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from tandem.cluster.ingress.api.api_error import UnknownModelError
+from tandem.cluster.common.errors import UnknownModelError
 from tandem.cluster.ingress.api.body_limits import check_text_size
 from tandem.cluster.ingress.api.body_parsing import parse_json_object
 from tandem.cluster.ingress.api.generate.body import Body, PromptBody
@@ -21,6 +21,7 @@ from tandem.cluster.ingress.api.generate.request import (
 )
 from tandem.cluster.ingress.api.json_encoding import Json
 from tandem.cluster.ingress.generation import Generation
+from tandem.cluster.ingress.served_models import ServedModel, ServedModels
 from tandem.core.block_hashes import prefix_hashes
 from tandem.core.config import ServeConfig
 from tandem.core.errors import RequestError, short_repr
@@ -50,8 +51,8 @@ class ParsedBody(Generic[BodyT]):
 class Preprocessor:
     """Turns request bodies into choices. Its methods block; see AsyncPreprocessor."""
 
-    def __init__(self, config: ServeConfig, renderer: Renderer) -> None:
-        self.model_names = config.served_model_names
+    def __init__(self, config: ServeConfig, renderer: Renderer, models: ServedModels) -> None:
+        self.models = models
         self.input_processor = InputProcessor(
             renderer, config.tool_call_parser, config, config.request_seeds()
         )
@@ -64,15 +65,16 @@ class Preprocessor:
 
     def parse(self, body_type: type[BodyT], data: bytes) -> ParsedBody[BodyT]:
         body = body_type.parse(fields := parse_json_object(data))
-        if body.model:
-            self.check_model(body.model)
+        self.find_model(body.model)
         return ParsedBody(body, fields, len(data))
 
-    def check_model(self, name: str) -> None:
-        if name not in self.model_names:
-            ours = " or ".join(map(repr, self.model_names))
-            message = f"model {short_repr(name)} is not served here; {ours} is"
-            raise UnknownModelError("model", message)
+    def find_model(self, name: str | None) -> ServedModel:
+        if model := self.models.find(name):
+            return model
+        ours = " or ".join(map(repr, self.models.own_names))
+        others = ", and the adapters in /v1/models" * (self.models.names != self.models.own_names)
+        message = f"model {short_repr(name)} is not served here; {ours} is{others}"
+        raise UnknownModelError("model", message)
 
     def to_request(
         self, parsed: ParsedBody[PromptBody], history: Sequence[bytes] = ()
@@ -95,8 +97,10 @@ class Preprocessor:
         request_id: str,
         limits: RequestLimits,
         address: str = "",
+        model_name: str | None = None,
     ) -> PreparedRequest:
-        request = replace(request, id=request.id or request_id)
+        model = self.find_model(model_name)
+        request = replace(request, id=request.id or request_id, adapter=model.adapter)
         limits = replace(limits, lowers_max_tokens=request.lowers_max_tokens)
         with in_clients_names(request.names):
             if isinstance(request.input, Chat):
@@ -105,7 +109,7 @@ class Preprocessor:
                 choices = self._completion_choices(request, request.input, limits, address)
             return PreparedRequest(
                 request.id or request_id,
-                self.model_names[0],
+                model.name,
                 limits.max_length,
                 request.n,
                 list(choices),
@@ -192,20 +196,18 @@ class Preprocessor:
         stops: StopStrings | None,
         markers: frozenset[int] | None = None,
     ) -> list[Generation]:
-        """Choice i has the seed plus i. Only the first scores the prompt."""
         salt = request.params.cache_salt
-        hashes = prefix_hashes(request.tokens, self._block_size, salt, request.pictures)
+        hashes = prefix_hashes(
+            request.tokens, self._block_size, salt, request.pictures, asked.adapter
+        )
         priority = asked.priority if self._takes_priority else 0
         client = (address, _user_digest(asked.user, request.params))
-        requests = [replace(request, name=asked.id or "", priority=priority, client=client)]
-        for index in range(1, asked.n):
-            params = request.params.model_copy(update={"prompt_logprobs": None})
-            requests.append(
-                replace(requests[0], seed=(request.seed + index) % 2**64, params=params)
-            )
+        request = replace(
+            request, name=asked.id or "", priority=priority, client=client, adapter=asked.adapter
+        )
         tokenizer, reasoning = self._renderer.tokenizer, self._renderer.reasoning
         generations = []
-        for choice_request in requests:
+        for choice_request in request.choices(asked.n):
             # Prompt logprobs need the whole prompt run, so a cached prefix must not steer routing.
             routing_hashes = hashes if choice_request.params.prompt_logprobs is None else []
             output = OutputProcessor(choice_request, tokenizer, markers, stops, reasoning)

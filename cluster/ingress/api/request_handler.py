@@ -34,7 +34,7 @@ class RequestHandler:
     ) -> None:
         self._renderer = renderer
         self._cluster_client = cluster_client
-        self.preprocessor = Preprocessor(config, renderer)
+        self.preprocessor = Preprocessor(config, renderer, cluster_client.models)
         self.async_preprocessor = AsyncPreprocessor(config, self.preprocessor, load_history)
 
     async def limits(self) -> RequestLimits:
@@ -53,11 +53,14 @@ class RequestHandler:
         def work(
             body: PromptBodyT, asked: GenerateRequest, media: MediaContext
         ) -> tuple[PreparedRequest, ResponseBuilder]:
-            prepared = self.preprocessor.prepare(asked, media, request_id, limits, address)
+            prepared = self.preprocessor.prepare(
+                asked, media, request_id, limits, address, body.model
+            )
             return prepared, make_builder(prepared, body)
 
         dispatcher.require_room(1, address)  # so that no body is read in vain
         with ExitStack() as resources:
+            resources.enter_context(self._cluster_client.models.holding())
             with ExitStack() as preparing:
 
                 def admit() -> None:
@@ -69,6 +72,7 @@ class RequestHandler:
                     request, body_type, work, resources, admit
                 )
                 await self.async_preprocessor.check_grammar(prepared)
+                builder.fields["weight_version"] = await self._cluster_client.weight_version()
             generations = [choice.generation for choice in builder.choices]
             resources.enter_context(dispatcher.reserving(generations))
             return GenerationResponse(dispatcher, builder, resources.pop_all())

@@ -12,7 +12,6 @@ _PATHS = {
     "scoring": ("/score", "/v1/score", "/generative_scoring"),
     "classification": ("/classify",),
     "audio": ("/v1/audio/transcriptions", "/v1/audio/translations"),
-    "LoRA adapters": ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"),
 }
 
 

@@ -62,9 +62,11 @@ _ACCEPTED = {
     "see --kv-offloading-size": "swap-space=",
     "experts are placed at a start or a wake-up": "enable-eplb",
     "see --kv-cache-ratio": "watermark=",
+    "every loaded adapter stays in host memory": "max-cpu-loras=",
+    "adapters are held in bfloat16": "lora-dtype=",
     "llguidance enforces every grammar": "guided-decoding-backend=",
     "": """
-    enable-auto-tool-choice enable-reasoning enable-sleep-mode enable-cumem-allocator
+    enable-auto-tool-choice enable-reasoning enable-cumem-allocator
     enable-prompt-tokens-details enable-request-id-headers enable-offline-docs
     allow-deprecated-quantization fail-on-environ-validation guided-decoding-disable-fallback
 
@@ -77,7 +79,8 @@ _ACCEPTED = {
     max-cudagraph-capture-size= cuda-graph-sizes+= max-seq-len-to-capture= kernel-config=
     max-context-len-to-capture= attention-backend= attention-config= disable-cascade-attn
     moe-backend= linear-backend= ir-op-priority= enable-flashinfer-autotune gdn-prefill-backend=
-    enable-bf16x3-router-gemm enable-flash-late-interaction
+    enable-bf16x3-router-gemm enable-flash-late-interaction fully-sharded-loras
+    specialize-active-lora lora-extra-vocab-size=
 
     enable-chunked-prefill max-num-partial-prefills= max-long-partial-prefills= async-scheduling
     long-prefill-token-threshold= max-num-scheduled-tokens= disable-chunked-mm-input
@@ -116,11 +119,10 @@ _REFUSED = {
     runner=auto|generate task=auto|generate convert=auto|none pooler-config= override-pooler-config=
     """,
     "Tandem serves only the model families of docs/models.md": "diffusion-config=",
-    "Tandem serves no adapters; merge the adapter into the model, and serve that": """
-    enable-lora lora-modules+= max-loras= max-lora-rank= max-cpu-loras= lora-dtype=
-    lora-target-modules+= fully-sharded-loras default-mm-loras= enable-tower-connector-lora
-    specialize-active-lora enable-mixed-moe-lora-format enable-moe-shared-loras enable-lora-bias
-    lora-extra-vocab-size= long-lora-scaling-factors= qlora-adapter-name-or-path=
+    "Tandem applies all of a LoRA adapter, to attention and dense layers; merge any other kind": """
+    lora-target-modules+= default-mm-loras= enable-tower-connector-lora enable-lora-bias
+    enable-mixed-moe-lora-format enable-moe-shared-loras long-lora-scaling-factors=
+    qlora-adapter-name-or-path=
     enable-prompt-adapter prompt-adapters+= max-prompt-adapters= max-prompt-adapter-token=
     """,
     "Tandem has no pipeline or context parallelism; split the model with -tp": """
@@ -281,6 +283,7 @@ _FASTER_LOADERS = ("fastsafetensors", "instanttensor", "runai_streamer")
 RULES: dict[str, Rule] = _rules(_ACCEPTED, _REFUSED) | {
     "model": Rule(),
     "served_model_name": Values(arity=Arity.SEVERAL),
+    "lora_modules": Values(arity=Arity.SEVERAL),
     "allowed_origins": Values(arity=Arity.SEVERAL),
     "allowed_media_domains": Values(arity=Arity.SEVERAL),
     "api_key": OneKey(arity=Arity.SEVERAL),

@@ -29,7 +29,7 @@ class MessagesBuilder(BlockBuilder):
         request = self._generation.request
         asked_length = request.prompt_length + (request.params.max_tokens or 0)
         self._is_lowered = asked_length > prepared.context_length
-        self._fields = {
+        self.fields = {
             "id": f"msg_{self.id}",
             "type": "message",
             "role": "assistant",
@@ -44,7 +44,7 @@ class MessagesBuilder(BlockBuilder):
 
     def full_response(self) -> Json:
         content = {"content": list(map(_content_block, self._blocks)), "usage": self._usage()}
-        return self._fields | content | self._stop_fields() | self._token_ids()
+        return self.fields | content | self._stop_fields() | self._token_ids()
 
     def last_events(self) -> Iterator[bytes]:
         end = {"type": "message_delta", "delta": self._stop_fields(), "usage": self._usage()}
@@ -58,7 +58,7 @@ class MessagesBuilder(BlockBuilder):
         # Some clients add this count to that of message_delta.
         usage = self._usage() | {"output_tokens": 0}
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
-        return named_event({"type": "message_start", "message": self._fields | empty})
+        return named_event({"type": "message_start", "message": self.fields | empty})
 
     def _open_events(self, block: Block) -> Iterator[bytes]:
         empty = _content_block(block) | ({"signature": ""} if block.kind == "reasoning" else {})

@@ -41,6 +41,8 @@ class ResponseBuilder(ABC):
     long work gives empty ones. It must not keep the request's body: after a hang-up a builder
     stays in a reference cycle until a full collection."""
 
+    fields: Json  # at the top of the response, wherever a stream gives that
+
     def __init__(self, prepared: PreparedRequest, stream: bool) -> None:
         self.id, self.n, self.choices = prepared.id, prepared.n, prepared.choices
         self.stream = stream

@@ -89,7 +89,7 @@ _DIALECT_FIELDS: dict[str, dict[str, tuple[object, ...]]] = {  # each with its n
     "/v1/messages": {"output_config": ({},), "output_format": (), "system": ("",)},
 }
 
-_NO_ADAPTERS = "no adapter is loaded, so merge it into the model and serve that"
+_NO_ADAPTERS = "load the adapter under a name, and give that as model"
 _OUR_FILTERS = "the filters are top_k, top_p, min_p and top_n_sigma"
 _OUR_PENALTIES = "use repetition_penalty, frequency_penalty or presence_penalty"
 

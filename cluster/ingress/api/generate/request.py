@@ -42,6 +42,7 @@ class GenerateRequest:
     id: str | None = None  # if the body names one
     priority: int = 0
     user: object = None
+    adapter: str = ""  # the digest of the one that its `model` names
     lowers_max_tokens: bool = False  # to what the context holds, in place of an error
     # What the client calls our fields, and the locations of its images, where that differs.
     names: Mapping[str, str] = field(default_factory=dict)

@@ -40,7 +40,7 @@ class ChoicesBuilder(ResponseBuilder):
             if body.return_token_ids
         ]
         self._prompt_logprobs = body.prompt_logprobs
-        self._common_fields = {
+        self.fields = {
             "id": f"{id_prefix}-{self.id}",
             "object": kind,
             "created": int(time.time()),
@@ -65,7 +65,7 @@ class ChoicesBuilder(ResponseBuilder):
     def last_events(self) -> Iterator[bytes]:
         if self._options.include_usage:
             usage = _usage_fields(self.usage())
-            yield _sse_event(self._common_fields | {"choices": [], "usage": usage})
+            yield _sse_event(self.fields | {"choices": [], "usage": usage})
         yield _DONE
 
     def error_events(self, error: ApiError) -> Iterable[bytes]:
@@ -73,7 +73,7 @@ class ChoicesBuilder(ResponseBuilder):
 
     def full_response(self) -> Json:
         usage = _usage_fields(self.usage())
-        return self._common_fields | self._top_fields | {"usage": usage, "choices": self._wholes}
+        return self.fields | self._top_fields | {"usage": usage, "choices": self._wholes}
 
     def release(self) -> Iterator[None]:
         while self._wholes:
@@ -98,7 +98,7 @@ class ChoicesBuilder(ResponseBuilder):
             yield b"\n\n"
 
     def _chunk(self, choice: Choice, rendered: Json) -> Json:
-        chunk = self._common_fields | {"choices": [rendered]}
+        chunk = self.fields | {"choices": [rendered]}
         if self._options.continuous_usage_stats:
             return chunk | {"usage": _usage_fields(self.usage(choice))}
         return chunk | {"usage": None} if self._options.include_usage else chunk

@@ -50,7 +50,7 @@ class ResponsesBuilder(BlockBuilder):
             for flat in body.flat_tools
             if flat.namespace
         }
-        self._fields: Json = {
+        self.fields: Json = {
             # Whoever knows it can read the response, so it is not the request's id.
             "id": f"resp_{secrets.token_hex(24)}",
             "object": "response",
@@ -77,7 +77,7 @@ class ResponsesBuilder(BlockBuilder):
     async def finish(self) -> None:
         """Before the last event, or the client's next request could come first."""
         if self._save:
-            self._fields["store"] = await self._save(await asyncio.to_thread(self._to_store))
+            self.fields["store"] = await self._save(await asyncio.to_thread(self._to_store))
 
     def full_response(self) -> Json:
         usage, is_cut_off = self.usage(), self._finish_reason == "length"
@@ -93,7 +93,7 @@ class ResponsesBuilder(BlockBuilder):
                 "total_tokens": usage.prompt + usage.output,
             },
         }
-        return self._fields | outcome | self._token_ids()
+        return self.fields | outcome | self._token_ids()
 
     def last_events(self) -> Iterator[bytes]:
         response = self.full_response()
@@ -110,7 +110,7 @@ class ResponsesBuilder(BlockBuilder):
         yield from self._event("response.failed", response=response)
 
     def _first_events(self) -> Iterator[bytes]:
-        response: Json = self._fields | {"status": "in_progress", "output": [], "usage": None}
+        response: Json = self.fields | {"status": "in_progress", "output": [], "usage": None}
         yield from self._event("response.created", response=response)
         yield from self._event("response.in_progress", response=response)
 
@@ -174,8 +174,8 @@ class ResponsesBuilder(BlockBuilder):
         assert self._input
         output = [self._item(block, with_logprobs=False) for block in self._blocks]
         return StoredResponse(
-            self._fields["id"],
-            self._fields["previous_response_id"],
+            self.fields["id"],
+            self.fields["previous_response_id"],
             EncodedJson.of(self.full_response()).data,
             (self._input.data, EncodedJson.of(output).data),
         )

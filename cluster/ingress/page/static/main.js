@@ -15,6 +15,8 @@ const CLOSED_STATES = {
   falling_asleep: ["Falling asleep", "Running requests are finishing, and new ones get 503."],
   asleep: ["Asleep", "Weights and KV are freed. Requests get 503 until /wake_up."],
   waking_up: ["Waking up", "Requests get 503 until the weights have loaded."],
+  pausing: ["Updating weights", "Running requests are finishing, and new ones wait."],
+  updating_weights: ["Updating weights", "New requests wait until the weights have loaded."],
   shutting_down: ["Shutting down", "Running requests are finishing, and new ones are refused."],
 };
 

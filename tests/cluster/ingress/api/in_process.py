@@ -17,6 +17,7 @@ from tandem.cluster.ingress.api.openai.protocol import ChatBody, CompletionBody
 from tandem.cluster.ingress.api.preprocessor import Preprocessor
 from tandem.cluster.ingress.api.responses.builder import ResponsesBuilder
 from tandem.cluster.ingress.api.responses.protocol import ResponsesBody
+from tandem.cluster.ingress.served_models import ServedModels
 from tandem.core.config import ServeConfig
 from tandem.core.output_tokens import PromptReport, Tokens
 from tandem.media.connector import MediaContext
@@ -43,7 +44,8 @@ class Ingress:
 
     def __init__(self, folder):
         self.renderer = Renderer(folder, VOCAB, CONTEXT)
-        self.preprocessor = Preprocessor(ServeConfig(model="tiny"), self.renderer)
+        config = ServeConfig(model="tiny")
+        self.preprocessor = Preprocessor(config, self.renderer, ServedModels(config))
         self.limits = self.renderer.limits(CONTEXT)
         self.output, self.error, self.started, self.open = [LETTER_A], None, 0, 0
 
