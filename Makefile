@@ -51,7 +51,7 @@ endif
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p tandem -p benchmarks
+	$(BIN)/mypy -p tandem -p benchmarks -p examples
 	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run --Werror $(CXX_SOURCES)
 

@@ -1,19 +1,24 @@
-"""Times new weights and a sleep in `tandem.LLM` on a GPU, at the llama-8b shape.
+"""Times new weights and a sleep on a GPU at the llama-8b shape, in `tandem.LLM` or in a server.
 
-    python -m benchmarks.loading.update_time [--folder DIR]
+    python -m benchmarks.loading.update_time [--folder DIR] [--http]
 
 It writes 16 GB of safetensors into the folder, unless they are there. PyTorch holds the tensors.
 """
 
 import argparse
+import json
 import shutil
+import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks.common.models import LLAMA_8B
+from benchmarks.common.server import start_server
 from benchmarks.loading.random_checkpoint import write_checkpoint
 from tandem import LLM, SamplingParams
 from tandem.core.weight_files import weight_files
@@ -22,39 +27,63 @@ SHARDS, RUNS = 4, 3
 PROMPT, GREEDY = [*range(100)], SamplingParams(temperature=0, max_tokens=8)
 
 
-def measure(folder: Path) -> None:
+Call = Callable[[], object]
+
+
+def time_calls(answer: Call, *rounds: dict[str, Call]) -> None:
+    """Each round's calls bring the same weights back, and so must leave the answer as it was."""
     import torch
+
+    expected = answer()
+    for calls in rounds:
+        for _ in range(RUNS):
+            for name, call in calls.items():
+                began = time.perf_counter()
+                call()
+                seconds, (free, total) = time.perf_counter() - began, torch.cuda.mem_get_info()
+                print(f"| {name} | {seconds:.2f} | {(total - free) / 2**30:.1f} |", flush=True)
+            if answer() != expected:
+                raise RuntimeError("the same weights gave another answer")
+
+
+def measure_llm(folder: Path) -> None:
     from safetensors.torch import load_file
 
-    def show(name: str, call: Callable[[], object]) -> None:
-        began = time.perf_counter()
-        call()
-        seconds, (free, total) = time.perf_counter() - began, torch.cuda.mem_get_info()
-        print(f"| {name} | {seconds:.2f} | {(total - free) / 2**30:.1f} |", flush=True)
-
-    def require_same_answer() -> None:
-        if llm.generate(PROMPT, GREEDY) != expected:
-            raise RuntimeError("the same weights gave another answer")
-
     llm = LLM(folder, device="cuda", gpu_memory_utilization=0.7)
-    expected = llm.generate(PROMPT, GREEDY)
-    print("| call | seconds | GiB in use on the card afterwards |\n" + "| --- " * 3 + "|")
-    for _ in range(RUNS):
-        show("update from the page cache", partial(llm.update_weights, folder))
-        require_same_answer()
-    for _ in range(RUNS):
-        show("sleep", llm.sleep)
-        show("wake-up", llm.wake_up)
-        require_same_answer()
+    answer = partial(llm.generate, PROMPT, GREEDY)
+    time_calls(
+        answer,
+        {"update from the page cache": partial(llm.update_weights, folder)},
+        {"sleep": llm.sleep, "wake-up": llm.wake_up},
+    )
     tensors = {n: x for path in weight_files(folder) for n, x in load_file(path, "cuda").items()}
-    for _ in range(RUNS):
-        show("update from device tensors", partial(llm.update_weights, tensors))
-        require_same_answer()
+    time_calls(answer, {"update from device tensors": partial(llm.update_weights, tensors)})
+
+
+def measure_server(folder: Path) -> None:
+    def post(path: str, **body: object) -> Any:
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(server.url + path, json.dumps(body).encode(), headers)
+        with urllib.request.urlopen(request) as response:
+            return json.load(response)
+
+    def answer() -> object:
+        settings = {"temperature": 0, "max_tokens": 8, "return_token_ids": True}
+        return post("/v1/completions", prompt=PROMPT, **settings)["choices"][0]["token_ids"]
+
+    command = [sys.executable, "-m", "tandem", "serve", str(folder), "--enable-sleep-mode"]
+    with start_server(command) as server:
+        time_calls(
+            answer,
+            {"/update_weights": partial(post, "/update_weights", model_path=str(folder))},
+            {route: partial(post, route) for route in ("/sleep?level=1", "/wake_up")},
+        )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path)
+    parser.add_argument("--http", action="store_true", help="through `tandem serve`")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
@@ -62,7 +91,8 @@ def main() -> None:
             folder.mkdir(parents=True, exist_ok=True)
             shutil.copy(LLAMA_8B, folder / "config.json")
             write_checkpoint(folder, SHARDS)
-        measure(folder)
+        print("| call | seconds | GiB in use on the card afterwards |\n" + "| --- " * 3 + "|")
+        (measure_server if options.http else measure_llm)(folder.resolve())
 
 
 if __name__ == "__main__":
