@@ -159,6 +159,11 @@ class ServeConfig(AccessSettings, EngineConfig):
         return {name: path for name, _, path in (x.partition("=") for x in self.lora_modules or ())}
 
     @property
+    def has_quick_sleep(self) -> bool:
+        """Mooncake holds on to the KV pool's memory."""
+        return self.enable_sleep_mode and self.kv_transport == "auto"
+
+    @property
     def places_by_cost(self) -> bool:
         """If not, every prompt of some length goes to a prefill actor."""
         return not (self.prefill and self.min_prefill)
@@ -219,13 +224,6 @@ class ServeConfig(AccessSettings, EngineConfig):
             if any(module.startswith(f"{name}=") for module in modules):
                 raise ValueError(f"{name!r} is the model's own name")
         return modules or None
-
-    @field_validator("kv_transport")
-    @classmethod
-    def _keeps_no_pool_pinned(cls, transport: str, info: ValidationInfo) -> str:
-        if transport != "auto" and info.data.get("enable_sleep_mode"):
-            raise ValueError("Mooncake holds on to the KV pool, so drop it or --enable-sleep-mode")
-        return transport
 
     @field_validator("min_prefill")
     @classmethod

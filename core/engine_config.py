@@ -184,6 +184,10 @@ class EngineConfig(LoraSettings, MediaSettings, TextSettings, ModelSettings):
         return self.num_speculative_tokens or {None: 0, "mtp": 2, "ngram": 4}[self.speculative]
 
     @property
+    def has_quick_sleep(self) -> bool:
+        return self.enable_sleep_mode
+
+    @property
     def sizes_steps_by_time(self) -> bool:
         """Not by default for `LLM`, which has no streams."""
         return self.target_itl_ms is not None

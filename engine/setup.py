@@ -146,7 +146,7 @@ def load_rank(
     spec.fetch_and_build()  # before the GPU is locked
     threads = config.num_threads or _default_threads(sharers, min(ranks.parallel.ranks, sharers))
     device = spec.backend.open(threads, config.deterministic, ordinal)
-    device.may_sleep = config.enable_sleep_mode
+    device.may_sleep = config.has_quick_sleep
     ranks.join(device)
     layout = spec.kv_layout(device.activations, size)
 

@@ -54,7 +54,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--prompts", type=int, default=8, help="in each step")
     parser.add_argument("--answers", type=int, default=8, help="to each prompt")
-    parser.add_argument("--learning-rate", type=float, default=1e-5)
+    parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--out", help="a folder for the trained model")
     args = parser.parse_args()
 

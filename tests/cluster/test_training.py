@@ -207,6 +207,7 @@ def test_a_name_loaded_again_meets_no_old_kv_and_its_old_requests_end_as_they_be
     edit_json(files / "loop/adapter_config.json", lora_alpha=5)
     running = stream(server, "loop", 3500)
     first = list(islice(running, 2))
+    eventually(lambda: 'running_lora_adapters="loop"' in server.request("/metrics")[1])
     assert load(server, "loop", files / "loop", load_inplace=True)[0] == 200
     [busy] = eventually(lambda: [a["pid"] for a in server.actors("decode") if a["running"]])
     psutil.Process(busy).kill()
@@ -294,7 +295,7 @@ def test_a_request_that_outlasts_the_wait_ends_with_an_error(server, files, expe
 
 
 def test_a_controller_that_dies_in_an_update_leaves_one_version(server, files, expected):
-    """One actor has not got as far as the load, so the others' is taken back."""
+    """It dies while it waits for a frozen actor to pause, and the others have paused."""
     before = pids(server)
     running = stream(server, "tiny", 4000)  # which keeps the update waiting
     next(running)

@@ -81,6 +81,11 @@ serve:
   api-key: example-key
   admin-api-key: example-admin-key
   enable-log-requests: true
+  enable-lora: true
+  lora-modules: [first=/srv/first, second=/srv/second]
+  max-loras: 3
+  max-lora-rank: 32
+  enable-sleep-mode: true
 train-mtp:
   model: /no/such/model
   revision: v2

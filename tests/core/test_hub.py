@@ -232,8 +232,8 @@ def test_a_repository_that_cannot_be_served_is_refused_before_its_weights(tiny_l
         edit_json(root / name / "adapter_config.json", peft_type="LORA")
     (copy_config(tiny_llama, root / "pickled") / "pytorch_model.bin").write_bytes(b"PK")
     cases = [
-        ({"model": "some/alone"}, "some/alone holds a LoRA adapter.*merge_and_unload"),
-        ({"model": "some/beside"}, "some/beside holds a LoRA adapter.*merge_and_unload"),
+        ({"model": "some/alone"}, "some/alone is a LoRA adapter.*name_or_path is empty"),
+        ({"model": "some/beside"}, "some/beside is a LoRA adapter.*name_or_path is empty"),
         ({"model": "some/pickled"}, r"in pytorch_model\.bin.*hf download some/pickled"),
         ({"model": "some/plain", "revision": TAG}, "some/plain lacks the revision 'v1'"),
         ({"model": "some/plain", "tokenizer": "some/alone"}, "--tokenizer: some/alone has none"),

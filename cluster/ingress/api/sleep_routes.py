@@ -83,7 +83,7 @@ class SleepRoutes:
         query = parse(SleepQuery, dict(request.query_params))
         if name := next(iter(await self._body.read(request)), None):
             raise RequestError(name, f"/sleep takes only query parameters; got {short_repr(name)}")
-        keeps_actors = self._config.enable_sleep_mode and query.level == "1"
+        keeps_actors = self._config.has_quick_sleep and query.level == "1"
         return _describe(await self._controller.sleep(query.seconds, keeps_actors))
 
     async def wake_up(self, request: Request) -> Json:

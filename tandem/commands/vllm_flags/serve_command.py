@@ -50,6 +50,8 @@ def read_serve_config(
     config, accepted = translate_flags(flags)
     if config.seed is not None and config.api_server_count > 1:
         accepted.append("--seed (with several ingress replicas, seeds stay random)")
+    if config.enable_sleep_mode and not config.has_quick_sleep:
+        accepted.append("--enable-sleep-mode (under Mooncake, a sleep still ends the actors)")
     if accepted:
         notice = "These ask for what Tandem does anyway, or change no answer"
         print(f"{notice}: {', '.join(accepted)}.", file=sys.stderr, flush=True)

@@ -21,6 +21,7 @@ from tandem.core.messages import Abort, MigrationRequest, StepMessage
 from tandem.core.output_tokens import Tokens
 from tandem.core.request import RequestLimits
 from tandem.core.sampling_params import SamplingParams
+from tandem.core.stats import AdapterStats
 from tandem.core.step_costs import StepWork
 from tandem.engine.kv_cache.block_pool import BlockPool
 from tests.cluster.snapshots import actor_snapshot
@@ -66,6 +67,16 @@ def test_a_cached_prefix_wins_until_its_actor_is_much_busier(others):
     assert router.pick_prefill(400, hashes).id != "warm"
     router.remove("warm")
     assert not router._cached_on
+
+
+@pytest.mark.parametrize("by_cost", [False, True])
+@pytest.mark.parametrize(("running", "chosen"), [(8, "holder"), (9, "idle")])
+def test_an_actor_that_holds_the_adapter_wins_until_it_is_busier(by_cost, running, chosen):
+    held = AdapterStats(resident=frozenset({"a"}))
+    holder = actor_snapshot("holder", used=20, running=running, adapters=held)
+    router = router_of(holder, actor_snapshot("idle"), by_cost=by_cost)
+    assert router.place(10, 20, (), "a")[0].id == chosen
+    assert router.place(10, 20, (), "b")[0].id == "idle"
 
 
 def test_a_prefix_that_one_actor_evicts_is_still_found_on_another():
@@ -212,6 +223,16 @@ def test_a_request_past_the_limit_is_refused_until_another_ends():
     for first in (dispatcher.running(generation), dispatcher.preparing(), dispatcher.preparing()):
         with first, pytest.raises(Overloaded):
             dispatcher.preparing().__enter__()
+
+
+def test_a_choice_that_was_reserved_before_new_weights_does_not_run_on_them():
+    dispatcher, _, generation, sent = start()
+    with dispatcher.reserving([generation]):
+        dispatcher.close(Unavailable("replaced"))
+        dispatcher.reopen(1)
+        with dispatcher.running(generation), pytest.raises(Unavailable, match="replaced"):
+            asyncio.run(asyncio.wait_for(generation.advance(), 1))
+    assert sent == []
 
 
 def test_a_repeat_is_dropped_and_a_contradiction_resumes_from_what_the_client_has():

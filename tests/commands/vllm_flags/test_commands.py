@@ -83,6 +83,12 @@ YARN_JSON = """'{"rope_type": "yarn", "factor": 4.0}'"""
             {"data_parallel_size": 8, "num_redundant_experts": 32},
         ),
         ("org/m --speculative-model [ngram]", {"speculative": "ngram"}),
+        (
+            """org/m --lora-modules a=x=1 '{"name": "b", "path": "y"}' --max-lora-rank 64""",
+            {"lora_modules": ("a=x=1", "b=y"), "max_lora_rank": 64},
+        ),
+        ("org/m --enable-lora --max-loras 2", {"enable_lora": True, "max_loras": 2}),
+        ("org/m --no-enable-lora --enable-sleep-mode", {"enable_sleep_mode": True}),
     ],
 )
 def test_honoured_flags_give_our_settings_and_no_notice(serve, command, settings):
@@ -96,7 +102,7 @@ def test_honoured_flags_give_our_settings_and_no_notice(serve, command, settings
         "--enable-prefix-caching --enable-auto-tool-choice --dtype auto --trust-remote-code",
         "-O3 --enforce-eager --no-enable-chunked-prefill --swap-space 16 --disable-log-requests",
         "--guided-decoding-backend xgrammar --enable-reasoning --max-seq-len-to-capture 8192",
-        "--task generate -pp 1 --no-enable-lora --cpu-offload-gb 0.0 --max-logprobs 5",
+        "--task generate -pp 1 --max-cpu-loras 4 --cpu-offload-gb 0.0 --max-logprobs 5",
         "--enable-eplb --all2all-backend deepep_low_latency --enable-dbo -dpb ray",
         "--cudagraph-capture-sizes 1 2 4 --distributed-executor-backend mp --hf-token",
         "--exclude-tools-when-tool-choice-none --mm-processor-kwargs {} --max-log-len 100",
@@ -134,7 +140,10 @@ def test_profiling_sizes_of_media_are_accepted_and_their_counts_honoured(serve):
         ("-pp 2", "-pp '2' cannot be used: .*-tp"),
         ("-dp 8 -dpl 4", "-dpl '4' cannot be used: .*--address"),
         ("--enable-elastic-ep", "--enable-elastic-ep cannot be used: .*--max-actors"),
-        ("--lora-modules a=x b=y --enable-lora", "--lora-modules, --enable-lora cannot .*merge"),
+        ("--lora-target-modules a b --enable-lora-bias", "modules, --enable-lora-bias .*merge"),
+        ("--lora-modules a=x a=y", "--lora-modules .*'a' is repeated"),
+        ("--lora-modules x", "--lora-modules .*NAME=PATH"),
+        ("--lora-modules m=x", "--lora-modules .*the model's own name"),
         ("-q gguf", "-q 'gguf' cannot be used: Tandem has wint8, wint4, fp8"),
         ("--kv-cache-dtype fp8_e5m2", "'fp8_e5m2' cannot be used: Tandem has auto, int8, fp8"),
         ("--tool-call-parser pythonic", "'pythonic' cannot be used: Tandem has hermes"),
@@ -235,10 +244,15 @@ def test_a_seed_that_cannot_be_kept_is_noticed(serve):
     assert "--seed (with several ingress replicas" in serve.stderr
 
 
+def test_a_sleep_that_cannot_be_quick_is_noticed(serve):
+    assert not serve("m --enable-sleep-mode --kv-transport mooncake-tcp").has_quick_sleep
+    assert "--enable-sleep-mode (under Mooncake" in serve.stderr
+
+
 def test_help_has_only_our_flags():
     text = CliRunner().invoke(app, ["serve", "--help=all"], env={"COLUMNS": "200"}).stdout
     assert "--hf-overrides" in text and "--no-enable-prefix-caching" in text
-    assert "--enforce-eager" not in text and "--enable-lora" not in text
+    assert "--enforce-eager" not in text and "--max-cpu-loras" not in text
 
 
 def test_the_table_leads_only_to_known_names_and_hides_none_of_our_settings():

@@ -15,6 +15,7 @@ served-model-name: [1.10, "b, c"]
 max_model_len: 8K
 trust-remote-code: true
 enable-lora: false
+lora-modules: [{name: a, path: x, base_model_name: m}, b=y]
 disable-log-requests: false
 no-enable-prefix-caching: true
 dtype: bfloat16
@@ -37,6 +38,7 @@ def test_a_file_may_have_vllms_keys_lists_and_sections(serve):
     assert serve("", FILE) == ServeConfig(
         model="org/m",
         served_model_name=["1.10", "b, c"],
+        lora_modules=("a=x", "b=y"),
         max_model_len=8192,
         enable_prefix_caching=False,
         api_key="007",
@@ -86,7 +88,7 @@ BOMB = "".join(f"\n  a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]" for n in range(12))
     [
         ("pipeline-parallel-size: 2", "pipeline-parallel-size '2' cannot be used"),
         ("api-key: [a, b]", "api-key cannot be used: it has 2 keys"),
-        ("lora-modules: [{name: a, path: b}]", "lora-modules cannot be used"),
+        ("lora-modules: [{name: a}]", "lora-modules is invalid"),
         ("enforce-eager: maybe", "enforce-eager is invalid: it must be true or false"),
         ("speculative-config.method: eagle", "method of speculative-config 'eagle' cannot"),
         ("served-model-name: {a: b}", "served-model-name is invalid"),

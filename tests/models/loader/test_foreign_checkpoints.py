@@ -148,16 +148,17 @@ def test_a_model_that_attends_both_ways_is_refused(folder):
 @pytest.mark.parametrize(
     "name", ["adapter_config.json", "adapter_model.safetensors", "lora_model_state.pdparams"]
 )
-def test_an_adapter_is_refused_as_one(tiny_llama, folder, tmp_path, name, has_base):
+def test_a_part_of_an_adapter_is_refused_as_one(tiny_llama, folder, tmp_path, name, has_base):
     adapter = folder if has_base else tmp_path
     (adapter / name).write_text("{}")
     message = rf"holds a LoRA adapter \({name}\).*merge_and_unload"
-    with pytest.raises(TandemError, match=message) as raised:
+    lack = "has no adapter_model.safetensors" if has_base else "name_or_path is empty"
+    with pytest.raises(TandemError, match=lack if name == "adapter_config.json" else message):
         LLM(adapter, device="cpu")
-    assert ("move it away" in str(raised.value)) == has_base
     spec = reloaded(tiny_llama, adapter)
-    with pytest.raises(BadCheckpoint, match=message), guard_checkpoint(spec):
+    with pytest.raises(BadCheckpoint, match=message) as raised, guard_checkpoint(spec):
         pass
+    assert ("move it away" in str(raised.value)) == has_base
 
 
 def test_a_model_that_was_saved_with_its_adapter_attached_is_refused_as_one(folder):
