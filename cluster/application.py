@@ -21,7 +21,8 @@ from tandem.cluster.worker.worker import Worker
 from tandem.core.config import ServeConfig
 from tandem.core.default_roles import with_default_roles
 from tandem.core.errors import TandemError
-from tandem.engine.engine_spec import EngineSpec, resolve_spec
+from tandem.engine.engine_spec import EngineSpec
+from tandem.engine.spec_resolution import resolve_spec
 
 _LONGEST_STREAM_SECONDS = 3600  # that a replica may still send after an update has replaced it
 

@@ -59,8 +59,7 @@ def main() -> None:
     args = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-    model.to(device)  # type: ignore[arg-type]
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate)
     rng = random.Random(0)
 

@@ -2,7 +2,7 @@
 
 from tandem import LLM, SamplingParams
 from tandem.core.config import EngineConfig
-from tandem.engine.engine_spec import resolve_spec
+from tandem.engine.spec_resolution import resolve_spec
 
 
 def test_a_seed_repeats_the_answers_of_requests_that_have_none(tiny_llama):

@@ -15,9 +15,10 @@ from tandem.core.config import EngineConfig, LibraryName, ModelSettings, TrainCo
 from tandem.core.errors import TandemError
 from tandem.core.hub import find_folder
 from tandem.core.interrupts import deferred_interrupt
-from tandem.engine.engine_spec import EngineSpec, max_length, prepare_spec
+from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.kv_cache.cache_groups import CacheGroups
 from tandem.engine.setup import load_engine
+from tandem.engine.spec_resolution import max_length, prepare_spec
 from tandem.models.loader.mtp_weights import HEAD_FILE, save_head
 from tandem.models.registry import read_architecture
 from tandem.ops.backend import Backend, is_built_for_cuda

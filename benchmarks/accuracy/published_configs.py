@@ -21,7 +21,7 @@ from tandem.core.engine_config import EngineConfig
 from tandem.core.errors import TandemError
 from tandem.core.files import read_json
 from tandem.core.model_files import MODELOPT_CONFIG
-from tandem.engine.engine_spec import resolve_spec
+from tandem.engine.spec_resolution import resolve_spec
 
 _SUFFIX = "_config.json"
 

@@ -18,7 +18,8 @@ from benchmarks.gpu.one_rank import DENSE_LAYERS, EXPERT_LAYERS, OneRank
 from benchmarks.gpu.roofline import measure_ceilings
 from tandem.commands.plan.roofline import Roofline
 from tandem.core.config import EngineConfig
-from tandem.engine.engine_spec import EngineSpec, prepare_spec
+from tandem.engine.engine_spec import EngineSpec
+from tandem.engine.spec_resolution import prepare_spec
 from tandem.models.quantization.rounding import ROUNDED_FORMATS
 
 _FIRST_EXPERT_LAYER = ("first_k_dense_replace", "moe_layer_start_index")

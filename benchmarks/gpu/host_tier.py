@@ -19,11 +19,11 @@ from benchmarks.common.models import SHAPES, STANDARD_SHAPES, model_folder
 from benchmarks.common.workloads import RUNS, time_workload, workloads
 from tandem import LLM
 from tandem.core.config import EngineConfig
-from tandem.engine.engine_spec import prepare_spec
 from tandem.engine.kv_cache.block_pool import BlockPool
 from tandem.engine.kv_cache.host_pool import HostPool
 from tandem.engine.kv_cache.host_tier import Direction, HostTier
 from tandem.engine.kv_cache.kv_pool import KVPool
+from tandem.engine.spec_resolution import prepare_spec
 from tandem.ops.device import Device
 
 COPIED_BYTES, COPIES = 4 << 30, 5

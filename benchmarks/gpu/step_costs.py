@@ -20,8 +20,8 @@ from tandem.commands.plan.simulator.workload import Arrival
 from tandem.core.config import DeviceName, ServeConfig
 from tandem.core.request import RequestLimits
 from tandem.engine.engine import Engine
-from tandem.engine.engine_spec import prepare_spec
 from tandem.engine.setup import load_engine
+from tandem.engine.spec_resolution import prepare_spec
 from tandem.engine.step_timer import TimedStep
 
 _LLAMA_8B = json.loads(LLAMA_8B.read_text()) | {"max_position_embeddings": 131072}

@@ -18,8 +18,8 @@ from benchmarks.common.models import LLAMA_8B
 from benchmarks.loading.random_checkpoint import write_checkpoint
 from tandem.core.config import EngineConfig
 from tandem.core.progress import Progress
-from tandem.engine.engine_spec import prepare_spec
 from tandem.engine.setup import load_engine
+from tandem.engine.spec_resolution import prepare_spec
 
 SHARDS = 4
 LOADS: dict[str, dict[str, object]] = {

@@ -19,9 +19,9 @@ import time
 from pathlib import Path
 
 from tandem.core.config import EngineConfig
-from tandem.engine.engine_spec import prepare_spec
 from tandem.engine.memory import weight_bytes
 from tandem.engine.setup import load_engine
+from tandem.engine.spec_resolution import prepare_spec
 from tandem.models.registry import read_architecture
 from tandem.models.specs.shapes import Shapes
 

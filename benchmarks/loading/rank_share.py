@@ -26,8 +26,9 @@ from tandem.commands.plan.gpus import find_gpu
 from tandem.core.config import EngineConfig
 from tandem.core.parallel import ParallelConfig
 from tandem.engine.distributed.rank_group import RankGroup, Value
-from tandem.engine.engine_spec import EngineSpec, resolve_spec
+from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.model_setup import load_runner
+from tandem.engine.spec_resolution import resolve_spec
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.ops.collectives import ProcessGroup
 from tandem.ops.device import Device

@@ -24,8 +24,8 @@ from tandem.core.config import EngineConfig
 from tandem.core.pictures import MAX_PATCHES, Picture, Size
 from tandem.core.request import RequestLimits
 from tandem.engine.engine import Engine
-from tandem.engine.engine_spec import prepare_spec
 from tandem.engine.setup import load_engine
+from tandem.engine.spec_resolution import prepare_spec
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.loader.load_queue import LoadQueue

@@ -18,7 +18,8 @@ from tandem.cluster.launch.shutdown import finish_requests
 from tandem.cluster.ray_settings import configure_ray
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
-from tandem.engine.engine_spec import EngineSpec, prepare_spec
+from tandem.engine.engine_spec import EngineSpec
+from tandem.engine.spec_resolution import prepare_spec
 from tandem.ops.driver import Driver
 
 

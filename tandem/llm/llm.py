@@ -24,9 +24,9 @@ from tandem.core.request import Request
 from tandem.core.sampling_params import SamplingParams
 from tandem.core.stats import DraftCounts
 from tandem.engine.engine import Engine
-from tandem.engine.engine_spec import prepare_spec
 from tandem.engine.reload import locate_checkpoint, spec_for
 from tandem.engine.setup import load_engine
+from tandem.engine.spec_resolution import prepare_spec
 from tandem.llm.adapters import AdapterCache, LoRARequest
 from tandem.llm.local_engine import LocalEngine
 from tandem.llm.outputs import RequestOutput, completion_output, request_output

@@ -41,7 +41,7 @@ def check(folder):
     from tandem.cluster.common.names import APPLICATION
     from tandem.cluster.controller.resources import RankResources
     from tandem.core.config import ServeConfig
-    from tandem.engine.engine_spec import prepare_spec
+    from tandem.engine.spec_resolution import prepare_spec
 
     def roles():
         found = sorted(actor["role"] for actor in server.actors() if actor["state"] == "serving")

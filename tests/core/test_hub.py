@@ -34,7 +34,7 @@ MISSING_COMMIT = "2" * 40  # named in the metadata of a mirror that lags behind 
 SCRIPT = """
 import sys
 from tandem.core.config import EngineConfig
-from tandem.engine.engine_spec import resolve_spec
+from tandem.engine.spec_resolution import resolve_spec
 
 for name in sys.argv[1:]:
     config = EngineConfig(model=f"some/{name}", speculative="mtp" if name == "head" else None)
@@ -45,7 +45,7 @@ REVISIONS_SCRIPT = """
 import json, pickle, shutil, sys
 from tandem.engine.reload import locate_checkpoint, spec_for
 from tandem.core.config import EngineConfig
-from tandem.engine.engine_spec import resolve_spec
+from tandem.engine.spec_resolution import resolve_spec
 
 def resolve(**settings):
     config = EngineConfig(model="some/model", download_dir=sys.argv[1], **settings)
@@ -69,7 +69,7 @@ ERRORS_SCRIPT = """
 import json, sys
 from tandem.core.config import EngineConfig
 from tandem.core.errors import TandemError
-from tandem.engine.engine_spec import resolve_spec
+from tandem.engine.spec_resolution import resolve_spec
 
 errors = []
 for settings in map(json.loads, sys.argv[1:]):

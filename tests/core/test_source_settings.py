@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tandem import LLM, SamplingParams, TandemError
 from tandem.core.config import EngineConfig, TrainConfig
 from tandem.core.model_files import read_config
-from tandem.engine.engine_spec import resolve_spec
+from tandem.engine.spec_resolution import resolve_spec
 from tandem.models.registry import read_architecture
 from tandem.models.rope import RopeConfig
 from tandem.training.train_mtp import _engine_config

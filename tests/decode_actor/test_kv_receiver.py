@@ -175,7 +175,7 @@ def test_a_record_round_trips_and_other_bytes_are_refused(cluster):
         fingerprint, replace(request, tokens=(*request.tokens, 7), **more), generated
     )
     assert HandoffRecord.unpack(record.pack(), fingerprint) == record
-    with pytest.raises(TandemError, match="version is 6 here but 1"):
+    with pytest.raises(TandemError, match="version is 7 here but 1"):
         HandoffRecord.unpack(msgpack.packb({"version": 1}), fingerprint)
     with pytest.raises(TandemError, match="damaged"):
         HandoffRecord.unpack(record.pack()[:-9], fingerprint)

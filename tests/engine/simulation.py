@@ -9,8 +9,8 @@ from tandem.cluster.ingress.generation import Generation
 from tandem.core.config import EngineConfig
 from tandem.core.messages import Abort, Endpoint, PeerLost, Submit
 from tandem.decode_actor.role import DecodeRole
-from tandem.engine.engine_spec import prepare_spec
 from tandem.engine.setup import load_engine
+from tandem.engine.spec_resolution import prepare_spec
 from tandem.kvtransfer.kv_sender import KVSender
 from tandem.kvtransfer.tickets import ObjectTicket
 from tandem.kvtransfer.transports.base import Transfers

@@ -19,11 +19,11 @@ from tandem.core.step_budget import StepBudget
 from tandem.core.step_costs import StepCostModel
 from tandem.engine import host_tier_size
 from tandem.engine.batch_limits import BatchLimits
-from tandem.engine.engine_spec import prepare_spec
 from tandem.engine.host_tier_setup import make_host_tier
 from tandem.engine.host_tier_size import GIB, asked_bytes, check_size, default_bytes
 from tandem.engine.kv_cache.block_pool import BlockPool
 from tandem.engine.setup import load_engine
+from tandem.engine.spec_resolution import prepare_spec
 from tandem.ops.device import CpuDevice, NotEnoughMemory
 
 V2 = {"memory.max": 16 * GIB, "memory.current": 10 * GIB}

@@ -14,8 +14,8 @@ from tandem import LLM, SamplingParams
 from tandem.core.config import EngineConfig
 from tandem.core.errors import TandemError
 from tandem.core.request import RequestLimits
-from tandem.engine.engine_spec import resolve_spec
 from tandem.engine.kv_cache.cache_groups import CacheGroups
+from tandem.engine.spec_resolution import resolve_spec
 from tandem.models.loader.mtp_weights import save_head
 from tandem.text.structured_output.grammar_state import GrammarState
 from tests.cluster.simulation.simulated_cluster import SimulatedCluster

@@ -13,8 +13,8 @@ from safetensors.numpy import load_file, save_file
 from tandem.core.config import EngineConfig
 from tandem.core.pictures import Picture
 from tandem.core.reasoning import Reasoning
-from tandem.engine.engine_spec import resolve_spec
 from tandem.engine.kv_cache.cache_groups import CacheGroups
+from tandem.engine.spec_resolution import resolve_spec
 from tandem.kvtransfer.messages import Offer
 from tests.cluster.server import eventually
 from tests.cluster.simulation.simulated_cluster import SimulatedCluster
@@ -81,7 +81,7 @@ def test_batching_cutting_caching_preemption_and_failures_change_no_bit(folder, 
         settings = {"speculative": [None, "mtp"][seed % 2], "encoder_cache_tokens": 1}
         scheduler = random_history(folder, answers, seed, max_model_len=96, **settings, **exact)
         totals.update(vars(scheduler.counters))
-    for name in BETWEEN_PEERS:  # there is one decode actor
+    for name in (*BETWEEN_PEERS, "adapter_loads"):  # there is one decode actor, and no adapter
         del totals[name]
     assert min(totals.values()) > 0, f"the histories missed a path: {totals}"
 

@@ -7,7 +7,7 @@ import pytest
 
 from tandem.core.config import EngineConfig
 from tandem.core.errors import TandemError
-from tandem.engine.engine_spec import resolve_spec
+from tandem.engine.spec_resolution import resolve_spec
 
 
 def test_the_template_travels_and_the_folder_is_found_anew(tiny_llama, tmp_path, monkeypatch):

@@ -13,8 +13,8 @@ from tandem import LLM, SamplingParams
 from tandem.core.config import EngineConfig, ServeConfig
 from tandem.core.request import RequestLimits
 from tandem.core.step_costs import StepWork
-from tandem.engine.engine_spec import prepare_spec
 from tandem.engine.setup import load_engine
+from tandem.engine.spec_resolution import prepare_spec
 from tandem.engine.step_profiler import profile_budget
 from tests.engine.block_ownership import check_idle
 from tests.engine.simulation import make_engine, run_alone

@@ -71,7 +71,7 @@ def test_it_adds_no_layer_to_a_block_and_its_accepted_drafts_change_no_answer(tm
     few = {"logit_bias": {7: 30, 8: 30}, "max_tokens": 90, "ignore_eos": True}  # so that some pass
     params = [SamplingParams(seed=seed, **few) for seed in range(len(PROMPTS))]
     assert assisted.generate(PROMPTS, params) == plain.generate(PROMPTS, params)
-    drafts = assisted._scheduler.drafts
+    drafts = assisted.draft_counts()
     assert 0 < drafts.accepted_tokens < drafts.draft_tokens
     layouts = [llm._engine.pool.layout for llm in (plain, assisted)]
     assert [(each.layers, each.state_size) for each in layouts] == [(1, 0), (1, 128)]

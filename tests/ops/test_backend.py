@@ -8,7 +8,8 @@ import pytest
 from tandem import TandemError
 from tandem.commands.doctor import machine_checks as doctor
 from tandem.core.config import EngineConfig, ServeConfig, TrainConfig
-from tandem.engine.engine_spec import EngineSpec, prepare_spec
+from tandem.engine.engine_spec import EngineSpec
+from tandem.engine.spec_resolution import prepare_spec
 from tandem.ops.backend import Backend
 from tandem.ops.driver import Driver
 from tandem.training.train_mtp import _engine_config

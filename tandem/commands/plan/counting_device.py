@@ -174,6 +174,11 @@ class CountingDevice:
     def empty_matrix(self, shape: Sequence[int]) -> CountedTensor:
         return self.empty(shape, "bfloat16")
 
+    def fill_matrix(
+        self, matrix: CountedTensor, shape: Sequence[int], fill: Callable[[CountedTensor], None]
+    ) -> None:
+        fill(matrix)
+
     def allocate_weights(self, count: int, size: int) -> CountedTensor:
         return self.empty([count, size], "uint8")
 

@@ -17,7 +17,8 @@ from tandem.core.foreign_checkpoints import refuse_gguf
 from tandem.core.hub import find_config
 from tandem.core.model_files import MODELOPT_CONFIG
 from tandem.core.parallel import ParallelConfig
-from tandem.engine.engine_spec import EngineSpec, resolve_spec
+from tandem.engine.engine_spec import EngineSpec
+from tandem.engine.spec_resolution import resolve_spec
 
 _CONFIG = "config.json"
 # Settings that name other files, which may be on the cluster alone.

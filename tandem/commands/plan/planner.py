@@ -25,7 +25,8 @@ from tandem.commands.plan.simulator.workload import Turn
 from tandem.core.config import ServeConfig
 from tandem.core.errors import TandemError
 from tandem.core.parallel import ParallelConfig
-from tandem.engine.engine_spec import EngineSpec, model_positions
+from tandem.engine.engine_spec import EngineSpec
+from tandem.engine.spec_resolution import model_positions
 
 _ACTOR_COUNTS = {"prefill", "decode"}
 _LAYOUT_SETTINGS = {*_ACTOR_COUNTS, *for_both_roles(ParallelConfig())}

@@ -56,6 +56,9 @@ class FakeWorker:
         info.layout, info.ranks = ParallelConfig(), [RankProcess(node, 0, node)]
         return info
 
+    async def settle(self, version):
+        return await self.info()
+
     async def status(self):
         measured = random.randrange(50, 10**9)  # each actor would find other defaults
         itl, ttft = ((limit or measured) / 1e3 for limit in self._limits)

@@ -18,9 +18,9 @@ from tandem.core.config import EngineConfig, ServeConfig
 from tandem.core.errors import TandemError
 from tandem.core.request import RequestLimits
 from tandem.core.sampling_params import SamplingParams
-from tandem.engine.engine_spec import resolve_spec
 from tandem.engine.reload import locate_checkpoint, spec_for
 from tandem.engine.setup import load_engine
+from tandem.engine.spec_resolution import resolve_spec
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import edit_json
 

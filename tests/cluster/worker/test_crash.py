@@ -35,7 +35,7 @@ async def check(model):
     from tandem.cluster.worker.worker import Worker
     from tandem.core.config import ServeConfig
     from tandem.core.messages import Submit
-    from tandem.engine.engine_spec import prepare_spec
+    from tandem.engine.spec_resolution import prepare_spec
 
     config = ServeConfig(model=model, device="cpu", num_blocks=16)
     spec = prepare_spec(config)

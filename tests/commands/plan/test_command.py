@@ -14,7 +14,7 @@ from tandem.cli import app
 from tandem.cluster.launch import local_cluster
 from tandem.core.config import EngineConfig
 from tandem.core.errors import TandemError
-from tandem.engine.engine_spec import resolve_spec
+from tandem.engine.spec_resolution import resolve_spec
 from tests.helpers.tiny_models import SMOLLM
 
 LLAMA = json.loads(LLAMA_8B.read_text())

@@ -14,8 +14,8 @@ from tandem.core.config import EngineConfig
 from tandem.engine.distributed.channel import LOOPBACK, RankListener
 from tandem.engine.distributed.follower import Follower
 from tandem.engine.distributed.leader import connect_leader
-from tandem.engine.engine_spec import prepare_spec
 from tandem.engine.setup import load_engine, load_rank
+from tandem.engine.spec_resolution import prepare_spec
 from tandem.text.input_processor import InputProcessor
 
 _SECONDS = 240

@@ -15,8 +15,8 @@ from tandem.core.config import EngineConfig, ServeConfig
 from tandem.core.errors import TandemError
 from tandem.core.messages import MigratePrefixes, PrefixSource, Submit
 from tandem.core.request import RequestLimits
-from tandem.engine.engine_spec import prepare_spec, resolve_spec
 from tandem.engine.setup import load_engine
+from tandem.engine.spec_resolution import prepare_spec, resolve_spec
 from tandem.kvtransfer.transports.base import Transfers
 from tandem.models.loader.mtp_weights import save_head
 from tests.engine.block_ownership import check_idle

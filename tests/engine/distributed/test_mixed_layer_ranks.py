@@ -4,7 +4,7 @@ import pytest
 
 from tandem import LLM
 from tandem.core.config import ServeConfig
-from tandem.engine.engine_spec import resolve_spec
+from tandem.engine.spec_resolution import resolve_spec
 from tests.engine.distributed.rank_cases import GREEDY, PROMPTS, assert_alike
 from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.tiny_models import save_random_model

@@ -11,8 +11,8 @@ from safetensors.numpy import load_file
 from tandem import LLM, TandemError
 from tandem.core.config import EngineConfig, ServeConfig
 from tandem.engine.distributed import leader
-from tandem.engine.engine_spec import prepare_spec, resolve_spec
 from tandem.engine.setup import load_engine
+from tandem.engine.spec_resolution import prepare_spec, resolve_spec
 from tandem.models.loader.mtp_weights import save_head
 from tests.cluster.server import eventually
 from tests.engine.distributed.rank_cases import (

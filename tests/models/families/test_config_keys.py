@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoConfig, PreTrainedConfig
 
 from tandem import TandemError
-from tandem.engine.engine_spec import max_length
+from tandem.engine.spec_resolution import max_length
 from tandem.models.loader.config_compare import architecture_digest, require_same_architecture
 from tandem.models.registry import MODEL_TYPES, config_notices, read_architecture
 from tandem.models.rope import RopeConfig

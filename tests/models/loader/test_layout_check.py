@@ -7,7 +7,7 @@ import pytest
 from tandem import LLM, TandemError
 from tandem.core.config import ServeConfig
 from tandem.core.parallel import ParallelConfig
-from tandem.engine.engine_spec import resolve_spec
+from tandem.engine.spec_resolution import resolve_spec
 from tandem.models.loader.layout_check import nearest_layout
 from tandem.models.quantization.rounding import Precision
 from tests.helpers.tiny_models import save_random_model

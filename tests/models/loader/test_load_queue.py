@@ -11,8 +11,8 @@ import pytest
 from tandem import LLM, SamplingParams
 from tandem.core.config import EngineConfig
 from tandem.core.progress import Progress, ProgressBar
-from tandem.engine.engine_spec import prepare_spec
 from tandem.engine.setup import load_engine
+from tandem.engine.spec_resolution import prepare_spec
 from tandem.models.loader import load_queue
 from tandem.models.loader.checkpoint import UnreadableWeights
 from tandem.models.loader.load_queue import LoadQueue

@@ -12,7 +12,7 @@ from transformers import BitsAndBytesConfig
 
 from tandem import TandemError
 from tandem.core.config import ServeConfig
-from tandem.engine.engine_spec import prepare_spec
+from tandem.engine.spec_resolution import prepare_spec
 from tests.helpers.quantized.checkpoint import UNPACKED, edit_tensors
 from tests.helpers.quantized.models import save_quantized_model
 from tests.helpers.tiny_models import edit_json

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from tandem import LLM, SamplingParams, TandemError
 from tandem.core.config import EngineConfig
-from tandem.engine.engine_spec import resolve_spec
 from tandem.engine.memory import weight_bytes
+from tandem.engine.spec_resolution import resolve_spec
 from tandem.models.layers.weight_packing import has_scale_blocks
 from tandem.models.loader.checkpoint import UnreadableWeights
 from tandem.models.loader.config_compare import require_same_architecture
