@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tandem.core.config import EngineConfig, ServeConfig
-from tandem.core.errors import TandemError
+from tandem.core.errors import TandemError, short_repr
 from tandem.core.foreign_checkpoints import PEFT_CONFIG, PEFT_WEIGHTS
 from tandem.core.hub import Location, find_adapter, find_folder, has_tokenizer, is_folder
 from tandem.core.lora_settings import DEFAULT_MAX_RANK, MAX_RANK
@@ -34,6 +34,12 @@ def find_base(config: EngineConfig) -> tuple[Location, Path, Location | None]:
     peft = PeftConfig.read(folder)
     has_weights = any(path.name != PEFT_WEIGHTS for path in weight_files(folder))
     if is_folder(config.model) and has_weights and (folder / "config.json").exists():
+        if (name := peft.base_model_name_or_path) and Path(name).resolve() != folder.resolve():
+            raise TandemError(
+                f"{config.model} holds a whole model beside a LoRA adapter for {short_repr(name)}, "
+                "so the adapter may be merged into it already. Move the adapter's files to a "
+                "folder of their own, and give that to --lora-modules unless it is merged"
+            )
         return own, folder, own
     try:
         if not (name := peft.base_model_name_or_path):

@@ -183,6 +183,13 @@ def test_the_progress_bar_shows_at_a_terminal_or_on_request(
     assert is_shown or not stderr.getvalue()
 
 
+def test_an_error_of_the_callers_progress_bar_leaves_it_usable(llm):
+    before = llm.generate([[1], [2]], GREEDY)
+    with pytest.raises(AttributeError, match="set_postfix_str"):
+        llm.generate([[1], [2]], GREEDY, use_tqdm=lambda **_: io.StringIO())
+    assert llm.generate([[1], [2]], GREEDY) == before
+
+
 def test_a_chat_with_tools_gives_their_calls(tiny_llama, tmp_path):
     folder = add_tokenizer(shutil.copytree(tiny_llama, tmp_path / "chat"))
     llm, tools = LLM(folder, device="cpu", num_blocks=64), [tool("weather", WEATHER, strict=True)]

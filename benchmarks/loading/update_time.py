@@ -30,11 +30,10 @@ PROMPT, GREEDY = [*range(100)], SamplingParams(temperature=0, max_tokens=8)
 Call = Callable[[], object]
 
 
-def time_calls(answer: Call, *rounds: dict[str, Call]) -> None:
+def time_calls(answer: Call, expected: object, *rounds: dict[str, Call]) -> None:
     """Each round's calls bring the same weights back, and so must leave the answer as it was."""
     import torch
 
-    expected = answer()
     for calls in rounds:
         for _ in range(RUNS):
             for name, call in calls.items():
@@ -51,13 +50,17 @@ def measure_llm(folder: Path) -> None:
 
     llm = LLM(folder, device="cuda", gpu_memory_utilization=0.7)
     answer = partial(llm.generate, PROMPT, GREEDY)
+    expected = answer()  # with nothing cached, as after each call
     time_calls(
         answer,
+        expected,
         {"update from the page cache": partial(llm.update_weights, folder)},
         {"sleep": llm.sleep, "wake-up": llm.wake_up},
     )
     tensors = {n: x for path in weight_files(folder) for n, x in load_file(path, "cuda").items()}
-    time_calls(answer, {"update from device tensors": partial(llm.update_weights, tensors)})
+    time_calls(
+        answer, expected, {"update from device tensors": partial(llm.update_weights, tensors)}
+    )
 
 
 def measure_server(folder: Path) -> None:
@@ -75,6 +78,7 @@ def measure_server(folder: Path) -> None:
     with start_server(command) as server:
         time_calls(
             answer,
+            answer(),
             {"/update_weights": partial(post, "/update_weights", model_path=str(folder))},
             {route: partial(post, route) for route in ("/sleep?level=1", "/wake_up")},
         )

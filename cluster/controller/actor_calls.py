@@ -8,6 +8,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from tandem.cluster.common.clients import WorkerApi
 from tandem.cluster.common.errors import BadCheckpoint, LoadFailed, TimedOut
+from tandem.cluster.controller.ingress_tracker import wait_until
 from tandem.cluster.controller.polled_group import PolledGroup
 from tandem.cluster.controller.worker_manager import WorkerManager
 from tandem.core.errors import TandemError
@@ -17,6 +18,7 @@ from tandem.engine.engine_spec import EngineSpec
 Result = TypeVar("Result")
 
 _PAUSE_SECONDS = 120  # for the step and the copies that are under way
+_START_SECONDS = 600
 _COPY_SECONDS = 600  # for the weights to go to the host, or to come back
 
 
@@ -57,6 +59,18 @@ class ActorWeights:
 
     def __init__(self, workers: WorkerManager) -> None:
         self._workers = workers
+        self._has_stopped_starts = False  # in the last pause
+
+    async def let_starts_finish(self) -> None:
+        """Orders may come faster than an actor starts, so no two in a row stop the starting."""
+        workers = self._workers
+
+        def have_finished() -> bool:
+            waiting = workers.shortages.keys() | workers.without_room
+            return bool(workers.failure) or workers.starting.keys() <= waiting
+
+        if self._has_stopped_starts:
+            await wait_until(have_finished, _START_SECONDS)
 
     async def check(self, spec: EngineSpec, seconds: float) -> None:
         """While they serve, as far as the files' headers go."""
@@ -66,6 +80,7 @@ class ActorWeights:
 
     async def pause(self) -> None:
         """An actor that is still starting would come up with the old weights."""
+        self._has_stopped_starts = bool(self._workers.starting)
         self._workers.stop_and_track_exits(self._workers.starting)
         await call_all(self._workers, lambda g: g.worker.call(WorkerApi.pause), _PAUSE_SECONDS)
 
@@ -79,9 +94,9 @@ class ActorWeights:
         def load(group: PolledGroup) -> Awaitable[WeightDigests]:
             return group.worker.call(WorkerApi.load_weights, spec, version)
 
-        digests = set(await call_all(self._workers, load, seconds))
+        digests = set(await call_all(self._workers, load, seconds, stops_late=False))
         if not digests:
-            raise LoadFailed(f"every actor died, or took over {seconds:g} s, while it loaded")
+            raise LoadFailed("every actor died while it loaded, and is replaced")
         if len(digests) > 1:
             raise BadCheckpoint(f"the actors have read different weights from {spec.source}")
         return digests.pop()

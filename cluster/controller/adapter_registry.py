@@ -56,6 +56,7 @@ class AdapterRegistry:
     async def load(self, name: str, path: str, replaces: bool) -> None:
         if not self._spec.limits.adapter_slots:
             raise RequestError("lora_name", "this server takes no adapters; give it --enable-lora")
+        await self._require_launch_adapters()
         key = "" if name in self._own_names else name
         if not (key or key in self.table.by_name):
             raise RequestError("lora_name", f"lora_name {short_repr(name)} is the model's own")
@@ -80,6 +81,7 @@ class AdapterRegistry:
         await self._announce(f"{name!r} is loaded from {path}")
 
     async def unload(self, name: str) -> None:
+        await self._require_launch_adapters()
         if name not in self.table.by_name:
             raise UnknownModelError("lora_name", f"no adapter is named {short_repr(name)}")
         self._save(self.table.with_name(name, None))
@@ -107,6 +109,13 @@ class AdapterRegistry:
     @property
     def _wanted(self) -> dict[str, LoadedAdapter]:
         return self.table.held | self._incoming
+
+    async def _require_launch_adapters(self) -> None:
+        """An order may come before any actor has loaded."""
+        try:
+            await self._read_launch_adapters()
+        except BadCheckpoint as error:
+            raise LoadFailed(str(error)) from None
 
     async def _read_launch_adapters(self) -> None:
         async with self._first_read:

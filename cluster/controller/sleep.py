@@ -80,6 +80,8 @@ class SleepManager:
     async def sleep(self, seconds: float, keeps_actors: bool) -> SleepState:
         """Running requests have so long to finish."""
         if self.state.has_actors:
+            if keeps_actors:
+                await self._actors.let_starts_finish()
             self.state = replace(self.state, name="falling_asleep")
             await self._wait_for_requests(lambda ingress: not ingress.requests, seconds)
             await self._experts.collect()
@@ -138,6 +140,7 @@ class SleepManager:
             raise Unavailable("no actor has loaded the model; call /sleep first, or wait for one")
         with _explaining(_SERVES_ON):
             await self._actors.check(spec_for(checkpoint, self._launch), load_seconds)
+        await self._actors.let_starts_finish()
         self.state = replace(before := self.state, name="pausing")
         await self._wait_for_requests(lambda ingress: not ingress.generating, seconds)
         self.state = replace(before, name="updating_weights")

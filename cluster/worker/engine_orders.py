@@ -35,6 +35,7 @@ class EngineOrders:
         self._core, self._engine, self._mailbox = core, engine, mailbox
         self._transfers, self._followers = transfers, followers
         self._loaded: tuple[int, WeightDigests] | None = None  # with its version, until it settles
+        self._may_be_paused = False  # a pause may still wait for the engine's thread
 
     async def check_weights(self, spec: EngineSpec) -> None:
         def check() -> None:
@@ -46,6 +47,7 @@ class EngineOrders:
         await asyncio.gather(asyncio.to_thread(check), self._followers.fetch(spec))
 
     async def pause(self) -> None:
+        self._may_be_paused = True
         await self._call(self._core.pause)
         while not await self._call(lambda: self._core.is_idle):
             await asyncio.sleep(_POLL_SECONDS)
@@ -80,7 +82,8 @@ class EngineOrders:
             self._core.is_paused = self._engine.weights.is_asleep
 
         self._core.weight_version = version
-        if self._core.is_paused:
+        if self._may_be_paused or self._core.is_paused:
+            self._may_be_paused = False
             await self._call(settle)
 
     async def keep_adapters(self, digests: set[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """Which adapter each slot of the device holds, and the sequences that wait for a slot."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ class AdapterSlots:
     def __init__(self, count: int, max_rows: int) -> None:
         self._count, self._share = count, max(max_rows // max(count, 1), 1)
         self._slots: dict[str, int] = {}  # the least recently claimed first
-        self._claims: dict[str, set[Sequence]] = {}  # for each adapter in a slot
+        self._claims: dict[str, dict[Sequence, None]] = {}  # for each adapter in a slot
         self._parked: dict[str, dict[Sequence, None]] = {}
         self._closing: str | None = None
         self._pending: dict[int, str] = {}
@@ -45,6 +45,10 @@ class AdapterSlots:
     def parked(self) -> Iterator[Sequence]:
         return chain(*self._parked.values())
 
+    def blocking(self) -> Iterable[Sequence]:
+        """Those whose end the parked ones wait for."""
+        return self._claims.get(self._closing or "", ())
+
     def slot_of(self, sequence: Sequence) -> int:
         """-1 if it has no adapter."""
         return self._slots[sequence.request.adapter] if sequence.request.adapter else -1
@@ -55,7 +59,7 @@ class AdapterSlots:
             return True
         if adapter == self._closing or not self._make_resident(adapter):
             return False
-        self._claims[adapter].add(sequence)
+        self._claims[adapter][sequence] = None
         return True
 
     def park(self, sequence: Sequence) -> None:
@@ -68,14 +72,14 @@ class AdapterSlots:
     def release(self, sequence: Sequence) -> list[Sequence]:
         """For one that has ended, and that no step uses. Returns those that leave the park."""
         adapter, woken = sequence.request.adapter, list[Sequence]()
-        self._claims.get(adapter, set()).discard(sequence)
+        self._claims.get(adapter, {}).pop(sequence, None)
         if self.is_parked(sequence):
             del self._parked[adapter][sequence]
             if not self._parked[adapter]:
                 del self._parked[adapter]
         while self._parked and self._make_resident(first := next(iter(self._parked))):
             group = list(self._parked.pop(first))
-            self._claims[first].update(group[: self._share])
+            self._claims[first].update(dict.fromkeys(group[: self._share]))
             woken += group
         self._choose_closing()
         return woken
@@ -100,7 +104,7 @@ class AdapterSlots:
                 return False
             self.evict(idle)
         slot = self._slots[adapter] = min(set(range(self._count)) - set(self._slots.values()))
-        self._claims[adapter], self._pending[slot] = set(), adapter
+        self._claims[adapter], self._pending[slot] = {}, adapter
         return True
 
     def _choose_closing(self) -> None:

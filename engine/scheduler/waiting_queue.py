@@ -39,7 +39,7 @@ class WaitingQueue:
     def candidates(self) -> Iterator[Sequence]:
         """The one whose turn it is, and then the one that may pass it while long prompts run."""
         while self._resumed or self._new:
-            if self._claim(first := next(iter(self._resumed), None) or self._new.first()):
+            if self._claim(first := next(iter(self._resumed), None) or self._first_new()):
                 yield first
                 break
         if self._new and self._claim(shortest := self._new.shortest()):
@@ -63,6 +63,15 @@ class WaitingQueue:
         for woken in self.slots.release(sequence):
             self._count_parked(woken, -1)
             self.add(woken)
+
+    def _first_new(self) -> Sequence:
+        """One that keeps a slot from an urgent sequence inherits its priority."""
+        first = self._new.first()
+        level = first.request.priority
+        holders = (s for s in self.slots.blocking() if s.request.priority > level)
+        holder = next(filter(self._new.__contains__, holders), None)
+        is_urgent = holder and any(s.request.priority <= level for s in self.slots.parked())
+        return holder if holder and is_urgent else first
 
     def _claim(self, sequence: Sequence) -> bool:
         if not (has_slot := self.slots.claim(sequence)):

@@ -3,8 +3,10 @@
 import ctypes
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, cast
 
@@ -28,6 +30,7 @@ NamedTensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
 _LOCATION = Path("the given tensors")
 _DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", "int32": "I32", "int64": "I64"}
 _DTYPES |= {"int8": "I8", "uint8": "U8", "float8_e4m3fn": "F8_E4M3", "float8_e8m0fnu": "F8_E8M0"}
+_WRAPPERS = re.compile(r"^(module\.|_orig_mod\.)+")  # of DistributedDataParallel and torch.compile
 _HOST, _CUDA, _PINNED = 1, 2, 3  # DLDeviceType
 
 
@@ -49,13 +52,28 @@ class MemoryTensor(StoredTensor):
 
 
 def list_tensors(named: NamedTensors, device: Device) -> list[MemoryTensor]:
-    pairs = list(named.items() if isinstance(named, Mapping) else named)
+    items: Any = named.items() if isinstance(named, Mapping) else named
+    pairs = list(items) if isinstance(items, Iterable) else [items]
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise TandemError("weights must be a path, or tensors with names, as in a state_dict()")
     device.synchronize_all()  # the trainer's last step may still run
     tensors = [_describe(name, tensor, device) for name, tensor in pairs]
     if len(by_name := {hf_name(tensor.name): tensor for tensor in tensors}) < len(tensors):
         repeated = next(t.name for t in tensors if by_name[hf_name(t.name)] is not t)
         raise TandemError(f"{_LOCATION} have {repeated} twice")
+    if isinstance(named, Iterator):
+        _refuse_shared_memory([each for name, each in by_name.items() if name != LM_HEAD])
     return tensors
+
+
+def _refuse_shared_memory(tensors: list[MemoryTensor]) -> None:
+    """A generator that fills one buffer again and again has written over its earlier tensors."""
+    for first, second in pairwise(sorted(tensors, key=lambda tensor: tensor.spans[0].offset)):
+        if first.spans[0].offset + first.spans[0].size > second.spans[0].offset:
+            raise TandemError(
+                f"{first.name} and {second.name} share their memory, but all tensors must hold "
+                "their values at once; yield copies"
+            )
 
 
 def save_tensors(tensors: list[MemoryTensor], path: Path) -> None:
@@ -138,6 +156,9 @@ def _describe(name: object, given: Any, device: Device) -> MemoryTensor:
             f"{short_repr(name)} is a {type(given).__name__}; give names with tensors that have "
             "__dlpack__, as in a state_dict()"
         )
+    sharded = f"{name} is sharded or freed; gather it first, as with FSDP's full_tensor()"
+    if hasattr(given, "full_tensor"):
+        raise TandemError(sharded)
     try:
         tensor = from_dlpack(given.detach() if hasattr(given, "detach") else given)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -152,10 +173,13 @@ def _describe(name: object, given: Any, device: Device) -> MemoryTensor:
         )
     is_on_device = kind == _CUDA and ordinal == device.gpu.ordinal if device.gpu else is_on_host
     shape, size = tuple(tensor.shape), tensor.numel() * tensor.dtype.itemsize
+    # PyTorch exports a view of freed storage with its offset from null as the address.
+    if size and (storage := getattr(given, "untyped_storage", None)) and not storage().size():
+        raise TandemError(sharded)
     described = MemoryTensor(
         _LOCATION,
         (0, 0),
-        name,
+        _WRAPPERS.sub("", name),
         shape,
         dtype,
         (Span(device.kernels.address_of(tensor), size),),

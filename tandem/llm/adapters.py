@@ -36,12 +36,21 @@ class AdapterCache:
     def __init__(self, spec: EngineSpec, manager: AdapterManager) -> None:
         self._spec, self._manager = spec, manager
         self._known: dict[str, _Known] = {}  # by path, the least recently used first
-        self._default = self._add("", at) if (at := spec.adapters.of_model) else ""
+        self._default = ""  # MODEL's own
+        self._default_folder: LoRARequest | None = None  # if its files may change
+        if (at := spec.adapters.of_model) and is_folder(at.source):
+            self._default = self._find(folder := LoRARequest("", lora_path=at.source))
+            self._default_folder = folder
+        elif at:
+            self._default = self._add("", at)
 
     def digests(self, requests: Sequence[LoRARequest | None]) -> list[str]:
         """The engine then holds them all."""
         found: dict[LoRARequest | None, str] = {None: self._default}
         try:
+            own = self._default_folder
+            if own and None in requests and Path(own.lora_path).exists():
+                found[None] = self._default = self._find(own)
             for request in requests:
                 if request is not None and not isinstance(request, LoRARequest):
                     raise TandemError(

@@ -52,6 +52,7 @@ class LocalEngine:
         """A prompt's other choices start after its first token, and so find it in the cache."""
         self._require_whole()
         unfinished, later = dict(outputs), {first.id: rest for first, *rest in prompts if rest}
+        failures: list[Exception] = []  # of `on_finished`, which may be the caller's code
         with deferred_interrupt() as interrupted:
             self._broken = True
             for first, *_ in prompts:
@@ -63,13 +64,18 @@ class LocalEngine:
                         self.role.handle(Submit(request))
                     if (output := unfinished.get(tokens.request_id)) and _extend(output, tokens):
                         self.role.handle(Abort(tokens.request_id))
-                        on_finished(unfinished.pop(tokens.request_id))
-                while interrupted and unfinished:
+                        try:
+                            on_finished(unfinished.pop(tokens.request_id))
+                        except Exception as error:
+                            failures.append(error)
+                while (interrupted or failures) and unfinished:
                     later.clear()
                     self.role.handle(Abort(unfinished.popitem()[0]))
                 if not (unfinished or self.engine.scheduler.admitted):
                     break  # saves to the host tier go on meanwhile
             self._broken = False
+        if failures:
+            raise failures[0]
 
     def finish_copies(self) -> None:
         self._require_whole()

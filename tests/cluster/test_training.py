@@ -338,11 +338,38 @@ def test_a_quick_sleep_keeps_the_processes_and_reads_files_that_changed(server, 
     assert server.metric("handoff_failures_total") == 0
 
 
+def test_updates_in_quick_succession_let_a_lost_actor_be_replaced(server, files):
+    psutil.Process(lost := server.actors("prefill")[0]["pid"]).kill()
+
+    def is_starting():
+        return lost not in pids(server) and json.loads(server.request("/cluster")[1])["starting"]
+
+    eventually(is_starting, 30)
+    assert update(server, files / "base")[0] == 200
+    eventually(is_starting, 30)
+    assert update(server, files / "base")[0] == 200
+    assert len(pids(server)) == 3
+
+
+def test_a_sleep_does_not_wait_for_an_order_that_waits_for_it(server):
+    running = stream(server, "tiny", 4000)
+    next(running)
+    with ThreadPoolExecutor() as pool:
+        with frozen([psutil.Process(actor["pid"]) for actor in server.actors("decode")]):
+            sleeping = pool.submit(call, server, "/sleep?timeout=300")
+            eventually(lambda: call(server, "/is_sleeping", None)[1]["is_sleeping"])
+            unloading = pool.submit(call, server, "/v1/unload_lora_adapter", {"lora_name": "loop"})
+            time.sleep(0.5)
+        running.close()
+        assert sleeping.result(60)[0] == unloading.result(60)[0] == 200
+    assert call(server, "/wake_up")[0] == 200
+
+
 def test_level_2_still_ends_the_processes_and_adapters_outlive_it(server, files, expected):
     processes = list(map(psutil.Process, pids(server)))
     assert call(server, "/sleep?level=1")[0] == call(server, "/sleep?level=2")[0] == 200
     assert not any(map(is_alive, processes))
-    assert update(server, files / "base") == (200, {"is_sleeping": False, "weight_version": 6})
+    assert update(server, files / "base") == (200, {"is_sleeping": False, "weight_version": 9})
     assert answer(server, "fourth") == expected(adapter=3)
     assert server.stop() == 0 and "Traceback" not in server.log()
 

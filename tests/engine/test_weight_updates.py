@@ -217,6 +217,19 @@ def test_what_is_no_tensor_is_named(tiny_llama, start):
             llm.update_weights(tensors | {DOWN: bad})
     with pytest.raises(TandemError, match="twice"):
         llm.update_weights([*tensors.items(), (DOWN, tensors[DOWN])])
+    for unnamed in torch.nn.Linear(2, 2), tensors.values():
+        with pytest.raises(TandemError, match="tensors with names"):
+            llm.update_weights(unnamed)
+
+    (freed := torch.zeros(129, 200)[1:]).untyped_storage().resize_(0)  # as FSDP does
+    with pytest.raises(TandemError, match="sharded or freed"):
+        llm.update_weights(tensors | {DOWN: freed})
+    buffer = torch.zeros(max(values.numel() for values in tensors.values()))
+    with pytest.raises(TandemError, match="share their memory"):
+        llm.update_weights((n, buffer[: x.numel()].view_as(x).copy_(x)) for n, x in tensors.items())
+    before = answers(llm)
+    llm.update_weights({f"module._orig_mod.{name}": values for name, values in tensors.items()})
+    assert answers(llm) == before
 
 
 @pytest.mark.usefixtures("follower_pools")

@@ -12,6 +12,9 @@ from tandem.cluster.ingress.api.forwarding import forward
 from tandem.cluster.ingress.request_gate import RequestGate
 from tandem.core.config import ServeConfig
 
+# They wait for the controller's other orders, so a sleep must not wait for them.
+_ORDERS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
+
 
 class LifecycleMiddleware:
     """A request that waits has not been parsed, so it may be for the new version's model."""
@@ -25,6 +28,7 @@ class LifecycleMiddleware:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gate = self._gate
         generates = scope.get("method") == "POST" and scope["path"].startswith("/v1/")
+        generates = generates and scope["path"] not in _ORDERS
         if scope["type"] != "http" or not (generates or gate.phase == "replaced"):
             await self._app(scope, receive, send)
             return

@@ -50,7 +50,7 @@ class FakeWorker:
 
         await asyncio.sleep(self._load_seconds)
         [gpu], node = ray.get_gpu_ids(), ray.get_runtime_context().get_node_id()
-        fingerprint = SimpleNamespace(weights="", mtp_head="")
+        fingerprint = SimpleNamespace(digests=("", ""))
         endpoint = SimpleNamespace(fingerprint=fingerprint, num_blocks=1)
         info = SimpleNamespace(gpu=(node, gpu), node=node, endpoint=endpoint)
         info.layout, info.ranks = ParallelConfig(), [RankProcess(node, 0, node)]

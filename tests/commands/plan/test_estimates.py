@@ -93,6 +93,8 @@ def test_each_setting_takes_its_memory():
     assert memory_of(config, max_num_seqs=1280).buffers - plain.buffers > 2 * 1024 * vocab * 4
     assert memory_of(config, speculative="mtp").weights - plain.weights > 2 * layer
     assert memory_of(config, kv_cache_dtype="fp8").tokens_held(16) > 1.9 * plain.tokens_held(16)
+    with_lora = memory_of(config, enable_lora=True)  # eight slots, of 80 MiB at rank 16
+    assert 8 * 80 <= (plain.pool_bytes - with_lora.pool_bytes) / 2**20 < 8 * 100
     lower = memory_of(config, gpu_memory_utilization=0.8)
     assert plain.pool_bytes - lower.pool_bytes == pytest.approx(H100.total_bytes / 10, rel=1e-3)
 

@@ -21,8 +21,9 @@ class Rows:
         self.queue, self.rows = WaitingQueue(AdapterSlots(slots, rows)), rows
         self.running, self.device = [], {}
 
-    def add(self, adapter):
-        self.queue.add(sequence := Sequence(replace(REQUEST, adapter=adapter), [1, 2]))
+    def add(self, adapter, priority=0):
+        request = replace(REQUEST, adapter=adapter, priority=priority)
+        self.queue.add(sequence := Sequence(request, [1, 2]))
         return sequence
 
     def admit(self):
@@ -64,6 +65,21 @@ def test_endless_traffic_on_every_slot_starves_no_other_adapter(slots):
         rows.admit()
         if late in rows.running:
             return
+    pytest.fail("it never ran")
+
+
+def test_a_waiting_request_of_low_priority_keeps_no_slot_from_an_urgent_one():
+    rows = Rows(slots=1, rows=2)
+    rows.add("a"), rows.add("b", priority=5)
+    rows.admit()
+    rows.end(rows.running[0])  # b now has the slot
+    urgent = rows.add("c", priority=-5)
+    for _ in range(4):
+        rows.add(""), rows.add("")
+        rows.admit()
+        if urgent in rows.running:
+            return
+        rows.end(rows.running[0])
     pytest.fail("it never ran")
 
 

@@ -172,8 +172,13 @@ def test_a_folder_as_the_model_is_its_base_with_the_adapter(llm, tiny_llama, bas
     assert LLM(folder, **SMALL).generate("hello", GREEDY)[0].outputs[0].text
     shutil.copy(tiny_llama / "model.safetensors", folder)
     edit_json(folder / CONFIG, base_model_name_or_path="/gone")
-    [beside] = LLM(folder, **SMALL).generate([5, 6], GREEDY)
+    with pytest.raises(TandemError, match="may be merged into it already"):
+        LLM(folder, **SMALL)
+    edit_json(folder / CONFIG, base_model_name_or_path=str(folder))
+    [beside] = (own := LLM(folder, **SMALL)).generate([5, 6], GREEDY)
     assert beside.outputs[0].token_logprobs == expected[0].outputs[0].token_logprobs
+    edit_json(folder / CONFIG, lora_alpha=1)
+    assert own.generate([5, 6], GREEDY) == LLM(folder, **SMALL).generate([5, 6], GREEDY) != [beside]
 
 
 def test_a_request_needs_room_for_adapters(llm, tiny_llama, folder):
