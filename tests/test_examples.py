@@ -17,6 +17,7 @@ from tandem.cluster.ray_settings import configure_ray
 from tests.cluster.server import eventually
 from tests.helpers.chat_tokenizer import add_tokenizer
 from tests.helpers.network_namespace import ROOT, run_in_namespace
+from tests.helpers.quantized.makers.recipes import LIBRARIES
 from tests.helpers.tiny_models import save_random_model
 
 PROMPTS = {f"{number:03}": f"Say {number}, «twice»." for number in range(240)}
@@ -55,6 +56,8 @@ def test_the_reward_of_the_grpo_loop_rises_and_its_model_is_saved(model, tmp_pat
 
 
 def test_a_batch_job_that_is_killed_resumes_and_answers_each_prompt_once(model, tmp_path):
+    if not LIBRARIES.exists():
+        pytest.skip(f"pandas and pyarrow are not in {LIBRARIES}; `make test` installs them")
     lines = (json.dumps({"id": key, "prompt": text}) + "\n" for key, text in PROMPTS.items())
     (tmp_path / "prompts.jsonl").write_text("".join(lines))
     script = (
@@ -85,6 +88,7 @@ def kill_and_resume(model, folder):
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as scratch:
         configure_ray("127.0.0.1", Path(scratch), max_requests=1)
         os.environ.update(RAY_TMPDIR=scratch, RAY_ADDRESS="127.0.0.1:6379")
+        os.environ["PYTHONPATH"] = str(LIBRARIES)
         head = "start --head --num-cpus=2 --node-ip-address=127.0.0.1 --include-dashboard=false"
         subprocess.run([Path(sys.executable).with_name("ray"), *head.split()], check=True)
 

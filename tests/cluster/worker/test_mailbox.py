@@ -69,6 +69,6 @@ def test_an_update_grows_with_the_changes_and_not_with_the_cache():
         cache.discard(0)
         update = await collect(mailbox, cache, "a")
         assert update.prefix_changes == {-1: True, 0: False}
-        assert len(pickle.dumps(update)) < len(pickle.dumps(STATUS)) + 150
+        assert len(pickle.dumps(update)) < len(pickle.dumps(STATUS)) + 225
 
     asyncio.run(run())

@@ -9,8 +9,9 @@ from tandem.cluster.ingress.api.openapi_schema import example_bodies
 from tandem.text.renderer import Renderer
 from tests.helpers.shared_cluster import ADMIN_KEY
 
-# They would restart the shared cluster's actors, and are sent without the admin key.
-DISRUPTIVE = ("/sleep", "/cluster/actors/{actor}/drain")
+# They would change the shared cluster's actors, and are sent without the admin key.
+DISRUPTIVE = ("/sleep", "/cluster/actors/{actor}/drain", "/update_weights")
+DISRUPTIVE += ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 
 
 @pytest.fixture

@@ -308,6 +308,7 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
         f"run openapi.json --url {server.url} --checks not_a_server_error --seed 1 "
         f"--max-examples {os.environ.get('TANDEM_FUZZ', 25)} --phases fuzzing --request-timeout 90"
         " --exclude-path /sleep"  # after it, every other operation would rightly give a 503
+        " --exclude-path /update_weights"  # it would ask the hub for each random name
     )
     run = subprocess.run(
         [
@@ -321,7 +322,7 @@ def test_schemathesis_finds_no_server_error(server, tmp_path):
         text=True,
     )
     print(run.stdout[-1500:])
-    assert run.returncode == 0 and "Tested: 20" in run.stdout, run.stdout
+    assert run.returncode == 0 and "Tested: 22" in run.stdout, run.stdout
 
 
 def test_a_drain_and_a_crash_change_nothing_in_a_guided_stream(server):
