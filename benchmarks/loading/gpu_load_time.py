@@ -7,21 +7,18 @@ It writes 16 GB of safetensors into the folder, unless they are there. Each load
 
 import argparse
 import resource
-import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
 from benchmarks.common.models import LLAMA_8B
-from benchmarks.loading.random_checkpoint import write_checkpoint
+from benchmarks.loading.random_checkpoint import checkpoint_folder
 from tandem.core.config import EngineConfig
 from tandem.core.progress import Progress
 from tandem.engine.setup import load_engine
 from tandem.engine.spec_resolution import prepare_spec
 
-SHARDS = 4
 LOADS: dict[str, dict[str, object]] = {
     "paddle": {"tensor_library": "paddle"},
     "torch": {"tensor_library": "torch"},
@@ -51,12 +48,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--only", choices=LOADS, help="One load, in this process.")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = options.folder or Path(scratch)
-        if not (folder / "config.json").exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            shutil.copy(LLAMA_8B, folder / "config.json")
-            write_checkpoint(folder, SHARDS)
+    with checkpoint_folder(LLAMA_8B, options.folder) as folder:
         if options.only:
             return measure(folder, options.only)
         print("| load | import and context, s | weights, s | pool and graphs, s | all, s | GiB |")

@@ -3,6 +3,10 @@
 import json
 import math
 import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +14,18 @@ import numpy as np
 from tandem.models.registry import read_architecture
 
 _ITEM_BYTES = {"BF16": 2, "F32": 4, "F8_E4M3": 1}
+
+
+@contextmanager
+def checkpoint_folder(config: Path, folder: Path | None) -> Iterator[Path]:
+    """With a checkpoint of four files, unless it has one. Without a folder, a temporary one."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = folder or Path(scratch)
+        if not (folder / "config.json").exists():
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.copy(config, folder / "config.json")
+            write_checkpoint(folder, files=4)
+        yield folder
 
 
 def write_checkpoint(folder: Path, files: int, is_sparse: bool = False) -> None:

@@ -7,9 +7,7 @@ It writes 16 GB of safetensors into the folder, unless they are there. PyTorch h
 
 import argparse
 import json
-import shutil
 import sys
-import tempfile
 import time
 import urllib.request
 from collections.abc import Callable
@@ -19,11 +17,11 @@ from typing import Any
 
 from benchmarks.common.models import LLAMA_8B
 from benchmarks.common.server import start_server
-from benchmarks.loading.random_checkpoint import write_checkpoint
+from benchmarks.loading.random_checkpoint import checkpoint_folder
 from tandem import LLM, SamplingParams
 from tandem.core.weight_files import weight_files
 
-SHARDS, RUNS = 4, 3
+RUNS = 3
 PROMPT, GREEDY = [*range(100)], SamplingParams(temperature=0, max_tokens=8)
 
 
@@ -89,12 +87,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--http", action="store_true", help="through `tandem serve`")
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = options.folder or Path(scratch)
-        if not (folder / "config.json").exists():
-            folder.mkdir(parents=True, exist_ok=True)
-            shutil.copy(LLAMA_8B, folder / "config.json")
-            write_checkpoint(folder, SHARDS)
+    with checkpoint_folder(LLAMA_8B, options.folder) as folder:
         print("| call | seconds | GiB in use on the card afterwards |\n" + "| --- " * 3 + "|")
         (measure_server if options.http else measure_llm)(folder.resolve())
 
