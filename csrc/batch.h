@@ -52,7 +52,7 @@ struct Settings {
   int top_k;            // 0 for no limit
   float temperature, top_p, min_p, top_n_sigma;
   float repetition_penalty, frequency_penalty, presence_penalty;
-  int penalized;     // whether `penalize` has anything to do
+  int penalized;     // whether `Penalize` has anything to do
   int guided;        // whether a grammar masks its logits
   int adapter_slot;  // -1 for none
   Reasoning reasoning;

@@ -1,4 +1,4 @@
-// The ops that advance the batch in each step: pack, verify, stop, update and step.
+// The ops that begin and end each step: pack and advance.
 //
 // Each is a functor for a thread group (see common_ops.h), whose threads divide the entries by
 // rank.
@@ -133,27 +133,15 @@ HOST_DEVICE void update_entry(const Batch& batch, const Step& step, int e) {
   batch.num_drafts[row] = 0;
 }
 
-template <void (*Apply)(const Batch&, const Step&, int)>
-struct EachEntry {
-  Batch batch;
-  Step step;
-  int entries;
-
-  template <class ThreadGroup>
-  HOST_DEVICE void operator()(const ThreadGroup& threads, int) const {
-    for (int e = threads.rank; e < entries; e += threads.size) Apply(batch, step, e);
-  }
-};
-
-// The `step` op. Rows take blocks in entry order, so the host can tell from the counts alone which
-// ones went where. Finished rows take none and run no more tokens; the host frees what they hold.
+// Rows take blocks in entry order, so the host can tell from the counts alone which ones went
+// where. Finished rows take none and run no more tokens; the host frees what they hold.
 struct TakeBlocks {
   Batch batch;
   Step step;
   int entries;
 
   template <class ThreadGroup>
-  HOST_DEVICE void operator()(const ThreadGroup& threads, int) const {
+  HOST_DEVICE void operator()(const ThreadGroup& threads) const {
     const int head = *batch.free_head, capacity = batch.free_capacity;
     const int available = (*batch.free_tail - head + capacity) % capacity;
     int wanted = 0, taken = 0, parts = 0;
@@ -199,6 +187,23 @@ struct TakeBlocks {
         min_int(batch.length[row] + batch.max_width - 1, batch.settings[row].max_length - 1);
     const int need = ceil_div(positions, batch.block_size) - batch.num_blocks[row];
     return need > 0 ? need : 0;
+  }
+};
+
+// An entry has the same thread in every stage, so the stages need no barrier between them.
+struct Advance {
+  Batch batch;
+  Step step;
+  int entries;
+
+  template <class ThreadGroup>
+  HOST_DEVICE void operator()(const ThreadGroup& threads, int) const {
+    for (int e = threads.rank; e < entries; e += threads.size) {
+      verify_entry(batch, step, e);
+      stop_entry(batch, step, e);
+      update_entry(batch, step, e);
+    }
+    TakeBlocks{batch, step, entries}(threads);
   }
 };
 

@@ -79,22 +79,13 @@ Vocabulary vocabulary(const Tensor& logits, const Optional<Tensor>& ids,
   return {vocab, data<int>("ids", ids, {vocab}), data<int>("indices", indices, {vocab})};
 }
 
-void penalize(Bytes bound, Tensor logits, Tensor scores, int entries, Optional<Tensor> ids,
-              Optional<Tensor> indices, Optional<Tensor> masks) {
+void sample(Bytes bound, Tensor logits, Tensor scores, int entries, Optional<Tensor> masks) {
   const State s = unbind(bound, entries);
   const int vocab = size(logits, 1), slots = entries * s.step.width;
-  REQUIRE(!ids.has_value() || !masks.has_value()) << "masks are for the whole vocabulary";
   const int* bits = data<int>("masks", masks, {slots, ceil_div(vocab, 32)});
-  tandem::penalize(s, data<float>("logits", logits, {slots, vocab}),
-                   data<float>("scores", scores, {slots, vocab}), vocabulary(logits, ids, indices),
-                   reinterpret_cast<const uint32_t*>(bits), slots);
-}
-
-void sample(Bytes bound, Tensor logits, Tensor scores, int entries) {
-  const State s = unbind(bound, entries);
-  const int vocab = size(logits, 1), slots = entries * s.step.width;
   tandem::sample(s, data<float>("logits", logits, {slots, vocab}),
-                 data<float>("scores", scores, {slots, vocab}), vocab, slots);
+                 data<float>("scores", scores, {slots, vocab}), vocab,
+                 reinterpret_cast<const uint32_t*>(bits), slots);
 }
 
 void gather_prompt_targets(Bytes bound, int entry, int first, Tensor packed, Tensor targets,
@@ -356,12 +347,8 @@ void replay(ffi::Array<ffi::Array<ffi::Any>> calls) {
 
 EXPORT(bind, binding::bind)
 EXPORT(pack, binding::pack)
-EXPORT(penalize, binding::penalize)
 EXPORT(sample, binding::sample)
-EXPORT(verify, binding::on_entries<tandem::verify>)
-EXPORT(stop, binding::on_entries<tandem::stop>)
-EXPORT(update, binding::on_entries<tandem::update>)
-EXPORT(step, binding::on_entries<tandem::step>)
+EXPORT(advance, binding::on_entries<tandem::advance>)
 EXPORT(gather_prompt_targets, binding::gather_prompt_targets)
 EXPORT(top_logprobs, binding::top_logprobs)
 EXPORT(draft_ngram, binding::on_entries<tandem::draft_ngram>)

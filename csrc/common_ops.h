@@ -3,6 +3,7 @@
 // Such an op is a functor that a thread group runs: one thread on the CPU (cpu/common_ops.cc), one
 // thread block on a GPU (cuda/common_ops.cu). Those two files include this one after they define
 // launch_groups<size on a GPU>(count, op), which calls op(threads, i) for each i below count.
+// launch_over_logits(count, op) does the same with a group that suits a whole row of logits.
 #pragma once
 
 #include "batch_ops.h"
@@ -31,28 +32,14 @@ void pack(const State& s, int entries, int tokens) {
 
 void group_by_adapter(const GroupByAdapter& op) { launch_groups(1, op); }
 
-void penalize(const State& s, const float* logits, float* scores, Vocabulary v,
-              const uint32_t* masks, int slots) {
-  launch_groups(slots, Penalize{s.batch, s.step, logits, scores, v, masks});
+void sample(const State& s, const float* logits, float* scores, int vocab, const uint32_t* masks,
+            int slots) {
+  launch_over_logits(slots, Sample{s.batch, s.step, logits, scores, vocab, masks});
 }
 
-void sample(const State& s, const float* logits, const float* scores, int vocab, int slots) {
-  launch_groups(slots, Sample{s.batch, s.step, logits, scores, {vocab}});
+void advance(const State& s, int entries) {
+  launch_groups<256>(1, Advance{s.batch, s.step, entries});
 }
-
-void verify(const State& s, int entries) {
-  launch_groups(1, EachEntry<verify_entry>{s.batch, s.step, entries});
-}
-
-void stop(const State& s, int entries) {
-  launch_groups(1, EachEntry<stop_entry>{s.batch, s.step, entries});
-}
-
-void update(const State& s, int entries) {
-  launch_groups(1, EachEntry<update_entry>{s.batch, s.step, entries});
-}
-
-void step(const State& s, int entries) { launch_groups(1, TakeBlocks{s.batch, s.step, entries}); }
 
 void gather_prompt_targets(const State& s, int entry, int first, int* packed, int* targets,
                            int count) {
@@ -60,7 +47,7 @@ void gather_prompt_targets(const State& s, int entry, int first, int* packed, in
 }
 
 void top_logprobs(const TopLogprobsParams& params, int rows) {
-  launch_groups(rows, TopLogprobs{params});
+  launch_over_logits(rows, TopLogprobs{params});
 }
 
 void round_weight(const RoundWeight& op, int rows) { launch_groups(rows, op); }
@@ -81,9 +68,10 @@ void keep_clusters(const KeepClustersParams& params, int rows) {
   launch_groups(rows, KeepClusters{params});
 }
 
-void draft(const State& target, const State& proposer, const float* logits, const float* scores,
+void draft(const State& target, const State& proposer, const float* logits, float* scores,
            Vocabulary v, int entries) {
-  launch_groups(entries, Draft{target.batch, proposer.batch, proposer.step, logits, scores, v});
+  launch_over_logits(entries,
+                     Draft{target.batch, proposer.batch, proposer.step, logits, scores, v});
 }
 
 void load_hidden_states(const State& s, const Act* hidden, const Act* states, Act* out, int width,

@@ -152,13 +152,9 @@ struct HostCopy {
 };
 
 void pack(const State& s, int entries, int tokens);
-void penalize(const State& s, const float* logits, float* scores, Vocabulary v,
-              const uint32_t* masks, int slots);
-void sample(const State& s, const float* logits, const float* scores, int vocab, int slots);
-void verify(const State& s, int entries);
-void stop(const State& s, int entries);
-void update(const State& s, int entries);
-void step(const State& s, int entries);
+void sample(const State& s, const float* logits, float* scores, int vocab, const uint32_t* masks,
+            int slots);
+void advance(const State& s, int entries);
 void gather_prompt_targets(const State& s, int entry, int first, int* packed, int* targets,
                            int count);
 void top_logprobs(const TopLogprobsParams& params, int rows);
@@ -166,7 +162,7 @@ void top_logprobs(const TopLogprobsParams& params, int rows);
 void draft_ngram(const State& s, int entries);
 void begin_drafts(const State& target, const State& proposer, int entries, int lag);
 void keep_clusters(const KeepClustersParams& params, int rows);
-void draft(const State& target, const State& proposer, const float* logits, const float* scores,
+void draft(const State& target, const State& proposer, const float* logits, float* scores,
            Vocabulary v, int entries);
 void load_hidden_states(const State& s, const Act* hidden, const Act* states, Act* out, int width,
                         int tokens);

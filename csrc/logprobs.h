@@ -33,28 +33,30 @@ struct TopLogprobs {
         threads, params.logits + int64_t{row} * params.vocab, {params.vocab}};
     const float top = raw.best_logit().value;
     const double total = raw.mass_from(-INFINITY, top, 1);
-    const auto put = [&](int place, int token) {
-      if (threads.rank != 0) return;
-      const int64_t at = int64_t{row} * kLogprobsPerToken + place;
-      params.tokens[at] = token;
-      params.logprobs[at] = token < 0 ? 0 : logprob(raw.score[token], top, total);
-    };
-    put(0, params.targets[row]);
+    const int count = params.counts[row];
+    int* tokens = params.tokens + int64_t{row} * kLogprobsPerToken;
+    float* logprobs = params.logprobs + int64_t{row} * kLogprobsPerToken;
+    if (threads.rank == 0) tokens[0] = params.targets[row];
 
-    // Each thread offers the best of its tokens, and only the winner has to search again.
-    Candidate own = best_after(raw, {INFINITY, -1});
-    for (int place = 1; place <= params.counts[row]; ++place) {
-      const Candidate winner = threads.reduce(own, ArgMax{});
-      put(place, winner.token);
-      if (winner.token == own.token) own = best_after(raw, own);
+    // Each thread offers the best of its tokens, and searches again after every second win.
+    BestTwo own;
+    Candidate winner{INFINITY, -1};
+    for (int place = 1, left = 0; place <= count; ++place) {
+      if (left == 0) own = best_after(raw, winner), left = 2;
+      winner = threads.reduce(own.first, ArgMax{});
+      if (place % threads.size == threads.rank) tokens[place] = winner.token;
+      if (winner.token >= 0 && winner.token == own.first.token) own.first = own.second, --left;
+    }
+    for (int place = threads.rank; place <= count; place += threads.size) {
+      logprobs[place] = tokens[place] < 0 ? 0 : logprob(raw.score[tokens[place]], top, total);
     }
   }
 
   template <class ThreadGroup>
-  static HOST_DEVICE Candidate best_after(const Scores<ThreadGroup>& raw, Candidate last) {
-    Candidate best{-INFINITY, -1};
+  static HOST_DEVICE BestTwo best_after(const Scores<ThreadGroup>& raw, Candidate last) {
+    BestTwo best;
     raw.for_each([&](int v, float x) {
-      if (x > best.value && (x < last.value || (x == last.value && v > last.token))) best = {x, v};
+      if (x < last.value || (x == last.value && v > last.token)) best.offer({x, v});
     });
     return best;
   }

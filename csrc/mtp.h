@@ -38,7 +38,7 @@ struct LoadHiddenStates {
   }
 };
 
-// Runs after `update`, which has settled how many of the step's tokens are accepted.
+// Runs after `advance`, which has settled how many of the step's tokens are accepted.
 struct SaveHiddenStates {
   Batch batch;
   Step step;

@@ -1,106 +1,16 @@
-// The ops `penalize` and `sample`, for both back ends. One thread group handles one slot, and its
-// threads divide the vocabulary by rank.
+// The op `sample`, for both back ends. One thread group handles one slot, and its threads divide
+// the vocabulary.
 #pragma once
 
 #include <cmath>
 #include <cstring>
 
 #include "batch.h"
+#include "penalties.h"
 #include "random.h"
 #include "reasoning_budget.h"
 
 namespace tandem {
-
-// Writes adjusted logits to `scores`, for the rows that ask for it. `logits` stays as the model
-// made it, because logprobs are reported from there.
-struct Penalize {
-  Batch batch;
-  Step step;
-  const float* logits;
-  float* scores;
-  Vocabulary vocabulary;
-  const uint32_t* masks;  // [slots, vocabulary / 32], a bit for each token that a grammar allows
-
-  template <class ThreadGroup>
-  HOST_DEVICE void operator()(const ThreadGroup& threads, int slot) const {
-    if (step.slot_tokens[slot] < 0) return;
-    const int row = step.entries[slot / step.width].row;
-    const Settings& settings = batch.settings[row];
-    if (!settings.penalized) return;
-    const int* history = batch.tokens_of(row);
-    const int position = batch.length[row] + slot % step.width;
-    const float* in = logits + int64_t{slot} * vocabulary.size;
-    float* out = scores + int64_t{slot} * vocabulary.size;
-
-    // `out` first counts occurrences: 1 for each in the output, plus 0.5 if the token is in the
-    // prompt.
-    for (int v = threads.rank; v < vocabulary.size; v += threads.size) out[v] = 0;
-    threads.sync();
-    for (int i = threads.rank; i < settings.prompt_length; i += threads.size) {
-      if (const int v = vocabulary.index_of(history[i]); v >= 0) {
-        threads.atomic_store(out + v, 0.5f);
-      }
-    }
-    threads.sync();
-    for (int i = settings.prompt_length + threads.rank; i < position; i += threads.size) {
-      if (const int v = vocabulary.index_of(history[i]); v >= 0) threads.atomic_add(out + v, 1.0f);
-    }
-    threads.sync();
-    threads.for_each(in, vocabulary.size,
-                     [&](int v, float x) { out[v] = penalized(settings, x, out[v]); });
-    threads.sync();
-    for (int i = threads.rank; i < settings.num_biases; i += threads.size) {
-      const int v = vocabulary.index_of(settings.bias_tokens[i]);
-      if (v >= 0) out[v] += settings.bias_values[i];
-    }
-    threads.sync();
-    if (threads.rank == 0) mask_banned_tokens(settings, history, position, out);
-    if (settings.guided && masks) {
-      threads.sync();
-      apply_mask(threads, masks + int64_t{slot} * ceil_div(vocabulary.size, 32), in, out);
-    }
-  }
-
-  // If the grammar allows only what `mask_banned_tokens` has masked, the grammar wins.
-  template <class ThreadGroup>
-  HOST_DEVICE void apply_mask(const ThreadGroup& threads, const uint32_t* mask, const float* in,
-                              float* out) const {
-    const auto allows = [&](int v) { return mask[v / 32] >> v % 32 & 1; };
-    int left = 0;
-    threads.for_each(out, vocabulary.size, [&](int v, float x) {
-      if (allows(v)) {
-        left += x > -INFINITY;
-      } else {
-        out[v] = -INFINITY;
-      }
-    });
-    if (threads.sum(left) > 0) return;
-    threads.for_each(in, vocabulary.size, [&](int v, float x) {
-      if (allows(v)) out[v] = x;
-    });
-  }
-
-  static HOST_DEVICE float penalized(const Settings& settings, float logit, float occurrences) {
-    if (occurrences == 0) return logit;
-    logit = logit > 0 ? logit / settings.repetition_penalty : logit * settings.repetition_penalty;
-    const float uses = floorf(occurrences);
-    return logit - uses * settings.frequency_penalty - (uses > 0 ? settings.presence_penalty : 0);
-  }
-
-  HOST_DEVICE void mask_banned_tokens(const Settings& settings, const int* history, int position,
-                                      float* out) const {
-    const auto mask = [&](int token) {
-      if (const int v = vocabulary.index_of(token); v >= 0) out[v] = -INFINITY;
-    };
-    if (position - settings.prompt_length < settings.min_tokens) {
-      for (int i = 0; i < settings.num_end_tokens; ++i) mask(settings.end_tokens[i]);
-    }
-    const TokenSequences& words = settings.bad_words;
-    for (const int* p = words.data; p < words.data + words.size; p += *p + 1) {
-      if (ends_with(history, settings.prompt_length, position, p + 1, *p - 1)) mask(p[*p]);
-    }
-  }
-};
 
 HOST_DEVICE uint64_t noise_key(uint64_t seed, int position) {
   return splitmix64(splitmix64(seed) + kGoldenRatio * (position + 1));
@@ -132,6 +42,16 @@ struct Candidate {
 struct ArgMax {
   HOST_DEVICE Candidate operator()(Candidate a, Candidate b) const {
     return b.value > a.value || (b.value == a.value && b.token < a.token) ? b : a;
+  }
+};
+
+// Of equal values, the one that was offered first is the better.
+struct BestTwo {
+  Candidate first{-INFINITY, -1}, second{-INFINITY, -1};
+
+  HOST_DEVICE void offer(Candidate next) {
+    if (next.value > second.value) second = next.value > first.value ? first : next;
+    if (next.value > first.value) first = next;
   }
 };
 
@@ -204,16 +124,27 @@ struct Scores {
     }
   }
 
-  // The Gumbel-max draw among the tokens at or above `threshold`.
+  // The Gumbel-max draw among the tokens at or above `threshold`. The noise is slow to compute, so
+  // each thread does that only for its token with the highest bound, unless a second could win.
   HOST_DEVICE int draw(float threshold, Candidate top, float temperature, uint64_t key) const {
     const float scale = 1 / temperature;
-    Candidate winner{gumbel_noise(uniform(key, vocabulary.token(top.token))), top.token};
+    const auto bound = [&](int v, float x) {
+      return (x - top.value) * scale + gumbel_upper_bound(uniform(key, vocabulary.token(v)));
+    };
+    const auto exact = [&](int v, float x) {
+      return Candidate{(x - top.value) * scale + gumbel_noise(uniform(key, vocabulary.token(v))),
+                       v};
+    };
+    BestTwo own;
     for_each([&](int v, float x) {
-      if (!(x >= threshold)) return;
-      const float behind = (x - top.value) * scale, u = uniform(key, vocabulary.token(v));
-      if (behind + gumbel_upper_bound(u) >= winner.value) {
-        winner = ArgMax{}(winner, {behind + gumbel_noise(u), v});
-      }
+      if (x >= threshold) own.offer({bound(v, x), v});
+    });
+    const int first = own.first.token;
+    Candidate winner{-INFINITY, top.token};
+    winner = threads.reduce(first < 0 ? winner : exact(first, score[first]), ArgMax{});
+    if (threads.sum(int{own.second.value >= winner.value}) == 0) return winner.token;
+    for_each([&](int v, float x) {
+      if (x >= threshold && bound(v, x) >= winner.value) winner = ArgMax{}(winner, exact(v, x));
     });
     return threads.reduce(winner, ArgMax{}).token;
   }
@@ -253,21 +184,23 @@ HOST_DEVICE float logprob(float logit, float top, double total) {
 struct Sample {
   Batch batch;
   Step step;
-  const float *logits, *scores;
-  Vocabulary vocabulary;
+  const float* logits;
+  float* scores;
+  int vocab;
+  const uint32_t* masks;
 
   template <class ThreadGroup>
   HOST_DEVICE void operator()(const ThreadGroup& threads, int slot) const {
     if (step.slot_tokens[slot] < 0) return;
     const int row = step.entries[slot / step.width].row;
     const Settings& settings = batch.settings[row];
-    const int64_t start = int64_t{slot} * vocabulary.size;
-    const Scores<ThreadGroup> raw{threads, logits + start, vocabulary};
-    const Scores<ThreadGroup> adjusted{threads, (settings.penalized ? scores : logits) + start,
-                                       vocabulary};
+    const Vocabulary whole{vocab};
+    const Penalize penalize{batch, step, logits, scores, whole, masks};
+    const Scores<ThreadGroup> raw{threads, logits + int64_t{slot} * vocab, whole};
 
     const Candidate top = raw.best_logit();
     const double total = raw.mass_from(-INFINITY, top.value, 1);
+    const Scores<ThreadGroup> adjusted{threads, penalize(threads, row, slot), whole};
     const int position = batch.length[row] + slot % step.width;
     const int drawn =
         adjusted.choose(settings, settings.penalized ? adjusted.best() : top, position);

@@ -85,7 +85,8 @@ struct KeepClusters {
 struct Draft {
   Batch target, proposer;
   Step step;  // the proposer's, which has one slot an entry
-  const float *logits, *scores;
+  const float* logits;
+  float* scores;
   Vocabulary vocabulary;
 
   template <class ThreadGroup>
@@ -96,8 +97,8 @@ struct Draft {
     // A row with no room left keeps its packed token, so that the other rows keep their offsets.
     if (drafts == target.max_drafts(row)) return;
     const Settings& settings = target.settings[row];
-    const float* own = (settings.penalized ? scores : logits) + int64_t{e} * vocabulary.size;
-    const Scores<ThreadGroup> adjusted{threads, own, vocabulary};
+    const Penalize penalize{proposer, step, logits, scores, vocabulary, nullptr};
+    const Scores<ThreadGroup> adjusted{threads, penalize(threads, row, e), vocabulary};
     const int index = adjusted.choose(settings, adjusted.best(), position);
     if (threads.rank != 0) return;
     target.tokens_of(row)[position] = vocabulary.token(index);

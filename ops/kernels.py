@@ -91,42 +91,23 @@ class Kernels(
         """Lays the entries' input tokens end to end, with their rows and positions."""
         self._c.pack(bound.addresses, entries, tokens)
 
-    def penalize(
+    def sample(
         self,
         bound: BoundBatch,
-        logits: Tensor,
-        scores: Tensor,
+        logits: Tensor,  # [slots, vocab] float32
+        scores: Tensor,  # the same; written for the rows with penalties, biases or masks
         entries: int,
-        vocabulary: DraftVocabulary | None = None,
         masks: Tensor | None = None,  # [slots, vocab / 32] int32, for the rows with a grammar
     ) -> None:
-        """Writes `scores` for the rows with penalties, biases or masks. [slots, vocab] float32."""
-        self._c.penalize(
-            bound.addresses, logits, scores, entries, *_vocabulary_tensors(vocabulary), masks
-        )
-
-    def sample(self, bound: BoundBatch, logits: Tensor, scores: Tensor, entries: int) -> None:
         """Draws a token for each slot, applies the reasoning budget, and gives the token's logprob
         under the unadjusted logits. That is NaN if any of them is not finite."""
-        self._c.sample(bound.addresses, logits, scores, entries)
+        self._c.sample(bound.addresses, logits, scores, entries, masks)
 
-    def verify(self, bound: BoundBatch, entries: int) -> None:
-        """Counts the accepted samples: up to and including the first that differs from its
-        draft."""
-        self._c.verify(bound.addresses, entries)
-
-    def stop(self, bound: BoundBatch, entries: int) -> None:
-        """Finishes rows at an end token, a stop sequence, their length or a logprob of NaN, and
-        cuts there."""
-        self._c.stop(bound.addresses, entries)
-
-    def update(self, bound: BoundBatch, entries: int) -> None:
-        """Appends the accepted tokens and advances the lengths."""
-        self._c.update(bound.addresses, entries)
-
-    def step(self, bound: BoundBatch, entries: int) -> None:
-        """Gives each live row the blocks for its next step, or pauses it, and reports."""
-        self._c.step(bound.addresses, entries)
+    def advance(self, bound: BoundBatch, entries: int) -> None:
+        """Appends each row's samples, up to and including the first that differs from its draft or
+        finishes the row: an end token, a stop sequence, its length or a logprob of NaN. Then gives
+        each live row the blocks for its next step, or pauses it, and reports."""
+        self._c.advance(bound.addresses, entries)
 
     # Logprobs on request: csrc/logprobs.h.
 
@@ -177,7 +158,7 @@ class Kernels(
         entries: int,
         vocabulary: DraftVocabulary | None,
     ) -> None:
-        """Samples one more draft a row, and advances the proposer past it."""
+        """Samples one more draft a row as `sample` would, and advances the proposer past it."""
         batches = (target.addresses, proposer.addresses)
         self._c.draft(*batches, logits, scores, entries, *_vocabulary_tensors(vocabulary))
 

@@ -32,6 +32,11 @@ struct ThreadGroup {
     for (int i = 0; i < count; ++i) visit(i, values[i]);
   }
 
+  template <class Map>
+  void transform(const float* in, float* out, int count, Map map) const {
+    for (int i = 0; i < count; ++i) out[i] = map(i, in[i]);
+  }
+
   double sum_exp(const float* values, int count, float threshold, float top, float scale) const {
     constexpr int kRun = 32 * kLanes;  // summed in floats
     double total = 0;
@@ -66,6 +71,11 @@ struct ThreadGroup {
 template <int = 1, class Op>
 void launch_groups(int count, const Op& op) {
   parallel_for(count, [&](int i) { op(ThreadGroup{}, i); });
+}
+
+template <class Op>
+void launch_over_logits(int count, const Op& op) {
+  launch_groups(count, op);
 }
 
 }  // namespace tandem

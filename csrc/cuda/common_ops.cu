@@ -10,6 +10,9 @@
 #include "../lora.h"
 #include "../mla.h"
 #include "../moe.h"
+#if TANDEM_ARCH >= 90
+#include "cluster_group.cuh"
+#endif
 
 namespace tandem {
 
@@ -50,6 +53,12 @@ struct ThreadGroup {
       for (int i = 0; i < kAtOnce; ++i) visit(first + i * size, loaded[i]);
     }
     for (; first < count; first += size) visit(first, values[first]);
+  }
+
+  // out[i] = map(i, in[i]), for the same share.
+  template <class Map>
+  __device__ void transform(const float* in, float* out, int count, Map map) const {
+    for_each(in, count, [&](int i, float x) { out[i] = map(i, x); });
   }
 
   // The sum of e^((x - top) * scale) over the values at or above `threshold`.
@@ -162,6 +171,27 @@ __device__ void run_group(const ThreadGroup& threads, const CacheLatents& op) {
   op(threads, blockIdx.x);
 }
 
+// The step's weights have pushed a row's state out of the cache, and each read of it depends on the
+// one before.
+__device__ inline void prefetch_row(const Batch& batch, const Entry* entry) {
+  const int row = __ldcg(&entry->row);
+  if (row < 0) return;
+  const Settings& settings = batch.settings[row];
+  prefetch_to_l2(&settings.seed), prefetch_to_l2(&settings.penalized);
+  prefetch_to_l2(settings.end_tokens), prefetch_to_l2(&settings.stop_sequences);
+  prefetch_to_l2(batch.length + row), prefetch_to_l2(batch.status + row);
+  prefetch_to_l2(batch.num_blocks + row);
+}
+
+template <class ThreadGroup>
+__device__ void run_group(const ThreadGroup& threads, const Advance& op) {
+  if (threads.rank < op.entries) prefetch_row(op.batch, op.step.entries + threads.rank);
+  prefetch_to_l2(op.batch.free_head), prefetch_to_l2(op.batch.free_tail);
+  prefetch_to_l2(op.batch.table_parts), prefetch_to_l2(op.step.reports);
+  wait_for_prior_kernels();
+  op(threads, blockIdx.x);
+}
+
 template <int Size, class Op>
 __global__ void __launch_bounds__(Size, 1024 / Size) thread_group_kernel(const Op op) {
   run_group(ThreadGroup<Size>{static_cast<int>(threadIdx.x)}, op);
@@ -170,6 +200,29 @@ __global__ void __launch_bounds__(Size, 1024 / Size) thread_group_kernel(const O
 template <int Size = 1024, class Op>
 void launch_groups(int count, const Op& op) {
   launch(thread_group_kernel<Size, Op>, count, Size, op);
+}
+
+#if TANDEM_ARCH >= 90
+template <class Op>
+__global__ void __launch_bounds__(ClusterGroup::kBlockSize, PER_SM) cluster_kernel(const Op op) {
+  const int index = blockIdx.x / ClusterGroup::kBlocks;
+  if constexpr (std::is_same_v<Op, Sample>) {
+    if (threadIdx.x == 0) prefetch_row(op.batch, op.step.entries + index / op.step.width);
+  }
+  const ClusterGroup threads;
+  wait_for_prior_kernels();
+  op(threads, index);
+}
+#endif
+
+template <class Op>
+void launch_over_logits(int count, const Op& op) {
+#if TANDEM_ARCH >= 90
+  const Grid grid(count * ClusterGroup::kBlocks, ClusterGroup::kBlocks);
+  launch(cluster_kernel<Op>, grid, ClusterGroup::kBlockSize, op);
+#else
+  launch_groups(count, op);
+#endif
 }
 
 }  // namespace tandem

@@ -222,12 +222,8 @@ class ModelRunner:
     def _sample_and_update(self, pool: KVPool, bound: BoundBatch, shape: StepShape) -> None:
         kernels = self._device.kernels
         if shape.sampled:
-            kernels.penalize(bound, self._logits, self._scores, shape.sampled, masks=self._masks)
-            kernels.sample(bound, self._logits, self._scores, shape.sampled)
-        kernels.verify(bound, shape.entries)
-        kernels.stop(bound, shape.entries)
-        kernels.update(bound, shape.entries)
-        kernels.step(bound, shape.entries)
+            kernels.sample(bound, self._logits, self._scores, shape.sampled, self._masks)
+        kernels.advance(bound, shape.entries)
         if self.proposer:
             self.proposer.observe(bound, pool, self.model.buffers.normed, shape.tokens)
 

@@ -38,5 +38,4 @@ class DraftSampler:
     def sample(self, target: BoundBatch, entries: int) -> None:
         """Draws from `logits`, and advances `batch` past the draft."""
         arguments = (self.batch, self.logits, self._scores, entries, self._vocabulary)
-        self._kernels.penalize(*arguments)
         self._kernels.draft(target, *arguments)

@@ -21,7 +21,7 @@ COLLECTIVES |= {"all_gather_rows", "reduce_scatter_rows"}
 SOME_GPUS_ONLY = {"round_to_fp8"}
 OPS = {name for name in dir(Kernels) if name[0] != "_"} - NOT_OPS - COLLECTIVES - SOME_GPUS_ONLY
 # Without one of these an engine never ends a request, or reads outside its buffers.
-ESSENTIAL = {"pack", "verify", "stop", "update", "step", "begin_drafts", "moe_combine"}
+ESSENTIAL = {"pack", "advance", "begin_drafts", "moe_combine"}
 # These run, but the doctor's MTP head ignores the hidden states.
 UNCHECKED = {"save_hidden_states", "load_hidden_states"}
 

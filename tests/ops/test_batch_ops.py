@@ -72,7 +72,7 @@ def test_pack_lays_tokens_end_to_end(harness, count, width):
 
 
 @SIZES
-def test_verify_stop_update_and_step_advance_each_row(harness, count, width):
+def test_advance_verifies_stops_updates_and_allocates_for_each_row(harness, count, width):
     rng, bound, entries, free = random_step(harness, count, width)
     samples = []
     for _, row, _ in entries:
@@ -80,13 +80,7 @@ def test_verify_stop_update_and_step_advance_each_row(harness, count, width):
         samples.append([d if rng.random() < 0.7 else rng.randrange(4) for d in drafts])
     harness.set(bound.buffers.sampled, samples)
 
-    for op in (
-        harness.kernels.verify,
-        harness.kernels.stop,
-        harness.kernels.update,
-        harness.kernels.step,
-    ):
-        op(bound, len(entries))
+    harness.kernels.advance(bound, len(entries))
 
     batch = {name: harness.get(tensor).tolist() for name, tensor in vars(bound.batch).items()}
     reports, wanted, seen = harness.get(bound.buffers.reports).tolist(), 0, set()
@@ -119,7 +113,6 @@ def test_a_row_whose_slots_are_cancelled_stays_where_it_was(harness):
         [Row([1, 2, 3], computed=2, drafts=[4]), Row([1, 2, 3])], [(0, 2), (1, 3)], 2
     )
     harness.set(bound.buffers.slot_tokens, [-1] * 4)
-    harness.kernels.verify(bound, 2)
-    harness.kernels.update(bound, 2)
+    harness.kernels.advance(bound, 2)
     assert harness.get(bound.batch.length).tolist() == [3, 3]
     assert harness.get(bound.batch.computed).tolist() == [2, 2]

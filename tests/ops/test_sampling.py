@@ -32,8 +32,7 @@ def decoding(tokens, **fields):
 def run_sampler(harness, rows, logits, width=1, masks=None):
     bound = harness.batch(rows, [(i, width) for i in range(len(rows))], width)
     raw, scores = harness.put(logits, "float32"), harness.poisoned(*logits.shape, dtype="float32")
-    harness.kernels.penalize(bound, raw, scores, len(rows), masks=masks)
-    harness.kernels.sample(bound, raw, scores, len(rows))
+    harness.kernels.sample(bound, raw, scores, len(rows), masks)
     return (
         harness.get(scores),
         harness.get(bound.buffers.sampled),

@@ -76,7 +76,6 @@ def test_drafts_are_sampled_with_the_targets_noise_and_penalties(harness, rng, r
     kernels.begin_drafts(target, own, count)
     for _ in range(depth):
         kernels.pack(own, count, count)
-        kernels.penalize(own, raw, scores, count, vocabulary)
         kernels.draft(target, own, raw, scores, count, vocabulary)
 
     for row, row_logits in zip(rows[:-2], logits, strict=False):
