@@ -1,6 +1,7 @@
 """A request's new output tokens, as an actor sends them to the ingress."""
 
 import marshal
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,9 +14,17 @@ TopLogprobs = tuple[
 TokenScore = tuple[
     float, TopLogprobs
 ]  # of a prompt token: its logprob, and what else could have stood there
+# The same as little-endian pairs of an int32 and a float32. As tuples they are 60 objects a token,
+# which an engine has no time to make, pickle or free between two steps.
+PackedTop = bytes
 
+_TOP_PAIR = struct.Struct("<if")
 _PART_SCORES = 64
 _MARSHAL_VERSION = 2  # the last that does not look for shared objects, which is slow
+
+
+def unpack_top(packed: PackedTop) -> TopLogprobs:
+    return tuple(_TOP_PAIR.iter_unpack(packed))
 
 
 class PackedScores(Sequence[TokenScore]):
@@ -72,7 +81,7 @@ class Tokens:
     ids: list[int]
     logprobs: list[float]
     finish_reason: FinishReason | None
-    tops: Sequence[TopLogprobs] = ()  # one for each token, if they were asked for
+    tops: Sequence[PackedTop] = ()  # one for each token, if they were asked for
     prompt: PromptReport | None = None  # at index 0
 
     def __reduce__(self) -> tuple[object, ...]:

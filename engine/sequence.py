@@ -1,14 +1,13 @@
 """The host's record of a request inside one engine."""
 
-import marshal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import chain
 
 from tandem.core.block_hashes import hash_of_block, root_hash
 from tandem.core.kv_tier import KVTier
-from tandem.core.output_tokens import PromptReport, Tokens, TokenScore, TopLogprobs
+from tandem.core.output_tokens import PackedTop, PromptReport, Tokens, TokenScore
 from tandem.core.request import FinishReason, Request
 
 NO_BLOCK = -1
@@ -50,7 +49,7 @@ class Sequence:
     published: int = 0  # up to this depth, its blocks have been offered to the prefix cache
     confirmed: bool = True  # if not, its blocks came from a peer and may be wrong
     logprobs: list[float] = field(default_factory=list)  # of the tokens after the request's
-    _tops: list[bytes] = field(default_factory=list)  # their top logprobs, if it asks; packed
+    tops: list[PackedTop] = field(default_factory=list)  # their top logprobs, if it asks
     cached_tokens: int = 0  # prefix cache hits, in any tier, when it was first admitted
     prompt_scores: list[TokenScore] = field(default_factory=list)  # prompt logprobs so far
     adopted_report: PromptReport | None = None  # of the actor that ran its prompt, if another did
@@ -96,13 +95,8 @@ class Sequence:
         start, first = len(self.tokens) - count, len(self.logprobs) - count
         index = start - self.request.prompt_length
         prompt = None if index else self._prompt_report()
-        ids, logprobs = self.tokens[start:], self.logprobs[first:]
-        tops = [marshal.loads(top) for top in self._tops[first:]]
+        ids, logprobs, tops = self.tokens[start:], self.logprobs[first:], self.tops[first:]
         return Tokens(self.request.id, index, ids, logprobs, finish_reason, tops, prompt)
-
-    def add_tops(self, tops: Iterable[TopLogprobs]) -> None:
-        """As tuples they are 60 objects a token, and freeing them would pause every stream."""
-        self._tops += map(marshal.dumps, tops)
 
     def _prompt_report(self) -> PromptReport:
         return self.adopted_report or PromptReport(self.cached_tokens, tuple(self.prompt_scores))
@@ -111,7 +105,7 @@ class Sequence:
         """Appends tokens that another actor generated."""
         self.tokens += tokens.ids
         self.logprobs += tokens.logprobs
-        self.add_tops(tokens.tops)
+        self.tops += tokens.tops
         if tokens.prompt:
             self.cached_tokens = tokens.prompt.cached_tokens
             self.adopted_report = tokens.prompt

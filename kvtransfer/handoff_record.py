@@ -13,7 +13,7 @@ from tandem.core.reasoning import Reasoning
 from tandem.core.request import Request
 from tandem.core.sampling_params import SamplingParams
 
-VERSION = 7
+VERSION = 8
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from array import array
 
-from tandem.core.output_tokens import PromptReport, Tokens, TopLogprobs
+from tandem.core.output_tokens import PromptReport, Tokens, TopLogprobs, unpack_top
 from tandem.core.request import FinishReason, Request
 from tandem.text.reasoning.tags import Kind, Reader, ReasoningFormat, TagReader
 from tandem.text.stop_strings import StopMatcher, StopStrings
@@ -66,7 +66,8 @@ class OutputProcessor:
             if self.finish_reason is None:
                 self.ids.append(token)
                 self.logprobs.append(logprob)
-                self.tops += tokens.tops[index - 1 : index]
+                if tokens.tops:
+                    self.tops.append(unpack_top(tokens.tops[index - 1]))
                 self.finish_reason = tokens.finish_reason if index == len(tokens.ids) else None
                 if self._detokenizer:
                     self._add_token(self._detokenizer, token)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tandem.cluster.common.errors import GrammarFailed
-from tandem.core.output_tokens import PromptReport, Tokens, TopLogprobs
+from tandem.core.output_tokens import PackedTop, PromptReport, Tokens
 from tandem.core.request import FinishReason, Request
 from tandem.text.output_processor import OutputProcessor
 
@@ -36,7 +36,7 @@ class Generation:
         # The next three are the backlog: what `advance` has yet to put into the output.
         self._ids: list[int] = []
         self._logprobs: list[float] = []
-        self._tops: list[TopLogprobs] = []
+        self._tops: list[PackedTop] = []
         self._prompt: PromptReport | None = None
         self._taken = 0
         self.finish_reason: FinishReason | None = None  # as an actor reported it

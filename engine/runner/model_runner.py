@@ -11,7 +11,7 @@ from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.runner.adapter_store import AdapterStore
 from tandem.engine.runner.encoder import Encoder
 from tandem.engine.runner.input_batch import BatchWriter
-from tandem.engine.runner.logprobs import LogprobsComputer, PendingScores
+from tandem.engine.runner.logprobs import LogprobsComputer, PendingScores, PendingTops
 from tandem.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from tandem.engine.spec_decode.proposer import Proposer
 from tandem.models.decoder import Decoder
@@ -229,7 +229,7 @@ class ModelRunner:
 
     def _download_output(self, step: SchedulerOutput) -> Callable[[], ModelRunnerOutput]:
         buffers, entries, width = self.bound.buffers, len(step.entries), step.width
-        top_scores: PendingScores = dict
+        top_scores: PendingTops = dict
         if step.top_logprobs:
             top_scores = self._logprobs.launch_top_logprobs(self.bound, step)
         prompt_scores = self._prompt_scores

@@ -6,7 +6,7 @@ from enum import IntEnum
 import numpy as np
 from numpy.typing import NDArray
 
-from tandem.core.output_tokens import TokenScore
+from tandem.core.output_tokens import PackedTop, TokenScore
 from tandem.core.pictures import Picture
 from tandem.core.request import Request
 from tandem.engine.scheduler.adapter_slots import AdapterLoad
@@ -103,5 +103,5 @@ class ModelRunnerOutput:
     reports: list[list[int]]  # [accepted tokens, RowStatus, blocks taken, drafts verified]
     tokens: list[list[int]]  # k + 1 each, of which the accepted ones count
     logprobs: list[list[float]]
-    top_logprobs: dict[int, list[TokenScore]] = field(default_factory=dict)  # k + 1 each
+    top_logprobs: dict[int, list[PackedTop]] = field(default_factory=dict)  # k + 1 each
     prompt_logprobs: dict[int, list[TokenScore]] = field(default_factory=dict)

@@ -38,9 +38,8 @@ def with_adapters(
 def store_logprobs(output: ModelRunnerOutput, sequences: list[Sequence]) -> None:
     for entry, scores in output.prompt_logprobs.items():
         sequences[entry].prompt_scores += scores
-    for entry, scores in output.top_logprobs.items():
-        accepted = output.reports[entry][0]
-        sequences[entry].add_tops(top for _, top in scores[:accepted])
+    for entry, tops in output.top_logprobs.items():
+        sequences[entry].tops += tops[: output.reports[entry][0]]
 
 
 def has_non_finite_prompt_logprobs(sequence: Sequence) -> bool:

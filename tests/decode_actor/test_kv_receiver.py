@@ -7,6 +7,7 @@ import msgpack
 import pytest
 from safetensors.torch import load_file, save_file
 
+from tests.helpers.top_logprobs import pack_top
 from tandem import LLM, SamplingParams, TandemError
 from tandem.core.messages import PeerLost
 from tandem.core.output_tokens import PromptReport, Tokens
@@ -170,12 +171,12 @@ def test_a_record_round_trips_and_other_bytes_are_refused(cluster):
     request = make_request(5, logit_bias={3: -1.5}, stop="ü", stop_token_sequences=[[1, 2]])
     more = {"reasoning": Reasoning(3, 4, True, 9), "grammar": "start: /a/", "seed": 2**64 - 1}
     top = ((7, -0.25), (8, -2.0))
-    generated = Tokens(request.id, 0, [7], [-0.25], "stop", [top], PromptReport(16, ((-1.0, top),)))
+    generated = Tokens(request.id, 0, [7], [-0.25], "stop", [pack_top(top)], PromptReport(16, ((-1.0, top),)))
     record = HandoffRecord(
         fingerprint, replace(request, tokens=(*request.tokens, 7), **more), generated
     )
     assert HandoffRecord.unpack(record.pack(), fingerprint) == record
-    with pytest.raises(TandemError, match="version is 7 here but 1"):
+    with pytest.raises(TandemError, match="version is 8 here but 1"):
         HandoffRecord.unpack(msgpack.packb({"version": 1}), fingerprint)
     with pytest.raises(TandemError, match="damaged"):
         HandoffRecord.unpack(record.pack()[:-9], fingerprint)

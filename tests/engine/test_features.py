@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from tandem import LLM, SamplingParams
+from tandem.core.output_tokens import unpack_top
 from tandem.engine.grammar_manager import GrammarManager
 from tandem.text.input_processor import InputProcessor
 from tandem.text.renderer import Renderer
@@ -111,7 +112,7 @@ def test_hand_offs_migrations_and_replays_change_no_bit(model, cases, backend, s
         cluster.submit = lambda r, g=generations, submit=submit: g.append(submit(r)) or g[-1]
         seen.update(play(cluster, rng, pairs))
         for generation, (tops, scores) in zip(generations, rest, strict=True):
-            assert generation._tops == tops[: len(generation._ids)]
+            assert [*map(unpack_top, generation._tops)] == tops[: len(generation._ids)]
             assert not generation._ids or generation._prompt.scores == scores
     assert min(seen["migrations"], seen["replays"], seen["handoffs"]) >= 1, seen
 

@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, patch
 
+from tests.helpers.top_logprobs import pack_top
 from tandem.cluster.ingress.api.app import Api
 from tandem.cluster.ingress.response_store_client import ResponseStoreActor, ResponseStoreClient
 from tandem.cluster.ingress.served_models import ServedModels
@@ -84,7 +85,7 @@ class ScriptedModel:
         for at in range(0, len(ids), self.step):
             new, is_last = ids[at : at + self.step], at + self.step >= len(ids)
             logprobs = [-index / 16 for index in range(at, at + len(new))]
-            tops = [TOP[: params.logprobs]] * len(new) if params.logprobs else ()
+            tops = [pack_top(TOP[: params.logprobs])] * len(new) if params.logprobs else ()
             generation.receive(
                 Tokens("", at, new, logprobs, (is_last and reason) or None, tops, report)
             )

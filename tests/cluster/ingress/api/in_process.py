@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest.mock import AsyncMock
 
+from tests.helpers.top_logprobs import pack_top
 from tandem.cluster.ingress.api.anthropic.builder import MessagesBuilder
 from tandem.cluster.ingress.api.anthropic.protocol import MessagesBody
 from tandem.cluster.ingress.api.generation_response import GenerationResponse
@@ -52,7 +53,7 @@ class Ingress:
     @contextmanager
     def running(self, generation):
         request, count = generation.request, len(self.output)
-        tops = [TOP[: request.params.logprobs]] * count if request.params.logprobs else ()
+        tops = [pack_top(TOP[: request.params.logprobs])] * count if request.params.logprobs else ()
         scored = (request.prompt_length - 1) * (request.params.prompt_logprobs is not None)
         report = PromptReport(1, ((-1.0, TOP[: request.params.prompt_logprobs]),) * scored)
         report = pickle.loads(pickle.dumps(report))  # as it comes from an actor
