@@ -49,6 +49,7 @@ class Engine:
     slowest_peer: PeerLoad = field(default_factory=PeerLoad)  # in the steps that may still run
     timer: StepTimer = field(init=False)
     _launched: deque[_LaunchedStep] = field(default_factory=deque)
+    _launch_rest: Callable[[], None] | None = None  # of a step that is launched up to its logits
     _last_load: PeerLoad = field(default_factory=PeerLoad)
 
     def __post_init__(self) -> None:
@@ -57,6 +58,7 @@ class Engine:
     def step(self) -> GeneratedTokens | None:
         """Launches a step, reads one, or both. None means that there was nothing to do."""
         scheduler, launched = self.scheduler, self._launched
+        self._finish_launch()
         scheduler.awaiting_masks = self.grammar_manager.find_unready(scheduler.guided)
         step = own = scheduler.schedule()
         if self.peers and (own or self.peers.is_step_wanted):
@@ -64,7 +66,10 @@ class Engine:
         elif step:
             self.timer.begin(step, time.monotonic())
         if step and (step.shared.has_grammars if step.shared else step.guided):
-            generated = self._launch_with_masks(step, is_idle=not own)
+            generated = self._launch_to_logits(step, is_idle=not own)
+            # Otherwise the caller deals with the tokens while the masks are computed.
+            if self.peers or not self.overlap:
+                self._finish_launch()
             return generated if self.overlap else self._read_oldest_step()
         if step:
             launched.append(_LaunchedStep(self.runner.launch(self.pool, step), is_idle=not own))
@@ -96,9 +101,9 @@ class Engine:
         self.timer.begin_shared(load, not own, time.monotonic())
         return step
 
-    def _launch_with_masks(self, step: SchedulerOutput, is_idle: bool) -> GeneratedTokens:
+    def _launch_to_logits(self, step: SchedulerOutput, is_idle: bool) -> GeneratedTokens:
         """Grammar masks depend on the previous step's tokens, so that step is read during this
-        one's forward pass. Returns its tokens."""
+        one's forward pass. Returns its tokens. `_finish_launch` does the rest."""
         began = time.monotonic()
         wait_for_drafts = self.runner.launch_to_logits(self.pool, step)
         generated = self._read_oldest_step() if self._launched else []
@@ -106,11 +111,21 @@ class Engine:
         guided = {entry: self.scheduler.last_scheduled[entry] for entry in step.guided}
         live = {entry: s for entry, s in guided.items() if s.status is not SequenceStatus.DONE}
         by_sequence = {sequence: drafts[entry] for entry, sequence in live.items()}
-        masks = self.grammar_manager.collect_masks(by_sequence, began, self.pool.device.is_busy)
-        by_entry = {entry: masks[sequence] for entry, sequence in live.items()}
-        wait = self.runner.launch_rest(self.pool, step, by_entry)
-        self._launched.append(_LaunchedStep(wait, is_idle))
+        collect_masks = self.grammar_manager.request_masks(by_sequence, began)
+
+        def launch_rest() -> None:
+            masks = collect_masks(self.pool.device.is_busy)
+            by_entry = {entry: masks[sequence] for entry, sequence in live.items()}
+            wait = self.runner.launch_rest(self.pool, step, by_entry)
+            self._launched.append(_LaunchedStep(wait, is_idle))
+
+        self._launch_rest = launch_rest
         return generated
+
+    def _finish_launch(self) -> None:
+        launch_rest, self._launch_rest = self._launch_rest, None
+        if launch_rest:
+            launch_rest()
 
     def _read_oldest_step(self) -> GeneratedTokens:
         wait, is_idle = self._launched.popleft()

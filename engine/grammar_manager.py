@@ -5,6 +5,7 @@ Rows with the same grammar share one job, so a slow grammar takes one thread and
 The mask of `allowed_token_ids` never changes, so it needs no job and is never late.
 """
 
+import math
 import os
 import threading
 import time
@@ -17,7 +18,12 @@ from functools import cache
 from llguidance import LLExecutor, LLTokenizer
 
 from tandem.engine.sequence import Sequence
-from tandem.text.structured_output.grammar_state import GrammarState, compute_masks
+from tandem.text.structured_output.grammar_state import (
+    GrammarState,
+    Mask,
+    compute_masks,
+    consume_tokens,
+)
 
 # A step waits for masks while its forward pass runs, and then for about this grace period.
 _GRACE_SECONDS = 0.002
@@ -25,14 +31,22 @@ _GRACE_SHARE = 0.1  # of the step's time so far, if that is more
 _MASK_SECONDS = 0.0001  # added for each mask; an ordinary one takes this long
 
 _MAX_STARTS = 16  # sequences in one starting job, which compiles the grammar for each
+_MAX_STARTING_JOBS = 4  # of one grammar at a time, if it starts quickly; otherwise one
+_QUICK_START_SECONDS = 0.01  # for each sequence
+_MAX_JOB_THREADS = 16
 _POLL_SECONDS = 0.0002
+
+# Takes a test of whether the step's forward pass still runs. Gives the masks for as many of each
+# sequence's slots as are ready in time.
+CollectMasks = Callable[[Callable[[], bool]], dict[Sequence, list[Mask]]]
 
 
 @dataclass(eq=False)
 class _GrammarGroup:
     """What the running sequences of one grammar share."""
 
-    starting: Future[None] | None = None  # the job that computes new sequences' first masks
+    starting: list[Future[None]] = field(default_factory=list)  # for new sequences' first masks
+    starts_quickly: bool = False
     is_slow: bool = False  # its last job overran, so the next gets no grace period and no drafts
 
 
@@ -46,7 +60,7 @@ class _MaskState:
     length: int = -1  # of the sequence, when the masks were requested
     new_tokens: list[int] = field(default_factory=list)  # output that `grammar` has not seen
     drafts: list[int] = field(default_factory=list)
-    masks: list[bytes] = field(default_factory=list)  # the next token's, then one after each draft
+    masks: list[Mask] = field(default_factory=list)  # the next token's, then one after each draft
     has_failed: bool = False  # the grammar went past llguidance's limits
 
     def request_masks(self, sequence: Sequence, drafts: list[int]) -> bool:
@@ -58,6 +72,17 @@ class _MaskState:
 
     def try_next_draft(self) -> bool:
         return bool(self.drafts) and self.grammar.try_draft(self.drafts.pop(0), self.masks[-1])
+
+
+@dataclass(eq=False)
+class _StepJobs:
+    """The jobs that compute one step's masks."""
+
+    all: list[Future[None]] = field(default_factory=list)
+    quick: list[Future[None]] = field(default_factory=list)
+    quick_masks: int = 0
+    # Until then the engine's thread does other work, and may keep the GIL from the jobs.
+    awaited_since: float = math.inf
 
 
 class GrammarManager:
@@ -79,47 +104,63 @@ class GrammarManager:
             if state.job is None:
                 unstarted[state.group].append(sequence)
         for group, sequences in unstarted.items():
-            if not _unfinished([group.starting]):
-                group.starting = self._start(sequences[:_MAX_STARTS])
+            group.starting = _unfinished(group.starting)
+            idle = (_MAX_STARTING_JOBS if group.starts_quickly else 1) - len(group.starting)
+            for first in range(0, min(len(sequences), idle * _MAX_STARTS), _MAX_STARTS):
+                group.starting.append(self._start(group, sequences[first : first + _MAX_STARTS]))
         busy = {None, *_unfinished(state.job for state in self._states.values())}
         return {sequence for sequence, state in self._states.items() if state.job in busy}
 
     def wait_briefly(self) -> None:
         """Waits a moment for any job to end, so that an idle engine does not spin."""
-        jobs = [state.job or state.group.starting for state in self._states.values()]
+        jobs = [state.job for state in self._states.values()]
+        jobs += [job for group in self._groups.values() for job in group.starting]
         wait(_unfinished(jobs), _GRACE_SECONDS, FIRST_COMPLETED)
 
-    def collect_masks(
-        self, drafts: dict[Sequence, list[int]], began: float, is_busy: Callable[[], bool]
-    ) -> dict[Sequence, list[bytes]]:
-        """The masks for as many of each sequence's slots as are ready in time. `began` is when the
-        step was launched, and `is_busy` says whether its forward pass still runs."""
+    def request_masks(self, drafts: dict[Sequence, list[int]], began: float) -> CollectMasks:
+        """Starts to compute a step's masks. `began` is when the step was launched. The result must
+        be called before any other method is."""
         work: defaultdict[_GrammarGroup, list[_MaskState]] = defaultdict(list)
-        ready: dict[Sequence, list[bytes]] = {}
+        ready: dict[Sequence, list[Mask]] = {}
         for sequence, drafted in drafts.items():
             if isinstance(mask := sequence.request.grammar, bytes):
                 ready[sequence] = [mask] * (1 + len(drafted))
             elif (state := self._states[sequence]).request_masks(sequence, drafted):
                 work[state.group].append(state)
-        jobs, awaited, count = [], [], 0
-        for group, states in work.items():
-            if group.is_slow:
-                job = self._slow_pool.submit(self._compute_timed, group, states)
-            else:
-                count += _count_masks(states)  # first, since the job uses up the drafts
-                job = self._quick_pool.submit(self._compute_timed, group, states)
-                awaited.append(job)
-            jobs.append(job)
+        jobs = self._submit(work)
+
+        def collect(is_busy: Callable[[], bool]) -> dict[Sequence, list[Mask]]:
+            jobs.awaited_since = time.monotonic()
+            while is_busy() and wait(jobs.all, _POLL_SECONDS).not_done:
+                pass
+            grace = max(_GRACE_SECONDS, _GRACE_SHARE * (time.monotonic() - began))
+            wait(jobs.quick, grace + jobs.quick_masks * _MASK_SECONDS)
+            for sequence in drafts.keys() - ready.keys():
+                state = self._states[sequence]
+                ready[sequence], sequence.grammar_failed = list(state.masks), state.has_failed
+            return ready
+
+        return collect
+
+    def _submit(self, work: dict[_GrammarGroup, list[_MaskState]]) -> _StepJobs:
+        """Returns once the largest quick job needs the GIL no more for its first masks, so that it
+        runs beside whatever the caller does next."""
+        jobs, largest = _StepJobs(), None
+        for group, states in sorted(work.items(), key=lambda item: -len(item[1])):
+            is_quick, underway = not group.is_slow, threading.Event()
+            count = _count_masks(states)  # first, since the job uses up the drafts
+            pool = self._quick_pool if is_quick else self._slow_pool
+            job = pool.submit(self._compute_for_step, group, states, count, jobs, underway)
+            jobs.all.append(job)
+            if is_quick:
+                jobs.quick.append(job)
+                jobs.quick_masks += count
+                largest = largest or underway
             for state in states:
                 state.job = job
-        while is_busy() and wait(jobs, _POLL_SECONDS).not_done:
-            pass
-        grace = max(_GRACE_SECONDS, _GRACE_SHARE * (time.monotonic() - began))
-        wait(awaited, grace + count * _MASK_SECONDS)
-        for sequence in drafts.keys() - ready.keys():
-            ready[sequence] = list(self._states[sequence].masks)
-            sequence.grammar_failed = self._states[sequence].has_failed
-        return ready
+        if largest:
+            largest.wait(_GRACE_SECONDS)
+        return jobs
 
     def _regroup(self, running: dict[Sequence, str]) -> None:
         groups, states = self._groups, self._states
@@ -128,37 +169,53 @@ class GrammarManager:
             group = self._groups.setdefault(grammar, groups.get(grammar) or _GrammarGroup())
             self._states[sequence] = states.get(sequence) or self._new_state(sequence, group)
         for grammar, group in groups.items():
-            if grammar not in self._groups and group.starting:
-                group.starting.cancel()
+            for job in () if grammar in self._groups else group.starting:
+                job.cancel()
 
     def _new_state(self, sequence: Sequence, group: _GrammarGroup) -> _MaskState:
         vocabulary = self.vocabulary()
         assert vocabulary is not None, "the request was refused otherwise"
         return _MaskState(group, GrammarState(vocabulary, sequence.request))
 
-    def _start(self, sequences: list[Sequence]) -> Future[None]:
+    def _start(self, group: _GrammarGroup, sequences: list[Sequence]) -> Future[None]:
         states = [self._states[sequence] for sequence in sequences]
         for sequence, state in zip(sequences, states, strict=True):
             state.request_masks(sequence, [])
-        job = self._slow_pool.submit(self._compute, states)
+        job = self._slow_pool.submit(self._compute_first, group, states)
         for state in states:
             state.job = job
         return job
 
-    def _compute_timed(self, group: _GrammarGroup, states: list[_MaskState]) -> None:
-        began, allowed = time.monotonic(), _GRACE_SECONDS + _count_masks(states) * _MASK_SECONDS
-        self._compute(states)
-        group.is_slow = time.monotonic() - began > 2 * allowed
+    def _compute_first(self, group: _GrammarGroup, states: list[_MaskState]) -> None:
+        began = time.monotonic()
+        self._compute(states, threading.Event())
+        group.starts_quickly = time.monotonic() - began < len(states) * _QUICK_START_SECONDS
 
-    def _compute(self, states: list[_MaskState]) -> None:
+    def _compute_for_step(
+        self,
+        group: _GrammarGroup,
+        states: list[_MaskState],
+        count: int,
+        jobs: _StepJobs,
+        underway: threading.Event,
+    ) -> None:
+        began, allowed = time.monotonic(), _GRACE_SECONDS + count * _MASK_SECONDS
+        self._compute(states, underway)
+        group.is_slow = time.monotonic() - max(began, jobs.awaited_since) > 2 * allowed
+
+    def _compute(self, states: list[_MaskState], underway: threading.Event) -> None:
         # Each thread has its own executor, or slow masks would block the others.
         if not hasattr(self._thread_local, "executor"):
-            self._thread_local.executor = LLExecutor(min(len(os.sched_getaffinity(0)), 8))
+            threads = min(len(os.sched_getaffinity(0)), _MAX_JOB_THREADS)
+            self._thread_local.executor = LLExecutor(threads)
         executor = self._thread_local.executor
         outdated = [state for state in states if not state.masks]
         for state in outdated:
             state.grammar.accept_tokens(state.new_tokens)
-        masks = compute_masks([state.grammar for state in outdated], executor)
+        grammars = [state.grammar for state in outdated]
+        consume_tokens(grammars, executor)
+        underway.set()
+        masks = compute_masks(grammars, executor)
         for state, mask in zip(outdated, masks, strict=True):
             state.has_failed = state.grammar.matcher.is_error()
             state.masks.append(mask)

@@ -1,6 +1,6 @@
 """What reasoning, grammars and logprobs cost through tandem.LLM, on random weights.
 
-python -m benchmarks.gpu.sampling_features [--shapes llama-8b] [--tokenizer FOLDER]
+python -m benchmarks.gpu.sampling_features [--shapes llama-8b] [--requests 256] [--tokenizer FOLDER]
 """
 
 import argparse
@@ -66,13 +66,14 @@ def main() -> None:
     shapes = sorted(path.stem for path in SHAPES.glob("*.json"))
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=shapes, default=STANDARD_SHAPES)
+    parser.add_argument("--requests", nargs="+", type=int, default=[1, 32, 256])
     parser.add_argument("--tokenizer", default=SMOLLM2)
     options = parser.parse_args()
     print(f"| shape | requests | plain, tokens/s | {' | '.join(FEATURES)} |")
     print("| --- " * (3 + len(FEATURES)) + "|")
     for shape in options.shapes:
         llm = load_llm(shape, find_folder(options.tokenizer))
-        for requests in (1, 32, 256):
+        for requests in options.requests:
             plain = measure_rate(llm, requests, {}, {})
             shares = [f"{measure_rate(llm, requests, *f) / plain:.2f}" for f in FEATURES.values()]
             print(f"| {shape} | {requests} | {plain:,.0f} | {' | '.join(shares)} |", flush=True)

@@ -8,7 +8,8 @@ from tandem.engine.distributed.leader import Leader
 from tandem.engine.distributed.messages import Launch, LaunchRest, LaunchToLogits
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.runner.encoder import Encoder
-from tandem.engine.runner.model_runner import Drafts, Masks, ModelRunner
+from tandem.engine.runner.masks import Masks
+from tandem.engine.runner.model_runner import Drafts, ModelRunner
 from tandem.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from tandem.engine.spec_decode.proposer import Proposer
 from tandem.models.decoder import Decoder
@@ -47,7 +48,8 @@ class LeadingRunner(ModelRunner):
     def launch_rest(
         self, pool: KVPool, step: SchedulerOutput, masks: Masks
     ) -> Callable[[], ModelRunnerOutput]:
-        self._leader.send_step(LaunchRest(step, masks))
+        copies: Masks = {entry: [*map(bytes, ready)] for entry, ready in masks.items()}  # to pickle
+        self._leader.send_step(LaunchRest(step, copies))
         return self._launch_checked(lambda: ModelRunner.launch_rest(self, pool, step, masks))
 
     def _launch_checked(self, launch: Callable[[], Callable[[], Result]]) -> Callable[[], Result]:

@@ -13,7 +13,7 @@ from tandem.engine.distributed.group_steps import GroupStep
 from tandem.engine.distributed.rank_group import RankValue
 from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.kv_cache.host_tier import Direction
-from tandem.engine.runner.model_runner import Masks
+from tandem.engine.runner.masks import Masks
 from tandem.engine.scheduler.output import SchedulerOutput
 from tandem.models.loader.checkpoint import UnreadableWeights
 from tandem.ops.device import HostArray, NotEnoughMemory

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Callable
 from functools import partial
-from itertools import groupby, product
+from itertools import product
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from tandem.engine.runner.adapter_store import AdapterStore
 from tandem.engine.runner.encoder import Encoder
 from tandem.engine.runner.input_batch import BatchWriter
 from tandem.engine.runner.logprobs import LogprobsComputer, PendingScores, PendingTops
+from tandem.engine.runner.masks import Masks, MaskWriter
 from tandem.engine.scheduler.output import ModelRunnerOutput, SchedulerOutput
 from tandem.engine.spec_decode.proposer import Proposer
 from tandem.models.decoder import Decoder
@@ -25,7 +26,6 @@ _EMPTY_STEP = SchedulerOutput(
 _WARMED_TOKENS = range(17, 2048, 24)  # odd, since multiples of 8 get kernels of their own
 
 Drafts = dict[int, list[int]]  # by entry
-Masks = dict[int, list[bytes]]  # by entry: a grammar mask for each of its first slots
 _GraphKey = tuple[int, int, bool]  # its size, its width, and whether it applies adapters
 
 
@@ -61,7 +61,7 @@ class ModelRunner:
         self._residual = device.zeros(self._hidden.shape, "float32")
         self._logits = device.zeros([slots, model.vocab_size], "float32")
         self._scores = device.zeros([slots, model.vocab_size], "float32")  # after penalties
-        self._masks = device.zeros([slots, -(-model.vocab_size // 32)], "int32")
+        self._masks = MaskWriter(device, slots, model.vocab_size)
         tokens = bound.buffers.token_ids.shape[0]
         self._logprobs = LogprobsComputer(device, model.lm_head, self._hidden, self._logits, tokens)
         self._prompt_scores: PendingScores = dict  # of the step that is being launched
@@ -137,19 +137,8 @@ class ModelRunner:
         self, pool: KVPool, step: SchedulerOutput, masks: Masks
     ) -> Callable[[], ModelRunnerOutput]:
         """Ends the step that `launch_to_logits` began. A slot with no mask gives no token."""
-        bound, width = self._by_width[step.width], step.width
-        blank = bytes(size := 4 * self._masks.shape[1])
-        # One copy for each run of neighbouring entries.
-        for _, run in groupby(enumerate(masks), lambda pair: pair[1] - pair[0]):
-            entries = [entry for _, entry in run]
-            data = b"".join(m for e in entries for m in (*masks[e], *[blank] * width)[:width])
-            offset = entries[0] * width * size
-            self._device.write(self._masks, np.frombuffer(data, np.uint8), offset)
-        for entry, ready in masks.items():
-            if len(ready) < width:
-                unused = np.full(width - len(ready), -1, np.int32)
-                first = entry * width + len(ready)
-                self._device.write(bound.buffers.slot_tokens, unused, 4 * first)
+        bound = self._by_width[step.width]
+        self._masks.write(bound, masks)
         self._sample_and_update(pool, bound, self.shape)
         return self._download_output(step)
 
@@ -222,7 +211,7 @@ class ModelRunner:
     def _sample_and_update(self, pool: KVPool, bound: BoundBatch, shape: StepShape) -> None:
         kernels = self._device.kernels
         if shape.sampled:
-            kernels.sample(bound, self._logits, self._scores, shape.sampled, self._masks)
+            kernels.sample(bound, self._logits, self._scores, shape.sampled, self._masks.table)
         kernels.advance(bound, shape.entries)
         if self.proposer:
             self.proposer.observe(bound, pool, self.model.buffers.normed, shape.tokens)

@@ -7,7 +7,6 @@ import msgpack
 import pytest
 from safetensors.torch import load_file, save_file
 
-from tests.helpers.top_logprobs import pack_top
 from tandem import LLM, SamplingParams, TandemError
 from tandem.core.messages import PeerLost
 from tandem.core.output_tokens import PromptReport, Tokens
@@ -18,6 +17,7 @@ from tandem.kvtransfer.leases import LEASE_SECONDS
 from tandem.kvtransfer.messages import Confirmed, Fetch, Offer
 from tests.engine.simulation import Cluster, make_engine
 from tests.helpers.tiny_models import VOCAB, edit_json
+from tests.helpers.top_logprobs import pack_top
 
 SETTINGS = {"block_size": 4, "num_blocks": 40, "max_num_batched_tokens": 12}
 
@@ -171,7 +171,9 @@ def test_a_record_round_trips_and_other_bytes_are_refused(cluster):
     request = make_request(5, logit_bias={3: -1.5}, stop="ü", stop_token_sequences=[[1, 2]])
     more = {"reasoning": Reasoning(3, 4, True, 9), "grammar": "start: /a/", "seed": 2**64 - 1}
     top = ((7, -0.25), (8, -2.0))
-    generated = Tokens(request.id, 0, [7], [-0.25], "stop", [pack_top(top)], PromptReport(16, ((-1.0, top),)))
+    generated = Tokens(
+        request.id, 0, [7], [-0.25], "stop", [pack_top(top)], PromptReport(16, ((-1.0, top),))
+    )
     record = HandoffRecord(
         fingerprint, replace(request, tokens=(*request.tokens, 7), **more), generated
     )

@@ -5,7 +5,6 @@ from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from unittest.mock import AsyncMock, patch
 
-from tests.helpers.top_logprobs import pack_top
 from tandem.cluster.ingress.api.app import Api
 from tandem.cluster.ingress.response_store_client import ResponseStoreActor, ResponseStoreClient
 from tandem.cluster.ingress.served_models import ServedModels
@@ -15,6 +14,7 @@ from tandem.core.output_tokens import PromptReport, Tokens
 from tandem.text.renderer import Renderer
 from tests.cluster import raw_http
 from tests.helpers.tiny_models import VOCAB
+from tests.helpers.top_logprobs import pack_top
 
 CONTEXT = 4000
 TOP = tuple((100 + rank, -1 - rank / 8) for rank in range(20))

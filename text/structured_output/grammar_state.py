@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from functools import cached_property
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 
 from tandem.core.request import Request
+
+Mask = bytes | memoryview  # bit t % 8 of byte t // 8 is set if token t is allowed
 
 # Above llguidance's own, since a recursive GBNF grammar is parsed character by character.
 PARSER_LIMITS = LLParserLimits(
@@ -41,37 +42,46 @@ def describe_error(error: str, grammar: str = "") -> str:
 
 
 class GrammarState:
-    """One request's progress through its grammar. Reasoning is not constrained.
-
-    A mask has bit t % 8 of byte t // 8 set if token t is allowed.
-    """
+    """One request's progress through its grammar. Reasoning is not constrained."""
 
     def __init__(self, vocabulary: LLTokenizer, request: Request) -> None:
         self.mask_words = -(-vocabulary.vocab_size // 32)  # 32-bit words
         self._vocabulary = vocabulary
         self._request = request
+        self._matcher: LLMatcher | None = None
         self._answer_tokens: list[int] = []
+        self._consumed = 0  # of those, by the matcher
         self._index = 0  # of the next output token
         self._is_reasoning = bool(request.reasoning and request.reasoning.has_begun)
         self._before_drafts = (self._index, self._is_reasoning)
         self._drafts_consumed = 0
 
-    @cached_property
+    @property
     def matcher(self) -> LLMatcher:
-        """Compiled anew for each request: copies would share a lexer, its lock and its errors."""
-        assert isinstance(self._request.grammar, str)
-        matcher = compile_grammar(self._vocabulary, self._request.grammar)
-        matcher.consume_tokens(self._answer_tokens)
-        return matcher
+        """Compiled anew for each request: copies, even deep ones, would share a lexer, its lock and
+        its errors."""
+        if self._matcher is None:
+            assert isinstance(self._request.grammar, str)
+            self._matcher = compile_grammar(self._vocabulary, self._request.grammar)
+        if self._consumed < len(self._answer_tokens):
+            self._matcher.consume_tokens(self._answer_tokens[self._consumed :])
+            self._consumed = len(self._answer_tokens)
+        return self._matcher
 
     def accept_tokens(self, tokens: Sequence[int]) -> None:
-        """Advances past the output tokens that are new since the last call."""
-        answer = [token for token in tokens if self._advance(token)]
-        self.matcher.consume_tokens(answer)
-        self._answer_tokens += answer
+        """Advances past the output tokens that are new since the last call. The matcher follows at
+        its next use, or in `consume_tokens`."""
+        self._answer_tokens += filter(self._advance, tokens)
         self._before_drafts = (self._index, self._is_reasoning)
 
-    def try_draft(self, token: int, mask: bytes) -> bool:
+    def take_unconsumed(self) -> tuple[LLMatcher, int] | None:
+        """If the matcher is behind, it and the next token, which the caller must give to it."""
+        if self._matcher is None or self._consumed == len(self._answer_tokens):
+            return None
+        self._consumed += 1
+        return self._matcher, self._answer_tokens[self._consumed - 1]
+
+    def try_draft(self, token: int, mask: Mask) -> bool:
         """Advances past a draft, unless `mask` forbids it or it is an end token."""
         if token in self._request.end_tokens or not mask[token // 8] >> token % 8 & 1:
             return False
@@ -83,11 +93,11 @@ class GrammarState:
         self._index, self._is_reasoning = self._before_drafts
         consumed, self._drafts_consumed = self._drafts_consumed, 0
         if self.matcher.is_error():  # errors are permanent, even those that drafts caused
-            del self.matcher
+            self._matcher, self._consumed = None, 0
         elif consumed:
             self.matcher.rollback(consumed)
 
-    def apply_reasoning(self, grammar_mask: bytes) -> bytes:
+    def apply_reasoning(self, grammar_mask: Mask) -> Mask:
         """Allows any token during reasoning, and the opening tag as the first token."""
         reasoning = self._request.reasoning
         if self._is_reasoning:
@@ -105,10 +115,17 @@ class GrammarState:
         return not was_inside and not self._is_reasoning
 
 
-def compute_masks(states: Sequence[GrammarState], executor: LLExecutor) -> list[bytes]:
+def consume_tokens(states: Sequence[GrammarState], executor: LLExecutor) -> None:
+    """Brings all their matchers up to date, in parallel."""
+    while behind := [pair for state in states if (pair := state.take_unconsumed())]:
+        executor.consume_token_par(behind)
+
+
+def compute_masks(states: Sequence[GrammarState], executor: LLExecutor) -> list[Mask]:
     """Computes all masks in one call, since releasing the GIL costs more than a typical mask."""
     if not states:
         return []
     table = np.empty((len(states), states[0].mask_words), np.int32)
     fill_next_token_bitmask_par(executor, [(s.matcher, i) for i, s in enumerate(states)], table)
-    return [state.apply_reasoning(row.tobytes()) for state, row in zip(states, table, strict=True)]
+    data, size = table.data.cast("B"), table.strides[0]
+    return [s.apply_reasoning(data[i * size : (i + 1) * size]) for i, s in enumerate(states)]

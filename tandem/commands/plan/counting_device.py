@@ -191,6 +191,9 @@ class CountingDevice:
     def new_workspace(self) -> CountedTensor:
         return self.zeros([GPU_WORKSPACE_BYTES], "uint8")
 
+    def staging(self, size: int) -> HostArray:
+        return np.empty(size, np.uint8)
+
     def fetch(self, tensor: CountedTensor) -> HostArray:
         return np.zeros(tensor.numel() * tensor.dtype.itemsize, np.uint8)  # no page is touched
 

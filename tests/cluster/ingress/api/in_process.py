@@ -8,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from unittest.mock import AsyncMock
 
-from tests.helpers.top_logprobs import pack_top
 from tandem.cluster.ingress.api.anthropic.builder import MessagesBuilder
 from tandem.cluster.ingress.api.anthropic.protocol import MessagesBody
 from tandem.cluster.ingress.api.generation_response import GenerationResponse
@@ -26,6 +25,7 @@ from tandem.text.renderer import Renderer
 from tests.cluster.ingress.api import heavy_requests as heavy
 from tests.cluster.ingress.api.heavy_requests import LETTER_A
 from tests.helpers.tiny_models import VOCAB
+from tests.helpers.top_logprobs import pack_top
 
 CONTEXT = 131_072
 SCOPE = {"type": "http", "path": "/v1/completions"}
