@@ -1,6 +1,7 @@
 """Writes Lark grammars for structured output, and checks that they are safe."""
 
 import json
+import marshal
 import signal
 import subprocess
 import sys
@@ -26,6 +27,7 @@ from tandem.text.structured_output.user_grammar import nested_grammar
 _MAX_TOTAL_CHARACTERS = 32 << 20  # over all the choices of a request
 _COMPILE_SECONDS = 5  # of CPU time
 _COMPILE_STACK_MIB, _COMPILE_MEMORY_MIB = 1, 1024
+_MARSHAL_VERSION = 2  # the last whose bytes do not depend on reference counts
 
 # Free whitespace lets a model go on for ever without saying anything.
 _JSON_WHITESPACE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -54,7 +56,18 @@ def json_rule(schema: dict[str, Any] | None, lenient: bool = False) -> str:
 
 
 def _json_rule(schema: object, options: Options) -> str:
-    return rewritten_json_rule(rewrite_schema(schema, options))
+    """Many requests in a row tend to have the same schema."""
+    try:
+        # Unlike equality, it tells 1 from true, and one order of the keys from another.
+        packed = marshal.dumps(schema, _MARSHAL_VERSION)
+    except ValueError:  # nested too deeply, or with a subclass of a built-in type
+        return rewritten_json_rule(rewrite_schema(schema, options))
+    return _packed_json_rule(packed, options)
+
+
+@lru_cache(maxsize=16)
+def _packed_json_rule(packed: bytes, options: Options) -> str:
+    return rewritten_json_rule(rewrite_schema(marshal.loads(packed), options))
 
 
 def rewritten_json_rule(schema: dict[str, Any]) -> str:
