@@ -108,15 +108,15 @@ class Engine:
         wait_for_drafts = self.runner.launch_to_logits(self.pool, step)
         generated = self._read_oldest_step() if self._launched else []
         drafts = wait_for_drafts()
-        guided = {entry: self.scheduler.last_scheduled[entry] for entry in step.guided}
-        live = {entry: s for entry, s in guided.items() if s.status is not SequenceStatus.DONE}
-        by_sequence = {sequence: drafts[entry] for entry, sequence in live.items()}
-        collect_masks = self.grammar_manager.request_masks(by_sequence, began)
+        sequences = self.scheduler.last_scheduled
+        live = [e for e in step.guided if sequences[e].status is not SequenceStatus.DONE]
+        rows = [(sequences[e], e * step.width, drafts[e]) for e in live]
+        table = self.runner.masks.lend_table()
+        collect_masks = self.grammar_manager.request_masks(rows, table, began)
 
         def launch_rest() -> None:
-            masks = collect_masks(self.pool.device.is_busy)
-            by_entry = {entry: masks[sequence] for entry, sequence in live.items()}
-            wait = self.runner.launch_rest(self.pool, step, by_entry)
+            masks = dict(zip(live, collect_masks(self.pool.device.is_busy), strict=True))
+            wait = self.runner.launch_rest(self.pool, step, masks)
             self._launched.append(_LaunchedStep(wait, is_idle))
 
         self._launch_rest = launch_rest

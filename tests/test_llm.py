@@ -1,5 +1,6 @@
 """`LLM`, the offline interface: its prompts, its errors, and Ctrl-C."""
 
+import gc
 import io
 import json
 import shutil
@@ -34,6 +35,21 @@ def test_prompts_come_in_several_forms(llm):
     results = llm.generate([[5, 6], np.array([5, 6]), {"prompt_token_ids": (5, 6)}], GREEDY)
     assert results == llm.generate([5, 6], GREEDY) * 3
     assert llm.generate([]) == []
+
+
+@pytest.mark.parametrize(("young", "is_raised"), [(700, True), (0, False), (10**6, False)])
+def test_the_garbage_collector_runs_less_often_only_during_a_call(
+    llm, monkeypatch, young, is_raised
+):
+    before, step, during = gc.get_threshold(), llm._engine.step, []
+    monkeypatch.setattr(llm._engine, "step", lambda: during.append(gc.get_threshold()) or step())
+    gc.set_threshold(young, 11, 12)
+    try:
+        tokens(llm, [9])
+        assert gc.get_threshold() == (young, 11, 12)
+    finally:
+        gc.set_threshold(*before)
+    assert set(during) == {(50_000 if is_raised else young, 11, 12)}
 
 
 def test_unseeded_requests_differ_and_do_not_disturb_a_seeded_one(llm):

@@ -1,6 +1,7 @@
 """What reasoning, grammars and logprobs cost through tandem.LLM, on random weights.
 
-python -m benchmarks.gpu.sampling_features [--shapes llama-8b] [--requests 256] [--tokenizer FOLDER]
+python -m benchmarks.gpu.sampling_features [--shapes llama-8b] [--requests 256]
+    [--features reasoning] [--tokenizer FOLDER]
 """
 
 import argparse
@@ -68,14 +69,16 @@ def main() -> None:
     parser.add_argument("--shapes", nargs="+", choices=shapes, default=STANDARD_SHAPES)
     parser.add_argument("--requests", nargs="+", type=int, default=[1, 32, 256])
     parser.add_argument("--tokenizer", default=SMOLLM2)
+    parser.add_argument("--features", nargs="+", choices=list(FEATURES), default=list(FEATURES))
     options = parser.parse_args()
-    print(f"| shape | requests | plain, tokens/s | {' | '.join(FEATURES)} |")
-    print("| --- " * (3 + len(FEATURES)) + "|")
+    features = [FEATURES[name] for name in options.features]
+    print(f"| shape | requests | plain, tokens/s | {' | '.join(options.features)} |")
+    print("| --- " * (3 + len(features)) + "|")
     for shape in options.shapes:
         llm = load_llm(shape, find_folder(options.tokenizer))
         for requests in options.requests:
             plain = measure_rate(llm, requests, {}, {})
-            shares = [f"{measure_rate(llm, requests, *f) / plain:.2f}" for f in FEATURES.values()]
+            shares = [f"{measure_rate(llm, requests, *f) / plain:.2f}" for f in features]
             print(f"| {shape} | {requests} | {plain:,.0f} | {' | '.join(shares)} |", flush=True)
         del llm
         gc.collect()  # the next model needs this one's memory

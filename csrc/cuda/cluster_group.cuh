@@ -8,19 +8,6 @@
 #include "../sampling.h"
 #include "hopper.cuh"
 
-#ifndef AT_ONCE
-#define AT_ONCE 5
-#endif
-#ifndef BLOCK
-#define BLOCK 512
-#endif
-#ifndef PER_SM
-#define PER_SM 2
-#endif
-#ifndef BLOCKS
-#define BLOCKS 8
-#endif
-
 namespace tandem {
 
 // Every lane gets the result. `op` must be commutative.
@@ -41,7 +28,7 @@ __device__ inline Candidate warp_reduce(Candidate own, ArgMax) {
 
 class ClusterGroup {
  public:
-  static constexpr int kBlocks = BLOCKS, kBlockSize = BLOCK, size = kBlocks * kBlockSize;
+  static constexpr int kBlocks = 8, kBlockSize = 256, size = kBlocks * kBlockSize;
   const int rank = blockIdx.x % kBlocks * kBlockSize + threadIdx.x;
 
   __device__ ClusterGroup() {
@@ -146,7 +133,7 @@ class ClusterGroup {
 
   template <class Visit>
   __device__ void for_each_four(const float* values, int count, Visit visit) const {
-    constexpr int kAtOnce = AT_ONCE, kStride = 4 * size;
+    constexpr int kAtOnce = 5, kStride = 4 * size;
     NO_UNROLL for (int first = 4 * rank; first < count; first += kAtOnce * kStride) {
       const auto* own = reinterpret_cast<const float4*>(values + first);
       float4 loaded[kAtOnce];

@@ -204,7 +204,8 @@ void launch_groups(int count, const Op& op) {
 
 #if TANDEM_ARCH >= 90
 template <class Op>
-__global__ void __launch_bounds__(ClusterGroup::kBlockSize, PER_SM) cluster_kernel(const Op op) {
+__global__ void __launch_bounds__(ClusterGroup::kBlockSize, 1024 / ClusterGroup::kBlockSize)
+    cluster_kernel(const Op op) {
   const int index = blockIdx.x / ClusterGroup::kBlocks;
   if constexpr (std::is_same_v<Op, Sample>) {
     if (threadIdx.x == 0) prefetch_row(op.batch, op.step.entries + index / op.step.width);

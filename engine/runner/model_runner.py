@@ -61,7 +61,7 @@ class ModelRunner:
         self._residual = device.zeros(self._hidden.shape, "float32")
         self._logits = device.zeros([slots, model.vocab_size], "float32")
         self._scores = device.zeros([slots, model.vocab_size], "float32")  # after penalties
-        self._masks = MaskWriter(device, slots, model.vocab_size)
+        self.masks = MaskWriter(device, slots, model.vocab_size)
         tokens = bound.buffers.token_ids.shape[0]
         self._logprobs = LogprobsComputer(device, model.lm_head, self._hidden, self._logits, tokens)
         self._prompt_scores: PendingScores = dict  # of the step that is being launched
@@ -118,11 +118,17 @@ class ModelRunner:
         gives those of the guided entries."""
         size, bound = self._write_step(pool, step), self._by_width[step.width]
         self._draft_and_pack(pool, bound, self.shape)
-        download = self._device.download([bound.buffers.offsets, bound.buffers.token_ids])
+        wait = self._download_drafts(step)
         if size:
             self._forward_graphs[size, step.width, self.shape.has_adapters]()
         else:
             self._forward(pool, bound, self.shape, step)
+        return wait
+
+    def _download_drafts(self, step: SchedulerOutput) -> Callable[[], Drafts]:
+        if step.width == 1:
+            return lambda: {entry: [] for entry in step.guided}
+        download = self._device.download([self.bound.buffers.offsets, self.bound.buffers.token_ids])
 
         def wait() -> Drafts:
             offsets, ids = (array.view(np.int32) for array in download())
@@ -138,7 +144,7 @@ class ModelRunner:
     ) -> Callable[[], ModelRunnerOutput]:
         """Ends the step that `launch_to_logits` began. A slot with no mask gives no token."""
         bound = self._by_width[step.width]
-        self._masks.write(bound, masks)
+        self.masks.write(bound, masks)
         self._sample_and_update(pool, bound, self.shape)
         return self._download_output(step)
 
@@ -211,7 +217,7 @@ class ModelRunner:
     def _sample_and_update(self, pool: KVPool, bound: BoundBatch, shape: StepShape) -> None:
         kernels = self._device.kernels
         if shape.sampled:
-            kernels.sample(bound, self._logits, self._scores, shape.sampled, self._masks.table)
+            kernels.sample(bound, self._logits, self._scores, shape.sampled, self.masks.table)
         kernels.advance(bound, shape.entries)
         if self.proposer:
             self.proposer.observe(bound, pool, self.model.buffers.normed, shape.tokens)

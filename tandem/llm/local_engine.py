@@ -16,6 +16,7 @@ from tandem.engine.engine import Engine
 from tandem.kvtransfer.kv_sender import KVSender
 from tandem.kvtransfer.messages import TransferMessage
 from tandem.kvtransfer.transports.base import Transfers
+from tandem.llm.garbage_collection import fewer_collections
 from tandem.text.output_processor import OutputProcessor
 
 logger = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ class LocalEngine:
         self._require_whole()
         unfinished, later = dict(outputs), {first.id: rest for first, *rest in prompts if rest}
         failures: list[Exception] = []  # of `on_finished`, which may be the caller's code
-        with deferred_interrupt() as interrupted:
+        with deferred_interrupt() as interrupted, fewer_collections():
             self._broken = True
             for first, *_ in prompts:
                 self.role.handle(Submit(first))

@@ -214,13 +214,16 @@ def test_a_mask_that_does_not_come_holds_up_only_its_own_request(model, cases, m
     assert waits == [True]
 
 
-def test_masks_that_are_always_late_change_no_bit(model, cases, monkeypatch):
+@pytest.mark.parametrize("overlap", [False, True])
+def test_masks_that_are_always_late_change_no_bit(model, cases, monkeypatch, overlap):
     accept = GrammarState.accept_tokens
     monkeypatch.setattr(
         GrammarState, "accept_tokens", lambda *arguments: time.sleep(0.005) or accept(*arguments)
     )
     prompts, params, expected = zip(*cases[:12], strict=True)
-    assert LLM(model[0], speculative="mtp", **SMALL).generate(prompts, params) == list(expected)
+    llm = LLM(model[0], speculative="mtp", **SMALL)
+    llm._engine.overlap = overlap
+    assert llm.generate(prompts, params) == list(expected)
 
 
 def test_a_grammar_that_proves_too_complex_ends_only_that_request_and_not_in_stop(llm):

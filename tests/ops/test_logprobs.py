@@ -8,7 +8,7 @@ from tests.ops.harness import Row, normal
 from tests.ops.test_sampling import decoding, run_sampler
 
 
-@pytest.mark.parametrize("vocab", [3, 331, 50_001])
+@pytest.mark.parametrize("vocab", [3, 331, 50_000, 50_001])
 def test_top_logprobs_gives_what_sorting_would_with_the_bits_of_sample(harness, rng, vocab):
     counts = [20, 0, -1, 5, 1, 20]
     logits = normal(rng, len(counts), vocab, scale=3)  # with many ties

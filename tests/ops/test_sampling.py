@@ -40,7 +40,7 @@ def run_sampler(harness, rows, logits, width=1, masks=None):
     )
 
 
-@pytest.mark.parametrize("vocab", [3, 331, 50_001])
+@pytest.mark.parametrize("vocab", [3, 331, 50_000, 50_001])
 def test_sample_draws_what_sorting_would(harness, rng, vocab):
     rows = [
         decoding([0] * (1 + seed), seed=2**64 - 1 - seed * 977, params=SamplingParams(**filters))
@@ -55,6 +55,16 @@ def test_sample_draws_what_sorting_would(harness, rng, vocab):
     assert tokens.tolist() == expected
     exact = np.log(oracles.softmax(logits)[np.arange(len(rows)), tokens])
     np.testing.assert_allclose(logprobs, exact, atol=1e-5)
+
+
+@pytest.mark.parametrize("vocab", [50_000, 50_001])
+def test_a_row_has_the_same_bits_alone_and_anywhere_in_a_batch(harness, rng, vocab):
+    logits = rng.normal(0, 3, (1, vocab))
+    for fields in (FILTERS[0], FILTERS[2], FILTERS[-1], {"repetition_penalty": 1.3}):
+        row = decoding([0, 5], seed=9, params=SamplingParams(**fields))
+        _, [token], [logprob] = run_sampler(harness, [row], logits)
+        _, tokens, logprobs = run_sampler(harness, [row] * 70, logits.repeat(70, 0))
+        assert (set(tokens), set(logprobs)) == ({token}, {logprob})
 
 
 @pytest.mark.parametrize("vary", ["seed", "position"])
@@ -158,7 +168,7 @@ def test_sample_closes_the_reasoning_at_its_budget_or_at_an_end_token(harness, r
     np.testing.assert_allclose(logprobs, exact, atol=1e-5)
 
 
-@pytest.mark.parametrize("vocab", [31, 331, 50_001])
+@pytest.mark.parametrize("vocab", [31, 331, 50_000, 50_001])
 def test_a_mask_leaves_only_its_tokens_and_wins_over_a_ban(harness, rng, vocab):
     params = SamplingParams(temperature=2, top_n_sigma=2, bad_token_sequences=[(9,)])
     rows = [
@@ -176,3 +186,20 @@ def test_a_mask_leaves_only_its_tokens_and_wins_over_a_ban(harness, rng, vocab):
         np.testing.assert_array_equal(scores[slot], expected)
         assert tokens[slot] == oracles.sample(expected, rows[slot // 2], 1 + slot % 2)
     assert tokens[-1] == 9
+
+
+@pytest.mark.parametrize("vocab", [31, 50_000, 50_001])
+@pytest.mark.parametrize(
+    "fields", [{}, {"min_tokens": 2}, {"logit_bias": {3: 2.5}}, {"presence_penalty": 1}]
+)
+def test_a_mask_holds_alone_and_with_each_other_adjustment(harness, rng, vocab, fields):
+    params = SamplingParams(**fields)
+    row = decoding([1, 6], prompt_length=1, end_tokens=(END,), params=params, grammar="-")
+    allowed = rng.random((1, -(-vocab // 32) * 32)) < 0.3
+    allowed[0, [END, 3, 6]] = True
+    masks = harness.put(np.packbits(allowed, -1, bitorder="little").view(np.int32), "int32")
+    logits = normal(rng, 1, vocab, scale=3)
+    [scores], [token], _ = run_sampler(harness, [row], logits, masks=masks)
+    expected = np.where(allowed[0, :vocab], oracles.penalize(logits[0], row, 0), -np.inf)
+    np.testing.assert_allclose(scores, expected, atol=1e-5)
+    assert token == oracles.sample(expected, row, 2)

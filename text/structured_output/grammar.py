@@ -55,7 +55,7 @@ def json_rule(schema: dict[str, Any] | None, lenient: bool = False) -> str:
         return _json_rule(schema or {}, Options(lenient=lenient))
 
 
-def _json_rule(schema: object, options: Options) -> str:
+def _json_rule(schema: Any, options: Options) -> str:
     """Many requests in a row tend to have the same schema."""
     try:
         # Unlike equality, it tells 1 from true, and one order of the keys from another.

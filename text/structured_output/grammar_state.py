@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
+from numpy.typing import NDArray
 
 from tandem.core.request import Request
 
@@ -72,7 +73,11 @@ class GrammarState:
     def accept_tokens(self, tokens: Sequence[int]) -> None:
         """Advances past the output tokens that are new since the last call. The matcher follows at
         its next use, or in `consume_tokens`."""
-        self._answer_tokens += filter(self._advance, tokens)
+        if self._request.reasoning:
+            self._answer_tokens += filter(self._advance, tokens)
+        else:
+            self._answer_tokens += tokens
+            self._index += len(tokens)
         self._before_drafts = (self._index, self._is_reasoning)
 
     def take_unconsumed(self) -> tuple[LLMatcher, int] | None:
@@ -124,11 +129,22 @@ def consume_tokens(states: Sequence[GrammarState], executor: LLExecutor) -> None
         executor.consume_token_par(behind)
 
 
-def compute_masks(states: Sequence[GrammarState], executor: LLExecutor) -> list[Mask]:
-    """Computes all masks in one call, since releasing the GIL costs more than a typical mask."""
+def compute_masks(
+    states: Sequence[GrammarState],
+    executor: LLExecutor,
+    table: NDArray[np.int32] | None = None,
+    rows: Sequence[int] = (),
+) -> list[Mask]:
+    """Computes all masks in one call, since releasing the GIL costs more than a typical mask. They
+    go into these rows of `table`, or else into a new one, and the results may be views of it."""
     if not states:
         return []
-    table = np.empty((len(states), states[0].mask_words), np.int32)
-    fill_next_token_bitmask_par(executor, [(s.matcher, i) for i, s in enumerate(states)], table)
+    if table is None:
+        table, rows = np.empty((len(states), states[0].mask_words), np.int32), range(len(states))
+    matchers = [(state.matcher, row) for state, row in zip(states, rows, strict=True)]
+    fill_next_token_bitmask_par(executor, matchers, table)
     data, size = table.data.cast("B"), table.strides[0]
-    return [s.apply_reasoning(data[i * size : (i + 1) * size]) for i, s in enumerate(states)]
+    return [
+        state.apply_reasoning(data[row * size : (row + 1) * size])
+        for state, row in zip(states, rows, strict=True)
+    ]

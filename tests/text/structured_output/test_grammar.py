@@ -19,7 +19,7 @@ from tandem.text.input_processor import InputProcessor
 from tandem.text.output_processor import OutputProcessor
 from tandem.text.renderer import Renderer
 from tandem.text.structured_output import grammar
-from tandem.text.structured_output.grammar_state import GrammarState, compute_masks
+from tandem.text.structured_output.grammar_state import GrammarState, compute_masks, consume_tokens
 from tests.helpers.chat_tokenizer import TEMPLATE, WEATHER, add_tokenizer, tool
 from tests.helpers.tiny_models import VOCAB
 
@@ -106,6 +106,33 @@ def test_annotations_are_ignored_and_only_a_non_strict_tool_may_skip_a_keyword(r
     make_request(renderer, tools=[tool("f", unique)], tool_choice="required")
     with pytest.raises(RequestError, match="uniqueItems"):
         make_request(renderer, tools=[tool("f", unique, strict=True)])
+
+
+def test_tokens_consumed_in_parallel_leave_each_matcher_as_its_own_call_would(renderer):
+    _, request = make_request(renderer, shape={"regex": "a[bc]{2}"})
+    encode, end = renderer.tokenizer.encode_continuation, request.end_tokens[0]
+    whole = encode("a") + encode("b") + encode("c")
+    earlier = [[], [], [], whole[:1], whole, []]
+    outputs = [[], whole[:1], whole, whole[1:], [end], encode("z")]
+    together, alone = ([GrammarState(renderer.vocabulary, request) for _ in outputs] for _ in "12")
+    for states in (together, alone):
+        for state, before, tokens in zip(states, earlier, outputs, strict=True):
+            mask_after(state, before)
+            state.accept_tokens(tokens)
+    consume_tokens(together, EXECUTOR)
+    assert compute_masks(together, EXECUTOR) == [mask_after(state, []) for state in alone]
+    for states in (together, alone):
+        assert [state.matcher.is_error() for state in states] == [False] * 4 + [True] * 2
+
+
+def test_schemas_that_python_finds_equal_keep_their_own_grammars(renderer):
+    def accepts(schema, text):
+        return allows(renderer, make_request(renderer, shape={"json": schema})[1], text)
+
+    assert accepts({"const": 1}, "1") and accepts({"const": True}, "true")
+    for first, second in ("ab", "ba"):
+        schema = {"properties": {first: {}, second: {}}, "required": ["a", "b"]}
+        assert accepts(schema, f'{{"{first}": 1, "{second}": 1}}')
 
 
 def test_a_grammar_error_caused_by_a_draft_is_rolled_back(renderer):

@@ -1,6 +1,7 @@
 """Logprobs in OpenAI's forms for chats and for completions, and in vLLM's for prompts."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from tandem.cluster.ingress.api.json_encoding import Json
 from tandem.core.output_tokens import TopLogprobs
 
 _LOWEST_LOGPROB = -9999.0  # JSON has neither infinity nor NaN
+_CACHED_TOKENS = 1 << 16
 
 
 class ScoredToken(NamedTuple):
@@ -21,6 +23,7 @@ class TokenFormatter:
 
     def __init__(self, token_bytes: Callable[[int], bytes] | None) -> None:
         self._token_bytes = token_bytes
+        self._spell = lru_cache(_CACHED_TOKENS)(partial(_spell, token_bytes))
 
     def chat_logprobs(self, entries: Iterable[ScoredToken]) -> list[Json]:
         return [
@@ -68,17 +71,22 @@ class TokenFormatter:
         return list(accumulate(widths, initial=start))
 
     def _entry(self, token: int, logprob: float) -> Json:
-        data = list(self._token_bytes(token)) if self._token_bytes else None
-        return {"token": self.token_string(token), "logprob": _finite(logprob), "bytes": data}
+        text, data = self._spell(token)
+        values = None if data is None else list(data)
+        return {"token": text, "logprob": _finite(logprob), "bytes": values}
 
     def token_string(self, token: int) -> str:
-        if self._token_bytes is None:
-            return f"token_id:{token}"
-        data = self._token_bytes(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:  # as OpenAI writes a part of a character
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+        return self._spell(token)[0]
+
+
+def _spell(token_bytes: Callable[[int], bytes] | None, token: int) -> tuple[str, bytes | None]:
+    if token_bytes is None:
+        return f"token_id:{token}", None
+    data = token_bytes(token)
+    try:
+        return data.decode(), data
+    except UnicodeDecodeError:  # as OpenAI writes a part of a character
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data), data
 
 
 def _finite(logprob: float) -> float:
