@@ -64,9 +64,9 @@ struct Scores {
   const float* score;
   Vocabulary vocabulary;
 
-  template <class Visit>
+  template <bool Unrolled = true, class Visit>
   HOST_DEVICE void for_each(Visit visit) const {
-    threads.for_each(score, vocabulary.size, visit);
+    threads.template for_each<Unrolled>(score, vocabulary.size, visit);
   }
 
   // Token 0 if no score is above minus infinity, so the result is a valid id even after NaNs.
@@ -136,14 +136,14 @@ struct Scores {
                        v};
     };
     BestTwo own;
-    for_each([&](int v, float x) {
+    for_each<false>([&](int v, float x) {
       if (x >= threshold) own.offer({bound(v, x), v});
     });
     const int first = own.first.token;
     Candidate winner{-INFINITY, top.token};
     winner = threads.reduce(first < 0 ? winner : exact(first, score[first]), ArgMax{});
     if (threads.sum(int{own.second.value >= winner.value}) == 0) return winner.token;
-    for_each([&](int v, float x) {
+    for_each<false>([&](int v, float x) {
       if (x >= threshold && bound(v, x) >= winner.value) winner = ArgMax{}(winner, exact(v, x));
     });
     return threads.reduce(winner, ArgMax{}).token;

@@ -79,7 +79,7 @@ class Kernels(
     def join_side_stream(self) -> None:
         self._c.join_side_stream()
 
-    # The batch and sampling: csrc/batch_ops.h, csrc/sampling.h and csrc/reasoning_budget.h.
+    # The batch and sampling: csrc/batch_ops.h, csrc/sampling.h and the headers that it includes.
 
     def bind(
         self, batch: InputBatch, buffers: StepBuffers, block_size: int, width: int
@@ -171,7 +171,7 @@ class Kernels(
     def save_hidden_states(
         self, bound: BoundBatch, hidden: Tensor, states: Tensor, tokens: int
     ) -> None:
-        """Gives each block the state of its last computed token. Comes after `update`."""
+        """Gives each block the state of its last computed token. Comes after `advance`."""
         self._c.save_hidden_states(bound.addresses, hidden, states, tokens)
 
     def concat_rms_norm(

@@ -27,7 +27,7 @@ struct ThreadGroup {
 
   float* scratch_copy(float* values, int) const { return values; }
 
-  template <class Visit>
+  template <bool = true, class Visit>
   void for_each(const float* values, int count, Visit visit) const {
     for (int i = 0; i < count; ++i) visit(i, values[i]);
   }

@@ -28,7 +28,7 @@ __device__ inline Candidate warp_reduce(Candidate own, ArgMax) {
 
 class ClusterGroup {
  public:
-  static constexpr int kBlocks = 8, kBlockSize = 256, size = kBlocks * kBlockSize;
+  static constexpr int kBlocks = 8, kBlockSize = 512, size = kBlocks * kBlockSize;
   const int rank = blockIdx.x % kBlocks * kBlockSize + threadIdx.x;
 
   __device__ ClusterGroup() {
@@ -41,10 +41,10 @@ class ClusterGroup {
   __device__ void atomic_store(float* target, float value) const { atomicExch(target, value); }
   __device__ void atomic_add(float* target, float value) const { atomicAdd(target, value); }
 
-  template <class Visit>
+  template <bool Unrolled = true, class Visit>
   __device__ void for_each(const float* values, int count, Visit visit) const {
     if (count % 4 || !is_aligned(values)) return for_each_unaligned(values, count, visit);
-    for_each_four(values, count, [&](int i, float4 x) {
+    for_each_four<Unrolled>(values, count, [&](int i, float4 x) {
       visit(i, x.x), visit(i + 1, x.y), visit(i + 2, x.z), visit(i + 3, x.w);
     });
   }
@@ -54,7 +54,7 @@ class ClusterGroup {
     if (count % 4 || !is_aligned(in) || !is_aligned(out)) {
       return for_each_unaligned(in, count, [&](int i, float x) { out[i] = map(i, x); });
     }
-    for_each_four(in, count, [&](int i, float4 x) {
+    for_each_four<true>(in, count, [&](int i, float4 x) {
       *reinterpret_cast<float4*>(out + i) = {map(i, x.x), map(i + 1, x.y), map(i + 2, x.z),
                                              map(i + 3, x.w)};
     });
@@ -131,9 +131,9 @@ class ClusterGroup {
     return reinterpret_cast<uintptr_t>(values) % sizeof(float4) == 0;
   }
 
-  template <class Visit>
+  template <bool Unrolled, class Visit>
   __device__ void for_each_four(const float* values, int count, Visit visit) const {
-    constexpr int kAtOnce = 5, kStride = 4 * size;
+    constexpr int kAtOnce = Unrolled ? 5 : 1, kStride = 4 * size;
     NO_UNROLL for (int first = 4 * rank; first < count; first += kAtOnce * kStride) {
       const auto* own = reinterpret_cast<const float4*>(values + first);
       float4 loaded[kAtOnce];

@@ -1,5 +1,6 @@
-// Compiles the ops of common_ops.h for a GPU, where a thread group is one thread block. Every
-// thread must reach each call to sync, reduce, sum and exclusive_scan.
+// Compiles the ops of common_ops.h for a GPU, where a thread group is one thread block or, on
+// Hopper and over logits, a cluster of them. Every thread must reach each call to sync, reduce, sum
+// and exclusive_scan.
 #include <cub/block/block_reduce.cuh>
 #include <cub/block/block_scan.cuh>
 
@@ -41,7 +42,9 @@ struct ThreadGroup {
   }
 
   // Calls visit(i, values[i]) for this thread's share, in order, with several loads in flight.
-  template <class Visit>
+  // `Unrolled` is false if `visit` is long. That matters to a cluster, whose threads have small
+  // shares: it would take longer to fetch the code than to run it.
+  template <bool Unrolled = true, class Visit>
   __device__ void for_each(const float* values, int count, Visit visit) const {
     constexpr int kAtOnce = 8;
     int first = rank;
