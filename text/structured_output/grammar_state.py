@@ -48,7 +48,6 @@ class GrammarState:
     def __init__(self, vocabulary: LLTokenizer, request: Request) -> None:
         self.mask_words = -(-vocabulary.vocab_size // 32)  # 32-bit words
         self._vocabulary = vocabulary
-        self._eos_tokens = vocabulary.eos_tokens
         self._request = request
         self._matcher: LLMatcher | None = None
         self._answer_tokens: list[int] = []
@@ -84,10 +83,8 @@ class GrammarState:
         """If the matcher is behind, it and the next token, which the caller must give to it."""
         if self._matcher is None or self._consumed == len(self._answer_tokens):
             return None
-        if (token := self._answer_tokens[self._consumed]) in self._eos_tokens:
-            return None  # the parallel call would let one pass after the end, which is an error
         self._consumed += 1
-        return self._matcher, token
+        return self._matcher, self._answer_tokens[self._consumed - 1]
 
     def try_draft(self, token: int, mask: Mask) -> bool:
         """Advances past a draft, unless `mask` forbids it or it is an end token."""

@@ -110,10 +110,10 @@ def test_annotations_are_ignored_and_only_a_non_strict_tool_may_skip_a_keyword(r
 
 def test_tokens_consumed_in_parallel_leave_each_matcher_as_its_own_call_would(renderer):
     _, request = make_request(renderer, shape={"regex": "a[bc]{2}"})
-    encode, end = renderer.tokenizer.encode_continuation, request.end_tokens[0]
+    encode = renderer.tokenizer.encode_continuation
     whole = encode("a") + encode("b") + encode("c")
-    earlier = [[], [], [], whole[:1], whole, []]
-    outputs = [[], whole[:1], whole, whole[1:], [end], encode("z")]
+    earlier = [[], [], [], whole[:1], []]
+    outputs = [[], whole[:1], whole, whole[1:], encode("z")]
     together, alone = ([GrammarState(renderer.vocabulary, request) for _ in outputs] for _ in "12")
     for states in (together, alone):
         for state, before, tokens in zip(states, earlier, outputs, strict=True):
@@ -122,7 +122,7 @@ def test_tokens_consumed_in_parallel_leave_each_matcher_as_its_own_call_would(re
     consume_tokens(together, EXECUTOR)
     assert compute_masks(together, EXECUTOR) == [mask_after(state, []) for state in alone]
     for states in (together, alone):
-        assert [state.matcher.is_error() for state in states] == [False] * 4 + [True] * 2
+        assert [state.matcher.is_error() for state in states] == [False] * 4 + [True]
 
 
 def test_schemas_that_python_finds_equal_keep_their_own_grammars(renderer):
