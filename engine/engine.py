@@ -108,7 +108,7 @@ class Engine:
         wait_for_drafts = self.runner.launch_to_logits(self.pool, step)
         generated = self._read_oldest_step() if self._launched else []
         drafts = wait_for_drafts()
-        sequences = self.scheduler.last_scheduled
+        sequences = [] if is_idle else self.scheduler.last_scheduled
         live = [e for e in step.guided if sequences[e].status is not SequenceStatus.DONE]
         rows = [(sequences[e], e * step.width, drafts[e]) for e in live]
         table = self.runner.masks.lend_table()

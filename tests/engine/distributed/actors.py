@@ -11,6 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from tandem.core.config import EngineConfig
+from tandem.core.output_tokens import unpack_top
 from tandem.engine.distributed.channel import LOOPBACK, RankListener
 from tandem.engine.distributed.follower import Follower
 from tandem.engine.distributed.leader import connect_leader
@@ -89,7 +90,7 @@ def _serve(engine, inbox, outbox):
             answer = answers[tokens.request_id]
             answer.ids += tokens.ids
             answer.logprobs += tokens.logprobs
-            answer.tops += tokens.tops
+            answer.tops += map(unpack_top, tokens.tops)
             answer.prompt_logprobs = list(sequence.prompt_scores)
             if tokens.finish_reason:
                 left.remove(sequence)
