@@ -134,20 +134,23 @@ class EngineConfig(LoraSettings, MediaSettings, TextSettings, ModelSettings):
     deterministic: bool = Field(
         default=False, description="On a GPU, give the same bits whatever the batch, as a CPU does."
     )
-    speculative: Literal["ngram", "mtp"] | None = Field(
-        default=None, description="Speculative decoding, with n-grams or an MTP head."
+    speculative: Literal["ngram", "mtp", "eagle3"] | None = Field(
+        default=None,
+        description="Speculative decoding, with n-grams, an MTP head or an EAGLE-3 head.",
     )
     num_speculative_tokens: int | None = Field(
         default=None,
         ge=1,
         le=MAX_DRAFTS,
-        description="Maximum draft tokens in a step. Default: 2 for mtp, 4 for ngram.",
+        description="Maximum drafts in a step. Default: 2 for mtp, 3 for eagle3, 4 for ngram.",
     )
     adaptive_speculation: bool = Field(
         default=True, description="Use fewer draft tokens, or none, where they would not pay."
     )
     mtp_weights: Path | None = Field(
-        default=None, description="The MTP head's folder or file. Default: the model's own."
+        default=None,
+        description="The MTP head's folder or file, by default the model's own. For eagle3, the "
+        "head's folder or Hugging Face name.",
     )
     enable_sleep_mode: bool = Field(
         default=False,
@@ -181,7 +184,8 @@ class EngineConfig(LoraSettings, MediaSettings, TextSettings, ModelSettings):
 
     @property
     def max_drafts(self) -> int:
-        return self.num_speculative_tokens or {None: 0, "mtp": 2, "ngram": 4}[self.speculative]
+        defaults = {None: 0, "mtp": 2, "eagle3": 3, "ngram": 4}
+        return self.num_speculative_tokens or defaults[self.speculative]
 
     @property
     def has_quick_sleep(self) -> bool:
@@ -218,9 +222,9 @@ class EngineConfig(LoraSettings, MediaSettings, TextSettings, ModelSettings):
 
     @field_validator("mtp_weights")
     @classmethod
-    def _needs_mtp(cls, path: Path | None, info: ValidationInfo) -> Path | None:
-        if path and info.data.get("speculative") != "mtp":
-            raise ValueError("it needs --speculative mtp")
+    def _needs_a_head(cls, path: Path | None, info: ValidationInfo) -> Path | None:
+        if path and info.data.get("speculative") not in ("mtp", "eagle3"):
+            raise ValueError("it needs --speculative mtp or eagle3")
         return path
 
     @field_validator("kv_offloading_size")

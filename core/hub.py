@@ -32,7 +32,7 @@ from tandem.core.foreign_checkpoints import (
     refuse_torch_pickles,
 )
 from tandem.core.model_files import MODELOPT_CONFIG
-from tandem.core.weight_files import HEAD_FOLDER, formats, rank_of, weight_files
+from tandem.core.weight_files import HEAD_FOLDER, TORCH_FILE, formats, rank_of, weight_files
 
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "tiktoken.model")
 _OLDER_VOCABULARY = ("vocab.json", "merges.txt")  # large, and of use only without the others
@@ -121,6 +121,26 @@ def find_adapter(name: str, revision: str | None, download_dir: Path | None) -> 
     if not (folder and (folder / PEFT_CONFIG).exists()):
         raise TandemError(f"{name} has no {PEFT_CONFIG}, so it is no adapter in PEFT's format")
     return folder
+
+
+def find_head(name: str, revision: str | None, download_dir: Path | None) -> Path:
+    """The folder of an EAGLE-3 head. Of a hub's, only config.json has been fetched so far."""
+    folder = Path(name).expanduser().absolute() if is_folder(name) else None
+    if not folder and (_is_path(name) or os.path.isfile(name)):
+        raise TandemError("there is no such folder; name the one that holds the head's config.json")
+    folder = folder or _find_snapshot(name, revision, download_dir, ["config.json"])
+    if not (folder and (folder / "config.json").exists()):
+        raise TandemError("it has no config.json, which an EAGLE-3 head needs")
+    return folder
+
+
+def fetch_head_weights(name: str, folder: Path) -> None:
+    """Adds the safetensors of a hub's EAGLE-3 head, or for lack of those its pickle."""
+    [preferred] = formats("safetensors")
+    for patterns in ([preferred.whole, preferred.index, preferred.parts], [TORCH_FILE]):
+        paths = weight_files(folder, "safetensors") or [folder / TORCH_FILE]
+        if not (is_folder(name) or all(path.exists() for path in paths)):
+            _download(name, folder, patterns)
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -8,6 +8,7 @@ from tandem.core.errors import TandemError
 from tandem.core.files import read_json
 
 HEAD_FOLDER = "mtp"  # where ERNIE's Paddle repositories keep the MTP head
+TORCH_FILE = "pytorch_model.bin"  # which is read only for an EAGLE-3 head
 _RANK = re.compile(r"\.tp(\d{1,3})")
 _SHARD = re.compile(r"-\d{5}-of-(\d{5})\.")
 

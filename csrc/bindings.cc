@@ -5,6 +5,7 @@
 #include "bind.h"
 #include "bind_attention.h"
 #include "bind_collectives.h"
+#include "bind_eagle3.h"
 #include "bind_expert_parallel.h"
 #include "bind_gated_delta.h"
 #include "bind_lora.h"

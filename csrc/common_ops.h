@@ -8,6 +8,7 @@
 #include "batch_ops.h"
 #include "cast_weight.h"
 #include "clamp.h"
+#include "eagle3.h"
 #include "expert_parallel.h"
 #include "kernels.h"
 #include "logprobs.h"
@@ -128,6 +129,14 @@ void soft_cap(float* logits, float cap, int vocab, int rows) {
 
 void concat_rms_norm(const ConcatRmsNormParams& pair, int tokens) {
   launch_groups(tokens, ConcatRmsNorm{pair});
+}
+
+void capture_residual(const CaptureResidualParams& params, int tokens) {
+  launch_groups(tokens, CaptureResidual{params});
+}
+
+void eagle3_inputs(const Eagle3InputsParams& params, int tokens) {
+  launch_groups(tokens, Eagle3Inputs{params});
 }
 
 void multimodal_merge(const MultimodalMerge& op, int tokens) { launch_groups(tokens, op); }

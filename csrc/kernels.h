@@ -89,6 +89,24 @@ struct ConcatRmsNormParams {
   int width;
 };
 
+struct CaptureResidualParams {
+  const float* residual;  // [tokens, width]
+  const Bf16* weight;     // of an RMSNorm, or null for none
+  float eps;
+  Act* out;  // the first of `width` columns in [tokens, out_width]
+  int width, out_width;
+};
+
+struct Eagle3InputsParams {
+  float* residual;      // [tokens, width]
+  const Act* previous;  // [tokens, width]
+  const Bf16 *embedding_weight, *hidden_weight;
+  float eps;
+  bool norm_before_residual;
+  Act* out;  // [tokens, 2 * width]
+  int width;
+};
+
 struct AddNormedParams {
   float* residual;   // [tokens, width]
   const Act* delta;  // [tokens, width] or null
@@ -172,6 +190,8 @@ void load_hidden_states(const State& s, const Act* hidden, const Act* states, Ac
                         int tokens);
 void save_hidden_states(const State& s, const Act* hidden, Act* states, int width, int tokens);
 void concat_rms_norm(const ConcatRmsNormParams& pair, int tokens);
+void capture_residual(const CaptureResidualParams& params, int tokens);
+void eagle3_inputs(const Eagle3InputsParams& params, int tokens);
 
 void embed(const int* ids, Matrix table, float scale, float* out, int tokens);
 void gather(const int* indices, const Act* x, Act* out, int width, int count);

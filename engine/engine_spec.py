@@ -6,13 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from tandem.core.config import DeviceName, EngineConfig
+from tandem.core.errors import TandemError
 from tandem.core.fingerprint import WeightDigests
 from tandem.core.generation_config import GenerationConfig
 from tandem.core.hub import (
     Location,
+    fetch_head_weights,
     fetch_weights,
     find_adapter,
     find_folder,
+    find_head,
     find_tokenizer,
 )
 from tandem.core.lora_settings import DEFAULT_MAX_RANK
@@ -28,11 +31,13 @@ from tandem.engine.launch_adapters import (
 )
 from tandem.models.architecture import Architecture
 from tandem.models.assistant_spec import AssistantSpec
+from tandem.models.eagle3_spec import Eagle3Spec
 from tandem.models.expert_placement import ExpertTokens
 from tandem.models.loader.assistant_weights import AssistantWeights
 from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.loader.config_compare import require_same_architecture
 from tandem.models.loader.dummy_weights import DummyWeights
+from tandem.models.loader.eagle3_weights import Eagle3Weights, head_files
 from tandem.models.loader.file_versions import FileVersions
 from tandem.models.loader.mtp_weights import MtpWeights
 from tandem.models.loader.sharding import shard_architecture
@@ -41,12 +46,15 @@ from tandem.models.lora.adapter import Adapter, read_adapter
 from tandem.models.registry import (
     names_a_generator,
     read_architecture,
+    read_eagle3,
 )
 from tandem.ops.backend import Backend
 from tandem.ops.tensor import DType
 from tandem.text.renderer import Renderer
 
 ACTIVATIONS: dict[DeviceName, DType] = {"cpu": "float32", "cuda": "bfloat16"}
+
+DraftModel = AssistantSpec | Eagle3Spec  # a head with a config.json of its own
 
 
 @dataclass(frozen=True)
@@ -64,7 +72,8 @@ class EngineSpec:
     generation: GenerationConfig
     # The ranks that divide this host's memory for their default host tiers. With 0 there is none.
     host_ranks: int = field(default=0, kw_only=True)
-    assistant: AssistantSpec | None = field(default=None, kw_only=True)  # if --mtp-weights is one
+    draft_model: DraftModel | None = field(default=None, kw_only=True)  # if --mtp-weights is one
+    eagle3_location: Location | None = field(default=None, kw_only=True)
     # From which redundant experts are placed.
     expert_tokens: ExpertTokens = field(default_factory=dict, kw_only=True, compare=False)
     adapters: LaunchAdapters = field(default_factory=LaunchAdapters, kw_only=True)
@@ -115,11 +124,19 @@ class EngineSpec:
         )
 
     @cached_property
-    def head(self) -> MtpWeights | AssistantWeights | None:
+    def eagle3_folder(self) -> Path | None:
+        if (at := self.eagle3_location) is None:
+            return None
+        return at.fetched_here or find_head(at.source, at.commit, self.config.download_dir)
+
+    @cached_property
+    def head(self) -> MtpWeights | AssistantWeights | Eagle3Weights | None:
+        if isinstance(self.draft_model, Eagle3Spec):
+            return self._open_eagle3(self.draft_model)
         if self.config.speculative != "mtp":
             return None
-        if self.config.mtp_weights and self.assistant:
-            return AssistantWeights.open(self.config.mtp_weights, self.assistant)
+        if self.config.mtp_weights and self.draft_model:
+            return AssistantWeights.open(self.config.mtp_weights, self.draft_model)
         if self.config.mtp_weights:
             return MtpWeights.open(self.config.mtp_weights, self.architecture)
         if isinstance(self.weights, DummyWeights):
@@ -127,16 +144,27 @@ class EngineSpec:
         fetch_weights(self.source, self.folder, below=HEAD_FOLDER)
         return MtpWeights.open(self.folder, self.architecture, self.config.load_format)
 
+    def _open_eagle3(self, head: Eagle3Spec) -> Eagle3Weights:
+        folder, at = self.eagle3_folder, self.eagle3_location
+        assert folder and at
+        if read_eagle3(folder, self.architecture) != head:
+            raise TandemError(f"{folder / 'config.json'} is not the one that Tandem started with")
+        if self.config.load_format == "dummy" and not head_files(folder):
+            return Eagle3Weights.dummy(head)
+        fetch_head_weights(at.source, folder)
+        return Eagle3Weights.open(folder, head)
+
     @property
     def weight_sources(self) -> list[WeightSource]:
         return [self.weights, *([self.head.source] if self.head else [])]
 
     def digests(self) -> WeightDigests:
-        head = self.head.source.digest() if self.head else "none"
+        head = self.head.digest() if self.head else "none"
         return WeightDigests(self.weights.digest(), head)
 
     def file_versions(self) -> FileVersions:
-        places = (self.folder, self.folder / HEAD_FOLDER, self.config.mtp_weights)
+        head = self.eagle3_folder or self.config.mtp_weights
+        places = (self.folder, self.folder / HEAD_FOLDER, head)
         return FileVersions.of(self.config.load_format, filter(None, places))
 
     @cached_property
@@ -156,12 +184,12 @@ class EngineSpec:
 
     def kv_layout(self, activations: DType, ranks: int = 1) -> KVLayout:
         """The layout of one rank's blocks, in an engine of `ranks` ranks."""
-        return kv_layout_for(self.config, self.architecture, self.assistant, activations, ranks)
+        return kv_layout_for(self.config, self.architecture, self.draft_model, activations, ranks)
 
     @property
     def kv_layouts(self) -> KVLayouts:
         """Those of this actor and of any peer."""
-        return kv_layouts_for(self.config, self.architecture, self.assistant, self.device)
+        return kv_layouts_for(self.config, self.architecture, self.draft_model, self.device)
 
     def renderer(self) -> Renderer:
         config, folder = self.config, self.folder
@@ -180,11 +208,12 @@ class EngineSpec:
 def kv_layouts_for(
     config: EngineConfig,
     architecture: Architecture,
-    assistant: AssistantSpec | None,
+    draft_model: DraftModel | None,
     device: DeviceName,
 ) -> KVLayouts:
-    layout_of = partial(kv_layout_for, config, architecture, assistant, ACTIVATIONS[device])
-    mixers = dict.fromkeys(architecture.mixers)
+    layout_of = partial(kv_layout_for, config, architecture, draft_model, ACTIVATIONS[device])
+    eagle3 = [draft_model.attention] if isinstance(draft_model, Eagle3Spec) else []
+    mixers = dict.fromkeys([*architecture.mixers, *eagle3])
     heads = {mixer.cache_spec().heads for mixer in mixers}
     most = architecture.config.num_attention_heads if len(heads) > 1 else 1
     sizes = [
@@ -198,13 +227,15 @@ def kv_layouts_for(
 def kv_layout_for(
     config: EngineConfig,
     architecture: Architecture,
-    assistant: AssistantSpec | None,
+    draft_model: DraftModel | None,
     activations: DType,
     ranks: int,
 ) -> KVLayout:
     own = shard_architecture(architecture, ranks)
-    has_head = config.speculative == "mtp" and not assistant
+    has_head = config.speculative == "mtp" and not draft_model
     element, width = config.kv_cache_dtype, config.max_drafts + 1
+    has_assistant = isinstance(draft_model, AssistantSpec)
+    eagle3 = draft_model.shard(ranks) if isinstance(draft_model, Eagle3Spec) else None
     return place_layers(
-        own, config.block_size, activations, has_head, element, width, bool(assistant)
+        own, config.block_size, activations, has_head, element, width, has_assistant, eagle3
     )

@@ -15,15 +15,17 @@ from tandem.engine.runner.encoder import Encoder
 from tandem.engine.runner.input_batch import allocate_batch
 from tandem.engine.runner.model_runner import ModelRunner
 from tandem.engine.spec_decode.assistant_proposer import AssistantProposer
-from tandem.engine.spec_decode.mtp_proposer import MtpProposer
+from tandem.engine.spec_decode.head_proposer import HeadProposer
 from tandem.engine.spec_decode.proposer import NgramProposer, Proposer
 from tandem.models.architecture import Architecture
 from tandem.models.assistant import Assistant
 from tandem.models.decoder import Decoder
+from tandem.models.eagle3 import Eagle3Head
 from tandem.models.expert_placement import ExpertPlacement
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.lora import LoraState
 from tandem.models.loader.assistant_weights import AssistantWeights
+from tandem.models.loader.eagle3_weights import Eagle3Weights
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.loader.model_weights import ModelWeights
 from tandem.models.loader.mtp_weights import head_shapes
@@ -84,7 +86,7 @@ def build_model(
     loader: LayerLoader,
     bound: BoundBatch,
     shard: Shard,
-    head_sources: Sequence[WeightSource],  # one if it has an MTP head
+    head_sources: Sequence[WeightSource],  # one if it has a head
 ) -> tuple[Decoder, Proposer | None, Encoder | None]:
     """All of one rank's layers and buffers. `tandem plan` counts their memory."""
     limits, own, lora = spec.limits, rank_architecture(spec), None
@@ -113,11 +115,16 @@ def _load_proposer(
         weights = replace(head, spec=narrower, source=ShardedWeights(sources[0], shard, *shapes))
         assistant = Assistant(loader, model, weights, spec.limits.max_rows)
         return AssistantProposer(loader.device, assistant, bound)
+    if isinstance(head, Eagle3Weights):
+        local = head.spec.shard(shard.size)
+        source = ShardedWeights(sources[0], shard, head.spec.weight_shapes(), local.weight_shapes())
+        sharded, rows = replace(head, spec=local, source=source), spec.limits.max_rows
+        return HeadProposer(loader.device, Eagle3Head(loader, model, sharded, rows), bound)
     if head:
         whole, own = spec.architecture, rank_architecture(spec)
         source = ShardedWeights(sources[0], shard, head_shapes(whole), head_shapes(own))
         layer = MtpHead(loader, model, replace(head, source=source))
-        return MtpProposer(loader.device, layer, bound)
+        return HeadProposer(loader.device, layer, bound)
     if spec.config.speculative == "ngram":
         return NgramProposer(loader.device.kernels)
     return None

@@ -1,5 +1,6 @@
 """Makes an `EngineSpec` of a config: it finds the files, checks the flags and fills defaults."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -11,6 +12,7 @@ from tandem.core.errors import TandemError, short_repr
 from tandem.core.generation_config import GenerationConfig
 from tandem.core.hub import (
     Location,
+    find_head,
     find_tokenizer,
     is_folder,
 )
@@ -18,7 +20,13 @@ from tandem.core.model_files import unknown_keys
 from tandem.core.parallel import ParallelConfig
 from tandem.core.pictures import MAX_PATCHES
 from tandem.engine.batch_limits import BatchLimits, EncoderLimits
-from tandem.engine.engine_spec import ACTIVATIONS, EngineSpec, kv_layout_for, kv_layouts_for
+from tandem.engine.engine_spec import (
+    ACTIVATIONS,
+    DraftModel,
+    EngineSpec,
+    kv_layout_for,
+    kv_layouts_for,
+)
 from tandem.engine.expert_tokens_file import read_expert_tokens
 from tandem.engine.host_tier_size import check_size
 from tandem.engine.kv_cache.block_conversion import KVLayouts
@@ -28,7 +36,6 @@ from tandem.engine.launch_adapters import (
 )
 from tandem.engine.memory import fit_gpu_memory_utilization
 from tandem.models.architecture import Architecture
-from tandem.models.assistant_spec import AssistantSpec
 from tandem.models.expert_placement import ExpertTokens
 from tandem.models.loader.layout_check import check_layout
 from tandem.models.quantization.registry import check_flag
@@ -37,6 +44,7 @@ from tandem.models.registry import (
     config_notices,
     read_architecture,
     read_assistant,
+    read_eagle3,
 )
 from tandem.models.rope import RopeConfig
 from tandem.models.specs.attention import for_max_length
@@ -79,6 +87,8 @@ def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
     """Needs only the model's small files: no weights, and no GPU on this machine."""
     template = config.read_chat_template()
     paths = {name: getattr(config, name) for name in ("mtp_weights", "download_dir")}
+    if config.speculative == "eagle3" and not os.path.exists(config.mtp_weights or ""):
+        del paths["mtp_weights"]  # it may be a name on Hugging Face
     config = config.model_copy(update={name: p.absolute() for name, p in paths.items() if p})
     location, folder, own_adapter = find_base(config)
     config, adapters = resolve_adapters(config, own_adapter)
@@ -90,9 +100,9 @@ def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
     precision = architecture.precision(config.quantization)
     for prefix, parallel in _layouts(config).items():
         check_layout(architecture, device, precision, parallel, prefix)
-    assistant = _find_assistant(config, architecture, device)
-    _check_roles_can_exchange(config, kv_layouts_for(config, architecture, assistant, device))
-    limits = _batch_limits(config, architecture, assistant, device)
+    draft_model, eagle3_location = _find_draft_model(config, architecture, device)
+    _check_roles_can_exchange(config, kv_layouts_for(config, architecture, draft_model, device))
+    limits = _batch_limits(config, architecture, draft_model, device)
     mixers = for_max_length(architecture.mixers, limits.max_length)
     architecture = replace(architecture, mixers=mixers)
     generation = GenerationConfig.read(
@@ -110,7 +120,8 @@ def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
         limits,
         template,
         generation,
-        assistant=assistant,
+        draft_model=draft_model,
+        eagle3_location=eagle3_location,
         expert_tokens=_saved_expert_tokens(config, architecture),
         adapters=adapters,
     )
@@ -141,20 +152,33 @@ def _saved_expert_tokens(config: EngineConfig, architecture: Architecture) -> Ex
     return read_expert_tokens(config.expert_tokens, architecture.experts)
 
 
-def _find_assistant(
+def _find_draft_model(
     config: EngineConfig, target: Architecture, device: DeviceName
-) -> AssistantSpec | None:
-    if not (path := config.mtp_weights):
-        return None
+) -> tuple[DraftModel | None, Location | None]:
+    """With an EAGLE-3 head's location."""
+    path, location = config.mtp_weights, None
+    if not path:
+        if config.speculative == "eagle3":
+            raise TandemError(
+                "--speculative eagle3 needs --mtp-weights, with the folder or the Hugging Face "
+                "name of a head that was trained for this model"
+            )
+        return None, None
     try:
-        if assistant := read_assistant(path, target):
-            assistant.decoder.check(device)
+        draft: DraftModel | None
+        if config.speculative == "eagle3":
+            folder = find_head(str(path), None, config.download_dir)
+            draft, location = read_eagle3(folder, target), Location.of(str(path), folder)
+        else:
+            draft = read_assistant(path, target)
+        if draft:
+            draft.decoder.check(device)
             for prefix, parallel in _layouts(config).items():
-                own = ParallelConfig(parallel.tensor)  # each attention group has a whole assistant
-                check_layout(assistant.decoder, device, Precision(), own, prefix)
+                own = ParallelConfig(parallel.tensor)  # each attention group has a whole one
+                check_layout(draft.decoder, device, Precision(), own, prefix)
     except TandemError as error:
         raise TandemError(f"--mtp-weights {path}: {error}") from None
-    return assistant
+    return draft, location
 
 
 def _locate_tokenizer(config: EngineConfig) -> Location | None:
@@ -188,11 +212,11 @@ def _check_roles_can_exchange(config: EngineConfig, layouts: KVLayouts) -> None:
 def _batch_limits(
     config: EngineConfig,
     architecture: Architecture,
-    assistant: AssistantSpec | None,
+    draft_model: DraftModel | None,
     device: DeviceName,
 ) -> BatchLimits:
     on_gpu, ranks = device == "cuda", config.tensor_parallel_size
-    layout = kv_layout_for(config, architecture, assistant, ACTIVATIONS[device], ranks)
+    layout = kv_layout_for(config, architecture, draft_model, ACTIVATIONS[device], ranks)
     limits = BatchLimits(
         max_rows=config.max_num_seqs or (256 if on_gpu else 64),
         max_length=max_length(config.max_model_len, architecture),

@@ -1,6 +1,6 @@
 """The decoder: pre-norm layers of a mixer, such as attention, and a feed-forward network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -129,6 +129,9 @@ class Decoder:
         self.all_expert_tokens = self.buffers.feed_forward.all_expert_tokens
         self.vocab_size = config.vocab_size
         self.layers_run = 0  # counts up, so that the watchdog sees progress within a step
+        # By layer: called with the step's tokens while the residual is that layer's input. One past
+        # the last gets that layer's output, but not from `run_for_slots`.
+        self.input_hooks: dict[int, Callable[[int], None]] = {}
         self.embedding = loader.unquantized_linear("model.embed_tokens")
         self._embedding_scale = round_to_bfloat16(architecture.embedding_scale)
         self._deepstack_layers = architecture.tower.deepstack_layers if architecture.tower else 0
@@ -160,6 +163,7 @@ class Decoder:
         """Likewise, for a caller that has started the residual stream."""
         delta = self._run_layers(self.layers, batch, caches, shape)
         self.norm(self.buffers.residual, delta, self.buffers.normed, shape.tokens)
+        self._run_hook(len(self.layers), shape.tokens)
         return self.buffers.normed
 
     def can_run_for_slots(self, batch: BoundBatch, shape: StepShape) -> bool:
@@ -184,6 +188,7 @@ class Decoder:
         self._embed_step(batch, shape)
         delta = self._run_layers(layers, batch, caches, shape)
         attended = last.attend(delta, batch, caches[len(layers)], shape)
+        self._run_hook(len(layers), shape.tokens)
         self.layers_run += 1
         if slots := shape.sampled * batch.width:
             indices = batch.buffers.slot_tokens
@@ -219,11 +224,17 @@ class Decoder:
         buffers, merge, sizes = self.buffers, shape.multimodal_merge, (shape.entries, shape.tokens)
         delta = None
         for index, layer in enumerate(layers):
-            delta = layer(delta, batch, caches[index], shape)
+            attended = layer.attend(delta, batch, caches[index], shape)
+            self._run_hook(index, shape.tokens)  # the layer's first norm has added `delta`
+            delta = layer.feed_forward(buffers.residual, attended, batch, shape)
             if merge and index < self._deepstack_layers:
                 self._kernels.add_deepstack(batch, merge, index, buffers.residual, *sizes)
             self.layers_run += 1
         return delta
+
+    def _run_hook(self, layer: int, tokens: int) -> None:
+        if hook := self.input_hooks.get(layer):
+            hook(tokens)
 
 
 def _has_own_lm_head(loader: LayerLoader, architecture: Architecture) -> bool:

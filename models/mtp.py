@@ -6,20 +6,19 @@ only on the tokens up to its end, and slot 0, which has no such state, is never 
 
 from dataclasses import replace
 
-import numpy as np
-
 from tandem.models.decoder import Decoder, DecoderLayer
 from tandem.models.layers.layer_loader import LayerLoader
+from tandem.models.layers.lm_head import load_draft_vocabulary
 from tandem.models.loader.mtp_weights import HeadNames, MtpWeights
 from tandem.ops.batch import BoundBatch, SharedShape, StepShape
-from tandem.ops.device import Device, HostArray
-from tandem.ops.kernels import DraftVocabulary
 from tandem.ops.layer_cache import LayerCache
 from tandem.ops.tensor import Tensor
 
 
 class MtpHead:
     """It shares the target's embedding, LM head and activation buffers."""
+
+    needs_final_states = True
 
     def __init__(self, loader: LayerLoader, target: Decoder, weights: MtpWeights) -> None:
         device, loader, eps = loader.device, replace(loader, source=weights.source), target.norm.eps
@@ -44,30 +43,30 @@ class MtpHead:
             first_key=1,
         )
         self.lm_head, self.vocab_size = target.lm_head, target.vocab_size
-        self.vocabulary: DraftVocabulary | None = None
-        if weights.vocabulary is not None:
-            self._reduce_vocabulary(device, weights.vocabulary)
+        self.vocabulary = load_draft_vocabulary(device, weights.vocabulary, target.vocab_size)
+        if (ids := weights.vocabulary) is not None:
+            self.lm_head, self.vocab_size = target.load_lm_head(ids), len(ids)
 
     def __call__(
         self, batch: BoundBatch, previous_hidden: Tensor, cache: LayerCache, shape: StepShape
-    ) -> Tensor:
-        """Runs the packed tokens, each on the hidden state before it. Returns the head's own."""
+    ) -> tuple[Tensor, Tensor]:
         buffers = self._target.buffers
         self._project_inputs(batch, previous_hidden, shape.tokens)
         delta = self._layer(None, batch, cache, shape)
         self._final_norm(buffers.residual, delta, buffers.normed, shape.tokens)
-        return buffers.normed
+        return buffers.normed, buffers.normed
 
     def run_experts(self, shared: SharedShape) -> None:
-        """Serves other groups that call the head with this `shared`, for a group that does not."""
         buffers = self._target.buffers
         if experts := buffers.feed_forward.expert_sets.get((len(self._target.layers), 0)):
             experts.run_for_others(buffers.normed, shared.tokens, buffers.branch)
 
+    def target_states(self, final_states: Tensor, tokens: int) -> Tensor:
+        return final_states
+
     def fill_cache(
         self, batch: BoundBatch, previous_hidden: Tensor, cache: LayerCache, tokens: int
     ) -> None:
-        """With one layer, keys and values need neither attention nor the MLP."""
         self._project_inputs(batch, previous_hidden, tokens)
         self._layer.fill_cache(None, batch, cache, tokens)
 
@@ -79,10 +78,3 @@ class MtpHead:
             halves, self._norms, norm.eps, self._concatenated, tokens, offset=norm.offset
         )
         self._projection(self._concatenated, residual, tokens)
-
-    def _reduce_vocabulary(self, device: Device, ids: HostArray) -> None:
-        draft_indices = np.full(self.vocab_size, -1, np.int32)
-        draft_indices[ids] = np.arange(len(ids))
-        self.vocabulary = DraftVocabulary(device.put(ids), device.put(draft_indices))
-        self.vocab_size = len(ids)
-        self.lm_head = self._target.load_lm_head(ids)

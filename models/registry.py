@@ -11,8 +11,10 @@ from tandem.core.model_files import read_config
 from tandem.models.architecture import Architecture
 from tandem.models.assistant_spec import AssistantSpec
 from tandem.models.config_keys import ignored_key_notices, refuse_unread_keys
+from tandem.models.eagle3_spec import Eagle3Spec
 from tandem.models.families import (
     deepseek_v3,
+    eagle3,
     ernie4_5,
     ernie4_5_moe,
     ernie4_5_vl,
@@ -99,11 +101,17 @@ def read_assistant(location: Path, target: Architecture) -> AssistantSpec | None
     if not (location / "config.json").is_file():
         return None
     settings = read_config(location)
+    if eagle3.is_head(settings):
+        raise TandemError("it is an EAGLE-3 head; use --speculative eagle3")
     if str(settings.get("model_type")) not in gemma4_assistant.CONFIGS:
         return None
     assistant = gemma4_assistant.describe(settings, target)
     refuse_unread_keys(settings, assistant.decoder)
     return assistant
+
+
+def read_eagle3(folder: Path, target: Architecture) -> Eagle3Spec:
+    return eagle3.describe(read_config(folder), target)
 
 
 def config_notices(folder: Path, overrides: Mapping[str, Any] | None = None) -> list[str]:
@@ -112,6 +120,11 @@ def config_notices(folder: Path, overrides: Mapping[str, Any] | None = None) -> 
 
 
 def _supported_family(settings: dict[str, Any], path: Path) -> str:
+    if eagle3.is_head(settings):
+        raise TandemError(
+            f"{path} describes an EAGLE-3 head, which cannot generate alone; serve the model that "
+            "it drafts for, with --speculative eagle3 and this head as --mtp-weights"
+        )
     family = settings.get("model_type")
     if isinstance(family, str) and family in MODEL_TYPES:
         return family

@@ -16,6 +16,7 @@ from tandem.ops.attention import AttentionKernels
 from tandem.ops.batch import BoundBatch, InputBatch, MultimodalMerge, StepBuffers
 from tandem.ops.call_recorder import Call, CallRecorder
 from tandem.ops.collectives import CollectiveKernels
+from tandem.ops.eagle3 import Eagle3Kernels
 from tandem.ops.expert_parallel import ExpertParallelKernels
 from tandem.ops.gated_delta import GatedDeltaKernels
 from tandem.ops.lora import LoraKernels
@@ -44,6 +45,7 @@ class Kernels(
     AttentionKernels,
     GatedDeltaKernels,
     CollectiveKernels,
+    Eagle3Kernels,
     ExpertParallelKernels,
     LoraKernels,
     MoeKernels,

@@ -16,6 +16,7 @@ from tandem.core.errors import TandemError
 from tandem.engine.batch_limits import GroupShape
 from tandem.engine.kv_cache.kv_layout import AttentionPlace, KVLayout, StatePlace
 from tandem.models.architecture import Architecture
+from tandem.models.eagle3_spec import Eagle3Spec
 from tandem.models.specs.kv_cache import AttentionCacheSpec, KVCacheSpec, RecurrentStateSpec
 from tandem.ops.tensor import DType
 
@@ -28,12 +29,19 @@ def place_layers(
     element: KVCacheDType = "auto",
     width: int = 1,
     has_assistant: bool = False,
+    eagle3: Eagle3Spec | None = None,
 ) -> KVLayout:
-    """`architecture` is one rank's, and `width` is the most tokens of a decoding row in a step. An
-    MTP head adds a layer and a hidden state to each block, and an assistant only the state."""
+    """`architecture` and `eagle3` are one rank's, and `width` is the most tokens of a decoding row
+    in a step. A head adds a layer and a hidden state, and an assistant only the state."""
     layers = range(architecture.config.num_hidden_layers + has_head)
     owners = [layer for layer in layers if architecture.kv_layer(layer) == layer]
     specs = [architecture.mixer_in(layer).cache_spec() for layer in owners]
+    indices = [owners.index(architecture.kv_layer(layer)) for layer in layers]  # into `specs`
+    hidden = architecture.config.hidden_size * (has_head or has_assistant)
+    if eagle3:
+        hidden = eagle3.hidden_size
+        indices.append(len(specs))
+        specs.append(_joining(eagle3.attention.cache_spec(), specs))
     counts = Counter(spec for spec in specs if isinstance(spec, AttentionCacheSpec))
     states = [spec for spec in specs if isinstance(spec, RecurrentStateSpec)]
     if len({spec.planes for spec in counts}) != 1 or len(set(states)) > 1:
@@ -43,7 +51,6 @@ def place_layers(
         )
     ordered = sorted(counts, key=lambda spec: -(spec.window or math.inf))
     first, heads = ordered[0], math.gcd(*(spec.heads for spec in specs))
-    hidden = architecture.config.hidden_size * (has_head or has_assistant)
     layout = KVLayout(counts[first], heads, block_size, first.head_dim, dtype, hidden, first.planes)
     layout = replace(layout, rope_dim=first.rope_dim, element=element)
 
@@ -60,8 +67,15 @@ def place_layers(
     places = _places(specs, groups, layout.layers, width)
     state_bytes = sum(p.heads // heads * p.head_bytes for p in places if isinstance(p, StatePlace))
     state_blocks = -(-state_bytes // (layout.layers * layout.planes * layout.page_bytes))
-    places = tuple(places[owners.index(architecture.kv_layer(layer))] for layer in layers)
+    places = tuple(places[index] for index in indices)
     return replace(layout, groups=tuple(groups.values()), state_blocks=state_blocks, places=places)
+
+
+def _joining(spec: AttentionCacheSpec, others: list[KVCacheSpec]) -> AttentionCacheSpec:
+    """A group for one layer would leave most of its blocks empty. So a windowed one keeps all its
+    tokens, if that lets it join the others."""
+    unbounded = replace(spec, window=0)
+    return unbounded if unbounded in others else spec
 
 
 def _run_bytes(layout: KVLayout, spec: AttentionCacheSpec, parts: int) -> int:

@@ -48,7 +48,7 @@ class ModelRunner:
         self.weights = weights
         self.adapters = AdapterStore(device, model.lora)
         # Whether each step leaves all its tokens' final states in the model's `normed` buffer.
-        self.keeps_all_states = proposer is not None
+        self.keeps_all_states = proposer is not None and proposer.needs_final_states
         self.shape = StepShape(0, 0, 0, 0)  # of the last step launched
         self._device = device
         self._rows, slots = bound.batch.length.shape[0], bound.buffers.sampled.shape[0]

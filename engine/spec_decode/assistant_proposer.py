@@ -15,6 +15,8 @@ _PACKED = ("offsets", "token_ids", "token_rows", "positions", "coordinates", "sl
 
 
 class AssistantProposer(Proposer):
+    needs_final_states = True
+
     def __init__(self, device: Device, assistant: Assistant, target: BoundBatch) -> None:
         rows = target.batch.length.shape[0]
         self._kernels = device.kernels

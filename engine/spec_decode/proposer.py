@@ -11,6 +11,9 @@ from tandem.ops.tensor import Tensor
 class Proposer(Protocol):
     """Its methods only launch kernels, so that they replay in the step's graph."""
 
+    # Whether the target's last layer must run in full for tokens that are not sampled from.
+    needs_final_states: bool
+
     def propose(self, bound: BoundBatch, pool: KVPool, shape: StepShape) -> None:
         """Opens a step: gives each of the first entries up to `bound.width - 1` drafts. `shape` is
         that of one draft."""
@@ -20,11 +23,14 @@ class Proposer(Protocol):
         return
 
     def observe(self, bound: BoundBatch, pool: KVPool, hidden: Tensor, tokens: int) -> None:
-        """Closes every step, with or without drafts. `hidden` has the packed tokens' states."""
+        """Closes every step, with or without drafts. `hidden` has the packed tokens' final
+        states, if it needs them."""
 
 
 class NgramProposer(Proposer):
     """Expects a request to repeat itself. Its only state is the row's tokens."""
+
+    needs_final_states = False
 
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels

@@ -8,6 +8,7 @@ from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.linear import Linear
 from tandem.models.loader.weight_source import DerivedWeight, LazyWeight
 from tandem.ops.device import Device, HostArray
+from tandem.ops.kernels import DraftVocabulary
 from tandem.ops.tensor import Tensor
 
 
@@ -57,6 +58,17 @@ def load_lm_head(
         return LMHead(device.kernels, weight, None, softcap=softcap)
     local_logits = device.zeros([rows, len(ids)], "float32")
     return ParallelLMHead(device.kernels, weight, None, softcap=softcap, local_logits=local_logits)
+
+
+def load_draft_vocabulary(
+    device: Device, ids: HostArray | None, vocab_size: int
+) -> DraftVocabulary | None:
+    """For an LM head over the tokens `ids`, which ascend."""
+    if ids is None:
+        return None
+    indices = np.full(vocab_size, -1, np.int32)
+    indices[ids] = np.arange(len(ids))
+    return DraftVocabulary(device.put(ids), device.put(indices))
 
 
 def _rows(device: Device, whole: LazyWeight, ids: HostArray) -> LazyWeight:

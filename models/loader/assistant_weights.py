@@ -41,6 +41,9 @@ class AssistantWeights:
     def token_table(self) -> NDArray[np.int32] | None:
         return self.cluster_of
 
+    def digest(self) -> str:
+        return self.source.digest()
+
     def draft_cost(self, target: Architecture) -> float:
         """The weights that one draft reads, as a share of those that the target reads."""
         return self.spec.parameters / target.step_parameters

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from tandem.core.errors import TandemError
 from tandem.core.foreign_checkpoints import refuse_gguf, refuse_torch_pickles
-from tandem.core.weight_files import weight_files
+from tandem.core.weight_files import TORCH_FILE, weight_files
 from tandem.models.architecture import EMBEDDING, LM_HEAD
 from tandem.models.loader.mapped_matrix import StoredPart
 from tandem.models.loader.part_hashes import (
@@ -27,6 +27,7 @@ from tandem.models.loader.part_hashes import (
 from tandem.models.loader.pdparams import read_pdparams_header
 from tandem.models.loader.quantized_mapping import QuantizedMapping
 from tandem.models.loader.stored_tensor import StoredTensor, read_safetensors_header
+from tandem.models.loader.torch_pickle import read_torch_header
 from tandem.models.loader.unused_tensors import refuse_adapter_tensors, refuse_unused
 from tandem.models.loader.weight_mapping import WeightMapping, model_name
 from tandem.models.loader.weight_source import LazyWeight, QuantizedWeight, SavedWeight
@@ -215,6 +216,8 @@ def read_header(path: Path) -> list[StoredTensor]:
             file.seek(0)
             if path.suffix == ".pdparams":
                 return read_pdparams_header(file)
+            if path.name == TORCH_FILE:
+                return read_torch_header(file)
             return read_safetensors_header(file)
     except OSError as error:
         raise TandemError(f"cannot read {path}: {error.strerror or error}") from error

@@ -131,6 +131,9 @@ class MtpWeights:
     def token_table(self) -> NDArray[np.int32] | None:
         return self.vocabulary
 
+    def digest(self) -> str:
+        return self.source.digest()
+
     def draft_cost(self, architecture: Architecture) -> float:
         """The weights that one draft reads, as a share of those that the target reads."""
         c = architecture.config

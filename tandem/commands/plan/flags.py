@@ -90,6 +90,7 @@ class PlanFlags:
     gpu_memory_utilization: Annotated[float | None, _serve_flag("gpu_memory_utilization")] = None
     speculative: Annotated[str | None, _serve_flag("speculative")] = None
     num_speculative_tokens: Annotated[int | None, _serve_flag("num_speculative_tokens")] = None
+    mtp_weights: Annotated[str | None, _serve_flag("mtp_weights")] = None
     hf_overrides: Annotated[str | None, _serve_flag("hf_overrides", metavar="JSON")] = None
     revision: Annotated[str | None, _serve_flag("revision")] = None
 

@@ -63,6 +63,8 @@ def open_model(config: ServeConfig) -> Iterator[ModelSource]:
             shutil.copyfile(path, Path(folder, name))
         local = {"model": folder, "revision": None, "load_format": "dummy"}
         local |= dict.fromkeys(_UNREAD) | {"generation_config": "auto"}
+        if config.speculative == "eagle3":  # whose sizes only its own files tell
+            del local["mtp_weights"]
         yield ModelSource(config.model_copy(update=local))
 
 

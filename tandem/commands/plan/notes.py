@@ -9,6 +9,7 @@ from tandem.commands.plan.machines import COLLECTIVE_US, Machines
 from tandem.core.model_config import text_settings
 from tandem.core.model_files import read_config
 from tandem.engine.engine_spec import EngineSpec
+from tandem.models.loader.eagle3_weights import head_files
 
 
 def notes_on(best: Layout, fits: list[Fit], spec: EngineSpec, machines: Machines) -> Iterator[str]:
@@ -64,7 +65,12 @@ def _setting_notes(spec: EngineSpec) -> Iterator[str]:
         yield "--deterministic counts in the memory and the collectives, but not in the kernels."
     if spec.config.speculative:
         yield "Speculation counts in the memory, but not in the speed, which depends on the text."
-    if spec.head:
+    if spec.eagle3_folder and not head_files(spec.eagle3_folder):
+        yield (
+            "The EAGLE-3 head is counted from its config.json. Its weights may add an embedding of "
+            "its own; download them to count that."
+        )
+    if spec.config.speculative == "mtp":
         yield _head_note(spec)
     if spec.architecture.tower:
         yield "The vision tower counts in the memory, but the speed is for text."

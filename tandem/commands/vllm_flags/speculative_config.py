@@ -8,7 +8,7 @@ from tandem.commands.vllm_flags.rules import Section, Translation
 from tandem.core.config import MAX_DRAFTS
 
 _NGRAM = ("ngram", "[ngram]", "ngram_gpu")
-_METHODS = "the method must be ngram, or mtp for a model's MTP head"
+_METHODS = "the method must be ngram, eagle3, or mtp for a model's MTP head"
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,10 @@ class SpeculativeConfig(Section):
         elif method.text == "mtp" or method.text.endswith("_mtp"):
             out.set(flag, "speculative", "mtp")
             _set_head(model, out)
+        elif method.text == "eagle3" or (method.is_empty and "eagle3" in model.text.lower()):
+            out.set(flag, "speculative", "eagle3")
+            if not model.is_empty:
+                out.set(model, "mtp_weights", model.text)
         else:
             out.refuse(flag if named.is_empty else named, _METHODS, shows_value=True)
             return
