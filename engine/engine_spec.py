@@ -40,7 +40,7 @@ from tandem.models.loader.dummy_weights import DummyWeights
 from tandem.models.loader.eagle3_weights import Eagle3Weights, head_files
 from tandem.models.loader.file_versions import FileVersions
 from tandem.models.loader.mtp_weights import MtpWeights
-from tandem.models.loader.sharding import shard_architecture
+from tandem.models.loader.sharding import shard_architecture, shard_eagle3
 from tandem.models.loader.weight_source import WeightSource
 from tandem.models.lora.adapter import Adapter, read_adapter
 from tandem.models.registry import (
@@ -235,7 +235,7 @@ def kv_layout_for(
     has_head = config.speculative == "mtp" and not draft_model
     element, width = config.kv_cache_dtype, config.max_drafts + 1
     has_assistant = isinstance(draft_model, AssistantSpec)
-    eagle3 = draft_model.shard(ranks) if isinstance(draft_model, Eagle3Spec) else None
+    eagle3 = shard_eagle3(draft_model, ranks) if isinstance(draft_model, Eagle3Spec) else None
     return place_layers(
         own, config.block_size, activations, has_head, element, width, has_assistant, eagle3
     )

@@ -29,7 +29,7 @@ from tandem.models.loader.eagle3_weights import Eagle3Weights
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.loader.model_weights import ModelWeights
 from tandem.models.loader.mtp_weights import head_shapes
-from tandem.models.loader.sharding import Shard, ShardedWeights, shard_architecture
+from tandem.models.loader.sharding import Shard, ShardedWeights, shard_architecture, shard_eagle3
 from tandem.models.loader.swappable_source import SwappableSource
 from tandem.models.loader.weight_source import WeightSource
 from tandem.models.mtp import MtpHead
@@ -116,7 +116,7 @@ def _load_proposer(
         assistant = Assistant(loader, model, weights, spec.limits.max_rows)
         return AssistantProposer(loader.device, assistant, bound)
     if isinstance(head, Eagle3Weights):
-        local = head.spec.shard(shard.size)
+        local = shard_eagle3(head.spec, shard.size)
         source = ShardedWeights(sources[0], shard, head.spec.weight_shapes(), local.weight_shapes())
         sharded, rows = replace(head, spec=local, source=source), spec.limits.max_rows
         return HeadProposer(loader.device, Eagle3Head(loader, model, sharded, rows), bound)

@@ -109,7 +109,13 @@ def resolve_spec(config: EngineConfig, device: DeviceName) -> EngineSpec:
         folder, config.generation_config, config.override_generation_config
     )
     tokenizer = _locate_tokenizer(config)
-    for notice in _ignored_settings(config, folder):
+    notices = [*_ignored_settings(config, folder)]
+    if eagle3_location and len(limits.groups) > _own_groups(config, architecture, device):
+        notices.append(
+            "The EAGLE-3 head's KV heads are not the model's, so its cache takes blocks of its "
+            "own, and the pool may hold only half as many tokens, or fewer."
+        )
+    for notice in notices:
         print(notice, file=sys.stderr, flush=True)
     return EngineSpec(
         config,
@@ -179,6 +185,12 @@ def _find_draft_model(
     except TandemError as error:
         raise TandemError(f"--mtp-weights {path}: {error}") from None
     return draft, location
+
+
+def _own_groups(config: EngineConfig, architecture: Architecture, device: DeviceName) -> int:
+    """The model's cache groups, without a draft model's."""
+    ranks = config.tensor_parallel_size
+    return len(kv_layout_for(config, architecture, None, ACTIVATIONS[device], ranks).groups)
 
 
 def _locate_tokenizer(config: EngineConfig) -> Location | None:

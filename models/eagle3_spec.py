@@ -1,11 +1,9 @@
 """An EAGLE-3 head: one Llama layer that reads the residual stream at several of the target's."""
 
 import math
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 from tandem.models.architecture import EMBEDDING, FINAL_NORM, LM_HEAD, Architecture
-from tandem.models.loader.sharding import shard_architecture
 from tandem.models.specs.attention import AttentionSpec
 from tandem.models.specs.shapes import Shapes, prefix_shapes
 
@@ -40,9 +38,6 @@ class Eagle3Spec:
     @property
     def fused_size(self) -> int:
         return len(self.aux_layers) * self.target_hidden
-
-    def shard(self, ranks: int) -> Self:
-        return replace(self, decoder=shard_architecture(self.decoder, ranks))
 
     def weight_shapes(self) -> Shapes:
         hidden = self.hidden_size

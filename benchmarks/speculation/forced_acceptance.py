@@ -10,7 +10,7 @@ python -m benchmarks.speculation.forced_acceptance [--shape llama-8b] [--device 
 import argparse
 import json
 import time
-from itertools import cycle, islice, product
+from itertools import pairwise, product
 from typing import Any
 
 from benchmarks.common.models import model_folder, shape_file
@@ -39,8 +39,7 @@ def forced_cycle(draft_vocab: int) -> list[int]:
 
 def forcing(tokens: list[int]) -> dict[str, Any]:
     """Sampling parameters under which each of the tokens can only be followed by the next."""
-    following = dict(zip(tokens, tokens[1:] + tokens[:1], strict=True))
-    banned = [(a, b) for a, b in product(tokens, tokens) if following[a] != b]
+    banned = sorted(set(product(tokens, tokens)) - set(pairwise(tokens * 2)))
     return {"logit_bias": dict.fromkeys(tokens, 100), "bad_token_sequences": banned}
 
 
@@ -48,13 +47,11 @@ def time_request(llm: LLM, vocab: int, tokens: list[int] | None) -> float:
     """Seconds for the workload `single`, whose output is forced to any cycle of `tokens`."""
     [(prompt_length, length)] = workloads()["single"].lengths
     prompt, forced = random_prompt(prompt_length, vocab), forcing(tokens) if tokens else {}
-    if tokens:
-        prompt[-1] = tokens[-2]  # the prompt's step then gives the cycle's last
     params = SamplingParams(temperature=0, max_tokens=length, ignore_eos=True, **forced)
     start = time.perf_counter()
     [result] = llm.generate([prompt], params, use_tqdm=False)
     seconds, output = time.perf_counter() - start, result.outputs[0].token_ids
-    if tokens and output != [tokens[-1], *islice(cycle(tokens), length - 1)]:
+    if tokens and not set(pairwise(output)) <= set(pairwise(tokens * 2)):
         raise RuntimeError("the output is not the forced cycle")
     return seconds
 

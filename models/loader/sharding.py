@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 from tandem.models.architecture import LM_HEAD, Architecture
+from tandem.models.eagle3_spec import Eagle3Spec
 from tandem.models.loader.part_hashes import PartHashes
 from tandem.models.loader.weight_source import LazyWeight, WeightSource
 from tandem.models.specs.shapes import Shapes
@@ -46,6 +47,10 @@ def shard_architecture(
         mixers=tuple(mixer.shard(size) for mixer in architecture.mixers),
         experts=experts and experts.shard(size, whole_experts),
     )
+
+
+def shard_eagle3(head: Eagle3Spec, size: int) -> Eagle3Spec:
+    return replace(head, decoder=shard_architecture(head.decoder, size))
 
 
 class ShardedWeights:

@@ -8,6 +8,7 @@ import pytest
 
 from tandem import LLM, SamplingParams
 from tests.cluster.server import Server, eventually
+from tests.helpers.eagle3_heads import add_eagle3
 from tests.helpers.mtp_heads import save_random_assistant
 from tests.helpers.tiny_models import save_random_model
 
@@ -24,9 +25,11 @@ def test_a_stream_is_handed_off_found_again_and_outlives_its_actor(tmp_path, fam
         return list(zip(output.token_ids, output.token_logprobs, strict=True))
 
     flags = "--device cpu --num-threads 1 --min-remote-prefill 20 --min-prefill 1"
-    if is_assisted := family == "gemma4_text":
+    if family == "gemma4_text":
         save_random_assistant(tmp_path / "assistant", family, {"max_position_embeddings": 4096})
         flags += f" --speculative mtp --mtp-weights {tmp_path / 'assistant'}"
+    else:
+        flags += f" --speculative eagle3 --mtp-weights {add_eagle3(tmp_path)['mtp_weights']}"
     with Server(tmp_path, flags) as server:
         assert list(server.stream(PROMPT, seed=0)) == alone(PROMPT, seed=0)
         eventually(lambda: server.metric("handoffs_total") == 1)
@@ -40,4 +43,4 @@ def test_a_stream_is_handed_off_found_again_and_outlives_its_actor(tmp_path, fam
         assert [*start, *stream] == alone(next_turn, **fields)
         eventually(lambda: server.metric("replays_total") == 1)
         server.wait_until_idle()
-        assert bool(server.metric("spec_decode_num_draft_tokens_total")) == is_assisted
+        assert server.metric("spec_decode_num_draft_tokens_total")

@@ -12,11 +12,13 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import torch
 from safetensors.numpy import load_file, save_file
 
 from tandem.models.loader.checkpoint import Checkpoint
 from tandem.models.registry import read_architecture
 from tests.helpers.chat_tokenizer import add_tokenizer
+from tests.helpers.eagle3_heads import LAYER, add_eagle3, random_tensors
 from tests.helpers.family_folders import save_family
 from tests.helpers.mtp_heads import random_head
 from tests.helpers.paddle_checkpoints import (
@@ -64,6 +66,17 @@ spec = resolve(revision="v1", tokenizer="some/words", tokenizer_revision="main")
 shutil.rmtree(sys.argv[1])
 seen["on another node"] = describe(spec)
 print(json.dumps(seen))
+"""
+EAGLE3_SCRIPT = """
+import json, pickle, sys
+from tandem.core.config import EngineConfig
+from tandem.engine.spec_resolution import resolve_spec
+
+def digest(head):
+    config = EngineConfig(model=sys.argv[1], speculative="eagle3", mtp_weights=head)
+    return pickle.loads(pickle.dumps(resolve_spec(config, "cpu"))).head.digest()
+
+print(json.dumps([*map(digest, sys.argv[2:])]))
 """
 ERRORS_SCRIPT = """
 import json, sys
@@ -194,6 +207,19 @@ def test_each_kind_of_repository_is_fetched_once_and_in_one_format(tiny_llama, t
     assert [name for name in sent if "/mtp/" in name] == [
         "head/mtp/model-00001-of-00001.safetensors"
     ]
+
+
+def test_an_eagle3_heads_pickle_is_fetched_only_for_lack_of_safetensors(tiny_llama, tmp_path):
+    both, pickled = add_eagle3(tmp_path)["mtp_weights"], tmp_path / "repos/pickled"
+    torch.save(random_tensors(LAYER, parts=2), both / "pytorch_model.bin")
+    shutil.copytree(both, tmp_path / "repos/both")
+    shutil.copytree(both, pickled, ignore=shutil.ignore_patterns("*.safetensors"))
+    names = (tiny_llama, both, "some/both", "some/pickled")
+    with hub(tmp_path) as (server, load):
+        digests = load(*names, script=EAGLE3_SCRIPT)
+    assert digests == digests[:1] * 3 == load(*names, script=EAGLE3_SCRIPT, HF_HUB_OFFLINE="1")
+    sent = [name for name in server.sent if not name.endswith(".json")]
+    assert sent == ["both/model.safetensors", "pickled/pytorch_model.bin"]
 
 
 def test_a_revision_and_a_download_folder_hold_on_every_node_and_wake_up(tiny_llama, tmp_path):

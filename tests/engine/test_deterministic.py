@@ -10,6 +10,7 @@ import pytest
 from tandem import LLM, SamplingParams, TandemError
 from tandem.ops.kernels import Kernels
 from tests.engine.test_one_answer import STYLES, plain_answers, random_history, text_paths
+from tests.helpers.eagle3_heads import add_eagle3
 from tests.helpers.mtp_heads import save_predictable_model
 
 pytestmark = pytest.mark.gpu
@@ -19,8 +20,9 @@ SHAPES = Path(__file__).parents[2] / "benchmarks/shapes"
 def test_no_history_changes_a_bit(tmp_path):
     save_predictable_model(tmp_path, noise=0.15)
     answers, totals = plain_answers(tmp_path, "cuda"), Counter()
+    proposers = [{}, {"speculative": "mtp"}, {"speculative": "ngram"}, add_eagle3(tmp_path)]
     for seed in range(24):
-        settings = {"speculative": [None, "mtp", "ngram"][seed % 3], "deterministic": True}
+        settings = proposers[seed % 4] | {"deterministic": True}
         scheduler = random_history(tmp_path, answers, seed, device="cuda", **settings)
         totals.update(text_paths(scheduler), accepted=scheduler.drafts.accepted_tokens)
     assert min(totals.values()) > 0, f"the histories missed a path: {totals}"

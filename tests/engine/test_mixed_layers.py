@@ -24,6 +24,7 @@ from tests.engine.simulation import Cluster, make_engine, run_alone
 from tests.engine.test_non_finite import CLEAN, cut_at_poison
 from tests.engine.test_one_answer import STYLES
 from tests.helpers.chat_tokenizer import add_tokenizer
+from tests.helpers.eagle3_heads import add_eagle3
 from tests.helpers.mtp_heads import random_head, save_random_assistant
 from tests.helpers.overflow import POISON, with_overflow
 from tests.helpers.step_costs import size_steps
@@ -35,7 +36,9 @@ COLD = {"enable_prefix_caching": False, "max_num_seqs": 1}
 NGRAM = {"speculative": "ngram", "adaptive_speculation": False}
 MTP = {"speculative": "mtp", "adaptive_speculation": False}
 ASSISTED = MTP | {"num_speculative_tokens": 3}
+EAGLE3 = {"speculative": "eagle3"}
 CASES = {
+    "an EAGLE-3 head with other KV heads": ("llama", {"num_key_value_heads": 4}, EAGLE3),
     "only windows": ("mistral", {}, MTP),
     "sinks": ("gpt_oss", {}, NGRAM),
     "two head sizes": ("gemma4_text", {"num_key_value_heads": 4}, {"kv_cache_dtype": "fp8"}),
@@ -72,6 +75,8 @@ def test_no_history_changes_a_bit_or_loses_a_stream_or_a_block(tmp_path, backend
     save_random_model(tmp_path, family, **overrides)
     if own is MTP:
         save_head(tmp_path, random_head(tmp_path), np.arange(VOCAB, dtype=np.int32))
+    if own is EAGLE3:
+        own = add_eagle3(tmp_path)
     if own is ASSISTED:
         save_random_assistant(tmp_path / "assistant", family, overrides)
         own = own | {"mtp_weights": tmp_path / "assistant"}

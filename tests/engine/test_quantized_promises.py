@@ -16,6 +16,7 @@ from tandem import SamplingParams
 from tests.engine.simulation import Cluster, make_engine, run_alone
 from tests.engine.test_non_finite import CLEAN, cut_at_poison
 from tests.engine.test_one_answer import LIMITS, STYLES, plain_answers, random_history, text_paths
+from tests.helpers.eagle3_heads import add_eagle3
 from tests.helpers.mtp_heads import random_head, save_predictable_model
 from tests.helpers.overflow import POISON, with_overflow
 from tests.helpers.quantized.checkpoint import edit_tensors, quantize_checkpoint
@@ -50,13 +51,14 @@ def save_model(folder, has_experts=False):
 def test_no_history_changes_a_bit_or_loses_a_block(tmp_path, format, settings):
     """A history checks every block's owner after each event, and that none is in use at its end."""
     totals = Counter()
-    for has_experts, seeds in ((False, range(4)), (True, range(4, 6))):
+    for has_experts, seeds in ((False, range(4)), (True, range(4, 8))):
         folder = save_model(tmp_path / str(has_experts), has_experts)
         quantize_checkpoint(folder, FORMATS[format])
         answers = plain_answers(folder, count=18, **settings)
         for seed in seeds:
             drafts = {"speculative": [None, "mtp", "ngram", "mtp"][seed % 4]}
             drafts["adaptive_speculation"] = False
+            drafts |= add_eagle3(folder) if seed == 7 else {}
             scheduler = random_history(
                 folder, answers, seed, deterministic=True, **drafts, **settings
             )

@@ -18,6 +18,7 @@ from tests.engine.distributed.actors import Actor
 from tests.engine.distributed.rank_cases import IN_64S, THREADED
 from tests.engine.simulation import run_alone
 from tests.helpers.adapters import request_for, save_adapter
+from tests.helpers.eagle3_heads import add_eagle3
 from tests.helpers.mtp_heads import random_head
 from tests.helpers.quantized.models import save_quantized_model
 from tests.helpers.tiny_models import SMALL_GEMMA4, VOCAB, edit_json, save_random_model
@@ -160,6 +161,27 @@ def test_the_mtp_head_comes_from_the_new_checkpoint(tmp_path, start):
     llm.update_weights(new)
     fresh = start(new, speculative="mtp")
     assert all_bytes(llm) == all_bytes(fresh) and answers(llm) == answers(fresh)
+
+
+def test_an_eagle3_head_is_read_again_from_its_own_folder(tmp_path, start):
+    save_random_model(tmp_path, "llama")
+    new, settings = trained(tmp_path, tmp_path / "new"), add_eagle3(tmp_path)
+    llm, head = start(tmp_path, **settings), settings["mtp_weights"]
+    edit(head, **{"embed_tokens.weight": torch.ones(VOCAB, 128)})
+    with pytest.raises(TandemError, match="the EAGLE-3 head has other tensors"):
+        llm.update_weights(new)
+    add_eagle3(tmp_path, aux_layers=(1, 2))
+    with pytest.raises(TandemError, match="is not the one that Tandem started with"):
+        llm.update_weights(new)
+    add_eagle3(tmp_path)
+    shutil.copy(trained(head, tmp_path / "retrained") / WEIGHTS, head)
+    llm.sleep(2)
+    llm.update_weights(new)
+    llm.sleep()
+    llm.wake_up()
+    fresh = start(new, **settings)
+    assert all_bytes(llm) == all_bytes(fresh) and answers(llm) == answers(fresh)
+    assert llm.draft_counts() == fresh.draft_counts()
 
 
 def all_bytes(llm):

@@ -112,11 +112,17 @@ def test_it_reads_the_residual_of_other_families(tmp_path, backend, family):
     assert_drafts_agree(tmp_path, head, reference, backend)
 
 
-@pytest.mark.parametrize("layer", [LAYER, WINDOWED], ids=["full", "windowed"])
-def test_a_head_with_the_models_kv_heads_adds_one_layer_to_a_block(target, layer):
+@pytest.mark.parametrize(
+    ("layer", "layers", "widths"),
+    [(LAYER, DEPTH + 1, [1]), (WINDOWED, DEPTH + 1, [1]), ({"head_dim": 32}, DEPTH, [1, 1])],
+)
+def test_a_head_joins_the_models_blocks_or_says_that_it_cannot(
+    target, capsys, layer, layers, widths
+):
     config = EngineConfig(model=str(target[0]), **add_eagle3(target[0], **layer))
     layout = resolve_spec(config, "cpu").kv_layout("float32")
-    assert (layout.layers, layout.widths, layout.state_size) == (DEPTH + 1, [1], 128)
+    assert (layout.layers, layout.widths, layout.state_size) == (layers, widths, 128)
+    assert ("blocks of its own" in capsys.readouterr().err) == (layers == DEPTH)
 
 
 @pytest.mark.usefixtures("follower_pools")

@@ -18,6 +18,7 @@ from tests.cluster.simulation.fake_engine import END, POISON, VOCAB, expected_an
 from tests.cluster.simulation.simulated_cluster import INGRESS, SimulatedCluster, answer
 from tests.engine.simulation import make_engine
 from tests.engine.test_one_answer import plain_answers
+from tests.helpers.eagle3_heads import add_eagle3
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.step_costs import size_steps
 
@@ -241,13 +242,14 @@ def test_windows_and_states_keep_the_promises_among_faults(first, has_host_tier,
     assert min(counts[path] for path in paths) >= 5, "the histories missed a path"
 
 
-@pytest.mark.parametrize("speculative", [None, "mtp"])
+@pytest.mark.parametrize("speculative", [None, "mtp", "eagle3"])
 def test_with_real_kernels_migrations_replays_restores_and_pulls_change_no_bit(
     tmp_path, speculative
 ):
     save_predictable_model(tmp_path, noise=0.15)
     answers, counts = plain_answers(tmp_path), Counter()
     settings = {"block_size": 4, "num_blocks": 50, "max_num_seqs": 8, "speculative": speculative}
+    settings |= add_eagle3(tmp_path) if speculative == "eagle3" else {}
     paths = ["migrations", "replays", "handoffs", "host_hits", "peer_hits"]
     for seed in range(60):  # only about every third history has a migration
         rng = random.Random(seed)

@@ -10,6 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from benchmarks.common.models import LLAMA_8B
+from benchmarks.speculation.forced_acceptance import head_config
 from tandem.cli import app
 from tandem.cluster.launch import local_cluster
 from tandem.core.config import EngineConfig
@@ -177,6 +178,14 @@ def test_long_rope_needs_a_max_model_len_beyond_its_original_context(save):
 def test_it_says_that_a_config_has_no_mtp_head(save):
     found = plan(save(LLAMA | {"num_nextn_predict_layers": 0}), *UNMET, "--speculative", "mtp")
     assert any("has no MTP head" in note for note in found["notes"])
+
+
+def test_an_eagle3_head_is_counted_from_its_config(save, tmp_path):
+    (head := tmp_path / "head").mkdir()
+    save(head_config(LLAMA, 32000), "head/config.json")
+    found = plan(save(LLAMA), *UNMET, "--speculative", "eagle3", "--mtp-weights", head)
+    assert f"--speculative eagle3 --mtp-weights {head}" in found["command"]
+    assert any("counted from its config.json" in note for note in found["notes"])
 
 
 def test_odd_file_names(save, tmp_path, monkeypatch):

@@ -11,6 +11,7 @@ from benchmarks.common.models import SHAPES, model_folder
 from benchmarks.common.workloads import Workload, workloads
 from benchmarks.gpu.roofline import roofline_seconds
 from benchmarks.simulator.measurements import Measurements
+from benchmarks.speculation.forced_acceptance import head_config
 from tandem.commands.plan.counting_device import packed_bytes
 from tandem.commands.plan.gpus import GPUS
 from tandem.commands.plan.machines import Machines
@@ -85,6 +86,15 @@ def test_layers_that_share_kv_take_none():
     own |= {"layer_types": ["full_attention"] * 6}
     shared, unshared = (memory_of(own | {"num_kv_shared_layers": n}) for n in (4, 0))
     assert 3 * shared.request_bytes(100) == unshared.request_bytes(100)
+
+
+def test_an_eagle3_head_takes_its_weights_and_one_layer_of_kv():
+    plain = memory_of(config := shape("llama-8b"))
+    with model_folder(head_config(config, 32000)) as head:
+        drafting = memory_of(config, speculative="eagle3", mtp_weights=head)
+    published = 4096 * (3 * 4096 + 2 * 6144 + 4096 + 3 * 14336 + 32000)  # fc, layer, LM head
+    assert drafting.weights - plain.weights == pytest.approx(2 * published, rel=0.01)
+    assert drafting.request_bytes(16) == plain.request_bytes(16) * 33 // 32 + 2 * 4096
 
 
 def test_each_setting_takes_its_memory():

@@ -82,6 +82,11 @@ YARN_JSON = """'{"rope_type": "yarn", "factor": 4.0}'"""
             "org/m -dp 8 --eplb-config.num_redundant_experts 32",
             {"data_parallel_size": 8, "num_redundant_experts": 32},
         ),
+        (
+            """org/m -sc '{"method": "eagle3", "model": "org/h", "num_speculative_tokens": 2}'""",
+            {"speculative": "eagle3", "mtp_weights": "org/h", "num_speculative_tokens": 2},
+        ),
+        ("org/m -sc.model org/EAGLE3-m", {"speculative": "eagle3", "mtp_weights": "org/EAGLE3-m"}),
         ("org/m --speculative-model [ngram]", {"speculative": "ngram"}),
         (
             """org/m --lora-modules a=x=1 '{"name": "b", "path": "y"}' --max-lora-rank 64""",
@@ -159,7 +164,7 @@ def test_profiling_sizes_of_media_are_accepted_and_their_counts_honoured(serve):
         ("--max-log-len 9 --enable-log-requests", "--max-log-len '9' cannot .*whole prompts"),
         ("--no-exclude-tools-when-tool-choice-none", "none cannot be used"),
         ("--default-chat-template-kwargs.enable_thinking false", "kwargs cannot be used: send"),
-        ("-sc.method eagle3 -sc.model org/head", "method of -sc 'eagle3' cannot be used: .*ngram"),
+        ("-sc.method eagle -sc.model org/head", "method of -sc 'eagle' cannot be used: .*ngram"),
         ("-sc.model org/small", "model of -sc 'org/small' cannot be used"),
         ("-sc.num_speculative_tokens 2", "-sc .* the method must be"),
         ("-sc.method mtp -sc.model org/head", "'org/head' cannot be used: .*download it"),

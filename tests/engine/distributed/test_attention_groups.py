@@ -28,6 +28,7 @@ from tests.engine.distributed.rank_cases import (
 )
 from tests.helpers.agreement import TOLERANCE
 from tests.helpers.chat_tokenizer import add_tokenizer
+from tests.helpers.eagle3_heads import add_eagle3
 from tests.helpers.mtp_heads import random_head
 from tests.helpers.pangu_reference import Pangu
 from tests.helpers.quantized.models import save_quantized_model
@@ -47,6 +48,7 @@ CASES = {
     "ernie4_5_moe, DP 2, a head": (("ernie4_5_moe", {"use_bias": True}), (1, 2, 0), MTP),
     "ernie4_5_moe, DP 4, wint4": (("ernie4_5_moe", IN_64S), (1, 4, 0), {"quantization": "wint4"}),
     "ernie4_5_moe, EP 2": (("ernie4_5_moe", {}), (2, 1, 0), {"speculative": "ngram"}),
+    "qwen3_moe, DP 2, eagle3": (("qwen3_moe", {}), (1, 2, 0), {}),
     "ernie4_5_moe, EP 4, copies": (("ernie4_5_moe", {}), (4, 1, 4), {}),
     "deepseek_v3, DP 3, copies, a head": (("deepseek_v3", {}), (1, 3, 4), MTP),
     "deepseek_v3, DP 2, fp8, drafts that vary": (
@@ -85,6 +87,7 @@ def save_model(folder, family, overrides, has_head=False):
 def test_a_layout_agrees_with_one_rank_whichever_group_gets_a_request(tmp_path, name):
     model, (tensor, data, redundant), settings = CASES[name]
     save_model(tmp_path, *model, has_head=settings.get("speculative") == "mtp")
+    settings = add_eagle3(tmp_path) if "eagle3" in name else settings
     with Actor(tmp_path, **THREADED | settings) as whole:
         expected = whole.generate(PROMPTS, MIXED, [0] * 5)
     with Actor(tmp_path, **layout(tensor, data, redundant), **THREADED | settings) as actor:

@@ -23,6 +23,7 @@ from tests.engine.block_ownership import check_idle
 from tests.engine.distributed.test_mixed_layer_ranks import FOUR_KEY_HEADS, TWO_SIZES
 from tests.engine.simulation import evict_to_host, run_alone
 from tests.helpers.agreement import TOLERANCE
+from tests.helpers.eagle3_heads import add_eagle3
 from tests.helpers.mtp_heads import random_head
 from tests.helpers.tiny_models import VOCAB, save_random_model
 from tests.models.loader.test_sharding import (  # noqa: F401
@@ -36,6 +37,7 @@ from tests.models.loader.test_sharding import (  # noqa: F401
 LIMITS = RequestLimits(VOCAB, frozenset(), 192, 192)
 SETTINGS = THREADED | {"num_blocks": 1500, "max_model_len": 192, "kv_offloading_size": 0.2}
 CASES = {
+    "eagle3": ("llama", {"num_key_value_heads": 4}, {}, (1, 4)),  # its head has two
     "states": ("qwen3_5_text", FOUR_KEY_HEADS, MTP, (2, 4)),
     "windows": ("gemma4_text", TWO_SIZES, {"kv_cache_dtype": "int8"}, (1, 4)),
 }
@@ -110,6 +112,8 @@ def test_every_kind_of_transfer_converts_blocks_both_ways(
     save_random_model(tmp_path, family, **overrides)
     if settings is MTP:
         save_head(tmp_path, random_head(tmp_path), np.arange(VOCAB, dtype=np.int32))
+    if name == "eagle3":
+        settings = add_eagle3(tmp_path, head_dim=128)
     bound = QUANTIZED_TOLERANCE if "kv_cache_dtype" in settings else TOLERANCE["cpu"]
     network, rng = Network(), random.Random(0)
 

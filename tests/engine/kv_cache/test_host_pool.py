@@ -15,6 +15,7 @@ from tandem.engine.kv_cache.kv_layout import KVLayout
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tests.engine.distributed.rank_cases import followers
 from tests.engine.simulation import evict_to_host
+from tests.helpers.eagle3_heads import add_eagle3
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.pangu_reference import Pangu
 from tests.helpers.tiny_models import VOCAB
@@ -60,11 +61,13 @@ def test_a_slot_brings_every_byte_back_to_any_block_and_touches_no_other(backend
         ("llama", {"kv_cache_dtype": "fp8", **MTP}),
         ("pangu", MTP),
         ("llama", {"tensor_parallel_size": 2, "device": "cpu", **MTP}),
+        ("eagle3", {"quantization": "wint8"}),
     ],
-    ids=["int8 scales", "fp8 scales", "latent vectors", "two ranks"],
+    ids=["int8 scales", "fp8 scales", "latent vectors", "two ranks", "eagle3"],
 )
 def test_a_restored_prefix_gives_the_same_bits_and_the_same_drafts(tmp_path, family, settings):
     Pangu(tmp_path) if family == "pangu" else save_predictable_model(tmp_path, noise=0.15)
+    settings = settings | (add_eagle3(tmp_path) if family == "eagle3" else {})
     llm = LLM(tmp_path, deterministic=True, **SMALL, **TIER, **settings)
 
     def answer(llm):

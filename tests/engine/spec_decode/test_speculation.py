@@ -13,6 +13,7 @@ from tandem.models.loader.mtp_weights import save_head
 from tests.engine.simulation import Cluster, make_engine
 from tests.engine.spec_decode.draft_spy import watch_drafts
 from tests.engine.test_one_answer import LIMITS, plain_answers, random_history, text_paths
+from tests.helpers.eagle3_heads import add_eagle3
 from tests.helpers.mtp_heads import random_head, save_predictable_model
 from tests.helpers.tiny_models import SMOLLM, VOCAB
 
@@ -31,7 +32,7 @@ def answers(noisy):
     return plain_answers(noisy[0])
 
 
-@pytest.mark.parametrize("proposer", ["mtp", "ngram"])
+@pytest.mark.parametrize("proposer", ["mtp", "ngram", "eagle3"])
 def test_no_history_changes_a_bit_of_the_answers_or_of_the_heads_logits(
     noisy, answers, monkeypatch, proposer
 ):
@@ -50,9 +51,10 @@ def test_no_history_changes_a_bit_of_the_answers_or_of_the_heads_logits(
 
     monkeypatch.setattr(Engine, "step", step)
     watch_drafts(monkeypatch, make_engine(folder, num_blocks=1).pool.device, on_draft)
+    own = add_eagle3(folder) if proposer == "eagle3" else {"speculative": proposer}
     for seed in range(40):
         settings = {"num_speculative_tokens": 1 + seed % 4, "adaptive_speculation": seed % 3 == 0}
-        scheduler = random_history(folder, answers, seed, speculative=proposer, **settings)
+        scheduler = random_history(folder, answers, seed, **own | settings)
         for context, count, logits, owners in seen:
             if all(sequence.confirmed for sequence in owners):
                 totals["drafted before"] += (context, count) in logits_of
@@ -61,16 +63,18 @@ def test_no_history_changes_a_bit_of_the_answers_or_of_the_heads_logits(
         drafts = scheduler.drafts
         totals.update(text_paths(scheduler), accepted=drafts.accepted_tokens)
         totals["refused"] += drafts.draft_tokens - drafts.accepted_tokens
-    assert len(totals) == 11 + (proposer == "mtp")
+    assert len(totals) == 11 + (proposer != "ngram")
     assert min(totals.values()) >= 10, f"the histories missed a path: {totals}"
 
 
-def test_acceptance_is_the_same_split_colocated_and_from_the_cache(noisy):
+@pytest.mark.parametrize("proposer", ["mtp", "eagle3"])
+def test_acceptance_is_the_same_split_colocated_and_from_the_cache(noisy, proposer):
+    own = MTP if proposer == "mtp" else add_eagle3(noisy[0])
     prompt = random.Random(1).choices(range(VOCAB), k=50)
     params = SamplingParams(seed=0, max_tokens=40, ignore_eos=True)
 
     def accepted(remote, warm):
-        cluster = Cluster(*(make_engine(noisy[0], num_blocks=20, **MTP) for _ in range(2)))
+        cluster = Cluster(*(make_engine(noisy[0], num_blocks=20, **own) for _ in range(2)))
         for some in [params.model_copy(update={"max_tokens": 1})] * warm + [params]:
             cluster.submit(LIMITS.make_request(prompt, some), remote)
             cluster.settle()
