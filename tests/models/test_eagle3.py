@@ -21,6 +21,7 @@ from tests.helpers.eagle3_heads import (
 from tests.helpers.tiny_models import VOCAB, edit_json, save_random_model
 from tests.models.loader.test_sharding import follower_pools, run  # noqa: F401
 from tests.models.test_mtp import assert_close, collect_drafts
+from tests.models.test_published_heads import ALL_EXPERTS
 
 DEPTH, DEFAULT_LAYERS = 9, (2, 4, 6)  # the third, the middle one, and the third from the end
 REDUCED = {"draft_vocab_size": len(DRAFT_IDS)}
@@ -82,8 +83,16 @@ HEADS = {
 
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
+    """Each layer changes the residual by a part, as in a trained model. Layers that all replace it
+    would magnify a GPU's rounding."""
     folder = tmp_path_factory.mktemp("deep")
-    return folder, save_random_model(folder, "llama", num_hidden_layers=DEPTH)
+    model = save_random_model(folder, "llama", num_hidden_layers=DEPTH)
+    model.model.embed_tokens.weight.data *= 8
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.weight.data /= 4
+        layer.mlp.down_proj.weight.data /= 4
+    model.save_pretrained(folder)
+    return folder, model
 
 
 def assert_drafts_agree(folder, head, reference, backend):
@@ -107,7 +116,8 @@ def test_three_drafts_agree_with_the_reference(target, tmp_path, backend, name):
 
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma4_text", "qwen3_5_text", "mistral"])
 def test_it_reads_the_residual_of_other_families(tmp_path, backend, family):
-    model, head = save_random_model(tmp_path, family), add_eagle3(tmp_path)["mtp_weights"]
+    model = save_random_model(tmp_path, family, **ALL_EXPERTS if family == "gpt_oss" else {})
+    head = add_eagle3(tmp_path)["mtp_weights"]
     reference = ReferenceHead(model, LAYER, random_tensors(LAYER, parts=2), (0, 1))
     assert_drafts_agree(tmp_path, head, reference, backend)
 
