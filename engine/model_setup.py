@@ -121,7 +121,7 @@ def _load_proposer(
         sharded, rows = replace(head, spec=local, source=source), spec.limits.max_rows
         return HeadProposer(loader.device, Eagle3Head(loader, model, sharded, rows), bound)
     if head:
-        whole, own = spec.architecture, rank_architecture(spec)
+        whole, own = map(head.applied_to, (spec.architecture, rank_architecture(spec)))
         source = ShardedWeights(sources[0], shard, head_shapes(whole), head_shapes(own))
         layer = MtpHead(loader, model, replace(head, source=source))
         return HeadProposer(loader.device, layer, bound)

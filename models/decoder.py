@@ -69,7 +69,7 @@ class DecoderLayer:
             loader.after_norm(names[0], offset).scoped(mixer.module), first_key
         )
         self._mlp = buffers.feed_forward.build_layer(
-            loader.after_norm(names[middle], offset), index
+            loader.after_norm(names[middle], offset), index, not architecture.experts_in(index)
         )
         self._per_layer_branch = embedding and PerLayerBranch(loader, embedding, index)
 

@@ -26,7 +26,8 @@ class MtpHead:
         self._kernels = device.kernels
         self._target = target
         self._concatenated = device.zeros([tokens, 2 * self.hidden_size], device.activations)
-        names, offset = HeadNames.of(target.architecture), target.architecture.norm_offset
+        architecture = weights.applied_to(target.architecture)
+        names, offset = HeadNames.of(architecture), architecture.norm_offset
         self._norms = (
             loader.weight(f"{names.embedding_norm}.weight"),
             loader.weight(f"{names.hidden_norm}.weight"),
@@ -37,7 +38,7 @@ class MtpHead:
         )
         self._layer = DecoderLayer(
             loader.scoped(names.block),
-            target.architecture,
+            architecture,
             target.buffers,
             len(target.layers),
             first_key=1,

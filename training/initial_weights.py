@@ -11,6 +11,7 @@ from tandem.models.loader.mtp_weights import (
     HIDDEN_NORM,
     PROJECTION,
     head_shapes,
+    with_trained_head,
 )
 from tandem.models.specs.attention import AttentionSpec
 from tandem.ops.device import HostArray
@@ -50,19 +51,21 @@ def initial_weights(
 def _identity_layer(architecture: Architecture, seed: int) -> dict[str, HostArray]:
     """Its branches add nothing, or little if a norm ends them: that would blow zeros up."""
     attention, norms = architecture.mixers[-1], architecture.norm_names
-    assert isinstance(attention, AttentionSpec)
     output_norms = [f"{BLOCK}.{name}.weight" for name in norms[1::2] if len(norms) > 2]
-    # Gemma 4 leaves the scale of its scores to the queries' norm.
-    query_gain = attention.head_size**-0.5 / attention.scale if attention.scale else 1
+    query_gain, attention_offset = 1.0, 0.0
+    if isinstance(attention, AttentionSpec):
+        # Gemma 4 leaves the scale of its scores to the queries' norm.
+        query_gain = attention.head_size**-0.5 / attention.scale if attention.scale else 1
+        attention_offset = attention.norm_offset
     rng, weights = np.random.default_rng(seed), {}
-    for name, shape in head_shapes(architecture).items():
+    for name, shape in head_shapes(with_trained_head(architecture)).items():
         if len(shape) > 1:
             is_zero = ("o_proj" in name or "down_proj" in name) and not output_norms
             deviation = 0.0 if is_zero else 0.5 / shape[1] ** 0.5
             weights[name] = rng.standard_normal(shape, np.float32) * np.float32(deviation)
         elif "norm" in name:
             gain = _OUTPUT_GAIN if name in output_norms else query_gain if "q_norm" in name else 1
-            offset = (attention if ".self_attn." in name else architecture).norm_offset
+            offset = attention_offset if ".self_attn." in name else architecture.norm_offset
             weights[name] = np.full(shape, gain - offset, np.float32)
         else:
             weights[name] = np.full(shape, name.endswith("layer_scalar"), np.float32)

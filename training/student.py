@@ -8,15 +8,14 @@ import numpy as np
 
 from tandem.models.architecture import Architecture
 from tandem.models.loader.mtp_weights import BLOCK, EMBEDDING_NORM, HIDDEN_NORM, PROJECTION
-from tandem.models.specs.attention import AttentionSpec
 from tandem.ops.device import HostArray
 from tandem.ops.tensor_library import Array
 from tandem.training.autograd import Framework
 from tandem.training.student_layers import (
     Cache,
     Parameters,
-    StudentAttention,
     rms_normalize,
+    student_attention,
     student_mlp,
 )
 from tandem.training.teacher import Passage
@@ -52,9 +51,7 @@ class Student:
         self._parameters = Parameters(framework, self.weights)
         self._embedding = frozen.embedding
         self._final_gains = framework.array(frozen.final_norm + architecture.norm_offset)
-        attention = architecture.mixers[-1]
-        assert isinstance(attention, AttentionSpec)
-        self._attention = StudentAttention(self._parameters, attention)
+        self._attention = student_attention(self._parameters, architecture.mixers[-1])
 
     def predict(self, passages: Sequence[Passage], depths: int) -> Iterator[Prediction]:
         """Drafts from every position at once, and feeds in the passage's tokens as the drafts.

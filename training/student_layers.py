@@ -3,12 +3,15 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from tandem.models.architecture import Architecture
 from tandem.models.loader.mtp_weights import BLOCK
 from tandem.models.specs.attention import AttentionSpec
+from tandem.models.specs.latent_attention import MLASpec
+from tandem.models.specs.mixer import MixerSpec
 from tandem.ops.quant_gemm import GEGLU
 from tandem.ops.tensor_library import Array
 from tandem.training.autograd import Framework
@@ -79,14 +82,11 @@ class StudentAttention:
 
     def _project(self, x: Array, passages: int, depth: int) -> tuple[Array, Array, Array]:
         """Queries, keys and values."""
-        spec, origins = self._spec, x.shape[0] // passages
+        spec = self._spec
         flat = {n[0]: self._parameters.linear(x, f"{_ATTENTION}.{n}") for n in spec.projections}
-        angles = np.outer(np.arange(origins, dtype=np.float32) + 1 + depth, self._frequencies)
-        cos, sin = (self._f.array(each(angles) * self._rope_scales) for each in (np.cos, np.sin))
-
-        def heads(y: Array) -> Array:
-            y = y.reshape([passages, origins, spec.kv_heads, -1, spec.head_size])
-            return y.permute(0, 2, 3, 1, 4).contiguous()
+        heads = partial(
+            _split_heads, passages=passages, kv_heads=spec.kv_heads, size=spec.head_size
+        )
 
         def rotated(name: str) -> Array:
             y = flat[name] if spec.qk_norm_spans_heads else heads(flat[name])
@@ -94,13 +94,17 @@ class StudentAttention:
                 y = self._parameters.norm(
                     y, f"{_ATTENTION}.{name}_norm", spec.eps, spec.norm_offset
                 )
-            y = heads(y) if spec.qk_norm_spans_heads else y
-            turned = self._f.matmul(y.reshape([-1, spec.head_size]), self._rotate_half)
-            return y * cos + turned.reshape(y.shape) * sin
+            return self._rotate(heads(y) if spec.qk_norm_spans_heads else y, depth)
 
         values = heads(flat["k" if spec.keys_as_values else "v"])
         values = rms_normalize(values, spec.eps) if spec.value_norm else values
         return rotated("q") * (spec.scale or spec.head_size**-0.5), rotated("k"), values
+
+    def _rotate(self, y: Array, depth: int) -> Array:
+        angles = np.outer(np.arange(y.shape[-2], dtype=np.float32) + 1 + depth, self._frequencies)
+        cos, sin = (self._f.array(each(angles) * self._rope_scales) for each in (np.cos, np.sin))
+        turned = self._f.matmul(y.reshape([-1, y.shape[-1]]), self._rotate_half)
+        return y * cos + turned.reshape(y.shape) * sin
 
     def _probabilities(self, queries: Array, cache: Cache) -> Array:
         """Over the first depth's entries, then the origin's own later ones, then any sink."""
@@ -122,3 +126,52 @@ class StudentAttention:
     def _grouped_matmul(self, a: Array, b: Array, transposed: bool) -> Array:
         a2, b2 = (y.reshape([*y.shape[:2], -1, y.shape[-1]]) for y in (a, b))
         return self._f.matmul(a2, b2, transposed).reshape([*a.shape[:-1], -1])
+
+
+class StudentLatentAttention(StudentAttention):
+    """It expands the latent vectors to every head's keys and values. For whole texts that is less
+    arithmetic than the served layer's way, and gives the same result."""
+
+    def __init__(self, parameters: Parameters, latent: MLASpec) -> None:
+        sizes = (latent.heads, latent.heads, latent.rope_dim)  # of the part that is rotated
+        spec = AttentionSpec(*sizes, latent.rope, latent.eps, interleaved=latent.interleaved)
+        super().__init__(parameters, spec)
+        self._latent = latent
+
+    def _project(self, x: Array, passages: int, depth: int) -> tuple[Array, Array, Array]:
+        f, latent, size = self._f, self._latent, self._latent.key_size
+
+        def linear(y: Array, name: str) -> Array:
+            return self._parameters.linear(y, f"{_ATTENTION}.{name}")
+
+        def expand(y: Array, name: str) -> Array:
+            normed = self._parameters.norm(y, f"{_ATTENTION}.{name}_a_layernorm", latent.eps, 0)
+            return linear(normed, f"{name}_b_proj")
+
+        def rotate_from(y: Array, first: int) -> Array:
+            return self._rotate(y[..., first:].contiguous(), depth)
+
+        q = expand(linear(x, "q_a_proj"), "q") if latent.query_rank else linear(x, "q_proj")
+        q = _split_heads(q, passages, latent.heads, size + latent.rope_dim)
+        compressed = linear(x, "kv_a_proj_with_mqa")
+        kv = expand(compressed[:, : latent.rank], "kv")
+        kv = _split_heads(kv, passages, latent.heads, size + latent.value_size)
+        shared = rotate_from(
+            _split_heads(compressed, passages, 1, compressed.shape[1]), latent.rank
+        )
+        keys = f.concat([kv[..., :size], shared.expand([*kv.shape[:-1], latent.rope_dim])])
+        queries = f.concat([q[..., :size], rotate_from(q, size)])
+        scale = latent.rope.latent_score_scale() * (size + latent.rope_dim) ** -0.5
+        return queries * scale, keys, kv[..., size:].contiguous()
+
+
+def student_attention(parameters: Parameters, spec: MixerSpec) -> StudentAttention:
+    if isinstance(spec, MLASpec):
+        return StudentLatentAttention(parameters, spec)
+    assert isinstance(spec, AttentionSpec)
+    return StudentAttention(parameters, spec)
+
+
+def _split_heads(y: Array, passages: int, kv_heads: int, size: int) -> Array:
+    y = y.reshape([passages, y.shape[0] // passages, kv_heads, -1, size])
+    return y.permute(0, 2, 3, 1, 4).contiguous()

@@ -19,11 +19,11 @@ from tandem.engine.distributed.rank_group import RankGroup
 from tandem.engine.distributed.weight_hashes import exchange_hashes, read_samples
 from tandem.engine.engine_spec import EngineSpec
 from tandem.engine.kv_cache.kv_pool import KVPool
-from tandem.models.eagle3_spec import Eagle3Spec
 from tandem.models.loader.checkpoint import UnreadableWeights
 from tandem.models.loader.eagle3_weights import Eagle3Weights
 from tandem.models.loader.file_versions import FileVersions
 from tandem.models.loader.model_weights import ModelWeights, WeightCopy
+from tandem.models.loader.mtp_weights import MtpWeights
 from tandem.models.loader.swappable_source import misfit_error
 from tandem.models.loader.weight_source import WeightSource
 from tandem.ops.device import Memory, NotEnoughMemory, map_pages
@@ -45,15 +45,15 @@ class RankWeights:
         self.is_asleep = False
         self._has_weights = True  # on the device, or while it sleeps in the host's copy
         self._files: FileVersions | None = spec.opened_files
-        self._head_table, self._eagle3 = _head_table(spec), _eagle3_spec(spec)
+        self._head_table, self._head_layout = _head_table(spec), _head_layout(spec)
         self._ranks, self._weights, self._pool, self._device = ranks, weights, pool, pool.device
         self._host_copy: WeightCopy | None = None  # it stays, since pinning takes seconds
         self._unsettled: _Unsettled | None = None
 
     def check(self, spec: EngineSpec, sources: Sequence[WeightSource] = ()) -> None:
         """What the headers show. Any thread may call it, also while the engine steps."""
-        if _eagle3_spec(spec) != self._eagle3:
-            raise misfit_error("the EAGLE-3 head has other tensors")
+        if _head_layout(spec) != self._head_layout:
+            raise misfit_error("the head has other tensors")
         self._weights.check(sources or spec.weight_sources)
         if _head_table(spec) != self._head_table:
             raise misfit_error("the MTP head drafts other tokens")
@@ -201,7 +201,10 @@ def _on_host(allocate: Callable[[int], Memory], size: int) -> Memory:
     return allocate(size)
 
 
-def _eagle3_spec(spec: EngineSpec) -> Eagle3Spec | None:
+def _head_layout(spec: EngineSpec) -> object:
+    """What its files have decided about the layers that were built."""
+    if isinstance(spec.head, MtpWeights):
+        return spec.head.has_trained_layout
     return spec.head.spec if isinstance(spec.head, Eagle3Weights) else None
 
 

@@ -44,10 +44,10 @@ class FeedForwardBuffers:
         self.all_expert_tokens, self.expert_tokens = _allocate_expert_tokens(device, architecture)
         self.expert_sets: dict[tuple[int, int], ExpertSet] = {}  # by layer and set, once built
 
-    def build_layer(self, loader: LayerLoader, index: int) -> FeedForward:
-        """`loader` is the decoder layer's."""
+    def build_layer(self, loader: LayerLoader, index: int, is_dense: bool = False) -> FeedForward:
+        """`loader` is the decoder layer's. A head may be dense where its family's has experts."""
         experts = self._architecture.experts_in(index)
-        if not experts:
+        if is_dense or not experts:
             return GatedMLP(loader.scoped("mlp"), self._dense(self._architecture.mlp_size(index)))
         loader = loader if experts.beside_mlp else loader.scoped("mlp")
         keys = [(index, number) for number in range(len(experts.sizes))]

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -75,6 +75,16 @@ class HeadNames:
         return name == VOCABULARY or (is_own and not _LATER_BLOCK.match(name))
 
 
+def with_trained_head(architecture: Architecture) -> Architecture:
+    """The model with a head from `tandem train-mtp`, which is dense and in ERNIE-4.5's layout
+    whatever the family's own is."""
+    if not architecture.mtp_is_extra_layer:
+        return architecture
+    experts, head = architecture.experts, architecture.config.num_hidden_layers
+    experts = experts and replace(experts, layers=tuple(n for n in experts.layers if n != head))
+    return replace(architecture, experts=experts, mtp_is_extra_layer=False)
+
+
 def head_shapes(architecture: Architecture) -> Shapes:
     c, names = architecture.config, HeadNames.of(architecture)
     norms = (names.embedding_norm, names.hidden_norm, names.final_norm)
@@ -87,6 +97,7 @@ def head_shapes(architecture: Architecture) -> Shapes:
 class MtpWeights:
     source: WeightSource
     vocabulary: NDArray[np.int32] | None = None  # the only tokens that it drafts, ascending
+    has_trained_layout: bool = False  # in place of another that its family has
 
     @classmethod
     def dummy(cls, architecture: Architecture) -> "MtpWeights":
@@ -106,6 +117,8 @@ class MtpWeights:
         is_empty = location.is_dir() and not weight_files(location, load_format)
         layout = architecture.stored
         tensors = {} if is_empty else stored_tensors(location, load_format, layout)
+        is_trained = architecture.mtp_is_extra_layer and f"{PROJECTION}.weight" in tensors
+        architecture = with_trained_head(architecture) if is_trained else architecture
         names = HeadNames.of(architecture)
         stored = {name: tensor for name, tensor in tensors.items() if names.includes(name)}
         if not stored:
@@ -125,7 +138,12 @@ class MtpWeights:
                     "for this model"
                 )
         ids = stored.get(VOCABULARY)
-        return cls(source, _read_vocabulary(ids, architecture.config.vocab_size) if ids else None)
+        vocabulary = _read_vocabulary(ids, architecture.config.vocab_size) if ids else None
+        return cls(source, vocabulary, is_trained)
+
+    def applied_to(self, architecture: Architecture) -> Architecture:
+        """The model, with this head as the layer after its last."""
+        return with_trained_head(architecture) if self.has_trained_layout else architecture
 
     @property
     def token_table(self) -> NDArray[np.int32] | None:
@@ -138,7 +156,7 @@ class MtpWeights:
         """The weights that one draft reads, as a share of those that the target reads."""
         c = architecture.config
         tokens = c.vocab_size if self.vocabulary is None else len(self.vocabulary)
-        layer = architecture.active_parameters(c.num_hidden_layers)
+        layer = self.applied_to(architecture).active_parameters(c.num_hidden_layers)
         head = layer + (2 * c.hidden_size + tokens) * c.hidden_size
         return head / architecture.step_parameters
 
@@ -174,7 +192,9 @@ def _no_head_error(
     remedy = "or make one with `tandem train-mtp`"
     if architecture.has_assistant:
         remedy = f"such as the folder of this model's published assistant, {remedy}"
-    elif HeadNames.of(architecture) != HeadNames():
+    elif architecture.mtp_is_extra_layer:
+        remedy = f"such as the published checkpoint of this model, {remedy}"
+    elif architecture.stored.has_mtp_module:
         remedy = "such as the published checkpoint of this model, or use --speculative ngram"
     return TandemError(f"{location} has no MTP head; name one with --mtp-weights, {remedy}")
 

@@ -168,7 +168,7 @@ def test_an_eagle3_head_is_read_again_from_its_own_folder(tmp_path, start):
     new, settings = trained(tmp_path, tmp_path / "new"), add_eagle3(tmp_path)
     llm, head = start(tmp_path, **settings), settings["mtp_weights"]
     edit(head, **{"embed_tokens.weight": torch.ones(VOCAB, 128)})
-    with pytest.raises(TandemError, match="the EAGLE-3 head has other tensors"):
+    with pytest.raises(TandemError, match="the head has other tensors"):
         llm.update_weights(new)
     add_eagle3(tmp_path, aux_layers=(1, 2))
     with pytest.raises(TandemError, match="is not the one that Tandem started with"):

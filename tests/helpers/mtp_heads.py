@@ -3,16 +3,18 @@
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from tandem.models.loader.mtp_weights import BLOCK, PROJECTION, head_shapes
+from tandem.models.loader.mtp_weights import BLOCK, PROJECTION, head_shapes, with_trained_head
 from tandem.models.registry import read_architecture
 from tests.helpers.tiny_models import randomize, save_random_model, tiny_settings
 from tests.ops.harness import bfloat16_bits, from_bits, normal
 
 
-def random_head(folder):
+def random_head(folder, as_trained=False):
     """Head weights for the model in `folder`, large enough that a wrong norm or bias shows."""
     rng, head = np.random.default_rng(0), {}
-    for name, shape in head_shapes(read_architecture(folder)).items():
+    architecture = read_architecture(folder)
+    architecture = with_trained_head(architecture) if as_trained else architecture
+    for name, shape in head_shapes(architecture).items():
         if "norm" in name:
             head[name] = np.float32(rng.integers(32, 96, shape) / 64)
         else:

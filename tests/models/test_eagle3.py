@@ -21,7 +21,6 @@ from tests.helpers.eagle3_heads import (
 from tests.helpers.tiny_models import VOCAB, edit_json, save_random_model
 from tests.models.loader.test_sharding import follower_pools, run  # noqa: F401
 from tests.models.test_mtp import assert_close, collect_drafts
-from tests.models.test_published_heads import ALL_EXPERTS
 
 DEPTH, DEFAULT_LAYERS = 9, (2, 4, 6)  # the third, the middle one, and the third from the end
 REDUCED = {"draft_vocab_size": len(DRAFT_IDS)}
@@ -116,7 +115,9 @@ def test_three_drafts_agree_with_the_reference(target, tmp_path, backend, name):
 
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma4_text", "qwen3_5_text", "mistral"])
 def test_it_reads_the_residual_of_other_families(tmp_path, backend, family):
-    model = save_random_model(tmp_path, family, **ALL_EXPERTS if family == "gpt_oss" else {})
+    # bfloat16 may decide a near tie between experts the other way, so a token takes all.
+    overrides = {"num_experts_per_tok": 8} if family == "gpt_oss" else {}
+    model = save_random_model(tmp_path, family, **overrides)
     head = add_eagle3(tmp_path)["mtp_weights"]
     reference = ReferenceHead(model, LAYER, random_tensors(LAYER, parts=2), (0, 1))
     assert_drafts_agree(tmp_path, head, reference, backend)

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.torch import load_file
 from transformers import AutoConfig
 
 from tandem import LLM, SamplingParams, TandemError
@@ -23,11 +23,22 @@ from tandem.training.trainer import Trainer
 from tests.engine.simulation import make_engine
 from tests.engine.spec_decode.draft_spy import watch_drafts
 from tests.helpers.mtp_heads import random_head
+from tests.helpers.pangu_reference import Pangu
+from tests.helpers.quantized.checkpoint import quantize_checkpoint
+from tests.helpers.quantized.fp8 import Fp8Blocks
 from tests.helpers.tiny_models import SMALL_GEMMA4, VOCAB, save_random_model, tiny_settings
 from tests.models.families.test_agreement import MODELS
+from tests.models.loader.test_sharding import MTP, follower_pools  # noqa: F401
 
 LIMITS = RequestLimits(VOCAB, frozenset(), 64, 64)
 SHORT_WINDOW = {"sliding_window": 12}  # shorter than the texts
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 5000.0,
+    "factor": 4.0,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.7,
+}
 TRAINABLE = {
     name: MODELS[name]
     for name in ("llama with biases", "qwen2 with yarn", "qwen3", "ernie4_5 with biases")
@@ -41,6 +52,13 @@ TRAINABLE = {
     "gemma4": ("gemma4_text", SHORT_WINDOW),
     "gemma4 with shared KV": ("gemma4_text", SMALL_GEMMA4 | SHORT_WINDOW),
     "gpt_oss": ("gpt_oss", SHORT_WINDOW),
+    "glm4_moe": ("glm4_moe", {}),
+    "deepseek_v3 with yarn": ("deepseek_v3", {"rope_parameters": YARN, "attention_bias": True}),
+    "deepseek_v3 with whole queries": (
+        "deepseek_v3",
+        {"q_lora_rank": None, "rope_interleave": False},
+    ),
+    "pangu_ultra_moe": ("pangu_ultra_moe", {}),
 }
 _FACTORS = {"short_factor": [1.0] * 48, "long_factor": [2.0] * 48}
 LONG_ROPE = {
@@ -56,20 +74,31 @@ def collect_passages(engine, tasks, count):
     return passages
 
 
+def save_model(folder, family, overrides):
+    if family == "pangu_ultra_moe":
+        Pangu(folder, **overrides)
+    else:
+        save_random_model(folder, family, **overrides)
+
+
+def read_weights(folder):
+    return {name: x.float().numpy() for name, x in load_file(folder / "model.safetensors").items()}
+
+
 def make_student(folder, library):
-    model, framework = (
-        load_file(folder / "model.safetensors"),
-        open_framework(Backend("cpu", library)),
-    )
+    model, framework = read_weights(folder), open_framework(Backend("cpu", library))
     frozen = FrozenWeights(model["model.embed_tokens.weight"], model["model.norm.weight"])
-    return framework, Student(framework, read_architecture(folder), frozen, random_head(folder))
+    head = random_head(folder, as_trained=True)
+    return framework, Student(framework, read_architecture(folder), frozen, head)
 
 
 @pytest.mark.parametrize("name", TRAINABLE)
 def test_the_student_drafts_as_the_engine_does(tmp_path, monkeypatch, name):
     family, overrides = TRAINABLE[name]
-    output = save_random_model(tmp_path, family, **overrides).lm_head.weight.detach().numpy()
-    save_head(tmp_path, random_head(tmp_path), np.arange(VOCAB, dtype=np.int32))
+    save_model(tmp_path, family, overrides)
+    weights = read_weights(tmp_path)
+    output = weights.get("lm_head.weight", weights["model.embed_tokens.weight"])
+    save_head(tmp_path, random_head(tmp_path, as_trained=True), np.arange(VOCAB, dtype=np.int32))
     settings = {"num_speculative_tokens": 3, "adaptive_speculation": False, "num_blocks": 32}
     llm, seen = LLM(tmp_path, device="cpu", speculative="mtp", **settings), []
     engine = make_engine(tmp_path, num_blocks=32, max_num_seqs=1)
@@ -89,9 +118,9 @@ def test_the_student_drafts_as_the_engine_does(tmp_path, monkeypatch, name):
             assert (prediction.target_states[19] == passages[0].states[20 + depth]).all()
 
 
-@pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text", "gpt_oss"])
+@pytest.mark.parametrize("family", ["gemma3_text", "gemma4_text", "gpt_oss", "pangu_ultra_moe"])
 def test_a_head_starts_near_its_projection_and_every_weight_is_trained(tmp_path, family):
-    save_random_model(tmp_path, family)
+    save_model(tmp_path, family, {})
     config = TrainConfig(model=str(tmp_path), out=tmp_path, device="cpu", minutes=0.1)
     spec = train_mtp._prepare_teacher(config)
     engine = load_engine(spec)
@@ -112,11 +141,42 @@ def test_a_head_starts_near_its_projection_and_every_weight_is_trained(tmp_path,
     assert all((values != before[name]).any() for name, values in trainer.weights().items())
 
 
+@pytest.mark.usefixtures("follower_pools")
+@pytest.mark.parametrize(("family", "ranks"), [("deepseek_v3", 1), ("pangu_ultra_moe", 3)])
+def test_a_head_for_latent_attention_learns_and_drafts_in_place_of_the_familys(
+    tmp_path, family, ranks
+):
+    """DeepSeek's checkpoint is in FP8, and openPangu's has a head with experts of its own."""
+    if family == "deepseek_v3":
+        save_model(tmp_path, family, {})
+        quantize_checkpoint(tmp_path, Fp8Blocks())
+    else:
+        save_model(tmp_path, family, {"intermediate_size": 192, "moe_intermediate_size": 48})
+    config = TrainConfig(model=str(tmp_path), out=tmp_path / "head", device="cpu", minutes=0.1)
+    spec, prompts = train_mtp._prepare_teacher(config), [[token, 4] for token in range(10, 18)]
+    greedy = SamplingParams(temperature=0, max_tokens=40, ignore_eos=True)
+    settings = {"device": "cpu", "num_blocks": 64, "tensor_parallel_size": ranks}
+    plain = LLM(tmp_path, **settings).generate(prompts, greedy)
+    texts = [Task(each.prompt_token_ids + each.outputs[0].token_ids) for each in plain]
+    passages = collect_passages(engine := load_engine(spec), texts * 2, len(texts))
+    trainer = Trainer(spec, engine.pool.device, config, passages)
+
+    def served_tokens_per_step():
+        save_head(config.out, trainer.weights(), trainer.vocabulary)
+        llm = LLM(tmp_path, mtp_weights=config.out, **settings, **MTP)
+        assert llm.generate(prompts, greedy) == plain
+        return llm.draft_counts().tokens_per_step
+
+    config.out.mkdir()
+    untrained = served_tokens_per_step()
+    for _ in range(12):
+        trainer.train_step(passages, progress=0.6)
+    assert served_tokens_per_step() > max(untrained, 2)
+
+
 @pytest.mark.parametrize(
     ("family", "overrides", "feature"),
     [
-        ("deepseek_v3", {}, "latent attention.*the head in its checkpoint"),
-        ("glm4_moe", {}, "experts.*the head in its checkpoint"),
         ("qwen3_next", {}, "experts.*the head in its checkpoint"),
         ("qwen3_5_text", {}, "attention with `gated`.*the head in its checkpoint"),
         ("phi3", LONG_ROPE, "long RoPE.*train; use --speculative ngram"),
