@@ -5,6 +5,9 @@ from collections.abc import Sequence
 
 _DECAY = 0.99  # the weight that an observation keeps after each step
 _OVERHEAD = 0.02  # the cost of a draft's launches, sampling and attention, in plain steps
+# A length is never tried unless it would gain this much with every draft right. A try in a batch
+# that is bound by arithmetic costs several plain steps, and could win next to nothing.
+_LEAST_BEST_CASE = 1.1
 
 
 class DraftLength:
@@ -22,7 +25,8 @@ class DraftLength:
         self._accepted = [0.0] * max_drafts  # and those whose draft there was accepted
 
     def choose(self, rows: int) -> int:
-        best, best_rate = 0, 1 / self._forward_cost(rows)
+        plain_rate = 1 / self._forward_cost(rows)
+        best, best_rate = 0, plain_rate
         tokens = chance = rate = 1.0
         draft = _OVERHEAD + self._draft_cost * self._forward_cost(rows)
         for length, (tried, accepted) in enumerate(
@@ -32,7 +36,7 @@ class DraftLength:
             chance *= rate
             tokens += chance
             cost = self._forward_cost(rows * (length + 1)) + length * draft
-            if tokens / cost > best_rate:
+            if tokens / cost > best_rate and (length + 1) / cost > _LEAST_BEST_CASE * plain_rate:
                 best, best_rate = length, tokens / cost
         return best
 

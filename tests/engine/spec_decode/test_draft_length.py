@@ -41,3 +41,9 @@ def test_drafting_comes_back_when_the_drafts_improve():
     policy = on_a_gpu()
     assert np.median(lengths(policy, 4, 0)) == 0
     assert lengths(policy, 4, 0.9, steps=200)[-50:].min() >= 3
+
+
+@pytest.mark.parametrize("draft_cost", [0, 0.07])
+def test_a_batch_that_right_drafts_would_hardly_speed_up_never_tries_any(draft_cost):
+    policy = DraftLength(max_drafts=4, draft_cost=draft_cost, ridge_tokens=5)  # a CPU's
+    assert [policy.choose(rows) for rows in (1, 12, 16, 64)] == [4, 0, 0, 0]
