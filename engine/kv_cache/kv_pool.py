@@ -52,7 +52,7 @@ class KVPool:
         self.all_heads = HeadSlice(layout.heads, layout.heads)
         self._slab_values = layout.slab_bytes // layout.value_bytes
         self.regions = self.view(self.memory, num_blocks)
-        # Each layer's part of the pool and of the block tables. An MTP head's is last.
+        # Each layer's part of the pool and of the block tables. A draft head's is last.
         self.caches = layout.layer_caches(
             device.kernels, self.memory.address, num_blocks, max_depth
         )

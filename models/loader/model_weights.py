@@ -17,7 +17,7 @@ _ALIGNMENT = 256  # bytes
 @dataclass(frozen=True)
 class ModelWeights:
     queue: LoadQueue  # which has filled them
-    sources: Sequence[SwappableSource]  # the model's, and then any MTP head's
+    sources: Sequence[SwappableSource]  # the model's, and then any draft head's
     measured: Sequence[ColumnSquares]  # what rounding has found out about them
 
     @property
