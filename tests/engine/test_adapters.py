@@ -13,6 +13,7 @@ from tests.engine import test_one_answer
 from tests.engine.simulation import make_engine, run_alone
 from tests.engine.test_one_answer import ALONE, LIMITS, STYLES, random_history, text_paths
 from tests.helpers.adapters import request_for, save_adapter
+from tests.helpers.eagle3_heads import add_eagle3
 from tests.helpers.mtp_heads import save_predictable_model
 from tests.helpers.tiny_models import VOCAB
 
@@ -69,11 +70,12 @@ def test_no_history_changes_a_bit_or_keeps_a_slot(
     monkeypatch.setattr(
         test_one_answer, "make_engine", lambda f, **s: engine_with(adapters, f, **s)
     )
-    for seed in range(9 if quantization else 18):
+    for seed in range(9 if quantization else 20):
         drafts = {
             "speculative": [None, "mtp", "ngram"][seed // 3 % 3],
             "adaptive_speculation": False,
         }
+        drafts |= add_eagle3(folder) if seed >= 18 else {}
         slots = [1, 2, 3, 8][seed % 4]
         scheduler = random_history(folder, answers, seed, max_loras=slots, **drafts, **settings)
         assert not scheduler.waiting.slots.running and not scheduler.waiting.tokens

@@ -16,6 +16,7 @@ from tandem.models.loader.mtp_weights import save_head
 from tests.engine.simulation import make_engine, run_alone
 from tests.engine.test_one_answer import LIMITS, STYLES, random_history
 from tests.helpers.chat_tokenizer import add_tokenizer
+from tests.helpers.eagle3_heads import add_eagle3
 from tests.helpers.mtp_heads import random_head, save_predictable_model
 from tests.helpers.overflow import POISON, with_overflow
 from tests.helpers.pangu_reference import Pangu
@@ -113,6 +114,8 @@ def test_no_history_lets_an_overflow_reach_another_request(case):
         random_history(
             overflowing, pairs, seed, deterministic=True, **with_proposer(settings, name)
         )
+    if "pangu" not in (healthy / "config.json").read_text():  # which cannot have such a head
+        random_history(overflowing, pairs, 4, deterministic=True, **settings | add_eagle3(healthy))
 
 
 def test_the_tokens_before_an_overflow_leave_sound_blocks_in_the_cache(case):

@@ -22,6 +22,7 @@ from tests.cluster.simulation.test_random_faults import play
 from tests.engine.distributed.rank_cases import followers
 from tests.engine.simulation import Cluster, evict_to_host, make_engine, run_alone
 from tests.engine.test_one_answer import BETWEEN_PEERS, STYLES, random_history
+from tests.helpers.eagle3_heads import add_eagle3
 from tests.helpers.mtp_heads import random_head
 from tests.helpers.tiny_models import VOCAB
 from tests.helpers.tiny_vision_models import (
@@ -77,8 +78,9 @@ def answers(folder, exact):
 
 def test_batching_cutting_caching_preemption_and_failures_change_no_bit(folder, answers, exact):
     totals = Counter()
-    for seed in range(6):
+    for seed in range(7):
         settings = {"speculative": [None, "mtp"][seed % 2], "encoder_cache_tokens": 1}
+        settings |= add_eagle3(folder) if seed == 6 else {}
         scheduler = random_history(folder, answers, seed, max_model_len=96, **settings, **exact)
         totals.update(vars(scheduler.counters))
     for name in (*BETWEEN_PEERS, "adapter_loads"):  # there is one decode actor, and no adapter

@@ -1,6 +1,7 @@
 """The head that is trained is the head that is served."""
 
 import itertools
+import time
 
 import numpy as np
 import pytest
@@ -183,9 +184,10 @@ def test_a_head_for_latent_attention_learns_and_drafts_in_place_of_the_familys(
     ],
 )
 def test_a_head_that_the_student_does_not_compute_is_refused(tmp_path, family, overrides, feature):
+    """Before any weight is read: the folder has none."""
     AutoConfig.for_model(family, **tiny_settings(family, **overrides)).save_pretrained(tmp_path)
     with pytest.raises(TandemError, match=f"MTP head has {feature}"):
-        check_trainable(read_architecture(tmp_path))
+        train_mtp.train_head(TrainConfig(model=str(tmp_path), out=tmp_path), time.monotonic())
 
 
 def test_paddle_and_pytorch_give_the_same_gradients(tiny_llama):

@@ -4,7 +4,6 @@ On a GPU every token takes every expert, since bfloat16 may decide a near tie th
 """
 
 import random
-import time
 
 import pytest
 import torch
@@ -12,9 +11,7 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tandem import LLM, SamplingParams, TandemError
-from tandem.core.config import TrainConfig
 from tandem.models.registry import read_architecture
-from tandem.training.train_mtp import train_head
 from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.mtp_heads import random_head
 from tests.helpers.pangu_reference import CONFIG, Pangu
@@ -114,9 +111,3 @@ def test_a_config_that_cannot_run_is_refused(tmp_path, change, device, message):
     edit_json(tmp_path / "config.json", **CONFIG | change)
     with pytest.raises(TandemError, match=message):
         read_architecture(tmp_path).check(device)
-
-
-def test_training_a_head_is_refused_before_any_weight_is_read(tmp_path):
-    edit_json(tmp_path / "config.json", **CONFIG)
-    with pytest.raises(TandemError, match="latent attention, which `tandem train-mtp` cannot"):
-        train_head(TrainConfig(model=str(tmp_path), out=tmp_path, minutes=1), time.monotonic())
