@@ -115,8 +115,9 @@ def test_three_drafts_agree_with_the_reference(target, tmp_path, backend, name):
 
 @pytest.mark.parametrize("family", ["gpt_oss", "gemma4_text", "qwen3_5_text", "mistral"])
 def test_it_reads_the_residual_of_other_families(tmp_path, backend, family):
-    # bfloat16 may decide a near tie between experts the other way, so a token takes all.
-    overrides = {"num_experts_per_tok": 8} if family == "gpt_oss" else {}
+    # bfloat16 may decide a near tie between experts the other way, so a token takes all. Older
+    # versions of transformers have a fixed swiglu_limit.
+    overrides = {"num_experts_per_tok": 8, "swiglu_limit": 7.0} if family == "gpt_oss" else {}
     model = save_random_model(tmp_path, family, **overrides)
     head = add_eagle3(tmp_path)["mtp_weights"]
     reference = ReferenceHead(model, LAYER, random_tensors(LAYER, parts=2), (0, 1))
