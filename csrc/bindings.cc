@@ -8,6 +8,7 @@
 #include "bind_expert_parallel.h"
 #include "bind_gated_delta.h"
 #include "bind_lora.h"
+#include "bind_mla_expanded.h"
 #include "bind_moe.h"
 #include "bind_multimodal_merge.h"
 #include "bind_per_layer_input.h"

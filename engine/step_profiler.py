@@ -15,6 +15,7 @@ from tandem.engine.batch_limits import BatchLimits
 from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.runner.model_runner import ModelRunner
 from tandem.engine.scheduler.output import RowStart, SchedulerOutput, StateStart
+from tandem.ops.batch import PromptChunk
 
 # The default target is so many of the shortest step, and no less than a reader could notice.
 _TARGET_STEPS, _MIN_TARGET_MS = 8, 50
@@ -99,6 +100,7 @@ class StepProfiler:
         """One chunk that ends its prompt."""
         start = self._start(0, before + count, before, 1, first_block=0)
         step = _step((start,), ((0, count),), decodes=0)
+        step = replace(step, chunks=(PromptChunk(count, before + count),))
         return StepWork().with_chunk(before, count, logits=1), self._time(step)
 
     def decode(self, rows: int, context: int) -> Measured:

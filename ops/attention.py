@@ -1,12 +1,17 @@
-"""The ops of csrc/attention.h and csrc/mla.h, which read and write the KV cache."""
+"""The ops of csrc/attention.h and csrc/mla*.h, which read and write the KV cache."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.call_recorder import CallRecorder
 from tandem.ops.layer_cache import AttentionCache
+from tandem.ops.quant_gemm import QuantWeights
 from tandem.ops.tensor import Tensor
+
+MIN_EXPANSION_TOKENS = 1024  # with fewer, the absorbed queries leave no room to expand keys in
 
 
 class QKVLayout(NamedTuple):
@@ -155,3 +160,29 @@ class AttentionKernels:
         parts = (queries.absorbed, *rotation, queries.heads, queries.scale)
         sizes = (shape.entries, shape.decodes, shape.tokens, first_key)
         self._c.latent_attention(bound.addresses, *parts, *cache, *sizes, *self._workspace)
+
+    def can_expand_latents(self) -> bool:
+        """Only Hopper can, and the bits differ from those of decoding."""
+        return not self._workspace[1] and self._c.instruction_set() == "sm_90"
+
+    def expanded_latent_attention(
+        self,
+        bound: BoundBatch,
+        queries: LatentQueries,
+        rope: RopeParams,
+        weights: tuple[QuantWeights, QuantWeights],  # the heads' keys', transposed, and values'
+        cache: AttentionCache,
+        out: Tensor,  # [tokens, heads * value_size]
+        shape: StepShape,
+        first_key: int = 0,
+    ) -> None:
+        """Attends for the last entries, as many as `shape` has chunks, to the keys and values that
+        `weights` make of the latents. `queries.absorbed` is its scratch, and needs rows for
+        `MIN_EXPANSION_TOKENS`."""
+        rotation = (queries.full, rope.frequencies, rope.scale, rope.interleaved, queries.rotated)
+        parts = (queries.absorbed, *rotation, queries.heads, queries.scale)
+        sizes = (np.array(shape.chunks, np.int32).tobytes(), shape.entries, shape.tokens, first_key)
+        matrices = (each.data for each in weights)
+        self._c.expanded_latent_attention(
+            bound.addresses, *parts, *matrices, *cache, out, *sizes, *self._workspace
+        )

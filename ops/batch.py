@@ -1,6 +1,7 @@
 """The device's buffers for a batch. csrc/batch.h is the kernels' view of the same."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -119,6 +120,11 @@ class SharedShape:
     has_grammars: bool = False
 
 
+class PromptChunk(NamedTuple):
+    tokens: int
+    context: int  # the positions up to its last token
+
+
 @dataclass(frozen=True)
 class StepShape:
     """The sizes that a step is launched with. Upper bounds: the device may run fewer tokens."""
@@ -130,6 +136,7 @@ class StepShape:
     multimodal_merge: MultimodalMerge | None = None  # if the step has pictures
     shared: SharedShape | None = None  # None if no group has more than this one
     has_adapters: bool = False  # whether any row may have one
+    chunks: tuple[PromptChunk, ...] = ()  # of the entries after the decoding ones, if known
 
     @classmethod
     def for_drafts(cls, decodes: int, shared: SharedShape | None) -> "StepShape":

@@ -23,7 +23,7 @@ from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.norm import Branch
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.specs.feed_forward import MoESpec
-from tandem.ops.batch import StepShape
+from tandem.ops.batch import PromptChunk, StepShape
 from tandem.ops.collectives import ProcessGroup
 from tandem.ops.device import Device
 from tandem.ops.tensor import ITEM_BYTES, Tensor, size_in_bytes
@@ -165,7 +165,8 @@ class OneRank:
 
     def _start(self, starts: Sequence[RowStart], tokens_each: int, decodes: int) -> None:
         entries, count = tuple((start.row, tokens_each) for start in starts), len(starts)
-        self._shape = StepShape(count, decodes, count, count * tokens_each)
+        chunks = tuple(PromptChunk(tokens_each, s.computed + tokens_each) for s in starts[decodes:])
+        self._shape = StepShape(count, decodes, count, count * tokens_each, chunks=chunks)
         self._writer.apply(
             SchedulerOutput(tuple(starts), False, (), entries, decodes, count), count
         )

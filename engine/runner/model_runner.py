@@ -164,7 +164,7 @@ class ModelRunner:
             inputs = step.encoder_inputs
             merge = self.encoder(inputs, entries) if self.encoder and inputs else None
             sizes = (entries, step.decodes, step.sampled, tokens)
-            self.shape = StepShape(*sizes, merge, step.shared, adapts)
+            self.shape = StepShape(*sizes, merge, step.shared, adapts, step.chunks)
         self.adapters.load(step.adapter_loads)
         self._writer.apply(step, size or entries)
         for state in (start.state for start in step.starts):

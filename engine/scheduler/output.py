@@ -11,7 +11,7 @@ from tandem.core.pictures import Picture
 from tandem.core.request import Request
 from tandem.engine.scheduler.adapter_slots import AdapterLoad
 from tandem.engine.sequence import Sequence
-from tandem.ops.batch import SharedShape
+from tandem.ops.batch import PromptChunk, SharedShape
 
 
 class RowStatus(IntEnum):
@@ -94,6 +94,7 @@ class SchedulerOutput:
     shared: SharedShape | None = None  # if there are other attention groups
     has_adapters: bool = False
     adapter_loads: tuple[AdapterLoad, ...] = ()
+    chunks: tuple[PromptChunk, ...] = ()  # of the entries after the decoding ones
 
 
 @dataclass(frozen=True)

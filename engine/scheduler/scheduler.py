@@ -31,6 +31,7 @@ from tandem.engine.scheduler.waiting_queue import WaitingQueue
 from tandem.engine.sequence import Sequence, SequenceStatus
 from tandem.engine.spec_decode.draft_length import DraftLength
 from tandem.engine.spec_decode.draft_tracker import DraftTracker
+from tandem.ops.batch import PromptChunk
 
 _FINISH_REASONS: dict[int, FinishReason] = {
     RowStatus.STOPPED: "stop",
@@ -234,8 +235,9 @@ class Scheduler:
         counts = [width] * decodes
         keys = sum(map(attrgetter("computed"), sequences))
         self.last_work = self._last_decoding = StepWork(decodes * width, decodes * width, keys)
-        if self._prompts.tokens:
-            self._add_prompt_chunks(runnable, sequences, counts)
+        chunks = (
+            self._add_prompt_chunks(runnable, sequences, counts) if self._prompts.tokens else ()
+        )
         if not sequences:
             return None
         self.step_totals.add_rows(decodes, keys)
@@ -249,6 +251,7 @@ class Scheduler:
             sampled=len(sequences) - bool(sequences[-1].unscheduled),
             width=width,
             encoder_inputs=self.encoder_cache.end_step(),
+            chunks=chunks,
         )
         if self.guided or self._with_logprobs:
             step = with_step_options(step, sequences)
@@ -290,20 +293,22 @@ class Scheduler:
 
     def _add_prompt_chunks(
         self, runnable: Iterable[Sequence], sequences: list[Sequence], counts: list[int]
-    ) -> None:
+    ) -> tuple[PromptChunk, ...]:
         """Time limits a step only while a stream waits for it, or may do so before it ends."""
         prompts = self._prompts.next_step(filter(attrgetter("unscheduled"), runnable))
         size, decoding = self.limits.token_budget, self._last_decoding
         is_awaited = decoding.tokens or self.peers_decode or self.reserved or self.awaiting_masks
         if self.step_budget and is_awaited:
             size = size_by_time(self.step_budget, decoding, prompts)
-        room, entry = size - sum(counts), len(sequences)
+        room, entry, chunks = size - sum(counts), len(sequences), []
         for sequence, chunk in cut_chunks(prompts, room, self.encoder_cache, entry):
             self._prompts.advance(sequence, count := len(chunk))
             logits = count if sequence.needs_prompt_logprobs else not sequence.unscheduled
             self.last_work = self.last_work.with_chunk(chunk.start, count, logits)
             sequences.append(sequence)
             counts.append(count)
+            chunks.append(PromptChunk(count, chunk.stop))
+        return tuple(chunks)
 
     # 3. Its output comes back.
 

@@ -1,22 +1,25 @@
 """Multi-head latent attention (MLA): the cache holds a latent vector and a rotated key a token.
 
-No head's keys or values are ever computed. Its key matrix is absorbed into its query instead, and
-its value matrix is applied to the weighted mean of the latent vectors. Prefill takes the same path
-as decoding, which costs more arithmetic but gives both the same sums.
+In the absorbed form no head's keys or values are computed. Its key matrix is absorbed into its
+query, and its value matrix is applied to the weighted mean of the latent vectors. Decoding takes
+that form, and so do prompts where both must have the same sums. Otherwise Hopper expands a prompt's
+context to keys and values, if that is cheaper.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 
 from tandem.models.layers.attention import make_rope_params
+from tandem.models.layers.latent_expansion import ExpansionCosts
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.layers.linear import PackedLinear
 from tandem.models.layers.lora import LoraState
 from tandem.models.layers.norm import run_norm
 from tandem.models.lora.slot_layout import LoraPart
 from tandem.models.specs.latent_attention import MLASpec
-from tandem.ops.attention import LatentQueries, RopeParams
-from tandem.ops.batch import BoundBatch, StepShape
+from tandem.ops.attention import MIN_EXPANSION_TOKENS, LatentQueries, RopeParams
+from tandem.ops.batch import BoundBatch, PromptChunk, StepShape
 from tandem.ops.device import Device
 from tandem.ops.layer_cache import AttentionCache
 from tandem.ops.quant_gemm import DeferredNorm
@@ -38,6 +41,7 @@ class LatentAttentionBuffers:
     queries: LatentQueries
     attended: Tensor  # [tokens, heads * value_size]
     attended_by_head: Tensor  # the same as [tokens * heads, value_size]
+    count_expanded: Callable[[tuple[PromptChunk, ...]], int] | None  # None if none can be
 
     @classmethod
     def allocate(cls, device: Device, latent: MLASpec, tokens: int) -> "LatentAttentionBuffers":
@@ -49,7 +53,12 @@ class LatentAttentionBuffers:
         head_dim = latent.key_size + rope_dim
         full_queries = zeros(tokens, heads * head_dim)
         by_head = device.kernels.view(full_queries.data_ptr(), (rows, head_dim))
-        absorbed, rotated = zeros(rows, latent.rank), zeros(rows, rope_dim)
+        count_expanded, least = None, 0
+        if latent.is_expandable and device.kernels.can_expand_latents():
+            costs = ExpansionCosts(latent, device.attention_rows)
+            count_expanded = lru_cache(1)(costs.count_expanded)  # all layers ask the same
+            least = MIN_EXPANSION_TOKENS * heads
+        absorbed, rotated = zeros(max(rows, least), latent.rank), zeros(rows, rope_dim)
         scale = latent.rope.latent_score_scale() * head_dim**-0.5
         return cls(
             latent,
@@ -60,6 +69,7 @@ class LatentAttentionBuffers:
             queries=LatentQueries(by_head, absorbed, rotated, heads, scale),
             attended=attended,
             attended_by_head=device.kernels.view(attended.data_ptr(), (rows, latent.value_size)),
+            count_expanded=count_expanded,
         )
 
     def build_layer(self, loader: LayerLoader, first_key: int) -> "LatentAttention":
@@ -110,6 +120,27 @@ class LatentAttention:
         buffers, kernels, tokens = self._buffers, self._kernels, shape.tokens
         if buffers.latent_queries is not None:
             self._query(buffers.latent_queries, buffers.full_queries, tokens)
+        chunks = self._expanded_chunks(shape)
+        if entries := shape.entries - len(chunks):
+            rest = tokens - sum(chunk.tokens for chunk in chunks)
+            self._attend_absorbed(batch, cache, StepShape(entries, shape.decodes, 0, rest))
+        if chunks:  # last, since `rest` is only a bound and may reach into these chunks
+            weights = (self._absorb.weights, self._expand.weights)
+            inputs = (batch, buffers.queries, buffers.rope_params, weights, cache)
+            kernels.expanded_latent_attention(
+                *inputs, buffers.attended, replace(shape, chunks=chunks), self._first_key
+            )
+        self._output(buffers.attended, out, tokens)
+
+    def _expanded_chunks(self, shape: StepShape) -> tuple[PromptChunk, ...]:
+        """Adapters apply only to the absorbed form."""
+        count_expanded, chunks = self._buffers.count_expanded, shape.chunks
+        if not count_expanded or not chunks or shape.has_adapters:
+            return ()
+        return chunks[len(chunks) - count_expanded(chunks) :]
+
+    def _attend_absorbed(self, batch: BoundBatch, cache: AttentionCache, shape: StepShape) -> None:
+        buffers, kernels, tokens = self._buffers, self._kernels, shape.tokens
         queries = buffers.queries
         self._absorb(queries.full, queries.absorbed, tokens)  # the part that RoPE leaves alone
         if self._lora:
@@ -118,7 +149,6 @@ class LatentAttention:
         self._expand(queries.absorbed, buffers.attended_by_head, tokens)
         if self._lora:
             self._lora.expand(tokens)
-        self._output(buffers.attended, out, tokens)
 
 
 def _load_per_head(loader: LayerLoader, latent: MLASpec) -> list[PackedLinear]:

@@ -27,6 +27,20 @@ class MLASpec:
     bias: bool = False  # on the projections from and to the hidden state
     interleaved: bool = True  # RoPE rotates neighbouring pairs
 
+    @property
+    def absorbed_pair_flops(self) -> int:
+        """Of one head, for a token and one that it attends to."""
+        return 2 * (2 * self.rank + self.rope_dim)
+
+    @property
+    def expanded_pair_flops(self) -> int:
+        return 2 * (self.key_size + self.rope_dim + self.value_size)
+
+    @property
+    def is_expandable(self) -> bool:
+        """Whether Hopper has a kernel for the expanded form of these heads."""
+        return self.key_size == self.value_size == 128
+
     def weight_shapes(self, hidden: int) -> Shapes:
         heads, rank = self.heads, self.rank
         queries, values = heads * (self.key_size + self.rope_dim), heads * self.value_size

@@ -46,6 +46,11 @@ class HostKVPool:
     def store(self, locations, vectors):
         self._slabs["vectors"][locations[0], :, locations[1]] = self._to_activations(vectors)
 
+    def mark_overflowed(self, block, slot):
+        """As `cache_latents` leaves a latent vector that has."""
+        self._slabs["vectors"][block, :, slot] = 0
+        self._slabs["rotated"][block, :, slot, 0] = self._to_activations(np.nan)
+
     def write(self, locations, codes, scales):
         (block, slot), slabs = locations, self._slabs
         slabs["vectors"][block, :, slot], slabs["scales"][block, :, slot] = codes, scales

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from tandem import LLM, SamplingParams, TandemError
 from tandem.core.config import TrainConfig
+from tandem.models.layers.latent_expansion import ExpansionCosts
 from tandem.models.registry import read_architecture
 from tandem.training.train_mtp import train_head
 from tests.helpers.agreement import TOLERANCE, assert_agrees
@@ -52,6 +53,25 @@ def answers(folder, **settings):
 def test_deepseek_agrees(name, tmp_path, backend):
     reference = save_deepseek(tmp_path, backend, **DEEPSEEK_VARIANTS[name])
     assert_agrees(reference, answers(tmp_path), TOLERANCE[backend.device])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", ["auto", "int8"])
+def test_expanded_prompts_agree(tmp_path, backend, monkeypatch, cache):
+    """Half of each step's chunks are expanded, beside absorbed ones and decoding rows."""
+    if not backend.open(1).kernels.can_expand_latents():
+        pytest.skip("needs Hopper")
+    steps = []
+
+    def count_expanded(_, chunks):
+        steps.append(chunks)
+        return (len(chunks) + 1) // 2
+
+    monkeypatch.setattr(ExpansionCosts, "count_expanded", count_expanded)
+    reference = save_deepseek(tmp_path, backend, qk_nope_head_dim=128, v_head_dim=128)
+    rounding = 0.06 if cache == "int8" else 0
+    assert_agrees(reference, answers(tmp_path, kv_cache_dtype=cache), rounding + TOLERANCE["cuda"])
+    assert max(map(len, steps)) > 1 and any(c.tokens < c.context == 200 for s in steps for c in s)
 
 
 @pytest.mark.parametrize("library", ["paddle", "torch"])
