@@ -6,6 +6,8 @@ from tandem.ops.call_recorder import CallRecorder
 from tandem.ops.quant_gemm import Fp8Rows, QuantWeights
 from tandem.ops.tensor import Tensor
 
+_MAX_FUSED_TOKENS = 8
+
 
 @dataclass(frozen=True)
 class Routing:
@@ -58,6 +60,26 @@ class MoeKernels:
             *inputs, *weights.arguments, bias, out, tokens, *rows, scratch, *self._workspace
         )
 
+    def can_fuse_experts(self, tokens: int) -> bool:
+        """Whether to give `moe_route` the experts' projections. Their bits then depend on the
+        batch."""
+        is_allowed = tokens <= _MAX_FUSED_TOKENS and not self._workspace[1]
+        return is_allowed and self._c.instruction_set() == "sm_90"
+
+    def bind_projection(
+        self,
+        x: Tensor,
+        weights: QuantWeights,
+        routing: Routing,
+        out: Tensor,
+        tokens: int,
+        scratch: Tensor | None = None,
+        bias: Tensor | None = None,
+    ) -> bytes:
+        """A `moe_gemm` for `moe_route` to run. It is `spread` if the weights are gated."""
+        sizes = (tokens, routing.topk_weights.shape[1])
+        return bytes(self._c.bind_projection(x, *weights.arguments, bias, out, scratch, *sizes))
+
     def moe_route(
         self,
         token_rows: Tensor | None,  # [tokens] int32; a negative one skips its token
@@ -71,15 +93,19 @@ class MoeKernels:
         expert_scales: Tensor | None = None,  # [experts] float32
         expert_tokens: Tensor | None = None,  # [experts] int32, to which each one's are added
         padded: int = 0,
+        projections: tuple[bytes, bytes] | None = None,  # gate and up, then down
     ) -> None:
         """Scores the experts, chooses by score plus bias, and lists each one's rows. With
         `expert_scales`, the chosen scores are divided by their sum and then scaled.
 
         If the routing has `topk_ids`, it writes those in place of the lists, for `padded` tokens.
+        It runs any `projections` too, in one kernel if it can. Then the lists are not written, and
+        only the counts of idle experts are zero.
         """
         choices = (routing.experts, routing.topk_weights, routing.topk_ids, *routing.lists)
         rest = (tokens, padded or tokens, logit_bias, expert_scales, expert_tokens)
-        self._c.moe_route(token_rows, logits, bias, sigmoid, *groups, *choices, *rest)
+        fused = (projections and b"".join(projections), *self._workspace)
+        self._c.moe_route(token_rows, logits, bias, sigmoid, *groups, *choices, *rest, *fused)
 
     def moe_combine(
         self,

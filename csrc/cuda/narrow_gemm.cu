@@ -3,6 +3,7 @@
 // A thread block takes 8 outputs for 8 tokens, and its warps take turns along the inputs. They load
 // their first weights straight into registers while earlier kernels still run.
 #include "skinny_gemm.cuh"
+#include "smem_carveout.cuh"
 #include "tiles.cuh"
 
 namespace tandem {
@@ -70,6 +71,7 @@ bool is_narrow(const GemmParams& p) {
 
 void narrow_gemm(const GemmParams& p) {
   require_multiple_of_8(p.weight.columns);
+  leave_smem_for_others<narrow_gemm_kernel>();
   launch(narrow_gemm_kernel, grid_of(p), 32 * kWarps, p);
 }
 

@@ -5,34 +5,26 @@
 // groups and their inputs, into a ring of stages. Each other warp multiplies one tile of every
 // stage.
 #if TANDEM_ARCH == 90
-#include "hopper.cuh"
-#include "quant_gemm_dequantize.cuh"
-#include "quant_gemm_tiles.cuh"
+#include "quant_gemm_skinny.cuh"
+#include "smem_carveout.cuh"
 
 namespace tandem {
 namespace {
 
 constexpr int kMaxWarps = 16, kMaxStages = 16, kMaxSharedBytes = 200 << 10;
 
-// Shared memory has the barriers, the warps' sums as [warps, tokens, rows], and then the stages.
-struct Plan {
-  int warps;  // that multiply; a power of two
+// Shared memory has the barriers, the warps' sums, and then the stages.
+struct Plan : SkinnyStage {
   int stages, tiles;
-  int ring, stage_bytes;
-  int groups, x, x_stride;  // within a stage, which starts with the tiles; all in bytes
+  int ring;  // in bytes
 
-  Plan(const Gemm& g, int warps, int max_bytes) : warps(warps) {
-    const Element element = g.weights.format.element;
-    tiles = ceil_div(g.weights.columns, kTileInputs);
+  Plan(const Gemm& g, int warps, int max_bytes)
+      : SkinnyStage(g.weights.format, g.tokens, warps), tiles(tiles_of(g)) {
     ring = 2 * kMaxStages * sizeof(Barrier) + warps * g.tokens * kStripRows * sizeof(float);
-    groups = warps * kStripRows * kTileInputs * bits_of(element) / 8;
-    x = groups + g.weights.format.groups(warps * kTileInputs) * group_bytes(element);
-    x_stride = warps * 128 + 16;  // the 16 move each token to other memory banks
-    stage_bytes = ceil_div(x + g.tokens * x_stride, 128) * 128;
-    stages = std::min(std::clamp((max_bytes - ring) / stage_bytes, 2, kMaxStages),
-                      ceil_div(tiles, warps));
+    stages =
+        std::min(std::clamp((max_bytes - ring) / bytes, 2, kMaxStages), ceil_div(tiles, warps));
   }
-  int bytes() const { return ring + stages * stage_bytes; }
+  HOST_DEVICE int start_of(int stage) const { return ring + stage * bytes; }
 };
 
 struct Barriers {
@@ -42,23 +34,12 @@ struct Barriers {
 template <class W>
 __device__ void produce(const Gemm& g, const Plan& plan, TokenTile tile, int own_row,
                         char* shared) {
-  constexpr int kGroupBytes = group_bytes(W::kElement), kTileBytes = sizeof(typename W::Tile);
   auto& barriers = *reinterpret_cast<Barriers*>(shared);
-  const int lane = threadIdx.x % 32, runs = ceil_div(plan.tiles, plan.warps);
-  const char* codes = g.matrix(tile.matrix) + int64_t{blockIdx.x} * g.layout.tiles * kTileBytes;
-  const char* groups =
-      g.matrix(tile.matrix) + g.layout.scales + int64_t{blockIdx.x} * g.layout.groups * kGroupBytes;
+  const int runs = ceil_div(plan.tiles, plan.warps);
   const auto copy_weights = [&](int run, int stage) {
-    const int first = run * plan.warps, count = min(plan.warps, plan.tiles - first);
-    const int group = first * kTileInputs >> g.layout.group_shift;
-    const int groups_bytes = min(plan.x - plan.groups, (g.layout.groups - group) * kGroupBytes);
-    char* target = shared + plan.ring + stage * plan.stage_bytes;
-    Barrier& full = barriers.full[stage];
-    if (lane > 0) return;
-    full.arrive_and_expect(count * kTileBytes + groups_bytes);
-    copy_bulk(target, codes + first * kTileBytes, count * kTileBytes, full);
-    if (groups_bytes)
-      copy_bulk(target + plan.groups, groups + group * kGroupBytes, groups_bytes, full);
+    if (threadIdx.x % 32) return;
+    plan.copy_weights<W>(g, tile.matrix, blockIdx.x, run * plan.warps,
+                         shared + plan.start_of(stage), barriers.full[stage]);
   };
   for (int run = 0; run < plan.stages; ++run) copy_weights(run, run);
 
@@ -70,42 +51,18 @@ __device__ void produce(const Gemm& g, const Plan& plan, TokenTile tile, int own
       fence_async_proxy();
       copy_weights(run, stage);
     }
-    const int start = run * plan.warps * 128, bytes = min(plan.warps * 128, g.row_bytes - start);
-    char* target = shared + plan.ring + stage * plan.stage_bytes + plan.x + lane * plan.x_stride;
-    if (lane == 0) barriers.full[stage].arrive_and_expect(tile.end * bytes);
-    __syncwarp();
-    if (lane < tile.end) copy_bulk(target, x + start, bytes, barriers.full[stage]);
+    plan.copy_inputs(g, x, tile.end, run * plan.warps, shared + plan.start_of(stage),
+                     barriers.full[stage]);
     if (++stage == plan.stages) stage = 0, ++phase;
   }
 }
 
-// Tokens that the tile lacks spoil only sums that are not written.
 template <class W>
 __device__ void consume(Sums<8>& sums, const Gemm& g, const Plan& plan, char* shared, int warp) {
   auto& barriers = *reinterpret_cast<Barriers*>(shared);
-  const int lane = threadIdx.x % 32;
-  const int own_codes = warp * sizeof(typename W::Tile);
-  const int own_groups = plan.groups + W::groups_offset(g.layout, warp);
-  const int own_x =
-      plan.x + min(lane % 8, g.tokens - 1) * plan.x_stride + warp * 128 + lane / 8 * 16;
   for (int tile = warp, stage = 0, phase = 0; tile < plan.tiles; tile += plan.warps) {
-    const char* start = shared + plan.ring + stage * plan.stage_bytes;
     barriers.full[stage].wait(phase);
-    const Dequantizer<W> dequantize(
-        reinterpret_cast<const Bf16x8*>(start + own_codes),
-        *reinterpret_cast<const typename W::Groups*>(start + own_groups), g.layout);
-    uint32_t x[2][4], a[4];
-    ldmatrix<false>(x[0], reinterpret_cast<const Bf16x8*>(start + own_x));
-    ldmatrix<false>(x[1], reinterpret_cast<const Bf16x8*>(start + own_x + 64));
-    if (const int vecs = g.row_bytes / 16 - 8 * tile; __builtin_expect(vecs < 8, 0)) {
-#pragma unroll
-      for (int i = 1; i < 8; ++i) x[i / 4][i % 4] = i < vecs ? x[i / 4][i % 4] : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      dequantize(a, i / 2, i % 2);
-      mma(sums[i % 2][0], a, x[i / 4][i & 2], x[i / 4][(i & 2) + 1]);
-    }
+    plan.multiply<W>(sums, g, shared + plan.start_of(stage), warp, tile);
     barriers.empty[stage].arrive_as_warp();
     if (++stage == plan.stages) stage = 0, ++phase;
   }
@@ -127,20 +84,16 @@ __global__ void __launch_bounds__(32 * (kMaxWarps + 1), 2)
   // A kernel must not end before the one before it, so the first tile waits even if it is empty.
   if (tile.end == 0) return blockIdx.y ? void() : wait_for_prior_kernels();
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  float4* all = reinterpret_cast<float4*>(shared + sizeof(Barriers));
+  const WarpSums all{reinterpret_cast<float4*>(shared + sizeof(Barriers)), plan.warps, g.tokens};
   if (warp < plan.warps) {
     Sums<8> sums = {};
     consume<W>(sums, g, plan, shared, warp);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int token = lane % 4 * 2 + i;
-      if (token < tile.end) all[(warp * g.tokens + token) * 8 + lane / 4] = four_sums<8>(sums, i);
-    }
+    all.store(sums, warp, tile.end);
     __syncwarp();
     asm volatile("bar.arrive 1, %0;" ::"r"(blockDim.x) : "memory");
     return;
   }
-  // The producer also adds up the warps' sums: a lane has four outputs, of two tokens at most.
+  // The producer also adds up the warps' sums.
   const int output = blockIdx.x * kStripRows + lane % 8 * 4;
   const float4 scales = g.row_scales(tile.matrix, output);
   const int own_row = g.row(tile.matrix, min(lane, tile.end - 1));
@@ -148,15 +101,7 @@ __global__ void __launch_bounds__(32 * (kMaxWarps + 1), 2)
   produce<W>(g, plan, tile, own_row, shared);
   __syncwarp();
   asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory");
-  for (int first = 0; first < tile.end; first += 4) {
-    const int token = min(first + lane / 8, tile.end - 1),
-              row = __shfl_sync(kFullWarp, own_row, token);
-    float4 sum{};
-#pragma unroll 4
-    for (int other = 0; other < plan.warps; ++other)
-      sum = sum + all[(other * g.tokens + token) * 8 + lane % 8];
-    writer.write(first + lane / 8 < tile.end ? row : -1, sum * scales);
-  }
+  all.write(writer, scales, own_row, tile.end);
 }
 
 }  // namespace
@@ -182,10 +127,11 @@ void skinny_quant_gemm(const Gemm& g) {
   const int kilobytes = spreads ? share : is_wide ? 40 : std::clamp(100 / each_sm, least, 55);
   const int warps = (each_sm == 1 || is_wide ? 8 : 4) << (spreads && each_sm <= 2);
   const Plan plan(g, warps, kilobytes << 10);
-  const int bytes = std::max(spreads ? kilobytes << 10 : 0, plan.bytes());
+  const int bytes = std::max(spreads ? kilobytes << 10 : 0, plan.start_of(plan.stages));
   dispatch_element(g.weights.format.element, [&](auto element) {
     constexpr auto kKernel = skinny_quant_gemm_kernel<StageWeights<element(), false>>;
     allow_large_smem<kKernel, kMaxSharedBytes>();
+    leave_smem_for_others<kKernel>();
     launch_with_smem(kKernel, grid, 32 * (plan.warps + 1), bytes, g, plan);
   });
 }

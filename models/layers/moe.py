@@ -12,7 +12,7 @@ from tandem.models.layers.expert_parallel import (
     allocate_routing,
 )
 from tandem.models.layers.layer_loader import LayerLoader
-from tandem.models.layers.linear import GemmScratch
+from tandem.models.layers.linear import ExpertLinear, GemmScratch
 from tandem.models.layers.mlp import GatedMLP, MLPBuffers
 from tandem.models.layers.norm import RMSNorm, run_norm
 from tandem.models.specs.feed_forward import EXPERT_NORMS, SHARED_GATE, MoESpec
@@ -97,10 +97,40 @@ class ExpertSet:
         else:
             self._load_experts(loader, index)
 
-    def route(self, normed: Tensor, tokens: RoutedTokens) -> None:
+    def run(
+        self,
+        for_router: Tensor,
+        normed: Tensor,
+        tokens: RoutedTokens,
+        has_shared: bool,
+        out: Tensor,
+    ) -> None:
+        """If `has_shared`, it adds to what shared experts are writing to `out` on the side
+        stream."""
         moe, buffers = self._experts, self._buffers
         if tokens.count:
-            self._router(normed, buffers.logits, tokens.count)
+            self._router(for_router, buffers.logits, tokens.count)
+        if self._parallel:
+            self._route(tokens)
+            self._parallel(self._multiply, normed, tokens, has_shared, out)
+            return
+        assert tokens.rows is not None
+        if self._kernels.can_fuse_experts(tokens.count):
+            self._route(tokens, self._bind_projections(normed, tokens.count))
+        else:
+            self._route(tokens)
+            self._multiply(normed, buffers.routing, tokens.count)
+        if has_shared:
+            self._kernels.join_side_stream()
+        terms = (buffers.results, buffers.routing, moe.min_total, moe.scale, has_shared)
+        self._kernels.moe_combine(tokens.rows, *terms, out, tokens.count, self._gate_logits)
+
+    def run_for_others(self, normed: Tensor, padded: int, out: Tensor) -> None:
+        """Takes part with no tokens of this group's."""
+        self.run(normed, normed, RoutedTokens(None, 0, padded), False, out)
+
+    def _route(self, tokens: RoutedTokens, projections: tuple[bytes, bytes] | None = None) -> None:
+        moe, buffers = self._experts, self._buffers
         self._kernels.moe_route(
             tokens.rows,
             buffers.logits,
@@ -113,26 +143,16 @@ class ExpertSet:
             self._scales,
             self._expert_tokens,
             tokens.padded,
+            projections,
         )
 
-    def run(self, normed: Tensor, tokens: RoutedTokens, has_shared: bool, out: Tensor) -> None:
-        """It must come next after `route`. If `has_shared`, it adds to what shared experts are
-        writing to `out` on the side stream."""
-        if self._parallel:
-            self._parallel(self._multiply, normed, tokens, has_shared, out)
-            return
-        assert tokens.rows is not None
-        moe, buffers = self._experts, self._buffers
-        self._multiply(normed, buffers.routing, tokens.count)
-        if has_shared:
-            self._kernels.join_side_stream()
-        terms = (buffers.results, buffers.routing, moe.min_total, moe.scale, has_shared)
-        self._kernels.moe_combine(tokens.rows, *terms, out, tokens.count, self._gate_logits)
+    def _bind_projections(self, x: Tensor, tokens: int) -> tuple[bytes, bytes]:
+        def bind(linear: ExpertLinear, x: Tensor, out: Tensor) -> bytes:
+            routing, rest = self._buffers.routing, (linear.scratch.tensor, linear.bias)
+            return self._kernels.bind_projection(x, linear.weights, routing, out, tokens, *rest)
 
-    def run_for_others(self, normed: Tensor, padded: int, out: Tensor) -> None:
-        """Takes part with no tokens of this group's."""
-        self.route(normed, tokens := RoutedTokens(None, 0, padded))
-        self.run(normed, tokens, False, out)
+        routed, results = self._routed, self._buffers.results
+        return bind(self._gate_up, x, routed), bind(self._down, routed, results)
 
     def _multiply(self, x: Tensor | Fp8Rows, routing: Routing, tokens: int) -> None:
         self._gate_up(x, routing, self._routed, tokens)
@@ -220,8 +240,7 @@ class MoE:
         if has_vision and merge:
             rows = [merge.text_rows, merge.vision_rows]
         for experts, own in zip(self._sets, rows, strict=False):
-            experts.route(normed, tokens := _routed_tokens(own, shape))
-            experts.run(normed, tokens, bool(self._shared), out)
+            experts.run(normed, normed, _routed_tokens(own, shape), bool(self._shared), out)
         if has_vision and not merge and shape.shared and shape.shared.has_pictures:
             self._sets[1].run_for_others(normed, shape.shared.tokens, out)
         self._kernels.all_reduce(out, shape.tokens)
@@ -257,8 +276,8 @@ class MoEBesideMLP:
         self._mlp(run_norm(kernels, norm, tokens), out, tokens)
         self._input_norm(norm.residual, None, for_experts, tokens)
         self._router_norm(norm.residual, None, for_router, tokens)
-        self._experts.route(for_router, own := _routed_tokens(batch.buffers.token_rows, shape))
-        self._experts.run(for_experts, own, False, routed := for_router)
+        own = _routed_tokens(batch.buffers.token_rows, shape)
+        self._experts.run(for_router, for_experts, own, False, routed := for_router)
         kernels.join_side_stream()
         kernels.all_reduce(out, tokens)  # a norm needs the sum of all ranks
         kernels.all_reduce(routed, tokens)

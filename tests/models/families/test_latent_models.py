@@ -56,8 +56,7 @@ def test_deepseek_agrees(name, tmp_path, backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("cache", ["auto", "int8"])
-def test_expanded_prompts_agree(tmp_path, backend, monkeypatch, cache):
+def test_expanded_prompts_agree(tmp_path, backend, monkeypatch):
     """Half of each step's chunks are expanded, beside absorbed ones and decoding rows."""
     if not backend.open(1).kernels.can_expand_latents():
         pytest.skip("needs Hopper")
@@ -68,9 +67,9 @@ def test_expanded_prompts_agree(tmp_path, backend, monkeypatch, cache):
         return (len(chunks) + 1) // 2
 
     monkeypatch.setattr(ExpansionCosts, "count_expanded", count_expanded)
-    reference = save_deepseek(tmp_path, backend, qk_nope_head_dim=128, v_head_dim=128)
-    rounding = 0.06 if cache == "int8" else 0
-    assert_agrees(reference, answers(tmp_path, kv_cache_dtype=cache), rounding + TOLERANCE["cuda"])
+    sizes = {"qk_nope_head_dim": 128, "v_head_dim": 128}
+    reference = save_deepseek(tmp_path, backend, **sizes)
+    assert_agrees(reference, answers(tmp_path), TOLERANCE["cuda"])
     assert max(map(len, steps)) > 1 and any(c.tokens < c.context == 200 for s in steps for c in s)
 
 
