@@ -30,6 +30,7 @@ from tandem.models.layers.layer_loader import LayerLoader
 from tandem.models.loader.load_queue import LoadQueue
 from tandem.models.specs.latent_attention import MLASpec
 from tandem.ops.batch import PromptChunk, StepShape
+from tandem.ops.layer_cache import AttentionCache
 from tandem.ops.tensor import Tensor
 
 Chunks = tuple[PromptChunk, ...]
@@ -105,6 +106,7 @@ class Layer:
 
     def _run(self, form: int, shape: StepShape) -> None:
         layer, cache = self._forms[form], self._pool.caches[0]
+        assert isinstance(cache, AttentionCache)
         norm = self._norm.defer(self._residual, None, self._out)
         layer.fill_cache(norm, self._bound, cache, shape.tokens)
         layer.attend(self._bound, cache, shape, self._out)

@@ -52,6 +52,7 @@ class MeasuredRank(_Strict):
     shape: str
     settings: dict[str, str | int]  # of `tandem serve`
     steps: list[MeasuredStep]
+    absorbs_prompts: bool = False  # they were measured without the expanded form of MLA
 
 
 class Record(_Strict):
@@ -84,6 +85,8 @@ def simulate(rank: MeasuredRank, measured_on: Gpu, gpu: Gpu) -> list[NodeStep]:
             memory = RankMemory.of(spec, gpu)
     groups, routed = config.data_parallel_size, routed_layers(spec.architecture)
     dense = spec.architecture.config.num_hidden_layers - routed
+    if rank.absorbs_prompts:
+        measured_on = replace(measured_on, is_hopper=False)
     there, here = (
         StepTimes.of(spec, Machines(each, groups, _NODE_GPUS), memory.round_tokens)
         for each in (measured_on, gpu)

@@ -21,6 +21,7 @@ class Gpu:
     link_gb_per_second: float  # NVLink or PCIe, in one direction
     sms: int
     has_fp8: bool
+    is_hopper: bool = False
     is_measured: bool = False  # Tandem has run on one
 
     @property
@@ -43,10 +44,10 @@ class Gpu:
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        Gpu("h100", 79.18, 3350, 989, 450, 132, has_fp8=True, is_measured=True),
-        Gpu("h200", 139.8, 4800, 989, 450, 132, has_fp8=True, is_measured=True),
-        Gpu("h800", 79.18, 3350, 989, 200, 132, has_fp8=True),
-        Gpu("h100-pcie", 79.18, 2000, 756, 64, 114, has_fp8=True),
+        Gpu("h100", 79.18, 3350, 989, 450, 132, has_fp8=True, is_hopper=True, is_measured=True),
+        Gpu("h200", 139.8, 4800, 989, 450, 132, has_fp8=True, is_hopper=True, is_measured=True),
+        Gpu("h800", 79.18, 3350, 989, 200, 132, has_fp8=True, is_hopper=True),
+        Gpu("h100-pcie", 79.18, 2000, 756, 64, 114, has_fp8=True, is_hopper=True),
         Gpu("a100", 79.2, 2039, 312, 300, 108, has_fp8=False),
         Gpu("a100-40gb", 39.4, 1555, 312, 300, 108, has_fp8=False),
         Gpu("l40s", 44.4, 864, 362, 32, 142, has_fp8=True),

@@ -57,6 +57,7 @@ class AttentionLayers:
     window: float  # infinite for full attention
     token_bytes: float  # of the cache
     pair_flops: int  # for a token and one that it attends to
+    prompt_pair_flops: int  # the same for a prompt's token
 
     def keys(self, context: float) -> float:
         return min(context, self.window)
@@ -81,6 +82,7 @@ class Roofline:
         quantization: str | None = None,
         kv_cache_dtype: KVCacheDType = "auto",
         parallel: ParallelConfig = _ONE_RANK,
+        expands_latents: bool = False,  # whether prompts take MLA's expanded form where they can
     ) -> "Roofline":
         own = shard_architecture(architecture, parallel.tensor, parallel.expert)
         config, precision = architecture.config, architecture.precision(quantization)
@@ -93,7 +95,11 @@ class Roofline:
             cache = mixer.cache_spec()
             token_bytes = layers * _token_bytes(cache, kv_cache_dtype)
             flops = layers * 2 * mixer.heads * (2 * cache.head_dim + cache.rope_dim)
-            attention.append(AttentionLayers(cache.window or math.inf, token_bytes, flops))
+            prompt_flops = flops
+            if expands_latents and isinstance(mixer, MLASpec) and mixer.is_expandable:
+                prompt_flops = layers * mixer.heads * mixer.expanded_pair_flops
+            window = cache.window or math.inf
+            attention.append(AttentionLayers(window, token_bytes, flops, prompt_flops))
         matrices = _sum_matrices(with_first_expert(own), precision, parallel)
         head = config.vocab_size * config.hidden_size // parallel.tensor
         return cls(matrices, head, tuple(attention), state_bytes)
@@ -104,7 +110,7 @@ class Roofline:
         return keys + 2 * self.state_bytes
 
     def attention_flops(self, prompt: float) -> float:
-        return sum(layers.pairs(prompt) * layers.pair_flops for layers in self.attention)
+        return sum(each.pairs(prompt) * each.prompt_pair_flops for each in self.attention)
 
     def seconds(self, lengths: Sequence[tuple[int, int]], bandwidth: float, flops: float) -> float:
         """For requests of these prompt and output lengths, which come at once: prefill at the

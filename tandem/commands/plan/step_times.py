@@ -48,7 +48,9 @@ class StepTimes:
     @classmethod
     def of(cls, spec: EngineSpec, machines: Machines, round_tokens: int) -> "StepTimes":
         architecture, config, parallel = spec.architecture, spec.config, spec.config.parallel
-        roofline = Roofline.of(architecture, config.quantization, config.kv_cache_dtype, parallel)
+        expands = machines.gpu.is_hopper and not config.deterministic
+        formats = (config.quantization, config.kv_cache_dtype)
+        roofline = Roofline.of(architecture, *formats, parallel, expands)
         is_fp8 = any(each.are_experts and each.element == "fp8" for each in roofline.matrices)
         collectives = CollectiveTimes.of(
             architecture, parallel, machines, config.deterministic, is_fp8 and machines.gpu.has_fp8

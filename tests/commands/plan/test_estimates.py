@@ -18,6 +18,7 @@ from tandem.commands.plan.model_source import open_model
 from tandem.commands.plan.rank_memory import RankMemory
 from tandem.commands.plan.roofline import Roofline
 from tandem.commands.plan.speed import GroupSpeed
+from tandem.commands.plan.step_times import StepTimes
 from tandem.core.config import ServeConfig
 from tandem.engine.memory import weight_bytes
 from tandem.ops.quant_gemm import MatrixShape, QuantFormat
@@ -146,6 +147,16 @@ def test_the_roofline_counts_stored_bytes_chosen_experts_and_windows():
     roofline = Roofline.of(spec_of(shape("gemma-3-12b")).architecture)
     pairs = 8 * sum(range(4096)) + 40 * sum(min(n, 1024) for n in range(4096))
     assert roofline.attention_flops(4096) == pytest.approx(4 * 16 * 256 * pairs, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("gpu", "deterministic", "width"),
+    [("h100", False, 320), ("h100", True, 1088), ("a100", False, 1088)],
+)
+def test_latent_prompts_are_expanded_only_where_a_step_would(gpu, deterministic, width):
+    spec = spec_of(shape("deepseek-v3") | {"num_hidden_layers": 4}, deterministic=deterministic)
+    roofline = StepTimes.of(spec, Machines(GPUS[gpu], 1, 8), 4096).roofline
+    assert roofline.attention_flops(1000) == 4 * 128 * width * 1000**2
 
 
 def test_the_roofline_reads_and_writes_a_recurrent_state():

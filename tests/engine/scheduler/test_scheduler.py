@@ -160,6 +160,8 @@ def test_a_long_prompt_runs_in_chunks_beside_decoding_rows():
         [1, 7],
         [1],
     ]
+    chunks = [step.chunks for step in loop.steps[:5]]
+    assert chunks == [((2, 2),), ((9, 9),), ((9, 18),), ((7, 25),), ()]
 
 
 def test_prompts_that_arrive_together_share_their_prefix():
