@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tandem import LLM, SamplingParams, TandemError
+from tandem.models.layers.latent_expansion import ExpansionCosts
 from tandem.models.registry import read_architecture
 from tests.helpers.agreement import TOLERANCE, assert_agrees
 from tests.helpers.mtp_heads import random_head
@@ -49,6 +50,24 @@ def answers(folder, **settings):
 def test_deepseek_agrees(name, tmp_path, backend):
     reference = save_deepseek(tmp_path, backend, **DEEPSEEK_VARIANTS[name])
     assert_agrees(reference, answers(tmp_path), TOLERANCE[backend.device])
+
+
+@pytest.mark.gpu
+def test_expanded_prompts_agree(tmp_path, backend, monkeypatch):
+    """Half of each step's chunks are expanded, beside absorbed ones and decoding rows."""
+    if not backend.open(1).kernels.can_expand_latents():
+        pytest.skip("needs Hopper")
+    steps = []
+
+    def count_expanded(_, chunks):
+        steps.append(chunks)
+        return (len(chunks) + 1) // 2
+
+    monkeypatch.setattr(ExpansionCosts, "count_expanded", count_expanded)
+    sizes = {"qk_nope_head_dim": 128, "v_head_dim": 128}
+    reference = save_deepseek(tmp_path, backend, **sizes)
+    assert_agrees(reference, answers(tmp_path), TOLERANCE["cuda"])
+    assert max(map(len, steps)) > 1 and any(c.tokens < c.context == 200 for s in steps for c in s)
 
 
 @pytest.mark.parametrize("library", ["paddle", "torch"])
