@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from tandem.core.errors import TandemError, short_repr
+from tandem.models.loader.pickle_limits import check_pickle
 from tandem.models.loader.stored_tensor import (
     NUMPY_TYPES,
     Span,
@@ -79,9 +80,6 @@ def _strip_values(file: io.BufferedReader, file_size: int) -> tuple[bytes, list[
             file.read(8)
         elif (width := widths.get(code, -1)) >= 0:
             opcodes += code + file.read(width)
-            # The unpickler makes a table as long as the highest index.
-            if code == pickle.LONG_BINPUT and int.from_bytes(opcodes[-4:], "little") > len(opcodes):
-                raise ValueError(f"at byte {file.tell():,}")
         elif code in (pickle.SHORT_BINUNICODE, pickle.LONG1):
             size = file.read(1)
             opcodes += code + size + file.read(int.from_bytes(size))
@@ -89,7 +87,8 @@ def _strip_values(file: io.BufferedReader, file_size: int) -> tuple[bytes, list[
             opcodes += code + file.readline(_MAX_NAME_BYTES) + file.readline(_MAX_NAME_BYTES)
         else:
             raise ValueError(f"at byte {file.tell():,}")
-    return bytes(opcodes + pickle.STOP), runs
+    check_pickle(stripped := bytes(opcodes + pickle.STOP))
+    return stripped, runs
 
 
 def _skip_run(file: io.BufferedReader, code: bytes, file_size: int) -> Span | _Text:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tandem.core.errors import TandemError, short_repr
+from tandem.models.loader.pickle_limits import check_pickle
 from tandem.models.loader.stored_tensor import Span, StoredTensor, damaged_file_error, file_version
 
 _STORAGES = {  # safetensors' name for each type, and its bytes
@@ -28,7 +29,7 @@ _STORAGES = {  # safetensors' name for each type, and its bytes
     "Bool": ("BOOL", 1),
 }
 _MEMBER_HEADER = struct.Struct("<26xHH")  # it ends in the lengths of the two fields that follow it
-_MAX_PICKLE_BYTES = 16 << 20
+_MAX_PICKLE_BYTES = 1 << 20  # enough for 10,000 tensors
 
 
 class _Storage(NamedTuple):
@@ -58,11 +59,12 @@ def read_torch_header(file: io.BufferedReader) -> list[StoredTensor]:
         if "byteorder" in members and archive.open(members["byteorder"]).read(8) != b"little":
             raise TandemError(f"{path} is big-endian; save it as safetensors")
         described = archive.open(members["data.pkl"]).read(_MAX_PICKLE_BYTES)
+        check_pickle(described)
         content = _Unpickler(path, described).load()
         if not (isinstance(content, dict) and all(isinstance(v, _View) for v in content.values())):
             raise TandemError(f"{path} holds more than a state dict; save the tensors alone")
         return [
-            _locate(file, members[f"data/{view.storage.key}"], str(name), view)
+            _locate(file, members["data/" + view.storage.key], str(name), view)
             for name, view in content.items()
         ]
     except (TandemError, OSError):

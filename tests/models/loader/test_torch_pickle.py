@@ -63,3 +63,25 @@ def test_what_cannot_be_read_in_place_is_refused(path, message):
     DAMAGE[message](path)
     with pytest.raises(TandemError, match=message):
         read_header(path)
+
+
+@pytest.mark.parametrize(
+    ("described", "message"),
+    [
+        (b"}r\0\0\0\2", "a memo index of 33,554,432"),
+        (b"}K\1" + b"\x85" * 1_000_000 + b"K\1s", "over 1,000 parts"),  # a key of nested tuples
+        (b"}K\1" + b"2\x86" * 60 + b"K\1s", "over 1,000 parts"),  # each holds the last one twice
+        (b"}K\1" + b"q\0h\0\x86" * 60 + b"K\1s", "over 1,000 parts"),  # the same through the memo
+    ],
+    ids=["memo", "deep", "copied", "shared"],
+)
+@pytest.mark.parametrize("name", [TORCH_FILE, "model_state.pdparams"])
+def test_a_small_pickle_cannot_take_the_process_down(tmp_path, name, described, message):
+    path, whole = tmp_path / name, b"\x80\2" + described + b"."
+    if name == TORCH_FILE:
+        torch.save(STATE, path)
+        rewrite(path, lambda member, data: whole if member.endswith("data.pkl") else data)
+    else:
+        path.write_bytes(whole)
+    with pytest.raises(TandemError, match=message):
+        read_header(path)
