@@ -57,12 +57,18 @@ def json_rule(schema: dict[str, Any] | None, lenient: bool = False) -> str:
 
 def _json_rule(schema: Any, options: Options) -> str:
     """Many requests in a row tend to have the same schema."""
+    if packed := _pack(schema):
+        return _packed_json_rule(packed, options)
+    return rewritten_json_rule(rewrite_schema(schema, options))
+
+
+def _pack(schema: Any) -> bytes | None:
+    """Unlike equality, these bytes tell 1 from true, and one order of the keys from another."""
     try:
-        # Unlike equality, it tells 1 from true, and one order of the keys from another.
         packed = marshal.dumps(schema, _MARSHAL_VERSION)
     except ValueError:  # nested too deeply, or with a subclass of a built-in type
-        return rewritten_json_rule(rewrite_schema(schema, options))
-    return _packed_json_rule(packed, options)
+        return None
+    return packed if marshal.loads(packed) == schema else None  # NumPy's values turn into bytes
 
 
 @lru_cache(maxsize=16)

@@ -130,6 +130,7 @@ def test_schemas_that_python_finds_equal_keep_their_own_grammars(renderer):
         return allows(renderer, make_request(renderer, shape={"json": schema})[1], text)
 
     assert accepts({"const": 1}, "1") and accepts({"const": True}, "true")
+    assert accepts({"enum": ["bird", np.str_("cat")]}, '"cat"')
     for first, second in ("ab", "ba"):
         schema = {"properties": {first: {}, second: {}}, "required": ["a", "b"]}
         assert accepts(schema, f'{{"{first}": 1, "{second}": 1}}')
