@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 from tandem.core.errors import TandemError
 
 # Raise it with any change to the bits or the layout of a KV block, or to a logit's bits.
-NUMERICS_VERSION = 3
+NUMERICS_VERSION = 4
 
 
 class FingerprintMismatch(TandemError):

@@ -124,6 +124,15 @@ struct RopeParams {
   }
 };
 
+struct RopeCacheParams {
+  State state;
+  Act* qkv;  // [tokens, layout.stride(), head_dim]
+  TokenScales scales;
+  QKVLayout layout;
+  RopeParams rope;
+  KVCache cache;
+};
+
 struct AttentionParams {
   State state;
   const Act* queries;  // [tokens, stride, head_dim], which starts with `heads` queries
@@ -172,8 +181,9 @@ struct RotateQueriesParams {
 
 // out[t] = the mean square of token t's queries, and that of its keys.
 void qk_mean_squares(const Act* qkv, QKVLayout layout, int head_dim, float* out, int tokens);
-void rope_cache(const State& s, Act* qkv, QKVLayout layout, RopeParams rope, KVCache cache,
-                int tokens);
+void rope_cache(const RopeCacheParams& params, int tokens);
+// Like `try_gated_gemm`, for the matmul that gives `qkv`. Of that, it writes only the queries.
+bool try_rope_gemm(Product product, const RopeCacheParams& params, bool deterministic);
 void cache_latents(const State& s, const CacheLatentsParams& params, int tokens);
 void rotate_queries(const State& s, const RotateQueriesParams& params, int tokens);
 void attention(const AttentionParams& a, Workspace workspace);

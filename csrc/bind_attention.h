@@ -3,6 +3,7 @@
 
 #include "attention.h"
 #include "bind.h"
+#include "bind_matmul.h"
 
 namespace tandem::binding {
 
@@ -60,12 +61,14 @@ void qk_mean_squares(Tensor qkv, bool gated, bool keys_as_values, int kv_heads, 
                           head_dim, data<float>("out", out, {tokens, 2}), tokens);
 }
 
-void rope_cache(Bytes bound, Tensor qkv, bool gated, bool keys_as_values, int lone_query_size,
-                Tensor frequencies, float scale, bool interleaved, int unrotated, int spatial_pairs,
-                int height_pairs, int width_pairs, int position_offset, Optional<Tensor> q_norm,
-                Optional<Tensor> k_norm, float eps, float norm_offset, bool value_norm,
-                Optional<Tensor> mean_squares, Tensor pool, int layer, int first_column, int parts,
-                int tokens) {
+void rope_cache(Bytes bound, Optional<Tensor> x, Optional<Tensor> weight, Optional<Tensor> squares,
+                int norm_width, float norm_eps, Tensor qkv, bool gated, bool keys_as_values,
+                int lone_query_size, Tensor frequencies, float scale, bool interleaved,
+                int unrotated, int spatial_pairs, int height_pairs, int width_pairs,
+                int position_offset, Optional<Tensor> q_norm, Optional<Tensor> k_norm, float eps,
+                float norm_offset, bool value_norm, Optional<Tensor> mean_squares, Tensor pool,
+                int layer, int first_column, int parts, int tokens, Tensor workspace,
+                bool deterministic) {
   const State s = with_table(unbind(bound, 1, tokens), first_column, parts);
   REQUIRE(unrotated >= 0) << unrotated << " unrotated values";
   const int pairs = size(frequencies, 0), dim = 2 * pairs + unrotated;
@@ -91,8 +94,22 @@ void rope_cache(Bytes bound, Tensor qkv, bool gated, bool keys_as_values, int lo
                         data<float>("mean_squares", mean_squares, {tokens, 2 * ranks}),
                         ranks,
                         position_offset};
-  tandem::rope_cache(s, data<Act>("qkv", qkv, {tokens, layout.stride() * dim}), layout, rope, c,
-                     tokens);
+  const int width = layout.stride() * dim;
+  const RopeCacheParams params{s,
+                               data<Act>("qkv", qkv, {tokens, width}),
+                               unpack_scales(squares, norm_width, norm_eps, tokens),
+                               layout,
+                               rope,
+                               c};
+  REQUIRE(!spans_heads || !(x.has_value() || squares.has_value()))
+      << "mean squares are those of finished projections";
+  REQUIRE(!gated || !squares.has_value()) << "a folded norm would leave the gates unscaled";
+  if (x.has_value()) {
+    REQUIRE(weight.has_value()) << "x needs a weight";
+    if (try_rope_gemm(unpack_product(*x, *weight, width, tokens), params, deterministic)) return;
+    matmul(*x, *weight, {}, qkv, tokens, workspace, deterministic);
+  }
+  tandem::rope_cache(params, tokens);
 }
 
 const AttentionParams& checked(const AttentionParams& a) {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bind.h"
-#include "bind_quant_gemm.h"
+#include "bind_matmul.h"
 #include "lora.h"
 
 namespace tandem::binding {
@@ -26,7 +26,8 @@ void group_by_adapter(Bytes bound, Tensor tile_slots, Tensor tile_tokens, Tensor
 
 void add_lora(Tensor tile_slots, Tensor tile_tokens, Tensor slots, int max_rank, Tensor partials,
               Tensor parts, int first_entry, int max_inputs, int max_outputs, bool has_whole_vecs,
-              Tensor x, Tensor out, Optional<Tensor> gated, Bytes activation, int tokens) {
+              Tensor x, Tensor out, Optional<Tensor> gated, Optional<Tensor> squares,
+              int norm_width, float eps, Bytes activation, int tokens) {
   LoraParams p{unpack_tiles(tile_slots, tile_tokens, size(slots, 0), tokens)};
   p.slot_bytes = slots.size(1), p.slots = data<char>("slots", slots, {1, p.slot_bytes});
   p.num_parts = size(parts, 0), p.first_entry = first_entry;
@@ -44,6 +45,7 @@ void add_lora(Tensor tile_slots, Tensor tile_tokens, Tensor slots, int max_rank,
   p.partials = data<float>("partials", partials, {places * p.num_parts * p.spans() * max_rank});
   p.gated = data<Act>("gated", gated, {tokens, p.out_width / 2});
   p.activation = unpack_activation(activation);
+  p.scales = unpack_scales(squares, norm_width, eps, tokens);
   REQUIRE(!p.gated || (p.num_parts == 2 && out.dtype() == dtype_of<Act>())) << "no gate and up";
   tandem::add_lora(p);
 }

@@ -9,6 +9,7 @@
 #include "bind_expert_parallel.h"
 #include "bind_gated_delta.h"
 #include "bind_lora.h"
+#include "bind_matmul.h"
 #include "bind_mla_expanded.h"
 #include "bind_moe.h"
 #include "bind_multimodal_merge.h"
@@ -203,12 +204,6 @@ void sum_rms_norms(Tensor x, Tensor y, Tensor x_weight, Tensor y_weight, float e
                         tokens);
 }
 
-void swiglu(Tensor gate_up, Bytes activation, Tensor out, int tokens) {
-  const int width = size(out, 1);
-  tandem::swiglu(data<Act>("gate_up", gate_up, {tokens, 2 * width}), unpack_activation(activation),
-                 data<Act>("out", out, {tokens, width}), width, tokens);
-}
-
 void clamp(Tensor x, Tensor bounds, Tensor out, int first, int rows) {
   const int width = size(x, 1), out_width = size(out, 1);
   REQUIRE(0 <= first && first + width <= out_width) << width << " columns from " << first;
@@ -221,31 +216,6 @@ void soft_cap(Tensor logits, float cap, int rows) {
   const int vocab = size(logits, 1);
   REQUIRE(cap > 0) << "a cap of " << cap;
   tandem::soft_cap(data<float>("logits", logits, {rows, vocab}), cap, vocab, rows);
-}
-
-void matmul(Tensor x, Tensor weight, Optional<Tensor> bias, Tensor out, int tokens,
-            Tensor workspace, bool deterministic) {
-  const int rows = size(out, 1), columns = size(x, 1);
-  const bool out_is_float = out.dtype() == dtype_of<float>();
-  void* target = out_is_float ? static_cast<void*>(data<float>("out", out, {tokens, rows}))
-                              : data<Act>("out", out, {tokens, rows});
-  REQUIRE(!bias.has_value() || out.dtype() == dtype_of<Act>()) << "logits take no bias";
-  tandem::matmul(data<Act>("x", x, {tokens, columns}), matrix(weight, rows, columns),
-                 data<Bf16>("bias", bias, {rows}), target, out_is_float, tokens,
-                 unpack_workspace(workspace, deterministic));
-}
-
-void gated_matmul(Tensor x, Tensor weight, Optional<Tensor> bias, Bytes activation, Tensor halves,
-                  Tensor out, int tokens, Tensor workspace, bool deterministic) {
-  const int width = size(out, 1), columns = size(x, 1);
-  if (!bias.has_value() &&
-      try_gated_gemm(data<Act>("x", x, {tokens, columns}), matrix(weight, 2 * width, columns),
-                     unpack_activation(activation), data<Act>("out", out, {tokens, width}),
-                     tokens)) {
-    return;
-  }
-  matmul(x, weight, bias, halves, tokens, workspace, deterministic);
-  swiglu(halves, activation, out, tokens);
 }
 
 const int* block_ids(const Tensor& ids, int count, int64_t limit) {
@@ -366,10 +336,7 @@ EXPORT(rms_norm, binding::rms_norm)
 EXPORT(norm_in_place, binding::norm_in_place)
 EXPORT(sum_rms_norms, binding::sum_rms_norms)
 EXPORT(clamp, binding::clamp)
-EXPORT(swiglu, binding::swiglu)
-EXPORT(gated_matmul, binding::gated_matmul)
 EXPORT(soft_cap, binding::soft_cap)
-EXPORT(matmul, binding::matmul)
 EXPORT(copy_blocks, binding::copy_blocks)
 EXPORT(copy_host_blocks, binding::copy_host_blocks)
 EXPORT(random_weights, binding::random_weights)

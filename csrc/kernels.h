@@ -69,6 +69,33 @@ struct ResidualNorm {
   const Bf16* scalar;        // [1] or null: with a `delta_weight`, it multiplies the new residual
 };
 
+// An RMSNorm that is folded into the matmuls around it, on a GPU. Its scale is the same for all of
+// a token's values, so it can wait until after the next matmul. The first half adds to the
+// residual, multiplies by the norm's weights, and sums the squares in groups of columns. So it
+// needs no whole row, and can end the matmul before. The op after the next matmul then applies the
+// `TokenScales`.
+//
+// The CPU does the whole norm in the first half, and ignores the squares.
+constexpr int kSquaresColumns = 64;
+struct FoldedNorm {
+  ResidualNorm norm;  // with no `delta_weight`
+  Act* out;           // [tokens, width]
+  float* squares;     // [tokens, groups]
+};
+
+struct TokenScales {
+  const float* squares;  // null if every scale is 1
+  int width;
+  float inverse_width, eps;
+};
+
+// x * weight^T, for an op that takes the matmul over.
+struct Product {
+  const Act* x;
+  Matrix weight;
+  int tokens;
+};
+
 // x = the sum of the RMSNorms of x and y, which are [tokens, width].
 struct SumRmsNormsParams {
   Act* x;
@@ -192,18 +219,22 @@ void eagle3_inputs(const Eagle3InputsParams& params, int tokens);
 void embed(const int* ids, Matrix table, float scale, float* out, int tokens);
 void gather(const int* indices, const Act* x, Act* out, int width, int count);
 void rms_norm(const ResidualNorm& norm, Act* out, int width, int tokens);
+void fold_norm(const FoldedNorm& fold, int width, int tokens);
 void norm_in_place(Act* x, const Bf16* weight, float eps, float offset, int width, int tokens);
 void sum_rms_norms(const SumRmsNormsParams& pair, int tokens);
 void add_normed(const AddNormedParams& params, int tokens);
 void gate_layer_input(const GateLayerInputParams& params, int tokens);
 void clamp(const ClampParams& params, int rows);
-void swiglu(const Act* gate_up, GatedActivation activation, Act* out, int width, int tokens);
+void swiglu(const Act* gate_up, TokenScales scales, GatedActivation activation, Act* out, int width,
+            int tokens);
 void soft_cap(float* logits, float cap, int vocab, int rows);
 void matmul(const Act* x, Matrix weight, const Bf16* bias, void* out, bool out_is_float, int tokens,
             Workspace workspace);
-// Does a matmul and the `swiglu` of its result in one kernel, with the same bits. Where that would
-// be slower than the two, it does nothing and returns false.
-bool try_gated_gemm(const Act* x, Matrix weight, GatedActivation activation, Act* out, int tokens);
+// These do a matmul and the `swiglu` or `fold_norm` of its result in one kernel, with the same bits
+// if `deterministic`. Where that would be slower than the two, they do nothing and return false.
+bool try_gated_gemm(Product product, TokenScales scales, GatedActivation activation, Act* out,
+                    bool deterministic);
+bool try_residual_gemm(Product product, const FoldedNorm& fold, bool deterministic);
 void copy_blocks(BlockList from, BlockList to, int count, int layers, int planes, int64_t bytes);
 void copy_host_blocks(const HostCopy& copy);  // returns when they have arrived
 

@@ -97,6 +97,7 @@ struct LoraParams {
   // gets the `swiglu` of their sums, for tokens without an adapter too. `out` may stay as it is.
   Act* gated;
   GatedActivation activation;
+  TokenScales scales;  // which come before the activation
 
   HOST_DEVICE int spans() const { return ceil_div(max_inputs, kLoraSpan); }
   HOST_DEVICE const char* slot_at(int slot) const { return slots + slot * slot_bytes; }

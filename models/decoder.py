@@ -14,6 +14,8 @@ from tandem.models.layers.per_layer_embedding import PerLayerBranch, PerLayerEmb
 from tandem.models.specs.mixer import MixerSpec
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.layer_cache import LayerCache
+from tandem.ops.matmul import SQUARES_COLUMNS
+from tandem.ops.quant_gemm import DeferredMatmul, DeferredNorm
 from tandem.ops.tensor import Tensor, round_to_bfloat16
 
 
@@ -24,6 +26,7 @@ class DecoderBuffers:
     residual: Tensor  # [tokens, hidden] float32: rounding here would add up over the layers
     normed: Tensor  # [tokens, hidden]
     branch: Tensor  # [tokens, hidden], what the next norm adds to the residual
+    squares: Tensor  # [tokens, groups of columns] float32, of a folded norm
     mixers: dict[MixerSpec, MixerBuffers]
     feed_forward: FeedForwardBuffers
 
@@ -37,6 +40,7 @@ class DecoderBuffers:
             residual=device.zeros(shape, "float32"),
             normed=device.zeros(shape, device.activations),
             branch=device.zeros(shape, device.activations),
+            squares=device.zeros([tokens, -(-shape[1] // SQUARES_COLUMNS)], "float32"),
             mixers={spec: allocate_mixer_buffers(device, spec, tokens) for spec in specs},
             feed_forward=FeedForwardBuffers(
                 device, architecture, tokens, loader.placement, decode_tokens
@@ -85,16 +89,16 @@ class DecoderLayer:
     ) -> Branch:
         branch, tokens = self._buffers.branch, shape.tokens
         self.fill_cache(delta, batch, cache, tokens)
-        self._attention.attend(batch, cache, shape, branch)
+        matmul = self._attention.attend(batch, cache, shape, branch)
         self._kernels.all_reduce(branch, tokens)
-        return self._end_branch(self._attention_output_norm, tokens)
+        return self._end_branch(matmul, self._attention_output_norm, tokens)
 
     def feed_forward(
         self, residual: Tensor, attended: Branch, batch: BoundBatch, shape: StepShape
     ) -> Branch:
-        norm = self._mlp_norm.defer(residual, attended, self._buffers.normed)
-        self._mlp(norm, batch, self._buffers.branch, shape)
-        delta = self._end_branch(self._mlp_output_norm, shape.tokens)
+        norm = self._defer(self._mlp_norm, residual, attended)
+        matmul = self._mlp(norm, batch, self._buffers.branch, shape)
+        delta = self._end_branch(matmul, self._mlp_output_norm, shape.tokens)
         if self._per_layer_branch:
             delta = self._per_layer_branch(delta, batch, shape)
         return delta._replace(scalar=self._scalar)
@@ -102,11 +106,19 @@ class DecoderLayer:
     def fill_cache(
         self, delta: Branch | None, batch: BoundBatch, cache: LayerCache, tokens: int
     ) -> None:
-        norm = self._attention_norm.defer(self._buffers.residual, delta, self._buffers.normed)
+        norm = self._defer(self._attention_norm, self._buffers.residual, delta)
         self._attention.fill_cache(norm, batch, cache, tokens)
 
-    def _end_branch(self, norm: RMSNorm | None, tokens: int) -> Branch:
+    def _defer(self, norm: RMSNorm, residual: Tensor, delta: Branch | None) -> DeferredNorm:
+        return norm.defer(residual, delta, self._buffers.normed, self._buffers.squares)
+
+    def _end_branch(
+        self, matmul: DeferredMatmul | None, norm: RMSNorm | None, tokens: int
+    ) -> Branch:
         values = self._buffers.branch
+        if not norm and not self._per_layer_branch:
+            return Branch(values, matmul=matmul)
+        self._kernels.finish_matmul(matmul, values, tokens)
         if norm and self._defers_output_norms:
             return Branch(values, norm.weight)
         if norm:
@@ -192,12 +204,14 @@ class Decoder:
         self.layers_run += 1
         if slots := shape.sampled * batch.width:
             indices = batch.buffers.slot_tokens
+            self._kernels.finish_matmul(attended.matmul, attended.values, shape.tokens)
             self._kernels.gather(indices, self.buffers.residual, residual, slots)
             self._kernels.gather(indices, attended.values, out, slots)
             # Experts read only the sign of a token's row, to skip the tokens that are not there.
             batch = replace(batch, buffers=replace(batch.buffers, token_rows=indices))
             shape = replace(shape, tokens=slots)
-            delta = last.feed_forward(residual, attended._replace(values=out), batch, shape)
+            attended = attended._replace(values=out, matmul=None)
+            delta = last.feed_forward(residual, attended, batch, shape)
             self.norm(residual, delta, out, slots)
 
     def embed(self, ids: Tensor, tokens: int) -> None:

@@ -28,8 +28,10 @@ class _PrenormedAttention(Attention):
         self, inputs: Tensor, batch: BoundBatch, cache: AttentionCache, tokens: int
     ) -> None:
         qkv = self._buffers.qkv
-        self._qkv(inputs, qkv, tokens)
-        self._kernels.rope_cache(batch, qkv, self._rope_params, cache, tokens, self._layout)
+        rotation = (qkv, self._rope_params, cache, tokens, self._layout)
+        self._kernels.rope_cache(
+            batch, *rotation, matmul=self._qkv.run_or_defer(inputs, qkv, tokens)
+        )
 
 
 class StateFusion:
@@ -95,10 +97,10 @@ class Eagle3Head:
         assert isinstance(cache, AttentionCache)
         residual, branch, normed, tokens = self._residual, self._branch, self._normed, shape.tokens
         self.fill_cache(batch, previous_hidden, cache, tokens)
-        self._attention.attend(batch, cache, shape, branch)
+        attended = Branch(branch, matmul=self._attention.attend(batch, cache, shape, branch))
         self._kernels.all_reduce(branch, tokens)
-        self._mlp(self._mlp_norm.defer(residual, Branch(branch), normed), batch, branch, shape)
-        self._final_norm(residual, Branch(branch), normed, tokens)
+        matmul = self._mlp(self._mlp_norm.defer(residual, attended, normed), batch, branch, shape)
+        self._final_norm(residual, Branch(branch, matmul=matmul), normed, tokens)
         if self._spec.norm_output:
             return normed, normed
         self._kernels.capture_residual(residual, None, 0, previous_hidden, 0, tokens)

@@ -8,7 +8,8 @@ import numpy as np
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.call_recorder import CallRecorder
 from tandem.ops.layer_cache import AttentionCache
-from tandem.ops.quant_gemm import QuantWeights
+from tandem.ops.matmul import NO_SCALES, TokenScales
+from tandem.ops.quant_gemm import DeferredMatmul, QuantWeights
 from tandem.ops.tensor import Tensor
 
 MIN_EXPANSION_TOKENS = 1024  # with fewer, the absorbed queries leave no room to expand keys in
@@ -94,13 +95,19 @@ class AttentionKernels:
         cache: AttentionCache,
         tokens: int,
         layout: QKVLayout = _PLAIN_LAYOUT,
+        scales: TokenScales = NO_SCALES,
+        matmul: DeferredMatmul | None = None,
     ) -> None:
-        """Rotates the queries in place, and writes the rotated keys and the values to the pool."""
+        """Rotates the queries in place, and writes the rotated keys and the values to the pool.
+        Any `matmul` writes `qkv` first. Hopper may do both in one kernel, which writes only the
+        queries there."""
         rotation = (rope.frequencies, rope.scale, rope.interleaved, rope.unrotated)
         axes = (rope.spatial_pairs, rope.height_pairs, rope.width_pairs, rope.position_offset)
         norm = (rope.q_norm, rope.k_norm, rope.eps, rope.norm_offset, rope.value_norm)
         self._c.rope_cache(
             bound.addresses,
+            *(matmul or (None, None)),
+            *scales,
             qkv,
             *layout,
             *rotation,
@@ -109,6 +116,7 @@ class AttentionKernels:
             rope.mean_squares,
             *cache,
             tokens,
+            *self._workspace,
         )
 
     def attention(

@@ -20,9 +20,10 @@ from tandem.ops.eagle3 import Eagle3Kernels
 from tandem.ops.expert_parallel import ExpertParallelKernels
 from tandem.ops.gated_delta import GatedDeltaKernels
 from tandem.ops.lora import LoraKernels
+from tandem.ops.matmul import MatmulKernels
 from tandem.ops.moe import MoeKernels
 from tandem.ops.per_layer_input import PerLayerInputKernels
-from tandem.ops.quant_gemm import SWIGLU, GatedActivation, QuantGemmKernels
+from tandem.ops.quant_gemm import QuantGemmKernels
 from tandem.ops.tensor import DType, Module, Tensor, from_dlpack
 from tandem.ops.vision import VisionKernels
 
@@ -48,6 +49,7 @@ class Kernels(
     Eagle3Kernels,
     ExpertParallelKernels,
     LoraKernels,
+    MatmulKernels,
     MoeKernels,
     PerLayerInputKernels,
     QuantGemmKernels,
@@ -249,33 +251,6 @@ class Kernels(
     ) -> None:
         """x = the sum of the RMSNorms of x and y."""
         self._c.sum_rms_norms(x, y, *weights, eps, offset, tokens)
-
-    def matmul(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor, tokens: int
-    ) -> None:
-        """out = x @ weight.T + bias. `weight` comes from Device.matrix; `out` may be float32."""
-        self._c.matmul(x, weight, bias, out, tokens, *self._workspace)
-
-    def swiglu(
-        self, gate_up: Tensor, out: Tensor, tokens: int, activation: GatedActivation = SWIGLU
-    ) -> None:
-        """out = silu(first half) * second half, or another gated activation of the two."""
-        self._c.swiglu(gate_up, activation.as_bytes, out, tokens)
-
-    def gated_matmul(
-        self,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        activation: GatedActivation,
-        halves: Tensor,
-        out: Tensor,
-        tokens: int,
-    ) -> None:
-        """`matmul` into `halves`, and their `swiglu`. For many tokens, Hopper does both in one
-        kernel, which leaves `halves` as it was."""
-        arguments = (x, weight, bias, activation.as_bytes, halves, out, tokens)
-        self._c.gated_matmul(*arguments, *self._workspace)
 
     def soft_cap(self, logits: Tensor, cap: float, rows: int) -> None:
         """logits = cap * tanh(logits / cap), in float32. Those that are not finite stay so."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from tandem.ops.batch import BoundBatch
 from tandem.ops.call_recorder import CallRecorder
+from tandem.ops.matmul import NO_SCALES, TokenScales
 from tandem.ops.quant_gemm import SWIGLU, GatedActivation
 from tandem.ops.tensor import Tensor
 
@@ -64,7 +65,9 @@ class LoraKernels:
         tokens: int,
         gated: Tensor | None = None,
         activation: GatedActivation = SWIGLU,
+        scales: TokenScales = NO_SCALES,
     ) -> None:
         """out += scale * B * A * x, with each token's own adapter. `out` may be float32. With
         `gated`, that gets the `swiglu` of the sum, and `out` may stay as it is."""
-        self._c.add_lora(*tiles[:2], *memory, *parts, x, out, gated, activation.as_bytes, tokens)
+        gating = (gated, *scales, activation.as_bytes)
+        self._c.add_lora(*tiles[:2], *memory, *parts, x, out, *gating, tokens)

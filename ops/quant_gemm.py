@@ -111,6 +111,13 @@ def fp8_row_bytes(columns: int) -> int:
     return -(-columns // 128) * 128
 
 
+class DeferredMatmul(NamedTuple):
+    """A `matmul` with no bias that has not run yet, so that the next op can take it over."""
+
+    x: Tensor
+    weight: Tensor
+
+
 class DeferredNorm(NamedTuple):
     """The arguments of an `rms_norm` that has not run yet, so that a GEMM can take it over."""
 
@@ -122,6 +129,17 @@ class DeferredNorm(NamedTuple):
     offset: float = 0.0  # added to the weights of both norms, in float32
     delta_weight: Tensor | None = None  # of an RMSNorm that delta passes first
     scalar: Tensor | None = None  # [1]: with a `delta_weight`, it multiplies the new residual
+    matmul: DeferredMatmul | None = None  # which must write `delta` first
+    squares: Tensor | None = None  # scratch for `fold_norm`
+
+    @property
+    def arguments(self) -> tuple[object, ...]:
+        """For the compiled ops, which take no `matmul`."""
+        return self[:8]
+
+    @property
+    def is_foldable(self) -> bool:
+        return self.squares is not None and self.delta_weight is None
 
 
 class QuantGemmKernels:
@@ -197,6 +215,7 @@ class QuantGemmKernels:
         scratch: Tensor | None = None,
     ) -> None:
         """`rms_norm`, and then `quant_gemm` with one matrix. `norm.out` may stay unwritten."""
+        assert not norm.matmul
         self._c.norm_quant_gemm(
-            *norm, *weights.arguments, bias, out, tokens, scratch, *self._workspace
+            *norm.arguments, *weights.arguments, bias, out, tokens, scratch, *self._workspace
         )

@@ -155,6 +155,8 @@ class OneRank:
         for index in indices:
             layer = self.model.layers[index]
             delta = layer(delta, self._bound, self._pool.caches[index], self._shape)
+        assert delta
+        self.device.kernels.finish_matmul(delta.matmul, delta.values, self._shape.tokens)
 
     def _row(self, row: int, length: int) -> RowStart:
         vocab, each = self.model.vocab_size, self._limits.blocks_for(length + 1)

@@ -1,4 +1,4 @@
-// The per-token ops: gather, RMSNorm and the gated activations. One task is one token.
+// The per-token ops: gather, RMSNorm and the gated activations.
 #include <cmath>
 
 #include "../kernels.h"
@@ -29,7 +29,7 @@ void gather(const int* indices, const float* x, float* out, int width, int count
 }
 
 void rms_norm(const ResidualNorm& norm, float* out, int width, int tokens) {
-  parallel_for(tokens, [&](int64_t t) {
+  parallel_for_tokens(tokens, [&](int64_t t) {
     float* x = norm.residual + t * width;
     if (norm.delta_weight) {
       add_normed_delta(norm, norm.delta + t * width, x, width);
@@ -43,8 +43,13 @@ void rms_norm(const ResidualNorm& norm, float* out, int width, int tokens) {
   });
 }
 
-void swiglu(const float* gate_up, GatedActivation activation, float* out, int width, int tokens) {
-  parallel_for(tokens, [&](int64_t t) {
+void fold_norm(const FoldedNorm& fold, int width, int tokens) {
+  rms_norm(fold.norm, fold.out, width, tokens);
+}
+
+void swiglu(const float* gate_up, TokenScales, GatedActivation activation, float* out, int width,
+            int tokens) {
+  parallel_for_tokens(tokens, [&](int64_t t) {
     const float* gates = gate_up + t * 2 * width;
     for (int i = 0; i < width; i += kLanes) {
       const Vec gate = load(gates + i, width - i), up = load(gates + width + i, width - i);
@@ -53,6 +58,7 @@ void swiglu(const float* gate_up, GatedActivation activation, float* out, int wi
   });
 }
 
-bool try_gated_gemm(const float*, Matrix, GatedActivation, float*, int) { return false; }
+bool try_gated_gemm(Product, TokenScales, GatedActivation, float*, bool) { return false; }
+bool try_residual_gemm(Product, const FoldedNorm&, bool) { return false; }
 
 }  // namespace tandem

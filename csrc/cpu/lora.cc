@@ -68,7 +68,7 @@ void add_lora(const LoraParams& p) {
       expand(low.data(), entry.rank, b, own, part.outputs);
     }
   });
-  if (p.gated) swiglu(out, p.activation, p.gated, p.out_width / 2, p.tokens);
+  if (p.gated) swiglu(out, p.scales, p.activation, p.gated, p.out_width / 2, p.tokens);
 }
 
 }  // namespace tandem

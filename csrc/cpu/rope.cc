@@ -1,4 +1,4 @@
-// Norms and rotates queries and keys, and writes the KV cache. One task is one token.
+// Norms and rotates queries and keys, and writes the KV cache.
 #include <algorithm>
 #include <cmath>
 #include <vector>
@@ -43,7 +43,7 @@ void write(const KVCache& cache, int block, int slab, int slot, const float* hea
 }  // namespace
 
 void qk_mean_squares(const float* qkv, QKVLayout layout, int dim, float* out, int tokens) {
-  parallel_for(tokens, [&](int64_t t) {
+  parallel_for_tokens(tokens, [&](int64_t t) {
     const float* heads = qkv + t * layout.stride() * dim;
     float queries = 0;
     for (int h = 0; h < layout.heads; ++h)
@@ -53,10 +53,15 @@ void qk_mean_squares(const float* qkv, QKVLayout layout, int dim, float* out, in
   });
 }
 
-void rope_cache(const State& s, float* qkv, QKVLayout layout, RopeParams rope, KVCache cache,
-                int tokens) {
+bool try_rope_gemm(Product, const RopeCacheParams&, bool) { return false; }
+
+void rope_cache(const RopeCacheParams& params, int tokens) {
+  const State& s = params.state;
+  const QKVLayout& layout = params.layout;
+  const RopeParams& rope = params.rope;
+  const KVCache& cache = params.cache;
   const int dim = cache.head_dim;
-  parallel_for(tokens, [&](int64_t t) {
+  parallel_for_tokens(tokens, [&](int64_t t) {
     const int row = s.step.token_rows[t], position = s.step.positions[t];
     if (row < 0) return;
     std::vector<float> memory(2 * rope.pairs + dim);
@@ -66,7 +71,7 @@ void rope_cache(const State& s, float* qkv, QKVLayout layout, RopeParams rope, K
       cos[i] = std::cos(angle) * rope.scale;
       sin[i] = std::sin(angle) * rope.scale;
     }
-    float* heads = qkv + t * layout.stride() * dim;
+    float* heads = params.qkv + t * layout.stride() * dim;
     const auto norm_and_rotate = [&](int h, bool is_key) {
       float* head = heads + (is_key ? layout.key(h) : layout.query(h)) * dim;
       const Bf16* norm = is_key ? rope.k_norm : rope.q_norm;

@@ -32,6 +32,8 @@ class Pool {
     for (; started_ < wanted_; ++started_) std::thread(&Pool::work, this, started_).detach();
   }
 
+  int size() const { return wanted_ + 1; }
+
   void run(Job& job) {
     const std::lock_guard<std::mutex> one_caller(caller_);
     job_ = &job;
@@ -84,6 +86,8 @@ Pool& pool() {
 }  // namespace
 
 void set_threads(int count) { pool().resize(std::max(count, 1)); }
+
+int thread_count() { return pool().size(); }
 
 void parallel_for(int count, const std::function<void(int)>& task) {
   Job job{task, count};

@@ -54,7 +54,7 @@ __device__ RowTile find_tile(const AttentionParams& a) {
 }
 
 // One warp attends to the keys of `span`, while the other stages are being fetched. Those of
-// earlier steps start to come in before `load_query`, which waits for prior kernels.
+// earlier steps start to come in before it waits for prior kernels and calls `load_query`.
 template <class S, class LoadQuery>
 __device__ void stream_keys(typename S::Warp& warp, Bf16x8* shared, const KVCache& cache,
                             const RowTile& rows, KeySpan span, ScoreScale scale,
@@ -83,6 +83,16 @@ __device__ void stream_keys(typename S::Warp& warp, Bf16x8* shared, const KVCach
   };
   const int earlier = S::kDecoding ? (min(rows.first_position, span.end) - begin) / kKeys : 0;
   while (fetched < min(earlier, kStages)) fetch_next();
+  if constexpr (S::kDecoding && !S::kQuantized) {
+    if (fetched < min(tiles, kStages)) {  // the tile with this step's keys has earlier ones too
+      const KeyCopy<S::kDim, kKeys, S::kThreads> copy(cache, rows, begin + fetched * kKeys, span);
+      copy.prefetch(0), copy.prefetch(cache.key_to_value());
+      wait_for_prior_kernels();
+      copy.start(stages[fetched][0], 0), copy.start(stages[fetched][1], cache.key_to_value());
+      ++fetched;
+    }
+  }
+  wait_for_prior_kernels();
   load_query();
   for (int tile = 0; tile < kStages - 1; ++tile) prefetch(tile);
   for (int tile = 0; tile < tiles; ++tile) {
@@ -167,14 +177,12 @@ __global__ void __launch_bounds__(S::kThreads, S::kMinBlocks)
                            tile.query(a, own_row(tile, first_row, 1))};
   const int sink_row = threadIdx.x / 32 + threadIdx.x % 32 * S::kWarps;
   const Bf16 sinks = a.sinks ? a.sinks[tile.head(sink_row)] : Bf16{};
-  stream_keys<S>(warp, shared, a.cache, tile, span, scale, [&] {
-    wait_for_prior_kernels();
-    warp.set_query(0, queries[0]), warp.set_query(1, queries[1]);
-  });
-  if constexpr (S::kDecoding) mark_empty_splits(a, tile, span, partials);
+  stream_keys<S>(warp, shared, a.cache, tile, span, scale,
+                 [&] { warp.set_query(0, queries[0]), warp.set_query(1, queries[1]); });
+  if (S::kDecoding && gridDim.z > 1) mark_empty_splits(a, tile, span, partials);
 
   auto* sums = reinterpret_cast<PartialRow<S::kDim>*>(shared);  // [key warps, rows]
-  warp.write(sums + S::key_warp() * S::kRows + first_row, S::first_column());
+  warp.write(sums + S::key_warp() * S::kRows + first_row, S::first_column(), tile.rows - first_row);
   __syncthreads();
   write_rows<S>(a, tile, sums, sinks, partials);
 }

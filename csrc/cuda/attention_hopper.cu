@@ -205,6 +205,27 @@ __device__ void compute(const AttentionParams& a, ScoreScale scale, Shared<Dim>&
   }
 }
 
+// With few tiles, as when --deterministic decodes a few rows, memory is idle until this kernel
+// starts. So the first of the keys and values that earlier steps wrote go to L2 meanwhile.
+__device__ void prefetch_context(const AttentionParams& a, const RowTile& tile) {
+  constexpr int kLine = 128, kMostKeys = 1024;
+  if (tile.rows <= 0 || gridDim.x > 64) return;
+  const KVCache& cache = a.cache;
+  const int begin = a.window_start(tile.position(0)),
+            end = min(tile.first_position, begin + kMostKeys);
+  const int bytes = cache.head_dim * (cache.is_quantized() ? 1 : 2);
+#pragma unroll 1
+  for (int position = begin + threadIdx.x; position < end; position += kThreads) {
+    const int block = __ldcg(tile.blocks + position / cache.block_size);
+    const char* key =
+        cache.vector<char>(block, tile.kv_head, 0) + position % cache.block_size * bytes;
+#pragma unroll 1
+    for (int at = 0; at < bytes; at += kLine) {
+      prefetch_to_l2(key + at), prefetch_to_l2(key + at + cache.heads * cache.slab_bytes);
+    }
+  }
+}
+
 // A `Plain` kernel has no code for soft caps and gates.
 template <int Dim, bool Quantized, bool Plain>
 __global__ void __launch_bounds__(kThreads, 1)
@@ -218,7 +239,11 @@ __global__ void __launch_bounds__(kThreads, 1)
     shared.tile = tile_of_ticket<Shared<Dim>::kRows>(a, blockIdx.x);
   }
   __syncthreads();
-  wait_for_prior_kernels();
+  const RowTile first = shared.tile;
+  __syncthreads();  // the producer writes the tile again
+  start_next_kernel();
+  prefetch_context(a, first);
+  wait_without_starting_next();
   if (threadIdx.x < kGroupThreads) {
     become_producer();
     load<Dim, Quantized>(a, counter, shared);

@@ -265,9 +265,9 @@ struct QuantizedWarpAttention : WarpAttention<Dim, Columns> {
     }
   }
 
-  __device__ void write(PartialRow<Dim>* rows, int first) {
+  __device__ void write(PartialRow<Dim>* rows, int first, int count) {
     if constexpr (kFp8) this->rescale({kFactor, kFactor});
-    WarpAttention<Dim, Columns>::template write<1, Columns / 8>(rows, first);
+    WarpAttention<Dim, Columns>::template write<1, Columns / 8>(rows, first, count);
   }
 
   template <int Vecs>

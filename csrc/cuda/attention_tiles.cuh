@@ -128,6 +128,15 @@ struct KeyCopy {
     }
   }
 
+  // Into the L2 cache, a line for each of a key's first lanes.
+  __device__ void prefetch(int offset) const {
+    const int part = threadIdx.x % kLanes;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (64 * part < Dim) prefetch_to_l2(keys[i] + offset + 56 * part);
+    }
+  }
+
   // `offset` is 0 for the keys.
   __device__ void start(Bf16x8* tile, int offset) const {
     const int part = threadIdx.x % kLanes;

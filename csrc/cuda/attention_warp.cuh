@@ -212,19 +212,21 @@ struct WarpAttention {
     }
   }
 
-  // Column c of the result's vec o is value first + o * VecStride + c * ColumnStride.
+  // Column c of the result's vec o is value first + o * VecStride + c * ColumnStride. Only
+  // the first `count` rows are written.
   template <int VecStride = 8, int ColumnStride = 1>
-  __device__ void write(PartialRow<Dim>* rows, int first) const {
+  __device__ void write(PartialRow<Dim>* rows, int first, int count = 16) const {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      const float sum = warp_sum<4>(total[half]);
+      if (lane / 4 + 8 * half >= count) continue;
       PartialRow<Dim>& row = rows[lane / 4 + 8 * half];
 #pragma unroll
       for (int i = 0; i < Columns / 4; ++i) {
         const int column = first + i / 2 * VecStride + (lane % 4 * 2 + i % 2) * ColumnStride;
         row.values[column] = out[i / 2][2 * half + i % 2];
       }
-      const float sum = warp_sum<4>(total[half]);
       if (first == 0 && lane % 4 == 0) row.row_max = row_max[half], row.total = sum;
     }
   }

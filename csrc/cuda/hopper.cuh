@@ -136,6 +136,11 @@ __device__ inline void multicast_box(void* target, const void* map, int4 at, Bar
                : "memory");
 }
 
+// Like __syncthreads, for a block's first `threads`.
+__device__ inline void sync_first_threads(int threads) {
+  asm volatile("bar.sync 1, %0;" ::"r"(threads) : "memory");
+}
+
 // A barrier for the threads of a cluster that have not ended. Whole warps must call both.
 __device__ inline void arrive_in_cluster() {
   asm volatile("barrier.cluster.arrive.aligned;" ::: "memory");
@@ -149,6 +154,17 @@ __device__ inline void meet_in_cluster() {
   __syncwarp();
   asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
   wait_in_cluster();
+}
+
+// The same, but it orders the writes to each block's own shared memory. Before CUDA 12.8, no fence
+// does that without also waiting for global memory.
+__device__ inline void share_smem_in_cluster() {
+#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  meet_in_cluster();
+#else
+  __syncwarp(), arrive_in_cluster(), wait_in_cluster();
+#endif
 }
 
 // Reads the same place in the shared memory of the cluster's block `rank`.
@@ -185,19 +201,23 @@ __device__ inline uint64_t unswizzled_descriptor(const Bf16x8* first, uint64_t n
 #define TANDEM_8(i) TANDEM_4(i), TANDEM_4(i + 1)
 #define TANDEM_16(i) TANDEM_8(i), TANDEM_8(i + 2)
 #define TANDEM_32(i) TANDEM_16(i), TANDEM_16(i + 4)
-#define TANDEM_FIRST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
-#define TANDEM_FIRST_32 \
-  TANDEM_FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define TANDEM_FIRST_4 "%0,%1,%2,%3"
+#define TANDEM_FIRST_8 TANDEM_FIRST_4 ",%4,%5,%6,%7"
+#define TANDEM_FIRST_16 TANDEM_FIRST_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define TANDEM_FIRST_24 TANDEM_FIRST_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define TANDEM_FIRST_32 TANDEM_FIRST_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define TANDEM_FIRST_40 TANDEM_FIRST_32 ",%32,%33,%34,%35,%36,%37,%38,%39"
 #define TANDEM_FIRST_48 TANDEM_FIRST_40 ",%40,%41,%42,%43,%44,%45,%46,%47"
 #define TANDEM_FIRST_64 \
   TANDEM_FIRST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define TANDEM_FIRST_80 \
   TANDEM_FIRST_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define TANDEM_FIRST_128                                                         \
-  TANDEM_FIRST_80                                                                \
-  ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"             \
-  ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111" \
+#define TANDEM_FIRST_96 \
+  TANDEM_FIRST_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define TANDEM_FIRST_112 \
+  TANDEM_FIRST_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define TANDEM_FIRST_128 \
+  TANDEM_FIRST_112       \
   ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 // `i0` to `i6` are the numbers of the operands after the sums.
 #define TANDEM_WGMMA_OF(kind, sums, a, last, i4, i5, a_operands, ...)                    \
@@ -226,12 +246,17 @@ __device__ inline uint64_t unswizzled_descriptor(const Bf16x8* first, uint64_t n
 template <bool BHasRowsOfN = false, bool IsFp8 = false, int Vecs, class A>
 __device__ inline void wgmma(float (&c)[Vecs][4], const A& a, uint64_t b, bool is_added) {
   // clang-format off
+  TANDEM_WGMMA(8, TANDEM_FIRST_4, 4, 5, 6, 7, 8, 9, 10, TANDEM_4(0))
+  TANDEM_WGMMA(16, TANDEM_FIRST_8, 8, 9, 10, 11, 12, 13, 14, TANDEM_8(0))
   TANDEM_WGMMA(32, TANDEM_FIRST_16, 16, 17, 18, 19, 20, 21, 22, TANDEM_16(0))
+  TANDEM_WGMMA(48, TANDEM_FIRST_24, 24, 25, 26, 27, 28, 29, 30, TANDEM_16(0), TANDEM_8(4))
   TANDEM_WGMMA(64, TANDEM_FIRST_32, 32, 33, 34, 35, 36, 37, 38, TANDEM_32(0))
   TANDEM_WGMMA(80, TANDEM_FIRST_40, 40, 41, 42, 43, 44, 45, 46, TANDEM_32(0), TANDEM_8(8))
   TANDEM_WGMMA(96, TANDEM_FIRST_48, 48, 49, 50, 51, 52, 53, 54, TANDEM_32(0), TANDEM_16(8))
   TANDEM_WGMMA(128, TANDEM_FIRST_64, 64, 65, 66, 67, 68, 69, 70, TANDEM_32(0), TANDEM_32(8))
   TANDEM_WGMMA(160, TANDEM_FIRST_80, 80, 81, 82, 83, 84, 85, 86, TANDEM_32(0), TANDEM_32(8), TANDEM_16(16))
+  TANDEM_WGMMA(192, TANDEM_FIRST_96, 96, 97, 98, 99, 100, 101, 102, TANDEM_32(0), TANDEM_32(8), TANDEM_32(16))
+  TANDEM_WGMMA(224, TANDEM_FIRST_112, 112, 113, 114, 115, 116, 117, 118, TANDEM_32(0), TANDEM_32(8), TANDEM_32(16), TANDEM_16(24))
   TANDEM_WGMMA(256, TANDEM_FIRST_128, 128, 129, 130, 131, 132, 133, 134, TANDEM_32(0), TANDEM_32(8), TANDEM_32(16), TANDEM_32(24))
   static_assert(Vecs < 0, "no such N");
   // clang-format on

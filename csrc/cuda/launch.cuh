@@ -106,6 +106,14 @@ void launch_with_large_smem(Grid grid, int threads, const Arguments&... argument
   launch<SharedBytes>(Kernel, grid, threads, arguments...);
 }
 
+template <class To, class From>
+__device__ To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
 HOST_DEVICE Bf16 to_act(float x) { return {__nv_bfloat16_raw(__float2bfloat16(x)).x}; }
 
 __device__ inline uint32_t pack_bf16x2(float low, float high) {
@@ -139,6 +147,12 @@ struct alignas(16) Bf16x8 {
 struct alignas(16) F32x8 {
   float at[8];
 };
+
+__device__ inline Bf16x8 to_act(const F32x8& x) {
+  uint32_t pairs[4];
+  for (int j = 0; j < 4; ++j) pairs[j] = pack_bf16x2(x.at[2 * j], x.at[2 * j + 1]);
+  return bit_cast<Bf16x8>(pairs);
+}
 
 HOST_DEVICE Bf16x8* as_vecs(Bf16* x) { return reinterpret_cast<Bf16x8*>(x); }
 HOST_DEVICE const Bf16x8* as_vecs(const Bf16* x) { return reinterpret_cast<const Bf16x8*>(x); }

@@ -1,5 +1,5 @@
 // The per-token ops: gather, embed, RMSNorm and the gated activations. blockIdx.x is the token.
-#include "launch.cuh"
+#include "folded_norm.cuh"
 
 namespace tandem {
 namespace {
@@ -107,20 +107,33 @@ __global__ void __launch_bounds__(Threads, 1024 / Threads)
   write_normed<Threads>(norm, kept, weights, squares, out, vecs);
 }
 
+__global__ void fold_norm_kernel(const FoldedNorm fold, int vecs) {
+  const int i = blockIdx.y * blockDim.x + threadIdx.x;
+  const Bf16x8 weights = as_vecs(fold.norm.weight)[min(i, vecs - 1)];
+  wait_for_prior_kernels();
+  const int64_t token = blockIdx.x, at = token * vecs + i;
+  float squares = 0;
+  if (i < vecs) {
+    const Bf16* delta = fold.norm.delta;
+    squares = fold_vec(fold, at, as_vecs(fold.norm.residual)[at],
+                       delta ? as_vecs(delta)[at] : Bf16x8{}, weights, delta);
+  }
+  squares = warp_sum<kSquaresVecs>(squares);
+  if (i < vecs && i % kSquaresVecs == 0) {
+    fold.squares[token * ceil_div(vecs, kSquaresVecs) + i / kSquaresVecs] = squares;
+  }
+}
+
 template <bool IsSwiglu>
-__global__ void swiglu_kernel(const Bf16x8* gate_up, const GatedActivation activation, Bf16x8* out,
-                              int vecs) {
+__global__ void swiglu_kernel(const Bf16x8* gate_up, const TokenScales scales,
+                              const GatedActivation activation, Bf16x8* out, int vecs) {
   wait_for_prior_kernels();
   const int64_t token = blockIdx.x;
   const int i = blockIdx.y * kThreads + threadIdx.x;
-  if (i >= vecs) return;
-  Bf16x8 gate = gate_up[2 * token * vecs + i];
-  const Bf16x8 up = gate_up[(2 * token + 1) * vecs + i];
-  for (int j = 0; j < 8; ++j) {
-    const float g = to_float(gate.at[j]), u = to_float(up.at[j]);
-    gate.at[j] = to_act(IsSwiglu ? swiglu_of(g, u) : gated(activation, g, u));
-  }
-  out[token * vecs + i] = gate;
+  const Bf16x8* own = gate_up + 2 * token * vecs + min(i, vecs - 1);
+  const Bf16x8 gate = own[0], up = own[vecs];
+  const float scale = block_token_scale(scales, token);
+  if (i < vecs) out[token * vecs + i] = gate_vec<IsSwiglu>(activation, scale, gate, up);
 }
 
 }  // namespace
@@ -144,11 +157,17 @@ void rms_norm(const ResidualNorm& norm, Bf16* out, int width, int tokens) {
   launch(norm.delta_weight ? twice : single, tokens, threads, norm, as_vecs(out), width / 8);
 }
 
-void swiglu(const Bf16* gate_up, GatedActivation activation, Bf16* out, int width, int tokens) {
+void fold_norm(const FoldedNorm& fold, int width, int tokens) {
+  require_multiple_of_8(width);
+  launch(fold_norm_kernel, dim3(tokens, ceil_div(width / 8, 128)), 128, fold, width / 8);
+}
+
+void swiglu(const Bf16* gate_up, TokenScales scales, GatedActivation activation, Bf16* out,
+            int width, int tokens) {
   require_multiple_of_8(width);
   launch(activation.is_swiglu() ? swiglu_kernel<true> : swiglu_kernel<false>,
-         dim3(tokens, ceil_div(width / 8, kThreads)), kThreads, as_vecs(gate_up), activation,
-         as_vecs(out), width / 8);
+         dim3(tokens, ceil_div(width / 8, kThreads)), kThreads, as_vecs(gate_up), scales,
+         activation, as_vecs(out), width / 8);
 }
 
 }  // namespace tandem

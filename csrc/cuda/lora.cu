@@ -7,6 +7,7 @@
 //
 // Both find their adapter and prefetch its matrices while earlier kernels still run.
 #include "../lora.h"
+#include "folded_norm.cuh"
 #include "tiles.cuh"
 
 namespace tandem {
@@ -222,6 +223,8 @@ __global__ void __launch_bounds__(kThreads, Kind < Output::kSwiglu ? 3 : 2)
   for (int i = 0; i < kParts; ++i) {
     if (Kind != Output::kValues) parts[i].load(p, tokens, first, next[i]);
   }
+  [[maybe_unused]] float scales[2];
+  for (int h = 0; kParts == 2 && h < 2; ++h) scales[h] = token_scale(p.scales, max(tokens[h], 0));
   for (int i = 0; i < kParts; ++i) parts[i].sum_spans(p);
   __syncthreads();
   for (; first < end; first += kRoundOutputs) {
@@ -239,11 +242,8 @@ __global__ void __launch_bounds__(kThreads, Kind < Output::kSwiglu ? 3 : 2)
         Bf16* to = static_cast<Bf16*>(p.out) + parts[0].offset(p, tokens[h], first);
         if constexpr (kParts == 2) {
           to = p.gated + int64_t{tokens[h]} * (p.out_width / 2) + first + threadIdx.x % 4 * 8;
-          for (int j = 0; j < 8; ++j) {
-            const float g = to_float(values[0][h].at[j]), u = to_float(values[1][h].at[j]);
-            const bool is_swiglu = Kind == Output::kSwiglu;
-            values[0][h].at[j] = to_act(is_swiglu ? swiglu_of(g, u) : gated(p.activation, g, u));
-          }
+          values[0][h] = gate_vec<Kind == Output::kSwiglu>(p.activation, scales[h], values[0][h],
+                                                           values[1][h]);
         }
         if (parts[0].has(tokens[h], first)) *as_vecs(to) = values[0][h];
       }

@@ -159,6 +159,7 @@ void matmul(const Bf16* x, Matrix weight, const Bf16* bias, void* out, bool out_
             int tokens, Workspace workspace) {
   const GemmParams p{{x, tokens, weight.columns}, weight, bias, out, out_is_float};
   if (!workspace.deterministic && is_narrow(p)) return narrow_gemm(p);
+  if (try_plain_gemm(p, workspace.deterministic)) return;
   // Without split-K, cuBLASLt is slow up to 32 tokens, and with a number of outputs that is no
   // multiple of 8 it falls back on kernels that sum in another order.
   const bool is_skinny = workspace.deterministic ? tokens <= 32 || weight.rows % 8 : tokens <= 16;

@@ -28,6 +28,16 @@ __device__ Matrix rows_from(Matrix all, int first) {
   return {all.data + int64_t{first} * all.columns, all.rows - first, all.columns};
 }
 
+// As `copy_async`. L2 evicts these first, and so keeps activations and code.
+__device__ void copy_weights_async(void* target, const void* source, bool wanted) {
+  asm volatile(
+      "{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; "
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, policy; }"
+      :
+      : "r"(shared_address(target)), "l"(source), "r"(wanted ? 16 : 0)
+      : "memory");
+}
+
 // Starts copying `Count` rows of `from` into a tile, from its row `at` on. A lane takes a vec.
 // Rows that `from` lacks stay as they are, and so spoil only sums that are not written.
 template <class S, int Count>
@@ -39,7 +49,9 @@ __device__ void fetch(Bf16x8* tile, int at, Matrix from, int first_column) {
 #pragma unroll
   for (int row = 0; row < Count; row += kLoaders) {
     const Bf16* source = from.data + ((row + warp) * from.columns + (exists ? column : 0));
-    if (row + warp < from.rows) copy_async(target + 8 * row, source, exists);
+    if (row + warp >= from.rows) continue;
+    at ? copy_async(target + 8 * row, source, exists)
+       : copy_weights_async(target + 8 * row, source, exists);
   }
 }
 

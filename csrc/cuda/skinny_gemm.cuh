@@ -20,4 +20,7 @@ void skinny_gemm(const GemmParams& p);
 bool is_narrow(const GemmParams& p);
 void narrow_gemm(const GemmParams& p);
 
+// On Hopper, for a decode step's tokens. Returns false if other kernels are faster.
+bool try_plain_gemm(const GemmParams& p, bool deterministic);
+
 }  // namespace tandem

@@ -38,4 +38,12 @@ inline CUtensorMap make_map(const void* data, const Dimension (&dimensions)[4],
   return map;
 }
 
+// For boxes of 64 columns of so many rows, which arrive as tiles.cuh lays them out.
+inline CUtensorMap make_matrix_map(Matrix matrix, int rows) {
+  const int64_t row = 2 * matrix.columns;
+  const Dimension words{matrix.columns / 2, 4, 32}, one{1, row * matrix.rows, 1};
+  return make_map(matrix.data, {words, {matrix.rows, row, rows}, one, one},
+                  CU_TENSOR_MAP_SWIZZLE_128B);
+}
+
 }  // namespace tandem

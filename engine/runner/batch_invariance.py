@@ -1,7 +1,8 @@
 """Checks at start that each matmul gives a row the same bits in any batch, for --deterministic.
 
-With split sums forbidden, cuBLASLt has done so at every batch size, and has matched our skinny
-and gated GEMMs. That is observed and not documented, so a later release or GPU may differ.
+With split sums forbidden, cuBLASLt has done so at every batch size, and has matched our own
+GEMMs. That is observed and not documented, so a later release or GPU may differ. The matmuls that
+end in RoPE or in the residual are not run here; they sum as the plain and the gated ones do.
 """
 
 from tandem.core.errors import TandemError

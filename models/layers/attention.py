@@ -3,13 +3,15 @@
 from dataclasses import dataclass, replace
 
 from tandem.models.layers.layer_loader import LayerLoader
+from tandem.models.layers.norm import run_norm
 from tandem.models.rope import RopeConfig
 from tandem.models.specs.attention import AttentionSpec
 from tandem.ops.attention import QKVLayout, RopeParams, SoftmaxParams
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 from tandem.ops.layer_cache import AttentionCache
-from tandem.ops.quant_gemm import DeferredNorm
+from tandem.ops.matmul import NO_SCALES
+from tandem.ops.quant_gemm import DeferredMatmul, DeferredNorm
 from tandem.ops.tensor import Tensor
 
 
@@ -83,14 +85,23 @@ class Attention:
         self, norm: DeferredNorm, batch: BoundBatch, cache: AttentionCache, tokens: int
     ) -> None:
         """Writes the tokens' keys and values, and keeps their queries for `attend`."""
-        qkv = self._buffers.qkv
-        self._qkv.after_norm(norm, qkv, tokens)
-        self._gather_mean_squares(tokens)
-        self._kernels.rope_cache(batch, qkv, self._rope_params, cache, tokens, self._layout)
+        kernels, qkv, scales, matmul = self._kernels, self._buffers.qkv, NO_SCALES, None
+        if self._qkv.takes_folded_norm and self._buffers.mean_squares is None:
+            if norm.is_foldable and not self._layout.gated:  # no op would scale the gates
+                scales = kernels.fold_norm(norm, tokens)
+            else:
+                run_norm(kernels, norm, tokens)
+            matmul = self._qkv.run_or_defer(norm.out, qkv, tokens)
+        else:
+            self._qkv.after_norm(norm, qkv, tokens)
+            self._gather_mean_squares(tokens)
+        kernels.rope_cache(
+            batch, qkv, self._rope_params, cache, tokens, self._layout, scales, matmul
+        )
 
     def attend(
         self, batch: BoundBatch, cache: AttentionCache, shape: StepShape, out: Tensor
-    ) -> None:
+    ) -> DeferredMatmul | None:
         buffers, softmax = self._buffers, self._softmax
         if buffers.spec.bidirectional_pictures and shape.multimodal_merge:
             softmax = softmax._replace(last_keys=shape.multimodal_merge.last_keys)
@@ -104,7 +115,10 @@ class Attention:
             softmax,
             self._layout,
         )
+        if not self._kernels.group:
+            return self._output.run_or_defer(buffers.attended, out, shape.tokens)
         self._output(buffers.attended, out, shape.tokens)
+        return None
 
     def _gather_mean_squares(self, tokens: int) -> None:
         """For norms that span all heads, those of other ranks too."""

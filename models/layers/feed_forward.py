@@ -12,15 +12,16 @@ from tandem.models.layers.mlp import GatedMLP, MLPBuffers
 from tandem.models.layers.moe import ExpertSet, MoE, MoEBesideMLP, MoEBuffers
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
-from tandem.ops.quant_gemm import DeferredNorm
+from tandem.ops.quant_gemm import DeferredMatmul, DeferredNorm
 from tandem.ops.tensor import ITEM_BYTES, Tensor
 
 
 class FeedForward(Protocol):
     def __call__(
         self, norm: DeferredNorm, batch: BoundBatch, out: Tensor, shape: StepShape
-    ) -> None:
-        """Runs the norm and the network, and adds up the ranks' outputs."""
+    ) -> DeferredMatmul | None:
+        """Runs the norm and the network, and adds up the ranks' outputs. It may return the matmul
+        that writes `out`, in place of running it."""
 
 
 class FeedForwardBuffers:

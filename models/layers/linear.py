@@ -7,7 +7,13 @@ from tandem.models.layers.norm import run_norm
 from tandem.ops.device import Device
 from tandem.ops.kernels import Kernels
 from tandem.ops.moe import Routing
-from tandem.ops.quant_gemm import DeferredNorm, Fp8Rows, GatedActivation, QuantWeights
+from tandem.ops.quant_gemm import (
+    DeferredMatmul,
+    DeferredNorm,
+    Fp8Rows,
+    GatedActivation,
+    QuantWeights,
+)
 from tandem.ops.tensor import Tensor
 
 
@@ -21,8 +27,19 @@ class Linear:
     def outputs(self) -> int:
         return self.weight.shape[0]
 
+    @property
+    def takes_folded_norm(self) -> bool:
+        """Whether its outputs can be scaled in place of its inputs."""
+        return self.bias is None
+
     def __call__(self, x: Tensor, out: Tensor, tokens: int) -> None:
         self.kernels.matmul(x, self.weight, self.bias, out, tokens)
+
+    def run_or_defer(self, x: Tensor, out: Tensor, tokens: int) -> DeferredMatmul | None:
+        if self.bias is None:
+            return DeferredMatmul(x, self.weight)
+        self(x, out, tokens)
+        return None
 
     def after_norm(self, norm: DeferredNorm, out: Tensor, tokens: int) -> None:
         self(run_norm(self.kernels, norm, tokens), out, tokens)
@@ -42,6 +59,14 @@ class GatedLinear(Linear):
     def __call__(self, x: Tensor, out: Tensor, tokens: int) -> None:
         weight, bias = self.weight, self.bias
         self.kernels.gated_matmul(x, weight, bias, self.activation, self.halves, out, tokens)
+
+    def after_norm(self, norm: DeferredNorm, out: Tensor, tokens: int) -> None:
+        if not (self.takes_folded_norm and norm.is_foldable):
+            super().after_norm(norm, out, tokens)
+            return
+        scales = self.kernels.fold_norm(norm, tokens)
+        inputs = (norm.out, self.weight, None, self.activation)
+        self.kernels.gated_matmul(*inputs, self.halves, out, tokens, scales=scales)
 
 
 class GemmScratch:
@@ -65,6 +90,7 @@ class PackedLinear:
     weights: QuantWeights
     bias: Tensor | None  # [outputs]
     scratch: GemmScratch
+    takes_folded_norm = False
 
     @cached_property
     def rounds_inputs(self) -> bool:
@@ -73,8 +99,12 @@ class PackedLinear:
     def __call__(self, x: Tensor, out: Tensor, tokens: int) -> None:
         self.kernels.quant_gemm(x, self.weights, self.bias, out, tokens, self.scratch.tensor)
 
+    def run_or_defer(self, x: Tensor, out: Tensor, tokens: int) -> None:
+        self(x, out, tokens)
+
     def after_norm(self, norm: DeferredNorm, out: Tensor, tokens: int) -> None:
-        scratch = self.scratch.tensor
+        self.kernels.finish_matmul(norm.matmul, norm.delta, tokens)
+        norm, scratch = norm._replace(matmul=None), self.scratch.tensor
         self.kernels.norm_quant_gemm(norm, self.weights, self.bias, out, tokens, scratch)
 
 

@@ -11,7 +11,8 @@ from tandem.models.lora.slot_layout import LoraPart, SlotLayout, round_up
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
 from tandem.ops.lora import SPAN, TILE, AdapterTiles, LoraMemory, LoraParts, max_tiles
-from tandem.ops.quant_gemm import SWIGLU, DeferredNorm, GatedActivation
+from tandem.ops.matmul import NO_SCALES, TokenScales
+from tandem.ops.quant_gemm import SWIGLU, DeferredMatmul, DeferredNorm, GatedActivation
 from tandem.ops.tensor import Tensor
 
 
@@ -62,10 +63,11 @@ class LoraState:
         tokens: int,
         gated: Tensor | None = None,
         activation: GatedActivation = SWIGLU,
+        scales: TokenScales = NO_SCALES,
     ) -> None:
         if self.is_active:
             arguments = (self._tiles, self.memory, parts, x, out, tokens, gated, activation)
-            self._device.kernels.add_lora(*arguments)
+            self._device.kernels.add_lora(*arguments, scales)
 
 
 @dataclass(frozen=True)
@@ -76,9 +78,19 @@ class LoraLinear:
     state: LoraState
     parts: LoraParts
 
+    @property
+    def takes_folded_norm(self) -> bool:
+        return self.base.takes_folded_norm
+
     def __call__(self, x: Tensor, out: Tensor, tokens: int) -> None:
         self.base(x, out, tokens)
         self.state.add(self.parts, x, out, tokens)
+
+    def run_or_defer(self, x: Tensor, out: Tensor, tokens: int) -> DeferredMatmul | None:
+        if not self.state.is_active:
+            return self.base.run_or_defer(x, out, tokens)
+        self(x, out, tokens)
+        return None
 
     def after_norm(self, norm: DeferredNorm, out: Tensor, tokens: int) -> None:
         self.base.after_norm(norm, out, tokens)
@@ -87,7 +99,7 @@ class LoraLinear:
     def normed(self, norm: DeferredNorm, tokens: int) -> Tensor:
         """The output of a norm that the base has taken over, and may have left unwritten."""
         if self.state.is_active and isinstance(self.base, PackedLinear) and self.base.rounds_inputs:
-            again = norm._replace(delta=None, delta_weight=None, scalar=None)
+            again = norm._replace(delta=None, delta_weight=None, scalar=None, matmul=None)
             run_norm(self.base.kernels, again, tokens)
         return norm.out
 
@@ -109,15 +121,21 @@ class GatedLoraLinear:
             self._activate(x, out, tokens)
 
     def after_norm(self, norm: DeferredNorm, out: Tensor, tokens: int) -> None:
-        if self.fused:
-            self(run_norm(self.fused.kernels, norm, tokens), out, tokens)
+        if self.fused and not self.both.state.is_active:
+            self.fused.after_norm(norm, out, tokens)
+        elif self.both.takes_folded_norm and norm.is_foldable:
+            scales = self.both.base.kernels.fold_norm(norm, tokens)
+            self.both.base(norm.out, self.halves, tokens)
+            self._activate(norm.out, out, tokens, scales)
         else:
             self.both.base.after_norm(norm, self.halves, tokens)
             self._activate(self.both.normed(norm, tokens), out, tokens)
 
-    def _activate(self, x: Tensor, out: Tensor, tokens: int) -> None:
+    def _activate(
+        self, x: Tensor, out: Tensor, tokens: int, scales: TokenScales = NO_SCALES
+    ) -> None:
         both = self.both
         if both.state.is_active:
-            both.state.add(both.parts, x, self.halves, tokens, out, self.activation)
+            both.state.add(both.parts, x, self.halves, tokens, out, self.activation, scales)
         else:
-            both.base.kernels.swiglu(self.halves, out, tokens, self.activation)
+            both.base.kernels.swiglu(self.halves, out, tokens, self.activation, scales)

@@ -13,7 +13,7 @@ from tandem.models.specs.latent_attention import MLASpec
 from tandem.models.specs.mixer import MixerSpec
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
-from tandem.ops.quant_gemm import DeferredNorm
+from tandem.ops.quant_gemm import DeferredMatmul, DeferredNorm
 from tandem.ops.tensor import Tensor
 
 
@@ -23,8 +23,11 @@ class Mixer(Protocol):
     def fill_cache(self, norm: DeferredNorm, batch: BoundBatch, cache: Any, tokens: int) -> None:
         """Projects the normed tokens, and writes what the cache keeps of each."""
 
-    def attend(self, batch: BoundBatch, cache: Any, shape: StepShape, out: Tensor) -> None:
-        """The rest, up to this rank's share of the output."""
+    def attend(
+        self, batch: BoundBatch, cache: Any, shape: StepShape, out: Tensor
+    ) -> DeferredMatmul | None:
+        """The rest, up to this rank's share of the output. A rank that is alone may return the
+        matmul that writes `out`, in place of running it."""
 
 
 class MixerBuffers(Protocol):

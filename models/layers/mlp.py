@@ -5,7 +5,7 @@ from functools import cached_property
 from tandem.models.layers.layer_loader import LayerLoader
 from tandem.ops.batch import BoundBatch, StepShape
 from tandem.ops.device import Device
-from tandem.ops.quant_gemm import DeferredNorm, GatedActivation
+from tandem.ops.quant_gemm import DeferredMatmul, DeferredNorm, GatedActivation
 from tandem.ops.tensor import Tensor
 
 
@@ -33,10 +33,13 @@ class GatedMLP:
 
     def __call__(
         self, norm: DeferredNorm, batch: BoundBatch, out: Tensor, shape: StepShape
-    ) -> None:
+    ) -> DeferredMatmul | None:
         self._gate_up.after_norm(norm, self._gated, shape.tokens)
+        if not self._kernels.group:
+            return self._down.run_or_defer(self._gated, out, shape.tokens)
         self._down(self._gated, out, shape.tokens)
         self._kernels.all_reduce(out, shape.tokens)
+        return None
 
     def run_normed(self, normed: Tensor, out: Tensor, tokens: int) -> None:
         """Writes only this rank's share of the output."""

@@ -47,23 +47,23 @@ MODEL_CONFIGS = {
 }
 # By Fingerprint.kernels. If the arithmetic has changed, raise NUMERICS_VERSION and record anew.
 BITS = {
-    "v3-x86_64-generic-deterministic": {
+    "v4-x86_64-generic-deterministic": {
         "llama": "49563bb80d49",
         "ernie": "534670288574",
         "experts": "5963fbb4e41b",
         "latents": "d6f38f2b97db",
     },
-    "v3-cuda-sm_80-deterministic": {
-        "llama": "bc90cf1450e4",
-        "ernie": "83ecb1e58fb4",
+    "v4-cuda-sm_80-deterministic": {
+        "llama": "3a99d469893b",
+        "ernie": "261433890f87",
         "experts": "c781d49c83b9",
-        "latents": "d7ed8107be42",
+        "latents": "ce2a8e497beb",
     },
-    "v3-cuda-sm_90-deterministic": {
-        "llama": "bc90cf1450e4",
-        "ernie": "bf5fc66b7e3e",
+    "v4-cuda-sm_90-deterministic": {
+        "llama": "3a99d469893b",
+        "ernie": "429228585eda",
         "experts": "c781d49c83b9",
-        "latents": "ab2fc315a02c",
+        "latents": "15e4a4aab446",
     },
 }
 

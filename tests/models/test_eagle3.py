@@ -220,7 +220,8 @@ def test_a_missing_head_and_a_model_that_cannot_have_one_are_refused(tiny_llama,
     save_random_model(tmp_path, "deepseek_v3")
     assert "a model with latent attention is not supported" in refusal(tmp_path, head)
     edit_json(head / "config.json", **{AUX_KEY: [0, 1, 2]}, num_attention_heads=6)
-    assert "divide the model's 6 attention" in refusal(tiny_llama, head, tensor_parallel_size=4)
+    ranks = {"tensor_parallel_size": 4, "device": "cpu"}  # a GPU would refuse the model's widths
+    assert "divide the model's 6 attention" in refusal(tiny_llama, head, **ranks)
     (head / "model.safetensors").unlink()
     assert "has no .safetensors weights, and no pytorch_model.bin" in refusal(tiny_llama, head)
 

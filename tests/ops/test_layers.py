@@ -30,6 +30,7 @@ def test_matmul(harness, rng, tokens, outputs, inputs, kind):
     [
         (3, 24, 40, True, False),
         (101, 200, 520, False, False),
+        (101, 200, 576, False, True),
         (1000, 1800, 512, True, False),
         (800, 1800, 456, False, True),  # the fewest stages, and a block with no tokens
         (2500, 1800, 712, False, True),  # several tiles for each block, and a part of a band

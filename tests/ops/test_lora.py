@@ -10,6 +10,7 @@ from tandem.models.lora.adapter import Adapter, LowRank
 from tandem.models.lora.slot_layout import LoraPart
 from tandem.ops.batch import StepShape
 from tandem.ops.lora import TILE, AdapterTiles, max_tiles
+from tandem.ops.matmul import NO_SCALES, TokenScales
 from tandem.ops.quant_gemm import GEGLU, SWIGLU
 from tests.ops.harness import Row, bfloat16_bits, from_bits, normal
 
@@ -45,14 +46,14 @@ class Layer:
             packed = self.state.layout.pack(Adapter("", matrices), Shard())
             harness.device.write(memory, packed, slot * memory.shape[1])
 
-    def run(self, counts, slots, x, base, dtype=None, activation=None):
+    def run(self, counts, slots, x, base, dtype=None, activation=None, scales=NO_SCALES):
         """The step has a row of padding, which must stay as it is."""
         harness, tokens = self.harness, sum(counts) + 1
         bound = batch_of(harness, counts, slots)
         x, out = (harness.put([*a, a[0]], t) for a, t in ((x, None), (base, dtype)))
         gated = harness.poisoned(tokens, self.outputs // 2) if activation else None
         self.state.begin_step(bound, StepShape(len(counts), 0, 0, tokens, has_adapters=True))
-        self.state.add(self.parts, x, out, tokens, gated, activation or SWIGLU)
+        self.state.add(self.parts, x, out, tokens, gated, activation or SWIGLU, scales)
         assert np.array_equal(harness.get(out)[-1], base[0])
         return harness.get(gated if activation else out)[:-1]
 
@@ -100,6 +101,16 @@ def test_the_gated_form_has_the_bits_of_the_two_ops(harness, rng, activation):
     summed, apart = harness.put(layer.run(counts, slots, x, base)), harness.poisoned(904, 2312)
     harness.kernels.swiglu(summed, apart, 904, activation)
     together = layer.run(counts, slots, x, base, activation=activation)
+    assert np.array_equal(together, harness.get(apart))
+
+
+def test_the_gated_form_finishes_a_folded_norm(harness, rng):
+    layer, counts, slots = Layer(harness, rng, 136, [200, 200]), [20, 3, 1], [0, -1, 2]
+    x, base = normal(rng, 24, 136), normal(rng, 24, 400)
+    scales = TokenScales(harness.put(rng.uniform(1, 900, (25, 3)), "float32"), 136, 0.1)
+    summed, apart = harness.put(layer.run(counts, slots, x, base)), harness.poisoned(24, 200)
+    harness.kernels.swiglu(summed, apart, 24, scales=scales)
+    together = layer.run(counts, slots, x, base, activation=SWIGLU, scales=scales)
     assert np.array_equal(together, harness.get(apart))
 
 

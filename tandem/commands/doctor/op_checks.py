@@ -17,9 +17,11 @@ from tandem.engine.kv_cache.kv_pool import KVPool
 from tandem.engine.runner.input_batch import allocate_batch
 from tandem.engine.scheduler.output import TEXT
 from tandem.ops.batch import BoundBatch, MultimodalMerge
+from tandem.ops.matmul import SQUARES_COLUMNS
 from tandem.ops.per_layer_input import LayerInputs
 from tandem.ops.quant_gemm import (
     SWIGLU,
+    DeferredMatmul,
     DeferredNorm,
     MatrixShape,
     PlainWeight,
@@ -47,6 +49,7 @@ class OpChecks(ExpertChecks, LoraChecks, VisionChecks):
             "gather": self.gather,
             "multimodal_merge": self.multimodal_merge,
             "rms_norm": self.rms_norm,
+            "fold_norm": self.fold_norm,
             "norm_in_place": self.norm_in_place,
             "sum_rms_norms": self.sum_rms_norms,
             "add_normed": self.add_normed,
@@ -129,6 +132,24 @@ class OpChecks(ExpertChecks, LoraChecks, VisionChecks):
         inputs = (self._put(x, "float32"), self._put(delta), self._put(weight, "bfloat16"))
         self._device.kernels.rms_norm(*inputs, 1e-6, out := self._put(0 * x), 5)
         return self._compare((out, rms_norm(x + delta, weight)))
+
+    def fold_norm(self) -> str:
+        """After a matmul, and before one that leaves the values as they are."""
+        (x, residual), weight = (
+            random_bfloat16(self._rng, 2, 5, WIDTH),
+            random_bfloat16(self._rng, WIDTH),
+        )
+        kernels, same = self._device.kernels, np.eye(WIDTH)
+        inputs = (self._put(residual, "float32"), self._put(0 * x), self._put(weight, "bfloat16"))
+        norm = DeferredNorm(*inputs, 1e-6, self._put(0 * x))._replace(
+            matmul=DeferredMatmul(self._put(x), self._matrix(same)),
+            squares=self._device.zeros([5, -(-WIDTH // SQUARES_COLUMNS)], "float32"),
+        )
+        scales, twice = kernels.fold_norm(norm, 5), self._matrix(np.vstack([same, same]))
+        halves, out = self._put(np.zeros((5, 2 * WIDTH))), self._put(0 * x)
+        kernels.gated_matmul(norm.out, twice, None, SWIGLU, halves, out, 5, scales=scales)
+        normed = rms_norm(residual + x, weight)
+        return self._compare((out, silu(normed) * normed))
 
     def norm_in_place(self) -> str:
         x, weight = random_bfloat16(self._rng, 5, WIDTH), random_bfloat16(self._rng, WIDTH)
