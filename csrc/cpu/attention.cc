@@ -1,4 +1,5 @@
-// Paged causal attention. One task is one token, with a group of query heads that share a KV head.
+// Paged causal attention. One task is a few tokens, with a group of query heads that share a KV
+// head. A "row" is one token with one of those heads.
 //
 // Prompt, decode and verify tokens all take this path, read only the cache, and sum over positions
 // in order. A token's result therefore depends on nothing but its position and its context.
@@ -8,11 +9,14 @@
 #include <vector>
 
 #include "../attention.h"
+#include "attention_tiles.h"
 #include "thread_pool.h"
 #include "vec.h"
 
 namespace tandem {
 namespace {
+
+constexpr int kTaskRows = 24;
 
 // Turns scores into unnormalized weights and returns their sum, with that of any sink.
 float exponentiate(float* scores, int size, float scale, const Bf16* sink) {
@@ -24,24 +28,15 @@ float exponentiate(float* scores, int size, float scale, const Bf16* sink) {
   for (; i < size; ++i) top = std::max(top, scores[i]);
 
   Vec total{};
-  for (i = 0; i < size; i += kLanes) {
+  for (i = 0; i + kLanes <= size; i += kLanes) {
+    const Vec weights = exponential((load(scores + i) - top) * scale);
+    store(scores + i, weights), total += weights;
+  }
+  if (i < size) {
     store(scores + i, exponential((load(scores + i, size - i) - top) * scale), size - i);
     total += load(scores + i, size - i);
   }
   return sum_lanes(total) + (sink ? std::exp(to_float(*sink) - top * scale) : 0);
-}
-
-// out[0 : Vectors * kLanes] += the weighted sum of `count` values that lie `stride` apart.
-template <int Vectors>
-void accumulate(float* out, const float* weights, const float* values, int count, int stride) {
-  Vec sums[Vectors];
-  for (int v = 0; v < Vectors; ++v) sums[v] = load(out + v * kLanes);
-  for (int i = 0; i < count; ++i) {
-    for (int v = 0; v < Vectors; ++v) {
-      sums[v] = multiply_add(splat(weights[i]), load(values + i * stride + v * kLanes), sums[v]);
-    }
-  }
-  for (int v = 0; v < Vectors; ++v) store(out + v * kLanes, sums[v]);
 }
 
 // `fp8_to_float` of kLanes codes. No step makes a subnormal float, which would be slow.
@@ -73,6 +68,12 @@ const float* read(const KVCache& cache, int block, int slab, int slot, int count
   return out;
 }
 
+// The processor cannot guess the next block.
+void prefetch_slab(const KVCache& cache, int block, int slab) {
+  const char* first = cache.vector<char>(block, slab, 0);
+  for (int at = 0; at < std::min(cache.slab_bytes, 4096); at += 64) __builtin_prefetch(first + at);
+}
+
 // Turns one head's scores for the keys from `begin` on into weights, and returns their sum.
 float softmax_weights(const AttentionParams& a, int head, float* scores, int begin, int size) {
   for (int i = 0; a.soft_cap && i < size; ++i) {
@@ -89,55 +90,125 @@ void apply_gate(float* out, const float* gate, int dim) {
   }
 }
 
-// Dim is the head size where it is known when compiling, else 0.
+struct Row {
+  const float* query;
+  int64_t index;  // among all tokens' heads
+  int head;
+  int begin, end;  // the positions that it sees
+  float total;
+};
+
+// Rows of one request. Each has a score for every position that any of them sees. Dim is the head
+// size where it is known when compiling, else 0.
 template <int Dim>
-void attend(const AttentionParams& a, int64_t token, int first_head, int group) {
-  const int row = a.state.step.token_rows[token];
-  if (row < 0) return;
-  const KVCache& cache = a.cache;
-  const int dim = Dim ? Dim : cache.head_dim, rope_dim = cache.rope_dim;
-  const int position = a.state.step.positions[token], begin = a.window_start(position);
-  const int context = (a.last_keys ? a.last_keys[token] : position) + 1 - begin;
-  const int key_slab = first_head / (a.heads / cache.heads);
-  const int* blocks = a.state.batch.blocks_of(row);
-  const int64_t index = token * a.heads + first_head;
-  const int query_step = dim << a.gated;
-  const float* queries = a.queries + token * a.stride * dim + first_head * query_step;
-  float* out = a.out + index * dim;
-
-  thread_local std::vector<float> memory;
-  memory.resize(std::max(memory.size(), size_t{1} * group * (context + 1)));
-  float *scores = memory.data(), *totals = scores + group * context;
-  const auto each_block = [&](int slab, auto visit) {
-    for (int first = 0, count; first < context; first += count) {
-      const int block = blocks[(begin + first) / cache.block_size];
-      const int slot = (begin + first) % cache.block_size;
-      count = std::min(cache.block_size - slot, context - first);
-      const float* vectors = read(cache, block, slab, slot, count);
-      for (int g = 0; g < group; ++g) visit(g, block, vectors, scores + g * context + first, count);
+class RowTile {
+ public:
+  RowTile(const AttentionParams& a, int first_token, int tokens, int first_head, int group)
+      : a_(a),
+        dim_(Dim ? Dim : a.cache.head_dim),
+        key_slab_(first_head / (a.heads / a.cache.heads)),
+        blocks_(a.state.batch.blocks_of(a.state.step.token_rows[first_token])) {
+    thread_local std::vector<Row> rows;
+    thread_local std::vector<float> scores;
+    rows.clear();
+    for (int64_t token = first_token; token < first_token + tokens; ++token) {
+      const int position = a.state.step.positions[token];
+      const int end = (a.last_keys ? a.last_keys[token] : position) + 1;
+      for (int head = first_head; head < first_head + group; ++head) {
+        const float* query = a.queries + (token * a.stride + (head << a.gated)) * dim_;
+        rows.push_back({query, token * a.heads + head, head, a.window_start(position), end, 0});
+      }
     }
-  };
-
-  each_block(key_slab, [&](int g, int block, const float* keys, float* score, int count) {
-    for (int i = 0; i < count; ++i) score[i] = dot(queries + g * query_step, keys + i * dim, dim);
-    for (int i = 0; rope_dim && i < count; ++i) {  // latent attention has no window
-      score[i] += dot(a.rotated + (index + g) * rope_dim, cache.rotated(block, i), rope_dim);
-    }
-  });
-  for (int g = 0; g < group; ++g) {
-    totals[g] = softmax_weights(a, first_head + g, scores + g * context, begin, context);
+    rows_ = rows.data(), count_ = rows.size(), begin_ = rows.front().begin, end_ = rows.back().end;
+    scores.resize(std::max(scores.size(), rows.size() * (end_ - begin_)));
+    scores_ = scores.data();
   }
-  std::fill(out, out + group * dim, 0.0f);
-  const int value_slab = key_slab + cache.slabs - cache.heads;
-  each_block(value_slab, [&](int g, int, const float* values, const float* weights, int count) {
-    constexpr int kVectors = Dim ? 64 / kLanes : 1;
-    for (int d = 0; d < dim; d += kVectors * kLanes) {
-      accumulate<kVectors>(out + g * dim + d, weights, values + d, count, dim);
+
+  void attend() {
+    each_block(key_slab_, [&](auto... block) { score(block...); });
+    for (int r = 0; r < count_; ++r) {
+      Row& row = rows_[r];
+      row.total =
+          softmax_weights(a_, row.head, scores(r, row.begin), row.begin, row.end - row.begin);
+      std::fill_n(out(r), dim(), 0.0f);
     }
-  });
-  for (int g = 0; g < group; ++g) {
-    for (int d = 0; d < dim; ++d) out[g * dim + d] /= totals[g];
-    if (a.gated) apply_gate(out + g * dim, queries + g * query_step + dim, dim);
+    each_block(key_slab_ + a_.cache.slabs - a_.cache.heads,
+               [&](auto... block) { add_values(block...); });
+    for (int r = 0; r < count_; ++r) {
+      const float total = rows_[r].total;
+      for (int d = 0; d < dim(); d += kLanes) store(out(r) + d, load(out(r) + d) / total);
+      if (a_.gated) apply_gate(out(r), rows_[r].query + dim(), dim());
+    }
+  }
+
+ private:
+  int dim() const { return Dim ? Dim : dim_; }
+  float* out(int r) const { return a_.out + rows_[r].index * dim(); }
+  float* scores(int r, int position) const {
+    return scores_ + int64_t{r} * (end_ - begin_) + (position - begin_);
+  }
+
+  // Calls visit(block, its vectors, the first one's position, how many).
+  template <class Visit>
+  void each_block(int slab, Visit visit) const {
+    const KVCache& cache = a_.cache;
+    for (int first = begin_, count; first < end_; first += count) {
+      const int block = blocks_[first / cache.block_size], slot = first % cache.block_size;
+      count = std::min(cache.block_size - slot, end_ - first);
+      if (first + count < end_) prefetch_slab(cache, blocks_[first / cache.block_size + 1], slab);
+      visit(block, read(cache, block, slab, slot, count), first, count);
+    }
+  }
+
+  void score(int block, const float* keys, int first, int count) const {
+    const int rope_dim = a_.cache.rope_dim;
+    for_row_tiles(count_, [&](int r, auto size) {
+      const float *queries[size()], *rotated[size()];
+      float* own[size()];
+      for (int i = 0; i < size(); ++i)
+        queries[i] = rows_[r + i].query, own[i] = scores(r + i, first);
+      dot_keys<false>(queries, keys, count, dim(), own);
+      if (!rope_dim) return;
+      for (int i = 0; i < size(); ++i) rotated[i] = a_.rotated + rows_[r + i].index * rope_dim;
+      dot_keys<true>(rotated, a_.cache.rotated(block, 0), count, rope_dim,
+                     own);  // it has no window
+    });
+  }
+
+  // A row must not touch a value that it does not see, which may have overflowed.
+  void add_values(int, const float* values, int first, int count) const {
+    constexpr int kVectors = Dim ? 4 : 1;
+    for_row_tiles(count_, [&](int r, auto size) {
+      float* sums[size()];
+      const float* weights[size()];
+      for (int i = 0; i < size(); ++i) sums[i] = out(r + i), weights[i] = scores(r + i, first);
+      if (rows_[r + size() - 1].begin <= first && first + count <= rows_[r].end) {
+        return accumulate<kVectors>(weights, values, count, dim(), sums);
+      }
+      for (int i = 0; i < size(); ++i) {
+        const int skipped = std::max(rows_[r + i].begin - first, 0);
+        const int seen = std::min(rows_[r + i].end - first, count) - skipped;
+        if (seen <= 0) continue;
+        accumulate<kVectors, 1>({weights[i] + skipped}, values + skipped * dim(), seen, dim(),
+                                {sums[i]});
+      }
+    });
+  }
+
+  const AttentionParams& a_;
+  int dim_, key_slab_;
+  const int* blocks_;
+  Row* rows_;  // their spans of positions never fall
+  int count_, begin_, end_;
+  float* scores_;
+};
+
+template <int Dim>
+void attend(const AttentionParams& a, int first_token, int end, int first_head, int group) {
+  const int* rows = a.state.step.token_rows;
+  for (int first = first_token, next; first < end; first = next) {
+    for (next = first + 1; next < end && rows[next] == rows[first];) ++next;
+    if (rows[first] >= 0) RowTile<Dim>(a, first, next - first, first_head, group).attend();
   }
 }
 
@@ -152,9 +223,14 @@ void attention(const AttentionParams& a, Workspace) {
   // All of MLA's heads share one KV head, and as one group they would keep a decoding token on one
   // thread.
   const int group = a.cache.rope_dim ? std::gcd(a.heads, 8) : a.heads / a.cache.heads;
+  // A prompt's tokens share each key while it is in the L1 cache.
+  const int each = a.entries > a.decodes ? std::max(kTaskRows / group, 1) : 1;
+  const int tiles = ceil_div(a.tokens, each);
   // Group by group, so that neighbouring tasks read the same keys.
-  parallel_for(a.tokens * (a.heads / group),
-               [&](int i) { run(a, i % a.tokens, i / a.tokens * group, group); });
+  parallel_for(tiles * (a.heads / group), [&](int i) {
+    const int first = i % tiles * each;
+    run(a, first, std::min(first + each, a.tokens), i / tiles * group, group);
+  });
 }
 
 void latent_attention(const AttentionParams& a, const RotateQueriesParams& rotation,

@@ -2,6 +2,8 @@
 //
 // A panel has one vector for each input. Each output is a single chain of multiply-adds over the
 // inputs in order, so neither the tile shape nor the batch changes a bit.
+#include <array>
+
 #include "gemm_panels.h"
 
 namespace tandem {
@@ -11,18 +13,33 @@ int64_t index_of(int64_t panel, int slot, int column, int columns) {
   return (panel * columns + column) * kPanel + interleaved(slot);
 }
 
-template <int Tokens, int Panels>
-void multiply_tile(const QuantGemmParams& p, int matrix, int first, int panel) {
+// What a tile prefetches while it runs: from so far past its own weights, so many bytes for each
+// input.
+struct Prefetch {
+  int64_t distance = kPrefetch / 2, step = sizeof(Bits);
+};
+
+// The tile's panels lie `apart`.
+template <int Tokens, int Panels = 1>
+void multiply_tile(const QuantGemmParams& p, int matrix, int first, int panel, Prefetch prefetch,
+                   int apart = 0) {
   const float* in[Tokens];
   for (int t = 0; t < Tokens; ++t) in[t] = p.input(p.row(matrix, first + t));
   const int64_t columns = p.weights.columns, stride = columns * sizeof(Bits);
   const char* at = p.weights.data + matrix * p.weights.stride + panel * stride;
+  const char* ahead = at + prefetch.distance;
+  // Or the stores would wait for lines that lie far apart.
+  const int output = panel * (p.weights.is_gated ? kLanes : kPanel);
+  for (int t = 0; t < Tokens; ++t) {
+    __builtin_prefetch(p.out + int64_t{p.row(matrix, first + t)} * p.weights.outputs() + output, 1);
+  }
   Vec sums[Tokens][Panels][2] = {};
-  for (int64_t k = 0; k < columns; ++k, at += sizeof(Bits)) {
+#pragma GCC unroll 2
+  for (int64_t k = 0; k < columns; ++k, at += sizeof(Bits), ahead += prefetch.step) {
 #pragma GCC unroll 4
     for (int i = 0; i < Panels; ++i) {
-      __builtin_prefetch(at + i * stride + kPrefetch);
-      const Bits words = words_at(at + i * stride);
+      __builtin_prefetch(ahead + i * apart * stride);
+      const Bits words = words_at(at + i * apart * stride);
       const Vec low = floats_of(words, 0), high = floats_of(words, 1);
 #pragma GCC unroll 6
       for (int t = 0; t < Tokens; ++t) {
@@ -37,31 +54,71 @@ void multiply_tile(const QuantGemmParams& p, int matrix, int first, int panel) {
 #pragma GCC unroll 4
     for (int i = 0; i < Panels; ++i) {
       const Vec both[] = {sums[t][i][0], sums[t][i][1]};  // a copy, so that sums stay in registers
-      write_panel(p, matrix, first + t, panel + i, both);
+      write_panel(p, matrix, first + t, panel + i * apart, both);
     }
   }
 }
 
-// Fewer tokens take more panels at once, to keep enough independent sums in flight.
+// Panels that lie in a row, against some of one matrix's tokens.
+struct Task {
+  int matrix, first, tokens, panel, panels;
+};
+
+// One or two tokens take several panels at once, to keep enough independent sums in flight. Each of
+// those is part of a long stream.
 template <int Tokens, int Panels>
-void multiply_strip(const QuantGemmParams& p, const GemmTask& task) {
-  for (int i = 0; i < kTaskPanels; i += Panels) {
-    multiply_tile<Tokens, Panels>(p, task.matrix, task.first, task.panel + i);
+void multiply_streams(const QuantGemmParams& p, const Task& task) {
+  const int each = task.panels / Panels;
+  for (int i = 0; i < each; ++i) {
+    multiply_tile<Tokens, Panels>(p, task.matrix, task.first, task.panel + i, {}, each);
   }
 }
 
-// The task's weights stay in L2 while its tokens stream past.
-void multiply(const QuantGemmParams& p, GemmTask task) {
-  for (; task.first + kTileTokens <= task.end; task.first += kTileTokens) {
-    multiply_strip<kTileTokens, 1>(p, task);
+// A group of panels stays in the cache while all tokens pass. Each tile of those prefetches its
+// share of the next group, so that memory is busy all the while.
+void multiply_groups(const QuantGemmParams& p, const Task& task) {
+  static constexpr std::array kTiles{multiply_tile<1>, multiply_tile<2>,
+                                     multiply_tile<3>, multiply_tile<4>,
+                                     multiply_tile<5>, multiply_tile<kTileTokens>};
+  const int tiles = ceil_div(task.tokens, kTileTokens), group = tiles > 4 ? kTaskPanels : 1;
+  const int64_t stride = p.weights.columns * sizeof(Bits), step = ceil_div(sizeof(Bits), tiles);
+  for (int panel = task.panel, end = panel + task.panels; panel < end; panel += group) {
+    for (int tile = 0; tile < tiles; ++tile) {
+      const int first = tile * task.tokens / tiles,
+                count = (tile + 1) * task.tokens / tiles - first;
+      const Prefetch next{panel + group < end ? group * stride + tile * stride / tiles : 0, step};
+      for (int i = panel; i < std::min(panel + group, end); ++i) {
+        kTiles[count - 1](p, task.matrix, task.first + first, i, next, 0);
+      }
+    }
   }
-  switch (task.end - task.first) {
-    case 1: return multiply_strip<1, 4>(p, task);
-    case 2: return multiply_strip<2, 2>(p, task);
-    case 3: return multiply_strip<3, 1>(p, task);
-    case 4: return multiply_strip<4, 1>(p, task);
-    case 5: return multiply_strip<5, 1>(p, task);
+}
+
+void multiply(const QuantGemmParams& p, const Task& task) {
+  if (task.tokens > 2) return multiply_groups(p, task);
+  if (task.tokens == 2) return multiply_streams<2, 2>(p, task);
+  task.panels % 4 ? multiply_streams<1, 2>(p, task) : multiply_streams<1, 4>(p, task);
+}
+
+// Long tasks stream well. They get shorter towards the end, so that the threads finish together.
+std::vector<Task> divide(const QuantGemmParams& p) {
+  const int panels = panel_count(p.weights), shares = 2 * thread_count();
+  int64_t left = 0;
+  for (int matrix = 0; matrix < p.weights.count; ++matrix) {
+    left += int64_t{panels} * ceil_div(p.size(matrix), kTaskTokens);
   }
+  std::vector<Task> tasks;
+  for (int matrix = 0; matrix < p.weights.count; ++matrix) {
+    for (int first = 0; first < p.size(matrix); first += kTaskTokens) {
+      const int tokens = std::min(p.size(matrix) - first, kTaskTokens);
+      for (int panel = 0, count; panel < panels; panel += count, left -= count) {
+        const int64_t wanted = left < 3 * shares ? 2 : (left / shares + 3) / 4 * 4;
+        count = std::min<int64_t>(wanted, panels - panel);
+        tasks.push_back({matrix, first, tokens, panel, count});
+      }
+    }
+  }
+  return tasks;
 }
 
 }  // namespace
@@ -90,7 +147,8 @@ void bf16_gemm(const QuantGemmParams& p) {
     ordered.width = p.weights.columns;
     ordered.rows_per_input = 1;
   }
-  for_each_task(ordered, [&](const GemmTask& task) { multiply(ordered, task); });
+  const std::vector<Task> tasks = divide(ordered);
+  parallel_for(tasks.size(), [&](int i) { multiply(ordered, tasks[i]); });
 }
 
 void repack(const Bf16* plain, int rows, int columns, Bf16* repacked) {

@@ -40,23 +40,47 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) {
 
 inline Vec splat(float x) { return x - Vec{}; }
 
+// A whole vector is no memcpy, which GCC does in halves through the stack.
+typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4)));
+
 // Lanes from `count` on are zero.
 inline Vec load(const float* from, int count = kLanes) {
+  if (count >= kLanes) return *reinterpret_cast<const UnalignedVec*>(from);
   Vec v{};
-  count >= kLanes ? std::memcpy(&v, from, sizeof v) : std::memcpy(&v, from, 4u * count);
+  std::memcpy(&v, from, 4u * count);
   return v;
 }
 
 inline void store(float* to, Vec v, int count = kLanes) {
-  count >= kLanes ? std::memcpy(to, &v, sizeof v) : std::memcpy(to, &v, 4u * count);
+  if (count >= kLanes) {
+    *reinterpret_cast<UnalignedVec*>(to) = v;
+  } else {
+    const Vec copy = v;
+    std::memcpy(to, &copy, 4u * count);
+  }
+}
+
+// For a vector with several uses, each of which the compiler would have load it again.
+inline Vec load_once(const float* from) {
+  Vec v = load(from);
+#if defined(__AVX2__) && defined(__FMA__)
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
+typedef float Quad __attribute__((vector_size(16)));
+
+inline Quad sum_quads(Vec v) {
+  Quad sum{v[0], v[1], v[2], v[3]};
+#pragma GCC unroll 3
+  for (int i = 4; i < kLanes; i += 4) sum += Quad{v[i], v[i + 1], v[i + 2], v[i + 3]};
+  return sum;
 }
 
 inline float sum_lanes(Vec v) {
-  typedef float Quad __attribute__((vector_size(16)));
-  Quad quads[kLanes / 4];
-  std::memcpy(quads, &v, sizeof v);
-  for (int i = 1; i < kLanes / 4; ++i) quads[0] += quads[i];
-  return (quads[0][0] + quads[0][2]) + (quads[0][1] + quads[0][3]);
+  const Quad quad = sum_quads(v);
+  return (quad[0] + quad[2]) + (quad[1] + quad[3]);
 }
 
 inline float dot(const float* a, const float* b, int size) {
