@@ -14,6 +14,7 @@ from unittest.mock import patch
 
 import numpy as np
 
+from benchmarks.common.models import SHAPES
 from benchmarks.common.workloads import RUNS, time_workload, workloads
 from benchmarks.gpu.roofline import measure_ceilings
 from tandem import LLM, SamplingParams
@@ -23,23 +24,7 @@ from tandem.models.quantization.rounding import ROUNDED_FORMATS, Precision
 from tandem.models.registry import read_architecture
 from tandem.ops.quant_gemm import QuantFormat
 
-# transformers' defaults for this family.
-SHAPE = {
-    "model_type": "ernie4_5_moe",
-    "vocab_size": 103424,
-    "hidden_size": 2560,
-    "intermediate_size": 12288,
-    "num_hidden_layers": 28,
-    "num_attention_heads": 20,
-    "num_key_value_heads": 4,
-    "moe_num_experts": 64,
-    "moe_k": 6,
-    "moe_intermediate_size": 1536,
-    "moe_num_shared_experts": 2,
-    "moe_layer_start_index": 1,
-    "max_position_embeddings": 8192,
-    "tie_word_embeddings": True,
-}
+SHAPE = json.loads((SHAPES / "ernie-21b.json").read_text())
 PROMPT, SKIPPED, STEPS = 128, 16, 256  # the first steps may share their batch with prompts
 
 

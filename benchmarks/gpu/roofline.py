@@ -44,12 +44,15 @@ def measure_ceilings() -> tuple[float, float]:
     )
 
 
+def read_roofline(config: dict[str, Any]) -> Roofline:
+    with model_folder(config) as folder:
+        return Roofline.of(read_architecture(Path(folder)))
+
+
 def roofline_seconds(
     config: dict[str, Any], workload: Workload, bandwidth: float, flops: float
 ) -> float:
-    with model_folder(config) as folder:
-        roofline = Roofline.of(read_architecture(Path(folder)))
-    return roofline.seconds(workload.lengths, bandwidth, flops)
+    return read_roofline(config).seconds(workload.lengths, bandwidth, flops)
 
 
 def main() -> None:

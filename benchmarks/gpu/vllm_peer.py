@@ -34,10 +34,13 @@ def for_vllm(config: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 @contextmanager
 def start_vllm(
-    python: Sequence[str], config: dict[str, Any]
+    python: Sequence[str], config: dict[str, Any], kv_bytes: int | None = None
 ) -> Iterator[Callable[[Workload], float]]:
-    """Yields a function that gives a workload's seconds. Its first call waits for the start."""
+    """Yields a function that gives a workload's seconds. Its first call waits for the start.
+    Without `kv_bytes`, vLLM takes most of the GPU."""
     config, settings = for_vllm(config)
+    if kv_bytes:  # the share is then only checked against the free memory at start
+        settings = settings | {"kv_cache_memory_bytes": kv_bytes, "gpu_memory_utilization": 0.02}
     read_fd, write_fd = os.pipe()  # vLLM logs to stdout
     with (
         model_folder(config) as folder,

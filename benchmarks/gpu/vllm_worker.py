@@ -13,9 +13,13 @@ from typing import Any
 
 
 def even_out_routing(model: Any) -> None:
-    """gpt-oss's dummy router biases would send every token to the same experts."""
-    if biases := [p for name, p in model.named_parameters() if name.endswith("router.bias")]:
-        model.get_parameter("model.embedding.weight").data.normal_()
+    """Dummy router biases would send every token to the same experts."""
+
+    def named(*endings: str) -> list[Any]:
+        return [each for name, each in model.named_parameters() if name.endswith(endings)]
+
+    if biases := named("router.bias", "e_score_correction_bias"):
+        named("embedding.weight", "embed_tokens.weight")[0].data.normal_()
     for bias in biases:
         bias.data.zero_()
 
