@@ -15,10 +15,11 @@ from tandem.ops.kernels import Kernels
 NOT_OPS = {"record_calls", "bind", "view", "view_bytes", "view_fp8", "tensor_at", "group"}
 NOT_OPS |= {"data_group", "is_deterministic", "address_of"}
 NOT_OPS |= {"quant_weight_bytes", "quant_scratch_bytes", "has_fp8_inputs"}
+NOT_OPS |= {"can_expand_latents", "can_fuse_experts"}
 NOT_OPS |= {"side_stream", "join_side_stream"}  # they only order the ops
 COLLECTIVES = {"all_reduce", "all_gather", "barrier"}  # the doctor has one process
 COLLECTIVES |= {"all_gather_rows", "reduce_scatter_rows"}
-SOME_GPUS_ONLY = {"round_to_fp8"}
+SOME_GPUS_ONLY = {"round_to_fp8", "bind_projection", "expanded_latent_attention"}
 OPS = {name for name in dir(Kernels) if name[0] != "_"} - NOT_OPS - COLLECTIVES - SOME_GPUS_ONLY
 # Without one of these an engine never ends a request, or reads outside its buffers.
 ESSENTIAL = {"pack", "advance", "begin_drafts", "moe_combine"}

@@ -6,6 +6,7 @@ import numpy as np
 
 from tandem.commands.doctor import quant_reference
 from tandem.commands.doctor.array_checks import WIDTH
+from tandem.commands.doctor.eagle3_checks import Eagle3Checks
 from tandem.commands.doctor.expert_checks import ExpertChecks
 from tandem.commands.doctor.lora_checks import LoraChecks
 from tandem.commands.doctor.reference import Floats, random_bfloat16, require, rms_norm, silu
@@ -39,7 +40,7 @@ _FORMATS = (
 )
 
 
-class OpChecks(ExpertChecks, LoraChecks, VisionChecks):
+class OpChecks(Eagle3Checks, ExpertChecks, LoraChecks, VisionChecks):
     def by_name(self) -> dict[str, Callable[[], str]]:
         """Each check has the name of its op."""
         return {
@@ -54,6 +55,8 @@ class OpChecks(ExpertChecks, LoraChecks, VisionChecks):
             "sum_rms_norms": self.sum_rms_norms,
             "add_normed": self.add_normed,
             "gate_layer_input": self.gate_layer_input,
+            "capture_residual": self.capture_residual,
+            "eagle3_inputs": self.eagle3_inputs,
             "keep_clusters": self.keep_clusters,
             "soft_cap": self.soft_cap,
             "matmul": self.matmul,
