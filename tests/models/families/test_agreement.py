@@ -143,7 +143,9 @@ def test_long_rope_takes_its_short_factors_by_default(tmp_path, backend):
 def test_only_sampled_tokens_run_the_last_mlp_and_it_changes_no_bit(tiny_llama, monkeypatch):
     llm = LLM(tiny_llama, deterministic=True, num_blocks=16, enable_prefix_caching=False)
     gated_matmul, sizes = Kernels.gated_matmul, []
-    monkeypatch.setattr(Kernels, "gated_matmul", lambda *a: sizes.append(a[-1]) or gated_matmul(*a))
+    monkeypatch.setattr(
+        Kernels, "gated_matmul", lambda *a, **k: sizes.append(a[-1]) or gated_matmul(*a, **k)
+    )
     prompts, params = [[*range(30)], [*range(9, 20)]], SamplingParams(seed=0, max_tokens=1)
     skipping = llm.generate(prompts, params)
     assert sizes[:2] == [41, 2]

@@ -125,7 +125,8 @@ def run(harness, architecture, source, x, quantization=None):
     ones, out = harness.put(np.ones(HIDDEN), "bfloat16"), harness.poisoned(tokens, HIDDEN)
     norm = DeferredNorm(harness.put(x, "float32"), None, ones, EPS, harness.put(0 * x))
     batch = harness.batch([Row([5] * tokens)], [(0, tokens)])
-    layer(norm, batch, out, StepShape(entries=1, decodes=0, sampled=0, tokens=tokens))
+    last = layer(norm, batch, out, StepShape(entries=1, decodes=0, sampled=0, tokens=tokens))
+    harness.kernels.finish_matmul(last, out, tokens)
     return harness.get(out)
 
 
