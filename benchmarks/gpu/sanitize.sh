@@ -6,7 +6,8 @@ cd "$(dirname "$0")/../.."
 logs=${1:-$(mktemp -d)}
 tests=(tests/ops 'tests/models/families/test_agreement.py::test_random_model_agrees[qwen3]'
   tests/models/test_mtp.py::test_a_head_that_is_always_right_has_every_draft_accepted)
-which='not portable and not deterministic'  # the latter has no kernels of its own
+# Only these two have kernels of their own under --deterministic.
+which='not portable and (not deterministic or test_attention or test_fused_matmul)'
 
 declare -A jobs
 # No --kernel-name filter: racecheck crashes in some cuBLASLt kernels when it is told to skip them.

@@ -1,5 +1,5 @@
 // Paged causal attention. A thread block takes one tile of rows, and streams the context through
-// shared memory 64 keys at a time. On Hopper, prefill has a kernel of its own.
+// shared memory 64 keys at a time. On Hopper, prefill and --deterministic have other kernels.
 //
 // Prefill has many rows: each of eight warps takes 16 rows and all 64 keys. Decoding has few: four
 // warps share 16 rows and take 16 keys each. When that gives too few blocks to fill the GPU, the
@@ -46,8 +46,7 @@ struct Shape {
 template <class S>
 __device__ RowTile find_tile(const AttentionParams& a) {
   if constexpr (S::kDecoding) {
-    const int tiles = gridDim.y / a.decodes, entry = a.decodes - 1 - blockIdx.y / tiles;
-    return row_tile(a, entry, blockIdx.x, blockIdx.y % tiles * S::kRows, S::kRows);
+    return decode_tile<S::kRows>(a, blockIdx.x);
   } else {
     return prefill_tile<S::kRows>(a, blockIdx.y, blockIdx.x);
   }
@@ -213,15 +212,17 @@ void decode(AttentionParams a, Workspace workspace) {
 template <int Dim, KVElement Element>
 void attend(AttentionParams a, Workspace workspace) {
   // A prompt's row sums over its keys in order, in tiles at fixed positions, whatever the batch.
+#if TANDEM_ARCH == 90
+  if (workspace.deterministic && !suits_ordered_attention(a)) a.decodes = 0;
+  if (a.entries > a.decodes) prefill_attention_hopper(a, workspace);
+  if (workspace.deterministic && a.decodes > 0) return ordered_attention(a);
+#else
   if (workspace.deterministic) a.decodes = 0;
   if (a.entries > a.decodes) {
-#if TANDEM_ARCH == 90
-    prefill_attention_hopper(a, workspace);
-#else
     using Prefill = Shape<Dim, false, Element>;
     run<Prefill>(a, dim3(a.cache.heads, prefill_tiles<Prefill::kRows>(a)), nullptr);
-#endif
   }
+#endif
   if (a.decodes > 0) decode<Shape<Dim, true, Element>>(a, workspace);
 }
 

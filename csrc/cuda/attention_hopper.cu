@@ -205,8 +205,8 @@ __device__ void compute(const AttentionParams& a, ScoreScale scale, Shared<Dim>&
   }
 }
 
-// With few tiles, as when --deterministic decodes a few rows, memory is idle until this kernel
-// starts. So the first of the keys and values that earlier steps wrote go to L2 meanwhile.
+// With few tiles, as when this kernel decodes a few rows for --deterministic, memory is idle until
+// it starts. So the first of the keys and values that earlier steps wrote go to L2 meanwhile.
 __device__ void prefetch_context(const AttentionParams& a, const RowTile& tile) {
   constexpr int kLine = 128, kMostKeys = 1024;
   if (tile.rows <= 0 || gridDim.x > 64) return;

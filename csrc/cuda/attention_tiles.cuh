@@ -63,6 +63,13 @@ __device__ inline RowTile row_tile(const AttentionParams& a, int entry, int kv_h
   return {blocks, kv_head, group, offset, step.positions[offset], base, rows};
 }
 
+// Each decoding entry has as many tiles along blockIdx.y. The last entries run first.
+template <int Rows>
+__device__ RowTile decode_tile(const AttentionParams& a, int kv_head) {
+  const int tiles = gridDim.y / a.decodes, entry = a.decodes - 1 - blockIdx.y / tiles;
+  return row_tile(a, entry, kv_head, blockIdx.y % tiles * Rows, Rows);
+}
+
 // An upper bound, since the host does not know how the tokens divide among the prompts.
 template <int Rows = kPrefillRows>
 HOST_DEVICE int prefill_tiles(const AttentionParams& a) {
@@ -155,6 +162,9 @@ struct KeyCopy {
 
 #if TANDEM_ARCH == 90
 void prefill_attention_hopper(const AttentionParams& a, Workspace workspace);
+// For the decoding entries, with the bits that the above would give them.
+bool suits_ordered_attention(const AttentionParams& a);
+void ordered_attention(AttentionParams a);
 #endif
 
 }  // namespace tandem

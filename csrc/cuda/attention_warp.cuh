@@ -49,7 +49,7 @@ __device__ inline float fast_tanh(float x) {
 
 // A sink's term in the total of a row whose maximum is `row_max`.
 __device__ inline float sink_weight(float sink, float row_max) {
-  return fast_exp2(sink * kLog2E - row_max);
+  return fast_exp2(fmaf(sink, kLog2E, -row_max));
 }
 
 __device__ inline float apply_gate(float x, Bf16 gate) {
@@ -97,10 +97,10 @@ struct WarpAttention {
     }
   }
 
-  // Accumulates those keys' values, the first of which is at position `first`.
+  // Accumulates those keys' values, the first of which is at position `first`, from their `vec` on.
   template <int TileKeys, int Vecs>
   __device__ void add_values(float (&scores)[Vecs][4], const Bf16x8* values, int first,
-                             ScoreScale scale = kDefaultScale) {
+                             ScoreScale scale = kDefaultScale, int vec = 0) {
     const int lane = threadIdx.x % 32;
     float correction[2];
     uint32_t b[4], weights[Vecs / 2][4];
@@ -111,7 +111,8 @@ struct WarpAttention {
     for (int k = 0; k < Vecs / 2; ++k) {
 #pragma unroll
       for (int d = 0; d < Columns / 16; ++d) {
-        ldmatrix<true>(b, values + tile_index<TileKeys>(k * 16 + lane % 16, 2 * d + lane / 16));
+        ldmatrix<true>(b,
+                       values + tile_index<TileKeys>(k * 16 + lane % 16, vec + 2 * d + lane / 16));
         mma(out[2 * d], weights[k], b[0], b[1]);
         mma(out[2 * d + 1], weights[k], b[2], b[3]);
       }
@@ -123,13 +124,7 @@ struct WarpAttention {
   template <int Vecs>
   __device__ void online_softmax(float (&scores)[Vecs][4], int first, float (&correction)[2],
                                  ScoreScale scale) {
-    if (scale.before_tanh) {
-#pragma unroll
-      for (int i = 0; i < 4 * Vecs; ++i) {
-        scores[i / 4][i % 4] = fast_tanh(scores[i / 4][i % 4] * scale.before_tanh);
-      }
-    }
-    mask(scores, first);
+    cap_and_mask(scores, first, scale);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float highest = -INFINITY;
@@ -138,18 +133,23 @@ struct WarpAttention {
       highest = fmaxf(row_max[half], warp_max<4>(highest) * scale.factor);
       correction[half] = fast_exp2(row_max[half] - highest);
       row_max[half] = highest;
-      total[half] *= correction[half];
 #pragma unroll
       for (int i = 0; i < 2 * Vecs; ++i) {
         float& score = scores[i / 2][2 * half + i % 2];
-        score = fast_exp2(score * scale.factor - highest);
-        total[half] += score;
+        score = fast_exp2(fmaf(score, scale.factor, -highest));
+        total[half] = i ? total[half] + score : fmaf(total[half], correction[half], score);
       }
     }
   }
 
   template <int Vecs>
-  __device__ void mask(float (&scores)[Vecs][4], int first) const {
+  __device__ void cap_and_mask(float (&scores)[Vecs][4], int first, ScoreScale scale) const {
+    if (scale.before_tanh) {
+#pragma unroll
+      for (int i = 0; i < 4 * Vecs; ++i) {
+        scores[i / 4][i % 4] = fast_tanh(scores[i / 4][i % 4] * scale.before_tanh);
+      }
+    }
     const bool has_earlier = first < max(first_key[0], first_key[1]);
     const bool has_later = first + 8 * Vecs - 1 > min(position[0], position[1]);
     if (!has_earlier && !has_later) return;

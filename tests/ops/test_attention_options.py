@@ -151,6 +151,20 @@ def test_attention_sees_just_what_its_options_say(harness, rng, name, batch, ele
     assert np.isnan(result[len(expected) :]).all()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 3, 24, 50, 140])  # for each size of cluster
+@pytest.mark.parametrize("name", ["gpt-oss full", "window of one", "mistral", "soft cap", "plain"])
+def test_decoding_rows_have_the_bits_of_prompts(harness, rng, name, rows):
+    if "deterministic" not in harness.device.variant:
+        pytest.skip("only --deterministic fixes the order of a GPU's sums")
+    layer = replace(LAYERS.get(name, Layer(6, 2, 128)), picture=0)
+    contexts = [2305, 1025, 1024, 129, *rng.integers(3, 600, rows)][:rows]
+    spans = [(int(context), 2) for context in contexts]
+    queries = random_queries(rng, layer, 2 * rows)
+    decoded = Scene(harness, layer, (2, spans, []), "auto").run(queries)
+    assert (decoded == Scene(harness, layer, (1, [], spans), "auto").run(queries)).all()
+
+
 @pytest.mark.parametrize("name", ["gpt-oss window", "phi", "gemma window", "qwen", "all at once"])
 def test_a_tokens_bits_depend_on_neither_chunks_nor_blocks(harness, rng, request, name):
     """The keys before its window are there in one run, and missing in the others."""
