@@ -6,6 +6,10 @@
 // earlier kernels still run, and another prepares the tokens. The blocks of a cluster then divide
 // the tokens, add up all splits' sums from each other's shared memory, and run the epilogue.
 //
+// To use more SMs without splitting a sum, two blocks may each take a slice of those rows. With a
+// slice of 32, a warpgroup also sums what follows it in shared memory, and nothing reads those
+// sums.
+//
 // An epilogue sees a tile of `kSpans` spans of rows, such as gates and their up projections. A lane
 // gets the same vec of each span, for one token at a time. It has:
 //
@@ -33,7 +37,9 @@ struct Params {
   CUtensorMap x, weight;
   Tiling tiling;
   int tokens, steps;
-  int rows, blocks_per_tile;  // a block's rows, and how many blocks a tile's spans take
+  int rows, blocks_per_tile;  // those that a block sums, and how many blocks a tile's spans take
+  int parts;                  // the splits or the slices of a span
+  int own_rows;               // those that it fetches, which are fewer in a slice
   unsigned pace;              // the clock cycles between the copies of the first stages
 };
 
@@ -58,14 +64,22 @@ struct Block {
       : p(p), epilogue(epilogue), shared(shared), stages(stages) {
     const int splits = p.tiling.splits;
     cluster = gridDim.x, rank = blockIdx.x, first_token = blockIdx.y * Tokens;
-    const int split = rank < splits ? rank : rank - splits;
+    const int split = splits > 1 ? part() : 0;
     first_step = split * p.steps / splits, steps = (split + 1) * p.steps / splits - first_step;
     const int count = min(Tokens, p.tokens - first_token), share = ceil_div(count, cluster);
     begin = rank * share, end = min(begin + share, count);
   }
 
-  __device__ int stage_vecs() const { return 8 * p.tiling.depth * (p.rows + Tokens); }
+  __device__ int part() const { return rank < p.parts ? rank : rank - p.parts; }
+  __device__ int stage_vecs() const { return 8 * p.tiling.depth * (p.own_rows + Tokens); }
   __device__ int token_at(int i) const { return i < end ? first_token + i : -1; }
+
+  // All warps but the producer call it. Without a cluster, the cluster's barrier would become
+  // __syncthreads, which warps must not reach from different places.
+  __device__ void share_smem() const {
+    if (cluster > 1) return share_smem_in_cluster();
+    asm volatile("barrier.sync 2, %0;" ::"r"(2 * p.rows + 32) : "memory");
+  }
 
   __device__ void pause() const {
     const unsigned start = clock();
@@ -74,7 +88,8 @@ struct Block {
 
   __device__ void produce() const {
     const Tiling& t = p.tiling;
-    const int first_row = epilogue.first_row(blockIdx.z, rank >= t.splits, t.span);
+    const int first_row = epilogue.first_row(blockIdx.z, rank >= p.parts, t.span) +
+                          (t.slices > 1 ? part() * p.own_rows : 0);
     const auto subtile = [&](int step) { return (first_step + step) * t.depth; };
     const auto fetch_weights = [&](int step, int stage) {
       shared.full[stage].arrive_and_expect(stage_vecs() * sizeof(Bf16x8));
@@ -82,7 +97,7 @@ struct Block {
                shared.full[stage], true);
     };
     const auto fetch_tokens = [&](int step, int stage) {
-      copy_box(stages + stage * stage_vecs() + 8 * t.depth * p.rows, &p.x,
+      copy_box(stages + stage * stage_vecs() + 8 * t.depth * p.own_rows, &p.x,
                {0, first_token, 0, subtile(step)}, shared.full[stage]);
     };
     prefetch_map(&p.x);
@@ -111,7 +126,7 @@ struct Block {
     wait_without_starting_next();
 #pragma unroll 1
     for (int i = first; i < end; i += 32) tokens[i] = epilogue.prepare(tokens[i], first_token + i);
-    share_smem_in_cluster();
+    share_smem();
   }
 
   // Leaves the block's sums where its stages were, as [Tokens, rows + kPadding] floats. A token
@@ -119,14 +134,14 @@ struct Block {
   __device__ void multiply() const {
     const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
     const uint64_t first_weights = smem_descriptor<64>(stages + warp / 4 * 8 * 64);
-    const uint64_t first_x = smem_descriptor<Tokens>(stages + 8 * p.tiling.depth * p.rows);
+    const uint64_t first_x = smem_descriptor<Tokens>(stages + 8 * p.tiling.depth * p.own_rows);
     float sums[Tokens / 8][4];
-#pragma unroll 1
-    for (int step = 0, stage = 0, phase = 0; step < steps; ++step) {
+    int step = 0, stage = 0, phase = 0;
+    const auto start_step = [&] {
       uint64_t weights = first_weights + stage * stage_vecs(), x = first_x + stage * stage_vecs();
       shared.full[stage].wait(phase);
 #pragma unroll 1
-      for (int left = p.tiling.depth; left; --left, weights += 8 * p.rows, x += 8 * Tokens) {
+      for (int left = p.tiling.depth; left; --left, weights += 8 * p.own_rows, x += 8 * Tokens) {
         const bool is_added = step || left < p.tiling.depth;
         wgmma_fence(sums);
 #pragma unroll
@@ -134,10 +149,18 @@ struct Block {
           wgmma(sums, weights + 2 * i, x + 2 * i, i || is_added);
         wgmma_commit();
       }
-      wgmma_wait<0>(sums);
+    };
+    const auto advance = [&] {
+      if (++step, ++stage == p.tiling.stages) stage = 0, phase ^= 1;
+    };
+#pragma unroll 1
+    for (; step < steps - p.tiling.stages; advance()) {
+      start_step(), wgmma_wait<0>(sums);
       shared.empty[stage].arrive_if(lane == 0);
-      if (++stage == p.tiling.stages) stage = 0, phase ^= 1;
     }
+#pragma unroll 1
+    for (; step < steps; advance()) start_step();  // their stages are not filled again
+    wgmma_wait<0>(sums);
     sync_first_threads(2 * p.rows);
     const int stride = p.rows + kPadding;
     float* own = reinterpret_cast<float*>(stages) + lane % 4 * 2 * stride +
@@ -155,19 +178,20 @@ struct Block {
 
     __device__ void load(const Block& block, int token, int first) {
       const Params& p = block.p;
-      const int span_rows = p.tiling.span, splits = p.tiling.splits;
+      const int splits = p.tiling.splits;
       const bool is_apart = p.blocks_per_tile > 1;
-      const int vecs = span_rows / 8, half = (p.rows / 2 + kPadding) / 4;
+      const int vecs = min(p.tiling.span, p.own_rows) / 8, half = (p.rows / 2 + kPadding) / 4;
+      const int slice = threadIdx.x >> (__ffs(vecs) - 1) & p.tiling.slices - 1;
       const auto* own = reinterpret_cast<float4*>(block.stages) + token * (p.rows + kPadding) / 4 +
                         (threadIdx.x & vecs - 1);
 #pragma unroll
       for (int i = 0; i < kCount && (!i || first + i < splits); ++i) {
 #pragma unroll
         for (int span = 0; span < Epilogue::kSpans; ++span) {
-          const int rank = first + i + (is_apart ? span * splits : 0);
-          const auto* vec = static_cast<const float4*>(
-              __cluster_map_shared_rank(own + (is_apart ? 0 : span * vecs), rank));
-          parts[i][span][0] = vec[0], parts[i][span][1] = vec[half];
+          const int rank = first + i + slice + (is_apart ? span * p.parts : 0);
+          const float4* vec = own + (is_apart ? 0 : span * vecs);
+          parts[i][span][0] = load_from_block(vec, rank);
+          parts[i][span][1] = load_from_block(vec + half, rank);
         }
       }
     }
@@ -193,7 +217,7 @@ struct Block {
     if (threadIdx.x == 0) atomicExch(&shared.has_waited, 1);
     lane.begin(token_at(first + offset));
     multiply();
-    share_smem_in_cluster();
+    share_smem();
     // Another block's memory is as far as L2, so the first splits are loaded a token ahead.
     Splits loaded;
     if (first < end) loaded.load(*this, min(first + offset, end - 1), 0);
@@ -244,10 +268,11 @@ void launch_tiled(const Params& p, const Epilogue& epilogue, int tiles) {
     if (p.tiling.tokens > kTokens) return launch_tiled<Epilogue, Index + 1>(p, epilogue, tiles);
   }
   constexpr auto kKernel = decode_gemm_kernel<kTokens, Epilogue>;
-  const int cluster = p.blocks_per_tile * p.tiling.splits;
+  const int cluster = p.blocks_per_tile * p.parts;
   const Grid grid(dim3(cluster, ceil_div(p.tokens, kTokens), tiles), cluster);
   allow_large_smem<kKernel, kMaxSharedBytes>();
-  launch_with_smem(kKernel, grid, 2 * p.rows + 64, shared_bytes(p.tiling, p.rows), p, epilogue);
+  launch_with_smem(kKernel, grid, 2 * p.rows + 64, shared_bytes(p.tiling, p.rows, p.own_rows), p,
+                   epilogue);
 }
 
 // Boxes of `depth` subtiles. Each has `rows` rows from each of `spans` places, which lie `apart`.
@@ -264,7 +289,7 @@ inline CUtensorMap make_subtile_map(Matrix matrix, int rows, int depth, int span
                   CU_TENSOR_MAP_SWIZZLE_128B);
 }
 
-// Returns false if other kernels are faster. With a `span`, each has so many rows and a block of
+// Returns false if other kernels are faster. With a `span`, each has so many rows and blocks of
 // its own. Otherwise a block has the whole tile, and any second span lies `apart` rows after the
 // first.
 template <class Epilogue>
@@ -276,14 +301,18 @@ bool try_launch(Product product, const Epilogue& epilogue, bool deterministic, i
   const std::optional<Tiling> tiling = choose_tiling(problem);
   if (!tiling) return false;
   const int tile_rows = Epilogue::kSpans * tiling->span, rows = span ? span : tile_rows;
+  const int own_rows = rows / tiling->slices;
   const Params p{
       make_subtile_map({product.x, product.tokens, problem.columns}, tiling->tokens, tiling->depth),
-      make_subtile_map(product.weight, tiling->span, tiling->depth, rows / tiling->span, apart),
+      make_subtile_map(product.weight, tiling->span / tiling->slices, tiling->depth,
+                       rows / tiling->span, apart),
       *tiling,
       product.tokens,
       ceil_div(problem.columns, kDepth * tiling->depth),
-      rows,
+      std::max(own_rows, 64),
       tile_rows / rows,
+      tiling->splits * tiling->slices,
+      own_rows,
       unsigned(int64_t{problem.rows} * tiling->splits * tiling->depth * 2 * kDepth /
                kEarlyBytesPerCycle)};
   launch_tiled(p, epilogue, ceil_div(problem.rows, tile_rows));

@@ -34,14 +34,21 @@ int usable_sms(int cluster) {
 // A way to divide the matmul, whose blocks have so many rows and tokens.
 struct Division {
   const Problem& p;
-  int rows, tokens, splits;
+  int rows, tokens, splits, slices = 1;
 
-  int cluster() const { return splits * (p.span ? p.spans : 1); }
-  int blocks() const { return ceil_div(p.rows, rows) * ceil_div(p.tokens, tokens) * splits; }
+  int cluster() const { return splits * slices * (p.span ? p.spans : 1); }
+  int own_rows() const { return rows / slices; }
+  int blocks() const {
+    return ceil_div(p.rows, rows) * ceil_div(p.tokens, tokens) * splits * slices;
+  }
   int blocks_per_sm() const { return ceil_div(blocks(), usable_sms(cluster())); }
   int depth() const {
-    const bool has_room = rows < kMaxRows || shared_kib() > kHalfSmKib;  // for two of the deepest
-    return tokens <= 16 && has_room ? 4 : tokens <= 64 ? 2 : 1;
+    int depth = tokens <= (splits > 1 ? 16 : 32) ? 4 : tokens <= 96 ? 2 : 1;
+    while (depth > 1 && fitting_stages(depth) < (tokens <= 64 ? 2 : 3)) depth /= 2;
+    return depth;
+  }
+  int fitting_stages(int depth) const {
+    return (shared_kib() << 10) / (depth * (own_rows() + tokens) * kDepth * 2);
   }
   int steps() const { return ceil_div(p.columns, kDepth * depth()); }
 
@@ -50,22 +57,26 @@ struct Division {
     if (tokens > 64) return blocks_per_sm() == 1 || rows == kMaxRows ? kWhole : kHalfSmKib;
     // Memory is faster for a few deep streams than for twice as many.
     if (tokens <= 32 && blocks_per_sm() > 2) return kWhole;
-    return blocks_per_sm() == 1 ? kMost : kHalfSmKib;
+    if (blocks_per_sm() > 1) return kHalfSmKib;
+    return slices > 1 && p.spans == 1 ? kWhole : kMost;
   }
 
   Tiling tiling() const {
-    const int fitting = (shared_kib() << 10) / (depth() * (rows + tokens) * kDepth * 2);
-    const int stages = std::min({ceil_div(steps(), splits), fitting, kMaxStages});
-    return {p.span ? p.span : rows / p.spans, tokens, splits, stages, depth()};
+    const int stages = std::min({ceil_div(steps(), splits), fitting_stages(depth()), kMaxStages});
+    return {p.span ? p.span : rows / p.spans, tokens, splits, slices, stages, depth()};
   }
 
   // With many tokens, the limit is how fast an SM takes in its operands. The epilogue follows.
   float microseconds() const {
-    const float bytes = 2.f * p.columns / splits * (rows + tokens), sums = rows * tokens;
-    const float streaming = bytes / (rows == kMaxRows ? 80e3f : 77e3f);
-    return blocks_per_sm() * (streaming + sums / 16384 * (cluster() > 1 ? 2.4f : 1.4f));
+    const float bytes = 2.f * p.columns / splits * (own_rows() + tokens),
+                sums = own_rows() * tokens;
+    const float streaming = bytes / (own_rows() == kMaxRows ? 80e3f : 77e3f);
+    return blocks_per_sm() * (streaming + sums / 16384 * (cluster() > 1 ? 2.4f : 1.4f)) +
+           (slices > 1);
   }
 };
+
+bool can_slice(const Problem& p) { return p.spans == 1 || p.span; }  // a block has one span
 
 int tile_tokens(int tokens) {
   return *std::lower_bound(std::begin(kTileTokens), std::end(kTileTokens), tokens);
@@ -77,9 +88,9 @@ std::optional<Tiling> tile_few_tokens(const Problem& p) {
   Division d{p, p.span ? p.span : 64, tile_tokens(p.tokens), 1};
   const bool is_small = !p.span && d.tokens <= 32 && int64_t{p.rows} * p.columns <= 8 << 20;
   const int wanted = num_sms() * (is_small ? 31 : 23) / 32;
-  if (p.deterministic) {  // skinny_gemm.cu has twice the blocks
-    return d.tokens <= 16 && d.blocks() < num_sms() * 23 / 32 ? std::optional<Tiling>()
-                                                              : d.tiling();
+  if (p.deterministic) {
+    if (d.blocks() < wanted && can_slice(p)) d.slices = 2;
+    return d.tiling();
   }
   for (const int splits : {2, 3, 4, 6, 8}) {
     const Division more{p, d.rows, d.tokens, splits};
@@ -92,15 +103,18 @@ std::optional<Tiling> tile_few_tokens(const Problem& p) {
 
 std::optional<Tiling> tile_many_tokens(const Problem& p) {
   // That of cuBLASLt and the epilogue's own kernel.
-  float best = 8 + 2.f * p.rows * p.columns * std::max(1 / 3e6f, p.tokens / 700e6f);
+  const float unsplit = p.deterministic ? 1.3f : 1;
+  float best = 8 + unsplit * 2.f * p.rows * p.columns * std::max(1 / 3e6f, p.tokens / 700e6f);
   std::optional<Tiling> chosen;
   for (const int rows : {64, kMaxRows}) {
     for (int parts = 1; parts <= 4 && (!p.span || rows == p.span); ++parts) {
-      for (int splits = 1; splits <= (p.deterministic ? 1 : 4); ++splits) {
-        const Division d{p, rows, tile_tokens(ceil_div(p.tokens, parts)), splits};
+      for (const auto [splits, slices] : {std::pair{1, 1}, {1, 2}, {2, 1}, {3, 1}, {4, 1}}) {
+        if ((splits > 1 && p.deterministic) || (slices > 1 && !can_slice(p))) continue;
+        if (slices > 1 && !p.span && rows > 64) continue;
+        const Division d{p, rows, tile_tokens(ceil_div(p.tokens, parts)), splits, slices};
         if (d.tokens < 32 || d.cluster() > 4 || splits > d.steps()) continue;
         // Nothing hides one block's epilogue from the next block on its SM.
-        if (d.blocks_per_sm() > (splits > 1 ? 1 : 3) || d.microseconds() >= best) continue;
+        if (d.blocks_per_sm() > (splits * slices > 1 ? 1 : 3) || d.microseconds() >= best) continue;
         best = d.microseconds(), chosen = d.tiling();
       }
     }

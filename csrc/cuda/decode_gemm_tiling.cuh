@@ -12,7 +12,7 @@ constexpr int kPadding = 4;  // floats after each token's sums, which spread the
 constexpr int kMaxRows = 128, kMaxStages = 16, kMaxCluster = 8;
 constexpr int kMaxTokens = 256;
 constexpr int kMaxSharedBytes = 220 << 10;
-constexpr int kTileTokens[] = {8, 16, 32, 48, 64, 96, 128, 160, 192, 224, kMaxTokens};
+constexpr int kTileTokens[] = {8, 16, 32, 48, 64, 80, 96, 128, 160, 192, 224, kMaxTokens};
 
 struct Problem {
   int rows, columns, tokens;  // the first two are the weights'
@@ -21,13 +21,15 @@ struct Problem {
 };
 
 struct Tiling {
-  int span, tokens;  // a tile's
-  int splits, stages;
-  int depth;  // the subtiles of a stage
+  int span, tokens;    // a tile's
+  int splits, slices;  // of the inputs, or else of a span's rows
+  int stages, depth;   // the latter is the subtiles of a stage
 };
 
-inline int shared_bytes(const Tiling& t, int rows) {
-  return std::max(t.stages * t.depth * (rows + t.tokens) * kDepth * 2,
+// For a block that sums `rows` and fetches `own_rows`.
+inline int shared_bytes(const Tiling& t, int rows, int own_rows) {
+  const int overrun = std::max(rows - own_rows - t.depth * t.tokens, 0);
+  return std::max((t.stages * t.depth * (own_rows + t.tokens) + overrun) * kDepth * 2,
                   t.tokens * (rows + kPadding) * 4);
 }
 

@@ -47,7 +47,7 @@ struct Rotating {
   }
 };
 
-// A span is one head, and takes a block.
+// A span is one head, and has blocks of its own.
 template <int Dim>
 struct DecodeRotating : Rotating<Dim> {
   static constexpr int kSpans = 2;
@@ -76,12 +76,17 @@ struct DecodeRotating : Rotating<Dim> {
     __device__ void begin(int) {}
     __device__ void turn_to(int position) {
       turned = position;
+      const bool interleaved = e.p.rope.interleaved;
+      const int first = 8 * H::part(0);
+      const float* pairs = e.p.rope.frequencies + (interleaved ? first / 2 : first % (Dim / 2));
+      float frequencies[8];
+#pragma unroll
+      for (int j = 0; j < 8; ++j) frequencies[j] = j < 4 || !interleaved ? __ldg(pairs + j) : 0;
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
-        const int value = 8 * H::part(0) + j,
-                  pair = e.p.rope.interleaved ? value / 2 : value % (Dim / 2);
-        const Rotation rotation = e.rotation(position, __ldg(e.p.rope.frequencies + pair));
-        const bool is_first = e.p.rope.interleaved ? j % 2 == 0 : H::part(0) < H::kParts / 2;
+        const Rotation rotation =
+            e.rotation(position, interleaved ? frequencies[j / 2] : frequencies[j]);
+        const bool is_first = interleaved ? j % 2 == 0 : H::part(0) < H::kParts / 2;
         rotator.rotations[j] = is_first ? rotation.inverse() : rotation;
       }
     }

@@ -11,7 +11,7 @@ from tests.ops.harness import Row, bfloat16_bits, from_bits, normal
 from tests.ops.host_kv_pool import HostKVPool
 
 EPS = 0.1
-DECODE_TOKENS = [1, 8, 13, 29, 40, 64, 90, 101, 150, 190, 220, 256]  # one for each size of tile
+DECODE_TOKENS = [1, 8, 13, 29, 40, 64, 75, 90, 101, 150, 190, 220, 256]  # one for each size of tile
 
 
 def on_gpu(*values):
