@@ -42,7 +42,7 @@ struct Tile {
 struct Barriers {
   Barrier full, empty;
 
-  __device__ void init() { full.init(1), empty.init(kConsumerWarps); }
+  __device__ void init(int readers = kConsumerWarps) { full.init(1), empty.init(readers); }
 };
 
 struct Shared {
@@ -137,7 +137,7 @@ __device__ void attend_tile(Warp& warp, Shared& shared, int group, unsigned stag
   };
   const auto run_softmax = [&](int step) {
     shared.of_keys[(stage + step) % kStages].empty.arrive_if(is_leader);
-    shared.of_queries.empty.arrive_if(is_leader && step == steps - 1);
+    shared.of_queries.empty.arrive_if(step == steps - 1);
     warp.online_softmax(scores, step * kTile, correction, scale);
   };
   const auto start_values = [&](unsigned at) {
@@ -229,7 +229,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   if (threadIdx.x == 0) {
-    shared.of_queries.init();
+    shared.of_queries.init(32 * kConsumerWarps);  // each thread reads the tile
     for (int i = 0; i < kStages; ++i) shared.of_keys[i].init(), shared.of_values[i].init();
     fence_async_proxy();
   }

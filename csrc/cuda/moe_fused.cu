@@ -99,8 +99,8 @@ __device__ void fetch_weights(const Params& p, Shared& shared, int ticket) {
     Item& item = shared.wait_slot(number);
     if (lane == 0) {
       item.place = place, item.expert = expert, item.strip = strip, item.is_down = is_down;
-      shared.posted[number % kSlots].arrive();
     }
+    shared.posted[number % kSlots].arrive();
     for (int tile = 0; tile < tiles_of(g); tile += p.stage.warps, at.advance(p)) {
       shared.empty[at.stage].wait(at.phase - 1);
       if (elect_one()) {
@@ -114,8 +114,9 @@ __device__ void fetch_weights(const Params& p, Shared& shared, int ticket) {
   start_next_kernel();  // any sooner, later kernels would fetch their weights ahead of these
   // Each block ends on one ticket too many.
   if (lane == 0 && ticket == items + gridDim.x - 1) *p.counter = 0;
-  for (const int end = number + kWriters; lane == 0 && number < end; ++number) {
-    shared.wait_slot(number).expert = -1;
+  for (const int end = number + kWriters; number < end; ++number) {
+    Item& item = shared.wait_slot(number);
+    if (lane == 0) item.expert = -1;
     shared.posted[number % kSlots].arrive();
   }
 }
@@ -177,7 +178,7 @@ __device__ void multiply(const Params& p, Shared& shared, int warp) {
     }
     if (number) shared.freed[(number - 1) % kSlots].wait((number - 1) / kSlots);
     shared.sums(p).store(sums, warp, item.tokens);
-    shared.summed[number % kSlots].arrive_as_warp();
+    shared.summed[number % kSlots].arrive();
   }
 }
 
@@ -194,7 +195,8 @@ __device__ void write_items(const Params& p, Shared& shared, int first) {
     const OutputWriter writer(g, expert, output);
     shared.summed[number % kSlots].wait(number / kSlots);
     shared.sums(p).write(writer, scales, item.rows[lane % kMaxTokens], item.tokens);
-    shared.freed[number % kSlots].arrive_as_warp();
+    shared.freed[number % kSlots].arrive();
+    __syncwarp();
     if (is_down || lane) continue;
     asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(g.expert_rows.counts + expert)
                  : "memory");
@@ -209,7 +211,7 @@ __global__ void __launch_bounds__(threads_for(W::kElement), 2)
   auto& shared = *reinterpret_cast<Shared*>(memory);
   if (const int i = threadIdx.x; i < kSlots) {
     if (i < kMaxStages) shared.full[i].init(2), shared.empty[i].init(p.stage.warps);
-    shared.posted[i].init(1), shared.summed[i].init(p.stage.warps), shared.freed[i].init(1);
+    shared.posted[i].init(32), shared.summed[i].init(32 * p.stage.warps), shared.freed[i].init(32);
     fence_async_proxy();
   }
   const MoeRoute own = shared.choices.prepare(p.route, reinterpret_cast<float*>(&shared + 1));
