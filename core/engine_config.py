@@ -84,7 +84,8 @@ class EngineConfig(LoraSettings, MediaSettings, TextSettings, ModelSettings):
         default=None,
         ge=1,
         le=65536,
-        description="Maximum tokens in a step. Default: 8192 on a GPU, 256 on the CPU.",
+        description="Maximum tokens in a step. Default: 256 on the CPU; 8192 on a GPU, or 16384 "
+        "for a text model with no sliding window and a hidden size of up to 1024.",
     )
     target_itl_ms: float | None = Field(
         default=None,

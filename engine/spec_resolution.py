@@ -19,7 +19,7 @@ from tandem.core.hub import (
 from tandem.core.model_files import unknown_keys
 from tandem.core.parallel import ParallelConfig
 from tandem.core.pictures import MAX_PATCHES
-from tandem.engine.batch_limits import BatchLimits, EncoderLimits
+from tandem.engine.batch_limits import BatchLimits, EncoderLimits, GroupShape
 from tandem.engine.engine_spec import (
     ACTIVATIONS,
     DraftModel,
@@ -221,6 +221,18 @@ def _check_roles_can_exchange(config: EngineConfig, layouts: KVLayouts) -> None:
         )
 
 
+def _default_token_budget(
+    architecture: Architecture, groups: tuple[GroupShape, ...], device: DeviceName
+) -> int:
+    """At 8,192 tokens, a narrow model's matmuls have too few tiles to hide their start and end. But
+    the encoder cache, and the blocks that a request holds for a window, grow with the step."""
+    if device != "cuda":
+        return 256
+    if architecture.tower or any(group.window for group in groups):
+        return 8192
+    return 16384 if architecture.config.hidden_size <= 1024 else 8192
+
+
 def _batch_limits(
     config: EngineConfig,
     architecture: Architecture,
@@ -232,7 +244,8 @@ def _batch_limits(
     limits = BatchLimits(
         max_rows=config.max_num_seqs or (256 if on_gpu else 64),
         max_length=max_length(config.max_model_len, architecture),
-        token_budget=config.max_num_batched_tokens or (8192 if on_gpu else 256),
+        token_budget=config.max_num_batched_tokens
+        or _default_token_budget(architecture, layout.groups, device),
         block_size=config.block_size,
         width=config.max_drafts + 1,
         groups=layout.groups,

@@ -42,6 +42,16 @@ def memory_of(config, **settings):
     return RankMemory.of(spec_of(config, **settings), H100)
 
 
+@pytest.mark.parametrize(
+    ("name", "flag", "tokens"),
+    [("qwen3-0.6b", None, 16384), ("qwen3-0.6b", 8192, 8192), ("gemma-3-12b", None, 8192)],
+)
+def test_a_narrow_model_without_windows_takes_larger_steps_by_default(name, flag, tokens):
+    narrow, wide = (shape(name) | {"hidden_size": size} for size in (1024, 2048))
+    assert spec_of(narrow, max_num_batched_tokens=flag).limits.token_budget == tokens
+    assert spec_of(wide).limits.token_budget == 8192
+
+
 def test_the_pool_is_that_of_a_recorded_start():
     measured = Measurements.load(Path(simulator.__file__).with_name("h100.json"))
     real = measured.profiles["llama-8b"].pool_tokens
