@@ -68,7 +68,6 @@ const float* read(const KVCache& cache, int block, int slab, int slot, int count
   return out;
 }
 
-// The processor cannot guess the next block.
 void prefetch_slab(const KVCache& cache, int block, int slab) {
   const char* first = cache.vector<char>(block, slab, 0);
   for (int at = 0; at < std::min(cache.slab_bytes, 4096); at += 64) __builtin_prefetch(first + at);
@@ -125,15 +124,16 @@ class RowTile {
   }
 
   void attend() {
-    each_block(key_slab_, [&](auto... block) { score(block...); });
+    const int value_slab = key_slab_ + a_.cache.slabs - a_.cache.heads;
+    prefetch_slab(a_.cache, block_at(begin_), key_slab_);
+    each_block(key_slab_, value_slab, [&](auto... block) { score(block...); });
     for (int r = 0; r < count_; ++r) {
       Row& row = rows_[r];
       row.total =
           softmax_weights(a_, row.head, scores(r, row.begin), row.begin, row.end - row.begin);
       std::fill_n(out(r), dim(), 0.0f);
     }
-    each_block(key_slab_ + a_.cache.slabs - a_.cache.heads,
-               [&](auto... block) { add_values(block...); });
+    each_block(value_slab, value_slab, [&](auto... block) { add_values(block...); });
     for (int r = 0; r < count_; ++r) {
       const float total = rows_[r].total;
       for (int d = 0; d < dim(); d += kLanes) store(out(r) + d, load(out(r) + d) / total);
@@ -148,26 +148,33 @@ class RowTile {
     return scores_ + int64_t{r} * (end_ - begin_) + (position - begin_);
   }
 
-  // Calls visit(block, its vectors, the first one's position, how many).
+  int block_at(int position) const { return blocks_[position / a_.cache.block_size]; }
+
+  // Calls visit(block, its vectors, the first one's position, how many, the floats to prefetch).
+  // The processor cannot guess the next block, which after the last is the first of `next_slab`.
   template <class Visit>
-  void each_block(int slab, Visit visit) const {
+  void each_block(int slab, int next_slab, Visit visit) const {
     const KVCache& cache = a_.cache;
     for (int first = begin_, count; first < end_; first += count) {
-      const int block = blocks_[first / cache.block_size], slot = first % cache.block_size;
+      const int block = block_at(first), slot = first % cache.block_size;
       count = std::min(cache.block_size - slot, end_ - first);
-      if (first + count < end_) prefetch_slab(cache, blocks_[first / cache.block_size + 1], slab);
-      visit(block, read(cache, block, slab, slot, count), first, count);
+      const bool is_last = first + count == end_;
+      const int ahead = block_at(is_last ? begin_ : first + count),
+                its_slab = is_last ? next_slab : slab;
+      if (cache.is_quantized()) prefetch_slab(cache, ahead, its_slab);
+      const float* next = cache.is_quantized() ? nullptr : cache.vector(ahead, its_slab, 0);
+      visit(block, read(cache, block, slab, slot, count), first, count, next);
     }
   }
 
-  void score(int block, const float* keys, int first, int count) const {
+  void score(int block, const float* keys, int first, int count, const float* next) const {
     const int rope_dim = a_.cache.rope_dim;
     for_row_tiles(count_, [&](int r, auto size) {
       const float *queries[size()], *rotated[size()];
       float* own[size()];
       for (int i = 0; i < size(); ++i)
         queries[i] = rows_[r + i].query, own[i] = scores(r + i, first);
-      dot_keys<false>(queries, keys, count, dim(), own);
+      dot_keys<false>(queries, keys, count, dim(), own, r ? nullptr : next);
       if (!rope_dim) return;
       for (int i = 0; i < size(); ++i) rotated[i] = a_.rotated + rows_[r + i].index * rope_dim;
       dot_keys<true>(rotated, a_.cache.rotated(block, 0), count, rope_dim,
@@ -176,14 +183,14 @@ class RowTile {
   }
 
   // A row must not touch a value that it does not see, which may have overflowed.
-  void add_values(int, const float* values, int first, int count) const {
+  void add_values(int, const float* values, int first, int count, const float* next) const {
     constexpr int kVectors = Dim ? 4 : 1;
     for_row_tiles(count_, [&](int r, auto size) {
       float* sums[size()];
       const float* weights[size()];
       for (int i = 0; i < size(); ++i) sums[i] = out(r + i), weights[i] = scores(r + i, first);
       if (rows_[r + size() - 1].begin <= first && first + count <= rows_[r].end) {
-        return accumulate<kVectors>(weights, values, count, dim(), sums);
+        return accumulate<kVectors>(weights, values, count, dim(), sums, r ? nullptr : next);
       }
       for (int i = 0; i < size(); ++i) {
         const int skipped = std::max(rows_[r + i].begin - first, 0);

@@ -29,12 +29,19 @@ inline Quad sum_lanes_of_four(Vec first, Vec second, Vec third, Vec fourth) {
   return Quad{a[0], a[2], b[0], b[2]} + Quad{a[1], a[3], b[1], b[3]};
 }
 
+// Both products prefetch as many floats from `next` as they read, unless it is null. In one burst
+// those loads would hold up the arithmetic.
+inline void prefetch(const float* next, int first, int count) {
+  for (int i = 0; next && i < count; i += 16) __builtin_prefetch(next + first + i);
+}
+
 // scores[r][i] = the `dot` of query r and key i, which `IsAdded` to what is there.
 template <bool IsAdded, int Rows>
 inline void dot_keys(const float* const (&queries)[Rows], const float* keys, int count, int dim,
-                     float* const (&scores)[Rows]) {
+                     float* const (&scores)[Rows], const float* next = nullptr) {
   int first = 0;
   for (; first + 4 <= count; first += 4) {
+    prefetch(next, first * dim, 4 * dim);
     Vec sums[Rows][4] = {};
 #pragma GCC unroll 8
     for (int d = 0; d < dim; d += kLanes) {
@@ -55,6 +62,7 @@ inline void dot_keys(const float* const (&queries)[Rows], const float* keys, int
       std::memcpy(scores[r] + first, &four, sizeof four);
     }
   }
+  prefetch(next, first * dim, (count - first) * dim);
   for (; first < count; ++first) {
     for (int r = 0; r < Rows; ++r) {
       const float product = dot(queries[r], keys + first * dim, dim);
@@ -67,7 +75,7 @@ inline void dot_keys(const float* const (&queries)[Rows], const float* keys, int
 // vectors.
 template <int Vectors, int Rows>
 inline void accumulate(const float* const (&weights)[Rows], const float* values, int count, int dim,
-                       float* const (&out)[Rows]) {
+                       float* const (&out)[Rows], const float* next = nullptr) {
   for (int d = 0; d < dim; d += Vectors * kLanes) {
     Vec sums[Rows][Vectors];
 #pragma GCC unroll 12
@@ -75,6 +83,7 @@ inline void accumulate(const float* const (&weights)[Rows], const float* values,
       sums[j / Vectors][j % Vectors] = load(out[j / Vectors] + d + j % Vectors * kLanes);
     }
     for (int i = 0; i < count; ++i) {
+      prefetch(next, d * count + i * Vectors * kLanes, Vectors * kLanes);
 #pragma GCC unroll 4
       for (int v = 0; v < Vectors; ++v) {
         const Vec value = load_once(values + i * dim + d + v * kLanes);

@@ -13,10 +13,18 @@ int64_t index_of(int64_t panel, int slot, int column, int columns) {
   return (panel * columns + column) * kPanel + interleaved(slot);
 }
 
+// Weights that one tile reads stay out of the last cache, which then keeps the rest of the process
+// from one step to the next. That has been timed only on AMD's Zen, which this macro stands for.
+#ifdef __CLZERO__
+constexpr int kStreamLocality = 0, kStreamDistance = kPrefetch;
+#else
+constexpr int kStreamLocality = 3, kStreamDistance = kPrefetch / 2;
+#endif
+
 // What a tile prefetches while it runs: from so far past its own weights, so many bytes for each
 // input.
 struct Prefetch {
-  int64_t distance = kPrefetch / 2, step = sizeof(Bits);
+  int64_t distance = kStreamDistance, step = sizeof(Bits);
 };
 
 // The tile's panels lie `apart`.
@@ -38,7 +46,7 @@ void multiply_tile(const QuantGemmParams& p, int matrix, int first, int panel, P
   for (int64_t k = 0; k < columns; ++k, at += sizeof(Bits), ahead += prefetch.step) {
 #pragma GCC unroll 4
     for (int i = 0; i < Panels; ++i) {
-      __builtin_prefetch(ahead + i * apart * stride);
+      __builtin_prefetch(ahead + i * apart * stride, 0, Panels > 1 ? kStreamLocality : 3);
       const Bits words = words_at(at + i * apart * stride);
       const Vec low = floats_of(words, 0), high = floats_of(words, 1);
 #pragma GCC unroll 6
@@ -75,7 +83,7 @@ void multiply_streams(const QuantGemmParams& p, const Task& task) {
 }
 
 // A group of panels stays in the cache while all tokens pass. Each tile of those prefetches its
-// share of the next group, so that memory is busy all the while.
+// share of the next group, so that memory is busy all the while. A lone tile just streams.
 void multiply_groups(const QuantGemmParams& p, const Task& task) {
   static constexpr std::array kTiles{multiply_tile<1>, multiply_tile<2>,
                                      multiply_tile<3>, multiply_tile<4>,
@@ -86,7 +94,8 @@ void multiply_groups(const QuantGemmParams& p, const Task& task) {
     for (int tile = 0; tile < tiles; ++tile) {
       const int first = tile * task.tokens / tiles,
                 count = (tile + 1) * task.tokens / tiles - first;
-      const Prefetch next{panel + group < end ? group * stride + tile * stride / tiles : 0, step};
+      const int64_t share = panel + group < end ? group * stride + tile * stride / tiles : 0;
+      const Prefetch next{tiles > 1 ? share : 4 * kPrefetch, step};
       for (int i = panel; i < std::min(panel + group, end); ++i) {
         kTiles[count - 1](p, task.matrix, task.first + first, i, next, 0);
       }
