@@ -17,6 +17,9 @@ class Reading(NamedTuple):
     before: str = ""  # text that comes before the token's; a mark's goes to the answer
 
 
+_ANSWER = Reading("answer")  # made once, since most tokens are
+
+
 class Reader(Protocol):
     def read(self, token: int) -> Reading:
         """Takes the output's next token."""
@@ -95,7 +98,7 @@ class TagReader:
 
     def read(self, token: int) -> Reading:
         if self._reasoning is None:
-            return Reading("answer")
+            return _ANSWER
         if self._index == 0 and self._lead[:1] == [token]:
             del self._lead[0]
             return Reading("mark")

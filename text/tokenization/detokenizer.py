@@ -17,7 +17,8 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], hidden: frozenset[int]) -> None:
         self._tokenizer = tokenizer
         self._hidden = hidden
-        self._start_after(self._prompt_context(prompt))
+        context = self._prompt_context(prompt)
+        self._start_after(context, tokenizer.decode(context))
 
     def add(self, token: int) -> str:
         """The text that this token completes."""
@@ -28,19 +29,20 @@ class Detokenizer:
         complete = text.rstrip(_REPLACEMENT_CHARACTER) if len(self._window) < _MAX_WINDOW else text
         new = complete[self._emitted_length :]
         self._emitted_length += len(new)
-        context = self._window[self._context_size :]
-        if complete == text and (self._tokenizer.decode(context) or len(context) >= _MAX_WINDOW):
-            self._start_after(context)
+        if complete == text:
+            context = self._window[self._context_size :]
+            if (alone := self._tokenizer.decode(context)) or len(context) >= _MAX_WINDOW:
+                self._start_after(context, alone)
         return new
 
     def flush(self) -> str:
         """What was held back for a character that will not be completed now."""
         return self._tokenizer.decode(self._window)[self._emitted_length :]
 
-    def _start_after(self, context: list[int]) -> None:
+    def _start_after(self, context: list[int], text: str) -> None:
         self._window = context
         self._context_size = len(context)
-        self._emitted_length = len(self._tokenizer.decode(context))
+        self._emitted_length = len(text)
 
     def _prompt_context(self, prompt: Sequence[int]) -> list[int]:
         """The shortest suffix of the prompt that decodes to whole characters."""
