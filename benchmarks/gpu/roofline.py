@@ -6,7 +6,8 @@ A benchmark reports `roofline seconds / measured seconds` from one run on one GP
 from an H100 and an H200 can be compared. The roofline is that of `tandem plan`: prefill at the
 matmul rate, then decode steps that each read the stored weights and the chosen experts once (or
 multiply, where that takes longer), read every running request's keys and values within each
-layer's window, and read and write its recurrent states.
+layer's window, and read and write its recurrent states. Prompts with latent attention take its
+expanded form.
 """
 
 import argparse
@@ -46,7 +47,7 @@ def measure_ceilings() -> tuple[float, float]:
 
 def read_roofline(config: dict[str, Any]) -> Roofline:
     with model_folder(config) as folder:
-        return Roofline.of(read_architecture(Path(folder)))
+        return Roofline.of(read_architecture(Path(folder)), expands_latents=True)
 
 
 def roofline_seconds(
