@@ -31,7 +31,9 @@ static_assert(sizeof(Stage) % 1024 == 0);
 
 // The teams meet before each chunk, each from its own place in the code. Then that chunk's stage is
 // full, and the one before it is free.
-__device__ void sync_teams() { asm volatile("bar.sync 1, %0;" ::"n"(kTeams * kTeam) : "memory"); }
+__device__ void sync_teams() {
+  asm volatile("barrier.sync 1, %0;" ::"n"(kTeams * kTeam) : "memory");
+}
 
 struct Scan {
   const GatedDeltaParams& p;
@@ -121,6 +123,7 @@ struct Scan {
 
   // A warp's outputs go through its own columns of the values' tile, to be transposed.
   __device__ void write_outputs(const float (&out)[kChunkVecs][4], Bf16x8* tile, int start) const {
+    __syncwarp();
 #pragma unroll
     for (int i = 0; i < 2 * kChunkVecs; ++i) {
       const uint32_t pair = pack_bf16x2(out[i / 2][i % 2 * 2], out[i / 2][i % 2 * 2 + 1]);

@@ -49,7 +49,8 @@ struct Item {
 };
 
 // The routing's scratch follows it, and later the warps' sums.
-// Items are numbered within the block, and take the slots in turn.
+// Items are numbered within the block, and take the slots in turn. A slot is free once its writer
+// and the warp that copies inputs are done with it.
 struct alignas(128) Shared {
   Barrier full[kMaxStages], empty[kMaxStages];
   Barrier posted[kSlots], summed[kSlots], freed[kSlots];
@@ -155,6 +156,7 @@ __device__ void fetch_inputs(const Params& p, Shared& shared) {
     if (item.is_down && item.place >= complete) {
       complete = wait_for_inputs(p, shared.choices, item.place);
     }
+    shared.freed[number % kSlots].arrive();
     for (int tile = 0; tile < tiles_of(g); tile += p.stage.warps, at.advance(p)) {
       shared.empty[at.stage].wait(at.phase - 1);
       p.stage.copy_inputs(g, inputs, tokens, tile, at.in(p, shared), shared.full[at.stage]);
@@ -174,7 +176,7 @@ __device__ void multiply(const Params& p, Shared& shared, int warp) {
     for (int tile = warp; tile - warp < tiles; tile += p.stage.warps, at.advance(p)) {
       shared.full[at.stage].wait(at.phase);
       if (tile < tiles) p.stage.multiply<W>(sums, g, at.in(p, shared), warp, tile);
-      shared.empty[at.stage].arrive_as_warp();
+      shared.empty[at.stage].arrive();
     }
     if (number) shared.freed[(number - 1) % kSlots].wait((number - 1) / kSlots);
     shared.sums(p).store(sums, warp, item.tokens);
@@ -210,8 +212,8 @@ __global__ void __launch_bounds__(threads_for(W::kElement), 2)
   extern __shared__ __align__(128) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   if (const int i = threadIdx.x; i < kSlots) {
-    if (i < kMaxStages) shared.full[i].init(2), shared.empty[i].init(p.stage.warps);
-    shared.posted[i].init(32), shared.summed[i].init(32 * p.stage.warps), shared.freed[i].init(32);
+    if (i < kMaxStages) shared.full[i].init(2), shared.empty[i].init(32 * p.stage.warps);
+    shared.posted[i].init(32), shared.summed[i].init(32 * p.stage.warps), shared.freed[i].init(64);
     fence_async_proxy();
   }
   const MoeRoute own = shared.choices.prepare(p.route, reinterpret_cast<float*>(&shared + 1));

@@ -104,6 +104,7 @@ struct Choices {
 #pragma unroll 4
       for (int i = 0; i < count; ++i) is_new &= active[i] != expert;
       const unsigned lanes = __ballot_sync(kFullWarp, is_new);
+      __syncwarp();  // the loop may read whole vectors
       if (is_new) active[count + __popc(lanes & (1u << lane) - 1)] = expert;
       count += __popc(lanes);
       __syncwarp();

@@ -165,9 +165,7 @@ __device__ void consume(const Gemm& g, const Schedule& s, typename T::Ring& ring
     Sums<T::kTokens> sums = {};
     fence_registers(sums[0]), fence_registers(sums[1]);
     int running = -1;  // the stage whose last step may not be complete
-    const auto release = [&] {
-      ring.empty[max(running, 0)].arrive_if(running >= 0 && threadIdx.x % 32 == 0);
-    };
+    const auto release = [&] { ring.empty[max(running, 0)].arrive_if(running >= 0); };
     for (int left = work.end - work.first; left > 0; --left, at.advance()) {
       ring.full[at.stage].wait(at.phase);
       const uint64_t x = smem_descriptor<T::kTokens>(ring.x[at.stage]);
@@ -177,14 +175,14 @@ __device__ void consume(const Gemm& g, const Schedule& s, typename T::Ring& ring
       };
       if constexpr (T::kScalesSums) {
         add_scaled_stage<T>(sums, weights, x, load_fp8_scales(groups, g.layout));
-        ring.empty[at.stage].arrive_as_warp();
+        ring.empty[at.stage].arrive();
         continue;
       } else if constexpr (T::kUsesMma) {
         const Dequantizer<W> dequantize(ring.codes[at.stage][0][warp], groups, g.layout);
         const bool is_half = work.tile.end - work.tile.first <= 8;
         is_half ? add_stage_by_mma<1>(sums, dequantize, ring.x[at.stage])
                 : add_stage_by_mma<2>(sums, dequantize, ring.x[at.stage]);
-        ring.empty[at.stage].arrive_as_warp();
+        ring.empty[at.stage].arrive();
         continue;
       } else if constexpr (W::kIsOperand) {
         start_stage<T>(sums, weights, x, release);
@@ -213,7 +211,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm)
   if (threadIdx.x < T::kStages) {
     ring.full[threadIdx.x].init(T::kUsesMma ? 1 + 64 : 2);
     ring.gathered[threadIdx.x].init(64);
-    ring.empty[threadIdx.x].init(T::kStrips);
+    ring.empty[threadIdx.x].init(32 * T::kStrips);
     fence_async_proxy();
   }
   if (threadIdx.x == 32) {

@@ -63,7 +63,7 @@ __device__ void consume(Sums<8>& sums, const Gemm& g, const Plan& plan, char* sh
   for (int tile = warp, stage = 0, phase = 0; tile < plan.tiles; tile += plan.warps) {
     barriers.full[stage].wait(phase);
     plan.multiply<W>(sums, g, shared + plan.start_of(stage), warp, tile);
-    barriers.empty[stage].arrive_as_warp();
+    barriers.empty[stage].arrive();
     if (++stage == plan.stages) stage = 0, ++phase;
   }
 }
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(32 * (kMaxWarps + 1), 2)
   extern __shared__ __align__(128) char shared[];
   if (threadIdx.x < kMaxStages) {
     auto& barriers = *reinterpret_cast<Barriers*>(shared);
-    barriers.full[threadIdx.x].init(2), barriers.empty[threadIdx.x].init(plan.warps);
+    barriers.full[threadIdx.x].init(2), barriers.empty[threadIdx.x].init(32 * plan.warps);
     fence_async_proxy();
   }
   __syncthreads();
