@@ -146,6 +146,12 @@ __device__ void clear_unused_keys(Stage& stage, int keys) {
   }
 }
 
+// The warps come from two places in the code, which synccheck rejects for `bar.sync`.
+__device__ void meet_after_queries(const Params& p) {
+  if (p.cluster > 1) return meet_in_cluster();
+  asm volatile("barrier.sync 2, %0;" ::"n"(kThreads) : "memory");
+}
+
 __device__ void score_keys(const Params& p, const RowTile& tile, KeySpan span, Shared& shared) {
   const int lane = threadIdx.x % 32, first_row = threadIdx.x / 32 * 16, row = first_row + lane % 16;
   WarpAttention<kHeld, 8> warp;
@@ -156,7 +162,7 @@ __device__ void score_keys(const Params& p, const RowTile& tile, KeySpan span, S
   }
   fence_registers(warp.query);
   fence_async_proxy();
-  meet_in_cluster();
+  meet_after_queries(p);
 
   RingPosition<kStages> at;
   int previous = -1;
@@ -195,7 +201,7 @@ __device__ void score_keys(const Params& p, const RowTile& tile, KeySpan span, S
                                                warp.row_max[1]};
     }
     fence_async_proxy();
-    shared.scored[at.stage].arrive_as_warp();
+    shared.scored[at.stage].arrive();
     previous = at.stage, at.advance();
   }
   shared.due[previous].arrive_as_warp();
@@ -219,7 +225,7 @@ __device__ void sum_values(const Params& p, const RowTile& tile, KeySpan span, S
   const int column = index / 4 * kColumns, tiles = ceil_div(span.end - span.begin, kKeys);
   const BoxLoader loader(p, tile, span, index);
   const int last_block = loader.find(kStages - 1);
-  meet_in_cluster();
+  meet_after_queries(p);
   if (tiles >= kStages) loader.copy(shared, kStages - 1, kStages - 1, last_block);
 
   WarpAttention<kColumns> warp;
@@ -243,7 +249,8 @@ __device__ void sum_values(const Params& p, const RowTile& tile, KeySpan span, S
     wgmma_commit();
     wgmma_wait<0>(warp.out);
     if (next >= tiles) continue;
-    shared.empty[at.stage].arrive_in_block_if(lane, lane < p.cluster);
+    shared.empty[at.stage].arrive();
+    shared.empty[at.stage].arrive_in_block_if(~blockIdx.x % 2, p.cluster > 1 && lane == 0);
     shared.empty[at.stage].wait(at.phase);
     loader.copy(shared, at.stage, next, block);
   }
@@ -266,8 +273,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
   if (const int stage = threadIdx.x; stage < kStages) {
-    shared.full[stage].init(1), shared.scored[stage].init(4), shared.due[stage].init(4);
-    shared.empty[stage].init(kSummingWarps * p.cluster);
+    shared.full[stage].init(1), shared.scored[stage].init(kGroupThreads), shared.due[stage].init(4);
+    shared.empty[stage].init(kSummingWarps * (32 + p.cluster - 1));
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
   if (threadIdx.x == 32)

@@ -23,16 +23,14 @@ struct Shared {
   // From each thread of the first warpgroup to its counterpart in the second.
   uint4 weights[kKeys / 16][kGroupThreads];
   float4 corrections_and_totals[kGroupThreads];
+  Barrier weighed;  // once those are written
 };
 
 // Waits until a tile has landed for all threads, and all are done with the one before.
 __device__ void wait_tile() {
   wait_all_copies();
-  asm volatile("fence.proxy.async.shared::cta; bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+  asm volatile("fence.proxy.async.shared::cta; barrier.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
-
-__device__ void signal_weights() { asm volatile("bar.arrive 2, %0;" ::"n"(kThreads) : "memory"); }
-__device__ void wait_weights() { asm volatile("bar.sync 2, %0;" ::"n"(kThreads) : "memory"); }
 
 __device__ void fetch_queries(const AttentionParams& a, const RowTile& tile, Bf16x8* queries) {
   const int part = threadIdx.x % 8;
@@ -91,7 +89,7 @@ __device__ void run_scoring_warpgroup(const AttentionParams& a, const RowTile& t
     }
     shared.corrections_and_totals[threadIdx.x] = {correction[0], correction[1], warp.total[0],
                                                   warp.total[1]};
-    signal_weights();
+    shared.weighed.arrive();
     add_values(warp, weights, correction, shared.stages[stage]);
   }
   write_rows(warp, a, tile, first_row, 0, partials);
@@ -107,7 +105,7 @@ __device__ void run_loading_warpgroup(const AttentionParams& a, const RowTile& t
   for (int first = span.begin, stage = 0; first < span.end; first += kKeys, stage ^= 1) {
     wait_tile();
     loader.fill(shared.stages[stage ^ 1]);
-    wait_weights();
+    shared.weighed.wait(stage);
     Weights weights;
 #pragma unroll
     for (int k = 0; k < kKeys / 16; ++k) {
@@ -129,6 +127,7 @@ __global__ void __launch_bounds__(kThreads, 1)
                LatentPartialRow* partials) {
   extern __shared__ __align__(1024) char memory[];
   auto& shared = *reinterpret_cast<Shared*>(memory);
+  if (threadIdx.x == 0) shared.weighed.init(kGroupThreads);
   wait_for_prior_kernels();
   const RowTile tile = latent_tile<kRows>(a, blockIdx.x, tiles_each);
   if (tile.rows <= 0) return;
