@@ -21,8 +21,7 @@ declare -A jobs options=(
   [memcheck]='--error-exitcode 1 --report-api-errors no'
   # No --kernel-name filter: it crashes in some cuBLASLt kernels when it is told to skip them.
   [racecheck]='--print-limit 0'
-  # By itself it allows for too few of the sampler's barriers, and the launch then fails.
-  [synccheck]='--error-exitcode 1 --num-cuda-barriers 64'
+  [synccheck]='--error-exitcode 1'
   [initcheck]='--error-exitcode 1'
 )
 mkdir -p "$logs"

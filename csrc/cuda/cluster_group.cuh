@@ -32,7 +32,8 @@ class ClusterGroup {
   const int rank = blockIdx.x % kBlocks * kBlockSize + threadIdx.x;
 
   __device__ ClusterGroup() {
-    if (threadIdx.x < 2) inbox(threadIdx.x).full.init(1);
+    // synccheck loses track of these two if different lanes initialize them.
+    if (threadIdx.x == 0) inbox(0).full.init(1), inbox(1).full.init(1);
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     meet_in_cluster();
   }
