@@ -6,6 +6,7 @@ The constants are fitted to an H100's figures in docs/performance.md, and
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from tandem.commands.plan.collective_times import CollectiveTimes, routed_layers
 from tandem.commands.plan.expert_load import ExpertLoad
@@ -14,12 +15,14 @@ from tandem.commands.plan.machines import Machines
 from tandem.commands.plan.roofline import Matrices, Roofline
 from tandem.core.step_costs import StepCostModel
 from tandem.engine.engine_spec import EngineSpec
+from tandem.models.specs.attention import AttentionSpec
 
 _SIZES = (1, 2, 4, 8, 16, 32, *range(64, 512, 64), *range(512, 2048, 128), *range(2048, 8193, 512))
 # Launches and small kernels, in any step.
 _LAYER_SECONDS, _ROUTING_SECONDS = 17.5e-6, 8e-6
 _PROMPT_STEP_SECONDS = 1e-4  # more for a step that replays no CUDA graph
 _ACTIVATION_BYTES = 3  # that norms and the like move, for each input and output of a matrix
+_FUSED_LAYER_SECONDS, _FUSED_ACTIVATION_BYTES = 10e-6, 1  # the same, with fused matmuls
 _LOGIT_BYTES = 16  # that writing and sampling move, for each logit
 _FP8_SPEEDUP = 1.75  # of a matmul, on a GPU that rounds the inputs too
 _FP4_SLOWDOWN = 1.2  # of reading, since scales are wider in memory than in a checkpoint
@@ -89,6 +92,19 @@ class StepTimes:
         rounds = math.ceil(fullest / self.round_tokens)
         return rounds * self._round_seconds(tokens / rounds)
 
+    @cached_property
+    def _is_fused(self) -> bool:
+        """Whether the matmuls also do the norms, RoPE and the additions to the residual."""
+        own = self.spec.architecture
+        mixers = map(own.mixer_in, range(own.config.num_hidden_layers))
+        return (
+            self.gpu.is_hopper
+            and self.spec.config.tensor_parallel_size == 1
+            and not (own.sandwich_norm or own.feedforward_norms)
+            and all(each.element == "bfloat16" for each in self.roofline.matrices)
+            and all(isinstance(m, AttentionSpec) and not (m.qkv_bias or m.gated) for m in mixers)
+        )
+
     def collective_seconds(self, tokens: int) -> float:
         return self.collectives.seconds(tokens, math.ceil(tokens / self.round_tokens))
 
@@ -102,18 +118,20 @@ class StepTimes:
                 total += reading * load.reads_over_mean(each.share_read(tokens))
                 padding = min(unused / (busiest * each.chosen_share), 1)
                 total += _multiplying_seconds(each, self.gpu, busiest) * (1 + padding)
-                total += _activation_seconds(each, self.gpu, busiest)
+                total += busiest * _ACTIVATION_BYTES * each.activations / self.gpu.bandwidth
         return total
 
     def _group_seconds(self, tokens: int) -> float:
         """All else that depends only on the number of an attention group's tokens."""
         architecture, roofline, gpu = self.spec.architecture, self.roofline, self.gpu
-        seconds = architecture.config.num_hidden_layers * _LAYER_SECONDS
+        layer_seconds = _FUSED_LAYER_SECONDS if self._is_fused else _LAYER_SECONDS
+        moved = _FUSED_ACTIVATION_BYTES if self._is_fused else _ACTIVATION_BYTES
+        seconds = architecture.config.num_hidden_layers * layer_seconds
         seconds += routed_layers(architecture) * _ROUTING_SECONDS
         for each in roofline.matrices:
             if not each.are_experts:
                 both = _reading_seconds(each, gpu, tokens), _multiplying_seconds(each, gpu, tokens)
-                seconds += math.hypot(*both) + _activation_seconds(each, gpu, tokens)
+                seconds += math.hypot(*both) + tokens * moved * each.activations / gpu.bandwidth
         seconds += 2 * roofline.head_parameters / gpu.bandwidth
         seconds += tokens * _RECURRENCE_FLOPS * roofline.state_bytes / gpu.flops
         return seconds + self.collective_seconds(tokens)
@@ -127,7 +145,3 @@ def _reading_seconds(matrices: Matrices, gpu: Gpu, tokens: float) -> float:
 def _multiplying_seconds(matrices: Matrices, gpu: Gpu, tokens: float) -> float:
     speedup = _FP8_SPEEDUP if matrices.element == "fp8" and gpu.has_fp8 else 1
     return 2 * tokens * matrices.parameters / gpu.flops / speedup
-
-
-def _activation_seconds(matrices: Matrices, gpu: Gpu, tokens: float) -> float:
-    return tokens * _ACTIVATION_BYTES * matrices.activations / gpu.bandwidth
