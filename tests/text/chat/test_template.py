@@ -3,6 +3,7 @@
 import json
 import re
 import time
+import timeit
 
 import pytest
 from hypothesis import given, settings
@@ -226,9 +227,8 @@ def test_time_is_linear_in_the_chat(template):
     def seconds(count):
         names = [f"f{index}" for index in range(count)]
         chat = [ASK, calling(*map(call, names)), *(result(name, "R" * 200) for name in names)]
-        began = time.process_time()
-        render(templates, *chat)
-        return time.process_time() - began
+        # timeit suspends the garbage collector, which would also scan what other tests left.
+        return timeit.timeit(lambda: render(templates, *chat), timer=time.process_time, number=1)
 
     render(templates := load(template), ASK)
     assert seconds(4000) < 60 * seconds(200)
