@@ -118,7 +118,7 @@ class StepTimes:
                 total += reading * load.reads_over_mean(each.share_read(tokens))
                 padding = min(unused / (busiest * each.chosen_share), 1)
                 total += _multiplying_seconds(each, self.gpu, busiest) * (1 + padding)
-                total += busiest * _ACTIVATION_BYTES * each.activations / self.gpu.bandwidth
+                total += _activation_seconds(each, self.gpu, busiest, _ACTIVATION_BYTES)
         return total
 
     def _group_seconds(self, tokens: int) -> float:
@@ -131,7 +131,7 @@ class StepTimes:
         for each in roofline.matrices:
             if not each.are_experts:
                 both = _reading_seconds(each, gpu, tokens), _multiplying_seconds(each, gpu, tokens)
-                seconds += math.hypot(*both) + tokens * moved * each.activations / gpu.bandwidth
+                seconds += math.hypot(*both) + _activation_seconds(each, gpu, tokens, moved)
         seconds += 2 * roofline.head_parameters / gpu.bandwidth
         seconds += tokens * _RECURRENCE_FLOPS * roofline.state_bytes / gpu.flops
         return seconds + self.collective_seconds(tokens)
@@ -145,3 +145,7 @@ def _reading_seconds(matrices: Matrices, gpu: Gpu, tokens: float) -> float:
 def _multiplying_seconds(matrices: Matrices, gpu: Gpu, tokens: float) -> float:
     speedup = _FP8_SPEEDUP if matrices.element == "fp8" and gpu.has_fp8 else 1
     return 2 * tokens * matrices.parameters / gpu.flops / speedup
+
+
+def _activation_seconds(matrices: Matrices, gpu: Gpu, tokens: float, bytes_each: int) -> float:
+    return tokens * bytes_each * matrices.activations / gpu.bandwidth
